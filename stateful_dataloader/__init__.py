@@ -1,0 +1,10 @@
+"""A fast drop-in replacement for PyTorch's `DataLoader` that resumes exactly from a checkpoint."""
+
+from .engine.worker_info import get_worker_info
+from .errors import ResumeWarning, StateError
+from .loader import StatefulDataLoader
+from .state.protocol import Stateful
+
+DataLoader = StatefulDataLoader
+
+__all__ = ["DataLoader", "ResumeWarning", "StateError", "Stateful", "StatefulDataLoader", "get_worker_info"]

@@ -1,0 +1,2 @@
+class UsageError(Exception):
+    """Bad input on the command line, shown as one line without a traceback."""

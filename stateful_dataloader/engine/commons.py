@@ -1,0 +1,38 @@
+"""What all the passes of one loader have in common."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+
+from ..errors import ResumeWarning
+from .epochs import Epochs, samplers_of
+from .order import layout_of, sampler_source
+from .program import Program
+from .seeding import Seeding
+from .settings import Settings
+from .source import Source
+from .stats import Meter
+
+
+class Commons:
+    def __init__(self, settings: Settings) -> None:
+        self.lock = threading.RLock()  # reentrant, for a signal handler that interrupts its holder
+        self.epochs = Epochs(settings)
+        self.seeding = Seeding()
+        self.meter = Meter()
+        self.salt = 0
+        self.dataset = Source(settings.dataset, "dataset")
+        self.sampler = sampler_source(settings, layout_of(settings))
+        self.program = Program(shares_globals=settings.seed is None)
+        self.program.give("generator", settings.generator)
+        for name, sampler in samplers_of(settings).items():
+            self.program.give(f"{name}.generator", getattr(sampler, "generator", None))
+        self._warned: set[str] = set()
+
+    def warn(self, message: str) -> None:
+        """Warn once of each kind of trouble, however many workers and batches meet it."""
+        kind = message.partition(":")[0]
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, ResumeWarning, stacklevel=2)

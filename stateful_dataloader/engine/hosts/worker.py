@@ -1,0 +1,96 @@
+"""Runs lanes in processes: the worker's side."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import signal
+import socket
+from multiprocessing.connection import Connection
+from time import perf_counter
+
+import torch
+
+from ... import torch_private
+from ...state.generators import WorkerGenerators
+from ...transport.channel import Channel, Parcel
+from ...transport.codec import find_unpicklable
+from ..failure import Failure, describe_indices
+from ..fetch import Cancellation, Cancelled
+from ..lane import Lane
+from ..messages import Reply
+from ..scope import Scope
+from ..settings import Recipe
+from ..source import Source
+from . import lifeline, wire
+from .collate import collate_into
+from .pool import copy_dataset, make_lane
+
+CANCEL_SIGNAL = getattr(signal, "SIGURG", 0)  # harmless by default, and no scheduler sends it
+
+
+def serve(connection: socket.socket, watched: Connection, recipe: Recipe, numbers: range) -> None:
+    # The collector writes to every object that it visits, which would copy the trainer's pages.
+    gc.freeze()
+    cancellation = Cancellation()
+    torch_private.report_fatal_signals()
+    lifeline.ignore_trainer_signals()
+    lifeline.die_with_trainer(watched)
+    signal.signal(CANCEL_SIGNAL, lambda number, frame: setattr(cancellation, "requested", True))
+    torch.set_num_threads(1)
+    connection.setblocking(True)
+    channel = Channel(connection)
+    collate_into(channel.arena)
+    with contextlib.suppress(EOFError, Cancelled):
+        try:
+            lanes = _make_lanes(recipe, numbers, cancellation)
+        except TypeError as error:
+            _refuse(channel, error)
+        else:
+            _answer(channel, lanes, cancellation)
+
+
+def _make_lanes(recipe: Recipe, numbers: range, cancellation: Cancellation) -> dict[int, Lane]:
+    lanes = {}
+    for number in numbers:
+        dataset = recipe.dataset
+        if number != numbers[0]:
+            dataset = copy_dataset(dataset, "several saved workers finish their epoch in one process")
+        scope = Scope(WorkerGenerators(), borrowed=len(numbers) > 1)
+        lanes[number] = make_lane(number, recipe, Source(dataset, recipe.role), scope, cancellation, remote=True)
+    torch_private.set_worker_info(lanes[numbers[0]].scope.torch_info)
+    return lanes
+
+
+def _next_message(channel: Channel) -> object:
+    while not channel.has_message():
+        channel.read()
+    return channel.pop()
+
+
+def _answer(channel: Channel, lanes: dict[int, Lane], cancellation: Cancellation) -> None:
+    sending = 0.0  # reported with the next reply
+    while not cancellation.requested:
+        request = wire.rebuild_request(_next_message(channel))
+        reply = lanes[request.lane].handle(request)
+        started = perf_counter()
+        parcel = _pack(channel, reply, sending, getattr(request, "indices", None))
+        del request, reply  # Whatever still holds the batch now belongs to the user's code.
+        channel.send(parcel)
+        sending = perf_counter() - started
+
+
+def _pack(channel: Channel, reply: Reply, sending: float, indices: object) -> Parcel:
+    try:
+        return channel.pack(wire.flatten_reply(reply, sending))
+    except Exception as cause:
+        path = find_unpicklable(reply.batch, "batch")
+        error = TypeError(f"{path} cannot be pickled, so it cannot leave its worker: {cause}")
+        failure = Failure(error, f"while sending {describe_indices(indices)}", reply.lane)
+        return channel.pack(wire.flatten_reply(reply._replace(batch=None, samples=0, failure=failure), sending))
+
+
+def _refuse(channel: Channel, error: Exception) -> None:
+    while True:
+        lane = wire.rebuild_request(_next_message(channel)).lane
+        channel.send(_pack(channel, Reply(lane, failure=Failure(error, "while starting", lane)), 0.0, None))

@@ -1,0 +1,58 @@
+"""The training program's own generators, which samplers and inline datasets share with it."""
+
+from __future__ import annotations
+
+import torch
+
+from ..state.generators import GeneratorSet, States, TorchGenerator, global_generators
+
+_FIRST_WATCHED = 8
+_WATCHED_EVERY = 64
+
+
+class Program(GeneratorSet):
+    """A global generator joins the state once it is seen drawn from; one handed to us is always in it."""
+
+    def __init__(self, shares_globals: bool) -> None:
+        super().__init__(global_generators() if shares_globals else {})
+        self.unseen = frozenset(self.members)
+        self.watching = False
+        self._seen: tuple[str, ...] = ()
+        self.given: dict[str, torch.Generator] = {}
+
+    def give(self, name: str, generator: object) -> None:
+        if isinstance(generator, torch.Generator) and all(generator is not g for g in self.given.values()):
+            self.given[name] = generator
+            self.members[name] = TorchGenerator(generator)
+            self._see(self.unseen)
+
+    def watch_step(self, step: int) -> None:
+        # Reading all three generators twice costs as much as a small batch, so most steps go unwatched.
+        self.watching = (step < _FIRST_WATCHED or not step % _WATCHED_EVERY) and bool(self.unseen)
+
+    def read_relevant(self) -> States:
+        """Those in the state, and those that this step could add to it."""
+        if self.watching:
+            return self.read()
+        return self.read(self._seen) if self._seen else {}
+
+    def notice_draws(self, before: States) -> None:
+        now = self.read(before)
+        self._see(self.unseen - {name for name in before if before[name] != now[name]})
+
+    def saved(self, states: States | None = None) -> States:
+        """The part of `states`, or of the present, that belongs in a checkpoint."""
+        if states is None:
+            return self.read(self._seen)
+        return {name: states[name] for name in self._seen if name in states}
+
+    def restore(self, states: States) -> None:
+        self._see(frozenset(self.members) - states.keys() - self.given.keys())
+        self.write(states)
+
+    def undo_seeding(self, states: States) -> None:
+        """Restore again those that the program has seeded since they were restored."""
+        self.write({name: state for name, state in states.items() if self.members[name].is_freshly_seeded()})
+
+    def _see(self, unseen: frozenset[str]) -> None:
+        self.unseen, self._seen = unseen, tuple(name for name in self.members if name not in unseen)

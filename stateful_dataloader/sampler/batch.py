@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..state.protocol import is_stateful
+from .counting import read_count
+
+
+class BatchSampler(torch.utils.data.BatchSampler):
+    """torch's `BatchSampler` with an iterator that saves its place, through the sampler's state if it has any."""
+
+    def __iter__(self) -> _BatchIterator:
+        return _BatchIterator(self.sampler, self.batch_size, self.drop_last)
+
+
+class _BatchIterator(Iterator[list[int]]):
+    def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+        self.sampler_iter: Any = iter(sampler)
+        self.samples_yielded = 0
+        self._exhausted = False  # a sampler may rewind itself at its end, so its state cannot say this
+
+    def __next__(self) -> list[int]:
+        batch = [] if self._exhausted else list(itertools.islice(self.sampler_iter, self.batch_size))
+        self.samples_yielded += len(batch)
+        self._exhausted = len(batch) < self.batch_size
+        if not batch or (self._exhausted and self.drop_last):
+            raise StopIteration
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"samples_yielded": self.samples_yielded, "exhausted": self._exhausted}
+        if is_stateful(self.sampler) and self.sampler is not self.sampler_iter:
+            state["sampler_state"] = self.sampler.state_dict()
+        if is_stateful(self.sampler_iter):
+            state["sampler_iter_state"] = self.sampler_iter.state_dict()
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.samples_yielded = read_count(state_dict, "samples_yielded")
+        self._exhausted = state_dict.get("exhausted", False)
+        if "sampler_state" in state_dict:
+            self.sampler.load_state_dict(state_dict["sampler_state"])
+            self.sampler_iter = iter(self.sampler)
+        if "sampler_iter_state" in state_dict:
+            self.sampler_iter.load_state_dict(state_dict["sampler_iter_state"])
+        elif "sampler_state" not in state_dict:
+            self.sampler_iter = iter(self.sampler)
+            deque(itertools.islice(self.sampler_iter, self.samples_yielded), maxlen=0)

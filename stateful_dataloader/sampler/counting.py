@@ -1,0 +1,47 @@
+"""The state of a sampler whose order follows from its epoch: that epoch, and a count."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ..errors import StateError
+
+
+def read_count(state: Mapping[str, Any], key: str) -> int:
+    count = state.get(key)
+    if type(count) is not int or count < 0:
+        raise StateError(f"a sampler's state needs a count that is not negative under {key!r}, found {count!r}")
+    return count
+
+
+class CountingSampler:
+    epoch: int
+    yielded: int = 0
+    next_yielded: int | None = None  # where the next pass starts, after a load
+    _loaded_epoch: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.next_yielded is None:
+            return {"yielded": self.yielded, "epoch": self.epoch}
+        return {"yielded": self.next_yielded, "epoch": self._loaded_epoch}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.next_yielded = read_count(state_dict, "yielded")
+        self.epoch = self._loaded_epoch = state_dict.get("epoch", self.epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.yielded = 0
+        self.epoch = epoch
+
+    def start_pass(self) -> int:
+        """Use up a loaded position. It belongs to its epoch: any other starts from the beginning."""
+        self.yielded = (self.next_yielded or 0) if self._loaded_epoch in (None, self.epoch) else 0
+        self.next_yielded = self._loaded_epoch = None
+        return self.yielded
+
+    def _count(self, indices_from: Callable[[int], Iterable[int]]) -> Iterator[int]:
+        for index in indices_from(self.start_pass()):
+            self.yielded += 1
+            yield index

@@ -1,0 +1,15 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from torch.utils.data import DistributedSampler
+
+from .counting import CountingSampler
+
+
+class StatefulDistributedSampler(CountingSampler, DistributedSampler[int]):
+    """torch's `DistributedSampler`, with the same order, that saves its epoch and its position."""
+
+    def __iter__(self) -> Iterator[int]:
+        return self._count(lambda start: itertools.islice(DistributedSampler.__iter__(self), start, None))

@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+
+from .counting import read_count
+
+_DRAWS_AT_ONCE = 32  # with replacement; as in torch, so that one generator gives the same indices
+
+
+class RandomSampler(torch.utils.data.RandomSampler):
+    """A random order whose iterator has `state_dict` and `load_state_dict`.
+
+    Without a `generator` it makes its own, seeded by one draw from torch's global one.
+    """
+
+    generator: torch.Generator
+
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__(data_source, replacement, num_samples, generator)
+        if generator is None:
+            self.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+
+    def __iter__(self) -> _RandomIterator:
+        return _RandomIterator(self)
+
+
+class _RandomIterator(Iterator[int]):
+    def __init__(self, sampler: RandomSampler) -> None:
+        self._sampler = sampler
+        self._start(0)
+
+    def __next__(self) -> int:
+        if self.yielded >= self._sampler.num_samples:
+            raise StopIteration
+        self.yielded += 1
+        return next(self._indices)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"yielded": self.yielded, "generator": self._first_state.clone()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        yielded = read_count(state_dict, "yielded")
+        self._sampler.generator.set_state(state_dict["generator"])
+        self._start(yielded)
+
+    def _start(self, position: int) -> None:
+        self._first_state = self._sampler.generator.get_state()
+        self.yielded = position
+        drawn = self._draw()
+        while position > len(drawn):
+            position, drawn = position - len(drawn), self._draw()
+        later = (self._draw().tolist() for _ in itertools.count())
+        self._indices: Iterator[int] = itertools.chain(drawn[position:].tolist(), itertools.chain.from_iterable(later))
+
+    def _draw(self) -> torch.Tensor:
+        length, generator = len(self._sampler.data_source), self._sampler.generator
+        if self._sampler.replacement:
+            return torch.randint(length, (_DRAWS_AT_ONCE,), generator=generator)
+        if not length:
+            raise ValueError("cannot sample from an empty dataset")
+        return torch.randperm(length, generator=generator)

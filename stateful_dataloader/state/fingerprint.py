@@ -1,0 +1,75 @@
+"""A cheap checksum of a batch that is the same in every process, for checking a replay.
+
+A replay that goes wrong gives other samples, not one other byte, so large buffers are only sampled.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import marshal
+import zlib
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..transport.codec import is_plain, memory_of
+
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_SAMPLED_BYTES = 8192
+_MAX_DEPTH = 8
+
+
+def chain(checksum: int, part: int) -> int:
+    return zlib.crc32(part.to_bytes(4, "little"), checksum)
+
+
+def fingerprint(value: Any, checksum: int = 0, depth: int = _MAX_DEPTH) -> int:
+    kind = type(value)
+    if kind in _SCALARS or (kind in (list, tuple) and _SCALARS.issuperset(map(type, value))):
+        return zlib.crc32(marshal.dumps(value, 2), checksum)  # later versions also encode identity
+    if isinstance(value, torch.Tensor):
+        return _of_tensor(value, checksum)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+        return _of_memory(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, checksum)
+    if isinstance(value, set | frozenset):
+        return chain(checksum, sum(fingerprint(part, 0, depth - 1) for part in value) & 0xFFFFFFFF)
+    for part in _parts(value) if depth > 0 else ():
+        checksum = fingerprint(part, checksum, depth - 1)
+    return checksum
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | deque):
+        return value
+    if isinstance(value, np.ndarray):
+        return [value.tolist()]
+    if isinstance(value, bytearray):
+        return [bytes(value)]
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if hasattr(type(value), "__array_interface__"):  # images
+        return [np.asarray(value)]
+    if type(value).__module__.split(".")[0] in ("pathlib", "datetime", "decimal", "uuid"):
+        return [str(value)]
+    return () if callable(value) else getattr(value, "__dict__", {}).values()
+
+
+def _of_tensor(tensor: torch.Tensor, checksum: int) -> int:
+    if not is_plain(tensor):
+        tensor = tensor.as_subclass(torch.Tensor).detach() if tensor.is_cpu else tensor
+        if not is_plain(tensor):
+            return checksum
+    return _of_memory(memory_of(tensor.contiguous()), checksum)
+
+
+def _of_memory(memory: memoryview, checksum: int) -> int:
+    size = memory.nbytes
+    if size > _SAMPLED_BYTES:
+        # An odd stride visits every byte of an element, not only the high ones that are mostly zero.
+        memory = np.frombuffer(memory, np.uint8)[:: size // _SAMPLED_BYTES * 2 + 1].copy().data
+    return zlib.crc32(memory, chain(checksum, size & 0xFFFFFFFF))

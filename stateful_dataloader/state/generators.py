@@ -1,0 +1,153 @@
+"""Random generators read and written as bytes, cheaply enough to do for every batch."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import hashlib
+import json
+import random
+import struct
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+States = dict[str, bytes]
+
+_numpy_random: Any = np.random  # some releases leave `get_bit_generator` out of their type stubs
+_WORDS = 624  # in the state of a Mersenne Twister
+_KEY_BYTES = 4 * _WORDS
+_SEEDED_BY_ARRAY = 0x80000000  # the first word that such seeding leaves
+
+
+def derive_seed(*parts: int | str) -> int:
+    """63 bits that depend on every part, so that (seed, epoch + 1) is nothing like (seed + 1, epoch)."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+class Generator(Protocol):
+    def read(self) -> bytes: ...
+
+    def write(self, state: bytes) -> None: ...
+
+    def is_freshly_seeded(self) -> bool: ...
+
+
+class TorchGenerator:
+    def __init__(self, generator: torch.Generator) -> None:
+        self.generator = generator
+
+    def read(self) -> bytes:
+        return self.generator.get_state().numpy().tobytes()
+
+    def write(self, state: bytes) -> None:
+        self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def is_freshly_seeded(self) -> bool:
+        fresh = torch.Generator(self.generator.device).manual_seed(self.generator.initial_seed())
+        return self.read() == TorchGenerator(fresh).read()
+
+
+class PythonGenerator:
+    """The one behind the `random` module."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, bytes] = (None, b"")
+
+    def read(self) -> bytes:
+        state = random.getstate()
+        if state != self._last[0]:
+            _, words, spare_gaussian = state
+            spare = b"" if spare_gaussian is None else struct.pack("<d", spare_gaussian)
+            self._last = state, array.array("I", words).tobytes() + spare
+        return self._last[1]
+
+    def write(self, state: bytes) -> None:
+        words, spare = state[: _KEY_BYTES + 4], state[_KEY_BYTES + 4 :]
+        random.setstate((3, tuple(array.array("I", words)), struct.unpack("<d", spare)[0] if spare else None))
+
+    def is_freshly_seeded(self) -> bool:
+        words = random.getstate()[1]
+        return bool(words[0] == _SEEDED_BY_ARRAY and words[-1] == _WORDS)
+
+
+class NumpyGenerator:
+    """The one behind `np.random`'s functions."""
+
+    _TAIL = struct.Struct("<i?d")  # the position, whether a Gaussian is held over, and its value
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes | None, bytes] = (None, b"")
+
+    def read(self) -> bytes:
+        bits: Any = _numpy_random.get_bit_generator()
+        if type(bits) is not np.random.MT19937:
+            return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
+        # `get_state` is slow, so first look at the generator's memory to learn whether it has moved.
+        memory = ctypes.string_at(bits.ctypes.state_address, _KEY_BYTES + 4)
+        seen, state = self._last
+        if memory != seen:
+            full: Any = np.random.get_state()
+            _, key, position, has_spare, spare = full
+            state = key.tobytes() + self._TAIL.pack(position, has_spare, spare)
+            self._last = None if has_spare else memory, state  # using the spare would not show in memory
+        return state
+
+    def write(self, state: bytes) -> None:
+        if len(state) != _KEY_BYTES + self._TAIL.size:
+            np.random.set_state(json.loads(state))
+            return
+        key: Any = array.array("I", state[:_KEY_BYTES]).tolist()  # NumPy reads a list faster than an array
+        position, has_spare, spare = self._TAIL.unpack_from(state, _KEY_BYTES)
+        np.random.set_state(("MT19937", key, position, has_spare, spare))
+        self._last = None if has_spare else state[: _KEY_BYTES + 4], state
+
+    def is_freshly_seeded(self) -> bool:
+        first, second = struct.unpack_from("<II", self.read())
+        seeded_by_number = second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF
+        return bool(first == _SEEDED_BY_ARRAY or seeded_by_number)
+
+
+class GeneratorSet:
+    """Generators by name."""
+
+    def __init__(self, members: Mapping[str, Generator]) -> None:
+        self.members = dict(members)
+
+    def read(self, names: Iterable[str] | None = None) -> States:
+        return {name: self.members[name].read() for name in (self.members if names is None else names)}
+
+    def write(self, states: States) -> None:
+        """Set the members that `states` names."""
+        for name, state in states.items():
+            if name in self.members:
+                self.members[name].write(state)
+
+
+class WorkerGenerators(GeneratorSet):
+    """The three global generators, or one torch generator for a thread, which cannot have globals."""
+
+    def __init__(self, own: torch.Generator | None = None) -> None:
+        self.torch = torch.default_generator if own is None else own
+        self._is_global = own is None
+        super().__init__(global_generators() if own is None else {"torch": TorchGenerator(own)})
+
+    def seed_like_torch(self, base_seed: int, worker: int) -> None:
+        self.torch.manual_seed(base_seed + worker)
+        if self._is_global:
+            random.seed(base_seed + worker)
+            entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+            np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+
+    def seed(self, seed: int) -> None:
+        self.torch.manual_seed(seed)
+        if self._is_global:
+            random.seed(seed)
+            np.random.seed(seed >> 31)  # torch uses the low bits, with the same algorithm
+
+
+def global_generators() -> dict[str, Generator]:
+    return {"python": PythonGenerator(), "numpy": NumpyGenerator(), "torch": TorchGenerator(torch.default_generator)}

@@ -1,0 +1,1 @@
+"""Moves objects between processes and onto devices. It knows nothing of loaders."""

@@ -1,0 +1,212 @@
+"""Datasets and samplers that keep their state in each of the places, and each of the styles, met in the wild."""
+
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
+
+
+def noise():
+    return random.getrandbits(20) + int(np.random.randint(1 << 20)) + int(torch.randint(1 << 20, ()))
+
+
+def share(length):
+    """This worker's items. The shares are uneven on purpose."""
+    info = get_worker_info()
+    if info is None:
+        return list(range(length))
+    return [item for item in range(length) if (item + item // 3) % info.num_workers == info.id]
+
+
+class Numbers(Dataset):
+    def __init__(self, length, noisy=False):
+        self.length, self.noisy = length, noisy
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.sample(index)
+
+    def sample(self, *fields):
+        return torch.tensor([*fields, noise() if self.noisy else 0])
+
+
+class Counting(Numbers):
+    """Map-style, with a state that every sample changes in place."""
+
+    def __init__(self, length, noisy=False):
+        super().__init__(length, noisy)
+        self.state = {"seen": []}
+
+    def __getitem__(self, index):
+        self.state["seen"].append(index)
+        return self.sample(index, sum(self.state["seen"]))
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Stream(IterableDataset):
+    """No state, so it is replayed."""
+
+    __init__, sample = Numbers.__init__, Numbers.sample
+
+    def __iter__(self):
+        return (self.sample(item) for item in share(self.length))
+
+
+class Rewinding(Stream):
+    """Carries on from its cursor, and rewinds it when exhausted."""
+
+    cursor = laps = 0
+
+    def __iter__(self):
+        items = share(self.length)
+        while self.cursor < len(items):
+            self.cursor += 1
+            yield self.sample(items[self.cursor - 1], self.laps)
+        self.cursor, self.laps = 0, self.laps + 1
+
+    def state_dict(self):
+        return {"cursor": self.cursor, "laps": self.laps}
+
+    def load_state_dict(self, state):
+        self.cursor, self.laps = state["cursor"], state["laps"]
+
+
+class Deferred(Stream):
+    """Starts afresh, unless a loaded position is waiting."""
+
+    cursor = waiting = laps = 0
+
+    def __iter__(self):
+        self.cursor, self.waiting = self.waiting, 0
+        for item in share(self.length)[self.cursor :]:
+            self.cursor += 1
+            yield self.sample(item, self.laps)
+        self.laps += 1
+
+    def state_dict(self):
+        return {"cursor": self.cursor, "laps": self.laps}
+
+    def load_state_dict(self, state):
+        self.waiting, self.laps = state["cursor"], state["laps"]
+
+
+class Cursor:
+    def __init__(self, items, make=int):
+        self.items, self.make, self.at = items, make, 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at >= len(self.items):
+            raise StopIteration
+        self.at += 1
+        return self.make(self.items[self.at - 1])
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+class OnIterator(Stream):
+    """Its iterator saves only a position, and the order is drawn in `iter()`."""
+
+    def __iter__(self):
+        items = share(self.length)
+        if self.noisy:
+            random.shuffle(items)
+        return Cursor(items, self.sample)
+
+
+class OwnIterator(Stream):
+    at = laps = 0
+
+    def __iter__(self):
+        self.items, self.at, self.laps = share(self.length), 0, self.laps + 1
+        return self
+
+    def __next__(self):
+        if self.at >= len(self.items):
+            raise StopIteration
+        self.at += 1
+        return self.sample(self.items[self.at - 1], self.laps)
+
+    def state_dict(self):
+        return {"at": self.at, "laps": self.laps}
+
+    def load_state_dict(self, state):
+        self.at, self.laps = state["at"], state["laps"]
+
+
+class Shuffled(Sampler):
+    """No state, and it draws from the program's generator."""
+
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        return iter(np.random.permutation(self.length).tolist())
+
+
+class RewindingSampler(Shuffled):
+    cursor = laps = 0
+    state_dict, load_state_dict = Rewinding.state_dict, Rewinding.load_state_dict
+
+    def __iter__(self):
+        while self.cursor < self.length:
+            self.cursor += 1
+            yield (self.cursor + self.laps + random.randrange(3)) % self.length
+        self.cursor, self.laps = 0, self.laps + 1
+
+
+class DeferredSampler(Shuffled):
+    cursor = waiting = laps = 0
+    state_dict, load_state_dict = Deferred.state_dict, Deferred.load_state_dict
+
+    def __iter__(self):
+        self.cursor, self.waiting = self.waiting, 0
+        while self.cursor < self.length:
+            self.cursor += 1
+            yield (self.cursor + self.laps) % self.length
+        self.laps += 1
+
+
+class SamplerWithCursor(Shuffled):
+    def __iter__(self):
+        return Cursor(np.random.permutation(self.length))
+
+
+class Buckets:
+    """A batch sampler without state, whose batches vary in size and share one list."""
+
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        batch = []
+        for index in self.sampler:
+            batch.append(index)
+            if index % 3 == 0:
+                yield batch
+                batch.clear()
+        if batch:
+            yield batch
+
+
+class BatchesWithCursor(Shuffled):
+    def __iter__(self):
+        order = np.random.permutation(self.length).tolist()
+        return Cursor([order[start : start + 3] for start in range(0, self.length, 3)], list)

@@ -1,0 +1,228 @@
+"""The two oracles: the run that was never interrupted, and torch's own loader."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+
+from stateful_dataloader import StatefulDataLoader
+
+from . import data
+from .recipes import TORCH_ORDERS, recipes
+from .support import cut, epochs, global_states, plain, resumed, seed_all, take, through_disk
+
+
+class Job:
+    """A training program with global generators of its own, as if in a process of its own."""
+
+    def __init__(self, recipe, seed, state=None):
+        seed_all(seed)
+        self.loader, self.iterator = recipe.build(seed), None
+        if state:
+            self.loader.load_state_dict(state)
+        self._park()
+
+    def _park(self):
+        self.generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    @contextlib.contextmanager
+    def running(self):
+        random.setstate(self.generators[0])
+        np.random.set_state(self.generators[1])
+        torch.set_rng_state(self.generators[2])
+        yield
+        self._park()
+
+    def do(self, action):
+        with self.running():
+            return getattr(self, action)()
+
+    def next(self):
+        self.iterator = iter(self.loader) if self.iterator is None else self.iterator
+        batch = next(self.iterator, None)
+        if batch is None:
+            self.iterator = None
+        return None if batch is None else batch.tolist(), self.loader.progress
+
+    def new_epoch(self):
+        self.iterator = None
+        self.iterator = iter(self.loader)
+
+    def set_epoch(self):
+        self.loader.set_epoch(self.loader.epoch + 2)
+
+    def skip(self):
+        self.loader.skip(2)
+
+    def dropout(self):
+        data.noise()
+
+    def save(self):
+        return through_disk(self.loader.state_dict())
+
+
+class Lifetime(RuleBasedStateMachine):
+    """One job runs unbroken. Another does the same things, but is saved, restarted and rolled back."""
+
+    workers = (0,)
+    unbroken = broken = None
+
+    @initialize(choose=st.data())
+    def start(self, choose):
+        self.recipe = choose.draw(recipes(self.workers))
+        self.unbroken, self.broken = Job(self.recipe, 0), Job(self.recipe, 0)
+        self.history, self.saved, self.restarts = [], None, 0
+        self.in_pass = self.just_loaded = self.has_drawn = False
+
+    def both(self, action):
+        result = self.unbroken.do(action)
+        assert self.broken.do(action) == result
+        self.history.append((action, result))
+        return result
+
+    @rule(count=st.integers(1, 6))
+    def next(self, count):
+        for _ in range(count):
+            batch, _ = self.both("next")
+            self.in_pass, self.just_loaded = batch is not None, False
+            self.has_drawn |= self.in_pass
+
+    @precondition(lambda self: not self.just_loaded)
+    @rule()
+    def break_and_start_the_next_epoch(self):
+        self.both("new_epoch")
+        self.in_pass = True
+
+    @precondition(lambda self: not self.in_pass)
+    @rule()
+    def set_epoch(self):
+        self.both("set_epoch")
+
+    @precondition(lambda self: self.in_pass and not self.just_loaded)
+    @rule()
+    def skip(self):
+        self.both("skip")
+
+    @precondition(lambda self: self.survives_dropout())
+    @rule()
+    def dropout(self):
+        self.both("dropout")
+
+    def survives_dropout(self):
+        # A replay from the start of the epoch cannot know what the program drew between two batches.
+        recipe, options = self.recipe, self.recipe.options
+        replayed = recipe.dataset is data.Stream or not options["snapshot_every_n_steps"]
+        shares = recipe.noisy and not options["num_workers"] and options["seed"] is None
+        return self.has_drawn and not (replayed and shares)
+
+    def can_be_saved(self):
+        # Until it has been seen to draw, a generator of the program is not the loader's to restore.
+        return self.has_drawn
+
+    @precondition(can_be_saved)
+    @rule()
+    def save(self):
+        self.saved = self.broken.do("save"), len(self.history)
+
+    @precondition(can_be_saved)
+    @rule(after_break=st.booleans())
+    def restart(self, after_break):
+        if after_break:
+            self.broken.iterator = None
+        self.restart_from(self.broken.do("save"))
+
+    @precondition(lambda self: self.saved)
+    @rule(same_loader=st.booleans())
+    def load_and_catch_up(self, same_loader):
+        state, position = self.saved
+        actions = [action for action, _ in self.history[position:] if action in ("next", "new_epoch")]
+        if actions[:1] == ["new_epoch"]:
+            return  # Straight after a load, `iter()` continues the saved pass.
+        if same_loader:
+            with self.broken.running():
+                self.broken.loader.load_state_dict(state)
+            self.broken.iterator = None
+        else:
+            self.restart_from(state)
+        for action, result in self.history[position:]:
+            assert self.broken.do(action) == result
+        self.just_loaded = "next" not in actions
+
+    def restart_from(self, state):
+        self.broken.loader.close()
+        self.restarts += 1
+        self.broken, self.just_loaded = Job(self.recipe, self.restarts, state), True
+
+    def teardown(self):
+        if self.unbroken:
+            try:
+                self.next(6)
+            finally:
+                self.unbroken.loader.close()
+                self.broken.loader.close()
+
+
+class LifetimeWithWorkers(Lifetime):
+    workers = (1, 2, 3)
+
+
+@pytest.mark.timeout(3600 if settings().max_examples > 100 else 300)
+@pytest.mark.parametrize(("machine", "share"), [(Lifetime, 5), (LifetimeWithWorkers, 1)])
+def test_a_job_that_is_restarted_at_will_gets_the_batches_of_the_unbroken_one(machine, share):
+    run_state_machine_as_test(machine, settings=settings(max_examples=share * settings().max_examples))
+
+
+@given(recipes(), st.integers(0, 2), st.integers(1, 12))
+def test_resume_at_any_cut_gives_the_rest_of_the_epoch_and_the_next(recipe, epoch, batches):
+    seed_all(0)
+    with recipe.build() as loader:
+        epochs(loader, epoch)
+        iterator = iter(loader)
+        delivered = take(iterator, batches)
+        state = through_disk(loader.state_dict())
+        expected = ([plain(iterator)] if len(delivered) == batches else []) + epochs(loader, 2)
+    seed_all(1)
+    with resumed(recipe.build(1), state) as loader:
+        assert epochs(loader, len(expected)) == expected
+
+
+def history(loader, lengths):
+    return [(take(loader, length), global_states()) for length in lengths]
+
+
+@given(recipes(orders=(*TORCH_ORDERS, "stateless", "on iterator", "batches on iterator"), ours=False))
+def test_the_first_epoch_and_its_draws_are_torchs(recipe):
+    seed_all(0)
+    expected = history(recipe.build(loader=torch.utils.data.DataLoader), [None])
+    seed_all(0)
+    assert history(recipe.build(), [None]) == expected
+
+
+@given(recipes(orders=tuple(TORCH_ORDERS), ours=False), st.lists(st.none() | st.integers(1, 4), min_size=3, max_size=3))
+def test_later_epochs_are_torchs_when_nothing_else_draws(recipe, lengths):
+    recipe.noisy &= recipe.options["num_workers"] > 0
+    if recipe.dataset is not data.Numbers and recipe.dataset is not data.Counting:
+        # torch gives the prefetch slots of a finished worker to the others, so a `break` leaves those further on.
+        lengths = [None] * 3 if recipe.options["persistent_workers"] else lengths
+    seed_all(0)
+    expected = history(recipe.build(loader=torch.utils.data.DataLoader), lengths)
+    seed_all(0)
+    assert history(recipe.build(), lengths) == expected
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 5)), min_size=2, max_size=2), st.integers(0, 3))
+def test_with_a_seed_samples_do_not_depend_on_workers_or_batch_size(shapes, batches):
+    def build(workers, batch_size):
+        return StatefulDataLoader(data.Numbers(17, noisy=True), batch_size, True, num_workers=workers, seed=5)
+
+    expected = [sample for epoch in epochs(build(0, 1), 2) for batch in epoch for sample in batch]
+    before = global_states()
+    first, state = cut(build(*shapes[0]), batches)
+    rest = epochs(resumed(build(*shapes[1]), state), 2)
+    assert [sample for epoch in [first, *rest] for batch in epoch for sample in batch] == expected
+    assert global_states() == before
