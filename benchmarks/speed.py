@@ -1,0 +1,118 @@
+"""Throughput, resume time and epoch turnover."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from . import workloads
+from .contenders import LOADERS, OURS, TORCH, build, installed_peers, saving
+from .timing import Row, interleave, steady_rate
+
+Streams = dict[str, Iterator[Any]]
+
+
+def _batches(loader: Any) -> Iterator[Any]:
+    yield from loader
+
+
+def _everyone(work: type, workers: int = 2, peers: bool = True) -> Streams:
+    streams = {name: _batches(build(name, work(), workers)) for name in LOADERS}
+    return streams | {name: start(work, workers) for name, start in installed_peers().items() if peers}
+
+
+def _saving() -> Streams:
+    loaders = {name: build(name, workloads.Tokens()) for name in LOADERS}
+    return {name: _batches(loader) if name == TORCH else saving(loader) for name, loader in loaders.items()}
+
+
+def _threads(workers: int) -> Streams:
+    streams = _everyone(workloads.Waiting, 2, peers=False)
+    return streams | {OURS: _batches(build(OURS, workloads.Waiting(), workers, worker_method="thread"))}
+
+
+def _steady(name: str, target: float | None, start: Callable[[], Streams], rounds: int, seconds: float) -> Row:
+    prefetched = 40 if "16 threads" in name else 8
+    with contextlib.ExitStack() as stack:
+        streams = {who: stack.enter_context(contextlib.closing(each)) for who, each in start().items()}  # type: ignore
+
+        def measure(who: str) -> float:
+            rate = steady_rate(streams[who], seconds, prefetched if who == OURS else 8)
+            time.sleep(min(1.0, 10 / rate))  # lets it finish prefetching before the next one is timed
+            return rate
+
+        for who in streams:
+            steady_rate(streams[who], 0.1, 8)
+        return Row(name, interleave({who: functools.partial(measure, who) for who in streams}, rounds), target)
+
+
+def state_near_the_end(name: str, dataset: Any, **options: Any) -> dict[str, Any]:
+    """The state at 90% of a shuffled epoch."""
+    loader = LOADERS[name](dataset, 1000, shuffle=True, num_workers=2, collate_fn=len, **options)
+    batches = len(loader) * 9 // 10
+    if name == OURS:
+        loader.skip(batches - 1)
+    iterator = iter(loader)
+    for _ in range(1 if name == OURS else batches):
+        next(iterator)
+    return dict(loader.state_dict())
+
+
+def seconds_to_resume(name: str, dataset: Any, state: dict[str, Any], **options: Any) -> float:
+    started = perf_counter()
+    loader = LOADERS[name](dataset, 1000, shuffle=True, num_workers=2, collate_fn=len, **options)
+    loader.load_state_dict(state)
+    iterator = iter(loader)
+    next(iterator)
+    return perf_counter() - started
+
+
+def _resume(name: str, rounds: int, seconds: float) -> Row:
+    dataset = range(5_000_000)
+    states = {who: state_near_the_end(who, dataset) for who in LOADERS if who != TORCH}
+
+    def measure(who: str) -> float:
+        return 1 / seconds_to_resume(who, dataset, states[who])
+
+    return Row(name, interleave({who: functools.partial(measure, who) for who in states}, rounds), 3, "torchdata")
+
+
+def _short_epochs(name: str, persistent: bool, rounds: int, seconds: float) -> Row:
+    loaders = {who: build(who, workloads.Small(256), shuffle=True, persistent_workers=persistent) for who in LOADERS}
+    epochs = max(1, 200 // rounds)
+
+    def measure(who: str) -> float:
+        started = perf_counter()
+        for _ in range(epochs):
+            for batch in loaders[who]:
+                workloads.touch(batch)
+        return epochs / (perf_counter() - started)
+
+    return Row(name, interleave({who: functools.partial(measure, who) for who in loaders}, rounds), 1)
+
+
+def _row(name: str, target: float | None, start: Callable[..., Streams], *arguments: Any) -> Callable[..., Row]:
+    return functools.partial(_steady, name, target, functools.partial(start, *arguments))
+
+
+ROWS: dict[str, Callable[[int, float], Row]] = {
+    "small": _row("32 x (float32[16], int)", 5, _everyone, workloads.Small),
+    "tokens": _row("8 x dict of three int64[2048]", 6, _everyone, workloads.Tokens),
+    "images": _row("64 x (float32[3,224,224], int)", 5, _everyone, workloads.Images),
+    "saving": _row("tokens, state_dict() after every batch", 4, _saving),
+    "padded": _row("padded tokens, custom collate_fn", 3, _everyone, workloads.Padded),
+    "numpy": _row("NumPy batches, batch_size=None", 3, _everyone, workloads.NumpyBatches),
+    "buffer": _row("stream with a 2,000 x 128 shuffle buffer", 1, _everyone, workloads.ShuffleBuffer, 2, False),
+    "jpeg": _row("JPEG decode, crop and flip", 1, _everyone, workloads.Jpeg),
+    "cpu": _row("pure-Python, CPU-bound", 1, _everyone, workloads.CpuBound),
+    "inline": _row("small samples, num_workers=0", 1, _everyone, workloads.Small, 0, False),
+    "threads": _row("5 ms wait a sample, ours on 2 threads", None, _threads, 2),
+    "more-threads": _row("5 ms wait a sample, ours on 16 threads", None, _threads, 16),
+    "resume": functools.partial(_resume, "resumes at 90% of 5 million"),
+    "epochs": functools.partial(_short_epochs, "epochs of 8 batches", False),
+    "persistent": functools.partial(_short_epochs, "epochs of 8 batches, persistent workers", True),
+}
