@@ -4,7 +4,16 @@ from .engine.worker_info import get_worker_info
 from .errors import ResumeWarning, StateError
 from .loader import StatefulDataLoader
 from .state.protocol import Stateful
+from .streams import ShardedStream
 
 DataLoader = StatefulDataLoader
 
-__all__ = ["DataLoader", "ResumeWarning", "StateError", "Stateful", "StatefulDataLoader", "get_worker_info"]
+__all__ = [
+    "DataLoader",
+    "ResumeWarning",
+    "ShardedStream",
+    "StateError",
+    "Stateful",
+    "StatefulDataLoader",
+    "get_worker_info",
+]

@@ -1,0 +1,121 @@
+"""Works through one lane's share of an epoch. All of a stream's state is here, so none outlives a pass."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+from ..errors import StateError
+from ..sampler.permutation import Permutation
+from ..state.shares import Bookmark, Lag, Share, Sharding, mark_of, pack_ranges, unpack_ranges
+from .reading import END, Reading, mismatch, rehearsal, start_of
+from .shards import Shards
+
+# Knuth's 64-bit linear congruential generator, whose whole state is one number in a snapshot.
+_MULTIPLIER, _INCREMENT, _MASK = 6364136223846793005, 1442695040888963407, (1 << 64) - 1
+
+
+class ShareIterator(Iterator[Any]):
+    def __init__(self, shards: Shards, sharding: Sharding, share: Share) -> None:
+        self._shards, self._sharding = shards, sharding
+        self.milestone = 0  # The loader takes a snapshot whenever this moves: as a shard begins or ends.
+        self._adopt(share)
+
+    @property
+    def progress_mark(self) -> int:
+        return mark_of(self._started, self._given)
+
+    def __next__(self) -> Any:
+        buffer, size = self._buffer, self._sharding.buffer_size or 1
+        while len(buffer) < size and self._read_on():
+            pass
+        if not buffer:
+            raise StopIteration
+        if len(buffer) > 1:
+            self._random = (self._random * _MULTIPLIER + _INCREMENT) & _MASK
+            slot = self._random * len(buffer) >> 64
+            buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
+        self._given += 1
+        return buffer.pop()
+
+    def state_dict(self) -> dict[str, Any]:
+        share = Share(
+            sharding=list(self._sharding),
+            epoch=self._epoch,
+            redealt=self._redealt,
+            started=self._started,
+            given=self._given,
+            random=self._random,
+            current=self._reading.bookmark() if self._reading and not self._reading.is_spent else None,
+            inherited=list(self._inherited),
+            unread=pack_ranges(self._unread),
+            buffer=self._buffer[:],
+        )
+        return dict(share)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        missing = [key for key in Share.__annotations__ if key not in state_dict]
+        if missing:
+            raise StateError(f"not the state of a ShardedStream's iterator: it lacks {missing}")
+        if list(state_dict["sharding"]) != list(self._sharding):
+            raise StateError(
+                f"the state is from a stream with {Sharding(*state_dict['sharding'])}, and this one has "
+                f"{self._sharding}. Build the stream as it was, or start without the state"
+            )
+        self._adopt(cast(Share, state_dict))
+
+    def _adopt(self, share: Share) -> None:
+        self._epoch, self._redealt, self._random = share["epoch"], share["redealt"], share["random"]
+        self._started, self._given = share["started"], share["given"]
+        self._inherited, self._unread = deque(share["inherited"]), deque(unpack_ranges(share["unread"]))
+        self._buffer = list(share["buffer"])
+        self._order = Permutation(self._sharding.shards, self._sharding.seed, self._epoch, "shards")
+        self._reading = self._reading_at(share["current"])
+
+    def _reading_at(self, bookmark: Bookmark | None) -> Reading | None:
+        if bookmark is None:
+            return None
+        position = bookmark["position"]
+        return Reading(self._shards, self._order.take([position])[0] if self._sharding.shuffle else position, bookmark)
+
+    def _read_on(self) -> bool:
+        """Take one step towards a fuller buffer, unless nothing is left."""
+        reading = self._reading
+        if reading is None:
+            return self._start_next()
+        sample = END if reading.is_spent else reading.next()
+        if sample is END:
+            self._reading, self.milestone = None, self.milestone + 1
+        else:
+            self._buffer.append(sample)
+        return True
+
+    def _start_next(self) -> bool:
+        if self._inherited:
+            entry: Any = self._inherited[0]
+            self._reading = self._catch_up(entry) if "share" in entry else self._reading_at(entry)
+            self._inherited.popleft()
+        elif self._unread:
+            run = self._unread.popleft()
+            self._unread.extendleft([run[1:]] if len(run) > 1 else [])
+            self._reading = self._reading_at(start_of(run[0]))
+        else:
+            return False
+        self._started, self.milestone = self._started + 1, self.milestone + 1
+        return True
+
+    def _catch_up(self, lag: Lag) -> Reading | None:
+        """Bring an old lane to where it really stood, and take over its buffer and its open shard."""
+        old = ShareIterator(self._shards, self._sharding, lag["share"])
+        with rehearsal():
+            while old._given < lag["given"] and next(old, END) is not END:
+                pass
+        if old._given < lag["given"] or old._inherited or old._unread:
+            mismatch("the shards that a saved worker was reading have other lengths than they had")
+        elif lag["share"]["unread"] and old._reading and old._reading.bookmark()["drawn"]:
+            mismatch("`read` draws random numbers, and no snapshot was taken of the shard that it had open")
+        self._buffer += old._buffer
+        self._inherited += old._inherited
+        self._unread += old._unread
+        return old._reading

@@ -1,0 +1,67 @@
+"""The `shards` argument: checked, and turned into calls of `read`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ..state.fingerprint import fingerprint
+from ..state.shares import MAX_SHARDS
+
+
+class Shards:
+    def __init__(self, read: Callable[..., Iterable[Any]], shards: Sequence[Any] | Mapping[str, Any]) -> None:
+        if not callable(read):
+            raise TypeError(f"read must be a function that takes a shard, got {type(read).__name__}")
+        self._read = read
+        self._arguments: list[Any] | None = None
+        self._split: dict[str, list[Any]] = {}
+        self._shared: dict[str, Any] = {}
+        if isinstance(shards, Mapping):
+            if not all(isinstance(key, str) for key in shards):
+                raise TypeError(f"the keys of shards are read's argument names, so strings, got {list(shards)}")
+            self._split = {key: value[:] for key, value in shards.items() if isinstance(value, list)}
+            self._shared = {key: value for key, value in shards.items() if key not in self._split}
+            self.count = _checked(_common_length(self._split))
+        elif isinstance(shards, str | bytes) or not (hasattr(shards, "__len__") and hasattr(shards, "__getitem__")):
+            raise TypeError(
+                "shards must be a sequence that has the same order in every process, or a dict of keyword "
+                f"arguments, got {type(shards).__name__}. Pass a list, such as [path] or sorted(paths)"
+            )
+        else:
+            self.count = _checked(len(shards))
+            self._arguments = list(shards)
+        # Shared arguments are left out, so that a root directory or an access token may change between runs.
+        self.checksum = 0
+        for column in [self._arguments] if self._arguments else map(self._split.__getitem__, sorted(self._split)):
+            for shard in column:
+                self.checksum = fingerprint(shard, self.checksum)
+
+    def read(self, index: int) -> Iterable[Any]:
+        if self._arguments is not None:
+            return self._read(self._arguments[index])
+        return self._read(**self._shared, **self._own_keywords(index))
+
+    def describe(self, index: int) -> str:
+        return f"the shard {self._arguments[index] if self._arguments else self._own_keywords(index)!r:.200}"
+
+    def _own_keywords(self, index: int) -> dict[str, Any]:
+        return {key: values[index] for key, values in self._split.items()}
+
+
+def _common_length(lists: Mapping[str, list[Any]]) -> int:
+    if len(set(map(len, lists.values()))) > 1:
+        lengths = ", ".join(f"{key!r} has {len(values)}" for key, values in lists.items())
+        raise ValueError(
+            f"the lists in shards are split in step, so they need one length, but {lengths}. "
+            "Make a tuple of any that every call should get whole"
+        )
+    return max(map(len, lists.values()), default=1)
+
+
+def _checked(count: int) -> int:
+    if not count:
+        raise ValueError("shards is empty, and a stream needs at least one. Check the pattern that lists them")
+    if count > MAX_SHARDS:
+        raise ValueError(f"there are {count} shards, and a stream takes at most {MAX_SHARDS}. Group them")
+    return count
