@@ -1,0 +1,86 @@
+"""The contract of a node, and the graph that nodes form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T", covariant=True)
+State = dict[str, Any]
+
+
+class BaseNode(Iterator[T]):
+    """An iterator that can start again, from the beginning or from a state.
+
+    Subclasses write `reset`, `next` and `get_state`. Callers use `reset`, `next(node)` and `state_dict`.
+    """
+
+    __was_reset = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def reset(self, initial_state: State | None = None) -> None:
+        """Begin the next pass, or go to `initial_state`. An override must call this one."""
+        self.__was_reset = True
+
+    def next(self) -> T:
+        """The next item. Raises `StopIteration` at the end of the pass."""
+        raise NotImplementedError(f"{type(self).__name__} must define next()")
+
+    def get_state(self) -> State:
+        """What `reset` needs to come back to this point, the states of the node's sources included."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_state()")
+
+    def shutdown(self) -> None:
+        """Stop the threads and processes of this node and of all before it."""
+        for source in sources_of(self):
+            if hasattr(source, "shutdown"):
+                source.shutdown()
+
+    def state_dict(self) -> State:
+        if not self.__was_reset:
+            self.__first_reset()
+        return self.get_state()
+
+    def __next__(self) -> T:
+        if not self.__was_reset:
+            self.__first_reset()
+        return self.next()
+
+    def __first_reset(self) -> None:
+        self.reset(None)
+        if not self.__was_reset:
+            raise NotImplementedError(f"{type(self).__name__}.reset() must call super().reset(initial_state)")
+
+
+def is_node(value: object) -> bool:
+    """By its methods, so that nodes derived from torchdata's `BaseNode` count too."""
+    return all(hasattr(type(value), name) for name in ("reset", "get_state", "state_dict", "__next__"))
+
+
+def check_node(name: str, value: object) -> None:
+    if not is_node(value):
+        raise TypeError(f"{name} must be a node, got {type(value).__name__}; wrap an iterable in IterableWrapper")
+
+
+def sources_of(node: object) -> list[Any]:
+    """The nodes that `node` holds: as attributes, or in a list, tuple or dict of nodes."""
+    found = []
+    for value in getattr(node, "__dict__", {}).values():
+        for member in value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else [value]:
+            if not is_node(member):
+                break  # It may be a list of a million samples.
+            found.append(member)
+    return found
+
+
+def graph_of(root: object) -> list[Any]:
+    """`root` and every node before it, each once, in an order that is the same in every process."""
+    nodes, seen = [root], {id(root)}
+    for node in nodes:
+        for source in sources_of(node):
+            if id(source) not in seen:
+                seen.add(id(source))
+                nodes.append(source)
+    return nodes

@@ -1,0 +1,198 @@
+"""Nodes that gather items into batches, and take batches apart.
+
+Items that have been read but not yielded are part of the state, so an error in the source loses none of them.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
+
+from torch.utils.data import default_collate
+
+from .base import BaseNode, State, T
+from .snapshots import Deferred, Snapshot, keep, thaw
+from .stage import Step, at_least, call
+
+
+class _Gatherer(Step[T]):
+    _kind = "batcher"
+
+    def _gather(self, size: int, drop_last: bool) -> list[Any]:
+        pending, source = self._pending, self.source
+        try:
+            while len(pending) < size:
+                pending.append(next(source))
+        except StopIteration:
+            if drop_last or not pending:
+                pending.clear()
+                raise
+        return self._release(size)
+
+    def _release(self, size: int) -> list[Any]:
+        batch, self._pending = self._pending[:size], self._pending[size:]
+        return batch
+
+    def _save(self) -> dict[str, Snapshot]:
+        pending = keep(self._pending, "an item that waits for its batch") if self._pending else ()
+        return super()._save() | {"pending": pending}
+
+    def _restore(self, state: State | None) -> None:
+        super()._restore(state)
+        self._pending: list[Any] = copy.deepcopy(state["pending"]) if state else []
+
+
+class Batcher(_Gatherer[list[T]]):
+    """Lists of `batch_size` items. A shorter last one is dropped unless `drop_last` is False."""
+
+    def __init__(self, source: BaseNode[T], batch_size: int, drop_last: bool = True) -> None:
+        super().__init__(source)
+        self.batch_size, self.drop_last = at_least(1, "batch_size", batch_size), drop_last
+
+    def next(self) -> list[T]:
+        return self._gather(self.batch_size, self.drop_last)
+
+
+class Collator(_Gatherer[Any]):
+    """A `Batcher` followed by `collate_fn`, which is torch's `default_collate` unless given."""
+
+    def __init__(
+        self,
+        source: BaseNode[Any],
+        batch_size: int,
+        drop_last: bool = True,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        super().__init__(source)
+        self.batch_size, self.drop_last = at_least(1, "batch_size", batch_size), drop_last
+        self.collate_fn = default_collate if collate_fn is None else collate_fn
+
+    def next(self) -> Any:
+        return call(self.collate_fn, self._gather(self.batch_size, self.drop_last))
+
+
+class BatchStrategy(Protocol):
+    """Decides where a batch ends. It needs no state of its own: a resume offers it the waiting items again."""
+
+    def clear(self) -> None:
+        """A new batch begins."""
+
+    def admit(self, item: Any, /) -> bool:
+        """Whether `item` joins the batch. If not, it is offered first to the next one."""
+
+
+class TokenBudget:
+    """Batches of at most `max_tokens` tokens.
+
+    Args:
+        length_fn: Counts the tokens of an item.
+        padded: Counts every item as long as the batch's longest, which is what a padded tensor holds.
+        max_items: Also limits the number of items.
+        oversized: For an item that is over the budget by itself, "raise" or "alone", a batch of its own.
+    """
+
+    def __init__(
+        self,
+        max_tokens: int,
+        length_fn: Callable[[Any], int] = len,
+        *,
+        padded: bool = True,
+        max_items: int | None = None,
+        oversized: Literal["raise", "alone"] = "raise",
+    ) -> None:
+        if oversized not in ("raise", "alone"):
+            raise ValueError(f'oversized must be "raise" or "alone", got {oversized!r}')
+        self.max_tokens, self.length_fn = at_least(1, "max_tokens", max_tokens), length_fn
+        self.max_items = None if max_items is None else at_least(1, "max_items", max_items)
+        self.padded, self.oversized = padded, oversized
+        self.clear()
+
+    def clear(self) -> None:
+        self._items = self._total = self._longest = 0
+
+    def admit(self, item: Any) -> bool:
+        length = self.length_fn(item)
+        if length > self.max_tokens and self.oversized == "raise":
+            raise ValueError(
+                f"an item has {length} tokens, more than max_tokens={self.max_tokens}. "
+                'Filter or truncate it first, or pass oversized="alone"'
+            )
+        items, total, longest = self._items + 1, self._total + length, max(self._longest, length)
+        cost = items * longest if self.padded else total
+        if self._items and (cost > self.max_tokens or self._items == self.max_items):
+            return False
+        self._items, self._total, self._longest = items, total, longest
+        return True
+
+
+class DynamicBatcher(_Gatherer[list[T]]):
+    """Lists of items, each as long as `strategy` allows."""
+
+    def __init__(self, source: BaseNode[T], strategy: BatchStrategy, drop_last: bool = False) -> None:
+        super().__init__(source)
+        self.strategy, self.drop_last = strategy, drop_last
+
+    def next(self) -> list[T]:
+        pending, size = self._pending, 0
+        self._strategy.clear()
+        while True:
+            if size == len(pending):
+                try:
+                    pending.append(next(self.source))
+                except StopIteration:
+                    if pending and not self.drop_last:
+                        return self._release(size)
+                    pending.clear()
+                    raise
+            if not self._admit(size):
+                return self._release(size)
+            size += 1
+
+    def _admit(self, offset: int) -> bool:
+        try:
+            admitted = call(self._strategy.admit, self._pending[offset])
+            if not (admitted or offset):
+                raise ValueError(f"{type(self.strategy).__name__} refused an item for an empty batch, so it fits none")
+        except Exception:
+            del self._pending[offset]  # As in any node, an error costs the item that caused it.
+            raise
+        return admitted
+
+    def _restore(self, state: State | None) -> None:
+        super()._restore(state)
+        self._strategy = copy.deepcopy(self.strategy)  # One strategy may be given to several nodes.
+
+
+class Unbatcher(Step[T]):
+    """The items of each batch, one by one."""
+
+    _kind = "unbatcher"
+
+    def __init__(self, source: BaseNode[Sequence[T]]) -> None:
+        super().__init__(source)
+
+    def next(self) -> T:
+        while self._offset >= len(self._batch):
+            batch = next(self.source)
+            if not (hasattr(batch, "__len__") and hasattr(batch, "__getitem__")):
+                raise TypeError(f"Unbatcher needs batches with a length and indices, got {type(batch).__name__}")
+            self._begin(batch)
+        self._offset += 1
+        return self._batch[self._offset - 1]
+
+    def _begin(self, batch: Sequence[T]) -> None:
+        self._batch, self._offset = batch, 0
+        self._kept: tuple[int, Snapshot] | None = None  # the rest of the batch, from an offset
+
+    def _save(self) -> dict[str, Snapshot]:
+        if self._kept is None:
+            rest = [self._batch[offset] for offset in range(self._offset, len(self._batch))]
+            self._kept = self._offset, keep(rest, "the rest of an Unbatcher's batch")
+        start, kept = self._kept
+        gone = self._offset - start
+        return super()._save() | {"rest": Deferred(lambda: thaw(kept)[gone:])}
+
+    def _restore(self, state: State | None) -> None:
+        super()._restore(state)
+        self._begin(copy.deepcopy(state["rest"]) if state else [])

@@ -1,0 +1,195 @@
+"""A place in a user's iterable, found again from the iterable's own state or by a checked replay."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..engine.source import Source
+from ..errors import StateError
+from ..state.fingerprint import fingerprint
+from ..state.frozen import freeze
+from ..state.generators import GeneratorSet, States, global_generators
+from ..state.protocol import is_stateful
+from .ahead import END
+from .base import State
+from .snapshots import Snapshot, unsavable
+
+
+class Cursor:
+    """One pass. `iter()` is called for its first item, so until then the iterable is as the last pass left it."""
+
+    def __init__(self, iterable: Any, generators: GeneratorSet, watch_globals: bool, earlier: str | None) -> None:
+        self.steps = 0
+        self.ended = False
+        self.global_draws: States = {}  # the global generators that the first step moved, as they were before
+        self._source = Source(iterable, type(iterable).__name__)
+        self._generators, self._watch_globals = generators, watch_globals
+        self._earlier = earlier  # how the last pass stopped: "ended", "left", or None if there was none
+        self._iterator: Iterator[Any] | None = None
+        self._opening: States = {}
+        # Some libraries' streams have a state that cannot say where they are.
+        self._trusts_state = not self._source.quirks.why_replayed(
+            in_workers=torch.utils.data.get_worker_info() is not None
+        )
+        self._has_state = self._trusts_state and is_stateful(iterable)
+        self._epochs: dict[str, int] = {}  # such streams' counts of passes, as this one began
+        self._checksum = 0
+        self._failed: tuple[int, ...] = ()
+        self._loaded: Snapshot = None  # Many iterables show their old state until they are read from.
+
+    def step(self) -> Any:
+        if self.ended:
+            raise StopIteration
+        self._loaded = None
+        try:
+            item = self._open() if self._iterator is None else next(self._iterator)
+        except StopIteration:
+            self.ended = True
+            raise
+        except Exception:
+            # A generator that has raised is finished, so a resume tries that item again. Others go on.
+            if getattr(self._iterator, "gi_frame", self._iterator) is not None:
+                self._failed, self.steps = (*self._failed, self.steps), self.steps + 1
+            raise
+        self.steps += 1
+        if not self._has_state:
+            self._checksum = fingerprint(item, self._checksum)
+        return item
+
+    def leave(self) -> str | None:
+        """Give the iterable up for the next pass, and say how this one stopped."""
+        if self._loaded is not None and self._iterator is not None and "object" in (parts := self._loaded.thaw()):
+            self._settle(parts, ended=False)
+        stopped = "ended" if self.ended else "left" if self._iterator is not None else self._earlier
+        self._iterator = None
+        return stopped
+
+    def save(self) -> dict[str, Snapshot]:
+        inside = self.steps > 0 and not self.ended
+        return {
+            "steps": self.steps,
+            "ended": self.ended,
+            "earlier": self._earlier,
+            "objects": self._loaded or self._capture(inside),
+            "generators": self._opening if inside else self._generators.read(),
+            "global_draws": self.global_draws if inside else {},
+            "checksum": self._checksum,
+            "failed": self._failed,
+        }
+
+    def restore(self, state: State, verify: bool) -> None:
+        parts, self._earlier = state["objects"] or {}, state["earlier"]
+        if state["ended"] or not state["steps"]:
+            if "object" in parts and (state["ended"] or self._earlier):
+                self._settle(parts, ended=state["ended"] or self._earlier == "ended")
+            else:
+                self._load(parts, "object", self._source.target)
+            self._generators.write(state["generators"])
+        else:
+            self._generators.write(state["generators"])
+            with _globals_at(state["global_draws"]):
+                self._load(parts, "object", self._source.target)
+                self._iterate()
+                self._load(parts, "iterator", self._iterator)
+                if not parts.keys() & {"object", "iterator"}:
+                    self._replay(state, verify)
+        self.steps, self.ended, self._failed = state["steps"], state["ended"], tuple(state["failed"])
+        self.global_draws, self._checksum = dict(state["global_draws"]), state["checksum"]
+        self._loaded = freeze(parts) if parts else None
+
+    def _open(self) -> Any:
+        watched = GeneratorSet(global_generators() if self._watch_globals else {})
+        before = watched.read()
+        self._source.begin_pass()
+        item = next(self._iterate())
+        self.global_draws = {name: before[name] for name, state in watched.read().items() if state != before[name]}
+        return item
+
+    def _iterate(self) -> Iterator[Any]:
+        self._opening, self._epochs = self._generators.read(), self._source.quirks.read_epochs()
+        iterator: Iterator[Any] = iter(self._source.target)
+        self._iterator, self._has_state = iterator, self._trusts_state and self._source.has_state(iterator)
+        return iterator
+
+    def _capture(self, inside: bool) -> Snapshot:
+        if not self._has_state or (self._source.quirks.is_bare and not inside):
+            epochs = self._epochs if inside else self._source.quirks.read_epochs()
+            return {"epochs": epochs} if epochs else None
+        try:
+            return self._source.capture(self._iterator if inside else None)
+        except StateError as error:
+            is_new = not (self.steps or self._earlier)  # It is fair to have no state before the first `iter()`.
+            return None if is_new else unsavable(str(error))
+
+    def _load(self, parts: State, name: str, target: Any) -> None:
+        self._source.load(copy.deepcopy(parts), name, target)
+
+    def _replay(self, state: State, verify: bool) -> None:
+        assert self._iterator is not None
+        checksum, failed, problem = 0, set(state["failed"]), None
+        for step in range(state["steps"]):
+            if step in failed:
+                with contextlib.suppress(Exception):  # It was raised to the user the first time round.
+                    next(self._iterator)
+            elif (item := next(self._iterator, END)) is END:
+                problem = f"it ended after {step}. The data has changed, or it can be iterated only once"
+                break
+            else:
+                checksum = fingerprint(item, checksum)
+        if problem is None and verify and checksum != state["checksum"]:
+            problem = (
+                "they differ from the first time. Give it state_dict() and load_state_dict() that cover its "
+                "randomness, or pass verify=False to go on regardless"
+            )
+        if problem:
+            raise StateError(
+                f"cannot resume exactly: replaying {state['steps']} items of {self._source.role}, {problem}"
+            )
+
+    def _settle(self, parts: State, ended: bool) -> None:
+        """Leave the iterable as a pass that stopped at `parts` left it.
+
+        Loading is not enough. One iterable starts every pass afresh unless a load is waiting, which must then be
+        used up. Another keeps one position from pass to pass, which must stay. Only trying tells them apart.
+        """
+        target = self._source.target
+
+        def from_loaded() -> tuple[Iterator[Any], Any]:
+            self._load(parts, "object", target)
+            iterator = iter(target)
+            return iterator, next(iterator, END)
+
+        def after_step(iterator: Iterator[Any]) -> tuple[int, int]:
+            item = next(iterator, END)
+            state = self._source.try_capture()
+            return fingerprint(item), fingerprint(state and state.thaw())
+
+        iterator, first = from_loaded()
+        if first is END:
+            return
+        if not ended:
+            going_on = after_step(iterator)
+            del iterator
+            from_loaded()
+            if after_step(iter(target)) != going_on:
+                from_loaded()
+                return
+        else:
+            del iterator  # lets a generator's `finally` run before the load, not after
+        self._load(parts, "object", target)
+
+
+@contextlib.contextmanager
+def _globals_at(states: States) -> Iterator[None]:
+    generators = GeneratorSet(global_generators())
+    before = generators.read(states)
+    generators.write(states)
+    try:
+        yield
+    finally:
+        generators.write(before)

@@ -1,0 +1,110 @@
+"""A pipeline as the dataset of a `StatefulDataLoader`: one copy for each worker of each rank."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from ..engine.datapipes import distributed_rank
+from ..engine.worker_info import get_worker_info, running
+from ..state.generators import derive_seed
+from .base import BaseNode, State, T, check_node, graph_of, sources_of
+from .format import label, unlabel
+from .loader import Loader
+from .stage import Placement, Stage, check_rank
+
+
+class PipelineDataset(IterableDataset[T]):
+    """Deals the items of the pipeline's sources out to the copies, so that each item is in exactly one.
+
+    A source node of your own must have `set_shard(index, count)`, which is called before each epoch.
+
+    Args:
+        seed: With the loader's epoch, decides every random order in the pipeline. It must be the same on all ranks.
+        rank, world_size: The default is the process group's.
+    """
+
+    def __init__(
+        self, root: BaseNode[T], *, seed: int = 0, rank: int | None = None, world_size: int | None = None
+    ) -> None:
+        check_node("root", root)
+        if (rank is None) != (world_size is None):
+            raise ValueError(f"give both rank and world_size or neither, got {rank} and {world_size}")
+        self.root, self.seed = root, operator.index(seed)
+        self._given = None if rank is None or world_size is None else (rank, world_size)
+        self._inherited = 0, 1  # for a spawned worker, which has no process group
+        self._passes = 0
+        check_rank(self.rank, self.world_size)
+
+    @property
+    def rank(self) -> int:
+        return self._ranks()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks()[1]
+
+    def __iter__(self) -> _PipelineIterator[T]:
+        info, lane = get_worker_info(), running.lane
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        epoch, self._passes = lane.epoch if lane else self._passes, self._passes + 1
+        # Numbered among their own kind, so that adding a Prefetcher changes no order.
+        kinds: list[str] = []
+        for node in graph_of(self.root):
+            kinds.append(kind := node._kind if isinstance(node, Stage) else "")
+            seed = derive_seed(self.seed, epoch, kind, kinds.count(kind))
+            _place(node, Placement(self.rank, self.world_size, worker, workers, epoch, seed))
+        return _PipelineIterator(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_inherited": self._ranks()}
+
+    def _ranks(self) -> tuple[int, int]:
+        ranks = distributed_rank()
+        return self._given or (ranks if ranks[1] > 1 else self._inherited)
+
+
+def as_dataset(dataset: Any, seed: int | None) -> Any:
+    """`dataset`, unless it is a pipeline and needs wrapping."""
+    root = dataset.root if isinstance(dataset, Loader) else dataset
+    return PipelineDataset(root, seed=seed or 0) if isinstance(root, BaseNode) else dataset
+
+
+def _place(node: Any, placement: Placement) -> None:
+    if isinstance(node, Stage):
+        node._place(placement)
+    elif hasattr(node, "set_shard"):
+        node.set_shard(placement.index, placement.count)
+    elif placement.count > 1 and not sources_of(node):
+        raise TypeError(
+            f"each of the pipeline's {placement.count} copies would yield all of {type(node).__name__}. "
+            "Give it set_shard(index, count), and have it yield that share alone"
+        )
+
+
+class _PipelineIterator(Iterator[T]):
+    """The state is here and not on the dataset, because every epoch starts afresh."""
+
+    def __init__(self, dataset: PipelineDataset[T]) -> None:
+        self._dataset, self._pass, self._has_begun = dataset, dataset._passes, False
+
+    def __next__(self) -> T:
+        return next(self._root())
+
+    def state_dict(self) -> State:
+        return label(self._root().state_dict())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._dataset.root.reset(unlabel(state_dict))
+        self._has_begun = True
+
+    def _root(self) -> BaseNode[T]:
+        if self._pass != self._dataset._passes:
+            raise RuntimeError("a pipeline has one position, and a newer iterator has taken it over; use that one")
+        if not self._has_begun:
+            self._dataset.root.reset(None)
+            self._has_begun = True
+        return self._dataset.root

@@ -1,0 +1,127 @@
+"""Turns a pipeline into something to loop over, epoch after epoch, and to checkpoint."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic
+
+from ..errors import StateError
+from .ahead import END, Read, ReadAhead
+from .base import BaseNode, State, T, check_node
+from .format import decode, encode
+from .snapshots import Snapshot, keep, thaw
+from .stage import snapshot_of
+
+
+class Loader(Generic[T]):
+    """Each `iter()` begins a pass of `root`: the next one, or the rest of the one that was loaded.
+
+    If the loaded pass has no item left, `restart_on_stop_iteration` goes on to the next instead of being empty.
+    """
+
+    def __init__(self, root: BaseNode[T], restart_on_stop_iteration: bool = True) -> None:
+        check_node("root", root)
+        self.root, self.restart_on_stop_iteration = root, restart_on_stop_iteration
+        self._loaded: Snapshot = None  # until a pass has begun from it
+        self._iterator: _LoaderIterator[T] | None = None
+        self._is_unclaimed = False  # `state_dict` began the pass, and the next `iter()` takes it over
+
+    def __iter__(self) -> _LoaderIterator[T]:
+        iterator = self._iterator = self._iterator or _LoaderIterator(self.root)
+        if self._loaded is not None:
+            iterator.begin(thaw(self._loaded), self.restart_on_stop_iteration)
+        elif not self._is_unclaimed:
+            iterator.begin(None, False)
+        self._loaded, self._is_unclaimed = None, False
+        return iterator
+
+    def state_dict(self) -> State:
+        """The state as of the last delivered item. It survives `torch.load(weights_only=True)`."""
+        if self._loaded is not None:
+            return encode(thaw(self._loaded))
+        if self._iterator is None:
+            iterator, self._is_unclaimed = iter(self), True
+            return iterator.state_dict()
+        return self._iterator.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next `iter()` go on from a state. `{}` means no state."""
+        if not isinstance(state_dict, Mapping) or state_dict:
+            self._loaded = keep(decode(state_dict), "the loaded state")
+
+    def shutdown(self) -> None:
+        """Stop the workers. The state stays, and the loader can be iterated again."""
+        BaseNode.shutdown(self)  # type: ignore[arg-type]
+
+    def __enter__(self) -> Loader[T]:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterator": None, "_is_unclaimed": False}
+
+
+class _LoaderIterator(Iterator[T]):
+    def __init__(self, root: BaseNode[T]) -> None:
+        self.root = root
+        self._lock = threading.RLock()  # Another thread's `state_dict` waits for the item in hand.
+        self._in_flux = False  # the nodes are, or were left, between two states
+        self._first: tuple[Snapshot, Read] | None = None  # an item read only to see that there is one
+
+    def begin(self, state: State | None, restart_if_empty: bool) -> None:
+        with self._lock:
+            self._in_flux, self._first = True, None
+            self._has_ledger = False
+            self.root.reset(state)
+            if restart_if_empty:
+                self._look_ahead()
+            self._has_ledger = isinstance(self.root, ReadAhead) and self.root._lookahead > 0
+            self._in_flux = False
+
+    def _look_ahead(self) -> None:
+        before = snapshot_of(self.root)
+        try:
+            item = next(self.root, END)
+        except StateError:
+            raise
+        except Exception as error:
+            self._first = before, Read(0, None, error)
+        else:
+            if item is END:
+                self.root.reset(None)
+            else:
+                self._first = before, Read(0, item)
+
+    def __next__(self) -> T:
+        with self._lock:
+            if self._first is not None:
+                return self._deliver_first()
+            # An interrupt may have cost an item, so the mark that it leaves stays until the next pass.
+            was_in_flux, self._in_flux = self._in_flux, True
+            try:
+                item = next(self.root)
+            except Exception:
+                self._in_flux = was_in_flux
+                raise
+            self._in_flux = was_in_flux
+            return item
+
+    def _deliver_first(self) -> T:
+        assert self._first is not None
+        (_, read), self._first = self._first, None
+        if read.error is not None:
+            raise read.error
+        item: T = read.item
+        return item
+
+    def state_dict(self) -> State:
+        with self._lock:
+            if self._in_flux and not self._has_ledger:
+                raise StateError(
+                    "no checkpoint can be taken, because next() or iter() was interrupted or is still running. Save "
+                    "between two items, or end the pipeline with a Prefetcher, whose state is right at any moment"
+                )
+            return encode(thaw(snapshot_of(self.root) if self._first is None else self._first[0]))

@@ -1,0 +1,200 @@
+"""Nodes that take each item from one of several sources."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..engine.seeding import generator_at
+from ..errors import StateError
+from ..state.generators import TorchGenerator
+from .base import BaseNode, State, T, check_node
+from .snapshots import Snapshot
+from .stage import Clock, Placement, Stage, check_rank, process_rank, snapshot_of
+
+_DRAWS_AT_ONCE = 1000  # as in torchdata, so that one seed gives the same mixture
+
+
+class StopCriteria:
+    """When a mixture ends."""
+
+    CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED = "CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED"
+    """Once every source has ended at least once. Those that end early start again."""
+    ALL_DATASETS_EXHAUSTED = "ALL_DATASETS_EXHAUSTED"
+    """Once every source has ended. Each item comes exactly once."""
+    FIRST_DATASET_EXHAUSTED = "FIRST_DATASET_EXHAUSTED"
+    """As soon as one source ends."""
+    CYCLE_FOREVER = "CYCLE_FOREVER"
+    """Never. Sources start again."""
+
+
+_CRITERIA = [name for name in vars(StopCriteria) if name.isupper()]
+
+
+class _Mixer(Stage[T]):
+    def __init__(self, source_nodes: Mapping[str, BaseNode[Any]], stop_criteria: str) -> None:
+        if stop_criteria not in _CRITERIA:
+            raise ValueError(f"stop_criteria must be one of {_CRITERIA}, got {stop_criteria!r}")
+        if not source_nodes:
+            raise ValueError("source_nodes is empty, and a mixture needs at least one source")
+        for name, source in source_nodes.items():
+            check_node(f"source_nodes[{name!r}]", source)
+        self.source_nodes, self.stop_criteria = dict(source_nodes), stop_criteria
+        self.dataset_names = list(source_nodes)
+
+    def _choose(self) -> str:
+        raise NotImplementedError
+
+    def _next_named(self) -> tuple[str, Any]:
+        cycles = self.stop_criteria != StopCriteria.ALL_DATASETS_EXHAUSTED
+        while not self._is_over():
+            name = self._choose()
+            if cycles or name not in self._exhausted:
+                try:
+                    return name, next(self.source_nodes[name])
+                except StopIteration:
+                    self._exhausted += () if name in self._exhausted else (name,)
+                if cycles and not self._is_over():
+                    return name, self._start_again(name)
+        raise StopIteration
+
+    def _is_over(self) -> bool:
+        if not self._exhausted or self.stop_criteria == StopCriteria.CYCLE_FOREVER:
+            return False
+        first_ends_it = self.stop_criteria == StopCriteria.FIRST_DATASET_EXHAUSTED
+        return first_ends_it or len(self._exhausted) == len(self.source_nodes)
+
+    def _start_again(self, name: str) -> Any:
+        self.source_nodes[name].reset(None)
+        try:
+            return next(self.source_nodes[name])
+        except StopIteration:
+            raise ValueError(
+                f"{self.stop_criteria} started the source {name!r} again, but it has no items. It may be a generator, "
+                "which runs once, or have fewer items than there are workers. Mend it, or use ALL_DATASETS_EXHAUSTED"
+            ) from None
+
+    def _save(self) -> dict[str, Snapshot]:
+        sources = {name: snapshot_of(source) for name, source in self.source_nodes.items()}
+        return {"sources": sources, "exhausted": self._exhausted}
+
+    def _restore(self, state: State | None) -> None:
+        if state and state["sources"].keys() != self.source_nodes.keys():
+            raise StateError(
+                f"the state is of a mixture of {list(state['sources'])}, but this one has {self.dataset_names}"
+            )
+        self._exhausted: tuple[str, ...] = tuple(state["exhausted"]) if state else ()
+        for name, source in self.source_nodes.items():
+            source.reset(state["sources"][name] if state else None)
+
+
+class MultiNodeWeightedSampler(_Mixer[T]):
+    """Draws the source of each item with a probability in proportion to its weight.
+
+    The draws depend on `seed`, the rank and the pass. It does not shard the sources.
+    """
+
+    _kind = "weighted"
+
+    def __init__(
+        self,
+        source_nodes: Mapping[str, BaseNode[T]],
+        weights: Mapping[str, float],
+        stop_criteria: str = StopCriteria.CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(source_nodes, stop_criteria)
+        if weights.keys() != source_nodes.keys():
+            raise ValueError(
+                f"the keys of source_nodes and weights must be the same, got {list(source_nodes)} and {list(weights)}"
+            )
+        if not all(isinstance(weight, numbers.Real) and 0 < float(weight) < math.inf for weight in weights.values()):
+            raise ValueError(f"weights must be finite numbers above 0, got {weights}; leave out a source to drop it")
+        self.rank, self.world_size = process_rank() if rank is None or world_size is None else (rank, world_size)
+        check_rank(self.rank, self.world_size)
+        self.weights, self.seed = weights, seed
+        self._clock = Clock(seed)
+
+    def next(self) -> T:
+        self._clock.started = True
+        item: T = self._next_named()[1]
+        return item
+
+    def _choose(self) -> str:
+        if self._offset == _DRAWS_AT_ONCE:
+            self._draw(self._generator, 0)
+        self._offset += 1
+        return self._choices[self._offset - 1]
+
+    def _draw(self, generator: torch.Generator, offset: int) -> None:
+        self._generator, self._drawn_from, self._offset = generator, TorchGenerator(generator).read(), offset
+        names, weights = list(self.weights), torch.tensor(list(self.weights.values()), dtype=torch.float64)
+        drawn = torch.multinomial(weights, _DRAWS_AT_ONCE, replacement=True, generator=generator)
+        self._choices = [names[number] for number in drawn.tolist()]
+
+    def _generator_of_pass(self) -> torch.Generator:
+        generator = torch.Generator()
+        if self._placement is not None:
+            return generator.manual_seed(self._clock.key())
+        assert self._clock.seed is not None
+        generator.manual_seed(self._clock.seed * self.world_size + self.rank)
+        seed_of_each_pass = torch.randint(2**32 - 1, (self._clock.passes + 1,), generator=generator)
+        return generator.manual_seed(int(seed_of_each_pass[-1]))
+
+    def _save(self) -> dict[str, Snapshot]:
+        return super()._save() | {"clock": self._clock.save(), "generator": self._drawn_from, "offset": self._offset}
+
+    def _restore(self, state: State | None) -> None:
+        super()._restore(state)
+        self._clock.restore(state)
+        if state:
+            self._draw(generator_at(state["generator"]), state["offset"])
+        else:
+            self._draw(self._generator_of_pass(), 0)
+
+    def _place(self, placement: Placement) -> None:
+        super()._place(placement)
+        self._clock.place(placement)
+
+
+class MultiNodeRoundRobinSampler(_Mixer[Any]):
+    """Takes an item from each source in turn.
+
+    Sources in a list are named "ds_0", "ds_1" and so on. With `tag_output` each item comes as
+    `{"dataset_key": name, "data": item}`.
+    """
+
+    _kind = "round_robin"
+
+    def __init__(
+        self,
+        source_nodes: Mapping[str, BaseNode[Any]] | Sequence[BaseNode[Any]],
+        stop_criteria: str = StopCriteria.CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED,
+        tag_output: bool = False,
+    ) -> None:
+        if not isinstance(source_nodes, Mapping):
+            source_nodes = {f"ds_{number}": source for number, source in enumerate(source_nodes)}
+        super().__init__(source_nodes, stop_criteria)
+        self.tag_output = tag_output
+
+    def next(self) -> Any:
+        name, item = self._next_named()
+        return {"dataset_key": name, "data": item} if self.tag_output else item
+
+    def _choose(self) -> str:
+        name = self.dataset_names[self._turn]
+        self._turn = (self._turn + 1) % len(self.dataset_names)
+        return name
+
+    def _save(self) -> dict[str, Snapshot]:
+        return super()._save() | {"turn": self.dataset_names[self._turn]}
+
+    def _restore(self, state: State | None) -> None:
+        super()._restore(state)
+        self._turn: int = self.dataset_names.index(state["turn"]) if state else 0

@@ -1,0 +1,121 @@
+"""A shuffle buffer whose snapshots cost the same at any size."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from ..state.generators import derive_seed
+from .base import BaseNode, State, T
+from .snapshots import Deferred, Snapshot, keep, thaw
+from .stage import Clock, Placement, Step, at_least
+
+_WHAT = "an item in a Shuffler's buffer"
+
+
+class Shuffler(Step[T]):
+    """Yields a random one of the next `buffer_size` items, in another order on each pass.
+
+    Without a `seed` it draws one from torch's global generator, once. The buffer is part of the state.
+    """
+
+    _kind = "shuffler"
+
+    def __init__(self, source_node: BaseNode[T], buffer_size: int = 1024, seed: int | None = None) -> None:
+        super().__init__(source_node)
+        self.buffer_size, self.seed = at_least(1, "buffer_size", buffer_size), seed
+        self._clock = Clock(seed)
+
+    def next(self) -> T:
+        self._clock.started, buffer = True, self._buffer
+        while not self._drained and len(buffer.cells) < self.buffer_size:
+            try:
+                buffer.add(next(self.source))
+            except StopIteration:
+                self._drained = True
+        if not buffer.cells:
+            raise StopIteration
+        self._yielded += 1
+        item: T = buffer.remove(derive_seed(self._key, self._yielded) % len(buffer.cells))
+        return item
+
+    def _save(self) -> dict[str, Snapshot]:
+        own = {"clock": self._clock.save(), "yielded": self._yielded, "drained": self._drained}
+        return super()._save() | own | {"buffer": self._buffer.snapshot()}
+
+    def _restore(self, state: State | None) -> None:
+        super()._restore(state)
+        self._clock.restore(state)
+        self._key = self._clock.key()
+        self._yielded: int = state["yielded"] if state else 0
+        self._drained: bool = state["drained"] if state else False
+        self._buffer = _Buffer(copy.deepcopy(state["buffer"]) if state else [])
+
+    def _place(self, placement: Placement) -> None:
+        self._clock.place(placement)
+
+
+class _Cell:
+    """An item. It is copied only if it leaves, to be changed perhaps, while a snapshot may still need it."""
+
+    __slots__ = ("content", "snapshots_before")
+
+    def __init__(self, item: Any, snapshots_before: int) -> None:
+        self.content: tuple[bool, Any] = False, item  # whether it is kept; one field, as threads race for it
+        self.snapshots_before = snapshots_before
+
+    def read(self) -> Any:
+        is_kept, value = self.content
+        kept = value if is_kept else keep(value, _WHAT)
+        is_kept, value = self.content  # It may have left in the meantime.
+        return thaw(value if is_kept else kept)
+
+
+class _Buffer:
+    """Snapshots share one copy of the cells and one journal of the changes since, which only grows."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.cells = [_Cell(item, 0) for item in items]
+        self._snapshots = 0
+        self._base: tuple[_Cell, ...] = ()
+        self._journal: list[_Cell | int] | None = None
+
+    def add(self, item: Any) -> None:
+        self._change(_Cell(item, self._snapshots))
+
+    def remove(self, slot: int) -> Any:
+        cell = self.cells[slot]
+        _, item = cell.content
+        if cell.snapshots_before < self._snapshots:
+            cell.content = True, keep(item, _WHAT)
+        self._change(slot)
+        return item
+
+    def snapshot(self) -> Snapshot:
+        if self._journal is None:
+            self._base, self._journal = tuple(self.cells), []
+        self._snapshots += 1
+        base, journal, length = self._base, self._journal, len(self._journal)
+
+        def items() -> list[Any]:
+            cells = list(base)
+            for change in journal[:length]:
+                _apply(cells, change)
+            return [cell.read() for cell in cells]
+
+        return Deferred(items)
+
+    def _change(self, change: _Cell | int) -> None:
+        _apply(self.cells, change)
+        if self._journal is not None:
+            self._journal.append(change)
+            if len(self._journal) > len(self._base) // 4:
+                self._base, self._journal = (), None
+
+
+def _apply(cells: list[_Cell], change: _Cell | int) -> None:
+    if isinstance(change, int):
+        cells[change] = cells[-1]
+        cells.pop()
+    else:
+        cells.append(change)

@@ -1,0 +1,179 @@
+"""The nodes that a pipeline starts from."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from ..errors import StateError
+from ..sampler import PermutationSampler, RandomSampler
+from ..state.generators import GeneratorSet, TorchGenerator
+from ..streams import ShardedStream
+from ..views import View
+from .base import BaseNode, State, T
+from .cursor import Cursor
+from .map import Mapper
+from .snapshots import Snapshot
+from .stage import Clock, Placement, Stage
+
+_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_SAMPLERS = (*_RANDOM_SAMPLERS, data.SequentialSampler, PermutationSampler, RandomSampler)
+_INDEXED = (Sequence, np.ndarray, torch.Tensor, View)
+
+
+class IterableWrapper(Stage[T]):
+    """The items of an iterable. One without `state_dict` and `load_state_dict` is replayed to resume.
+
+    Args:
+        sharded: For a `PipelineDataset`: True if the iterable yields only this worker's and rank's share, False if
+            it yields the same items everywhere and is to be dealt out. Common types need no telling.
+        verify: Checks that a replay gives the items that it gave the first time.
+    """
+
+    _kind = "source"
+
+    def __init__(self, iterable: Iterable[T], *, sharded: bool | None = None, verify: bool = True) -> None:
+        if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
+            raise TypeError(f"{type(self).__name__} needs an iterable, got {type(iterable).__name__}")
+        self.iterable, self.sharded, self.verify = iterable, sharded, verify
+        self._clock = Clock(None)
+        self._cursor: Cursor | None = None
+        self._share = 0, 1  # the index of this copy, and how many the items are dealt to
+
+    def next(self) -> T:
+        self._clock.started, cursor = True, self._cursor
+        assert cursor is not None
+        index, count = self._share
+        item: T = cursor.step()
+        if count > 1:
+            if cursor.global_draws and not self._clock.passes:
+                raise ValueError(
+                    f"{type(self.iterable).__name__} drew from a global random generator, so its order differs "
+                    "between workers and dealing it out would repeat and lose items. Give it a seed of its own"
+                )
+            while (cursor.steps - 1) % count != index:
+                item = cursor.step()
+        return item
+
+    def _save(self) -> dict[str, Snapshot]:
+        assert self._cursor is not None
+        return {"clock": self._clock.save(), "share": self._share, **self._cursor.save()}
+
+    def _restore(self, state: State | None) -> None:
+        if state and tuple(state["share"]) != self._share:
+            raise StateError(f"the state is of share {state['share']} of the source, but this is {list(self._share)}")
+        earlier = self._cursor.leave() if self._cursor and not state else None
+        self._cursor = None
+        self._set_epoch(state)
+        inner = _innermost(self.iterable)
+        # torch's samplers draw from the global generator, which the model and other workers move too.
+        lends = isinstance(inner, _RANDOM_SAMPLERS) and (inner.generator is None or self._placement is not None)
+        self._clock.restore(state, needs_seed=lends)
+        iterable = self.iterable
+        if lends:
+            seed = self._clock.key() if self._clock.passes else self._clock.seed
+            iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
+        generator = None if lends else getattr(inner, "generator", None)
+        own = GeneratorSet({"generator": TorchGenerator(generator)} if isinstance(generator, torch.Generator) else {})
+        may_draw = type(inner) not in (*_SAMPLERS, list, tuple, range, data.DistributedSampler, ShardedStream)
+        self._cursor = Cursor(iterable, own, may_draw, earlier)
+        if state:
+            self._cursor.restore(state, self.verify)
+
+    def _set_epoch(self, state: State | None) -> None:
+        pass
+
+    def _place(self, placement: Placement) -> None:
+        super()._place(placement)
+        self._clock.place(placement, shared=True)
+        inner = _innermost(self.iterable)
+        if isinstance(inner, ShardedStream) and (self.sharded is False or inner.world_size < placement.world_size):
+            raise ValueError(
+                f"a ShardedStream shards itself, for its own {inner.world_size} ranks: leave out sharded=False, and "
+                f"give it the rank and the world size of the pipeline, which has {placement.world_size}"
+            )
+        if self.sharded or isinstance(inner, ShardedStream):
+            self._share = 0, 1
+        elif self.sharded is None and isinstance(inner, data.DistributedSampler):
+            self._share = placement.worker, placement.workers
+        elif self.sharded is False or _is_whole(inner) or placement.count == 1:
+            self._share = placement.index, placement.count
+        else:
+            raise TypeError(
+                f"the pipeline runs in {placement.count} copies, and it is not known whether {type(inner).__name__} "
+                f"shards itself. Pass sharded=True to {type(self).__name__} if it yields only the share of its worker "
+                "and rank, or sharded=False if it yields the same items everywhere, to have them dealt out"
+            )
+
+
+class SamplerWrapper(IterableWrapper[T]):
+    """An `IterableWrapper` that also calls the sampler's `set_epoch`, if it has one, before each pass.
+
+    The first pass is `initial_epoch`. `epoch_updater` gives each later one from the last; the default adds 1.
+    """
+
+    _kind = "sampler"
+
+    def __init__(
+        self,
+        sampler: Iterable[T],
+        initial_epoch: int = 0,
+        epoch_updater: Callable[[int], int] | None = None,
+        *,
+        sharded: bool | None = None,
+        verify: bool = True,
+    ) -> None:
+        super().__init__(sampler, sharded=sharded, verify=verify)
+        self.sampler, self.epoch, self.epoch_updater = sampler, initial_epoch, epoch_updater or _one_more
+        self._initial_epoch = initial_epoch
+
+    def _save(self) -> dict[str, Snapshot]:
+        return super()._save() | {"epoch": self.epoch}
+
+    def _set_epoch(self, state: State | None) -> None:
+        if state:
+            self.epoch = state["epoch"]
+        elif self._clock.started:
+            self.epoch = self.epoch_updater(self.epoch)
+        # torch's BatchSampler does not pass the epoch on, and every pass would have the same order.
+        target = self.sampler if hasattr(self.sampler, "set_epoch") else _innermost(self.sampler)
+        if hasattr(target, "set_epoch"):
+            target.set_epoch(self.epoch)
+
+    def _place(self, placement: Placement) -> None:
+        super()._place(placement)
+        self.epoch = self._initial_epoch
+        for _ in range(placement.epoch):
+            self.epoch = self.epoch_updater(self.epoch)
+
+
+def MapStyleWrapper(map_dataset: Any, sampler: Iterable[Any]) -> BaseNode[Any]:
+    """`map_dataset[index]` for each index of `sampler`."""
+    return Mapper(SamplerWrapper(sampler), map_dataset.__getitem__)
+
+
+def _one_more(epoch: int) -> int:
+    return epoch + 1
+
+
+def _innermost(iterable: Any) -> Any:
+    return _innermost(iterable.sampler) if isinstance(iterable, data.BatchSampler) else iterable
+
+
+def _with_generator(sampler: Any, generator: torch.Generator) -> Any:
+    sampler = copy.copy(sampler)
+    if isinstance(sampler, data.BatchSampler):
+        sampler.sampler = _with_generator(sampler.sampler, generator)
+    else:
+        sampler.generator = generator
+    return sampler
+
+
+def _is_whole(iterable: Any) -> bool:
+    # A subclass of one of torch's samplers may well shard.
+    return type(iterable) in _SAMPLERS or isinstance(iterable, _INDEXED) or not hasattr(iterable, "__iter__")

@@ -1,0 +1,152 @@
+"""What the package's own nodes have in common."""
+
+from __future__ import annotations
+
+import operator
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+
+from ..engine.datapipes import distributed_rank
+from ..engine.seeding import draw_seed
+from ..errors import StateError
+from ..state.generators import derive_seed
+from .base import BaseNode, State, T, check_node
+from .snapshots import Snapshot, keep, thaw, unsavable
+
+Result = TypeVar("Result")
+
+
+class Placement(NamedTuple):
+    """Which copy of a pipeline a node is in, when the pipeline is a loader's dataset."""
+
+    rank: int
+    world_size: int
+    worker: int
+    workers: int
+    epoch: int  # the loader's
+    seed: int  # this node's for this epoch, the same in every copy
+
+    @property
+    def index(self) -> int:
+        return self.worker * self.world_size + self.rank
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.workers * self.world_size
+
+
+class Stage(BaseNode[T]):
+    """A node that can take a snapshot. Its state is marked with its `_kind`, which never changes."""
+
+    _kind: ClassVar[str]
+    _placement: Placement | None = None
+
+    def reset(self, initial_state: State | None = None) -> None:
+        state: object = initial_state
+        if state is not None and not (isinstance(state, Mapping) and state.get("node") == self._kind):
+            found = state.get("node") if isinstance(state, Mapping) else None
+            raise StateError(
+                f"the state is of another pipeline: {type(self).__name__} expected a {self._kind!r} node's, and "
+                f"found {f'a {found!r} one' if found else reprlib.repr(state)}. Build the pipeline that saved it"
+            )
+        super().reset(initial_state)
+        self._restore(initial_state)
+
+    def get_state(self) -> State:
+        state: State = thaw(self._snapshot())
+        return state
+
+    def _snapshot(self) -> Snapshot:
+        return {"node": self._kind, **self._save()}
+
+    def _save(self) -> dict[str, Snapshot]:
+        raise NotImplementedError
+
+    def _restore(self, state: State | None) -> None:
+        raise NotImplementedError
+
+    def _place(self, placement: Placement) -> None:
+        """Called before each of a loader's epochs, which must not depend on what this copy did in the last."""
+        self._placement = placement
+
+
+class Step(Stage[T]):
+    """A stage with one source, which it reads only when it is asked for an item."""
+
+    def __init__(self, source: BaseNode[Any]) -> None:
+        check_node(f"the source of {type(self).__name__}", source)
+        self.source = source
+
+    def _save(self) -> dict[str, Snapshot]:
+        return {"source": snapshot_of(self.source)}
+
+    def _restore(self, state: State | None) -> None:
+        self.source.reset(None if state is None else state["source"])
+
+
+def snapshot_of(node: BaseNode[Any]) -> Snapshot:
+    if type(node).get_state is Stage.get_state:
+        return node._snapshot()  # type: ignore[attr-defined]
+    try:
+        return keep(node.state_dict(), f"the state of {type(node).__name__}")
+    except Exception as error:
+        return unsavable(f"{type(node).__name__}.get_state() raised {error!r}")
+
+
+class Clock:
+    """A node's seed, and the number of its pass. A pass from which nothing was asked does not count."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._given = self.seed = None if seed is None else operator.index(seed)
+        self.passes, self.started = 0, False
+
+    def place(self, placement: Placement, shared: bool = False) -> None:
+        self.seed = derive_seed(placement.seed, str(self._given), "all" if shared else placement.index)
+        self.passes, self.started = 0, False
+
+    def save(self) -> Snapshot:
+        return {"seed": self.seed, "passes": self.passes, "started": self.started}
+
+    def restore(self, state: State | None, needs_seed: bool = True) -> None:
+        if state is None:
+            self.passes, self.started = self.passes + self.started, False
+        else:
+            saved = state["clock"]
+            self.passes, self.started = saved["passes"], saved["started"]
+            self.seed = self.seed if saved["seed"] is None else saved["seed"]
+        if self.seed is None and needs_seed:
+            self.seed = draw_seed(torch.default_generator)
+
+    def key(self, *more: int) -> int:
+        assert self.seed is not None
+        return derive_seed(self.seed, self.passes, *more)
+
+
+def process_rank() -> tuple[int, int]:
+    """The rank and the world size: the process group's, or else those that the launcher has set."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return distributed_rank()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def check_rank(rank: int, world_size: int) -> None:
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank must be from 0 to world_size - 1, got rank {rank} and world_size {world_size}")
+
+
+def at_least(least: int, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be an integer from {least}, got {value!r}")
+    return operator.index(value)
+
+
+def call(function: Callable[[Any], Result], argument: object) -> Result:
+    """Call a user's function, whose `StopIteration` would otherwise pass for the end of the data."""
+    try:
+        return function(argument)
+    except StopIteration as error:
+        raise RuntimeError(f"{function!r} raised StopIteration, but only a source can end a pass") from error

@@ -1,0 +1,149 @@
+"""What a view is made of. A layer is given only positions from 0 to its length."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from ..sampler.permutation import Permutation
+from ..state.generators import derive_seed
+
+MAX_DEPTH = 100  # far below what would exhaust the stack while pickling
+
+
+class Layer(ABC):
+    gets_many: bool  # a dataset under it has `__getitems__`
+
+    def __init__(self, length: int, *under: Layer) -> None:
+        self.length = length
+        self.depth: int = max((layer.depth + 1 for layer in under), default=0)
+        self.gets_many = any(layer.gets_many for layer in under)
+        if length > sys.maxsize:
+            raise ValueError(f"a view holds at most {sys.maxsize} items, and this one would have {length}")
+        if self.depth > MAX_DEPTH:
+            raise ValueError(f"a view is at most {MAX_DEPTH} operations deep; combine the functions given to map")
+
+    @abstractmethod
+    def get(self, position: int) -> Any: ...
+
+    @abstractmethod
+    def get_many(self, positions: list[int]) -> Any:
+        """As the dataset gives them, which may be in columns."""
+
+    def get_list(self, positions: list[int]) -> list[Any]:
+        items = self.get_many(positions)
+        return items if type(items) is list and len(items) == len(positions) else [self.get(p) for p in positions]
+
+
+class Base(Layer):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(len(dataset))
+        self._dataset = dataset
+        self.gets_many = bool(getattr(dataset, "__getitems__", None))
+
+    def get(self, position: int) -> Any:
+        return self._dataset[position]
+
+    def get_many(self, positions: list[int]) -> Any:
+        return self._dataset.__getitems__(positions) if self.gets_many else [self._dataset[p] for p in positions]
+
+
+class Mapped(Layer):
+    def __init__(self, under: Layer, function: Callable[[Any], Any]) -> None:
+        super().__init__(under.length, under)
+        self._under, self._function = under, function
+
+    def get(self, position: int) -> Any:
+        return self._function(self._under.get(position))
+
+    def get_many(self, positions: list[int]) -> list[Any]:
+        return [self._function(item) for item in self._under.get_list(positions)]
+
+
+class Concatenated(Layer):
+    def __init__(self, layers: list[Layer]) -> None:
+        parts = [part for layer in layers for part in (layer._parts if isinstance(layer, Concatenated) else [layer])]
+        self._parts: list[Layer] = parts
+        self._starts = [0, *itertools.accumulate(part.length for part in parts)]
+        super().__init__(self._starts[-1], *parts)
+
+    def get(self, position: int) -> Any:
+        part = bisect.bisect_right(self._starts, position) - 1
+        return self._parts[part].get(position - self._starts[part])
+
+    def get_many(self, positions: list[int]) -> list[Any]:
+        offsets_by_part = defaultdict(list)
+        for offset, position in enumerate(positions):
+            offsets_by_part[bisect.bisect_right(self._starts, position) - 1].append(offset)
+        items: list[Any] = [None] * len(positions)
+        for part, offsets in offsets_by_part.items():
+            found = self._parts[part].get_list([positions[offset] - self._starts[part] for offset in offsets])
+            for offset, item in zip(offsets, found, strict=True):
+                items[offset] = item
+        return items
+
+
+class Reordered(Layer):
+    """Each position stands for one of the layer under it."""
+
+    def __init__(self, under: Layer, length: int) -> None:
+        super().__init__(length, under)
+        self._under = under
+
+    @abstractmethod
+    def locate(self, position: int) -> int: ...
+
+    def locate_many(self, positions: list[int]) -> list[int]:
+        return [self.locate(position) for position in positions]
+
+    def get(self, position: int) -> Any:
+        return self._under.get(self.locate(position))
+
+    def get_many(self, positions: list[int]) -> Any:
+        return self._under.get_many(self.locate_many(positions))
+
+
+class Sliced(Reordered):
+    def __init__(self, under: Layer, positions: range) -> None:
+        super().__init__(under, len(positions))
+        self._positions = positions
+
+    @classmethod
+    def of(cls, layer: Layer, part: slice) -> Sliced:
+        if isinstance(layer, Sliced):
+            return cls(layer._under, layer._positions[part])
+        return cls(layer, range(layer.length)[part])
+
+    def locate(self, position: int) -> int:
+        return self._positions[position]
+
+
+class Shuffled(Reordered):
+    def __init__(self, under: Layer, seed: int) -> None:
+        super().__init__(under, under.length)
+        self._permutation = Permutation(under.length, "view", seed)
+        self._last = -2
+
+    def locate(self, position: int) -> int:
+        # For a range the permutation computes a whole block and keeps it, which pays only when reading in order.
+        in_order, self._last = position == self._last + 1, position
+        return self._permutation.take(range(position, position + 1) if in_order else [position])[0]
+
+    def locate_many(self, positions: list[int]) -> list[int]:
+        return self._permutation.take(positions)
+
+
+class Drawn(Reordered):
+    """With replacement."""
+
+    def __init__(self, under: Layer, length: int, seed: int) -> None:
+        super().__init__(under, length)
+        self._seed = seed
+
+    def locate(self, position: int) -> int:
+        return derive_seed("view", self._seed, position) % self._under.length

@@ -1,0 +1,116 @@
+"""The public face of a view: its checks, and the methods that make other views."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, SupportsIndex, TypeVar, overload
+
+from torch.utils.data import Dataset, IterableDataset
+
+from .layers import Base, Concatenated, Drawn, Layer, Mapped, Shuffled, Sliced
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+
+
+class View(Dataset[T_co]):
+    """A lazy map-style dataset over anything with `__len__` and `__getitem__`.
+
+    Every method returns a new view, in constant time and memory. The length is read once, here.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._layer = _layer_of(dataset)
+
+    def __len__(self) -> int:
+        return self._layer.length
+
+    @overload
+    def __getitem__(self, index: slice) -> View[T_co]: ...
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> T_co: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        if isinstance(index, slice):
+            return View(Sliced.of(self._layer, index))
+        return self._layer.get(self._position(index))
+
+    def __getitems__(self, indices: Sequence[SupportsIndex]) -> Any:
+        """Many items, in one call of the dataset's own `__getitems__` if it has one."""
+        return self._layer.get_many([self._position(index) for index in indices])
+
+    def __iter__(self) -> Iterator[T_co]:
+        return (self._layer.get(position) for position in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<View of {len(self)} items>"
+
+    def map(self, fn: Callable[[T_co], U]) -> View[U]:
+        """`fn` of each item, computed at every access."""
+        if not callable(fn):
+            raise TypeError(f"map needs a function, got {type(fn).__name__}")
+        return View(Mapped(self._layer, fn))
+
+    def concat(self, *others: Any) -> View[Any]:
+        """These items, and then those of each of `others`, which are views or datasets."""
+        return View(Concatenated([self._layer, *map(_layer_of, others)]))
+
+    def shuffle(self, seed: int = 0) -> View[T_co]:
+        """The same items, in an order that depends only on `seed` and the length."""
+        return View(Shuffled(self._layer, _whole("seed", seed)))
+
+    def sample(self, n: int, seed: int = 0, replacement: bool = False) -> View[T_co]:
+        """`n` random items. Without `replacement` they are the first `n` of `shuffle(seed)`."""
+        n = _whole("n", n)
+        if n < 0 or (n > len(self) and not (replacement and len(self))):
+            advice = "; pass replacement=True to allow repeats" if n > len(self) > 0 else ""
+            raise ValueError(f"cannot sample {n} items from a view of {len(self)}{advice}")
+        return View(Drawn(self._layer, n, _whole("seed", seed))) if replacement else self.shuffle(seed)[:n]
+
+    def shard(self, index: int, count: int) -> View[T_co]:
+        """Part `index` of `count` contiguous parts. The first `len(self) % count` have one item more."""
+        index, count = _whole("index", index), _whole("count", count)
+        if not 0 <= index < count:
+            raise ValueError(f"a shard's index must be from 0 to count - 1, got index {index} and count {count}")
+        size, remainder = divmod(len(self), count)
+        start = index * size + min(index, remainder)
+        return self[start : start + size + (index < remainder)]
+
+    def split(self, n: int) -> list[View[T_co]]:
+        """All `n` shards."""
+        if _whole("n", n) < 1:
+            raise ValueError(f"a view splits into at least 1 part, got {n}")
+        return [self.shard(index, n) for index in range(n)]
+
+    @property
+    def _gets_one_by_one(self) -> bool:
+        """Tells the loader that `__getitems__` is only a loop, so that it can seed and skip single samples."""
+        return not self._layer.gets_many
+
+    def _position(self, index: SupportsIndex) -> int:
+        position, length = _whole("an index", index), self._layer.length
+        if not -length <= position < length:
+            raise IndexError(f"index {position} is out of range for a view of {length} items")
+        return position + length if position < 0 else position
+
+
+def _layer_of(dataset: Any) -> Layer:
+    if type(dataset) is View:
+        return dataset._layer
+    if isinstance(dataset, Layer):
+        return dataset
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TypeError(
+            f"a view needs a map-style dataset, with __len__ and __getitem__, got {type(dataset).__name__}. "
+            "For a stream, use stateful_dataloader.nodes"
+        )
+    return Base(dataset)
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
