@@ -1,0 +1,167 @@
+"""Shares a loader's data out between an `Accelerator`'s processes, without hiding the dataset's state."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
+from accelerate.utils import broadcast_object_list
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
+
+from ..loader import StatefulDataLoader
+
+_ARGUMENTS = tuple(inspect.signature(StatefulDataLoader).parameters)
+_UNKNOWN = -1  # Accelerate's `remainder` when the padding cannot be told from the data
+
+
+class Share(NamedTuple):
+    """What one process reads."""
+
+    loader: StatefulDataLoader[Any]
+    dealt: bool = False  # the loader yields `Round`s
+    dispatched: bool = False  # only the main process reads
+    remainder: int = 0  # real samples in the last step over all processes, or 0 if they all are
+    generator: torch.Generator | None = None  # must be the same on all processes
+
+
+class Round(NamedTuple):
+    """One step of a stream."""
+
+    batches: list[Any]  # by process
+    remainder: int
+
+
+class Dealer(NamedTuple):
+    """Collates one step's samples into a batch for each process, repeating some to make the batches equal."""
+
+    collate_fn: Callable[[Any], Any]
+    processes: int
+    batched: bool  # or else each item of the stream is a batch already
+    only: int | None  # the one process whose batch is wanted
+
+    def __call__(self, items: list[Any]) -> Round:
+        size = -(-len(items) // self.processes)
+        batches: list[Any] = [None] * self.processes
+        for process in range(self.processes) if self.only is None else [self.only]:
+            hand = [items[at % len(items)] for at in range(process * size, (process + 1) * size)]
+            batches[process] = self.collate_fn(hand if self.batched else hand[0])
+        return Round(batches, len(items) if self.batched else _UNKNOWN)
+
+
+def shards_itself(loader: StatefulDataLoader[Any], processes: int) -> bool:
+    """Whether its stream, or one of its samplers, names a rank and a number of ranks."""
+    if isinstance(loader.dataset, IterableDataset):
+        # Hugging Face's `split_dataset_by_node` notes them in `_distributed`.
+        owners = [loader.dataset, getattr(loader.dataset, "_distributed", None)]
+    else:
+        outer = _outer_sampler(loader)
+        owners = [outer, getattr(outer, "sampler", None)]
+    for owner in owners:
+        for name in ("num_replicas", "world_size", "dp_size"):
+            size = getattr(owner, name, None)
+            if isinstance(size, int) and isinstance(getattr(owner, "rank", None), int):
+                return size > 1 or processes == 1
+    return False
+
+
+def share_of(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
+    if accelerator.distributed_type in (DistributedType.XLA, DistributedType.MEGATRON_LM):
+        raise ValueError(
+            f"{accelerator.distributed_type.value} reads data through loaders of its own, which cannot resume "
+            "exactly; use accelerator.prepare(loader)"
+        )
+    if shards_itself(loader, accelerator.num_processes):
+        return Share(loader, remainder=_UNKNOWN)
+    parallelism = accelerator.parallelism_config
+    if (parallelism and parallelism.non_data_parallel_size > 1) or hasattr(accelerator.state, "ds_device_mesh"):
+        raise ValueError(
+            "with tensor, context or sequence parallelism several processes must read the same data; give the "
+            "loader a DistributedSampler or a ShardedStream with the data-parallel rank and size"
+        )
+    if isinstance(loader.dataset, IterableDataset):
+        return _share_stream(accelerator, loader)
+    return _share_indices(accelerator, loader)
+
+
+def _share_stream(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
+    processes, size = accelerator.num_processes, loader.batch_size
+    if processes == 1:
+        return Share(loader)
+    dispatched = accelerator.dispatch_batches is not False
+    if not dispatched and loader.seed is not None:
+        raise ValueError(
+            "dispatch_batches=False needs the same stream on every process, but seed= gives each its own "
+            "generators; leave one of them out"
+        )
+    if accelerator.split_batches and (size is None or size % processes):
+        raise ValueError(f"split_batches=True needs a batch size that is a multiple of {processes}, got {size}")
+    dealer = Dealer(loader.collate_fn, processes, size is not None, None if dispatched else accelerator.process_index)
+    step_size = size if accelerator.split_batches else (size or 1) * processes
+    device = None if dispatched else loader.device  # which would be the main process's
+    rounds = _rebuild(loader, batch_size=step_size, collate_fn=dealer, sampler=None, batch_sampler=None, device=device)
+    return Share(rounds, dealt=True, dispatched=dispatched)
+
+
+def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
+    processes, batches = accelerator.num_processes, copy.copy(_outer_sampler(loader))
+    sampler = getattr(batches, "sampler", None)
+    reseeds = accelerator.use_seedable_sampler and isinstance(sampler, RandomSampler)
+    if processes == 1 and not reseeds:
+        return Share(loader)
+    if accelerator.dispatch_batches and processes > 1:
+        raise ValueError("dispatch_batches=True is supported for iterable datasets only; leave it unset")
+    if loader.batch_sampler is None and not isinstance(batches, BatchSampler):
+        raise ValueError("with batch_size=None there are no batches to share out; give the loader a DistributedSampler")
+    generator = None
+    if reseeds:
+        batches.sampler = _seedable(sampler, accelerator.dataloader_config.data_seed)
+    elif sampler is not None and hasattr(sampler, "generator"):
+        generator = sampler.generator
+        if generator is None:
+            batches.sampler = copy.copy(sampler)
+            seed = int(torch.empty((), dtype=torch.int64).random_())
+            batches.sampler.generator = generator = torch.Generator().manual_seed(seed)
+    remainder = 0
+    if processes > 1:
+        remainder = _remainder(batches, 1 if accelerator.split_batches else processes)
+        batches = BatchSamplerShard(
+            batches, processes, accelerator.process_index, accelerator.split_batches, accelerator.even_batches
+        )
+    if loader.batch_sampler is None:
+        shared = _rebuild(loader, sampler=batches)
+    else:
+        shared = _rebuild(loader, batch_sampler=batches, sampler=None, batch_size=1, drop_last=False)
+    return Share(shared, remainder=remainder, generator=generator)
+
+
+def _outer_sampler(loader: StatefulDataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _seedable(sampler: Any, seed: int | None) -> Any:
+    [seed] = broadcast_object_list([torch.initial_seed() if seed is None else seed])
+    return SeedableRandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples, data_seed=seed)
+
+
+def _remainder(batches: Any, batches_in_step: int) -> int:
+    try:
+        return 0 if batches.drop_last else int(len(batches.sampler) % (batches.batch_size * batches_in_step))
+    except (AttributeError, TypeError):  # a batch sampler of the user's own
+        return _UNKNOWN
+
+
+def _rebuild(loader: StatefulDataLoader[Any], **changes: Any) -> StatefulDataLoader[Any]:
+    kind = type(loader)
+    if kind.__init__ is not StatefulDataLoader.__init__:
+        raise TypeError(
+            f"the loader has to be built again to share its data out, but {kind.__name__} has an __init__ of "
+            "its own; give it a DistributedSampler or a ShardedStream, and it is used as it is"
+        )
+    arguments: dict[str, Any] = {name: getattr(loader, name) for name in _ARGUMENTS}
+    arguments.update(changes, shuffle=None)  # which is the sampler's business by now
+    return kind(**arguments)

@@ -1,0 +1,100 @@
+"""What the tests of the three frameworks share."""
+
+import os
+import random
+import sys
+
+import torch
+from torch.utils.data import get_worker_info
+
+from stateful_dataloader import ShardedStream
+
+from ..data import Numbers, Rewinding, Stream
+from ..support import ENVIRONMENT, ROOT, output_of
+
+RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def launch(processes, *arguments):
+    """Run a script, or `-m module`, under torchrun on loopback."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    interface = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    environment = ENVIRONMENT | interface | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return output_of([*torchrun, *loopback, *map(str, arguments)], env=environment, cwd=ROOT, timeout=400)
+
+
+def from_all_ranks(value):
+    values = [value] * WORLD_SIZE
+    if WORLD_SIZE > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def noisy_numbers(length):
+    return Numbers(length, noisy=True)
+
+
+class Endless(Rewinding):
+    def __iter__(self):
+        while True:
+            self.cursor += 1
+            yield self.sample(self.cursor, 0)
+
+
+class Replayed(Stream):
+    """No state. A replay has no model to draw between batches, so this keeps off the generator of dropout."""
+
+    def sample(self, *fields):
+        return torch.tensor([*fields, random.getrandbits(20)])
+
+
+class Sized(Replayed):
+    def __len__(self):
+        return self.length
+
+
+class ByEpoch(Replayed):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        info = get_worker_info()
+        items = range(info.id, self.length, info.num_workers) if info else range(self.length)
+        return (self.sample(item, self.epoch) for item in items)
+
+
+class Audited(Rewinding):
+    """Notes what it reads."""
+
+    def __init__(self, length):
+        super().__init__(length)
+        self.read = []
+
+    def sample(self, *fields):
+        self.read.append(fields[0])
+        return super().sample(*fields)
+
+
+def _read_shard(shard):
+    return (torch.tensor([4 * shard + row, 0]) for row in range(4))
+
+
+def sharded_stream():
+    """The numbers below 24."""
+    return ShardedStream(_read_shard, range(6), shuffle=True)
+
+
+def tiny_model():
+    """Its dropout draws from the generator that datasets without workers draw from."""
+    return torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+
+
+def loss_of(model, batch):
+    return model(batch.float().sum(1, keepdim=True).sin()).sin().mean()
+
+
+def weights_of(model):
+    return [weight.tolist() for weight in model.parameters()]

@@ -1,0 +1,301 @@
+"""Every resumed `fit` must see the batches, and end with the weights, of the unbroken one."""
+
+import logging
+import sys
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from stateful_dataloader import DataLoader, ResumeWarning, StateError
+
+from ..data import Counting, Numbers, Rewinding, Shuffled, Stream
+from ..support import seed_all
+from . import support
+from .support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, Sized, noisy_numbers
+
+L = pytest.importorskip("lightning.pytorch")
+
+from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
+from lightning.pytorch.utilities import CombinedLoader  # noqa: E402
+
+from stateful_dataloader.integrations.lightning import ExactResume  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+class Seen(NamedTuple):
+    epoch: int
+    index: int
+    step: int
+    logger_step: int
+    batch: list
+
+
+class Model(L.LightningModule):
+    def __init__(self, make_loader, stop_epoch_at=None):
+        super().__init__()
+        self.make_loader, self.stop_epoch_at = make_loader, stop_epoch_at
+        self.net, self.seen = support.tiny_model(), []
+
+    def train_dataloader(self):
+        return self.make_loader()
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(noisy_numbers(2))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    def on_train_epoch_start(self):
+        dataset = getattr(self.trainer.train_dataloader, "dataset", None)
+        if isinstance(dataset, ByEpoch):
+            dataset.set_epoch(self.current_epoch)
+
+    def on_train_batch_start(self, batch, index):
+        return -1 if index == self.stop_epoch_at else None
+
+    def training_step(self, batch, index):
+        batch = torch.cat(batch) if isinstance(batch, list) else batch
+        logger_step = self.trainer.fit_loop.epoch_loop._batches_that_stepped
+        self.seen.append(Seen(self.current_epoch, index, self.global_step, logger_step, batch.tolist()))
+        return support.loss_of(self.net, batch)
+
+    def validation_step(self, batch, index):
+        pass
+
+
+class SaveEverywhere(L.Callback):
+    """Saves from every hook, and notes how many batches the saved weights had learnt from."""
+
+    def __init__(self, folder):
+        self.folder, self.learnt, self._stepped = folder, {}, 0
+
+    def save(self, trainer, name):
+        name = f"{trainer.current_epoch}-{name}"
+        self.learnt[name] = self._stepped
+        trainer.save_checkpoint(self.folder / name)
+
+    def on_before_optimizer_step(self, trainer, model, optimizer):
+        self._stepped = len(model.seen)
+
+    def on_train_epoch_start(self, trainer, model):
+        self.save(trainer, "start")
+
+    def on_train_batch_start(self, trainer, model, batch, index):
+        self.save(trainer, f"during{index}")
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, index):
+        self.save(trainer, "last" if trainer.is_last_batch else f"after{index}")
+
+    def on_validation_batch_end(self, trainer, *arguments):
+        if not trainer.sanity_checking:
+            self.save(trainer, "validating")
+
+    def on_train_epoch_end(self, trainer, model):
+        self.save(trainer, "end")
+
+
+def trainer_with(*callbacks, **options):
+    options = {"max_epochs": 3, "limit_val_batches": 0, "enable_checkpointing": False} | options
+    return L.Trainer(
+        accelerator="cpu",
+        devices=WORLD_SIZE,
+        callbacks=list(callbacks),
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+
+
+def fit(make_loader, *callbacks, checkpoint=None, stop_epoch_at=None, **options):
+    seed_all(RANK + (100 if checkpoint else 0))
+    model = Model(make_loader, stop_epoch_at)
+    trainer_with(*callbacks, ExactResume(), **options).fit(model, ckpt_path=checkpoint, weights_only=True)
+    return model
+
+
+def numbers(**options):
+    return lambda: DataLoader(noisy_numbers(9 * WORLD_SIZE), 2, **{"shuffle": True} | options)
+
+
+def stream(kind, **options):
+    return lambda: DataLoader(kind(9, noisy=True), 2, **options)
+
+
+def pair(mode, *makers):
+    return lambda: CombinedLoader([make() for make in makers], mode)
+
+
+VALIDATED = {"limit_val_batches": 2, "val_check_interval": 2}
+SCENARIOS = {
+    "map-style": (numbers(), {}),
+    "map-style, workers, accumulation": (numbers(num_workers=2), {"accumulate_grad_batches": 2}),
+    "seed=": (numbers(seed=3), {}),
+    "stream": (stream(Replayed), {}),
+    "stateful stream, accumulation": (stream(Rewinding), {"accumulate_grad_batches": 2}),
+    "stateful stream, workers": (stream(Rewinding, num_workers=2), {}),
+    "persistent workers": (numbers(num_workers=2, persistent_workers=True), {}),
+    "custom sampler": (lambda: numbers(shuffle=False, sampler=Shuffled(9 * WORLD_SIZE))(), {}),
+    "stateful dataset, limit": (lambda: DataLoader(Counting(12), 2, True), {"limit_train_batches": 4}),
+    "endless stream, limit": (stream(Endless), {"limit_train_batches": 4}),
+    "sized stream": (stream(Sized), {}),
+    "set_epoch in a hook": (stream(ByEpoch), {}),
+    "max_steps": (numbers(), {"max_steps": 13, "max_epochs": -1}),
+    "max_steps, stream": (stream(Rewinding), {"max_steps": 13, "max_epochs": -1}),
+    "validation": (numbers(), VALIDATED),
+    "validation after each epoch": (stream(Replayed), {"limit_val_batches": 2}),
+    "validation, accumulation": (
+        stream(Rewinding),
+        VALIDATED | {"val_check_interval": 3, "accumulate_grad_batches": 2},
+    ),
+    "epochs cut short": (stream(Endless), {"stop_epoch_at": 3}),
+    "reloaded loaders": (numbers(), {"reload_dataloaders_every_n_epochs": 1}),
+    "loaders reloaded now and then": (stream(Rewinding), {"reload_dataloaders_every_n_epochs": 2}),
+    "cycled loaders": (pair("max_size_cycle", numbers(), lambda: DataLoader(noisy_numbers(4), 2, True)), {}),
+    "zipped loaders": (pair("min_size", numbers(), lambda: DataLoader(noisy_numbers(20), 2, True)), {}),
+    "stream with seed=": (stream(Stream, seed=3), {}),
+}
+ON_TWO_RANKS = list(SCENARIOS)[:6]
+CUTS = {"0-end", "1-start", "1-after0", "1-after1", "1-during3", "1-validating", "1-last", "1-end"}
+CUTS_WITH_WORKERS = {"1-after1", "1-last", "1-end"}
+
+
+def check_scenario(name, folder):
+    (make_loader, options), saver = SCENARIOS[name], SaveEverywhere(folder)
+    unbroken = fit(make_loader, saver, **options)
+    assert unbroken.seen[-1].epoch == 2
+    for cut in sorted((CUTS_WITH_WORKERS if "workers" in name else CUTS) & saver.learnt.keys()):
+        resumed = fit(make_loader, checkpoint=folder / cut, **options)
+        assert resumed.seen == unbroken.seen[saver.learnt[cut] :], (name, cut)
+        assert support.weights_of(resumed) == support.weights_of(unbroken), (name, cut)
+    return unbroken
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_resume_equals_the_unbroken_run(name, tmp_path):
+    check_scenario(name, tmp_path)
+
+
+@pytest.mark.parametrize("make_loader", [numbers(), stream(Rewinding)], ids=["map-style", "stream"])
+def test_a_restart_after_every_batch_changes_nothing(make_loader, tmp_path):
+    """Each run ends at `max_steps`, as the end of a time slice would have it, and `ModelCheckpoint` saves."""
+    seen, checkpoint = [], None
+    for steps in range(1, 13):
+        saver = ModelCheckpoint(tmp_path / str(steps), every_n_train_steps=steps % 2 or None)
+        seen += fit(make_loader, saver, checkpoint=checkpoint, max_steps=steps, enable_checkpointing=True).seen
+        checkpoint = saver.best_model_path
+    assert seen == fit(make_loader, max_steps=12).seen
+
+
+@pytest.mark.parametrize("make_loader", [numbers(), stream(Rewinding)], ids=["map-style", "stream"])
+def test_the_callback_leaves_an_unbroken_run_alone(make_loader):
+    seed_all(0)
+    bare = Model(make_loader)
+    trainer_with().fit(bare)
+    assert fit(make_loader).seen == bare.seen
+
+
+def test_a_checkpoint_saved_on_an_exception_retries_the_step(tmp_path):
+    class Crash(L.Callback):
+        def on_before_backward(self, trainer, model, loss):
+            if trainer.global_step == 7:
+                raise MemoryError
+
+    saver = ModelCheckpoint(tmp_path, "crash", save_on_exception=True, every_n_epochs=0)
+    with pytest.raises(MemoryError):
+        fit(stream(Rewinding), Crash(), saver, enable_checkpointing=True)
+    assert fit(stream(Rewinding), checkpoint=tmp_path / "crash.ckpt").seen == fit(stream(Rewinding)).seen[7:]
+
+
+def test_loaders_that_were_set_up_early_resume(tmp_path):
+    class Estimate(L.Callback):
+        def on_fit_start(self, trainer, model):
+            assert trainer.estimated_stepping_batches == 15
+
+    unbroken = fit(numbers(), Estimate(), SaveEverywhere(tmp_path))
+    assert fit(numbers(), Estimate(), checkpoint=tmp_path / "1-after1").seen == unbroken.seen[7:]
+
+
+def test_a_stateful_stream_is_not_read_again(tmp_path):
+    fit(lambda: DataLoader(Audited(10)), SaveEverywhere(tmp_path), max_epochs=1)
+    dataset = Audited(10)
+    fit(lambda: DataLoader(dataset), checkpoint=tmp_path / "0-after5", max_epochs=1)
+    assert dataset.read == [0, 6, 7, 8, 9]  # Lightning reads one batch before any hook can load the state.
+
+
+def test_a_checkpoint_without_the_callback_warns(tmp_path):
+    trainer_with(SaveEverywhere(tmp_path), max_epochs=1).fit(Model(numbers()))
+    with pytest.warns(ResumeWarning, match="saved without ExactResume"):
+        assert len(fit(numbers(), checkpoint=tmp_path / "0-after1").seen) == 13
+
+
+def test_what_cannot_be_exact_is_refused(tmp_path):
+    class OwnFetching(Model):
+        def training_step(self, dataloader_iter):
+            pass
+
+    with pytest.raises(TypeError, match="every training loader"):
+        fit(lambda: torch.utils.data.DataLoader(Numbers(4)))
+    with pytest.raises(ValueError, match="1 iterable datasets"):
+        fit(pair("max_size_cycle", stream(Replayed), numbers()))
+    with pytest.raises(TypeError, match="dataloader_iter"):
+        trainer_with(ExactResume()).fit(OwnFetching(numbers()))
+    fit(numbers(), SaveEverywhere(tmp_path), max_epochs=1)
+    with pytest.raises(StateError, match="1 training loaders, and there are 2"):
+        fit(pair("min_size", numbers(), numbers()), checkpoint=tmp_path / "0-after1")
+    with pytest.raises(StateError, match="dataset length"):
+        fit(lambda: DataLoader(Numbers(10), 2, True), checkpoint=tmp_path / "0-after1")
+
+
+ELASTIC = {
+    "sampler": lambda: DataLoader(Numbers(24), 2, sampler=distributed_sampler()),
+    "shards": lambda: DataLoader(support.sharded_stream(), 2),
+}
+
+
+def distributed_sampler():
+    return torch.utils.data.DistributedSampler(range(24), WORLD_SIZE, RANK)
+
+
+def on_two_ranks(folder):
+    for name in ON_TWO_RANKS:
+        first, second = support.from_all_ranks(check_scenario(name, folder / name).seen)
+        assert first != second
+
+    options = {"seed": 3, "resume": "best_effort", "on_error": "skip", "max_worker_restarts": 7}
+    rebuilt = fit(numbers(**options), max_epochs=1).trainer.train_dataloader
+    assert isinstance(rebuilt.sampler, torch.utils.data.DistributedSampler)
+    assert {name: getattr(rebuilt, name) for name in options} == options
+
+    for name, make_loader in ELASTIC.items():
+        seen = fit(make_loader, SaveEverywhere(folder / name), checkpoint=folder / f"one-{name}", max_epochs=1).seen
+        assert [batch.index for batch in seen[1:]] == [batch.index + 1 for batch in seen[:-1]]
+        torch.save([tuple(batch) for batch in seen], folder / f"{name}{RANK}.pt")
+
+
+@pytest.mark.timeout(420)
+def test_two_ranks_and_a_change_of_their_number(tmp_path):
+    before = {}
+    for name, make_loader in ELASTIC.items():
+        before[name] = fit(make_loader, SaveEverywhere(tmp_path), max_epochs=1).seen[:4]
+        (tmp_path / "0-after3").rename(tmp_path / f"one-{name}")
+    support.launch(2, "-m", __name__, tmp_path)
+
+    for name, make_loader in ELASTIC.items():
+        ranks = [[Seen(*batch) for batch in torch.load(tmp_path / f"{name}{rank}.pt")] for rank in range(2)]
+        after = fit(make_loader, checkpoint=tmp_path / name / f"0-after{ranks[0][1].index}", max_epochs=1).seen
+        batches = before[name] + ranks[0][:2] + ranks[1][:2] + after
+        assert sorted(sample[0] for seen in batches for sample in seen.batch) == list(range(24))
+    with pytest.raises(StateError, match="same world size"):
+        fit(stream(Replayed), checkpoint=tmp_path / "stream" / "1-after1")
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="lightning")
+    on_two_ranks(Path(sys.argv[1]))

@@ -1,0 +1,212 @@
+"""Every resumed `train` must see the batches, and end with the weights, of the unbroken one."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from stateful_dataloader import StateError
+
+from ..data import Numbers, Rewinding, Stream
+from ..support import seed_all
+from . import support
+from .support import RANK, WORLD_SIZE, Audited, ByEpoch, Replayed, Sized, noisy_numbers
+
+pytest.importorskip("accelerate")
+transformers = pytest.importorskip("transformers")
+
+from stateful_dataloader.integrations.transformers import StatefulTrainer  # noqa: E402
+
+LENGTH = 9 * WORLD_SIZE
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.seen = support.tiny_model(), []
+
+    def forward(self, input_ids):
+        if self.training:
+            self.seen.append(input_ids.tolist())
+        return {"loss": support.loss_of(self.net, input_ids)}
+
+
+class Cuts(transformers.TrainerCallback):
+    def __init__(self):
+        self.batches_before = {}
+
+    def on_save(self, args, state, control, model, **others):
+        self.batches_before[state.global_step] = len(model.seen)
+
+
+class StopEpochs(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        control.should_epoch_stop = state.global_step % 3 == 0
+
+
+class Run(NamedTuple):
+    seen: list
+    weights: list
+    cuts: dict
+    epoch: float
+
+
+def collate(samples):
+    return {"input_ids": torch.stack([s["input_ids"] if isinstance(s, dict) else s for s in samples])}
+
+
+def train(dataset, folder, checkpoint=None, kind=StatefulTrainer, trainer=(), callbacks=(), **options):
+    defaults = {"per_device_train_batch_size": 2, "save_steps": 1, "learning_rate": 0.1, "logging_strategy": "no"}
+    options = defaults | options | ({"ddp_backend": "gloo"} if WORLD_SIZE > 1 else {})
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to="none", disable_tqdm=True, **options)
+    seed_all(100 if checkpoint else 0)
+    model, cuts = Model(), Cuts()
+    trainer = kind(model, arguments, collate, dataset, noisy_numbers(2), callbacks=[cuts, *callbacks], **dict(trainer))
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train(checkpoint and str(checkpoint))
+    trainer.accelerator.wait_for_everyone()
+    return Run(model.seen, support.weights_of(model), cuts.batches_before, trainer.state.epoch)
+
+
+def numbers():
+    return noisy_numbers(LENGTH)
+
+
+def stream(kind):
+    return lambda: kind(LENGTH, noisy=True)
+
+
+def rows():
+    return [{"input_ids": torch.full((3,), index)} for index in range(LENGTH)]
+
+
+ACCUMULATED, WORKERS, BY_EPOCH = (
+    {"gradient_accumulation_steps": 2},
+    {"dataloader_num_workers": 2},
+    {"save_strategy": "epoch"},
+)
+SCENARIOS = {
+    "map-style": (numbers, {}),
+    "map-style, accumulation, workers": (numbers, ACCUMULATED | WORKERS),
+    "map-style, saved between epochs": (numbers, BY_EPOCH | {"eval_strategy": "epoch"}),
+    "stream": (stream(Replayed), {"max_steps": 12}),
+    "stateful stream, accumulation": (stream(Rewinding), ACCUMULATED | {"max_steps": 8}),
+    "stateful stream, workers": (stream(Rewinding), WORKERS | {"max_steps": 12}),
+    "stream with set_epoch, saved between epochs": (stream(ByEpoch), BY_EPOCH | {"max_steps": 12}),
+    "grouped by length": (rows, {"train_sampling_strategy": "group_by_length"}),
+    "rebalanced": (rows, ACCUMULATED | {"train_sampling_strategy": "batch_rebalance"}),
+    "evaluation after each epoch": (numbers, {"eval_strategy": "epoch"}),
+    "sized stream": (stream(Sized), ACCUMULATED),
+    "seed=": (numbers, {"trainer": {"loader_options": {"seed": 1}}}),
+    "persistent workers": (numbers, WORKERS | {"dataloader_persistent_workers": True}),
+    "epochs cut short": (stream(Rewinding), BY_EPOCH | {"max_steps": 9, "callbacks": [StopEpochs]}),
+}
+ON_TWO_RANKS = list(SCENARIOS)[:9]
+
+
+def check_scenario(name, folder):
+    make_dataset, options = SCENARIOS[name]
+    unbroken = train(make_dataset(), folder, **options)
+    # Within the first two epochs and on their last batches, or else between all epochs.
+    batches = {7, 10} if "workers" in name else {2, 5, 7, 9, 10}
+    steps = [step for step, done in unbroken.cuts.items() if done in batches or len(unbroken.cuts) <= 3]
+    assert steps
+    for step in steps:
+        resumed = train(make_dataset(), folder / "resumed", folder / f"checkpoint-{step}", **options)
+        assert resumed.seen == unbroken.seen[unbroken.cuts[step] :], (name, step)
+        assert (resumed.weights, resumed.epoch) == (unbroken.weights, unbroken.epoch), (name, step)
+    return unbroken
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_resume_equals_the_unbroken_run(name, tmp_path):
+    check_scenario(name, tmp_path)
+
+
+@pytest.mark.parametrize("make_dataset", [numbers, stream(Rewinding)], ids=["map-style", "stream"])
+def test_a_restart_after_every_step_changes_nothing(make_dataset, tmp_path):
+    seen = []
+    for steps in range(1, 9):
+        seen += train(
+            make_dataset(), tmp_path, steps > 1 and tmp_path / f"checkpoint-{steps - 1}", max_steps=steps
+        ).seen
+    assert seen == train(make_dataset(), tmp_path, max_steps=8).seen
+
+
+def test_a_stateful_stream_is_not_read_again(tmp_path):
+    train(Audited(20), tmp_path, max_steps=3, **ACCUMULATED)
+    dataset = Audited(20)
+    train(dataset, tmp_path, tmp_path / "checkpoint-3", max_steps=5, **ACCUMULATED)
+    assert dataset.read == list(range(12, 20))
+
+
+def check_steps_hold_the_samples_of_a_plain_trainer(folder):
+    def steps(dataset, **options):
+        ranks = support.from_all_ranks(train(dataset, folder, save_strategy="no", max_steps=6, **options).seen)
+        return [sorted(sample for batch in batches for sample in batch) for batches in zip(*ranks, strict=True)]
+
+    for dataset in (Numbers(8 * WORLD_SIZE), Stream(8 * WORLD_SIZE)):
+        assert steps(dataset) == steps(dataset, kind=transformers.Trainer)
+
+
+def test_steps_hold_the_samples_of_a_plain_trainer(tmp_path):
+    check_steps_hold_the_samples_of_a_plain_trainer(tmp_path)
+
+
+def test_it_mixes_with_another_subclass_and_drops_unused_columns(tmp_path):
+    class Other(transformers.Trainer):
+        pass
+
+    class Mixed(StatefulTrainer, Other):
+        pass
+
+    table = pytest.importorskip("datasets").Dataset.from_dict({"input_ids": [[n] for n in range(9)], "text": ["a"] * 9})
+    table = table.with_format("torch")
+    unbroken = train(table, tmp_path, kind=Mixed)
+    assert train(table, tmp_path, tmp_path / "checkpoint-7", kind=Mixed).seen == unbroken.seen[7:]
+
+
+def test_what_cannot_be_exact_is_refused(tmp_path):
+    class OwnLoader(StatefulTrainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset)
+
+    with pytest.raises(TypeError, match="returned a DataLoader"):
+        train(numbers(), tmp_path, kind=OwnLoader)
+    train(numbers(), tmp_path, kind=transformers.Trainer, max_steps=2)
+    with pytest.raises(StateError, match="has no loader state"):
+        train(numbers(), tmp_path, tmp_path / "checkpoint-2")
+    assert len(train(numbers(), tmp_path, tmp_path / "checkpoint-2", max_steps=4, ignore_data_skip=True).seen) == 2
+
+
+ELASTIC = {"sampler": lambda: Numbers(24), "shards": support.sharded_stream}
+
+
+def on_two_ranks(folder):
+    for name in ON_TWO_RANKS:
+        first, second = support.from_all_ranks(check_scenario(name, folder / name).seen)
+        assert first != second
+    check_steps_hold_the_samples_of_a_plain_trainer(folder)
+    for name, make_dataset in ELASTIC.items():
+        seen = train(make_dataset(), folder / name, folder / f"one-{name}" / "checkpoint-2", max_steps=4).seen
+        torch.save(seen, folder / f"{name}{RANK}.pt")
+
+
+@pytest.mark.timeout(420)
+def test_two_processes_and_a_change_of_their_number(tmp_path):
+    before = {
+        name: train(make(), tmp_path / f"one-{name}", max_steps=2, **ACCUMULATED) for name, make in ELASTIC.items()
+    }
+    support.launch(2, "-m", __name__, tmp_path)
+
+    for name, make_dataset in ELASTIC.items():
+        after = train(make_dataset(), tmp_path, tmp_path / name / "checkpoint-4", max_steps=6, **ACCUMULATED)
+        batches = before[name].seen + after.seen
+        batches += torch.load(tmp_path / f"{name}0.pt") + torch.load(tmp_path / f"{name}1.pt")
+        assert sorted(sample[0] for batch in batches for sample in batch) == list(range(24))
+
+
+if __name__ == "__main__":
+    on_two_ranks(Path(sys.argv[1]))
