@@ -5,6 +5,7 @@ from __future__ import annotations
 import typing
 
 from .engine.settings import OnError, Resume, Settings, WorkerMethod
+from .streams import ShardedStream
 
 
 def check_count(name: str, value: object) -> None:
@@ -39,3 +40,5 @@ def check_before_iterating(settings: Settings) -> None:
         raise AssertionError(f"timeout={settings.timeout} needs workers to wait for, but num_workers is 0")
     if settings.num_workers and settings.prefetch_factor == 0:
         raise AssertionError("prefetch_factor must be greater than 0")
+    if isinstance(settings.dataset, ShardedStream):
+        settings.dataset._warn_of_idle_workers(settings.num_workers)

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .arguments import check_arguments, check_before_iterating, check_count
+from .engine.adopt import adopt
 from .engine.capture import require_snapshots
 from .engine.fit import fit
 from .engine.iterator import LoaderIterator
@@ -17,8 +18,10 @@ from .engine.progress import Progress, progress_of
 from .engine.run import Run
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
 from .engine.stats import Stats
+from .nodes.dataset import as_dataset
 from .sampler import PermutationSampler
 from .state.format import Saved, decode, encode
+from .state.torchdata import is_torchdata_state
 
 T_co = TypeVar("T_co", covariant=True)
 LoaderT = TypeVar("LoaderT", bound="StatefulDataLoader[Any]")
@@ -72,6 +75,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         on_error: OnError = "raise",
         device: torch.device | str | int | None = None,
     ) -> None:
+        dataset = as_dataset(dataset, seed)
         self.shuffle = shuffle
         self.snapshot_every_n_steps = snapshot_every_n_steps
         self.seed = None if seed is None else operator.index(seed)
@@ -126,14 +130,16 @@ class StatefulDataLoader(DataLoader[T_co]):
         return encode(Saved((checkpoint,)))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
-        """Go on from a state. Raises `StateError`, and changes nothing, if it does not fit.
+        """Go on from a state, ours or torchdata's. Raises `StateError`, and changes nothing, if it does not fit.
 
         A state saved on an epoch's last batch leaves an empty pass, unless `skip_finished_epoch` is set.
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return
-        settings = self.__settings()
-        self.__run.load(settings, fit(decode(state_dict), settings, self.__run.commons), skip_finished_epoch)
+        run, settings = self.__run, self.__settings()
+        is_torchdata = is_torchdata_state(state_dict)
+        saved = adopt(state_dict, settings, run.commons, run.epoch) if is_torchdata else decode(state_dict)
+        run.load(settings, fit(saved, settings, run.commons), skip_finished_epoch)
 
     @property
     def epoch(self) -> int:

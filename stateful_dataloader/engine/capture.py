@@ -24,7 +24,7 @@ def capture(settings: Settings, commons: Commons, current: Pass, next_epoch: int
         generators, seeds = program.saved(), commons.seeding.saved(commons.seeding.seeds)
         if ledger.finished:
             ledger = _between_passes(settings, commons, ledger)
-        elif ledger.place and ledger.place.track and ledger.place.track.ended:
+        elif current.scheduler and ledger.place and ledger.place.track and ledger.place.track.ended:
             ledger = ledger._replace(
                 place=ledger.place._replace(track=_as_it_stands(commons.sampler, ledger.place.track))
             )

@@ -27,6 +27,8 @@ def _batch_getter(dataset: Any) -> Callable[[Any], Any] | None:
     inner = dataset
     while type(inner) is Subset:
         inner = inner.dataset
+    if getattr(inner, "_gets_one_by_one", False):  # a View of such a dataset
+        return None
     return dataset.__getitems__ if getattr(inner, "__getitems__", None) else None
 
 

@@ -13,7 +13,7 @@ from ..errors import StateError, logger
 from ..state.delta import size_of
 from ..state.fingerprint import chain
 from ..state.generators import derive_seed
-from ..state.track import Report, Track
+from ..state.track import Report, Track, refresh
 from . import datapipes
 from .failure import Failure, describe_indices
 from .fetch import Cancellation, MapFetcher, StreamFetcher
@@ -49,16 +49,22 @@ class Lane:
         with self.scope:
             return self._open(request) if isinstance(request, Open) else self._step(request)
 
+    def refreshed(self, track: Track) -> Track:
+        """`track` with a snapshot taken now, which saves a replay. Only for a lane in this thread."""
+        objects = self.reporter.capture_now() if track.opened and track.steps else None
+        return track if objects is None else refresh(track, objects, self.scope.read_parked())
+
     def _open(self, request: Open) -> Reply:
         self._opening, self._active = request.opening, False
         self.scope.context.epoch = request.opening.number
+        self.scope.context.seed = self._recipe.base_seed if request.opening.seed is None else request.opening.seed
+        self.scope.context.best_effort = self._recipe.resume == "best_effort"
         try:
             self._prepare()
             report = self._open_from(request.track or Track())
         except Exception as error:
             return Reply(self.number, failure=self._failure(error, f"while starting the {self._recipe.role}"))
-        warning, self._warning = self._warning, None
-        return Reply(self.number, report=report, warning=warning)
+        return Reply(self.number, report=report, warning=self._take_warning())
 
     def _prepare(self) -> None:
         recipe, own, dataset = self._recipe, self.scope.own, self._source.target
@@ -75,7 +81,7 @@ class Lane:
     def _open_from(self, track: Track) -> Report | None:
         self._seed_pass()
         if track.opened:
-            with self.scope.rehearsal():
+            with contextlib.nullcontext() if _is_adopted(track) and not track.since else self.scope.rehearsal():
                 self._rebuild(track, verify=True)
             self.reporter.follow(self._fetcher.iterator, track)
             self._active = True
@@ -88,6 +94,7 @@ class Lane:
             self._seed_pass()
         if track.ended:
             return None
+        self._source.begin_pass()
         self._source.put_epoch(self._opening.dataset_epoch)
         snapshot = self.reporter.before_opening(first_pass=not self._opening.number)
         self._iterate()
@@ -128,12 +135,14 @@ class Lane:
             source.note_moved()
             source.put_epoch(track.epoch)
             source.load(parts, "object", source.target)
-            self.scope.write(track.opening)
+            if not _is_adopted(track):
+                self.scope.write(track.opening)
             self._iterate()
             source.load(parts, "iterator", self._fetcher.iterator)
             if track.objects and not track.since:
                 source.note_loaded(track.objects, self._fetcher.iterator)
-            self.scope.write(track.generators)
+            if not _is_adopted(track):
+                self.scope.write(track.generators)
         else:
             self._settle(track)
             self.scope.write(track.generators)
@@ -165,7 +174,7 @@ class Lane:
 
     def _mismatch(self, what: str) -> None:
         if self._recipe.resume != "best_effort":
-            raise StateError(f"cannot resume exactly: {what}. {_REMEDIES}")
+            raise StateError(f"cannot resume exactly: {what}. {self._source.quirks.remedies or _REMEDIES}")
         self._warning = f"This resume is not exact: {what}."
 
     def _step(self, task: Task) -> Reply:
@@ -182,7 +191,7 @@ class Lane:
         report = self.reporter.after_step(batch, draws, fetcher.ended, bool(failure or fetcher.skipped))
         fetched_at, sent = self._fetched_at, _bytes_in(report) if report else 0
         cost = Cost(fetched_at - started, collated_at - fetched_at, perf_counter() - collated_at, sent)
-        warning, self._warning = self._warning, None
+        warning = self._take_warning()
         return Reply(self.number, None if failure else batch, samples, report, cost, failure, fetcher.skipped, warning)
 
     def _produce(self, task: Task) -> tuple[Any, int]:
@@ -213,8 +222,17 @@ class Lane:
         self.reporter.follow(self._fetcher.iterator)
         return self._fetcher.fetch(task)
 
+    def _take_warning(self) -> str | None:
+        warning, self._warning = self._warning, None
+        return warning or self.reporter.take_caveat()
+
     def _failure(self, error: Exception, where: str) -> Failure:
         return Failure(error, where, self.number if self._recipe.workers else None)
+
+
+def _is_adopted(track: Track) -> bool:
+    """A snapshot of torchdata's holds no generators, so those that `load_state_dict` sets must stay as it set them."""
+    return track.inside and track.fingerprint is None
 
 
 def _bytes_in(report: Report) -> int:

@@ -17,10 +17,12 @@ from .signature import length_of
 def restore_objects(settings: Settings, commons: Commons, checkpoint: Checkpoint) -> None:
     """Restore what lives in this process between passes, so that the user can go on to change it."""
     chosen, epochs = commons.epochs.changed_by_user(), commons.epochs.upcoming()
-    snapshots = [(source, source.try_capture()) for source in (commons.dataset, commons.sampler)]
+    ledger = checkpoint.ledger
+    sources = (commons.dataset, commons.sampler) if ledger.finished or ledger.plan.template else ()
+    snapshots = [(source, source.try_capture()) for source in sources]
     try:
         commons.epochs.lift()
-        _restore(settings, commons, checkpoint.ledger)
+        _restore(settings, commons, ledger)
     except Exception as error:
         for source, snapshot in snapshots:
             with contextlib.suppress(Exception):

@@ -10,7 +10,6 @@ from typing import Any
 
 from ..errors import logger
 from ..state.records import Ledger
-from ..state.track import refresh
 from ..transport.staging import Stager
 from . import assembly
 from .commons import Commons
@@ -57,10 +56,8 @@ class Scheduler:
     def live(self, ledger: Ledger) -> Ledger:
         """`ledger` with fresh snapshots of whatever lives in this process, which saves replaying it."""
         pool = self.crew.pool
-        if not self.plan.workers and isinstance(pool, InlinePool) and pool.lanes and ledger.tracks[0].opened:
-            objects = pool.lanes[0].reporter.capture_now()
-            if objects is not None:
-                ledger = ledger._replace(tracks=(refresh(ledger.tracks[0], objects),))
+        if not self.plan.workers and isinstance(pool, InlinePool) and pool.lanes:
+            ledger = ledger._replace(tracks=(pool.lanes[0].refreshed(ledger.tracks[0]),))
         return ledger._replace(place=self.order.live_place() if self.order else None)
 
     def prefetch(self) -> None:

@@ -63,12 +63,16 @@ class Scope:
         self._as_seeded, self._moved = self.own.read() if self.own and self.keeps_own else {}, set()
 
     def read_own(self) -> States:
-        if self.own is None or not self.keeps_own:
-            return {}
-        states = self.own.read()
+        return self._without_seeded(self.own.read()) if self.own and self.keeps_own else {}
+
+    def _without_seeded(self, states: States) -> States:
         if states != self._as_seeded:
             self._moved.update(name for name in states if states[name] != self._as_seeded[name])
-        return {name: state for name, state in states.items() if name in self._moved}
+        return {name: state for name, state in states.items() if name in self._moved} if self._moved else {}
+
+    def read_parked(self) -> States:
+        """`read_own`, from outside the scope."""
+        return self._without_seeded(self._parked)
 
     def read_all(self) -> States:
         return self.read_own() | (self.program.read() if self.program else {})

@@ -24,7 +24,9 @@ class WorkerInfo:
 class LaneContext:
     info: WorkerInfo | None = None
     epoch: int = 0  # the loader's
+    seed: int = 0  # of this pass: the same on all ranks under `seed=`, and otherwise this rank's base seed
     info_was_read: bool = False
+    best_effort: bool = False
 
 
 class _Running(threading.local):

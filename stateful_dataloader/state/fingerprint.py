@@ -42,6 +42,8 @@ def fingerprint(value: Any, checksum: int = 0, depth: int = _MAX_DEPTH) -> int:
 
 
 def _parts(value: Any) -> Any:
+    if isinstance(value, range | slice):
+        return [value.start, value.stop, value.step]
     if isinstance(value, Mapping):
         return value.values()
     if isinstance(value, list | tuple | deque):

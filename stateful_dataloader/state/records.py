@@ -21,6 +21,8 @@ class Signature(NamedTuple):
     seed: int | None
     rank: Count
     world_size: Count
+    shards: Count | None = None  # a ShardedStream's checksum of them
+    buffer_size: Count = 0  # of a ShardedStream
 
 
 class Deal(NamedTuple):
@@ -40,6 +42,7 @@ class Place(NamedTuple):
     check: Count | None = None  # a fingerprint of its first indices
     overrun: bool = False  # it has been pulled past its end
     deal: Deal = Deal()
+    direct: bool = False  # `drawn` gave the shuffle itself, as under torchdata, and not a seed for it
     # An order that a user's sampler yields:
     track: Track | None = None
     pull_size: Count | None = None

@@ -98,16 +98,14 @@ def open_track(track: Track, report: Report) -> Track:
     return _at_boundary(track, report.snapshot, lead_in)._replace(opened=True, after_end=track.after_end)
 
 
-def refresh(track: Track, objects: Frozen) -> Track:
+def refresh(track: Track, objects: Frozen, generators: States) -> Track:
     """The track with a snapshot taken just now, between two steps."""
-    if not track.steps or not track.opened:
-        return track._replace(objects=objects)
     return Track(
         opened=True,
         steps=track.steps,
         epoch=track.epoch,
         objects=objects,
-        generators=track.generators,
+        generators=generators,
         inside=True,
         opening=track.opening if track.inside else track.generators,
         mark=track.mark,

@@ -15,7 +15,7 @@ from ...state.records import Place
 from ..messages import Task
 from ..seeding import Seeding, generator_at
 from .base import Layout, Order
-from .tables import Table, Take
+from .tables import Table, Take, shuffled
 
 _CHECKED_INDICES = 32
 
@@ -81,7 +81,7 @@ class ComputedOrder(Order):
             if self.layout.drop_last and count == self.layout.size and len(owed) + stop - start < count:
                 self.place = place._replace(overrun=overrun)
                 return ()  # left where they are, for a resume with a smaller batch
-        self.place = Place(stop, owed[count:], place.drawn, place.check, overrun, place.deal)
+        self.place = Place(stop, owed[count:], place.drawn, place.check, overrun, place.deal, place.direct)
         if self._counting:
             self._counting.yielded = stop
         return [*owed[:count], *range(start, stop)] if owed else range(start, stop)
@@ -91,6 +91,8 @@ class ComputedOrder(Order):
         given = getattr(self.layout.sampler, "generator", None)
         if not table.draws:
             take = table.build(getattr(self.layout.sampler, "epoch", 0))
+        elif drawn is not None and self.place.direct:
+            take = shuffled(table.length, generator_at(drawn))
         elif drawn is not None:
             take = table.build(generator_at(drawn, given.device if given else "cpu"))
         elif given is not None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...state.protocol import is_stateful
 from ...state.records import Place
-from ...state.track import Track, advance, open_track, refresh
+from ...state.track import Track, advance, open_track
 from ..epochs import samplers_of
 from ..hosts.inline import make_local_lane
 from ..messages import Open, Opening, Reply, Task
@@ -124,9 +124,7 @@ class PulledOrder(Order):
         return place._replace(owed=(*positions, *place.owed), keys=[*keys, *(place.keys or ())] or None)
 
     def live_place(self) -> Place:
-        track = self._track
-        objects = self._lane.reporter.capture_now() if track.opened and not self._in_step else None
-        return self.place if objects is None else self.place._replace(track=refresh(track, objects))
+        return self.place if self._in_step else self.place._replace(track=self._lane.refreshed(self._track))
 
     def _publish(self) -> None:
         self._in_step = False

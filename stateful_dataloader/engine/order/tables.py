@@ -44,7 +44,7 @@ def _in_sequence(epoch: int) -> Take:
     return list
 
 
-def _shuffled(length: int, generator: torch.Generator) -> Take:
+def shuffled(length: int, generator: torch.Generator) -> Take:
     order = torch.randperm(length, generator=generator, device=generator.device).cpu().numpy()
 
     def take(places: Sequence[int]) -> Any:
@@ -84,7 +84,7 @@ def _random(sampler: Any) -> Table | None:
 
     def build(generator: torch.Generator) -> Take:
         if given is not None:
-            return _shuffled(length, generator)
+            return shuffled(length, generator)
         seed, built = draw_seed(generator), list[Take]()
 
         def take(places: Sequence[int]) -> list[Any]:
@@ -94,13 +94,13 @@ def _random(sampler: Any) -> Table | None:
 
         return take
 
-    overrun = (lambda: _shuffled(length, given)) if given is not None and count == length else None
+    overrun = (lambda: shuffled(length, given)) if given is not None and count == length else None
     return Table("shuffled", count, build, draws=True, overrun=overrun)
 
 
 def _from_seed(sampler: Any, seed: int, shuffle_length: int | None) -> Take:
     if shuffle_length is not None:
-        return _shuffled(shuffle_length, torch.Generator().manual_seed(seed))
+        return shuffled(shuffle_length, torch.Generator().manual_seed(seed))
     return _ReadAlong(lambda: iter(_with_generator(sampler, torch.Generator().manual_seed(seed))))
 
 
@@ -118,7 +118,7 @@ def _distributed(sampler: Any) -> Table | None:
         return None  # A subclass has its own idea of a share.
 
     def build(epoch: int) -> Take:
-        return _shuffled(length, torch.Generator().manual_seed(sampler.seed + epoch))
+        return shuffled(length, torch.Generator().manual_seed(sampler.seed + epoch))
 
     table = Table("sequential", length, _in_sequence)
     if sampler.shuffle:
