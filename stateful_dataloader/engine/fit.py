@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
-
-from ..errors import ResumeWarning, StateError
-from ..state.deal import deal_again
+from ..errors import StateError
 from ..state.format import Saved
-from ..state.generators import derive_seed, global_generators
+from ..state.generators import global_generators
 from ..state.protocol import is_stateful
-from ..state.records import Checkpoint, Ledger, Place, Signature
+from ..state.records import Checkpoint, Ledger, Signature
+from ..state.shares import share_in
 from ..state.track import Track, replays_from_start
 from .commons import Commons
 from .settings import Settings
 from .signature import signature_of
+from .takeover import has_dataset_state, rebatch, take_over
 
 _ORDERS = {
+    "none": "a stream's own",
     "sequential": "unshuffled",
     "shuffled": "shuffled",
     "sampled": "a weighted or subset sampler's",
@@ -32,23 +31,33 @@ _COMPARED = {
     "order_seed": "sampler's seed",
     "distributed": "use of a distributed sampler",
 }
+_COMPARED_FOR_STREAMS = _COMPARED | {
+    "order_length": "number of shards",
+    "order_seed": "stream's seed",
+    "shards": "checksum of the shards (their values and their order)",
+    "buffer_size": "buffer_size",
+}
 
 
 def fit(saved: Saved, settings: Settings, commons: Commons) -> Checkpoint:
     here = signature_of(settings)
-    _check_signature(saved.checkpoints[0].signature, here)
-    checkpoint = _for_rank(saved, here)
+    checkpoint = _for_rank(saved, here, settings)
     _check_generators(checkpoint, commons)
     _check_lanes(checkpoint.ledger, settings)
     if settings.resume == "replay" and settings.is_stream:
         ledger = checkpoint.ledger
+        if here.distributed and any(share["redealt"] for share in map(share_in, ledger.tracks) if share):
+            raise StateError(
+                'resume="replay" would read this rank\'s shards from the start of the epoch, but they have been dealt '
+                'out again since. Pass resume="auto" for the rest of this epoch'
+            )
         ledger = ledger._replace(plan=ledger.plan._replace(template=None), tracks=tuple(map(_to_replay, ledger.tracks)))
         return checkpoint._replace(ledger=ledger)
     return checkpoint
 
 
 def _check_signature(there: Signature, here: Signature) -> None:
-    for field, meaning in _COMPARED.items():
+    for field, meaning in (_COMPARED_FOR_STREAMS if here.kind == "iterable" else _COMPARED).items():
         saved, found = getattr(there, field), getattr(here, field)
         if saved != found:
             saved, found = _ORDERS.get(saved, saved), _ORDERS.get(found, found)
@@ -69,7 +78,7 @@ def _check_generators(checkpoint: Checkpoint, commons: Commons) -> None:
 
 
 def _check_lanes(ledger: Ledger, settings: Settings) -> None:
-    if settings.is_stream and not ledger.finished and ledger.plan.batch_size != settings.batch_size:
+    if _has_other_batches(ledger, settings):
         raise StateError(
             f"an iterable dataset cannot change its batch size within an epoch: it was {ledger.plan.batch_size} "
             f"when the state was saved, and is {settings.batch_size} now"
@@ -93,57 +102,44 @@ def _check_lanes(ledger: Ledger, settings: Settings) -> None:
 def _to_replay(track: Track) -> Track:
     """Disregard the dataset's own state. Steps that a snapshot covered left no fingerprint."""
     if track.inside:
-        return Track(True, False, track.steps, track.epoch, None, track.opening, since=track.steps, fingerprint=None)
+        start = Track(opened=True, epoch=track.epoch, generators=track.opening)
+        return start._replace(steps=track.steps, since=track.steps, fingerprint=None, mark=track.mark)
     return track._replace(objects=None, lead_in=None)
 
 
-def _for_rank(saved: Saved, here: Signature) -> Checkpoint:
+def _for_rank(saved: Saved, here: Signature, settings: Settings) -> Checkpoint:
     first = saved.checkpoints[0]
     there = first.signature
+    if len(saved.checkpoints) not in (1, there.world_size):
+        raise StateError(
+            f"the state has {len(saved.checkpoints)} ranks' entries for a world size of {there.world_size}"
+        )
     if there.world_size == here.world_size and (saved.merged or there.rank == here.rank):
-        return saved.checkpoints[here.rank % len(saved.checkpoints)]
-    if saved.merged and not here.distributed:
+        own = saved.checkpoints[here.rank % len(saved.checkpoints)]
+        _check_signature(own.signature, here)
+        return rebatch(own, here, settings) if here.distributed and _has_other_batches(own.ledger, settings) else own
+    if there.distributed or here.distributed or there.kind != here.kind:
+        _check_signature(there, here)
+    is_whole = saved.merged or there.world_size == 1
+    if is_whole and not here.distributed:
         raise StateError(
             f"the state is from a world size of {there.world_size}, and this one is {here.world_size}. Only "
             "distributed samplers and ShardedStream can be dealt out again; other data needs the same world size"
         )
-    if not saved.merged and not (here.distributed and _position_decides(first.ledger)):
+    if not is_whole and not _position_decides(first):
         raise StateError(
             f"the state is from rank {there.rank} of {there.world_size}, and this is rank {here.rank} of "
-            f"{here.world_size}. Load each rank's own state, or one made by distributed.gather_state"
+            f"{here.world_size}. Load each rank's own state, or one made by distributed.gather_state; "
+            "with torch.distributed.checkpoint, use distributed.DistributedState"
         )
-    return _take_over(saved.checkpoints, here)
+    return take_over(saved.checkpoints, here, settings)
 
 
-def _has_dataset_state(ledger: Ledger) -> bool:
-    return any(track.objects or track.tasks for track in ledger.tracks)
+def _has_other_batches(ledger: Ledger, settings: Settings) -> bool:
+    return settings.is_stream and not ledger.finished and ledger.plan.batch_size != settings.batch_size
 
 
-def _position_decides(ledger: Ledger) -> bool:
-    return not (_has_dataset_state(ledger) or (ledger.place and ledger.place.owed))
-
-
-def _take_over(checkpoints: Sequence[Checkpoint], here: Signature) -> Checkpoint:
-    """A checkpoint for a rank that has none of its own. Ranks left out are taken to be in step."""
-    first = checkpoints[0]
-    ledger, world_size = first.ledger, first.signature.world_size
-    if any(_has_dataset_state(checkpoint.ledger) for checkpoint in checkpoints):
-        warnings.warn(
-            f"The dataset's own state belongs to the {world_size} saved ranks, and is dropped on "
-            f"{here.world_size}. Every sample is still delivered once.",
-            ResumeWarning,
-            stacklevel=2,
-        )
-    place = ledger.place
-    if place is not None and world_size != here.world_size:
-        places = [checkpoint.ledger.place or place for checkpoint in checkpoints] * (world_size // len(checkpoints))
-        place = Place(check=place.check, deal=deal_again(places, here.order_length or 0))
-    salt = derive_seed(first.salt, here.rank, here.world_size, ledger.batches) if here.seed is None else 0
-    plan = ledger.plan._replace(persistent=ledger.plan.persistent and not ledger.finished)
-    if salt:
-        plan = plan._replace(base_seed=derive_seed(plan.base_seed, salt))
-    tracks = () if ledger.finished else (Track(),) * len(ledger.tracks)
-    # The program's global generators are another rank's, and would give this one its augmentations.
-    given = {name: state for name, state in first.generators.items() if name not in global_generators()}
-    ledger = ledger._replace(plan=plan, place=place, tracks=tracks, turn=0, failures=0)
-    return first._replace(ledger=ledger, salt=salt, generators=given)
+def _position_decides(checkpoint: Checkpoint) -> bool:
+    signature, ledger = checkpoint.signature, checkpoint.ledger
+    is_sampled = signature.distributed and signature.kind == "map-style"
+    return is_sampled and not (has_dataset_state(ledger) or (ledger.place and ledger.place.owed))

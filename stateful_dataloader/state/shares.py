@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypedDict
 
+from .frozen import freeze
 from .generators import States, derive_seed
+from .track import Track
 
 MAX_SHARDS = 1 << 23
 _MARK_BASE = 1 << 40  # more samples than one lane gives in an epoch
@@ -29,10 +31,11 @@ class Bookmark(TypedDict):
     """A place inside a shard."""
 
     position: int
+    seed: int  # of the shard's generators
     taken: int  # samples
     reader: Any  # the state of `read`'s iterator, if it has one
+    generators: States  # and then those that it draws from
     first: int | None  # if it has none, a fingerprint of its first sample
-    drawn: States  # the generators that it drew from on opening, as they were before
 
 
 class Lag(TypedDict):
@@ -47,7 +50,9 @@ class Share(TypedDict):
 
     sharding: list[int]
     epoch: int
-    redealt: bool
+    seed: int  # that the shards' generators are derived from
+    deal: int  # 0 until the epoch is dealt out again; the same for all of a job's lanes
+    redealt: bool  # this rank's lanes are not those that the epoch began with
     started: int  # entries taken from `inherited` and `unread`
     given: int  # samples
     random: int  # picks from the buffer
@@ -64,6 +69,7 @@ class Seat(NamedTuple):
     world_size: int
     worker: int
     workers: int
+    seed: int  # of its rank's pass
 
 
 class Pile(NamedTuple):
@@ -81,12 +87,21 @@ def mark_of(started: int, given: int) -> int:
 
 def first_share(sharding: Sharding, epoch: int, seat: Seat) -> Share:
     positions = range(seat.rank, sharding.shards, seat.world_size)[seat.worker :: seat.workers]
-    return _share(sharding, epoch, seat, Pile([], [positions], []), redealt=False)
+    return _share(sharding, epoch, seat, Pile([], [positions], []), deal=0, redealt=False)
 
 
-def later_share(sharding: Sharding, epoch: int, seat: Seat, pile: Pile) -> Share:
+def later_share(sharding: Sharding, epoch: int, seat: Seat, pile: Pile, deal: int) -> Share:
     """A lane's part of its rank's `pile`."""
-    return _share(sharding, epoch, seat, part_of(pile, seat.worker, seat.workers), redealt=True)
+    return _share(sharding, epoch, seat, part_of(pile, seat.worker, seat.workers), deal, redealt=True)
+
+
+def share_in(track: Track) -> Share | None:
+    """A lane's last snapshot, unless it has taken none in this pass."""
+    return track.objects.thaw()["iterator"] if track.inside and track.objects else None
+
+
+def track_of(share: Share) -> Track:
+    return Track(opened=True, inside=True, objects=freeze({"iterator": share}))
 
 
 def put_back(pile: Pile, share: Share, mark: int) -> None:
@@ -142,14 +157,16 @@ def _cut(ranges: Iterable[range], start: int, stop: int) -> list[range]:
     return pieces
 
 
-def _share(sharding: Sharding, epoch: int, seat: Seat, pile: Pile, redealt: bool) -> Share:
+def _share(sharding: Sharding, epoch: int, seat: Seat, pile: Pile, deal: int, redealt: bool) -> Share:
     return Share(
         sharding=list(sharding),
         epoch=epoch,
+        seed=seat.seed,
+        deal=deal,
         redealt=redealt,
         started=0,
         given=0,
-        random=derive_seed(sharding.seed, epoch, "buffer", redealt, *seat),
+        random=derive_seed(sharding.seed, epoch, "buffer", deal, seat.rank, seat.worker),
         current=None,
         inherited=pile.begun,
         unread=pack_ranges(pile.unread),

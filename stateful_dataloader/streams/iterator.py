@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 from ..errors import StateError
 from ..sampler.permutation import Permutation
-from ..state.shares import Bookmark, Lag, Share, Sharding, mark_of, pack_ranges, unpack_ranges
-from .reading import END, Reading, mismatch, rehearsal, start_of
+from ..state.generators import derive_seed
+from ..state.shares import Bookmark, Lag, Sharding, Share, mark_of, pack_ranges, unpack_ranges
+from .reading import END, Reading, mismatch
 from .shards import Shards
 
 # Knuth's 64-bit linear congruential generator, whose whole state is one number in a snapshot.
@@ -17,16 +18,20 @@ _MULTIPLIER, _INCREMENT, _MASK = 6364136223846793005, 1442695040888963407, (1 <<
 
 
 class ShareIterator(Iterator[Any]):
-    def __init__(self, shards: Shards, sharding: Sharding, share: Share) -> None:
+    def __init__(self, shards: Shards, sharding: Sharding, share: Callable[[], Share]) -> None:
         self._shards, self._sharding = shards, sharding
         self.milestone = 0  # The loader takes a snapshot whenever this moves: as a shard begins or ends.
-        self._adopt(share)
+        self._adopt(share())
+        # Asked again at the first sample, because some trainers call `set_epoch` after `iter`.
+        self._late_share: Callable[[], Share] | None = share
 
     @property
     def progress_mark(self) -> int:
         return mark_of(self._started, self._given)
 
     def __next__(self) -> Any:
+        if self._late_share is not None:
+            self._adopt(self._late_share())
         buffer, size = self._buffer, self._sharding.buffer_size or 1
         while len(buffer) < size and self._read_on():
             pass
@@ -43,6 +48,8 @@ class ShareIterator(Iterator[Any]):
         share = Share(
             sharding=list(self._sharding),
             epoch=self._epoch,
+            seed=self._seed,
+            deal=self._deal,
             redealt=self._redealt,
             started=self._started,
             given=self._given,
@@ -66,8 +73,10 @@ class ShareIterator(Iterator[Any]):
         self._adopt(cast(Share, state_dict))
 
     def _adopt(self, share: Share) -> None:
-        self._epoch, self._redealt, self._random = share["epoch"], share["redealt"], share["random"]
-        self._started, self._given = share["started"], share["given"]
+        self._late_share = None
+        self._epoch, self._seed = share["epoch"], share["seed"]
+        self._deal, self._redealt = share["deal"], share["redealt"]
+        self._started, self._given, self._random = share["started"], share["given"], share["random"]
         self._inherited, self._unread = deque(share["inherited"]), deque(unpack_ranges(share["unread"]))
         self._buffer = list(share["buffer"])
         self._order = Permutation(self._sharding.shards, self._sharding.seed, self._epoch, "shards")
@@ -99,7 +108,9 @@ class ShareIterator(Iterator[Any]):
         elif self._unread:
             run = self._unread.popleft()
             self._unread.extendleft([run[1:]] if len(run) > 1 else [])
-            self._reading = self._reading_at(start_of(run[0]))
+            seed = derive_seed(self._seed, self._sharding.seed, self._epoch, run[0])
+            start = Bookmark(position=run[0], seed=seed, taken=0, reader=None, generators={}, first=None)
+            self._reading = self._reading_at(start)
         else:
             return False
         self._started, self.milestone = self._started + 1, self.milestone + 1
@@ -107,14 +118,11 @@ class ShareIterator(Iterator[Any]):
 
     def _catch_up(self, lag: Lag) -> Reading | None:
         """Bring an old lane to where it really stood, and take over its buffer and its open shard."""
-        old = ShareIterator(self._shards, self._sharding, lag["share"])
-        with rehearsal():
-            while old._given < lag["given"] and next(old, END) is not END:
-                pass
+        old = ShareIterator(self._shards, self._sharding, lambda: lag["share"])
+        while old._given < lag["given"] and next(old, END) is not END:
+            pass
         if old._given < lag["given"] or old._inherited or old._unread:
             mismatch("the shards that a saved worker was reading have other lengths than they had")
-        elif lag["share"]["unread"] and old._reading and old._reading.bookmark()["drawn"]:
-            mismatch("`read` draws random numbers, and no snapshot was taken of the shard that it had open")
         self._buffer += old._buffer
         self._inherited += old._inherited
         self._unread += old._unread

@@ -1,10 +1,15 @@
-"""Reads one shard, and finds its place in it again."""
+"""Reads one shard, and finds its place in it again.
+
+A reader may let the global generators decide which sample comes next, by shuffling or by filtering. Counting
+samples finds the same place only if it draws the same numbers, whatever else has drawn meanwhile. So each shard
+has generators of its own, which stand in for the global ones while its reader runs. That costs time at every
+sample, so it is kept up only for those that the reader has drawn from by its first.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,29 +17,12 @@ import torch
 from ..engine.worker_info import get_worker_info, running
 from ..errors import ResumeWarning, StateError
 from ..state.fingerprint import fingerprint
-from ..state.generators import GeneratorSet, WorkerGenerators
+from ..state.generators import States, WorkerGenerators
 from ..state.protocol import is_stateful
 from ..state.shares import Bookmark
 from .shards import Shards
 
 END: Any = object()
-
-
-def lane_generators() -> GeneratorSet:
-    """Those that `read` may draw from: the global ones, or a thread worker's own."""
-    info = get_worker_info()
-    return WorkerGenerators(None if info is None or info.generator is torch.default_generator else info.generator)
-
-
-@contextlib.contextmanager
-def rehearsal() -> Iterator[GeneratorSet]:
-    """Going over old ground leaves the generators as they were."""
-    generators = lane_generators()
-    states = generators.read()
-    try:
-        yield generators
-    finally:
-        generators.write(states)
 
 
 def mismatch(what: str) -> None:
@@ -46,25 +34,25 @@ def mismatch(what: str) -> None:
     warnings.warn(f"This resume is not exact: {what}.", ResumeWarning, stacklevel=2)
 
 
-def start_of(position: int) -> Bookmark:
-    return Bookmark(position=position, taken=0, reader=None, first=None, drawn={})
-
-
 class Reading:
     """The shard is opened when a sample is first asked for."""
 
     def __init__(self, shards: Shards, index: int, bookmark: Bookmark) -> None:
         self.is_spent = False  # an error has ended it
         self._shards, self._index, self._bookmark = shards, index, bookmark.copy()
-        self._taken = bookmark["taken"]
+        self._taken, self._parked = bookmark["taken"], bookmark["generators"]
         self._samples: Any = None
+        self._generators = _lane_generators()
 
     def next(self) -> Any:
         """The next sample, or `END`."""
         if self._samples is None and (self._taken or self._bookmark["reader"] is not None):
-            self._samples = self._reopen()  # If this fails, the place is kept for another try.
+            self._from_seed(self._reopen)  # If this fails, the place is kept for another try.
         try:
-            sample = self._begin() if self._samples is None else next(self._samples, END)
+            if self._samples is None:
+                sample = self._from_seed(self._begin)
+            else:
+                sample = self._draw_next() if self._parked else next(self._samples, END)
         except Exception:
             # A generator that has raised is finished, and counting cannot lead any other reader past an error.
             self.is_spent = not is_stateful(self._samples)
@@ -76,39 +64,67 @@ class Reading:
         bookmark = self._bookmark.copy()
         bookmark["taken"] = self._taken
         if is_stateful(self._samples):
-            bookmark["reader"] = self._samples.state_dict()
+            bookmark["reader"], bookmark["generators"] = self._samples.state_dict(), self._parked
         return bookmark
 
-    def _begin(self) -> Any:
-        # A reader that shuffles its shard does so by its first sample, and must do it alike on resume.
-        generators = lane_generators()
-        before = generators.read()
+    def _from_seed(self, action: Callable[[States], Any]) -> Any:
+        generators = self._generators
+        outside = generators.read()
         try:
-            self._samples = iter(self._shards.read(self._index))
+            generators.seed(self._bookmark["seed"])
+            return action(generators.read())
+        finally:
+            generators.write(outside)
+
+    def _draw_next(self) -> Any:
+        generators = self._generators
+        outside = generators.read(self._parked)
+        try:
+            generators.write(self._parked)
+            return next(self._samples, END)
+        finally:
+            self._parked = generators.read(self._parked)
+            generators.write(outside)
+
+    def _moved_from(self, seeded: States) -> States:
+        return {name: state for name, state in self._generators.read().items() if state != seeded[name]}
+
+    def _begin(self, seeded: States) -> Any:
+        self._samples = iter(self._shards.read(self._index))
+        try:
             sample = next(self._samples, END)
         finally:
-            after = generators.read()
-            self._bookmark["drawn"] = {name: state for name, state in before.items() if state != after[name]}
+            self._parked = self._moved_from(seeded)
         if sample is not END and not is_stateful(self._samples):
             self._bookmark["first"] = fingerprint(sample)
         return sample
 
-    def _reopen(self) -> Iterator[Any]:
-        with rehearsal() as generators:
-            generators.write(self._bookmark["drawn"])
-            samples: Any = iter(self._shards.read(self._index))
-            if self._bookmark["reader"] is not None and is_stateful(samples):
-                samples.load_state_dict(self._bookmark["reader"])
-            else:
-                self._skip(samples)
-        return samples  # type: ignore[no-any-return]
+    def _reopen(self, seeded: States) -> None:
+        samples: Any = iter(self._shards.read(self._index))
+        if self._bookmark["reader"] is not None and is_stateful(samples):
+            samples.load_state_dict(self._bookmark["reader"])
+            self._parked = {name: state for name, state in self._parked.items() if name in seeded}
+        else:
+            self._skip(samples, seeded)
+        self._samples = samples
 
-    def _skip(self, samples: Iterator[Any]) -> None:
+    def _skip(self, samples: Any, seeded: States) -> None:
         shard = self._shards.describe(self._index)
         if self._bookmark["reader"] is not None:
             mismatch(f"the state has a position for the reader of {shard}, which has no load_state_dict() now")
+        own: States = {}
         for found in range(self._taken):
             if (sample := next(samples, END)) is END:
-                return mismatch(f"{shard} has {found} samples, and {self._taken} had been read when it was saved")
-            if not found and self._bookmark["first"] not in (None, fingerprint(sample)):
-                mismatch(f"{shard} begins with another sample than it did when the state was saved")
+                mismatch(f"{shard} has {found} samples, and {self._taken} had been read when it was saved")
+                break
+            if not found:
+                own = self._moved_from(seeded)
+                if self._bookmark["first"] not in (None, fingerprint(sample)):
+                    mismatch(f"{shard} begins with another sample than it did when the state was saved")
+        self._parked = self._generators.read(own)
+
+
+def _lane_generators() -> WorkerGenerators:
+    """The global ones, or a thread worker's own."""
+    info = get_worker_info()
+    return WorkerGenerators(None if info is None or info.generator is torch.default_generator else info.generator)

@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
+from ..engine.seeding import draw_seed
 from ..engine.worker_info import get_worker_info, running
 from ..state.protocol import is_stateful
-from ..state.shares import Seat, Sharding, first_share
+from ..state.shares import Seat, Sharding, Share, first_share
 from .iterator import ShareIterator
 from .shards import Shards
 
@@ -68,11 +70,17 @@ class ShardedStream(IterableDataset[T_co]):
 
     def __iter__(self) -> Iterator[T_co]:
         info, lane = get_worker_info(), running.lane
-        seat = Seat(*self._ranks(), *((info.id, info.num_workers) if info else (0, 1)))
-        if lane is None and not seat.worker:  # Our own loader has warned already, in the main process.
-            self._warn_of_idle_workers(seat.workers)
-        epoch = self._epoch if self._epoch != FOLLOW_LOADER else lane.epoch if lane else 0
-        return ShareIterator(self._shards, self._sharding, first_share(self._sharding, epoch, seat))
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        seed = lane.seed if lane else draw_seed(torch.default_generator)
+        seat = Seat(*self._ranks(), worker, workers, seed)
+        if lane is None and not worker:  # Our own loader has warned already, in the main process.
+            self._warn_of_idle_workers(workers)
+        loader_epoch = lane.epoch if lane else 0
+
+        def share() -> Share:
+            return first_share(self._sharding, loader_epoch if self._epoch == FOLLOW_LOADER else self._epoch, seat)
+
+        return ShareIterator(self._shards, self._sharding, share)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pickled_ranks": self._ranks()}  # A spawned worker has no process group to ask.

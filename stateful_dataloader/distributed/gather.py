@@ -1,0 +1,133 @@
+"""Collects every rank's state, for `torch.save` or for `torch.distributed.checkpoint`."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from ..engine.datapipes import distributed_rank
+from ..engine.settings import Settings
+from ..engine.signature import own_rank
+from ..errors import StateError
+from ..loader import StatefulDataLoader
+from ..state.format import Saved, decode, encode
+from ..state.records import Checkpoint
+from .groups import data_parallel_rank, process_group
+from .merge import merge_checkpoints
+
+if TYPE_CHECKING:
+    from .groups import Group
+
+_KEY = "merged"
+
+
+def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[str, Any]:
+    """The merged state of all ranks. It is a collective: every process of `group` calls it, and gets the result.
+
+    `group` is a process group or a one-dimensional mesh, by default all processes. If the state cannot be
+    taken or merged, every process raises `StateError`, so none is left waiting.
+    """
+    members, (rank, size) = process_group(group), data_parallel_rank(group)
+    by_process = not _knows_its_rank(loader)
+    if size == 1:
+        return _merge([loader.state_dict()], by_process)
+    leader = 0 if members is None else dist.get_global_rank(members, 0)
+    states: list[Any] = [None] * size
+    outcome: list[Any] = [None]
+    failure = None
+    try:
+        own: Any = loader.state_dict()
+    except Exception as error:
+        own, failure = StateError(f"rank {rank} of the group could not take its state: {error}"), error
+    # One process merges, so the traffic grows with the number of ranks only as the merged state does.
+    dist.gather_object(own, None if rank else states, dst=leader, group=members)
+    if not rank:
+        try:
+            outcome = [_merge(states, by_process)]
+        except Exception as error:
+            outcome, failure = [StateError(str(error))], failure or error
+    dist.broadcast_object_list(outcome, src=leader, group=members)
+    if isinstance(outcome[0], StateError):
+        raise outcome[0] from failure
+    return dict(outcome[0])
+
+
+class DistributedState:
+    """A loader as `torch.distributed.checkpoint` needs it: `dcp.save({"data": DistributedState(loader)}, ...)`.
+
+    That package keeps one rank's value for each key, and loads into the shape of a fresh `state_dict()`. So
+    this has one key, whose value is the same on every rank and cannot be looked into. `state_dict` is a
+    collective over `group`, as `gather_state` is.
+    """
+
+    def __init__(self, loader: StatefulDataLoader[Any], group: Group = None) -> None:
+        _check_loader(loader)
+        self._loader, self._group = loader, process_group(group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {_KEY: (gather_state(self._loader, self._group),)}  # The package takes a tuple as one value.
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        wrapped = state_dict.get(_KEY) if isinstance(state_dict, Mapping) else None
+        if not isinstance(wrapped, tuple | list) or len(wrapped) != 1:
+            raise StateError(
+                f"not a DistributedState's state: expected a dict with the key {_KEY!r}, found "
+                f"{reprlib.repr(state_dict)}. A loader's own state goes to loader.load_state_dict"
+            )
+        state, here = wrapped[0], data_parallel_rank(self._group)
+        if here != distributed_rank() and not _knows_its_rank(self._loader):
+            saved = decode(state)
+            if len(saved.checkpoints) != here.world_size:
+                raise StateError(
+                    f"the state is from a world size of {len(saved.checkpoints)}, and this group's is "
+                    f"{here.world_size}. Data without a distributed sampler or a ShardedStream needs the same"
+                )
+            state = encode(Saved((_renumbered(saved.checkpoints[here.rank], *distributed_rank()),)))
+        self._loader.load_state_dict(state)
+
+
+def _check_loader(loader: object) -> None:
+    if not isinstance(loader, StatefulDataLoader):
+        raise TypeError(f"expected a stateful_dataloader.StatefulDataLoader, got {type(loader)}")
+
+
+def _knows_its_rank(loader: StatefulDataLoader[Any]) -> bool:
+    """If not, its states bear the number of its process, and only the group can say which data it reads."""
+    _check_loader(loader)
+    return own_rank(Settings._make(getattr(loader, name) for name in Settings._fields)) is not None
+
+
+def _renumbered(checkpoint: Checkpoint, rank: int, world_size: int) -> Checkpoint:
+    return checkpoint._replace(signature=checkpoint.signature._replace(rank=rank, world_size=world_size))
+
+
+def _merge(states: Sequence[Any], by_process: bool) -> dict[str, Any]:
+    for state in states:
+        if isinstance(state, StateError):
+            raise state
+    checkpoints = [decode(state).checkpoints[0] for state in states]
+    if by_process:
+        checkpoints = [_renumbered(checkpoint, rank, len(states)) for rank, checkpoint in enumerate(checkpoints)]
+    return merge_checkpoints(_without_peers(checkpoints))
+
+
+def _without_peers(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Tensor- and pipeline-parallel peers have one data-parallel rank, and the first speaks for all."""
+    kept: dict[tuple[int, int], Checkpoint] = {}
+    for checkpoint in checkpoints:
+        signature = checkpoint.signature
+        peer = kept.setdefault((signature.rank, signature.world_size), checkpoint)
+        if (peer.signature, peer.epoch, peer.ledger.batches) != (
+            signature,
+            checkpoint.epoch,
+            checkpoint.ledger.batches,
+        ):
+            raise StateError(
+                f"two processes have the data-parallel rank {signature.rank} but not the same data or place: one is "
+                f"at batch {peer.ledger.batches} of epoch {peer.epoch}, the other at batch "
+                f"{checkpoint.ledger.batches} of epoch {checkpoint.epoch}. Pass a group of processes that read the data"
+            )
+    return list(kept.values())

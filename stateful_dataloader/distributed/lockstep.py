@@ -1,0 +1,62 @@
+"""Makes every rank take the same number of steps, however uneven their data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import StateError, logger
+from ..loader import StatefulDataLoader
+from .groups import data_parallel_rank, process_group
+
+if TYPE_CHECKING:
+    from .groups import Group
+
+T = TypeVar("T")
+
+_END: Any = object()
+
+
+def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = False) -> Iterator[T | None]:
+    """One pass over `batches` that ends on all ranks at once. Each step is a small collective.
+
+    A rank that has run out gets None until every rank has, so no sample is lost. With `drop_rest` the pass
+    ends as soon as one rank runs out; the others read what they have left and throw it away.
+    """
+    members, world_size = process_group(group), data_parallel_rank(group).world_size
+    if world_size == 1:
+        yield from batches
+        return
+    device = "cpu" if "cpu:" in dist.get_backend_config(members) else torch.accelerator.current_accelerator()
+    iterator = iter(batches)
+    _check_epoch(batches, members, device)
+    batch = next(iterator, _END)
+    while True:
+        busy = torch.tensor(int(batch is not _END), device=device)
+        dist.all_reduce(busy, group=members)
+        if int(busy) < (world_size if drop_rest else 1):
+            break
+        yield None if batch is _END else batch
+        if batch is not _END:
+            batch = next(iterator, _END)
+    # Only a pass that is read to its end counts as finished, and the ranks must agree on the epoch.
+    dropped = 0
+    while batch is not _END:
+        batch, dropped = next(iterator, _END), dropped + 1
+    if dropped:
+        logger.warning("Dropped this rank's last %d batches of the epoch, because another rank ran out.", dropped)
+
+
+def _check_epoch(batches: object, members: dist.ProcessGroup | None, device: torch.device | str | None) -> None:
+    epoch = batches.epoch if isinstance(batches, StatefulDataLoader) else 0
+    extremes = torch.tensor([epoch, -epoch], device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group=members)
+    last, first = int(extremes[0]), -int(extremes[1])
+    if first != last:
+        raise StateError(
+            f"the ranks are in different epochs, from {first} to {last}. A rank that had run out of data resumes an "
+            "epoch ahead, unless the state is from gather_state or DistributedState and skip_finished_epoch is off"
+        )

@@ -1,0 +1,144 @@
+"""Makes one state out of every rank's. It needs no process group, and changes nothing."""
+
+from __future__ import annotations
+
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..errors import StateError
+from ..state.deal import Hand
+from ..state.format import Saved, decode, encode
+from ..state.records import Checkpoint, Deal, Ledger
+from ..state.shares import share_in
+from ..state.track import Track
+
+_ONE_MOMENT = "Take every rank's state at the same step of one run"
+
+
+def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """One state that loads on any rank, from the `state_dict()` of each data-parallel rank, in any order.
+
+    Raises `StateError` unless there is one from every rank, and all are from the same epoch of the same job.
+    """
+    if isinstance(states, Mapping):
+        raise TypeError("merge_states takes a list with one state for each rank, got a single dict")
+    decoded = [_decode(number, state) for number, state in enumerate(states)]
+    if len(decoded) == 1 and decoded[0].merged:
+        return encode(decoded[0])
+    if any(saved.merged for saved in decoded):
+        raise StateError(f"one of the {len(decoded)} states is merged already. Load it as it is, on every rank")
+    return merge_checkpoints([saved.checkpoints[0] for saved in decoded])
+
+
+def merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
+    _check_ranks(checkpoints)
+    ranks = sorted(checkpoints, key=lambda checkpoint: checkpoint.signature.rank)
+    _check_alike([_data_of(checkpoint) for checkpoint in ranks], "Build the loader alike on every rank")
+    running = next((checkpoint for checkpoint in ranks if not checkpoint.ledger.finished), None)
+    if running is not None:
+        ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
+    _check_alike([_moment_of(checkpoint) for checkpoint in ranks], _ONE_MOMENT)
+    return encode(Saved((ranks[0],) if _differ_only_in_number(ranks) else tuple(ranks), merged=True))
+
+
+def _decode(number: int, state: Mapping[str, Any]) -> Saved:
+    try:
+        return decode(state)
+    except StateError as error:
+        raise StateError(f"states[{number}] cannot be merged: {error}") from error
+
+
+def _check_ranks(checkpoints: Sequence[Checkpoint]) -> None:
+    sizes = sorted({checkpoint.signature.world_size for checkpoint in checkpoints})
+    if not sizes:
+        raise StateError("there are no states to merge: expected one for each rank")
+    if len(sizes) > 1:
+        raise StateError(f"the states are from different world sizes, {sizes}. {_ONE_MOMENT}")
+    counts = Counter(checkpoint.signature.rank for checkpoint in checkpoints)
+    repeated = sorted(rank for rank, count in counts.items() if count > 1)
+    if repeated:
+        raise StateError(
+            f"there is more than one state for the ranks {reprlib.repr(repeated)} of {sizes[0]}. "
+            "Pass one for each data-parallel rank"
+        )
+    missing = [rank for rank in range(min(sizes[0], len(counts) + 7)) if rank not in counts]
+    if missing:
+        raise StateError(
+            f"a world size of {sizes[0]} needs as many states, but there are {len(counts)}: "
+            f"the ranks {reprlib.repr(missing)} are missing"
+        )
+
+
+def _check_alike(facts: Sequence[Mapping[str, object]], remedy: str) -> None:
+    """`facts` are in rank order. A rank leaves out those that it cannot tell."""
+    first: dict[str, tuple[int, object]] = {}
+    for rank, known in enumerate(facts):
+        for name, found in known.items():
+            other, expected = first.setdefault(name, (rank, found))
+            if found != expected:
+                raise StateError(
+                    f"the states cannot be merged: the {name} is {reprlib.repr(expected)} on rank {other} "
+                    f"and {reprlib.repr(found)} on rank {rank}. {remedy}"
+                )
+
+
+def _data_of(checkpoint: Checkpoint) -> dict[str, object]:
+    signature = checkpoint.signature
+    facts: dict[str, object] = {"kind of dataset": signature.kind, "use of distributed data": signature.distributed}
+    if not signature.distributed:
+        return facts  # Each rank gets its own state back, so each may have its own data.
+    return facts | {
+        "dataset length": signature.length if signature.kind == "map-style" else None,
+        "order": signature.order,
+        "length of the order": signature.order_length,
+        "seed of the order": signature.order_seed,
+        "checksum of the shards": signature.shards,
+        "buffer_size": signature.buffer_size,
+    }
+
+
+def _moment_of(checkpoint: Checkpoint) -> dict[str, object]:
+    ledger = checkpoint.ledger
+    facts: dict[str, object] = {"epoch": checkpoint.epoch}
+    if not checkpoint.signature.distributed:
+        return facts
+    facts["epoch from set_epoch"] = checkpoint.epochs if ledger.finished else ledger.plan.epochs
+    if checkpoint.signature.kind == "map-style":
+        facts["deal of samples"] = ledger.place.deal if ledger.place else Deal()
+    elif ledger.finished:
+        facts["deal of shards"] = 0
+    elif track := next((track for track in ledger.tracks if not track.ended), None):
+        share = share_in(track)
+        facts["deal of shards"] = share["deal"] if share else 0
+    return facts
+
+
+def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
+    """A rank that has finished the epoch that `running` is in stays in it, with nothing left to read.
+
+    Otherwise it would resume an epoch ahead of the others, and their collectives would not match.
+    """
+    ledger, signature, place = checkpoint.ledger, checkpoint.signature, running.ledger.place
+    if not ledger.finished or ledger.plan.epoch != running.epoch or checkpoint.epoch == running.epoch:
+        return checkpoint
+    if signature.order_length is None or signature.kind == "iterable":
+        place = ledger.place
+    elif signature.distributed and place is not None:
+        hand = Hand(place.deal, signature.order_length, signature.rank, signature.world_size)
+        place = place._replace(pulled=hand.size, owed=())
+    else:
+        raise StateError(
+            f"the states cannot be merged: rank {signature.rank} has finished epoch {running.epoch} and rank "
+            f"{running.signature.rank} has not. {_ONE_MOMENT}"
+        )
+    tracks = ledger.tracks or (Track(ended=signature.kind == "iterable"),) * max(1, ledger.plan.workers)
+    return checkpoint._replace(ledger=Ledger(ledger.plan, place, tracks))
+
+
+def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:
+    first = ranks[0]
+    if not first.signature.distributed or any(track.tasks for rank in ranks for track in rank.ledger.tracks):
+        return False  # These hold users' indices, which `==` need not be able to compare.
+    return all(rank._replace(signature=rank.signature._replace(rank=0)) == first for rank in ranks)
