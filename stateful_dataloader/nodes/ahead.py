@@ -10,7 +10,8 @@ import contextlib
 import threading
 import warnings
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 from ..engine.crew import Crew
 from ..engine.hosts import Pool
@@ -83,7 +84,8 @@ class Reader:
 
 
 class ReadAhead(Stage[T]):
-    _GLOBAL_DRAW: str
+    _GLOBAL_DRAW: ClassVar[str]
+    _ledger: Ledger
 
     def __init__(self, source: BaseNode[Any], snapshot_frequency: int, lookahead: int, stride: int = 1) -> None:
         """At most `lookahead` items are read and not delivered. `snapshot_frequency` counts `stride` items as one."""
@@ -99,7 +101,7 @@ class ReadAhead(Stage[T]):
 
     def next(self) -> T:
         if not self._intact:
-            self.reset(thaw(self._snapshot()))
+            self._restore(thaw(self._snapshot()))
         self._started = True
         if self._ledger.ended:
             raise StopIteration
@@ -156,7 +158,7 @@ class ReadAhead(Stage[T]):
         self._crew.open([Track()] * lanes, Opening(seed=seed))
         return self._crew
 
-    def _draw_warning(self) -> Any:
+    def _draw_warning(self) -> Callable[[str], None]:
         """Only the first item of all is sure to be made while the trainer waits, and so draws nothing itself."""
         first, self._has_had_workers, message = not self._has_had_workers, True, self._GLOBAL_DRAW
         return (lambda _: warnings.warn(message, ResumeWarning, stacklevel=2)) if first else _ignore
@@ -173,7 +175,7 @@ class ReadAhead(Stage[T]):
         self._dismiss_reader(finish=state is None and self._intact and self._started)
         self.source.reset(state["source"] if state else None)
         counts = (state["taken_at"], state["delivered"], tuple(state["ahead"]), state["ended"]) if state else ()
-        self._ledger: Ledger = Ledger(snapshot_of(self.source) if self._lookahead else None, *counts)
+        self._ledger = Ledger(snapshot_of(self.source) if self._lookahead else None, *counts)
         self._reader = Reader(self.source, self._ledger, self._interval if self._lookahead else 0)
         self._started, self._intact = bool(state and state["started"]), True
 

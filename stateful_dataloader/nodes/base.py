@@ -35,8 +35,7 @@ class BaseNode(Iterator[T]):
     def shutdown(self) -> None:
         """Stop the threads and processes of this node and of all before it."""
         for source in sources_of(self):
-            if hasattr(source, "shutdown"):
-                source.shutdown()
+            shut_down(source)
 
     def state_dict(self) -> State:
         if not self.__was_reset:
@@ -73,6 +72,11 @@ def sources_of(node: object) -> list[Any]:
                 break  # It may be a list of a million samples.
             found.append(member)
     return found
+
+
+def shut_down(node: Any) -> None:
+    """A node derived from torchdata's `BaseNode` may lack the method."""
+    getattr(type(node), "shutdown", BaseNode.shutdown)(node)
 
 
 def graph_of(root: object) -> list[Any]:

@@ -13,16 +13,19 @@ from torch.utils.data import default_collate
 
 from .base import BaseNode, State, T
 from .snapshots import Deferred, Snapshot, keep, thaw
-from .stage import Step, at_least, call
+from .stage import Stage, Step, at_least, call
 
 
 class _Gatherer(Step[T]):
     _kind = "batcher"
+    _pending: list[Any]
 
     def _gather(self, size: int, drop_last: bool) -> list[Any]:
         pending, source = self._pending, self.source
+        if isinstance(source, Stage) and not pending:
+            pending += source._read_many(size)
         try:
-            while len(pending) < size:
+            for _ in range(size - len(pending)):
                 pending.append(next(source))
         except StopIteration:
             if drop_last or not pending:
@@ -40,7 +43,7 @@ class _Gatherer(Step[T]):
 
     def _restore(self, state: State | None) -> None:
         super()._restore(state)
-        self._pending: list[Any] = copy.deepcopy(state["pending"]) if state else []
+        self._pending = copy.deepcopy(state["pending"]) if state else []
 
 
 class Batcher(_Gatherer[list[T]]):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from ..state.protocol import is_stateful
 from .ahead import END
 from .base import State
 from .snapshots import Snapshot, unsavable
+
+_PRIME = 2**30 - 35
 
 
 class Cursor:
@@ -58,8 +61,17 @@ class Cursor:
             raise
         self.steps += 1
         if not self._has_state:
-            self._checksum = fingerprint(item, self._checksum)
+            self._checksum = _fold((item,), self._checksum)
         return item
+
+    def take(self, count: int) -> list[Any]:
+        """Up to `count` steps at once, or none. Only for an iterable that raises no error of its own."""
+        if self._has_state or self._iterator is None or self.ended:
+            return []
+        items = list(itertools.islice(self._iterator, count))
+        self.steps, self._checksum = self.steps + len(items), _fold(items, self._checksum)
+        self.ended = len(items) < count
+        return items
 
     def leave(self) -> str | None:
         """Give the iterable up for the next pass, and say how this one stopped."""
@@ -140,7 +152,7 @@ class Cursor:
                 problem = f"it ended after {step}. The data has changed, or it can be iterated only once"
                 break
             else:
-                checksum = fingerprint(item, checksum)
+                checksum = _fold((item,), checksum)
         if problem is None and verify and checksum != state["checksum"]:
             problem = (
                 "they differ from the first time. Give it state_dict() and load_state_dict() that cover its "
@@ -182,6 +194,13 @@ class Cursor:
         else:
             del iterator  # lets a generator's `finally` run before the load, not after
         self._load(parts, "object", target)
+
+
+def _fold(items: Iterable[Any], checksum: int) -> int:
+    # Most items are a sampler's indices, for which a fingerprint would cost more than all the rest.
+    for item in items:
+        checksum = (checksum * 31 + item + 1) % _PRIME if type(item) is int else fingerprint(item, checksum)
+    return checksum
 
 
 @contextlib.contextmanager

@@ -53,6 +53,8 @@ class Cycler(Step[T]):
     """`max_cycles` passes of the source as one, or passes without end. An empty pass ends it."""
 
     _kind = "cycler"
+    _cycle: int
+    _is_empty: bool  # so far, in this cycle
 
     def __init__(self, source_node: BaseNode[T], max_cycles: int | None = None) -> None:
         super().__init__(source_node)
@@ -76,5 +78,5 @@ class Cycler(Step[T]):
 
     def _restore(self, state: State | None) -> None:
         super()._restore(state)
-        self._cycle: int = state["cycle"] if state else 0
-        self._is_empty: bool = state["empty"] if state else True
+        self._cycle = state["cycle"] if state else 0
+        self._is_empty = state["empty"] if state else True

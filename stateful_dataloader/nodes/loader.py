@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 from ..errors import StateError
 from .ahead import END, Read, ReadAhead
-from .base import BaseNode, State, T, check_node
+from .base import BaseNode, State, T, check_node, shut_down
 from .format import decode, encode
 from .snapshots import Snapshot, keep, thaw
 from .stage import snapshot_of
@@ -52,7 +52,7 @@ class Loader(Generic[T]):
 
     def shutdown(self) -> None:
         """Stop the workers. The state stays, and the loader can be iterated again."""
-        BaseNode.shutdown(self)  # type: ignore[arg-type]
+        shut_down(self.root)
 
     def __enter__(self) -> Loader[T]:
         return self
@@ -60,21 +60,18 @@ class Loader(Generic[T]):
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterator": None, "_is_unclaimed": False}
-
 
 class _LoaderIterator(Iterator[T]):
     def __init__(self, root: BaseNode[T]) -> None:
         self.root = root
         self._lock = threading.RLock()  # Another thread's `state_dict` waits for the item in hand.
         self._in_flux = False  # the nodes are, or were left, between two states
+        self._has_ledger = False  # the root's state is right even then
         self._first: tuple[Snapshot, Read] | None = None  # an item read only to see that there is one
 
     def begin(self, state: State | None, restart_if_empty: bool) -> None:
         with self._lock:
-            self._in_flux, self._first = True, None
-            self._has_ledger = False
+            self._in_flux, self._has_ledger, self._first = True, False, None
             self.root.reset(state)
             if restart_if_empty:
                 self._look_ahead()

@@ -34,6 +34,9 @@ class ParallelMapper(ReadAhead[T]):
         max_worker_restarts: How often a dead process is replaced for one task.
     """
 
+    _lanes_in_order: deque[int]  # of the tasks in flight
+    _results: deque[Read]  # of the task being delivered
+    _last: Read | None  # the source's end or error, which waits for all that came before it
     _kind = "mapper"
     _GLOBAL_DRAW = (
         "map_fn drew from a global random generator in a thread. Threads share those, so the draws will not "
@@ -170,9 +173,7 @@ class ParallelMapper(ReadAhead[T]):
     def _restore(self, state: State | None) -> None:
         super()._restore(state)
         self._clock.restore(state, needs_seed=self.num_workers > 0)
-        self._lanes_in_order: deque[int] = deque()  # of the tasks in flight
-        self._results: deque[Read] = deque()  # of the task being delivered
-        self._last: Read | None = None  # the source's end or error, which waits for all that came before it
+        self._lanes_in_order, self._results, self._last = deque(), deque(), None
 
     def _place(self, placement: Placement) -> None:
         super()._place(placement)

@@ -36,6 +36,8 @@ _CRITERIA = [name for name in vars(StopCriteria) if name.isupper()]
 
 
 class _Mixer(Stage[T]):
+    _exhausted: tuple[str, ...]
+
     def __init__(self, source_nodes: Mapping[str, BaseNode[Any]], stop_criteria: str) -> None:
         if stop_criteria not in _CRITERIA:
             raise ValueError(f"stop_criteria must be one of {_CRITERIA}, got {stop_criteria!r}")
@@ -87,7 +89,7 @@ class _Mixer(Stage[T]):
             raise StateError(
                 f"the state is of a mixture of {list(state['sources'])}, but this one has {self.dataset_names}"
             )
-        self._exhausted: tuple[str, ...] = tuple(state["exhausted"]) if state else ()
+        self._exhausted = tuple(state["exhausted"]) if state else ()
         for name, source in self.source_nodes.items():
             source.reset(state["sources"][name] if state else None)
 
@@ -99,6 +101,8 @@ class MultiNodeWeightedSampler(_Mixer[T]):
     """
 
     _kind = "weighted"
+    _choices: list[str]
+    _offset: int
 
     def __init__(
         self,
@@ -143,7 +147,7 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         if self._placement is not None:
             return generator.manual_seed(self._clock.key())
         assert self._clock.seed is not None
-        generator.manual_seed(self._clock.seed * self.world_size + self.rank)
+        generator.manual_seed((self._clock.seed * self.world_size + self.rank) % 2**64)
         seed_of_each_pass = torch.randint(2**32 - 1, (self._clock.passes + 1,), generator=generator)
         return generator.manual_seed(int(seed_of_each_pass[-1]))
 
@@ -171,6 +175,7 @@ class MultiNodeRoundRobinSampler(_Mixer[Any]):
     """
 
     _kind = "round_robin"
+    _turn: int
 
     def __init__(
         self,
@@ -197,4 +202,4 @@ class MultiNodeRoundRobinSampler(_Mixer[Any]):
 
     def _restore(self, state: State | None) -> None:
         super()._restore(state)
-        self._turn: int = self.dataset_names.index(state["turn"]) if state else 0
+        self._turn = self.dataset_names.index(state["turn"]) if state else 0

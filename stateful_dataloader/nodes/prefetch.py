@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -79,15 +80,18 @@ class _Reading:
     """A dataset, for the pool, whose every sample is the reader's next item."""
 
     def __init__(self, reader: Reader, finish: Callable[[Any], Any]) -> None:
-        self._reader, self._finish = reader, finish
+        # Weakly, so that dropping the pipeline stops the source's workers without waiting for the collector.
+        self._reader, self._finish = weakref.ref(reader), finish
         self._lane = running.lane
 
     def __getitem__(self, _: None) -> Read | None:
         running.lane = self._lane  # Sources must see the loader's worker, if there is one, and not this thread.
-        with self._reader.lock:
-            if self._reader.dismissed:
+        if (reader := self._reader()) is None:
+            return None
+        with reader.lock:
+            if reader.dismissed:
                 return None
-            read = self._reader.read()
+            read = reader.read()
         if self._finish is unchanged or read.item is END or read.error is not None:
             return read
         return read._replace(item=self._finish(read.item))

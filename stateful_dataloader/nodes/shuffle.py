@@ -20,6 +20,9 @@ class Shuffler(Step[T]):
     """
 
     _kind = "shuffler"
+    _buffer: _Buffer
+    _yielded: int
+    _drained: bool
 
     def __init__(self, source_node: BaseNode[T], buffer_size: int = 1024, seed: int | None = None) -> None:
         super().__init__(source_node)
@@ -47,8 +50,8 @@ class Shuffler(Step[T]):
         super()._restore(state)
         self._clock.restore(state)
         self._key = self._clock.key()
-        self._yielded: int = state["yielded"] if state else 0
-        self._drained: bool = state["drained"] if state else False
+        self._yielded = state["yielded"] if state else 0
+        self._drained = state["drained"] if state else False
         self._buffer = _Buffer(copy.deepcopy(state["buffer"]) if state else [])
 
     def _place(self, placement: Placement) -> None:

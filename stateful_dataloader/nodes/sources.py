@@ -23,6 +23,7 @@ from .stage import Clock, Placement, Stage
 
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _SAMPLERS = (*_RANDOM_SAMPLERS, data.SequentialSampler, PermutationSampler, RandomSampler)
+_PLAIN = frozenset({*_SAMPLERS, data.DistributedSampler, list, tuple, range})  # They neither draw nor fail.
 _INDEXED = (Sequence, np.ndarray, torch.Tensor, View)
 
 
@@ -60,6 +61,10 @@ class IterableWrapper(Stage[T]):
                 item = cursor.step()
         return item
 
+    def _read_many(self, count: int) -> list[Any]:
+        is_plain = type(self.iterable) in _PLAIN and type(self).next is IterableWrapper.next
+        return self._cursor.take(count) if is_plain and self._cursor and self._share[1] == 1 else []
+
     def _save(self) -> dict[str, Snapshot]:
         assert self._cursor is not None
         return {"clock": self._clock.save(), "share": self._share, **self._cursor.save()}
@@ -80,7 +85,7 @@ class IterableWrapper(Stage[T]):
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
         generator = None if lends else getattr(inner, "generator", None)
         own = GeneratorSet({"generator": TorchGenerator(generator)} if isinstance(generator, torch.Generator) else {})
-        may_draw = type(inner) not in (*_SAMPLERS, list, tuple, range, data.DistributedSampler, ShardedStream)
+        may_draw = type(inner) not in _PLAIN and type(inner) is not ShardedStream
         self._cursor = Cursor(iterable, own, may_draw, earlier)
         if state:
             self._cursor.restore(state, self.verify)

@@ -6,7 +6,8 @@ import operator
 import os
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -20,7 +21,8 @@ from .snapshots import Snapshot, keep, thaw, unsavable
 Result = TypeVar("Result")
 
 
-class Placement(NamedTuple):
+@dataclass(frozen=True)
+class Placement:
     """Which copy of a pipeline a node is in, when the pipeline is a loader's dataset."""
 
     rank: int
@@ -35,7 +37,7 @@ class Placement(NamedTuple):
         return self.worker * self.world_size + self.rank
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         return self.workers * self.world_size
 
 
@@ -68,6 +70,10 @@ class Stage(BaseNode[T]):
 
     def _restore(self, state: State | None) -> None:
         raise NotImplementedError
+
+    def _read_many(self, count: int) -> list[Any]:
+        """Up to `count` items, if that is quicker than `next` and cannot fail."""
+        return []
 
     def _place(self, placement: Placement) -> None:
         """Called before each of a loader's epochs, which must not depend on what this copy did in the last."""

@@ -1,6 +1,7 @@
 """Random pipelines, described as nested tuples so that each can be built any number of times."""
 
 import copy
+import itertools
 import json
 import time
 import zlib
@@ -225,7 +226,7 @@ def test_a_token_budget_makes_the_longest_batches_that_fit(lengths, padded, max_
     batches = list(nodes.DynamicBatcher(nodes.IterableWrapper(lengths), budget))
     assert [length for batch in batches for length in batch] == lengths
     assert all(map(fits, batches))
-    assert not any(fits([*batch, following[0]]) for batch, following in zip(batches, batches[1:], strict=False))
+    assert not any(fits([*batch, following[0]]) for batch, following in itertools.pairwise(batches))
 
 
 def test_a_state_of_plain_items_survives_json():
