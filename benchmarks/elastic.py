@@ -1,7 +1,7 @@
 """Simulates a large job that resumes on fewer ranks: the merged state's size, and the time to merge and to load.
 
-    python benchmarks/elastic.py                  # up to 1,024 ranks of 8 workers, resuming on 768
-    python benchmarks/elastic.py --ranks 16 64    # a quick look
+    python -m benchmarks.elastic                  # up to 1,024 ranks of 8 workers, resuming on 768
+    python -m benchmarks.elastic --ranks 16 64    # a quick look
 
 Every state comes from a real loader with thread workers, one rank after another. After the resume some new
 ranks are read to the end, and the run fails if a sample came twice. With `--check 0` all are read, and it also

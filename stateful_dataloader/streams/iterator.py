@@ -18,6 +18,9 @@ _MULTIPLIER, _INCREMENT, _MASK = 6364136223846793005, 1442695040888963407, (1 <<
 
 
 class ShareIterator(Iterator[Any]):
+    _buffer: list[Any]
+    _random: int
+
     def __init__(self, shards: Shards, sharding: Sharding, share: Callable[[], Share]) -> None:
         self._shards, self._sharding = shards, sharding
         self.milestone = 0  # The loader takes a snapshot whenever this moves: as a shard begins or ends.

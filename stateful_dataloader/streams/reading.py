@@ -68,7 +68,7 @@ class Reading:
         return bookmark
 
     def _from_seed(self, action: Callable[[States], Any]) -> Any:
-        generators = self._generators
+        generators = self._generators = _lane_generators()  # A state may have been loaded in another thread.
         outside = generators.read()
         try:
             generators.seed(self._bookmark["seed"])
@@ -126,5 +126,7 @@ class Reading:
 
 def _lane_generators() -> WorkerGenerators:
     """The global ones, or a thread worker's own."""
+    if running.reads_ahead:  # Borrowing them would disturb their owner.
+        return WorkerGenerators(torch.Generator())
     info = get_worker_info()
     return WorkerGenerators(None if info is None or info.generator is torch.default_generator else info.generator)
