@@ -6,10 +6,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import demo
+from . import check, demo, inspect
 from .errors import UsageError
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "check": check, "inspect": inspect}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

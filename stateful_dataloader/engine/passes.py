@@ -52,34 +52,16 @@ class Pass:
         warm = crew is not None or not self.ledger.plan.workers
         self._launch(order, crew or assembly.make_crew(self.settings, self._commons, self.ledger.plan), warm)
 
-    def resume(self) -> None:
-        """Start from the ledger: after a load, or after an error that broke the scheduler."""
-        if self.scheduler:
-            self.scheduler.close()
-        self.scheduler, self._resumed = None, self.moment is None
-        self.ledger, self._order = self._spread(self.saved_ledger(live=False)), None
-        ledger, commons = self.ledger, self._commons
-        replayed = sum(track.since for track in ledger.tracks)
-        if replayed >= _LONG_REPLAY:
-            logger.warning("Replaying %d batches to resume; a dataset with state_dict() avoids that", replayed)
-        commons.epochs.impose(ledger.plan.epochs)
-        commons.program.watch_step(0)
-        order = assembly.make_order(self.settings, commons, ledger.plan, ledger.place)
-        if order:
-            order.resume()
-            commons.epochs.write({name: e for name, e in ledger.plan.epochs.items() if not _is_opened(order)})
-        self._launch(order, assembly.make_crew(self.settings, commons, ledger.plan), warm=False)
-
     def advance(self) -> tuple[Any, Ledger]:
         """The next batch or `END`, and the ledger that the caller must publish on delivering it."""
         commons, started = self._commons, perf_counter()
-        program, scheduler = commons.program, self.scheduler
-        if scheduler is None or not scheduler.intact:
-            scheduler = self._restart()
-        if self.moment is None:
-            program.watch_step(self._steps)
+        scheduler, unfinished = self.scheduler, self.moment
+        if unfinished is None:
+            commons.program.watch_step(self._steps)
             with commons.lock:
-                self.moment = Moment(program.read_relevant(), commons.seeding.seeds)
+                self.moment = self._now()
+        if scheduler is None or not scheduler.intact:
+            scheduler = self._resume(unfinished)
         if not self._steps and self._has_read_nothing():
             scheduler.plan = scheduler.plan._replace(epochs=commons.epochs.note())
         self._steps += 1
@@ -128,19 +110,34 @@ class Pass:
         if scheduler:
             scheduler.close()
 
-    def _restart(self) -> Scheduler:
-        if self.moment is not None:
-            self._commons.program.write(self._commons.program.saved(self.moment.generators))
-            self._commons.seeding.seeds = self.moment.seeds
-        self.resume()
-        assert self.scheduler is not None
-        return self.scheduler
+    def _now(self) -> Moment:
+        return Moment(self._commons.program.read_relevant(), self._commons.seeding.seeds)
 
-    def _launch(self, order: Order | None, crew: Crew, warm: bool) -> None:
+    def _resume(self, unfinished: Moment | None) -> Scheduler:
+        """Start from the ledger: after a load, or after an error cut short the `next()` that began `unfinished`."""
+        commons = self._commons
+        if self.scheduler:
+            self.scheduler.close()
+        if unfinished is not None:
+            commons.program.write(commons.program.saved(unfinished.generators))
+            commons.seeding.seeds = unfinished.seeds
+        ledger = self._spread(self.saved_ledger(live=False))
+        self.ledger, self.scheduler, self._order, self._resumed = ledger, None, None, unfinished is None
+        replayed = sum(track.since for track in ledger.tracks)
+        if replayed >= _LONG_REPLAY:
+            logger.warning("Replaying %d batches to resume; a dataset with state_dict() avoids that", replayed)
+        commons.epochs.impose(ledger.plan.epochs)
+        # A state of torchdata's names no epochs, so it takes those that the program has set.
+        ledger = self.ledger = ledger._replace(plan=ledger.plan._replace(epochs=commons.epochs.read()))
+        order = assembly.make_order(self.settings, commons, ledger.plan, ledger.place)
+        if order:
+            order.resume()
+            if not (order.place.track and order.place.track.opened):  # its lead-in set an earlier epoch
+                commons.epochs.write(ledger.plan.epochs)
+        return self._launch(order, assembly.make_crew(self.settings, commons, ledger.plan), warm=False)
+
+    def _launch(self, order: Order | None, crew: Crew, warm: bool) -> Scheduler:
         settings, commons, ledger = self.settings, self._commons, self.ledger
-        moment = self.moment or Moment(commons.program.read_relevant(), commons.seeding.seeds)
-        with commons.lock:
-            earlier, self.moment = self.moment, moment
         try:
             scheduler = Scheduler(settings, commons, ledger, order, crew)
             crew.open(ledger.tracks, assembly.opening_for(settings, ledger.plan), warm)
@@ -151,7 +148,10 @@ class Pass:
         except BaseException:
             crew.pool.close()
             raise
-        self._order, self.scheduler, self.ledger, self.moment = order, scheduler, scheduler.ledger(), earlier
+        self._order, self.scheduler = order, scheduler
+        if self.moment is None:  # Inside `next()` the ledger must stay as it was at that moment.
+            self.ledger = scheduler.ledger()
+        return scheduler
 
     def _spread(self, ledger: Ledger) -> Ledger:
         """Lanes that hold nothing but generators can be swapped at once for as many as there are workers."""
@@ -169,15 +169,13 @@ class Pass:
         return not (self._resumed or ledger.plan.workers or ledger.batches or ledger.tracks[0].steps)
 
     def _skip(self, scheduler: Scheduler) -> None:
-        commons = self._commons
         while self.skip:
             left = 0
             if scheduler.order is not None:
                 scheduler.skip_tasks(self.skip)
             elif scheduler.next(deliver=False) is not END:
                 left = self.skip - 1
-            moment = Moment(commons.program.read_relevant(), commons.seeding.seeds)
-            self.ledger, self.skip, self.moment = scheduler.ledger(), left, moment
+            self.ledger, self.skip, self.moment = scheduler.ledger(), left, self._now()
 
     def _finish(self, scheduler: Scheduler) -> Ledger:
         if self._resumed and self._last_delivery is None and self.explains_empty:
@@ -188,7 +186,3 @@ class Pass:
             )
         scheduler.close(keep_crew=self.keeps_workers)
         return scheduler.ledger(finished=True)
-
-
-def _is_opened(order: Order) -> bool:
-    return order.place.track is not None and order.place.track.opened

@@ -17,6 +17,7 @@ from .settings import Recipe
 from .source import Source
 
 _AUTO_BYTES_PER_STEP = 16 * 1024
+_FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
 FAILED = object()  # stands for the batch of a step that raised
 
 
@@ -35,6 +36,10 @@ class Reporter:
         self._stepped = False
         self._sent_objects = b""
         self._sent_generators: States = {}
+        self._milestone = 0
+        self._caveat: str | None = None
+        if recipe.workers:
+            source.quirks.unshare_epochs()
 
     def before_opening(self, first_pass: bool) -> Snapshot:
         """The lane between two passes, just before `iter()`."""
@@ -45,10 +50,11 @@ class Reporter:
 
     def follow(self, iterator: Any, resumed: Track | None = None) -> None:
         recipe = self._recipe
-        self._iterator = iterator
+        self._iterator, self._milestone = iterator, getattr(iterator, "milestone", 0)
         self._stateful = self._uses_state and self._source.has_state(iterator)
         holds_inside = self.object_state_holds_inside or is_stateful(iterator)
         self._snapshots = self._stateful and holds_inside and bool(recipe.interval)
+        self._heed_quirks()
         self._due_in, self._stepped, self._sent_generators = 1, False, {}
         if resumed is not None:
             self._stepped = resumed.steps > 0
@@ -59,7 +65,13 @@ class Reporter:
 
     @property
     def leads_in(self) -> bool:
-        return self._stateful and self._recipe.is_stream and self._recipe.carries
+        starts_afresh = self._source.quirks.is_bare or getattr(self._source.target, "_starts_afresh", False)
+        return self._stateful and self._recipe.is_stream and self._recipe.carries and not starts_afresh
+
+    def take_caveat(self) -> str | None:
+        """What the user should know about resuming this dataset, if it has not been passed on yet."""
+        caveat, self._caveat = self._caveat, None
+        return caveat
 
     def capture_now(self) -> Frozen | None:
         return self._source.try_capture(self._iterator) if self._snapshots else None
@@ -75,8 +87,14 @@ class Reporter:
         if not (self._stateful or self._recipe.is_stream):
             moved = self._scope.keeps_own and self._moved_generators()
             return Report(Snapshot(None, moved)) if moved else None
+        if not self._stepped and self._stateful:  # a generator function opens its streams only now
+            self._source.quirks.survey()
+            self._heed_quirks()
         self._stepped = True
         self._due_in -= 1
+        milestone = getattr(self._iterator, "milestone", 0)  # a point that a resume should not go back over
+        if milestone != self._milestone:
+            self._milestone, self._due_in = milestone, 0
         snapshot, problem = None, None
         try:
             if ended:
@@ -90,15 +108,26 @@ class Reporter:
         mark = getattr(self._iterator, "progress_mark", 0)
         return Report(snapshot, checksum, draws, ended, self.leads_in, mark, problem)
 
+    def _heed_quirks(self) -> None:
+        quirks, resume = self._source.quirks, self._recipe.resume
+        reason = quirks.why_replayed(in_workers=self._recipe.workers > 0) if self._recipe.is_stream else None
+        if reason and self._uses_state and (self._stateful or hasattr(self._source.target, "state_dict")):
+            self._stateful = self._snapshots = False
+            advice = _FORBIDDEN if resume == "state" else 'Pass resume="replay" to silence this'
+            self._caveat = f"{reason}. {advice}."
+        elif resume != "best_effort":
+            self._caveat = quirks.why_unrepeatable()
+
     def _inside(self) -> Snapshot | None:
         objects = self._delta(self._source.capture(self._iterator))
         self._due_in = self._interval()
         return None if objects is None else Snapshot(objects, self._moved_generators())
 
     def _at_end(self) -> Snapshot:
+        self._source.quirks.forget_positions()
         if not self._recipe.carries:
             return Snapshot(None, {})
-        objects = self._delta(self._source.capture() if self._stateful else None)
+        objects = self._delta(self._source.capture() if self._uses_state else None)
         return Snapshot(objects, self._scope.read_own(), read_epoch(self._source.target))
 
     def _interval(self) -> int:

@@ -9,13 +9,18 @@ from ..state.frozen import Frozen, freeze
 from ..state.protocol import is_stateful
 from ..transport.codec import find_unpicklable
 from .epochs import read_epoch
+from .third_party import Quirks
 
 
 class Source:
-    """A snapshot is a dict with the state of the "object", of its "iterator", or of both."""
+    """A snapshot is a dict with the state of the "object", of its "iterator", or of both.
+
+    It also has the "epochs" of any third-party streams that the object holds.
+    """
 
     def __init__(self, target: Any, role: str) -> None:
         self.target, self.role = target, role
+        self.quirks = Quirks(target)
         self.was_loaded = False  # and has not been read from since
         self.may_be_spent = False  # what it was loaded with is the state of an exhausted pass
         self._loaded: tuple[Frozen | None, Frozen] | None = None
@@ -25,7 +30,9 @@ class Source:
 
     def capture(self, iterator: Any = None) -> Frozen | None:
         """Take a snapshot, between passes if there is no `iterator`. Raises `StateError` if it cannot."""
-        parts = {}
+        if iterator is None and self.quirks.is_bare:
+            return None
+        parts: dict[str, Any] = {"epochs": self.quirks.read_epochs() or None}
         try:
             if self.target is not iterator and is_stateful(self.target):
                 parts["object"] = self.target.state_dict()
@@ -52,6 +59,8 @@ class Source:
             return None
 
     def load(self, parts: dict[str, Any], name: str, target: Any) -> None:
+        if name == "object":
+            self.quirks.write_epochs(parts.get("epochs", {}))
         if name not in parts:
             return
         if not is_stateful(target):
@@ -61,6 +70,7 @@ class Source:
                 "state_dict() and load_state_dict()"
             )
         target.load_state_dict(parts[name])
+        self.quirks.note_positions()
 
     def note_loaded(self, snapshot: Frozen, iterator: Any = None) -> None:
         self._loaded, self.was_loaded = None, True
@@ -75,6 +85,13 @@ class Source:
             self.load(snapshot.thaw(), "object", self.target)
             self.note_loaded(snapshot)
             self.may_be_spent = after_end
+        self.quirks.forget_positions()
+
+    def begin_pass(self) -> None:
+        """To be called before a pass that starts from its beginning."""
+        self.quirks.survey()
+        self.quirks.forget_positions()
+        self.quirks.follow_shared_epochs()
 
     def put_epoch(self, epoch: int | None) -> None:
         if epoch is not None and hasattr(self.target, "set_epoch") and read_epoch(self.target) != epoch:

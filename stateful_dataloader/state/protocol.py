@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 
@@ -15,4 +18,19 @@ class Stateful(Protocol):
 
 
 def is_stateful(value: object) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+    save = getattr(value, "state_dict", None)
+    return callable(save) and callable(getattr(value, "load_state_dict", None)) and not needs_arguments(save)
+
+
+def needs_arguments(method: object) -> bool:
+    """A `state_dict` that cannot be called bare, such as litdata's, belongs to some other protocol."""
+    return inspect.ismethod(method) and _needs_more_than_self(method.__func__)
+
+
+@functools.lru_cache(maxsize=256)
+def _needs_more_than_self(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        return True
+    return False

@@ -1,0 +1,226 @@
+"""What the streams of other libraries need in order to resume exactly. None of those libraries is imported.
+
+| library    | quirk                                                 | answer                          |
+|------------|-------------------------------------------------------|---------------------------------|
+| datasets   | its state leaves out a shuffle buffer                 | replay                          |
+|            | a loaded state is applied to every later pass         | make it expire                  |
+|            | it shows its old state until it is iterated           | show the loaded one             |
+|            | its epoch is in memory that all workers share         | give each worker its own        |
+| litdata    | `state_dict` wants counts that its own loader keeps   | replay                          |
+| webdataset | some stages are seeded by the clock                   | warn                            |
+| all three  | passes are counted deep inside, where no state looks  | save those counts in a snapshot |
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..state.protocol import is_stateful, needs_arguments
+from .epochs import read_epoch
+
+_EPOCH_ATTRIBUTES = {"datasets": "epoch", "litdata": "current_epoch", "webdataset": "epoch"}
+_MAX_DEPTH = 12
+_MAX_OBJECTS = 20_000
+_MAX_PARTS = 1024  # of one container
+_OPAQUE = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, torch.Tensor, torch.nn.Module)
+
+_REPLAYED = "A resume reads the epoch again up to the checkpoint, which is exact but takes as long as loading it did."
+_SHUFFLE_BUFFER = (
+    "The dataset's own state is not used: a Hugging Face stream leaves the rows in its shuffle buffer out of it. "
+    f"{_REPLAYED} For a fast exact resume, drop .shuffle() and shuffle the rows when you write the files "
+    "(set_epoch still reorders them), or load without streaming and pass shuffle=True"
+)
+_UNSHARDED_LOAD = (
+    "The dataset's own state is not used: a concatenated Hugging Face stream cannot load it in a worker. "
+    f"{_REPLAYED} For a fast exact resume, load all the files as one stream, or use interleave_datasets"
+)
+_ARGUMENTS = (
+    "The dataset's own state is not used: its state_dict() takes arguments, as litdata's does, which only its own "
+    f"loader can supply. {_REPLAYED} For a fast resume, use that loader"
+)
+_CLOCK = (
+    "This webdataset cannot be resumed in mid-epoch: {stage} is seeded by the clock, so a replay gives other "
+    "samples. Use {remedy}"
+)
+_WEBDATASET_SEEDS = (
+    "Give WebDataset a seed=, use webdataset.detshuffle(size, seed=...) for .shuffle(size), and resample only with "
+    'ResampledShards(urls, deterministic=True); or pass resume="best_effort" to go on regardless'
+)
+
+
+class Quirks:
+    """The third-party objects that a stream is, or holds, by their paths from it."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+        self._found: dict[str, Any] = {}
+        self._shared_epochs: list[_SharedEpoch] = []
+        self.survey()
+
+    def survey(self) -> None:
+        """Look again, since a dataset may open its streams late."""
+        if isinstance(self._target, torch.utils.data.IterableDataset) and _EPOCH_ATTRIBUTES.keys() & sys.modules:
+            self._found = {path: part for path, part in walk(self._target) if _library_of(part)}
+
+    @property
+    def is_bare(self) -> bool:
+        """The target's state is a Hugging Face stream's and no more, so it means nothing between passes."""
+        target = self._target
+        return _is_hugging_face(target) and type(target).state_dict.__module__.startswith("datasets.")
+
+    def why_replayed(self, in_workers: bool) -> str | None:
+        """Why the target's own state cannot say where in a pass it is, if it has one and that is so."""
+        if needs_arguments(getattr(self._target, "state_dict", None)):
+            return _ARGUMENTS
+        steps = {type(step).__name__ for stream in self._streams() for step in _steps_of(stream._ex_iterable)}
+        if "BufferShuffledExamplesIterable" in steps:
+            return _SHUFFLE_BUFFER
+        if in_workers and "VerticallyConcatenatedMultiSourcesExamplesIterable" in steps:
+            return _UNSHARDED_LOAD
+        return None
+
+    def why_unrepeatable(self) -> str | None:
+        for stage in self._of("webdataset"):
+            if getattr(getattr(stage, "f", None), "__name__", "") == "_shuffle" and stage.kw.get("seed") is None:
+                return _CLOCK.format(stage=".shuffle(size)", remedy=".compose(webdataset.detshuffle(size, seed=...))")
+            if getattr(stage, "deterministic", True) is False:
+                return _CLOCK.format(stage="resampling", remedy="ResampledShards(urls, deterministic=True)")
+        return None
+
+    @property
+    def remedies(self) -> str | None:
+        """For a replay that gave other data."""
+        if self._of("webdataset"):
+            return _WEBDATASET_SEEDS
+        if self._streams() and self.why_replayed(in_workers=False):
+            return 'Give .shuffle() a seed and keep the files as they were, or pass resume="best_effort" to go on'
+        return None
+
+    def read_epochs(self) -> dict[str, int]:
+        """Counts of passes, except those that the target's own `set_epoch` is in charge of."""
+        if not self._found:
+            return {}
+        in_charge = read_epoch(self._target) is not None
+        return {
+            path: epoch
+            for path, part in self._found.items()
+            if type(epoch := getattr(part, _EPOCH_ATTRIBUTES[_library_of(part)], None)) is int
+            and not (in_charge and hasattr(part, "set_epoch"))
+        }
+
+    def write_epochs(self, epochs: dict[str, int]) -> None:
+        for path in epochs.keys() & self._found.keys():
+            part = self._found[path]
+            if _is_hugging_face(part):
+                part.set_epoch(epochs[path])
+            else:
+                setattr(part, _EPOCH_ATTRIBUTES[_library_of(part)], epochs[path])
+
+    def unshare_epochs(self) -> None:
+        """For a worker, which would otherwise change every other's epoch by restoring its own."""
+        self._shared_epochs = [_SharedEpoch(stream) for stream in self._streams()]
+
+    def follow_shared_epochs(self) -> None:
+        for shared in self._shared_epochs:
+            shared.follow()
+
+    def note_positions(self) -> None:
+        """To be called after the target's `load_state_dict`."""
+        self.survey()
+        for stream in self._streams():
+            if type(stream._starting_state_dict) is dict and stream._starting_state_dict:
+                stream._state_dict = stream._starting_state_dict
+                stream.load_state_dict(_Position(stream._state_dict))
+
+    def forget_positions(self) -> None:
+        for stream in self._streams():
+            if isinstance(stream._starting_state_dict, _Position):
+                stream.load_state_dict({})
+
+    def _of(self, library: str) -> list[Any]:
+        return [part for part in self._found.values() if _library_of(part) == library]
+
+    def _streams(self) -> list[Any]:
+        return [part for part in self._found.values() if _is_hugging_face(part)]
+
+
+class _Position(dict[str, Any]):
+    """A loaded state that is true for one iteration of its stream, and false for any later one.
+
+    A stream tests its loaded state for truth as it starts, once or more, and a wrapper may start it again
+    in the middle of a batch. Only the frame of the stream's `__iter__` tells one start from the next.
+    """
+
+    _used_by: types.FrameType | None = None
+
+    def __bool__(self) -> bool:
+        frame = sys._getframe()
+        while frame.f_back and frame.f_back.f_globals.get("__name__") == "datasets.iterable_dataset":
+            frame = frame.f_back
+        if frame.f_code.co_flags & inspect.CO_GENERATOR and self._used_by is None:
+            self._used_by = frame
+        return self._used_by in (None, frame)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()  # A copy of the stream, such as a new worker's, starts from the beginning.
+
+
+class _SharedEpoch:
+    """Takes a stream's epoch out of shared memory, and still passes on what the trainer sets there."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._shared, self._followed = stream, stream._epoch, 0
+        stream._epoch = stream.epoch
+
+    def follow(self) -> None:
+        if int(self._shared) != self._followed:
+            self._followed = int(self._shared)
+            self._stream.set_epoch(self._followed)
+
+
+def _library_of(value: object) -> str:
+    packages = (str(kind.__module__).partition(".")[0] for kind in type(value).__mro__)
+    library = next((package for package in packages if package in _EPOCH_ATTRIBUTES), "")
+    return "" if library == "datasets" and not _is_hugging_face(value) else library
+
+
+def _is_hugging_face(value: object) -> bool:
+    stream_class = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    return stream_class is not None and isinstance(value, stream_class) and is_stateful(value)
+
+
+def _steps_of(step: Any) -> Iterator[Any]:
+    """The transformations that a Hugging Face stream is made of."""
+    waiting = [step]
+    while waiting:
+        yield (step := waiting.pop())
+        waiting += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+
+
+def walk(root: Any) -> Iterator[tuple[str, Any]]:
+    """The objects that `root` holds, nearest first."""
+    waiting, seen = deque([("", root, 0)]), {id(root)}
+    while waiting:
+        path, value, depth = waiting.popleft()
+        yield path, value
+        # A copy, since a library's background thread may be changing the container.
+        parts = list(itertools.islice(_parts_of(value), _MAX_PARTS if depth < _MAX_DEPTH else 0))
+        for name, part in parts:
+            if not isinstance(part, _OPAQUE) and id(part) not in seen and len(seen) < _MAX_OBJECTS:
+                seen.add(id(part))
+                waiting.append((f"{path}/{name}", part, depth + 1))
+
+
+def _parts_of(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return iter(parts.items() if isinstance(parts, dict) else ())

@@ -1,0 +1,96 @@
+"""Batches reduced to checksums, so that a long run can be kept and compared field by field."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..state.fingerprint import fingerprint
+
+_MAX_DEPTH = 16
+_SHOWN_VALUES = 8
+_SCALARS = (type(None), bool, int, float, str, bytes, np.generic)
+
+
+class Field(NamedTuple):
+    layout: str  # the type, and an array's dtype and shape
+    rows: tuple[int, ...]  # a checksum of each
+    shown: str = ""
+
+
+class Batch(NamedTuple):
+    epoch: int
+    number: int  # in its epoch, from 1
+    fields: dict[str, Field]  # by path, such as batch['label']
+
+    @property
+    def samples(self) -> list[tuple[int, ...]]:
+        """A checksum of each sample, or one of the whole batch if its fields do not line up."""
+        columns = [field.rows for field in self.fields.values()]
+        return list(zip(*columns, strict=True)) if len(set(map(len, columns))) == 1 else [sum(columns, ())]
+
+    def differing_fields(self, other: Batch) -> list[str]:
+        return [path for path in self.fields | other.fields if self.fields.get(path) != other.fields.get(path)]
+
+
+def record(batch: Any, epoch: int, number: int) -> Batch:
+    return Batch(epoch, number, {path: _field(leaf) for path, leaf in _leaves(batch, "batch", _MAX_DEPTH)})
+
+
+def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    parts = _parts(value) if depth else []
+    if not parts:
+        yield path, value
+    for step, part in parts:
+        yield from _leaves(part, path + step, depth - 1)
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", part) for key, part in value.items()]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return [(f".{name}", part) for name, part in zip(value._fields, value, strict=True)]
+    if isinstance(value, list | tuple):
+        is_column = all(isinstance(part, _SCALARS) for part in value)
+        return [] if is_column else [(f"[{index}]", part) for index, part in enumerate(value)]
+    if dataclasses.is_dataclass(value):
+        return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    if isinstance(value, torch.Tensor) or hasattr(type(value), "__array_interface__") or callable(value):
+        return []
+    return [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]
+
+
+def _field(value: Any) -> Field:
+    kind = type(value).__name__
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return Field(kind, tuple(zlib.crc32(_bytes_of(part).tobytes()) for part in value.unbind()))
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().to_dense()
+        return _of_array(value, _bytes_of(value))
+    if hasattr(type(value), "__array_interface__") and not isinstance(value, _SCALARS):
+        array = np.asarray(value)
+        if not array.dtype.hasobject:
+            return _of_array(array, np.frombuffer(array.tobytes(), np.uint8))
+        value = array.tolist()
+    rows = value if isinstance(value, list | tuple) else [value]
+    is_plain = all(isinstance(row, _SCALARS) for row in rows)  # Other objects may show their address.
+    return Field(kind, tuple(map(fingerprint, rows)), reprlib.repr(value) if is_plain else f"a {kind}")
+
+
+def _bytes_of(tensor: torch.Tensor) -> Any:
+    flat = tensor.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
+def _of_array(array: Any, data: Any) -> Field:
+    shape, flat = tuple(array.shape), array.reshape(-1)
+    rows = data.reshape(shape[0] if shape else 1, -1) if len(data) else ()
+    shown = str(flat[:_SHOWN_VALUES].tolist())
+    shown = shown if len(flat) <= _SHOWN_VALUES else f"{shown[:-1]}, ...]"
+    return Field(f"{array.dtype} of shape {shape}", tuple(map(zlib.crc32, rows)), shown)

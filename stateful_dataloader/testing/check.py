@@ -1,0 +1,215 @@
+"""Runs a loader unbroken, then resumes a new one from many points of that run, and compares."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import StateError
+from ..loader import StatefulDataLoader
+from ..state.format import decode
+from ..state.generators import WorkerGenerators
+from ..state.protocol import is_stateful
+from .batches import Batch, record
+from .causes import Evidence, likely_cause
+
+Loader = StatefulDataLoader[Any]
+
+
+class Cut(NamedTuple):
+    """A point at which a state is saved."""
+
+    epoch: int
+    batches: int  # delivered in that epoch
+    after_loop: bool = False
+
+    def __str__(self) -> str:
+        if self.after_loop:
+            return f"after the end of epoch {self.epoch}"
+        return f"after batch {self.batches} of epoch {self.epoch}" if self.batches else "before the first batch"
+
+
+_START = Cut(0, 0)
+
+
+class ResumeMismatch(AssertionError):
+    """A resumed run differed from the unbroken one."""
+
+
+class ResumeReport(NamedTuple):
+    """What was checked, when all of it was exact."""
+
+    cuts: int
+    batches: int  # of the unbroken run
+    reached_end: bool  # no epoch was longer than `max_batches`
+    longest_replay: int  # the most batches that a resume loaded again
+
+    def __str__(self) -> str:
+        text = f"Resume is exact at all {self.cuts} cuts of a run of {self.batches} batches."
+        if not self.reached_end:
+            text += " The run was stopped there, so the end of an epoch was not checked."
+        if self.longest_replay:
+            text += f" A resume replayed up to {self.longest_replay} of them."
+        return text
+
+
+class SetupError(ValueError):
+    """The check cannot be run as asked."""
+
+
+class _Run(NamedTuple):
+    batches: list[Batch]
+    states: dict[Cut, bytes]
+    ended: set[int]  # the epochs that were read to their end
+
+
+def check_resume(
+    make_loader: Callable[[], Loader], *, epochs: int = 2, cuts: int = 8, max_batches: int = 200, set_epoch: bool = True
+) -> ResumeReport:
+    """Check that a loader resumes exactly, and raise `ResumeMismatch` with the likely cause if it does not.
+
+    Args:
+        make_loader: Builds the loader, its dataset and its sampler anew, as a restarted program would.
+        epochs: How many to run.
+        cuts: How many points in each epoch to resume from, besides its end and the start of the run.
+        max_batches: The run stops if an epoch is longer than this.
+        set_epoch: Whether the loop calls `loader.set_epoch` before each epoch.
+    """
+    for name, count in {"epochs": epochs, "cuts": cuts, "max_batches": max_batches}.items():
+        if type(count) is not int or count < 1:
+            raise SetupError(f"{name} must be a whole number from 1, got {count!r}")
+    generators = WorkerGenerators()
+    states = generators.read()
+    try:
+        return _Check(make_loader, epochs, max_batches, set_epoch).run(cuts)
+    finally:
+        generators.write(states)
+
+
+class _Check:
+    def __init__(self, make_loader: Callable[[], Loader], epochs: int, max_batches: int, set_epoch: bool) -> None:
+        self._make_loader, self._set_epoch = make_loader, set_epoch
+        self._epochs, self._max_batches = epochs, max_batches
+        self._seeds = itertools.count(1)
+        self._last_dataset: object = None
+
+    def run(self, cuts_per_epoch: int) -> ResumeReport:
+        trial = self._train(self._build(seed=0), _START, ())
+        if not trial.batches:
+            raise SetupError("the loader gave no batch, so there is nothing to check")
+        cuts = _choose_cuts(trial, cuts_per_epoch)
+        self._unbroken = unbroken = self._train(self._build(seed=0), _START, cuts)
+        self._is_repeatable = trial.batches == unbroken.batches
+        checked = 0
+        for cut, state in unbroken.states.items():
+            if cut == _START and not self._is_repeatable:
+                continue  # What has yet to be drawn cannot be in a state.
+            # Some states are right once and wrong after that, such as a count that starts again at a load.
+            again = self._resume(cut, state, str(cut), [Cut(cut.epoch, cut.batches + 1)] if cut.batches % 2 else ())
+            for later, later_state in again.states.items():
+                self._resume(later, later_state, f"{later}, in a run that had itself resumed {cut}", save_at=())
+            checked += 1 + len(again.states)
+        replay = max(map(_replayed, unbroken.states.values()))
+        return ResumeReport(checked, len(unbroken.batches), len(unbroken.ended) == self._epochs, replay)
+
+    def _build(self, seed: int) -> Loader:
+        WorkerGenerators().seed(seed)
+        loader = self._make_loader()
+        if not isinstance(loader, StatefulDataLoader):
+            kind = f"{type(loader).__module__}.{type(loader).__qualname__}"
+            raise SetupError(f"expected the function to return a stateful_dataloader.StatefulDataLoader, got {kind}")
+        dataset = loader.dataset
+        can_change = is_stateful(dataset) or isinstance(dataset, torch.utils.data.IterableDataset)
+        if dataset is self._last_dataset and can_change:
+            raise SetupError("the function must build its dataset anew, or a resume would profit from the run before")
+        if loader.num_workers and not loader.in_order:
+            raise SetupError("with in_order=False no two runs have the same order; check with in_order=True")
+        self._last_dataset = dataset
+        return loader
+
+    def _train(self, loader: Loader, start: Cut, save_at: Collection[Cut]) -> _Run:
+        run = _Run([], {}, set())
+
+        def pass_by(cut: Cut) -> None:
+            if cut in save_at:
+                torch.save(loader.state_dict(), file := io.BytesIO())
+                run.states[cut] = file.getvalue()
+
+        with loader:
+            pass_by(start)
+            for epoch in range(start.epoch + start.after_loop, self._epochs):
+                if self._set_epoch:
+                    loader.set_epoch(epoch)
+                number = start.batches if epoch == start.epoch else 0
+                for batch in loader:
+                    if number == self._max_batches:
+                        return run
+                    number += 1
+                    run.batches.append(record(batch, epoch, number))
+                    pass_by(Cut(epoch, number))
+                run.ended.add(epoch)
+                pass_by(Cut(epoch, 0, after_loop=True))
+        return run
+
+    def _resume(self, cut: Cut, state: bytes, where: str, save_at: Collection[Cut]) -> _Run:
+        # Another seed, since a restarted program need not set one.
+        loader = self._build(0 if cut == _START else next(self._seeds))
+        try:
+            loader.load_state_dict(_read(state))
+            resumed = self._train(loader, cut, save_at)
+        except Exception as error:
+            what = f"The resumed run raised {type(error).__name__}: {error}".splitlines()[0]
+            raise self._mismatch(where, what, None) from error
+        for epoch in range(cut.epoch + cut.after_loop, self._epochs):
+            unbroken, done = _of_epoch(self._unbroken, epoch), cut.batches if epoch == cut.epoch else 0
+            expected, found = unbroken[done:], _of_epoch(resumed, epoch)
+            if expected != found:
+                evidence = Evidence(unbroken[:done], expected, found, epoch > cut.epoch, epoch in self._unbroken.ended)
+                raise self._mismatch(where, _first_difference(expected, found), evidence)
+        return resumed
+
+    def _mismatch(self, where: str, what: str, evidence: Evidence | None) -> ResumeMismatch:
+        cause = likely_cause(evidence, self._build(seed=0), self._is_repeatable)
+        return ResumeMismatch(f"Resume is not exact from a state saved {where}.\n{what}\nLikely cause: {cause}")
+
+
+def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
+    """An epoch's first and last batches, its end, and points spread between."""
+    cuts = {_START} | {Cut(epoch, 0, after_loop=True) for epoch in run.ended}
+    for epoch, last in {batch.epoch: batch.number for batch in run.batches}.items():
+        steps = min(per_epoch, last)
+        cuts.update(Cut(epoch, 1 + (last - 1) * step // max(1, steps - 1)) for step in range(steps))
+    return cuts
+
+
+def _read(state: bytes) -> Any:
+    return torch.load(io.BytesIO(state), weights_only=False)  # It was written here, and may hold the user's classes.
+
+
+def _replayed(state: bytes) -> int:
+    try:
+        (checkpoint,) = decode(_read(state)).checkpoints
+    except StateError:
+        return 0  # A subclass has wrapped it.
+    return sum(track.since for track in checkpoint.ledger.tracks)
+
+
+def _of_epoch(run: _Run, epoch: int) -> list[Batch]:
+    return [batch for batch in run.batches if batch.epoch == epoch]
+
+
+def _first_difference(expected: list[Batch], found: list[Batch]) -> str:
+    for ours, theirs in zip(expected, found, strict=False):
+        for path in ours.differing_fields(theirs)[:1]:
+            lines = [f"Batch {ours.number} of epoch {ours.epoch} is the first that differs, in {path}:"]
+            for name, batch in (("unbroken", ours), ("resumed ", theirs)):
+                field = batch.fields.get(path)
+                lines.append(f"  {name}  {field.shown} ({field.layout})" if field else f"  {name}  missing")
+            return "\n".join(lines)
+    odd = max(expected, found, key=len)[min(len(expected), len(found))]
+    how = "is missing from" if len(expected) > len(found) else "comes only in"
+    return f"Batch {odd.number} of epoch {odd.epoch} {how} the resumed run."
