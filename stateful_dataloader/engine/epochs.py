@@ -70,8 +70,8 @@ class Epochs:
     def impose(self, epochs: dict[str, int]) -> None:
         """Hold to an interrupted pass's epochs until `lift`."""
         wanted = self.upcoming()
-        self.write(epochs)
         self._imposed = {name: (epoch, wanted[name]) for name, epoch in epochs.items() if name in wanted}
+        self.write(epochs)
 
     def lift(self) -> None:
         self.write(self.upcoming())

@@ -88,7 +88,10 @@ class Run:
         self._pin(settings)
         try:
             restore.restore_objects(settings, commons, checkpoint)
+            was_iterating = any(running.scheduler for running in self._passes)
             self.close()
+            if was_iterating:  # A generator that was dropped just now may have rewound its dataset.
+                restore.restore_objects(settings, commons, checkpoint)
             commons.program.restore(checkpoint.generators)
             commons.seeding.restore(checkpoint.seeds)
             commons.salt, self._restored_generators = checkpoint.salt, checkpoint.generators
@@ -156,8 +159,11 @@ class Run:
         else:
             base_seed = self._draw_seed(settings, "workers")
             plan = plan._replace(base_seed=derive_seed(base_seed, commons.salt) if commons.salt else base_seed)
+            # When torch starts workers, it goes through the first two steps a second time.
             if order and plan.workers:
-                order.start()  # torch calls `iter(sampler)` a second time when it starts workers
+                order.start()
+            if plan.pipe_seed is not None and plan.workers:
+                self._draw_seed(settings, "pipe")
         tracks = carried or (Track(),) * max(1, plan.workers)
         started = Pass(settings, commons, Ledger(plan, order.place if order else None, tracks), previous.skip)
         started.begin(order, crew)

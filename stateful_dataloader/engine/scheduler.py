@@ -61,11 +61,8 @@ class Scheduler:
         return ledger._replace(place=self.order.live_place() if self.order else None)
 
     def prefetch(self) -> None:
-        for _ in range(self._depth):
-            for step in range(self._lanes):
-                lane = (self._turn + step) % self._lanes
-                if len(self.crew.owed[lane]) < self._depth:
-                    self._submit(lane)
+        for ahead in range(len(self._pending), self._depth * self._lanes):
+            self._submit((self._turn + ahead) % self._lanes)
 
     def next(self, deliver: bool = True) -> Any:
         """The next batch, or `END`. After a dataset's error or a timeout it can simply be called again."""

@@ -17,6 +17,7 @@ import torch
 States = dict[str, bytes]
 
 _numpy_random: Any = np.random  # some releases leave `get_bit_generator` out of their type stubs
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _WORDS = 624  # in the state of a Mersenne Twister
 _KEY_BYTES = 4 * _WORDS
 _SEEDED_BY_ARRAY = 0x80000000  # the first word that such seeding leaves
@@ -98,8 +99,11 @@ class NumpyGenerator:
 
     def write(self, state: bytes) -> None:
         if len(state) != _KEY_BYTES + self._TAIL.size:
-            np.random.set_state(json.loads(state))
+            full = json.loads(state)
+            _use_bit_generator(full["bit_generator"])
+            np.random.set_state(full)
             return
+        _use_bit_generator("MT19937")
         key: Any = array.array("I", state[:_KEY_BYTES]).tolist()  # NumPy reads a list faster than an array
         position, has_spare, spare = self._TAIL.unpack_from(state, _KEY_BYTES)
         np.random.set_state(("MT19937", key, position, has_spare, spare))
@@ -109,6 +113,17 @@ class NumpyGenerator:
         first, second = struct.unpack_from("<II", self.read())
         seeded_by_number = second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF
         return bool(first == _SEEDED_BY_ARRAY or seeded_by_number)
+
+
+def make_bit_generator(name: str) -> Any:
+    if name not in _BIT_GENERATORS:
+        raise ValueError(f"{name!r} is not one of NumPy's bit generators, {_BIT_GENERATORS}")
+    return getattr(np.random, name)()
+
+
+def _use_bit_generator(name: str) -> None:
+    if type(_numpy_random.get_bit_generator()).__name__ != name:
+        _numpy_random.set_bit_generator(make_bit_generator(name))
 
 
 class GeneratorSet:

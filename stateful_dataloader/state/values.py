@@ -24,12 +24,12 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from ..errors import StateError
 from ..transport.codec import is_plain, memory_of
 from .fingerprint import chain
+from .generators import make_bit_generator
 
 MAX_DEPTH = 100
 _TAG = "__type__"
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, deque)}
-_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 class _Rule(NamedTuple):
@@ -78,7 +78,7 @@ def _join_python_generator(state: Any) -> random.Random:
 
 
 def _join_bits(state: dict[str, Any]) -> Any:
-    bits = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])])()
+    bits = make_bit_generator(state["bit_generator"])
     bits.state = state
     return bits
 

@@ -88,15 +88,19 @@ def _strided(flat: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...
 
 def _reduce_array(array: Any) -> Any:
     dtype = array.dtype
-    if dtype.kind not in "biufc" or dtype.metadata or not array.size:
+    if dtype.hasobject:
         return array.__reduce__()
+    if not array.nbytes:
+        return np.empty, (array.shape, dtype)
     if not (array.flags.forc and array.flags.writeable):
         array = array.copy()
     order = "C" if array.flags.c_contiguous else "F"
-    return _array, (pickle.PickleBuffer(array), dtype.str, array.shape, order)
+    if dtype.kind in "biufc" and not dtype.metadata:
+        return _array, (pickle.PickleBuffer(array), dtype.str, array.shape, order)
+    return _array, (pickle.PickleBuffer(array.ravel(order).view(np.uint8)), dtype, array.shape, order)
 
 
-def _array(buffer: Any, dtype: str, shape: tuple[int, ...], order: Any) -> NDArray[Any]:
+def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> NDArray[Any]:
     return np.ndarray(shape, dtype, buffer, order=order)
 
 

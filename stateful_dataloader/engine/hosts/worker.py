@@ -38,6 +38,7 @@ def serve(connection: socket.socket, watched: Connection, recipe: Recipe, number
     lifeline.die_with_trainer(watched)
     signal.signal(CANCEL_SIGNAL, lambda number, frame: setattr(cancellation, "requested", True))
     torch.set_num_threads(1)
+    torch.manual_seed(recipe.base_seed + numbers[0])  # for accelerators; each lane seeds the CPU's generator
     connection.setblocking(True)
     channel = Channel(connection)
     collate_into(channel.arena)
