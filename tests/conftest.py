@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("quick", max_examples=60, stateful_step_count=25, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=1500, stateful_step_count=50, **_COMMON)
-settings.register_profile("explore", settings.get_profile("quick"), derandomize=False, phases=[Phase.generate])
+settings.register_profile("explore", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

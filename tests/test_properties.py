@@ -143,7 +143,8 @@ class Lifetime(RuleBasedStateMachine):
         actions = [action for action, _ in self.history[position:] if action in ("next", "new_epoch")]
         if actions[:1] == ["new_epoch"]:
             return  # Straight after a load, `iter()` continues the saved pass.
-        if same_loader:
+        # Without snapshots, nothing can take a used dataset back to how it began.
+        if same_loader and self.recipe.options["snapshot_every_n_steps"]:
             with self.broken.running():
                 self.broken.loader.load_state_dict(state)
             self.broken.iterator = None

@@ -1,0 +1,79 @@
+"""Breaks a copy of the package on purpose, to confirm that the tests notice: `python -m tests.mutants`."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from .support import ROOT
+
+# The name, the file, the text to replace, its replacement, and the tests that should fail.
+MUTANTS = [
+    (
+        "drop a delta",
+        "engine/crew.py",
+        "if reply.report is not None:",
+        "if reply.report is not None and (self.tracks[ready].steps != 2 or reply.report.ended):",
+        "test_properties.py -k any_cut",
+    ),
+    (
+        "skip a generator",
+        "engine/reporter.py",
+        "if state != sent.get(name)}",
+        'if state != sent.get(name) and name != "numpy"}',
+        "test_properties.py -k any_cut",
+    ),
+    (
+        "commit a prefetched batch",
+        "engine/scheduler.py",
+        "tuple(self._pending),",
+        "tuple(self._pending[1:]),",
+        "test_properties.py -k any_cut",
+    ),
+    (
+        "forget the lead-in",
+        "engine/lane.py",
+        "if track.lead_in is not None:",
+        "if False:",
+        "test_properties.py -k restarted_at_will",
+    ),
+    (
+        "reuse a slot that is still viewed",
+        "transport/arena.py",
+        "        view: NDArray[np.uint8] = np.asarray(lease)",
+        "        view = np.asarray(Lease(lease.segment, size))",
+        "test_drop_in.py -k for_ever",
+    ),
+    (
+        "read a half-fetched dataset",
+        "engine/passes.py",
+        "if live and scheduler and self.moment is None and",
+        "if live and scheduler and",
+        "test_signals.py -k mid_batch",
+    ),
+]
+
+
+def is_noticed(file, old, new, tests):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("stateful_dataloader", "tests"):
+            shutil.copytree(ROOT / name, Path(folder, name))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        path = Path(folder, "stateful_dataloader", file)
+        source = path.read_text()
+        assert source.count(old) == 1, f"{file} has changed; update the mutant"
+        path.write_text(source.replace(old, new))
+        command = [sys.executable, "-m", "pytest", "-x", *f"tests/{tests}".split()]
+        environment = os.environ | {"HYPOTHESIS_PROFILE": "explore"}
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode == 1
+
+
+if __name__ == "__main__":
+    missed = 0
+    for name, *mutant in MUTANTS:
+        noticed = is_noticed(*mutant)
+        missed += not noticed
+        print(f"{'noticed' if noticed else 'MISSED':8}{name}", flush=True)
+    sys.exit(missed)

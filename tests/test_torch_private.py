@@ -1,0 +1,57 @@
+"""One test for each private torch name that the package relies on."""
+
+import re
+
+import torch
+
+from stateful_dataloader import torch_private
+
+from .support import ROOT, run, script
+
+
+def test_worker_info_is_what_torch_returns():
+    torch_private.set_worker_info(torch_private.make_worker_info(1, 2, 3, "data"))
+    try:
+        info = torch.utils.data.get_worker_info()
+    finally:
+        torch_private.set_worker_info(None)
+    assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, "data")
+
+
+def test_default_collate_reads_the_registry(monkeypatch):
+    registry = torch_private.collate_functions()
+    assert torch_private.is_stock_collate(registry[torch.Tensor])
+    monkeypatch.setitem(registry, torch.Tensor, lambda batch, collate_fn_map: "ours")
+    assert torch.utils.data.default_collate([torch.ones(1)]) == "ours"
+    assert not torch_private.is_stock_collate(registry[torch.Tensor])
+
+
+def test_pin_honours_a_batchs_own_method():
+    class Batch:
+        def pin_memory(self):
+            return "pinned"
+
+    assert torch_private.pin({"key": [Batch()]}) == {"key": ["pinned"]}
+
+
+def test_the_profiler_flag():
+    assert not torch_private.profiler_is_on()
+    with torch.profiler.profile():
+        assert torch_private.profiler_is_on()
+
+
+def test_fatal_signals_are_reported():
+    source = """
+        import resource, signal
+        from stateful_dataloader import torch_private
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        torch_private.report_fatal_signals()
+        signal.raise_signal(signal.SIGSEGV)
+    """
+    assert "segmentation fault" in run(script(source)).stderr
+
+
+def test_no_other_module_uses_a_private_torch_name():
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import .*\b_[A-Za-z]")
+    users = [path.name for path in (ROOT / "stateful_dataloader").rglob("*.py") if private.search(path.read_text())]
+    assert users == ["torch_private.py"]
