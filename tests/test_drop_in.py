@@ -18,7 +18,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.map import SequenceWrapper
 
 import stateful_dataloader
-from stateful_dataloader import StatefulDataLoader, get_worker_info
+from stateful_dataloader import StatefulDataLoader, get_worker_info, torch_private
 
 from . import data
 from .support import cut, epochs, eventually, output_of, plain, resumed, script, seed_all, take
@@ -171,6 +171,14 @@ def test_default_collate_gives_what_it_gives_under_torch(workers):
 
     dataset = [sample(index) for index in range(10)]
     assert_same(list(StatefulDataLoader(dataset, 4, num_workers=workers)), list(TorchLoader(dataset, 4)))
+
+
+def test_the_short_cut_through_default_collate_keeps_its_errors_and_its_registry(monkeypatch):
+    with pytest.raises(RuntimeError, match="equal size"):
+        next(iter(StatefulDataLoader([(1, 2), (1,)], 2)))
+    assert_same(list(StatefulDataLoader([1, 2.5], 2)), list(TorchLoader([1, 2.5], 2)))
+    monkeypatch.setitem(torch_private.collate_functions(), int, lambda batch, collate_fn_map: sum(batch))
+    assert list(StatefulDataLoader([(1,), (2,)], 2, num_workers=1)) == [[3]]
 
 
 class Large(data.Numbers):

@@ -334,6 +334,8 @@ def test_a_state_that_cannot_be_taken_still_trains_with_one_warning(extra, messa
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert sorted(indices(plain(loader))) == list(range(20))
+        with pytest.raises(StateError, match=message):
+            loader.state_dict()
         take(loader, 3)
     assert [warning.category for warning in caught].count(ResumeWarning) == 1
     with pytest.raises(StateError, match=message):

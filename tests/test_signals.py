@@ -72,8 +72,7 @@ def test_a_checkpoint_from_a_handler_or_after_ctrl_c_in_mid_batch_loses_nothing(
     states.append(loader.state_dict())
     assert train(iterator, batches) == expected
 
-    # A first batch that is cut short has not yet shown which generators it draws from.
-    for state in states[at == 1 :]:
+    for state in states:
         loader = build()
         seed_all(1)
         assert train(resumed(loader, state), []) == expected[at // 3 :]

@@ -30,7 +30,7 @@ def capture(settings: Settings, commons: Commons, current: Pass, next_epoch: int
             )
     else:
         generators, seeds = program.saved(moment.generators), moment.seeds
-    place, unseen = ledger.place, program.unseen
+    place, unseen = ledger.place, program.members.keys() - generators.keys()
     ledger = ledger._replace(
         place=place._replace(track=trim(place.track, unseen)) if place and place.track else place,
         tracks=tuple(trim(track, () if ledger.plan.workers else unseen) for track in ledger.tracks),
@@ -42,10 +42,14 @@ def capture(settings: Settings, commons: Commons, current: Pass, next_epoch: int
 def require_snapshots(checkpoint: Checkpoint) -> None:
     place = checkpoint.ledger.place
     for track in (*checkpoint.ledger.tracks, place and place.track):
-        if track and track.problem and track.objects is None:
+        if track and _has_no_snapshot(track):
             raise StateError(
                 f'no checkpoint can be taken: {track.problem}. Make the state picklable, or pass resume="replay"'
             )
+
+
+def _has_no_snapshot(track: Track) -> bool:
+    return track.problem is not None and track.objects is None
 
 
 def template_of(settings: Settings, commons: Commons) -> Frozen | None:
@@ -61,7 +65,7 @@ def _between_passes(settings: Settings, commons: Commons, ledger: Ledger) -> Led
         place = Place(track=_as_it_stands(commons.sampler, ledger.place and ledger.place.track))
     if plan.workers:
         plan = plan._replace(template=template_of(settings, commons))
-        tracks = tracks if plan.persistent else ()
+        tracks = tracks if plan.persistent or any(map(_has_no_snapshot, tracks)) else ()
     elif settings.resume != "replay" and (tracks or settings.snapshot_every_n_steps):
         tracks = (_as_it_stands(commons.dataset, tracks[0] if tracks else None),)
     return Ledger(plan, place, tracks, finished=True)

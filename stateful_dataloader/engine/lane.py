@@ -15,6 +15,7 @@ from ..state.fingerprint import chain
 from ..state.generators import derive_seed
 from ..state.track import Report, Track, refresh
 from . import datapipes
+from .collate import quickened
 from .failure import Failure, describe_indices
 from .fetch import Cancellation, MapFetcher, StreamFetcher
 from .messages import Cost, Open, Opening, Reply, Request, Task
@@ -42,6 +43,7 @@ class Lane:
         self._opening = Opening()
         self._initialised = self._active = False
         self._warning: str | None = None
+        self._collate = recipe.collate_fn
         self._where = ""
         self._fetched_at = 0.0
 
@@ -76,7 +78,7 @@ class Lane:
         datapipes.seed_pipe(dataset, self._opening.pipe_seed)
         if not self._initialised and recipe.workers and recipe.worker_init_fn is not None:
             recipe.worker_init_fn(self.number)
-        self._initialised = True
+        self._initialised, self._collate = True, quickened(recipe.collate_fn)
 
     def _open_from(self, track: Track) -> Report | None:
         self._seed_pass()
@@ -203,7 +205,7 @@ class Lane:
         if task.places:
             self._seed("collate", task.places[0])
         try:
-            return self._recipe.collate_fn(samples if self._recipe.batched else samples[0]), count or 1
+            return self._collate(samples if self._recipe.batched else samples[0]), count or 1
         except Exception:
             self._where = f"while collating {describe_indices(task.indices)}"
             raise

@@ -18,6 +18,7 @@ class Program(GeneratorSet):
         self.unseen = frozenset(self.members)
         self.watching = False
         self._seen: tuple[str, ...] = ()
+        self._watched: States = {}  # as they stood when the user's code that is now running began
         self.given: dict[str, torch.Generator] = {}
 
     def give(self, name: str, generator: object) -> None:
@@ -36,15 +37,19 @@ class Program(GeneratorSet):
             return self.read()
         return self.read(self._seen) if self._seen else {}
 
-    def notice_draws(self, before: States) -> None:
-        now = self.read(before)
-        self._see(self.unseen - {name for name in before if before[name] != now[name]})
+    def begin_watch(self) -> None:
+        self._watched = self.read(self.unseen)
+
+    def end_watch(self) -> None:
+        self._see(self.unseen - self._drawn_under_watch())
+        self._watched = {}
 
     def saved(self, states: States | None = None) -> States:
         """The part of `states`, or of the present, that belongs in a checkpoint."""
         if states is None:
             return self.read(self._seen)
-        return {name: states[name] for name in self._seen if name in states}
+        unseen = self.unseen - self._drawn_under_watch()
+        return {name: state for name, state in states.items() if name not in unseen}
 
     def restore(self, states: States) -> None:
         self._see(frozenset(self.members) - states.keys() - self.given.keys())
@@ -53,6 +58,9 @@ class Program(GeneratorSet):
     def undo_seeding(self, states: States) -> None:
         """Restore again those that the program has seeded since they were restored."""
         self.write({name: state for name, state in states.items() if self.members[name].is_freshly_seeded()})
+
+    def _drawn_under_watch(self) -> set[str]:
+        return {name for name, state in self._watched.items() if state != self.members[name].read()}
 
     def _see(self, unseen: frozenset[str]) -> None:
         self.unseen, self._seen = unseen, tuple(name for name in self.members if name not in unseen)

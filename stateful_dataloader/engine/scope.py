@@ -36,7 +36,6 @@ class Scope:
         self._parked: States = {}
         self._lender: tuple[States, Any] = ({}, None)
         self._outer: LaneContext | None = None
-        self._watched: States | None = None
 
     def __enter__(self) -> None:
         self._outer, running.lane = running.lane, self.context
@@ -44,9 +43,8 @@ class Scope:
             self._lender = self._borrowed.read(), torch.utils.data.get_worker_info()
             self._borrowed.write(self._parked)
             torch_private.set_worker_info(self.torch_info or self._lender[1])
-        program = self.program
-        if program is not None and program.watching:
-            self._watched = program.read(program.unseen)
+        if self.program is not None and self.program.watching:
+            self.program.begin_watch()
 
     def __exit__(self, *exception: object) -> None:
         running.lane = self._outer
@@ -54,9 +52,8 @@ class Scope:
             self._parked = self._borrowed.read() if self.keeps_own else {}
             self._borrowed.write(self._lender[0])
             torch_private.set_worker_info(self._lender[1])
-        if self._watched is not None and self.program is not None:
-            watched, self._watched = self._watched, None
-            self.program.notice_draws(watched)
+        if self.program is not None and self.program.watching:
+            self.program.end_watch()
 
     def mark_seeded(self) -> None:
         """Generators that stay as they are now need no place in the state: seeding brings them back."""

@@ -55,16 +55,21 @@ class TorchGenerator:
 class PythonGenerator:
     """The one behind the `random` module."""
 
+    _SIZE = random.Random.__basicsize__ - object.__basicsize__
+
     def __init__(self) -> None:
         self._last: tuple[Any, bytes] = (None, b"")
 
     def read(self) -> bytes:
-        state = random.getstate()
-        if state != self._last[0]:
-            _, words, spare_gaussian = state
-            spare = b"" if spare_gaussian is None else struct.pack("<d", spare_gaussian)
-            self._last = state, array.array("I", words).tobytes() + spare
-        return self._last[1]
+        # `getstate` builds 625 integers, so first look at the generator's memory to learn whether it has moved.
+        instance: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        memory = ctypes.string_at(id(instance) + object.__basicsize__, self._SIZE), instance.gauss_next
+        seen, state = self._last
+        if memory != seen:
+            _, words, spare = random.getstate()
+            state = array.array("I", words).tobytes() + (b"" if spare is None else struct.pack("<d", spare))
+            self._last = memory if state[:_KEY_BYTES] in memory[0] else None, state  # unless it lies elsewhere
+        return state
 
     def write(self, state: bytes) -> None:
         words, spare = state[: _KEY_BYTES + 4], state[_KEY_BYTES + 4 :]

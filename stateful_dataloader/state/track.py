@@ -75,8 +75,9 @@ def advance(track: Track, report: Report, task: list[Any] | None = None) -> Trac
     else:
         stepped = None
     if report.ended:
+        problem = report.problem or (None if track.objects else track.problem)
         return _at_boundary(track, snapshot, _shorten(stepped))._replace(
-            ended=True, after_end=True, steps=track.steps + 1, mark=report.mark, problem=report.problem
+            ended=True, after_end=True, steps=track.steps + 1, mark=report.mark, problem=problem
         )
     return Track(
         opened=True,

@@ -15,6 +15,7 @@ from ... import torch_private
 from ...state.generators import WorkerGenerators
 from ...transport.channel import Channel, Parcel
 from ...transport.codec import find_unpicklable
+from ..collate import collate_into
 from ..failure import Failure, describe_indices
 from ..fetch import Cancellation, Cancelled
 from ..lane import Lane
@@ -23,7 +24,6 @@ from ..scope import Scope
 from ..settings import Recipe
 from ..source import Source
 from . import lifeline, wire
-from .collate import collate_into
 from .pool import copy_dataset, make_lane
 
 CANCEL_SIGNAL = getattr(signal, "SIGURG", 0)  # harmless by default, and no scheduler sends it
