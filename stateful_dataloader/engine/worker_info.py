@@ -31,6 +31,7 @@ class LaneContext:
 
 class _Running(threading.local):
     lane: LaneContext | None = None
+    reads_ahead = False  # for a pipeline, while the thread that owns the generators goes on drawing from them
 
 
 running = _Running()

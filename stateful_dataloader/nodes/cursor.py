@@ -8,8 +8,6 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-
 from ..engine.source import Source
 from ..errors import StateError
 from ..state.fingerprint import fingerprint
@@ -36,9 +34,7 @@ class Cursor:
         self._iterator: Iterator[Any] | None = None
         self._opening: States = {}
         # Some libraries' streams have a state that cannot say where they are.
-        self._trusts_state = not self._source.quirks.why_replayed(
-            in_workers=torch.utils.data.get_worker_info() is not None
-        )
+        self._trusts_state = not self._source.quirks.why_replayed()
         self._has_state = self._trusts_state and is_stateful(iterable)
         self._epochs: dict[str, int] = {}  # such streams' counts of passes, as this one began
         self._checksum = 0

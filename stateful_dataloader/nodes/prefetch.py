@@ -85,7 +85,8 @@ class _Reading:
         self._lane = running.lane
 
     def __getitem__(self, _: None) -> Read | None:
-        running.lane = self._lane  # Sources must see the loader's worker, if there is one, and not this thread.
+        # Sources must see the loader's worker, if there is one, and not this thread.
+        running.lane, running.reads_ahead = self._lane, True
         if (reader := self._reader()) is None:
             return None
         with reader.lock:

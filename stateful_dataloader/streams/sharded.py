@@ -71,7 +71,7 @@ class ShardedStream(IterableDataset[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         info, lane = get_worker_info(), running.lane
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        seed = lane.seed if lane else draw_seed(torch.default_generator)
+        seed = lane.seed if lane else 0 if running.reads_ahead else draw_seed(torch.default_generator)
         seat = Seat(*self._ranks(), worker, workers, seed)
         if lane is None and not worker:  # Our own loader has warned already, in the main process.
             self._warn_of_idle_workers(workers)

@@ -108,6 +108,14 @@ def test_a_sharded_stream_resumes_through_cycles(tmp_path, count):
     assert whole[:12] != whole[12:24]
 
 
+def test_a_sharded_stream_behind_a_prefetcher_leaves_the_trainers_generators_alone():
+    def read(shard):
+        yield torch.initial_seed()
+
+    torch.manual_seed(5)
+    assert list(nodes.Prefetcher(nodes.IterableWrapper(ShardedStream(read, range(3))), 2)) == [5, 5, 5]
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_hugging_face_stream_resumes_and_its_next_pass_is_whole(shuffle):
     datasets = pytest.importorskip("datasets")
