@@ -49,6 +49,10 @@ class ExactResume(Callback):
         self._resumed_generators: States = {}
         self._training_generators: States = {}
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == TrainerFn.FITTING:
+            self._mark, self._loaded, self._resumed_generators = None, [], {}
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.world_size > 1 and not dist.is_initialized():
             raise ValueError(f"ExactResume needs torch.distributed, which {type(trainer.strategy).__name__} lacks")
@@ -56,8 +60,8 @@ class ExactResume(Callback):
         loaded, self._loaded = self._loaded, []
         if loaded:
             self._mark = self._resume(self._loop, _mark_for(loaded, trainer), len(loaded) != trainer.world_size)
-        else:
-            self._mark = None if trainer.global_step else Mark(Counts(), [], {})
+        elif not trainer.global_step:
+            self._mark = Mark(Counts(), [], {})
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._loop, self._step = Loop(trainer, self._before_batch), None  # The loaders may have been reloaded.
@@ -83,12 +87,13 @@ class ExactResume(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._move_mark(trainer.validating)
-        if self._mark is None:
-            return
-        marks = [self._mark._asdict() | {"counts": self._mark.counts._asdict()}] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.all_gather_object(marks, marks[0])
-        checkpoint[_KEY] = marks
+        marks = self._loaded  # if the resumed run had nothing left to do
+        if self._mark is not None:
+            marks = [self._mark] * trainer.world_size
+            if trainer.world_size > 1:
+                dist.all_gather_object(marks, self._mark)
+        if marks:
+            checkpoint[_KEY] = [mark._asdict() | {"counts": mark.counts._asdict()} for mark in marks]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != TrainerFn.FITTING:

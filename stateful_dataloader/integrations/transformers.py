@@ -135,14 +135,20 @@ class StatefulTrainer(Trainer):
                 "save_only_model. Pass ignore_data_skip=True to start its epoch's data from the beginning"
             )
         prepared._load(Path(resume_from_checkpoint, _NAME))
-        position = prepared._position
+        return prepared.epoch, self._batches_done()
+
+    def _batches_done(self) -> int:
+        """Of the loaded epoch. The batch size, the accumulation or the number of processes may have changed."""
+        prepared, accumulation = self._prepared, self.args.gradient_accumulation_steps
+        position, progress = prepared._position, prepared.loader.progress
+        batches = position.batches
         if not (position.in_epoch and position.ahead):
-            return position.epoch, position.batches
-        batches, progress = position.batches, prepared.loader.progress
-        if progress.total_batches is not None and not isinstance(prepared.dataset, IterableDataset):
-            # Counted from the end, since the batch size or the number of processes may have changed.
+            return batches
+        if progress.total_batches is None:  # `Trainer` ends such an epoch after `max_steps` steps of its own
+            batches = min(batches, self.state.global_step * accumulation)
+        elif not isinstance(prepared.dataset, IterableDataset):
             batches = len(prepared) - (progress.total_batches - progress.batches)
-        return position.epoch, batches - batches % self.args.gradient_accumulation_steps
+        return batches - batches % accumulation
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The loader is there already, so nothing is skipped."""
@@ -152,7 +158,7 @@ class StatefulTrainer(Trainer):
         # `Trainer` restores the generators after the first step's batches are read, which is too late for a
         # dataset that draws from them.
         self._load_rng_state(kwargs["resume_from_checkpoint"])
-        super()._run_epoch(*args, **kwargs)
+        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if not self._generators_restored:

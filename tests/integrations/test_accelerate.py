@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
 
 from ..data import Numbers, Rewinding, Shuffled, Stream
-from ..support import plain, seed_all
+from ..support import indices, plain, seed_all
 from . import support
 from .support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, noisy_numbers
 
@@ -273,7 +273,9 @@ def test_two_processes_and_a_change_of_their_number(tmp_path):
         after = train(make_loader, checkpoint=tmp_path / name / "0-after1", epochs=1).seen
         batches = [seen.batch for seen in before[name] + after]
         batches += torch.load(tmp_path / f"{name}0.pt") + torch.load(tmp_path / f"{name}1.pt")
-        assert sorted(sample[0] for batch in batches for sample in batch) == list(range(24))
+        assert sorted(indices(batches)) == list(range(24))
+        next_epoch = train(make_loader, checkpoint=tmp_path / name / "0-last", epochs=2).seen
+        assert indices(seen.batch for seen in next_epoch) == indices(s.batch for s in train(make_loader).seen[12:24])
     with pytest.raises(StateError, match="from 2 processes, and there are 1 now"):
         train(numbers(), checkpoint=tmp_path / "map-style" / "1-after1")
 

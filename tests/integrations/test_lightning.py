@@ -201,6 +201,13 @@ def test_the_callback_leaves_an_unbroken_run_alone(make_loader):
     assert fit(make_loader).seen == bare.seen
 
 
+def test_a_checkpoint_saved_after_fit_goes_on_with_more_epochs(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    fit(numbers(), max_epochs=1).trainer.save_checkpoint(first)
+    fit(numbers(), checkpoint=first, max_epochs=1).trainer.save_checkpoint(second)
+    assert fit(numbers(), checkpoint=second).seen == fit(numbers()).seen[5:]
+
+
 def test_a_checkpoint_saved_on_an_exception_retries_the_step(tmp_path):
     class Crash(L.Callback):
         def on_before_backward(self, trainer, model, loss):
@@ -292,6 +299,8 @@ def test_two_ranks_and_a_change_of_their_number(tmp_path):
         after = fit(make_loader, checkpoint=tmp_path / name / f"0-after{ranks[0][1].index}", max_epochs=1).seen
         batches = before[name] + ranks[0][:2] + ranks[1][:2] + after
         assert sorted(sample[0] for seen in batches for sample in seen.batch) == list(range(24))
+        next_epoch = fit(make_loader, checkpoint=tmp_path / name / "0-last", max_epochs=2).seen
+        assert [seen.batch for seen in next_epoch] == [seen.batch for seen in fit(make_loader, max_epochs=2).seen[12:]]
     with pytest.raises(StateError, match="same world size"):
         fit(stream(Replayed), checkpoint=tmp_path / "stream" / "1-after1")
 

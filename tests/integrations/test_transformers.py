@@ -1,5 +1,7 @@
 """Every resumed `train` must see the batches, and end with the weights, of the unbroken one."""
 
+import gc
+import importlib.util
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -7,19 +9,28 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from stateful_dataloader import StateError
+from stateful_dataloader import DataLoader, StateError
 
 from ..data import Numbers, Rewinding, Stream
-from ..support import seed_all
+from ..support import indices, seed_all
 from . import support
 from .support import RANK, WORLD_SIZE, Audited, ByEpoch, Replayed, Sized, noisy_numbers
 
 pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 
+from stateful_dataloader.integrations.accelerate import prepare  # noqa: E402
 from stateful_dataloader.integrations.transformers import StatefulTrainer  # noqa: E402
 
 LENGTH = 9 * WORLD_SIZE
+
+
+@pytest.fixture(autouse=True, scope="module")
+def cheap_collections():
+    """`Trainer` collects garbage in every `train`, which with all that is imported takes longer than training."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Model(torch.nn.Module):
@@ -44,6 +55,11 @@ class Cuts(transformers.TrainerCallback):
 class StopEpochs(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **others):
         control.should_epoch_stop = state.global_step % 3 == 0
+
+
+class PreparesItsOwn(StatefulTrainer):
+    def get_train_dataloader(self):
+        return prepare(self.accelerator, DataLoader(self.train_dataset, 2, shuffle=True, collate_fn=collate))
 
 
 class Run(NamedTuple):
@@ -98,6 +114,7 @@ SCENARIOS = {
     "grouped by length": (rows, {"train_sampling_strategy": "group_by_length"}),
     "rebalanced": (rows, ACCUMULATED | {"train_sampling_strategy": "batch_rebalance"}),
     "evaluation after each epoch": (numbers, {"eval_strategy": "epoch"}),
+    "a loader of the user's": (numbers, {"kind": PreparesItsOwn}),
     "sized stream": (stream(Sized), ACCUMULATED),
     "seed=": (numbers, {"trainer": {"loader_options": {"seed": 1}}}),
     "persistent workers": (numbers, WORKERS | {"dataloader_persistent_workers": True}),
@@ -168,6 +185,28 @@ def test_it_mixes_with_another_subclass_and_drops_unused_columns(tmp_path):
     assert train(table, tmp_path, tmp_path / "checkpoint-7", kind=Mixed).seen == unbroken.seen[7:]
 
 
+def hugging_face_stream(split=False):
+    datasets = pytest.importorskip("datasets")
+    table = datasets.Dataset.from_dict({"input_ids": [[n] for n in range(8 * WORLD_SIZE)]})
+    shuffled = table.to_iterable_dataset(num_shards=4).shuffle(seed=1, buffer_size=3).with_format("torch")
+    split_by_node = pytest.importorskip("datasets.distributed").split_dataset_by_node
+    return split_by_node(shuffled, RANK, WORLD_SIZE) if split else shuffled
+
+
+def check_hugging_face_stream(folder, split):
+    unbroken = train(hugging_face_stream(split), folder, max_steps=10)
+    first_epoch = [index for seen in support.from_all_ranks(unbroken.seen[:4]) for index in indices(seen)]
+    assert sorted(first_epoch) == list(range(8 * WORLD_SIZE))
+    for step in (4, 6):
+        resumed = train(hugging_face_stream(split), folder / "resumed", folder / f"checkpoint-{step}", max_steps=10)
+        assert resumed.seen == unbroken.seen[step:]
+
+
+@pytest.mark.filterwarnings("ignore::stateful_dataloader.ResumeWarning")
+def test_a_shuffled_hugging_face_stream_resumes(tmp_path):
+    check_hugging_face_stream(tmp_path, split=False)
+
+
 def test_what_cannot_be_exact_is_refused(tmp_path):
     class OwnLoader(StatefulTrainer):
         def get_train_dataloader(self):
@@ -189,6 +228,9 @@ def on_two_ranks(folder):
         first, second = support.from_all_ranks(check_scenario(name, folder / name).seen)
         assert first != second
     check_steps_hold_the_samples_of_a_plain_trainer(folder)
+    if importlib.util.find_spec("datasets"):
+        check_hugging_face_stream(folder / "dispatched", split=False)
+        check_hugging_face_stream(folder / "split", split=True)
     for name, make_dataset in ELASTIC.items():
         seen = train(make_dataset(), folder / name, folder / f"one-{name}" / "checkpoint-2", max_steps=4).seen
         torch.save(seen, folder / f"{name}{RANK}.pt")
@@ -205,8 +247,9 @@ def test_two_processes_and_a_change_of_their_number(tmp_path):
         after = train(make_dataset(), tmp_path, tmp_path / name / "checkpoint-4", max_steps=6, **ACCUMULATED)
         batches = before[name].seen + after.seen
         batches += torch.load(tmp_path / f"{name}0.pt") + torch.load(tmp_path / f"{name}1.pt")
-        assert sorted(sample[0] for batch in batches for sample in batch) == list(range(24))
+        assert sorted(indices(batches)) == list(range(24))
 
 
 if __name__ == "__main__":
+    gc.freeze()
     on_two_ranks(Path(sys.argv[1]))
