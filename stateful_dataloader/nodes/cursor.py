@@ -165,31 +165,34 @@ class Cursor:
         Loading is not enough. One iterable starts every pass afresh unless a load is waiting, which must then be
         used up. Another keeps one position from pass to pass, which must stay. Only trying tells them apart.
         """
+        keeps_position = self._step_from(parts) is not END if ended else self._continues(parts)
+        if keeps_position:
+            self._load(parts, "object", self._source.target)
+        elif not ended:
+            self._step_from(parts)
+
+    def _continues(self, parts: State) -> bool:
+        """Whether a new iterator goes on where the last one was left."""
         target = self._source.target
 
-        def from_loaded() -> tuple[Iterator[Any], Any]:
-            self._load(parts, "object", target)
-            iterator = iter(target)
-            return iterator, next(iterator, END)
-
-        def after_step(iterator: Iterator[Any]) -> tuple[int, int]:
-            item = next(iterator, END)
-            state = self._source.try_capture()
+        def second_step(anew: bool) -> tuple[int, int]:
+            if is_last:  # There both kinds end and begin again, so try them in the pass after.
+                self._step_from(parts)
+            else:
+                self._load(parts, "object", target)
+            next(iterator := iter(target), END)
+            if anew:
+                del iterator  # lets a generator's `finally` run, as leaving a loop would
+                iterator = iter(target)
+            item, state = next(iterator, END), self._source.try_capture()
             return fingerprint(item), fingerprint(state and state.thaw())
 
-        iterator, first = from_loaded()
-        if first is END:
-            return
-        if not ended:
-            going_on = after_step(iterator)
-            del iterator
-            from_loaded()
-            if after_step(iter(target)) != going_on:
-                from_loaded()
-                return
-        else:
-            del iterator  # lets a generator's `finally` run before the load, not after
-        self._load(parts, "object", target)
+        is_last = self._step_from(parts) is END
+        return second_step(anew=False) == second_step(anew=True)
+
+    def _step_from(self, parts: State) -> Any:
+        self._load(parts, "object", self._source.target)
+        return next(iter(self._source.target), END)
 
 
 def _fold(items: Iterable[Any], checksum: int) -> int:

@@ -49,7 +49,7 @@ def test_a_replay_of_other_data_is_refused():
 
 
 @pytest.mark.parametrize("kind", [Restarting, Rewinding])
-@pytest.mark.parametrize("read", [0, 2, 5])
+@pytest.mark.parametrize("read", [0, 2, 3, 4, 5])
 @pytest.mark.parametrize("begins_next", [False, True])
 def test_a_loaded_position_does_not_leak_into_the_next_pass(kind, read, begins_next):
     node, again = nodes.IterableWrapper(kind(4)), nodes.IterableWrapper(kind(4))
