@@ -91,7 +91,7 @@ def _of_stream(old: TorchdataState, settings: Settings, commons: Commons, plan: 
     if quirks.is_bare and old.batches:
         plan = _with_epoch_of(old.workers[0], plan)
     has_state = any(worker.parts for worker in old.workers)
-    if not has_state or settings.resume == "replay" or quirks.why_replayed(in_workers=old.num_workers > 0):
+    if not has_state or settings.resume == "replay" or quirks.why_replayed():
         if not old.finished:
             _check_replay(old, settings)
         return Ledger(plan, None, (Track(),) * lanes), old.batches + old.since

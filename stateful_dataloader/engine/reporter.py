@@ -110,7 +110,7 @@ class Reporter:
 
     def _heed_quirks(self) -> None:
         quirks, resume = self._source.quirks, self._recipe.resume
-        reason = quirks.why_replayed(in_workers=self._recipe.workers > 0) if self._recipe.is_stream else None
+        reason = quirks.why_replayed() if self._recipe.is_stream else None
         if reason and self._uses_state and (self._stateful or hasattr(self._source.target, "state_dict")):
             self._stateful = self._snapshots = False
             advice = _FORBIDDEN if resume == "state" else 'Pass resume="replay" to silence this'

@@ -21,6 +21,7 @@ class Source:
     def __init__(self, target: Any, role: str) -> None:
         self.target, self.role = target, role
         self.quirks = Quirks(target)
+        self.was_iterated = False
         self.was_loaded = False  # and has not been read from since
         self.may_be_spent = False  # what it was loaded with is the state of an exhausted pass
         self._loaded: tuple[Frozen | None, Frozen] | None = None

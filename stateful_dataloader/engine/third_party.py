@@ -35,12 +35,12 @@ _OPAQUE = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, t
 _REPLAYED = "A resume reads the epoch again up to the checkpoint, which is exact but takes as long as loading it did."
 _SHUFFLE_BUFFER = (
     "The dataset's own state is not used: a Hugging Face stream leaves the rows in its shuffle buffer out of it. "
-    f"{_REPLAYED} For a fast exact resume, drop .shuffle() and shuffle the rows when you write the files "
-    "(set_epoch still reorders them), or load without streaming and pass shuffle=True"
+    f"{_REPLAYED} For a fast exact resume, read the files with ShardedStream and its buffer_size, or shuffle the "
+    "rows when you write them and drop .shuffle(), or load without streaming and pass shuffle=True"
 )
-_UNSHARDED_LOAD = (
-    "The dataset's own state is not used: a concatenated Hugging Face stream cannot load it in a worker. "
-    f"{_REPLAYED} For a fast exact resume, load all the files as one stream, or use interleave_datasets"
+_MIXED_SOURCES = (
+    "The dataset's own state is not used: where a Hugging Face stream concatenates mapped and unmapped sources, it can "
+    f"count rows that a worker has not yielded. {_REPLAYED} For a fast exact resume, concatenate first and then map"
 )
 _ARGUMENTS = (
     "The dataset's own state is not used: its state_dict() takes arguments, as litdata's does, which only its own "
@@ -76,16 +76,14 @@ class Quirks:
         target = self._target
         return _is_hugging_face(target) and type(target).state_dict.__module__.startswith("datasets.")
 
-    def why_replayed(self, in_workers: bool) -> str | None:
+    def why_replayed(self) -> str | None:
         """Why the target's own state cannot say where in a pass it is, if it has one and that is so."""
         if needs_arguments(getattr(self._target, "state_dict", None)):
             return _ARGUMENTS
-        steps = {type(step).__name__ for stream in self._streams() for step in _steps_of(stream._ex_iterable)}
-        if "BufferShuffledExamplesIterable" in steps:
+        steps = [step for stream in self._streams() for step in _steps_of(stream._ex_iterable)]
+        if any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in steps):
             return _SHUFFLE_BUFFER
-        if in_workers and "VerticallyConcatenatedMultiSourcesExamplesIterable" in steps:
-            return _UNSHARDED_LOAD
-        return None
+        return _MIXED_SOURCES if any(map(_mixes_tables_and_rows, steps)) else None
 
     def why_unrepeatable(self) -> str | None:
         for stage in self._of("webdataset"):
@@ -100,7 +98,7 @@ class Quirks:
         """For a replay that gave other data."""
         if self._of("webdataset"):
             return _WEBDATASET_SEEDS
-        if self._streams() and self.why_replayed(in_workers=False):
+        if self.why_replayed() == _SHUFFLE_BUFFER:
             return 'Give .shuffle() a seed and keep the files as they were, or pass resume="best_effort" to go on'
         return None
 
@@ -162,9 +160,12 @@ class _Position(dict[str, Any]):
     _used_by: types.FrameType | None = None
 
     def __bool__(self) -> bool:
-        frame = sys._getframe()
+        frame, callers = sys._getframe(), []
         while frame.f_back and frame.f_back.f_globals.get("__name__") == "datasets.iterable_dataset":
             frame = frame.f_back
+            callers.append(frame.f_code.co_name)
+        if callers[:2] == ["_prepare_ex_iterable_for_iteration", "_iter_pytorch"]:
+            return False  # A worker would try it on the whole stream, which can raise, before its own share.
         if frame.f_code.co_flags & inspect.CO_GENERATOR and self._used_by is None:
             self._used_by = frame
         return self._used_by in (None, frame)
@@ -205,13 +206,19 @@ def _steps_of(step: Any) -> Iterator[Any]:
         waiting += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
 
 
+def _mixes_tables_and_rows(step: Any) -> bool:
+    """A worker whose share of such a concatenation has only tables keeps its place by the table, not by the row."""
+    is_concatenation = type(step).__name__ == "VerticallyConcatenatedMultiSourcesExamplesIterable"
+    return is_concatenation and len({source.iter_arrow is None for source in step.ex_iterables}) > 1
+
+
 def walk(root: Any) -> Iterator[tuple[str, Any]]:
     """The objects that `root` holds, nearest first."""
     waiting, seen = deque([("", root, 0)]), {id(root)}
     while waiting:
         path, value, depth = waiting.popleft()
         yield path, value
-        # A copy, since a library's background thread may be changing the container.
+        # A copy, since a background thread may be changing the container.
         parts = list(itertools.islice(_parts_of(value), _MAX_PARTS if depth < _MAX_DEPTH else 0))
         for name, part in parts:
             if not isinstance(part, _OPAQUE) and id(part) not in seen and len(seen) < _MAX_OBJECTS:

@@ -104,6 +104,8 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
     for role in ("dataset", "sampler", "batch_sampler"):
         owner = getattr(loader, role)
         source, iterator = Source(owner, role), None
+        if source.quirks.remedies:
+            continue  # Its generators are a library's, and a replay draws from them again.
         if role != "dataset" or isinstance(owner, torch.utils.data.IterableDataset):
             with contextlib.suppress(Exception):  # Starting it reveals generators that it makes late.
                 next(iterator := iter(owner))
