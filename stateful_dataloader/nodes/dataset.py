@@ -6,18 +6,16 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from ..engine.datapipes import distributed_rank
 from ..engine.worker_info import get_worker_info, running
 from ..state.generators import derive_seed
+from ..streams.ranked import RankedDataset
 from .base import BaseNode, State, T, check_node, graph_of, sources_of
 from .format import label, unlabel
 from .loader import Loader
-from .stage import Placement, Stage, check_rank
+from .stage import Placement, Stage
 
 
-class PipelineDataset(IterableDataset[T]):
+class PipelineDataset(RankedDataset[T]):
     """Deals the items of the pipeline's sources out to the copies, so that each item is in exactly one.
 
     A source node of your own must have `set_shard(index, count)`, which is called before each epoch.
@@ -31,21 +29,9 @@ class PipelineDataset(IterableDataset[T]):
         self, root: BaseNode[T], *, seed: int = 0, rank: int | None = None, world_size: int | None = None
     ) -> None:
         check_node("root", root)
-        if (rank is None) != (world_size is None):
-            raise ValueError(f"give both rank and world_size or neither, got {rank} and {world_size}")
+        super().__init__(rank, world_size)
         self.root, self.seed = root, operator.index(seed)
-        self._given = None if rank is None or world_size is None else (rank, world_size)
-        self._inherited = 0, 1  # for a spawned worker, which has no process group
         self._passes = 0
-        check_rank(self.rank, self.world_size)
-
-    @property
-    def rank(self) -> int:
-        return self._ranks()[0]
-
-    @property
-    def world_size(self) -> int:
-        return self._ranks()[1]
 
     def __iter__(self) -> _PipelineIterator[T]:
         info, lane = get_worker_info(), running.lane
@@ -58,13 +44,6 @@ class PipelineDataset(IterableDataset[T]):
             seed = derive_seed(self.seed, epoch, kind, kinds.count(kind))
             _place(node, Placement(self.rank, self.world_size, worker, workers, epoch, seed))
         return _PipelineIterator(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_inherited": self._ranks()}
-
-    def _ranks(self) -> tuple[int, int]:
-        ranks = distributed_rank()
-        return self._given or (ranks if ranks[1] > 1 else self._inherited)
 
 
 def as_dataset(dataset: Any, seed: int | None) -> Any:

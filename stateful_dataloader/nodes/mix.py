@@ -14,7 +14,7 @@ from ..errors import StateError
 from ..state.generators import TorchGenerator
 from .base import BaseNode, State, T, check_node
 from .snapshots import Snapshot
-from .stage import Clock, Placement, Stage, check_rank, process_rank, snapshot_of
+from .stage import Clock, Placement, Stage, process_rank, snapshot_of
 
 _DRAWS_AT_ONCE = 1000  # as in torchdata, so that one seed gives the same mixture
 
@@ -121,7 +121,8 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         if not all(isinstance(weight, numbers.Real) and 0 < float(weight) < math.inf for weight in weights.values()):
             raise ValueError(f"weights must be finite numbers above 0, got {weights}; leave out a source to drop it")
         self.rank, self.world_size = process_rank() if rank is None or world_size is None else (rank, world_size)
-        check_rank(self.rank, self.world_size)
+        if not 0 <= self.rank < self.world_size:
+            raise ValueError(f"rank must be from 0 to world_size - 1, got {self.rank} of {self.world_size}")
         self.weights, self.seed = weights, seed
         self._clock = Clock(seed)
 

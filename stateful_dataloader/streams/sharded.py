@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
-from torch.utils.data import IterableDataset
 
 from ..engine.seeding import draw_seed
 from ..engine.worker_info import get_worker_info, running
 from ..state.protocol import is_stateful
 from ..state.shares import Seat, Sharding, Share, first_share
 from .iterator import ShareIterator
+from .ranked import RankedDataset, whole
 from .shards import Shards
 
 T_co = TypeVar("T_co", covariant=True)
@@ -23,7 +21,7 @@ T_co = TypeVar("T_co", covariant=True)
 FOLLOW_LOADER = -1  # as an epoch
 
 
-class ShardedStream(IterableDataset[T_co]):
+class ShardedStream(RankedDataset[T_co]):
     """The samples of many shards, each shard read by one worker of one rank.
 
     Args:
@@ -47,26 +45,17 @@ class ShardedStream(IterableDataset[T_co]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        seed, buffer_size = _whole("seed", seed), _whole("buffer_size", buffer_size)
+        seed, buffer_size = whole("seed", seed), whole("buffer_size", buffer_size)
         if buffer_size < 0:
             raise ValueError(f"buffer_size must not be negative, got {buffer_size}")
-        self._given_ranks = _checked_ranks(rank, world_size)
-        self._pickled_ranks = (0, 1)
+        super().__init__(rank, world_size)
         self._shards = Shards(read, shards)
         self._sharding = Sharding(self._shards.count, self._shards.checksum, bool(shuffle), seed, buffer_size)
         self._epoch = FOLLOW_LOADER
 
-    @property
-    def rank(self) -> int:
-        return self._ranks()[0]
-
-    @property
-    def world_size(self) -> int:
-        return self._ranks()[1]
-
     def set_epoch(self, epoch: int) -> None:
         """Shuffle for this epoch. Until this is called, or after -1, the stream follows the loader's epoch."""
-        self._epoch = _whole("epoch", epoch)
+        self._epoch = whole("epoch", epoch)
 
     def __iter__(self) -> Iterator[T_co]:
         info, lane = get_worker_info(), running.lane
@@ -82,19 +71,10 @@ class ShardedStream(IterableDataset[T_co]):
 
         return ShareIterator(self._shards, self._sharding, share)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pickled_ranks": self._ranks()}  # A spawned worker has no process group to ask.
-
     @property
     def _starts_afresh(self) -> bool:
         """Tells the loader that nothing carries from one pass to the next."""
         return sharding_of(self) is not None
-
-    def _ranks(self) -> tuple[int, int]:
-        # Looked up late, since a dataset is often built before the process group.
-        if self._given_ranks is None and dist.is_available() and dist.is_initialized():
-            return dist.get_rank(), dist.get_world_size()
-        return self._given_ranks or self._pickled_ranks
 
     def _warn_of_idle_workers(self, num_workers: int) -> None:
         shards, ranks, workers = self._sharding.shards, self.world_size, max(1, num_workers)
@@ -111,24 +91,3 @@ def sharding_of(dataset: object) -> Sharding | None:
     if isinstance(dataset, ShardedStream) and type(dataset).__iter__ is ShardedStream.__iter__:
         return None if is_stateful(dataset) else dataset._sharding
     return None
-
-
-def _whole(name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if abs(number) >= 1 << 64:
-        raise ValueError(f"{name} must fit in 64 bits, got {number}")
-    return number
-
-
-def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
-    if rank is None and world_size is None:
-        return None
-    if rank is None or world_size is None:
-        raise ValueError(f"pass both rank and world_size or neither, got rank={rank} and world_size={world_size}")
-    rank, world_size = _whole("rank", rank), _whole("world_size", world_size)
-    if not 0 <= rank < world_size:
-        raise ValueError(f"rank must be from 0 to world_size - 1, got rank={rank} and world_size={world_size}")
-    return rank, world_size
