@@ -248,8 +248,11 @@ def test_a_stream_finds_its_rank_late_and_takes_it_to_a_spawned_worker():
     assert on_ranks(2, read) == [[0, 2], [1, 3]]
 
 
+IN_LONG_RUNS = pytest.mark.skipif(os.environ.get("HYPOTHESIS_PROFILE") != "long", reason="nine more imports of torch")
+
+
 @pytest.mark.timeout(450)
-@pytest.mark.parametrize("kind", ["stream", "indexed"])
+@pytest.mark.parametrize("kind", ["stream", pytest.param("indexed", marks=IN_LONG_RUNS)])
 def test_the_example_is_killed_on_two_ranks_and_on_three_and_ends_on_one(tmp_path, kind):
     def torchrun(ranks, *arguments):
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
