@@ -14,6 +14,7 @@ import random
 import signal
 import sys
 import threading
+import traceback
 import warnings
 
 import psutil
@@ -43,10 +44,16 @@ class Trial:
             "shuffle": self.kind in KINDS[:2],
             "num_workers": workers,
             "persistent_workers": workers > 0 and generator.random() < 0.5,
-            "snapshot_every_n_steps": generator.choice(["auto", 3, None]),
+            "snapshot_every_n_steps": generator.choice(
+                ["auto", 3, None] if self.can_do_without_snapshots(workers) else ["auto", 3]
+            ),
             "seed": generator.choice([None, 5]),
         }
         self.delivered, self.saved, self.interruptible = [], None, False
+
+    def can_do_without_snapshots(self, workers):
+        # Going on after Ctrl-C takes an inline dataset back to its last snapshot, and is refused without one.
+        return workers or not hasattr(self.kind, "state_dict")
 
     def build(self, seed):
         seed_all(seed)
@@ -112,8 +119,10 @@ class Trial:
         elif fault == "Ctrl-C":
             os.killpg(0, signal.SIGINT)
 
-    def interrupt(self, *_):
-        if self.interruptible:
+    def interrupt(self, number, frame):
+        # The standard library leaks a pipe if it is interrupted while it starts or closes a process.
+        in_multiprocessing = any("multiprocessing" in at.f_code.co_filename for at, _ in traceback.walk_stack(frame))
+        if self.interruptible and not in_multiprocessing:
             self.interruptible = False
             self.counts["Ctrl-C"] += 1
             raise KeyboardInterrupt
@@ -123,6 +132,7 @@ class Trial:
 
 
 def resources():
+    multiprocessing.active_children()  # forgets those that have ended
     gc.collect()
     process = psutil.Process()
     return {

@@ -144,6 +144,15 @@ def test_the_snapshot_interval_trades_snapshots_for_replay(interval, padding, sn
     assert dataset.reads.value == 52 + replayed
 
 
+def test_without_snapshots_a_used_dataset_is_refused():
+    loader = StatefulDataLoader(data.Rewinding(9), snapshot_every_n_steps=None)
+    iterator = iter(loader)
+    state = loader.state_dict()
+    take(iterator, 2)
+    with pytest.raises(StateError, match="new dataset object"):
+        plain(resumed(loader, state))
+
+
 def test_unchanged_parts_of_a_state_are_not_sent_again():
     loader = StatefulDataLoader(MeteredStream(100, 1_000_000), None, num_workers=1, snapshot_every_n_steps=1)
     plain(loader)

@@ -1,6 +1,7 @@
 """Real signals, dying trainers and scarce resources."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ import pytest
 from stateful_dataloader import StatefulDataLoader
 
 from . import data
-from .support import ENVIRONMENT, ROOT, cut, eventually, output_of, plain, resumed, run, script, seed_all
+from .support import ENVIRONMENT, ROOT, cut, epochs, eventually, output_of, plain, resumed, run, script, seed_all
 from .test_faults import sabotaged
 
 
@@ -78,6 +79,28 @@ def test_a_checkpoint_from_a_handler_or_after_ctrl_c_in_mid_batch_loses_nothing(
         assert train(resumed(loader, state), []) == expected[at // 3 :]
 
 
+def test_a_checkpoint_after_ctrl_c_inside_iter_leads_to_the_same_epoch():
+    class Interrupted(data.RewindingSampler):
+        interrupts = False
+
+        def __iter__(self):
+            for count, index in enumerate(super().__iter__()):
+                if count == 3 and self.interrupts:
+                    raise KeyboardInterrupt
+                yield index
+
+    def build():
+        seed_all(0)
+        return StatefulDataLoader(data.Numbers(9, noisy=True), sampler=Interrupted(9), num_workers=2)
+
+    expected, loader = epochs(build(), 2)[1], build()
+    plain(loader)
+    loader.sampler.interrupts = True
+    with pytest.raises(KeyboardInterrupt):
+        iter(loader)
+    assert plain(resumed(build(), loader.state_dict())) == expected
+
+
 def test_a_checkpoint_taken_during_a_resumes_replay_is_the_one_that_was_loaded():
     def build(times):
         return StatefulDataLoader(sabotaged(data.Stream, lambda: signal.raise_signal(signal.SIGUSR1), 4, times), 2)
@@ -116,6 +139,43 @@ def test_a_checkpoint_at_any_instant_counts_exactly_the_delivered_batches(kind, 
     for count, state in saved[:: len(saved) // (10 if workers else 100) or 1]:
         with resumed(build(), state) as loader:
             assert [batch for _ in range(loader.epoch, 6) for batch in plain(loader)] == expected[count:]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: StatefulDataLoader(data.Counting(8, noisy=True), 2, shuffle=True),
+        lambda: StatefulDataLoader(data.Numbers(8), 2, sampler=data.DeferredSampler(8)),
+        lambda: StatefulDataLoader(data.Rewinding(7, noisy=True), 2),
+    ],
+)
+@pytest.mark.parametrize("done", [0, 1, 3, 4])
+def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done):
+    def run(calls):
+        def interrupt(frame, event, argument):
+            nonlocal calls
+            if event in ("call", "c_return") and frame.f_code is not run.__code__:  # where Python looks for signals
+                calls -= 1
+                if not calls:
+                    raise KeyboardInterrupt
+
+        seed_all(0)
+        loader = build()
+        plain(loader)
+        iterator = iter(loader)
+        batches = [next(iterator) for _ in range(done)]
+        try:
+            sys.setprofile(interrupt)
+            batches.extend(itertools.islice(iterator, 1))
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        return calls, plain([*batches, *iterator, *loader])
+
+    left, expected = run(-1)
+    assert -left > 20
+    assert [calls for calls in range(1, -left) if run(calls)[1] != expected] == []
 
 
 BUSY_TRAINER = """

@@ -116,6 +116,7 @@ class Lane:
 
     def _iterate(self) -> None:
         recipe, target = self._recipe, self._source.target
+        self._source.was_iterated = True
         if recipe.is_stream:
             self._fetcher = StreamFetcher(iter(target), recipe.batch_size, recipe.drop_last, self._cancellation)
         else:
@@ -146,6 +147,11 @@ class Lane:
             if not _is_adopted(track):
                 self.scope.write(track.generators)
         else:
+            if verify and self._cannot_go_back(track):
+                self._mismatch(
+                    "the dataset has been read from, and no snapshot says how it began",
+                    'Resume with a new dataset object, or pass snapshot_every_n_steps="auto"',
+                )
             self._settle(track)
             self.scope.write(track.generators)
             self._iterate()
@@ -157,6 +163,10 @@ class Lane:
                 f"replaying {track.since} batches of the {self._recipe.role} gave other data than the first "
                 f"time (fingerprint {checksum}, saved {track.fingerprint})"
             )
+
+    def _cannot_go_back(self, track: Track) -> bool:
+        unsaved = not (self._recipe.interval or track.objects) and self._recipe.resume != "replay"
+        return unsaved and self._source.was_iterated and self._source.has_state() and not self._source.quirks.is_bare
 
     def _replay(self, track: Track) -> int:
         checksum, draws, logged_at = 0, track.draws or [], monotonic()
@@ -174,9 +184,9 @@ class Lane:
                 logger.warning("Replaying the %s to resume: batch %d of %d", self._recipe.role, step, track.since)
         return checksum
 
-    def _mismatch(self, what: str) -> None:
+    def _mismatch(self, what: str, remedies: str | None = None) -> None:
         if self._recipe.resume != "best_effort":
-            raise StateError(f"cannot resume exactly: {what}. {self._source.quirks.remedies or _REMEDIES}")
+            raise StateError(f"cannot resume exactly: {what}. {remedies or self._source.quirks.remedies or _REMEDIES}")
         self._warning = f"This resume is not exact: {what}."
 
     def _step(self, task: Task) -> Reply:

@@ -60,8 +60,10 @@ class Pass:
             commons.program.watch_step(self._steps)
             with commons.lock:
                 self.moment = self._now()
-        if scheduler is None or not scheduler.intact:
+        # A Ctrl-C can strike anywhere, even when the batch is made and all but delivered.
+        if scheduler is None or (unfinished is not None and not scheduler.failed_cleanly):
             scheduler = self._resume(unfinished)
+        scheduler.failed_cleanly = False
         if not self._steps and self._has_read_nothing():
             scheduler.plan = scheduler.plan._replace(epochs=commons.epochs.note())
         self._steps += 1
@@ -95,7 +97,7 @@ class Pass:
         ledger, self.scheduler, self.released = self.saved_ledger(), None, True
         inherited = False
         try:
-            if scheduler.intact:
+            if self.moment is None or scheduler.failed_cleanly:
                 scheduler.crew.drain(self.settings.timeout or None)
                 ledger, inherited = ledger._replace(tracks=tuple(scheduler.crew.tracks)), True
         finally:

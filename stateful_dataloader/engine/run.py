@@ -47,7 +47,7 @@ class Run:
     def number_epoch(self, epoch: int) -> None:
         ledger = self.current.ledger
         continues = self.awaits_start and not ledger.finished and epoch == ledger.plan.epoch
-        self.next_epoch, self._renumbered = epoch + continues, not continues
+        self.next_epoch, self._renumbered, self._pinned = epoch + continues, not continues, None
 
     def checkpoint(self, settings: Settings) -> Checkpoint:
         with self.commons.lock:
@@ -70,9 +70,11 @@ class Run:
             try:
                 self.current = self._begin(settings)
                 self.next_epoch, self._renumbered = self.current.ledger.plan.epoch + 1, False
-                self._signature = None
+                self._signature = self._pinned = None
             finally:
-                self._pinned = None
+                # If this was cut short its draws are spent, so only the pinned state leads to the same epoch.
+                if not current.ledger.finished:  # An older iterator may still go on, though.
+                    self._pinned = None
         self.awaits_start = False
         self._passes.add(self.current)
         return self.current

@@ -26,7 +26,7 @@ END = object()
 class Scheduler:
     def __init__(self, settings: Settings, commons: Commons, ledger: Ledger, order: Order | None, crew: Crew) -> None:
         self.plan, self.order, self.crew = ledger.plan, order, crew
-        self.intact = True  # False while its parts may disagree, and for good if an error left them so
+        self.failed_cleanly = False  # the last error left it whole: a dataset's, or a timeout
         self._settings, self._commons, self._meter = settings, commons, commons.meter
         self._turn, self._failures = ledger.turn, ledger.failures
         self._batches, self._samples = ledger.batches, ledger.samples
@@ -66,7 +66,6 @@ class Scheduler:
 
     def next(self, deliver: bool = True) -> Any:
         """The next batch, or `END`. After a dataset's error or a timeout it can simply be called again."""
-        self.intact = False
         while True:
             if not self._depth:
                 self._submit(self._turn)
@@ -75,18 +74,15 @@ class Scheduler:
             try:
                 task, reply = self.crew.collect(self._turn if self._in_order else None, self._timeout)
             except TimedOut:
-                self.intact = True
+                self.failed_cleanly = True
                 raise
             self._account(task, reply)
             if reply.samples:
-                batch = self._stage(reply.batch) if self._stager and deliver else reply.batch
-                self.intact = True
-                return batch
+                return self._stage(reply.batch) if self._stager and deliver else reply.batch
 
     def skip_tasks(self, batches: int) -> None:
         """Pass over batches of a map-style dataset without loading them."""
         assert self.order is not None
-        self.intact = False
         dropped, kept = self._pending[:batches], self._pending[batches:]
         skipped, samples = self.order.skip(batches - len(dropped)) if batches > len(dropped) else (0, 0)
         self._batches += len(dropped) + skipped
@@ -101,7 +97,6 @@ class Scheduler:
             for task in kept:
                 self.crew.submit(task)
         self.prefetch()
-        self.intact = True
 
     def read_transport(self) -> None:
         for lane, seconds in self.crew.pool.transport_seconds().items():
@@ -135,10 +130,9 @@ class Scheduler:
 
     def _end(self) -> object:
         if self._order_error is None:
-            self.intact = True
             return END
         try:
-            raise self._order_error  # and stay broken, so that the next call starts again from the ledger
+            raise self._order_error  # not cleanly, so that the next call starts again from the ledger
         finally:
             self._order_error = None
 
@@ -162,7 +156,7 @@ class Scheduler:
         if self._depth:
             self._submit(lane)
         if reply.failure:
-            self.intact = True
+            self.failed_cleanly = True
             raise reply.failure.take()
         if reply.skipped or self._failures:
             self._count_skipped(task, reply)

@@ -184,10 +184,7 @@ class Mirror:
         self._ended: deque[Any] = deque()
 
     def map(self, slot: int, size: int, descriptor: int) -> None:
-        try:
-            self._segments[slot] = Segment(descriptor, size)
-        finally:
-            os.close(descriptor)
+        self._segments[slot] = Segment(descriptor, size)
 
     def unmap(self, slot: int) -> None:
         del self._segments[slot]

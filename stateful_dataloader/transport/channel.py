@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import array
 import errno
+import io
+import itertools
 import marshal
 import os
 import pickle
@@ -47,8 +49,10 @@ class Channel:
         self._mirror = Mirror()
         self._socket = connection
         self._inbox = bytearray()
-        self._descriptors: deque[int] = deque()
-        self._ancillary_bytes = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+        self._read_sizes = [(_READ_BYTES, socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS))]
+        # C code puts each received descriptor in one of these, so a Ctrl-C cannot come between and leak it.
+        self._received: list[Any] = []
+        self._files: deque[io.FileIO] = deque()
         self.outbox: deque[tuple[memoryview, list[int]]] = deque()
 
     def fileno(self) -> int:
@@ -109,18 +113,24 @@ class Channel:
     def read(self) -> None:
         """Take in what the socket has. Raises `EOFError` once the peer is gone."""
         try:
-            data, ancillary, flags, _ = self._socket.recvmsg(_READ_BYTES, self._ancillary_bytes)
+            self._received += itertools.starmap(self._socket.recvmsg, self._read_sizes)
         except BlockingIOError:
             return
         except ConnectionError:
             raise EOFError from None
-        for _, _, rights in ancillary:
-            self._descriptors.extend(array.array("i", rights))
+        data, _, flags, _ = self._received[0]
+        self._keep_files()
         if flags and flags & socket.MSG_CTRUNC:
             raise OSError(errno.EMFILE, "too many open files to receive a batch; raise `ulimit -n`")
         if not data:
             raise EOFError
         self._inbox += data
+
+    def _keep_files(self) -> None:
+        ancillary = self._received[0][1]
+        if ancillary:
+            self._files += map(io.FileIO, array.array("i", b"".join(rights for _, _, rights in ancillary)))
+        del self._received[0]
 
     def has_message(self) -> bool:
         inbox = self._inbox
@@ -137,7 +147,9 @@ class Channel:
 
     def _apply(self, manifest: _Manifest) -> list[Any]:
         for slot, size in manifest.new:
-            self._mirror.map(slot, size, self._descriptors.popleft())
+            with self._files[0] as file:
+                self._mirror.map(slot, size, file.fileno())
+            self._files.popleft()
         for slot in manifest.freed:
             self._mirror.unmap(slot)
         for slot in manifest.returned:
@@ -149,9 +161,11 @@ class Channel:
     def close(self) -> None:
         """Release everything but the memory behind objects that were received and are still alive."""
         self._socket.close()
+        while self._received:
+            self._keep_files()
         while self.outbox:
-            self._descriptors.extend(self.outbox.pop()[1])
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+            self._files += map(io.FileIO, self.outbox.pop()[1])
+        while self._files:
+            self._files.pop().close()
         self.arena.close()
         self._mirror.close()

@@ -1,7 +1,8 @@
 """Nameless shared memory that holds no file descriptor once mapped.
 
-Python's `mmap` keeps a descriptor for each mapping, so this calls the C library. A segment has no name
-in any file system: the kernel frees it when the last process unmaps it, however that process ends.
+Python's `mmap` keeps a descriptor for each file that it maps. So it only reserves, and later releases, the
+addresses, and the C library maps the file over them. A segment has no name in any file system:
+the kernel frees it when the last process unmaps it, however that process ends.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import tempfile
 import weakref
 from typing import ClassVar
 
-_MAP_FAILED = ctypes.c_void_p(-1).value
+_MAP_FIXED = 0x10
 
 
 @functools.cache
@@ -22,7 +23,6 @@ def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     return libc
 
 
@@ -32,16 +32,13 @@ class Segment:
     mapped: ClassVar[weakref.WeakSet[Segment]] = weakref.WeakSet()
 
     def __init__(self, descriptor: int, size: int) -> None:
+        self._addresses = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self.address, self.size = ctypes.addressof(ctypes.c_char.from_buffer(self._addresses)), size
         # One call that maps every page is far cheaper than a fault for each.
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-        if address == _MAP_FAILED:
+        flags = mmap.MAP_SHARED | _MAP_FIXED | getattr(mmap, "MAP_POPULATE", 0)
+        if _libc().mmap(self.address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0) != self.address:
             code = ctypes.get_errno()
             raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
-        self.address: int = address
-        self.size = size
-        # Exit handlers may still read their batches.
-        weakref.finalize(self, _libc().munmap, address, size).atexit = False
         Segment.mapped.add(self)
 
 
