@@ -31,7 +31,7 @@ class Source:
 
     def capture(self, iterator: Any = None) -> Frozen | None:
         """Take a snapshot, between passes if there is no `iterator`. Raises `StateError` if it cannot."""
-        if iterator is None and self.quirks.is_bare:
+        if self.quirks.is_bare if iterator is None else self.quirks.shows_last_pass:
             return None
         parts: dict[str, Any] = {"epochs": self.quirks.read_epochs() or None}
         try:
@@ -86,12 +86,12 @@ class Source:
             self.load(snapshot.thaw(), "object", self.target)
             self.note_loaded(snapshot)
             self.may_be_spent = after_end
-        self.quirks.forget_positions()
+        self.quirks.note_boundary()
 
     def begin_pass(self) -> None:
         """To be called before a pass that starts from its beginning."""
         self.quirks.survey()
-        self.quirks.forget_positions()
+        self.quirks.note_boundary()
         self.quirks.follow_shared_epochs()
 
     def put_epoch(self, epoch: int | None) -> None:

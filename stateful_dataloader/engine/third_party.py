@@ -5,6 +5,7 @@
 | datasets   | its state leaves out a shuffle buffer                 | replay                          |
 |            | a loaded state is applied to every later pass         | make it expire                  |
 |            | it shows its old state until it is iterated           | show the loaded one             |
+|            | it shows the last pass's until it starts this one     | replay until it has moved       |
 |            | its epoch is in memory that all workers share         | give each worker its own        |
 | litdata    | `state_dict` wants counts that its own loader keeps   | replay                          |
 | webdataset | some stages are seeded by the clock                   | warn                            |
@@ -14,10 +15,8 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import sys
 import types
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,12 +24,9 @@ import torch
 
 from ..state.protocol import is_stateful, needs_arguments
 from .epochs import read_epoch
+from .walk import walk
 
 _EPOCH_ATTRIBUTES = {"datasets": "epoch", "litdata": "current_epoch", "webdataset": "epoch"}
-_MAX_DEPTH = 12
-_MAX_OBJECTS = 20_000
-_MAX_PARTS = 1024  # of one container
-_OPAQUE = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, torch.Tensor, torch.nn.Module)
 
 _REPLAYED = "A resume reads the epoch again up to the checkpoint, which is exact but takes as long as loading it did."
 _SHUFFLE_BUFFER = (
@@ -63,7 +59,9 @@ class Quirks:
         self._target = target
         self._found: dict[str, Any] = {}
         self._shared_epochs: list[_SharedEpoch] = []
+        self._left_over: list[_Shown] = []
         self.survey()
+        self._unread = [_Shown(stream) for stream in self._streams()]
 
     def survey(self) -> None:
         """Look again, since a dataset may open its streams late."""
@@ -133,6 +131,7 @@ class Quirks:
     def note_positions(self) -> None:
         """To be called after the target's `load_state_dict`."""
         self.survey()
+        self._left_over = []
         for stream in self._streams():
             if type(stream._starting_state_dict) is dict and stream._starting_state_dict:
                 stream._state_dict = stream._starting_state_dict
@@ -142,6 +141,18 @@ class Quirks:
         for stream in self._streams():
             if isinstance(stream._starting_state_dict, _Position):
                 stream.load_state_dict({})
+
+    def note_boundary(self) -> None:
+        """To be called between two passes."""
+        self.forget_positions()
+        unread = {id(shown.stream) for shown in self._unread if shown.is_current}
+        self._left_over = [_Shown(stream) for stream in self._streams() if id(stream) not in unread]
+
+    @property
+    def shows_last_pass(self) -> bool:
+        """A stream has yet to move in this pass, so nothing says whether it will go on or start again."""
+        self._left_over = [shown for shown in self._left_over if shown.is_current]
+        return bool(self._left_over)
 
     def _of(self, library: str) -> list[Any]:
         return [part for part in self._found.values() if _library_of(part) == library]
@@ -172,6 +183,17 @@ class _Position(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()  # A copy of the stream, such as a new worker's, starts from the beginning.
+
+
+class _Shown:
+    """The state that a stream shows now. Starting the stream replaces that dict, and reading it changes it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream, self._original, self._copy = stream, stream._state_dict, stream.state_dict()
+
+    @property
+    def is_current(self) -> bool:
+        return self.stream._state_dict is self._original and self._original == self._copy
 
 
 class _SharedEpoch:
@@ -210,24 +232,3 @@ def _mixes_tables_and_rows(step: Any) -> bool:
     """A worker whose share of such a concatenation has only tables keeps its place by the table, not by the row."""
     is_concatenation = type(step).__name__ == "VerticallyConcatenatedMultiSourcesExamplesIterable"
     return is_concatenation and len({source.iter_arrow is None for source in step.ex_iterables}) > 1
-
-
-def walk(root: Any) -> Iterator[tuple[str, Any]]:
-    """The objects that `root` holds, nearest first."""
-    waiting, seen = deque([("", root, 0)]), {id(root)}
-    while waiting:
-        path, value, depth = waiting.popleft()
-        yield path, value
-        # A copy, since a background thread may be changing the container.
-        parts = list(itertools.islice(_parts_of(value), _MAX_PARTS if depth < _MAX_DEPTH else 0))
-        for name, part in parts:
-            if not isinstance(part, _OPAQUE) and id(part) not in seen and len(seen) < _MAX_OBJECTS:
-                seen.add(id(part))
-                waiting.append((f"{path}/{name}", part, depth + 1))
-
-
-def _parts_of(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, list | tuple):
-        return enumerate(value)
-    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return iter(parts.items() if isinstance(parts, dict) else ())

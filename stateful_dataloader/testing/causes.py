@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..engine.source import Source
-from ..engine.third_party import walk
+from ..engine.walk import walk
 from ..errors import StateError
 from ..loader import StatefulDataLoader
 from .batches import Batch

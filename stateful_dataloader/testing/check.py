@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import itertools
+import logging
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import StateError
+from ..errors import StateError, logger
 from ..loader import StatefulDataLoader
 from ..state.format import decode
 from ..state.generators import WorkerGenerators
@@ -84,10 +85,16 @@ def check_resume(
             raise SetupError(f"{name} must be a whole number from 1, got {count!r}")
     generators = WorkerGenerators()
     states = generators.read()
+    logger.addFilter(_is_news)
     try:
         return _Check(make_loader, epochs, max_batches, set_epoch).run(cuts)
     finally:
+        logger.removeFilter(_is_news)
         generators.write(states)
+
+
+def _is_news(entry: logging.LogRecord) -> bool:
+    return "has no batch left" not in str(entry.msg)  # The check saves on an epoch's last batch on purpose.
 
 
 class _Check:
