@@ -1,6 +1,6 @@
 """A fast drop-in replacement for PyTorch's `DataLoader` that resumes exactly from a checkpoint."""
 
-from .engine.worker_info import get_worker_info
+from .engine.lanes.worker_info import get_worker_info
 from .errors import ResumeWarning, StateError
 from .loader import StatefulDataLoader
 from .state.protocol import Stateful

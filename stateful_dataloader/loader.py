@@ -10,14 +10,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .arguments import check_arguments, check_before_iterating, check_count
-from .engine.adopt import adopt
 from .engine.capture import require_snapshots
-from .engine.fit import fit
 from .engine.iterator import LoaderIterator
 from .engine.progress import Progress, progress_of
 from .engine.run import Run
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
 from .engine.stats import Stats
+from .fitting.adopt import adopt
+from .fitting.fit import fit
 from .nodes.dataset import as_dataset
 from .sampler import PermutationSampler
 from .state.format import Saved, decode, encode
@@ -86,7 +86,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.device = device
         makes_sampler = shuffle and sampler is None and batch_sampler is None
         if self.seed is not None and makes_sampler and not isinstance(dataset, IterableDataset):
-            permutation = PermutationSampler(dataset, self.seed)  # type: ignore[arg-type]
+            permutation = PermutationSampler(dataset, self.seed)
             permutation.follows_loader = True
             sampler, shuffle = permutation, None
         super().__init__(

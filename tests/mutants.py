@@ -20,7 +20,7 @@ MUTANTS = [
     ),
     (
         "skip a generator",
-        "engine/reporter.py",
+        "engine/lanes/reporter.py",
         "if state != sent.get(name)}",
         'if state != sent.get(name) and name != "numpy"}',
         "test_properties.py -k any_cut",
@@ -34,7 +34,7 @@ MUTANTS = [
     ),
     (
         "forget the lead-in",
-        "engine/lane.py",
+        "engine/lanes/lane.py",
         "if track.lead_in is not None:",
         "if False:",
         "test_properties.py -k restarted_at_will",

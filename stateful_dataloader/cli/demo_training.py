@@ -68,7 +68,7 @@ def train(windows: Windows, report: Connection, checkpoint: Path | None, save_at
             with torch.no_grad():
                 parameters = list(model.parameters())
                 for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
-                    parameter -= 0.3 * gradient
+                    parameter.sub_(gradient, alpha=0.3)
             number = epoch * len(loader) + loader.progress.batches
             if checkpoint is not None and number == save_at:
                 torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, checkpoint)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from ..engine.datapipes import distributed_rank
+from ..engine.lanes.datapipes import distributed_rank
 from ..engine.settings import Settings
 from ..engine.signature import own_rank
 from ..errors import StateError

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..engine.datapipes import distributed_rank
+from ..engine.lanes.datapipes import distributed_rank
 
 if TYPE_CHECKING:
     Group: TypeAlias = dist.ProcessGroup | DeviceMesh | None

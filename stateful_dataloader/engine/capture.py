@@ -7,10 +7,10 @@ from ..state.frozen import Frozen
 from ..state.records import Checkpoint, Ledger, Place, Seeds, Signature
 from ..state.track import Track, trim
 from .commons import Commons
+from .lanes.source import Source
 from .order import layout_of
 from .passes import Pass
 from .settings import Settings
-from .source import Source
 
 _UNSIGNED = Signature("iterable", None, "none", None, None, False, None, 0, 1)
 

@@ -7,11 +7,11 @@ import warnings
 
 from ..errors import ResumeWarning
 from .epochs import Epochs, samplers_of
+from .lanes.source import Source
 from .order import layout_of, sampler_source
 from .program import Program
 from .seeding import Seeding
 from .settings import Settings
-from .source import Source
 from .stats import Meter
 
 

@@ -12,8 +12,8 @@ from time import monotonic
 
 from ..errors import logger
 from ..state.track import Track, advance, open_track
-from .failure import describe_indices
 from .hosts import HostDied, Pool
+from .lanes.failure import describe_indices
 from .messages import Open, Opening, Reply, Task
 
 

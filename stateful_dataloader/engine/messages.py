@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..state.track import Report, Track
-from .failure import Failure
+from .lanes.failure import Failure
 
 
 class Opening(NamedTuple):

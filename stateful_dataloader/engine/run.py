@@ -11,9 +11,10 @@ from ..errors import logger
 from ..state.generators import States, derive_seed
 from ..state.records import Checkpoint, Ledger, Place, Plan, Signature
 from ..state.track import Track, roll_over
-from . import assembly, capture, datapipes, restore
+from . import assembly, capture, restore
 from .commons import Commons
 from .epochs import samplers_of
+from .lanes import datapipes
 from .order import layout_of
 from .passes import Pass
 from .scheduler import END

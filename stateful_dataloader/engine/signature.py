@@ -6,8 +6,8 @@ from typing import Any
 
 from ..state.records import Signature
 from ..streams.sharded import sharding_of
-from .datapipes import distributed_rank
 from .epochs import samplers_of
+from .lanes.datapipes import distributed_rank
 from .order import layout_of
 from .settings import Settings
 

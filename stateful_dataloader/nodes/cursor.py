@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..engine.source import Source
+from ..engine.lanes.source import Source
 from ..errors import StateError
 from ..state.fingerprint import fingerprint
 from ..state.frozen import freeze

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..engine.worker_info import get_worker_info, running
+from ..engine.lanes.worker_info import get_worker_info, running
 from ..state.generators import derive_seed
 from ..streams.ranked import RankedDataset
 from .base import BaseNode, State, T, check_node, graph_of, sources_of

@@ -10,11 +10,11 @@ from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
 from ..engine.crew import Crew
-from ..engine.failure import Failure
 from ..engine.hosts import Pool, ProcessPool, ThreadPool
+from ..engine.lanes.failure import Failure
+from ..engine.lanes.worker_info import running
 from ..engine.messages import Task
 from ..engine.settings import Recipe
-from ..engine.worker_info import running
 from .ahead import END, Ledger, Read, ReadAhead
 from .base import BaseNode, State, T
 from .snapshots import Snapshot

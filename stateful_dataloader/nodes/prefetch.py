@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..engine.hosts import ThreadPool
+from ..engine.lanes.worker_info import running
 from ..engine.messages import Task
 from ..engine.settings import Recipe, unchanged
-from ..engine.worker_info import running
 from ..transport.staging import Stager, can_pin
 from .ahead import END, Read, ReadAhead, Reader
 from .base import BaseNode, T

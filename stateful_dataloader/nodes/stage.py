@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..engine.datapipes import distributed_rank
+from ..engine.lanes.datapipes import distributed_rank
 from ..engine.seeding import draw_seed
 from ..errors import StateError
 from ..state.generators import derive_seed

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..engine.worker_info import get_worker_info, running
+from ..engine.lanes.worker_info import get_worker_info, running
 from ..errors import ResumeWarning, StateError
 from ..state.fingerprint import fingerprint
 from ..state.generators import States, WorkerGenerators

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..engine.lanes.worker_info import get_worker_info, running
 from ..engine.seeding import draw_seed
-from ..engine.worker_info import get_worker_info, running
 from ..state.protocol import is_stateful
 from ..state.shares import Seat, Sharding, Share, first_share
 from .iterator import ShareIterator

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..engine.source import Source
+from ..engine.lanes.source import Source
 from ..engine.walk import walk
 from ..errors import StateError
 from ..loader import StatefulDataLoader

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import deque
 
 from ...state.generators import WorkerGenerators
-from ..fetch import Cancellation
-from ..lane import Lane
+from ..lanes.fetch import Cancellation
+from ..lanes.lane import Lane
+from ..lanes.scope import Scope
+from ..lanes.source import Source
 from ..messages import Reply, Request
 from ..program import Program
-from ..scope import Scope
 from ..settings import Recipe
-from ..source import Source
 from .pool import Pool, copy_dataset, make_lane
 
 

@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from ... import torch_private
-from ..fetch import Cancellation
-from ..lane import Lane
+from ..lanes.fetch import Cancellation
+from ..lanes.lane import Lane
+from ..lanes.scope import Scope
+from ..lanes.source import Source
+from ..lanes.worker_info import WorkerInfo
 from ..messages import Reply, Request
-from ..scope import Scope
 from ..settings import Recipe
-from ..source import Source
-from ..worker_info import WorkerInfo
 
 GRACE = 0.4  # seconds that a closing pool gives its hosts to finish the sample in hand
 

@@ -12,13 +12,13 @@ import torch
 
 from ...state.generators import GeneratorSet, States, WorkerGenerators, global_generators
 from ...state.protocol import is_stateful
-from ..failure import Failure
-from ..fetch import Cancellation, Cancelled
-from ..lane import Lane
+from ..lanes.failure import Failure
+from ..lanes.fetch import Cancellation, Cancelled
+from ..lanes.lane import Lane
+from ..lanes.scope import Scope
+from ..lanes.source import Source
 from ..messages import Open, Reply, Request
-from ..scope import Scope
 from ..settings import Recipe
-from ..source import Source
 from .pool import GRACE, Pool, copy_dataset, make_lane
 
 _GLOBAL_DRAW = (

@@ -15,14 +15,14 @@ from ... import torch_private
 from ...state.generators import WorkerGenerators
 from ...transport.channel import Channel, Parcel
 from ...transport.codec import find_unpicklable
-from ..collate import collate_into
-from ..failure import Failure, describe_indices
-from ..fetch import Cancellation, Cancelled
-from ..lane import Lane
+from ..lanes.collate import collate_into
+from ..lanes.failure import Failure, describe_indices
+from ..lanes.fetch import Cancellation, Cancelled
+from ..lanes.lane import Lane
+from ..lanes.scope import Scope
+from ..lanes.source import Source
 from ..messages import Reply
-from ..scope import Scope
 from ..settings import Recipe
-from ..source import Source
 from . import lifeline, wire
 from .pool import copy_dataset, make_lane
 

@@ -15,10 +15,10 @@ from ...state.records import Place
 from ...state.track import Track, advance, open_track
 from ..epochs import samplers_of
 from ..hosts.inline import make_local_lane
+from ..lanes.source import Source
 from ..messages import Open, Opening, Reply, Task
 from ..program import Program
 from ..settings import Recipe, Settings
-from ..source import Source
 from .base import Layout, Order
 
 _STEP = Task(0)

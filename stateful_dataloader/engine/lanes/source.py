@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..errors import StateError
-from ..state.frozen import Frozen, freeze
-from ..state.protocol import is_stateful
-from ..transport.codec import find_unpicklable
-from .epochs import read_epoch
+from ...errors import StateError
+from ...state.frozen import Frozen, freeze
+from ...state.protocol import is_stateful
+from ...transport.codec import find_unpicklable
+from ..epochs import read_epoch
 from .third_party import Quirks
 
 

@@ -9,19 +9,19 @@ import contextlib
 from time import monotonic, perf_counter
 from typing import Any
 
-from ..errors import StateError, logger
-from ..state.delta import size_of
-from ..state.fingerprint import chain
-from ..state.generators import derive_seed
-from ..state.track import Report, Track, refresh
+from ...errors import StateError, logger
+from ...state.delta import size_of
+from ...state.fingerprint import chain
+from ...state.generators import derive_seed
+from ...state.track import Report, Track, refresh
+from ..messages import Cost, Open, Opening, Reply, Request, Task
+from ..settings import Recipe
 from . import datapipes
 from .collate import quickened
 from .failure import Failure, describe_indices
 from .fetch import Cancellation, MapFetcher, StreamFetcher
-from .messages import Cost, Open, Opening, Reply, Request, Task
 from .reporter import FAILED, Reporter, fingerprint_step
 from .scope import Scope
-from .settings import Recipe
 from .source import Source
 
 _LOG_REPLAY_EVERY = 10.0  # seconds

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
-from ..state.generators import States, WorkerGenerators
-from .program import Program
+from ... import torch_private
+from ...state.generators import States, WorkerGenerators
+from ..program import Program
 from .worker_info import LaneContext, running
 
 

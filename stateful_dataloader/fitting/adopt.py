@@ -10,16 +10,16 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from ..engine.commons import Commons
+from ..engine.order import layout_of
+from ..engine.settings import Settings
+from ..engine.signature import signature_of
 from ..errors import ResumeWarning, StateError
 from ..state.format import Saved
 from ..state.records import Checkpoint, Ledger, Plan
 from ..state.torchdata import TorchdataState, Worker, read_torchdata_state, track_at_end, track_inside
 from ..state.track import Track
 from .adopt_order import adopt_order, generators_after, refusal, tasks_since_snapshot
-from .commons import Commons
-from .order import layout_of
-from .settings import Settings
-from .signature import signature_of
 
 
 def adopt(state: Mapping[str, Any], settings: Settings, commons: Commons, epoch: int) -> Saved:

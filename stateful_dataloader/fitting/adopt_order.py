@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..engine.commons import Commons
+from ..engine.epochs import samplers_of
+from ..engine.messages import Task
+from ..engine.order import ComputedOrder, Layout, layout_of
+from ..engine.order.computed import hand_of
+from ..engine.settings import Settings
 from ..errors import StateError
 from ..sampler import RandomSampler
 from ..sampler.counting import CountingSampler
@@ -15,12 +21,6 @@ from ..state.protocol import is_stateful
 from ..state.records import Place
 from ..state.torchdata import Parts, TorchdataState, track_at_end, track_inside
 from ..state.track import Track
-from .commons import Commons
-from .epochs import samplers_of
-from .messages import Task
-from .order import ComputedOrder, Layout, layout_of
-from .order.computed import hand_of
-from .settings import Settings
 
 _SAME_LOADER = "Build the loader as it was, or start without the state"
 

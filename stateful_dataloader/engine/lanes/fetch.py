@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from ..messages import Skipped, Task
 from .failure import describe_indices
-from .messages import Skipped, Task
 
 
 class Cancelled(BaseException):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from ..engine.commons import Commons
+from ..engine.settings import Settings
+from ..engine.signature import signature_of
 from ..errors import StateError
 from ..state.format import Saved
 from ..state.generators import global_generators
@@ -9,9 +12,6 @@ from ..state.protocol import is_stateful
 from ..state.records import Checkpoint, Ledger, Signature
 from ..state.shares import share_in
 from ..state.track import Track, replays_from_start
-from .commons import Commons
-from .settings import Settings
-from .signature import signature_of
 from .takeover import has_dataset_state, rebatch, take_over
 
 _ORDERS = {

@@ -22,9 +22,9 @@ from typing import Any
 
 import torch
 
-from ..state.protocol import is_stateful, needs_arguments
-from .epochs import read_epoch
-from .walk import walk
+from ...state.protocol import is_stateful, needs_arguments
+from ..epochs import read_epoch
+from ..walk import walk
 
 _EPOCH_ATTRIBUTES = {"datasets": "epoch", "litdata": "current_epoch", "webdataset": "epoch"}
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..errors import StateError
-from ..state.delta import Delta, diff
-from ..state.fingerprint import fingerprint
-from ..state.frozen import Frozen
-from ..state.generators import States
-from ..state.protocol import is_stateful
-from ..state.track import MAX_AUTO_INTERVAL, Report, Snapshot, Track
-from .epochs import read_epoch
+from ...errors import StateError
+from ...state.delta import Delta, diff
+from ...state.fingerprint import fingerprint
+from ...state.frozen import Frozen
+from ...state.generators import States
+from ...state.protocol import is_stateful
+from ...state.track import MAX_AUTO_INTERVAL, Report, Snapshot, Track
+from ..epochs import read_epoch
+from ..settings import Recipe
 from .scope import Scope
-from .settings import Recipe
 from .source import Source
 
 _AUTO_BYTES_PER_STEP = 16 * 1024

@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 
+from ..engine.assembly import opening_for
+from ..engine.settings import Settings
 from ..errors import ResumeWarning, StateError
 from ..state.deal import deal_again
 from ..state.generators import States, WorkerGenerators, derive_seed, global_generators
@@ -12,8 +14,6 @@ from ..state.records import Checkpoint, Ledger, Place, Signature
 from ..state.shares import Pile, Seat, Sharding, first_share, later_share, part_of, put_back, share_in, track_of
 from ..state.track import Track
 from ..streams.sharded import FOLLOW_LOADER
-from .assembly import opening_for
-from .settings import Settings
 
 
 def has_dataset_state(ledger: Ledger) -> bool:

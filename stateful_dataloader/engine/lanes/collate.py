@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from .. import torch_private
-from ..transport.arena import MIN_SHARED_BYTES, Arena
+from ... import torch_private
+from ...transport.arena import MIN_SHARED_BYTES, Arena
 
 
 class _StackInto:

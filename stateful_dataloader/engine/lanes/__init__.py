@@ -1,0 +1,1 @@
+"""A lane, and all that runs inside one: fetching, collating, snapshots and the user's own objects."""
