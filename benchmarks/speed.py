@@ -103,6 +103,8 @@ ROWS: dict[str, Callable[[int, float], Row]] = {
     "small": _row("32 x (float32[16], int)", 5, _everyone, workloads.Small),
     "tokens": _row("8 x dict of three int64[2048]", 6, _everyone, workloads.Tokens),
     "images": _row("64 x (float32[3,224,224], int)", 5, _everyone, workloads.Images),
+    "fresh-small": _row("the small samples, each made afresh", None, _everyone, workloads.FreshSmall, 2, False),
+    "fresh-images": _row("the images, each made afresh", None, _everyone, workloads.FreshImages, 2, False),
     "saving": _row("tokens, state_dict() after every batch", 4, _saving),
     "padded": _row("padded tokens, custom collate_fn", 3, _everyone, workloads.Padded),
     "numpy": _row("NumPy batches, batch_size=None", 3, _everyone, workloads.NumpyBatches),

@@ -72,6 +72,18 @@ class Images(Small):
         return generator.random((64, 3, 224, 224), np.float32)
 
 
+class FreshSmall(Work):
+    def __getitem__(self, index: int) -> Any:
+        return self.convert(np.full(16, index, np.float32)), index
+
+
+class FreshImages(Work):
+    batch_size = 64
+
+    def __getitem__(self, index: int) -> Any:
+        return self.convert(np.full((3, 224, 224), index, np.float32)), index
+
+
 def pad(rows: list[Any]) -> dict[str, Any]:
     tokens = torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True)
     return {"input_ids": tokens, "attention_mask": tokens != 0}

@@ -29,6 +29,10 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+def _window(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
+    return (ctypes.c_char * size).from_address(address)
+
+
 class Generator(Protocol):
     def read(self) -> bytes: ...
 
@@ -55,15 +59,18 @@ class TorchGenerator:
 class PythonGenerator:
     """The one behind the `random` module."""
 
-    _SIZE = random.Random.__basicsize__ - object.__basicsize__
-
     def __init__(self) -> None:
+        self._instance: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        header = object.__basicsize__
+        self._memory = _window(id(self._instance) + header, random.Random.__basicsize__ - header)
         self._last: tuple[Any, bytes] = (None, b"")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # A copy must look at the real memory too.
 
     def read(self) -> bytes:
         # `getstate` builds 625 integers, so first look at the generator's memory to learn whether it has moved.
-        instance: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        memory = ctypes.string_at(id(instance) + object.__basicsize__, self._SIZE), instance.gauss_next
+        memory = self._memory.raw, self._instance.gauss_next
         seen, state = self._last
         if memory != seen:
             _, words, spare = random.getstate()
@@ -87,13 +94,19 @@ class NumpyGenerator:
 
     def __init__(self) -> None:
         self._last: tuple[bytes | None, bytes] = (None, b"")
+        self._bits: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
     def read(self) -> bytes:
         bits: Any = _numpy_random.get_bit_generator()
         if type(bits) is not np.random.MT19937:
             return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
         # `get_state` is slow, so first look at the generator's memory to learn whether it has moved.
-        memory = ctypes.string_at(bits.ctypes.state_address, _KEY_BYTES + 4)
+        if bits is not self._bits:
+            self._memory, self._bits = _window(bits.ctypes.state_address, _KEY_BYTES + 4), bits
+        memory = self._memory.raw
         seen, state = self._last
         if memory != seen:
             full: Any = np.random.get_state()

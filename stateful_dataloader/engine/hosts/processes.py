@@ -99,7 +99,7 @@ class ProcessPool(Pool):
 
     def send(self, request: Request) -> None:
         host = self._host_of(request.lane)
-        host.channel.send(host.channel.pack(wire.flatten_request(request)))
+        host.channel.send(wire.pack_request(host.channel, request))
         if host.channel.outbox:
             self._backed_up.add(host)
 

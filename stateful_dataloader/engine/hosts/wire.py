@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any
 
+from ...transport.channel import Channel, Parcel
 from ..messages import Cost, Open, Reply, Request, Task
 
 
-def flatten_request(request: Request) -> Any:
-    return request if isinstance(request, Open) else request[:3]
+def pack_request(channel: Channel, request: Request) -> Parcel:
+    if isinstance(request, Open):
+        return channel.pack(request)
+    indices = request.indices
+    if indices is None or (type(indices) is list and indices and type(indices[0]) is int):
+        return Parcel(pickle.dumps(request[:3], 5), [])  # no buffers to look for
+    return channel.pack(request[:3])
 
 
 def rebuild_request(message: Any) -> Request:

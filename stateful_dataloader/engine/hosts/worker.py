@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import os
 import signal
 import socket
+import sys
 from multiprocessing.connection import Connection
 from time import perf_counter
 
@@ -27,6 +30,7 @@ from . import lifeline, wire
 from .pool import copy_dataset, make_lane
 
 CANCEL_SIGNAL = getattr(signal, "SIGURG", 0)  # harmless by default, and no scheduler sends it
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def serve(connection: socket.socket, watched: Connection, recipe: Recipe, numbers: range) -> None:
@@ -37,7 +41,7 @@ def serve(connection: socket.socket, watched: Connection, recipe: Recipe, number
     lifeline.ignore_trainer_signals()
     lifeline.die_with_trainer(watched)
     signal.signal(CANCEL_SIGNAL, lambda number, frame: setattr(cancellation, "requested", True))
-    torch.set_num_threads(1)
+    _tune_process()
     torch.manual_seed(recipe.base_seed + numbers[0])  # for accelerators; each lane seeds the CPU's generator
     connection.setblocking(True)
     channel = Channel(connection)
@@ -49,6 +53,21 @@ def serve(connection: socket.socket, watched: Connection, recipe: Recipe, number
             _refuse(channel, error)
         else:
             _answer(channel, lanes, cancellation)
+
+
+def _tune_process() -> None:
+    torch.set_num_threads(1)
+    if sys.platform != "linux":
+        return
+    with contextlib.suppress(OSError):
+        # The same share of the CPU, but a worker that is woken with a task does not preempt the trainer.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # glibc would hand each batch's samples back to the kernel, and fault every page in again for the next.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def _make_lanes(recipe: Recipe, numbers: range, cancellation: Cancellation) -> dict[int, Lane]:
