@@ -58,19 +58,9 @@ def memory(rounds: int) -> str:
             first = _pss() - base
             _consume(batches, 9 * early)
             last, arena = _pss() - base, sum(segment.size for segment in Segment.mapped) / MB
-        base, batches = _pss(), iter(build(TORCH, dataset))
-        _consume(batches, 10)
-        time.sleep(2)
-        rows.append(
-            [
-                f"{work.__name__.lower()} x {times}",
-                number(size),
-                f"{early:,}",
-                *map(number, (first, last, arena / size, _pss() - base)),
-            ]
-        )
-        del batches
-    header = ["batch", "its MB", "n", "PSS after n batches", "after 10 n", "arena, in batches", "torch's PSS"]
+        figures = map(number, (first, last, arena / size))
+        rows.append([f"{work.__name__.lower()} x {times}", number(size), f"{early:,}", *figures])
+    header = ["batch", "its MB", "n", "PSS after n batches", "after 10 n", "arena, in batches"]
     return table(header, rows)
 
 

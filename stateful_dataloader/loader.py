@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .arguments import check_arguments, check_before_iterating, check_count
-from .engine.capture import require_snapshots
+from .engine.capture import require_snapshots, warn_of_hidden_state
 from .engine.iterator import LoaderIterator
 from .engine.progress import Progress, progress_of
 from .engine.run import Run
@@ -47,6 +47,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         device: Delivers batches on this device.
     """
 
+    seed: int | None
+    device: torch.device | str | int | None
+
     def __init__(
         self,
         dataset: Dataset[T_co],
@@ -78,15 +81,19 @@ class StatefulDataLoader(DataLoader[T_co]):
         dataset = as_dataset(dataset, seed)
         self.shuffle = shuffle
         self.snapshot_every_n_steps = snapshot_every_n_steps
-        self.seed = None if seed is None else operator.index(seed)
         self.resume = resume
         self.worker_method = worker_method
         self.max_worker_restarts = max_worker_restarts
         self.on_error = on_error
-        self.device = device
+        # Subclasses of torch's loader often have a `seed` or a `device` of their own, which must not steer it.
+        seed = None if seed is None else operator.index(seed)
+        self.__fixed: dict[str, Any] = {"seed": seed, "device": device}
+        for name, value in self.__fixed.items():
+            if value is not None or not hasattr(self, name):
+                setattr(self, name, value)
         makes_sampler = shuffle and sampler is None and batch_sampler is None
-        if self.seed is not None and makes_sampler and not isinstance(dataset, IterableDataset):
-            permutation = PermutationSampler(dataset, self.seed)
+        if seed is not None and makes_sampler and not isinstance(dataset, IterableDataset):
+            permutation = PermutationSampler(dataset, seed)
             permutation.follows_loader = True
             sampler, shuffle = permutation, None
         super().__init__(
@@ -125,7 +132,9 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The state as of the last delivered batch. Safe at any moment, in any thread or signal handler."""
-        checkpoint = self.__run.checkpoint(self.__settings())
+        settings = self.__settings()
+        checkpoint = self.__run.checkpoint(settings)
+        warn_of_hidden_state(settings, self.__run.commons)
         require_snapshots(checkpoint)
         return encode(Saved((checkpoint,)))
 
@@ -137,6 +146,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         if isinstance(state_dict, Mapping) and not state_dict:
             return
         run, settings = self.__run, self.__settings()
+        run.commons.bind(settings)
         is_torchdata = is_torchdata_state(state_dict)
         saved = adopt(state_dict, settings, run.commons, run.epoch) if is_torchdata else decode(state_dict)
         run.load(settings, fit(saved, settings, run.commons), skip_finished_epoch)
@@ -144,13 +154,12 @@ class StatefulDataLoader(DataLoader[T_co]):
     @property
     def epoch(self) -> int:
         """The epoch in progress or about to start."""
-        return self.__run.epoch
+        epoch: int = vars(self).get("epoch", self.__run.epoch)
+        return epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        # Subclasses of torch's loader often keep an `epoch` of their own, even before `__init__` has run.
-        if "_StatefulDataLoader__run" in vars(self):
-            self.__run.number_epoch(operator.index(epoch))
+        vars(self)["epoch"] = epoch  # a subclass's own count, as under torch; `set_epoch` is what moves the loader
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and tell the sampler and the dataset, in persistent workers too."""
@@ -188,14 +197,15 @@ class StatefulDataLoader(DataLoader[T_co]):
         run, settings = self.__run, self.__settings()
         attributes = {name: value for name, value in vars(self).items() if "_StatefulDataLoader__" not in name}
         loaded = run.checkpoint(settings) if run.awaits_start else None
-        return {"attributes": attributes, "next_epoch": run.next_epoch, "loaded": loaded}
+        return {"attributes": attributes, "fixed": self.__fixed, "next_epoch": run.next_epoch, "loaded": loaded}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
+        self.__fixed = state["fixed"]
         self.__run, self.__persistent_iterator = Run(self.__settings()), None
         self.__run.next_epoch = state["next_epoch"]
         if state["loaded"] is not None:
             self.__run.load(self.__settings(), state["loaded"], skip_finished_epoch=False)
 
     def __settings(self) -> Settings:
-        return Settings._make(_read_settings(self))
+        return Settings._make(_read_settings(self))._replace(**self.__fixed)

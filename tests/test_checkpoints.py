@@ -1,6 +1,7 @@
 """What a state means, when it can be taken, and what a load refuses."""
 
 import copy
+import itertools
 import json
 import logging
 import multiprocessing
@@ -138,7 +139,8 @@ def test_the_snapshot_interval_trades_snapshots_for_replay(interval, padding, sn
 
     dataset = MeteredStream(100, padding)
     _, state = cut(build(dataset), 48)
-    assert snapshots <= dataset.snapshots.value <= (snapshots and snapshots + 4)
+    # The rest: three of the main process's copy, one before `iter()`, and one of a prefetched batch.
+    assert snapshots <= dataset.snapshots.value <= (snapshots and snapshots + 5)
     dataset = MeteredStream(100, padding)
     assert [sample[0] for sample in plain(resumed(build(dataset), state))] == list(range(48, 100))
     assert dataset.reads.value == 52 + replayed
@@ -284,6 +286,49 @@ def test_the_saved_epoch_wins_only_while_its_pass_is_being_finished(build, optio
     assert plain(iterator) == orders[0]
 
 
+@pytest.mark.parametrize("build", [distributed, lambda: StatefulDataLoader(range(24), 2, shuffle=True, seed=0)])
+def test_a_rollback_forgets_the_epoch_of_the_run_that_it_abandons(build):
+    loader = build()
+    loader.set_epoch(1)
+    state, expected = loader.state_dict(), plain(loader)
+    loader.set_epoch(2)
+    assert plain(resumed(loader, state)) == expected
+
+
+def test_set_epoch_may_follow_iter_in_every_epoch():
+    def train(state):
+        loader = resumed(StatefulDataLoader(data.Numbers(6, noisy=True), 3, seed=1), state)
+        for epoch in range(loader.epoch, 3):
+            iterator = iter(loader)
+            loader.set_epoch(epoch)
+            yield plain(iterator), loader.state_dict()
+
+    seen, states = zip(*train({}), strict=True)
+    assert seen[0] != seen[1]
+    assert [batches for batches, _ in train(states[0])] == list(seen[1:])
+
+
+@pytest.mark.parametrize(("workers", "shared"), [(0, False), (0, True), (1, True)])
+def test_two_loaders_that_share_a_generator_resume_between_epochs(workers, shared):
+    def train(states):
+        options = {"num_workers": workers, "generator": torch.Generator() if shared else None}
+        loaders = [resumed(StatefulDataLoader(data.Numbers(6, True), 2, True, **options), state) for state in states]
+        for _ in range(loaders[0].epoch, 3):
+            batches = [plain(pair) for pair in itertools.zip_longest(*loaders)]
+            yield batches, [loader.state_dict() for loader in loaders]
+
+    seen, states = zip(*train([{}, {}]), strict=True)
+    assert [batches for batches, _ in train(states[0])] == list(seen[1:])
+
+
+def test_a_state_taken_between_a_load_and_the_first_batch_is_the_loaded_one():
+    loader = StatefulDataLoader(range(9), 2, shuffle=True, num_workers=1)
+    plain(loader)
+    state, expected = loader.state_dict(), plain(loader)
+    iter(resumed(loader, state))
+    assert (loader.state_dict(), plain(loader)) == (state, expected)
+
+
 def test_set_epoch_is_never_called_unasked():
     loader = by_epoch()
     epochs(loader, 2)
@@ -321,6 +366,21 @@ def test_what_the_user_does_to_the_dataset_between_epochs_resumes(workers, batch
     take(iterator, batches)
     other = resumed(StatefulDataLoader(Curriculum(), num_workers=workers), loader.state_dict())
     assert finish(other, other if batches == 1 else []) == finish(loader, iterator)
+
+
+def test_a_change_to_the_dataset_in_mid_epoch_reaches_the_next_epochs_workers_only():
+    loader = StatefulDataLoader(Curriculum(), num_workers=2)
+    iterator = iter(loader)
+    take(iterator, 1)
+    loader.dataset.level = 5
+    other = resumed(StatefulDataLoader(Curriculum(), num_workers=2), loader.state_dict())
+    assert epochs(other, 2) == [plain(iterator), plain(loader)]
+
+
+def test_a_state_that_torchs_wrappers_hide_is_warned_of():
+    dataset = torch.utils.data.Subset(data.Numbers(2) + data.Counting(2), [0, 3])
+    with pytest.warns(ResumeWarning, match="Subset hides"):
+        StatefulDataLoader(dataset).state_dict()
 
 
 def test_a_sampler_that_adapts_to_training_resumes():

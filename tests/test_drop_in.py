@@ -403,6 +403,41 @@ def test_workers_end_with_the_loop_the_loader_or_the_with_block():
     assert eventually(lambda: not workers())
 
 
+def test_a_sampler_or_generator_that_is_swapped_in_later_is_used_and_saved():
+    loader = StatefulDataLoader(range(4), 2, sampler=[0, 1])
+    plain(loader)
+    loader.batch_sampler.sampler = [3, 2, 1]
+    assert plain(loader) == [[3, 2], [1]]
+
+    def build(seed):
+        loader = StatefulDataLoader(range(20), 2, shuffle=True)
+        loader.sampler.generator = torch.Generator().manual_seed(seed)
+        return loader
+
+    first, state = cut(build(0), 3)
+    rest, second = epochs(resumed(build(1), state), 2)
+    assert [first + rest, second] == epochs(build(0), 2)
+
+
+def test_a_subclass_keeps_its_own_seed_device_and_epoch():
+    def run(base):
+        class Subclass(base):
+            def __init__(self):
+                self.device, self.epoch = "meta", 0
+                super().__init__(data.Numbers(6), 2, shuffle=True)
+                self.seed = 7
+
+            def __iter__(self):
+                self.epoch += 1
+                return super().__iter__()
+
+        seed_all(0)
+        loader = Subclass()
+        return epochs(loader, 2), loader.device, loader.epoch, loader.seed
+
+    assert run(StatefulDataLoader) == run(TorchLoader)
+
+
 def test_the_profiler_sees_next():
     with torch.profiler.profile() as profile:
         plain(StatefulDataLoader(range(2)))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from torch.utils.data import ConcatDataset, Subset
+
 from ..errors import StateError
 from ..state.frozen import Frozen
+from ..state.protocol import is_stateful
 from ..state.records import Checkpoint, Ledger, Place, Seeds, Signature
 from ..state.track import Track, trim
 from .commons import Commons
@@ -30,6 +33,8 @@ def capture(settings: Settings, commons: Commons, current: Pass, next_epoch: int
             )
     else:
         generators, seeds = program.saved(moment.generators), moment.seeds
+    if ledger.plan.template and not ledger.finished:
+        ledger = _with_present_template(ledger, template_of(settings, commons))
     place, unseen = ledger.place, program.members.keys() - generators.keys()
     ledger = ledger._replace(
         place=place._replace(track=trim(place.track, unseen)) if place and place.track else place,
@@ -37,6 +42,20 @@ def capture(settings: Settings, commons: Commons, current: Pass, next_epoch: int
     )
     seeds = seeds if settings.seed is None else None
     return Checkpoint(_UNSIGNED, ledger, next_epoch, skip, commons.epochs.upcoming(), seeds, commons.salt, generators)
+
+
+def warn_of_hidden_state(settings: Settings, commons: Commons) -> None:
+    if not (settings.is_stream or is_stateful(settings.dataset)) and _wraps_state(settings.dataset):
+        commons.warn(
+            f"The dataset's state is not saved: {type(settings.dataset).__name__} hides the state_dict() of what it "
+            "wraps. Subclass it, and forward state_dict() and load_state_dict()."
+        )
+
+
+def _wraps_state(dataset: object) -> bool:
+    inner = [dataset.dataset] if isinstance(dataset, Subset) else []
+    inner += dataset.datasets if isinstance(dataset, ConcatDataset) else []
+    return any(is_stateful(part) or _wraps_state(part) for part in inner)
 
 
 def require_snapshots(checkpoint: Checkpoint) -> None:
@@ -56,6 +75,15 @@ def template_of(settings: Settings, commons: Commons) -> Frozen | None:
     """The dataset in the main process, which every new worker starts from."""
     wanted = settings.resume != "replay" and settings.snapshot_every_n_steps
     return commons.dataset.try_capture() if wanted else None
+
+
+def _with_present_template(ledger: Ledger, template: Frozen | None) -> Ledger:
+    """A change made in mid-epoch is for the next epoch's workers, and not for those that have yet to report."""
+    first = Track(objects=ledger.plan.template)
+    if template is None or template == first.objects:
+        return ledger
+    tracks = tuple(first if track == Track() else track for track in ledger.tracks)
+    return ledger._replace(plan=ledger.plan._replace(template=template), tracks=tracks)
 
 
 def _between_passes(settings: Settings, commons: Commons, ledger: Ledger) -> Ledger:

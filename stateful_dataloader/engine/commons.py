@@ -23,12 +23,22 @@ class Commons:
         self.meter = Meter()
         self.salt = 0
         self.dataset = Source(settings.dataset, "dataset")
-        self.sampler = sampler_source(settings, layout_of(settings))
         self.program = Program(shares_globals=settings.seed is None)
+        self._warned: set[str] = set()
+        self._bound_sampler: object = None
+        self.bind(settings)
+
+    def bind(self, settings: Settings) -> bool:
+        """Take up samplers and generators that were swapped in after construction. True if the sampler is new."""
+        layout = layout_of(settings)
+        is_new = layout.sampler is not self._bound_sampler
+        if is_new:
+            self.sampler, self._bound_sampler = sampler_source(settings, layout), layout.sampler
+        self.epochs.bind(settings)
         self.program.give("generator", settings.generator)
         for name, sampler in samplers_of(settings).items():
             self.program.give(f"{name}.generator", getattr(sampler, "generator", None))
-        self._warned: set[str] = set()
+        return is_new
 
     def warn(self, message: str) -> None:
         """Warn once of each kind of trouble, however many workers and batches meet it."""

@@ -32,11 +32,14 @@ def samplers_of(settings: Settings) -> dict[str, Any]:
 
 class Epochs:
     def __init__(self, settings: Settings) -> None:
-        targets = {"dataset": settings.dataset, **samplers_of(settings)}
-        self._targets = {name: target for name, target in targets.items() if hasattr(target, "set_epoch")}
+        self.bind(settings)
         self._told: dict[str, int] = {}  # stands in for an epoch that an object does not show
         self._imposed: dict[str, tuple[int, int]] = {}  # the epoch in force, and the one that it displaced
         self._noted = self.read()
+
+    def bind(self, settings: Settings) -> None:
+        targets = {"dataset": settings.dataset, **samplers_of(settings)}
+        self._targets = {name: target for name, target in targets.items() if hasattr(target, "set_epoch")}
 
     def read(self) -> dict[str, int]:
         shown = {name: read_epoch(target) for name, target in self._targets.items()}
@@ -46,7 +49,7 @@ class Epochs:
         """The epochs that the next pass would begin with."""
         epochs = self.read()
         for name, (in_force, displaced) in self._imposed.items():
-            if epochs[name] == in_force:
+            if epochs.get(name) == in_force:
                 epochs[name] = displaced
         return epochs
 
@@ -55,7 +58,8 @@ class Epochs:
         return self._noted
 
     def changed_by_user(self) -> dict[str, int]:
-        return {name: epoch for name, epoch in self.read().items() if epoch != self._noted.get(name)}
+        ours = {name for name, target in self._targets.items() if getattr(target, "follows_loader", False)}
+        return {name: now for name, now in self.read().items() if now != self._noted.get(name) and name not in ours}
 
     def set(self, epoch: int) -> None:
         self._imposed = {}

@@ -25,10 +25,13 @@ class LoaderIterator(Iterator[Any]):
     def restart(self, settings: Settings) -> None:
         """Move on to the next pass, as torch's one iterator does with persistent workers."""
         self._settings = settings
-        self._pass: Pass | None = None
+        self._pass: Pass | None = None  # once a batch has been asked for
+        self._started: Pass | None = None
         # After a load the first `next()` starts the pass, because some trainers call `set_epoch` after `iter`.
-        if not self._run.awaits_start:
-            self._start()
+        if self._run.awaits_start:
+            self._run.prepare(settings)
+        else:
+            self._started = self._start()
 
     def __next__(self) -> Any:
         if self.generation != self._run.generation:
@@ -36,7 +39,7 @@ class LoaderIterator(Iterator[Any]):
                 "this iterator was made before load_state_dict() or close(), and is out of date; "
                 "call iter(loader) again"
             )
-        current = self._pass or self._start()
+        current = self._pass or self._take_up()
         if current.ledger.finished:
             raise StopIteration
         if torch_private.profiler_is_on():
@@ -59,13 +62,19 @@ class LoaderIterator(Iterator[Any]):
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("a loader's iterator cannot be pickled; save loader.state_dict() instead")
 
+    def _take_up(self) -> Pass:
+        if self._started:
+            self._run.note_first_batch(self._started)
+        self._pass = self._started or self._start()
+        return self._pass
+
     def _start(self) -> Pass:
-        self._pass = self._run.start(self._settings)
+        started = self._run.start(self._settings)
         if self._release:
             self._release.detach()
-        self._release = weakref.finalize(self, _release, self._pass, os.getpid())
+        self._release = weakref.finalize(self, _release, started, os.getpid())
         self._release.atexit = False
-        return self._pass
+        return started
 
 
 def _release(current: Pass, pid: int) -> None:

@@ -57,7 +57,8 @@ class Program(GeneratorSet):
 
     def undo_seeding(self, states: States) -> None:
         """Restore again those that the program has seeded since they were restored."""
-        self.write({name: state for name, state in states.items() if self.members[name].is_freshly_seeded()})
+        seeded = {name for name in states.keys() & self.members.keys() if self.members[name].is_freshly_seeded()}
+        self.write({name: state for name, state in states.items() if name in seeded})
 
     def _drawn_under_watch(self) -> set[str]:
         return {name for name, state in self._watched.items() if state != self.members[name].read()}

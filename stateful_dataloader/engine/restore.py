@@ -14,10 +14,12 @@ from .settings import Settings
 from .signature import length_of
 
 
-def restore_objects(settings: Settings, commons: Commons, checkpoint: Checkpoint) -> None:
-    """Restore what lives in this process between passes, so that the user can go on to change it."""
-    chosen, epochs = commons.epochs.changed_by_user(), commons.epochs.upcoming()
-    ledger = checkpoint.ledger
+def restore_objects(settings: Settings, commons: Commons, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
+    """Restore what lives in this process between passes, so that the user can go on to change it.
+
+    `chosen` are epochs that the user set before the load, which win over the saved ones.
+    """
+    ledger, epochs = checkpoint.ledger, commons.epochs.upcoming()
     sources = (commons.dataset, commons.sampler) if ledger.finished or ledger.plan.template else ()
     snapshots = [(source, source.try_capture()) for source in sources]
     try:

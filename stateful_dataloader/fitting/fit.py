@@ -70,7 +70,9 @@ def _check_signature(there: Signature, here: Signature) -> None:
 def _check_generators(checkpoint: Checkpoint, commons: Commons) -> None:
     saved = sorted(checkpoint.generators.keys() - global_generators().keys())
     found = sorted(commons.program.given)
-    if saved != found:
+    # A sampler of the user's own may make its generator only when it is iterated.
+    compared = {"generator"} if checkpoint.signature.order in ("sampler", "batch_sampler") else {*saved, *found}
+    if any((name in saved) != (name in found) for name in compared):
         raise StateError(
             f"the state does not fit this loader: it holds the generators {saved}, and the loader and its "
             f"samplers have {found}. Pass generator= as the saved loader did"
