@@ -140,7 +140,7 @@ def resources():
         "processes": len(process.children(recursive=True)),
         "threads": threading.active_count(),
         "shared mappings": sum("memfd" in region.path for region in process.memory_maps(grouped=False)),
-        "megabytes": process.memory_full_info().uss >> 20,
+        "megabytes": process.memory_info().rss - process.memory_info().shared >> 20,  # not the libraries' pages
     }
 
 

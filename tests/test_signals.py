@@ -149,8 +149,8 @@ def test_a_checkpoint_at_any_instant_counts_exactly_the_delivered_batches(kind, 
         lambda: StatefulDataLoader(data.Rewinding(7, noisy=True), 2),
     ],
 )
-@pytest.mark.parametrize("done", [0, 1, 3, 4])
-def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done):
+@pytest.mark.parametrize(("done", "loaded"), [(0, False), (1, False), (4, False), (1, True)])
+def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done, loaded):
     def run(calls):
         def interrupt(frame, event, argument):
             nonlocal calls
@@ -164,6 +164,8 @@ def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done):
         plain(loader)
         iterator = iter(loader)
         batches = [next(iterator) for _ in range(done)]
+        if loaded:
+            iterator = iter(resumed(loader, loader.state_dict()))
         try:
             sys.setprofile(interrupt)
             batches.extend(itertools.islice(iterator, 1))
@@ -175,7 +177,9 @@ def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done):
 
     left, expected = run(-1)
     assert -left > 20
-    assert [calls for calls in range(1, -left) if run(calls)[1] != expected] == []
+    # A resume makes thousands of calls, so after its first only some are tried.
+    tried = [*range(1, 80), *range(80, -left, 23)] if loaded else range(1, -left)
+    assert [calls for calls in tried if run(calls)[1] != expected] == []
 
 
 BUSY_TRAINER = """

@@ -65,7 +65,9 @@ class LoaderIterator(Iterator[Any]):
     def _take_up(self) -> Pass:
         if self._started:
             self._run.note_first_batch(self._started)
-        self._pass = self._started or self._start()
+            self._pass = self._started
+        else:
+            self._pass, self._run.awaits_start = self._start(), False
         return self._pass
 
     def _start(self) -> Pass:

@@ -64,7 +64,10 @@ class Run:
             self._beginning.draw_ahead()
 
     def start(self, settings: Settings) -> Pass:
-        """The pass that a new iterator delivers: the loaded one if that is unfinished, or else a new epoch."""
+        """The pass that a new iterator delivers: the loaded one if that is unfinished, or else a new epoch.
+
+        The caller clears `awaits_start` as it takes the pass, so that a Ctrl-C in between cannot lose it.
+        """
         commons, current = self.commons, self.current
         if self.awaits_start and not current.ledger.finished:
             commons.program.undo_seeding(self._restored_generators)
@@ -80,7 +83,6 @@ class Run:
                 # If this was cut short its draws are spent, so only the pinned state leads to the same epoch.
                 if not current.ledger.finished:  # An older iterator may still go on, though.
                     self._pinned = None
-        self.awaits_start = False
         self._passes.add(self.current)
         return self.current
 
