@@ -1,8 +1,8 @@
 """DDP training that is killed, and goes on with another number of ranks. Run these one after another:
 
-    torchrun --standalone --nproc-per-node 2 examples/ddp.py /tmp/run --crash-at 13
-    torchrun --standalone --nproc-per-node 3 examples/ddp.py /tmp/run --crash-at 18
-    torchrun --standalone --nproc-per-node 1 examples/ddp.py /tmp/run
+    torchrun --standalone --nproc-per-node 2 examples/ddp.py checkpoints --crash-at 13
+    torchrun --standalone --nproc-per-node 3 examples/ddp.py checkpoints --crash-at 18
+    torchrun --standalone --nproc-per-node 1 examples/ddp.py checkpoints
 
 The checkpoint also counts how often each sample was trained on, and the last run prints those counts.
 """

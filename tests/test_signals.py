@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from stateful_dataloader import StatefulDataLoader
+from stateful_dataloader.engine.lanes.worker_info import running
 
 from . import data
 from .support import ENVIRONMENT, ROOT, cut, epochs, eventually, output_of, plain, resumed, run, script, seed_all
@@ -149,6 +150,7 @@ def test_a_checkpoint_at_any_instant_counts_exactly_the_delivered_batches(kind, 
         lambda: StatefulDataLoader(data.Rewinding(7, noisy=True), 2),
     ],
 )
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it can land in a finalizer
 @pytest.mark.parametrize(("done", "loaded"), [(0, False), (1, False), (4, False), (1, True)])
 def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done, loaded):
     def run(calls):
@@ -173,6 +175,7 @@ def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done, loaded):
             pass
         finally:
             sys.setprofile(None)
+        assert running.lane is None
         return calls, plain([*batches, *iterator, *loader])
 
     left, expected = run(-1)

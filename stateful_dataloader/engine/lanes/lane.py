@@ -23,6 +23,7 @@ from .fetch import Cancellation, MapFetcher, StreamFetcher
 from .reporter import FAILED, Reporter, fingerprint_step
 from .scope import Scope
 from .source import Source
+from .worker_info import running
 
 _LOG_REPLAY_EVERY = 10.0  # seconds
 _REMEDIES = (
@@ -48,8 +49,13 @@ class Lane:
         self._fetched_at = 0.0
 
     def handle(self, request: Request) -> Reply:
-        with self.scope:
-            return self._open(request) if isinstance(request, Open) else self._step(request)
+        outer = running.lane
+        try:
+            running.lane = self.scope.context
+            with self.scope:
+                return self._open(request) if isinstance(request, Open) else self._step(request)
+        finally:
+            running.lane = outer  # here and not in the scope, where a Ctrl-C could get in before it
 
     def refreshed(self, track: Track) -> Track:
         """`track` with a snapshot taken now, which saves a replay. Only for a lane in this thread."""

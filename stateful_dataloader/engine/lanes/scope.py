@@ -19,7 +19,7 @@ import torch
 from ... import torch_private
 from ...state.generators import States, WorkerGenerators
 from ..program import Program
-from .worker_info import LaneContext, running
+from .worker_info import LaneContext
 
 
 class Scope:
@@ -35,10 +35,8 @@ class Scope:
         self._moved: set[str] = set()
         self._parked: States = {}
         self._lender: tuple[States, Any] = ({}, None)
-        self._outer: LaneContext | None = None
 
     def __enter__(self) -> None:
-        self._outer, running.lane = running.lane, self.context
         if self._borrowed is not None:
             self._lender = self._borrowed.read(), torch.utils.data.get_worker_info()
             self._borrowed.write(self._parked)
@@ -47,7 +45,6 @@ class Scope:
             self.program.begin_watch()
 
     def __exit__(self, *exception: object) -> None:
-        running.lane = self._outer
         if self._borrowed is not None:
             self._parked = self._borrowed.read() if self.keeps_own else {}
             self._borrowed.write(self._lender[0])
