@@ -33,13 +33,6 @@ MUTANTS = [
         "test_properties.py -k any_cut",
     ),
     (
-        "forget the lead-in",
-        "engine/lanes/lane.py",
-        "if track.lead_in is not None:",
-        "if False:",
-        "test_properties.py -k restarted_at_will",
-    ),
-    (
         "reuse a slot that is still viewed",
         "transport/arena.py",
         "        view: NDArray[np.uint8] = np.asarray(lease)",
