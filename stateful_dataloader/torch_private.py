@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,9 +29,44 @@ def is_stock_collate(function: Callable[..., Any]) -> bool:
     return getattr(function, "__module__", None) == collate.__name__
 
 
-def pin(batch: Any) -> Any:
+def pin(batch: Any, device: str | None = None) -> Any:
     """Pin a batch by torch's rules, which honour a batch's own `pin_memory()` method."""
-    return pin_memory.pin_memory(batch)
+    return pin_memory.pin_memory(batch, device)
+
+
+def pin_function(pin_memory: bool, pin_memory_device: str) -> Callable[[Any], Any] | None:
+    """How torch's loader would pin under these arguments, if at all. It gives that loader's warnings too.
+
+    The rules differ from one release to the next, so an empty loader is asked.
+    """
+    if not (pin_memory or pin_memory_device):
+        return None
+    nothing: Any = ()
+    with torch.device("cpu"):
+        options: dict[str, Any] = {"pin_memory": pin_memory, "pin_memory_device": pin_memory_device}
+        iterator = iter(torch.utils.data.DataLoader(nothing, generator=torch.Generator(), **options))
+    return functools.partial(pin, device=iterator._pin_memory_device) if iterator._pin_memory else None
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def reduce_around_bare_tensor(tensor: torch.Tensor) -> Any:
+    """The pickle of a subclass, or of a tensor with attributes, with an ordinary tensor in place of its storage."""
+    reduced: Any = tensor.__reduce_ex__(5)
+    if reduced[0] is not torch._tensor._rebuild_from_type_v2:
+        return reduced
+    rebuild, kind, arguments, state = reduced[1]
+    utils = torch._utils
+    if rebuild not in (utils._rebuild_tensor_v2, utils._rebuild_tensor_v3, utils._rebuild_qtensor):
+        return reduced
+    return reduced[0], (_itself, kind, (rebuild(*arguments),), state), *reduced[2:]
+
+
+def _itself(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
 
 
 def report_fatal_signals() -> None:

@@ -6,7 +6,7 @@ from ..state.generators import derive_seed
 from ..state.records import Place, Plan
 from .commons import Commons
 from .crew import Crew
-from .hosts import InlinePool, Pool, ProcessPool, ThreadPool
+from .hosts import InlinePool, Pool, ThreadPool, start_processes
 from .messages import Opening
 from .order import ComputedOrder, Order, PulledOrder, layout_of
 from .settings import Recipe, Settings
@@ -64,7 +64,7 @@ def make_crew(settings: Settings, commons: Commons, plan: Plan) -> Crew:
     elif settings.worker_method == "thread":
         pool = ThreadPool(recipe, hosts, commons.warn)
     else:
-        pool = ProcessPool(recipe, hosts, settings.multiprocessing_context)
+        pool = start_processes(recipe, hosts, settings.multiprocessing_context)
     crew = Crew(pool, max(1, plan.workers), settings.max_worker_restarts, commons.warn)
     crew.on_restart = commons.meter.count_restart
     return crew

@@ -11,6 +11,7 @@ from collections import deque
 from torch.utils.data import IterDataPipe
 
 from ..errors import logger
+from ..probing import attribute
 from ..state.generators import derive_seed
 from ..state.records import Ledger, Place, Plan
 from ..state.track import Track, roll_over
@@ -77,7 +78,7 @@ class Beginning:
     def _plan(self, epoch: int, renumbered: bool, last: Plan) -> Plan:
         settings, commons = self._settings, self._commons
         sampler = samplers_of(settings)["sampler"]
-        if getattr(sampler, "follows_loader", False) and sampler.epoch == last.epochs.get("sampler"):
+        if attribute(sampler, "follows_loader") and sampler.epoch == last.epochs.get("sampler"):
             sampler.set_epoch(epoch)
         epochs = commons.epochs.note()
         return Plan(

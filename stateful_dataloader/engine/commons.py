@@ -6,6 +6,8 @@ import threading
 import warnings
 
 from ..errors import ResumeWarning
+from ..probing import attribute
+from ..transport.staging import Streams
 from .epochs import Epochs, samplers_of
 from .lanes.source import Source
 from .order import layout_of, sampler_source
@@ -22,6 +24,7 @@ class Commons:
         self.seeding = Seeding()
         self.meter = Meter()
         self.salt = 0
+        self.streams: Streams = {}
         self.dataset = Source(settings.dataset, "dataset")
         self.program = Program(shares_globals=settings.seed is None)
         self._warned: set[str] = set()
@@ -37,7 +40,7 @@ class Commons:
         self.epochs.bind(settings)
         self.program.give("generator", settings.generator)
         for name, sampler in samplers_of(settings).items():
-            self.program.give(f"{name}.generator", getattr(sampler, "generator", None))
+            self.program.give(f"{name}.generator", attribute(sampler, "generator"))
         return is_new
 
     def warn(self, message: str) -> None:

@@ -6,6 +6,7 @@ and sending the owed requests again gives the same replies that it would have gi
 
 from __future__ import annotations
 
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -32,6 +33,12 @@ class Crew:
         self._unopened: set[int] = set()
         self._deaths: Counter[int] = Counter()  # of each lane's host since that last delivered
         self._max_restarts, self._warn = max_restarts, warn
+        self._pid = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """This is a forked child's copy, and the workers are its parent's."""
+        return self._pid != os.getpid()
 
     def open(self, tracks: Sequence[Track], opening: Opening, warm: bool = False) -> None:
         """Begin a pass. `warm` lanes already stand where their tracks say."""
@@ -69,13 +76,9 @@ class Crew:
             self._deaths.pop(ready, None)
         return task, reply
 
-    def peek(self, lane: int | None) -> Reply | None:
-        """What `collect` would return, if it is here already."""
-        try:
-            reply = self.pool.receive(lane, 0) if self._ready(lane) is None else None
-        except HostDied as death:
-            self._recover(death)
-            return None
+    def peek(self, lane: int | None, timeout: float) -> Reply | None:
+        """The next reply, if it comes in time; it stays owed. Raises `HostDied`, which is to be given to `recover`."""
+        reply = self.pool.receive(lane, timeout) if self._ready(lane) is None else None
         if reply is not None:
             self._arrived[reply.lane].append(reply)
         ready = self._ready(lane)
@@ -84,6 +87,9 @@ class Crew:
     def drain(self, timeout: float | None) -> None:
         """Let the lanes finish what they were asked, as torch's persistent workers do."""
         self.await_opening(timeout)
+        self.collect_all(timeout)
+
+    def collect_all(self, timeout: float | None) -> None:
         for lane, owed in enumerate(self.owed):
             while owed:
                 self.collect(lane, timeout)
@@ -103,7 +109,7 @@ class Crew:
             try:
                 reply = self.pool.receive(lane, None if deadline is None else max(1e-3, deadline - monotonic()))
             except HostDied as death:
-                self._recover(death)
+                self.recover(death)
                 deadline = self._deadline(lane, timeout)
                 continue
             if reply is None:
@@ -131,7 +137,7 @@ class Crew:
     def _in_hand(self, lanes: Sequence[int]) -> str:
         return " or ".join(describe_indices(self.owed[n][0].indices) for n in lanes if self.owed[n]) or "nothing"
 
-    def _recover(self, death: HostDied) -> None:
+    def recover(self, death: HostDied) -> None:
         self._deaths.update(death.lanes)
         deaths = min(self._deaths[lane] for lane in death.lanes)
         what = f"DataLoader worker {death.host} {death} while loading {self._in_hand(death.lanes)}"

@@ -5,15 +5,16 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+from ..probing import attribute, has_method
 from .settings import Settings
 
 _MAX_WRAPPERS = 8
 
 
 def read_epoch(target: object) -> int | None:
-    if hasattr(target, "set_epoch"):
+    if has_method(target, "set_epoch"):
         for name in ("epoch", "_epoch", "current_epoch"):
-            epoch = getattr(target, name, None)
+            epoch = attribute(target, name)
             if isinstance(epoch, numbers.Integral):
                 return int(epoch)
     return None
@@ -25,8 +26,8 @@ def samplers_of(settings: Settings) -> dict[str, Any]:
     link = settings.sampler if settings.batch_sampler is None else settings.batch_sampler
     while link is not None and len(chain) < _MAX_WRAPPERS:
         chain.insert(0, link)
-        inner = getattr(link, "batch_sampler", None)
-        link = getattr(link, "sampler", None) if inner is None else inner
+        inner = attribute(link, "batch_sampler")
+        link = attribute(link, "sampler") if inner is None else inner
     return {f"sampler_wrapper_{depth}" if depth else "sampler": link for depth, link in enumerate(chain)}
 
 
@@ -39,7 +40,7 @@ class Epochs:
 
     def bind(self, settings: Settings) -> None:
         targets = {"dataset": settings.dataset, **samplers_of(settings)}
-        self._targets = {name: target for name, target in targets.items() if hasattr(target, "set_epoch")}
+        self._targets = {name: target for name, target in targets.items() if has_method(target, "set_epoch")}
 
     def read(self) -> dict[str, int]:
         shown = {name: read_epoch(target) for name, target in self._targets.items()}
@@ -58,7 +59,7 @@ class Epochs:
         return self._noted
 
     def changed_by_user(self) -> dict[str, int]:
-        ours = {name for name, target in self._targets.items() if getattr(target, "follows_loader", False)}
+        ours = {name for name, target in self._targets.items() if attribute(target, "follows_loader")}
         return {name: now for name, now in self.read().items() if now != self._noted.get(name) and name not in ours}
 
     def set(self, epoch: int) -> None:

@@ -61,7 +61,7 @@ class Pass:
             with commons.lock:
                 self.moment = self._now()
         # A Ctrl-C can strike anywhere, even when the batch is made and all but delivered.
-        if scheduler is None or (unfinished is not None and not scheduler.failed_cleanly):
+        if scheduler is None or scheduler.has_lost_workers or (unfinished is not None and not scheduler.failed_cleanly):
             scheduler = self._resume(unfinished)
         scheduler.failed_cleanly = False
         if not self._steps and self._has_read_nothing():
@@ -97,8 +97,8 @@ class Pass:
         ledger, self.scheduler, self.released = self.saved_ledger(), None, True
         inherited = False
         try:
-            if self.moment is None or scheduler.failed_cleanly:
-                scheduler.crew.drain(self.settings.timeout or None)
+            if (self.moment is None or scheduler.failed_cleanly) and not scheduler.has_lost_workers:
+                scheduler.drain()
                 ledger, inherited = ledger._replace(tracks=tuple(scheduler.crew.tracks)), True
         finally:
             scheduler.close(keep_crew=inherited)
@@ -186,5 +186,6 @@ class Pass:
                 "load_state_dict(state, skip_finished_epoch=True) starts the next epoch instead.",
                 self.ledger.plan.epoch,
             )
+        scheduler.rest()
         scheduler.close(keep_crew=self.keeps_workers)
         return scheduler.ledger(finished=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..probing import length_of
 from ..state.records import Ledger, Place, Plan
 from .order import layout_of
 from .restore import samples_left
 from .run import Run
 from .settings import Settings
-from .signature import length_of
 
 
 class Progress(NamedTuple):

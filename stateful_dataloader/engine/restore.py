@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 
 from ..errors import StateError
+from ..probing import length_of
 from ..state.records import Checkpoint, Ledger
 from . import assembly
 from .commons import Commons
 from .order import layout_of
 from .order.computed import hand_of
 from .settings import Settings
-from .signature import length_of
 
 
 def restore_objects(settings: Settings, commons: Commons, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:

@@ -15,6 +15,7 @@ from . import assembly
 from .commons import Commons
 from .crew import Crew, TimedOut
 from .hosts import InlinePool
+from .lookout import Lookout
 from .messages import Reply, Task
 from .order import Order
 from .settings import Settings
@@ -37,8 +38,14 @@ class Scheduler:
         self._timeout = settings.timeout or None
         self._pending: list[Task] = []
         self._order_error: Exception | None = None
-        stager = Stager(settings.pin_memory, settings.device)
+        stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, commons.streams)
         self._stager = stager if stager.has_work else None
+        self._lookout = Lookout(stager) if stager.has_work and not self._inline else None
+
+    @property
+    def has_lost_workers(self) -> bool:
+        """They stayed with the parent when this process was forked."""
+        return not self._inline and self.crew.is_inherited
 
     def ledger(self, finished: bool = False) -> Ledger:
         return Ledger(
@@ -66,6 +73,7 @@ class Scheduler:
 
     def next(self, deliver: bool = True) -> Any:
         """The next batch, or `END`. After a dataset's error or a timeout it can simply be called again."""
+        self._recall_lookout()
         while True:
             if not self._depth:
                 self._submit(self._turn)
@@ -78,11 +86,12 @@ class Scheduler:
                 raise
             self._account(task, reply)
             if reply.samples:
-                return self._stage(reply.batch) if self._stager and deliver else reply.batch
+                return self._stage(reply) if self._stager and deliver else reply.batch
 
     def skip_tasks(self, batches: int) -> None:
         """Pass over batches of a map-style dataset without loading them."""
         assert self.order is not None
+        self._recall_lookout()
         dropped, kept = self._pending[:batches], self._pending[batches:]
         skipped, samples = self.order.skip(batches - len(dropped)) if batches > len(dropped) else (0, 0)
         self._batches += len(dropped) + skipped
@@ -98,16 +107,31 @@ class Scheduler:
                 self.crew.submit(task)
         self.prefetch()
 
+    def drain(self) -> None:
+        self._recall_lookout()
+        self.crew.drain(self._timeout)
+
+    def rest(self) -> None:
+        """At the end of the data, leave the workers with nothing to do and with no memory to hold."""
+        self.crew.collect_all(self._timeout)  # tasks that were sent to a stream before it was known to have ended
+        self.crew.pool.rest()
+
     def read_transport(self) -> None:
         for lane, seconds in self.crew.pool.transport_seconds().items():
             self._meter.workers[lane].transport += seconds
 
     def close(self, keep_crew: bool = False) -> None:
         self.read_transport()
-        if self._stager:
-            self._stager.close()
-        if not keep_crew:
-            self.crew.pool.close()
+        try:
+            if self._lookout:
+                self._lookout.close()
+        finally:
+            if not keep_crew:
+                self.crew.pool.close()
+
+    def _recall_lookout(self) -> None:
+        if self._lookout:
+            self._lookout.recall()
 
     def _submit(self, lane: int) -> None:
         if self.order is None:
@@ -181,11 +205,11 @@ class Scheduler:
                 self._meter.skipped_samples += 1
                 logger.warning("Skipped the sample at %s, which raised %s", sample.where, sample.reason)
 
-    def _stage(self, batch: Any) -> Any:
+    def _stage(self, reply: Reply) -> Any:
         assert self._stager is not None
-        batch = self._stager.finish(batch)
-        if self._depth and self._has_work():
-            ahead = self.crew.peek(self._turn if self._in_order else None)
-            if ahead is not None and ahead.samples:
-                self._stager.start(ahead.batch)
-        return batch
+        if self._lookout is None:
+            return self._stager.deliver(self._stager.stage(reply.batch))
+        staged = self._lookout.staged(reply)
+        if self._has_work():
+            self._lookout.watch(self.crew, self._turn if self._in_order else None)
+        return self._stager.deliver(staged)

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     generator: torch.Generator | None
     prefetch_factor: int | None
     persistent_workers: bool
+    pin_memory_device: str
     in_order: bool
     snapshot_every_n_steps: Interval
     seed: int | None

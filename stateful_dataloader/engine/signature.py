@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..probing import attribute, length_of
 from ..state.records import Signature
 from ..streams.sharded import sharding_of
 from .epochs import samplers_of
@@ -12,18 +13,11 @@ from .order import layout_of
 from .settings import Settings
 
 
-def length_of(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def own_rank(settings: Settings) -> tuple[int, int] | None:
     """The data-parallel rank and size that a sampler or stream shows, if it does."""
     for owner in [settings.dataset] if settings.is_stream else samplers_of(settings).values():
-        rank, size = getattr(owner, "rank", None), getattr(owner, "num_replicas", None)
-        size = getattr(owner, "world_size", None) if size is None else size
+        rank, size = attribute(owner, "rank"), attribute(owner, "num_replicas")
+        size = attribute(owner, "world_size") if size is None else size
         if isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size:
             return rank, size
     return None

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from ..probing import attribute
+
 _MAX_DEPTH = 12
 _MAX_OBJECTS = 20_000
 _MAX_PARTS = 1024  # of one container
@@ -33,7 +35,7 @@ def walk(root: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _parts_of(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, list | tuple):
+    if issubclass(type(value), list | tuple):
         return enumerate(value)
-    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return iter(parts.items() if isinstance(parts, dict) else ())
+    parts = value if issubclass(type(value), dict) else attribute(value, "__dict__")
+    return iter(dict.items(parts) if isinstance(parts, dict) else ())

@@ -100,7 +100,7 @@ class ReadAhead(Stage[T]):
             self._demand_order()
 
     def next(self) -> T:
-        if not self._intact:
+        if not self._intact or self._has_lost_workers():
             self._restore(thaw(self._snapshot()))
         self._started = True
         if self._ledger.ended:
@@ -131,6 +131,10 @@ class ReadAhead(Stage[T]):
 
     def _fetch(self) -> Read:
         raise NotImplementedError
+
+    def _has_lost_workers(self) -> bool:
+        """They stayed with the parent when this process was forked."""
+        return self._crew is not None and self._crew.is_inherited
 
     def _after(self, position: int) -> Ledger:
         source, taken_at, delivered, ahead, _ = self._ledger
@@ -185,6 +189,9 @@ class ReadAhead(Stage[T]):
         if reader is None:
             return
         reader.dismissed = True
+        if self._has_lost_workers():
+            reader.lock = threading.Lock()  # Its holder, if any, does not exist here.
+            finish = False
         self._stop_workers()
         with reader.lock, contextlib.suppress(StateError):
             # The next pass may depend on how far this one was read, so that must not depend on timing.

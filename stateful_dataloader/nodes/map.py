@@ -10,7 +10,7 @@ from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
 from ..engine.crew import Crew
-from ..engine.hosts import Pool, ProcessPool, ThreadPool
+from ..engine.hosts import Pool, ThreadPool, start_processes
 from ..engine.lanes.failure import Failure
 from ..engine.lanes.worker_info import running
 from ..engine.messages import Task
@@ -136,9 +136,11 @@ class ParallelMapper(ReadAhead[T]):
     def _collect(self) -> None:
         assert self._crew is not None
         task, reply = self._crew.collect(self._lanes_in_order[0] if self.in_order or self._keeps_order else None)
-        if reply.failure:
-            raise reply.failure.take()
         self._lanes_in_order.remove(task.lane)
+        if reply.failure:  # The task could not travel, which costs each of its items, as their own errors would.
+            error = reply.failure.take()
+            self._results += [Read(position, None, error) for position in task.places or ()]
+            return
         for position, result in zip(task.places or (), reply.batch, strict=True):
             failed = type(result) is Failure
             self._results.append(Read(position, None, result.take()) if failed else Read(position, result))
@@ -155,7 +157,7 @@ class ParallelMapper(ReadAhead[T]):
                 "processes. Use a Mapper there, since the loader's workers already run in parallel"
             )
         else:
-            pool = ProcessPool(recipe, workers, self._context)
+            pool = start_processes(recipe, workers, self._context)
         return self._start_workers(pool, workers, self.max_worker_restarts, seed)
 
     def _save(self) -> dict[str, Snapshot]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from ..engine.hosts import ThreadPool
 from ..engine.lanes.worker_info import running
 from ..engine.messages import Task
 from ..engine.settings import Recipe, unchanged
-from ..transport.staging import Stager, can_pin
+from ..transport.staging import Stager
 from .ahead import END, Read, ReadAhead, Reader
 from .base import BaseNode, T
 from .stage import at_least
@@ -59,21 +60,16 @@ class PinMemory(Prefetcher[T]):
 
     def __init__(self, source: BaseNode[T], pin_memory_device: str = "", snapshot_frequency: int = 1) -> None:
         super().__init__(source, 1, snapshot_frequency)
-        accelerator = torch.accelerator.current_accelerator() if can_pin() else None
+        accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         if pin_memory_device and accelerator and torch.device(pin_memory_device).type != accelerator.type:
             raise ValueError(f"pin_memory_device is {pin_memory_device!r}, but torch pins for {accelerator.type!r}")
-        stager = Stager(pin_memory=True, device=None)
+        stager = Stager(pin_memory=True)
         if stager.has_work:
-            self._finish = _Pinning(stager)
+            self._finish = functools.partial(_pinned, stager)
 
 
-class _Pinning:
-    def __init__(self, stager: Stager) -> None:
-        self._stager = stager
-
-    def __call__(self, item: Any) -> Any:
-        self._stager.start(item)  # Its own thread is set to the trainer's device.
-        return self._stager.finish(item)
+def _pinned(stager: Stager, item: Any) -> Any:
+    return stager.stage_in_thread(item).batch
 
 
 class _Reading:

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..transport.codec import is_plain, memory_of
+from ..probing import raise_unless_it_recurs
+from ..transport.tensors import is_plain, memory_of, sparse_parts
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SAMPLED_BYTES = 8192
@@ -27,6 +28,15 @@ def chain(checksum: int, part: int) -> int:
 
 
 def fingerprint(value: Any, checksum: int = 0, depth: int = _MAX_DEPTH) -> int:
+    """A part that cannot be read is left out, and the parts beside it still count."""
+    try:
+        return _of_value(value, checksum, depth)
+    except Exception as error:
+        raise_unless_it_recurs(error, _of_value, value, checksum, depth)
+        return checksum
+
+
+def _of_value(value: Any, checksum: int, depth: int) -> int:
     kind = type(value)
     if kind in _SCALARS or (kind in (list, tuple) and _SCALARS.issuperset(map(type, value))):
         return zlib.crc32(marshal.dumps(value, 2), checksum)  # later versions also encode identity
@@ -35,8 +45,9 @@ def fingerprint(value: Any, checksum: int = 0, depth: int = _MAX_DEPTH) -> int:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
         return _of_memory(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, checksum)
     if isinstance(value, set | frozenset):
-        return chain(checksum, sum(fingerprint(part, 0, depth - 1) for part in value) & 0xFFFFFFFF)
-    for part in _parts(value) if depth > 0 else ():
+        return chain(checksum, sum(fingerprint(part, 0, depth - 1) for part in list(value)) & 0xFFFFFFFF)
+    # A copy, since a background thread may be changing the container.
+    for part in list(_parts(value)) if depth > 0 else ():
         checksum = fingerprint(part, checksum, depth - 1)
     return checksum
 
@@ -63,10 +74,16 @@ def _parts(value: Any) -> Any:
 
 def _of_tensor(tensor: torch.Tensor, checksum: int) -> int:
     if not is_plain(tensor):
+        if tensor.is_cpu and tensor.layout is not torch.strided:
+            return fingerprint(_dense_parts(tensor.detach()), checksum)
         tensor = tensor.as_subclass(torch.Tensor).detach() if tensor.is_cpu else tensor
         if not is_plain(tensor):
             return checksum
     return _of_memory(memory_of(tensor.contiguous()), checksum)
+
+
+def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return sparse_parts(tensor) or (tensor.unbind() if tensor.is_nested else (tensor.to_dense(),))
 
 
 def _of_memory(memory: memoryview, checksum: int) -> int:

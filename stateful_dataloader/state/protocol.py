@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
+from ..probing import attribute, has_method
+
 
 @runtime_checkable
 class Stateful(Protocol):
@@ -18,8 +20,8 @@ class Stateful(Protocol):
 
 
 def is_stateful(value: object) -> bool:
-    save = getattr(value, "state_dict", None)
-    return callable(save) and callable(getattr(value, "load_state_dict", None)) and not needs_arguments(save)
+    save = attribute(value, "state_dict")
+    return callable(save) and has_method(value, "load_state_dict") and not needs_arguments(save)
 
 
 def needs_arguments(method: object) -> bool:

@@ -22,7 +22,7 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..errors import StateError
-from ..transport.codec import is_plain, memory_of
+from ..transport.tensors import is_plain, memory_of
 from .fingerprint import chain
 from .generators import make_bit_generator
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..probing import attribute
 from ..state.fingerprint import fingerprint
 
 _MAX_DEPTH = 16
@@ -63,15 +64,18 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     if isinstance(value, torch.Tensor) or hasattr(type(value), "__array_interface__") or callable(value):
         return []
-    return [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]
+    return [(f".{name}", part) for name, part in (attribute(value, "__dict__") or {}).items()]
 
 
 def _field(value: Any) -> Field:
     kind = type(value).__name__
+    if isinstance(value, torch.Tensor) and value.is_meta:
+        return Field(f"{value.dtype} of shape {tuple(value.shape)}, with no data", ())
     if isinstance(value, torch.Tensor) and value.is_nested:
         return Field(kind, tuple(zlib.crc32(_bytes_of(part).tobytes()) for part in value.unbind()))
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().to_dense()
+        value = value.detach().cpu()
+        value = value.dequantize() if value.is_quantized else value.to_dense()
         return _of_array(value, _bytes_of(value))
     if hasattr(type(value), "__array_interface__") and not isinstance(value, _SCALARS):
         array = np.asarray(value)

@@ -1,32 +1,45 @@
-"""Reusable slots of shared memory, one for each large buffer in flight.
+"""The sender's reusable slots of shared memory, one for each large buffer in flight.
 
-The sender's `Arena` owns the slots. It writes to one again only after the receiver's `Mirror` has given
-it back, which happens when the last array or tensor that views it has died. A slot holds one buffer, so
-keeping a batch's labels never pins its images. Nobody waits for a slot: the arena grows, and when it
-cannot, the buffer travels through the socket.
+The invariant: **a slot is written, or its pages are discarded, only while nothing else can read it.**
+
+| a slot is | who can reach it                | until                                                      |
+|-----------|---------------------------------|------------------------------------------------------------|
+| idle      | nobody                          | it is lent, filled or freed                                |
+| lent      | the code that called `allocate` | its lease ends; if it is sent before that, a copy goes     |
+| away      | the receiver                    | the receiver's `Mirror` returns it, or says it will keep it |
+
+Three rules uphold it:
+
+- Every array and tensor over a slot keeps its lease alive, also if torch swaps its storage (`tensors.wrap`).
+- A slot that was lent or borrowed at a fork is never used again, since the child may still read it.
+- Any thread may allocate, under the lock. A forked child may not: its copy of the arena is closed.
+
+A slot holds one buffer, so keeping a batch's labels never pins its images. Nobody waits for a slot: when there
+is none to be had, the buffer travels inside its message.
 """
 
 from __future__ import annotations
 
 import ctypes
+import io
 import os
-import weakref
-from collections import deque
+import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .memory import Lease, Segment, create_file
+from .memory import Segment, create_file
 
 MIN_SHARED_BYTES = 32 * 1024  # smaller buffers are cheaper through the socket
-MAX_NEW_SLOTS = 32  # in one message, since each costs a descriptor until it is mapped
+MAX_FILES_IN_FLIGHT = 64
 _MAX_SLOTS = 1024
-_IDLE_MESSAGES = 64  # a slot unused for this long is freed
-# Linux allows a process 65,530 mappings. Past these counts the receiver copies, and holds no more slots.
-_MAX_LEASES = 512
-_MAX_MAPPINGS = 16_384
+_FREE_BYTES = 4 << 20  # an arena this small is within its budget
+_SLACK = 4 / 3  # its size, at most, over what it has lately needed at once
+_LATELY = 16  # messages; a need is remembered for up to twice as many
+_STALE = 64  # messages, after which an unused slot is freed even in a small arena
 
 
 class Placed(NamedTuple):
@@ -40,174 +53,229 @@ class Placed(NamedTuple):
 class _Slot:
     number: int
     segment: Segment
-    descriptor: int | None  # open until the receiver has been sent it
-    last_used: int = 0
-    away: bool = False
-    writer: weakref.ref[Lease] | None = None
+    file: io.FileIO | None  # open until it is announced to the receiver
+    used: int = 0  # bytes
+    last_message: int = 0  # at which it was lent or came home
 
-    def has_writer(self) -> bool:
-        return self.writer is not None and self.writer() is not None
+    @property
+    def is_idle(self) -> bool:
+        return not (self.segment.is_lent or self.segment.may_be_in_a_child)
 
 
 class Arena:
-    """The sending side."""
+    """Each slot is in `_home` or in `_away`. Idle slots are freed once the arena outgrows its recent need."""
 
     def __init__(self) -> None:
-        self._slots: dict[int, _Slot] = {}
-        self._at_home: dict[int, _Slot] = {}  # by address
+        self._lock = threading.Lock()
+        self._closed = False
+        self._home: dict[int, _Slot] = {}  # by address, the longest unused first
+        self._away: dict[int, _Slot] = {}  # by number
+        self._freed: list[int] = []  # which the receiver has yet to hear of
         self._created = 0
-        self._unannounced = 0
         self._messages = 0
-        self._freed: list[int] = []
+        self._total_bytes = self._away_bytes = 0
+        self._need = self._earlier_need = 0
+        # Linux counts a user's descriptors in flight against each sender's limit, so leave most of it to others.
+        self._max_files = min(MAX_FILES_IN_FLIGHT, max(4, os.sysconf("SC_OPEN_MAX") // 128))
+        self._files_in_flight = 0
+        self._files_at_home = 0
+
+    def is_empty(self) -> bool:
+        return not self._total_bytes
 
     def allocate(self, size: int) -> NDArray[np.uint8] | None:
         """Lend memory that can be sent without a copy, or None if there is none to be had."""
-        slot = self._free_slot(size)
-        if slot is None:
+        # Never waits, because a finalizer or a signal handler may call this inside another method.
+        if self._closed or not self._lock.acquire(blocking=False):
             return None
-        lease = Lease(slot.segment, size)
-        slot.writer = weakref.ref(lease)
-        return np.asarray(lease)
+        try:
+            slot = self._find(size, may_be_new=True)
+            if slot is None and self._files_at_home < self._max_files:
+                slot = self._create(size)
+            if slot is None:
+                return None
+            slot.used = size
+            slot.last_message = self._messages
+            return slot.segment.lend(size)
+        finally:
+            self._lock.release()
 
     def place(self, buffer: memoryview) -> Placed | None:
         """Put a writable buffer in a slot, unless `allocate` already did."""
         address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-        slot = self._at_home.pop(address, None)
-        if slot is None:
-            return self._copy(address, buffer.nbytes)
-        slot.away = True
-        return Placed(slot.number, buffer.nbytes)
+        size = buffer.nbytes
+        with self._lock:
+            may_be_new = self._files_in_flight < self._max_files
+            slot = self._home.get(address)
+            if slot is not None and 2 * size >= slot.used and (may_be_new or slot.file is None):
+                return self._send_away(slot, size)
+            return self._copy(address, size, may_be_new)
 
-    def detach(self, placed: Placed) -> Placed:
-        """Send a copy if the sender's own code still holds the memory, and so could change it later."""
-        slot = self._slots[placed.slot]
-        if not slot.has_writer():
+    def place_overflow(self, data: bytes) -> Placed | None:
+        """Put a message's own bytes in a slot. That may take one descriptor more than `place` would."""
+        with self._lock:
+            return self._copy(np.frombuffer(data, np.uint8).ctypes.data, len(data), may_be_new=True)
+
+    def detach(self, placed: Placed) -> Placed | bytearray:
+        """Send a copy if the sender's own code can still reach the memory, and so could change it later."""
+        segment = self._away[placed.slot].segment
+        if not (segment.is_lent or segment.may_be_in_a_child):
+            segment.lease = None
             return placed
-        copied = self._copy(slot.segment.address, placed.size, must=True)
-        assert copied is not None
-        self.take_back(slot.number)
-        return copied
+        with self._lock:
+            copied = self._copy(segment.address, placed.size, self._files_in_flight < self._max_files)
+        detached = copied or bytearray((ctypes.c_char * placed.size).from_address(segment.address))
+        self.take_back([placed.slot])
+        return detached
 
-    def announce(self, placed: list[Placed]) -> tuple[list[tuple[int, int]], list[int]]:
-        """The slots that the receiver has yet to map, with their sizes, and their descriptors."""
-        new, descriptors = [], []
-        for number, _ in placed:
-            slot = self._slots[number]
-            if slot.descriptor is not None:
-                new.append((number, slot.segment.size))
-                descriptors.append(slot.descriptor)
-                slot.descriptor = None
-                self._unannounced -= 1
-        return new, descriptors
+    def announce(self, numbers: Iterable[int]) -> list[tuple[int, int, io.FileIO]]:
+        """Of these slots, those that the receiver has yet to map: their numbers, sizes and files."""
+        new = []
+        for number in numbers:
+            slot = self._away[number]
+            if slot.file is not None:
+                new.append((number, slot.segment.size, slot.file))
+                slot.file = None
+        return new
 
-    def take_back(self, number: int) -> None:
-        slot = self._slots[number]
-        slot.away, slot.last_used = False, self._messages
-        self._at_home[slot.segment.address] = slot
+    def confirm(self, files: int) -> None:
+        """So many announced files are not in flight any more."""
+        self._files_in_flight -= files
 
-    def free(self, number: int) -> None:
-        slot = self._slots.pop(number)
-        self._at_home.pop(slot.segment.address, None)
-        if slot.descriptor is None:
-            self._freed.append(number)
-        else:
-            os.close(slot.descriptor)
-            self._unannounced -= 1
+    def take_back(self, numbers: Iterable[int]) -> None:
+        with self._lock:
+            for number in numbers:
+                if (slot := self._away.pop(number, None)) is not None:
+                    self._away_bytes -= slot.used
+                    slot.last_message = self._messages
+                    self._home[slot.segment.address] = slot
+                    if slot.file is not None:
+                        self._files_in_flight -= 1
+                        self._files_at_home += 1
 
-    def sweep(self) -> list[int]:
-        """Count a message, free idle slots, and return those that the receiver should unmap."""
-        self._messages += 1
-        if self._messages % _IDLE_MESSAGES == 0:
-            for slot in list(self._at_home.values()):
-                if self._messages - slot.last_used > _IDLE_MESSAGES and not slot.has_writer():
-                    self.free(slot.number)
-        freed, self._freed = self._freed, []
+    def forget(self, numbers: Iterable[int]) -> None:
+        """Let go of slots that the receiver will not return, and leave their contents alone."""
+        with self._lock:
+            self._forget(set(numbers))
+
+    def end_message(self) -> list[int]:
+        """Count a message, and return the slots that the receiver should unmap."""
+        with self._lock:
+            self._messages += 1
+            if self._messages % _LATELY == 0:
+                self._earlier_need, self._need = self._need, 0
+                self._free_unused(since=self._messages - _STALE)
+            self._need = max(self._need, self._away_bytes)
+            self._trim(0)
+            freed, self._freed = self._freed, []
         return freed
 
-    def close(self) -> None:
-        for number in list(self._slots):
-            self.free(number)
+    def free_idle(self) -> None:
+        with self._lock:
+            self._free_unused(since=self._messages + 1)
 
-    def _copy(self, address: int, size: int, must: bool = False) -> Placed | None:
-        slot = self._free_slot(size) or (self._create(size) if must else None)
+    def free_all(self) -> None:
+        """Let go of every announced slot too. What the receiver has, or is about to get, is then its own."""
+        self.free_idle()
+        with self._lock:
+            self._freed += self._away
+            self._forget(set(self._away))
+
+    def close(self) -> None:
+        """Safe in a forked child: it takes no lock and leaves the memory's contents alone."""
+        self._closed = True
+        slots = [*self._home.values(), *self._away.values()]
+        self._home, self._away = {}, {}
+        for slot in slots:
+            if slot.file is not None:
+                slot.file.close()
+
+    def _copy(self, address: int, size: int, may_be_new: bool) -> Placed | None:
+        slot = self._find(size, may_be_new)
+        if slot is None and may_be_new:
+            slot = self._create(size)
         if slot is None:
             return None
+        slot.segment.lease = None
         ctypes.memmove(slot.segment.address, address, size)
-        del self._at_home[slot.segment.address]
-        slot.away = True
+        return self._send_away(slot, size)
+
+    def _send_away(self, slot: _Slot, size: int) -> Placed:
+        del self._home[slot.segment.address]
+        self._away[slot.number] = slot
+        slot.used = size
+        self._away_bytes += size
+        if slot.file is not None:
+            self._files_at_home -= 1
+            self._files_in_flight += 1
         return Placed(slot.number, size)
 
-    def _free_slot(self, size: int) -> _Slot | None:
+    def _find(self, size: int, may_be_new: bool) -> _Slot | None:
+        """The idle slot that fits best. A kept batch pins its whole slot, so it must fill half."""
+        best, limit = None, 2 * size
         # The newest first: it is warm in the cache, and the surplus goes idle and is freed.
-        for slot in reversed(self._at_home.values()):
-            if size <= slot.segment.size <= 3 * size and not slot.has_writer():
-                slot.last_used = self._messages
-                return slot
-        if len(self._slots) >= _MAX_SLOTS or self._unannounced >= MAX_NEW_SLOTS:
-            return None
-        try:
-            return self._create(size)
-        except OSError:
-            return None
+        for slot in reversed(self._home.values()):
+            if size <= slot.segment.size <= limit and slot.is_idle and (may_be_new or slot.file is None):
+                best, limit = slot, slot.segment.size - 1
+                if limit <= size * 9 // 8:
+                    break
+        return best
 
-    def _create(self, size: int) -> _Slot:
+    def _create(self, size: int) -> _Slot | None:
+        self._trim(size)
+        if len(self._home) + len(self._away) >= _MAX_SLOTS:
+            return None
         # Up to an eighth spare, so that batches of varying size share slots.
         step = max(4096, 1 << size.bit_length() - 4)
         size = -(-size // step) * step
-        descriptor = create_file(size)
         try:
-            slot = _Slot(self._created, Segment(descriptor, size), descriptor, self._messages)
+            file = create_file(size)
         except OSError:
-            os.close(descriptor)
-            raise
+            return None
+        try:
+            slot = _Slot(self._created, Segment(file, size), file)
+        except OSError:
+            file.close()
+            return None
         self._created += 1
-        self._unannounced += 1
-        self._slots[slot.number] = self._at_home[slot.segment.address] = slot
+        self._files_at_home += 1
+        self._total_bytes += size
+        self._home[slot.segment.address] = slot
         return slot
 
+    def _trim(self, coming: int) -> None:
+        """Free idle slots, the longest unused first, until `coming` more bytes fit the budget."""
+        if self._total_bytes + coming <= self._budget():
+            return
+        lent = sum(slot.used for slot in self._home.values() if slot.segment.is_lent)
+        self._need = max(self._need, self._away_bytes + lent + coming)
+        for slot in list(self._home.values()):
+            if self._total_bytes + coming > self._budget() and not slot.segment.is_lent:
+                self._free(slot)
 
-class _Loan(weakref.ref[Lease]):
-    __slots__ = ("forks", "slot")
-    forks: int
-    slot: int
+    def _budget(self) -> float:
+        return max(_FREE_BYTES, _SLACK * self._need, _SLACK * self._earlier_need)
 
+    def _free_unused(self, since: int) -> None:
+        for slot in list(self._home.values()):
+            if slot.last_message < since and not slot.segment.is_lent:
+                self._free(slot)
 
-class Mirror:
-    """The receiving side."""
+    def _free(self, slot: _Slot) -> None:
+        del self._home[slot.segment.address]
+        self._total_bytes -= slot.segment.size
+        if slot.is_idle:
+            slot.segment.discard()  # The receiver may not read its next message for a long time.
+        if slot.file is None:
+            self._freed.append(slot.number)
+        else:
+            slot.file.close()
+            self._files_at_home -= 1
 
-    forks = 0  # of this process so far
-
-    def __init__(self) -> None:
-        self._segments: dict[int, Segment] = {}
-        self._loans: dict[int, _Loan] = {}
-        # Filled by a C-level callback: Python code run by a finalizer could swallow a Ctrl-C.
-        self._ended: deque[Any] = deque()
-
-    def map(self, slot: int, size: int, descriptor: int) -> None:
-        self._segments[slot] = Segment(descriptor, size)
-
-    def unmap(self, slot: int) -> None:
-        del self._segments[slot]
-
-    def borrow(self, slot: int, size: int) -> NDArray[np.uint8]:
-        lease = Lease(self._segments[slot], size)
-        loan = self._loans[slot] = _Loan(lease, self._ended.append)
-        loan.slot, loan.forks = slot, Mirror.forks
-        view: NDArray[np.uint8] = np.asarray(lease)
-        if len(self._loans) > _MAX_LEASES or len(Segment.mapped) > _MAX_MAPPINGS:
-            return view.copy()
-        return view
-
-    def settle(self) -> tuple[list[int], list[int]]:
-        """The slots to give back, and those to free because a forked child may still read them."""
-        returned: list[int] = []
-        retired: list[int] = []
-        while self._ended:
-            loan = self._ended.popleft()
-            del self._loans[loan.slot]
-            (returned if loan.forks == Mirror.forks else retired).append(loan.slot)
-        return returned, retired
-
-    def close(self) -> None:
-        self._segments.clear()
-        self._loans.clear()
+    def _forget(self, numbers: set[int]) -> None:
+        for slot in [*self._away.values(), *self._home.values()]:
+            if slot.number in numbers:
+                self._total_bytes -= slot.segment.size
+                self._home.pop(slot.segment.address, None)
+                if self._away.pop(slot.number, None) is not None:
+                    self._away_bytes -= slot.used

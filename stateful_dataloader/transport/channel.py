@@ -1,4 +1,4 @@
-"""A two-way link between two processes: a socket for small things, shared memory for large ones.
+"""A two-way link between two Linux processes: a socket for small things, shared memory for large ones.
 
 Each worker has a channel of its own and no lock is shared, so a killed worker blocks nobody. On a
 non-blocking socket `send` never waits, which is why two full directions cannot deadlock.
@@ -7,58 +7,70 @@ non-blocking socket `send` never waits, which is why two full directions cannot 
 from __future__ import annotations
 
 import array
+import contextlib
 import errno
 import io
 import itertools
-import marshal
-import os
 import pickle
 import socket
 import struct
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import codec
-from .arena import MAX_NEW_SLOTS, MIN_SHARED_BYTES, Arena, Mirror, Placed
+from .arena import MAX_FILES_IN_FLIGHT, MIN_SHARED_BYTES, Arena, Placed
+from .codec import Parcel
+from .mirror import Mirror
 
-_HEADER = struct.Struct("<QQ")  # the sizes of the manifest and of the pickle
+_HEADER = struct.Struct("<QQQ")  # the sizes of the manifest, of the label, and of the body if that follows
 _READ_BYTES = 1 << 16
-_MAX_DESCRIPTORS = 2 * MAX_NEW_SLOTS + 1  # each buffer may be detached, and the pickle may need a slot
-
-
-class Parcel(NamedTuple):
-    """A pickled message. It holds no reference to the original."""
-
-    pickled: bytes
-    buffers: list[Placed]
+_TRUNCATED = int(socket.MSG_CTRUNC)  # an enum would cost a microsecond for each test
 
 
 class _Manifest(NamedTuple):
     """The shared-memory bookkeeping that rides with a message."""
 
-    new: list[tuple[int, int]]
-    buffers: list[tuple[int, int]]
-    freed: list[int]
-    returned: list[int]
-    retired: list[int]
+    new: list[tuple[int, int]]  # the slots, and their sizes, whose files come with it
+    buffers: list[Any]  # a slot and a size for each, or the bytes themselves
+    freed: list[int]  # the sender's slots that it has let go of
+    returned: list[int]  # the receiver's slots that it may use again
+    kept: list[int]  # the receiver's slots that it must forget
+    mapped: int  # how many of the receiver's files have arrived since the last message
+
+
+@dataclass(slots=True)
+class _Frame:
+    data: memoryview  # what is still to be written
+    files: Sequence[io.FileIO]  # which go with its first byte
 
 
 class Channel:
-    def __init__(self, connection: socket.socket) -> None:
+    """Messages arrive whole and in order. Only `arena.allocate` may be called from two threads at once."""
+
+    def __init__(self, connection: socket.SocketType) -> None:
         self.arena = Arena()
+        self.outbox: deque[_Frame] = deque()
         self._mirror = Mirror()
         self._socket = connection
         self._inbox = bytearray()
-        self._read_sizes = [(_READ_BYTES, socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS))]
+        room_for_files = socket.CMSG_SPACE(4 * (MAX_FILES_IN_FLIGHT + 1))
+        self._read_arguments = [(_READ_BYTES, room_for_files, socket.MSG_CMSG_CLOEXEC)]
         # C code puts each received descriptor in one of these, so a Ctrl-C cannot come between and leak it.
         self._received: list[Any] = []
         self._files: deque[io.FileIO] = deque()
-        self.outbox: deque[tuple[memoryview, list[int]]] = deque()
+        self._mapped = 0
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def pack(self, message: object) -> Parcel:
+    def holds_memory(self) -> bool:
+        return not (self.arena.is_empty() and self._mirror.is_empty())
+
+    def pack(self, content: object, label: bytes = b"") -> Parcel:
+        if content is None:
+            return Parcel(label, b"", ())
         buffers: list[Placed] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -69,62 +81,90 @@ class Channel:
             return not placed
 
         try:
-            return Parcel(codec.dumps(message, in_band), buffers)
+            return Parcel(label, codec.dumps_for_process(content, in_band), buffers)
         except BaseException:
-            for placed in buffers:
-                self.arena.take_back(placed.slot)
+            self.arena.take_back(placed.slot for placed in buffers)
             raise
 
-    def send(self, parcel: Parcel) -> None:
-        pickled, buffers = parcel.pickled, [self.arena.detach(placed) for placed in parcel.buffers]
-        # A long pickle would fill the socket and stall its sender until the other side reads.
-        if len(pickled) >= 2 * MIN_SHARED_BYTES:
-            placed = self.arena.place(memoryview(bytearray(pickled)))
-            if placed:
-                pickled, buffers = b"", [*buffers, placed]
-        new, descriptors = self.arena.announce(buffers)
-        manifest = (new, list(map(tuple, buffers)), self.arena.sweep(), *self._mirror.settle())
-        encoded = marshal.dumps(manifest) if any(manifest) else b""
-        frame = b"".join((_HEADER.pack(len(encoded), len(pickled)), encoded, pickled))
-        self.outbox.append((memoryview(frame), descriptors))
+    def send(self, parcel: Parcel, release: bool = False) -> None:
+        """With `release`, both ends then let go of all slots. No message may be on its way here."""
+        body = parcel.label + parcel.pickled
+        buffers = list(map(self.arena.detach, parcel.buffers))
+        # A long body would fill the socket and stall its sender until the other side reads.
+        if len(body) >= 2 * MIN_SHARED_BYTES and (placed := self.arena.place_overflow(body)):
+            body = b""
+            buffers.append(placed)
+        new = self.arena.announce([each.slot for each in buffers if type(each) is Placed]) if buffers else []
+        if release:
+            self.arena.free_all()
+        returned, kept = ([], self._mirror.keep_all()) if release else self._mirror.settle()
+        sizes = [(slot, size) for slot, size, _ in new] if new else []
+        places = [tuple(each) if type(each) is Placed else each for each in buffers] if buffers else []
+        manifest = (sizes, places, self.arena.end_message(), returned, kept, self._mapped)
+        self._mapped = 0
+        self.outbox.append(_Frame(_encode(manifest, len(parcel.label), body), [file for *_, file in new]))
         self.flush()
 
     def flush(self) -> None:
         """Write as much of the outbox as the socket takes."""
         while self.outbox:
-            data, descriptors = self.outbox[0]
+            frame = self.outbox[0]
             try:
-                if descriptors:
-                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
-                    sent = self._socket.sendmsg([data], [rights])
-                else:
-                    sent = self._socket.send(data)
+                sent = self._write(frame)
             except BlockingIOError:
                 return
             except ConnectionError:
-                sent = len(data)  # The peer is gone, and `read` will say so.
-            if sent < len(data):
-                self.outbox[0] = (data[sent:], [])
+                sent = len(frame.data)  # The peer is gone, and `read` will say so.
+            except OSError:
+                if not frame.files:
+                    raise
+                self._inline_files(frame)
+                continue
+            _close_files(frame)
+            if sent < len(frame.data):
+                frame.data = frame.data[sent:]
             else:
                 self.outbox.popleft()
-            for descriptor in descriptors:
-                os.close(descriptor)
 
-    def read(self) -> None:
-        """Take in what the socket has. Raises `EOFError` once the peer is gone."""
+    def _write(self, frame: _Frame) -> int:
+        # Without the flag a dead peer would kill a program that has put SIGPIPE back to its default.
+        if not frame.files:
+            return self._socket.send(frame.data, socket.MSG_NOSIGNAL)
+        descriptors = array.array("i", [file.fileno() for file in frame.files])
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)
+        return self._socket.sendmsg([frame.data], [rights], socket.MSG_NOSIGNAL)
+
+    def _inline_files(self, frame: _Frame) -> None:
+        """The kernel refused the descriptors, as it does once a user has too many in flight: send the bytes."""
+        manifest_size, label_size, _ = _HEADER.unpack_from(frame.data)
+        end = _HEADER.size + manifest_size
+        manifest = _Manifest(*pickle.loads(frame.data[_HEADER.size : end]))
+        files = {slot: file for (slot, _), file in zip(manifest.new, frame.files, strict=True)}
+        buffers = [
+            bytearray(files[each[0]].readall()[: each[1]]) if type(each) is tuple and each[0] in files else each
+            for each in manifest.buffers
+        ]
+        frame.data = _encode(tuple(manifest._replace(new=[], buffers=buffers)), label_size, frame.data[end:])
+        self.arena.confirm(len(files))
+        self.arena.forget(files)
+        _close_files(frame)
+
+    def read(self) -> bool:
+        """Take in what the socket has, and say if there was anything. Raises `EOFError` once the peer is gone."""
         try:
-            self._received += itertools.starmap(self._socket.recvmsg, self._read_sizes)
+            self._received += itertools.starmap(self._socket.recvmsg, self._read_arguments)
         except BlockingIOError:
-            return
+            return False
         except ConnectionError:
             raise EOFError from None
         data, _, flags, _ = self._received[0]
         self._keep_files()
-        if flags and flags & socket.MSG_CTRUNC:
+        if flags & _TRUNCATED:
             raise OSError(errno.EMFILE, "too many open files to receive a batch; raise `ulimit -n`")
         if not data:
             raise EOFError
         self._inbox += data
+        return True
 
     def _keep_files(self) -> None:
         ancillary = self._received[0][1]
@@ -133,30 +173,49 @@ class Channel:
         del self._received[0]
 
     def has_message(self) -> bool:
-        inbox = self._inbox
-        return len(inbox) >= _HEADER.size and len(inbox) >= _HEADER.size + sum(_HEADER.unpack_from(inbox))
+        if len(self._inbox) < _HEADER.size:
+            return False
+        manifest_size, _, body_size = _HEADER.unpack_from(self._inbox)
+        return bool(len(self._inbox) >= _HEADER.size + manifest_size + body_size)
+
+    def take(self) -> Parcel:
+        """The oldest message, which `has_message` has vouched for."""
+        manifest_size, label_size, body_size = _HEADER.unpack_from(self._inbox)
+        start = _HEADER.size + manifest_size
+        manifest = self._inbox[_HEADER.size : start]
+        body = self._inbox[start : start + body_size]
+        del self._inbox[: start + body_size]
+        self._mirror.begin_message()
+        buffers = self._apply(_Manifest(*pickle.loads(manifest))) if manifest else []
+        view = memoryview(buffers.pop() if buffers and not body_size else body)
+        return Parcel(bytes(view[:label_size]), view[label_size:], buffers)
 
     def pop(self) -> Any:
-        """Decode the oldest message, which `has_message` has vouched for."""
-        manifest_size, pickle_size = _HEADER.unpack_from(self._inbox)
-        start = _HEADER.size + manifest_size
-        manifest, pickled = self._inbox[_HEADER.size : start], self._inbox[start : start + pickle_size]
-        del self._inbox[: start + pickle_size]
-        buffers = self._apply(_Manifest(*marshal.loads(manifest))) if manifest else []
-        return pickle.loads(pickled or buffers.pop(), buffers=buffers)
+        """The content of the oldest message."""
+        return self.take().open()
 
     def _apply(self, manifest: _Manifest) -> list[Any]:
         for slot, size in manifest.new:
             with self._files[0] as file:
-                self._mirror.map(slot, size, file.fileno())
+                self._mirror.map(slot, size, file)
             self._files.popleft()
+        self._mapped += len(manifest.new)
+        buffers = [self._mirror.borrow(*each) if type(each) is tuple else each for each in manifest.buffers]
         for slot in manifest.freed:
             self._mirror.unmap(slot)
-        for slot in manifest.returned:
-            self.arena.take_back(slot)
-        for slot in manifest.retired:
-            self.arena.free(slot)
-        return [self._mirror.borrow(slot, size) for slot, size in manifest.buffers]
+        if manifest.mapped:
+            self.arena.confirm(manifest.mapped)
+        if manifest.returned:
+            self.arena.take_back(manifest.returned)
+        if manifest.kept:
+            self.arena.forget(manifest.kept)
+        return buffers
+
+    def hang_up(self) -> None:
+        """Close, and have the peer see it even if another process has inherited this end."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
 
     def close(self) -> None:
         """Release everything but the memory behind objects that were received and are still alive."""
@@ -164,8 +223,19 @@ class Channel:
         while self._received:
             self._keep_files()
         while self.outbox:
-            self._files += map(io.FileIO, self.outbox.pop()[1])
+            _close_files(self.outbox.pop())
         while self._files:
             self._files.pop().close()
         self.arena.close()
         self._mirror.close()
+
+
+def _encode(manifest: tuple[Any, ...], label_size: int, body: bytes | memoryview) -> memoryview:
+    encoded = pickle.dumps(manifest, 5) if any(manifest) else b""
+    return memoryview(b"".join((_HEADER.pack(len(encoded), label_size, len(body)), encoded, body)))
+
+
+def _close_files(frame: _Frame) -> None:
+    for file in frame.files:
+        file.close()
+    frame.files = ()

@@ -1,28 +1,62 @@
-"""Pickling that treats plain tensors and arrays as raw buffers. Anything unusual pickles its own way."""
+"""Pickling that treats tensors and arrays as raw buffers. Anything else pickles its own way."""
 
 from __future__ import annotations
 
-import copyreg
-import ctypes
 import io
 import pickle
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..probing import attribute
+from .tensors import reduce_tensor
+
 BufferSink = Callable[[pickle.PickleBuffer], bool]
 
+_STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
-def dumps(value: object, in_band: BufferSink | None = None) -> bytes:
-    """Pickle `value`. Buffers for which `in_band` returns False are left out, to be given to `loads`."""
+
+class Parcel(NamedTuple):
+    """A pickled message, which holds no reference to the original. Its label can be read even if it cannot."""
+
+    label: bytes
+    pickled: Any  # bytes or a view of them; empty for None
+    buffers: Sequence[Any]
+
+    def open(self) -> Any:
+        return pickle.loads(self.pickled, buffers=self.buffers) if self.pickled else None
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            return _reduce_array(value)
+        if issubclass(kind, torch.Tensor):
+            return reduce_tensor(value)
+        # torch would pass a descriptor for each storage, which only a living sender can hand over.
+        return value.__reduce__() if issubclass(kind, _STORAGES) else NotImplemented
+
+
+class _ProcessPickler(_Pickler, ForkingPickler):
+    """Adds the reducers that libraries register with `multiprocessing`, such as torch's for CUDA tensors."""
+
+
+def dumps(value: object) -> bytes:
+    """A pickle that is a copy of `value`, complete in itself."""
     file = io.BytesIO()
-    pickler = pickle.Pickler(file, protocol=5, buffer_callback=in_band)
-    pickler.dispatch_table = copyreg.dispatch_table | _REDUCERS
-    pickler.dump(value)
+    _Pickler(file, 5).dump(value)
+    return file.getvalue()
+
+
+def dumps_for_process(value: object, in_band: BufferSink | None = None) -> bytes:
+    """A pickle to be loaded once, elsewhere. Buffers for which `in_band` returns False are left out of it."""
+    file = io.BytesIO()
+    _ProcessPickler(file, 5, False, in_band).dump(value)
     return file.getvalue()
 
 
@@ -33,57 +67,13 @@ def find_unpicklable(value: object, path: str, depth: int = 32) -> str:
     elif isinstance(value, list | tuple):
         parts = [(f"[{index}]", part) for index, part in enumerate(value)]
     else:
-        parts = [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]
+        parts = [(f".{name}", part) for name, part in (attribute(value, "__dict__") or {}).items()]
     for step, part in parts if depth else ():
         try:
             dumps(part)
         except Exception:
             return find_unpicklable(part, path + step, depth - 1)
     return path
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether dtype, shape and memory say all there is to say about `tensor`."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
-        and tensor.data_ptr() != 0
-    )
-
-
-class _Window(ctypes.Array[ctypes.c_char]):
-    _type_ = ctypes.c_char
-    _length_ = sys.maxsize // 2
-    owner: torch.Tensor
-
-
-def memory_of(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a plain contiguous tensor. `.numpy()` refuses some dtypes and forbids later resizing."""
-    window = _Window.from_address(tensor.data_ptr())
-    window.owner = tensor
-    return memoryview(window)[: tensor.nbytes]
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if not is_plain(tensor):
-        return tensor.__reduce_ex__(5)
-    if tensor.is_contiguous():
-        return _tensor, (pickle.PickleBuffer(memory_of(tensor)), tensor.dtype, *tensor.shape)
-    # Keeps dense layouts such as channels-last, and never sends the gaps of a slice.
-    dense = torch.empty_like(tensor).copy_(tensor)
-    return _strided, (dense.as_strided((dense.numel(),), (1,)), tuple(dense.shape), dense.stride())
-
-
-def _tensor(buffer: Any, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    tensor = torch.frombuffer(buffer, dtype=dtype)
-    return tensor if len(shape) == 1 else tensor.resize_(shape)
-
-
-def _strided(flat: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
-    return flat.as_strided_(shape, strides)
 
 
 def _reduce_array(array: Any) -> Any:
@@ -102,6 +92,3 @@ def _reduce_array(array: Any) -> Any:
 
 def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> NDArray[Any]:
     return np.ndarray(shape, dtype, buffer, order=order)
-
-
-_REDUCERS: dict[type, Callable[[Any], Any]] = {torch.Tensor: _reduce_tensor, np.ndarray: _reduce_array}

@@ -1,4 +1,4 @@
-"""Pins batches and copies them to a device, ahead of the trainer where it can.
+"""Pins batches and copies them to a device, in two steps, so that the first can run ahead in a thread.
 
 Pinned blocks come from torch's caching host allocator, which reuses a block once the copies that read it
 have finished. So a steady run makes no new pinned allocation, and a kept batch is never overwritten.
@@ -6,101 +6,127 @@ have finished. So a steady run makes no new pinned allocation, and a kept batch 
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import warnings
-from collections.abc import Callable, MutableMapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
+from .containers import map_movable
+
+Streams = dict[torch.device, torch.cuda.Stream]
 
 
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """Rebuild `value`, with its types kept, around `function` of each tensor."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
-        parts = [map_tensors(function, part) for part in value]
-        if isinstance(value, torch.nn.utils.rnn.PackedSequence):
-            parts[1] = value.batch_sizes  # must stay on the CPU
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if isinstance(value, MutableMapping):
-        mapping = copy.copy(value)
-        mapping.update({key: map_tensors(function, part) for key, part in value.items()})
-        return mapping
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        record = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, map_tensors(function, getattr(value, field.name)))
-        return record
-    return value
-
-
-def can_pin() -> bool:
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return accelerator is not None and accelerator.type != "mps"
-
-
-class _Staged(NamedTuple):
+class Staged(NamedTuple):
     batch: Any
-    copied: list[torch.Tensor]
+    copied: list[torch.Tensor]  # on the side stream
     done: torch.cuda.Event | None
+    is_complete: bool  # no part is left to be moved on delivery
+
+
+class _PinOnlyHostMemory(TorchFunctionMode):
+    """Passes over tensors that are on a device already, also inside a batch's own `pin_memory()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.pin_memory and not args[0].is_cpu:
+            return args[0]
+        return func(*args, **(kwargs or {}))
 
 
 class Stager:
-    def __init__(self, pin_memory: bool, device: torch.device | str | int | None) -> None:
-        if pin_memory and not can_pin():
-            warnings.warn(
-                "pin_memory=True has no effect: no accelerator is found that takes pinned memory", stacklevel=2
-            )
+    """The side stream gets only copies of plain CPU tensors, each of which is recorded on the trainer's stream.
+
+    A batch's own `to()`, and copies from another device, may do anything, so they run on the trainer's stream.
+    """
+
+    def __init__(
+        self,
+        pin_memory: bool,
+        pin_memory_device: str = "",
+        device: torch.device | str | int | None = None,
+        streams: Streams | None = None,
+    ) -> None:
+        """`streams` outlives the stager, because torch caches device memory for each stream apart."""
+        self._pin = torch_private.pin_function(pin_memory, pin_memory_device)
         # An empty tensor gives the device its index, or torch's own error if there is no such device.
         self._device = None if device is None else torch.empty(0, device=device).device
-        on_cuda = self._device is not None and self._device.type == "cuda"
-        self._stream = torch.cuda.Stream(self._device) if on_cuda else None
-        self._pin = on_cuda or (pin_memory and can_pin())
-        self._device_index = torch.accelerator.current_device_index() if self._pin else None
-        self._thread: ThreadPoolExecutor | None = None
-        self._ahead: tuple[Any, Future[_Staged]] | None = None
-        self.has_work = self._pin or self._device is not None
+        self._stream = _side_stream(self._device, {} if streams is None else streams)
+        self._device_index = _accelerator_index(self._device) if self._pin or self._stream else None
+        self._thread: threading.Thread | None = None
+        self.has_work = self._pin is not None or self._device is not None
+        if self.has_work:
+            torch.get_num_threads()  # fixes this thread's count, which would otherwise follow the staging thread's
 
-    def start(self, batch: Any) -> None:
-        """Begin on a batch that `finish` will be asked for next."""
-        self._thread = self._thread or ThreadPoolExecutor(1, "stateful_dataloader-stager")
-        self._ahead = batch, self._thread.submit(self._stage_in_thread, batch)
+    def stage_in_thread(self, batch: Any) -> Staged:
+        """`stage`, for a thread of the loader's own, which it first sets up."""
+        if self._thread is not threading.current_thread():
+            torch.set_num_threads(1)  # or each copy would take every core from the trainer and the workers
+            if self._device_index is not None:
+                torch.accelerator.set_device_index(self._device_index)  # a new thread starts on device 0
+            self._thread = threading.current_thread()
+        return self.stage(batch)
 
-    def finish(self, batch: Any) -> Any:
-        ahead, self._ahead = self._ahead, None
-        staged = ahead[1].result() if ahead and ahead[0] is batch else self._stage(batch)
+    def stage(self, batch: Any) -> Staged:
+        """Pin the batch and start its copies. Any thread may call this."""
+        copied: list[torch.Tensor] = []
+        left: list[Any] = []
+
+        def move(part: Any) -> Any:
+            if type(part) is torch.Tensor and part.is_cpu and part.layout is torch.strided and not part.is_nested:
+                source = part.pin_memory() if self._stream else part
+                copied.append(source.to(self._device, non_blocking=self._stream is not None))
+                return copied[-1]
+            left.append(part)
+            must_pin = self._stream and not self._pin and hasattr(part, "pin_memory")
+            return part.pin_memory() if must_pin else part
+
+        # Entering the stream also makes its device the current one, which is the one that pinning sets up.
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext(), _PinOnlyHostMemory():
+            if self._pin is not None:
+                batch = self._pin(batch)
+            if self._device is not None:
+                batch = map_movable(move, batch)
+        return Staged(batch, copied, self._stream.record_event() if self._stream else None, not left)
+
+    def deliver(self, staged: Staged) -> Any:
+        """The batch, ready for the calling thread's stream."""
         if staged.done is not None:
             consumer = torch.cuda.current_stream(self._device)
             consumer.wait_event(staged.done)
             for tensor in staged.copied:
                 tensor.record_stream(consumer)  # or the side stream could reuse memory still being read
-        return staged.batch
+        return staged.batch if staged.is_complete else map_movable(self._move_now, staged.batch)
 
-    def close(self) -> None:
-        thread, self._thread, self._ahead = self._thread, None, None
-        if thread:
-            thread.shutdown(wait=False, cancel_futures=True)
+    def _move_now(self, part: Any) -> Any:
+        if self._stream is not None and (isinstance(part, torch.Tensor) or _takes_non_blocking(part.to)):
+            moved = part.to(self._device, non_blocking=True)
+        else:
+            moved = part.to(self._device)
+        return part if moved is None else moved  # Some move themselves in place and return nothing.
 
-    def _stage_in_thread(self, batch: Any) -> _Staged:
-        if self._device_index is not None:
-            torch.accelerator.set_device_index(self._device_index)  # a new thread starts on device 0
-        return self._stage(batch)
 
-    def _stage(self, batch: Any) -> _Staged:
-        copied: list[torch.Tensor] = []
+def _side_stream(device: torch.device | None, streams: Streams) -> torch.cuda.Stream | None:
+    if device is None or device.type != "cuda":
+        return None
+    if device not in streams:
+        streams[device] = torch.cuda.Stream(device)
+    return streams[device]
 
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            copied.append(tensor.to(self._device, non_blocking=self._stream is not None))
-            return copied[-1]
 
-        if self._pin:
-            batch = torch_private.pin(batch)
-        if self._stream is not None:
-            with torch.cuda.stream(self._stream):
-                return _Staged(map_tensors(move, batch), copied, self._stream.record_event())
-        return _Staged(batch if self._device is None else map_tensors(move, batch), copied, None)
+def _accelerator_index(device: torch.device | None) -> int | None:
+    """The device that was asked for, or else the calling thread's."""
+    if device is not None and device.index is not None:
+        return device.index
+    return torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
+
+
+def _takes_non_blocking(method: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(method).bind(None, non_blocking=True)
+    except (TypeError, ValueError):
+        return False
+    return True

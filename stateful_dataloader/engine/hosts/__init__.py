@@ -1,8 +1,8 @@
 """Pools: the places where lanes run. Lane `n` runs on host `n % hosts`."""
 
+from .choice import start_processes
 from .inline import InlinePool
 from .pool import HostDied, Pool
-from .processes import ProcessPool
 from .threads import ThreadPool
 
-__all__ = ["HostDied", "InlinePool", "Pool", "ProcessPool", "ThreadPool"]
+__all__ = ["HostDied", "InlinePool", "Pool", "ThreadPool", "start_processes"]

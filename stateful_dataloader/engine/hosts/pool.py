@@ -40,6 +40,9 @@ class Pool(ABC):
         """Start a dead host again, with lanes that have yet to be opened."""
         raise NotImplementedError
 
+    def rest(self) -> None:  # noqa: B027 - most pools hold nothing
+        """Give back the memory that only work in progress needs."""
+
     def transport_seconds(self) -> dict[int, float]:
         """The time that each lane has spent sending since this was last asked."""
         return {}

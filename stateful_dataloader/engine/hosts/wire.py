@@ -1,31 +1,57 @@
-"""The two messages of every batch as plain tuples, since pickling a named one looks up its class."""
+"""Splits each message into a label, which always unpickles, and the user's objects, which may not.
+
+The labels of every batch are plain tuples, since pickling a named one looks up its class.
+"""
 
 from __future__ import annotations
 
 import pickle
 from typing import Any
 
-from ...transport.channel import Channel, Parcel
+from ...probing import raise_unless_it_recurs
+from ...transport.codec import Parcel
+from ..lanes.failure import Failure, describe_indices
 from ..messages import Cost, Open, Reply, Request, Task
 
+_INT = frozenset({int})
 
-def pack_request(channel: Channel, request: Request) -> Parcel:
+
+def split_request(request: Request) -> tuple[Any, bytes]:
     if isinstance(request, Open):
-        return channel.pack(request)
+        return request, pickle.dumps((request.lane, None, None), 5)
     indices = request.indices
-    if indices is None or (type(indices) is list and indices and type(indices[0]) is int):
-        return Parcel(pickle.dumps(request[:3], 5), [])  # no buffers to look for
-    return channel.pack(request[:3])
+    if type(indices) is list and _INT.issuperset(map(type, indices)):  # no buffers to look for, and nothing to fail
+        return None, pickle.dumps(request[:3], 5)
+    return indices, pickle.dumps((request.lane, None, request.places), 5)
 
 
-def rebuild_request(message: Any) -> Request:
-    return message if isinstance(message, Open) else Task(*message)
+def join_request(parcel: Parcel) -> Request | Reply:
+    """The request, or the reply to one that cannot be read."""
+    lane, indices, places = pickle.loads(parcel.label)
+    try:
+        content = parcel.open()
+    except Exception as cause:
+        error = TypeError(f"what was sent to a worker pickles but cannot be unpickled: {cause!r}")
+        error.__cause__ = cause
+        return Reply(lane, failure=Failure(error, "while receiving a task", lane))
+    if isinstance(content, Open):
+        return content
+    return Task(lane, indices if content is None else content, places)
 
 
-def flatten_reply(reply: Reply, transport_seconds: float) -> Any:
-    return reply[:4], tuple(reply.cost), reply[5:], transport_seconds
+def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
+    return reply.batch, pickle.dumps((reply.lane, reply[2:4], tuple(reply.cost), reply[5:], transport_seconds), 5)
 
 
-def rebuild_reply(message: Any) -> tuple[Reply, float]:
-    head, cost, tail, transport_seconds = message
-    return Reply._make((*head, Cost._make(cost), *tail)), transport_seconds
+def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
+    """The reply, its time in transport, and whether its batch could be read."""
+    lane, head, cost, tail, transport_seconds = pickle.loads(parcel.label)
+    try:
+        return Reply._make((lane, parcel.open(), *head, Cost._make(cost), *tail)), transport_seconds, True
+    except Exception as cause:
+        raise_unless_it_recurs(cause, parcel.open)
+        what = describe_indices(getattr(request, "indices", None))
+        error = TypeError(f"what worker {lane} loaded for {what} pickles but cannot be unpickled: {cause!r}")
+        error.__cause__ = cause.with_traceback(None)  # whose frames would keep the workers alive
+    reply = Reply._make((lane, None, *head, Cost._make(cost), *tail))
+    return reply._replace(samples=0, failure=Failure(error, "while receiving a batch", None)), transport_seconds, False

@@ -3,74 +3,89 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import os
-import signal
-import socket
-import sys
+import pickle
+import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from time import perf_counter
+from typing import Any, Protocol
 
 import torch
 
 from ... import torch_private
 from ...state.generators import WorkerGenerators
-from ...transport.channel import Channel, Parcel
-from ...transport.codec import find_unpicklable
-from ..lanes.collate import collate_into
+from ...transport.codec import Parcel, find_unpicklable
 from ..lanes.failure import Failure, describe_indices
 from ..lanes.fetch import Cancellation, Cancelled
 from ..lanes.lane import Lane
 from ..lanes.scope import Scope
 from ..lanes.source import Source
-from ..messages import Reply
+from ..messages import Reply, Request
 from ..settings import Recipe
-from . import lifeline, wire
+from . import signals, wire
 from .pool import copy_dataset, make_lane
 
-CANCEL_SIGNAL = getattr(signal, "SIGURG", 0)  # harmless by default, and no scheduler sends it
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_until_exit: list[object] = []  # pipes that must stay open while the process finishes its background work
 
 
-def serve(connection: socket.socket, watched: Connection, recipe: Recipe, numbers: range) -> None:
+class Link(Protocol):
+    """The worker's end of its connection to the trainer."""
+
+    def open(self, lifeline: Connection, cancellation: Cancellation) -> None:
+        """See to it that the process dies when `lifeline` closes, and that a hang-up requests `cancellation`."""
+
+    def receive(self) -> Parcel:
+        """Raises `EOFError` after a hang-up."""
+
+    def pack(self, content: object, label: bytes) -> Parcel: ...
+
+    def send(self, parcel: Parcel) -> None: ...
+
+    def disown(self) -> None:
+        """In a forked child of the worker, which must neither use the link nor keep it open."""
+
+
+def serve(link: Link, lifeline: Connection, farewell: Connection, recipe: Recipe | None, numbers: range) -> None:
+    """Without a `recipe`, the first message is one."""
     # The collector writes to every object that it visits, which would copy the trainer's pages.
     gc.freeze()
     cancellation = Cancellation()
-    torch_private.report_fatal_signals()
-    lifeline.ignore_trainer_signals()
-    lifeline.die_with_trainer(watched)
-    signal.signal(CANCEL_SIGNAL, lambda number, frame: setattr(cancellation, "requested", True))
-    _tune_process()
-    torch.manual_seed(recipe.base_seed + numbers[0])  # for accelerators; each lane seeds the CPU's generator
-    connection.setblocking(True)
-    channel = Channel(connection)
-    collate_into(channel.arena)
-    with contextlib.suppress(EOFError, Cancelled):
-        try:
-            lanes = _make_lanes(recipe, numbers, cancellation)
-        except TypeError as error:
-            _refuse(channel, error)
-        else:
-            _answer(channel, lanes, cancellation)
-
-
-def _tune_process() -> None:
     torch.set_num_threads(1)
-    if sys.platform != "linux":
-        return
+    link.open(lifeline, cancellation)
+    signals.ignore_trainer_signals()
+    _until_exit.extend((link, lifeline, farewell))
+    _keep_from_children(link, farewell)
+    with contextlib.suppress(EOFError, Cancelled):
+        _answer(link, _prepare(link, recipe, numbers, cancellation), cancellation)
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
     with contextlib.suppress(OSError):
-        # The same share of the CPU, but a worker that is woken with a task does not preempt the trainer.
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    # glibc would hand each batch's samples back to the kernel, and fault every page in again for the next.
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        farewell.send(any(not thread.daemon for thread in others))
+
+
+def _keep_from_children(link: Link, farewell: Connection) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.set_inheritable(farewell.fileno(), False)
+        os.register_at_fork(after_in_child=link.disown)
+        os.register_at_fork(after_in_child=farewell.close)
+
+
+def _prepare(
+    link: Link, recipe: Recipe | None, numbers: range, cancellation: Cancellation
+) -> Callable[[Request], Reply]:
+    """What answers each request: the lanes, or else the reason why there are none."""
+    pickled = b"" if recipe else link.receive().open()
+    try:
+        lanes = _make_lanes(recipe or pickle.loads(pickled), numbers, cancellation)
+    except Exception as error:
+        refusal = error
+        return lambda request: Reply(request.lane, failure=Failure(refusal, "while starting", request.lane))
+    return lambda request: lanes[request.lane].handle(request)
 
 
 def _make_lanes(recipe: Recipe, numbers: range, cancellation: Cancellation) -> dict[int, Lane]:
+    torch.manual_seed(recipe.base_seed + numbers[0])  # for accelerators; each lane seeds the CPU's generator
     lanes = {}
     for number in numbers:
         dataset = recipe.dataset
@@ -82,35 +97,24 @@ def _make_lanes(recipe: Recipe, numbers: range, cancellation: Cancellation) -> d
     return lanes
 
 
-def _next_message(channel: Channel) -> object:
-    while not channel.has_message():
-        channel.read()
-    return channel.pop()
-
-
-def _answer(channel: Channel, lanes: dict[int, Lane], cancellation: Cancellation) -> None:
+def _answer(link: Link, handle: Callable[[Request], Reply], cancellation: Cancellation) -> None:
     sending = 0.0  # reported with the next reply
     while not cancellation.requested:
-        request = wire.rebuild_request(_next_message(channel))
-        reply = lanes[request.lane].handle(request)
+        request = wire.join_request(link.receive())
+        reply = request if isinstance(request, Reply) else handle(request)
         started = perf_counter()
-        parcel = _pack(channel, reply, sending, getattr(request, "indices", None))
+        parcel = _pack(link, reply, sending, getattr(request, "indices", None))
         del request, reply  # Whatever still holds the batch now belongs to the user's code.
-        channel.send(parcel)
+        link.send(parcel)
+        del parcel
         sending = perf_counter() - started
 
 
-def _pack(channel: Channel, reply: Reply, sending: float, indices: object) -> Parcel:
+def _pack(link: Link, reply: Reply, sending: float, indices: Any) -> Parcel:
     try:
-        return channel.pack(wire.flatten_reply(reply, sending))
+        return link.pack(*wire.split_reply(reply, sending))
     except Exception as cause:
         path = find_unpicklable(reply.batch, "batch")
         error = TypeError(f"{path} cannot be pickled, so it cannot leave its worker: {cause}")
         failure = Failure(error, f"while sending {describe_indices(indices)}", reply.lane)
-        return channel.pack(wire.flatten_reply(reply._replace(batch=None, samples=0, failure=failure), sending))
-
-
-def _refuse(channel: Channel, error: Exception) -> None:
-    while True:
-        lane = wire.rebuild_request(_next_message(channel)).lane
-        channel.send(_pack(channel, Reply(lane, failure=Failure(error, "while starting", lane)), 0.0, None))
+        return link.pack(*wire.split_reply(reply._replace(batch=None, samples=0, failure=failure), sending))

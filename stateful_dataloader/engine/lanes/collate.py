@@ -11,10 +11,11 @@ from torch.utils.data import default_collate
 
 from ... import torch_private
 from ...transport.arena import MIN_SHARED_BYTES, Arena
+from ...transport.tensors import wrap
 
 
 class _StackInto:
-    def __init__(self, arena: Arena, stock: Callable[..., Any]) -> None:
+    def __init__(self, arena: Arena | None, stock: Callable[..., Any]) -> None:
         self._arena, self._stock = arena, stock
 
     def __call__(self, tensors: Any, *, collate_fn_map: Any = None) -> Any:
@@ -24,14 +25,14 @@ class _StackInto:
         if type(first) is not torch.Tensor or not first.is_cpu or first.requires_grad or first.is_quantized:
             return torch.stack(tensors)
         size, shape = len(tensors) * first.nbytes, (len(tensors), *first.shape)
-        memory = self._arena.allocate(size) if size >= MIN_SHARED_BYTES else None
+        memory = self._arena.allocate(size) if self._arena and size >= MIN_SHARED_BYTES else None
         if memory is None:
             return torch.stack(tensors, out=first.new_empty(shape))
-        return torch.stack(tensors, out=torch.frombuffer(memory, dtype=first.dtype).resize_(shape))
+        return torch.stack(tensors, out=wrap(memory, first.dtype, *shape))
 
 
-def collate_into(arena: Arena) -> None:
-    """Have `default_collate` stack straight into the arena. For a worker process only.
+def collate_into(arena: Arena | None) -> None:
+    """Have `default_collate` stack straight into the arena, or else into ordinary memory. For a worker process only.
 
     Left alone, it makes a new shared-memory file for every tensor of every batch. Changing its registry also
     speeds up users' collate functions that call it.

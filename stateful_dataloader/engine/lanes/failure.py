@@ -22,7 +22,14 @@ class Failure:
             self._detail = f"Raised in DataLoader worker {worker} {where}. Original {trace}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_error": _portable(self._error)}
+        return self.__dict__ | {"_error": pickle.dumps(_portable(self._error))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        try:
+            self._error = pickle.loads(state["_error"])
+        except Exception as cause:  # Its class may exist in the worker alone. The traceback still tells all.
+            self._error = RuntimeError(f"a worker raised an exception that cannot be rebuilt here: {cause!r}")
 
     def take(self) -> BaseException:
         """The error, to be raised. Letting go of it avoids a cycle that would keep workers alive."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from ...probing import attribute, is_spent_generator
 from ..messages import Skipped, Task
 from .failure import describe_indices
 
@@ -27,7 +28,7 @@ def _batch_getter(dataset: Any) -> Callable[[Any], Any] | None:
     inner = dataset
     while type(inner) is Subset:
         inner = inner.dataset
-    if getattr(inner, "_gets_one_by_one", False):  # a View of such a dataset
+    if attribute(inner, "_gets_one_by_one") is True:  # a View of such a dataset
         return None
     return dataset.__getitems__ if getattr(inner, "__getitems__", None) else None
 
@@ -128,7 +129,7 @@ class StreamFetcher:
         except Exception:
             self.where = f"while loading item {(self.steps - 1) * self._size + len(samples)} of its stream"
             # A generator that has raised is finished, though a snapshot of its dataset would not say so.
-            self.ended = getattr(self.iterator, "gi_frame", True) is None
+            self.ended = is_spent_generator(self.iterator)
             raise
         self.ended, self.was_empty = len(samples) < self._size, not samples
         return samples, 0 if self.ended and self._drop_last else len(samples)

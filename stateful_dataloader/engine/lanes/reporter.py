@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...errors import StateError
+from ...probing import attribute, has_method
 from ...state.delta import Delta, diff
 from ...state.fingerprint import fingerprint
 from ...state.frozen import Frozen
@@ -23,6 +24,11 @@ FAILED = object()  # stands for the batch of a step that raised
 
 def fingerprint_step(batch: Any) -> int:
     return 1 if batch is FAILED else fingerprint(batch)
+
+
+def _count(iterator: Any, name: str) -> int:
+    count = attribute(iterator, name)
+    return count if type(count) is int else 0
 
 
 class Reporter:
@@ -50,7 +56,7 @@ class Reporter:
 
     def follow(self, iterator: Any, resumed: Track | None = None) -> None:
         recipe = self._recipe
-        self._iterator, self._milestone = iterator, getattr(iterator, "milestone", 0)
+        self._iterator, self._milestone = iterator, _count(iterator, "milestone")
         self._stateful = self._uses_state and self._source.has_state(iterator)
         holds_inside = self.object_state_holds_inside or is_stateful(iterator)
         self._snapshots = self._stateful and holds_inside and bool(recipe.interval)
@@ -65,7 +71,7 @@ class Reporter:
 
     @property
     def leads_in(self) -> bool:
-        starts_afresh = self._source.quirks.is_bare or getattr(self._source.target, "_starts_afresh", False)
+        starts_afresh = self._source.quirks.is_bare or attribute(self._source.target, "_starts_afresh") is True
         return self._stateful and self._recipe.is_stream and self._recipe.carries and not starts_afresh
 
     def take_caveat(self) -> str | None:
@@ -92,7 +98,7 @@ class Reporter:
             self._heed_quirks()
         self._stepped = True
         self._due_in -= 1
-        milestone = getattr(self._iterator, "milestone", 0)  # a point that a resume should not go back over
+        milestone = _count(self._iterator, "milestone")  # a point that a resume should not go back over
         if milestone != self._milestone:
             self._milestone, self._due_in = milestone, 0
         snapshot, problem = None, None
@@ -105,13 +111,13 @@ class Reporter:
             problem = str(error)
             snapshot = Snapshot(None, self._scope.read_own()) if ended else None
         checksum = fingerprint_step(batch) if snapshot is None else 0
-        mark = getattr(self._iterator, "progress_mark", 0)
+        mark = _count(self._iterator, "progress_mark")
         return Report(snapshot, checksum, draws, ended, self.leads_in, mark, problem)
 
     def _heed_quirks(self) -> None:
         quirks, resume = self._source.quirks, self._recipe.resume
         reason = quirks.why_replayed() if self._recipe.is_stream else None
-        if reason and self._uses_state and (self._stateful or hasattr(self._source.target, "state_dict")):
+        if reason and self._uses_state and (self._stateful or has_method(self._source.target, "state_dict")):
             self._stateful = self._snapshots = False
             advice = _FORBIDDEN if resume == "state" else 'Pass resume="replay" to silence this'
             self._caveat = f"{reason}. {advice}."

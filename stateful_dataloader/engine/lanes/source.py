@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...errors import StateError
+from ...probing import has_method
 from ...state.frozen import Frozen, freeze
 from ...state.protocol import is_stateful
 from ...transport.codec import find_unpicklable
@@ -95,5 +96,5 @@ class Source:
         self.quirks.follow_shared_epochs()
 
     def put_epoch(self, epoch: int | None) -> None:
-        if epoch is not None and hasattr(self.target, "set_epoch") and read_epoch(self.target) != epoch:
+        if epoch is not None and has_method(self.target, "set_epoch") and read_epoch(self.target) != epoch:
             self.target.set_epoch(epoch)

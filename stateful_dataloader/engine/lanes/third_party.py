@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from ...probing import attribute
 from ...state.protocol import is_stateful, needs_arguments
 from ..epochs import read_epoch
 from ..walk import walk
@@ -76,7 +77,7 @@ class Quirks:
 
     def why_replayed(self) -> str | None:
         """Why the target's own state cannot say where in a pass it is, if it has one and that is so."""
-        if needs_arguments(getattr(self._target, "state_dict", None)):
+        if needs_arguments(attribute(self._target, "state_dict")):
             return _ARGUMENTS
         steps = [step for stream in self._streams() for step in _steps_of(stream._ex_iterable)]
         if any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in steps):

@@ -1,0 +1,147 @@
+"""A worker process as the trainer sees it, from its start to its end, under every start method."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import signal
+import threading
+from collections.abc import Iterable
+from multiprocessing.reduction import ForkingPickler
+from time import monotonic
+from typing import Any
+
+from ..settings import Recipe
+from . import signals, worker
+from .pool import GRACE
+
+_SERVER_LOST = 255  # the exit code that `multiprocessing` makes up once its fork server has gone
+_START_ATTEMPTS = 3
+
+
+class _Cargo:
+    """Has a recipe pickled while its process starts, which locks and shared tensors need, but left behind.
+
+    `multiprocessing` would write it to a pipe, and wait for ever if the child died before reading it all.
+    """
+
+    def __init__(self, recipe: Recipe, mask: Iterable[int], held: Iterable[int]) -> None:
+        self._recipe = recipe
+        self._mask = mask
+        self._held = held
+        self.pickled: memoryview | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with signals.masked(self._mask, exactly=True):  # This can take long, and Ctrl-C must be able to end it.
+            self.pickled = ForkingPickler.dumps(self._recipe)
+        signals.block(self._held)  # again, since the first start of the resource tracker unblocks some
+        return type(None), ()
+
+
+class Child:
+    """The process lives no longer than `lifeline` stays open, whatever it is doing and however the trainer ends."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._method = context.get_start_method()
+        self._process: Any = None
+        self.starting_thread: int | None = None  # which tells the worker from any other forked child
+        self.is_leaving = False  # it has left its loop, as far as `await_exit` has heard
+        # Nothing is ever written to the lifeline. The worker writes to the other once, as it leaves its loop.
+        self.watched, self._lifeline = multiprocessing.Pipe(duplex=False)
+        self._farewell, self._farewell_sender = multiprocessing.Pipe(duplex=False)
+
+    @property
+    def pid(self) -> int:
+        return int(self._process.pid)
+
+    def start(self, link: worker.Link, recipe: Recipe, lanes: range) -> memoryview | None:
+        """Returns the pickled recipe if the worker could not inherit it, and so awaits it as its first message."""
+        attempts = _START_ATTEMPTS if self._method == "forkserver" else 1
+        for _ in range(attempts - 1):
+            with contextlib.suppress(EOFError, ConnectionError):  # A signal to the whole job ends the fork server.
+                return self._start(link, recipe, lanes)
+        return self._start(link, recipe, lanes)
+
+    def _start(self, link: worker.Link, recipe: Recipe, lanes: range) -> memoryview | None:
+        # The worker inherits the mask. A fork server would pass it on to processes that are not ours.
+        held = () if self._method == "forkserver" else signals.TRAINER_SIGNALS
+        with signals.masked(held) as mask:
+            cargo = _Cargo(recipe, mask, held)
+            arguments = (link, self.watched, self._farewell_sender, recipe if self._method == "fork" else cargo)
+            process = self._context.Process(target=worker.serve, args=(*arguments, lanes), daemon=True)
+            if self._method == "forkserver":
+                process.name = signals.ShieldingName(process.name)
+            self.starting_thread = threading.get_ident()
+            process.start()
+            self._process, self.starting_thread = process, None
+        self._farewell_sender.close()
+        pickled, cargo.pickled = cargo.pickled, None
+        return pickled
+
+    def is_alive(self) -> bool:
+        if self._process is None:
+            return False
+        if not self._has_lost_server():
+            return self._process.exitcode is None
+        while self._hears_within(0):
+            if self._read_farewell() is None:
+                return False
+        return True
+
+    def await_exit(self, deadline: float, patient: bool = False) -> None:
+        """Wait for the worker to end. Unless `patient`, not for work that it says it has in the background."""
+        while self._process is not None and self._hears_within(max(0.0, deadline - monotonic())):
+            has_background_work = self._read_farewell()
+            if has_background_work is None:
+                self._process.join(max(0.0, deadline - monotonic()))
+            if has_background_work is None or (has_background_work and not patient):
+                return
+
+    def end(self) -> str:
+        """Kill it if it still runs, and release it. Returns how it ended."""
+        how = self._describe_end()
+        self.disown()
+        process = self._process
+        if process is not None and process.exitcode is None:
+            process.kill()
+            process.join(GRACE)
+        # Dropped and not closed: `close()` would trip a thread that is listing the children of `multiprocessing`.
+        self._process = None
+        return how
+
+    def disown(self, is_its_worker: bool = False) -> None:
+        self.starting_thread = None
+        self._lifeline.close()
+        self._farewell.close()
+        if not is_its_worker:
+            self.watched.close()
+            self._farewell_sender.close()
+
+    def _has_lost_server(self) -> bool:
+        return bool(self._method == "forkserver" and self._process.exitcode == _SERVER_LOST)
+
+    def _hears_within(self, seconds: float) -> bool:
+        try:
+            return self._farewell.poll(seconds)
+        except OSError:  # which is how Windows reports the end of a pipe
+            return True
+
+    def _read_farewell(self) -> bool | None:
+        """Whether the worker has background work, or None once it has gone."""
+        try:
+            has_background_work = bool(self._farewell.recv())
+        except (EOFError, OSError):
+            return None
+        self.is_leaving = True
+        return has_background_work
+
+    def _describe_end(self) -> str:
+        code = None if self._process is None else self._process.exitcode
+        if code is None:
+            return "closed its channel"
+        if self._has_lost_server():
+            return f"exited with code {code}, or died after its fork server"
+        if code >= 0:
+            return f"exited with code {code}"
+        return f"was killed by {next((known.name for known in signal.Signals if known == -code), f'signal {-code}')}"

@@ -1,0 +1,125 @@
+"""The fast pool of processes: one channel for each worker, and no thread in the trainer."""
+
+from __future__ import annotations
+
+import _socket
+import pickle
+import select
+import socket
+from time import monotonic
+from typing import Any
+
+from ...transport.channel import Channel
+from ...transport.codec import Parcel
+from ..messages import Request
+from ..settings import Recipe
+from .linux_link import LinuxLink, kill_when_cut
+from .processes import Host, ProcessPool
+
+_FLUSH_EVERY = 0.001  # seconds, while a worker's socket is full
+
+
+class _LinuxHost(Host):
+    def __init__(self, number: int, lanes: range, context: Any) -> None:
+        super().__init__(number, lanes, context)
+        # Not `socket.socketpair`, which holds each descriptor as a bare number for a moment that a Ctrl-C can hit.
+        near, self._far = _socket.socketpair(socket.AF_UNIX)
+        near.setblocking(False)
+        self.channel = Channel(near)
+        self.poller = select.poll()
+        self.poller.register(near, select.POLLIN)
+
+    def start(self, recipe: Recipe) -> None:
+        pickled = self.child.start(LinuxLink(self._far), recipe, self.lanes)
+        kill_when_cut(self.child.watched, self.child.pid)  # It may be a long time importing before it does so itself.
+        self.child.watched.close()
+        self._far.close()
+        if pickled is not None:
+            self.channel.send(self.channel.pack(pickle.PickleBuffer(pickled)), release=True)
+
+    def send(self, content: object, label: bytes) -> None:
+        self.channel.send(self.channel.pack(content, label))
+
+    def hang_up(self) -> None:
+        self.channel.hang_up()
+        self._far.close()
+
+    def disown(self, is_its_worker: bool) -> None:
+        super().disown(is_its_worker)
+        self.channel.close()
+        if not is_its_worker:
+            self._far.close()
+
+
+class LinuxPool(ProcessPool[_LinuxHost]):
+    """A message stays in its channel until it is asked for, so a slot's age tells how long its batch was held."""
+
+    def __init__(self, recipe: Recipe, hosts: int, context: Any) -> None:
+        self._backed_up: set[_LinuxHost] = set()
+        super().__init__(recipe, hosts, context)
+
+    def replace(self, host: int) -> None:
+        super().replace(host)
+        self._note_backlog(self._hosts[host])
+
+    def send(self, request: Request) -> None:
+        super().send(request)
+        self._note_backlog(self._host_of(request.lane))
+
+    def rest(self) -> None:
+        for host in list(self._hosts.values()):
+            if not host.unanswered and host.channel.holds_memory():
+                host.channel.send(Parcel(b"", b"", ()), release=True)
+
+    def _make_host(self, number: int, lanes: range) -> _LinuxHost:
+        return _LinuxHost(number, lanes, self._context)
+
+    def _note_backlog(self, host: _LinuxHost) -> None:
+        if host.channel.outbox:
+            self._backed_up.add(host)
+
+    def _await(self, host: _LinuxHost | None, seconds: float) -> tuple[_LinuxHost, Parcel | None] | None:
+        deadline = monotonic() + seconds
+        while not self._is_closed:
+            ready = self._with_message() if host is None else host
+            if ready is not None and ready.channel.has_message():
+                return ready, ready.channel.take()
+            wait = min(seconds, _FLUSH_EVERY) if self._backed_up and self._flush() else seconds
+            # Waiting on one host keeps the cost of a batch the same however many there are.
+            readable = self._poll_all(wait) if host is None else [host] if host.poller.poll(1000 * wait) else []
+            for each in readable:
+                if not self._read(each):
+                    return each, None
+            seconds = max(0.0, deadline - monotonic())
+            if not (readable or seconds):
+                break
+        return None
+
+    def _with_message(self) -> _LinuxHost | None:
+        return next((host for host in self._hosts.values() if host.channel.has_message()), None)
+
+    def _poll_all(self, seconds: float) -> list[_LinuxHost]:
+        hosts = {host.channel.fileno(): host for host in list(self._hosts.values())}
+        poller = select.poll()
+        for descriptor in hosts.keys() - {-1}:
+            poller.register(descriptor, select.POLLIN)
+        return [hosts[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
+
+    def _flush(self) -> bool:
+        """Returns whether anything is left to write."""
+        for host in list(self._backed_up):
+            host.channel.flush()
+            if not host.channel.outbox:
+                self._backed_up.discard(host)
+        return bool(self._backed_up)
+
+    def _read(self, host: _LinuxHost) -> bool:
+        """Returns whether the worker may still send more."""
+        try:
+            host.channel.read()
+        except EOFError:
+            return False
+        except OSError:
+            if not self._is_closed:  # by a signal handler or another thread
+                raise
+        return True

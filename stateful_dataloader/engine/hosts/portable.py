@@ -1,0 +1,184 @@
+"""The pool of processes for every system but Linux: pickles through `multiprocessing` pipes, and no shared memory.
+
+A pipe can only block, so each has a thread. No lock is shared between processes, so a killed worker blocks nobody.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from time import monotonic
+from typing import Any
+
+from ...transport.codec import Parcel, dumps_for_process
+from ..lanes.collate import collate_into
+from ..lanes.fetch import Cancellation
+from ..settings import Recipe
+from . import signals
+from .pool import GRACE
+from .processes import Host, ProcessPool
+
+_CHUNK_BYTES = 1 << 18  # `recv_bytes` is several times slower on one large message than on its pieces
+
+
+class _PipeLink:
+    """The worker's side."""
+
+    def __init__(self, requests: Connection, replies: Connection) -> None:
+        self._requests = requests
+        self._replies = replies
+
+    def open(self, lifeline: Connection, cancellation: Cancellation) -> None:
+        self._inbox: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
+
+        def deliver(parcel: Parcel | None) -> None:
+            cancellation.requested = parcel is None
+            self._inbox.put(parcel)
+
+        collate_into(None)
+        _start_thread(_exit_when_cut, lifeline)
+        _start_thread(_read_all, self._requests, deliver)
+
+    def receive(self) -> Parcel:
+        parcel = self._inbox.get()
+        if parcel is None:
+            raise EOFError
+        return parcel
+
+    def pack(self, content: object, label: bytes) -> Parcel:
+        return _pack(content, label)
+
+    def send(self, parcel: Parcel) -> None:
+        with contextlib.suppress(OSError):  # The trainer has gone, and the lifeline sees to the rest.
+            _write(self._replies, parcel)
+
+    def disown(self) -> None:
+        self._requests.close()
+        self._replies.close()
+
+
+class _PipeHost(Host):
+    """Once it has started, each of the trainer's two ends belongs to its thread, which also closes it."""
+
+    def __init__(self, number: int, lanes: range, context: Any, arrivals: queue.SimpleQueue[Any]) -> None:
+        super().__init__(number, lanes, context)
+        self.inbox: deque[Parcel | None] = deque()
+        self._arrivals = arrivals
+        self._outbox: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        far_requests, self._requests = multiprocessing.Pipe(duplex=False)
+        self._replies, far_replies = multiprocessing.Pipe(duplex=False)
+        self._link = _PipeLink(far_requests, far_replies)
+
+    def start(self, recipe: Recipe) -> None:
+        pickled = self.child.start(self._link, recipe, self.lanes)
+        self.child.watched.close()
+        self._link.disown()
+        if pickled is not None:
+            self.send(bytes(pickled), b"")
+        self._threads.append(_start_thread(_write_all, self._requests, self._outbox))
+        self._threads.append(_start_thread(_read_all, self._replies, lambda parcel: self._arrivals.put((self, parcel))))
+
+    def send(self, content: object, label: bytes) -> None:
+        self._outbox.put(_pack(content, label))
+
+    def hang_up(self) -> None:
+        self._outbox.put(None)
+
+    def end(self) -> str:
+        self._link.disown()
+        how = super().end()
+        deadline = monotonic() + GRACE
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - monotonic()))
+        self.inbox.clear()
+        return how
+
+    def disown(self, is_its_worker: bool) -> None:
+        super().disown(is_its_worker)
+        self._requests.close()
+        self._replies.close()
+        if not is_its_worker:
+            self._link.disown()
+
+
+class PortablePool(ProcessPool[_PipeHost]):
+    """Messages of all hosts come through one queue, and wait in their own host's inbox until they are asked for."""
+
+    def __init__(self, recipe: Recipe, hosts: int, context: Any) -> None:
+        self._arrivals: queue.SimpleQueue[tuple[_PipeHost, Parcel | None]] = queue.SimpleQueue()
+        super().__init__(recipe, hosts, context)
+
+    def close(self) -> None:
+        super().close()
+        self._arrivals = queue.SimpleQueue()  # drops what was prefetched
+
+    def _make_host(self, number: int, lanes: range) -> _PipeHost:
+        return _PipeHost(number, lanes, self._context, self._arrivals)
+
+    def _await(self, host: _PipeHost | None, seconds: float) -> tuple[_PipeHost, Parcel | None] | None:
+        deadline = monotonic() + seconds
+        while True:
+            for ready in list(self._hosts.values()) if host is None else [host]:
+                if ready.inbox:
+                    return ready, ready.inbox.popleft()
+            try:
+                sender, parcel = self._arrivals.get(timeout=max(0.0, deadline - monotonic()))
+            except queue.Empty:
+                return None
+            sender.inbox.append(parcel)
+
+
+def _pack(content: object, label: bytes) -> Parcel:
+    return Parcel(label, b"" if content is None else dumps_for_process(content), ())
+
+
+def _write(pipe: Connection, parcel: Parcel) -> None:
+    size = len(parcel.pickled)
+    pipe.send((parcel.label, size))
+    for start in range(0, size, _CHUNK_BYTES):
+        pipe.send_bytes(parcel.pickled, start, min(_CHUNK_BYTES, size - start))
+
+
+def _read(pipe: Connection) -> Parcel:
+    label, size = pipe.recv()
+    pickled = bytearray(size)
+    for start in range(0, size, _CHUNK_BYTES):
+        pipe.recv_bytes_into(pickled, start)
+    return Parcel(label, pickled, ())
+
+
+def _write_all(pipe: Connection, outbox: queue.SimpleQueue[Parcel | None]) -> None:
+    signals.block_broken_pipe()
+    with pipe, contextlib.suppress(OSError):  # The worker has died, and the reading thread will say so.
+        while (parcel := outbox.get()) is not None:
+            _write(pipe, parcel)
+            del parcel
+
+
+def _read_all(pipe: Connection, deliver: Callable[[Parcel | None], None]) -> None:
+    try:
+        with pipe, contextlib.suppress(EOFError, OSError):
+            while True:
+                deliver(_read(pipe))
+    finally:
+        deliver(None)
+
+
+def _exit_when_cut(lifeline: Connection) -> None:
+    with contextlib.suppress(OSError):  # which is how Windows reports the end of a pipe
+        lifeline.poll(None)
+    os._exit(1)
+
+
+def _start_thread(target: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name="stateful_dataloader-pipe", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,133 @@
+"""Takes tensors of every kind apart into raw buffers, and puts them together over memory that they do not own."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import sys
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from .. import torch_private
+
+_MAX_EXPANDED_BYTES = 16 << 20  # a larger view whose elements overlap travels as it lies, and is not filled out
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether dtype, shape and memory say all there is to say about `tensor`."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
+        and tensor.data_ptr() != 0
+    )
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The dense tensors that a sparse one is made of. Any other has none."""
+    if tensor.layout not in _SPARSE_LAYOUTS:
+        return ()
+    if tensor.layout is torch.sparse_coo:
+        return torch_private.coo_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+class _Window(ctypes.Array[ctypes.c_char]):
+    _type_ = ctypes.c_char
+    _length_ = sys.maxsize // 2
+    owner: torch.Tensor
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a plain contiguous tensor. `.numpy()` refuses some dtypes and forbids later resizing."""
+    window = _Window.from_address(tensor.data_ptr())
+    window.owner = tensor
+    return memoryview(window)[: tensor.nbytes]
+
+
+class _Attributes(dict[str, Any]):
+    """A tensor's `__dict__`, which also holds its memory. Copies and pickles get the attributes alone."""
+
+    __slots__ = ("memory",)
+    memory: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())  # a type that `torch.load` accepts
+
+
+def wrap(memory: Any, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """A tensor over `memory`, which stays alive for as long as anything that came from the tensor can reach it."""
+    tensor = torch.frombuffer(memory, dtype=dtype)
+    # torch's own hold on the memory ends when `share_memory_()` moves the storage, though `.numpy()` still views it.
+    tensor.untyped_storage().memory = memory  # type: ignore[attr-defined]
+    # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace.
+    attributes = tensor.__dict__ = _Attributes()
+    attributes.memory = memory
+    return tensor if len(shape) == 1 else tensor.resize_(shape)
+
+
+def reduce_tensor(tensor: torch.Tensor) -> Any:
+    """How to pickle the elements that `tensor` shows, and not the rest of its storage."""
+    if is_plain(tensor):
+        return _reduce_plain(tensor)
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        return torch_private.reduce_around_bare_tensor(tensor)
+    if tensor.is_cuda or tensor.is_meta:
+        return NotImplemented  # which leaves it to torch's reducer, in a pickler that has one
+    if not tensor.is_cpu or tensor.is_nested:
+        return tensor.__reduce_ex__(5)
+    if tensor.requires_grad:
+        return _requiring_grad, (tensor.detach(),)
+    if tensor.is_quantized:
+        return tensor.clone().__reduce_ex__(5)
+    if tensor.is_mkldnn:
+        return _mkldnn, (tensor.to_dense(),)
+    if parts := sparse_parts(tensor):
+        return _sparse, (parts, tuple(tensor.shape), str(tensor.layout), tensor.is_sparse and tensor.is_coalesced())
+    if not tensor.numel():
+        return _empty, (tuple(tensor.shape), tensor.dtype)
+    resolved = tensor.resolve_conj().resolve_neg()
+    return _reduce_plain(resolved) if is_plain(resolved) else tensor.__reduce_ex__(5)
+
+
+def _reduce_plain(tensor: torch.Tensor) -> Any:
+    if tensor.is_contiguous():
+        return wrap, (pickle.PickleBuffer(memory_of(tensor)), tensor.dtype, *tensor.shape)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.nbytes <= _MAX_EXPANDED_BYTES or span >= tensor.numel():
+        # Keeps dense layouts such as channels-last, and never sends the gaps of a slice.
+        tensor = torch.empty_like(tensor).copy_(tensor)
+        span = tensor.numel()
+    return _strided, (tensor.as_strided((span,), (1,)), tuple(tensor.shape), tensor.stride())
+
+
+def _strided(flat: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    return flat.as_strided_(shape, strides)
+
+
+def _requiring_grad(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.requires_grad_()
+
+
+def _mkldnn(dense: torch.Tensor) -> torch.Tensor:
+    return dense.to_mkldnn()
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _sparse(parts: tuple[Any, ...], shape: tuple[int, ...], layout_name: str, coalesced: bool) -> torch.Tensor:
+    # Not by torch's unpickling, which can keep every sparse tensor in a list that only `torch.load` empties.
+    layout = getattr(torch, layout_name.removeprefix("torch."))
+    options: dict[str, Any] = {"size": shape, "device": "cpu", "check_invariants": False}
+    if layout is torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
+    return torch.sparse_compressed_tensor(*parts, layout=layout, **options)
