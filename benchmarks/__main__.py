@@ -23,6 +23,12 @@ def measure(name: str, rounds: int, seconds: float) -> Any:
     return ROWS[name](rounds, seconds) if name in ROWS else TABLES[name][1](rounds)
 
 
+def measure_apart(name: str, rounds: int, seconds: float) -> Any:
+    """In a process of its own, so that no measurement forks the memory or the threads of an earlier one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as executor:
+        return executor.submit(measure, name, rounds, seconds).result()
+
+
 def main() -> None:
     names = [*ROWS, *TABLES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -34,9 +40,7 @@ def main() -> None:
 
     rows, sections = [], []
     for name in arguments.only:
-        # A process for each, so that no measurement forks the memory or the threads of an earlier one.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as executor:
-            result = executor.submit(measure, name, arguments.rounds, arguments.seconds).result()
+        result = measure_apart(name, arguments.rounds, arguments.seconds)
         if name in ROWS:
             rows.append(result)
             print(speed_table([result]).splitlines()[-1], flush=True)

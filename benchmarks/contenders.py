@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 from stateful_dataloader import StatefulDataLoader
 
 OURS, TORCH = "ours", "torch"
+OTHER = "other"  # another version of ours
 LOADERS: dict[str, Any] = {OURS: StatefulDataLoader, TORCH: torch.utils.data.DataLoader, "torchdata": TorchdataLoader}
 
 
@@ -62,6 +63,8 @@ def spdl_batches(work: type, workers: int) -> Iterator[Any]:
         yield from pipeline
 
 
+PEERS = {"Grain": grain_batches, "SPDL": spdl_batches}
+
+
 def installed_peers() -> dict[str, Callable[[type, int], Iterator[Any]]]:
-    peers = {"Grain": grain_batches, "SPDL": spdl_batches}
-    return {name: start for name, start in peers.items() if importlib.util.find_spec(name.lower())}
+    return {name: start for name, start in PEERS.items() if importlib.util.find_spec(name.lower())}

@@ -12,7 +12,6 @@ from typing import Any
 import psutil
 
 from stateful_dataloader.state.frozen import freeze
-from stateful_dataloader.transport.memory import Segment
 
 from . import workloads
 from .contenders import LOADERS, OURS, TORCH, build
@@ -28,6 +27,12 @@ def _workers() -> list[psutil.Process]:
 
 def _pss() -> float:
     return sum(process.memory_full_info().pss for process in (psutil.Process(), *_workers())) / MB
+
+
+def _arena() -> float:
+    """Every slot is mapped once in its worker, and nothing else there is a file in memory."""
+    regions = [region for worker in _workers() for region in worker.memory_maps(grouped=False)]
+    return sum(region.size for region in regions if "memfd:" in region.path) / MB
 
 
 def _consume(batches: Any, count: int) -> None:
@@ -57,7 +62,7 @@ def memory(rounds: int) -> str:
             _consume(batches, early)
             first = _pss() - base
             _consume(batches, 9 * early)
-            last, arena = _pss() - base, sum(segment.size for segment in Segment.mapped) / MB
+            last, arena = _pss() - base, _arena()
         figures = map(number, (first, last, arena / size))
         rows.append([f"{work.__name__.lower()} x {times}", number(size), f"{early:,}", *figures])
     header = ["batch", "its MB", "n", "PSS after n batches", "after 10 n", "arena, in batches"]

@@ -10,10 +10,12 @@ from time import perf_counter
 from typing import Any
 
 from . import workloads
-from .contenders import LOADERS, OURS, TORCH, build, installed_peers, saving
+from .contenders import LOADERS, OTHER, OURS, TORCH, build, installed_peers, saving
 from .timing import Row, interleave, steady_rate
 
 Streams = dict[str, Iterator[Any]]
+
+_OUR_NAMES = (OURS, OTHER)
 
 
 def _batches(loader: Any) -> Iterator[Any]:
@@ -32,7 +34,10 @@ def _saving() -> Streams:
 
 def _threads(workers: int) -> Streams:
     streams = _everyone(workloads.Waiting, 2, peers=False)
-    return streams | {OURS: _batches(build(OURS, workloads.Waiting(), workers, worker_method="thread"))}
+    ours = [name for name in LOADERS if name in _OUR_NAMES]
+    return streams | {
+        name: _batches(build(name, workloads.Waiting(), workers, worker_method="thread")) for name in ours
+    }
 
 
 def _steady(name: str, target: float | None, start: Callable[[], Streams], rounds: int, seconds: float) -> Row:
@@ -41,7 +46,7 @@ def _steady(name: str, target: float | None, start: Callable[[], Streams], round
         streams = {who: stack.enter_context(contextlib.closing(each)) for who, each in start().items()}  # type: ignore
 
         def measure(who: str) -> float:
-            rate = steady_rate(streams[who], seconds, prefetched if who == OURS else 8)
+            rate = steady_rate(streams[who], seconds, prefetched if who in _OUR_NAMES else 8)
             time.sleep(min(1.0, 10 / rate))  # lets it finish prefetching before the next one is timed
             return rate
 
@@ -54,10 +59,10 @@ def state_near_the_end(name: str, dataset: Any, **options: Any) -> dict[str, Any
     """The state at 90% of a shuffled epoch."""
     loader = LOADERS[name](dataset, 1000, shuffle=True, num_workers=2, collate_fn=len, **options)
     batches = len(loader) * 9 // 10
-    if name == OURS:
+    if name in _OUR_NAMES:
         loader.skip(batches - 1)
     iterator = iter(loader)
-    for _ in range(1 if name == OURS else batches):
+    for _ in range(1 if name in _OUR_NAMES else batches):
         next(iterator)
     return dict(loader.state_dict())
 

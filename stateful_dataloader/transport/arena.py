@@ -26,10 +26,8 @@ import os
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .memory import Segment, create_file
 
@@ -41,12 +39,7 @@ _SLACK = 4 / 3  # its size, at most, over what it has lately needed at once
 _LATELY = 16  # messages; a need is remembered for up to twice as many
 _STALE = 64  # messages, after which an unused slot is freed even in a small arena
 
-
-class Placed(NamedTuple):
-    """Where a buffer lies."""
-
-    slot: int
-    size: int
+Placed = tuple[int, int]  # where a buffer lies: its slot's number, and its size
 
 
 @dataclass(slots=True, eq=False)
@@ -56,10 +49,6 @@ class _Slot:
     file: io.FileIO | None  # open until it is announced to the receiver
     used: int = 0  # bytes
     last_message: int = 0  # at which it was lent or came home
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self.segment.is_lent or self.segment.may_be_in_a_child)
 
 
 class Arena:
@@ -83,7 +72,7 @@ class Arena:
     def is_empty(self) -> bool:
         return not self._total_bytes
 
-    def allocate(self, size: int) -> NDArray[np.uint8] | None:
+    def allocate(self, size: int) -> memoryview | None:
         """Lend memory that can be sent without a copy, or None if there is none to be had."""
         # Never waits, because a finalizer or a signal handler may call this inside another method.
         if self._closed or not self._lock.acquire(blocking=False):
@@ -116,27 +105,28 @@ class Arena:
         with self._lock:
             return self._copy(np.frombuffer(data, np.uint8).ctypes.data, len(data), may_be_new=True)
 
-    def detach(self, placed: Placed) -> Placed | bytearray:
+    def detach(self, placed: Placed) -> Placed | bytes:
         """Send a copy if the sender's own code can still reach the memory, and so could change it later."""
-        segment = self._away[placed.slot].segment
-        if not (segment.is_lent or segment.may_be_in_a_child):
+        number, size = placed
+        segment = self._away[number].segment
+        if not segment.is_reachable:
             segment.lease = None
             return placed
         with self._lock:
-            copied = self._copy(segment.address, placed.size, self._files_in_flight < self._max_files)
-        detached = copied or bytearray((ctypes.c_char * placed.size).from_address(segment.address))
-        self.take_back([placed.slot])
+            copied = self._copy(segment.address, size, self._files_in_flight < self._max_files)
+        detached = copied or (ctypes.c_char * size).from_address(segment.address).raw
+        self.take_back([number])
         return detached
 
-    def announce(self, numbers: Iterable[int]) -> list[tuple[int, int, io.FileIO]]:
-        """Of these slots, those that the receiver has yet to map: their numbers, sizes and files."""
-        new = []
-        for number in numbers:
-            slot = self._away[number]
-            if slot.file is not None:
-                new.append((number, slot.segment.size, slot.file))
+    def announce(self, buffers: Iterable[Placed | bytes]) -> tuple[list[tuple[int, int]], list[io.FileIO]]:
+        """Of these buffers' slots, those that the receiver has yet to map: their numbers and sizes, and their files."""
+        new, files = [], []
+        for buffer in buffers if self._files_in_flight else ():
+            if type(buffer) is tuple and (slot := self._away[buffer[0]]).file is not None:
+                new.append((slot.number, slot.segment.size))
+                files.append(slot.file)
                 slot.file = None
-        return new
+        return new, files
 
     def confirm(self, files: int) -> None:
         """So many announced files are not in flight any more."""
@@ -160,13 +150,17 @@ class Arena:
 
     def end_message(self) -> list[int]:
         """Count a message, and return the slots that the receiver should unmap."""
+        if not (self._total_bytes or self._freed):
+            return []
         with self._lock:
             self._messages += 1
             if self._messages % _LATELY == 0:
                 self._earlier_need, self._need = self._need, 0
                 self._free_unused(since=self._messages - _STALE)
-            self._need = max(self._need, self._away_bytes)
-            self._trim(0)
+            if self._away_bytes > self._need:
+                self._need = self._away_bytes
+            if self._total_bytes > _FREE_BYTES:
+                self._trim(0)
             freed, self._freed = self._freed, []
         return freed
 
@@ -208,15 +202,16 @@ class Arena:
         if slot.file is not None:
             self._files_at_home -= 1
             self._files_in_flight += 1
-        return Placed(slot.number, size)
+        return slot.number, size
 
     def _find(self, size: int, may_be_new: bool) -> _Slot | None:
         """The idle slot that fits best. A kept batch pins its whole slot, so it must fill half."""
         best, limit = None, 2 * size
         # The newest first: it is warm in the cache, and the surplus goes idle and is freed.
         for slot in reversed(self._home.values()):
-            if size <= slot.segment.size <= limit and slot.is_idle and (may_be_new or slot.file is None):
-                best, limit = slot, slot.segment.size - 1
+            segment = slot.segment
+            if size <= segment.size <= limit and not segment.is_reachable and (may_be_new or slot.file is None):
+                best, limit = slot, segment.size - 1
                 if limit <= size * 9 // 8:
                     break
         return best
@@ -264,7 +259,7 @@ class Arena:
     def _free(self, slot: _Slot) -> None:
         del self._home[slot.segment.address]
         self._total_bytes -= slot.segment.size
-        if slot.is_idle:
+        if not slot.segment.is_reachable:
             slot.segment.discard()  # The receiver may not read its next message for a long time.
         if slot.file is None:
             self._freed.append(slot.number)

@@ -11,6 +11,7 @@ import contextlib
 import errno
 import io
 import itertools
+import marshal
 import pickle
 import socket
 import struct
@@ -26,11 +27,13 @@ from .mirror import Mirror
 
 _HEADER = struct.Struct("<QQQ")  # the sizes of the manifest, of the label, and of the body if that follows
 _READ_BYTES = 1 << 16
-_TRUNCATED = int(socket.MSG_CTRUNC)  # an enum would cost a microsecond for each test
+# Plain numbers, since an enum costs a microsecond at each use.
+_TRUNCATED = int(socket.MSG_CTRUNC)
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class _Manifest(NamedTuple):
-    """The shared-memory bookkeeping that rides with a message."""
+    """The shared-memory bookkeeping that rides with a message. It travels as a plain tuple, which is quicker."""
 
     new: list[tuple[int, int]]  # the slots, and their sizes, whose files come with it
     buffers: list[Any]  # a slot and a size for each, or the bytes themselves
@@ -56,7 +59,7 @@ class Channel:
         self._socket = connection
         self._inbox = bytearray()
         room_for_files = socket.CMSG_SPACE(4 * (MAX_FILES_IN_FLIGHT + 1))
-        self._read_arguments = [(_READ_BYTES, room_for_files, socket.MSG_CMSG_CLOEXEC)]
+        self._read_arguments = [(_READ_BYTES, room_for_files, int(socket.MSG_CMSG_CLOEXEC))]
         # C code puts each received descriptor in one of these, so a Ctrl-C cannot come between and leak it.
         self._received: list[Any] = []
         self._files: deque[io.FileIO] = deque()
@@ -83,7 +86,7 @@ class Channel:
         try:
             return Parcel(label, codec.dumps_for_process(content, in_band), buffers)
         except BaseException:
-            self.arena.take_back(placed.slot for placed in buffers)
+            self.arena.take_back(slot for slot, _ in buffers)
             raise
 
     def send(self, parcel: Parcel, release: bool = False) -> None:
@@ -94,15 +97,13 @@ class Channel:
         if len(body) >= 2 * MIN_SHARED_BYTES and (placed := self.arena.place_overflow(body)):
             body = b""
             buffers.append(placed)
-        new = self.arena.announce([each.slot for each in buffers if type(each) is Placed]) if buffers else []
+        new, files = self.arena.announce(buffers)
         if release:
             self.arena.free_all()
         returned, kept = ([], self._mirror.keep_all()) if release else self._mirror.settle()
-        sizes = [(slot, size) for slot, size, _ in new] if new else []
-        places = [tuple(each) if type(each) is Placed else each for each in buffers] if buffers else []
-        manifest = (sizes, places, self.arena.end_message(), returned, kept, self._mapped)
+        manifest = (new, buffers, self.arena.end_message(), returned, kept, self._mapped)
         self._mapped = 0
-        self.outbox.append(_Frame(_encode(manifest, len(parcel.label), body), [file for *_, file in new]))
+        self.outbox.append(_Frame(_encode(manifest, len(parcel.label), body), files))
         self.flush()
 
     def flush(self) -> None:
@@ -110,38 +111,38 @@ class Channel:
         while self.outbox:
             frame = self.outbox[0]
             try:
-                sent = self._write(frame)
+                # Without the flag a dead peer would kill a program that has put SIGPIPE back to its default.
+                sent = self._send_files(frame) if frame.files else self._socket.send(frame.data, _NO_SIGNAL)
             except BlockingIOError:
                 return
             except ConnectionError:
                 sent = len(frame.data)  # The peer is gone, and `read` will say so.
+                _close_files(frame)
             except OSError:
                 if not frame.files:
                     raise
                 self._inline_files(frame)
                 continue
-            _close_files(frame)
             if sent < len(frame.data):
                 frame.data = frame.data[sent:]
             else:
                 self.outbox.popleft()
 
-    def _write(self, frame: _Frame) -> int:
-        # Without the flag a dead peer would kill a program that has put SIGPIPE back to its default.
-        if not frame.files:
-            return self._socket.send(frame.data, socket.MSG_NOSIGNAL)
+    def _send_files(self, frame: _Frame) -> int:
         descriptors = array.array("i", [file.fileno() for file in frame.files])
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)
-        return self._socket.sendmsg([frame.data], [rights], socket.MSG_NOSIGNAL)
+        sent = self._socket.sendmsg([frame.data], [rights], _NO_SIGNAL)
+        _close_files(frame)
+        return sent
 
     def _inline_files(self, frame: _Frame) -> None:
         """The kernel refused the descriptors, as it does once a user has too many in flight: send the bytes."""
         manifest_size, label_size, _ = _HEADER.unpack_from(frame.data)
         end = _HEADER.size + manifest_size
-        manifest = _Manifest(*pickle.loads(frame.data[_HEADER.size : end]))
+        manifest = _Manifest(*marshal.loads(frame.data[_HEADER.size : end]))
         files = {slot: file for (slot, _), file in zip(manifest.new, frame.files, strict=True)}
         buffers = [
-            bytearray(files[each[0]].readall()[: each[1]]) if type(each) is tuple and each[0] in files else each
+            files[each[0]].readall()[: each[1]] if type(each) is tuple and each[0] in files else each
             for each in manifest.buffers
         ]
         frame.data = _encode(tuple(manifest._replace(new=[], buffers=buffers)), label_size, frame.data[end:])
@@ -186,29 +187,30 @@ class Channel:
         body = self._inbox[start : start + body_size]
         del self._inbox[: start + body_size]
         self._mirror.begin_message()
-        buffers = self._apply(_Manifest(*pickle.loads(manifest))) if manifest else []
+        buffers = self._apply(marshal.loads(manifest)) if manifest else []
         view = memoryview(buffers.pop() if buffers and not body_size else body)
-        return Parcel(bytes(view[:label_size]), view[label_size:], buffers)
+        return Parcel(view[:label_size], view[label_size:], buffers)
 
     def pop(self) -> Any:
         """The content of the oldest message."""
         return self.take().open()
 
-    def _apply(self, manifest: _Manifest) -> list[Any]:
-        for slot, size in manifest.new:
+    def _apply(self, manifest: tuple[Any, ...]) -> list[Any]:
+        new, places, freed, returned, kept, mapped = manifest
+        for slot, size in new:
             with self._files[0] as file:
                 self._mirror.map(slot, size, file)
             self._files.popleft()
-        self._mapped += len(manifest.new)
-        buffers = [self._mirror.borrow(*each) if type(each) is tuple else each for each in manifest.buffers]
-        for slot in manifest.freed:
+            self._mapped += 1
+        buffers = [self._mirror.borrow(*each) if type(each) is tuple else bytearray(each) for each in places]
+        for slot in freed:
             self._mirror.unmap(slot)
-        if manifest.mapped:
-            self.arena.confirm(manifest.mapped)
-        if manifest.returned:
-            self.arena.take_back(manifest.returned)
-        if manifest.kept:
-            self.arena.forget(manifest.kept)
+        if mapped:
+            self.arena.confirm(mapped)
+        if returned:
+            self.arena.take_back(returned)
+        if kept:
+            self.arena.forget(kept)
         return buffers
 
     def hang_up(self) -> None:
@@ -231,7 +233,7 @@ class Channel:
 
 
 def _encode(manifest: tuple[Any, ...], label_size: int, body: bytes | memoryview) -> memoryview:
-    encoded = pickle.dumps(manifest, 5) if any(manifest) else b""
+    encoded = marshal.dumps(manifest) if any(manifest) else b""
     return memoryview(b"".join((_HEADER.pack(len(encoded), label_size, len(body)), encoded, body)))
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +22,12 @@ BufferSink = Callable[[pickle.PickleBuffer], bool]
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
 
-class Parcel(NamedTuple):
+@dataclass(slots=True)
+class Parcel:
     """A pickled message, which holds no reference to the original. Its label can be read even if it cannot."""
 
-    label: bytes
-    pickled: Any  # bytes or a view of them; empty for None
+    label: Any  # bytes, or a view of them
+    pickled: Any  # likewise; empty for None
     buffers: Sequence[Any]
 
     def open(self) -> Any:
@@ -34,16 +37,30 @@ class Parcel(NamedTuple):
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is FunctionType:
+            return NotImplemented
         if kind is np.ndarray:
             return _reduce_array(value)
         if issubclass(kind, torch.Tensor):
-            return reduce_tensor(value)
+            reduced = reduce_tensor(value)
+            return self._reduce_other(value) if reduced is NotImplemented else reduced
         # torch would pass a descriptor for each storage, which only a living sender can hand over.
-        return value.__reduce__() if issubclass(kind, _STORAGES) else NotImplemented
+        return value.__reduce__() if issubclass(kind, _STORAGES) else self._reduce_other(value)
+
+    def _reduce_other(self, value: Any) -> Any:
+        return NotImplemented
 
 
-class _ProcessPickler(_Pickler, ForkingPickler):
+class _ProcessPickler(_Pickler):
     """Adds the reducers that libraries register with `multiprocessing`, such as torch's for CUDA tensors."""
+
+    _reducers: Mapping[type, Callable[[Any], Any]] | None = None  # made late, since most batches need none
+
+    def _reduce_other(self, value: Any) -> Any:
+        if self._reducers is None:
+            self._reducers = ForkingPickler(io.BytesIO()).dispatch_table
+        reduce = self._reducers.get(type(value))
+        return NotImplemented if reduce is None else reduce(value)
 
 
 def dumps(value: object) -> bytes:
@@ -56,7 +73,7 @@ def dumps(value: object) -> bytes:
 def dumps_for_process(value: object, in_band: BufferSink | None = None) -> bytes:
     """A pickle to be loaded once, elsewhere. Buffers for which `in_band` returns False are left out of it."""
     file = io.BytesIO()
-    _ProcessPickler(file, 5, False, in_band).dump(value)
+    _ProcessPickler(file, 5, buffer_callback=in_band).dump(value)
     return file.getvalue()
 
 

@@ -20,9 +20,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
 _MREMAP_MAYMOVE_AND_FIXED = 3
@@ -76,14 +73,18 @@ def _map(file: io.FileIO, size: int, protection: int, flags: int) -> tuple[mmap.
     return owner, address
 
 
-class Lease:
+class Lease(ctypes.Array[ctypes.c_char]):
     """The owner behind every array and tensor made from a segment. It outlives them all."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "segment")
+    _type_ = ctypes.c_char
+    _length_ = 0
+    __hash__ = object.__hash__
+    segment: Segment
 
-    def __init__(self, segment: Segment, size: int) -> None:
-        self.segment = segment
-        self.__array_interface__ = {"data": (segment.address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+
+@functools.cache  # Segments come in few sizes.
+def _lease_type(size: int) -> type[Lease]:
+    return type("Lease", (Lease,), {"_length_": size})
 
 
 class Segment:
@@ -94,6 +95,7 @@ class Segment:
     def __init__(self, file: io.FileIO, size: int, private_after_fork: bool = False) -> None:
         _watch_forks()
         self.size = size
+        self._lease_type = _lease_type(size)
         # One call that maps every page is far cheaper than a fault for each.
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         self._owner, self.address = _map(file, size, mmap.PROT_READ | mmap.PROT_WRITE, flags)
@@ -104,21 +106,23 @@ class Segment:
         self._is_private = False
         Segment.mapped.add(weakref.ref(self, Segment.mapped.discard))
 
-    def lend(self, size: int, on_end: Callable[[weakref.ref[Lease]], Any] | None = None) -> NDArray[np.uint8]:
+    def lend(self, size: int, on_end: Callable[[weakref.ref[Lease]], Any] | None = None) -> memoryview:
         """The first `size` bytes. `on_end` is given `self.lease` once nothing here views them any more."""
-        lease = Lease(self, size)
+        lease = self._lease_type.from_address(self.address)
+        lease.segment = self
         self._forks_when_lent = len(_forks)
         self.lease = weakref.ref(lease, on_end)
-        return np.asarray(lease)
+        return memoryview(lease).cast("B")[:size]
 
     @property
     def is_lent(self) -> bool:
         return self.lease is not None and self.lease() is not None
 
     @property
-    def may_be_in_a_child(self) -> bool:
-        """The process has forked since this was lent, and nobody can tell when the child is done with it."""
-        return self._is_private or (self.lease is not None and self._forks_when_lent != len(_forks))
+    def is_reachable(self) -> bool:
+        """It is lent, or was when the process forked: nobody can tell when a child is done with it."""
+        lease = self.lease
+        return self._is_private or (lease is not None and (lease() is not None or self._forks_when_lent != len(_forks)))
 
     def discard(self) -> None:
         """Free the pages now, though another process still maps them. They then read as zeros."""

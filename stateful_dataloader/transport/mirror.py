@@ -5,10 +5,6 @@ from __future__ import annotations
 import io
 import weakref
 from collections import deque
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from .memory import Lease, Segment
 
@@ -20,11 +16,7 @@ _MAX_OVERDUE_BYTES = 4 << 20  # of kept buffers that may still be returned
 _MAX_LEASES = 512
 _MAX_SEGMENTS = 8192
 
-
-class _Loan(NamedTuple):
-    slot: int
-    message: int
-    size: int
+_Loan = tuple[int, int, int]  # the slot, the message that it came with, and its bytes
 
 
 class Mirror:
@@ -54,14 +46,14 @@ class Mirror:
     def begin_message(self) -> None:
         self._messages += 1
 
-    def borrow(self, slot: int, size: int) -> NDArray[np.uint8]:
+    def borrow(self, slot: int, size: int) -> memoryview | bytearray:
         segment = self._segments[slot]
         memory = segment.lend(size, self._ended.append)
         assert segment.lease is not None
-        self._loans[segment.lease] = _Loan(slot, self._messages, size)
+        self._loans[segment.lease] = slot, self._messages, size
         self._lent_bytes += size
         if len(self._loans) + len(self._kept) > _MAX_LEASES or len(Segment.mapped) > _MAX_SEGMENTS:
-            return memory.copy()
+            return bytearray(memory)
         return memory
 
     def settle(self) -> tuple[list[int], list[int]]:
@@ -72,19 +64,20 @@ class Mirror:
             loan = self._loans.pop(self._ended.popleft(), None)
             if loan is None:
                 continue
-            self._lent_bytes -= loan.size
-            segment = self._segments.get(loan.slot)
-            if segment is not None and segment.may_be_in_a_child:
-                kept.append(self._keep(loan.slot))
+            slot, _, size = loan
+            self._lent_bytes -= size
+            segment = self._segments.get(slot)
+            if segment is not None and segment.is_reachable:
+                kept.append(self._keep(slot))
             else:
-                returned.append(loan.slot)
+                returned.append(slot)
         while self._lent_bytes > _MAX_OVERDUE_BYTES:
-            lease, loan = next(iter(self._loans.items()))
-            if self._messages - loan.message < _PASSING_MESSAGES:
+            lease, (slot, message, size) = next(iter(self._loans.items()))
+            if self._messages - message < _PASSING_MESSAGES:
                 break
             del self._loans[lease]
-            self._lent_bytes -= loan.size
-            kept.append(self._keep(loan.slot))
+            self._lent_bytes -= size
+            kept.append(self._keep(slot))
         return returned, kept
 
     def keep_all(self) -> list[int]:

@@ -13,6 +13,9 @@ import torch
 from .. import torch_private
 
 _MAX_EXPANDED_BYTES = 16 << 20  # a larger view whose elements overlap travels as it lies, and is not filled out
+# A dtype pickles as a global, which is looked up through the import system on either side.
+_DTYPES: dict[Any, Any] = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -62,15 +65,15 @@ class _Attributes(dict[str, Any]):
         return OrderedDict, (), None, None, iter(self.items())  # a type that `torch.load` accepts
 
 
-def wrap(memory: Any, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
     """A tensor over `memory`, which stays alive for as long as anything that came from the tensor can reach it."""
-    tensor = torch.frombuffer(memory, dtype=dtype)
+    tensor = torch.frombuffer(memory, dtype=_DTYPES.get(dtype, dtype))
     # torch's own hold on the memory ends when `share_memory_()` moves the storage, though `.numpy()` still views it.
     tensor.untyped_storage().memory = memory  # type: ignore[attr-defined]
     # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace.
     attributes = tensor.__dict__ = _Attributes()
     attributes.memory = memory
-    return tensor if len(shape) == 1 else tensor.resize_(shape)
+    return tensor if len(shape) == 1 else tensor.resize_(*shape or [()])
 
 
 def reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -99,7 +102,7 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
 
 def _reduce_plain(tensor: torch.Tensor) -> Any:
     if tensor.is_contiguous():
-        return wrap, (pickle.PickleBuffer(memory_of(tensor)), tensor.dtype, *tensor.shape)
+        return wrap, (pickle.PickleBuffer(memory_of(tensor)), _NAMES.get(tensor.dtype, tensor.dtype), *tensor.shape)
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     if tensor.nbytes <= _MAX_EXPANDED_BYTES or span >= tensor.numel():
         # Keeps dense layouts such as channels-last, and never sends the gaps of a slice.

@@ -11,7 +11,6 @@ from typing import Any
 
 from ...transport.channel import Channel
 from ...transport.codec import Parcel
-from ..messages import Request
 from ..settings import Recipe
 from .linux_link import LinuxLink, kill_when_cut
 from .processes import Host, ProcessPool
@@ -20,8 +19,9 @@ _FLUSH_EVERY = 0.001  # seconds, while a worker's socket is full
 
 
 class _LinuxHost(Host):
-    def __init__(self, number: int, lanes: range, context: Any) -> None:
+    def __init__(self, number: int, lanes: range, context: Any, backed_up: set[Channel]) -> None:
         super().__init__(number, lanes, context)
+        self._backed_up = backed_up
         # Not `socket.socketpair`, which holds each descriptor as a bare number for a moment that a Ctrl-C can hit.
         near, self._far = _socket.socketpair(socket.AF_UNIX)
         near.setblocking(False)
@@ -35,10 +35,13 @@ class _LinuxHost(Host):
         self.child.watched.close()
         self._far.close()
         if pickled is not None:
-            self.channel.send(self.channel.pack(pickle.PickleBuffer(pickled)), release=True)
+            self.send(pickle.PickleBuffer(pickled), b"", release=True)
 
-    def send(self, content: object, label: bytes) -> None:
-        self.channel.send(self.channel.pack(content, label))
+    def send(self, content: object, label: bytes, release: bool = False) -> None:
+        channel = self.channel
+        channel.send(channel.pack(content, label), release)
+        if channel.outbox:
+            self._backed_up.add(channel)
 
     def hang_up(self) -> None:
         self.channel.hang_up()
@@ -55,28 +58,17 @@ class LinuxPool(ProcessPool[_LinuxHost]):
     """A message stays in its channel until it is asked for, so a slot's age tells how long its batch was held."""
 
     def __init__(self, recipe: Recipe, hosts: int, context: Any) -> None:
-        self._backed_up: set[_LinuxHost] = set()
+        self._backed_up: set[Channel] = set()  # whose sockets were full
+        self._turn = 0
         super().__init__(recipe, hosts, context)
-
-    def replace(self, host: int) -> None:
-        super().replace(host)
-        self._note_backlog(self._hosts[host])
-
-    def send(self, request: Request) -> None:
-        super().send(request)
-        self._note_backlog(self._host_of(request.lane))
 
     def rest(self) -> None:
         for host in list(self._hosts.values()):
             if not host.unanswered and host.channel.holds_memory():
-                host.channel.send(Parcel(b"", b"", ()), release=True)
+                host.send(None, b"", release=True)
 
     def _make_host(self, number: int, lanes: range) -> _LinuxHost:
-        return _LinuxHost(number, lanes, self._context)
-
-    def _note_backlog(self, host: _LinuxHost) -> None:
-        if host.channel.outbox:
-            self._backed_up.add(host)
+        return _LinuxHost(number, lanes, self._context, self._backed_up)
 
     def _await(self, host: _LinuxHost | None, seconds: float) -> tuple[_LinuxHost, Parcel | None] | None:
         deadline = monotonic() + seconds
@@ -90,13 +82,17 @@ class LinuxPool(ProcessPool[_LinuxHost]):
             for each in readable:
                 if not self._read(each):
                     return each, None
-            seconds = max(0.0, deadline - monotonic())
-            if not (readable or seconds):
+            if not readable and (seconds := deadline - monotonic()) <= 0:
                 break
         return None
 
     def _with_message(self) -> _LinuxHost | None:
-        return next((host for host in self._hosts.values() if host.channel.has_message()), None)
+        """The hosts take turns, or a quick one could keep another's batch waiting for ever."""
+        for _ in range(self._count):
+            self._turn = (self._turn + 1) % self._count
+            if (host := self._host_of(self._turn)).channel.has_message():
+                return host
+        return None
 
     def _poll_all(self, seconds: float) -> list[_LinuxHost]:
         hosts = {host.channel.fileno(): host for host in list(self._hosts.values())}
@@ -107,10 +103,10 @@ class LinuxPool(ProcessPool[_LinuxHost]):
 
     def _flush(self) -> bool:
         """Returns whether anything is left to write."""
-        for host in list(self._backed_up):
-            host.channel.flush()
-            if not host.channel.outbox:
-                self._backed_up.discard(host)
+        for channel in list(self._backed_up):
+            channel.flush()
+            if not channel.outbox:
+                self._backed_up.discard(channel)
         return bool(self._backed_up)
 
     def _read(self, host: _LinuxHost) -> bool:

@@ -27,7 +27,7 @@ class _StackInto:
         size, shape = len(tensors) * first.nbytes, (len(tensors), *first.shape)
         memory = self._arena.allocate(size) if self._arena and size >= MIN_SHARED_BYTES else None
         if memory is None:
-            return torch.stack(tensors, out=first.new_empty(shape))
+            return torch.stack(tensors, out=first.new_empty(*shape))
         return torch.stack(tensors, out=wrap(memory, first.dtype, *shape))
 
 
