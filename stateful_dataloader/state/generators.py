@@ -46,7 +46,8 @@ class TorchGenerator:
         self.generator = generator
 
     def read(self) -> bytes:
-        return self.generator.get_state().numpy().tobytes()
+        state = self.generator.get_state()
+        return _window(state.data_ptr(), state.nbytes).raw  # in half the time of `.numpy()`
 
     def write(self, state: bytes) -> None:
         self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -11,7 +11,6 @@ import os
 import select
 import signal
 import socket
-import struct
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -47,7 +46,8 @@ class LinuxLink:
         _tune_process()
         os.set_inheritable(self._socket.fileno(), False)
         self._socket.setblocking(True)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _IDLE_SECONDS, 0))
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
         self._channel = Channel(self._socket)
         collate_into(self._channel.arena)
         # A thread and not a signal, because libraries send themselves signals and replace their handlers.
@@ -57,7 +57,10 @@ class LinuxLink:
         channel = self._channel
         while True:
             while not channel.has_message():
-                if not channel.read():
+                # A thread that waits inside the read is also woken, for nothing, whenever the trainer reads.
+                if self._poller.poll(1000 * _IDLE_SECONDS):
+                    channel.read()
+                else:
                     channel.arena.free_idle()
             parcel = channel.take()
             if parcel.label or parcel.pickled:  # and not only news of slots

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import os
 import pickle
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -81,11 +82,11 @@ def _prepare(
     except Exception as error:
         refusal = error
         return lambda request: Reply(request.lane, failure=Failure(refusal, "while starting", request.lane))
-    return lambda request: lanes[request.lane].handle(request)
+    return lanes[numbers[0]].handle if len(lanes) == 1 else lambda request: lanes[request.lane].handle(request)
 
 
 def _make_lanes(recipe: Recipe, numbers: range, cancellation: Cancellation) -> dict[int, Lane]:
-    torch.manual_seed(recipe.base_seed + numbers[0])  # for accelerators; each lane seeds the CPU's generator
+    _seed_accelerators(recipe.base_seed + numbers[0])  # Each lane seeds the CPU's generator.
     lanes = {}
     for number in numbers:
         dataset = recipe.dataset
@@ -95,6 +96,18 @@ def _make_lanes(recipe: Recipe, numbers: range, cancellation: Cancellation) -> d
         lanes[number] = make_lane(number, recipe, Source(dataset, recipe.role), scope, cancellation, remote=True)
     torch_private.set_worker_info(lanes[numbers[0]].scope.torch_info)
     return lanes
+
+
+def _seed_accelerators(seed: int) -> None:
+    # torch formats the whole stack for each kind of device that it seeds, which is a tenth of a short epoch.
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit
 
 
 def _answer(link: Link, handle: Callable[[Request], Reply], cancellation: Cancellation) -> None:
