@@ -4,11 +4,25 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from .spawning import use_spawn
+
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("quick", max_examples=60, stateful_step_count=25, derandomize=True, **_COMMON)
 settings.register_profile("long", max_examples=1500, stateful_step_count=50, **_COMMON)
 settings.register_profile("explore", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--portable", action="store_true", help="use the portable pool under spawn, as macOS and Windows do"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--portable"):
+        os.environ["STATEFUL_DATALOADER_TRANSPORT"] = "portable"
+        use_spawn()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -34,10 +34,24 @@ MUTANTS = [
     ),
     (
         "reuse a slot that is still viewed",
-        "transport/arena.py",
-        "        view: NDArray[np.uint8] = np.asarray(lease)",
-        "        view = np.asarray(Lease(lease.segment, size))",
+        "transport/memory.py",
+        'return memoryview(lease).cast("B")[:size]',
+        "return memoryview(self._owner)[:size]",
         "test_drop_in.py -k for_ever",
+    ),
+    (
+        "let go of memory when torch swaps the storage",
+        "transport/tensors.py",
+        "tensor.untyped_storage().memory = memory",
+        "pass",
+        "transport/test_ownership.py -k outlives",
+    ),
+    (
+        "reuse a slot after a fork",
+        "transport/mirror.py",
+        "if segment is not None and segment.is_reachable:",
+        "if False:",
+        "transport/test_ownership.py -k fork",
     ),
     (
         "read a half-fetched dataset",

@@ -293,12 +293,13 @@ def test_a_small_dev_shm_and_a_full_disk_cause_no_bus_error(tmp_path):
     if not shutil.which("unshare") or run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
         pytest.skip("needs a mount namespace")
     source = f"""
-        import os, tempfile, torch
+        import tempfile, torch
         from stateful_dataloader import DataLoader
+        from stateful_dataloader.transport import memory
 
         rows = torch.arange(24.0)[:, None].expand(-1, 1 << 20)
         print(torch.equal(torch.cat(list(DataLoader(rows, 4, num_workers=2))), rows))
-        del os.memfd_create  # as on macOS, where shared memory is a temporary file
+        memory._MFD_CLOEXEC = -1  # which the kernel refuses, so that shared memory is a file in /dev/shm
         tempfile.tempdir = {str(tmp_path)!r}
         print(torch.equal(torch.cat(list(DataLoader(rows, 4, num_workers=2))), rows))
     """

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 from stateful_dataloader import torch_private
@@ -32,6 +33,29 @@ def test_pin_honours_a_batchs_own_method():
             return "pinned"
 
     assert torch_private.pin({"key": [Batch()]}) == {"key": ["pinned"]}
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_whether_to_pin_is_asked_of_torchs_loader_and_draws_no_random_number():
+    before = torch.get_rng_state()
+    assert torch_private.pin_function(False, "") is None
+    assert (torch_private.pin_function(True, "") is not None) == torch.cuda.is_available()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_parts_of_a_sparse_tensor_that_is_not_coalesced():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2, 3], (4,), check_invariants=True)
+    assert [part.tolist() for part in torch_private.coo_parts(sparse)] == [[[1, 1]], [2, 3]]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_subclass_is_reduced_around_an_ordinary_tensor():
+    rebuild, arguments = torch_private.reduce_around_bare_tensor(torch.arange(9).as_subclass(Tagged)[2:4])
+    assert type(arguments[2][0]) is torch.Tensor
+    assert (type(rebuild(*arguments)), rebuild(*arguments).tolist()) == (Tagged, [2, 3])
 
 
 def test_the_profiler_flag():

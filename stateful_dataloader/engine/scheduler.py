@@ -208,8 +208,10 @@ class Scheduler:
     def _stage(self, reply: Reply) -> Any:
         assert self._stager is not None
         if self._lookout is None:
-            return self._stager.deliver(self._stager.stage(reply.batch))
-        staged = self._lookout.staged(reply)
-        if self._has_work():
-            self._lookout.watch(self.crew, self._turn if self._in_order else None)
+            staged = self._stager.stage(reply.batch)
+        else:
+            staged = self._lookout.staged(reply)
+            if self._has_work():
+                self._lookout.watch(self.crew, self._turn if self._in_order else None)
+        self.failed_cleanly = staged.pin_error is not None  # It costs one batch, as under torch.
         return self._stager.deliver(staged)

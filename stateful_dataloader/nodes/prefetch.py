@@ -69,7 +69,7 @@ class PinMemory(Prefetcher[T]):
 
 
 def _pinned(stager: Stager, item: Any) -> Any:
-    return stager.stage_in_thread(item).batch
+    return stager.deliver(stager.stage_in_thread(item))
 
 
 class _Reading:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -21,11 +22,13 @@ from .containers import map_movable
 Streams = dict[torch.device, torch.cuda.Stream]
 
 
-class Staged(NamedTuple):
+@dataclass(slots=True)
+class Staged:
     batch: Any
-    copied: list[torch.Tensor]  # on the side stream
-    done: torch.cuda.Event | None
-    is_complete: bool  # no part is left to be moved on delivery
+    copied: Sequence[torch.Tensor] = ()  # on the side stream
+    done: torch.cuda.Event | None = None
+    is_complete: bool = True  # no part is left to be moved on delivery
+    pin_error: Exception | None = None  # in place of the batch
 
 
 class _PinOnlyHostMemory(TorchFunctionMode):
@@ -86,14 +89,21 @@ class Stager:
 
         # Entering the stream also makes its device the current one, which is the one that pinning sets up.
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext(), _PinOnlyHostMemory():
-            if self._pin is not None:
-                batch = self._pin(batch)
+            try:
+                batch = batch if self._pin is None else self._pin(batch)
+            except Exception as error:
+                return Staged(None, pin_error=error)
             if self._device is not None:
                 batch = map_movable(move, batch)
         return Staged(batch, copied, self._stream.record_event() if self._stream else None, not left)
 
     def deliver(self, staged: Staged) -> Any:
         """The batch, ready for the calling thread's stream."""
+        if staged.pin_error is not None:
+            try:
+                raise staged.pin_error
+            finally:
+                staged.pin_error = None  # A cycle through the traceback would keep the workers alive.
         if staged.done is not None:
             consumer = torch.cuda.current_stream(self._device)
             consumer.wait_event(staged.done)

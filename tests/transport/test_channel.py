@@ -1,12 +1,12 @@
 """Who owns shared memory, and when it is reused."""
 
-import os
 import socket
 
 import psutil
 import pytest
 import torch
 
+from stateful_dataloader.transport import memory
 from stateful_dataloader.transport.channel import Channel
 from stateful_dataloader.transport.memory import Segment
 
@@ -40,7 +40,7 @@ class Link:
 @pytest.fixture(params=["memfd", "temporary file"])
 def link(request, monkeypatch):
     if request.param != "memfd":
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr(memory, "_MFD_CLOEXEC", -1)  # which the kernel refuses
     link = Link()
     yield link
     link.worker.close()
