@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .arguments import check_arguments, check_before_iterating, check_count
 from .engine.capture import require_snapshots, warn_of_hidden_state
+from .engine.hosts import await_busy_workers
 from .engine.iterator import LoaderIterator
 from .engine.progress import Progress, progress_of
 from .engine.run import Run
@@ -185,6 +186,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def close(self) -> None:
         """Stop the workers. The state stays, and the loader can be iterated again."""
         self.__run.close()
+        await_busy_workers(self.dataset, kill=True)
 
     def __enter__(self: LoaderT) -> LoaderT:
         return self

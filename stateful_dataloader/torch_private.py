@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader  # now, since a program may put ours in its place
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 
 
@@ -44,7 +45,7 @@ def pin_function(pin_memory: bool, pin_memory_device: str) -> Callable[[Any], An
     nothing: Any = ()
     with torch.device("cpu"):
         options: dict[str, Any] = {"pin_memory": pin_memory, "pin_memory_device": pin_memory_device}
-        iterator = iter(torch.utils.data.DataLoader(nothing, generator=torch.Generator(), **options))
+        iterator = iter(DataLoader(nothing, generator=torch.Generator(), **options))
     return functools.partial(pin, device=iterator._pin_memory_device) if iterator._pin_memory else None
 
 

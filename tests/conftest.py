@@ -1,10 +1,11 @@
+import multiprocessing
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from .spawning import use_spawn
+from .spawning import pickle_local_definitions
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("quick", max_examples=60, stateful_step_count=25, derandomize=True, **_COMMON)
@@ -14,15 +15,25 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--portable", action="store_true", help="use the portable pool under spawn, as macOS and Windows do"
-    )
+    parser.addoption("--portable", action="store_true", help="use the portable pool under spawn, as other systems do")
+    parser.addoption("--one-case", action="store_true", help="run only the last case of each test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        items[:] = {item.nodeid.partition("[")[0]: item for item in items}.values()
 
 
 def pytest_configure(config):
     if config.getoption("--portable"):
         os.environ["STATEFUL_DATALOADER_TRANSPORT"] = "portable"
-        use_spawn()
+        pickle_local_definitions()
+
+
+@pytest.fixture(autouse=True)
+def start_method(request):
+    if request.config.getoption("--portable"):
+        multiprocessing.set_start_method("fork" if "forks" in request.keywords else "spawn", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,16 +1,13 @@
 """Lets tests that define their datasets inside functions run under spawn."""
 
 import io
-import multiprocessing
 import types
 from multiprocessing.reduction import ForkingPickler
 
 import cloudpickle
 
 
-def use_spawn():
-    """Make spawn the default, and have it send local classes and functions by value."""
-    multiprocessing.set_start_method("spawn", force=True)
+def pickle_local_definitions():
     by_value = cloudpickle.Pickler(io.BytesIO())
     for kind in (types.CodeType, types.CellType, types.ModuleType, types.MappingProxyType, property, staticmethod):
         ForkingPickler.register(kind, by_value.dispatch_table[kind])

@@ -173,6 +173,7 @@ def test_default_collate_gives_what_it_gives_under_torch(workers):
     assert_same(list(StatefulDataLoader(dataset, 4, num_workers=workers)), list(TorchLoader(dataset, 4)))
 
 
+@pytest.mark.forks
 def test_the_short_cut_through_default_collate_keeps_its_errors_and_its_registry(monkeypatch):
     with pytest.raises(RuntimeError, match="equal size"):
         next(iter(StatefulDataLoader([(1, 2), (1,)], 2)))

@@ -104,6 +104,7 @@ def test_a_worker_killed_while_sending_8_mb_is_replaced():
         assert loader.stats().restarts == 1
 
 
+@pytest.mark.forks
 def test_a_dead_worker_is_noticed_though_its_own_child_holds_its_socket():
     def fork_and_die():
         if os.fork() == 0:
@@ -139,6 +140,7 @@ def test_recovery_checks_its_replay_too():
 
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 @pytest.mark.filterwarnings("ignore::stateful_dataloader.ResumeWarning")
+@pytest.mark.forks
 def test_a_timeout_names_the_worker_and_the_indices_and_the_wait_can_go_on(method):
     go = multiprocessing.Value("b", lock=False)
     dataset = sabotaged(data.Numbers, lambda: eventually(lambda: go.value, 60), at=3)
@@ -173,6 +175,7 @@ def test_leaving_a_loop_cancels_between_samples(method, is_stream):
 
 
 @pytest.mark.timeout(30)
+@pytest.mark.forks
 def test_close_does_not_wait_for_a_sample_that_never_returns_and_wakes_a_waiting_thread():
     loader = StatefulDataLoader(sabotaged(data.Numbers, threading.Event().wait, at=2), 2, num_workers=2)
     iterator, workers = start(loader)
@@ -195,6 +198,7 @@ class Fussy(Exception):
     "make",
     [lambda: ValueError("bad"), lambda: KeyError("bad"), lambda: OSError(errno.EIO, "bad"), lambda: Fussy(7, "bad")],
 )
+@pytest.mark.forks
 def test_an_exception_keeps_its_type_and_gains_the_traceback_and_the_index(make, workers):
     error = make()
     with pytest.raises(type(error)) as caught:
@@ -312,6 +316,7 @@ def test_skip_gives_up_after_a_hundred_failures_in_a_row():
         plain(StatefulDataLoader(Holey(300, range(5, 300)), 7, num_workers=2, on_error="skip"))
 
 
+@pytest.mark.forks
 def test_an_unpicklable_sample_says_where_it_is_and_costs_one_batch():
     dataset = [{"meta": [0, threading.Lock() if index == 3 else 0]} for index in range(6)]
     iterator = iter(StatefulDataLoader(dataset, 2, num_workers=1, collate_fn=list))

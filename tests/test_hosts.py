@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import signal
@@ -19,7 +20,7 @@ from stateful_dataloader import StatefulDataLoader, nodes
 
 from . import data
 from .support import ENVIRONMENT, epochs, eventually, output_of, plain, run, script, take
-from .test_faults import start
+from .test_faults import sabotaged, start
 from .test_signals import is_gone, job
 
 FORK = multiprocessing.get_context("fork")
@@ -149,6 +150,42 @@ def test_ctrl_c_ends_a_start_that_hangs(method, tmp_path):
         assert eventually(lambda: is_gone(worker))
 
 
+def test_what_a_datasets_module_does_at_import_does_not_undo_a_spawned_workers_set_up(tmp_path, monkeypatch):
+    source = """
+        import os, signal, torch
+
+        if os.environ["IMPORTED_FIRST_BY"] != str(os.getpid()):
+            torch.set_num_threads(2)
+            signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
+
+        def report(batch):
+            signal.raise_signal(signal.SIGTERM)
+            return torch.get_num_threads()
+    """
+    (tmp_path / "meddling.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("IMPORTED_FIRST_BY", str(os.getpid()))
+    monkeypatch.delitem(sys.modules, "meddling", raising=False)
+    options = {"collate_fn": importlib.import_module("meddling").report, "multiprocessing_context": "spawn"}
+    assert list(StatefulDataLoader([0], num_workers=1, max_worker_restarts=0, **options)) == [1]
+
+
+def test_a_worker_that_ends_while_another_is_awaited_leaves_no_descriptor():
+    class Uneven(data.Numbers):
+        def __getitem__(self, index):
+            if index == 0:
+                threading.Thread(target=time.sleep, args=(0.2,)).start()
+            time.sleep(5 * (index == 3))
+            return index
+
+    gc.collect()
+    before = psutil.Process().num_fds()
+    with StatefulDataLoader(Uneven(4), num_workers=2) as loader:
+        iterator = iter(loader)
+        take(iterator, 3)
+    assert eventually(lambda: psutil.Process().num_fds() <= before)
+
+
 class Caching(data.Numbers):
     """Writes a file for each sample in the background, once it is allowed to."""
 
@@ -195,6 +232,34 @@ def test_background_writes_are_finished_when_the_program_ends(persistent, tmp_pa
     """
     output_of(script(source))
     assert len(list(tmp_path.glob("*.cached"))) == 4
+
+
+def test_a_worker_that_is_left_in_mid_sample_finishes_it_before_the_next_epoch_begins(tmp_path):
+    lock = FORK.Lock()
+
+    class Slow(data.Numbers):
+        def __getitem__(self, index):
+            path = tmp_path / str(index)
+            if not path.exists():
+                with lock, path.open("w") as file:
+                    print("head", end="", file=file, flush=True)
+                    time.sleep(1.5 * (index == 1))
+                    print("tail", end="", file=file)
+            return path.read_text()
+
+    loader = StatefulDataLoader(Slow(3), None, num_workers=1, timeout=20)
+    for _ in loader:
+        assert eventually((tmp_path / "1").exists)
+        break
+    assert list(loader) == ["headtail"] * 3
+
+
+def test_close_ends_a_worker_that_is_stuck_in_a_sample():
+    loader = StatefulDataLoader(sabotaged(data.Numbers, threading.Event().wait, at=1), num_workers=1)
+    iterator, [worker] = start(loader)
+    next(iterator)
+    loader.close()
+    assert not worker.is_running()
 
 
 def in_forked_child(function):
@@ -276,6 +341,7 @@ def test_ctrl_c_anywhere_in_the_start_of_a_worker_leaks_nothing():
     assert calls > 50
     for call in range(1, calls):
         begin(call)
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
     assert eventually(lambda: all(now <= then for now, then in zip(resources(), before, strict=True))), (
         resources(),
         before,

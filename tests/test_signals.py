@@ -290,7 +290,7 @@ def test_kept_batches_nested_loaders_and_stuck_samples_under_a_low_descriptor_li
 
 
 def test_a_small_dev_shm_and_a_full_disk_cause_no_bus_error(tmp_path):
-    if not shutil.which("unshare") or run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
+    if not shutil.which("unshare") or run(["unshare", "--map-root-user", "--mount", *script("")]).returncode:
         pytest.skip("needs a mount namespace")
     source = f"""
         import tempfile, torch

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable
+from typing import ClassVar
 
 from ..transport.staging import Staged, Stager
 from .crew import Crew
 from .hosts import HostDied
-from .hosts.pool import GRACE
 from .messages import Reply
 
 _GLANCE = 0.05  # seconds that it waits on the crew at a time, and so the most that a recall can take
+_PATIENCE = 5.0  # seconds that closing waits for the batch in hand
 
 
 class _Errand:
@@ -30,6 +33,8 @@ class _Errand:
 
 class Lookout:
     """The crew is the thread's from `watch` until `recall`, and the trainer's at all other times."""
+
+    started: ClassVar[weakref.WeakSet[Lookout]] = weakref.WeakSet()
 
     def __init__(self, stager: Stager) -> None:
         self._stager = stager
@@ -80,7 +85,7 @@ class Lookout:
         self._stop_watching()
         self._ahead = self._trouble = None
         if thread.is_alive() and thread is not threading.current_thread():
-            thread.join(GRACE)
+            thread.join(_PATIENCE)
 
     def _stop_watching(self) -> None:
         self._watched = None
@@ -91,6 +96,8 @@ class Lookout:
         jobs = self._jobs
         jobs.put(job)
         if self._thread is None:
+            Lookout.started.add(self)
+            _close_all_at_exit()
             name = "stateful_dataloader-stager"
             self._thread = threading.Thread(target=_serve, args=(jobs,), name=name, daemon=True)
             self._thread.start()
@@ -115,6 +122,16 @@ class Lookout:
         except BaseException as error:
             errand.error = error
         errand.done.release()
+
+
+@functools.cache
+def _close_all_at_exit() -> None:
+    """A daemon thread that is inside torch when the interpreter exits aborts the process."""
+
+    @atexit.register
+    def close_all() -> None:
+        for lookout in list(Lookout.started):
+            lookout.close()
 
 
 def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ..probing import raise_unless_it_recurs
-from ..transport.tensors import is_plain, memory_of, sparse_parts
+from ..transport.tensors import every_nth_byte, is_plain, sparse_parts
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SAMPLED_BYTES = 8192
@@ -79,7 +79,8 @@ def _of_tensor(tensor: torch.Tensor, checksum: int) -> int:
         tensor = tensor.as_subclass(torch.Tensor).detach() if tensor.is_cpu else tensor
         if not is_plain(tensor):
             return checksum
-    return _of_memory(memory_of(tensor.contiguous()), checksum)
+    size = tensor.nbytes
+    return _of_sample(every_nth_byte(tensor.contiguous(), _stride(size)), size, checksum)
 
 
 def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -89,6 +90,14 @@ def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 def _of_memory(memory: memoryview, checksum: int) -> int:
     size = memory.nbytes
     if size > _SAMPLED_BYTES:
-        # An odd stride visits every byte of an element, not only the high ones that are mostly zero.
-        memory = np.frombuffer(memory, np.uint8)[:: size // _SAMPLED_BYTES * 2 + 1].copy().data
-    return zlib.crc32(memory, chain(checksum, size & 0xFFFFFFFF))
+        memory = np.frombuffer(memory, np.uint8)[:: _stride(size)].copy().data
+    return _of_sample(memory, size, checksum)
+
+
+def _stride(size: int) -> int:
+    # An odd stride visits every byte of an element, not only the high ones that are mostly zero.
+    return size // _SAMPLED_BYTES * 2 + 1 if size > _SAMPLED_BYTES else 1
+
+
+def _of_sample(sample: bytes | memoryview, size: int, checksum: int) -> int:
+    return zlib.crc32(sample, chain(checksum, size & 0xFFFFFFFF))

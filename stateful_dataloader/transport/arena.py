@@ -121,7 +121,7 @@ class Arena:
     def announce(self, buffers: Iterable[Placed | bytes]) -> tuple[list[tuple[int, int]], list[io.FileIO]]:
         """Of these buffers' slots, those that the receiver has yet to map: their numbers and sizes, and their files."""
         new, files = [], []
-        for buffer in buffers if self._files_in_flight else ():
+        for buffer in buffers:
             if type(buffer) is tuple and (slot := self._away[buffer[0]]).file is not None:
                 new.append((slot.number, slot.segment.size))
                 files.append(slot.file)
@@ -221,7 +221,7 @@ class Arena:
         if len(self._home) + len(self._away) >= _MAX_SLOTS:
             return None
         # Up to an eighth spare, so that batches of varying size share slots.
-        step = max(4096, 1 << size.bit_length() - 4)
+        step = max(4096, 1 << (size.bit_length() - 4))
         size = -(-size // step) * step
         try:
             file = create_file(size)

@@ -192,7 +192,7 @@ class Channel:
         return Parcel(view[:label_size], view[label_size:], buffers)
 
     def pop(self) -> Any:
-        """The content of the oldest message."""
+        """The content of the oldest message, for a caller that has no use for labels."""
         return self.take().open()
 
     def _apply(self, manifest: tuple[Any, ...]) -> list[Any]:

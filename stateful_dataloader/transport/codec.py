@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
+from operator import methodcaller
 from types import FunctionType
 from typing import Any
 
@@ -18,6 +20,7 @@ from ..probing import attribute
 from .tensors import reduce_tensor
 
 BufferSink = Callable[[pickle.PickleBuffer], bool]
+Reducer = Callable[[Any], Any]
 
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
@@ -41,26 +44,54 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if kind is np.ndarray:
             return _reduce_array(value)
-        if issubclass(kind, torch.Tensor):
-            reduced = reduce_tensor(value)
-            return self._reduce_other(value) if reduced is NotImplemented else reduced
-        # torch would pass a descriptor for each storage, which only a living sender can hand over.
-        return value.__reduce__() if issubclass(kind, _STORAGES) else self._reduce_other(value)
+        if kind is torch.Tensor:
+            return self._reduce_unusual(value) if value.is_cuda or value.__dict__ else reduce_tensor(value)
+        # For these torch registers reducers that pass a descriptor, which only a living sender can hand over.
+        if kind is torch.nn.Parameter or issubclass(kind, _STORAGES):
+            return value.__reduce_ex__(5)
+        if registered := self._registry().get(kind):
+            return registered(value)
+        return reduce_tensor(value) if issubclass(kind, torch.Tensor) else NotImplemented
 
-    def _reduce_other(self, value: Any) -> Any:
-        return NotImplemented
+    def _registry(self) -> Mapping[type, Reducer]:
+        return copyreg.dispatch_table
+
+    def _reduce_unusual(self, tensor: torch.Tensor) -> Any:
+        """A tensor that is on a GPU, or has attributes."""
+        return reduce_tensor(tensor)
 
 
 class _ProcessPickler(_Pickler):
     """Adds the reducers that libraries register with `multiprocessing`, such as torch's for CUDA tensors."""
 
-    _reducers: Mapping[type, Callable[[Any], Any]] | None = None  # made late, since most batches need none
+    _reducers: Mapping[type, Reducer] | None = None  # made late, since most batches need none
 
-    def _reduce_other(self, value: Any) -> Any:
+    def _registry(self) -> Mapping[type, Reducer]:
         if self._reducers is None:
             self._reducers = ForkingPickler(io.BytesIO()).dispatch_table
-        reduce = self._reducers.get(type(value))
-        return NotImplemented if reduce is None else reduce(value)
+        return self._reducers
+
+    def _reduce_unusual(self, tensor: torch.Tensor) -> Any:
+        if not tensor.__dict__:
+            return _own_copy, self._registry()[torch.Tensor](tensor)
+        if _can_pickle([part for part in tensor.__dict__.values() if not isinstance(part, torch.Tensor)]):
+            return reduce_tensor(tensor)
+        # torch's loader drops a tensor's attributes, and so never minds what they are.
+        return methodcaller("requires_grad_", tensor.requires_grad), (tensor.detach(),)
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _own_copy(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...]) -> torch.Tensor:
+    """torch's reducer gives a view of the sender's memory, which lasts no longer than the sender."""
+    shared = rebuild(*arguments)
+    return shared.detach().clone().requires_grad_(shared.requires_grad)
 
 
 def dumps(value: object) -> bytes:
@@ -86,9 +117,7 @@ def find_unpicklable(value: object, path: str, depth: int = 32) -> str:
     else:
         parts = [(f".{name}", part) for name, part in (attribute(value, "__dict__") or {}).items()]
     for step, part in parts if depth else ():
-        try:
-            dumps(part)
-        except Exception:
+        if not _can_pickle(part):
             return find_unpicklable(part, path + step, depth - 1)
     return path
 
@@ -103,7 +132,7 @@ def _reduce_array(array: Any) -> Any:
         array = array.copy()
     order = "C" if array.flags.c_contiguous else "F"
     if dtype.kind in "biufc" and not dtype.metadata:
-        return _array, (pickle.PickleBuffer(array), dtype.str, array.shape, order)
+        return _array, (pickle.PickleBuffer(array if order == "C" else array.T), dtype.str, array.shape, order)
     return _array, (pickle.PickleBuffer(array.ravel(order).view(np.uint8)), dtype, array.shape, order)
 
 

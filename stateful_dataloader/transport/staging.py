@@ -7,6 +7,7 @@ have finished. So a steady run makes no new pinned allocation, and a kept batch 
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import threading
 from collections.abc import Callable, Sequence
@@ -67,7 +68,8 @@ class Stager:
     def stage_in_thread(self, batch: Any) -> Staged:
         """`stage`, for a thread of the loader's own, which it first sets up."""
         if self._thread is not threading.current_thread():
-            torch.set_num_threads(1)  # or each copy would take every core from the trainer and the workers
+            if self._pin or self._stream:
+                torch.set_num_threads(1)  # or each copy would take every core from the trainer and the workers
             if self._device_index is not None:
                 torch.accelerator.set_device_index(self._device_index)  # a new thread starts on device 0
             self._thread = threading.current_thread()
@@ -84,8 +86,7 @@ class Stager:
                 copied.append(source.to(self._device, non_blocking=self._stream is not None))
                 return copied[-1]
             left.append(part)
-            must_pin = self._stream and not self._pin and hasattr(part, "pin_memory")
-            return part.pin_memory() if must_pin else part
+            return torch_private.pin(part) if self._stream and not self._pin else part
 
         # Entering the stream also makes its device the current one, which is the one that pinning sets up.
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext(), _PinOnlyHostMemory():
@@ -112,6 +113,9 @@ class Stager:
         return staged.batch if staged.is_complete else map_movable(self._move_now, staged.batch)
 
     def _move_now(self, part: Any) -> Any:
+        if not isinstance(part, torch.Tensor):
+            with contextlib.suppress(TypeError):
+                part = copy.copy(part)  # It may be the dataset's own object, and many a `to()` works in place.
         if self._stream is not None and (isinstance(part, torch.Tensor) or _takes_non_blocking(part.to)):
             moved = part.to(self._device, non_blocking=True)
         else:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import ctypes
 import pickle
 import sys
+import threading
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from .. import torch_private
 
-_MAX_EXPANDED_BYTES = 16 << 20  # a larger view whose elements overlap travels as it lies, and is not filled out
+_MAX_EXPANDED_BYTES = 1 << 30  # a larger view whose elements overlap travels as it lies, and is not filled out
 # A dtype pickles as a global, which is looked up through the import system on either side.
 _DTYPES: dict[Any, Any] = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -50,9 +53,27 @@ class _Window(ctypes.Array[ctypes.c_char]):
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a plain contiguous tensor. `.numpy()` refuses some dtypes and forbids later resizing."""
+    if threading.active_count() > 1 and not hasattr(tensor.untyped_storage(), "memory"):
+        return memoryview(_read_at_once(tensor, memoryview, itemgetter(slice(tensor.nbytes)), bytearray))
     window = _Window.from_address(tensor.data_ptr())
     window.owner = tensor
     return memoryview(window)[: tensor.nbytes]
+
+
+def every_nth_byte(tensor: torch.Tensor, step: int) -> bytes:
+    """Of a plain contiguous tensor."""
+    return bytes(_read_at_once(tensor, itemgetter(slice(0, tensor.nbytes, step))))
+
+
+def _read_at_once(tensor: torch.Tensor, *steps: Callable[[Any], Any]) -> Any:
+    """Take a tensor's memory through `steps`, which are C code, with no moment at which another thread can run.
+
+    A multiprocessing queue's thread moves the storage of a tensor that was put on it, and frees the old memory.
+    """
+    results: Iterator[Any] = map(torch.Tensor.data_ptr, [tensor])
+    for step in (_Window.from_address, *steps):
+        results = map(step, results)
+    return next(results)
 
 
 class _Attributes(dict[str, Any]):
@@ -73,7 +94,9 @@ def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
     # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace.
     attributes = tensor.__dict__ = _Attributes()
     attributes.memory = memory
-    return tensor if len(shape) == 1 else tensor.resize_(*shape or [()])
+    if len(shape) > 1:
+        return tensor.resize_(*shape)  # Given a tuple, it takes twice as long.
+    return tensor if shape else tensor.resize_(())
 
 
 def reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -82,8 +105,6 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         return _reduce_plain(tensor)
     if type(tensor) is not torch.Tensor or tensor.__dict__:
         return torch_private.reduce_around_bare_tensor(tensor)
-    if tensor.is_cuda or tensor.is_meta:
-        return NotImplemented  # which leaves it to torch's reducer, in a pickler that has one
     if not tensor.is_cpu or tensor.is_nested:
         return tensor.__reduce_ex__(5)
     if tensor.requires_grad:
@@ -105,10 +126,16 @@ def _reduce_plain(tensor: torch.Tensor) -> Any:
         return wrap, (pickle.PickleBuffer(memory_of(tensor)), _NAMES.get(tensor.dtype, tensor.dtype), *tensor.shape)
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     if tensor.nbytes <= _MAX_EXPANDED_BYTES or span >= tensor.numel():
-        # Keeps dense layouts such as channels-last, and never sends the gaps of a slice.
-        tensor = torch.empty_like(tensor).copy_(tensor)
+        tensor = _dense_copy(tensor)
         span = tensor.numel()
     return _strided, (tensor.as_strided((span,), (1,)), tuple(tensor.shape), tensor.stride())
+
+
+def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Keeps dense layouts such as channels-last, and leaves out the gaps of a slice."""
+    address = tensor.data_ptr()
+    copy = torch.empty_like(tensor).copy_(tensor)
+    return copy if tensor.data_ptr() == address else copy.copy_(tensor)  # It moved meanwhile, which it does only once.
 
 
 def _strided(flat: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:

@@ -1,7 +1,11 @@
 """Every kind of tensor that torch's loader delivers arrives as it does there."""
 
+import copyreg
+import pickle
 import warnings
+from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -10,6 +14,7 @@ from torch.utils.data import IterableDataset
 
 from stateful_dataloader import StatefulDataLoader
 from stateful_dataloader.testing.batches import record
+from stateful_dataloader.transport import codec
 
 from ..support import cut, resumed
 
@@ -166,6 +171,37 @@ def test_a_tensor_that_is_twice_in_a_batch_is_still_one():
     tensor = torch.ones(10_000)
     batch = next(iter(StatefulDataLoader([(tensor, tensor)], None, num_workers=1, collate_fn=tuple)))
     assert batch[0] is batch[1]
+
+
+def test_a_large_expanded_mask_arrives_writable_and_a_huge_one_is_not_filled_out():
+    masks = [torch.ones(1024, 1024).expand(8, -1, -1), torch.arange(3).expand(10**10, -1)]
+    large, huge = StatefulDataLoader(masks, None, num_workers=1)
+    assert large.mul_(2).min() == 2
+    assert (huge.shape, huge[-1].tolist()) == ((10**10, 3), [0, 1, 2])
+
+
+@pytest.mark.parametrize("register", [copyreg.pickle, ForkingPickler.register])
+def test_a_reducer_that_is_registered_for_a_subclass_is_used(register):
+    class Local(torch.Tensor):
+        pass
+
+    def prepare(worker):
+        register(Local, lambda tensor: (list, (tensor.tolist(),)))
+
+    rows = [torch.ones(2).as_subclass(Local)]
+    assert list(StatefulDataLoader(rows, None, num_workers=1, worker_init_fn=prepare)) == [[1, 1]]
+
+
+def test_a_tensor_whose_attribute_cannot_be_pickled_arrives_without_it():
+    tensor = torch.ones(2, requires_grad=True)
+    tensor.transform = lambda: None
+    assert describe(list(StatefulDataLoader([tensor], None, num_workers=1))) == describe([tensor])
+
+
+def test_a_large_fortran_array_can_be_pickled_whole():
+    array = np.asfortranarray(np.arange(60_000.0).reshape(200, 300))
+    copy = pickle.loads(codec.dumps(array))
+    assert copy.flags.f_contiguous and np.array_equal(copy, array)
 
 
 class OnGpu:

@@ -83,6 +83,20 @@ def test_collating_in_several_threads_of_a_worker():
     ] * 150
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_batch_that_a_worker_also_puts_on_a_queue_arrives_whole(step):
+    queue = FORK.Queue()
+
+    def collate(numbers):
+        batch = [torch.full((1_000_000,), numbers[0], dtype=torch.int32)[::step] for _ in range(6)]
+        queue.cancel_join_thread()
+        queue.put(batch)  # whose thread moves each tensor's storage while the loader is reading it
+        return batch
+
+    loader = StatefulDataLoader(range(25), num_workers=1, collate_fn=collate)
+    assert [all(holds(part, number) for part in parts) for number, parts in enumerate(loader)] == [True] * 25
+
+
 def test_threaded_nodes_inside_a_worker():
     def pipeline():
         pairs = nodes.Batcher(nodes.IterableWrapper(map(Rows(600, 100_000).__getitem__, range(600))), 2)

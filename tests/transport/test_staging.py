@@ -12,7 +12,7 @@ import torch
 from stateful_dataloader import StatefulDataLoader, torch_private
 
 from .. import data
-from ..support import cut, epochs, eventually, plain, resumed, seed_all
+from ..support import cut, epochs, eventually, output_of, plain, resumed, script, seed_all
 from ..test_faults import die, sabotaged
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -124,6 +124,7 @@ def test_a_batchs_own_to_is_used_and_containers_keep_their_types(workers):
     assert all(t.is_meta for t in (graph.nodes, in_place.nodes, encoding["ids"], read_only["x"], frozen.pixels, *queue))
     assert (graph.thread, encoding["moved"], text) == (threading.current_thread(), True, "text")
     assert batch[3]["x"] is batch[4].pixels is batch[5][0] is one
+    assert batch[0].nodes.is_cpu and batch[1].nodes.is_cpu
 
 
 def test_a_mapping_proxy_is_moved():
@@ -155,6 +156,31 @@ def test_staging_ahead_changes_no_batch_across_deaths_resumes_and_epochs(kind):
     first, state = cut(build(device="cpu"), 5)
     rest, second = epochs(resumed(build(device="cpu"), state), 2)
     assert [first + rest, second] == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_pinning_works_when_ours_has_been_put_in_torchs_place(monkeypatch):
+    monkeypatch.setattr(torch.utils.data, "DataLoader", StatefulDataLoader)
+    assert plain(torch.utils.data.DataLoader(range(2), pin_memory=True)) == [[0], [1]]
+
+
+@pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+def test_a_program_can_end_while_a_batch_is_being_pinned(method):
+    source = f"""
+        import time, torch
+        from stateful_dataloader import DataLoader, torch_private
+
+        def slow(batch):
+            for _ in range(30):
+                torch.ones(10_000_000)
+            return batch
+
+        torch_private.pin_function = lambda *_: slow
+        batches = iter(DataLoader(range(9), None, num_workers=1, pin_memory=True, worker_method={method!r}))
+        print(next(batches))
+        time.sleep(0.05)
+    """
+    assert output_of(script(source)) == "0\n"
 
 
 @needs_cuda

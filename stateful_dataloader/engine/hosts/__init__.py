@@ -2,7 +2,8 @@
 
 from .choice import start_processes
 from .inline import InlinePool
+from .lingering import await_busy_workers
 from .pool import HostDied, Pool
 from .threads import ThreadPool
 
-__all__ = ["HostDied", "InlinePool", "Pool", "ThreadPool", "start_processes"]
+__all__ = ["HostDied", "InlinePool", "Pool", "ThreadPool", "await_busy_workers", "start_processes"]

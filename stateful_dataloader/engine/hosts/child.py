@@ -14,6 +14,7 @@ from typing import Any
 from ..settings import Recipe
 from . import signals, worker
 from .pool import GRACE
+from .worker import Stage
 
 _SERVER_LOST = 255  # the exit code that `multiprocessing` makes up once its fork server has gone
 _START_ATTEMPTS = 3
@@ -32,8 +33,8 @@ class _Cargo:
         self.pickled: memoryview | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with signals.masked(self._mask, exactly=True):  # This can take long, and Ctrl-C must be able to end it.
-            self.pickled = ForkingPickler.dumps(self._recipe)
+        # This can take long, and Ctrl-C must be able to end it.
+        self.pickled = signals.call_masked(self._mask, lambda: ForkingPickler.dumps(self._recipe))
         signals.block(self._held)  # again, since the first start of the resource tracker unblocks some
         return type(None), ()
 
@@ -46,10 +47,9 @@ class Child:
         self._method = context.get_start_method()
         self._process: Any = None
         self.starting_thread: int | None = None  # which tells the worker from any other forked child
-        self.is_leaving = False  # it has left its loop, as far as `await_exit` has heard
-        # Nothing is ever written to the lifeline. The worker writes to the other once, as it leaves its loop.
-        self.watched, self._lifeline = multiprocessing.Pipe(duplex=False)
-        self._farewell, self._farewell_sender = multiprocessing.Pipe(duplex=False)
+        self.stage: Stage | None = None  # the last that has been heard
+        self.watched, self._lifeline = multiprocessing.Pipe(duplex=False)  # Nothing is ever written to it.
+        self._status, self._status_sender = multiprocessing.Pipe(duplex=False)
 
     @property
     def pid(self) -> int:
@@ -65,17 +65,26 @@ class Child:
 
     def _start(self, link: worker.Link, recipe: Recipe, lanes: range) -> memoryview | None:
         # The worker inherits the mask. A fork server would pass it on to processes that are not ours.
-        held = () if self._method == "forkserver" else signals.TRAINER_SIGNALS
-        with signals.masked(held) as mask:
-            cargo = _Cargo(recipe, mask, held)
-            arguments = (link, self.watched, self._farewell_sender, recipe if self._method == "fork" else cargo)
-            process = self._context.Process(target=worker.serve, args=(*arguments, lanes), daemon=True)
-            if self._method == "forkserver":
-                process.name = signals.ShieldingName(process.name)
+        held = frozenset() if self._method == "forkserver" else signals.TRAINER_SIGNALS
+        mask = signals.blocked()
+        cargo = _Cargo(recipe, mask, held)
+        # Another library's context, such as loky's, has a pickler of its own.
+        given = cargo if self._method in ("spawn", "forkserver") else recipe
+        arguments = (link, self.watched, self._status_sender, given, lanes)
+        process = self._context.Process(target=worker.serve, args=arguments, daemon=True)
+        if self._method == "forkserver":
+            process.name = signals.ShieldingName(process.name)
+
+        def launch() -> None:
             self.starting_thread = threading.get_ident()
-            process.start()
-            self._process, self.starting_thread = process, None
-        self._farewell_sender.close()
+            try:
+                process.start()
+            finally:
+                self._process = process if process.pid else None
+                self.starting_thread = None
+
+        signals.call_masked(mask | held, launch)
+        self._status_sender.close()
         pickled, cargo.pickled = cargo.pickled, None
         return pickled
 
@@ -85,27 +94,31 @@ class Child:
         if not self._has_lost_server():
             return self._process.exitcode is None
         while self._hears_within(0):
-            if self._read_farewell() is None:
+            if not self._hear():
                 return False
         return True
 
     def await_exit(self, deadline: float, patient: bool = False) -> None:
-        """Wait for the worker to end. Unless `patient`, not for work that it says it has in the background."""
+        """Wait for the worker to end. Unless `patient`, not for threads that it says it has to finish."""
         while self._process is not None and self._hears_within(max(0.0, deadline - monotonic())):
-            has_background_work = self._read_farewell()
-            if has_background_work is None:
+            if not self._hear():
                 self._process.join(max(0.0, deadline - monotonic()))
-            if has_background_work is None or (has_background_work and not patient):
                 return
+            if self.stage is Stage.FINISHING_THREADS and not patient:
+                return
+
+    def kill(self) -> None:
+        process = self._process
+        if process is not None and process.exitcode is None:
+            process.kill()
 
     def end(self) -> str:
         """Kill it if it still runs, and release it. Returns how it ended."""
         how = self._describe_end()
         self.disown()
-        process = self._process
-        if process is not None and process.exitcode is None:
-            process.kill()
-            process.join(GRACE)
+        self.kill()
+        if self._process is not None:
+            self._process.join(GRACE)
         # Dropped and not closed: `close()` would trip a thread that is listing the children of `multiprocessing`.
         self._process = None
         return how
@@ -113,28 +126,27 @@ class Child:
     def disown(self, is_its_worker: bool = False) -> None:
         self.starting_thread = None
         self._lifeline.close()
-        self._farewell.close()
+        self._status.close()
         if not is_its_worker:
             self.watched.close()
-            self._farewell_sender.close()
+            self._status_sender.close()
 
     def _has_lost_server(self) -> bool:
         return bool(self._method == "forkserver" and self._process.exitcode == _SERVER_LOST)
 
     def _hears_within(self, seconds: float) -> bool:
         try:
-            return self._farewell.poll(seconds)
+            return self._status.poll(seconds)
         except OSError:  # which is how Windows reports the end of a pipe
             return True
 
-    def _read_farewell(self) -> bool | None:
-        """Whether the worker has background work, or None once it has gone."""
+    def _hear(self) -> bool:
+        """Take in the worker's next stage. False once it has gone."""
         try:
-            has_background_work = bool(self._farewell.recv())
+            self.stage = Stage(self._status.recv_bytes())
         except (EOFError, OSError):
-            return None
-        self.is_leaving = True
-        return has_background_work
+            return False
+        return True
 
     def _describe_end(self) -> str:
         code = None if self._process is None else self._process.exitcode

@@ -1,33 +1,64 @@
-"""Gives stopped workers time to finish what they do in the background, while the trainer goes on."""
+"""Gives stopped workers time to finish what they are doing, while the trainer goes on.
+
+Killing one in mid-sample could leave a lock held, or a cache file half written.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
+from typing import Protocol
 
 _LINGER = 5.0  # seconds, as under torch
-_MAX_POOLS = 8  # that linger at once; short epochs must not pile up processes
-
-_reapers: deque[threading.Thread] = deque()
+_MAX_REAPERS = 8  # short epochs must not pile up processes
 
 
-def linger(finishers: Sequence[Callable[[float], None]]) -> None:
-    """Each finisher waits for one worker until a deadline, and then ends it."""
-    deadline = monotonic() + _LINGER
+class Stopped(Protocol):
+    def finish(self, deadline: float) -> None:
+        """Wait for the worker until the deadline, and then end it."""
 
-    def finish_all() -> None:
-        for finish in finishers:
-            finish(deadline)
+    def kill(self) -> None:
+        """Any thread may call this."""
 
-    # At exit `multiprocessing` waits for its children, and this thread goes on running while it does.
-    reaper = threading.Thread(target=finish_all, name="stateful_dataloader-reaper", daemon=True)
+
+class _Reaper(threading.Thread):
+    def __init__(self, workers: Sequence[Stopped], busy_with: int | None) -> None:
+        # At exit `multiprocessing` waits for its children, and a daemon goes on running while it does.
+        super().__init__(name="stateful_dataloader-reaper", daemon=True)
+        self.workers = workers
+        self.busy_with = busy_with
+        self._deadline = monotonic() + _LINGER
+
+    def run(self) -> None:
+        for worker in self.workers:
+            worker.finish(self._deadline)
+        self.workers = ()
+
+
+_reapers: deque[_Reaper] = deque()
+
+
+def linger(workers: Sequence[Stopped], busy_with: int | None = None) -> None:
+    """`busy_with` is the `id` of the dataset, if they are still in one of its samples."""
+    if not workers:
+        return
+    reaper = _Reaper(workers, busy_with)
     try:
         reaper.start()
     except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-        finish_all()
+        reaper.run()
         return
     _reapers.append(reaper)
-    if len(_reapers) > _MAX_POOLS and (oldest := _reapers.popleft()) is not threading.current_thread():
+    if len(_reapers) > _MAX_REAPERS and (oldest := _reapers.popleft()) is not threading.current_thread():
         oldest.join()
+
+
+def await_busy_workers(dataset: object, kill: bool = False) -> None:
+    """See off the stopped workers that are still in a sample of `dataset`."""
+    for reaper in list(_reapers):
+        if reaper.busy_with == id(dataset) and reaper.is_alive():  # In a forked child it is not.
+            for worker in reaper.workers if kill else ():
+                worker.kill()
+            reaper.join()

@@ -77,8 +77,7 @@ class LinuxPool(ProcessPool[_LinuxHost]):
             if ready is not None and ready.channel.has_message():
                 return ready, ready.channel.take()
             wait = min(seconds, _FLUSH_EVERY) if self._backed_up and self._flush() else seconds
-            # Waiting on one host keeps the cost of a batch the same however many there are.
-            readable = self._poll_all(wait) if host is None else [host] if host.poller.poll(1000 * wait) else []
+            readable = self._poll(host, wait)
             for each in readable:
                 if not self._read(each):
                     return each, None
@@ -94,7 +93,9 @@ class LinuxPool(ProcessPool[_LinuxHost]):
                 return host
         return None
 
-    def _poll_all(self, seconds: float) -> list[_LinuxHost]:
+    def _poll(self, only: _LinuxHost | None, seconds: float) -> list[_LinuxHost]:
+        if only is not None:  # This keeps the cost of a batch the same however many hosts there are.
+            return [only] if only.poller.poll(1000 * seconds) else []
         hosts = {host.channel.fileno(): host for host in list(self._hosts.values())}
         poller = select.poll()
         for descriptor in hosts.keys() - {-1}:

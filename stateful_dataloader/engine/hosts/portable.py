@@ -156,7 +156,7 @@ def _read(pipe: Connection) -> Parcel:
 
 
 def _write_all(pipe: Connection, outbox: queue.SimpleQueue[Parcel | None]) -> None:
-    signals.block_broken_pipe()
+    signals.block_broken_pipe(pipe)
     with pipe, contextlib.suppress(OSError):  # The worker has died, and the reading thread will say so.
         while (parcel := outbox.get()) is not None:
             _write(pipe, parcel)

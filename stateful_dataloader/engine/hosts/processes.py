@@ -18,8 +18,9 @@ from ..messages import Reply, Request
 from ..settings import Recipe
 from . import wire
 from .child import Child
-from .lingering import linger
+from .lingering import await_busy_workers, linger
 from .pool import GRACE, HostDied, Pool
+from .worker import Stage
 
 _CHECK_EVERY = 0.2  # seconds; a worker's own children can keep its end open after it has died
 
@@ -51,12 +52,16 @@ class Host(ABC):
         self.child.disown(is_its_worker)
 
     def end(self) -> str:
+        Host.live.discard(self)  # or a fork in another thread could find a descriptor half closed
         self.hang_up()
         return self.child.end()
 
     def finish(self, deadline: float) -> None:
         self.child.await_exit(deadline, patient=True)
         self.end()
+
+    def kill(self) -> None:
+        self.child.kill()
 
 
 HostT = TypeVar("HostT", bound=Host)
@@ -67,6 +72,7 @@ class ProcessPool(Pool, Generic[HostT]):
 
     def __init__(self, recipe: Recipe, hosts: int, context: Any) -> None:
         _disown_hosts_in_forks()
+        await_busy_workers(recipe.dataset)  # or the new ones could read what those have half written
         self._recipe = recipe
         self._count = hosts
         self._context = context or multiprocessing.get_context()
@@ -75,7 +81,7 @@ class ProcessPool(Pool, Generic[HostT]):
         self._transport: defaultdict[int, float] = defaultdict(float)
         # Unlike `weakref.finalize`, this does nothing in a forked child, and at exit it runs before
         # multiprocessing would send SIGTERM, which workers ignore, and wait for them for ever.
-        self._stop = multiprocessing.util.Finalize(self, _stop, (self._hosts,), exitpriority=10)
+        self._stop = multiprocessing.util.Finalize(self, _stop, (self._hosts, id(recipe.dataset)), exitpriority=10)
         try:
             for host in range(hosts):
                 self.replace(host)
@@ -144,8 +150,8 @@ class ProcessPool(Pool, Generic[HostT]):
         return HostDied(host.number, host.lanes, f"(pid {pid}) {host.end()}")
 
 
-def _stop(hosts: dict[int, Host]) -> None:
-    """A worker that is stuck in a sample is killed. One that is done with its samples may linger."""
+def _stop(hosts: dict[int, Host], dataset_id: int) -> None:
+    """A worker that is slow to end may linger, unless it has not even started."""
     stopping = [hosts.pop(number) for number in list(hosts)]
     lingering: list[Host] = []
     try:
@@ -154,17 +160,14 @@ def _stop(hosts: dict[int, Host]) -> None:
         deadline = monotonic() + GRACE
         for host in stopping:
             host.child.await_exit(deadline)
-        lingering = [host for host in stopping if _may_linger(host)]
+        lingering = [host for host in stopping if host.child.is_alive() and host.child.stage is not None]
     finally:
         for host in stopping:
             if host not in lingering:
                 host.end()
-    if lingering:
-        linger([host.finish for host in lingering])
-
-
-def _may_linger(host: Host) -> bool:
-    return (host.child.is_leaving or not host.unanswered) and host.child.is_alive()
+    busy = [host for host in lingering if host.unanswered and host.child.stage is Stage.WORKING]
+    linger(busy, dataset_id)
+    linger([host for host in lingering if host not in busy])
 
 
 @functools.cache

@@ -6,28 +6,39 @@ import contextlib
 import operator
 import os
 import signal
-from collections.abc import Iterable, Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # Schedulers and terminals send these to a whole job, and the trainer must answer them alone.
 _NAMES = ("SIGINT", "SIGTERM", "SIGBREAK", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU")
 TRAINER_SIGNALS = frozenset(int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name))
 
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")  # not on Windows
+_F_SETNOSIGPIPE = 73
 
 
-@contextlib.contextmanager
-def masked(numbers: Iterable[int], exactly: bool = False) -> Iterator[Iterable[int]]:
-    """Block these signals in this thread, and with `exactly` no others. Yields those that were blocked before."""
+def blocked() -> frozenset[int]:
+    """In this thread."""
+    return frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ()) if _CAN_BLOCK else ())
+
+
+def call_masked(mask: Iterable[int], action: Callable[[], T]) -> T:
+    """Call `action` with exactly these signals blocked. A context manager could be cut short with them left so."""
     if not _CAN_BLOCK:
-        yield ()
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        return action()
+    before = blocked()
     try:
-        signal.pthread_sigmask(signal.SIG_SETMASK if exactly else signal.SIG_BLOCK, numbers)
-        yield before
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return action()
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        try:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        except BaseException:  # a Ctrl-C that another thread took, which may have come first
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            raise
 
 
 def block(numbers: Iterable[int]) -> None:
@@ -36,8 +47,13 @@ def block(numbers: Iterable[int]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 
-def block_broken_pipe() -> None:
+def block_broken_pipe(pipe: Any) -> None:
     """Have this thread's writes to a dead peer fail, even in a program that has put SIGPIPE back to its default."""
+    if sys.platform == "darwin":  # where the signal goes to any thread
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(pipe, _F_SETNOSIGPIPE, 1)
     block([signal.SIGPIPE] if _CAN_BLOCK else [])
 
 

@@ -21,7 +21,7 @@ def split_request(request: Request) -> tuple[Any, bytes]:
         return request, pickle.dumps((request.lane, None, None), 5)
     indices = request.indices
     if type(indices) is list and _INT.issuperset(map(type, indices)):  # no buffers to look for, and nothing to fail
-        return None, pickle.dumps(request[:3], 5)
+        return None, pickle.dumps((request.lane, indices, request.places), 5)
     return indices, pickle.dumps((request.lane, None, request.places), 5)
 
 
@@ -40,18 +40,24 @@ def join_request(parcel: Parcel) -> Request | Reply:
 
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
-    return reply.batch, pickle.dumps((reply.lane, reply[2:4], tuple(reply.cost), reply[5:], transport_seconds), 5)
+    lane, batch, samples, report, cost, failure, skipped, warning = reply
+    return batch, pickle.dumps((lane, samples, report, tuple(cost), failure, skipped, warning, transport_seconds), 5)
 
 
 def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
     """The reply, its time in transport, and whether its batch could be read."""
-    lane, head, cost, tail, transport_seconds = pickle.loads(parcel.label)
+    lane, samples, report, cost, failure, skipped, warning, transport_seconds = pickle.loads(parcel.label)
     try:
-        return Reply._make((lane, parcel.open(), *head, Cost._make(cost), *tail)), transport_seconds, True
+        batch, is_whole = parcel.open(), True
     except Exception as cause:
         raise_unless_it_recurs(cause, parcel.open)
-        what = describe_indices(getattr(request, "indices", None))
-        error = TypeError(f"what worker {lane} loaded for {what} pickles but cannot be unpickled: {cause!r}")
-        error.__cause__ = cause.with_traceback(None)  # whose frames would keep the workers alive
-    reply = Reply._make((lane, None, *head, Cost._make(cost), *tail))
-    return reply._replace(samples=0, failure=Failure(error, "while receiving a batch", None)), transport_seconds, False
+        batch, is_whole = None, False
+        samples, failure = 0, _unreadable(lane, request, cause)
+    return Reply(lane, batch, samples, report, Cost._make(cost), failure, skipped, warning), transport_seconds, is_whole
+
+
+def _unreadable(lane: int, request: Request, cause: Exception) -> Failure:
+    what = describe_indices(getattr(request, "indices", None))
+    error = TypeError(f"what worker {lane} loaded for {what} pickles but cannot be unpickled: {cause!r}")
+    error.__cause__ = cause.with_traceback(None)  # whose frames would keep the workers alive
+    return Failure(error, "while receiving a batch", None)

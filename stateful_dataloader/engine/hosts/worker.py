@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import gc
 import os
 import pickle
@@ -31,6 +32,14 @@ from .pool import copy_dataset, make_lane
 _until_exit: list[object] = []  # pipes that must stay open while the process finishes its background work
 
 
+class Stage(enum.Enum):
+    """What a worker says of itself on its `status` pipe, whose end means that it has gone."""
+
+    WORKING = b"working"
+    LEAVING = b"leaving"
+    FINISHING_THREADS = b"finishing threads"
+
+
 class Link(Protocol):
     """The worker's end of its connection to the trainer."""
 
@@ -48,28 +57,37 @@ class Link(Protocol):
         """In a forked child of the worker, which must neither use the link nor keep it open."""
 
 
-def serve(link: Link, lifeline: Connection, farewell: Connection, recipe: Recipe | None, numbers: range) -> None:
+def serve(link: Link, lifeline: Connection, status: Connection, recipe: Recipe | None, numbers: range) -> None:
     """Without a `recipe`, the first message is one."""
-    # The collector writes to every object that it visits, which would copy the trainer's pages.
-    gc.freeze()
+    gc.freeze()  # The collector writes to every object that it visits, which would copy the trainer's pages.
     cancellation = Cancellation()
-    torch.set_num_threads(1)
     link.open(lifeline, cancellation)
-    signals.ignore_trainer_signals()
-    _until_exit.extend((link, lifeline, farewell))
-    _keep_from_children(link, farewell)
+    _settle_in()
+    _until_exit.extend((link, lifeline, status))
+    _keep_from_children(link, status)
     with contextlib.suppress(EOFError, Cancelled):
-        _answer(link, _prepare(link, recipe, numbers, cancellation), cancellation)
+        handle = _prepare(link, recipe, numbers, cancellation)
+        _report(status, Stage.WORKING)
+        _answer(link, handle, cancellation)
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    _report(status, Stage.LEAVING if all(thread.daemon for thread in others) else Stage.FINISHING_THREADS)
+
+
+def _report(status: Connection, stage: Stage) -> None:
     with contextlib.suppress(OSError):
-        farewell.send(any(not thread.daemon for thread in others))
+        status.send_bytes(stage.value)
 
 
-def _keep_from_children(link: Link, farewell: Connection) -> None:
+def _settle_in() -> None:
+    torch.set_num_threads(1)
+    signals.ignore_trainer_signals()
+
+
+def _keep_from_children(link: Link, status: Connection) -> None:
     if hasattr(os, "register_at_fork"):
-        os.set_inheritable(farewell.fileno(), False)
+        os.set_inheritable(status.fileno(), False)
         os.register_at_fork(after_in_child=link.disown)
-        os.register_at_fork(after_in_child=farewell.close)
+        os.register_at_fork(after_in_child=status.close)
 
 
 def _prepare(
@@ -78,7 +96,11 @@ def _prepare(
     """What answers each request: the lanes, or else the reason why there are none."""
     pickled = b"" if recipe else link.receive().open()
     try:
-        lanes = _make_lanes(recipe or pickle.loads(pickled), numbers, cancellation)
+        if recipe is None:
+            recipe = pickle.loads(pickled)
+            gc.freeze()
+            _settle_in()  # again, since that has imported the dataset's modules, which may do anything
+        lanes = _make_lanes(recipe, numbers, cancellation)
     except Exception as error:
         refusal = error
         return lambda request: Reply(request.lane, failure=Failure(refusal, "while starting", request.lane))
