@@ -132,6 +132,10 @@ def odd_batches():
     ]
 
 
+def odd_batch(number):
+    return odd_batches()[number]
+
+
 def assert_same(found, expected):
     assert type(found) is type(expected)
     if isinstance(expected, torch.Tensor):
@@ -157,7 +161,9 @@ def assert_same(found, expected):
 
 def test_any_picklable_batch_keeps_its_types():
     batches = odd_batches()
-    assert_same(list(StatefulDataLoader(batches, None, num_workers=2, collate_fn=identity)), batches)
+    # Made in the worker, since spawn's pickling of a dataset moves its tensors and changes its arrays' byte order.
+    loader = StatefulDataLoader(range(len(batches)), None, num_workers=2, collate_fn=odd_batch)
+    assert_same(list(loader), batches)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
