@@ -5,9 +5,11 @@ A pipe can only block, so each has a thread. No lock is shared between processes
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import multiprocessing
 import os
+import pickle
 import queue
 import threading
 from collections import deque
@@ -25,6 +27,7 @@ from .pool import GRACE
 from .processes import Host, ProcessPool
 
 _CHUNK_BYTES = 1 << 18  # `recv_bytes` is several times slower on one large message than on its pieces
+_MIN_APART_BYTES = 1 << 16
 
 
 class _PipeLink:
@@ -42,8 +45,9 @@ class _PipeLink:
             self._inbox.put(parcel)
 
         collate_into(None)
-        _start_thread(_exit_when_cut, lifeline)
-        _start_thread(_read_all, self._requests, deliver)
+        # Bare threads, since any that `threading` counts would make `memory_of` copy each tensor.
+        _thread.start_new_thread(_exit_when_cut, (lifeline,))
+        _thread.start_new_thread(_read_all, (self._requests, deliver))
 
     def receive(self) -> Parcel:
         parcel = self._inbox.get()
@@ -52,7 +56,17 @@ class _PipeLink:
         return parcel
 
     def pack(self, content: object, label: bytes) -> Parcel:
-        return _pack(content, label)
+        """Large buffers are not copied, but written from where they lie before the next task begins."""
+        buffers: list[memoryview] = []
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if raw.nbytes < _MIN_APART_BYTES or raw.readonly:
+                return True
+            buffers.append(raw.cast("B"))
+            return False
+
+        return Parcel(label, b"" if content is None else dumps_for_process(content, in_band), buffers)
 
     def send(self, parcel: Parcel) -> None:
         with contextlib.suppress(OSError):  # The trainer has gone, and the lifeline sees to the rest.
@@ -86,7 +100,7 @@ class _PipeHost(Host):
         self._threads.append(_start_thread(_read_all, self._replies, lambda parcel: self._arrivals.put((self, parcel))))
 
     def send(self, content: object, label: bytes) -> None:
-        self._outbox.put(_pack(content, label))
+        self._outbox.put(Parcel(label, b"" if content is None else dumps_for_process(content), ()))
 
     def hang_up(self) -> None:
         self._outbox.put(None)
@@ -136,23 +150,21 @@ class PortablePool(ProcessPool[_PipeHost]):
             sender.inbox.append(parcel)
 
 
-def _pack(content: object, label: bytes) -> Parcel:
-    return Parcel(label, b"" if content is None else dumps_for_process(content), ())
-
-
 def _write(pipe: Connection, parcel: Parcel) -> None:
-    size = len(parcel.pickled)
-    pipe.send((parcel.label, size))
-    for start in range(0, size, _CHUNK_BYTES):
-        pipe.send_bytes(parcel.pickled, start, min(_CHUNK_BYTES, size - start))
+    parts = [parcel.pickled, *parcel.buffers]
+    pipe.send((parcel.label, list(map(len, parts))))
+    for part in parts:
+        for start in range(0, len(part), _CHUNK_BYTES):
+            pipe.send_bytes(part, start, min(_CHUNK_BYTES, len(part) - start))
 
 
 def _read(pipe: Connection) -> Parcel:
-    label, size = pipe.recv()
-    pickled = bytearray(size)
-    for start in range(0, size, _CHUNK_BYTES):
-        pipe.recv_bytes_into(pickled, start)
-    return Parcel(label, pickled, ())
+    label, sizes = pipe.recv()
+    parts = list(map(bytearray, sizes))
+    for part in parts:
+        for start in range(0, len(part), _CHUNK_BYTES):
+            pipe.recv_bytes_into(part, start)
+    return Parcel(label, parts[0], parts[1:])
 
 
 def _write_all(pipe: Connection, outbox: queue.SimpleQueue[Parcel | None]) -> None:
