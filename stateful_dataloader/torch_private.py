@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,11 @@ def pin_function(pin_memory: bool, pin_memory_device: str) -> Callable[[Any], An
     with torch.device("cpu"):
         options: dict[str, Any] = {"pin_memory": pin_memory, "pin_memory_device": pin_memory_device}
         iterator = iter(DataLoader(nothing, generator=torch.Generator(), **options))
-    return functools.partial(pin, device=iterator._pin_memory_device) if iterator._pin_memory else None
+    if iterator._pin_memory:
+        return functools.partial(pin, device=iterator._pin_memory_device)
+    if pin_memory and torch.__version__ < "2.7":  # whose loader says nothing
+        warnings.warn("pin_memory=True has no effect: no accelerator is found that takes pinned memory", stacklevel=2)
+    return None
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

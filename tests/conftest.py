@@ -32,8 +32,9 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def start_method(request):
-    if request.config.getoption("--portable"):
-        multiprocessing.set_start_method("fork" if "forks" in request.keywords else "spawn", force=True)
+    """Fork, whatever this Python's default is, since many tests define their datasets inside functions."""
+    spawns = request.config.getoption("--portable") and "forks" not in request.keywords
+    multiprocessing.set_start_method("spawn" if spawns else "fork", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -166,7 +166,7 @@ def test_workers_stop(how):
         assert list(iterator) == list(range(1, 50))
 
 
-@pytest.mark.filterwarnings("ignore:'pin_memory' argument")
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_pin_memory_pins_where_it_can_and_resumes():
     def pipeline():
         return nodes.PinMemory(nodes.Collator(numbers(8), 2))
