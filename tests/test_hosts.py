@@ -130,6 +130,7 @@ FAILS_AT_IMPORT = """
         from stateful_dataloader import DataLoader
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        multiprocessing.set_forkserver_preload([])  # or newer Pythons import this in the server, not the worker
         list(DataLoader(list(range(500_000)), num_workers=1, multiprocessing_context=sys.argv[1]))
 """
 
@@ -336,6 +337,7 @@ def test_ctrl_c_anywhere_in_the_start_of_a_worker_leaks_nothing():
         multiprocessing.active_children()
         return psutil.Process().num_fds(), len(psutil.Process().children()), threading.active_count()
 
+    plain(StatefulDataLoader(range(2), num_workers=1))  # so that no import is counted
     calls = -begin(-1)
     before = resources()
     assert calls > 50
