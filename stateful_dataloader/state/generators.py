@@ -47,7 +47,7 @@ class TorchGenerator:
 
     def read(self) -> bytes:
         state = self.generator.get_state()
-        return _window(state.data_ptr(), state.nbytes).raw  # in half the time of `.numpy()`
+        return _window(state.data_ptr(), state.nbytes).raw  # `.numpy()` would go through torch's dispatcher
 
     def write(self, state: bytes) -> None:
         self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -150,12 +150,12 @@ class Channel:
         self.arena.forget(files)
         _close_files(frame)
 
-    def read(self) -> bool:
-        """Take in what the socket has, and say if there was anything. Raises `EOFError` once the peer is gone."""
+    def read(self) -> None:
+        """Take in what the socket has. Raises `EOFError` once the peer is gone."""
         try:
             self._received += itertools.starmap(self._socket.recvmsg, self._read_arguments)
         except BlockingIOError:
-            return False
+            return
         except ConnectionError:
             raise EOFError from None
         data, _, flags, _ = self._received[0]
@@ -165,7 +165,6 @@ class Channel:
         if not data:
             raise EOFError
         self._inbox += data
-        return True
 
     def _keep_files(self) -> None:
         ancillary = self._received[0][1]

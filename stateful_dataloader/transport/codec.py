@@ -27,7 +27,7 @@ _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
 @dataclass(slots=True)
 class Parcel:
-    """A pickled message, which holds no reference to the original. Its label can be read even if it cannot."""
+    """A pickled message. Its label can be read even if it cannot."""
 
     label: Any  # bytes, or a view of them
     pickled: Any  # likewise; empty for None
