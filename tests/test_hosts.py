@@ -1,5 +1,6 @@
 """Worker processes start, run and end on ordinary hosts, in both pools."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -348,3 +349,14 @@ def test_ctrl_c_anywhere_in_the_start_of_a_worker_leaks_nothing():
         resources(),
         before,
     )
+
+
+def exit_slowly(worker):
+    atexit.register(time.sleep, 1)
+
+
+def test_a_spawned_worker_whose_interpreter_is_slow_to_exit_is_gone_when_the_loop_ends():
+    before = set(multiprocessing.active_children())
+    loader = StatefulDataLoader(range(2), num_workers=1, worker_init_fn=exit_slowly, multiprocessing_context="spawn")
+    assert plain(loader) == [[0], [1]]
+    assert set(multiprocessing.active_children()) <= before

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..settings import Recipe
 from . import signals, worker
-from .pool import GRACE
+from .pool import GRACE, LINGER
 from .worker import Stage
 
 _SERVER_LOST = 255  # the exit code that `multiprocessing` makes up once its fork server has gone
@@ -106,6 +106,13 @@ class Child:
                 return
             if self.stage is Stage.FINISHING_THREADS and not patient:
                 return
+            # A worker that is getting on with its exit is not left behind because the machine is busy.
+            deadline = max(deadline, monotonic() + (LINGER if self.stage is Stage.EXITING else GRACE))
+
+    def catch_up(self) -> None:
+        """Take in the stages that it has reached so far."""
+        while self._process is not None and self._hears_within(0) and self._hear():
+            pass
 
     def kill(self) -> None:
         process = self._process

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Protocol
 
-_LINGER = 5.0  # seconds, as under torch
+from .pool import LINGER
+
 _MAX_REAPERS = 8  # short epochs must not pile up processes
 
 
@@ -29,7 +30,7 @@ class _Reaper(threading.Thread):
         super().__init__(name="stateful_dataloader-reaper", daemon=True)
         self.workers = workers
         self.busy_with = busy_with
-        self._deadline = monotonic() + _LINGER
+        self._deadline = monotonic() + LINGER
 
     def run(self) -> None:
         for worker in self.workers:

@@ -16,6 +16,7 @@ from ..messages import Reply, Request
 from ..settings import Recipe
 
 GRACE = 0.4  # seconds that a closing pool gives its hosts to finish the sample in hand
+LINGER = 5.0  # seconds after which a stopped process is killed, as under torch
 
 
 class HostDied(Exception):

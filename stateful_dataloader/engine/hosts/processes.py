@@ -156,6 +156,7 @@ def _stop(hosts: dict[int, Host], dataset_id: int) -> None:
     lingering: list[Host] = []
     try:
         for host in stopping:
+            host.child.catch_up()
             host.hang_up()
         deadline = monotonic() + GRACE
         for host in stopping:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import enum
 import gc
@@ -38,6 +39,7 @@ class Stage(enum.Enum):
     WORKING = b"working"
     LEAVING = b"leaving"
     FINISHING_THREADS = b"finishing threads"
+    EXITING = b"exiting"  # only the interpreter's own clean-up is left, which takes a spawned process a while
 
 
 class Link(Protocol):
@@ -71,6 +73,7 @@ def serve(link: Link, lifeline: Connection, status: Connection, recipe: Recipe |
         _answer(link, handle, cancellation)
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
     _report(status, Stage.LEAVING if all(thread.daemon for thread in others) else Stage.FINISHING_THREADS)
+    atexit.register(_report, status, Stage.EXITING)
 
 
 def _report(status: Connection, stage: Stage) -> None:
