@@ -1,0 +1,37 @@
+"""States that a release wrote give the batches that it gave."""
+
+import pytest
+
+from ..fixtures.released import archive, loaders, ranks
+
+pytestmark = pytest.mark.parametrize("release", archive.RELEASES)
+
+
+def on_each_world_size(jobs):
+    return [(name, size) for name, job in jobs.items() for size in job.resumed_on]
+
+
+@pytest.mark.parametrize("name", loaders.LOADERS)
+def test_a_loaders_state(release, name):
+    saved = archive.read(release, "loaders", name)
+    assert loaders.resume(loaders.LOADERS[name], saved["state"]) == saved["expected"]
+
+
+@pytest.mark.parametrize("name", loaders.PIPELINES)
+def test_a_pipelines_state(release, name):
+    saved = archive.read(release, "pipelines", name)
+    assert loaders.resume(loaders.PIPELINES[name], saved["state"]) == saved["expected"]
+
+
+@pytest.mark.parametrize(("name", "world_size"), on_each_world_size(ranks.MERGED))
+def test_a_merged_state(release, name, world_size):
+    saved = archive.read(release, "merged", name)
+    assert ranks.resume_merged(ranks.MERGED[name], saved["state"], world_size) == saved["expected"][world_size]
+
+
+@pytest.mark.forks
+@pytest.mark.parametrize(("name", "world_size"), on_each_world_size(ranks.FOLDERS))
+def test_a_folder_of_torch_distributed_checkpoint(release, name, world_size, tmp_path):
+    saved = archive.read(release, "folders", name)
+    folder = archive.unpack(saved["files"], tmp_path)
+    assert ranks.resume_folder(ranks.FOLDERS[name], folder, world_size) == saved["expected"][world_size]
