@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from stateful_dataloader.state.frozen import freeze
+from stateful_dataloader.checkpoint.frozen import freeze
 
 from . import workloads
 from .contenders import LOADERS, OURS, TORCH, build

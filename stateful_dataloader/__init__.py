@@ -1,9 +1,9 @@
 """A fast drop-in replacement for PyTorch's `DataLoader` that resumes exactly from a checkpoint."""
 
-from .engine.lanes.worker_info import get_worker_info
+from .engine.worker.context import get_worker_info
 from .errors import ResumeWarning, StateError
 from .loader import StatefulDataLoader
-from .state.protocol import Stateful
+from .protocols import Stateful
 from .streams import ShardedStream
 
 DataLoader = StatefulDataLoader

@@ -1,30 +1,76 @@
-"""Checks the arguments that torch's constructor does not know."""
+"""The arguments that torch's constructor does not know: their checks, and how they are read off a loader."""
 
 from __future__ import annotations
 
+import contextlib
 import typing
+from collections.abc import Callable
+from typing import Any
 
 from .engine.settings import OnError, Resume, Settings, WorkerMethod
-from .streams import ShardedStream
+from .integers import check_integer
 
 
-def check_count(name: str, value: object) -> None:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{name} must be an integer that is not negative, got {value!r}")
+def _one_of(kind: Any) -> Callable[[str, Any], Any]:
+    choices = typing.get_args(kind)
+
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+        return value
+
+    return check
 
 
-def check_arguments(settings: Settings) -> None:
-    for name, kind in (("resume", Resume), ("worker_method", WorkerMethod), ("on_error", OnError)):
-        if getattr(settings, name) not in typing.get_args(kind):
-            raise ValueError(f"{name} must be one of {typing.get_args(kind)}, got {getattr(settings, name)!r}")
-    check_count("max_worker_restarts", settings.max_worker_restarts)
-    interval = settings.snapshot_every_n_steps
-    if interval not in ("auto", None) and (type(interval) is not int or interval < 0):
-        raise ValueError(f'snapshot_every_n_steps must be "auto", None or an integer from 0, got {interval!r}')
-    if settings.resume == "state" and not interval:
-        raise ValueError(f'resume="state" needs snapshots, but snapshot_every_n_steps is {interval!r}')
-    if settings.seed is not None and abs(settings.seed) >= 1 << 64:
-        raise ValueError(f"seed must fit in 64 bits, got {settings.seed}")
+def _count(name: str, value: Any) -> int:
+    return check_integer(name, value, least=0)
+
+
+def _interval(name: str, value: Any) -> Any:
+    if value is None or (isinstance(value, str) and value == "auto"):
+        return value
+    try:
+        return _count(name, value)
+    except ValueError:
+        raise ValueError(f'{name} must be "auto", None or an integer from 0, got {value!r}') from None
+
+
+# These may be changed between epochs, through the loader's attributes.
+_ADJUSTABLE: dict[str, Callable[[str, Any], Any]] = {
+    "snapshot_every_n_steps": _interval,
+    "resume": _one_of(Resume),
+    "worker_method": _one_of(WorkerMethod),
+    "max_worker_restarts": _count,
+    "on_error": _one_of(OnError),
+}
+
+
+class OwnArguments:
+    """Each is also an attribute of the loader, but a subclass may use that name for something of its own.
+
+    So an attribute steers the loader only if it is adjustable, was not the subclass's already, and makes sense.
+    """
+
+    def __init__(self, given: dict[str, Any], taken: set[str]) -> None:
+        """`taken` are the names that the subclass has used by now."""
+        self._given = given | {name: check(name, given[name]) for name, check in _ADJUSTABLE.items()}
+        self._adjustable = [name for name in _ADJUSTABLE if name not in taken]
+
+    def read(self, loader: object) -> dict[str, Any]:
+        arguments = self._given.copy()
+        for name in self._adjustable:
+            value = getattr(loader, name, arguments[name])
+            if value is not arguments[name]:
+                with contextlib.suppress(ValueError):
+                    arguments[name] = _ADJUSTABLE[name](name, value)
+        return arguments
+
+
+def check_together(settings: Settings) -> None:
+    if settings.resume == "state" and not settings.snapshot_every_n_steps:
+        raise ValueError(
+            f'resume="state" needs snapshots, but snapshot_every_n_steps is {settings.snapshot_every_n_steps!r}'
+        )
     if settings.on_error == "skip" and settings.is_stream:
         raise ValueError(
             'on_error="skip" is for map-style datasets, because a generator that has raised is finished; '
@@ -40,5 +86,3 @@ def check_before_iterating(settings: Settings) -> None:
         raise AssertionError(f"timeout={settings.timeout} needs workers to wait for, but num_workers is 0")
     if settings.num_workers and settings.prefetch_factor == 0:
         raise AssertionError("prefetch_factor must be greater than 0")
-    if isinstance(settings.dataset, ShardedStream):
-        settings.dataset._warn_of_idle_workers(settings.num_workers)

@@ -1,4 +1,4 @@
-"""The loader: its arguments and its public methods."""
+"""The loader: its arguments and its public methods. Only here do the add-ons and `compat` meet the engine."""
 
 from __future__ import annotations
 
@@ -9,25 +9,38 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .arguments import check_arguments, check_before_iterating, check_count
-from .engine.capture import require_snapshots, warn_of_hidden_state
-from .engine.hosts import await_busy_workers
+from . import torch_private
+from .arguments import OwnArguments, check_before_iterating, check_together
+from .checkpoint.codec import decode, encode
+from .checkpoint.records import Saved
+from .checkpoint.validation import validate
+from .compat import ADAPTERS
+from .compat.torchdata import convert_torchdata, is_torchdata_state
+from .engine.controller import Controller
 from .engine.iterator import LoaderIterator
-from .engine.progress import Progress, progress_of
-from .engine.run import Run
+from .engine.progress import Progress
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
+from .engine.signature import destination_of
 from .engine.stats import Stats
-from .fitting.adopt import adopt
-from .fitting.fit import fit
+from .errors import StateError
+from .integers import check_integer
 from .nodes.dataset import as_dataset
 from .sampler import PermutationSampler
-from .state.format import Saved, decode, encode
-from .state.torchdata import is_torchdata_state
+from .streams import ShardedStream
 
 T_co = TypeVar("T_co", covariant=True)
 LoaderT = TypeVar("LoaderT", bound="StatefulDataLoader[Any]")
 
-_read_settings = operator.attrgetter(*Settings._fields)
+_DEFAULTS = {
+    "snapshot_every_n_steps": "auto",
+    "seed": None,
+    "resume": "auto",
+    "worker_method": "multiprocessing",
+    "max_worker_restarts": 3,
+    "on_error": "raise",
+    "device": None,
+}
+_read_torchs_arguments = operator.attrgetter(*Settings._fields[: Settings._fields.index("snapshot_every_n_steps")])
 
 
 class StatefulDataLoader(DataLoader[T_co]):
@@ -48,8 +61,15 @@ class StatefulDataLoader(DataLoader[T_co]):
         device: Delivers batches on this device.
     """
 
+    shuffle: bool | None
+    snapshot_every_n_steps: Interval
     seed: int | None
+    resume: Resume
+    worker_method: WorkerMethod
+    max_worker_restarts: int
+    on_error: OnError
     device: torch.device | str | int | None
+    _iterator: Any  # torch's name for the one that persistent workers keep
 
     def __init__(
         self,
@@ -79,24 +99,23 @@ class StatefulDataLoader(DataLoader[T_co]):
         on_error: OnError = "raise",
         device: torch.device | str | int | None = None,
     ) -> None:
+        seed = None if seed is None else check_integer("seed", seed, bits=64)
         dataset = as_dataset(dataset, seed)
-        self.shuffle = shuffle
-        self.snapshot_every_n_steps = snapshot_every_n_steps
-        self.resume = resume
-        self.worker_method = worker_method
-        self.max_worker_restarts = max_worker_restarts
-        self.on_error = on_error
-        # Subclasses of torch's loader often have a `seed` or a `device` of their own, which must not steer it.
-        seed = None if seed is None else operator.index(seed)
-        self.__fixed: dict[str, Any] = {"seed": seed, "device": device}
-        for name, value in self.__fixed.items():
-            if value is not None or not hasattr(self, name):
-                setattr(self, name, value)
+        given = {
+            "snapshot_every_n_steps": snapshot_every_n_steps,
+            "seed": seed,
+            "resume": resume,
+            "worker_method": worker_method,
+            "max_worker_restarts": max_worker_restarts,
+            "on_error": on_error,
+            "device": device,
+        }
+        # Mangled names, since subclasses written for other loaders have private attributes of their own.
+        self.__arguments = OwnArguments(given, self.__show(given | {"shuffle": shuffle}))
         makes_sampler = shuffle and sampler is None and batch_sampler is None
         if seed is not None and makes_sampler and not isinstance(dataset, IterableDataset):
-            permutation = PermutationSampler(dataset, seed)
-            permutation.follows_loader = True
-            sampler, shuffle = permutation, None
+            sampler = PermutationSampler._for_loader(dataset, seed)
+            shuffle = None
         super().__init__(
             dataset,
             batch_size,
@@ -116,46 +135,61 @@ class StatefulDataLoader(DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        check_arguments(self.__settings())
-        # Mangled names, since subclasses written for other loaders have private attributes of their own.
-        self.__run = Run(self.__settings())
-        self.__persistent_iterator: LoaderIterator | None = None
+        settings = self.__settings()
+        check_together(settings)
+        self.__controller = Controller(settings)
+        self.__is_bypassed = False
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
-        settings, kept = self.__settings(), self.__persistent_iterator
-        check_before_iterating(settings)
-        if kept is not None and kept.generation == self.__run.generation:
-            kept.restart(settings)
+        if isinstance(self.dataset, ShardedStream):
+            self.dataset._warn_of_idle_workers(self.num_workers, stacklevel=3)
+        kept = self._iterator
+        if self.persistent_workers and isinstance(kept, LoaderIterator) and not kept.is_out_of_date:
+            kept._reset(self)
             return kept
-        iterator = LoaderIterator(self.__run, settings)
-        self.__persistent_iterator = iterator if self.persistent_workers else None
+        iterator = self._get_iterator()
+        self.__is_bypassed = torch_private.is_torchs_iterator(iterator)
+        if self.persistent_workers:
+            self._iterator = iterator
         return iterator
+
+    def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
+        """Where torch's loader makes its iterator, and so where its subclasses get theirs."""
+        return LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
 
     def state_dict(self) -> dict[str, Any]:
         """The state as of the last delivered batch. Safe at any moment, in any thread or signal handler."""
-        settings = self.__settings()
-        checkpoint = self.__run.checkpoint(settings)
-        warn_of_hidden_state(settings, self.__run.commons)
-        require_snapshots(checkpoint)
-        return encode(Saved((checkpoint,)))
+        if self.__is_bypassed:
+            raise StateError(
+                f"no checkpoint can be taken: {type(self).__name__}._get_iterator() returns one of torch's iterators, "
+                "whose batches are not counted. Return super()._get_iterator(), or a wrapper around it"
+            )
+        return encode(Saved((self.__controller.checkpoint_to_save(self.__settings()),)))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
         """Go on from a state, ours or torchdata's. Raises `StateError`, and changes nothing, if it does not fit.
 
-        A state saved on an epoch's last batch leaves an empty pass, unless `skip_finished_epoch` is set.
+        A state saved on an epoch's last batch leaves nothing for the next loop, unless `skip_finished_epoch` is set
+        or `set_epoch` names a later epoch.
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return
-        run, settings = self.__run, self.__settings()
-        run.commons.bind(settings)
-        is_torchdata = is_torchdata_state(state_dict)
-        saved = adopt(state_dict, settings, run.commons, run.epoch) if is_torchdata else decode(state_dict)
-        run.load(settings, fit(saved, settings, run.commons), skip_finished_epoch)
+        controller = self.__controller
+        settings = self.__settings()
+        controller.bind(settings)
+        is_torchdatas = is_torchdata_state(state_dict)
+        if is_torchdatas:
+            adapters = controller.objects.dataset.adapters
+            saved = convert_torchdata(state_dict, settings, controller.epoch, controller.rng, adapters)
+        else:
+            saved = decode(state_dict)
+        checkpoint = validate(saved, destination_of(settings, controller.rng))
+        controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas)
 
     @property
     def epoch(self) -> int:
         """The epoch in progress or about to start."""
-        epoch: int = vars(self).get("epoch", self.__run.epoch)
+        epoch: int = vars(self).get("epoch", self.__controller.epoch)
         return epoch
 
     @epoch.setter
@@ -164,50 +198,83 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and tell the sampler and the dataset, in persistent workers too."""
-        self.__run.commons.epochs.set(operator.index(epoch))
-        self.__run.number_epoch(operator.index(epoch))
+        self.__controller.set_epoch(check_integer("epoch", epoch))
 
     @property
     def progress(self) -> Progress:
-        return progress_of(self.__run, self.__settings())
+        """How far this rank is through `epoch`."""
+        progress: Progress = vars(self)["progress"] if "progress" in vars(self) else self.__progress()
+        return progress
+
+    @progress.setter
+    def progress(self, progress: Any) -> None:
+        vars(self)["progress"] = progress  # a subclass's own
 
     def skip(self, n_batches: int) -> None:
         """Pass over the next batches of this epoch. A map-style dataset loads none of their samples."""
-        check_count("n_batches", n_batches)
-        self.__run.current.skip += n_batches
+        self.__controller.skip(check_integer("n_batches", n_batches, least=0))
 
     def stats(self) -> Stats:
         """Where the time has gone. Print it for a one-line verdict."""
-        scheduler = self.__run.current.scheduler
-        if scheduler is not None:
-            scheduler.read_transport()
-        return self.__run.commons.meter.read(self.num_workers)
+        return self.__controller.stats(self.num_workers)
 
     def close(self) -> None:
         """Stop the workers. The state stays, and the loader can be iterated again."""
-        self.__run.close()
-        await_busy_workers(self.dataset, kill=True)
+        self.__controller.close()
 
     def __enter__(self: LoaderT) -> LoaderT:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        close = type(self).close  # not the attribute, which may be a subclass's own
+        (close if callable(close) else StatefulDataLoader.close)(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers. It keeps the epoch's number, and a state that was loaded but not yet used."""
-        run, settings = self.__run, self.__settings()
-        attributes = {name: value for name, value in vars(self).items() if "_StatefulDataLoader__" not in name}
-        loaded = run.checkpoint(settings) if run.awaits_start else None
-        return {"attributes": attributes, "fixed": self.__fixed, "next_epoch": run.next_epoch, "loaded": loaded}
+        controller = self.__controller
+        attributes = {name: value for name, value in vars(self).items() if value is not controller}
+        if self.persistent_workers:
+            attributes["_iterator"] = None
+        loaded = controller.checkpoint(self.__settings()) if controller.is_loaded else None
+        return {"attributes": attributes, "next_epoch": controller.next_epoch, "loaded": loaded}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
-        self.__fixed = state["fixed"]
-        self.__run, self.__persistent_iterator = Run(self.__settings()), None
-        self.__run.next_epoch = state["next_epoch"]
+        self.__controller = Controller(self.__settings(), state["next_epoch"])
         if state["loaded"] is not None:
-            self.__run.load(self.__settings(), state["loaded"], skip_finished_epoch=False)
+            self.__controller.load(self.__settings(), state["loaded"])
+
+    def __show(self, arguments: dict[str, Any]) -> set[str]:
+        """Make each argument an attribute. Returns the names of those that were left to a subclass."""
+        taken = set()
+        for name, value in arguments.items():
+            is_default = type(value) is type(_DEFAULTS.get(name)) and value == _DEFAULTS.get(name)
+            on_class = getattr(type(self), name, None)
+            is_code = callable(on_class) or (isinstance(on_class, property) and on_class.fset is None)
+            if is_code or (is_default and (name in vars(self) or hasattr(type(self), name))):
+                taken.add(name)
+            else:
+                setattr(self, name, value)
+        return taken
+
+    def __progress(self) -> Progress:
+        return self.__controller.progress(self.__settings())
 
     def __settings(self) -> Settings:
-        return Settings._make(_read_settings(self))._replace(**self.__fixed)
+        arguments = self.__arguments.read(self)
+        arguments["adapters"] = ADAPTERS
+        arguments["reported_length"] = torch_private.reported_length(self)
+        return Settings(*_read_torchs_arguments(self), **arguments)
+
+    def __settings_to_iterate(self) -> Settings:
+        settings = self.__settings()
+        check_before_iterating(settings)
+        return settings
+
+    # For the rest of the package, which cannot rely on names that a subclass may have taken:
+
+    def _loader_settings(self) -> Settings:
+        return self.__settings()
+
+    def _loader_progress(self) -> Progress:
+        return self.__progress()

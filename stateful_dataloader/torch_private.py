@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader  # now, since a program may put ours in its place
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 def make_worker_info(id: int, num_workers: int, seed: int, dataset: object) -> Any:
@@ -52,6 +53,15 @@ def pin_function(pin_memory: bool, pin_memory_device: str) -> Callable[[Any], An
     if pin_memory and torch.__version__ < "2.7":  # whose loader says nothing
         warnings.warn("pin_memory=True has no effect: no accelerator is found that takes pinned memory", stacklevel=2)
     return None
+
+
+def reported_length(loader: DataLoader[Any]) -> int | None:
+    """The length that a stream gave when `len(loader)` was last called."""
+    return loader._IterableDataset_len_called
+
+
+def is_torchs_iterator(iterator: object) -> bool:
+    return isinstance(iterator, _BaseDataLoaderIter)
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

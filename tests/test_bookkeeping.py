@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from stateful_dataloader import StateError, StatefulDataLoader
-from stateful_dataloader.state.fingerprint import fingerprint
+from stateful_dataloader.checkpoint.fingerprint import fingerprint
 
 from .support import cut, epochs, plain, resumed
 from .test_signals import handling

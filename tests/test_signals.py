@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from stateful_dataloader import StatefulDataLoader
-from stateful_dataloader.engine.lanes.worker_info import running
+from stateful_dataloader.engine.worker.context import running
 
 from . import data
 from .support import ENVIRONMENT, ROOT, cut, epochs, eventually, output_of, plain, resumed, run, script, seed_all
@@ -175,7 +175,7 @@ def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done, loaded):
             pass
         finally:
             sys.setprofile(None)
-        assert running.lane is None
+        assert running.context is None
         return calls, plain([*batches, *iterator, *loader])
 
     left, expected = run(-1)

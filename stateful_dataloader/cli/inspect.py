@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.codec import decode, is_state
+from ..compat.torchdata import is_torchdata_state, read_torchdata_state
 from ..errors import StateError
-from ..state.format import decode, is_state
-from ..state.torchdata import is_torchdata_state, read_torchdata_state
 from .errors import UsageError
 from .inspect_summary import summarise, summarise_torchdata
 
@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
             f"{path} holds no loader state within {_MAX_DEPTH} levels of dicts and lists "
             "(one that was pickled to bytes is not looked into)"
         )
-    blocks, problems = [], []
+    blocks = []
+    problems = []
     for where, state in states:
         try:
             lines = summarise(decode(state)) if is_state(state) else summarise_torchdata(read_torchdata_state(state))
@@ -77,7 +78,8 @@ def _load(path: Path) -> Any:
 
 
 def _find_states(root: Any) -> Iterator[tuple[str, Any]]:
-    waiting, seen = deque([("checkpoint", root, 0)]), {id(root)}
+    waiting = deque([("checkpoint", root, 0)])
+    seen = {id(root)}
     while waiting:
         where, value, depth = waiting.popleft()
         if is_state(value) or is_torchdata_state(value):

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..state.format import Saved
-from ..state.records import Checkpoint, Signature
-from ..state.torchdata import TorchdataState
-from ..state.track import Track
+from ..checkpoint.records import Checkpoint, Saved, Signature
+from ..checkpoint.worker_state import WorkerState
+from ..compat.torchdata import TorchdataState
 from ..transport.codec import dumps
 
 _LARGEST = 5
@@ -29,7 +28,8 @@ class _Part(NamedTuple):
 
 def summarise(saved: Saved) -> list[Line]:
     checkpoints = saved.checkpoints
-    first, size = checkpoints[0].signature, checkpoints[0].signature.world_size
+    first = checkpoints[0].signature
+    size = checkpoints[0].signature.world_size
     ranks = f"rank {first.rank} of {size}"
     if saved.merged:
         ranks = f"all {size}, merged" + (" and in step" if len(checkpoints) < size else "")
@@ -45,10 +45,11 @@ def summarise(saved: Saved) -> list[Line]:
 
 def summarise_torchdata(state: TorchdataState) -> list[Line]:
     parts = [part for worker in state.workers for part in _user_parts("dataset", worker.parts)]
+    delivered = state.batches + state.since_snapshot
     return [
         Line("data", f"{'iterable' if state.is_stream else 'map-style'}, written by torchdata"),
         Line("epoch", "not saved"),
-        Line("position", "between epochs" if state.finished else f"after batch {state.batches + state.since:,}"),
+        Line("position", "between epochs" if state.finished else f"after batch {delivered:,}"),
         Line("workers", str(state.num_workers)),
         Line("ranks", "not saved"),
         *_largest([*parts, *_user_parts("sampler", state.sampler)]),
@@ -77,16 +78,18 @@ def _under(label: str, texts: list[str]) -> list[Line]:
 
 
 def _position(checkpoint: Checkpoint) -> str:
-    ledger, replayed = checkpoint.ledger, sum(track.since for track in checkpoint.ledger.tracks)
-    text = "at its start" if ledger.finished else f"after batch {ledger.batches:,} ({ledger.samples:,} samples)"
+    state = checkpoint.state
+    text = "at its start" if state.finished else f"after batch {state.batches:,} ({state.samples:,} samples)"
     if checkpoint.skip:
         text += f", with {checkpoint.skip:,} more to skip"
-    return f"{text}; a resume replays {replayed:,}" if replayed else text
+    if state.steps_to_replay:
+        text += f"; a resume replays {state.steps_to_replay:,}"
+    return text
 
 
 def _workers(checkpoint: Checkpoint) -> str:
-    plan = checkpoint.ledger.plan
-    return f"{plan.workers}, persistent" if plan.persistent else str(plan.workers)
+    config = checkpoint.state.config
+    return f"{config.num_workers}, persistent" if config.persistent else str(config.num_workers)
 
 
 def _largest(parts: Iterable[_Part]) -> list[Line]:
@@ -98,27 +101,30 @@ def _largest(parts: Iterable[_Part]) -> list[Line]:
 
 
 def _parts_of(checkpoint: Checkpoint) -> Iterator[_Part]:
-    ledger, place = checkpoint.ledger, checkpoint.ledger.place
-    yield _Part("the program's generators", sum(map(len, checkpoint.generators.values())))
-    yield _Part("the generator of later epochs' seeds", len(checkpoint.seeds.copy) if checkpoint.seeds else 0)
-    if ledger.plan.template:
-        yield from _user_parts("dataset", ledger.plan.template.thaw())
-    for track in ledger.tracks:
-        yield from _track_parts("dataset", track)
-    if place:
-        yield _Part("the generator of this epoch's order", len(place.drawn or b""))
-        yield _Part("prefetched indices", len(dumps([place.owed, place.keys])) if place.owed else 0)
-        yield from _track_parts("sampler", place.track)
+    state = checkpoint.state
+    yield _Part("the program's generators", sum(map(len, checkpoint.rng.generators.values())))
+    if checkpoint.rng.seeds:
+        yield _Part("the generator of later epochs' seeds", len(checkpoint.rng.seeds.copy))
+    if state.config.main_dataset_state:
+        yield from _user_parts("dataset", state.config.main_dataset_state.thaw())
+    for worker in state.workers:
+        yield from _worker_parts("dataset", worker)
+    if sampler := state.sampler:
+        yield _Part("the generator of this epoch's order", len(sampler.generator or b""))
+        if sampler.undelivered:
+            yield _Part("prefetched indices", len(dumps([sampler.undelivered, sampler.undelivered_indices])))
+        yield from _worker_parts("sampler", sampler.worker)
 
 
-def _track_parts(role: str, track: Track | None) -> Iterator[_Part]:
-    while track is not None:
-        if track.objects:
-            yield from _user_parts(role, track.objects.thaw())
-        states = [track.generators, track.opening, *(track.draws or ())]
-        yield _Part(f"the {role}'s global generators", sum(len(state) for each in states for state in each.values()))
-        yield _Part("indices to replay", len(dumps(track.tasks)) if track.tasks else 0)
-        track = track.lead_in
+def _worker_parts(role: str, worker: WorkerState | None) -> Iterator[_Part]:
+    while worker is not None:
+        if worker.user_state:
+            yield from _user_parts(role, worker.user_state.thaw())
+        for generators in (worker.generators, worker.generators_at_iter, *(worker.draws or ())):
+            yield _Part(f"the {role}'s global generators", sum(map(len, generators.values())))
+        if worker.tasks:
+            yield _Part("indices to replay", len(dumps(worker.tasks)))
+        worker = worker.previous_epoch_tail
 
 
 def _user_parts(role: str, snapshot: Any) -> Iterator[_Part]:

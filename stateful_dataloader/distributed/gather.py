@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from ..engine.lanes.datapipes import distributed_rank
-from ..engine.settings import Settings
-from ..engine.signature import own_rank
+from ..checkpoint.codec import decode, encode
+from ..checkpoint.records import Checkpoint, Saved
+from ..engine.signature import data_rank
 from ..errors import StateError
 from ..loader import StatefulDataLoader
-from ..state.format import Saved, decode, encode
-from ..state.records import Checkpoint
+from ..ranks import Rank, process_rank
 from .groups import data_parallel_rank, process_group
 from .merge import merge_checkpoints
 
@@ -30,7 +29,8 @@ def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[s
     `group` is a process group or a one-dimensional mesh, by default all processes. If the state cannot be
     taken or merged, every process raises `StateError`, so none is left waiting.
     """
-    members, (rank, size) = process_group(group), data_parallel_rank(group)
+    members = process_group(group)
+    (rank, size) = data_parallel_rank(group)
     by_process = not _knows_its_rank(loader)
     if size == 1:
         return _merge([loader.state_dict()], by_process)
@@ -41,14 +41,16 @@ def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[s
     try:
         own: Any = loader.state_dict()
     except Exception as error:
-        own, failure = StateError(f"rank {rank} of the group could not take its state: {error}"), error
+        own = StateError(f"rank {rank} of the group could not take its state: {error}")
+        failure = error
     # One process merges, so the traffic grows with the number of ranks only as the merged state does.
     dist.gather_object(own, None if rank else states, dst=leader, group=members)
     if not rank:
         try:
             outcome = [_merge(states, by_process)]
         except Exception as error:
-            outcome, failure = [StateError(str(error))], failure or error
+            outcome = [StateError(str(error))]
+            failure = failure or error
     dist.broadcast_object_list(outcome, src=leader, group=members)
     if isinstance(outcome[0], StateError):
         raise outcome[0] from failure
@@ -65,7 +67,8 @@ class DistributedState:
 
     def __init__(self, loader: StatefulDataLoader[Any], group: Group = None) -> None:
         _check_loader(loader)
-        self._loader, self._group = loader, process_group(group)
+        self._loader = loader
+        self._group = process_group(group)
 
     def state_dict(self) -> dict[str, Any]:
         return {_KEY: (gather_state(self._loader, self._group),)}  # The package takes a tuple as one value.
@@ -77,15 +80,16 @@ class DistributedState:
                 f"not a DistributedState's state: expected a dict with the key {_KEY!r}, found "
                 f"{reprlib.repr(state_dict)}. A loader's own state goes to loader.load_state_dict"
             )
-        state, here = wrapped[0], data_parallel_rank(self._group)
-        if here != distributed_rank() and not _knows_its_rank(self._loader):
+        state = wrapped[0]
+        here = data_parallel_rank(self._group)
+        if here != process_rank() and not _knows_its_rank(self._loader):
             saved = decode(state)
             if len(saved.checkpoints) != here.world_size:
                 raise StateError(
                     f"the state is from a world size of {len(saved.checkpoints)}, and this group's is "
                     f"{here.world_size}. Data without a distributed sampler or a ShardedStream needs the same"
                 )
-            state = encode(Saved((_renumbered(saved.checkpoints[here.rank], *distributed_rank()),)))
+            state = encode(Saved((saved.checkpoints[here.rank].on(process_rank()),)))
         self._loader.load_state_dict(state)
 
 
@@ -97,11 +101,7 @@ def _check_loader(loader: object) -> None:
 def _knows_its_rank(loader: StatefulDataLoader[Any]) -> bool:
     """If not, its states bear the number of its process, and only the group can say which data it reads."""
     _check_loader(loader)
-    return own_rank(Settings._make(getattr(loader, name) for name in Settings._fields)) is not None
-
-
-def _renumbered(checkpoint: Checkpoint, rank: int, world_size: int) -> Checkpoint:
-    return checkpoint._replace(signature=checkpoint.signature._replace(rank=rank, world_size=world_size))
+    return data_rank(loader._loader_settings()) is not None
 
 
 def _merge(states: Sequence[Any], by_process: bool) -> dict[str, Any]:
@@ -110,24 +110,21 @@ def _merge(states: Sequence[Any], by_process: bool) -> dict[str, Any]:
             raise state
     checkpoints = [decode(state).checkpoints[0] for state in states]
     if by_process:
-        checkpoints = [_renumbered(checkpoint, rank, len(states)) for rank, checkpoint in enumerate(checkpoints)]
+        checkpoints = [checkpoint.on(Rank(rank, len(states))) for rank, checkpoint in enumerate(checkpoints)]
     return merge_checkpoints(_without_peers(checkpoints))
 
 
 def _without_peers(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Tensor- and pipeline-parallel peers have one data-parallel rank, and the first speaks for all."""
-    kept: dict[tuple[int, int], Checkpoint] = {}
+    kept: dict[Rank, Checkpoint] = {}
     for checkpoint in checkpoints:
         signature = checkpoint.signature
-        peer = kept.setdefault((signature.rank, signature.world_size), checkpoint)
-        if (peer.signature, peer.epoch, peer.ledger.batches) != (
-            signature,
-            checkpoint.epoch,
-            checkpoint.ledger.batches,
-        ):
+        peer = kept.setdefault(signature.ranks, checkpoint)
+        is_at_same_place = peer.epoch == checkpoint.epoch and peer.state.batches == checkpoint.state.batches
+        if peer.signature != signature or not is_at_same_place:
             raise StateError(
                 f"two processes have the data-parallel rank {signature.rank} but not the same data or place: one is "
-                f"at batch {peer.ledger.batches} of epoch {peer.epoch}, the other at batch "
-                f"{checkpoint.ledger.batches} of epoch {checkpoint.epoch}. Pass a group of processes that read the data"
+                f"at batch {peer.state.batches} of epoch {peer.epoch}, the other at batch "
+                f"{checkpoint.state.batches} of epoch {checkpoint.epoch}. Pass a group of processes that read the data"
             )
     return list(kept.values())

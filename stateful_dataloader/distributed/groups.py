@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..engine.lanes.datapipes import distributed_rank
+from ..ranks import Rank, process_rank
 
 if TYPE_CHECKING:
     Group: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 
 
-class DataParallelRank(NamedTuple):
-    rank: int
-    world_size: int
-
-
-def data_parallel_rank(group: Group = None, dim: str | Sequence[str] | None = None) -> DataParallelRank:
+def data_parallel_rank(group: Group = None, dim: str | Sequence[str] | None = None) -> Rank:
     """This process's rank among those that read different data, and their number.
 
     `group` is a process group, or a mesh whose data-parallel dimension or dimensions `dim` names.
@@ -28,18 +23,20 @@ def data_parallel_rank(group: Group = None, dim: str | Sequence[str] | None = No
     if dim is None:
         members = process_group(group)
         if members is None:
-            return DataParallelRank(*distributed_rank())
-        return DataParallelRank(dist.get_rank(members), dist.get_world_size(members))
+            return process_rank()
+        return Rank(dist.get_rank(members), dist.get_world_size(members))
     if not isinstance(group, DeviceMesh):
         raise TypeError(f"dim={dim!r} names a dimension of a DeviceMesh, but group is a {type(group).__name__}")
     names = [dim] if isinstance(dim, str) else list(dim)
     if not names or len(set(names)) < len(names) or not set(names) <= set(group.mesh_dim_names or ()):
         raise ValueError(f"dim must name dimensions of the mesh, {group.mesh_dim_names}, once each, got {dim!r}")
-    rank, world_size = 0, 1
+    rank = 0
+    world_size = 1
     for name in names:
         along = data_parallel_rank(group.get_group(name))
-        rank, world_size = rank * along.world_size + along.rank, world_size * along.world_size
-    return DataParallelRank(rank, world_size)
+        rank = rank * along.world_size + along.rank
+        world_size = world_size * along.world_size
+    return Rank(rank, world_size)
 
 
 def process_group(group: Group) -> dist.ProcessGroup | None:

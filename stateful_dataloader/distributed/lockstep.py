@@ -26,7 +26,8 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
     A rank that has run out gets None until every rank has, so no sample is lost. With `drop_rest` the pass
     ends as soon as one rank runs out; the others read what they have left and throw it away.
     """
-    members, world_size = process_group(group), data_parallel_rank(group).world_size
+    members = process_group(group)
+    world_size = data_parallel_rank(group).world_size
     if world_size == 1:
         yield from batches
         return
@@ -45,16 +46,18 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
     # Only a pass that is read to its end counts as finished, and the ranks must agree on the epoch.
     dropped = 0
     while batch is not _END:
-        batch, dropped = next(iterator, _END), dropped + 1
+        batch = next(iterator, _END)
+        dropped = dropped + 1
     if dropped:
         logger.warning("Dropped this rank's last %d batches of the epoch, because another rank ran out.", dropped)
 
 
 def _check_epoch(batches: object, members: dist.ProcessGroup | None, device: torch.device | str | None) -> None:
-    epoch = batches.epoch if isinstance(batches, StatefulDataLoader) else 0
+    epoch = batches._loader_progress().epoch if isinstance(batches, StatefulDataLoader) else 0
     extremes = torch.tensor([epoch, -epoch], device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group=members)
-    last, first = int(extremes[0]), -int(extremes[1])
+    last = int(extremes[0])
+    first = -int(extremes[1])
     if first != last:
         raise StateError(
             f"the ranks are in different epochs, from {first} to {last}. A rank that had run out of data resumes an "

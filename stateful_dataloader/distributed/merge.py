@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..checkpoint.codec import decode, encode
+from ..checkpoint.records import Checkpoint, EpochState, Remaining, Saved
+from ..checkpoint.remaining import RankSlice
+from ..checkpoint.shards import shards_in
+from ..checkpoint.worker_state import WorkerState
 from ..errors import StateError
-from ..state.deal import Hand
-from ..state.format import Saved, decode, encode
-from ..state.records import Checkpoint, Deal, Ledger
-from ..state.shares import share_in
-from ..state.track import Track
+from ..ranks import Rank
 
 _ONE_MOMENT = "Take every rank's state at the same step of one run"
 
@@ -36,7 +37,7 @@ def merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
     _check_ranks(checkpoints)
     ranks = sorted(checkpoints, key=lambda checkpoint: checkpoint.signature.rank)
     _check_alike([_data_of(checkpoint) for checkpoint in ranks], "Build the loader alike on every rank")
-    running = next((checkpoint for checkpoint in ranks if not checkpoint.ledger.finished), None)
+    running = next((checkpoint for checkpoint in ranks if not checkpoint.state.finished), None)
     if running is not None:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_moment_of(checkpoint) for checkpoint in ranks], _ONE_MOMENT)
@@ -100,18 +101,18 @@ def _data_of(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def _moment_of(checkpoint: Checkpoint) -> dict[str, object]:
-    ledger = checkpoint.ledger
+    state = checkpoint.state
     facts: dict[str, object] = {"epoch": checkpoint.epoch}
     if not checkpoint.signature.distributed:
         return facts
-    facts["epoch from set_epoch"] = checkpoint.epochs if ledger.finished else ledger.plan.epochs
+    facts["epoch from set_epoch"] = checkpoint.object_epochs if state.finished else state.config.object_epochs
     if checkpoint.signature.kind == "map-style":
-        facts["deal of samples"] = ledger.place.deal if ledger.place else Deal()
-    elif ledger.finished:
+        facts["deal of samples"] = state.sampler.remaining if state.sampler else Remaining()
+    elif state.finished:
         facts["deal of shards"] = 0
-    elif track := next((track for track in ledger.tracks if not track.ended), None):
-        share = share_in(track)
-        facts["deal of shards"] = share["deal"] if share else 0
+    elif worker := next((worker for worker in state.workers if not worker.ended), None):
+        shards = shards_in(worker)
+        facts["deal of shards"] = shards["deal"] if shards else 0
     return facts
 
 
@@ -120,25 +121,27 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
 
     Otherwise it would resume an epoch ahead of the others, and their collectives would not match.
     """
-    ledger, signature, place = checkpoint.ledger, checkpoint.signature, running.ledger.place
-    if not ledger.finished or ledger.plan.epoch != running.epoch or checkpoint.epoch == running.epoch:
+    state = checkpoint.state
+    signature = checkpoint.signature
+    if not state.finished or state.config.epoch != running.epoch or checkpoint.epoch == running.epoch:
         return checkpoint
+    sampler = running.state.sampler
     if signature.order_length is None or signature.kind == "iterable":
-        place = ledger.place
-    elif signature.distributed and place is not None:
-        hand = Hand(place.deal, signature.order_length, signature.rank, signature.world_size)
-        place = place._replace(pulled=hand.size, owed=())
+        sampler = state.sampler
+    elif signature.distributed and sampler is not None:
+        own = RankSlice(sampler.remaining, signature.order_length, signature.rank, signature.world_size)
+        sampler = sampler._replace(pulled=own.size, undelivered=())
     else:
         raise StateError(
             f"the states cannot be merged: rank {signature.rank} has finished epoch {running.epoch} and rank "
             f"{running.signature.rank} has not. {_ONE_MOMENT}"
         )
-    tracks = ledger.tracks or (Track(ended=signature.kind == "iterable"),) * max(1, ledger.plan.workers)
-    return checkpoint._replace(ledger=Ledger(ledger.plan, place, tracks))
+    workers = state.workers or (WorkerState(ended=signature.kind == "iterable"),) * max(1, state.config.num_workers)
+    return checkpoint._replace(state=EpochState(state.config, sampler, workers))
 
 
 def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:
     first = ranks[0]
-    if not first.signature.distributed or any(track.tasks for rank in ranks for track in rank.ledger.tracks):
+    if not first.signature.distributed or any(worker.tasks for rank in ranks for worker in rank.state.workers):
         return False  # These hold users' indices, which `==` need not be able to compare.
-    return all(rank._replace(signature=rank.signature._replace(rank=0)) == first for rank in ranks)
+    return all(rank.on(Rank(0, len(ranks))) == first for rank in ranks)

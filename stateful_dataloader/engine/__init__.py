@@ -1,8 +1,8 @@
-"""Runs a loader.
+"""Runs a loader. docs/internals.md follows one batch and one checkpoint through it.
 
-    order -> scheduler -> crew -> pool -> lane -> (batch, report) -> ledger -> user
+    Controller -> Epoch -> Scheduler -> Supervisor -> pool -> Worker
 
-A *lane* is one logical worker, and a *pool* hosts lanes inline, in threads or in processes. The *ledger*
-changes only when a batch is delivered. Resuming, replacing a dead worker and changing the number of
-workers are one operation: open these lanes from the ledger on some pool.
+A `Worker` is a logical one: a copy of the dataset that can start from a state, take one step and report what changed.
+An `Epoch` commits that change only when the batch is delivered. So resuming, replacing a dead process and changing the
+number of processes are one operation: start these workers from the committed state, on some pool.
 """

@@ -1,70 +1,184 @@
-"""Builds the order and the crew that carry out a plan."""
+"""Builds what an epoch runs on: the sampler's reader, the workers and the scheduler."""
 
 from __future__ import annotations
 
-from ..state.generators import derive_seed
-from ..state.records import Place, Plan
-from .commons import Commons
-from .crew import Crew
-from .hosts import InlinePool, Pool, ThreadPool, start_processes
-from .messages import Opening
-from .order import ComputedOrder, Order, PulledOrder, layout_of
-from .settings import Recipe, Settings
-from .signature import rank_of
+import functools
+from collections.abc import Callable
+
+from ..checkpoint.generators import derive_seed, epoch_seed
+from ..checkpoint.records import EpochConfig, EpochState, SamplerState, new_workers
+from ..errors import logger
+from ..protocols import is_stateful
+from ..transport.staging import Stager, Streams
+from .messages import EpochStart
+from .order import IteratedReader, SamplerReader, SeekableReader, batching_of
+from .pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
+from .rng import MainRng
+from .scheduler import Scheduler
+from .settings import Settings
+from .signature import outer_rank
+from .stats import Meter
+from .user_objects import UserObjects
+from .worker import Worker, WorkerConfig, WorkerFactory, make_local_worker
+from .worker_group import WorkerGroup, WorkerStates
+
+_LONG_REPLAY = 1000  # batches
+_GLOBAL_DRAW = (
+    "The dataset drew from a global random generator in a thread worker. Threads share those, so the draws "
+    "will not resume exactly: use stateful_dataloader.get_worker_info().generator."
+)
 
 
-def count_hosts(settings: Settings, plan: Plan) -> int:
-    # A lane saved without workers shares the program's generators, which it can only do inline.
-    return min(settings.num_workers, plan.workers)
+class Assembly:
+    """A factory for one epoch. It has no state of its own, and hands each part only what that part needs."""
 
+    def __init__(
+        self,
+        settings: Settings,
+        objects: UserObjects,
+        rng: MainRng,
+        meter: Meter,
+        warn: Callable[[str], None],
+        streams: Streams,
+        follows_an_epoch: bool = False,
+    ) -> None:
+        self.settings = settings
+        self._objects = objects
+        self._rng = rng
+        self._meter = meter
+        self._warn = warn
+        self._streams = streams
+        self._follows_an_epoch = follows_an_epoch
 
-def opening_for(settings: Settings, plan: Plan) -> Opening:
-    seed = None if settings.seed is None else derive_seed(settings.seed, plan.epoch)
-    return Opening(plan.epoch, seed, plan.pipe_seed, plan.epochs.get("dataset") if plan.announce_epoch else None)
+    def begin(self, state: EpochState, reader: SamplerReader | None, kept: WorkerGroup | None, skip: int) -> Scheduler:
+        """A scheduler for a new epoch, on the last one's workers if they were `kept`."""
+        warm = kept is not None or not state.config.num_workers
+        return self._launch(state, reader, kept or self.make_workers(state.config), warm, skip)
 
+    def resume(self, state: EpochState, skip: int) -> Scheduler:
+        """A scheduler that goes on from a committed state: after a load, or after a fetch was cut short."""
+        state = self._on_present_workers(state)
+        if state.steps_to_replay >= _LONG_REPLAY:
+            logger.warning(
+                "Replaying %d batches to resume; a dataset with state_dict() avoids that", state.steps_to_replay
+            )
+        epochs = self._objects.epochs
+        epochs.impose(state.config.object_epochs)
+        # A converted state names no epochs, so it takes those that the program has set.
+        config = state.config._replace(object_epochs=epochs.read())
+        reader = self.make_reader(config, state.sampler)
+        if reader:
+            reader.resume()
+            if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
+                epochs.write(config.object_epochs)
+        return self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip)
 
-def recipe_for(settings: Settings, plan: Plan) -> Recipe:
-    rank, world_size = rank_of(settings)
-    return Recipe(
-        settings.dataset,
-        is_stream=settings.is_stream,
-        batched=settings.batch_sampler is not None,
-        batch_size=settings.batch_size or 1,
-        drop_last=settings.drop_last,
-        collate_fn=settings.collate_fn,
-        worker_init_fn=settings.worker_init_fn,
-        workers=plan.workers,
-        base_seed=plan.base_seed if settings.seed is None else derive_seed(plan.base_seed, rank),
-        seeded=settings.seed is not None,
-        rank=rank,
-        world_size=world_size,
-        interval=settings.snapshot_every_n_steps or None,
-        resume=settings.resume,
-        skip_errors=settings.on_error == "skip",
-        carries=plan.persistent or not plan.workers,
-    )
+    def restore_between_epochs(self, state: EpochState) -> None:
+        """Bring the sampler, and a dataset that has no workers, to where a finished epoch left them."""
+        self._rng.program.watch_step(None)
+        reader = self.make_reader(state.config, state.sampler)
+        if reader:
+            reader.resume()
+        has_state = any(worker.user_state or worker.previous_epoch_tail for worker in state.workers)
+        if has_state and not state.config.num_workers:
+            workers = self.make_workers(state.config)
+            workers.start(state.workers, self._epoch_start(state.config))
+            workers.supervisor.await_start(None)
 
+    def make_reader(self, config: EpochConfig, state: SamplerState | None) -> SamplerReader | None:
+        settings = self.settings
+        if settings.is_stream:
+            return None
+        batching = batching_of(settings)
+        state = state or SamplerState()
+        epoch = self._epoch_start(config)
+        if batching.seekable is not None:
+            warn = self._warn if settings.resume == "best_effort" else None
+            return SeekableReader(batching, state, self._rng, epoch.seed, warn)
+        rank = outer_rank(settings)
+        return IteratedReader(
+            batching, state, self._objects.sampler, self._rng.program, epoch, rank, settings.resume, self._warn
+        )
 
-def make_order(settings: Settings, commons: Commons, plan: Plan, place: Place | None) -> Order | None:
-    if settings.is_stream:
-        return None
-    layout, opening, place = layout_of(settings), opening_for(settings, plan), place or Place()
-    if layout.table is not None:
-        warn = commons.warn if settings.resume == "best_effort" else None
-        return ComputedOrder(layout, place, commons.seeding, opening.seed, warn)
-    recipe = recipe_for(settings, plan)
-    return PulledOrder(layout, place, commons.sampler, commons.program, recipe, opening, commons.warn)
+    def make_workers(self, config: EpochConfig) -> WorkerGroup:
+        worker_config = self._worker_config(config)
+        local: Worker | None = None
+        if config.num_workers:
+            pool = self._make_pool(worker_config)
+        else:  # A worker that was saved in the main process shares the program's generators, so it stays there.
+            local = make_local_worker(worker_config, self._objects.dataset, self._rng.program)
+            pool = InlinePool([local])
+        states = WorkerStates(self._warn)
+        count = max(1, config.num_workers)
+        supervisor = Supervisor(pool, count, self.settings.max_worker_restarts, states, self._meter.count_restart)
+        return WorkerGroup(pool, states, supervisor, local)
 
+    def _make_pool(self, config: WorkerConfig) -> Pool:
+        settings = self.settings
+        factory = WorkerFactory(config, settings.dataset, settings.adapters, self._objects.dataset.waiting_load())
+        hosts = min(settings.num_workers, config.num_workers)
+        if not hosts:
+            return InlinePool(factory.make(range(factory.size), Where.INLINE, Cancellation()))
+        if settings.worker_method == "thread":
+            return ThreadPool(factory, hosts, functools.partial(self._warn, _GLOBAL_DRAW))
+        return start_processes(factory, hosts, settings.multiprocessing_context)
 
-def make_crew(settings: Settings, commons: Commons, plan: Plan) -> Crew:
-    recipe, hosts = recipe_for(settings, plan), count_hosts(settings, plan)
-    pool: Pool
-    if not hosts:
-        pool = InlinePool(recipe, commons.dataset, commons.program)
-    elif settings.worker_method == "thread":
-        pool = ThreadPool(recipe, hosts, commons.warn)
-    else:
-        pool = start_processes(recipe, hosts, settings.multiprocessing_context)
-    crew = Crew(pool, max(1, plan.workers), settings.max_worker_restarts, commons.warn)
-    crew.on_restart = commons.meter.count_restart
-    return crew
+    def _launch(
+        self, state: EpochState, reader: SamplerReader | None, workers: WorkerGroup, warm: bool, skip: int
+    ) -> Scheduler:
+        settings = self.settings
+        try:
+            epoch = self._epoch_start(state.config)
+            stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, self._streams)
+            remake = functools.partial(self.make_workers, state.config)
+            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter)
+            workers.start(state.workers, epoch, warm)
+            if warm or workers.pool.is_inline:
+                workers.supervisor.await_start(settings.timeout or None)
+            if not (skip and reader):  # It would load samples that are to be skipped.
+                scheduler.prefetch()
+        except BaseException:
+            workers.close()
+            raise
+        return scheduler
+
+    def _on_present_workers(self, state: EpochState) -> EpochState:
+        """Workers that hold nothing but generators can be swapped at once for as many as the loader has now."""
+        settings = self.settings
+        config = state.config
+        if config.num_workers == settings.num_workers or settings.is_stream or is_stateful(settings.dataset):
+            return state
+        if settings.seed is None:  # Otherwise they would draw again what they drew at the start of the epoch.
+            config = config._replace(base_seed=derive_seed(config.base_seed, state.batches))
+        config = config._replace(num_workers=settings.num_workers, persistent=settings.persistent_workers)
+        return state._replace(config=config, workers=new_workers(settings.num_workers), turn=0)
+
+    def _epoch_start(self, config: EpochConfig) -> EpochStart:
+        return EpochStart(
+            number=config.epoch,
+            is_first=not (config.epoch or self._follows_an_epoch),
+            seed=epoch_seed(self.settings.seed, config.epoch),
+            shared_seed=config.shared_seed,
+            dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
+        )
+
+    def _worker_config(self, config: EpochConfig) -> WorkerConfig:
+        settings = self.settings
+        rank = outer_rank(settings)
+        seeded = settings.seed is not None
+        return WorkerConfig(
+            is_stream=settings.is_stream,
+            batched=settings.batch_sampler is not None,
+            batch_size=settings.batch_size or 1,
+            drop_last=settings.drop_last,
+            collate_fn=settings.collate_fn,
+            worker_init_fn=settings.worker_init_fn,
+            num_workers=config.num_workers,
+            base_seed=derive_seed(config.base_seed, rank.rank) if seeded else config.base_seed,
+            seeded=seeded,
+            rank=rank,
+            interval=settings.snapshot_every_n_steps or None,
+            resume=settings.resume,
+            skip_errors=settings.on_error == "skip",
+            carries_over=config.workers_carry_over,
+        )

@@ -1,106 +1,108 @@
-"""Reads a checkpoint off a loader without disturbing it."""
+"""Adds to an epoch's state what has happened to the user's objects since its last batch. It disturbs nothing."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from torch.utils.data import ConcatDataset, Subset
 
+from ..checkpoint.frozen import Frozen
+from ..checkpoint.records import EpochState, SamplerState
+from ..checkpoint.worker_state import WorkerState, trim
 from ..errors import StateError
-from ..state.frozen import Frozen
-from ..state.protocol import is_stateful
-from ..state.records import Checkpoint, Ledger, Place, Seeds, Signature
-from ..state.track import Track, trim
-from .commons import Commons
-from .lanes.source import Source
-from .order import layout_of
-from .passes import Pass
+from ..protocols import is_stateful
+from .order import batching_of
 from .settings import Settings
+from .user_objects import UserObjects
+from .worker.user_state import UserState
 
-_UNSIGNED = Signature("iterable", None, "none", None, None, False, None, 0, 1)
+
+def state_to_save(
+    state: EpochState, objects_are_current: bool, unseen: Collection[str], settings: Settings, objects: UserObjects
+) -> EpochState:
+    """`unseen` are the program's generators that nothing has been seen to use."""
+    if objects_are_current:
+        state = _with_live_objects(state, settings, objects)
+    if state.config.main_dataset_state and not state.finished:
+        state = _with_main_dataset(state, objects.main_dataset_state(settings))
+    return _trimmed(state, unseen)
 
 
-def capture(settings: Settings, commons: Commons, current: Pass, next_epoch: int) -> Checkpoint:
-    """The caller holds the lock, and adds the signature."""
-    moment, skip, program = current.moment, current.skip, commons.program
-    ledger = current.saved_ledger()
-    seeds: Seeds | None
-    if moment is None:
-        generators, seeds = program.saved(), commons.seeding.saved(commons.seeding.seeds)
-        if ledger.finished:
-            ledger = _between_passes(settings, commons, ledger)
-        elif current.scheduler and ledger.place and ledger.place.track and ledger.place.track.ended:
-            ledger = ledger._replace(
-                place=ledger.place._replace(track=_as_it_stands(commons.sampler, ledger.place.track))
+def _with_live_objects(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:
+    """The user may have changed a dataset or a sampler that no worker is running."""
+    if state.finished:
+        return _between_epochs(state, settings, objects)
+    sampler = state.sampler
+    if sampler and sampler.worker and sampler.worker.ended:
+        return state._replace(sampler=sampler._replace(worker=_as_it_stands(objects.sampler, sampler.worker)))
+    return state
+
+
+def _with_main_dataset(state: EpochState, present: Frozen | None) -> EpochState:
+    """A change made in mid-epoch is for the next epoch's workers, and not for those that have yet to report."""
+    copied = state.config.main_dataset_state
+    if present is None or present == copied:
+        return state
+    unreported = WorkerState()
+    workers = tuple(WorkerState(user_state=copied) if worker == unreported else worker for worker in state.workers)
+    return state._replace(config=state.config._replace(main_dataset_state=present), workers=workers)
+
+
+def _trimmed(state: EpochState, unseen: Collection[str]) -> EpochState:
+    sampler = state.sampler
+    if sampler and sampler.worker:
+        sampler = sampler._replace(worker=trim(sampler.worker, unseen))
+    if state.config.num_workers:
+        unseen = ()  # Workers have generators of their own under the same names.
+    return state._replace(sampler=sampler, workers=tuple(trim(worker, unseen) for worker in state.workers))
+
+
+def require_snapshots(state: EpochState) -> None:
+    for worker in (*state.workers, state.sampler and state.sampler.worker):
+        if worker and worker.lacks_snapshot:
+            raise StateError(
+                f'no checkpoint can be taken: {worker.problem}. Make the state picklable, or pass resume="replay"'
             )
-    else:
-        generators, seeds = program.saved(moment.generators), moment.seeds
-    if ledger.plan.template and not ledger.finished:
-        ledger = _with_present_template(ledger, template_of(settings, commons))
-    place, unseen = ledger.place, program.members.keys() - generators.keys()
-    ledger = ledger._replace(
-        place=place._replace(track=trim(place.track, unseen)) if place and place.track else place,
-        tracks=tuple(trim(track, () if ledger.plan.workers else unseen) for track in ledger.tracks),
+
+
+def hidden_state_warning(settings: Settings) -> str | None:
+    if settings.is_stream or is_stateful(settings.dataset) or not _wraps_state(settings.dataset):
+        return None
+    return (
+        f"The dataset's state is not saved: {type(settings.dataset).__name__} hides the state_dict() of what it "
+        "wraps. Subclass it, and forward state_dict() and load_state_dict()."
     )
-    seeds = seeds if settings.seed is None else None
-    return Checkpoint(_UNSIGNED, ledger, next_epoch, skip, commons.epochs.upcoming(), seeds, commons.salt, generators)
-
-
-def warn_of_hidden_state(settings: Settings, commons: Commons) -> None:
-    if not (settings.is_stream or is_stateful(settings.dataset)) and _wraps_state(settings.dataset):
-        commons.warn(
-            f"The dataset's state is not saved: {type(settings.dataset).__name__} hides the state_dict() of what it "
-            "wraps. Subclass it, and forward state_dict() and load_state_dict()."
-        )
 
 
 def _wraps_state(dataset: object) -> bool:
-    inner = [dataset.dataset] if isinstance(dataset, Subset) else []
-    inner += dataset.datasets if isinstance(dataset, ConcatDataset) else []
+    if isinstance(dataset, Subset):
+        inner = [dataset.dataset]
+    elif isinstance(dataset, ConcatDataset):
+        inner = dataset.datasets
+    else:
+        return False
     return any(is_stateful(part) or _wraps_state(part) for part in inner)
 
 
-def require_snapshots(checkpoint: Checkpoint) -> None:
-    place = checkpoint.ledger.place
-    for track in (*checkpoint.ledger.tracks, place and place.track):
-        if track and _has_no_snapshot(track):
-            raise StateError(
-                f'no checkpoint can be taken: {track.problem}. Make the state picklable, or pass resume="replay"'
-            )
+def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:
+    config = state.config
+    workers = state.workers
+    sampler = None
+    if not settings.is_stream and batching_of(settings).seekable is None:
+        sampler = SamplerState(worker=_as_it_stands(objects.sampler, state.sampler and state.sampler.worker))
+    if config.num_workers:
+        config = config._replace(main_dataset_state=objects.main_dataset_state(settings))
+        if not (config.persistent or any(worker.lacks_snapshot for worker in workers)):
+            workers = ()
+    elif settings.resume != "replay" and (workers or settings.snapshot_every_n_steps):
+        workers = (_as_it_stands(objects.dataset, workers[0] if workers else None),)
+    return EpochState(config, sampler, workers, finished=True)
 
 
-def _has_no_snapshot(track: Track) -> bool:
-    return track.problem is not None and track.objects is None
-
-
-def template_of(settings: Settings, commons: Commons) -> Frozen | None:
-    """The dataset in the main process, which every new worker starts from."""
-    wanted = settings.resume != "replay" and settings.snapshot_every_n_steps
-    return commons.dataset.try_capture() if wanted else None
-
-
-def _with_present_template(ledger: Ledger, template: Frozen | None) -> Ledger:
-    """A change made in mid-epoch is for the next epoch's workers, and not for those that have yet to report."""
-    first = Track(objects=ledger.plan.template)
-    if template is None or template == first.objects:
-        return ledger
-    tracks = tuple(first if track == Track() else track for track in ledger.tracks)
-    return ledger._replace(plan=ledger.plan._replace(template=template), tracks=tracks)
-
-
-def _between_passes(settings: Settings, commons: Commons, ledger: Ledger) -> Ledger:
-    """The user may have changed the dataset or the sampler since the loop ended."""
-    plan, tracks, place = ledger.plan, ledger.tracks, None
-    if not settings.is_stream and layout_of(settings).table is None:
-        place = Place(track=_as_it_stands(commons.sampler, ledger.place and ledger.place.track))
-    if plan.workers:
-        plan = plan._replace(template=template_of(settings, commons))
-        tracks = tracks if plan.persistent or any(map(_has_no_snapshot, tracks)) else ()
-    elif settings.resume != "replay" and (tracks or settings.snapshot_every_n_steps):
-        tracks = (_as_it_stands(commons.dataset, tracks[0] if tracks else None),)
-    return Ledger(plan, place, tracks, finished=True)
-
-
-def _as_it_stands(source: Source, track: Track | None) -> Track:
-    objects = source.try_capture()
-    if track is None or (objects is not None and not track.ended):
-        return Track(ended=True, objects=objects)
-    return track if objects is None else track._replace(objects=objects)
+def _as_it_stands(user: UserState, worker: WorkerState | None) -> WorkerState:
+    snapshot = user.try_capture()
+    if worker is None or (snapshot is not None and not worker.ended):
+        return WorkerState(ended=True, user_state=snapshot)
+    if snapshot is None:
+        return worker
+    return worker._replace(user_state=snapshot)

@@ -4,81 +4,77 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import torch
-
-from .. import torch_private
-from .passes import Pass
-from .run import Run
-from .scheduler import END
+from .controller import Controller
+from .epoch import Epoch
+from .lifecycle import Ticket
 from .settings import Settings
 
 
 class LoaderIterator(Iterator[Any]):
-    def __init__(self, run: Run, settings: Settings) -> None:
-        self._run, self.generation = run, run.generation
-        self._release: weakref.finalize[Any, Any] | None = None
-        self.restart(settings)
+    """A handle on one epoch. It holds no position of its own, and dropping it stops that epoch's workers."""
 
-    def restart(self, settings: Settings) -> None:
-        """Move on to the next pass, as torch's one iterator does with persistent workers."""
-        self._settings = settings
-        self._pass: Pass | None = None  # once a batch has been asked for
-        self._started: Pass | None = None
-        # After a load the first `next()` starts the pass, because some trainers call `set_epoch` after `iter`.
-        if self._run.awaits_start:
-            self._run.prepare(settings)
-        else:
-            self._started = self._start()
+    _ticket: Ticket
+    _opened: Epoch | None  # by `iter()`, unless a state was loaded
+    _epoch: Epoch | None  # once a batch has been asked for
+
+    def __init__(self, controller: Controller, loader: Any, settings_for: Callable[[Any], Settings]) -> None:
+        """`settings_for` reads and checks a loader's settings. The loader itself is not kept."""
+        self._controller = controller
+        self._settings_for = settings_for
+        self._stop_on_drop: weakref.finalize[Any, Any] | None = None
+        self._reset(loader)
+
+    @property
+    def is_out_of_date(self) -> bool:
+        return not self._controller.accepts(self._ticket)
 
     def __next__(self) -> Any:
-        if self.generation != self._run.generation:
+        if not self._controller.accepts(self._ticket):
             raise RuntimeError(
                 "this iterator was made before load_state_dict() or close(), and is out of date; "
                 "call iter(loader) again"
             )
-        current = self._pass or self._take_up()
-        if current.ledger.finished:
-            raise StopIteration
-        if torch_private.profiler_is_on():
-            with torch.profiler.record_function("enumerate(DataLoader)#StatefulDataLoader.__next__"):
-                batch, ledger = current.advance()
-        else:
-            batch, ledger = current.advance()
-        # Python runs signal handlers and switches threads at calls. With none between here and the return,
-        # no checkpoint can count a batch that the caller does not get.
-        current.ledger, current.moment = ledger, None
-        if batch is not END:
-            return batch
-        self._run.end(current)
-        raise StopIteration
+        while True:
+            epoch = self._epoch or self._claim()
+            # Not `next(epoch)`: Python may run a signal handler as a call returns, and the batch is committed by then.
+            for batch in epoch:
+                return batch
+            self._controller.end(epoch)
+            if not epoch.gave_way:
+                raise StopIteration
+            self._epoch = None
 
     def __len__(self) -> int:
-        settings = self._settings
-        return len(settings.sampler if settings.batch_sampler is None else settings.batch_sampler)
+        return len(self._settings.index_sampler)
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("a loader's iterator cannot be pickled; save loader.state_dict() instead")
 
-    def _take_up(self) -> Pass:
-        if self._started:
-            self._run.note_first_batch(self._started)
-            self._pass = self._started
-        else:
-            self._pass, self._run.awaits_start = self._start(), False
-        return self._pass
+    def _reset(self, loader: Any) -> None:
+        """Move on to the next epoch. torch's `__iter__` calls this by name, on a loader with persistent workers."""
+        self._settings = self._settings_for(loader)
+        self._epoch = None
+        self._ticket, self._opened = self._controller.open(self._settings)
+        if self._opened is not None:
+            self._own(self._opened)
 
-    def _start(self) -> Pass:
-        started = self._run.start(self._settings)
-        if self._release:
-            self._release.detach()
-        self._release = weakref.finalize(self, _release, started, os.getpid())
-        self._release.atexit = False
-        return started
+    def _claim(self) -> Epoch:
+        epoch = self._controller.claim(self._ticket, self._settings, self._opened)
+        if epoch is not self._opened:
+            self._own(epoch)
+        self._epoch = epoch
+        return epoch
+
+    def _own(self, epoch: Epoch) -> None:
+        if self._stop_on_drop:
+            self._stop_on_drop.detach()
+        self._stop_on_drop = weakref.finalize(self, _stop, epoch, os.getpid())
+        self._stop_on_drop.atexit = False
 
 
-def _release(current: Pass, pid: int) -> None:
+def _stop(epoch: Epoch, pid: int) -> None:
     if os.getpid() == pid:  # and not in a forked child, which owns none of it
-        current.release()
+        epoch.stop()

@@ -1,41 +1,47 @@
-"""What the main process asks of a lane, and what comes back. Every request gets one reply, in order."""
+"""What the main process asks of a worker, and what comes back. Every request gets one reply, in order."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..state.track import Report, Track
-from .lanes.failure import Failure
+from ..checkpoint.worker_state import StateUpdate, WorkerState
+from .failure import Failure
 
 
-class Opening(NamedTuple):
-    """What all lanes are told about a pass."""
+class EpochStart(NamedTuple):
+    """What all workers are told about an epoch."""
 
-    number: int = 0  # the loader's epoch
+    number: int = 0  # the loader's
+    is_first: bool = True  # as far as the main process knows, so the dataset is as it was built
     seed: int | None = None  # under `seed=`
-    pipe_seed: int | None = None
+    shared_seed: int | None = None
     dataset_epoch: int | None = None  # for `set_epoch`, if the main process has a new one
 
 
-class Open(NamedTuple):
-    """Begin a pass: from `track`, or from where the lane stands if that is None."""
+class Start(NamedTuple):
+    """Begin an epoch: from `state`, or from where the worker stands if that is None."""
 
-    lane: int
-    opening: Opening
-    track: Track | None
+    worker: int
+    epoch: EpochStart
+    state: WorkerState | None
 
 
 class Task(NamedTuple):
     """Make one batch. A stream needs to be told nothing more."""
 
-    lane: int
+    worker: int
     indices: Any = None
     places: Sequence[int] | None = None  # in the epoch's global order, which seed the samples
     positions: Sequence[int] = ()  # in this rank's order
 
 
+Request = Start | Task
+
+
 class Skipped(NamedTuple):
+    """A sample that `on_error="skip"` left out."""
+
     offset: int  # in the task
     where: str
     reason: str
@@ -51,14 +57,13 @@ class Cost(NamedTuple):
 
 
 class Reply(NamedTuple):
-    lane: int
+    """Everything but `batch` always pickles, so a batch that cannot travel costs nothing else."""
+
+    worker: int
     batch: Any = None
     samples: int = 0  # there is a batch only if this is not 0
-    report: Report | None = None  # None if the lane's track stays as it is
+    update: StateUpdate | None = None  # None if the worker's state stays as it is
     cost: Cost = Cost()
     failure: Failure | None = None
     skipped: Sequence[Skipped] = ()
-    warning: str | None = None
-
-
-Request = Open | Task
+    warnings: Sequence[str] = ()

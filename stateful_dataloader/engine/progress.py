@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..checkpoint.records import EpochState
 from ..probing import length_of
-from ..state.records import Ledger, Place, Plan
-from .order import layout_of
-from .restore import samples_left
-from .run import Run
+from .order import batching_of
 from .settings import Settings
 
 
@@ -22,26 +20,55 @@ class Progress(NamedTuple):
     total_samples: int | None
 
 
-def progress_of(run: Run, settings: Settings) -> Progress:
-    current = run.current
-    ledger = Ledger(Plan(), Place()) if run.is_between_epochs else current.saved_ledger(live=False)
-    batches, samples = ledger.batches, ledger.samples
-    total_batches = total_samples = None
-    if settings.is_stream:
-        size, length = settings.batch_size or 1, length_of(settings.dataset)
-        if length is not None:
-            total_samples = length - length % size if settings.drop_last else length
-            total_batches = -(-total_samples // size)
+def progress_of(settings: Settings, epoch: int, state: EpochState, skip: int) -> Progress:
+    """Batches that are waiting to be skipped count as done."""
+    measure = _of_stream if settings.is_stream else _of_map_style
+    progress, batch_size = measure(settings, Progress(epoch, state.batches, state.samples, None, None), state)
+    if not skip:
+        return progress
+    return progress._replace(
+        batches=_at_most(progress.batches + skip, progress.total_batches),
+        samples=_at_most(progress.samples + skip * batch_size, progress.total_samples),
+    )
+
+
+def samples_left(settings: Settings, state: EpochState) -> int | None:
+    """Of a map-style epoch whose prefetched tasks have been put back, if the sampler can say."""
+    if settings.is_stream or state.sampler is None:
+        return None
+    batching = batching_of(settings)
+    if batching.yields_batches:
+        return None
+    if batching.seekable:
+        length: int | None = batching.seekable.slice_of(state.sampler.remaining).size
     else:
-        layout, left = layout_of(settings), samples_left(settings, ledger)
-        size = 0 if layout.yields_batches else layout.size
-        if left is not None:  # counted from here, since the batch size or world size may have changed
-            total_batches, total_samples = batches + -(-left // size), samples + left
-        elif layout.yields_batches:
-            total_batches = length_of(layout.sampler)
-    batches = _at_most(batches + current.skip, total_batches) if current.skip else batches
-    samples = _at_most(samples + current.skip * size, total_samples) if current.skip else samples
-    return Progress(run.epoch, batches, samples, total_batches, total_samples)
+        length = length_of(batching.sampler)
+    if length is None:
+        return None
+    left = max(0, length - state.sampler.pulled) + len(state.sampler.undelivered)
+    return left - left % batching.size if batching.drop_last else left
+
+
+def _of_stream(settings: Settings, progress: Progress, state: EpochState) -> tuple[Progress, int]:
+    size = settings.batch_size or 1
+    samples = length_of(settings.dataset)
+    if samples is None:
+        return progress, size
+    if settings.drop_last:
+        samples -= samples % size
+    return progress._replace(total_batches=-(-samples // size), total_samples=samples), size
+
+
+def _of_map_style(settings: Settings, progress: Progress, state: EpochState) -> tuple[Progress, int]:
+    batching = batching_of(settings)
+    if batching.yields_batches:
+        return progress._replace(total_batches=length_of(batching.sampler)), 0
+    left = samples_left(settings, state)
+    if left is None:
+        return progress, batching.size
+    # Counted from here, since the batch size or the world size may have changed.
+    total_batches = state.batches + -(-left // batching.size)
+    return progress._replace(total_batches=total_batches, total_samples=state.samples + left), batching.size
 
 
 def _at_most(count: int, total: int | None) -> int:

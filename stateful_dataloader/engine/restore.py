@@ -4,68 +4,48 @@ from __future__ import annotations
 
 import contextlib
 
+from ..checkpoint.generators import GLOBAL_NAMES, WorkerGenerators
+from ..checkpoint.records import Checkpoint
 from ..errors import StateError
-from ..probing import length_of
-from ..state.records import Checkpoint, Ledger
-from . import assembly
-from .commons import Commons
-from .order import layout_of
-from .order.computed import hand_of
-from .settings import Settings
+from .assembly import Assembly
+from .user_objects import UserObjects
 
 
-def restore_objects(settings: Settings, commons: Commons, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
-    """Restore what lives in this process between passes, so that the user can go on to change it.
+def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], objects: UserObjects, assembly: Assembly) -> None:
+    """Restore what lives in this process between epochs, so that the user can go on to change it.
 
-    `chosen` are epochs that the user set before the load, which win over the saved ones.
+    `chosen` are epochs that the user set before the load, which win over the saved ones. On failure all is put back.
     """
-    ledger, epochs = checkpoint.ledger, commons.epochs.upcoming()
-    sources = (commons.dataset, commons.sampler) if ledger.finished or ledger.plan.template else ()
-    snapshots = [(source, source.try_capture()) for source in sources]
+    state = checkpoint.state
+    generators = WorkerGenerators()
+    generators_before = generators.read()
+    epochs_before = objects.epochs.upcoming()
+    touched = (objects.dataset, objects.sampler) if state.finished or state.config.main_dataset_state else ()
+    snapshots_before = [(user, user.try_capture()) for user in touched]
     try:
-        commons.epochs.lift()
-        _restore(settings, commons, ledger)
+        objects.epochs.lift()
+        _restore_main_dataset(checkpoint, objects)
+        if state.finished:
+            objects.epochs.write(state.config.object_epochs)
+            assembly.restore_between_epochs(state)
     except Exception as error:
-        for source, snapshot in snapshots:
+        for user, snapshot in snapshots_before:
             with contextlib.suppress(Exception):
-                source.settle(snapshot)
-        commons.epochs.write(epochs)
+                user.settle(snapshot)
+        objects.epochs.write(epochs_before)
+        generators.write(generators_before)
         if isinstance(error, StateError):
             raise
         raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error
-    commons.epochs.write(checkpoint.epochs | chosen)
-    commons.epochs.note()
+    objects.epochs.write(checkpoint.object_epochs | chosen)
+    objects.epochs.note()
 
 
-def _restore(settings: Settings, commons: Commons, ledger: Ledger) -> None:
-    plan = ledger.plan
-    commons.dataset.settle(plan.template)
-    if not ledger.finished:
+def _restore_main_dataset(checkpoint: Checkpoint, objects: UserObjects) -> None:
+    """Its workers never drew from the program's generators, so those are no part of its state, whatever it says."""
+    snapshot = checkpoint.state.config.main_dataset_state
+    if snapshot is None:
+        objects.dataset.settle(None)
         return
-    commons.epochs.write(plan.epochs)
-    commons.program.watching = False
-    order = assembly.make_order(settings, commons, plan, ledger.place)
-    if order:
-        order.resume()
-    if not plan.workers and ledger.tracks and (ledger.tracks[0].objects or ledger.tracks[0].lead_in):
-        crew = assembly.make_crew(settings, commons, plan)
-        crew.open(ledger.tracks, assembly.opening_for(settings, plan))
-        crew.await_opening(None)
-
-
-def samples_left(settings: Settings, ledger: Ledger) -> int | None:
-    """Of a map-style pass whose pending tasks have been put back, if the sampler can say."""
-    if settings.is_stream or ledger.place is None:
-        return None
-    layout, place = layout_of(settings), ledger.place
-    if layout.yields_batches:
-        return None
-    length = hand_of(layout.table, place).size if layout.table else length_of(layout.sampler)
-    if length is None:
-        return None
-    left = max(0, length - place.pulled) + len(place.owed)
-    return left - left % layout.size if layout.drop_last else left
-
-
-def may_be_on_last_batch(settings: Settings, ledger: Ledger) -> bool:
-    return not ledger.finished and not samples_left(settings, ledger)
+    with WorkerGenerators().kept():
+        objects.dataset.settle(snapshot, present_generators=GLOBAL_NAMES)

@@ -1,217 +1,267 @@
-"""Keeps the lanes busy and hands out their batches in torch's order.
-
-A scheduler works ahead of the ledger and can be thrown away at any moment: a new one, started from the
-ledger, goes on as this one would have.
-"""
+"""Keeps the workers busy, and hands out their batches in torch's order."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from ..checkpoint.records import EpochState
 from ..errors import logger
-from ..state.records import Ledger
 from ..transport.staging import Stager
-from . import assembly
-from .commons import Commons
-from .crew import Crew, TimedOut
-from .hosts import InlinePool
-from .lookout import Lookout
-from .messages import Reply, Task
-from .order import Order
+from .messages import EpochStart, Reply, Task
+from .order import SamplerReader
+from .pools import TimedOut
 from .settings import Settings
+from .staging_thread import StagingThread
+from .stats import Meter
+from .worker_group import WorkerGroup
 
 MAX_FAILURES_IN_A_ROW = 100
-END = object()
+
+
+class Delivery(NamedTuple):
+    """A batch, and the state to commit if the trainer gets it."""
+
+    batch: Any
+    indices: Any  # None for a stream
+    state: EpochState
+
+
+class Setback(NamedTuple):
+    """An error that costs one `next()` and leaves the scheduler sound: a dataset's, or a timeout."""
+
+    error: BaseException
 
 
 class Scheduler:
-    def __init__(self, settings: Settings, commons: Commons, ledger: Ledger, order: Order | None, crew: Crew) -> None:
-        self.plan, self.order, self.crew = ledger.plan, order, crew
-        self.failed_cleanly = False  # the last error left it whole: a dataset's, or a timeout
-        self._settings, self._commons, self._meter = settings, commons, commons.meter
-        self._turn, self._failures = ledger.turn, ledger.failures
-        self._batches, self._samples = ledger.batches, ledger.samples
-        self._lanes = len(crew.tracks)
-        self._inline = isinstance(crew.pool, InlinePool)
-        self._depth = 0 if self._inline else settings.prefetch_factor or 2
-        self._in_order = settings.in_order or self._inline
+    """Owns all that is ahead of the committed state, and so can be thrown away at any moment.
+
+    A new one, started from that state, goes on as this one would have. After it has *raised*, it must be thrown away.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        state: EpochState,
+        reader: SamplerReader | None,
+        workers: WorkerGroup,
+        epoch_start: EpochStart,
+        new_workers: Callable[[], WorkerGroup],
+        stager: Stager,
+        meter: Meter,
+    ) -> None:
+        """A stream has no `reader`. `new_workers` makes a group to take the place of `workers`."""
+        self.config = state.config
+        self.reader = reader
+        self._workers = workers
+        self._epoch_start = epoch_start
+        self._new_workers = new_workers
+        self._meter = meter
+
+        self._turn = state.turn
+        self._batches = state.batches
+        self._samples = state.samples
+        self._failures = state.failures
+        self._prefetched: list[Task] = []
+        self._sampler_error: Exception | None = None
+
+        is_inline = workers.pool.is_inline
+        self._count = len(state.workers)
+        self._depth = 0 if is_inline else settings.prefetch_factor or 2
+        self._in_order = settings.in_order or is_inline
         self._timeout = settings.timeout or None
-        self._pending: list[Task] = []
-        self._order_error: Exception | None = None
-        stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, commons.streams)
         self._stager = stager if stager.has_work else None
-        self._lookout = Lookout(stager) if stager.has_work and not self._inline else None
+        self._staging = StagingThread(stager) if stager.has_work and not is_inline else None
 
     @property
     def has_lost_workers(self) -> bool:
         """They stayed with the parent when this process was forked."""
-        return not self._inline and self.crew.is_inherited
+        return self._depth > 0 and self._workers.supervisor.is_inherited
 
-    def ledger(self, finished: bool = False) -> Ledger:
-        return Ledger(
-            self.plan,
-            self.order.place if self.order else None,
-            tuple(self.crew.tracks),
+    def state(self) -> EpochState:
+        return EpochState(
+            self.config,
+            self.reader.state if self.reader else None,
+            tuple(self._workers.states.all),
             self._turn,
             self._batches,
             self._samples,
             self._failures,
-            finished,
-            tuple(self._pending),
+            False,
+            tuple(self._prefetched),
         )
 
-    def live(self, ledger: Ledger) -> Ledger:
-        """`ledger` with fresh snapshots of whatever lives in this process, which saves replaying it."""
-        pool = self.crew.pool
-        if not self.plan.workers and isinstance(pool, InlinePool) and pool.lanes:
-            ledger = ledger._replace(tracks=(pool.lanes[0].refreshed(ledger.tracks[0]),))
-        return ledger._replace(place=self.order.live_place() if self.order else None)
+    def refreshed(self, state: EpochState) -> EpochState:
+        """`state` with fresh snapshots of whatever lives in this process, which saves replaying it."""
+        sampler = self.reader.refreshed() if self.reader else None
+        return state._replace(sampler=sampler, workers=self._workers.refreshed(state.workers))
+
+    def set_object_epochs(self, epochs: dict[str, int]) -> None:
+        self.config = self.config._replace(object_epochs=epochs)
 
     def prefetch(self) -> None:
-        for ahead in range(len(self._pending), self._depth * self._lanes):
-            self._submit((self._turn + ahead) % self._lanes)
+        for ahead in range(len(self._prefetched), self._depth * self._count):
+            self._submit((self._turn + ahead) % self._count)
 
-    def next(self, deliver: bool = True) -> Any:
-        """The next batch, or `END`. After a dataset's error or a timeout it can simply be called again."""
-        self._recall_lookout()
+    def next(self, stage: bool = True) -> Delivery | Setback | None:
+        """None at the end of the epoch."""
+        self._recall_staging_thread()
         while True:
             if not self._depth:
                 self._submit(self._turn)
             if not self._has_work():
-                return self._end()
+                self._raise_sampler_error()
+                return None
             try:
-                task, reply = self.crew.collect(self._turn if self._in_order else None, self._timeout)
-            except TimedOut:
-                self.failed_cleanly = True
-                raise
-            self._account(task, reply)
+                task, reply = self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
+            except TimedOut as error:
+                return Setback(error)
+            self._count_reply(task, reply)
+            if self._depth:
+                self._submit(reply.worker)
+            if reply.failure:
+                return Setback(reply.failure.take())
+            if reply.skipped or self._failures:
+                self._count_skipped(task, reply)
+            if reply.samples and self._stager and stage:
+                return self._staged(task, reply)
             if reply.samples:
-                return self._stage(reply) if self._stager and deliver else reply.batch
+                return Delivery(reply.batch, task.indices, self.state())
 
     def skip_tasks(self, batches: int) -> None:
         """Pass over batches of a map-style dataset without loading them."""
-        assert self.order is not None
-        self._recall_lookout()
-        dropped, kept = self._pending[:batches], self._pending[batches:]
-        skipped, samples = self.order.skip(batches - len(dropped)) if batches > len(dropped) else (0, 0)
-        self._batches += len(dropped) + skipped
-        self._samples += samples + sum(len(task.positions) for task in dropped)
-        self._turn = (self._turn + len(dropped) + skipped) % self._lanes
-        if dropped:  # The lanes have run ahead; going back to their tracks makes it as if they had not.
-            tracks = self.crew.tracks
-            self.close()
-            self.crew = assembly.make_crew(self._settings, self._commons, self.plan)
-            self.crew.open(tracks, assembly.opening_for(self._settings, self.plan))
-            self._pending = kept
-            for task in kept:
-                self.crew.submit(task)
+        assert self.reader is not None
+        self._recall_staging_thread()
+        dropped = self._prefetched[:batches]
+        skipped = len(dropped)
+        self._samples += sum(len(task.positions) for task in dropped)
+        if batches > skipped:
+            more_batches, more_samples = self.reader.skip(batches - skipped)
+            skipped += more_batches
+            self._samples += more_samples
+        self._batches += skipped
+        self._turn = (self._turn + skipped) % self._count
+        if dropped:
+            self._restart_workers(self._prefetched[batches:])
         self.prefetch()
 
-    def drain(self) -> None:
-        self._recall_lookout()
-        self.crew.drain(self._timeout)
-
-    def rest(self) -> None:
+    def finish(self, keep_workers: bool) -> None:
         """At the end of the data, leave the workers with nothing to do and with no memory to hold."""
-        self.crew.collect_all(self._timeout)  # tasks that were sent to a stream before it was known to have ended
-        self.crew.pool.rest()
+        self._workers.supervisor.collect_all(self._timeout)  # those sent to a stream before it was known to have ended
+        self._workers.pool.rest()
+        self.close(keep_workers)
 
-    def read_transport(self) -> None:
-        for lane, seconds in self.crew.pool.transport_seconds().items():
-            self._meter.workers[lane].transport += seconds
+    def hand_over(self) -> WorkerGroup:
+        """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
+        self._recall_staging_thread()
+        self._workers.supervisor.await_start(self._timeout)
+        self._workers.supervisor.collect_all(self._timeout)
+        self.close(keep_workers=True)
+        return self._workers
 
-    def close(self, keep_crew: bool = False) -> None:
-        self.read_transport()
+    def count_transport(self) -> None:
+        self._meter.count_transport(self._workers.pool.transport_seconds())
+
+    def close(self, keep_workers: bool = False) -> None:
+        self.count_transport()
         try:
-            if self._lookout:
-                self._lookout.close()
+            if self._staging:
+                self._staging.close()
         finally:
-            if not keep_crew:
-                self.crew.pool.close()
+            if not keep_workers:
+                self._workers.close()
 
-    def _recall_lookout(self) -> None:
-        if self._lookout:
-            self._lookout.recall()
-
-    def _submit(self, lane: int) -> None:
-        if self.order is None:
-            if not self.crew.tracks[lane].ended:
-                self.crew.submit(Task(lane))
-        elif self._order_error is None:
-            try:
-                task = self.order.pull(lane)
-            except Exception as error:
-                self._order_error = error  # raised in its turn, after the batches before it
-                return
-            if task is not None:
-                self._pending.append(task)
-                self.crew.submit(task)
+    def _submit(self, worker: int) -> None:
+        if self.reader is None:
+            if not self._workers.states.all[worker].ended:
+                self._workers.supervisor.submit(Task(worker))
+            return
+        if self._sampler_error is not None:
+            return
+        try:
+            task = self.reader.pull(worker)
+        except Exception as error:
+            self._sampler_error = error  # raised in its turn, after the batches before it
+            return
+        if task is not None:
+            self._prefetched.append(task)
+            self._workers.supervisor.submit(task)
 
     def _has_work(self) -> bool:
-        if self.order is not None:
-            return bool(self._pending)
-        return not self.crew.tracks[self._turn].ended
+        if self.reader is None:
+            return not self._workers.states.all[self._turn].ended
+        return bool(self._prefetched)
 
-    def _end(self) -> object:
-        if self._order_error is None:
-            return END
-        try:
-            raise self._order_error  # not cleanly, so that the next call starts again from the ledger
-        finally:
-            self._order_error = None
+    def _awaited_worker(self) -> int | None:
+        return self._turn if self._in_order else None
 
-    def _account(self, task: Task, reply: Reply) -> None:
-        lane, cost, totals = reply.lane, reply.cost, self._meter.workers[reply.lane]
-        totals.batches += reply.samples > 0
-        totals.fetch += cost.fetch
-        totals.collate += cost.collate
-        totals.snapshot += cost.snapshot
-        totals.delta_bytes += cost.delta_bytes
-        if self.order is None:
+    def _raise_sampler_error(self) -> None:
+        if self._sampler_error is not None:
+            try:
+                raise self._sampler_error
+            finally:
+                self._sampler_error = None
+
+    def _count_reply(self, task: Task, reply: Reply) -> None:
+        self._meter.count_reply(reply)
+        if self.reader is None:
             self._batches += bool(reply.samples or reply.failure)
             self._samples += reply.samples
-            self._pass_turn()
-        else:
-            self._batches += 1
-            self._samples += len(task.positions) - len(reply.skipped) if reply.samples else 0
-            self._turn = (self._turn + 1) % self._lanes
-            pending = self._pending
-            del pending[0 if pending[0] is task else [other is task for other in pending].index(True)]
-        if self._depth:
-            self._submit(lane)
-        if reply.failure:
-            self.failed_cleanly = True
-            raise reply.failure.take()
-        if reply.skipped or self._failures:
-            self._count_skipped(task, reply)
+            self._turn_to_live_worker()
+            return
+        self._batches += 1
+        if reply.samples:
+            self._samples += len(task.positions) - len(reply.skipped)
+        self._turn = (self._turn + 1) % self._count
+        if self._prefetched[0] is task:
+            del self._prefetched[0]
+        else:  # By identity, since a user's indices may not compare.
+            self._prefetched = [other for other in self._prefetched if other is not task]
 
-    def _pass_turn(self) -> None:
-        for _ in range(self._lanes):
-            self._turn = (self._turn + 1) % self._lanes
-            if not self.crew.tracks[self._turn].ended:
+    def _turn_to_live_worker(self) -> None:
+        for _ in range(self._count):
+            self._turn = (self._turn + 1) % self._count
+            if not self._workers.states.all[self._turn].ended:
                 return
 
     def _count_skipped(self, task: Task, reply: Reply) -> None:
         skipped = {sample.offset: sample for sample in reply.skipped}
         for offset in range(len(task.indices)):
             sample = skipped.get(offset)
-            self._failures = self._failures + 1 if sample else 0
-            if sample and self._failures >= MAX_FAILURES_IN_A_ROW:
+            if sample is None:
+                self._failures = 0
+                continue
+            self._failures += 1
+            if self._failures >= MAX_FAILURES_IN_A_ROW:
                 raise RuntimeError(
                     f'{MAX_FAILURES_IN_A_ROW} samples in a row failed, too many for on_error="skip". '
                     f"The last, at {sample.where}, raised {sample.reason}"
                 )
-            if sample:
-                self._meter.skipped_samples += 1
-                logger.warning("Skipped the sample at %s, which raised %s", sample.where, sample.reason)
+            self._meter.count_skipped_sample()
+            logger.warning("Skipped the sample at %s, which raised %s", sample.where, sample.reason)
 
-    def _stage(self, reply: Reply) -> Any:
+    def _restart_workers(self, tasks: list[Task]) -> None:
+        """They have run ahead. Going back to their states makes it as if they had been given only `tasks`."""
+        states = self._workers.states.all
+        self.close()
+        self._workers = self._new_workers()
+        self._workers.start(states, self._epoch_start)
+        self._prefetched = tasks
+        for task in tasks:
+            self._workers.supervisor.submit(task)
+
+    def _staged(self, task: Task, reply: Reply) -> Delivery | Setback:
         assert self._stager is not None
-        if self._lookout is None:
+        if self._staging is None:
             staged = self._stager.stage(reply.batch)
         else:
-            staged = self._lookout.staged(reply)
+            staged = self._staging.staged(reply)
             if self._has_work():
-                self._lookout.watch(self.crew, self._turn if self._in_order else None)
-        self.failed_cleanly = staged.pin_error is not None  # It costs one batch, as under torch.
-        return self._stager.deliver(staged)
+                self._staging.watch(self._workers.supervisor, self._awaited_worker())
+        if staged.pin_error is not None:  # It costs one batch, as under torch.
+            return Setback(staged.take_error())
+        return Delivery(self._stager.deliver(staged), task.indices, self.state())
+
+    def _recall_staging_thread(self) -> None:
+        if self._staging:
+            self._staging.recall()

@@ -1,4 +1,4 @@
-"""What the engine is told: by the loader for each pass, and in turn what it tells each lane."""
+"""What the loader tells the engine."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ..probing import attribute
+from ..ranks import MAX_WRAPPERS
+from .adapter import AdapterTypes
+
 Interval = int | Literal["auto"] | None
 Resume = Literal["auto", "state", "replay", "best_effort"]
 WorkerMethod = Literal["multiprocessing", "thread"]
@@ -15,8 +19,9 @@ OnError = Literal["raise", "skip"]
 
 
 class Settings(NamedTuple):
-    """The loader's attributes of the same names, as they stood when a pass began."""
+    """The loader's arguments as they stood at one moment. An epoch keeps those that it started with."""
 
+    # torch's:
     dataset: Any
     batch_size: int | None
     sampler: Any
@@ -33,6 +38,8 @@ class Settings(NamedTuple):
     persistent_workers: bool
     pin_memory_device: str
     in_order: bool
+
+    # Ours:
     snapshot_every_n_steps: Interval
     seed: int | None
     resume: Resume
@@ -41,32 +48,26 @@ class Settings(NamedTuple):
     on_error: OnError
     device: torch.device | str | int | None
 
+    # No arguments:
+    adapters: AdapterTypes
+    reported_length: int | None  # of a stream, if `len(loader)` has asked for it
+
     @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, torch.utils.data.IterableDataset)
 
+    @property
+    def index_sampler(self) -> Any:
+        """The one that gives each batch's indices."""
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
 
-def unchanged(value: Any) -> Any:
-    return value
-
-
-class Recipe(NamedTuple):
-    """All that a host needs to make lanes. Under `spawn` it is pickled."""
-
-    dataset: Any
-    is_stream: bool = False
-    batched: bool = False  # `collate_fn` takes a list of samples, not one
-    batch_size: int = 1  # of a stream
-    drop_last: bool = False
-    collate_fn: Callable[[Any], Any] = unchanged
-    worker_init_fn: Callable[[int], None] | None = None
-    workers: int = 0  # the number of lanes, or 0 for one that stands in for no worker
-    base_seed: int = 0
-    seeded: bool = False  # `seed=` was given
-    rank: int = 0
-    world_size: int = 1
-    interval: Interval = "auto"
-    resume: Resume = "auto"
-    skip_errors: bool = False
-    carries: bool = False  # the lanes outlive a pass, so what they end with matters
-    role: str = "dataset"  # for messages
+    @property
+    def samplers(self) -> dict[str, Any]:
+        """That one and those that it wraps, by the names that they are saved under. The innermost is first."""
+        chain: list[Any] = []
+        link = self.index_sampler
+        while link is not None and len(chain) < MAX_WRAPPERS:
+            chain.insert(0, link)
+            inner = attribute(link, "batch_sampler")
+            link = attribute(link, "sampler") if inner is None else inner
+        return {f"sampler_wrapper_{depth}" if depth else "sampler": link for depth, link in enumerate(chain)}

@@ -2,44 +2,72 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..probing import attribute, length_of
-from ..state.records import Signature
-from ..streams.sharded import sharding_of
-from .epochs import samplers_of
-from .lanes.datapipes import distributed_rank
-from .order import layout_of
+from ..checkpoint.destination import Destination
+from ..checkpoint.records import Signature
+from ..probing import length_of
+from ..protocols import sharding_of
+from ..ranks import Rank, find_rank, process_rank, shown_rank
+from .order import batching_of
+from .rng import MainRng
 from .settings import Settings
 
 
-def own_rank(settings: Settings) -> tuple[int, int] | None:
-    """The data-parallel rank and size that a sampler or stream shows, if it does."""
-    for owner in [settings.dataset] if settings.is_stream else samplers_of(settings).values():
-        rank, size = attribute(owner, "rank"), attribute(owner, "num_replicas")
-        size = attribute(owner, "world_size") if size is None else size
-        if isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size:
-            return rank, size
-    return None
+def data_rank(settings: Settings) -> Rank | None:
+    """The share that the loader's stream or sampler reads, if it or anything inside it says so."""
+    shown = _shown_rank(settings)
+    if shown and shown.world_size > 1:
+        return shown
+    source = settings.dataset if settings.is_stream else settings.index_sampler
+    return find_rank(source, [adapter.rank_of for adapter in settings.adapters]) or shown
 
 
-def rank_of(settings: Settings) -> tuple[int, int]:
-    return own_rank(settings) or distributed_rank()
+def outer_rank(settings: Settings) -> Rank:
+    """The rank that seeds are derived from. Looking deeper would change the batches of released programs."""
+    return _shown_rank(settings) or process_rank()
+
+
+def _shown_rank(settings: Settings) -> Rank | None:
+    owners = [settings.dataset] if settings.is_stream else settings.samplers.values()
+    return next(filter(None, map(shown_rank, owners)), None)
 
 
 def signature_of(settings: Settings) -> Signature:
-    length, ranks = length_of(settings.dataset), rank_of(settings)
-    if sharding := sharding_of(settings.dataset):
-        order: Any = "shuffled" if sharding.shuffle else "sequential"
-        signature = Signature("iterable", None, order, sharding.shards, sharding.seed, True, settings.seed, *ranks)
-        return signature._replace(shards=sharding.checksum, buffer_size=sharding.buffer_size)
-    if settings.is_stream:
-        return Signature("iterable", length, "none", None, None, False, settings.seed, *ranks)
-    layout = layout_of(settings)
-    table = layout.table
-    if table is None:
-        order = "batch_sampler" if layout.yields_batches else "sampler"
-        return Signature("map-style", length, order, None, None, False, settings.seed, *ranks)
-    return Signature(
-        "map-style", length, table.kind, table.length, table.seed, table.distributed, settings.seed, *ranks
+    signature = _of_stream(settings) if settings.is_stream else _of_map_style(settings)
+    return signature._replace(seed=settings.seed).on(data_rank(settings) or process_rank())
+
+
+def destination_of(settings: Settings, rng: MainRng) -> Destination:
+    return Destination(
+        signature=signature_of(settings),
+        outer_rank=outer_rank(settings),
+        dataset=settings.dataset,
+        batch_size=settings.batch_size,
+        num_workers=settings.num_workers,
+        persistent_workers=settings.persistent_workers,
+        resume=settings.resume,
+        generators=tuple(rng.program.given),
     )
+
+
+def _of_stream(settings: Settings) -> Signature:
+    sharding = sharding_of(settings.dataset)
+    if sharding is None:
+        return Signature("iterable", length_of(settings.dataset))
+    return Signature(
+        "iterable",
+        order="shuffled" if sharding.shuffle else "sequential",
+        order_length=sharding.shards,
+        order_seed=sharding.seed,
+        distributed=True,
+        shards=sharding.checksum,
+        buffer_size=sharding.buffer_size,
+    )
+
+
+def _of_map_style(settings: Settings) -> Signature:
+    length = length_of(settings.dataset)
+    batching = batching_of(settings)
+    order = batching.seekable
+    if order is None:
+        return Signature("map-style", length, "batch_sampler" if batching.yields_batches else "sampler")
+    return Signature("map-style", length, order.kind, order.length, order.seed, order.distributed)

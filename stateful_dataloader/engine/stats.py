@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from .messages import Reply
 
 _BOTTLENECK_SHARE = 0.1
 
@@ -26,7 +29,7 @@ class Stats:
 
     batches: int
     waited: float  # seconds that the trainer spent inside `next()`
-    elapsed: float  # seconds of its passes, the trainer's own work included
+    elapsed: float  # seconds of its epochs, the trainer's own work included
     workers: tuple[WorkerStats, ...]  # one entry with `num_workers=0`
     restarts: int
     skipped_samples: int
@@ -52,26 +55,53 @@ class Stats:
             "transport": "return a few large tensors, not many Python objects",
         }
         spent = {stage: sum(getattr(worker, stage) for worker in self.workers) for stage in remedies}
-        stage, total = max(spent, key=spent.__getitem__), sum(spent.values())
+        stage = max(spent, key=spent.__getitem__)
+        total = sum(spent.values())
         if self.num_workers and total < 0.5 * self.waited:
             return "workers are mostly idle or starting, so use persistent_workers=True or larger batches"
         return f"{spent[stage] / (total or 1):.0%} of its work is {stage}, so {remedies[stage]}"
 
 
-@dataclass(slots=True)
 class Meter:
-    """The running totals behind `Stats`."""
+    """The running totals behind `Stats`. Nothing reads them but `read`, so they never steer the loader."""
 
-    batches: int = 0
-    waited: float = 0.0
-    elapsed: float = 0.0
-    restarts: int = 0
-    skipped_samples: int = 0
-    workers: defaultdict[int, WorkerStats] = field(default_factory=lambda: defaultdict(WorkerStats))
+    def __init__(self) -> None:
+        self._batches = 0
+        self._waited = 0.0
+        self._elapsed = 0.0
+        self._restarts = 0
+        self._skipped_samples = 0
+        self._workers: defaultdict[int, WorkerStats] = defaultdict(WorkerStats)
+
+    def count_delivery(self, asked_at: float, last_delivery: float | None) -> float:
+        """Returns the time of this one."""
+        now = perf_counter()
+        self._batches += 1
+        self._waited += now - asked_at
+        self._elapsed += now - (last_delivery or asked_at)
+        return now
+
+    def count_reply(self, reply: Reply) -> None:
+        totals = self._workers[reply.worker]
+        cost = reply.cost
+        totals.batches += reply.samples > 0
+        totals.fetch += cost.fetch
+        totals.collate += cost.collate
+        totals.snapshot += cost.snapshot
+        totals.delta_bytes += cost.delta_bytes
+
+    def count_transport(self, seconds_by_worker: dict[int, float]) -> None:
+        for worker, seconds in seconds_by_worker.items():
+            self._workers[worker].transport += seconds
 
     def count_restart(self) -> None:
-        self.restarts += 1
+        self._restarts += 1
+
+    def count_skipped_sample(self) -> None:
+        self._skipped_samples += 1
 
     def read(self, num_workers: int) -> Stats:
-        workers = tuple(replace(self.workers[lane]) for lane in sorted(self.workers))
-        return Stats(self.batches, self.waited, self.elapsed, workers, self.restarts, self.skipped_samples, num_workers)
+        workers = tuple(replace(self._workers[worker]) for worker in sorted(self._workers))
+        return Stats(
+            self._batches, self._waited, self._elapsed, workers, self._restarts, self._skipped_samples, num_workers
+        )

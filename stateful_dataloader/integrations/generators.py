@@ -6,18 +6,6 @@ again under the generators in the loader's state, and only then do they go on fr
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
-from ..state.generators import GeneratorSet, global_generators
+from ..checkpoint.generators import GeneratorSet, global_generators
 
 GENERATORS = GeneratorSet(global_generators())
-
-
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    states = GENERATORS.read()
-    try:
-        yield
-    finally:
-        GENERATORS.write(states)

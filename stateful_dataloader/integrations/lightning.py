@@ -11,9 +11,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import IterableDataset
 
+from ..checkpoint.generators import States
 from ..distributed import merge_states
 from ..errors import ResumeWarning, StateError
-from ..state.generators import States
 from .generators import GENERATORS
 from .lightning_loop import Counts, Loop, rewrite_progress
 
@@ -51,20 +51,25 @@ class ExactResume(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == TrainerFn.FITTING:
-            self._mark, self._loaded, self._resumed_generators = None, [], {}
+            self._mark = None
+            self._loaded = []
+            self._resumed_generators = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.world_size > 1 and not dist.is_initialized():
             raise ValueError(f"ExactResume needs torch.distributed, which {type(trainer.strategy).__name__} lacks")
-        self._loop, self._step = Loop(trainer, self._before_batch), None
-        loaded, self._loaded = self._loaded, []
+        self._loop = Loop(trainer, self._before_batch)
+        self._step = None
+        loaded = self._loaded
+        self._loaded = []
         if loaded:
             self._mark = self._resume(self._loop, _mark_for(loaded, trainer), len(loaded) != trainer.world_size)
         elif not trainer.global_step:
             self._mark = Mark(Counts(), [], {})
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._loop, self._step = Loop(trainer, self._before_batch), None  # The loaders may have been reloaded.
+        self._loop = Loop(trainer, self._before_batch)  # The loaders may have been reloaded.
+        self._step = None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         self._training_generators = GENERATORS.read()
@@ -119,10 +124,12 @@ class ExactResume(Callback):
 
     def _move_mark(self, validating: bool = False, states: list[dict[str, Any]] | None = None) -> None:
         """Bring the mark to the present if that can be resumed from. `states` are the loaders' present ones."""
-        loop, step = self._loop, self._step
+        loop = self._loop
+        step = self._step
         if loop is None or step is None or not loop.has_learnt_from(step.counts):
             return
-        counts, ended = step.counts, loop.is_on_last_batch
+        counts = step.counts
+        ended = loop.is_on_last_batch
         if loop.is_exhausted or not (ended or loop.reads_ahead):
             states = states or [loader.state_dict() for loader in loop.loaders]
         else:
@@ -175,7 +182,7 @@ def _mark_for(marks: list[Mark], trainer: Trainer) -> Mark:
 def _batches_done(loop: Loop, saved: int) -> int:
     """Counted from the end where that is known, since the batch size or the number of ranks may have changed."""
     loader, *others = loop.loaders
-    progress = loader.progress
+    progress = loader._loader_progress()
     if others or loop.length is None or progress.total_batches is None or isinstance(loader.dataset, IterableDataset):
         return saved
     return min(loop.length - 1, len(loader) - (progress.total_batches - progress.batches))

@@ -71,7 +71,8 @@ class Loop:
 
     def has_learnt_from(self, counts: Counts) -> bool:
         """Whether the loop stands at `counts`, and no gradient is waiting for more."""
-        epoch, batches = self._fit.epoch_progress.current.completed, self._epoch.batch_progress.current.processed
+        epoch = self._fit.epoch_progress.current.completed
+        batches = self._epoch.batch_progress.current.processed
         return (epoch, batches) == (counts.epoch, counts.batches) and not self._epoch._should_accumulate()
 
     def counts_after_next_batch(self) -> Counts:
@@ -114,7 +115,8 @@ class Loop:
                     f"ExactResume needs every training loader to be a stateful_dataloader.StatefulDataLoader, "
                     f"but one is a {type(loader)}"
                 )
-        mode, streams = self._combined._mode, sum(isinstance(each.dataset, IterableDataset) for each in self.loaders)
+        mode = self._combined._mode
+        streams = sum(isinstance(each.dataset, IterableDataset) for each in self.loaders)
         if len(self.loaders) > 1 and (streams or self.reads_ahead or mode not in ("min_size", "max_size_cycle")):
             raise ValueError(
                 "ExactResume can combine loaders only if all are map-style with a length, and mode is 'min_size' or "
@@ -127,7 +129,8 @@ def rewrite_progress(checkpoint: dict[str, Any], counts: Counts) -> None:
 
     Lightning miscounts after a restart from anywhere else, such as an epoch's last batch.
     """
-    loop, within = checkpoint["loops"]["fit_loop"], int(counts.batches > 0)
+    loop = checkpoint["loops"]["fit_loop"]
+    within = int(counts.batches > 0)
 
     def tracker(begun: int, processed: int, completed: int) -> dict[str, int]:
         return {"ready": begun, "started": begun, "processed": processed, "completed": completed}

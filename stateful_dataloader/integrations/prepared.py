@@ -14,7 +14,8 @@ from accelerate.utils import broadcast_object_list, send_to_device, synchronize_
 from ..distributed import merge_states
 from ..errors import StateError
 from ..loader import StatefulDataLoader
-from .generators import generators_kept
+from ..lookahead import Lookahead
+from .generators import GENERATORS
 from .sharding import Round, shards_itself, share_of
 
 
@@ -41,17 +42,23 @@ class PreparedLoader:
     def __init__(self, accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> None:
         if not isinstance(loader, StatefulDataLoader):
             raise TypeError(f"expected a stateful_dataloader.StatefulDataLoader, got {type(loader)}")
-        if loader.progress.epoch or loader.progress.batches:
+        progress = loader._loader_progress()
+        if progress.epoch or progress.batches:
             raise ValueError(
-                f"expected a new loader, but this one is at batch {loader.progress.batches} of epoch {loader.epoch}; "
+                f"expected a new loader, but this one is at batch {progress.batches} of epoch {progress.epoch}; "
                 "prepare it first, and resume with accelerator.load_state()"
             )
-        self._accelerator, self._share = accelerator, share_of(accelerator, loader)
+        self._accelerator = accelerator
+        self._share = share_of(accelerator, loader)
         self._reads = accelerator.is_main_process or not self._share.dispatched
-        self._position, self._resuming = Position(), False
-        self.loader, self.dataset, self.batch_size = self._share.loader, loader.dataset, loader.batch_size
+        self._position = Position()
+        self._resuming = False
+        self.loader = self._share.loader
+        self.dataset = loader.dataset
+        self.batch_size = loader.batch_size
         # Accelerate's `GradientState` reads these two.
-        self.end_of_dataloader, self.remainder = False, self._share.remainder
+        self.end_of_dataloader = False
+        self.remainder = self._share.remainder
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -70,29 +77,35 @@ class PreparedLoader:
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._accelerator
         self.end_of_dataloader = False
-        rounds, upcoming = self._start()
+        rounds, current = self._start()
         accelerator.gradient_state._add_dataloader(self)
         try:
-            while upcoming is not None:
-                current, state = upcoming, self._state()
-                upcoming = self._read(rounds)
+            while current is not None:
+                ahead = Lookahead(self._state(), lambda: self._read(rounds))
+                upcoming = ahead.take()
                 batch = current.batches[accelerator.process_index if self._share.dealt else 0]
                 if accelerator.device_placement:
                     batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
-                ahead = upcoming is not None
-                self.end_of_dataloader, self.remainder = not ahead, current.remainder
-                self._position = Position(self.epoch, self._position.batches + 1, True, ahead, state if ahead else None)
+                self.end_of_dataloader = upcoming is None
+                self.remainder = current.remainder
+                position = Position(self.epoch, self._position.batches + 1, in_epoch=True)
+                if upcoming is not None:
+                    position = position._replace(ahead=True, state=ahead.state)
+                self._position = position
                 yield batch
+                current = upcoming
             self._position = Position(self.epoch + 1)
         finally:
             accelerator.gradient_state._remove_dataloader(self)
 
     def _start(self) -> tuple[Iterator[Any], Round | None]:
-        position, resuming, self._resuming = self._position, self._resuming, False
+        position = self._position
+        resuming = self._resuming
+        self._resuming = False
         rounds: Iterator[Any] = iter(())
         upcoming = None
         if resuming and position.ahead:
-            with generators_kept():
+            with GENERATORS.kept():
                 if position.state is not None:
                     self.loader.load_state_dict(position.state)  # again, for the generators of that moment
                     rounds = iter(self.loader)
@@ -134,15 +147,17 @@ class PreparedLoader:
         torch.save(saved, _file(stem, self._accelerator.process_index))
 
     def _load(self, stem: Path) -> None:
-        here, own = self._accelerator.num_processes, self._accelerator.process_index
+        here = self._accelerator.num_processes
+        own = self._accelerator.process_index
         # Every save rewrites the first file, so it knows best. Without a shared disk, only one node has it.
         processes = _read_file(stem, 0 if _file(stem, 0).exists() else own).processes
         position = _read_file(stem, own).position if processes == here else self._merge(stem, processes)
         if (position.state is not None) != self._reads:
             raise StateError(f"{_file(stem, own)} was saved with another dispatch_batches; set it as it was")
-        with generators_kept():
+        with GENERATORS.kept():
             self.loader.load_state_dict(position.state or {})
-        self._position, self._resuming = position if position.ahead else position._replace(state=None), True
+        self._position = position if position.ahead else position._replace(state=None)
+        self._resuming = True
 
     def _merge(self, stem: Path, processes: int) -> Position:
         here = self._accelerator.num_processes

@@ -13,6 +13,7 @@ from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
 from accelerate.utils import broadcast_object_list
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
+from ..engine.signature import data_rank
 from ..loader import StatefulDataLoader
 
 _ARGUMENTS = tuple(inspect.signature(StatefulDataLoader).parameters)
@@ -54,19 +55,9 @@ class Dealer(NamedTuple):
 
 
 def shards_itself(loader: StatefulDataLoader[Any], processes: int) -> bool:
-    """Whether its stream, or one of its samplers, names a rank and a number of ranks."""
-    if isinstance(loader.dataset, IterableDataset):
-        # Hugging Face's `split_dataset_by_node` notes them in `_distributed`.
-        owners = [loader.dataset, getattr(loader.dataset, "_distributed", None)]
-    else:
-        outer = _outer_sampler(loader)
-        owners = [outer, getattr(outer, "sampler", None)]
-    for owner in owners:
-        for name in ("num_replicas", "world_size", "dp_size"):
-            size = getattr(owner, name, None)
-            if isinstance(size, int) and isinstance(getattr(owner, "rank", None), int):
-                return size > 1 or processes == 1
-    return False
+    """Whether its stream or its sampler reads only one rank's share."""
+    found = data_rank(loader._loader_settings())
+    return found is not None and (found.world_size > 1 or processes == 1)
 
 
 def share_of(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
@@ -89,11 +80,12 @@ def share_of(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share
 
 
 def _share_stream(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
-    processes, size = accelerator.num_processes, loader.batch_size
+    processes = accelerator.num_processes
+    size = loader.batch_size
     if processes == 1:
         return Share(loader)
     dispatched = accelerator.dispatch_batches is not False
-    if not dispatched and loader.seed is not None:
+    if not dispatched and loader._loader_settings().seed is not None:
         raise ValueError(
             "dispatch_batches=False needs the same stream on every process, but seed= gives each its own "
             "generators; leave one of them out"
@@ -108,7 +100,8 @@ def _share_stream(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> 
 
 
 def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
-    processes, batches = accelerator.num_processes, copy.copy(_outer_sampler(loader))
+    processes = accelerator.num_processes
+    batches = copy.copy(_outer_sampler(loader))
     sampler = getattr(batches, "sampler", None)
     reseeds = accelerator.use_seedable_sampler and isinstance(sampler, RandomSampler)
     if processes == 1 and not reseeds:

@@ -61,7 +61,8 @@ class StatefulTrainer(Trainer):
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, dataloader_key)
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise ValueError("StatefulTrainer does not support tensor, context or sequence parallelism; use Trainer")
-        args, collate_fn = self.args, self.data_collator
+        args = self.args
+        collate_fn = self.data_collator
         if _is_table(dataset):
             dataset = self._remove_unused_columns(dataset, description=description)
         else:
@@ -139,8 +140,10 @@ class StatefulTrainer(Trainer):
 
     def _batches_done(self) -> int:
         """Of the loaded epoch. The batch size, the accumulation or the number of processes may have changed."""
-        prepared, accumulation = self._prepared, self.args.gradient_accumulation_steps
-        position, progress = prepared._position, prepared.loader.progress
+        prepared = self._prepared
+        accumulation = self.args.gradient_accumulation_steps
+        position = prepared._position
+        progress = prepared.loader._loader_progress()
         batches = position.batches
         if not (position.in_epoch and position.ahead):
             return batches

@@ -4,7 +4,7 @@ The names, arguments and defaults are those of `torchdata.nodes`. Workers, trans
 loader's own.
 """
 
-from ..state.protocol import Stateful
+from ..protocols import Stateful
 from .base import BaseNode, T
 from .batch import Batcher, BatchStrategy, Collator, DynamicBatcher, TokenBudget, Unbatcher
 from .dataset import PipelineDataset

@@ -1,31 +1,30 @@
-"""What nodes that read ahead have in common: a reader, and a ledger that trails it.
+"""What nodes that read ahead have in common: a reader, and a committed state that trails it.
 
-The ledger changes only when an item is delivered, and in one assignment, so it is right at any moment. Resuming
-and recovering from an interrupted `next()` are one operation: start a reader from the ledger.
+That state changes only when an item is delivered, and in one assignment, so it is right at any moment. Resuming
+and recovering from an interrupted `next()` are one operation: start a reader from it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from ..engine.crew import Crew
-from ..engine.hosts import Pool
-from ..engine.messages import Opening
+from ..engine.pools import Pool, Supervisor
 from ..errors import ResumeWarning, StateError
-from ..state.track import Track
+from ..integers import check_integer
 from .base import BaseNode, State, T, check_node, graph_of
 from .snapshots import Snapshot, thaw
-from .stage import Placement, Stage, at_least, snapshot_of
+from .stage import Placement, Stage, snapshot_of
 
 END = object()
 
 
-class Ledger(NamedTuple):
+class Committed(NamedTuple):
     """Positions count the source's items and errors from the start of the pass."""
 
     source: Snapshot
@@ -42,15 +41,18 @@ class Read(NamedTuple):
 
 
 class Reader:
-    """Reads the items that a ledger lacks, and takes a snapshot after every `interval`."""
+    """Reads the items that a committed state lacks, and takes a snapshot after every `interval`."""
 
-    def __init__(self, source: BaseNode[Any], ledger: Ledger, interval: int) -> None:
-        self.position, self.ended = ledger.taken_at, ledger.ended
+    def __init__(self, source: BaseNode[Any], committed: Committed, interval: int) -> None:
+        self.position = committed.taken_at
+        self.ended = committed.ended
         self.snapshots: deque[tuple[int, Snapshot]] = deque()
         self.lock = threading.Lock()  # held by a thread while it reads
         self.dismissed = False
-        self._source, self._interval = source, interval
-        self._delivered, self._ahead = ledger.delivered, frozenset(ledger.ahead)
+        self._source = source
+        self._interval = interval
+        self._delivered = committed.delivered
+        self._ahead = frozenset(committed.ahead)
 
     def read(self) -> Read:
         self.skip_delivered()
@@ -67,6 +69,25 @@ class Reader:
             return Read(position, None, error)
         self._advance()
         return Read(position, item)
+
+    def read_plainly(self) -> Any:
+        """The next item, with no snapshot and with the source's errors raised, for a node that has no workers."""
+        if self._delivered or self._ahead:  # The state may be from workers, which read ahead.
+            self.skip_delivered()
+        try:
+            item = next(self._source)
+        except StopIteration:
+            raise
+        except Exception:
+            self.position += 1
+            raise
+        self.position += 1
+        return item
+
+    def dismiss(self, is_forked: bool) -> None:
+        self.dismissed = True
+        if is_forked:
+            self.lock = threading.Lock()  # Its holder, if any, does not exist here.
 
     def skip_delivered(self) -> None:
         while self.position < self._delivered or self.position in self._ahead:
@@ -85,16 +106,18 @@ class Reader:
 
 class ReadAhead(Stage[T]):
     _GLOBAL_DRAW: ClassVar[str]
-    _ledger: Ledger
+    _committed: Committed
 
     def __init__(self, source: BaseNode[Any], snapshot_frequency: int, lookahead: int, stride: int = 1) -> None:
         """At most `lookahead` items are read and not delivered. `snapshot_frequency` counts `stride` items as one."""
         check_node(f"the source of {type(self).__name__}", source)
-        self.source, self.snapshot_frequency = source, at_least(0, "snapshot_frequency", snapshot_frequency)
-        self._lookahead, self._interval = lookahead, self.snapshot_frequency * stride
+        self.source = source
+        self.snapshot_frequency = check_integer("snapshot_frequency", snapshot_frequency, least=0)
+        self._lookahead = lookahead
+        self._interval = self.snapshot_frequency * stride
         self._reader: Reader | None = None
-        self._crew: Crew | None = None
-        self._intact = False  # the reader and the workers are where the ledger expects them
+        self._supervisor: Supervisor | None = None
+        self._intact = False  # the reader and the workers are where the committed state expects them
         self._started = self._has_had_workers = self._keeps_order = False
         if lookahead and self._interval != 1:
             self._demand_order()
@@ -103,15 +126,15 @@ class ReadAhead(Stage[T]):
         if not self._intact or self._has_lost_workers():
             self._restore(thaw(self._snapshot()))
         self._started = True
-        if self._ledger.ended:
+        if self._committed.ended:
             raise StopIteration
         self._intact = False
         read = self._fetch()
         if read.item is END:
             self._stop_workers()
-            self._ledger = Ledger(snapshot_of(self.source), read.position, read.position, ended=True)
+            self._committed = Committed(snapshot_of(self.source), read.position, read.position, ended=True)
         else:
-            self._ledger = self._after(read.position)
+            self._committed = self._after(read.position)
         self._intact = True
         if read.item is END:
             raise StopIteration
@@ -124,7 +147,7 @@ class ReadAhead(Stage[T]):
             del read  # A cycle through the traceback would keep the workers alive.
 
     def shutdown(self) -> None:
-        if self._crew is not None:
+        if self._supervisor is not None:
             self._intact = False
             self._stop_workers()
         super().shutdown()
@@ -134,10 +157,10 @@ class ReadAhead(Stage[T]):
 
     def _has_lost_workers(self) -> bool:
         """They stayed with the parent when this process was forked."""
-        return self._crew is not None and self._crew.is_inherited
+        return self._supervisor is not None and self._supervisor.is_inherited
 
-    def _after(self, position: int) -> Ledger:
-        source, taken_at, delivered, ahead, _ = self._ledger
+    def _after(self, position: int) -> Committed:
+        source, taken_at, delivered, ahead, _ = self._committed
         if ahead or position != delivered:
             done = {position, *ahead}
             while delivered in done:
@@ -149,53 +172,57 @@ class ReadAhead(Stage[T]):
         snapshots = self._reader.snapshots
         while snapshots and snapshots[0][0] <= delivered:
             taken_at, source = snapshots.popleft()
-        return Ledger(source, taken_at, delivered, ahead)
+        return Committed(source, taken_at, delivered, ahead)
 
     def _demand_order(self) -> None:
         """This node resumes by reading some items again, so they have to come in the same order."""
         for node in graph_of(self.source):
             if isinstance(node, ReadAhead):
-                node._keeps_order = True
+                node._keep_order()
 
-    def _start_workers(self, pool: Pool, lanes: int, max_restarts: int = 0, seed: int | None = None) -> Crew:
-        self._crew = Crew(pool, lanes, max_restarts, _ignore)
-        self._crew.open([Track()] * lanes, Opening(seed=seed))
-        return self._crew
+    def _keep_order(self) -> None:
+        self._keeps_order = True
 
-    def _draw_warning(self) -> Callable[[str], None]:
+    def _start_workers(self, pool: Pool, size: int, max_restarts: int = 0) -> Supervisor:
+        self._supervisor = Supervisor(pool, size, max_restarts)
+        return self._supervisor
+
+    def _on_global_draw(self) -> Callable[[], None]:
         """Only the first item of all is sure to be made while the trainer waits, and so draws nothing itself."""
-        first, self._has_had_workers, message = not self._has_had_workers, True, self._GLOBAL_DRAW
-        return (lambda _: warnings.warn(message, ResumeWarning, stacklevel=2)) if first else _ignore
+        if self._has_had_workers:
+            return _ignore
+        self._has_had_workers = True
+        return functools.partial(warnings.warn, self._GLOBAL_DRAW, ResumeWarning, stacklevel=2)
 
     def _stop_workers(self) -> None:
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            crew.pool.close()
+        supervisor = self._supervisor
+        self._supervisor = None
+        if supervisor is not None:
+            supervisor.close()
 
     def _save(self) -> dict[str, Snapshot]:
-        return self._ledger._asdict() | {"started": self._started}
+        return self._committed._asdict() | {"started": self._started}
 
     def _restore(self, state: State | None) -> None:
         self._dismiss_reader(finish=state is None and self._intact and self._started)
         self.source.reset(state["source"] if state else None)
         counts = (state["taken_at"], state["delivered"], tuple(state["ahead"]), state["ended"]) if state else ()
-        self._ledger = Ledger(snapshot_of(self.source) if self._lookahead else None, *counts)
-        self._reader = Reader(self.source, self._ledger, self._interval if self._lookahead else 0)
-        self._started, self._intact = bool(state and state["started"]), True
+        self._committed = Committed(snapshot_of(self.source) if self._lookahead else None, *counts)
+        self._reader = Reader(self.source, self._committed, self._interval if self._lookahead else 0)
+        self._started = bool(state and state["started"])
+        self._intact = True
 
     def _dismiss_reader(self, finish: bool) -> None:
         self._intact = False
         reader = self._reader
         if reader is None:
             return
-        reader.dismissed = True
-        if self._has_lost_workers():
-            reader.lock = threading.Lock()  # Its holder, if any, does not exist here.
-            finish = False
+        reader.dismiss(is_forked=self._has_lost_workers())
+        finish = finish and not self._has_lost_workers()
         self._stop_workers()
         with reader.lock, contextlib.suppress(StateError):
             # The next pass may depend on how far this one was read, so that must not depend on timing.
-            limit = self._ledger.delivered + len(self._ledger.ahead) + self._lookahead
+            limit = self._committed.delivered + len(self._committed.ahead) + self._lookahead
             while finish and self._lookahead and not reader.ended and reader.position < limit:
                 reader.read()
         self._reader = None
@@ -206,5 +233,5 @@ class ReadAhead(Stage[T]):
         self._dismiss_reader(finish=False)
 
 
-def _ignore(message: str) -> None:
+def _ignore() -> None:
     pass

@@ -81,7 +81,8 @@ def shut_down(node: Any) -> None:
 
 def graph_of(root: object) -> list[Any]:
     """`root` and every node before it, each once, in an order that is the same in every process."""
-    nodes, seen = [root], {id(root)}
+    nodes = [root]
+    seen = {id(root)}
     for node in nodes:
         for source in sources_of(node):
             if id(source) not in seen:

@@ -11,9 +11,10 @@ from typing import Any, Literal, Protocol
 
 from torch.utils.data import default_collate
 
+from ..integers import check_integer
 from .base import BaseNode, State, T
 from .snapshots import Deferred, Snapshot, keep, thaw
-from .stage import Stage, Step, at_least, call
+from .stage import Stage, Step, call
 
 
 class _Gatherer(Step[T]):
@@ -21,7 +22,8 @@ class _Gatherer(Step[T]):
     _pending: list[Any]
 
     def _gather(self, size: int, drop_last: bool) -> list[Any]:
-        pending, source = self._pending, self.source
+        pending = self._pending
+        source = self.source
         if isinstance(source, Stage) and not pending:
             pending += source._read_many(size)
         try:
@@ -34,7 +36,8 @@ class _Gatherer(Step[T]):
         return self._release(size)
 
     def _release(self, size: int) -> list[Any]:
-        batch, self._pending = self._pending[:size], self._pending[size:]
+        batch = self._pending[:size]
+        self._pending = self._pending[size:]
         return batch
 
     def _save(self) -> dict[str, Snapshot]:
@@ -51,7 +54,8 @@ class Batcher(_Gatherer[list[T]]):
 
     def __init__(self, source: BaseNode[T], batch_size: int, drop_last: bool = True) -> None:
         super().__init__(source)
-        self.batch_size, self.drop_last = at_least(1, "batch_size", batch_size), drop_last
+        self.batch_size = check_integer("batch_size", batch_size, least=1)
+        self.drop_last = drop_last
 
     def next(self) -> list[T]:
         return self._gather(self.batch_size, self.drop_last)
@@ -68,7 +72,8 @@ class Collator(_Gatherer[Any]):
         collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         super().__init__(source)
-        self.batch_size, self.drop_last = at_least(1, "batch_size", batch_size), drop_last
+        self.batch_size = check_integer("batch_size", batch_size, least=1)
+        self.drop_last = drop_last
         self.collate_fn = default_collate if collate_fn is None else collate_fn
 
     def next(self) -> Any:
@@ -106,9 +111,11 @@ class TokenBudget:
     ) -> None:
         if oversized not in ("raise", "alone"):
             raise ValueError(f'oversized must be "raise" or "alone", got {oversized!r}')
-        self.max_tokens, self.length_fn = at_least(1, "max_tokens", max_tokens), length_fn
-        self.max_items = None if max_items is None else at_least(1, "max_items", max_items)
-        self.padded, self.oversized = padded, oversized
+        self.max_tokens = check_integer("max_tokens", max_tokens, least=1)
+        self.length_fn = length_fn
+        self.max_items = None if max_items is None else check_integer("max_items", max_items, least=1)
+        self.padded = padded
+        self.oversized = oversized
         self.clear()
 
     def clear(self) -> None:
@@ -121,11 +128,15 @@ class TokenBudget:
                 f"an item has {length} tokens, more than max_tokens={self.max_tokens}. "
                 'Filter or truncate it first, or pass oversized="alone"'
             )
-        items, total, longest = self._items + 1, self._total + length, max(self._longest, length)
+        items = self._items + 1
+        total = self._total + length
+        longest = max(self._longest, length)
         cost = items * longest if self.padded else total
         if self._items and (cost > self.max_tokens or self._items == self.max_items):
             return False
-        self._items, self._total, self._longest = items, total, longest
+        self._items = items
+        self._total = total
+        self._longest = longest
         return True
 
 
@@ -134,10 +145,12 @@ class DynamicBatcher(_Gatherer[list[T]]):
 
     def __init__(self, source: BaseNode[T], strategy: BatchStrategy, drop_last: bool = False) -> None:
         super().__init__(source)
-        self.strategy, self.drop_last = strategy, drop_last
+        self.strategy = strategy
+        self.drop_last = drop_last
 
     def next(self) -> list[T]:
-        pending, size = self._pending, 0
+        pending = self._pending
+        size = 0
         self._strategy.clear()
         while True:
             if size == len(pending):
@@ -185,7 +198,8 @@ class Unbatcher(Step[T]):
         return self._batch[self._offset - 1]
 
     def _begin(self, batch: Sequence[T]) -> None:
-        self._batch, self._offset = batch, 0
+        self._batch = batch
+        self._offset = 0
         self._kept: tuple[int, Snapshot] | None = None  # the rest of the batch, from an offset
 
     def _save(self) -> dict[str, Snapshot]:

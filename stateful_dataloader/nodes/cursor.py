@@ -8,12 +8,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..engine.lanes.source import Source
+from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.frozen import freeze
+from ..checkpoint.generators import GeneratorSet, States, global_generators
+from ..compat import ADAPTERS
+from ..engine.worker import UserState
 from ..errors import StateError
-from ..state.fingerprint import fingerprint
-from ..state.frozen import freeze
-from ..state.generators import GeneratorSet, States, global_generators
-from ..state.protocol import is_stateful
+from ..probing import is_spent_generator
+from ..protocols import is_stateful
 from .ahead import END
 from .base import State
 from .snapshots import Snapshot, unsavable
@@ -28,13 +30,14 @@ class Cursor:
         self.steps = 0
         self.ended = False
         self.global_draws: States = {}  # the global generators that the first step moved, as they were before
-        self._source = Source(iterable, type(iterable).__name__)
-        self._generators, self._watch_globals = generators, watch_globals
+        self._user = UserState(iterable, type(iterable).__name__, ADAPTERS)
+        self._generators = generators
+        self._watch_globals = watch_globals
         self._earlier = earlier  # how the last pass stopped: "ended", "left", or None if there was none
         self._iterator: Iterator[Any] | None = None
         self._opening: States = {}
         # Some libraries' streams have a state that cannot say where they are.
-        self._trusts_state = not self._source.quirks.why_replayed()
+        self._trusts_state = not self._user.adapters.why_replayed()
         self._has_state = self._trusts_state and is_stateful(iterable)
         self._epochs: dict[str, int] = {}  # such streams' counts of passes, as this one began
         self._checksum = 0
@@ -52,8 +55,9 @@ class Cursor:
             raise
         except Exception:
             # A generator that has raised is finished, so a resume tries that item again. Others go on.
-            if getattr(self._iterator, "gi_frame", self._iterator) is not None:
-                self._failed, self.steps = (*self._failed, self.steps), self.steps + 1
+            if self._iterator is not None and not is_spent_generator(self._iterator):
+                self._failed = (*self._failed, self.steps)
+                self.steps = self.steps + 1
             raise
         self.steps += 1
         if not self._has_state:
@@ -65,7 +69,8 @@ class Cursor:
         if self._has_state or self._iterator is None or self.ended:
             return []
         items = list(itertools.islice(self._iterator, count))
-        self.steps, self._checksum = self.steps + len(items), _fold(items, self._checksum)
+        self._checksum = _fold(items, self._checksum)
+        self.steps += len(items)
         self.ended = len(items) < count
         return items
 
@@ -91,55 +96,63 @@ class Cursor:
         }
 
     def restore(self, state: State, verify: bool) -> None:
-        parts, self._earlier = state["objects"] or {}, state["earlier"]
+        parts = state["objects"] or {}
+        self._earlier = state["earlier"]
         if state["ended"] or not state["steps"]:
             if "object" in parts and (state["ended"] or self._earlier):
                 self._settle(parts, ended=state["ended"] or self._earlier == "ended")
             else:
-                self._load(parts, "object", self._source.target)
+                self._load_object(parts)
             self._generators.write(state["generators"])
         else:
             self._generators.write(state["generators"])
             with _globals_at(state["global_draws"]):
-                self._load(parts, "object", self._source.target)
+                self._load_object(parts)
                 self._iterate()
-                self._load(parts, "iterator", self._iterator)
+                self._user.load_iterator(copy.deepcopy(parts), self._iterator)
                 if not parts.keys() & {"object", "iterator"}:
                     self._replay(state, verify)
-        self.steps, self.ended, self._failed = state["steps"], state["ended"], tuple(state["failed"])
-        self.global_draws, self._checksum = dict(state["global_draws"]), state["checksum"]
+        self.steps = state["steps"]
+        self.ended = state["ended"]
+        self._failed = tuple(state["failed"])
+        self.global_draws = dict(state["global_draws"])
+        self._checksum = state["checksum"]
         self._loaded = freeze(parts) if parts else None
 
     def _open(self) -> Any:
         watched = GeneratorSet(global_generators() if self._watch_globals else {})
         before = watched.read()
-        self._source.begin_pass()
+        self._user.before_epoch()
         item = next(self._iterate())
         self.global_draws = {name: before[name] for name, state in watched.read().items() if state != before[name]}
         return item
 
     def _iterate(self) -> Iterator[Any]:
-        self._opening, self._epochs = self._generators.read(), self._source.quirks.read_epochs()
-        iterator: Iterator[Any] = iter(self._source.target)
-        self._iterator, self._has_state = iterator, self._trusts_state and self._source.has_state(iterator)
+        self._opening = self._generators.read()
+        self._epochs = self._user.adapters.read_epochs()
+        iterator: Iterator[Any] = iter(self._user.target)
+        self._iterator = iterator
+        self._has_state = self._trusts_state and self._user.has_state(iterator)
         return iterator
 
     def _capture(self, inside: bool) -> Snapshot:
-        if not self._has_state or (self._source.quirks.is_bare and not inside):
-            epochs = self._epochs if inside else self._source.quirks.read_epochs()
+        if not self._has_state or (self._user.adapters.starts_afresh() and not inside):
+            epochs = self._epochs if inside else self._user.adapters.read_epochs()
             return {"epochs": epochs} if epochs else None
         try:
-            return self._source.capture(self._iterator if inside else None)
+            return self._user.capture(self._iterator if inside else None)
         except StateError as error:
             is_new = not (self.steps or self._earlier)  # It is fair to have no state before the first `iter()`.
             return None if is_new else unsavable(str(error))
 
-    def _load(self, parts: State, name: str, target: Any) -> None:
-        self._source.load(copy.deepcopy(parts), name, target)
+    def _load_object(self, parts: State) -> None:
+        self._user.load_object(copy.deepcopy(parts))
 
     def _replay(self, state: State, verify: bool) -> None:
         assert self._iterator is not None
-        checksum, failed, problem = 0, set(state["failed"]), None
+        checksum = 0
+        failed = set(state["failed"])
+        problem = None
         for step in range(state["steps"]):
             if step in failed:
                 with contextlib.suppress(Exception):  # It was raised to the user the first time round.
@@ -155,9 +168,7 @@ class Cursor:
                 "randomness, or pass verify=False to go on regardless"
             )
         if problem:
-            raise StateError(
-                f"cannot resume exactly: replaying {state['steps']} items of {self._source.role}, {problem}"
-            )
+            raise StateError(f"cannot resume exactly: replaying {state['steps']} items of {self._user.role}, {problem}")
 
     def _settle(self, parts: State, ended: bool) -> None:
         """Leave the iterable as a pass that stopped at `parts` left it.
@@ -167,32 +178,33 @@ class Cursor:
         """
         keeps_position = self._step_from(parts) is not END if ended else self._continues(parts)
         if keeps_position:
-            self._load(parts, "object", self._source.target)
+            self._load_object(parts)
         elif not ended:
             self._step_from(parts)
 
     def _continues(self, parts: State) -> bool:
         """Whether a new iterator goes on where the last one was left."""
-        target = self._source.target
+        target = self._user.target
 
         def second_step(anew: bool) -> tuple[int, int]:
             if is_last:  # There both kinds end and begin again, so try them in the pass after.
                 self._step_from(parts)
             else:
-                self._load(parts, "object", target)
+                self._load_object(parts)
             next(iterator := iter(target), END)
             if anew:
                 del iterator  # lets a generator's `finally` run, as leaving a loop would
                 iterator = iter(target)
-            item, state = next(iterator, END), self._source.try_capture()
+            item = next(iterator, END)
+            state = self._user.try_capture()
             return fingerprint(item), fingerprint(state and state.thaw())
 
         is_last = self._step_from(parts) is END
         return second_step(anew=False) == second_step(anew=True)
 
     def _step_from(self, parts: State) -> Any:
-        self._load(parts, "object", self._source.target)
-        return next(iter(self._source.target), END)
+        self._load_object(parts)
+        return next(iter(self._user.target), END)
 
 
 def _fold(items: Iterable[Any], checksum: int) -> int:
@@ -205,9 +217,6 @@ def _fold(items: Iterable[Any], checksum: int) -> int:
 @contextlib.contextmanager
 def _globals_at(states: States) -> Iterator[None]:
     generators = GeneratorSet(global_generators())
-    before = generators.read(states)
-    generators.write(states)
-    try:
+    with generators.kept(states):
+        generators.write(states)
         yield
-    finally:
-        generators.write(before)

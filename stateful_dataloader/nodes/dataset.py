@@ -6,8 +6,8 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..engine.lanes.worker_info import get_worker_info, running
-from ..state.generators import derive_seed
+from ..checkpoint.generators import derive_seed
+from ..engine.worker.context import get_worker_info, running
 from ..streams.ranked import RankedDataset
 from .base import BaseNode, State, T, check_node, graph_of, sources_of
 from .format import label, unlabel
@@ -30,13 +30,16 @@ class PipelineDataset(RankedDataset[T]):
     ) -> None:
         check_node("root", root)
         super().__init__(rank, world_size)
-        self.root, self.seed = root, operator.index(seed)
+        self.root = root
+        self.seed = operator.index(seed)
         self._passes = 0
 
     def __iter__(self) -> _PipelineIterator[T]:
-        info, lane = get_worker_info(), running.lane
+        info = get_worker_info()
+        context = running.context
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        epoch, self._passes = lane.epoch if lane else self._passes, self._passes + 1
+        epoch = context.epoch if context else self._passes
+        self._passes += 1
         # Numbered among their own kind, so that adding a Prefetcher changes no order.
         kinds: list[str] = []
         for node in graph_of(self.root):
@@ -68,7 +71,9 @@ class _PipelineIterator(Iterator[T]):
     """The state is here and not on the dataset, because every epoch starts afresh."""
 
     def __init__(self, dataset: PipelineDataset[T]) -> None:
-        self._dataset, self._pass, self._has_begun = dataset, dataset._passes, False
+        self._dataset = dataset
+        self._pass = dataset._passes
+        self._has_begun = False
 
     def __next__(self) -> T:
         return next(self._root())

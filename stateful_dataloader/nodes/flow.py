@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..integers import check_integer
 from .base import BaseNode, State, T
 from .snapshots import Snapshot
-from .stage import Step, at_least, call
+from .stage import Step, call
 
 
 class Filter(Step[T]):
@@ -32,7 +33,7 @@ class Header(Step[T]):
 
     def __init__(self, source_node: BaseNode[T], n: int) -> None:
         super().__init__(source_node)
-        self.n = at_least(0, "n", n)
+        self.n = check_integer("n", n, least=0)
 
     def next(self) -> T:
         if self._yielded >= self.n:
@@ -58,7 +59,7 @@ class Cycler(Step[T]):
 
     def __init__(self, source_node: BaseNode[T], max_cycles: int | None = None) -> None:
         super().__init__(source_node)
-        self.max_cycles = None if max_cycles is None else at_least(1, "max_cycles", max_cycles)
+        self.max_cycles = None if max_cycles is None else check_integer("max_cycles", max_cycles, least=1)
 
     def next(self) -> T:
         while True:
@@ -71,7 +72,8 @@ class Cycler(Step[T]):
                 self._is_empty = False
                 return item
             self.source.reset(None)
-            self._cycle, self._is_empty = self._cycle + 1, True
+            self._cycle = self._cycle + 1
+            self._is_empty = True
 
     def _save(self) -> dict[str, Snapshot]:
         return super()._save() | {"cycle": self._cycle, "empty": self._is_empty}

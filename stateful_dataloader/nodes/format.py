@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from ..checkpoint import values
 from ..errors import StateError
-from ..state import values
 from .base import State
 
 FORMAT = "stateful_dataloader.nodes"

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
 from ..errors import StateError
-from .ahead import END, Read, ReadAhead
+from ..lookahead import Lookahead
+from .ahead import ReadAhead
 from .base import BaseNode, State, T, check_node, shut_down
 from .format import decode, encode
 from .snapshots import Snapshot, keep, thaw
@@ -22,7 +23,8 @@ class Loader(Generic[T]):
 
     def __init__(self, root: BaseNode[T], restart_on_stop_iteration: bool = True) -> None:
         check_node("root", root)
-        self.root, self.restart_on_stop_iteration = root, restart_on_stop_iteration
+        self.root = root
+        self.restart_on_stop_iteration = restart_on_stop_iteration
         self._loaded: Snapshot = None  # until a pass has begun from it
         self._iterator: _LoaderIterator[T] | None = None
         self._is_unclaimed = False  # `state_dict` began the pass, and the next `iter()` takes it over
@@ -33,7 +35,8 @@ class Loader(Generic[T]):
             iterator.begin(thaw(self._loaded), self.restart_on_stop_iteration)
         elif not self._is_unclaimed:
             iterator.begin(None, False)
-        self._loaded, self._is_unclaimed = None, False
+        self._loaded = None
+        self._is_unclaimed = False
         return iterator
 
     def state_dict(self) -> State:
@@ -41,7 +44,8 @@ class Loader(Generic[T]):
         if self._loaded is not None:
             return encode(thaw(self._loaded))
         if self._iterator is None:
-            iterator, self._is_unclaimed = iter(self), True
+            iterator = iter(self)
+            self._is_unclaimed = True
             return iterator.state_dict()
         return self._iterator.state_dict()
 
@@ -66,38 +70,36 @@ class _LoaderIterator(Iterator[T]):
         self.root = root
         self._lock = threading.RLock()  # Another thread's `state_dict` waits for the item in hand.
         self._in_flux = False  # the nodes are, or were left, between two states
-        self._has_ledger = False  # the root's state is right even then
-        self._first: tuple[Snapshot, Read] | None = None  # an item read only to see that there is one
+        self._has_committed_state = False  # the root's state is right even then
+        self._first: Lookahead[Snapshot, T] | None = None  # an item read only to see that there is one
 
     def begin(self, state: State | None, restart_if_empty: bool) -> None:
         with self._lock:
-            self._in_flux, self._has_ledger, self._first = True, False, None
+            self._in_flux = True
+            self._has_committed_state = False
+            self._first = None
             self.root.reset(state)
             if restart_if_empty:
                 self._look_ahead()
-            self._has_ledger = isinstance(self.root, ReadAhead) and self.root._lookahead > 0
+            self._has_committed_state = isinstance(self.root, ReadAhead) and self.root._lookahead > 0
             self._in_flux = False
 
     def _look_ahead(self) -> None:
-        before = snapshot_of(self.root)
-        try:
-            item = next(self.root, END)
-        except StateError:
-            raise
-        except Exception as error:
-            self._first = before, Read(0, None, error)
+        first = Lookahead(snapshot_of(self.root), self.root.__next__)
+        if first.is_end:
+            self.root.reset(None)
+        elif isinstance(first.error, StateError):
+            first.take()
         else:
-            if item is END:
-                self.root.reset(None)
-            else:
-                self._first = before, Read(0, item)
+            self._first = first
 
     def __next__(self) -> T:
         with self._lock:
             if self._first is not None:
                 return self._deliver_first()
             # An interrupt may have cost an item, so the mark that it leaves stays until the next pass.
-            was_in_flux, self._in_flux = self._in_flux, True
+            was_in_flux = self._in_flux
+            self._in_flux = True
             try:
                 item = next(self.root)
             except Exception:
@@ -107,18 +109,16 @@ class _LoaderIterator(Iterator[T]):
             return item
 
     def _deliver_first(self) -> T:
-        assert self._first is not None
-        (_, read), self._first = self._first, None
-        if read.error is not None:
-            raise read.error
-        item: T = read.item
-        return item
+        first = self._first
+        assert first is not None
+        self._first = None
+        return first.take()
 
     def state_dict(self) -> State:
         with self._lock:
-            if self._in_flux and not self._has_ledger:
+            if self._in_flux and not self._has_committed_state:
                 raise StateError(
                     "no checkpoint can be taken, because next() or iter() was interrupted or is still running. Save "
                     "between two items, or end the pipeline with a Prefetcher, whose state is right at any moment"
                 )
-            return encode(thaw(snapshot_of(self.root) if self._first is None else self._first[0]))
+            return encode(thaw(snapshot_of(self.root) if self._first is None else self._first.state))

@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
-from ..engine.crew import Crew
-from ..engine.hosts import Pool, ThreadPool, start_processes
-from ..engine.lanes.failure import Failure
-from ..engine.lanes.worker_info import running
+from ..engine.failure import Failure
 from ..engine.messages import Task
-from ..engine.settings import Recipe
-from .ahead import END, Ledger, Read, ReadAhead
+from ..engine.pools import Pool, Supervisor, ThreadPool, start_processes
+from ..integers import check_integer
+from ..ranks import launched_rank
+from .ahead import END, Committed, Read, ReadAhead
 from .base import BaseNode, State, T
+from .map_worker import MapWorkers
 from .snapshots import Snapshot
-from .stage import Clock, Placement, at_least, call, process_rank, snapshot_of
+from .stage import Clock, Placement, call, snapshot_of
 
 
 class ParallelMapper(ReadAhead[T]):
@@ -34,7 +34,7 @@ class ParallelMapper(ReadAhead[T]):
         max_worker_restarts: How often a dead process is replaced for one task.
     """
 
-    _lanes_in_order: deque[int]  # of the tasks in flight
+    _workers_in_order: deque[int]  # of the tasks in flight
     _results: deque[Read]  # of the task being delivered
     _last: Read | None  # the source's end or error, which waits for all that came before it
     _kind = "mapper"
@@ -60,14 +60,19 @@ class ParallelMapper(ReadAhead[T]):
     ) -> None:
         if method not in ("thread", "process"):
             raise ValueError(f'method must be "thread" or "process", got {method!r}')
-        self.map_fn, self.num_workers = map_fn, at_least(0, "num_workers", num_workers)
-        self.in_order, self.method, self.multiprocessing_context = in_order, method, multiprocessing_context
-        self.max_concurrent, self.prebatch, self.seed = max_concurrent, prebatch, seed
-        self.max_worker_restarts = at_least(0, "max_worker_restarts", max_worker_restarts)
-        self._task_size = 1 if prebatch is None else at_least(1, "prebatch", prebatch)
+        self.map_fn = map_fn
+        self.num_workers = check_integer("num_workers", num_workers, least=0)
+        self.in_order = in_order
+        self.method = method
+        self.multiprocessing_context = multiprocessing_context
+        self.max_concurrent = max_concurrent
+        self.prebatch = prebatch
+        self.seed = seed
+        self.max_worker_restarts = check_integer("max_worker_restarts", max_worker_restarts, least=0)
+        self._task_size = 1 if prebatch is None else check_integer("prebatch", prebatch, least=1)
         self._window = 2 * self.num_workers
         if max_concurrent is not None and num_workers:
-            self._window = at_least(1, "max_concurrent", max_concurrent)
+            self._window = check_integer("max_concurrent", max_concurrent, least=1)
         context = multiprocessing_context if method == "process" else None
         self._context = multiprocessing.get_context(context) if isinstance(context, str) else context
         self._clock = Clock(seed)
@@ -76,28 +81,18 @@ class ParallelMapper(ReadAhead[T]):
             self._demand_order()
 
     def next(self) -> T:
-        self._clock.started = True
+        self._clock.start()
         if self.num_workers:
             return super().next()
-        reader = self._reader
-        assert reader is not None
-        if self._ledger.delivered or self._ledger.ahead:  # The state may be from workers, which read ahead.
-            reader.skip_delivered()
-        try:
-            item = next(self.source)
-        except StopIteration:
-            raise
-        except Exception:
-            reader.position += 1
-            raise
-        reader.position += 1
-        return call(self.map_fn, item)
+        assert self._reader is not None
+        return call(self.map_fn, self._reader.read_plainly())
 
     def _fetch(self) -> Read:
         if not self._results:
             self._fill()
-            if not self._lanes_in_order:
-                last, self._last = self._last, None
+            if not self._workers_in_order:
+                last = self._last
+                self._last = None
                 assert last is not None
                 return last
             self._collect()
@@ -108,8 +103,9 @@ class ParallelMapper(ReadAhead[T]):
 
     def _fill(self) -> None:
         assert self._reader is not None
-        while self._last is None and len(self._lanes_in_order) < self._window:
-            items, places = [], []
+        while self._last is None and len(self._workers_in_order) < self._window:
+            items = []
+            places = []
             for _ in range(self._task_size):
                 read = self._reader.read()
                 if read.item is END or read.error is not None:
@@ -118,15 +114,14 @@ class ParallelMapper(ReadAhead[T]):
                 items.append(read.item)
                 places.append(read.position)
             if items:
-                crew = self._crew or self._hire()
-                loads = list(map(len, crew.owed))
-                lane = loads.index(min(loads))
-                self._submit(crew, Task(lane, items, places))
-                self._lanes_in_order.append(lane)
+                supervisor = self._supervisor or self._start_pool()
+                worker = supervisor.least_busy_worker()
+                self._submit(supervisor, Task(worker, items, places))
+                self._workers_in_order.append(worker)
 
-    def _submit(self, crew: Crew, task: Task) -> None:
+    def _submit(self, supervisor: Supervisor, task: Task) -> None:
         try:
-            crew.submit(task)
+            supervisor.submit(task)
         except Exception as error:
             raise TypeError(
                 f"cannot send {reprlib.repr(task.indices)} to a worker process: {error!r}. "
@@ -134,9 +129,10 @@ class ParallelMapper(ReadAhead[T]):
             ) from error
 
     def _collect(self) -> None:
-        assert self._crew is not None
-        task, reply = self._crew.collect(self._lanes_in_order[0] if self.in_order or self._keeps_order else None)
-        self._lanes_in_order.remove(task.lane)
+        assert self._supervisor is not None
+        awaited = self._workers_in_order[0] if self.in_order or self._keeps_order else None
+        task, reply = self._supervisor.collect(awaited)
+        self._workers_in_order.remove(task.worker)
         if reply.failure:  # The task could not travel, which costs each of its items, as their own errors would.
             error = reply.failure.take()
             self._results += [Read(position, None, error) for position in task.places or ()]
@@ -145,37 +141,41 @@ class ParallelMapper(ReadAhead[T]):
             failed = type(result) is Failure
             self._results.append(Read(position, None, result.take()) if failed else Read(position, result))
 
-    def _hire(self) -> Crew:
-        workers, seed = self.num_workers, self._clock.key(0 if self._placement else process_rank()[0])
-        recipe = Recipe(_Mapping(self.map_fn), batched=True, workers=workers, base_seed=seed, seeded=True)
+    def _start_pool(self) -> Supervisor:
+        workers = self.num_workers
+        seed = self._clock.key(0 if self._placement else launched_rank().rank)
+        factory = MapWorkers(self.map_fn, workers, seed)
         pool: Pool
         if self.method == "thread":
-            pool = ThreadPool(recipe, workers, self._draw_warning())
+            pool = ThreadPool(factory, workers, self._on_global_draw())
         elif multiprocessing.current_process().daemon:
             raise RuntimeError(
                 'a ParallelMapper with method="process" cannot run in a loader\'s worker, which may not start '
                 "processes. Use a Mapper there, since the loader's workers already run in parallel"
             )
         else:
-            pool = start_processes(recipe, workers, self._context)
-        return self._start_workers(pool, workers, self.max_worker_restarts, seed)
+            pool = start_processes(factory, workers, self._context)
+        return self._start_workers(pool, workers, self.max_worker_restarts)
 
     def _save(self) -> dict[str, Snapshot]:
         saved = super()._save() | {"clock": self._clock.save()}
         if self.num_workers:
             return saved
         assert self._reader is not None
-        position, ahead = self._reader.position, self._ledger.ahead
-        delivered = max(position, self._ledger.delivered)
+        position = self._reader.position
+        ahead = self._committed.ahead
+        delivered = max(position, self._committed.delivered)
         while delivered in ahead:
             delivered += 1
         later = tuple(other for other in ahead if other > delivered)
-        return saved | Ledger(snapshot_of(self.source), position, delivered, later)._asdict()
+        return saved | Committed(snapshot_of(self.source), position, delivered, later)._asdict()
 
     def _restore(self, state: State | None) -> None:
         super()._restore(state)
         self._clock.restore(state, needs_seed=self.num_workers > 0)
-        self._lanes_in_order, self._results, self._last = deque(), deque(), None
+        self._workers_in_order = deque()
+        self._results = deque()
+        self._last = None
 
     def _place(self, placement: Placement) -> None:
         super()._place(placement)
@@ -197,17 +197,3 @@ class Compose:
         for function in self.fns:
             item = function(item)
         return item
-
-
-class _Mapping:
-    """A dataset, for the pool, whose indices are the items. An error costs its item, and not the whole task."""
-
-    def __init__(self, map_fn: Callable[[Any], Any]) -> None:
-        self._map_fn = map_fn
-
-    def __getitem__(self, item: Any) -> Any:
-        try:
-            return self._map_fn(item)
-        except Exception as error:
-            worker = running.lane and running.lane.info
-            return Failure(error, f"while mapping {reprlib.repr(item)}", worker.id if worker else None)

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ..engine.seeding import generator_at
+from ..checkpoint.generators import TorchGenerator, generator_at
 from ..errors import StateError
-from ..state.generators import TorchGenerator
+from ..ranks import launched_rank
 from .base import BaseNode, State, T, check_node
 from .snapshots import Snapshot
-from .stage import Clock, Placement, Stage, process_rank, snapshot_of
+from .stage import Clock, Placement, Stage, snapshot_of
 
 _DRAWS_AT_ONCE = 1000  # as in torchdata, so that one seed gives the same mixture
 
@@ -45,7 +45,8 @@ class _Mixer(Stage[T]):
             raise ValueError("source_nodes is empty, and a mixture needs at least one source")
         for name, source in source_nodes.items():
             check_node(f"source_nodes[{name!r}]", source)
-        self.source_nodes, self.stop_criteria = dict(source_nodes), stop_criteria
+        self.source_nodes = dict(source_nodes)
+        self.stop_criteria = stop_criteria
         self.dataset_names = list(source_nodes)
 
     def _choose(self) -> str:
@@ -120,14 +121,15 @@ class MultiNodeWeightedSampler(_Mixer[T]):
             )
         if not all(isinstance(weight, numbers.Real) and 0 < float(weight) < math.inf for weight in weights.values()):
             raise ValueError(f"weights must be finite numbers above 0, got {weights}; leave out a source to drop it")
-        self.rank, self.world_size = process_rank() if rank is None or world_size is None else (rank, world_size)
+        self.rank, self.world_size = launched_rank() if rank is None or world_size is None else (rank, world_size)
         if not 0 <= self.rank < self.world_size:
             raise ValueError(f"rank must be from 0 to world_size - 1, got {self.rank} of {self.world_size}")
-        self.weights, self.seed = weights, seed
+        self.weights = weights
+        self.seed = seed
         self._clock = Clock(seed)
 
     def next(self) -> T:
-        self._clock.started = True
+        self._clock.start()
         item: T = self._next_named()[1]
         return item
 
@@ -138,8 +140,11 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         return self._choices[self._offset - 1]
 
     def _draw(self, generator: torch.Generator, offset: int) -> None:
-        self._generator, self._drawn_from, self._offset = generator, TorchGenerator(generator).read(), offset
-        names, weights = list(self.weights), torch.tensor(list(self.weights.values()), dtype=torch.float64)
+        self._generator = generator
+        self._drawn_from = TorchGenerator(generator).read()
+        self._offset = offset
+        names = list(self.weights)
+        weights = torch.tensor(list(self.weights.values()), dtype=torch.float64)
         drawn = torch.multinomial(weights, _DRAWS_AT_ONCE, replacement=True, generator=generator)
         self._choices = [names[number] for number in drawn.tolist()]
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..integers import check_integer
 from .base import BaseNode, State
 from .snapshots import Deferred, Snapshot
-from .stage import Step, at_least
+from .stage import Step
 
 _Tokens = NDArray[np.int64]
 
@@ -44,8 +45,11 @@ class Packer(Step[dict[str, torch.Tensor]]):
         drop_last: bool = False,
     ) -> None:
         super().__init__(source)
-        self.length, self.split, self.drop_last = at_least(1, "length", length), split, drop_last
-        self.eos_id, self.pad_id = None if eos_id is None else operator.index(eos_id), operator.index(pad_id)
+        self.length = check_integer("length", length, least=1)
+        self.split = split
+        self.drop_last = drop_last
+        self.eos_id = None if eos_id is None else operator.index(eos_id)
+        self.pad_id = operator.index(pad_id)
 
     def next(self) -> dict[str, torch.Tensor]:
         waiting = self._waiting  # arrays of our own, which nothing writes to
@@ -73,7 +77,9 @@ class Packer(Step[dict[str, torch.Tensor]]):
         return np.concatenate([tokens.astype(np.int64, copy=False), ending])
 
     def _take(self) -> list[_Tokens]:
-        waiting, room, whole = self._waiting, self.length, 0
+        waiting = self._waiting
+        room = self.length
+        whole = 0
         while whole < len(waiting) and len(waiting[whole]) <= room:
             room -= len(waiting[whole])
             whole += 1
@@ -89,7 +95,8 @@ class Packer(Step[dict[str, torch.Tensor]]):
         ends = lengths.cumsum()
         used = ends[-1]
         tokens = np.full(self.length, self.pad_id, np.int64)
-        segment_ids, positions = np.zeros_like(tokens), np.zeros_like(tokens)
+        segment_ids = np.zeros_like(tokens)
+        positions = np.zeros_like(tokens)
         tokens[:used] = np.concatenate(segments)
         segment_ids[:used] = np.repeat(np.arange(1, len(segments) + 1), lengths)
         positions[:used] = np.arange(used) - np.repeat(ends - lengths, lengths)

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from ..engine.hosts import ThreadPool
-from ..engine.lanes.worker_info import running
-from ..engine.messages import Task
-from ..engine.settings import Recipe, unchanged
+from ..engine.failure import Failure
+from ..engine.messages import Reply, Request, Task
+from ..engine.pools import Cancellation, Handler, ThreadPool, Where
+from ..engine.worker.context import running
+from ..integers import check_integer
 from ..transport.staging import Stager
 from .ahead import END, Read, ReadAhead, Reader
 from .base import BaseNode, T
-from .stage import at_least
 
-_READ_ONE = Task(0, [None])
+_READ_ONE = Task(0)
 
 
 class Prefetcher(ReadAhead[T]):
@@ -35,22 +35,22 @@ class Prefetcher(ReadAhead[T]):
     )
 
     def __init__(self, source: BaseNode[T], prefetch_factor: int, snapshot_frequency: int = 1) -> None:
-        self.prefetch_factor = at_least(1, "prefetch_factor", prefetch_factor)
+        self.prefetch_factor = check_integer("prefetch_factor", prefetch_factor, least=1)
         super().__init__(source, snapshot_frequency, lookahead=self.prefetch_factor)
-        self._finish: Callable[[Any], Any] = unchanged
+        self._finish: Callable[[Any], Any] | None = None
 
     def _fetch(self) -> Read:
-        crew = self._crew
-        if crew is None:
+        supervisor = self._supervisor
+        if supervisor is None:
             assert self._reader is not None
-            recipe = Recipe(_Reading(self._reader, self._finish), workers=1)
-            crew = self._start_workers(ThreadPool(recipe, 1, self._draw_warning()), 1)
+            pool = ThreadPool(_ReadWorker(self._reader, self._finish), 1, self._on_global_draw())
+            supervisor = self._start_workers(pool, 1)
             for _ in range(self.prefetch_factor):
-                crew.submit(_READ_ONE)
-        _, reply = crew.collect(0)
+                supervisor.submit(_READ_ONE)
+        _, reply = supervisor.collect(0)
         if reply.failure:
             raise reply.failure.take()
-        crew.submit(_READ_ONE)
+        supervisor.submit(_READ_ONE)
         read: Read = reply.batch
         return read
 
@@ -72,23 +72,36 @@ def _pinned(stager: Stager, item: Any) -> Any:
     return stager.deliver(stager.stage_in_thread(item))
 
 
-class _Reading:
-    """A dataset, for the pool, whose every sample is the reader's next item."""
+class _ReadWorker:
+    """Answers each request with the reader's next item. There is only ever one, so it is its own factory."""
 
-    def __init__(self, reader: Reader, finish: Callable[[Any], Any]) -> None:
+    size = 1
+    subject = None
+
+    def __init__(self, reader: Reader, finish: Callable[[Any], Any] | None) -> None:
         # Weakly, so that dropping the pipeline stops the source's workers without waiting for the collector.
-        self._reader, self._finish = weakref.ref(reader), finish
-        self._lane = running.lane
+        self._reader = weakref.ref(reader)
+        self._finish = finish
+        self._context = running.context
 
-    def __getitem__(self, _: None) -> Read | None:
-        # Sources must see the loader's worker, if there is one, and not this thread.
-        running.lane, running.reads_ahead = self._lane, True
-        if (reader := self._reader()) is None:
+    def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
+        return [self]
+
+    def handle(self, request: Request) -> Reply:
+        running.read_ahead_for(self._context)  # Sources must see the loader's worker, if there is one.
+        try:
+            return Reply(request.worker, self._read(), samples=1)
+        except Exception as error:
+            return Reply(request.worker, failure=Failure(error, "while reading ahead", request.worker))
+
+    def _read(self) -> Read | None:
+        reader = self._reader()
+        if reader is None:
             return None
         with reader.lock:
             if reader.dismissed:
                 return None
             read = reader.read()
-        if self._finish is unchanged or read.item is END or read.error is not None:
+        if self._finish is None or read.item is END or read.error is not None:
             return read
         return read._replace(item=self._finish(read.item))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from ..state.generators import derive_seed
+from ..checkpoint.generators import derive_seed
+from ..integers import check_integer
 from .base import BaseNode, State, T
 from .snapshots import Deferred, Snapshot, keep, thaw
-from .stage import Clock, Placement, Step, at_least
+from .stage import Clock, Placement, Step
 
 _WHAT = "an item in a Shuffler's buffer"
 
@@ -26,11 +27,13 @@ class Shuffler(Step[T]):
 
     def __init__(self, source_node: BaseNode[T], buffer_size: int = 1024, seed: int | None = None) -> None:
         super().__init__(source_node)
-        self.buffer_size, self.seed = at_least(1, "buffer_size", buffer_size), seed
+        self.buffer_size = check_integer("buffer_size", buffer_size, least=1)
+        self.seed = seed
         self._clock = Clock(seed)
 
     def next(self) -> T:
-        self._clock.started, buffer = True, self._buffer
+        self._clock.start()
+        buffer = self._buffer
         while not self._drained and len(buffer.cells) < self.buffer_size:
             try:
                 buffer.add(next(self.source))
@@ -96,9 +99,12 @@ class _Buffer:
 
     def snapshot(self) -> Snapshot:
         if self._journal is None:
-            self._base, self._journal = tuple(self.cells), []
+            self._base = tuple(self.cells)
+            self._journal = []
         self._snapshots += 1
-        base, journal, length = self._base, self._journal, len(self._journal)
+        base = self._base
+        journal = self._journal
+        length = len(self._journal)
 
         def items() -> list[Any]:
             cells = list(base)
@@ -113,7 +119,8 @@ class _Buffer:
         if self._journal is not None:
             self._journal.append(change)
             if len(self._journal) > len(self._base) // 4:
-                self._base, self._journal = (), None
+                self._base = ()
+                self._journal = None
 
 
 def _apply(cells: list[_Cell], change: _Cell | int) -> None:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..checkpoint.frozen import Frozen, freeze
 from ..errors import StateError
-from ..state.frozen import Frozen, freeze
 
 Snapshot = Any
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from ..checkpoint.generators import GeneratorSet, TorchGenerator
 from ..errors import StateError
 from ..sampler import PermutationSampler, RandomSampler
-from ..state.generators import GeneratorSet, TorchGenerator
 from ..streams import ShardedStream
 from ..views import View
 from .base import BaseNode, State, T
@@ -41,13 +41,16 @@ class IterableWrapper(Stage[T]):
     def __init__(self, iterable: Iterable[T], *, sharded: bool | None = None, verify: bool = True) -> None:
         if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
             raise TypeError(f"{type(self).__name__} needs an iterable, got {type(iterable).__name__}")
-        self.iterable, self.sharded, self.verify = iterable, sharded, verify
+        self.iterable = iterable
+        self.sharded = sharded
+        self.verify = verify
         self._clock = Clock(None)
         self._cursor: Cursor | None = None
         self._share = 0, 1  # the index of this copy, and how many the items are dealt to
 
     def next(self) -> T:
-        self._clock.started, cursor = True, self._cursor
+        self._clock.start()
+        cursor = self._cursor
         assert cursor is not None
         index, count = self._share
         item: T = cursor.step()
@@ -134,7 +137,9 @@ class SamplerWrapper(IterableWrapper[T]):
         verify: bool = True,
     ) -> None:
         super().__init__(sampler, sharded=sharded, verify=verify)
-        self.sampler, self.epoch, self.epoch_updater = sampler, initial_epoch, epoch_updater or _one_more
+        self.sampler = sampler
+        self.epoch = initial_epoch
+        self.epoch_updater = epoch_updater or _one_more
         self._initial_epoch = initial_epoch
 
     def _save(self) -> dict[str, Snapshot]:

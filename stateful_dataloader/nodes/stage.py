@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,10 +10,8 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..engine.lanes.datapipes import distributed_rank
-from ..engine.seeding import draw_seed
+from ..checkpoint.generators import derive_seed, draw_seed
 from ..errors import StateError
-from ..state.generators import derive_seed
 from .base import BaseNode, State, T, check_node
 from .snapshots import Snapshot, keep, thaw, unsavable
 
@@ -108,21 +105,28 @@ class Clock:
 
     def __init__(self, seed: int | None) -> None:
         self._given = self.seed = None if seed is None else operator.index(seed)
-        self.passes, self.started = 0, False
+        self.passes = 0
+        self.started = False
+
+    def start(self) -> None:
+        self.started = True
 
     def place(self, placement: Placement, shared: bool = False) -> None:
         self.seed = derive_seed(placement.seed, str(self._given), "all" if shared else placement.index)
-        self.passes, self.started = 0, False
+        self.passes = 0
+        self.started = False
 
     def save(self) -> Snapshot:
         return {"seed": self.seed, "passes": self.passes, "started": self.started}
 
     def restore(self, state: State | None, needs_seed: bool = True) -> None:
         if state is None:
-            self.passes, self.started = self.passes + self.started, False
+            self.passes = self.passes + self.started
+            self.started = False
         else:
             saved = state["clock"]
-            self.passes, self.started = saved["passes"], saved["started"]
+            self.passes = saved["passes"]
+            self.started = saved["started"]
             self.seed = self.seed if saved["seed"] is None else saved["seed"]
         if self.seed is None and needs_seed:
             self.seed = draw_seed(torch.default_generator)
@@ -130,19 +134,6 @@ class Clock:
     def key(self, *more: int) -> int:
         assert self.seed is not None
         return derive_seed(self.seed, self.passes, *more)
-
-
-def process_rank() -> tuple[int, int]:
-    """The rank and the world size: the process group's, or else those that the launcher has set."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return distributed_rank()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
-def at_least(least: int, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be an integer from {least}, got {value!r}")
-    return operator.index(value)
 
 
 def call(function: Callable[[Any], Result], argument: object) -> Result:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..state.protocol import is_stateful
+from ..protocols import is_stateful
 from .counting import read_count
 
 
@@ -17,13 +18,23 @@ class BatchSampler(torch.utils.data.BatchSampler):
     def __iter__(self) -> _BatchIterator:
         return _BatchIterator(self.sampler, self.batch_size, self.drop_last)
 
+    def _same_order_as(self) -> type:
+        return torch.utils.data.BatchSampler
+
 
 class _BatchIterator(Iterator[list[int]]):
+    """As torch's does, it calls `iter(sampler)` only when that is needed, since the sampler may draw there."""
+
     def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
-        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
-        self.sampler_iter: Any = iter(sampler)
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.drop_last = drop_last
         self.samples_yielded = 0
         self._exhausted = False  # a sampler may rewind itself at its end, so its state cannot say this
+
+    @functools.cached_property
+    def sampler_iter(self) -> Any:
+        return iter(self.sampler)
 
     def __next__(self) -> list[int]:
         batch = [] if self._exhausted else list(itertools.islice(self.sampler_iter, self.batch_size))

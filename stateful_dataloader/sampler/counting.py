@@ -16,9 +16,11 @@ def read_count(state: Mapping[str, Any], key: str) -> int:
 
 
 class CountingSampler:
+    """A loaded position is used once, and only in the epoch that it was saved in."""
+
     epoch: int
     yielded: int = 0
-    next_yielded: int | None = None  # where the next pass starts, after a load
+    next_yielded: int | None = None  # where the next epoch starts, after a load
     _loaded_epoch: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -35,13 +37,16 @@ class CountingSampler:
             self.yielded = 0
         self.epoch = epoch
 
-    def start_pass(self) -> int:
-        """Use up a loaded position. It belongs to its epoch: any other starts from the beginning."""
-        self.yielded = (self.next_yielded or 0) if self._loaded_epoch in (None, self.epoch) else 0
+    def _start_count(self) -> int:
+        is_loaded_epoch = self._loaded_epoch in (None, self.epoch)
+        self.yielded = (self.next_yielded or 0) if is_loaded_epoch else 0
         self.next_yielded = self._loaded_epoch = None
         return self.yielded
 
+    def _set_count(self, yielded: int) -> None:
+        self.yielded = yielded
+
     def _count(self, indices_from: Callable[[int], Iterable[int]]) -> Iterator[int]:
-        for index in indices_from(self.start_pass()):
+        for index in indices_from(self._start_count()):
             self.yielded += 1
             yield index

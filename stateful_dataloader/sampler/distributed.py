@@ -13,3 +13,6 @@ class StatefulDistributedSampler(CountingSampler, DistributedSampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         return self._count(lambda start: itertools.islice(DistributedSampler.__iter__(self), start, None))
+
+    def _same_order_as(self) -> type:
+        return DistributedSampler

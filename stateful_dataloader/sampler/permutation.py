@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 import sys
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
-from ..state.generators import derive_seed
+from ..checkpoint.generators import derive_seed
+from ..integers import check_integer
 from .counting import CountingSampler
 
 _BLOCK = 4096  # indices computed at once, to spread NumPy's cost for each call
@@ -57,7 +58,8 @@ class Permutation:
         return values
 
     def _walk(self, positions: _Words) -> list[int]:
-        values, length = self._encrypt(positions), np.uint64(self._length)
+        values = self._encrypt(positions)
+        length = np.uint64(self._length)
         outside = np.flatnonzero(values >= length)
         while outside.size:
             values[outside] = self._encrypt(values[outside])
@@ -66,9 +68,11 @@ class Permutation:
 
     def _encrypt(self, words: _Words) -> _Words:
         bits = (self._length - 1).bit_length()
-        low, high = bits // 2, bits - bits // 2
+        low = bits // 2
+        high = bits - bits // 2
         for key in self._keys:
-            left, right = words >> np.uint64(low), words & np.uint64((1 << low) - 1)
+            left = words >> np.uint64(low)
+            right = words & np.uint64((1 << low) - 1)
             mixed: _Words = left ^ _mix(right + key) >> np.uint64(64 - high)
             words = right * np.uint64(1 << high) + mixed
             low, high = high, low
@@ -82,13 +86,13 @@ class PermutationSampler(CountingSampler, Sampler[int]):
     `data_source` is a dataset or a length.
     """
 
-    follows_loader = False  # the loader made it, and advances its epoch
+    _is_loaders_own = False
 
     def __init__(self, data_source: Sized | int, seed: int = 0) -> None:
         if isinstance(data_source, int) and not 0 <= data_source <= sys.maxsize:
             raise ValueError(f"a length must be from 0 to {sys.maxsize}, got {data_source}")
         self.data_source = data_source
-        self.seed = operator.index(seed)
+        self.seed = check_integer("seed", seed)
         self.epoch = 0
 
     def __len__(self) -> int:
@@ -96,13 +100,25 @@ class PermutationSampler(CountingSampler, Sampler[int]):
 
     def __getitem__(self, position: int) -> int:
         """The index at `position` of this epoch's order."""
-        return Permutation(len(self), self.seed, self.epoch).take([range(len(self))[position]])[0]
+        return self._order_in(self.epoch)([range(len(self))[position]])[0]
 
     def __iter__(self) -> Iterator[int]:
         return self._count(self._indices_from)
 
+    @classmethod
+    def _for_loader(cls, dataset: Any, seed: int) -> PermutationSampler:
+        sampler = cls(dataset, seed)
+        sampler._is_loaders_own = True
+        return sampler
+
+    def _follows_loader(self) -> bool:
+        return self._is_loaders_own
+
+    def _order_in(self, epoch: int) -> Callable[[Sequence[int]], list[int]]:
+        return Permutation(len(self), self.seed, epoch).take
+
     def _indices_from(self, start: int) -> Iterator[int]:
         length = len(self)
-        permutation = Permutation(length, self.seed, self.epoch)
+        take = self._order_in(self.epoch)
         for first in range(start, length, _BLOCK):
-            yield from permutation.take(range(first, min(length, first + _BLOCK)))
+            yield from take(range(first, min(length, first + _BLOCK)))

@@ -58,12 +58,14 @@ class _RandomIterator(Iterator[int]):
         self.yielded = position
         drawn = self._draw()
         while position > len(drawn):
-            position, drawn = position - len(drawn), self._draw()
+            position = position - len(drawn)
+            drawn = self._draw()
         later = (self._draw().tolist() for _ in itertools.count())
         self._indices: Iterator[int] = itertools.chain(drawn[position:].tolist(), itertools.chain.from_iterable(later))
 
     def _draw(self) -> torch.Tensor:
-        length, generator = len(self._sampler.data_source), self._sampler.generator
+        length = len(self._sampler.data_source)
+        generator = self._sampler.generator
         if self._sampler.replacement:
             return torch.randint(length, (_DRAWS_AT_ONCE,), generator=generator)
         if not length:

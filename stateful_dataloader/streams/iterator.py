@@ -1,4 +1,4 @@
-"""Works through one lane's share of an epoch. All of a stream's state is here, so none outlives a pass."""
+"""Works through one worker's share of an epoch. All of a stream's state is here, so none outlives an epoch."""
 
 from __future__ import annotations
 
@@ -6,36 +6,39 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
+from ..checkpoint.generators import derive_seed
+from ..checkpoint.shards import Bookmark, Lag, WorkerShards, pack_ranges, progress_mark, unpack_ranges
 from ..errors import StateError
+from ..protocols import Sharding
 from ..sampler.permutation import Permutation
-from ..state.generators import derive_seed
-from ..state.shares import Bookmark, Lag, Sharding, Share, mark_of, pack_ranges, unpack_ranges
 from .reading import END, Reading, mismatch
 from .shards import Shards
 
 # Knuth's 64-bit linear congruential generator, whose whole state is one number in a snapshot.
-_MULTIPLIER, _INCREMENT, _MASK = 6364136223846793005, 1442695040888963407, (1 << 64) - 1
+_MULTIPLIER = 6364136223846793005
+_INCREMENT = 1442695040888963407
+_MASK = (1 << 64) - 1
 
 
-class ShareIterator(Iterator[Any]):
+class ShardIterator(Iterator[Any]):
+    """Each sample of its shards is unread, in the buffer or given, and its state says which."""
+
     _buffer: list[Any]
     _random: int
 
-    def __init__(self, shards: Shards, sharding: Sharding, share: Callable[[], Share]) -> None:
-        self._shards, self._sharding = shards, sharding
-        self.milestone = 0  # The loader takes a snapshot whenever this moves: as a shard begins or ends.
-        self._adopt(share())
+    def __init__(self, shards: Shards, sharding: Sharding, share: Callable[[], WorkerShards]) -> None:
+        self._shards = shards
+        self._sharding = sharding
+        self._milestone = 0  # The loader takes a snapshot whenever this moves: as a shard begins or ends.
+        self._take_up(share())
         # Asked again at the first sample, because some trainers call `set_epoch` after `iter`.
-        self._late_share: Callable[[], Share] | None = share
-
-    @property
-    def progress_mark(self) -> int:
-        return mark_of(self._started, self._given)
+        self._late_share: Callable[[], WorkerShards] | None = share
 
     def __next__(self) -> Any:
         if self._late_share is not None:
-            self._adopt(self._late_share())
-        buffer, size = self._buffer, self._sharding.buffer_size or 1
+            self._take_up(self._late_share())
+        buffer = self._buffer
+        size = self._sharding.buffer_size or 1
         while len(buffer) < size and self._read_on():
             pass
         if not buffer:
@@ -48,7 +51,7 @@ class ShareIterator(Iterator[Any]):
         return buffer.pop()
 
     def state_dict(self) -> dict[str, Any]:
-        share = Share(
+        share = WorkerShards(
             sharding=list(self._sharding),
             epoch=self._epoch,
             seed=self._seed,
@@ -65,7 +68,7 @@ class ShareIterator(Iterator[Any]):
         return dict(share)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        missing = [key for key in Share.__annotations__ if key not in state_dict]
+        missing = [key for key in WorkerShards.__annotations__ if key not in state_dict]
         if missing:
             raise StateError(f"not the state of a ShardedStream's iterator: it lacks {missing}")
         if list(state_dict["sharding"]) != list(self._sharding):
@@ -73,14 +76,22 @@ class ShareIterator(Iterator[Any]):
                 f"the state is from a stream with {Sharding(*state_dict['sharding'])}, and this one has "
                 f"{self._sharding}. Build the stream as it was, or start without the state"
             )
-        self._adopt(cast(Share, state_dict))
+        self._take_up(cast(WorkerShards, state_dict))
 
-    def _adopt(self, share: Share) -> None:
+    def _progress(self) -> tuple[int, int]:
+        return self._milestone, progress_mark(self._started, self._given)
+
+    def _take_up(self, share: WorkerShards) -> None:
         self._late_share = None
-        self._epoch, self._seed = share["epoch"], share["seed"]
-        self._deal, self._redealt = share["deal"], share["redealt"]
-        self._started, self._given, self._random = share["started"], share["given"], share["random"]
-        self._inherited, self._unread = deque(share["inherited"]), deque(unpack_ranges(share["unread"]))
+        self._epoch = share["epoch"]
+        self._seed = share["seed"]
+        self._deal = share["deal"]
+        self._redealt = share["redealt"]
+        self._started = share["started"]
+        self._given = share["given"]
+        self._random = share["random"]
+        self._inherited = deque(share["inherited"])
+        self._unread = deque(unpack_ranges(share["unread"]))
         self._buffer = list(share["buffer"])
         self._order = Permutation(self._sharding.shards, self._sharding.seed, self._epoch, "shards")
         self._reading = self._reading_at(share["current"])
@@ -98,7 +109,8 @@ class ShareIterator(Iterator[Any]):
             return self._start_next()
         sample = END if reading.is_spent else reading.next()
         if sample is END:
-            self._reading, self.milestone = None, self.milestone + 1
+            self._reading = None
+            self._milestone = self._milestone + 1
         else:
             self._buffer.append(sample)
         return True
@@ -116,12 +128,13 @@ class ShareIterator(Iterator[Any]):
             self._reading = self._reading_at(start)
         else:
             return False
-        self._started, self.milestone = self._started + 1, self.milestone + 1
+        self._started = self._started + 1
+        self._milestone = self._milestone + 1
         return True
 
     def _catch_up(self, lag: Lag) -> Reading | None:
-        """Bring an old lane to where it really stood, and take over its buffer and its open shard."""
-        old = ShareIterator(self._shards, self._sharding, lambda: lag["share"])
+        """Bring an old worker to where it really stood, and take over its buffer and its open shard."""
+        old = ShardIterator(self._shards, self._sharding, lambda: lag["share"])
         while old._given < lag["given"] and next(old, END) is not END:
             pass
         if old._given < lag["given"] or old._inherited or old._unread:

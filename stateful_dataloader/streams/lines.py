@@ -58,7 +58,9 @@ class _Lines(Iterator[T]):
                 "is no longer there. Restore the file, or start without the state"
             )
         self.close()
-        self._offset, self._line, self._last = offset, line, last
+        self._offset = offset
+        self._line = line
+        self._last = last
 
     def close(self) -> None:
         """Close the file. Reading on opens it again."""
@@ -84,7 +86,9 @@ class _Lines(Iterator[T]):
                 f"{self.path}, line {self._line + 1}: longer than {MAX_LINE_BYTES} bytes. Put one sample on each line"
             )
         if raw:
-            self._offset, self._line, self._last = self._offset + len(raw), self._line + 1, raw
+            self._offset = self._offset + len(raw)
+            self._line = self._line + 1
+            self._last = raw
         return raw
 
     def _parse(self, text: str) -> T:

@@ -2,54 +2,46 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch.utils.data import IterableDataset
+
+from ..integers import check_integer
+from ..ranks import ONLY_RANK, Rank, group_rank
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class RankedDataset(IterableDataset[T_co]):
+    """Its rank is the one that it was given, or else its trainer's in the process group, also in a worker."""
+
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._given_ranks = _checked_ranks(rank, world_size)
-        self._pickled_ranks = (0, 1)
+        self._pickled_ranks = ONLY_RANK
 
     @property
     def rank(self) -> int:
-        return self._ranks()[0]
+        return self._ranks().rank
 
     @property
     def world_size(self) -> int:
-        return self._ranks()[1]
+        return self._ranks().world_size
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pickled_ranks": self._ranks()}  # A spawned worker has no process group to ask.
 
-    def _ranks(self) -> tuple[int, int]:
+    def _ranks(self) -> Rank:
         # Looked up late, since a dataset is often built before the process group.
-        if self._given_ranks is None and dist.is_available() and dist.is_initialized():
-            return dist.get_rank(), dist.get_world_size()
-        return self._given_ranks or self._pickled_ranks
+        return self._given_ranks or group_rank() or self._pickled_ranks
 
 
-def whole(name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if abs(number) >= 1 << 64:
-        raise ValueError(f"{name} must fit in 64 bits, got {number}")
-    return number
-
-
-def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+def _checked_ranks(rank: int | None, world_size: int | None) -> Rank | None:
     if rank is None and world_size is None:
         return None
     if rank is None or world_size is None:
         raise ValueError(f"pass both rank and world_size or neither, got rank={rank} and world_size={world_size}")
-    rank, world_size = whole("rank", rank), whole("world_size", world_size)
+    rank = check_integer("rank", rank, bits=64)
+    world_size = check_integer("world_size", world_size, bits=64)
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, got rank={rank} and world_size={world_size}")
-    return rank, world_size
+    return Rank(rank, world_size)

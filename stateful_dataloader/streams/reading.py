@@ -14,19 +14,19 @@ from typing import Any
 
 import torch
 
-from ..engine.lanes.worker_info import get_worker_info, running
+from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.generators import States, WorkerGenerators
+from ..checkpoint.shards import Bookmark
+from ..engine.worker.context import get_worker_info, running
 from ..errors import ResumeWarning, StateError
-from ..state.fingerprint import fingerprint
-from ..state.generators import States, WorkerGenerators
-from ..state.protocol import is_stateful
-from ..state.shares import Bookmark
+from ..protocols import is_stateful
 from .shards import Shards
 
 END: Any = object()
 
 
 def mismatch(what: str) -> None:
-    if running.lane is None or not running.lane.best_effort:
+    if running.context is None or not running.context.best_effort:
         raise StateError(
             f"cannot resume exactly: {what}. Restore the data, or make `read` repeatable, or give its iterator "
             'state_dict() and load_state_dict(), or pass resume="best_effort" to go on regardless'
@@ -39,10 +39,13 @@ class Reading:
 
     def __init__(self, shards: Shards, index: int, bookmark: Bookmark) -> None:
         self.is_spent = False  # an error has ended it
-        self._shards, self._index, self._bookmark = shards, index, bookmark.copy()
-        self._taken, self._parked = bookmark["taken"], bookmark["generators"]
+        self._shards = shards
+        self._index = index
+        self._bookmark = bookmark.copy()
+        self._taken = bookmark["taken"]
+        self._parked = bookmark["generators"]
         self._samples: Any = None
-        self._generators = _lane_generators()
+        self._generators = _worker_generators()
 
     def next(self) -> Any:
         """The next sample, or `END`."""
@@ -64,11 +67,12 @@ class Reading:
         bookmark = self._bookmark.copy()
         bookmark["taken"] = self._taken
         if is_stateful(self._samples):
-            bookmark["reader"], bookmark["generators"] = self._samples.state_dict(), self._parked
+            bookmark["reader"] = self._samples.state_dict()
+            bookmark["generators"] = self._parked
         return bookmark
 
     def _from_seed(self, action: Callable[[States], Any]) -> Any:
-        generators = self._generators = _lane_generators()  # A state may have been loaded in another thread.
+        generators = self._generators = _worker_generators()  # A state may have been loaded in another thread.
         outside = generators.read()
         try:
             generators.seed(self._bookmark["seed"])
@@ -124,7 +128,7 @@ class Reading:
         self._parked = self._generators.read(own)
 
 
-def _lane_generators() -> WorkerGenerators:
+def _worker_generators() -> WorkerGenerators:
     """The global ones, or a thread worker's own."""
     if running.reads_ahead:  # Borrowing them would disturb their owner.
         return WorkerGenerators(torch.Generator())

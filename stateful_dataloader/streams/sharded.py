@@ -8,17 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..engine.lanes.worker_info import get_worker_info, running
-from ..engine.seeding import draw_seed
-from ..state.protocol import is_stateful
-from ..state.shares import Seat, Sharding, Share, first_share
-from .iterator import ShareIterator
-from .ranked import RankedDataset, whole
+from ..checkpoint.generators import draw_seed
+from ..checkpoint.shards import FOLLOW_LOADER, WorkerId, WorkerShards, first_shards
+from ..engine.worker.context import get_worker_info, running
+from ..integers import check_integer
+from ..protocols import Sharding
+from .iterator import ShardIterator
+from .ranked import RankedDataset
 from .shards import Shards
 
 T_co = TypeVar("T_co", covariant=True)
-
-FOLLOW_LOADER = -1  # as an epoch
 
 
 class ShardedStream(RankedDataset[T_co]):
@@ -45,7 +44,8 @@ class ShardedStream(RankedDataset[T_co]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        seed, buffer_size = whole("seed", seed), whole("buffer_size", buffer_size)
+        seed = check_integer("seed", seed, bits=64)
+        buffer_size = check_integer("buffer_size", buffer_size, bits=64)
         if buffer_size < 0:
             raise ValueError(f"buffer_size must not be negative, got {buffer_size}")
         super().__init__(rank, world_size)
@@ -55,39 +55,42 @@ class ShardedStream(RankedDataset[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffle for this epoch. Until this is called, or after -1, the stream follows the loader's epoch."""
-        self._epoch = whole("epoch", epoch)
+        self._epoch = check_integer("epoch", epoch, bits=64)
 
     def __iter__(self) -> Iterator[T_co]:
-        info, lane = get_worker_info(), running.lane
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        seed = lane.seed if lane else 0 if running.reads_ahead else draw_seed(torch.default_generator)
-        seat = Seat(*self._ranks(), worker, workers, seed)
-        if lane is None and not worker:  # Our own loader has warned already, in the main process.
-            self._warn_of_idle_workers(workers)
-        loader_epoch = lane.epoch if lane else 0
+        info = get_worker_info()
+        context = running.context
+        worker = WorkerId(
+            *self._ranks(),
+            worker=info.id if info else 0,
+            num_workers=info.num_workers if info else 1,
+            seed=context.seed if context else _seed_without_loader(),
+        )
+        if context is None and not worker.worker:  # Our own loader has warned already, in the main process.
+            self._warn_of_idle_workers(worker.num_workers, stacklevel=4)
+        loader_epoch = context.epoch if context else 0
 
-        def share() -> Share:
-            return first_share(self._sharding, loader_epoch if self._epoch == FOLLOW_LOADER else self._epoch, seat)
+        def assigned() -> WorkerShards:
+            epoch = loader_epoch if self._epoch == FOLLOW_LOADER else self._epoch
+            return first_shards(self._sharding, epoch, worker)
 
-        return ShareIterator(self._shards, self._sharding, share)
+        return ShardIterator(self._shards, self._sharding, assigned)
 
-    @property
-    def _starts_afresh(self) -> bool:
-        """Tells the loader that nothing carries from one pass to the next."""
-        return sharding_of(self) is not None
+    def _describe_shards(self) -> Sharding:
+        return self._sharding
 
-    def _warn_of_idle_workers(self, num_workers: int) -> None:
-        shards, ranks, workers = self._sharding.shards, self.world_size, max(1, num_workers)
+    def _warn_of_idle_workers(self, num_workers: int, stacklevel: int) -> None:
+        shards = self._sharding.shards
+        ranks = self.world_size
+        workers = max(1, num_workers)
         if shards < ranks * workers:
             warnings.warn(
                 f"ShardedStream has fewer shards ({shards}) than workers ({ranks * workers}: {workers} on each of "
                 f"{ranks} ranks), so some will have nothing to read. Split the data further, or use fewer workers.",
-                stacklevel=4,
+                stacklevel=stacklevel,
             )
 
 
-def sharding_of(dataset: object) -> Sharding | None:
-    """None unless the dataset can be dealt out again. A subclass can, if it adds no iteration or state of its own."""
-    if isinstance(dataset, ShardedStream) and type(dataset).__iter__ is ShardedStream.__iter__:
-        return None if is_stateful(dataset) else dataset._sharding
-    return None
+def _seed_without_loader() -> int:
+    # A thread that reads ahead must leave the global generator to the trainer.
+    return 0 if running.reads_ahead else draw_seed(torch.default_generator)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..state.fingerprint import fingerprint
-from ..state.shares import MAX_SHARDS
+from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.shards import MAX_SHARDS
 
 
 class Shards:

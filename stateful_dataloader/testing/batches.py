@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..checkpoint.fingerprint import fingerprint
 from ..probing import attribute
-from ..state.fingerprint import fingerprint
 
 _MAX_DEPTH = 16
 _SHOWN_VALUES = 8
@@ -93,7 +93,8 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
 
 
 def _of_array(array: Any, data: Any) -> Field:
-    shape, flat = tuple(array.shape), array.reshape(-1)
+    shape = tuple(array.shape)
+    flat = array.reshape(-1)
     rows = data.reshape(shape[0] if shape else 1, -1) if len(data) else ()
     shown = str(flat[:_SHOWN_VALUES].tolist())
     shown = shown if len(flat) <= _SHOWN_VALUES else f"{shown[:-1]}, ...]"

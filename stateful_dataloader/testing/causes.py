@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..engine.lanes.source import Source
-from ..engine.walk import walk
+from ..compat import ADAPTERS
+from ..engine.worker import UserState
 from ..errors import StateError
 from ..loader import StatefulDataLoader
+from ..walk import walk
 from .batches import Batch
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -67,7 +69,8 @@ def _wrong_position(evidence: Evidence) -> str | None:
 
 
 def _wrong_content(evidence: Evidence) -> str | None:
-    epoch, found = set(_samples(evidence.before + evidence.expected)), set(_samples(evidence.found))
+    epoch = set(_samples(evidence.before + evidence.expected))
+    found = set(_samples(evidence.found))
     pairs = list(zip(evidence.expected, evidence.found, strict=False))
     varying = {path for ours, theirs in pairs for path in ours.differing_fields(theirs)}
     if pairs and varying and varying < pairs[0][0].fields.keys():
@@ -103,15 +106,17 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
     saved = {id(loader.generator), id(getattr(loader.sampler, "generator", None))}
     for role in ("dataset", "sampler", "batch_sampler"):
         owner = getattr(loader, role)
-        source, iterator = Source(owner, role), None
-        if source.quirks.remedies:
+        user = UserState(owner, role, ADAPTERS)
+        iterator = None
+        if user.adapters.replay_remedies():
             continue  # Its generators are a library's, and a replay draws from them again.
         if role != "dataset" or isinstance(owner, torch.utils.data.IterableDataset):
             with contextlib.suppress(Exception):  # Starting it reveals generators that it makes late.
                 next(iterator := iter(owner))
         # Without a state it is replayed, which makes its local variables again.
-        frame = getattr(iterator, "gi_frame", None) if source.has_state(iterator) else None
-        local_variables = frame.f_locals if frame else {}
+        local_variables = {}
+        if inspect.isgenerator(iterator) and user.has_state(iterator):
+            local_variables = inspect.getgeneratorlocals(iterator)
         places = {role: owner, f"iter({role})": iterator} | {
             f"{name!r} in {role}.__iter__": value
             for name, value in local_variables.items()
@@ -121,14 +126,14 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
             for path, part in walk(root):
                 if isinstance(part, _GENERATORS) and id(part) not in saved:
                     saved.add(id(part))
-                    if not _is_in_state(part, source, iterator):
+                    if not _is_in_state(part, user, iterator):
                         yield name + path.replace("/", ".")
 
 
-def _is_in_state(generator: Any, source: Source, iterator: Any) -> bool:
+def _is_in_state(generator: Any, user: UserState, iterator: Any) -> bool:
     try:
-        before = source.capture(iterator)
+        before = user.capture(iterator)
         torch.rand((), generator=generator) if isinstance(generator, torch.Generator) else generator.random()
-        return before is not None and not before.matches(source.capture(iterator))
+        return before is not None and not before.matches(user.capture(iterator))
     except StateError:
         return False

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..checkpoint.codec import decode
+from ..checkpoint.generators import WorkerGenerators
 from ..errors import StateError, logger
+from ..integers import check_integer
 from ..loader import StatefulDataLoader
-from ..state.format import decode
-from ..state.generators import WorkerGenerators
-from ..state.protocol import is_stateful
+from ..protocols import is_stateful
 from .batches import Batch, record
 from .causes import Evidence, likely_cause
 
@@ -80,9 +81,12 @@ def check_resume(
         max_batches: The run stops if an epoch is longer than this.
         set_epoch: Whether the loop calls `loader.set_epoch` before each epoch.
     """
-    for name, count in {"epochs": epochs, "cuts": cuts, "max_batches": max_batches}.items():
-        if type(count) is not int or count < 1:
-            raise SetupError(f"{name} must be a whole number from 1, got {count!r}")
+    try:
+        epochs = check_integer("epochs", epochs, least=1)
+        cuts = check_integer("cuts", cuts, least=1)
+        max_batches = check_integer("max_batches", max_batches, least=1)
+    except ValueError as error:
+        raise SetupError(str(error)) from None
     generators = WorkerGenerators()
     states = generators.read()
     logger.addFilter(_is_news)
@@ -99,8 +103,10 @@ def _is_news(entry: logging.LogRecord) -> bool:
 
 class _Check:
     def __init__(self, make_loader: Callable[[], Loader], epochs: int, max_batches: int, set_epoch: bool) -> None:
-        self._make_loader, self._set_epoch = make_loader, set_epoch
-        self._epochs, self._max_batches = epochs, max_batches
+        self._make_loader = make_loader
+        self._set_epoch = set_epoch
+        self._epochs = epochs
+        self._max_batches = max_batches
         self._seeds = itertools.count(1)
         self._last_dataset: object = None
 
@@ -172,8 +178,10 @@ class _Check:
             what = f"The resumed run raised {type(error).__name__}: {error}".splitlines()[0]
             raise self._mismatch(where, what, None) from error
         for epoch in range(cut.epoch + cut.after_loop, self._epochs):
-            unbroken, done = _of_epoch(self._unbroken, epoch), cut.batches if epoch == cut.epoch else 0
-            expected, found = unbroken[done:], _of_epoch(resumed, epoch)
+            unbroken = _of_epoch(self._unbroken, epoch)
+            done = cut.batches if epoch == cut.epoch else 0
+            expected = unbroken[done:]
+            found = _of_epoch(resumed, epoch)
             if expected != found:
                 evidence = Evidence(unbroken[:done], expected, found, epoch > cut.epoch, epoch in self._unbroken.ended)
                 raise self._mismatch(where, _first_difference(expected, found), evidence)
@@ -202,7 +210,7 @@ def _replayed(state: bytes) -> int:
         (checkpoint,) = decode(_read(state)).checkpoints
     except StateError:
         return 0  # A subclass has wrapped it.
-    return sum(track.since for track in checkpoint.ledger.tracks)
+    return checkpoint.state.steps_to_replay
 
 
 def _of_epoch(run: _Run, epoch: int) -> list[Batch]:

@@ -120,7 +120,8 @@ class Arena:
 
     def announce(self, buffers: Iterable[Placed | bytes]) -> tuple[list[tuple[int, int]], list[io.FileIO]]:
         """Of these buffers' slots, those that the receiver has yet to map: their numbers and sizes, and their files."""
-        new, files = [], []
+        new = []
+        files = []
         for buffer in buffers:
             if type(buffer) is tuple and (slot := self._away[buffer[0]]).file is not None:
                 new.append((slot.number, slot.segment.size))
@@ -155,13 +156,15 @@ class Arena:
         with self._lock:
             self._messages += 1
             if self._messages % _LATELY == 0:
-                self._earlier_need, self._need = self._need, 0
+                self._earlier_need = self._need
+                self._need = 0
                 self._free_unused(since=self._messages - _STALE)
             if self._away_bytes > self._need:
                 self._need = self._away_bytes
             if self._total_bytes > _FREE_BYTES:
                 self._trim(0)
-            freed, self._freed = self._freed, []
+            freed = self._freed
+            self._freed = []
         return freed
 
     def free_idle(self) -> None:
@@ -179,7 +182,8 @@ class Arena:
         """Safe in a forked child: it takes no lock and leaves the memory's contents alone."""
         self._closed = True
         slots = [*self._home.values(), *self._away.values()]
-        self._home, self._away = {}, {}
+        self._home = {}
+        self._away = {}
         for slot in slots:
             if slot.file is not None:
                 slot.file.close()
@@ -206,12 +210,14 @@ class Arena:
 
     def _find(self, size: int, may_be_new: bool) -> _Slot | None:
         """The idle slot that fits best. A kept batch pins its whole slot, so it must fill half."""
-        best, limit = None, 2 * size
+        best = None
+        limit = 2 * size
         # The newest first: it is warm in the cache, and the surplus goes idle and is freed.
         for slot in reversed(self._home.values()):
             segment = slot.segment
             if size <= segment.size <= limit and not segment.is_reachable and (may_be_new or slot.file is None):
-                best, limit = slot, segment.size - 1
+                best = slot
+                limit = segment.size - 1
                 if limit <= size * 9 // 8:
                     break
         return best

@@ -25,12 +25,17 @@ def map_movable(function: Callable[[Any], Any], value: Any) -> Any:
     if callable(getattr(type(value), "to", None)):
         return function(value)
     if isinstance(value, Mapping):
-        names, parts, rebuild = list(value), list(value.values()), _rebuild_mapping
+        names = list(value)
+        parts = list(value.values())
+        rebuild = _rebuild_mapping
     elif isinstance(value, Sequence):
-        names, parts, rebuild = list(range(len(value))), list(value), _rebuild_sequence
+        names = list(range(len(value)))
+        parts = list(value)
+        rebuild = _rebuild_sequence
     elif dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        parts, rebuild = [getattr(value, name) for name in names], _rebuild_record
+        parts = [getattr(value, name) for name in names]
+        rebuild = _rebuild_record
     else:
         return value
     mapped = [map_movable(function, part) for part in parts]

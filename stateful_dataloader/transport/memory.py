@@ -31,7 +31,9 @@ _forks: list[None] = []  # only its length counts: it changes at every fork
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
-    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    integer = ctypes.c_int
     libc.mmap.restype = libc.mremap.restype = pointer
     libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
     libc.mremap.argtypes = [pointer, size, size, integer, pointer]
@@ -131,7 +133,8 @@ class Segment:
 
     def make_private(self) -> None:
         """Turn into copy-on-write memory in one step, as ordinary memory is across a fork."""
-        private, self._private = self._private, None
+        private = self._private
+        self._private = None
         if private is None:
             return
         self._is_private = True

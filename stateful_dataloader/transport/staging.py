@@ -25,11 +25,20 @@ Streams = dict[torch.device, torch.cuda.Stream]
 
 @dataclass(slots=True)
 class Staged:
+    """A batch whose copies have begun. Only `Stager.deliver` makes it safe to use."""
+
     batch: Any
     copied: Sequence[torch.Tensor] = ()  # on the side stream
     done: torch.cuda.Event | None = None
     is_complete: bool = True  # no part is left to be moved on delivery
     pin_error: Exception | None = None  # in place of the batch
+
+    def take_error(self) -> Exception:
+        """Letting go of it avoids a cycle through the traceback, which would keep the workers alive."""
+        error = self.pin_error
+        assert error is not None
+        self.pin_error = None
+        return error
 
 
 class _PinOnlyHostMemory(TorchFunctionMode):
@@ -101,10 +110,7 @@ class Stager:
     def deliver(self, staged: Staged) -> Any:
         """The batch, ready for the calling thread's stream."""
         if staged.pin_error is not None:
-            try:
-                raise staged.pin_error
-            finally:
-                staged.pin_error = None  # A cycle through the traceback would keep the workers alive.
+            raise staged.take_error()
         if staged.done is not None:
             consumer = torch.cuda.current_stream(self._device)
             consumer.wait_event(staged.done)

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from ..checkpoint.generators import derive_seed
 from ..sampler.permutation import Permutation
-from ..state.generators import derive_seed
 
 MAX_DEPTH = 100  # far below what would exhaust the stack while pickling
 
@@ -56,7 +56,8 @@ class Base(Layer):
 class Mapped(Layer):
     def __init__(self, under: Layer, function: Callable[[Any], Any]) -> None:
         super().__init__(under.length, under)
-        self._under, self._function = under, function
+        self._under = under
+        self._function = function
 
     def get(self, position: int) -> Any:
         return self._function(self._under.get(position))
@@ -131,7 +132,8 @@ class Shuffled(Reordered):
 
     def locate(self, position: int) -> int:
         # For a range the permutation computes a whole block and keeps it, which pays only when reading in order.
-        in_order, self._last = position == self._last + 1, position
+        in_order = position == self._last + 1
+        self._last = position
         return self._permutation.take(range(position, position + 1) if in_order else [position])[0]
 
     def locate_many(self, positions: list[int]) -> list[int]:

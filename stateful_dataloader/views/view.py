@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
 
 from torch.utils.data import Dataset, IterableDataset
 
+from ..integers import check_integer
 from .layers import Base, Concatenated, Drawn, Layer, Mapped, Shuffled, Sliced
 
 T_co = TypeVar("T_co", covariant=True)
@@ -59,19 +59,20 @@ class View(Dataset[T_co]):
 
     def shuffle(self, seed: int = 0) -> View[T_co]:
         """The same items, in an order that depends only on `seed` and the length."""
-        return View(Shuffled(self._layer, _whole("seed", seed)))
+        return View(Shuffled(self._layer, check_integer("seed", seed)))
 
     def sample(self, n: int, seed: int = 0, replacement: bool = False) -> View[T_co]:
         """`n` random items. Without `replacement` they are the first `n` of `shuffle(seed)`."""
-        n = _whole("n", n)
+        n = check_integer("n", n)
         if n < 0 or (n > len(self) and not (replacement and len(self))):
             advice = "; pass replacement=True to allow repeats" if n > len(self) > 0 else ""
             raise ValueError(f"cannot sample {n} items from a view of {len(self)}{advice}")
-        return View(Drawn(self._layer, n, _whole("seed", seed))) if replacement else self.shuffle(seed)[:n]
+        return View(Drawn(self._layer, n, check_integer("seed", seed))) if replacement else self.shuffle(seed)[:n]
 
     def shard(self, index: int, count: int) -> View[T_co]:
         """Part `index` of `count` contiguous parts. The first `len(self) % count` have one item more."""
-        index, count = _whole("index", index), _whole("count", count)
+        index = check_integer("index", index)
+        count = check_integer("count", count)
         if not 0 <= index < count:
             raise ValueError(f"a shard's index must be from 0 to count - 1, got index {index} and count {count}")
         size, remainder = divmod(len(self), count)
@@ -80,17 +81,16 @@ class View(Dataset[T_co]):
 
     def split(self, n: int) -> list[View[T_co]]:
         """All `n` shards."""
-        if _whole("n", n) < 1:
+        if check_integer("n", n) < 1:
             raise ValueError(f"a view splits into at least 1 part, got {n}")
         return [self.shard(index, n) for index in range(n)]
 
-    @property
-    def _gets_one_by_one(self) -> bool:
-        """Tells the loader that `__getitems__` is only a loop, so that it can seed and skip single samples."""
+    def _loops_over_items(self) -> bool:
         return not self._layer.gets_many
 
     def _position(self, index: SupportsIndex) -> int:
-        position, length = _whole("an index", index), self._layer.length
+        position = check_integer("an index", index)
+        length = self._layer.length
         if not -length <= position < length:
             raise IndexError(f"index {position} is out of range for a view of {length} items")
         return position + length if position < 0 else position
@@ -107,10 +107,3 @@ def _layer_of(dataset: Any) -> Layer:
             "For a stream, use stateful_dataloader.nodes"
         )
     return Base(dataset)
-
-
-def _whole(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stateful_dataloader import StateError, StatefulDataLoader
-from stateful_dataloader.state.format import VERSION
+from stateful_dataloader.checkpoint.codec import VERSION
 
 from ..fixtures.write_states import CASES, FOLDER, record
 from ..support import epochs, resumed, seed_all

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
 from stateful_dataloader import StateError, StatefulDataLoader
-from stateful_dataloader.state import values
-from stateful_dataloader.state.delta import diff, patch, size_of
-from stateful_dataloader.state.fingerprint import fingerprint
-from stateful_dataloader.state.frozen import Frozen, freeze
+from stateful_dataloader.checkpoint import values
+from stateful_dataloader.checkpoint.deltas import diff, patch, size_of
+from stateful_dataloader.checkpoint.fingerprint import fingerprint
+from stateful_dataloader.checkpoint.frozen import Frozen, freeze
 
 from .. import data
 from ..support import output_of, plain, resumed, script, take, through_disk
@@ -243,7 +243,7 @@ def test_fingerprints_tell_batches_apart_and_agree_between_processes():
         {"a": {"x", "y", "z"}}, {"a": {"x", "y"}}, torch.arange(10**5), torch.arange(10**5) + 1, np.arange(3), [1, 2],
         [1, 3], ["ab", "ab"], np.array(["p", None]), np.array(["q", None]), types.SimpleNamespace(a=1), 1.5, b"x",
     ]"""
-    source = "import types, torch, numpy as np\nfrom stateful_dataloader.state.fingerprint import fingerprint\n"
+    source = "import types, torch, numpy as np\nfrom stateful_dataloader.checkpoint.fingerprint import fingerprint\n"
     here = [fingerprint(batch) for batch in eval(batches, {"types": types, "torch": torch, "np": np})]
     assert len(set(here)) == len(here)
     assert output_of(script(f"{source}print([fingerprint(batch) for batch in {batches}])")).strip() == str(here)

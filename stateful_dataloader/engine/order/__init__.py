@@ -1,7 +1,8 @@
-"""The order of a map-style pass: computed for samplers that the loader knows, pulled from any other."""
+"""The order of a map-style epoch. The loader seeks in the samplers that it knows, and iterates any other."""
 
-from .base import Layout, Order, layout_of
-from .computed import ComputedOrder
-from .pulled import PulledOrder, sampler_source
+from .batching import Batching, batching_of
+from .iterated import IteratedReader, sampler_to_run
+from .reader import SamplerReader
+from .seekable import SeekableReader
 
-__all__ = ["ComputedOrder", "Layout", "Order", "PulledOrder", "layout_of", "sampler_source"]
+__all__ = ["Batching", "IteratedReader", "SamplerReader", "SeekableReader", "batching_of", "sampler_to_run"]

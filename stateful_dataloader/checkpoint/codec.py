@@ -1,0 +1,69 @@
+"""Turns checkpoints into what `state_dict()` returns, and back, through the codec of the right format version."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import StateError
+from . import format_1
+from .records import Saved
+from .schema import COUNT, Items, damaged, impossible, required, show
+
+FORMAT = "stateful_dataloader"
+_CODECS = {1: format_1.CHECKPOINT}
+VERSION = max(_CODECS)  # the one that is written
+
+
+def is_state(value: object) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get("format"), str) and value["format"] == FORMAT
+
+
+def encode(saved: Saved) -> dict[str, Any]:
+    user: dict[str, Any] = {}
+    codec = _CODECS[VERSION]
+    if saved.merged:
+        key = "ranks"
+        own = Items(codec).write(saved.checkpoints, key, user)
+    else:
+        key = "loader"
+        own = codec.write(saved.checkpoints[0], key, user)
+    return {"format": FORMAT, "version": VERSION, "checksum": _checksum(own), key: own, "user": user}
+
+
+def decode(state: Any) -> Saved:
+    codec = _CODECS[_version_of(state)]
+    merged = "ranks" in state
+    key = "ranks" if merged else "loader"
+    own = required(state, key, "the state")
+    user = required(state, "user", "the state")
+    if not isinstance(user, Mapping):
+        raise impossible("user", "a dict", user)
+    # Read first, so that the error names the field, and nothing absurd is ever turned into JSON.
+    checkpoints = Items(codec).read(own, key, user) if merged else (codec.read(own, key, user),)
+    expected = required(state, "checksum", "the state")
+    found = _checksum(own)
+    if type(expected) is not int or expected != found:
+        raise damaged(key, expected, found)
+    return Saved(checkpoints, merged)
+
+
+def _version_of(state: Any) -> int:
+    if not isinstance(state, Mapping):
+        raise StateError(f"not a loader's state: expected a dict from state_dict(), found {show(state)}")
+    if not is_state(state):
+        raise StateError(
+            f"not a loader's state: expected 'format' to be {FORMAT!r}, found {show(state.get('format'))} "
+            f"in a dict with the keys {show(list(state))}"
+        )
+    version: int = COUNT.read(required(state, "version", "the state"), "version", {})
+    if version not in _CODECS:
+        advice = "it is newer, so upgrade stateful_dataloader" if version > VERSION else "none was ever written"
+        raise StateError(f"the state has format version {version} and this release reads {VERSION}: {advice}")
+    return version
+
+
+def _checksum(own: Any) -> int:
+    return zlib.crc32(json.dumps(own, sort_keys=True, default=dict).encode())

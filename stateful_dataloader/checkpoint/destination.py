@@ -1,0 +1,25 @@
+"""What the checks on a checkpoint know of the loader that is to take it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..ranks import Rank
+from .records import Signature
+
+
+class Destination(NamedTuple):
+    """Facts that were read off a loader, so that checking cannot change it."""
+
+    signature: Signature
+    outer_rank: Rank  # what its rank would be taken for without looking inside wrappers
+    dataset: Any
+    batch_size: int | None
+    num_workers: int
+    persistent_workers: bool
+    resume: str
+    generators: tuple[str, ...]  # the names of those that the loader and its samplers were given
+
+    @property
+    def is_stream(self) -> bool:
+        return self.signature.kind == "iterable"

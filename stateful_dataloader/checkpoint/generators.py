@@ -1,0 +1,221 @@
+"""Random generators read and written as bytes, cheaply enough to do for every batch."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import ctypes
+import hashlib
+import json
+import random
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+States = dict[str, bytes]
+
+GLOBAL_NAMES = frozenset({"python", "numpy", "torch"})
+
+_numpy_random: Any = np.random  # some releases leave `get_bit_generator` out of their type stubs
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_WORDS = 624  # in the state of a Mersenne Twister
+_KEY_BYTES = 4 * _WORDS
+_SEEDED_BY_ARRAY = 0x80000000  # the first word that such seeding leaves
+
+
+def derive_seed(*parts: int | str) -> int:
+    """63 bits that depend on every part, so that (seed, epoch + 1) is nothing like (seed + 1, epoch)."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def epoch_seed(seed: int | None, epoch: int) -> int | None:
+    """What `seed=` becomes for one epoch."""
+    return None if seed is None else derive_seed(seed, epoch)
+
+
+def draw_seed(generator: torch.Generator) -> int:
+    """The draw that torch's loader and samplers make for a seed."""
+    return int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
+
+
+def generator_at(state: bytes, device: torch.device | str = "cpu") -> torch.Generator:
+    generator = TorchGenerator(torch.Generator(device))
+    generator.write(state)
+    return generator.generator
+
+
+def _window(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
+    return (ctypes.c_char * size).from_address(address)
+
+
+class Generator(Protocol):
+    """Writing what was read makes it give the same numbers again."""
+
+    def read(self) -> bytes: ...
+
+    def write(self, state: bytes) -> None: ...
+
+    def is_freshly_seeded(self) -> bool: ...
+
+
+class TorchGenerator:
+    """Any of torch's, the global one included."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.generator = generator
+
+    def read(self) -> bytes:
+        state = self.generator.get_state()
+        return _window(state.data_ptr(), state.nbytes).raw  # `.numpy()` would go through torch's dispatcher
+
+    def write(self, state: bytes) -> None:
+        self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def is_freshly_seeded(self) -> bool:
+        fresh = torch.Generator(self.generator.device).manual_seed(self.generator.initial_seed())
+        return self.read() == TorchGenerator(fresh).read()
+
+
+class PythonGenerator:
+    """The one behind the `random` module."""
+
+    def __init__(self) -> None:
+        self._instance: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        header = object.__basicsize__
+        self._memory = _window(id(self._instance) + header, random.Random.__basicsize__ - header)
+        self._last: tuple[Any, bytes] = (None, b"")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # A copy must look at the real memory too.
+
+    def read(self) -> bytes:
+        # `getstate` builds 625 integers, so first look at the generator's memory to learn whether it has moved.
+        memory = self._memory.raw, self._instance.gauss_next
+        seen, state = self._last
+        if memory != seen:
+            _, words, spare = random.getstate()
+            state = array.array("I", words).tobytes() + (b"" if spare is None else struct.pack("<d", spare))
+            self._last = memory if state[:_KEY_BYTES] in memory[0] else None, state  # unless it lies elsewhere
+        return state
+
+    def write(self, state: bytes) -> None:
+        words = state[: _KEY_BYTES + 4]
+        spare = state[_KEY_BYTES + 4 :]
+        random.setstate((3, tuple(array.array("I", words)), struct.unpack("<d", spare)[0] if spare else None))
+
+    def is_freshly_seeded(self) -> bool:
+        words = random.getstate()[1]
+        return bool(words[0] == _SEEDED_BY_ARRAY and words[-1] == _WORDS)
+
+
+class NumpyGenerator:
+    """The one behind `np.random`'s functions."""
+
+    _TAIL = struct.Struct("<i?d")  # the position, whether a Gaussian is held over, and its value
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes | None, bytes] = (None, b"")
+        self._bits: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def read(self) -> bytes:
+        bits: Any = _numpy_random.get_bit_generator()
+        if type(bits) is not np.random.MT19937:
+            return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
+        # `get_state` is slow, so first look at the generator's memory to learn whether it has moved.
+        if bits is not self._bits:
+            self._memory = _window(bits.ctypes.state_address, _KEY_BYTES + 4)
+            self._bits = bits
+        memory = self._memory.raw
+        seen, state = self._last
+        if memory != seen:
+            full: Any = np.random.get_state()
+            _, key, position, has_spare, spare = full
+            state = key.tobytes() + self._TAIL.pack(position, has_spare, spare)
+            self._last = None if has_spare else memory, state  # using the spare would not show in memory
+        return state
+
+    def write(self, state: bytes) -> None:
+        if len(state) != _KEY_BYTES + self._TAIL.size:
+            full = json.loads(state)
+            _use_bit_generator(full["bit_generator"])
+            np.random.set_state(full)
+            return
+        _use_bit_generator("MT19937")
+        key: Any = array.array("I", state[:_KEY_BYTES]).tolist()  # NumPy reads a list faster than an array
+        position, has_spare, spare = self._TAIL.unpack_from(state, _KEY_BYTES)
+        np.random.set_state(("MT19937", key, position, has_spare, spare))
+        self._last = None if has_spare else state[: _KEY_BYTES + 4], state
+
+    def is_freshly_seeded(self) -> bool:
+        first, second = struct.unpack_from("<II", self.read())
+        seeded_by_number = second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF
+        return bool(first == _SEEDED_BY_ARRAY or seeded_by_number)
+
+
+def make_bit_generator(name: str) -> Any:
+    if name not in _BIT_GENERATORS:
+        raise ValueError(f"{name!r} is not one of NumPy's bit generators, {_BIT_GENERATORS}")
+    return getattr(np.random, name)()
+
+
+def _use_bit_generator(name: str) -> None:
+    if type(_numpy_random.get_bit_generator()).__name__ != name:
+        _numpy_random.set_bit_generator(make_bit_generator(name))
+
+
+class GeneratorSet:
+    """Generators by name."""
+
+    def __init__(self, members: Mapping[str, Generator]) -> None:
+        self.members = dict(members)
+
+    def read(self, names: Iterable[str] | None = None) -> States:
+        return {name: self.members[name].read() for name in (self.members if names is None else names)}
+
+    def write(self, states: States) -> None:
+        """Set the members that `states` names."""
+        for name, state in states.items():
+            if name in self.members:
+                self.members[name].write(state)
+
+    @contextlib.contextmanager
+    def kept(self, names: Iterable[str] | None = None) -> Iterator[None]:
+        """Whatever is done to these members meanwhile is undone."""
+        states = self.read(names)
+        try:
+            yield
+        finally:
+            self.write(states)
+
+
+class WorkerGenerators(GeneratorSet):
+    """The three global generators, or one torch generator for a thread, which cannot have globals."""
+
+    def __init__(self, own: torch.Generator | None = None) -> None:
+        self.torch = torch.default_generator if own is None else own
+        self.is_global = own is None
+        super().__init__(global_generators() if own is None else {"torch": TorchGenerator(own)})
+
+    def seed_like_torch(self, base_seed: int, worker: int) -> None:
+        self.torch.manual_seed(base_seed + worker)
+        if self.is_global:
+            random.seed(base_seed + worker)
+            entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+            np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+
+    def seed(self, seed: int) -> None:
+        self.torch.manual_seed(seed)
+        if self.is_global:
+            random.seed(seed)
+            np.random.seed(seed >> 31)  # torch uses the low bits, with the same algorithm
+
+
+def global_generators() -> dict[str, Generator]:
+    return {"python": PythonGenerator(), "numpy": NumpyGenerator(), "torch": TorchGenerator(torch.default_generator)}

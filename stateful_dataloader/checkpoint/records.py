@@ -1,0 +1,151 @@
+"""The records that a loader keeps its state in. They are values, and a codec decides how they are saved."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from ..ranks import Rank
+from .frozen import Frozen
+from .generators import States
+from .worker_state import WorkerState
+
+DatasetKind = Literal["map-style", "iterable"]
+OrderKind = Literal["none", "sequential", "shuffled", "sampled", "sampler", "batch_sampler"]
+
+
+class Signature(NamedTuple):
+    """What a loader must have in common with a checkpoint to take it."""
+
+    kind: DatasetKind = "iterable"
+    length: int | None = None
+    order: OrderKind = "none"
+    order_length: int | None = None  # over all ranks
+    order_seed: int | None = None
+    distributed: bool = False  # position alone says which samples a rank has had
+    seed: int | None = None
+    rank: int = 0
+    world_size: int = 1
+    shards: int | None = None  # a ShardedStream's checksum of them
+    buffer_size: int = 0  # of a ShardedStream
+
+    @property
+    def ranks(self) -> Rank:
+        return Rank(self.rank, self.world_size)
+
+    def on(self, ranks: Rank) -> Signature:
+        return self._replace(rank=ranks.rank, world_size=ranks.world_size)
+
+
+class Remaining(NamedTuple):
+    """The part of an epoch's global order that the ranks share out: `holes`, then all from `start`."""
+
+    start: int = 0
+    holes: tuple[int, ...] = ()
+
+
+class SamplerState(NamedTuple):
+    """How far a map-style epoch is through its order. Every position below `pulled` is delivered or listed."""
+
+    pulled: int = 0
+    undelivered: tuple[int, ...] = ()
+
+    # Of a seekable order:
+    generator: bytes | None = None  # that it was drawn from
+    fingerprint: int | None = None
+    overrun: bool = False  # it has been pulled past its end
+    remaining: Remaining = Remaining()
+    shuffled_directly: bool = False  # `generator` gave the shuffle itself, and not a seed for it
+
+    # Of an iterated one:
+    worker: WorkerState | None = None  # that runs the sampler
+    pull_size: int | None = None
+    undelivered_indices: Any = None
+
+
+class EpochConfig(NamedTuple):
+    """What is fixed when an epoch starts."""
+
+    epoch: int = -1
+    num_workers: int = 0  # logical ones, which may outnumber the processes after a resume
+    persistent: bool = False
+    batch_size: int | None = None
+    base_seed: int = 0
+    shared_seed: int | None = None  # the same on all ranks, for a dataset that asks for one
+    object_epochs: dict[str, int] = {}  # noqa: RUF012 - of the dataset and the samplers that have `set_epoch`
+    announce_epoch: bool = False  # persistent workers must be told the dataset's
+    main_dataset_state: Frozen | None = None  # of the dataset that new workers copy
+
+    @property
+    def workers_carry_over(self) -> bool:
+        """The workers outlive the epoch, so what they end with matters."""
+        return self.persistent or not self.num_workers
+
+
+class EpochState(NamedTuple):
+    """An epoch as of its last delivered batch. It is replaced whole, so it is never seen half changed."""
+
+    config: EpochConfig
+    sampler: SamplerState | None = None
+    workers: tuple[WorkerState, ...] = ()
+    turn: int = 0  # the worker that delivers next
+    batches: int = 0
+    samples: int = 0
+    failures: int = 0  # samples skipped in a row
+    finished: bool = False
+    prefetched: tuple[Any, ...] = ()  # tasks; a checkpoint has them in `sampler.undelivered` instead
+
+    @property
+    def is_before_first_epoch(self) -> bool:
+        # A user may number an epoch -1, but then it has a base seed.
+        return self.finished and self.config.epoch < 0 and not self.config.base_seed
+
+    @property
+    def steps_to_replay(self) -> int:
+        return sum(worker.steps_to_replay for worker in self.workers)
+
+
+class Seeds(NamedTuple):
+    """The loader's copy of torch's global generator."""
+
+    copy: bytes
+    seed: int  # torch's `initial_seed()` when last looked at
+    first_seed: int
+    renew: bool = False  # the next epoch was going to draw from the global generator, then equal to `copy`
+
+
+class RngState(NamedTuple):
+    """All the randomness of the main process that a resume needs."""
+
+    generators: States = {}  # noqa: RUF012 - the program's
+    seeds: Seeds | None = None
+    salt: int = 0  # keeps ranks that took over one state from drawing the same augmentations
+
+
+class Checkpoint(NamedTuple):
+    """The whole state of one rank's loader."""
+
+    signature: Signature
+    state: EpochState
+    next_epoch: int
+    skip: int = 0
+    object_epochs: dict[str, int] = {}  # noqa: RUF012 - as they stand for the next epoch
+    rng: RngState = RngState()
+
+    @property
+    def epoch(self) -> int:
+        return self.next_epoch if self.state.finished else self.state.config.epoch
+
+    def on(self, ranks: Rank) -> Checkpoint:
+        return self._replace(signature=self.signature.on(ranks))
+
+
+class Saved(NamedTuple):
+    """One rank's checkpoint, or every rank's. Ranks that differ only in number are merged into one entry."""
+
+    checkpoints: tuple[Checkpoint, ...]
+    merged: bool = False
+
+
+def new_workers(num_workers: int) -> tuple[WorkerState, ...]:
+    """With no workers, one logical worker runs in the main process."""
+    return (WorkerState(),) * max(1, num_workers)

@@ -1,0 +1,153 @@
+"""Makes a checkpoint for a rank that has none of its own, out of what the saved ranks had left."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+from ..errors import ResumeWarning, StateError
+from ..protocols import Sharding
+from . import shards
+from .destination import Destination
+from .generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, epoch_seed
+from .records import Checkpoint, EpochState, SamplerState, Signature, new_workers
+from .remaining import remaining_after
+from .shards import FOLLOW_LOADER, Unassigned, WorkerId
+from .worker_state import WorkerState
+
+_LOAD_STATE_DICTS_CALLER = 6  # as a `stacklevel`
+
+
+def has_dataset_state(state: EpochState) -> bool:
+    return any(worker.user_state or worker.tasks for worker in state.workers)
+
+
+def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoint:
+    """`checkpoints` has every rank's, or one that stands for them all."""
+    here = loader.signature
+    _warn_of_losses(checkpoints, here)
+    saved_world_size = checkpoints[0].signature.world_size
+    ranks = list(checkpoints) * (saved_world_size // len(checkpoints))
+    first = next((checkpoint for checkpoint in checkpoints if not checkpoint.state.finished), checkpoints[0])
+    salt = 0
+    if here.seed is None:
+        salt = derive_seed(first.rng.salt, here.rank, here.world_size, first.state.batches)
+    state = _with_new_workers(first.state, salt)
+    if loader.is_stream and not state.finished:
+        state = _reshard_stream(state, ranks, loader)
+    elif state.sampler is not None and saved_world_size != here.world_size:
+        remaining = remaining_after([rank.state.sampler or SamplerState() for rank in ranks], here.order_length or 0)
+        state = state._replace(sampler=SamplerState(fingerprint=state.sampler.fingerprint, remaining=remaining))
+    # The program's global generators are another rank's, and would give this one its augmentations.
+    given = {name: generator for name, generator in first.rng.generators.items() if name not in GLOBAL_NAMES}
+    return first._replace(state=state, rng=first.rng._replace(generators=given, salt=salt))
+
+
+def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
+    """A replay is counted in batches, so a `ShardedStream` with a new batch size shares its own rest out again."""
+    state = checkpoint.state
+    work, resharding = _work_left({loader.signature.rank: checkpoint}, state, loader)
+    config = state.config._replace(base_seed=derive_seed(state.config.base_seed, state.batches))
+    return checkpoint._replace(state=_assign(state._replace(config=config), work, resharding, loader))
+
+
+def _warn_of_losses(checkpoints: Sequence[Checkpoint], here: Signature) -> None:
+    saved = checkpoints[0].signature.world_size
+    if here.kind == "map-style" and any(has_dataset_state(checkpoint.state) for checkpoint in checkpoints):
+        warnings.warn(
+            f"The dataset's own state belongs to the {saved} saved ranks, and is dropped on "
+            f"{here.world_size}. Every sample is still delivered once.",
+            ResumeWarning,
+            stacklevel=_LOAD_STATE_DICTS_CALLER,
+        )
+    if saved != here.world_size and any(checkpoint.skip for checkpoint in checkpoints):
+        warnings.warn(
+            f"A skip() was waiting when the state was saved. It counts each rank's batches, so it passes over "
+            f"other samples on {here.world_size} ranks than it would have on {saved}.",
+            ResumeWarning,
+            stacklevel=_LOAD_STATE_DICTS_CALLER,
+        )
+
+
+def _with_new_workers(state: EpochState, salt: int) -> EpochState:
+    config = state.config
+    if salt:
+        config = config._replace(base_seed=derive_seed(config.base_seed, salt))
+    if state.finished:
+        return state._replace(config=config._replace(persistent=False), workers=(), turn=0, failures=0)
+    return state._replace(config=config, workers=new_workers(len(state.workers)), turn=0, failures=0)
+
+
+def _reshard_stream(state: EpochState, ranks: Sequence[Checkpoint], loader: Destination) -> EpochState:
+    here = loader.signature
+    work, resharding = _work_left(dict(enumerate(ranks)), state, loader)
+    marks = [worker.progress_mark for rank in ranks for worker in rank.state.workers]
+    resharding = derive_seed(resharding, here.world_size, *marks)
+    return _assign(state, shards.part_of(work, here.rank, here.world_size), resharding, loader)
+
+
+def _work_left(ranks: dict[int, Checkpoint], running: EpochState, loader: Destination) -> tuple[Unassigned, int]:
+    """What these ranks have left, and the resharding that they had it from."""
+    if loader.resume == "replay":
+        raise StateError(
+            'resume="replay" disregards a ShardedStream\'s state, but another world size or batch size needs it. '
+            'Pass resume="auto" for the rest of this epoch'
+        )
+    sharding = _sharding(loader.signature)
+    epoch = _shuffle_epoch(running)
+    work = Unassigned([], [], [])
+    resharding = 0
+    for rank, checkpoint in ranks.items():
+        # A rank that is between epochs has yet to begin this one.
+        workers = (WorkerState(),) if checkpoint.state.finished else checkpoint.state.workers
+        seed = _workers_seed(checkpoint.state, loader)
+        for number, worker in enumerate(workers):
+            if not worker.ended:
+                identity = WorkerId(rank, checkpoint.signature.world_size, number, len(workers), seed)
+                own = shards.shards_in(worker) or shards.first_shards(sharding, epoch, identity)
+                shards.put_back(work, own, worker.progress_mark)
+                resharding = own["deal"]
+    return work, resharding
+
+
+def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destination) -> EpochState:
+    """`state` with new workers, as many as the loader has now, that share `work`."""
+    here = loader.signature
+    count = max(1, loader.num_workers)
+    epoch = _shuffle_epoch(state)
+    workers = []
+    for number in range(count):
+        identity = WorkerId(here.rank, here.world_size, number, count, _workers_seed(state, loader))
+        worker = shards.state_with(shards.later_shards(_sharding(here), epoch, identity, work, resharding))
+        if here.seed is not None:
+            # Otherwise it would draw again what its namesake drew at the start of the epoch.
+            seed = derive_seed(here.seed, epoch, resharding, state.batches, *identity)
+            worker = worker._replace(generators=_seeded(seed))
+        workers.append(worker)
+    config = state.config._replace(
+        num_workers=loader.num_workers, persistent=loader.persistent_workers, batch_size=loader.batch_size
+    )
+    return state._replace(config=config, workers=tuple(workers), turn=0)
+
+
+def _sharding(here: Signature) -> Sharding:
+    shuffle = here.order == "shuffled"
+    return Sharding(here.order_length or 0, here.shards or 0, shuffle, here.order_seed or 0, here.buffer_size)
+
+
+def _shuffle_epoch(state: EpochState) -> int:
+    epoch = state.config.object_epochs.get("dataset", FOLLOW_LOADER)
+    return state.config.epoch if epoch == FOLLOW_LOADER else epoch
+
+
+def _workers_seed(state: EpochState, loader: Destination) -> int:
+    """The seed that a stream sees in its worker's context."""
+    seed = epoch_seed(loader.signature.seed, state.config.epoch)
+    return state.config.base_seed if seed is None else seed
+
+
+def _seeded(seed: int) -> States:
+    generators = WorkerGenerators()
+    with generators.kept():
+        generators.seed(seed)
+        return generators.read()

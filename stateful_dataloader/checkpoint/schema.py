@@ -1,0 +1,227 @@
+"""The kinds of field that a codec describes its format with. Each writes JSON data, and checks what it reads.
+
+Users' values lie beside that data, each under its field's path, and the field holds the value's checksum.
+"""
+
+from __future__ import annotations
+
+import base64
+import operator
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..errors import StateError
+from . import values
+from .frozen import Frozen, freeze
+
+MAX_ITEMS = 1 << 24  # in one list
+MAX_DEPTH = 16
+_MAX_NUMBER = 1 << 64
+
+
+class Field:
+    """`read` gives back what `write` was given, or raises a `StateError` that names the path."""
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        return value
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Flag(Field):
+    """True or False, and no number that stands for one."""
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        if type(saved) is not bool:
+            raise impossible(path, "True or False", saved)
+        return saved
+
+
+class Integer(Field):
+    """A whole number of at most 64 bits."""
+
+    def __init__(self, signed: bool) -> None:
+        self._least = -_MAX_NUMBER if signed else 0
+        self._expected = f"a whole number from {'-2**64' if signed else 0} to below 2**64"
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        if type(saved) is not int or not self._least <= saved < _MAX_NUMBER:
+            raise impossible(path, self._expected, saved)
+        return saved
+
+
+class Choice(Field):
+    """One of a few words."""
+
+    def __init__(self, *words: str) -> None:
+        self._words = words
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        if type(saved) is not str or saved not in self._words:
+            raise impossible(path, f"one of {self._words}", saved)
+        return saved
+
+
+class Bytes(Field):
+    """Saved as base64 text."""
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        return base64.b64encode(value).decode()
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        try:
+            return base64.b64decode(str.encode(saved), validate=True)
+        except (TypeError, ValueError):
+            raise impossible(path, "base64 text", saved) from None
+
+
+FLAG = Flag()
+COUNT = Integer(signed=False)
+INTEGER = Integer(signed=True)
+BYTES = Bytes()
+
+
+class OrNone(Field):
+    """Another field, or None."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        return None if value is None else self._field.write(value, path, user)
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        return None if saved is None else self._field.read(saved, path, user)
+
+
+class Later(Field):
+    """A field that is defined further on, for a record that holds another of its own kind."""
+
+    def __init__(self, get: Callable[[], Field]) -> None:
+        self._get = get
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        return self._get().write(value, path, user)
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        return self._get().read(saved, path, user)
+
+
+class Items(Field):
+    """At most `MAX_ITEMS` of one field, saved as a list."""
+
+    def __init__(self, field: Field, container: Callable[[Any], Sequence[Any]] = tuple) -> None:
+        self._field = field
+        self._container = container
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        return [self._field.write(part, f"{path}/{index}", user) for index, part in enumerate(value)]
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        if not isinstance(saved, list | tuple) or len(saved) > MAX_ITEMS:
+            raise impossible(path, f"a list of at most {MAX_ITEMS} items", saved)
+        return self._container(self._field.read(part, f"{path}/{index}", user) for index, part in enumerate(saved))
+
+
+class ByName(Field):
+    """A dict from any names to one field."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        return {name: self._field.write(part, f"{path}/{name}", user) for name, part in value.items()}
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        if not isinstance(saved, Mapping) or not all(type(name) is str for name in saved):
+            raise impossible(path, "a dict with names for keys", saved)
+        return {name: self._field.read(part, f"{path}/{name}", user) for name, part in saved.items()}
+
+
+class UserValue(Field):
+    """Something that a dataset or sampler returned. It is read back as a `Frozen` if `frozen`."""
+
+    def __init__(self, frozen: bool) -> None:
+        self._frozen = frozen
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        frozen = value if isinstance(value, Frozen) else freeze(value)
+        user[path] = values.pack(frozen.thaw())
+        return values.digest(user[path])
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        value = self._unpack(COUNT.read(saved, path, user), path, required(user, path, "user"))
+        return freeze(value) if self._frozen else value
+
+    def _unpack(self, expected: int, path: str, packed: Any) -> Any:
+        try:
+            found = values.digest(packed)
+            if found == expected:
+                return values.unpack(packed)
+        except StateError:
+            raise
+        except Exception as error:
+            raise StateError(f"user[{path!r}] in the state cannot be read: {error!r}") from error
+        raise damaged(f"user[{path!r}]", expected, found)
+
+
+class Record(Field):
+    """A dict with exactly these keys. Each keyword is a saved name, with the attribute and the field that it holds.
+
+    An attribute may be a dotted path. `make` is then given it by its last name.
+    """
+
+    def __init__(self, make: Callable[..., Any], /, **fields: tuple[str, Field]) -> None:
+        self._make = make
+        self._fields = fields
+        self._get_parts = operator.attrgetter(*(attribute for attribute, _ in fields.values()))
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        saved = dict(zip(self._fields, self._get_parts(value), strict=True))
+        for name, part in saved.items():
+            if part is not None and not isinstance(part, int):  # a short cut, since some trainers save every step
+                _, field = self._fields[name]
+                saved[name] = field.write(part, f"{path}/{name}", user)
+        return saved
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        if not isinstance(saved, Mapping):
+            raise impossible(path, "a dict", saved)
+        if path.count("/") > MAX_DEPTH:
+            raise StateError(f"{path} is nested more than {MAX_DEPTH} levels deep")
+        attributes = {}
+        for name, (attribute, field) in self._fields.items():
+            keyword = attribute.rpartition(".")[2]
+            attributes[keyword] = field.read(required(saved, name, path), f"{path}/{name}", user)
+        unknown = [name for name in saved if name not in self._fields]
+        if unknown:
+            raise impossible(path, f"only the fields {list(self._fields)}", unknown)
+        return self._make(**attributes)
+
+
+def required(mapping: Mapping[str, Any], name: str, path: str) -> Any:
+    if name not in mapping:
+        raise StateError(f"the field {name!r} is missing from {path}, which has {show(list(mapping))}")
+    return mapping[name]
+
+
+def impossible(path: str, expected: str, found: object) -> StateError:
+    return StateError(f"the state's field {path} is impossible: expected {expected}, found {show(found)}")
+
+
+def damaged(path: str, expected: object, found: int) -> StateError:
+    return StateError(
+        f"the state was changed after it was saved: {path} should have the checksum {show(expected)}, "
+        f"but has {found}. Load another checkpoint; with torch.distributed.checkpoint, use DistributedState"
+    )
+
+
+def show(value: object) -> str:
+    if type(value) is int and value.bit_length() > 256:
+        return f"a number of {value.bit_length()} bits"
+    shortener = reprlib.Repr()
+    shortener.maxlevel = 2
+    shortener.maxlist = 12
+    return shortener.repr(value)

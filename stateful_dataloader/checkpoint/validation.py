@@ -1,0 +1,182 @@
+"""Checks a decoded state against a loader, and picks or makes this rank's checkpoint. It changes nothing."""
+
+from __future__ import annotations
+
+from ..errors import StateError
+from ..protocols import is_stateful
+from .destination import Destination
+from .generators import GLOBAL_NAMES
+from .records import Checkpoint, EpochState, Saved, Signature
+from .resharding import has_dataset_state, rebatch, reshard
+from .shards import shards_in
+from .worker_state import WorkerState
+
+_ORDERS = {
+    "none": "a stream's own",
+    "sequential": "unshuffled",
+    "shuffled": "shuffled",
+    "sampled": "a weighted or subset sampler's",
+    "sampler": "a custom sampler's",
+    "batch_sampler": "a custom batch sampler's",
+}
+_COMPARED = {
+    "kind": "kind of dataset",
+    "length": "dataset length",
+    "order": "order",
+    "seed": "seed=",
+    "order_length": "number of samples in an epoch",
+    "order_seed": "sampler's seed",
+    "distributed": "use of a distributed sampler",
+}
+_COMPARED_FOR_STREAMS = _COMPARED | {
+    "order_length": "number of shards",
+    "order_seed": "stream's seed",
+    "shards": "checksum of the shards (their values and their order)",
+    "buffer_size": "buffer_size",
+}
+
+
+def validate(saved: Saved, loader: Destination) -> Checkpoint:
+    """The checkpoint that `loader` can go on from. Raises `StateError` if there is none."""
+    checkpoint = _for_rank(saved, loader)
+    _check_generators(checkpoint, loader)
+    _check_batch_size(checkpoint.state, loader)
+    _check_dataset(checkpoint.state, loader)
+    if loader.resume == "state":
+        _forbid_replay(checkpoint.state)
+    if loader.resume == "replay" and loader.is_stream:
+        return checkpoint._replace(state=_without_dataset_state(checkpoint.state, loader))
+    return checkpoint
+
+
+def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
+    here = loader.signature
+    there = saved.checkpoints[0].signature
+    if len(saved.checkpoints) not in (1, there.world_size):
+        raise StateError(
+            f"the state has {len(saved.checkpoints)} ranks' entries for a world size of {there.world_size}"
+        )
+    own = _own_checkpoint(saved, loader)
+    if own is not None:
+        _check_signature(own.signature, here)
+        if here.distributed and _has_other_batch_size(own.state, loader):
+            return rebatch(own, loader)
+        return own
+    if there.distributed or here.distributed or there.kind != here.kind:
+        _check_signature(there, here)
+    has_every_rank = saved.merged or there.world_size == 1
+    if has_every_rank and not here.distributed:
+        raise StateError(
+            f"the state is from a world size of {there.world_size}, and this one is {here.world_size}. Only "
+            "distributed samplers and ShardedStream can be shared out again; other data needs the same world size"
+        )
+    if not has_every_rank and not _position_decides(saved.checkpoints[0]):
+        raise StateError(
+            f"the state is from rank {there.rank} of {there.world_size}, and this is rank {here.rank} of "
+            f"{here.world_size}. Load each rank's own state, or one made by distributed.gather_state; "
+            "with torch.distributed.checkpoint, use distributed.DistributedState"
+        )
+    return reshard(saved.checkpoints, loader)
+
+
+def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
+    there = saved.checkpoints[0].signature
+    # A state of format 1 may bear the outer rank, since not every release looked inside wrappers.
+    for rank, world_size in (loader.signature.ranks, loader.outer_rank):
+        if there.world_size == world_size and (saved.merged or there.rank == rank):
+            return saved.checkpoints[rank % len(saved.checkpoints)]
+    return None
+
+
+def _position_decides(checkpoint: Checkpoint) -> bool:
+    """Whether one rank's checkpoint says where every other rank was."""
+    if not checkpoint.signature.distributed or checkpoint.signature.kind != "map-style":
+        return False
+    state = checkpoint.state
+    has_gaps = state.sampler is not None and bool(state.sampler.undelivered)
+    return not (has_gaps or has_dataset_state(state))
+
+
+def _check_signature(there: Signature, here: Signature) -> None:
+    compared = _COMPARED_FOR_STREAMS if here.kind == "iterable" else _COMPARED
+    for field, meaning in compared.items():
+        saved = getattr(there, field)
+        found = getattr(here, field)
+        if saved != found:
+            raise StateError(
+                f"the state does not fit this loader: the {meaning} was {_ORDERS.get(saved, saved)} when it was "
+                f"saved, and is {_ORDERS.get(found, found)} now. Build the loader as it was, or start without the state"
+            )
+
+
+def _check_generators(checkpoint: Checkpoint, loader: Destination) -> None:
+    saved = sorted(checkpoint.rng.generators.keys() - GLOBAL_NAMES)
+    found = sorted(loader.generators)
+    compared = {*saved, *found}
+    if checkpoint.signature.order in ("sampler", "batch_sampler"):
+        compared = {"generator"}  # A sampler of the user's own may make its generator only when it is iterated.
+    if any((name in saved) != (name in found) for name in compared):
+        raise StateError(
+            f"the state does not fit this loader: it holds the generators {saved}, and the loader and its "
+            f"samplers have {found}. Pass generator= as the saved loader did"
+        )
+
+
+def _has_other_batch_size(state: EpochState, loader: Destination) -> bool:
+    return loader.is_stream and not state.finished and state.config.batch_size != loader.batch_size
+
+
+def _check_batch_size(state: EpochState, loader: Destination) -> None:
+    if _has_other_batch_size(state, loader):
+        raise StateError(
+            f"an iterable dataset cannot change its batch size within an epoch: it was {state.config.batch_size} "
+            f"when the state was saved, and is {loader.batch_size} now"
+        )
+
+
+def _check_dataset(state: EpochState, loader: Destination) -> None:
+    if loader.resume == "replay" or is_stateful(loader.dataset):
+        return
+    snapshot = next((worker.user_state for worker in state.workers if worker.user_state), None)
+    if snapshot and "object" in snapshot.thaw():
+        raise StateError(
+            f"the checkpoint has a state for the dataset, but {type(loader.dataset).__name__} has no "
+            "state_dict() and load_state_dict()"
+        )
+
+
+def _forbid_replay(state: EpochState) -> None:
+    workers = [("dataset", worker) for worker in state.workers]
+    if state.sampler and state.sampler.worker:
+        workers.insert(0, ("sampler", state.sampler.worker))
+    for role, worker in workers:
+        if worker.replays_from_start:
+            raise StateError(
+                f'resume="state" forbids replay, but the checkpoint has no state for the {role}, so '
+                f"{worker.steps_to_replay} batches would be replayed. Give it state_dict() and load_state_dict(), "
+                'or pass resume="auto"'
+            )
+
+
+def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState:
+    if loader.signature.distributed and any(shards["redealt"] for shards in map(shards_in, state.workers) if shards):
+        raise StateError(
+            'resume="replay" would read this rank\'s shards from the start of the epoch, but they have been dealt '
+            'out again since. Pass resume="auto" for the rest of this epoch'
+        )
+    config = state.config._replace(main_dataset_state=None)
+    return state._replace(config=config, workers=tuple(map(_to_replay, state.workers)))
+
+
+def _to_replay(worker: WorkerState) -> WorkerState:
+    if not worker.mid_epoch:
+        return worker._replace(user_state=None, previous_epoch_tail=None)
+    return WorkerState(
+        started=True,
+        steps=worker.steps,
+        epoch=worker.epoch,
+        generators=worker.generators_at_iter,
+        steps_to_replay=worker.steps,
+        fingerprint=None,  # Steps that a snapshot covered left none.
+        progress_mark=worker.progress_mark,
+    )

@@ -1,0 +1,230 @@
+"""Users' values in a form that `torch.load(weights_only=True)` accepts.
+
+JSON data and tensors stay as they are. Other standard types become a dict tagged with `__type__`.
+Users' own classes stay as objects: turning them into bytes would mean unpickling bytes from a state.
+"""
+
+from __future__ import annotations
+
+import array
+import base64
+import copy
+import marshal
+import pathlib
+import random
+import zlib
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from ..errors import StateError
+from ..transport.tensors import is_plain, memory_of
+from .fingerprint import chain, fingerprint
+from .generators import make_bit_generator
+
+MAX_DEPTH = 100
+_TAG = "__type__"
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, deque)}
+
+
+class _Rule(NamedTuple):
+    """`split` takes a value apart into a list of simpler ones, and `join(*those)` puts it back."""
+
+    kind: type
+    split: Callable[[Any], list[Any]]
+    join: Callable[..., Any]
+
+
+def _flat_items(mapping: Any) -> list[Any]:
+    return [part for item in mapping.items() for part in item]
+
+
+def _paired(flat: tuple[Any, ...]) -> dict[Any, Any]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def _text(data: bytes) -> list[Any]:
+    return [base64.b64encode(data).decode()]
+
+
+def _split_array(value: Any) -> list[Any]:
+    if value.dtype.hasobject:
+        data: Any = value.reshape(-1).tolist()
+    else:
+        data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+    return [dtype_to_descr(value.dtype), list(value.shape), data]
+
+
+def _join_array(description: Any, shape: list[int], data: Any) -> Any:
+    dtype = descr_to_dtype(description)
+    if dtype.hasobject:
+        return np.fromiter(data, dtype, len(data)).reshape(shape)
+    return np.ndarray(shape, dtype, bytearray(data.cpu().numpy().tobytes()))
+
+
+def _split_scalar(value: Any) -> list[Any]:
+    return [dtype_to_descr(np.asarray(value).dtype), value.tobytes()]
+
+
+def _join_python_generator(state: Any) -> random.Random:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
+def _join_bits(state: dict[str, Any]) -> Any:
+    bits = make_bit_generator(state["bit_generator"])
+    bits.state = state
+    return bits
+
+
+def _join_numpy_generator(state: dict[str, Any], seeding: dict[str, Any] | None) -> np.random.Generator:
+    # The seed sequence decides what `spawn` gives next.
+    bits = type(_join_bits(state))(seeding and np.random.SeedSequence(**seeding))
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _split_numpy_generator(value: Any) -> list[Any]:
+    sequence = getattr(value.bit_generator, "seed_seq", None)
+    return [value.bit_generator.state, getattr(sequence, "state", None)]
+
+
+def _join_random_state(state: dict[str, Any]) -> np.random.RandomState:
+    generator = np.random.RandomState(_join_bits(state))
+    generator.set_state(state)
+    return generator
+
+
+_RULES = {
+    "tuple": _Rule(tuple, list, lambda *parts: parts),
+    "set": _Rule(set, list, lambda *parts: set(parts)),
+    "frozenset": _Rule(frozenset, list, lambda *parts: frozenset(parts)),
+    "deque": _Rule(deque, lambda value: [value.maxlen, *value], lambda limit, *parts: deque(parts, limit)),
+    "dict": _Rule(dict, _flat_items, lambda *flat: _paired(flat)),
+    "OrderedDict": _Rule(OrderedDict, _flat_items, lambda *flat: OrderedDict(_paired(flat))),
+    "Counter": _Rule(Counter, _flat_items, lambda *flat: Counter(_paired(flat))),
+    "defaultdict": _Rule(
+        defaultdict,
+        lambda value: [value.default_factory.__name__, *_flat_items(value)],
+        lambda factory, *flat: defaultdict(_FACTORIES[factory], _paired(flat)),
+    ),
+    "bytes": _Rule(bytes, _text, base64.b64decode),
+    "bytearray": _Rule(bytearray, _text, lambda text: bytearray(base64.b64decode(text))),
+    "array": _Rule(array.array, lambda value: [value.typecode, value.tobytes()], array.array),
+    "complex": _Rule(complex, lambda value: [value.real, value.imag], complex),
+    "range": _Rule(range, lambda value: [value.start, value.stop, value.step], range),
+    "slice": _Rule(slice, lambda value: [value.start, value.stop, value.step], slice),
+    "Path": _Rule(type(pathlib.Path()), lambda value: [str(value)], pathlib.Path),
+    "Random": _Rule(random.Random, lambda value: [value.getstate()], _join_python_generator),
+    "numpy.ndarray": _Rule(np.ndarray, _split_array, _join_array),
+    "numpy.scalar": _Rule(
+        np.generic, _split_scalar, lambda dtype, data: np.ndarray((), descr_to_dtype(dtype), data)[()]
+    ),
+    "numpy.Generator": _Rule(np.random.Generator, _split_numpy_generator, _join_numpy_generator),
+    "numpy.RandomState": _Rule(
+        np.random.RandomState, lambda value: [value.get_state(legacy=False)], _join_random_state
+    ),
+    "torch.Size": _Rule(torch.Size, list, lambda *parts: torch.Size(parts)),
+    "torch.Generator": _Rule(
+        torch.Generator,
+        lambda value: [str(value.device), value.get_state()],
+        lambda device, state: torch.Generator(device).set_state(state.cpu()),
+    ),
+}
+_TAGS = {rule.kind: tag for tag, rule in _RULES.items()}
+
+
+class _Walk:
+    """Visits each container once, so shared parts stay shared and cost nothing the second time."""
+
+    def __init__(self, visit: Callable[[Any, _Walk], Any]) -> None:
+        self._visit = visit
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self._depth = 0
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) not in self._done:
+            self._depth += 1
+            if self._depth > MAX_DEPTH:
+                raise StateError(f"a state is nested more than {MAX_DEPTH} levels deep, or contains itself")
+            self._done[id(value)] = value, self._visit(value, self)
+            self._depth -= 1
+        return self._done[id(value)][1]
+
+    def each(self, parts: list[Any]) -> list[Any]:
+        return parts[:] if _SCALARS.issuperset(map(type, parts)) else list(map(self, parts))
+
+
+def _is_tagged(value: Any) -> bool:
+    return type(value) is dict and _TAG in value
+
+
+def _pack(value: Any, walk: _Walk) -> Any:
+    kind = type(value)
+    if kind is list:
+        return walk.each(value)
+    if kind is dict and _TAG not in value and {str}.issuperset(map(type, value)):
+        return dict(zip(value, walk.each(list(value.values())), strict=True))
+    tag = _TAGS.get(np.generic if isinstance(value, np.generic) else kind)
+    if tag is None or (kind is defaultdict and value.default_factory not in _FACTORIES.values()):
+        return value
+    return {_TAG: tag, "parts": walk.each(_RULES[tag].split(value))}
+
+
+def _unpack(value: Any, walk: _Walk) -> Any:
+    if type(value) is list:
+        return walk.each(value)
+    if _is_tagged(value):
+        return _RULES[value[_TAG]].join(*walk.each(value["parts"]))
+    if type(value) is dict:
+        return dict(zip(value, walk.each(list(value.values())), strict=True))
+    # `map_location` moves every tensor, but datasets and generators need theirs on the CPU.
+    return value.to("cpu", copy=True) if type(value) is torch.Tensor else copy.deepcopy(value)
+
+
+def _digest(value: Any, walk: _Walk) -> tuple[int]:
+    # Results are wrapped in a tuple so that they differ from a scalar of the same value.
+    if _is_tagged(value):
+        parts = [walk(value[_TAG]), *walk.each(value["parts"])]
+    elif type(value) is dict:
+        keys = sorted(value)  # a JSON writer may sort them
+        parts = ["dict", *keys, *walk.each([value[key] for key in keys])]
+    elif type(value) is list:
+        parts = walk.each(value)
+    elif type(value) is torch.Tensor and is_plain(tensor := value.detach().cpu()):
+        layout = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        return (chain(layout, zlib.crc32(memory_of(tensor.contiguous()))),)
+    else:
+        return (0,)
+    if float in set(map(type, parts)):
+        parts = [repr(part) if type(part) is float else part for part in parts]  # NaN has many encodings
+    return (zlib.crc32(marshal.dumps(parts, 2)),)
+
+
+def pack(value: Any) -> Any:
+    """The saved form of `value`. It shares tensors and users' objects with it."""
+    return _Walk(_pack)(value)
+
+
+def unpack(packed: Any) -> Any:
+    """The value again, sharing nothing with `packed`."""
+    return _Walk(_unpack)(packed)
+
+
+def digest(packed: Any) -> int:
+    """A checksum of everything in a saved form except users' own objects."""
+    result = _Walk(_digest)(packed)
+    return int(result[0]) if type(result) is tuple else zlib.crc32(repr(result).encode())
+
+
+def is_equal(one: Any, other: Any) -> bool:
+    """By their checksums, since `==` on arrays and on users' objects does not say."""
+    return digest(pack(one)) == digest(pack(other)) and fingerprint(one) == fingerprint(other)

@@ -1,0 +1,212 @@
+"""The `IterableDataset` of Hugging Face's `datasets`. All of its private names that are used are in this file.
+
+| quirk                                                 | answer                    |
+|-------------------------------------------------------|---------------------------|
+| its state leaves out a shuffle buffer                 | replay                    |
+| a loaded state is applied to every later epoch        | make it expire            |
+| it shows its old state until it is iterated           | show the loaded one       |
+| it shows the last epoch's until it starts this one    | replay until it has moved |
+| its epoch is in memory that all workers share         | give each worker its own  |
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..probing import attribute
+from ..protocols import is_stateful
+from ..ranks import Rank, shown_rank
+from .library import REPLAYED, LibraryAdapter
+
+_SHUFFLE_BUFFER = (
+    "The dataset's own state is not used: a Hugging Face stream leaves the rows in its shuffle buffer out of it. "
+    f"{REPLAYED} For a fast exact resume, read the files with ShardedStream and its buffer_size, or shuffle the "
+    "rows when you write them and drop .shuffle(), or load without streaming and pass shuffle=True"
+)
+_MIXED_SOURCES = (
+    "The dataset's own state is not used: where a Hugging Face stream concatenates mapped and unmapped sources, it can "
+    f"count rows that a worker has not yielded. {REPLAYED} For a fast exact resume, concatenate first and then map"
+)
+_SHUFFLE_SEED = 'Give .shuffle() a seed and keep the files as they were, or pass resume="best_effort" to go on'
+
+
+class HuggingFaceAdapter(LibraryAdapter):
+    """A stream's state is used only while it says where the stream is, and a loaded one holds for one iteration."""
+
+    package = "datasets"
+    epoch_attribute = "epoch"
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        self._shared_epochs: list[_SharedEpoch] = []
+        self._left_over: list[_Shown] = []  # from the last epoch
+        self._unread = [_Shown(stream) for stream in self._streams]
+
+    @staticmethod
+    def rank_of(value: object) -> Rank | None:
+        """Where `split_dataset_by_node` notes it, or else Transformers' batch samplers."""
+        return shown_rank(attribute(value, "_distributed")) or shown_rank(value, ["dp_size"])
+
+    def starts_afresh(self) -> bool:
+        target = self._target
+        return _is_stream(target) and type(target).state_dict.__module__.startswith("datasets.")
+
+    def shows_last_epoch(self) -> bool:
+        if self._left_over:
+            self._left_over = [shown for shown in self._left_over if shown.is_current]
+        return bool(self._left_over)
+
+    def why_replayed(self) -> str | None:
+        steps = [step for stream in self._streams for step in _steps_of(stream._ex_iterable)]
+        if any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in steps):
+            return _SHUFFLE_BUFFER
+        if any(map(_mixes_tables_and_rows, steps)):
+            return _MIXED_SOURCES
+        return None
+
+    def replay_remedies(self) -> str | None:
+        return _SHUFFLE_SEED if self.why_replayed() == _SHUFFLE_BUFFER else None
+
+    def in_worker(self) -> None:
+        """A worker would otherwise change every other's epoch by restoring its own."""
+        self._shared_epochs = [_SharedEpoch(stream) for stream in self._streams]
+
+    def before_epoch(self) -> None:
+        for shared in self._shared_epochs:
+            shared.follow()
+
+    def at_boundary(self) -> None:
+        self._forget_positions()
+        unread = {id(shown.stream) for shown in self._unread if shown.is_current}
+        self._left_over = [_Shown(stream) for stream in self._streams if id(stream) not in unread]
+
+    def after_load(self) -> None:
+        self.look_again()
+        self._left_over = []
+        for stream in self._streams:
+            loaded = stream._starting_state_dict
+            if type(loaded) is dict and loaded:  # The type comes first: to test a `_Position` is to spend it.
+                stream._state_dict = loaded
+                stream._starting_state_dict = _Position(loaded)
+                stream._iter_pytorch = _WorkerStart(stream)
+
+    def after_end(self) -> None:
+        self._forget_positions()
+
+    @property
+    def _streams(self) -> Iterable[Any]:
+        return self._found.values()
+
+    def _forget_positions(self) -> None:
+        """Undo `after_load`, whether or not the streams have started since."""
+        for stream in self._streams:
+            if isinstance(stream._starting_state_dict, _Position):
+                stream._starting_state_dict = None
+            if isinstance(vars(stream).get("_iter_pytorch"), _WorkerStart):
+                del stream._iter_pytorch
+
+    def _is_librarys(self, value: object) -> bool:
+        return super()._is_librarys(value) and _is_stream(value)
+
+    def _write_epoch(self, part: Any, epoch: int) -> None:
+        part.set_epoch(epoch)
+
+
+class _Position(dict[str, Any]):
+    """A loaded state that is true the first time it is tested, and never again.
+
+    A stream tests its loaded state as it starts, and applies it if it is true. So this one holds for one
+    iteration, even if a wrapper starts the next in the middle of a batch.
+    """
+
+    _is_spent = False
+
+    def __bool__(self) -> bool:
+        was_spent = self._is_spent
+        self._is_spent = True
+        return not was_spent
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()  # A copy of the stream, such as a new worker's, starts from the beginning.
+
+
+class _WorkerStart:
+    """Stands in for one stream's `_iter_pytorch`, so that only the worker's own share sees the loaded state.
+
+    That method prepares the whole stream before it takes the share. The whole would spend a `_Position`,
+    and can raise on it, since a share's state may have another shape.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __call__(self) -> Any:
+        stream = self._stream
+        stream._prepare_ex_iterable_for_iteration = self._prepare_without_position
+        return type(stream)._iter_pytorch(stream)
+
+    def _prepare_without_position(self, *args: Any, **kwargs: Any) -> Any:
+        stream = self._stream
+        del stream._prepare_ex_iterable_for_iteration  # For one call only: `.iter()` takes no share, even in a worker.
+        position = stream._starting_state_dict
+        stream._starting_state_dict = None
+        try:
+            return stream._prepare_ex_iterable_for_iteration(*args, **kwargs)
+        finally:
+            stream._starting_state_dict = position
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._stream, "_iter_pytorch")  # A copy has no attributes yet, so it finds its class's method.
+
+
+class _Shown:
+    """The state that a stream shows now. Starting the stream replaces that dict, and reading it changes it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self._original = stream._state_dict
+        self._copy = stream.state_dict()
+
+    @property
+    def is_current(self) -> bool:
+        return self.stream._state_dict is self._original and self._original == self._copy
+
+
+class _SharedEpoch:
+    """Takes a stream's epoch out of shared memory, and still passes on what the trainer sets there."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._shared = stream._epoch
+        self._followed = 0
+        stream._epoch = stream.epoch
+
+    def follow(self) -> None:
+        if int(self._shared) != self._followed:
+            self._followed = int(self._shared)
+            self._stream.set_epoch(self._followed)
+
+
+def _is_stream(value: object) -> bool:
+    stream_class = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    return stream_class is not None and isinstance(value, stream_class) and is_stateful(value)
+
+
+def _steps_of(step: Any) -> Iterator[Any]:
+    """The transformations that a Hugging Face stream is made of."""
+    waiting = [step]
+    while waiting:
+        step = waiting.pop()
+        yield step
+        if hasattr(step, "ex_iterable"):
+            waiting.append(step.ex_iterable)
+        else:
+            waiting += getattr(step, "ex_iterables", [])
+
+
+def _mixes_tables_and_rows(step: Any) -> bool:
+    """A worker whose share of such a concatenation has only tables keeps its place by the table, not by the row."""
+    is_concatenation = type(step).__name__ == "VerticallyConcatenatedMultiSourcesExamplesIterable"
+    return is_concatenation and len({source.iter_arrow is None for source in step.ex_iterables}) > 1

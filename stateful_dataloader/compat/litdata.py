@@ -1,0 +1,22 @@
+"""litdata's `StreamingDataset`."""
+
+from __future__ import annotations
+
+from ..probing import attribute
+from ..protocols import needs_arguments
+from .library import REPLAYED, LibraryAdapter
+
+_ARGUMENTS = (
+    "The dataset's own state is not used: its state_dict() takes arguments, as litdata's does, which only its own "
+    f"loader can supply. {REPLAYED} For a fast resume, use that loader"
+)
+
+
+class LitDataAdapter(LibraryAdapter):
+    """Its `state_dict` wants counts that only its own loader keeps, so the stream is replayed."""
+
+    package = "litdata"
+    epoch_attribute = "current_epoch"
+
+    def why_replayed(self) -> str | None:
+        return _ARGUMENTS if needs_arguments(attribute(self._target, "state_dict")) else None

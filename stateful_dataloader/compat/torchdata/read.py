@@ -1,0 +1,131 @@
+"""Reads the states that torchdata 0.10 and 0.11 wrote into one record, whichever of their shapes they have."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...checkpoint import values
+from ...errors import StateError
+
+_MAX_COUNT = 1 << 63
+_BATCHING_KEYS = frozenset({"samples_yielded", "sampler_state", "sampler_iter_state"})
+
+Parts = dict[str, Any]  # the state of an "object" and of its "iterator", where they have one
+
+
+class Worker(NamedTuple):
+    """A worker's copy of the dataset, or the only copy."""
+
+    parts: Parts
+    ended: bool
+
+
+class BatchSamplerState(NamedTuple):
+    """The state of torchdata's `BatchSampler`."""
+
+    samples: int
+    sampler: Parts
+
+
+class TorchdataState(NamedTuple):
+    """A snapshot, and the batches that were delivered after it."""
+
+    is_stream: bool
+    num_workers: int
+    workers: tuple[Worker, ...]
+    batches: int  # delivered before the snapshot
+    since_snapshot: int
+    pulled: int  # batches taken from the sampler before the snapshot
+    sampler: Parts  # of whatever yields a batch's indices
+    batch_sampler: BatchSamplerState | None  # the same, taken apart
+    turn: int
+    base_seed: int
+    shared_seed: int | None
+    finished: bool
+
+    @property
+    def steps_of_each_worker(self) -> int:
+        """At the snapshot, and rounded up."""
+        return -(-self.batches // len(self.workers))
+
+
+def is_torchdata_state(value: object) -> bool:
+    return isinstance(value, Mapping) and ("_snapshot" in value or "_sampler_iter_yielded" in value)
+
+
+def read_torchdata_state(state: Mapping[str, Any]) -> TorchdataState:
+    if "_snapshot" in state:
+        snapshot = _field(state, "_snapshot", Mapping)
+        main = _field(snapshot, "_main_snapshot", Mapping)
+        by_name = _field(snapshot, "_worker_snapshots", Mapping)
+        num_workers = _count(main, "_num_workers", least=1)
+        copies = [_field(by_name, f"worker_{number}", Mapping) for number in range(num_workers)]
+        batches = _count(snapshot, "_snapshot_step")
+        since_snapshot = _count(state, "_steps_since_snapshot")
+        turn = (_count(snapshot, "_last_yielded_worker_id") + 1) % num_workers
+        base_seed = _count(main, "_base_seed")
+    else:
+        main = state
+        copies = [state]
+        batches = _count(state, "_num_yielded")
+        num_workers = since_snapshot = turn = base_seed = 0
+    sampler = _parts(_field(main, "_index_sampler_state"), _field(main, "_sampler_iter_state"))
+    return TorchdataState(
+        is_stream=_field(copies[0], "fetcher_state") is not None,
+        num_workers=num_workers,
+        workers=tuple(map(_worker, copies)),
+        batches=batches,
+        since_snapshot=since_snapshot,
+        pulled=_count(main, "_sampler_iter_yielded"),
+        sampler=sampler,
+        batch_sampler=_batching(sampler),
+        turn=turn,
+        base_seed=base_seed,
+        shared_seed=None if main.get("_shared_seed") is None else _count(main, "_shared_seed"),
+        finished=_field(state, "_iterator_finished", bool),
+    )
+
+
+def _worker(state: Mapping[str, Any]) -> Worker:
+    dataset = _field(state, "dataset_state")
+    if _field(state, "fetcher_state") is None:
+        return Worker(_parts(dataset, None), ended=False)
+    fetcher = _field(state, "fetcher_state", Mapping)
+    return Worker(_parts(dataset, _field(fetcher, "dataset_iter_state")), _field(fetcher, "fetcher_ended", bool))
+
+
+def _batching(sampler: Parts) -> BatchSamplerState | None:
+    """0.10 keeps it on the batch sampler, and 0.11 on its iterator."""
+    for state in sampler.values():
+        if isinstance(state, Mapping) and "samples_yielded" in state and _BATCHING_KEYS.issuperset(state):
+            inner = _parts(state.get("sampler_state"), state.get("sampler_iter_state"))
+            return BatchSamplerState(_count(state, "samples_yielded"), inner)
+    return None
+
+
+def _parts(of_object: Any, of_iterator: Any) -> Parts:
+    """A copy, with any tensors that `map_location` moved back on the CPU."""
+    parts = {"object": of_object, "iterator": of_iterator}
+    return {name: values.unpack(values.pack(part)) for name, part in parts.items() if part is not None}
+
+
+def _field(state: Mapping[str, Any], name: str, kind: type = object) -> Any:
+    if name not in state:
+        raise StateError(f"the field {name!r} is missing from torchdata's state, which has {reprlib.repr(list(state))}")
+    if not isinstance(state[name], kind):
+        raise _impossible(name, "a dict" if kind is Mapping else f"a {kind.__name__}", type(state[name]).__name__)
+    return state[name]
+
+
+def _count(state: Mapping[str, Any], name: str, least: int = 0) -> int:
+    count: int = _field(state, name, int)
+    if isinstance(count, bool) or not least <= count < _MAX_COUNT:
+        found = count if abs(count) < _MAX_COUNT else f"a number of {count.bit_length()} bits"
+        raise _impossible(name, f"a whole number from {least} to below 2**63", found)
+    return count
+
+
+def _impossible(name: str, expected: str, found: object) -> StateError:
+    return StateError(f"the field {name!r} of torchdata's state is impossible: expected {expected}, found {found}")

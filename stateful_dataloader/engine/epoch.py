@@ -1,0 +1,232 @@
+"""One epoch: its phase, its committed state, and the scheduler that works ahead of that."""
+
+from __future__ import annotations
+
+import enum
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..checkpoint.records import EpochState
+from ..errors import logger
+from .assembly import Assembly
+from .lifecycle import EpochStatus, Phase
+from .object_epochs import ObjectEpochs
+from .order import Batching
+from .rng import MainRng
+from .scheduler import Delivery, Scheduler, Setback
+from .stats import Meter
+from .worker_group import WorkerGroup
+
+
+class IfEmpty(enum.Enum):
+    """What a loaded epoch does if it turns out to have no batch left."""
+
+    EXPLAIN = enum.auto()
+    GIVE_WAY = enum.auto()  # to the next one
+
+
+class Epoch(Iterator[Any]):
+    """The only writer of its `status`, whose state counts exactly the batches that have been returned."""
+
+    def __init__(
+        self,
+        status: EpochStatus,
+        assembly: Assembly,
+        rng: MainRng,
+        object_epochs: ObjectEpochs,
+        meter: Meter,
+        lock: AbstractContextManager[object],
+        scheduler: Scheduler | None = None,
+        if_empty: IfEmpty = IfEmpty.EXPLAIN,
+    ) -> None:
+        """Without a `scheduler`, the first fetch makes one. `lock` is the one that a checkpoint is taken under."""
+        self.status = self.first_status = status
+        self.gave_way = False
+        self._assembly = assembly
+        self._settings = assembly.settings
+        self._rng = rng
+        self._object_epochs = object_epochs
+        self._meter = meter
+        self._lock = lock
+        self._if_empty = if_empty
+        self._scheduler: Scheduler | None = None
+        self._batching: Batching | None = None  # outlives the scheduler, whose prefetched tasks it can put back
+        self._last_delivery: float | None = None
+        if scheduler is not None:
+            self._adopt(scheduler)
+
+    @property
+    def is_running(self) -> bool:
+        return self._scheduler is not None
+
+    def __next__(self) -> Any:
+        if self.status.state.finished:
+            raise StopIteration
+        started = perf_counter()
+        if torch_private.profiler_is_on():
+            with torch.profiler.record_function("enumerate(DataLoader)#StatefulDataLoader.__next__"):
+                delivery = self._fetch()
+        else:
+            delivery = self._fetch()
+        if self._settings.reported_length is not None:
+            self._check_length(delivery.state, self._settings.reported_length)
+        self._last_delivery = self._meter.count_delivery(started, self._last_delivery)
+        # Python runs signal handlers and switches threads at calls. With none between the store and the return,
+        # no checkpoint can count a batch that the caller does not get.
+        self.status = self.status.delivered(delivery.state)
+        return delivery.batch
+
+    def skip(self, batches: int) -> None:
+        self.status = self.status.skipping(batches)
+
+    def pass_over(self, skip: int) -> None:
+        self.status = self.status.passed_over(skip)
+
+    def committed_state(self) -> EpochState:
+        """With the prefetched tasks put back."""
+        return self._put_back(self.status.state)
+
+    def present_state(self) -> EpochState:
+        """The same, and with fresh snapshots of what lives in this process if it is safe to take them."""
+        status = self.status
+        scheduler = self._scheduler
+        if scheduler is None or status.phase is not Phase.READY:
+            return self._put_back(status.state)
+        state = scheduler.refreshed(status.state)
+        if self._has_read_nothing():
+            state = state._replace(config=state.config._replace(object_epochs=self._object_epochs.read()))
+        return self._put_back(state)
+
+    def count_transport(self) -> None:
+        if scheduler := self._scheduler:
+            scheduler.count_transport()
+
+    def hand_over(self) -> tuple[EpochState, WorkerGroup | None]:
+        """The state that the next epoch continues from, and the persistent workers that it inherits."""
+        if self._scheduler is None or not self._keeps_workers(self._scheduler):
+            return self.present_state(), None
+        is_sound = self.status.has_sound_scheduler and not self._scheduler.has_lost_workers
+        scheduler = self._let_go()
+        assert scheduler is not None
+        workers = None
+        try:
+            if not is_sound:
+                return self.status.state, None
+            workers = scheduler.hand_over()
+            return self.status.state._replace(config=scheduler.config, workers=tuple(workers.states.all)), workers
+        finally:
+            if workers is None:
+                scheduler.close()
+
+    def stop(self) -> None:
+        """Stop the workers and drop the iterators. The state stays."""
+        if scheduler := self._let_go():
+            scheduler.close()
+
+    def _let_go(self) -> Scheduler | None:
+        with self._lock:
+            scheduler = self._scheduler
+            self.status = self.status.stopped(self.present_state())
+            self._scheduler = None
+        return scheduler
+
+    def _fetch(self) -> Delivery:
+        """Raises `StopIteration` at the end, which is committed by then."""
+        scheduler = self._begin_fetch()
+        outcome = self._skip_and_fetch(scheduler) if self.status.skip else scheduler.next()
+        if isinstance(outcome, Delivery):
+            return outcome
+        if outcome is None:
+            self._end(scheduler)
+            raise StopIteration
+        self.status = self.status.failed()
+        try:
+            raise outcome.error
+        finally:
+            del outcome  # A cycle through the traceback would keep the workers alive.
+
+    def _begin_fetch(self) -> Scheduler:
+        before = self.status
+        if before.rng_before is None:
+            self._rng.program.watch_step(before.fetches)
+        with self._lock:
+            self.status = self.status.fetching(self._rng.before_fetch())
+        scheduler = self._scheduler
+        if scheduler is None or not before.has_sound_scheduler or scheduler.has_lost_workers:
+            self._scheduler = None
+            if scheduler is not None:
+                scheduler.close()
+            if before.rng_before is not None:
+                self._rng.rewind(before.rng_before)
+            scheduler = self._adopt(self._assembly.resume(self.committed_state(), before.skip))
+        if not before.fetches and self._has_read_nothing():
+            scheduler.set_object_epochs(self._object_epochs.note())
+        return scheduler
+
+    def _adopt(self, scheduler: Scheduler) -> Scheduler:
+        self._batching = scheduler.reader.batching if scheduler.reader else None
+        self._scheduler = scheduler
+        return scheduler
+
+    def _skip_and_fetch(self, scheduler: Scheduler) -> Delivery | Setback | None:
+        while batches := self.status.skip:
+            left = 0
+            if scheduler.reader is not None:
+                scheduler.skip_tasks(batches)
+            else:
+                outcome = scheduler.next(stage=False)
+                if isinstance(outcome, Setback):
+                    return outcome
+                if outcome is not None:
+                    left = batches - 1
+            self.status = self.status.skipped(scheduler.state(), left, self._rng.before_fetch())
+        return scheduler.next()
+
+    def _end(self, scheduler: Scheduler) -> None:
+        was_empty = self.status.phase is Phase.STARTING
+        if was_empty and self._if_empty is IfEmpty.EXPLAIN:
+            logger.warning(
+                "Epoch %d has no batch left, because the state was saved on its last one, inside the loop. "
+                "load_state_dict(state, skip_finished_epoch=True) starts the next epoch instead.",
+                scheduler.config.epoch,
+            )
+        scheduler.finish(self._keeps_workers(scheduler))
+        self.gave_way = was_empty and self._if_empty is IfEmpty.GIVE_WAY
+        self.status = self.status.ended(scheduler.state())
+
+    def _keeps_workers(self, scheduler: Scheduler) -> bool:
+        config = scheduler.config
+        settings = self._settings
+        return config.persistent and settings.persistent_workers and config.num_workers == settings.num_workers
+
+    def _has_read_nothing(self) -> bool:
+        """Without workers, torch lets a `set_epoch` between `iter()` and `next()` take effect."""
+        state = self.status.state
+        if self.first_status.awaits_iterator or state.config.num_workers:
+            return False
+        return not (state.batches or state.workers[0].steps)
+
+    def _put_back(self, state: EpochState) -> EpochState:
+        if not state.prefetched:
+            return state
+        assert self._batching is not None
+        assert state.sampler is not None
+        return state._replace(sampler=self._batching.put_back(state.sampler, state.prefetched), prefetched=())
+
+    def _check_length(self, state: EpochState, length: int) -> None:
+        """torch counts batches here, so a stream of whole batches is held to its length exactly."""
+        if state.batches <= length:
+            return
+        message = (
+            f"Length of IterableDataset {self._settings.dataset} was reported to be {length} when len(loader) was "
+            f"called, but this is batch {state.batches} of the epoch."
+        )
+        if state.config.num_workers:
+            message += " Each worker has its own copy of the stream: shard it with get_worker_info()."
+        warnings.warn(message, stacklevel=4)

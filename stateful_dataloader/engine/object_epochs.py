@@ -1,0 +1,84 @@
+"""The epochs that a dataset and its samplers keep for themselves, through `set_epoch`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..protocols import HasEpoch, follows_loader, has_epoch, read_epoch
+from .settings import Settings
+
+
+class _Imposed(NamedTuple):
+    """An interrupted epoch's number, and the one that it keeps waiting."""
+
+    in_force: int
+    displaced: int
+
+
+class ObjectEpochs:
+    """The only caller of `set_epoch` in the main process. It calls it unasked only to restore.
+
+    Epochs are known by their objects' names: "dataset", "sampler", and those of the samplers around that.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._objects: dict[str, HasEpoch] = {}
+        self._told: dict[str, int] = {}  # stands in for an epoch that an object does not show
+        self._imposed: dict[str, _Imposed] = {}
+        self.bind(settings)
+        self._noted = self.read()
+
+    def bind(self, settings: Settings) -> None:
+        candidates = {"dataset": settings.dataset, **settings.samplers}
+        self._objects = {name: candidate for name, candidate in candidates.items() if has_epoch(candidate)}
+
+    def read(self) -> dict[str, int]:
+        shown = {name: read_epoch(owner) for name, owner in self._objects.items()}
+        return self._told | {name: epoch for name, epoch in shown.items() if epoch is not None}
+
+    def upcoming(self) -> dict[str, int]:
+        """Those that the next epoch would begin with."""
+        epochs = self.read()
+        for name, imposed in self._imposed.items():
+            if epochs.get(name) == imposed.in_force:
+                epochs[name] = imposed.displaced
+        return epochs
+
+    def note(self) -> dict[str, int]:
+        """Read them, and count only later changes as the user's."""
+        self._noted = self.read()
+        return self._noted
+
+    def changed_by_user(self) -> dict[str, int]:
+        changed = {name: epoch for name, epoch in self.read().items() if epoch != self._noted.get(name)}
+        return {name: epoch for name, epoch in changed.items() if not follows_loader(self._objects.get(name))}
+
+    def set_all(self, epoch: int) -> None:
+        self._imposed = {}
+        for name in self._objects:
+            self._tell(name, epoch)
+
+    def write(self, epochs: dict[str, int]) -> None:
+        for name, epoch in epochs.items():
+            if name in self._objects and self.read().get(name) != epoch:
+                self._tell(name, epoch)
+
+    def advance_own_sampler(self, epoch: int, last: dict[str, int]) -> None:
+        """Move a sampler that the loader made for itself, unless the user has moved it since the `last` epoch."""
+        sampler = self._objects.get("sampler")
+        if sampler is not None and follows_loader(sampler) and read_epoch(sampler) == last.get("sampler"):
+            sampler.set_epoch(epoch)
+
+    def impose(self, epochs: dict[str, int]) -> None:
+        """Hold to an interrupted epoch's numbers until `lift`."""
+        wanted = self.upcoming()
+        self._imposed = {name: _Imposed(epoch, wanted[name]) for name, epoch in epochs.items() if name in wanted}
+        self.write(epochs)
+
+    def lift(self) -> None:
+        self.write(self.upcoming())
+        self._imposed = {}
+
+    def _tell(self, name: str, epoch: int) -> None:
+        self._objects[name].set_epoch(epoch)
+        self._told[name] = epoch

@@ -1,0 +1,67 @@
+"""Which sampler a loader reads, and how its indices become batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...checkpoint.records import SamplerState
+from ...protocols import is_stateful, order_of
+from ..messages import Task
+from ..settings import Settings
+from .samplers import SeekableOrder, seekable_order
+
+
+class Batching(NamedTuple):
+    """Reading `sampler` in this way gives the batches that torch's loader would ask the dataset for."""
+
+    sampler: Any
+    seekable: SeekableOrder | None
+    size: int = 1
+    drop_last: bool = False
+    lazy: bool = False  # torch would not call `iter(sampler)` before it wants the first index
+    as_one_index: bool = False  # the dataset is indexed with the whole list
+    yields_batches: bool = False
+
+    def task(self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int]) -> Task:
+        return Task(worker, [indices] if self.as_one_index else indices, places, positions)
+
+    def put_back(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
+        """`state` as if `tasks`, which were pulled, had not been handed out."""
+        if self.seekable is None:
+            return self._put_back_indices(state, tasks)
+        first = tasks[0].positions[0]
+        count = sum(len(task.positions) for task in tasks)
+        if first + count + len(state.undelivered) == state.pulled:
+            return state._replace(pulled=first, undelivered=())
+        positions = [position for task in tasks for position in task.positions]
+        return state._replace(undelivered=(*positions, *state.undelivered))
+
+    def _put_back_indices(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
+        positions: list[int] = []
+        indices: list[Any] = []
+        for task in tasks:
+            if self.yields_batches:
+                positions.append(task.positions[0])
+                indices.append(task.indices)
+            else:
+                positions += task.positions
+                indices += task.indices[0] if self.as_one_index else task.indices
+        indices += state.undelivered_indices or ()
+        return state._replace(undelivered=(*positions, *state.undelivered), undelivered_indices=indices or None)
+
+
+def batching_of(settings: Settings) -> Batching:
+    outer = settings.index_sampler
+    is_batched = settings.batch_sampler is not None
+    if order_of(outer) is torch.utils.data.BatchSampler.__iter__ and not is_stateful(outer):
+        # Doing its work here is what lets an epoch go on with another batch size.
+        seekable = seekable_order(outer.sampler)
+        return Batching(
+            outer.sampler, seekable, outer.batch_size, outer.drop_last, lazy=True, as_one_index=not is_batched
+        )
+    if is_batched:
+        return Batching(outer, None, yields_batches=True)
+    return Batching(outer, seekable_order(outer))

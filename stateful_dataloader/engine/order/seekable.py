@@ -1,0 +1,156 @@
+"""Reads an order that the loader computes. Its state is a position and the generator that it was drawn from."""
+
+from __future__ import annotations
+
+import array
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ...checkpoint.fingerprint import fingerprint
+from ...checkpoint.generators import TorchGenerator, derive_seed, generator_at
+from ...checkpoint.records import Remaining, SamplerState
+from ...checkpoint.remaining import RankSlice
+from ...errors import StateError
+from ...protocols import counts_indices
+from ..messages import Task
+from ..rng import MainRng
+from .batching import Batching
+from .reader import SamplerReader
+from .samplers import SeekableOrder, Take, shuffled
+
+_FIRST_INDICES = 32
+_LOW_HALF = 0xFFFFFFFF
+
+
+class SeekableReader(SamplerReader):
+    """It never iterates the sampler. The order is built at the first pull, which is when torch's sampler draws."""
+
+    def __init__(
+        self,
+        batching: Batching,
+        state: SamplerState,
+        rng: MainRng,
+        seed: int | None,
+        warn: Callable[[str], None] | None,
+    ) -> None:
+        """`seed` is this epoch's, under `seed=`. `warn` is given if a mismatch is only to be warned of."""
+        assert batching.seekable is not None
+        self.batching = batching
+        self.state = state
+        self._order = batching.seekable
+        self._rng = rng
+        self._seed = seed
+        self._warn = warn
+        self._slice = self._order.slice_of(state.remaining)
+        self._size = self._slice.size
+        self._is_whole = self._slice == RankSlice(Remaining(), self._order.length)
+        self._counter = batching.sampler if counts_indices(batching.sampler) else None
+        self._take: Take | None = None
+
+    def start(self) -> None:
+        if self._counter is not None and not self.state.pulled:
+            self.state = self.state._replace(pulled=min(self._size, self._counter._start_count()))
+
+    def resume(self) -> None:
+        if self._counter is not None:
+            self._counter._start_count()
+
+    def pull(self, worker: int) -> Task | None:
+        take = self._take or self._build()
+        batching = self.batching
+        positions = self._advance(batching.size)
+        if not positions or (batching.drop_last and len(positions) < batching.size):
+            return None
+        places = positions if self._is_whole else self._slice.places(positions)
+        return batching.task(worker, take(places), None if self._seed is None else places, positions)
+
+    def skip(self, batches: int) -> tuple[int, int]:
+        if self._take is None:
+            self._build()
+        size = self.batching.size
+        samples = len(self._advance(batches * size))
+        if self.batching.drop_last:
+            return samples // size, samples - samples % size
+        return -(-samples // size), samples
+
+    def _advance(self, count: int) -> Sequence[int]:
+        """The next positions: first those that were left undelivered, and then new ones."""
+        state = self.state
+        undelivered = state.undelivered
+        start = state.pulled
+        stop = start + max(0, count - len(undelivered))
+        if stop > self._size:
+            stop = self._size
+            state = self._overrun()
+            is_short = len(undelivered) + stop - start < count
+            if is_short and self.batching.drop_last and count == self.batching.size:
+                return ()  # They are left where they are, for a resume with a smaller batch.
+        self.state = SamplerState(stop, undelivered[count:], *state[2:])  # `_replace` is twice as slow
+        if self._counter is not None:
+            self._counter._set_count(stop)
+        if undelivered:
+            return [*undelivered[:count], *range(start, stop)]
+        return range(start, stop)
+
+    def _overrun(self) -> SamplerState:
+        if self._order.overrun and not self.state.overrun:
+            self._order.overrun()
+            self.state = self.state._replace(overrun=True)
+        return self.state
+
+    def _build(self) -> Take:
+        take, generator = self._draw_order()
+        found = _fingerprint(self._order, take)
+        self._check(found)
+        self.state = self.state._replace(generator=generator, fingerprint=found)
+        self._take = take
+        return take
+
+    def _draw_order(self) -> tuple[Take, bytes | None]:
+        """The order, and the generator's state that would give it again if nothing else does."""
+        order = self._order
+        saved = self.state.generator
+        given = getattr(self.batching.sampler, "generator", None)
+        if not order.draws:
+            return order.build(getattr(self.batching.sampler, "epoch", 0)), saved
+        if saved is not None and self.state.shuffled_directly:
+            return shuffled(order.length, generator_at(saved)), saved
+        if saved is not None:
+            return order.build(generator_at(saved, given.device if given else "cpu")), saved
+        if given is not None:
+            before = TorchGenerator(given).read()
+            return order.build(given), before
+        if self._seed is not None:
+            return order.build(torch.Generator().manual_seed(derive_seed(self._seed, "order"))), None
+        return self._rng.draw(order.build)
+
+    def _check(self, found: int) -> None:
+        saved = self.state.fingerprint
+        if saved in (None, found, found & _LOW_HALF):  # A saved one may have no high half.
+            return
+        what = f"the sampler gives another order than the saved one (fingerprint {found}, saved {saved})"
+        if self._warn is not None:
+            self._warn(f"This resume is not exact: {what}.")
+            return
+        remedy = "Build it with the arguments that it had"
+        if self._order.kind == "sampled":
+            remedy = "Give it the weights or the indices that it had when this epoch began"
+        raise StateError(f'cannot resume exactly: {what}. {remedy}, or pass resume="best_effort" to go on regardless')
+
+
+def _fingerprint(order: SeekableOrder, take: Take) -> int:
+    """Its low half covers the first indices, which settle an order that follows from a seed.
+
+    Weights or a list of indices can differ anywhere, so for those its high half covers the whole order.
+    """
+    first = fingerprint(take(range(min(order.length, _FIRST_INDICES))))
+    if order.kind != "sampled":
+        return first
+    indices = take(range(order.length))
+    try:
+        whole = zlib.crc32(array.array("q", indices))
+    except (TypeError, OverflowError):
+        whole = fingerprint(indices)
+    return (whole or 1) << 32 | first

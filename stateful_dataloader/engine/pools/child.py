@@ -1,0 +1,166 @@
+"""A worker process as the trainer sees it, from its start to its end, under every start method."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import signal
+import threading
+from collections.abc import Iterable
+from multiprocessing.reduction import ForkingPickler
+from time import monotonic
+from typing import Any
+
+from . import serve, signals
+from .pool import GRACE, LINGER, HandlerFactory
+from .serve import Stage
+
+_SERVER_LOST = 255  # the exit code that `multiprocessing` makes up once its fork server has gone
+_START_ATTEMPTS = 3
+
+
+class _PickledApart:
+    """Has a factory pickled while its process starts, which locks and shared tensors need, but left behind.
+
+    `multiprocessing` would write it to a pipe, and wait for ever if the child died before reading it all.
+    """
+
+    def __init__(self, factory: HandlerFactory, mask: Iterable[int], held: Iterable[int]) -> None:
+        self._factory = factory
+        self._mask = mask
+        self._held = held
+        self.pickled: memoryview | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # This can take long, and Ctrl-C must be able to end it.
+        self.pickled = signals.call_masked(self._mask, lambda: ForkingPickler.dumps(self._factory))
+        signals.block(self._held)  # again, since the first start of the resource tracker unblocks some
+        return type(None), ()
+
+
+class Child:
+    """The process lives no longer than `lifeline` stays open, whatever it is doing and however the trainer ends."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._method = context.get_start_method()
+        self._process: Any = None
+        self.starting_thread: int | None = None  # which tells the worker from any other forked child
+        self.stage: Stage | None = None  # the last that has been heard
+        self.watched, self._lifeline = multiprocessing.Pipe(duplex=False)  # Nothing is ever written to it.
+        self._status, self._status_sender = multiprocessing.Pipe(duplex=False)
+
+    @property
+    def pid(self) -> int:
+        return int(self._process.pid)
+
+    def start(self, link: serve.Link, factory: HandlerFactory, workers: range) -> memoryview | None:
+        """Returns the pickled factory if the worker could not inherit it, and so awaits it as its first message."""
+        attempts = _START_ATTEMPTS if self._method == "forkserver" else 1
+        for _ in range(attempts - 1):
+            with contextlib.suppress(EOFError, ConnectionError):  # A signal to the whole job ends the fork server.
+                return self._start(link, factory, workers)
+        return self._start(link, factory, workers)
+
+    def _start(self, link: serve.Link, factory: HandlerFactory, workers: range) -> memoryview | None:
+        # The worker inherits the mask. A fork server would pass it on to processes that are not ours.
+        held = frozenset() if self._method == "forkserver" else signals.TRAINER_SIGNALS
+        mask = signals.blocked()
+        apart = _PickledApart(factory, mask, held)
+        # Another library's context, such as loky's, has a pickler of its own.
+        given = apart if self._method in ("spawn", "forkserver") else factory
+        arguments = (link, self.watched, self._status_sender, given, workers)
+        process = self._context.Process(target=serve.serve, args=arguments, daemon=True)
+        if self._method == "forkserver":
+            process.name = signals.ShieldingName(process.name)
+
+        def launch() -> None:
+            self.starting_thread = threading.get_ident()
+            try:
+                process.start()
+            finally:
+                self._process = process if process.pid else None
+                self.starting_thread = None
+
+        signals.call_masked(mask | held, launch)
+        self._status_sender.close()
+        pickled = apart.pickled
+        apart.pickled = None
+        return pickled
+
+    def is_alive(self) -> bool:
+        if self._process is None:
+            return False
+        if not self._has_lost_server():
+            return self._process.exitcode is None
+        while self._hears_within(0):
+            if not self._hear():
+                return False
+        return True
+
+    def await_exit(self, deadline: float, patient: bool = False) -> None:
+        """Wait for the worker to end. Unless `patient`, not for threads that it says it has to finish."""
+        while self._process is not None and self._hears_within(max(0.0, deadline - monotonic())):
+            if not self._hear():
+                self._process.join(max(0.0, deadline - monotonic()))
+                return
+            if self.stage is Stage.FINISHING_THREADS and not patient:
+                return
+            # A worker that is getting on with its exit is not left behind because the machine is busy.
+            deadline = max(deadline, monotonic() + (LINGER if self.stage is Stage.EXITING else GRACE))
+
+    def catch_up(self) -> None:
+        """Take in the stages that it has reached so far."""
+        while self._process is not None and self._hears_within(0) and self._hear():
+            pass
+
+    def kill(self) -> None:
+        process = self._process
+        if process is not None and process.exitcode is None:
+            process.kill()
+
+    def end(self) -> str:
+        """Kill it if it still runs, and release it. Returns how it ended."""
+        how = self._describe_end()
+        self.disown()
+        self.kill()
+        if self._process is not None:
+            self._process.join(GRACE)
+        # Dropped and not closed: `close()` would trip a thread that is listing the children of `multiprocessing`.
+        self._process = None
+        return how
+
+    def disown(self, is_its_worker: bool = False) -> None:
+        self.starting_thread = None
+        self._lifeline.close()
+        self._status.close()
+        if not is_its_worker:
+            self.watched.close()
+            self._status_sender.close()
+
+    def _has_lost_server(self) -> bool:
+        return bool(self._method == "forkserver" and self._process.exitcode == _SERVER_LOST)
+
+    def _hears_within(self, seconds: float) -> bool:
+        try:
+            return self._status.poll(seconds)
+        except OSError:  # which is how Windows reports the end of a pipe
+            return True
+
+    def _hear(self) -> bool:
+        """Take in the worker's next stage. False once it has gone."""
+        try:
+            self.stage = Stage(self._status.recv_bytes())
+        except (EOFError, OSError):
+            return False
+        return True
+
+    def _describe_end(self) -> str:
+        code = None if self._process is None else self._process.exitcode
+        if code is None:
+            return "closed its channel"
+        if self._has_lost_server():
+            return f"exited with code {code}, or died after its fork server"
+        if code >= 0:
+            return f"exited with code {code}"
+        return f"was killed by {next((known.name for known in signal.Signals if known == -code), f'signal {-code}')}"

@@ -1,0 +1,94 @@
+"""What every pool does, and what it runs."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from ..messages import Reply, Request
+
+GRACE = 0.4  # seconds that a closing pool gives its hosts to finish the sample in hand
+LINGER = 5.0  # seconds after which a stopped process is killed, as under torch
+
+
+class Cancelled(BaseException):
+    """The pool is closing. It is no `Exception`, so that nothing mistakes it for a bad sample."""
+
+
+class Cancellation:
+    """A handler looks at `requested` between two samples, and raises `Cancelled` once it is set."""
+
+    __slots__ = ("requested",)
+
+    def __init__(self) -> None:
+        self.requested = False
+
+    def request(self) -> None:
+        self.requested = True
+
+
+class Where(enum.Enum):
+    """What a handler will run in."""
+
+    INLINE = enum.auto()
+    THREAD = enum.auto()
+    PROCESS = enum.auto()
+
+
+class Handler(Protocol):
+    """One logical worker. An error in the user's code is part of the reply, and is not raised."""
+
+    def handle(self, request: Request) -> Reply: ...
+
+
+class HandlerFactory(Protocol):
+    """Makes handlers where they will run, so it is pickled for a process that is not forked."""
+
+    @property
+    def size(self) -> int:
+        """The number of logical workers."""
+
+    @property
+    def subject(self) -> object:
+        """What they work on. New processes wait for stopped ones that are still at work on the same object."""
+
+    def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
+        """One for each of `numbers`, which are all that run in this process."""
+
+
+class HostDied(Exception):
+    """A process has gone, and with it these logical workers."""
+
+    def __init__(self, host: int, workers: range, how: str) -> None:
+        super().__init__(how)
+        self.host = host
+        self.workers = workers
+
+
+class Pool(ABC):
+    """Each worker answers its requests in the order that they were sent."""
+
+    is_inline = False  # Nothing is done before a reply is asked for, so there is no prefetching.
+
+    @abstractmethod
+    def send(self, request: Request) -> None:
+        """Never blocks."""
+
+    @abstractmethod
+    def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
+        """A reply, perhaps another worker's, or None after `timeout` seconds. Raises `HostDied`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def replace(self, host: int) -> None:
+        """Start a dead host again, with new handlers."""
+        raise NotImplementedError
+
+    def rest(self) -> None:  # noqa: B027 - most pools hold nothing
+        """Give back the memory that only work in progress needs."""
+
+    def transport_seconds(self) -> dict[int, float]:
+        """The time that each worker has spent sending since this was last asked."""
+        return {}

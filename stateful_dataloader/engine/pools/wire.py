@@ -1,0 +1,66 @@
+"""Splits each message into a label, which always unpickles, and the user's objects, which may not.
+
+The labels of every batch are plain tuples, since pickling a named one looks up its class.
+"""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+from ...probing import raise_unless_it_recurs
+from ...transport.codec import Parcel
+from ..failure import Failure, describe_indices
+from ..messages import Cost, Reply, Request, Start, Task
+
+_INT = frozenset({int})
+
+
+def split_request(request: Request) -> tuple[Any, bytes]:
+    if isinstance(request, Start):
+        return request, pickle.dumps((request.worker, None, None), 5)
+    indices = request.indices
+    if type(indices) is list and _INT.issuperset(map(type, indices)):  # no buffers to look for, and nothing to fail
+        return None, pickle.dumps((request.worker, indices, request.places), 5)
+    return indices, pickle.dumps((request.worker, None, request.places), 5)
+
+
+def join_request(parcel: Parcel) -> Request | Reply:
+    """The request, or the reply to one that cannot be read."""
+    worker, indices, places = pickle.loads(parcel.label)
+    try:
+        content = parcel.open()
+    except Exception as cause:
+        error = TypeError(f"what was sent to a worker pickles but cannot be unpickled: {cause!r}")
+        error.__cause__ = cause
+        return Reply(worker, failure=Failure(error, "while receiving a task", worker))
+    if isinstance(content, Start):
+        return content
+    return Task(worker, indices if content is None else content, places)
+
+
+def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
+    worker, batch, samples, update, cost, failure, skipped, warnings = reply
+    return batch, pickle.dumps((worker, samples, update, tuple(cost), failure, skipped, warnings, transport_seconds), 5)
+
+
+def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
+    """The reply, its time in transport, and whether its batch could be read."""
+    worker, samples, update, cost, failure, skipped, warnings, seconds = pickle.loads(parcel.label)
+    batch = None
+    is_whole = True
+    try:
+        batch = parcel.open()
+    except Exception as cause:
+        raise_unless_it_recurs(cause, parcel.open)
+        is_whole = False
+        samples = 0
+        failure = _unreadable(worker, request, cause)
+    return Reply(worker, batch, samples, update, Cost._make(cost), failure, skipped, warnings), seconds, is_whole
+
+
+def _unreadable(worker: int, request: Request, cause: Exception) -> Failure:
+    what = describe_indices(getattr(request, "indices", None))
+    error = TypeError(f"what worker {worker} loaded for {what} pickles but cannot be unpickled: {cause!r}")
+    error.__cause__ = cause.with_traceback(None)  # whose frames would keep the workers alive
+    return Failure(error, "while receiving a batch", None)

@@ -1,0 +1,198 @@
+"""All the randomness of the main process.
+
+The first epoch draws its base seed and its shuffle from torch's global generator, as torch does. Later epochs draw
+from a copy of it, which is in the checkpoint, so they do not depend on what the model drew meanwhile. They still
+advance the global generator as torch would. Seeding it between two epochs renews the copy.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from ..checkpoint.generators import States, TorchGenerator, derive_seed, generator_at
+from ..checkpoint.records import RngState, Seeds
+from ..probing import attribute
+from .lifecycle import RngBeforeFetch
+from .program_generators import ProgramGenerators
+from .settings import Settings
+
+T = TypeVar("T")
+
+_GLOBAL = TorchGenerator(torch.default_generator)
+
+
+class _Source(enum.Enum):
+    """Where this epoch's draws come from."""
+
+    GLOBAL = enum.auto()
+    COPY_AND_GLOBAL = enum.auto()  # The copy gives the numbers, and the global generator is advanced alike.
+    COPY = enum.auto()
+
+
+class _LastLook(NamedTuple):
+    """torch's global generator when it was last looked at, which is how a later `manual_seed` shows."""
+
+    seed: int | None = None
+    was_fresh: bool = False
+    at_load: bool = False  # and no epoch has begun since
+    matched_copy: bool = False  # The program had come to the same point as the saved one.
+
+
+class _BeforeResume(NamedTuple):
+    """All that trying a loaded epoch can change."""
+
+    last_look: _LastLook
+    seeds: Seeds | None
+    generators: States
+    seeded: list[str]  # the generators that the program had seeded since the load
+
+
+class MainRng:
+    """The only owner of the program's generators, the copy of torch's, and the salt.
+
+    `saved()` holds enough to make every later draw of the loader's the same again, and draws nothing itself.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._uses_global = settings.seed is None
+        self.program = ProgramGenerators(shares_globals=self._uses_global)
+        self._seeds: Seeds | None = None  # None until the first epoch
+        self._salt = 0
+        self._source = _Source.COPY_AND_GLOBAL
+        self._last_look = _LastLook()
+        self._loaded: States = {}
+        self._before_resume: _BeforeResume | None = None
+        self.bind(settings)
+
+    def bind(self, settings: Settings) -> None:
+        """Take up the generators of the loader and its samplers, which may have been swapped since."""
+        self.program.give("generator", settings.generator)
+        for name, sampler in settings.samplers.items():
+            self.program.give(f"{name}.generator", attribute(sampler, "generator"))
+
+    # Drawing:
+
+    def draw(self, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
+        """What `make` draws, and the state of the generator that it was given."""
+        assert self._seeds is not None
+        before = _GLOBAL.read()
+        advances_global = self._source is _Source.COPY_AND_GLOBAL
+        if self._source is _Source.GLOBAL or (advances_global and before == self._seeds.copy):
+            generator = torch.default_generator
+        else:
+            if advances_global:
+                make(torch.default_generator)
+            before = self._seeds.copy
+            generator = generator_at(before)
+        made = make(generator)
+        self._seeds = self._seeds._replace(copy=TorchGenerator(generator).read())
+        return made, before
+
+    def salted(self, seed: int) -> int:
+        return derive_seed(seed, self._salt) if self._salt else seed
+
+    # Epochs:
+
+    def undo_startup_seed(self) -> None:
+        """Before a new epoch. A program that seeds itself as the saved one did must not repeat an old shuffle."""
+        if self._has_startup_seed():
+            self._restore_freshly_seeded()
+
+    def begin_epoch(self) -> None:
+        if not self._uses_global:
+            return
+        seeds = self._renewed(self._seeds)
+        is_in_step = self._last_look.matched_copy or seeds.copy == _GLOBAL.read()
+        self._source = _Source.GLOBAL if seeds.renew and is_in_step else _Source.COPY_AND_GLOBAL
+        self._seeds = seeds._replace(renew=False)
+        self._last_look = _LastLook(torch.initial_seed())
+
+    def resume_epoch(self) -> None:
+        """Before a loaded epoch goes on. No seeding since the load counts."""
+        if self._before_resume is None:
+            seeded = self.program.freshly_seeded(self._loaded)
+            self._before_resume = _BeforeResume(self._last_look, self._seeds, self.program.read(), seeded)
+        self._restore_freshly_seeded()
+        # A shuffle that is still to be drawn moves the generator that the dataset then draws from.
+        self._source = _Source.COPY_AND_GLOBAL if "torch" in self._loaded else _Source.COPY
+        self._last_look = _look()
+
+    def pass_over_epoch(self) -> None:
+        """The resumed epoch had no batch left. Go on as if the checkpoint had been taken after its end."""
+        before = self._before_resume
+        if before is not None:
+            self._loaded = self.program.read(self.program.seen)
+            self.program.write({name: before.generators[name] for name in before.seeded})
+            self._last_look = before.last_look
+            self._before_resume = None
+
+    def undo_resume(self) -> None:
+        """The epoch was only tried, to see whether it had a batch left."""
+        before = self._before_resume
+        if before is not None:
+            self.program.write(before.generators)
+            self._seeds = before.seeds
+            self._last_look = before.last_look
+            self._before_resume = None
+
+    # Fetches:
+
+    def before_fetch(self) -> RngBeforeFetch:
+        return RngBeforeFetch(self.program.read_relevant(), self._seeds)
+
+    def rewind(self, before: RngBeforeFetch) -> None:
+        self.program.write(self.program.only_seen(before.generators))
+        self._seeds = before.seeds
+
+    # Checkpoints:
+
+    def saved(self, before: RngBeforeFetch | None = None) -> RngState:
+        """As of now, or as of the start of a fetch that has not delivered."""
+        if before is not None:
+            return RngState(self.program.only_seen(before.generators), before.seeds, self._salt)
+        seeds = self._renewed(self._seeds) if self._uses_global else None
+        return RngState(self.program.read(self.program.seen), seeds, self._salt)
+
+    def as_if_new(self) -> Seeds | None:
+        """The copy for a state that holds none."""
+        return self._renewed(None) if self._uses_global else None
+
+    def load(self, state: RngState) -> None:
+        self.program.load(state.generators)
+        self._loaded = state.generators
+        self._seeds = state.seeds
+        self._salt = state.salt
+        self._before_resume = None
+        matches_copy = state.seeds is not None and state.seeds.copy == _GLOBAL.read()
+        self._last_look = _look()._replace(at_load=True, matched_copy=matches_copy)
+
+    def _restore_freshly_seeded(self) -> None:
+        self.program.write({name: self._loaded[name] for name in self.program.freshly_seeded(self._loaded)})
+
+    def _renewed(self, seeds: Seeds | None) -> Seeds:
+        """`seeds` with any seeding since the last look taken into account."""
+        seed = torch.initial_seed()
+        if seeds is None:
+            return Seeds(_GLOBAL.read(), seed, first_seed=seed, renew=True)
+        if self._was_seeded(seeds):
+            return Seeds(_GLOBAL.read(), seed, seeds.first_seed, renew=True)
+        return seeds
+
+    def _has_startup_seed(self) -> bool:
+        return self._last_look.at_load and self._seeds is not None and torch.initial_seed() == self._seeds.first_seed
+
+    def _was_seeded(self, seeds: Seeds) -> bool:
+        if self._has_startup_seed():
+            return False
+        seed = torch.initial_seed()
+        if _GLOBAL.is_freshly_seeded():
+            return not (self._last_look.was_fresh and seed == self._last_look.seed)
+        return seed not in (self._last_look.seed, seeds.seed)  # the latter is a checkpoint's generator, restored
+
+
+def _look() -> _LastLook:
+    return _LastLook(torch.initial_seed(), _GLOBAL.is_freshly_seeded())

@@ -1,0 +1,139 @@
+"""Starts a new epoch, with torch's draws in torch's order.
+
+That order is a DataPipe's seed, `iter(sampler)`, the base seed, the first two again if workers are started,
+and then the first indices.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+from ..checkpoint.generators import derive_seed, draw_seed
+from ..checkpoint.records import EpochConfig, EpochState, RngState, SamplerState, new_workers
+from ..checkpoint.worker_state import WorkerState, carry_over
+from ..errors import logger
+from .assembly import Assembly
+from .order import SeekableReader, batching_of
+from .rng import MainRng
+from .scheduler import Scheduler
+from .user_objects import UserObjects
+from .worker_group import WorkerGroup
+
+
+class EpochStarter:
+    """Makes one epoch's draws, each once: some perhaps early, in `draw_ahead`, and the rest in `start_epoch`."""
+
+    def __init__(self, assembly: Assembly, objects: UserObjects, rng: MainRng, rng_at_entry: RngState) -> None:
+        self.assembly = assembly
+        self.rng_at_entry = rng_at_entry  # A checkpoint holds this until the epoch has started.
+        self._settings = assembly.settings
+        self._objects = objects
+        self._rng = rng
+        self._wants_shared_seed = objects.dataset.adapters.is_sharded_by_loader()
+        self._seeds_drawn_ahead: deque[int] = deque()
+        self._sampler_state = SamplerState()
+
+    def draw_ahead(self, last: EpochState) -> None:
+        """After a load, make `iter()`'s draws now, so that others who share a generator keep their turn."""
+        settings = self._settings
+        batching = None if settings.is_stream else batching_of(settings)
+        if settings.seed is not None:
+            return
+        if batching and not batching.seekable and not batching.lazy:
+            return  # `iter(sampler)` would have to come first, and it may depend on an epoch that is yet to be set.
+        count = int(self._wants_shared_seed)
+        if not self._continues_workers(last):
+            count += 1 + (self._wants_shared_seed and settings.num_workers > 0)
+        self._seeds_drawn_ahead.extend(self._draw() for _ in range(count))
+        if batching and batching.seekable and batching.seekable.draws and settings.num_workers:
+            reader = SeekableReader(batching, SamplerState(), self._rng, None, None)
+            reader.skip(0)
+            self._sampler_state = reader.state
+
+    def start_epoch(
+        self, number: int, was_named: bool, last: EpochState, kept: WorkerGroup | None, skip: int
+    ) -> Scheduler:
+        """`last` is the previous epoch, and `kept` its workers if they are still there."""
+        settings = self._settings
+        if kept is not None and last.config.num_workers != settings.num_workers:
+            kept.close()
+            kept = None
+        self._objects.epochs.lift()
+        is_new_sampler = self._objects.bind(settings)
+        self._rng.bind(settings)
+        self._rng.program.watch_step(0)
+        config = self._config(number, was_named, last.config)
+        sampler = self._sampler_state
+        if last.sampler and last.sampler.worker and not is_new_sampler:
+            sampler = sampler._replace(worker=carry_over(last.sampler.worker))
+        reader = self.assembly.make_reader(config, sampler)
+        if reader:
+            reader.start()
+        if self._continues_workers(last):
+            base_seed = self._continued_base_seed(number, last.config)
+        else:
+            base_seed = self._rng.salted(self._seed_for("workers", number))
+            if reader and config.num_workers:
+                reader.start()
+            if self._wants_shared_seed and config.num_workers:
+                self._seed_for("pipe", number)
+        config = config._replace(base_seed=base_seed)
+        state = EpochState(config, reader.state if reader else None, self._worker_states(last))
+        return self.assembly.begin(state, reader, kept, skip)
+
+    def _config(self, number: int, was_named: bool, last: EpochConfig) -> EpochConfig:
+        settings = self._settings
+        self._objects.epochs.advance_own_sampler(number, last.object_epochs)
+        epochs = self._objects.epochs.note()
+        shared_seed = None
+        if self._wants_shared_seed:
+            shared_seed = self._objects.dataset.adapters.agree_on_seed(self._seed_for("pipe", number))
+        return EpochConfig(
+            epoch=number,
+            num_workers=settings.num_workers,
+            persistent=settings.persistent_workers,
+            batch_size=settings.batch_size if settings.is_stream else batching_of(settings).size,
+            shared_seed=shared_seed,
+            object_epochs=epochs,
+            announce_epoch=was_named or epochs.get("dataset") != last.object_epochs.get("dataset"),
+            main_dataset_state=self._objects.main_dataset_state(settings) if settings.num_workers else None,
+        )
+
+    def _seed_for(self, purpose: str, number: int) -> int:
+        if self._settings.seed is not None:
+            return derive_seed(self._settings.seed, number, purpose)
+        if self._seeds_drawn_ahead:
+            return self._seeds_drawn_ahead.popleft()
+        return self._draw()
+
+    def _draw(self) -> int:
+        if self._settings.generator is not None:
+            return draw_seed(self._settings.generator)
+        seed, _ = self._rng.draw(draw_seed)
+        return seed
+
+    def _continues_workers(self, last: EpochState) -> bool:
+        """Then torch draws no base seed. Nor do we if their number has changed, or the shuffle would change too."""
+        was_persistent = last.config.persistent and last.config.num_workers > 0 and bool(last.workers)
+        return was_persistent and self._settings.persistent_workers and self._settings.num_workers > 0
+
+    def _continued_base_seed(self, number: int, last: EpochConfig) -> int:
+        if last.num_workers == self._settings.num_workers:
+            return last.base_seed
+        if self._settings.seed is not None:
+            return self._seed_for("workers", number)
+        return derive_seed(last.base_seed, number, "workers")  # New workers must not draw what the old ones drew.
+
+    def _worker_states(self, last: EpochState) -> tuple[WorkerState, ...]:
+        num_workers = self._settings.num_workers
+        carries_over = self._continues_workers(last) or not num_workers
+        if last.workers and carries_over and last.config.num_workers == num_workers:
+            return tuple(map(carry_over, last.workers))
+        if last.config.persistent and any(worker.user_state for worker in last.workers):
+            logger.warning(
+                "The workers changed, so epoch %d starts from the dataset in the main process and not from "
+                "the state that the %d saved workers ended with",
+                last.config.epoch + 1,
+                last.config.num_workers,
+            )
+        return new_workers(num_workers)

@@ -1,0 +1,34 @@
+"""What a worker is told once, for its whole life."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...ranks import ONLY_RANK, Rank
+from ..settings import Interval, Resume
+
+
+class WorkerConfig(NamedTuple):
+    """It is the same for all of a loader's workers. Under `spawn` it is pickled."""
+
+    collate_fn: Callable[[Any], Any]
+    role: str = "dataset"  # for messages
+    is_stream: bool = False
+    batched: bool = False  # `collate_fn` takes a list of samples, not one
+    batch_size: int = 1  # of a stream
+    drop_last: bool = False
+    worker_init_fn: Callable[[int], None] | None = None
+    num_workers: int = 0  # 0 for the one that works on the user's own object, in the main process
+    base_seed: int = 0
+    seeded: bool = False  # `seed=` was given
+    rank: Rank = ONLY_RANK
+    interval: Interval = "auto"  # between snapshots
+    resume: Resume = "auto"
+    skip_errors: bool = False
+    carries_over: bool = False  # the workers outlive an epoch, so what they end with matters
+    has_mid_epoch_state: bool = True  # if not, the object's own state holds between epochs only
+
+    @property
+    def seeds_each_sample(self) -> bool:
+        return self.seeded and not self.is_stream

@@ -1,0 +1,222 @@
+"""The surroundings in which a worker runs users' code: its worker info and its random generators.
+
+| where it runs                          | its generators                                 |
+|----------------------------------------|------------------------------------------------|
+| a process of its own                   | the globals, which are then its own            |
+| a process or the trainer, with others  | the globals, *borrowed* and put back each step |
+| a thread                               | one torch generator of its own                 |
+| the trainer, with no workers or `seed` | the *program's*, shared as under torch         |
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ... import torch_private
+from ...checkpoint.generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed
+from ..pools import Where
+from ..program_generators import ProgramGenerators
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """torch's fields, and a generator that belongs to this worker alone and is part of the state."""
+
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+    generator: torch.Generator
+
+
+class WorkerContext:
+    """Code that it runs sees this worker's info and generators, and leaves those of all others as they were."""
+
+    def __init__(
+        self,
+        own: WorkerGenerators | None,
+        info: WorkerInfo | None = None,
+        *,
+        is_borrowed: bool = False,
+        seeds_each_sample: bool = False,
+        program: ProgramGenerators | None = None,
+    ) -> None:
+        self.info = info
+        self.info_was_read = False
+        self.program = program
+        self.keeps_own = own is not None and not seeds_each_sample  # so that their states matter
+        self.is_borrowed = own is not None and is_borrowed
+        self.epoch = 0  # the loader's
+        self.seed = 0  # of this epoch: the same on all ranks under `seed=`, and otherwise this rank's base seed
+        self.best_effort = False
+        self.torch_info = info and torch_private.make_worker_info(info.id, info.num_workers, info.seed, info.dataset)
+        self._own = own
+        self._as_seeded: States = {}
+        self._moved: set[str] = set()
+        self._parked: States = {}
+
+    def run(self, action: Callable[[T], U], argument: T) -> U:
+        outer = running.context
+        try:
+            running.context = self
+            if self.is_borrowed:
+                return self._run_borrowed(action, argument)
+            if self.program is not None and self.program.is_watching:
+                return self._run_watched(action, argument)
+            return action(argument)
+        finally:
+            running.context = outer
+
+    def begin_epoch(self, number: int, seed: int, best_effort: bool = False) -> None:
+        self.epoch = number
+        self.seed = seed
+        self.best_effort = best_effort
+
+    def read_info(self) -> WorkerInfo | None:
+        self.info_was_read = True
+        return self.info
+
+    # Seeding:
+
+    def seed_like_torch(self, base_seed: int, worker: int) -> None:
+        if self._own is not None:
+            self._own.seed_like_torch(base_seed, worker)
+            self.mark_seeded()
+
+    def seed_for(self, purpose: str, place: int) -> None:
+        assert self._own is not None
+        self._own.seed(derive_seed(self.seed, purpose, place))
+
+    def mark_seeded(self) -> None:
+        """Generators that stay as they are now need no place in the state: seeding brings them back."""
+        self._as_seeded = self._own.read() if self._own and self.keeps_own else {}
+        self._moved = set()
+
+    # States:
+
+    @property
+    def global_names(self) -> frozenset[str]:
+        """The global generators whose states the loader answers for here."""
+        if self._own is not None:
+            return GLOBAL_NAMES if self._own.is_global else frozenset()
+        return GLOBAL_NAMES.intersection(self.program.seen) if self.program else frozenset()
+
+    def read_own(self) -> States:
+        return self._without_seeded(self._own.read()) if self._own and self.keeps_own else {}
+
+    def read_parked(self) -> States:
+        """`read_own`, from outside `run`."""
+        return self._without_seeded(self._parked)
+
+    def read_all(self) -> States:
+        return self.read_own() | (self.program.read() if self.program else {})
+
+    def write(self, states: States) -> None:
+        if self._own is not None:
+            self._own.write(self._as_seeded | states)
+        if self.program is not None:
+            self.program.write(states)
+
+    def own_kept(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._own is None else self._own.kept()
+
+    @contextlib.contextmanager
+    def rehearsal(self, spare: Collection[str] = ()) -> Iterator[None]:
+        """Going over old ground leaves the program's generators as they were, apart from those to `spare`."""
+        if self.program is None:
+            yield
+            return
+        with self.program.kept(self.program.members.keys() - set(spare)):
+            yield
+
+    def _without_seeded(self, states: States) -> States:
+        if states != self._as_seeded:
+            self._moved.update(name for name in states if states[name] != self._as_seeded[name])
+        if not self._moved:
+            return {}
+        return {name: state for name, state in states.items() if name in self._moved}
+
+    def _run_watched(self, action: Callable[[T], U], argument: T) -> U:
+        assert self.program is not None
+        self.program.begin_watch()
+        try:
+            return action(argument)
+        finally:
+            self.program.end_watch()
+
+    def _run_borrowed(self, action: Callable[[T], U], argument: T) -> U:
+        assert self._own is not None
+        lenders_states = self._own.read()
+        lenders_info = torch.utils.data.get_worker_info()
+        try:
+            self._own.write(self._parked)
+            torch_private.set_worker_info(self.torch_info or lenders_info)
+            return action(argument)
+        finally:
+            self._parked = self._own.read() if self.keeps_own else {}
+            self._own.write(lenders_states)
+            torch_private.set_worker_info(lenders_info)
+
+
+class _Running(threading.local):
+    """What this thread is doing."""
+
+    context: WorkerContext | None = None
+    reads_ahead = False  # for a pipeline, while the thread that owns the generators goes on drawing from them
+
+    def read_ahead_for(self, context: WorkerContext | None) -> None:
+        self.context = context
+        self.reads_ahead = True
+
+
+running = _Running()
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """Like `torch.utils.data.get_worker_info()`, and right in thread workers too."""
+    context = running.context
+    if context is not None and context.info is not None:
+        return context.read_info()
+    info = torch.utils.data.get_worker_info()
+    if info is None:
+        return None
+    return WorkerInfo(info.id, info.num_workers, info.seed, info.dataset, torch.default_generator)
+
+
+def make_contexts(
+    datasets: dict[int, Any], num_workers: int, base_seed: int, where: Where, seeds_each_sample: bool
+) -> dict[int, WorkerContext]:
+    """For the workers that run in one place, given each one's dataset by its number. It also sets a process up."""
+    is_borrowed = where is Where.INLINE or (where is Where.PROCESS and len(datasets) > 1)
+    contexts = {}
+    for number, dataset in datasets.items():
+        own = WorkerGenerators(torch.Generator() if where is Where.THREAD else None)
+        info = WorkerInfo(number, num_workers, base_seed + number, dataset, own.torch)
+        contexts[number] = WorkerContext(own, info, is_borrowed=is_borrowed, seeds_each_sample=seeds_each_sample)
+    if where is Where.PROCESS:
+        first = min(datasets)
+        _seed_accelerators(base_seed + first)  # Each worker seeds the CPU's generator.
+        torch_private.set_worker_info(contexts[first].torch_info)
+    return contexts
+
+
+def _seed_accelerators(seed: int) -> None:
+    # torch formats the whole stack for each kind of device that it seeds, which is a tenth of a short epoch.
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit

@@ -1,0 +1,149 @@
+"""One logical worker. The same class runs datasets on every pool, and users' samplers in the main process."""
+
+from __future__ import annotations
+
+from time import perf_counter
+
+from ...checkpoint.deltas import size_of
+from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
+from ..failure import Failure
+from ..messages import Cost, EpochStart, Reply, Request, Start, Task
+from ..pools import Cancellation
+from .batch_maker import BatchMaker
+from .caveats import Caveats
+from .config import WorkerConfig
+from .context import WorkerContext
+from .replay import Replayer
+from .snapshots import FAILED, Snapshotter
+from .user_state import UserState
+
+
+class Worker:
+    """It starts from a state, takes one step for each task, and reports what the step changed.
+
+    Two workers that start from one state and get the same tasks give the same replies.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        config: WorkerConfig,
+        user: UserState,
+        context: WorkerContext,
+        cancellation: Cancellation,
+        sends_deltas: bool,
+    ) -> None:
+        self._number = number
+        self._config = config
+        self._user = user
+        self._context = context
+        self._caveats = Caveats(config, user)
+        self._maker = BatchMaker(config, user, context, cancellation, self._caveats)
+        self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas)
+        self._replayer = Replayer(config, user, context, self._maker, self._caveats)
+        self._is_initialised = False
+        self._has_more = False  # in this epoch
+        if config.num_workers:
+            user.adapters.in_worker()
+
+    def handle(self, request: Request) -> Reply:
+        if isinstance(request, Start):
+            return self._context.run(self._start, request)
+        return self._context.run(self._step, request)
+
+    def refreshed(self, state: WorkerState) -> WorkerState:
+        """`state` with a snapshot taken now, which saves a replay. Only for a worker in this thread."""
+        snapshot = self._snapshotter.capture_now() if state.started and state.steps else None
+        if snapshot is None:
+            return state
+        return with_snapshot(state, snapshot, self._context.read_parked())
+
+    def _step(self, task: Task) -> Reply:
+        if not self._has_more:
+            return Reply(self._number)
+        maker = self._maker
+        draws = self._snapshotter.before_step()
+        started = perf_counter()
+        failure = None
+        try:
+            batch, samples = maker.make(task)
+        except Exception as error:
+            failure = self._failure(error, maker.where)
+            batch = None
+            samples = 0
+        made = perf_counter()
+        fetcher = maker.fetcher
+        self._has_more = not fetcher.ended
+        if fetcher.iterator is not self._snapshotter.iterator:  # A stream that was loaded at its end began again.
+            self._snapshotter.follow(fetcher.iterator)
+        was_faulty = failure is not None or bool(fetcher.skipped)
+        update = self._snapshotter.after_step(FAILED if failure else batch, draws, fetcher.ended, was_faulty)
+        sent = _bytes_in(update) if update else 0
+        cost = Cost(maker.fetched_at - started, made - maker.fetched_at, perf_counter() - made, sent)
+        return Reply(self._number, batch, samples, update, cost, failure, fetcher.skipped, self._caveats.take())
+
+    def _start(self, request: Start) -> Reply:
+        config = self._config
+        epoch = request.epoch
+        self._has_more = False
+        seed = config.base_seed if epoch.seed is None else epoch.seed
+        self._context.begin_epoch(epoch.number, seed, best_effort=config.resume == "best_effort")
+        try:
+            self._initialise(epoch)
+            update = self._start_from(request.state or WorkerState(), epoch)
+        except Exception as error:
+            return Reply(self._number, failure=self._failure(error, f"while starting the {config.role}"))
+        return Reply(self._number, update=update, warnings=self._caveats.take())
+
+    def _initialise(self, epoch: EpochStart) -> None:
+        """In the order of torch's workers."""
+        config = self._config
+        is_new = not self._is_initialised
+        if is_new:
+            self._context.seed_like_torch(config.base_seed, self._number)
+            self._user.adapters.shard(self._number, config.num_workers, config.rank)
+        if epoch.shared_seed is not None:
+            self._user.adapters.apply_seed(epoch.shared_seed)
+        if is_new and config.num_workers and config.worker_init_fn is not None:
+            config.worker_init_fn(self._number)
+        self._is_initialised = True
+        self._seed_stream()
+
+    def _start_from(self, state: WorkerState, epoch: EpochStart) -> StateUpdate | None:
+        if state.started:
+            self._replayer.go_into_epoch(state)
+            self._snapshotter.follow(self._maker.fetcher.iterator, state)
+            self._has_more = True
+            return None
+        has_past = bool(state.previous_epoch_tail or state.user_state or state.generators or state.epoch is not None)
+        if has_past:
+            self._replayer.go_to_boundary(state)
+            self._seed_stream()
+        if state.ended:
+            return None
+        self._user.before_epoch()
+        with self._context.own_kept():
+            self._user.renew_waiting_load()
+        self._user.put_epoch(epoch.dataset_epoch)
+        is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
+        snapshot = self._snapshotter.before_iter(is_as_built)
+        self._maker.iterate()
+        self._snapshotter.follow(self._maker.fetcher.iterator)
+        self._has_more = True
+        return self._snapshotter.update_at_start(snapshot)
+
+    def _seed_stream(self) -> None:
+        """Under `seed=`, a stream's generators depend on the epoch, the rank and the worker alone."""
+        if self._config.seeded and self._config.is_stream:
+            self._context.seed_for(f"rank {self._config.rank.rank}", self._number)
+            self._context.mark_seeded()
+
+    def _failure(self, error: Exception, where: str) -> Failure:
+        return Failure(error, where, self._number if self._config.num_workers else None)
+
+
+def _bytes_in(update: StateUpdate) -> int:
+    snapshot = update.snapshot
+    if snapshot is None:
+        return 0
+    return size_of(snapshot.user_state or ()) + sum(map(len, snapshot.generators.values()))

@@ -1,0 +1,68 @@
+"""A loader's logical workers on their pool, and what the main process knows of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ..checkpoint.worker_state import WorkerState, after_start, after_step
+from .messages import EpochStart, Reply, Start, Task
+from .pools import Pool, Supervisor
+from .worker import Worker
+
+
+class WorkerStates:
+    """Each worker's state as of its last collected reply, which is where a replacement for it starts."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.all: list[WorkerState] = []
+        self._epoch = EpochStart()
+        self._warn = warn
+
+    def reset(self, states: Sequence[WorkerState], epoch: EpochStart) -> None:
+        self.all = list(states)
+        self._epoch = epoch
+
+    def start_request(self, worker: int) -> Start:
+        return Start(worker, self._epoch, self.all[worker])
+
+    def record_start(self, reply: Reply) -> None:
+        if reply.failure:
+            raise reply.failure.take()
+        if reply.update:
+            self.all[reply.worker] = after_start(self.all[reply.worker], reply.update)
+        for warning in reply.warnings:
+            self._warn(warning)
+
+    def record_step(self, task: Task, reply: Reply) -> None:
+        update = reply.update
+        if update is not None:
+            logged = None if task.indices is None else [task.indices, task.places]
+            self.all[reply.worker] = after_step(self.all[reply.worker], update, logged)
+        for warning in reply.warnings:
+            self._warn(warning)
+
+
+class WorkerGroup:
+    """Persistent workers pass from one epoch's scheduler to the next as one of these."""
+
+    def __init__(self, pool: Pool, states: WorkerStates, supervisor: Supervisor, local: Worker | None) -> None:
+        """`local` is the one worker that there is with `num_workers=0`."""
+        self.pool = pool
+        self.states = states
+        self.supervisor = supervisor
+        self._local = local
+
+    def start(self, states: Sequence[WorkerState], epoch: EpochStart, warm: bool = False) -> None:
+        """Begin an epoch. `warm` workers already stand where their states say."""
+        self.states.reset(states, epoch)
+        for worker, state in enumerate(states):
+            self.supervisor.start(Start(worker, epoch, None if warm else state))
+
+    def refreshed(self, states: tuple[WorkerState, ...]) -> tuple[WorkerState, ...]:
+        """`states` with a snapshot taken now, if the dataset is in this process. That saves a replay."""
+        local = self._local
+        return states if local is None else (local.refreshed(states[0]),)
+
+    def close(self) -> None:
+        self._local = None
+        self.pool.close()

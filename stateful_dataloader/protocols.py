@@ -1,0 +1,174 @@
+"""Every hook that the engine looks for on a dataset, a sampler or an iterator.
+
+The first two are for users' objects. The rest are how this package's own samplers, streams and views tell the engine
+what they can do, so that it need not import them. Their names are private, since users subclass those classes.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
+
+from .probing import attribute, has_method
+
+_EPOCH_ATTRIBUTES = ("epoch", "_epoch", "current_epoch")
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """A dataset, sampler or iterator that can say where it is, and go back there."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any], /) -> None: ...
+
+
+def is_stateful(value: object) -> bool:
+    save = attribute(value, "state_dict")
+    return callable(save) and has_method(value, "load_state_dict") and not needs_arguments(save)
+
+
+def needs_arguments(method: object) -> bool:
+    """A `state_dict` that cannot be called bare belongs to some other protocol."""
+    return inspect.ismethod(method) and _needs_more_than_self(method.__func__)
+
+
+@functools.lru_cache(maxsize=256)
+def _needs_more_than_self(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        return True
+    return False
+
+
+class HasEpoch(Protocol):
+    """A dataset or sampler that is told the epoch. It may show it in an attribute."""
+
+    def set_epoch(self, epoch: int, /) -> None: ...
+
+
+def has_epoch(value: object) -> TypeGuard[HasEpoch]:
+    return has_method(value, "set_epoch")
+
+
+def read_epoch(value: object) -> int | None:
+    if has_epoch(value):
+        for name in _EPOCH_ATTRIBUTES:
+            epoch = attribute(value, name)
+            if isinstance(epoch, numbers.Integral):
+                return int(epoch)
+    return None
+
+
+class FollowsLoader(Protocol):
+    """A sampler that a loader may have made for itself, and then has to move from epoch to epoch."""
+
+    def _follows_loader(self) -> bool: ...
+
+
+def follows_loader(sampler: Any) -> bool:
+    return _declares(sampler, FollowsLoader._follows_loader) and bool(sampler._follows_loader())
+
+
+class CountsIndices(Protocol):
+    """A sampler whose whole state is its epoch and a count, so the loader can do the counting for it."""
+
+    def _start_count(self) -> int:
+        """Begin an epoch. Returns the position that a loaded state asks it to begin at."""
+
+    def _set_count(self, yielded: int) -> None: ...
+
+
+def counts_indices(sampler: object) -> TypeGuard[CountsIndices]:
+    return _declares(sampler, CountsIndices._start_count, speaks_for="state_dict")
+
+
+class ComputesOrder(Protocol):
+    """A shuffle that can give the index at any position of any epoch."""
+
+    seed: int
+
+    def __len__(self) -> int: ...
+
+    def _order_in(self, epoch: int) -> Callable[[Sequence[int]], list[int]]: ...
+
+
+def computes_order(sampler: object) -> TypeGuard[ComputesOrder]:
+    return _declares(sampler, ComputesOrder._order_in, speaks_for="__iter__")
+
+
+class KeepsOrder(Protocol):
+    """A subclass of one of torch's samplers whose own `__iter__` yields exactly what torch's does."""
+
+    def _same_order_as(self) -> type: ...
+
+
+def order_of(sampler: Any) -> object:
+    """The `__iter__` that decides its order. So a subclass is known for as long as it leaves that alone."""
+    if _declares(sampler, KeepsOrder._same_order_as, speaks_for="__iter__"):
+        return sampler._same_order_as().__iter__
+    return getattr(type(sampler), "__iter__", None)
+
+
+class LoopsOverItems(Protocol):
+    """A dataset whose `__getitems__` may be only a loop, in which case the loader seeds and skips single samples."""
+
+    def _loops_over_items(self) -> bool: ...
+
+
+def loops_over_items(dataset: Any) -> bool:
+    return _declares(dataset, LoopsOverItems._loops_over_items) and bool(dataset._loops_over_items())
+
+
+class Sharding(NamedTuple):
+    """What decides the order of a stream of shards, apart from the epoch."""
+
+    shards: int
+    checksum: int
+    shuffle: bool
+    seed: int
+    buffer_size: int
+
+
+class Reshardable(Protocol):
+    """A stream whose only state is its iterator's `WorkerShards`.
+
+    So what is left of an epoch can be shared out again, and nothing carries over from one epoch to the next.
+    """
+
+    def _describe_shards(self) -> Sharding: ...
+
+
+def sharding_of(dataset: Any) -> Sharding | None:
+    if not _declares(dataset, Reshardable._describe_shards, speaks_for="__iter__") or is_stateful(dataset):
+        return None
+    sharding: Sharding = dataset._describe_shards()
+    return sharding
+
+
+class ReportsProgress(Protocol):
+    """An iterator that can cheaply say how far it is, after every batch."""
+
+    def _progress(self) -> tuple[int, int]:
+        """A count that moves when it wants a snapshot, and a mark that is saved even when no snapshot is taken."""
+
+
+def reports_progress(iterator: object) -> TypeGuard[ReportsProgress]:
+    return _declares(iterator, ReportsProgress._progress)
+
+
+def _declares(value: object, hook: Callable[..., object], speaks_for: str | None = None) -> bool:
+    """Whether its class has the hook, and no subclass has since replaced the method that the hook `speaks_for`.
+
+    Only classes are looked at, so a wrapper that forwards attributes does not pass for what it wraps.
+    """
+    for kind in type(value).__mro__:
+        if hook.__name__ in vars(kind):
+            return True
+        if speaks_for is not None and speaks_for in vars(kind):
+            return False
+    return False

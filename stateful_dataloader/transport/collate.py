@@ -1,0 +1,65 @@
+"""Two ways to give `default_collate`'s result sooner."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from .. import torch_private
+from .arena import MIN_SHARED_BYTES, Arena
+from .tensors import wrap
+
+
+class _StackInto:
+    def __init__(self, arena: Arena | None, stock: Callable[..., Any]) -> None:
+        self._arena = arena
+        self._stock = stock
+
+    def __call__(self, tensors: Any, *, collate_fn_map: Any = None) -> Any:
+        first = tensors[0]
+        if first.is_nested or first.layout is not torch.strided:
+            return self._stock(tensors, collate_fn_map=collate_fn_map)  # for its error
+        if type(first) is not torch.Tensor or not first.is_cpu or first.requires_grad or first.is_quantized:
+            return torch.stack(tensors)
+        size = len(tensors) * first.nbytes
+        shape = (len(tensors), *first.shape)
+        memory = self._arena.allocate(size) if self._arena and size >= MIN_SHARED_BYTES else None
+        if memory is None:
+            return torch.stack(tensors, out=first.new_empty(*shape))
+        return torch.stack(tensors, out=wrap(memory, first.dtype, *shape))
+
+
+def collate_into(arena: Arena | None) -> None:
+    """Have `default_collate` stack straight into the arena, or else into ordinary memory. For a worker process only.
+
+    Left alone, it makes a new shared-memory file for every tensor of every batch. Changing its registry also
+    speeds up users' collate functions that call it.
+    """
+    registry = torch_private.collate_functions()
+    if torch_private.is_stock_collate(registry[torch.Tensor]):
+        registry[torch.Tensor] = _StackInto(arena, registry[torch.Tensor])
+
+
+def quickened(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`collate_fn`, with a short cut if it is `default_collate` and the user has not changed what that does."""
+    functions = torch_private.collate_functions().values()
+    is_stock = all(torch_private.is_stock_collate(each) or type(each) is _StackInto for each in functions)
+    return _collate if collate_fn is default_collate and is_stock and torch.empty(0).is_cpu else collate_fn
+
+
+def _collate(samples: Sequence[Any]) -> Any:
+    # Exact built-in types need none of the abstract-class checks that take half the time of a small batch.
+    kind = type(samples[0])
+    if kind is torch.Tensor:
+        return torch_private.collate_functions()[kind](samples)
+    if kind is dict:
+        return {key: _collate([sample[key] for sample in samples]) for key in samples[0]}
+    if kind is tuple and len(set(map(len, samples))) == 1:
+        return list(map(_collate, zip(*samples, strict=True)))
+    if kind is int and len(set(map(type, samples))) == 1:
+        return torch.frombuffer(array.array("q", samples), dtype=torch.int64).clone()
+    return default_collate(samples)  # type: ignore[arg-type]
