@@ -10,6 +10,14 @@ from typing import Any
 from .engine.settings import OnError, Resume, Settings, WorkerMethod
 from .integers import check_integer
 
+_DEFAULTS = {
+    "snapshot_every_n_steps": "auto",
+    "resume": "auto",
+    "worker_method": "multiprocessing",
+    "max_worker_restarts": 3,
+    "on_error": "raise",
+}  # The others' is None.
+
 
 def _one_of(kind: Any) -> Callable[[str, Any], Any]:
     choices = typing.get_args(kind)
@@ -43,6 +51,22 @@ _ADJUSTABLE: dict[str, Callable[[str, Any], Any]] = {
     "max_worker_restarts": _count,
     "on_error": _one_of(OnError),
 }
+
+
+def show_arguments(loader: object, arguments: dict[str, Any]) -> set[str]:
+    """Make each an attribute of the loader. Returns the names that were left alone, because a subclass has them."""
+    taken = set()
+    for name, value in arguments.items():
+        on_class = getattr(type(loader), name, None)
+        is_code = callable(on_class) or (isinstance(on_class, property) and on_class.fset is None)
+        is_in_use = name in vars(loader) or hasattr(type(loader), name)
+        default = _DEFAULTS.get(name)
+        is_default = type(value) is type(default) and value == default
+        if is_code or (is_in_use and is_default):
+            taken.add(name)
+        else:
+            setattr(loader, name, value)
+    return taken
 
 
 class OwnArguments:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from . import torch_private
-from .arguments import OwnArguments, check_before_iterating, check_together
+from .arguments import OwnArguments, check_before_iterating, check_together, show_arguments
 from .checkpoint.codec import decode, encode
 from .checkpoint.records import Saved
 from .checkpoint.validation import validate
@@ -31,15 +31,6 @@ from .streams import ShardedStream
 T_co = TypeVar("T_co", covariant=True)
 LoaderT = TypeVar("LoaderT", bound="StatefulDataLoader[Any]")
 
-_DEFAULTS = {
-    "snapshot_every_n_steps": "auto",
-    "seed": None,
-    "resume": "auto",
-    "worker_method": "multiprocessing",
-    "max_worker_restarts": 3,
-    "on_error": "raise",
-    "device": None,
-}
 _read_torchs_arguments = operator.attrgetter(*Settings._fields[: Settings._fields.index("snapshot_every_n_steps")])
 
 
@@ -69,7 +60,8 @@ class StatefulDataLoader(DataLoader[T_co]):
     max_worker_restarts: int
     on_error: OnError
     device: torch.device | str | int | None
-    _iterator: Any  # torch's name for the one that persistent workers keep
+    __persistent_iterator: LoaderIterator | None
+    __reuses_iterator: bool
 
     def __init__(
         self,
@@ -111,7 +103,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             "device": device,
         }
         # Mangled names, since subclasses written for other loaders have private attributes of their own.
-        self.__arguments = OwnArguments(given, self.__show(given | {"shuffle": shuffle}))
+        self.__arguments = OwnArguments(given, taken=show_arguments(self, given | {"shuffle": shuffle}))
         makes_sampler = shuffle and sampler is None and batch_sampler is None
         if seed is not None and makes_sampler and not isinstance(dataset, IterableDataset):
             sampler = PermutationSampler._for_loader(dataset, seed)
@@ -135,27 +127,27 @@ class StatefulDataLoader(DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        settings = self.__settings()
-        check_together(settings)
-        self.__controller = Controller(settings)
-        self.__is_bypassed = False
+        check_together(self.__settings())
+        self.__start_engine(next_epoch=0)
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         if isinstance(self.dataset, ShardedStream):
             self.dataset._warn_of_idle_workers(self.num_workers, stacklevel=3)
-        kept = self._iterator
-        if self.persistent_workers and isinstance(kept, LoaderIterator) and not kept.is_out_of_date:
+        kept = self.__persistent_iterator
+        if kept is not None and self.__reuses_iterator and not kept.is_out_of_date:
             kept._reset(self)
             return kept
         iterator = self._get_iterator()
+        self.__reuses_iterator = iterator is self.__persistent_iterator  # and not a subclass's wrapper around it
         self.__is_bypassed = torch_private.is_torchs_iterator(iterator)
-        if self.persistent_workers:
-            self._iterator = iterator
         return iterator
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         """Where torch's loader makes its iterator, and so where its subclasses get theirs."""
-        return LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
+        iterator = LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
+        self.__persistent_iterator = iterator if self.persistent_workers else None  # Dropping it would stop them.
+        self.__reuses_iterator = False
+        return iterator
 
     def state_dict(self) -> dict[str, Any]:
         """The state as of the last delivered batch. Safe at any moment, in any thread or signal handler."""
@@ -203,7 +195,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     @property
     def progress(self) -> Progress:
         """How far this rank is through `epoch`."""
-        progress: Progress = vars(self)["progress"] if "progress" in vars(self) else self.__progress()
+        progress: Progress = vars(self)["progress"] if "progress" in vars(self) else self._loader_progress()
         return progress
 
     @progress.setter
@@ -232,33 +224,29 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers. It keeps the epoch's number, and a state that was loaded but not yet used."""
         controller = self.__controller
-        attributes = {name: value for name, value in vars(self).items() if value is not controller}
-        if self.persistent_workers:
+        attributes = {name: value for name, value in vars(self).items() if "_StatefulDataLoader__" not in name}
+        if isinstance(attributes["_iterator"], LoaderIterator):  # where torch's own `__iter__` keeps it
             attributes["_iterator"] = None
         loaded = controller.checkpoint(self.__settings()) if controller.is_loaded else None
-        return {"attributes": attributes, "next_epoch": controller.next_epoch, "loaded": loaded}
+        return {
+            "attributes": attributes,
+            "arguments": self.__arguments,
+            "next_epoch": controller.next_epoch,
+            "loaded": loaded,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
-        self.__controller = Controller(self.__settings(), state["next_epoch"])
+        self.__arguments = state["arguments"]
+        self.__start_engine(state["next_epoch"])
         if state["loaded"] is not None:
             self.__controller.load(self.__settings(), state["loaded"])
 
-    def __show(self, arguments: dict[str, Any]) -> set[str]:
-        """Make each argument an attribute. Returns the names of those that were left to a subclass."""
-        taken = set()
-        for name, value in arguments.items():
-            is_default = type(value) is type(_DEFAULTS.get(name)) and value == _DEFAULTS.get(name)
-            on_class = getattr(type(self), name, None)
-            is_code = callable(on_class) or (isinstance(on_class, property) and on_class.fset is None)
-            if is_code or (is_default and (name in vars(self) or hasattr(type(self), name))):
-                taken.add(name)
-            else:
-                setattr(self, name, value)
-        return taken
-
-    def __progress(self) -> Progress:
-        return self.__controller.progress(self.__settings())
+    def __start_engine(self, next_epoch: int) -> None:
+        self.__controller = Controller(self.__settings(), next_epoch)
+        self.__persistent_iterator = None
+        self.__reuses_iterator = False
+        self.__is_bypassed = False
 
     def __settings(self) -> Settings:
         arguments = self.__arguments.read(self)
@@ -277,4 +265,4 @@ class StatefulDataLoader(DataLoader[T_co]):
         return self.__settings()
 
     def _loader_progress(self) -> Progress:
-        return self.__progress()
+        return self.__controller.progress(self.__settings())

@@ -21,9 +21,8 @@ import psutil
 import torch
 
 from stateful_dataloader import StatefulDataLoader
-
-from . import data
-from .support import seed_all, through_disk
+from tests import data
+from tests.support import seed_all, through_disk
 
 EPOCHS = 3
 KINDS = [data.Numbers, data.Counting, data.Stream, data.Rewinding, data.Deferred, data.OnIterator, data.OwnIterator]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from .spawning import pickle_local_definitions
+from tests.spawning import pickle_local_definitions
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
 settings.register_profile("quick", max_examples=60, stateful_step_count=25, derandomize=True, **_COMMON)

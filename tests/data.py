@@ -51,6 +51,26 @@ class Counting(Numbers):
         self.state = state
 
 
+def read_generators():
+    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+
+
+def write_generators(states):
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+
+
+class SavesGenerators(Numbers):
+    """Keeps its augmentations exact in the way that torchdata's users do."""
+
+    def state_dict(self):
+        return read_generators()
+
+    def load_state_dict(self, state):
+        write_generators(state)
+
+
 class Stream(IterableDataset):
     """No state, so it is replayed."""
 
@@ -96,6 +116,25 @@ class Deferred(Stream):
 
     def load_state_dict(self, state):
         self.waiting, self.laps = state["cursor"], state["laps"]
+
+
+class DefersGenerators(Deferred):
+    """Saves the global generators too, and sets them only when it is next iterated."""
+
+    generators = None
+
+    def __iter__(self):
+        if self.generators:
+            write_generators(self.generators)
+        self.generators = None
+        return super().__iter__()
+
+    def state_dict(self):
+        return super().state_dict() | {"generators": read_generators()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.generators = state["generators"]
 
 
 class Cursor:

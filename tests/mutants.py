@@ -7,37 +7,37 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .support import ROOT
+from tests.support import ROOT
 
 # The name, the file, the text to replace, its replacement, and the tests that should fail.
 MUTANTS = [
     (
         "drop a delta",
-        "engine/crew.py",
-        "if reply.report is not None:",
-        "if reply.report is not None and (self.tracks[ready].steps != 2 or reply.report.ended):",
-        "test_properties.py -k any_cut",
+        "engine/worker_group.py",
+        "if update is not None:",
+        "if update is not None and (self.all[reply.worker].steps != 2 or update.ended):",
+        "loader/test_properties.py -k any_cut",
     ),
     (
         "skip a generator",
-        "engine/lanes/reporter.py",
+        "engine/worker/snapshots.py",
         "if state != sent.get(name)}",
         'if state != sent.get(name) and name != "numpy"}',
-        "test_properties.py -k any_cut",
+        "loader/test_properties.py -k any_cut",
     ),
     (
         "commit a prefetched batch",
         "engine/scheduler.py",
-        "tuple(self._pending),",
-        "tuple(self._pending[1:]),",
-        "test_properties.py -k any_cut",
+        "tuple(self._prefetched),",
+        "tuple(self._prefetched[1:]),",
+        "loader/test_properties.py -k any_cut",
     ),
     (
         "reuse a slot that is still viewed",
         "transport/memory.py",
         'return memoryview(lease).cast("B")[:size]',
         "return memoryview(self._owner)[:size]",
-        "test_drop_in.py -k for_ever",
+        "loader/test_drop_in.py -k for_ever",
     ),
     (
         "let go of memory when torch swaps the storage",
@@ -55,10 +55,10 @@ MUTANTS = [
     ),
     (
         "read a half-fetched dataset",
-        "engine/passes.py",
-        "if live and scheduler and self.moment is None and",
-        "if live and scheduler and",
-        "test_signals.py -k mid_batch",
+        "engine/epoch.py",
+        "if scheduler is None or status.phase is not Phase.READY:",
+        "if scheduler is None or status.state.finished:",
+        "engine/test_signals.py -k mid_batch",
     ),
 ]
 

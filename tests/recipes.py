@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch.utils import data as torch_data
 
 from stateful_dataloader import StatefulDataLoader, sampler
-
-from . import data
+from tests import data
 
 STREAMS = [data.Stream, data.Rewinding, data.Deferred, data.OnIterator, data.OwnIterator]
+MAP_STYLE = [data.Numbers, data.Counting, data.SavesGenerators]
 
 
 def seeded(seed):
@@ -43,6 +43,9 @@ ORDERS = TORCH_ORDERS | {
     "our batches": lambda dataset, seed: {
         "batch_sampler": sampler.BatchSampler(sampler.RandomSampler(dataset), 3, False)
     },
+    "our batches of a generator": lambda dataset, seed: {
+        "batch_sampler": sampler.BatchSampler(sampler.RandomSampler(dataset, generator=seeded(seed)), 3, False)
+    },
 }
 
 
@@ -66,7 +69,7 @@ class Recipe:
 
 @st.composite
 def recipes(draw, workers=(0, 0, 1, 2, 3), orders=tuple(ORDERS), ours=True):
-    dataset = draw(st.sampled_from([data.Numbers, data.Counting]) | st.sampled_from(STREAMS))
+    dataset = draw(st.sampled_from(MAP_STYLE) | st.sampled_from([*STREAMS, data.DefersGenerators]))
     batch_size = draw(st.sampled_from([1, 2, 3, 5, None]))
     options = {
         "batch_size": batch_size,
@@ -78,5 +81,5 @@ def recipes(draw, workers=(0, 0, 1, 2, 3), orders=tuple(ORDERS), ours=True):
     if ours:
         options["snapshot_every_n_steps"] = draw(st.sampled_from(["auto", 1, 2, 3, None]))
         options["seed"] = draw(st.sampled_from([None, None, 11]))
-    order = "sequential" if dataset in STREAMS else draw(st.sampled_from(orders))
+    order = draw(st.sampled_from(orders)) if dataset in MAP_STYLE else "sequential"
     return Recipe(dataset, draw(st.integers(1, 20)), draw(st.booleans()), order, options)

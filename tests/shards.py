@@ -4,9 +4,8 @@ import itertools
 import random
 
 from stateful_dataloader.distributed import merge_states
-
-from .data import Cursor, noise
-from .support import through_disk
+from tests.data import Cursor, noise
+from tests.support import through_disk
 
 
 def shards_of(sizes):

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from .support import ROOT
+from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from stateful_dataloader import torch_private
-
-from .support import ROOT, run, script
+from tests.support import ROOT, run, script
 
 
 def test_worker_info_is_what_torch_returns():

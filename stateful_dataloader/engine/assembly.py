@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from ..checkpoint.generators import derive_seed, epoch_seed
-from ..checkpoint.records import EpochConfig, EpochState, SamplerState, new_workers
+from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState, new_workers
 from ..errors import logger
 from ..protocols import is_stateful
 from ..transport.staging import Stager, Streams
@@ -73,17 +73,18 @@ class Assembly:
                 epochs.write(config.object_epochs)
         return self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip)
 
-    def restore_between_epochs(self, state: EpochState) -> None:
+    def restore_between_epochs(self, checkpoint: Checkpoint) -> None:
         """Bring the sampler, and a dataset that has no workers, to where a finished epoch left them."""
-        self._rng.program.watch_step(None)
-        reader = self.make_reader(state.config, state.sampler)
-        if reader:
-            reader.resume()
+        state = checkpoint.state
         has_state = any(worker.user_state or worker.previous_epoch_tail for worker in state.workers)
-        if has_state and not state.config.num_workers:
-            workers = self.make_workers(state.config)
-            workers.start(state.workers, self._epoch_start(state.config))
-            workers.supervisor.await_start(None)
+        self._rng.program.watch_step(None)
+        with self._rng.program.as_if_seen(checkpoint.rng.generators):
+            if reader := self.make_reader(state.config, state.sampler):
+                reader.resume()
+            if has_state and not state.config.num_workers:
+                workers = self.make_workers(state.config)
+                workers.start(state.workers, self._epoch_start(state.config))
+                workers.supervisor.await_start(None)
 
     def make_reader(self, config: EpochConfig, state: SamplerState | None) -> SamplerReader | None:
         settings = self.settings

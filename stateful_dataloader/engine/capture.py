@@ -57,6 +57,14 @@ def _trimmed(state: EpochState, unseen: Collection[str]) -> EpochState:
     return state._replace(sampler=sampler, workers=tuple(trim(worker, unseen) for worker in state.workers))
 
 
+def is_shuffle_due(state: EpochState, settings: Settings) -> bool:
+    """Without workers, torch's samplers draw at the first `next()`, from the global generator if they have none."""
+    if state.finished or state.sampler is None or state.sampler.fingerprint is not None or state.batches:
+        return False
+    batching = batching_of(settings)
+    return batching.seekable is not None and batching.seekable.draws and batching.sampler.generator is None
+
+
 def require_snapshots(state: EpochState) -> None:
     for worker in (*state.workers, state.sampler and state.sampler.worker):
         if worker and worker.lacks_snapshot:

@@ -271,7 +271,9 @@ class Controller:
             status = self._current.status
             if status.state.is_before_first_epoch:
                 self.bind(settings)
-            rng = self._starter.rng_at_entry if self._starter else self.rng.saved(status.rng_before)
+            rng = self.rng.saved(status.rng_before, capture.is_shuffle_due(status.state, settings))
+            if self._starter is not None:
+                rng = self._starter.rng_at_entry
             unseen = self.rng.program.members.keys() - rng.generators.keys()
             state = self._current.present_state()
             state = capture.state_to_save(state, status.objects_are_current, unseen, settings, self.objects)

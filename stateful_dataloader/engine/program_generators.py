@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -32,6 +33,15 @@ class ProgramGenerators(GeneratorSet):
 
     def mark_seen(self, names: Iterable[str]) -> None:
         self._set_unseen(self.unseen.difference(names))
+
+    @contextlib.contextmanager
+    def as_if_seen(self, names: Iterable[str]) -> Iterator[None]:
+        unseen = self.unseen
+        try:
+            self.mark_seen(names)
+            yield
+        finally:
+            self._set_unseen(unseen)
 
     def watch_step(self, step: int | None) -> None:
         """Reading all three generators twice costs as much as a small batch, so most steps go unwatched."""

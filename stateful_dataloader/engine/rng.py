@@ -150,12 +150,17 @@ class MainRng:
 
     # Checkpoints:
 
-    def saved(self, before: RngBeforeFetch | None = None) -> RngState:
+    def saved(self, before: RngBeforeFetch | None = None, shuffle_is_due: bool = False) -> RngState:
         """As of now, or as of the start of a fetch that has not delivered."""
-        if before is not None:
-            return RngState(self.program.only_seen(before.generators), before.seeds, self._salt)
-        seeds = self._renewed(self._seeds) if self._uses_global else None
-        return RngState(self.program.read(self.program.seen), seeds, self._salt)
+        if before is None:
+            before = RngBeforeFetch(self.program.read(self.program.seen), self._seeds)
+            seeds = self._renewed(self._seeds) if self._uses_global else None
+        else:
+            seeds = before.seeds
+        if seeds and shuffle_is_due and self._source is _Source.GLOBAL:
+            # It will be drawn from the global generator, which the program may have moved since `iter()`.
+            seeds = seeds._replace(copy=before.generators.get("torch") or _GLOBAL.read())
+        return RngState(self.program.only_seen(before.generators), seeds, self._salt)
 
     def as_if_new(self) -> Seeds | None:
         """The copy for a state that holds none."""
@@ -166,6 +171,7 @@ class MainRng:
         self._loaded = state.generators
         self._seeds = state.seeds
         self._salt = state.salt
+        self._source = _Source.COPY
         self._before_resume = None
         matches_copy = state.seeds is not None and state.seeds.copy == _GLOBAL.read()
         self._last_look = _look()._replace(at_load=True, matched_copy=matches_copy)

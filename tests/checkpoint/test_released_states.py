@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..fixtures.released import archive, loaders, ranks
+from tests.fixtures.released import archive, loaders, ranks
 
 pytestmark = pytest.mark.parametrize("release", archive.RELEASES)
 

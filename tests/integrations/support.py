@@ -8,9 +8,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from stateful_dataloader import ShardedStream
-
-from ..data import Numbers, Rewinding, Stream
-from ..support import ENVIRONMENT, ROOT, output_of
+from tests.data import Numbers, Rewinding, Stream
+from tests.support import ENVIRONMENT, ROOT, output_of
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 

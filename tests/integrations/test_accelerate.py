@@ -9,11 +9,10 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
-
-from ..data import Numbers, Rewinding, Shuffled, Stream
-from ..support import indices, plain, seed_all
-from . import support
-from .support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, noisy_numbers
+from tests.data import Numbers, Rewinding, Shuffled, Stream
+from tests.integrations import support
+from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, noisy_numbers
+from tests.support import indices, plain, seed_all
 
 accelerate = pytest.importorskip("accelerate")
 

@@ -2,7 +2,7 @@ import runpy
 
 import pytest
 
-from ..support import ROOT
+from tests.support import ROOT
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")

@@ -10,11 +10,10 @@ import pytest
 import torch
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
-
-from ..data import Counting, Numbers, Rewinding, Shuffled, Stream
-from ..support import seed_all
-from . import support
-from .support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, Sized, noisy_numbers
+from tests.data import Counting, Numbers, Rewinding, Shuffled, Stream
+from tests.integrations import support
+from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, Sized, noisy_numbers
+from tests.support import seed_all
 
 L = pytest.importorskip("lightning.pytorch")
 

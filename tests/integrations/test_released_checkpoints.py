@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from ..fixtures.released import archive, frameworks, loaders
+from tests.fixtures.released import archive, frameworks, loaders
 
 pytestmark = [pytest.mark.parametrize("release", archive.RELEASES), pytest.mark.filterwarnings("ignore:::lightning")]
 

@@ -10,11 +10,10 @@ import pytest
 import torch
 
 from stateful_dataloader import DataLoader, StateError
-
-from ..data import Numbers, Rewinding, Stream
-from ..support import indices, seed_all
-from . import support
-from .support import RANK, WORLD_SIZE, Audited, ByEpoch, Replayed, Sized, noisy_numbers
+from tests.data import Numbers, Rewinding, Stream
+from tests.integrations import support
+from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Replayed, Sized, noisy_numbers
+from tests.support import indices, seed_all
 
 pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")

@@ -15,8 +15,7 @@ from torch.utils.data import IterableDataset
 from stateful_dataloader import StatefulDataLoader
 from stateful_dataloader.testing.batches import record
 from stateful_dataloader.transport import codec
-
-from ..support import cut, resumed
+from tests.support import cut, resumed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from stateful_dataloader import StatefulDataLoader
-
-from ..support import eventually, output_of, script
+from tests.support import eventually, output_of, script
 
 MB = 1 << 20
 

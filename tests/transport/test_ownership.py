@@ -13,9 +13,8 @@ import torch
 from torch.utils.data import default_collate
 
 from stateful_dataloader import StatefulDataLoader, nodes
-
-from ..stress import KEEPERS, holds
-from ..support import ROOT, output_of
+from tests.stress import KEEPERS, holds
+from tests.support import ROOT, output_of
 
 FORK = multiprocessing.get_context("fork")
 

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from stateful_dataloader import StatefulDataLoader, torch_private
-
-from .. import data
-from ..support import cut, epochs, eventually, output_of, plain, resumed, script, seed_all
-from ..test_faults import die, sabotaged
+from tests import data
+from tests.engine.test_faults import die, sabotaged
+from tests.support import cut, epochs, eventually, output_of, plain, resumed, script, seed_all
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from stateful_dataloader import StatefulDataLoader, nodes
-
-from ..support import resumed
+from tests.support import resumed
 
 
 class OneWay(Exception):

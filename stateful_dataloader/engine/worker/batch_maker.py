@@ -41,7 +41,7 @@ class BatchMaker:
     @property
     def where(self) -> str:
         """Of the last failure."""
-        return self._collating or self.fetcher.where
+        return self._collating or self.fetcher.where or "while starting a batch"
 
     def iterate(self, steps: int = 0) -> None:
         """Call `iter()`, if the dataset is a stream. `steps` of this epoch have been made before."""

@@ -77,7 +77,9 @@ class Replayer:
             self._restore_and_replay(state.previous_epoch_tail)
             self._maker.drop_iterator()
         self._user.put_epoch(state.epoch)
-        self._user.settle(state.user_state, state.after_end)
+        # The generators are restored beside the snapshot, except for a converted worker's, which has none.
+        is_only_record = state.after_end and not state.generators and self._config.num_workers > 0
+        self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
 
     def _restore_and_replay(self, state: WorkerState) -> int:
         """Returns the fingerprint of the replayed batches."""

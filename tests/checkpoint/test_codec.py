@@ -1,0 +1,115 @@
+"""Damaged states are refused, and states written by every release still load."""
+
+import copy
+import functools
+import json
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stateful_dataloader import StateError, StatefulDataLoader
+from stateful_dataloader.checkpoint.codec import VERSION
+from tests.fixtures.write_states import CASES, FOLDER, record
+from tests.support import epochs, resumed, seed_all
+
+
+@functools.cache
+def recorded(name):
+    return record(name)
+
+
+def paths(value, path=()):
+    if path:
+        yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from paths(value[key], (*path, key))
+
+
+def parent_of(state, path):
+    return functools.reduce(lambda value, key: value[key], path[:-1], state)
+
+
+junk = st.sampled_from(
+    [None, True, False, -1, 0, 1, 2**70, 1.5, float("nan"), "", "x", b"x", [], [0], {}, {1: 2}, torch.ones(2)]
+)
+
+
+@settings(max_examples=10 * settings().max_examples)
+@given(st.sampled_from(sorted(CASES)), st.data())
+def test_a_damaged_state_is_refused_or_resumes_exactly(name, choose):
+    saved = recorded(name)
+    state = copy.deepcopy(saved["state"])
+    path = choose.draw(st.sampled_from(list(paths(state))))
+    parent, key = parent_of(state, path), path[-1]
+    damage = choose.draw(st.sampled_from(["delete", "retype", "nudge"]))
+    if damage == "delete":
+        del parent[key]
+    elif damage == "nudge" and isinstance(parent[key], int | str):
+        parent[key] = (
+            parent[key][::-1] if isinstance(parent[key], str) else parent[key] + choose.draw(st.sampled_from([-1, 1]))
+        )
+    else:
+        parent[key] = choose.draw(junk)
+    with CASES[name]() as loader:
+        try:
+            loader.load_state_dict(state)
+        except StateError:
+            assert loader.progress[:3] == (0, 0, 0)
+        else:
+            assert epochs(loader, 2) == saved["expected"]
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        (("version",), VERSION + 1, f"version {VERSION + 1} .* reads {VERSION}.*newer"),
+        (("loader", "ledger", "batches"), -3, "ledger/batches is impossible.*found -3"),
+        (("loader", "ledger", "batches"), 10**5000, "16610 bits"),
+        (("loader", "ledger", "batches"), 1, "changed after it was saved"),
+        (("loader", "ledger", "place"), {}, "'pulled' is missing from loader/ledger/place"),
+        (("loader", "ledger", "tracks"), [None] * (2**24 + 1), "at most 16777216"),
+    ],
+    ids=range(6),
+)
+def test_the_error_names_the_field_and_the_values(path, value, message):
+    state = copy.deepcopy(recorded("shuffled")["state"])
+    parent_of(state, path)[path[-1]] = value
+    with pytest.raises(StateError, match=message):
+        CASES["shuffled"]().load_state_dict(state)
+
+
+@pytest.mark.parametrize("state", [None, [], "checkpoint.pt", torch.nn.Linear(1, 1).state_dict(), {"loader": {}}])
+def test_what_is_not_a_state_is_called_so(state):
+    with pytest.raises(StateError, match="not a loader's state"):
+        StatefulDataLoader(range(3)).load_state_dict(state)
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: [inner, inner], lambda inner: {"a": inner}])
+@pytest.mark.parametrize("depth", [90, 5000])
+def test_absurd_nesting_and_sharing_are_refused_quickly(wrap, depth):
+    bomb = functools.reduce(lambda inner, _: wrap(inner), range(depth), [])
+    state = recorded("stream")["state"]
+    track = state["loader"]["ledger"]["tracks"][0]
+    chain = functools.reduce(lambda inner, _: track | {"lead_in": inner}, range(depth), None)
+    for damaged in (
+        state | {"user": dict.fromkeys(state["user"], bomb)},
+        state | {"loader": state["loader"] | {"skip": bomb}},
+        state | {"loader": state["loader"] | {"extra": bomb}},
+        state | {"loader": state["loader"] | {"ledger": state["loader"]["ledger"] | {"tracks": [chain]}}},
+    ):
+        with pytest.raises(StateError):
+            CASES["stream"]().load_state_dict(damaged)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("name", CASES)
+def test_a_state_of_every_format_version_still_resumes(name, version):
+    saved = torch.load(FOLDER / f"v{version}" / f"{name}.pt", weights_only=True)
+    assert saved["state"]["version"] == version
+    json.dumps({key: part for key, part in saved["state"].items() if key != "user"}, allow_nan=False)
+    seed_all(99)
+    assert epochs(resumed(CASES[name](), saved["state"]), 2) == saved["expected"]

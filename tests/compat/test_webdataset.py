@@ -1,0 +1,68 @@
+import itertools
+
+import pytest
+
+from stateful_dataloader import DataLoader, ResumeWarning, StateError
+from tests.compat.support import WORKERS, assert_resumes, loaded, rows
+
+wds = pytest.importorskip("webdataset")
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    paths = [str(tmp_path_factory.mktemp("shards") / f"{shard}.tar") for shard in range(4)]
+    for shard, path in enumerate(paths):
+        with wds.TarWriter(path) as writer:
+            for row in range(6):
+                writer.write({"__key__": f"{shard}-{row}", "cls": row})
+    return paths
+
+
+def reshuffled(shards):
+    return wds.WebDataset(shards, shardshuffle=4, detshuffle=True, seed=1).compose(wds.detshuffle(8, seed=2))
+
+
+def resampled(shards):
+    urls = wds.ResampledShards(shards, deterministic=True, worker_seed=lambda: 0)
+    return wds.DataPipeline(urls, wds.tarfile_to_samples()).with_epoch(14)
+
+
+PIPELINES = {
+    "plain": lambda shards: wds.WebDataset(shards, shardshuffle=False).decode(),
+    "seeded": lambda shards: wds.WebDataset(shards, shardshuffle=4, seed=1).shuffle(8, seed=2),
+    "reshuffled": reshuffled,
+    "resampled": resampled,
+}
+
+
+def loader_of(dataset, workers="0"):
+    return DataLoader(dataset, batch_size=4, collate_fn=rows, **WORKERS[workers])
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("workers", ["0", "persistent"])
+def test_resumes_exactly(shards, name, workers):
+    batches = assert_resumes(lambda: loader_of(PIPELINES[name](shards), workers))
+    half = len(batches) // 2
+    assert (batches[:half] != batches[half:]) == (name in ("reshuffled", "resampled"))
+
+
+def test_resumes_with_new_workers_each_epoch(shards):
+    assert_resumes(lambda: loader_of(reshuffled(shards), "2"))
+
+
+@pytest.mark.parametrize(
+    ("make", "remedy"),
+    [
+        (lambda shards: wds.WebDataset(shards, shardshuffle=False).shuffle(20), "detshuffle"),
+        (lambda shards: wds.WebDataset(shards, resampled=True, shardshuffle=False), "deterministic=True"),
+    ],
+)
+def test_a_stage_seeded_by_the_clock_warns_at_once_and_is_refused_on_resume(shards, make, remedy):
+    loader = loader_of(make(shards))
+    with pytest.warns(ResumeWarning, match=f"seeded by the clock.*{remedy}"):
+        iterator = iter(loader)
+    list(itertools.islice(iterator, 5 if remedy == "detshuffle" else 40))
+    with pytest.raises(StateError, match=f"gave other data.*{remedy}"):
+        next(iter(loaded(lambda: loader_of(make(shards)), loader.state_dict())))

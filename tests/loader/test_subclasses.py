@@ -1,0 +1,119 @@
+"""Subclasses work as they do on torch's loader."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils.data import dataloader
+
+from stateful_dataloader import StateError, StatefulDataLoader
+from tests import data
+from tests.support import cut, epochs, plain, resumed, seed_all, take
+
+WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+
+
+class Direct(StatefulDataLoader):
+    def __iter__(self):
+        return self._get_iterator()
+
+
+class ThroughTorch(StatefulDataLoader):
+    __iter__ = torch.utils.data.DataLoader.__iter__
+
+
+class Wrapping(StatefulDataLoader):
+    def _get_iterator(self):
+        return (batch.clone() for batch in super()._get_iterator())
+
+
+@pytest.mark.parametrize("options", WORKERS)
+@pytest.mark.parametrize("kind", [Direct, ThroughTorch, Wrapping])
+def test_every_route_to_an_iterator_gives_the_same_batches_and_is_counted(kind, options):
+    def build(kind):
+        seed_all(0)
+        return kind(data.Counting(8, noisy=True), 2, True, **options)
+
+    with build(StatefulDataLoader) as loader:
+        expected = epochs(loader, 3)
+    with build(kind) as loader:
+        assert plain(loader) == expected[0]
+        _, state = cut(loader, 1)
+        assert copy.copy(loader).epoch == 2
+        assert epochs(resumed(loader, state), 2) == [expected[1][1:], expected[2]]
+
+
+def test_an_override_of_get_iterator_is_used_in_every_epoch():
+    class Negating(StatefulDataLoader):
+        def _get_iterator(self):
+            return map(torch.neg, super()._get_iterator())
+
+    with Negating(range(1, 3), 2, num_workers=1, persistent_workers=True) as loader:
+        assert epochs(loader, 2) == [[[-1, -2]]] * 2
+
+
+def test_a_subclass_that_keeps_one_endless_iterator_resumes():
+    class Repeat:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    class Endless(StatefulDataLoader):
+        iterator = None
+
+        def __init__(self):
+            super().__init__(range(6), 2)
+            object.__setattr__(self, "batch_sampler", Repeat(self.batch_sampler))
+
+        def __iter__(self):
+            self.iterator = self._get_iterator() if self.iterator is None else self.iterator
+            return (next(self.iterator) for _ in range(3))
+
+    assert take(resumed(Endless(), cut(Endless(), 2)[1]), 2) == [[4, 5], [0, 1]]
+
+
+def test_a_subclass_that_makes_torchs_own_iterator_trains_but_cannot_be_saved():
+    class Bypassing(StatefulDataLoader):
+        def _get_iterator(self):
+            return dataloader._SingleProcessDataLoaderIter(self)
+
+    loader = Bypassing(range(4), 2)
+    assert plain(loader) == [[0, 1], [2, 3]]
+    with pytest.raises(StateError, match=r"Bypassing._get_iterator\(\) returns one of torch's"):
+        loader.state_dict()
+
+
+OURS = "epoch progress skip stats close set_epoch shuffle seed device resume on_error worker_method"
+OURS += " snapshot_every_n_steps max_worker_restarts"
+
+
+@pytest.mark.parametrize("name", OURS.split())
+@pytest.mark.parametrize("how", ["before", "after", "on the class", "as a method", "as a property"])
+def test_a_subclass_may_use_any_name_that_we_added(name, how):
+    own = 0.5
+    members = {"on the class": own, "as a method": lambda self: own, "as a property": property(lambda self: own)}
+
+    def build(self):
+        if how == "before":
+            setattr(self, name, own)
+        StatefulDataLoader.__init__(self, data.Counting(6), 2, num_workers=1)
+        if how == "after":
+            setattr(self, name, own)
+
+    kind = type("Mine", (StatefulDataLoader,), {"__init__": build} | ({name: members[how]} if how in members else {}))
+    with kind() as loader:
+        first, state = cut(loader, 1)
+        assert first + plain(resumed(kind(), state)) == plain(StatefulDataLoader(data.Counting(6), 2))
+        found = getattr(loader, name)
+        assert (found() if how == "as a method" else found) == own
+
+
+def test_an_argument_that_is_changed_later_applies_from_the_next_epoch():
+    loader = StatefulDataLoader({0: 5, 2: 7, "spare": 0}, 3)
+    with pytest.raises(KeyError):
+        plain(loader)
+    loader.on_error = "skip"
+    assert plain(loader) == [[5, 7]]
