@@ -27,8 +27,9 @@ def walk(root: Any) -> Iterator[tuple[str, Any]]:
     while waiting:
         path, value, depth = waiting.popleft()
         yield path, value
+        limit = _MAX_PARTS if depth < _MAX_DEPTH else 0
         # A copy, since a background thread may be changing the container.
-        parts = list(itertools.islice(_parts_of(value), _MAX_PARTS if depth < _MAX_DEPTH else 0))
+        parts = list(itertools.islice(_parts_of(value), limit))
         for name, part in parts:
             if not issubclass(type(part), _OPAQUE) and id(part) not in seen and len(seen) < _MAX_OBJECTS:
                 seen.add(id(part))

@@ -23,7 +23,9 @@ def diff(old: bytes, new: bytes) -> Delta:
     if min(len(old), len(new)) < _MIN_BYTES:
         return (new,)
     pieces: list[bytes | tuple[int, int]] = []
-    covered = expected = copied = 0  # `expected` is where in `old` the bytes at `covered` would lie
+    covered = 0
+    expected = 0  # where in `old` the bytes at `covered` would lie
+    copied = 0
     skipped = 0
     while covered + skipped + _MIN_MATCH <= len(new) and len(pieces) < _MAX_PIECES:
         at = covered + skipped
@@ -38,7 +40,7 @@ def diff(old: bytes, new: bytes) -> Delta:
         covered = at + length
         expected = source + length
         skipped = 0
-        copied = copied + length
+        copied += length
         if len(pieces) > _TRIAL_PIECES and copied < max(covered // 2, 128 * len(pieces)):
             break  # So much has changed that sending is cheaper than searching.
     return (*pieces, new[covered:])
@@ -46,7 +48,8 @@ def diff(old: bytes, new: bytes) -> Delta:
 
 def patch(old: bytes, delta: Delta) -> bytes:
     if len(delta) == 1:
-        return delta[0] if isinstance(delta[0], bytes) else old[slice(*delta[0])]
+        only = delta[0]
+        return only if isinstance(only, bytes) else old[only[0] : only[1]]
     view = memoryview(old)
     return b"".join(piece if isinstance(piece, bytes) else view[piece[0] : piece[1]] for piece in delta)
 
@@ -58,7 +61,9 @@ def size_of(delta: Delta) -> int:
 
 def _find_near(old: bytes, probe: bytes, expected: int, reach: int) -> int:
     ahead = old.find(probe, expected, expected + reach)
-    return ahead if ahead >= 0 else old.rfind(probe, max(0, expected - reach), expected + len(probe))
+    if ahead >= 0:
+        return ahead
+    return old.rfind(probe, max(0, expected - reach), expected + len(probe))
 
 
 def _match_length(old: bytes, source: int, new: bytes, at: int) -> int:

@@ -46,8 +46,10 @@ def _of_value(value: Any, checksum: int, depth: int) -> int:
         return _of_memory(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, checksum)
     if isinstance(value, set | frozenset):
         return chain(checksum, sum(fingerprint(part, 0, depth - 1) for part in list(value)) & 0xFFFFFFFF)
+    if depth <= 0:
+        return checksum
     # A copy, since a background thread may be changing the container.
-    for part in list(_parts(value)) if depth > 0 else ():
+    for part in list(_parts(value)):
         checksum = fingerprint(part, checksum, depth - 1)
     return checksum
 
@@ -69,14 +71,17 @@ def _parts(value: Any) -> Any:
         return [np.asarray(value)]
     if type(value).__module__.split(".")[0] in ("pathlib", "datetime", "decimal", "uuid"):
         return [str(value)]
-    return () if callable(value) else getattr(value, "__dict__", {}).values()
+    if callable(value):
+        return ()
+    return getattr(value, "__dict__", {}).values()
 
 
 def _of_tensor(tensor: torch.Tensor, checksum: int) -> int:
     if not is_plain(tensor):
         if tensor.is_cpu and tensor.layout is not torch.strided:
             return fingerprint(_dense_parts(tensor.detach()), checksum)
-        tensor = tensor.as_subclass(torch.Tensor).detach() if tensor.is_cpu else tensor
+        if tensor.is_cpu:
+            tensor = tensor.as_subclass(torch.Tensor).detach()
         if not is_plain(tensor):
             return checksum
     size = tensor.nbytes
@@ -84,7 +89,12 @@ def _of_tensor(tensor: torch.Tensor, checksum: int) -> int:
 
 
 def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return sparse_parts(tensor) or (tensor.unbind() if tensor.is_nested else (tensor.to_dense(),))
+    parts = sparse_parts(tensor)
+    if parts:
+        return parts
+    if tensor.is_nested:
+        return tensor.unbind()
+    return (tensor.to_dense(),)
 
 
 def _of_memory(memory: memoryview, checksum: int) -> int:

@@ -63,7 +63,7 @@ class Generator(Protocol):
 
 
 class TorchGenerator:
-    """Any of torch's, the global one included."""
+    """Any of torch's, the global one included. It keeps no copy, so a read is always of the present state."""
 
     def __init__(self, generator: torch.Generator) -> None:
         self.generator = generator
@@ -81,7 +81,7 @@ class TorchGenerator:
 
 
 class PythonGenerator:
-    """The one behind the `random` module."""
+    """The one behind the `random` module. The last state is used again only if its memory is unchanged."""
 
     def __init__(self) -> None:
         self._instance: Any = random.getstate.__self__  # type: ignore[attr-defined]
@@ -98,14 +98,18 @@ class PythonGenerator:
         seen, state = self._last
         if memory != seen:
             _, words, spare = random.getstate()
-            state = array.array("I", words).tobytes() + (b"" if spare is None else struct.pack("<d", spare))
-            self._last = memory if state[:_KEY_BYTES] in memory[0] else None, state  # unless it lies elsewhere
+            state = array.array("I", words).tobytes()
+            if spare is not None:
+                state += struct.pack("<d", spare)
+            seen = memory if state[:_KEY_BYTES] in memory[0] else None  # unless it lies elsewhere
+            self._last = seen, state
         return state
 
     def write(self, state: bytes) -> None:
         words = state[: _KEY_BYTES + 4]
         spare = state[_KEY_BYTES + 4 :]
-        random.setstate((3, tuple(array.array("I", words)), struct.unpack("<d", spare)[0] if spare else None))
+        gaussian = struct.unpack("<d", spare)[0] if spare else None
+        random.setstate((3, tuple(array.array("I", words)), gaussian))
 
     def is_freshly_seeded(self) -> bool:
         words = random.getstate()[1]
@@ -113,7 +117,7 @@ class PythonGenerator:
 
 
 class NumpyGenerator:
-    """The one behind `np.random`'s functions."""
+    """The one behind `np.random`'s functions. The last state is used again only if it cannot have moved."""
 
     _TAIL = struct.Struct("<i?d")  # the position, whether a Gaussian is held over, and its value
 
@@ -138,7 +142,8 @@ class NumpyGenerator:
             full: Any = np.random.get_state()
             _, key, position, has_spare, spare = full
             state = key.tobytes() + self._TAIL.pack(position, has_spare, spare)
-            self._last = None if has_spare else memory, state  # using the spare would not show in memory
+            seen = None if has_spare else memory  # using the spare would not show in memory
+            self._last = seen, state
         return state
 
     def write(self, state: bytes) -> None:
@@ -151,7 +156,8 @@ class NumpyGenerator:
         key: Any = array.array("I", state[:_KEY_BYTES]).tolist()  # NumPy reads a list faster than an array
         position, has_spare, spare = self._TAIL.unpack_from(state, _KEY_BYTES)
         np.random.set_state(("MT19937", key, position, has_spare, spare))
-        self._last = None if has_spare else state[: _KEY_BYTES + 4], state
+        seen = None if has_spare else state[: _KEY_BYTES + 4]
+        self._last = seen, state
 
     def is_freshly_seeded(self) -> bool:
         first, second = struct.unpack_from("<II", self.read())
@@ -171,13 +177,15 @@ def _use_bit_generator(name: str) -> None:
 
 
 class GeneratorSet:
-    """Generators by name."""
+    """Generators by name. Reading moves none, and writing moves only those that are named."""
 
     def __init__(self, members: Mapping[str, Generator]) -> None:
         self.members = dict(members)
 
     def read(self, names: Iterable[str] | None = None) -> States:
-        return {name: self.members[name].read() for name in (self.members if names is None else names)}
+        if names is None:
+            names = self.members
+        return {name: self.members[name].read() for name in names}
 
     def write(self, states: States) -> None:
         """Set the members that `states` names."""

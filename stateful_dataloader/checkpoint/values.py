@@ -160,7 +160,9 @@ class _Walk:
         return self._done[id(value)][1]
 
     def each(self, parts: list[Any]) -> list[Any]:
-        return parts[:] if _SCALARS.issuperset(map(type, parts)) else list(map(self, parts))
+        if _SCALARS.issuperset(map(type, parts)):
+            return parts[:]
+        return list(map(self, parts))
 
 
 def _is_tagged(value: Any) -> bool:
@@ -186,8 +188,10 @@ def _unpack(value: Any, walk: _Walk) -> Any:
         return _RULES[value[_TAG]].join(*walk.each(value["parts"]))
     if type(value) is dict:
         return dict(zip(value, walk.each(list(value.values())), strict=True))
-    # `map_location` moves every tensor, but datasets and generators need theirs on the CPU.
-    return value.to("cpu", copy=True) if type(value) is torch.Tensor else copy.deepcopy(value)
+    if type(value) is torch.Tensor:
+        # `map_location` moves every tensor, but datasets and generators need theirs on the CPU.
+        return value.to("cpu", copy=True)
+    return copy.deepcopy(value)
 
 
 def _digest(value: Any, walk: _Walk) -> tuple[int]:
@@ -199,14 +203,20 @@ def _digest(value: Any, walk: _Walk) -> tuple[int]:
         parts = ["dict", *keys, *walk.each([value[key] for key in keys])]
     elif type(value) is list:
         parts = walk.each(value)
-    elif type(value) is torch.Tensor and is_plain(tensor := value.detach().cpu()):
-        layout = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        return (chain(layout, zlib.crc32(memory_of(tensor.contiguous()))),)
+    elif type(value) is torch.Tensor:
+        return (_digest_tensor(value.detach().cpu()),)
     else:
         return (0,)
     if float in set(map(type, parts)):
         parts = [repr(part) if type(part) is float else part for part in parts]  # NaN has many encodings
     return (zlib.crc32(marshal.dumps(parts, 2)),)
+
+
+def _digest_tensor(tensor: torch.Tensor) -> int:
+    if not is_plain(tensor):
+        return 0
+    layout = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    return chain(layout, zlib.crc32(memory_of(tensor.contiguous())))
 
 
 def pack(value: Any) -> Any:
@@ -222,7 +232,9 @@ def unpack(packed: Any) -> Any:
 def digest(packed: Any) -> int:
     """A checksum of everything in a saved form except users' own objects."""
     result = _Walk(_digest)(packed)
-    return int(result[0]) if type(result) is tuple else zlib.crc32(repr(result).encode())
+    if type(result) is tuple:
+        return int(result[0])
+    return zlib.crc32(repr(result).encode())
 
 
 def is_equal(one: Any, other: Any) -> bool:

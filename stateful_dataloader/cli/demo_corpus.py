@@ -15,6 +15,8 @@ _MAX_BYTES_OF_A_FILE = MAX_BYTES // 10
 
 
 class Corpus(NamedTuple):
+    """The bytes of so many files, end to end: never empty, and at most `MAX_BYTES`."""
+
     text: bytes
     files: int
 
@@ -26,9 +28,10 @@ def read_corpus(path: Path) -> Corpus:
     parts: list[bytes] = []
     room = MAX_BYTES
     for _, file in zip(range(MAX_FILES_LOOKED_AT), _files_under(path), strict=False):
+        limit = MAX_BYTES if file == path else _MAX_BYTES_OF_A_FILE
         try:
             with file.open("rb") as reader:
-                text = reader.read(min(room, MAX_BYTES if file == path else _MAX_BYTES_OF_A_FILE))
+                text = reader.read(min(room, limit))
         except OSError as error:
             raise UsageError(f"cannot read {file}: {error.strerror}") from None
         if text and b"\0" not in text:

@@ -20,12 +20,19 @@ _MIN_BATCHES = 4
 
 
 class Step(NamedTuple):
+    """One training step. It is equal in two runs only if they had the same batch and the same loss."""
+
     number: int
     batch_checksum: int
     loss: float
 
 
 class Windows(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
+    """Randomly masked windows of the text, each with the byte after it.
+
+    However long the text is, they make from `_MIN_BATCHES` to `_MAX_BATCHES` batches.
+    """
+
     def __init__(self, text: bytes) -> None:
         if len(text) < _WINDOW + _MIN_BATCHES:
             raise ValueError(f"only {len(text)} bytes of text; the demo needs {_WINDOW + _MIN_BATCHES}")

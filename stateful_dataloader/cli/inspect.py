@@ -18,7 +18,7 @@ from ..checkpoint.codec import decode, is_state
 from ..compat.torchdata import is_torchdata_state, read_torchdata_state
 from ..errors import StateError
 from .errors import UsageError
-from .inspect_summary import summarise, summarise_torchdata
+from .inspect_summary import Line, summarise, summarise_torchdata
 
 _MAX_DEPTH = 32
 _CONTAINERS = (Mapping, list, tuple)
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     problems = []
     for where, state in states:
         try:
-            lines = summarise(decode(state)) if is_state(state) else summarise_torchdata(read_torchdata_state(state))
+            lines = _summary_of(state)
         except StateError as error:
             problems.append(f"{where}: {error}")
         else:
@@ -50,6 +50,12 @@ def run(arguments: argparse.Namespace) -> int:
     if problems:
         raise UsageError(f"{path}: {'; '.join(problems)}")
     return 0
+
+
+def _summary_of(state: Any) -> list[Line]:
+    if is_state(state):
+        return summarise(decode(state))
+    return summarise_torchdata(read_torchdata_state(state))
 
 
 def _load(path: Path) -> Any:
@@ -85,7 +91,8 @@ def _find_states(root: Any) -> Iterator[tuple[str, Any]]:
         if is_state(value) or is_torchdata_state(value):
             yield where, value
         elif isinstance(value, _CONTAINERS) and depth < _MAX_DEPTH:
-            for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+            for key, part in parts:
                 if isinstance(part, _CONTAINERS) and id(part) not in seen:
                     seen.add(id(part))
                     waiting.append((f"{where}[{key!r}]", part, depth + 1))

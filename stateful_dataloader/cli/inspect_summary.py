@@ -17,11 +17,15 @@ _ORDERS = {"sequential": "unshuffled", "sampler": "custom sampler", "batch_sampl
 
 
 class Line(NamedTuple):
+    """One line of output. With an empty label it continues the line above."""
+
     label: str
     text: str
 
 
 class _Part(NamedTuple):
+    """The bytes that one piece of a state takes. Parts of the same name are added up."""
+
     name: str
     size: int
 
@@ -29,10 +33,12 @@ class _Part(NamedTuple):
 def summarise(saved: Saved) -> list[Line]:
     checkpoints = saved.checkpoints
     first = checkpoints[0].signature
-    size = checkpoints[0].signature.world_size
+    size = first.world_size
     ranks = f"rank {first.rank} of {size}"
     if saved.merged:
-        ranks = f"all {size}, merged" + (" and in step" if len(checkpoints) < size else "")
+        ranks = f"all {size}, merged"
+        if len(checkpoints) < size:
+            ranks += " and in step"
     return [
         Line("data", ", ".join(_data(first))),
         *_by_rank("epoch", [str(checkpoint.epoch) for checkpoint in checkpoints]),
@@ -67,10 +73,12 @@ def _data(signature: Signature) -> Iterator[str]:
 
 
 def _by_rank(label: str, texts: list[str]) -> list[Line]:
-    if len(set(texts)) > 1:
-        unlisted = [f"and {len(texts) - _LISTED_RANKS} more ranks"] if len(texts) > _LISTED_RANKS else []
-        return _under(label, [f"rank {rank}: {text}" for rank, text in enumerate(texts[:_LISTED_RANKS])] + unlisted)
-    return [Line(label, texts[0])]
+    if len(set(texts)) == 1:
+        return [Line(label, texts[0])]
+    listed = [f"rank {rank}: {text}" for rank, text in enumerate(texts[:_LISTED_RANKS])]
+    if len(texts) > _LISTED_RANKS:
+        listed.append(f"and {len(texts) - _LISTED_RANKS} more ranks")
+    return _under(label, listed)
 
 
 def _under(label: str, texts: list[str]) -> list[Line]:
@@ -109,7 +117,8 @@ def _parts_of(checkpoint: Checkpoint) -> Iterator[_Part]:
         yield from _user_parts("dataset", state.config.main_dataset_state.thaw())
     for worker in state.workers:
         yield from _worker_parts("dataset", worker)
-    if sampler := state.sampler:
+    sampler = state.sampler
+    if sampler:
         yield _Part("the generator of this epoch's order", len(sampler.generator or b""))
         if sampler.undelivered:
             yield _Part("prefetched indices", len(dumps([sampler.undelivered, sampler.undelivered_indices])))

@@ -30,7 +30,7 @@ def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[s
     taken or merged, every process raises `StateError`, so none is left waiting.
     """
     members = process_group(group)
-    (rank, size) = data_parallel_rank(group)
+    rank, size = data_parallel_rank(group)
     by_process = not _knows_its_rank(loader)
     if size == 1:
         return _merge([loader.state_dict()], by_process)
@@ -44,8 +44,9 @@ def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[s
         own = StateError(f"rank {rank} of the group could not take its state: {error}")
         failure = error
     # One process merges, so the traffic grows with the number of ranks only as the merged state does.
-    dist.gather_object(own, None if rank else states, dst=leader, group=members)
-    if not rank:
+    is_leader = rank == 0
+    dist.gather_object(own, states if is_leader else None, dst=leader, group=members)
+    if is_leader:
         try:
             outcome = [_merge(states, by_process)]
         except Exception as error:

@@ -21,9 +21,9 @@ _END: Any = object()
 
 
 def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = False) -> Iterator[T | None]:
-    """One pass over `batches` that ends on all ranks at once. Each step is a small collective.
+    """One epoch of `batches` that ends on all ranks at once. Each step is a small collective.
 
-    A rank that has run out gets None until every rank has, so no sample is lost. With `drop_rest` the pass
+    A rank that has run out gets None until every rank has, so no sample is lost. With `drop_rest` the epoch
     ends as soon as one rank runs out; the others read what they have left and throw it away.
     """
     members = process_group(group)
@@ -34,20 +34,23 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
     device = "cpu" if "cpu:" in dist.get_backend_config(members) else torch.accelerator.current_accelerator()
     iterator = iter(batches)
     _check_epoch(batches, members, device)
+    needed = world_size if drop_rest else 1  # ranks with a batch, for the epoch to go on
     batch = next(iterator, _END)
     while True:
         busy = torch.tensor(int(batch is not _END), device=device)
         dist.all_reduce(busy, group=members)
-        if int(busy) < (world_size if drop_rest else 1):
+        if int(busy) < needed:
             break
-        yield None if batch is _END else batch
-        if batch is not _END:
+        if batch is _END:
+            yield None
+        else:
+            yield batch
             batch = next(iterator, _END)
-    # Only a pass that is read to its end counts as finished, and the ranks must agree on the epoch.
+    # Only an epoch that is read to its end counts as finished, and the ranks must agree on which comes next.
     dropped = 0
     while batch is not _END:
         batch = next(iterator, _END)
-        dropped = dropped + 1
+        dropped += 1
     if dropped:
         logger.warning("Dropped this rank's last %d batches of the epoch, because another rank ran out.", dropped)
 

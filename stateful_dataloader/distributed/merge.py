@@ -41,7 +41,9 @@ def merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
     if running is not None:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_moment_of(checkpoint) for checkpoint in ranks], _ONE_MOMENT)
-    return encode(Saved((ranks[0],) if _differ_only_in_number(ranks) else tuple(ranks), merged=True))
+    if _differ_only_in_number(ranks):
+        ranks = ranks[:1]
+    return encode(Saved(tuple(ranks), merged=True))
 
 
 def _decode(number: int, state: Mapping[str, Any]) -> Saved:
@@ -110,9 +112,11 @@ def _moment_of(checkpoint: Checkpoint) -> dict[str, object]:
         facts["deal of samples"] = state.sampler.remaining if state.sampler else Remaining()
     elif state.finished:
         facts["deal of shards"] = 0
-    elif worker := next((worker for worker in state.workers if not worker.ended), None):
-        shards = shards_in(worker)
-        facts["deal of shards"] = shards["deal"] if shards else 0
+    else:
+        running = [worker for worker in state.workers if not worker.ended]
+        if running:
+            shards = shards_in(running[0])
+            facts["deal of shards"] = shards["deal"] if shards else 0
     return facts
 
 
@@ -136,7 +140,8 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
             f"the states cannot be merged: rank {signature.rank} has finished epoch {running.epoch} and rank "
             f"{running.signature.rank} has not. {_ONE_MOMENT}"
         )
-    workers = state.workers or (WorkerState(ended=signature.kind == "iterable"),) * max(1, state.config.num_workers)
+    idle = WorkerState(ended=signature.kind == "iterable")
+    workers = state.workers or (idle,) * max(1, state.config.num_workers)
     return checkpoint._replace(state=EpochState(state.config, sampler, workers))
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 
 class Failure:
+    """An exception, and where it was raised. It always pickles, is never a `StopIteration`, and is taken once."""
+
     def __init__(self, error: BaseException, where: str, worker: int | None) -> None:
         if isinstance(error, StopIteration):  # would end the trainer's loop as if all were well
             cause = error
@@ -43,9 +45,11 @@ class Failure:
 
 
 def describe_indices(indices: Any) -> str:
+    if indices is None:
+        return "its next batch"
     shortener = reprlib.Repr()
     shortener.maxlist = 64
-    return "its next batch" if indices is None else f"indices {shortener.repr(indices)}"
+    return f"indices {shortener.repr(indices)}"
 
 
 class _Verbatim(str):
@@ -70,7 +74,9 @@ def _survives(value: object) -> bool:
         copy = pickle.loads(pickle.dumps(value))
     except Exception:
         return False
-    return type(copy) is type(value) and (not isinstance(value, BaseException) or str(copy) == str(value))
+    if type(copy) is not type(value):
+        return False
+    return not isinstance(value, BaseException) or str(copy) == str(value)
 
 
 def _portable(error: BaseException) -> object:

@@ -16,11 +16,14 @@ from .messages import Reply
 from .pools import HostDied, Supervisor
 
 _PEEK_SECONDS = 0.05  # seconds that it waits on the supervisor at a time, and so the most that a recall can take
-_PATIENCE = 5.0  # seconds that closing waits for the batch in hand
+_PATIENCE = 5.0  # seconds that closing waits for the batch that is being staged
 
 
 class _Job:
-    """One reply on its way to being staged. `done` is held until that has happened or has been given up."""
+    """One reply on its way to being staged, in a record that only its `StagingThread` sees and writes.
+
+    `done` is held until the staging has succeeded or failed.
+    """
 
     def __init__(self, reply: Reply | None = None) -> None:
         self.reply = reply
@@ -46,11 +49,13 @@ class StagingThread:
         self._problem: tuple[Supervisor, BaseException] | None = None
 
     def watch(self, supervisor: Supervisor, worker: int | None) -> None:
-        job = self._watched = self._ahead = _Job()
+        job = _Job()
+        self._watched = job
+        self._ahead = job
         self._submit(functools.partial(self._watch, job, supervisor, worker))
 
     def recall(self) -> None:
-        """Take the supervisor back, and deal here with what went wrong meanwhile: only the trainer starts workers."""
+        """Take the supervisor back, and handle here what went wrong meanwhile: only the trainer starts workers."""
         self._stop_watching()
         problem = self._problem
         self._problem = None
@@ -86,7 +91,8 @@ class StagingThread:
         self._jobs = queue.SimpleQueue()
         jobs.put(None)
         self._stop_watching()
-        self._ahead = self._problem = None
+        self._ahead = None
+        self._problem = None
         if thread.is_alive() and thread is not threading.current_thread():
             thread.join(_PATIENCE)
 

@@ -26,7 +26,8 @@ def prepare(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Prepar
     Every process must prepare the same loaders in the same order.
     """
     prepared = PreparedLoader(accelerator, loader)
-    name = f"stateful_dataloader_{next(_numbers.setdefault(accelerator, itertools.count()))}"
+    numbers = _numbers.setdefault(accelerator, itertools.count())
+    name = f"stateful_dataloader_{next(numbers)}"
 
     def save(models: object, weights: object, folder: str) -> None:
         if prepared._position.in_epoch and not accelerator.sync_gradients:

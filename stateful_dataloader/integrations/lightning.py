@@ -63,7 +63,8 @@ class ExactResume(Callback):
         loaded = self._loaded
         self._loaded = []
         if loaded:
-            self._mark = self._resume(self._loop, _mark_for(loaded, trainer), len(loaded) != trainer.world_size)
+            other_ranks = len(loaded) != trainer.world_size
+            self._mark = self._resume(self._loop, _mark_for(loaded, trainer), other_ranks)
         elif not trainer.global_step:
             self._mark = Mark(Counts(), [], {})
 
@@ -84,11 +85,13 @@ class ExactResume(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._move_mark()
-        self._loop = self._step = None
+        self._loop = None
+        self._step = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._move_mark(trainer.validating)
-        self._loop = self._step = None
+        self._loop = None
+        self._step = None
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._move_mark(trainer.validating)
@@ -149,7 +152,8 @@ class ExactResume(Callback):
         loop.set_loaders_epoch(counts.loaders_epoch)
         # Loaders that are about to be reloaded may rightly be for other data.
         replaced = loop.will_reload and not counts.batches
-        with contextlib.suppress(StateError) if replaced else contextlib.nullcontext():
+        tolerated = [StateError] if replaced else []
+        with contextlib.suppress(*tolerated):
             for loader, state in zip(loop.loaders, mark.states, strict=False):
                 loader.load_state_dict(state)
             if other_ranks:

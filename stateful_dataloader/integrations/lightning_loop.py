@@ -50,7 +50,8 @@ class Loop:
         self.loaders: list[StatefulDataLoader[Any]] = self._combined.flattened
         self.length = fetcher.length
         self._check_loaders()
-        self._fetcher = self._fit._data_fetcher = Fetcher(fetcher, before_batch)
+        self._fetcher = Fetcher(fetcher, before_batch)
+        self._fit._data_fetcher = self._fetcher
 
     @property
     def reads_ahead(self) -> bool:
@@ -147,6 +148,7 @@ def rewrite_progress(checkpoint: dict[str, Any], counts: Counts) -> None:
     }
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = counts.logger_step - within
     validation = loop["epoch_loop.val_loop.batch_progress"]
-    validation["total"] = tracker(*[validation["total"]["completed"]] * 3)
+    validated = validation["total"]["completed"]
+    validation["total"] = tracker(validated, validated, validated)
     validation["current"] = tracker(0, 0, 0)
     loop["state_dict"].pop("combined_loader", None)  # the first rank's states, and perhaps a batch ahead

@@ -25,7 +25,7 @@ class Position(NamedTuple):
     epoch: int = 0
     batches: int = 0
     in_epoch: bool = False
-    ahead: bool = False  # one batch was read after `state`, and has not been handed out
+    ahead: bool = False  # one batch was read after `state`, and has not been delivered
     state: dict[str, Any] | None = None  # None while the loader's own is right
 
 
@@ -37,7 +37,10 @@ class Saved(NamedTuple):
 
 
 class PreparedLoader:
-    """What `prepare` returns. Iterate it in place of the loader."""
+    """What `prepare` returns, to iterate in place of the loader.
+
+    Its position counts only the batches that the trainer has had, though it reads one ahead.
+    """
 
     def __init__(self, accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> None:
         if not isinstance(loader, StatefulDataLoader):
@@ -83,7 +86,8 @@ class PreparedLoader:
             while current is not None:
                 ahead = Lookahead(self._state(), lambda: self._read(rounds))
                 upcoming = ahead.take()
-                batch = current.batches[accelerator.process_index if self._share.dealt else 0]
+                own = accelerator.process_index if self._share.yields_rounds else 0
+                batch = current.batches[own]
                 if accelerator.device_placement:
                     batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
                 self.end_of_dataloader = upcoming is None
@@ -130,9 +134,11 @@ class PreparedLoader:
     def _read(self, rounds: Iterator[Any]) -> Round | None:
         found: Round | None
         try:
-            found = next(rounds) if self._share.dealt else Round([next(rounds)], self._share.remainder)
+            item = next(rounds)
         except StopIteration:
             found = None
+        else:
+            found = item if self._share.yields_rounds else Round([item], self._share.remainder)
         if self._share.dispatched:
             [found] = broadcast_object_list([found])
         return found
@@ -150,7 +156,8 @@ class PreparedLoader:
         here = self._accelerator.num_processes
         own = self._accelerator.process_index
         # Every save rewrites the first file, so it knows best. Without a shared disk, only one node has it.
-        processes = _read_file(stem, 0 if _file(stem, 0).exists() else own).processes
+        best = 0 if _file(stem, 0).exists() else own
+        processes = _read_file(stem, best).processes
         position = _read_file(stem, own).position if processes == here else self._merge(stem, processes)
         if (position.state is not None) != self._reads:
             raise StateError(f"{_file(stem, own)} was saved with another dispatch_batches; set it as it was")
@@ -184,7 +191,9 @@ def _read_file(stem: Path, process: int) -> Saved:
         )
     try:
         saved = torch.load(file, weights_only=True)
-        return Saved(operator.index(saved["processes"]), Position(*(saved["position"][n] for n in Position._fields)))
+        processes = operator.index(saved["processes"])
+        position = Position(*(saved["position"][name] for name in Position._fields))
+        return Saved(processes, position)
     except Exception as error:
         raise StateError(
             f"{file} cannot be read as a loader's state: {error!r}. Load another checkpoint or, if the dataset's "

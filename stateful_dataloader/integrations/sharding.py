@@ -24,7 +24,7 @@ class Share(NamedTuple):
     """What one process reads."""
 
     loader: StatefulDataLoader[Any]
-    dealt: bool = False  # the loader yields `Round`s
+    yields_rounds: bool = False  # and not batches
     dispatched: bool = False  # only the main process reads
     remainder: int = 0  # real samples in the last step over all processes, or 0 if they all are
     generator: torch.Generator | None = None  # must be the same on all processes
@@ -37,7 +37,7 @@ class Round(NamedTuple):
     remainder: int
 
 
-class Dealer(NamedTuple):
+class RoundCollator(NamedTuple):
     """Collates one step's samples into a batch for each process, repeating some to make the batches equal."""
 
     collate_fn: Callable[[Any], Any]
@@ -48,9 +48,10 @@ class Dealer(NamedTuple):
     def __call__(self, items: list[Any]) -> Round:
         size = -(-len(items) // self.processes)
         batches: list[Any] = [None] * self.processes
-        for process in range(self.processes) if self.only is None else [self.only]:
-            hand = [items[at % len(items)] for at in range(process * size, (process + 1) * size)]
-            batches[process] = self.collate_fn(hand if self.batched else hand[0])
+        wanted = range(self.processes) if self.only is None else [self.only]
+        for process in wanted:
+            own = [items[at % len(items)] for at in range(process * size, (process + 1) * size)]
+            batches[process] = self.collate_fn(own if self.batched else own[0])
         return Round(batches, len(items) if self.batched else _UNKNOWN)
 
 
@@ -92,11 +93,12 @@ def _share_stream(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> 
         )
     if accelerator.split_batches and (size is None or size % processes):
         raise ValueError(f"split_batches=True needs a batch size that is a multiple of {processes}, got {size}")
-    dealer = Dealer(loader.collate_fn, processes, size is not None, None if dispatched else accelerator.process_index)
+    only = None if dispatched else accelerator.process_index
+    collate = RoundCollator(loader.collate_fn, processes, batched=size is not None, only=only)
     step_size = size if accelerator.split_batches else (size or 1) * processes
     device = None if dispatched else loader.device  # which would be the main process's
-    rounds = _rebuild(loader, batch_size=step_size, collate_fn=dealer, sampler=None, batch_sampler=None, device=device)
-    return Share(rounds, dealt=True, dispatched=dispatched)
+    rounds = _rebuild(loader, batch_size=step_size, collate_fn=collate, sampler=None, batch_sampler=None, device=device)
+    return Share(rounds, yields_rounds=True, dispatched=dispatched)
 
 
 def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
@@ -118,7 +120,8 @@ def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) ->
         if generator is None:
             batches.sampler = copy.copy(sampler)
             seed = int(torch.empty((), dtype=torch.int64).random_())
-            batches.sampler.generator = generator = torch.Generator().manual_seed(seed)
+            generator = torch.Generator().manual_seed(seed)
+            batches.sampler.generator = generator
     remainder = 0
     if processes > 1:
         remainder = _remainder(batches, 1 if accelerator.split_batches else processes)
@@ -143,7 +146,9 @@ def _seedable(sampler: Any, seed: int | None) -> Any:
 
 def _remainder(batches: Any, batches_in_step: int) -> int:
     try:
-        return 0 if batches.drop_last else int(len(batches.sampler) % (batches.batch_size * batches_in_step))
+        if batches.drop_last:
+            return 0
+        return int(len(batches.sampler) % (batches.batch_size * batches_in_step))
     except (AttributeError, TypeError):  # a batch sampler of the user's own
         return _UNKNOWN
 

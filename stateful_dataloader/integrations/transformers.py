@@ -78,7 +78,8 @@ class StatefulTrainer(Trainer):
             "in_order": args.dataloader_in_order,
         }
         if not isinstance(dataset, IterableDataset):
-            options |= self._map_style_options(sampler_fn(dataset) if sampler_fn else SequentialSampler(dataset))
+            sampler = sampler_fn(dataset) if sampler_fn else SequentialSampler(dataset)
+            options |= self._map_style_options(sampler)
         return PreparedLoader(self.accelerator, StatefulDataLoader(dataset, **options | self.loader_options))
 
     def _map_style_options(self, sampler: Any) -> dict[str, Any]:

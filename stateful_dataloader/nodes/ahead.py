@@ -35,6 +35,8 @@ class Committed(NamedTuple):
 
 
 class Read(NamedTuple):
+    """What the source gave at one position: an item, an error or its end, and never two of them."""
+
     position: int
     item: Any  # or END
     error: BaseException | None = None
@@ -105,6 +107,8 @@ class Reader:
 
 
 class ReadAhead(Stage[T]):
+    """A node whose state counts only the items that it has delivered, however far it has read."""
+
     _GLOBAL_DRAW: ClassVar[str]
     _committed: Committed
 
@@ -118,7 +122,9 @@ class ReadAhead(Stage[T]):
         self._reader: Reader | None = None
         self._supervisor: Supervisor | None = None
         self._intact = False  # the reader and the workers are where the committed state expects them
-        self._started = self._has_had_workers = self._keeps_order = False
+        self._started = False
+        self._has_had_workers = False
+        self._keeps_order = False
         if lookahead and self._interval != 1:
             self._demand_order()
 
@@ -206,9 +212,14 @@ class ReadAhead(Stage[T]):
     def _restore(self, state: State | None) -> None:
         self._dismiss_reader(finish=state is None and self._intact and self._started)
         self.source.reset(state["source"] if state else None)
-        counts = (state["taken_at"], state["delivered"], tuple(state["ahead"]), state["ended"]) if state else ()
-        self._committed = Committed(snapshot_of(self.source) if self._lookahead else None, *counts)
-        self._reader = Reader(self.source, self._committed, self._interval if self._lookahead else 0)
+        source = snapshot_of(self.source) if self._lookahead else None
+        if state:
+            ahead = tuple(state["ahead"])
+            self._committed = Committed(source, state["taken_at"], state["delivered"], ahead, state["ended"])
+        else:
+            self._committed = Committed(source)
+        interval = self._interval if self._lookahead else 0
+        self._reader = Reader(self.source, self._committed, interval)
         self._started = bool(state and state["started"])
         self._intact = True
 

@@ -1,8 +1,12 @@
-"""The contract of a node, and the graph that nodes form."""
+"""The contract of a node, and the graph that nodes form.
+
+A *pass* is one run of a node, from a reset to its end. It is not a loader's epoch: a `Cycler`, for one, makes many
+passes of its source within one epoch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T", covariant=True)
@@ -67,11 +71,17 @@ def sources_of(node: object) -> list[Any]:
     """The nodes that `node` holds: as attributes, or in a list, tuple or dict of nodes."""
     found = []
     for value in getattr(node, "__dict__", {}).values():
-        for member in value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else [value]:
+        for member in _members_of(value):
             if not is_node(member):
                 break  # It may be a list of a million samples.
             found.append(member)
     return found
+
+
+def _members_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if type(value) in (list, tuple) else [value]
 
 
 def shut_down(node: Any) -> None:

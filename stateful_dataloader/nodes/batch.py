@@ -18,6 +18,8 @@ from .stage import Stage, Step, call
 
 
 class _Gatherer(Step[T]):
+    """Every item that it has read and not yet yielded is in `_pending`, and so in its state."""
+
     _kind = "batcher"
     _pending: list[Any]
 
@@ -119,7 +121,9 @@ class TokenBudget:
         self.clear()
 
     def clear(self) -> None:
-        self._items = self._total = self._longest = 0
+        self._items = 0
+        self._total = 0
+        self._longest = 0
 
     def admit(self, item: Any) -> bool:
         length = self.length_fn(item)

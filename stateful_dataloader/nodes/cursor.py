@@ -57,7 +57,7 @@ class Cursor:
             # A generator that has raised is finished, so a resume tries that item again. Others go on.
             if self._iterator is not None and not is_spent_generator(self._iterator):
                 self._failed = (*self._failed, self.steps)
-                self.steps = self.steps + 1
+                self.steps += 1
             raise
         self.steps += 1
         if not self._has_state:
@@ -76,9 +76,15 @@ class Cursor:
 
     def leave(self) -> str | None:
         """Give the iterable up for the next pass, and say how this one stopped."""
-        if self._loaded is not None and self._iterator is not None and "object" in (parts := self._loaded.thaw()):
-            self._settle(parts, ended=False)
-        stopped = "ended" if self.ended else "left" if self._iterator is not None else self._earlier
+        if self._loaded is not None and self._iterator is not None:
+            parts = self._loaded.thaw()
+            if "object" in parts:
+                self._settle(parts, ended=False)
+        stopped = self._earlier
+        if self.ended:
+            stopped = "ended"
+        elif self._iterator is not None:
+            stopped = "left"
         self._iterator = None
         return stopped
 
@@ -157,11 +163,12 @@ class Cursor:
             if step in failed:
                 with contextlib.suppress(Exception):  # It was raised to the user the first time round.
                     next(self._iterator)
-            elif (item := next(self._iterator, END)) is END:
+                continue
+            item = next(self._iterator, END)
+            if item is END:
                 problem = f"it ended after {step}. The data has changed, or it can be iterated only once"
                 break
-            else:
-                checksum = _fold((item,), checksum)
+            checksum = _fold((item,), checksum)
         if problem is None and verify and checksum != state["checksum"]:
             problem = (
                 "they differ from the first time. Give it state_dict() and load_state_dict() that cover its "
@@ -176,10 +183,12 @@ class Cursor:
         Loading is not enough. One iterable starts every pass afresh unless a load is waiting, which must then be
         used up. Another keeps one position from pass to pass, which must stay. Only trying tells them apart.
         """
-        keeps_position = self._step_from(parts) is not END if ended else self._continues(parts)
-        if keeps_position:
+        if ended:
+            if self._step_from(parts) is not END:  # It keeps its position.
+                self._load_object(parts)
+        elif self._continues(parts):
             self._load_object(parts)
-        elif not ended:
+        else:
             self._step_from(parts)
 
     def _continues(self, parts: State) -> bool:
@@ -191,7 +200,8 @@ class Cursor:
                 self._step_from(parts)
             else:
                 self._load_object(parts)
-            next(iterator := iter(target), END)
+            iterator = iter(target)
+            next(iterator, END)
             if anew:
                 del iterator  # lets a generator's `finally` run, as leaving a loop would
                 iterator = iter(target)
@@ -210,7 +220,10 @@ class Cursor:
 def _fold(items: Iterable[Any], checksum: int) -> int:
     # Most items are a sampler's indices, for which a fingerprint would cost more than all the rest.
     for item in items:
-        checksum = (checksum * 31 + item + 1) % _PRIME if type(item) is int else fingerprint(item, checksum)
+        if type(item) is int:
+            checksum = (checksum * 31 + item + 1) % _PRIME
+            continue
+        checksum = fingerprint(item, checksum)
     return checksum
 
 

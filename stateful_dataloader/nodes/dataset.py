@@ -16,7 +16,7 @@ from .stage import Placement, Stage
 
 
 class PipelineDataset(RankedDataset[T]):
-    """Deals the items of the pipeline's sources out to the copies, so that each item is in exactly one.
+    """Shares the items of the pipeline's sources out among the copies, so that each item is in exactly one.
 
     A source node of your own must have `set_shard(index, count)`, which is called before each epoch.
 
@@ -37,13 +37,15 @@ class PipelineDataset(RankedDataset[T]):
     def __iter__(self) -> _PipelineIterator[T]:
         info = get_worker_info()
         context = running.context
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        worker = info.id if info else 0
+        workers = info.num_workers if info else 1
         epoch = context.epoch if context else self._passes
         self._passes += 1
         # Numbered among their own kind, so that adding a Prefetcher changes no order.
         kinds: list[str] = []
         for node in graph_of(self.root):
-            kinds.append(kind := node._kind if isinstance(node, Stage) else "")
+            kind = node._kind if isinstance(node, Stage) else ""
+            kinds.append(kind)
             seed = derive_seed(self.seed, epoch, kind, kinds.count(kind))
             _place(node, Placement(self.rank, self.world_size, worker, workers, epoch, seed))
         return _PipelineIterator(self)

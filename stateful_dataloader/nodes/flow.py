@@ -1,4 +1,4 @@
-"""Nodes that choose which items pass, and how often."""
+"""Nodes that choose which items get through, and how often."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Cycler(Step[T]):
                 self._is_empty = False
                 return item
             self.source.reset(None)
-            self._cycle = self._cycle + 1
+            self._cycle += 1
             self._is_empty = True
 
     def _save(self) -> dict[str, Snapshot]:

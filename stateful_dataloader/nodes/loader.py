@@ -30,7 +30,9 @@ class Loader(Generic[T]):
         self._is_unclaimed = False  # `state_dict` began the pass, and the next `iter()` takes it over
 
     def __iter__(self) -> _LoaderIterator[T]:
-        iterator = self._iterator = self._iterator or _LoaderIterator(self.root)
+        if self._iterator is None:
+            self._iterator = _LoaderIterator(self.root)
+        iterator = self._iterator
         if self._loaded is not None:
             iterator.begin(thaw(self._loaded), self.restart_on_stop_iteration)
         elif not self._is_unclaimed:
@@ -66,9 +68,11 @@ class Loader(Generic[T]):
 
 
 class _LoaderIterator(Iterator[T]):
+    """Its `state_dict` is as of the last delivered item, or raises: it never saves nodes in mid-step."""
+
     def __init__(self, root: BaseNode[T]) -> None:
         self.root = root
-        self._lock = threading.RLock()  # Another thread's `state_dict` waits for the item in hand.
+        self._lock = threading.RLock()  # Another thread's `state_dict` waits until the item is made.
         self._in_flux = False  # the nodes are, or were left, between two states
         self._has_committed_state = False  # the root's state is right even then
         self._first: Lookahead[Snapshot, T] | None = None  # an item read only to see that there is one
@@ -121,4 +125,5 @@ class _LoaderIterator(Iterator[T]):
                     "no checkpoint can be taken, because next() or iter() was interrupted or is still running. Save "
                     "between two items, or end the pipeline with a Prefetcher, whose state is right at any moment"
                 )
-            return encode(thaw(snapshot_of(self.root) if self._first is None else self._first.state))
+            snapshot = snapshot_of(self.root) if self._first is None else self._first.state
+            return encode(thaw(snapshot))

@@ -138,12 +138,15 @@ class ParallelMapper(ReadAhead[T]):
             self._results += [Read(position, None, error) for position in task.places or ()]
             return
         for position, result in zip(task.places or (), reply.batch, strict=True):
-            failed = type(result) is Failure
-            self._results.append(Read(position, None, result.take()) if failed else Read(position, result))
+            if type(result) is Failure:
+                self._results.append(Read(position, None, result.take()))
+            else:
+                self._results.append(Read(position, result))
 
     def _start_pool(self) -> Supervisor:
         workers = self.num_workers
-        seed = self._clock.key(0 if self._placement else launched_rank().rank)
+        rank = 0 if self._placement else launched_rank().rank  # A placed clock's seed differs by rank already.
+        seed = self._clock.key(rank)
         factory = MapWorkers(self.map_fn, workers, seed)
         pool: Pool
         if self.method == "thread":

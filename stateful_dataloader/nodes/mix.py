@@ -36,6 +36,8 @@ _CRITERIA = [name for name in vars(StopCriteria) if name.isupper()]
 
 
 class _Mixer(Stage[T]):
+    """`_exhausted` names, once each, the sources that have ended in this pass, even if they started again."""
+
     _exhausted: tuple[str, ...]
 
     def __init__(self, source_nodes: Mapping[str, BaseNode[Any]], stop_criteria: str) -> None:
@@ -60,7 +62,8 @@ class _Mixer(Stage[T]):
                 try:
                     return name, next(self.source_nodes[name])
                 except StopIteration:
-                    self._exhausted += () if name in self._exhausted else (name,)
+                    if name not in self._exhausted:
+                        self._exhausted += (name,)
                 if cycles and not self._is_over():
                     return name, self._start_again(name)
         raise StopIteration
@@ -121,7 +124,10 @@ class MultiNodeWeightedSampler(_Mixer[T]):
             )
         if not all(isinstance(weight, numbers.Real) and 0 < float(weight) < math.inf for weight in weights.values()):
             raise ValueError(f"weights must be finite numbers above 0, got {weights}; leave out a source to drop it")
-        self.rank, self.world_size = launched_rank() if rank is None or world_size is None else (rank, world_size)
+        if rank is None or world_size is None:
+            rank, world_size = launched_rank()
+        self.rank = rank
+        self.world_size = world_size
         if not 0 <= self.rank < self.world_size:
             raise ValueError(f"rank must be from 0 to world_size - 1, got {self.rank} of {self.world_size}")
         self.weights = weights

@@ -109,4 +109,5 @@ class Packer(Step[dict[str, torch.Tensor]]):
 
     def _restore(self, state: State | None) -> None:
         super()._restore(state)
-        self._waiting: list[_Tokens] = [np.array(tokens, np.int64) for tokens in (state["waiting"] if state else ())]
+        waiting = state["waiting"] if state else ()
+        self._waiting: list[_Tokens] = [np.array(tokens, np.int64) for tokens in waiting]

@@ -70,6 +70,11 @@ class _Cell:
         self.content: tuple[bool, Any] = False, item  # whether it is kept; one field, as threads race for it
         self.snapshots_before = snapshots_before
 
+    def keep_copy(self) -> None:
+        """The item is about to leave."""
+        _, item = self.content
+        self.content = True, keep(item, _WHAT)
+
     def read(self) -> Any:
         is_kept, value = self.content
         kept = value if is_kept else keep(value, _WHAT)
@@ -93,7 +98,7 @@ class _Buffer:
         cell = self.cells[slot]
         _, item = cell.content
         if cell.snapshots_before < self._snapshots:
-            cell.content = True, keep(item, _WHAT)
+            cell.keep_copy()
         self._change(slot)
         return item
 

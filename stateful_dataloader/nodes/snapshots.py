@@ -18,6 +18,8 @@ _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Deferred(NamedTuple):
+    """A part of a snapshot that is worked out only when thawed. It gives the same value whenever that is."""
+
     thaw: Callable[[], Any]
 
 

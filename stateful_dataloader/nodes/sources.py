@@ -32,7 +32,7 @@ class IterableWrapper(Stage[T]):
 
     Args:
         sharded: For a `PipelineDataset`: True if the iterable yields only this worker's and rank's share, False if
-            it yields the same items everywhere and is to be dealt out. Common types need no telling.
+            it yields the same items everywhere and is to be shared out. Common types need no telling.
         verify: Checks that a replay gives the items that it gave the first time.
     """
 
@@ -46,7 +46,7 @@ class IterableWrapper(Stage[T]):
         self.verify = verify
         self._clock = Clock(None)
         self._cursor: Cursor | None = None
-        self._share = 0, 1  # the index of this copy, and how many the items are dealt to
+        self._share = 0, 1  # the index of this copy, and how many copies share the items
 
     def next(self) -> T:
         self._clock.start()
@@ -66,7 +66,9 @@ class IterableWrapper(Stage[T]):
 
     def _read_many(self, count: int) -> list[Any]:
         is_plain = type(self.iterable) in _PLAIN and type(self).next is IterableWrapper.next
-        return self._cursor.take(count) if is_plain and self._cursor and self._share[1] == 1 else []
+        if is_plain and self._cursor and self._share[1] == 1:
+            return self._cursor.take(count)
+        return []
 
     def _save(self) -> dict[str, Snapshot]:
         assert self._cursor is not None
@@ -86,8 +88,7 @@ class IterableWrapper(Stage[T]):
         if lends:
             seed = self._clock.key() if self._clock.passes else self._clock.seed
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
-        generator = None if lends else getattr(inner, "generator", None)
-        own = GeneratorSet({"generator": TorchGenerator(generator)} if isinstance(generator, torch.Generator) else {})
+        own = GeneratorSet({}) if lends else _generators_of(inner)
         may_draw = type(inner) not in _PLAIN and type(inner) is not ShardedStream
         self._cursor = Cursor(iterable, own, may_draw, earlier)
         if state:
@@ -173,6 +174,13 @@ def _one_more(epoch: int) -> int:
 
 def _innermost(iterable: Any) -> Any:
     return _innermost(iterable.sampler) if isinstance(iterable, data.BatchSampler) else iterable
+
+
+def _generators_of(sampler: Any) -> GeneratorSet:
+    generator = getattr(sampler, "generator", None)
+    if isinstance(generator, torch.Generator):
+        return GeneratorSet({"generator": TorchGenerator(generator)})
+    return GeneratorSet({})
 
 
 def _with_generator(sampler: Any, generator: torch.Generator) -> Any:

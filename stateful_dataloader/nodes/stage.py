@@ -47,10 +47,11 @@ class Stage(BaseNode[T]):
     def reset(self, initial_state: State | None = None) -> None:
         state: object = initial_state
         if state is not None and not (isinstance(state, Mapping) and state.get("node") == self._kind):
-            found = state.get("node") if isinstance(state, Mapping) else None
+            kind = state.get("node") if isinstance(state, Mapping) else None
+            found = f"a {kind!r} one" if kind else reprlib.repr(state)
             raise StateError(
                 f"the state is of another pipeline: {type(self).__name__} expected a {self._kind!r} node's, and "
-                f"found {f'a {found!r} one' if found else reprlib.repr(state)}. Build the pipeline that saved it"
+                f"found {found}. Build the pipeline that saved it"
             )
         super().reset(initial_state)
         self._restore(initial_state)
@@ -104,7 +105,8 @@ class Clock:
     """A node's seed, and the number of its pass. A pass from which nothing was asked does not count."""
 
     def __init__(self, seed: int | None) -> None:
-        self._given = self.seed = None if seed is None else operator.index(seed)
+        self.seed = None if seed is None else operator.index(seed)
+        self._given = self.seed
         self.passes = 0
         self.started = False
 
@@ -121,13 +123,15 @@ class Clock:
 
     def restore(self, state: State | None, needs_seed: bool = True) -> None:
         if state is None:
-            self.passes = self.passes + self.started
+            if self.started:
+                self.passes += 1
             self.started = False
         else:
             saved = state["clock"]
             self.passes = saved["passes"]
             self.started = saved["started"]
-            self.seed = self.seed if saved["seed"] is None else saved["seed"]
+            if saved["seed"] is not None:
+                self.seed = saved["seed"]
         if self.seed is None and needs_seed:
             self.seed = draw_seed(torch.default_generator)
 
@@ -137,7 +141,7 @@ class Clock:
 
 
 def call(function: Callable[[Any], Result], argument: object) -> Result:
-    """Call a user's function, whose `StopIteration` would otherwise pass for the end of the data."""
+    """Call a user's function, whose `StopIteration` would otherwise look like the end of the data."""
     try:
         return function(argument)
     except StopIteration as error:

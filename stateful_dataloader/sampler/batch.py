@@ -1,3 +1,5 @@
+"""A batch sampler that can save its place."""
+
 from __future__ import annotations
 
 import functools
@@ -37,7 +39,9 @@ class _BatchIterator(Iterator[list[int]]):
         return iter(self.sampler)
 
     def __next__(self) -> list[int]:
-        batch = [] if self._exhausted else list(itertools.islice(self.sampler_iter, self.batch_size))
+        if self._exhausted:
+            raise StopIteration
+        batch = list(itertools.islice(self.sampler_iter, self.batch_size))
         self.samples_yielded += len(batch)
         self._exhausted = len(batch) < self.batch_size
         if not batch or (self._exhausted and self.drop_last):

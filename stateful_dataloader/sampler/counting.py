@@ -30,7 +30,8 @@ class CountingSampler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.next_yielded = read_count(state_dict, "yielded")
-        self.epoch = self._loaded_epoch = state_dict.get("epoch", self.epoch)
+        self.epoch = state_dict.get("epoch", self.epoch)
+        self._loaded_epoch = self.epoch
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
@@ -40,7 +41,8 @@ class CountingSampler:
     def _start_count(self) -> int:
         is_loaded_epoch = self._loaded_epoch in (None, self.epoch)
         self.yielded = (self.next_yielded or 0) if is_loaded_epoch else 0
-        self.next_yielded = self._loaded_epoch = None
+        self.next_yielded = None
+        self._loaded_epoch = None
         return self.yielded
 
     def _set_count(self, yielded: int) -> None:

@@ -1,3 +1,5 @@
+"""A distributed sampler that can save its place."""
+
 from __future__ import annotations
 
 import itertools

@@ -100,7 +100,9 @@ class PermutationSampler(CountingSampler, Sampler[int]):
 
     def __getitem__(self, position: int) -> int:
         """The index at `position` of this epoch's order."""
-        return self._order_in(self.epoch)([range(len(self))[position]])[0]
+        take = self._order_in(self.epoch)
+        position = range(len(self))[position]  # counts a negative one from the end, and checks the bounds
+        return take([position])[0]
 
     def __iter__(self) -> Iterator[int]:
         return self._count(self._indices_from)

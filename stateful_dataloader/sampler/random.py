@@ -1,3 +1,5 @@
+"""A random sampler that can save its place."""
+
 from __future__ import annotations
 
 import itertools
@@ -35,6 +37,8 @@ class RandomSampler(torch.utils.data.RandomSampler):
 
 
 class _RandomIterator(Iterator[int]):
+    """Its place is the generator's state before its first draw, and the count of indices yielded since."""
+
     def __init__(self, sampler: RandomSampler) -> None:
         self._sampler = sampler
         self._start(0)
@@ -58,7 +62,7 @@ class _RandomIterator(Iterator[int]):
         self.yielded = position
         drawn = self._draw()
         while position > len(drawn):
-            position = position - len(drawn)
+            position -= len(drawn)
             drawn = self._draw()
         later = (self._draw().tolist() for _ in itertools.count())
         self._indices: Iterator[int] = itertools.chain(drawn[position:].tolist(), itertools.chain.from_iterable(later))

@@ -51,16 +51,19 @@ class ShardIterator(Iterator[Any]):
         return buffer.pop()
 
     def state_dict(self) -> dict[str, Any]:
+        current = None
+        if self._reading and not self._reading.is_spent:
+            current = self._reading.bookmark()
         share = WorkerShards(
             sharding=list(self._sharding),
             epoch=self._epoch,
             seed=self._seed,
-            deal=self._deal,
-            redealt=self._redealt,
+            deal=self._resharding,
+            redealt=self._is_resharded,
             started=self._started,
             given=self._given,
             random=self._random,
-            current=self._reading.bookmark() if self._reading and not self._reading.is_spent else None,
+            current=current,
             inherited=list(self._inherited),
             unread=pack_ranges(self._unread),
             buffer=self._buffer[:],
@@ -85,8 +88,8 @@ class ShardIterator(Iterator[Any]):
         self._late_share = None
         self._epoch = share["epoch"]
         self._seed = share["seed"]
-        self._deal = share["deal"]
-        self._redealt = share["redealt"]
+        self._resharding = share["deal"]
+        self._is_resharded = share["redealt"]
         self._started = share["started"]
         self._given = share["given"]
         self._random = share["random"]
@@ -99,8 +102,10 @@ class ShardIterator(Iterator[Any]):
     def _reading_at(self, bookmark: Bookmark | None) -> Reading | None:
         if bookmark is None:
             return None
-        position = bookmark["position"]
-        return Reading(self._shards, self._order.take([position])[0] if self._sharding.shuffle else position, bookmark)
+        index = bookmark["position"]
+        if self._sharding.shuffle:
+            [index] = self._order.take([index])
+        return Reading(self._shards, index, bookmark)
 
     def _read_on(self) -> bool:
         """Take one step towards a fuller buffer, unless nothing is left."""
@@ -110,7 +115,7 @@ class ShardIterator(Iterator[Any]):
         sample = END if reading.is_spent else reading.next()
         if sample is END:
             self._reading = None
-            self._milestone = self._milestone + 1
+            self._milestone += 1
         else:
             self._buffer.append(sample)
         return True
@@ -122,14 +127,15 @@ class ShardIterator(Iterator[Any]):
             self._inherited.popleft()
         elif self._unread:
             run = self._unread.popleft()
-            self._unread.extendleft([run[1:]] if len(run) > 1 else [])
+            if len(run) > 1:
+                self._unread.appendleft(run[1:])
             seed = derive_seed(self._seed, self._sharding.seed, self._epoch, run[0])
             start = Bookmark(position=run[0], seed=seed, taken=0, reader=None, generators={}, first=None)
             self._reading = self._reading_at(start)
         else:
             return False
-        self._started = self._started + 1
-        self._milestone = self._milestone + 1
+        self._started += 1
+        self._milestone += 1
         return True
 
     def _catch_up(self, lag: Lag) -> Reading | None:

@@ -26,7 +26,8 @@ class _Lines(Iterator[T]):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        self._offset = self._line = 0
+        self._offset = 0
+        self._line = 0
         self._last = b""  # the line that ends at the offset, by which a resume recognises the file
 
     def __next__(self) -> T:
@@ -86,8 +87,8 @@ class _Lines(Iterator[T]):
                 f"{self.path}, line {self._line + 1}: longer than {MAX_LINE_BYTES} bytes. Put one sample on each line"
             )
         if raw:
-            self._offset = self._offset + len(raw)
-            self._line = self._line + 1
+            self._offset += len(raw)
+            self._line += 1
             self._last = raw
         return raw
 

@@ -35,7 +35,7 @@ def mismatch(what: str) -> None:
 
 
 class Reading:
-    """The shard is opened when a sample is first asked for."""
+    """One shard, whose `bookmark` always leads to the next sample. It is opened when a sample is first asked for."""
 
     def __init__(self, shards: Shards, index: int, bookmark: Bookmark) -> None:
         self.is_spent = False  # an error has ended it
@@ -54,8 +54,10 @@ class Reading:
         try:
             if self._samples is None:
                 sample = self._from_seed(self._begin)
+            elif self._parked:
+                sample = self._draw_next()
             else:
-                sample = self._draw_next() if self._parked else next(self._samples, END)
+                sample = next(self._samples, END)
         except Exception:
             # A generator that has raised is finished, and counting cannot lead any other reader past an error.
             self.is_spent = not is_stateful(self._samples)
@@ -72,7 +74,8 @@ class Reading:
         return bookmark
 
     def _from_seed(self, action: Callable[[States], Any]) -> Any:
-        generators = self._generators = _worker_generators()  # A state may have been loaded in another thread.
+        self._generators = _worker_generators()  # A state may have been loaded in another thread.
+        generators = self._generators
         outside = generators.read()
         try:
             generators.seed(self._bookmark["seed"])
@@ -118,7 +121,8 @@ class Reading:
             mismatch(f"the state has a position for the reader of {shard}, which has no load_state_dict() now")
         own: States = {}
         for found in range(self._taken):
-            if (sample := next(samples, END)) is END:
+            sample = next(samples, END)
+            if sample is END:
                 mismatch(f"{shard} has {found} samples, and {self._taken} had been read when it was saved")
                 break
             if not found:
@@ -133,4 +137,6 @@ def _worker_generators() -> WorkerGenerators:
     if running.reads_ahead:  # Borrowing them would disturb their owner.
         return WorkerGenerators(torch.Generator())
     info = get_worker_info()
-    return WorkerGenerators(None if info is None or info.generator is torch.default_generator else info.generator)
+    if info is None or info.generator is torch.default_generator:
+        return WorkerGenerators()
+    return WorkerGenerators(info.generator)

@@ -10,6 +10,8 @@ from ..checkpoint.shards import MAX_SHARDS
 
 
 class Shards:
+    """At least one shard, numbered from 0. The lists are copied, so `count` and `checksum` stay true."""
+
     def __init__(self, read: Callable[..., Iterable[Any]], shards: Sequence[Any] | Mapping[str, Any]) -> None:
         if not callable(read):
             raise TypeError(f"read must be a function that takes a shard, got {type(read).__name__}")
@@ -33,7 +35,7 @@ class Shards:
             self._arguments = list(shards)
         # Shared arguments are left out, so that a root directory or an access token may change between runs.
         self.checksum = 0
-        for column in [self._arguments] if self._arguments else map(self._split.__getitem__, sorted(self._split)):
+        for column in self._columns():
             for shard in column:
                 self.checksum = fingerprint(shard, self.checksum)
 
@@ -43,7 +45,13 @@ class Shards:
         return self._read(**self._shared, **self._own_keywords(index))
 
     def describe(self, index: int) -> str:
-        return f"the shard {self._arguments[index] if self._arguments else self._own_keywords(index)!r:.200}"
+        shard = self._arguments[index] if self._arguments else self._own_keywords(index)
+        return f"the shard {shard!r:.200}"
+
+    def _columns(self) -> list[list[Any]]:
+        if self._arguments:
+            return [self._arguments]
+        return [self._split[key] for key in sorted(self._split)]
 
     def _own_keywords(self, index: int) -> dict[str, Any]:
         return {key: values[index] for key, values in self._split.items()}

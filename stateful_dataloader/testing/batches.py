@@ -20,12 +20,16 @@ _SCALARS = (type(None), bool, int, float, str, bytes, np.generic)
 
 
 class Field(NamedTuple):
+    """One leaf of a batch. It holds none of the data, and is equal for equal data in any process."""
+
     layout: str  # the type, and an array's dtype and shape
     rows: tuple[int, ...]  # a checksum of each
     shown: str = ""
 
 
 class Batch(NamedTuple):
+    """A batch's place in the run, and its fields. Two runs agree at a batch if these are equal."""
+
     epoch: int
     number: int  # in its epoch, from 1
     fields: dict[str, Field]  # by path, such as batch['label']
@@ -34,7 +38,9 @@ class Batch(NamedTuple):
     def samples(self) -> list[tuple[int, ...]]:
         """A checksum of each sample, or one of the whole batch if its fields do not line up."""
         columns = [field.rows for field in self.fields.values()]
-        return list(zip(*columns, strict=True)) if len(set(map(len, columns))) == 1 else [sum(columns, ())]
+        if len(set(map(len, columns))) == 1:
+            return list(zip(*columns, strict=True))
+        return [sum(columns, ())]
 
     def differing_fields(self, other: Batch) -> list[str]:
         return [path for path in self.fields | other.fields if self.fields.get(path) != other.fields.get(path)]
@@ -58,8 +64,9 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return [(f".{name}", part) for name, part in zip(value._fields, value, strict=True)]
     if isinstance(value, list | tuple):
-        is_column = all(isinstance(part, _SCALARS) for part in value)
-        return [] if is_column else [(f"[{index}]", part) for index, part in enumerate(value)]
+        if all(isinstance(part, _SCALARS) for part in value):
+            return []  # It is one column.
+        return [(f"[{index}]", part) for index, part in enumerate(value)]
     if dataclasses.is_dataclass(value):
         return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     if isinstance(value, torch.Tensor) or hasattr(type(value), "__array_interface__") or callable(value):
@@ -84,7 +91,8 @@ def _field(value: Any) -> Field:
         value = array.tolist()
     rows = value if isinstance(value, list | tuple) else [value]
     is_plain = all(isinstance(row, _SCALARS) for row in rows)  # Other objects may show their address.
-    return Field(kind, tuple(map(fingerprint, rows)), reprlib.repr(value) if is_plain else f"a {kind}")
+    shown = reprlib.repr(value) if is_plain else f"a {kind}"
+    return Field(kind, tuple(map(fingerprint, rows)), shown)
 
 
 def _bytes_of(tensor: torch.Tensor) -> Any:
@@ -95,7 +103,9 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
 def _of_array(array: Any, data: Any) -> Field:
     shape = tuple(array.shape)
     flat = array.reshape(-1)
-    rows = data.reshape(shape[0] if shape else 1, -1) if len(data) else ()
+    row_count = shape[0] if shape else 1
+    rows = data.reshape(row_count, -1) if len(data) else ()
     shown = str(flat[:_SHOWN_VALUES].tolist())
-    shown = shown if len(flat) <= _SHOWN_VALUES else f"{shown[:-1]}, ...]"
+    if len(flat) > _SHOWN_VALUES:
+        shown = f"{shown[:-1]}, ...]"
     return Field(f"{array.dtype} of shape {shape}", tuple(map(zlib.crc32, rows)), shown)

@@ -34,10 +34,14 @@ class Evidence(NamedTuple):
 
 def likely_cause(evidence: Evidence | None, unused: StatefulDataLoader[Any], repeatable: bool) -> str:
     """`evidence` is None if the resumed run raised. `repeatable`: two unbroken runs were equal."""
-    if evidence and (cause := _wrong_position(evidence)):
-        return cause
-    causes = [evidence and _wrong_content(evidence)]
-    if generators := ", ".join(_unsaved_generators(unused)):
+    causes = []
+    if evidence is not None:
+        cause = _wrong_position(evidence)
+        if cause:
+            return cause
+        causes.append(_wrong_content(evidence))
+    generators = ", ".join(_unsaved_generators(unused))
+    if generators:
         causes.append(f"The private generator {generators} is in no state_dict(): save it, or use the global ones.")
     elif not repeatable:
         causes.append(
@@ -53,13 +57,17 @@ def _samples(batches: Iterable[Batch]) -> list[tuple[int, ...]]:
 
 
 def _wrong_position(evidence: Evidence) -> str | None:
-    before, expected, found = map(_samples, evidence[:3])
+    before = _samples(evidence.before)
+    expected = _samples(evidence.expected)
+    found = _samples(evidence.found)
     epoch = before + expected
     if not found:
-        return "The pass was empty: the position is left at the end, and not reset when a pass is exhausted."
+        return "The epoch was empty: the position is left at the end, and not reset when an epoch is exhausted."
     if before and _begins_alike(found, epoch):
         return "The epoch started again: the position is not in the state, or __iter__ resets it after a load."
-    for start in (at for at, sample in enumerate(epoch) if sample == found[0] and at != len(before)):
+    for start, sample in enumerate(epoch):
+        if sample != found[0] or start == len(before):
+            continue
         ends_alike = len(found) == len(epoch) - start or not evidence.is_whole
         if ends_alike and _begins_alike(found, epoch[start:]):
             return _shifted(start - len(before))
@@ -84,7 +92,7 @@ def _wrong_content(evidence: Evidence) -> str | None:
             "Save it, or the seed and the epoch count that it is drawn from."
         )
     if evidence.after_the_cuts_epoch:
-        return "Only a later epoch differs: the state leaves out something that changes from one pass to the next."
+        return "Only a later epoch differs: the state leaves out something that changes from one epoch to the next."
     return None
 
 
@@ -112,7 +120,8 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
             continue  # Its generators are a library's, and a replay draws from them again.
         if role != "dataset" or isinstance(owner, torch.utils.data.IterableDataset):
             with contextlib.suppress(Exception):  # Starting it reveals generators that it makes late.
-                next(iterator := iter(owner))
+                iterator = iter(owner)
+                next(iterator)
         # Without a state it is replayed, which makes its local variables again.
         local_variables = {}
         if inspect.isgenerator(iterator) and user.has_state(iterator):
@@ -133,7 +142,10 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
 def _is_in_state(generator: Any, user: UserState, iterator: Any) -> bool:
     try:
         before = user.capture(iterator)
-        torch.rand((), generator=generator) if isinstance(generator, torch.Generator) else generator.random()
+        if isinstance(generator, torch.Generator):
+            torch.rand((), generator=generator)
+        else:
+            generator.random()
         return before is not None and not before.matches(user.capture(iterator))
     except StateError:
         return False

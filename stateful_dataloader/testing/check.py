@@ -32,7 +32,9 @@ class Cut(NamedTuple):
     def __str__(self) -> str:
         if self.after_loop:
             return f"after the end of epoch {self.epoch}"
-        return f"after batch {self.batches} of epoch {self.epoch}" if self.batches else "before the first batch"
+        if self.batches:
+            return f"after batch {self.batches} of epoch {self.epoch}"
+        return "before the first batch"
 
 
 _START = Cut(0, 0)
@@ -64,6 +66,8 @@ class SetupError(ValueError):
 
 
 class _Run(NamedTuple):
+    """What one run of a loader gave, in order. Its states are bytes, so nothing later can change them."""
+
     batches: list[Batch]
     states: dict[Cut, bytes]
     ended: set[int]  # the epochs that were read to their end
@@ -102,6 +106,8 @@ def _is_news(entry: logging.LogRecord) -> bool:
 
 
 class _Check:
+    """Every run gets a newly built loader, so only a saved state can carry anything from one to the next."""
+
     def __init__(self, make_loader: Callable[[], Loader], epochs: int, max_batches: int, set_epoch: bool) -> None:
         self._make_loader = make_loader
         self._set_epoch = set_epoch
@@ -115,14 +121,16 @@ class _Check:
         if not trial.batches:
             raise SetupError("the loader gave no batch, so there is nothing to check")
         cuts = _choose_cuts(trial, cuts_per_epoch)
-        self._unbroken = unbroken = self._train(self._build(seed=0), _START, cuts)
+        unbroken = self._train(self._build(seed=0), _START, cuts)
+        self._unbroken = unbroken
         self._is_repeatable = trial.batches == unbroken.batches
         checked = 0
         for cut, state in unbroken.states.items():
             if cut == _START and not self._is_repeatable:
                 continue  # What has yet to be drawn cannot be in a state.
             # Some states are right once and wrong after that, such as a count that starts again at a load.
-            again = self._resume(cut, state, str(cut), [Cut(cut.epoch, cut.batches + 1)] if cut.batches % 2 else ())
+            save_at = [Cut(cut.epoch, cut.batches + 1)] if cut.batches % 2 else []
+            again = self._resume(cut, state, str(cut), save_at)
             for later, later_state in again.states.items():
                 self._resume(later, later_state, f"{later}, in a run that had itself resumed {cut}", save_at=())
             checked += 1 + len(again.states)
@@ -147,13 +155,14 @@ class _Check:
     def _train(self, loader: Loader, start: Cut, save_at: Collection[Cut]) -> _Run:
         run = _Run([], {}, set())
 
-        def pass_by(cut: Cut) -> None:
+        def reach(cut: Cut) -> None:
             if cut in save_at:
-                torch.save(loader.state_dict(), file := io.BytesIO())
+                file = io.BytesIO()
+                torch.save(loader.state_dict(), file)
                 run.states[cut] = file.getvalue()
 
         with loader:
-            pass_by(start)
+            reach(start)
             for epoch in range(start.epoch + start.after_loop, self._epochs):
                 if self._set_epoch:
                     loader.set_epoch(epoch)
@@ -163,9 +172,9 @@ class _Check:
                         return run
                     number += 1
                     run.batches.append(record(batch, epoch, number))
-                    pass_by(Cut(epoch, number))
+                    reach(Cut(epoch, number))
                 run.ended.add(epoch)
-                pass_by(Cut(epoch, 0, after_loop=True))
+                reach(Cut(epoch, 0, after_loop=True))
         return run
 
     def _resume(self, cut: Cut, state: bytes, where: str, save_at: Collection[Cut]) -> _Run:
@@ -219,12 +228,19 @@ def _of_epoch(run: _Run, epoch: int) -> list[Batch]:
 
 def _first_difference(expected: list[Batch], found: list[Batch]) -> str:
     for ours, theirs in zip(expected, found, strict=False):
-        for path in ours.differing_fields(theirs)[:1]:
-            lines = [f"Batch {ours.number} of epoch {ours.epoch} is the first that differs, in {path}:"]
-            for name, batch in (("unbroken", ours), ("resumed ", theirs)):
-                field = batch.fields.get(path)
-                lines.append(f"  {name}  {field.shown} ({field.layout})" if field else f"  {name}  missing")
-            return "\n".join(lines)
-    odd = max(expected, found, key=len)[min(len(expected), len(found))]
-    how = "is missing from" if len(expected) > len(found) else "comes only in"
+        paths = ours.differing_fields(theirs)
+        if not paths:
+            continue
+        lines = [f"Batch {ours.number} of epoch {ours.epoch} is the first that differs, in {paths[0]}:"]
+        for name, batch in (("unbroken", ours), ("resumed ", theirs)):
+            field = batch.fields.get(paths[0])
+            shown = f"{field.shown} ({field.layout})" if field else "missing"
+            lines.append(f"  {name}  {shown}")
+        return "\n".join(lines)
+    if len(expected) > len(found):
+        odd = expected[len(found)]
+        how = "is missing from"
+    else:
+        odd = found[len(expected)]
+        how = "comes only in"
     return f"Batch {odd.number} of epoch {odd.epoch} {how} the resumed run."

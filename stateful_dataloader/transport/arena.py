@@ -44,6 +44,8 @@ Placed = tuple[int, int]  # where a buffer lies: its slot's number, and its size
 
 @dataclass(slots=True, eq=False)
 class _Slot:
+    """A record that only its arena sees and writes. It holds one buffer at a time."""
+
     number: int
     segment: Segment
     file: io.FileIO | None  # open until it is announced to the receiver
@@ -62,8 +64,10 @@ class Arena:
         self._freed: list[int] = []  # which the receiver has yet to hear of
         self._created = 0
         self._messages = 0
-        self._total_bytes = self._away_bytes = 0
-        self._need = self._earlier_need = 0
+        self._total_bytes = 0
+        self._away_bytes = 0
+        self._need = 0
+        self._earlier_need = 0
         # Linux counts a user's descriptors in flight against each sender's limit, so leave most of it to others.
         self._max_files = min(MAX_FILES_IN_FLIGHT, max(4, os.sysconf("SC_OPEN_MAX") // 128))
         self._files_in_flight = 0
@@ -110,7 +114,7 @@ class Arena:
         number, size = placed
         segment = self._away[number].segment
         if not segment.is_reachable:
-            segment.lease = None
+            segment.forget_lease()
             return placed
         with self._lock:
             copied = self._copy(segment.address, size, self._files_in_flight < self._max_files)
@@ -123,7 +127,10 @@ class Arena:
         new = []
         files = []
         for buffer in buffers:
-            if type(buffer) is tuple and (slot := self._away[buffer[0]]).file is not None:
+            if type(buffer) is not tuple:
+                continue
+            slot = self._away[buffer[0]]
+            if slot.file is not None:
                 new.append((slot.number, slot.segment.size))
                 files.append(slot.file)
                 slot.file = None
@@ -136,7 +143,8 @@ class Arena:
     def take_back(self, numbers: Iterable[int]) -> None:
         with self._lock:
             for number in numbers:
-                if (slot := self._away.pop(number, None)) is not None:
+                slot = self._away.pop(number, None)
+                if slot is not None:
                     self._away_bytes -= slot.used
                     slot.last_message = self._messages
                     self._home[slot.segment.address] = slot
@@ -194,7 +202,7 @@ class Arena:
             slot = self._create(size)
         if slot is None:
             return None
-        slot.segment.lease = None
+        slot.segment.forget_lease()
         ctypes.memmove(slot.segment.address, address, size)
         return self._send_away(slot, size)
 

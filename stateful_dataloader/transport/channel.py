@@ -45,8 +45,15 @@ class _Manifest(NamedTuple):
 
 @dataclass(slots=True)
 class _Frame:
+    """A message in the outbox, in a record that only its channel changes. Once a byte has gone it has no files."""
+
     data: memoryview  # what is still to be written
     files: Sequence[io.FileIO]  # which go with its first byte
+
+    def close_files(self) -> None:
+        for file in self.files:
+            file.close()
+        self.files = ()
 
 
 class Channel:
@@ -78,10 +85,13 @@ class Channel:
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
-            placed = raw.nbytes >= MIN_SHARED_BYTES and not raw.readonly and self.arena.place(raw)
-            if placed:
-                buffers.append(placed)
-            return not placed
+            if raw.nbytes < MIN_SHARED_BYTES or raw.readonly:
+                return True
+            placed = self.arena.place(raw)
+            if placed is None:
+                return True
+            buffers.append(placed)
+            return False
 
         try:
             return Parcel(label, codec.dumps_for_process(content, in_band), buffers)
@@ -94,13 +104,19 @@ class Channel:
         body = parcel.label + parcel.pickled
         buffers = list(map(self.arena.detach, parcel.buffers))
         # A long body would fill the socket and stall its sender until the other side reads.
-        if len(body) >= 2 * MIN_SHARED_BYTES and (placed := self.arena.place_overflow(body)):
-            body = b""
-            buffers.append(placed)
+        if len(body) >= 2 * MIN_SHARED_BYTES:
+            placed = self.arena.place_overflow(body)
+            if placed is not None:
+                body = b""
+                buffers.append(placed)
         new, files = self.arena.announce(buffers)
+        returned: list[int]
         if release:
             self.arena.free_all()
-        returned, kept = ([], self._mirror.keep_all()) if release else self._mirror.settle()
+            returned = []
+            kept = self._mirror.keep_all()
+        else:
+            returned, kept = self._mirror.settle()
         manifest = (new, buffers, self.arena.end_message(), returned, kept, self._mapped)
         self._mapped = 0
         self.outbox.append(_Frame(_encode(manifest, len(parcel.label), body), files))
@@ -117,7 +133,7 @@ class Channel:
                 return
             except ConnectionError:
                 sent = len(frame.data)  # The peer is gone, and `read` will say so.
-                _close_files(frame)
+                frame.close_files()
             except OSError:
                 if not frame.files:
                     raise
@@ -132,7 +148,7 @@ class Channel:
         descriptors = array.array("i", [file.fileno() for file in frame.files])
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)
         sent = self._socket.sendmsg([frame.data], [rights], _NO_SIGNAL)
-        _close_files(frame)
+        frame.close_files()
         return sent
 
     def _inline_files(self, frame: _Frame) -> None:
@@ -141,14 +157,16 @@ class Channel:
         end = _HEADER.size + manifest_size
         manifest = _Manifest(*marshal.loads(frame.data[_HEADER.size : end]))
         files = {slot: file for (slot, _), file in zip(manifest.new, frame.files, strict=True)}
-        buffers = [
-            files[each[0]].readall()[: each[1]] if type(each) is tuple and each[0] in files else each
-            for each in manifest.buffers
-        ]
+        buffers = []
+        for buffer in manifest.buffers:
+            if type(buffer) is tuple and buffer[0] in files:
+                slot, size = buffer
+                buffer = files[slot].readall()[:size]
+            buffers.append(buffer)
         frame.data = _encode(tuple(manifest._replace(new=[], buffers=buffers)), label_size, frame.data[end:])
         self.arena.confirm(len(files))
         self.arena.forget(files)
-        _close_files(frame)
+        frame.close_files()
 
     def read(self) -> None:
         """Take in what the socket has. Raises `EOFError` once the peer is gone."""
@@ -187,7 +205,9 @@ class Channel:
         del self._inbox[: start + body_size]
         self._mirror.begin_message()
         buffers = self._apply(marshal.loads(manifest)) if manifest else []
-        view = memoryview(buffers.pop() if buffers and not body_size else body)
+        if buffers and not body_size:  # It was long, and came in a slot.
+            body = buffers.pop()
+        view = memoryview(body)
         return Parcel(view[:label_size], view[label_size:], buffers)
 
     def pop(self) -> Any:
@@ -224,7 +244,7 @@ class Channel:
         while self._received:
             self._keep_files()
         while self.outbox:
-            _close_files(self.outbox.pop())
+            self.outbox.pop().close_files()
         while self._files:
             self._files.pop().close()
         self.arena.close()
@@ -234,9 +254,3 @@ class Channel:
 def _encode(manifest: tuple[Any, ...], label_size: int, body: bytes | memoryview) -> memoryview:
     encoded = marshal.dumps(manifest) if any(manifest) else b""
     return memoryview(b"".join((_HEADER.pack(len(encoded), label_size, len(body)), encoded, body)))
-
-
-def _close_files(frame: _Frame) -> None:
-    for file in frame.files:
-        file.close()
-    frame.files = ()

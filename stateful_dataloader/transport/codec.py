@@ -38,6 +38,8 @@ class Parcel:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a CPU tensor or an array by value, so that loading it needs no living sender."""
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is FunctionType:
@@ -45,11 +47,14 @@ class _Pickler(pickle.Pickler):
         if kind is np.ndarray:
             return _reduce_array(value)
         if kind is torch.Tensor:
-            return self._reduce_unusual(value) if value.is_cuda or value.__dict__ else reduce_tensor(value)
-        # For these torch registers reducers that pass a descriptor, which only a living sender can hand over.
+            if value.is_cuda or value.__dict__:
+                return self._reduce_unusual(value)
+            return reduce_tensor(value)
+        # For these torch registers reducers that pass a descriptor, which only a living sender can supply.
         if kind is torch.nn.Parameter or issubclass(kind, _STORAGES):
             return value.__reduce_ex__(5)
-        if registered := self._registry().get(kind):
+        registered = self._registry().get(kind)
+        if registered:
             return registered(value)
         return reduce_tensor(value) if issubclass(kind, torch.Tensor) else NotImplemented
 
@@ -110,13 +115,15 @@ def dumps_for_process(value: object, in_band: BufferSink | None = None) -> bytes
 
 def find_unpicklable(value: object, path: str, depth: int = 32) -> str:
     """The path to the innermost part of `value` that cannot be pickled."""
+    if not depth:
+        return path
     if isinstance(value, Mapping):
         parts = [(f"[{key!r}]", part) for key, part in value.items()]
     elif isinstance(value, list | tuple):
         parts = [(f"[{index}]", part) for index, part in enumerate(value)]
     else:
         parts = [(f".{name}", part) for name, part in (attribute(value, "__dict__") or {}).items()]
-    for step, part in parts if depth else ():
+    for step, part in parts:
         if not _can_pickle(part):
             return find_unpicklable(part, path + step, depth - 1)
     return path
@@ -132,7 +139,8 @@ def _reduce_array(array: Any) -> Any:
         array = array.copy()
     order = "C" if array.flags.c_contiguous else "F"
     if dtype.kind in "biufc" and not dtype.metadata:
-        return _array, (pickle.PickleBuffer(array if order == "C" else array.T), dtype.str, array.shape, order)
+        c_ordered = array if order == "C" else array.T
+        return _array, (pickle.PickleBuffer(c_ordered), dtype.str, array.shape, order)
     return _array, (pickle.PickleBuffer(array.ravel(order).view(np.uint8)), dtype, array.shape, order)
 
 

@@ -15,6 +15,8 @@ from .tensors import wrap
 
 
 class _StackInto:
+    """Gives what torch's collation of tensors gives. Only the memory differs: the arena's, or ordinary."""
+
     def __init__(self, arena: Arena | None, stock: Callable[..., Any]) -> None:
         self._arena = arena
         self._stock = stock
@@ -48,7 +50,9 @@ def quickened(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`collate_fn`, with a short cut if it is `default_collate` and the user has not changed what that does."""
     functions = torch_private.collate_functions().values()
     is_stock = all(torch_private.is_stock_collate(each) or type(each) is _StackInto for each in functions)
-    return _collate if collate_fn is default_collate and is_stock and torch.empty(0).is_cpu else collate_fn
+    if collate_fn is default_collate and is_stock and torch.empty(0).is_cpu:
+        return _collate
+    return collate_fn
 
 
 def _collate(samples: Sequence[Any]) -> Any:

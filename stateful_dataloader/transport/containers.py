@@ -46,7 +46,9 @@ def map_movable(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _rebuild_mapping(value: Any, parts: dict[Any, Any]) -> Any:
     try:
-        return _updated(value, parts) if isinstance(value, MutableMapping) else type(value)(parts)
+        if isinstance(value, MutableMapping):
+            return _updated(value, parts)
+        return type(value)(parts)
     except TypeError:
         return parts  # Its constructor is its own. torch's pinning gives a dict then, too.
 
@@ -55,7 +57,9 @@ def _rebuild_sequence(value: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(value, MutableSequence):
         return _updated(value, parts)
     try:
-        return type(value)(*parts.values()) if hasattr(value, "_fields") else type(value)(list(parts.values()))
+        if hasattr(value, "_fields"):
+            return type(value)(*parts.values())
+        return type(value)(list(parts.values()))
     except TypeError:
         return list(parts.values())
 

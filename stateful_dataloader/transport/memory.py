@@ -34,7 +34,8 @@ def _libc() -> ctypes.CDLL:
     pointer = ctypes.c_void_p
     size = ctypes.c_size_t
     integer = ctypes.c_int
-    libc.mmap.restype = libc.mremap.restype = pointer
+    libc.mmap.restype = pointer
+    libc.mremap.restype = pointer
     libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
     libc.mremap.argtypes = [pointer, size, size, integer, pointer]
     libc.mprotect.argtypes = [pointer, size, integer]
@@ -116,6 +117,10 @@ class Segment:
         self.lease = weakref.ref(lease, on_end)
         return memoryview(lease).cast("B")[:size]
 
+    def forget_lease(self) -> None:
+        """For one that is not reachable, so that a later fork does not count against a lease that has ended."""
+        self.lease = None
+
     @property
     def is_lent(self) -> bool:
         return self.lease is not None and self.lease() is not None
@@ -124,7 +129,11 @@ class Segment:
     def is_reachable(self) -> bool:
         """It is lent, or was when the process forked: nobody can tell when a child is done with it."""
         lease = self.lease
-        return self._is_private or (lease is not None and (lease() is not None or self._forks_when_lent != len(_forks)))
+        if self._is_private:
+            return True
+        if lease is None:
+            return False
+        return lease() is not None or self._forks_when_lent != len(_forks)
 
     def discard(self) -> None:
         """Free the pages now, though another process still maps them. They then read as zeros."""

@@ -42,7 +42,7 @@ class Staged:
 
 
 class _PinOnlyHostMemory(TorchFunctionMode):
-    """Passes over tensors that are on a device already, also inside a batch's own `pin_memory()`."""
+    """Leaves alone tensors that are on a device already, also inside a batch's own `pin_memory()`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.pin_memory and not args[0].is_cpu:
@@ -95,17 +95,22 @@ class Stager:
                 copied.append(source.to(self._device, non_blocking=self._stream is not None))
                 return copied[-1]
             left.append(part)
-            return torch_private.pin(part) if self._stream and not self._pin else part
+            if self._stream and not self._pin:
+                return torch_private.pin(part)
+            return part
 
         # Entering the stream also makes its device the current one, which is the one that pinning sets up.
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext(), _PinOnlyHostMemory():
+        on_side_stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+        with on_side_stream, _PinOnlyHostMemory():
             try:
-                batch = batch if self._pin is None else self._pin(batch)
+                if self._pin is not None:
+                    batch = self._pin(batch)
             except Exception as error:
                 return Staged(None, pin_error=error)
             if self._device is not None:
                 batch = map_movable(move, batch)
-        return Staged(batch, copied, self._stream.record_event() if self._stream else None, not left)
+        done = self._stream.record_event() if self._stream else None
+        return Staged(batch, copied, done, is_complete=not left)
 
     def deliver(self, staged: Staged) -> Any:
         """The batch, ready for the calling thread's stream."""
@@ -116,7 +121,9 @@ class Stager:
             consumer.wait_event(staged.done)
             for tensor in staged.copied:
                 tensor.record_stream(consumer)  # or the side stream could reuse memory still being read
-        return staged.batch if staged.is_complete else map_movable(self._move_now, staged.batch)
+        if staged.is_complete:
+            return staged.batch
+        return map_movable(self._move_now, staged.batch)
 
     def _move_now(self, part: Any) -> Any:
         if not isinstance(part, torch.Tensor):

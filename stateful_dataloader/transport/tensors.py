@@ -46,6 +46,8 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 class _Window(ctypes.Array[ctypes.c_char]):
+    """Bytes at any address, of no real length, so it must be sliced. Its `owner`, if set, keeps them alive."""
+
     _type_ = ctypes.c_char
     _length_ = sys.maxsize // 2
     owner: torch.Tensor
@@ -92,8 +94,9 @@ def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
     # torch's own hold on the memory ends when `share_memory_()` moves the storage, though `.numpy()` still views it.
     tensor.untyped_storage().memory = memory  # type: ignore[attr-defined]
     # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace.
-    attributes = tensor.__dict__ = _Attributes()
+    attributes = _Attributes()
     attributes.memory = memory
+    tensor.__dict__ = attributes
     if len(shape) > 1:
         return tensor.resize_(*shape)  # Given a tuple, it takes twice as long.
     return tensor if shape else tensor.resize_(())
@@ -113,8 +116,10 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         return tensor.clone().__reduce_ex__(5)
     if tensor.is_mkldnn:
         return _mkldnn, (tensor.to_dense(),)
-    if parts := sparse_parts(tensor):
-        return _sparse, (parts, tuple(tensor.shape), str(tensor.layout), tensor.is_sparse and tensor.is_coalesced())
+    parts = sparse_parts(tensor)
+    if parts:
+        coalesced = tensor.is_sparse and tensor.is_coalesced()
+        return _sparse, (parts, tuple(tensor.shape), str(tensor.layout), coalesced)
     if not tensor.numel():
         return _empty, (tuple(tensor.shape), tensor.dtype)
     resolved = tensor.resolve_conj().resolve_neg()
@@ -135,7 +140,9 @@ def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Keeps dense layouts such as channels-last, and leaves out the gaps of a slice."""
     address = tensor.data_ptr()
     copy = torch.empty_like(tensor).copy_(tensor)
-    return copy if tensor.data_ptr() == address else copy.copy_(tensor)  # It moved meanwhile, which it does only once.
+    if tensor.data_ptr() != address:  # It moved meanwhile, which it does only once.
+        copy.copy_(tensor)
+    return copy
 
 
 def _strided(flat: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:

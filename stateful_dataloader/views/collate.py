@@ -38,7 +38,9 @@ def _collate(samples: Sequence[Any], path: str) -> Any:
     if isinstance(first, list | tuple):
         _check_alike([len(s) if isinstance(s, list | tuple) else type(s) for s in samples], path, "length")
         parts = [_collate(column, f"{path}[{index}]") for index, column in enumerate(zip(*samples, strict=True))]
-        return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
+        if hasattr(first, "_fields"):
+            return type(first)(*parts)
+        return type(first)(parts)
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
         _check_alike([type(sample) for sample in samples], path, "type")
         record = copy.copy(first)
@@ -56,7 +58,8 @@ def _is_array(value: object) -> bool:
 
 def _stack(samples: Sequence[Any], path: str) -> Any:
     arrays = [s.numpy(force=True) if isinstance(s, torch.Tensor) else np.asarray(s) for s in samples]
-    _check_alike([a.shape if _is_array(s) else type(s) for a, s in zip(arrays, samples, strict=True)], path, "shape")
+    shapes = [array.shape if _is_array(s) else type(s) for array, s in zip(arrays, samples, strict=True)]
+    _check_alike(shapes, path, "shape")
     return np.stack(arrays)
 
 

@@ -17,6 +17,8 @@ MAX_DEPTH = 100  # far below what would exhaust the stack while pickling
 
 
 class Layer(ABC):
+    """Its length, and what each position stands for, are fixed when it is made. So views can share it."""
+
     gets_many: bool  # a dataset under it has `__getitems__`
 
     def __init__(self, length: int, *under: Layer) -> None:
@@ -37,10 +39,14 @@ class Layer(ABC):
 
     def get_list(self, positions: list[int]) -> list[Any]:
         items = self.get_many(positions)
-        return items if type(items) is list and len(items) == len(positions) else [self.get(p) for p in positions]
+        if type(items) is list and len(items) == len(positions):
+            return items
+        return [self.get(position) for position in positions]
 
 
 class Base(Layer):
+    """The user's dataset, position for position. No other layer touches it."""
+
     def __init__(self, dataset: Any) -> None:
         super().__init__(len(dataset))
         self._dataset = dataset
@@ -50,10 +56,14 @@ class Base(Layer):
         return self._dataset[position]
 
     def get_many(self, positions: list[int]) -> Any:
-        return self._dataset.__getitems__(positions) if self.gets_many else [self._dataset[p] for p in positions]
+        if self.gets_many:
+            return self._dataset.__getitems__(positions)
+        return [self._dataset[position] for position in positions]
 
 
 class Mapped(Layer):
+    """Each item is the function of the one at the same position under it. No result is kept."""
+
     def __init__(self, under: Layer, function: Callable[[Any], Any]) -> None:
         super().__init__(under.length, under)
         self._under = under
@@ -67,8 +77,12 @@ class Mapped(Layer):
 
 
 class Concatenated(Layer):
+    """Layers end to end. No part is itself a `Concatenated`, so joining again and again adds no depth."""
+
     def __init__(self, layers: list[Layer]) -> None:
-        parts = [part for layer in layers for part in (layer._parts if isinstance(layer, Concatenated) else [layer])]
+        parts: list[Layer] = []
+        for layer in layers:
+            parts += layer._parts if isinstance(layer, Concatenated) else [layer]
         self._parts: list[Layer] = parts
         self._starts = [0, *itertools.accumulate(part.length for part in parts)]
         super().__init__(self._starts[-1], *parts)
@@ -110,6 +124,8 @@ class Reordered(Layer):
 
 
 class Sliced(Reordered):
+    """A range of the positions under it. `of` folds a slice of a slice into one, which adds no depth."""
+
     def __init__(self, under: Layer, positions: range) -> None:
         super().__init__(under, len(positions))
         self._positions = positions
@@ -125,6 +141,8 @@ class Sliced(Reordered):
 
 
 class Shuffled(Reordered):
+    """Each position under it comes exactly once, in an order that depends only on the seed and the length."""
+
     def __init__(self, under: Layer, seed: int) -> None:
         super().__init__(under, under.length)
         self._permutation = Permutation(under.length, "view", seed)
@@ -134,14 +152,15 @@ class Shuffled(Reordered):
         # For a range the permutation computes a whole block and keeps it, which pays only when reading in order.
         in_order = position == self._last + 1
         self._last = position
-        return self._permutation.take(range(position, position + 1) if in_order else [position])[0]
+        positions = range(position, position + 1) if in_order else [position]
+        return self._permutation.take(positions)[0]
 
     def locate_many(self, positions: list[int]) -> list[int]:
         return self._permutation.take(positions)
 
 
 class Drawn(Reordered):
-    """With replacement."""
+    """Each position is drawn by itself, with replacement, and always draws the same one under it."""
 
     def __init__(self, under: Layer, length: int, seed: int) -> None:
         super().__init__(under, length)

@@ -67,7 +67,9 @@ class View(Dataset[T_co]):
         if n < 0 or (n > len(self) and not (replacement and len(self))):
             advice = "; pass replacement=True to allow repeats" if n > len(self) > 0 else ""
             raise ValueError(f"cannot sample {n} items from a view of {len(self)}{advice}")
-        return View(Drawn(self._layer, n, check_integer("seed", seed))) if replacement else self.shuffle(seed)[:n]
+        if replacement:
+            return View(Drawn(self._layer, n, check_integer("seed", seed)))
+        return self.shuffle(seed)[:n]
 
     def shard(self, index: int, count: int) -> View[T_co]:
         """Part `index` of `count` contiguous parts. The first `len(self) % count` have one item more."""

@@ -70,7 +70,10 @@ def read_torchdata_state(state: Mapping[str, Any]) -> TorchdataState:
         main = state
         copies = [state]
         batches = _count(state, "_num_yielded")
-        num_workers = since_snapshot = turn = base_seed = 0
+        num_workers = 0
+        since_snapshot = 0
+        turn = 0
+        base_seed = 0
     sampler = _parts(_field(main, "_index_sampler_state"), _field(main, "_sampler_iter_state"))
     return TorchdataState(
         is_stream=_field(copies[0], "fetcher_state") is not None,
@@ -93,7 +96,8 @@ def _worker(state: Mapping[str, Any]) -> Worker:
     if _field(state, "fetcher_state") is None:
         return Worker(_parts(dataset, None), ended=False)
     fetcher = _field(state, "fetcher_state", Mapping)
-    return Worker(_parts(dataset, _field(fetcher, "dataset_iter_state")), _field(fetcher, "fetcher_ended", bool))
+    parts = _parts(dataset, _field(fetcher, "dataset_iter_state"))
+    return Worker(parts, ended=_field(fetcher, "fetcher_ended", bool))
 
 
 def _batching(sampler: Parts) -> BatchSamplerState | None:
@@ -115,7 +119,8 @@ def _field(state: Mapping[str, Any], name: str, kind: type = object) -> Any:
     if name not in state:
         raise StateError(f"the field {name!r} is missing from torchdata's state, which has {reprlib.repr(list(state))}")
     if not isinstance(state[name], kind):
-        raise _impossible(name, "a dict" if kind is Mapping else f"a {kind.__name__}", type(state[name]).__name__)
+        expected = "a dict" if kind is Mapping else f"a {kind.__name__}"
+        raise _impossible(name, expected, type(state[name]).__name__)
     return state[name]
 
 

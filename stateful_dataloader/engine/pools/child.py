@@ -29,11 +29,17 @@ class _PickledApart:
         self._factory = factory
         self._mask = mask
         self._held = held
-        self.pickled: memoryview | None = None
+        self._pickled: memoryview | None = None
+
+    def take(self) -> memoryview | None:
+        """The pickle, if one was made. Letting go of it frees the memory once it has been sent."""
+        pickled = self._pickled
+        self._pickled = None
+        return pickled
 
     def __reduce__(self) -> tuple[Any, ...]:
         # This can take long, and Ctrl-C must be able to end it.
-        self.pickled = signals.call_masked(self._mask, lambda: ForkingPickler.dumps(self._factory))
+        self._pickled = signals.call_masked(self._mask, lambda: ForkingPickler.dumps(self._factory))
         signals.block(self._held)  # again, since the first start of the resource tracker unblocks some
         return type(None), ()
 
@@ -84,9 +90,7 @@ class Child:
 
         signals.call_masked(mask | held, launch)
         self._status_sender.close()
-        pickled = apart.pickled
-        apart.pickled = None
-        return pickled
+        return apart.take()
 
     def is_alive(self) -> bool:
         if self._process is None:
@@ -107,7 +111,8 @@ class Child:
             if self.stage is Stage.FINISHING_THREADS and not patient:
                 return
             # A worker that is getting on with its exit is not left behind because the machine is busy.
-            deadline = max(deadline, monotonic() + (LINGER if self.stage is Stage.EXITING else GRACE))
+            allowance = LINGER if self.stage is Stage.EXITING else GRACE
+            deadline = max(deadline, monotonic() + allowance)
 
     def catch_up(self) -> None:
         """Take in the stages that it has reached so far."""
@@ -163,4 +168,11 @@ class Child:
             return f"exited with code {code}, or died after its fork server"
         if code >= 0:
             return f"exited with code {code}"
-        return f"was killed by {next((known.name for known in signal.Signals if known == -code), f'signal {-code}')}"
+        return f"was killed by {_signal_name(-code)}"
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -13,10 +13,12 @@ from typing import Protocol
 
 from .pool import LINGER
 
-_MAX_REAPERS = 8  # short epochs must not pile up processes
+_MAX_REAPERS = 8  # short epochs must not leave ever more processes behind
 
 
 class Stopped(Protocol):
+    """A worker that has been told to stop, and that no pool will use again."""
+
     def finish(self, deadline: float) -> None:
         """Wait for the worker until the deadline, and then end it."""
 
@@ -25,6 +27,8 @@ class Stopped(Protocol):
 
 
 class _Reaper(threading.Thread):
+    """When it ends, so have all of its workers. One that is still busy after `LINGER` seconds is killed."""
+
     def __init__(self, workers: Sequence[Stopped], busy_with: int | None) -> None:
         # At exit `multiprocessing` waits for its children, and a daemon goes on running while it does.
         super().__init__(name="stateful_dataloader-reaper", daemon=True)
@@ -52,14 +56,17 @@ def linger(workers: Sequence[Stopped], busy_with: int | None = None) -> None:
         reaper.run()
         return
     _reapers.append(reaper)
-    if len(_reapers) > _MAX_REAPERS and (oldest := _reapers.popleft()) is not threading.current_thread():
-        oldest.join()
+    if len(_reapers) > _MAX_REAPERS:
+        oldest = _reapers.popleft()
+        if oldest is not threading.current_thread():
+            oldest.join()
 
 
 def await_busy_workers(subject: object, kill: bool = False) -> None:
     """See off the stopped workers that are still at work on `subject`."""
     for reaper in list(_reapers):
         if reaper.busy_with == id(subject) and reaper.is_alive():  # In a forked child it is not.
-            for worker in reaper.workers if kill else ():
-                worker.kill()
+            if kill:
+                for worker in reaper.workers:
+                    worker.kill()
             reaper.join()

@@ -19,6 +19,8 @@ _FLUSH_EVERY = 0.001  # seconds, while a worker's socket is full
 
 
 class _LinuxHost(Host):
+    """Sending never blocks: a channel whose socket was full stays in `backed_up` until it is flushed."""
+
     def __init__(self, number: int, workers: range, context: Any, backed_up: set[Channel]) -> None:
         super().__init__(number, workers, context)
         self._backed_up = backed_up
@@ -76,20 +78,25 @@ class LinuxPool(ProcessPool[_LinuxHost]):
             ready = self._with_message() if host is None else host
             if ready is not None and ready.channel.has_message():
                 return ready, ready.channel.take()
-            wait = min(seconds, _FLUSH_EVERY) if self._backed_up and self._flush() else seconds
+            wait = seconds
+            if self._backed_up and self._flush():
+                wait = min(seconds, _FLUSH_EVERY)
             readable = self._poll(host, wait)
             for each in readable:
                 if not self._read(each):
                     return each, None
-            if not readable and (seconds := deadline - monotonic()) <= 0:
-                break
+            if not readable:
+                seconds = deadline - monotonic()
+                if seconds <= 0:
+                    break
         return None
 
     def _with_message(self) -> _LinuxHost | None:
         """The hosts take turns, or a quick one could keep another's batch waiting for ever."""
         for _ in range(self._count):
             self._turn = (self._turn + 1) % self._count
-            if (host := self._host_of(self._turn)).channel.has_message():
+            host = self._host_of(self._turn)
+            if host.channel.has_message():
                 return host
         return None
 

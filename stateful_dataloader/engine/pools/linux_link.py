@@ -101,7 +101,7 @@ def _tune_process() -> None:
         # The same share of the CPU, but a worker that is woken with a task does not preempt the trainer.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    # glibc would hand each batch's samples back to the kernel, and fault every page in again for the next.
+    # glibc would give each batch's samples back to the kernel, and fault every page in again for the next.
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -29,7 +29,7 @@ _MIN_APART_BYTES = 1 << 16
 
 
 class _PipeLink:
-    """The worker's side."""
+    """The worker's side. A thread reads requests as they come, so a hang-up is seen even in mid-task."""
 
     def __init__(self, requests: Connection, replies: Connection) -> None:
         self._requests = requests
@@ -65,7 +65,8 @@ class _PipeLink:
             buffers.append(raw.cast("B"))
             return False
 
-        return Parcel(label, b"" if content is None else dumps_for_process(content, in_band), buffers)
+        pickled = b"" if content is None else dumps_for_process(content, in_band)
+        return Parcel(label, pickled, buffers)
 
     def send(self, parcel: Parcel) -> None:
         with contextlib.suppress(OSError):  # The trainer has gone, and the lifeline sees to the rest.
@@ -99,7 +100,8 @@ class _PipeHost(Host):
         self._threads.append(_start_thread(_read_all, self._replies, lambda parcel: self._arrivals.put((self, parcel))))
 
     def send(self, content: object, label: bytes) -> None:
-        self._outbox.put(Parcel(label, b"" if content is None else dumps_for_process(content), ()))
+        pickled = b"" if content is None else dumps_for_process(content)
+        self._outbox.put(Parcel(label, pickled, ()))
 
     def hang_up(self) -> None:
         self._outbox.put(None)
@@ -139,7 +141,8 @@ class PortablePool(ProcessPool[_PipeHost]):
     def _await(self, host: _PipeHost | None, seconds: float) -> tuple[_PipeHost, Parcel | None] | None:
         deadline = monotonic() + seconds
         while True:
-            for ready in list(self._hosts.values()) if host is None else [host]:
+            awaited = list(self._hosts.values()) if host is None else [host]
+            for ready in awaited:
                 if ready.inbox:
                     return ready, ready.inbox.popleft()
             try:

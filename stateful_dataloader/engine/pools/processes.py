@@ -96,7 +96,8 @@ class ProcessPool(Pool, Generic[HostT]):
         """The next message of `host`, or of any, if one comes in time. None in its place means that none ever will."""
 
     def replace(self, host: int) -> None:
-        made = self._hosts[host] = self._make_host(host, range(host, self._factory.size, self._count))
+        made = self._make_host(host, range(host, self._factory.size, self._count))
+        self._hosts[host] = made
         Host.live.add(made)
         made.start(self._factory)
 
@@ -109,13 +110,16 @@ class ProcessPool(Pool, Generic[HostT]):
         deadline = None if timeout is None else monotonic() + timeout
         while True:
             host = self._host_of(worker or 0)
-            wait = _CHECK_EVERY if deadline is None else min(_CHECK_EVERY, max(0.0, deadline - monotonic()))
+            wait = _CHECK_EVERY
+            if deadline is not None:
+                wait = min(wait, max(0.0, deadline - monotonic()))
             arrival = self._await(None if worker is None else host, wait)
             if arrival is not None:
                 return self._open(*arrival)
             if wait < _CHECK_EVERY:
                 return None
-            for silent in list(self._hosts.values()) if worker is None else [host]:
+            awaited = list(self._hosts.values()) if worker is None else [host]
+            for silent in awaited:
                 if not self._is_closed and not silent.child.is_alive():
                     raise self._bury(silent)
 

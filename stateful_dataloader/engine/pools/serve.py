@@ -64,7 +64,8 @@ def serve(link: Link, lifeline: Connection, status: Connection, factory: Handler
         _report(status, Stage.WORKING)
         _answer(link, handle, cancellation)
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    _report(status, Stage.LEAVING if all(thread.daemon for thread in others) else Stage.FINISHING_THREADS)
+    can_leave = all(thread.daemon for thread in others)
+    _report(status, Stage.LEAVING if can_leave else Stage.FINISHING_THREADS)
     atexit.register(_report, status, Stage.EXITING)
 
 

@@ -22,7 +22,9 @@ _F_SETNOSIGPIPE = 73
 
 def blocked() -> frozenset[int]:
     """In this thread."""
-    return frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ()) if _CAN_BLOCK else ())
+    if not _CAN_BLOCK:
+        return frozenset()
+    return frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
 
 
 def call_masked(mask: Iterable[int], action: Callable[[], T]) -> T:
@@ -54,7 +56,8 @@ def block_broken_pipe(pipe: Any) -> None:
 
         with contextlib.suppress(OSError):
             fcntl.fcntl(pipe, _F_SETNOSIGPIPE, 1)
-    block([signal.SIGPIPE] if _CAN_BLOCK else [])
+    if _CAN_BLOCK:
+        block([signal.SIGPIPE])
 
 
 class ShieldingName(str):
@@ -69,6 +72,8 @@ class ShieldingName(str):
 
 
 class _Blocking:
+    """Never arrives as itself: unpickling it blocks the trainer's signals."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return signal.pthread_sigmask, (signal.SIG_BLOCK, TRAINER_SIGNALS)
 

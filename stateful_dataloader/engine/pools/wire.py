@@ -41,7 +41,8 @@ def join_request(parcel: Parcel) -> Request | Reply:
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
     worker, batch, samples, update, cost, failure, skipped, warnings = reply
-    return batch, pickle.dumps((worker, samples, update, tuple(cost), failure, skipped, warnings, transport_seconds), 5)
+    label = (worker, samples, update, tuple(cost), failure, skipped, warnings, transport_seconds)
+    return batch, pickle.dumps(label, 5)
 
 
 def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
