@@ -66,4 +66,4 @@ def _version_of(state: Any) -> int:
 
 
 def _checksum(own: Any) -> int:
-    return zlib.crc32(json.dumps(own, sort_keys=True, default=dict).encode())
+    return zlib.crc32(json.dumps(own, sort_keys=True, default=dict, check_circular=False).encode())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import ctypes
+import functools
 import hashlib
 import json
 import random
@@ -76,8 +77,12 @@ class TorchGenerator:
         self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def is_freshly_seeded(self) -> bool:
-        fresh = torch.Generator(self.generator.device).manual_seed(self.generator.initial_seed())
-        return self.read() == TorchGenerator(fresh).read()
+        return self.read() == _fresh_state(self.generator.device, self.generator.initial_seed())
+
+
+@functools.lru_cache(maxsize=8)
+def _fresh_state(device: torch.device, seed: int) -> bytes:
+    return TorchGenerator(torch.Generator(device).manual_seed(seed)).read()
 
 
 class PythonGenerator:

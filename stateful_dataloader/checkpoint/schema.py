@@ -23,6 +23,8 @@ _MAX_NUMBER = 1 << 64
 class Field:
     """`read` gives back what `write` was given, or raises a `StateError` that names the path."""
 
+    is_plain = False  # its value is JSON data already
+
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
         return value
 
@@ -33,6 +35,8 @@ class Field:
 class Flag(Field):
     """True or False, and no number that stands for one."""
 
+    is_plain = True
+
     def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
         if type(saved) is not bool:
             raise impossible(path, "True or False", saved)
@@ -41,6 +45,8 @@ class Flag(Field):
 
 class Integer(Field):
     """A whole number of at most 64 bits."""
+
+    is_plain = True
 
     def __init__(self, signed: bool) -> None:
         self._least = -_MAX_NUMBER if signed else 0
@@ -54,6 +60,8 @@ class Integer(Field):
 
 class Choice(Field):
     """One of a few words."""
+
+    is_plain = True
 
     def __init__(self, *words: str) -> None:
         self._words = words
@@ -87,6 +95,7 @@ class OrNone(Field):
     """Another field, or None."""
 
     def __init__(self, field: Field) -> None:
+        self.is_plain = field.is_plain
         self._field = field
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
@@ -177,13 +186,14 @@ class Record(Field):
         self._make = make
         self._fields = fields
         self._get_parts = operator.attrgetter(*(attribute for attribute, _ in fields.values()))
+        # Most fields are saved as they are, and some trainers save after every step.
+        self._converted = [(name, field) for name, (_, field) in fields.items() if not field.is_plain]
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
         saved = dict(zip(self._fields, self._get_parts(value), strict=True))
-        for name, part in saved.items():
-            if part is not None and not isinstance(part, int):  # a short cut, since some trainers save every step
-                _, field = self._fields[name]
-                saved[name] = field.write(part, f"{path}/{name}", user)
+        for name, field in self._converted:
+            if saved[name] is not None:
+                saved[name] = field.write(saved[name], f"{path}/{name}", user)
         return saved
 
     def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:

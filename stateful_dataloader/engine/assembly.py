@@ -134,10 +134,10 @@ class Assembly:
             remake = functools.partial(self.make_workers, state.config)
             scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter)
             workers.start(state.workers, epoch, warm)
-            if warm or workers.pool.is_inline:
-                workers.supervisor.await_start(settings.timeout or None)
             if not (skip and reader):  # It would load samples that are to be skipped.
                 scheduler.prefetch()
+            if warm or workers.pool.is_inline:  # As under torch, their `iter()` has run by the time that ours returns.
+                workers.supervisor.await_start(settings.timeout or None)
         except BaseException:
             workers.close()
             raise

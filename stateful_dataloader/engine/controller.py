@@ -271,8 +271,9 @@ class Controller:
             status = self._current.status
             if status.state.is_before_first_epoch:
                 self.bind(settings)
-            rng = self.rng.saved(status.rng_before, capture.is_shuffle_due(status.state, settings))
-            if self._starter is not None:
+            if self._starter is None:
+                rng = self.rng.saved(status.rng_before, capture.is_shuffle_due(status.state, settings))
+            else:
                 rng = self._starter.rng_at_entry
             unseen = self.rng.program.members.keys() - rng.generators.keys()
             state = self._current.present_state()

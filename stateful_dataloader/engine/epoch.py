@@ -17,7 +17,7 @@ from ..errors import logger
 from .assembly import Assembly
 from .lifecycle import EpochStatus, Phase
 from .object_epochs import ObjectEpochs
-from .order import Batching
+from .order import Batching, IteratedReader
 from .rng import MainRng
 from .scheduler import Delivery, Scheduler, Setback
 from .stats import Meter
@@ -57,6 +57,7 @@ class Epoch(Iterator[Any]):
         self._if_empty = if_empty
         self._scheduler: Scheduler | None = None
         self._batching: Batching | None = None  # outlives the scheduler, whose prefetched tasks it can put back
+        self._runs_users_code = True  # in this process, where it could draw from the program's generators
         self._last_delivery: float | None = None
         if scheduler is not None:
             self._adopt(scheduler)
@@ -154,7 +155,7 @@ class Epoch(Iterator[Any]):
     def _begin_fetch(self) -> Scheduler:
         before = self.status
         if before.rng_before is None:
-            self._rng.program.watch_step(before.fetches)
+            self._rng.program.watch_step(before.fetches if self._runs_users_code else None)
         with self._lock:
             self.status = self.status.fetching(self._rng.before_fetch())
         scheduler = self._scheduler
@@ -171,6 +172,7 @@ class Epoch(Iterator[Any]):
 
     def _adopt(self, scheduler: Scheduler) -> Scheduler:
         self._batching = scheduler.reader.batching if scheduler.reader else None
+        self._runs_users_code = not scheduler.config.num_workers or isinstance(scheduler.reader, IteratedReader)
         self._scheduler = scheduler
         return scheduler
 

@@ -79,6 +79,8 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
         Event.STOP: Phase.STOPPED,
     },
 }
+_FETCH = Event.FETCH  # Looking a member up on its enum is slow, and these two come with every batch.
+_DELIVER = Event.DELIVER
 _WITH_SOUND_SCHEDULER = frozenset({Phase.IDLE, Phase.READY, Phase.FAILED})
 _AWAITING_ITERATOR = frozenset({Phase.LOADED, Phase.STARTING})
 
@@ -129,11 +131,11 @@ class EpochStatus(NamedTuple):
 
     def fetching(self, rng_now: RngBeforeFetch) -> EpochStatus:
         """After an error the generators of the first try are kept, so that a checkpoint tries that batch again."""
-        phase = phase_after(self.phase, Event.FETCH)
+        phase = phase_after(self.phase, _FETCH)
         return EpochStatus(phase, self.state, self.skip, self.fetches + 1, self.rng_before or rng_now)
 
     def delivered(self, state: EpochState) -> EpochStatus:
-        return EpochStatus(phase_after(self.phase, Event.DELIVER), state, self.skip, self.fetches)
+        return EpochStatus(phase_after(self.phase, _DELIVER), state, self.skip, self.fetches)
 
     def failed(self) -> EpochStatus:
         return self._replace(phase=phase_after(self.phase, Event.FAIL))

@@ -66,6 +66,7 @@ class MainRng:
         self._last_look = _LastLook()
         self._loaded: States = {}
         self._before_resume: _BeforeResume | None = None
+        self._only_seeds = RngBeforeFetch({}, None)
         self.bind(settings)
 
     def bind(self, settings: Settings) -> None:
@@ -142,7 +143,12 @@ class MainRng:
     # Fetches:
 
     def before_fetch(self) -> RngBeforeFetch:
-        return RngBeforeFetch(self.program.read_relevant(), self._seeds)
+        generators = self.program.read_relevant()
+        if generators:
+            return RngBeforeFetch(generators, self._seeds)
+        if self._only_seeds.seeds is not self._seeds:  # Most fetches can share one.
+            self._only_seeds = RngBeforeFetch({}, self._seeds)
+        return self._only_seeds
 
     def rewind(self, before: RngBeforeFetch) -> None:
         self.program.write(self.program.only_seen(before.generators))

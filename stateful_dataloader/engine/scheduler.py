@@ -105,7 +105,8 @@ class Scheduler:
 
     def next(self, stage: bool = True) -> Delivery | Setback | None:
         """None at the end of the epoch."""
-        self._recall_staging_thread()
+        if self._staging:
+            self._staging.recall()
         while True:
             if not self._depth:
                 self._submit(self._turn)
@@ -131,7 +132,8 @@ class Scheduler:
     def skip_tasks(self, batches: int) -> None:
         """Pass over batches of a map-style dataset without loading them."""
         assert self.reader is not None
-        self._recall_staging_thread()
+        if self._staging:
+            self._staging.recall()
         dropped = self._prefetched[:batches]
         skipped = len(dropped)
         self._samples += sum(len(task.positions) for task in dropped)
@@ -153,7 +155,8 @@ class Scheduler:
 
     def hand_over(self) -> WorkerGroup:
         """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
-        self._recall_staging_thread()
+        if self._staging:
+            self._staging.recall()
         self._workers.supervisor.await_start(self._timeout)
         self._workers.supervisor.collect_all(self._timeout)
         self.close(keep_workers=True)
@@ -261,7 +264,3 @@ class Scheduler:
         if staged.pin_error is not None:  # It costs one batch, as under torch.
             return Setback(staged.take_error())
         return Delivery(self._stager.deliver(staged), task.indices, self.state())
-
-    def _recall_staging_thread(self) -> None:
-        if self._staging:
-            self._staging.recall()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from .. import torch_private
 from .arena import MIN_SHARED_BYTES, Arena
@@ -59,11 +59,22 @@ def _collate(samples: Sequence[Any]) -> Any:
     # Exact built-in types need none of the abstract-class checks that take half the time of a small batch.
     kind = type(samples[0])
     if kind is torch.Tensor:
+        first = samples[0]
+        if get_worker_info() is None and first.layout is torch.strided and not first.is_nested:
+            return torch.stack(samples)  # type: ignore[arg-type]
         return torch_private.collate_functions()[kind](samples)
     if kind is dict:
         return {key: _collate([sample[key] for sample in samples]) for key in samples[0]}
-    if kind is tuple and len(set(map(len, samples))) == 1:
-        return list(map(_collate, zip(*samples, strict=True)))
+    if kind is tuple and (columns := _columns(samples)) is not None:
+        return list(map(_collate, columns))
     if kind is int and len(set(map(type, samples))) == 1:
         return torch.frombuffer(array.array("q", samples), dtype=torch.int64).clone()
     return default_collate(samples)  # type: ignore[arg-type]
+
+
+def _columns(samples: Sequence[Any]) -> list[Any] | None:
+    """None if their lengths differ, which is for `default_collate` to report."""
+    try:
+        return list(zip(*samples, strict=True))
+    except (TypeError, ValueError):
+        return None

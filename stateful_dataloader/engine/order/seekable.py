@@ -87,7 +87,7 @@ class SeekableReader(SamplerReader):
             is_short = len(undelivered) + stop - start < count
             if is_short and self.batching.drop_last and count == self.batching.size:
                 return ()  # They are left where they are, for a resume with a smaller batch.
-        self.state = SamplerState(stop, undelivered[count:], *state[2:])  # `_replace` is twice as slow
+        self.state = SamplerState._make((stop, undelivered[count:], *state[2:]))  # `_replace` is twice as slow
         if self._counter is not None:
             self._counter._set_count(stop)
         if undelivered:

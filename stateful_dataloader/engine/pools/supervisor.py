@@ -148,7 +148,8 @@ class Supervisor:
 
     def _await_reply(self, worker: int | None, deadline: float | None, timeout: float | None) -> int:
         """Returns the worker whose reply has arrived."""
-        while (ready := self._ready(worker)) is None:
+        ready = self._ready(worker)
+        while ready is None:
             seconds = None if deadline is None else max(1e-3, deadline - monotonic())
             try:
                 reply = self._pool.receive(worker, seconds)
@@ -159,6 +160,8 @@ class Supervisor:
             if reply is None:
                 raise self._timed_out(worker, timeout)
             self._arrived[reply.worker].append(reply)
+            if worker is None or worker == reply.worker:
+                ready = reply.worker
         return ready
 
     def _timed_out(self, worker: int | None, timeout: float | None) -> TimedOut:

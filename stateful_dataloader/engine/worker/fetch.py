@@ -42,8 +42,26 @@ class MapFetcher:
         self.skipped = ()
         if self._get_batch is not None:
             return self._fetch_at_once(self._get_batch, task)
-        samples = self._fetch_each(self._dataset, task)
+        if task.places is None and not self._skip_errors:
+            samples = self._fetch_plainly(task.indices)
+        else:
+            samples = self._fetch_each(self._dataset, task)
         return samples, len(samples)
+
+    def _fetch_plainly(self, indices: Any) -> list[Any]:
+        """`_fetch_each` with nothing to seed or skip. This loop is much of a small batch's time."""
+        samples = []
+        dataset = self._dataset
+        cancellation = self._cancellation
+        for index in indices:
+            if cancellation.requested:
+                raise Cancelled
+            try:
+                samples.append(dataset[index])
+            except Exception:
+                self.where = f"while loading index {index!r}"
+                raise
+        return samples
 
     def _fetch_each(self, dataset: Any, task: Task) -> list[Any]:
         samples = []

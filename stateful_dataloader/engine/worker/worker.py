@@ -47,9 +47,9 @@ class Worker:
             user.adapters.in_worker()
 
     def handle(self, request: Request) -> Reply:
-        if isinstance(request, Start):
-            return self._context.run(self._start, request)
-        return self._context.run(self._step, request)
+        if isinstance(request, Task):
+            return self._context.run(self._step, request)
+        return self._context.run(self._start, request)
 
     def refreshed(self, state: WorkerState) -> WorkerState:
         """`state` with a snapshot taken now, which saves a replay. Only for a worker in this thread."""
@@ -122,8 +122,9 @@ class Worker:
         if state.ended:
             return None
         self._user.before_epoch()
-        with self._context.own_kept():
-            self._user.renew_waiting_load()
+        if self._user.waiting:
+            with self._context.own_kept():
+                self._user.renew_waiting_load()
         self._user.put_epoch(epoch.dataset_epoch)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
