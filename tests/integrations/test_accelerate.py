@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
 from tests.data import Numbers, Rewinding, Shuffled, Stream
@@ -197,7 +197,25 @@ def check_the_order_is_accelerates():
             assert (plain(ours), plain(ours)) == expected, config
 
 
-CHECKS = [check_gradients_sync_at_the_end, check_metrics_count_each_sample_once, check_the_order_is_accelerates]
+def check_a_wrapped_sharded_stream_is_not_shared_out_again():
+    class Wrapper(IterableDataset):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    accelerator = accelerator_with()
+    loader = prepare(accelerator, DataLoader(Wrapper(support.sharded_stream()), 2))
+    assert sorted(indices(plain(accelerator.gather(batch) for batch in loader))) == list(range(24))
+
+
+CHECKS = [
+    check_gradients_sync_at_the_end,
+    check_metrics_count_each_sample_once,
+    check_the_order_is_accelerates,
+    check_a_wrapped_sharded_stream_is_not_shared_out_again,
+]
 
 
 @pytest.mark.parametrize("check", CHECKS)
