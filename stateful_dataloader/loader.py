@@ -128,7 +128,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             in_order=in_order,
         )
         check_together(self.__settings())
-        self.__start_engine(next_epoch=0)
+        self.__start_engine()
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         if isinstance(self.dataset, ShardedStream):
@@ -223,27 +223,20 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers. It keeps the epoch's number, and a state that was loaded but not yet used."""
-        controller = self.__controller
         attributes = {name: value for name, value in vars(self).items() if "_StatefulDataLoader__" not in name}
         if isinstance(attributes["_iterator"], LoaderIterator):  # where torch's own `__iter__` keeps it
             attributes["_iterator"] = None
-        loaded = controller.checkpoint(self.__settings()) if controller.is_loaded else None
-        return {
-            "attributes": attributes,
-            "arguments": self.__arguments,
-            "next_epoch": controller.next_epoch,
-            "loaded": loaded,
-        }
+        legacy = self.__controller.legacy(self.__settings())
+        return {"attributes": attributes, "arguments": self.__arguments, "legacy": legacy}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
         self.__arguments = state["arguments"]
-        self.__start_engine(state["next_epoch"])
-        if state["loaded"] is not None:
-            self.__controller.load(self.__settings(), state["loaded"])
+        self.__start_engine()
+        self.__controller.inherit(self.__settings(), state["legacy"])
 
-    def __start_engine(self, next_epoch: int) -> None:
-        self.__controller = Controller(self.__settings(), next_epoch)
+    def __start_engine(self) -> None:
+        self.__controller = Controller(self.__settings())
         self.__persistent_iterator = None
         self.__reuses_iterator = False
         self.__is_bypassed = False

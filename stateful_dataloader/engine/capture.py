@@ -14,6 +14,7 @@ from ..protocols import is_stateful
 from .order import batching_of
 from .settings import Settings
 from .user_objects import UserObjects
+from .worker.held_generators import find_held
 from .worker.user_state import UserState
 
 
@@ -55,6 +56,13 @@ def _trimmed(state: EpochState, unseen: Collection[str]) -> EpochState:
     if state.config.num_workers:
         unseen = ()  # Workers have generators of their own under the same names.
     return state._replace(sampler=sampler, workers=tuple(trim(worker, unseen) for worker in state.workers))
+
+
+def generators_held_at_first(state: EpochState) -> set[str]:
+    """Before the first epoch no draw has been watched, so the dataset's state alone tells which ones it uses."""
+    if not state.is_before_first_epoch or state.config.num_workers:
+        return set()
+    return {held.name for worker in state.workers for held in find_held(worker.user_state)}
 
 
 def is_shuffle_due(state: EpochState, settings: Settings) -> bool:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 
-from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState, Signature
-from ..errors import WarnOnce
-from ..lookahead import Lookahead
+from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, RngState, SamplerState, Signature
+from ..errors import WarnOnce, logger
 from ..transport.staging import Streams
 from . import capture
 from .assembly import Assembly
 from .epoch import Epoch, IfEmpty
 from .lifecycle import EpochStatus, LoaderStatus, Phase, Ticket
-from .loaded import Loaded
+from .loaded import Legacy, Loaded
 from .pools import await_busy_workers
 from .progress import Progress, progress_of
 from .restore import restore_objects
@@ -28,6 +28,14 @@ from .user_objects import UserObjects
 _NOT_THE_NEWEST = (
     "This iterator does not resume: after a load only the newest one does, and the state follows that one. "
     "This one starts its epoch from the beginning."
+)
+_SKIP_NOT_SAVED = (
+    "The state does not hold the skip() that was asked for the next epoch, because it describes the one that was "
+    "left unfinished. Call skip() again after loading it, or save once the next epoch has begun."
+)
+_SKIP_DROPPED = (
+    "skip(%d) was for epoch %d, which was left unfinished, so it does not apply to this loop. "
+    "To skip in a new epoch, call loader.set_epoch() first."
 )
 
 
@@ -54,10 +62,6 @@ class Controller:
         self._current = self._make_epoch(status, self._assembly(settings))
 
     # What the user asks:
-
-    @property
-    def next_epoch(self) -> int:
-        return self._status.next_epoch
 
     @property
     def is_loaded(self) -> bool:
@@ -89,7 +93,7 @@ class Controller:
     def skip(self, batches: int) -> None:
         with self._lock:
             self._current.skip(batches)
-            self._status = self._status.skipping(batches)
+            self._status = self._status.skipping(batches, self._current.status)
 
     def close(self) -> None:
         self._stop_epochs()
@@ -109,6 +113,8 @@ class Controller:
         checkpoint = self.checkpoint(settings)
         if warning := capture.hidden_state_warning(settings):
             self._warn(warning)
+        if self._skip_beyond(self._current.status):
+            self._warn(_SKIP_NOT_SAVED)
         capture.require_snapshots(checkpoint.state)
         return checkpoint
 
@@ -128,25 +134,41 @@ class Controller:
         is_unused = self._current.status.state.is_before_first_epoch
         chosen = self.objects.epochs.changed_by_user() if is_unused else {}
         assembly = self._assembly(settings)
+        loaded = Loaded.of(checkpoint, settings, knows_its_epoch)
+        epoch = self._make_epoch(EpochStatus(Phase.LOADED, checkpoint.state, checkpoint.skip), assembly)
         entry_before = self._status.entry
-        self._status = self._status.starting(entry_before or self._capture(settings))
         try:
+            if entry_before is None:
+                self._serve_entry(settings)
             restore_objects(checkpoint, chosen, self.objects, assembly)
             was_running = any(epoch.is_running for epoch in self._epochs)
             self._stop_epochs()
-            if was_running:  # A generator that was dropped just now may have rewound its dataset.
+            if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
                 restore_objects(checkpoint, chosen, self.objects, assembly)
+            self._warn.forget()
+            self.rng.load(checkpoint.rng)
+            status = self._status.loaded(checkpoint, is_unused)
         except BaseException:
-            self._status = self._status.starting(entry_before)
+            self._status = self._status.serving(entry_before)
             raise
-        self._warn.forget()
-        self.rng.load(checkpoint.rng)
-        self._loaded = Loaded(checkpoint, settings, self.objects.epochs, knows_its_epoch)
+        # No call lies among these stores, so no Ctrl-C can part them.
+        self._loaded = loaded
         self._starter = self._signature = None
-        self._current = self._make_epoch(EpochStatus(Phase.LOADED, checkpoint.state, checkpoint.skip), assembly)
-        self._status = self._status.loaded(checkpoint, is_unused)
-        if skip_finished_epoch and not checkpoint.state.finished and not self._loaded.samples_left:
+        self._current = epoch
+        self._status = status
+        if skip_finished_epoch and loaded.may_be_used_up:
             self._pass_over_if_empty(settings)
+
+    def legacy(self, settings: Settings) -> Legacy:
+        if not self.is_loaded:
+            return Legacy(LoaderStatus(self._status.next_epoch))
+        return Legacy(self._status.serving(None), self._loaded, self.checkpoint(settings))
+
+    def inherit(self, settings: Settings, legacy: Legacy) -> None:
+        if legacy.checkpoint is not None:
+            self.load(settings, legacy.checkpoint)
+        self._loaded = legacy.loaded
+        self._status = legacy.status
 
     # Iterators:
 
@@ -159,10 +181,11 @@ class Controller:
         ticket = self._status.newest
         if not self.is_loaded:
             return ticket, self._start_epoch(settings)
+        self._return_to_entry(settings)
         if self._is_passing_over():
             self._pass_over_if_empty(settings)
         if self._current.status.state.finished and self._starter is None:
-            self._prepare_start(settings).draw_ahead(self._current.status.state)
+            self._draw_ahead(settings)
         return ticket, None
 
     def claim(self, ticket: Ticket, settings: Settings, opened: Epoch | None) -> Epoch:
@@ -175,18 +198,22 @@ class Controller:
             return self._unfollowed_epoch(settings)
         if not self.is_loaded:
             return self._current
+        self._return_to_entry(settings)
         if self._current.status.state.finished:
             return self._start_epoch(settings)
         self._status = self._status.at_first_fetch(self._current.status)
         assert self._loaded is not None
-        gives_way = self._loaded.is_later_epoch_named(self._status, self._current.status)
+        upcoming = self.objects.epochs.upcoming()
+        gives_way = self._loaded.is_later_epoch_named(self._status, self._current.status, upcoming)
         self._current = self._resume_epoch(settings, IfEmpty.GIVE_WAY if gives_way else IfEmpty.EXPLAIN)
         return self._current
 
     def end(self, epoch: Epoch) -> None:
         """An iterator has met the end of `epoch`."""
-        if epoch is not self._current or epoch.status.phase is not Phase.IDLE:
-            return
+        if epoch is self._current and epoch.status.phase is Phase.IDLE:
+            self._wind_up(epoch)
+
+    def _wind_up(self, epoch: Epoch) -> None:
         self.objects.epochs.lift()
         self.objects.epochs.note()
         if epoch.gave_way:
@@ -198,30 +225,41 @@ class Controller:
 
     # A new epoch:
 
-    def _prepare_start(self, settings: Settings) -> EpochStarter:
-        current = self._current.status
-        assembly = self._assembly(settings, follows_an_epoch=not current.state.is_before_first_epoch)
-        self.rng.undo_startup_seed()
-        self._starter = EpochStarter(assembly, self.objects, self.rng, self.rng.saved(current.rng_before))
-        self._status = self._status.starting(None)
-        self.rng.begin_epoch()
-        return self._starter
+    def _begin_start(self, settings: Settings) -> EpochStarter:
+        """Serves `entry`, and gives the starter that has drawn ahead, or else a new one."""
+        starter = self._starter
+        if starter is None:
+            self.rng.undo_startup_seed()
+        entry = self._serve_entry(settings)
+        self._starter = None
+        if starter is None:
+            follows_an_epoch = not self._current.status.state.is_before_first_epoch
+            starter = EpochStarter(self._assembly(settings, follows_an_epoch), self.objects, self.rng, entry.rng)
+            self.rng.begin_epoch()
+        return starter
+
+    def _draw_ahead(self, settings: Settings) -> None:
+        starter = self._begin_start(settings)
+        starter.draw_ahead(self._current.status.state)
+        self._starter = starter
+        self._status = self._status.serving(None)
 
     def _start_epoch(self, settings: Settings) -> Epoch:
         previous = self._current
         try:
-            starter = self._starter or self._prepare_start(settings)
-            self._status = self._status.starting(self._capture(settings))
-            self._starter = None
+            starter = self._begin_start(settings)
             number = self._status.next_epoch
-            skip = self._status.skip_in_next_epoch(previous.status)
+            skip = self._status.skip_at_start(previous.status)
+            if dropped := previous.status.skip - skip:
+                logger.warning(_SKIP_DROPPED, dropped, previous.status.state.config.epoch)
             last, workers = previous.hand_over()
             scheduler = starter.start_epoch(number, self._status.naming is not None, last, workers, skip)
             epoch = self._make_epoch(EpochStatus(Phase.READY, scheduler.state(), skip), starter.assembly, scheduler)
             status = self._status.started(number)
         except BaseException:
-            self._starter = None
             self._status = self._status.start_failed(previous.status)
+            if self._status.entry is not None:
+                self.objects.epochs.note()
             raise
         self._current = epoch
         self._status = status
@@ -245,41 +283,75 @@ class Controller:
 
     def _pass_over_if_empty(self, settings: Settings) -> None:
         """Only asking for a batch can tell whether a stream has one left."""
-        self._status = self._status.starting(self._capture(settings))
+        self._serve_entry(settings)
         trial = self._resume_epoch(settings, IfEmpty.GIVE_WAY)
         try:
-            # An error is dropped here, since the epoch itself will raise it again.
-            Lookahead(self._status.entry, trial.__next__).discard()
-        finally:
+            with contextlib.suppress(Exception):  # The epoch itself will raise it again.
+                next(trial)
             if trial.gave_way:
+                self._wind_up(trial)
                 self._current = trial
-                self.end(trial)
-            else:
-                trial.stop()
-                self.rng.undo_resume()
-                self.objects.epochs.lift()
-            self._status = self._status.starting(None)
+                self._status = self._status.serving(None)
+        finally:
+            self._return_to_entry(settings)
+
+    def _return_to_entry(self, settings: Settings) -> None:
+        """Undo a trial, or a start that was cut short, so that the loaded state leads where it did before."""
+        entry = self._status.entry
+        if entry is None:
+            return
+        for epoch in list(self._epochs):
+            epoch.stop()
+        self.rng.undo_resume()
+        self.objects.epochs.lift()
+        if entry.state.finished:
+            restore_objects(entry, self.objects.epochs.changed_by_user(), self.objects, self._assembly(settings))
+            self.rng.load(entry.rng)
+            self._starter = None
+        self._status = self._status.serving(None)
 
     def _is_passing_over(self) -> bool:
-        return self._loaded is not None and self._loaded.is_passed_over(self._status, self._current.status)
+        if self._loaded is None:
+            return False
+        return self._loaded.is_passed_over(self._status, self._current.status, self.objects.epochs.upcoming())
 
     # Parts:
+
+    def _serve_entry(self, settings: Settings) -> Checkpoint:
+        """Under the lock, or another thread could begin to read the objects just before they change."""
+        with self._lock:
+            entry = self._capture(settings)
+            self._status = self._status.serving(entry)
+        return entry
+
+    def _skip_beyond(self, current: EpochStatus) -> int:
+        """What has been asked of the next epoch while the current one is unfinished."""
+        return 0 if current.state.finished else self._status.skip_in_next_epoch(current)
 
     def _capture(self, settings: Settings) -> Checkpoint:
         """It is not signed yet."""
         with self._lock:
-            status = self._current.status
+            current = self._current
+            status = current.status
             if status.state.is_before_first_epoch:
                 self.bind(settings)
-            if self._starter is None:
-                rng = self.rng.saved(status.rng_before, capture.is_shuffle_due(status.state, settings))
-            else:
-                rng = self._starter.rng_at_entry
+            rng = self._rng_to_save(status, settings)
             unseen = self.rng.program.members.keys() - rng.generators.keys()
-            state = self._current.present_state()
+            state = current.present_state(status)
             state = capture.state_to_save(state, status.objects_are_current, unseen, settings, self.objects)
+            if held := unseen & capture.generators_held_at_first(state):
+                rng = rng._replace(generators=rng.generators | self.rng.program.read(sorted(held)))
             epochs = self.objects.epochs.upcoming()
-            return Checkpoint(Signature(), state, self._status.next_epoch, status.skip, epochs, rng)
+            skip = status.skip - self._skip_beyond(status)
+            return Checkpoint(Signature(), state, self._status.next_epoch, skip, epochs, rng)
+
+    def _rng_to_save(self, current: EpochStatus, settings: Settings) -> RngState:
+        if self._starter is not None:
+            return self._starter.rng_at_entry
+        is_waiting = current.phase is Phase.LOADED and not (current.state.finished or current.fetches)
+        if is_waiting and not self._is_passing_over():
+            return self.rng.saved_for_resume()
+        return self.rng.saved(current.rng_before, capture.is_shuffle_due(current.state, settings))
 
     def _stop_epochs(self) -> None:
         self._status = self._status.closed()

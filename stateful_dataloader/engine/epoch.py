@@ -93,9 +93,11 @@ class Epoch(Iterator[Any]):
         """With the prefetched tasks put back."""
         return self._put_back(self.status.state)
 
-    def present_state(self) -> EpochState:
-        """The same, and with fresh snapshots of what lives in this process if it is safe to take them."""
-        status = self.status
+    def present_state(self, status: EpochStatus) -> EpochState:
+        """The same, and with fresh snapshots of what lives in this process if it is safe to take them.
+
+        `status` is the caller's one reading of ours, since another thread may deliver a batch meanwhile.
+        """
         scheduler = self._scheduler
         if scheduler is None or status.phase is not Phase.READY:
             return self._put_back(status.state)
@@ -111,7 +113,7 @@ class Epoch(Iterator[Any]):
     def hand_over(self) -> tuple[EpochState, WorkerGroup | None]:
         """The state that the next epoch continues from, and the persistent workers that it inherits."""
         if self._scheduler is None or not self._keeps_workers(self._scheduler):
-            return self.present_state(), None
+            return self.present_state(self.status), None
         is_sound = self.status.has_sound_scheduler and not self._scheduler.has_lost_workers
         scheduler = self._let_go()
         assert scheduler is not None
@@ -133,7 +135,7 @@ class Epoch(Iterator[Any]):
     def _let_go(self) -> Scheduler | None:
         with self._lock:
             scheduler = self._scheduler
-            self.status = self.status.stopped(self.present_state())
+            self.status = self.status.stopped(self.present_state(self.status))
             self._scheduler = None
         return scheduler
 

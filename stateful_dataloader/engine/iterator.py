@@ -24,6 +24,7 @@ class LoaderIterator(Iterator[Any]):
         """`settings_for` reads and checks a loader's settings. The loader itself is not kept."""
         self._controller = controller
         self._settings_for = settings_for
+        self._is_busy = False
         self._stop_on_drop: weakref.finalize[Any, Any] | None = None
         self._reset(loader)
 
@@ -37,15 +38,21 @@ class LoaderIterator(Iterator[Any]):
                 "this iterator was made before load_state_dict() or close(), and is out of date; "
                 "call iter(loader) again"
             )
-        while True:
-            epoch = self._epoch or self._claim()
-            # Not `next(epoch)`: Python may run a signal handler as a call returns, and the batch is committed by then.
-            for batch in epoch:
-                return batch
-            self._controller.end(epoch)
-            if not epoch.gave_way:
-                raise StopIteration
-            self._epoch = None
+        if self._is_busy:
+            raise RuntimeError("this iterator is already inside next(); threads that share one must take turns")
+        self._is_busy = True
+        try:
+            while True:
+                epoch = self._epoch or self._claim()
+                # Not `next(epoch)`: a signal handler may run as a call returns, and the batch is committed by then.
+                for batch in epoch:
+                    return batch
+                self._controller.end(epoch)
+                if not epoch.gave_way:
+                    raise StopIteration
+                self._epoch = None
+        finally:
+            self._is_busy = False
 
     def __len__(self) -> int:
         return len(self._settings.index_sampler)

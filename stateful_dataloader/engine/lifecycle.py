@@ -1,4 +1,4 @@
-"""A loader's phases, and all that changes one. It is pure: every method returns a new value, and nothing else happens.
+"""A loader's phases, and the steps between them. It is pure: every method returns a new value, and that is all.
 
 An `Epoch` owns one `EpochStatus`, and the `Controller` owns one `LoaderStatus`. Each is replaced in a single store,
 so a signal handler or another thread never finds one half changed.
@@ -18,9 +18,9 @@ class Phase(enum.IntEnum):  # whose members hash faster than a plain enum's
 
     IDLE = enum.auto()  # It has ended, or none has begun.
     LOADED = enum.auto()  # It is from a checkpoint, and no batch has been asked for.
-    STARTING = enum.auto()  # If that is cut short, the next iterator tries again.
+    STARTING = enum.auto()  # Its first batch has been asked for. After a Ctrl-C, any `next()` tries again.
     READY = enum.auto()  # between two batches
-    FETCHING = enum.auto()  # If that is cut short, whatever was prefetched is thrown away.
+    FETCHING = enum.auto()  # A batch has been asked for. After a Ctrl-C, what was prefetched is thrown away.
     FAILED = enum.auto()  # A dataset's error or a timeout has cost one `next()`, and nothing else.
     STOPPED = enum.auto()  # Its workers are gone, though it has not ended.
 
@@ -174,13 +174,14 @@ class Naming(NamedTuple):
 class LoaderStatus(NamedTuple):
     """What outlasts an epoch. The methods that take an `EpochStatus` want the current epoch's.
 
-    Nothing here depends on whether an iterator is still held, so nothing depends on the garbage collector.
+    No epoch's number depends on whether an iterator is still held, so none depends on the garbage collector.
     """
 
     next_epoch: int = 0
     naming: Naming | None = None  # set if `set_epoch` has been called since the current epoch began
     entry: Checkpoint | None = None  # set while the loader is starting, and served as its checkpoint meanwhile
     newest: Ticket = Ticket(0, 0)
+    late_skip: int = 0  # asked for once the current epoch had stopped, so only a new one can make it
 
     # What it says:
 
@@ -200,6 +201,12 @@ class LoaderStatus(NamedTuple):
         if self.naming is not None and self.is_between_epochs(current):
             return current.skip - self.naming.skip
         return 0
+
+    def skip_at_start(self, current: EpochStatus) -> int:
+        """What an epoch that starts now skips: its own, and any that the current one never had the chance to make."""
+        if not current.fetches:
+            return current.skip
+        return max(self.late_skip, self.skip_in_next_epoch(current))
 
     def names_later_epoch(self, current: EpochStatus) -> bool:
         return self.naming is not None and self.next_epoch > current.state.config.epoch
@@ -226,13 +233,13 @@ class LoaderStatus(NamedTuple):
             return self._replace(next_epoch=self.next_epoch + 1, naming=None)
         return self
 
-    def skipping(self, batches: int) -> LoaderStatus:
-        if self.entry is None:
-            return self
-        return self._replace(entry=self.entry._replace(skip=self.entry.skip + batches))
+    def skipping(self, batches: int, current: EpochStatus) -> LoaderStatus:
+        entry = self.entry and self.entry._replace(skip=self.entry.skip + batches)
+        late_skip = self.late_skip + batches if current.phase is Phase.STOPPED else 0
+        return self._replace(entry=entry, late_skip=late_skip)
 
-    def starting(self, entry: Checkpoint | None) -> LoaderStatus:
-        """While one epoch gives way to another the user's objects are in flux, so `entry` is served."""
+    def serving(self, entry: Checkpoint | None) -> LoaderStatus:
+        """While one epoch gives way to another the user's objects are in flux, so `entry` is served. None ends that."""
         return self._replace(entry=entry)
 
     def started(self, epoch: int) -> LoaderStatus:

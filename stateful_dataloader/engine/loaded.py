@@ -2,53 +2,69 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..checkpoint.records import Checkpoint
 from .lifecycle import EpochStatus, LoaderStatus
-from .object_epochs import ObjectEpochs
 from .order import batching_of
 from .progress import samples_left
 from .settings import Settings
 
 
-class Loaded:
-    """The checkpoint as it was loaded. By comparison with it, it tells what the program has asked for since."""
+class Loaded(NamedTuple):
+    """The checkpoint as it was loaded. By comparison with it, it tells what the program has asked for since.
 
-    def __init__(
-        self, checkpoint: Checkpoint, settings: Settings, object_epochs: ObjectEpochs, knows_its_epoch: bool
-    ) -> None:
-        """No epoch can be told to be later than that of a state which did not save its own."""
-        self.samples_left = samples_left(settings, checkpoint.state)  # None if only a fetch can tell
-        self._checkpoint = checkpoint
-        self._object_epochs = object_epochs
-        self._knows_its_epoch = knows_its_epoch
+    `upcoming`, in its methods, are the epochs that the dataset and the samplers have been told by now.
+    """
+
+    checkpoint: Checkpoint
+    samples_left: int | None  # None if only a fetch can tell
+    knows_its_epoch: bool  # torchdata's states do not, so no epoch counts as later than theirs
+    trusts_saved_naming: bool  # a `sampler.set_epoch` from before the save
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> Loaded:
         # A naming from before the save counts only on a seekable sampler, since a user's own may count epochs itself.
         # Nor does it on a rank that a merge has put back into the others' epoch, which has no batches to its name.
         is_seekable = not settings.is_stream and batching_of(settings).seekable is not None
-        self._trusts_saved_naming = is_seekable and checkpoint.state.batches > 0
+        trusts_saved_naming = is_seekable and checkpoint.state.batches > 0
+        return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_naming)
 
-    def is_later_epoch_named(self, loader: LoaderStatus, current: EpochStatus) -> bool:
+    @property
+    def may_be_used_up(self) -> bool:
+        """It was saved inside an epoch, of which no sample is known to be left."""
+        return not self.checkpoint.state.finished and self.samples_left in (0, None)
+
+    def is_later_epoch_named(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
         """By `set_epoch`, on the loader or on one of its objects, since the loaded epoch began."""
-        if not self._knows_its_epoch:
+        if not self.knows_its_epoch:
             return False
-        running = self._checkpoint.state.config.object_epochs
         if loader.naming is not None:
             return loader.names_later_epoch(current)
-        upcoming = self._object_epochs.upcoming()
+        running = self.checkpoint.state.config.object_epochs
         return any(self._is_later(name, upcoming[name]) for name in upcoming.keys() & running.keys())
 
-    def is_passed_over(self, loader: LoaderStatus, current: EpochStatus) -> bool:
+    def is_passed_over(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
         """Whether its epoch is known to give way to the next, without asking for a batch."""
         if not current.awaits_iterator or current.state.finished:
             return False
-        return self.samples_left == 0 and self.is_later_epoch_named(loader, current)
+        return self.samples_left == 0 and self.is_later_epoch_named(loader, current, upcoming)
 
     def skipped_since(self, current: EpochStatus) -> int:
-        return max(0, current.skip - self._checkpoint.skip)
+        return max(0, current.skip - self.checkpoint.skip)
 
     def _is_later(self, name: str, epoch: int) -> bool:
-        config = self._checkpoint.state.config
-        is_changed = epoch != self._checkpoint.object_epochs.get(name)
-        if not (is_changed or (name == "sampler" and self._trusts_saved_naming)):
+        config = self.checkpoint.state.config
+        is_changed = epoch != self.checkpoint.object_epochs.get(name)
+        if not (is_changed or (name == "sampler" and self.trusts_saved_naming)):
             return False
         running = config.object_epochs[name]
         return epoch > (running if running >= 0 else config.epoch)  # An object that had none went by the loader's.
+
+
+class Legacy(NamedTuple):
+    """What a copy of a loader inherits. It has no epoch in progress, but keeps a load that is yet to be used."""
+
+    status: LoaderStatus
+    loaded: Loaded | None = None
+    checkpoint: Checkpoint | None = None  # the loaded one, with all that has been asked for since

@@ -101,7 +101,7 @@ class MainRng:
     def undo_startup_seed(self) -> None:
         """Before a new epoch. A program that seeds itself as the saved one did must not repeat an old shuffle."""
         if self._has_startup_seed():
-            self._restore_freshly_seeded()
+            self.program.write(self._lost_to_seeding())
 
     def begin_epoch(self) -> None:
         if not self._uses_global:
@@ -117,7 +117,7 @@ class MainRng:
         if self._before_resume is None:
             seeded = self.program.freshly_seeded(self._loaded)
             self._before_resume = _BeforeResume(self._last_look, self._seeds, self.program.read(), seeded)
-        self._restore_freshly_seeded()
+        self.program.write(self._lost_to_seeding())
         # A shuffle that is still to be drawn moves the generator that the dataset then draws from.
         self._source = _Source.COPY_AND_GLOBAL if "torch" in self._loaded else _Source.COPY
         self._last_look = _look()
@@ -159,7 +159,10 @@ class MainRng:
     def saved(self, before: RngBeforeFetch | None = None, shuffle_is_due: bool = False) -> RngState:
         """As of now, or as of the start of a fetch that has not delivered."""
         if before is None:
-            before = RngBeforeFetch(self.program.read(self.program.seen), self._seeds)
+            generators = self.program.read(self.program.seen)
+            if self._has_startup_seed():
+                generators |= self._lost_to_seeding()
+            before = RngBeforeFetch(generators, self._seeds)
             seeds = self._renewed(self._seeds) if self._uses_global else None
         else:
             seeds = before.seeds
@@ -167,6 +170,10 @@ class MainRng:
             # It will be drawn from the global generator, which the program may have moved since `iter()`.
             seeds = seeds._replace(copy=before.generators.get("torch") or _GLOBAL.read())
         return RngState(self.program.only_seen(before.generators), seeds, self._salt)
+
+    def saved_for_resume(self) -> RngState:
+        """While a loaded epoch waits to go on: as `resume_epoch` will leave them."""
+        return RngState(self.program.read(self.program.seen) | self._lost_to_seeding(), self._seeds, self._salt)
 
     def as_if_new(self) -> Seeds | None:
         """The copy for a state that holds none."""
@@ -182,8 +189,9 @@ class MainRng:
         matches_copy = state.seeds is not None and state.seeds.copy == _GLOBAL.read()
         self._last_look = _look()._replace(at_load=True, matched_copy=matches_copy)
 
-    def _restore_freshly_seeded(self) -> None:
-        self.program.write({name: self._loaded[name] for name in self.program.freshly_seeded(self._loaded)})
+    def _lost_to_seeding(self) -> States:
+        """The loaded states of the generators that the program has seeded since."""
+        return {name: self._loaded[name] for name in self.program.freshly_seeded(self._loaded)}
 
     def _renewed(self, seeds: Seeds | None) -> Seeds:
         """`seeds` with any seeding since the last look taken into account."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from accelerate.utils import broadcast_object_list, send_to_device, synchronize_
 
 from ..distributed import merge_states
 from ..errors import StateError
+from ..integers import check_integer
 from ..loader import StatefulDataLoader
 from ..lookahead import Lookahead
 from .generators import GENERATORS
@@ -75,7 +75,7 @@ class PreparedLoader:
         """Number the next epoch. A loaded epoch that has batches left keeps its number."""
         position = self._position
         if not (self._resuming and position.in_epoch and (position.ahead or epoch == position.epoch)):
-            self._position = position._replace(epoch=operator.index(epoch), batches=0, in_epoch=False)
+            self._position = position._replace(epoch=check_integer("epoch", epoch), batches=0, in_epoch=False)
 
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._accelerator
@@ -191,7 +191,7 @@ def _read_file(stem: Path, process: int) -> Saved:
         )
     try:
         saved = torch.load(file, weights_only=True)
-        processes = operator.index(saved["processes"])
+        processes = check_integer("processes", saved["processes"])
         position = Position(*(saved["position"][name] for name in Position._fields))
         return Saved(processes, position)
     except Exception as error:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..checkpoint.generators import derive_seed
 from ..engine.worker.context import get_worker_info, running
+from ..integers import check_integer
 from ..streams.ranked import RankedDataset
 from .base import BaseNode, State, T, check_node, graph_of, sources_of
 from .format import label, unlabel
@@ -31,7 +31,7 @@ class PipelineDataset(RankedDataset[T]):
         check_node("root", root)
         super().__init__(rank, world_size)
         self.root = root
-        self.seed = operator.index(seed)
+        self.seed = check_integer("seed", seed)
         self._passes = 0
 
     def __iter__(self) -> _PipelineIterator[T]:

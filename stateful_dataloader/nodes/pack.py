@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import reprlib
 from typing import Any
 
@@ -48,8 +47,8 @@ class Packer(Step[dict[str, torch.Tensor]]):
         self.length = check_integer("length", length, least=1)
         self.split = split
         self.drop_last = drop_last
-        self.eos_id = None if eos_id is None else operator.index(eos_id)
-        self.pad_id = operator.index(pad_id)
+        self.eos_id = None if eos_id is None else check_integer("eos_id", eos_id)
+        self.pad_id = check_integer("pad_id", pad_id)
 
     def next(self) -> dict[str, torch.Tensor]:
         waiting = self._waiting  # arrays of our own, which nothing writes to

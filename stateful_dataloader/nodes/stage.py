@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 
 from ..checkpoint.generators import derive_seed, draw_seed
 from ..errors import StateError
+from ..integers import check_integer
 from .base import BaseNode, State, T, check_node
 from .snapshots import Snapshot, keep, thaw, unsavable
 
@@ -105,7 +105,7 @@ class Clock:
     """A node's seed, and the number of its pass. A pass from which nothing was asked does not count."""
 
     def __init__(self, seed: int | None) -> None:
-        self.seed = None if seed is None else operator.index(seed)
+        self.seed = None if seed is None else check_integer("seed", seed)
         self._given = self.seed
         self.passes = 0
         self.started = False

@@ -146,9 +146,8 @@ def test_a_skip_belongs_to_the_epoch_that_was_current_when_it_was_asked_for():
 
 def test_the_checkpoint_served_while_starting_follows_what_the_user_asks_meanwhile():
     idle = EpochStatus(Phase.IDLE, state(finished=True))
-    status = (
-        IN_EPOCH_3.starting(checkpoint(finished=True)).start_failed(idle).named(9, idle, {"sampler": 9}).skipping(2)
-    )
+    failed = IN_EPOCH_3.serving(checkpoint(finished=True)).start_failed(idle)
+    status = failed.named(9, idle, {"sampler": 9}).skipping(2, idle)
     assert (status.entry.next_epoch, status.entry.object_epochs, status.entry.skip) == (9, {"sampler": 9}, 2)
     assert status.started(9).entry is None
     assert status.start_failed(ready()).entry is None

@@ -103,10 +103,15 @@ class SeekableReader(SamplerReader):
     def _build(self) -> Take:
         take, generator = self._draw_order()
         found = _fingerprint(self._order, take)
-        self._check(found)
+        if self._order.kind != "sampled" or self._has_batch_left():  # The next epoch's weights may be in place.
+            self._check(found)
         self.state = self.state._replace(generator=generator, fingerprint=found)
         self._take = take
         return take
+
+    def _has_batch_left(self) -> bool:
+        left = len(self.state.undelivered) + self._size - self.state.pulled
+        return left >= (self.batching.size if self.batching.drop_last else 1)
 
     def _draw_order(self) -> tuple[Take, bytes | None]:
         """The order, and the generator's state that would give it again if nothing else does."""

@@ -47,7 +47,8 @@ class WorkerFactory(NamedTuple):
         contexts = make_contexts(datasets, config.num_workers, config.base_seed, where, config.seeds_each_sample)
         handlers: list[Handler] = []
         for number, context in contexts.items():
-            user = UserState(datasets[number], config.role, self.adapters, self.waiting_load)
+            is_shared = where is Where.THREAD and datasets[number] is self.subject
+            user = UserState(datasets[number], config.role, self.adapters, self.waiting_load, is_shared)
             worker = Worker(number, config, user, context, cancellation, sends_deltas=where is Where.PROCESS)
             has_rivals = where is Where.THREAD and config.is_stream and config.num_workers > 1
             must_shard = has_rivals and not user.adapters.is_sharded_by_loader()

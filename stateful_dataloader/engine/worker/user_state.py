@@ -34,13 +34,21 @@ class UserState:
     the adapters find inside the object.
     """
 
-    def __init__(self, target: Any, role: str, adapters: AdapterTypes, waiting: WaitingLoad | None = None) -> None:
-        """`waiting` is that of the object that `target` was copied from."""
+    def __init__(
+        self,
+        target: Any,
+        role: str,
+        adapters: AdapterTypes,
+        waiting: WaitingLoad | None = None,
+        is_shared: bool = False,
+    ) -> None:
+        """`waiting` is that of the object that `target` was copied from. One that `is_shared` is the trainer's own."""
         self.target = target
         self.role = role
         self.adapters = AllAdapters(target, adapters)
         self.was_iterated = False
         self.waiting = waiting
+        self._is_shared = is_shared
 
     def has_state(self, iterator: object = None) -> bool:
         return is_stateful(self.target) or is_stateful(iterator)
@@ -108,6 +116,8 @@ class UserState:
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
     def put_epoch(self, epoch: int | None) -> None:
+        if self._is_shared:  # The trainer has set it, and by now may have set the next.
+            return
         if epoch is not None and has_epoch(self.target) and read_epoch(self.target) != epoch:
             self.target.set_epoch(epoch)
 
@@ -154,8 +164,8 @@ class UserState:
         present = self.try_capture()
         if snapshot.matches(present):
             return
-        held = find_followed(present, self.try_capture)
-        snapshot = with_present(snapshot, [part for part in held if part.name in present_generators])
+        held = frozenset(part for part in find_followed(present, self.try_capture) if part.name in present_generators)
+        snapshot = with_present(snapshot, held)
         if not (held and snapshot.matches(present)):
             self._load_between_epochs(snapshot, held, after_end)
 
