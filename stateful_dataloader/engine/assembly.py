@@ -117,12 +117,12 @@ class Assembly:
     def _make_pool(self, config: WorkerConfig) -> Pool:
         settings = self.settings
         factory = WorkerFactory(config, settings.dataset, settings.adapters, self._objects.dataset.waiting_load())
-        hosts = min(settings.num_workers, config.num_workers)
-        if not hosts:
+        count = min(settings.num_workers, config.num_workers)
+        if not count:
             return InlinePool(factory.make(range(factory.size), Where.INLINE, Cancellation()))
         if settings.worker_method == "thread":
-            return ThreadPool(factory, hosts, functools.partial(self._warn, _GLOBAL_DRAW))
-        return start_processes(factory, hosts, settings.multiprocessing_context)
+            return ThreadPool(factory, count, functools.partial(self._warn, _GLOBAL_DRAW))
+        return start_processes(factory, count, settings.multiprocessing_context)
 
     def _launch(
         self, state: EpochState, reader: SamplerReader | None, workers: WorkerGroup, warm: bool, skip: int

@@ -113,7 +113,7 @@ class Controller:
         checkpoint = self.checkpoint(settings)
         if warning := capture.hidden_state_warning(settings):
             self._warn(warning)
-        if self._skip_beyond(self._current.status):
+        if self._status.skip_beyond(self._current.status):
             self._warn(_SKIP_NOT_SAVED)
         capture.require_snapshots(checkpoint.state)
         return checkpoint
@@ -324,10 +324,6 @@ class Controller:
             self._status = self._status.serving(entry)
         return entry
 
-    def _skip_beyond(self, current: EpochStatus) -> int:
-        """What has been asked of the next epoch while the current one is unfinished."""
-        return 0 if current.state.finished else self._status.skip_in_next_epoch(current)
-
     def _capture(self, settings: Settings) -> Checkpoint:
         """It is not signed yet."""
         with self._lock:
@@ -342,7 +338,7 @@ class Controller:
             if held := unseen & capture.generators_held_at_first(state):
                 rng = rng._replace(generators=rng.generators | self.rng.program.read(sorted(held)))
             epochs = self.objects.epochs.upcoming()
-            skip = status.skip - self._skip_beyond(status)
+            skip = status.skip - self._status.skip_beyond(status)
             return Checkpoint(Signature(), state, self._status.next_epoch, skip, epochs, rng)
 
     def _rng_to_save(self, current: EpochStatus, settings: Settings) -> RngState:

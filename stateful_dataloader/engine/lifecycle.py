@@ -202,6 +202,10 @@ class LoaderStatus(NamedTuple):
             return current.skip - self.naming.skip
         return 0
 
+    def skip_beyond(self, current: EpochStatus) -> int:
+        """The same if the current epoch is unfinished, when a checkpoint has no place for it."""
+        return 0 if current.state.finished else self.skip_in_next_epoch(current)
+
     def skip_at_start(self, current: EpochStatus) -> int:
         """What an epoch that starts now skips: its own, and any that the current one never had the chance to make."""
         if not current.fetches:

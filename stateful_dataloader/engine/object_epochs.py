@@ -16,7 +16,7 @@ class _Imposed(NamedTuple):
 
 
 class ObjectEpochs:
-    """The only caller of `set_epoch` in the main process. It calls it unasked only to restore.
+    """Decides which epoch each object in the main process is told. It calls `set_epoch` unasked only to restore.
 
     Epochs are known by their objects' names: "dataset", "sampler", and those of the samplers around that.
     """

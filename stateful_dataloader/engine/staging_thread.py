@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from ..transport.staging import Staged, Stager
 from .messages import Reply
-from .pools import HostDied, Supervisor
+from .pools import ProcessDied, Supervisor
 
 _PEEK_SECONDS = 0.05  # seconds that it waits on the supervisor at a time, and so the most that a recall can take
 _PATIENCE = 5.0  # seconds that closing waits for the batch that is being staged
@@ -61,7 +61,7 @@ class StagingThread:
         self._problem = None
         if problem is not None:
             supervisor, error = problem
-            if not isinstance(error, HostDied):
+            if not isinstance(error, ProcessDied):
                 raise error
             supervisor.recover(error)
 

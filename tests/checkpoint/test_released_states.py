@@ -1,7 +1,9 @@
 """States that a release wrote give the batches that it gave."""
 
 import pytest
+import torch
 
+from stateful_dataloader import StateError
 from tests.fixtures.released import archive, loaders, ranks
 
 pytestmark = pytest.mark.parametrize("release", archive.RELEASES)
@@ -11,10 +13,20 @@ def on_each_world_size(jobs):
     return [(name, size) for name, job in jobs.items() for size in job.resumed_on]
 
 
+def torch_draws_as_it_did_for_the_fixtures():
+    """Some builds of torch draw another order without replacement from the same seed."""
+    order = torch.multinomial(torch.ones(9).double(), 9, generator=torch.Generator().manual_seed(0))
+    return order.tolist() == [6, 7, 2, 8, 4, 1, 5, 3, 0]
+
+
 @pytest.mark.parametrize("name", loaders.LOADERS)
 def test_a_loaders_state(release, name):
     saved = archive.read(release, "loaders", name)
-    assert loaders.resume(loaders.LOADERS[name], saved["state"]) == saved["expected"]
+    if name == "weighted-without-replacement" and not torch_draws_as_it_did_for_the_fixtures():
+        with pytest.raises(StateError, match="another order"):
+            loaders.resume(loaders.LOADERS[name], saved["state"])
+    else:
+        assert loaders.resume(loaders.LOADERS[name], saved["state"]) == saved["expected"]
 
 
 @pytest.mark.parametrize("name", loaders.PIPELINES)

@@ -1,7 +1,9 @@
 """Which epoch comes next, and what belongs to it."""
 
+import copy
 import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -192,16 +194,55 @@ def test_a_skip_between_a_resumed_iter_and_next_is_in_the_state(kind, batches):
 
 
 @pytest.mark.parametrize("options", WORKERS)
-def test_a_skip_ends_with_its_epoch_unless_the_next_was_named_first(options):
+def test_a_skip_ends_with_its_epoch_unless_the_next_was_named_first(options, caplog):
     with StatefulDataLoader(range(8), **options) as loader:
-        take(loader, 1)
-        loader.skip(3)
-        assert len(take(loader, 8)) == 8
+        for _ in loader:
+            loader.skip(3)
+            break
+        iterator = iter(loader)
+        assert "skip(3) was for epoch 0" in caplog.text
+        assert len(take(iterator, 8)) == 8
         loader.skip(3)
         loader.set_epoch(2)
         loader.skip(1)
         assert loader.progress[:2] == (2, 1)
         assert len(plain(loader)) == 7
+
+
+@pytest.mark.parametrize("options", WORKERS[:2])
+def test_a_skip_that_no_iterator_is_left_to_make_goes_to_the_next_loop(options):
+    loader = StatefulDataLoader(range(8), **options)
+    next(iter(loader))
+    loader.skip(3)
+    assert len(plain(loader)) == 5
+    assert len(plain(loader)) == 8
+
+
+@pytest.mark.parametrize("options", WORKERS)
+def test_an_iterator_that_is_never_used_does_not_spend_a_skip(options):
+    with StatefulDataLoader(range(8), **options) as loader:
+        loader.skip(3)
+        iter(loader)
+        assert len(plain(loader)) == 5
+
+
+def test_a_skip_for_the_next_epoch_is_not_saved_as_the_unfinished_ones():
+    loader = StatefulDataLoader(range(8))
+    take(loader, 2)
+    loader.set_epoch(1)
+    loader.skip(3)
+    with pytest.warns(ResumeWarning, match="does not hold the skip"):
+        state = loader.state_dict()
+    assert len(plain(resumed(StatefulDataLoader(range(8)), state))) == 6
+
+
+@pytest.mark.parametrize("whom", [lambda loader: loader, lambda loader: loader.dataset])
+def test_a_copy_of_a_loaded_loader_knows_that_the_next_epoch_was_named(whom):
+    loader = resumed(StatefulDataLoader(Epochal(4), 2), cut(StatefulDataLoader(Epochal(4), 2), 2)[1])
+    whom(loader).set_epoch(1)
+    found = plain(copy.deepcopy(loader))
+    assert indices(found) == [0, 1, 2, 3]
+    assert found == plain(loader)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
@@ -294,3 +335,33 @@ def test_a_stream_that_outruns_its_length_warns_when_torchs_loader_does(asks, ba
     expected = warned_at(torch.utils.data.DataLoader(Understated(), batch_size, **options))
     assert warned_at(StatefulDataLoader(Understated(), batch_size, **options)) == expected
     assert any(expected) == (asks and bool(options or not batch_size))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_after_an_epochs_last_batch_the_next_epochs_weights_may_be_in_place(drop_last):
+    def build():
+        return StatefulDataLoader(range(9), 4, sampler=WeightedRandomSampler(torch.ones(9), 9), drop_last=drop_last)
+
+    def next_epoch(loader):
+        loader.sampler.weights = torch.arange(9.0) ** 3
+        loader.set_epoch(1)
+        return plain(loader)
+
+    loader = build()
+    states = [loader.state_dict() for _ in loader]
+    expected = next_epoch(loader)
+    assert next_epoch(resumed(build(), states[-1])) == expected
+
+
+def test_a_second_thread_on_one_iterator_is_refused_and_costs_nothing():
+    class Crowded(data.Numbers):
+        def __getitem__(self, index):
+            if index == 1:
+                with ThreadPoolExecutor(1) as pool:
+                    errors.append(pool.submit(next, iterator).exception())
+            return super().__getitem__(index)
+
+    errors = []
+    iterator = iter(StatefulDataLoader(Crowded(4)))
+    assert indices(plain(iterator)) == [0, 1, 2, 3]
+    assert ["must take turns" in str(error) for error in errors] == [True]

@@ -227,3 +227,16 @@ def test_a_state_from_between_the_first_iter_and_next_has_the_shuffle_that_the_m
     expected = [plain(iterator), plain(loader)]
     seed_all(5)
     assert epochs(resumed(StatefulDataLoader(range(20), 2, True), state), 2) == expected
+
+
+@pytest.mark.parametrize(("batches", "seed"), [(1, 0), (1, 7), (4, 0)])
+def test_a_state_saved_after_a_load_and_start_up_seeding_is_the_loaded_one(batches, seed):
+    def build():
+        return StatefulDataLoader(data.Numbers(6, noisy=True), 2, shuffle=True)
+
+    seed_all(0)
+    _, state = cut(build(), batches)
+    expected = epochs(resumed(build(), state), 2)
+    loader = resumed(build(), state)
+    seed_all(seed)
+    assert epochs(resumed(build(), loader.state_dict()), 2) == expected

@@ -1,12 +1,12 @@
 """The places where handlers run: inline, in threads or in processes. A pool knows nothing of datasets.
 
-A *host* is one thread or one process. Logical worker `n` runs on host `n % hosts`.
+Of `count` threads or processes, number `n % count` runs logical worker `n`.
 """
 
 from .choice import start_processes
 from .inline import InlinePool
 from .lingering import await_busy_workers
-from .pool import Cancellation, Cancelled, Handler, HandlerFactory, HostDied, Pool, Where
+from .pool import Cancellation, Cancelled, Handler, HandlerFactory, Pool, ProcessDied, Where
 from .supervisor import Supervisor, TimedOut
 from .threads import ThreadPool
 
@@ -15,9 +15,9 @@ __all__ = [
     "Cancelled",
     "Handler",
     "HandlerFactory",
-    "HostDied",
     "InlinePool",
     "Pool",
+    "ProcessDied",
     "Supervisor",
     "ThreadPool",
     "TimedOut",

@@ -13,12 +13,12 @@ from .processes import ProcessPool
 _VARIABLE = "STATEFUL_DATALOADER_TRANSPORT"
 
 
-def start_processes(factory: HandlerFactory, hosts: int, context: Any) -> ProcessPool[Any]:
+def start_processes(factory: HandlerFactory, count: int, context: Any) -> ProcessPool[Any]:
     transport = os.environ.get(_VARIABLE) or "auto"
     if transport not in ("auto", "portable"):
         raise ValueError(f'{_VARIABLE} must be "auto" or "portable", got {transport!r}')
     if transport == "portable" or sys.platform != "linux":
-        return PortablePool(factory, hosts, context)
+        return PortablePool(factory, count, context)
     from .linux import LinuxPool
 
-    return LinuxPool(factory, hosts, context)
+    return LinuxPool(factory, count, context)

@@ -13,12 +13,12 @@ from ...transport.channel import Channel
 from ...transport.codec import Parcel
 from .linux_link import LinuxLink, kill_when_cut
 from .pool import HandlerFactory
-from .processes import Host, ProcessPool
+from .processes import ProcessPool, WorkerProcess
 
 _FLUSH_EVERY = 0.001  # seconds, while a worker's socket is full
 
 
-class _LinuxHost(Host):
+class _LinuxProcess(WorkerProcess):
     """Sending never blocks: a channel whose socket was full stays in `backed_up` until it is flushed."""
 
     def __init__(self, number: int, workers: range, context: Any, backed_up: set[Channel]) -> None:
@@ -56,32 +56,32 @@ class _LinuxHost(Host):
             self._far.close()
 
 
-class LinuxPool(ProcessPool[_LinuxHost]):
+class LinuxPool(ProcessPool[_LinuxProcess]):
     """A message stays in its channel until it is asked for, so a slot's age tells how long its batch was held."""
 
-    def __init__(self, factory: HandlerFactory, hosts: int, context: Any) -> None:
+    def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
         self._backed_up: set[Channel] = set()  # whose sockets were full
         self._turn = 0
-        super().__init__(factory, hosts, context)
+        super().__init__(factory, count, context)
 
     def rest(self) -> None:
-        for host in list(self._hosts.values()):
-            if not host.unanswered and host.channel.holds_memory():
-                host.send(None, b"", release=True)
+        for process in list(self._processes.values()):
+            if not process.unanswered and process.channel.holds_memory():
+                process.send(None, b"", release=True)
 
-    def _make_host(self, number: int, workers: range) -> _LinuxHost:
-        return _LinuxHost(number, workers, self._context, self._backed_up)
+    def _make_process(self, number: int, workers: range) -> _LinuxProcess:
+        return _LinuxProcess(number, workers, self._context, self._backed_up)
 
-    def _await(self, host: _LinuxHost | None, seconds: float) -> tuple[_LinuxHost, Parcel | None] | None:
+    def _await(self, process: _LinuxProcess | None, seconds: float) -> tuple[_LinuxProcess, Parcel | None] | None:
         deadline = monotonic() + seconds
         while not self._is_closed:
-            ready = self._with_message() if host is None else host
+            ready = self._with_message() if process is None else process
             if ready is not None and ready.channel.has_message():
                 return ready, ready.channel.take()
             wait = seconds
             if self._backed_up and self._flush():
                 wait = min(seconds, _FLUSH_EVERY)
-            readable = self._poll(host, wait)
+            readable = self._poll(process, wait)
             for each in readable:
                 if not self._read(each):
                     return each, None
@@ -91,23 +91,23 @@ class LinuxPool(ProcessPool[_LinuxHost]):
                     break
         return None
 
-    def _with_message(self) -> _LinuxHost | None:
-        """The hosts take turns, or a quick one could keep another's batch waiting for ever."""
+    def _with_message(self) -> _LinuxProcess | None:
+        """The processes take turns, or a quick one could keep another's batch waiting for ever."""
         for _ in range(self._count):
             self._turn = (self._turn + 1) % self._count
-            host = self._host_of(self._turn)
-            if host.channel.has_message():
-                return host
+            process = self._process_of(self._turn)
+            if process.channel.has_message():
+                return process
         return None
 
-    def _poll(self, only: _LinuxHost | None, seconds: float) -> list[_LinuxHost]:
-        if only is not None:  # This keeps the cost of a batch the same however many hosts there are.
+    def _poll(self, only: _LinuxProcess | None, seconds: float) -> list[_LinuxProcess]:
+        if only is not None:  # This keeps the cost of a batch the same however many processes there are.
             return [only] if only.poller.poll(1000 * seconds) else []
-        hosts = {host.channel.fileno(): host for host in list(self._hosts.values())}
+        processes = {process.channel.fileno(): process for process in list(self._processes.values())}
         poller = select.poll()
-        for descriptor in hosts.keys() - {-1}:
+        for descriptor in processes.keys() - {-1}:
             poller.register(descriptor, select.POLLIN)
-        return [hosts[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
+        return [processes[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
 
     def _flush(self) -> bool:
         """Returns whether anything is left to write."""
@@ -117,10 +117,10 @@ class LinuxPool(ProcessPool[_LinuxHost]):
                 self._backed_up.discard(channel)
         return bool(self._backed_up)
 
-    def _read(self, host: _LinuxHost) -> bool:
+    def _read(self, process: _LinuxProcess) -> bool:
         """Returns whether the worker may still send more."""
         try:
-            host.channel.read()
+            process.channel.read()
         except EOFError:
             return False
         except OSError:

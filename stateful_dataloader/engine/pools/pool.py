@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ..messages import Reply, Request
 
-GRACE = 0.4  # seconds that a closing pool gives its hosts to finish the sample in hand
+GRACE = 0.4  # seconds that a closing pool gives its workers to finish the sample in hand
 LINGER = 5.0  # seconds after which a stopped process is killed, as under torch
 
 
@@ -57,12 +57,12 @@ class HandlerFactory(Protocol):
         """One for each of `numbers`, which are all that run in this process."""
 
 
-class HostDied(Exception):
+class ProcessDied(Exception):
     """A process has gone, and with it these logical workers."""
 
-    def __init__(self, host: int, workers: range, how: str) -> None:
+    def __init__(self, number: int, workers: range, how: str) -> None:
         super().__init__(how)
-        self.host = host
+        self.number = number
         self.workers = workers
 
 
@@ -77,13 +77,13 @@ class Pool(ABC):
 
     @abstractmethod
     def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
-        """A reply, perhaps another worker's, or None after `timeout` seconds. Raises `HostDied`."""
+        """A reply, perhaps another worker's, or None after `timeout` seconds. Raises `ProcessDied`."""
 
     @abstractmethod
     def close(self) -> None: ...
 
-    def replace(self, host: int) -> None:
-        """Start a dead host again, with new handlers."""
+    def replace(self, number: int) -> None:
+        """Start a dead process again, with new handlers."""
         raise NotImplementedError
 
     def rest(self) -> None:  # noqa: B027 - most pools hold nothing

@@ -22,7 +22,7 @@ from ...transport.codec import Parcel, dumps_for_process
 from ...transport.collate import collate_into
 from . import signals
 from .pool import GRACE, Cancellation, HandlerFactory
-from .processes import Host, ProcessPool
+from .processes import ProcessPool, WorkerProcess
 
 _CHUNK_BYTES = 1 << 18  # `recv_bytes` is several times slower on one large message than on its pieces
 _MIN_APART_BYTES = 1 << 16
@@ -77,7 +77,7 @@ class _PipeLink:
         self._replies.close()
 
 
-class _PipeHost(Host):
+class _PipeProcess(WorkerProcess):
     """Once it has started, each of the trainer's two ends belongs to its thread, which also closes it."""
 
     def __init__(self, number: int, workers: range, context: Any, arrivals: queue.SimpleQueue[Any]) -> None:
@@ -124,24 +124,24 @@ class _PipeHost(Host):
             self._link.disown()
 
 
-class PortablePool(ProcessPool[_PipeHost]):
-    """Messages of all hosts come through one queue, and wait in their own host's inbox until they are asked for."""
+class PortablePool(ProcessPool[_PipeProcess]):
+    """All messages come through one queue, and wait in their own process's inbox until they are asked for."""
 
-    def __init__(self, factory: HandlerFactory, hosts: int, context: Any) -> None:
-        self._arrivals: queue.SimpleQueue[tuple[_PipeHost, Parcel | None]] = queue.SimpleQueue()
-        super().__init__(factory, hosts, context)
+    def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
+        self._arrivals: queue.SimpleQueue[tuple[_PipeProcess, Parcel | None]] = queue.SimpleQueue()
+        super().__init__(factory, count, context)
 
     def close(self) -> None:
         super().close()
         self._arrivals = queue.SimpleQueue()  # drops what was prefetched
 
-    def _make_host(self, number: int, workers: range) -> _PipeHost:
-        return _PipeHost(number, workers, self._context, self._arrivals)
+    def _make_process(self, number: int, workers: range) -> _PipeProcess:
+        return _PipeProcess(number, workers, self._context, self._arrivals)
 
-    def _await(self, host: _PipeHost | None, seconds: float) -> tuple[_PipeHost, Parcel | None] | None:
+    def _await(self, process: _PipeProcess | None, seconds: float) -> tuple[_PipeProcess, Parcel | None] | None:
         deadline = monotonic() + seconds
         while True:
-            awaited = list(self._hosts.values()) if host is None else [host]
+            awaited = list(self._processes.values()) if process is None else [process]
             for ready in awaited:
                 if ready.inbox:
                     return ready, ready.inbox.popleft()

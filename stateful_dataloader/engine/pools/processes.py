@@ -18,16 +18,16 @@ from ..messages import Reply, Request
 from . import wire
 from .child import Child
 from .lingering import await_busy_workers, linger
-from .pool import GRACE, HandlerFactory, HostDied, Pool
+from .pool import GRACE, HandlerFactory, Pool, ProcessDied
 from .serve import Stage
 
 _CHECK_EVERY = 0.2  # seconds; a worker's own children can keep its end open after it has died
 
 
-class Host(ABC):
+class WorkerProcess(ABC):
     """One worker process and the link to it. Each request in `unanswered` gets one reply, in order."""
 
-    live: ClassVar[weakref.WeakSet[Host]] = weakref.WeakSet()
+    live: ClassVar[weakref.WeakSet[WorkerProcess]] = weakref.WeakSet()
 
     def __init__(self, number: int, workers: range, context: Any) -> None:
         self.number = number
@@ -51,7 +51,7 @@ class Host(ABC):
         self.child.disown(is_its_worker)
 
     def end(self) -> str:
-        Host.live.discard(self)  # or a fork in another thread could find a descriptor half closed
+        WorkerProcess.live.discard(self)  # or a fork in another thread could find a descriptor half closed
         self.hang_up()
         return self.child.end()
 
@@ -63,62 +63,62 @@ class Host(ABC):
         self.child.kill()
 
 
-HostT = TypeVar("HostT", bound=Host)
+ProcessT = TypeVar("ProcessT", bound=WorkerProcess)
 
 
-class ProcessPool(Pool, Generic[HostT]):
-    """Every process that it starts is in `_hosts` from before its start until it is ended or left to linger."""
+class ProcessPool(Pool, Generic[ProcessT]):
+    """Every process that it starts is in `_processes` from before its start until it is ended or left to linger."""
 
-    def __init__(self, factory: HandlerFactory, hosts: int, context: Any) -> None:
-        _disown_hosts_in_forks()
+    def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
+        _disown_processes_in_forks()
         await_busy_workers(factory.subject)  # or the new ones could read what those have half written
         self._factory = factory
-        self._count = hosts
+        self._count = count
         self._context = context or multiprocessing.get_context()
-        self._hosts: dict[int, HostT] = {}
+        self._processes: dict[int, ProcessT] = {}
         self._is_closed = False
         self._transport: defaultdict[int, float] = defaultdict(float)
         # Unlike `weakref.finalize`, this does nothing in a forked child, and at exit it runs before
         # multiprocessing would send SIGTERM, which workers ignore, and wait for them for ever.
-        self._stop = multiprocessing.util.Finalize(self, _stop, (self._hosts, id(factory.subject)), exitpriority=10)
+        self._stop = multiprocessing.util.Finalize(self, _stop, (self._processes, id(factory.subject)), exitpriority=10)
         try:
-            for host in range(hosts):
-                self.replace(host)
+            for number in range(count):
+                self.replace(number)
         except BaseException:
             self.close()
             raise
 
     @abstractmethod
-    def _make_host(self, number: int, workers: range) -> HostT: ...
+    def _make_process(self, number: int, workers: range) -> ProcessT: ...
 
     @abstractmethod
-    def _await(self, host: HostT | None, seconds: float) -> tuple[HostT, Parcel | None] | None:
-        """The next message of `host`, or of any, if one comes in time. None in its place means that none ever will."""
+    def _await(self, process: ProcessT | None, seconds: float) -> tuple[ProcessT, Parcel | None] | None:
+        """The next message of `process`, or of any, if one comes in time. None in its place means none ever will."""
 
-    def replace(self, host: int) -> None:
-        made = self._make_host(host, range(host, self._factory.size, self._count))
-        self._hosts[host] = made
-        Host.live.add(made)
+    def replace(self, number: int) -> None:
+        made = self._make_process(number, range(number, self._factory.size, self._count))
+        self._processes[number] = made
+        WorkerProcess.live.add(made)
         made.start(self._factory)
 
     def send(self, request: Request) -> None:
-        host = self._host_of(request.worker)
-        host.send(*wire.split_request(request))
-        host.unanswered.append(request)
+        process = self._process_of(request.worker)
+        process.send(*wire.split_request(request))
+        process.unanswered.append(request)
 
     def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
         deadline = None if timeout is None else monotonic() + timeout
         while True:
-            host = self._host_of(worker or 0)
+            process = self._process_of(worker or 0)
             wait = _CHECK_EVERY
             if deadline is not None:
                 wait = min(wait, max(0.0, deadline - monotonic()))
-            arrival = self._await(None if worker is None else host, wait)
+            arrival = self._await(None if worker is None else process, wait)
             if arrival is not None:
                 return self._open(*arrival)
             if wait < _CHECK_EVERY:
                 return None
-            awaited = list(self._hosts.values()) if worker is None else [host]
+            awaited = list(self._processes.values()) if worker is None else [process]
             for silent in awaited:
                 if not self._is_closed and not silent.child.is_alive():
                     raise self._bury(silent)
@@ -132,54 +132,54 @@ class ProcessPool(Pool, Generic[HostT]):
         self._is_closed = True
         self._stop()
 
-    def _host_of(self, worker: int) -> HostT:
-        host = None if self._is_closed else self._hosts.get(worker % self._count)
-        if host is None:
+    def _process_of(self, worker: int) -> ProcessT:
+        process = None if self._is_closed else self._processes.get(worker % self._count)
+        if process is None:
             raise RuntimeError("the loader was closed while a batch was awaited")
-        return host
+        return process
 
-    def _open(self, host: HostT, parcel: Parcel | None) -> Reply:
+    def _open(self, process: ProcessT, parcel: Parcel | None) -> Reply:
         if parcel is None:
-            raise self._bury(host)
-        reply, seconds, is_whole = wire.join_reply(parcel, host.unanswered.popleft())
-        if not (is_whole or host.child.is_alive()):  # Some objects, such as CUDA tensors, need a living sender.
-            raise self._bury(host)
+            raise self._bury(process)
+        reply, seconds, is_whole = wire.join_reply(parcel, process.unanswered.popleft())
+        if not (is_whole or process.child.is_alive()):  # Some objects, such as CUDA tensors, need a living sender.
+            raise self._bury(process)
         self._transport[reply.worker] += seconds
         return reply
 
-    def _bury(self, host: HostT) -> HostDied:
-        self._host_of(host.number)  # A signal handler or another thread may have closed the pool instead.
-        pid = host.child.pid
-        host.child.await_exit(monotonic() + GRACE)
-        return HostDied(host.number, host.workers, f"(pid {pid}) {host.end()}")
+    def _bury(self, process: ProcessT) -> ProcessDied:
+        self._process_of(process.number)  # A signal handler or another thread may have closed the pool instead.
+        pid = process.child.pid
+        process.child.await_exit(monotonic() + GRACE)
+        return ProcessDied(process.number, process.workers, f"(pid {pid}) {process.end()}")
 
 
-def _stop(hosts: dict[int, Host], subject_id: int) -> None:
+def _stop(processes: dict[int, WorkerProcess], subject_id: int) -> None:
     """A worker that is slow to end may linger, unless it has not even started."""
-    stopping = [hosts.pop(number) for number in list(hosts)]
-    lingering: list[Host] = []
+    stopping = [processes.pop(number) for number in list(processes)]
+    lingering: list[WorkerProcess] = []
     try:
-        for host in stopping:
-            host.child.catch_up()
-            host.hang_up()
+        for process in stopping:
+            process.child.catch_up()
+            process.hang_up()
         deadline = monotonic() + GRACE
-        for host in stopping:
-            host.child.await_exit(deadline)
-        lingering = [host for host in stopping if host.child.is_alive() and host.child.stage is not None]
+        for process in stopping:
+            process.child.await_exit(deadline)
+        lingering = [process for process in stopping if process.child.is_alive() and process.child.stage is not None]
     finally:
-        for host in stopping:
-            if host not in lingering:
-                host.end()
-    busy = [host for host in lingering if host.unanswered and host.child.stage is Stage.WORKING]
+        for process in stopping:
+            if process not in lingering:
+                process.end()
+    busy = [process for process in lingering if process.unanswered and process.child.stage is Stage.WORKING]
     linger(busy, subject_id)
-    linger([host for host in lingering if host not in busy])
+    linger([process for process in lingering if process not in busy])
 
 
 @functools.cache
-def _disown_hosts_in_forks() -> None:
-    def disown_hosts() -> None:
-        for host in list(Host.live):
-            host.disown(is_its_worker=host.child.starting_thread == threading.get_ident())
+def _disown_processes_in_forks() -> None:
+    def disown_processes() -> None:
+        for process in list(WorkerProcess.live):
+            process.disown(is_its_worker=process.child.starting_thread == threading.get_ident())
 
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=disown_hosts)
+        os.register_at_fork(after_in_child=disown_processes)

@@ -11,7 +11,7 @@ from typing import Protocol
 from ...errors import logger
 from ..failure import describe_indices
 from ..messages import Reply, Start, Task
-from .pool import HostDied, Pool
+from .pool import Pool, ProcessDied
 
 
 class TimedOut(RuntimeError):
@@ -87,7 +87,7 @@ class Supervisor:
         return task, reply
 
     def peek(self, worker: int | None, timeout: float) -> Reply | None:
-        """The next reply, if it comes in time, without collecting it. Raises `HostDied`, which is for `recover`."""
+        """The next reply, if it comes in time, without collecting it. Raises `ProcessDied`, which is for `recover`."""
         if self._ready(worker) is None and (reply := self._pool.receive(worker, timeout)) is not None:
             self._arrived[reply.worker].append(reply)
         ready = self._ready(worker)
@@ -104,9 +104,9 @@ class Supervisor:
             while tasks:
                 self.collect(worker, timeout)
 
-    def recover(self, death: HostDied) -> None:
+    def recover(self, death: ProcessDied) -> None:
         self._deaths.update(death.workers)
-        what = f"DataLoader worker {death.host} {death} while loading {self._in_hand(death.workers)}"
+        what = f"DataLoader worker {death.number} {death} while loading {self._in_hand(death.workers)}"
         if min(self._deaths[worker] for worker in death.workers) > self._max_restarts:
             raise RuntimeError(
                 f"{what}, and has been restarted max_worker_restarts={self._max_restarts} times for that batch. "
@@ -115,7 +115,7 @@ class Supervisor:
         logger.warning("%s. Restarting it; no data is lost.", what)
         if self._on_restart is not None:
             self._on_restart()
-        self._pool.replace(death.host)
+        self._pool.replace(death.number)
         for worker in death.workers:
             self._arrived[worker].clear()
             if self._journal is not None:
@@ -153,7 +153,7 @@ class Supervisor:
             seconds = None if deadline is None else max(1e-3, deadline - monotonic())
             try:
                 reply = self._pool.receive(worker, seconds)
-            except HostDied as death:
+            except ProcessDied as death:
                 self.recover(death)
                 deadline = self._deadline(worker, timeout)
                 continue

@@ -23,19 +23,19 @@ class ThreadPool(Pool):
     So the first batch is made while the caller waits, and any draw from a global generator by then is a handler's.
     """
 
-    def __init__(self, factory: HandlerFactory, hosts: int, on_global_draw: Callable[[], None]) -> None:
+    def __init__(self, factory: HandlerFactory, count: int, on_global_draw: Callable[[], None]) -> None:
         cancellation = Cancellation()
         handlers = factory.make(range(factory.size), Where.THREAD, cancellation)
-        self._requests = [_Requests() for _ in range(hosts)]
+        self._requests = [_Requests() for _ in range(count)]
         self._replies = _Replies()
         self._threads = [
             threading.Thread(
                 target=_serve,
                 args=(handlers, requests, self._replies),
-                name=f"stateful_dataloader-worker-{host}",
+                name=f"stateful_dataloader-worker-{number}",
                 daemon=True,  # a sample that never returns must not hold up the interpreter's exit
             )
-            for host, requests in enumerate(self._requests)
+            for number, requests in enumerate(self._requests)
         ]
         self._has_started = False
         self._on_global_draw = on_global_draw

@@ -88,3 +88,20 @@ def test_errors_keep_their_type_and_threads_end_with_the_loop():
     assert next(iterator) == 2
     del iterator
     assert eventually(lambda: threading.active_count() <= before)
+
+
+def test_threads_never_set_a_shared_dataset_back_to_an_earlier_epoch():
+    class Epochal(data.Numbers):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return self.epoch
+
+    with StatefulDataLoader(Epochal(4), 2, num_workers=2, persistent_workers=True, worker_method="thread") as loader:
+        loader.set_epoch(1)
+        iter(loader)
+        loader.set_epoch(2)
+        assert plain(loader) == [[2, 2], [2, 2]]

@@ -109,13 +109,18 @@ def test_without_workers_they_are_restored_before_anything_has_drawn(kind, seed)
     assert epochs(resumed(build(), state), 2) == expected
 
 
-@pytest.mark.parametrize("kind", [data.SavesGenerators, Opaque])
+@pytest.mark.parametrize("kind", KINDS)
 def test_without_workers_a_state_from_before_the_first_epoch_restores_them(kind):
-    loader = StatefulDataLoader(kind(6, noisy=True), 2, shuffle=True)
+    def build():
+        return StatefulDataLoader(kind(6, noisy=True), 2, shuffle=kind is not data.DefersGenerators)
+
+    loader = build()
     state = through_disk(loader.state_dict())
     expected = epochs(loader, 2)
     seed_all(5)
-    assert epochs(resumed(StatefulDataLoader(kind(6, noisy=True), 2, shuffle=True), state), 2) == expected
+    assert epochs(resumed(build(), state), 2) == expected
+    if kind is not Opaque:
+        assert epochs(resumed(loader, state), 2) == expected
 
 
 def test_a_copy_of_a_generator_that_the_dataset_keeps_is_data_and_is_restored():
