@@ -55,7 +55,10 @@ class _Window(ctypes.Array[ctypes.c_char]):
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a plain contiguous tensor. `.numpy()` refuses some dtypes and forbids later resizing."""
-    if threading.active_count() > 1 and not hasattr(tensor.untyped_storage(), "memory"):
+    memory, address = getattr(tensor.untyped_storage(), "wrapped", (None, 0))
+    if address == tensor.data_ptr() and memory is not None:  # still where `wrap` put it
+        return memoryview(memory)[: tensor.nbytes]
+    if memory is None and threading.active_count() > 1:
         return memoryview(_read_at_once(tensor, memoryview, itemgetter(slice(tensor.nbytes)), bytearray))
     window = _Window.from_address(tensor.data_ptr())
     window.owner = tensor
@@ -92,7 +95,7 @@ def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
     """A tensor over `memory`, which stays alive for as long as anything that came from the tensor can reach it."""
     tensor = torch.frombuffer(memory, dtype=_DTYPES.get(dtype, dtype))
     # torch's own hold on the memory ends when `share_memory_()` moves the storage, though `.numpy()` still views it.
-    tensor.untyped_storage().memory = memory  # type: ignore[attr-defined]
+    tensor.untyped_storage().wrapped = memory, tensor.data_ptr()  # type: ignore[attr-defined]
     # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace.
     attributes = _Attributes()
     attributes.memory = memory
