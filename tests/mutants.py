@@ -42,7 +42,7 @@ MUTANTS = [
     (
         "let go of memory when torch swaps the storage",
         "transport/tensors.py",
-        "tensor.untyped_storage().wrapped = memory, tensor.data_ptr()",
+        "tensor.untyped_storage().wrapped = memory",
         "pass",
         "transport/test_ownership.py -k outlives",
     ),

@@ -6,6 +6,7 @@ Users' values lie beside that data, each under its field's path, and the field h
 from __future__ import annotations
 
 import base64
+import functools
 import operator
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -76,13 +77,18 @@ class Bytes(Field):
     """Saved as base64 text."""
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
-        return base64.b64encode(value).decode()
+        return _base64(value)
 
     def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
         try:
             return base64.b64decode(str.encode(saved), validate=True)
         except (TypeError, ValueError):
             raise impossible(path, "base64 text", saved) from None
+
+
+@functools.lru_cache(maxsize=4)  # The main process's generators seldom move between two checkpoints.
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
 FLAG = Flag()

@@ -142,6 +142,8 @@ def trim(state: WorkerState, unseen: Collection[str] = ()) -> WorkerState:
         return {name: generator for name, generator in states.items() if name not in unseen}
 
     tail = state.previous_epoch_tail
+    if not unseen and tail is None and state.tasks is None and state.draws is None and state.replaced is None:
+        return state  # Most have nothing to trim, and some trainers save after every step.
     tasks = (state.tasks or [])[: state.steps_to_replay]
     draws = [seen(states) for states in (state.draws or [])[: state.steps_to_replay]]
     return state._replace(

@@ -47,13 +47,8 @@ class Skipped(NamedTuple):
     reason: str
 
 
-class Cost(NamedTuple):
-    """Seconds spent on one step, and the bytes of state that it sent."""
-
-    fetch: float = 0.0
-    collate: float = 0.0
-    snapshot: float = 0.0
-    delta_bytes: int = 0
+# Of one step: the seconds spent on fetching, collating and the snapshot, and the bytes of state that it sent.
+Cost = tuple[float, float, float, int]
 
 
 class Reply(NamedTuple):
@@ -63,7 +58,7 @@ class Reply(NamedTuple):
     batch: Any = None
     samples: int = 0  # there is a batch only if this is not 0
     update: StateUpdate | None = None  # None if the worker's state stays as it is
-    cost: Cost = Cost()
+    cost: Cost = (0.0, 0.0, 0.0, 0)
     failure: Failure | None = None
     skipped: Sequence[Skipped] = ()
     warnings: Sequence[str] = ()

@@ -83,12 +83,12 @@ class Meter:
 
     def count_reply(self, reply: Reply) -> None:
         totals = self._workers[reply.worker]
-        cost = reply.cost
+        fetch, collate, snapshot, delta_bytes = reply.cost
         totals.batches += reply.samples > 0
-        totals.fetch += cost.fetch
-        totals.collate += cost.collate
-        totals.snapshot += cost.snapshot
-        totals.delta_bytes += cost.delta_bytes
+        totals.fetch += fetch
+        totals.collate += collate
+        totals.snapshot += snapshot
+        totals.delta_bytes += delta_bytes
 
     def count_transport(self, seconds_by_worker: dict[int, float]) -> None:
         for worker, seconds in seconds_by_worker.items():

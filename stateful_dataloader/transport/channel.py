@@ -101,13 +101,14 @@ class Channel:
 
     def send(self, parcel: Parcel, release: bool = False) -> None:
         """With `release`, both ends then let go of all slots. No message may be on its way here."""
-        body = parcel.label + parcel.pickled
+        label = parcel.label
+        pickled = parcel.pickled
         buffers = list(map(self.arena.detach, parcel.buffers))
         # A long body would fill the socket and stall its sender until the other side reads.
-        if len(body) >= 2 * MIN_SHARED_BYTES:
-            placed = self.arena.place_overflow(body)
+        if len(label) + len(pickled) >= 2 * MIN_SHARED_BYTES:
+            placed = self.arena.place_overflow(label + pickled)
             if placed is not None:
-                body = b""
+                label = pickled = b""
                 buffers.append(placed)
         new, files = self.arena.announce(buffers)
         returned: list[int]
@@ -119,7 +120,7 @@ class Channel:
             returned, kept = self._mirror.settle()
         manifest = (new, buffers, self.arena.end_message(), returned, kept, self._mapped)
         self._mapped = 0
-        self.outbox.append(_Frame(_encode(manifest, len(parcel.label), body), files))
+        self.outbox.append(_Frame(_encode(manifest, len(parcel.label), label, pickled), files))
         self.flush()
 
     def flush(self) -> None:
@@ -200,15 +201,15 @@ class Channel:
         """The oldest message, which `has_message` has vouched for."""
         manifest_size, label_size, body_size = _HEADER.unpack_from(self._inbox)
         start = _HEADER.size + manifest_size
-        manifest = self._inbox[_HEADER.size : start]
-        body = self._inbox[start : start + body_size]
-        del self._inbox[: start + body_size]
+        end = start + body_size
+        message = memoryview(self._inbox)
+        self._inbox = self._inbox[end:]  # mostly nothing, so this copies less than taking the message out would
         self._mirror.begin_message()
-        buffers = self._apply(marshal.loads(manifest)) if manifest else []
+        buffers = self._apply(marshal.loads(message[_HEADER.size : start])) if manifest_size else []
+        body = message[start:end]
         if buffers and not body_size:  # It was long, and came in a slot.
-            body = buffers.pop()
-        view = memoryview(body)
-        return Parcel(view[:label_size], view[label_size:], buffers)
+            body = memoryview(buffers.pop())
+        return Parcel(body[:label_size], body[label_size:], buffers)
 
     def pop(self) -> Any:
         """The content of the oldest message, for a caller that has no use for labels."""
@@ -251,6 +252,8 @@ class Channel:
         self._mirror.close()
 
 
-def _encode(manifest: tuple[Any, ...], label_size: int, body: bytes | memoryview) -> memoryview:
+def _encode(manifest: tuple[Any, ...], label_size: int, body: bytes | memoryview, rest: bytes = b"") -> memoryview:
+    """The body may come in two parts, which saves a copy."""
     encoded = marshal.dumps(manifest) if any(manifest) else b""
-    return memoryview(b"".join((_HEADER.pack(len(encoded), label_size, len(body)), encoded, body)))
+    header = _HEADER.pack(len(encoded), label_size, len(body) + len(rest))
+    return memoryview(b"".join((header, encoded, body, rest)))

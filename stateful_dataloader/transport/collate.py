@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,16 +47,19 @@ def collate_into(arena: Arena | None) -> None:
         registry[torch.Tensor] = _StackInto(arena, registry[torch.Tensor])
 
 
-def quickened(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`collate_fn`, with a short cut if it is `default_collate` and the user has not changed what that does."""
+def quickened(collate_fn: Callable[[Any], Any], is_sent: bool) -> Callable[[Any], Any]:
+    """`collate_fn`, with a short cut if it is `default_collate` and the user has not changed what that does.
+
+    A batch that `is_sent` to another process is rebuilt there, so its tensors need not own their memory.
+    """
     functions = torch_private.collate_functions().values()
     is_stock = all(torch_private.is_stock_collate(each) or type(each) is _StackInto for each in functions)
     if collate_fn is default_collate and is_stock and torch.empty(0).is_cpu:
-        return _collate
+        return functools.partial(_collate, is_sent)
     return collate_fn
 
 
-def _collate(samples: Sequence[Any]) -> Any:
+def _collate(is_sent: bool, samples: Sequence[Any]) -> Any:
     # Exact built-in types need none of the abstract-class checks that take half the time of a small batch.
     kind = type(samples[0])
     if kind is torch.Tensor:
@@ -64,11 +68,12 @@ def _collate(samples: Sequence[Any]) -> Any:
             return torch.stack(samples)  # type: ignore[arg-type]
         return torch_private.collate_functions()[kind](samples)
     if kind is dict:
-        return {key: _collate([sample[key] for sample in samples]) for key in samples[0]}
+        return {key: _collate(is_sent, [sample[key] for sample in samples]) for key in samples[0]}
     if kind is tuple and (columns := _columns(samples)) is not None:
-        return list(map(_collate, columns))
+        return [_collate(is_sent, column) for column in columns]
     if kind is int and len(set(map(type, samples))) == 1:
-        return torch.frombuffer(array.array("q", samples), dtype=torch.int64).clone()
+        numbers = torch.frombuffer(array.array("q", samples), dtype=torch.int64)
+        return numbers if is_sent else numbers.clone()
     return default_collate(samples)  # type: ignore[arg-type]
 
 

@@ -55,10 +55,10 @@ class _Window(ctypes.Array[ctypes.c_char]):
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a plain contiguous tensor. `.numpy()` refuses some dtypes and forbids later resizing."""
-    memory, address = getattr(tensor.untyped_storage(), "wrapped", (None, 0))
-    if address == tensor.data_ptr() and memory is not None:  # still where `wrap` put it
-        return memoryview(memory)[: tensor.nbytes]
-    if memory is None and threading.active_count() > 1:
+    own = tensor.__dict__
+    if type(own) is _Attributes and own.address == tensor.data_ptr() and len(own.memory) == tensor.nbytes:
+        return memoryview(own.memory)  # It is still as `wrap` made it.
+    if threading.active_count() > 1 and not hasattr(tensor.untyped_storage(), "wrapped"):
         return memoryview(_read_at_once(tensor, memoryview, itemgetter(slice(tensor.nbytes)), bytearray))
     window = _Window.from_address(tensor.data_ptr())
     window.owner = tensor
@@ -84,7 +84,8 @@ def _read_at_once(tensor: torch.Tensor, *steps: Callable[[Any], Any]) -> Any:
 class _Attributes(dict[str, Any]):
     """A tensor's `__dict__`, which also holds its memory. Copies and pickles get the attributes alone."""
 
-    __slots__ = ("memory",)
+    __slots__ = ("address", "memory")
+    address: int
     memory: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,10 +96,11 @@ def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
     """A tensor over `memory`, which stays alive for as long as anything that came from the tensor can reach it."""
     tensor = torch.frombuffer(memory, dtype=_DTYPES.get(dtype, dtype))
     # torch's own hold on the memory ends when `share_memory_()` moves the storage, though `.numpy()` still views it.
-    tensor.untyped_storage().wrapped = memory, tensor.data_ptr()  # type: ignore[attr-defined]
+    tensor.untyped_storage().wrapped = memory  # type: ignore[attr-defined]
     # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace.
     attributes = _Attributes()
     attributes.memory = memory
+    attributes.address = tensor.data_ptr()
     tensor.__dict__ = attributes
     if len(shape) > 1:
         return tensor.resize_(*shape)  # Given a tuple, it takes twice as long.

@@ -60,6 +60,34 @@ def test_what_a_collate_function_keeps_stays_intact(name):
         assert holds(batch, number) and spoilt == []
 
 
+REPOINTED = {
+    "shrunk": lambda batch: batch.resize_(1, 9_000),
+    "first row": lambda batch: batch.set_(batch[0]),
+    "last row": lambda batch: batch.set_(batch[1]),
+    "other memory": lambda batch: batch.set_(batch + 1),
+    "other dtype": lambda batch: setattr(batch, "data", batch.view(torch.int32)),
+    "moved and changed": lambda batch: batch.share_memory_().add_(1),
+}
+
+
+@pytest.mark.parametrize("name", REPOINTED)
+def test_a_collated_tensor_that_is_pointed_elsewhere_arrives_as_it_then_is(name):
+    def collate(samples):
+        batch = default_collate(samples)
+        REPOINTED[name](batch)
+        return batch
+
+    rows = torch.arange(80_000).view(8, -1)
+    delivered = list(StatefulDataLoader(rows, 2, num_workers=1, collate_fn=collate))
+    torch.testing.assert_close(delivered, [collate(list(pair)) for pair in rows.split(2)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "worker_method": "thread"}])
+def test_labels_that_are_collated_in_this_process_own_their_memory(options):
+    (labels,) = StatefulDataLoader(range(4), 4, **options)
+    assert labels.resize_(100)[:4].tolist() == [0, 1, 2, 3]
+
+
 def test_a_batch_saves_as_an_ordinary_tensor():
     batch, file = next(iter(StatefulDataLoader(Rows(4), 2, num_workers=1))), io.BytesIO()
     batch.note = "mine"

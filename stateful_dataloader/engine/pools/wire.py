@@ -11,7 +11,7 @@ from typing import Any
 from ...probing import raise_unless_it_recurs
 from ...transport.codec import Parcel
 from ..failure import Failure, describe_indices
-from ..messages import Cost, Reply, Request, Start, Task
+from ..messages import Reply, Request, Start, Task
 
 _INT = frozenset({int})
 
@@ -41,7 +41,7 @@ def join_request(parcel: Parcel) -> Request | Reply:
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
     worker, batch, samples, update, cost, failure, skipped, warnings = reply
-    label = (worker, samples, update, tuple(cost), failure, skipped, warnings, transport_seconds)
+    label = (worker, samples, update, cost, failure, skipped, warnings, transport_seconds)
     return batch, pickle.dumps(label, 5)
 
 
@@ -57,7 +57,7 @@ def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
         is_whole = False
         samples = 0
         failure = _unreadable(worker, request, cause)
-    return Reply(worker, batch, samples, update, Cost._make(cost), failure, skipped, warnings), seconds, is_whole
+    return Reply(worker, batch, samples, update, cost, failure, skipped, warnings), seconds, is_whole
 
 
 def _unreadable(worker: int, request: Request, cause: Exception) -> Failure:

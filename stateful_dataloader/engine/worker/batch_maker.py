@@ -28,6 +28,7 @@ class BatchMaker:
         context: WorkerContext,
         cancellation: Cancellation,
         caveats: Caveats,
+        in_own_process: bool,
     ) -> None:
         self.fetched_at = 0.0  # when the last batch's samples were all there
         self._config = config
@@ -35,6 +36,7 @@ class BatchMaker:
         self._context = context
         self._cancellation = cancellation
         self._caveats = caveats
+        self._in_own_process = in_own_process
         self._collate = config.collate_fn
         self._collating: str | None = None
 
@@ -48,7 +50,7 @@ class BatchMaker:
         config = self._config
         target = self._user.target
         self._user.note_iterated()
-        self._collate = quickened(config.collate_fn)
+        self._collate = quickened(config.collate_fn, is_sent=self._in_own_process)
         if config.is_stream:
             self.fetcher = StreamFetcher(iter(target), config.batch_size, config.drop_last, self._cancellation, steps)
         else:

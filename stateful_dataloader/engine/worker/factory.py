@@ -26,7 +26,7 @@ def make_local_worker(config: WorkerConfig, user: UserState, program: ProgramGen
     """A worker in the main process, on the user's own object and not on a copy."""
     own = WorkerGenerators() if config.seeded else None
     context = WorkerContext(own, is_borrowed=True, seeds_each_sample=config.seeds_each_sample, program=program)
-    return Worker(0, config, user, context, Cancellation(), sends_deltas=False)
+    return Worker(0, config, user, context, Cancellation(), in_own_process=False)
 
 
 class WorkerFactory(NamedTuple):
@@ -49,7 +49,7 @@ class WorkerFactory(NamedTuple):
         for number, context in contexts.items():
             is_shared = where is Where.THREAD and datasets[number] is self.subject
             user = UserState(datasets[number], config.role, self.adapters, self.waiting_load, is_shared)
-            worker = Worker(number, config, user, context, cancellation, sends_deltas=where is Where.PROCESS)
+            worker = Worker(number, config, user, context, cancellation, in_own_process=where is Where.PROCESS)
             has_rivals = where is Where.THREAD and config.is_stream and config.num_workers > 1
             must_shard = has_rivals and not user.adapters.is_sharded_by_loader()
             handlers.append(_MustShard(worker, context) if must_shard else worker)

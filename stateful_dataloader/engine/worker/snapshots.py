@@ -181,4 +181,6 @@ class Snapshotter:
     def _moved_generators(self) -> States:
         sent = self._sent_generators
         states = self._sent_generators = self._context.read_own()
+        if states == sent:
+            return {}
         return {name: state for name, state in states.items() if state != sent.get(name)}

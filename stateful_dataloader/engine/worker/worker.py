@@ -7,7 +7,7 @@ from time import perf_counter
 from ...checkpoint.deltas import size_of
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ..failure import Failure
-from ..messages import Cost, EpochStart, Reply, Request, Start, Task
+from ..messages import EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation
 from .batch_maker import BatchMaker
 from .caveats import Caveats
@@ -31,15 +31,15 @@ class Worker:
         user: UserState,
         context: WorkerContext,
         cancellation: Cancellation,
-        sends_deltas: bool,
+        in_own_process: bool,
     ) -> None:
         self._number = number
         self._config = config
         self._user = user
         self._context = context
         self._caveats = Caveats(config, user)
-        self._maker = BatchMaker(config, user, context, cancellation, self._caveats)
-        self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas)
+        self._maker = BatchMaker(config, user, context, cancellation, self._caveats, in_own_process)
+        self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas=in_own_process)
         self._replayer = Replayer(config, user, context, self._maker, self._caveats)
         self._is_initialised = False
         self._has_more = False  # in this epoch
@@ -79,7 +79,7 @@ class Worker:
         was_faulty = failure is not None or bool(fetcher.skipped)
         update = self._snapshotter.after_step(FAILED if failure else batch, draws, fetcher.ended, was_faulty)
         sent = _bytes_in(update) if update else 0
-        cost = Cost(maker.fetched_at - started, made - maker.fetched_at, perf_counter() - made, sent)
+        cost = (maker.fetched_at - started, made - maker.fetched_at, perf_counter() - made, sent)
         return Reply(self._number, batch, samples, update, cost, failure, fetcher.skipped, self._caveats.take())
 
     def _start(self, request: Start) -> Reply:
