@@ -78,7 +78,9 @@ class Replayer:
             self._maker.drop_iterator()
         self._user.put_epoch(state.epoch)
         # The generators are restored beside the snapshot, except for a converted worker's, which has none.
-        is_only_record = state.after_end and not state.generators and self._config.num_workers > 0
+        # Under `seed=` each epoch seeds them anew, so a worker that has not drawn since has none either.
+        config = self._config
+        is_only_record = state.after_end and not (state.generators or config.seeded) and config.num_workers > 0
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
 
     def _restore_and_replay(self, state: WorkerState) -> int:
