@@ -118,8 +118,8 @@ class Deferred(Stream):
         self.waiting, self.laps = state["cursor"], state["laps"]
 
 
-class DefersGenerators(Deferred):
-    """Saves the global generators too, and sets them only when it is next iterated."""
+class SetsGeneratorsAtIter:
+    """Makes a stream save the global generators too, and set them only when it is next iterated."""
 
     generators = None
 
@@ -135,6 +135,14 @@ class DefersGenerators(Deferred):
     def load_state_dict(self, state):
         super().load_state_dict(state)
         self.generators = state["generators"]
+
+
+class DefersGenerators(SetsGeneratorsAtIter, Deferred):
+    pass
+
+
+class RewindsWithGenerators(SetsGeneratorsAtIter, Rewinding):
+    pass
 
 
 class Cursor:

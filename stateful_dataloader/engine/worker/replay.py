@@ -77,8 +77,8 @@ class Replayer:
             self._restore_and_replay(state.previous_epoch_tail)
             self._maker.drop_iterator()
         self._user.put_epoch(state.epoch)
-        # The generators are restored beside the snapshot, except for a converted worker's, which has none.
-        # Under `seed=` each epoch seeds them anew, so a worker that has not drawn since has none either.
+        # A converted worker has no generators beside its snapshot, so the snapshot is their only record.
+        # Under `seed=` it never is: the epoch's seeding gives them, even if none were saved.
         config = self._config
         is_only_record = state.after_end and not (state.generators or config.seeded) and config.num_workers > 0
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)

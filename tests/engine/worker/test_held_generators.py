@@ -156,3 +156,30 @@ def test_a_load_that_is_refused_leaves_the_generators_alone():
     with pytest.raises(StateError, match="refused"):
         StatefulDataLoader(Refuses(4), 2).load_state_dict(state)
     assert global_states() == before
+
+
+@pytest.mark.parametrize("into_next_epoch", [None, 0, 1])
+@pytest.mark.parametrize("first_noisy_lap", [0, 1])
+@pytest.mark.parametrize("seed", [None, 11])
+@pytest.mark.parametrize("kind", [data.DefersGenerators, data.RewindsWithGenerators])
+def test_the_saved_generators_never_undo_the_next_epochs_seeding(kind, seed, first_noisy_lap, into_next_epoch):
+    class Warmed(kind):
+        def sample(self, item, lap):
+            self.noisy = lap >= first_noisy_lap
+            return super().sample(item, lap)
+
+    def build():
+        return StatefulDataLoader(Warmed(6), None, num_workers=2, persistent_workers=True, seed=seed)
+
+    seed_all(0)
+    with build() as loader:
+        epochs(loader, 1)
+        rest = loader
+        if into_next_epoch is not None:
+            rest = iter(loader)
+            take(rest, into_next_epoch)
+        state = through_disk(loader.state_dict())
+        expected = [plain(rest), plain(loader)]
+    seed_all(1)
+    with resumed(build(), state) as loader:
+        assert epochs(loader, 2) == expected
