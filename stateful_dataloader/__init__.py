@@ -1,5 +1,6 @@
 """A fast drop-in replacement for PyTorch's `DataLoader` that resumes exactly from a checkpoint."""
 
+from .conversion import make_stateful
 from .engine.worker.context import get_worker_info
 from .errors import ResumeWarning, StateError
 from .loader import StatefulDataLoader
@@ -16,4 +17,5 @@ __all__ = [
     "Stateful",
     "StatefulDataLoader",
     "get_worker_info",
+    "make_stateful",
 ]

@@ -14,6 +14,14 @@ class ResumeWarning(UserWarning):
     """Training goes on, but a resume may not be exact."""
 
 
+class AtSave(str):
+    """A message about a resume that will fail. It does not concern a program that never saves."""
+
+
+class Advice(str):
+    """A message about the data that has no bearing on a resume."""
+
+
 class WarnOnce:
     """Gives one `ResumeWarning` for each kind of trouble, however many workers and batches meet it.
 
@@ -22,12 +30,21 @@ class WarnOnce:
 
     def __init__(self) -> None:
         self._kinds: set[str] = set()
+        self._until_save: dict[str, None] = {}
 
     def __call__(self, message: str) -> None:
+        if isinstance(message, AtSave):
+            self._until_save[str(message)] = None
+            return
         kind = message.partition(":")[0]
         if kind not in self._kinds:
             self._kinds.add(kind)
-            warnings.warn(message, ResumeWarning, stacklevel=2)
+            warnings.warn(str(message), UserWarning if isinstance(message, Advice) else ResumeWarning, stacklevel=2)
+
+    def at_save(self) -> None:
+        while self._until_save:
+            message, _ = self._until_save.popitem()
+            self(message)
 
     def forget(self) -> None:
         self._kinds.clear()

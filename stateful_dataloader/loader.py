@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
+import copy
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import types
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
-from . import torch_private
+from . import loops, torch_private
 from .arguments import OwnArguments, check_before_iterating, check_together, show_arguments
 from .checkpoint.codec import decode, encode
 from .checkpoint.records import Saved
-from .checkpoint.validation import validate
+from .checkpoint.validation import describe_moved_state, validate
 from .compat import ADAPTERS
 from .compat.torchdata import convert_torchdata, is_torchdata_state
+from .engine.call_site import CallSite
 from .engine.controller import Controller
 from .engine.iterator import LoaderIterator
+from .engine.peek import peek
 from .engine.progress import Progress
-from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
+from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod, samplers_in
 from .engine.signature import destination_of
 from .engine.stats import Stats
-from .errors import StateError
+from .errors import ResumeWarning, StateError
 from .integers import check_integer
 from .nodes.dataset import as_dataset
+from .protocols import follows_loader
 from .sampler import PermutationSampler
 from .streams import ShardedStream
 
 T_co = TypeVar("T_co", covariant=True)
 LoaderT = TypeVar("LoaderT", bound="StatefulDataLoader[Any]")
 
-_read_torchs_arguments = operator.attrgetter(*Settings._fields[: Settings._fields.index("snapshot_every_n_steps")])
+_FIRST_OF_OURS = Settings._fields.index("snapshot_every_n_steps")
+OUR_ARGUMENTS = Settings._fields[_FIRST_OF_OURS : Settings._fields.index("adapters")]
+_read_torchs_arguments = operator.attrgetter(*Settings._fields[:_FIRST_OF_OURS])
 
 
 class StatefulDataLoader(DataLoader[T_co]):
@@ -62,6 +70,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     device: torch.device | str | int | None
     __persistent_iterator: LoaderIterator | None
     __reuses_iterator: bool
+    __made_at: CallSite | None  # where the program has called `iter()`, until `_get_iterator` runs
 
     def __init__(
         self,
@@ -134,9 +143,11 @@ class StatefulDataLoader(DataLoader[T_co]):
         if isinstance(self.dataset, ShardedStream):
             self.dataset._warn_of_idle_workers(self.num_workers, stacklevel=3)
         kept = self.__persistent_iterator
+        made_at = CallSite.of_caller(1)
         if kept is not None and self.__reuses_iterator and not kept.is_out_of_date:
-            kept._reset(self)
+            kept._reset(self, made_at=made_at)
             return kept
+        self.__made_at = made_at
         iterator = self._get_iterator()
         self.__reuses_iterator = iterator is self.__persistent_iterator  # and not a subclass's wrapper around it
         self.__is_bypassed = torch_private.is_torchs_iterator(iterator)
@@ -144,19 +155,28 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         """Where torch's loader makes its iterator, and so where its subclasses get theirs."""
-        iterator = LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
-        self.__persistent_iterator = iterator if self.persistent_workers else None  # Dropping it would stop them.
+        made_at = self.__made_at
+        self.__made_at = None
+        iterator = LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate, made_at)
+        self.__persistent_iterator = iterator if iterator.keeps_workers else None  # Dropping it would stop them.
         self.__reuses_iterator = False
         return iterator
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state as of the last delivered batch. Safe at any moment, in any thread or signal handler."""
+    def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
+        """The state as of the last delivered batch. Safe at any moment, in any thread or signal handler.
+
+        Args:
+            after_batch: For a wrapper that reads ahead: the state after this many batches of the epoch, counted as
+                `progress.batches` is. It reaches 16 batches back, and raises `StateError` beyond that.
+        """
+        if after_batch is not None:
+            after_batch = check_integer("after_batch", after_batch, least=0)
         if self.__is_bypassed:
             raise StateError(
                 f"no checkpoint can be taken: {type(self).__name__}._get_iterator() returns one of torch's iterators, "
                 "whose batches are not counted. Return super()._get_iterator(), or a wrapper around it"
             )
-        return encode(Saved((self.__controller.checkpoint_to_save(self.__settings()),)))
+        return encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
         """Go on from a state, ours or torchdata's. Raises `StateError`, and changes nothing, if it does not fit.
@@ -176,11 +196,29 @@ class StatefulDataLoader(DataLoader[T_co]):
         else:
             saved = decode(state_dict)
         checkpoint = validate(saved, destination_of(settings, controller.rng))
+        if warning := describe_moved_state(checkpoint, controller.objects.names()):
+            warnings.warn(warning, ResumeWarning, stacklevel=2)
         controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas)
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """The epochs below `n` that are left, with `set_epoch` called for each: `for epoch in loader.epochs(10):`.
+
+        Batches that were looked at before its first use do not count. It starts from the loaded state, or from 0.
+        """
+        return loops.epochs(self.__handle(), check_integer("n", n))
+
+    def cycle(self) -> Iterator[Any]:
+        """Batches without end, with `set_epoch` called for each epoch. A new cycle goes on where the last stopped."""
+        return loops.Cycle(self.__handle(), self.__cycling)
+
+    def peek(self) -> Any:
+        """The next batch. Nothing changes, the program's generators included, and the loop will get it too."""
+        return peek(self.__controller, self.__settings_to_iterate())
 
     @property
     def epoch(self) -> int:
         """The epoch in progress or about to start."""
+        self.__controller.looks.note_read()
         epoch: int = vars(self).get("epoch", self.__controller.epoch)
         return epoch
 
@@ -240,12 +278,19 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__persistent_iterator = None
         self.__reuses_iterator = False
         self.__is_bypassed = False
+        self.__made_at = None
+        self.__cycling = loops.OpenEpoch()
+
+    def __handle(self) -> loops.Handle:
+        set_epoch = type(self).set_epoch  # not the attribute, which may be a subclass's own
+        own = types.MethodType(set_epoch if callable(set_epoch) else StatefulDataLoader.set_epoch, self)
+        return loops.Handle(self, own, self.__controller, self.__settings)
 
     def __settings(self) -> Settings:
         arguments = self.__arguments.read(self)
         arguments["adapters"] = ADAPTERS
         arguments["reported_length"] = torch_private.reported_length(self)
-        return Settings(*_read_torchs_arguments(self), **arguments)
+        return self._loader_adjust(Settings(*_read_torchs_arguments(self), **arguments))
 
     def __settings_to_iterate(self) -> Settings:
         settings = self.__settings()
@@ -257,5 +302,40 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _loader_settings(self) -> Settings:
         return self.__settings()
 
+    def _loader_adjust(self, settings: Settings) -> Settings:
+        return settings
+
+    def _loader_adopt(self, given: dict[str, Any], was_ours: bool) -> None:
+        """In place of `__init__`, on an object that has been given the attributes of another loader."""
+        seed = given["seed"] = None if given["seed"] is None else check_integer("seed", given["seed"], bits=64)
+        if was_ours:
+            for name in vars(self).keys() & given.keys():
+                del vars(self)[name]
+        shuffle = {} if was_ours else {"shuffle": None}  # The sampler does that by now.
+        self.__arguments = OwnArguments(given, taken=show_arguments(self, given | shuffle))
+        if seed is not None and _is_plain_shuffle(self.sampler, self):
+            self.__replace_sampler(PermutationSampler._for_loader(self.dataset, seed))
+        check_together(self.__settings())
+        self.__start_engine()
+
+    def __replace_sampler(self, sampler: Any) -> None:
+        """The batch samplers around it are copied, since they are the other loader's too."""
+        chain = list(samplers_in(self.sampler if self.batch_sampler is None else self.batch_sampler).values())
+        inner = sampler
+        for link in chain[1:]:
+            link = copy.copy(link)
+            link.sampler = inner
+            inner = link
+        if chain[0] is self.sampler:
+            vars(self).update(sampler=sampler, batch_sampler=None if self.batch_sampler is None else inner)
+
     def _loader_progress(self) -> Progress:
         return self.__controller.progress(self.__settings())
+
+
+def _is_plain_shuffle(sampler: Any, loader: Any) -> bool:
+    """Whether it is what `shuffle=True` makes."""
+    if follows_loader(sampler):
+        return True
+    is_torchs = type(sampler) is RandomSampler and sampler.data_source is loader.dataset and not sampler.replacement
+    return is_torchs and sampler.generator is loader.generator and len(sampler) == len(sampler.data_source)

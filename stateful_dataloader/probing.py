@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def raise_unless_it_recurs(error: Exception, action: Callable[..., object], *arguments: Any) -> None:
@@ -22,6 +27,40 @@ def attribute(owner: object, name: str, default: Any = None) -> Any:
     except Exception as error:
         raise_unless_it_recurs(error, getattr, owner, name, default)
         return default
+
+
+def unless_it_raises(default: T, action: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return action(*arguments)
+    except Exception as error:
+        raise_unless_it_recurs(error, action, *arguments)
+        return default
+
+
+def by_class(question: Callable[[type], T]) -> Callable[[type], T]:
+    """Remembers its answer for each class."""
+    return functools.lru_cache(maxsize=1024)(question)
+
+
+@by_class
+def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
+    """The attributes that a class and its bases declare in `__slots__`."""
+    return {
+        name: slot
+        for base in reversed(kind.__mro__)
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if type(slot) is types.MemberDescriptorType
+    }
+
+
+def attributes_of(owner: object) -> dict[str, Any]:
+    """A copy of its `__dict__`, with the slots that are set."""
+    attributes = dict(attribute(owner, "__dict__") or {})
+    for name, slot in slots_of(type(owner)).items():
+        with contextlib.suppress(AttributeError):
+            attributes[name] = slot.__get__(owner)
+    return attributes
 
 
 def has_method(owner: object, name: str) -> bool:

@@ -12,9 +12,11 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
+import torch
+
 from .probing import attribute, has_method
 
-_EPOCH_ATTRIBUTES = ("epoch", "_epoch", "current_epoch")
+EPOCH_ATTRIBUTES = ("epoch", "_epoch", "current_epoch")
 
 
 @runtime_checkable
@@ -28,7 +30,24 @@ class Stateful(Protocol):
 
 def is_stateful(value: object) -> bool:
     save = attribute(value, "state_dict")
-    return callable(save) and has_method(value, "load_state_dict") and not needs_arguments(save)
+    return _is_position(save) and has_method(value, "load_state_dict") and not needs_arguments(save)
+
+
+def has_position(value: object) -> bool:
+    """It has a `state_dict()` that says where it is, even if only another protocol can call or load that."""
+    return _is_position(attribute(value, "state_dict"))
+
+
+def _is_position(save: object) -> bool:
+    if inspect.ismethod(save):
+        return not (isinstance(save.__self__, torch.optim.Optimizer) or _saves_tensors(save.__func__))
+    return callable(save)
+
+
+@functools.lru_cache(maxsize=256)
+def _saves_tensors(function: Callable[..., object]) -> bool:
+    """Modules save weights, and the containers of tensors that imitate them save data. Both take this argument."""
+    return "keep_vars" in inspect.signature(function).parameters
 
 
 def needs_arguments(method: object) -> bool:
@@ -57,7 +76,7 @@ def has_epoch(value: object) -> TypeGuard[HasEpoch]:
 
 def read_epoch(value: object) -> int | None:
     if has_epoch(value):
-        for name in _EPOCH_ATTRIBUTES:
+        for name in EPOCH_ATTRIBUTES:
             epoch = attribute(value, name)
             if isinstance(epoch, numbers.Integral):
                 return int(epoch)
@@ -122,6 +141,16 @@ class LoopsOverItems(Protocol):
 
 def loops_over_items(dataset: Any) -> bool:
     return _declares(dataset, LoopsOverItems._loops_over_items) and bool(dataset._loops_over_items())
+
+
+class KeepsParts(Protocol):
+    """A dataset that saves the states of what it holds, and sets their epochs, in a way of its own."""
+
+    def _keeps_its_parts(self) -> None: ...
+
+
+def keeps_its_parts(dataset: object) -> bool:
+    return hasattr(type(dataset), KeepsParts._keeps_its_parts.__name__)
 
 
 class Sharding(NamedTuple):

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import StateError
-from . import format_1
+from . import format_1, format_2
 from .records import Saved
 from .schema import COUNT, Items, damaged, impossible, required, show
 
 FORMAT = "stateful_dataloader"
-_CODECS = {1: format_1.CHECKPOINT}
+_CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT}
 VERSION = max(_CODECS)  # the one that is written
 
 

@@ -14,19 +14,22 @@ from .worker_state import WorkerState
 
 
 def _worker_state(**fields: Any) -> WorkerState:
-    # This format has no field for it, but only a converted snapshot was taken in mid-epoch and has no fingerprint.
-    converted = fields["mid_epoch"] and fields["fingerprint"] is None
-    return WorkerState(converted=converted, **fields)
+    # This format has no field for it, but a converted snapshot lacks a fingerprint or, at an epoch's end, generators.
+    if fields["mid_epoch"]:
+        converted = fields["fingerprint"] is None
+    else:
+        converted = fields["after_end"] and not fields["generators"]
+    return WorkerState(converted=converted, steps_of_format_1=fields["steps_to_replay"], **fields)
 
 
 def _checkpoint(generators: States, seeds: Seeds | None, salt: int, **fields: Any) -> Checkpoint:
-    return Checkpoint(rng=RngState(generators, seeds, salt), **fields)
+    return Checkpoint(rng=RngState(generators, seeds, salt, seeds_private=False), **fields)
 
 
-_GENERATORS = ByName(BYTES)
-_EPOCHS = ByName(INTEGER)
-_SNAPSHOT = OrNone(UserValue(frozen=True))
-_INDICES = OrNone(UserValue(frozen=False))
+GENERATORS = ByName(BYTES)
+EPOCHS = ByName(INTEGER)
+SNAPSHOT = OrNone(UserValue(frozen=True))
+INDICES = OrNone(UserValue(frozen=False))
 
 _SIGNATURE = Record(
     Signature,
@@ -43,22 +46,22 @@ _SIGNATURE = Record(
     buffer_size=("buffer_size", COUNT),
 )
 
-_WORKER_STATE: Record = Record(
+WORKER_STATE: Record = Record(
     _worker_state,
     opened=("started", FLAG),
     ended=("ended", FLAG),
     steps=("steps", COUNT),
     epoch=("epoch", OrNone(INTEGER)),
-    objects=("user_state", _SNAPSHOT),
-    generators=("generators", _GENERATORS),
+    objects=("user_state", SNAPSHOT),
+    generators=("generators", GENERATORS),
     inside=("mid_epoch", FLAG),
     after_end=("after_end", FLAG),
-    opening=("generators_at_iter", _GENERATORS),
-    lead_in=("previous_epoch_tail", OrNone(Later(lambda: _WORKER_STATE))),
+    opening=("generators_at_iter", GENERATORS),
+    lead_in=("previous_epoch_tail", OrNone(Later(lambda: WORKER_STATE))),
     since=("steps_to_replay", COUNT),
     fingerprint=("fingerprint", OrNone(COUNT)),
-    tasks=("tasks", _INDICES),
-    draws=("draws", OrNone(Items(_GENERATORS, list))),
+    tasks=("tasks", INDICES),
+    draws=("draws", OrNone(Items(GENERATORS, list))),
     mark=("progress_mark", COUNT),
 )
 
@@ -68,7 +71,7 @@ _REMAINING = Record(
     holes=("holes", Items(COUNT)),
 )
 
-_SAMPLER_STATE = Record(
+SAMPLER_STATE = Record(
     SamplerState,
     pulled=("pulled", COUNT),
     owed=("undelivered", Items(COUNT)),
@@ -77,12 +80,12 @@ _SAMPLER_STATE = Record(
     overrun=("overrun", FLAG),
     deal=("remaining", _REMAINING),
     direct=("shuffled_directly", FLAG),
-    track=("worker", OrNone(_WORKER_STATE)),
+    track=("worker", OrNone(WORKER_STATE)),
     pull_size=("pull_size", OrNone(COUNT)),
-    keys=("undelivered_indices", _INDICES),
+    keys=("undelivered_indices", INDICES),
 )
 
-_EPOCH_CONFIG = Record(
+EPOCH_CONFIG = Record(
     EpochConfig,
     epoch=("epoch", INTEGER),
     workers=("num_workers", COUNT),
@@ -90,16 +93,16 @@ _EPOCH_CONFIG = Record(
     batch_size=("batch_size", OrNone(COUNT)),
     base_seed=("base_seed", COUNT),
     pipe_seed=("shared_seed", OrNone(COUNT)),
-    epochs=("object_epochs", _EPOCHS),
+    epochs=("object_epochs", EPOCHS),
     announce_epoch=("announce_epoch", FLAG),
-    template=("main_dataset_state", _SNAPSHOT),
+    template=("main_dataset_state", SNAPSHOT),
 )
 
-_EPOCH_STATE = Record(
+EPOCH_STATE = Record(
     EpochState,
-    plan=("config", _EPOCH_CONFIG),
-    place=("sampler", OrNone(_SAMPLER_STATE)),
-    tracks=("workers", Items(_WORKER_STATE)),
+    plan=("config", EPOCH_CONFIG),
+    place=("sampler", OrNone(SAMPLER_STATE)),
+    tracks=("workers", Items(WORKER_STATE)),
     turn=("turn", COUNT),
     batches=("batches", COUNT),
     samples=("samples", COUNT),
@@ -118,11 +121,11 @@ _SEEDS = Record(
 CHECKPOINT = Record(
     _checkpoint,
     signature=("signature", _SIGNATURE),
-    ledger=("state", _EPOCH_STATE),
+    ledger=("state", EPOCH_STATE),
     next_epoch=("next_epoch", INTEGER),
     skip=("skip", COUNT),
-    epochs=("object_epochs", _EPOCHS),
+    epochs=("object_epochs", EPOCHS),
     seeds=("rng.seeds", OrNone(_SEEDS)),
     salt=("rng.salt", COUNT),
-    generators=("rng.generators", _GENERATORS),
+    generators=("rng.generators", GENERATORS),
 )

@@ -22,9 +22,15 @@ GLOBAL_NAMES = frozenset({"python", "numpy", "torch"})
 
 _numpy_random: Any = np.random  # some releases leave `get_bit_generator` out of their type stubs
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_JSON = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False)
 _WORDS = 624  # in the state of a Mersenne Twister
 _KEY_BYTES = 4 * _WORDS
 _SEEDED_BY_ARRAY = 0x80000000  # the first word that such seeding leaves
+
+
+def is_private(name: str) -> bool:
+    """The name of a generator that a user's object holds is its path there, a colon and its kind."""
+    return ":" in name
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -63,6 +69,16 @@ class Generator(Protocol):
     def is_freshly_seeded(self) -> bool: ...
 
 
+class Seedable(Protocol):
+    """The same, for one that a user's object holds."""
+
+    def read(self) -> bytes: ...
+
+    def write(self, state: bytes) -> None: ...
+
+    def seed(self, seed: int) -> None: ...
+
+
 class TorchGenerator:
     """Any of torch's, the global one included. It keeps no copy, so a read is always of the present state."""
 
@@ -76,6 +92,9 @@ class TorchGenerator:
     def write(self, state: bytes) -> None:
         self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
+    def seed(self, seed: int) -> None:
+        self.generator.manual_seed(seed)
+
     def is_freshly_seeded(self) -> bool:
         return self.read() == _fresh_state(self.generator.device, self.generator.initial_seed())
 
@@ -86,23 +105,24 @@ def _fresh_state(device: torch.device, seed: int) -> bytes:
 
 
 class PythonGenerator:
-    """The one behind the `random` module. The last state is used again only if its memory is unchanged."""
+    """By default the one behind the `random` module. The last state is used again only if its memory is unchanged."""
 
-    def __init__(self) -> None:
-        self._instance: Any = random.getstate.__self__  # type: ignore[attr-defined]
+    def __init__(self, instance: random.Random | None = None) -> None:
+        self._given = instance
+        self._instance: Any = random.getstate.__self__ if instance is None else instance  # type: ignore[attr-defined]
         header = object.__basicsize__
         self._memory = _window(id(self._instance) + header, random.Random.__basicsize__ - header)
         self._last: tuple[Any, bytes] = (None, b"")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()  # A copy must look at the real memory too.
+        return type(self), (self._given,)  # A copy must look at the real memory too.
 
     def read(self) -> bytes:
         # `getstate` builds 625 integers, so first look at the generator's memory to learn whether it has moved.
         memory = self._memory.raw, self._instance.gauss_next
         seen, state = self._last
         if memory != seen:
-            _, words, spare = random.getstate()
+            _, words, spare = self._instance.getstate()
             state = array.array("I", words).tobytes()
             if spare is not None:
                 state += struct.pack("<d", spare)
@@ -114,29 +134,34 @@ class PythonGenerator:
         words = state[: _KEY_BYTES + 4]
         spare = state[_KEY_BYTES + 4 :]
         gaussian = struct.unpack("<d", spare)[0] if spare else None
-        random.setstate((3, tuple(array.array("I", words)), gaussian))
+        self._instance.setstate((3, tuple(array.array("I", words)), gaussian))
+
+    def seed(self, seed: int) -> None:
+        random.Random.seed(self._instance, seed)
 
     def is_freshly_seeded(self) -> bool:
-        words = random.getstate()[1]
+        words = self._instance.getstate()[1]
         return bool(words[0] == _SEEDED_BY_ARRAY and words[-1] == _WORDS)
 
 
 class NumpyGenerator:
-    """The one behind `np.random`'s functions. The last state is used again only if it cannot have moved."""
+    """A `RandomState`, by default that of `np.random`. The last state is used again only if it cannot have moved."""
 
     _TAIL = struct.Struct("<i?d")  # the position, whether a Gaussian is held over, and its value
 
-    def __init__(self) -> None:
+    def __init__(self, instance: np.random.RandomState | None = None) -> None:
+        self._given = instance
+        self._instance: Any = np.random if instance is None else instance
         self._last: tuple[bytes | None, bytes] = (None, b"")
         self._bits: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
+        return type(self), (self._given,)
 
     def read(self) -> bytes:
-        bits: Any = _numpy_random.get_bit_generator()
+        bits = self._bit_generator()
         if type(bits) is not np.random.MT19937:
-            return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist).encode()
+            return _as_json(self._instance.get_state(legacy=False))
         # `get_state` is slow, so first look at the generator's memory to learn whether it has moved.
         if bits is not self._bits:
             self._memory = _window(bits.ctypes.state_address, _KEY_BYTES + 4)
@@ -144,7 +169,7 @@ class NumpyGenerator:
         memory = self._memory.raw
         seen, state = self._last
         if memory != seen:
-            full: Any = np.random.get_state()
+            full: Any = self._instance.get_state()
             _, key, position, has_spare, spare = full
             state = key.tobytes() + self._TAIL.pack(position, has_spare, spare)
             seen = None if has_spare else memory  # using the spare would not show in memory
@@ -154,13 +179,13 @@ class NumpyGenerator:
     def write(self, state: bytes) -> None:
         if len(state) != _KEY_BYTES + self._TAIL.size:
             full = json.loads(state)
-            _use_bit_generator(full["bit_generator"])
-            np.random.set_state(full)
+            self._use_bit_generator(full["bit_generator"])
+            self._instance.set_state(full)
             return
-        _use_bit_generator("MT19937")
+        self._use_bit_generator("MT19937")
         key: Any = array.array("I", state[:_KEY_BYTES]).tolist()  # NumPy reads a list faster than an array
         position, has_spare, spare = self._TAIL.unpack_from(state, _KEY_BYTES)
-        np.random.set_state(("MT19937", key, position, has_spare, spare))
+        self._instance.set_state(("MT19937", key, position, has_spare, spare))
         seen = None if has_spare else state[: _KEY_BYTES + 4]
         self._last = seen, state
 
@@ -169,16 +194,45 @@ class NumpyGenerator:
         seeded_by_number = second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF
         return bool(first == _SEEDED_BY_ARRAY or seeded_by_number)
 
+    def seed(self, seed: int) -> None:
+        bits = self._bit_generator()
+        if type(bits) is np.random.MT19937:
+            self._instance.seed(seed >> 31)  # torch uses the low bits, with the same algorithm
+        else:
+            self._instance.set_state(type(bits)(seed).state | {"has_gauss": 0, "gauss": 0.0})
+
+    def _bit_generator(self) -> Any:
+        return _numpy_random.get_bit_generator() if self._given is None else self._instance._bit_generator
+
+    def _use_bit_generator(self, name: str) -> None:
+        if self._given is None and type(self._bit_generator()).__name__ != name:
+            _numpy_random.set_bit_generator(make_bit_generator(name))
+
+
+class BitsGenerator:
+    """A bit generator, which is all the state that NumPy's `Generator` has."""
+
+    def __init__(self, bits: Any) -> None:
+        self._bits = bits
+
+    def read(self) -> bytes:
+        return _as_json(self._bits.state)
+
+    def write(self, state: bytes) -> None:
+        self._bits.state = json.loads(state)
+
+    def seed(self, seed: int) -> None:
+        self._bits.state = type(self._bits)(seed).state
+
+
+def _as_json(state: Any) -> bytes:
+    return _JSON.encode(state).encode()
+
 
 def make_bit_generator(name: str) -> Any:
     if name not in _BIT_GENERATORS:
         raise ValueError(f"{name!r} is not one of NumPy's bit generators, {_BIT_GENERATORS}")
     return getattr(np.random, name)()
-
-
-def _use_bit_generator(name: str) -> None:
-    if type(_numpy_random.get_bit_generator()).__name__ != name:
-        _numpy_random.set_bit_generator(make_bit_generator(name))
 
 
 class GeneratorSet:

@@ -43,6 +43,15 @@ class Remaining(NamedTuple):
     holes: tuple[int, ...] = ()
 
 
+class PullAgain(NamedTuple):
+    """How to have a sampler yield its undelivered indices once more, where a checkpoint cannot hold them."""
+
+    worker: WorkerState  # from before the first of them
+    pulled: int  # by then
+    draws: tuple[States, ...]  # the generators at the start of each pull since
+    fingerprint: int  # of the indices
+
+
 class SamplerState(NamedTuple):
     """How far a map-style epoch is through its order. Every position below `pulled` is delivered or listed."""
 
@@ -60,6 +69,8 @@ class SamplerState(NamedTuple):
     worker: WorkerState | None = None  # that runs the sampler
     pull_size: int | None = None
     undelivered_indices: Any = None
+    pull_again: PullAgain | None = None  # in place of those
+    origin: Any = None  # never saved: the reader's note of how it came by the first of them
 
 
 class EpochConfig(NamedTuple):
@@ -71,14 +82,24 @@ class EpochConfig(NamedTuple):
     batch_size: int | None = None
     base_seed: int = 0
     shared_seed: int | None = None  # the same on all ranks, for a dataset that asks for one
-    object_epochs: dict[str, int] = {}  # noqa: RUF012 - of the dataset and the samplers that have `set_epoch`
+    object_epochs: dict[str, int] = {}  # noqa: RUF012 - of the dataset, the samplers and their parts
     announce_epoch: bool = False  # persistent workers must be told the dataset's
+    announced_parts: tuple[str, ...] = ()  # and those of these parts of it
     main_dataset_state: Frozen | None = None  # of the dataset that new workers copy
+    main_generators: States = {}  # noqa: RUF012 - its private ones, as they stood when the epoch began
 
     @property
     def workers_carry_over(self) -> bool:
         """The workers outlive the epoch, so what they end with matters."""
         return self.persistent or not self.num_workers
+
+
+class Waiting(NamedTuple):
+    """A batch that a worker had made, and that had not been delivered. It is evidence, and no part of the position."""
+
+    worker: int
+    place: int  # its first sample's in this rank's order, or for a stream the number of the worker's step
+    fingerprint: int
 
 
 class EpochState(NamedTuple):
@@ -93,6 +114,7 @@ class EpochState(NamedTuple):
     failures: int = 0  # samples skipped in a row
     finished: bool = False
     prefetched: tuple[Any, ...] = ()  # tasks; a checkpoint has them in `sampler.undelivered` instead
+    waiting: tuple[Waiting, ...] = ()  # what a resume checks its first batches against
 
     @property
     def is_before_first_epoch(self) -> bool:
@@ -116,9 +138,10 @@ class Seeds(NamedTuple):
 class RngState(NamedTuple):
     """All the randomness of the main process that a resume needs."""
 
-    generators: States = {}  # noqa: RUF012 - the program's
+    generators: States = {}  # noqa: RUF012 - the program's, and the private ones in the main process
     seeds: Seeds | None = None
     salt: int = 0  # keeps ranks that took over one state from drawing the same augmentations
+    seeds_private: bool = True  # under `seed=`. A run that began in format 1 goes on without, as it would have.
 
 
 class Checkpoint(NamedTuple):
@@ -130,6 +153,7 @@ class Checkpoint(NamedTuple):
     skip: int = 0
     object_epochs: dict[str, int] = {}  # noqa: RUF012 - as they stand for the next epoch
     rng: RngState = RngState()
+    read_ahead: tuple[States, ...] = ()  # the generators at each fetch that a wrapper had made beyond `state`
 
     @property
     def epoch(self) -> int:

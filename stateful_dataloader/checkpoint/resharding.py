@@ -9,7 +9,7 @@ from ..errors import ResumeWarning, StateError
 from ..protocols import Sharding
 from . import shards
 from .destination import Destination
-from .generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, epoch_seed
+from .generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, epoch_seed, is_private
 from .records import Checkpoint, EpochState, SamplerState, Signature, new_workers
 from .remaining import remaining_after
 from .shards import FOLLOW_LOADER, Unassigned, WorkerId
@@ -38,9 +38,10 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
     elif state.sampler is not None and saved_world_size != here.world_size:
         remaining = remaining_after([rank.state.sampler or SamplerState() for rank in ranks], here.order_length or 0)
         state = state._replace(sampler=SamplerState(fingerprint=state.sampler.fingerprint, remaining=remaining))
-    # The program's global generators are another rank's, and would give this one its augmentations.
-    given = {name: generator for name, generator in first.rng.generators.items() if name not in GLOBAL_NAMES}
-    return first._replace(state=state, rng=first.rng._replace(generators=given, salt=salt))
+    # The global and the private generators are another rank's, and would give this one its augmentations.
+    saved = first.rng.generators
+    given = {name: saved[name] for name in saved if not (name in GLOBAL_NAMES or is_private(name))}
+    return first._replace(state=state, rng=first.rng._replace(generators=given, salt=salt), read_ahead=())
 
 
 def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
@@ -70,7 +71,8 @@ def _warn_of_losses(checkpoints: Sequence[Checkpoint], here: Signature) -> None:
 
 
 def _with_new_workers(state: EpochState, salt: int) -> EpochState:
-    config = state.config
+    state = state._replace(waiting=())
+    config = state.config._replace(main_generators={})
     if salt:
         config = config._replace(base_seed=derive_seed(config.base_seed, salt))
     if state.finished:
@@ -127,7 +129,7 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
     config = state.config._replace(
         num_workers=loader.num_workers, persistent=loader.persistent_workers, batch_size=loader.batch_size
     )
-    return state._replace(config=config, workers=tuple(workers), turn=0)
+    return state._replace(config=config, workers=tuple(workers), turn=0, waiting=())
 
 
 def _sharding(here: Signature) -> Sharding:

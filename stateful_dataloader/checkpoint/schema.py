@@ -73,6 +73,17 @@ class Choice(Field):
         return saved
 
 
+class Name(Field):
+    """Any text."""
+
+    is_plain = True
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        if type(saved) is not str:
+            raise impossible(path, "a name", saved)
+        return saved
+
+
 class Bytes(Field):
     """Saved as base64 text."""
 
@@ -140,6 +151,23 @@ class Items(Field):
         return self._container(self._field.read(part, f"{path}/{index}", user) for index, part in enumerate(saved))
 
 
+class Row(Field):
+    """A named tuple whose members are all one plain field, saved as a list."""
+
+    def __init__(self, kind: Any, field: Field) -> None:
+        self._kind = kind
+        self._members = Items(field)
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        return list(value)
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        members = self._members.read(saved, path, user)
+        if len(members) != len(self._kind._fields):
+            raise impossible(path, f"a list of {self._kind._fields}", saved)
+        return self._kind(*members)
+
+
 class ByName(Field):
     """A dict from any names to one field."""
 
@@ -194,6 +222,10 @@ class Record(Field):
         self._get_parts = operator.attrgetter(*(attribute for attribute, _ in fields.values()))
         # Most fields are saved as they are, and some trainers save after every step.
         self._converted = [(name, field) for name, (_, field) in fields.items() if not field.is_plain]
+
+    def extended(self, make: Callable[..., Any], /, **fields: tuple[str, Field]) -> Record:
+        """A later format's record: this one, with `fields` added or put in the place of their namesakes."""
+        return Record(make, **self._fields | fields)
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
         saved = dict(zip(self._fields, self._get_parts(value), strict=True))

@@ -28,6 +28,7 @@ class Bookmark(TypedDict):
     reader: Any  # the state of `read`'s iterator, if it has one
     generators: States  # and then those that it draws from
     first: int | None  # if it has none, a fingerprint of its first sample
+    private: States  # the dataset's own generators as the shard was opened; format 1 lacks the key
 
 
 class Lag(TypedDict):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import filterfalse
+
 from ..errors import StateError
-from ..protocols import is_stateful
+from ..probing import has_method
+from .checksums import agrees
 from .destination import Destination
-from .generators import GLOBAL_NAMES
+from .generators import GLOBAL_NAMES, is_private
 from .records import Checkpoint, EpochState, Saved, Signature
 from .resharding import has_dataset_state, rebatch, reshard
 from .shards import shards_in
@@ -43,7 +46,7 @@ def validate(saved: Saved, loader: Destination) -> Checkpoint:
     _check_batch_size(checkpoint.state, loader)
     _check_dataset(checkpoint.state, loader)
     if loader.resume == "state":
-        _forbid_replay(checkpoint.state)
+        forbid_replay(checkpoint.state)
     if loader.resume == "replay" and loader.is_stream:
         return checkpoint._replace(state=_without_dataset_state(checkpoint.state, loader))
     return checkpoint
@@ -102,7 +105,8 @@ def _check_signature(there: Signature, here: Signature) -> None:
     for field, meaning in compared.items():
         saved = getattr(there, field)
         found = getattr(here, field)
-        if saved != found:
+        is_older_checksum = field == "shards" and None not in (saved, found) and agrees(saved, found)
+        if saved != found and not is_older_checksum:
             raise StateError(
                 f"the state does not fit this loader: the {meaning} was {_ORDERS.get(saved, saved)} when it was "
                 f"saved, and is {_ORDERS.get(found, found)} now. Build the loader as it was, or start without the state"
@@ -110,7 +114,7 @@ def _check_signature(there: Signature, here: Signature) -> None:
 
 
 def _check_generators(checkpoint: Checkpoint, loader: Destination) -> None:
-    saved = sorted(checkpoint.rng.generators.keys() - GLOBAL_NAMES)
+    saved = sorted(name for name in checkpoint.rng.generators.keys() - GLOBAL_NAMES if not is_private(name))
     found = sorted(loader.generators)
     compared = {*saved, *found}
     if checkpoint.signature.order in ("sampler", "batch_sampler"):
@@ -135,7 +139,7 @@ def _check_batch_size(state: EpochState, loader: Destination) -> None:
 
 
 def _check_dataset(state: EpochState, loader: Destination) -> None:
-    if loader.resume == "replay" or is_stateful(loader.dataset):
+    if loader.resume == "replay" or has_method(loader.dataset, "load_state_dict"):
         return
     snapshot = next((worker.user_state for worker in state.workers if worker.user_state), None)
     if snapshot and "object" in snapshot.thaw():
@@ -145,7 +149,7 @@ def _check_dataset(state: EpochState, loader: Destination) -> None:
         )
 
 
-def _forbid_replay(state: EpochState) -> None:
+def forbid_replay(state: EpochState) -> None:
     workers = [("dataset", worker) for worker in state.workers]
     if state.sampler and state.sampler.worker:
         workers.insert(0, ("sampler", state.sampler.worker))
@@ -170,13 +174,32 @@ def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState
 
 def _to_replay(worker: WorkerState) -> WorkerState:
     if not worker.mid_epoch:
-        return worker._replace(user_state=None, previous_epoch_tail=None)
+        return worker._replace(user_state=None, previous_epoch_tail=None, present=None)
     return WorkerState(
         started=True,
         steps=worker.steps,
         epoch=worker.epoch,
+        part_epochs=worker.part_epochs,
         generators=worker.generators_at_iter,
         steps_to_replay=worker.steps,
         fingerprint=None,  # Steps that a snapshot covered left none.
         progress_mark=worker.progress_mark,
     )
+
+
+def describe_moved_state(checkpoint: Checkpoint, names: set[str]) -> str | None:
+    """`names` are the loader's private generators and parts. One that is only missing may be made at first use."""
+    state = checkpoint.state
+    snapshots = [state.config.main_dataset_state, *(worker.user_state for worker in state.workers[:1])]
+    snapshots += [state.sampler.worker.user_state] if state.sampler and state.sampler.worker else []
+    generators = set(filter(is_private, checkpoint.rng.generators))
+    parts = set()
+    if not all(map(is_private, names)):  # Thawing a large state takes time.
+        parts = {name for snapshot in snapshots if snapshot for name in snapshot.thaw().get("parts", ())}
+    for saved, found in (generators, set(filter(is_private, names))), (parts, {*filterfalse(is_private, names)}):
+        if saved - found and found - saved:
+            return (
+                f"This resume may not be exact: the state is for {min(saved - found)}, which is not there, and has "
+                f"nothing for {min(found - saved)}. Keep the names and the order of attributes and transforms."
+            )
+    return None

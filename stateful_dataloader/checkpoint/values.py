@@ -23,7 +23,8 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..errors import StateError
 from ..transport.tensors import is_plain, memory_of
-from .fingerprint import chain, fingerprint
+from .checksums import chain
+from .fingerprint import fingerprint
 from .generators import make_bit_generator
 
 MAX_DEPTH = 100
@@ -235,6 +236,22 @@ def digest(packed: Any) -> int:
     if type(result) is tuple:
         return int(result[0])
     return zlib.crc32(repr(result).encode())
+
+
+def is_standard(value: Any) -> bool:
+    """Whether its saved form holds none of the user's own objects."""
+    if type(value) is list and _SCALARS.issuperset(map(type, value)):
+        return True
+    waiting = [pack(value)]
+    while waiting:
+        part = waiting.pop()
+        if type(part) is list:
+            waiting += part
+        elif type(part) is dict:
+            waiting += part.values()
+        elif type(part) not in _SCALARS and type(part) is not torch.Tensor:
+            return False
+    return True
 
 
 def is_equal(one: Any, other: Any) -> bool:

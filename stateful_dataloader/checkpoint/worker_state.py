@@ -10,13 +10,25 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from .checksums import chain
 from .deltas import Delta, patch
-from .fingerprint import chain
 from .frozen import Frozen
 from .generators import States
 
 MAX_AUTO_INTERVAL = 128
 MAX_TAILS = 8  # epochs too short for a snapshot inside them are each the tail of the next
+
+
+class Proof(NamedTuple):
+    """Lets a resume test how a stream takes up private generators that its own state leaves out.
+
+    One stream draws for each item, and needs them as they stood at the snapshot. Another shuffles as it begins,
+    and needs them as they stood then. Making the last batches before the snapshot again shows which.
+    """
+
+    lead: WorkerState  # whose steps to replay end at the snapshot
+    generators: dict[str, int]  # their checksums at the snapshot
+    epoch_start: WorkerState | None  # for a stream that only a replay of its epoch brings back
 
 
 class WorkerState(NamedTuple):
@@ -26,6 +38,7 @@ class WorkerState(NamedTuple):
     ended: bool = False  # its stream is exhausted
     steps: int = 0
     epoch: int | None = None  # as the dataset or sampler itself has it
+    part_epochs: dict[str, int] = {}  # noqa: RUF012 - and as its parts have theirs
 
     # The snapshot:
     user_state: Frozen | None = None
@@ -35,16 +48,21 @@ class WorkerState(NamedTuple):
     converted: bool = False  # another loader took it, and saved no generators with it
     generators_at_iter: States = {}  # noqa: RUF012 - once `mid_epoch`
     previous_epoch_tail: WorkerState | None = None
+    proof: Proof | None = None
+    first_uses: Any = None  # [indices, places] of the earlier steps that made generators or stateful parts
 
     # What happened since. Successive states share the two lists, and each reads only the entries that it replays.
     steps_to_replay: int = 0
     fingerprint: int | None = 0  # of those steps' batches, if it is known
+    steps_of_format_1: int = 0  # the first of those steps, which have that format's fingerprints
     tasks: Any = None  # [indices, places] of a map-style dataset's steps
     draws: list[States] | None = None  # the program's generators at the start of each step
     progress_mark: int = 0  # the iterator's own, which unlike a snapshot is always current
+    present: Frozen | None = None  # a later snapshot, for what the trainer has changed and no replay would
 
     # Never saved:
     replaced: WorkerState | None = None  # the state before the snapshot, for use as a tail
+    epoch_start: WorkerState | None = None  # of a stream that has private generators
     problem: str | None = None  # why the last snapshot failed
 
     @property
@@ -67,6 +85,9 @@ class Snapshot(NamedTuple):
     user_state: Delta | None
     generators: States
     epoch: int | None = None  # given between epochs only
+    part_epochs: dict[str, int] = {}  # noqa: RUF012 - likewise
+    unsaved: dict[str, int] | None = None  # checksums of the private generators that its state leaves out
+    first_uses: Any = None  # in mid-epoch, only if they are more than they were
 
 
 class StateUpdate(NamedTuple):
@@ -93,31 +114,45 @@ def after_step(state: WorkerState, update: StateUpdate, task: list[Any] | None =
     snapshot = update.snapshot
     if snapshot is None:
         return _with_step_to_replay(state, update, task)
-    stepped = _with_step_to_replay(state, update, task) if update.keeps_tail else None
+    needs_step = update.keeps_tail or snapshot.unsaved
+    stepped = _with_step_to_replay(state, update, task) if needs_step else None
     if update.ended:
         return _at_end(state, update, stepped)
+    epoch_start = state.epoch_start or (state.proof and state.proof.epoch_start) or None
+    if snapshot.unsaved is not None and not state.mid_epoch:
+        epoch_start = state._replace(steps=0, steps_to_replay=0, steps_of_format_1=0, tasks=None, present=None)
+    proof = None
+    if stepped is not None and snapshot.unsaved:
+        lead = stepped._replace(proof=None, epoch_start=None)
+        proof = Proof(lead, snapshot.unsaved, epoch_start if lead.mid_epoch else None)
     unmoved = state.generators if state.mid_epoch else {}
     calls_iter = task is None
     return WorkerState(
         started=True,
         steps=state.steps + 1,
         epoch=state.epoch,
+        part_epochs=state.part_epochs,
         user_state=_patched(state, snapshot),
         generators=unmoved | snapshot.generators,
         mid_epoch=True,
         generators_at_iter=_generators_at_iter(state) if calls_iter else state.generators_at_iter,
         progress_mark=update.progress_mark,
-        replaced=stepped,
+        proof=proof,
+        first_uses=snapshot.first_uses or state.first_uses,
+        replaced=stepped if update.keeps_tail else None,
+        epoch_start=epoch_start,
     )
 
 
-def with_snapshot(state: WorkerState, user_state: Frozen, generators: States) -> WorkerState:
+def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, first_uses: Any = None) -> WorkerState:
     """The state with a snapshot that was taken just now, between two steps."""
     return WorkerState(
         started=True,
         steps=state.steps,
         epoch=state.epoch,
+        part_epochs=state.part_epochs,
         user_state=user_state,
+        first_uses=first_uses or state.first_uses,
         generators=generators,
         mid_epoch=True,
         generators_at_iter=_generators_at_iter(state),
@@ -142,14 +177,19 @@ def trim(state: WorkerState, unseen: Collection[str] = ()) -> WorkerState:
         return {name: generator for name, generator in states.items() if name not in unseen}
 
     tail = state.previous_epoch_tail
-    if not unseen and tail is None and state.tasks is None and state.draws is None and state.replaced is None:
+    proof = state.proof
+    if not (unseen or tail or proof or state.tasks or state.draws or state.replaced):
         return state  # Most have nothing to trim, and some trainers save after every step.
+    if proof is not None:
+        epoch_start = proof.epoch_start and trim(proof.epoch_start, unseen)
+        proof = Proof(trim(proof.lead, unseen), proof.generators, epoch_start)
     tasks = (state.tasks or [])[: state.steps_to_replay]
     draws = [seen(states) for states in (state.draws or [])[: state.steps_to_replay]]
     return state._replace(
         generators=seen(state.generators),
         generators_at_iter=seen(state.generators_at_iter),
         previous_epoch_tail=tail and trim(tail, unseen),
+        proof=proof,
         tasks=tasks or None,
         draws=draws if any(draws) else None,
         replaced=None,
@@ -169,6 +209,7 @@ def _with_step_to_replay(state: WorkerState, update: StateUpdate, task: list[Any
         tasks=_logged(state.tasks, position, task),
         draws=_logged(state.draws, position, update.draws),
         progress_mark=update.progress_mark,
+        present=None,
         replaced=None,
         problem=update.problem or state.problem,
     )
@@ -195,9 +236,11 @@ def _patched(state: WorkerState, snapshot: Snapshot) -> Frozen | None:
 def _at_boundary(state: WorkerState, snapshot: Snapshot, tail: WorkerState | None) -> WorkerState:
     return WorkerState(
         epoch=snapshot.epoch,
+        part_epochs=snapshot.part_epochs,
+        first_uses=snapshot.first_uses,
         user_state=_patched(state, snapshot),
         generators=snapshot.generators,
-        previous_epoch_tail=tail,
+        previous_epoch_tail=tail and tail._replace(proof=None),  # This snapshot has the last word on the generators.
     )
 
 
@@ -223,5 +266,5 @@ def _as_tail(state: WorkerState) -> WorkerState:
         depth += 1
         earlier = earlier.previous_epoch_tail
     if depth > MAX_TAILS:
-        return state._replace(replaced=None, previous_epoch_tail=None)
-    return state._replace(replaced=None)
+        state = state._replace(previous_epoch_tail=None)
+    return state._replace(replaced=None, epoch_start=None)

@@ -42,7 +42,7 @@ def merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_moment_of(checkpoint) for checkpoint in ranks], _ONE_MOMENT)
     if _differ_only_in_number(ranks):
-        ranks = ranks[:1]
+        ranks = [_place_of(ranks[0])]
     return encode(Saved(tuple(ranks), merged=True))
 
 
@@ -146,7 +146,12 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
 
 
 def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:
-    first = ranks[0]
-    if not first.signature.distributed or any(worker.tasks for rank in ranks for worker in rank.state.workers):
+    first = _place_of(ranks[0])
+    workers = [worker for rank in ranks for worker in rank.state.workers]
+    if not first.signature.distributed or any(worker.tasks or worker.first_uses for worker in workers):
         return False  # These hold users' indices, which `==` need not be able to compare.
-    return all(rank.on(Rank(0, len(ranks))) == first for rank in ranks)
+    return all(_place_of(rank).on(Rank(0, len(ranks))) == first for rank in ranks)
+
+
+def _place_of(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint._replace(state=checkpoint.state._replace(waiting=()))

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 
 from ..checkpoint.generators import derive_seed, epoch_seed
-from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState, new_workers
+from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState, Waiting, new_workers
 from ..errors import logger
-from ..protocols import is_stateful
 from ..transport.staging import Stager, Streams
 from .messages import EpochStart
 from .order import IteratedReader, SamplerReader, SeekableReader, batching_of
 from .pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
+from .resume_check import ANY_WORKER, ResumeCheck
 from .rng import MainRng
 from .scheduler import Scheduler
 from .settings import Settings
 from .signature import outer_rank
 from .stats import Meter
+from .twin_draws import TwinDraws
 from .user_objects import UserObjects
 from .worker import Worker, WorkerConfig, WorkerFactory, make_local_worker
 from .worker_group import WorkerGroup, WorkerStates
@@ -26,6 +28,10 @@ _LONG_REPLAY = 1000  # batches
 _GLOBAL_DRAW = (
     "The dataset drew from a global random generator in a thread worker. Threads share those, so the draws "
     "will not resume exactly: use stateful_dataloader.get_worker_info().generator."
+)
+_PRIVATE_DRAW = (
+    "The dataset drew from a generator of its own in a thread worker. Threads share it, so the draws will not resume "
+    "exactly: use process workers, or stateful_dataloader.get_worker_info().generator."
 )
 
 
@@ -57,26 +63,37 @@ class Assembly:
 
     def resume(self, state: EpochState, skip: int) -> Scheduler:
         """A scheduler that goes on from a committed state: after a load, or after a fetch was cut short."""
-        state = self._on_present_workers(state)
+        state = self._on_present_workers(state._replace(waiting=self._still_expected(state)))
         if state.steps_to_replay >= _LONG_REPLAY:
             logger.warning(
                 "Replaying %d batches to resume; a dataset with state_dict() avoids that", state.steps_to_replay
             )
         epochs = self._objects.epochs
-        epochs.impose(state.config.object_epochs)
+        private = self._rng.private
+        with private.kept():  # `set_epoch` may seed them
+            epochs.impose(state.config.object_epochs)
         # A converted state names no epochs, so it takes those that the program has set.
         config = state.config._replace(object_epochs=epochs.read())
+        if not self.settings.is_stream:
+            config = config._replace(batch_size=batching_of(self.settings).size)
+        if config.num_workers:  # A checkpoint has only those that have moved since.
+            config = config._replace(main_generators=self._objects.dataset.private.read() | config.main_generators)
         reader = self.make_reader(config, state.sampler)
         if reader:
             reader.resume()
             if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
-                epochs.write(config.object_epochs)
-        return self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip)
+                with private.kept():
+                    epochs.write(config.object_epochs)
+        scheduler = self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip)
+        private.expect(None)
+        return scheduler
 
     def restore_between_epochs(self, checkpoint: Checkpoint) -> None:
         """Bring the sampler, and a dataset that has no workers, to where a finished epoch left them."""
         state = checkpoint.state
-        has_state = any(worker.user_state or worker.previous_epoch_tail for worker in state.workers)
+        has_state = any(
+            worker.user_state or worker.previous_epoch_tail or worker.first_uses for worker in state.workers
+        )
         self._rng.program.watch_step(None)
         with self._rng.program.as_if_seen(checkpoint.rng.generators):
             if reader := self.make_reader(state.config, state.sampler):
@@ -105,23 +122,32 @@ class Assembly:
         worker_config = self._worker_config(config)
         local: Worker | None = None
         if config.num_workers:
-            pool = self._make_pool(worker_config)
+            private = self._objects.dataset.private
+            with private.kept() if config.main_generators else contextlib.nullcontext():
+                private.write(config.main_generators)  # Workers are copies of the dataset as the epoch began.
+                pool = self._make_pool(worker_config)
         else:  # A worker that was saved in the main process shares the program's generators, so it stays there.
             local = make_local_worker(worker_config, self._objects.dataset, self._rng.program)
             pool = InlinePool([local])
-        states = WorkerStates(self._warn)
+        states = WorkerStates(self._warn, self._twins(config))
         count = max(1, config.num_workers)
         supervisor = Supervisor(pool, count, self.settings.max_worker_restarts, states, self._meter.count_restart)
         return WorkerGroup(pool, states, supervisor, local)
 
     def _make_pool(self, config: WorkerConfig) -> Pool:
         settings = self.settings
-        factory = WorkerFactory(config, settings.dataset, settings.adapters, self._objects.dataset.waiting_load())
+        dataset = self._objects.dataset
+        found = dataset.search.findings
+        copies_collate_fn = any(name.startswith("collate_fn") for name in found.parts | found.generators)
+        factory = WorkerFactory(
+            config, settings.dataset, settings.adapters, dataset.waiting_load(), dataset.has_state(), copies_collate_fn
+        )
         count = min(settings.num_workers, config.num_workers)
         if not count:
             return InlinePool(factory.make(range(factory.size), Where.INLINE, Cancellation()))
         if settings.worker_method == "thread":
-            return ThreadPool(factory, count, functools.partial(self._warn, _GLOBAL_DRAW))
+            shared = (dataset.private.read, functools.partial(self._warn, _PRIVATE_DRAW))
+            return ThreadPool(factory, count, functools.partial(self._warn, _GLOBAL_DRAW), [shared])
         return start_processes(factory, count, settings.multiprocessing_context)
 
     def _launch(
@@ -132,7 +158,8 @@ class Assembly:
             epoch = self._epoch_start(state.config)
             stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, self._streams)
             remake = functools.partial(self.make_workers, state.config)
-            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter)
+            check = ResumeCheck(state.waiting, self._objects.dataset.has_state() or settings.is_stream, self._warn)
+            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter, check)
             workers.start(state.workers, epoch, warm)
             if not (skip and reader):  # It would load samples that are to be skipped.
                 scheduler.prefetch()
@@ -147,12 +174,34 @@ class Assembly:
         """Workers that hold nothing but generators can be swapped at once for as many as the loader has now."""
         settings = self.settings
         config = state.config
-        if config.num_workers == settings.num_workers or settings.is_stream or is_stateful(settings.dataset):
+        if config.num_workers == settings.num_workers or settings.is_stream or self._has_dataset_state(state):
             return state
         if settings.seed is None:  # Otherwise they would draw again what they drew at the start of the epoch.
             config = config._replace(base_seed=derive_seed(config.base_seed, state.batches))
+        waiting = [each._replace(worker=ANY_WORKER) for each in state.waiting if self._ignores_workers()]
         config = config._replace(num_workers=settings.num_workers, persistent=settings.persistent_workers)
-        return state._replace(config=config, workers=new_workers(settings.num_workers), turn=0)
+        return state._replace(config=config, workers=new_workers(settings.num_workers), turn=0, waiting=tuple(waiting))
+
+    def _has_dataset_state(self, state: EpochState) -> bool:
+        return self._objects.dataset.has_state() or any(
+            worker.user_state and worker.first_uses for worker in state.workers
+        )
+
+    def _ignores_workers(self) -> bool:
+        """A map-style dataset's batch is the same whichever worker makes it."""
+        return self.settings.seed is not None and (self._rng.seeds_private or self._objects.dataset.private.is_empty)
+
+    def _still_expected(self, state: EpochState) -> tuple[Waiting, ...]:
+        """Those of the waiting batches that a right resume with these settings gives again."""
+        settings = self.settings
+        if settings.is_stream or not state.waiting:
+            return state.waiting
+        is_alike = settings.in_order and state.config.batch_size == batching_of(settings).size
+        return state.waiting if is_alike else ()
+
+    def _twins(self, config: EpochConfig) -> TwinDraws | None:
+        is_at_risk = config.num_workers > 1 and not self.settings.is_stream and self.settings.seed is None
+        return TwinDraws(self._warn) if is_at_risk else None
 
     def _epoch_start(self, config: EpochConfig) -> EpochStart:
         return EpochStart(
@@ -161,6 +210,7 @@ class Assembly:
             seed=epoch_seed(self.settings.seed, config.epoch),
             shared_seed=config.shared_seed,
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
+            part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
         )
 
     def _worker_config(self, config: EpochConfig) -> WorkerConfig:
@@ -177,6 +227,7 @@ class Assembly:
             num_workers=config.num_workers,
             base_seed=derive_seed(config.base_seed, rank.rank) if seeded else config.base_seed,
             seeded=seeded,
+            seeds_private=self._rng.seeds_private,
             rank=rank,
             interval=settings.snapshot_every_n_steps or None,
             resume=settings.resume,

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
-from torch.utils.data import ConcatDataset, Subset
+from collections.abc import Callable, Collection, Iterator
 
 from ..checkpoint.frozen import Frozen
-from ..checkpoint.records import EpochState, SamplerState
+from ..checkpoint.generators import States
+from ..checkpoint.records import Checkpoint, EpochState, SamplerState
+from ..checkpoint.validation import forbid_replay
 from ..checkpoint.worker_state import WorkerState, trim
 from ..errors import StateError
-from ..protocols import is_stateful
-from .order import batching_of
+from .epoch import Epoch
+from .history import Past
+from .looks import Origin
+from .order import batching_of, without_users_indices
+from .rng import MainRng
 from .settings import Settings
 from .user_objects import UserObjects
 from .worker.held_generators import find_held
 from .worker.user_state import UserState
+
+_CANNOT_GO_BACK = (
+    "The batches that were looked at cannot be undone: no snapshot says where the dataset stood before them. "
+    "Look with loader.peek()."
+)
 
 
 def state_to_save(
@@ -26,7 +34,44 @@ def state_to_save(
         state = _with_live_objects(state, settings, objects)
     if state.config.main_dataset_state and not state.finished:
         state = _with_main_dataset(state, objects.main_dataset_state(settings))
+    if state.config.main_generators:
+        state = _with_moved_main_generators(state, objects.dataset.private.read())
     return _trimmed(state, unseen)
+
+
+def in_the_past(
+    present: Checkpoint, past: Past, epoch: Epoch, rng: MainRng, settings: Settings, objects: UserObjects
+) -> Checkpoint:
+    """The generators stay the present ones. Each fetch since will be made again under those that it had."""
+    status = past.status
+    now = present.rng.generators
+    unseen = rng.program.members.keys() - now.keys()
+    state = state_to_save(epoch.put_back(status.state), False, unseen, settings, objects)
+    seeds = rng.saved(status.rng_before, is_shuffle_due(status.state, settings)).seeds
+    made = [{name: draws[name] for name in draws if now.get(name, draws[name]) != draws[name]} for draws in past.draws]
+    read_ahead = (*made, *present.read_ahead)
+    return present._replace(
+        state=state._replace(waiting=present.state.waiting),
+        skip=status.skip,
+        rng=present.rng._replace(seeds=seeds),
+        read_ahead=read_ahead if any(read_ahead) else (),
+    )
+
+
+def for_going_back(origin: Origin, settings: Settings, objects: UserObjects, warn: Callable[[str], None]) -> Checkpoint:
+    """Readies the objects for a return to `origin`, and gives the checkpoint to load."""
+    checkpoint = origin.checkpoint
+    state = checkpoint.state
+    for user, mark in zip((objects.dataset, objects.sampler), origin.marks, strict=True):
+        user.search.unmake_since(mark)
+    if state.config.main_dataset_state is not None:  # No worker has touched it, but the user may have.
+        state = state._replace(config=state.config._replace(main_dataset_state=objects.main_dataset_state(settings)))
+    has_snapshot = any(worker.user_state for worker in state.workers)
+    if state.finished and objects.dataset.was_iterated and objects.dataset.has_state() and not has_snapshot:
+        warn(_CANNOT_GO_BACK)
+    if state.is_before_first_epoch:  # It draws from the global generator as that stands by then.
+        checkpoint = checkpoint._replace(rng=checkpoint.rng._replace(seeds=None))
+    return checkpoint._replace(state=state)
 
 
 def _with_live_objects(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:
@@ -49,10 +94,18 @@ def _with_main_dataset(state: EpochState, present: Frozen | None) -> EpochState:
     return state._replace(config=state.config._replace(main_dataset_state=present), workers=workers)
 
 
+def _with_moved_main_generators(state: EpochState, present: States) -> EpochState:
+    """Only a worker that has yet to report needs them as they were, and the checkpoint has them as they are."""
+    copied = state.config.main_generators
+    is_needed = not state.finished and not all(worker.started for worker in state.workers)
+    moved = {name: copied[name] for name in copied if is_needed and copied[name] != present.get(name)}
+    return state._replace(config=state.config._replace(main_generators=moved))
+
+
 def _trimmed(state: EpochState, unseen: Collection[str]) -> EpochState:
     sampler = state.sampler
     if sampler and sampler.worker:
-        sampler = sampler._replace(worker=trim(sampler.worker, unseen))
+        sampler = without_users_indices(sampler._replace(worker=trim(sampler.worker, unseen)), unseen)
     if state.config.num_workers:
         unseen = ()  # Workers have generators of their own under the same names.
     return state._replace(sampler=sampler, workers=tuple(trim(worker, unseen) for worker in state.workers))
@@ -81,23 +134,15 @@ def require_snapshots(state: EpochState) -> None:
             )
 
 
-def hidden_state_warning(settings: Settings) -> str | None:
-    if settings.is_stream or is_stateful(settings.dataset) or not _wraps_state(settings.dataset):
-        return None
-    return (
-        f"The dataset's state is not saved: {type(settings.dataset).__name__} hides the state_dict() of what it "
-        "wraps. Subclass it, and forward state_dict() and load_state_dict()."
-    )
-
-
-def _wraps_state(dataset: object) -> bool:
-    if isinstance(dataset, Subset):
-        inner = [dataset.dataset]
-    elif isinstance(dataset, ConcatDataset):
-        inner = dataset.datasets
-    else:
-        return False
-    return any(is_stateful(part) or _wraps_state(part) for part in inner)
+def foreseen_failures(checkpoint: Checkpoint, settings: Settings, objects: UserObjects) -> Iterator[str]:
+    """What can be told already about a resume from it."""
+    for gap in objects.gaps():
+        yield f"A resume from this state may not be exact: {gap}. Cover it in a state_dict(), or use seeded generators."
+    if settings.resume == "state":
+        try:
+            forbid_replay(checkpoint.state)
+        except StateError as error:
+            yield f"This state will not load: {error}."
 
 
 def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:
@@ -118,7 +163,7 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
 def _as_it_stands(user: UserState, worker: WorkerState | None) -> WorkerState:
     snapshot = user.try_capture()
     if worker is None or (snapshot is not None and not worker.ended):
-        return WorkerState(ended=True, user_state=snapshot)
+        return WorkerState(ended=True, user_state=snapshot, first_uses=user.first_uses or None)
     if snapshot is None:
         return worker
     return worker._replace(user_state=snapshot)

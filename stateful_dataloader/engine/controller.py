@@ -5,15 +5,19 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from collections.abc import Iterator
 
+from ..checkpoint.generators import GLOBAL_NAMES, States
 from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, RngState, SamplerState, Signature
-from ..errors import WarnOnce, logger
+from ..errors import AtSave, WarnOnce, logger
 from ..transport.staging import Streams
 from . import capture
 from .assembly import Assembly
+from .call_site import CallSite
 from .epoch import Epoch, IfEmpty
 from .lifecycle import EpochStatus, LoaderStatus, Phase, Ticket
 from .loaded import Legacy, Loaded
+from .looks import MAY_BE_A_LOOK, Looks, Origin, Verdict
 from .pools import await_busy_workers
 from .progress import Progress, progress_of
 from .restore import restore_objects
@@ -47,10 +51,12 @@ class Controller:
 
     def __init__(self, settings: Settings, next_epoch: int = 0) -> None:
         self.objects = UserObjects(settings)
-        self.rng = MainRng(settings)
+        self.rng = MainRng(settings, self.objects.generators)
+        self.looks = Looks()
+        self.warn = WarnOnce()
+        self.loads = 0
         self._lock = threading.RLock()  # reentrant, for a signal handler that interrupts its holder
         self._meter = Meter()
-        self._warn = WarnOnce()
         self._streams: Streams = {}
         self._status = LoaderStatus(next_epoch)
         self._loaded: Loaded | None = None  # until a new epoch starts
@@ -73,6 +79,28 @@ class Controller:
             return self._status.next_epoch
         return self._status.epoch(self._current.status)
 
+    @property
+    def next_iterators_epoch(self) -> int:
+        return self.epoch if self.is_loaded else self._status.next_epoch
+
+    @property
+    def newest(self) -> Ticket:
+        return self._status.newest
+
+    @property
+    def next_ticket(self) -> Ticket:
+        return self._status.with_new_iterator().newest
+
+    @property
+    def current_status(self) -> EpochStatus:
+        return self._current.status
+
+    def running_epoch(self) -> Epoch | None:
+        """The current one, if it is between two batches and a loop may go on with it."""
+        current = self._current
+        goes_on = current.is_running and not self._status.is_between_epochs(current.status)
+        return current if goes_on and current.status.phase in (Phase.READY, Phase.FAILED) else None
+
     def progress(self, settings: Settings) -> Progress:
         current = self._current.status
         unstarted = EpochState(EpochConfig(), SamplerState())
@@ -87,6 +115,8 @@ class Controller:
         return self._meter.read(num_workers)
 
     def set_epoch(self, epoch: int) -> None:
+        self.looks.note_named()
+        self.objects.look_again()
         self.objects.epochs.set_all(epoch)
         self._status = self._status.named(epoch, self._current.status, self.objects.epochs.upcoming())
 
@@ -95,26 +125,29 @@ class Controller:
             self._current.skip(batches)
             self._status = self._status.skipping(batches, self._current.status)
 
-    def close(self) -> None:
+    def close(self, kills: bool = True) -> None:
         self._stop_epochs()
-        await_busy_workers(self.objects.dataset.target, kill=True)
+        await_busy_workers(self.objects.dataset.target, kill=kills)
 
     # Checkpoints:
 
-    def checkpoint(self, settings: Settings) -> Checkpoint:
+    def checkpoint(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         with self._lock:
             checkpoint = self._status.entry or self._capture(settings)
+            if after_batch is not None and (past := self._current.history.after(after_batch, self._current.status)):
+                checkpoint = capture.in_the_past(checkpoint, past, self._current, self.rng, settings, self.objects)
             if self._signature is None or checkpoint.state.finished:  # The dataset may grow between epochs.
                 self._signature = signature_of(settings)
             return checkpoint._replace(signature=self._signature)
 
-    def checkpoint_to_save(self, settings: Settings) -> Checkpoint:
+    def checkpoint_to_save(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         """The same, but it raises or warns if something is missing from it."""
-        checkpoint = self.checkpoint(settings)
-        if warning := capture.hidden_state_warning(settings):
-            self._warn(warning)
+        checkpoint = self.checkpoint(settings, after_batch)
+        self.warn.at_save()
+        for warning in capture.foreseen_failures(checkpoint, settings, self.objects):
+            self.warn(warning)
         if self._status.skip_beyond(self._current.status):
-            self._warn(_SKIP_NOT_SAVED)
+            self.warn(_SKIP_NOT_SAVED)
         capture.require_snapshots(checkpoint.state)
         return checkpoint
 
@@ -145,8 +178,9 @@ class Controller:
             self._stop_epochs()
             if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
                 restore_objects(checkpoint, chosen, self.objects, assembly)
-            self._warn.forget()
+            self.warn.forget()
             self.rng.load(checkpoint.rng)
+            self.objects.poll()
             status = self._status.loaded(checkpoint, is_unused)
         except BaseException:
             self._status = self._status.serving(entry_before)
@@ -156,8 +190,29 @@ class Controller:
         self._starter = self._signature = None
         self._current = epoch
         self._status = status
+        self.loads += 1
+        self.looks.begin(is_loaded=True)
         if skip_finished_epoch and loaded.may_be_used_up:
             self._pass_over_if_empty(settings)
+
+    @contextlib.contextmanager
+    def lent(self, settings: Settings) -> Iterator[Checkpoint]:
+        """The objects and the generators are another's meanwhile. It must `restore` the objects before it is done."""
+        entry_before = self._status.entry
+        checkpoint = self.checkpoint(settings)
+        moment = self.rng.read()
+        try:
+            self._status = self._status.serving(checkpoint)
+            if self._current.is_running and not checkpoint.state.finished:
+                self._current.spoil()
+            yield checkpoint
+        finally:
+            self.rng.private.load(moment.generators)
+            self.rng.go_to(moment)
+            self._status = self._status.serving(entry_before)
+
+    def restore(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        restore_objects(checkpoint, {}, self.objects, self._assembly(settings))
 
     def legacy(self, settings: Settings) -> Legacy:
         if not self.is_loaded:
@@ -175,12 +230,25 @@ class Controller:
     def accepts(self, ticket: Ticket) -> bool:
         return self._status.accepts(ticket)
 
-    def open(self, settings: Settings) -> tuple[Ticket, Epoch | None]:
+    def begin_loop(self, settings: Settings, undoes_any_look: bool) -> None:
+        """What `epochs()` and `cycle()` do first."""
+        origin = self.looks.claim(undoes_any_look)
+        if origin is not None:
+            self._return_to_origin(origin, settings)
+        self.looks.begin(self.is_loaded, is_claimed=True)
+
+    def open(self, settings: Settings, made_at: CallSite | None = None) -> tuple[Ticket, Epoch | None]:
         """What `iter()` does. After a load it gives no epoch yet, because some trainers call `set_epoch` only later."""
+        self._heed_look(settings, made_at)
+        entry = None
+        if self.looks.needs_origin:
+            self.looks.origin = self._origin(settings)
+            entry = self.looks.origin.checkpoint
+        self.looks.note_iterator(made_at)
         self._status = self._status.with_new_iterator()
         ticket = self._status.newest
         if not self.is_loaded:
-            return ticket, self._start_epoch(settings)
+            return ticket, self._start_epoch(settings, entry)
         self._return_to_entry(settings)
         if self._is_passing_over():
             self._pass_over_if_empty(settings)
@@ -212,6 +280,8 @@ class Controller:
         """An iterator has met the end of `epoch`."""
         if epoch is self._current and epoch.status.phase is Phase.IDLE:
             self._wind_up(epoch)
+            if not epoch.gave_way:
+                self.looks.note_end()
 
     def _wind_up(self, epoch: Epoch) -> None:
         self.objects.epochs.lift()
@@ -223,14 +293,49 @@ class Controller:
             self.rng.pass_over_epoch()
             epoch.pass_over(0 if has_skipped else self._loaded.skipped_since(epoch.first_status))
 
+    # A look at a batch:
+
+    def _origin(self, settings: Settings) -> Origin:
+        checkpoint = self._status.entry or self._capture(settings)
+        marks = self.objects.dataset.search.mark(), self.objects.sampler.search.mark()
+        return Origin(checkpoint, marks, self._read_globals())
+
+    def _heed_look(self, settings: Settings, made_at: CallSite | None) -> None:
+        verdict = self.looks.judge(self._status, self._current.status, made_at)
+        if verdict is Verdict.UNDO:
+            assert self.looks.origin is not None
+            self._return_to_origin(self.looks.origin, settings)
+        if verdict in (Verdict.RENUMBER, Verdict.RENUMBER_AND_WARN):
+            self._status = self._status.renumbered(self._current.status)
+        if verdict in (Verdict.WARN, Verdict.RENUMBER_AND_WARN):
+            self.warn(MAY_BE_A_LOOK)
+        if verdict is Verdict.WARN_AT_SAVE:
+            self.warn(AtSave(MAY_BE_A_LOOK))
+
+    def _return_to_origin(self, origin: Origin, settings: Settings) -> None:
+        """What the program has asked for since the look still holds."""
+        status = self._status
+        skip = self._current.status.skip if self._current.status.fetches else 0
+        left = self.looks.left_generators
+        untouched = [name for name, state in self._read_globals().items() if state == left.get(name)]
+        self._stop_epochs()
+        self.rng.write({name: origin.generators[name] for name in untouched})
+        self.load(settings, capture.for_going_back(origin, settings, self.objects, self.warn))
+        if status.naming is not None:
+            self.set_epoch(status.next_epoch)
+        self.skip(skip)
+
+    def _read_globals(self) -> States:
+        return self.rng.program.read(GLOBAL_NAMES.intersection(self.rng.program.members))
+
     # A new epoch:
 
-    def _begin_start(self, settings: Settings) -> EpochStarter:
+    def _begin_start(self, settings: Settings, entry: Checkpoint | None = None) -> EpochStarter:
         """Serves `entry`, and gives the starter that has drawn ahead, or else a new one."""
         starter = self._starter
         if starter is None:
             self.rng.undo_startup_seed()
-        entry = self._serve_entry(settings)
+        entry = self._serve_entry(settings, entry)
         self._starter = None
         if starter is None:
             follows_an_epoch = not self._current.status.state.is_before_first_epoch
@@ -244,10 +349,11 @@ class Controller:
         self._starter = starter
         self._status = self._status.serving(None)
 
-    def _start_epoch(self, settings: Settings) -> Epoch:
+    def _start_epoch(self, settings: Settings, entry: Checkpoint | None = None) -> Epoch:
+        """`entry` is the present checkpoint, if that has just been taken."""
         previous = self._current
         try:
-            starter = self._begin_start(settings)
+            starter = self._begin_start(settings, entry)
             number = self._status.next_epoch
             skip = self._status.skip_at_start(previous.status)
             if dropped := previous.status.skip - skip:
@@ -268,7 +374,7 @@ class Controller:
 
     def _unfollowed_epoch(self, settings: Settings) -> Epoch:
         """For an iterator that was made after a load, and was overtaken by a newer one before it was used."""
-        self._warn(_NOT_THE_NEWEST)
+        self.warn(_NOT_THE_NEWEST)
         _, epoch = Controller(settings, self.epoch).open(settings)
         assert epoch is not None
         self._epochs.add(epoch)
@@ -279,7 +385,10 @@ class Controller:
     def _resume_epoch(self, settings: Settings, if_empty: IfEmpty) -> Epoch:
         self._current.stop()  # An earlier try may have been cut short.
         self.rng.resume_epoch()
-        return self._make_epoch(self._current.status, self._assembly(settings), if_empty=if_empty)
+        read_ahead = self._loaded.read_ahead_left(self._current.status) if self._loaded else ()
+        return self._make_epoch(
+            self._current.status, self._assembly(settings), if_empty=if_empty, read_ahead=read_ahead
+        )
 
     def _pass_over_if_empty(self, settings: Settings) -> None:
         """Only asking for a batch can tell whether a stream has one left."""
@@ -317,10 +426,10 @@ class Controller:
 
     # Parts:
 
-    def _serve_entry(self, settings: Settings) -> Checkpoint:
+    def _serve_entry(self, settings: Settings, entry: Checkpoint | None = None) -> Checkpoint:
         """Under the lock, or another thread could begin to read the objects just before they change."""
         with self._lock:
-            entry = self._capture(settings)
+            entry = entry or self._capture(settings)
             self._status = self._status.serving(entry)
         return entry
 
@@ -331,6 +440,8 @@ class Controller:
             status = current.status
             if status.state.is_before_first_epoch:
                 self.bind(settings)
+            elif status.rng_before is None:
+                self.objects.poll()
             rng = self._rng_to_save(status, settings)
             unseen = self.rng.program.members.keys() - rng.generators.keys()
             state = current.present_state(status)
@@ -339,7 +450,8 @@ class Controller:
                 rng = rng._replace(generators=rng.generators | self.rng.program.read(sorted(held)))
             epochs = self.objects.epochs.upcoming()
             skip = status.skip - self._status.skip_beyond(status)
-            return Checkpoint(Signature(), state, self._status.next_epoch, skip, epochs, rng)
+            read_ahead = self._loaded.read_ahead_left(status) if self._loaded else ()
+            return Checkpoint(Signature(), state, self._status.next_epoch, skip, epochs, rng, read_ahead)
 
     def _rng_to_save(self, current: EpochStatus, settings: Settings) -> RngState:
         if self._starter is not None:
@@ -355,7 +467,7 @@ class Controller:
             epoch.stop()
 
     def _assembly(self, settings: Settings, follows_an_epoch: bool = False) -> Assembly:
-        return Assembly(settings, self.objects, self.rng, self._meter, self._warn, self._streams, follows_an_epoch)
+        return Assembly(settings, self.objects, self.rng, self._meter, self.warn, self._streams, follows_an_epoch)
 
     def _make_epoch(
         self,
@@ -363,7 +475,10 @@ class Controller:
         assembly: Assembly,
         scheduler: Scheduler | None = None,
         if_empty: IfEmpty = IfEmpty.EXPLAIN,
+        read_ahead: tuple[States, ...] = (),
     ) -> Epoch:
-        epoch = Epoch(status, assembly, self.rng, self.objects.epochs, self._meter, self._lock, scheduler, if_empty)
+        on_batch = self.looks.watcher(self.rng.program)
+        parts = assembly, self.rng, self.objects.epochs, self._meter, self._lock
+        epoch = Epoch(status, *parts, scheduler, if_empty, read_ahead, on_batch)
         self._epochs.add(epoch)
         return epoch

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import enum
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch_private
-from ..checkpoint.records import EpochState
+from ..checkpoint.generators import States
+from ..checkpoint.records import EpochState, Waiting
 from ..errors import logger
 from .assembly import Assembly
-from .lifecycle import EpochStatus, Phase
+from .history import History
+from .lifecycle import EpochStatus, Phase, RngBeforeFetch
 from .object_epochs import ObjectEpochs
 from .order import Batching, IteratedReader
 from .rng import MainRng
@@ -31,6 +33,17 @@ class IfEmpty(enum.Enum):
     GIVE_WAY = enum.auto()  # to the next one
 
 
+class _Peeked(NamedTuple):
+    """The scheduler has gone on from the committed state, and the generators have been put back."""
+
+    delivery: Delivery | None  # None if the scheduler is of no more use
+    before: RngBeforeFetch | None = None
+    after: RngBeforeFetch | None = None
+
+
+_SPOILT = _Peeked(None)
+
+
 class Epoch(Iterator[Any]):
     """The only writer of its `status`, whose state counts exactly the batches that have been returned."""
 
@@ -44,10 +57,20 @@ class Epoch(Iterator[Any]):
         lock: AbstractContextManager[object],
         scheduler: Scheduler | None = None,
         if_empty: IfEmpty = IfEmpty.EXPLAIN,
+        read_ahead: Sequence[States] = (),
+        on_batch: Callable[[], bool] | None = None,
     ) -> None:
-        """Without a `scheduler`, the first fetch makes one. `lock` is the one that a checkpoint is taken under."""
+        """Without a `scheduler`, the first fetch makes one. `lock` is the one that a checkpoint is taken under.
+
+        The first fetches are made under the generators in `read_ahead`. `on_batch` is called until it returns False.
+        """
         self.status = self.first_status = status
         self.gave_way = False
+        self.history = History()
+        self._read_ahead = read_ahead
+        self._on_batch = on_batch
+        self._peeked: _Peeked | None = None
+        self._waiting: tuple[int, tuple[Waiting, ...]] = (-1, ())  # after which fetch it was looked for, and what was
         self._assembly = assembly
         self._settings = assembly.settings
         self._rng = rng
@@ -77,11 +100,39 @@ class Epoch(Iterator[Any]):
             delivery = self._fetch()
         if self._settings.reported_length is not None:
             self._check_length(delivery.state, self._settings.reported_length)
+        if self._on_batch is not None and not self._on_batch():
+            self._on_batch = None
         self._last_delivery = self._meter.count_delivery(started, self._last_delivery)
         # Python runs signal handlers and switches threads at calls. With none between the store and the return,
         # no checkpoint can count a batch that the caller does not get.
         self.status = self.status.delivered(delivery.state)
         return delivery.batch
+
+    def peek(self) -> Delivery | None:
+        """What the next fetch will give, unless that is the end. Only between two batches."""
+        scheduler = self._scheduler
+        if scheduler is None or self.status.skip or self._left_to_read_ahead() or scheduler.has_lost_workers:
+            return None
+        if self._peeked is not None:
+            return self._peeked.delivery if self._is_as_peeked(self._peeked) else None
+        self.spoil()
+        before = self._rng.read()
+        try:
+            self._rng.program.watch_step(self.status.fetches if self._runs_users_code else None)
+            outcome = scheduler.next()
+            after = self._rng.read()
+        finally:
+            self._rng.go_to(before)
+        if isinstance(outcome, Setback):
+            raise outcome.error
+        self._peeked = _Peeked(outcome, before, after)
+        return outcome
+
+    def spoil(self) -> None:
+        """Its objects are about to be used for something else, so the next fetch starts from the committed state."""
+        with self._lock:
+            self.status = self.status._replace(state=self.present_state(self.status))
+            self._peeked = _SPOILT
 
     def skip(self, batches: int) -> None:
         self.status = self.status.skipping(batches)
@@ -91,7 +142,7 @@ class Epoch(Iterator[Any]):
 
     def committed_state(self) -> EpochState:
         """With the prefetched tasks put back."""
-        return self._put_back(self.status.state)
+        return self.put_back(self.status.state)
 
     def present_state(self, status: EpochStatus) -> EpochState:
         """The same, and with fresh snapshots of what lives in this process if it is safe to take them.
@@ -99,12 +150,12 @@ class Epoch(Iterator[Any]):
         `status` is the caller's one reading of ours, since another thread may deliver a batch meanwhile.
         """
         scheduler = self._scheduler
-        if scheduler is None or status.phase is not Phase.READY:
-            return self._put_back(status.state)
-        state = scheduler.refreshed(status.state)
+        if scheduler is None or status.phase is not Phase.READY or self._peeked is not None:
+            return self.put_back(status.state)
+        state = scheduler.refreshed(status.state, self._waiting_after(status, scheduler))
         if self._has_read_nothing():
             state = state._replace(config=state.config._replace(object_epochs=self._object_epochs.read()))
-        return self._put_back(state)
+        return self.put_back(state)
 
     def count_transport(self) -> None:
         if scheduler := self._scheduler:
@@ -112,6 +163,8 @@ class Epoch(Iterator[Any]):
 
     def hand_over(self) -> tuple[EpochState, WorkerGroup | None]:
         """The state that the next epoch continues from, and the persistent workers that it inherits."""
+        if self._peeked is not None:
+            self._undo_peek()
         if self._scheduler is None or not self._keeps_workers(self._scheduler):
             return self.present_state(self.status), None
         is_sound = self.status.has_sound_scheduler and not self._scheduler.has_lost_workers
@@ -141,8 +194,12 @@ class Epoch(Iterator[Any]):
 
     def _fetch(self) -> Delivery:
         """Raises `StopIteration` at the end, which is committed by then."""
-        scheduler = self._begin_fetch()
-        outcome = self._skip_and_fetch(scheduler) if self.status.skip else scheduler.next()
+        before = self._begin_fetch()
+        if self._read_ahead and (generators := self._left_to_read_ahead()):
+            with self._rng.as_at(generators[0]):
+                scheduler, outcome = self._outcome(before)
+        else:
+            scheduler, outcome = self._outcome(before)
         if isinstance(outcome, Delivery):
             return outcome
         if outcome is None:
@@ -154,23 +211,87 @@ class Epoch(Iterator[Any]):
         finally:
             del outcome  # A cycle through the traceback would keep the workers alive.
 
-    def _begin_fetch(self) -> Scheduler:
+    def _begin_fetch(self) -> EpochStatus:
+        """Returns the status from before."""
         before = self.status
         if before.rng_before is None:
             self._rng.program.watch_step(before.fetches if self._runs_users_code else None)
         with self._lock:
             self.status = self.status.fetching(self._rng.before_fetch())
+            if before.rng_before is None:
+                self.history.add(self._as_fetched(self.status) if self._read_ahead else self.status)
+        return before
+
+    def _outcome(self, before: EpochStatus) -> tuple[Scheduler, Delivery | Setback | None]:
         scheduler = self._scheduler
-        if scheduler is None or not before.has_sound_scheduler or scheduler.has_lost_workers:
-            self._scheduler = None
-            if scheduler is not None:
-                scheduler.close()
-            if before.rng_before is not None:
+        is_sound = before.has_sound_scheduler
+        if (peeked := self._peeked) is not None:
+            self._peeked = None
+            if scheduler and is_sound and peeked.delivery and peeked.after and self._is_as_peeked(peeked):
+                self._go_on_from_peek(peeked)
+                return scheduler, peeked.delivery
+            is_sound = False
+        if scheduler is None or not is_sound or scheduler.has_lost_workers:
+            self._close_scheduler()
+            if before.rng_before is not None and not self._left_to_read_ahead():
                 self._rng.rewind(before.rng_before)
             scheduler = self._adopt(self._assembly.resume(self.committed_state(), before.skip))
         if not before.fetches and self._has_read_nothing():
             scheduler.set_object_epochs(self._object_epochs.note())
-        return scheduler
+        return scheduler, self._skip_and_fetch(scheduler) if self.status.skip else scheduler.next()
+
+    def _close_scheduler(self) -> None:
+        scheduler = self._scheduler
+        self._scheduler = None
+        if scheduler is not None:
+            scheduler.close()
+
+    def _left_to_read_ahead(self) -> Sequence[States]:
+        return self._read_ahead[self.status.state.batches - self.first_status.state.batches :]
+
+    def _as_fetched(self, status: EpochStatus) -> EpochStatus:
+        """With the generators that the fetch will really be made under."""
+        assert status.rng_before is not None
+        generators = status.rng_before.generators | next(iter(self._left_to_read_ahead()), {})
+        return status._replace(rng_before=status.rng_before._replace(generators=generators))
+
+    def _is_as_peeked(self, peeked: _Peeked) -> bool:
+        """The program has not drawn from any generator that the batch was made with, nor asked to skip it."""
+        if peeked.before is None or self.status.skip:
+            return False
+        now = self._rng.read().generators
+        return all(now.get(name) == peeked.before.generators.get(name) for name in _moved(peeked))
+
+    def _go_on_from_peek(self, peeked: _Peeked) -> None:
+        assert peeked.after is not None
+        self._rng.go_to(peeked.after._replace(generators=_moved(peeked)))
+
+    def _undo_peek(self) -> None:
+        """The next epoch must find the objects, and any persistent workers, as the last delivered batch left them."""
+        was_running = self.is_running
+        keeps_workers = self._scheduler is not None and self._keeps_workers(self._scheduler)
+        if not self.status.state.finished and (self._runs_users_code or keeps_workers):
+            self._close_scheduler()
+            self._adopt(self._assembly.resume(self.committed_state(), 0))
+        self._peeked = None if was_running and (self._runs_users_code or keeps_workers) else _SPOILT
+        if not was_running:
+            self._close_scheduler()
+
+    def _waiting_after(self, status: EpochStatus, scheduler: Scheduler) -> tuple[Waiting, ...]:
+        """It looks once in each place, so that two states from there are equal."""
+        fetches, waiting = self._waiting
+        if fetches == status.fetches or scheduler.has_lost_workers:
+            return waiting if fetches == status.fetches else ()
+        self._peeked = _SPOILT  # and stays so after a Ctrl-C, which may have cost a message
+        try:
+            waiting = scheduler.waiting()
+        except RuntimeError:
+            if self._scheduler is scheduler:  # and was not closed by a signal handler
+                raise
+            return ()
+        self._peeked = None
+        self._waiting = status.fetches, waiting
+        return waiting
 
     def _adopt(self, scheduler: Scheduler) -> Scheduler:
         self._batching = scheduler.reader.batching if scheduler.reader else None
@@ -216,7 +337,7 @@ class Epoch(Iterator[Any]):
             return False
         return not (state.batches or state.workers[0].steps)
 
-    def _put_back(self, state: EpochState) -> EpochState:
+    def put_back(self, state: EpochState) -> EpochState:
         if not state.prefetched:
             return state
         assert self._batching is not None
@@ -234,3 +355,11 @@ class Epoch(Iterator[Any]):
         if state.config.num_workers:
             message += " Each worker has its own copy of the stream: shard it with get_worker_info()."
         warnings.warn(message, stacklevel=4)
+
+
+def _moved(peeked: _Peeked) -> States:
+    assert peeked.before is not None
+    assert peeked.after is not None
+    return {
+        name: state for name, state in peeked.after.generators.items() if state != peeked.before.generators.get(name)
+    }

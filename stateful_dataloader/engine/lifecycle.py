@@ -231,6 +231,10 @@ class LoaderStatus(NamedTuple):
         entry = self.entry and self.entry._replace(next_epoch=epoch, object_epochs=object_epochs)
         return self._replace(next_epoch=epoch, naming=Naming(current.fetches, current.skip), entry=entry)
 
+    def renumbered(self, current: EpochStatus) -> LoaderStatus:
+        """The current epoch was only looked at, so the next has its number."""
+        return self._replace(next_epoch=current.state.config.epoch)
+
     def at_first_fetch(self, current: EpochStatus) -> LoaderStatus:
         """A `set_epoch` that came between `iter()` and `next()`, with this epoch's own number, meant this epoch."""
         if self.next_epoch == current.state.config.epoch and not current.state.batches:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..checkpoint.generators import States
 from ..checkpoint.records import Checkpoint
 from .lifecycle import EpochStatus, LoaderStatus
 from .order import batching_of
@@ -49,6 +50,11 @@ class Loaded(NamedTuple):
         if not current.awaits_iterator or current.state.finished:
             return False
         return self.samples_left == 0 and self.is_later_epoch_named(loader, current, upcoming)
+
+    def read_ahead_left(self, current: EpochStatus) -> tuple[States, ...]:
+        if current.state.finished:
+            return ()
+        return self.checkpoint.read_ahead[current.state.batches - self.checkpoint.state.batches :]
 
     def skipped_since(self, current: EpochStatus) -> int:
         return max(0, current.skip - self.checkpoint.skip)

@@ -17,6 +17,7 @@ class EpochStart(NamedTuple):
     seed: int | None = None  # under `seed=`
     shared_seed: int | None = None
     dataset_epoch: int | None = None  # for `set_epoch`, if the main process has a new one
+    part_epochs: dict[str, int] = {}  # noqa: RUF012 - likewise
 
 
 class Start(NamedTuple):
@@ -34,6 +35,7 @@ class Task(NamedTuple):
     indices: Any = None
     places: Sequence[int] | None = None  # in the epoch's global order, which seed the samples
     positions: Sequence[int] = ()  # in this rank's order
+    origin: Any = None  # the reader's note of how it came by the indices, which is not sent
 
 
 Request = Start | Task

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..protocols import HasEpoch, follows_loader, has_epoch, read_epoch
-from .settings import Settings
+from ..protocols import HasEpoch, follows_loader, read_epoch
 
 
 class _Imposed(NamedTuple):
@@ -18,19 +17,21 @@ class _Imposed(NamedTuple):
 class ObjectEpochs:
     """Decides which epoch each object in the main process is told. It calls `set_epoch` unasked only to restore.
 
-    Epochs are known by their objects' names: "dataset", "sampler", and those of the samplers around that.
+    Epochs are known by their objects' names: "dataset", "sampler", those of the samplers around that, and the paths
+    of their parts.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self) -> None:
         self._objects: dict[str, HasEpoch] = {}
         self._told: dict[str, int] = {}  # stands in for an epoch that an object does not show
         self._imposed: dict[str, _Imposed] = {}
-        self.bind(settings)
-        self._noted = self.read()
+        self._outermost: set[str] = set()
+        self._noted: dict[str, int] = {}
 
-    def bind(self, settings: Settings) -> None:
-        candidates = {"dataset": settings.dataset, **settings.samplers}
-        self._objects = {name: candidate for name, candidate in candidates.items() if has_epoch(candidate)}
+    def bind(self, objects: dict[str, HasEpoch], outermost: set[str]) -> None:
+        """Outer `objects` come first. The `outermost` are told new epochs, and pass them on as they see fit."""
+        self._objects = objects
+        self._outermost = outermost
 
     def read(self) -> dict[str, int]:
         shown = {name: read_epoch(owner) for name, owner in self._objects.items()}
@@ -56,12 +57,14 @@ class ObjectEpochs:
     def set_all(self, epoch: int) -> None:
         self._imposed = {}
         for name in self._objects:
-            self._tell(name, epoch)
+            if name in self._outermost:
+                self._tell(name, epoch)
 
     def write(self, epochs: dict[str, int]) -> None:
-        for name, epoch in epochs.items():
-            if name in self._objects and self.read().get(name) != epoch:
-                self._tell(name, epoch)
+        for name, owner in self._objects.items() if epochs else ():
+            shown = read_epoch(owner)
+            if name in epochs and (self._told.get(name) if shown is None else shown) != epochs[name]:
+                self._tell(name, epochs[name])
 
     def advance_own_sampler(self, epoch: int, last: dict[str, int]) -> None:
         """Move a sampler that the loader made for itself, unless the user has moved it since the `last` epoch."""
@@ -82,3 +85,8 @@ class ObjectEpochs:
     def _tell(self, name: str, epoch: int) -> None:
         self._objects[name].set_epoch(epoch)
         self._told[name] = epoch
+
+
+def is_workers_part(name: str) -> bool:
+    """Whether it names a part of what the workers have copies of."""
+    return name.startswith(("dataset/", "collate_fn"))

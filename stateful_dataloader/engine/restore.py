@@ -22,7 +22,9 @@ def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], objects: Use
     epochs_before = objects.epochs.upcoming()
     touched = (objects.dataset, objects.sampler) if state.finished or state.config.main_dataset_state else ()
     snapshots_before = [(user, user.try_capture()) for user in touched]
+    private_before = objects.generators.read()
     try:
+        objects.generators.expect(checkpoint.rng.generators)
         objects.epochs.lift()
         _restore_main_dataset(checkpoint, objects)
         if state.finished:
@@ -34,6 +36,8 @@ def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], objects: Use
                 user.settle(snapshot)
         objects.epochs.write(epochs_before)
         generators.write(generators_before)
+        objects.generators.load(private_before)
+        objects.generators.expect(None)
         if isinstance(error, StateError):
             raise
         raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error

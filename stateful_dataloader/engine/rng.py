@@ -7,16 +7,18 @@ advance the global generator as torch would. Seeding it between two epochs renew
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
 
-from ..checkpoint.generators import States, TorchGenerator, derive_seed, generator_at
+from ..checkpoint.generators import States, TorchGenerator, derive_seed, generator_at, is_private
 from ..checkpoint.records import RngState, Seeds
 from ..probing import attribute
 from .lifecycle import RngBeforeFetch
+from .private_generators import MainPrivateGenerators
 from .program_generators import ProgramGenerators
 from .settings import Settings
 
@@ -52,12 +54,14 @@ class _BeforeResume(NamedTuple):
 
 
 class MainRng:
-    """The only owner of the program's generators, the copy of torch's, and the salt.
+    """The only owner of the program's generators and the private ones beside them, the copy of torch's, and the salt.
 
     `saved()` holds enough to make every later draw of the loader's the same again, and draws nothing itself.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, private: MainPrivateGenerators) -> None:
+        self.private = private
+        self.seeds_private = True
         self._uses_global = settings.seed is None
         self.program = ProgramGenerators(shares_globals=self._uses_global)
         self._seeds: Seeds | None = None  # None until the first epoch
@@ -104,6 +108,7 @@ class MainRng:
             self.program.write(self._lost_to_seeding())
 
     def begin_epoch(self) -> None:
+        self.private.expect(None)
         if not self._uses_global:
             return
         seeds = self._renewed(self._seeds)
@@ -116,8 +121,10 @@ class MainRng:
         """Before a loaded epoch goes on. No seeding since the load counts."""
         if self._before_resume is None:
             seeded = self.program.freshly_seeded(self._loaded)
-            self._before_resume = _BeforeResume(self._last_look, self._seeds, self.program.read(), seeded)
-        self.program.write(self._lost_to_seeding())
+            private = self.private.read()
+            seeded += [name for name, state in private.items() if state != self._loaded.get(name)]
+            self._before_resume = _BeforeResume(self._last_look, self._seeds, self.program.read() | private, seeded)
+        self.write(self._to_resume_with())
         # A shuffle that is still to be drawn moves the generator that the dataset then draws from.
         self._source = _Source.COPY_AND_GLOBAL if "torch" in self._loaded else _Source.COPY
         self._last_look = _look()
@@ -126,8 +133,8 @@ class MainRng:
         """The resumed epoch had no batch left. Go on as if the checkpoint had been taken after its end."""
         before = self._before_resume
         if before is not None:
-            self._loaded = self.program.read(self.program.seen)
-            self.program.write({name: before.generators[name] for name in before.seeded})
+            self._loaded = self._read_saved()
+            self.write({name: before.generators[name] for name in before.seeded})
             self._last_look = before.last_look
             self._before_resume = None
 
@@ -135,7 +142,7 @@ class MainRng:
         """The epoch was only tried, to see whether it had a batch left."""
         before = self._before_resume
         if before is not None:
-            self.program.write(before.generators)
+            self.write(before.generators)
             self._seeds = before.seeds
             self._last_look = before.last_look
             self._before_resume = None
@@ -144,6 +151,8 @@ class MainRng:
 
     def before_fetch(self) -> RngBeforeFetch:
         generators = self.program.read_relevant()
+        if private := self.private.read(only_known=True):
+            generators |= private
         if generators:
             return RngBeforeFetch(generators, self._seeds)
         if self._only_seeds.seeds is not self._seeds:  # Most fetches can share one.
@@ -151,7 +160,7 @@ class MainRng:
         return self._only_seeds
 
     def rewind(self, before: RngBeforeFetch) -> None:
-        self.program.write(self.program.only_seen(before.generators))
+        self.write(self.program.only_seen(before.generators))
         self._seeds = before.seeds
 
     # Checkpoints:
@@ -159,7 +168,7 @@ class MainRng:
     def saved(self, before: RngBeforeFetch | None = None, shuffle_is_due: bool = False) -> RngState:
         """As of now, or as of the start of a fetch that has not delivered."""
         if before is None:
-            generators = self.program.read(self.program.seen)
+            generators = self._read_saved()
             if self._has_startup_seed():
                 generators |= self._lost_to_seeding()
             before = RngBeforeFetch(generators, self._seeds)
@@ -169,11 +178,11 @@ class MainRng:
         if seeds and shuffle_is_due and self._source is _Source.GLOBAL:
             # It will be drawn from the global generator, which the program may have moved since `iter()`.
             seeds = seeds._replace(copy=before.generators.get("torch") or _GLOBAL.read())
-        return RngState(self.program.only_seen(before.generators), seeds, self._salt)
+        return RngState(self.program.only_seen(before.generators), seeds, self._salt, self.seeds_private)
 
     def saved_for_resume(self) -> RngState:
         """While a loaded epoch waits to go on: as `resume_epoch` will leave them."""
-        return RngState(self.program.read(self.program.seen) | self._lost_to_seeding(), self._seeds, self._salt)
+        return RngState(self._read_saved() | self._to_resume_with(), self._seeds, self._salt, self.seeds_private)
 
     def as_if_new(self) -> Seeds | None:
         """The copy for a state that holds none."""
@@ -181,6 +190,8 @@ class MainRng:
 
     def load(self, state: RngState) -> None:
         self.program.load(state.generators)
+        self.private.load(state.generators)
+        self.seeds_private = state.seeds_private
         self._loaded = state.generators
         self._seeds = state.seeds
         self._salt = state.salt
@@ -188,6 +199,35 @@ class MainRng:
         self._before_resume = None
         matches_copy = state.seeds is not None and state.seeds.copy == _GLOBAL.read()
         self._last_look = _look()._replace(at_load=True, matched_copy=matches_copy)
+
+    def read(self) -> RngBeforeFetch:
+        """All of it, seen or not."""
+        return RngBeforeFetch(self.program.read() | self.private.read(), self._seeds)
+
+    def go_to(self, moment: RngBeforeFetch) -> None:
+        self.write(moment.generators)
+        self._seeds = moment.seeds
+
+    @contextlib.contextmanager
+    def as_at(self, generators: States) -> Iterator[None]:
+        """These stand in meanwhile, for a fetch that was first made before the trainer's last steps."""
+        present = self.read().generators
+        try:
+            self.write(generators)
+            yield
+        finally:
+            self.write({name: present[name] for name in generators if name in present})
+
+    def write(self, states: States) -> None:
+        self.program.write(states)
+        self.private.write(states)
+
+    def _read_saved(self) -> States:
+        return self.program.read(self.program.seen) | self.private.read(only_known=True)
+
+    def _to_resume_with(self) -> States:
+        """A loop's `set_epoch` may have seeded the private ones again, for the epoch that they are in the middle of."""
+        return self._lost_to_seeding() | {name: state for name, state in self._loaded.items() if is_private(name)}
 
     def _lost_to_seeding(self) -> States:
         """The loaded states of the generators that the program has seeded since."""

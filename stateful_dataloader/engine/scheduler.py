@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..checkpoint.records import EpochState
+from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.records import EpochState, Waiting
 from ..errors import logger
 from ..transport.staging import Stager
+from .failure import describe_indices
 from .messages import EpochStart, Reply, Task
 from .order import SamplerReader
 from .pools import TimedOut
+from .resume_check import ResumeCheck
 from .settings import Settings
 from .staging_thread import StagingThread
 from .stats import Meter
@@ -49,6 +52,7 @@ class Scheduler:
         new_workers: Callable[[], WorkerGroup],
         stager: Stager,
         meter: Meter,
+        check: ResumeCheck,
     ) -> None:
         """A stream has no `reader`. `new_workers` makes a group to take the place of `workers`."""
         self.config = state.config
@@ -57,6 +61,9 @@ class Scheduler:
         self._epoch_start = epoch_start
         self._new_workers = new_workers
         self._meter = meter
+        self._check = check
+        self._fingerprints: dict[tuple[int, int], Waiting] = {}  # of the batches that were waiting at the last look
+        self._has_glanced = False
 
         self._turn = state.turn
         self._batches = state.batches
@@ -91,10 +98,42 @@ class Scheduler:
             tuple(self._prefetched),
         )
 
-    def refreshed(self, state: EpochState) -> EpochState:
+    def refreshed(self, state: EpochState, waiting: tuple[Waiting, ...]) -> EpochState:
         """`state` with fresh snapshots of whatever lives in this process, which saves replaying it."""
         sampler = self.reader.refreshed() if self.reader else None
-        return state._replace(sampler=sampler, workers=self._workers.refreshed(state.workers))
+        return state._replace(sampler=sampler, workers=self._workers.refreshed(state.workers), waiting=waiting)
+
+    def waiting(self) -> tuple[Waiting, ...]:
+        """The batches that are ready and have not been asked for. If it raises, the scheduler must be thrown away."""
+        if not self._depth or not self._in_order:  # Who makes which batch is then left to chance.
+            return ()
+        staging = self._staging
+        if staging and staging.is_waiting():
+            return ()
+        self._has_glanced = True
+        known = self._fingerprints
+        found = {}
+        faulty = set()  # A fault need not recur, and what comes after it may then differ.
+        for ahead, task, reply in self._workers.supervisor.glance():
+            if reply.failure or reply.skipped:
+                faulty.add(reply.worker)
+            if reply.samples and reply.worker not in faulty and not (staging and staging.has_in_hand(reply)):
+                key = reply.worker, self._place_of(task, ahead + 1)
+                found[key] = known.get(key) or Waiting(*key, fingerprint(reply.batch))
+        self._fingerprints = found
+        return tuple(found.values())
+
+    def _place_of(self, task: Task, steps_ahead: int) -> int:
+        if self.reader is not None:
+            return task.positions[0]
+        return self._workers.states.all[task.worker].steps + steps_ahead
+
+    def _take_supervisor_back(self) -> None:
+        if self._staging:
+            self._staging.recall()
+        if self._has_glanced:
+            self._has_glanced = False
+            self._workers.supervisor.recover_from_glance()
 
     def set_object_epochs(self, epochs: dict[str, int]) -> None:
         self.config = self.config._replace(object_epochs=epochs)
@@ -105,8 +144,8 @@ class Scheduler:
 
     def next(self, stage: bool = True) -> Delivery | Setback | None:
         """None at the end of the epoch."""
-        if self._staging:
-            self._staging.recall()
+        if self._staging or self._has_glanced:
+            self._take_supervisor_back()
         while True:
             if not self._depth:
                 self._submit(self._turn)
@@ -117,6 +156,8 @@ class Scheduler:
                 task, reply = self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
             except TimedOut as error:
                 return Setback(error)
+            if self._check.expected:
+                self._check_resume(task, reply)
             self._count_reply(task, reply)
             if self._depth:
                 self._submit(reply.worker)
@@ -132,8 +173,9 @@ class Scheduler:
     def skip_tasks(self, batches: int) -> None:
         """Pass over batches of a map-style dataset without loading them."""
         assert self.reader is not None
-        if self._staging:
-            self._staging.recall()
+        self._take_supervisor_back()
+        self._check.expected.clear()
+        self._fingerprints = {}
         dropped = self._prefetched[:batches]
         skipped = len(dropped)
         self._samples += sum(len(task.positions) for task in dropped)
@@ -155,8 +197,7 @@ class Scheduler:
 
     def hand_over(self) -> WorkerGroup:
         """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
-        if self._staging:
-            self._staging.recall()
+        self._take_supervisor_back()
         self._workers.supervisor.await_start(self._timeout)
         self._workers.supervisor.collect_all(self._timeout)
         self.close(keep_workers=True)
@@ -204,6 +245,10 @@ class Scheduler:
                 raise self._sampler_error
             finally:
                 self._sampler_error = None
+
+    def _check_resume(self, task: Task, reply: Reply) -> None:
+        place = self._place_of(task, 0)
+        self._check.check(reply, place, f"its batch {place}" if self.reader is None else describe_indices(task.indices))
 
     def _count_reply(self, task: Task, reply: Reply) -> None:
         self._meter.count_reply(reply)
@@ -259,7 +304,7 @@ class Scheduler:
             staged = self._stager.stage(reply.batch)
         else:
             staged = self._staging.staged(reply)
-            if self._has_work():
+            if self._has_work() and not self._check.expected:  # Staging may change a batch in place.
                 self._staging.watch(self._workers.supervisor, self._awaited_worker())
         if staged.pin_error is not None:  # It costs one batch, as under torch.
             return Setback(staged.take_error())

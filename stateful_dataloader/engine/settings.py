@@ -64,10 +64,14 @@ class Settings(NamedTuple):
     @property
     def samplers(self) -> dict[str, Any]:
         """That one and those that it wraps, by the names that they are saved under. The innermost is first."""
-        chain: list[Any] = []
-        link = self.index_sampler
-        while link is not None and len(chain) < MAX_WRAPPERS:
-            chain.insert(0, link)
-            inner = attribute(link, "batch_sampler")
-            link = attribute(link, "sampler") if inner is None else inner
-        return {f"sampler_wrapper_{depth}" if depth else "sampler": link for depth, link in enumerate(chain)}
+        return samplers_in(self.index_sampler)
+
+
+def samplers_in(outermost: Any) -> dict[str, Any]:
+    chain: list[Any] = []
+    link = outermost
+    while link is not None and len(chain) < MAX_WRAPPERS:
+        chain.insert(0, link)
+        inner = attribute(link, "batch_sampler")
+        link = attribute(link, "sampler") if inner is None else inner
+    return {f"sampler_wrapper_{depth}" if depth else "sampler": link for depth, link in enumerate(chain)}

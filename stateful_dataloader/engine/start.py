@@ -13,6 +13,7 @@ from ..checkpoint.records import EpochConfig, EpochState, RngState, SamplerState
 from ..checkpoint.worker_state import WorkerState, carry_over
 from ..errors import logger
 from .assembly import Assembly
+from .object_epochs import is_workers_part
 from .order import SeekableReader, batching_of
 from .rng import MainRng
 from .scheduler import Scheduler
@@ -85,6 +86,7 @@ class EpochStarter:
         settings = self._settings
         self._objects.epochs.advance_own_sampler(number, last.object_epochs)
         epochs = self._objects.epochs.note()
+        changed = [name for name in epochs if was_named or epochs[name] != last.object_epochs.get(name)]
         shared_seed = None
         if self._wants_shared_seed:
             shared_seed = self._objects.dataset.adapters.agree_on_seed(self._seed_for("pipe", number))
@@ -96,6 +98,8 @@ class EpochStarter:
             shared_seed=shared_seed,
             object_epochs=epochs,
             announce_epoch=was_named or epochs.get("dataset") != last.object_epochs.get("dataset"),
+            announced_parts=tuple(filter(is_workers_part, changed)),
+            main_generators=self._objects.dataset.private.read() if settings.num_workers else {},
             main_dataset_state=self._objects.main_dataset_state(settings) if settings.num_workers else None,
         )
 

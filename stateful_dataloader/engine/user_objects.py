@@ -3,32 +3,75 @@
 from __future__ import annotations
 
 from ..checkpoint.frozen import Frozen
+from ..protocols import has_epoch
 from .object_epochs import ObjectEpochs
-from .order import batching_of, sampler_to_run
+from .order import batching_of, is_bare, sampler_to_run
+from .private_generators import MainPrivateGenerators
 from .settings import Settings
 from .worker.user_state import UserState
 
 
 class UserObjects:
-    """Keeps one `UserState` for each of the two for as long as the loader has that object, and their epochs."""
+    """One `UserState` for each of the two, for as long as the loader has it, and their epochs and generators."""
 
     sampler: UserState
 
     def __init__(self, settings: Settings) -> None:
-        self.epochs = ObjectEpochs(settings)
+        self.epochs = ObjectEpochs()
+        self.generators = MainPrivateGenerators()
         self.dataset = UserState(settings.dataset, "dataset", settings.adapters)
         self._bound_sampler: object = None
         self.bind(settings)
+        self.epochs.note()
 
     def bind(self, settings: Settings) -> bool:
-        """Take up samplers that were swapped in after construction. Returns whether the sampler is a new one."""
-        self.epochs.bind(settings)
+        """Search again, and take up what was swapped in since. Returns whether the sampler is a new one."""
         sampler = batching_of(settings).sampler
-        if sampler is self._bound_sampler:
-            return False
-        self.sampler = UserState(sampler_to_run(settings, sampler), "sampler", settings.adapters)
-        self._bound_sampler = sampler
-        return True
+        is_new = sampler is not self._bound_sampler
+        if is_new:
+            self.sampler = UserState(sampler_to_run(settings, sampler), "sampler", settings.adapters)
+            self._bound_sampler = sampler
+        samplers = settings.samplers
+        self.dataset.look_in(settings.collate_fn, outside=samplers.values())
+        if not is_bare(self.sampler.target):
+            found = self.dataset.search.findings
+            taken = [*samplers.values(), *found.parts.values(), *found.with_epoch.values()]
+            self.sampler.look_in(outside=[settings.dataset, settings.generator], taken=taken)
+        self.generators.bind(self.dataset.private, self.sampler.private)
+        self._whole = {
+            name: each for name, each in {"dataset": settings.dataset, **samplers}.items() if has_epoch(each)
+        }
+        self._bind_epochs()
+        return is_new
+
+    def look_again(self) -> None:
+        """The user may have swapped a transform, or the like."""
+        self.dataset.search.run()
+        self.sampler.search.run()
+        self._bind_epochs()
+
+    def poll(self) -> None:
+        self.dataset.search.poll()
+        self.sampler.search.poll()
+
+    def names(self) -> set[str]:
+        """Of the generators and the stateful parts that there are now."""
+        findings = self.dataset.search.findings, self.sampler.search.findings
+        return {name for found in findings for name in found.generators | found.parts}
+
+    def gaps(self) -> tuple[str, ...]:
+        """What is known not to be saved."""
+        return self.dataset.search.findings.gaps + self.sampler.search.findings.gaps
+
+    def _bind_epochs(self) -> None:
+        objects = dict(self._whole)
+        outermost = set(objects)
+        for user in (self.dataset, self.sampler):
+            found = user.search.findings
+            objects |= found.with_epoch
+            if user is self.dataset or self._whole.keys() <= {"dataset"}:
+                outermost |= found.outermost
+        self.epochs.bind(objects, outermost)
 
     def main_dataset_state(self, settings: Settings) -> Frozen | None:
         """A snapshot of the dataset that every new worker is a copy of."""

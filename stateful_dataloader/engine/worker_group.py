@@ -7,16 +7,18 @@ from collections.abc import Callable, Sequence
 from ..checkpoint.worker_state import WorkerState, after_start, after_step
 from .messages import EpochStart, Reply, Start, Task
 from .pools import Pool, Supervisor
+from .twin_draws import TwinDraws
 from .worker import Worker
 
 
 class WorkerStates:
     """Each worker's state as of its last collected reply, which is where a replacement for it starts."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, warn: Callable[[str], None], twins: TwinDraws | None = None) -> None:
         self.all: list[WorkerState] = []
         self._epoch = EpochStart()
         self._warn = warn
+        self._twins = twins
 
     def reset(self, states: Sequence[WorkerState], epoch: EpochStart) -> None:
         self.all = list(states)
@@ -37,7 +39,10 @@ class WorkerStates:
         update = reply.update
         if update is not None:
             logged = None if task.indices is None else [task.indices, task.places]
-            self.all[reply.worker] = after_step(self.all[reply.worker], update, logged)
+            before = self.all[reply.worker]
+            self.all[reply.worker] = after_step(before, update, logged)
+            if self._twins is not None and update.snapshot is not None and not before.mid_epoch:
+                self._twins.note(before.generators, update.snapshot.generators, bool(update.snapshot.first_uses))
         for warning in reply.warnings:
             self._warn(warning)
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.fingerprint import describe_unread, fingerprint
+from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.frozen import freeze
 from ..checkpoint.generators import GeneratorSet, States, global_generators
 from ..compat import ADAPTERS
 from ..engine.worker import UserState
-from ..errors import StateError
+from ..engine.worker.settling import Settling
+from ..errors import ResumeWarning, StateError
 from ..probing import is_spent_generator
 from ..protocols import is_stateful
 from .ahead import END
@@ -98,12 +102,14 @@ class Cursor:
             "generators": self._opening if inside else self._generators.read(),
             "global_draws": self.global_draws if inside else {},
             "checksum": self._checksum,
+            "fingerprints": 2,  # their format
             "failed": self._failed,
         }
 
     def restore(self, state: State, verify: bool) -> None:
         parts = state["objects"] or {}
         self._earlier = state["earlier"]
+        self._checksum = state["checksum"]
         if state["ended"] or not state["steps"]:
             if "object" in parts and (state["ended"] or self._earlier):
                 self._settle(parts, ended=state["ended"] or self._earlier == "ended")
@@ -122,7 +128,6 @@ class Cursor:
         self.ended = state["ended"]
         self._failed = tuple(state["failed"])
         self.global_draws = dict(state["global_draws"])
-        self._checksum = state["checksum"]
         self._loaded = freeze(parts) if parts else None
 
     def _open(self) -> Any:
@@ -156,7 +161,9 @@ class Cursor:
 
     def _replay(self, state: State, verify: bool) -> None:
         assert self._iterator is not None
-        checksum = 0
+        checksum = self._checksum = 0
+        unread: set[str] = set()
+        as_saved = functools.partial(fingerprint, unread=unread) if "fingerprints" in state else fingerprint_1
         failed = set(state["failed"])
         problem = None
         for step in range(state["steps"]):
@@ -168,7 +175,8 @@ class Cursor:
             if item is END:
                 problem = f"it ended after {step}. The data has changed, or it can be iterated only once"
                 break
-            checksum = _fold((item,), checksum)
+            checksum = _fold((item,), checksum, as_saved)
+            self._checksum = checksum if "fingerprints" in state else _fold((item,), self._checksum)
         if problem is None and verify and checksum != state["checksum"]:
             problem = (
                 "they differ from the first time. Give it state_dict() and load_state_dict() that cover its "
@@ -176,54 +184,27 @@ class Cursor:
             )
         if problem:
             raise StateError(f"cannot resume exactly: replaying {state['steps']} items of {self._user.role}, {problem}")
+        if unread and verify:
+            message = f"This resume is not fully checked: {describe_unread(unread)} in an item of {self._user.role}."
+            warnings.warn(message, ResumeWarning, stacklevel=2)
 
     def _settle(self, parts: State, ended: bool) -> None:
-        """Leave the iterable as a pass that stopped at `parts` left it.
+        """Leave the iterable as a pass that stopped at `parts` left it."""
 
-        Loading is not enough. One iterable starts every pass afresh unless a load is waiting, which must then be
-        used up. Another keeps one position from pass to pass, which must stay. Only trying tells them apart.
-        """
-        if ended:
-            if self._step_from(parts) is not END:  # It keeps its position.
-                self._load_object(parts)
-        elif self._continues(parts):
-            self._load_object(parts)
-        else:
-            self._step_from(parts)
+        def show() -> Any:
+            snapshot = self._user.try_capture()
+            return snapshot and snapshot.thaw()
 
-    def _continues(self, parts: State) -> bool:
-        """Whether a new iterator goes on where the last one was left."""
-        target = self._user.target
-
-        def second_step(anew: bool) -> tuple[int, int]:
-            if is_last:  # There both kinds end and begin again, so try them in the pass after.
-                self._step_from(parts)
-            else:
-                self._load_object(parts)
-            iterator = iter(target)
-            next(iterator, END)
-            if anew:
-                del iterator  # lets a generator's `finally` run, as leaving a loop would
-                iterator = iter(target)
-            item = next(iterator, END)
-            state = self._user.try_capture()
-            return fingerprint(item), fingerprint(state and state.thaw())
-
-        is_last = self._step_from(parts) is END
-        return second_step(anew=False) == second_step(anew=True)
-
-    def _step_from(self, parts: State) -> Any:
-        self._load_object(parts)
-        return next(iter(self._user.target), END)
+        Settling(self._user.target, functools.partial(self._load_object, parts), show).settle(ended)
 
 
-def _fold(items: Iterable[Any], checksum: int) -> int:
+def _fold(items: Iterable[Any], checksum: int, measure: Callable[[Any, int], int] = fingerprint) -> int:
     # Most items are a sampler's indices, for which a fingerprint would cost more than all the rest.
     for item in items:
         if type(item) is int:
             checksum = (checksum * 31 + item + 1) % _PRIME
             continue
-        checksum = fingerprint(item, checksum)
+        checksum = measure(item, checksum)
     return checksum
 
 

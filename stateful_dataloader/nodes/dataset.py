@@ -50,6 +50,9 @@ class PipelineDataset(RankedDataset[T]):
             _place(node, Placement(self.rank, self.world_size, worker, workers, epoch, seed))
         return _PipelineIterator(self)
 
+    def _keeps_its_parts(self) -> None:
+        """Its nodes save their sources, and take the epoch from their placement."""
+
 
 def as_dataset(dataset: Any, seed: int | None) -> Any:
     """`dataset`, unless it is a pipeline and needs wrapping."""

@@ -11,7 +11,7 @@ from ..errors import StateError
 from .base import State
 
 FORMAT = "stateful_dataloader.nodes"
-VERSION = 1
+VERSION = 2  # 1 differs only in its fingerprints, and a replayed source's state says which it has
 
 
 def label(root: Any) -> State:
@@ -22,7 +22,7 @@ def unlabel(state: Any) -> Any:
     if not (isinstance(state, Mapping) and state.get("format") == FORMAT and "root" in state):
         found = f"a dict with the keys {reprlib.repr(list(state))}" if isinstance(state, Mapping) else type(state)
         raise StateError(f"not a pipeline's state: expected what nodes.Loader.state_dict() returns, found {found}")
-    if state.get("version") != VERSION:
+    if state.get("version") not in range(1, VERSION + 1):
         raise StateError(
             f"the pipeline's state has format version {state.get('version')!r} and this release reads {VERSION}; "
             "upgrade stateful_dataloader"

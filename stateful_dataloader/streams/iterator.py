@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
+from ..checkpoint.checksums import agrees
 from ..checkpoint.generators import derive_seed
 from ..checkpoint.shards import Bookmark, Lag, WorkerShards, pack_ranges, progress_mark, unpack_ranges
 from ..errors import StateError
@@ -74,9 +75,11 @@ class ShardIterator(Iterator[Any]):
         missing = [key for key in WorkerShards.__annotations__ if key not in state_dict]
         if missing:
             raise StateError(f"not the state of a ShardedStream's iterator: it lacks {missing}")
-        if list(state_dict["sharding"]) != list(self._sharding):
+        saved = Sharding(*state_dict["sharding"])
+        checksum = self._sharding.checksum
+        if not agrees(saved.checksum, checksum) or saved._replace(checksum=checksum) != self._sharding:
             raise StateError(
-                f"the state is from a stream with {Sharding(*state_dict['sharding'])}, and this one has "
+                f"the state is from a stream with {saved}, and this one has "
                 f"{self._sharding}. Build the stream as it was, or start without the state"
             )
         self._take_up(cast(WorkerShards, state_dict))
@@ -130,7 +133,7 @@ class ShardIterator(Iterator[Any]):
             if len(run) > 1:
                 self._unread.appendleft(run[1:])
             seed = derive_seed(self._seed, self._sharding.seed, self._epoch, run[0])
-            start = Bookmark(position=run[0], seed=seed, taken=0, reader=None, generators={}, first=None)
+            start = Bookmark(position=run[0], seed=seed, taken=0, reader=None, generators={}, first=None, private={})
             self._reading = self._reading_at(start)
         else:
             return False

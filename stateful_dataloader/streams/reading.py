@@ -4,19 +4,25 @@ A reader may let the global generators decide which sample comes next, by shuffl
 samples finds the same place only if it draws the same numbers, whatever else has drawn meanwhile. So each shard
 has generators of its own, which stand in for the global ones while its reader runs. That costs time at every
 sample, so it is kept up only for those that the reader has drawn from by its first.
+
+The dataset's private generators run on from shard to shard, so a bookmark notes where they stood as its shard began.
 """
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.checksums import LOW_HALF, widened
+from ..checkpoint.fingerprint import describe_unread, fingerprint
+from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.generators import States, WorkerGenerators
 from ..checkpoint.shards import Bookmark
+from ..engine.private_generators import PrivateGenerators
 from ..engine.worker.context import get_worker_info, running
 from ..errors import ResumeWarning, StateError
 from ..protocols import is_stateful
@@ -50,7 +56,8 @@ class Reading:
     def next(self) -> Any:
         """The next sample, or `END`."""
         if self._samples is None and (self._taken or self._bookmark["reader"] is not None):
-            self._from_seed(self._reopen)  # If this fails, the place is kept for another try.
+            with _private_generators_at(self._bookmark.get("private", {})):
+                self._from_seed(self._reopen)  # If this fails, the place is kept for another try.
         try:
             if self._samples is None:
                 sample = self._from_seed(self._begin)
@@ -97,13 +104,15 @@ class Reading:
         return {name: state for name, state in self._generators.read().items() if state != seeded[name]}
 
     def _begin(self, seeded: States) -> Any:
+        if (private := _private_generators()) is not None:
+            self._bookmark["private"] = private.read()
         self._samples = iter(self._shards.read(self._index))
         try:
             sample = next(self._samples, END)
         finally:
             self._parked = self._moved_from(seeded)
         if sample is not END and not is_stateful(self._samples):
-            self._bookmark["first"] = fingerprint(sample)
+            self._bookmark["first"] = widened(fingerprint(sample), 1)  # The high half tells it from format 1's.
         return sample
 
     def _reopen(self, seeded: States) -> None:
@@ -127,9 +136,35 @@ class Reading:
                 break
             if not found:
                 own = self._moved_from(seeded)
-                if self._bookmark["first"] not in (None, fingerprint(sample)):
-                    mismatch(f"{shard} begins with another sample than it did when the state was saved")
+                self._check_first(sample, shard)
         self._parked = self._generators.read(own)
+
+    def _check_first(self, sample: Any, shard: str) -> None:
+        saved = self._bookmark["first"]
+        if saved is None:
+            return
+        unread: set[str] = set()
+        found = fingerprint(sample, 0, unread) if saved > LOW_HALF else fingerprint_1(sample)
+        if found != saved & LOW_HALF:
+            mismatch(f"{shard} begins with another sample than it did when the state was saved")
+        if unread and running.context is not None:
+            running.context.say(f"This resume is not fully checked: {describe_unread(unread)} in a sample.")
+
+
+def _private_generators() -> PrivateGenerators | None:
+    context = running.context
+    return None if context is None or running.reads_ahead else context.private
+
+
+@contextlib.contextmanager
+def _private_generators_at(states: States) -> Iterator[None]:
+    private = _private_generators()
+    if private is None or not states:
+        yield
+        return
+    with private.kept():
+        private.write(states)
+        yield
 
 
 def _worker_generators() -> WorkerGenerators:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.checksums import widened
+from ..checkpoint.fingerprint import describe_unread, fingerprint
+from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.shards import MAX_SHARDS
+from ..errors import ResumeWarning
 
 
 class Shards:
@@ -33,11 +37,7 @@ class Shards:
         else:
             self.count = _checked(len(shards))
             self._arguments = list(shards)
-        # Shared arguments are left out, so that a root directory or an access token may change between runs.
-        self.checksum = 0
-        for column in self._columns():
-            for shard in column:
-                self.checksum = fingerprint(shard, self.checksum)
+        self.checksum = self._checksum()
 
     def read(self, index: int) -> Iterable[Any]:
         if self._arguments is not None:
@@ -47,6 +47,23 @@ class Shards:
     def describe(self, index: int) -> str:
         shard = self._arguments[index] if self._arguments else self._own_keywords(index)
         return f"the shard {shard!r:.200}"
+
+    def _checksum(self) -> int:
+        """Shared arguments are left out, so that a root directory or an access token may change between runs."""
+        of_format_1 = checksum = 0
+        unread: set[str] = set()
+        for column in self._columns():
+            for shard in column:
+                of_format_1 = fingerprint_1(shard, of_format_1)
+                checksum = fingerprint(shard, checksum, unread)
+        if unread:
+            warnings.warn(
+                f"A resume cannot check that the shards are the same: {describe_unread(unread)}. "
+                "Give the shards as paths or other plain values, and open them in `read`.",
+                ResumeWarning,
+                stacklevel=4,
+            )
+        return widened(of_format_1, checksum)
 
     def _columns(self) -> list[list[Any]]:
         if self._arguments:

@@ -144,10 +144,10 @@ def test_an_error_from_a_signal_handler_is_not_taken_for_a_fault_in_the_data():
     signals = [signal.SIGUSR1]
 
     class Interrupted(dict):
-        def values(self):
+        def items(self):
             while signals:
                 signal.raise_signal(signals.pop())
-            return super().values()
+            return super().items()
 
     with handling(signal.SIGUSR1, refuse), pytest.raises(KeyError, match="not known"):
         fingerprint([[Interrupted(a=1)]])

@@ -376,12 +376,6 @@ def test_a_change_to_the_dataset_in_mid_epoch_reaches_the_next_epochs_workers_on
     assert epochs(other, 2) == [plain(iterator), plain(loader)]
 
 
-def test_a_state_that_torchs_wrappers_hide_is_warned_of():
-    dataset = torch.utils.data.Subset(data.Numbers(2) + data.Counting(2), [0, 3])
-    with pytest.warns(ResumeWarning, match="Subset hides"):
-        StatefulDataLoader(dataset).state_dict()
-
-
 def test_a_sampler_that_adapts_to_training_resumes():
     class Adaptive:
         offset = count = 0

@@ -52,7 +52,7 @@ def test_buffered_items_keep_their_types_through_a_weights_only_load():
     [
         (lambda state: [state], "not a pipeline's state"),
         (lambda state: {"root": {}, "num_yielded": 2}, "not a pipeline's state"),
-        (lambda state: state | {"version": 2}, "version 2"),
+        (lambda state: state | {"version": 3}, "version 3"),
         (lambda state: state | {"root": state["root"] | {"steps": 1}}, "damaged"),
         (lambda state: state | {"root": {"__type__": "tuple"}}, "damaged"),
     ],

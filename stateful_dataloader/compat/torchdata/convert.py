@@ -96,7 +96,7 @@ def _map_style_worker(old: TorchdataState, worker: Worker, tasks: list[Any]) -> 
         return state
     if tasks:
         return WorkerState(ended=True, previous_epoch_tail=state)
-    return WorkerState(ended=True, after_end=True, user_state=state.user_state)
+    return WorkerState(ended=True, after_end=True, converted=True, user_state=state.user_state)
 
 
 def _of_stream(

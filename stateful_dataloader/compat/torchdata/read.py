@@ -51,6 +51,10 @@ class TorchdataState(NamedTuple):
         return -(-self.batches // len(self.workers))
 
 
+def is_torchdata_loader(kind: type) -> bool:
+    return kind.__module__.startswith("torchdata.stateful_dataloader")
+
+
 def is_torchdata_state(value: object) -> bool:
     return isinstance(value, Mapping) and ("_snapshot" in value or "_sampler_iter_yielded" in value)
 

@@ -34,7 +34,7 @@ def at_end(parts: Parts) -> WorkerState:
     """An exhausted worker. Its iterator's state is loaded too, since that may reach what outlives the epoch."""
     user_state = freeze({"object": parts["object"]}) if "object" in parts else None
     tail = in_mid_epoch(parts, 0) if "iterator" in parts else None
-    return WorkerState(ended=True, after_end=True, user_state=user_state, previous_epoch_tail=tail)
+    return WorkerState(ended=True, after_end=True, converted=True, user_state=user_state, previous_epoch_tail=tail)
 
 
 def played_to_end(parts: Parts, steps: int, since_snapshot: int) -> WorkerState:

@@ -1,8 +1,18 @@
 """The order of a map-style epoch. The loader seeks in the samplers that it knows, and iterates any other."""
 
 from .batching import Batching, batching_of
-from .iterated import IteratedReader, sampler_to_run
+from .iterated import IteratedReader, sampler_to_run, without_users_indices
 from .reader import SamplerReader
+from .samplers import is_bare
 from .seekable import SeekableReader
 
-__all__ = ["Batching", "IteratedReader", "SamplerReader", "SeekableReader", "batching_of", "sampler_to_run"]
+__all__ = [
+    "Batching",
+    "IteratedReader",
+    "SamplerReader",
+    "SeekableReader",
+    "batching_of",
+    "is_bare",
+    "sampler_to_run",
+    "without_users_indices",
+]

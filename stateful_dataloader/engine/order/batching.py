@@ -25,8 +25,10 @@ class Batching(NamedTuple):
     as_one_index: bool = False  # the dataset is indexed with the whole list
     yields_batches: bool = False
 
-    def task(self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int]) -> Task:
-        return Task(worker, [indices] if self.as_one_index else indices, places, positions)
+    def task(
+        self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
+    ) -> Task:
+        return Task(worker, [indices] if self.as_one_index else indices, places, positions, origin)
 
     def put_back(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
         """`state` as if `tasks`, which were pulled, had not been handed out."""
@@ -50,7 +52,8 @@ class Batching(NamedTuple):
                 positions += task.positions
                 indices += task.indices[0] if self.as_one_index else task.indices
         indices += state.undelivered_indices or ()
-        return state._replace(undelivered=(*positions, *state.undelivered), undelivered_indices=indices or None)
+        undelivered = (*positions, *state.undelivered)
+        return state._replace(undelivered=undelivered, undelivered_indices=indices or None, origin=tasks[0].origin)
 
 
 def batching_of(settings: Settings) -> Batching:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from ...checkpoint.records import SamplerState
-from ...checkpoint.worker_state import WorkerState, after_start, after_step
+from ...checkpoint import values
+from ...checkpoint.fingerprint import fingerprint
+from ...checkpoint.generators import States
+from ...checkpoint.records import PullAgain, SamplerState
+from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
 from ...protocols import is_stateful
 from ...ranks import Rank
 from ..messages import EpochStart, Reply, Start, Task
@@ -18,6 +21,36 @@ from .batching import Batching
 from .reader import SamplerReader
 
 _STEP = Task(0)
+_OTHER_INDICES = (
+    "This resume is not exact: the sampler's indices are objects that a checkpoint cannot hold, so it was asked for "
+    "the prefetched ones again, and gave others. Make it repeatable from its state, or have it yield plain indices."
+)
+
+
+class _Pull:
+    """The sampler just before one step. Each leads to the next, and is kept only by the indices that it gave."""
+
+    __slots__ = ("draws", "next", "pulled", "worker")
+
+    def __init__(self, worker: WorkerState, pulled: int, draws: States) -> None:
+        self.worker = worker
+        self.pulled = pulled
+        self.draws = draws
+        self.next: _Pull | None = None
+
+
+def without_users_indices(state: SamplerState, unseen: Collection[str]) -> SamplerState:
+    """To save them as objects would make plain `torch.load` refuse the checkpoint."""
+    first: _Pull | None = state.origin
+    if first is None or values.is_standard(state.undelivered_indices):
+        return state._replace(origin=None) if first else state
+    draws = []
+    pull: _Pull | None = first
+    while pull is not None and pull.pulled < state.pulled:
+        draws.append({name: generator for name, generator in pull.draws.items() if name not in unseen})
+        pull = pull.next
+    again = PullAgain(trim(first.worker, unseen), first.pulled, tuple(draws), fingerprint(state.undelivered_indices))
+    return state._replace(undelivered_indices=None, pull_again=again, origin=None)
 
 
 class _AroundStateful:
@@ -57,6 +90,8 @@ class IteratedReader(SamplerReader):
         warn: Callable[[str], None],
     ) -> None:
         self.batching = batching
+        self._sampler = sampler
+        self._program = program
         self._rank = rank
         self._warn = warn
         self._epoch = EpochStart(epoch.number, epoch.is_first, epoch.seed)
@@ -64,6 +99,9 @@ class IteratedReader(SamplerReader):
         self._pulled = state.pulled
         self._positions = list(state.undelivered)
         self._indices = list(state.undelivered_indices or ())
+        self._origin: _Pull | None = state.origin  # of the first of those, if they are the user's own objects
+        self._last_pull: _Pull | None = None
+        self._notes_pulls = True
         self._is_in_step = False
         pull_size = state.pull_size or batching.size
         self.state = state._replace(pull_size=pull_size, worker=self._worker_state)
@@ -86,6 +124,9 @@ class IteratedReader(SamplerReader):
 
     def resume(self) -> None:
         state = self._worker_state
+        if self.state.pull_again is not None and self._pull_again(self.state.pull_again):
+            return
+        self._worker_state = state
         # One that had not started is only brought to the boundary. Its `iter()` comes with the first pull.
         self._start_worker(state if state.started else state._replace(ended=True))
 
@@ -110,6 +151,29 @@ class IteratedReader(SamplerReader):
             return self.state
         return self.state._replace(worker=self._worker.refreshed(self._worker_state))
 
+    def _pull_again(self, again: PullAgain) -> bool:
+        """Get the undelivered indices back. Returns whether that has also left the sampler as it was saved."""
+        saved = self.state
+        private = self._sampler.private
+        self._worker_state = again.worker
+        self._pulled = again.pulled
+        self._positions = []
+        self._start_worker(again.worker)
+        with self._program.kept(), private.kept():
+            for draws in again.draws:
+                self._program.write(draws)
+                private.write(draws)
+                self._step()
+        by_position = dict(zip(self._positions, self._indices, strict=True))
+        self._positions = [position for position in saved.undelivered if position in by_position]
+        self._indices = [by_position[position] for position in self._positions]
+        if fingerprint(self._indices) != again.fingerprint:
+            self._warn(_OTHER_INDICES)
+        self._pulled = saved.pulled
+        self.state = saved._replace(pull_again=None)
+        self._publish()
+        return saved.worker is not None and _is_alike(saved.worker, self.refreshed().worker)
+
     def _take_task(self, worker: int) -> Task:
         size = self.batching.size
         indices = self._indices[:size]
@@ -122,7 +186,13 @@ class IteratedReader(SamplerReader):
         places = None
         if self._epoch.seed is not None:
             places = [position * self._rank.world_size + self._rank.rank for position in positions]
-        return self.batching.task(worker, indices, places, positions)
+        origin = self._origin
+        while self._origin and self._origin.next and self._origin.next.pulled <= self._first_position():
+            self._origin = self._origin.next
+        return self.batching.task(worker, indices, places, positions, origin)
+
+    def _first_position(self) -> int:
+        return self._positions[0] if self._positions else self._pulled
 
     def _publish(self) -> None:
         self._is_in_step = False
@@ -131,6 +201,7 @@ class IteratedReader(SamplerReader):
             undelivered=tuple(self._positions),
             undelivered_indices=self._indices[:] or None,
             worker=self._worker_state,
+            origin=self._origin if self._indices else None,
         )
 
     def _start_worker(self, state: WorkerState | None) -> None:
@@ -143,6 +214,8 @@ class IteratedReader(SamplerReader):
     def _step(self) -> None:
         if not self._worker_state.started:
             self._start_worker(None)
+        if self._notes_pulls:
+            self._note_pull()
         self._is_in_step = True  # and stays so if the sampler raises, so that a checkpoint tries again
         reply = self._worker.handle(_STEP)
         assert reply.update is not None
@@ -150,6 +223,9 @@ class IteratedReader(SamplerReader):
         self._warn_or_raise(reply)
         indices = reply.batch or []
         self._indices += indices
+        if self._notes_pulls and self._last_pull is self._origin and indices and values.is_standard(indices):
+            self._notes_pulls = False  # Reading the generators at every step costs time.
+            self._origin = self._last_pull = None
         if self.batching.yields_batches and indices:
             self._positions.append(self._pulled)
             self._pulled += max(1, len(indices[0]))
@@ -157,11 +233,26 @@ class IteratedReader(SamplerReader):
             self._positions += range(self._pulled, self._pulled + len(indices))
             self._pulled += len(indices)
 
+    def _note_pull(self) -> None:
+        pull = _Pull(self._worker_state, self._pulled, self._program.read_relevant() | self._sampler.private.read())
+        if self._last_pull is not None:
+            self._last_pull.next = pull
+        self._last_pull = pull
+        if not self._indices:
+            self._origin = pull
+
     def _warn_or_raise(self, reply: Reply) -> None:
         for warning in reply.warnings:
             self._warn(warning)
         if reply.failure:
             raise reply.failure.take()
+
+
+def _is_alike(saved: WorkerState, now: WorkerState | None) -> bool:
+    """The trainer may have changed the sampler since it yielded those indices."""
+    if now is None or saved.ended or not saved.mid_epoch or saved.user_state is None:
+        return saved.present is None
+    return saved.user_state.matches(now.user_state)
 
 
 def _copy_batches(batches: list[Any]) -> list[Any]:

@@ -16,6 +16,8 @@ from ...checkpoint.records import Remaining
 from ...checkpoint.remaining import RankSlice
 from ...protocols import computes_order, counts_indices, is_stateful, order_of
 
+_BARE_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
+
 Take = Callable[[Sequence[int]], list[Any]]  # from places in the global order to indices
 
 
@@ -44,6 +46,11 @@ def seekable_order(sampler: Any) -> SeekableOrder | None:
         return SeekableOrder("shuffled", len(sampler), sampler._order_in, seed=sampler.seed)
     describe = _TORCH_SAMPLERS.get(order_of(sampler))
     return describe(sampler) if describe else None
+
+
+def is_bare(sampler: object) -> bool:
+    """It is torch's or ours, and no subclass, so it holds nothing that a search would have to find."""
+    return str(type(sampler).__module__).startswith(_BARE_MODULES) and not hasattr(sampler, "sampler")
 
 
 def shuffled(length: int, generator: torch.Generator) -> Take:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ...checkpoint.checksums import agrees, widened
 from ...checkpoint.fingerprint import fingerprint
+from ...checkpoint.fingerprint_1 import fingerprint_1
 from ...checkpoint.generators import TorchGenerator, derive_seed, generator_at
 from ...checkpoint.records import Remaining, SamplerState
 from ...checkpoint.remaining import RankSlice
@@ -21,7 +23,6 @@ from .reader import SamplerReader
 from .samplers import SeekableOrder, Take, shuffled
 
 _FIRST_INDICES = 32
-_LOW_HALF = 0xFFFFFFFF
 
 
 class SeekableReader(SamplerReader):
@@ -102,9 +103,9 @@ class SeekableReader(SamplerReader):
 
     def _build(self) -> Take:
         take, generator = self._draw_order()
-        found = _fingerprint(self._order, take)
+        found = _fingerprint(self._order, take, fingerprint)
         if self._order.kind != "sampled" or self._has_batch_left():  # The next epoch's weights may be in place.
-            self._check(found)
+            self._check(found, take)
         self.state = self.state._replace(generator=generator, fingerprint=found)
         self._take = take
         return take
@@ -131,9 +132,9 @@ class SeekableReader(SamplerReader):
             return order.build(torch.Generator().manual_seed(derive_seed(self._seed, "order"))), None
         return self._rng.draw(order.build)
 
-    def _check(self, found: int) -> None:
+    def _check(self, found: int, take: Take) -> None:
         saved = self.state.fingerprint
-        if saved in (None, found, found & _LOW_HALF):  # A saved one may have no high half.
+        if saved is None or saved == found or agrees(saved, _fingerprint(self._order, take, fingerprint_1)):
             return
         what = f"the sampler gives another order than the saved one (fingerprint {found}, saved {saved})"
         if self._warn is not None:
@@ -145,17 +146,17 @@ class SeekableReader(SamplerReader):
         raise StateError(f'cannot resume exactly: {what}. {remedy}, or pass resume="best_effort" to go on regardless')
 
 
-def _fingerprint(order: SeekableOrder, take: Take) -> int:
+def _fingerprint(order: SeekableOrder, take: Take, measure: Callable[[object], int]) -> int:
     """Its low half covers the first indices, which settle an order that follows from a seed.
 
     Weights or a list of indices can differ anywhere, so for those its high half covers the whole order.
     """
-    first = fingerprint(take(range(min(order.length, _FIRST_INDICES))))
+    first = measure(take(range(min(order.length, _FIRST_INDICES))))
     if order.kind != "sampled":
         return first
     indices = take(range(order.length))
     try:
         whole = zlib.crc32(array.array("q", indices))
     except (TypeError, OverflowError):
-        whole = fingerprint(indices)
-    return (whole or 1) << 32 | first
+        whole = measure(indices)
+    return widened(first, whole)

@@ -82,6 +82,10 @@ class Pool(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def receive_now(self, worker: int) -> Reply | None:
+        """A reply that is there already, perhaps another worker's. It sets no work going."""
+        return None
+
     def replace(self, number: int) -> None:
         """Start a dead process again, with new handlers."""
         raise NotImplementedError

@@ -123,6 +123,10 @@ class ProcessPool(Pool, Generic[ProcessT]):
                 if not self._is_closed and not silent.child.is_alive():
                     raise self._bury(silent)
 
+    def receive_now(self, worker: int) -> Reply | None:
+        arrival = self._await(self._process_of(worker), 0.0)
+        return None if arrival is None else self._open(*arrival)
+
     def transport_seconds(self) -> dict[int, float]:
         spent = self._transport
         self._transport = defaultdict(float)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Protocol
 
@@ -52,6 +53,7 @@ class Supervisor:
         self._arrived: list[deque[Reply]] = [deque() for _ in range(size)]
         self._starting: dict[int, Start] = {}  # by worker, until its reply is collected
         self._deaths: Counter[int] = Counter()  # of each worker's process since that worker last delivered
+        self._death: ProcessDied | None = None  # that `glance` has met, and the next wait is to handle
         self._pid = os.getpid()
 
     @property
@@ -92,6 +94,34 @@ class Supervisor:
             self._arrived[reply.worker].append(reply)
         ready = self._ready(worker)
         return None if ready is None else self._arrived[ready][0]
+
+    def glance(self) -> Iterator[tuple[int, Task, Reply]]:
+        """The replies that have come, each with how many of its worker's are before it. It collects none, and never
+        waits or starts a process.
+        """
+        for worker, tasks in enumerate(self._outstanding):
+            arrived = self._arrived[worker]
+            starts = worker in self._starting
+            while len(arrived) < len(tasks) + starts and self._death is None and self._take_in(worker):
+                pass
+            for ahead, reply in enumerate(itertools.islice(arrived, starts, None)):
+                yield ahead, tasks[ahead], reply
+
+    def _take_in(self, worker: int) -> bool:
+        try:
+            reply = self._pool.receive_now(worker)
+        except ProcessDied as death:
+            self._death = death
+            return False
+        if reply is not None:
+            self._arrived[reply.worker].append(reply)
+        return reply is not None
+
+    def recover_from_glance(self) -> None:
+        death = self._death
+        self._death = None
+        if death is not None:
+            self.recover(death)
 
     def await_start(self, timeout: float | None) -> None:
         for worker in range(len(self._outstanding)):

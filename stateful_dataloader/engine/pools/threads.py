@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from ...checkpoint.generators import States, WorkerGenerators
@@ -13,6 +13,7 @@ from ..failure import Failure
 from ..messages import Reply, Request, Start
 from .pool import GRACE, Cancellation, Cancelled, Handler, HandlerFactory, Pool, Where
 
+Shared = tuple[Callable[[], States], Callable[[], None]]  # reads generators that threads share, and reports a draw
 _Requests = queue.SimpleQueue[Request | None]
 _Replies = queue.SimpleQueue[Reply | BaseException]
 
@@ -23,7 +24,9 @@ class ThreadPool(Pool):
     So the first batch is made while the caller waits, and any draw from a global generator by then is a handler's.
     """
 
-    def __init__(self, factory: HandlerFactory, count: int, on_global_draw: Callable[[], None]) -> None:
+    def __init__(
+        self, factory: HandlerFactory, count: int, on_global_draw: Callable[[], None], others: Sequence[Shared] = ()
+    ) -> None:
         cancellation = Cancellation()
         handlers = factory.make(range(factory.size), Where.THREAD, cancellation)
         self._requests = [_Requests() for _ in range(count)]
@@ -38,9 +41,8 @@ class ThreadPool(Pool):
             for number, requests in enumerate(self._requests)
         ]
         self._has_started = False
-        self._on_global_draw = on_global_draw
-        self._globals = WorkerGenerators()
-        self._globals_at_start: States | None = None  # until the first batch
+        self._shared = [(WorkerGenerators().read, on_global_draw), *others]
+        self._shared_at_start: list[States] = []  # until the first batch
         self._stop = weakref.finalize(self, _stop, self._threads, self._requests, self._replies, cancellation)
 
     def send(self, request: Request) -> None:
@@ -55,18 +57,22 @@ class ThreadPool(Pool):
             return None
         if isinstance(reply, BaseException):
             raise reply
-        if reply.samples and self._globals_at_start is not None:
-            has_drawn = self._globals_at_start != self._globals.read()
-            self._globals_at_start = None
-            if has_drawn:
-                self._on_global_draw()
+        if reply.samples and self._shared_at_start:
+            at_start = self._shared_at_start
+            self._shared_at_start = []
+            for (read, on_draw), states in zip(self._shared, at_start, strict=True):
+                if read() != states:
+                    on_draw()
         return reply
+
+    def receive_now(self, worker: int) -> Reply | None:
+        return self.receive(worker, 0.0) if self._has_started else None
 
     def close(self) -> None:
         self._stop()
 
     def _start(self) -> None:
-        self._globals_at_start = self._globals.read()
+        self._shared_at_start = [read() for read, _ in self._shared]
         self._has_started = True
         for thread in self._threads:
             thread.start()

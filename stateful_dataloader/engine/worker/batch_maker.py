@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +15,21 @@ from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
 from .fetch import MapFetcher, StreamFetcher
+from .first_use import FirstUse
 from .user_state import UserState
+
+
+class _SampleSeeds:
+    """Seeds all the generators for one sample or one batch, under `seed=`."""
+
+    def __init__(self, context: WorkerContext) -> None:
+        self.private: Callable[[int], None] | None = None
+        self._context = context
+
+    def seed(self, purpose: str, place: int) -> None:
+        seed = self._context.seed_for(purpose, place)
+        if self.private is not None:
+            self.private(seed)
 
 
 class BatchMaker:
@@ -39,6 +55,10 @@ class BatchMaker:
         self._in_own_process = in_own_process
         self._collate = config.collate_fn
         self._collating: str | None = None
+        self._seeds_private = config.seeds_each_sample and config.seeds_private
+        self._seeds = _SampleSeeds(context)
+        self._first_use = FirstUse(user, context, self._seeds_private)
+        self._has_made = False
 
     @property
     def where(self) -> str:
@@ -54,15 +74,63 @@ class BatchMaker:
         if config.is_stream:
             self.fetcher = StreamFetcher(iter(target), config.batch_size, config.drop_last, self._cancellation, steps)
         else:
-            seed = self._context.seed_for
-            self.fetcher = MapFetcher(target, config.batched, config.skip_errors, self._cancellation, seed)
+            self.fetcher = MapFetcher(target, config.batched, config.skip_errors, self._cancellation, self._seeds.seed)
 
     def drop_iterator(self) -> None:
         """Lets a generator's `finally` run, as leaving a loop does."""
-        del self.fetcher
+        vars(self).pop("fetcher", None)
 
     def make(self, task: Task) -> tuple[Any, int]:
         """The batch and how many samples it has, or None and 0."""
+        user = self._user
+        if not self._config.is_stream:
+            return self._first_use.make(self._make_seeded if self._seeds_private else self._make, task)
+        if user.private.awaited:  # A stream cannot make a batch twice, so they start as it makes them.
+            user.private.forget_awaited()
+        made = self._make(task)
+        if self._has_made:
+            user.search.poll()
+        else:
+            self._has_made = True
+            user.search.run()
+        return made
+
+    def repeat_first_uses(self, tasks: list[Any]) -> None:
+        """Before a map-style dataset is restored: have it make the generators and the parts that it had made."""
+        user = self._user
+        generators = self._context.read_everything()
+        self.iterate()
+        for task in tasks:
+            with contextlib.suppress(Exception):
+                self._make(Task(0, *task))
+        known = user.search.findings
+        user.search.run()
+        user.made_at_first_use |= user.search.findings.generators.keys() - known.generators.keys()
+        user.first_uses = tasks
+        self._context.write(generators)
+
+    def make_generators(self) -> None:
+        """Before `iter()`: have a stream without state make the generators that a saved state is waiting for."""
+        user = self._user
+        if not (self._config.is_stream and user.private.awaited) or user.has_state():
+            return
+        generators = self._context.read_everything()
+        with contextlib.suppress(Exception):  # The epoch itself will raise it again.
+            next(iter(user.target))
+        user.search.run()
+        self._context.write(generators)
+
+    def _make_seeded(self, task: Task) -> tuple[Any, int]:
+        """The private generators are put back afterwards, since `set_epoch` or a sampler may draw from them too."""
+        private = self._user.private
+        if private.is_empty:
+            self._seeds.private = None
+            return self._make(task)
+        with private.kept() as states:
+            self._seeds.private = private.seeder(states)
+            return self._make(task)
+
+    def _make(self, task: Task) -> tuple[Any, int]:
         self._collating = None
         try:
             samples, count = self._fetch_after_load(task) if self._user.waiting else self.fetcher.fetch(task)
@@ -71,7 +139,7 @@ class BatchMaker:
         if not count and (self._config.is_stream or self.fetcher.skipped):
             return None, 0
         if task.places:
-            self._context.seed_for("collate", task.places[0])
+            self._seeds.seed("collate", task.places[0])
         try:
             batch = self._collate(samples if self._config.batched else samples[0])
         except Exception:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from ...checkpoint.generators import GLOBAL_NAMES
 from ...errors import StateError
 from .config import WorkerConfig
+from .context import WorkerContext
 from .user_state import UserState
 
 _REMEDIES = (
-    "Give it state_dict() and load_state_dict() that cover all its randomness, or pass seed= to the loader, "
+    "Keep its data as it was, give it state_dict() and load_state_dict() that cover all that it depends on, {}"
     'or pass resume="best_effort" to go on regardless'
 )
+_SEED = "or pass seed= to the loader, so that it does not share the program's generators, "
+_SEED_IS_NO_HELP = "(seed= would not help, since it was not seen to share a generator with the program) "
 
 
 class Caveats:
     """Warnings wait here for the worker's next reply, since only the main process can give them."""
 
-    def __init__(self, config: WorkerConfig, user: UserState) -> None:
+    def __init__(self, config: WorkerConfig, user: UserState, context: WorkerContext) -> None:
         self._is_best_effort = config.resume == "best_effort"
+        self._is_seeded = config.seeded
         self._user = user
+        self._program = context.program
         self._waiting: tuple[str, ...] = ()
 
     def add(self, warning: str) -> None:
@@ -26,9 +32,14 @@ class Caveats:
     def mismatch(self, what: str, remedies: str | None = None) -> None:
         """The resume is not exact. That is an error, unless the user has chosen to go on."""
         if not self._is_best_effort:
-            remedies = remedies or self._user.adapters.replay_remedies() or _REMEDIES
+            remedies = remedies or self._user.adapters.replay_remedies() or _REMEDIES.format(self._about_seed())
             raise StateError(f"cannot resume exactly: {what}. {remedies}")
         self.add(f"This resume is not exact: {what}.")
+
+    def _about_seed(self) -> str:
+        if self._program is not None and not GLOBAL_NAMES.isdisjoint(self._program.seen):
+            return _SEED
+        return _SEED_IS_NO_HELP if self._user.private.is_empty and not self._is_seeded else ""
 
     def take(self) -> tuple[str, ...]:
         warnings = self._waiting

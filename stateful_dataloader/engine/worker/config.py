@@ -22,6 +22,7 @@ class WorkerConfig(NamedTuple):
     num_workers: int = 0  # 0 for the one that works on the user's own object, in the main process
     base_seed: int = 0
     seeded: bool = False  # `seed=` was given
+    seeds_private: bool = True  # and then it also seeds the generators that a map-style dataset holds
     rank: Rank = ONLY_RANK
     interval: Interval = "auto"  # between snapshots
     resume: Resume = "auto"

@@ -6,6 +6,8 @@
 | a process or the trainer, with others  | the globals, *borrowed* and put back each step |
 | a thread                               | one torch generator of its own                 |
 | the trainer, with no workers or `seed` | the *program's*, shared as under torch         |
+
+The private generators of its dataset go with those: they are its own, borrowed, or the program's.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -21,7 +24,9 @@ import torch
 
 from ... import torch_private
 from ...checkpoint.generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed
+from ...errors import ResumeWarning
 from ..pools import Where
+from ..private_generators import PrivateGenerators
 from ..program_generators import ProgramGenerators
 
 T = TypeVar("T")
@@ -54,6 +59,8 @@ class WorkerContext:
         self.info = info
         self.info_was_read = False
         self.program = program
+        self.private: PrivateGenerators | None = None
+        self.say: Callable[[str], None] = _warn
         self.keeps_own = own is not None and not seeds_each_sample  # so that their states matter
         self.is_borrowed = own is not None and is_borrowed
         self.epoch = 0  # the loader's
@@ -64,6 +71,14 @@ class WorkerContext:
         self._as_seeded: States = {}
         self._moved: set[str] = set()
         self._parked: States = {}
+        self._parked_private: States = {}
+        self._own_private: PrivateGenerators | None = None  # unless they are the program's
+
+    def attach(self, private: PrivateGenerators, say: Callable[[str], None]) -> None:
+        """Take up the generators that its dataset holds, and the way to warn the user."""
+        self.private = private
+        self._own_private = private if self.program is None else None
+        self.say = say
 
     def run(self, action: Callable[[T], U], argument: T) -> U:
         outer = running.context
@@ -93,9 +108,11 @@ class WorkerContext:
             self._own.seed_like_torch(base_seed, worker)
             self.mark_seeded()
 
-    def seed_for(self, purpose: str, place: int) -> None:
+    def seed_for(self, purpose: str, place: int) -> int:
         assert self._own is not None
-        self._own.seed(derive_seed(self.seed, purpose, place))
+        seed = derive_seed(self.seed, purpose, place)
+        self._own.seed(seed)
+        return seed
 
     def mark_seeded(self) -> None:
         """Generators that stay as they are now need no place in the state: seeding brings them back."""
@@ -112,20 +129,32 @@ class WorkerContext:
         return GLOBAL_NAMES.intersection(self.program.seen) if self.program else frozenset()
 
     def read_own(self) -> States:
-        return self._without_seeded(self._own.read()) if self._own and self.keeps_own else {}
+        own = self._without_seeded(self._own.read()) if self._own and self.keeps_own else {}
+        private = self._own_private
+        return own if private is None or private.is_empty else own | private.read()
 
     def read_parked(self) -> States:
-        """`read_own`, from outside `run`."""
+        """`read_own`, from outside `run`. Only for a worker in the main process."""
         return self._without_seeded(self._parked)
 
+    def read_private(self) -> States:
+        return {} if self.private is None else self.private.read()
+
     def read_all(self) -> States:
-        return self.read_own() | (self.program.read() if self.program else {})
+        """All that a resume needs."""
+        return self.read_own() | (self.program.read() | self.read_private() if self.program else {})
+
+    def read_everything(self) -> States:
+        """Those that stand as they were seeded too."""
+        return (self._own.read() if self._own else {}) | self.read_all()
 
     def write(self, states: States) -> None:
         if self._own is not None:
             self._own.write(self._as_seeded | states)
         if self.program is not None:
             self.program.write(states)
+        if self.private is not None:
+            self.private.write(states)
 
     def own_kept(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._own is None else self._own.kept()
@@ -136,7 +165,8 @@ class WorkerContext:
         if self.program is None:
             yield
             return
-        with self.program.kept(self.program.members.keys() - set(spare)):
+        assert self.private is not None
+        with self.program.kept(self.program.members.keys() - set(spare)), self.private.kept(only_known=True):
             yield
 
     def _without_seeded(self, states: States) -> States:
@@ -161,11 +191,26 @@ class WorkerContext:
         try:
             self._own.write(self._parked)
             torch_private.set_worker_info(self.torch_info or lenders_info)
-            return action(argument)
+            return action(argument) if self._own_private is None else self._run_on_private(action, argument)
         finally:
             self._parked = self._own.read() if self.keeps_own else {}
             self._own.write(lenders_states)
             torch_private.set_worker_info(lenders_info)
+
+    def _run_on_private(self, action: Callable[[T], U], argument: T) -> U:
+        """Copies of a dataset still share the generators of its class, its closures and its module."""
+        private = self._own_private
+        assert private is not None
+        with private.kept():
+            private.write(self._parked_private)
+            try:
+                return action(argument)
+            finally:
+                self._parked_private = private.read()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
 class _Running(threading.local):

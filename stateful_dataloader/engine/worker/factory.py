@@ -6,7 +6,6 @@ import copy
 from typing import Any, NamedTuple
 
 from ...checkpoint.generators import WorkerGenerators
-from ...protocols import is_stateful
 from ..adapter import AdapterTypes
 from ..messages import Reply, Request
 from ..pools import Cancellation, Handler, Where
@@ -36,6 +35,8 @@ class WorkerFactory(NamedTuple):
     subject: Any  # the dataset
     adapters: AdapterTypes
     waiting_load: WaitingLoad | None  # which each copy inherits
+    has_state: bool  # the dataset, or a part of it
+    copies_collate_fn: bool  # with the dataset, since it holds state or generators too
 
     @property
     def size(self) -> int:
@@ -43,27 +44,45 @@ class WorkerFactory(NamedTuple):
 
     def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
         config = self.config
-        datasets = {number: self._dataset_for(where, is_first=number == numbers[0]) for number in numbers}
+        objects = {number: self._objects_for(where, is_first=number == numbers[0]) for number in numbers}
+        datasets = {number: dataset for number, (dataset, _) in objects.items()}
+        shared = self._generators_of_the_trainer() if where is Where.THREAD else []
         contexts = make_contexts(datasets, config.num_workers, config.base_seed, where, config.seeds_each_sample)
         handlers: list[Handler] = []
         for number, context in contexts.items():
             is_shared = where is Where.THREAD and datasets[number] is self.subject
             user = UserState(datasets[number], config.role, self.adapters, self.waiting_load, is_shared)
-            worker = Worker(number, config, user, context, cancellation, in_own_process=where is Where.PROCESS)
+            _, collate_fn = objects[number]
+            user.look_in(collate_fn, outside=shared)
+            own_config = config._replace(collate_fn=collate_fn)
+            worker = Worker(number, own_config, user, context, cancellation, in_own_process=where is Where.PROCESS)
             has_rivals = where is Where.THREAD and config.is_stream and config.num_workers > 1
             must_shard = has_rivals and not user.adapters.is_sharded_by_loader()
             handlers.append(_MustShard(worker, context) if must_shard else worker)
         return handlers
 
-    def _dataset_for(self, where: Where, is_first: bool) -> Any:
-        dataset = self.subject
+    def _objects_for(self, where: Where, is_first: bool) -> tuple[Any, Any]:
+        """A worker's dataset and its `collate_fn`."""
         if where is Where.INLINE:
-            return _copy(dataset, "the saved workers finish their epoch in the main process")
+            return self._copies("the saved workers finish their epoch in the main process")
         if where is Where.PROCESS and not is_first:
-            return _copy(dataset, "several saved workers finish their epoch in one process")
-        if where is Where.THREAD and (self.config.is_stream or is_stateful(dataset)):
-            return _copy(dataset, "thread workers each keep their own place in the data")
-        return dataset
+            return self._copies("several saved workers finish their epoch in one process")
+        if where is Where.THREAD and (self.config.is_stream or self.has_state):
+            return self._copies("thread workers each keep their own place in the data")
+        return self.subject, self.config.collate_fn
+
+    def _copies(self, reason: str) -> tuple[Any, Any]:
+        collate_fn = self.config.collate_fn
+        if self.copies_collate_fn:
+            dataset, collate_fn = _copy((self.subject, collate_fn), reason)  # together, since one may hold the other
+            return dataset, collate_fn
+        return _copy(self.subject, reason), collate_fn
+
+    def _generators_of_the_trainer(self) -> list[object]:
+        """No thread can answer for one that the others draw from at the same time."""
+        user = UserState(self.subject, self.config.role, self.adapters)
+        user.look_in(self.config.collate_fn)
+        return list(user.search.findings.generators.values())
 
 
 class _MustShard:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 from time import monotonic
 
-from ...checkpoint.fingerprint import chain
-from ...checkpoint.worker_state import WorkerState
+from ...checkpoint.checksums import chain
+from ...checkpoint.fingerprint import describe_unread
+from ...checkpoint.generators import States, is_private
+from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
 from ...errors import logger
 from ..messages import Task
 from .batch_maker import BatchMaker
@@ -14,6 +16,7 @@ from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
 from .snapshots import FAILED, fingerprint_step
+from .unsaved import checksums_of
 from .user_state import UserState
 
 _LOG_EVERY = 10.0  # seconds
@@ -30,6 +33,8 @@ class Replayer:
         self._context = context
         self._maker = maker
         self._caveats = caveats
+        self._takes_generators_as_saved = False  # as the last proof showed
+        self._unread: set[str] = set()  # in the batches that were made again
 
     def go_into_epoch(self, state: WorkerState) -> None:
         """`state` is that of a worker which has started its epoch."""
@@ -40,10 +45,17 @@ class Replayer:
             )
         with self._rehearsal(state):
             found = self._restore_and_replay(state)
+            if state.present is not None:
+                self._catch_up_with_trainer(state)
         if self._maker.fetcher.ended or state.fingerprint not in (None, found):
             self._caveats.mismatch(
                 f"replaying {state.steps_to_replay} batches of the {self._config.role} gave other data than the first "
                 f"time (fingerprint {found}, saved {state.fingerprint})"
+            )
+        if self._unread:
+            self._caveats.add(
+                f"This resume is not fully checked: {describe_unread(self._unread)} in the batches that were replayed. "
+                "If it has no pickle, give it one with __reduce__ or __getstate__."
             )
 
     def go_to_boundary(self, state: WorkerState) -> None:
@@ -55,7 +67,9 @@ class Replayer:
             return
         with self._rehearsal(state):
             self._settle(state)
-        if state.generators and not self._config.seeded:
+        if self._config.seeded:
+            self._user.private.write(state.generators if self._context.program is None else {})
+        elif state.generators:
             self._context.write(state.generators)
 
     def _rehearsal(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
@@ -63,7 +77,7 @@ class Replayer:
         program = self._context.program
         if program is None or state.steps_to_replay or state.previous_epoch_tail:
             return self._context.rehearsal()
-        if state.converted:
+        if state.converted and state.mid_epoch:
             return contextlib.nullcontext()
         return self._context.rehearsal(program.unseen - state.generators.keys() - state.generators_at_iter.keys())
 
@@ -76,29 +90,94 @@ class Replayer:
         if state.previous_epoch_tail is not None:
             self._restore_and_replay(state.previous_epoch_tail)
             self._maker.drop_iterator()
-        self._user.put_epoch(state.epoch)
+        self._take_up(state)
         # A converted worker has no generators beside its snapshot, so the snapshot is their only record.
         # Under `seed=` it never is: the epoch's seeding gives them, even if none were saved.
-        config = self._config
-        is_only_record = state.after_end and not (state.generators or config.seeded) and config.num_workers > 0
+        is_only_record = state.converted and not self._config.seeded and self._config.num_workers > 0
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
+
+    def _take_up(self, state: WorkerState) -> None:
+        """What comes before the snapshot is loaded."""
+        self._user.put_epoch(state.epoch, state.part_epochs)
+        can_be_undone = state.user_state is not None or not self._user.has_state()
+        if state.first_uses and can_be_undone:
+            self._maker.repeat_first_uses(state.first_uses)
 
     def _restore_and_replay(self, state: WorkerState) -> int:
         """Returns the fingerprint of the replayed batches."""
-        if state.mid_epoch:
+        if state.proof is not None:
+            self._go_by_proof(state, state.proof)
+        elif state.mid_epoch:
             self._load_mid_epoch(state)
         else:
-            self._settle(state)
-            self._context.write(state.generators)
-            self._user.renew_waiting_load()
-            self._maker.iterate(state.steps - state.steps_to_replay)
+            self._load_epoch_start(state)
         return self._replay(state)
+
+    def _go_by_proof(self, state: WorkerState, proof: Proof) -> None:
+        """Try each way to the snapshot, quickest first, until one gives the batches and the generators that it must."""
+        lead = proof.lead
+        found = self._user.search.findings
+        is_there = self._leads_to(proof, lead)
+        if not is_there and self._user.search.findings.generators.keys() - found.generators.keys():
+            is_there = lead.mid_epoch and self._leads_to(proof, lead)  # They exist now.
+        self._takes_generators_as_saved = is_there
+        if is_there or (lead.mid_epoch and self._leads_to(proof, _as_at_iter(lead))):
+            return
+        if proof.epoch_start is not None and self._config.resume != "state":
+            logger.warning(
+                "Replaying %d batches to resume, since state_dict() leaves out %s", lead.steps, _names(proof)
+            )
+            before = lead.steps - lead.steps_to_replay
+            self._maker.drop_iterator()
+            self._load_epoch_start(proof.epoch_start)
+            self._replay(proof.epoch_start._replace(steps_to_replay=before))
+            if not self._maker.fetcher.ended and lead.fingerprint in (None, self._replay(lead)):
+                return
+        self._refuse(state, "does not lead back to the same batches")
+        self._maker.drop_iterator()
+        self._load_mid_epoch(state)
+
+    def _refuse(self, state: WorkerState, what: str) -> None:
+        assert state.proof is not None
+        self._caveats.mismatch(
+            f"the {self._config.role}'s state_dict() leaves out {_names(state.proof)}, and {what}",
+            'Save all that decides its order in state_dict(), or pass resume="best_effort" to go on regardless',
+        )
+
+    def _leads_to(self, proof: Proof, lead: WorkerState) -> bool:
+        self._maker.drop_iterator()
+        found = self._restore_and_replay(lead)
+        if self._maker.fetcher.ended or lead.fingerprint not in (None, found):
+            return False
+        return checksums_of(self._context.read_private(), proof.generators) == proof.generators
+
+    def _catch_up_with_trainer(self, state: WorkerState) -> None:
+        """The trainer may have changed the object or its parts, in ways that no replay repeats."""
+        assert state.present is not None
+        user = self._user
+        states = state.present.thaw()
+        if states.keys() == {"parts"}:
+            user.parts.settle(states["parts"], after_end=False)
+        elif not state.present.matches(user.try_capture(self._maker.fetcher.iterator)):
+            if not self._takes_generators_as_saved:
+                self._refuse(state, "was changed by the trainer")
+            later = with_snapshot(state, state.present, self._context.read_all())
+            self._maker.drop_iterator()
+            self._load_mid_epoch(later)
+
+    def _load_epoch_start(self, state: WorkerState) -> None:
+        self._settle(state)
+        self._user.private.forget_awaited()  # One that was made later in the epoch will be made again.
+        self._context.write(state.generators)
+        self._maker.make_generators()
+        self._user.renew_waiting_load()
+        self._maker.iterate(state.steps - state.steps_to_replay)
 
     def _load_mid_epoch(self, state: WorkerState) -> None:
         user = self._user
         parts = state.user_state.thaw() if state.user_state else {}
         user.note_moved()
-        user.put_epoch(state.epoch)
+        self._take_up(state)
         user.load_object(parts)
         # A converted snapshot has no generators beside it, so those that the loads set must stay.
         if not state.converted:
@@ -119,11 +198,12 @@ class Replayer:
         for step in range(state.steps_to_replay):
             if program is not None and step < len(draws):
                 program.write(draws[step])
+                self._user.private.write(draws[step])
             task = Task(0, *state.tasks[step]) if state.tasks else Task(0)
             batch = FAILED
             with contextlib.suppress(Exception):  # It was raised to the user the first time round.
                 batch, _ = self._maker.make(task)
-            checksum = chain(checksum, fingerprint_step(batch))
+            checksum = chain(checksum, fingerprint_step(batch, self._unread, step < state.steps_of_format_1))
             if self._maker.fetcher.ended:
                 break
             if monotonic() - logged_at > _LOG_EVERY:
@@ -131,3 +211,17 @@ class Replayer:
                 total = state.steps_to_replay
                 logger.warning("Replaying the %s to resume: batch %d of %d", self._config.role, step, total)
         return checksum
+
+
+def _names(proof: Proof) -> str:
+    return ", ".join(name.partition(":")[0] for name in proof.generators)
+
+
+def _as_at_iter(state: WorkerState) -> WorkerState:
+    """The state with its private generators left as `iter()` found them."""
+
+    def without_private(states: States) -> States:
+        return {name: generator for name, generator in states.items() if not is_private(name)}
+
+    draws = state.draws and list(map(without_private, state.draws))
+    return state._replace(generators=without_private(state.generators), draws=draws)

@@ -4,27 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...checkpoint import values
 from ...checkpoint.deltas import Delta, diff
 from ...checkpoint.fingerprint import fingerprint
+from ...checkpoint.fingerprint_1 import fingerprint_1
 from ...checkpoint.frozen import Frozen
-from ...checkpoint.generators import States
+from ...checkpoint.generators import GLOBAL_NAMES, States
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate, WorkerState
-from ...errors import StateError
+from ...errors import AtSave, StateError
 from ...probing import has_method
 from ...protocols import ReportsProgress, is_stateful, read_epoch, reports_progress
+from ..messages import Task
 from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
 from .held_generators import find_held
+from .unsaved import Unsaved
 from .user_state import UserState
 
 _AUTO_BYTES_PER_STEP = 16 * 1024
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
+_SHARED_DRAWS = (
+    "A resume from this state will fail: the {role} has no state of its own, and draws as it goes from {name}'s global "
+    "generator, as the rest of the program does. Pass seed= to the loader, or give it a generator of its own."
+)
 FAILED = object()  # stands for the batch of a step that raised
 
 
-def fingerprint_step(batch: Any) -> int:
-    return 1 if batch is FAILED else fingerprint(batch)
+def fingerprint_step(batch: Any, unread: set[str] | None = None, of_format_1: bool = False) -> int:
+    if batch is FAILED:
+        return 1
+    return fingerprint_1(batch) if of_format_1 else fingerprint(batch, 0, unread)
 
 
 class Snapshotter:
@@ -47,8 +57,13 @@ class Snapshotter:
         self._has_stepped = False
         self._sent_state = b""
         self._sent_generators: States = {}
+        self._sent_first_uses: list[Any] = []
         self._reporter: ReportsProgress | None = None
         self._milestone = 0
+        self._parts = user.parts.found
+        self._unsaved = Unsaved(user)
+        self._left_at: States = {}  # the program's generators as the last step ended, if it was watched
+        self._moved_between: States = {}
 
     def before_iter(self, is_as_built: bool) -> Snapshot:
         """The worker between two epochs. Even with snapshots off, one is needed unless the dataset `is_as_built`."""
@@ -56,22 +71,21 @@ class Snapshotter:
         snapshot = self._user.try_capture() if is_wanted else None
         self._note_held_generators(snapshot)
         self._sent_state = b""
-        return Snapshot(self._delta(snapshot), self._context.read_all(), read_epoch(self._user.target))
+        generators = self._context.read_all()
+        self._unsaved.begin(generators)
+        return self._between_epochs(snapshot, generators)
 
     def follow(self, iterator: Any, resumed: WorkerState | None = None) -> None:
         """Take up a new iterator, which is None for a map-style dataset."""
-        config = self._config
         self.iterator = iterator
         self._reporter = iterator if reports_progress(iterator) else None
         self._milestone = self._reporter._progress()[0] if self._reporter is not None else 0
-        self._is_stateful = self._uses_state and self._user.has_state(iterator)
-        holds_in_mid_epoch = config.has_mid_epoch_state or is_stateful(iterator)
-        self._takes_snapshots = self._is_stateful and holds_in_mid_epoch and bool(config.interval)
-        self._heed_adapters()
-        self._due_in = 1
+        self._decide()
+        self._left_at = {}
         self._has_stepped = False
         self._sent_generators = {}
         if resumed is not None:
+            self._unsaved.resume(resumed)
             self._has_stepped = resumed.steps > 0
             self._sent_state = resumed.user_state.data if resumed.user_state else b""
             if resumed.mid_epoch:
@@ -93,32 +107,83 @@ class Snapshotter:
         program = self._context.program
         if program is None or not (self._is_stateful or self._config.is_stream):
             return None
-        return program.read_relevant() if self._takes_snapshots or not self._has_stepped else None
+        private = self._context.read_private()
+        if self._takes_snapshots or not self._has_stepped:
+            return program.read_relevant() | private
+        if not (private or program.is_watching):
+            return None
+        # A replay of a whole epoch cannot have them all. The program seldom moves a private one.
+        now = private | (program.read(GLOBAL_NAMES.intersection(program.members)) if program.is_watching else {})
+        self._moved_between = {name: state for name, state in now.items() if state != self._left_at.get(name, state)}
+        return {name: state for name, state in self._moved_between.items() if name in private} or None
 
-    def after_step(self, batch: Any, draws: States | None, ended: bool, was_faulty: bool) -> StateUpdate | None:
+    def after_step(
+        self, batch: Any, task: Task, draws: States | None, ended: bool, was_faulty: bool
+    ) -> StateUpdate | None:
+        if self._user.parts.found is not self._parts:
+            self._decide()
         if not (self._is_stateful or self._config.is_stream):
             moved = self._context.keeps_own and self._moved_generators()
-            return StateUpdate(Snapshot(None, moved)) if moved else None
+            first_uses = self._user.first_uses is not self._sent_first_uses and self._new_first_uses()
+            return StateUpdate(Snapshot(None, moved or {}, first_uses=first_uses)) if moved or first_uses else None
         is_first = not self._has_stepped
         self._has_stepped = True
         if is_first and self._is_stateful:  # A generator function opens its streams only now.
             self._user.adapters.look_again()
             self._heed_adapters()
         self._due_in -= 1
+        if self._context.program is not None and not self._takes_snapshots:
+            self._note_shared_draws()
         mark = self._follow_progress() if self._reporter is not None else 0
         snapshot = problem = None
         try:
             if ended:
                 snapshot = self._at_end()
-            elif self._takes_snapshots and (self._due_in <= 0 or was_faulty):  # A fault may not recur in a replay.
+            elif self._takes_snapshots and (self._due_in <= 0 or was_faulty or not _can_be_logged(task)):
                 snapshot = self._in_mid_epoch(is_first)
         except StateError as error:
             problem = str(error)
             self._caveats.add(f"No snapshot could be taken: {problem}. Training goes on.")
             if ended:
                 snapshot = Snapshot(None, self._context.read_own())
-        checksum = fingerprint_step(batch) if snapshot is None else 0
+        checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved else 0
         return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem)
+
+    def _decide(self) -> None:
+        """What kind of state it has, and when that is taken."""
+        config = self._config
+        user = self._user
+        self._parts = user.parts.found
+        self._is_stateful = self._uses_state and user.has_state(self.iterator)
+        # The parts of a stream without state say nothing of the items that its iterator holds.
+        holds_in_mid_epoch = config.has_mid_epoch_state and (is_stateful(user.target) or not config.is_stream)
+        holds_in_mid_epoch |= is_stateful(self.iterator)
+        self._takes_snapshots = self._is_stateful and holds_in_mid_epoch and bool(config.interval)
+        self._heed_adapters()
+        self._due_in = 1
+
+    def _note_shared_draws(self) -> None:
+        program = self._context.program
+        assert program is not None
+        now = self._context.read_private()
+        if program.is_watching:
+            now |= program.read(GLOBAL_NAMES.intersection(program.members))
+            for name in GLOBAL_NAMES.intersection(self._moved_between):
+                if now[name] != self._moved_between[name]:
+                    self._caveats.add(AtSave(_SHARED_DRAWS.format(role=self._config.role, name=name)))
+        self._left_at = now
+        self._moved_between = {}
+
+    def _between_epochs(self, snapshot: Frozen | None, generators: States) -> Snapshot:
+        user = self._user
+        self._sent_first_uses = user.first_uses
+        epochs = read_epoch(user.target), user.parts.read_epochs()
+        return Snapshot(self._delta(snapshot), generators, *epochs, first_uses=user.first_uses or None)
+
+    def _new_first_uses(self) -> list[Any] | None:
+        sent = self._sent_first_uses
+        self._sent_first_uses = self._user.first_uses
+        return None if len(sent) == len(self._sent_first_uses) else self._sent_first_uses
 
     def _follow_progress(self) -> int:
         """Returns the iterator's mark. A resume should not go back over a milestone, so one brings a snapshot due."""
@@ -133,13 +198,15 @@ class Snapshotter:
         config = self._config
         adapters = self._user.adapters
         reason = adapters.why_replayed() if config.is_stream else None
-        if reason and self._uses_state and (self._is_stateful or has_method(self._user.target, "state_dict")):
+        has_own_state = self._user.has_own_state(self.iterator)
+        if reason and self._uses_state and (has_own_state or has_method(self._user.target, "state_dict")):
             self._is_stateful = self._takes_snapshots = False
             advice = _FORBIDDEN if config.resume == "state" else 'Pass resume="replay" to silence this'
             self._caveats.add(f"{reason}. {advice}.")
         elif config.resume != "best_effort" and (reason := adapters.why_unrepeatable()):
             self._caveats.add(reason)
-        outlives_epoch = self._is_stateful and config.is_stream and config.carries_over
+        has_position = has_own_state or self._user.parts.has_source()
+        outlives_epoch = self._is_stateful and has_position and config.is_stream and config.carries_over
         self._keeps_tail = outlives_epoch and not self._user.starts_afresh()
 
     def _note_held_generators(self, snapshot: Frozen | None) -> None:
@@ -154,14 +221,18 @@ class Snapshotter:
             self._note_held_generators(snapshot)
         delta = self._delta(snapshot)
         self._due_in = self._interval()
-        return None if delta is None else Snapshot(delta, self._moved_generators())
+        if delta is None:
+            return None
+        unsaved = None
+        if self._config.is_stream and not (self._user.private.is_empty and not self._parts):
+            unsaved = self._unsaved.find(self.iterator, finds_its_place=self._reporter is not None)
+        return Snapshot(delta, self._moved_generators(), unsaved=unsaved, first_uses=self._new_first_uses())
 
     def _at_end(self) -> Snapshot:
         self._user.adapters.after_end()
         if not self._config.carries_over:
             return Snapshot(None, {})
-        delta = self._delta(self._user.capture() if self._uses_state else None)
-        return Snapshot(delta, self._context.read_own(), read_epoch(self._user.target))
+        return self._between_epochs(self._user.capture() if self._uses_state else None, self._context.read_own())
 
     def _interval(self) -> int:
         if isinstance(self._config.interval, int):
@@ -184,3 +255,8 @@ class Snapshotter:
         if states == sent:
             return {}
         return {name: state for name, state in states.items() if state != sent.get(name)}
+
+
+def _can_be_logged(task: Task) -> bool:
+    """A step to replay has its indices in the checkpoint, where the user's own objects must not get."""
+    return task.indices is None or values.is_standard(task.indices)

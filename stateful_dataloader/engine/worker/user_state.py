@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
 
 from ...checkpoint.frozen import Frozen, freeze
 from ...errors import StateError
-from ...protocols import has_epoch, is_stateful, read_epoch, sharding_of
+from ...probing import has_method
+from ...protocols import has_epoch, has_position, is_stateful, read_epoch, sharding_of
 from ...transport.codec import find_unpicklable
 from ..adapter import AdapterTypes, AllAdapters
+from ..private_generators import PrivateGenerators
+from ..search import Search
 from .held_generators import Held, find_followed, with_present
+from .parts import Parts
 
-Parts = dict[str, Any]
+Thawed = dict[str, Any]
 
 
 class WaitingLoad(NamedTuple):
@@ -28,10 +35,10 @@ class WaitingLoad(NamedTuple):
 
 
 class UserState:
-    """The only caller of one object's `state_dict` and `load_state_dict`, and of its iterator's.
+    """The only caller of one object's `state_dict` and `load_state_dict`, and of those of its iterator and its parts.
 
-    A snapshot is a dict with the state of the "object", of its "iterator", or of both. It also has the "epochs" that
-    the adapters find inside the object.
+    A snapshot is a dict with the states of any of the "object", its "iterator" and its "parts". It also has the
+    "epochs" that the adapters find inside the object. Nothing is searched until `look_in` is called.
     """
 
     def __init__(
@@ -48,9 +55,24 @@ class UserState:
         self.adapters = AllAdapters(target, adapters)
         self.was_iterated = False
         self.waiting = waiting
+        self.search = Search({role: None})
+        self.private = PrivateGenerators(self.search)
+        self.parts = Parts(self.search, role)
+        self.first_uses: list[Any] = []  # the tasks that made generators or parts
+        self.made_at_first_use: set[str] = set()  # their names
+        self._adapter_types = adapters
         self._is_shared = is_shared
 
+    def look_in(self, collate_fn: object = None, outside: Iterable[object] = (), taken: Iterable[object] = ()) -> None:
+        """Search the object and `collate_fn`. What is `outside` is not entered, and parts that are `taken` are left."""
+        roots = {self.role: self.target} | ({} if collate_fn is None else {"collate_fn": collate_fn})
+        is_foreign = functools.partial(_is_among, list(taken))
+        self.search.aim(roots, outside, is_foreign, functools.partial(_starts_afresh, self._adapter_types))
+
     def has_state(self, iterator: object = None) -> bool:
+        return self.has_own_state(iterator) or bool(self.parts.found or self.parts.awaited)
+
+    def has_own_state(self, iterator: object = None) -> bool:
         return is_stateful(self.target) or is_stateful(iterator)
 
     def starts_afresh(self) -> bool:
@@ -63,7 +85,7 @@ class UserState:
         """Take a snapshot, between epochs if there is no `iterator`. Raises `StateError` if it cannot."""
         is_meaningless = self.adapters.starts_afresh() if iterator is None else self.adapters.shows_last_epoch()
         if is_meaningless:
-            return None
+            return self._read(None, only_parts=True) if iterator is None else None
         shown = self._read(iterator)
         if self.waiting is not None and _still_shows(self.waiting, shown):
             return with_present(self.waiting.snapshot, self.waiting.held)
@@ -76,6 +98,14 @@ class UserState:
         except StateError:
             return None
 
+    def capture_beside_iterator(self) -> Frozen | None:
+        """Only the parts that the trainer may change in mid-epoch, which are those that nothing iterates."""
+        try:
+            states = self.parts.read(with_sources=False) if self.parts.found else None
+        except StateError:
+            return None
+        return self._freeze({"parts": states}) if states else None
+
     def waiting_load(self) -> WaitingLoad | None:
         """The waiting state, if it holds generators and the user has not changed the object since."""
         waiting = self.waiting
@@ -85,14 +115,14 @@ class UserState:
 
     # Restoring:
 
-    def load_object(self, parts: Parts) -> None:
-        self.adapters.write_epochs(parts.get("epochs", {}))
-        if "object" in parts:
-            self._load(self.target, parts["object"], f"the {self.role}")
+    def load_object(self, states: Thawed) -> None:
+        self._load_own(states)
+        if "parts" in states or self.parts.awaited:
+            self.parts.load(states.get("parts", {}))
 
-    def load_iterator(self, parts: Parts, iterator: Any) -> None:
-        if "iterator" in parts:
-            self._load(iterator, parts["iterator"], f"the {self.role}'s iterator")
+    def load_iterator(self, states: Thawed, iterator: Any) -> None:
+        if "iterator" in states:
+            self._load(iterator, states["iterator"], f"the {self.role}'s iterator")
 
     def settle(
         self, snapshot: Frozen | None, after_end: bool = False, present_generators: Collection[str] = ()
@@ -115,11 +145,13 @@ class UserState:
         self.waiting = None
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
-    def put_epoch(self, epoch: int | None) -> None:
+    def put_epoch(self, epoch: int | None, part_epochs: dict[str, int]) -> None:
         if self._is_shared:  # The trainer has set it, and by now may have set the next.
             return
         if epoch is not None and has_epoch(self.target) and read_epoch(self.target) != epoch:
             self.target.set_epoch(epoch)
+        if part_epochs:
+            self.parts.put_epochs(part_epochs)
 
     # Reading:
 
@@ -135,24 +167,43 @@ class UserState:
     def note_moved(self) -> None:
         self.waiting = None
 
-    def _read(self, iterator: Any) -> Frozen | None:
-        parts: Parts = {"epochs": self.adapters.read_epochs() or None}
+    def _read(self, iterator: Any, only_parts: bool = False) -> Frozen | None:
+        states = {} if only_parts else self._read_own(iterator)
+        if self.parts.found or self.parts.awaited:
+            # An iterator with a state answers for the streams that it reads.
+            states["parts"] = self.parts.read(with_sources=not is_stateful(iterator)) or None
+        states = {name: state for name, state in states.items() if state is not None}
+        return self._freeze(states) if states else None
+
+    def _read_own(self, iterator: Any) -> Thawed:
+        states: Thawed = {"epochs": self.adapters.read_epochs() or None}
         try:
             if self.target is not iterator and is_stateful(self.target):
-                parts["object"] = self.target.state_dict()
+                states["object"] = self.target.state_dict()
             if is_stateful(iterator):
-                parts["iterator"] = iterator.state_dict()
+                states["iterator"] = iterator.state_dict()
         except Exception as error:
             raise StateError(f"the {self.role}'s state_dict() raised {error!r}") from error
-        parts = {name: state for name, state in parts.items() if state is not None}
+        return states
+
+    def _freeze(self, states: Thawed) -> Frozen:
         try:
-            return freeze(parts) if parts else None
+            return freeze(states)
         except Exception as error:
-            path = find_unpicklable(parts, "").partition("]")[2]
-            raise StateError(f"the {self.role}'s state_dict(){path} cannot be pickled: {error!r}") from error
+            owner, _, path = find_unpicklable(states, "").partition("]")
+            what = f"the {self.role}'s state_dict(){path}"
+            if owner == "['parts'":
+                owner, _, path = path.partition("']")
+                what = f"the state_dict(){path} of {owner[2:]}"
+            raise StateError(f"{what} cannot be pickled: {error!r}") from error
+
+    def _load_own(self, states: Thawed) -> None:
+        self.adapters.write_epochs(states.get("epochs", {}))
+        if "object" in states and not _holds_its_data(self.target):  # Format 1 saved that too.
+            self._load(self.target, states["object"], f"the {self.role}")
 
     def _load(self, owner: Any, state: Any, name: str) -> None:
-        if not is_stateful(owner):
+        if not has_method(owner, "load_state_dict"):
             raise StateError(
                 f"the checkpoint has a state for {name}, but {type(owner).__name__} has no "
                 "state_dict() and load_state_dict()"
@@ -170,9 +221,23 @@ class UserState:
             self._load_between_epochs(snapshot, held, after_end)
 
     def _load_between_epochs(self, snapshot: Frozen, held: frozenset[Held], after_end: bool) -> None:
-        self.load_object(snapshot.thaw())
+        states = snapshot.thaw()
+        self._load_own(states)
+        self.parts.settle(states.get("parts", {}), after_end)
         self.waiting = None
         self.waiting = WaitingLoad(snapshot, self.try_capture(), held, after_end)
+
+
+def _is_among(objects: list[object], value: object) -> bool:
+    return any(value is each for each in objects)
+
+
+def _starts_afresh(adapters: AdapterTypes, part: object) -> bool:
+    return isinstance(part, IterableDataset) and AllAdapters(part, adapters).starts_afresh()
+
+
+def _holds_its_data(target: object) -> bool:
+    return has_method(target, "state_dict") and not has_position(target) and has_method(target, "keys")
 
 
 def _still_shows(waiting: WaitingLoad, shown: Frozen | None) -> bool:

@@ -37,7 +37,8 @@ class Worker:
         self._config = config
         self._user = user
         self._context = context
-        self._caveats = Caveats(config, user)
+        self._caveats = Caveats(config, user, context)
+        context.attach(user.private, self._caveats.add)
         self._maker = BatchMaker(config, user, context, cancellation, self._caveats, in_own_process)
         self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas=in_own_process)
         self._replayer = Replayer(config, user, context, self._maker, self._caveats)
@@ -53,10 +54,15 @@ class Worker:
 
     def refreshed(self, state: WorkerState) -> WorkerState:
         """`state` with a snapshot taken now, which saves a replay. Only for a worker in this thread."""
-        snapshot = self._snapshotter.capture_now() if state.started and state.steps else None
-        if snapshot is None:
+        if not (state.started and state.steps):
             return state
-        return with_snapshot(state, snapshot, self._context.read_parked())
+        snapshot = self._snapshotter.capture_now()
+        if snapshot is None:
+            present = self._user.capture_beside_iterator() if self._config.resume != "replay" else None
+            return state if present is None else state._replace(present=present)
+        if state.proof is not None:  # It vouches only for the snapshot that it leads to.
+            return state._replace(present=None if snapshot == state.user_state else snapshot)
+        return with_snapshot(state, snapshot, self._context.read_parked(), self._user.first_uses)
 
     def _step(self, task: Task) -> Reply:
         if not self._has_more:
@@ -77,7 +83,7 @@ class Worker:
         if fetcher.iterator is not self._snapshotter.iterator:  # A stream that was loaded at its end began again.
             self._snapshotter.follow(fetcher.iterator)
         was_faulty = failure is not None or bool(fetcher.skipped)
-        update = self._snapshotter.after_step(FAILED if failure else batch, draws, fetcher.ended, was_faulty)
+        update = self._snapshotter.after_step(FAILED if failure else batch, task, draws, fetcher.ended, was_faulty)
         sent = _bytes_in(update) if update else 0
         cost = (maker.fetched_at - started, made - maker.fetched_at, perf_counter() - made, sent)
         return Reply(self._number, batch, samples, update, cost, failure, fetcher.skipped, self._caveats.take())
@@ -106,6 +112,7 @@ class Worker:
             self._user.adapters.apply_seed(epoch.shared_seed)
         if is_new and config.num_workers and config.worker_init_fn is not None:
             config.worker_init_fn(self._number)
+            self._user.search.run()
         self._is_initialised = True
         self._seed_stream()
 
@@ -115,17 +122,19 @@ class Worker:
             self._snapshotter.follow(self._maker.fetcher.iterator, state)
             self._has_more = True
             return None
-        has_past = bool(state.previous_epoch_tail or state.user_state or state.generators or state.epoch is not None)
+        has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
+        has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
         if has_past:
             self._replayer.go_to_boundary(state)
             self._seed_stream()
         if state.ended:
             return None
+        self._maker.make_generators()
         self._user.before_epoch()
         if self._user.waiting:
             with self._context.own_kept():
                 self._user.renew_waiting_load()
-        self._user.put_epoch(epoch.dataset_epoch)
+        self._user.put_epoch(epoch.dataset_epoch, epoch.part_epochs)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()

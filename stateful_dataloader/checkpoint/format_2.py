@@ -1,0 +1,75 @@
+"""The codec of format version 2, as what it adds to version 1. Its saved names never change.
+
+On the left of each line is the saved name, and on the right the attribute that it is read into.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import format_1
+from .format_1 import EPOCHS, GENERATORS, INDICES, SNAPSHOT
+from .generators import States
+from .records import Checkpoint, EpochConfig, EpochState, PullAgain, RngState, SamplerState, Seeds, Waiting
+from .schema import COUNT, FLAG, ByName, Items, Later, Name, OrNone, Record, Row
+from .worker_state import Proof, WorkerState
+
+
+def _checkpoint(generators: States, seeds: Seeds | None, salt: int, seeds_private: bool, **fields: Any) -> Checkpoint:
+    return Checkpoint(rng=RngState(generators, seeds, salt, seeds_private), **fields)
+
+
+_A_WORKER = Later(lambda: _WORKER_STATE)
+
+_PROOF = Record(
+    Proof,
+    lead=("lead", _A_WORKER),
+    generators=("generators", ByName(COUNT)),
+    epoch_start=("epoch_start", OrNone(_A_WORKER)),
+)
+
+_WORKER_STATE: Record = format_1.WORKER_STATE.extended(
+    WorkerState,
+    lead_in=("previous_epoch_tail", OrNone(_A_WORKER)),
+    part_epochs=("part_epochs", EPOCHS),
+    converted=("converted", FLAG),
+    proof=("proof", OrNone(_PROOF)),
+    first_uses=("first_uses", INDICES),
+    steps_of_format_1=("steps_of_format_1", COUNT),
+    present=("present", SNAPSHOT),
+)
+
+_PULL_AGAIN = Record(
+    PullAgain,
+    worker=("worker", _WORKER_STATE),
+    pulled=("pulled", COUNT),
+    draws=("draws", Items(GENERATORS)),
+    fingerprint=("fingerprint", COUNT),
+)
+
+_SAMPLER_STATE = format_1.SAMPLER_STATE.extended(
+    SamplerState,
+    track=("worker", OrNone(_WORKER_STATE)),
+    pull_again=("pull_again", OrNone(_PULL_AGAIN)),
+)
+
+_EPOCH_CONFIG = format_1.EPOCH_CONFIG.extended(
+    EpochConfig,
+    announced_parts=("announced_parts", Items(Name())),
+    main_generators=("main_generators", GENERATORS),
+)
+
+_EPOCH_STATE = format_1.EPOCH_STATE.extended(
+    EpochState,
+    plan=("config", _EPOCH_CONFIG),
+    place=("sampler", OrNone(_SAMPLER_STATE)),
+    tracks=("workers", Items(_WORKER_STATE)),
+    waiting=("waiting", Items(Row(Waiting, COUNT))),
+)
+
+CHECKPOINT = format_1.CHECKPOINT.extended(
+    _checkpoint,
+    ledger=("state", _EPOCH_STATE),
+    seeds_private=("rng.seeds_private", FLAG),
+    read_ahead=("read_ahead", Items(GENERATORS)),
+)

@@ -1,0 +1,52 @@
+"""An epoch's last few fetches, for a trainer that is behind the loader because a wrapper reads ahead."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+from ..checkpoint.generators import States
+from ..errors import StateError
+from .lifecycle import EpochStatus
+
+MAX_BATCHES_BACK = 16
+
+
+class Past(NamedTuple):
+    """An earlier moment of an epoch."""
+
+    status: EpochStatus  # as its next fetch began
+    draws: tuple[States, ...]  # the generators at the start of that fetch, and of each that has been made since
+
+
+class History:
+    """Each entry is the status as a fetch began. The states are values, so keeping them costs no copy."""
+
+    def __init__(self) -> None:
+        self._fetches: deque[EpochStatus] = deque(maxlen=MAX_BATCHES_BACK + 1)  # and the one that met the end
+        self.add = self._fetches.append
+
+    def after(self, batches: int, now: EpochStatus) -> Past | None:
+        """None if that is the present. Raises `StateError` if it is out of reach."""
+        delivered = _batches_of(now)
+        fetches = list(self._fetches)
+        if now.rng_before is not None:
+            del fetches[-1:]  # It has not delivered.
+        if batches == delivered and not now.state.finished:
+            return None
+        for number, status in enumerate(fetches):
+            if _batches_of(status) == batches and delivered - batches <= MAX_BATCHES_BACK:
+                draws = [later.rng_before.generators for later in fetches[number:] if later.rng_before]
+                return Past(status, tuple(draws))
+        if now.state.finished and not (fetches or batches):  # The epoch is yet to begin.
+            return None
+        reached = [count for count in map(_batches_of, fetches) if delivered - count <= MAX_BATCHES_BACK]
+        raise StateError(
+            f"there is no state after {batches} batches: the loader has delivered {delivered} in this epoch, and can "
+            f"go back to {min(reached, default=delivered)}. It keeps the last {MAX_BATCHES_BACK}. after_batch counts "
+            "from the start of the epoch as loader.progress.batches does, with those from before a resume"
+        )
+
+
+def _batches_of(status: EpochStatus) -> int:
+    return status.state.batches + status.skip

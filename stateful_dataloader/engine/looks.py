@@ -1,0 +1,138 @@
+"""Batches that the program only looked at before its loop, and what is to be done about them.
+
+To torch's loader a look is an epoch that was left early. A loop over `range(loader.epoch, n)` would then be one epoch
+behind the loader, and after a load the look would use up the interrupted epoch.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..checkpoint.generators import GLOBAL_NAMES, GeneratorSet, States
+from ..checkpoint.records import Checkpoint
+from .call_site import CallSite, is_one_expression
+from .lifecycle import EpochStatus, LoaderStatus
+from .search import Mark
+
+MAX_LOOKED_AT = 16  # batches, beyond which it was training
+
+MAY_BE_A_LOOK = (
+    "The first iterator was left early, and this loop starts the next epoch: as after any `break`, the rest of "
+    "the last is dropped, and loader.epoch moves on. If that was only a look at a batch, a resume can lose up to an "
+    "epoch. Look with loader.peek(), or loop with `for epoch in loader.epochs(n)`, which undoes any look."
+)
+
+
+class Verdict(enum.Enum):
+    """On the unfinished epoch that a new iterator takes over from."""
+
+    BREAK = enum.auto()
+    UNDO = enum.auto()  # a look, which has used up what was loaded
+    RENUMBER = enum.auto()  # a look, whose number the new epoch gets
+    RENUMBER_AND_WARN = enum.auto()  # The saved run may or may not have looked at this place too.
+    WARN = enum.auto()  # It cannot be told.
+    WARN_AT_SAVE = enum.auto()  # a look, in a program that has so far shown no interest in epochs
+
+
+class Origin(NamedTuple):
+    """The loader just before its first iterator since it was built or loaded."""
+
+    checkpoint: Checkpoint
+    marks: tuple[Mark, Mark]  # of the dataset and the sampler
+    generators: States  # the global ones
+
+
+class Looks:
+    """Records what the program has done since the origin, and judges it. It changes nothing else."""
+
+    def __init__(self) -> None:
+        self._counts_epochs = False  # The program has read `loader.epoch`, or set it.
+        self._has_used_epochs = False
+        self._made_at: CallSite | None = None  # the newest iterator
+        self._first_used_at: CallSite | None = None
+        self.begin(is_loaded=False)
+
+    def begin(self, is_loaded: bool, is_claimed: bool = False) -> None:
+        """The next iterator is the first again. `is_claimed` if one of the loader's own loops is making it."""
+        self.origin: Origin | None = None
+        self.left_generators: States = {}  # the global ones, after the last batch that may have been a look
+        self._is_loaded = is_loaded
+        self._is_claimed = is_claimed
+        self._iterators = self._batches = 0
+        self._has_ended_epoch = False
+        self._was_read_earlier = self._was_just_read = False  # `loader.epoch`, before and since the last batch
+
+    @property
+    def needs_origin(self) -> bool:
+        return not self._iterators and (self._is_loaded or not self._is_claimed)
+
+    def note_read(self) -> None:
+        self._counts_epochs = self._was_just_read = True
+
+    def note_named(self) -> None:
+        self._counts_epochs = True
+
+    def note_iterator(self, made_at: CallSite | None) -> None:
+        self._iterators += 1
+        self._made_at = made_at
+        self._first_used_at = None
+        self._was_read_earlier |= self._was_just_read
+        self._was_just_read = False
+
+    def note_first_use(self, used_at: CallSite | None) -> None:
+        self._first_used_at = used_at
+
+    @property
+    def is_watching(self) -> bool:
+        return self.origin is not None and self._batches <= MAX_LOOKED_AT and not self._has_ended_epoch
+
+    def watcher(self, program: GeneratorSet) -> Callable[[], bool] | None:
+        """To be called after each batch, for as long as it returns True."""
+        return functools.partial(self._note_batch, program) if self.is_watching else None
+
+    def _note_batch(self, program: GeneratorSet) -> bool:
+        self._batches += 1
+        self.left_generators = program.read(GLOBAL_NAMES.intersection(program.members))
+        self._was_read_earlier |= self._was_just_read
+        self._was_just_read = False
+        return self.is_watching
+
+    def note_end(self) -> None:
+        self._has_ended_epoch = True
+
+    def claim(self, undoes_any: bool) -> Origin | None:
+        """At the start of one of the loader's own loops: the origin, if the loader is to go back there."""
+        is_first_use = undoes_any and not self._has_used_epochs
+        self._has_used_epochs = True
+        return self.origin if not self._is_claimed and (is_first_use or self.is_watching) else None
+
+    def judge(self, loader: LoaderStatus, current: EpochStatus, made_at: CallSite | None) -> Verdict:
+        """`made_at` is the new iterator's place in the program."""
+        if current.state.finished or current.awaits_iterator or not current.fetches:
+            return Verdict.BREAK
+        is_named = loader.naming is not None
+        if is_named and loader.next_epoch != current.state.config.epoch:
+            return Verdict.BREAK
+        is_first = self._iterators == 1 and self.is_watching
+        is_loaded = is_first and self._is_loaded
+        is_inside = is_loaded and self.origin is not None and not self.origin.checkpoint.state.finished
+        if current.fetches == 1 and self._was_one_expression(made_at):
+            if is_inside or (is_loaded and self._was_just_read and not self._is_claimed):
+                return Verdict.UNDO
+            if is_loaded and not self._is_claimed:
+                return Verdict.RENUMBER_AND_WARN
+            return Verdict.RENUMBER if self._counts_epochs else Verdict.WARN_AT_SAVE
+        if not self.is_watching or self._is_claimed or self._was_read_earlier or not self._was_just_read:
+            return Verdict.BREAK
+        if is_named:  # The loop goes on with the very epoch that was left.
+            return Verdict.UNDO if is_loaded else Verdict.BREAK
+        return Verdict.WARN
+
+    def _was_one_expression(self, next_made_at: CallSite | None) -> bool:
+        """And is not being repeated, as by a program that takes all its batches in that way."""
+        if self._made_at is None or self._first_used_at is None or self._made_at == next_made_at:
+            return False
+        return is_one_expression(self._made_at, self._first_used_at)

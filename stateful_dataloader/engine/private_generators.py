@@ -1,0 +1,153 @@
+"""The generators that users' objects hold, as opposed to the three global ones."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..checkpoint.generators import (
+    BitsGenerator,
+    NumpyGenerator,
+    PythonGenerator,
+    Seedable,
+    States,
+    TorchGenerator,
+    derive_seed,
+    is_private,
+)
+from .search import Search
+
+
+def _wrap(generator: Any) -> Seedable:
+    if isinstance(generator, random.Random):
+        return PythonGenerator(generator)
+    if isinstance(generator, torch.Generator):
+        return TorchGenerator(generator)
+    if isinstance(generator, np.random.RandomState):
+        return NumpyGenerator(generator)
+    return BitsGenerator(getattr(generator, "bit_generator", generator))
+
+
+class PrivateGenerators:
+    """Those of one search, by their paths. A state for one that does not exist yet is `awaited`, and waits for it."""
+
+    def __init__(self, search: Search) -> None:
+        self.awaited: States = {}
+        self.unknown: Collection[str] = ()  # A loaded state has nothing for them, so they are as a replay leaves them.
+        self._search = search
+        self._found: dict[str, Any] = {}
+        self._members: dict[str, Seedable] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._search.findings.generators or self.awaited)
+
+    def read(self) -> States:
+        if self.is_empty:
+            return {}
+        members = self._present()
+        return self.awaited | {name: member.read() for name, member in members.items()}
+
+    def read_known(self) -> States:
+        states = self.read()
+        return {name: states[name] for name in states if name not in self.unknown} if self.unknown else states
+
+    def write(self, states: States) -> None:
+        """Names that belong to other objects are left alone."""
+        own = [name for name in states if is_private(name) and _root_of(name) in self._search.roots]
+        members = self._present() if own else {}
+        for name in own:
+            if name in members:
+                members[name].write(states[name])
+            else:
+                self.awaited = self.awaited | {name: states[name]}
+
+    def forget_awaited(self) -> None:
+        self.awaited = {}
+
+    @contextlib.contextmanager
+    def kept(self, only_known: bool = False) -> Iterator[States]:
+        """Whatever is done to those that there are now is undone."""
+        states = self.read_known() if only_known else self.read()
+        try:
+            yield states
+        finally:
+            self.forget_awaited()
+            self.write(states)
+
+    def seeder(self, states: States) -> Callable[[int], None]:
+        """Gives each its own numbers from one seed. Those in equal `states` stay equal, for an image and its mask."""
+        members = self._present()
+        salts: dict[bytes, int] = {}
+        salted = [(members[name].seed, salts.setdefault(states[name], derive_seed(name))) for name in sorted(members)]
+
+        def seed_all(seed: int) -> None:
+            for seed_one, salt in salted:
+                seed_one(seed ^ salt)
+
+        return seed_all
+
+    def disturb(self, names: Iterable[str]) -> None:
+        members = self._present()
+        for name in members.keys() & set(names):
+            members[name].seed(derive_seed(name))
+
+    def _present(self) -> dict[str, Seedable]:
+        self._search.poll()
+        found = self._search.findings.generators
+        if found is not self._found:
+            kept = {name: member for name, member in self._members.items() if found.get(name) is self._found[name]}
+            self._members = {name: kept.get(name) or _wrap(generator) for name, generator in found.items()}
+            self._found = found
+            for name in self.awaited.keys() & found.keys():
+                self._members[name].write(self.awaited[name])
+            self.awaited = {name: state for name, state in self.awaited.items() if name not in found}
+        return self._members
+
+
+class MainPrivateGenerators:
+    """Those of the dataset and of the sampler in the main process, as one set."""
+
+    def __init__(self) -> None:
+        self._sets: tuple[PrivateGenerators, ...] = ()
+
+    def bind(self, *sets: PrivateGenerators) -> None:
+        self._sets = sets
+
+    def read(self, only_known: bool = False) -> States:
+        states: States = {}
+        for generators in self._sets:
+            if not generators.is_empty:
+                states |= generators.read_known() if only_known else generators.read()
+        return states
+
+    def expect(self, names: Collection[str] | None) -> None:
+        """A state that is being loaded has only these. None once its epoch is under way."""
+        for generators in self._sets:
+            generators.unknown = () if names is None else generators.read().keys() - set(names)
+
+    def write(self, states: States) -> None:
+        for generators in self._sets:
+            generators.write(states)
+
+    def load(self, states: States) -> None:
+        for generators in self._sets:
+            generators.forget_awaited()
+        self.write(states)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        states = self.read()
+        try:
+            yield
+        finally:
+            self.load(states)
+
+
+def _root_of(name: str) -> str:
+    return name.partition("/")[0].partition(":")[0]

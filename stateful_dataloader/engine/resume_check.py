@@ -1,0 +1,43 @@
+"""A resume's check of itself: its first batches against those that were waiting when the state was saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from ..checkpoint.fingerprint import describe_unread, fingerprint
+from ..checkpoint.records import Waiting
+from ..errors import logger
+from .messages import Reply
+
+ANY_WORKER = 1 << 32  # in a `Waiting`, where the batch does not depend on who makes it
+
+_DIFFERS = (
+    "This resume is not exact, by its own check: worker {worker} made another batch than it had ready when the state "
+    "was saved ({where}). Likely causes and their remedies: {causes}. check_resume() shows which field differs."
+)
+_CAUSES = (
+    "a generator that Python cannot see, such as OpenCV's or the system's (seed it for each sample from a global one)",
+    "a counter in a module, or in an object without state_dict() (put it in a state_dict())",
+    "files or code that have changed (restore them, if that was not meant)",
+)
+_LOSSY = 'a state_dict() that leaves out a buffer or an order (add it, or pass resume="replay" to a stream\'s loader)'
+
+
+class ResumeCheck:
+    """It looks only at batches that are delivered anyway, and has nothing to do once those have passed."""
+
+    def __init__(self, expected: Iterable[Waiting], has_state: bool, warn: Callable[[str], None]) -> None:
+        self.expected = {(waiting.worker, waiting.place): waiting.fingerprint for waiting in expected}
+        self._causes = (_LOSSY, *_CAUSES) if has_state else _CAUSES
+        self._warn = warn
+
+    def check(self, reply: Reply, place: int, where: str) -> None:
+        saved = self.expected.pop((reply.worker, place), self.expected.pop((ANY_WORKER, place), None))
+        if saved is None or reply.failure or reply.skipped:  # Those have been reported.
+            return
+        unread: set[str] = set()
+        if saved != (fingerprint(reply.batch, 0, unread) if reply.samples else None):
+            self.expected.clear()
+            self._warn(_DIFFERS.format(worker=reply.worker, where=where, causes="; ".join(self._causes)))
+        elif unread and not self.expected:
+            logger.warning("This resume is not fully checked: %s in its first batches.", describe_unread(unread))

@@ -1,0 +1,147 @@
+"""Keeps up with the generators and the parts that a user's object holds, while they are made and replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from operator import is_not
+from typing import Any, NamedTuple
+
+from .. import holdings
+from ..walk import Found, Walk
+from .findings import Findings, Test, sort_out
+
+_MAX_WATCHED = 512  # objects, nearest first, in which something may yet be made
+_MAX_WATCHED_ITEMS = 16
+_PATIENCE = 32  # searches that find nothing new, after which only every `_SELDOM`th poll looks for what is made
+_SELDOM = 64
+_NEVER: Test = lambda value: False  # noqa: E731
+
+
+class Mark(NamedTuple):
+    """The objects at one moment, as far as it takes to see what their first use has made since."""
+
+    findings: Findings
+    blanks: dict[int, tuple[frozenset[Any], dict[Any, Any]]]  # by dict: its keys, and those that held None or False
+
+
+class Search:
+    """`findings` is as of the last `run` or `poll`. The first root is the target, and is never among the parts."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        """It finds nothing until it is aimed."""
+        self.roots = roots
+        self.findings = Findings()
+        self._outside: list[object] = []
+        self._is_foreign = self._starts_afresh = _NEVER
+        self._ways: list[Found] = []  # to the generators and the parts
+        self._in_place = self._vacant = _Watch(())
+        self._dicts: list[dict[Any, Any]] = []
+        self._sizes: list[int] = []
+        self._fruitless = self._polls = 0
+
+    def aim(self, roots: Mapping[str, Any], outside: Iterable[object], is_foreign: Test, starts_afresh: Test) -> None:
+        """What is `outside` is not entered. What `is_foreign` is left to another search, but for its generators.
+
+        A part that `starts_afresh` has a state that means nothing between epochs.
+        """
+        self.roots = roots
+        self._outside = list(outside)
+        self._is_foreign = is_foreign
+        self._starts_afresh = starts_afresh
+        self.run()
+
+    def run(self) -> None:
+        if self._is_foreign is _NEVER:  # It has not been aimed.
+            return
+        walk = Walk(self.roots, self._outside)
+        found, kept = sort_out(walk, self._is_foreign, self._starts_afresh)
+        before = self.findings
+        self._ways = [step for each in kept for step in (each, *each.ancestors())]
+        self._in_place = _Watch(step.holding for step in self._ways)
+        near = [each.value for each in walk.found[:_MAX_WATCHED] if not each.is_global]
+        self._dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
+        self._sizes = list(map(len, self._dicts))
+        self._vacant = _Watch(walk.vacancies[:_MAX_WATCHED])
+        found = Findings(*map(_same_or_new, before, found))
+        if any(map(is_not, before, found)):
+            self.findings = found
+
+    def poll(self) -> None:
+        """Search again if something that was found has been replaced, or something may have been made. It is cheap."""
+        self._polls += 1
+        if self._in_place.is_empty or not self._in_place.has_changed():
+            if self._fruitless > _PATIENCE and self._polls % _SELDOM:
+                return
+            has_grown = list(map(len, self._dicts)) != self._sizes
+            if not has_grown and (self._vacant.is_empty or not self._vacant.has_changed()):
+                return
+        before = self.findings
+        self.run()
+        self._fruitless += self.findings is before
+
+    def mark(self) -> Mark:
+        blanks = {}
+        for holder in self._dicts:
+            items = list(dict.items(holder))
+            blank = {key: value for key, value in items if value is None or value is False}
+            blanks[id(holder)] = frozenset(key for key, _ in items), blank
+        return Mark(self.findings, blanks)
+
+    def was_set_up_since(self, mark: Mark) -> bool:
+        """Whether an object on the way to a generator has filled in a blank, as one that seeds it at first use does."""
+        return any(_filled_in(holder, mark) for holder in self._marked_holders(self._ways, mark))
+
+    def unmake_since(self, mark: Mark) -> None:
+        """Where first use has made a generator or a part, put back the blanks, so that the next use makes it again."""
+        self.run()
+        known = set(map(id, [*mark.findings.generators.values(), *mark.findings.parts.values()]))
+        now = set(map(id, [*self.findings.generators.values(), *self.findings.parts.values()]))
+        made = [step for step in self._ways if id(step.value) in now - known]
+        ways = [step for each in made for step in (each, *each.ancestors())]
+        ways = [step for step in ways if step.holding.key in _filled_in(step.holding.holder, mark)]
+        for holder in self._marked_holders(ways, mark):
+            _, blank = mark.blanks[id(holder)]
+            for key in _filled_in(holder, mark):
+                del holder[key]
+            holder.update(blank)
+        self.run()
+
+    def _marked_holders(self, ways: list[Found], mark: Mark) -> list[dict[Any, Any]]:
+        holders = {id(step.holding.holder): step.holding.holder for step in ways}
+        return [holder for key, holder in holders.items() if key in mark.blanks]
+
+
+class _Watch:
+    """Places, and whether each still holds the same object."""
+
+    def __init__(self, places: Iterable[holdings.Holding]) -> None:
+        unique = {(id(place.holder), place.name): place for place in places if place.holder is not None}
+        self._holders = [place.holder for place in unique.values()]
+        self._keys = [place.key for place in unique.values()]
+        # Most are attributes, and those are read without a call into Python.
+        is_plain = all(type(holder) is dict for holder in self._holders)
+        self._read: Any = dict.get if is_plain else holdings.read
+        self._values = list(map(self._read, self._holders, self._keys))
+        self.is_empty = not unique
+
+    def has_changed(self) -> bool:
+        return any(map(is_not, map(self._read, self._holders, self._keys), self._values))
+
+
+def _dict_to_watch(value: Any) -> dict[Any, Any] | None:
+    if issubclass(type(value), dict):
+        return value if dict.__len__(value) < _MAX_WATCHED_ITEMS and type(value).__len__ is dict.__len__ else None
+    return None if isinstance(value, type) else holdings.own_attributes(value)
+
+
+def _filled_in(holder: Any, mark: Mark) -> list[Any]:
+    if id(holder) not in mark.blanks:
+        return []
+    keys, blank = mark.blanks[id(holder)]
+    return [key for key, value in list(dict.items(holder)) if key not in keys or blank.get(key, value) is not value]
+
+
+def _same_or_new(old: Any, new: Any) -> Any:
+    if type(old) is dict:
+        return old if old.keys() == new.keys() and all(old[name] is new[name] for name in old) else new
+    return old if old == new else new

@@ -1,0 +1,85 @@
+"""Generators and stateful parts that a map-style dataset makes, or seeds, only when it is first read from.
+
+They cannot be given a state or a seed before they exist. So a worker's state lists the batches that made them, and a
+resume loads those again before it restores anything. Under `seed=`, such a batch is made a second time at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...checkpoint import values
+from ..findings import Findings
+from ..messages import Task
+from ..search import Mark
+from .context import WorkerContext
+from .user_state import UserState
+
+MAX_FIRST_USES = 64  # in one worker's state
+_SET_UP = "set up"  # stands among the names for an object that has filled in its blanks
+
+Make = Callable[[Task], tuple[Any, int]]
+
+
+class FirstUse:
+    """Watches one worker's batches. The first is followed by a whole search, and the others by a cheap look."""
+
+    def __init__(self, user: UserState, context: WorkerContext, seeds_private: bool) -> None:
+        self._user = user
+        self._context = context
+        self._seeds_private = seeds_private
+        self._is_first = True
+
+    def make(self, make: Make, task: Task) -> tuple[Any, int]:
+        user = self._user
+        if self._is_first or user.private.awaited or user.parts.awaited:
+            return self._make_warily(make, task)
+        search = user.search
+        before = search.findings
+        made = make(task)
+        search.poll()
+        if search.findings is before:
+            return made
+        is_new = self._note(task, self._made_since(before))
+        return make(task) if is_new and self._seeds_private and not user.has_state() else made
+
+    def _make_warily(self, make: Make, task: Task) -> tuple[Any, int]:
+        """Ready to undo it. A state is still awaited if the batch that made its owner could not be listed."""
+        user = self._user
+        search = user.search
+        awaited = user.private.awaited.keys() | user.parts.awaited.keys()
+        mark = search.mark()
+        generators = self._context.read_everything() if awaited else {}
+        snapshot = user.try_capture() if awaited or (self._seeds_private and user.has_state()) else None
+        made = make(task)
+        if self._is_first:
+            search.run()
+        search.poll()
+        names = self._made_since(mark.findings, mark if self._is_first else None)
+        self._is_first = False
+        is_new = self._note(task, names)
+        if names & awaited or (is_new and self._seeds_private):
+            user.load_object(snapshot.thaw() if snapshot else {})
+            self._context.write(generators)
+            return make(task)
+        return made
+
+    def _made_since(self, before: Findings, mark: Mark | None = None) -> set[str]:
+        search = self._user.search
+        known = before.generators | before.parts
+        now = search.findings.generators | search.findings.parts
+        names = {name for name, value in now.items() if known.get(name) is not value}
+        return names | {_SET_UP} if mark is not None and search.was_set_up_since(mark) else names
+
+    def _note(self, task: Task, names: set[str]) -> bool:
+        """Returns whether any is made for the first time. One that every sample makes anew needs nothing more."""
+        user = self._user
+        if names <= user.made_at_first_use:
+            return False
+        user.made_at_first_use |= names
+        is_needed = not self._seeds_private or not names.isdisjoint(user.parts.found)
+        entry = [task.indices, task.places]
+        if is_needed and len(user.first_uses) < MAX_FIRST_USES and values.is_standard(entry):
+            user.first_uses = [*user.first_uses, entry]
+        return True

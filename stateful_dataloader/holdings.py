@@ -1,0 +1,172 @@
+"""What one object holds, one level down. None of the object's own code is run to find that out."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import io
+import logging
+import os
+import pathlib
+import queue
+import site
+import sys
+import sysconfig
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from .probing import attribute, by_class, slots_of
+
+_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+    os.path.dirname(__file__),
+)
+_NOT_THE_USERS = ("<frozen", *(os.path.join(folder, "") for folder in _FOLDERS))
+_OUR_PACKAGE = __name__.partition(".")[0]
+_CLASSES_WITHOUT_STATE = frozenset({*sys.stdlib_module_names, "torch", "numpy", _OUR_PACKAGE})
+_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_modules"}
+_OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_INERT = (
+    *(type(None), str, bytes, bytearray, int, float, complex, range, slice, set, frozenset, enum.Enum),
+    *(torch.Tensor, torch.dtype, torch.device, np.ndarray, np.generic, np.dtype, pathlib.PurePath),
+    *(type, types.ModuleType, types.GeneratorType, types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(logging.Logger, threading.Thread, queue.Queue, io.IOBase),
+    *weakref.ProxyTypes,  # A dead one raises when it is looked at.
+)
+
+
+class Holding(NamedTuple):
+    """`value` is what `read(holder, key)` gives."""
+
+    name: str
+    value: Any
+    holder: Any
+    key: Any
+    is_global: bool = False  # a function names it, and the rest of the program can too
+
+
+@by_class
+def is_inert(kind: type) -> bool:
+    """Its instances hold no generator and no state of the user's that can be seen."""
+    return issubclass(kind, _INERT)
+
+
+def is_container(value: object) -> bool:
+    return issubclass(type(value), dict | list | tuple | deque)
+
+
+def read(holder: Any, key: Any) -> Any:
+    """None if nothing is there."""
+    try:
+        if issubclass(type(holder), dict):
+            return dict.get(holder, key)
+        if type(holder) is types.CellType:
+            return holder.cell_contents
+        if type(key) is types.MemberDescriptorType:
+            return key.__get__(holder)
+        return holder[key] if type(holder) in (list, deque, types.MappingProxyType) else None
+    except (AttributeError, LookupError, ValueError):
+        return None
+
+
+def own_attributes(value: object) -> dict[str, Any] | None:
+    """Its `__dict__` itself."""
+    attributes = attribute(value, "__dict__") if type(value).__dictoffset__ or _is_local(value) else None
+    return attributes if issubclass(type(attributes), dict) else None
+
+
+def holdings_of(value: Any) -> Iterable[Holding]:
+    """All but the items of a container. Empty slots and cells are among them."""
+    kind = type(value)
+    if issubclass(kind, type):
+        return _of_class(value)
+    if kind is types.FunctionType:
+        return _of_function(value)
+    if issubclass(kind, functools.partial):
+        return _fixed(func=value.func, args=value.args, keywords=value.keywords)
+    if issubclass(kind, _METHODS) or kind.__name__ == "cython_function_or_method":
+        return _fixed(__self__=attribute(value, "__self__"), __func__=attribute(value, "__func__"))
+    return _of_instance(value)
+
+
+@by_class
+def has_holdings(kind: type) -> bool:
+    """Whether a class itself is worth a look."""
+    return str(kind.__module__).partition(".")[0] not in _CLASSES_WITHOUT_STATE
+
+
+def _is_local(value: object) -> bool:
+    return issubclass(type(value), threading.local)
+
+
+def _fixed(**parts: Any) -> list[Holding]:
+    return [Holding(name, part, None, name) for name, part in parts.items() if part is not None]
+
+
+def _of_instance(value: Any) -> Iterator[Holding]:
+    kind = type(value)
+    attributes = own_attributes(value)
+    if attributes is not None and attributes is not value:
+        names = list(dict.keys(attributes))  # a copy, since a background thread may be changing it
+        if issubclass(kind, DataLoader):
+            names = [name for name in names if name in _OF_A_LOADER]
+        elif issubclass(kind, torch.nn.Module):
+            names = [name for name in names if name not in _MODULE_BOOKKEEPING]
+        for name in names:
+            yield Holding(str(name), dict.get(attributes, name), attributes, name)
+    for name, slot in slots_of(kind).items():
+        yield Holding(name, read(value, slot), value, slot)
+
+
+def _of_class(kind: type) -> Iterator[Holding]:
+    for base in filter(has_holdings, kind.__mro__):
+        attributes = vars(base)
+        for name, value in list(attributes.items()):
+            function: Any = value.fget if type(value) is property else value
+            if type(function) in (staticmethod, classmethod):
+                function = function.__func__
+            if type(function) is types.FunctionType:
+                if name != "__init__" and _is_users(function.__code__):
+                    yield from (part._replace(name=f"{name}/{part.name}") for part in _of_function(function))
+            elif not name.startswith(("__", "_abc_")):
+                yield Holding(name, value, attributes, name)
+
+
+def _of_function(function: types.FunctionType) -> Iterator[Holding]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        yield Holding(name, read(cell, None), cell, None)
+    if function.__defaults__ or function.__kwdefaults__:
+        yield from _fixed(__defaults__=function.__defaults__, __kwdefaults__=function.__kwdefaults__)
+    if function.__dict__:
+        yield from _of_instance(function)
+    module = function.__globals__
+    for name in _names_in(code) if _is_users(code) else ():
+        if name in module:
+            yield Holding(name, module[name], module, name, is_global=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            names += _names_in(constant)
+    return tuple(dict.fromkeys(names))
+
+
+def _is_users(code: types.CodeType) -> bool:
+    """An installed library's globals are its own affair, and there is no end to them."""
+    return not code.co_filename.startswith(_NOT_THE_USERS)

@@ -1,0 +1,80 @@
+"""The loops over epochs that a loader offers, which start wherever a checkpoint has put it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from .engine.controller import Controller
+from .engine.lifecycle import Ticket
+from .engine.settings import Settings
+
+
+class Handle(NamedTuple):
+    """What a loop needs of its loader."""
+
+    batches: Iterable[Any]
+    set_epoch: Callable[[int], None]
+    controller: Controller
+    settings: Callable[[], Settings]
+
+
+def epochs(loader: Handle, count: int) -> Iterator[int]:
+    controller = loader.controller
+    controller.begin_loop(loader.settings(), undoes_any_look=True)
+    epoch = controller.next_iterators_epoch
+    while epoch < count:
+        loads = controller.loads
+        loader.set_epoch(epoch)
+        yield epoch
+        if controller.loads == loads:
+            epoch += 1
+        else:  # The body has rolled the run back.
+            controller.looks.begin(controller.is_loaded, is_claimed=True)
+            epoch = controller.next_iterators_epoch
+
+
+class OpenEpoch:
+    """The iterator that all of a loader's cycles share, so that a new one goes on where the last has stopped."""
+
+    iterator: Iterator[Any] | None = None
+    ticket: Ticket | None = None
+
+
+class Cycle(Iterator[Any]):
+    """It never ends. A dataset's error costs one `next()`, as it does in a loop over one epoch."""
+
+    def __init__(self, loader: Handle, open_epoch: OpenEpoch) -> None:
+        self._loader = loader
+        self._open = open_epoch
+        self._generation: int | None = None
+
+    def __next__(self) -> Any:
+        self._join()
+        for _ in range(2):  # the rest of one epoch, and the next
+            iterator = self._begin_epoch() if self._open.iterator is None else self._open.iterator
+            for batch in iterator:
+                return batch
+            self._open.iterator = None
+        raise ValueError(f"cycle() would never give a batch: epoch {self._loader.controller.epoch - 1} is empty")
+
+    def _join(self) -> None:
+        controller = self._loader.controller
+        if self._generation is None:
+            controller.begin_loop(self._loader.settings(), undoes_any_look=False)
+            self._generation = controller.newest.generation
+        if controller.newest.generation != self._generation:
+            raise RuntimeError(
+                "this cycle began before load_state_dict() or close(), and is out of date; call loader.cycle() again"
+            )
+        if self._open.ticket != controller.newest:  # The state follows the newest iterator, which is another.
+            self._open.iterator = None
+
+    def _begin_epoch(self) -> Iterator[Any]:
+        loader = self._loader
+        loader.set_epoch(loader.controller.next_iterators_epoch)
+        self._open.ticket = (
+            loader.controller.next_ticket
+        )  # A subclass's `__iter__` may take it only at its first batch.
+        self._open.iterator = iter(loader.batches)
+        return self._open.iterator
