@@ -34,6 +34,7 @@ _FOLDERS = (
 )
 _NOT_THE_USERS = ("<frozen", *(os.path.join(folder, "") for folder in _FOLDERS))
 _OUR_PACKAGE = __name__.partition(".")[0]
+_OUR_WORKINGS = tuple(f"{_OUR_PACKAGE}.{name}" for name in ("engine", "checkpoint", "nodes.cursor", "nodes.ahead"))
 _CLASSES_WITHOUT_STATE = frozenset({*sys.stdlib_module_names, "torch", "numpy", _OUR_PACKAGE})
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_modules"}
 _OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
@@ -60,7 +61,7 @@ class Holding(NamedTuple):
 @by_class
 def is_inert(kind: type) -> bool:
     """Its instances hold no generator and no state of the user's that can be seen."""
-    return issubclass(kind, _INERT)
+    return issubclass(kind, _INERT) or str(kind.__module__).startswith(_OUR_WORKINGS)
 
 
 def is_container(value: object) -> bool:

@@ -19,7 +19,6 @@ from .checkpoint.records import Saved
 from .checkpoint.validation import describe_moved_state, validate
 from .compat import ADAPTERS
 from .compat.torchdata import convert_torchdata, is_torchdata_state
-from .engine.call_site import CallSite
 from .engine.controller import Controller
 from .engine.iterator import LoaderIterator
 from .engine.peek import peek
@@ -70,7 +69,6 @@ class StatefulDataLoader(DataLoader[T_co]):
     device: torch.device | str | int | None
     __persistent_iterator: LoaderIterator | None
     __reuses_iterator: bool
-    __made_at: CallSite | None  # where the program has called `iter()`, until `_get_iterator` runs
 
     def __init__(
         self,
@@ -143,11 +141,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         if isinstance(self.dataset, ShardedStream):
             self.dataset._warn_of_idle_workers(self.num_workers, stacklevel=3)
         kept = self.__persistent_iterator
-        made_at = CallSite.of_caller(1)
         if kept is not None and self.__reuses_iterator and not kept.is_out_of_date:
-            kept._reset(self, made_at=made_at)
+            kept._reset(self)
             return kept
-        self.__made_at = made_at
         iterator = self._get_iterator()
         self.__reuses_iterator = iterator is self.__persistent_iterator  # and not a subclass's wrapper around it
         self.__is_bypassed = torch_private.is_torchs_iterator(iterator)
@@ -155,9 +151,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         """Where torch's loader makes its iterator, and so where its subclasses get theirs."""
-        made_at = self.__made_at
-        self.__made_at = None
-        iterator = LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate, made_at)
+        iterator = LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
         self.__persistent_iterator = iterator if iterator.keeps_workers else None  # Dropping it would stop them.
         self.__reuses_iterator = False
         return iterator
@@ -278,7 +272,6 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__persistent_iterator = None
         self.__reuses_iterator = False
         self.__is_bypassed = False
-        self.__made_at = None
         self.__cycling = loops.OpenEpoch()
 
     def __handle(self) -> loops.Handle:

@@ -26,7 +26,11 @@ def epochs(loader: Handle, count: int) -> Iterator[int]:
     while epoch < count:
         loads = controller.loads
         loader.set_epoch(epoch)
-        yield epoch
+        try:
+            controller.looks.is_in_epoch_body = True
+            yield epoch
+        finally:
+            controller.looks.is_in_epoch_body = False
         if controller.loads == loads:
             epoch += 1
         else:  # The body has rolled the run back.

@@ -257,3 +257,123 @@ class BatchesWithCursor(Shuffled):
     def __iter__(self):
         order = np.random.permutation(self.length).tolist()
         return Cursor([order[start : start + 3] for start in range(0, self.length, 3)], list)
+
+
+# Objects with generators and stateful parts of their own, which say nothing of them to the loader.
+
+
+class Jitter:
+    """Seeded from the program's generators, so a new process gets other ones."""
+
+    def __init__(self):
+        self.python = random.Random(noise())
+        self.numpy = {"new": np.random.default_rng(noise()), "old": np.random.RandomState(noise())}
+        self.torch = torch.Generator().manual_seed(noise())
+
+    def __call__(self):
+        drawn = self.python.getrandbits(20), self.numpy["new"].integers(1 << 20), self.numpy["old"].randint(1 << 20)
+        return int(sum(drawn) + torch.randint(1 << 20, (), generator=self.torch))
+
+
+class Jittered(Numbers):
+    def __init__(self, length, noisy=False):
+        super().__init__(length, noisy)
+        self.jitter = Jitter()
+
+    def __getitem__(self, index):
+        return self.sample(index, self.jitter())
+
+
+class MakesGeneratorLate(Numbers):
+    rng = None
+
+    def __getitem__(self, index):
+        if self.rng is None:
+            self.rng = random.Random(5)
+        return self.sample(index, self.rng.getrandbits(20))
+
+
+class HidesCounting(Numbers):
+    def __init__(self, length, noisy=False):
+        super().__init__(length, noisy)
+        self.parts = [Counting(length, noisy)]
+
+    def __getitem__(self, index):
+        return self.parts[0][index]
+
+
+class Jitters:
+    """Makes a stream draw for each item from generators that its state, if it has one, leaves out."""
+
+    def __init__(self, length, noisy=False):
+        super().__init__(length, noisy)
+        self.jitter = Jitter()
+
+    def sample(self, *fields):
+        return super().sample(*fields, self.jitter())
+
+
+class JitteredStream(Jitters, Stream):
+    pass
+
+
+class JitteredRewinding(Jitters, Rewinding):
+    pass
+
+
+class JitteredDeferred(Jitters, Deferred):
+    pass
+
+
+class ShufflesAndJitters(Jitters, Stream):
+    """Its order comes from the same generators, and its state is only a position."""
+
+    cursor = waiting = 0
+
+    def __iter__(self):
+        self.cursor, self.waiting = self.waiting, 0
+        items = share(self.length)
+        self.jitter.python.shuffle(items)
+        for item in items[self.cursor :]:
+            self.cursor += 1
+            yield self.sample(item)
+        self.cursor = 0
+
+    def state_dict(self):
+        return {"cursor": self.cursor}
+
+    def load_state_dict(self, state):
+        self.waiting = state["cursor"]
+
+
+class HidesRewinding(Stream):
+    inner = Rewinding
+
+    def __init__(self, length, noisy=False):
+        self.parts = [self.inner(length, noisy)]
+
+    def __iter__(self):
+        yield from self.parts[0]
+
+
+class HidesDeferred(HidesRewinding):
+    inner = Deferred
+
+
+class PrivatelyShuffled(Shuffled):
+    def __init__(self, length):
+        super().__init__(length)
+        self.rng = random.Random(noise())
+
+    def __iter__(self):
+        return (self.rng.randrange(self.length) for _ in range(self.length))
+
+
+class Key:
+    """An index that plain `torch.load` would refuse."""
+
+    def __init__(self, index):
+        self.index = index
+
+    def __index__(self):
+        return self.index

@@ -11,6 +11,9 @@ from tests import data
 
 STREAMS = [data.Stream, data.Rewinding, data.Deferred, data.OnIterator, data.OwnIterator]
 MAP_STYLE = [data.Numbers, data.Counting, data.SavesGenerators]
+MAP_STYLE += [data.Jittered, data.MakesGeneratorLate, data.HidesCounting]
+HIDING_STREAMS = [data.JitteredStream, data.JitteredRewinding, data.JitteredDeferred, data.ShufflesAndJitters]
+HIDING_STREAMS += [data.HidesRewinding, data.HidesDeferred]
 
 
 def seeded(seed):
@@ -34,6 +37,7 @@ ORDERS = TORCH_ORDERS | {
     "our distributed": lambda dataset, seed: {"sampler": sampler.StatefulDistributedSampler(dataset, 2, 1)},
     "permutation": lambda dataset, seed: {"sampler": sampler.PermutationSampler(dataset, 3)},
     "stateless": lambda dataset, seed: {"sampler": data.Shuffled(len(dataset))},
+    "private": lambda dataset, seed: {"sampler": data.PrivatelyShuffled(len(dataset))},
     "rewinding": lambda dataset, seed: {"sampler": data.RewindingSampler(len(dataset))},
     "deferred": lambda dataset, seed: {"sampler": data.DeferredSampler(len(dataset))},
     "on iterator": lambda dataset, seed: {"sampler": data.SamplerWithCursor(len(dataset))},
@@ -69,7 +73,7 @@ class Recipe:
 
 @st.composite
 def recipes(draw, workers=(0, 0, 1, 2, 3), orders=tuple(ORDERS), ours=True):
-    dataset = draw(st.sampled_from(MAP_STYLE) | st.sampled_from([*STREAMS, data.DefersGenerators]))
+    dataset = draw(st.sampled_from(MAP_STYLE) | st.sampled_from([*STREAMS, data.DefersGenerators, *HIDING_STREAMS]))
     batch_size = draw(st.sampled_from([1, 2, 3, 5, None]))
     options = {
         "batch_size": batch_size,

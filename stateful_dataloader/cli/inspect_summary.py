@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..checkpoint.generators import States, is_private
 from ..checkpoint.records import Checkpoint, Saved, Signature
 from ..checkpoint.worker_state import WorkerState
 from ..compat.torchdata import TorchdataState
@@ -110,7 +111,7 @@ def _largest(parts: Iterable[_Part]) -> list[Line]:
 
 def _parts_of(checkpoint: Checkpoint) -> Iterator[_Part]:
     state = checkpoint.state
-    yield _Part("the program's generators", sum(map(len, checkpoint.rng.generators.values())))
+    yield from _generator_parts("the program's generators", checkpoint.rng.generators)
     if checkpoint.rng.seeds:
         yield _Part("the generator of later epochs' seeds", len(checkpoint.rng.seeds.copy))
     if state.config.main_dataset_state:
@@ -130,13 +131,20 @@ def _worker_parts(role: str, worker: WorkerState | None) -> Iterator[_Part]:
         if worker.user_state:
             yield from _user_parts(role, worker.user_state.thaw())
         for generators in (worker.generators, worker.generators_at_iter, *(worker.draws or ())):
-            yield _Part(f"the {role}'s global generators", sum(map(len, generators.values())))
+            yield from _generator_parts(f"the {role}'s global generators", generators)
         if worker.tasks:
             yield _Part("indices to replay", len(dumps(worker.tasks)))
         worker = worker.previous_epoch_tail
 
 
+def _generator_parts(others: str, generators: States) -> Iterator[_Part]:
+    for name, state in generators.items():
+        yield _Part(f"the generator {name.partition(':')[0]}" if is_private(name) else others, len(state))
+
+
 def _user_parts(role: str, snapshot: Any) -> Iterator[_Part]:
+    for path, state in snapshot.get("parts", {}).items() if isinstance(snapshot, Mapping) else ():
+        yield _Part(f"the state_dict() of {path}", len(dumps(state)))
     for owner, name in {"object": role, "iterator": f"iter({role})"}.items():
         state = snapshot.get(owner) if isinstance(snapshot, Mapping) else None
         if isinstance(state, Mapping):

@@ -13,11 +13,10 @@ from ..errors import AtSave, WarnOnce, logger
 from ..transport.staging import Streams
 from . import capture
 from .assembly import Assembly
-from .call_site import CallSite
 from .epoch import Epoch, IfEmpty
 from .lifecycle import EpochStatus, LoaderStatus, Phase, Ticket
 from .loaded import Legacy, Loaded
-from .looks import MAY_BE_A_LOOK, Looks, Origin, Verdict
+from .looks import LOOK_UNDONE, MAY_BE_A_LOOK, Looks, Origin, Verdict
 from .pools import await_busy_workers
 from .progress import Progress, progress_of
 from .restore import restore_objects
@@ -115,7 +114,6 @@ class Controller:
         return self._meter.read(num_workers)
 
     def set_epoch(self, epoch: int) -> None:
-        self.looks.note_named()
         self.objects.look_again()
         self.objects.epochs.set_all(epoch)
         self._status = self._status.named(epoch, self._current.status, self.objects.epochs.upcoming())
@@ -237,14 +235,14 @@ class Controller:
             self._return_to_origin(origin, settings)
         self.looks.begin(self.is_loaded, is_claimed=True)
 
-    def open(self, settings: Settings, made_at: CallSite | None = None) -> tuple[Ticket, Epoch | None]:
+    def open(self, settings: Settings) -> tuple[Ticket, Epoch | None]:
         """What `iter()` does. After a load it gives no epoch yet, because some trainers call `set_epoch` only later."""
-        self._heed_look(settings, made_at)
+        self._heed_look(settings)
         entry = None
         if self.looks.needs_origin:
             self.looks.origin = self._origin(settings)
             entry = self.looks.origin.checkpoint
-        self.looks.note_iterator(made_at)
+        self.looks.note_iterator()
         self._status = self._status.with_new_iterator()
         ticket = self._status.newest
         if not self.is_loaded:
@@ -300,14 +298,15 @@ class Controller:
         marks = self.objects.dataset.search.mark(), self.objects.sampler.search.mark()
         return Origin(checkpoint, marks, self._read_globals())
 
-    def _heed_look(self, settings: Settings, made_at: CallSite | None) -> None:
-        verdict = self.looks.judge(self._status, self._current.status, made_at)
+    def _heed_look(self, settings: Settings) -> None:
+        verdict = self.looks.judge(self._status, self._current.status)
         if verdict is Verdict.UNDO:
             assert self.looks.origin is not None
+            logger.warning(LOOK_UNDONE)
             self._return_to_origin(self.looks.origin, settings)
-        if verdict in (Verdict.RENUMBER, Verdict.RENUMBER_AND_WARN):
+        if verdict is Verdict.RENUMBER:
             self._status = self._status.renumbered(self._current.status)
-        if verdict in (Verdict.WARN, Verdict.RENUMBER_AND_WARN):
+        if verdict is Verdict.WARN:
             self.warn(MAY_BE_A_LOOK)
         if verdict is Verdict.WARN_AT_SAVE:
             self.warn(AtSave(MAY_BE_A_LOOK))

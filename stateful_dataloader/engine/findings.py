@@ -72,7 +72,7 @@ class _Sorter:
             self._add_state(found)
 
     def _add_generator(self, found: Found) -> None:
-        if any(found.value is generator for generator in _GLOBAL_GENERATORS):
+        if _is_global_generator(found.value):
             return
         if (kind := _kind_of(found.value)) is not None:
             self.generators[_unused(f"{found.path}:{kind}", self.generators)] = found.value
@@ -101,6 +101,12 @@ class _Sorter:
             if is_stateful(value) and not (is_target or self._is_foreign(value) or self._starts_afresh(value)):
                 self.parts[_unused(found.path, self.parts)] = value
                 self.kept.append(found)
+
+
+def _is_global_generator(generator: Any) -> bool:
+    numpy_random: Any = np.random  # Some releases leave `get_bit_generator` out of their type stubs.
+    is_numpys = getattr(generator, "bit_generator", generator) is numpy_random.get_bit_generator()
+    return is_numpys or any(generator is each for each in _GLOBAL_GENERATORS)
 
 
 def _kind_of(generator: Any) -> str | None:

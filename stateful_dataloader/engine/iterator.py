@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from .call_site import CallSite
 from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import Ticket
@@ -26,14 +25,13 @@ class LoaderIterator(Iterator[Any]):
         controller: Controller,
         loader: Any,
         settings_for: Callable[[Any], Settings],
-        made_at: CallSite | None = None,
     ) -> None:
         """`settings_for` reads and checks a loader's settings. The loader itself is not kept."""
         self._controller = controller
         self._settings_for = settings_for
         self._is_busy = False
         self._stop_on_drop: weakref.finalize[Any, Any] | None = None
-        self._reset(loader, made_at=made_at)
+        self._reset(loader)
 
     @property
     def is_out_of_date(self) -> bool:
@@ -71,17 +69,15 @@ class LoaderIterator(Iterator[Any]):
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("a loader's iterator cannot be pickled; save loader.state_dict() instead")
 
-    def _reset(self, loader: Any, *, made_at: CallSite | None = None) -> None:
+    def _reset(self, loader: Any) -> None:
         """Move on to the next epoch. torch's `__iter__` calls this by name, on a loader with persistent workers."""
         self._settings = self._settings_for(loader)
         self._epoch = None
-        self._ticket, self._opened = self._controller.open(self._settings, made_at)
+        self._ticket, self._opened = self._controller.open(self._settings)
         if self._opened is not None:
             self._own(self._opened)
 
     def _claim(self) -> Epoch:
-        if self._ticket == self._controller.newest:
-            self._controller.looks.note_first_use(CallSite.of_caller(2))
         epoch = self._controller.claim(self._ticket, self._settings, self._opened)
         if epoch is not self._opened:
             self._own(epoch)

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from ..checkpoint.generators import GLOBAL_NAMES, GeneratorSet, States
 from ..checkpoint.records import Checkpoint
-from .call_site import CallSite, is_one_expression
 from .lifecycle import EpochStatus, LoaderStatus
 from .search import Mark
 
 MAX_LOOKED_AT = 16  # batches, beyond which it was training
 
+LOOK_UNDONE = "What was taken since the load counts as a look, and this loop gets it again. loader.peek() is for that."
 MAY_BE_A_LOOK = (
     "The first iterator was left early, and this loop starts the next epoch: as after any `break`, the rest of "
     "the last is dropped, and loader.epoch moves on. If that was only a look at a batch, a resume can lose up to an "
@@ -32,9 +32,8 @@ class Verdict(enum.Enum):
     BREAK = enum.auto()
     UNDO = enum.auto()  # a look, which has used up what was loaded
     RENUMBER = enum.auto()  # a look, whose number the new epoch gets
-    RENUMBER_AND_WARN = enum.auto()  # The saved run may or may not have looked at this place too.
     WARN = enum.auto()  # It cannot be told.
-    WARN_AT_SAVE = enum.auto()  # a look, in a program that has so far shown no interest in epochs
+    WARN_AT_SAVE = enum.auto()  # Nor can it, but the program has shown no interest in epochs so far.
 
 
 class Origin(NamedTuple):
@@ -49,10 +48,8 @@ class Looks:
     """Records what the program has done since the origin, and judges it. It changes nothing else."""
 
     def __init__(self) -> None:
-        self._counts_epochs = False  # The program has read `loader.epoch`, or set it.
+        self.is_in_epoch_body = False  # of a loop over `epochs()`
         self._has_used_epochs = False
-        self._made_at: CallSite | None = None  # the newest iterator
-        self._first_used_at: CallSite | None = None
         self.begin(is_loaded=False)
 
     def begin(self, is_loaded: bool, is_claimed: bool = False) -> None:
@@ -70,20 +67,12 @@ class Looks:
         return not self._iterators and (self._is_loaded or not self._is_claimed)
 
     def note_read(self) -> None:
-        self._counts_epochs = self._was_just_read = True
+        self._was_just_read = True
 
-    def note_named(self) -> None:
-        self._counts_epochs = True
-
-    def note_iterator(self, made_at: CallSite | None) -> None:
+    def note_iterator(self) -> None:
         self._iterators += 1
-        self._made_at = made_at
-        self._first_used_at = None
         self._was_read_earlier |= self._was_just_read
         self._was_just_read = False
-
-    def note_first_use(self, used_at: CallSite | None) -> None:
-        self._first_used_at = used_at
 
     @property
     def is_watching(self) -> bool:
@@ -109,30 +98,27 @@ class Looks:
         self._has_used_epochs = True
         return self.origin if not self._is_claimed and (is_first_use or self.is_watching) else None
 
-    def judge(self, loader: LoaderStatus, current: EpochStatus, made_at: CallSite | None) -> Verdict:
-        """`made_at` is the new iterator's place in the program."""
+    def judge(self, loader: LoaderStatus, current: EpochStatus) -> Verdict:
+        """On `current`, as a new iterator is made."""
         if current.state.finished or current.awaits_iterator or not current.fetches:
             return Verdict.BREAK
         is_named = loader.naming is not None
         if is_named and loader.next_epoch != current.state.config.epoch:
             return Verdict.BREAK
+        took_one = current.fetches == 1
         is_first = self._iterators == 1 and self.is_watching
         is_loaded = is_first and self._is_loaded
         is_inside = is_loaded and self.origin is not None and not self.origin.checkpoint.state.finished
-        if current.fetches == 1 and self._was_one_expression(made_at):
-            if is_inside or (is_loaded and self._was_just_read and not self._is_claimed):
-                return Verdict.UNDO
-            if is_loaded and not self._is_claimed:
-                return Verdict.RENUMBER_AND_WARN
-            return Verdict.RENUMBER if self._counts_epochs else Verdict.WARN_AT_SAVE
-        if not self.is_watching or self._is_claimed or self._was_read_earlier or not self._was_just_read:
+        if self.is_in_epoch_body and took_one:  # It is the loop in the body that the epoch is for.
+            return Verdict.UNDO if is_inside else Verdict.RENUMBER
+        if self._is_claimed or not self.is_watching:
             return Verdict.BREAK
-        if is_named:  # The loop goes on with the very epoch that was left.
-            return Verdict.UNDO if is_loaded else Verdict.BREAK
-        return Verdict.WARN
-
-    def _was_one_expression(self, next_made_at: CallSite | None) -> bool:
-        """And is not being repeated, as by a program that takes all its batches in that way."""
-        if self._made_at is None or self._first_used_at is None or self._made_at == next_made_at:
-            return False
-        return is_one_expression(self._made_at, self._first_used_at)
+        # A loop that counts by `loader.epoch` reads it before its first batch. So this one is only about to begin.
+        begins_now = self._was_just_read and not self._was_read_earlier
+        if is_loaded and begins_now and (took_one or is_named):
+            return Verdict.UNDO
+        if is_named:  # It starts that epoch again, under its own number.
+            return Verdict.WARN if is_inside and took_one else Verdict.BREAK
+        if begins_now or (is_first and took_one and (is_inside or self._was_read_earlier)):
+            return Verdict.WARN
+        return Verdict.WARN_AT_SAVE if is_first and took_one else Verdict.BREAK

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,10 +15,8 @@ from ..compat import ADAPTERS
 from ..engine.worker import UserState
 from ..errors import StateError
 from ..loader import StatefulDataLoader
-from ..walk import walk
+from ..walk import GENERATOR_TYPES, walk
 from .batches import Batch
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 class Evidence(NamedTuple):
@@ -42,7 +39,7 @@ def likely_cause(evidence: Evidence | None, unused: StatefulDataLoader[Any], rep
         causes.append(_wrong_content(evidence))
     generators = ", ".join(_unsaved_generators(unused))
     if generators:
-        causes.append(f"The private generator {generators} is in no state_dict(): save it, or use the global ones.")
+        causes.append(f"The private generator {generators} is in no state_dict(): save it, or make it an attribute.")
     elif not repeatable:
         causes.append(
             "Two unbroken runs differ too: something depends on the clock, an unseeded generator or a file listing, "
@@ -126,14 +123,19 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
         local_variables = {}
         if inspect.isgenerator(iterator) and user.has_state(iterator):
             local_variables = inspect.getgeneratorlocals(iterator)
-        places = {role: owner, f"iter({role})": iterator} | {
+        saved.update(id(part) for _, part in walk(owner))  # The loader sees to those.
+        places = {f"iter({role})": iterator} | {
             f"{name!r} in {role}.__iter__": value
             for name, value in local_variables.items()
-            if isinstance(value, _GENERATORS)
+            if isinstance(value, GENERATOR_TYPES)
         }
         for name, root in places.items():
             for path, part in walk(root):
-                if isinstance(part, _GENERATORS) and id(part) not in saved:
+                if (
+                    isinstance(part, GENERATOR_TYPES)
+                    and not isinstance(part, np.random.BitGenerator)
+                    and id(part) not in saved
+                ):
                     saved.add(id(part))
                     if not _is_in_state(part, user, iterator):
                         yield name + path.replace("/", ".")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import logging
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -95,7 +96,9 @@ def check_resume(
     states = generators.read()
     logger.addFilter(_is_news)
     try:
-        return _Check(make_loader, epochs, max_batches, set_epoch).run(cuts)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This resume is not exact, by its own check")  # Ours says more.
+            return _Check(make_loader, epochs, max_batches, set_epoch).run(cuts)
     finally:
         logger.removeFilter(_is_news)
         generators.write(states)

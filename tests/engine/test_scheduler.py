@@ -23,7 +23,8 @@ def is_prefetching(request, monkeypatch):
 def scheduler_for(dataset, state=None, workers=3, **options):
     """A loader without workers runs the saved ones inline, if they have a state to keep."""
     settings = StatefulDataLoader(dataset, **{"batch_size": 2} | options)._loader_settings()
-    assembly = Assembly(settings, UserObjects(settings), MainRng(settings), Meter(), pytest.fail, {})
+    objects = UserObjects(settings)
+    assembly = Assembly(settings, objects, MainRng(settings, objects.generators), Meter(), pytest.fail, {})
     config = EpochConfig(epoch=0, num_workers=workers, batch_size=2)
     return assembly.resume(state or EpochState(config, SamplerState(), new_workers(workers)), skip=0)
 

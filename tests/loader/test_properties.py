@@ -15,7 +15,16 @@ from tests import data
 from tests.recipes import MAP_STYLE, TORCH_ORDERS, recipes
 from tests.support import cut, epochs, global_states, plain, resumed, seed_all, take, through_disk
 
+# A correct resume never warns. An epoch that is left after one batch may have been a look, and that is said.
+pytestmark = pytest.mark.filterwarnings(
+    "error::stateful_dataloader.ResumeWarning",
+    "ignore:All workers draw the same",
+    "ignore:The first iterator was left early",
+    "ignore:The state does not hold the skip",
+)
+
 BREAKS = ("new_epoch", "break_and_name_the_next_epoch")
+REPLAYED = (data.Stream, data.JitteredStream, data.ShufflesAndJitters, data.HidesRewinding, data.HidesDeferred)
 
 
 class Job:
@@ -79,6 +88,12 @@ class Job:
 
     def dropout(self):
         data.noise()
+
+    def peek(self):
+        before = global_states()
+        with contextlib.suppress(ValueError):  # There is no batch.
+            self.peeked = self.loader.peek().tolist()
+        assert global_states() == before
 
     def save(self):
         return through_disk(self.loader.state_dict())
@@ -150,6 +165,17 @@ class Lifetime(RuleBasedStateMachine):
     def get_iterators_as_a_subclass_does(self):
         self.broken.get_iterator = lambda loader: loader._get_iterator()
 
+    @precondition(lambda self: self.recipe.options["snapshot_every_n_steps"])
+    @rule(then_next=st.booleans())
+    def peek(self, then_next):
+        self.broken.peeked = None
+        self.broken.do("peek")
+        if then_next:
+            peeked = self.broken.peeked
+            self.next(1)
+            [batch, _] = self.history[-1][1]
+            assert batch in (peeked, None)
+
     @precondition(lambda self: self.survives_dropout())
     @rule()
     def dropout(self):
@@ -158,7 +184,7 @@ class Lifetime(RuleBasedStateMachine):
     def survives_dropout(self):
         # A replay from the start of the epoch cannot know what the program drew between two batches.
         recipe, options = self.recipe, self.recipe.options
-        replayed = recipe.dataset is data.Stream or not options["snapshot_every_n_steps"]
+        replayed = recipe.dataset in REPLAYED or not options["snapshot_every_n_steps"]
         shares = recipe.noisy and not options["num_workers"] and options["seed"] is None
         return self.has_drawn and not (replayed and shares)
 

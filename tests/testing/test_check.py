@@ -22,6 +22,8 @@ from tests.testing.flawed import loader_of
     [
         flawed.sound,
         loader_of(flawed.SavesGenerator),
+        loader_of(flawed.OmitsGenerator),
+        loader_of(flawed.Augments),
         lambda: DataLoader(data.Numbers(20, noisy=True), 3, shuffle=True),
         lambda: DataLoader(data.Counting(20), None, sampler=data.Shuffled(20)),
         lambda: DataLoader(data.Deferred(20, noisy=True), 4),
@@ -50,9 +52,7 @@ def test_the_report_says_what_was_replayed_and_what_was_not_reached():
     [
         (flawed.OmitsOrder, r"Batch 2 of epoch 0 .* batch\['id'\]", "leaves out the shuffle order"),
         (flawed.OmitsEpoch, "Batch . of epoch 1", "shuffle order.*epoch count"),
-        (flawed.OmitsGenerator, r"batch 1 of epoch 0.*Batch 2 .* batch\['noise'\]", r"private generator dataset\.rng"),
-        (flawed.LocalGenerator, r"batch\['noise'\]", "private generator 'generator' in dataset.__iter__"),
-        (flawed.Augments, r"batch\[0\]", r"private generator dataset\.transform\.rng"),
+        (flawed.LocalGenerator, r"batch 1 of epoch 0.*Batch 2 .* batch\['noise'\]", "'generator' in dataset.__iter__"),
         (flawed.Lags, r"\[4, 5, 6, 7\].*\[3, 4, 5, 6\]", r"1 sample\(s\) came again"),
         (flawed.Restarts, "Batch 2 of epoch 0", "The epoch started again"),
         (flawed.OmitsBuffer, "Batch 2 of epoch 0", "5 samples were lost.*buffer"),
@@ -65,8 +65,8 @@ def test_names_the_cut_the_batch_the_field_and_the_cause(dataset_class, where, c
 
 
 def test_a_flaw_in_workers():
-    with pytest.raises(ResumeMismatch, match=r"private generator dataset\.rng"):
-        check_resume(loader_of(flawed.OmitsGenerator, num_workers=2))
+    with pytest.raises(ResumeMismatch, match="private generator 'generator' in dataset.__iter__"):
+        check_resume(loader_of(flawed.LocalGenerator, num_workers=2))
 
 
 def test_an_error_in_the_resumed_run_is_reported_with_its_cut():
