@@ -1,5 +1,6 @@
 """Datasets and samplers that keep their state in each of the places, and each of the styles, met in the wild."""
 
+import operator
 import random
 
 import numpy as np
@@ -30,7 +31,7 @@ class Numbers(Dataset):
         return self.sample(index)
 
     def sample(self, *fields):
-        return torch.tensor([*fields, noise() if self.noisy else 0])
+        return torch.tensor([*map(operator.index, fields), noise() if self.noisy else 0])
 
 
 class Counting(Numbers):
@@ -41,7 +42,7 @@ class Counting(Numbers):
         self.state = {"seen": []}
 
     def __getitem__(self, index):
-        self.state["seen"].append(index)
+        self.state["seen"].append(operator.index(index))
         return self.sample(index, sum(self.state["seen"]))
 
     def state_dict(self):
@@ -377,3 +378,8 @@ class Key:
 
     def __index__(self):
         return self.index
+
+
+class KeySampler(DeferredSampler):
+    def __iter__(self):
+        return map(Key, super().__iter__())

@@ -118,9 +118,7 @@ def after_step(state: WorkerState, update: StateUpdate, task: list[Any] | None =
     stepped = _with_step_to_replay(state, update, task) if needs_step else None
     if update.ended:
         return _at_end(state, update, stepped)
-    epoch_start = state.epoch_start or (state.proof and state.proof.epoch_start) or None
-    if snapshot.unsaved is not None and not state.mid_epoch:
-        epoch_start = state._replace(steps=0, steps_to_replay=0, steps_of_format_1=0, tasks=None, present=None)
+    epoch_start = _epoch_start(state) if snapshot.unsaved is not None else None
     proof = None
     if stepped is not None and snapshot.unsaved:
         lead = stepped._replace(proof=None, epoch_start=None)
@@ -194,6 +192,15 @@ def trim(state: WorkerState, unseen: Collection[str] = ()) -> WorkerState:
         draws=draws if any(draws) else None,
         replaced=None,
     )
+
+
+def _epoch_start(state: WorkerState) -> WorkerState | None:
+    """A state that was loaded has it only in its proof."""
+    if not state.mid_epoch:
+        return state._replace(steps=0, steps_to_replay=0, steps_of_format_1=0, tasks=None, present=None)
+    if state.epoch_start is not None or state.proof is None:
+        return state.epoch_start
+    return state.proof.epoch_start or _epoch_start(state.proof.lead)
 
 
 def _generators_at_iter(state: WorkerState) -> States:

@@ -6,10 +6,11 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from ..checkpoint.generators import derive_seed, epoch_seed
-from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState, Waiting, new_workers
+from ..checkpoint.generators import States, derive_seed, epoch_seed
+from ..checkpoint.records import EpochConfig, EpochState, SamplerState, Waiting, new_workers
 from ..errors import logger
 from ..transport.staging import Stager, Streams
+from .breaks import after_break
 from .messages import EpochStart
 from .order import IteratedReader, SamplerReader, SeekableReader, batching_of
 from .pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
@@ -88,20 +89,30 @@ class Assembly:
         private.expect(None)
         return scheduler
 
-    def restore_between_epochs(self, checkpoint: Checkpoint) -> None:
+    def restore_between_epochs(self, state: EpochState, generators: States) -> None:
         """Bring the sampler, and a dataset that has no workers, to where a finished epoch left them."""
-        state = checkpoint.state
         has_state = any(
             worker.user_state or worker.previous_epoch_tail or worker.first_uses for worker in state.workers
         )
         self._rng.program.watch_step(None)
-        with self._rng.program.as_if_seen(checkpoint.rng.generators):
+        with self._rng.program.as_if_seen(generators):
             if reader := self.make_reader(state.config, state.sampler):
                 reader.resume()
             if has_state and not state.config.num_workers:
                 workers = self.make_workers(state.config)
                 workers.start(state.workers, self._epoch_start(state.config))
                 workers.supervisor.await_start(None)
+
+    def restore_after_break(self, state: EpochState) -> None:
+        """Likewise for an epoch that was left at `state`. Generators and epochs stay as they are now."""
+        epochs = self._objects.epochs
+        upcoming = epochs.upcoming()
+        moment = self._rng.read()
+        try:
+            self.restore_between_epochs(after_break(state, self._objects, objects_are_current=False), {})
+        finally:
+            epochs.write(upcoming)
+            self._rng.go_to(moment)
 
     def make_reader(self, config: EpochConfig, state: SamplerState | None) -> SamplerReader | None:
         settings = self.settings

@@ -91,8 +91,12 @@ class Controller:
         return self._status.with_new_iterator().newest
 
     @property
-    def current_status(self) -> EpochStatus:
-        return self._current.status
+    def current(self) -> Epoch:
+        return self._current
+
+    @property
+    def next_epochs_skip(self) -> int:
+        return self._status.skip_at_start(self._current.status)
 
     def running_epoch(self) -> Epoch | None:
         """The current one, if it is between two batches and a loop may go on with it."""
@@ -201,8 +205,6 @@ class Controller:
         moment = self.rng.read()
         try:
             self._status = self._status.serving(checkpoint)
-            if self._current.is_running and not checkpoint.state.finished:
-                self._current.spoil()
             yield checkpoint
         finally:
             self.rng.private.load(moment.generators)

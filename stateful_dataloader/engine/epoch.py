@@ -70,6 +70,7 @@ class Epoch(Iterator[Any]):
         self._read_ahead = read_ahead
         self._on_batch = on_batch
         self._peeked: _Peeked | None = None
+        self._objects_are_ahead = False  # of the committed state, since a peek
         self._waiting: tuple[int, tuple[Waiting, ...]] = (-1, ())  # after which fetch it was looked for, and what was
         self._assembly = assembly
         self._settings = assembly.settings
@@ -113,6 +114,8 @@ class Epoch(Iterator[Any]):
         scheduler = self._scheduler
         if scheduler is None or self.status.skip or self._left_to_read_ahead() or scheduler.has_lost_workers:
             return None
+        if not (self.status.fetches or scheduler.config.num_workers):  # What first use makes could not be undone here.
+            return None
         if self._peeked is not None:
             return self._peeked.delivery if self._is_as_peeked(self._peeked) else None
         self.spoil()
@@ -128,11 +131,24 @@ class Epoch(Iterator[Any]):
         self._peeked = _Peeked(outcome, before, after)
         return outcome
 
-    def spoil(self) -> None:
+    def spoil(self, moves_objects: bool = True) -> None:
         """Its objects are about to be used for something else, so the next fetch starts from the committed state."""
         with self._lock:
             self.status = self.status._replace(state=self.present_state(self.status))
             self._peeked = _SPOILT
+            self._objects_are_ahead |= moves_objects
+
+    def as_left(self) -> EpochState:
+        """What the next epoch would take over. This one can still go on, from its committed state."""
+        is_sound = self.status.has_sound_scheduler
+        if self._peeked is not None:
+            self._take_workers_back()
+        self.spoil(moves_objects=False)
+        self._take_objects_back()
+        scheduler = self._scheduler
+        if scheduler is None or not (is_sound and self._keeps_workers(scheduler)) or scheduler.has_lost_workers:
+            return self.status.state
+        return self.status.state._replace(workers=tuple(scheduler.hand_over().states.all))
 
     def skip(self, batches: int) -> None:
         self.status = self.status.skipping(batches)
@@ -164,8 +180,10 @@ class Epoch(Iterator[Any]):
     def hand_over(self) -> tuple[EpochState, WorkerGroup | None]:
         """The state that the next epoch continues from, and the persistent workers that it inherits."""
         if self._peeked is not None:
-            self._undo_peek()
+            self._take_workers_back()
         if self._scheduler is None or not self._keeps_workers(self._scheduler):
+            if self._objects_are_ahead:
+                self.stop()
             return self.present_state(self.status), None
         is_sound = self.status.has_sound_scheduler and not self._scheduler.has_lost_workers
         scheduler = self._let_go()
@@ -175,6 +193,7 @@ class Epoch(Iterator[Any]):
             if not is_sound:
                 return self.status.state, None
             workers = scheduler.hand_over()
+            self._take_objects_back()
             return self.status.state._replace(config=scheduler.config, workers=tuple(workers.states.all)), workers
         finally:
             if workers is None:
@@ -184,6 +203,7 @@ class Epoch(Iterator[Any]):
         """Stop the workers and drop the iterators. The state stays."""
         if scheduler := self._let_go():
             scheduler.close()
+        self._take_objects_back()
 
     def _let_go(self) -> Scheduler | None:
         with self._lock:
@@ -227,6 +247,7 @@ class Epoch(Iterator[Any]):
         is_sound = before.has_sound_scheduler
         if (peeked := self._peeked) is not None:
             self._peeked = None
+            self._objects_are_ahead = False
             if scheduler and is_sound and peeked.delivery and peeked.after and self._is_as_peeked(peeked):
                 self._go_on_from_peek(peeked)
                 return scheduler, peeked.delivery
@@ -266,16 +287,18 @@ class Epoch(Iterator[Any]):
         assert peeked.after is not None
         self._rng.go_to(peeked.after._replace(generators=_moved(peeked)))
 
-    def _undo_peek(self) -> None:
-        """The next epoch must find the objects, and any persistent workers, as the last delivered batch left them."""
-        was_running = self.is_running
-        keeps_workers = self._scheduler is not None and self._keeps_workers(self._scheduler)
-        if not self.status.state.finished and (self._runs_users_code or keeps_workers):
+    def _take_workers_back(self) -> None:
+        """The next epoch must find persistent workers as the last delivered batch left them."""
+        if not self.status.state.finished and self._scheduler is not None and self._keeps_workers(self._scheduler):
             self._close_scheduler()
-            self._adopt(self._assembly.resume(self.committed_state(), 0))
-        self._peeked = None if was_running and (self._runs_users_code or keeps_workers) else _SPOILT
-        if not was_running:
-            self._close_scheduler()
+            self._adopt(self._assembly.resume(self.committed_state(), self.status.skip))
+            self._objects_are_ahead = True
+
+    def _take_objects_back(self) -> None:
+        """And likewise the objects in this process."""
+        if self._objects_are_ahead and self._runs_users_code and not self.status.state.finished:
+            self._assembly.restore_after_break(self.committed_state())
+        self._objects_are_ahead = False
 
     def _waiting_after(self, status: EpochStatus, scheduler: Scheduler) -> tuple[Waiting, ...]:
         """It looks once in each place, so that two states from there are equal."""

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..checkpoint.fingerprint import fingerprint
-from ..checkpoint.records import Checkpoint, EpochState, SamplerState
-from ..checkpoint.worker_state import WorkerState, carry_over
+from ..checkpoint.generators import GLOBAL_NAMES
+from ..checkpoint.worker_state import WorkerState
 from ..holdings import own_attributes
 from ..protocols import EPOCH_ATTRIBUTES
+from .breaks import after_break
 from .controller import Controller
 from .iterator import LoaderIterator
 from .lifecycle import Phase
@@ -39,17 +40,20 @@ def peek(controller: Controller, settings: Settings) -> Any:
 def _from_a_twin(controller: Controller, settings: Settings) -> Any:
     """A second loader on the same objects resumes from this one's checkpoint, and then the objects are put back."""
     objects = controller.objects
-    status = controller.current_status
-    is_left = not (status.state.finished or status.awaits_iterator or controller.running_epoch())
-    if status.phase in (Phase.STARTING, Phase.FETCHING):
-        is_left = False
+    current = controller.current
+    left = after_break(current.as_left(), objects, objects_are_current=True) if _is_left(controller) else None
+    if left is None and current.is_running and not current.status.state.finished:
+        current.spoil()
     with controller.lent(settings) as checkpoint:
-        if is_left:
-            checkpoint = _after_break(checkpoint, objects.dataset, objects.sampler)
+        if left is not None:
+            checkpoint = checkpoint._replace(state=left, skip=controller.next_epochs_skip)
+        ended = checkpoint.state.finished
+        dataset = None if checkpoint.state.config.num_workers else next(iter(checkpoint.state.workers), None)
+        sampler = checkpoint.state.sampler.worker if checkpoint.state.sampler else None
         twin = Controller(settings)
         twin.warn = controller.warn
         try:
-            with _put_back(objects.dataset, checkpoint), _put_back(objects.sampler, checkpoint):
+            with _put_back(objects.dataset, dataset, ended), _put_back(objects.sampler, sampler, ended):
                 try:
                     twin.load(settings, checkpoint, skip_finished_epoch=True)
                     for batch in LoaderIterator(twin, None, lambda _: settings):
@@ -61,23 +65,16 @@ def _from_a_twin(controller: Controller, settings: Settings) -> Any:
     raise ValueError("there is no batch to peek at: the next epoch is empty")
 
 
-def _after_break(checkpoint: Checkpoint, dataset: UserState, sampler: UserState) -> Checkpoint:
-    """The next iterator will start a new epoch, from where the old one has left the objects."""
-
-    def between_epochs(worker: WorkerState, user: UserState) -> WorkerState:
-        needs_replay = user.has_state() or checkpoint.state.config.num_workers
-        return (carry_over(worker) if needs_replay else WorkerState())._replace(ended=True)
-
-    state = checkpoint.state
-    order = (
-        state.sampler and state.sampler.worker and SamplerState(worker=between_epochs(state.sampler.worker, sampler))
-    )
-    workers = [between_epochs(worker, dataset) for worker in state.workers if state.config.workers_carry_over]
-    return checkpoint._replace(state=EpochState(state.config, order or None, tuple(workers), finished=True), skip=0)
+def _is_left(controller: Controller) -> bool:
+    """The current epoch is unfinished, and the next batch will be the first of another."""
+    status = controller.current.status
+    if status.phase in (Phase.STARTING, Phase.FETCHING):
+        return False
+    return not (status.state.finished or status.awaits_iterator or controller.running_epoch())
 
 
 @contextlib.contextmanager
-def _put_back(user: UserState, checkpoint: Checkpoint) -> Iterator[None]:
+def _put_back(user: UserState, saved: WorkerState | None, is_between_epochs: bool) -> Iterator[None]:
     """What a checkpoint may not hold: the state when snapshots are off, a count of epochs, and what first use makes."""
     mark = user.search.mark()
     snapshot = user.try_capture()
@@ -89,9 +86,11 @@ def _put_back(user: UserState, checkpoint: Checkpoint) -> Iterator[None]:
         yield
     finally:
         user.search.unmake_since(mark)
-        if not (snapshot and snapshot.matches(user.try_capture())) or user.waiting:
+        if is_between_epochs and saved is not None and saved.previous_epoch_tail:
+            user.note_moved()  # Playing the tail is the surer way back.
+        elif not (snapshot and snapshot.matches(user.try_capture())) or user.waiting:
             user.note_moved()
-            user.settle(snapshot, after_end=user.was_iterated and checkpoint.state.finished)
+            user.settle(snapshot, user.was_iterated and is_between_epochs, GLOBAL_NAMES)
         for name, count in counts.items():
             if attributes is not None and name in attributes:
                 attributes[name] = count

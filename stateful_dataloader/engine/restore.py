@@ -29,7 +29,7 @@ def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], objects: Use
         _restore_main_dataset(checkpoint, objects)
         if state.finished:
             objects.epochs.write(state.config.object_epochs)
-            assembly.restore_between_epochs(checkpoint)
+            assembly.restore_between_epochs(state, checkpoint.rng.generators)
     except Exception as error:
         for user, snapshot in snapshots_before:
             with contextlib.suppress(Exception):

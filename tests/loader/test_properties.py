@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:The state does not hold the skip",
 )
 
-BREAKS = ("new_epoch", "break_and_name_the_next_epoch")
+BREAKS = ("leave", "new_epoch", "break_and_name_the_next_epoch")
 REPLAYED = (data.Stream, data.JitteredStream, data.ShufflesAndJitters, data.HidesRewinding, data.HidesDeferred)
 
 
@@ -77,6 +77,9 @@ class Job:
         self.open()
         return named, self.loader.progress
 
+    def leave(self):
+        self.iterator = None
+
     def set_epoch(self):
         self.loader.set_epoch(self.loader.epoch + 2)
 
@@ -91,8 +94,10 @@ class Job:
 
     def peek(self):
         before = global_states()
-        with contextlib.suppress(ValueError):  # There is no batch.
+        try:
             self.peeked = self.loader.peek().tolist()
+        except ValueError as error:
+            assert "no batch to peek at" in str(error)
         assert global_states() == before
 
     def save(self):
@@ -171,10 +176,25 @@ class Lifetime(RuleBasedStateMachine):
         self.broken.peeked = None
         self.broken.do("peek")
         if then_next:
-            peeked = self.broken.peeked
-            self.next(1)
-            [batch, _] = self.history[-1][1]
-            assert batch in (peeked, None)
+            self.next_is_the_peeked_one()
+
+    def next_is_the_peeked_one(self):
+        self.next(1)
+        [batch, _] = self.history[-1][1]
+        assert batch in (self.broken.peeked, None)
+
+    @precondition(lambda self: self.in_pass and not self.just_loaded and self.recipe.options["snapshot_every_n_steps"])
+    @rule(peeks_first=st.booleans())
+    def break_and_peek(self, peeks_first):
+        if peeks_first:
+            self.broken.do("peek")
+        self.both("leave")
+        if self.recipe.options["persistent_workers"] and self.recipe.options["num_workers"]:
+            self.both("set_epoch")  # Their iterator is kept, so nothing else shows that the loop was left.
+        self.broken.peeked = None
+        self.broken.do("peek")
+        self.break_and_start_the_next_epoch()
+        self.next_is_the_peeked_one()
 
     @precondition(lambda self: self.survives_dropout())
     @rule()
@@ -203,6 +223,24 @@ class Lifetime(RuleBasedStateMachine):
         if after_break:
             self.broken.iterator = None
         self.restart_from(self.broken.do("save"))
+
+    @precondition(lambda self: self.can_be_saved() and self.in_pass and not self.just_loaded)
+    @rule(count=st.integers(1, 4), with_dropout=st.booleans())
+    def read_ahead_and_restart_from_before(self, count, with_dropout):
+        batch, progress = self.both("next")
+        self.in_pass = batch is not None
+        ahead = []
+        while self.in_pass and len(ahead) < count:
+            ahead.append(self.both("next"))
+            self.in_pass = ahead[-1][0] is not None
+            if with_dropout and self.survives_dropout():
+                self.both("dropout")
+        if ahead:
+            with self.broken.running():
+                state = self.broken.loader.state_dict(after_batch=progress.batches)
+            self.restart_from(through_disk(state))
+            assert [self.broken.do("next") for _ in ahead] == ahead
+            self.just_loaded = False
 
     @precondition(lambda self: self.saved)
     @rule(same_loader=st.booleans())

@@ -65,7 +65,7 @@ def test_names_the_cut_the_batch_the_field_and_the_cause(dataset_class, where, c
 
 
 def test_a_flaw_in_workers():
-    with pytest.raises(ResumeMismatch, match="private generator 'generator' in dataset.__iter__"):
+    with pytest.raises(ResumeMismatch, match=r"private generator 'generator' in dataset\.__iter__"):
         check_resume(loader_of(flawed.LocalGenerator, num_workers=2))
 
 

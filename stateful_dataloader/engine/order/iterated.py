@@ -149,7 +149,12 @@ class IteratedReader(SamplerReader):
     def refreshed(self) -> SamplerState:
         if self._is_in_step:
             return self.state
-        return self.state._replace(worker=self._worker.refreshed(self._worker_state))
+        worker = self._worker_state
+        if not (worker.started or worker.ended):  # Its `iter()` comes with the first pull.
+            return self.state._replace(
+                worker=worker._replace(user_state=self._sampler.try_capture() or worker.user_state)
+            )
+        return self.state._replace(worker=self._worker.refreshed(worker))
 
     def _pull_again(self, again: PullAgain) -> bool:
         """Get the undelivered indices back. Returns whether that has also left the sampler as it was saved."""
