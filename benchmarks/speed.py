@@ -27,8 +27,8 @@ def _everyone(work: type, workers: int = 2, peers: bool = True) -> Streams:
     return streams | {name: start(work, workers) for name, start in installed_peers().items() if peers}
 
 
-def _saving() -> Streams:
-    loaders = {name: build(name, workloads.Tokens()) for name in LOADERS}
+def _saving(work: type) -> Streams:
+    loaders = {name: build(name, work()) for name in LOADERS}
     return {name: _batches(loader) if name == TORCH else saving(loader) for name, loader in loaders.items()}
 
 
@@ -110,7 +110,10 @@ ROWS: dict[str, Callable[[int, float], Row]] = {
     "images": _row("64 x (float32[3,224,224], int)", 5, _everyone, workloads.Images),
     "fresh-small": _row("the small samples, each made afresh", None, _everyone, workloads.FreshSmall, 2, False),
     "fresh-images": _row("the images, each made afresh", None, _everyone, workloads.FreshImages, 2, False),
-    "saving": _row("tokens, state_dict() after every batch", 4, _saving),
+    "saving": _row("tokens, state_dict() after every batch", 4, _saving, workloads.Tokens),
+    "albumentations": _row(
+        "ten albumentations transforms, state_dict() after every batch", 1, _saving, workloads.Augmented
+    ),
     "padded": _row("padded tokens, custom collate_fn", 3, _everyone, workloads.Padded),
     "numpy": _row("NumPy batches, batch_size=None", 3, _everyone, workloads.NumpyBatches),
     "buffer": _row("stream with a 2,000 x 128 shuffle buffer", 1, _everyone, workloads.ShuffleBuffer, 2, False),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import random
 import time
 from collections.abc import Iterator, Mapping
@@ -130,6 +131,35 @@ class Jpeg(Work):
         if random.random() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return self.convert(np.array(image)), index
+
+
+class Augmented(Work):
+    """A usual pipeline for classification, whose transforms hold generators of their own."""
+
+    def make_rows(self, generator: np.random.Generator) -> Any:
+        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+        import albumentations as A
+        import cv2
+
+        cv2.setNumThreads(0)
+        transforms = [
+            A.RandomResizedCrop((128, 128)),
+            A.HorizontalFlip(),
+            A.VerticalFlip(p=0.1),
+            A.Affine(rotate=(-15, 15)),
+            A.RandomBrightnessContrast(),
+            A.HueSaturationValue(),
+            A.RandomGamma(),
+            A.GaussianBlur(p=0.2),
+            A.CoarseDropout(),
+            A.Normalize(),
+        ]
+        self.transform = A.Compose(transforms, seed=0)
+        self.as_numpy = True
+        return generator.integers(256, size=(64, 192, 192, 3), dtype=np.uint8)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(image=self.row(index))["image"], index
 
 
 class CpuBound(Small):

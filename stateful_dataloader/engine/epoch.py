@@ -291,7 +291,8 @@ class Epoch(Iterator[Any]):
         """The next epoch must find persistent workers as the last delivered batch left them."""
         if not self.status.state.finished and self._scheduler is not None and self._keeps_workers(self._scheduler):
             self._close_scheduler()
-            self._adopt(self._assembly.resume(self.committed_state(), self.status.skip))
+            skip = 0 if self.status.fetches else self.first_status.skip  # which had kept them from prefetching
+            self._adopt(self._assembly.resume(self.committed_state(), skip))
             self._objects_are_ahead = True
 
     def _take_objects_back(self) -> None:

@@ -170,7 +170,11 @@ class Lifetime(RuleBasedStateMachine):
     def get_iterators_as_a_subclass_does(self):
         self.broken.get_iterator = lambda loader: loader._get_iterator()
 
-    @precondition(lambda self: self.recipe.options["snapshot_every_n_steps"])
+    def can_peek(self):
+        # A checkpoint reaches back over only a few epochs that have no batch.
+        return self.recipe.options["snapshot_every_n_steps"] and (self.has_drawn or len(self.history) < 4)
+
+    @precondition(can_peek)
     @rule(then_next=st.booleans())
     def peek(self, then_next):
         self.broken.peeked = None
@@ -183,7 +187,7 @@ class Lifetime(RuleBasedStateMachine):
         [batch, _] = self.history[-1][1]
         assert batch in (self.broken.peeked, None)
 
-    @precondition(lambda self: self.in_pass and not self.just_loaded and self.recipe.options["snapshot_every_n_steps"])
+    @precondition(lambda self: self.in_pass and not self.just_loaded and self.can_peek())
     @rule(peeks_first=st.booleans())
     def break_and_peek(self, peeks_first):
         if peeks_first:

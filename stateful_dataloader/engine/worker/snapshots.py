@@ -134,12 +134,13 @@ class Snapshotter:
         self._due_in -= 1
         if self._context.program is not None and not self._takes_snapshots:
             self._note_shared_draws()
+        is_required = self._is_stateful and not _can_be_logged(task)
         mark = self._follow_progress() if self._reporter is not None else 0
         snapshot = problem = None
         try:
             if ended:
                 snapshot = self._at_end()
-            elif self._takes_snapshots and (self._due_in <= 0 or was_faulty or not _can_be_logged(task)):
+            elif is_required or (self._takes_snapshots and (self._due_in <= 0 or was_faulty)):
                 snapshot = self._in_mid_epoch(is_first)
         except StateError as error:
             problem = str(error)
