@@ -68,6 +68,16 @@ def is_container(value: object) -> bool:
     return issubclass(type(value), dict | list | tuple | deque)
 
 
+def base_of(container: object) -> Any:
+    """The built-in type through which it is read, since a subclass's methods may load or compute its items."""
+    return _base_of(type(container))
+
+
+@by_class
+def _base_of(kind: type) -> Any:
+    return next(base for base in (dict, list, tuple, deque) if issubclass(kind, base))
+
+
 def read(holder: Any, key: Any) -> Any:
     """None if nothing is there."""
     try:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from .holdings import Holding, has_holdings, holdings_of, is_container, is_inert
+from .holdings import Holding, base_of, has_holdings, holdings_of, is_container, is_inert
 from .probing import by_class, unless_it_raises
 
 MAX_DEPTH = 24
@@ -57,9 +57,11 @@ class Walk:
         self.found: list[Found] = []
         self.vacancies: list[Holding] = []  # places that hold None
         self.cut_at: str | None = None  # the path at which a limit first left something out
+        self.met_outside = False
         self._is_trial = is_trial
         self._limit = _TRIAL_OBJECTS if is_trial else MAX_OBJECTS
-        self._seen = set(map(id, outside)) - set(map(id, roots.values()))
+        self._outside = set(map(id, outside)) - set(map(id, roots.values()))
+        self._seen = set(self._outside)
         for name, root in roots.items():
             if id(root) not in self._seen:
                 self._from(Found(Holding(name, root, None, None), None))
@@ -85,6 +87,7 @@ class Walk:
     def _admits(self, holding: Holding, parent: Found) -> bool:
         value = holding.value
         if id(value) in self._seen:
+            self.met_outside |= id(value) in self._outside
             return False
         if parent.depth >= MAX_DEPTH or len(self._seen) >= self._limit:
             self._cut(parent)
@@ -174,24 +177,21 @@ def _is_machinery(kind: type) -> bool:
     return "__call__" in names or ("__len__" in names and "__getitem__" in names)
 
 
-# A container is read through its built-in type, since a subclass's methods may load or compute its items.
-
-
-def _base_of(container: Any) -> Any:
-    return next(base for base in (dict, list, tuple, deque) if issubclass(type(container), base))
+def is_long(value: object) -> bool:
+    return is_container(value) and _size(value) > _FEW_ITEMS
 
 
 def _size(container: Any) -> int:
-    return int(_base_of(container).__len__(container))
+    return int(base_of(container).__len__(container))
 
 
 def _first_values(container: Any, count: int) -> list[Any]:
-    base = _base_of(container)
+    base = base_of(container)
     return list(itertools.islice(dict.values(container) if base is dict else base.__iter__(container), count))
 
 
 def _first_items(container: Any, count: int) -> list[Holding]:
-    if _base_of(container) is dict:
+    if base_of(container) is dict:
         items = list(itertools.islice(dict.items(container), count))
     else:
         items = list(enumerate(_first_values(container, count)))
@@ -203,7 +203,7 @@ def _first_items(container: Any, count: int) -> list[Holding]:
 
 
 def _last_item(container: Any) -> Holding:
-    base = _base_of(container)
+    base = base_of(container)
     place = _size(container) - 1
     if base is dict:
         key, value = next(reversed(dict.items(container)))

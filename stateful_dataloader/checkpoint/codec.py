@@ -15,6 +15,7 @@ from .schema import COUNT, Items, damaged, impossible, required, show
 FORMAT = "stateful_dataloader"
 _CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT}
 VERSION = max(_CODECS)  # the one that is written
+_to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
 
 
 def is_state(value: object) -> bool:
@@ -66,4 +67,4 @@ def _version_of(state: Any) -> int:
 
 
 def _checksum(own: Any) -> int:
-    return zlib.crc32(json.dumps(own, sort_keys=True, default=dict, check_circular=False).encode())
+    return zlib.crc32(_to_json(own).encode())

@@ -11,7 +11,7 @@ from . import format_1
 from .format_1 import EPOCHS, GENERATORS, INDICES, SNAPSHOT
 from .generators import States
 from .records import Checkpoint, EpochConfig, EpochState, PullAgain, RngState, SamplerState, Seeds, Waiting
-from .schema import COUNT, FLAG, ByName, Items, Later, Name, OrNone, Record, Row
+from .schema import COUNT, FLAG, ByName, IfAny, Items, Later, Name, OrNone, Record, Row
 from .worker_state import Proof, WorkerState
 
 
@@ -31,12 +31,12 @@ _PROOF = Record(
 _WORKER_STATE: Record = format_1.WORKER_STATE.extended(
     WorkerState,
     lead_in=("previous_epoch_tail", OrNone(_A_WORKER)),
-    part_epochs=("part_epochs", EPOCHS),
-    converted=("converted", FLAG),
-    proof=("proof", OrNone(_PROOF)),
-    first_uses=("first_uses", INDICES),
-    steps_of_format_1=("steps_of_format_1", COUNT),
-    present=("present", SNAPSHOT),
+    part_epochs=("part_epochs", IfAny(EPOCHS)),
+    converted=("converted", IfAny(FLAG)),
+    proof=("proof", IfAny(_PROOF)),
+    first_uses=("first_uses", IfAny(INDICES)),
+    steps_of_format_1=("steps_of_format_1", IfAny(COUNT)),
+    present=("present", IfAny(SNAPSHOT)),
 )
 
 _PULL_AGAIN = Record(
@@ -50,13 +50,13 @@ _PULL_AGAIN = Record(
 _SAMPLER_STATE = format_1.SAMPLER_STATE.extended(
     SamplerState,
     track=("worker", OrNone(_WORKER_STATE)),
-    pull_again=("pull_again", OrNone(_PULL_AGAIN)),
+    pull_again=("pull_again", IfAny(_PULL_AGAIN)),
 )
 
 _EPOCH_CONFIG = format_1.EPOCH_CONFIG.extended(
     EpochConfig,
-    announced_parts=("announced_parts", Items(Name())),
-    main_generators=("main_generators", GENERATORS),
+    announced_parts=("announced_parts", IfAny(Items(Name()))),
+    main_generators=("main_generators", IfAny(GENERATORS)),
 )
 
 _EPOCH_STATE = format_1.EPOCH_STATE.extended(
@@ -64,12 +64,12 @@ _EPOCH_STATE = format_1.EPOCH_STATE.extended(
     plan=("config", _EPOCH_CONFIG),
     place=("sampler", OrNone(_SAMPLER_STATE)),
     tracks=("workers", Items(_WORKER_STATE)),
-    waiting=("waiting", Items(Row(Waiting, COUNT))),
+    waiting=("waiting", IfAny(Items(Row(Waiting, COUNT)))),
 )
 
 CHECKPOINT = format_1.CHECKPOINT.extended(
     _checkpoint,
     ledger=("state", _EPOCH_STATE),
     seeds_private=("rng.seeds_private", FLAG),
-    read_ahead=("read_ahead", Items(GENERATORS)),
+    read_ahead=("read_ahead", IfAny(Items(GENERATORS))),
 )

@@ -12,6 +12,9 @@ from .worker_state import WorkerState
 DatasetKind = Literal["map-style", "iterable"]
 OrderKind = Literal["none", "sequential", "shuffled", "sampled", "sampler", "batch_sampler"]
 
+# A named tuple from all of its fields. It is twice as fast as the class, for records that are made for every batch.
+of_fields = tuple.__new__
+
 
 class Signature(NamedTuple):
     """What a loader must have in common with a checkpoint to take it."""

@@ -143,6 +143,8 @@ class Items(Field):
         self._container = container
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        if self._field.is_plain or not value:
+            return list(value)
         return [self._field.write(part, f"{path}/{index}", user) for index, part in enumerate(value)]
 
     def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
@@ -175,12 +177,27 @@ class ByName(Field):
         self._field = field
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        if self._field.is_plain or not value:
+            return dict(value)
         return {name: self._field.write(part, f"{path}/{name}", user) for name, part in value.items()}
 
     def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
         if not isinstance(saved, Mapping) or not all(type(name) is str for name in saved):
             raise impossible(path, "a dict with names for keys", saved)
         return {name: self._field.read(part, f"{path}/{name}", user) for name, part in saved.items()}
+
+
+class IfAny(Field):
+    """A field that is seldom used. A record leaves it out when it is empty, and then reads it as its default."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        return self._field.write(value, path, user)
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        return self._field.read(saved, path, user)
 
 
 class UserValue(Field):
@@ -211,7 +228,7 @@ class UserValue(Field):
 
 
 class Record(Field):
-    """A dict with exactly these keys. Each keyword is a saved name, with the attribute and the field that it holds.
+    """A dict with these keys and no others. Each keyword is a saved name, with the attribute and the field that it holds.
 
     An attribute may be a dotted path. `make` is then given it by its last name.
     """
@@ -219,19 +236,24 @@ class Record(Field):
     def __init__(self, make: Callable[..., Any], /, **fields: tuple[str, Field]) -> None:
         self._make = make
         self._fields = fields
-        self._get_parts = operator.attrgetter(*(attribute for attribute, _ in fields.values()))
+        self._usual = {name: entry for name, entry in fields.items() if not isinstance(entry[1], IfAny)}
+        self._seldom = [(name, *entry) for name, entry in fields.items() if name not in self._usual]
+        self._get_parts = operator.attrgetter(*(attribute for attribute, _ in self._usual.values()))
         # Most fields are saved as they are, and some trainers save after every step.
-        self._converted = [(name, field) for name, (_, field) in fields.items() if not field.is_plain]
+        self._converted = [(name, field) for name, (_, field) in self._usual.items() if not field.is_plain]
 
     def extended(self, make: Callable[..., Any], /, **fields: tuple[str, Field]) -> Record:
         """A later format's record: this one, with `fields` added or put in the place of their namesakes."""
         return Record(make, **self._fields | fields)
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
-        saved = dict(zip(self._fields, self._get_parts(value), strict=True))
+        saved = dict(zip(self._usual, self._get_parts(value), strict=True))
         for name, field in self._converted:
             if saved[name] is not None:
                 saved[name] = field.write(saved[name], f"{path}/{name}", user)
+        for name, attribute, field in self._seldom:
+            if part := getattr(value, attribute):
+                saved[name] = field.write(part, f"{path}/{name}", user)
         return saved
 
     def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
@@ -241,8 +263,9 @@ class Record(Field):
             raise StateError(f"{path} is nested more than {MAX_DEPTH} levels deep")
         attributes = {}
         for name, (attribute, field) in self._fields.items():
-            keyword = attribute.rpartition(".")[2]
-            attributes[keyword] = field.read(required(saved, name, path), f"{path}/{name}", user)
+            if name in saved or name in self._usual:
+                keyword = attribute.rpartition(".")[2]
+                attributes[keyword] = field.read(required(saved, name, path), f"{path}/{name}", user)
         unknown = [name for name in saved if name not in self._fields]
         if unknown:
             raise impossible(path, f"only the fields {list(self._fields)}", unknown)

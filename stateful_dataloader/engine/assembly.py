@@ -17,6 +17,7 @@ from .pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where
 from .resume_check import ANY_WORKER, ResumeCheck
 from .rng import MainRng
 from .scheduler import Scheduler
+from .search import Inherited
 from .settings import Settings
 from .signature import outer_rank
 from .stats import Meter
@@ -151,7 +152,13 @@ class Assembly:
         found = dataset.search.findings
         copies_collate_fn = any(name.startswith("collate_fn") for name in found.parts | found.generators)
         factory = WorkerFactory(
-            config, settings.dataset, settings.adapters, dataset.waiting_load(), dataset.has_state(), copies_collate_fn
+            config,
+            settings.dataset,
+            settings.adapters,
+            dataset.waiting_load(),
+            dataset.has_state(),
+            copies_collate_fn,
+            Inherited(dataset.search),
         )
         count = min(settings.num_workers, config.num_workers)
         if not count:

@@ -10,7 +10,7 @@ import enum
 from typing import NamedTuple
 
 from ..checkpoint.generators import States
-from ..checkpoint.records import Checkpoint, EpochState, Seeds
+from ..checkpoint.records import Checkpoint, EpochState, Seeds, of_fields
 
 
 class Phase(enum.IntEnum):  # whose members hash faster than a plain enum's
@@ -132,10 +132,10 @@ class EpochStatus(NamedTuple):
     def fetching(self, rng_now: RngBeforeFetch) -> EpochStatus:
         """After an error the generators of the first try are kept, so that a checkpoint tries that batch again."""
         phase = phase_after(self.phase, _FETCH)
-        return EpochStatus(phase, self.state, self.skip, self.fetches + 1, self.rng_before or rng_now)
+        return of_fields(EpochStatus, (phase, self.state, self.skip, self.fetches + 1, self.rng_before or rng_now))
 
     def delivered(self, state: EpochState) -> EpochStatus:
-        return EpochStatus(phase_after(self.phase, _DELIVER), state, self.skip, self.fetches)
+        return of_fields(EpochStatus, (phase_after(self.phase, _DELIVER), state, self.skip, self.fetches, None))
 
     def failed(self) -> EpochStatus:
         return self._replace(phase=phase_after(self.phase, Event.FAIL))

@@ -39,13 +39,13 @@ class PrivateGenerators:
     def __init__(self, search: Search) -> None:
         self.awaited: States = {}
         self.unknown: Collection[str] = ()  # A loaded state has nothing for them, so they are as a replay leaves them.
-        self._search = search
+        self.search = search
         self._found: dict[str, Any] = {}
         self._members: dict[str, Seedable] = {}
 
     @property
     def is_empty(self) -> bool:
-        return not (self._search.findings.generators or self.awaited)
+        return not (self.search.findings.generators or self.awaited)
 
     def read(self) -> States:
         if self.is_empty:
@@ -59,7 +59,7 @@ class PrivateGenerators:
 
     def write(self, states: States) -> None:
         """Names that belong to other objects are left alone."""
-        own = [name for name in states if is_private(name) and _root_of(name) in self._search.roots]
+        own = [name for name in states if is_private(name) and _root_of(name) in self.search.roots]
         members = self._present() if own else {}
         for name in own:
             if name in members:
@@ -98,8 +98,8 @@ class PrivateGenerators:
             members[name].seed(derive_seed(name))
 
     def _present(self) -> dict[str, Seedable]:
-        self._search.poll()
-        found = self._search.findings.generators
+        self.search.poll()
+        found = self.search.findings.generators
         if found is not self._found:
             kept = {name: member for name, member in self._members.items() if found.get(name) is self._found[name]}
             self._members = {name: kept.get(name) or _wrap(generator) for name, generator in found.items()}
@@ -122,7 +122,7 @@ class MainPrivateGenerators:
     def read(self, only_known: bool = False) -> States:
         states: States = {}
         for generators in self._sets:
-            if not generators.is_empty:
+            if generators.search.findings.generators or generators.awaited:  # `is_empty`, without the cost of a call
                 states |= generators.read_known() if only_known else generators.read()
         return states
 

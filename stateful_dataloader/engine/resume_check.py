@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from time import monotonic
 
 from ..checkpoint.fingerprint import describe_unread, fingerprint
 from ..checkpoint.records import Waiting
@@ -10,6 +11,8 @@ from ..errors import logger
 from .messages import Reply
 
 ANY_WORKER = 1 << 32  # in a `Waiting`, where the batch does not depend on who makes it
+_EAGER_LOOKS = 64  # in an epoch
+_PAUSE = 0.025  # seconds between the later ones
 
 _DIFFERS = (
     "This resume is not exact, by its own check: worker {worker} made another batch than it had ready when the state "
@@ -21,6 +24,30 @@ _CAUSES = (
     "files or code that have changed (restore them, if that was not meant)",
 )
 _LOSSY = 'a state_dict() that leaves out a buffer or an order (add it, or pass resume="replay" to a stream\'s loader)'
+
+
+class Evidence:
+    """The fingerprints of one epoch's waiting batches, by worker and place. Each batch is read once."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[int, int], Waiting] = {}
+        self._looks = 0
+        self._looked_at = 0.0
+
+    def is_due(self) -> bool:
+        """A program that saves thousands of times a second would spend a third of its time here."""
+        return self._looks < _EAGER_LOOKS or monotonic() - self._looked_at >= _PAUSE
+
+    def gather(self, replies: Iterable[tuple[int, Reply]]) -> None:
+        """Each comes with its place."""
+        for place, reply in replies:
+            if (reply.worker, place) not in self.known:
+                self.known[reply.worker, place] = Waiting(reply.worker, place, fingerprint(reply.batch))
+        self._looks += 1
+        self._looked_at = monotonic()
+
+    def waiting(self) -> tuple[Waiting, ...]:
+        return tuple(sorted(self.known.values())) if self.known else ()
 
 
 class ResumeCheck:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..checkpoint.fingerprint import fingerprint
-from ..checkpoint.records import EpochState, Waiting
+from ..checkpoint.records import EpochState, Waiting, of_fields
 from ..errors import logger
 from ..transport.staging import Stager
 from .failure import describe_indices
 from .messages import EpochStart, Reply, Task
 from .order import SamplerReader
 from .pools import TimedOut
-from .resume_check import ResumeCheck
+from .resume_check import Evidence, ResumeCheck
 from .settings import Settings
 from .staging_thread import StagingThread
 from .stats import Meter
@@ -62,7 +61,7 @@ class Scheduler:
         self._new_workers = new_workers
         self._meter = meter
         self._check = check
-        self._fingerprints: dict[tuple[int, int], Waiting] = {}  # of the batches that were waiting at the last look
+        self._evidence = Evidence()
         self._has_glanced = False
 
         self._turn = state.turn
@@ -108,20 +107,19 @@ class Scheduler:
         if not self._depth or not self._in_order:  # Who makes which batch is then left to chance.
             return ()
         staging = self._staging
-        if staging and staging.is_waiting():
-            return ()
-        self._has_glanced = True
-        known = self._fingerprints
-        found = {}
+        if self._evidence.is_due() and not (staging and staging.is_waiting()):
+            self._has_glanced = True
+            self._evidence.gather(self._sound_replies())
+        return self._evidence.waiting()
+
+    def _sound_replies(self) -> Iterator[tuple[int, Reply]]:
+        staging = self._staging
         faulty = set()  # A fault need not recur, and what comes after it may then differ.
         for ahead, task, reply in self._workers.supervisor.glance():
             if reply.failure or reply.skipped:
                 faulty.add(reply.worker)
             if reply.samples and reply.worker not in faulty and not (staging and staging.has_in_hand(reply)):
-                key = reply.worker, self._place_of(task, ahead + 1)
-                found[key] = known.get(key) or Waiting(*key, fingerprint(reply.batch))
-        self._fingerprints = found
-        return tuple(found.values())
+                yield self._place_of(task, ahead + 1), reply
 
     def _place_of(self, task: Task, steps_ahead: int) -> int:
         if self.reader is not None:
@@ -149,15 +147,17 @@ class Scheduler:
         while True:
             if not self._depth:
                 self._submit(self._turn)
-            if not self._has_work():
+            if not (self._prefetched or self._has_work()):
                 self._raise_sampler_error()
                 return None
             try:
-                task, reply = self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
+                task, reply = self._workers.supervisor.collect(self._turn if self._in_order else None, self._timeout)
             except TimedOut as error:
                 return Setback(error)
             if self._check.expected:
                 self._check_resume(task, reply)
+            if self._evidence.known:
+                self._evidence.known.pop((reply.worker, self._place_of(task, 0)), None)
             self._count_reply(task, reply)
             if self._depth:
                 self._submit(reply.worker)
@@ -168,14 +168,14 @@ class Scheduler:
             if reply.samples and self._stager and stage:
                 return self._staged(task, reply)
             if reply.samples:
-                return Delivery(reply.batch, task.indices, self.state())
+                return of_fields(Delivery, (reply.batch, task.indices, self.state()))
 
     def skip_tasks(self, batches: int) -> None:
         """Pass over batches of a map-style dataset without loading them."""
         assert self.reader is not None
         self._take_supervisor_back()
         self._check.expected.clear()
-        self._fingerprints = {}
+        self._evidence.known.clear()
         dropped = self._prefetched[:batches]
         skipped = len(dropped)
         self._samples += sum(len(task.positions) for task in dropped)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from .. import holdings
 from ..walk import Found, Walk
 from .findings import Findings, Test, sort_out
+from .watch import MAX_WATCHED, Outline, Watch
 
-_MAX_WATCHED = 512  # objects, nearest first, in which something may yet be made
 _MAX_WATCHED_ITEMS = 16
 _PATIENCE = 32  # searches that find nothing new, after which only every `_SELDOM`th poll looks for what is made
 _SELDOM = 64
@@ -24,6 +24,16 @@ class Mark(NamedTuple):
     blanks: dict[int, tuple[frozenset[Any], dict[Any, Any]]]  # by dict: its keys, and those that held None or False
 
 
+class Inherited:
+    """A blank search, which a forked worker need not make again. To any other process it is pickled as nothing."""
+
+    def __init__(self, search: Search | None = None) -> None:
+        self.search = search if search is not None and search.is_blank else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Inherited, ()
+
+
 class Search:
     """`findings` is as of the last `run` or `poll`. The first root is the target, and is never among the parts."""
 
@@ -31,12 +41,14 @@ class Search:
         """It finds nothing until it is aimed."""
         self.roots = roots
         self.findings = Findings()
+        self.is_blank = False  # It has seen everything, and found nothing.
         self._outside: list[object] = []
         self._is_foreign = self._starts_afresh = _NEVER
         self._ways: list[Found] = []  # to the generators and the parts
-        self._in_place = self._vacant = _Watch(())
+        self._in_place = Watch(())
+        self.watch = Watch(())  # Unless it has changed, a poll would find nothing.
         self._dicts: list[dict[Any, Any]] = []
-        self._sizes: list[int] = []
+        self._outline: Outline | None = None
         self._fruitless = self._polls = 0
 
     def aim(self, roots: Mapping[str, Any], outside: Iterable[object], is_foreign: Test, starts_afresh: Test) -> None:
@@ -50,6 +62,12 @@ class Search:
         self._starts_afresh = starts_afresh
         self.run()
 
+    def take_over(self, other: Search) -> None:
+        """Go on from where `other` is, on the same objects."""
+        vars(self).update(vars(other))
+        self._outside = []
+        self.refresh()
+
     def run(self) -> None:
         if self._is_foreign is _NEVER:  # It has not been aimed.
             return
@@ -57,27 +75,35 @@ class Search:
         found, kept = sort_out(walk, self._is_foreign, self._starts_afresh)
         before = self.findings
         self._ways = [step for each in kept for step in (each, *each.ancestors())]
-        self._in_place = _Watch(step.holding for step in self._ways)
-        near = [each.value for each in walk.found[:_MAX_WATCHED] if not each.is_global]
+        self._in_place = Watch(step.holding for step in self._ways)
+        near = [each.value for each in walk.found[:MAX_WATCHED] if not each.is_global]
         self._dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
-        self._sizes = list(map(len, self._dicts))
-        self._vacant = _Watch(walk.vacancies[:_MAX_WATCHED])
+        self.watch = Watch([*(step.holding for step in self._ways), *walk.vacancies[:MAX_WATCHED]], self._dicts)
+        self._outline = Outline(walk)
+        self.is_blank = not (any(found) or walk.met_outside)
         found = Findings(*map(_same_or_new, before, found))
         if any(map(is_not, before, found)):
             self.findings = found
 
+    def refresh(self) -> None:
+        """Search again, unless it is clear that nothing has changed."""
+        if self._outline is None or self._outline.may_have_changed() or self.watch.has_changed():
+            self.run()
+
     def poll(self) -> None:
         """Search again if something that was found has been replaced, or something may have been made. It is cheap."""
-        self._polls += 1
-        if self._in_place.is_empty or not self._in_place.has_changed():
-            if self._fruitless > _PATIENCE and self._polls % _SELDOM:
+        if self._fruitless <= _PATIENCE or self._is_seldom_due():
+            if not self.watch.has_changed():
                 return
-            has_grown = list(map(len, self._dicts)) != self._sizes
-            if not has_grown and (self._vacant.is_empty or not self._vacant.has_changed()):
-                return
+        elif not self._in_place.has_changed():
+            return
         before = self.findings
         self.run()
         self._fruitless += self.findings is before
+
+    def _is_seldom_due(self) -> bool:
+        self._polls += 1
+        return not self._polls % _SELDOM
 
     def mark(self) -> Mark:
         blanks = {}
@@ -109,23 +135,6 @@ class Search:
     def _marked_holders(self, ways: list[Found], mark: Mark) -> list[dict[Any, Any]]:
         holders = {id(step.holding.holder): step.holding.holder for step in ways}
         return [holder for key, holder in holders.items() if key in mark.blanks]
-
-
-class _Watch:
-    """Places, and whether each still holds the same object."""
-
-    def __init__(self, places: Iterable[holdings.Holding]) -> None:
-        unique = {(id(place.holder), place.name): place for place in places if place.holder is not None}
-        self._holders = [place.holder for place in unique.values()]
-        self._keys = [place.key for place in unique.values()]
-        # Most are attributes, and those are read without a call into Python.
-        is_plain = all(type(holder) is dict for holder in self._holders)
-        self._read: Any = dict.get if is_plain else holdings.read
-        self._values = list(map(self._read, self._holders, self._keys))
-        self.is_empty = not unique
-
-    def has_changed(self) -> bool:
-        return any(map(is_not, map(self._read, self._holders, self._keys), self._values))
 
 
 def _dict_to_watch(value: Any) -> dict[Any, Any] | None:

@@ -46,8 +46,8 @@ class UserObjects:
 
     def look_again(self) -> None:
         """The user may have swapped a transform, or the like."""
-        self.dataset.search.run()
-        self.sampler.search.run()
+        self.dataset.search.refresh()
+        self.sampler.search.refresh()
         self._bind_epochs()
 
     def poll(self) -> None:

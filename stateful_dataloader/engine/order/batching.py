@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...checkpoint.records import SamplerState
+from ...checkpoint.records import SamplerState, of_fields
 from ...protocols import is_stateful, order_of
 from ..messages import Task
 from ..settings import Settings
@@ -28,7 +28,7 @@ class Batching(NamedTuple):
     def task(
         self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
     ) -> Task:
-        return Task(worker, [indices] if self.as_one_index else indices, places, positions, origin)
+        return of_fields(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin))
 
     def put_back(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
         """`state` as if `tasks`, which were pulled, had not been handed out."""

@@ -12,7 +12,7 @@ from ...checkpoint.checksums import agrees, widened
 from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.fingerprint_1 import fingerprint_1
 from ...checkpoint.generators import TorchGenerator, derive_seed, generator_at
-from ...checkpoint.records import Remaining, SamplerState
+from ...checkpoint.records import Remaining, SamplerState, of_fields
 from ...checkpoint.remaining import RankSlice
 from ...errors import StateError
 from ...protocols import counts_indices
@@ -88,7 +88,7 @@ class SeekableReader(SamplerReader):
             is_short = len(undelivered) + stop - start < count
             if is_short and self.batching.drop_last and count == self.batching.size:
                 return ()  # They are left where they are, for a resume with a smaller batch.
-        self.state = SamplerState._make((stop, undelivered[count:], *state[2:]))  # `_replace` is twice as slow
+        self.state = of_fields(SamplerState, (stop, undelivered[count:], *state[2:]))
         if self._counter is not None:
             self._counter._set_count(stop)
         if undelivered:

@@ -70,6 +70,7 @@ class BatchMaker:
         config = self._config
         target = self._user.target
         self._user.note_iterated()
+        self._first_use.begin()
         self._collate = quickened(config.collate_fn, is_sent=self._in_own_process)
         if config.is_stream:
             self.fetcher = StreamFetcher(iter(target), config.batch_size, config.drop_last, self._cancellation, steps)
@@ -82,9 +83,9 @@ class BatchMaker:
 
     def make(self, task: Task) -> tuple[Any, int]:
         """The batch and how many samples it has, or None and 0."""
-        user = self._user
         if not self._config.is_stream:
             return self._first_use.make(self._make_seeded if self._seeds_private else self._make, task)
+        user = self._user
         if user.private.awaited:  # A stream cannot make a batch twice, so they start as it makes them.
             user.private.forget_awaited()
         made = self._make(task)
@@ -92,7 +93,7 @@ class BatchMaker:
             user.search.poll()
         else:
             self._has_made = True
-            user.search.run()
+            user.search.refresh()
         return made
 
     def repeat_first_uses(self, tasks: list[Any]) -> None:

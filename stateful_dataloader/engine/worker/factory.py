@@ -10,6 +10,7 @@ from ..adapter import AdapterTypes
 from ..messages import Reply, Request
 from ..pools import Cancellation, Handler, Where
 from ..program_generators import ProgramGenerators
+from ..search import Inherited
 from .config import WorkerConfig
 from .context import WorkerContext, make_contexts
 from .user_state import UserState, WaitingLoad
@@ -37,6 +38,7 @@ class WorkerFactory(NamedTuple):
     waiting_load: WaitingLoad | None  # which each copy inherits
     has_state: bool  # the dataset, or a part of it
     copies_collate_fn: bool  # with the dataset, since it holds state or generators too
+    search: Inherited  # the main process's
 
     @property
     def size(self) -> int:
@@ -53,7 +55,10 @@ class WorkerFactory(NamedTuple):
             is_shared = where is Where.THREAD and datasets[number] is self.subject
             user = UserState(datasets[number], config.role, self.adapters, self.waiting_load, is_shared)
             _, collate_fn = objects[number]
-            user.look_in(collate_fn, outside=shared)
+            if where is Where.PROCESS and user.target is self.subject and self.search.search is not None:
+                user.search.take_over(self.search.search)
+            else:
+                user.look_in(collate_fn, outside=shared)
             own_config = config._replace(collate_fn=collate_fn)
             worker = Worker(number, own_config, user, context, cancellation, in_own_process=where is Where.PROCESS)
             has_rivals = where is Where.THREAD and config.is_stream and config.num_workers > 1

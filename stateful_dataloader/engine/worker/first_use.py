@@ -29,20 +29,25 @@ class FirstUse:
         self._user = user
         self._context = context
         self._seeds_private = seeds_private
-        self._is_first = True
+        self._is_first = self._is_wary = True
 
     def make(self, make: Make, task: Task) -> tuple[Any, int]:
         user = self._user
-        if self._is_first or user.private.awaited or user.parts.awaited:
+        if self._is_wary:
             return self._make_warily(make, task)
         search = user.search
         before = search.findings
         made = make(task)
-        search.poll()
+        if search.watch.has_changed():
+            search.poll()
         if search.findings is before:
             return made
         is_new = self._note(task, self._made_since(before))
         return make(task) if is_new and self._seeds_private and not user.has_state() else made
+
+    def begin(self) -> None:
+        """The worker has been started, perhaps from a state."""
+        self._is_wary = True
 
     def _make_warily(self, make: Make, task: Task) -> tuple[Any, int]:
         """Ready to undo it. A state is still awaited if the batch that made its owner could not be listed."""
@@ -54,10 +59,11 @@ class FirstUse:
         snapshot = user.try_capture() if awaited or (self._seeds_private and user.has_state()) else None
         made = make(task)
         if self._is_first:
-            search.run()
+            search.refresh()
         search.poll()
         names = self._made_since(mark.findings, mark if self._is_first else None)
         self._is_first = False
+        self._is_wary = bool(awaited)  # Only a start makes a state wait, and this batch may have found its owner.
         is_new = self._note(task, names)
         if names & awaited or (is_new and self._seeds_private):
             user.load_object(snapshot.thaw() if snapshot else {})

@@ -120,7 +120,7 @@ class Snapshotter:
     def after_step(
         self, batch: Any, task: Task, draws: States | None, ended: bool, was_faulty: bool
     ) -> StateUpdate | None:
-        if self._user.parts.found is not self._parts:
+        if self._user.search.findings.parts is not self._parts:
             self._decide()
         if not (self._is_stateful or self._config.is_stream):
             moved = self._context.keeps_own and self._moved_generators()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable
+import operator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
@@ -62,9 +63,17 @@ class UserState:
         self.made_at_first_use: set[str] = set()  # their names
         self._adapter_types = adapters
         self._is_shared = is_shared
+        self._aim: list[object] = []  # what `look_in` was last given
 
-    def look_in(self, collate_fn: object = None, outside: Iterable[object] = (), taken: Iterable[object] = ()) -> None:
+    def look_in(
+        self, collate_fn: object = None, outside: Collection[object] = (), taken: Collection[object] = ()
+    ) -> None:
         """Search the object and `collate_fn`. What is `outside` is not entered, and parts that are `taken` are left."""
+        aim = [collate_fn, *outside, None, *taken]
+        if len(aim) == len(self._aim) and all(map(operator.is_, aim, self._aim)):
+            self.search.refresh()
+            return
+        self._aim = aim
         roots = {self.role: self.target} | ({} if collate_fn is None else {"collate_fn": collate_fn})
         is_foreign = functools.partial(_is_among, list(taken))
         self.search.aim(roots, outside, is_foreign, functools.partial(_starts_afresh, self._adapter_types))
