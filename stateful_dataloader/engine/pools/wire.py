@@ -8,6 +8,7 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
+from ...checkpoint.records import of_fields
 from ...probing import raise_unless_it_recurs
 from ...transport.codec import Parcel
 from ..failure import Failure, describe_indices
@@ -36,7 +37,7 @@ def join_request(parcel: Parcel) -> Request | Reply:
         return Reply(worker, failure=Failure(error, "while receiving a task", worker))
     if isinstance(content, Start):
         return content
-    return Task(worker, indices if content is None else content, places)
+    return of_fields(Task, (worker, indices if content is None else content, places, (), None))
 
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
@@ -57,7 +58,7 @@ def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
         is_whole = False
         samples = 0
         failure = _unreadable(worker, request, cause)
-    return Reply(worker, batch, samples, update, cost, failure, skipped, warnings), seconds, is_whole
+    return of_fields(Reply, (worker, batch, samples, update, cost, failure, skipped, warnings)), seconds, is_whole
 
 
 def _unreadable(worker: int, request: Request, cause: Exception) -> Failure:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from time import perf_counter
 
 from ...checkpoint.deltas import size_of
+from ...checkpoint.records import of_fields
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ..failure import Failure
 from ..messages import EpochStart, Reply, Request, Start, Task
@@ -86,7 +87,8 @@ class Worker:
         update = self._snapshotter.after_step(FAILED if failure else batch, task, draws, fetcher.ended, was_faulty)
         sent = _bytes_in(update) if update else 0
         cost = (maker.fetched_at - started, made - maker.fetched_at, perf_counter() - made, sent)
-        return Reply(self._number, batch, samples, update, cost, failure, fetcher.skipped, self._caveats.take())
+        warnings = self._caveats.take()
+        return of_fields(Reply, (self._number, batch, samples, update, cost, failure, fetcher.skipped, warnings))
 
     def _start(self, request: Start) -> Reply:
         config = self._config
