@@ -92,10 +92,10 @@ class PrivateGenerators:
 
         return seed_all
 
-    def disturb(self, names: Iterable[str]) -> None:
+    def seed(self, names: Iterable[str], seed: int) -> None:
         members = self._present()
         for name in members.keys() & set(names):
-            members[name].seed(derive_seed(name))
+            members[name].seed(derive_seed(seed, name))
 
     def _present(self) -> dict[str, Seedable]:
         self.search.poll()

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..probing import attribute
-from .tensors import reduce_tensor
+from .tensors import reduce_storage, reduce_tensor
 
 BufferSink = Callable[[pickle.PickleBuffer], bool]
 Reducer = Callable[[Any], Any]
@@ -51,6 +51,8 @@ class _Pickler(pickle.Pickler):
                 return self._reduce_unusual(value)
             return reduce_tensor(value)
         # For these torch registers reducers that pass a descriptor, which only a living sender can supply.
+        if kind is torch.UntypedStorage and value.device.type == "cpu":
+            return reduce_storage(value)
         if kind is torch.nn.Parameter or issubclass(kind, _STORAGES):
             return value.__reduce_ex__(5)
         registered = self._registry().get(kind)

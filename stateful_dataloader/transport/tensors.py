@@ -131,6 +131,15 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
     return _reduce_plain(resolved) if is_plain(resolved) else tensor.__reduce_ex__(5)
 
 
+def reduce_storage(storage: torch.UntypedStorage) -> Any:
+    """Libraries' reducers for their tensor subclasses send one. torch's own pickle of it cannot be loaded."""
+    return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage),)
+
+
+def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return tensor.untyped_storage()
+
+
 def _reduce_plain(tensor: torch.Tensor) -> Any:
     if tensor.is_contiguous():
         return wrap, (pickle.PickleBuffer(memory_of(tensor)), _NAMES.get(tensor.dtype, tensor.dtype), *tensor.shape)

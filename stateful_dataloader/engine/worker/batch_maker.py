@@ -57,7 +57,7 @@ class BatchMaker:
         self._collating: str | None = None
         self._seeds_private = config.seeds_each_sample and config.seeds_private
         self._seeds = _SampleSeeds(context)
-        self._first_use = FirstUse(user, context, self._seeds_private)
+        self._first_use = FirstUse(user, context, self._seeds_private, in_own_process)
         self._has_made = False
 
     @property

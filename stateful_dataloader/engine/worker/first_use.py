@@ -2,10 +2,12 @@
 
 They cannot be given a state or a seed before they exist. So a worker's state lists the batches that made them, and a
 resume loads those again before it restores anything. Under `seed=`, such a batch is made a second time at once.
+So is a worker's first batch if it took a seed from the system, with one from the worker in its place.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,7 @@ from ..findings import Findings
 from ..messages import Task
 from ..search import Mark
 from .context import WorkerContext
+from .system_seeds import SystemSeeds
 from .user_state import UserState
 
 MAX_FIRST_USES = 64  # in one worker's state
@@ -25,7 +28,8 @@ Make = Callable[[Task], tuple[Any, int]]
 class FirstUse:
     """Watches one worker's batches. The first is followed by a whole search, and the others by a cheap look."""
 
-    def __init__(self, user: UserState, context: WorkerContext, seeds_private: bool) -> None:
+    def __init__(self, user: UserState, context: WorkerContext, seeds_private: bool, in_own_process: bool) -> None:
+        self._in_own_process = in_own_process
         self._user = user
         self._context = context
         self._seeds_private = seeds_private
@@ -55,9 +59,13 @@ class FirstUse:
         search = user.search
         awaited = user.private.awaited.keys() | user.parts.awaited.keys()
         mark = search.mark()
-        generators = self._context.read_everything() if awaited else {}
-        snapshot = user.try_capture() if awaited or (self._seeds_private and user.has_state()) else None
-        made = make(task)
+        watches_seeds = self._is_first and self._in_own_process and not self._seeds_private
+        may_undo = bool(awaited) or watches_seeds or self._seeds_private
+        generators = self._context.read_everything() if awaited or watches_seeds else {}
+        snapshot = user.try_capture() if may_undo and user.has_state() else None
+        seeds = SystemSeeds()
+        with seeds.watching() if watches_seeds else contextlib.nullcontext():
+            made = make(task)
         if self._is_first:
             search.refresh()
         search.poll()
@@ -65,11 +73,15 @@ class FirstUse:
         self._is_first = False
         self._is_wary = bool(awaited)  # Only a start makes a state wait, and this batch may have found its owner.
         is_new = self._note(task, names)
-        if names & awaited or (is_new and self._seeds_private):
-            user.load_object(snapshot.thaw() if snapshot else {})
-            self._context.write(generators)
-            return make(task)
-        return made
+        by_chance = [name for name in names - awaited if seeds.gave(search.findings.generators.get(name))]
+        if not (names & awaited or by_chance or (is_new and self._seeds_private)):
+            return made
+        user.load_object(snapshot.thaw() if snapshot else {})
+        self._context.write(generators)
+        if by_chance:  # No new worker would come by the same numbers.
+            assert self._context.info is not None
+            user.private.seed(by_chance, self._context.info.seed)
+        return make(task)
 
     def _made_since(self, before: Findings, mark: Mark | None = None) -> set[str]:
         search = self._user.search

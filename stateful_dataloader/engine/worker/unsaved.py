@@ -51,5 +51,5 @@ class Unsaved:
         user = self._user
         before = user.try_capture(iterator)
         with user.private.kept():
-            user.private.disturb(names)
+            user.private.seed(names, 0)
             return before != user.try_capture(iterator)
