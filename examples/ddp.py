@@ -63,8 +63,7 @@ def train(directory, kind, crash_at):
     load_newest(checkpoint, directory)
     say(f"Starting at step {int(step)} of epoch {loader.epoch} on {dist.get_world_size()} ranks")
 
-    for epoch in range(loader.epoch, EPOCHS):
-        loader.set_epoch(epoch)
+    for _ in loader.epochs(EPOCHS):
         for batch in in_step(loader):
             # A rank that has run out still takes part in the step, with no samples.
             numbers, x, y = batch or (torch.zeros(0, dtype=torch.int64), torch.zeros(0, 1), torch.zeros(0, 1))

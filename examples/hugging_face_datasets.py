@@ -21,8 +21,7 @@ def make_loader(folder):
 
 def train(loader, checkpoint=None, stop_at=None):
     seen = []
-    for epoch in range(loader.epoch, EPOCHS):
-        loader.set_epoch(epoch)
+    for _ in loader.epochs(EPOCHS):
         for batch in loader:
             seen.append(batch["id"].tolist())
             if len(seen) == stop_at:

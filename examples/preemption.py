@@ -37,7 +37,7 @@ def main(path: Path) -> int:
         for name, state in torch.load(path, weights_only=True).items():
             parts[name].load_state_dict(state)
 
-    for epoch in range(loader.epoch, 3):
+    for epoch in loader.epochs(3):
         print(f"epoch {epoch}, from batch {loader.progress.batches}", flush=True)
         for x, y in loader:
             optimizer.zero_grad()

@@ -30,7 +30,9 @@ class Stateful(Protocol):
 
 def is_stateful(value: object) -> bool:
     save = attribute(value, "state_dict")
-    return save is not None and _is_position(save) and has_method(value, "load_state_dict") and not needs_arguments(save)
+    return (
+        save is not None and _is_position(save) and has_method(value, "load_state_dict") and not needs_arguments(save)
+    )
 
 
 def has_position(value: object) -> bool:
