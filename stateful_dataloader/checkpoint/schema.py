@@ -228,7 +228,7 @@ class UserValue(Field):
 
 
 class Record(Field):
-    """A dict with these keys and no others. Each keyword is a saved name, with the attribute and the field that it holds.
+    """A dict with only these keys. Each keyword is a saved name, with the attribute and the field that it holds.
 
     An attribute may be a dotted path. `make` is then given it by its last name.
     """

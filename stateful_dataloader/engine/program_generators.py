@@ -21,7 +21,8 @@ class ProgramGenerators(GeneratorSet):
         self.given: dict[str, torch.Generator] = {}
         self.seen: tuple[str, ...] = ()
         self.unseen = frozenset(self.members)
-        self.is_watching = False
+        self.is_due = False  # This step is one of those that are looked at.
+        self.is_watching = False  # and there are generators left to see
         self._watched: States = {}  # as they stood when the user's code that is now running began
 
     def give(self, name: str, generator: object) -> None:
@@ -45,8 +46,8 @@ class ProgramGenerators(GeneratorSet):
 
     def watch_step(self, step: int | None) -> None:
         """Reading all three generators twice costs as much as a small batch, so most steps go unwatched."""
-        is_due = step is not None and (step < _FIRST_WATCHED or not step % _WATCHED_EVERY)
-        self.is_watching = is_due and bool(self.unseen)
+        self.is_due = step is not None and (step < _FIRST_WATCHED or not step % _WATCHED_EVERY)
+        self.is_watching = self.is_due and bool(self.unseen)
 
     def begin_watch(self) -> None:
         self._watched = self.read(self.unseen)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stateful_dataloader import StateError
-from tests.fixtures.released import archive, loaders, ranks
+from tests.fixtures.released import archive, hidden, loaders, ranks
 
 pytestmark = pytest.mark.parametrize("release", archive.RELEASES)
 
@@ -27,6 +27,13 @@ def test_a_loaders_state(release, name):
             loaders.resume(loaders.LOADERS[name], saved["state"])
     else:
         assert loaders.resume(loaders.LOADERS[name], saved["state"]) == saved["expected"]
+
+
+@pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same")
+@pytest.mark.parametrize("name", hidden.LOADERS)
+def test_a_state_that_did_not_see_into_its_objects(release, name):
+    saved = archive.read(release, "hidden", name)
+    assert loaders.resume(hidden.LOADERS[name], saved["state"]) == saved["expected"]
 
 
 @pytest.mark.parametrize("name", loaders.PIPELINES)

@@ -191,6 +191,21 @@ def test_a_reducer_that_is_registered_for_a_subclass_is_used(register):
     assert list(StatefulDataLoader(rows, None, num_workers=1, worker_init_fn=prepare)) == [[1, 1]]
 
 
+def over_storage(storage, shape):
+    return torch.empty(0).set_(storage, 0, shape)
+
+
+@pytest.mark.forks
+@pytest.mark.parametrize("size", [0, 3, 100_000])
+def test_such_a_reducer_may_send_a_bare_storage(size):
+    def prepare(worker):
+        ForkingPickler.register(Image, lambda tensor: (over_storage, (tensor.untyped_storage(), tensor.shape)))
+
+    rows = [torch.full((size,), float(number)).as_subclass(Image) for number in range(12)]
+    batches = list(StatefulDataLoader(rows, None, num_workers=1, worker_init_fn=prepare))
+    assert [batch.tolist() for batch in batches] == [row.tolist() for row in rows]
+
+
 def test_a_tensor_whose_attribute_cannot_be_pickled_arrives_without_it():
     tensor = torch.ones(2, requires_grad=True)
     tensor.transform = lambda: None

@@ -110,10 +110,10 @@ class Snapshotter:
         private = self._context.read_private()
         if self._takes_snapshots or not self._has_stepped:
             return program.read_relevant() | private
-        if not (private or program.is_watching):
+        if not (private or program.is_due):
             return None
         # A replay of a whole epoch cannot have them all. The program seldom moves a private one.
-        now = private | (program.read(GLOBAL_NAMES.intersection(program.members)) if program.is_watching else {})
+        now = private | (program.read(GLOBAL_NAMES.intersection(program.members)) if program.is_due else {})
         self._moved_between = {name: state for name, state in now.items() if state != self._left_at.get(name, state)}
         return {name: state for name, state in self._moved_between.items() if name in private} or None
 
@@ -167,7 +167,7 @@ class Snapshotter:
         program = self._context.program
         assert program is not None
         now = self._context.read_private()
-        if program.is_watching:
+        if program.is_due:
             now |= program.read(GLOBAL_NAMES.intersection(program.members))
             for name in GLOBAL_NAMES.intersection(self._moved_between):
                 if now[name] != self._moved_between[name]:

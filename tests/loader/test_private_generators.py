@@ -1,0 +1,320 @@
+"""Generators that users' objects hold, wherever they hold them."""
+
+import functools
+import multiprocessing
+import os
+import random
+import signal
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset
+
+from stateful_dataloader import DataLoader, ResumeWarning, ShardedStream, StateError, get_worker_info
+from tests import data
+from tests.compat.support import WORKERS
+from tests.support import cut, epochs, plain, resumed, seed_all, take, through_disk
+
+pytestmark = [
+    pytest.mark.forks,
+    pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same"),
+]
+
+GLOBAL = random.Random(0)
+
+
+def draw(generator):
+    if isinstance(generator, torch.Generator):
+        return torch.rand((), generator=generator).item()
+    return generator.random()
+
+
+class Transformed:
+    def __init__(self, transform, length=12):
+        self.transform, self.length = transform, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.transform()], dtype=torch.float64)
+
+
+class Holder:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __call__(self):
+        return draw(self.generator)
+
+
+class Slotted:
+    __slots__ = ("generator",)
+    __init__, __call__ = Holder.__init__, Holder.__call__
+
+
+class Module(torch.nn.Module):
+    def __init__(self, generator):
+        super().__init__()
+        self.generator = generator
+
+    def forward(self):
+        return draw(self.generator)
+
+
+class Late:
+    def __init__(self, make):
+        self.make = make
+
+    def __call__(self):
+        if not hasattr(self, "generator"):
+            self.generator = self.make()
+        return draw(self.generator)
+
+
+def in_a_class(generator):
+    class Shared:
+        rng = generator
+
+        def __call__(self):
+            return draw(self.rng)
+
+    return Shared()
+
+
+def in_a_module(generator):
+    GLOBAL.seed(generator.random())
+    return lambda: GLOBAL.random()
+
+
+def deep_in_containers(generator):
+    steps = {"train": [(None, Holder(generator))]}
+    return lambda: steps["train"][0][1]()
+
+
+def among_many(generator):
+    steps = [Holder(random.Random(generator.random())) for _ in range(40)]
+    return lambda: steps[20]()
+
+
+PLACES = {
+    "attribute": Holder,
+    "slot": Slotted,
+    "closure": lambda generator: lambda: draw(generator),
+    "default": lambda generator: lambda generator=generator: draw(generator),
+    "partial": lambda generator: functools.partial(draw, generator),
+    "method": lambda generator: generator.random,
+    "module": lambda generator: torch.nn.ModuleDict({"step": Module(generator)})["step"],
+    "class": in_a_class,
+    "global": in_a_module,
+    "containers": deep_in_containers,
+    "long list": among_many,
+    "first use": lambda generator: Late(lambda: random.Random(3)),
+}
+KINDS = {
+    "python": random.Random,
+    "numpy": np.random.default_rng,
+    "philox": lambda seed: np.random.Generator(np.random.Philox(seed)),
+    "legacy": np.random.RandomState,
+    "torch": lambda seed: torch.Generator().manual_seed(seed),
+}
+
+
+def assert_resumes(build, before=1, batches=2):
+    """`build` is given another seed in the second process."""
+    seed_all(0)
+    with build(0) as loader:
+        epochs(loader, before)
+        iterator = iter(loader)
+        take(iterator, batches)
+        state = through_disk(loader.state_dict())
+        expected = [plain(iterator), plain(loader)]
+    seed_all(1)
+    with resumed(build(1), state) as loader:
+        assert epochs(loader, 2) == expected
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("place", PLACES)
+def test_it_is_found_wherever_it_is(place, workers):
+    assert_resumes(lambda seed: DataLoader(Transformed(PLACES[place](random.Random(seed))), 2, **WORKERS[workers]))
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_resumes(kind, workers, seed):
+    assert_resumes(lambda own: DataLoader(Transformed(Holder(KINDS[kind](own))), 2, num_workers=workers, seed=seed))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda part: Subset(part, range(10)), lambda part: ConcatDataset([part, part]), lambda part: Stacked(part)]
+)
+def test_wrappers_hide_nothing(wrap):
+    assert_resumes(lambda seed: DataLoader(wrap(Transformed(Holder(random.Random(seed)))), 2, num_workers=2))
+
+
+class Stacked(StackDataset):
+    def __getitems__(self, indices):
+        return [row[0] for row in super().__getitems__(indices)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_those_of_collate_fn_and_of_a_sampler(workers):
+    def build(seed):
+        generator = np.random.default_rng(seed)
+        collate = lambda rows: torch.tensor([*rows, generator.random()])  # noqa: E731
+        return DataLoader(range(12), 2, sampler=data.PrivatelyShuffled(12), collate_fn=collate, num_workers=workers)
+
+    assert_resumes(build)
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+@pytest.mark.parametrize("batches", [1, 6])
+def test_one_that_each_new_worker_seeds_from_the_system_resumes_in_later_epochs_too(make, batches):
+    assert_resumes(lambda seed: DataLoader(Transformed(Late(make)), 2, num_workers=2), batches=batches)
+    first, second = epochs(DataLoader(Transformed(Late(make)), 2, num_workers=2), 2)
+    assert len({sample[1] for batch in first + second for sample in batch}) == 24
+
+
+def test_a_transform_that_is_swapped_in_between_epochs_is_found():
+    def build(seed):
+        loader = DataLoader(Transformed(lambda: 0), 2)
+        plain(loader)
+        loader.dataset.transform = Holder(random.Random(seed))
+        return loader
+
+    assert_resumes(build)
+
+
+@pytest.mark.parametrize("place", ["attribute", "first use"])
+def test_a_killed_worker_changes_nothing(place):
+    def build():
+        return DataLoader(Transformed(PLACES[place](random.Random(0))), num_workers=1)
+
+    expected = plain(build())
+    others = set(multiprocessing.active_children())
+    iterator = iter(loader := build())
+    first = take(iterator, 2)
+    [worker] = set(multiprocessing.active_children()) - others
+    os.kill(worker.pid, signal.SIGKILL)
+    assert first + plain(iterator) == expected
+    assert loader.stats().restarts == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("place", PLACES)
+def test_without_a_seed_the_epochs_are_torchs(place, workers):
+    def run(loader):
+        return epochs(loader(Transformed(PLACES[place](random.Random(0))), 2, num_workers=workers), 2)
+
+    assert run(DataLoader) == run(torch.utils.data.DataLoader)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_with_a_seed_each_sample_has_its_own_numbers_on_any_workers(place):
+    def samples(own, workers, batch_size):
+        loader = DataLoader(Transformed(PLACES[place](random.Random(own))), batch_size, num_workers=workers, seed=7)
+        return [sample[1] for epoch in epochs(loader, 2) for batch in epoch for sample in batch]
+
+    assert samples(0, 0, 1) == samples(1, 2, 3)
+    assert len(set(samples(0, 2, 2))) == 24
+
+
+def test_with_a_seed_equal_generators_stay_equal_and_others_differ():
+    generators = [random.Random(1), random.Random(1), random.Random(2)]
+    loader = DataLoader(range(4), collate_fn=lambda rows: [each.random() for each in generators], seed=0)
+    assert all(image == mask != other for image, mask, other in loader)
+
+
+def test_a_seed_leaves_those_of_a_stream_and_of_a_sampler_alone():
+    class Split(IterableDataset):
+        generator = random.Random(0)
+
+        def __iter__(self):
+            info = get_worker_info()
+            return iter(self.generator.sample(range(12), 12)[info.id :: info.num_workers])
+
+    assert sorted(DataLoader(Split(), None, num_workers=2, seed=1)) == list(range(12))
+    seed_all(0)
+    expected = list(data.PrivatelyShuffled(12))
+    seed_all(0)
+    assert list(DataLoader(range(12), None, sampler=data.PrivatelyShuffled(12), seed=1)) == expected
+
+
+def advice_from(**options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        epochs(DataLoader(Transformed(Holder(random.Random(0))), **options), 2)
+    return [str(warning.message) for warning in caught if "same random numbers" in str(warning.message)]
+
+
+def test_workers_that_draw_the_same_numbers_are_reported_once():
+    [message] = advice_from(num_workers=2)
+    assert "dataset/transform/generator" in message
+
+
+def seed_by_worker(number):
+    get_worker_info().dataset.transform.generator.seed(number)
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 1}, {"seed": 0}, {"worker_init_fn": seed_by_worker}])
+def test_workers_that_draw_their_own_are_not(options):
+    assert advice_from(**{"num_workers": 2} | options) == []
+
+
+def test_threads_that_share_one_are_warned_of():
+    with pytest.warns(ResumeWarning, match="generator of its own in a thread worker"):
+        plain(DataLoader(Transformed(Holder(random.Random(0))), num_workers=2, worker_method="thread"))
+
+
+def test_one_without_a_state_is_named_at_the_first_save():
+    with pytest.warns(ResumeWarning, match="dataset/transform/generator is a SystemRandom"):
+        DataLoader(Transformed(Holder(random.SystemRandom()))).state_dict()
+
+
+def test_one_that_has_moved_is_named_at_the_load():
+    _, state = cut(DataLoader(Transformed(Holder(random.Random(0)))), 2)
+    with pytest.warns(ResumeWarning, match="state is for dataset/transform/generator.*not there"):
+        DataLoader(Transformed(random.Random(0).random)).load_state_dict(state)
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize(
+    "stream", [data.JitteredStream, data.JitteredRewinding, data.JitteredDeferred, data.ShufflesAndJitters]
+)
+def test_a_stream_whose_state_leaves_them_out(stream, workers):
+    assert_resumes(lambda seed: DataLoader(stream(17), 2, **WORKERS[workers]), batches=5)
+
+
+def test_a_stream_that_needs_its_epoch_replayed_resumes_from_a_resumed_run():
+    def build():
+        return DataLoader(data.ShufflesAndJitters(17), 2)
+
+    seed_all(0)
+    expected = plain(build())
+    seed_all(0)
+    first, state = cut(build(), 1)
+    second, state = cut(resumed(build(), state), 4)
+    assert first + second + plain(resumed(build(), state)) == expected
+
+
+def test_and_is_refused_if_replay_is_forbidden():
+    _, state = cut(DataLoader(data.ShufflesAndJitters(17), 2), 5)
+    with pytest.raises(StateError, match="leaves out dataset/jitter"):
+        plain(resumed(DataLoader(data.ShufflesAndJitters(17), 2, resume="state"), state))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_reader_of_a_sharded_stream(workers):
+    def build(seed):
+        generator = random.Random(seed)
+
+        def read(shard):
+            return (torch.tensor([shard, row, generator.random()]) for row in range(5))
+
+        return DataLoader(ShardedStream(read, list(range(4))), 2, num_workers=workers)
+
+    assert_resumes(build, batches=4)
