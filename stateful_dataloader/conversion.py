@@ -34,7 +34,6 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
         arguments: Those that `StatefulDataLoader` adds to torch's, such as `seed`.
     """
     _check(loader, arguments)
-    is_ours = isinstance(loader, StatefulDataLoader)
     repeats = _repeats_its_sampler(loader)
     made = _new(type(loader), repeats)
     attributes = {name: value for name, value in vars(loader).items() if "_StatefulDataLoader__" not in name}
@@ -46,7 +45,7 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
     if isinstance(loader, StatefulDataLoader):
         settings = loader._loader_settings()
         arguments = {name: getattr(settings, name) for name in OUR_ARGUMENTS} | arguments
-    made._loader_adopt(_with_defaults(arguments), is_ours)
+    made._loader_adopt(_with_defaults(arguments), loader if isinstance(loader, StatefulDataLoader) else None)
     return made
 
 

@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from . import torch_private
 from .probing import attribute, by_class, slots_of
 
 _FOLDERS = (
@@ -37,7 +38,6 @@ _OUR_PACKAGE = __name__.partition(".")[0]
 _OUR_WORKINGS = tuple(f"{_OUR_PACKAGE}.{name}" for name in ("engine", "checkpoint", "nodes.cursor", "nodes.ahead"))
 _CLASSES_WITHOUT_STATE = frozenset({*sys.stdlib_module_names, "torch", "numpy", _OUR_PACKAGE})
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_modules"}
-_OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _INERT = (
     *(type(None), str, bytes, bytearray, int, float, complex, range, slice, set, frozenset, enum.Enum),
@@ -132,7 +132,7 @@ def _of_instance(value: Any) -> Iterator[Holding]:
     if attributes is not None and attributes is not value:
         names = list(dict.keys(attributes))  # a copy, since a background thread may be changing it
         if issubclass(kind, DataLoader):
-            names = [name for name in names if name in _OF_A_LOADER]
+            names = [name for name in names if not torch_private.is_torchs_iterator(attributes[name])]
         elif issubclass(kind, torch.nn.Module):
             names = [name for name in names if name not in _MODULE_BOOKKEEPING]
         for name in names:

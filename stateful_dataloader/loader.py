@@ -189,7 +189,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             saved = convert_torchdata(state_dict, settings, controller.epoch, controller.rng, adapters)
         else:
             saved = decode(state_dict)
-        checkpoint = validate(saved, destination_of(settings, controller.rng))
+        checkpoint = validate(saved, destination_of(settings, controller.rng, controller.objects))
         if warning := describe_moved_state(checkpoint, controller.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
         controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas)
@@ -298,8 +298,12 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _loader_adjust(self, settings: Settings) -> Settings:
         return settings
 
-    def _loader_adopt(self, given: dict[str, Any], was_ours: bool) -> None:
-        """In place of `__init__`, on an object that has been given the attributes of another loader."""
+    def _loader_adopt(self, given: dict[str, Any], original: StatefulDataLoader[Any] | None) -> None:
+        """In place of `__init__`, on an object that has been given the attributes of another loader.
+
+        If that is one of ours, it is the `original`, and passes on what a copy of it would keep.
+        """
+        was_ours = original is not None
         seed = given["seed"] = None if given["seed"] is None else check_integer("seed", given["seed"], bits=64)
         if was_ours:
             for name in vars(self).keys() & given.keys():
@@ -310,6 +314,11 @@ class StatefulDataLoader(DataLoader[T_co]):
             self.__replace_sampler(PermutationSampler._for_loader(self.dataset, seed))
         check_together(self.__settings())
         self.__start_engine()
+        if original is not None:
+            legacy = original.__controller.legacy(original.__settings())
+            if legacy.checkpoint is not None and original.__settings().seed != seed:
+                raise ValueError("the loader holds a loaded state, which another seed= does not fit; convert it first")
+            self.__controller.inherit(self.__settings(), legacy)
 
     def __replace_sampler(self, sampler: Any) -> None:
         """The batch samplers around it are copied, since they are the other loader's too."""

@@ -25,17 +25,15 @@ def epochs(loader: Handle, count: int) -> Iterator[int]:
     epoch = controller.next_iterators_epoch
     while epoch < count:
         loads = controller.loads
+        controller.looks.begin(controller.is_loaded, is_claimed=True)
         loader.set_epoch(epoch)
         try:
             controller.looks.is_in_epoch_body = True
             yield epoch
         finally:
             controller.looks.is_in_epoch_body = False
-        if controller.loads == loads:
-            epoch += 1
-        else:  # The body has rolled the run back.
-            controller.looks.begin(controller.is_loaded, is_claimed=True)
-            epoch = controller.next_iterators_epoch
+        is_rolled_back = controller.loads != loads
+        epoch = controller.next_iterators_epoch if is_rolled_back else epoch + 1
 
 
 class OpenEpoch:
@@ -77,8 +75,7 @@ class Cycle(Iterator[Any]):
     def _begin_epoch(self) -> Iterator[Any]:
         loader = self._loader
         loader.set_epoch(loader.controller.next_iterators_epoch)
-        self._open.ticket = (
-            loader.controller.next_ticket
-        )  # A subclass's `__iter__` may take it only at its first batch.
+        # A subclass's `__iter__` may take the ticket only at its first batch.
+        self._open.ticket = loader.controller.next_ticket
         self._open.iterator = iter(loader.batches)
         return self._open.iterator

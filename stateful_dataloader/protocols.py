@@ -42,8 +42,19 @@ def has_position(value: object) -> bool:
 
 def _is_position(save: object) -> bool:
     if inspect.ismethod(save):
-        return not (isinstance(save.__self__, torch.optim.Optimizer) or _saves_tensors(save.__func__))
+        owner = save.__self__
+        return not isinstance(owner, torch.optim.Optimizer) and (
+            not _saves_tensors(save.__func__) or _adds_state(owner)
+        )
     return callable(save)
+
+
+def _adds_state(owner: object) -> bool:
+    """A module without weights that has put a state of its own into torch's."""
+    module = torch.nn.Module
+    if not isinstance(owner, module) or type(owner).get_extra_state is module.get_extra_state:
+        return False
+    return next(module.parameters(owner), None) is None
 
 
 @functools.lru_cache(maxsize=256)

@@ -128,7 +128,10 @@ class Walk:
             self._cut(found)
         if each_has_its_own or (size <= MAX_ITEMS and any(map(_is_machinery, by_type))):
             return _first_items(container, MAX_ITEMS)
-        return [holding for pair in examples for holding in pair]
+        entered = [holding for pair in examples for holding in pair]
+        if size <= _SCANNED_ITEMS:  # One transform among many may be the only random one.
+            entered += [holding for holding in scanned if holding.value is not None and _state_in(holding.value)]
+        return entered
 
     def _cut(self, found: Found) -> None:
         if self.cut_at is None and not found.is_global:

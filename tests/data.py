@@ -383,3 +383,16 @@ class Key:
 class KeySampler(DeferredSampler):
     def __iter__(self):
         return map(Key, super().__iter__())
+
+
+class ShuffledByDataset(Shuffled):
+    """It draws from a generator of the dataset's, which the samples may draw from too."""
+
+    def __init__(self, dataset):
+        super().__init__(len(dataset))
+        self.dataset = dataset
+        if not hasattr(dataset, "jitter"):
+            dataset.jitter = Jitter()
+
+    def __iter__(self):
+        yield from self.dataset.jitter.python.sample(range(self.length), self.length)

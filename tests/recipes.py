@@ -38,6 +38,7 @@ ORDERS = TORCH_ORDERS | {
     "permutation": lambda dataset, seed: {"sampler": sampler.PermutationSampler(dataset, 3)},
     "stateless": lambda dataset, seed: {"sampler": data.Shuffled(len(dataset))},
     "private": lambda dataset, seed: {"sampler": data.PrivatelyShuffled(len(dataset))},
+    "dataset's generator": lambda dataset, seed: {"sampler": data.ShuffledByDataset(dataset)},
     "keys": lambda dataset, seed: {"sampler": data.KeySampler(len(dataset))},
     "rewinding": lambda dataset, seed: {"sampler": data.RewindingSampler(len(dataset))},
     "deferred": lambda dataset, seed: {"sampler": data.DeferredSampler(len(dataset))},

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..ranks import Rank
+from .frozen import Frozen
 from .records import Signature
 
 
@@ -19,6 +20,7 @@ class Destination(NamedTuple):
     persistent_workers: bool
     resume: str
     generators: tuple[str, ...]  # the names of those that the loader and its samplers were given
+    parts: Frozen | None  # of a map-style dataset that has no state of its own
 
     @property
     def is_stream(self) -> bool:

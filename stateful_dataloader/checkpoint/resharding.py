@@ -9,6 +9,7 @@ from ..errors import ResumeWarning, StateError
 from ..protocols import Sharding
 from . import shards
 from .destination import Destination
+from .frozen import Frozen
 from .generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, epoch_seed, is_private
 from .records import Checkpoint, EpochState, SamplerState, Signature, new_workers
 from .remaining import remaining_after
@@ -18,14 +19,15 @@ from .worker_state import WorkerState
 _LOAD_STATE_DICTS_CALLER = 6  # as a `stacklevel`
 
 
-def has_dataset_state(state: EpochState) -> bool:
-    return any(worker.user_state or worker.tasks for worker in state.workers)
+def has_dataset_state(state: EpochState, parts: Frozen | None) -> bool:
+    """Beyond that of the `parts` that the dataset here has anyway."""
+    return any(not worker.user_state.matches(parts) if worker.user_state else worker.tasks for worker in state.workers)
 
 
 def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoint:
     """`checkpoints` has every rank's, or one that stands for them all."""
     here = loader.signature
-    _warn_of_losses(checkpoints, here)
+    _warn_of_losses(checkpoints, loader)
     saved_world_size = checkpoints[0].signature.world_size
     ranks = list(checkpoints) * (saved_world_size // len(checkpoints))
     first = next((checkpoint for checkpoint in checkpoints if not checkpoint.state.finished), checkpoints[0])
@@ -52,9 +54,10 @@ def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     return checkpoint._replace(state=_assign(state._replace(config=config), work, resharding, loader))
 
 
-def _warn_of_losses(checkpoints: Sequence[Checkpoint], here: Signature) -> None:
+def _warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> None:
+    here = loader.signature
     saved = checkpoints[0].signature.world_size
-    if here.kind == "map-style" and any(has_dataset_state(checkpoint.state) for checkpoint in checkpoints):
+    if here.kind == "map-style" and any(has_dataset_state(each.state, loader.parts) for each in checkpoints):
         warnings.warn(
             f"The dataset's own state belongs to the {saved} saved ranks, and is dropped on "
             f"{here.world_size}. Every sample is still delivered once.",

@@ -73,7 +73,7 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
             f"the state is from a world size of {there.world_size}, and this one is {here.world_size}. Only "
             "distributed samplers and ShardedStream can be shared out again; other data needs the same world size"
         )
-    if not has_every_rank and not _position_decides(saved.checkpoints[0]):
+    if not has_every_rank and not _position_decides(saved.checkpoints[0], loader):
         raise StateError(
             f"the state is from rank {there.rank} of {there.world_size}, and this is rank {here.rank} of "
             f"{here.world_size}. Load each rank's own state, or one made by distributed.gather_state; "
@@ -91,13 +91,13 @@ def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
     return None
 
 
-def _position_decides(checkpoint: Checkpoint) -> bool:
+def _position_decides(checkpoint: Checkpoint, loader: Destination) -> bool:
     """Whether one rank's checkpoint says where every other rank was."""
     if not checkpoint.signature.distributed or checkpoint.signature.kind != "map-style":
         return False
     state = checkpoint.state
     has_gaps = state.sampler is not None and bool(state.sampler.undelivered)
-    return not (has_gaps or has_dataset_state(state))
+    return not (has_gaps or has_dataset_state(state, loader.parts))
 
 
 def _check_signature(there: Signature, here: Signature) -> None:

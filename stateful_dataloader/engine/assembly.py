@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from ..checkpoint.generators import States, derive_seed, epoch_seed
 from ..checkpoint.records import EpochConfig, EpochState, SamplerState, Waiting, new_workers
+from ..checkpoint.resharding import has_dataset_state
 from ..errors import logger
 from ..transport.staging import Stager, Streams
 from .breaks import after_break
@@ -126,9 +127,8 @@ class Assembly:
             warn = self._warn if settings.resume == "best_effort" else None
             return SeekableReader(batching, state, self._rng, epoch.seed, warn)
         rank = outer_rank(settings)
-        return IteratedReader(
-            batching, state, self._objects.sampler, self._rng.program, epoch, rank, settings.resume, self._warn
-        )
+        users = self._objects.sampler, self._objects.dataset
+        return IteratedReader(batching, state, *users, self._rng.program, epoch, rank, settings.resume, self._warn)
 
     def make_workers(self, config: EpochConfig) -> WorkerGroup:
         worker_config = self._worker_config(config)
@@ -201,9 +201,9 @@ class Assembly:
         return state._replace(config=config, workers=new_workers(settings.num_workers), turn=0, waiting=tuple(waiting))
 
     def _has_dataset_state(self, state: EpochState) -> bool:
-        return self._objects.dataset.has_state() or any(
-            worker.user_state and worker.first_uses for worker in state.workers
-        )
+        if self._objects.dataset.has_own_state() or any(worker.tasks for worker in state.workers):
+            return True
+        return has_dataset_state(state, self._objects.parts_alone(self.settings))
 
     def _ignores_workers(self) -> bool:
         """A map-style dataset's batch is the same whichever worker makes it."""

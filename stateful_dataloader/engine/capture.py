@@ -1,8 +1,8 @@
-"""Adds to an epoch's state what has happened to the user's objects since its last batch. It disturbs nothing."""
+"""Makes an epoch's committed state into one to save, and says what is wrong with it. It disturbs nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import States
@@ -12,7 +12,6 @@ from ..checkpoint.worker_state import WorkerState, trim
 from ..errors import StateError
 from .epoch import Epoch
 from .history import Past
-from .looks import Origin
 from .order import batching_of, without_users_indices
 from .rng import MainRng
 from .settings import Settings
@@ -20,9 +19,9 @@ from .user_objects import UserObjects
 from .worker.held_generators import find_held
 from .worker.user_state import UserState
 
-_CANNOT_GO_BACK = (
-    "The batches that were looked at cannot be undone: no snapshot says where the dataset stood before them. "
-    "Look with loader.peek()."
+_CHANGED_SINCE = (
+    "A resume from this state will not be exact: the trainer has changed the state of the dataset or the sampler since "
+    "the last batch was fetched, and after_batch cannot hold that. Save at a step at which it changes nothing."
 )
 
 
@@ -58,20 +57,16 @@ def in_the_past(
     )
 
 
-def for_going_back(origin: Origin, settings: Settings, objects: UserObjects, warn: Callable[[str], None]) -> Checkpoint:
-    """Readies the objects for a return to `origin`, and gives the checkpoint to load."""
-    checkpoint = origin.checkpoint
-    state = checkpoint.state
-    for user, mark in zip((objects.dataset, objects.sampler), origin.marks, strict=True):
-        user.search.unmake_since(mark)
-    if state.config.main_dataset_state is not None:  # No worker has touched it, but the user may have.
-        state = state._replace(config=state.config._replace(main_dataset_state=objects.main_dataset_state(settings)))
-    has_snapshot = any(worker.user_state for worker in state.workers)
-    if state.finished and objects.dataset.was_iterated and objects.dataset.has_state() and not has_snapshot:
-        warn(_CANNOT_GO_BACK)
-    if state.is_before_first_epoch:  # It draws from the global generator as that stands by then.
-        checkpoint = checkpoint._replace(rng=checkpoint.rng._replace(seeds=None))
-    return checkpoint._replace(state=state)
+def lost_in_the_past(present: EpochState, committed: EpochState) -> Iterator[str]:
+    """`present` has fresh snapshots of the objects in this process."""
+    pairs = [] if present.config.num_workers else list(zip(present.workers, committed.workers, strict=False))
+    if present.sampler and present.sampler.worker and committed.sampler and committed.sampler.worker:
+        pairs.append((present.sampler.worker, committed.sampler.worker))
+    for now, last in pairs:
+        snapshot = now.present or now.user_state
+        is_comparable = last.user_state and not last.steps_to_replay and not find_held(snapshot)
+        if is_comparable and snapshot and not snapshot.matches(last.user_state):
+            yield _CHANGED_SINCE
 
 
 def _with_live_objects(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:

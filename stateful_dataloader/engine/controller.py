@@ -7,16 +7,18 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-from ..checkpoint.generators import GLOBAL_NAMES, States
+from ..checkpoint.generators import States
 from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, RngState, SamplerState, Signature
 from ..errors import AtSave, WarnOnce, logger
 from ..transport.staging import Streams
 from . import capture
 from .assembly import Assembly
 from .epoch import Epoch, IfEmpty
+from .history import Past
 from .lifecycle import EpochStatus, LoaderStatus, Phase, Ticket
 from .loaded import Legacy, Loaded
-from .looks import LOOK_UNDONE, MAY_BE_A_LOOK, Looks, Origin, Verdict
+from .looks import LOOK_UNDONE, MAY_BE_A_LOOK, PASS_UNDONE, Looks, Verdict
+from .origin import Origin
 from .pools import await_busy_workers
 from .progress import Progress, progress_of
 from .restore import restore_objects
@@ -136,7 +138,9 @@ class Controller:
     def checkpoint(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         with self._lock:
             checkpoint = self._status.entry or self._capture(settings)
-            if after_batch is not None and (past := self._current.history.after(after_batch, self._current.status)):
+            if past := self._past(after_batch):
+                for warning in capture.lost_in_the_past(checkpoint.state, self._current.status.state):
+                    self.warn(warning)
                 checkpoint = capture.in_the_past(checkpoint, past, self._current, self.rng, settings, self.objects)
             if self._signature is None or checkpoint.state.finished:  # The dataset may grow between epochs.
                 self._signature = signature_of(settings)
@@ -145,6 +149,7 @@ class Controller:
     def checkpoint_to_save(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         """The same, but it raises or warns if something is missing from it."""
         checkpoint = self.checkpoint(settings, after_batch)
+        self.looks.note_save()
         self.warn.at_save()
         for warning in capture.foreseen_failures(checkpoint, settings, self.objects):
             self.warn(warning)
@@ -211,6 +216,13 @@ class Controller:
             self.rng.go_to(moment)
             self._status = self._status.serving(entry_before)
 
+    def twin(self, settings: Settings) -> Controller:
+        """One to lend the objects to."""
+        twin = Controller(settings)
+        twin.warn = self.warn
+        twin.rng.private.is_trial = True
+        return twin
+
     def restore(self, settings: Settings, checkpoint: Checkpoint) -> None:
         restore_objects(checkpoint, {}, self.objects, self._assembly(settings))
 
@@ -234,6 +246,8 @@ class Controller:
         """What `epochs()` and `cycle()` do first."""
         origin = self.looks.claim(undoes_any_look)
         if origin is not None:
+            if not self.looks.is_watching:
+                logger.warning(PASS_UNDONE)
             self._return_to_origin(origin, settings)
         self.looks.begin(self.is_loaded, is_claimed=True)
 
@@ -242,19 +256,18 @@ class Controller:
         self._heed_look(settings)
         entry = None
         if self.looks.needs_origin:
-            self.looks.origin = self._origin(settings)
-            entry = self.looks.origin.checkpoint
+            entry = self._status.entry or self._capture(settings)
+            self.looks.origin = Origin(entry, self.objects, self.rng)
         self.looks.note_iterator()
         self._status = self._status.with_new_iterator()
         ticket = self._status.newest
-        if not self.is_loaded:
-            return ticket, self._start_epoch(settings, entry)
-        self._return_to_entry(settings)
-        if self._is_passing_over():
-            self._pass_over_if_empty(settings)
-        if self._current.status.state.finished and self._starter is None:
-            self._draw_ahead(settings)
-        return ticket, None
+        epoch = None
+        if self.is_loaded:
+            self._ready_loaded_epoch(settings)
+        else:
+            epoch = self._start_epoch(settings, entry)
+        self.looks.note_open()
+        return ticket, epoch
 
     def claim(self, ticket: Ticket, settings: Settings, opened: Epoch | None) -> Epoch:
         """What an iterator's first `next()` does. If a Ctrl-C cuts it short, it can be called again."""
@@ -295,16 +308,12 @@ class Controller:
 
     # A look at a batch:
 
-    def _origin(self, settings: Settings) -> Origin:
-        checkpoint = self._status.entry or self._capture(settings)
-        marks = self.objects.dataset.search.mark(), self.objects.sampler.search.mark()
-        return Origin(checkpoint, marks, self._read_globals())
-
     def _heed_look(self, settings: Settings) -> None:
         verdict = self.looks.judge(self._status, self._current.status)
         if verdict is Verdict.UNDO:
             assert self.looks.origin is not None
-            logger.warning(LOOK_UNDONE)
+            if not self.looks.is_in_epoch_body:
+                logger.warning(LOOK_UNDONE)
             self._return_to_origin(self.looks.origin, settings)
         if verdict is Verdict.RENUMBER:
             self._status = self._status.renumbered(self._current.status)
@@ -317,17 +326,12 @@ class Controller:
         """What the program has asked for since the look still holds."""
         status = self._status
         skip = self._current.status.skip if self._current.status.fetches else 0
-        left = self.looks.left_generators
-        untouched = [name for name, state in self._read_globals().items() if state == left.get(name)]
-        self._stop_epochs()
-        self.rng.write({name: origin.generators[name] for name in untouched})
-        self.load(settings, capture.for_going_back(origin, settings, self.objects, self.warn))
+        self.load(settings, origin.go_back(settings, self._stop_epochs, self.warn))
+        self.loads -= 1  # The program has not gone back.
+        self.looks.has_undone = True
         if status.naming is not None:
             self.set_epoch(status.next_epoch)
         self.skip(skip)
-
-    def _read_globals(self) -> States:
-        return self.rng.program.read(GLOBAL_NAMES.intersection(self.rng.program.members))
 
     # A new epoch:
 
@@ -382,6 +386,13 @@ class Controller:
         return epoch
 
     # A loaded epoch:
+
+    def _ready_loaded_epoch(self, settings: Settings) -> None:
+        self._return_to_entry(settings)
+        if self._is_passing_over():
+            self._pass_over_if_empty(settings)
+        if self._current.status.state.finished and self._starter is None:
+            self._draw_ahead(settings)
 
     def _resume_epoch(self, settings: Settings, if_empty: IfEmpty) -> Epoch:
         self._current.stop()  # An earlier try may have been cut short.
@@ -454,6 +465,13 @@ class Controller:
             read_ahead = self._loaded.read_ahead_left(status) if self._loaded else ()
             return Checkpoint(Signature(), state, self._status.next_epoch, skip, epochs, rng, read_ahead)
 
+    def _past(self, after_batch: int | None) -> Past | None:
+        current = self._current.status
+        is_named = self._status.naming is not None and self._status.is_between_epochs(current)
+        if after_batch is None or (is_named and not after_batch):  # That is the start of the epoch that was named.
+            return None
+        return self._current.history.after(after_batch, current)
+
     def _rng_to_save(self, current: EpochStatus, settings: Settings) -> RngState:
         if self._starter is not None:
             return self._starter.rng_at_entry
@@ -478,8 +496,8 @@ class Controller:
         if_empty: IfEmpty = IfEmpty.EXPLAIN,
         read_ahead: tuple[States, ...] = (),
     ) -> Epoch:
-        on_batch = self.looks.watcher(self.rng.program)
-        parts = assembly, self.rng, self.objects.epochs, self._meter, self._lock
+        on_batch = self.looks.watcher()
+        parts = assembly, self.rng, self.objects, self._meter, self._lock
         epoch = Epoch(status, *parts, scheduler, if_empty, read_ahead, on_batch)
         self._epochs.add(epoch)
         return epoch

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,14 +16,16 @@ from .. import torch_private
 from ..checkpoint.generators import States
 from ..checkpoint.records import EpochState, Waiting
 from ..errors import logger
+from .as_left import AsLeft
 from .assembly import Assembly
 from .history import History
-from .lifecycle import EpochStatus, Phase, RngBeforeFetch
-from .object_epochs import ObjectEpochs
+from .lifecycle import EpochStatus, Phase
 from .order import Batching, IteratedReader
+from .peeked import Peeked
 from .rng import MainRng
 from .scheduler import Delivery, Scheduler, Setback
 from .stats import Meter
+from .user_objects import UserObjects
 from .worker_group import WorkerGroup
 
 
@@ -33,17 +36,6 @@ class IfEmpty(enum.Enum):
     GIVE_WAY = enum.auto()  # to the next one
 
 
-class _Peeked(NamedTuple):
-    """The scheduler has gone on from the committed state, and the generators have been put back."""
-
-    delivery: Delivery | None  # None if the scheduler is of no more use
-    before: RngBeforeFetch | None = None
-    after: RngBeforeFetch | None = None
-
-
-_SPOILT = _Peeked(None)
-
-
 class Epoch(Iterator[Any]):
     """The only writer of its `status`, whose state counts exactly the batches that have been returned."""
 
@@ -52,7 +44,7 @@ class Epoch(Iterator[Any]):
         status: EpochStatus,
         assembly: Assembly,
         rng: MainRng,
-        object_epochs: ObjectEpochs,
+        objects: UserObjects,
         meter: Meter,
         lock: AbstractContextManager[object],
         scheduler: Scheduler | None = None,
@@ -64,18 +56,21 @@ class Epoch(Iterator[Any]):
 
         The first fetches are made under the generators in `read_ahead`. `on_batch` is called until it returns False.
         """
-        self.status = self.first_status = status
+        self.status = status
+        self.first_status = status._replace(state=status.state._replace(prefetched=(), sampler=None))  # for its counts
         self.gave_way = False
         self.history = History()
         self._read_ahead = read_ahead
         self._on_batch = on_batch
-        self._peeked: _Peeked | None = None
-        self._objects_are_ahead = False  # of the committed state, since a peek
+        self._is_spoilt = False  # The scheduler has left the committed state, though no fetch was cut short.
+        self._peeked: Peeked | None = None  # what it has left it for
+        self._as_left: AsLeft | None = None  # while a peek has the objects in this process elsewhere too
         self._waiting: tuple[int, tuple[Waiting, ...]] = (-1, ())  # after which fetch it was looked for, and what was
         self._assembly = assembly
         self._settings = assembly.settings
         self._rng = rng
-        self._object_epochs = object_epochs
+        self._objects = objects
+        self._object_epochs = objects.epochs
         self._meter = meter
         self._lock = lock
         self._if_empty = if_empty
@@ -116,34 +111,28 @@ class Epoch(Iterator[Any]):
             return None
         if not (self.status.fetches or scheduler.config.num_workers):  # What first use makes could not be undone here.
             return None
-        if self._peeked is not None:
-            return self._peeked.delivery if self._is_as_peeked(self._peeked) else None
-        self.spoil()
-        before = self._rng.read()
+        self._take_in_changes()
+        if not self._is_spoilt:
+            with self.disturbed():
+                self._rng.program.watch_step(self.status.fetches if self._runs_users_code else None)
+                self._peeked = Peeked(scheduler, self._rng)
+        return self._peeked.delivery() if self._peeked else None
+
+    @contextlib.contextmanager
+    def disturbed(self) -> Iterator[None]:
+        """Its objects are used for something else meanwhile, so the next fetch starts from the committed state."""
+        self._spoil()
+        self._as_left = None
         try:
-            self._rng.program.watch_step(self.status.fetches if self._runs_users_code else None)
-            outcome = scheduler.next()
-            after = self._rng.read()
+            yield
         finally:
-            self._rng.go_to(before)
-        if isinstance(outcome, Setback):
-            raise outcome.error
-        self._peeked = _Peeked(outcome, before, after)
-        return outcome
+            self._as_left = AsLeft(self._objects)
 
-    def spoil(self, moves_objects: bool = True) -> None:
-        """Its objects are about to be used for something else, so the next fetch starts from the committed state."""
-        with self._lock:
-            self.status = self.status._replace(state=self.present_state(self.status))
-            self._peeked = _SPOILT
-            self._objects_are_ahead |= moves_objects
-
-    def as_left(self) -> EpochState:
+    def left_state(self) -> EpochState:
         """What the next epoch would take over. This one can still go on, from its committed state."""
         is_sound = self.status.has_sound_scheduler
-        if self._peeked is not None:
-            self._take_workers_back()
-        self.spoil(moves_objects=False)
+        self._take_workers_back()
+        self._spoil()
         self._take_objects_back()
         scheduler = self._scheduler
         if scheduler is None or not (is_sound and self._keeps_workers(scheduler)) or scheduler.has_lost_workers:
@@ -166,7 +155,10 @@ class Epoch(Iterator[Any]):
         `status` is the caller's one reading of ours, since another thread may deliver a batch meanwhile.
         """
         scheduler = self._scheduler
-        if scheduler is None or status.phase is not Phase.READY or self._peeked is not None:
+        as_left = self._as_left
+        if as_left is not None and status.rng_before is None:
+            return self.put_back(as_left.with_changes(status.state))
+        if scheduler is None or status.phase is not Phase.READY or self._is_spoilt:
             return self.put_back(status.state)
         state = scheduler.refreshed(status.state, self._waiting_after(status, scheduler))
         if self._has_read_nothing():
@@ -179,10 +171,9 @@ class Epoch(Iterator[Any]):
 
     def hand_over(self) -> tuple[EpochState, WorkerGroup | None]:
         """The state that the next epoch continues from, and the persistent workers that it inherits."""
-        if self._peeked is not None:
-            self._take_workers_back()
+        self._take_workers_back()
         if self._scheduler is None or not self._keeps_workers(self._scheduler):
-            if self._objects_are_ahead:
+            if self._as_left is not None:
                 self.stop()
             return self.present_state(self.status), None
         is_sound = self.status.has_sound_scheduler and not self._scheduler.has_lost_workers
@@ -214,6 +205,8 @@ class Epoch(Iterator[Any]):
 
     def _fetch(self) -> Delivery:
         """Raises `StopIteration` at the end, which is committed by then."""
+        if self._as_left is not None:
+            self._take_in_changes()
         before = self._begin_fetch()
         if self._read_ahead and (generators := self._left_to_read_ahead()):
             with self._rng.as_at(generators[0]):
@@ -245,12 +238,13 @@ class Epoch(Iterator[Any]):
     def _outcome(self, before: EpochStatus) -> tuple[Scheduler, Delivery | Setback | None]:
         scheduler = self._scheduler
         is_sound = before.has_sound_scheduler
-        if (peeked := self._peeked) is not None:
-            self._peeked = None
-            self._objects_are_ahead = False
-            if scheduler and is_sound and peeked.delivery and peeked.after and self._is_as_peeked(peeked):
-                self._go_on_from_peek(peeked)
-                return scheduler, peeked.delivery
+        if self._is_spoilt:
+            peeked = self._peeked
+            self._peeked = self._as_left = None
+            self._is_spoilt = False
+            if scheduler and is_sound and peeked and not before.skip and (delivery := peeked.delivery()):
+                peeked.go_on()
+                return scheduler, delivery
             is_sound = False
         if scheduler is None or not is_sound or scheduler.has_lost_workers:
             self._close_scheduler()
@@ -276,46 +270,52 @@ class Epoch(Iterator[Any]):
         generators = status.rng_before.generators | next(iter(self._left_to_read_ahead()), {})
         return status._replace(rng_before=status.rng_before._replace(generators=generators))
 
-    def _is_as_peeked(self, peeked: _Peeked) -> bool:
-        """The program has not drawn from any generator that the batch was made with, nor asked to skip it."""
-        if peeked.before is None or self.status.skip:
-            return False
-        now = self._rng.read().generators
-        return all(now.get(name) == peeked.before.generators.get(name) for name in _moved(peeked))
-
-    def _go_on_from_peek(self, peeked: _Peeked) -> None:
-        assert peeked.after is not None
-        self._rng.go_to(peeked.after._replace(generators=_moved(peeked)))
-
-    def _take_workers_back(self) -> None:
-        """The next epoch must find persistent workers as the last delivered batch left them."""
-        if not self.status.state.finished and self._scheduler is not None and self._keeps_workers(self._scheduler):
-            self._close_scheduler()
-            skip = 0 if self.status.fetches else self.first_status.skip  # which had kept them from prefetching
-            self._adopt(self._assembly.resume(self.committed_state(), skip))
-            self._objects_are_ahead = True
-
-    def _take_objects_back(self) -> None:
-        """And likewise the objects in this process."""
-        if self._objects_are_ahead and self._runs_users_code and not self.status.state.finished:
-            self._assembly.restore_after_break(self.committed_state())
-        self._objects_are_ahead = False
-
     def _waiting_after(self, status: EpochStatus, scheduler: Scheduler) -> tuple[Waiting, ...]:
         """It looks once in each place, so that two states from there are equal."""
         fetches, waiting = self._waiting
         if fetches == status.fetches or scheduler.has_lost_workers:
             return waiting if fetches == status.fetches else ()
-        self._peeked = _SPOILT  # and stays so after a Ctrl-C, which may have cost a message
+        self._is_spoilt = True  # and stays so after a Ctrl-C, which may have cost a message
         try:
             waiting = scheduler.waiting()
         except RuntimeError:
             if self._scheduler is scheduler:  # and was not closed by a signal handler
                 raise
             return ()
-        self._peeked = None
+        self._is_spoilt = False
         self._waiting = status.fetches, waiting
         return waiting
+
+    # After a peek:
+
+    def _spoil(self) -> None:
+        with self._lock:
+            self.status = self.status._replace(state=self.present_state(self.status))
+            self._is_spoilt = True
+            self._peeked = None
+
+    def _take_in_changes(self) -> None:
+        """The trainer has changed the objects, so the batch that was peeked at is no longer the next."""
+        if self._as_left is not None and self._as_left.has_changed():
+            self._spoil()
+            self._as_left = AsLeft(self._objects)
+
+    def _take_workers_back(self) -> None:
+        """The next epoch must find persistent workers as the last delivered batch left them."""
+        scheduler = self._scheduler
+        if self._is_spoilt and scheduler and self._keeps_workers(scheduler) and not self.status.state.finished:
+            with self.disturbed():
+                self._close_scheduler()
+                skip = 0 if self.status.fetches else self.first_status.skip  # which had kept them from prefetching
+                self._adopt(self._assembly.resume(self.committed_state(), skip))
+
+    def _take_objects_back(self) -> None:
+        """And likewise the objects in this process, whose changes the committed state has taken in by now."""
+        if self._as_left is not None and self._runs_users_code and not self.status.state.finished:
+            self._assembly.restore_after_break(self.committed_state())
+        self._as_left = None
+
+    # Parts:
 
     def _adopt(self, scheduler: Scheduler) -> Scheduler:
         self._batching = scheduler.reader.batching if scheduler.reader else None
@@ -379,11 +379,3 @@ class Epoch(Iterator[Any]):
         if state.config.num_workers:
             message += " Each worker has its own copy of the stream: shard it with get_worker_info()."
         warnings.warn(message, stacklevel=4)
-
-
-def _moved(peeked: _Peeked) -> States:
-    assert peeked.before is not None
-    assert peeked.after is not None
-    return {
-        name: state for name, state in peeked.after.generators.items() if state != peeked.before.generators.get(name)
-    }

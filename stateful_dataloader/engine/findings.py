@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ..holdings import is_container
+from ..holdings import is_container, own_attributes
 from ..probing import by_class, unless_it_raises
 from ..protocols import has_epoch, has_position, is_stateful, keeps_its_parts
 from ..walk import GENERATOR_TYPES, MAX_DEPTH, MAX_ITEMS, MAX_OBJECTS, Found, Walk
@@ -82,7 +83,7 @@ class _Sorter:
 
     def _add_epoch(self, found: Found) -> None:
         is_target = found is self._target
-        has_one = has_epoch(found.value) if is_target else _has_method(found.value, "set_epoch")
+        has_one = has_epoch(found.value) if is_target else _takes_an_epoch(type(found.value))
         is_inside = found.parent in self._told
         if has_one or is_inside:
             self._told.add(found)
@@ -96,7 +97,7 @@ class _Sorter:
         is_target = found is self._target
         if found.parent in self._answered:
             self._answered.add(found)
-        elif (is_target or _has_method(value, "state_dict")) and has_position(value):
+        elif (is_target or _class_has(value, "state_dict")) and has_position(value):
             self._answered.add(found)
             if is_stateful(value) and not (is_target or self._is_foreign(value) or self._starts_afresh(value)):
                 self.parts[_unused(found.path, self.parts)] = value
@@ -128,14 +129,26 @@ def _unused(name: str, names: Mapping[str, Any]) -> str:
     return name
 
 
-def _has_method(value: object, name: str) -> bool:
+def _class_has(value: object, name: str) -> bool:
     """Without asking `__getattr__`, which may make up anything. What a wrapper forwards to is found by itself."""
     return callable(getattr(type(value), name, None))
 
 
+@by_class
+def _takes_an_epoch(kind: type) -> bool:
+    """A `set_epoch` that needs more belongs to some other protocol."""
+    method = inspect.getattr_static(kind, "set_epoch", None)
+    try:
+        if inspect.isfunction(method):
+            inspect.signature(method).bind(None, 0)
+    except TypeError:
+        return False
+    return callable(getattr(kind, "set_epoch", None))
+
+
 def _is_closed(value: Any) -> bool:
     """A model, or something that saves its parts in a way of its own."""
-    if issubclass(type(value), torch.nn.Module) and not _is_source(type(value)):
+    if issubclass(type(value), torch.nn.Module) and not _is_indexed_or_iterated(type(value)):
         return next(torch.nn.Module.parameters(value), None) is not None
     return keeps_its_parts(value)
 
@@ -143,13 +156,15 @@ def _is_closed(value: Any) -> bool:
 def _program_in(found: list[Found]) -> set[Found | None]:
     """Loaders, optimizers, and the trainers that hold them. Their states are the program's to save."""
     program: set[Found | None] = set()
+    roots = {id(each.value) for each in found if each.parent is None}
     for each in found:
         if issubclass(type(each.value), _PROGRAM) and not each.is_global:
             program.add(each)
+            is_this_loader = any(id(value) in roots for value in (own_attributes(each.value) or {}).values())
             for holder in each.ancestors():
                 if is_container(holder.value) or holder.parent is None:
                     continue
-                if _is_source(type(holder.value)):
+                if _is_indexed_or_iterated(type(holder.value)) and not is_this_loader:
                     break
                 if type(holder.value).__module__ not in ("builtins", "functools", "abc"):  # and so no mere link
                     program.add(holder)
@@ -157,5 +172,5 @@ def _program_in(found: list[Found]) -> set[Found | None]:
 
 
 @by_class
-def _is_source(kind: type) -> bool:
+def _is_indexed_or_iterated(kind: type) -> bool:
     return hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")

@@ -7,18 +7,17 @@ behind the loader, and after a load the look would use up the interrupted epoch.
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
-from ..checkpoint.generators import GLOBAL_NAMES, GeneratorSet, States
-from ..checkpoint.records import Checkpoint
 from .lifecycle import EpochStatus, LoaderStatus
-from .search import Mark
+from .origin import Origin
 
 MAX_LOOKED_AT = 16  # batches, beyond which it was training
 
 LOOK_UNDONE = "What was taken since the load counts as a look, and this loop gets it again. loader.peek() is for that."
+PASS_UNDONE = (
+    "epochs() starts from where the loader was built or loaded: the batches that it has given since do not count."
+)
 MAY_BE_A_LOOK = (
     "The first iterator was left early, and this loop starts the next epoch: as after any `break`, the rest of "
     "the last is dropped, and loader.epoch moves on. If that was only a look at a batch, a resume can lose up to an "
@@ -30,18 +29,10 @@ class Verdict(enum.Enum):
     """On the unfinished epoch that a new iterator takes over from."""
 
     BREAK = enum.auto()
-    UNDO = enum.auto()  # a look, which has used up what was loaded
-    RENUMBER = enum.auto()  # a look, whose number the new epoch gets
+    UNDO = enum.auto()  # a look
+    RENUMBER = enum.auto()  # a further look, whose number the new epoch gets
     WARN = enum.auto()  # It cannot be told.
     WARN_AT_SAVE = enum.auto()  # Nor can it, but the program has shown no interest in epochs so far.
-
-
-class Origin(NamedTuple):
-    """The loader just before its first iterator since it was built or loaded."""
-
-    checkpoint: Checkpoint
-    marks: tuple[Mark, Mark]  # of the dataset and the sampler
-    generators: States  # the global ones
 
 
 class Looks:
@@ -55,7 +46,7 @@ class Looks:
     def begin(self, is_loaded: bool, is_claimed: bool = False) -> None:
         """The next iterator is the first again. `is_claimed` if one of the loader's own loops is making it."""
         self.origin: Origin | None = None
-        self.left_generators: States = {}  # the global ones, after the last batch that may have been a look
+        self.has_undone = False  # Once is enough: a program that looks at every step must not get one batch for ever.
         self._is_loaded = is_loaded
         self._is_claimed = is_claimed
         self._iterators = self._batches = 0
@@ -64,7 +55,7 @@ class Looks:
 
     @property
     def needs_origin(self) -> bool:
-        return not self._iterators and (self._is_loaded or not self._is_claimed)
+        return not self._iterators and (self._is_loaded or self.is_in_epoch_body or not self._is_claimed)
 
     def note_read(self) -> None:
         self._was_just_read = True
@@ -76,21 +67,41 @@ class Looks:
 
     @property
     def is_watching(self) -> bool:
-        return self.origin is not None and self._batches <= MAX_LOOKED_AT and not self._has_ended_epoch
+        limit = 1 if self._is_claimed else MAX_LOOKED_AT
+        return self.origin is not None and self._batches <= limit and not self._has_ended_epoch
 
-    def watcher(self, program: GeneratorSet) -> Callable[[], bool] | None:
+    def watcher(self) -> Callable[[], bool] | None:
         """To be called after each batch, for as long as it returns True."""
-        return functools.partial(self._note_batch, program) if self.is_watching else None
+        return self._note_batch if self.is_watching else None
 
-    def _note_batch(self, program: GeneratorSet) -> bool:
+    def _note_batch(self) -> bool:
         self._batches += 1
-        self.left_generators = program.read(GLOBAL_NAMES.intersection(program.members))
+        if self.origin is not None and self.is_watching:
+            self.origin.note_left(self._batches)
+        elif self.origin is not None:
+            self.origin.lose_track()
         self._was_read_earlier |= self._was_just_read
         self._was_just_read = False
         return self.is_watching
 
     def note_end(self) -> None:
+        if self.origin is not None and (self._has_ended_epoch or self._is_claimed):
+            self.origin.lose_track()
+        elif self.origin is not None:
+            self.origin.note_end()
         self._has_ended_epoch = True
+
+    def note_save(self) -> None:
+        """What is more than a look, and is saved, is training."""
+        if not self.is_watching:
+            self.origin = None
+
+    def note_open(self) -> None:
+        """`iter()` is about to return."""
+        if self.origin is not None and self._iterators == 1:
+            self.origin.note_left(0)
+        elif self.origin is not None and not self.is_watching:
+            self.origin.lose_track()
 
     def claim(self, undoes_any: bool) -> Origin | None:
         """At the start of one of the loader's own loops: the origin, if the loader is to go back there."""
@@ -110,12 +121,12 @@ class Looks:
         is_loaded = is_first and self._is_loaded
         is_inside = is_loaded and self.origin is not None and not self.origin.checkpoint.state.finished
         if self.is_in_epoch_body and took_one:  # It is the loop in the body that the epoch is for.
-            return Verdict.UNDO if is_inside else Verdict.RENUMBER
+            return Verdict.UNDO if is_first and not self.has_undone else Verdict.RENUMBER
         if self._is_claimed or not self.is_watching:
             return Verdict.BREAK
         # A loop that counts by `loader.epoch` reads it before its first batch. So this one is only about to begin.
         begins_now = self._was_just_read and not self._was_read_earlier
-        if is_loaded and begins_now and (took_one or is_named):
+        if is_loaded and begins_now and (took_one or is_named) and not self.has_undone:
             return Verdict.UNDO
         if is_named:  # It starts that epoch again, under its own number.
             return Verdict.WARN if is_inside and took_one else Verdict.BREAK

@@ -11,6 +11,7 @@ from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.generators import GLOBAL_NAMES
 from ..checkpoint.worker_state import WorkerState
 from ..holdings import own_attributes
+from ..probing import unless_it_raises
 from ..protocols import EPOCH_ATTRIBUTES
 from .breaks import after_break
 from .controller import Controller
@@ -18,6 +19,7 @@ from .iterator import LoaderIterator
 from .lifecycle import Phase
 from .settings import Settings
 from .worker import UserState
+from .worker.blanks import Blanks
 
 _UNREPEATABLE = (
     "peek() has changed the stream: it gave another first batch when it was asked again, so it can be read only once "
@@ -29,7 +31,8 @@ def peek(controller: Controller, settings: Settings) -> Any:
     running = controller.running_epoch()
     delivery = None if running is None else running.peek()
     if delivery is not None:
-        return copy.deepcopy(delivery.batch)  # The loop is to get it too, and unchanged.
+        # The loop is to get it too, and unchanged. A tensor with a gradient's history cannot be copied.
+        return unless_it_raises(delivery.batch, copy.deepcopy, delivery.batch)
     batch = _from_a_twin(controller, settings)
     is_read_directly = settings.is_stream and not (settings.num_workers or controller.objects.dataset.has_state())
     if is_read_directly and fingerprint(batch) != fingerprint(_from_a_twin(controller, settings)):
@@ -41,17 +44,15 @@ def _from_a_twin(controller: Controller, settings: Settings) -> Any:
     """A second loader on the same objects resumes from this one's checkpoint, and then the objects are put back."""
     objects = controller.objects
     current = controller.current
-    left = after_break(current.as_left(), objects, objects_are_current=True) if _is_left(controller) else None
-    if left is None and current.is_running and not current.status.state.finished:
-        current.spoil()
-    with controller.lent(settings) as checkpoint:
+    left = after_break(current.left_state(), objects, objects_are_current=True) if _is_left(controller) else None
+    goes_on = left is None and current.is_running and not current.status.state.finished
+    with current.disturbed() if goes_on else contextlib.nullcontext(), controller.lent(settings) as checkpoint:
         if left is not None:
             checkpoint = checkpoint._replace(state=left, skip=controller.next_epochs_skip)
         ended = checkpoint.state.finished
         dataset = None if checkpoint.state.config.num_workers else next(iter(checkpoint.state.workers), None)
         sampler = checkpoint.state.sampler.worker if checkpoint.state.sampler else None
-        twin = Controller(settings)
-        twin.warn = controller.warn
+        twin = controller.twin(settings)
         try:
             with _put_back(objects.dataset, dataset, ended), _put_back(objects.sampler, sampler, ended):
                 try:
@@ -76,7 +77,7 @@ def _is_left(controller: Controller) -> bool:
 @contextlib.contextmanager
 def _put_back(user: UserState, saved: WorkerState | None, is_between_epochs: bool) -> Iterator[None]:
     """What a checkpoint may not hold: the state when snapshots are off, a count of epochs, and what first use makes."""
-    mark = user.search.mark()
+    blanks = Blanks(user)
     snapshot = user.try_capture()
     attributes = own_attributes(user.target)
     counts = {}
@@ -85,7 +86,7 @@ def _put_back(user: UserState, saved: WorkerState | None, is_between_epochs: boo
     try:
         yield
     finally:
-        user.search.unmake_since(mark)
+        blanks.unmake(blanks.made())
         if is_between_epochs and saved is not None and saved.previous_epoch_tail:
             user.note_moved()  # Playing the tail is the surer way back.
         elif not (snapshot and snapshot.matches(user.try_capture())) or user.waiting:

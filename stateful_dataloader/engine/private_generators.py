@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ from ..checkpoint.generators import (
     is_private,
 )
 from .search import Search
+
+_BORROWED = "borrowed/"
 
 
 def _wrap(generator: Any) -> Seedable:
@@ -42,23 +45,41 @@ class PrivateGenerators:
         self.search = search
         self._found: dict[str, Any] = {}
         self._members: dict[str, Seedable] = {}
+        self._borrowed: dict[str, Seedable] = {}
 
     @property
     def is_empty(self) -> bool:
-        return not (self.search.findings.generators or self.awaited)
+        return not (self.search.findings.generators or self.awaited or self._borrowed)
 
     def read(self) -> States:
         if self.is_empty:
             return {}
+        return self.read_own() | self.read_borrowed() if self._borrowed else self.read_own()
+
+    def read_own(self) -> States:
         members = self._present()
         return self.awaited | {name: member.read() for name, member in members.items()}
 
-    def read_known(self) -> States:
-        states = self.read()
+    def read_borrowed(self) -> States:
+        return {name: member.read() for name, member in self._borrowed.items()}
+
+    def only_known(self, states: States) -> States:
         return {name: states[name] for name in states if name not in self.unknown} if self.unknown else states
+
+    def borrow(self, lender: PrivateGenerators | None) -> None:
+        """Count another's as well: a sampler may draw from its dataset's."""
+        self._borrowed = {} if lender is None else {_BORROWED + name: each for name, each in lender._present().items()}
+
+    def keep_borrowed(self, names: Collection[str]) -> set[str]:
+        """Returns the names of the others."""
+        others = self._borrowed.keys() - set(names)
+        self._borrowed = {name: member for name, member in self._borrowed.items() if name not in others}
+        return others
 
     def write(self, states: States) -> None:
         """Names that belong to other objects are left alone."""
+        for name in self._borrowed.keys() & states.keys() if self._borrowed else ():
+            self._borrowed[name].write(states[name])
         own = [name for name in states if is_private(name) and _root_of(name) in self.search.roots]
         members = self._present() if own else {}
         for name in own:
@@ -73,7 +94,7 @@ class PrivateGenerators:
     @contextlib.contextmanager
     def kept(self, only_known: bool = False) -> Iterator[States]:
         """Whatever is done to those that there are now is undone."""
-        states = self.read_known() if only_known else self.read()
+        states = self.only_known(self.read()) if only_known else self.read()
         try:
             yield states
         finally:
@@ -93,7 +114,7 @@ class PrivateGenerators:
         return seed_all
 
     def seed(self, names: Iterable[str], seed: int) -> None:
-        members = self._present()
+        members = self._present() | self._borrowed
         for name in members.keys() & set(names):
             members[name].seed(derive_seed(seed, name))
 
@@ -115,6 +136,8 @@ class MainPrivateGenerators:
 
     def __init__(self) -> None:
         self._sets: tuple[PrivateGenerators, ...] = ()
+        self.is_trial = False  # All that it does will be undone.
+        self._in_use: set[int] = set()  # Another loader has gone on with these since our load.
 
     def bind(self, *sets: PrivateGenerators) -> None:
         self._sets = sets
@@ -123,13 +146,30 @@ class MainPrivateGenerators:
         states: States = {}
         for generators in self._sets:
             if generators.search.findings.generators or generators.awaited:  # `is_empty`, without the cost of a call
-                states |= generators.read_known() if only_known else generators.read()
+                states |= generators.only_known(generators.read_own()) if only_known else generators.read_own()
         return states
 
     def expect(self, names: Collection[str] | None) -> None:
         """A state that is being loaded has only these. None once its epoch is under way."""
         for generators in self._sets:
-            generators.unknown = () if names is None else generators.read().keys() - set(names)
+            generators.unknown = () if names is None else generators.read_own().keys() - set(names)
+
+    def go_on(self) -> None:
+        """An epoch begins or resumes. Loaders may share a transform, and the others must not set it back."""
+        own = {
+            id(generator) for generators in self._sets for generator in generators.search.findings.generators.values()
+        }
+        for other in list(_LOADED) if own and not self.is_trial else ():
+            if other is not self:
+                other._in_use |= own
+
+    def in_others_use(self) -> set[str]:
+        found = (item for generators in self._sets for item in generators.search.findings.generators.items())
+        return {name for name, generator in found if id(generator) in self._in_use}
+
+    def note_load(self) -> None:
+        self._in_use = set()
+        _LOADED.add(self)
 
     def write(self, states: States) -> None:
         for generators in self._sets:
@@ -147,6 +187,9 @@ class MainPrivateGenerators:
             yield
         finally:
             self.load(states)
+
+
+_LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()
 
 
 def _root_of(name: str) -> str:

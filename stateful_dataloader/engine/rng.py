@@ -109,6 +109,7 @@ class MainRng:
 
     def begin_epoch(self) -> None:
         self.private.expect(None)
+        self.private.go_on()
         if not self._uses_global:
             return
         seeds = self._renewed(self._seeds)
@@ -125,6 +126,7 @@ class MainRng:
             seeded += [name for name, state in private.items() if state != self._loaded.get(name)]
             self._before_resume = _BeforeResume(self._last_look, self._seeds, self.program.read() | private, seeded)
         self.write(self._to_resume_with())
+        self.private.go_on()
         # A shuffle that is still to be drawn moves the generator that the dataset then draws from.
         self._source = _Source.COPY_AND_GLOBAL if "torch" in self._loaded else _Source.COPY
         self._last_look = _look()
@@ -191,6 +193,7 @@ class MainRng:
     def load(self, state: RngState) -> None:
         self.program.load(state.generators)
         self.private.load(state.generators)
+        self.private.note_load()
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
         self._seeds = state.seeds
@@ -227,7 +230,8 @@ class MainRng:
 
     def _to_resume_with(self) -> States:
         """A loop's `set_epoch` may have seeded the private ones again, for the epoch that they are in the middle of."""
-        return self._lost_to_seeding() | {name: state for name, state in self._loaded.items() if is_private(name)}
+        names = set(filter(is_private, self._loaded)) - self.private.in_others_use()
+        return self._lost_to_seeding() | {name: self._loaded[name] for name in names}
 
     def _lost_to_seeding(self) -> States:
         """The loaded states of the generators that the program has seeded since."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from operator import is_not
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import holdings
 from ..walk import Found, Walk
@@ -14,14 +14,6 @@ from .watch import MAX_WATCHED, Outline, Watch
 _MAX_WATCHED_ITEMS = 16
 _PATIENCE = 32  # searches that find nothing new, after which only every `_SELDOM`th poll looks for what is made
 _SELDOM = 64
-_NEVER: Test = lambda value: False  # noqa: E731
-
-
-class Mark(NamedTuple):
-    """The objects at one moment, as far as it takes to see what their first use has made since."""
-
-    findings: Findings
-    blanks: dict[int, tuple[frozenset[Any], dict[Any, Any]]]  # by dict: its keys, and those that held None or False
 
 
 class Inherited:
@@ -42,12 +34,13 @@ class Search:
         self.roots = roots
         self.findings = Findings()
         self.is_blank = False  # It has seen everything, and found nothing.
+        self.met_outside = False
         self._outside: list[object] = []
-        self._is_foreign = self._starts_afresh = _NEVER
-        self._ways: list[Found] = []  # to the generators and the parts
+        self._tests: tuple[Test, Test] | None = None  # until it is aimed
+        self.ways: list[Found] = []  # to the generators and the parts
         self._in_place = Watch(())
         self.watch = Watch(())  # Unless it has changed, a poll would find nothing.
-        self._dicts: list[dict[Any, Any]] = []
+        self.dicts: list[dict[Any, Any]] = []  # in which something may yet be made
         self._outline: Outline | None = None
         self._fruitless = self._polls = 0
 
@@ -58,8 +51,7 @@ class Search:
         """
         self.roots = roots
         self._outside = list(outside)
-        self._is_foreign = is_foreign
-        self._starts_afresh = starts_afresh
+        self._tests = is_foreign, starts_afresh
         self.run()
 
     def take_over(self, other: Search) -> None:
@@ -69,17 +61,18 @@ class Search:
         self.refresh()
 
     def run(self) -> None:
-        if self._is_foreign is _NEVER:  # It has not been aimed.
+        if self._tests is None:
             return
         walk = Walk(self.roots, self._outside)
-        found, kept = sort_out(walk, self._is_foreign, self._starts_afresh)
+        found, kept = sort_out(walk, *self._tests)
         before = self.findings
-        self._ways = [step for each in kept for step in (each, *each.ancestors())]
-        self._in_place = Watch(step.holding for step in self._ways)
+        self.ways = [step for each in kept for step in (each, *each.ancestors())]
+        self._in_place = Watch(step.holding for step in self.ways)
         near = [each.value for each in walk.found[:MAX_WATCHED] if not each.is_global]
-        self._dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
-        self.watch = Watch([*(step.holding for step in self._ways), *walk.vacancies[:MAX_WATCHED]], self._dicts)
+        self.dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
+        self.watch = Watch([*(step.holding for step in self.ways), *walk.vacancies[:MAX_WATCHED]], self.dicts)
         self._outline = Outline(walk)
+        self.met_outside = walk.met_outside
         self.is_blank = not (any(found) or walk.met_outside)
         found = Findings(*map(_same_or_new, before, found))
         if any(map(is_not, before, found)):
@@ -105,49 +98,11 @@ class Search:
         self._polls += 1
         return not self._polls % _SELDOM
 
-    def mark(self) -> Mark:
-        blanks = {}
-        for holder in self._dicts:
-            items = list(dict.items(holder))
-            blank = {key: value for key, value in items if value is None or value is False}
-            blanks[id(holder)] = frozenset(key for key, _ in items), blank
-        return Mark(self.findings, blanks)
-
-    def was_set_up_since(self, mark: Mark) -> bool:
-        """Whether an object on the way to a generator has filled in a blank, as one that seeds it at first use does."""
-        return any(_filled_in(holder, mark) for holder in self._marked_holders(self._ways, mark))
-
-    def unmake_since(self, mark: Mark) -> None:
-        """Where first use has made a generator or a part, put back the blanks, so that the next use makes it again."""
-        self.run()
-        known = set(map(id, [*mark.findings.generators.values(), *mark.findings.parts.values()]))
-        now = set(map(id, [*self.findings.generators.values(), *self.findings.parts.values()]))
-        made = [step for step in self._ways if id(step.value) in now - known]
-        ways = [step for each in made for step in (each, *each.ancestors())]
-        ways = [step for step in ways if step.holding.key in _filled_in(step.holding.holder, mark)]
-        for holder in self._marked_holders(ways, mark):
-            _, blank = mark.blanks[id(holder)]
-            for key in _filled_in(holder, mark):
-                del holder[key]
-            holder.update(blank)
-        self.run()
-
-    def _marked_holders(self, ways: list[Found], mark: Mark) -> list[dict[Any, Any]]:
-        holders = {id(step.holding.holder): step.holding.holder for step in ways}
-        return [holder for key, holder in holders.items() if key in mark.blanks]
-
 
 def _dict_to_watch(value: Any) -> dict[Any, Any] | None:
     if issubclass(type(value), dict):
         return value if dict.__len__(value) < _MAX_WATCHED_ITEMS and type(value).__len__ is dict.__len__ else None
     return None if isinstance(value, type) else holdings.own_attributes(value)
-
-
-def _filled_in(holder: Any, mark: Mark) -> list[Any]:
-    if id(holder) not in mark.blanks:
-        return []
-    keys, blank = mark.blanks[id(holder)]
-    return [key for key, value in list(dict.items(holder)) if key not in keys or blank.get(key, value) is not value]
 
 
 def _same_or_new(old: Any, new: Any) -> Any:

@@ -10,6 +10,7 @@ from ..ranks import Rank, find_rank, process_rank, shown_rank
 from .order import batching_of
 from .rng import MainRng
 from .settings import Settings
+from .user_objects import UserObjects
 
 
 def data_rank(settings: Settings) -> Rank | None:
@@ -36,7 +37,7 @@ def signature_of(settings: Settings) -> Signature:
     return signature._replace(seed=settings.seed).on(data_rank(settings) or process_rank())
 
 
-def destination_of(settings: Settings, rng: MainRng) -> Destination:
+def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> Destination:
     return Destination(
         signature=signature_of(settings),
         outer_rank=outer_rank(settings),
@@ -46,6 +47,7 @@ def destination_of(settings: Settings, rng: MainRng) -> Destination:
         persistent_workers=settings.persistent_workers,
         resume=settings.resume,
         generators=tuple(rng.program.given),
+        parts=objects.parts_alone(settings),
     )
 
 

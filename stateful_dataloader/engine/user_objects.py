@@ -73,6 +73,11 @@ class UserObjects:
                 outermost |= found.outermost
         self.epochs.bind(objects, outermost)
 
+    def parts_alone(self, settings: Settings) -> Frozen | None:
+        """A snapshot of a map-style dataset whose parts have all its state. Many never change, as a vocabulary."""
+        is_in_parts = self.dataset.parts.found and not (settings.is_stream or self.dataset.has_own_state())
+        return self.dataset.try_capture() if is_in_parts else None
+
     def main_dataset_state(self, settings: Settings) -> Frozen | None:
         """A snapshot of the dataset that every new worker is a copy of."""
         if settings.resume == "replay" or not settings.snapshot_every_n_steps:

@@ -18,6 +18,7 @@ from ..program_generators import ProgramGenerators
 from ..settings import Resume, Settings
 from ..worker import UserState, WorkerConfig, make_local_worker
 from .batching import Batching
+from .loan import Loan
 from .reader import SamplerReader
 
 _STEP = Task(0)
@@ -83,6 +84,7 @@ class IteratedReader(SamplerReader):
         batching: Batching,
         state: SamplerState,
         sampler: UserState,
+        dataset: UserState,
         program: ProgramGenerators,
         epoch: EpochStart,
         rank: Rank,
@@ -116,6 +118,7 @@ class IteratedReader(SamplerReader):
             carries_over=True,
             has_mid_epoch_state=not isinstance(sampler.target, _AroundStateful),
         )
+        self._loan = Loan(sampler, dataset, self._worker_state)
         self._worker = make_local_worker(config, sampler, program)
 
     def start(self) -> None:
@@ -210,7 +213,8 @@ class IteratedReader(SamplerReader):
         )
 
     def _start_worker(self, state: WorkerState | None) -> None:
-        reply = self._worker.handle(Start(0, self._epoch, state))
+        with self._loan.watching():
+            reply = self._worker.handle(Start(0, self._epoch, state))
         self._warn_or_raise(reply)
         if reply.update:
             self._worker_state = after_start(self._worker_state, reply.update)
@@ -222,9 +226,15 @@ class IteratedReader(SamplerReader):
         if self._notes_pulls:
             self._note_pull()
         self._is_in_step = True  # and stays so if the sampler raises, so that a checkpoint tries again
-        reply = self._worker.handle(_STEP)
+        if self._loan.is_open:
+            with self._loan.watching():
+                reply = self._worker.handle(_STEP)
+        else:
+            reply = self._worker.handle(_STEP)
         assert reply.update is not None
         self._worker_state = after_step(self._worker_state, reply.update)
+        if self._loan.is_open:
+            self._worker_state = self._loan.settle(self._worker_state)
         self._warn_or_raise(reply)
         indices = reply.batch or []
         self._indices += indices

@@ -6,6 +6,8 @@ import copy
 from typing import Any, NamedTuple
 
 from ...checkpoint.generators import WorkerGenerators
+from ...errors import AtSave
+from ...protocols import is_stateful
 from ..adapter import AdapterTypes
 from ..messages import Reply, Request
 from ..pools import Cancellation, Handler, Where
@@ -19,6 +21,10 @@ from .worker import Worker
 _DUPLICATED = (
     "every thread worker would yield the whole stream, because the dataset never asked which worker it is. "
     "Shard it with stateful_dataloader.get_worker_info(): torch's function is per process and returns None here"
+)
+_SHARED_PARTS = (
+    "Thread workers share the dataset's stateful parts, because it cannot be copied. A resume is exact only if those "
+    "do not change as they are read. Make locks and open files on first use, or define __deepcopy__."
 )
 
 
@@ -61,6 +67,8 @@ class WorkerFactory(NamedTuple):
                 user.look_in(collate_fn, outside=shared)
             own_config = config._replace(collate_fn=collate_fn)
             worker = Worker(number, own_config, user, context, cancellation, in_own_process=where is Where.PROCESS)
+            if is_shared and self.has_state:
+                context.say(AtSave(_SHARED_PARTS))
             has_rivals = where is Where.THREAD and config.is_stream and config.num_workers > 1
             must_shard = has_rivals and not user.adapters.is_sharded_by_loader()
             handlers.append(_MustShard(worker, context) if must_shard else worker)
@@ -73,7 +81,11 @@ class WorkerFactory(NamedTuple):
         if where is Where.PROCESS and not is_first:
             return self._copies("several saved workers finish their epoch in one process")
         if where is Where.THREAD and (self.config.is_stream or self.has_state):
-            return self._copies("thread workers each keep their own place in the data")
+            try:
+                return self._copies("thread workers each keep their own place in the data")
+            except TypeError:
+                if self.config.is_stream or is_stateful(self.subject):
+                    raise
         return self.subject, self.config.collate_fn
 
     def _copies(self, reason: str) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 from ...checkpoint import values
 from ..findings import Findings
 from ..messages import Task
-from ..search import Mark
+from .blanks import Blanks, Filled, empty
 from .context import WorkerContext
 from .system_seeds import SystemSeeds
 from .user_state import UserState
@@ -58,7 +58,7 @@ class FirstUse:
         user = self._user
         search = user.search
         awaited = user.private.awaited.keys() | user.parts.awaited.keys()
-        mark = search.mark()
+        blanks = Blanks(user)
         watches_seeds = self._is_first and self._in_own_process and not self._seeds_private
         may_undo = bool(awaited) or watches_seeds or self._seeds_private
         generators = self._context.read_everything() if awaited or watches_seeds else {}
@@ -69,13 +69,18 @@ class FirstUse:
         if self._is_first:
             search.refresh()
         search.poll()
-        names = self._made_since(mark.findings, mark if self._is_first else None)
+        names = self._made_since(blanks.findings)
+        if self._is_first and blanks.was_set_up():
+            names.add(_SET_UP)
+        tables = blanks.tables() if self._is_first and self._seeds_private and blanks.findings.generators else []
         self._is_first = False
         self._is_wary = bool(awaited)  # Only a start makes a state wait, and this batch may have found its owner.
         is_new = self._note(task, names)
         by_chance = [name for name in names - awaited if seeds.gave(search.findings.generators.get(name))]
-        if not (names & awaited or by_chance or (is_new and self._seeds_private)):
+        if not (names & awaited or by_chance or tables or (is_new and self._seeds_private)):
             return made
+        if tables:
+            self._rebuild(tables, task)
         user.load_object(snapshot.thaw() if snapshot else {})
         self._context.write(generators)
         if by_chance:  # No new worker would come by the same numbers.
@@ -83,12 +88,18 @@ class FirstUse:
             user.private.seed(by_chance, self._context.info.seed)
         return make(task)
 
-    def _made_since(self, before: Findings, mark: Mark | None = None) -> set[str]:
+    def _rebuild(self, tables: list[Filled], task: Task) -> None:
+        """A table that is drawn once from a generator of the dataset's must be the same in every worker."""
+        user = self._user
+        empty(tables)
+        with user.private.kept(), contextlib.suppress(Exception):
+            user.target[task.indices[0]]
+
+    def _made_since(self, before: Findings) -> set[str]:
         search = self._user.search
         known = before.generators | before.parts
         now = search.findings.generators | search.findings.parts
-        names = {name for name, value in now.items() if known.get(name) is not value}
-        return names | {_SET_UP} if mark is not None and search.was_set_up_since(mark) else names
+        return {name for name, value in now.items() if known.get(name) is not value}
 
     def _note(self, task: Task, names: set[str]) -> bool:
         """Returns whether any is made for the first time. One that every sample makes anew needs nothing more."""

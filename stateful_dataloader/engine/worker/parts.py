@@ -42,6 +42,8 @@ class Parts:
             if with_sources or not _is_source(part):
                 try:
                     states[path] = part.state_dict()
+                except NotImplementedError:  # a base class's, which means that it has none
+                    continue
                 except Exception as error:
                     raise StateError(f"the state_dict() of {path} raised {error!r}") from error
         return {path: state for path, state in states.items() if state is not None}

@@ -225,7 +225,7 @@ class Snapshotter:
         if delta is None:
             return None
         unsaved = None
-        if self._config.is_stream and not (self._user.private.is_empty and not self._parts):
+        if self._config.is_stream and (self._parts or not self._user.private.is_empty):
             unsaved = self._unsaved.find(self.iterator, finds_its_place=self._reporter is not None)
         return Snapshot(delta, self._moved_generators(), unsaved=unsaved, first_uses=self._new_first_uses())
 

@@ -1,0 +1,58 @@
+"""Tells the trainer's changes to its objects from those of a peek or a look, which are to be undone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..checkpoint import values
+from ..checkpoint.frozen import Frozen, freeze
+from ..checkpoint.records import EpochState
+from ..checkpoint.worker_state import WorkerState
+from .user_objects import UserObjects
+
+
+class AsLeft:
+    """The states of the sampler and the dataset in this process, as the loader has just left them."""
+
+    def __init__(self, objects: UserObjects) -> None:
+        self._objects = objects
+        self._left = self._read()
+
+    @property
+    def size(self) -> int:
+        return sum(len(snapshot.data) for snapshot in self._left if snapshot)
+
+    def has_changed(self) -> bool:
+        return any(map(_differs, self._left, self._read()))
+
+    def with_changes(self, state: EpochState) -> EpochState:
+        """An earlier `state`, with the entries that the trainer has changed since."""
+        dataset, sampler = zip(self._left, self._read(), strict=True)
+        if state.sampler and state.sampler.worker:
+            state = state._replace(sampler=state.sampler._replace(worker=_changed(state.sampler.worker, *sampler)))
+        if state.config.num_workers:
+            return state
+        return state._replace(workers=tuple(_changed(worker, *dataset) for worker in state.workers))
+
+    def _read(self) -> tuple[Frozen | None, Frozen | None]:
+        return self._objects.dataset.try_capture(), self._objects.sampler.try_capture()
+
+
+def _differs(left: Frozen | None, now: Frozen | None) -> bool:
+    return left is not None and now is not None and not left.matches(now)
+
+
+def _changed(worker: WorkerState, left: Frozen | None, now: Frozen | None) -> WorkerState:
+    base = worker.present or (None if worker.steps_to_replay else worker.user_state)
+    if base is None or left is None or now is None or left.matches(now):
+        return worker
+    merged = freeze(_merged(base.thaw(), left.thaw(), now.thaw()))
+    return worker._replace(present=merged) if worker.present else worker._replace(user_state=merged)
+
+
+def _merged(base: Any, left: Any, now: Any) -> Any:
+    if not all(type(state) is dict for state in (base, left, now)):
+        return now
+    kept = {key: value for key, value in base.items() if key in now or key not in left}
+    changed = [key for key in now if key not in left or not values.is_equal(left[key], now[key])]
+    return kept | {key: _merged(base.get(key), left.get(key), now[key]) for key in changed}
