@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import typing
 from collections.abc import Callable
 from typing import Any
 
 from .engine.settings import OnError, Resume, Settings, WorkerMethod
 from .integers import check_integer
+from .probing import attribute
 
 _DEFAULTS = {
     "snapshot_every_n_steps": "auto",
@@ -100,6 +102,9 @@ def check_together(settings: Settings) -> None:
             'on_error="skip" is for map-style datasets, because a generator that has raised is finished; '
             "catch the error inside the dataset's __iter__"
         )
+    process = attribute(settings.multiprocessing_context, "Process")
+    if isinstance(process, type) and issubclass(process, threading.Thread):
+        raise ValueError('the multiprocessing_context starts threads; leave it out, and pass worker_method="thread"')
     if settings.worker_method == "thread" and settings.multiprocessing_context is not None:
         raise ValueError('multiprocessing_context cannot be used with worker_method="thread"')
 

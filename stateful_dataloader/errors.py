@@ -48,3 +48,4 @@ class WarnOnce:
 
     def forget(self) -> None:
         self._kinds.clear()
+        self._until_save.clear()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import gc
+import inspect
 import io
 import logging
 import os
@@ -39,6 +41,8 @@ _OUR_WORKINGS = tuple(f"{_OUR_PACKAGE}.{name}" for name in ("engine", "checkpoin
 _CLASSES_WITHOUT_STATE = frozenset({*sys.stdlib_module_names, "torch", "numpy", _OUR_PACKAGE})
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_modules"}
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_CACHE = type(functools.cache(len))
+_FEW_RESULTS = 16
 _INERT = (
     *(type(None), str, bytes, bytearray, int, float, complex, range, slice, set, frozenset, enum.Enum),
     *(torch.Tensor, torch.dtype, torch.device, np.ndarray, np.generic, np.dtype, pathlib.PurePath),
@@ -92,6 +96,21 @@ def read(holder: Any, key: Any) -> Any:
         return None
 
 
+def vacate(holding: Holding, owner: Any) -> None:
+    """Put None in its place, unless something else is there by now."""
+    _, value, holder, key, _ = holding
+    if read(holder, key) is not value:
+        return
+    if type(holder) is types.MappingProxyType:
+        setattr(next(base for base in owner.__mro__ if key in vars(base)), key, None)
+    elif type(holder) is types.CellType:
+        holder.cell_contents = None
+    elif type(key) is types.MemberDescriptorType:
+        key.__set__(holder, None)
+    else:
+        holder[key] = None
+
+
 def own_attributes(value: object) -> dict[str, Any] | None:
     """Its `__dict__` itself."""
     attributes = attribute(value, "__dict__") if type(value).__dictoffset__ or _is_local(value) else None
@@ -109,7 +128,7 @@ def holdings_of(value: Any) -> Iterable[Holding]:
         return _fixed(func=value.func, args=value.args, keywords=value.keywords)
     if issubclass(kind, _METHODS) or kind.__name__ == "cython_function_or_method":
         return _fixed(__self__=attribute(value, "__self__"), __func__=attribute(value, "__func__"))
-    return _of_instance(value)
+    return _of_cache(value) if kind is _CACHE else _of_instance(value)
 
 
 @by_class
@@ -149,6 +168,7 @@ def _of_class(kind: type) -> Iterator[Holding]:
             if type(function) in (staticmethod, classmethod):
                 function = function.__func__
             if type(function) is types.FunctionType:
+                function = _undecorated(function)
                 if name != "__init__" and _is_users(function.__code__):
                     yield from (part._replace(name=f"{name}/{part.name}") for part in _of_function(function))
             elif not name.startswith(("__", "_abc_")):
@@ -167,6 +187,29 @@ def _of_function(function: types.FunctionType) -> Iterator[Holding]:
     for name in _names_in(code) if _is_users(code) else ():
         if name in module:
             yield Holding(name, module[name], module, name, is_global=True)
+            yield from _of_module(name, module[name], code)
+
+
+def _of_module(name: str, value: Any, code: types.CodeType) -> Iterator[Holding]:
+    """The variables of another of the user's modules that `code` may name."""
+    variables = vars(value) if type(value) is types.ModuleType else {}
+    if isinstance(path := variables.get("__file__"), str) and not path.startswith(_NOT_THE_USERS):
+        for each in filter(variables.__contains__, code.co_names):
+            yield Holding(f"{name}.{each}", variables[each], variables, each, is_global=True)
+
+
+def _of_cache(cached: Any) -> list[Holding]:
+    """Only the garbage collector can see into `functools.cache`. A large one holds samples."""
+    if cached.cache_info().currsize > _FEW_RESULTS:
+        return []
+    parts = [part for part in gc.get_referents(cached) if part is not vars(cached) and not callable(part)]
+    return [Holding(f"#{number}", part, None, None) for number, part in enumerate(parts)]
+
+
+def _undecorated(function: types.FunctionType) -> types.FunctionType:
+    """The user's own, if a library's decorator has wrapped it."""
+    inner = function if _is_users(function.__code__) else inspect.unwrap(function)
+    return inner if type(inner) is types.FunctionType else function
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,6 +21,7 @@ from .compat import ADAPTERS
 from .compat.torchdata import convert_torchdata, is_torchdata_state
 from .engine.controller import Controller
 from .engine.iterator import LoaderIterator
+from .engine.lifecycle import Ticket
 from .engine.peek import peek
 from .engine.progress import Progress
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod, samplers_in
@@ -330,6 +331,10 @@ class StatefulDataLoader(DataLoader[T_co]):
             inner = link
         if chain[0] is self.sampler:
             vars(self).update(sampler=sampler, batch_sampler=None if self.batch_sampler is None else inner)
+
+    def _loader_ticket(self) -> Ticket:
+        """Of the iterator that the state follows."""
+        return self.__controller.newest
 
     def _loader_progress(self) -> Progress:
         return self.__controller.progress(self.__settings())

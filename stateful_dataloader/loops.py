@@ -30,6 +30,7 @@ def epochs(loader: Handle, count: int) -> Iterator[int]:
         try:
             controller.looks.is_in_epoch_body = True
             yield epoch
+            controller.end_body(loader.settings())
         finally:
             controller.looks.is_in_epoch_body = False
         is_rolled_back = controller.loads != loads

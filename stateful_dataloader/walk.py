@@ -18,7 +18,7 @@ from .probing import by_class, unless_it_raises
 
 MAX_DEPTH = 24
 MAX_OBJECTS = 50_000
-MAX_ITEMS = 10_000  # of one container that holds datasets or transforms
+MAX_ITEMS = 10_000  # of one container whose items each have state of their own
 _FEW_ITEMS = 16  # A container of no more is read whole, whatever it holds.
 _SCANNED_ITEMS = 256  # of a longer one, for their types
 _TRIAL_OBJECTS = 64  # that are looked at inside one of its items
@@ -55,7 +55,7 @@ class Walk:
     def __init__(self, roots: Mapping[str, Any], outside: Iterable[object] = (), is_trial: bool = False) -> None:
         """What is `outside` is not entered. A trial is a short look inside one sample."""
         self.found: list[Found] = []
-        self.vacancies: list[Holding] = []  # places that hold None
+        self.vacancies: list[Found] = []  # places that hold None
         self.cut_at: str | None = None  # the path at which a limit first left something out
         self.met_outside = False
         self._is_trial = is_trial
@@ -76,7 +76,7 @@ class Walk:
             self.found.append(parent)
             for holding in unless_it_raises(_NOTHING, self._inside, parent):
                 if holding.value is None:
-                    self.vacancies.append(holding)
+                    self.vacancies.append(Found(holding, parent))
                 elif holding.is_global:
                     named.append(Found(holding, parent))
                 elif self._admits(holding, parent):
@@ -126,10 +126,10 @@ class Walk:
         each_has_its_own = any(_hold_their_own(first.value, last.value) for first, last in examples)
         if size > MAX_ITEMS and each_has_its_own:
             self._cut(found)
-        if each_has_its_own or (size <= MAX_ITEMS and any(map(_is_machinery, by_type))):
+        if each_has_its_own or (size <= _SCANNED_ITEMS and any(map(_is_machinery, by_type))):
             return _first_items(container, MAX_ITEMS)
         entered = [holding for pair in examples for holding in pair]
-        if size <= _SCANNED_ITEMS:  # One transform among many may be the only random one.
+        if size <= _SCANNED_ITEMS or any(map(_is_machinery, by_type)):  # One among many may be the only random one.
             entered += [holding for holding in scanned if holding.value is not None and _state_in(holding.value)]
         return entered
 

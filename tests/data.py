@@ -263,6 +263,9 @@ class BatchesWithCursor(Shuffled):
 # Objects with generators and stateful parts of their own, which say nothing of them to the loader.
 
 
+SHARED = random.Random(0)
+
+
 class Jitter:
     """Seeded from the program's generators, so a new process gets other ones."""
 

@@ -87,3 +87,13 @@ def test_a_limit_that_leaves_something_out_is_said_at_the_first_save(make):
 def test_the_limit_on_depth_is_as_stated():
     assert generators_in(nested(MAX_DEPTH))
     assert not generators_in(nested(MAX_DEPTH + 1))
+
+
+def test_thousands_of_small_datasets_are_not_walked_whole():
+    def clips(count):
+        clips = [data.Numbers(10) for _ in range(count)]
+        for clip in clips:
+            clip.frames = [{"box": [frame]} for frame in range(10)]
+        return Walk({"": clips})
+
+    assert len(clips(5000).found) == len(clips(500).found)

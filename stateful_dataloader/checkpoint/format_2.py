@@ -9,14 +9,14 @@ from typing import Any
 
 from . import format_1
 from .format_1 import EPOCHS, GENERATORS, INDICES, SNAPSHOT
-from .generators import States
-from .records import Checkpoint, EpochConfig, EpochState, PullAgain, RngState, SamplerState, Seeds, Waiting
-from .schema import COUNT, FLAG, ByName, IfAny, Items, Later, Name, OrNone, Record, Row
+from .records import Checkpoint, EpochConfig, EpochState, PullAgain, RngState, SamplerState, Waiting
+from .schema import COUNT, FLAG, INTEGER, ByName, IfAny, Items, Later, Name, OrNone, Record, Row
 from .worker_state import Proof, WorkerState
 
 
-def _checkpoint(generators: States, seeds: Seeds | None, salt: int, seeds_private: bool, **fields: Any) -> Checkpoint:
-    return Checkpoint(rng=RngState(generators, seeds, salt, seeds_private), **fields)
+def _checkpoint(**fields: Any) -> Checkpoint:
+    rng = {name: fields.pop(name) for name in RngState._fields if name in fields}
+    return Checkpoint(rng=RngState(**rng), **fields)
 
 
 _A_WORKER = Later(lambda: _WORKER_STATE)
@@ -71,5 +71,7 @@ CHECKPOINT = format_1.CHECKPOINT.extended(
     _checkpoint,
     ledger=("state", _EPOCH_STATE),
     seeds_private=("rng.seeds_private", FLAG),
+    named_epoch=("rng.named_epoch", IfAny(INTEGER)),
+    before_naming=("rng.before_naming", IfAny(GENERATORS)),
     read_ahead=("read_ahead", IfAny(Items(GENERATORS))),
 )

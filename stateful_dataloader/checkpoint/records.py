@@ -145,6 +145,8 @@ class RngState(NamedTuple):
     seeds: Seeds | None = None
     salt: int = 0  # keeps ranks that took over one state from drawing the same augmentations
     seeds_private: bool = True  # under `seed=`. A run that began in format 1 goes on without, as it would have.
+    named_epoch: int = 0  # by the last `set_epoch`, if that moved any private generator
+    before_naming: States = {}  # noqa: RUF012 - those, as they stood before it
 
 
 class Checkpoint(NamedTuple):

@@ -237,7 +237,11 @@ class Record(Field):
         self._make = make
         self._fields = fields
         self._usual = {name: entry for name, entry in fields.items() if not isinstance(entry[1], IfAny)}
-        self._seldom = [(name, *entry) for name, entry in fields.items() if name not in self._usual]
+        self._seldom = [
+            (name, operator.attrgetter(attribute), field)
+            for name, (attribute, field) in fields.items()
+            if name not in self._usual
+        ]
         self._get_parts = operator.attrgetter(*(attribute for attribute, _ in self._usual.values()))
         # Most fields are saved as they are, and some trainers save after every step.
         self._converted = [(name, field) for name, (_, field) in self._usual.items() if not field.is_plain]
@@ -251,8 +255,8 @@ class Record(Field):
         for name, field in self._converted:
             if saved[name] is not None:
                 saved[name] = field.write(saved[name], f"{path}/{name}", user)
-        for name, attribute, field in self._seldom:
-            if part := getattr(value, attribute):
+        for name, get, field in self._seldom:
+            if part := get(value):
                 saved[name] = field.write(part, f"{path}/{name}", user)
         return saved
 

@@ -121,7 +121,8 @@ class Controller:
 
     def set_epoch(self, epoch: int) -> None:
         self.objects.look_again()
-        self.objects.epochs.set_all(epoch)
+        with self.rng.naming(epoch, is_loaded=self.is_loaded):
+            self.objects.epochs.set_all(epoch)
         self._status = self._status.named(epoch, self._current.status, self.objects.epochs.upcoming())
 
     def skip(self, batches: int) -> None:
@@ -137,7 +138,8 @@ class Controller:
 
     def checkpoint(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         with self._lock:
-            checkpoint = self._status.entry or self._capture(settings)
+            trailing = self.looks.trailing if after_batch is None else None
+            checkpoint = self._status.entry or (trailing.to_save(settings) if trailing else self._capture(settings))
             if past := self._past(after_batch):
                 for warning in capture.lost_in_the_past(checkpoint.state, self._current.status.state):
                     self.warn(warning)
@@ -250,6 +252,11 @@ class Controller:
                 logger.warning(PASS_UNDONE)
             self._return_to_origin(origin, settings)
         self.looks.begin(self.is_loaded, is_claimed=True)
+
+    def end_body(self, settings: Settings) -> None:
+        """What `epochs()` does after each."""
+        if origin := self.looks.trailing:
+            self._return_to_origin(origin, settings)
 
     def open(self, settings: Settings) -> tuple[Ticket, Epoch | None]:
         """What `iter()` does. After a load it gives no epoch yet, because some trainers call `set_epoch` only later."""

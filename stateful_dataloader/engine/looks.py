@@ -50,7 +50,7 @@ class Looks:
         self._is_loaded = is_loaded
         self._is_claimed = is_claimed
         self._iterators = self._batches = 0
-        self._has_ended_epoch = False
+        self._has_ended_epoch = self._is_after_epoch = False
         self._was_read_earlier = self._was_just_read = False  # `loader.epoch`, before and since the last batch
 
     @property
@@ -84,7 +84,17 @@ class Looks:
         self._was_just_read = False
         return self.is_watching
 
+    @property
+    def trailing(self) -> Origin | None:
+        """The way back from a look in the body of `epochs()`, after its loop over batches."""
+        is_one_look = self._is_after_epoch and self._iterators == 1 and self.is_watching
+        return self.origin if is_one_look and self.is_in_epoch_body else None
+
     def note_end(self) -> None:
+        if self.is_in_epoch_body:
+            self.begin(is_loaded=False, is_claimed=True)
+            self._is_after_epoch = True
+            return
         if self.origin is not None and (self._has_ended_epoch or self._is_claimed):
             self.origin.lose_track()
         elif self.origin is not None:

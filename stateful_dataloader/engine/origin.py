@@ -10,7 +10,7 @@ from .as_left import AsLeft
 from .rng import MainRng
 from .settings import Settings
 from .user_objects import UserObjects
-from .worker.blanks import Blanks, Filled
+from .worker.blanks import Blanks, Made
 
 _SMALL_STATE = 16 * 1024  # bytes, which can be read after each batch
 
@@ -29,7 +29,7 @@ class Origin:
         self._rng = rng
         self._globals = self._read_globals()
         self._blanks = Blanks(objects.dataset), Blanks(objects.sampler)
-        self._made: list[list[Filled]] = [[], []]
+        self._made = [Made(), Made()]
         self._left_generators: States | None = None  # None if it is not known how they were left
         self._as_left: AsLeft | None = None  # likewise
 
@@ -64,6 +64,16 @@ class Origin:
         if state.finished and dataset.was_iterated and had_state and not has_snapshot:
             warn(_CANNOT_GO_BACK)
         return checkpoint
+
+    def to_save(self, settings: Settings) -> Checkpoint:
+        """What a checkpoint would be after `go_back`."""
+        checkpoint = self._with_later_changes(settings)
+        saved = checkpoint.rng.generators
+        left = self._left_generators or {}
+        moved = {
+            name: state for name, state in self._read_globals().items() if name in saved and state != left.get(name)
+        }
+        return checkpoint._replace(rng=checkpoint.rng._replace(generators=saved | moved))
 
     def _with_later_changes(self, settings: Settings) -> Checkpoint:
         state = self.checkpoint.state

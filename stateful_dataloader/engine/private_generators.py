@@ -80,13 +80,16 @@ class PrivateGenerators:
         """Names that belong to other objects are left alone."""
         for name in self._borrowed.keys() & states.keys() if self._borrowed else ():
             self._borrowed[name].write(states[name])
-        own = [name for name in states if is_private(name) and _root_of(name) in self.search.roots]
+        own = [name for name in states if self.is_own(name)]
         members = self._present() if own else {}
         for name in own:
             if name in members:
                 members[name].write(states[name])
             else:
                 self.awaited = self.awaited | {name: states[name]}
+
+    def is_own(self, name: str) -> bool:
+        return is_private(name) and _root_of(name) in self.search.roots
 
     def forget_awaited(self) -> None:
         self.awaited = {}

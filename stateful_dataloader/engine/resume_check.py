@@ -11,7 +11,7 @@ from ..errors import logger
 from .messages import Reply
 
 ANY_WORKER = 1 << 32  # in a `Waiting`, where the batch does not depend on who makes it
-_EAGER_LOOKS = 64  # in an epoch
+_EAGER_SAVES = 64  # in an epoch
 _PAUSE = 0.025  # seconds between the later ones
 
 _DIFFERS = (
@@ -26,25 +26,25 @@ _CAUSES = (
 _LOSSY = 'a state_dict() that leaves out a buffer or an order (add it, or pass resume="replay" to a stream\'s loader)'
 
 
-class Evidence:
+class WaitingBatches:
     """The fingerprints of one epoch's waiting batches, by worker and place. Each batch is read once."""
 
     def __init__(self) -> None:
         self.known: dict[tuple[int, int], Waiting] = {}
-        self._looks = 0
-        self._looked_at = 0.0
+        self._saves = 0
+        self._gathered_at = 0.0
 
     def is_due(self) -> bool:
         """A program that saves thousands of times a second would spend a third of its time here."""
-        return self._looks < _EAGER_LOOKS or monotonic() - self._looked_at >= _PAUSE
+        return self._saves < _EAGER_SAVES or monotonic() - self._gathered_at >= _PAUSE
 
     def gather(self, replies: Iterable[tuple[int, Reply]]) -> None:
         """Each comes with its place."""
         for place, reply in replies:
             if (reply.worker, place) not in self.known:
                 self.known[reply.worker, place] = Waiting(reply.worker, place, fingerprint(reply.batch))
-        self._looks += 1
-        self._looked_at = monotonic()
+        self._saves += 1
+        self._gathered_at = monotonic()
 
     def waiting(self) -> tuple[Waiting, ...]:
         return tuple(sorted(self.known.values())) if self.known else ()

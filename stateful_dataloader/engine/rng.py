@@ -69,6 +69,8 @@ class MainRng:
         self._source = _Source.COPY_AND_GLOBAL
         self._last_look = _LastLook()
         self._loaded: States = {}
+        self._named_epoch = 0
+        self._before_naming: States = {}
         self._before_resume: _BeforeResume | None = None
         self._only_seeds = RngBeforeFetch({}, None)
         self.bind(settings)
@@ -101,6 +103,19 @@ class MainRng:
         return derive_seed(seed, self._salt) if self._salt else seed
 
     # Epochs:
+
+    @contextlib.contextmanager
+    def naming(self, epoch: int, is_loaded: bool) -> Iterator[None]:
+        """Around `set_epoch`, which may draw an order from a private generator. After a load it draws that again."""
+        if is_loaded and epoch == self._named_epoch:
+            self.private.write(self._before_naming)
+        before = self.private.read()
+        yield
+        if before:
+            self._before_naming = {
+                name: before[name] for name, now in self.private.read().items() if now != before.get(name, now)
+            }
+            self._named_epoch = epoch if self._before_naming else 0
 
     def undo_startup_seed(self) -> None:
         """Before a new epoch. A program that seeds itself as the saved one did must not repeat an old shuffle."""
@@ -180,11 +195,11 @@ class MainRng:
         if seeds and shuffle_is_due and self._source is _Source.GLOBAL:
             # It will be drawn from the global generator, which the program may have moved since `iter()`.
             seeds = seeds._replace(copy=before.generators.get("torch") or _GLOBAL.read())
-        return RngState(self.program.only_seen(before.generators), seeds, self._salt, self.seeds_private)
+        return self._state(self.program.only_seen(before.generators), seeds)
 
     def saved_for_resume(self) -> RngState:
         """While a loaded epoch waits to go on: as `resume_epoch` will leave them."""
-        return RngState(self._read_saved() | self._to_resume_with(), self._seeds, self._salt, self.seeds_private)
+        return self._state(self._read_saved() | self._to_resume_with(), self._seeds)
 
     def as_if_new(self) -> Seeds | None:
         """The copy for a state that holds none."""
@@ -196,6 +211,8 @@ class MainRng:
         self.private.note_load()
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
+        self._named_epoch = state.named_epoch
+        self._before_naming = state.before_naming
         self._seeds = state.seeds
         self._salt = state.salt
         self._source = _Source.COPY
@@ -224,6 +241,9 @@ class MainRng:
     def write(self, states: States) -> None:
         self.program.write(states)
         self.private.write(states)
+
+    def _state(self, generators: States, seeds: Seeds | None) -> RngState:
+        return RngState(generators, seeds, self._salt, self.seeds_private, self._named_epoch, self._before_naming)
 
     def _read_saved(self) -> States:
         return self.program.read(self.program.seen) | self.private.read(only_known=True)

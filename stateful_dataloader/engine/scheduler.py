@@ -12,7 +12,7 @@ from .failure import describe_indices
 from .messages import EpochStart, Reply, Task
 from .order import SamplerReader
 from .pools import TimedOut
-from .resume_check import Evidence, ResumeCheck
+from .resume_check import ResumeCheck, WaitingBatches
 from .settings import Settings
 from .staging_thread import StagingThread
 from .stats import Meter
@@ -61,7 +61,7 @@ class Scheduler:
         self._new_workers = new_workers
         self._meter = meter
         self._check = check
-        self._evidence = Evidence()
+        self._evidence = WaitingBatches()
         self._has_glanced = False
 
         self._turn = state.turn

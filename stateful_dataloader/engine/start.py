@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from ..checkpoint.generators import derive_seed, draw_seed
+from ..checkpoint.generators import States, derive_seed, draw_seed
 from ..checkpoint.records import EpochConfig, EpochState, RngState, SamplerState, new_workers
 from ..checkpoint.worker_state import WorkerState, carry_over
 from ..errors import logger
@@ -33,6 +33,7 @@ class EpochStarter:
         self._wants_shared_seed = objects.dataset.adapters.is_sharded_by_loader()
         self._seeds_drawn_ahead: deque[int] = deque()
         self._sampler_state = SamplerState()
+        self._before_shuffle: States = {}
 
     def draw_ahead(self, last: EpochState) -> None:
         """After a load, make `iter()`'s draws now, so that others who share a generator keep their turn."""
@@ -48,7 +49,10 @@ class EpochStarter:
         self._seeds_drawn_ahead.extend(self._draw() for _ in range(count))
         if batching and batching.seekable and batching.seekable.draws and settings.num_workers:
             reader = SeekableReader(batching, SamplerState(), self._rng, None, None)
+            private = self._objects.dataset.private
+            before = private.read()
             reader.skip(0)
+            self._before_shuffle = {name: before[name] for name, now in private.read().items() if now != before[name]}
             self._sampler_state = reader.state
 
     def start_epoch(
@@ -78,7 +82,7 @@ class EpochStarter:
                 reader.start()
             if self._wants_shared_seed and config.num_workers:
                 self._seed_for("pipe", number)
-        config = config._replace(base_seed=base_seed)
+        config = config._replace(base_seed=base_seed, main_generators=self._main_generators())
         state = EpochState(config, reader.state if reader else None, self._worker_states(last))
         return self.assembly.begin(state, reader, kept, skip)
 
@@ -99,9 +103,12 @@ class EpochStarter:
             object_epochs=epochs,
             announce_epoch=was_named or epochs.get("dataset") != last.object_epochs.get("dataset"),
             announced_parts=tuple(filter(is_workers_part, changed)),
-            main_generators=self._objects.dataset.private.read() if settings.num_workers else {},
             main_dataset_state=self._objects.main_dataset_state(settings) if settings.num_workers else None,
         )
+
+    def _main_generators(self) -> States:
+        """As torch's workers copy them: after the base seed, and before the shuffle. `generator=` may be one."""
+        return self._objects.dataset.private.read() | self._before_shuffle if self._settings.num_workers else {}
 
     def _seed_for(self, purpose: str, number: int) -> int:
         if self._settings.seed is not None:

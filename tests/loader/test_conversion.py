@@ -1,7 +1,9 @@
 """`make_stateful`."""
 
 import copy
+import multiprocessing
 import pickle
+import threading
 import types
 
 import pytest
@@ -128,3 +130,43 @@ def test_a_state_dict_that_hides_ours_is_warned_of():
 
     with pytest.warns(ResumeWarning, match="hides ours"):
         make_stateful(Own(range(4)))
+
+
+def test_one_of_ours_keeps_a_loaded_state():
+    loader = resumed(StatefulDataLoader(range(4)), cut(StatefulDataLoader(range(4)), 2)[1])
+    assert plain(make_stateful(loader)) == [[2], [3]]
+    with pytest.raises(ValueError, match="holds a loaded state"):
+        make_stateful(loader, seed=1)
+
+
+class OneAhead(TorchLoader):
+    change = staticmethod(lambda batch: batch)
+
+    def __iter__(self):
+        batches = super().__iter__()
+        waiting = next(batches, None)
+        for batch in batches:
+            yield self.change(waiting)
+            waiting = batch
+        if waiting is not None:
+            yield self.change(waiting)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_generator_that_reads_ahead_is_saved_as_of_its_last_batch(workers):
+    assert_resumes(lambda: make_stateful(OneAhead(data.Numbers(10, True), 2, num_workers=workers, collate_fn=as_lists)))
+
+
+def test_one_that_also_changes_the_batches_is_warned_of():
+    loader = make_stateful(OneAhead(range(10)))
+    loader.change = torch.neg
+    with pytest.warns(ResumeWarning, match="OneAhead.__iter__ reads ahead"):
+        cut(loader, 3)
+
+
+def test_a_context_of_threads_is_refused():
+    class Threads(multiprocessing.context.SpawnContext):
+        Process = threading.Thread
+
+    with pytest.raises(ValueError, match='worker_method="thread"'):
+        make_stateful(TorchLoader(range(4), num_workers=1, multiprocessing_context=Threads()))

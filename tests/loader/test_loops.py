@@ -1,6 +1,7 @@
 """`epochs`, `cycle`, `peek`, looks at a batch, and `after_batch`."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -283,3 +284,124 @@ def test_it_does_not_reach_back_before_a_load():
 def test_it_must_be_a_count(value):
     with pytest.raises((TypeError, ValueError), match="after_batch"):
         build().state_dict(after_batch=value)
+
+
+def test_zero_is_the_start_of_an_epoch_that_has_been_named():
+    loader = DataLoader(range(3))
+    plain(loader)
+    loader.set_epoch(1)
+    assert resumed(DataLoader(range(3)), loader.state_dict(after_batch=0)).progress[:2] == (1, 0)
+
+
+# What the trainer changes meanwhile:
+
+
+class Shift:
+    offset = calls = 0
+
+    def state_dict(self):
+        return {"offset": self.offset, "calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.offset, self.calls = state["offset"], state["calls"]
+
+
+class Shifted(data.Numbers):
+    def __init__(self):
+        super().__init__(4)
+        self.shift, self.jitter = Shift(), None
+
+    def __getitem__(self, index):
+        self.shift.calls += 1
+        return index + self.shift.offset + 10 * self.shift.calls
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("examine", [look, iter, list])
+def test_undoing_a_look_keeps_it(examine, workers):
+    loader = DataLoader(Shifted(), None, num_workers=workers)
+    examine(loader)
+    loader.dataset.shift.offset = 100
+    jitter = loader.dataset.jitter = data.Jitter()
+    assert [list(loader) for _ in loader.epochs(1)] == [[110, 121, 132, 143]]
+    assert loader.dataset.jitter is jitter
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_peek_keeps_it(leaves):
+    def run(peeks):
+        loader = DataLoader(Shifted(), None)
+        iterator = iter(loader)
+        next(iterator)
+        if peeks:
+            loader.peek()
+        loader.dataset.shift.offset = 100
+        state = loader.state_dict()
+        return list(loader if leaves else iterator), list(resumed(DataLoader(Shifted(), None), state))
+
+    assert run(peeks=True) == run(peeks=False)
+
+
+def test_after_batch_says_that_it_cannot():
+    loader = DataLoader(Shifted())
+    iterator = iter(loader)
+    take(iterator, 3)
+    loader.dataset.shift.offset = 100
+    with pytest.warns(ResumeWarning, match="after_batch cannot hold that"):
+        loader.state_dict(after_batch=2)
+
+
+@pytest.mark.parametrize("seed", [None, 7])
+@pytest.mark.parametrize("examine", [look, DataLoader.peek])
+@pytest.mark.parametrize("owner", [lambda dataset: dataset, type])
+def test_a_generator_that_first_use_made_is_made_again(owner, examine, seed):
+    def run(examine):
+        class Late(data.Numbers):
+            rng = None
+
+            def __getitem__(self, index):
+                if self.rng is None:
+                    owner(self).rng = random.Random(4)
+                return self.rng.random()
+
+        loader = DataLoader(Late(4), seed=seed)
+        examine(loader)
+        return [plain(loader) for _ in loader.epochs(1)]
+
+    assert run(examine) == run(len)
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_looks_in_the_body_of_epochs_change_nothing(workers):
+    def run(loader, examine):
+        steps = []
+        for _ in loader.epochs(3):
+            examine(loader)
+            batches = plain(loader)
+            examine(loader)
+            steps.append((batches, loader.state_dict()))
+        return steps
+
+    expected = [batches for batches, _ in run(build(workers=workers), len)]
+    steps = run(build(workers=workers), look)
+    assert [batches for batches, _ in steps] == expected
+    assert [batches for batches, _ in run(resumed(build(workers=workers, seed=1), steps[0][1]), look)] == expected[1:]
+
+
+def test_two_looks_before_epochs_are_no_cause_for_a_warning():
+    loader = build()
+    look(loader)
+    look(loader)
+    assert len(steps_of(loader, loader.epochs(1))) == 5
+
+
+def test_training_that_was_saved_is_not_undone_by_epochs():
+    loader = build()
+    older_loop(loader)
+    assert list(loader.epochs(4)) == [3]
+
+
+@pytest.mark.filterwarnings("ignore:The first iterator was left early")
+def test_a_program_that_looks_at_every_step_does_not_get_one_batch_for_ever():
+    loader = resumed(DataLoader(range(1000), shuffle=True), cut(DataLoader(range(1000), shuffle=True), 1)[1])
+    assert len({(look(loader).item(), loader.epoch)[0] for _ in range(6)}) > 3

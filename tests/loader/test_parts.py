@@ -1,6 +1,7 @@
 """Objects with a state or an epoch inside a dataset, a sampler or a `collate_fn`."""
 
 import pickle
+import threading
 
 import pytest
 import torch
@@ -180,3 +181,93 @@ def test_indices_that_are_the_users_objects_stay_out_of_the_checkpoint(workers):
     assert_resumes(
         lambda: DataLoader(data.Counting(10), 2, sampler=data.KeySampler(10), collate_fn=as_lists, **WORKERS[workers])
     )
+
+
+class Vocabulary:
+    def state_dict(self):
+        return {"words": ["a", "b"]}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def holding(part):
+    dataset = data.Numbers(8)
+    dataset.part, dataset.lock = part, threading.Lock()
+    return dataset
+
+
+def test_a_part_that_never_changes_does_not_tie_a_state_to_its_workers_or_rank():
+    def build(rank, workers):
+        sampler = torch.utils.data.DistributedSampler(range(8), 2, rank, shuffle=False)
+        return DataLoader(holding(Vocabulary()), sampler=sampler, num_workers=workers)
+
+    _, state = cut(build(0, 2), 2)
+    assert plain(resumed(build(0, 1), state)) == [[[4, 0]], [[6, 0]]]
+    assert plain(resumed(build(1, 2), state)) == [[[5, 0]], [[7, 0]]]
+
+
+def test_threads_share_parts_that_cannot_be_copied_and_a_save_says_so():
+    loader = DataLoader(holding(Vocabulary()), num_workers=2, worker_method="thread")
+    assert len(plain(loader)) == 8
+    with pytest.warns(UserWarning, match="share the dataset's stateful parts"):
+        loader.state_dict()
+
+
+def test_methods_of_other_protocols_are_left_alone():
+    class Abstract(Vocabulary):
+        def state_dict(self):
+            raise NotImplementedError
+
+        def set_epoch(self, epoch, total):
+            raise AssertionError
+
+    loader = DataLoader(holding(Abstract()))
+    loader.set_epoch(1)
+    assert len(plain(resumed(DataLoader(holding(Abstract())), cut(loader, 3)[1]))) == 5
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_object_that_owns_the_loader_is_no_part(workers):
+    class Owner:
+        def __init__(self):
+            self.loader = DataLoader(range(4), collate_fn=self.collate, num_workers=workers)
+
+        def collate(self, samples):
+            return torch.tensor(samples)
+
+        def __iter__(self):
+            return iter(self.loader)
+
+        def set_epoch(self, epoch):
+            self.loader.set_epoch(epoch)
+
+        def state_dict(self):
+            return self.loader.state_dict()
+
+        def load_state_dict(self, state):
+            self.loader.load_state_dict(state)
+
+    owner = Owner()
+    owner.set_epoch(1)
+    assert plain(resumed(Owner(), cut(owner, 2)[1])) == [[2], [3]]
+
+
+def test_a_modules_extra_state_is_a_position():
+    class Counts(torch.nn.Module):
+        count = 0
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.count += 1
+            return self.count
+
+        def get_extra_state(self):
+            return self.count
+
+        def set_extra_state(self, state):
+            self.count = state
+
+    assert plain(resumed(DataLoader(Counts()), cut(DataLoader(Counts()), 2)[1])) == [[3], [4]]

@@ -99,7 +99,48 @@ def among_many(generator):
     return lambda: steps[20]()
 
 
+def in_a_decorated_method(generator):
+    class Decorated:
+        @torch.no_grad()
+        def __call__(self):
+            return GLOBAL.random()
+
+    GLOBAL.seed(generator.random())
+    return Decorated()
+
+
+def in_another_module(generator):
+    data.SHARED.seed(generator.random())
+    return lambda: data.SHARED.random()
+
+
+def in_a_cache(generator):
+    get = functools.cache(lambda: random.Random(3))
+    return lambda: get().random()
+
+
+def among_pairs(generator):
+    steps = [(int, 0.5) for _ in range(20)]
+    steps[7] = generator.random, 0.5
+    return lambda: sum(step() for step, _ in steps)
+
+
+class SeededInEachProcess(Holder):
+    pid = -1
+
+    def __call__(self):
+        if self.pid != os.getpid():
+            self.pid = os.getpid()
+            self.generator.seed(4)
+        return super().__call__()
+
+
 PLACES = {
+    "decorated": in_a_decorated_method,
+    "other module": in_another_module,
+    "cache": in_a_cache,
+    "pairs": among_pairs,
+    "process id": SeededInEachProcess,
     "attribute": Holder,
     "slot": Slotted,
     "closure": lambda generator: lambda: draw(generator),
@@ -318,3 +359,95 @@ def test_the_reader_of_a_sharded_stream(workers):
         return DataLoader(ShardedStream(read, list(range(4))), 2, num_workers=workers)
 
     assert_resumes(build, batches=4)
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("batches", [1, 9])
+@pytest.mark.parametrize("stream", [data.Stream, data.Rewinding, data.Deferred])
+def test_one_that_a_streams_collate_fn_makes_at_first_use(stream, batches, workers):
+    def build(seed):
+        late = Late(lambda: random.Random(3))
+        return DataLoader(stream(8), 2, collate_fn=lambda rows: rows[0] + late(), **WORKERS[workers])
+
+    with build(0) as loader:
+        plain(loader)
+        iterator = iter(loader)
+        is_inside = len(take(iterator, batches)) == batches
+        state = loader.state_dict()
+        expected = [plain(iterator)] * is_inside + epochs(loader, 1)
+    assert epochs(resumed(build(1), state), len(expected)) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_that_draws_from_the_datasets(workers):
+    def build(seed):
+        dataset = data.Jittered(12)
+        return DataLoader(dataset, 2, sampler=data.ShuffledByDataset(dataset), num_workers=workers)
+
+    assert_resumes(build)
+
+
+def test_two_loaders_that_share_a_transform():
+    def build():
+        transform = Holder(random.Random(0))
+        return DataLoader(Transformed(transform), 2), DataLoader(Transformed(transform, 30), 2)
+
+    first, second = build()
+    pairs = zip(first, second.cycle(), strict=False)
+    next(pairs)
+    states = first.state_dict(), second.state_dict()
+    expected = [plain(pair) for pair in pairs]
+    first, second = map(resumed, build(), states)
+    assert [plain(pair) for pair in zip(first, second.cycle(), strict=False)] == expected
+
+
+def test_one_that_is_the_loaders_too():
+    def build(loader=DataLoader):
+        generator = KINDS["torch"](1)
+        return loader(Transformed(Holder(generator)), 2, True, generator=generator, num_workers=2)
+
+    loader = build()
+    first, state, second = plain(loader), loader.state_dict(), plain(loader)
+    assert [first, second] == epochs(build(torch.utils.data.DataLoader), 2)
+    assert plain(resumed(build(), state)) == second
+
+
+def test_one_of_a_subclass_that_collates():
+    class Mixes(DataLoader):
+        def __init__(self, seed):
+            self.rng = random.Random(seed)
+            super().__init__(range(12), 2, collate_fn=self.mix)
+
+        def mix(self, rows):
+            return torch.tensor(self.rng.random())
+
+    assert_resumes(Mixes)
+
+
+class Permuted(Transformed):
+    epoch = 0
+    order = None
+
+    def __getitem__(self, index):
+        if self.order is None:
+            self.set_epoch(0)
+        return self.order[index]
+
+    def set_epoch(self, epoch):
+        self.epoch, self.order = epoch, self.transform.permutation(self.length)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_that_set_epoch_draws_from(workers):
+    def run(state=None):
+        loader = resumed(DataLoader(Permuted(np.random.default_rng(0)), 3, num_workers=workers), state or {})
+        return [(batch.tolist(), loader.state_dict()) for _ in loader.epochs(3) for batch in loader]
+
+    steps = run()
+    for step in (1, 5):
+        assert [batch for batch, _ in run(steps[step][1])] == [batch for batch, _ in steps[step + 1 :]]
+
+
+def test_with_a_seed_a_table_that_is_drawn_at_first_use_is_the_same_in_all_workers():
+    loader = DataLoader(Permuted(np.random.default_rng(42)), None, num_workers=2, seed=0)
+    assert plain(loader) == np.random.default_rng(42).permutation(12).tolist()

@@ -111,13 +111,20 @@ class BatchMaker:
         self._context.write(generators)
 
     def make_generators(self) -> None:
-        """Before `iter()`: have a stream without state make the generators that a saved state is waiting for."""
+        """Before `iter()`: have a stream that starts afresh make the generators that a saved state is waiting for."""
         user = self._user
-        if not (self._config.is_stream and user.private.awaited) or user.has_state():
-            return
+        if self._config.is_stream and user.private.awaited and (not user.has_state() or user.starts_afresh()):
+            self.use_once()
+
+    def use_once(self) -> None:
+        """Make a stream's first batch and drop it, for the generators that this brings into being."""
+        config = self._config
+        user = self._user
         generators = self._context.read_everything()
         with contextlib.suppress(Exception):  # The epoch itself will raise it again.
-            next(iter(user.target))
+            fetcher = StreamFetcher(iter(user.target), config.batch_size, False, self._cancellation, 0)
+            samples, _ = fetcher.fetch(Task(0))
+            config.collate_fn(samples if config.batched else samples[0])
         user.search.run()
         self._context.write(generators)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ...holdings import vacate
 from ...walk import Found
 from .user_state import UserState
 
@@ -22,6 +24,17 @@ class Filled(NamedTuple):
     key: Any
     blank: Any
     value: Any
+
+
+class Made(NamedTuple):
+    """Where first use has put generators and parts."""
+
+    filled: Sequence[Filled] = ()
+    elsewhere: Sequence[Found] = ()  # in a class, a module, a slot or a closure, which held None
+
+
+def _notes_this_process(holder: Any) -> bool:
+    return type(holder) is dict and os.getpid() in [value for value in list(holder.values()) if type(value) is int]
 
 
 def empty(filled: Iterable[Filled]) -> None:
@@ -42,6 +55,7 @@ class Blanks:
         self.findings = user.search.findings
         self._user = user
         self._first_uses = user.first_uses, set(user.made_at_first_use)
+        self._vacant = user.search.vacant
         self._holders = {}
         for holder in user.search.dicts:
             items = list(dict.items(holder))
@@ -49,15 +63,16 @@ class Blanks:
             self._holders[id(holder)] = holder, {key for key, _ in items}, blank
 
     def was_set_up(self) -> bool:
-        """Whether an object on the way to a generator has filled any in, as one that seeds it at first use does."""
-        return any(self._filled_in(step.holding.holder) for step in self._user.search.ways)
+        """Whether an object on the way to a generator has made the note of one that seeds it at first use."""
+        holders = [step.holding.holder for step in self._user.search.ways]
+        return any(self._filled_in(holder) or _notes_this_process(holder) for holder in holders)
 
     def tables(self) -> list[Filled]:
         """The attributes that have been given plain data, and not a handle or the like."""
         filled = (each for holder, _, _ in self._holders.values() for each in self._filled_in(holder))
         return [each for each in filled if type(each.key) is str and type(each.value) in _TABLES]
 
-    def made(self) -> list[Filled]:
+    def made(self) -> Made:
         """All that was filled in beside a new generator or part, since its maker may have set a flag too."""
         search = self._user.search
         search.refresh()
@@ -65,12 +80,15 @@ class Blanks:
         now = set(map(id, [*search.findings.generators.values(), *search.findings.parts.values()]))
         ways = [step for each in search.ways if id(each.value) in now - known for step in (each, *each.ancestors())]
         holders = {id(step.holding.holder): step.holding.holder for step in ways if self._is_filled(step)}
-        return [each for holder in holders.values() for each in self._filled_in(holder)]
+        filled = [each for holder in holders.values() for each in self._filled_in(holder)]
+        return Made(filled, [step for step in ways if step.path in self._vacant])
 
-    def unmake(self, made: Iterable[Filled]) -> None:
+    def unmake(self, made: Made) -> None:
         """The next use will be the first again."""
         user = self._user
-        empty(made)
+        empty(made.filled)
+        for step in made.elsewhere:
+            vacate(step.holding, step.parent and step.parent.value)
         user.search.refresh()
         user.first_uses = self._first_uses[0]
         user.made_at_first_use = set(self._first_uses[1])

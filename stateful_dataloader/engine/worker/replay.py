@@ -102,6 +102,14 @@ class Replayer:
         can_be_undone = state.user_state is not None or not self._user.has_state()
         if state.first_uses and can_be_undone:
             self._maker.repeat_first_uses(state.first_uses)
+        if self._config.is_stream and state.user_state and not state.previous_epoch_tail and self._lacks_any(state):
+            self._maker.use_once()
+
+    def _lacks_any(self, state: WorkerState) -> bool:
+        """Of the private generators that `state` has."""
+        saved = state.generators | state.generators_at_iter | (state.draws[0] if state.draws else {})
+        own = {name for name in saved if self._user.private.is_own(name)}
+        return bool(own - self._user.search.findings.generators.keys())
 
     def _restore_and_replay(self, state: WorkerState) -> int:
         """Returns the fingerprint of the replayed batches."""

@@ -40,4 +40,9 @@ def its_loader_with_a_seed(folder, workers):
     return Program(make_stateful(loader, seed=1), itemgetter("image"))
 
 
-PROGRAMS = [its_transforms, its_loader, its_loader_with_a_seed]
+def its_loader_that_reads_ahead(folder, workers):
+    loader = data.ThreadDataLoader(scans(data.Dataset), batch_size=2, shuffle=True, num_workers=workers)
+    return Program(make_stateful(loader), itemgetter("image"))
+
+
+PROGRAMS = [its_transforms, its_loader, its_loader_with_a_seed, its_loader_that_reads_ahead]

@@ -6,22 +6,20 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 from torch.utils.data import DataLoader
 
-from . import torch_private
-from .compat.torchdata import is_torchdata_loader
-from .engine.iterator import LoaderIterator
-from .engine.settings import Settings
-from .errors import ResumeWarning
-from .loader import OUR_ARGUMENTS, StatefulDataLoader
-from .probing import attribute, length_of
+from .. import torch_private
+from ..compat.torchdata import is_torchdata_loader
+from ..engine.iterator import LoaderIterator
+from ..errors import ResumeWarning
+from ..loader import OUR_ARGUMENTS, StatefulDataLoader
+from ..probing import attribute
+from .reading_ahead import AboveGenerator, UnderGenerator
+from .repeating import CURRENT, CurrentEpoch, EpochByEpoch, UnderRepeating, repeats_its_sampler
 
 T = TypeVar("T")
-
-_CURRENT = "_loader_current_epoch"
 
 
 def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader[T]:
@@ -34,14 +32,14 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
         arguments: Those that `StatefulDataLoader` adds to torch's, such as `seed`.
     """
     _check(loader, arguments)
-    repeats = _repeats_its_sampler(loader)
+    repeats = repeats_its_sampler(loader)
     made = _new(type(loader), repeats)
     attributes = {name: value for name, value in vars(loader).items() if "_StatefulDataLoader__" not in name}
-    current = _CurrentEpoch() if repeats else None
+    current = CurrentEpoch() if repeats else None
     for name, value in attributes.items():
-        is_iterator = torch_private.is_torchs_iterator(value) or isinstance(value, LoaderIterator | _CurrentEpoch)
+        is_iterator = torch_private.is_torchs_iterator(value) or isinstance(value, LoaderIterator | CurrentEpoch)
         vars(made)[name] = current if is_iterator else value
-    vars(made).update({"_iterator": None} | ({_CURRENT: current} if repeats else {}))
+    vars(made).update({"_iterator": None} | ({CURRENT: current} if repeats else {}))
     if isinstance(loader, StatefulDataLoader):
         settings = loader._loader_settings()
         arguments = {name: getattr(settings, name) for name in OUR_ARGUMENTS} | arguments
@@ -81,82 +79,18 @@ def _stateful_class(kind: type, repeats: bool) -> type:
     """The subclass's methods come first, so that its `super()` is ours."""
     if issubclass(StatefulDataLoader, kind):
         return StatefulDataLoader
-    if issubclass(kind, StatefulDataLoader) and (issubclass(kind, _EpochByEpoch) or not repeats):
+    if issubclass(kind, StatefulDataLoader) and (issubclass(kind, EpochByEpoch) or not repeats):
         return kind
     bases: tuple[type, ...] = (kind, StatefulDataLoader)
     if repeats:
-        bases = (_EpochByEpoch, kind, _UnderRepeating)
+        bases = (EpochByEpoch, kind, UnderRepeating)
     elif is_torchdata_loader(kind):  # All that it adds is what we replace.
         bases = (StatefulDataLoader, kind)
+    elif inspect.isgeneratorfunction(attribute(kind, "__iter__")):
+        bases = (AboveGenerator, kind, UnderGenerator)
 
     def reduce(loader: StatefulDataLoader[Any], protocol: int) -> tuple[Any, ...]:
         return _new, (kind, repeats), loader.__getstate__()  # No module has the class by name.
 
     namespace = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__reduce_ex__": reduce}
     return types.new_class(kind.__name__, bases, exec_body=lambda body: body.update(namespace))
-
-
-# Some loaders keep their workers by wrapping their sampler in one that repeats it for ever. They hold one iterator, and
-# their `__iter__` takes an epoch's worth of batches from it. Here those become real epochs on persistent workers.
-
-
-def _repeats_its_sampler(loader: DataLoader[Any]) -> bool:
-    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    length = length_of(attribute(outer, "sampler"))
-    if length is None or hasattr(outer, "__len__") or type(loader).__iter__ is DataLoader.__iter__:
-        return False
-    return length_of(loader) == length
-
-
-class _EpochIsOver(Exception):
-    """It is no `StopIteration`, which a generator would turn into an error."""
-
-
-class _CurrentEpoch(Iterator[Any]):
-    """Stands in for the endless iterator. A resumed epoch is shorter than its owner expects."""
-
-    epoch: Iterator[Any] | None = None
-
-    @staticmethod
-    def of(loader: object) -> _CurrentEpoch:
-        current: _CurrentEpoch = vars(loader)[_CURRENT]
-        return current
-
-    def __next__(self) -> Any:
-        for batch in self.epoch or ():
-            return batch
-        raise _EpochIsOver
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _CurrentEpoch, ()
-
-
-class _UnderRepeating(StatefulDataLoader[Any]):
-    """What such a loader's `super()` is."""
-
-    def __iter__(self) -> Any:
-        return _CurrentEpoch.of(self)
-
-    def _get_iterator(self) -> Any:
-        """They call it to have new workers, which see a change to the dataset."""
-        StatefulDataLoader.close(self)
-        return _CurrentEpoch.of(self)
-
-    def _loader_adjust(self, settings: Settings) -> Settings:
-        settings = settings._replace(persistent_workers=settings.num_workers > 0)
-        if settings.batch_sampler is None:
-            return settings._replace(sampler=settings.sampler.sampler)
-        return settings._replace(batch_sampler=settings.batch_sampler.sampler)
-
-
-class _EpochByEpoch:
-    """Comes before such a loader's own class."""
-
-    def __iter__(self: Any) -> Iterator[Any]:
-        current = _CurrentEpoch.of(self)
-        epoch = current.epoch = StatefulDataLoader._get_iterator(self)
-        try:
-            yield from super().__iter__()  # type: ignore[misc]
-        except _EpochIsOver:
-            return
-        next(epoch, None)  # They count batches, and never ask for the end.
