@@ -14,13 +14,14 @@ from .user_objects import UserObjects
 class AsLeft:
     """The states of the sampler and the dataset in this process, as the loader has just left them."""
 
-    def __init__(self, objects: UserObjects) -> None:
+    def __init__(self, objects: UserObjects, state: EpochState | None = None) -> None:
+        """Given the present `state`, it makes do with the snapshots in that, and takes none."""
         self._objects = objects
-        self._left = self._read()
-
-    @property
-    def size(self) -> int:
-        return sum(len(snapshot.data) for snapshot in self._left if snapshot)
+        if state is None:
+            self._left = self._read()
+        else:
+            dataset = None if state.config.num_workers or not state.workers else state.workers[0]
+            self._left = _current_snapshot(dataset), _current_snapshot(state.sampler.worker if state.sampler else None)
 
     def has_changed(self) -> bool:
         return any(map(_differs, self._left, self._read()))
@@ -38,15 +39,21 @@ class AsLeft:
         return self._objects.dataset.try_capture(), self._objects.sampler.try_capture()
 
 
+def _current_snapshot(worker: WorkerState | None) -> Frozen | None:
+    return None if worker is None or worker.steps_to_replay else worker.user_state
+
+
 def _differs(left: Frozen | None, now: Frozen | None) -> bool:
     return left is not None and now is not None and not left.matches(now)
 
 
 def _changed(worker: WorkerState, left: Frozen | None, now: Frozen | None) -> WorkerState:
-    base = worker.present or (None if worker.steps_to_replay else worker.user_state)
+    base = worker.present or _current_snapshot(worker)
     if base is None or left is None or now is None or left.matches(now):
         return worker
-    merged = freeze(_merged(base.thaw(), left.thaw(), now.thaw()))
+    states = left.thaw()
+    states.pop("iterator", None)  # No trainer has it.
+    merged = freeze(_merged(base.thaw(), states, now.thaw()))
     return worker._replace(present=merged) if worker.present else worker._replace(user_state=merged)
 
 
@@ -54,5 +61,5 @@ def _merged(base: Any, left: Any, now: Any) -> Any:
     if not all(type(state) is dict for state in (base, left, now)):
         return now
     kept = {key: value for key, value in base.items() if key in now or key not in left}
-    changed = [key for key in now if key not in left or not values.is_equal(left[key], now[key])]
+    changed = [key for key in now if (not values.is_equal(left[key], now[key]) if key in left else key not in base)]
     return kept | {key: _merged(base.get(key), left.get(key), now[key]) for key in changed}

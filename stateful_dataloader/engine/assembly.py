@@ -201,7 +201,10 @@ class Assembly:
         return state._replace(config=config, workers=new_workers(settings.num_workers), turn=0, waiting=tuple(waiting))
 
     def _has_dataset_state(self, state: EpochState) -> bool:
-        if self._objects.dataset.has_own_state() or any(worker.tasks for worker in state.workers):
+        dataset = self._objects.dataset
+        if not (dataset.has_state() or any(worker.first_uses for worker in state.workers)):
+            return False
+        if dataset.has_own_state() or any(worker.tasks for worker in state.workers):
             return True
         return has_dataset_state(state, self._objects.parts_alone(self.settings))
 

@@ -273,7 +273,7 @@ class Controller:
             self._ready_loaded_epoch(settings)
         else:
             epoch = self._start_epoch(settings, entry)
-        self.looks.note_open()
+        self.looks.note_open(self._current.status.state)
         return ticket, epoch
 
     def claim(self, ticket: Ticket, settings: Settings, opened: Epoch | None) -> Epoch:
@@ -301,7 +301,7 @@ class Controller:
         if epoch is self._current and epoch.status.phase is Phase.IDLE:
             self._wind_up(epoch)
             if not epoch.gave_way:
-                self.looks.note_end()
+                self.looks.note_end(epoch.status.state)
 
     def _wind_up(self, epoch: Epoch) -> None:
         self.objects.epochs.lift()

@@ -50,7 +50,7 @@ class Epoch(Iterator[Any]):
         scheduler: Scheduler | None = None,
         if_empty: IfEmpty = IfEmpty.EXPLAIN,
         read_ahead: Sequence[States] = (),
-        on_batch: Callable[[], bool] | None = None,
+        on_batch: Callable[[EpochState], bool] | None = None,
     ) -> None:
         """Without a `scheduler`, the first fetch makes one. `lock` is the one that a checkpoint is taken under.
 
@@ -96,7 +96,7 @@ class Epoch(Iterator[Any]):
             delivery = self._fetch()
         if self._settings.reported_length is not None:
             self._check_length(delivery.state, self._settings.reported_length)
-        if self._on_batch is not None and not self._on_batch():
+        if self._on_batch is not None and not self._on_batch(delivery.state):
             self._on_batch = None
         self._last_delivery = self._meter.count_delivery(started, self._last_delivery)
         # Python runs signal handlers and switches threads at calls. With none between the store and the return,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 
+from ..checkpoint.records import EpochState
 from .lifecycle import EpochStatus, LoaderStatus
 from .origin import Origin
 
@@ -70,14 +71,14 @@ class Looks:
         limit = 1 if self._is_claimed else MAX_LOOKED_AT
         return self.origin is not None and self._batches <= limit and not self._has_ended_epoch
 
-    def watcher(self) -> Callable[[], bool] | None:
+    def watcher(self) -> Callable[[EpochState], bool] | None:
         """To be called after each batch, for as long as it returns True."""
         return self._note_batch if self.is_watching else None
 
-    def _note_batch(self) -> bool:
+    def _note_batch(self, state: EpochState) -> bool:
         self._batches += 1
         if self.origin is not None and self.is_watching:
-            self.origin.note_left(self._batches)
+            self.origin.note_left(state, is_first_batch=self._batches == 1)
         elif self.origin is not None:
             self.origin.lose_track()
         self._was_read_earlier |= self._was_just_read
@@ -90,7 +91,7 @@ class Looks:
         is_one_look = self._is_after_epoch and self._iterators == 1 and self.is_watching
         return self.origin if is_one_look and self.is_in_epoch_body else None
 
-    def note_end(self) -> None:
+    def note_end(self, state: EpochState) -> None:
         if self.is_in_epoch_body:
             self.begin(is_loaded=False, is_claimed=True)
             self._is_after_epoch = True
@@ -98,7 +99,7 @@ class Looks:
         if self.origin is not None and (self._has_ended_epoch or self._is_claimed):
             self.origin.lose_track()
         elif self.origin is not None:
-            self.origin.note_end()
+            self.origin.note_left(state)
         self._has_ended_epoch = True
 
     def note_save(self) -> None:
@@ -106,10 +107,10 @@ class Looks:
         if not self.is_watching:
             self.origin = None
 
-    def note_open(self) -> None:
+    def note_open(self, state: EpochState) -> None:
         """`iter()` is about to return."""
         if self.origin is not None and self._iterators == 1:
-            self.origin.note_left(0)
+            self.origin.note_left(state)
         elif self.origin is not None and not self.is_watching:
             self.origin.lose_track()
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..checkpoint.generators import GLOBAL_NAMES, States
-from ..checkpoint.records import Checkpoint
+from ..checkpoint.records import Checkpoint, EpochState
 from .as_left import AsLeft
 from .rng import MainRng
 from .settings import Settings
 from .user_objects import UserObjects
 from .worker.blanks import Blanks, Made
-
-_SMALL_STATE = 16 * 1024  # bytes, which can be read after each batch
 
 _CANNOT_GO_BACK = (
     "The batches that were looked at cannot be undone: no snapshot says where the dataset stood before them. "
@@ -33,17 +31,16 @@ class Origin:
         self._left_generators: States | None = None  # None if it is not known how they were left
         self._as_left: AsLeft | None = None  # likewise
 
-    def note_left(self, batches: int) -> None:
-        """The loader is about to return to the program, after this many."""
-        if batches == 1:
+    def note_left(self, state: EpochState, is_first_batch: bool = False) -> None:
+        """The loader is about to return to the program, with `state`."""
+        if is_first_batch:
             self._made = [blanks.made() for blanks in self._blanks]
         self._left_generators = self._read_globals() | self._rng.private.read()
-        is_cheap = batches <= 1 or (self._as_left is not None and self._as_left.size <= _SMALL_STATE)
-        self._as_left = AsLeft(self._objects) if is_cheap else None
-
-    def note_end(self) -> None:
-        self._left_generators = self._read_globals() | self._rng.private.read()
-        self._as_left = AsLeft(self._objects)
+        # Most looks are at one batch, and a stream that is replayed takes no snapshot of its parts.
+        needs_snapshot = is_first_batch and any(
+            worker.user_state and worker.steps_to_replay for worker in state.workers
+        )
+        self._as_left = AsLeft(self._objects, None if needs_snapshot else state)
 
     def lose_track(self) -> None:
         self._left_generators = self._as_left = None

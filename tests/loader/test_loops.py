@@ -401,7 +401,7 @@ def test_training_that_was_saved_is_not_undone_by_epochs():
     assert list(loader.epochs(4)) == [3]
 
 
-@pytest.mark.filterwarnings("ignore:The first iterator was left early")
 def test_a_program_that_looks_at_every_step_does_not_get_one_batch_for_ever():
     loader = resumed(DataLoader(range(1000), shuffle=True), cut(DataLoader(range(1000), shuffle=True), 1)[1])
-    assert len({(look(loader).item(), loader.epoch)[0] for _ in range(6)}) > 3
+    with pytest.warns(ResumeWarning, match="left early"):
+        assert len({(look(loader).item(), loader.epoch)[0] for _ in range(6)}) > 3

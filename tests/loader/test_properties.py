@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from stateful_dataloader import StatefulDataLoader
+from stateful_dataloader.checkpoint.worker_state import MAX_TAILS
 from tests import data
 from tests.recipes import MAP_STYLE, TORCH_ORDERS, recipes
 from tests.support import cut, epochs, global_states, plain, resumed, seed_all, take, through_disk
@@ -171,8 +172,13 @@ class Lifetime(RuleBasedStateMachine):
         self.broken.get_iterator = lambda loader: loader._get_iterator()
 
     def can_peek(self):
-        # A checkpoint reaches back over only a few epochs that have no batch.
-        return self.recipe.options["snapshot_every_n_steps"] and (self.has_drawn or len(self.history) < 4)
+        return self.recipe.options["snapshot_every_n_steps"] and self.is_within_reach()
+
+    def is_within_reach(self):
+        # A stream that counts its epochs is refused after more of them without a snapshot than a state has tails.
+        ended = sum(action in BREAKS or (action == "next" and not result[0]) for action, result in self.history)
+        has_snapshots = self.has_drawn and self.recipe.dataset is not data.HidesDeferred
+        return has_snapshots or ended < MAX_TAILS - 2
 
     @precondition(can_peek)
     @rule(then_next=st.booleans())
@@ -214,7 +220,7 @@ class Lifetime(RuleBasedStateMachine):
 
     def can_be_saved(self):
         # Until it has been seen to draw, a generator of the program is not the loader's to restore.
-        return self.has_drawn
+        return self.has_drawn and self.is_within_reach()
 
     @precondition(can_be_saved)
     @rule()
