@@ -85,7 +85,7 @@ class Scheduler:
         return self._depth > 0 and self._workers.supervisor.is_inherited
 
     def state(self) -> EpochState:
-        return EpochState(
+        fields = (
             self.config,
             self.reader.state if self.reader else None,
             tuple(self._workers.states.all),
@@ -95,7 +95,9 @@ class Scheduler:
             self._failures,
             False,
             tuple(self._prefetched),
+            (),
         )
+        return of_fields(EpochState, fields)
 
     def refreshed(self, state: EpochState, waiting: tuple[Waiting, ...]) -> EpochState:
         """`state` with fresh snapshots of whatever lives in this process, which saves replaying it."""

@@ -59,7 +59,6 @@ class Search:
         """Go on from where `other` is, on the same objects."""
         vars(self).update(vars(other))
         self._outside = []
-        self.refresh()
 
     def run(self) -> None:
         if self._tests is None:

@@ -81,7 +81,7 @@ class SeekableReader(SamplerReader):
         state = self.state
         undelivered = state.undelivered
         start = state.pulled
-        stop = start + max(0, count - len(undelivered))
+        stop = start + (max(0, count - len(undelivered)) if undelivered else count)
         if stop > self._size:
             stop = self._size
             state = self._overrun()

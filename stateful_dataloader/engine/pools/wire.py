@@ -12,13 +12,15 @@ from ...checkpoint.records import of_fields
 from ...probing import raise_unless_it_recurs
 from ...transport.codec import Parcel
 from ..failure import Failure, describe_indices
-from ..messages import Reply, Request, Start, Task
+from ..messages import EpochStart, Reply, Request, Start, Task
 
 _INT = frozenset({int})
 
 
 def split_request(request: Request) -> tuple[Any, bytes]:
     if isinstance(request, Start):
+        if request.state is None:  # Plain values need no pickler of ours, and the next epoch waits for this.
+            return None, pickle.dumps((request.worker, None, None, *request.epoch), 5)
         return request, pickle.dumps((request.worker, None, None), 5)
     indices = request.indices
     if type(indices) is list and _INT.issuperset(map(type, indices)):  # no buffers to look for, and nothing to fail
@@ -28,7 +30,9 @@ def split_request(request: Request) -> tuple[Any, bytes]:
 
 def join_request(parcel: Parcel) -> Request | Reply:
     """The request, or the reply to one that cannot be read."""
-    worker, indices, places = pickle.loads(parcel.label)
+    worker, indices, places, *epoch = pickle.loads(parcel.label)
+    if epoch:
+        return Start(worker, EpochStart(*epoch), None)
     try:
         content = parcel.open()
     except Exception as cause:

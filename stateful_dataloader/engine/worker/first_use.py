@@ -58,6 +58,9 @@ class FirstUse:
         user = self._user
         search = user.search
         awaited = user.private.awaited.keys() | user.parts.awaited.keys()
+        if not (awaited or self._is_first):
+            self._is_wary = False
+            return self.make(make, task)
         blanks = Blanks(user)
         watches_seeds = self._is_first and self._in_own_process and not self._seeds_private
         may_undo = bool(awaited) or watches_seeds or self._seeds_private
