@@ -18,6 +18,7 @@ from .checkpoint.codec import decode, encode
 from .checkpoint.records import Saved
 from .checkpoint.validation import describe_moved_state, validate
 from .compat import ADAPTERS
+from .compat.accelerate import ReplacementProbe
 from .compat.torchdata import convert_torchdata, is_torchdata_state
 from .engine.controller import Controller
 from .engine.iterator import LoaderIterator
@@ -70,6 +71,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     device: torch.device | str | int | None
     __persistent_iterator: LoaderIterator | None
     __reuses_iterator: bool
+    _is_accelerate_prepared = ReplacementProbe()
 
     def __init__(
         self,
@@ -338,6 +340,17 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _loader_progress(self) -> Progress:
         return self.__controller.progress(self.__settings())
+
+    def _loader_delivered(self) -> int:
+        """The `after_batch` that leads back to this place."""
+        return self.__controller.delivered
+
+    def _loader_undo_look(self) -> None:
+        self.__controller.begin_loop(self.__settings(), undoes_any_look=True)
+
+    def _loader_expect_read_ahead(self, batches: int) -> None:
+        """Make `after_batch` reach that far back, and hold what the trainer assigns between batches."""
+        self.__controller.expect_read_ahead(batches)
 
 
 def _is_plain_shuffle(sampler: Any, loader: Any) -> bool:

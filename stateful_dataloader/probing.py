@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -61,6 +62,11 @@ def attributes_of(owner: object) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):
             attributes[name] = slot.__get__(owner)
     return attributes
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The numbers of a package's version: (4, 46, 0) for "4.46.0.dev0"."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def has_method(owner: object, name: str) -> bool:

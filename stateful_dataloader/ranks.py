@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import os
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, Sampler
 
-from .probing import attribute
+from .holdings import holdings_of
+from .probing import attribute, unless_it_raises
+from .walk import Found, Walk
 
-MAX_WRAPPERS = 8
-_MAX_OBJECTS = 256  # that one search looks at
-_MAX_PARTS = 64  # of a list or dict of streams
+_reads_for_all = ContextVar("reads_for_all", default=False)
 
 
 class Rank(NamedTuple):
@@ -55,45 +57,47 @@ def shown_rank(owner: object, size_names: Sequence[str] = ("num_replicas", "worl
     return None
 
 
-def find_rank(source: object, readers: Sequence[RankReader] = ()) -> Rank | None:
+@contextlib.contextmanager
+def reading_for_all() -> Iterator[None]:
+    """What is read meanwhile, also by workers that start meanwhile, will be shared out afterwards."""
+    token = _reads_for_all.set(True)
+    try:
+        yield
+    finally:
+        _reads_for_all.reset(token)
+
+
+def reads_for_all() -> bool:
+    return _reads_for_all.get()
+
+
+def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Iterable[object] = ()) -> Rank | None:
     """The share that a stream or sampler reads, if it or anything that it wraps says so. The outermost wins.
 
-    `readers` know where other libraries keep that.
+    `readers` know where other libraries keep that. What is `outside` is not looked into.
     """
-    for wrapped in _outermost_first(source):
-        for read in (shown_rank, *readers):
-            found = read(wrapped)
-            if found and found.world_size > 1:
-                return found
+    for found in Walk({"": source}, outside).found:
+        if found.parent is None or _is_source(found.value):
+            ranks = (read(found.value) for read in (shown_rank, *readers))
+            share = next((rank for rank in ranks if rank and rank.world_size > 1), None)
+            if share and not unless_it_raises(False, _lies_beside, found):
+                return share
     return None
 
 
-def _outermost_first(source: object) -> Iterator[object]:
-    waiting = deque([(source, 0)])
-    seen = {id(source)}
-    while waiting:
-        value, depth = waiting.popleft()
-        yield value
-        if depth == MAX_WRAPPERS:
-            continue
-        for part in _wrapped_by(value):
-            if id(part) not in seen and len(seen) < _MAX_OBJECTS:
-                seen.add(id(part))
-                waiting.append((part, depth + 1))
+def _lies_beside(found: Found) -> bool:
+    """The way to it leads back out through an owner, such as a data module, which has other data too."""
+    way = list(found.ancestors())
+    for place, step in enumerate(way):
+        wrappers = {id(outer.value) for outer in way[place + 1 :] if _is_source(outer.value)}
+        if isinstance(step.value, torch.nn.Module) or _holds_any(step.value, wrappers):
+            return True
+    return False
 
 
-def _wrapped_by(wrapper: object) -> Iterator[object]:
-    attributes = attribute(wrapper, "__dict__")
-    if type(attributes) is not dict:
-        return
-    for value in list(attributes.values()):  # a copy, since a background thread may be changing it
-        if type(value) is dict:
-            parts = list(itertools.islice(value.values(), _MAX_PARTS))
-        elif type(value) in (list, tuple):
-            parts = value[:_MAX_PARTS]
-        else:
-            parts = [value]
-        yield from itertools.takewhile(_is_source, parts)
+def _holds_any(holder: object, wrappers: set[int]) -> bool:
+    is_object = not (_is_source(holder) or isinstance(holder, type | types.FunctionType))
+    return is_object and any(id(holding.value) in wrappers for holding in holdings_of(holder))
 
 
 def _is_source(value: object) -> bool:

@@ -1,13 +1,23 @@
 """The one lookup of whether data is already shared out among ranks."""
 
 import argparse
+import functools
 
 import pytest
-from torch.utils.data import BatchSampler, ChainDataset, DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+)
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.distributed import merge_states
-from stateful_dataloader.ranks import MAX_WRAPPERS, find_rank, launched_rank, process_rank
+from stateful_dataloader.ranks import find_rank, launched_rank, process_rank
+from stateful_dataloader.walk import MAX_DEPTH
 from tests.support import cut, plain, resumed
 
 
@@ -27,11 +37,43 @@ def wrapped(inner, times):
     return wrapped(Wrapper(inner), times - 1) if times else inner
 
 
+class Slotted:
+    __slots__ = ("inner",)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+
+class Indexable(Sampler):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getitem__(self, index):
+        return index
+
+
+def in_a_closure(inner):
+    return Wrapper(lambda: iter(inner))
+
+
+def with_an_owner():
+    """A data module, whose other stream is a share."""
+    owner = argparse.Namespace(validation=stream())
+    owner.training = Wrapper(owner)
+    return owner.training
+
+
 @pytest.mark.parametrize(
     "source",
     [
         stream(),
-        wrapped(stream(), MAX_WRAPPERS),
+        in_a_closure(stream()),
+        Wrapper(functools.partial(map, str, stream())),
+        Wrapper(Slotted(stream())),
+        Wrapper(argparse.Namespace(corpora=[("text", 0.5, stream())])),
+        Wrapper(stream().__iter__),
+        Indexable(DistributedSampler(range(4), 2, 1)),
+        wrapped(stream(), MAX_DEPTH),
         ChainDataset([Wrapper(range(3)), stream()]),
         Wrapper({"code": stream()}),
         Wrapper(DataLoader(range(4), sampler=DistributedSampler(range(4), 2, 1))),
@@ -59,8 +101,9 @@ def holding_itself():
         RandomSampler(Table([0])),
         Wrapper(stream(0, 1)),
         Wrapper([0] * 10**6),
-        wrapped(stream(), MAX_WRAPPERS + 1),
+        wrapped(stream(), MAX_DEPTH + 1),
         holding_itself(),
+        with_an_owner(),
     ],
 )
 def test_what_is_no_share_or_lies_too_deep_is_not(source):

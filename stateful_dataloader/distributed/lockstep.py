@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -26,6 +26,33 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
     A rank that has run out gets None until every rank has, so no sample is lost. With `drop_rest` the epoch
     ends as soon as one rank runs out; the others read what they have left and throw it away.
     """
+    return InStep(batches, group, drop_rest)
+
+
+class InStep(Generator[T | None, None, None]):
+    """A generator that shows what it was made from, so that a trainer's adapter can make one for each epoch."""
+
+    def __init__(self, batches: Iterable[T], group: Group, drop_rest: bool) -> None:
+        self.batches = batches
+        self.group = group
+        self.drop_rest = drop_rest
+        self._epoch: Generator[T | None, None, None] | None = None  # made late, since it cannot be pickled
+
+    def send(self, value: None, /) -> T | None:
+        return self._steps().send(value)
+
+    def throw(self, *error: Any) -> T | None:
+        return self._steps().throw(*error)
+
+    def _steps(self) -> Generator[T | None, None, None]:
+        if self._epoch is None:
+            self._epoch = one_epoch(self.batches, self.group, self.drop_rest)
+        return self._epoch
+
+
+def one_epoch(
+    batches: Iterable[T], group: Group, drop_rest: bool, before_dropping: Callable[[], object] | None = None
+) -> Generator[T | None, None, None]:
     members = process_group(group)
     world_size = data_parallel_rank(group).world_size
     if world_size == 1:
@@ -47,6 +74,8 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
             yield batch
             batch = next(iterator, _END)
     # Only an epoch that is read to its end counts as finished, and the ranks must agree on which comes next.
+    if batch is not _END and before_dropping is not None:
+        before_dropping()
     dropped = 0
     while batch is not _END:
         batch = next(iterator, _END)

@@ -14,7 +14,7 @@ from ..transport.staging import Streams
 from . import capture
 from .assembly import Assembly
 from .epoch import Epoch, IfEmpty
-from .history import Past
+from .history import Past, batches_of
 from .lifecycle import EpochStatus, LoaderStatus, Phase, Ticket
 from .loaded import Legacy, Loaded
 from .looks import LOOK_UNDONE, MAY_BE_A_LOOK, PASS_UNDONE, Looks, Verdict
@@ -64,6 +64,7 @@ class Controller:
         self._starter: EpochStarter | None = None  # of the epoch after a load, between `iter()` and `next()`
         self._signature: Signature | None = None  # of the current epoch
         self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._read_ahead = 0  # batches, by which an adapter may be ahead of what it saves
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
         status = EpochStatus(Phase.IDLE, EpochState(config, finished=True))
         self._current = self._make_epoch(status, self._assembly(settings))
@@ -95,6 +96,11 @@ class Controller:
     @property
     def current(self) -> Epoch:
         return self._current
+
+    @property
+    def delivered(self) -> int:
+        """As `after_batch` counts them, so also after the epoch's end."""
+        return batches_of(self._current.status)
 
     @property
     def next_epochs_skip(self) -> int:
@@ -129,6 +135,10 @@ class Controller:
         with self._lock:
             self._current.skip(batches)
             self._status = self._status.skipping(batches, self._current.status)
+
+    def expect_read_ahead(self, batches: int) -> None:
+        self._read_ahead = batches
+        self._current.expect_read_ahead(batches)
 
     def close(self, kills: bool = True) -> None:
         self._stop_epochs()
@@ -506,5 +516,7 @@ class Controller:
         on_batch = self.looks.watcher()
         parts = assembly, self.rng, self.objects, self._meter, self._lock
         epoch = Epoch(status, *parts, scheduler, if_empty, read_ahead, on_batch)
+        if self._read_ahead:
+            epoch.expect_read_ahead(self._read_ahead)
         self._epochs.add(epoch)
         return epoch

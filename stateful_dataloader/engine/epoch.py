@@ -25,6 +25,7 @@ from .peeked import Peeked
 from .rng import MainRng
 from .scheduler import Delivery, Scheduler, Setback
 from .stats import Meter
+from .trainer_changes import TrainerChanges
 from .user_objects import UserObjects
 from .worker_group import WorkerGroup
 
@@ -60,6 +61,7 @@ class Epoch(Iterator[Any]):
         self.first_status = status._replace(state=status.state._replace(prefetched=(), sampler=None))  # for its counts
         self.gave_way = False
         self.history = History()
+        self._changes: TrainerChanges | None = None  # only where states of the past will be asked for
         self._read_ahead = read_ahead
         self._on_batch = on_batch
         self._is_spoilt = False  # The scheduler has left the committed state, though no fetch was cut short.
@@ -98,11 +100,19 @@ class Epoch(Iterator[Any]):
             self._check_length(delivery.state, self._settings.reported_length)
         if self._on_batch is not None and not self._on_batch(delivery.state):
             self._on_batch = None
+        if self._changes is not None:
+            self._changes.after_fetch(delivery.state)
         self._last_delivery = self._meter.count_delivery(started, self._last_delivery)
         # Python runs signal handlers and switches threads at calls. With none between the store and the return,
         # no checkpoint can count a batch that the caller does not get.
         self.status = self.status.delivered(delivery.state)
         return delivery.batch
+
+    def expect_read_ahead(self, batches: int) -> None:
+        self.history.reach_back(batches)
+        if self._changes is None:
+            self._changes = TrainerChanges(self._objects)
+            self._changes.after_fetch(self.status.state)
 
     def peek(self) -> Delivery | None:
         """What the next fetch will give, unless that is the end. Only between two batches."""
@@ -230,9 +240,11 @@ class Epoch(Iterator[Any]):
         if before.rng_before is None:
             self._rng.program.watch_step(before.fetches if self._runs_users_code else None)
         with self._lock:
-            self.status = self.status.fetching(self._rng.before_fetch())
+            changed = self.present_state(before) if self._changes and self._changes.are_unsaved() else None
+            past = self.status = self.status.fetching(self._rng.before_fetch())
             if before.rng_before is None:
-                self.history.add(self._as_fetched(self.status) if self._read_ahead else self.status)
+                past = past._replace(state=changed) if changed else past
+                self.history.add(self._as_fetched(past) if self._read_ahead else past)
         return before
 
     def _outcome(self, before: EpochStatus) -> tuple[Scheduler, Delivery | Setback | None]:

@@ -9,13 +9,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..probing import attribute
-from ..ranks import MAX_WRAPPERS
 from .adapter import AdapterTypes
 
 Interval = int | Literal["auto"] | None
 Resume = Literal["auto", "state", "replay", "best_effort"]
 WorkerMethod = Literal["multiprocessing", "thread"]
 OnError = Literal["raise", "skip"]
+
+_MAX_WRAPPERS = 8  # around a sampler
 
 
 class Settings(NamedTuple):
@@ -70,7 +71,7 @@ class Settings(NamedTuple):
 def samplers_in(outermost: Any) -> dict[str, Any]:
     chain: list[Any] = []
     link = outermost
-    while link is not None and len(chain) < MAX_WRAPPERS:
+    while link is not None and len(chain) < _MAX_WRAPPERS:
         chain.insert(0, link)
         inner = attribute(link, "batch_sampler")
         link = attribute(link, "sampler") if inner is None else inner

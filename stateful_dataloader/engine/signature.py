@@ -18,8 +18,10 @@ def data_rank(settings: Settings) -> Rank | None:
     shown = _shown_rank(settings)
     if shown and shown.world_size > 1:
         return shown
-    source = settings.dataset if settings.is_stream else settings.index_sampler
-    return find_rank(source, [adapter.rank_of for adapter in settings.adapters]) or shown
+    readers = [adapter.rank_of for adapter in settings.adapters]
+    if settings.is_stream:
+        return find_rank(settings.dataset, readers) or shown
+    return find_rank(settings.index_sampler, readers, outside=[settings.dataset]) or shown
 
 
 def outer_rank(settings: Settings) -> Rank:

@@ -1,79 +1,96 @@
-"""Exact resume for Lightning's `Trainer.fit`."""
+"""Exact resume for Lightning's `Trainer.fit`, in the packages `lightning` and `pytorch_lightning`."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import warnings
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
-from torch.utils.data import IterableDataset
 
 from ..checkpoint.generators import States
-from ..distributed import merge_states
-from ..errors import ResumeWarning, StateError
+from ..errors import ResumeWarning, StateError, logger
+from ..loader import StatefulDataLoader
+from . import lightning_private as private
 from .generators import GENERATORS
-from .lightning_loop import Counts, Loop, rewrite_progress
+from .lightning_in_step import check_can_sit_out, sit_out
+from .lightning_loaders import batches_done, is_about_to_cycle, loaders_of, may_run_out, prepare_loader
+from .lightning_marks import KEY, Mark, Place, mark_for, read_marks, write_marks
+from .lightning_private import Counts, Loop, Overrides
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 __all__ = ["ExactResume"]
 
-_KEY = "stateful_dataloader"
-
-
-class Mark(NamedTuple):
-    """A point that one rank can resume from: the model has learnt from every batch before it, and no other."""
-
-    counts: Counts
-    states: list[dict[str, Any]]  # by loader
-    generators: States
-    discard: bool = False  # the epoch is over, and Lightning left the loaders one batch after `states`
+_NEW_DATA = "To go on with this model on other data, pass ExactResume(data_version=...) a new value"
 
 
 class Step(NamedTuple):
     """The batch that Lightning has last asked for."""
 
     counts: Counts
-    states: list[dict[str, Any]]  # just before it asked
+    delivered: int  # by the first loader, just before it asked
 
 
-class ExactResume(Callback):
-    """Makes `Trainer.fit(ckpt_path=...)` go on with exactly the batches of the unbroken run, on every rank."""
+class ExactResume(private.Callback):
+    """Makes `Trainer.fit(ckpt_path=...)` go on with exactly the batches of the unbroken run, on every rank.
 
-    def __init__(self) -> None:
+    Args:
+        data_version: A name for the training data, which checkpoints keep. From one with another name, the model and
+            the optimizer resume, and the data starts from its beginning. Later restarts are exact again.
+    """
+
+    def __init__(self, *, data_version: str | int | None = None) -> None:
+        private.check_release()
+        if not isinstance(data_version, str | int | None):
+            raise TypeError(f"data_version must be a str, an int or None, got {data_version!r}")
+        self.data_version = data_version
         self._loop: Loop | None = None
+        self._loaders: list[StatefulDataLoader[Any]] = []
         self._step: Step | None = None
         self._mark: Mark | None = None
         self._loaded: list[Mark] = []  # by rank
-        self._resumed_generators: States = {}
+        self._resumed: Mark | None = None  # until its epoch's next batch
         self._training_generators: States = {}
+        self._must_check_step = False
+        self._for_fit = Overrides()
+        self._for_step = Overrides()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == TrainerFn.FITTING:
-            self._mark = None
-            self._loaded = []
-            self._resumed_generators = {}
+        if stage != "fit":
+            return
+        private.check_release(trainer)
+        self._mark = self._resumed = None
+        self._loaded = []
+        self._for_fit.undo()
+        self._for_fit.of_loaders(trainer, functools.partial(prepare_loader, before_dropping=self._take_states))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._for_fit.undo()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.world_size > 1 and not dist.is_initialized():
             raise ValueError(f"ExactResume needs torch.distributed, which {type(trainer.strategy).__name__} lacks")
-        self._loop = Loop(trainer, self._before_batch)
-        self._step = None
+        loop = self._follow(trainer)
+        self._must_check_step = trainer.world_size > 1 and may_run_out(loop)
         loaded = self._loaded
         self._loaded = []
         if loaded:
-            other_ranks = len(loaded) != trainer.world_size
-            self._mark = self._resume(self._loop, _mark_for(loaded, trainer), other_ranks)
+            mark = mark_for(loaded, trainer.global_rank, trainer.world_size)
+            self._mark = self._resume(loop, mark, other_ranks=len(loaded) != trainer.world_size)
         elif not trainer.global_step:
             self._mark = Mark(Counts(), [], {})
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._loop = Loop(trainer, self._before_batch)  # The loaders may have been reloaded.
-        self._step = None
+        self._follow(trainer)  # The loaders may have been reloaded.
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._for_step.undo()
         self._training_generators = GENERATORS.read()
+        if self._must_check_step:
+            self._must_check_step = False
+            check_can_sit_out(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning skips a validation that was due at the checkpoint, so training must not depend on its draws.
@@ -81,34 +98,47 @@ class ExactResume(Callback):
             GENERATORS.write(self._training_generators)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._for_step.undo()
         self._move_mark()
+        self._take_states()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._move_mark()
-        self._loop = None
-        self._step = None
+        self._leave(validating=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._move_mark(trainer.validating)
-        self._loop = None
-        self._step = None
+        self._for_step.undo()
+        self._for_fit.undo()
+        self._leave(trainer.validating)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._move_mark(trainer.validating)
+        self._take_states()
         marks = self._loaded  # if the resumed run had nothing left to do
         if self._mark is not None:
-            marks = [self._mark] * trainer.world_size
+            own = self._mark._replace(data_version=self.data_version)
+            marks = [own] * trainer.world_size
             if trainer.world_size > 1:
-                dist.all_gather_object(marks, self._mark)
+                dist.all_gather_object(marks, own)
         if marks:
-            checkpoint[_KEY] = [mark._asdict() | {"counts": mark.counts._asdict()} for mark in marks]
+            checkpoint[KEY] = write_marks(marks)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn != TrainerFn.FITTING:
+        if trainer.state.fn != "fit":
             return
-        if _KEY in checkpoint:
-            self._loaded = _read_marks(checkpoint[_KEY])
-            rewrite_progress(checkpoint, self._loaded[0].counts)
+        marks = read_marks(checkpoint[KEY]) if KEY in checkpoint else []
+        saved_version = marks[0].data_version if marks else None
+        if saved_version != self.data_version:
+            counts = marks[0].counts if marks else private.counts_in(checkpoint)
+            message = (
+                "The checkpoint is for data_version=%r and this is %r, so epoch %d starts at the data's beginning."
+            )
+            logger.warning(message, saved_version, self.data_version, counts.epoch)
+            generators = marks[trainer.global_rank].generators if len(marks) == trainer.world_size else {}
+            counts = counts._replace(batches=0, loaders_epoch=counts.epoch)
+            marks = [Mark(counts, [], generators, data_version=self.data_version)] * trainer.world_size
+        if marks:
+            self._loaded = marks
+            private.rewrite_progress(trainer, checkpoint, marks[0].counts)
         elif checkpoint["global_step"]:
             warnings.warn(
                 "The checkpoint was saved without ExactResume, so this resume may lose or repeat batches",
@@ -116,77 +146,95 @@ class ExactResume(Callback):
                 stacklevel=2,
             )
 
+    def _follow(self, trainer: Trainer) -> Loop:
+        loop = Loop(trainer, self._before_batch, functools.partial(self._after_batch, trainer))
+        self._loaders = loaders_of(loop)
+        self._loop = loop
+        self._step = None
+        return loop
+
+    def _leave(self, validating: bool) -> None:
+        self._move_mark(validating)
+        self._loop = self._step = None
+        self._loaders = []
+        self._take_states()
+
     def _before_batch(self) -> None:
         loop = self._loop
         assert loop is not None
-        GENERATORS.write(self._resumed_generators)
-        self._resumed_generators = {}
-        states = [loader.state_dict() for loader in loop.loaders]
-        self._move_mark(states=states)
-        self._step = Step(loop.counts_after_next_batch(), states)
+        if self._resumed is not None:
+            GENERATORS.write(self._resumed.generators)
+            loop.set_logger_step(self._resumed.counts.logger_step)
+            self._resumed = None
+        self._move_mark()
+        if is_about_to_cycle(self._loaders):
+            self._take_states()
+        if self._step is None:
+            for loader in self._loaders:
+                loader._loader_expect_read_ahead(loop.accumulation + 2)
+        self._step = Step(loop.counts_after_next_batch(), self._loaders[0]._loader_delivered())
 
-    def _move_mark(self, validating: bool = False, states: list[dict[str, Any]] | None = None) -> None:
-        """Bring the mark to the present if that can be resumed from. `states` are the loaders' present ones."""
+    def _after_batch(self, trainer: Trainer, batch: Any) -> None:
+        assert self._loop is not None
+        if batch is None and may_run_out(self._loop):
+            sit_out(trainer.lightning_module, self._for_step)
+
+    def _move_mark(self, validating: bool = False) -> None:
+        """Bring the mark to the present if that can be resumed from."""
         loop = self._loop
         step = self._step
         if loop is None or step is None or not loop.has_learnt_from(step.counts):
             return
-        counts = step.counts
         ended = loop.is_on_last_batch
-        if loop.is_exhausted or not (ended or loop.reads_ahead):
-            states = states or [loader.state_dict() for loader in loop.loaders]
-        else:
-            states = step.states
-        if ended:
-            counts = loop.counts_before_next_epoch(counts)
+        counts = loop.counts_before_next_epoch(step.counts) if ended else step.counts
+        places = [_place_of(loader, loop, step) for loader in self._loaders]
         generators = self._training_generators if validating else GENERATORS.read()
-        self._mark = Mark(counts, states, generators, discard=ended and not loop.is_exhausted)
+        self._mark = Mark(counts, [], generators, discard=ended and not loop.is_exhausted, places=places)
+
+    def _take_states(self) -> None:
+        """For a checkpoint, or because a loader is about to leave the mark out of reach."""
+        if self._mark is not None:
+            self._mark = self._mark.with_states()
 
     def _resume(self, loop: Loop, mark: Mark, other_ranks: bool) -> Mark:
         counts = mark.counts
-        if mark.states and len(mark.states) != len(loop.loaders):
-            raise StateError(
-                f"the checkpoint is from {len(mark.states)} training loaders, and there are {len(loop.loaders)} "
-                "now; build them as they were"
-            )
         loop.set_loaders_epoch(counts.loaders_epoch)
-        # Loaders that are about to be reloaded may rightly be for other data.
-        replaced = loop.will_reload and not counts.batches
-        tolerated = [StateError] if replaced else []
-        with contextlib.suppress(*tolerated):
-            for loader, state in zip(loop.loaders, mark.states, strict=False):
-                loader.load_state_dict(state)
+        try:
+            self._load(mark.states)
             if other_ranks:
-                mark = mark._replace(states=[loader.state_dict() for loader in loop.loaders])
+                mark = mark._replace(states=[loader.state_dict() for loader in self._loaders])
             if mark.discard:
                 loop.discard_batch()
+        except StateError as error:
+            # Loaders that are about to be reloaded may rightly be for other data.
+            if counts.batches or not loop.will_reload or len(mark.states) != len(self._loaders):
+                raise StateError(f"{error}. {_NEW_DATA}") from error
         if counts.batches:
-            loop.continue_epoch(_batches_done(loop, counts.batches))
-            self._resumed_generators = mark.generators
+            loop.continue_epoch(batches_done(loop, self._loaders, counts.batches))
+            self._resumed = mark
         else:
+            if counts.epoch and not mark.states:  # Lightning has read from them already, and will start them again.
+                for loader in self._loaders:
+                    loader._loader_undo_look()
             loop.await_new_epoch()
             GENERATORS.write(mark.generators)
         return mark
 
-
-def _read_marks(saved: Any) -> list[Mark]:
-    try:
-        return [Mark(**mark | {"counts": Counts(**mark["counts"])}) for mark in saved]
-    except (TypeError, KeyError) as error:
-        raise StateError(f"checkpoint[{_KEY!r}] is not what ExactResume saves: {error!r}") from error
-
-
-def _mark_for(marks: list[Mark], trainer: Trainer) -> Mark:
-    if len(marks) == trainer.world_size:
-        return marks[trainer.global_rank]
-    states = [merge_states(ranks) for ranks in zip(*(mark.states for mark in marks), strict=True)]
-    return marks[0]._replace(states=states, generators={})  # A rank's generators would repeat its draws.
+    def _load(self, states: list[dict[str, Any]]) -> None:
+        if states and len(states) != len(self._loaders):
+            raise StateError(
+                f"the checkpoint is from {len(states)} training loaders, and there are {len(self._loaders)} "
+                "now; build them as they were"
+            )
+        for loader, state in zip(self._loaders, states, strict=False):
+            loader.load_state_dict(state)
 
 
-def _batches_done(loop: Loop, saved: int) -> int:
-    """Counted from the end where that is known, since the batch size or the number of ranks may have changed."""
-    loader, *others = loop.loaders
-    progress = loader._loader_progress()
-    if others or loop.length is None or progress.total_batches is None or isinstance(loader.dataset, IterableDataset):
-        return saved
-    return min(loop.length - 1, len(loader) - (progress.total_batches - progress.batches))
+def _place_of(loader: StatefulDataLoader[Any], loop: Loop, step: Step) -> Place:
+    """Where Lightning has read ahead, or will leave the epoch unfinished, a resume makes its last fetch again."""
+    if loop.is_exhausted:
+        return Place(loader, None)
+    if loop.reads_ahead:
+        return Place(loader, step.delivered, fetches_ahead=1)
+    behind = int(loop.is_on_last_batch)
+    return Place(loader, loader._loader_delivered() - behind, behind)

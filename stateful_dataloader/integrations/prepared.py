@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, send_to_device, synchronize_rng_states
 
@@ -14,26 +14,11 @@ from ..distributed import merge_states
 from ..errors import StateError
 from ..integers import check_integer
 from ..loader import StatefulDataLoader
-from ..lookahead import Lookahead
+from ..ranks import reading_for_all
+from . import accelerate_private
 from .generators import GENERATORS
+from .prepared_files import Position, Saved, file_of, read_any_file, read_file, write_file
 from .sharding import Round, shards_itself, share_of
-
-
-class Position(NamedTuple):
-    """Where the trainer is, which is behind the loader. It is replaced whole, so a signal handler may save it."""
-
-    epoch: int = 0
-    batches: int = 0
-    in_epoch: bool = False
-    ahead: bool = False  # one batch was read after `state`, and has not been delivered
-    state: dict[str, Any] | None = None  # None while the loader's own is right
-
-
-class Saved(NamedTuple):
-    """One process's file."""
-
-    processes: int
-    position: Position
 
 
 class PreparedLoader:
@@ -43,6 +28,7 @@ class PreparedLoader:
     """
 
     def __init__(self, accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> None:
+        accelerate_private.check_release("prepare()")
         if not isinstance(loader, StatefulDataLoader):
             raise TypeError(f"expected a stateful_dataloader.StatefulDataLoader, got {type(loader)}")
         progress = loader._loader_progress()
@@ -55,8 +41,11 @@ class PreparedLoader:
         self._share = share_of(accelerator, loader)
         self._reads = accelerator.is_main_process or not self._share.dispatched
         self._position = Position()
+        self._held: Position | None = None  # saved in its place, while a step's batches are in use
         self._resuming = False
+        self._shown_length: int | None = None
         self.loader = self._share.loader
+        self.loader._loader_expect_read_ahead(2)
         self.dataset = loader.dataset
         self.batch_size = loader.batch_size
         # Accelerate's `GradientState` reads these two.
@@ -64,7 +53,7 @@ class PreparedLoader:
         self.remainder = self._share.remainder
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(self.loader) if self._shown_length is None else self._shown_length
 
     @property
     def epoch(self) -> int:
@@ -81,11 +70,10 @@ class PreparedLoader:
         accelerator = self._accelerator
         self.end_of_dataloader = False
         rounds, current = self._start()
-        accelerator.gradient_state._add_dataloader(self)
-        try:
+        with accelerate_private.active_loader(accelerator, self):
             while current is not None:
-                ahead = Lookahead(self._state(), lambda: self._read(rounds))
-                upcoming = ahead.take()
+                delivered = self.loader._loader_delivered()
+                upcoming = self._read(rounds)
                 own = accelerator.process_index if self._share.yields_rounds else 0
                 batch = current.batches[own]
                 if accelerator.device_placement:
@@ -94,13 +82,11 @@ class PreparedLoader:
                 self.remainder = current.remainder
                 position = Position(self.epoch, self._position.batches + 1, in_epoch=True)
                 if upcoming is not None:
-                    position = position._replace(ahead=True, state=ahead.state)
+                    position = position._replace(ahead=True, after_batch=delivered)
                 self._position = position
                 yield batch
                 current = upcoming
             self._position = Position(self.epoch + 1)
-        finally:
-            accelerator.gradient_state._remove_dataloader(self)
 
     def _start(self) -> tuple[Iterator[Any], Round | None]:
         position = self._position
@@ -112,29 +98,39 @@ class PreparedLoader:
             with GENERATORS.kept():
                 if position.state is not None:
                     self.loader.load_state_dict(position.state)  # again, for the generators of that moment
-                    rounds = iter(self.loader)
+                    rounds = self._iterate()
                 upcoming = self._read(rounds)
         if resuming and position.in_epoch:
             return rounds, upcoming
         self._end_epoch()
-        if not self._position.ahead:
-            self._position = self._position._replace(state=self._state())
+        self._position = self._with_state(self._position)  # The loader cannot go back into an earlier epoch.
+        if self._held is not None:
+            self._held = self._position
         generator = self._share.generator
         rng_types = [name for name in self._accelerator.rng_types if name != "generator" or generator is not None]
         synchronize_rng_states(rng_types, generator)
         if self._reads:
             self.loader.set_epoch(self.epoch)
-            rounds = iter(self.loader)
+            rounds = self._iterate()
         return rounds, self._read(rounds)
 
     def _end_epoch(self) -> None:
         if self._position.in_epoch:
             self._position = self._position._replace(epoch=self.epoch + 1, batches=0, in_epoch=False)
 
+    def _iterate(self) -> Iterator[Any]:
+        with self._reading():
+            return iter(self.loader)
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        """A stream that the dataset opens as it goes could not be seen beforehand, and must not take a share."""
+        return reading_for_all() if self._share.yields_rounds else contextlib.nullcontext()
+
     def _read(self, rounds: Iterator[Any]) -> Round | None:
         found: Round | None
         try:
-            item = next(rounds)
+            with self._reading():
+                item = next(rounds)
         except StopIteration:
             found = None
         else:
@@ -143,24 +139,34 @@ class PreparedLoader:
             [found] = broadcast_object_list([found])
         return found
 
-    def _state(self) -> dict[str, Any] | None:
-        return self.loader.state_dict() if self._reads else None
+    def _with_state(self, position: Position) -> Position:
+        if position.state is not None or not self._reads:
+            return position
+        return position._replace(state=self.loader.state_dict(after_batch=position.after_batch))
+
+    # For the adapters:
+
+    def _hold(self) -> None:
+        """Until `_release`, a checkpoint is from here, however many batches are taken."""
+        self._held = self._position
+
+    def _release(self) -> None:
+        self._held = None
+
+    def _show_length(self, length: int | None) -> None:
+        self._shown_length = length
 
     def _save(self, stem: Path) -> None:
-        position = self._position
-        position = position._replace(state=position.state or self._state())
-        saved = {"processes": self._accelerator.num_processes, "position": position._asdict()}
-        torch.save(saved, _file(stem, self._accelerator.process_index))
+        position = self._with_state(self._held or self._position)
+        write_file(stem, self._accelerator.process_index, Saved(self._accelerator.num_processes, position))
 
     def _load(self, stem: Path) -> None:
         here = self._accelerator.num_processes
         own = self._accelerator.process_index
-        # Every save rewrites the first file, so it knows best. Without a shared disk, only one node has it.
-        best = 0 if _file(stem, 0).exists() else own
-        processes = _read_file(stem, best).processes
-        position = _read_file(stem, own).position if processes == here else self._merge(stem, processes)
+        processes = read_any_file(stem, own).processes
+        position = read_file(stem, own).position if processes == here else self._merge(stem, processes)
         if (position.state is not None) != self._reads:
-            raise StateError(f"{_file(stem, own)} was saved with another dispatch_batches; set it as it was")
+            raise StateError(f"{file_of(stem, own)} was saved with another dispatch_batches; set it as it was")
         with GENERATORS.kept():
             self.loader.load_state_dict(position.state or {})
         self._position = position if position.ahead else position._replace(state=None)
@@ -173,29 +179,6 @@ class PreparedLoader:
                 f"the checkpoint is from {processes} processes, and there are {here} now. Resume on {processes}; "
                 "only a loader with a DistributedSampler or a ShardedStream can change their number"
             )
-        positions = [_read_file(stem, process).position for process in range(processes)]
+        positions = [read_file(stem, process).position for process in range(processes)]
         state = merge_states([position.state or {} for position in positions])
         return positions[0]._replace(state=state, ahead=any(position.ahead for position in positions))
-
-
-def _file(stem: Path, process: int) -> Path:
-    return stem.with_name(f"{stem.name}_rank{process}.pt")
-
-
-def _read_file(stem: Path, process: int) -> Saved:
-    file = _file(stem, process)
-    if not file.exists():
-        raise StateError(
-            f"the checkpoint has no loader state: {file} is missing. It must be saved by every process, with the "
-            "same loaders prepared in the same order"
-        )
-    try:
-        saved = torch.load(file, weights_only=True)
-        processes = check_integer("processes", saved["processes"])
-        position = Position(*(saved["position"][name] for name in Position._fields))
-        return Saved(processes, position)
-    except Exception as error:
-        raise StateError(
-            f"{file} cannot be read as a loader's state: {error!r}. Load another checkpoint or, if the dataset's "
-            "state holds a class of yours, allow it with torch.serialization.add_safe_globals"
-        ) from error

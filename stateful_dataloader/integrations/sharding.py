@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator, DistributedType
-from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
+from accelerate import Accelerator, DistributedType, data_loader
 from accelerate.utils import broadcast_object_list
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from ..engine.signature import data_rank
 from ..loader import StatefulDataLoader
+from .accelerate_private import splits_model
 
 _ARGUMENTS = tuple(inspect.signature(StatefulDataLoader).parameters)
 _UNKNOWN = -1  # Accelerate's `remainder` when the padding cannot be told from the data
@@ -69,8 +69,7 @@ def share_of(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share
         )
     if shards_itself(loader, accelerator.num_processes):
         return Share(loader, remainder=_UNKNOWN)
-    parallelism = accelerator.parallelism_config
-    if (parallelism and parallelism.non_data_parallel_size > 1) or hasattr(accelerator.state, "ds_device_mesh"):
+    if splits_model(accelerator):
         raise ValueError(
             "with tensor, context or sequence parallelism several processes must read the same data; give the "
             "loader a DistributedSampler or a ShardedStream with the data-parallel rank and size"
@@ -125,7 +124,7 @@ def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) ->
     remainder = 0
     if processes > 1:
         remainder = _remainder(batches, 1 if accelerator.split_batches else processes)
-        batches = BatchSamplerShard(
+        batches = data_loader.BatchSamplerShard(
             batches, processes, accelerator.process_index, accelerator.split_batches, accelerator.even_batches
         )
     if loader.batch_sampler is None:
@@ -141,7 +140,9 @@ def _outer_sampler(loader: StatefulDataLoader[Any]) -> Any:
 
 def _seedable(sampler: Any, seed: int | None) -> Any:
     [seed] = broadcast_object_list([torch.initial_seed() if seed is None else seed])
-    return SeedableRandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples, data_seed=seed)
+    return data_loader.SeedableRandomSampler(
+        sampler.data_source, sampler.replacement, sampler.num_samples, data_seed=seed
+    )
 
 
 def _remainder(batches: Any, batches_in_step: int) -> int:

@@ -35,6 +35,7 @@ class PipelineDataset(RankedDataset[T]):
         self._passes = 0
 
     def __iter__(self) -> _PipelineIterator[T]:
+        self._check_share()
         info = get_worker_info()
         context = running.context
         worker = info.id if info else 0

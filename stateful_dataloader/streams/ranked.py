@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
+from ..compat.accelerate import warn_if_shared_out_again
 from ..integers import check_integer
-from ..ranks import ONLY_RANK, Rank, group_rank
+from ..ranks import ONLY_RANK, Rank, group_rank, reads_for_all
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -28,11 +29,25 @@ class RankedDataset(IterableDataset[T_co]):
         return self._ranks().world_size
 
     def __getstate__(self) -> dict[str, Any]:
+        warn_if_shared_out_again(self, self._ranks())
         return vars(self) | {"_pickled_ranks": self._ranks()}  # A spawned worker has no process group to ask.
 
     def _ranks(self) -> Rank:
+        if self._given_ranks is None and reads_for_all():
+            return ONLY_RANK
         # Looked up late, since a dataset is often built before the process group.
         return self._given_ranks or group_rank() or self._pickled_ranks
+
+    def _check_share(self) -> None:
+        """As an iteration starts: nothing around it may share its data out again."""
+        ranks = self._ranks()
+        if ranks.world_size > 1 and reads_for_all() and ranks == group_rank():
+            raise ValueError(
+                f"a {type(self).__name__} for rank {ranks.rank} of {ranks.world_size} was opened inside a dataset that "
+                "is being shared out again, so other ranks' data would be lost. Leave out its rank and world_size, "
+                "or give that dataset attributes of these names"
+            )
+        warn_if_shared_out_again(self, ranks)
 
 
 def _checked_ranks(rank: int | None, world_size: int | None) -> Rank | None:

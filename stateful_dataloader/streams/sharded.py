@@ -58,6 +58,7 @@ class ShardedStream(RankedDataset[T_co]):
         self._epoch = check_integer("epoch", epoch, bits=64)
 
     def __iter__(self) -> Iterator[T_co]:
+        self._check_share()
         info = get_worker_info()
         context = running.context
         worker = WorkerId(

@@ -1,5 +1,6 @@
 """What the tests of the three frameworks share."""
 
+import inspect
 import os
 import random
 import sys
@@ -21,6 +22,11 @@ def launch(processes, *arguments):
     interface = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     environment = ENVIRONMENT | interface | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     return output_of([*torchrun, *loopback, *map(str, arguments)], env=environment, cwd=ROOT, timeout=400)
+
+
+def accepted(function, **options):
+    """Those that the installed release takes."""
+    return {name: value for name, value in options.items() if name in inspect.signature(function).parameters}
 
 
 def from_all_ranks(value):

@@ -1,6 +1,7 @@
 """Every resumed `fit` must see the batches, and end with the weights, of the unbroken one."""
 
 import logging
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -15,15 +16,13 @@ from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, Sized, noisy_numbers
 from tests.support import seed_all
 
-L = pytest.importorskip("lightning.pytorch")
-
-from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
-from lightning.pytorch.utilities import CombinedLoader  # noqa: E402
+L = pytest.importorskip(os.environ.get("TEST_LIGHTNING_PACKAGE", "lightning.pytorch"))
+ModelCheckpoint, CombinedLoader = L.callbacks.ModelCheckpoint, L.utilities.CombinedLoader
 
 from stateful_dataloader.integrations.lightning import ExactResume  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
+logging.getLogger(L.__name__).setLevel(logging.ERROR)
 
 
 class Seen(NamedTuple):
@@ -112,10 +111,11 @@ def trainer_with(*callbacks, **options):
     )
 
 
-def fit(make_loader, *callbacks, checkpoint=None, stop_epoch_at=None, **options):
+def fit(make_loader, *callbacks, checkpoint=None, stop_epoch_at=None, kind=Model, data_version=None, **options):
     seed_all(RANK + (100 if checkpoint else 0))
-    model = Model(make_loader, stop_epoch_at)
-    trainer_with(*callbacks, ExactResume(), **options).fit(model, ckpt_path=checkpoint, weights_only=True)
+    model = kind(make_loader, stop_epoch_at)
+    trainer = trainer_with(*callbacks, ExactResume(data_version=data_version), **options)
+    trainer.fit(model, ckpt_path=checkpoint, **support.accepted(trainer.fit, weights_only=True))
     return model
 
 
@@ -213,7 +213,9 @@ def test_a_checkpoint_saved_on_an_exception_retries_the_step(tmp_path):
             if trainer.global_step == 7:
                 raise MemoryError
 
-    saver = ModelCheckpoint(tmp_path, "crash", save_on_exception=True, every_n_epochs=0)
+    saver = L.callbacks.OnExceptionCheckpoint(tmp_path, "crash")
+    if support.accepted(ModelCheckpoint, save_on_exception=True):
+        saver = ModelCheckpoint(tmp_path, "crash", save_on_exception=True, every_n_epochs=0)
     with pytest.raises(MemoryError):
         fit(stream(Rewinding), Crash(), saver, enable_checkpointing=True)
     assert fit(stream(Rewinding), checkpoint=tmp_path / "crash.ckpt").seen == fit(stream(Rewinding)).seen[7:]

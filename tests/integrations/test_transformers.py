@@ -102,6 +102,10 @@ ACCUMULATED, WORKERS, BY_EPOCH = (
     {"dataloader_num_workers": 2},
     {"save_strategy": "epoch"},
 )
+GROUPED = support.accepted(
+    transformers.TrainingArguments, train_sampling_strategy="group_by_length", group_by_length=True
+)
+REBALANCES = hasattr(transformers.trainer_pt_utils, "BatchRebalanceSampler")
 SCENARIOS = {
     "map-style": (numbers, {}),
     "map-style, accumulation, workers": (numbers, ACCUMULATED | WORKERS),
@@ -110,8 +114,8 @@ SCENARIOS = {
     "stateful stream, accumulation": (stream(Rewinding), ACCUMULATED | {"max_steps": 8}),
     "stateful stream, workers": (stream(Rewinding), WORKERS | {"max_steps": 12}),
     "stream with set_epoch, saved between epochs": (stream(ByEpoch), BY_EPOCH | {"max_steps": 12}),
-    "grouped by length": (rows, {"train_sampling_strategy": "group_by_length"}),
-    "rebalanced": (rows, ACCUMULATED | {"train_sampling_strategy": "batch_rebalance"}),
+    "grouped by length": (rows, GROUPED),
+    "rebalanced": (rows, ACCUMULATED | ({"train_sampling_strategy": "batch_rebalance"} if REBALANCES else GROUPED)),
     "evaluation after each epoch": (numbers, {"eval_strategy": "epoch"}),
     "a loader of the user's": (numbers, {"kind": PreparesItsOwn}),
     "sized stream": (stream(Sized), ACCUMULATED),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import queue
 import threading
 import weakref
@@ -33,8 +34,8 @@ class ThreadPool(Pool):
         self._replies = _Replies()
         self._threads = [
             threading.Thread(
-                target=_serve,
-                args=(handlers, requests, self._replies),
+                target=contextvars.copy_context().run,  # as a forked worker inherits it
+                args=(_serve, handlers, requests, self._replies),
                 name=f"stateful_dataloader-worker-{number}",
                 daemon=True,  # a sample that never returns must not hold up the interpreter's exit
             )
