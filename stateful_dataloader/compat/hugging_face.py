@@ -1,8 +1,10 @@
-"""The `IterableDataset` of Hugging Face's `datasets`. All of its private names that are used are in this file.
+"""The `IterableDataset` of Hugging Face's `datasets`. Only this file and its table of releases know its insides.
 
 | quirk                                                 | answer                    |
 |-------------------------------------------------------|---------------------------|
 | its state leaves out a shuffle buffer                 | replay                    |
+| on some releases its state loses rows                 | replay                    |
+| in 2.21 a typed stream is empty the second time       | make it start again       |
 | a loaded state is applied to every later epoch        | make it expire            |
 | it shows its old state until it is iterated           | show the loaded one       |
 | it shows the last epoch's until it starts this one    | replay until it has moved |
@@ -18,6 +20,7 @@ from typing import Any
 from ..probing import attribute
 from ..protocols import is_stateful
 from ..ranks import Rank, shown_rank
+from . import hugging_face_releases as releases
 from .library import REPLAYED, LibraryAdapter
 
 _SHUFFLE_BUFFER = (
@@ -29,6 +32,7 @@ _MIXED_SOURCES = (
     "The dataset's own state is not used: where a Hugging Face stream concatenates mapped and unmapped sources, it can "
     f"count rows that a worker has not yielded. {REPLAYED} For a fast exact resume, concatenate first and then map"
 )
+_UPGRADE = f"For a fast exact resume, install datasets {releases.NEWEST}"
 _SHUFFLE_SEED = 'Give .shuffle() a seed and keep the files as they were, or pass resume="best_effort" to go on'
 
 
@@ -64,7 +68,14 @@ class HuggingFaceAdapter(LibraryAdapter):
             return _SHUFFLE_BUFFER
         if any(map(_mixes_tables_and_rows, steps)):
             return _MIXED_SOURCES
+        if reason := self.why_distrusted():
+            return f"The dataset's own state is not used: {reason}. {REPLAYED} {_UPGRADE}"
         return None
+
+    def why_distrusted(self) -> str | None:
+        version = getattr(sys.modules.get("datasets"), "__version__", "")
+        reasons = (releases.why_distrusted(version, list(_steps_of(stream._ex_iterable))) for stream in self._streams)
+        return next(filter(None, reasons), None)
 
     def replay_remedies(self) -> str | None:
         return _SHUFFLE_SEED if self.why_replayed() == _SHUFFLE_BUFFER else None
@@ -79,6 +90,9 @@ class HuggingFaceAdapter(LibraryAdapter):
 
     def at_boundary(self) -> None:
         self._forget_positions()
+        for step in (step for stream in self._streams for step in _steps_of(stream._ex_iterable)):
+            if type(step).__name__ == "TypedExamplesIterable":
+                step._state_dict = None
         unread = {id(shown.stream) for shown in self._unread if shown.is_current}
         self._left_over = [_Shown(stream) for stream in self._streams if id(stream) not in unread]
 

@@ -37,6 +37,10 @@ class StateAdapter:
         """Why that state cannot say where in an epoch the target is, if so."""
         return None
 
+    def why_distrusted(self) -> str | None:
+        """Why the library's installed release may not go on rightly from such a state, if so."""
+        return None
+
     def why_unrepeatable(self) -> str | None:
         """Why a replay will give other data, if that is known."""
         return None
@@ -107,6 +111,9 @@ class AllAdapters(StateAdapter):
 
     def why_replayed(self) -> str | None:
         return _first(adapter.why_replayed() for adapter in self._adapters)
+
+    def why_distrusted(self) -> str | None:
+        return _first(adapter.why_distrusted() for adapter in self._adapters)
 
     def why_unrepeatable(self) -> str | None:
         return _first(adapter.why_unrepeatable() for adapter in self._adapters)

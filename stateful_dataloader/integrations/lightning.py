@@ -164,7 +164,7 @@ class ExactResume(private.Callback):
         assert loop is not None
         if self._resumed is not None:
             GENERATORS.write(self._resumed.generators)
-            loop.set_logger_step(self._resumed.counts.logger_step)
+            loop.end_restart(self._resumed.counts)
             self._resumed = None
         self._move_mark()
         if is_about_to_cycle(self._loaders):

@@ -188,8 +188,10 @@ class Loop:
     def set_loaders_epoch(self, epoch: int) -> None:
         self._fit._last_train_dl_reload_epoch = epoch
 
-    def set_logger_step(self, step: int) -> None:
-        self._epoch._batches_that_stepped = step
+    def end_restart(self, counts: Counts) -> None:
+        """At a resumed epoch's first batch. Lightning would end that epoch with the wrong scheduler steps."""
+        self._fit._restarting = False
+        self._epoch._batches_that_stepped = counts.logger_step
 
     def discard_batch(self) -> None:
         next(iter(self._combined), None)

@@ -1,14 +1,15 @@
 """What the tests of the three frameworks share."""
 
+import functools
 import inspect
 import os
 import random
 import sys
 
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import DistributedSampler, Sampler, get_worker_info
 
-from stateful_dataloader import ShardedStream
+from stateful_dataloader import DataLoader, ShardedStream
 from tests.data import Numbers, Rewinding, Stream
 from tests.support import ENVIRONMENT, ROOT, output_of
 
@@ -90,6 +91,57 @@ def _read_shard(shard):
 def sharded_stream():
     """The numbers below 24."""
     return ShardedStream(_read_shard, range(6), shuffle=True)
+
+
+def uneven_stream(rows=(4, 13)):
+    """On two ranks, each has one shard."""
+    return ShardedStream(functools.partial(_read_rows, rows), range(len(rows)), buffer_size=3)
+
+
+def _read_rows(rows, shard):
+    return (torch.tensor([100 * shard + row, 0]) for row in range(rows[shard]))
+
+
+class Curriculum(Numbers):
+    """The trainer raises its level."""
+
+    level = 0
+
+    def __init__(self, length, ballast=0):
+        super().__init__(length)
+        self.ballast = bytes(ballast)
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.level])
+
+    def state_dict(self):
+        return {"level": self.level, "ballast": self.ballast}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
+
+
+class WrapsASampler(Sampler):
+    """It has one rank's share, and does not say so."""
+
+    def __init__(self, length):
+        self.inner = DistributedSampler(range(length), WORLD_SIZE, RANK)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+class Asked(DataLoader):
+    """Counts the calls of `state_dict`."""
+
+    calls = 0
+
+    def state_dict(self, **options):
+        self.calls += 1
+        return super().state_dict(**options)
 
 
 def tiny_model():

@@ -1,6 +1,7 @@
 """Every resumed loop must see the batches, and end with the weights, of the unbroken one."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler
 
-from stateful_dataloader import DataLoader, ResumeWarning, StateError
+from stateful_dataloader import DataLoader, ResumeWarning, ShardedStream, StateError
 from tests.data import Numbers, Rewinding, Shuffled, Stream
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, noisy_numbers
@@ -155,6 +156,32 @@ def test_each_of_several_loaders_resumes_without_rereading(tmp_path):
     assert (first.dataset.read, second.dataset.read) == ([1, 2, 3, 4, 5], [3, 4, 5])
 
 
+def test_a_state_is_taken_once_an_epoch_and_not_for_each_batch():
+    loader = support.Asked(Rewinding(100))
+    assert len(list(prepare(accelerator_with(), loader))) == 100
+    assert loader.calls == 1
+
+
+@pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+@pytest.mark.parametrize("ballast", [0, 100_000], ids=["small state", "large state"])
+def test_what_the_trainer_assigns_in_the_dataset_is_saved(ballast, tmp_path):
+    def prepared():
+        accelerator = accelerator_with()
+        return accelerator, prepare(accelerator, DataLoader(support.Curriculum(12, ballast)))
+
+    (accelerator, loader), seen = prepared(), []
+    for batch in loader:
+        seen.append(batch.tolist())
+        if len(seen) == 3:
+            loader.dataset.level = 7
+        elif len(seen) > 3:
+            accelerator.save_state(tmp_path / str(len(seen)))
+    for done in (4, 5, 6, 10):
+        accelerator, loader = prepared()
+        accelerator.load_state(tmp_path / str(done))
+        assert plain(loader) == seen[done:]
+
+
 def test_batches_go_to_the_accelerators_device():
     class Elsewhere(accelerate.Accelerator):
         device = torch.device("meta")
@@ -205,9 +232,41 @@ def check_a_wrapped_sharded_stream_is_not_shared_out_again():
         def __iter__(self):
             return iter(self.inner)
 
-    accelerator = accelerator_with()
-    loader = prepare(accelerator, DataLoader(Wrapper(support.sharded_stream()), 2))
-    assert sorted(indices(plain(accelerator.gather(batch) for batch in loader))) == list(range(24))
+    class Opening(IterableDataset):
+        def __init__(self, open_stream):
+            self.open_stream = open_stream
+
+        def __iter__(self):
+            return iter(self.open_stream())
+
+    stream = support.sharded_stream()
+    for make_loader in (
+        lambda: DataLoader(Wrapper(Wrapper(stream)), 2),
+        lambda: DataLoader(Opening(lambda: stream), 2),
+        lambda: DataLoader(Opening(support.sharded_stream), 2),
+        lambda: DataLoader(Opening(support.sharded_stream), 2, num_workers=2),
+        lambda: DataLoader(Opening(support.sharded_stream), 2, num_workers=2, worker_method="thread"),
+        lambda: DataLoader(Numbers(24), 2, sampler=support.WrapsASampler(24)),
+    ):
+        accelerator = accelerator_with()
+        loader = prepare(accelerator, make_loader())
+        assert sorted(indices(plain(accelerator.gather(batch) for batch in loader))) == list(range(24))
+    if WORLD_SIZE > 1:
+        ranked = Opening(lambda: ShardedStream(range, [4, 4], rank=RANK, world_size=WORLD_SIZE))
+        with pytest.raises(ValueError, match="being shared out again"):
+            list(prepare(accelerator_with(dispatch_batches=False), DataLoader(ranked, 2)))
+
+
+def check_plain_prepare_is_warned_of():
+    with pytest.warns(ResumeWarning, match=r"replaces a StatefulDataLoader.*prepare\(accelerator, loader\)"):
+        accelerator_with().prepare(numbers()())
+    for config in ({}, {"dispatch_batches": False}):
+        loader = accelerator_with(**config).prepare(torch.utils.data.DataLoader(support.sharded_stream(), 2))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in loader:
+                list(support.sharded_stream())  # which is nobody's to share out
+        assert sum("will never be read" in str(warning.message) for warning in caught) == (WORLD_SIZE > 1)
 
 
 CHECKS = [
@@ -215,6 +274,7 @@ CHECKS = [
     check_metrics_count_each_sample_once,
     check_the_order_is_accelerates,
     check_a_wrapped_sharded_stream_is_not_shared_out_again,
+    check_plain_prepare_is_warned_of,
 ]
 
 

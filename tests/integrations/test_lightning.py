@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
+from stateful_dataloader.distributed import in_step
 from tests.data import Counting, Numbers, Rewinding, Shuffled, Stream
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, Sized, noisy_numbers
-from tests.support import seed_all
+from tests.support import ENVIRONMENT, output_of, seed_all
 
 L = pytest.importorskip(os.environ.get("TEST_LIGHTNING_PACKAGE", "lightning.pytorch"))
 ModelCheckpoint, CombinedLoader = L.callbacks.ModelCheckpoint, L.utilities.CombinedLoader
@@ -159,6 +160,7 @@ SCENARIOS = {
     "cycled loaders": (pair("max_size_cycle", numbers(), lambda: DataLoader(noisy_numbers(4), 2, True)), {}),
     "zipped loaders": (pair("min_size", numbers(), lambda: DataLoader(noisy_numbers(20), 2, True)), {}),
     "stream with seed=": (stream(Stream, seed=3), {}),
+    "in step": (lambda: in_step(stream(Rewinding)()), {}),
 }
 ON_TWO_RANKS = list(SCENARIOS)[:6]
 CUTS = {"0-end", "1-start", "1-after0", "1-after1", "1-during3", "1-validating", "1-last", "1-end"}
@@ -237,6 +239,55 @@ def test_a_stateful_stream_is_not_read_again(tmp_path):
     assert dataset.read == [0, 6, 7, 8, 9]  # Lightning reads one batch before any hook can load the state.
 
 
+def test_a_state_is_taken_once_an_epoch_and_not_for_each_batch():
+    loader = support.Asked(Rewinding(100))
+    assert len(fit(lambda: loader, max_epochs=2).seen) == 200
+    assert loader.calls <= 3
+
+
+@pytest.mark.parametrize("kind", [Rewinding, Numbers])
+def test_a_checkpoint_amid_a_long_accumulation_goes_back_to_the_last_step(kind, tmp_path):
+    class Save(L.Callback):
+        def on_train_batch_end(self, trainer, model, outputs, batch, index):
+            if index == 57:
+                trainer.save_checkpoint(tmp_path / "amid")
+
+    def make_loader():
+        return DataLoader(kind(70, noisy=True))
+
+    options = {"accumulate_grad_batches": 30, "max_epochs": 1}
+    unbroken = fit(make_loader, Save(), **options)
+    resumed = fit(make_loader, checkpoint=tmp_path / "amid", **options)
+    assert resumed.seen == unbroken.seen[30:]
+    assert support.weights_of(resumed) == support.weights_of(unbroken)
+
+
+@pytest.mark.parametrize("make_new", [lambda: DataLoader(Rewinding(7), 2), lambda: DataLoader(Numbers(7), 2)])
+@pytest.mark.parametrize(("cut", "epoch"), [("0-after1", 0), ("1-after1", 1), ("0-end", 1), ("0-last", 1)])
+@pytest.mark.parametrize("saved_by", [[ExactResume], []], ids=["ours", "plain"])
+def test_the_model_resumes_on_new_data_when_asked_to(make_new, cut, epoch, saved_by, tmp_path):
+    saver = SaveEverywhere(tmp_path)
+    trainer_with(saver, *(kind() for kind in saved_by), max_epochs=2).fit(Model(numbers()))
+    if saved_by:
+        with pytest.raises(StateError, match="data_version"):
+            fit(make_new, checkpoint=tmp_path / cut)
+    later = SaveEverywhere(tmp_path / "new")
+    seen = fit(make_new, later, checkpoint=tmp_path / cut, data_version="new").seen
+    assert (seen[0].epoch, seen[0].index, seen[0].step, seen[-1].epoch) == (epoch, 0, saver.learnt[cut], 2)
+    assert [batch.batch for batch in seen[:4]] == [batch.tolist() for batch in make_new()]
+    for again in (f"{epoch}-during0", f"{epoch}-after1"):
+        rest = fit(make_new, checkpoint=tmp_path / "new" / again, data_version="new").seen
+        assert rest == seen[later.learnt[again] :]
+
+
+def test_the_other_package_takes_the_same_callback(tmp_path):
+    other = pytest.importorskip("pytorch_lightning" if L.__name__ == "lightning.pytorch" else "lightning.pytorch")
+    assert isinstance(ExactResume(), other.Callback) and isinstance(ExactResume(), L.Callback)
+    tests = f"{__file__}::test_a_restart_after_every_batch_changes_nothing"
+    environment = ENVIRONMENT | {"TEST_LIGHTNING_PACKAGE": other.__name__}
+    assert "2 passed" in output_of([sys.executable, "-m", "pytest", f"--basetemp={tmp_path}", tests], env=environment)
+
+
 def test_a_checkpoint_without_the_callback_warns(tmp_path):
     trainer_with(SaveEverywhere(tmp_path), max_epochs=1).fit(Model(numbers()))
     with pytest.warns(ResumeWarning, match="saved without ExactResume"):
@@ -271,7 +322,58 @@ def distributed_sampler():
     return torch.utils.data.DistributedSampler(range(24), WORLD_SIZE, RANK)
 
 
+class Padding(Model):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return torch.tensor([[-1, 0]]) if batch is None else batch
+
+
+class Syncing(Model):
+    def training_step(self, batch, index):
+        self.log("mean", batch.float().mean(), sync_dist=True)
+        return super().training_step(batch, index)
+
+
+class SaveSteps(SaveEverywhere):
+    """Notes optimizer steps, since a rank that sits one out sees no batch."""
+
+    def save(self, trainer, name):
+        super().save(trainer, name)
+        self.learnt[f"{trainer.current_epoch}-{name}"] = trainer.global_step
+
+
+def check_unequal_ranks(folder):
+    def uneven(rows=(4, 13), drop_rest=False, **options):
+        return lambda: in_step(DataLoader(support.uneven_stream(rows), 2, **options), drop_rest=drop_rest)
+
+    everything = [*range(4), *range(100, 113)]
+    for name, (make_loader, options, rows) in {
+        "sitting out": (uneven(), {}, everything),
+        "workers, accumulation": (uneven(num_workers=1), {"accumulate_grad_batches": 2}, everything),
+        "padding": (uneven(), {"kind": Padding}, [-1] * 5 + everything),
+        "dropping": (uneven((10, 90), drop_rest=True), {"accumulate_grad_batches": 2}, None),
+    }.items():
+        saver = SaveSteps(folder / name)
+        unbroken = fit(make_loader, saver, max_epochs=2, **options)
+        ranks = support.from_all_ranks([row[0] for seen in unbroken.seen if seen.epoch == 1 for row in seen.batch])
+        assert sorted(ranks[0] + ranks[1]) == rows if rows else len(ranks[0]) == len(ranks[1]) == 10
+        assert len(set(map(str, support.from_all_ranks(support.weights_of(unbroken))))) == 1
+        for cut in ("0-after1", "0-after3", "0-during4", "0-last", "0-end", "1-after2"):
+            resumed = fit(make_loader, checkpoint=folder / name / cut, max_epochs=2, **options)
+            assert resumed.seen == [seen for seen in unbroken.seen if seen.step >= saver.learnt[cut]], (name, cut)
+            assert support.weights_of(resumed) == support.weights_of(unbroken), (name, cut)
+    with pytest.raises(ValueError, match="logs 'mean' with sync_dist=True"):
+        fit(uneven(), kind=Syncing)
+
+
+def check_a_wrapped_sampler_is_not_shared_out_again():
+    seen = fit(lambda: DataLoader(Numbers(24), 2, sampler=support.WrapsASampler(24)), max_epochs=1).seen
+    ranks = support.from_all_ranks([row[0] for each in seen for row in each.batch])
+    assert sorted(ranks[0] + ranks[1]) == list(range(24))
+
+
 def on_two_ranks(folder):
+    check_unequal_ranks(folder)
+    check_a_wrapped_sampler_is_not_shared_out_again()
     for name in ON_TWO_RANKS:
         first, second = support.from_all_ranks(check_scenario(name, folder / name).seen)
         assert first != second

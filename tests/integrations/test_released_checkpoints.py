@@ -1,6 +1,9 @@
 """Checkpoints that a release's adapters wrote give the batches that they gave."""
 
 import gc
+import inspect
+import json
+import sys
 
 import pytest
 
@@ -19,12 +22,20 @@ def cheap_collections():
     gc.unfreeze()
 
 
+def drop_newer_fields(file):
+    """An older `Trainer` cannot read a newer one's own file."""
+    known = inspect.signature(sys.modules["transformers"].TrainerState).parameters
+    file.write_text(json.dumps({name: value for name, value in json.loads(file.read_text()).items() if name in known}))
+
+
 @pytest.mark.parametrize("cut", frameworks.CUTS)
 @pytest.mark.parametrize(("kind", "name"), CASES)
 def test_an_adapters_checkpoint(release, kind, name, cut, tmp_path):
     pytest.importorskip(kind)
     framework, saved = frameworks.FRAMEWORKS[kind], archive.read(release, kind, f"{name}/{cut}")
     checkpoint = archive.unpack(saved["files"], tmp_path)
+    if kind == "transformers":
+        drop_newer_fields(checkpoint / "trainer_state.json")
     assert frameworks.resume(framework, framework.cases[name], checkpoint) == saved["expected"]
 
 

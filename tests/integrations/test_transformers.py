@@ -2,7 +2,9 @@
 
 import gc
 import importlib.util
+import logging
 import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -155,6 +157,68 @@ def test_a_restart_after_every_step_changes_nothing(make_dataset, tmp_path):
     assert seen == train(make_dataset(), tmp_path, max_steps=8).seen
 
 
+@pytest.mark.parametrize(("length", "accumulation"), [(13, 4), (9, 2), (16, 3), (7, 4)])
+def test_every_batch_is_trained_on_and_every_step_resumes(length, accumulation, tmp_path):
+    options = {"gradient_accumulation_steps": accumulation, "max_steps": 6}
+    unbroken = train(noisy_numbers(length), tmp_path, **options)
+    assert sorted(indices(unbroken.seen[: -(-length // 2)])) == list(range(length))
+    for step, done in unbroken.cuts.items():
+        resumed = train(noisy_numbers(length), tmp_path / "resumed", tmp_path / f"checkpoint-{step}", **options)
+        assert resumed.seen == unbroken.seen[done:], step
+        assert (resumed.weights, resumed.epoch) == (unbroken.weights, unbroken.epoch), step
+
+
+@pytest.mark.parametrize("step", [0, 1, 2])
+def test_a_checkpoint_from_inside_a_step_gives_that_steps_batches_again(step, tmp_path):
+    """As `enable_jit_checkpoint` saves one on SIGTERM."""
+
+    class Preempted(StatefulTrainer):
+        def training_step(self, model, *arguments):
+            if self.state.global_step == step and len(model.seen) == 20 * step:
+                self._save_checkpoint(model, None)
+            return super().training_step(model, *arguments)
+
+    options = {"gradient_accumulation_steps": 20, "max_steps": 4, "save_strategy": "no"}
+    unbroken = train(noisy_numbers(80), tmp_path, kind=Preempted, **options)
+    resumed = train(noisy_numbers(80), tmp_path, tmp_path / f"checkpoint-{step}", **options)
+    assert resumed.seen == unbroken.seen[20 * step :]
+
+
+def test_other_callbacks_see_the_true_length_and_epoch(tmp_path, caplog):
+    class Watching(transformers.TrainerCallback):
+        def __init__(self):
+            self.lengths, self.epochs = set(), []
+
+        def on_train_begin(self, args, state, control, train_dataloader, **others):
+            self.lengths.add(len(train_dataloader))
+
+        on_epoch_begin = on_epoch_end = on_train_begin
+
+        def on_step_end(self, args, state, control, **others):
+            self.epochs.append(state.epoch)
+
+    unbroken = Watching()
+    train(numbers(), tmp_path, callbacks=[unbroken])
+    logging.getLogger("transformers.trainer").addHandler(caplog.handler)
+    for step in (5, 7):
+        resumed = Watching()
+        train(numbers(), tmp_path / "resumed", tmp_path / f"checkpoint-{step}", callbacks=[resumed])
+        assert (resumed.lengths, resumed.epochs) == ({5}, unbroken.epochs[step:])
+    logging.getLogger("transformers.trainer").removeHandler(caplog.handler)
+    assert "stopping training" not in caplog.text
+
+
+def test_a_checkpoint_that_lacks_gradients_says_so(tmp_path):
+    options = ACCUMULATED | BY_EPOCH | {"max_steps": 4}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        unbroken = train(stream(Rewinding)(), tmp_path, **options)
+    step = min(unbroken.cuts)
+    resumed = train(stream(Rewinding)(), tmp_path / "resumed", tmp_path / f"checkpoint-{step}", **options)
+    assert resumed.seen[:3] == unbroken.seen[5:8]
+    assert any("lacks the gradients" in str(each.message) for each in caught) == (resumed.weights != unbroken.weights)
+
+
 def test_a_stateful_stream_is_not_read_again(tmp_path):
     train(Audited(20), tmp_path, max_steps=3, **ACCUMULATED)
     dataset = Audited(20)
@@ -231,6 +295,8 @@ def on_two_ranks(folder):
         first, second = support.from_all_ranks(check_scenario(name, folder / name).seen)
         assert first != second
     check_steps_hold_the_samples_of_a_plain_trainer(folder)
+    with pytest.warns(UserWarning, match="will never be read.*StatefulTrainer"):
+        train(support.sharded_stream(), folder, kind=transformers.Trainer, max_steps=1, save_strategy="no")
     if importlib.util.find_spec("datasets"):
         check_hugging_face_stream(folder / "dispatched", split=False)
         check_hugging_face_stream(folder / "split", split=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from ...protocols import read_epoch
 from ...transport.collate import quickened
 from ..failure import describe_indices
 from ..messages import Task
@@ -121,11 +122,15 @@ class BatchMaker:
         config = self._config
         user = self._user
         generators = self._context.read_everything()
+        epochs = read_epoch(user.target), user.parts.read_epochs()  # Some streams count their iterations in these.
+        counts = user.adapters.read_epochs()
         with contextlib.suppress(Exception):  # The epoch itself will raise it again.
             fetcher = StreamFetcher(iter(user.target), config.batch_size, False, self._cancellation, 0)
             samples, _ = fetcher.fetch(Task(0))
             config.collate_fn(samples if config.batched else samples[0])
         user.search.run()
+        user.put_epoch(*epochs)
+        user.adapters.write_epochs(counts)
         self._context.write(generators)
 
     def _make_seeded(self, task: Task) -> tuple[Any, int]:

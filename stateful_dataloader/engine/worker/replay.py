@@ -43,6 +43,8 @@ class Replayer:
                 "the dataset has been read from, and no snapshot says how it began",
                 'Resume with a new dataset object, or pass snapshot_every_n_steps="auto"',
             )
+        if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
+            state = self._without_distrusted(state, reason)
         with self._rehearsal(state):
             found = self._restore_and_replay(state)
             if state.present is not None:
@@ -71,6 +73,16 @@ class Replayer:
             self._user.private.write(state.generators if self._context.program is None else {})
         elif state.generators:
             self._context.write(state.generators)
+
+    def _without_distrusted(self, state: WorkerState, reason: str) -> WorkerState:
+        """The snapshot was taken under another release, of the library or of this package."""
+        if not self._user.adapters.starts_afresh() or self._user.parts.found or self._config.resume == "state":
+            self._caveats.add(f"This resume may not be exact: it relies on the stream's own state, and {reason}.")
+            return state
+        start = WorkerState(
+            True, False, state.steps, state.epoch, state.part_epochs, generators=state.generators_at_iter
+        )
+        return start._replace(steps_to_replay=state.steps, fingerprint=None)
 
     def _rehearsal(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
         """A generator that only the user's own state knows of stays as that state sets it, unless a replay draws."""
