@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..checkpoint.records import EpochState
-from ..holdings import holdings_of
+from ..holdings import holdings_of, own_attributes
 from .user_objects import UserObjects
 from .watch import Watch
 
@@ -22,7 +22,9 @@ class TrainerChanges:
     def after_fetch(self, state: EpochState) -> None:
         users = [self._objects.sampler] if state.config.num_workers else [self._objects.sampler, self._objects.dataset]
         owners = [owner for user in users if user.has_state() for owner in (user.target, *user.parts.found.values())]
-        self._watch = Watch(holding for owner in owners for holding in holdings_of(owner)) if owners else None
+        places = [holding for owner in owners for holding in holdings_of(owner)]
+        dicts = [attributes for attributes in map(own_attributes, owners) if attributes is not None]
+        self._watch = Watch(places, dicts) if owners else None
         workers = (*state.workers, state.sampler and state.sampler.worker)
         self._are_pending &= any(worker and worker.steps_to_replay for worker in workers)
 

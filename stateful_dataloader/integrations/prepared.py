@@ -17,7 +17,7 @@ from ..loader import StatefulDataLoader
 from ..ranks import reading_for_all
 from . import accelerate_private
 from .generators import GENERATORS
-from .prepared_files import Position, Saved, file_of, read_any_file, read_file, write_file
+from .prepared_files import Position, Saved, file_of, read_file, read_own_file, write_file
 from .sharding import Round, shards_itself, share_of
 
 
@@ -112,7 +112,10 @@ class PreparedLoader:
         if self._reads:
             self.loader.set_epoch(self.epoch)
             rounds = self._iterate()
-        return rounds, self._read(rounds)
+        first = self._read(rounds)
+        if self._held is not None and first is not None:  # Unlike the state above, this knows of later draws.
+            self._held = Position(self.epoch, in_epoch=True, ahead=True, after_batch=0)
+        return rounds, first
 
     def _end_epoch(self) -> None:
         if self._position.in_epoch:
@@ -163,8 +166,9 @@ class PreparedLoader:
     def _load(self, stem: Path) -> None:
         here = self._accelerator.num_processes
         own = self._accelerator.process_index
-        processes = read_any_file(stem, own).processes
-        position = read_file(stem, own).position if processes == here else self._merge(stem, processes)
+        processes, position = read_own_file(stem, own, here)
+        if processes != here:
+            position = self._merge(stem, processes)
         if (position.state is not None) != self._reads:
             raise StateError(f"{file_of(stem, own)} was saved with another dispatch_batches; set it as it was")
         with GENERATORS.kept():

@@ -38,9 +38,12 @@ def write_file(stem: Path, process: int, saved: Saved) -> None:
     torch.save({"processes": saved.processes, "position": position}, file_of(stem, process))
 
 
-def read_any_file(stem: Path, process: int) -> Saved:
-    """Every save rewrites the first file, so it knows best. Without a shared disk, only one node has it."""
-    return read_file(stem, 0 if file_of(stem, 0).exists() else process)
+def read_own_file(stem: Path, process: int, processes: int) -> Saved:
+    """Or the first process's, if their number has changed."""
+    # Every save rewrites the first file, so it knows best. Without a shared disk, only one node has it.
+    best = 0 if file_of(stem, 0).exists() else process
+    saved = read_file(stem, best)
+    return read_file(stem, process) if saved.processes == processes and best != process else saved
 
 
 def read_file(stem: Path, process: int) -> Saved:

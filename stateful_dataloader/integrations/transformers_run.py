@@ -15,7 +15,7 @@ from ..errors import ResumeWarning, StateError
 from ..probing import length_of
 from . import transformers_private as private
 from .prepared import PreparedLoader
-from .prepared_files import read_any_file
+from .prepared_files import read_own_file
 
 _NAME = "stateful_dataloader"
 
@@ -48,7 +48,7 @@ class Run(TrainerCallback):
                 "save_only_model. Pass ignore_data_skip=True to start its epoch's data from the beginning"
             )
         self._resumes_data = True
-        return read_any_file(Path(checkpoint, _NAME), args.process_index).position.epoch
+        return read_own_file(Path(checkpoint, _NAME), args.process_index, args.world_size).position.epoch
 
     def begin_step(self) -> int:
         """Returns how many batches the step has. Before 4.52, `Trainer` can leave out an epoch's last few."""
@@ -63,7 +63,7 @@ class Run(TrainerCallback):
         if self._unsaved:
             warnings.warn(
                 f"This checkpoint lacks the gradients of an epoch's last {self._unsaved} batches, which Trainer keeps "
-                "for the next epoch's first step. The data resumes exactly, but the weights will not. Save by steps",
+                "for the next epoch's first step. A resume from it will differ; save by steps instead",
                 ResumeWarning,
                 stacklevel=2,
             )

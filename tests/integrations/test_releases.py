@@ -52,7 +52,8 @@ def test_a_release_that_lacks_a_name_is_refused(package, monkeypatch):
 def test_the_extras_the_matrix_and_the_docs_name_the_same_releases(releases):
     package, oldest, newest = releases
     assert f'"{package}>={oldest}"' in (ROOT / "pyproject.toml").read_text()
-    pinned = re.findall(rf"\b{package}==([\d.]+)", (ROOT / "noxfile.py").read_text())
+    sets = "".join((ROOT / "tests" / "releases" / f"{age}.txt").read_text() for age in ("oldest", "middle", "newest"))
+    pinned = re.findall(rf"\b{package}==([\d.]+)", sets)
     assert pinned[0].startswith(oldest) and pinned[-1] == newest
-    [row] = [line for line in (ROOT / "docs" / "frameworks.md").read_text().splitlines() if f"| `{package}` |" in line]
+    [row] = [line for line in (ROOT / "docs" / "frameworks.md").read_text().splitlines() if f"| `{package}` " in line]
     assert all(version in row for version in pinned)

@@ -215,7 +215,7 @@ def test_a_checkpoint_that_lacks_gradients_says_so(tmp_path):
         unbroken = train(stream(Rewinding)(), tmp_path, **options)
     step = min(unbroken.cuts)
     resumed = train(stream(Rewinding)(), tmp_path / "resumed", tmp_path / f"checkpoint-{step}", **options)
-    assert resumed.seen[:3] == unbroken.seen[5:8]
+    assert indices(resumed.seen[:3]) == indices(unbroken.seen[5:8])
     assert any("lacks the gradients" in str(each.message) for each in caught) == (resumed.weights != unbroken.weights)
 
 
@@ -295,6 +295,10 @@ def on_two_ranks(folder):
         first, second = support.from_all_ranks(check_scenario(name, folder / name).seen)
         assert first != second
     check_steps_hold_the_samples_of_a_plain_trainer(folder)
+    unbroken = train(support.uneven_stream(), folder / "uneven", max_steps=9)  # whose ranks are in different epochs
+    for step in (4, 7):
+        checkpoint = folder / "uneven" / f"checkpoint-{step}"
+        assert train(support.uneven_stream(), folder / "resumed", checkpoint, max_steps=9).seen == unbroken.seen[step:]
     with pytest.warns(UserWarning, match="will never be read.*StatefulTrainer"):
         train(support.sharded_stream(), folder, kind=transformers.Trainer, max_steps=1, save_strategy="no")
     if importlib.util.find_spec("datasets"):

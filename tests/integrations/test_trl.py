@@ -87,9 +87,12 @@ def train(make_dataset, folder, checkpoint=None):
     torch.manual_seed(bool(checkpoint))
     config = transformers.GPT2Config(vocab_size=len(ROWS) + 2, n_positions=8, n_embd=8, n_layer=1, n_head=1)
     model = transformers.GPT2LMHeadModel(config)
+    first = datasets.Dataset.from_list(ROWS[:1]) if collate else dataset  # SFTTrainer takes only these.
     trainer = Trainer(
-        model, args=arguments, data_collator=collate, train_dataset=dataset, processing_class=make_tokenizer()
+        model, args=arguments, data_collator=collate, train_dataset=first, processing_class=make_tokenizer()
     )
+    if collate:
+        trainer.train_dataset = dataset
     trainer.seen = []
     trainer.train(checkpoint and str(checkpoint))
     return trainer.seen, support.weights_of(model)
