@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..probing import by_class
 from .releases import LIGHTNING, Releases
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class _Calling:
         return fetched
 
 
-@functools.cache
+@by_class
 def _calling(kind: type) -> Any:
     return kind if issubclass(kind, _Calling) else type("Fetcher", (_Calling, kind), {})
 

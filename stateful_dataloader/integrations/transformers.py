@@ -36,7 +36,7 @@ class StatefulTrainer(private.HookedTrainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = resume_from_checkpoint
         if checkpoint is True:  # Found once, so that the weights and the data are from the same.
-            checkpoint = get_last_checkpoint(self.args.output_dir) or True
+            checkpoint = get_last_checkpoint(self.args.output_dir) or True  # type: ignore[no-untyped-call]
         run = self.__run = Run(self.args, checkpoint)
         last = AfterOthers(run)
         self.callback_handler.callbacks.insert(0, run)
@@ -59,7 +59,8 @@ class StatefulTrainer(private.HookedTrainer):
     def _make_training_loader(self, dataset: Any, collate_fn: Any, batch_size: int, sampler: Any) -> PreparedLoader:
         if private.splits_model(self):
             raise ValueError("StatefulTrainer does not support tensor, context or sequence parallelism; use Trainer")
-        options = private.loader_options(self.args) | {"batch_size": batch_size, "collate_fn": collate_fn}
+        options = private.loader_options(self.args)
+        options.update(batch_size=batch_size, collate_fn=collate_fn)
         if not isinstance(dataset, IterableDataset):
             options["worker_init_fn"] = private.worker_seeding(self.args)
             options |= self._order_options(SequentialSampler(dataset) if sampler is None else sampler)

@@ -160,7 +160,7 @@ class HookedTrainer(Trainer):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         # The file holds a NumPy array, which 4.46 does not tell `torch.load` to expect.
         array = np.zeros(1, np.uint32)
-        needed = {array.__reduce__()[0], np.ndarray, np.dtype, type(array.dtype)}
+        needed: set[Any] = {array.__reduce__()[0], np.ndarray, np.dtype, type(array.dtype)}
         with torch.serialization.safe_globals(list(needed - set(torch.serialization.get_safe_globals()))):
             super()._load_rng_state(checkpoint)
 

@@ -212,10 +212,21 @@ def check_metrics_count_each_sample_once():
                 assert sorted(gathered.tolist()) == list(range(length)), (config, length)
 
 
+def shuffles_alike_under_any_seed(accelerator):
+    """As older releases do on several processes. `prepare` has the same order on every release."""
+    orders = []
+    for seed in (0, 1):
+        seed_all(seed)
+        orders.append(plain(accelerator.prepare(torch.utils.data.DataLoader(range(64), 2, True))))
+    return orders[0] == orders[1]
+
+
 def check_the_order_is_accelerates():
     for dataset, shuffle in ((Numbers(LENGTH), True), (Stream(8 * WORLD_SIZE), False)):
         for config in ({}, {"split_batches": True}, {"use_seedable_sampler": True}):
             accelerator = accelerator_with(**config)
+            if shuffle and "use_seedable_sampler" not in config and shuffles_alike_under_any_seed(accelerator):
+                continue
             seed_all(0)
             theirs = accelerator.prepare(torch.utils.data.DataLoader(dataset, 2, shuffle))
             expected = plain(theirs), plain(theirs)

@@ -325,4 +325,6 @@ def test_two_processes_and_a_change_of_their_number(tmp_path):
 
 if __name__ == "__main__":
     gc.freeze()
+    # Older releases of `Trainer` load their optimizer onto the device "cpu:0", which torch does not know.
+    torch.serialization.register_package(99, lambda _: None, lambda storage, at: storage if at == "cpu:0" else None)
     on_two_ranks(Path(sys.argv[1]))

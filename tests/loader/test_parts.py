@@ -1,5 +1,6 @@
 """Objects with a state or an epoch inside a dataset, a sampler or a `collate_fn`."""
 
+import itertools
 import pickle
 import threading
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset
 
-from stateful_dataloader import DataLoader, StateError
+from stateful_dataloader import DataLoader, StateError, sampler
 from tests import data
 from tests.compat.support import WORKERS, assert_resumes
 from tests.support import cut, plain, resumed
@@ -271,3 +272,33 @@ def test_a_modules_extra_state_is_a_position():
             self.count = state
 
     assert plain(resumed(DataLoader(Counts()), cut(DataLoader(Counts()), 2)[1])) == [[3], [4]]
+
+
+class Listing(torch.utils.data.Sampler):
+    """Reads the sampler inside it to its end as each epoch starts, and passes on no epoch."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(list(self.inner)[::2])
+
+
+@pytest.mark.parametrize("steps", [None, 3, 2], ids=["to the end", "to the last batch", "with a break"])
+@pytest.mark.parametrize("kind", [sampler.PermutationSampler, sampler.RandomSampler])
+def test_a_sampler_around_one_with_a_position(kind, steps):
+    def build():
+        torch.manual_seed(0)
+        return DataLoader(range(12), 2, sampler=Listing(kind(range(12))))
+
+    def rest(loader, done=0):
+        for epoch in loader.epochs(3):
+            for batch in itertools.islice(loader, steps and steps - done):
+                yield batch.tolist(), loader.state_dict(), loader.progress.batches, epoch
+            done = 0
+
+    unbroken = list(rest(build()))
+    for place, (_, state, done, _) in enumerate(unbroken):
+        if done != steps:
+            later = [batch for batch, *_ in rest(resumed(build(), state), done)]
+            assert later == [batch for batch, *_ in unbroken[place + 1 :]], place

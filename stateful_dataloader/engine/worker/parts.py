@@ -6,6 +6,8 @@ import copy
 import functools
 from typing import Any
 
+from torch.utils.data import Sampler
+
 from ...checkpoint import values
 from ...errors import StateError
 from ...protocols import read_epoch
@@ -89,6 +91,8 @@ class Parts:
 
 def _is_source(part: object) -> bool:
     kind = type(part)
+    if issubclass(kind, Sampler):
+        return True
     return hasattr(kind, "__iter__") and (hasattr(kind, "__next__") or not _is_indexed(kind))
 
 
