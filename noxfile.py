@@ -12,10 +12,11 @@ FRAMEWORK_TESTS = [
     "tests/compat/test_hugging_face_releases.py",
 ]
 
-# The last of each minor release, and others that behave differently. Each runs beside the set that it is listed with.
+# Every release of datasets, and of the others those that behave differently. Each runs beside the set that it is under.
 SWEEP = {
     "datasets": {
-        "middle": "3.0.2 3.1.0 3.2.0 3.3.2 3.4.1 3.5.1 4.0.0 4.1.1 4.2.0 4.3.0 4.4.2 4.5.0 4.6.1 4.7.0 4.8.4 4.8.5",
+        "middle": "3.0.0 3.0.1 3.0.2 3.1.0 3.2.0 3.3.0 3.3.1 3.3.2 3.4.0 3.4.1 3.5.0 3.5.1 4.0.0 4.1.0 4.1.1 4.2.0 "
+        "4.3.0 4.4.0 4.4.1 4.4.2 4.5.0 4.6.0 4.6.1 4.7.0 4.8.0 4.8.1 4.8.2 4.8.3 4.8.4 4.8.5",
         "newest": "5.0.0 5.0.1 5.1.0",
     },
     "transformers": {

@@ -349,7 +349,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__controller.begin_loop(self.__settings(), undoes_any_look=True)
 
     def _loader_expect_read_ahead(self, batches: int) -> None:
-        """Make `after_batch` reach that far back, and hold what the trainer assigns between batches."""
+        """Make `after_batch` reach that far back, and hold what the trainer changes between batches."""
         self.__controller.expect_read_ahead(batches)
 
 

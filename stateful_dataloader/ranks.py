@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, Sampler
 
-from .holdings import holdings_of
-from .probing import attribute, unless_it_raises
+from .holdings import is_container
+from .probing import attribute
 from .walk import Found, Walk
 
 _reads_for_all = ContextVar("reads_for_all", default=False)
+_has_read_for_all = threading.Event()
+_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 
 
 class Rank(NamedTuple):
@@ -60,6 +63,7 @@ def shown_rank(owner: object, size_names: Sequence[str] = ("num_replicas", "worl
 @contextlib.contextmanager
 def reading_for_all() -> Iterator[None]:
     """What is read meanwhile, also by workers that start meanwhile, will be shared out afterwards."""
+    _has_read_for_all.set()
     token = _reads_for_all.set(True)
     try:
         yield
@@ -71,33 +75,39 @@ def reads_for_all() -> bool:
     return _reads_for_all.get()
 
 
-def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Iterable[object] = ()) -> Rank | None:
-    """The share that a stream or sampler reads, if it or anything that it wraps says so. The outermost wins.
+def may_read_for_all() -> bool:
+    """A thread does not know what the one that started it is reading for."""
+    return _has_read_for_all.is_set() and threading.current_thread() is not threading.main_thread()
 
-    `readers` know where other libraries keep that. What is `outside` is not looked into.
-    """
+
+class Sighting(NamedTuple):
+    """A stream or sampler that reads one rank's share, inside another."""
+
+    share: Rank
+    found: Found
+    is_read: bool  # The way to it is one by which a wrapper holds its data. Otherwise it may be anybody's.
+
+
+def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Iterable[object] = ()) -> Rank | None:
+    """The share that a stream or sampler reads, if it or anything that it wraps says so. The outermost wins."""
+    return next((each.share for each in find_shares(source, readers, outside) if each.is_read), None)
+
+
+def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable[object]) -> Iterator[Sighting]:
+    """`readers` know where other libraries keep their ranks. What is `outside` is not looked into."""
     for found in Walk({"": source}, outside).found:
         if found.parent is None or _is_source(found.value):
             ranks = (read(found.value) for read in (shown_rank, *readers))
-            share = next((rank for rank in ranks if rank and rank.world_size > 1), None)
-            if share and not unless_it_raises(False, _lies_beside, found):
-                return share
-    return None
+            if share := next((rank for rank in ranks if rank and rank.world_size > 1), None):
+                yield Sighting(share, found, not found.is_global and all(map(_is_wrapping, found.ancestors())))
 
 
-def _lies_beside(found: Found) -> bool:
-    """The way to it leads back out through an owner, such as a data module, which has other data too."""
-    way = list(found.ancestors())
-    for place, step in enumerate(way):
-        wrappers = {id(outer.value) for outer in way[place + 1 :] if _is_source(outer.value)}
-        if isinstance(step.value, torch.nn.Module) or _holds_any(step.value, wrappers):
-            return True
-    return False
-
-
-def _holds_any(holder: object, wrappers: set[int]) -> bool:
-    is_object = not (_is_source(holder) or isinstance(holder, type | types.FunctionType))
-    return is_object and any(id(holding.value) in wrappers for holding in holdings_of(holder))
+def _is_wrapping(step: Found) -> bool:
+    """Any other object may be a job or a data module, which has other data too. One in a list is a source's record."""
+    value = step.value
+    if step.parent is None or _is_source(value) or is_container(value) or issubclass(type(value), _CALLABLES):
+        return True
+    return is_container(step.parent.value) and step.parent.holding.name not in ("args", "keywords", "__defaults__")
 
 
 def _is_source(value: object) -> bool:

@@ -92,3 +92,8 @@ def report_fatal_signals() -> None:
 
 
 profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises whenever the tensor is changed in place. One from `inference_mode` has none."""
+    return 0 if tensor.is_inference() else tensor._version

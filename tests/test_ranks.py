@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import warnings
 
 import pytest
 from torch.utils.data import (
@@ -16,6 +17,7 @@ from torch.utils.data import (
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.distributed import merge_states
+from stateful_dataloader.integrations.doubts import warn_of_doubtful_share
 from stateful_dataloader.ranks import find_rank, launched_rank, process_rank
 from stateful_dataloader.walk import MAX_DEPTH
 from tests.support import cut, plain, resumed
@@ -56,6 +58,14 @@ def in_a_closure(inner):
     return Wrapper(lambda: iter(inner))
 
 
+class Job:
+    def __init__(self):
+        self.validation = DataLoader(range(4), sampler=DistributedSampler(range(4), 2, 1))
+
+    def encode(self, text):
+        return text
+
+
 def with_an_owner():
     """A data module, whose other stream is a share."""
     owner = argparse.Namespace(validation=stream())
@@ -69,8 +79,8 @@ def with_an_owner():
         stream(),
         in_a_closure(stream()),
         Wrapper(functools.partial(map, str, stream())),
-        Wrapper(Slotted(stream())),
-        Wrapper(argparse.Namespace(corpora=[("text", 0.5, stream())])),
+        Wrapper([Slotted(stream())]),
+        Wrapper([argparse.Namespace(corpora=[("text", 0.5, stream())])]),
         Wrapper(stream().__iter__),
         Indexable(DistributedSampler(range(4), 2, 1)),
         wrapped(stream(), MAX_DEPTH),
@@ -104,10 +114,24 @@ def holding_itself():
         wrapped(stream(), MAX_DEPTH + 1),
         holding_itself(),
         with_an_owner(),
+        Wrapper(Job().encode),
+        Wrapper(functools.partial(print, Job())),
+        Indexable(Job()),
     ],
 )
 def test_what_is_no_share_or_lies_too_deep_is_not(source):
     assert find_rank(source) is None
+
+
+def test_a_share_that_may_or_may_not_be_read_is_warned_of():
+    sampler = Indexable(Slotted(DistributedSampler(range(4), 2, 1)))
+    with pytest.warns(UserWarning, match="can reach a DistributedSampler at /sampler/inner/inner .* rank 1 of 2"):
+        warn_of_doubtful_share(StatefulDataLoader(range(4), sampler=sampler))
+    sampler.rank, sampler.world_size = 0, 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warn_of_doubtful_share(StatefulDataLoader(range(4), sampler=sampler))
+        warn_of_doubtful_share(StatefulDataLoader(Wrapper(Job().encode)))
 
 
 def test_only_the_launched_rank_goes_by_the_environment(monkeypatch):

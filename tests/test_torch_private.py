@@ -78,3 +78,12 @@ def test_no_other_module_uses_a_private_torch_name():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|from torch[\w.]* import .*\b_[A-Za-z]")
     users = [path.name for path in (ROOT / "stateful_dataloader").rglob("*.py") if private.search(path.read_text())]
     assert users == ["torch_private.py"]
+
+
+def test_a_tensors_version_rises_with_a_change_in_place():
+    tensor = torch.zeros(2)
+    before = torch_private.version_of(tensor)
+    tensor[1] = 3
+    assert torch_private.version_of(tensor) > before
+    with torch.inference_mode():
+        assert torch_private.version_of(torch.zeros(2)) == 0

@@ -19,6 +19,9 @@ _ADAPTERS = (
 class ReplacementProbe:
     """Stands for the attribute that Accelerate looks for on a loader just before it builds one of its own instead."""
 
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
+
     def __get__(self, loader: object, kind: type | None = None) -> Any:
         if loader is not None and _is_running():
             warnings.warn(
@@ -28,7 +31,7 @@ class ReplacementProbe:
                 ResumeWarning,
                 stacklevel=2,
             )
-        raise AttributeError("_is_accelerate_prepared")
+        raise AttributeError(self._name)
 
 
 def warn_if_shared_out_again(stream: object, share: Rank) -> None:
@@ -40,7 +43,8 @@ def warn_if_shared_out_again(stream: object, share: Rank) -> None:
     if is_accelerates and _shares_out(loader) and any(part is stream for _, part in walk(loader.dataset)):
         warnings.warn(
             f"Most of the data will never be read: this {type(stream).__name__} reads one rank's share, and "
-            f"accelerator.prepare(), which the plain Trainer calls too, shares that out again. {_ADAPTERS}",
+            f"accelerator.prepare(), which the plain Trainer calls too, shares that out again. {_ADAPTERS}. "
+            "For a Trainer's evaluation, give the stream rank=0 and world_size=1",
             stacklevel=4,
         )
 

@@ -17,6 +17,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..checkpoint.fingerprint import fingerprint
 from ..probing import attribute
 from ..protocols import is_stateful
 from ..ranks import Rank, shown_rank
@@ -52,6 +53,11 @@ class HuggingFaceAdapter(LibraryAdapter):
     def rank_of(value: object) -> Rank | None:
         """Where `split_dataset_by_node` notes it, or else Transformers' batch samplers."""
         return shown_rank(attribute(value, "_distributed")) or shown_rank(value, ["dp_size"])
+
+    def describe_sources(self) -> int | None:
+        """`.shard()` leaves no mark on a stream, but takes some of these away."""
+        sources = [vars(step).get("kwargs") for stream in self._streams for step in _steps_of(stream._ex_iterable)]
+        return fingerprint(sources) if sources else None
 
     def starts_afresh(self) -> bool:
         target = self._target
@@ -90,9 +96,8 @@ class HuggingFaceAdapter(LibraryAdapter):
 
     def at_boundary(self) -> None:
         self._forget_positions()
-        for step in (step for stream in self._streams for step in _steps_of(stream._ex_iterable)):
-            if type(step).__name__ == "TypedExamplesIterable":
-                step._state_dict = None
+        for stream in self._streams:
+            _rewind_typed_steps(stream)
         unread = {id(shown.stream) for shown in self._unread if shown.is_current}
         self._left_over = [_Shown(stream) for stream in self._streams if id(stream) not in unread]
 
@@ -218,6 +223,13 @@ def _steps_of(step: Any) -> Iterator[Any]:
             waiting.append(step.ex_iterable)
         else:
             waiting += getattr(step, "ex_iterables", [])
+
+
+def _rewind_typed_steps(stream: Any) -> None:
+    """In 2.21 such a step keeps its place from one iteration to the next. Later releases reset it themselves."""
+    for step in _steps_of(stream._ex_iterable):
+        if type(step).__name__ == "TypedExamplesIterable":
+            step._state_dict = None
 
 
 def _mixes_tables_and_rows(step: Any) -> bool:

@@ -44,14 +44,14 @@ def _is_filter(step: Any) -> bool:
 
 _FAULTS = (
     Fault("3.4.0", "3.5.1", _reads_tables, "a stream of tables loses rows at a resume"),
-    Fault("5.0.0", "5.0.0", bool, "a stream's state stops moving once it has been loaded"),
+    Fault("5.0.0", "5.0.0", lambda steps: True, "a stream's state stops moving once it has been loaded"),
     Fault("3.3.0", "4.8.4", _maps_tables, "a stream of tables under .map() or .filter() loses rows at a resume"),
     Fault("4.8.5", "5.0.1", _regroups_tables, "a stream of tables can lose rows under .filter() or a batched .map()"),
 )
 
 
 def why_distrusted(version: str, steps: Steps) -> str | None:
-    """A patch release has broken this before, so one that was not tested is not trusted."""
+    """A patch release has broken this before, so each one in the range is tested, and no other is trusted."""
     release = release_of(version)
     if not release_of(OLDEST) <= release <= release_of(NEWEST):
         return f"it was tested on datasets {OLDEST} to {NEWEST}, and this is {version}"

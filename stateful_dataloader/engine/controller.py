@@ -137,6 +137,7 @@ class Controller:
             self._status = self._status.skipping(batches, self._current.status)
 
     def expect_read_ahead(self, batches: int) -> None:
+        self.looks.is_driven = True
         self._read_ahead = batches
         self._current.expect_read_ahead(batches)
 

@@ -111,8 +111,7 @@ class Epoch(Iterator[Any]):
     def expect_read_ahead(self, batches: int) -> None:
         self.history.reach_back(batches)
         if self._changes is None:
-            self._changes = TrainerChanges(self._objects)
-            self._changes.after_fetch(self.status.state)
+            self._changes = TrainerChanges(self._objects, self._settings.is_stream)
 
     def peek(self) -> Delivery | None:
         """What the next fetch will give, unless that is the end. Only between two batches."""
@@ -240,12 +239,19 @@ class Epoch(Iterator[Any]):
         if before.rng_before is None:
             self._rng.program.watch_step(before.fetches if self._runs_users_code else None)
         with self._lock:
-            changed = self.present_state(before) if self._changes and self._changes.are_unsaved() else None
+            changed = self._changes and self._with_changes(before, self._changes)
             past = self.status = self.status.fetching(self._rng.before_fetch())
             if before.rng_before is None:
                 past = past._replace(state=changed) if changed else past
                 self.history.add(self._as_fetched(past) if self._read_ahead else past)
         return before
+
+    def _with_changes(self, status: EpochStatus, changes: TrainerChanges) -> EpochState | None:
+        """The committed state with fresh snapshots, if it may lack what the trainer has done."""
+        scheduler = self._scheduler
+        if scheduler is None or status.phase is not Phase.READY or self._is_spoilt:
+            return None
+        return scheduler.refreshed(status.state, ()) if changes.are_unsaved(status.state) else None
 
     def _outcome(self, before: EpochStatus) -> tuple[Scheduler, Delivery | Setback | None]:
         scheduler = self._scheduler

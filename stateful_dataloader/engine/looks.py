@@ -41,6 +41,7 @@ class Looks:
 
     def __init__(self) -> None:
         self.is_in_epoch_body = False  # of a loop over `epochs()`
+        self.is_driven = False  # by a framework's adapter, which leaves epochs early on purpose and counts them itself
         self._has_used_epochs = False
         self.begin(is_loaded=False)
 
@@ -122,7 +123,7 @@ class Looks:
 
     def judge(self, loader: LoaderStatus, current: EpochStatus) -> Verdict:
         """On `current`, as a new iterator is made."""
-        if current.state.finished or current.awaits_iterator or not current.fetches:
+        if self.is_driven or current.state.finished or current.awaits_iterator or not current.fetches:
             return Verdict.BREAK
         is_named = loader.naming is not None
         if is_named and loader.next_epoch != current.state.config.epoch:

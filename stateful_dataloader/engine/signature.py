@@ -6,7 +6,7 @@ from ..checkpoint.destination import Destination
 from ..checkpoint.records import Signature
 from ..probing import length_of
 from ..protocols import sharding_of
-from ..ranks import Rank, find_rank, process_rank, shown_rank
+from ..ranks import Rank, RankReader, Sighting, find_rank, find_shares, process_rank, shown_rank
 from .order import batching_of
 from .rng import MainRng
 from .settings import Settings
@@ -18,10 +18,19 @@ def data_rank(settings: Settings) -> Rank | None:
     shown = _shown_rank(settings)
     if shown and shown.world_size > 1:
         return shown
-    readers = [adapter.rank_of for adapter in settings.adapters]
+    return find_rank(*_where_to_look(settings)) or shown
+
+
+def doubtful_shares(settings: Settings) -> list[Sighting]:
+    """For data that does not say whether it is shared out: the shares that it can reach, and may be reading."""
+    return [] if _shown_rank(settings) else list(find_shares(*_where_to_look(settings)))
+
+
+def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[object]]:
+    readers: list[RankReader] = [adapter.rank_of for adapter in settings.adapters]
     if settings.is_stream:
-        return find_rank(settings.dataset, readers) or shown
-    return find_rank(settings.index_sampler, readers, outside=[settings.dataset]) or shown
+        return settings.dataset, readers, []
+    return settings.index_sampler, readers, [settings.dataset]
 
 
 def outer_rank(settings: Settings) -> Rank:

@@ -48,7 +48,7 @@ class Outline:
         self._is_whole = is_whole
         short = short if is_whole else []
         self._places = Watch([each.holding for each in short])
-        self._holders = [holder for each in short for holder in _holders_of(each.value)]
+        self._holders = [holder for each in short for holder in holders_of(each.value)]
         self._contents = self._read_contents()
 
     def may_have_changed(self) -> bool:
@@ -58,7 +58,7 @@ class Outline:
         return [list(map(id, holder)) for holder in self._holders]
 
 
-def _holders_of(value: Any) -> list[Iterable[Any]]:
+def holders_of(value: Any) -> list[Iterable[Any]]:
     """Live views."""
     if issubclass(type(value), type):
         return [vars(base).values() for base in value.__mro__ if holdings.has_holdings(base)]

@@ -13,7 +13,7 @@ from ..errors import ResumeWarning, StateError, logger
 from ..loader import StatefulDataLoader
 from . import lightning_private as private
 from .generators import GENERATORS
-from .lightning_in_step import check_can_sit_out, sit_out
+from .lightning_in_step import after_first_step, sit_out
 from .lightning_loaders import batches_done, is_about_to_cycle, loaders_of, may_run_out, prepare_loader
 from .lightning_marks import KEY, Mark, Place, mark_for, read_marks, write_marks
 from .lightning_private import Counts, Loop, Overrides
@@ -73,12 +73,13 @@ class ExactResume(private.Callback):
         if trainer.world_size > 1 and not dist.is_initialized():
             raise ValueError(f"ExactResume needs torch.distributed, which {type(trainer.strategy).__name__} lacks")
         loop = self._follow(trainer)
-        self._must_check_step = trainer.world_size > 1 and may_run_out(loop)
         loaded = self._loaded
         self._loaded = []
         if loaded:
             mark = mark_for(loaded, trainer.global_rank, trainer.world_size)
             self._mark = self._resume(loop, mark, other_ranks=len(loaded) != trainer.world_size)
+            if self._resumed is not None:
+                _schedule_accumulation(trainer, pl_module)
         elif not trainer.global_step:
             self._mark = Mark(Counts(), [], {})
 
@@ -90,7 +91,7 @@ class ExactResume(private.Callback):
         self._training_generators = GENERATORS.read()
         if self._must_check_step:
             self._must_check_step = False
-            check_can_sit_out(trainer, pl_module)
+            after_first_step(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning skips a validation that was due at the checkpoint, so training must not depend on its draws.
@@ -126,16 +127,8 @@ class ExactResume(private.Callback):
         if trainer.state.fn != "fit":
             return
         marks = read_marks(checkpoint[KEY]) if KEY in checkpoint else []
-        saved_version = marks[0].data_version if marks else None
-        if saved_version != self.data_version:
-            counts = marks[0].counts if marks else private.counts_in(checkpoint)
-            message = (
-                "The checkpoint is for data_version=%r and this is %r, so epoch %d starts at the data's beginning."
-            )
-            logger.warning(message, saved_version, self.data_version, counts.epoch)
-            generators = marks[trainer.global_rank].generators if len(marks) == trainer.world_size else {}
-            counts = counts._replace(batches=0, loaders_epoch=counts.epoch)
-            marks = [Mark(counts, [], generators, data_version=self.data_version)] * trainer.world_size
+        if (marks[0].data_version if marks else None) != self.data_version:
+            marks = self._marks_for_new_data(trainer, checkpoint, marks)
         if marks:
             self._loaded = marks
             private.rewrite_progress(trainer, checkpoint, marks[0].counts)
@@ -146,12 +139,32 @@ class ExactResume(private.Callback):
                 stacklevel=2,
             )
 
+    def _marks_for_new_data(self, trainer: Trainer, checkpoint: dict[str, Any], old: list[Mark]) -> list[Mark]:
+        counts = old[0].counts if old else private.counts_in(checkpoint)
+        message = (
+            f"The checkpoint is for data_version={old[0].data_version if old else None!r} and this is "
+            f"{self.data_version!r}, so epoch {counts.epoch} starts at the data's beginning."
+        )
+        if self.data_version is None:  # It was more likely forgotten than changed.
+            warnings.warn(message, ResumeWarning, stacklevel=2)
+        else:
+            logger.warning(message)
+        generators = old[trainer.global_rank].generators if len(old) == trainer.world_size else {}
+        counts = counts._replace(batches=0, loaders_epoch=counts.epoch)
+        return [Mark(counts, [], generators, data_version=self.data_version)] * trainer.world_size
+
     def _follow(self, trainer: Trainer) -> Loop:
         loop = Loop(trainer, self._before_batch, functools.partial(self._after_batch, trainer))
         self._loaders = loaders_of(loop)
+        self._must_check_step = trainer.world_size > 1 and may_run_out(loop)
+        self._expect_read_ahead(loop)
         self._loop = loop
         self._step = None
         return loop
+
+    def _expect_read_ahead(self, loop: Loop) -> None:
+        for loader in self._loaders:
+            loader._loader_expect_read_ahead(loop.accumulation + 2)
 
     def _leave(self, validating: bool) -> None:
         self._move_mark(validating)
@@ -169,9 +182,8 @@ class ExactResume(private.Callback):
         self._move_mark()
         if is_about_to_cycle(self._loaders):
             self._take_states()
-        if self._step is None:
-            for loader in self._loaders:
-                loader._loader_expect_read_ahead(loop.accumulation + 2)
+        if self._step is None:  # A hook may have changed the accumulation for this epoch.
+            self._expect_read_ahead(loop)
         self._step = Step(loop.counts_after_next_batch(), self._loaders[0]._loader_delivered())
 
     def _after_batch(self, trainer: Trainer, batch: Any) -> None:
@@ -230,11 +242,18 @@ class ExactResume(private.Callback):
             loader.load_state_dict(state)
 
 
+def _schedule_accumulation(trainer: Trainer, module: LightningModule) -> None:
+    """`GradientAccumulationScheduler` acts as an epoch starts, and from 2.5 a resumed epoch does not."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if hasattr(callback, "get_accumulate_grad_batches"):
+            callback.on_train_epoch_start(trainer, module)
+
+
 def _place_of(loader: StatefulDataLoader[Any], loop: Loop, step: Step) -> Place:
     """Where Lightning has read ahead, or will leave the epoch unfinished, a resume makes its last fetch again."""
     if loop.is_exhausted:
         return Place(loader, None)
-    if loop.reads_ahead:
+    if loop.reads_ahead or (loop.is_on_last_batch and len(loop.iterables) == 1):
         return Place(loader, step.delivered, fetches_ahead=1)
     behind = int(loop.is_on_last_batch)
     return Place(loader, loader._loader_delivered() - behind, behind)

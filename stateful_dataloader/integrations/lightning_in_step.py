@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed.lockstep import InStep, one_epoch
-from .lightning_private import Overrides, step_collectives
+from .lightning_private import Overrides, log_as_step, logged_by_step
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 _NO_BATCH = ()  # what the hooks get on a rank that has run out
+_NEUTRAL = {torch.max: -torch.inf, torch.min: torch.inf}
 _HOOK = "on_before_batch_transfer"
 
 
@@ -52,17 +54,35 @@ def sit_out(module: LightningModule, overrides: Overrides) -> None:
         return torch.stack([weight.reshape(-1)[:0].sum().real.float() for weight in weights]).sum()
 
     def stand_in() -> Any:
+        _refuse_obstacles(module.trainer, module)  # A hook may have let None through after all.
         overrides.put(module, "training_step", zero_loss)
         return _NO_BATCH
 
     overrides.of_missing_batch(module, stand_in)
 
 
-def check_can_sit_out(trainer: Trainer, module: LightningModule) -> None:
-    """After the first step, which is long before a rank runs out and the others would hang."""
-    if any(_defines_hook(owner) for owner in (module, getattr(trainer, "datamodule", None))):
-        return
-    obstacles = [f"logs {name!r} with sync_dist=True" for name in step_collectives(trainer)]
+def after_first_step(trainer: Trainer, module: LightningModule) -> None:
+    """Of an epoch or a resume, on every rank. That is mostly long before a rank runs out and the others would hang."""
+    if not any(_defines_hook(owner) for owner in (module, getattr(trainer, "datamodule", None))):
+        _refuse_obstacles(trainer, module)
+    _join_epoch_metrics(trainer, module)
+
+
+def _join_epoch_metrics(trainer: Trainer, module: LightningModule) -> None:
+    """A rank that starts with no batch left must still take part when they are reduced, at the epoch's end."""
+    own = logged_by_step(trainer)
+    ranks = [own] * trainer.world_size
+    dist.all_gather_object(ranks, own)
+    for logged in [] if own else max(ranks, key=len):
+        if logged["on_epoch"] and logged["metric_attribute"]:
+            log_as_step(module, module.get_submodule(logged["metric_attribute"]), logged)
+        elif logged["on_epoch"] and logged["sync_dist"] and not logged["on_step"]:
+            log_as_step(module, _NEUTRAL.get(logged["reduce_fx"], 0.0), logged | {"batch_size": 0})
+
+
+def _refuse_obstacles(trainer: Trainer, module: LightningModule) -> None:
+    synced = [logged["name"] for logged in logged_by_step(trainer) if logged["on_step"] and logged["sync_dist"]]
+    obstacles = [f"logs {name!r} with sync_dist=True" for name in synced]
     if not module.automatic_optimization:
         obstacles.append("steps the optimizer itself")
     if any(isinstance(part, torch.nn.SyncBatchNorm) for part in module.modules()):

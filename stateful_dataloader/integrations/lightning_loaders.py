@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from ..distributed.lockstep import InStep
 from ..engine.signature import data_rank
 from ..loader import StatefulDataLoader
+from .doubts import warn_of_doubtful_share
 from .lightning_in_step import EveryEpoch
 from .lightning_private import Loop
 
@@ -17,7 +18,10 @@ from .lightning_private import Loop
 def prepare_loader(loader: Any, share_out: Callable[[Any], Any], before_dropping: Callable[[], object]) -> Any:
     if isinstance(loader, InStep):
         return EveryEpoch(loader, prepare_loader(loader.batches, share_out, before_dropping), before_dropping)
-    return loader if _would_be_shared_twice(loader) else share_out(loader)
+    prepared = loader if _would_be_shared_twice(loader) else share_out(loader)
+    if prepared is not loader and isinstance(loader, StatefulDataLoader):
+        warn_of_doubtful_share(loader)
+    return prepared
 
 
 def _would_be_shared_twice(loader: object) -> bool:
@@ -61,6 +65,8 @@ def batches_done(loop: Loop, loaders: list[StatefulDataLoader[Any]], saved: int)
     """Counted from the end where that is known, since the batch size or the number of ranks may have changed."""
     loader, *others = loaders
     progress = loader._loader_progress()
-    if others or loop.length is None or progress.total_batches is None or isinstance(loader.dataset, IterableDataset):
+    if others or loop.iterables[0] is not loader or isinstance(loader.dataset, IterableDataset):
+        return saved
+    if loop.length is None or progress.total_batches is None:
         return saved
     return min(loop.length - 1, len(loader) - (progress.total_batches - progress.batches))

@@ -16,7 +16,7 @@ KEY = "stateful_dataloader"
 
 
 class Place(NamedTuple):
-    """A loader's, within its current epoch. It costs nothing until its state is asked for."""
+    """Where a loader stood, within its current epoch. It costs nothing until its state is asked for."""
 
     loader: StatefulDataLoader[Any]
     after_batch: int | None  # None once the epoch has been read to its end

@@ -23,6 +23,10 @@ _NAMES = (
     "core.module:LightningModule._apply_batch_transfer_handler",
     "utilities.combined_loader:CombinedLoader.flattened",
 )
+_LOG_ARGUMENTS = (
+    *("name", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"),
+    *("enable_graph", "add_dataloader_idx", "metric_attribute"),
+)
 _IN_USE = [releases for releases in LIGHTNING if releases.package in sys.modules]  # by the program, before this
 
 
@@ -53,8 +57,9 @@ else:
 def check_release(trainer: Trainer | None = None) -> None:
     """Of the `trainer`'s package or, before there is one, of the package that the program will most likely use."""
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
-    for releases in [each for each in LIGHTNING if each.package in packages] or _IN_USE[:1] or list(_CALLBACKS)[:1]:
-        releases.check("ExactResume", (f"{_MODULES[releases.package]}.{name}" for name in _NAMES))
+    trainers = [releases for releases in LIGHTNING if releases.package in packages]
+    likeliest, *_ = *trainers, *_IN_USE, *_CALLBACKS
+    likeliest.check("ExactResume", (f"{_MODULES[likeliest.package]}.{name}" for name in _NAMES))
 
 
 class Counts(NamedTuple):
@@ -93,6 +98,7 @@ class Overrides:
         self.put(module, "_apply_batch_transfer_handler", replacement)
 
     def put(self, owner: object, name: str, method: Callable[..., Any]) -> None:
+        """`method` is called without `self`."""
         attributes = vars(owner)
         if name in attributes:
             self._undoing.callback(attributes.__setitem__, name, attributes[name])
@@ -257,7 +263,21 @@ def counts_in(checkpoint: dict[str, Any]) -> Counts:
     )
 
 
-def step_collectives(trainer: Trainer) -> list[str]:
-    """The names that `training_step` has logged with `sync_dist=True` on each step."""
-    metrics = [metric.meta for metric in trainer.fit_loop.epoch_loop._results.values()]
-    return [meta.name for meta in metrics if meta.fx == "training_step" and meta.on_step and meta.sync.should]
+def logged_by_step(trainer: Trainer) -> list[dict[str, Any]]:
+    """The arguments, but for the value, with which `training_step` has called `log` in this epoch."""
+    metas = [metric.meta for metric in trainer.fit_loop.epoch_loop._results.values() if not metric.has_reset]
+    return [
+        {name: getattr(meta, name) for name in _LOG_ARGUMENTS}
+        | {"sync_dist": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only}
+        for meta in metas
+        if meta.fx == "training_step"
+    ]
+
+
+def log_as_step(module: LightningModule, value: Any, arguments: dict[str, Any]) -> None:
+    hook = module._current_fx_name
+    module._current_fx_name = "training_step"
+    try:
+        module.log(value=value, **arguments)
+    finally:
+        module._current_fx_name = hook

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator, DistributedType, data_loader
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
+from ..compat.hugging_face import HuggingFaceAdapter
 from ..engine.signature import data_rank
 from ..loader import StatefulDataLoader
 from .accelerate_private import splits_model
+from .doubts import warn_of_doubtful_share
 
 _ARGUMENTS = tuple(inspect.signature(StatefulDataLoader).parameters)
 _UNKNOWN = -1  # Accelerate's `remainder` when the padding cannot be told from the data
@@ -74,6 +77,8 @@ def share_of(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share
             "with tensor, context or sequence parallelism several processes must read the same data; give the "
             "loader a DistributedSampler or a ShardedStream with the data-parallel rank and size"
         )
+    if accelerator.num_processes > 1:
+        warn_of_doubtful_share(loader)
     if isinstance(loader.dataset, IterableDataset):
         return _share_stream(accelerator, loader)
     return _share_indices(accelerator, loader)
@@ -92,12 +97,23 @@ def _share_stream(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> 
         )
     if accelerator.split_batches and (size is None or size % processes):
         raise ValueError(f"split_batches=True needs a batch size that is a multiple of {processes}, got {size}")
+    _warn_of_unlike_streams(loader)
     only = None if dispatched else accelerator.process_index
     collate = RoundCollator(loader.collate_fn, processes, batched=size is not None, only=only)
     step_size = size if accelerator.split_batches else (size or 1) * processes
     device = None if dispatched else loader.device  # which would be the main process's
     rounds = _rebuild(loader, batch_size=step_size, collate_fn=collate, sampler=None, batch_sampler=None, device=device)
     return Share(rounds, yields_rounds=True, dispatched=dispatched)
+
+
+def _warn_of_unlike_streams(loader: StatefulDataLoader[Any]) -> None:
+    sources = HuggingFaceAdapter(loader.dataset).describe_sources()
+    if sources is not None and len(set(gather_object([sources]))) > 1:
+        warnings.warn(
+            "The processes' Hugging Face streams have different sources, and are being shared out as if they were one. "
+            "If each is a share already, as from .shard(), most of the data will be lost: use split_dataset_by_node",
+            stacklevel=2,
+        )
 
 
 def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:

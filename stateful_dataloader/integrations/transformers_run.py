@@ -76,9 +76,10 @@ class Run(TrainerCallback):
         """Releases before 5.3 take `len(loader)` as each epoch begins, between two rounds of callbacks."""
         if self._length is None or private.has_epoch_method():
             return
-        # 4.46 needs one step to finish the last epoch's, and would take a short epoch for one step.
-        spare = self._args.gradient_accumulation_steps if private.steps_across_epochs() else 0
-        self._prepared._show_length(self._length + spare if spare else self.shortened_to)
+        if private.steps_across_epochs():  # It needs a spare step, to finish the one that the last epoch began.
+            self._prepared._show_length(self._length + self._args.gradient_accumulation_steps)
+        else:
+            self._prepared._show_length(self.shortened_to)
 
     def on_train_begin(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         state.global_step = int(state.global_step)

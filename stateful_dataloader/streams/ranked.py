@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
 from ..compat.accelerate import warn_if_shared_out_again
+from ..engine.worker.context import running
 from ..integers import check_integer
-from ..ranks import ONLY_RANK, Rank, group_rank, reads_for_all
+from ..ranks import ONLY_RANK, Rank, group_rank, may_read_for_all, reads_for_all
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -46,6 +48,12 @@ class RankedDataset(IterableDataset[T_co]):
                 f"a {type(self).__name__} for rank {ranks.rank} of {ranks.world_size} was opened inside a dataset that "
                 "is being shared out again, so other ranks' data would be lost. Leave out its rank and world_size, "
                 "or give that dataset attributes of these names"
+            )
+        if ranks.world_size > 1 and may_read_for_all() and not reads_for_all() and running.context is None:
+            warnings.warn(
+                f"A thread has opened a {type(self).__name__} for one rank's share, while prepare() shares a stream "
+                "out. If the thread is that stream's, most of the data is lost: keep this one in an attribute of it",
+                stacklevel=3,
             )
         warn_if_shared_out_again(self, ranks)
 

@@ -139,12 +139,14 @@ def test_a_release_that_is_faulty_or_untested_is_replayed_and_named_once(version
     assert version in message and "reads the epoch again" in message and releases.NEWEST in message
 
 
+@pytest.mark.filterwarnings("ignore:This resume is not checked")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_state_that_was_trusted_when_it_was_saved_is_not_used_on_a_faulty_release(workers, monkeypatch):
     make = functools.partial(loader_of, of_tables(0).map(same), workers)
     monkeypatch.setattr(datasets, "__version__", releases.NEWEST)
     rows, states = zip(*read(make()), strict=True)
     monkeypatch.setattr(datasets, "__version__", "3.6.0")
-    rest = read(loaded(make, states[4]))
+    with pytest.warns(ResumeWarning, match="This resume is not checked"):
+        rest = read(loaded(make, states[4]))
     assert tuple(row for row, _ in rest) == rows[5:]
     assert tuple(row for row, _ in read(loaded(make, rest[2][1]))) == rows[8:]

@@ -1,13 +1,15 @@
 """What the tests of the three frameworks share."""
 
+import argparse
 import functools
 import inspect
 import os
 import random
 import sys
 
+import numpy as np
 import torch
-from torch.utils.data import DistributedSampler, Sampler, get_worker_info
+from torch.utils.data import DistributedSampler, IterableDataset, Sampler, get_worker_info
 
 from stateful_dataloader import DataLoader, ShardedStream
 from tests.data import Numbers, Rewinding, Stream
@@ -102,23 +104,49 @@ def _read_rows(rows, shard):
     return (torch.tensor([100 * shard + row, 0]) for row in range(rows[shard]))
 
 
-class Curriculum(Numbers):
-    """The trainer raises its level."""
+class Curriculum:
+    """The trainer raises its level, in one of the `CHANGES`."""
 
     level = 0
 
-    def __init__(self, length, ballast=0):
-        super().__init__(length)
-        self.ballast = bytes(ballast)
+    def __init__(self, ballast=0):
+        self.ballast, self.cursor = bytes(ballast), 0
+        self.options, self.weights, self.tensor = argparse.Namespace(level=[0]), np.zeros(3, int), torch.zeros(1)
 
-    def __getitem__(self, index):
-        return torch.tensor([index, self.level])
+    def sample(self, index):
+        return torch.tensor([index, self.level + self.options.level[0] + self.weights[1] + int(self.tensor)])
 
     def state_dict(self):
-        return {"level": self.level, "ballast": self.ballast}
+        return {name: getattr(self, name) for name in ("level", "ballast", "cursor", "weights", "tensor")} | {
+            "nested": self.options.level
+        }
 
     def load_state_dict(self, state):
-        self.level = state["level"]
+        self.options.level = state.pop("nested")
+        vars(self).update(state)
+
+
+class IndexedCurriculum(Curriculum):
+    __getitem__ = Curriculum.sample
+
+    def __len__(self):
+        return 12
+
+
+class StreamedCurriculum(Curriculum, IterableDataset):
+    def __iter__(self):
+        while self.cursor < 12:
+            self.cursor += 1
+            yield self.sample(self.cursor)
+        self.cursor = 0
+
+
+CHANGES = {
+    "attribute": lambda dataset: setattr(dataset, "level", 7),
+    "nested": lambda dataset: dataset.options.level.__setitem__(0, 7),
+    "array": lambda dataset: dataset.weights.fill(7),
+    "tensor": lambda dataset: dataset.tensor.add_(7),
+}
 
 
 class WrapsASampler(Sampler):

@@ -1,7 +1,9 @@
 """Every resumed loop must see the batches, and end with the weights, of the unbroken one."""
 
+import itertools
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -164,22 +166,36 @@ def test_a_state_is_taken_once_an_epoch_and_not_for_each_batch():
 
 @pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
 @pytest.mark.parametrize("ballast", [0, 100_000], ids=["small state", "large state"])
-def test_what_the_trainer_assigns_in_the_dataset_is_saved(ballast, tmp_path):
+@pytest.mark.parametrize("kind", [support.IndexedCurriculum, support.StreamedCurriculum])
+@pytest.mark.parametrize("change", support.CHANGES)
+def test_what_the_trainer_changes_in_the_dataset_is_saved(change, kind, ballast, tmp_path):
     def prepared():
         accelerator = accelerator_with()
-        return accelerator, prepare(accelerator, DataLoader(support.Curriculum(12, ballast)))
+        return accelerator, prepare(accelerator, DataLoader(kind(ballast)))
 
     (accelerator, loader), seen = prepared(), []
     for batch in loader:
         seen.append(batch.tolist())
         if len(seen) == 3:
-            loader.dataset.level = 7
+            support.CHANGES[change](loader.dataset)
         elif len(seen) > 3:
             accelerator.save_state(tmp_path / str(len(seen)))
     for done in (4, 5, 6, 10):
         accelerator, loader = prepared()
         accelerator.load_state(tmp_path / str(done))
         assert plain(loader) == seen[done:]
+
+
+def test_a_streams_large_state_is_not_taken_for_each_batch():
+    class Counted(support.StreamedCurriculum):
+        calls = itertools.count()
+
+        def state_dict(self):
+            next(self.calls)
+            return super().state_dict()
+
+    assert len(list(prepare(accelerator_with(), DataLoader(Counted(1_000_000))))) == 12
+    assert next(Counted.calls) < 10
 
 
 def test_batches_go_to_the_accelerators_device():
@@ -263,6 +279,9 @@ def check_a_wrapped_sharded_stream_is_not_shared_out_again():
         loader = prepare(accelerator, make_loader())
         assert sorted(indices(plain(accelerator.gather(batch) for batch in loader))) == list(range(24))
     if WORLD_SIZE > 1:
+        with ThreadPoolExecutor(1) as thread, pytest.warns(UserWarning, match="A thread has opened"):
+            hidden = Opening(lambda: thread.submit(lambda: list(support.sharded_stream())).result())
+            list(prepare(accelerator_with(dispatch_batches=False), DataLoader(hidden, 2)))
         ranked = Opening(lambda: ShardedStream(range, [4, 4], rank=RANK, world_size=WORLD_SIZE))
         with pytest.raises(ValueError, match="being shared out again"):
             list(prepare(accelerator_with(dispatch_batches=False), DataLoader(ranked, 2)))

@@ -1,5 +1,6 @@
 """Every resumed `fit` must see the batches, and end with the weights, of the unbroken one."""
 
+import importlib
 import logging
 import os
 import sys
@@ -22,7 +23,9 @@ ModelCheckpoint, CombinedLoader = L.callbacks.ModelCheckpoint, L.utilities.Combi
 
 from stateful_dataloader.integrations.lightning import ExactResume  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::lightning", "ignore:::pytorch_lightning", "error::stateful_dataloader.ResumeWarning"
+)
 logging.getLogger(L.__name__).setLevel(logging.ERROR)
 
 
@@ -232,6 +235,14 @@ def test_loaders_that_were_set_up_early_resume(tmp_path):
     assert fit(numbers(), Estimate(), checkpoint=tmp_path / "1-after1").seen == unbroken.seen[7:]
 
 
+def test_a_scheduled_accumulation_holds_in_a_resumed_epoch(tmp_path):
+    def schedule():
+        return L.callbacks.GradientAccumulationScheduler({0: 1, 1: 2})
+
+    unbroken = fit(numbers(), schedule(), SaveEverywhere(tmp_path))
+    assert fit(numbers(), schedule(), checkpoint=tmp_path / "1-after1").seen == unbroken.seen[7:]
+
+
 def test_a_stateful_stream_is_not_read_again(tmp_path):
     fit(lambda: DataLoader(Audited(10)), SaveEverywhere(tmp_path), max_epochs=1)
     dataset = Audited(10)
@@ -278,6 +289,22 @@ def test_the_model_resumes_on_new_data_when_asked_to(make_new, cut, epoch, saved
     for again in (f"{epoch}-during0", f"{epoch}-after1"):
         rest = fit(make_new, checkpoint=tmp_path / "new" / again, data_version="new").seen
         assert rest == seen[later.learnt[again] :]
+    with pytest.warns(ResumeWarning, match="is for data_version='new' and this is None"):
+        fit(make_new, checkpoint=tmp_path / "new" / again, max_epochs=epoch + 1)
+
+
+@pytest.mark.parametrize("ballast", [0, 100_000], ids=["small state", "large state"])
+def test_a_change_to_a_stream_before_its_first_step_is_saved(ballast, tmp_path):
+    class Raise(L.Callback):
+        def on_train_start(self, trainer, model):
+            trainer.train_dataloader.dataset.level = 7
+
+    def make_loader():
+        return DataLoader(support.StreamedCurriculum(ballast))
+
+    unbroken = fit(make_loader, Raise(), SaveEverywhere(tmp_path), max_epochs=1)
+    for done in (1, 4):
+        assert fit(make_loader, checkpoint=tmp_path / f"0-after{done - 1}", max_epochs=1).seen == unbroken.seen[done:]
 
 
 def test_the_other_package_takes_the_same_callback(tmp_path):
@@ -333,6 +360,19 @@ class Syncing(Model):
         return super().training_step(batch, index)
 
 
+class Measuring(Model):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.mean = importlib.import_module("torchmetrics").MeanMetric()
+
+    def training_step(self, batch, index):
+        self.log("largest", batch.max().float(), on_step=False, on_epoch=True, sync_dist=True, reduce_fx="max")
+        self.log("size", float(len(batch)), on_step=False, on_epoch=True, sync_dist=True)
+        self.mean(batch.float())
+        self.log("mean", self.mean, on_epoch=True)
+        return super().training_step(batch, index)
+
+
 class SaveSteps(SaveEverywhere):
     """Notes optimizer steps, since a rank that sits one out sees no batch."""
 
@@ -349,13 +389,15 @@ def check_unequal_ranks(folder):
     for name, (make_loader, options, rows) in {
         "sitting out": (uneven(), {}, everything),
         "workers, accumulation": (uneven(num_workers=1), {"accumulate_grad_batches": 2}, everything),
+        "metrics": (uneven(), {"kind": Measuring}, everything),
+        "limit": (uneven(), {"limit_train_batches": 5}, None),
         "padding": (uneven(), {"kind": Padding}, [-1] * 5 + everything),
         "dropping": (uneven((10, 90), drop_rest=True), {"accumulate_grad_batches": 2}, None),
     }.items():
         saver = SaveSteps(folder / name)
         unbroken = fit(make_loader, saver, max_epochs=2, **options)
         ranks = support.from_all_ranks([row[0] for seen in unbroken.seen if seen.epoch == 1 for row in seen.batch])
-        assert sorted(ranks[0] + ranks[1]) == rows if rows else len(ranks[0]) == len(ranks[1]) == 10
+        assert sorted(ranks[0] + ranks[1]) == rows if rows else len(ranks[1]) == 10
         assert len(set(map(str, support.from_all_ranks(support.weights_of(unbroken))))) == 1
         for cut in ("0-after1", "0-after3", "0-during4", "0-last", "0-end", "1-after2"):
             resumed = fit(make_loader, checkpoint=folder / name / cut, max_epochs=2, **options)

@@ -302,7 +302,13 @@ def on_two_ranks(folder):
     with pytest.warns(UserWarning, match="will never be read.*StatefulTrainer"):
         train(support.sharded_stream(), folder, kind=transformers.Trainer, max_steps=1, save_strategy="no")
     if importlib.util.find_spec("datasets"):
-        check_hugging_face_stream(folder / "dispatched", split=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*different sources")
+            check_hugging_face_stream(folder / "dispatched", split=False)
+        if hasattr(hugging_face_stream(), "shard"):
+            with pytest.warns(UserWarning, match="different sources"):
+                table = sys.modules["datasets"].Dataset.from_dict({"input_ids": [[n] for n in range(16)]})
+                train(table.to_iterable_dataset(4).shard(2, RANK).with_format("torch"), folder, max_steps=1)
         check_hugging_face_stream(folder / "split", split=True)
     for name, make_dataset in ELASTIC.items():
         seen = train(make_dataset(), folder / name, folder / f"one-{name}" / "checkpoint-2", max_steps=4).seen

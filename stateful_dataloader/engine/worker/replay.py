@@ -76,9 +76,15 @@ class Replayer:
 
     def _without_distrusted(self, state: WorkerState, reason: str) -> WorkerState:
         """The snapshot was taken under another release, of the library or of this package."""
-        if not self._user.adapters.starts_afresh() or self._user.parts.found or self._config.resume == "state":
+        program = self._context.program
+        can_replay = self._user.adapters.starts_afresh() and not (self._user.parts.found or (program and program.seen))
+        if not can_replay or self._config.resume == "state":
             self._caveats.add(f"This resume may not be exact: it relies on the stream's own state, and {reason}.")
             return state
+        self._caveats.add(
+            f"This resume is not checked: the checkpoint has only the stream's own state, and {reason}. "
+            "The epoch is read again instead, which is exact if the data is as it was."
+        )
         start = WorkerState(
             True, False, state.steps, state.epoch, state.part_epochs, generators=state.generators_at_iter
         )

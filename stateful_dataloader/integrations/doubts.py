@@ -1,0 +1,26 @@
+"""Warns before an adapter shares out data that may have been shared out already."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..engine.signature import doubtful_shares
+from ..loader import StatefulDataLoader
+from ..streams.ranked import RankedDataset
+
+
+def warn_of_doubtful_share(loader: StatefulDataLoader[Any]) -> None:
+    for share, found, _ in doubtful_shares(loader._loader_settings()):
+        is_another_loaders = any(isinstance(step.value, DataLoader) for step in found.ancestors())
+        if not (is_another_loaders or isinstance(found.value, RankedDataset)):  # which notices for itself
+            warnings.warn(
+                f"This loader's data is being shared out, but it can reach a {type(found.value).__name__} at "
+                f"{found.path} that has only the share of rank {share.rank} of {share.world_size}. If it reads from "
+                "that, most of the data will be lost: give the outermost stream or sampler that rank and world_size "
+                "as attributes. If it does not, give it rank = 0 and world_size = 1",
+                stacklevel=2,
+            )
+            return
