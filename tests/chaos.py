@@ -146,6 +146,7 @@ def resources():
 def main(faults=1000, seed=0):
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
+    multiprocessing.set_start_method("fork")  # Any other start takes seconds, and there are hundreds.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)

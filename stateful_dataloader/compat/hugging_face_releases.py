@@ -14,6 +14,8 @@ Steps = Sequence[Any]
 
 
 class Fault(NamedTuple):
+    """It is in every release from `first` to `last`, for the streams whose steps it `applies` to."""
+
     first: str
     last: str
     applies: Callable[[Steps], bool]

@@ -25,6 +25,8 @@ class Position(NamedTuple):
 
 
 class Saved(NamedTuple):
+    """One process's file."""
+
     processes: int
     position: Position
 

@@ -1,4 +1,5 @@
 import argparse
+import pickle
 import re
 
 import pytest
@@ -75,9 +76,22 @@ def test_the_state_of_a_distributed_checkpoint(shown):
     assert "after batch 1" in shown({"data": DistributedState(loader).state_dict()})
 
 
-def test_a_state_of_torchdatas_in_torchs_old_file_format(shown):
-    text = shown({"data": saved("shuffled", "interval")["state"]}, _use_new_zipfile_serialization=False)
+def test_a_state_of_torchdatas(shown):
+    text = shown({"data": saved("shuffled", "interval")["state"]})
     assert "written by torchdata" in text and "position after batch 4\n workers 2" in text
+
+
+def test_torchs_old_file_format_is_read_or_named(tmp_path, capsys):
+    """The newest torch reads it only with `weights_only=False`."""
+    file = tmp_path / "old.pt"
+    torch.save(DataLoader(Numbers(10)).state_dict(), file, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        assert main(["inspect", str(file)]) == 2
+        assert "old file format" in capsys.readouterr().err
+    else:
+        assert main(["inspect", str(file)]) == 0
 
 
 def test_a_file_that_is_not_a_checkpoint(file, error):

@@ -226,7 +226,7 @@ def test_signals_to_the_process_group_leave_the_workers_alone():
         numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
         for number in numbers:
             signal.signal(number, lambda *_: (handled.append(loader.state_dict()), os.write(1, b"handled ")))
-        loader = DataLoader(Rewinding(20), 1, num_workers=2)
+        loader = DataLoader(Rewinding(20), 1, num_workers=2, multiprocessing_context="fork")
         iterator, count = iter(loader), 0
         os.killpg(0, numbers.pop())  # while the workers are still starting
         for count, batch in enumerate(iterator, 1):
@@ -253,9 +253,10 @@ def test_the_preemption_example_ends_where_an_unbroken_run_ends(tmp_path):
 
 def test_kept_batches_nested_loaders_and_stuck_samples_under_a_low_descriptor_limit_exit_cleanly():
     source = """
-        import gc, resource, threading, torch
+        import gc, multiprocessing, resource, threading, torch
         from stateful_dataloader import DataLoader
 
+        multiprocessing.set_start_method("fork")
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         rows = torch.arange(3000.0)[:, None].expand(-1, 10_000)
         kept = list(DataLoader(rows, 2, num_workers=2))

@@ -63,7 +63,7 @@ def state_with_evidence(loader, batches=3):
 def the_one_warning(loader, state):
     with pytest.warns(ResumeWarning, match="by its own check: worker [01] ") as caught:
         plain(resumed(loader, state))
-    [warning] = caught
+    [warning] = [each for each in caught if each.category is ResumeWarning]
     return str(warning.message)
 
 

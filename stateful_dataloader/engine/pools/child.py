@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from . import serve, signals
@@ -16,7 +16,7 @@ from .pool import GRACE, LINGER, HandlerFactory
 from .serve import Stage
 
 _SERVER_LOST = 255  # the exit code that `multiprocessing` makes up once its fork server has gone
-_START_ATTEMPTS = 3
+_RETRY_PAUSES = (0.01, 0.1, 1.0)  # seconds. Only a fork server that has quite ended is replaced.
 
 
 class _PickledApart:
@@ -62,10 +62,10 @@ class Child:
 
     def start(self, link: serve.Link, factory: HandlerFactory, workers: range) -> memoryview | None:
         """Returns the pickled factory if the worker could not inherit it, and so awaits it as its first message."""
-        attempts = _START_ATTEMPTS if self._method == "forkserver" else 1
-        for _ in range(attempts - 1):
+        for pause in _RETRY_PAUSES if self._method == "forkserver" else ():
             with contextlib.suppress(EOFError, ConnectionError):  # A signal to the whole job ends the fork server.
                 return self._start(link, factory, workers)
+            sleep(pause)
         return self._start(link, factory, workers)
 
     def _start(self, link: serve.Link, factory: HandlerFactory, workers: range) -> memoryview | None:

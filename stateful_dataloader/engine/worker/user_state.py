@@ -111,9 +111,9 @@ class UserState:
         """Only the parts that the trainer may change in mid-epoch, which are those that nothing iterates."""
         try:
             states = self.parts.read(with_sources=False) if self.parts.found else None
+            return self._freeze({"parts": states}) if states else None
         except StateError:
             return None
-        return self._freeze({"parts": states}) if states else None
 
     def waiting_load(self) -> WaitingLoad | None:
         """The waiting state, if it holds generators and the user has not changed the object since."""
