@@ -75,6 +75,11 @@ def yields_batches(sampler: object) -> bool:
     return isinstance(sampler, getattr(transformers.trainer_pt_utils, "BatchRebalanceSampler", ()))
 
 
+def training_loader(state: object, given: object) -> object:
+    """The one that a callback is `given`, which 4.49 puts in the state instead."""
+    return getattr(state, "train_dataloader", None) if given is None else given
+
+
 def splits_model(trainer: Trainer) -> bool:
     sizes = [getattr(trainer, f"get_{kind}_size", int)() for kind in ("tp", "cp", "sp")]
     return max(*sizes, getattr(trainer.model, "tp_size", None) or 0) > 1

@@ -83,7 +83,7 @@ class Run(TrainerCallback):
 
     def on_train_begin(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         state.global_step = int(state.global_step)
-        prepared = kwargs["train_dataloader"]
+        prepared = private.training_loader(state, kwargs["train_dataloader"])
         if not isinstance(prepared, PreparedLoader):
             raise TypeError(
                 f"get_train_dataloader() returned a {type(prepared).__name__}, whose state cannot be saved. "

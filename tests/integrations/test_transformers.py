@@ -190,7 +190,8 @@ def test_other_callbacks_see_the_true_length_and_epoch(tmp_path, caplog):
             self.lengths, self.epochs = set(), []
 
         def on_train_begin(self, args, state, control, train_dataloader, **others):
-            self.lengths.add(len(train_dataloader))
+            loader = state.train_dataloader if train_dataloader is None else train_dataloader  # as 4.49 has it
+            self.lengths.add(len(loader))
 
         on_epoch_begin = on_epoch_end = on_train_begin
 
