@@ -73,7 +73,7 @@ def sweep(session, package):
     """One framework's own tests, on each release in turn."""
     for age, versions in SWEEP[package].items():
         install_frameworks(session, age, TORCH, "-e", ".[test]")
-        session.run("uv", "pip", "uninstall", "kernels")  # TRL brings it, and earlier Transformers fail on it.
+        session.run("uv", "pip", "uninstall", "kernels")  # TRL brings it, and other Transformers fail on it.
         for version in versions.split():
             session.install(TORCH, f"{package}=={version}")
             run_tests(session, SWEEP_TESTS[package])

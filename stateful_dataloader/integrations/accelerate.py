@@ -13,6 +13,7 @@ from accelerate import Accelerator
 
 from ..errors import ResumeWarning, logger
 from ..loader import StatefulDataLoader
+from .accelerate_private import allow_generators_file
 from .prepared import PreparedLoader
 
 __all__ = ["PreparedLoader", "prepare"]
@@ -40,6 +41,7 @@ def prepare(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Prepar
         prepared._save(Path(folder, name))
 
     def load(models: object, folder: str) -> None:
+        allow_generators_file()
         prepared._load(Path(folder, name))
         if prepared._position.in_epoch and not prepared._position.ahead:
             logger.warning("Epoch %d has no batch left, because it was saved on its last one", prepared.epoch)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import numpy as np
+import torch
 from accelerate import Accelerator
 
 from .releases import ACCELERATE
@@ -32,6 +34,12 @@ def active_loader(accelerator: Accelerator, loader: object) -> Iterator[None]:
         yield
     finally:
         accelerator.gradient_state._remove_dataloader(loader)
+
+
+def allow_generators_file() -> None:
+    """With NumPy 1.24, Accelerate's `torch.load` refuses the generators that it saved, and it goes on without them."""
+    if not hasattr(np, "dtypes"):
+        torch.serialization.add_safe_globals([type(np.dtype(np.uint32))])
 
 
 def splits_model(accelerator: Accelerator) -> bool:

@@ -182,7 +182,7 @@ def test_resumes_exactly(name, workers):
         plain_torch = torch.utils.data.DataLoader(STREAMS[name](), 4, collate_fn=rows, **WORKERS[workers])
         tell_dataset(plain_torch, epoch)
         expected += plain_torch
-    if name == "concatenated_unlike" and datasets.__version__.startswith("2."):  # which loses its last source
+    if (name, workers, datasets.__version__) == ("concatenated_unlike", "0", "2.21.0"):  # which loses its last source
         assert {row for batch in batches for row in batch} == {*range(12), 50, 51, 52, 60, 61, 62}
     else:
         assert batches == expected
