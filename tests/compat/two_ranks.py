@@ -1,5 +1,6 @@
 """Run by torchrun: each rank resumes its share of Hugging Face streams."""
 
+import multiprocessing
 import warnings
 
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from tests.compat.support import assert_resumes
 from tests.compat.test_hugging_face import ROWS, STREAMS, loader_of, tell_dataset
 
 if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")  # as conftest.py does under pytest
     warnings.simplefilter("ignore", ResumeWarning)
     dist.init_process_group("gloo")
     for name, workers in [("plain", "0"), ("plain", "persistent"), ("shuffled", "2")]:

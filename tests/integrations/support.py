@@ -3,6 +3,7 @@
 import argparse
 import functools
 import inspect
+import multiprocessing
 import os
 import random
 import sys
@@ -16,6 +17,8 @@ from tests.data import Numbers, Rewinding, Stream
 from tests.support import ENVIRONMENT, ROOT, output_of
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+if WORLD_SIZE > 1:  # as conftest.py does under pytest
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def launch(processes, *arguments):
