@@ -58,7 +58,7 @@ def check_release(trainer: Trainer | None = None) -> None:
     """Of the `trainer`'s package or, before there is one, of the package that the program will most likely use."""
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
     trainers = [releases for releases in LIGHTNING if releases.package in packages]
-    likeliest, *_ = *trainers, *_IN_USE, *_CALLBACKS
+    likeliest = [*trainers, *_IN_USE, *_CALLBACKS][0]
     likeliest.check("ExactResume", (f"{_MODULES[likeliest.package]}.{name}" for name in _NAMES))
 
 
