@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.libraries.train import EPOCHS
 from tests.support import ENVIRONMENT, ROOT, output_of
 
 LIBRARIES = sorted(path.stem.removeprefix("with_") for path in (ROOT / "tests/libraries/programs").glob("with_*.py"))
@@ -29,6 +30,8 @@ def test_resumes_are_exact_and_a_killed_worker_changes_nothing(library, tmp_path
         expected = runs["unbroken"]["digests"]
         assert len(set(expected)) > 6, program
         if "killed" in runs:
+            # In a shorter epoch the worker may have sent all of its batches before it is killed.
+            assert len(expected) >= 9 * EPOCHS, program
             assert runs["killed"]["restarts"] == 1, program
         for run, result in runs.items():
             assert result["digests"] == expected, (program, run)

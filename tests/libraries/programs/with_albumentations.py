@@ -12,7 +12,7 @@ from . import Program
 
 class Images(Dataset):
     def __init__(self, seed):
-        self.images = np.random.default_rng(0).integers(256, size=(16, 24, 24, 3), dtype=np.uint8)
+        self.images = np.random.default_rng(0).integers(256, size=(24, 24, 24, 3), dtype=np.uint8)
         steps = [
             A.RandomCrop(16, 16),
             A.HorizontalFlip(),
@@ -37,7 +37,7 @@ def seeded_pipeline(folder, workers):
 
 
 def unseeded_in_a_subset(folder, workers):
-    dataset = Subset(Images(None), range(12))
+    dataset = Subset(Images(None), range(20))
     loader = DataLoader(dataset, 2, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
     return Program(loader, itemgetter(0))
 

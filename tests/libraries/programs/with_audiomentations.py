@@ -9,7 +9,7 @@ from . import Program
 
 class Clips(Dataset):
     def __init__(self):
-        self.clips = np.random.default_rng(0).uniform(-0.3, 0.3, (12, 800)).astype(np.float32)
+        self.clips = np.random.default_rng(0).uniform(-0.3, 0.3, (20, 800)).astype(np.float32)
         self.augment = Compose([AddGaussianNoise(), OneOf([Gain(), PolarityInversion()]), Shift()])
 
     def __len__(self):

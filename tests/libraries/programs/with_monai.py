@@ -12,7 +12,7 @@ def scans(kind, **options):
     generator = np.random.default_rng(0)
     rows = [
         {"image": generator.random((1, 12, 12, 12), np.float32), "label": generator.integers(2, size=(1, 12, 12, 12))}
-        for _ in range(12)
+        for _ in range(20)
     ]
     keys = ["image", "label"]
     steps = [

@@ -18,13 +18,13 @@ def unchanged(batch):
 
 
 def nested(folder, workers):
-    rows = TensorDict({"next": {"observation": torch.arange(48.0).view(12, 4)}}, batch_size=[12])
+    rows = TensorDict({"next": {"observation": torch.arange(80.0).view(20, 4)}}, batch_size=[20])
     loader = DataLoader(rows, 2, shuffle=True, num_workers=workers, collate_fn=unchanged)
     return Program(loader, itemgetter(("next", "observation")))
 
 
 def memory_mapped_class(folder, workers):
-    rows = Digits(images=torch.arange(48.0).view(12, 4), batch_size=[12]).memmap_()
+    rows = Digits(images=torch.arange(80.0).view(20, 4), batch_size=[20]).memmap_()
     return Program(DataLoader(rows, 2, shuffle=True, num_workers=workers, collate_fn=unchanged), attrgetter("images"))
 
 

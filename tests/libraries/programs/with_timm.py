@@ -12,7 +12,7 @@ from . import Program
 
 def timms_loader(folder, workers, **options):
     generator = np.random.default_rng(0)
-    for number in range(12):
+    for number in range(20):
         path = folder / "train" / f"class{number % 3}" / f"{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(generator.integers(256, size=(40, 40, 3), dtype=np.uint8)).save(path)

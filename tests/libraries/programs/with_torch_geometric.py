@@ -19,7 +19,7 @@ def graph(nodes):
 class Shapes(InMemoryDataset):
     def __init__(self, transform):
         super().__init__(None, transform)
-        self.data, self.slices = self.collate([graph(nodes) for nodes in range(4, 16)])
+        self.data, self.slices = self.collate([graph(nodes) for nodes in range(4, 24)])
 
 
 def batches_of_graphs(folder, workers):
@@ -29,7 +29,7 @@ def batches_of_graphs(folder, workers):
 
 
 def parts_of_one_graph(folder, workers):
-    loader = RandomNodeLoader(graph(60), num_parts=6, shuffle=True, num_workers=workers)
+    loader = RandomNodeLoader(graph(100), num_parts=10, shuffle=True, num_workers=workers)
     return Program(make_stateful(loader), attrgetter("pos"))
 
 

@@ -7,7 +7,7 @@ from . import Program
 
 
 def subjects_loader(folder, workers):
-    volumes = torch.rand(12, 1, 8, 8, 8, generator=torch.Generator().manual_seed(0))
+    volumes = torch.rand(20, 1, 8, 8, 8, generator=torch.Generator().manual_seed(0))
     subjects = [tio.Subject(scan=tio.ScalarImage(tensor=volume)) for volume in volumes]
     transform = tio.Compose([tio.RandomFlip(), tio.OneOf([tio.RandomAffine(), tio.RandomGamma()]), tio.RandomNoise()])
     loader = tio.SubjectsLoader(
