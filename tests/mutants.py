@@ -56,8 +56,8 @@ MUTANTS = [
     (
         "read a half-fetched dataset",
         "engine/epoch.py",
-        "if scheduler is None or status.phase is not Phase.READY:",
-        "if scheduler is None or status.state.finished:",
+        "status.phase is not Phase.READY or self._is_spoilt:\n            return self.put_back",
+        "status.state.finished or self._is_spoilt:\n            return self.put_back",
         "engine/test_signals.py -k mid_batch",
     ),
 ]
