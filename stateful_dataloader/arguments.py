@@ -111,7 +111,7 @@ def check_together(settings: Settings) -> None:
 
 def check_before_iterating(settings: Settings) -> None:
     """torch refuses these only at `iter()`, and with this type of error."""
-    if settings.timeout and not settings.num_workers:
+    if settings.timeout and not settings.pool_size:
         raise AssertionError(f"timeout={settings.timeout} needs workers to wait for, but num_workers is 0")
-    if settings.num_workers and settings.prefetch_factor == 0:
+    if settings.pool_size and settings.prefetch_factor == 0:
         raise AssertionError("prefetch_factor must be greater than 0")

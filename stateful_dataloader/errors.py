@@ -22,6 +22,12 @@ class Advice(str):
     """A message about the data that has no bearing on a resume."""
 
 
+def log_changes(changes: list[str]) -> None:
+    """Those that a resume accepts."""
+    if changes:
+        logger.warning("The data has changed since the state was saved, in %s.", "; in ".join(changes))
+
+
 class WarnOnce:
     """Gives one `ResumeWarning` for each kind of trouble, however many workers and batches meet it.
 

@@ -16,7 +16,8 @@ from . import loops, torch_private
 from .arguments import OwnArguments, check_before_iterating, check_together, show_arguments
 from .checkpoint.codec import decode, encode
 from .checkpoint.records import Saved
-from .checkpoint.validation import describe_moved_state, validate
+from .checkpoint.shard_changes import with_present_shards
+from .checkpoint.validation import changes_in_stream, describe_moved_state, validate
 from .compat import ADAPTERS
 from .compat.accelerate import ReplacementProbe
 from .compat.torchdata import convert_torchdata, is_torchdata_state
@@ -28,12 +29,11 @@ from .engine.progress import Progress
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod, samplers_in
 from .engine.signature import destination_of
 from .engine.stats import Stats
-from .errors import ResumeWarning, StateError
+from .errors import ResumeWarning, StateError, log_changes
 from .integers import check_integer
-from .nodes.dataset import as_dataset
-from .protocols import follows_loader
+from .protocols import as_stream, follows_loader
 from .sampler import PermutationSampler
-from .streams import ShardedStream
+from .streams import Partitioned, ShardedStream
 
 T_co = TypeVar("T_co", covariant=True)
 LoaderT = TypeVar("LoaderT", bound="StatefulDataLoader[Any]")
@@ -102,7 +102,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         device: torch.device | str | int | None = None,
     ) -> None:
         seed = None if seed is None else check_integer("seed", seed, bits=64)
-        dataset = as_dataset(dataset, seed)
+        dataset = as_stream(dataset, seed or 0)
         given = {
             "snapshot_every_n_steps": snapshot_every_n_steps,
             "seed": seed,
@@ -192,10 +192,15 @@ class StatefulDataLoader(DataLoader[T_co]):
             saved = convert_torchdata(state_dict, settings, controller.epoch, controller.rng, adapters)
         else:
             saved = decode(state_dict)
-        checkpoint = validate(saved, destination_of(settings, controller.rng, controller.objects))
+        destination = destination_of(settings, controller.rng, controller.objects)
+        saved, changes = with_present_shards(saved, destination)
+        checkpoint = validate(saved, destination)
+        if steered := changes_in_stream(checkpoint.state, destination):
+            checkpoint = checkpoint._replace(state=checkpoint.state._replace(waiting=()))  # Those are not to come.
         if warning := describe_moved_state(checkpoint, controller.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
         controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas)
+        log_changes(changes + steered)
 
     def epochs(self, n: int) -> Iterator[int]:
         """The epochs below `n` that are left, with `set_epoch` called for each: `for epoch in loader.epochs(10):`.
@@ -236,6 +241,18 @@ class StatefulDataLoader(DataLoader[T_co]):
     @progress.setter
     def progress(self, progress: Any) -> None:
         vars(self)["progress"] = progress  # a subclass's own
+
+    @property
+    def last_indices(self) -> Any:
+        """The indices of the batch just delivered, or its one index with `batch_size=None`.
+
+        None for a stream, and until an epoch or a loaded state has given a batch.
+        """
+        return vars(self).get("last_indices", self.__controller.current.last_indices)
+
+    @last_indices.setter
+    def last_indices(self, indices: Any) -> None:
+        vars(self)["last_indices"] = indices  # a subclass's own
 
     def skip(self, n_batches: int) -> None:
         """Pass over the next batches of this epoch. A map-style dataset loads none of their samples."""
@@ -286,11 +303,14 @@ class StatefulDataLoader(DataLoader[T_co]):
         arguments = self.__arguments.read(self)
         arguments["adapters"] = ADAPTERS
         arguments["reported_length"] = torch_private.reported_length(self)
-        return self._loader_adjust(Settings(*_read_torchs_arguments(self), **arguments))
+        settings = self._loader_adjust(Settings(*_read_torchs_arguments(self), **arguments))
+        return settings.dataset._settings_for(settings) if _is_partitioned(settings.dataset) else settings
 
     def __settings_to_iterate(self) -> Settings:
         settings = self.__settings()
         check_before_iterating(settings)
+        if isinstance(self.dataset, Partitioned):
+            self.dataset._before_epoch(settings.pool_size)
         return settings
 
     # For the rest of the package, which cannot rely on names that a subclass may have taken:
@@ -351,6 +371,11 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _loader_expect_read_ahead(self, batches: int) -> None:
         """Make `after_batch` reach that far back, and hold what the trainer changes between batches."""
         self.__controller.expect_read_ahead(batches)
+
+
+def _is_partitioned(dataset: object) -> bool:
+    """A subclass with an `__iter__` of its own is a wrapper, and must not be passed by."""
+    return getattr(type(dataset), "__iter__", None) is Partitioned.__iter__
 
 
 def _is_plain_shuffle(sampler: Any, loader: Any) -> bool:

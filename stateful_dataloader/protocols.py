@@ -133,6 +133,21 @@ def computes_order(sampler: object) -> TypeGuard[ComputesOrder]:
     return _declares(sampler, ComputesOrder._order_in, speaks_for="__iter__")
 
 
+class SharesOrder(Protocol):
+    """A sampler that gives its rank a slice of an order which it can build whole."""
+
+    rank: int
+    num_replicas: int
+    pad: bool
+    seed: int
+
+    def _global_order(self, epoch: int) -> Any: ...
+
+
+def shares_order(sampler: object) -> TypeGuard[SharesOrder]:
+    return _declares(sampler, SharesOrder._global_order, speaks_for="__iter__")
+
+
 class KeepsOrder(Protocol):
     """A subclass of one of torch's samplers whose own `__iter__` yields exactly what torch's does."""
 
@@ -166,6 +181,47 @@ def keeps_its_parts(dataset: object) -> bool:
     return hasattr(type(dataset), KeepsParts._keeps_its_parts.__name__)
 
 
+class BecomesStream(Protocol):
+    """A pipeline, which has to be wrapped to be a dataset."""
+
+    def _as_stream(self, seed: int) -> Any: ...
+
+
+def as_stream(dataset: Any, seed: int) -> Any:
+    return dataset._as_stream(seed) if _declares(dataset, BecomesStream._as_stream) else dataset
+
+
+class SeedsByRank(Protocol):
+    """It shows a rank, but takes no share by it."""
+
+    def _only_seeds_by_rank(self) -> None: ...
+
+
+def only_seeds_by_rank(source: object) -> bool:
+    return _declares(source, SeedsByRank._only_seeds_by_rank)
+
+
+class ChecksState(Protocol):
+    """A stream that can tell, without being read, whether its iterator will take a state."""
+
+    def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
+        """Raises `StateError`, or says what has changed. `is_replayed` if batches since `state` will be made again."""
+
+
+def checks_state(dataset: object) -> TypeGuard[ChecksState]:
+    return _declares(dataset, ChecksState._check_state, speaks_for="__iter__")
+
+
+class KeepsTallies(Protocol):
+    """An iterator over mixtures, which can cheaply say how much they have given, after every batch."""
+
+    def _tallies(self) -> dict[str, Any]: ...
+
+
+def keeps_tallies(iterator: object) -> TypeGuard[KeepsTallies]:
+    return _declares(iterator, KeepsTallies._tallies)
+
+
 class Sharding(NamedTuple):
     """What decides the order of a stream of shards, apart from the epoch."""
 
@@ -174,6 +230,7 @@ class Sharding(NamedTuple):
     shuffle: bool
     seed: int
     buffer_size: int
+    names: int = 0  # the checksum without the shards' common root, unless the state is older than that
 
 
 class Reshardable(Protocol):
@@ -182,13 +239,14 @@ class Reshardable(Protocol):
     So what is left of an epoch can be shared out again, and nothing carries over from one epoch to the next.
     """
 
-    def _describe_shards(self) -> Sharding: ...
+    def _describe_shards(self, count: int = 0) -> Sharding:
+        """As it was when it had only its first `count` shards, if that is given."""
 
 
-def sharding_of(dataset: Any) -> Sharding | None:
+def sharding_of(dataset: Any, count: int = 0) -> Sharding | None:
     if not _declares(dataset, Reshardable._describe_shards, speaks_for="__iter__") or is_stateful(dataset):
         return None
-    sharding: Sharding = dataset._describe_shards()
+    sharding: Sharding = dataset._describe_shards(count)
     return sharding
 
 

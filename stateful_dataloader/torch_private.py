@@ -13,9 +13,20 @@ from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
-def make_worker_info(id: int, num_workers: int, seed: int, dataset: object) -> Any:
-    """Build what `torch.utils.data.get_worker_info()` returns."""
-    build: Any = worker.WorkerInfo
+class _WatchedInfo(worker.WorkerInfo):
+    """It notes whether anything has asked which worker this is."""
+
+    was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("id", "seed"):
+            object.__setattr__(self, "was_read", True)
+        return super().__getattribute__(name)
+
+
+def make_worker_info(id: int, num_workers: int, seed: int, dataset: object, is_watched: bool = False) -> Any:
+    """Build what `torch.utils.data.get_worker_info()` returns. One that `is_watched` has `was_read`."""
+    build: Any = _WatchedInfo if is_watched else worker.WorkerInfo
     return build(id=id, num_workers=num_workers, seed=seed, dataset=dataset)
 
 

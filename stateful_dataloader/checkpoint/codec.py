@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import StateError
-from . import format_1, format_2
+from . import format_1, format_2, format_3
 from .records import Saved
 from .schema import COUNT, Items, damaged, impossible, required, show
 
 FORMAT = "stateful_dataloader"
-_CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT}
+_CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT, 3: format_3.CHECKPOINT}
 VERSION = max(_CODECS)  # the one that is written
 _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
 

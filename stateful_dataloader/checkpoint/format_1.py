@@ -31,7 +31,7 @@ EPOCHS = ByName(INTEGER)
 SNAPSHOT = OrNone(UserValue(frozen=True))
 INDICES = OrNone(UserValue(frozen=False))
 
-_SIGNATURE = Record(
+SIGNATURE = Record(
     Signature,
     kind=("kind", Choice("map-style", "iterable")),
     length=("length", OrNone(COUNT)),
@@ -120,7 +120,7 @@ _SEEDS = Record(
 
 CHECKPOINT = Record(
     _checkpoint,
-    signature=("signature", _SIGNATURE),
+    signature=("signature", SIGNATURE),
     ledger=("state", EPOCH_STATE),
     next_epoch=("next_epoch", INTEGER),
     skip=("skip", COUNT),

@@ -14,12 +14,12 @@ from .schema import COUNT, FLAG, INTEGER, ByName, IfAny, Items, Later, Name, OrN
 from .worker_state import Proof, WorkerState
 
 
-def _checkpoint(**fields: Any) -> Checkpoint:
+def checkpoint_of(**fields: Any) -> Checkpoint:
     rng = {name: fields.pop(name) for name in RngState._fields if name in fields}
     return Checkpoint(rng=RngState(**rng), **fields)
 
 
-_A_WORKER = Later(lambda: _WORKER_STATE)
+_A_WORKER = Later(lambda: WORKER_STATE)
 
 _PROOF = Record(
     Proof,
@@ -28,7 +28,7 @@ _PROOF = Record(
     epoch_start=("epoch_start", OrNone(_A_WORKER)),
 )
 
-_WORKER_STATE: Record = format_1.WORKER_STATE.extended(
+WORKER_STATE: Record = format_1.WORKER_STATE.extended(
     WorkerState,
     lead_in=("previous_epoch_tail", OrNone(_A_WORKER)),
     part_epochs=("part_epochs", IfAny(EPOCHS)),
@@ -41,35 +41,35 @@ _WORKER_STATE: Record = format_1.WORKER_STATE.extended(
 
 _PULL_AGAIN = Record(
     PullAgain,
-    worker=("worker", _WORKER_STATE),
+    worker=("worker", WORKER_STATE),
     pulled=("pulled", COUNT),
     draws=("draws", Items(GENERATORS)),
     fingerprint=("fingerprint", COUNT),
 )
 
-_SAMPLER_STATE = format_1.SAMPLER_STATE.extended(
+SAMPLER_STATE = format_1.SAMPLER_STATE.extended(
     SamplerState,
-    track=("worker", OrNone(_WORKER_STATE)),
+    track=("worker", OrNone(WORKER_STATE)),
     pull_again=("pull_again", IfAny(_PULL_AGAIN)),
 )
 
-_EPOCH_CONFIG = format_1.EPOCH_CONFIG.extended(
+EPOCH_CONFIG = format_1.EPOCH_CONFIG.extended(
     EpochConfig,
     announced_parts=("announced_parts", IfAny(Items(Name()))),
     main_generators=("main_generators", IfAny(GENERATORS)),
 )
 
-_EPOCH_STATE = format_1.EPOCH_STATE.extended(
+EPOCH_STATE = format_1.EPOCH_STATE.extended(
     EpochState,
-    plan=("config", _EPOCH_CONFIG),
-    place=("sampler", OrNone(_SAMPLER_STATE)),
-    tracks=("workers", Items(_WORKER_STATE)),
+    plan=("config", EPOCH_CONFIG),
+    place=("sampler", OrNone(SAMPLER_STATE)),
+    tracks=("workers", Items(WORKER_STATE)),
     waiting=("waiting", IfAny(Items(Row(Waiting, COUNT)))),
 )
 
 CHECKPOINT = format_1.CHECKPOINT.extended(
-    _checkpoint,
-    ledger=("state", _EPOCH_STATE),
+    checkpoint_of,
+    ledger=("state", EPOCH_STATE),
     seeds_private=("rng.seeds_private", FLAG),
     named_epoch=("rng.named_epoch", IfAny(INTEGER)),
     before_naming=("rng.before_naming", IfAny(GENERATORS)),

@@ -225,6 +225,16 @@ class BitsGenerator:
         self._bits.state = type(self._bits)(seed).state
 
 
+def wrap_generator(generator: Any) -> Seedable:
+    if isinstance(generator, random.Random):
+        return PythonGenerator(generator)
+    if isinstance(generator, torch.Generator):
+        return TorchGenerator(generator)
+    if isinstance(generator, np.random.RandomState):
+        return NumpyGenerator(generator)
+    return BitsGenerator(getattr(generator, "bit_generator", generator))
+
+
 def _as_json(state: Any) -> bytes:
     return _JSON.encode(state).encode()
 

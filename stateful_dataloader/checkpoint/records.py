@@ -10,7 +10,9 @@ from .generators import States
 from .worker_state import WorkerState
 
 DatasetKind = Literal["map-style", "iterable"]
-OrderKind = Literal["none", "sequential", "shuffled", "sampled", "sampler", "batch_sampler"]
+OrderKind = Literal[
+    "none", "sequential", "shuffled", "sampled", "sampler", "batch_sampler", "sharded", "sharded_batches"
+]
 
 # A named tuple from all of its fields. It is twice as fast as the class, for records that are made for every batch.
 of_fields = tuple.__new__
@@ -30,6 +32,9 @@ class Signature(NamedTuple):
     world_size: int = 1
     shards: int | None = None  # a ShardedStream's checksum of them
     buffer_size: int = 0  # of a ShardedStream
+    shard_names: int = 0  # its checksum of them without their common root, unless the format is older than that
+    partitions: int = 0  # the copies of a partitioned stream, over all ranks
+    unpadded: bool = False  # some ranks have one position fewer than others
 
     @property
     def ranks(self) -> Rank:
@@ -67,6 +72,7 @@ class SamplerState(NamedTuple):
     overrun: bool = False  # it has been pulled past its end
     remaining: Remaining = Remaining()
     shuffled_directly: bool = False  # `generator` gave the shuffle itself, and not a seed for it
+    length: int = 0  # of the global order once it is built, if only that tells
 
     # Of an iterated one:
     worker: WorkerState | None = None  # that runs the sampler
@@ -90,6 +96,7 @@ class EpochConfig(NamedTuple):
     announced_parts: tuple[str, ...] = ()  # and those of these parts of it
     main_dataset_state: Frozen | None = None  # of the dataset that new workers copy
     main_generators: States = {}  # noqa: RUF012 - its private ones, as they stood when the epoch began
+    shard_count: int = 0  # of a ShardedStream when the epoch began, if it has more now
 
     @property
     def workers_carry_over(self) -> bool:

@@ -19,6 +19,7 @@ class RankSlice(NamedTuple):
     rank: int = 0
     world_size: int = 1
     drop_last: bool = False
+    is_padded: bool = True
 
     @property
     def total(self) -> int:
@@ -29,6 +30,8 @@ class RankSlice(NamedTuple):
     def size(self) -> int:
         if self.drop_last:
             return self.total // self.world_size
+        if not self.is_padded:
+            return len(range(self.rank, self.total, self.world_size))
         return -(-self.total // self.world_size)
 
     def places(self, positions: Sequence[int]) -> Sequence[int]:

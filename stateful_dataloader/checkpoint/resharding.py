@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import ResumeWarning, StateError
-from ..protocols import Sharding
+from ..protocols import Sharding, sharding_of
 from . import shards
 from .destination import Destination
 from .frozen import Frozen
@@ -16,7 +16,7 @@ from .remaining import remaining_after
 from .shards import FOLLOW_LOADER, Unassigned, WorkerId
 from .worker_state import WorkerState
 
-_LOAD_STATE_DICTS_CALLER = 6  # as a `stacklevel`
+_LOAD_STATE_DICTS_CALLER = 5  # as a `stacklevel`
 
 
 def has_dataset_state(state: EpochState, parts: Frozen | None) -> bool:
@@ -27,7 +27,6 @@ def has_dataset_state(state: EpochState, parts: Frozen | None) -> bool:
 def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoint:
     """`checkpoints` has every rank's, or one that stands for them all."""
     here = loader.signature
-    _warn_of_losses(checkpoints, loader)
     saved_world_size = checkpoints[0].signature.world_size
     ranks = list(checkpoints) * (saved_world_size // len(checkpoints))
     first = next((checkpoint for checkpoint in checkpoints if not checkpoint.state.finished), checkpoints[0])
@@ -38,8 +37,7 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
     if loader.is_stream and not state.finished:
         state = _reshard_stream(state, ranks, loader)
     elif state.sampler is not None and saved_world_size != here.world_size:
-        remaining = remaining_after([rank.state.sampler or SamplerState() for rank in ranks], here.order_length or 0)
-        state = state._replace(sampler=SamplerState(fingerprint=state.sampler.fingerprint, remaining=remaining))
+        state = state._replace(sampler=_reshard_order([rank.state.sampler or SamplerState() for rank in ranks], here))
     # The global and the private generators are another rank's, and would give this one its augmentations.
     saved = first.rng.generators
     given = {name: saved[name] for name in saved if not (name in GLOBAL_NAMES or is_private(name))}
@@ -49,12 +47,14 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
 def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     """A replay is counted in batches, so a `ShardedStream` with a new batch size shares its own rest out again."""
     state = checkpoint.state
+    if all(worker.ended for worker in state.workers):
+        return checkpoint._replace(state=state._replace(config=state.config._replace(batch_size=loader.batch_size)))
     work, resharding = _work_left({loader.signature.rank: checkpoint}, state, loader)
     config = state.config._replace(base_seed=derive_seed(state.config.base_seed, state.batches))
     return checkpoint._replace(state=_assign(state._replace(config=config), work, resharding, loader))
 
 
-def _warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> None:
+def warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> None:
     here = loader.signature
     saved = checkpoints[0].signature.world_size
     if here.kind == "map-style" and any(has_dataset_state(each.state, loader.parts) for each in checkpoints):
@@ -83,6 +83,12 @@ def _with_new_workers(state: EpochState, salt: int) -> EpochState:
     return state._replace(config=config, workers=new_workers(len(state.workers)), turn=0, failures=0)
 
 
+def _reshard_order(ranks: Sequence[SamplerState], here: Signature) -> SamplerState:
+    built = next((rank for rank in ranks if rank.fingerprint is not None), ranks[0])
+    remaining = remaining_after(ranks, here.order_length or built.length)
+    return SamplerState(fingerprint=built.fingerprint, remaining=remaining, length=built.length)
+
+
 def _reshard_stream(state: EpochState, ranks: Sequence[Checkpoint], loader: Destination) -> EpochState:
     here = loader.signature
     work, resharding = _work_left(dict(enumerate(ranks)), state, loader)
@@ -98,7 +104,7 @@ def _work_left(ranks: dict[int, Checkpoint], running: EpochState, loader: Destin
             'resume="replay" disregards a ShardedStream\'s state, but another world size or batch size needs it. '
             'Pass resume="auto" for the rest of this epoch'
         )
-    sharding = _sharding(loader.signature)
+    sharding = _sharding(running, loader)
     epoch = _shuffle_epoch(running)
     work = Unassigned([], [], [])
     resharding = 0
@@ -120,10 +126,11 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
     here = loader.signature
     count = max(1, loader.num_workers)
     epoch = _shuffle_epoch(state)
+    sharding = _sharding(state, loader)
     workers = []
     for number in range(count):
         identity = WorkerId(here.rank, here.world_size, number, count, _workers_seed(state, loader))
-        worker = shards.state_with(shards.later_shards(_sharding(here), epoch, identity, work, resharding))
+        worker = shards.state_with(shards.later_shards(sharding, epoch, identity, work, resharding))
         if here.seed is not None:
             # Otherwise it would draw again what its namesake drew at the start of the epoch.
             seed = derive_seed(here.seed, epoch, resharding, state.batches, *identity)
@@ -135,9 +142,10 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
     return state._replace(config=config, workers=tuple(workers), turn=0, waiting=())
 
 
-def _sharding(here: Signature) -> Sharding:
-    shuffle = here.order == "shuffled"
-    return Sharding(here.order_length or 0, here.shards or 0, shuffle, here.order_seed or 0, here.buffer_size)
+def _sharding(state: EpochState, loader: Destination) -> Sharding:
+    sharding = sharding_of(loader.dataset, state.config.shard_count)
+    assert sharding is not None
+    return sharding
 
 
 def _shuffle_epoch(state: EpochState) -> int:

@@ -29,6 +29,7 @@ class Bookmark(TypedDict):
     generators: States  # and then those that it draws from
     first: int | None  # if it has none, a fingerprint of its first sample
     private: States  # the dataset's own generators as the shard was opened; format 1 lacks the key
+    checksum: int | None  # if the reader has no state, of all that it has given; formats 1 and 2 lack the key
 
 
 class Lag(TypedDict):
@@ -82,6 +83,11 @@ def first_shards(sharding: Sharding, epoch: int, worker: WorkerId) -> WorkerShar
     of_rank = range(worker.rank, sharding.shards, worker.world_size)
     positions = of_rank[worker.worker :: worker.num_workers]
     return _assign(sharding, epoch, worker, Unassigned([], [positions], []), resharding=0, is_resharded=False)
+
+
+def cycle_shards(sharding: Sharding, epoch: int, worker: WorkerId, turn: int, positions: range) -> WorkerShards:
+    """For one of a mixture's cycles, in which each worker has positions of its own."""
+    return _assign(sharding, epoch, worker, Unassigned([], [positions], []), resharding=turn, is_resharded=False)
 
 
 def later_shards(sharding: Sharding, epoch: int, worker: WorkerId, work: Unassigned, resharding: int) -> WorkerShards:

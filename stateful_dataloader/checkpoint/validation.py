@@ -6,11 +6,14 @@ from itertools import filterfalse
 
 from ..errors import StateError
 from ..probing import has_method
+from ..protocols import checks_state
 from .checksums import agrees
 from .destination import Destination
 from .generators import GLOBAL_NAMES, is_private
+from .partitions import repartition
 from .records import Checkpoint, EpochState, Saved, Signature
-from .resharding import has_dataset_state, rebatch, reshard
+from .remaining import RankSlice
+from .resharding import has_dataset_state, rebatch, reshard, warn_of_losses
 from .shards import shards_in
 from .worker_state import WorkerState
 
@@ -21,15 +24,19 @@ _ORDERS = {
     "sampled": "a weighted or subset sampler's",
     "sampler": "a custom sampler's",
     "batch_sampler": "a custom batch sampler's",
+    "sharded": "a ShardedSampler's",
+    "sharded_batches": "a ShardedSampler's of batches",
 }
 _COMPARED = {
     "kind": "kind of dataset",
+    "partitions": "count of Partitioned",
     "length": "dataset length",
     "order": "order",
     "seed": "seed=",
     "order_length": "number of samples in an epoch",
     "order_seed": "sampler's seed",
     "distributed": "use of a distributed sampler",
+    "unpadded": "use of pad=False",
 }
 _COMPARED_FOR_STREAMS = _COMPARED | {
     "order_length": "number of shards",
@@ -65,13 +72,14 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
         if here.distributed and _has_other_batch_size(own.state, loader):
             return rebatch(own, loader)
         return own
-    if there.distributed or here.distributed or there.kind != here.kind:
+    if there.distributed or here.distributed or there.partitions or here.partitions or there.kind != here.kind:
         _check_signature(there, here)
     has_every_rank = saved.merged or there.world_size == 1
-    if has_every_rank and not here.distributed:
+    if has_every_rank and not (here.distributed or here.partitions):
         raise StateError(
             f"the state is from a world size of {there.world_size}, and this one is {here.world_size}. Only "
-            "distributed samplers and ShardedStream can be shared out again; other data needs the same world size"
+            "distributed samplers, ShardedStream and Partitioned can be shared out again; other data needs the same "
+            "world size"
         )
     if not has_every_rank and not _position_decides(saved.checkpoints[0], loader):
         raise StateError(
@@ -79,7 +87,8 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
             f"{here.world_size}. Load each rank's own state, or one made by distributed.gather_state; "
             "with torch.distributed.checkpoint, use distributed.DistributedState"
         )
-    return reshard(saved.checkpoints, loader)
+    warn_of_losses(saved.checkpoints, loader)
+    return repartition(saved.checkpoints, here.ranks) if here.partitions else reshard(saved.checkpoints, loader)
 
 
 def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
@@ -97,7 +106,16 @@ def _position_decides(checkpoint: Checkpoint, loader: Destination) -> bool:
         return False
     state = checkpoint.state
     has_gaps = state.sampler is not None and bool(state.sampler.undelivered)
-    return not (has_gaps or has_dataset_state(state, loader.parts))
+    return not (has_gaps or _may_have_run_out(checkpoint) or has_dataset_state(state, loader.parts))
+
+
+def _may_have_run_out(checkpoint: Checkpoint) -> bool:
+    """Without padding, a rank that is at its end cannot say whether a longer one is at its own."""
+    sampler = checkpoint.state.sampler
+    signature = checkpoint.signature
+    if not (signature.unpadded and sampler and sampler.length) or checkpoint.state.finished:
+        return False
+    return sampler.pulled >= RankSlice(sampler.remaining, sampler.length).total // signature.world_size
 
 
 def _check_signature(there: Signature, here: Signature) -> None:
@@ -149,6 +167,16 @@ def _check_dataset(state: EpochState, loader: Destination) -> None:
         )
 
 
+def changes_in_stream(state: EpochState, loader: Destination) -> list[str]:
+    """What a stream that can check its iterator's state says has changed. Its workers are alike, so one is asked."""
+    running = [worker for worker in state.workers if worker.mid_epoch and worker.user_state]
+    if not (running and checks_state(loader.dataset)):
+        return []
+    worker = max(running, key=lambda worker: worker.needs_replay)
+    assert worker.user_state is not None
+    return loader.dataset._check_state(worker.user_state.thaw().get("iterator"), worker.needs_replay)
+
+
 def forbid_replay(state: EpochState) -> None:
     workers = [("dataset", worker) for worker in state.workers]
     if state.sampler and state.sampler.worker:
@@ -184,6 +212,7 @@ def _to_replay(worker: WorkerState) -> WorkerState:
         steps_to_replay=worker.steps,
         fingerprint=None,  # Steps that a snapshot covered left none.
         progress_mark=worker.progress_mark,
+        tallies=worker.tallies,
     )
 
 

@@ -19,6 +19,17 @@ MAX_AUTO_INTERVAL = 128
 MAX_TAILS = 8  # epochs too short for a snapshot inside them are each the tail of the next
 
 
+class Tally(NamedTuple):
+    """How much of one source a mixture has given."""
+
+    items: int = 0
+    tokens: int = 0
+    epochs: int = 0  # of this worker's share
+
+
+Tallies = dict[str, Tally]
+
+
 class Proof(NamedTuple):
     """Lets a resume test how a stream takes up private generators that its own state leaves out.
 
@@ -59,6 +70,7 @@ class WorkerState(NamedTuple):
     draws: list[States] | None = None  # the program's generators at the start of each step
     progress_mark: int = 0  # the iterator's own, which unlike a snapshot is always current
     present: Frozen | None = None  # a later snapshot, for what the trainer has changed and no replay would
+    tallies: Tallies = {}  # noqa: RUF012 - of a mixture, and always current too
 
     # Never saved:
     replaced: WorkerState | None = None  # the state before the snapshot, for use as a tail
@@ -73,6 +85,10 @@ class WorkerState(NamedTuple):
     @property
     def lacks_snapshot(self) -> bool:
         return self.problem is not None and self.user_state is None
+
+    @property
+    def needs_replay(self) -> bool:
+        return self.steps_to_replay > 0 or self.proof is not None
 
     @property
     def replays_from_start(self) -> bool:
@@ -100,6 +116,7 @@ class StateUpdate(NamedTuple):
     keeps_tail: bool = False  # the worker reads a stream whose state outlives an epoch
     progress_mark: int = 0
     problem: str | None = None
+    tallies: Tallies | None = None
 
 
 def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
@@ -111,6 +128,11 @@ def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
 
 
 def after_step(state: WorkerState, update: StateUpdate, task: list[Any] | None = None) -> WorkerState:
+    state = _moved_on(state, update, task)
+    return state._replace(tallies=update.tallies) if update.tallies else state
+
+
+def _moved_on(state: WorkerState, update: StateUpdate, task: list[Any] | None) -> WorkerState:
     snapshot = update.snapshot
     if snapshot is None:
         return _with_step_to_replay(state, update, task)
@@ -155,6 +177,7 @@ def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, fi
         mid_epoch=True,
         generators_at_iter=_generators_at_iter(state),
         progress_mark=state.progress_mark,
+        tallies=state.tallies,
         replaced=state._replace(replaced=None) if state.steps_to_replay else state.replaced,
     )
 

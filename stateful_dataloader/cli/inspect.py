@@ -17,8 +17,9 @@ import torch
 from ..checkpoint.codec import decode, is_state
 from ..compat.torchdata import is_torchdata_state, read_torchdata_state
 from ..errors import StateError
+from ..nodes import format as pipeline_format
 from .errors import UsageError
-from .inspect_summary import Line, summarise, summarise_torchdata
+from .inspect_summary import Line, summarise, summarise_pipeline, summarise_torchdata
 
 _MAX_DEPTH = 32
 _CONTAINERS = (Mapping, list, tuple)
@@ -55,6 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _summary_of(state: Any) -> list[Line]:
     if is_state(state):
         return summarise(decode(state))
+    if pipeline_format.is_state(state):
+        return summarise_pipeline(pipeline_format.decode(state), pipeline_format.rank_in(state))
     return summarise_torchdata(read_torchdata_state(state))
 
 
@@ -98,7 +101,7 @@ def _find_states(root: Any) -> Iterator[tuple[str, Any]]:
     seen = {id(root)}
     while waiting:
         where, value, depth = waiting.popleft()
-        if is_state(value) or is_torchdata_state(value):
+        if is_state(value) or pipeline_format.is_state(value) or is_torchdata_state(value):
             yield where, value
         elif isinstance(value, _CONTAINERS) and depth < _MAX_DEPTH:
             parts = value.items() if isinstance(value, Mapping) else enumerate(value)

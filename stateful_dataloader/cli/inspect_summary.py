@@ -8,13 +8,21 @@ from typing import Any, NamedTuple
 
 from ..checkpoint.generators import States, is_private
 from ..checkpoint.records import Checkpoint, Saved, Signature
-from ..checkpoint.worker_state import WorkerState
+from ..checkpoint.worker_state import Tallies, WorkerState
 from ..compat.torchdata import TorchdataState
+from ..nodes.tallies import summed, tallies_in
+from ..ranks import Rank
 from ..transport.codec import dumps
 
 _LARGEST = 5
 _LISTED_RANKS = 16
-_ORDERS = {"sequential": "unshuffled", "sampler": "custom sampler", "batch_sampler": "custom batch sampler"}
+_ORDERS = {
+    "sequential": "unshuffled",
+    "sampler": "custom sampler",
+    "batch_sampler": "custom batch sampler",
+    "sharded": "ShardedSampler",
+    "sharded_batches": "ShardedSampler of batches",
+}
 
 
 class Line(NamedTuple):
@@ -46,7 +54,16 @@ def summarise(saved: Saved) -> list[Line]:
         *_by_rank("position", list(map(_position, checkpoints))),
         *_by_rank("workers", list(map(_workers, checkpoints))),
         Line("ranks", ranks),
+        *_sources([worker.tallies for checkpoint in checkpoints for worker in checkpoint.state.workers]),
         *_largest(part for checkpoint in checkpoints for part in _parts_of(checkpoint)),
+    ]
+
+
+def summarise_pipeline(root: Any, rank: Rank | None) -> list[Line]:
+    return [
+        Line("data", "a pipeline of nodes"),
+        Line("ranks", "not saved" if rank is None else f"rank {rank.rank} of {rank.world_size}"),
+        *_sources([tallies_in(root)]),
     ]
 
 
@@ -71,6 +88,16 @@ def _data(signature: Signature) -> Iterator[str]:
         yield _ORDERS.get(signature.order, signature.order)
     if signature.seed is not None:
         yield f"seed={signature.seed}"
+    if signature.partitions:
+        yield f"partitioned into {signature.partitions:,} copies"
+
+
+def _sources(readers: list[Tallies]) -> list[Line]:
+    texts = []
+    for name, counts in summed(readers).items():
+        tokens = f", {counts.tokens:,} tokens" if counts.tokens else ""
+        texts.append(f"{name}: {counts.items:,} items{tokens}, {counts.epochs:.2f} epochs")
+    return _under("sources", texts)
 
 
 def _by_rank(label: str, texts: list[str]) -> list[Line]:
@@ -98,6 +125,8 @@ def _position(checkpoint: Checkpoint) -> str:
 
 def _workers(checkpoint: Checkpoint) -> str:
     config = checkpoint.state.config
+    if checkpoint.signature.partitions:
+        return f"{checkpoint.signature.partitions // checkpoint.signature.world_size}, one for each copy"
     return f"{config.num_workers}, persistent" if config.persistent else str(config.num_workers)
 
 

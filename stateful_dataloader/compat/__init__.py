@@ -6,5 +6,6 @@ from .litdata import LitDataAdapter
 from .webdataset import WebDatasetAdapter
 
 ADAPTERS = (WebDatasetAdapter, LitDataAdapter, HuggingFaceAdapter, DataPipesAdapter)
+RANK_READERS = tuple(adapter.rank_of for adapter in ADAPTERS)
 
-__all__ = ["ADAPTERS"]
+__all__ = ["ADAPTERS", "RANK_READERS"]

@@ -18,5 +18,9 @@ class LitDataAdapter(LibraryAdapter):
     package = "litdata"
     epoch_attribute = "current_epoch"
 
+    def why_split_by_rank(self) -> str | None:
+        is_split = any(hasattr(part, "distributed_env") for part in self._found.values())
+        return "litdata's streams always do" if is_split else None
+
     def why_replayed(self) -> str | None:
         return _ARGUMENTS if needs_arguments(attribute(self._target, "state_dict")) else None

@@ -30,6 +30,11 @@ class WebDatasetAdapter(LibraryAdapter):
                 return _CLOCK.format(stage="resampling", remedy="ResampledShards(urls, deterministic=True)")
         return None
 
+    def why_split_by_rank(self) -> str | None:
+        stages = [stage for part in self._found.values() for stage in getattr(part, "pipeline", ())]
+        names = {getattr(stage, "__name__", "") for stage in stages} & {"split_by_node", "single_node_only"}
+        return f"its pipeline has webdataset's {min(names)}; pass nodesplitter=None" if names else None
+
     def replay_remedies(self) -> str | None:
         return _SEEDS if self._found else None
 

@@ -90,14 +90,18 @@ def _check_alike(facts: Sequence[Mapping[str, object]], remedy: str) -> None:
 def _data_of(checkpoint: Checkpoint) -> dict[str, object]:
     signature = checkpoint.signature
     facts: dict[str, object] = {"kind of dataset": signature.kind, "use of distributed data": signature.distributed}
-    if not signature.distributed:
+    facts["count of Partitioned"] = signature.partitions
+    if signature.partitions:
+        facts["seed"] = signature.seed
+    elif not signature.distributed:
         return facts  # Each rank gets its own state back, so each may have its own data.
     return facts | {
         "dataset length": signature.length if signature.kind == "map-style" else None,
         "order": signature.order,
         "length of the order": signature.order_length,
         "seed of the order": signature.order_seed,
-        "checksum of the shards": signature.shards,
+        "checksum of the shards": signature.shard_names or signature.shards,
+        "padding of the order": signature.unpadded,
         "buffer_size": signature.buffer_size,
     }
 
@@ -105,11 +109,15 @@ def _data_of(checkpoint: Checkpoint) -> dict[str, object]:
 def _moment_of(checkpoint: Checkpoint) -> dict[str, object]:
     state = checkpoint.state
     facts: dict[str, object] = {"epoch": checkpoint.epoch}
-    if not checkpoint.signature.distributed:
+    if not (checkpoint.signature.distributed or checkpoint.signature.partitions):
         return facts
     facts["epoch from set_epoch"] = checkpoint.object_epochs if state.finished else state.config.object_epochs
+    if checkpoint.signature.partitions:
+        return facts if state.finished else facts | {"batch size": state.config.batch_size}
     if checkpoint.signature.kind == "map-style":
         facts["deal of samples"] = state.sampler.remaining if state.sampler else Remaining()
+        if state.sampler and state.sampler.length:
+            facts["fingerprint of the order"] = state.sampler.fingerprint
     elif state.finished:
         facts["deal of shards"] = 0
     else:
@@ -130,10 +138,10 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
     if not state.finished or state.config.epoch != running.epoch or checkpoint.epoch == running.epoch:
         return checkpoint
     sampler = running.state.sampler
-    if signature.order_length is None or signature.kind == "iterable":
+    if signature.kind == "iterable" or (signature.order_length is None and not signature.distributed):
         sampler = state.sampler
-    elif signature.distributed and sampler is not None:
-        own = RankSlice(sampler.remaining, signature.order_length, signature.rank, signature.world_size)
+    elif signature.distributed and sampler is not None and (length := signature.order_length or sampler.length):
+        own = RankSlice(sampler.remaining, length, signature.rank, signature.world_size)
         sampler = sampler._replace(pulled=own.size, undelivered=())
     else:
         raise StateError(

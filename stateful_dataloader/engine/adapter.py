@@ -45,6 +45,10 @@ class StateAdapter:
         """Why a replay will give other data, if that is known."""
         return None
 
+    def why_split_by_rank(self) -> str | None:
+        """How it takes its rank's share by asking the process group, and so without showing a rank, if it does."""
+        return None
+
     def replay_remedies(self) -> str | None:
         """What to tell the user when a replay has given other data."""
         return None
@@ -117,6 +121,9 @@ class AllAdapters(StateAdapter):
 
     def why_unrepeatable(self) -> str | None:
         return _first(adapter.why_unrepeatable() for adapter in self._adapters)
+
+    def why_split_by_rank(self) -> str | None:
+        return _first(adapter.why_split_by_rank() for adapter in self._adapters)
 
     def replay_remedies(self) -> str | None:
         return _first(adapter.replay_remedies() for adapter in self._adapters)

@@ -13,7 +13,7 @@ from ..errors import logger
 from ..transport.staging import Stager, Streams
 from .breaks import after_break
 from .messages import EpochStart
-from .order import IteratedReader, SamplerReader, SeekableReader, batching_of
+from .order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of
 from .pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
 from .resume_check import ANY_WORKER, ResumeCheck
 from .rng import MainRng
@@ -125,7 +125,8 @@ class Assembly:
         epoch = self._epoch_start(config)
         if batching.seekable is not None:
             warn = self._warn if settings.resume == "best_effort" else None
-            return SeekableReader(batching, state, self._rng, epoch.seed, warn)
+            reader = ShardedReader if batching.seekable.kind == "sharded" else SeekableReader
+            return reader(batching, state, self._rng, epoch.seed, warn, epoch.number)
         rank = outer_rank(settings)
         users = self._objects.sampler, self._objects.dataset
         return IteratedReader(batching, state, *users, self._rng.program, epoch, rank, settings.resume, self._warn)
@@ -160,7 +161,7 @@ class Assembly:
             copies_collate_fn,
             Inherited(dataset.search),
         )
-        count = min(settings.num_workers, config.num_workers)
+        count = min(settings.pool_size, config.num_workers)
         if not count:
             return InlinePool(factory.make(range(factory.size), Where.INLINE, Cancellation()))
         if settings.worker_method == "thread":
@@ -232,6 +233,7 @@ class Assembly:
             shared_seed=config.shared_seed,
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
             part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
+            shard_count=config.shard_count,
         )
 
     def _worker_config(self, config: EpochConfig) -> WorkerConfig:
@@ -254,4 +256,5 @@ class Assembly:
             resume=settings.resume,
             skip_errors=settings.on_error == "skip",
             carries_over=config.workers_carry_over,
+            partitions=settings.partitions,
         )

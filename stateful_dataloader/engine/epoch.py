@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -60,6 +61,7 @@ class Epoch(Iterator[Any]):
         self.status = status
         self.first_status = status._replace(state=status.state._replace(prefetched=(), sampler=None))  # for its counts
         self.gave_way = False
+        self._last_indices: Any = None
         self.history = History()
         self._changes: TrainerChanges | None = None  # only where states of the past will be asked for
         self._read_ahead = read_ahead
@@ -87,6 +89,12 @@ class Epoch(Iterator[Any]):
     def is_running(self) -> bool:
         return self._scheduler is not None
 
+    @property
+    def last_indices(self) -> Any:
+        """As the sampler gave them."""
+        indices = self._last_indices
+        return copy.copy(indices[0] if self._settings.batch_sampler is None and indices else indices)
+
     def __next__(self) -> Any:
         if self.status.state.finished:
             raise StopIteration
@@ -103,6 +111,7 @@ class Epoch(Iterator[Any]):
         if self._changes is not None:
             self._changes.after_fetch(delivery.state)
         self._last_delivery = self._meter.count_delivery(started, self._last_delivery)
+        self._last_indices = delivery.indices
         # Python runs signal handlers and switches threads at calls. With none between the store and the return,
         # no checkpoint can count a batch that the caller does not get.
         self.status = self.status.delivered(delivery.state)

@@ -18,6 +18,7 @@ class EpochStart(NamedTuple):
     shared_seed: int | None = None
     dataset_epoch: int | None = None  # for `set_epoch`, if the main process has a new one
     part_epochs: dict[str, int] = {}  # noqa: RUF012 - likewise
+    shard_count: int = 0
 
 
 class Start(NamedTuple):

@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
 from ..checkpoint.generators import (
-    BitsGenerator,
-    NumpyGenerator,
-    PythonGenerator,
     Seedable,
     States,
-    TorchGenerator,
     derive_seed,
     is_private,
+    wrap_generator,
 )
 from .search import Search
 
 _BORROWED = "borrowed/"
-
-
-def _wrap(generator: Any) -> Seedable:
-    if isinstance(generator, random.Random):
-        return PythonGenerator(generator)
-    if isinstance(generator, torch.Generator):
-        return TorchGenerator(generator)
-    if isinstance(generator, np.random.RandomState):
-        return NumpyGenerator(generator)
-    return BitsGenerator(getattr(generator, "bit_generator", generator))
 
 
 class PrivateGenerators:
@@ -126,7 +109,7 @@ class PrivateGenerators:
         found = self.search.findings.generators
         if found is not self._found:
             kept = {name: member for name, member in self._members.items() if found.get(name) is self._found[name]}
-            self._members = {name: kept.get(name) or _wrap(generator) for name, generator in found.items()}
+            self._members = {name: kept.get(name) or wrap_generator(generator) for name, generator in found.items()}
             self._found = found
             for name in self.awaited.keys() & found.keys():
                 self._members[name].write(self.awaited[name])

@@ -33,14 +33,18 @@ def progress_of(settings: Settings, epoch: int, state: EpochState, skip: int) ->
 
 
 def samples_left(settings: Settings, state: EpochState) -> int | None:
-    """Of a map-style epoch whose prefetched tasks have been put back, if the sampler can say."""
+    """Of a map-style epoch whose prefetched tasks have been put back, if the sampler can say.
+
+    For a batch sampler it counts batches.
+    """
     if settings.is_stream or state.sampler is None:
         return None
     batching = batching_of(settings)
-    if batching.yields_batches:
+    order = batching.seekable
+    if order and (order.kind != "sharded" or state.sampler.length):
+        length: int | None = order.slice_of(state.sampler.remaining, state.sampler.length).size
+    elif batching.yields_batches:
         return None
-    if batching.seekable:
-        length: int | None = batching.seekable.slice_of(state.sampler.remaining).size
     else:
         length = length_of(batching.sampler)
     if length is None:
@@ -51,7 +55,7 @@ def samples_left(settings: Settings, state: EpochState) -> int | None:
 
 def _of_stream(settings: Settings, progress: Progress, state: EpochState) -> tuple[Progress, int]:
     size = settings.batch_size or 1
-    samples = length_of(settings.dataset)
+    samples = None if settings.partitions else length_of(settings.dataset)
     if samples is None:
         return progress, size
     if settings.drop_last:
@@ -61,9 +65,9 @@ def _of_stream(settings: Settings, progress: Progress, state: EpochState) -> tup
 
 def _of_map_style(settings: Settings, progress: Progress, state: EpochState) -> tuple[Progress, int]:
     batching = batching_of(settings)
-    if batching.yields_batches:
-        return progress._replace(total_batches=length_of(batching.sampler)), 0
     left = samples_left(settings, state)
+    if batching.yields_batches:
+        return progress._replace(total_batches=length_of(batching.sampler) if left is None else state.batches + left), 0
     if left is None:
         return progress, batching.size
     # Counted from here, since the batch size or the world size may have changed.

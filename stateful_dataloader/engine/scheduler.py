@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ..checkpoint.partitions import next_turn
 from ..checkpoint.records import EpochState, Waiting, of_fields
 from ..errors import logger
 from ..transport.staging import Stager
@@ -74,6 +76,9 @@ class Scheduler:
         is_inline = workers.pool.is_inline
         self._count = len(state.workers)
         self._depth = 0 if is_inline else settings.prefetch_factor or 2
+        self._is_partitioned = settings.partitions is not None
+        if self._is_partitioned and self._count > settings.pool_size:  # The factor is for each process, not each copy.
+            self._depth = math.ceil(self._depth * settings.pool_size / self._count)
         self._in_order = settings.in_order or is_inline
         self._timeout = settings.timeout or None
         self._stager = stager if stager.has_work else None
@@ -167,6 +172,7 @@ class Scheduler:
                 return Setback(reply.failure.take())
             if reply.skipped or self._failures:
                 self._count_skipped(task, reply)
+                task = task._replace(indices=_without_skipped(task, reply))
             if reply.samples and self._stager and stage:
                 return self._staged(task, reply)
             if reply.samples:
@@ -180,7 +186,7 @@ class Scheduler:
         self._evidence.known.clear()
         dropped = self._prefetched[:batches]
         skipped = len(dropped)
-        self._samples += sum(len(task.positions) for task in dropped)
+        self._samples += sum(map(self.reader.batching.samples_in, dropped))
         if batches > skipped:
             more_batches, more_samples = self.reader.skip(batches - skipped)
             skipped += more_batches
@@ -261,7 +267,7 @@ class Scheduler:
             return
         self._batches += 1
         if reply.samples:
-            self._samples += len(task.positions) - len(reply.skipped)
+            self._samples += self.reader.batching.samples_in(task) - len(reply.skipped)
         self._turn = (self._turn + 1) % self._count
         if self._prefetched[0] is task:
             del self._prefetched[0]
@@ -269,6 +275,9 @@ class Scheduler:
             self._prefetched = [other for other in self._prefetched if other is not task]
 
     def _turn_to_live_worker(self) -> None:
+        if self._is_partitioned:  # Ranks that were not in step may have left some copies behind the others.
+            self._turn = next_turn(self._workers.states.all)
+            return
         for _ in range(self._count):
             self._turn = (self._turn + 1) % self._count
             if not self._workers.states.all[self._turn].ended:
@@ -311,3 +320,8 @@ class Scheduler:
         if staged.pin_error is not None:  # It costs one batch, as under torch.
             return Setback(staged.take_error())
         return Delivery(self._stager.deliver(staged), task.indices, self.state())
+
+
+def _without_skipped(task: Task, reply: Reply) -> Any:
+    skipped = {sample.offset for sample in reply.skipped}
+    return [index for offset, index in enumerate(task.indices) if offset not in skipped] if skipped else task.indices

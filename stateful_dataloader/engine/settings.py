@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..probing import attribute
+from ..ranks import Rank
 from .adapter import AdapterTypes
 
 Interval = int | Literal["auto"] | None
@@ -17,6 +18,14 @@ WorkerMethod = Literal["multiprocessing", "thread"]
 OnError = Literal["raise", "skip"]
 
 _MAX_WRAPPERS = 8  # around a sampler
+
+
+class Partitions(NamedTuple):
+    """A stream runs in this many copies over all ranks. Those of this rank are its logical workers."""
+
+    copies: int
+    rank: Rank
+    pool_size: int  # the processes or threads that the user asked for
 
 
 class Settings(NamedTuple):
@@ -52,6 +61,20 @@ class Settings(NamedTuple):
     # No arguments:
     adapters: AdapterTypes
     reported_length: int | None  # of a stream, if `len(loader)` has asked for it
+    partitions: Partitions | None = None
+
+    @classmethod
+    def of_samples(cls, stream: Any, convert: Callable[[Any], Any], adapters: AdapterTypes) -> Settings:
+        """For reading a stream sample by sample, in this process and with no state."""
+        unset: dict[str, Any] = dict.fromkeys(cls._fields)
+        return cls(**unset)._replace(
+            dataset=stream, collate_fn=convert, num_workers=0, resume="replay", max_worker_restarts=0, adapters=adapters
+        )
+
+    @property
+    def pool_size(self) -> int:
+        """The most processes or threads to start."""
+        return self.partitions.pool_size if self.partitions else self.num_workers
 
     @property
     def is_stream(self) -> bool:

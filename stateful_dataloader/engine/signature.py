@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..checkpoint.destination import Destination
-from ..checkpoint.records import Signature
+from ..checkpoint.records import OrderKind, Signature
 from ..probing import length_of
-from ..protocols import sharding_of
-from ..ranks import Rank, RankReader, Sighting, find_rank, find_shares, process_rank, shown_rank
+from ..protocols import sharding_of, shares_order
+from ..ranks import ONLY_RANK, Rank, RankReader, Sighting, find_rank, find_shares, process_rank, shown_rank
 from .order import batching_of
 from .rng import MainRng
 from .settings import Settings
@@ -16,7 +16,7 @@ from .user_objects import UserObjects
 def data_rank(settings: Settings) -> Rank | None:
     """The share that the loader's stream or sampler reads, if it or anything inside it says so."""
     shown = _shown_rank(settings)
-    if shown and shown.world_size > 1:
+    if shown and (shown.world_size > 1 or settings.partitions):
         return shown
     return find_rank(*_where_to_look(settings)) or shown
 
@@ -35,12 +35,14 @@ def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[o
 
 def outer_rank(settings: Settings) -> Rank:
     """The rank that seeds are derived from. Looking deeper would change the batches of released programs."""
-    return _shown_rank(settings) or process_rank()
+    return ONLY_RANK if settings.partitions else _shown_rank(settings) or process_rank()
 
 
 def _shown_rank(settings: Settings) -> Rank | None:
+    if settings.partitions:
+        return settings.partitions.rank
     owners = [settings.dataset] if settings.is_stream else settings.samplers.values()
-    return next(filter(None, map(shown_rank, owners)), None)
+    return next(filter(None, map(shown_rank, [*filter(shares_order, owners), *owners])), None)
 
 
 def signature_of(settings: Settings) -> Signature:
@@ -51,7 +53,7 @@ def signature_of(settings: Settings) -> Signature:
 def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> Destination:
     return Destination(
         signature=signature_of(settings),
-        outer_rank=outer_rank(settings),
+        outer_rank=_shown_rank(settings) or process_rank(),
         dataset=settings.dataset,
         batch_size=settings.batch_size,
         num_workers=settings.num_workers,
@@ -64,16 +66,19 @@ def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> De
 
 def _of_stream(settings: Settings) -> Signature:
     sharding = sharding_of(settings.dataset)
+    partitions = settings.partitions.copies if settings.partitions else 0
     if sharding is None:
-        return Signature("iterable", length_of(settings.dataset))
+        return Signature("iterable", length_of(settings.dataset), partitions=partitions)
     return Signature(
         "iterable",
         order="shuffled" if sharding.shuffle else "sequential",
         order_length=sharding.shards,
         order_seed=sharding.seed,
-        distributed=True,
+        distributed=not partitions,
         shards=sharding.checksum,
         buffer_size=sharding.buffer_size,
+        shard_names=sharding.names,
+        partitions=partitions,
     )
 
 
@@ -83,4 +88,7 @@ def _of_map_style(settings: Settings) -> Signature:
     order = batching.seekable
     if order is None:
         return Signature("map-style", length, "batch_sampler" if batching.yields_batches else "sampler")
+    if order.kind == "sharded":
+        kind: OrderKind = "sharded_batches" if batching.yields_batches else "sharded"
+        return Signature("map-style", length, kind, None, order.seed, distributed=True, unpadded=not order.is_padded)
     return Signature("map-style", length, order.kind, order.length, order.seed, order.distributed)

@@ -20,7 +20,7 @@ class UserObjects:
         self.epochs = ObjectEpochs()
         self.generators = MainPrivateGenerators()
         self.dataset = UserState(settings.dataset, "dataset", settings.adapters)
-        self._bound_sampler: object = None
+        self._bound_sampler: object = object()
         self.bind(settings)
         self.epochs.note()
 

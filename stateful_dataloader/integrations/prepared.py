@@ -48,6 +48,7 @@ class PreparedLoader:
         self.loader._loader_expect_read_ahead(2)
         self.dataset = loader.dataset
         self.batch_size = loader.batch_size
+        self.last_indices: Any = None  # The loader's own are those of the batch after.
         # Accelerate's `GradientState` reads these two.
         self.end_of_dataloader = False
         self.remainder = self._share.remainder
@@ -73,6 +74,7 @@ class PreparedLoader:
         with accelerate_private.active_loader(accelerator, self):
             while current is not None:
                 delivered = self.loader._loader_delivered()
+                indices = self.loader.last_indices
                 upcoming = self._read(rounds)
                 own = accelerator.process_index if self._share.yields_rounds else 0
                 batch = current.batches[own]
@@ -84,6 +86,7 @@ class PreparedLoader:
                 if upcoming is not None:
                     position = position._replace(ahead=True, after_batch=delivered)
                 self._position = position
+                self.last_indices = indices
                 yield batch
                 current = upcoming
             self._position = Position(self.epoch + 1)
@@ -181,7 +184,7 @@ class PreparedLoader:
         if not shards_itself(self.loader, here):
             raise StateError(
                 f"the checkpoint is from {processes} processes, and there are {here} now. Resume on {processes}; "
-                "only a loader with a DistributedSampler or a ShardedStream can change their number"
+                "only a distributed sampler, a ShardedStream or a Partitioned stream can change their number"
             )
         positions = [read_file(stem, process).position for process in range(processes)]
         state = merge_states([position.state or {} for position in positions])

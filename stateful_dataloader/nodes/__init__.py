@@ -12,10 +12,12 @@ from .flow import Cycler, Filter, Header
 from .loader import Loader
 from .map import Compose, Mapper, ParallelMapper
 from .mix import MultiNodeRoundRobinSampler, MultiNodeWeightedSampler, StopCriteria
+from .mixture import Mixture
 from .pack import Packer
 from .prefetch import PinMemory, Prefetcher
 from .shuffle import Shuffler
 from .sources import IterableWrapper, MapStyleWrapper, SamplerWrapper
+from .tallies import mixture_counts
 
 __all__ = [
     "BaseNode",
@@ -31,6 +33,7 @@ __all__ = [
     "Loader",
     "MapStyleWrapper",
     "Mapper",
+    "Mixture",
     "MultiNodeRoundRobinSampler",
     "MultiNodeWeightedSampler",
     "Packer",
@@ -45,4 +48,5 @@ __all__ = [
     "T",
     "TokenBudget",
     "Unbatcher",
+    "mixture_counts",
 ]

@@ -14,12 +14,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+from ..checkpoint.worker_state import Tallies
 from ..engine.pools import Pool, Supervisor
 from ..errors import ResumeWarning, StateError
 from ..integers import check_integer
 from .base import BaseNode, State, T, check_node, graph_of
+from .plan import holding_saved_plans, holds_saved_plans
 from .snapshots import Snapshot, thaw
-from .stage import Placement, Stage, snapshot_of
+from .stage import Placement, Stage, snapshot_of, steering_nodes
+from .tallies import tallies_in
 
 END = object()
 
@@ -110,6 +113,7 @@ class ReadAhead(Stage[T]):
     """A node whose state counts only the items that it has delivered, however far it has read."""
 
     _GLOBAL_DRAW: ClassVar[str]
+    _IDLE: ClassVar[dict[str, Any]] = {"_reader": None, "_supervisor": None, "_committed": None, "_intact": False}
     _committed: Committed
 
     def __init__(self, source: BaseNode[Any], snapshot_frequency: int, lookahead: int, stride: int = 1) -> None:
@@ -124,8 +128,10 @@ class ReadAhead(Stage[T]):
         self._intact = False  # the reader and the workers are where the committed state expects them
         self._started = False
         self._has_had_workers = False
-        self._keeps_order = False
-        if lookahead and self._interval != 1:
+        self._is_steered = self._keeps_order = bool(steering_nodes(source))
+        if self._is_steered and self.snapshot_frequency == 1:
+            self._interval = 1
+        if lookahead and (self._interval != 1 or stride != 1):
             self._demand_order()
 
     def next(self) -> T:
@@ -209,7 +215,24 @@ class ReadAhead(Stage[T]):
     def _save(self) -> dict[str, Snapshot]:
         return self._committed._asdict() | {"started": self._started}
 
+    def _replays(self, state: State) -> bool:
+        return bool(state["taken_at"] < state["delivered"] or state["ahead"])
+
+    def _tallies(self) -> Tallies | None:
+        return tallies_in(self._committed.source) if self._lookahead and self._reader else None
+
     def _restore(self, state: State | None) -> None:
+        if state and self._is_steered and self._replays(state) and not holds_saved_plans():
+            with holding_saved_plans():
+                self._start_from(state)
+            if not any(node.is_held for node in steering_nodes(self.source)):
+                return
+            assert self._reader is not None
+            self._reader.skip_delivered()
+            state = state | {"source": thaw(snapshot_of(self.source)), "taken_at": self._reader.position}
+        self._start_from(state)
+
+    def _start_from(self, state: State | None) -> None:
         self._dismiss_reader(finish=state is None and self._intact and self._started)
         self.source.reset(state["source"] if state else None)
         source = snapshot_of(self.source) if self._lookahead else None

@@ -51,6 +51,11 @@ class BaseNode(Iterator[T]):
             self.__first_reset()
         return self.next()
 
+    def _as_stream(self, seed: int) -> Any:
+        from .dataset import PipelineDataset  # which is built on this class
+
+        return PipelineDataset(self, seed=seed)
+
     def __first_reset(self) -> None:
         self.reset(None)
         if not self.__was_reset:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..checkpoint.generators import derive_seed
+from ..checkpoint.worker_state import Tallies
 from ..engine.worker.context import get_worker_info, running
 from ..integers import check_integer
 from ..streams.ranked import RankedDataset
 from .base import BaseNode, State, T, check_node, graph_of, sources_of
+from .checks import check_state
 from .format import label, unlabel
-from .loader import Loader
-from .stage import Placement, Stage
+from .mixture import Mixture
+from .plan import holding_saved_plans
+from .stage import Placement, Stage, steering_nodes
+from .tallies import tallies_of
 
 
 class PipelineDataset(RankedDataset[T]):
@@ -33,6 +38,9 @@ class PipelineDataset(RankedDataset[T]):
         self.root = root
         self.seed = check_integer("seed", seed)
         self._passes = 0
+        for node in graph_of(root):
+            if isinstance(node, Stage):
+                node._is_in_dataset = True
 
     def __iter__(self) -> _PipelineIterator[T]:
         self._check_share()
@@ -42,23 +50,34 @@ class PipelineDataset(RankedDataset[T]):
         workers = info.num_workers if info else 1
         epoch = context.epoch if context else self._passes
         self._passes += 1
-        # Numbered among their own kind, so that adding a Prefetcher changes no order.
-        kinds: list[str] = []
-        for node in graph_of(self.root):
-            kind = node._kind if isinstance(node, Stage) else ""
-            kinds.append(kind)
-            seed = derive_seed(self.seed, epoch, kind, kinds.count(kind))
+        for node, name in _named(self.root):
+            seed = derive_seed(self.seed, epoch, *name)
             _place(node, Placement(self.rank, self.world_size, worker, workers, epoch, seed))
-        return _PipelineIterator(self)
+        return _MixedIterator(self) if steering_nodes(self.root) else _PipelineIterator(self)
+
+    def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
+        return check_state(self.root, unlabel(state), is_replayed)
 
     def _keeps_its_parts(self) -> None:
         """Its nodes save their sources, and take the epoch from their placement."""
 
 
-def as_dataset(dataset: Any, seed: int | None) -> Any:
-    """`dataset`, unless it is a pipeline and needs wrapping."""
-    root = dataset.root if isinstance(dataset, Loader) else dataset
-    return PipelineDataset(root, seed=seed or 0) if isinstance(root, BaseNode) else dataset
+def _named(root: object) -> Iterator[tuple[Any, tuple[str | int, ...]]]:
+    """Each node, numbered among its own kind within its mixture's source.
+
+    So adding a Prefetcher changes no order, and neither does adding a source.
+    """
+    scopes: dict[int, tuple[str, ...]] = {id(root): ()}
+    counts: Counter[tuple[str, ...]] = Counter()
+    for node in graph_of(root):
+        scope = scopes[id(node)]
+        for name, source in node.sources.items() if isinstance(node, Mixture) else ():
+            scopes.setdefault(id(source), (*scope, name))
+        for source in sources_of(node):
+            scopes.setdefault(id(source), scope)
+        kind = (*scope, node._kind if isinstance(node, Stage) else "")
+        counts[kind] += 1
+        yield node, (*kind, counts[kind])
 
 
 def _place(node: Any, placement: Placement) -> None:
@@ -98,3 +117,24 @@ class _PipelineIterator(Iterator[T]):
             self._dataset.root.reset(None)
             self._has_begun = True
         return self._dataset.root
+
+
+class _MixedIterator(_PipelineIterator[T]):
+    """Where the loader makes batches again to resume, the mixtures take up their new weights only after those."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        after_replay = running.context.after_replay if running.context else None
+        if after_replay is None:
+            super().load_state_dict(state_dict)
+            return
+        with holding_saved_plans():
+            super().load_state_dict(state_dict)
+        if any(node.is_held for node in steering_nodes(self._dataset.root)):
+            after_replay.append(self._take_up_new_weights)
+
+    def _take_up_new_weights(self) -> None:
+        root = self._root()
+        root.reset(root.state_dict())
+
+    def _tallies(self) -> Tallies:
+        return tallies_of(self._dataset.root)

@@ -1,4 +1,4 @@
-"""The saved form of a pipeline's state: the root's state under a version and a checksum."""
+"""The saved form of a pipeline's state: the root's state under a version, a checksum and a rank."""
 
 from __future__ import annotations
 
@@ -8,18 +8,23 @@ from typing import Any
 
 from ..checkpoint import values
 from ..errors import StateError
+from ..ranks import Rank
 from .base import State
 
 FORMAT = "stateful_dataloader.nodes"
-VERSION = 2  # 1 differs only in its fingerprints, and a replayed source's state says which it has
+VERSION = 3  # 1 has other fingerprints, as a replayed source's state says, and neither 1 nor 2 knows its rank
 
 
 def label(root: Any) -> State:
     return {"format": FORMAT, "version": VERSION, "root": root}
 
 
+def is_state(value: object) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get("format"), str) and value["format"] == FORMAT
+
+
 def unlabel(state: Any) -> Any:
-    if not (isinstance(state, Mapping) and state.get("format") == FORMAT and "root" in state):
+    if not (is_state(state) and "root" in state):
         found = f"a dict with the keys {reprlib.repr(list(state))}" if isinstance(state, Mapping) else type(state)
         raise StateError(f"not a pipeline's state: expected what nodes.Loader.state_dict() returns, found {found}")
     if state.get("version") not in range(1, VERSION + 1):
@@ -30,9 +35,19 @@ def unlabel(state: Any) -> Any:
     return state["root"]
 
 
-def encode(root: State) -> State:
+def encode(root: State, rank: Rank) -> State:
     packed = values.pack(root)
-    return label(packed) | {"checksum": values.digest(packed)}
+    return label(packed) | {"checksum": values.digest(packed), "rank": list(rank)}
+
+
+def rank_in(state: Mapping[str, Any]) -> Rank | None:
+    """None if the format is older than that."""
+    if state["version"] < 3:
+        return None
+    rank = state.get("rank")
+    if not (isinstance(rank, list | tuple) and [type(number) for number in rank] == [int, int]):
+        raise StateError(f"the pipeline's state is damaged: its rank is {rank!r}. Use an earlier checkpoint")
+    return Rank(*rank)
 
 
 def decode(state: Any) -> Any:

@@ -6,11 +6,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
-from ..errors import StateError
+from ..errors import StateError, log_changes
 from ..lookahead import Lookahead
+from ..ranks import Rank
 from .ahead import ReadAhead
 from .base import BaseNode, State, T, check_node, shut_down
-from .format import decode, encode
+from .checks import check_rank, check_state, rank_of
+from .format import decode, encode, rank_in
 from .snapshots import Snapshot, keep, thaw
 from .stage import snapshot_of
 
@@ -44,7 +46,7 @@ class Loader(Generic[T]):
     def state_dict(self) -> State:
         """The state as of the last delivered item. It survives `torch.load(weights_only=True)`."""
         if self._loaded is not None:
-            return encode(thaw(self._loaded))
+            return encode(thaw(self._loaded), rank_of(self.root))
         if self._iterator is None:
             iterator = iter(self)
             self._is_unclaimed = True
@@ -52,9 +54,18 @@ class Loader(Generic[T]):
         return self._iterator.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next `iter()` go on from a state. `{}` means no state."""
-        if not isinstance(state_dict, Mapping) or state_dict:
-            self._loaded = keep(decode(state_dict), "the loaded state")
+        """Have the next `iter()` go on from a state. `{}` means no state.
+
+        Raises `StateError`, and changes nothing, if the state is of another pipeline or another rank.
+        """
+        if isinstance(state_dict, Mapping) and not state_dict:
+            return
+        state = decode(state_dict)
+        changes = check_state(self.root, state)
+        if (rank := rank_in(state_dict)) is not None:
+            check_rank(self.root, state, rank)
+        self._loaded = keep(state, "the loaded state")
+        log_changes(changes)
 
     def shutdown(self) -> None:
         """Stop the workers. The state stays, and the loader can be iterated again."""
@@ -66,6 +77,9 @@ class Loader(Generic[T]):
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    def _as_stream(self, seed: int) -> Any:
+        return self.root._as_stream(seed) if isinstance(self.root, BaseNode) else self
+
 
 class _LoaderIterator(Iterator[T]):
     """Its `state_dict` is as of the last delivered item, or raises: it never saves nodes in mid-step."""
@@ -76,12 +90,13 @@ class _LoaderIterator(Iterator[T]):
         self._in_flux = False  # the nodes are, or were left, between two states
         self._has_committed_state = False  # the root's state is right even then
         self._first: Lookahead[Snapshot, T] | None = None  # an item read only to see that there is one
+        self._rank: Rank | None = None  # looked up once in a pass, and late, since the process group may be joined late
 
     def begin(self, state: State | None, restart_if_empty: bool) -> None:
         with self._lock:
             self._in_flux = True
             self._has_committed_state = False
-            self._first = None
+            self._first = self._rank = None
             self.root.reset(state)
             if restart_if_empty:
                 self._look_ahead()
@@ -126,4 +141,5 @@ class _LoaderIterator(Iterator[T]):
                     "between two items, or end the pipeline with a Prefetcher, whose state is right at any moment"
                 )
             snapshot = snapshot_of(self.root) if self._first is None else self._first.state
-            return encode(thaw(snapshot))
+            self._rank = self._rank or rank_of(self.root)
+            return encode(thaw(snapshot), self._rank)

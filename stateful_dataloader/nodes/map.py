@@ -38,6 +38,7 @@ class ParallelMapper(ReadAhead[T]):
     _results: deque[Read]  # of the task being delivered
     _last: Read | None  # the source's end or error, which waits for all that came before it
     _kind = "mapper"
+    _IDLE = ReadAhead._IDLE | {"_results": None, "_last": None}
     _GLOBAL_DRAW = (
         "map_fn drew from a global random generator in a thread. Threads share those, so the draws will not "
         'resume exactly: use stateful_dataloader.get_worker_info().generator, or method="process".'

@@ -35,21 +35,31 @@ class StopCriteria:
 _CRITERIA = [name for name in vars(StopCriteria) if name.isupper()]
 
 
+def check_stop_criteria(stop_criteria: str) -> str:
+    if stop_criteria not in _CRITERIA:
+        raise ValueError(f"stop_criteria must be one of {_CRITERIA}, got {stop_criteria!r}")
+    return stop_criteria
+
+
 class _Mixer(Stage[T]):
     """`_exhausted` names, once each, the sources that have ended in this pass, even if they started again."""
 
     _exhausted: tuple[str, ...]
 
-    def __init__(self, source_nodes: Mapping[str, BaseNode[Any]], stop_criteria: str) -> None:
-        if stop_criteria not in _CRITERIA:
-            raise ValueError(f"stop_criteria must be one of {_CRITERIA}, got {stop_criteria!r}")
+    def __init__(self, source_nodes: Mapping[str, BaseNode[Any]], stop_criteria: str, tag_output: bool) -> None:
+        check_stop_criteria(stop_criteria)
         if not source_nodes:
             raise ValueError("source_nodes is empty, and a mixture needs at least one source")
         for name, source in source_nodes.items():
             check_node(f"source_nodes[{name!r}]", source)
         self.source_nodes = dict(source_nodes)
         self.stop_criteria = stop_criteria
+        self.tag_output = tag_output
         self.dataset_names = list(source_nodes)
+
+    def next(self) -> Any:
+        name, item = self._next_named()
+        return {"dataset_key": name, "data": item} if self.tag_output else item
 
     def _choose(self) -> str:
         raise NotImplementedError
@@ -81,18 +91,28 @@ class _Mixer(Stage[T]):
         except StopIteration:
             raise ValueError(
                 f"{self.stop_criteria} started the source {name!r} again, but it has no items. It may be a generator, "
-                "which runs once, or have fewer items than there are workers. Mend it, or use ALL_DATASETS_EXHAUSTED"
+                "which runs once, or have fewer items than there are workers. Mend it, or use ALL_DATASETS_EXHAUSTED; "
+                "a Mixture deals a small source out by rows"
             ) from None
 
     def _save(self) -> dict[str, Snapshot]:
         sources = {name: snapshot_of(source) for name, source in self.source_nodes.items()}
         return {"sources": sources, "exhausted": self._exhausted}
 
-    def _restore(self, state: State | None) -> None:
-        if state and state["sources"].keys() != self.source_nodes.keys():
+    def _check(self, state: State, is_replayed: bool) -> list[str]:
+        if state["sources"].keys() != self.source_nodes.keys():
             raise StateError(
-                f"the state is of a mixture of {list(state['sources'])}, but this one has {self.dataset_names}"
+                f"the state is of a mixture of {list(state['sources'])}, but this one has {self.dataset_names}. "
+                "Only a Mixture can change its sources"
             )
+        return []
+
+    def _sources_in(self, state: State) -> list[tuple[Any, Any]]:
+        return [(source, state["sources"][name]) for name, source in self.source_nodes.items()]
+
+    def _restore(self, state: State | None) -> None:
+        if state:
+            self._check(state, False)
         self._exhausted = tuple(state["exhausted"]) if state else ()
         for name, source in self.source_nodes.items():
             source.reset(state["sources"][name] if state else None)
@@ -101,7 +121,8 @@ class _Mixer(Stage[T]):
 class MultiNodeWeightedSampler(_Mixer[T]):
     """Draws the source of each item with a probability in proportion to its weight.
 
-    The draws depend on `seed`, the rank and the pass. It does not shard the sources.
+    The draws depend on `seed`, the rank and the pass. It does not shard the sources. With `tag_output` each item
+    comes as `{"dataset_key": name, "data": item}`.
     """
 
     _kind = "weighted"
@@ -116,14 +137,15 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         rank: int | None = None,
         world_size: int | None = None,
         seed: int = 0,
+        tag_output: bool = False,
     ) -> None:
-        super().__init__(source_nodes, stop_criteria)
+        super().__init__(source_nodes, stop_criteria, tag_output)
         if weights.keys() != source_nodes.keys():
             raise ValueError(
                 f"the keys of source_nodes and weights must be the same, got {list(source_nodes)} and {list(weights)}"
             )
         if not all(isinstance(weight, numbers.Real) and 0 < float(weight) < math.inf for weight in weights.values()):
-            raise ValueError(f"weights must be finite numbers above 0, got {weights}; leave out a source to drop it")
+            raise ValueError(f"weights must be finite numbers above 0, got {weights}; a Mixture also takes 0")
         if rank is None or world_size is None:
             rank, world_size = launched_rank()
         self.rank = rank
@@ -136,7 +158,7 @@ class MultiNodeWeightedSampler(_Mixer[T]):
 
     def next(self) -> T:
         self._clock.start()
-        item: T = self._next_named()[1]
+        item: T = super().next()
         return item
 
     def _choose(self) -> str:
@@ -178,6 +200,9 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         super()._place(placement)
         self._clock.place(placement)
 
+    def _only_seeds_by_rank(self) -> None:
+        """And in a loader's dataset it goes by its placement instead."""
+
 
 class MultiNodeRoundRobinSampler(_Mixer[Any]):
     """Takes an item from each source in turn.
@@ -197,12 +222,7 @@ class MultiNodeRoundRobinSampler(_Mixer[Any]):
     ) -> None:
         if not isinstance(source_nodes, Mapping):
             source_nodes = {f"ds_{number}": source for number, source in enumerate(source_nodes)}
-        super().__init__(source_nodes, stop_criteria)
-        self.tag_output = tag_output
-
-    def next(self) -> Any:
-        name, item = self._next_named()
-        return {"dataset_key": name, "data": item} if self.tag_output else item
+        super().__init__(source_nodes, stop_criteria, tag_output)
 
     def _choose(self) -> str:
         name = self.dataset_names[self._turn]

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import reprlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
+from ..errors import StateError
 from ..integers import check_integer
 from .base import BaseNode, State
+from .best_fit import best_fit
+from .sequences import Fill, Layout, Segment
 from .snapshots import Deferred, Snapshot
 from .stage import Step
 
-_Tokens = NDArray[np.int64]
 
-
-class Packer(Step[dict[str, torch.Tensor]]):
-    """Rows of `length` tokens, as dicts of three int64 tensors.
+class Packer(Step[dict[str, Any]]):
+    """Rows of `length` tokens, as dicts of int64 tensors. An item is a sequence, or a dict that has one under `key`.
 
     "tokens" holds the sequences end to end. "segment_ids" numbers those in a row from 1, with 0 for padding.
     "positions" counts from 0 in each segment.
@@ -29,9 +28,17 @@ class Packer(Step[dict[str, torch.Tensor]]):
         eos_id: Is added to the end of every sequence.
         pad_id: Fills what is left of a row.
         drop_last: Drops the last row of a pass if it is not full.
+        buffer_size: Fills each row with the sequences that fit it best, out of this many. Whatever `split` says,
+            none is then cut unless it is longer than a row.
+        key: Of the tokens, in an item and in a row.
+        fields: Further keys that have a value for each token, each with the value that pads it, which also gives its
+            type. With `eos_id`, a pair: `{"labels": (-100, eos_id), "loss_mask": (False, True)}`.
+        origin: An item's key, or a function of it, that names it. "origins" then has the name of each segment:
+            integers in a tensor that is padded with -1, or text with a line for each.
     """
 
     _kind = "packer"
+    _waiting: list[Segment]  # the oldest first
 
     def __init__(
         self,
@@ -42,6 +49,10 @@ class Packer(Step[dict[str, torch.Tensor]]):
         eos_id: int | None = None,
         pad_id: int = 0,
         drop_last: bool = False,
+        buffer_size: int = 0,
+        key: str = "tokens",
+        fields: Mapping[str, Fill] | None = None,
+        origin: Hashable | Callable[[Any], int | str] | None = None,
     ) -> None:
         super().__init__(source)
         self.length = check_integer("length", length, least=1)
@@ -49,64 +60,109 @@ class Packer(Step[dict[str, torch.Tensor]]):
         self.drop_last = drop_last
         self.eos_id = None if eos_id is None else check_integer("eos_id", eos_id)
         self.pad_id = check_integer("pad_id", pad_id)
+        self.buffer_size = check_integer("buffer_size", buffer_size, least=0)
+        self._layout = Layout(key, self.pad_id, self.eos_id, fields or {}, origin)
 
-    def next(self) -> dict[str, torch.Tensor]:
-        waiting = self._waiting  # arrays of our own, which nothing writes to
-        total = sum(map(len, waiting))
+    def next(self) -> dict[str, Any]:
+        waiting = self._waiting
+        total = sum(segment.length for segment in waiting)
         try:
-            while total < self.length:
-                tokens = self._read(next(self.source))
-                if len(tokens):
-                    waiting.append(tokens)
-                    total += len(tokens)
+            while total < self.length or len(waiting) < self.buffer_size:
+                segment = self._layout.segment_of(next(self.source))
+                if segment.length:
+                    waiting.append(segment)
+                    total += segment.length
         except StopIteration:
-            if self.drop_last or not waiting:
+            if not waiting or (self.drop_last and total < self.length):
                 waiting.clear()
                 raise
-        return self._row(self._take())
+        segments = self._take_best() if self.buffer_size else self._take_in_order()
+        return self._layout.row_of(segments, self.length)
 
-    def _read(self, sequence: Any) -> _Tokens:
-        tokens = np.asarray(sequence)
-        if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-            raise TypeError(
-                f"Packer needs flat sequences of integer tokens, got {reprlib.repr(sequence)}; "
-                "put a Mapper before it that returns them"
-            )
-        ending = np.array([] if self.eos_id is None else [self.eos_id], np.int64)
-        return np.concatenate([tokens.astype(np.int64, copy=False), ending])
-
-    def _take(self) -> list[_Tokens]:
+    def _take_in_order(self) -> list[Segment]:
         waiting = self._waiting
         room = self.length
         whole = 0
-        while whole < len(waiting) and len(waiting[whole]) <= room:
-            room -= len(waiting[whole])
+        while whole < len(waiting) and waiting[whole].length <= room:
+            room -= waiting[whole].length
             whole += 1
         segments = waiting[:whole]
         del waiting[:whole]
         if waiting and room and (self.split or not segments):
-            segments.append(waiting[0][:room])
-            waiting[0] = waiting[0][room:]
+            segments.append(self._cut(0, room))
         return segments
 
-    def _row(self, segments: list[_Tokens]) -> dict[str, torch.Tensor]:
-        lengths = np.array([len(segment) for segment in segments])
-        ends = lengths.cumsum()
-        used = ends[-1]
-        tokens = np.full(self.length, self.pad_id, np.int64)
-        segment_ids = np.zeros_like(tokens)
-        positions = np.zeros_like(tokens)
-        tokens[:used] = np.concatenate(segments)
-        segment_ids[:used] = np.repeat(np.arange(1, len(segments) + 1), lengths)
-        positions[:used] = np.arange(used) - np.repeat(ends - lengths, lengths)
-        row = {"tokens": tokens, "segment_ids": segment_ids, "positions": positions}
-        return {name: torch.from_numpy(values) for name, values in row.items()}
+    def _take_best(self) -> list[Segment]:
+        """The oldest sequence is always in the row, so none waits for ever."""
+        waiting = self._waiting
+        if waiting[0].length > self.length:
+            return [self._cut(0, self.length)]
+        segments = [waiting.pop(0)]
+        room = self.length - segments[0].length
+        lengths = [segment.length for segment in waiting]
+        chosen = best_fit(lengths, room)
+        room -= sum(lengths[place] for place in chosen)
+        segments += [waiting[place] for place in chosen]
+        too_long = next((place for place, length in enumerate(lengths) if length > self.length), None)
+        if room and too_long is not None:  # It has to be cut anyway.
+            segments.append(self._cut(too_long, room))
+        for place in reversed(chosen):
+            del waiting[place]
+        return segments
+
+    def _cut(self, place: int, length: int) -> Segment:
+        head, self._waiting[place] = self._waiting[place].cut(length)
+        return head
 
     def _save(self) -> dict[str, Snapshot]:
         waiting = tuple(self._waiting)
-        return super()._save() | {"waiting": Deferred(lambda: [tokens.tolist() for tokens in waiting])}
+        layout = self._layout
+        if len(layout.columns) == 1 and layout.origin is None and not self.buffer_size:
+            return super()._save() | {"waiting": Deferred(lambda: [each.columns[0].tolist() for each in waiting])}
+        return super()._save() | {"keys": self._keys(), "segments": Deferred(lambda: _joined(waiting))}
 
     def _restore(self, state: State | None) -> None:
+        if state is not None:
+            self._check(state, False)
         super()._restore(state)
-        waiting = state["waiting"] if state else ()
-        self._waiting: list[_Tokens] = [np.array(tokens, np.int64) for tokens in waiting]
+        if state and "segments" in state:
+            self._waiting = _parted(state["segments"], [column.ending.dtype for column in self._layout.columns])
+        else:
+            self._waiting = [Segment((np.array(each, np.int64),), None) for each in (state["waiting"] if state else ())]
+
+    def _check(self, state: State, is_replayed: bool) -> list[str]:
+        saved = list(state.get("keys", ()))
+        if saved != self._keys():
+            raise StateError(
+                f"the state is of a Packer that kept {saved or 'nothing'} beside the tokens, and this one keeps "
+                f"{self._keys() or 'nothing'}. Pass fields= and origin= as they were"
+            )
+        return []
+
+    def _keys(self) -> list[str]:
+        fields = [column.key for column in self._layout.columns[1:]]
+        return fields if self._layout.origin is None else [*fields, "origins"]
+
+
+def _joined(segments: Sequence[Segment]) -> State:
+    """One array for each column, since a buffer is saved after every batch."""
+    columns = [np.concatenate(parts) for parts in zip(*(segment.columns for segment in segments), strict=True)]
+    return {
+        "columns": list(map(_narrowed, columns)),
+        "lengths": [segment.length for segment in segments],
+        "origins": [segment.origin for segment in segments],
+    }
+
+
+def _narrowed(column: Any) -> Any:
+    if column.dtype.kind != "i":
+        return column
+    least, most = int(column.min()), int(column.max())
+    fitting = (kind for kind in (np.uint16, np.int32) if np.iinfo(kind).min <= least and most <= np.iinfo(kind).max)
+    return column.astype(next(fitting, np.int64))
+
+
+def _parted(saved: State, dtypes: Sequence[Any]) -> list[Segment]:
+    ends = np.cumsum(saved["lengths"])[:-1]
+    columns = [np.split(column.astype(dtype), ends) for column, dtype in zip(saved["columns"], dtypes, strict=False)]
+    return list(map(Segment, zip(*columns, strict=True), saved["origins"]))

@@ -11,7 +11,7 @@ import torch
 
 from ..engine.failure import Failure
 from ..engine.messages import Reply, Request, Task
-from ..engine.pools import Cancellation, Handler, ThreadPool, Where
+from ..engine.pools import Cancellation, Handler, InlinePool, ThreadPool, Where
 from ..engine.worker.context import running
 from ..integers import check_integer
 from ..transport.staging import Stager
@@ -43,7 +43,10 @@ class Prefetcher(ReadAhead[T]):
         supervisor = self._supervisor
         if supervisor is None:
             assert self._reader is not None
-            pool = ThreadPool(_ReadWorker(self._reader, self._finish), 1, self._on_global_draw())
+            worker = _ReadWorker(self._reader, self._finish)
+            # A partition shares its process with others, whose worker info and generators a thread would see.
+            is_partition = running.context is not None and running.context.is_partition
+            pool = InlinePool([worker]) if is_partition else ThreadPool(worker, 1, self._on_global_draw())
             supervisor = self._start_workers(pool, 1)
             for _ in range(self.prefetch_factor):
                 supervisor.submit(_READ_ONE)
@@ -88,7 +91,8 @@ class _ReadWorker:
         return [self]
 
     def handle(self, request: Request) -> Reply:
-        running.read_ahead_for(self._context)  # Sources must see the loader's worker, if there is one.
+        if self._context is None or not self._context.is_partition:
+            running.read_ahead_for(self._context)  # Sources must see the loader's worker, if there is one.
         try:
             return Reply(request.worker, self._read(), samples=1)
         except Exception as error:

@@ -17,7 +17,8 @@ _WHAT = "an item in a Shuffler's buffer"
 class Shuffler(Step[T]):
     """Yields a random one of the next `buffer_size` items, in another order on each pass.
 
-    Without a `seed` it draws one from torch's global generator, once. The buffer is part of the state.
+    Without a `seed` it draws one from torch's global generator, once. The buffer is part of the state, since a
+    resume could not be exact without it. So `store_buffer`, which torchdata has, changes nothing.
     """
 
     _kind = "shuffler"
@@ -25,10 +26,13 @@ class Shuffler(Step[T]):
     _yielded: int
     _drained: bool
 
-    def __init__(self, source_node: BaseNode[T], buffer_size: int = 1024, seed: int | None = None) -> None:
+    def __init__(
+        self, source_node: BaseNode[T], buffer_size: int = 1024, seed: int | None = None, store_buffer: bool = True
+    ) -> None:
         super().__init__(source_node)
         self.buffer_size = check_integer("buffer_size", buffer_size, least=1)
         self.seed = seed
+        self.store_buffer = store_buffer
         self._clock = Clock(seed)
 
     def next(self) -> T:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,17 +13,18 @@ from torch.utils import data
 
 from ..checkpoint.generators import GeneratorSet, TorchGenerator
 from ..errors import StateError
-from ..sampler import PermutationSampler, RandomSampler
+from ..protocols import Sharding, sharding_of
+from ..sampler import PermutationSampler, RandomSampler, ShardedSampler, TokenBudgetSampler
 from ..streams import ShardedStream
 from ..views import View
 from .base import BaseNode, State, T
 from .cursor import Cursor
-from .map import Mapper
+from .map import ParallelMapper
 from .snapshots import Snapshot
 from .stage import Clock, Placement, Stage
 
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-_SAMPLERS = (*_RANDOM_SAMPLERS, data.SequentialSampler, PermutationSampler, RandomSampler)
+_SAMPLERS = (*_RANDOM_SAMPLERS, data.SequentialSampler, PermutationSampler, RandomSampler, TokenBudgetSampler)
 _PLAIN = frozenset({*_SAMPLERS, data.DistributedSampler, list, tuple, range})  # They neither draw nor fail.
 _INDEXED = (Sequence, np.ndarray, torch.Tensor, View)
 
@@ -37,6 +39,9 @@ class IterableWrapper(Stage[T]):
     """
 
     _kind = "source"
+    _IDLE = {"_cursor": None}  # noqa: RUF012
+    _deal: _Deal | None = None  # of this pass
+    _next_deal: _Deal | None = None
 
     def __init__(self, iterable: Iterable[T], *, sharded: bool | None = None, verify: bool = True) -> None:
         if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
@@ -55,6 +60,8 @@ class IterableWrapper(Stage[T]):
         index, count = self._share
         item: T = cursor.step()
         if count > 1:
+            if self._deal is not None:
+                index = (index + self._deal.turn) % count
             if cursor.global_draws and not self._clock.passes:
                 raise ValueError(
                     f"{type(self.iterable).__name__} drew from a global random generator, so its order differs "
@@ -72,7 +79,24 @@ class IterableWrapper(Stage[T]):
 
     def _save(self) -> dict[str, Snapshot]:
         assert self._cursor is not None
-        return {"clock": self._clock.save(), "share": self._share, **self._cursor.save()}
+        saved = {"clock": self._clock.save(), "share": self._share, **self._cursor.save()}
+        return saved if self._deal is None else saved | {"deal": self._deal}
+
+    def _check(self, state: State, is_replayed: bool) -> list[str]:
+        iterator = (state["objects"] or {}).get("iterator")
+        if sharding_of(self.iterable) is None or not (isinstance(iterator, dict) and "sharding" in iterator):
+            return []
+        stream: Any = self.iterable
+        changes = stream._changes_since(Sharding(*iterator["sharding"]))
+        return [f"the stream of {stream._shards.describe(0)}: {change}" for change in changes]
+
+    def _deal_anew_from(self, turn: int) -> None:
+        """Called by a mixture before it resets this source, as a pass of its own begins or is restored."""
+        sharding = sharding_of(self.iterable)
+        self._next_deal = _Deal(turn, sharding.shards if sharding else 0)
+
+    def _has_new_share_each_pass(self) -> bool:
+        return self._share[1] > 1 or sharding_of(self.iterable) is not None
 
     def _restore(self, state: State | None) -> None:
         if state and tuple(state["share"]) != self._share:
@@ -90,6 +114,11 @@ class IterableWrapper(Stage[T]):
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
         own = GeneratorSet({}) if lends else _generators_of(inner)
         may_draw = type(inner) not in _PLAIN and type(inner) is not ShardedStream
+        self._deal = _Deal(*state["deal"]) if state and "deal" in state else self._next_deal
+        if self._deal is not None:
+            self._next_deal = self._deal._replace(turn=self._deal.turn + 1)
+            if isinstance(iterable, ShardedStream) and sharding_of(iterable):
+                iterable = _Cycle(iterable, self._deal, self._clock.seed or 0)
         self._cursor = Cursor(iterable, own, may_draw, earlier)
         if state:
             self._cursor.restore(state, self.verify)
@@ -108,7 +137,7 @@ class IterableWrapper(Stage[T]):
             )
         if self.sharded or isinstance(inner, ShardedStream):
             self._share = 0, 1
-        elif self.sharded is None and isinstance(inner, data.DistributedSampler):
+        elif self.sharded is None and isinstance(inner, data.DistributedSampler | ShardedSampler):
             self._share = placement.worker, placement.workers
         elif self.sharded is False or _is_whole(inner) or placement.count == 1:
             self._share = placement.index, placement.count
@@ -163,9 +192,28 @@ class SamplerWrapper(IterableWrapper[T]):
             self.epoch = self.epoch_updater(self.epoch)
 
 
-def MapStyleWrapper(map_dataset: Any, sampler: Iterable[Any]) -> BaseNode[Any]:
-    """`map_dataset[index]` for each index of `sampler`."""
-    return Mapper(SamplerWrapper(sampler), map_dataset.__getitem__)
+def MapStyleWrapper(map_dataset: Any, sampler: Iterable[Any], num_workers: int = 0, **options: Any) -> BaseNode[Any]:
+    """`map_dataset[index]` for each index of `sampler`. The other arguments are those of `ParallelMapper`."""
+    return ParallelMapper(SamplerWrapper(sampler), map_dataset.__getitem__, num_workers, **options)
+
+
+class _Deal(NamedTuple):
+    """Under a mixture, a source is dealt out to its readers differently in each pass."""
+
+    turn: int
+    first_count: int  # of a stream's shards
+
+
+@dataclass(frozen=True)
+class _Cycle:
+    """One such pass of a stream."""
+
+    stream: ShardedStream[Any]
+    deal: _Deal
+    seed: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.stream._iterate_cycle(self.deal.turn, self.deal.first_count, self.seed)
 
 
 def _one_more(epoch: int) -> int:

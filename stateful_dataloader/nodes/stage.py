@@ -10,9 +10,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from ..checkpoint.generators import derive_seed, draw_seed
+from ..checkpoint.worker_state import Tallies
 from ..errors import StateError
 from ..integers import check_integer
-from .base import BaseNode, State, T, check_node
+from .base import BaseNode, State, T, check_node, graph_of, sources_of
 from .snapshots import Snapshot, keep, thaw, unsavable
 
 Result = TypeVar("Result")
@@ -42,23 +43,51 @@ class Stage(BaseNode[T]):
     """A node that can take a snapshot. Its state is marked with its `_kind`, which never changes."""
 
     _kind: ClassVar[str]
+    _IDLE: ClassVar[dict[str, Any]] = {}  # what stands in a copy for the attributes that only a running pass needs
     _placement: Placement | None = None
+    _is_in_dataset = False  # Each copy then starts afresh.
 
     def reset(self, initial_state: State | None = None) -> None:
-        state: object = initial_state
-        if state is not None and not (isinstance(state, Mapping) and state.get("node") == self._kind):
-            kind = state.get("node") if isinstance(state, Mapping) else None
-            found = f"a {kind!r} one" if kind else reprlib.repr(state)
-            raise StateError(
-                f"the state is of another pipeline: {type(self).__name__} expected a {self._kind!r} node's, and "
-                f"found {found}. Build the pipeline that saved it"
-            )
+        if initial_state is not None:
+            self._check_kind(initial_state)
         super().reset(initial_state)
         self._restore(initial_state)
 
     def get_state(self) -> State:
         state: State = thaw(self._snapshot())
         return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | self._IDLE if self._is_in_dataset else vars(self)
+
+    def _check_kind(self, state: object) -> None:
+        if not (isinstance(state, Mapping) and state.get("node") == self._kind):
+            kind = state.get("node") if isinstance(state, Mapping) else None
+            found = f"a {kind!r} one" if kind else reprlib.repr(state)
+            raise StateError(
+                f"the state is of another pipeline: {type(self).__name__} expected a {self._kind!r} node's, and "
+                f"found {found}. Build the pipeline that saved it"
+            )
+
+    def _check(self, state: State, is_replayed: bool) -> list[str]:
+        """Raises `StateError` unless its own part of `state` fits it. Says what has changed, if it takes that."""
+        return []
+
+    def _sources_in(self, state: State) -> list[tuple[Any, Any]]:
+        """Each source with its state."""
+        return [(source, state["source"]) for source in sources_of(self)[:1] if "source" in state]
+
+    def _replays(self, state: State) -> bool:
+        """Whether it would go on from `state` by reading some items again."""
+        return False
+
+    def _tallies(self) -> Tallies | None:
+        """Of the mixtures before it, unless those are simply its sources'."""
+        return None
+
+    def _steers(self) -> bool:
+        """It may go on differently from a state than it first did, so nothing after it should read items again."""
+        return False
 
     def _snapshot(self) -> Snapshot:
         return {"node": self._kind, **self._save()}
@@ -90,6 +119,10 @@ class Step(Stage[T]):
 
     def _restore(self, state: State | None) -> None:
         self.source.reset(None if state is None else state["source"])
+
+
+def steering_nodes(root: object) -> list[Any]:
+    return [node for node in graph_of(root) if isinstance(node, Stage) and node._steers()]
 
 
 def snapshot_of(node: BaseNode[Any]) -> Snapshot:

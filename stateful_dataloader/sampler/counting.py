@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import StateError
+
+T = TypeVar("T")
 
 
 def read_count(state: Mapping[str, Any], key: str) -> int:
@@ -48,7 +50,7 @@ class CountingSampler:
     def _set_count(self, yielded: int) -> None:
         self.yielded = yielded
 
-    def _count(self, indices_from: Callable[[int], Iterable[int]]) -> Iterator[int]:
+    def _count(self, indices_from: Callable[[int], Iterable[T]]) -> Iterator[T]:
         for index in indices_from(self._start_count()):
             self.yielded += 1
             yield index

@@ -29,6 +29,7 @@ class RandomSampler(torch.utils.data.RandomSampler):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__(data_source, replacement, num_samples, generator)
+        self._made_its_generator = generator is None  # So it may differ from rank to rank.
         if generator is None:
             self.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
 

@@ -6,13 +6,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
-from ..checkpoint.checksums import agrees
-from ..checkpoint.generators import derive_seed
 from ..checkpoint.shards import Bookmark, Lag, WorkerShards, pack_ranges, progress_mark, unpack_ranges
 from ..errors import StateError
 from ..protocols import Sharding
-from ..sampler.permutation import Permutation
-from .reading import END, Reading, mismatch
+from .dealing import Cycle, CycleDeal, EpochDeal
+from .reading import END, Reading, mismatch, start_of
 from .shards import Shards
 
 # Knuth's 64-bit linear congruential generator, whose whole state is one number in a snapshot.
@@ -27,7 +25,17 @@ class ShardIterator(Iterator[Any]):
     _buffer: list[Any]
     _random: int
 
-    def __init__(self, shards: Shards, sharding: Sharding, share: Callable[[], WorkerShards]) -> None:
+    def __init__(
+        self,
+        shards: Shards,
+        sharding: Sharding,
+        share: Callable[[], WorkerShards],
+        fit: Callable[[Sharding], Sharding],
+        cycle: Cycle | None = None,
+    ) -> None:
+        """`fit` checks a loaded state's sharding, and gives the one to finish its epoch with."""
+        self._fit = fit
+        self._cycle = cycle
         self._shards = shards
         self._sharding = sharding
         self._milestone = 0  # The loader takes a snapshot whenever this moves: as a shard begins or ends.
@@ -75,13 +83,7 @@ class ShardIterator(Iterator[Any]):
         missing = [key for key in WorkerShards.__annotations__ if key not in state_dict]
         if missing:
             raise StateError(f"not the state of a ShardedStream's iterator: it lacks {missing}")
-        saved = Sharding(*state_dict["sharding"])
-        checksum = self._sharding.checksum
-        if not agrees(saved.checksum, checksum) or saved._replace(checksum=checksum) != self._sharding:
-            raise StateError(
-                f"the state is from a stream with {saved}, and this one has "
-                f"{self._sharding}. Build the stream as it was, or start without the state"
-            )
+        self._sharding = self._fit(Sharding(*state_dict["sharding"]))
         self._take_up(cast(WorkerShards, state_dict))
 
     def _progress(self) -> tuple[int, int]:
@@ -99,16 +101,14 @@ class ShardIterator(Iterator[Any]):
         self._inherited = deque(share["inherited"])
         self._unread = deque(unpack_ranges(share["unread"]))
         self._buffer = list(share["buffer"])
-        self._order = Permutation(self._sharding.shards, self._sharding.seed, self._epoch, "shards")
+        self._deal: EpochDeal | CycleDeal = EpochDeal(self._sharding, self._epoch)
+        if self._cycle is not None:
+            self._deal = CycleDeal(self._sharding, self._epoch, self._cycle)
         self._reading = self._reading_at(share["current"])
 
     def _reading_at(self, bookmark: Bookmark | None) -> Reading | None:
-        if bookmark is None:
-            return None
-        index = bookmark["position"]
-        if self._sharding.shuffle:
-            [index] = self._order.take([index])
-        return Reading(self._shards, index, bookmark)
+        index = None if bookmark is None else self._deal.shard_at(bookmark["position"])
+        return None if bookmark is None or index is None else Reading(self._shards, index, bookmark)
 
     def _read_on(self) -> bool:
         """Take one step towards a fuller buffer, unless nothing is left."""
@@ -119,7 +119,7 @@ class ShardIterator(Iterator[Any]):
         if sample is END:
             self._reading = None
             self._milestone += 1
-        else:
+        elif self._deal.readers_of_a_row == 1 or self._deal.keeps(reading.index, reading.taken):
             self._buffer.append(sample)
         return True
 
@@ -132,9 +132,7 @@ class ShardIterator(Iterator[Any]):
             run = self._unread.popleft()
             if len(run) > 1:
                 self._unread.appendleft(run[1:])
-            seed = derive_seed(self._seed, self._sharding.seed, self._epoch, run[0])
-            start = Bookmark(position=run[0], seed=seed, taken=0, reader=None, generators={}, first=None, private={})
-            self._reading = self._reading_at(start)
+            self._reading = self._reading_at(start_of(run[0], self._deal.seed_at(run[0], self._seed)))
         else:
             return False
         self._started += 1
@@ -143,7 +141,7 @@ class ShardIterator(Iterator[Any]):
 
     def _catch_up(self, lag: Lag) -> Reading | None:
         """Bring an old worker to where it really stood, and take over its buffer and its open shard."""
-        old = ShardIterator(self._shards, self._sharding, lambda: lag["share"])
+        old = ShardIterator(self._shards, self._sharding, lambda: lag["share"], self._fit)
         while old._given < lag["given"] and next(old, END) is not END:
             pass
         if old._given < lag["given"] or old._inherited or old._unread:

@@ -8,14 +8,19 @@ import os
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from ..errors import StateError
+from ..integers import check_integer
+from .files import RETRIES, ShardFile
 
 T = TypeVar("T")
 
 MAX_LINE_BYTES = 1 << 26
 _STATE_KEYS = ("offset", "line", "last_length", "last_checksum")
+_DECODE_IT = "Decompress or convert the file, or pass compression="
+_LINE_ENDS = (b"\n", b"\r")
+_RECOGNISED_BYTES = 4096  # of a line that is too long to keep
 
 
 class _Lines(Iterator[T]):
@@ -24,8 +29,19 @@ class _Lines(Iterator[T]):
     _file: io.TextIOWrapper | None = None
     _keep_blank = False
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        compression: str | None = "infer",
+        retries: int = RETRIES,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         self.path = os.fspath(path)
+        self._source = ShardFile(self.path, check_integer("retries", retries, least=0), storage_options)
+        self._compression = compression
+        self._is_given_up = False
+        self._is_in_long_line = False
         self._offset = 0
         self._line = 0
         self._last = b""  # the line that ends at the offset, by which a resume recognises the file
@@ -37,28 +53,39 @@ class _Lines(Iterator[T]):
                 try:
                     return self._parse(content.rstrip(b"\r\n").decode())
                 except UnicodeDecodeError as error:
-                    raise self._bad_line(f"not UTF-8 ({error}). Decompress or convert the file") from None
+                    raise self._bad_line(f"not UTF-8 ({error}). {_DECODE_IT}") from None
         self.close()
         raise StopIteration
 
     def state_dict(self) -> dict[str, Any]:
         values = self._offset, self._line, len(self._last), zlib.crc32(self._last)
-        return dict(zip(_STATE_KEYS, values, strict=True))
+        state: dict[str, Any] = dict(zip(_STATE_KEYS, values, strict=True))
+        if self._is_given_up or self._is_in_long_line:
+            state |= {"given_up": self._is_given_up, "in_long_line": self._is_in_long_line}
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         values: list[Any] = [state_dict.get(key) for key in _STATE_KEYS]
         offset, line, length, checksum = values
         if not all(type(value) is int and value >= 0 for value in values) or length > offset:
             raise StateError(f"a line reader's state needs counts under {_STATE_KEYS}, found {values}")
-        with open(self.path, "rb") as file:
-            file.seek(offset - length)
+        self.close()
+        self._is_given_up = bool(state_dict.get("given_up"))
+        if self._is_given_up:
+            return
+        try:
+            file = self._opened_at(offset - length)
             last = file.read(min(length, MAX_LINE_BYTES))
+        except Exception as error:
+            raise self._give_up(error) from error
         if len(last) != length or zlib.crc32(last) != checksum:
+            file.close()
             raise StateError(
                 f"{self.path} has changed since the state was saved: line {line} ended at byte {offset}, and "
                 "is no longer there. Restore the file, or start without the state"
             )
-        self.close()
+        self._file = _as_lines(file)  # Kept, since a compressed file can only be read from its start.
+        self._is_in_long_line = bool(state_dict.get("in_long_line"))
         self._offset = offset
         self._line = line
         self._last = last
@@ -75,22 +102,41 @@ class _Lines(Iterator[T]):
         return vars(self) | {"_file": None}
 
     def _read_line(self) -> bytes:
-        if self._file is None:
-            file = open(self.path, "rb")  # noqa: SIM115 - it stays open between calls
-            file.seek(self._offset)
-            # Latin-1 has one character for each byte, so this finds every kind of line end and keeps the offsets.
-            self._file = io.TextIOWrapper(file, "latin-1", newline="")
-        raw = self._file.readline(MAX_LINE_BYTES + 1).encode("latin-1")
+        while self._is_in_long_line:
+            raw = self._read_up_to_limit()
+            self._is_in_long_line = bool(raw) and not raw.endswith(_LINE_ENDS)
+        raw = self._read_up_to_limit()
+        self._line += bool(raw)
         if len(raw) > MAX_LINE_BYTES:
-            self.close()
-            raise ValueError(
-                f"{self.path}, line {self._line + 1}: longer than {MAX_LINE_BYTES} bytes. Put one sample on each line"
-            )
+            self._is_in_long_line = not raw.endswith(_LINE_ENDS)
+            raise self._bad_line(f"longer than {MAX_LINE_BYTES} bytes. Put one sample on each line")
+        return raw
+
+    def _read_up_to_limit(self) -> bytes:
+        if self._is_given_up:
+            return b""
+        try:
+            if self._file is None:
+                self._file = _as_lines(self._opened_at(self._offset))
+            raw = self._file.readline(MAX_LINE_BYTES + 1).encode("latin-1")
+        except Exception as error:
+            raise self._give_up(error) from error
         if raw:
             self._offset += len(raw)
-            self._line += 1
-            self._last = raw
+            self._last = raw if len(raw) <= MAX_LINE_BYTES else raw[-min(_RECOGNISED_BYTES, MAX_LINE_BYTES) :]
         return raw
+
+    def _opened_at(self, offset: int) -> BinaryIO:
+        file = self._source.open(self._compression)
+        file.seek(offset)
+        return file
+
+    def _give_up(self, error: Exception) -> Exception:
+        self.close()
+        if isinstance(error, ImportError | MemoryError):  # It is no fault of this file's.
+            raise error
+        self._is_given_up = True
+        return self._source.given_up(error, f" after line {self._line}" if self._line else "")
 
     def _parse(self, text: str) -> T:
         raise NotImplementedError
@@ -99,11 +145,19 @@ class _Lines(Iterator[T]):
         return ValueError(f"{self.path}, line {self._line}: {what}")
 
 
-class TextLines(_Lines[str]):
-    """An iterator over a UTF-8 file's lines, without their endings. Blank ones are left out unless `keep_blank`."""
+def _as_lines(file: BinaryIO) -> io.TextIOWrapper:
+    """Latin-1 has one character for each byte, so this finds every kind of line end and keeps the offsets."""
+    return io.TextIOWrapper(file, "latin-1", newline="")
 
-    def __init__(self, path: str | os.PathLike[str], *, keep_blank: bool = False) -> None:
-        super().__init__(path)
+
+class TextLines(_Lines[str]):
+    """An iterator over a UTF-8 file's lines, without their endings. Blank ones are left out unless `keep_blank`.
+
+    It takes the other arguments of `JsonLines` too.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, keep_blank: bool = False, **options: Any) -> None:
+        super().__init__(path, **options)
         self._keep_blank = keep_blank
 
     def _parse(self, text: str) -> str:
@@ -111,7 +165,14 @@ class TextLines(_Lines[str]):
 
 
 class JsonLines(_Lines[Any]):
-    """An iterator over the values of a JSON Lines file. After a bad line's `ValueError` it goes on with the next."""
+    """An iterator over the values of a JSON Lines file. After a bad line's `ValueError` it goes on with the next.
+
+    Args:
+        path: A path or a URL.
+        compression: One of fsspec's names, or None. By default it goes by an ending of .gz, .zst, .bz2 or .xz.
+        retries: How often in a row a failing read is tried again.
+        storage_options: For fsspec's file system.
+    """
 
     def _parse(self, text: str) -> Any:
         try:

@@ -43,7 +43,8 @@ class RankedDataset(IterableDataset[T_co]):
     def _check_share(self) -> None:
         """As an iteration starts: nothing around it may share its data out again."""
         ranks = self._ranks()
-        if ranks.world_size > 1 and reads_for_all() and ranks == group_rank():
+        is_in_copy = running.context is not None and running.context.is_partition
+        if ranks.world_size > 1 and (is_in_copy or (reads_for_all() and ranks == group_rank())):
             raise ValueError(
                 f"a {type(self).__name__} for rank {ranks.rank} of {ranks.world_size} was opened inside a dataset that "
                 "is being shared out again, so other ranks' data would be lost. Leave out its rank and world_size, "
@@ -51,8 +52,9 @@ class RankedDataset(IterableDataset[T_co]):
             )
         if ranks.world_size > 1 and may_read_for_all() and not reads_for_all() and running.context is None:
             warnings.warn(
-                f"A thread has opened a {type(self).__name__} for one rank's share, while prepare() shares a stream "
-                "out. If the thread is that stream's, most of the data is lost: keep this one in an attribute of it",
+                f"A thread has opened a {type(self).__name__} for one rank's share, while prepare() or Partitioned "
+                "shares a stream out. If the thread is that stream's, most of the data is lost: keep this one in an "
+                "attribute of it",
                 stacklevel=3,
             )
         warn_if_shared_out_again(self, ranks)

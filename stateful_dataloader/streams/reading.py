@@ -26,6 +26,7 @@ from ..engine.private_generators import PrivateGenerators
 from ..engine.worker.context import get_worker_info, running
 from ..errors import ResumeWarning, StateError
 from ..protocols import is_stateful
+from .files import UnreadableShard
 from .shards import Shards
 
 END: Any = object()
@@ -40,24 +41,31 @@ def mismatch(what: str) -> None:
     warnings.warn(f"This resume is not exact: {what}.", ResumeWarning, stacklevel=2)
 
 
+def start_of(position: int, seed: int) -> Bookmark:
+    return Bookmark(
+        position=position, seed=seed, taken=0, reader=None, generators={}, first=None, private={}, checksum=0
+    )
+
+
 class Reading:
     """One shard, whose `bookmark` always leads to the next sample. It is opened when a sample is first asked for."""
 
     def __init__(self, shards: Shards, index: int, bookmark: Bookmark) -> None:
         self.is_spent = False  # an error has ended it
         self._shards = shards
-        self._index = index
+        self.index = index
         self._bookmark = bookmark.copy()
-        self._taken = bookmark["taken"]
+        self.taken = bookmark["taken"]
         self._parked = bookmark["generators"]
+        self._checksum = bookmark.get("checksum")
         self._samples: Any = None
+        self._has_state = False
         self._generators = _worker_generators()
 
     def next(self) -> Any:
         """The next sample, or `END`."""
-        if self._samples is None and (self._taken or self._bookmark["reader"] is not None):
-            with _private_generators_at(self._bookmark.get("private", {})):
-                self._from_seed(self._reopen)  # If this fails, the place is kept for another try.
+        if self._samples is None and (self.taken or self._bookmark["reader"] is not None):
+            self._find_place()
         try:
             if self._samples is None:
                 sample = self._from_seed(self._begin)
@@ -69,16 +77,27 @@ class Reading:
             # A generator that has raised is finished, and counting cannot lead any other reader past an error.
             self.is_spent = not is_stateful(self._samples)
             raise
-        self._taken += 1
+        self.taken += 1
+        if not (self._has_state or self._checksum is None or sample is END):
+            self._checksum = fingerprint(sample, self._checksum)
         return sample
 
     def bookmark(self) -> Bookmark:
         bookmark = self._bookmark.copy()
-        bookmark["taken"] = self._taken
+        bookmark["taken"] = self.taken
+        bookmark["checksum"] = self._checksum
         if is_stateful(self._samples):
             bookmark["reader"] = self._samples.state_dict()
             bookmark["generators"] = self._parked
         return bookmark
+
+    def _find_place(self) -> None:
+        try:
+            with _private_generators_at(self._bookmark.get("private", {})):
+                self._from_seed(self._reopen)
+        except (FileNotFoundError, UnreadableShard):
+            self.is_spent = True  # After any other error the place is kept for another try.
+            raise
 
     def _from_seed(self, action: Callable[[States], Any]) -> Any:
         self._generators = _worker_generators()  # A state may have been loaded in another thread.
@@ -106,7 +125,8 @@ class Reading:
     def _begin(self, seeded: States) -> Any:
         if (private := _private_generators()) is not None:
             self._bookmark["private"] = private.read()
-        self._samples = iter(self._shards.read(self._index))
+        self._samples = iter(self._shards.read(self.index))
+        self._has_state = is_stateful(self._samples)
         try:
             sample = next(self._samples, END)
         finally:
@@ -116,27 +136,37 @@ class Reading:
         return sample
 
     def _reopen(self, seeded: States) -> None:
-        samples: Any = iter(self._shards.read(self._index))
+        samples: Any = iter(self._shards.read(self.index))
         if self._bookmark["reader"] is not None and is_stateful(samples):
             samples.load_state_dict(self._bookmark["reader"])
             self._parked = {name: state for name, state in self._parked.items() if name in seeded}
         else:
             self._skip(samples, seeded)
         self._samples = samples
+        self._has_state = is_stateful(samples)
 
     def _skip(self, samples: Any, seeded: States) -> None:
-        shard = self._shards.describe(self._index)
+        shard = self._shards.describe(self.index)
         if self._bookmark["reader"] is not None:
             mismatch(f"the state has a position for the reader of {shard}, which has no load_state_dict() now")
         own: States = {}
-        for found in range(self._taken):
+        private = _read_private()
+        checksum = 0
+        for found in range(self.taken):
             sample = next(samples, END)
             if sample is END:
-                mismatch(f"{shard} has {found} samples, and {self._taken} had been read when it was saved")
+                mismatch(f"{shard} has {found} samples, and {self.taken} had been read when it was saved")
                 break
             if not found:
                 own = self._moved_from(seeded)
                 self._check_first(sample, shard)
+            if self._checksum is not None:
+                checksum = fingerprint(sample, checksum)
+        # Other code draws between samples from any generator but the shard's own, so what those gave cannot recur.
+        is_repeatable = self._moved_from(seeded).keys() <= own.keys() and private == _read_private()
+        if self._checksum not in (None, checksum) and is_repeatable:
+            mismatch(f"the first {self.taken} samples of {shard} are not those that it had when the state was saved")
+        self._checksum = checksum if self._checksum is not None and is_repeatable else None
         self._parked = self._generators.read(own)
 
     def _check_first(self, sample: Any, shard: str) -> None:
@@ -154,6 +184,11 @@ class Reading:
 def _private_generators() -> PrivateGenerators | None:
     context = running.context
     return None if context is None or running.reads_ahead else context.private
+
+
+def _read_private() -> States:
+    private = _private_generators()
+    return {} if private is None else private.read()
 
 
 @contextlib.contextmanager

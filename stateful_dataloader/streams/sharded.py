@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,15 +10,24 @@ from typing import Any, TypeVar
 import torch
 
 from ..checkpoint.generators import draw_seed
-from ..checkpoint.shards import FOLLOW_LOADER, WorkerId, WorkerShards, first_shards
+from ..checkpoint.shard_changes import changes_since
+from ..checkpoint.shards import FOLLOW_LOADER, WorkerId, WorkerShards, cycle_shards, first_shards
 from ..engine.worker.context import get_worker_info, running
+from ..errors import ResumeWarning, StateError
 from ..integers import check_integer
 from ..protocols import Sharding
+from .dealing import Cycle, CycleDeal
 from .iterator import ShardIterator
 from .ranked import RankedDataset
 from .shards import Shards
 
 T_co = TypeVar("T_co", covariant=True)
+
+_APPENDED_UNSEEN = (
+    "This resume may not be exact: shards were appended to a shuffled ShardedStream that is inside something else, so "
+    "a worker or rank that had not begun its epoch deals it differently from those that had. As the loader's dataset, "
+    "or in a Mixture, it takes new shards exactly."
+)
 
 
 class ShardedStream(RankedDataset[T_co]):
@@ -50,7 +60,8 @@ class ShardedStream(RankedDataset[T_co]):
             raise ValueError(f"buffer_size must not be negative, got {buffer_size}")
         super().__init__(rank, world_size)
         self._shards = Shards(read, shards)
-        self._sharding = Sharding(self._shards.count, self._shards.checksum, bool(shuffle), seed, buffer_size)
+        checksum, names = self._shards.checksums(self._shards.count)
+        self._sharding = Sharding(self._shards.count, checksum, bool(shuffle), seed, buffer_size, names)
         self._epoch = FOLLOW_LOADER
 
     def set_epoch(self, epoch: int) -> None:
@@ -58,27 +69,63 @@ class ShardedStream(RankedDataset[T_co]):
         self._epoch = check_integer("epoch", epoch, bits=64)
 
     def __iter__(self) -> Iterator[T_co]:
-        self._check_share()
-        info = get_worker_info()
         context = running.context
-        worker = WorkerId(
-            *self._ranks(),
-            worker=info.id if info else 0,
-            num_workers=info.num_workers if info else 1,
-            seed=context.seed if context else _seed_without_loader(),
-        )
+        worker = self._worker(context.seed if context else _seed_without_loader())
         if context is None and not worker.worker:  # Our own loader has warned already, in the main process.
             self._warn_of_idle_workers(worker.num_workers, stacklevel=4)
         loader_epoch = context.epoch if context else 0
+        sharding = self._describe_shards(context.shard_count if context else 0)
 
         def assigned() -> WorkerShards:
-            epoch = loader_epoch if self._epoch == FOLLOW_LOADER else self._epoch
-            return first_shards(self._sharding, epoch, worker)
+            return first_shards(sharding, self._epoch_in(loader_epoch), worker)
 
-        return ShardIterator(self._shards, self._sharding, assigned)
+        def fit(saved: Sharding) -> Sharding:
+            self._changes_since(saved)
+            if saved.shards != sharding.shards and sharding.shuffle and worker.world_size * worker.num_workers > 1:
+                (context.say if context else _warn)(_APPENDED_UNSEEN)
+            return self._describe_shards(saved.shards)
 
-    def _describe_shards(self) -> Sharding:
-        return self._sharding
+        return ShardIterator(self._shards, sharding, assigned, fit)
+
+    def _iterate_cycle(self, turn: int, first_count: int, seed: int) -> Iterator[T_co]:
+        """As a mixture's source. `seed` is the same for all readers."""
+        worker = self._worker(seed)
+        reader = worker.worker * worker.world_size + worker.rank
+        cycle = Cycle(turn, reader, worker.num_workers * worker.world_size, first_count)
+        epoch = self._epoch_in(0)
+        positions = range(CycleDeal(self._sharding, epoch, cycle).blocks)
+        assigned = functools.partial(cycle_shards, self._sharding, epoch, worker, turn, positions)
+
+        def fit(saved: Sharding) -> Sharding:
+            self._changes_since(saved)
+            return self._describe_shards(saved.shards)
+
+        return ShardIterator(self._shards, self._sharding, assigned, fit, cycle)
+
+    def _worker(self, seed: int) -> WorkerId:
+        self._check_share()
+        info = get_worker_info()
+        return WorkerId(*self._ranks(), info.id if info else 0, info.num_workers if info else 1, seed)
+
+    def _epoch_in(self, loader_epoch: int) -> int:
+        return loader_epoch if self._epoch == FOLLOW_LOADER else self._epoch
+
+    def _describe_shards(self, count: int = 0) -> Sharding:
+        if not 0 < count < self._sharding.shards:
+            return self._sharding
+        checksum, names = self._shards.checksums(count)
+        return self._sharding._replace(shards=count, checksum=checksum, names=names)
+
+    def _changes_since(self, saved: Sharding) -> list[str]:
+        """Raises `StateError` unless this stream can go on from one that was as `saved` says."""
+        then = self._describe_shards(saved.shards)
+        changes = changes_since(saved, then, self._sharding.shards)
+        if changes is None or saved._replace(checksum=then.checksum, names=then.names) != then:
+            raise StateError(
+                f"the state is from a stream with {saved}, and this one has {self._sharding}. Build the stream as it "
+                "was, or start without the state. Only appended shards and a moved root are accepted"
+            )
+        return changes
 
     def _warn_of_idle_workers(self, num_workers: int, stacklevel: int) -> None:
         shards = self._sharding.shards
@@ -90,6 +137,10 @@ class ShardedStream(RankedDataset[T_co]):
                 f"{ranks} ranks), so some will have nothing to read. Split the data further, or use fewer workers.",
                 stacklevel=stacklevel,
             )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
 def _seed_without_loader() -> int:

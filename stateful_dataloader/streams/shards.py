@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +16,7 @@ from ..errors import ResumeWarning
 
 
 class Shards:
-    """At least one shard, numbered from 0. The lists are copied, so `count` and `checksum` stay true."""
+    """At least one shard, numbered from 0. The lists are copied, so `count` and `checksums` stay true."""
 
     def __init__(self, read: Callable[..., Iterable[Any]], shards: Sequence[Any] | Mapping[str, Any]) -> None:
         if not callable(read):
@@ -37,7 +39,7 @@ class Shards:
         else:
             self.count = _checked(len(shards))
             self._arguments = list(shards)
-        self.checksum = self._checksum()
+        self._checksums = {self.count: self._checksums_of(self.count)}
 
     def read(self, index: int) -> Iterable[Any]:
         if self._arguments is not None:
@@ -48,11 +50,18 @@ class Shards:
         shard = self._arguments[index] if self._arguments else self._own_keywords(index)
         return f"the shard {shard!r:.200}"
 
-    def _checksum(self) -> int:
+    def checksums(self, count: int) -> tuple[int, int]:
+        """Of the first `count` shards: as they are, and without the directory that they have in common."""
+        if count not in self._checksums:
+            self._checksums[count] = self._checksums_of(count)
+        return self._checksums[count]
+
+    def _checksums_of(self, count: int) -> tuple[int, int]:
         """Shared arguments are left out, so that a root directory or an access token may change between runs."""
-        of_format_1 = checksum = 0
+        of_format_1 = checksum = names = 0
         unread: set[str] = set()
-        for column in self._columns():
+        for column in (whole[:count] for whole in self._columns()):
+            names = _checksum_of_names(column, names)
             for shard in column:
                 of_format_1 = fingerprint_1(shard, of_format_1)
                 checksum = fingerprint(shard, checksum, unread)
@@ -63,7 +72,7 @@ class Shards:
                 ResumeWarning,
                 stacklevel=4,
             )
-        return widened(of_format_1, checksum)
+        return widened(of_format_1, checksum), names + 1
 
     def _columns(self) -> list[list[Any]]:
         if self._arguments:
@@ -72,6 +81,15 @@ class Shards:
 
     def _own_keywords(self, index: int) -> dict[str, Any]:
         return {key: values[index] for key, values in self._split.items()}
+
+
+def _checksum_of_names(column: list[Any], checksum: int) -> int:
+    paths = [os.fspath(shard) for shard in column if isinstance(shard, str | os.PathLike)]
+    if len(paths) < len(column) or not all(isinstance(path, str) for path in paths):
+        return functools.reduce(lambda before, shard: fingerprint(shard, before), column, checksum)
+    paths = [path.replace(os.sep, "/") for path in paths]
+    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - these may be URLs
+    return fingerprint([path[root:] for path in paths], checksum)
 
 
 def _common_length(lists: Mapping[str, list[Any]]) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class _StackInto:
 
 
 def collate_into(arena: Arena | None) -> None:
-    """Have `default_collate` stack straight into the arena, or else into ordinary memory. For a worker process only.
+    """Have `default_collate` stack straight into the arena, or else into ordinary memory. For a worker only.
 
     Left alone, it makes a new shared-memory file for every tensor of every batch. Changing its registry also
     speeds up users' collate functions that call it.
@@ -45,6 +46,18 @@ def collate_into(arena: Arena | None) -> None:
     registry = torch_private.collate_functions()
     if torch_private.is_stock_collate(registry[torch.Tensor]):
         registry[torch.Tensor] = _StackInto(arena, registry[torch.Tensor])
+
+
+@contextlib.contextmanager
+def collating_unshared() -> Iterator[None]:
+    """For a worker that runs in the trainer, where a shared-memory file for each tensor would use up descriptors."""
+    registry = torch_private.collate_functions()
+    before = registry[torch.Tensor]
+    try:
+        collate_into(None)
+        yield
+    finally:
+        registry[torch.Tensor] = before
 
 
 def quickened(collate_fn: Callable[[Any], Any], is_sent: bool) -> Callable[[Any], Any]:

@@ -34,6 +34,8 @@ class ConvertedSampler(NamedTuple):
 def convert_sampler(old: TorchdataState, settings: Settings, doubt: Callable[[str], None]) -> ConvertedSampler:
     """`doubt` is told why the rest of the epoch will not be the saved run's."""
     batching = batching_of(settings)
+    if batching.seekable is not None and batching.seekable.kind == "sharded":
+        raise refusal("it has no place in the global order of a ShardedSampler", "Finish its epoch under torchdata")
     parts = _state_for(batching, old, settings.batch_size is not None)
     samples = _samples_before(old, batching)
     if old.finished and batching.seekable is not None and not old.since_snapshot:

@@ -5,12 +5,14 @@ from .iterated import IteratedReader, sampler_to_run, without_users_indices
 from .reader import SamplerReader
 from .samplers import is_bare
 from .seekable import SeekableReader
+from .sharded import ShardedReader
 
 __all__ = [
     "Batching",
     "IteratedReader",
     "SamplerReader",
     "SeekableReader",
+    "ShardedReader",
     "batching_of",
     "is_bare",
     "sampler_to_run",

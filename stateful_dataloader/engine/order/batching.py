@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoint.records import SamplerState, of_fields
-from ...protocols import is_stateful, order_of
+from ...protocols import is_stateful, order_of, shares_order
 from ..messages import Task
 from ..settings import Settings
 from .samplers import SeekableOrder, seekable_order
@@ -29,6 +29,9 @@ class Batching(NamedTuple):
         self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
     ) -> Task:
         return of_fields(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin))
+
+    def samples_in(self, task: Task) -> int:
+        return len(task.indices if self.yields_batches and self.seekable else task.positions)
 
     def put_back(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
         """`state` as if `tasks`, which were pulled, had not been handed out."""
@@ -66,5 +69,5 @@ def batching_of(settings: Settings) -> Batching:
             outer.sampler, seekable, outer.batch_size, outer.drop_last, lazy=True, as_one_index=not is_batched
         )
     if is_batched:
-        return Batching(outer, None, yields_batches=True)
+        return Batching(outer, seekable_order(outer) if shares_order(outer) else None, yields_batches=True)
     return Batching(outer, seekable_order(outer))

@@ -14,7 +14,7 @@ from torch.utils import data
 from ...checkpoint.generators import draw_seed
 from ...checkpoint.records import Remaining
 from ...checkpoint.remaining import RankSlice
-from ...protocols import computes_order, counts_indices, is_stateful, order_of
+from ...protocols import computes_order, counts_indices, is_stateful, order_of, shares_order
 
 _BARE_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
 
@@ -24,8 +24,8 @@ Take = Callable[[Sequence[int]], list[Any]]  # from places in the global order t
 class SeekableOrder(NamedTuple):
     """`build` gives the order that the sampler's own `__iter__` would, and makes the same draws."""
 
-    kind: Literal["sequential", "shuffled", "sampled"]
-    length: int
+    kind: Literal["sequential", "shuffled", "sampled", "sharded"]
+    length: int  # 0 for a "sharded" one, whose reader finds it out
     build: Callable[[Any], Take]  # given the generator to draw from if `draws`, and otherwise the epoch
     draws: bool = False
     seed: int | None = None
@@ -34,9 +34,11 @@ class SeekableOrder(NamedTuple):
     rank: int = 0
     world_size: int = 1
     drop_last: bool = False
+    is_padded: bool = True
 
-    def slice_of(self, remaining: Remaining) -> RankSlice:
-        return RankSlice(remaining, self.length, self.rank, self.world_size, self.drop_last)
+    def slice_of(self, remaining: Remaining, length: int = 0) -> RankSlice:
+        """`length` is the one that a state has, if any."""
+        return RankSlice(remaining, length or self.length, self.rank, self.world_size, self.drop_last, self.is_padded)
 
 
 def seekable_order(sampler: Any) -> SeekableOrder | None:
@@ -44,6 +46,9 @@ def seekable_order(sampler: Any) -> SeekableOrder | None:
         return None
     if computes_order(sampler):
         return SeekableOrder("shuffled", len(sampler), sampler._order_in, seed=sampler.seed)
+    if shares_order(sampler):
+        order = SeekableOrder("sharded", 0, _in_sequence, seed=sampler.seed, is_padded=sampler.pad)
+        return order._replace(distributed=True, rank=sampler.rank, world_size=sampler.num_replicas)
     describe = _TORCH_SAMPLERS.get(order_of(sampler))
     return describe(sampler) if describe else None
 

@@ -35,6 +35,7 @@ class SeekableReader(SamplerReader):
         rng: MainRng,
         seed: int | None,
         warn: Callable[[str], None] | None,
+        epoch: int = 0,
     ) -> None:
         """`seed` is this epoch's, under `seed=`. `warn` is given if a mismatch is only to be warned of."""
         assert batching.seekable is not None
@@ -44,9 +45,8 @@ class SeekableReader(SamplerReader):
         self._rng = rng
         self._seed = seed
         self._warn = warn
-        self._slice = self._order.slice_of(state.remaining)
-        self._size = self._slice.size
-        self._is_whole = self._slice == RankSlice(Remaining(), self._order.length)
+        self._epoch = epoch  # the loader's
+        self._measure()
         self._counter = batching.sampler if counts_indices(batching.sampler) else None
         self._take: Take | None = None
 
@@ -75,6 +75,11 @@ class SeekableReader(SamplerReader):
         if self.batching.drop_last:
             return samples // size, samples - samples % size
         return -(-samples // size), samples
+
+    def _measure(self) -> None:
+        self._slice = self._order.slice_of(self.state.remaining, self.state.length)
+        self._size = self._slice.size
+        self._is_whole = self._slice == RankSlice(Remaining(), self._slice.length)
 
     def _advance(self, count: int) -> Sequence[int]:
         """The next positions: first those that were left undelivered, and then new ones."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...checkpoint.partitions import copies_of
 from ...ranks import ONLY_RANK, Rank
-from ..settings import Interval, Resume
+from ..settings import Interval, Partitions, Resume
 
 
 class WorkerConfig(NamedTuple):
@@ -29,6 +30,16 @@ class WorkerConfig(NamedTuple):
     skip_errors: bool = False
     carries_over: bool = False  # the workers outlive an epoch, so what they end with matters
     has_mid_epoch_state: bool = True  # if not, the object's own state holds between epochs only
+    partitions: Partitions | None = None
+
+    @property
+    def shown_workers(self) -> int:
+        """How many workers the dataset is told that there are."""
+        return self.partitions.copies if self.partitions else self.num_workers
+
+    def shown_id(self, number: int) -> int:
+        """And which of them it is told that it is."""
+        return copies_of(self.partitions.rank, self.partitions.copies)[number] if self.partitions else number
 
     @property
     def seeds_each_sample(self) -> bool:

@@ -25,12 +25,16 @@ import torch
 from ... import torch_private
 from ...checkpoint.generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed
 from ...errors import ResumeWarning
+from ...ranks import reading_for_all
+from ...transport.collate import collating_unshared
 from ..pools import Where
 from ..private_generators import PrivateGenerators
 from ..program_generators import ProgramGenerators
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,12 @@ class WorkerContext:
         *,
         is_borrowed: bool = False,
         seeds_each_sample: bool = False,
+        is_partition: bool = False,
         program: ProgramGenerators | None = None,
     ) -> None:
         self.info = info
         self.info_was_read = False
+        self.is_partition = is_partition  # one copy of a partitioned stream, which is to see a single rank
         self.program = program
         self.private: PrivateGenerators | None = None
         self.say: Callable[[str], None] = _warn
@@ -66,7 +72,11 @@ class WorkerContext:
         self.epoch = 0  # the loader's
         self.seed = 0  # of this epoch: the same on all ranks under `seed=`, and otherwise this rank's base seed
         self.best_effort = False
-        self.torch_info = info and torch_private.make_worker_info(info.id, info.num_workers, info.seed, info.dataset)
+        self.shard_count = 0  # of a ShardedStream as this epoch began, if it has more now
+        self.after_replay: list[Callable[[], None]] | None = None  # while a state is loaded that a replay will follow
+        self.torch_info = info and torch_private.make_worker_info(
+            info.id, info.num_workers, info.seed, info.dataset, is_watched=is_partition
+        )
         self._own = own
         self._as_seeded: States = {}
         self._moved: set[str] = set()
@@ -84,6 +94,9 @@ class WorkerContext:
         outer = running.context
         try:
             running.context = self
+            if self.is_partition:
+                with reading_for_all():
+                    return self._run_borrowed(action, argument) if self.is_borrowed else action(argument)
             if self.is_borrowed:
                 return self._run_borrowed(action, argument)
             if self.program is not None and self.program.is_watching:
@@ -92,14 +105,24 @@ class WorkerContext:
         finally:
             running.context = outer
 
-    def begin_epoch(self, number: int, seed: int, best_effort: bool = False) -> None:
+    def begin_epoch(self, number: int, seed: int, best_effort: bool = False, shard_count: int = 0) -> None:
         self.epoch = number
         self.seed = seed
         self.best_effort = best_effort
+        self.shard_count = shard_count
 
     def read_info(self) -> WorkerInfo | None:
         self.info_was_read = True
         return self.info
+
+    @property
+    def was_read_through_torch(self) -> bool:
+        """Which worker it is. Only a partition can tell."""
+        return bool(getattr(self.torch_info, "was_read", False))
+
+    def has_drawn(self) -> bool:
+        """From its own generators, since they were seeded."""
+        return self._own is not None and self._own.read() != self._as_seeded
 
     # Seeding:
 
@@ -191,7 +214,8 @@ class WorkerContext:
         try:
             self._own.write(self._parked)
             torch_private.set_worker_info(self.torch_info or lenders_info)
-            return action(argument) if self._own_private is None else self._run_on_private(action, argument)
+            with _AS_IT_IS if self.torch_info is None else collating_unshared():
+                return action(argument) if self._own_private is None else self._run_on_private(action, argument)
         finally:
             self._parked = self._own.read() if self.keeps_own else {}
             self._own.write(lenders_states)
@@ -239,7 +263,12 @@ def get_worker_info() -> WorkerInfo | None:
 
 
 def make_contexts(
-    datasets: dict[int, Any], num_workers: int, base_seed: int, where: Where, seeds_each_sample: bool
+    datasets: dict[int, Any],
+    num_workers: int,
+    base_seed: int,
+    where: Where,
+    seeds_each_sample: bool,
+    is_partition: bool = False,
 ) -> dict[int, WorkerContext]:
     """For the workers that run in one place, given each one's dataset by its number. It also sets a process up."""
     is_borrowed = where is Where.INLINE or (where is Where.PROCESS and len(datasets) > 1)
@@ -247,7 +276,9 @@ def make_contexts(
     for number, dataset in datasets.items():
         own = WorkerGenerators(torch.Generator() if where is Where.THREAD else None)
         info = WorkerInfo(number, num_workers, base_seed + number, dataset, own.torch)
-        contexts[number] = WorkerContext(own, info, is_borrowed=is_borrowed, seeds_each_sample=seeds_each_sample)
+        contexts[number] = WorkerContext(
+            own, info, is_borrowed=is_borrowed, seeds_each_sample=seeds_each_sample, is_partition=is_partition
+        )
     if where is Where.PROCESS:
         first = min(datasets)
         _seed_accelerators(base_seed + first)  # Each worker seeds the CPU's generator.

@@ -53,14 +53,16 @@ class WorkerFactory(NamedTuple):
     def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
         config = self.config
         objects = {number: self._objects_for(where, is_first=number == numbers[0]) for number in numbers}
-        datasets = {number: dataset for number, (dataset, _) in objects.items()}
+        datasets = {config.shown_id(number): dataset for number, (dataset, _) in objects.items()}
         shared = self._generators_of_the_trainer() if where is Where.THREAD else []
-        contexts = make_contexts(datasets, config.num_workers, config.base_seed, where, config.seeds_each_sample)
+        contexts = make_contexts(
+            datasets, config.shown_workers, config.base_seed, where, config.seeds_each_sample, bool(config.partitions)
+        )
         handlers: list[Handler] = []
-        for number, context in contexts.items():
-            is_shared = where is Where.THREAD and datasets[number] is self.subject
-            user = UserState(datasets[number], config.role, self.adapters, self.waiting_load, is_shared)
-            _, collate_fn = objects[number]
+        for number, (dataset, collate_fn) in objects.items():
+            context = contexts[config.shown_id(number)]
+            is_shared = where is Where.THREAD and dataset is self.subject
+            user = UserState(dataset, config.role, self.adapters, self.waiting_load, is_shared)
             if where is Where.PROCESS and user.target is self.subject and self.search.search is not None:
                 user.search.take_over(self.search.search)
             else:
@@ -69,13 +71,15 @@ class WorkerFactory(NamedTuple):
             worker = Worker(number, own_config, user, context, cancellation, in_own_process=where is Where.PROCESS)
             if is_shared and self.has_state:
                 context.say(AtSave(_SHARED_PARTS))
-            has_rivals = where is Where.THREAD and config.is_stream and config.num_workers > 1
+            has_rivals = where is Where.THREAD and config.is_stream and config.shown_workers > 1
             must_shard = has_rivals and not user.adapters.is_sharded_by_loader()
             handlers.append(_MustShard(worker, context) if must_shard else worker)
         return handlers
 
     def _objects_for(self, where: Where, is_first: bool) -> tuple[Any, Any]:
         """A worker's dataset and its `collate_fn`."""
+        if self.config.partitions and (where is Where.INLINE or not is_first):
+            return self._copies("a partitioned stream runs several times in one process")
         if where is Where.INLINE:
             return self._copies("the saved workers finish their epoch in the main process")
         if where is Where.PROCESS and not is_first:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Iterator
 from time import monotonic
 
 from ...checkpoint.checksums import chain
@@ -36,8 +37,11 @@ class Replayer:
         self._takes_generators_as_saved = False  # as the last proof showed
         self._unread: set[str] = set()  # in the batches that were made again
 
-    def go_into_epoch(self, state: WorkerState) -> None:
-        """`state` is that of a worker which has started its epoch."""
+    def go_into_epoch(self, state: WorkerState) -> bool:
+        """`state` is that of a worker which has started its epoch.
+
+        Returns whether the stream has then changed course, as a mixture with new weights does.
+        """
         if self._cannot_go_back(state):
             self._caveats.mismatch(
                 "the dataset has been read from, and no snapshot says how it began",
@@ -45,7 +49,7 @@ class Replayer:
             )
         if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
             state = self._without_distrusted(state, reason)
-        with self._rehearsal(state):
+        with self._rehearsal(state), self._as_saved(state) as changes:
             found = self._restore_and_replay(state)
             if state.present is not None:
                 self._catch_up_with_trainer(state)
@@ -59,6 +63,19 @@ class Replayer:
                 f"This resume is not fully checked: {describe_unread(self._unread)} in the batches that were replayed. "
                 "If it has no pickle, give it one with __reduce__ or __getstate__."
             )
+        return bool(changes)
+
+    @contextlib.contextmanager
+    def _as_saved(self, state: WorkerState) -> Iterator[list[Callable[[], None]]]:
+        """Batches are made again as they were first made. What the stream wants to change, it leaves until then."""
+        changes: list[Callable[[], None]] = []
+        self._context.after_replay = changes if state.needs_replay else None
+        try:
+            yield changes
+        finally:
+            self._context.after_replay = None
+        for change in changes[-1:]:  # A proof may have loaded several iterators.
+            change()
 
     def go_to_boundary(self, state: WorkerState) -> None:
         """`state` is that of a worker between two epochs."""

@@ -13,7 +13,7 @@ from ...checkpoint.generators import GLOBAL_NAMES, States
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate, WorkerState
 from ...errors import AtSave, StateError
 from ...probing import has_method
-from ...protocols import ReportsProgress, is_stateful, read_epoch, reports_progress
+from ...protocols import KeepsTallies, ReportsProgress, is_stateful, keeps_tallies, read_epoch, reports_progress
 from ..messages import Task
 from .caveats import Caveats
 from .config import WorkerConfig
@@ -23,6 +23,7 @@ from .unsaved import Unsaved
 from .user_state import UserState
 
 _AUTO_BYTES_PER_STEP = 16 * 1024
+_AUTO_BYTES_PER_MIXED_STEP = 2 << 20  # A source can be dropped only where no step is to be replayed.
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
 _SHARED_DRAWS = (
     "A resume from this state will fail: the {role} has no state of its own, and draws as it goes from {name}'s global "
@@ -60,6 +61,7 @@ class Snapshotter:
         self._sent_first_uses: list[Any] = []
         self._reporter: ReportsProgress | None = None
         self._milestone = 0
+        self._mixer: KeepsTallies | None = None
         self._parts = user.parts.found
         self._unsaved = Unsaved(user)
         self._left_at: States = {}  # the program's generators as the last step ended, if it was watched
@@ -75,9 +77,10 @@ class Snapshotter:
         self._unsaved.begin(generators)
         return self._between_epochs(snapshot, generators)
 
-    def follow(self, iterator: Any, resumed: WorkerState | None = None) -> None:
-        """Take up a new iterator, which is None for a map-style dataset."""
+    def follow(self, iterator: Any, resumed: WorkerState | None = None, is_due: bool = False) -> None:
+        """Take up a new iterator, which is None for a map-style dataset. `is_due` if no replay may span its start."""
         self.iterator = iterator
+        self._mixer = iterator if keeps_tallies(iterator) else None
         self._reporter = iterator if reports_progress(iterator) else None
         self._milestone = self._reporter._progress()[0] if self._reporter is not None else 0
         self._decide()
@@ -90,7 +93,7 @@ class Snapshotter:
             self._sent_state = resumed.user_state.data if resumed.user_state else b""
             if resumed.mid_epoch:
                 self._sent_generators = resumed.generators
-                self._due_in = self._interval() - resumed.steps_to_replay
+                self._due_in = 1 if is_due else self._interval() - resumed.steps_to_replay
 
     def update_at_start(self, snapshot: Snapshot) -> StateUpdate:
         return StateUpdate(snapshot, keeps_tail=self._keeps_tail)
@@ -148,7 +151,8 @@ class Snapshotter:
             if ended:
                 snapshot = Snapshot(None, self._context.read_own())
         checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved else 0
-        return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem)
+        tallies = None if self._mixer is None else self._mixer._tallies()
+        return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem, tallies)
 
     def _decide(self) -> None:
         """What kind of state it has, and when that is taken."""
@@ -241,7 +245,8 @@ class Snapshotter:
         if self._config.resume == "state":
             return 1
         # By size and never by the clock, so that equal runs give equal states.
-        return min(MAX_AUTO_INTERVAL, 1 + len(self._sent_state) // _AUTO_BYTES_PER_STEP)
+        allowed = _AUTO_BYTES_PER_STEP if self._mixer is None else _AUTO_BYTES_PER_MIXED_STEP
+        return min(MAX_AUTO_INTERVAL, 1 + len(self._sent_state) // allowed)
 
     def _delta(self, snapshot: Frozen | None) -> Delta | None:
         if snapshot is None:

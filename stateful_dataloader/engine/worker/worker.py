@@ -7,6 +7,7 @@ from time import perf_counter
 from ...checkpoint.deltas import size_of
 from ...checkpoint.records import of_fields
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
+from ...errors import Advice
 from ..failure import Failure
 from ..messages import EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation
@@ -17,6 +18,11 @@ from .context import WorkerContext
 from .replay import Replayer
 from .snapshots import FAILED, Snapshotter
 from .user_state import UserState
+
+_NEVER_ASKED = (
+    "the stream in Partitioned has not asked which worker it is. Have it yield only the share of "
+    "get_worker_info().id among get_worker_info().num_workers"
+)
 
 
 class Worker:
@@ -35,6 +41,7 @@ class Worker:
         in_own_process: bool,
     ) -> None:
         self._number = number
+        self._id = config.shown_id(number)
         self._config = config
         self._user = user
         self._context = context
@@ -45,6 +52,7 @@ class Worker:
         self._replayer = Replayer(config, user, context, self._maker, self._caveats)
         self._is_initialised = False
         self._has_more = False  # in this epoch
+        self._must_show_share = False  # by its next batch
         if config.num_workers:
             user.adapters.in_worker()
 
@@ -74,6 +82,8 @@ class Worker:
         failure = None
         try:
             batch, samples = maker.make(task)
+            if self._must_show_share and samples:
+                self._check_share()
         except Exception as error:
             failure = self._failure(error, maker.where)
             batch = None
@@ -95,7 +105,7 @@ class Worker:
         epoch = request.epoch
         self._has_more = False
         seed = config.base_seed if epoch.seed is None else epoch.seed
-        self._context.begin_epoch(epoch.number, seed, best_effort=config.resume == "best_effort")
+        self._context.begin_epoch(epoch.number, seed, config.resume == "best_effort", epoch.shard_count)
         try:
             self._initialise(epoch)
             update = self._start_from(request.state or WorkerState(), epoch)
@@ -108,20 +118,20 @@ class Worker:
         config = self._config
         is_new = not self._is_initialised
         if is_new:
-            self._context.seed_like_torch(config.base_seed, self._number)
-            self._user.adapters.shard(self._number, config.num_workers, config.rank)
+            self._context.seed_like_torch(config.base_seed, self._id)
+            self._user.adapters.shard(self._id, config.shown_workers, config.rank)
         if epoch.shared_seed is not None:
             self._user.adapters.apply_seed(epoch.shared_seed)
         if is_new and config.num_workers and config.worker_init_fn is not None:
-            config.worker_init_fn(self._number)
+            config.worker_init_fn(self._id)
             self._user.search.run()
         self._is_initialised = True
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart) -> StateUpdate | None:
         if state.started:
-            self._replayer.go_into_epoch(state)
-            self._snapshotter.follow(self._maker.fetcher.iterator, state)
+            was_steered = self._replayer.go_into_epoch(state)
+            self._snapshotter.follow(self._maker.fetcher.iterator, state, is_due=was_steered)
             self._has_more = True
             return None
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
@@ -142,12 +152,23 @@ class Worker:
         self._maker.iterate()
         self._snapshotter.follow(self._maker.fetcher.iterator)
         self._has_more = True
+        self._must_show_share = self._context.is_partition and self._config.shown_workers > 1
         return self._snapshotter.update_at_start(snapshot)
+
+    def _check_share(self) -> None:
+        """A copy that has made a batch without learning which copy it is has made the same one as all the others."""
+        context = self._context
+        was_told = self._config.worker_init_fn is not None or self._user.adapters.is_sharded_by_loader()
+        if not (was_told or context.info_was_read or context.was_read_through_torch):
+            if not context.has_drawn():
+                raise ValueError(f"every copy would yield the same batches: {_NEVER_ASKED}")
+            self._caveats.add(Advice(f"The copies may differ only in their random draws: {_NEVER_ASKED}."))
+        self._must_show_share = False
 
     def _seed_stream(self) -> None:
         """Under `seed=`, a stream's generators depend on the epoch, the rank and the worker alone."""
         if self._config.seeded and self._config.is_stream:
-            self._context.seed_for(f"rank {self._config.rank.rank}", self._number)
+            self._context.seed_for(f"rank {self._config.rank.rank}", self._id)
             self._context.mark_seeded()
 
     def _failure(self, error: Exception, where: str) -> Failure:

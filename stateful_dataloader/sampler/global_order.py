@@ -1,0 +1,143 @@
+"""Gets from any sampler an order that is the same on every rank, and again after a resume."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import SequentialSampler
+
+from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.generators import WorkerGenerators, derive_seed, wrap_generator
+from ..errors import ResumeWarning
+from ..probing import attribute, unless_it_raises
+from ..protocols import computes_order, is_stateful, order_of
+from ..walk import GENERATOR_TYPES, Walk
+
+MAX_UNSIZED = 1 << 24
+_MAX_WRAPPERS = 8
+_KNOWN_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
+
+_HAS_MEMORY = (
+    "{name} gives another order each time, even under the same seeds. That is fine if it counts its iterations or "
+    "shuffles in place: a resume iterates the earlier epochs again. If it draws from the system or the clock, ranks "
+    "repeat and lose samples. Deriving its order from set_epoch() avoids both."
+)
+_CANNOT_GO_BACK = "This resume is not exact: {name} has been iterated beyond epoch {epoch}. Resume with a new sampler."
+_CHANGED = (
+    "A resume may not be exact: the state_dict() of {name} has changed between epochs, and ShardedSampler does not "
+    "save it. Save it beside the loader's state, and load it first."
+)
+
+
+class GlobalOrder(NamedTuple):
+    """All ranks' indices, or batches, of one epoch."""
+
+    length: int
+    take: Callable[[Sequence[int]], list[Any]]
+    held: list[Any] | None = None  # unless it is computed
+
+
+class GlobalOrders:
+    """Iterates a sampler under generators that depend on the epoch alone, and leaves those as they were."""
+
+    def __init__(self, sampler: Any, seed: int) -> None:
+        self._sampler = sampler
+        self._seed = seed
+        self._name = type(sampler).__name__
+        self._is_known = all(type(link).__module__.startswith(_KNOWN_MODULES) for link in links_of(sampler))
+        self._has_memory: bool | None = False if self._is_known else None
+        self._latest: tuple[int, list[Any]] = (0, [])  # the epoch and the order of a sampler with memory
+        self._left_as: int | None = None
+
+    def of_epoch(self, epoch: int) -> GlobalOrder:
+        sampler = self._sampler
+        if computes_order(sampler):
+            return GlobalOrder(len(sampler), sampler._order_in(attribute(sampler, "epoch", 0)))
+        if order_of(sampler) is SequentialSampler.__iter__:
+            return GlobalOrder(len(sampler), list)
+        if self._left_as not in (None, self._own_state()):
+            warnings.warn(_CHANGED.format(name=self._name), ResumeWarning, stacklevel=2)
+        order = self._held(epoch)
+        self._left_as = self._own_state()
+        return GlobalOrder(len(order), lambda places: [_copied(order[place]) for place in places], order)
+
+    def _held(self, epoch: int) -> list[Any]:
+        if self._has_memory is None:
+            first = self._iterate(0)
+            self._has_memory = fingerprint(first) != fingerprint(self._iterate(0))
+            if self._has_memory:
+                self._latest = 0, first
+                warnings.warn(_HAS_MEMORY.format(name=self._name), stacklevel=2)
+            elif not epoch:
+                return first
+        if not self._has_memory:
+            return self._iterate(epoch)
+        if epoch < self._latest[0]:
+            warnings.warn(_CANNOT_GO_BACK.format(name=self._name, epoch=epoch), ResumeWarning, stacklevel=2)
+            self._latest = epoch, self._iterate(epoch)
+        for later in range(self._latest[0] + 1, epoch + 1):
+            self._latest = later, self._iterate(later)
+        return self._latest[1]
+
+    def _iterate(self, epoch: int) -> list[Any]:
+        limit = None if hasattr(self._sampler, "__len__") else MAX_UNSIZED + 1
+        with self._generators_for(epoch):
+            order = list(map(_copied, itertools.islice(self._sampler, limit)))
+        if len(order) == limit:
+            raise ValueError(
+                f"ShardedSampler holds an epoch's order in memory, and {self._name} has gone past {MAX_UNSIZED:,} "
+                "indices. If it does end, give it a __len__"
+            )
+        return order
+
+    @contextlib.contextmanager
+    def _generators_for(self, epoch: int) -> Iterator[None]:
+        """Those that it holds go by the states that they were given, which in epoch 0 they keep."""
+        found = [each.value for each in Walk({"": self._sampler}).found if _is_generator(each.value)]
+        unseeded = [link.generator for link in links_of(self._sampler) if attribute(link, "_made_its_generator")]
+        private = [wrap_generator(generator) for generator in found]
+        states = [generator.read() for generator in private]
+        shared = WorkerGenerators()
+        with shared.kept():
+            try:
+                for raw, generator, state in zip(found, private, states, strict=True):
+                    if any(raw is each for each in unseeded):
+                        generator.seed(derive_seed(self._seed, epoch))
+                    elif epoch:
+                        generator.seed(derive_seed(self._seed, epoch, zlib.crc32(state)))
+                shared.seed(derive_seed(self._seed, epoch, "order"))
+                yield
+            finally:
+                for generator, state in zip(private, states, strict=True):
+                    generator.write(state)
+
+    def _own_state(self) -> int | None:
+        if self._is_known or not is_stateful(self._sampler):
+            return None
+        state = unless_it_raises(None, self._sampler.state_dict)
+        if isinstance(state, dict):  # `set_epoch` is saved.
+            state = {key: value for key, value in state.items() if "epoch" not in str(key)}
+        return fingerprint(state)
+
+
+def links_of(sampler: Any) -> list[Any]:
+    """It and the samplers inside it, the outermost first."""
+    links = [sampler]
+    while len(links) < _MAX_WRAPPERS and (inner := attribute(links[-1], "sampler")) is not None:
+        links.append(inner)
+    return links
+
+
+def _is_generator(value: object) -> bool:
+    return issubclass(type(value), GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+
+
+def _copied(item: Any) -> Any:
+    """A batch sampler may refill one list, or yield iterators."""
+    return list(item) if type(item) is list or (type(item) is not int and isinstance(item, Iterator)) else item

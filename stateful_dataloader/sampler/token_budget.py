@@ -1,0 +1,97 @@
+"""Batches of samples of similar lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Sampler
+
+from ..integers import check_integer
+from .counting import CountingSampler
+from .permutation import Permutation
+
+_BUCKET_RATIO = 1.04  # of the longest length in a bucket to the shortest
+_MOST_PADDING = 0.1
+
+_Integers = NDArray[np.int64]
+
+
+class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
+    """A batch sampler. Padded to its longest sample, a batch has at most `max_tokens`, and under 10% are padding.
+
+    Every epoch has the same number of batches. `set_epoch` changes their order, and which samples are together.
+
+    Args:
+        lengths: The tokens of each sample of the dataset.
+        shuffle: If False, the batches come from the longest samples to the shortest.
+        seed: It must be the same on every rank.
+    """
+
+    def __init__(self, lengths: Sequence[int] | Any, max_tokens: int, *, shuffle: bool = True, seed: int = 0) -> None:
+        self.max_tokens = check_integer("max_tokens", max_tokens, least=1)
+        self.lengths = _checked(lengths, self.max_tokens)
+        self.shuffle = shuffle
+        self.seed = check_integer("seed", seed)
+        self.epoch = 0
+        self._buckets = _buckets_of(self.lengths)
+        self._bounds = _batch_bounds(self.lengths, self._buckets, self.max_tokens)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._count(self._batches_from)
+
+    def _batches_from(self, start: int) -> Iterator[list[int]]:
+        indices = self._permuted(len(self.lengths), "samples")
+        indices = indices[np.argsort(self._buckets[indices], kind="stable")]
+        for batch in self._permuted(len(self), "batches")[start:]:
+            yield indices[self._bounds[batch] : self._bounds[batch + 1]].tolist()
+
+    def _permuted(self, count: int, what: str) -> _Integers:
+        if not self.shuffle:
+            return np.arange(count)
+        return np.array(Permutation(count, self.seed, self.epoch, what).take(range(count)), np.int64)
+
+
+def _checked(lengths: Any, max_tokens: int) -> _Integers:
+    array = np.asarray(lengths)
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+        raise ValueError(f"lengths must be a flat sequence of integers from 0, got {array!r:.200}")
+    if len(oversized := np.flatnonzero(array > max_tokens)):
+        raise ValueError(
+            f"{len(oversized)} samples are longer than max_tokens={max_tokens}, such as index {oversized[0]} with "
+            f"{array[oversized[0]]}. Truncate them or leave them out, or raise max_tokens"
+        )
+    return array.astype(np.int64)
+
+
+def _buckets_of(lengths: _Integers) -> _Integers:
+    """Numbered from the longest. Samples of one bucket can stand in for each other in any batch."""
+    distinct, inverse = np.unique(lengths, return_inverse=True)
+    numbers = np.zeros(len(distinct), np.int64)
+    stop = len(distinct)
+    while stop:
+        start = int(np.searchsorted(distinct, distinct[stop - 1] / _BUCKET_RATIO))
+        numbers[:start] += 1
+        stop = start
+    return numbers[inverse]
+
+
+def _batch_bounds(lengths: _Integers, buckets: _Integers, max_tokens: int) -> list[int]:
+    """Where batches begin, with the samples in order of their buckets. They hold for any order within the buckets."""
+    descending = np.sort(lengths)[::-1]
+    in_order = np.sort(buckets)
+    longest = descending[np.searchsorted(in_order, in_order, "left")]
+    shortest = descending[np.searchsorted(in_order, in_order, "right") - 1]
+    bounds = [0]
+    while (start := bounds[-1]) < len(lengths):
+        width = int(longest[start])
+        fitting = shortest[start : start + max_tokens // max(1, width)]
+        padded = width * np.arange(1, len(fitting) + 1)
+        is_dense = padded - fitting.cumsum() < _MOST_PADDING * padded  # True up to some count, and False from there
+        bounds.append(start + (int(is_dense.sum()) if width else len(fitting)))
+    return bounds

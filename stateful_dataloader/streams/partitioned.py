@@ -1,0 +1,128 @@
+"""Makes a stream that shards itself by worker independent of the numbers of ranks and workers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import IterableDataset
+
+from ..compat import ADAPTERS
+from ..engine.controller import Controller
+from ..engine.iterator import LoaderIterator
+from ..engine.settings import Partitions, Settings
+from ..engine.worker.context import running
+from ..errors import logger
+from ..integers import check_integer
+from ..protocols import as_stream, has_epoch
+from ..ranks import Rank, reading_for_all
+from .ranked import RankedDataset
+from .sharded import ShardedStream
+from .splitting import refuse_split_by_rank, warn_of_rank_lookups
+
+T_co = TypeVar("T_co", covariant=True)
+
+MAX_COPIES = 1 << 16
+
+
+class Partitioned(RankedDataset[T_co]):
+    """Runs `count` copies of a stream, so that the global batches are the same on any hardware.
+
+    Copy `p` sees itself as worker `p` of `count` on a single rank. Global batch `n` comes from copy `n % count`, and
+    goes to rank `n % world_size`. A merged state resumes on any world size that divides `count`.
+
+    Args:
+        stream: An `IterableDataset` that shards itself by `get_worker_info()` and not by rank, or a pipeline.
+        count: A multiple of every world size that you may want. Each copy has its own buffers and open files.
+        seed: With the epoch and `p`, seeds each copy's global generators. It takes the place of the loader's.
+        rank, world_size: The data-parallel ones. By default, those of `torch.distributed`.
+    """
+
+    def __init__(
+        self, stream: Any, count: int, *, seed: int = 0, rank: int | None = None, world_size: int | None = None
+    ) -> None:
+        super().__init__(rank, world_size)
+        self.count = check_integer("count", count, least=1)
+        if self.count > MAX_COPIES:
+            raise ValueError(f"count must be at most {MAX_COPIES}, got {count}")
+        self.seed = check_integer("seed", seed, bits=64)
+        self.stream = as_stream(stream, self.seed)
+        if not isinstance(self.stream, IterableDataset) or isinstance(self.stream, Partitioned):
+            raise TypeError(
+                f"Partitioned needs an IterableDataset that is not partitioned yet, or a pipeline, got "
+                f"{type(stream).__name__}. For indexed data, use a distributed sampler and the loader's seed="
+            )
+        self._epoch = 0  # for iterating without a loader
+        self._has_advised = False
+        self._checked_ranks()
+        refuse_split_by_rank(self.stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the stream. `loader.set_epoch` does that too."""
+        self._epoch = check_integer("epoch", epoch)
+        if has_epoch(self.stream):
+            self.stream.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[T_co]:
+        """This rank's samples, one from each copy in turn. A `StatefulDataLoader` does not come through here."""
+        if running.context is not None or torch.utils.data.get_worker_info() is not None:
+            raise TypeError(
+                "a Partitioned must itself be the dataset of a StatefulDataLoader, which batches each copy on its own. "
+                "Put wrappers and pipelines inside it, not around it"
+            )
+        self._before_epoch(num_workers=0)
+        settings = self._settings_for(Settings.of_samples(self, _itself, ADAPTERS))
+        return LoaderIterator(Controller(settings, self._epoch), None, lambda _: settings)
+
+    def _settings_for(self, settings: Settings) -> Settings:
+        """The loader's settings as the engine is to see them: the stream itself, and a worker for each copy."""
+        ranks = self._checked_ranks()
+        return settings._replace(
+            dataset=self.stream,
+            num_workers=self.count // ranks.world_size,
+            seed=self.seed,
+            in_order=True,
+            persistent_workers=False,  # What a copy carried over would depend on there being processes to keep.
+            reported_length=None,
+            partitions=Partitions(self.count, ranks, settings.num_workers),
+        )
+
+    def _before_epoch(self, num_workers: int) -> None:
+        self._check_share()
+        refuse_split_by_rank(self.stream)
+        if self._has_advised:
+            return
+        self._has_advised = True
+        ranks = self._checked_ranks()
+        if ranks.world_size > 1:
+            warn_of_rank_lookups(self.stream)
+        if isinstance(self.stream, ShardedStream):
+            with reading_for_all():
+                self.stream._warn_of_idle_workers(self.count, stacklevel=5)
+        copies = self.count // ranks.world_size
+        if num_workers > copies:
+            logger.warning(
+                "Only %d of the %d workers are started, since this rank has as many copies. A larger count gives more.",
+                copies,
+                num_workers,
+            )
+
+    def _checked_ranks(self) -> Rank:
+        ranks = self._ranks()
+        if self.count % ranks.world_size:
+            raise ValueError(
+                f"Partitioned(count={self.count}) cannot run on {ranks.world_size} ranks, since each needs as many "
+                f"copies as the others. The world sizes that would work are {_divisors(self.count)}"
+            )
+        return ranks
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if not number % divisor]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _itself(sample: Any) -> Any:
+    return sample

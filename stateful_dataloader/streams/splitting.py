@@ -1,0 +1,45 @@
+"""Looks for signs that a stream splits itself by rank, which inside `Partitioned` would lose most of its data."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from types import CodeType
+
+from ..compat import ADAPTERS, RANK_READERS
+from ..engine.adapter import AllAdapters
+from ..protocols import only_seeds_by_rank
+from ..ranks import find_shares, reading_for_all
+
+_LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
+_REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the ranks"
+
+
+def refuse_split_by_rank(stream: object) -> None:
+    with reading_for_all():  # Our own streams then show only a rank that they were given.
+        sightings = list(find_shares(stream, RANK_READERS, ()))
+    for share, found, is_read in sightings:
+        if is_read and not only_seeds_by_rank(found.value):
+            raise ValueError(
+                f"the {type(found.value).__name__} in Partitioned reads only the share of rank {share.rank} of "
+                f"{share.world_size}, so most of the data would be lost. {_REMEDY}"
+            )
+    if reason := AllAdapters(stream, ADAPTERS).why_split_by_rank():
+        raise ValueError(f"the stream in Partitioned splits itself by rank: {reason}. {_REMEDY}")
+
+
+def warn_of_rank_lookups(stream: object) -> None:
+    """Only a warning, since a stream may ask for its rank to log it."""
+    own_classes = [kind for kind in type(stream).__mro__ if not kind.__module__.startswith("torch.")]
+    methods = [member for kind in own_classes for member in vars(kind).values() if inspect.isfunction(member)]
+    words = set().union(*(_words_in(method.__code__) for method in methods))
+    if lookup := next((lookup for lookup in _LOOKUPS if lookup <= words), None):
+        warnings.warn(
+            f"{type(stream).__name__} looks up {' and '.join(sorted(lookup))}. If it splits its data by them, most is "
+            f"lost inside Partitioned. {_REMEDY}",
+            stacklevel=5,
+        )
+
+
+def _words_in(code: CodeType) -> set[str]:
+    return {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}

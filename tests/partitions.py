@@ -1,0 +1,45 @@
+"""A partitioned job of several ranks, simulated in one process."""
+
+import itertools
+
+from stateful_dataloader import StatefulDataLoader
+from stateful_dataloader.distributed import merge_states
+from stateful_dataloader.streams import Partitioned
+from tests.support import through_disk
+
+COUNT = 12
+
+
+def by_number(ranks, done=0):
+    """The global sequence, where `done` batches came before. Rank r has those whose number is r modulo their count."""
+    turns = ranks[done % len(ranks) :] + ranks[: done % len(ranks)]
+    return [batch for step in itertools.zip_longest(*turns) for batch in step if batch is not None]
+
+
+class Job:
+    """Each run goes on from the merged state of the one before."""
+
+    def __init__(self, stream, count=COUNT, batch_size=2, **options):
+        self.stream = stream
+        self.count = count
+        self.options = {"batch_size": batch_size, **options}
+        self.state = {}
+        self.done = 0
+
+    def ranks(self, world_size, workers, steps=None):
+        """Each rank's batches: `steps[rank]` of them, or the rest of the epoch."""
+        batches, states = [], []
+        for rank in range(world_size):
+            dataset = Partitioned(self.stream(), self.count, seed=7, rank=rank, world_size=world_size)
+            with StatefulDataLoader(dataset, num_workers=workers, **self.options) as loader:
+                loader.load_state_dict(self.state)
+                own = itertools.islice(loader, None if steps is None else steps[rank])
+                batches.append([batch.tolist() if hasattr(batch, "tolist") else batch for batch in own])
+                states.append(loader.state_dict())
+        self.state = through_disk(merge_states(states))
+        return batches
+
+    def run(self, world_size, workers, steps=None):
+        batches = by_number(self.ranks(world_size, workers, None if steps is None else [steps] * world_size), self.done)
+        self.done = 0 if steps is None else self.done + len(batches)
+        return batches

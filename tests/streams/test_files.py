@@ -1,0 +1,183 @@
+"""Compressed, Parquet and remote shards, and those that are missing or damaged."""
+
+import functools
+import itertools
+import json
+import random
+
+import fsspec
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
+from stateful_dataloader.streams import JsonLines, ParquetRows, TextLines, lines
+from tests.flaky_server import serving
+from tests.support import through_disk
+
+ENDINGS = ["jsonl", "jsonl.gz", "jsonl.zst", "jsonl.bz2", "jsonl.xz", "parquet"]
+SMALL_BLOCKS = {"block_size": 4096}
+
+
+def rows_of(shard, count=600):
+    draw = random.Random(shard)
+    return [{"id": 1000 * shard + row, "text": draw.randbytes(40).hex() + "é"} for row in range(count)]
+
+
+def write(path, rows):
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=270)
+    else:
+        with fsspec.open(str(path), "wt", compression="infer") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
+
+
+def read(path, **options):
+    return (ParquetRows if str(path).endswith(".parquet") else JsonLines)(path, **options)
+
+
+def loader_of(paths, batch_size=None, num_workers=0, **options):
+    stream = ShardedStream(functools.partial(read, **options), paths)
+    return StatefulDataLoader(stream, batch_size, collate_fn=lambda rows: rows, num_workers=num_workers)
+
+
+def outcomes(loader, limit=5000):
+    """What a loop that catches errors sees."""
+    batches, seen = iter(loader), []
+    for _ in range(limit):
+        try:
+            seen.append(next(batches))
+        except StopIteration:
+            break
+        except (OSError, ValueError) as error:
+            seen.append(error)
+    return seen
+
+
+def errors_in(seen):
+    return [each for each in seen if isinstance(each, Exception)]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_reader_resumes_anywhere(tmp_path, ending):
+    rows = rows_of(0)
+    path = write(tmp_path / f"a[1].{ending}", rows)
+    for count in 0, 1, 256, 270, 271, 599, 600:
+        reader, other = read(path), read(path)
+        assert list(itertools.islice(reader, count)) == rows[:count]
+        other.load_state_dict(through_disk(reader.state_dict()))
+        assert other.state_dict() == reader.state_dict()
+        assert list(other) == rows[count:]
+
+
+@pytest.mark.parametrize("ending", ["jsonl.gz", "jsonl.zst"])
+def test_files_that_were_joined_are_read_whole(tmp_path, ending):
+    parts = [write(tmp_path / f"{shard}.{ending}", rows_of(shard, 3)).read_bytes() for shard in range(2)]
+    (tmp_path / f"both.{ending}").write_bytes(b"".join(parts))
+    assert list(JsonLines(tmp_path / f"both.{ending}")) == rows_of(0, 3) + rows_of(1, 3)
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_server_that_fails_and_cuts_requests_changes_no_batch(tmp_path, workers, has_ranges):
+    paths = [write(tmp_path / f"{shard}.{ending}", rows_of(shard, 150)) for shard, ending in enumerate(4 * ENDINGS)]
+    expected = list(loader_of(paths, 50, workers))
+    with serving(tmp_path, 0.05 if has_ranges else 0.15, 0.05 if has_ranges else 0.25, has_ranges) as server:
+        urls = [f"{server.url}/{path.name}" for path in paths]
+        state, batches = {}, []
+        for count in 17, 25, 26, None:
+            with loader_of(urls, 50, workers, storage_options=SMALL_BLOCKS) as loader:
+                loader.load_state_dict(state)
+                batches += itertools.islice(loader, count)
+                state = loader.state_dict()
+    assert batches == expected
+    assert server.failed
+    assert server.cut
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_resume_does_not_fetch_what_lies_before_it(tmp_path, ending):
+    path = write(tmp_path / f"a.{ending}", rows_of(0, 8000))
+    reader = read(path)
+    list(itertools.islice(reader, 7900))
+    with serving(tmp_path) as server:
+        other = read(f"{server.url}/{path.name}", storage_options=SMALL_BLOCKS)
+        other.load_state_dict(reader.state_dict())
+        assert list(other) == list(reader)
+    assert server.sent < path.stat().st_size / 3
+
+
+@pytest.mark.parametrize(("status", "tries"), [(503, 3), (429, 3), (403, 1)])
+def test_retries_are_bounded_and_only_for_faults_that_may_pass(tmp_path, status, tries):
+    write(tmp_path / "a.jsonl", rows_of(0, 1))
+    with serving(tmp_path, failing=1, status=status) as server:
+        [error] = outcomes(loader_of([f"{server.url}/a.jsonl"], retries=2))
+    assert f"a.jsonl cannot be read: ClientResponseError" in str(error)
+    assert server.requests == 2 * tries  # a HEAD and a GET
+
+
+def test_a_signed_url_is_told_its_compression(tmp_path):
+    write(tmp_path / "a.txt.gz", [1, 2])
+    with serving(tmp_path) as server:
+        assert list(TextLines(f"{server.url}/a.txt.gz?key=*", compression="gzip")) == ["1", "2"]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_bad_shard_gives_one_error_that_names_it_and_then_the_next_shard(tmp_path, ending, damage, is_remote):
+    paths = [write(tmp_path / f"{shard}.{ending}", rows_of(shard, 200)) for shard in range(3)]
+    if damage == "missing":
+        paths[1].unlink()
+    else:
+        paths[1].write_bytes(paths[1].read_bytes()[:-1500])
+    with serving(tmp_path) as server:
+        seen = outcomes(loader_of([f"{server.url}/{path.name}" for path in paths] if is_remote else paths))
+    [error] = errors_in(seen)
+    assert paths[1].name in str(error)
+    assert isinstance(error, FileNotFoundError) == (damage == "missing")
+    at = seen.index(error)
+    assert seen[:at] == (rows_of(0, 200) + rows_of(1, 200))[: max(200, at)]
+    assert seen[at + 1 :] == rows_of(2, 200)
+
+
+@pytest.mark.parametrize("ending", ["jsonl.gz", "parquet"])
+def test_a_shard_that_has_gone_by_the_resume_gives_one_error_and_a_later_state_is_past_it(tmp_path, ending):
+    paths = [write(tmp_path / f"{shard}.{ending}", rows_of(shard, 5)) for shard in range(2)]
+    loader, second, third = (loader_of(paths) for _ in range(3))
+    outcomes(loader, 2)
+    paths[0].unlink()
+    second.load_state_dict(loader.state_dict())
+    error, row = outcomes(second, 2)
+    third.load_state_dict(second.state_dict())
+    assert (type(error).__name__, [row, *third]) == ("MissingShard", rows_of(1, 5))
+
+
+def test_a_line_that_is_too_long_costs_only_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 10)
+    (tmp_path / "a").write_text("1\n" + "9" * 35 + "\r\n3\n")
+    reader, other = JsonLines(tmp_path / "a"), JsonLines(tmp_path / "a")
+    assert next(reader) == 1
+    with pytest.raises(ValueError, match="line 2: longer than 10 bytes"):
+        next(reader)
+    other.load_state_dict(reader.state_dict())
+    assert list(reader) == list(other) == [3]
+    assert other.state_dict()["line"] == 3
+
+
+def test_parquet_columns(tmp_path):
+    path = write(tmp_path / "a.parquet", rows_of(0, 2))
+    assert list(ParquetRows(path, ["id"])) == [{"id": 0}, {"id": 1}]
+    with pytest.raises(OSError, match=r"a\.parquet cannot be read.*no columns \['txt'\], only \['id', 'text'\]"):
+        next(ParquetRows(path, ["id", "txt"]))
+    with pytest.raises(TypeError, match="a list of names"):
+        ParquetRows(path, "id")
+
+
+@pytest.mark.parametrize("ending", ["jsonl.zst", "parquet"])
+def test_a_file_that_has_changed_is_refused(tmp_path, ending):
+    reader = read(write(tmp_path / f"a.{ending}", rows_of(0)))
+    list(itertools.islice(reader, 300))
+    with pytest.raises(StateError, match="has changed since the state was saved"):
+        read(write(tmp_path / f"a.{ending}", rows_of(0)[1:])).load_state_dict(reader.state_dict())
