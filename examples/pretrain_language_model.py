@@ -1,117 +1,181 @@
-"""Language-model pre-training data that survives being killed.
+"""Language-model pre-training that is killed on 2 ranks and resumed on 3, with the same global batches.
 
-Two JSON Lines corpora are mixed by weight, shuffled, tokenised in worker processes and packed. The script trains
-a tiny model three times: unbroken, killed with SIGKILL, and resumed. It then checks that the resumed run saw the
-batches of the unbroken one and ended with the same weights.
+Prose in Parquet and code in .jsonl.zst are tokenised for GPT-2, mixed by tokens in two stages, and packed. It needs
+the `files` and `parquet` extras, and `tokenizers`. Run these one after another:
 
-    python examples/pretrain_language_model.py
+    python examples/pretrain_language_model.py corpus
+    torchrun --standalone --nproc-per-node 2 examples/pretrain_language_model.py corpus --run a --crash-at 4
+    torchrun --standalone --nproc-per-node 3 examples/pretrain_language_model.py corpus --run a
+    torchrun --standalone --nproc-per-node 1 examples/pretrain_language_model.py corpus --run b
+
+The first writes a corpus out of Python's own library. Runs a and b end by printing the same hash of all their batches.
 """
 
-from __future__ import annotations
-
+import argparse
+import ast
+import functools
+import hashlib
 import json
-import multiprocessing
 import os
-import random
 import signal
-import tempfile
-import zlib
+import sysconfig
 from pathlib import Path
-from typing import Any
 
+import fsspec
+import numpy as np
+import pyarrow.parquet
 import torch
+import torch.distributed as dist
+from tokenizers import Tokenizer
 
-from stateful_dataloader import nodes
-from stateful_dataloader.streams import JsonLines, ShardedStream
+from stateful_dataloader import ShardedStream, StatefulDataLoader, nodes
+from stateful_dataloader.distributed import gather_state
+from stateful_dataloader.streams import JsonLines, ParquetRows, Partitioned
 
-WEIGHTS = {"prose": 0.7, "code": 0.3}
-END_OF_TEXT = 256
-CONTEXT, BATCH_SIZE = 128, 8
-STEPS, SAVE_EVERY, KILL_AT = 60, 10, 37
-
-
-def tokenise(document: dict[str, str]) -> list[int]:
-    """Bytes stand in for a tokeniser. The random crop resumes exactly, as every draw in a worker process does."""
-    return list(document["text"][random.randrange(4) :].encode())
+COPIES = 6  # so it runs on 1, 2, 3 or 6 ranks; an optimizer step takes one batch from each
+STAGES = [(0, {"prose": 0.7, "code": 0.3}), (40_000, {"prose": 0.4, "code": 0.6})]  # from these totals of tokens
+VOCABULARY, END_OF_TEXT = 50257, 50256
+CONTEXT, BATCH_SIZE = 1024, 2
+STEPS, SAVE_EVERY = 8, 3
+SHARDS = 12  # of each corpus
 
 
-def build_loader(folder: Path) -> nodes.Loader[dict[str, torch.Tensor]]:
-    # SamplerWrapper calls set_epoch, so a corpus that runs out starts again with its files in a new order.
-    corpora = {
-        name: nodes.SamplerWrapper(ShardedStream(JsonLines, sorted(folder.glob(f"{name}-*.jsonl")), shuffle=True))
-        for name in WEIGHTS
+@functools.cache
+def tokenizer():
+    """One for the process. As an attribute of the pipeline, it would be copied with it."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The loader's workers are the parallelism.
+    return Tokenizer.from_pretrained("openai-community/gpt2")
+
+
+def tokenise(document):
+    [encoding] = tokenizer().encode_batch_fast([document["text"]])  # which skips the work of finding offsets
+    return {"tokens": np.array(encoding.ids, np.int32), "id": document["id"]}
+
+
+def count_tokens(document):
+    return len(document["tokens"])
+
+
+def build_loader(corpus, stages=STAGES, batch_size=BATCH_SIZE, num_workers=1):
+    tokenizer()  # before the workers start, so that forked ones share it
+    streams = {
+        "prose": ShardedStream(ParquetRows, sorted(corpus.glob("prose/*.parquet")), shuffle=True),
+        "code": ShardedStream(JsonLines, sorted(corpus.glob("code/*.jsonl.zst")), shuffle=True),
     }
-    mixed = nodes.MultiNodeWeightedSampler(corpora, WEIGHTS, nodes.StopCriteria.CYCLE_FOREVER)
-    shuffled = nodes.Shuffler(mixed, buffer_size=256, seed=0)
-    tokenised = nodes.ParallelMapper(shuffled, tokenise, num_workers=2, method="process", prebatch=16, seed=0)
-    rows = nodes.Packer(tokenised, CONTEXT + 1, eos_id=END_OF_TEXT)
-    return nodes.Loader(nodes.Prefetcher(nodes.Collator(rows, BATCH_SIZE), prefetch_factor=2))
+    sources = {name: nodes.Mapper(nodes.IterableWrapper(stream), tokenise) for name, stream in streams.items()}
+    mixed = nodes.Mixture(sources, stages, size_fn=count_tokens)
+    rows = nodes.Packer(mixed, CONTEXT, buffer_size=32, eos_id=END_OF_TEXT, origin="id")
+    return StatefulDataLoader(Partitioned(rows, COPIES), batch_size, num_workers=num_workers)
 
 
-def loss_of(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    tokens, segments = batch["tokens"], batch["segment_ids"]
-    same_document = segments[:, 1:] == segments[:, :-1]  # Nothing is predicted across a boundary.
-    return torch.nn.functional.cross_entropy(model(tokens[:, :-1])[same_document], tokens[:, 1:][same_document])
+class Bigrams(torch.nn.Module):
+    """Tells each token's successor from those of the others in its row, which is cheap enough for a CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.before = torch.nn.Embedding(VOCABULARY, 8)
+        self.after = torch.nn.Embedding(VOCABULARY, 8)
+
+    def forward(self, batch):
+        tokens, segments = batch["tokens"], batch["segment_ids"]
+        scores = self.before(tokens[:, :-1]) @ self.after(tokens[:, 1:]).mT
+        losses = -scores.log_softmax(-1).diagonal(dim1=1, dim2=2)
+        is_in_one_document = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] > 0)
+        return losses[is_in_one_document].mean()
 
 
-def train(corpus: Path, run: Path, kill_at: int | None = None) -> None:
+def train(corpus, run, crash_at):
     torch.manual_seed(0)
-    torch.set_num_threads(1)
-    model = torch.nn.Embedding(END_OF_TEXT + 1, END_OF_TEXT + 1)  # a bigram model
-    optimiser = torch.optim.SGD(model.parameters(), lr=30, momentum=0.5)
-    with build_loader(corpus) as loader:
-        parts: dict[str, Any] = {"model": model, "optimiser": optimiser, "loader": loader}
-        checkpoint, seen = run / "checkpoint.pt", []
-        if checkpoint.exists():
-            saved = torch.load(checkpoint, weights_only=True)
-            seen = saved["seen"]
-            for name, part in parts.items():
-                part.load_state_dict(saved[name])
-            print(f"{run.name}: resumed after step {len(seen)}", flush=True)
-        for step, batch in zip(range(len(seen) + 1, STEPS + 1), loader, strict=False):
-            optimiser.zero_grad()
-            (loss := loss_of(model, batch)).backward()
-            optimiser.step()
-            seen.append(zlib.crc32(batch["tokens"].numpy().tobytes()))
-            if step % SAVE_EVERY == 0:
-                torch.save({name: part.state_dict() for name, part in parts.items()} | {"seen": seen}, run / "new.pt")
-                (run / "new.pt").replace(checkpoint)  # so that a kill never leaves half a file
-                print(f"{run.name}: step {step}, loss {loss.item():.4f}", flush=True)
-            if step == kill_at:
-                print(f"{run.name}: killed at step {step}", flush=True)
-                os.kill(os.getpid(), signal.SIGKILL)
+    model = torch.nn.parallel.DistributedDataParallel(Bigrams())
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    loader = build_loader(corpus)
+    path, hashes = run / "checkpoint.pt", []  # one for each step
+    if path.exists():
+        saved = torch.load(path, weights_only=True)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        loader.load_state_dict(saved["data"])
+        hashes = saved["hashes"]
+    say(f"Starting after step {len(hashes)} on {dist.get_world_size()} ranks")
+
+    batches = iter(loader)
+    for step in range(len(hashes) + 1, STEPS + 1):
+        own = [next(batches) for _ in range(COPIES // dist.get_world_size())]
+        optimizer.zero_grad()
+        for batch in own:
+            loss = model(batch)
+            (loss / len(own)).backward()
+        optimizer.step()
+        hashes.append(hash_of_step(own))
+        say(f"Step {step}: loss {loss.item():.2f}, batches {hashes[-1]}, from {own[0]['origins'][0].splitlines()[0]}")
+        if step % SAVE_EVERY == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "hashes": hashes}
+            save(state | {"data": gather_state(loader)}, path)
+        if step == crash_at:
+            dist.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for name, counts in nodes.mixture_counts(gather_state(loader)).items():
+        say(f"{name}: {counts.items} documents, {counts.tokens} tokens")
+    say(f"All batches: {digest(''.join(hashes).encode())}")
 
 
-def write_corpus(folder: Path) -> None:
-    words = {"prose": "the a quiet river crosses every valley before dawn", "code": "def x = ( ) : return if y + 1"}
-    generator = random.Random(0)
-    for name in WEIGHTS:
-        for shard in range(4):
-            texts = (" ".join(generator.choices(words[name].split(), k=generator.randint(3, 60))) for _ in range(60))
-            (folder / f"{name}-{shard}.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+def hash_of_step(own):
+    """Of every rank's batches, in their global order."""
+    ranks = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, [batch["tokens"].numpy().tobytes() for batch in own])
+    return digest(b"".join(batch for turn in zip(*ranks, strict=True) for batch in turn))
 
 
-def train_in_process(corpus: Path, run: Path, kill_at: int | None = None) -> dict[str, Any]:
-    run.mkdir(exist_ok=True)
-    process = multiprocessing.Process(target=train, args=(corpus, run, kill_at))
-    process.start()
-    process.join()
-    if process.exitcode != (0 if kill_at is None else -signal.SIGKILL):
-        raise SystemExit(f"the {run.name} run ended with code {process.exitcode}")
-    return torch.load(run / "checkpoint.pt", weights_only=True)
+def digest(data):
+    return hashlib.sha256(data).hexdigest()[:12]
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_corpus(folder)
-        unbroken = train_in_process(folder, folder / "unbroken")
-        train_in_process(folder, folder / "interrupted", KILL_AT)
-        resumed = train_in_process(folder, folder / "interrupted")
-    if resumed["seen"] != unbroken["seen"] or not torch.equal(resumed["model"]["weight"], unbroken["model"]["weight"]):
-        raise SystemExit("The resumed run differs from the unbroken one.")
-    print(f"All {len(resumed['seen'])} batches and the final weights are identical.")
+def save(state, path):
+    if dist.get_rank() == 0:
+        path.parent.mkdir(exist_ok=True)
+        torch.save(state, path.with_suffix(".new"))
+        path.with_suffix(".new").replace(path)  # so that a kill never leaves half a file
+
+
+def say(text):
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def write_corpus(corpus, paths):
+    """Each class or function is one document of code, and its docstrings are one of prose."""
+    prose, code = [], []
+    for path in sorted(paths):
+        name, source = path.name, path.read_text("utf-8")
+        lines = source.split("\n")
+        for part in filter(is_definition, ast.parse(source).body):
+            text = "\n".join(lines[part.lineno - 1 : part.end_lineno])
+            code.append({"id": f"the code of {part.name} in {name}", "text": text})
+            docstrings = map(ast.get_docstring, filter(is_definition, [part, *part.body]))
+            if text := "\n\n".join(filter(None, docstrings)):
+                prose.append({"id": f"the docs of {part.name} in {name}", "text": text})
+    (corpus / "prose").mkdir(parents=True)
+    for shard in range(SHARDS):
+        table = pyarrow.Table.from_pylist(prose[shard::SHARDS])
+        pyarrow.parquet.write_table(table, corpus / f"prose/{shard:02}.parquet")
+        with fsspec.open(str(corpus / f"code/{shard:02}.jsonl.zst"), "wt", compression="infer") as file:
+            file.writelines(json.dumps(document) + "\n" for document in code[shard::SHARDS])
+
+
+def is_definition(part):
+    return isinstance(part, ast.ClassDef | ast.FunctionDef)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--run", type=Path, help="a folder for checkpoints; without it, the corpus is written")
+    parser.add_argument("--crash-at", type=int, help="the step after which every rank is killed")
+    arguments = parser.parse_args()
+    if arguments.run is None:
+        write_corpus(arguments.corpus, Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    else:
+        dist.init_process_group("gloo")
+        train(arguments.corpus, arguments.run, arguments.crash_at)
+        dist.destroy_process_group()

@@ -1,13 +1,31 @@
 """A partitioned job of several ranks, simulated in one process."""
 
 import itertools
+import random
 
-from stateful_dataloader import StatefulDataLoader
+from stateful_dataloader import ShardedStream, StatefulDataLoader, nodes
 from stateful_dataloader.distributed import merge_states
 from stateful_dataloader.streams import Partitioned
 from tests.support import through_disk
 
 COUNT = 12
+
+
+def document(number):
+    return [number] * (1 + number % 7)
+
+
+def noisy_tokens(row):
+    return row["tokens"] + random.randrange(2)
+
+
+def pipeline():
+    """Mixed, shuffled, packed and augmented. Each copy gives 20 rows."""
+    sources = {"a": ShardedStream(range, [9, 30], shuffle=True), "b": range(100, 150)}
+    documents = {name: nodes.Mapper(nodes.SamplerWrapper(source), document) for name, source in sources.items()}
+    mixed = nodes.Shuffler(nodes.Mixture(documents, {"a": 2, "b": 1}, size_fn=len), 4)
+    rows = nodes.Mapper(nodes.Packer(mixed, 8, buffer_size=3), noisy_tokens)
+    return nodes.Prefetcher(nodes.Header(rows, 20), 2)
 
 
 def by_number(ranks, done=0):

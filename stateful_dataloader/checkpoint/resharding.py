@@ -84,7 +84,7 @@ def _with_new_workers(state: EpochState, salt: int) -> EpochState:
 
 
 def _reshard_order(ranks: Sequence[SamplerState], here: Signature) -> SamplerState:
-    built = next((rank for rank in ranks if rank.fingerprint is not None), ranks[0])
+    built = max(ranks, key=lambda rank: (rank.fingerprint is not None, bool(rank.length and rank.pulled)))
     remaining = remaining_after(ranks, here.order_length or built.length)
     return SamplerState(fingerprint=built.fingerprint, remaining=remaining, length=built.length)
 

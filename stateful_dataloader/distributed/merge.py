@@ -116,7 +116,7 @@ def _moment_of(checkpoint: Checkpoint) -> dict[str, object]:
         return facts if state.finished else facts | {"batch size": state.config.batch_size}
     if checkpoint.signature.kind == "map-style":
         facts["deal of samples"] = state.sampler.remaining if state.sampler else Remaining()
-        if state.sampler and state.sampler.length:
+        if state.sampler and state.sampler.length and state.sampler.fingerprint is not None:
             facts["fingerprint of the order"] = state.sampler.fingerprint
     elif state.finished:
         facts["deal of shards"] = 0
@@ -140,8 +140,9 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
     sampler = running.state.sampler
     if signature.kind == "iterable" or (signature.order_length is None and not signature.distributed):
         sampler = state.sampler
-    elif signature.distributed and sampler is not None and (length := signature.order_length or sampler.length):
-        own = RankSlice(sampler.remaining, length, signature.rank, signature.world_size)
+    elif signature.distributed and sampler is not None:
+        sampler = sampler._replace(length=state.sampler.length if state.sampler else sampler.length)
+        own = RankSlice(sampler.remaining, signature.order_length or sampler.length, *signature.ranks)
         sampler = sampler._replace(pulled=own.size, undelivered=())
     else:
         raise StateError(

@@ -146,6 +146,8 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
     sampler = None
     if not settings.is_stream and batching_of(settings).seekable is None:
         sampler = SamplerState(worker=_as_it_stands(objects.sampler, state.sampler and state.sampler.worker))
+    elif state.sampler and state.sampler.length:
+        sampler = SamplerState(length=state.sampler.length)  # for a merge with ranks that are still in that epoch
     if config.num_workers:
         config = config._replace(main_dataset_state=objects.main_dataset_state(settings))
         if not (config.persistent or any(worker.lacks_snapshot for worker in workers)):

@@ -4,6 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+_SLACK = 0.008  # of a row. A gap this small is not worth a short sequence, which a later row will need more.
+
+
+def slack_of(length: int) -> int:
+    return int(_SLACK * length)
+
+
+def choose_row(lengths: Sequence[int], length: int, needs_first: bool) -> list[int]:
+    """The places of the sequences for one row. The first fits, and is among them unless it would leave a gap."""
+    room = length - lengths[0]
+    chosen = [0]
+    if room > slack_of(length):
+        others = lengths[1:]
+        longest = max((each for each in others if each <= room), default=0)
+        fillers = [others.index(longest)] if room - longest <= slack_of(length) else best_fit(others, room)
+        chosen += [1 + place for place in fillers]
+    if needs_first or length - sum(lengths[place] for place in chosen) <= slack_of(length):
+        return chosen
+    return best_fit(lengths, length)
+
 
 def best_fit(lengths: Sequence[int], room: int) -> list[int]:
     """The places of the lengths whose sum comes nearest to `room` without passing it.

@@ -19,7 +19,7 @@ from .mix import StopCriteria, check_stop_criteria
 from .plan import Period, Plan, Stages, Weights, describe_changes, holds_saved_plans, plan_of
 from .snapshots import Snapshot, keep
 from .sources import IterableWrapper, SamplerWrapper
-from .stage import Clock, Placement, Stage, call, snapshot_of
+from .stage import Clock, Placement, Stage, call, snapshot_of, steering_nodes
 from .tallies import nested, tallies_of
 
 
@@ -73,6 +73,7 @@ class Mixture(Stage[T]):
         self.stop_criteria = check_stop_criteria(stop_criteria)
         self.tag_output = tag_output
         self._own_plan = self._plan = plan_of(weights, self.sources)
+        self._nesting = [name for name, source in self.sources.items() if steering_nodes(source)]
         self._clock = Clock(0)
         self._accounts: dict[str, _Account] = {}  # of dropped sources too
         self._peeked: dict[str, tuple[Any, int]] = {}  # each source's next item or END, with its size
@@ -220,7 +221,7 @@ class Mixture(Stage[T]):
 
     def _tallies(self) -> Tallies:
         own = {name: Tally(*account[:3]) for name, account in self._accounts.items()}
-        return nested(own, {name: tallies_of(source) for name, source in self.sources.items()})
+        return nested(own, {name: tallies_of(self.sources[name]) for name in self._nesting})
 
     def _steers(self) -> bool:
         return True

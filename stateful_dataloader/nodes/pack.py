@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 from ..errors import StateError
 from ..integers import check_integer
 from .base import BaseNode, State
-from .best_fit import best_fit
+from .best_fit import choose_row, slack_of
 from .sequences import Fill, Layout, Segment
 from .snapshots import Deferred, Snapshot
 from .stage import Step
+
+_LENGTH = operator.attrgetter("length")
+_PATIENCE = 31  # rows that may pass over the oldest sequence because it fits badly
 
 
 class Packer(Step[dict[str, Any]]):
@@ -39,6 +43,7 @@ class Packer(Step[dict[str, Any]]):
 
     _kind = "packer"
     _waiting: list[Segment]  # the oldest first
+    _passed_over: int
 
     def __init__(
         self,
@@ -61,11 +66,11 @@ class Packer(Step[dict[str, Any]]):
         self.eos_id = None if eos_id is None else check_integer("eos_id", eos_id)
         self.pad_id = check_integer("pad_id", pad_id)
         self.buffer_size = check_integer("buffer_size", buffer_size, least=0)
-        self._layout = Layout(key, self.pad_id, self.eos_id, fields or {}, origin)
+        self._layout = Layout(self.length, key, self.pad_id, self.eos_id, fields or {}, origin)
 
     def next(self) -> dict[str, Any]:
         waiting = self._waiting
-        total = sum(segment.length for segment in waiting)
+        total = sum(map(_LENGTH, waiting))
         try:
             while total < self.length or len(waiting) < self.buffer_size:
                 segment = self._layout.segment_of(next(self.source))
@@ -77,7 +82,7 @@ class Packer(Step[dict[str, Any]]):
                 waiting.clear()
                 raise
         segments = self._take_best() if self.buffer_size else self._take_in_order()
-        return self._layout.row_of(segments, self.length)
+        return self._layout.row_of(segments)
 
     def _take_in_order(self) -> list[Segment]:
         waiting = self._waiting
@@ -93,18 +98,18 @@ class Packer(Step[dict[str, Any]]):
         return segments
 
     def _take_best(self) -> list[Segment]:
-        """The oldest sequence is always in the row, so none waits for ever."""
         waiting = self._waiting
         if waiting[0].length > self.length:
             return [self._cut(0, self.length)]
-        segments = [waiting.pop(0)]
-        room = self.length - segments[0].length
-        lengths = [segment.length for segment in waiting]
-        chosen = best_fit(lengths, room)
-        room -= sum(lengths[place] for place in chosen)
-        segments += [waiting[place] for place in chosen]
-        too_long = next((place for place, length in enumerate(lengths) if length > self.length), None)
-        if room and too_long is not None:  # It has to be cut anyway.
+        lengths = list(map(_LENGTH, waiting))
+        too_long = None
+        if max(lengths) > self.length:
+            too_long = next(place for place, length in enumerate(lengths) if length > self.length)
+        chosen = choose_row(lengths, self.length, needs_first=too_long is not None or self._passed_over >= _PATIENCE)
+        self._passed_over = 0 if 0 in chosen else self._passed_over + 1
+        segments = [waiting[place] for place in chosen]
+        room = self.length - sum(lengths[place] for place in chosen)
+        if room > slack_of(self.length) and too_long is not None:  # It has to be cut anyway.
             segments.append(self._cut(too_long, room))
         for place in reversed(chosen):
             del waiting[place]
@@ -119,16 +124,20 @@ class Packer(Step[dict[str, Any]]):
         layout = self._layout
         if len(layout.columns) == 1 and layout.origin is None and not self.buffer_size:
             return super()._save() | {"waiting": Deferred(lambda: [each.columns[0].tolist() for each in waiting])}
-        return super()._save() | {"keys": self._keys(), "segments": Deferred(lambda: _joined(waiting))}
+        segments = Deferred(lambda: _joined(waiting))
+        return super()._save() | {"keys": self._keys(), "segments": segments, "passed_over": self._passed_over}
 
     def _restore(self, state: State | None) -> None:
         if state is not None:
             self._check(state, False)
         super()._restore(state)
+        self._passed_over = state.get("passed_over", 0) if state else 0
         if state and "segments" in state:
-            self._waiting = _parted(state["segments"], [column.ending.dtype for column in self._layout.columns])
+            self._waiting = _parted(state["segments"], [column.padding.dtype for column in self._layout.columns])
         else:
-            self._waiting = [Segment((np.array(each, np.int64),), None) for each in (state["waiting"] if state else ())]
+            self._waiting = [
+                Segment.of([np.array(each, np.int64)], None) for each in (state["waiting"] if state else ())
+            ]
 
     def _check(self, state: State, is_replayed: bool) -> list[str]:
         saved = list(state.get("keys", ()))
@@ -165,4 +174,4 @@ def _narrowed(column: Any) -> Any:
 def _parted(saved: State, dtypes: Sequence[Any]) -> list[Segment]:
     ends = np.cumsum(saved["lengths"])[:-1]
     columns = [np.split(column.astype(dtype), ends) for column, dtype in zip(saved["columns"], dtypes, strict=False)]
-    return list(map(Segment, zip(*columns, strict=True), saved["origins"]))
+    return list(map(Segment.of, zip(*columns, strict=True), saved["origins"]))

@@ -15,40 +15,43 @@ from .stage import call
 
 Fill = float | tuple[float, float]  # for padding, or for padding and for the end-of-sequence token
 _OWN_KEYS = ("segment_ids", "positions", "origins")
+_MAPPINGS = (dict, Mapping)  # The first is quicker to test for.
+_WORDS = {"b": "booleans", "i": "integer tokens", "f": "numbers"}
+_KINDS = {"b": "b", "i": "iub", "f": "fiub"}
 
 
 class Segment(NamedTuple):
-    """A sequence or a piece of one. Its columns have one length, the tokens come first, and nothing writes to them."""
+    """A sequence or a piece of one. The tokens are its first column, and nothing writes to any."""
 
-    columns: tuple[NDArray[Any], ...]
+    columns: list[NDArray[Any]]
+    length: int  # of each
     origin: int | str | None
 
-    @property
-    def length(self) -> int:
-        return len(self.columns[0])
+    @classmethod
+    def of(cls, columns: Sequence[NDArray[Any]], origin: int | str | None) -> Segment:
+        return cls(list(columns), len(columns[0]), origin)
 
     def cut(self, at: int) -> tuple[Segment, Segment]:
-        head = tuple(column[:at] for column in self.columns)
-        tail = tuple(column[at:] for column in self.columns)
-        return Segment(head, self.origin), Segment(tail, self.origin)
+        head = Segment([column[:at] for column in self.columns], at, self.origin)
+        return head, Segment([column[at:] for column in self.columns], self.length - at, self.origin)
 
 
 class Column(NamedTuple):
-    """One value for each token. Its type is that of `pad`, so that it is the same in every row."""
+    """One value for each token. Its type is that of its padding, so that it is the same in every row."""
 
     key: str
-    pad: float
+    padding: NDArray[Any]  # a whole row of it
     ending: NDArray[Any]  # what is added to every sequence
+    kinds: str  # NumPy's letters for the types that it takes
 
     def read(self, values: Any) -> NDArray[Any]:
         array = np.asarray(values)
-        kinds = {"b": "b", "i": "iub", "f": "fiub"}[self.ending.dtype.kind]
-        if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
+        if array.ndim != 1 or (array.dtype.kind not in self.kinds and array.size):
             raise TypeError(
-                f"Packer needs flat sequences of {self.ending.dtype} for {self.key!r}, got {reprlib.repr(values)}; "
+                f"Packer needs flat sequences of {_WORDS[self.padding.dtype.kind]} for {self.key!r}, got {reprlib.repr(values)}; "
                 "put a Mapper before it that returns them"
             )
-        return np.concatenate([array.astype(self.ending.dtype, copy=False), self.ending])
+        return np.concatenate((array, self.ending), dtype=self.padding.dtype, casting="unsafe")
 
 
 class Layout:
@@ -56,6 +59,7 @@ class Layout:
 
     def __init__(
         self,
+        length: int,
         key: str,
         pad_id: int,
         eos_id: int | None,
@@ -65,49 +69,55 @@ class Layout:
         if taken := [name for name in (key, *fields) if name in _OWN_KEYS] + [key] * (key in fields):
             raise ValueError(f"the row has a {taken[0]!r} already; give that field another name")
         fills = {key: pad_id if eos_id is None else (pad_id, eos_id), **fields}
-        self.columns = [_column(name, fill, has_ending=eos_id is not None) for name, fill in fills.items()]
+        self.columns = [_column(name, fill, length, eos_id is not None) for name, fill in fills.items()]
+        self.columns[0] = self.columns[0]._replace(kinds="iu")
         self.origin = origin
+        self._keys = frozenset(fills)
+        self._counting = np.arange(length, dtype=np.int64)
+        self._zeros = np.zeros(length, np.int64)
 
     def segment_of(self, item: Any) -> Segment:
-        if not isinstance(item, Mapping) and len(self.columns) == 1:
-            return Segment((self.columns[0].read(item),), self._origin_of(item))
-        keys = [column.key for column in self.columns]
-        if not (isinstance(item, Mapping) and all(key in item for key in keys)):
+        is_mapping = isinstance(item, _MAPPINGS)
+        if is_mapping and self._keys <= item.keys():
+            columns = [column.read(item[column.key]) for column in self.columns]
+        elif not is_mapping and len(self.columns) == 1:
+            columns = [self.columns[0].read(item)]
+        else:
+            keys = [column.key for column in self.columns]
             raise TypeError(f"Packer needs flat sequences, or dicts with the keys {keys}, got {reprlib.repr(item)}")
-        columns = tuple(column.read(item[column.key]) for column in self.columns)
-        if len(set(map(len, columns))) > 1:
-            lengths = {key: len(item[key]) for key in keys}
+        if len(columns) > 1 and len(set(map(len, columns))) > 1:
+            lengths = {column.key: len(item[column.key]) for column in self.columns}
             raise ValueError(f"Packer needs one value of each field for each token, but the lengths are {lengths}")
-        return Segment(columns, self._origin_of(item))
+        return Segment(columns, len(columns[0]), None if self.origin is None else self._origin_of(item))
 
-    def row_of(self, segments: Sequence[Segment], length: int) -> dict[str, Any]:
-        row = {column.key: np.full(length, column.pad, column.ending.dtype) for column in self.columns}
-        lengths = np.array([segment.length for segment in segments])
-        ends = lengths.cumsum()
-        used = ends[-1]
-        for number, values in enumerate(row.values()):
-            values[:used] = np.concatenate([segment.columns[number] for segment in segments])
-        row["segment_ids"] = np.zeros(length, np.int64)
-        row["segment_ids"][:used] = np.repeat(np.arange(1, len(segments) + 1), lengths)
-        row["positions"] = np.zeros(length, np.int64)
-        row["positions"][:used] = np.arange(used) - np.repeat(ends - lengths, lengths)
-        tensors: dict[str, Any] = {name: torch.from_numpy(values) for name, values in row.items()}
-        return tensors if self.origin is None else tensors | {"origins": _origins_of(segments, length)}
+    def row_of(self, segments: Sequence[Segment]) -> dict[str, Any]:
+        """Each tensor takes one call of NumPy's, since those calls are most of a row's cost."""
+        lengths = [segment.length for segment in segments]
+        used = sum(lengths)
+        row = {}
+        for number, column in enumerate(self.columns):
+            row[column.key] = _tensor_of([*(segment.columns[number] for segment in segments), column.padding[used:]])
+        ids = np.array([*range(1, len(segments) + 1), 0], np.int64)
+        row["segment_ids"] = torch.from_numpy(ids.repeat([*lengths, len(self._zeros) - used]))
+        row["positions"] = _tensor_of([*(self._counting[:length] for length in lengths), self._zeros[used:]])
+        return row if self.origin is None else row | {"origins": _origins_of(segments, len(self._zeros))}
 
-    def _origin_of(self, item: Any) -> int | str | None:
-        if self.origin is None:
-            return None
-        if not (callable(self.origin) or (isinstance(item, Mapping) and self.origin in item)):
+    def _origin_of(self, item: Any) -> int | str:
+        if not (callable(self.origin) or (isinstance(item, _MAPPINGS) and self.origin in item)):
             raise TypeError(f"Packer needs dicts with the key {self.origin!r}, got {reprlib.repr(item)}")
         origin = call(self.origin, item) if callable(self.origin) else item[self.origin]
-        if isinstance(origin, numbers.Integral) and 0 <= int(origin) < 1 << 63:
-            return int(origin)
         if isinstance(origin, str) and "\n" not in origin:
             return origin
+        if isinstance(origin, numbers.Integral) and 0 <= int(origin) < 1 << 63:
+            return int(origin)
         raise TypeError(f"an origin must be an integer from 0 to 2**63 - 1, or one line of text, got {origin!r}")
 
 
-def _column(key: str, fill: Fill, has_ending: bool) -> Column:
+def _tensor_of(parts: list[NDArray[Any]]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate(parts))
+
+
+def _column(key: str, fill: Fill, length: int, has_ending: bool) -> Column:
     pad, *ending = fill if isinstance(fill, tuple | list) else (fill,)
     if not all(isinstance(value, numbers.Real) for value in (pad, *ending)) or len(ending) not in (has_ending, 1):
         expected = "a pair of numbers: for padding, and for the eos_id token" if has_ending else "a number, for padding"
@@ -115,7 +125,8 @@ def _column(key: str, fill: Fill, has_ending: bool) -> Column:
     dtype: Any = np.float32
     if all(isinstance(value, numbers.Integral) for value in (pad, *ending)):
         dtype = np.bool_ if isinstance(pad, bool) else np.int64
-    return Column(key, pad, np.array(ending if has_ending else [], dtype))
+    padding = np.full(length, pad, dtype)
+    return Column(key, padding, np.array(ending if has_ending else [], dtype), _KINDS[padding.dtype.kind])
 
 
 def _origins_of(segments: Sequence[Segment], length: int) -> torch.Tensor | str:

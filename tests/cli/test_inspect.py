@@ -5,12 +5,13 @@ import re
 import pytest
 import torch
 
-from stateful_dataloader import DataLoader
+from stateful_dataloader import DataLoader, nodes
 from stateful_dataloader.cli import main
 from stateful_dataloader.distributed import DistributedState, merge_states
 from stateful_dataloader.sampler import StatefulDistributedSampler
 from tests.compat.test_torchdata import saved
 from tests.data import Numbers, Rewinding, Stream
+from tests.partitions import Job
 from tests.support import cut
 
 
@@ -115,3 +116,16 @@ def test_a_checkpoint_without_a_usable_state(file, error):
     state["loader"]["next_epoch"] = 5
     torch.save({"data": state}, file)
     assert "checkpoint['data']: the state was changed" in error(file)
+
+
+def test_a_mixtures_sources_are_summed_over_ranks(shown):
+    def mixture():
+        return nodes.Mixture({"web": ["ab"] * 8, "code": ["c"] * 99}, {"web": 2, "code": 1}, size_fn=len)
+
+    job = Job(mixture, count=4, batch_size=None)
+    job.run(2, 0, 12)
+    assert "partitioned into 4 copies" in shown(job.state)
+    assert "sources code: 12 items, 12 tokens, 0.00 epochs\n web: 12 items, 24 tokens, 1.00 epochs" in shown(job.state)
+    loader = nodes.Loader(mixture())
+    next(iter(loader))
+    assert "rank 0 of 1\n sources code: 1 items, 1 tokens" in shown({"data": loader.state_dict()})

@@ -11,8 +11,10 @@ from torch.utils.data import IterableDataset
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError, get_worker_info, nodes
 from stateful_dataloader.compat.hugging_face import HuggingFaceAdapter
+from stateful_dataloader.streams import Partitioned
 from stateful_dataloader.testing import check_resume
 from tests.compat.support import WORKERS, assert_resumes, loaded, rows, train
+from tests.partitions import Job
 from tests.support import ROOT, output_of, through_disk
 
 datasets = pytest.importorskip("datasets")
@@ -421,3 +423,22 @@ def test_two_ranks():
 
 def test_the_example():
     assert "identical" in output_of([sys.executable, str(ROOT / "examples" / "hugging_face_datasets.py")])
+
+
+@pytest.mark.parametrize("name", ["plain", "shuffled"])
+def test_partitioned_gives_the_same_global_batches_through_changes_of_ranks_and_workers(name):
+    def job():
+        return Job(STREAMS[name], count=4, batch_size=1, collate_fn=rows)
+
+    whole, broken = job(), job()
+    expected = whole.run(1, 0)
+    assert sorted(itertools.chain(*expected)) == list(range(ROWS))
+    assert broken.run(2, 1, 3) + broken.run(4, 0, 2) + broken.run(1, 2) == expected
+    assert broken.run(2, 0) == whole.run(1, 1)
+
+
+def test_partitioned_refuses_a_stream_that_is_split_by_node():
+    from datasets.distributed import split_dataset_by_node
+
+    with pytest.raises(ValueError, match="only the share of rank 0 of 2"):
+        Partitioned(split_dataset_by_node(stream(), 0, 2), 4)

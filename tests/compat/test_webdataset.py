@@ -3,7 +3,9 @@ import itertools
 import pytest
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
+from stateful_dataloader.streams import Partitioned
 from tests.compat.support import WORKERS, assert_resumes, loaded, rows
+from tests.partitions import Job
 
 wds = pytest.importorskip("webdataset")
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
@@ -66,3 +68,14 @@ def test_a_stage_seeded_by_the_clock_warns_at_once_and_is_refused_on_resume(shar
     list(itertools.islice(iterator, 5 if remedy == "detshuffle" else 40))
     with pytest.raises(StateError, match=f"gave other data.*{remedy}"):
         next(iter(loaded(lambda: loader_of(make(shards)), loader.state_dict())))
+
+
+def test_partitioned_takes_a_pipeline_that_splits_by_worker_alone(shards):
+    def job():
+        return Job(lambda: wds.WebDataset(shards, shardshuffle=False, nodesplitter=None), count=4, collate_fn=rows)
+
+    broken, expected = job(), job().run(1, 0)
+    assert len(set(itertools.chain(*expected))) == 24
+    assert broken.run(2, 1, 3) + broken.run(4, 0) == expected
+    with pytest.raises(ValueError, match="split_by_node; pass nodesplitter=None"):
+        Partitioned(wds.WebDataset(shards, shardshuffle=False, nodesplitter=wds.split_by_node), 4)

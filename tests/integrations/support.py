@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset, Sampler, get_worker_info
 
 from stateful_dataloader import DataLoader, ShardedStream
+from stateful_dataloader.streams import Partitioned
 from tests.data import Numbers, Rewinding, Stream
 from tests.support import ENVIRONMENT, ROOT, output_of
 
@@ -21,13 +22,13 @@ if WORLD_SIZE > 1:  # as conftest.py does under pytest
     multiprocessing.set_start_method("fork", force=True)
 
 
-def launch(processes, *arguments):
+def launch(processes, *arguments, run=output_of):
     """Run a script, or `-m module`, under torchrun on loopback."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     interface = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     environment = ENVIRONMENT | interface | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return output_of([*torchrun, *loopback, *map(str, arguments)], env=environment, cwd=ROOT, timeout=400)
+    return run([*torchrun, *loopback, *map(str, arguments)], env=environment, cwd=ROOT, timeout=400)
 
 
 def accepted(function, **options):
@@ -96,6 +97,11 @@ def _read_shard(shard):
 def sharded_stream():
     """The numbers below 24."""
     return ShardedStream(_read_shard, range(6), shuffle=True)
+
+
+def partitioned_stream():
+    """The same, in copies that two ranks share."""
+    return Partitioned(sharded_stream(), 6)
 
 
 def uneven_stream(rows=(4, 13)):

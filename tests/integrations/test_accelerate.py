@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler
 
 from stateful_dataloader import DataLoader, ResumeWarning, ShardedStream, StateError
+from stateful_dataloader.sampler import ShardedSampler, TokenBudgetSampler
 from tests.data import Numbers, Rewinding, Shuffled, Stream
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, noisy_numbers
@@ -198,6 +199,11 @@ def test_a_streams_large_state_is_not_taken_for_each_batch():
     assert next(Counted.calls) < 10
 
 
+def test_last_indices_are_not_those_that_were_read_ahead():
+    loader = prepare(accelerator_with(), DataLoader(range(6), 2))
+    assert [loader.last_indices for _ in loader] == [[0, 1], [2, 3], [4, 5]]
+
+
 def test_batches_go_to_the_accelerators_device():
     class Elsewhere(accelerate.Accelerator):
         device = torch.device("meta")
@@ -346,6 +352,8 @@ def test_a_wrong_checkpoint_is_refused(tmp_path):
 
 
 ELASTIC = {"sampler": lambda: distributed(24), "shards": lambda: DataLoader(support.sharded_stream(), 2)}
+ELASTIC["partitioned"] = lambda: DataLoader(support.partitioned_stream(), 2)
+ELASTIC["batches"] = lambda: DataLoader(Numbers(24), batch_sampler=ShardedSampler(TokenBudgetSampler([1] * 24, 2)))
 
 
 def on_two_ranks(folder):

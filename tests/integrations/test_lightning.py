@@ -13,6 +13,7 @@ import torch
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
 from stateful_dataloader.distributed import in_step
+from stateful_dataloader.sampler import ShardedSampler, TokenBudgetSampler
 from tests.data import Counting, Numbers, Rewinding, Shuffled, Stream
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, Sized, noisy_numbers
@@ -342,6 +343,8 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
 ELASTIC = {
     "sampler": lambda: DataLoader(Numbers(24), 2, sampler=distributed_sampler()),
     "shards": lambda: DataLoader(support.sharded_stream(), 2),
+    "partitioned": lambda: DataLoader(support.partitioned_stream(), 2),
+    "batches": lambda: DataLoader(Numbers(24), batch_sampler=ShardedSampler(TokenBudgetSampler([1] * 24, 2))),
 }
 
 

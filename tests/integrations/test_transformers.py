@@ -288,7 +288,7 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
     assert len(train(numbers(), tmp_path, tmp_path / "checkpoint-2", max_steps=4, ignore_data_skip=True).seen) == 2
 
 
-ELASTIC = {"sampler": lambda: Numbers(24), "shards": support.sharded_stream}
+ELASTIC = {"sampler": lambda: Numbers(24), "shards": support.sharded_stream, "partitioned": support.partitioned_stream}
 
 
 def on_two_ranks(folder):

@@ -3,7 +3,6 @@
 import copy
 import json
 import signal
-import sys
 import threading
 from collections import deque
 
@@ -14,7 +13,7 @@ from torch.utils import data
 
 from stateful_dataloader import StateError, nodes
 from tests.nodes.parts import Counter, Restarting, cut, noisy, numbers, resumed
-from tests.support import ROOT, eventually, output_of
+from tests.support import ROOT, eventually
 
 FIXTURES = ROOT / "tests" / "fixtures" / "nodes"
 
@@ -131,10 +130,3 @@ def test_a_released_state_loads_for_ever(name):
     # A mixture seeds each pass with this draw, as torchdata's does, and older releases of torch give another.
     if torch.randint(2**32 - 1, (), generator=torch.Generator().manual_seed(0)) == 608416988:
         assert following == saved["passes"][1]
-
-
-def test_the_language_model_example_is_killed_and_resumes():
-    output = output_of([sys.executable, ROOT / "examples" / "pretrain_language_model.py"])
-    assert "killed at step 37" in output
-    assert "resumed after step 30" in output
-    assert "All 60 batches and the final weights are identical" in output

@@ -102,7 +102,7 @@ def test_real_lengths_leave_under_one_percent_of_padding(longest):
     [
         ({"tokens": [1], "labels": [1, 2]}, {"fields": {"labels": 0}}, ValueError, "one value of each field for each"),
         ({"tokens": [1]}, {"fields": {"labels": 0}}, TypeError, r"dicts with the keys \['tokens', 'labels'\]"),
-        ({"tokens": [1], "mask": [0.5]}, {"fields": {"mask": 0}}, TypeError, "sequences of int64 for 'mask'"),
+        ({"tokens": [1], "mask": [0.5]}, {"fields": {"mask": 0}}, TypeError, "sequences of integer tokens for 'mask'"),
         ({"tokens": [1]}, {"fields": {"labels": 0}, "eos_id": 1}, ValueError, "a pair of numbers"),
         ({"tokens": [1]}, {"fields": {"positions": 0}}, ValueError, "has a 'positions' already"),
         ({"tokens": [1]}, {"origin": "id"}, TypeError, "dicts with the key 'id'"),

@@ -113,7 +113,7 @@ def test_retries_are_bounded_and_only_for_faults_that_may_pass(tmp_path, status,
     write(tmp_path / "a.jsonl", rows_of(0, 1))
     with serving(tmp_path, failing=1, status=status) as server:
         [error] = outcomes(loader_of([f"{server.url}/a.jsonl"], retries=2))
-    assert f"a.jsonl cannot be read: ClientResponseError" in str(error)
+    assert "a.jsonl cannot be read: ClientResponseError" in str(error)
     assert server.requests == 2 * tries  # a HEAD and a GET
 
 

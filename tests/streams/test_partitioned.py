@@ -18,7 +18,8 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader, get_worker_info, nodes
 from stateful_dataloader.distributed import merge_states
 from stateful_dataloader.streams import Partitioned
-from tests.partitions import COUNT, Job, by_number
+from tests import torchrun_partitioned
+from tests.partitions import COUNT, Job, by_number, pipeline
 from tests.support import global_states, plain, seed_all, take, through_disk
 
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
@@ -64,18 +65,6 @@ def read(shard):
 
 def sharded():
     return ShardedStream(read, range(24), shuffle=True, buffer_size=4)
-
-
-def document(number):
-    return [number] * (1 + number % 7)
-
-
-def pipeline():
-    sources = {"a": ShardedStream(range, [9, 30], shuffle=True), "b": range(100, 150)}
-    documents = {name: nodes.Mapper(nodes.SamplerWrapper(source), document) for name, source in sources.items()}
-    mixed = nodes.Shuffler(nodes.Mixture(documents, {"a": 2, "b": 1}, size_fn=len), 4)
-    rows = nodes.Mapper(nodes.Packer(mixed, 8, buffer_size=3), lambda row: row["tokens"] + random.randrange(2))
-    return nodes.Prefetcher(nodes.Header(rows, 20), 2)
 
 
 STREAMS = [Replayed, Seeking, sharded, pipeline]
@@ -332,3 +321,8 @@ def test_one_ranks_state_is_refused_on_another_and_unlike_ranks_do_not_merge():
         loader(1).load_state_dict(loader(0).state_dict())
     with pytest.raises(StateError, match="the seed is 0 on rank 0 and 1 on rank 1"):
         merge_states([loader(0).state_dict(), loader(1, seed=1).state_dict()])
+
+
+@pytest.mark.timeout(420)
+def test_under_torchrun_a_kill_on_two_ranks_and_a_resume_on_three_change_nothing():
+    assert torchrun_partitioned.after((2, 1, 7), (3, 0, 0)) == Job(pipeline).run(1, 0)
