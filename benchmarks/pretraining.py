@@ -1,7 +1,7 @@
 """The pre-training example's pipeline beside Zephon and beside the tokenizer alone: `python -m benchmarks.pretraining`.
 
-All read a corpus made of torch's source, on every core, and count the tokens that are not padding. Zephon is tried in several
-ways first, and is then run in its fastest.
+All read a corpus made of torch's source, on every core, and count the tokens that are not padding.
+Zephon is tried in several ways first, and is then run in its fastest.
 """
 
 import argparse

@@ -4,9 +4,9 @@ Prose in Parquet and code in .jsonl.zst are tokenised for GPT-2, mixed by tokens
 the `files` and `parquet` extras, and `tokenizers`. Run these one after another:
 
     python examples/pretrain_language_model.py corpus
-    torchrun --standalone --nproc-per-node 2 examples/pretrain_language_model.py corpus --run a --crash-at 4
-    torchrun --standalone --nproc-per-node 3 examples/pretrain_language_model.py corpus --run a
-    torchrun --standalone --nproc-per-node 1 examples/pretrain_language_model.py corpus --run b
+    torchrun --standalone --nproc-per-node 2 examples/pretrain_language_model.py corpus --checkpoints a --crash-at 4
+    torchrun --standalone --nproc-per-node 3 examples/pretrain_language_model.py corpus --checkpoints a
+    torchrun --standalone --nproc-per-node 1 examples/pretrain_language_model.py corpus --checkpoints b
 
 The first writes a corpus out of Python's own library. Runs a and b end by printing the same hash of all their batches.
 """
@@ -84,12 +84,12 @@ class Bigrams(torch.nn.Module):
         return losses[is_in_one_document].mean()
 
 
-def train(corpus, run, crash_at):
+def train(corpus, folder, crash_at):
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(Bigrams())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
     loader = build_loader(corpus)
-    path, hashes = run / "checkpoint.pt", []  # one for each step
+    path, hashes = folder / "checkpoint.pt", []  # one for each step
     if path.exists():
         saved = torch.load(path, weights_only=True)
         model.load_state_dict(saved["model"])
@@ -170,12 +170,12 @@ def is_definition(part):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--run", type=Path, help="a folder for checkpoints; without it, the corpus is written")
+    parser.add_argument("--checkpoints", type=Path, help="a folder; without it, the corpus is written")
     parser.add_argument("--crash-at", type=int, help="the step after which every rank is killed")
     arguments = parser.parse_args()
-    if arguments.run is None:
+    if arguments.checkpoints is None:
         write_corpus(arguments.corpus, Path(sysconfig.get_path("stdlib")).glob("*.py"))
     else:
         dist.init_process_group("gloo")
-        train(arguments.corpus, arguments.run, arguments.crash_at)
+        train(arguments.corpus, arguments.checkpoints, arguments.crash_at)
         dist.destroy_process_group()

@@ -137,6 +137,7 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         rank: int | None = None,
         world_size: int | None = None,
         seed: int = 0,
+        *,
         tag_output: bool = False,
     ) -> None:
         super().__init__(source_nodes, stop_criteria, tag_output)

@@ -48,8 +48,8 @@ class Column(NamedTuple):
         array = np.asarray(values)
         if array.ndim != 1 or (array.dtype.kind not in self.kinds and array.size):
             raise TypeError(
-                f"Packer needs flat sequences of {_WORDS[self.padding.dtype.kind]} for {self.key!r}, got {reprlib.repr(values)}; "
-                "put a Mapper before it that returns them"
+                f"Packer needs flat sequences of {_WORDS[self.padding.dtype.kind]} for {self.key!r}, "
+                f"got {reprlib.repr(values)}; put a Mapper before it that returns them"
             )
         return np.concatenate((array, self.ending), dtype=self.padding.dtype, casting="unsafe")
 

@@ -27,7 +27,7 @@ class Shuffler(Step[T]):
     _drained: bool
 
     def __init__(
-        self, source_node: BaseNode[T], buffer_size: int = 1024, seed: int | None = None, store_buffer: bool = True
+        self, source_node: BaseNode[T], buffer_size: int = 1024, seed: int | None = None, *, store_buffer: bool = True
     ) -> None:
         super().__init__(source_node)
         self.buffer_size = check_integer("buffer_size", buffer_size, least=1)

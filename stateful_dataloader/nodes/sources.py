@@ -192,9 +192,9 @@ class SamplerWrapper(IterableWrapper[T]):
             self.epoch = self.epoch_updater(self.epoch)
 
 
-def MapStyleWrapper(map_dataset: Any, sampler: Iterable[Any], num_workers: int = 0, **options: Any) -> BaseNode[Any]:
-    """`map_dataset[index]` for each index of `sampler`. The other arguments are those of `ParallelMapper`."""
-    return ParallelMapper(SamplerWrapper(sampler), map_dataset.__getitem__, num_workers, **options)
+def MapStyleWrapper(map_dataset: Any, sampler: Iterable[Any], *, num_workers: int = 0) -> BaseNode[Any]:
+    """`map_dataset[index]` for each index of `sampler`. With `num_workers`, that many threads look them up."""
+    return ParallelMapper(SamplerWrapper(sampler), map_dataset.__getitem__, num_workers)
 
 
 class _Deal(NamedTuple):

@@ -31,9 +31,9 @@ def test_pre_training_is_killed_on_two_ranks_and_gives_the_same_batches_on_three
     batches = (batch["tokens"].numpy().tobytes() for batch in example["build_loader"](tmp_path, num_workers=0))
     steps = [example["digest"](b"".join(itertools.islice(batches, example["COPIES"]))) for _ in range(example["STEPS"])]
 
-    killed = support.launch(2, path, tmp_path, "--run", tmp_path / "a", "--crash-at", 4, run=run)
+    killed = support.launch(2, path, tmp_path, "--checkpoints", tmp_path / "a", "--crash-at", 4, run=run)
     assert "SIGKILL" in killed.stderr
     assert re.findall(r"batches (\w+)", killed.stdout) == steps[:4]
-    output = support.launch(3, path, tmp_path, "--run", tmp_path / "a")
+    output = support.launch(3, path, tmp_path, "--checkpoints", tmp_path / "a")
     assert "Starting after step 3 on 3 ranks" in output
     assert re.findall(r"batches (\w+)", output) == steps[3:]
