@@ -22,10 +22,14 @@ class Advice(str):
     """A message about the data that has no bearing on a resume."""
 
 
+def warn_of_resume(message: str) -> None:
+    warnings.warn(message, ResumeWarning, stacklevel=3)
+
+
 def log_changes(changes: list[str]) -> None:
     """Those that a resume accepts."""
     if changes:
-        logger.warning("The data has changed since the state was saved, in %s.", "; in ".join(changes))
+        logger.warning("The data has changed since the state was saved, in %s.", "; in ".join(dict.fromkeys(changes)))
 
 
 class WarnOnce:

@@ -7,7 +7,7 @@ import operator
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
@@ -309,7 +309,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __settings_to_iterate(self) -> Settings:
         settings = self.__settings()
         check_before_iterating(settings)
-        if isinstance(self.dataset, Partitioned):
+        if _is_partitioned(self.dataset):
             self.dataset._before_epoch(settings.pool_size)
         return settings
 
@@ -373,7 +373,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__controller.expect_read_ahead(batches)
 
 
-def _is_partitioned(dataset: object) -> bool:
+def _is_partitioned(dataset: object) -> TypeGuard[Partitioned[Any]]:
     """A subclass with an `__iter__` of its own is a wrapper, and must not be passed by."""
     return getattr(type(dataset), "__iter__", None) is Partitioned.__iter__
 

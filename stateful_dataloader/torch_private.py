@@ -14,18 +14,18 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 class _WatchedInfo(worker.WorkerInfo):
-    """It notes whether anything has asked which worker this is."""
+    """It counts how often it is asked which worker this is."""
 
-    was_read = False
+    reads = 0
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("id", "seed"):
-            object.__setattr__(self, "was_read", True)
+        if name in ("id", "seed", "dataset"):
+            object.__setattr__(self, "reads", self.reads + 1)
         return super().__getattribute__(name)
 
 
 def make_worker_info(id: int, num_workers: int, seed: int, dataset: object, is_watched: bool = False) -> Any:
-    """Build what `torch.utils.data.get_worker_info()` returns. One that `is_watched` has `was_read`."""
+    """Build what `torch.utils.data.get_worker_info()` returns. One that `is_watched` has `reads`."""
     build: Any = _WatchedInfo if is_watched else worker.WorkerInfo
     return build(id=id, num_workers=num_workers, seed=seed, dataset=dataset)
 

@@ -28,16 +28,18 @@ def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
     first = next((checkpoint for checkpoint in ranks if not checkpoint.state.finished), ranks[0])
     copies = copies_of(here, first.signature.partitions)
     config = first.state.config._replace(num_workers=len(copies))
-    if first.state.finished:
-        return first._replace(state=first.state._replace(config=config, workers=()))
     workers = []
     waiting: list[Waiting] = []
     for number, copy in enumerate(copies):
         old_number, old_rank = divmod(copy, len(ranks))
         old = ranks[old_rank].state
-        workers.append(WorkerState() if old.finished else old.workers[old_number])  # It has yet to begin this epoch.
+        is_alike = old.workers and old.finished == first.state.finished  # Otherwise it has yet to begin this epoch.
+        workers.append(old.workers[old_number] if is_alike else WorkerState(ended=first.state.finished))
         waiting += [each._replace(worker=number) for each in old.waiting if each.worker == old_number]
-    batches = sum(worker.steps - worker.ended for worker in workers)
+    if first.state.finished:  # Only a mixture's counts are left in them.
+        kept = tuple(workers) if any(worker.tallies for worker in workers) else ()
+        return first._replace(state=first.state._replace(config=config, workers=kept))
+    batches = sum(max(0, worker.steps - worker.ended) for worker in workers)
     state = first.state._replace(
         config=config,
         workers=tuple(workers),

@@ -14,9 +14,9 @@ def changes_since(saved: Sharding, then: Sharding, count: int) -> list[str] | No
     is_in_place = agrees(saved.checksum, then.checksum)
     if saved.shards != then.shards or not (is_in_place or saved.names == then.names):
         return None
-    changes = [] if is_in_place else [f"its {saved.shards} shards have the same names under another root"]
+    changes = [] if is_in_place else ["a ShardedStream: its shards have the same names under another root"]
     if count > saved.shards:
-        changes.append(f"its shards have grown from {saved.shards} to {count}, and the new ones join in its next epoch")
+        changes.append(f"a ShardedStream: its shards have grown from {saved.shards} to {count}, from its next epoch on")
     return changes
 
 
@@ -24,8 +24,10 @@ def with_present_shards(saved: Saved, loader: Destination) -> tuple[Saved, list[
     """The state as if this stream had saved it, and what has changed. Other changes are left for the caller to find."""
     here = loader.signature
     there = saved.checkpoints[0].signature
-    then = None if there.shards is None else sharding_of(loader.dataset, there.order_length or 0)
-    changes = then and changes_since(_sharding_in(there), then, here.order_length or 0)
+    then = sharding_of(loader.dataset, there.order_length or 0)
+    if then is None or there.shards is None:
+        return saved, []
+    changes = changes_since(_sharding_in(there), then, here.order_length or 0)
     if not changes:
         return saved, []
     if there.order_length != here.order_length and len({each.state.finished for each in saved.checkpoints}) > 1:
@@ -34,7 +36,7 @@ def with_present_shards(saved: Saved, loader: Destination) -> tuple[Saved, list[
             "Resume with the shards as they were, and append them at a later checkpoint"
         )
     checkpoints = tuple(_signed_anew(checkpoint, here) for checkpoint in saved.checkpoints)
-    return saved._replace(checkpoints=checkpoints), [f"the ShardedStream: {change}" for change in changes]
+    return saved._replace(checkpoints=checkpoints), changes
 
 
 def _sharding_in(signature: Signature) -> Sharding:

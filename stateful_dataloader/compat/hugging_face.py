@@ -33,6 +33,10 @@ _MIXED_SOURCES = (
     "The dataset's own state is not used: where a Hugging Face stream concatenates mapped and unmapped sources, it can "
     f"count rows that a worker has not yielded. {REPLAYED} For a fast exact resume, concatenate first and then map"
 )
+_RANDOM_BATCHES = (
+    "A resume from this state may not be exact: the stream draws random numbers, and a Hugging Face stream resumes by "
+    'running its last batched map or filter again. If that is where it draws, use batched=False or resume="replay".'
+)
 _UPGRADE = f"For a fast exact resume, install datasets {releases.NEWEST}"
 _SHUFFLE_SEED = 'Give .shuffle() a seed and keep the files as they were, or pass resume="best_effort" to go on'
 
@@ -82,6 +86,14 @@ class HuggingFaceAdapter(LibraryAdapter):
         version = getattr(sys.modules.get("datasets"), "__version__", "")
         reasons = (releases.why_distrusted(version, list(_steps_of(stream._ex_iterable))) for stream in self._streams)
         return next(filter(None, reasons), None)
+
+    def why_draws_may_differ(self) -> str | None:
+        steps = (step for stream in self._streams for step in _steps_of(stream._ex_iterable))
+        is_batched = any(getattr(step, "batched", False) is True for step in steps)
+        return _RANDOM_BATCHES if is_batched and not self.why_replayed() else None
+
+    def splits_by_worker(self) -> bool:
+        return _is_stream(self._target)
 
     def replay_remedies(self) -> str | None:
         return _SHUFFLE_SEED if self.why_replayed() == _SHUFFLE_BUFFER else None

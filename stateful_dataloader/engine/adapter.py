@@ -45,6 +45,14 @@ class StateAdapter:
         """Why a replay will give other data, if that is known."""
         return None
 
+    def why_draws_may_differ(self) -> str | None:
+        """Why that state does not lead back to the same random draws, if the target makes any."""
+        return None
+
+    def splits_by_worker(self) -> bool:
+        """The target is the library's, and takes its share by torch's `get_worker_info()`."""
+        return False
+
     def why_split_by_rank(self) -> str | None:
         """How it takes its rank's share by asking the process group, and so without showing a rank, if it does."""
         return None
@@ -121,6 +129,12 @@ class AllAdapters(StateAdapter):
 
     def why_unrepeatable(self) -> str | None:
         return _first(adapter.why_unrepeatable() for adapter in self._adapters)
+
+    def why_draws_may_differ(self) -> str | None:
+        return _first(adapter.why_draws_may_differ() for adapter in self._adapters)
+
+    def splits_by_worker(self) -> bool:
+        return any(adapter.splits_by_worker() for adapter in self._adapters)
 
     def why_split_by_rank(self) -> str | None:
         return _first(adapter.why_split_by_rank() for adapter in self._adapters)

@@ -151,7 +151,7 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
     if config.num_workers:
         config = config._replace(main_dataset_state=objects.main_dataset_state(settings))
         if not (config.persistent or any(worker.lacks_snapshot for worker in workers)):
-            workers = tuple(WorkerState(ended=True, tallies=worker.tallies) for worker in workers)
+            workers = tuple(WorkerState(ended=True, steps=worker.steps, tallies=worker.tallies) for worker in workers)
             workers = workers if any(worker.tallies for worker in workers) else ()
     elif settings.resume != "replay" and (workers or settings.snapshot_every_n_steps):
         workers = (_as_it_stands(objects.dataset, workers[0] if workers else None),)

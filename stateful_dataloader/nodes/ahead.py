@@ -225,7 +225,7 @@ class ReadAhead(Stage[T]):
         if state and self._is_steered and self._replays(state) and not holds_saved_plans():
             with holding_saved_plans():
                 self._start_from(state)
-            if not any(node.is_held for node in steering_nodes(self.source)):
+            if not any(node.has_changed for node in steering_nodes(self.source)):
                 return
             assert self._reader is not None
             self._reader.skip_delivered()

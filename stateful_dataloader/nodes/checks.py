@@ -12,14 +12,16 @@ from ..errors import StateError
 from ..protocols import counts_indices
 from ..ranks import Rank, find_rank, process_rank
 from .base import graph_of, sources_of
-from .batch import Batcher, Collator
+from .batch import Batcher, Collator, Unbatcher
 from .flow import Cycler, Header
 from .map import ParallelMapper
+from .mix import MultiNodeRoundRobinSampler, MultiNodeWeightedSampler
 from .prefetch import Prefetcher
 from .sources import IterableWrapper
 from .stage import Stage
 
-_KEEP_PACE = (Batcher, Collator, Cycler, Header, ParallelMapper, Prefetcher)  # with their source, whatever its items
+# These keep pace with their sources, whatever the items.
+_KEEP_PACE = (Batcher, Collator, Cycler, Header, MultiNodeRoundRobinSampler, ParallelMapper, Prefetcher, Unbatcher)
 
 
 def check_state(node: Any, state: Any, is_replayed: bool = False) -> list[str]:
@@ -39,7 +41,7 @@ def rank_of(root: object) -> Rank:
 
 def check_rank(root: object, state: Any, saved: Rank) -> None:
     here = rank_of(root)
-    if saved != here and not (saved.world_size == here.world_size and _position_decides(root, state)):
+    if saved != here and not (saved.world_size == here.world_size and _is_the_same_on_all_ranks(root, state)):
         raise StateError(
             f"the state is from rank {saved.rank} of {saved.world_size}, and this pipeline is rank {here.rank} of "
             f"{here.world_size}. Load each rank's own state. To change the number of ranks, make the pipeline the "
@@ -47,15 +49,18 @@ def check_rank(root: object, state: Any, saved: Rank) -> None:
         )
 
 
-def _position_decides(root: object, state: Any) -> bool:
+def _is_the_same_on_all_ranks(root: object, state: Any) -> bool:
     """Ranks that take the same steps then have the same state."""
     for node in graph_of(root):
         if isinstance(node, IterableWrapper):
             if not (isinstance(node.iterable, DistributedSampler) and counts_indices(node.iterable)):
                 return False
+        elif isinstance(node, MultiNodeWeightedSampler):
+            if node.world_size > 1 and len(node.source_nodes) > 1:  # Each rank draws its own sources.
+                return False
         elif not isinstance(node, _KEEP_PACE):
             return False
-    return not any(part.get("pending") or part.get("ahead") for part in _dicts_in(state))
+    return not any(part.get(key) for part in _dicts_in(state) for key in ("pending", "ahead", "rest"))
 
 
 def _is_ours(node: object) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -123,18 +125,16 @@ class _MixedIterator(_PipelineIterator[T]):
     """Where the loader makes batches again to resume, the mixtures take up their new weights only after those."""
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        after_replay = running.context.after_replay if running.context else None
-        if after_replay is None:
+        restoring = running.context.restoring if running.context else None
+        with holding_saved_plans() if restoring and restoring.will_replay else contextlib.nullcontext():
             super().load_state_dict(state_dict)
-            return
-        with holding_saved_plans():
-            super().load_state_dict(state_dict)
-        if any(node.is_held for node in steering_nodes(self._dataset.root)):
-            after_replay.append(self._take_up_new_weights)
+        if restoring and any(node.has_changed for node in steering_nodes(self._dataset.root)):
+            restoring.change_course = functools.partial(self._take_up_new_weights, restoring.will_replay)
 
-    def _take_up_new_weights(self) -> None:
-        root = self._root()
-        root.reset(root.state_dict())
+    def _take_up_new_weights(self, were_held: bool) -> None:
+        if were_held:
+            root = self._root()
+            root.reset(root.state_dict())
 
     def _tallies(self) -> Tallies:
         return tallies_of(self._dataset.root)

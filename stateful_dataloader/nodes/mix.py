@@ -41,6 +41,10 @@ def check_stop_criteria(stop_criteria: str) -> str:
     return stop_criteria
 
 
+def tagged(name: str, item: Any) -> dict[str, Any]:
+    return {"dataset_key": name, "data": item}
+
+
 class _Mixer(Stage[T]):
     """`_exhausted` names, once each, the sources that have ended in this pass, even if they started again."""
 
@@ -59,7 +63,7 @@ class _Mixer(Stage[T]):
 
     def next(self) -> Any:
         name, item = self._next_named()
-        return {"dataset_key": name, "data": item} if self.tag_output else item
+        return tagged(name, item) if self.tag_output else item
 
     def _choose(self) -> str:
         raise NotImplementedError

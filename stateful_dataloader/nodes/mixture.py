@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..checkpoint.generators import derive_seed
-from ..checkpoint.worker_state import Tallies, Tally
+from ..checkpoint.worker_state import Tallies
 from ..compat import RANK_READERS
-from ..errors import StateError
+from ..engine.worker.context import running
+from ..errors import Advice, StateError
 from ..integers import check_integer
 from ..ranks import ONLY_RANK, find_rank
 from .ahead import END
 from .base import BaseNode, State, T, graph_of, is_node
-from .mix import StopCriteria, check_stop_criteria
+from .mix import StopCriteria, check_stop_criteria, tagged
 from .plan import Period, Plan, Stages, Weights, describe_changes, holds_saved_plans, plan_of
 from .snapshots import Snapshot, keep
 from .sources import IterableWrapper, SamplerWrapper
 from .stage import Clock, Placement, Stage, call, snapshot_of, steering_nodes
-from .tallies import nested, tallies_of
+from .tallies import of_mixture, tallies_of
+
+_REPLAYED = "its snapshot is some items old, and those have to be made again. Until the next checkpoint, keep"
+_STAGES_RESTART = (
+    "An endless Mixture starts again from its first stage: its totals count from the start of each epoch, and a new "
+    "one has begun. To keep to the stages, take all your steps from one iterator."
+)
 
 
 class _Account(NamedTuple):
@@ -50,6 +58,7 @@ class Mixture(Stage[T]):
     _kind = "mixture"
     _IDLE = {"_peeked": {}, "_saved": {}}  # noqa: RUF012
     _shares: dict[str, float]  # those in force
+    _given_up: tuple[str, ...]  # sources that had nothing to give
     _next_change: float  # the total at which to look at the plan again
 
     def __init__(
@@ -78,7 +87,7 @@ class Mixture(Stage[T]):
         self._accounts: dict[str, _Account] = {}  # of dropped sources too
         self._peeked: dict[str, tuple[Any, int]] = {}  # each source's next item or END, with its size
         self._saved: dict[str, Snapshot] = {}  # of the sources that have not moved since, and of dropped ones
-        self.is_held = False  # to saved weights, which are not its own
+        self.has_changed = False  # since the state that it was last restored from
 
     def next(self) -> Any:
         self._clock.start()
@@ -91,7 +100,7 @@ class Mixture(Stage[T]):
                 self._end_epoch(name)
                 continue
             self._count(name, size)
-            return {"dataset_key": name, "data": item} if self.tag_output else item
+            return tagged(name, item) if self.tag_output else item
         raise StopIteration
 
     def _follow_plan(self) -> None:
@@ -105,19 +114,24 @@ class Mixture(Stage[T]):
 
     def _due_at(self, name: str) -> float:
         """When its next item is half given, on a clock that runs for each source at the pace of its share."""
-        if self.size_fn is not None and name not in self._peeked:
+        account = self._accounts[name]
+        if name not in self._peeked and (self.size_fn is not None or not account.items):
             self._peeked[name] = self._read(name)
-        part = self._offsets[name] if self.size_fn is None else self._peeked[name][1] / 2
-        return (self._accounts[name].served + part) / self._shares[name]
+        item, size = self._peeked.get(name, (None, 0))
+        if item is END and not account.items:  # A source that is empty says so at once, however rare it is.
+            return -1
+        part = self._offsets[name] if self.size_fn is None else size / 2
+        return (account.served + part) / self._shares[name]
 
     def _names_left(self) -> Iterable[str]:
+        names = [name for name in self._shares if name not in self._given_up] if self._given_up else self._shares
         if self.stop_criteria == StopCriteria.CYCLE_FOREVER:
-            return self._shares
-        unfinished = [name for name in self._shares if not self._accounts[name].epochs]
+            return names
+        unfinished = [name for name in names if not self._accounts[name].epochs]
         if self.stop_criteria == StopCriteria.ALL_DATASETS_EXHAUSTED:
             return unfinished
-        needed = len(self._shares) if self.stop_criteria == StopCriteria.FIRST_DATASET_EXHAUSTED else 1
-        return self._shares if len(unfinished) >= needed else ()
+        needed = len(names) if self.stop_criteria == StopCriteria.FIRST_DATASET_EXHAUSTED else 1
+        return names if len(unfinished) >= needed else ()
 
     def _read(self, name: str) -> tuple[Any, int]:
         self._saved.pop(name, None)
@@ -138,10 +152,11 @@ class Mixture(Stage[T]):
         # Any reader gets every part of a source that is dealt anew within this many epochs.
         allowed = 2 * self._readers if self._readers > 1 and _is_dealt_anew(self.sources[name]) else 1
         if account.empty_epochs > allowed:
+            self._given_up += (name,)
+            self._accounts[name] = account._replace(empty_epochs=0)
             raise ValueError(
-                f"the source {name!r} has nothing to give{'' if self.size_fn is None else ' of any size'}. It may be "
-                "empty, or a generator, which runs once, or shard itself among more workers than it has shards. "
-                "Mend it, or give it the weight 0"
+                f"the source {name!r} has nothing to give. It may be empty, or a generator, which runs once, or shard "
+                "itself among more workers than it has shards. Reading on leaves it out until a resume"
             )
         self._accounts[name] = account._replace(epochs=account.epochs + 1, empty_epochs=account.empty_epochs + 1)
         if self.stop_criteria != StopCriteria.ALL_DATASETS_EXHAUSTED:
@@ -161,38 +176,59 @@ class Mixture(Stage[T]):
             "plan": self._plan,
             "sized": self.size_fn is not None,
             "shares": self._shares,
+            "given_up": self._given_up,
             "accounts": self._accounts.copy(),
             "sources": {name: self._saved[name] for name in sorted(self._saved)},
         }
 
     def _restore(self, state: State | None) -> None:
-        is_replayed = state is not None and holds_saved_plans()
-        self.is_held = state is not None and is_replayed and _plan_in(state) != self._own_plan
-        if state is not None:
-            self._check(state, is_replayed)
-        self._plan = _plan_in(state) if state and is_replayed else self._own_plan
         self._clock.restore(state)
+        self._restore_plan(state)
         self._find_place()
+        if state is None:
+            self._warn_if_stages_restart()
         accounts = {name: _Account(*account) for name, account in state["accounts"].items()} if state else {}
         self._accounts = dict.fromkeys(self.sources, _Account(empty_epochs=1)) | accounts
         self._total = sum(account.items if self.size_fn is None else account.tokens for account in accounts.values())
-        has_same_unit = state is not None and state["sized"] == (self.size_fn is not None)
-        self._shares = dict(state["shares"]) if state and has_same_unit else {}
-        self._next_change = 0
         saved = state["sources"] if state else {}
         self._saved = {name: keep(saved[name], "a dropped source") for name in saved if name not in self.sources}
         self._peeked = {}
         for name in self.sources:
             self._restore_source(name, saved.get(name))
 
+    def _restore_plan(self, state: State | None) -> None:
+        self._plan = self._own_plan
+        self._shares = {}
+        self._next_change = 0
+        self._given_up = ()
+        self.has_changed = state is not None and (_plan_in(state) != self._own_plan or bool(state["given_up"]))
+        if state is None:
+            return
+        is_replayed = holds_saved_plans()
+        self._check(state, is_replayed)
+        if is_replayed:
+            self._plan = _plan_in(state)
+            self._given_up = tuple(state["given_up"])
+        has_same_unit = state["sized"] == (self.size_fn is not None)
+        self.has_changed |= not has_same_unit
+        if has_same_unit and len(self._given_up) == len(state["given_up"]):  # Otherwise the counts start again.
+            self._shares = dict(state["shares"])
+
     def _restore_source(self, name: str, saved: State | None) -> None:
         source = self.sources[name]
-        turn = self._clock.passes + (self._placement.epoch if self._placement else 0)
         for wrapper in _wrappers_in(source):
-            wrapper._deal_anew_from(turn)
+            wrapper._deal_anew_from(self._first_turn())
         source.reset(saved["source"] if saved else None)
         for item in copy.deepcopy(saved["peeked"]) if saved else ():
             self._peeked[name] = item, self._size_of(item)
+
+    def _warn_if_stages_restart(self) -> None:
+        if len(self._plan) > 1 and self.stop_criteria == StopCriteria.CYCLE_FOREVER and self._first_turn():
+            context = running.context
+            (context.say if context else warnings.warn)(Advice(_STAGES_RESTART))
+
+    def _first_turn(self) -> int:
+        return self._clock.passes + (self._placement.epoch if self._placement else 0)
 
     def _find_place(self) -> None:
         placement = self._placement
@@ -220,8 +256,7 @@ class Mixture(Stage[T]):
         return [(source, saved[name]["source"]) for name, source in self.sources.items() if name in saved]
 
     def _tallies(self) -> Tallies:
-        own = {name: Tally(*account[:3]) for name, account in self._accounts.items()}
-        return nested(own, {name: tallies_of(self.sources[name]) for name in self._nesting})
+        return of_mixture(self._accounts, {name: tallies_of(self.sources[name]) for name in self._nesting})
 
     def _steers(self) -> bool:
         return True
@@ -229,9 +264,6 @@ class Mixture(Stage[T]):
     def _place(self, placement: Placement) -> None:
         super()._place(placement)
         self._clock.place(placement)
-
-
-_REPLAYED = "its snapshot is some items old, and those have to be made again. Until the next checkpoint, keep"
 
 
 def _plan_in(state: State) -> Plan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -66,9 +67,12 @@ class Packer(Step[dict[str, Any]]):
         self.eos_id = None if eos_id is None else check_integer("eos_id", eos_id)
         self.pad_id = check_integer("pad_id", pad_id)
         self.buffer_size = check_integer("buffer_size", buffer_size, least=0)
-        self._layout = Layout(self.length, key, self.pad_id, self.eos_id, fields or {}, origin)
+        self._make_layout = functools.partial(Layout, key=key, fields=fields or {}, origin=origin)
+        self._lay_out()
 
     def next(self) -> dict[str, Any]:
+        if (self.length, self.pad_id, self.eos_id) != self._laid_out_for:  # as a warm-up of the length changes it
+            self._lay_out()
         waiting = self._waiting
         total = sum(map(_LENGTH, waiting))
         try:
@@ -83,6 +87,10 @@ class Packer(Step[dict[str, Any]]):
                 raise
         segments = self._take_best() if self.buffer_size else self._take_in_order()
         return self._layout.row_of(segments)
+
+    def _lay_out(self) -> None:
+        self._laid_out_for = self.length, self.pad_id, self.eos_id
+        self._layout = self._make_layout(*self._laid_out_for)
 
     def _take_in_order(self) -> list[Segment]:
         waiting = self._waiting

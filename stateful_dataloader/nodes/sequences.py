@@ -60,14 +60,15 @@ class Layout:
     def __init__(
         self,
         length: int,
-        key: str,
         pad_id: int,
         eos_id: int | None,
+        key: str,
         fields: Mapping[str, Fill],
         origin: Hashable | Callable[[Any], int | str] | None,
     ) -> None:
-        if taken := [name for name in (key, *fields) if name in _OWN_KEYS] + [key] * (key in fields):
-            raise ValueError(f"the row has a {taken[0]!r} already; give that field another name")
+        names = [*_OWN_KEYS, key, *fields]
+        if taken := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"the row has a {taken!r} already; give that field another name")
         fills = {key: pad_id if eos_id is None else (pad_id, eos_id), **fields}
         self.columns = [_column(name, fill, length, eos_id is not None) for name, fill in fills.items()]
         self.columns[0] = self.columns[0]._replace(kinds="iu")
@@ -119,7 +120,8 @@ def _tensor_of(parts: list[NDArray[Any]]) -> torch.Tensor:
 
 def _column(key: str, fill: Fill, length: int, has_ending: bool) -> Column:
     pad, *ending = fill if isinstance(fill, tuple | list) else (fill,)
-    if not all(isinstance(value, numbers.Real) for value in (pad, *ending)) or len(ending) not in (has_ending, 1):
+    are_numbers = all(isinstance(value, numbers.Real) for value in (pad, *ending))
+    if not are_numbers or len(ending) > 1 or (has_ending and not ending):
         expected = "a pair of numbers: for padding, and for the eos_id token" if has_ending else "a number, for padding"
         raise ValueError(f"fields[{key!r}] must be {expected}, got {fill!r}")
     dtype: Any = np.float32

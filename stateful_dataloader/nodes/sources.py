@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
 from ..checkpoint.generators import GeneratorSet, TorchGenerator
+from ..compat import ADAPTERS, RANK_READERS
+from ..engine.adapter import AllAdapters
 from ..errors import StateError
-from ..protocols import Sharding, sharding_of
+from ..protocols import checks_state, sharding_of
+from ..ranks import find_rank
 from ..sampler import PermutationSampler, RandomSampler, ShardedSampler, TokenBudgetSampler
 from ..streams import ShardedStream
 from ..views import View
 from .base import BaseNode, State, T
 from .cursor import Cursor
+from .cycles import StreamInTurn, Turn
 from .map import ParallelMapper
 from .snapshots import Snapshot
 from .stage import Clock, Placement, Stage
@@ -40,8 +44,8 @@ class IterableWrapper(Stage[T]):
 
     _kind = "source"
     _IDLE = {"_cursor": None}  # noqa: RUF012
-    _deal: _Deal | None = None  # of this pass
-    _next_deal: _Deal | None = None
+    _turn: Turn | None = None  # of this pass
+    _next_turn: Turn | None = None
 
     def __init__(self, iterable: Iterable[T], *, sharded: bool | None = None, verify: bool = True) -> None:
         if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
@@ -60,8 +64,8 @@ class IterableWrapper(Stage[T]):
         index, count = self._share
         item: T = cursor.step()
         if count > 1:
-            if self._deal is not None:
-                index = (index + self._deal.turn) % count
+            if self._turn is not None:
+                index = (index + self._turn.number) % count
             if cursor.global_draws and not self._clock.passes:
                 raise ValueError(
                     f"{type(self.iterable).__name__} drew from a global random generator, so its order differs "
@@ -80,20 +84,16 @@ class IterableWrapper(Stage[T]):
     def _save(self) -> dict[str, Snapshot]:
         assert self._cursor is not None
         saved = {"clock": self._clock.save(), "share": self._share, **self._cursor.save()}
-        return saved if self._deal is None else saved | {"deal": self._deal}
+        return saved if self._turn is None else saved | {"turn": self._turn}
 
     def _check(self, state: State, is_replayed: bool) -> list[str]:
-        iterator = (state["objects"] or {}).get("iterator")
-        if sharding_of(self.iterable) is None or not (isinstance(iterator, dict) and "sharding" in iterator):
-            return []
-        stream: Any = self.iterable
-        changes = stream._changes_since(Sharding(*iterator["sharding"]))
-        return [f"the stream of {stream._shards.describe(0)}: {change}" for change in changes]
+        objects = state["objects"] or {}
+        return self.iterable._check_state(objects.get("iterator"), is_replayed) if checks_state(self.iterable) else []
 
     def _deal_anew_from(self, turn: int) -> None:
         """Called by a mixture before it resets this source, as a pass of its own begins or is restored."""
         sharding = sharding_of(self.iterable)
-        self._next_deal = _Deal(turn, sharding.shards if sharding else 0)
+        self._next_turn = Turn(turn, sharding.shards if sharding else 0)
 
     def _has_new_share_each_pass(self) -> bool:
         return self._share[1] > 1 or sharding_of(self.iterable) is not None
@@ -114,11 +114,11 @@ class IterableWrapper(Stage[T]):
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
         own = GeneratorSet({}) if lends else _generators_of(inner)
         may_draw = type(inner) not in _PLAIN and type(inner) is not ShardedStream
-        self._deal = _Deal(*state["deal"]) if state and "deal" in state else self._next_deal
-        if self._deal is not None:
-            self._next_deal = self._deal._replace(turn=self._deal.turn + 1)
+        self._turn = Turn(*state["turn"]) if state and "turn" in state else self._next_turn
+        if self._turn is not None:
+            self._next_turn = self._turn._replace(number=self._turn.number + 1)
             if isinstance(iterable, ShardedStream) and sharding_of(iterable):
-                iterable = _Cycle(iterable, self._deal, self._clock.seed or 0)
+                iterable = StreamInTurn(iterable, self._turn, self._clock.seed or 0)
         self._cursor = Cursor(iterable, own, may_draw, earlier)
         if state:
             self._cursor.restore(state, self.verify)
@@ -137,6 +137,8 @@ class IterableWrapper(Stage[T]):
             )
         if self.sharded or isinstance(inner, ShardedStream):
             self._share = 0, 1
+        elif AllAdapters(inner, ADAPTERS).splits_by_worker():
+            self._share = _share_left_by(inner, placement)
         elif self.sharded is None and isinstance(inner, data.DistributedSampler | ShardedSampler):
             self._share = placement.worker, placement.workers
         elif self.sharded is False or _is_whole(inner) or placement.count == 1:
@@ -197,23 +199,13 @@ def MapStyleWrapper(map_dataset: Any, sampler: Iterable[Any], *, num_workers: in
     return ParallelMapper(SamplerWrapper(sampler), map_dataset.__getitem__, num_workers)
 
 
-class _Deal(NamedTuple):
-    """Under a mixture, a source is dealt out to its readers differently in each pass."""
-
-    turn: int
-    first_count: int  # of a stream's shards
-
-
-@dataclass(frozen=True)
-class _Cycle:
-    """One such pass of a stream."""
-
-    stream: ShardedStream[Any]
-    deal: _Deal
-    seed: int
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.stream._iterate_cycle(self.deal.turn, self.deal.first_count, self.seed)
+def _share_left_by(stream: object, placement: Placement) -> tuple[int, int]:
+    """It takes its worker's share where torch says that there is one, and its rank's if it has been told that."""
+    if data.get_worker_info() is not None:
+        placement = dataclasses.replace(placement, worker=0, workers=1)
+    if find_rank(stream, RANK_READERS):
+        placement = dataclasses.replace(placement, rank=0, world_size=1)
+    return placement.index, placement.count
 
 
 def _one_more(epoch: int) -> int:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..checkpoint import codec
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.worker_state import Tallies, Tally
 from ..errors import StateError
+from ..ranks import Rank
 from . import format
 from .base import sources_of
 from .stage import Stage
@@ -28,7 +29,10 @@ def mixture_counts(states: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> d
     It takes the state of a `StatefulDataLoader` or a `nodes.Loader`, a merged one, or a list with one for each rank.
     A source of a mixture inside another is named "outer/inner".
     """
-    readers = [tallies for state in ([states] if isinstance(states, Mapping) else states) for tallies in _in(state)]
+    ranks = [rank for state in ([states] if isinstance(states, Mapping) else states) for rank in _ranks_in(state)]
+    if len({rank for rank, _ in ranks}) < len(ranks):
+        raise StateError("a rank comes twice among the states, and would be counted twice; pass one for each")
+    readers = [tallies for _, workers in ranks for tallies in workers]
     if not any(readers):
         raise StateError(
             "the state has no counts: its epoch has given no batch yet, or its dataset is not a pipeline with a Mixture"
@@ -58,11 +62,12 @@ def tallies_in(snapshot: Any) -> Tallies:
         return _added(map(tallies_in, snapshot.values()))
     if kind != "mixture":
         return tallies_in([snapshot.get("source"), snapshot.get("sources")])
-    own = {name: Tally(*account[:3]) for name, account in snapshot["accounts"].items()}
-    return nested(own, {name: tallies_in(snapshot["sources"][name]["source"]) for name in snapshot["names"]})
+    inner = {name: tallies_in(snapshot["sources"][name]["source"]) for name in snapshot["names"]}
+    return of_mixture(snapshot["accounts"], inner)
 
 
-def nested(own: Tallies, inner: Mapping[str, Tallies]) -> Tallies:
+def of_mixture(accounts: Mapping[str, Sequence[int]], inner: Mapping[str, Tallies]) -> Tallies:
+    own = {name: Tally(*account[:3]) for name, account in accounts.items()}
     return own | {f"{outer}/{name}": tally for outer, tallies in inner.items() for name, tally in tallies.items()}
 
 
@@ -74,8 +79,10 @@ def _added(parts: Iterable[Tallies]) -> Tallies:
     return total
 
 
-def _in(state: Mapping[str, Any]) -> list[Tallies]:
-    """One for each reader."""
+def _ranks_in(state: Mapping[str, Any]) -> list[tuple[Rank | None, list[Tallies]]]:
+    """Each with the tallies of its readers."""
     if format.is_state(state):
-        return [tallies_in(format.decode(state))]
-    return [worker.tallies for checkpoint in codec.decode(state).checkpoints for worker in checkpoint.state.workers]
+        root = format.decode(state)
+        return [(format.rank_in(state), [tallies_in(root)])]
+    checkpoints = codec.decode(state).checkpoints
+    return [(each.signature.ranks, [worker.tallies for worker in each.state.workers]) for each in checkpoints]

@@ -16,7 +16,7 @@ from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.generators import WorkerGenerators, derive_seed, wrap_generator
 from ..errors import ResumeWarning
 from ..probing import attribute, unless_it_raises
-from ..protocols import computes_order, is_stateful, order_of
+from ..protocols import EPOCH_ATTRIBUTES, computes_order, is_stateful, order_of
 from ..walk import GENERATOR_TYPES, Walk
 
 MAX_UNSIZED = 1 << 24
@@ -54,6 +54,10 @@ class GlobalOrders:
         self._has_memory: bool | None = False if self._is_known else None
         self._latest: tuple[int, list[Any]] = (0, [])  # the epoch and the order of a sampler with memory
         self._left_as: int | None = None
+        # Read now, since other code may draw from them later, and differently on each rank.
+        unseeded = [id(link.generator) for link in links_of(sampler) if attribute(link, "_made_its_generator")]
+        given = [each for each in _generators_in(sampler) if id(each) not in unseeded]
+        self._given = [(each, wrap_generator(each).read()) for each in given]
 
     def of_epoch(self, epoch: int) -> GlobalOrder:
         sampler = self._sampler
@@ -98,31 +102,27 @@ class GlobalOrders:
 
     @contextlib.contextmanager
     def _generators_for(self, epoch: int) -> Iterator[None]:
-        """Those that it holds go by the states that they were given, which in epoch 0 they keep."""
-        found = [each.value for each in Walk({"": self._sampler}).found if _is_generator(each.value)]
-        unseeded = [link.generator for link in links_of(self._sampler) if attribute(link, "_made_its_generator")]
-        private = [wrap_generator(generator) for generator in found]
-        states = [generator.read() for generator in private]
-        shared = WorkerGenerators()
-        with shared.kept():
-            try:
-                for raw, generator, state in zip(found, private, states, strict=True):
-                    if any(raw is each for each in unseeded):
-                        generator.seed(derive_seed(self._seed, epoch))
-                    elif epoch:
-                        generator.seed(derive_seed(self._seed, epoch, zlib.crc32(state)))
-                shared.seed(derive_seed(self._seed, epoch, "order"))
-                yield
-            finally:
-                for generator, state in zip(private, states, strict=True):
-                    generator.write(state)
+        """Those that it holds go by the states that they were given, which in epoch 0 they start from."""
+        with contextlib.ExitStack() as stack:
+            shared = WorkerGenerators()
+            stack.enter_context(shared.kept())
+            for found in _generators_in(self._sampler):
+                generator = wrap_generator(found)
+                stack.callback(generator.write, generator.read())
+                given = next((state for each, state in self._given if each is found), None)
+                if given is not None and not epoch:
+                    generator.write(given)
+                else:
+                    generator.seed(derive_seed(self._seed, epoch, zlib.crc32(given or b"")))
+            shared.seed(derive_seed(self._seed, epoch, "order"))
+            yield
 
     def _own_state(self) -> int | None:
         if self._is_known or not is_stateful(self._sampler):
             return None
         state = unless_it_raises(None, self._sampler.state_dict)
         if isinstance(state, dict):  # `set_epoch` is saved.
-            state = {key: value for key, value in state.items() if "epoch" not in str(key)}
+            state = {key: value for key, value in state.items() if key not in EPOCH_ATTRIBUTES}
         return fingerprint(state)
 
 
@@ -134,8 +134,9 @@ def links_of(sampler: Any) -> list[Any]:
     return links
 
 
-def _is_generator(value: object) -> bool:
-    return issubclass(type(value), GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+def _generators_in(sampler: object) -> list[Any]:
+    found = (each.value for each in Walk({"": sampler}).found)
+    return [each for each in found if issubclass(type(each), GENERATOR_TYPES) and type(each) is not random.SystemRandom]
 
 
 def _copied(item: Any) -> Any:

@@ -71,7 +71,10 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
         return self._ranks().world_size
 
     def set_epoch(self, epoch: int) -> None:
-        """Draw for this epoch, and tell `sampler`. Until this is called, each iteration draws anew."""
+        """Draw for this epoch, and tell `sampler`.
+
+        Until then, a sampler that draws does so anew in each iteration, and one with an epoch keeps its order.
+        """
         super().set_epoch(epoch)
         told = next(filter(has_epoch, links_of(self.sampler)), None)
         if told is not None and epoch != FOLLOW_LOADER:

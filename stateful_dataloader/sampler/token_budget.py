@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
+from ..errors import StateError
 from ..integers import check_integer
 from .counting import CountingSampler
 from .permutation import Permutation
@@ -36,6 +38,7 @@ class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
         self.shuffle = shuffle
         self.seed = check_integer("seed", seed)
         self.epoch = 0
+        self._checksum = zlib.crc32(self.lengths.tobytes())
         self._buckets = _buckets_of(self.lengths)
         self._bounds = _batch_bounds(self.lengths, self._buckets, self.max_tokens)
 
@@ -45,11 +48,29 @@ class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         return self._count(self._batches_from)
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"batches": len(self), "arguments": self._arguments()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Its arguments may change between two epochs, and not inside one."""
+        is_at_end = state_dict.get("yielded") == state_dict.get("batches")
+        if state_dict.get("yielded") and not is_at_end and state_dict.get("arguments") != self._arguments():
+            raise StateError(
+                f"the state is from the middle of an epoch of a TokenBudgetSampler with {state_dict.get('arguments')}, "
+                f"and this one has {self._arguments()}. Finish that epoch as it was"
+            )
+        super().load_state_dict({**state_dict, "yielded": len(self)} if is_at_end else state_dict)
+
+    def _arguments(self) -> dict[str, Any]:
+        own = {"max_tokens": self.max_tokens, "shuffle": bool(self.shuffle), "seed": self.seed}
+        return own | {"checksum of the lengths": self._checksum}
+
     def _batches_from(self, start: int) -> Iterator[list[int]]:
         indices = self._permuted(len(self.lengths), "samples")
         indices = indices[np.argsort(self._buckets[indices], kind="stable")]
         for batch in self._permuted(len(self), "batches")[start:]:
             yield indices[self._bounds[batch] : self._bounds[batch + 1]].tolist()
+        self.yielded = 0
 
     def _permuted(self, count: int, what: str) -> _Integers:
         if not self.shuffle:

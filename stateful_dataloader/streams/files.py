@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import io
-import itertools
+import os
 import time
 import warnings
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
-from ..errors import logger
+from ..errors import StateError, logger
 
 FIRST_PAUSE = 0.05  # seconds, doubled at each failure
 LONGEST_PAUSE = 10.0
@@ -19,6 +20,7 @@ _CHUNK = 1 << 16
 _SKIPPED_AT_ONCE = 1 << 20
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _MISUSE = (ImportError, ValueError, TypeError, NotImplementedError)
+_BAD_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
 _BUSY = (408, 429)  # the only HTTP statuses below 500 that pass
 
 
@@ -30,6 +32,21 @@ class MissingShard(UnreadableShard, FileNotFoundError):
     """The same, because it is not there."""
 
 
+class ForbiddenShard(UnreadableShard, PermissionError):
+    """The same, because it may not be read."""
+
+
+class ShardIsFolder(UnreadableShard, IsADirectoryError):
+    """The same, because it is no file."""
+
+
+_KINDS = {FileNotFoundError: MissingShard, PermissionError: ForbiddenShard, IsADirectoryError: ShardIsFolder}
+
+
+def is_the_files_fault(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, StateError | ImportError | MemoryError)
+
+
 class ShardFile(NamedTuple):
     """A path or a URL, and how to reach it."""
 
@@ -39,10 +56,13 @@ class ShardFile(NamedTuple):
 
     def open(self, compression: str | None = None) -> BinaryIO:
         """Retrying is beneath the decompression, which would otherwise have to start from the top."""
-        file: BinaryIO = io.BufferedReader(_Reopening(self), _CHUNK)
-        if compression == "infer" and not self.path.endswith(_COMPRESSED):
-            compression = None
-        return file if compression is None else _decompressed(file, self.path, compression)
+        file = io.BufferedReader(_Reopening(self), _CHUNK)
+        name = self.path.partition("?")[0] if "://" in self.path else self.path
+        if compression is None or (compression == "infer" and not name.endswith(_COMPRESSED)):
+            return file
+        if not file.peek(1):  # which gzip would take for a whole file
+            raise EOFError("it has no bytes at all")
+        return _decompressed(file, name, compression)
 
     def connect(self, can_seek: bool) -> Any:
         if "://" not in self.path:
@@ -52,11 +72,13 @@ class ShardFile(NamedTuple):
         system, path = fsspec.url_to_fs(self.path, **self.storage_options or {})
         return system.open(path, "rb", block_size=None if can_seek else 0)
 
-    def given_up(self, error: Exception, where: str = "") -> OSError:
+    def given_up(self, error: BaseException, where: str = "") -> OSError:
         """What to raise, once, for a file that cannot be read on."""
         cause = _cause_of(error)
-        if isinstance(cause, FileNotFoundError):
-            return MissingShard(f"{self.path} does not exist. Reading on passes over it")
+        for kind, own_kind in _KINDS.items():
+            if isinstance(cause, kind):
+                number = cause.errno or (errno.ENOENT if kind is FileNotFoundError else errno.EACCES)
+                return own_kind(number, f"{os.strerror(number)}, so reading on passes over this shard", self.path)
         problem = "is truncated" if isinstance(error, EOFError) else "cannot be read"
         return UnreadableShard(f"{self.path} {problem}{where}: {cause!r}. Reading on passes over the rest of it")
 
@@ -120,7 +142,8 @@ class _Reopening(io.RawIOBase):
         return int(self._connection.seek(0, io.SEEK_END))
 
     def _read_patiently(self, count: int) -> bytes:
-        for failures in itertools.count():
+        failures = 0
+        while True:
             try:
                 return self._read(count)
             except Exception as error:
@@ -133,7 +156,7 @@ class _Reopening(io.RawIOBase):
                     *(self._file.path, self._position, _cause_of(error), pause),
                 )
                 time.sleep(pause)
-        raise AssertionError
+                failures += 1
 
     def _read(self, count: int) -> bytes:
         if not self._can_seek and self._reached > self._position:
@@ -189,4 +212,4 @@ def _may_pass(error: Exception) -> bool:
     status = getattr(cause, "status", None)
     if isinstance(status, int) and 400 <= status < 500:
         return status in _BUSY
-    return not isinstance(cause, _LASTING + _MISUSE)
+    return not (isinstance(cause, _LASTING + _MISUSE) or getattr(cause, "errno", None) in _BAD_PATH)

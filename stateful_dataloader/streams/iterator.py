@@ -108,7 +108,9 @@ class ShardIterator(Iterator[Any]):
 
     def _reading_at(self, bookmark: Bookmark | None) -> Reading | None:
         index = None if bookmark is None else self._deal.shard_at(bookmark["position"])
-        return None if bookmark is None or index is None else Reading(self._shards, index, bookmark)
+        if bookmark is None or index is None:
+            return None
+        return Reading(self._shards, index, bookmark, is_shared=self._deal.readers_of_a_row > 1)
 
     def _read_on(self) -> bool:
         """Take one step towards a fuller buffer, unless nothing is left."""

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from ..errors import StateError
 from ..integers import check_integer
-from .files import RETRIES, ShardFile
+from .files import RETRIES, ShardFile, is_the_files_fault
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class _Lines(Iterator[T]):
         retries: int = RETRIES,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.path = os.fspath(path)
+        self.path = os.fsdecode(path)
         self._source = ShardFile(self.path, check_integer("retries", retries, least=0), storage_options)
         self._compression = compression
         self._is_given_up = False
@@ -76,7 +76,7 @@ class _Lines(Iterator[T]):
         try:
             file = self._opened_at(offset - length)
             last = file.read(min(length, MAX_LINE_BYTES))
-        except Exception as error:
+        except BaseException as error:
             raise self._give_up(error) from error
         if len(last) != length or zlib.crc32(last) != checksum:
             file.close()
@@ -119,7 +119,7 @@ class _Lines(Iterator[T]):
             if self._file is None:
                 self._file = _as_lines(self._opened_at(self._offset))
             raw = self._file.readline(MAX_LINE_BYTES + 1).encode("latin-1")
-        except Exception as error:
+        except BaseException as error:
             raise self._give_up(error) from error
         if raw:
             self._offset += len(raw)
@@ -131,9 +131,9 @@ class _Lines(Iterator[T]):
         file.seek(offset)
         return file
 
-    def _give_up(self, error: Exception) -> Exception:
+    def _give_up(self, error: BaseException) -> OSError:
         self.close()
-        if isinstance(error, ImportError | MemoryError):  # It is no fault of this file's.
+        if not is_the_files_fault(error):
             raise error
         self._is_given_up = True
         return self._source.given_up(error, f" after line {self._line}" if self._line else "")

@@ -10,7 +10,7 @@ from typing import Any
 from ..checkpoint.fingerprint import fingerprint
 from ..errors import StateError
 from ..integers import check_integer
-from .files import RETRIES, ShardFile
+from .files import RETRIES, ShardFile, is_the_files_fault
 
 _ROWS_AT_ONCE = 256
 _BUFFER_BYTES = 1 << 20  # Without it, a whole column of a row group is read at once.
@@ -37,12 +37,12 @@ class ParquetRows(Iterator[dict[str, Any]]):
     ) -> None:
         if isinstance(columns, str):
             raise TypeError(f"columns must be a list of names, got the string {columns!r}")
-        self.path = os.fspath(path)
+        self.path = os.fsdecode(path)
         self.columns = None if columns is None else list(columns)
         self._source = ShardFile(self.path, check_integer("retries", retries, least=0), storage_options)
         self._group = 0
         self._row = 0  # in that group
-        self._layout = 0  # a checksum of the groups' sizes, by which a resume recognises the file
+        self._layout = 0  # a checksum of the groups' sizes, by which a resume recognises the file; 0 until it is opened
         self._is_over = False
         self._file: Any = None
         self._batches: Iterator[Any] | None = None
@@ -83,11 +83,10 @@ class ParquetRows(Iterator[dict[str, Any]]):
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except (StateError, ImportError, MemoryError):
-            self.close()
-            raise
-        except Exception as error:
-            self.close()
+        except BaseException as error:
+            self.close()  # A reader of batches that has raised would look like the end of its group.
+            if self._is_over or not is_the_files_fault(error):
+                raise
             self._is_over = True
             where = f" in row group {self._group}" if self._layout else ""
             raise self._source.given_up(error, where) from error
@@ -107,7 +106,8 @@ class ParquetRows(Iterator[dict[str, Any]]):
             )
         names = file.schema_arrow.names
         if missing := [name for name in self.columns or () if not {name, name.partition(".")[0]} & {*names}]:
-            raise KeyError(f"it has no columns {missing}, only {names}")  # pyarrow would leave them out in silence
+            self._is_over = True
+            raise KeyError(f"{self.path} has no columns {missing}, only {names}")  # pyarrow would leave them out
         self._layout = layout
 
     def _read_on(self) -> None:

@@ -11,7 +11,6 @@ The dataset's private generators run on from shard to shard, so a bookmark notes
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,12 +23,17 @@ from ..checkpoint.generators import States, WorkerGenerators
 from ..checkpoint.shards import Bookmark
 from ..engine.private_generators import PrivateGenerators
 from ..engine.worker.context import get_worker_info, running
-from ..errors import ResumeWarning, StateError
+from ..errors import StateError, warn_of_resume
 from ..protocols import is_stateful
 from .files import UnreadableShard
 from .shards import Shards
 
 END: Any = object()
+
+_ROWS_MAY_DIFFER = (
+    "Documents may be repeated and lost: a stream has fewer shards than readers, so its rows are dealt, but `read` "
+    "asks which worker it is or is not repeatable. Have it give the same rows everywhere, or split the data further."
+)
 
 
 def mismatch(what: str) -> None:
@@ -38,7 +42,7 @@ def mismatch(what: str) -> None:
             f"cannot resume exactly: {what}. Restore the data, or make `read` repeatable, or give its iterator "
             'state_dict() and load_state_dict(), or pass resume="best_effort" to go on regardless'
         )
-    warnings.warn(f"This resume is not exact: {what}.", ResumeWarning, stacklevel=2)
+    warn_of_resume(f"This resume is not exact: {what}.")
 
 
 def start_of(position: int, seed: int) -> Bookmark:
@@ -50,7 +54,9 @@ def start_of(position: int, seed: int) -> Bookmark:
 class Reading:
     """One shard, whose `bookmark` always leads to the next sample. It is opened when a sample is first asked for."""
 
-    def __init__(self, shards: Shards, index: int, bookmark: Bookmark) -> None:
+    def __init__(self, shards: Shards, index: int, bookmark: Bookmark, is_shared: bool = False) -> None:
+        """One that `is_shared` has other readers, who must find its rows in the same order."""
+        self._is_shared = is_shared
         self.is_spent = False  # an error has ended it
         self._shards = shards
         self.index = index
@@ -68,7 +74,7 @@ class Reading:
             self._find_place()
         try:
             if self._samples is None:
-                sample = self._from_seed(self._begin)
+                sample = self._begin_shared() if self._is_shared else self._from_seed(self._begin)
             elif self._parked:
                 sample = self._draw_next()
             else:
@@ -121,6 +127,20 @@ class Reading:
 
     def _moved_from(self, seeded: States) -> States:
         return {name: state for name, state in self._generators.read().items() if state != seeded[name]}
+
+    def _begin_shared(self) -> Any:
+        context = running.context
+        with context.watching_info() if context else contextlib.nullcontext(lambda: False) as was_asked:
+            sample = self._from_seed(self._begin)
+            may_differ = was_asked()
+        if not (may_differ or self._has_state):
+            private = _private_generators()
+            with private.kept() if private else contextlib.nullcontext():
+                again = self._from_seed(lambda _: next(iter(self._shards.read(self.index)), END))
+            may_differ = fingerprint(again) != fingerprint(sample)
+        if may_differ:
+            (context.say if context else warn_of_resume)(_ROWS_MAY_DIFFER)
+        return sample
 
     def _begin(self, seeded: States) -> Any:
         if (private := _private_generators()) is not None:
@@ -206,7 +226,8 @@ def _worker_generators() -> WorkerGenerators:
     """The global ones, or a thread worker's own."""
     if running.reads_ahead:  # Borrowing them would disturb their owner.
         return WorkerGenerators(torch.Generator())
-    info = get_worker_info()
+    context = running.context
+    info = context.info if context else get_worker_info()  # not through the context, which notes who has asked
     if info is None or info.generator is torch.default_generator:
         return WorkerGenerators()
     return WorkerGenerators(info.generator)

@@ -13,7 +13,7 @@ from ..checkpoint.generators import draw_seed
 from ..checkpoint.shard_changes import changes_since
 from ..checkpoint.shards import FOLLOW_LOADER, WorkerId, WorkerShards, cycle_shards, first_shards
 from ..engine.worker.context import get_worker_info, running
-from ..errors import ResumeWarning, StateError
+from ..errors import StateError, log_changes, warn_of_resume
 from ..integers import check_integer
 from ..protocols import Sharding
 from .dealing import Cycle, CycleDeal
@@ -42,6 +42,8 @@ class ShardedStream(RankedDataset[T_co]):
         buffer_size: Mixes each worker's samples through a buffer of this many, which is part of the state.
         rank, world_size: The data-parallel ones. By default, those of `torch.distributed`.
     """
+
+    _has_told_changes = False
 
     def __init__(
         self,
@@ -80,10 +82,10 @@ class ShardedStream(RankedDataset[T_co]):
             return first_shards(sharding, self._epoch_in(loader_epoch), worker)
 
         def fit(saved: Sharding) -> Sharding:
-            self._changes_since(saved)
-            if saved.shards != sharding.shards and sharding.shuffle and worker.world_size * worker.num_workers > 1:
-                (context.say if context else _warn)(_APPENDED_UNSEEN)
-            return self._describe_shards(saved.shards)
+            if saved.shards < sharding.shards and sharding.shuffle and worker.world_size * worker.num_workers > 1:
+                self._changes_since(saved)
+                (context.say if context else warn_of_resume)(_APPENDED_UNSEEN)
+            return self._fit(saved)
 
         return ShardIterator(self._shards, sharding, assigned, fit)
 
@@ -95,12 +97,22 @@ class ShardedStream(RankedDataset[T_co]):
         epoch = self._epoch_in(0)
         positions = range(CycleDeal(self._sharding, epoch, cycle).blocks)
         assigned = functools.partial(cycle_shards, self._sharding, epoch, worker, turn, positions)
+        return ShardIterator(self._shards, self._sharding, assigned, self._fit, cycle)
 
-        def fit(saved: Sharding) -> Sharding:
-            self._changes_since(saved)
-            return self._describe_shards(saved.shards)
+    def _fit(self, saved: Sharding) -> Sharding:
+        """What to finish a saved epoch with. Inside a user's dataset, no load has said yet what has changed."""
+        changes = self._changes_since(saved)
+        if changes and not self._has_told_changes:
+            self._has_told_changes = True
+            log_changes(changes)
+        return self._describe_shards(saved.shards)
 
-        return ShardIterator(self._shards, self._sharding, assigned, fit, cycle)
+    def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
+        if not (isinstance(state, dict) and "sharding" in state):
+            return []
+        changes = self._changes_since(Sharding(*state["sharding"]))
+        self._has_told_changes = bool(changes)
+        return changes
 
     def _worker(self, seed: int) -> WorkerId:
         self._check_share()
@@ -137,10 +149,6 @@ class ShardedStream(RankedDataset[T_co]):
                 f"{ranks} ranks), so some will have nothing to read. Split the data further, or use fewer workers.",
                 stacklevel=stacklevel,
             )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
 def _seed_without_loader() -> int:

@@ -72,7 +72,7 @@ class Shards:
                 ResumeWarning,
                 stacklevel=4,
             )
-        return widened(of_format_1, checksum), names + 1
+        return widened(of_format_1, checksum), names + 1  # 0 stands for a state that has none
 
     def _columns(self) -> list[list[Any]]:
         if self._arguments:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
-from types import CodeType
+from types import CodeType, FunctionType
 
 from ..compat import ADAPTERS, RANK_READERS
 from ..engine.adapter import AllAdapters
 from ..protocols import only_seeds_by_rank
 from ..ranks import find_shares, reading_for_all
+from ..walk import walk
 
 _LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
+_KNOWN_PACKAGES = ("torch", "datasets", "webdataset", __name__.partition(".")[0])
 _REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the ranks"
 
 
@@ -30,15 +31,24 @@ def refuse_split_by_rank(stream: object) -> None:
 
 def warn_of_rank_lookups(stream: object) -> None:
     """Only a warning, since a stream may ask for its rank to log it."""
-    own_classes = [kind for kind in type(stream).__mro__ if not kind.__module__.startswith("torch.")]
-    methods = [member for kind in own_classes for member in vars(kind).values() if inspect.isfunction(member)]
-    words = set().union(*(_words_in(method.__code__) for method in methods))
-    if lookup := next((lookup for lookup in _LOOKUPS if lookup <= words), None):
-        warnings.warn(
-            f"{type(stream).__name__} looks up {' and '.join(sorted(lookup))}. If it splits its data by them, most is "
-            f"lost inside Partitioned. {_REMEDY}",
-            stacklevel=5,
-        )
+    for _, part in walk(stream):
+        words = set().union(*(_words_in(function.__code__) for function in _users_functions(part)))
+        if lookup := next((lookup for lookup in _LOOKUPS if lookup <= words), None):
+            warnings.warn(
+                f"{getattr(part, '__name__', type(part).__name__)} looks up {' and '.join(sorted(lookup))}. If it "
+                f"splits its data by them, most is lost inside Partitioned. {_REMEDY}",
+                stacklevel=5,
+            )
+            return
+
+
+def _users_functions(part: object) -> list[FunctionType]:
+    """The part itself if it is a function, or the methods of an iterable."""
+    members = [part]
+    if hasattr(type(part), "__iter__"):
+        members = [member for kind in type(part).__mro__ for member in vars(kind).values()]
+    functions = [member for member in members if type(member) is FunctionType]
+    return [function for function in functions if str(function.__module__).partition(".")[0] not in _KNOWN_PACKAGES]
 
 
 def _words_in(code: CodeType) -> set[str]:

@@ -442,3 +442,30 @@ def test_partitioned_refuses_a_stream_that_is_split_by_node():
 
     with pytest.raises(ValueError, match="only the share of rank 0 of 2"):
         Partitioned(split_dataset_by_node(stream(), 0, 2), 4)
+
+
+@pytest.mark.parametrize("sharded", [None, False])
+@pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+def test_in_a_pipeline_it_is_shared_out_once(sharded, method):
+    def of_rank(rank):
+        pipeline = nodes.PipelineDataset(nodes.IterableWrapper(stream(), sharded=sharded), rank=rank, world_size=2)
+        return itertools.chain(*DataLoader(pipeline, 2, collate_fn=rows, num_workers=2, worker_method=method))
+
+    assert sorted([*of_rank(0), *of_rank(1)]) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batched_map_that_draws_is_warned_of_but_not_a_collate_fn_that_does(workers):
+    def noisy(batch):
+        torch.rand(())
+        return batch
+
+    def save(map_fn, collate_fn):
+        loader = DataLoader(stream().map(map_fn, batched=True), collate_fn=collate_fn, num_workers=workers)
+        next(iter(loader))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            loader.state_dict()
+        return any("its last batched map" in str(each.message) for each in caught)
+
+    assert (save(noisy, list), save(dict, noisy)) == (True, False)

@@ -67,11 +67,15 @@ def test_another_ranks_state_is_refused(wrap, rank, world_size):
 
 
 def test_unless_position_alone_decides():
+    def in_turn(node):
+        return nodes.MultiNodeRoundRobinSampler([node])
+
     def build(rank, wrap=lambda node: node):
         sampler = StatefulDistributedSampler(range(8), 2, rank, shuffle=False)
         return nodes.Loader(nodes.Batcher(wrap(nodes.SamplerWrapper(sampler)), 2))
 
     assert list(resumed(build(1), state_of(build(0)))) == [[5, 7]]
+    assert list(resumed(build(1, in_turn), state_of(build(0, in_turn)))) == [[5, 7]]
     with pytest.raises(StateError, match="from rank 0 of 2"):
         build(1, nodes.Shuffler).load_state_dict(state_of(build(0, nodes.Shuffler)))
 

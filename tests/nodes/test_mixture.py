@@ -10,8 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader, nodes
+from stateful_dataloader import ResumeWarning, ShardedStream, StateError, StatefulDataLoader, get_worker_info, nodes
 from stateful_dataloader.sampler import PermutationSampler
+from stateful_dataloader.streams import Partitioned
 from tests.partitions import Job
 from tests.support import through_disk
 
@@ -203,6 +204,8 @@ def test_counts_of_a_pipelines_own_states_and_of_a_finished_epoch():
 
     states = [run(with_nodes, build(rank), {}, count)[1] for rank, count in enumerate([5, 3])]
     assert nodes.mixture_counts(states) == {"a": (8, 16, 0.5)}
+    with pytest.raises(StateError, match="comes twice"):
+        nodes.mixture_counts(2 * states)
     loader = in_worker(mixture({"a": 1}, stop_criteria="ALL_DATASETS_EXHAUSTED"))
     with pytest.raises(StateError, match="no counts"):
         nodes.mixture_counts(loader.state_dict())
@@ -290,3 +293,50 @@ def test_bad_weights(weights, error, message):
 def test_a_source_with_nothing_to_give_is_named(source):
     with pytest.raises(ValueError, match="'b' has nothing to give"):
         first(nodes.Mixture({"a": "abc", "b": source}, {"a": 1, "b": 1}, size_fn=len), 20)
+
+
+def test_it_says_so_at_once_and_only_once_and_is_tried_again_at_a_resume():
+    def build(rare):
+        return nodes.Loader(nodes.Mixture({"a": "abcdefg", "b": rare}, {"a": 99, "b": 1}))
+
+    loader, mended = build([]), build([])
+    items = iter(loader)
+    with pytest.raises(ValueError, match="'b' has nothing to give"):
+        next(items)
+    assert first(items, 200)[:3] == list("abc")
+    mended.root.sources["b"].iterable.append("z")
+    mended.load_state_dict(loader.state_dict())
+    assert first(mended, 200).count("z") == 2
+
+
+@pytest.mark.parametrize("draw", [lambda: random.Random(get_worker_info().seed), random.Random])
+def test_rows_that_come_in_another_order_for_each_reader_are_warned_of(draw):
+    stream = ShardedStream(lambda size: draw().sample(range(size), size), [9999])
+    with pytest.warns(ResumeWarning, match="may be repeated and lost"):
+        Job(lambda: nodes.Mixture({"a": stream}, {"a": 1}), count=2).run(1, 0, 1)
+
+
+def test_a_finished_epochs_counts_survive_another_world_size():
+    job = Job(lambda: nodes.Mixture({"a": range(9)}, {"a": 1}, stop_criteria="ALL_DATASETS_EXHAUSTED"), count=4)
+    job.ranks(2, 0)
+    loader = StatefulDataLoader(Partitioned(job.stream(), 4, seed=7), 2)
+    loader.load_state_dict(job.state)
+    assert nodes.mixture_counts(loader.state_dict()) == {"a": (9, 0, 1.0)}
+
+
+@pytest.mark.parametrize("before", [1, 6])
+def test_a_state_from_soon_after_a_change_resumes_exactly(before):
+    def after_change(*runs):
+        job = Job(lambda: mixture({"a": 1, "b": 1}), count=4, snapshot_every_n_steps=10)
+        job.run(2, 0, before)
+        job.stream = lambda: mixture({"a": 1, "b": 3})
+        return [batch for world_size, steps in runs for batch in job.run(world_size, 0, steps)]
+
+    assert after_change((2, 1), (1, 7), (4, 3), (1, 9)) == after_change((1, 30))
+
+
+def test_a_second_epoch_says_that_the_stages_start_again():
+    loader = StatefulDataLoader(mixture([(0, {"a": 1}), (9, {"b": 1})], "ab"))
+    first(loader, 2)
+    with pytest.warns(UserWarning, match="starts again from its first stage"):
+        first(loader, 2)

@@ -118,3 +118,10 @@ def test_a_state_needs_the_same_fields():
     state = nodes.Loader(packer([9], 4)).state_dict()
     with pytest.raises(StateError, match="Pass fields= and origin= as they were"):
         nodes.Loader(packer([9], 4, fields={})).load_state_dict(state)
+
+
+def test_the_length_can_be_changed_between_rows():
+    rows = nodes.Packer(nodes.IterableWrapper([range(9)]), 2)
+    first = next(rows)
+    rows.length = 4
+    assert [first["tokens"].tolist(), next(rows)["tokens"].tolist()] == [[0, 1], [2, 3, 4, 5]]

@@ -128,6 +128,16 @@ def test_the_first_epoch_is_the_samplers_own_and_later_ones_differ_without_set_e
     assert [list(loader), list(loader)] == orders
 
 
+def test_draws_that_others_make_from_the_samplers_generator_do_not_part_the_ranks():
+    def second_epoch(rank):
+        shared = ShardedSampler(SAMPLERS["generator"](), 2, rank, pad=False)
+        list(shared)
+        torch.rand(1 + rank, generator=shared.sampler.generator)
+        return list(shared)
+
+    assert sorted(second_epoch(0) + second_epoch(1)) == list(range(SIZE))
+
+
 def test_weights_hold_over_all_ranks_and_must_be_the_same_at_a_resume():
     def build(rank, weights=(1, 9)):
         return StatefulDataLoader(
@@ -249,3 +259,18 @@ def test_last_indices_are_those_of_the_batch_just_delivered(order, workers):
             loader.peek()
         assert loader.last_indices == torch.as_tensor(batch).tolist()
     assert resumed(loader, loader.state_dict()).last_indices is None
+
+
+@pytest.mark.parametrize("change", [{"max_tokens": 12}, {"seed": 1}, {"shuffle": False}, {"lengths": [2] * SIZE}])
+def test_a_token_budget_changes_between_epochs_and_not_inside_one(change):
+    def build(**changes):
+        batches = TokenBudgetSampler(**{"lengths": [1] * SIZE, "max_tokens": 4} | changes)
+        return StatefulDataLoader(range(SIZE), batch_sampler=batches, collate_fn=list)
+
+    loader = build()
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(StateError, match="Finish that epoch as it was"):
+        list(resumed(build(**change), loader.state_dict()))
+    list(batches)
+    assert list(resumed(build(**change), loader.state_dict())) == list(build(**change))

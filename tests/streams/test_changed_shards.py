@@ -4,6 +4,7 @@ import itertools
 import random
 
 import pytest
+from torch.utils.data import IterableDataset
 
 from stateful_dataloader import ResumeWarning, ShardedStream, StateError, StatefulDataLoader, nodes
 from stateful_dataloader.distributed import merge_states
@@ -121,3 +122,18 @@ def test_a_rank_with_nothing_left_merges_after_a_new_batch_size():
         samples, state = run_ranks(build(size), len(batches), state, batches)
         seen += flat(samples)
     assert seen == list(range(40))
+
+
+def test_a_moved_root_is_logged_inside_a_dataset_of_the_users_too(caplog):
+    class Around(IterableDataset):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    saved = loader(Around(stream()))
+    batches = iter(saved)
+    next(batches)
+    assert list(resumed(loader(Around(stream(root="/moved"))), saved.state_dict())) == list(batches)
+    assert ["another root" in line for line in caplog.messages] == [True]

@@ -117,10 +117,11 @@ def test_retries_are_bounded_and_only_for_faults_that_may_pass(tmp_path, status,
     assert server.requests == 2 * tries  # a HEAD and a GET
 
 
-def test_a_signed_url_is_told_its_compression(tmp_path):
+def test_compression_goes_by_the_path_of_a_signed_url_or_by_what_is_said(tmp_path):
     write(tmp_path / "a.txt.gz", [1, 2])
     with serving(tmp_path) as server:
-        assert list(TextLines(f"{server.url}/a.txt.gz?key=*", compression="gzip")) == ["1", "2"]
+        assert list(TextLines(f"{server.url}/a.txt.gz?key=*")) == ["1", "2"]
+    assert list(JsonLines((tmp_path / "a.txt.gz").rename(tmp_path / "a"), compression="gzip")) == [1, 2]
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
@@ -169,7 +170,7 @@ def test_a_line_that_is_too_long_costs_only_itself(tmp_path, monkeypatch):
 def test_parquet_columns(tmp_path):
     path = write(tmp_path / "a.parquet", rows_of(0, 2))
     assert list(ParquetRows(path, ["id"])) == [{"id": 0}, {"id": 1}]
-    with pytest.raises(OSError, match=r"a\.parquet cannot be read.*no columns \['txt'\], only \['id', 'text'\]"):
+    with pytest.raises(KeyError, match=r"a\.parquet has no columns \['txt'\], only \['id', 'text'\]"):
         next(ParquetRows(path, ["id", "txt"]))
     with pytest.raises(TypeError, match="a list of names"):
         ParquetRows(path, "id")
@@ -181,3 +182,30 @@ def test_a_file_that_has_changed_is_refused(tmp_path, ending):
     list(itertools.islice(reader, 300))
     with pytest.raises(StateError, match="has changed since the state was saved"):
         read(write(tmp_path / f"a.{ending}", rows_of(0)[1:])).load_state_dict(reader.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("empty.gz", OSError), ("folder", IsADirectoryError), ("x" * 300, OSError)],
+    ids=["empty", "folder", "long"],
+)
+def test_a_lasting_fault_is_raised_once_and_not_tried_again(tmp_path, name, error, caplog):
+    (tmp_path / "empty.gz").touch()
+    (tmp_path / "folder").mkdir()
+    reader = JsonLines(bytes(tmp_path / name))
+    with pytest.raises(error, match=name):
+        next(reader)
+    assert (list(reader), caplog.messages) == ([], [])
+
+
+def test_an_interrupt_inside_a_row_group_loses_no_row(tmp_path):
+    def interrupted():
+        raise KeyboardInterrupt
+        yield
+
+    reader = ParquetRows(write(tmp_path / "a.parquet", rows_of(0)))
+    rows = list(itertools.islice(reader, 256))
+    reader._batches = interrupted()
+    with pytest.raises(KeyboardInterrupt):
+        next(reader)
+    assert rows + list(reader) == rows_of(0)

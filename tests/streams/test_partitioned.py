@@ -136,6 +136,12 @@ def test_once_a_copy_has_ended_each_batch_still_comes_once_and_unchanged(steps):
     assert sorted(itertools.chain(*batches)) == sorted(expected)
 
 
+def test_a_rank_that_had_finished_leaves_a_state_that_goes_on_through_more_changes():
+    job = Job(lambda: ShardedStream(range, [2, 40, 2, 40]), count=4)
+    batches = [*job.ranks(2, 0, [99, 3]), *job.ranks(4, 0, [0, 1, 0, 1]), *job.ranks(1, 0)]
+    assert sorted(itertools.chain(*itertools.chain(*batches))) == sorted([*range(40), 0, 1] * 2)
+
+
 def test_a_killed_process_is_replaced_with_all_its_copies():
     expected = Job(Seeking).run(1, 0)
     others = set(psutil.Process().children())
@@ -259,7 +265,7 @@ def test_so_is_one_that_is_opened_late_and_one_that_looks_its_rank_up_is_warned_
     with pytest.raises(ValueError, match="shared out again"):
         list(Partitioned(Late(), 2))
     with pytest.warns(UserWarning, match="looks up get_rank and get_world_size"):
-        list(Partitioned(Asking(4), 2, rank=0, world_size=2))
+        list(Partitioned(nodes.IterableWrapper(Asking(4), sharded=True), 2, rank=0, world_size=2))
 
 
 def test_a_rank_that_only_seeds_is_no_share():
@@ -281,6 +287,8 @@ def test_a_stream_that_does_not_shard_itself_says_so(workers):
 
     with pytest.raises(ValueError, match="every copy would yield the same batches"):
         list(StatefulDataLoader(Partitioned(Whole(abs), 2, rank=0, world_size=2), num_workers=workers))
+    with pytest.warns(UserWarning, match="may differ only in their random draws"):
+        list(StatefulDataLoader(Partitioned(Whole(abs), 2), num_workers=workers, worker_init_fn=random.seed))
     with pytest.warns(UserWarning, match="may differ only in their random draws"):
         list(StatefulDataLoader(Partitioned(Whole(lambda at: random.random()), 2), num_workers=workers))
 

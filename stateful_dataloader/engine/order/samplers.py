@@ -25,7 +25,7 @@ class SeekableOrder(NamedTuple):
     """`build` gives the order that the sampler's own `__iter__` would, and makes the same draws."""
 
     kind: Literal["sequential", "shuffled", "sampled", "sharded"]
-    length: int  # 0 for a "sharded" one, whose reader finds it out
+    length: int  # 0 for a "sharded" one, which its reader builds and measures for itself
     build: Callable[[Any], Take]  # given the generator to draw from if `draws`, and otherwise the epoch
     draws: bool = False
     seed: int | None = None

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from ...checkpoint.generators import States, WorkerGenerators
+from ...errors import AtSave
 from ...protocols import read_epoch
 from ...transport.collate import quickened
 from ..failure import describe_indices
@@ -60,6 +62,7 @@ class BatchMaker:
         self._seeds = _SampleSeeds(context)
         self._first_use = FirstUse(user, context, self._seeds_private, in_own_process)
         self._has_made = False
+        self._if_it_draws: str | None = None  # a warning, until the first fetch
 
     @property
     def where(self) -> str:
@@ -74,6 +77,7 @@ class BatchMaker:
         self._first_use.begin()
         self._collate = quickened(config.collate_fn, is_sent=self._in_own_process)
         if config.is_stream:
+            self._if_it_draws = None if config.resume == "replay" else self._user.adapters.why_draws_may_differ()
             self.fetcher = StreamFetcher(iter(target), config.batch_size, config.drop_last, self._cancellation, steps)
         else:
             self.fetcher = MapFetcher(target, config.batched, config.skip_errors, self._cancellation, self._seeds.seed)
@@ -145,10 +149,13 @@ class BatchMaker:
 
     def _make(self, task: Task) -> tuple[Any, int]:
         self._collating = None
+        generators = self._if_it_draws and WorkerGenerators().read()
         try:
             samples, count = self._fetch_after_load(task) if self._user.waiting else self.fetcher.fetch(task)
         finally:
             self.fetched_at = perf_counter()
+        if generators:
+            self._note_draws(generators)
         if not count and (self._config.is_stream or self.fetcher.skipped):
             return None, 0
         if task.places:
@@ -159,6 +166,11 @@ class BatchMaker:
             self._collating = f"while collating {describe_indices(task.indices)}"
             raise
         return batch, count or 1  # A batch sampler may ask for an empty batch.
+
+    def _note_draws(self, before: States) -> None:
+        if self._if_it_draws and WorkerGenerators().read() != before:
+            self._caveats.add(AtSave(self._if_it_draws))
+        self._if_it_draws = None
 
     def _fetch_after_load(self, task: Task) -> tuple[Any, int]:
         user = self._user

@@ -15,7 +15,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -24,7 +23,7 @@ import torch
 
 from ... import torch_private
 from ...checkpoint.generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed
-from ...errors import ResumeWarning
+from ...errors import warn_of_resume
 from ...ranks import reading_for_all
 from ...transport.collate import collating_unshared
 from ..pools import Where
@@ -48,6 +47,14 @@ class WorkerInfo:
     generator: torch.Generator
 
 
+@dataclass
+class Restoring:
+    """A worker is going back into its epoch. A stream that is to go on differently from there says so here."""
+
+    will_replay: bool  # Those batches must be made as they first were.
+    change_course: Callable[[], None] | None = None  # is called after them
+
+
 class WorkerContext:
     """Code that it runs sees this worker's info and generators, and leaves those of all others as they were."""
 
@@ -66,14 +73,14 @@ class WorkerContext:
         self.is_partition = is_partition  # one copy of a partitioned stream, which is to see a single rank
         self.program = program
         self.private: PrivateGenerators | None = None
-        self.say: Callable[[str], None] = _warn
+        self.say: Callable[[str], None] = warn_of_resume
         self.keeps_own = own is not None and not seeds_each_sample  # so that their states matter
         self.is_borrowed = own is not None and is_borrowed
         self.epoch = 0  # the loader's
         self.seed = 0  # of this epoch: the same on all ranks under `seed=`, and otherwise this rank's base seed
         self.best_effort = False
         self.shard_count = 0  # of a ShardedStream as this epoch began, if it has more now
-        self.after_replay: list[Callable[[], None]] | None = None  # while a state is loaded that a replay will follow
+        self.restoring: Restoring | None = None
         self.torch_info = info and torch_private.make_worker_info(
             info.id, info.num_workers, info.seed, info.dataset, is_watched=is_partition
         )
@@ -116,9 +123,20 @@ class WorkerContext:
         return self.info
 
     @property
-    def was_read_through_torch(self) -> bool:
-        """Which worker it is. Only a partition can tell."""
-        return bool(getattr(self.torch_info, "was_read", False))
+    def was_asked(self) -> bool:
+        """Which worker it is. Only a partition can tell if that was through torch's function."""
+        return self.info_was_read or bool(getattr(self.torch_info, "reads", 0))
+
+    @contextlib.contextmanager
+    def watching_info(self) -> Iterator[Callable[[], bool]]:
+        """Gives a function that says whether it has been asked meanwhile."""
+        was_read = self.info_was_read
+        reads = getattr(self.torch_info, "reads", 0)
+        self.info_was_read = False
+        try:
+            yield lambda: self.info_was_read or getattr(self.torch_info, "reads", 0) != reads
+        finally:
+            self.info_was_read |= was_read
 
     def has_drawn(self) -> bool:
         """From its own generators, since they were seeded."""
@@ -231,10 +249,6 @@ class WorkerContext:
                 return action(argument)
             finally:
                 self._parked_private = private.read()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
 class _Running(threading.local):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from time import monotonic
 
 from ...checkpoint.checksums import chain
@@ -15,7 +15,7 @@ from ..messages import Task
 from .batch_maker import BatchMaker
 from .caveats import Caveats
 from .config import WorkerConfig
-from .context import WorkerContext
+from .context import Restoring, WorkerContext
 from .snapshots import FAILED, fingerprint_step
 from .unsaved import checksums_of
 from .user_state import UserState
@@ -49,7 +49,7 @@ class Replayer:
             )
         if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
             state = self._without_distrusted(state, reason)
-        with self._rehearsal(state), self._as_saved(state) as changes:
+        with self._rehearsal(state), self._restoring(state) as restoring:
             found = self._restore_and_replay(state)
             if state.present is not None:
                 self._catch_up_with_trainer(state)
@@ -63,19 +63,17 @@ class Replayer:
                 f"This resume is not fully checked: {describe_unread(self._unread)} in the batches that were replayed. "
                 "If it has no pickle, give it one with __reduce__ or __getstate__."
             )
-        return bool(changes)
+        return restoring.change_course is not None
 
     @contextlib.contextmanager
-    def _as_saved(self, state: WorkerState) -> Iterator[list[Callable[[], None]]]:
-        """Batches are made again as they were first made. What the stream wants to change, it leaves until then."""
-        changes: list[Callable[[], None]] = []
-        self._context.after_replay = changes if state.needs_replay else None
+    def _restoring(self, state: WorkerState) -> Iterator[Restoring]:
+        restoring = self._context.restoring = Restoring(state.needs_replay)
         try:
-            yield changes
+            yield restoring
         finally:
-            self._context.after_replay = None
-        for change in changes[-1:]:  # A proof may have loaded several iterators.
-            change()
+            self._context.restoring = None
+        if restoring.change_course is not None:
+            restoring.change_course()
 
     def go_to_boundary(self, state: WorkerState) -> None:
         """`state` is that of a worker between two epochs."""

@@ -52,7 +52,7 @@ class Worker:
         self._replayer = Replayer(config, user, context, self._maker, self._caveats)
         self._is_initialised = False
         self._has_more = False  # in this epoch
-        self._must_show_share = False  # by its next batch
+        self._must_show_difference = False  # by its next batch
         if config.num_workers:
             user.adapters.in_worker()
 
@@ -82,8 +82,8 @@ class Worker:
         failure = None
         try:
             batch, samples = maker.make(task)
-            if self._must_show_share and samples:
-                self._check_share()
+            if self._must_show_difference and samples:
+                self._check_that_copies_differ()
         except Exception as error:
             failure = self._failure(error, maker.where)
             batch = None
@@ -152,18 +152,17 @@ class Worker:
         self._maker.iterate()
         self._snapshotter.follow(self._maker.fetcher.iterator)
         self._has_more = True
-        self._must_show_share = self._context.is_partition and self._config.shown_workers > 1
+        self._must_show_difference = self._context.is_partition and self._config.shown_workers > 1
         return self._snapshotter.update_at_start(snapshot)
 
-    def _check_share(self) -> None:
+    def _check_that_copies_differ(self) -> None:
         """A copy that has made a batch without learning which copy it is has made the same one as all the others."""
         context = self._context
-        was_told = self._config.worker_init_fn is not None or self._user.adapters.is_sharded_by_loader()
-        if not (was_told or context.info_was_read or context.was_read_through_torch):
-            if not context.has_drawn():
+        if not (context.was_asked or self._user.adapters.is_sharded_by_loader()):
+            if self._config.worker_init_fn is None and not context.has_drawn():
                 raise ValueError(f"every copy would yield the same batches: {_NEVER_ASKED}")
             self._caveats.add(Advice(f"The copies may differ only in their random draws: {_NEVER_ASKED}."))
-        self._must_show_share = False
+        self._must_show_difference = False
 
     def _seed_stream(self) -> None:
         """Under `seed=`, a stream's generators depend on the epoch, the rank and the worker alone."""
