@@ -85,7 +85,10 @@ class Layout:
             columns = [self.columns[0].read(item)]
         else:
             keys = [column.key for column in self.columns]
-            raise TypeError(f"Packer needs flat sequences, or dicts with the keys {keys}, got {reprlib.repr(item)}")
+            raise TypeError(
+                f"Packer needs flat sequences of integer tokens, or dicts with the keys {keys}, "
+                f"got {reprlib.repr(item)}"
+            )
         if len(columns) > 1 and len(set(map(len, columns))) > 1:
             lengths = {column.key: len(item[column.key]) for column in self.columns}
             raise ValueError(f"Packer needs one value of each field for each token, but the lengths are {lengths}")

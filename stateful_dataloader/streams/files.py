@@ -16,6 +16,7 @@ FIRST_PAUSE = 0.05  # seconds, doubled at each failure
 LONGEST_PAUSE = 10.0
 RETRIES = 10
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
+_FOR_ZSTD = "For .zst, install the `files` extra, with fsspec 2026.1 or later"
 _CHUNK = 1 << 16
 _SKIPPED_AT_ONCE = 1 << 20
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
@@ -90,9 +91,9 @@ def _decompressed(file: BinaryIO, path: str, compression: str) -> BinaryIO:
     name = fsspec.utils.infer_compression(path) if compression == "infer" else compression
     decompress = fsspec.compression.compr.get(name or "")
     if decompress is None:
-        raise ImportError(f"fsspec cannot decompress {path} as {name or compression!r}: install the `files` extra")
+        raise ImportError(f"fsspec cannot decompress {path} as {name or compression!r}. {_FOR_ZSTD}")
     if decompress.__name__ == "zstandard_file":
-        warnings.warn("zstandard takes a truncated file for a whole one: install the `files` extra.", stacklevel=1)
+        warnings.warn(f"The zstandard package takes a truncated file for a whole one. {_FOR_ZSTD}.", stacklevel=1)
     decompressed: BinaryIO = decompress(file, mode="rb")
     return decompressed
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from stateful_dataloader import StateError, StatefulDataLoader
 from stateful_dataloader.checkpoint.codec import VERSION
-from tests.fixtures.write_states import CASES, FOLDER, record
+from tests.fixtures.write_states import CASES, FOLDER, SINCE, record
 from tests.support import epochs, resumed, seed_all
 
 
@@ -105,8 +105,9 @@ def test_absurd_nesting_and_sharing_are_refused_quickly(wrap, depth):
             CASES["stream"]().load_state_dict(damaged)
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "version"), [(name, version) for name in CASES for version in range(SINCE.get(name, 1), VERSION + 1)]
+)
 def test_a_state_of_every_format_version_still_resumes(name, version):
     saved = torch.load(FOLDER / f"v{version}" / f"{name}.pt", weights_only=True)
     assert saved["state"]["version"] == version

@@ -4,6 +4,7 @@ import runpy
 import sysconfig
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from tests.integrations import support
@@ -25,6 +26,8 @@ def test_the_example_resumes_exactly(framework, batches, capsys, monkeypatch):
 @pytest.mark.timeout(420)
 def test_pre_training_is_killed_on_two_ranks_and_gives_the_same_batches_on_three(tmp_path):
     pytest.importorskip("tokenizers")
+    if "zstd" not in fsspec.available_compressions():
+        pytest.skip("old releases of datasets hold fsspec back")
     path = ROOT / "examples" / "pretrain_language_model.py"
     example = runpy.run_path(str(path))
     example["write_corpus"](tmp_path, Path(sysconfig.get_path("stdlib")).glob("[a-f]*.py"))

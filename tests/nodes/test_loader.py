@@ -51,7 +51,8 @@ def test_buffered_items_keep_their_types_through_a_weights_only_load():
     [
         (lambda state: [state], "not a pipeline's state"),
         (lambda state: {"root": {}, "num_yielded": 2}, "not a pipeline's state"),
-        (lambda state: state | {"version": 3}, "version 3"),
+        (lambda state: state | {"version": 4}, "version 4"),
+        (lambda state: state | {"rank": [0]}, "damaged"),
         (lambda state: state | {"root": state["root"] | {"steps": 1}}, "damaged"),
         (lambda state: state | {"root": {"__type__": "tuple"}}, "damaged"),
     ],
@@ -121,7 +122,7 @@ def every_kind_of_node():
     return nodes.Prefetcher(nodes.Header(nodes.Batcher(nodes.Unbatcher(node), 2), 9), 2, snapshot_frequency=2)
 
 
-@pytest.mark.parametrize("name", ["v1-start", "v1-inside", "v1-end"])
+@pytest.mark.parametrize("name", ["v1-start", "v1-inside", "v1-end", "v2-inside", "v3-inside"])
 def test_a_released_state_loads_for_ever(name):
     saved = json.loads((FIXTURES / f"{name}.json").read_text())
     with resumed(every_kind_of_node(), saved["state"]) as loader:
