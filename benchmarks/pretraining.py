@@ -13,7 +13,7 @@ import os
 import statistics
 import tempfile
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
 from unittest import mock
 
 import torch
@@ -27,14 +27,15 @@ from .timing import Row, interleave, spread, table
 CORES = len(os.sched_getaffinity(0))
 WEIGHTS = {"prose": 0.5, "code": 0.5}
 WARM_UP = 2.0  # seconds, in which buffers and the tokenizer's cache fill
-ZEPHON_WAYS = list(itertools.product(["its tokenize", "the example's"], ["threads", "process"], [512, 4096]))
+ZEPHON_WAYS = list(itertools.product(["its tokenize", "the example's"], ["threads", "process"], [512, 2048]))
 
 
 def steady(counts, seconds):
     """Tokens a second. `counts` gives those of each batch."""
     rate = 0.0
     for duration in (WARM_UP, seconds):
-        started, tokens = perf_counter(), next(counts)
+        next(counts)
+        started, tokens = perf_counter(), 0
         while perf_counter() - started < duration:
             tokens += next(counts)
         rate = tokens / (perf_counter() - started)
@@ -46,6 +47,30 @@ def ours(corpus, batch_size, seconds):
         return steady((int(batch["segment_ids"].count_nonzero()) for batch in loader), seconds)
 
 
+def share_in_tokenizer(corpus, batch_size, seconds):
+    """Of all the cores' time while ours runs. Unlike a ratio of two rates, it holds if the machine's speed drifts."""
+    spent, encode = multiprocessing.Value("d"), example.encode
+
+    def timed(text):
+        started = thread_time()
+        ids = encode(text)
+        with spent.get_lock():
+            spent.value += thread_time() - started
+        return ids
+
+    def spent_in_each(batches):
+        for _ in batches:
+            with spent.get_lock():
+                since, spent.value = spent.value, 0
+            yield since
+
+    with (
+        mock.patch.object(example, "encode", timed),
+        example.build_loader(corpus, WEIGHTS, batch_size, CORES) as loader,
+    ):
+        return steady(spent_in_each(loader), seconds) / CORES
+
+
 def _tokenise_for(seconds, corpus):
     """It takes as many tokens from each corpus as the mixture does."""
 
@@ -54,8 +79,7 @@ def _tokenise_for(seconds, corpus):
         taken = dict.fromkeys(sources, 0)
         while True:
             name = min(taken, key=lambda name: taken[name] / WEIGHTS[name])
-            [encoding] = example.tokenizer().encode_batch_fast([next(sources[name])["text"]])
-            tokens = len(encoding.ids)
+            tokens = len(example.encode(next(sources[name])["text"]))
             taken[name] += tokens
             yield tokens
 
@@ -81,7 +105,7 @@ def weights_of_documents(corpus):
 
 
 def tokenizer_alone(corpus, seconds):
-    with multiprocessing.get_context("fork").Pool(CORES) as pool:
+    with multiprocessing.Pool(CORES) as pool:
         return sum(pool.map(functools.partial(_tokenise_for, seconds), [corpus] * CORES, chunksize=1))
 
 
@@ -127,7 +151,13 @@ def seconds_to_resume(corpus, batch_size, positions):
             list(itertools.islice(loader, example.COPIES))
             return perf_counter() - started
 
-    return [statistics.median(resume(state) for _ in range(5)) for state in states]
+    rounds = [[resume(state) for state in states] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def joined(documents, count):
+    groups = (documents[start : start + count] for start in range(0, len(documents), count))
+    return [{"id": group[0]["id"], "text": "\n\n".join(each["text"] for each in group)} for group in groups]
 
 
 def main():
@@ -135,13 +165,18 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=5.0, help="for each measurement")
     parser.add_argument("--batch-size", type=int, default=32, help="rows of 1,024 tokens")
+    parser.add_argument("--join", type=int, default=4, help="classes and functions in one document")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork")
     with tempfile.TemporaryDirectory() as folder:
         corpus = Path(folder)
         sources = Path(torch.__file__).parent.rglob("*.py")
-        example.write_corpus(corpus, [path for path in sources if "testing" not in path.parts])
+        parts = example.documents_from(path for path in sources if "testing" not in path.parts)
+        example.write_corpus(corpus, *(joined(documents, options.join) for documents in parts))
         example.tokenizer()
+        lengths = [len(example.tokenise(each)["tokens"]) for each in itertools.chain(*documents_in(corpus).values())]
+        print(f"{len(lengths):,} documents of {statistics.mean(lengths):,.0f} tokens on average")
         trials = {way: zephon(corpus, options.batch_size, way, options.seconds) for way in ZEPHON_WAYS}
         contenders = {
             "ours": functools.partial(ours, corpus, options.batch_size),
@@ -150,12 +185,14 @@ def main():
         }
         runs = {name: functools.partial(run, options.seconds) for name, run in contenders.items()}
         rates = interleave(runs, options.rounds)
-        positions = (12, 120, 1200)
+        shares = [100 * share_in_tokenizer(corpus, options.batch_size, options.seconds) for _ in range(options.rounds)]
+        positions = (12, 120, 480)
         resumes = seconds_to_resume(corpus, options.batch_size, positions)
     print(f"Tokens a second: median (lowest to highest) of {options.rounds} rounds.\n{describe_machine()}\n")
     rows = [[name, spread(rates[name]), spread(Row(name, rates, baseline=name).ratios("ours"))] for name in rates]
     print(table(["", "tokens a second", "ours / that"], rows))
-    print("\nZephon:", "; ".join(f"{way} {rate:,.0f}" for way, rate in trials.items()))
+    print(f"\nPercent of the cores' time that ours spends inside the tokenizer: {spread(shares)}")
+    print("Zephon:", "; ".join(f"{way} {rate:,.0f}" for way, rate in trials.items()))
     print(
         "Seconds to resume:", "; ".join(f"{s:.2f} after {n:,} batches" for n, s in zip(positions, resumes, strict=True))
     )

@@ -47,9 +47,13 @@ def tokenizer():
     return Tokenizer.from_pretrained("openai-community/gpt2")
 
 
+def encode(text):
+    [encoding] = tokenizer().encode_batch_fast([text])  # which skips the work of finding offsets
+    return encoding.ids
+
+
 def tokenise(document):
-    [encoding] = tokenizer().encode_batch_fast([document["text"]])  # which skips the work of finding offsets
-    return {"tokens": np.array(encoding.ids, np.int32), "id": document["id"]}
+    return {"tokens": np.fromiter(encode(document["text"]), np.int32), "id": document["id"]}
 
 
 def count_tokens(document):
@@ -143,7 +147,7 @@ def say(text):
         print(text, flush=True)
 
 
-def write_corpus(corpus, paths):
+def documents_from(paths):
     """Each class or function is one document of code, and its docstrings are one of prose."""
     prose, code = [], []
     for path in sorted(paths):
@@ -155,6 +159,10 @@ def write_corpus(corpus, paths):
             docstrings = map(ast.get_docstring, filter(is_definition, [part, *part.body]))
             if text := "\n\n".join(filter(None, docstrings)):
                 prose.append({"id": f"the docs of {part.name} in {name}", "text": text})
+    return prose, code
+
+
+def write_corpus(corpus, prose, code):
     (corpus / "prose").mkdir(parents=True)
     for shard in range(SHARDS):
         table = pyarrow.Table.from_pylist(prose[shard::SHARDS])
@@ -174,7 +182,7 @@ if __name__ == "__main__":
     parser.add_argument("--crash-at", type=int, help="the step after which every rank is killed")
     arguments = parser.parse_args()
     if arguments.checkpoints is None:
-        write_corpus(arguments.corpus, Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        write_corpus(arguments.corpus, *documents_from(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     else:
         dist.init_process_group("gloo")
         train(arguments.corpus, arguments.checkpoints, arguments.crash_at)

@@ -21,6 +21,7 @@ from .stats import Meter
 from .worker_group import WorkerGroup
 
 MAX_FAILURES_IN_A_ROW = 100
+_FULLY_PREFETCHED = 4  # copies in a process. More of them share that many batches, or memory would grow with them.
 
 
 class Delivery(NamedTuple):
@@ -77,8 +78,8 @@ class Scheduler:
         self._count = len(state.workers)
         self._depth = 0 if is_inline else settings.prefetch_factor or 2
         self._is_partitioned = settings.partitions is not None
-        if self._is_partitioned and self._count > settings.pool_size:  # The factor is for each process, not each copy.
-            self._depth = math.ceil(self._depth * settings.pool_size / self._count)
+        if self._count > _FULLY_PREFETCHED * settings.pool_size and self._is_partitioned:
+            self._depth = math.ceil(self._depth * _FULLY_PREFETCHED * settings.pool_size / self._count)
         self._in_order = settings.in_order or is_inline
         self._timeout = settings.timeout or None
         self._stager = stager if stager.has_work else None

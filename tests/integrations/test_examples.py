@@ -30,7 +30,7 @@ def test_pre_training_is_killed_on_two_ranks_and_gives_the_same_batches_on_three
         pytest.skip("old releases of datasets hold fsspec back")
     path = ROOT / "examples" / "pretrain_language_model.py"
     example = runpy.run_path(str(path))
-    example["write_corpus"](tmp_path, Path(sysconfig.get_path("stdlib")).glob("[a-f]*.py"))
+    example["write_corpus"](tmp_path, *example["documents_from"](Path(sysconfig.get_path("stdlib")).glob("[a-f]*.py")))
     batches = (batch["tokens"].numpy().tobytes() for batch in example["build_loader"](tmp_path, num_workers=0))
     steps = [example["digest"](b"".join(itertools.islice(batches, example["COPIES"]))) for _ in range(example["STEPS"])]
 
