@@ -80,6 +80,7 @@ class Scheduler:
         self._is_partitioned = settings.partitions is not None
         if self._count > _FULLY_PREFETCHED * settings.pool_size and self._is_partitioned:
             self._depth = math.ceil(self._depth * _FULLY_PREFETCHED * settings.pool_size / self._count)
+        self._counts_batches = reader is not None and reader.batching.counts_batches
         self._in_order = settings.in_order or is_inline
         self._timeout = settings.timeout or None
         self._stager = stager if stager.has_work else None
@@ -187,7 +188,7 @@ class Scheduler:
         self._evidence.known.clear()
         dropped = self._prefetched[:batches]
         skipped = len(dropped)
-        self._samples += sum(map(self.reader.batching.samples_in, dropped))
+        self._samples += sum(len(task.indices if self._counts_batches else task.positions) for task in dropped)
         if batches > skipped:
             more_batches, more_samples = self.reader.skip(batches - skipped)
             skipped += more_batches
@@ -268,7 +269,7 @@ class Scheduler:
             return
         self._batches += 1
         if reply.samples:
-            self._samples += self.reader.batching.samples_in(task) - len(reply.skipped)
+            self._samples += len(task.indices if self._counts_batches else task.positions) - len(reply.skipped)
         self._turn = (self._turn + 1) % self._count
         if self._prefetched[0] is task:
             del self._prefetched[0]

@@ -30,8 +30,10 @@ class Batching(NamedTuple):
     ) -> Task:
         return of_fields(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin))
 
-    def samples_in(self, task: Task) -> int:
-        return len(task.indices if self.yields_batches and self.seekable else task.positions)
+    @property
+    def counts_batches(self) -> bool:
+        """A position stands for a whole batch, and not for a sample."""
+        return self.yields_batches and self.seekable is not None
 
     def put_back(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
         """`state` as if `tasks`, which were pulled, had not been handed out."""
