@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import numbers
 import threading
 import typing
 from collections.abc import Callable
@@ -12,13 +14,17 @@ from .engine.settings import OnError, Resume, Settings, WorkerMethod
 from .integers import check_integer
 from .probing import attribute
 
+MAX_THREADS = 1024
+
 _DEFAULTS = {
     "snapshot_every_n_steps": "auto",
     "resume": "auto",
     "worker_method": "multiprocessing",
     "max_worker_restarts": 3,
     "on_error": "raise",
+    "threads_per_worker": 1,
 }  # The others' is None.
+_ADDED = {"threads_per_worker": 1, "max_workers": None, "stall_timeout": None}  # An older loader's pickle lacks them.
 
 
 def _one_of(kind: Any) -> Callable[[str, Any], Any]:
@@ -34,6 +40,25 @@ def _one_of(kind: Any) -> Callable[[str, Any], Any]:
 
 def _count(name: str, value: Any) -> int:
     return check_integer(name, value, least=0)
+
+
+def _threads(name: str, value: Any) -> int:
+    count = check_integer(name, value, least=1)
+    if count > MAX_THREADS:
+        raise ValueError(f"{name} must be at most {MAX_THREADS}, got {count}")
+    return count
+
+
+def _most_workers(name: str, value: Any) -> int | None:
+    return None if value is None else check_integer(name, value, least=1)
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be None or a number of seconds above 0, got {value!r}")
+    return float(value)
 
 
 def _interval(name: str, value: Any) -> Any:
@@ -52,6 +77,9 @@ _ADJUSTABLE: dict[str, Callable[[str, Any], Any]] = {
     "worker_method": _one_of(WorkerMethod),
     "max_worker_restarts": _count,
     "on_error": _one_of(OnError),
+    "threads_per_worker": _threads,
+    "max_workers": _most_workers,
+    "stall_timeout": _seconds,
 }
 
 
@@ -77,13 +105,15 @@ class OwnArguments:
     So an attribute steers the loader only if it is adjustable, was not the subclass's already, and makes sense.
     """
 
+    has_prefetch_factor = False  # from the user. torch's constructor fills one in.
+
     def __init__(self, given: dict[str, Any], taken: set[str]) -> None:
         """`taken` are the names that the subclass has used by now."""
         self._given = given | {name: check(name, given[name]) for name, check in _ADJUSTABLE.items()}
         self._adjustable = [name for name in _ADJUSTABLE if name not in taken]
 
     def read(self, loader: object) -> dict[str, Any]:
-        arguments = self._given.copy()
+        arguments = _ADDED | self._given
         for name in self._adjustable:
             value = getattr(loader, name, arguments[name])
             if value is not arguments[name]:
@@ -107,6 +137,26 @@ def check_together(settings: Settings) -> None:
         raise ValueError('the multiprocessing_context starts threads; leave it out, and pass worker_method="thread"')
     if settings.worker_method == "thread" and settings.multiprocessing_context is not None:
         raise ValueError('multiprocessing_context cannot be used with worker_method="thread"')
+    _check_slow_samples(settings)
+
+
+def _check_slow_samples(settings: Settings) -> None:
+    if settings.threads_per_worker > 1 and settings.is_stream:
+        raise ValueError(
+            "threads_per_worker is for map-style datasets, because a stream gives one sample after another; "
+            "raise num_workers, or use nodes.ParallelMapper"
+        )
+    if settings.max_workers is None:
+        return
+    if settings.is_stream:
+        raise ValueError("max_workers is for map-style datasets, because each worker of a stream has its own share")
+    if settings.seed is None:
+        raise ValueError("max_workers needs seed=, without which a batch depends on the worker that makes it")
+    if not 0 < settings.num_workers <= settings.max_workers:
+        raise ValueError(
+            f"max_workers={settings.max_workers} needs num_workers from 1 to {settings.max_workers} to grow from, "
+            f"got {settings.num_workers}"
+        )
 
 
 def check_before_iterating(settings: Settings) -> None:

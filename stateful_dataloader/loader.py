@@ -59,6 +59,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         max_worker_restarts: How often a dead worker is replaced for one batch.
         on_error: "skip" drops a map-style dataset's failing sample instead of raising.
         device: Delivers batches on this device.
+        threads_per_worker: Calls of a map-style dataset's `__getitem__` that each worker keeps in flight.
+        max_workers: With `seed`, the pool grows up to this many workers while that shortens the trainer's wait.
+        stall_timeout: Seconds of silence after which a worker is replaced, as a dead one is.
     """
 
     shuffle: bool | None
@@ -69,6 +72,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     max_worker_restarts: int
     on_error: OnError
     device: torch.device | str | int | None
+    threads_per_worker: int
+    max_workers: int | None
+    stall_timeout: float | None
     __persistent_iterator: LoaderIterator | None
     __reuses_iterator: bool
     _is_accelerate_prepared = ReplacementProbe()
@@ -100,6 +106,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         max_worker_restarts: int = 3,
         on_error: OnError = "raise",
         device: torch.device | str | int | None = None,
+        threads_per_worker: int = 1,
+        max_workers: int | None = None,
+        stall_timeout: float | None = None,
     ) -> None:
         seed = None if seed is None else check_integer("seed", seed, bits=64)
         dataset = as_stream(dataset, seed or 0)
@@ -111,9 +120,13 @@ class StatefulDataLoader(DataLoader[T_co]):
             "max_worker_restarts": max_worker_restarts,
             "on_error": on_error,
             "device": device,
+            "threads_per_worker": threads_per_worker,
+            "max_workers": max_workers,
+            "stall_timeout": stall_timeout,
         }
         # Mangled names, since subclasses written for other loaders have private attributes of their own.
         self.__arguments = OwnArguments(given, taken=show_arguments(self, given | {"shuffle": shuffle}))
+        self.__arguments.has_prefetch_factor = prefetch_factor is not None
         makes_sampler = shuffle and sampler is None and batch_sampler is None
         if seed is not None and makes_sampler and not isinstance(dataset, IterableDataset):
             sampler = PermutationSampler._for_loader(dataset, seed)
@@ -260,11 +273,16 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """Where the time has gone. Print it for a one-line verdict."""
-        return self.__controller.stats(self.num_workers)
+        return self.__controller.stats(self.__settings())
 
     def close(self) -> None:
         """Stop the workers. The state stays, and the loader can be iterated again."""
         self.__controller.close()
+
+    def check_worker_number_rationality(self) -> None:
+        """torch's warning of more processes than cores, which does not concern threads."""
+        if self.__arguments.read(self)["worker_method"] != "thread":
+            super().check_worker_number_rationality()
 
     def __enter__(self: LoaderT) -> LoaderT:
         return self
@@ -302,6 +320,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __settings(self) -> Settings:
         arguments = self.__arguments.read(self)
         arguments["adapters"] = ADAPTERS
+        arguments["may_prefetch_more"] = not self.__arguments.has_prefetch_factor and self.prefetch_factor == 2
         arguments["reported_length"] = torch_private.reported_length(self)
         settings = self._loader_adjust(Settings(*_read_torchs_arguments(self), **arguments))
         return settings.dataset._settings_for(settings) if _is_partitioned(settings.dataset) else settings
@@ -333,6 +352,7 @@ class StatefulDataLoader(DataLoader[T_co]):
                 del vars(self)[name]
         shuffle = {} if was_ours else {"shuffle": None}  # The sampler does that by now.
         self.__arguments = OwnArguments(given, taken=show_arguments(self, given | shuffle))
+        self.__arguments.has_prefetch_factor = original is not None and original.__arguments.has_prefetch_factor
         if seed is not None and _is_plain_shuffle(self.sampler, self):
             self.__replace_sampler(PermutationSampler._for_loader(self.dataset, seed))
         check_together(self.__settings())

@@ -171,6 +171,26 @@ def loops_over_items(dataset: Any) -> bool:
     return _declares(dataset, LoopsOverItems._loops_over_items) and bool(dataset._loops_over_items())
 
 
+Functions = tuple[Callable[[Any], Any], ...]
+
+
+class SplitsLoading(Protocol):
+    """A dataset whose items are read from others and then put through functions. Only the reads may overlap."""
+
+    def _source_of(self, index: Any) -> tuple[Any, int, Functions]:
+        """The dataset to read, the index there, and the functions."""
+
+    def _source_of_many(self, indices: Sequence[Any]) -> tuple[Callable[[], Any], Functions]:
+        """One read for them all, and the functions for each item of it."""
+
+    def _sources(self) -> list[Any]: ...
+
+
+def splits_loading(dataset: object) -> TypeGuard[SplitsLoading]:
+    hook = SplitsLoading._source_of
+    return _declares(dataset, hook, speaks_for="__getitem__") and _declares(dataset, hook, speaks_for="__getitems__")
+
+
 class KeepsParts(Protocol):
     """A dataset that saves the states of what it holds, and sets their epochs, in a way of its own."""
 

@@ -9,9 +9,13 @@ from collections.abc import Callable
 from ..checkpoint.generators import States, derive_seed, epoch_seed
 from ..checkpoint.records import EpochConfig, EpochState, SamplerState, Waiting, new_workers
 from ..checkpoint.resharding import has_dataset_state
-from ..errors import logger
+from ..errors import Advice, logger
+from ..protocols import EPOCH_ATTRIBUTES
 from ..transport.staging import Stager, Streams
 from .breaks import after_break
+from .contents import Contents
+from .extra_workers import ExtraWorkers
+from .lookahead import Lookahead
 from .messages import EpochStart
 from .order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of
 from .pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
@@ -21,6 +25,7 @@ from .scheduler import Scheduler
 from .search import Inherited
 from .settings import Settings
 from .signature import outer_rank
+from .sizing import Sizer
 from .stats import Meter
 from .twin_draws import TwinDraws
 from .user_objects import UserObjects
@@ -36,6 +41,10 @@ _PRIVATE_DRAW = (
     "The dataset drew from a generator of its own in a thread worker. Threads share it, so the draws will not resume "
     "exactly: use process workers, or stateful_dataloader.get_worker_info().generator."
 )
+_HAS_STATE = (
+    "max_workers is not used, because the dataset has a state: each batch must then come from one worker in its turn. "
+    "Raise num_workers instead."
+)
 
 
 class Assembly:
@@ -50,6 +59,7 @@ class Assembly:
         warn: Callable[[str], None],
         streams: Streams,
         follows_an_epoch: bool = False,
+        sizer: Sizer | None = None,
     ) -> None:
         self.settings = settings
         self._objects = objects
@@ -58,6 +68,7 @@ class Assembly:
         self._warn = warn
         self._streams = streams
         self._follows_an_epoch = follows_an_epoch
+        self._sizer = sizer
 
     def begin(self, state: EpochState, reader: SamplerReader | None, kept: WorkerGroup | None, skip: int) -> Scheduler:
         """A scheduler for a new epoch, on the last one's workers if they were `kept`."""
@@ -144,8 +155,33 @@ class Assembly:
             pool = InlinePool([local])
         states = WorkerStates(self._warn, self._twins(config))
         count = max(1, config.num_workers)
-        supervisor = Supervisor(pool, count, self.settings.max_worker_restarts, states, self._meter.count_restart)
-        return WorkerGroup(pool, states, supervisor, local)
+        restarts = self.settings.max_worker_restarts
+        supervisor = Supervisor(pool, count, restarts, states, self._meter.count_restart, self.settings.stall_timeout)
+        group = WorkerGroup(pool, states, supervisor, local)
+        group.extra = self._extra_workers(group, config)
+        return group
+
+    def _extra_workers(self, group: WorkerGroup, config: EpochConfig) -> ExtraWorkers | None:
+        most = self.settings.max_workers
+        if self._sizer is None or most is None or not 0 < config.num_workers < most:
+            return None
+        if not self._shares_work(config):
+            self._warn(Advice(_HAS_STATE))
+            return None
+        self._sizer.bound(config.num_workers, most)
+        # Threads share the dataset, and every worker is told its epoch.
+        is_copied = self.settings.worker_method != "thread"
+        contents = Contents(self._objects.dataset.search.roots if is_copied else {}, ignored=EPOCH_ATTRIBUTES)
+        contents.note()
+        start_request = group.states.start_request
+        return ExtraWorkers(group.pool, group.supervisor, self._sizer, start_request, contents.has_changed, self._warn)
+
+    def _shares_work(self, config: EpochConfig) -> bool:
+        """Any worker can make any batch, for all that can be seen from here."""
+        settings = self.settings
+        if settings.is_stream or not 0 < config.num_workers == settings.num_workers:
+            return False
+        return self._ignores_workers() and not self._objects.dataset.has_state()
 
     def _make_pool(self, config: WorkerConfig) -> Pool:
         settings = self.settings
@@ -177,8 +213,14 @@ class Assembly:
             epoch = self._epoch_start(state.config)
             stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, self._streams)
             remake = functools.partial(self.make_workers, state.config)
-            check = ResumeCheck(state.waiting, self._objects.dataset.has_state() or settings.is_stream, self._warn)
-            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter, check)
+            has_state = self._objects.dataset.has_state()
+            waiting = (
+                state.waiting if settings.is_stream else [each._replace(worker=ANY_WORKER) for each in state.waiting]
+            )
+            check = ResumeCheck(waiting, has_state or settings.is_stream, self._warn)
+            is_inline = workers.pool.is_inline
+            ahead = Lookahead(settings, len(state.workers), is_inline, has_state, self._shares_work(state.config))
+            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter, check, ahead)
             workers.start(state.workers, epoch, warm)
             if not (skip and reader):  # It would load samples that are to be skipped.
                 scheduler.prefetch()
@@ -257,4 +299,6 @@ class Assembly:
             skip_errors=settings.on_error == "skip",
             carries_over=config.workers_carry_over,
             partitions=settings.partitions,
+            threads=settings.threads_per_worker,
+            max_workers=settings.max_workers,
         )

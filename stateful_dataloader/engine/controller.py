@@ -6,6 +6,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
+from time import perf_counter
 
 from ..checkpoint.generators import States
 from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, RngState, SamplerState, Signature
@@ -26,8 +27,9 @@ from .rng import MainRng
 from .scheduler import Scheduler
 from .settings import Settings
 from .signature import signature_of
+from .sizing import Sizer
 from .start import EpochStarter
-from .stats import Meter, Stats
+from .stats import Meter, Stats, setup_of
 from .user_objects import UserObjects
 
 _NOT_THE_NEWEST = (
@@ -58,6 +60,7 @@ class Controller:
         self.loads = 0
         self._lock = threading.RLock()  # reentrant, for a signal handler that interrupts its holder
         self._meter = Meter()
+        self._sizer = Sizer()
         self._streams: Streams = {}
         self._status = LoaderStatus(next_epoch)
         self._loaded: Loaded | None = None  # until a new epoch starts
@@ -121,9 +124,9 @@ class Controller:
             return progress_of(settings, self.epoch, unstarted, self._status.skip_in_next_epoch(current))
         return progress_of(settings, self.epoch, self._current.committed_state(), current.skip)
 
-    def stats(self, num_workers: int) -> Stats:
+    def stats(self, settings: Settings) -> Stats:
         self._current.count_transport()
-        return self._meter.read(num_workers)
+        return self._meter.read(settings.pool_size, setup_of(settings, self.objects.dataset.has_state()))
 
     def set_epoch(self, epoch: int) -> None:
         self.objects.look_again()
@@ -271,6 +274,7 @@ class Controller:
 
     def open(self, settings: Settings) -> tuple[Ticket, Epoch | None]:
         """What `iter()` does. After a load it gives no epoch yet, because some trainers call `set_epoch` only later."""
+        started = perf_counter()
         self._heed_look(settings)
         entry = None
         if self.looks.needs_origin:
@@ -285,6 +289,7 @@ class Controller:
         else:
             epoch = self._start_epoch(settings, entry)
         self.looks.note_open(self._current.status.state)
+        self._meter.count_opening(perf_counter() - started)
         return ticket, epoch
 
     def claim(self, ticket: Ticket, settings: Settings, opened: Epoch | None) -> Epoch:
@@ -504,7 +509,8 @@ class Controller:
             epoch.stop()
 
     def _assembly(self, settings: Settings, follows_an_epoch: bool = False) -> Assembly:
-        return Assembly(settings, self.objects, self.rng, self._meter, self.warn, self._streams, follows_an_epoch)
+        parts = self.objects, self.rng, self._meter, self.warn, self._streams
+        return Assembly(settings, *parts, follows_an_epoch, self._sizer)
 
     def _make_epoch(
         self,

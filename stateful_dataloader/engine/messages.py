@@ -54,6 +54,16 @@ class Skipped(NamedTuple):
 Cost = tuple[float, float, float, int]
 
 
+class Timing(NamedTuple):
+    """More about a step that was slow enough for this to cost nothing."""
+
+    computing: float  # seconds of CPU
+    waiting: float  # seconds of the fetch in which it had no use for a core
+    durations: bytes = b""  # each sample's seconds as a float32, if they were loaded by calls of their own
+    is_first: bool = False  # of a new worker, whose dataset may have set itself up
+    was_overlapped: bool = False
+
+
 class Reply(NamedTuple):
     """Everything but `batch` always pickles, so a batch that cannot travel costs nothing else."""
 
@@ -65,3 +75,6 @@ class Reply(NamedTuple):
     failure: Failure | None = None
     skipped: Sequence[Skipped] = ()
     warnings: Sequence[str] = ()
+    timing: Timing | None = None
+    is_personal: bool = False  # Even under `seed=`, another worker might have made another batch.
+    size: int = 0  # bytes of the batch, if it has come from another process

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..checkpoint.partitions import next_turn
 from ..checkpoint.records import EpochState, Waiting, of_fields
-from ..errors import logger
+from ..errors import Advice, logger
 from ..transport.staging import Stager
+from .balancer import Balancer
 from .failure import describe_indices
+from .lookahead import Lookahead
 from .messages import EpochStart, Reply, Task
 from .order import SamplerReader
 from .pools import TimedOut
@@ -21,7 +22,10 @@ from .stats import Meter
 from .worker_group import WorkerGroup
 
 MAX_FAILURES_IN_A_ROW = 100
-_FULLY_PREFETCHED = 4  # copies in a process. More of them share that many batches, or memory would grow with them.
+_PERSONAL = (
+    "max_workers is not used, because a batch may depend on the worker that makes it: the dataset has a state, or "
+    "reads the id, seed or num_workers of get_worker_info() as it loads a sample. Raise num_workers instead."
+)
 
 
 class Delivery(NamedTuple):
@@ -55,6 +59,7 @@ class Scheduler:
         stager: Stager,
         meter: Meter,
         check: ResumeCheck,
+        ahead: Lookahead,
     ) -> None:
         """A stream has no `reader`. `new_workers` makes a group to take the place of `workers`."""
         self.config = state.config
@@ -76,15 +81,20 @@ class Scheduler:
 
         is_inline = workers.pool.is_inline
         self._count = len(state.workers)
-        self._depth = 0 if is_inline else settings.prefetch_factor or 2
+        self._ahead = ahead
+        self._depth = ahead.depth
+        self._usual = ahead.depth * self._count  # tasks in flight, as under torch
+        self._reach: int | None = None  # and as many as are wanted, once a batch's size is known
+        self._is_seekable = reader is not None and reader.batching.seekable is not None
         self._is_partitioned = settings.partitions is not None
-        if self._count > _FULLY_PREFETCHED * settings.pool_size and self._is_partitioned:
-            self._depth = math.ceil(self._depth * _FULLY_PREFETCHED * settings.pool_size / self._count)
+        self._adds_places = reader is not None and settings.threads_per_worker > 1 and settings.seed is None
         self._counts_batches = reader is not None and reader.batching.counts_batches
         self._in_order = settings.in_order or is_inline
         self._timeout = settings.timeout or None
         self._stager = stager if stager.has_work else None
         self._staging = StagingThread(stager) if stager.has_work and not is_inline else None
+        self._first_states = state.workers
+        self._balancer = self._new_balancer() if ahead.is_balanced else None
 
     @property
     def has_lost_workers(self) -> bool:
@@ -127,6 +137,8 @@ class Scheduler:
         for ahead, task, reply in self._workers.supervisor.glance():
             if reply.failure or reply.skipped:
                 faulty.add(reply.worker)
+            if ahead >= self._depth or (reply.is_personal and self._balancer and self._balancer.has_strayed):
+                continue
             if reply.samples and reply.worker not in faulty and not (staging and staging.has_in_hand(reply)):
                 yield self._place_of(task, ahead + 1), reply
 
@@ -146,21 +158,30 @@ class Scheduler:
         self.config = self.config._replace(object_epochs=epochs)
 
     def prefetch(self) -> None:
-        for ahead in range(len(self._prefetched), self._depth * self._count):
+        for ahead in range(len(self._prefetched), self._usual):
             self._submit((self._turn + ahead) % self._count)
+        if self._depth:
+            self._reach_further()
 
     def next(self, stage: bool = True) -> Delivery | Setback | None:
         """None at the end of the epoch."""
         if self._staging or self._has_glanced:
             self._take_supervisor_back()
         while True:
-            if not self._depth:
+            if not (self._depth or self._prefetched):
                 self._submit(self._turn)
+                if self._reach != 0:
+                    self._reach_further()
             if not (self._prefetched or self._has_work()):
                 self._raise_sampler_error()
                 return None
             try:
-                task, reply = self._workers.supervisor.collect(self._turn if self._in_order else None, self._timeout)
+                if self._balancer is None:
+                    task, reply = self._workers.supervisor.collect(
+                        self._turn if self._in_order else None, self._timeout
+                    )
+                else:
+                    task, reply = self._collect_balanced(self._balancer)
             except TimedOut as error:
                 return Setback(error)
             if self._check.expected:
@@ -168,7 +189,9 @@ class Scheduler:
             if self._evidence.known:
                 self._evidence.known.pop((reply.worker, self._place_of(task, 0)), None)
             self._count_reply(task, reply)
-            if self._depth:
+            if self._reach or self._balancer:
+                self._refill(task.worker)
+            elif self._depth:
                 self._submit(reply.worker)
             if reply.failure:
                 return Setback(reply.failure.take())
@@ -209,12 +232,15 @@ class Scheduler:
         """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
         self._take_supervisor_back()
         self._workers.supervisor.await_start(self._timeout)
+        if self._adds_places and self._depth:
+            self._forget_further_tasks()
         self._workers.supervisor.collect_all(self._timeout)
         self.close(keep_workers=True)
         return self._workers
 
     def count_transport(self) -> None:
         self._meter.count_transport(self._workers.pool.transport_seconds())
+        self._meter.pool_size = self._workers.extra.usable if self._workers.extra else 0
 
     def close(self, keep_workers: bool = False) -> None:
         self.count_transport()
@@ -237,9 +263,82 @@ class Scheduler:
         except Exception as error:
             self._sampler_error = error  # raised in its turn, after the batches before it
             return
-        if task is not None:
-            self._prefetched.append(task)
-            self._workers.supervisor.submit(task)
+        if task is None:
+            return
+        if self._adds_places:
+            task = task._replace(places=_places_of(task))
+        self._prefetched.append(task)
+        (self._balancer or self._workers.supervisor).submit(task)
+
+    # Beyond torch's prefetching:
+
+    def _refill(self, freed: int) -> None:
+        """After a batch from the worker `freed`."""
+        if not self._depth:
+            return
+        if len(self._prefetched) < self._usual:
+            self._submit(self._next_home() if self._in_order else freed)
+        elif not self._in_order and self._reach and self.reader and self.reader.may_run_ahead():
+            self._submit(freed)
+        self._reach_further()
+
+    def _reach_further(self) -> None:
+        if self._reach is None and self._prefetched:
+            size = len(self._prefetched[0].indices)
+            reach = self._ahead.reach(size, self._is_seekable)
+            self._reach = reach if reach > max(1, self._usual) else 0
+            if self._balancer is not None:
+                self._balancer.depth = self._ahead.depth_for(size)
+        while self._reach and len(self._prefetched) < self._reach and self._pull_early():
+            pass
+        if self._balancer is not None:
+            self._balancer.deal(self._pull_at_any_time)
+
+    def _pull_early(self) -> bool:
+        assert self.reader is not None
+        before = len(self._prefetched)
+        if self.reader.may_run_ahead():
+            self._submit(self._next_home())
+        return len(self._prefetched) > before
+
+    def _pull_at_any_time(self) -> bool:
+        return self._is_seekable and self._pull_early()
+
+    def _next_home(self) -> int:
+        return (self._turn + len(self._prefetched)) % self._count
+
+    def _new_balancer(self) -> Balancer:
+        return Balancer(self._workers, self._in_order, self._ahead.depth, self._ahead.may_deepen)
+
+    def _collect_balanced(self, balancer: Balancer) -> tuple[Task, Reply]:
+        task, reply = balancer.collect(self._timeout, self._pull_at_any_time)
+        if not reply.is_personal:
+            return task, reply
+        self._balancer = None
+        if self._workers.extra is not None:
+            self._workers.states.warn(Advice(_PERSONAL))
+        if not balancer.has_strayed:
+            balancer.send_all_home()
+            return task, reply
+        self._evidence.known.clear()
+        self._workers.states.reset(self._first_states, self._epoch_start)
+        self._restart_workers(self._prefetched)
+        return self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
+
+    def _forget_further_tasks(self) -> None:
+        """Their draws must not reach the next epoch of a persistent worker."""
+        supervisor = self._workers.supervisor
+        for task in self._prefetched[: self._usual]:
+            supervisor.collect(task.worker, self._timeout)
+        states = list(self._workers.states.all)
+        supervisor.collect_all(self._timeout)
+        self._prefetched = []
+        if self._workers.states.all != states:
+            self._workers.states.reset(states, self._epoch_start)
+            self._restart_workers([])
+            self._workers.supervisor.await_start(self._timeout)
+
+    # Parts:
 
     def _has_work(self) -> bool:
         if self.reader is None:
@@ -247,6 +346,8 @@ class Scheduler:
         return bool(self._prefetched)
 
     def _awaited_worker(self) -> int | None:
+        if self._balancer is not None:
+            return self._balancer.awaited_worker
         return self._turn if self._in_order else None
 
     def _raise_sampler_error(self) -> None:
@@ -261,7 +362,7 @@ class Scheduler:
         self._check.check(reply, place, f"its batch {place}" if self.reader is None else describe_indices(task.indices))
 
     def _count_reply(self, task: Task, reply: Reply) -> None:
-        self._meter.count_reply(reply)
+        self._meter.count_reply(task, reply)
         if self.reader is None:
             self._batches += bool(reply.samples or reply.failure)
             self._samples += reply.samples
@@ -308,8 +409,12 @@ class Scheduler:
         self._workers = self._new_workers()
         self._workers.start(states, self._epoch_start)
         self._prefetched = tasks
+        if self._balancer is not None:
+            depth = self._balancer.depth
+            self._balancer = self._new_balancer()
+            self._balancer.depth = depth
         for task in tasks:
-            self._workers.supervisor.submit(task)
+            (self._balancer or self._workers.supervisor).submit(task)
 
     def _staged(self, task: Task, reply: Reply) -> Delivery | Setback:
         assert self._stager is not None
@@ -322,6 +427,14 @@ class Scheduler:
         if staged.pin_error is not None:  # It costs one batch, as under torch.
             return Setback(staged.take_error())
         return Delivery(self._stager.deliver(staged), task.indices, self.state())
+
+
+def _places_of(task: Task) -> Sequence[int]:
+    """Without `seed=`, they seed only each sample's own generator. A position may stand for a whole batch."""
+    if len(task.positions) == len(task.indices):
+        return task.positions
+    first = task.positions[0] << 32
+    return range(first, first + len(task.indices))
 
 
 def _without_skipped(task: Task, reply: Reply) -> Any:

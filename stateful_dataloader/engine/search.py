@@ -45,6 +45,10 @@ class Search:
         self._outline: Outline | None = None
         self._fruitless = self._polls = 0
 
+    @property
+    def target(self) -> Any:
+        return next(iter(self.roots.values()))
+
     def aim(self, roots: Mapping[str, Any], outside: Iterable[object], is_foreign: Test, starts_afresh: Test) -> None:
         """What is `outside` is not entered. What `is_foreign` is left to another search, but for its generators.
 

@@ -57,19 +57,22 @@ class Settings(NamedTuple):
     max_worker_restarts: int
     on_error: OnError
     device: torch.device | str | int | None
+    threads_per_worker: int
+    max_workers: int | None
+    stall_timeout: float | None
 
     # No arguments:
     adapters: AdapterTypes
     reported_length: int | None  # of a stream, if `len(loader)` has asked for it
     partitions: Partitions | None = None
+    may_prefetch_more: bool = False  # `prefetch_factor` was left to us, though torch has filled it in
 
     @classmethod
     def of_samples(cls, stream: Any, convert: Callable[[Any], Any], adapters: AdapterTypes) -> Settings:
         """For reading a stream sample by sample, in this process and with no state."""
         unset: dict[str, Any] = dict.fromkeys(cls._fields)
-        return cls(**unset)._replace(
-            dataset=stream, collate_fn=convert, num_workers=0, resume="replay", max_worker_restarts=0, adapters=adapters
-        )
+        given = cls(**unset)._replace(dataset=stream, collate_fn=convert, adapters=adapters)
+        return given._replace(num_workers=0, resume="replay", max_worker_restarts=0, threads_per_worker=1)
 
     @property
     def pool_size(self) -> int:

@@ -2,20 +2,9 @@
 
 from __future__ import annotations
 
-from operator import is_not
-from typing import Any
-
-import numpy as np
-import torch
-
-from .. import holdings, torch_private
 from ..checkpoint.records import EpochState
-from ..probing import slots_of, unless_it_raises
-from ..walk import Walk
+from .contents import Contents
 from .user_objects import UserObjects
-from .watch import MAX_WATCHED, Watch, holders_of
-
-MAX_ITEMS = 1024  # of a container or an array that is watched
 
 
 class TrainerChanges:
@@ -28,7 +17,7 @@ class TrainerChanges:
     def __init__(self, objects: UserObjects, is_stream: bool) -> None:
         self._objects = objects
         self._is_stream = is_stream
-        self._contents: _Contents | None = None
+        self._contents: Contents | None = None
         self._are_pending = True
 
     def after_fetch(self, state: EpochState) -> None:
@@ -37,7 +26,7 @@ class TrainerChanges:
             self._contents = None
             return
         if self._contents is None or self._contents.is_outdated():
-            self._contents = _Contents(dataset.search.roots)
+            self._contents = Contents(dataset.search.roots)
         self._contents.note()
         self._are_pending &= bool(state.workers[0].steps_to_replay)
 
@@ -49,48 +38,3 @@ class TrainerChanges:
         if self._contents is not None and self._contents.has_changed():
             self._are_pending = True
         return has_dataset and self._are_pending and not self._objects.dataset.starts_afresh()
-
-
-class _Contents:
-    """What an object and the small things inside it hold: attributes, items and the numbers in arrays."""
-
-    def __init__(self, roots: Any) -> None:
-        near = [found for found in Walk(roots).found[:MAX_WATCHED] if not found.is_global]
-        near = [found for found in near if not (found.parent and _is_large(found.parent.value))]
-        self._shape = Watch(found.holding for found in near)
-        self._owners = [found.value for found in near if not isinstance(found.value, type)]
-        self._held: list[Any] = []
-        self._numbers: list[object] = []
-
-    def is_outdated(self) -> bool:
-        return self._shape.has_changed()
-
-    def note(self) -> None:
-        self._held, self._numbers = self._read()
-
-    def has_changed(self) -> bool:
-        held, numbers = self._read()
-        return len(held) != len(self._held) or any(map(is_not, held, self._held)) or numbers != self._numbers
-
-    def _read(self) -> tuple[list[Any], list[object]]:
-        held: list[Any] = []
-        for owner in self._owners:
-            held += unless_it_raises([], _values_in, owner)
-        return held, [_numbers_in(value) for value in held if type(value) in (np.ndarray, torch.Tensor)]
-
-
-def _values_in(owner: Any) -> list[Any]:
-    if _is_large(owner):
-        return []
-    slots = [holdings.read(owner, slot) for slot in slots_of(type(owner)).values()]
-    return [value for holder in holders_of(owner) for value in holder] + slots
-
-
-def _is_large(value: object) -> bool:
-    return holdings.is_container(value) and holdings.base_of(value).__len__(value) > MAX_ITEMS
-
-
-def _numbers_in(array: Any) -> object:
-    if isinstance(array, torch.Tensor):
-        return torch_private.version_of(array)
-    return array.tobytes() if array.size <= MAX_ITEMS else None

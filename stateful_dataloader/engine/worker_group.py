@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..checkpoint.worker_state import WorkerState, after_start, after_step
+from .extra_workers import ExtraWorkers
 from .messages import EpochStart, Reply, Start, Task
 from .pools import Pool, Supervisor
 from .twin_draws import TwinDraws
@@ -17,7 +18,7 @@ class WorkerStates:
     def __init__(self, warn: Callable[[str], None], twins: TwinDraws | None = None) -> None:
         self.all: list[WorkerState] = []
         self._epoch = EpochStart()
-        self._warn = warn
+        self.warn = warn
         self._twins = twins
 
     def reset(self, states: Sequence[WorkerState], epoch: EpochStart) -> None:
@@ -25,26 +26,27 @@ class WorkerStates:
         self._epoch = epoch
 
     def start_request(self, worker: int) -> Start:
-        return Start(worker, self._epoch, self.all[worker])
+        """An extra worker has no state of its own, and starts as the first would."""
+        return Start(worker, self._epoch, self.all[worker if worker < len(self.all) else 0])
 
     def record_start(self, reply: Reply) -> None:
         if reply.failure:
             raise reply.failure.take()
-        if reply.update:
+        if reply.update and reply.worker < len(self.all):
             self.all[reply.worker] = after_start(self.all[reply.worker], reply.update)
         for warning in reply.warnings:
-            self._warn(warning)
+            self.warn(warning)
 
     def record_step(self, task: Task, reply: Reply) -> None:
         update = reply.update
-        if update is not None:
+        if update is not None and reply.worker < len(self.all):
             logged = None if task.indices is None else [task.indices, task.places]
             before = self.all[reply.worker]
             self.all[reply.worker] = after_step(before, update, logged)
             if self._twins is not None and update.snapshot is not None and not before.mid_epoch:
                 self._twins.note(before.generators, update.snapshot.generators, bool(update.snapshot.first_uses))
         for warning in reply.warnings:
-            self._warn(warning)
+            self.warn(warning)
 
 
 class WorkerGroup:
@@ -55,6 +57,7 @@ class WorkerGroup:
         self.pool = pool
         self.states = states
         self.supervisor = supervisor
+        self.extra: ExtraWorkers | None = None
         self._local = local
 
     def start(self, states: Sequence[WorkerState], epoch: EpochStart, warm: bool = False) -> None:
@@ -62,6 +65,8 @@ class WorkerGroup:
         self.states.reset(states, epoch)
         for worker, state in enumerate(states):
             self.supervisor.start(Start(worker, epoch, None if warm else state))
+        for worker in range(len(states), self.supervisor.size):
+            self.supervisor.start(Start(worker, epoch, None))
 
     def refreshed(self, states: tuple[WorkerState, ...]) -> tuple[WorkerState, ...]:
         """`states` with a snapshot taken now, if the dataset is in this process. That saves a replay."""

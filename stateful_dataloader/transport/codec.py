@@ -115,6 +115,14 @@ def dumps_for_process(value: object, in_band: BufferSink | None = None) -> bytes
     return file.getvalue()
 
 
+def size_of_batch(batch: object) -> int:
+    """About the bytes that it holds. Its large buffers are not copied for this."""
+    buffers: list[pickle.PickleBuffer] = []
+    file = io.BytesIO()
+    _Pickler(file, 5, buffer_callback=buffers.append).dump(batch)
+    return file.tell() + sum(buffer.raw().nbytes for buffer in buffers)
+
+
 def find_unpicklable(value: object, path: str, depth: int = 32) -> str:
     """The path to the innermost part of `value` that cannot be pickled."""
     if not depth:

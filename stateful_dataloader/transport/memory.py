@@ -47,7 +47,7 @@ def create_file(size: int) -> io.FileIO:
 
     Reserving up front turns a lack of room into an `OSError` here, instead of a bus error on first write.
     """
-    file = _open_nameless()
+    file = open_nameless()
     try:
         os.posix_fallocate(file.fileno(), 0, size)
     except OSError:
@@ -56,7 +56,7 @@ def create_file(size: int) -> io.FileIO:
     return file
 
 
-def _open_nameless() -> io.FileIO:
+def open_nameless() -> io.FileIO:
     # From libc, because a Python that was built for older systems has no `os.memfd_create`.
     with contextlib.suppress(AttributeError, ValueError):  # libc lacks it, or the kernel refused
         create = _libc().memfd_create

@@ -1,6 +1,7 @@
-"""Lazy views of map-style datasets, and batches as NumPy arrays."""
+"""Lazy views of map-style datasets, a list in shared memory, and batches as NumPy arrays."""
 
 from .collate import numpy_collate
+from .shared_list import SharedList
 from .view import View
 
-__all__ = ["View", "numpy_collate"]
+__all__ = ["SharedList", "View", "numpy_collate"]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..checkpoint.generators import derive_seed
+from ..protocols import Functions
 from ..sampler.permutation import Permutation
 
 MAX_DEPTH = 100  # far below what would exhaust the stack while pickling
@@ -37,6 +38,18 @@ class Layer(ABC):
     def get_many(self, positions: list[int]) -> Any:
         """As the dataset gives them, which may be in columns."""
 
+    @abstractmethod
+    def source_of(self, position: int) -> tuple[Any, int, Functions]:
+        """`get` is these functions of that dataset's item."""
+
+    def source_of_many(self, positions: list[int]) -> tuple[Layer, list[int], Functions]:
+        """And `get_many` is these functions of each of that layer's items."""
+        return self, positions, ()
+
+    @abstractmethod
+    def sources(self) -> list[Any]:
+        """The users' datasets under it."""
+
     def get_list(self, positions: list[int]) -> list[Any]:
         items = self.get_many(positions)
         if type(items) is list and len(items) == len(positions):
@@ -60,6 +73,12 @@ class Base(Layer):
             return self._dataset.__getitems__(positions)
         return [self._dataset[position] for position in positions]
 
+    def source_of(self, position: int) -> tuple[Any, int, Functions]:
+        return self._dataset, position, ()
+
+    def sources(self) -> list[Any]:
+        return [self._dataset]
+
 
 class Mapped(Layer):
     """Each item is the function of the one at the same position under it. No result is kept."""
@@ -74,6 +93,17 @@ class Mapped(Layer):
 
     def get_many(self, positions: list[int]) -> list[Any]:
         return [self._function(item) for item in self._under.get_list(positions)]
+
+    def source_of(self, position: int) -> tuple[Any, int, Functions]:
+        dataset, index, functions = self._under.source_of(position)
+        return dataset, index, (*functions, self._function)
+
+    def source_of_many(self, positions: list[int]) -> tuple[Layer, list[int], Functions]:
+        layer, positions, functions = self._under.source_of_many(positions)
+        return layer, positions, (*functions, self._function)
+
+    def sources(self) -> list[Any]:
+        return self._under.sources()
 
 
 class Concatenated(Layer):
@@ -102,6 +132,13 @@ class Concatenated(Layer):
                 items[offset] = item
         return items
 
+    def source_of(self, position: int) -> tuple[Any, int, Functions]:
+        part = bisect.bisect_right(self._starts, position) - 1
+        return self._parts[part].source_of(position - self._starts[part])
+
+    def sources(self) -> list[Any]:
+        return [source for part in self._parts for source in part.sources()]
+
 
 class Reordered(Layer):
     """Each position stands for one of the layer under it."""
@@ -121,6 +158,15 @@ class Reordered(Layer):
 
     def get_many(self, positions: list[int]) -> Any:
         return self._under.get_many(self.locate_many(positions))
+
+    def source_of(self, position: int) -> tuple[Any, int, Functions]:
+        return self._under.source_of(self.locate(position))
+
+    def source_of_many(self, positions: list[int]) -> tuple[Layer, list[int], Functions]:
+        return self._under.source_of_many(self.locate_many(positions))
+
+    def sources(self) -> list[Any]:
+        return self._under.sources()
 
 
 class Sliced(Reordered):

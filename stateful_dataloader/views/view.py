@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
 
 from torch.utils.data import Dataset, IterableDataset
 
 from ..integers import check_integer
+from ..protocols import Functions
 from .layers import Base, Concatenated, Drawn, Layer, Mapped, Shuffled, Sliced
 
 T_co = TypeVar("T_co", covariant=True)
@@ -89,6 +91,16 @@ class View(Dataset[T_co]):
 
     def _loops_over_items(self) -> bool:
         return not self._layer.gets_many
+
+    def _source_of(self, index: SupportsIndex) -> tuple[Any, int, Functions]:
+        return self._layer.source_of(self._position(index))
+
+    def _source_of_many(self, indices: Sequence[SupportsIndex]) -> tuple[Callable[[], Any], Functions]:
+        layer, positions, functions = self._layer.source_of_many([self._position(index) for index in indices])
+        return functools.partial(layer.get_list if functions else layer.get_many, positions), functions
+
+    def _sources(self) -> list[Any]:
+        return self._layer.sources()
 
     def _position(self, index: SupportsIndex) -> int:
         position = check_integer("an index", index)

@@ -149,6 +149,14 @@ class IteratedReader(SamplerReader):
             samples += len(task.positions)
         return skipped, samples
 
+    def may_run_ahead(self) -> bool:
+        """Its state and its generators would stand elsewhere after a `break`, or draw in another turn."""
+        shares_draws = self._epoch.seed is None and bool(self._program.seen)
+        return (
+            not (shares_draws or self._worker_state.user_state or self._sampler.has_state())
+            and self._sampler.private.is_empty
+        )
+
     def refreshed(self) -> SamplerState:
         if self._is_in_step:
             return self.state

@@ -31,6 +31,10 @@ class SamplerReader(ABC):
     def skip(self, batches: int) -> tuple[int, int]:
         """Pass over batches. Returns how many batches and samples there were."""
 
+    @abstractmethod
+    def may_run_ahead(self) -> bool:
+        """Whether the next pull may come earlier than under torch, with no effect on any order."""
+
     def refreshed(self) -> SamplerState:
         """`state` with a snapshot of the sampler as it stands."""
         return self.state

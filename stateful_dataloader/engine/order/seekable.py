@@ -76,6 +76,12 @@ class SeekableReader(SamplerReader):
             return samples // size, samples - samples % size
         return -(-samples // size), samples
 
+    def may_run_ahead(self) -> bool:
+        return not self._order.overrun or self._left() >= self.batching.size
+
+    def _left(self) -> int:
+        return len(self.state.undelivered) + self._size - self.state.pulled
+
     def _measure(self) -> None:
         self._slice = self._order.slice_of(self.state.remaining, self.state.length)
         self._size = self._slice.size
@@ -116,8 +122,7 @@ class SeekableReader(SamplerReader):
         return take
 
     def _has_batch_left(self) -> bool:
-        left = len(self.state.undelivered) + self._size - self.state.pulled
-        return left >= (self.batching.size if self.batching.drop_last else 1)
+        return self._left() >= (self.batching.size if self.batching.drop_last else 1)
 
     def _draw_order(self) -> tuple[Take, bytes | None]:
         """The order, and the generator's state that would give it again if nothing else does."""

@@ -6,7 +6,7 @@ Of `count` threads or processes, number `n % count` runs logical worker `n`.
 from .choice import start_processes
 from .inline import InlinePool
 from .lingering import await_busy_workers
-from .pool import Cancellation, Cancelled, Handler, HandlerFactory, Pool, ProcessDied, Where
+from .pool import Cancellation, Cancelled, Handler, HandlerFactory, LooksAhead, Pool, ProcessDied, Queued, Where
 from .supervisor import Supervisor, TimedOut
 from .threads import ThreadPool
 
@@ -16,8 +16,10 @@ __all__ = [
     "Handler",
     "HandlerFactory",
     "InlinePool",
+    "LooksAhead",
     "Pool",
     "ProcessDied",
+    "Queued",
     "Supervisor",
     "ThreadPool",
     "TimedOut",

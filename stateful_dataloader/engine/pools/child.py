@@ -7,12 +7,12 @@ import multiprocessing
 import signal
 import threading
 from collections.abc import Iterable
-from multiprocessing.reduction import ForkingPickler
 from time import monotonic, sleep
 from typing import Any
 
-from . import serve, signals
-from .pool import GRACE, LINGER, HandlerFactory
+from . import serve, signals, stacks
+from .factory_pickle import FactoryPickle, Pickles
+from .pool import GRACE, LINGER
 from .serve import Stage
 
 _SERVER_LOST = 255  # the exit code that `multiprocessing` makes up once its fork server has gone
@@ -25,13 +25,13 @@ class _PickledApart:
     `multiprocessing` would write it to a pipe, and wait for ever if the child died before reading it all.
     """
 
-    def __init__(self, factory: HandlerFactory, mask: Iterable[int], held: Iterable[int]) -> None:
+    def __init__(self, factory: FactoryPickle, mask: Iterable[int], held: Iterable[int]) -> None:
         self._factory = factory
         self._mask = mask
         self._held = held
-        self._pickled: memoryview | None = None
+        self._pickled: Pickles | None = None
 
-    def take(self) -> memoryview | None:
+    def take(self) -> Pickles | None:
         """The pickle, if one was made. Letting go of it frees the memory once it has been sent."""
         pickled = self._pickled
         self._pickled = None
@@ -39,7 +39,7 @@ class _PickledApart:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # This can take long, and Ctrl-C must be able to end it.
-        self._pickled = signals.call_masked(self._mask, lambda: ForkingPickler.dumps(self._factory))
+        self._pickled = signals.call_masked(self._mask, self._factory.for_new_process)
         signals.block(self._held)  # again, since the first start of the resource tracker unblocks some
         return type(None), ()
 
@@ -55,12 +55,13 @@ class Child:
         self.stage: Stage | None = None  # the last that has been heard
         self.watched, self._lifeline = multiprocessing.Pipe(duplex=False)  # Nothing is ever written to it.
         self._status, self._status_sender = multiprocessing.Pipe(duplex=False)
+        self._stacks, self._stacks_sender = multiprocessing.Pipe(duplex=False)
 
     @property
     def pid(self) -> int:
         return int(self._process.pid)
 
-    def start(self, link: serve.Link, factory: HandlerFactory, workers: range) -> memoryview | None:
+    def start(self, link: serve.Link, factory: FactoryPickle, workers: range) -> Pickles | None:
         """Returns the pickled factory if the worker could not inherit it, and so awaits it as its first message."""
         for pause in _RETRY_PAUSES if self._method == "forkserver" else ():
             with contextlib.suppress(EOFError, ConnectionError):  # A signal to the whole job ends the fork server.
@@ -68,14 +69,14 @@ class Child:
             sleep(pause)
         return self._start(link, factory, workers)
 
-    def _start(self, link: serve.Link, factory: HandlerFactory, workers: range) -> memoryview | None:
+    def _start(self, link: serve.Link, factory: FactoryPickle, workers: range) -> Pickles | None:
         # The worker inherits the mask. A fork server would pass it on to processes that are not ours.
         held = frozenset() if self._method == "forkserver" else signals.TRAINER_SIGNALS
         mask = signals.blocked()
         apart = _PickledApart(factory, mask, held)
         # Another library's context, such as loky's, has a pickler of its own.
-        given = apart if self._method in ("spawn", "forkserver") else factory
-        arguments = (link, self.watched, self._status_sender, given, workers)
+        given = apart if self._method in ("spawn", "forkserver") else factory.factory
+        arguments = (link, self.watched, self._status_sender, self._stacks_sender, given, workers)
         process = self._context.Process(target=serve.serve, args=arguments, daemon=True)
         if self._method == "forkserver":
             process.name = signals.ShieldingName(process.name)
@@ -90,7 +91,17 @@ class Child:
 
         signals.call_masked(mask | held, launch)
         self._status_sender.close()
+        self._stacks_sender.close()
         return apart.take()
+
+    def is_up(self) -> bool:
+        self.catch_up()
+        return self.stage is not None
+
+    def stacks(self, may_wake: bool) -> str:
+        if not self.is_up():  # The signal would end it.
+            return "It is still starting: importing modules, or loading the dataset."
+        return stacks.read_stacks(self.pid, self._stacks, may_wake)
 
     def is_alive(self) -> bool:
         if self._process is None:
@@ -139,8 +150,10 @@ class Child:
         self.starting_thread = None
         self._lifeline.close()
         self._status.close()
+        self._stacks.close()
         if not is_its_worker:
             self.watched.close()
+            self._stacks_sender.close()
             self._status_sender.close()
 
     def _has_lost_server(self) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Iterable
 
 from ..messages import Reply, Request
-from .pool import Handler, Pool
+from .pool import Handler, Pool, show_queue
 
 
 class InlinePool(Pool):
@@ -17,6 +18,9 @@ class InlinePool(Pool):
     def __init__(self, handlers: Iterable[Handler]) -> None:
         self._handlers = list(handlers)
         self._requests: list[deque[Request]] = [deque() for _ in self._handlers]
+        super().__init__(len(self._handlers), 1)
+        for handler, requests in zip(self._handlers, self._requests, strict=True):
+            show_queue(handler, functools.partial(list, requests))
 
     def send(self, request: Request) -> None:
         self._requests[request.worker].append(request)

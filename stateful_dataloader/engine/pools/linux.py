@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import pickle
 import select
 import socket
 from time import monotonic
@@ -11,6 +10,7 @@ from typing import Any
 
 from ...transport.channel import Channel
 from ...transport.codec import Parcel
+from .factory_pickle import FactoryPickle
 from .linux_link import LinuxLink, kill_when_cut
 from .pool import HandlerFactory
 from .processes import ProcessPool, WorkerProcess
@@ -31,13 +31,13 @@ class _LinuxProcess(WorkerProcess):
         self.poller = select.poll()
         self.poller.register(near, select.POLLIN)
 
-    def start(self, factory: HandlerFactory) -> None:
+    def start(self, factory: FactoryPickle) -> None:
         pickled = self.child.start(LinuxLink(self._far), factory, self.workers)
         kill_when_cut(self.child.watched, self.child.pid)  # It may be a long time importing before it does so itself.
         self.child.watched.close()
         self._far.close()
         if pickled is not None:
-            self.send(pickle.PickleBuffer(pickled), b"", release=True)
+            self.send(pickled, b"", release=True)
 
     def send(self, content: object, label: bytes, release: bool = False) -> None:
         channel = self.channel
@@ -93,11 +93,11 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
 
     def _with_message(self) -> _LinuxProcess | None:
         """The processes take turns, or a quick one could keep another's batch waiting for ever."""
-        for _ in range(self._count):
-            self._turn = (self._turn + 1) % self._count
-            process = self._process_of(self._turn)
-            if process.channel.has_message():
-                return process
+        processes = list(self._processes.values())
+        for _ in processes:
+            self._turn = (self._turn + 1) % len(processes)
+            if processes[self._turn].channel.has_message():
+                return processes[self._turn]
         return None
 
     def _poll(self, only: _LinuxProcess | None, seconds: float) -> list[_LinuxProcess]:

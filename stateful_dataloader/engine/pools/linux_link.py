@@ -67,6 +67,15 @@ class LinuxLink:
                 return parcel
             channel.arena.free_idle()
 
+    def receive_now(self) -> Parcel | None:
+        channel = self._channel
+        while channel.has_message() or self._poller.poll(0):
+            if not channel.has_message():
+                channel.read()
+            elif (parcel := channel.take()).label or parcel.pickled:
+                return parcel
+        return None
+
     def pack(self, content: object, label: bytes) -> Parcel:
         return self._channel.pack(content, label)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ..messages import Reply, Request
@@ -42,6 +43,22 @@ class Handler(Protocol):
     def handle(self, request: Request) -> Reply: ...
 
 
+Queued = Callable[[], list[Request]]
+
+
+class LooksAhead(ABC):
+    """A handler that can begin on requests before their turn."""
+
+    @abstractmethod
+    def see_queue(self, queued: Queued) -> None:
+        """While it handles one, `queued` gives those that wait behind it. They may be for other handlers too."""
+
+
+def show_queue(handler: Handler, queued: Queued) -> None:
+    if isinstance(handler, LooksAhead):
+        handler.see_queue(queued)
+
+
 class HandlerFactory(Protocol):
     """Makes handlers where they will run, so it is pickled for a process that is not forked."""
 
@@ -58,18 +75,30 @@ class HandlerFactory(Protocol):
 
 
 class ProcessDied(Exception):
-    """A process has gone, and with it these logical workers."""
+    """A process has gone, or a stalled process or thread was given up, and with it these logical workers."""
 
-    def __init__(self, number: int, workers: range, how: str) -> None:
+    def __init__(self, number: int, workers: range, how: str, is_stalled: bool = False) -> None:
         super().__init__(how)
+        self.is_stalled = is_stalled
         self.number = number
         self.workers = workers
 
 
 class Pool(ABC):
-    """Each worker answers its requests in the order that they were sent."""
+    """Each worker answers its requests in the order that they were sent. Its *host* is a process or a thread."""
 
     is_inline = False  # Nothing is done before a reply is asked for, so there is no prefetching.
+
+    def __init__(self, size: int, count: int) -> None:
+        """It begins with `size` workers on `count` hosts. A worker that is added later has a host to itself."""
+        self._size = size
+        self._count = count
+
+    def host_of(self, worker: int) -> int:
+        return worker % self._count if worker < self._size else worker
+
+    def workers_of(self, number: int) -> range:
+        return range(number, max(self._size, number + 1), self._count)
 
     @abstractmethod
     def send(self, request: Request) -> None:
@@ -82,13 +111,31 @@ class Pool(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def receive_now(self, worker: int) -> Reply | None:
+    def receive_now(self, worker: int | None) -> Reply | None:
         """A reply that is there already, perhaps another worker's. It sets no work going."""
         return None
 
-    def replace(self, number: int) -> None:
-        """Start a dead process again, with new handlers."""
+    def launch(self, numbers: Sequence[int]) -> None:
+        """Start hosts with new handlers: in place of dead ones, or beside those that there are."""
         raise NotImplementedError
+
+    def retire(self, numbers: Sequence[int]) -> None:
+        """Stop hosts that are no longer needed, without waiting for them."""
+        raise NotImplementedError
+
+    def give_up(self, number: int, how: str) -> ProcessDied:
+        """Have done with a host that has stalled."""
+        raise NotImplementedError
+
+    def stack_of(self, number: int, may_disturb: bool) -> str:
+        raise NotImplementedError
+
+    def is_up(self, number: int) -> bool:
+        """Whether the host has got as far as having handlers."""
+        return True
+
+    def pids(self) -> list[int]:
+        return []
 
     def rest(self) -> None:  # noqa: B027 - most pools hold nothing
         """Give back the memory that only work in progress needs."""

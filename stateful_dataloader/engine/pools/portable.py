@@ -21,6 +21,7 @@ from typing import Any
 from ...transport.codec import Parcel, dumps_for_process
 from ...transport.collate import collate_into
 from . import signals
+from .factory_pickle import FactoryPickle
 from .pool import GRACE, Cancellation, HandlerFactory
 from .processes import ProcessPool, WorkerProcess
 
@@ -53,6 +54,9 @@ class _PipeLink:
         if parcel is None:
             raise EOFError
         return parcel
+
+    def receive_now(self) -> Parcel | None:
+        return None if self._inbox.empty() else self.receive()
 
     def pack(self, content: object, label: bytes) -> Parcel:
         """Large buffers are not copied, but written from where they lie before the next task begins."""
@@ -90,12 +94,12 @@ class _PipeProcess(WorkerProcess):
         self._replies, far_replies = multiprocessing.Pipe(duplex=False)
         self._link = _PipeLink(far_requests, far_replies)
 
-    def start(self, factory: HandlerFactory) -> None:
+    def start(self, factory: FactoryPickle) -> None:
         pickled = self.child.start(self._link, factory, self.workers)
         self.child.watched.close()
         self._link.disown()
         if pickled is not None:
-            self.send(bytes(pickled), b"")
+            self.send(pickled, b"")
         self._threads.append(_start_thread(_write_all, self._requests, self._outbox))
         self._threads.append(_start_thread(_read_all, self._replies, lambda parcel: self._arrivals.put((self, parcel))))
 

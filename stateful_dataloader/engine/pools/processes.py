@@ -10,6 +10,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -17,6 +18,7 @@ from ...transport.codec import Parcel
 from ..messages import Reply, Request
 from . import wire
 from .child import Child
+from .factory_pickle import FactoryPickle
 from .lingering import await_busy_workers, linger
 from .pool import GRACE, HandlerFactory, Pool, ProcessDied
 from .serve import Stage
@@ -36,7 +38,7 @@ class WorkerProcess(ABC):
         self.unanswered: deque[Request] = deque()
 
     @abstractmethod
-    def start(self, factory: HandlerFactory) -> None: ...
+    def start(self, factory: FactoryPickle) -> None: ...
 
     @abstractmethod
     def send(self, content: object, label: bytes) -> None:
@@ -72,8 +74,8 @@ class ProcessPool(Pool, Generic[ProcessT]):
     def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
         _disown_processes_in_forks()
         await_busy_workers(factory.subject)  # or the new ones could read what those have half written
-        self._factory = factory
-        self._count = count
+        super().__init__(factory.size, count)
+        self._factory = FactoryPickle(factory)
         self._context = context or multiprocessing.get_context()
         self._processes: dict[int, ProcessT] = {}
         self._is_closed = False
@@ -82,8 +84,7 @@ class ProcessPool(Pool, Generic[ProcessT]):
         # multiprocessing would send SIGTERM, which workers ignore, and wait for them for ever.
         self._stop = multiprocessing.util.Finalize(self, _stop, (self._processes, id(factory.subject)), exitpriority=10)
         try:
-            for number in range(count):
-                self.replace(number)
+            self.launch(range(count))
         except BaseException:
             self.close()
             raise
@@ -95,11 +96,36 @@ class ProcessPool(Pool, Generic[ProcessT]):
     def _await(self, process: ProcessT | None, seconds: float) -> tuple[ProcessT, Parcel | None] | None:
         """The next message of `process`, or of any, if one comes in time. None in its place means none ever will."""
 
-    def replace(self, number: int) -> None:
-        made = self._make_process(number, range(number, self._factory.size, self._count))
-        self._processes[number] = made
-        WorkerProcess.live.add(made)
-        made.start(self._factory)
+    def launch(self, numbers: Sequence[int]) -> None:
+        try:
+            for number in numbers:
+                made = self._make_process(number, self.workers_of(number))
+                self._processes[number] = made
+                WorkerProcess.live.add(made)
+                made.start(self._factory)
+        finally:
+            self._factory.forget()
+
+    def retire(self, numbers: Sequence[int]) -> None:
+        retiring = [self._processes.pop(number) for number in numbers if number in self._processes]
+        for process in retiring:
+            process.hang_up()
+        linger(retiring)
+
+    def give_up(self, number: int, how: str) -> ProcessDied:
+        process = self._process_of(number)
+        pid = process.child.pid
+        process.end()
+        return ProcessDied(number, process.workers, f"(pid {pid}) {how}", is_stalled=True)
+
+    def stack_of(self, number: int, may_disturb: bool) -> str:
+        return self._process_of(number).child.stacks(may_disturb)
+
+    def is_up(self, number: int) -> bool:
+        return self._process_of(number).child.is_up()
+
+    def pids(self) -> list[int]:
+        return [process.child.pid for process in list(self._processes.values())]
 
     def send(self, request: Request) -> None:
         process = self._process_of(request.worker)
@@ -123,8 +149,8 @@ class ProcessPool(Pool, Generic[ProcessT]):
                 if not self._is_closed and not silent.child.is_alive():
                     raise self._bury(silent)
 
-    def receive_now(self, worker: int) -> Reply | None:
-        arrival = self._await(self._process_of(worker), 0.0)
+    def receive_now(self, worker: int | None) -> Reply | None:
+        arrival = self._await(None if worker is None else self._process_of(worker), 0.0)
         return None if arrival is None else self._open(*arrival)
 
     def transport_seconds(self) -> dict[int, float]:
@@ -137,7 +163,7 @@ class ProcessPool(Pool, Generic[ProcessT]):
         self._stop()
 
     def _process_of(self, worker: int) -> ProcessT:
-        process = None if self._is_closed else self._processes.get(worker % self._count)
+        process = None if self._is_closed else self._processes.get(self.host_of(worker))
         if process is None:
             raise RuntimeError("the loader was closed while a batch was awaited")
         return process

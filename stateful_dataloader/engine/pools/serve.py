@@ -7,8 +7,8 @@ import contextlib
 import enum
 import gc
 import os
-import pickle
 import threading
+from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from time import perf_counter
@@ -20,7 +20,9 @@ from ...transport.codec import Parcel, find_unpicklable
 from ..failure import Failure, describe_indices
 from ..messages import Reply, Request
 from . import signals, wire
-from .pool import Cancellation, Cancelled, HandlerFactory, Where
+from .factory_pickle import load_factory
+from .pool import Cancellation, Cancelled, HandlerFactory, Where, show_queue
+from .stacks import write_stacks_on_request
 
 _until_exit: list[object] = []  # pipes that must stay open while the process finishes its background work
 
@@ -43,6 +45,9 @@ class Link(Protocol):
     def receive(self) -> Parcel:
         """Raises `EOFError` after a hang-up."""
 
+    def receive_now(self) -> Parcel | None:
+        """The same, if a message is there already."""
+
     def pack(self, content: object, label: bytes) -> Parcel: ...
 
     def send(self, parcel: Parcel) -> None: ...
@@ -51,18 +56,42 @@ class Link(Protocol):
         """In a forked child of the worker, which must neither use the link nor keep it open."""
 
 
-def serve(link: Link, lifeline: Connection, status: Connection, factory: HandlerFactory | None, numbers: range) -> None:
+class _Inbox:
+    """The requests that a handler has looked ahead at are `taken_in`, and come before those that are in the link."""
+
+    def __init__(self, link: Link) -> None:
+        self.taken_in: deque[Request | Reply] = deque()
+        self._link = link
+
+    def queued(self) -> list[Request]:
+        try:
+            while (parcel := self._link.receive_now()) is not None:
+                self.taken_in.append(wire.join_request(parcel))
+        except EOFError:
+            raise Cancelled from None
+        return [request for request in self.taken_in if not isinstance(request, Reply)]
+
+
+def serve(
+    link: Link,
+    lifeline: Connection,
+    status: Connection,
+    stacks: Connection,
+    factory: HandlerFactory | None,
+    numbers: range,
+) -> None:
     """Without a `factory`, the first message is one."""
     gc.freeze()  # The collector writes to every object that it visits, which would copy the trainer's pages.
     cancellation = Cancellation()
-    link.open(lifeline, cancellation)
+    write_stacks_on_request(stacks, lambda: link.open(lifeline, cancellation))
     _settle_in()
-    _until_exit.extend((link, lifeline, status))
+    _until_exit.extend((link, lifeline, status, stacks))
+    inbox = _Inbox(link)
     _keep_from_children(link, status)
     with contextlib.suppress(EOFError, Cancelled):
-        handle = _prepare(link, factory, numbers, cancellation)
+        handle = _prepare(link, inbox, factory, numbers, cancellation)
         _report(status, Stage.WORKING)
-        _answer(link, handle, cancellation)
+        _answer(link, inbox, handle, cancellation)
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
     can_leave = all(thread.daemon for thread in others)
     _report(status, Stage.LEAVING if can_leave else Stage.FINISHING_THREADS)
@@ -87,26 +116,40 @@ def _keep_from_children(link: Link, status: Connection) -> None:
 
 
 def _prepare(
-    link: Link, factory: HandlerFactory | None, numbers: range, cancellation: Cancellation
+    link: Link, inbox: _Inbox, factory: HandlerFactory | None, numbers: range, cancellation: Cancellation
 ) -> Callable[[Request], Reply]:
     """What answers each request: the handlers, or else the reason why there are none."""
-    pickled = b"" if factory else link.receive().open()
+    first_message = None if factory else link.receive()
     try:
         if factory is None:
-            factory = pickle.loads(pickled)
-            gc.freeze()
+            assert first_message is not None
+            factory = _load(first_message)
             _settle_in()  # again, since that has imported the dataset's modules, which may do anything
         handlers = dict(zip(numbers, factory.make(numbers, Where.PROCESS, cancellation), strict=True))
     except Exception as error:
         refusal = error
         return lambda request: Reply(request.worker, failure=Failure(refusal, "while starting", request.worker))
+    for handler in handlers.values():
+        show_queue(handler, inbox.queued)
     return lambda request: handlers[request.worker].handle(request)
 
 
-def _answer(link: Link, handle: Callable[[Request], Reply], cancellation: Cancellation) -> None:
+def _load(message: Parcel) -> HandlerFactory:
+    """The collector would go through the dataset again and again as it grows, which takes longer than loading it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return load_factory(message.open())
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
+def _answer(link: Link, inbox: _Inbox, handle: Callable[[Request], Reply], cancellation: Cancellation) -> None:
     sending = 0.0  # reported with the next reply
     while not cancellation.requested:
-        request = wire.join_request(link.receive())
+        request = inbox.taken_in.popleft() if inbox.taken_in else wire.join_request(link.receive())
         reply = request if isinstance(request, Reply) else handle(request)
         started = perf_counter()
         parcel = _pack(link, reply, sending, getattr(request, "indices", None))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections import Counter, deque
@@ -13,6 +14,11 @@ from ...errors import logger
 from ..failure import describe_indices
 from ..messages import Reply, Start, Task
 from .pool import Pool, ProcessDied
+from .stalls import Stalls
+
+_SHORT_WAIT = 0.002  # seconds, for which nobody but the awaited worker is listened to
+_WHY_KILLED = "SIGKILL usually means a lack of memory; other signals, a crash in native code"
+_WHY_STALLED = "Its stack is in the log. If a batch can rightly take that long, raise stall_timeout"
 
 
 class TimedOut(RuntimeError):
@@ -43,6 +49,7 @@ class Supervisor:
         max_restarts: int = 0,
         journal: Journal | None = None,
         on_restart: Callable[[], None] | None = None,
+        stall_timeout: float | None = None,
     ) -> None:
         """`size` is the number of logical workers."""
         self._pool = pool
@@ -54,7 +61,12 @@ class Supervisor:
         self._starting: dict[int, Start] = {}  # by worker, until its reply is collected
         self._deaths: Counter[int] = Counter()  # of each worker's process since that worker last delivered
         self._death: ProcessDied | None = None  # that `glance` has met, and the next wait is to handle
+        self._stalls = Stalls(pool, stall_timeout)
         self._pid = os.getpid()
+
+    @property
+    def size(self) -> int:
+        return len(self._outstanding)
 
     @property
     def is_inherited(self) -> bool:
@@ -65,6 +77,37 @@ class Supervisor:
         loads = list(map(len, self._outstanding))
         return loads.index(min(loads))
 
+    def unanswered(self, worker: int) -> int:
+        """Its tasks whose replies have not been taken in."""
+        arrived = len(self._arrived[worker])
+        return len(self._outstanding[worker]) - arrived + (arrived > 0 and worker in self._starting)
+
+    def is_idle(self, worker: int) -> bool:
+        return not self._outstanding[worker]
+
+    def newest_reply(self, worker: int) -> Reply | None:
+        """To a task, if one has been taken in and not collected."""
+        arrived = self._arrived[worker]
+        return arrived[-1] if len(arrived) > (worker in self._starting) else None
+
+    def has_started(self, worker: int) -> bool:
+        """It never waits. Raises the error that the worker started with."""
+        if worker in self._starting and self._arrived[worker]:
+            self._collect_start(worker)
+        return worker not in self._starting
+
+    def resize(self, size: int) -> None:
+        """Add workers, which are yet to be started, or drop the last ones, which must be idle."""
+        added = range(self.size, size)
+        dropped = range(size, self.size)
+        self._outstanding[size:] = [deque() for _ in added]
+        self._arrived[size:] = [deque() for _ in added]
+        for worker in dropped:
+            self._starting.pop(worker, None)
+            self._stalls.end(worker)
+        self._pool.retire(dropped)
+        self._pool.launch(added)
+
     def start(self, request: Start) -> None:
         self._starting[request.worker] = request
         self._pool.send(request)
@@ -73,13 +116,18 @@ class Supervisor:
         self._outstanding[task.worker].append(task)
         self._pool.send(task)
 
-    def collect(self, worker: int | None, timeout: float | None = None) -> tuple[Task, Reply]:
-        """The oldest outstanding task of `worker` with its reply, or whichever is first if that is None."""
+    def collect(
+        self, worker: int | None, timeout: float | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> tuple[Task, Reply]:
+        """The oldest outstanding task of `worker` with its reply, or whichever is first if that is None.
+
+        If the wait is not short, the others' replies are taken in too, and `meanwhile` is called after each.
+        """
         deadline = self._deadline(worker, timeout) if timeout else None
-        ready = self._await_reply(worker, deadline, timeout)
+        ready = self._await_reply(worker, deadline, timeout, meanwhile)
         while ready in self._starting:
             self._collect_start(ready)
-            ready = self._await_reply(worker, deadline, timeout)
+            ready = self._await_reply(worker, deadline, timeout, meanwhile)
         task = self._outstanding[ready].popleft()
         reply = self._arrived[ready].popleft()
         if self._journal is not None:
@@ -91,7 +139,7 @@ class Supervisor:
     def peek(self, worker: int | None, timeout: float) -> Reply | None:
         """The next reply, if it comes in time, without collecting it. Raises `ProcessDied`, which is for `recover`."""
         if self._ready(worker) is None and (reply := self._pool.receive(worker, timeout)) is not None:
-            self._arrived[reply.worker].append(reply)
+            self._keep(reply)
         ready = self._ready(worker)
         return None if ready is None else self._arrived[ready][0]
 
@@ -107,15 +155,26 @@ class Supervisor:
             for ahead, reply in enumerate(itertools.islice(arrived, starts, None)):
                 yield ahead, tasks[ahead], reply
 
-    def _take_in(self, worker: int) -> bool:
+    def take_in_all(self) -> None:
+        """The replies that have come. It never waits."""
+        while self._take_in(None):
+            pass
+        self.recover_from_glance()
+
+    def _take_in(self, worker: int | None) -> bool:
         try:
             reply = self._pool.receive_now(worker)
         except ProcessDied as death:
             self._death = death
             return False
         if reply is not None:
-            self._arrived[reply.worker].append(reply)
+            self._keep(reply)
         return reply is not None
+
+    def _keep(self, reply: Reply) -> None:
+        self._arrived[reply.worker].append(reply)
+        if self._stalls.silent:
+            self._stalls.end(reply.worker)
 
     def recover_from_glance(self) -> None:
         death = self._death
@@ -140,12 +199,13 @@ class Supervisor:
         if min(self._deaths[worker] for worker in death.workers) > self._max_restarts:
             raise RuntimeError(
                 f"{what}, and has been restarted max_worker_restarts={self._max_restarts} times for that batch. "
-                "SIGKILL usually means a lack of memory; other signals, a crash in native code"
+                + (_WHY_STALLED if death.is_stalled else _WHY_KILLED)
             ) from None
         logger.warning("%s. Restarting it; no data is lost.", what)
         if self._on_restart is not None:
             self._on_restart()
-        self._pool.replace(death.number)
+        self._stalls.end(death.number)
+        self._pool.launch([death.number])
         for worker in death.workers:
             self._arrived[worker].clear()
             if self._journal is not None:
@@ -171,28 +231,50 @@ class Supervisor:
     def _deadline(self, worker: int | None, timeout: float | None) -> float | None:
         if not timeout:
             return None
-        # A worker that is starting has its replay to get through first.
-        starts = [start for number, start in self._starting.items() if worker in (None, number)]
-        replayed = max((start.state.steps_to_replay for start in starts if start.state), default=0)
-        return monotonic() + timeout * (1 + replayed)
+        return monotonic() + timeout * self._batches_due(range(self.size) if worker is None else [worker])
 
-    def _await_reply(self, worker: int | None, deadline: float | None, timeout: float | None) -> int:
+    def _batches_due(self, workers: Sequence[int]) -> int:
+        """Before a reply. A worker that is starting has its replay to get through first."""
+        starts = [self._starting[worker] for worker in workers if worker in self._starting]
+        return 1 + max((start.state.steps_to_replay for start in starts if start.state), default=0)
+
+    def _await_reply(
+        self,
+        worker: int | None,
+        deadline: float | None,
+        timeout: float | None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> int:
         """Returns the worker whose reply has arrived."""
-        ready = self._ready(worker)
-        while ready is None:
-            seconds = None if deadline is None else max(1e-3, deadline - monotonic())
+        heard = worker
+        seconds = self._stalls.look_every if meanwhile is None else _SHORT_WAIT
+        while (ready := self._ready(worker)) is None:
+            began = monotonic()
+            wait = seconds if deadline is None else min(seconds, max(1e-3, deadline - began))
             try:
-                reply = self._pool.receive(worker, seconds)
+                reply = self._pool.receive(heard, wait)
+                if reply is not None:
+                    self._keep(reply)
+                    if worker is None or worker == reply.worker:
+                        return reply.worker
+                self._count_silence(worker, monotonic() - began)
             except ProcessDied as death:
                 self.recover(death)
                 deadline = self._deadline(worker, timeout)
                 continue
-            if reply is None:
+            if reply is None and deadline is not None and monotonic() >= deadline:
                 raise self._timed_out(worker, timeout)
-            self._arrived[reply.worker].append(reply)
-            if worker is None or worker == reply.worker:
-                ready = reply.worker
+            if meanwhile is not None:
+                meanwhile()
+                heard = None
+                seconds = self._stalls.look_every
         return ready
+
+    def _count_silence(self, worker: int | None, seconds: float) -> None:
+        awaited = [worker] if worker is not None else filter(self.unanswered, range(self.size))
+        for host, number in {self._pool.host_of(number): number for number in awaited}.items():
+            workers = self._pool.workers_of(host)
+            self._stalls.count(number, seconds, self._batches_due(workers), functools.partial(self._in_hand, workers))
 
     def _timed_out(self, worker: int | None, timeout: float | None) -> TimedOut:
         if worker is None:
@@ -201,5 +283,5 @@ class Supervisor:
         return TimedOut(f"DataLoader timed out after {timeout} seconds, waiting for worker {worker} to load {awaited}")
 
     def _in_hand(self, workers: Sequence[int]) -> str:
-        queues = (self._outstanding[worker] for worker in workers)
-        return " or ".join(describe_indices(tasks[0].indices) for tasks in queues if tasks) or "nothing"
+        tasks = [self._outstanding[worker][-left] for worker in workers if (left := self.unanswered(worker))]
+        return " or ".join(describe_indices(task.indices) for task in tasks) or "nothing"

@@ -3,20 +3,59 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import queue
+import sys
 import threading
+import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic
 
 from ...checkpoint.generators import States, WorkerGenerators
 from ..failure import Failure
 from ..messages import Reply, Request, Start
-from .pool import GRACE, Cancellation, Cancelled, Handler, HandlerFactory, Pool, Where
+from .pool import GRACE, Cancellation, Cancelled, Handler, HandlerFactory, Pool, ProcessDied, Where, show_queue
+from .stacks import NO_STACK
 
 Shared = tuple[Callable[[], States], Callable[[], None]]  # reads generators that threads share, and reports a draw
-_Requests = queue.SimpleQueue[Request | None]
-_Replies = queue.SimpleQueue[Reply | BaseException]
+_Replies = queue.SimpleQueue[tuple["_Host | None", Reply | BaseException]]
+
+
+class _Host:
+    """One thread, its handlers and its requests. Once it `is_given_up`, whatever it still says is not heard."""
+
+    def __init__(self, number: int, handlers: dict[int, Handler], replies: _Replies) -> None:
+        self.is_given_up = False
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._queued: deque[Request] = deque()  # the same, where a handler can see them
+        for handler in handlers.values():
+            show_queue(handler, functools.partial(list, self._queued))
+        self.thread = threading.Thread(
+            target=contextvars.copy_context().run,  # as a forked worker inherits it
+            args=(self._serve, handlers, replies),
+            name=f"stateful_dataloader-worker-{number}",
+            daemon=True,  # a sample that never returns must not hold up the interpreter's exit
+        )
+
+    def send(self, request: Request) -> None:
+        self._queued.append(request)
+        self._requests.put(request)
+
+    def dismiss(self) -> None:
+        self._requests.put(None)
+
+    def _serve(self, handlers: dict[int, Handler], replies: _Replies) -> None:
+        while (request := self._requests.get()) is not None and not self.is_given_up:
+            self._queued.popleft()
+            try:
+                replies.put((self, handlers[request.worker].handle(request)))
+            except Cancelled:
+                return
+            except BaseException as error:  # such as SystemExit, which would end the thread in silence
+                where = "while starting" if isinstance(request, Start) else "while making a batch"
+                replies.put((self, Failure(error, where, request.worker).take()))
 
 
 class ThreadPool(Pool):
@@ -28,32 +67,30 @@ class ThreadPool(Pool):
     def __init__(
         self, factory: HandlerFactory, count: int, on_global_draw: Callable[[], None], others: Sequence[Shared] = ()
     ) -> None:
-        cancellation = Cancellation()
-        handlers = factory.make(range(factory.size), Where.THREAD, cancellation)
-        self._requests = [_Requests() for _ in range(count)]
+        super().__init__(factory.size, count)
+        self._factory = factory
+        self._cancellation = Cancellation()
         self._replies = _Replies()
-        self._threads = [
-            threading.Thread(
-                target=contextvars.copy_context().run,  # as a forked worker inherits it
-                args=(_serve, handlers, requests, self._replies),
-                name=f"stateful_dataloader-worker-{number}",
-                daemon=True,  # a sample that never returns must not hold up the interpreter's exit
-            )
-            for number, requests in enumerate(self._requests)
-        ]
+        handlers = factory.make(range(factory.size), Where.THREAD, self._cancellation)
+        self._hosts = {
+            number: _Host(number, {worker: handlers[worker] for worker in self.workers_of(number)}, self._replies)
+            for number in range(count)
+        }
         self._has_started = False
         self._shared = [(WorkerGenerators().read, on_global_draw), *others]
         self._shared_at_start: list[States] = []  # until the first batch
-        self._stop = weakref.finalize(self, _stop, self._threads, self._requests, self._replies, cancellation)
+        self._stop = weakref.finalize(self, _stop, self._hosts, self._replies, self._cancellation)
 
     def send(self, request: Request) -> None:
-        self._requests[request.worker % len(self._requests)].put(request)
+        self._hosts[self.host_of(request.worker)].send(request)
 
     def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
         if not self._has_started:
             self._start()
         try:
-            reply = self._replies.get(timeout=timeout)
+            host, reply = self._replies.get(timeout=timeout)
+            while host is not None and host.is_given_up:
+                host, reply = self._replies.get(timeout=timeout)
         except queue.Empty:
             return None
         if isinstance(reply, BaseException):
@@ -66,38 +103,51 @@ class ThreadPool(Pool):
                     on_draw()
         return reply
 
-    def receive_now(self, worker: int) -> Reply | None:
+    def receive_now(self, worker: int | None) -> Reply | None:
         return self.receive(worker, 0.0) if self._has_started else None
 
     def close(self) -> None:
         self._stop()
 
+    def launch(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            workers = self.workers_of(number)
+            handlers = self._factory.make(workers, Where.THREAD, self._cancellation)
+            host = self._hosts[number] = _Host(number, dict(zip(workers, handlers, strict=True)), self._replies)
+            host.thread.start()
+
+    def retire(self, numbers: Sequence[int]) -> None:
+        for number in self._hosts.keys() & set(numbers):
+            host = self._hosts.pop(number)
+            host.is_given_up = True
+            host.dismiss()
+
+    def give_up(self, number: int, how: str) -> ProcessDied:
+        """No thread can be killed, so it is left to end by itself."""
+        self.retire([number])
+        return ProcessDied(number, self.workers_of(number), how, is_stalled=True)
+
+    def stack_of(self, number: int, may_disturb: bool) -> str:
+        name = self._hosts[number].thread.name
+        frames = sys._current_frames()
+        own = [thread.ident for thread in threading.enumerate() if f"{thread.name}-".startswith(f"{name}-")]
+        stacks = ["".join(traceback.format_stack(frames[ident])) for ident in own if ident in frames]
+        return "\n".join(dict.fromkeys(stacks)).rstrip() or NO_STACK
+
     def _start(self) -> None:
         self._shared_at_start = [read() for read, _ in self._shared]
         self._has_started = True
-        for thread in self._threads:
-            thread.start()
+        for host in self._hosts.values():
+            host.thread.start()
 
 
-def _serve(handlers: list[Handler], requests: _Requests, replies: _Replies) -> None:
-    while (request := requests.get()) is not None:
-        try:
-            replies.put(handlers[request.worker].handle(request))
-        except Cancelled:
-            return
-        except BaseException as error:  # such as SystemExit, which would end the thread in silence
-            where = "while starting" if isinstance(request, Start) else "while making a batch"
-            replies.put(Failure(error, where, request.worker).take())
-
-
-def _stop(
-    threads: list[threading.Thread], requests: list[_Requests], replies: _Replies, cancellation: Cancellation
-) -> None:
+def _stop(hosts: dict[int, _Host], replies: _Replies, cancellation: Cancellation) -> None:
     cancellation.request()
-    replies.put(RuntimeError("the loader was closed while a batch was awaited"))
-    for inbox in requests:
-        inbox.put(None)
+    replies.put((None, RuntimeError("the loader was closed while a batch was awaited")))
+    stopping = list(hosts.values())
+    for host in stopping:
+        host.dismiss()
     deadline = monotonic() + GRACE
-    for thread in threads:
-        if thread.is_alive() and thread is not threading.current_thread():
-            thread.join(max(0.0, deadline - monotonic()))
+    for host in stopping:
+        if host.thread.is_alive() and host.thread is not threading.current_thread():
+            host.thread.join(max(0.0, deadline - monotonic()))

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from ...checkpoint.generators import States, WorkerGenerators
 from ...errors import AtSave
+from ...probing import unless_it_raises
 from ...protocols import read_epoch
 from ...transport.collate import quickened
 from ..failure import describe_indices
 from ..messages import Task
-from ..pools import Cancellation
+from ..pools import Cancellation, Queued
 from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
 from .fetch import MapFetcher, StreamFetcher
 from .first_use import FirstUse
+from .loads import is_async
+from .overlap import Overlap, OverlappedFetcher, Pace
 from .user_state import UserState
+
+_NOBODY = -1  # as a task's worker, so that no queued task is read along with it
 
 
 class _SampleSeeds:
@@ -50,6 +56,7 @@ class BatchMaker:
         in_own_process: bool,
     ) -> None:
         self.fetched_at = 0.0  # when the last batch's samples were all there
+        self.queued: Queued = list  # the requests that wait behind the one in hand
         self._config = config
         self._user = user
         self._context = context
@@ -61,6 +68,7 @@ class BatchMaker:
         self._seeds_private = config.seeds_each_sample and config.seeds_private
         self._seeds = _SampleSeeds(context)
         self._first_use = FirstUse(user, context, self._seeds_private, in_own_process)
+        self._overlap: Overlap | None = None
         self._has_made = False
         self._if_it_draws: str | None = None  # a warning, until the first fetch
 
@@ -68,6 +76,15 @@ class BatchMaker:
     def where(self) -> str:
         """Of the last failure."""
         return self._collating or self.fetcher.where or "while starting a batch"
+
+    @property
+    def is_overlapping(self) -> bool:
+        return self._overlap is not None and self._overlap.pace is not Pace.ONE_AT_A_TIME
+
+    def stop_reading(self) -> None:
+        """Before the worker starts again."""
+        if self._overlap is not None:
+            self._overlap.drop()
 
     def iterate(self, steps: int = 0) -> None:
         """Call `iter()`, if the dataset is a stream. `steps` of this epoch have been made before."""
@@ -80,7 +97,16 @@ class BatchMaker:
             self._if_it_draws = None if config.resume == "replay" else self._user.adapters.why_draws_may_differ()
             self.fetcher = StreamFetcher(iter(target), config.batch_size, config.drop_last, self._cancellation, steps)
         else:
-            self.fetcher = MapFetcher(target, config.batched, config.skip_errors, self._cancellation, self._seeds.seed)
+            self.fetcher = self._map_fetcher(target)
+
+    def _map_fetcher(self, dataset: Any) -> MapFetcher:
+        config = self._config
+        seed = self._seeds.seed if config.seeded else None
+        if config.threads == 1 and not unless_it_raises(False, is_async, dataset):
+            return MapFetcher(dataset, config.batched, config.skip_errors, self._cancellation, seed)
+        if self._overlap is None:
+            self._overlap = Overlap(config, self._user, self._context, self._cancellation, seed, self.queued)
+        return OverlappedFetcher(dataset, config, self._cancellation, seed, self._overlap)
 
     def drop_iterator(self) -> None:
         """Lets a generator's `finally` run, as leaving a loop does."""
@@ -89,7 +115,10 @@ class BatchMaker:
     def make(self, task: Task) -> tuple[Any, int]:
         """The batch and how many samples it has, or None and 0."""
         if not self._config.is_stream:
-            return self._first_use.make(self._make_seeded if self._seeds_private else self._make, task)
+            make = self._make_seeded if self._seeds_private else self._make
+            if self._overlap is not None:
+                return self._first_use.make(functools.partial(self._overlap.make, make), task)
+            return self._first_use.make(make, task)
         user = self._user
         if user.private.awaited:  # A stream cannot make a batch twice, so they start as it makes them.
             user.private.forget_awaited()
@@ -106,9 +135,11 @@ class BatchMaker:
         user = self._user
         generators = self._context.read_everything()
         self.iterate()
+        make = self._make if self._overlap is None else functools.partial(self._overlap.make, self._make)
         for task in tasks:
             with contextlib.suppress(Exception):
-                self._make(Task(0, *task))
+                make(Task(_NOBODY, *task))
+        self.stop_reading()
         known = user.search.findings
         user.search.run()
         user.made_at_first_use |= user.search.findings.generators.keys() - known.generators.keys()
@@ -159,7 +190,7 @@ class BatchMaker:
         if not count and (self._config.is_stream or self.fetcher.skipped):
             return None, 0
         if task.places:
-            self._seeds.seed("collate", task.places[0])
+            self.fetcher.seed_collation(task)
         try:
             batch = self._collate(samples if self._config.batched else samples[0])
         except Exception:

@@ -31,6 +31,8 @@ class WorkerConfig(NamedTuple):
     carries_over: bool = False  # the workers outlive an epoch, so what they end with matters
     has_mid_epoch_state: bool = True  # if not, the object's own state holds between epochs only
     partitions: Partitions | None = None
+    threads: int = 1  # reads in flight
+    max_workers: int | None = None
 
     @property
     def shown_workers(self) -> int:

@@ -13,11 +13,12 @@ The private generators of its dataset go with those: they are its own, borrowed,
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -45,6 +46,16 @@ class WorkerInfo:
     seed: int
     dataset: Any
     generator: torch.Generator
+
+
+class _WatchedInfo(WorkerInfo):
+    """It notes the names that it is `asked` for."""
+
+    asked: set[str] = set()  # noqa: RUF012 - for a copy that is being unpickled
+
+    def __getattribute__(self, name: str) -> Any:
+        object.__getattribute__(self, "asked").add(name)
+        return object.__getattribute__(self, name)
 
 
 @dataclass
@@ -81,10 +92,15 @@ class WorkerContext:
         self.best_effort = False
         self.shard_count = 0  # of a ShardedStream as this epoch began, if it has more now
         self.restoring: Restoring | None = None
+        self.asked: set[str] = set()  # of either info, where that is watched
+        is_watched = is_partition or seeds_each_sample
         self.torch_info = info and torch_private.make_worker_info(
-            info.id, info.num_workers, info.seed, info.dataset, is_watched=is_partition
+            info.id, info.num_workers, info.seed, info.dataset, self.asked if is_watched else None
         )
+        self._shown_info = self.info_with(info.generator) if info and seeds_each_sample else info
         self._own = own
+        self._shared = own
+        self._held_still: States | None = None
         self._as_seeded: States = {}
         self._moved: set[str] = set()
         self._parked: States = {}
@@ -120,7 +136,14 @@ class WorkerContext:
 
     def read_info(self) -> WorkerInfo | None:
         self.info_was_read = True
-        return self.info
+        return self._shown_info
+
+    def info_with(self, generator: torch.Generator) -> WorkerInfo:
+        """Without workers, the trainer passes for the only one."""
+        info = self.info or WorkerInfo(0, 1, self.seed, self.private and self.private.search.target, generator)
+        watched = _WatchedInfo(info.id, info.num_workers, info.seed, info.dataset, generator)
+        object.__setattr__(watched, "asked", self.asked)
+        return watched
 
     @property
     def was_asked(self) -> bool:
@@ -169,7 +192,20 @@ class WorkerContext:
             return GLOBAL_NAMES if self._own.is_global else frozenset()
         return GLOBAL_NAMES.intersection(self.program.seen) if self.program else frozenset()
 
+    def shared_generators(self) -> WorkerGenerators:
+        """Those that its code reaches without holding them: its own, or else the program's."""
+        self._shared = self._shared or WorkerGenerators()
+        return self._shared
+
+    def hold_still(self, is_still: bool) -> None:
+        """While reads are in flight any draw will be undone, so it must not get into a state."""
+        self._held_still = None
+        if is_still:
+            self._held_still = self.read_own()
+
     def read_own(self) -> States:
+        if self._held_still is not None:
+            return self._held_still
         own = self._without_seeded(self._own.read()) if self._own and self.keeps_own else {}
         private = self._own_private
         return own if private is None or private.is_empty else own | private.read()
@@ -265,9 +301,24 @@ class _Running(threading.local):
 running = _Running()
 
 
+class HasInfo(Protocol):
+    """A sample that is being loaded beside others."""
+
+    context: WorkerContext
+
+    def info(self) -> WorkerInfo | None: ...
+
+
+# Not a thread's, because coroutines share one.
+current_sample: contextvars.ContextVar[HasInfo | None] = contextvars.ContextVar("current_sample", default=None)
+
+
 def get_worker_info() -> WorkerInfo | None:
     """Like `torch.utils.data.get_worker_info()`, and right in thread workers too."""
     context = running.context
+    sample = current_sample.get()
+    if sample is not None and context in (None, sample.context):  # and not a loader inside the dataset
+        return sample.info()
     if context is not None and context.info is not None:
         return context.read_info()
     info = torch.utils.data.get_worker_info()

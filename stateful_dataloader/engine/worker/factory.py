@@ -52,6 +52,8 @@ class WorkerFactory(NamedTuple):
 
     def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
         config = self.config
+        if numbers[0] >= config.num_workers:  # It was added to the pool, and its id must be below the count.
+            config = config._replace(num_workers=config.max_workers or 0)
         objects = {number: self._objects_for(where, is_first=number == numbers[0]) for number in numbers}
         datasets = {config.shown_id(number): dataset for number, (dataset, _) in objects.items()}
         shared = self._generators_of_the_trainer() if where is Where.THREAD else []

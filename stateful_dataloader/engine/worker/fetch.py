@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from operator import sub
+from time import perf_counter
 from typing import Any
 
 from torch.utils.data import Subset
@@ -27,32 +29,43 @@ class MapFetcher:
         batched: bool,
         skip_errors: bool,
         cancellation: Cancellation,
-        seed: Callable[[str, int], None],
+        seed: Callable[[str, int], None] | None,
     ) -> None:
+        """`seed` is given under `seed=`."""
         self.where = ""
         self.skipped: Sequence[Skipped] = ()
         self._dataset = dataset
         self._skip_errors = skip_errors
         self._cancellation = cancellation
         self._seed = seed
-        self._get_batch = _batch_getter(dataset) if batched else None
+        self._gets_many = batched and _gets_many(dataset)
+        self._times: list[float] = []  # at which each sample was begun, and the last one ended
 
     def fetch(self, task: Task) -> tuple[Any, int]:
         """The samples, and how many they are."""
         self.skipped = ()
-        if self._get_batch is not None:
-            return self._fetch_at_once(self._get_batch, task)
-        if task.places is None and not self._skip_errors:
+        if self._gets_many:
+            return self._fetch_at_once(task)
+        if self._seed is None and not self._skip_errors:
             samples = self._fetch_plainly(task.indices)
         else:
-            samples = self._fetch_each(self._dataset, task)
+            samples = self._fetch_each(self._load, task)
         return samples, len(samples)
+
+    def durations(self) -> Sequence[float]:
+        """The seconds that each sample of the last fetch took, if each had a call of its own."""
+        return () if self._gets_many else list(map(sub, self._times[1:], self._times))
+
+    def seed_collation(self, task: Task) -> None:
+        if self._seed is not None and task.places:
+            self._seed("collate", task.places[0])
 
     def _fetch_plainly(self, indices: Any) -> list[Any]:
         """`_fetch_each` with nothing to seed or skip. This loop is much of a small batch's time."""
         samples = []
         dataset = self._dataset
         cancellation = self._cancellation
+        times = self._times = [perf_counter()]
         for index in indices:
             if cancellation.requested:
                 raise Cancelled
@@ -61,68 +74,69 @@ class MapFetcher:
             except Exception:
                 self.where = f"while loading index {index!r}"
                 raise
+            times.append(perf_counter())
         return samples
 
-    def _fetch_each(self, dataset: Any, task: Task) -> list[Any]:
+    def _fetch_each(self, load: Callable[[Task, int, Any], Any], task: Task) -> list[Any]:
         samples = []
-        places = task.places
         cancellation = self._cancellation
+        times = self._times = [perf_counter()]
         for offset, index in enumerate(task.indices):
             if cancellation.requested:
                 raise Cancelled
-            if places is not None:
-                self._seed("sample", places[offset])
             try:
-                samples.append(dataset[index])
+                samples.append(load(task, offset, index))
             except Exception as error:
                 self.where = f"while loading index {index!r}"
                 if not self._skip_errors:
                     raise
                 self.skipped = [*self.skipped, Skipped(offset, f"index {index!r}", repr(error))]
+            times.append(perf_counter())
         return samples
 
-    def _fetch_at_once(self, get_batch: Callable[[Any], Any], task: Task) -> tuple[Any, int]:
+    def _fetch_at_once(self, task: Task) -> tuple[Any, int]:
         try:
-            return self._call(get_batch, task, task.indices), len(task.indices)
+            return self._call(task, task.indices), len(task.indices)
         except Exception:
             if not self._skip_errors:
                 raise
         # The result need not be a list, so find the good indices and then ask for them together.
-        good = self._fetch_each(_Trial(get_batch), task)
+        good = self._fetch_each(self._try_alone, task)
         if not good:
             return None, 0
-        return self._call(get_batch, task, good), len(good)
+        return self._call(task, good), len(good)
 
-    def _call(self, get_batch: Callable[[Any], Any], task: Task, indices: Any) -> Any:
-        if task.places:
-            self._seed("batch", task.places[0])
+    def _call(self, task: Task, indices: Any) -> Any:
         try:
-            return get_batch(indices)
+            return self._load_all(task, indices)
         except Exception:
             self.where = f"while loading {describe_indices(indices)}"
             raise
 
+    def _load(self, task: Task, offset: int, index: Any) -> Any:
+        if self._seed is not None and task.places:
+            self._seed("sample", task.places[offset])
+        return self._dataset[index]
 
-def _batch_getter(dataset: Any) -> Callable[[Any], Any] | None:
+    def _load_all(self, task: Task, indices: Any) -> Any:
+        if self._seed is not None and task.places:
+            self._seed("batch", task.places[0])
+        return self._dataset.__getitems__(indices)
+
+    def _try_alone(self, task: Task, offset: int, index: Any) -> Any:
+        """Gives the index back if `__getitems__` can load it."""
+        if self._seed is not None and task.places:
+            self._seed("sample", task.places[offset])
+        self._dataset.__getitems__([index])
+        return index
+
+
+def _gets_many(dataset: Any) -> bool:
     # A Subset always has `__getitems__`. Where that is only a loop, ours can also seed, skip and cancel.
     inner = dataset
     while type(inner) is Subset:
         inner = inner.dataset
-    if loops_over_items(inner) or not getattr(inner, "__getitems__", None):
-        return None
-    get_batch: Callable[[Any], Any] = dataset.__getitems__
-    return get_batch
-
-
-class _Trial:
-    """Gives an index back if `__getitems__` can load it."""
-
-    def __init__(self, get_batch: Callable[[Any], Any]) -> None:
-        self._get_batch = get_batch
-
-    def __getitem__(self, index: Any) -> Any:
-        self._get_batch([index])
-        return index
+    return not loops_over_items(inner) and bool(getattr(inner, "__getitems__", None))
 
 
 class StreamFetcher:
@@ -162,6 +176,12 @@ class StreamFetcher:
         if self.ended and self._drop_last:
             return samples, 0
         return samples, len(samples)
+
+    def durations(self) -> Sequence[float]:
+        return ()
+
+    def seed_collation(self, task: Task) -> None:
+        """A stream's generators run on from one batch to the next."""
 
 
 class _Unwrapped:

@@ -10,22 +10,24 @@ from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
 from ..failure import Failure
 from ..messages import EpochStart, Reply, Request, Start, Task
-from ..pools import Cancellation
+from ..pools import Cancellation, LooksAhead, Queued
 from .batch_maker import BatchMaker
 from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
 from .replay import Replayer
 from .snapshots import FAILED, Snapshotter
+from .stopwatch import SLOW, Stopwatch
 from .user_state import UserState
 
 _NEVER_ASKED = (
     "the stream in Partitioned has not asked which worker it is. Have it yield only the share of "
     "get_worker_info().id among get_worker_info().num_workers"
 )
+_IDENTITY = frozenset({"id", "seed", "num_workers"})  # in a worker's info
 
 
-class Worker:
+class Worker(LooksAhead):
     """It starts from a state, takes one step for each task, and reports what the step changed.
 
     Two workers that start from one state and get the same tasks give the same replies.
@@ -50,6 +52,8 @@ class Worker:
         self._maker = BatchMaker(config, user, context, cancellation, self._caveats, in_own_process)
         self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas=in_own_process)
         self._replayer = Replayer(config, user, context, self._maker, self._caveats)
+        self._stopwatch = Stopwatch(shares_process=context.info is not None and not in_own_process)
+        self._is_personal = False  # Even under `seed=`, another worker might make other batches.
         self._is_initialised = False
         self._has_more = False  # in this epoch
         self._must_show_difference = False  # by its next batch
@@ -60,6 +64,9 @@ class Worker:
         if isinstance(request, Task):
             return self._context.run(self._step, request)
         return self._context.run(self._start, request)
+
+    def see_queue(self, queued: Queued) -> None:
+        self._maker.queued = queued
 
     def refreshed(self, state: WorkerState) -> WorkerState:
         """`state` with a snapshot taken now, which saves a replay. Only for a worker in this thread."""
@@ -78,6 +85,7 @@ class Worker:
             return Reply(self._number)
         maker = self._maker
         draws = self._snapshotter.before_step()
+        self._stopwatch.start()
         started = perf_counter()
         failure = None
         try:
@@ -90,20 +98,30 @@ class Worker:
             samples = 0
         made = perf_counter()
         fetcher = maker.fetcher
+        fetching = maker.fetched_at - started
+        collating = made - maker.fetched_at
+        timing = None
+        if made - started < SLOW:
+            self._stopwatch.pass_over()
+        else:
+            timing = self._stopwatch.read(fetching, collating, fetcher.durations(), maker.is_overlapping)
         self._has_more = not fetcher.ended
         if fetcher.iterator is not self._snapshotter.iterator:  # A stream that was loaded at its end began again.
             self._snapshotter.follow(fetcher.iterator)
         was_faulty = failure is not None or bool(fetcher.skipped)
         update = self._snapshotter.after_step(FAILED if failure else batch, task, draws, fetcher.ended, was_faulty)
         sent = _bytes_in(update) if update else 0
-        cost = (maker.fetched_at - started, made - maker.fetched_at, perf_counter() - made, sent)
-        warnings = self._caveats.take()
-        return of_fields(Reply, (self._number, batch, samples, update, cost, failure, fetcher.skipped, warnings))
+        cost = (fetching, collating, perf_counter() - made, sent)
+        if update is not None or not _IDENTITY.isdisjoint(self._context.asked):
+            self._is_personal = True
+        fields = (self._number, batch, samples, update, cost, failure, fetcher.skipped, self._caveats.take())
+        return of_fields(Reply, (*fields, timing, self._is_personal, 0))
 
     def _start(self, request: Start) -> Reply:
         config = self._config
         epoch = request.epoch
         self._has_more = False
+        self._maker.stop_reading()
         seed = config.base_seed if epoch.seed is None else epoch.seed
         self._context.begin_epoch(epoch.number, seed, config.resume == "best_effort", epoch.shard_count)
         try:
@@ -123,8 +141,13 @@ class Worker:
         if epoch.shared_seed is not None:
             self._user.adapters.apply_seed(epoch.shared_seed)
         if is_new and config.num_workers and config.worker_init_fn is not None:
+            self._context.asked.clear()
             config.worker_init_fn(self._id)
+            # It may have given each copy something of its own. With `max_workers` the user has said otherwise.
+            self._is_personal = "dataset" in self._context.asked and config.max_workers is None
             self._user.search.run()
+        if is_new:
+            self._context.asked.clear()
         self._is_initialised = True
         self._seed_stream()
 

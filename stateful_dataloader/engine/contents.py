@@ -1,0 +1,75 @@
+"""What users' objects hold, closely enough to tell later that something in them has been changed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from operator import is_not
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import holdings, torch_private
+from ..probing import slots_of, unless_it_raises
+from ..walk import Walk
+from .watch import MAX_WATCHED, Watch, holders_of
+
+MAX_ITEMS = 1024  # of a container or an array that is watched
+
+
+class Contents:
+    """What an object and the small things inside it hold: attributes, items and the numbers in arrays."""
+
+    def __init__(self, roots: Any, ignored: Collection[str] = ()) -> None:
+        """Integer attributes with the `ignored` names do not count."""
+        near = [found for found in Walk(roots).found[:MAX_WATCHED] if not found.is_global]
+        near = [found for found in near if not (found.parent and _is_large(found.parent.value))]
+        self._shape = Watch(found.holding for found in near)
+        self._owners = [found.value for found in near if not isinstance(found.value, type)]
+        self._ignored = ignored
+        self._held: list[Any] = []
+        self._numbers: list[object] = []
+
+    def is_outdated(self) -> bool:
+        return self._shape.has_changed()
+
+    def note(self) -> None:
+        self._held, self._numbers = self._read()
+
+    def has_changed(self) -> bool:
+        held, numbers = self._read()
+        return len(held) != len(self._held) or any(map(is_not, held, self._held)) or numbers != self._numbers
+
+    def _read(self) -> tuple[list[Any], list[object]]:
+        held: list[Any] = []
+        for owner in self._owners:
+            held += unless_it_raises([], self._values_in, owner)
+        numbers = [_numbers_in(value) for value in held if type(value) in (np.ndarray, torch.Tensor)]
+        return held, numbers + [_length(owner) for owner in self._owners]
+
+    def _values_in(self, owner: Any) -> list[Any]:
+        if _is_large(owner):
+            return []
+        slots = [holdings.read(owner, slot) for slot in slots_of(type(owner)).values()]
+        holders = holders_of(owner)
+        attributes = holdings.own_attributes(owner) if self._ignored else None
+        if attributes is not None:  # They are the first holder.
+            holders[0] = [value for name, value in dict.items(attributes) if not self._is_ignored(name, value)]
+        return [value for holder in holders for value in holder] + slots
+
+    def _is_ignored(self, name: str, value: object) -> bool:
+        return name in self._ignored and (value is None or type(value) is int)
+
+
+def _length(value: object) -> int:
+    return int(holdings.base_of(value).__len__(value)) if holdings.is_container(value) else 0
+
+
+def _is_large(value: object) -> bool:
+    return _length(value) > MAX_ITEMS
+
+
+def _numbers_in(array: Any) -> object:
+    if isinstance(array, torch.Tensor):
+        return torch_private.version_of(array)
+    return array.tobytes() if array.size <= MAX_ITEMS else None

@@ -1,0 +1,308 @@
+"""Keeps several reads of a map-style dataset in flight, and still makes the batches that one at a time would give.
+
+Nothing says which thread has drawn from a generator. So a batch is given out only if no generator has moved during
+its reads, and whatever draws must run while none is in flight. When one does move, the draws are undone and the reads
+are made again, in the next of these ways:
+
+| pace          | reads are in flight                                  | fit for                                  |
+|---------------|------------------------------------------------------|------------------------------------------|
+| continuous    | all the time, while batches are collated and sent    | a worker in which nothing draws          |
+| in waves      | for all queued batches, and then none is for a while | draws in `View.map` or in `collate_fn`   |
+| one at a time | in the worker's own thread                           | draws in the read itself                 |
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from ...errors import Advice
+from ..messages import Task
+from ..pools import Cancellation, Cancelled, Queued
+from .config import WorkerConfig
+from .context import WorkerContext, current_sample
+from .fetch import MapFetcher
+from .loads import Load, load_of, load_of_many
+from .readers import Job, Read, Readers
+from .sample import Sample, Seed
+from .stillness import Stillness
+from .user_state import UserState
+
+_LOOK_EVERY = 0.005  # seconds, for new tasks and for cancellation
+_DRAWS = (
+    "threads_per_worker is not used, because the dataset draws from a global or shared random generator: "
+    "overlapped draws would come in an order of chance, so samples are made one at a time. Draw from "
+    "stateful_dataloader.get_worker_info().generator, or move the random part out with View(reader).map(augment)."
+)
+_HAS_STATE = (
+    "threads_per_worker is not used, because the dataset has a state: it could change in an order of chance, so "
+    "samples are made one at a time. Raise num_workers instead."
+)
+
+
+class Pace(enum.Enum):
+    """How reads overlap. It only ever goes down this list."""
+
+    CONTINUOUS = enum.auto()
+    IN_WAVES = enum.auto()
+    ONE_AT_A_TIME = enum.auto()
+
+
+class Overlap:
+    """One worker's reads. While any is in flight, `_stillness` has the generators as they stood before it."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        user: UserState,
+        context: WorkerContext,
+        cancellation: Cancellation,
+        seed: Seed | None,
+        queued: Queued,
+    ) -> None:
+        """`seed` is given under `seed=`."""
+        self._seed = seed
+        self._queued = queued
+        self.pace = Pace.ONE_AT_A_TIME
+        if config.threads > 1:  # Borrowed generators are another's between two batches.
+            self.pace = Pace.IN_WAVES if context.is_borrowed or context.program else Pace.CONTINUOUS
+        self._config = config
+        self._user = user
+        self._context = context
+        self._cancellation = cancellation
+        self._readers = Readers(config.threads, context)
+        self._jobs: deque[tuple[Task, Job]] = deque()
+        self._stillness: Stillness | None = None
+        self._is_tried = False  # A read has been seen to leave the dataset's own generators alone.
+        self._has_watched = False
+
+    def make(self, make: Callable[[Task], tuple[Any, int]], task: Task) -> tuple[Any, int]:
+        """Make a batch, and once more if anything drew meanwhile."""
+        self._choose_pace()
+        try:
+            made = make(task)
+        except Exception:
+            if self._has_gone_well(task):
+                raise
+        except BaseException as error:
+            self.drop(waits=isinstance(error, Cancelled))  # Ending in mid-read could leave a cache file half written.
+            raise
+        else:
+            if self._has_gone_well(task):
+                return made
+        return self.make(make, task)
+
+    def load(self, task: Task, offset: int, is_whole: bool) -> Read:
+        """The sample at `offset`, or all of them in one call. Raises what the dataset does."""
+        read = None
+        if self.pace is not Pace.ONE_AT_A_TIME and (self._is_tried or self._user.private.is_empty):
+            read = self._overlapped(task, offset, is_whole)
+        if read is None:
+            return self.load_alone(self._plan(task, offset, is_whole))
+        if read.error is not None:
+            _raise_from(read)
+        if read.load.functions:
+            read.sample.take_over_globals()
+            _finish(read)
+        return read
+
+    def load_alone(self, read: Read) -> Read:
+        """In this thread, as a worker without overlap does."""
+        read.sample.take_over_globals()
+        on_trial = self.pace is not Pace.ONE_AT_A_TIME and not self._is_tried
+        stillness = Stillness(self._user, self._context) if on_trial else None
+        try:
+            read.make()
+        finally:
+            self._is_tried = True
+            if stillness is not None and not stillness.is_kept():
+                self._give_up(_DRAWS)
+        _finish(read)
+        return read
+
+    def read_of(self, load: Load, task: Task, offset: int, is_whole: bool) -> Read:
+        place = task.places[offset] if task.places else None
+        return Read(load, Sample(self._context, self._seed, "batch" if is_whole else "sample", place))
+
+    def drop(self, waits: bool = True) -> None:
+        """Forget all that was read ahead."""
+        jobs = [job for _, job in self._jobs]
+        self._jobs.clear()
+        for job in jobs:
+            job.is_dropped = True
+        while waits and not all(job.is_done for job in jobs):
+            self._readers.wait(_LOOK_EVERY)
+        self._stillness = None
+        self._context.hold_still(False)
+
+    def slow_down(self) -> None:
+        """Something is about to use the generators."""
+        if self.pace is Pace.CONTINUOUS:
+            self.pace = Pace.IN_WAVES
+            self._context.hold_still(False)
+
+    def _choose_pace(self) -> None:
+        if self.pace is Pace.ONE_AT_A_TIME:
+            return
+        if self._user.has_state():
+            self.drop()
+            self._give_up(_HAS_STATE)
+        elif not self._user.private.is_empty:  # Under `seed=` they are seeded and put back.
+            self.slow_down()
+        if self._readers.pid != os.getpid():  # A forked child has none of the threads.
+            self._readers = Readers(self._config.threads, self._context)
+
+    def _overlapped(self, task: Task, offset: int, is_whole: bool) -> Read | None:
+        """None if it has to be made alone after all."""
+        if not (self._jobs and self._jobs[0][0] is task):  # The batch before is being made a second time, if any.
+            self._begin(task, offset, is_whole, self._jobs.appendleft)
+        job = self._jobs[0][1]
+        if self._stillness is None:
+            return job.reads.pop(offset)
+        if not offset or not job.is_done or self.pace is Pace.IN_WAVES:
+            self._await(job, is_whole)
+        is_wave = self.pace is Pace.IN_WAVES
+        if (job.watched and job.watched.has_peeked) or (is_wave and not self._stillness.is_kept()):
+            self._undo()
+            self._give_up(_DRAWS)
+            return None
+        if is_wave:
+            self._stillness = None
+        return job.reads.pop(offset)
+
+    def _await(self, job: Job, is_whole: bool) -> None:
+        while True:
+            self._begin_queued(is_whole)
+            awaited = [job] if self.pace is Pace.CONTINUOUS else [each for _, each in self._jobs]
+            if all(each.is_done for each in awaited):
+                return
+            if self._cancellation.requested:
+                raise Cancelled
+            self._readers.wait(_LOOK_EVERY)
+
+    def _begin_queued(self, is_whole: bool) -> None:
+        head = self._jobs[0][0]
+        own = (request for request in self._queued() if request.worker == head.worker)
+        tasks = itertools.takewhile(lambda request: isinstance(request, Task), own)  # and not the next epoch's
+        for task in itertools.islice(tasks, len(self._jobs) - 1, None):
+            assert isinstance(task, Task)
+            self._begin(task, 0, is_whole, self._jobs.append)
+
+    def _begin(self, task: Task, first: int, is_whole: bool, add: Callable[[tuple[Task, Job]], None]) -> None:
+        offsets: Sequence[int] = [0] if is_whole else range(first, len(task.indices))
+        reads = {offset: self._plan(task, offset, is_whole) for offset in offsets}
+        job = Job(reads, None if self._has_watched else reads.get(first))
+        self._has_watched |= bool(reads)
+        if any(read.load.functions for read in job.reads.values()):
+            self.slow_down()
+        if self._stillness is None:
+            self._stillness = Stillness(self._user, self._context)
+            self._context.hold_still(self.pace is Pace.CONTINUOUS)
+        add((task, job))
+        self._readers.begin(job)
+
+    def _plan(self, task: Task, offset: int, is_whole: bool) -> Read:
+        dataset = self._user.target
+        try:
+            load = load_of_many(dataset, task.indices) if is_whole else load_of(dataset, task.indices[offset])
+        except Exception as error:  # such as an index out of range, which is raised in its turn
+            load = Load(functools.partial(_raise, error))
+        return self.read_of(load, task, offset, is_whole)
+
+    def _has_gone_well(self, task: Task) -> bool:
+        """Ends the task's job. In a wave its reads were vouched for before anything else ran."""
+        if self._stillness is not None and not self._stillness.is_kept():
+            self._undo()
+            self.slow_down()
+            return False
+        if self._jobs and self._jobs[0][0] is task:
+            self._jobs.popleft()
+        return True
+
+    def _undo(self) -> None:
+        stillness = self._stillness
+        assert stillness is not None
+        self.drop()
+        stillness.restore()
+
+    def _give_up(self, why: str) -> None:
+        self.pace = Pace.ONE_AT_A_TIME
+        self._context.say(Advice(why))
+
+
+class OverlappedFetcher(MapFetcher):
+    """It seeds only what runs in the worker's own thread, since seeding would look like a draw."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        config: WorkerConfig,
+        cancellation: Cancellation,
+        seed: Seed | None,
+        overlap: Overlap,
+    ) -> None:
+        super().__init__(dataset, config.batched, config.skip_errors, cancellation, seed)
+        self._overlap = overlap
+        self._seconds: list[float] = []
+        overlap.drop()
+        if config.skip_errors and self._gets_many:  # The search for the bad sample seeds each.
+            overlap.slow_down()
+
+    def fetch(self, task: Task) -> tuple[Any, int]:
+        self.skipped = ()
+        self._seconds = []
+        if self._gets_many:
+            return self._fetch_at_once(task)
+        samples = self._fetch_each(self._load, task)
+        return samples, len(samples)
+
+    def durations(self) -> Sequence[float]:
+        return () if self.skipped else self._seconds
+
+    def seed_collation(self, task: Task) -> None:
+        if self._overlap.pace is not Pace.CONTINUOUS:
+            super().seed_collation(task)
+
+    def _load(self, task: Task, offset: int, index: Any) -> Any:
+        read = self._overlap.load(task, offset, is_whole=False)
+        self._seconds.append(read.seconds)
+        return read.value
+
+    def _load_all(self, task: Task, indices: Any) -> Any:
+        if indices is task.indices:
+            return self._overlap.load(task, 0, is_whole=True).value
+        return self._load_alone(task, indices, 0, is_whole=True)
+
+    def _try_alone(self, task: Task, offset: int, index: Any) -> Any:
+        self._load_alone(task, [index], offset, is_whole=False)
+        return index
+
+    def _load_alone(self, task: Task, indices: Any, offset: int, is_whole: bool) -> Any:
+        read = self._overlap.read_of(load_of_many(self._dataset, indices), task, offset, is_whole)
+        return self._overlap.load_alone(read).value
+
+
+def _finish(read: Read) -> None:
+    token = current_sample.set(read.sample)
+    try:
+        for function in read.load.functions:
+            read.value = function(read.value)
+    finally:
+        current_sample.reset(token)
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _raise_from(read: Read) -> NoReturn:
+    assert read.error is not None
+    try:
+        raise read.error
+    finally:
+        read.error = None  # A cycle through the traceback would keep the workers alive.

@@ -1,0 +1,51 @@
+"""Tells the time in which a worker computed from the time in which it waited."""
+
+from __future__ import annotations
+
+import array
+import time
+from collections.abc import Sequence
+
+from ..messages import Timing
+
+SLOW = 0.001  # seconds. A quicker step is not looked into, which would cost over a hundredth of it.
+_SLOW_SAMPLE = 20e-6  # on average
+
+
+class Stopwatch:
+    """Time in which the worker was ready to run, but had no core, counts as neither."""
+
+    def __init__(self, shares_process: bool) -> None:
+        """A worker with a process to itself also answers for the threads that its libraries start."""
+        self._cpu_clock = time.thread_time if shares_process else time.process_time
+        self._cpu = 0.0
+        self._queued: float | None = None
+        self._was_slow = True
+        self._is_first = True
+
+    def start(self) -> None:
+        self._queued = _seconds_queued() if self._was_slow else None
+        self._cpu = self._cpu_clock()
+
+    def pass_over(self) -> None:
+        self._was_slow = self._is_first = False
+
+    def read(self, fetch: float, collate: float, durations: Sequence[float], was_overlapped: bool) -> Timing:
+        computing = self._cpu_clock() - self._cpu
+        queued = 0.0 if self._queued is None else _seconds_queued() - self._queued
+        waiting = min(fetch, max(0.0, fetch + collate - computing - queued))
+        is_telling = fetch > _SLOW_SAMPLE * len(durations)
+        each = array.array("f", durations).tobytes() if is_telling else b""
+        timing = Timing(computing, waiting, each, self._is_first, was_overlapped)
+        self._was_slow = True
+        self._is_first = False
+        return timing
+
+
+def _seconds_queued() -> float:
+    """For a core, by this thread. Only Linux says."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
+    except (OSError, IndexError):
+        return 0.0

@@ -1,0 +1,84 @@
+"""A list of records that workers read without copying it."""
+
+from __future__ import annotations
+
+import array
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, SupportsIndex, TypeVar, overload
+
+from ..integers import check_integer
+from ..transport.codec import dumps, find_unpicklable
+from ..transport.shared_file import SharedFile
+
+T_co = TypeVar("T_co", covariant=True)
+
+_OFFSET_BYTES = 8
+
+
+class SharedList(Sequence[T_co]):
+    """A read-only sequence of any picklable records, held once in shared memory.
+
+    A worker that reads from an ordinary list copies each page that it touches, because Python writes a reference count
+    there. Here every record is a pickle, and every access gives a new copy of it, so workers' memory stays flat.
+
+    Args:
+        records: Any iterable. It is read once, so a generator never has all of its records in memory.
+    """
+
+    def __init__(self, records: Iterable[T_co] = ()) -> None:
+        offsets = array.array("Q", [0])
+        file = SharedFile(_chunks(records, offsets))
+        self.__setstate__((file, len(offsets) - 1))
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> T_co: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[T_co]: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        if isinstance(index, slice):
+            return list(map(self._load, range(self._length)[index]))
+        position = check_integer("an index", index)
+        if not -self._length <= position < self._length:
+            raise IndexError(f"index {position} is out of range for a SharedList of {self._length} records")
+        return self._load(position % self._length)
+
+    def __iter__(self) -> Iterator[T_co]:
+        return map(self._load, range(self._length))
+
+    def __repr__(self) -> str:
+        return f"<SharedList of {self._length} records, {self.nbytes} bytes>"
+
+    @property
+    def nbytes(self) -> int:
+        """The shared memory that it takes."""
+        return len(self._file.memory)
+
+    def __getstate__(self) -> tuple[SharedFile, int]:
+        return self._file, self._length
+
+    def __setstate__(self, state: tuple[SharedFile, int]) -> None:
+        self._file, self._length = state
+        self._offsets = self._file.memory[-_OFFSET_BYTES * (self._length + 1) :].cast("Q")
+
+    def _load(self, position: int) -> Any:
+        return pickle.loads(self._file.memory[self._offsets[position] : self._offsets[position + 1]])
+
+
+def _chunks(records: Iterable[object], offsets: array.array[int]) -> Iterator[bytes]:
+    """The pickles, and then the table of where each begins, which is filled in meanwhile."""
+    for number, record in enumerate(records):
+        try:
+            pickled = dumps(record)
+        except Exception as cause:
+            path = find_unpicklable(record, f"records[{number}]")
+            raise TypeError(f"a SharedList holds pickles, but {path} cannot be pickled: {cause}") from cause
+        offsets.append(offsets[-1] + len(pickled))
+        yield pickled
+    yield bytes(-offsets[-1] % _OFFSET_BYTES)
+    yield offsets.tobytes()

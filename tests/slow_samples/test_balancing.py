@@ -1,0 +1,239 @@
+"""Under `seed=`, idle workers take the next batch, and the pool grows and shrinks. No batch shows it."""
+
+import itertools
+import multiprocessing
+import os
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+
+from stateful_dataloader import StatefulDataLoader, get_worker_info, make_stateful
+from stateful_dataloader.engine import balancer, limits
+from tests import data
+from tests.slow_samples.support import Gated, Uneven, draws
+from tests.support import resumed, through_disk
+
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "error:.*max_workers")
+
+
+def loaded_before_the_first(dataset, build=StatefulDataLoader, **options):
+    with build(dataset, None, num_workers=2, **options) as loader:
+        return next(iter(loader))[0]
+
+
+def converted(dataset, batch_size, seed, **options):
+    return make_stateful(torch.utils.data.DataLoader(dataset, batch_size, **options), seed=seed)
+
+
+@pytest.mark.parametrize("options", [{}, {"worker_method": "thread"}, {"build": converted}, {"worker_init_fn": abs}])
+def test_the_other_workers_go_on_while_one_is_slow(options):
+    assert loaded_before_the_first(Gated(200, 40), seed=0, **options) >= 40
+
+
+@pytest.mark.parametrize(("options", "most"), [({"seed": 0, "prefetch_factor": 2}, 2), ({}, 2), ({"seed": 0}, 66)])
+def test_they_go_no_further_than_is_stated(options, most):
+    assert loaded_before_the_first(Gated(200, 200, patience=1), **options) <= most
+
+
+@pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+def test_nor_beyond_the_stated_bytes(monkeypatch, method):
+    monkeypatch.setattr(balancer, "MAX_BYTES_AHEAD", 10 << 20)
+    assert loaded_before_the_first(Gated(99, 99, 1, nbytes=1 << 20), seed=0, worker_method=method) <= 2 + 10
+
+
+def straggle(index):
+    time.sleep(0.05 * (index % 17 == 0))
+    return draws()
+
+
+def epochs(dataset, counts=(None, None), **options):
+    options = {"batch_size": 2, "shuffle": "sampler" not in options, "seed": 4, "collate_fn": list} | options
+    with StatefulDataLoader(dataset, **options) as loader, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The first iterator was left early")
+        return [list(itertools.islice(loader, count)) for count in counts]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_batches_are_those_without_workers(persistent):
+    dataset = Uneven(60, straggle)
+    counts = (7, None, None)
+    assert epochs(dataset, counts, num_workers=3, persistent_workers=persistent) == epochs(dataset, counts)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        lambda: {"sampler": torch.utils.data.RandomSampler(range(60), generator=torch.Generator().manual_seed(0))},
+        lambda: {"sampler": data.RewindingSampler(60)},
+    ],
+)
+def test_a_sampler_that_could_tell_is_asked_no_earlier(order):
+    def found(**options):
+        return epochs(Uneven(60, straggle), (20, 25, 27, None), num_workers=2, **order(), **options)
+
+    assert found() == found(prefetch_factor=2) == found(max_workers=8)
+
+
+def ask_late(ask):
+    def extra(index):
+        time.sleep(0.1 * (index == 4))
+        return ask() if index >= 20 else None
+
+    return extra
+
+
+@pytest.mark.parametrize("ask", [lambda: get_worker_info().id, lambda: torch.utils.data.get_worker_info().id])
+def test_a_dataset_that_asks_which_worker_it_is_in_keeps_its_turns(ask):
+    [batches] = epochs(Uneven(40, ask_late(ask)), [None], shuffle=False, batch_size=1, num_workers=2)
+    assert batches == [[[index, index % 2 if index >= 20 else None]] for index in range(40)]
+
+
+def test_and_so_does_one_that_worker_init_fn_has_told():
+    def tell(number):
+        torch.utils.data.get_worker_info().dataset.extra = lambda index: straggle(index) and number
+
+    [batches] = epochs(Uneven(), [None], shuffle=False, batch_size=1, num_workers=2, worker_init_fn=tell)
+    assert batches == [[[index, index % 2]] for index in range(40)]
+
+
+class CountsLate(Uneven):
+    def __getitem__(self, index):
+        time.sleep(0.1 * (index == 4))
+        if index < 20:
+            return [index]
+        self.extra = self.extra or data.Counting(99)
+        return [index, *map(float, self.extra[index])]
+
+
+def test_and_one_that_comes_by_a_state_in_mid_epoch():
+    options = {"shuffle": False, "num_workers": 2}
+    assert epochs(CountsLate(), [None], **options) == epochs(CountsLate(), [None], **options, seed=None)
+
+
+def test_a_state_from_far_ahead_of_the_trainer_is_small_and_resumes():
+    def build(**options):
+        return StatefulDataLoader(Uneven(200, straggle), 2, True, collate_fn=list, seed=0, **options)
+
+    with build(num_workers=3) as loader:
+        iterator = iter(loader)
+        first = list(itertools.islice(iterator, 30))
+        state = through_disk(loader.state_dict())
+    assert len(repr(state)) < 4000
+    assert first + list(resumed(build(num_workers=3), state)) == list(build())
+
+
+class Waits:
+    epoch = 0
+    scale = 1
+
+    def __len__(self):
+        return 1_000_000
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return (index * self.scale, self.epoch, *draws()), (os.getpid(), threading.get_ident())
+
+
+def growing(dataset, **options):
+    options = {"num_workers": 1, "max_workers": 6, "seed": 0, "collate_fn": list} | options
+    return StatefulDataLoader(dataset, 1, **options)
+
+
+def until(iterator, condition, pause=0.0):
+    """The samples up to the one at which it holds of the last 40 samples' workers."""
+    samples = []
+    deadline = time.monotonic() + 60
+    while len(samples) < 40 or not condition({worker for _, worker in samples[-40:]}):
+        assert time.monotonic() < deadline
+        samples += next(iterator)
+        time.sleep(pause)
+    return samples
+
+
+def assert_right(samples, epoch=0, start=0):
+    with growing(Waits(), num_workers=16, max_workers=None, worker_method="multiprocessing") as loader:
+        loader.set_epoch(epoch)
+        loader.skip(start)
+        expected = [batch[0][0] for batch in itertools.islice(loader, len(samples))]
+    assert [sample for sample, _ in samples] == expected
+
+
+@pytest.mark.forks
+@pytest.mark.parametrize("options", [{}, {"sampler": iter(range(10**6))}])
+def test_the_pool_grows_while_the_trainer_waits_and_shrinks_when_it_does_not(options):
+    with growing(Waits(), **options) as loader:
+        iterator = iter(loader)
+        samples = until(iterator, lambda workers: len(workers) == 6)
+        assert loader.stats().setup.pool_size == len(multiprocessing.active_children()) == 6
+        state = through_disk(loader.state_dict())
+        later = until(iterator, lambda _: len(multiprocessing.active_children()) <= 2, pause=0.03)
+    assert_right(samples + later)
+    if not options:
+        with resumed(growing(Waits()), state) as loader, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This resume is not exact, by its own check")  # The samples hold pids.
+            assert_right(until(iter(loader), bool), start=len(samples))
+
+
+@pytest.mark.parametrize("options", [{"in_order": False}, {"worker_method": "thread"}])
+def test_it_grows_out_of_order_and_in_threads(options):
+    with growing(Waits(), **options) as loader, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The dataset drew from a global")
+        samples = until(iter(loader), lambda workers: len(workers) == 6)
+    assert len({sample[0] for sample, _ in samples}) == len(samples)
+
+
+@pytest.mark.forks
+def test_workers_that_join_persistent_ones_have_their_epoch():
+    with growing(Waits(), persistent_workers=True) as loader:
+        list(itertools.islice(loader, 2))
+        for epoch in (3, 4):
+            loader.set_epoch(epoch)
+            assert_right(until(iter(loader), lambda workers: len(workers) == 6), epoch)
+
+
+def test_no_worker_joins_with_a_dataset_that_the_trainer_has_changed():
+    dataset = Waits()
+    with growing(dataset) as loader, pytest.warns(UserWarning, match="has changed since"):
+        iterator = iter(loader)
+        dataset.scale = 2
+        samples = until(iterator, bool)
+    assert [sample[0] for sample, _ in samples] == list(range(40))
+
+
+@pytest.mark.forks
+def test_a_worker_that_cannot_join_costs_nothing(caplog):
+    def connect(number):
+        if number:
+            raise ConnectionError("too many clients")
+
+    with growing(Waits(), worker_init_fn=connect) as loader:
+        assert_right(until(iter(loader), lambda _: "too many clients" in caplog.text))
+
+
+def test_computing_workers_never_outnumber_the_cores():
+    dataset = Uneven(10**6, lambda index: sum(range(500_000)))
+    with growing(dataset, max_workers=64) as loader:
+        for _ in itertools.islice(loader, 200):
+            assert len(multiprocessing.active_children()) <= max(1, limits.usable_cores())
+
+
+@pytest.mark.parametrize("dataset", [data.Counting(8), Uneven(8, lambda index: get_worker_info().id)])
+def test_a_pool_that_cannot_grow_says_so(dataset):
+    with pytest.warns(UserWarning, match="max_workers is not used"):
+        assert len(list(growing(dataset))) == 8
+
+
+@pytest.mark.forks
+def test_the_pool_grows_only_into_half_of_the_free_memory(monkeypatch):
+    each = 100 << 20
+    monkeypatch.setattr(limits, "private_memory", lambda pids: each)
+    monkeypatch.setattr(limits, "free_memory", lambda: (5 - len(multiprocessing.active_children())) * each)
+    with growing(Waits(), max_workers=32) as loader:
+        workers = {batch[0][1] for batch in itertools.islice(loader, 200)}
+    assert 3 <= len(workers) <= 4
