@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from ..checkpoint.partitions import next_turn
 from ..checkpoint.records import EpochState, Waiting, of_fields
+from ..checkpoint.worker_state import WorkerState
 from ..errors import Advice, logger
 from ..transport.staging import Stager
 from .balancer import Balancer
 from .failure import describe_indices
+from .feed import Feed
 from .lookahead import Lookahead
 from .messages import EpochStart, Reply, Task
 from .order import SamplerReader
@@ -76,25 +78,19 @@ class Scheduler:
         self._batches = state.batches
         self._samples = state.samples
         self._failures = state.failures
-        self._prefetched: list[Task] = []
-        self._sampler_error: Exception | None = None
+        self._first_states = state.workers
 
         is_inline = workers.pool.is_inline
         self._count = len(state.workers)
         self._ahead = ahead
         self._depth = ahead.depth
-        self._usual = ahead.depth * self._count  # tasks in flight, as under torch
-        self._reach: int | None = None  # and as many as are wanted, once a batch's size is known
-        self._is_seekable = reader is not None and reader.batching.seekable is not None
+        self._feed = None if reader is None else Feed(reader, ahead, workers, state.turn)
         self._is_partitioned = settings.partitions is not None
-        self._adds_places = reader is not None and settings.threads_per_worker > 1 and settings.seed is None
         self._counts_batches = reader is not None and reader.batching.counts_batches
-        self._in_order = settings.in_order or is_inline
+        self._in_order = ahead.in_order
         self._timeout = settings.timeout or None
         self._stager = stager if stager.has_work else None
         self._staging = StagingThread(stager) if stager.has_work and not is_inline else None
-        self._first_states = state.workers
-        self._balancer = self._new_balancer() if ahead.is_balanced else None
 
     @property
     def has_lost_workers(self) -> bool:
@@ -111,7 +107,7 @@ class Scheduler:
             self._samples,
             self._failures,
             False,
-            tuple(self._prefetched),
+            tuple(self._feed.tasks) if self._feed else (),
             (),
         )
         return of_fields(EpochState, fields)
@@ -133,11 +129,12 @@ class Scheduler:
 
     def _sound_replies(self) -> Iterator[tuple[int, Reply]]:
         staging = self._staging
+        balancer = self._feed and self._feed.balancer
         faulty = set()  # A fault need not recur, and what comes after it may then differ.
         for ahead, task, reply in self._workers.supervisor.glance():
             if reply.failure or reply.skipped:
                 faulty.add(reply.worker)
-            if ahead >= self._depth or (reply.is_personal and self._balancer and self._balancer.has_strayed):
+            if ahead >= self._depth or (reply.is_personal and balancer and balancer.has_strayed):
                 continue
             if reply.samples and reply.worker not in faulty and not (staging and staging.has_in_hand(reply)):
                 yield self._place_of(task, ahead + 1), reply
@@ -158,30 +155,33 @@ class Scheduler:
         self.config = self.config._replace(object_epochs=epochs)
 
     def prefetch(self) -> None:
-        for ahead in range(len(self._prefetched), self._usual):
-            self._submit((self._turn + ahead) % self._count)
-        if self._depth:
-            self._reach_further()
+        if self._feed is None:
+            for ahead in range(self._depth * self._count):
+                self._ask_stream((self._turn + ahead) % self._count)
+        elif self._depth:
+            self._feed.fill()
 
     def next(self, stage: bool = True) -> Delivery | Setback | None:
         """None at the end of the epoch."""
         if self._staging or self._has_glanced:
             self._take_supervisor_back()
+        feed = self._feed
         while True:
-            if not (self._depth or self._prefetched):
-                self._submit(self._turn)
-                if self._reach != 0:
-                    self._reach_further()
-            if not (self._prefetched or self._has_work()):
-                self._raise_sampler_error()
+            if not self._depth:
+                if feed is None:
+                    self._ask_stream(self._turn)
+                elif not feed.tasks:
+                    feed.fill()
+            if not ((feed and feed.tasks) or self._has_work()):
+                if feed is not None:
+                    feed.raise_sampler_error()
                 return None
             try:
-                if self._balancer is None:
-                    task, reply = self._workers.supervisor.collect(
-                        self._turn if self._in_order else None, self._timeout
-                    )
+                if feed is not None and feed.balancer is not None:
+                    task, reply = self._collect_balanced(feed, feed.balancer)
                 else:
-                    task, reply = self._collect_balanced(self._balancer)
+                    awaited = self._turn if self._in_order else None
+                    task, reply = self._workers.supervisor.collect(awaited, self._timeout)
             except TimedOut as error:
                 return Setback(error)
             if self._check.expected:
@@ -189,10 +189,11 @@ class Scheduler:
             if self._evidence.known:
                 self._evidence.known.pop((reply.worker, self._place_of(task, 0)), None)
             self._count_reply(task, reply)
-            if self._reach or self._balancer:
-                self._refill(task.worker)
-            elif self._depth:
-                self._submit(reply.worker)
+            if self._depth:
+                if feed is None:
+                    self._ask_stream(reply.worker)
+                else:
+                    feed.refill(task, reply, self._batches)
             if reply.failure:
                 return Setback(reply.failure.take())
             if reply.skipped or self._failures:
@@ -206,10 +207,12 @@ class Scheduler:
     def skip_tasks(self, batches: int) -> None:
         """Pass over batches of a map-style dataset without loading them."""
         assert self.reader is not None
+        assert self._feed is not None
         self._take_supervisor_back()
         self._check.expected.clear()
         self._evidence.known.clear()
-        dropped = self._prefetched[:batches]
+        dropped = self._feed.tasks[:batches]
+        kept = self._feed.tasks[batches:]
         skipped = len(dropped)
         self._samples += sum(len(task.indices if self._counts_batches else task.positions) for task in dropped)
         if batches > skipped:
@@ -219,7 +222,9 @@ class Scheduler:
         self._batches += skipped
         self._turn = (self._turn + skipped) % self._count
         if dropped:
-            self._restart_workers(self._prefetched[batches:])
+            self._restart_workers(self._workers.states.all)
+        if dropped or not kept:
+            self._feed.move_to(self._workers, kept, self._turn)
         self.prefetch()
 
     def finish(self, keep_workers: bool) -> None:
@@ -232,8 +237,8 @@ class Scheduler:
         """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
         self._take_supervisor_back()
         self._workers.supervisor.await_start(self._timeout)
-        if self._adds_places and self._depth:
-            self._forget_further_tasks()
+        if self._feed is not None and self._ahead.adds_places and self._depth:
+            self._forget_further_tasks(self._feed)
         self._workers.supervisor.collect_all(self._timeout)
         self.close(keep_workers=True)
         return self._workers
@@ -251,111 +256,47 @@ class Scheduler:
             if not keep_workers:
                 self._workers.close()
 
-    def _submit(self, worker: int) -> None:
-        if self.reader is None:
-            if not self._workers.states.all[worker].ended:
-                self._workers.supervisor.submit(Task(worker))
-            return
-        if self._sampler_error is not None:
-            return
-        try:
-            task = self.reader.pull(worker)
-        except Exception as error:
-            self._sampler_error = error  # raised in its turn, after the batches before it
-            return
-        if task is None:
-            return
-        if self._adds_places:
-            task = task._replace(places=_places_of(task))
-        self._prefetched.append(task)
-        (self._balancer or self._workers.supervisor).submit(task)
+    def _ask_stream(self, worker: int) -> None:
+        if not self._workers.states.all[worker].ended:
+            self._workers.supervisor.submit(Task(worker))
 
-    # Beyond torch's prefetching:
-
-    def _refill(self, freed: int) -> None:
-        """After a batch from the worker `freed`."""
-        if not self._depth:
-            return
-        if len(self._prefetched) < self._usual:
-            self._submit(self._next_home() if self._in_order else freed)
-        elif not self._in_order and self._reach and self.reader and self.reader.may_run_ahead():
-            self._submit(freed)
-        self._reach_further()
-
-    def _reach_further(self) -> None:
-        if self._reach is None and self._prefetched:
-            size = len(self._prefetched[0].indices)
-            reach = self._ahead.reach(size, self._is_seekable)
-            self._reach = reach if reach > max(1, self._usual) else 0
-            if self._balancer is not None:
-                self._balancer.depth = self._ahead.depth_for(size)
-        while self._reach and len(self._prefetched) < self._reach and self._pull_early():
-            pass
-        if self._balancer is not None:
-            self._balancer.deal(self._pull_at_any_time)
-
-    def _pull_early(self) -> bool:
-        assert self.reader is not None
-        before = len(self._prefetched)
-        if self.reader.may_run_ahead():
-            self._submit(self._next_home())
-        return len(self._prefetched) > before
-
-    def _pull_at_any_time(self) -> bool:
-        return self._is_seekable and self._pull_early()
-
-    def _next_home(self) -> int:
-        return (self._turn + len(self._prefetched)) % self._count
-
-    def _new_balancer(self) -> Balancer:
-        return Balancer(self._workers, self._in_order, self._ahead.depth, self._ahead.may_deepen)
-
-    def _collect_balanced(self, balancer: Balancer) -> tuple[Task, Reply]:
-        task, reply = balancer.collect(self._timeout, self._pull_at_any_time)
+    def _collect_balanced(self, feed: Feed, balancer: Balancer) -> tuple[Task, Reply]:
+        """Once a batch depends on its worker, all that are not delivered are made at home."""
+        task, reply = balancer.collect(self._timeout, feed.pull_at_any_time)
         if not reply.is_personal:
             return task, reply
-        self._balancer = None
+        feed.stop_balancing(self._workers)
         if self._workers.extra is not None:
             self._workers.states.warn(Advice(_PERSONAL))
         if not balancer.has_strayed:
             balancer.send_all_home()
             return task, reply
         self._evidence.known.clear()
-        self._workers.states.reset(self._first_states, self._epoch_start)
-        self._restart_workers(self._prefetched)
+        self._restart_workers(self._first_states)
+        feed.move_to(self._workers, feed.tasks, self._turn)
         return self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
 
-    def _forget_further_tasks(self) -> None:
-        """Their draws must not reach the next epoch of a persistent worker."""
+    def _forget_further_tasks(self, feed: Feed) -> None:
+        """The draws for those beyond torch's prefetching must not reach the next epoch of a persistent worker."""
         supervisor = self._workers.supervisor
-        for task in self._prefetched[: self._usual]:
+        for task in feed.tasks[: feed.usual]:
             supervisor.collect(task.worker, self._timeout)
         states = list(self._workers.states.all)
         supervisor.collect_all(self._timeout)
-        self._prefetched = []
+        feed.tasks = []
         if self._workers.states.all != states:
-            self._workers.states.reset(states, self._epoch_start)
-            self._restart_workers([])
+            self._restart_workers(states)
             self._workers.supervisor.await_start(self._timeout)
 
-    # Parts:
-
     def _has_work(self) -> bool:
-        if self.reader is None:
+        if self._feed is None:
             return not self._workers.states.all[self._turn].ended
-        return bool(self._prefetched)
+        return bool(self._feed.tasks)
 
     def _awaited_worker(self) -> int | None:
-        if self._balancer is not None:
-            return self._balancer.awaited_worker
+        if self._feed is not None and self._feed.balancer is not None:
+            return self._feed.balancer.awaited_worker
         return self._turn if self._in_order else None
-
-    def _raise_sampler_error(self) -> None:
-        if self._sampler_error is not None:
-            try:
-                raise self._sampler_error
-            finally:
-                self._sampler_error = None
 
     def _check_resume(self, task: Task, reply: Reply) -> None:
         place = self._place_of(task, 0)
@@ -363,7 +304,7 @@ class Scheduler:
 
     def _count_reply(self, task: Task, reply: Reply) -> None:
         self._meter.count_reply(task, reply)
-        if self.reader is None:
+        if self._feed is None:
             self._batches += bool(reply.samples or reply.failure)
             self._samples += reply.samples
             self._turn_to_live_worker()
@@ -372,10 +313,7 @@ class Scheduler:
         if reply.samples:
             self._samples += len(task.indices if self._counts_batches else task.positions) - len(reply.skipped)
         self._turn = (self._turn + 1) % self._count
-        if self._prefetched[0] is task:
-            del self._prefetched[0]
-        else:  # By identity, since a user's indices may not compare.
-            self._prefetched = [other for other in self._prefetched if other is not task]
+        self._feed.remove(task)
 
     def _turn_to_live_worker(self) -> None:
         if self._is_partitioned:  # Ranks that were not in step may have left some copies behind the others.
@@ -402,19 +340,11 @@ class Scheduler:
             self._meter.count_skipped_sample()
             logger.warning("Skipped the sample at %s, which raised %s", sample.where, sample.reason)
 
-    def _restart_workers(self, tasks: list[Task]) -> None:
-        """They have run ahead. Going back to their states makes it as if they had been given only `tasks`."""
-        states = self._workers.states.all
+    def _restart_workers(self, states: Sequence[WorkerState]) -> None:
+        """They have run ahead. Going back to `states` makes it as if they had been given no task since."""
         self.close()
         self._workers = self._new_workers()
         self._workers.start(states, self._epoch_start)
-        self._prefetched = tasks
-        if self._balancer is not None:
-            depth = self._balancer.depth
-            self._balancer = self._new_balancer()
-            self._balancer.depth = depth
-        for task in tasks:
-            (self._balancer or self._workers.supervisor).submit(task)
 
     def _staged(self, task: Task, reply: Reply) -> Delivery | Setback:
         assert self._stager is not None
@@ -427,14 +357,6 @@ class Scheduler:
         if staged.pin_error is not None:  # It costs one batch, as under torch.
             return Setback(staged.take_error())
         return Delivery(self._stager.deliver(staged), task.indices, self.state())
-
-
-def _places_of(task: Task) -> Sequence[int]:
-    """Without `seed=`, they seed only each sample's own generator. A position may stand for a whole batch."""
-    if len(task.positions) == len(task.indices):
-        return task.positions
-    first = task.positions[0] << 32
-    return range(first, first + len(task.indices))
 
 
 def _without_skipped(task: Task, reply: Reply) -> Any:

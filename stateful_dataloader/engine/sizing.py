@@ -110,4 +110,4 @@ class Sizer:
 def _fitting(usage: Usage, cores: float) -> int:
     """The workers that would use all the cores."""
     share = usage.computing / max(usage.computing + usage.waiting, 1e-9)
-    return int(cores if share >= _MOSTLY_COMPUTING else cores / max(share, 1e-6))
+    return int(cores if share >= _MOSTLY_COMPUTING else _SPARE * cores / max(share, 1e-6))

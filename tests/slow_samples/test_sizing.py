@@ -33,7 +33,7 @@ def test_computing_work_gets_one_for_each_core(cores, expected):
 
 
 def test_mixed_work_gets_as_many_as_fill_the_cores():
-    assert set(sizes(0.02, 0.1, 0.0001)[2:]) <= {11, 12}
+    assert set(sizes(0.02, 0.1, 0.0001)[2:]) <= set(range(12, 17))
 
 
 def test_a_slow_model_gets_as_many_as_keep_up_with_it():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import multiprocessing
 import multiprocessing.util
 import os
@@ -133,16 +134,14 @@ class ProcessPool(Pool, Generic[ProcessT]):
         process.unanswered.append(request)
 
     def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
-        deadline = None if timeout is None else monotonic() + timeout
+        left = math.inf if timeout is None else timeout
         while True:
             process = self._process_of(worker or 0)
-            wait = _CHECK_EVERY
-            if deadline is not None:
-                wait = min(wait, max(0.0, deadline - monotonic()))
-            arrival = self._await(None if worker is None else process, wait)
+            arrival = self._await(None if worker is None else process, left if left < _CHECK_EVERY else _CHECK_EVERY)
             if arrival is not None:
                 return self._open(*arrival)
-            if wait < _CHECK_EVERY:
+            left -= _CHECK_EVERY
+            if left < 0:
                 return None
             awaited = list(self._processes.values()) if worker is None else [process]
             for silent in awaited:

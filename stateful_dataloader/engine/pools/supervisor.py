@@ -123,11 +123,14 @@ class Supervisor:
 
         If the wait is not short, the others' replies are taken in too, and `meanwhile` is called after each.
         """
-        deadline = self._deadline(worker, timeout) if timeout else None
-        ready = self._await_reply(worker, deadline, timeout, meanwhile)
-        while ready in self._starting:
-            self._collect_start(ready)
-            ready = self._await_reply(worker, deadline, timeout, meanwhile)
+        if self._pool.is_inline and not self._starting:  # Nothing can die, stall or come early.
+            assert worker is not None
+            self._arrived[worker].append(self._pool.receive(worker, None))  # type: ignore[arg-type]
+            ready = worker
+        else:
+            deadline = self._deadline(worker, timeout) if timeout else None
+            while (ready := self._await_reply(worker, deadline, timeout, meanwhile)) in self._starting:
+                self._collect_start(ready)
         task = self._outstanding[ready].popleft()
         reply = self._arrived[ready].popleft()
         if self._journal is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import statistics
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -50,6 +51,7 @@ class Meter:
         self._elapsed += now - (last_delivery or asked_at)
         if last_delivery is None:
             self._starting += max(0.0, now - asked_at - sum(self._last_cost[:3]) + self._setting_up)
+            self._setting_up = 0.0
         return now
 
     def count_reply(self, task: Task, reply: Reply) -> None:
@@ -59,8 +61,8 @@ class Meter:
         totals.fetch += fetch
         totals.collate += collate
         totals.snapshot += snapshot
-        totals.delta_bytes += delta_bytes
-        self._setting_up = 0.0
+        if delta_bytes:
+            totals.delta_bytes += delta_bytes
         if reply.timing is not None:
             totals.waiting += reply.timing.waiting
             self._count_timing(task, reply, reply.timing)
@@ -97,16 +99,19 @@ class Meter:
 
     def _count_timing(self, task: Task, reply: Reply, timing: Timing) -> None:
         self._is_overlapping = timing.was_overlapped
+        self._setting_up = 0.0
         if not reply.samples:
             return
         durations = array.array("f", timing.durations)
         if durations and (len(self._slowest) < _SLOWEST or max(durations) > self._slowest[-1].seconds):
             self._rank(task.indices, durations)
+        elif not durations and task.indices is not None and reply.cost[0] >= _LEAST_STRAGGLER:
+            self._rank([task.indices], [reply.cost[0]])  # Which of them it was is not known.
         if timing.is_first and len(durations) > 1 and _is_straggler(durations[0], statistics.median(durations[1:])):
             self._setting_up = durations.pop(0)
         self._recent.append((reply.cost[0], reply.samples, durations.tobytes()))
 
-    def _rank(self, indices: Any, durations: array.array[float]) -> None:
+    def _rank(self, indices: Any, durations: Sequence[float]) -> None:
         """An index that is slow in every epoch is listed once."""
         least = self._slowest[-1].seconds if len(self._slowest) == _SLOWEST else 0.0
         slow = [SlowSample(*sample) for sample in zip(indices, durations, strict=False) if sample[1] > least]

@@ -22,6 +22,7 @@ class MapFetcher:
 
     ended = False
     iterator = None
+    is_timed = False  # sample by sample
 
     def __init__(
         self,
@@ -46,10 +47,20 @@ class MapFetcher:
         self.skipped = ()
         if self._gets_many:
             return self._fetch_at_once(task)
-        if self._seed is None and not self._skip_errors:
-            samples = self._fetch_plainly(task.indices)
-        else:
+        if self._seed is not None or self._skip_errors or self.is_timed:
             samples = self._fetch_each(self._load, task)
+            return samples, len(samples)
+        # The same with nothing to seed, skip or time. This loop is much of a small batch's time.
+        dataset = self._dataset
+        cancellation = self._cancellation
+        index = None
+        try:
+            samples = [dataset[index := each] for each in task.indices if not cancellation.requested]
+        except Exception:
+            self.where = f"while loading index {index!r}"
+            raise
+        if cancellation.requested:
+            raise Cancelled
         return samples, len(samples)
 
     def durations(self) -> Sequence[float]:
@@ -59,23 +70,6 @@ class MapFetcher:
     def seed_collation(self, task: Task) -> None:
         if self._seed is not None and task.places:
             self._seed("collate", task.places[0])
-
-    def _fetch_plainly(self, indices: Any) -> list[Any]:
-        """`_fetch_each` with nothing to seed or skip. This loop is much of a small batch's time."""
-        samples = []
-        dataset = self._dataset
-        cancellation = self._cancellation
-        times = self._times = [perf_counter()]
-        for index in indices:
-            if cancellation.requested:
-                raise Cancelled
-            try:
-                samples.append(dataset[index])
-            except Exception:
-                self.where = f"while loading index {index!r}"
-                raise
-            times.append(perf_counter())
-        return samples
 
     def _fetch_each(self, load: Callable[[Task, int, Any], Any], task: Task) -> list[Any]:
         samples = []
@@ -143,6 +137,7 @@ class StreamFetcher:
     """Once `ended` is set, the iterator has nothing more and must not be asked again."""
 
     skipped: Sequence[Skipped] = ()
+    is_timed = False  # which makes no difference here
 
     def __init__(
         self, iterator: Iterator[Any], size: int, drop_last: bool, cancellation: Cancellation, steps: int = 0

@@ -80,7 +80,7 @@ class FirstUse:
         self._is_wary = bool(awaited)  # Only a start makes a state wait, and this batch may have found its owner.
         is_new = self._note(task, names)
         by_chance = [name for name in names - awaited if seeds.gave(search.findings.generators.get(name))]
-        needs_seeds = is_new and self._seeds_private and not names <= search.findings.parts.keys()
+        needs_seeds = is_new and self._seeds_private and bool(search.findings.generators)
         if not (names & awaited or by_chance or tables or needs_seeds):
             return made
         if tables:

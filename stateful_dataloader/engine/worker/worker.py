@@ -85,7 +85,10 @@ class Worker(LooksAhead):
             return Reply(self._number)
         maker = self._maker
         draws = self._snapshotter.before_step()
-        self._stopwatch.start()
+        stopwatch = self._stopwatch
+        is_timed = maker.fetcher.is_timed = stopwatch.close_steps > 0
+        if is_timed:
+            stopwatch.start()
         started = perf_counter()
         failure = None
         try:
@@ -101,10 +104,10 @@ class Worker(LooksAhead):
         fetching = maker.fetched_at - started
         collating = made - maker.fetched_at
         timing = None
-        if made - started < SLOW:
-            self._stopwatch.pass_over()
-        else:
-            timing = self._stopwatch.read(fetching, collating, fetcher.durations(), maker.is_overlapping)
+        if made - started >= SLOW:
+            timing = stopwatch.read(fetching, collating, fetcher.durations(), maker.is_overlapping)
+        elif is_timed:
+            stopwatch.pass_over()
         self._has_more = not fetcher.ended
         if fetcher.iterator is not self._snapshotter.iterator:  # A stream that was loaded at its end began again.
             self._snapshotter.follow(fetcher.iterator)
@@ -112,10 +115,12 @@ class Worker(LooksAhead):
         update = self._snapshotter.after_step(FAILED if failure else batch, task, draws, fetcher.ended, was_faulty)
         sent = _bytes_in(update) if update else 0
         cost = (fetching, collating, perf_counter() - made, sent)
-        if update is not None or not _IDENTITY.isdisjoint(self._context.asked):
+        if update is not None or (self._context.asked and self._context.asked & _IDENTITY):
             self._is_personal = True
-        fields = (self._number, batch, samples, update, cost, failure, fetcher.skipped, self._caveats.take())
-        return of_fields(Reply, (*fields, timing, self._is_personal, 0))
+        warnings = self._caveats.take()
+        skipped = fetcher.skipped
+        fields = (self._number, batch, samples, update, cost, failure, skipped, warnings, timing, self._is_personal, 0)
+        return of_fields(Reply, fields)
 
     def _start(self, request: Start) -> Reply:
         config = self._config

@@ -1,0 +1,125 @@
+"""Pulls a map-style epoch's tasks from its sampler, as far ahead as is wanted, and hands them to the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .balancer import Balancer
+from .lookahead import QUICK_AFTER, Lookahead
+from .messages import Reply, Task
+from .order import SamplerReader
+from .worker_group import WorkerGroup
+
+
+class Feed:
+    """`tasks` are those that are pulled and not delivered, in order.
+
+    torch's pulls are made when torch makes them. Any other is made earlier only if the sampler cannot tell.
+    """
+
+    def __init__(self, reader: SamplerReader, ahead: Lookahead, workers: WorkerGroup, turn: int) -> None:
+        self.tasks: list[Task] = []
+        self.usual = ahead.depth * ahead.workers  # tasks in flight under torch
+        self.balancer: Balancer | None = None
+        self._reader = reader
+        self._ahead = ahead
+        self._is_seekable = reader.batching.seekable is not None
+        self._is_balanced = ahead.is_balanced
+        self._depth = ahead.depth  # of one worker
+        self._reach: int | None = None  # tasks that are wanted in flight if that is more than usual, or else 0
+        self._home = turn  # of the next task
+        self._sampler_error: Exception | None = None
+        self.move_to(workers, [], turn)
+
+    def move_to(self, workers: WorkerGroup, tasks: list[Task], turn: int) -> None:
+        """Give `tasks` to workers that have none. The first task, or else the next, is for the worker `turn`."""
+        self.tasks = tasks
+        self._home = (turn + len(tasks)) % self._ahead.workers
+        self._send = workers.supervisor.submit
+        if self._is_balanced:
+            self.balancer = Balancer(workers, self._ahead.in_order, self._depth, self._ahead.may_deepen)
+            self._send = self.balancer.submit
+        for task in tasks:
+            self._send(task)
+
+    def stop_balancing(self, workers: WorkerGroup) -> None:
+        self.balancer = None
+        self._is_balanced = False
+        self._send = workers.supervisor.submit
+
+    def fill(self) -> None:
+        """Without workers, only when a batch is asked for and none is left."""
+        for _ in range(len(self.tasks), self.usual or 1):
+            self._pull(self._home)
+        if self._reach != 0 or self.balancer is not None:
+            self._reach_further()
+
+    def remove(self, task: Task) -> None:
+        if self.tasks[0] is task:
+            del self.tasks[0]
+        else:  # By identity, since a user's indices may not compare.
+            self.tasks = [other for other in self.tasks if other is not task]
+
+    def refill(self, task: Task, reply: Reply, batches: int) -> None:
+        """After the epoch's batch number `batches`, if there are workers."""
+        if not (batches % QUICK_AFTER or self._reach) and self._is_seekable:
+            self._reach = self._ahead.reach_after(reply)
+        count = len(self.tasks)
+        if count < self.usual or (self._reach and count < self._reach and self._reader.may_run_ahead()):
+            self._pull(self._home if self._ahead.in_order else task.worker)
+        if self.balancer is not None or (self._reach and count + 1 < self._reach):
+            self._reach_further()
+
+    def pull_at_any_time(self) -> bool:
+        """When a user's own sampler is asked must not depend on timing."""
+        return self._is_seekable and self._pull_early()
+
+    def raise_sampler_error(self) -> None:
+        if self._sampler_error is not None:
+            try:
+                raise self._sampler_error
+            finally:
+                self._sampler_error = None
+
+    def _reach_further(self) -> None:
+        if self._reach is None and self.tasks:
+            self._size_up(len(self.tasks[0].indices) if self._ahead.threads > 1 else 1)
+        while self._reach and len(self.tasks) < self._reach and self._pull_early():
+            pass
+        if self.balancer is not None:
+            self.balancer.deal(self.pull_at_any_time)
+
+    def _size_up(self, batch_size: int) -> None:
+        reach = self._ahead.reach(batch_size, self._is_seekable)
+        self._reach = reach if reach > max(1, self.usual) else 0
+        self._depth = self._ahead.depth_for(batch_size)
+        if self.balancer is not None:
+            self.balancer.depth = self._depth
+
+    def _pull_early(self) -> bool:
+        return self._reader.may_run_ahead() and self._pull(self._home)
+
+    def _pull(self, worker: int) -> bool:
+        if self._sampler_error is not None:
+            return False
+        try:
+            task = self._reader.pull(worker)
+        except Exception as error:
+            self._sampler_error = error  # raised in its turn, after the batches before it
+            return False
+        if task is None:
+            return False
+        if self._ahead.adds_places:
+            task = task._replace(places=_places_of(task))
+        self._home = (worker + 1) % self._ahead.workers
+        self.tasks.append(task)
+        self._send(task)
+        return True
+
+
+def _places_of(task: Task) -> Sequence[int]:
+    """Without `seed=`, they seed only each sample's own generator. A position may stand for a whole batch."""
+    if len(task.positions) == len(task.indices):
+        return task.positions
+    first = task.positions[0] << 32
+    return range(first, first + len(task.indices))
