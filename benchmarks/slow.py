@@ -10,7 +10,7 @@ import multiprocessing
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -60,15 +60,21 @@ def grain(dataset: Any, threads: int, workers: int = 0) -> Start:
 
 
 def spdl(dataset: Any, reads: int, decode: Callable[[Any], Any] | None = None, decoders: int = 0) -> Start:
+    """In order, it is quickest with more calls pending than it has threads."""
+
     def batches() -> Iterator[Any]:
         from spdl.pipeline import PipelineBuilder
 
         builder = PipelineBuilder().add_source(range(len(dataset)))
-        builder = builder.pipe(dataset.__getitem__, concurrency=reads, output_order="input")
+        builder = builder.pipe(
+            dataset.__getitem__, concurrency=4 * reads, executor=ThreadPoolExecutor(reads), output_order="input"
+        )
         if decode:
-            builder = builder.pipe(decode, concurrency=decoders, output_order="input")
+            builder = builder.pipe(
+                decode, concurrency=8 * decoders, executor=ThreadPoolExecutor(decoders), output_order="input"
+            )
         builder = builder.aggregate(BATCH).pipe(torch.utils.data.default_collate).add_sink(4)
-        pipeline = builder.build(num_threads=reads + decoders + 1)
+        pipeline = builder.build(num_threads=2)
         with pipeline.auto_stop():
             yield from pipeline
 

@@ -33,7 +33,7 @@ def _saving(work: type) -> Streams:
 
 
 def _threads(workers: int) -> Streams:
-    streams = _everyone(workloads.Waiting, 2, peers=False)
+    streams = _everyone(workloads.Waiting, workers, peers=False)
     ours = [name for name in LOADERS if name in _OUR_NAMES]
     return streams | {
         name: _batches(build(name, workloads.Waiting(), workers, worker_method="thread")) for name in ours
@@ -41,12 +41,12 @@ def _threads(workers: int) -> Streams:
 
 
 def _steady(name: str, target: float | None, start: Callable[[], Streams], rounds: int, seconds: float) -> Row:
-    prefetched = 40 if "16 threads" in name else 8
+    prefetched = 40 if "16 workers" in name else 16
     with contextlib.ExitStack() as stack:
         streams = {who: stack.enter_context(contextlib.closing(each)) for who, each in start().items()}  # type: ignore
 
         def measure(who: str) -> float:
-            rate = steady_rate(streams[who], seconds, prefetched if who in _OUR_NAMES else 8)
+            rate = steady_rate(streams[who], seconds, prefetched)
             time.sleep(min(1.0, 10 / rate))  # lets it finish prefetching before the next one is timed
             return rate
 
@@ -120,8 +120,8 @@ ROWS: dict[str, Callable[[int, float], Row]] = {
     "jpeg": _row("JPEG decode, crop and flip", 1, _everyone, workloads.Jpeg),
     "cpu": _row("pure-Python, CPU-bound", 1, _everyone, workloads.CpuBound),
     "inline": _row("small samples, num_workers=0", 1, _everyone, workloads.Small, 0, False),
-    "threads": _row("5 ms wait a sample, ours on 2 threads", None, _threads, 2),
-    "more-threads": _row("5 ms wait a sample, ours on 16 threads", None, _threads, 16),
+    "threads": _row("5 ms wait a sample, 2 workers, ours in threads", None, _threads, 2),
+    "more-threads": _row("5 ms wait a sample, 16 workers, ours in threads", None, _threads, 16),
     "resume": functools.partial(_resume, "resumes at 90% of 5 million"),
     "epochs": functools.partial(_short_epochs, "epochs of 8 batches", False),
     "persistent": functools.partial(_short_epochs, "epochs of 8 batches, persistent workers", True),

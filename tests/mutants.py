@@ -14,7 +14,7 @@ MUTANTS = [
     (
         "drop a delta",
         "engine/worker_group.py",
-        "if update is not None:",
+        "if update is not None and reply.worker < len(self.all):",
         "if update is not None and (self.all[reply.worker].steps != 2 or update.ended):",
         "loader/test_properties.py -k any_cut",
     ),
@@ -28,8 +28,8 @@ MUTANTS = [
     (
         "commit a prefetched batch",
         "engine/scheduler.py",
-        "tuple(self._prefetched),",
-        "tuple(self._prefetched[1:]),",
+        "tuple(self._feed.tasks) if",
+        "tuple(self._feed.tasks[1:]) if",
         "loader/test_properties.py -k any_cut",
     ),
     (

@@ -25,6 +25,13 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
 
 
+def test_the_examples_for_slow_samples_run():
+    sources = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "slow-samples.md").read_text(), re.DOTALL)
+    assert len(sources) == 2
+    for source in sources:
+        exec(source, {})
+
+
 def test_the_stateful_dataset_example_resumes():
     source = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "stateful-datasets.md").read_text(), re.DOTALL)[1]
     names = {}

@@ -114,7 +114,10 @@ class Lifetime(RuleBasedStateMachine):
     @initialize(choose=st.data())
     def start(self, choose):
         self.recipe = choose.draw(recipes(self.workers))
-        self.unbroken, self.broken = Job(self.recipe, 0), Job(self.recipe, 0)
+        self.begin(self.recipe)
+
+    def begin(self, unbroken_recipe):
+        self.unbroken, self.broken = Job(unbroken_recipe, 0), Job(self.recipe, 0)
         self.history, self.saved, self.restarts = [], None, 0
         self.in_pass = self.just_loaded = self.has_drawn = False
 
