@@ -10,7 +10,6 @@ from ..checkpoint.generators import States, derive_seed, epoch_seed
 from ..checkpoint.records import EpochConfig, EpochState, SamplerState, Waiting, new_workers
 from ..checkpoint.resharding import has_dataset_state
 from ..errors import Advice, logger
-from ..protocols import EPOCH_ATTRIBUTES
 from ..transport.staging import Stager, Streams
 from .breaks import after_break
 from .contents import Contents
@@ -157,6 +156,7 @@ class Assembly:
         count = max(1, config.num_workers)
         restarts = self.settings.max_worker_restarts
         supervisor = Supervisor(pool, count, restarts, states, self._meter.count_restart, self.settings.stall_timeout)
+        supervisor.works_on_all = self.settings.threads_per_worker > 1
         group = WorkerGroup(pool, states, supervisor, local)
         group.extra = self._extra_workers(group, config)
         return group
@@ -169,9 +169,8 @@ class Assembly:
             self._warn(Advice(_HAS_STATE))
             return None
         self._sizer.bound(config.num_workers, most)
-        # Threads share the dataset, and every worker is told its epoch.
         is_copied = self.settings.worker_method != "thread"
-        contents = Contents(self._objects.dataset.search.roots if is_copied else {}, ignored=EPOCH_ATTRIBUTES)
+        contents = Contents(self._objects.dataset.search.roots if is_copied else {}, for_workers=True)
         contents.note()
         start_request = group.states.start_request
         return ExtraWorkers(group.pool, group.supervisor, self._sizer, start_request, contents.has_changed, self._warn)

@@ -61,7 +61,7 @@ class Balancer:
         if reply.is_personal:
             return task, reply
         self._is_sharing = True
-        if reply.timing is not None:  # Quick workers are best left to take turns, which needs no look at them all.
+        if reply.timing is not None and self._in_order:  # Quick ones are best left to take turns.
             self._supervisor.take_in_all()
         if self._extra is not None:
             self._extra.count(reply, asked_at, len(self._sent))

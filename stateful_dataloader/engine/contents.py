@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import types
 from operator import is_not
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from .. import holdings, torch_private
 from ..probing import slots_of, unless_it_raises
+from ..protocols import EPOCH_ATTRIBUTES, has_epoch
 from ..walk import Walk
 from .watch import MAX_WATCHED, Watch, holders_of
 
@@ -20,13 +21,15 @@ MAX_ITEMS = 1024  # of a container or an array that is watched
 class Contents:
     """What an object and the small things inside it hold: attributes, items and the numbers in arrays."""
 
-    def __init__(self, roots: Any, ignored: Collection[str] = ()) -> None:
-        """Integer attributes with the `ignored` names do not count."""
+    def __init__(self, roots: Any, for_workers: bool = False) -> None:
+        """`for_workers` it also sees globals and parts of what is large, but not epochs, which they are told."""
         near = [found for found in Walk(roots).found[:MAX_WATCHED] if not found.is_global]
         near = [found for found in near if not (found.parent and _is_large(found.parent.value))]
         self._shape = Watch(found.holding for found in near)
         self._owners = [found.value for found in near if not isinstance(found.value, type)]
-        self._ignored = ignored
+        self._for_workers = for_workers
+        code = [found.value for found in near if for_workers and isinstance(found.value, type | types.FunctionType)]
+        self._globals = Watch(each for owner in code for each in holdings.holdings_of(owner) if each.is_global)
         self._held: list[Any] = []
         self._numbers: list[object] = []
 
@@ -37,6 +40,8 @@ class Contents:
         self._held, self._numbers = self._read()
 
     def has_changed(self) -> bool:
+        if self._globals.has_changed():
+            return True
         held, numbers = self._read()
         return len(held) != len(self._held) or any(map(is_not, held, self._held)) or numbers != self._numbers
 
@@ -44,21 +49,22 @@ class Contents:
         held: list[Any] = []
         for owner in self._owners:
             held += unless_it_raises([], self._values_in, owner)
-        numbers = [_numbers_in(value) for value in held if type(value) in (np.ndarray, torch.Tensor)]
+        numbers = [_numbers_in(value, self._for_workers) for value in held if type(value) in (np.ndarray, torch.Tensor)]
         return held, numbers + [_length(owner) for owner in self._owners]
 
     def _values_in(self, owner: Any) -> list[Any]:
         if _is_large(owner):
-            return []
+            return owner[:: len(owner) // MAX_ITEMS] if self._for_workers and type(owner) is list else []
         slots = [holdings.read(owner, slot) for slot in slots_of(type(owner)).values()]
         holders = holders_of(owner)
-        attributes = holdings.own_attributes(owner) if self._ignored else None
+        attributes = holdings.own_attributes(owner) if self._for_workers and has_epoch(owner) else None
         if attributes is not None:  # They are the first holder.
-            holders[0] = [value for name, value in dict.items(attributes) if not self._is_ignored(name, value)]
+            holders[0] = [value for name, value in dict.items(attributes) if not _is_epoch(name, value)]
         return [value for holder in holders for value in holder] + slots
 
-    def _is_ignored(self, name: str, value: object) -> bool:
-        return name in self._ignored and (value is None or type(value) is int)
+
+def _is_epoch(name: str, value: object) -> bool:
+    return name in EPOCH_ATTRIBUTES and (value is None or type(value) is int)
 
 
 def _length(value: object) -> int:
@@ -69,7 +75,9 @@ def _is_large(value: object) -> bool:
     return _length(value) > MAX_ITEMS
 
 
-def _numbers_in(array: Any) -> object:
+def _numbers_in(array: Any, samples_large: bool) -> object:
     if isinstance(array, torch.Tensor):
         return torch_private.version_of(array)
-    return array.tobytes() if array.size <= MAX_ITEMS else None
+    if array.size <= MAX_ITEMS:
+        return array.tobytes()
+    return array.flat[:: array.size // MAX_ITEMS].tobytes() if samples_large else None

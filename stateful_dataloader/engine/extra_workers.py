@@ -68,7 +68,7 @@ class ExtraWorkers:
         usage.waiting += reply.timing.waiting if reply.timing else 0.0
         if self._sizer.is_enough(usage):
             self._usage = Usage()
-            self._sizer.decide(usage, self._cores)
+            self._sizer.decide(usage, self._cores, are_threads=not self._pool.pids())
             self._heed_memory()
 
     def _heed_memory(self) -> None:

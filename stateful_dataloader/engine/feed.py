@@ -14,7 +14,7 @@ from .worker_group import WorkerGroup
 class Feed:
     """`tasks` are those that are pulled and not delivered, in order.
 
-    torch's pulls are made when torch makes them. Any other is made earlier only if the sampler cannot tell.
+    torch's pulls are made when torch makes them. Any other is made earlier only if the reader allows it.
     """
 
     def __init__(self, reader: SamplerReader, ahead: Lookahead, workers: WorkerGroup, turn: int) -> None:

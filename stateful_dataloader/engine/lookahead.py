@@ -14,7 +14,7 @@ _QUICK_DEPTH = 8
 
 
 class Lookahead:
-    """`depth` for each worker is torch's. Anything further is asked for only where the sampler cannot tell."""
+    """`depth` for each worker is torch's. Anything further is asked for only if the sampler allows it."""
 
     def __init__(self, settings: Settings, workers: int, is_inline: bool, has_state: bool, shares_work: bool) -> None:
         self.depth = 0 if is_inline else settings.prefetch_factor or 2

@@ -149,7 +149,7 @@ class Scheduler:
             self._staging.recall()
         if self._has_glanced:
             self._has_glanced = False
-            self._workers.supervisor.recover_from_glance()
+            self._workers.supervisor.catch_up_on_deaths()
 
     def set_object_epochs(self, epochs: dict[str, int]) -> None:
         self.config = self.config._replace(object_epochs=epochs)
@@ -230,6 +230,7 @@ class Scheduler:
     def finish(self, keep_workers: bool) -> None:
         """At the end of the data, leave the workers with nothing to do and with no memory to hold."""
         self._workers.supervisor.collect_all(self._timeout)  # those sent to a stream before it was known to have ended
+        self._workers.drop_unusable()
         self._workers.pool.rest()
         self.close(keep_workers)
 
@@ -240,6 +241,7 @@ class Scheduler:
         if self._feed is not None and self._ahead.adds_places and self._depth:
             self._forget_further_tasks(self._feed)
         self._workers.supervisor.collect_all(self._timeout)
+        self._workers.drop_unusable()
         self.close(keep_workers=True)
         return self._workers
 

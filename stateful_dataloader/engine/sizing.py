@@ -56,7 +56,7 @@ class Sizer:
         """To decide by."""
         return usage.elapsed >= _WINDOW and usage.batches >= self.size
 
-    def decide(self, usage: Usage, cores: float) -> None:
+    def decide(self, usage: Usage, cores: float, are_threads: bool = False) -> None:
         least, most = self._bounds
         self._pause_left -= usage.elapsed
         if self._pause_left <= 0:
@@ -64,6 +64,8 @@ class Sizer:
         if self._undo_useless_growth(usage):
             return
         wanted = max(least, min(self._needed(usage), _fitting(usage, cores), self._ceiling))
+        if are_threads and usage.computing > _BUSY * usage.elapsed:  # Their waiting may be for the GIL.
+            wanted = min(wanted, max(self.size, int(cores)))
         if wanted > self.size:
             self._before_growth = self.size, usage.batch_seconds
             self.size = wanted

@@ -68,6 +68,11 @@ class WorkerGroup:
         for worker in range(len(states), self.supervisor.size):
             self.supervisor.start(Start(worker, epoch, None))
 
+    def drop_unusable(self) -> None:
+        """Extra workers that have yet to start, or were being retired, do not pass to the next epoch. All are idle."""
+        if self.extra is not None:
+            self.supervisor.resize(self.extra.usable)
+
     def refreshed(self, states: tuple[WorkerState, ...]) -> tuple[WorkerState, ...]:
         """`states` with a snapshot taken now, if the dataset is in this process. That saves a replay."""
         local = self._local

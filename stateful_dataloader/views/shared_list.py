@@ -21,6 +21,7 @@ class SharedList(Sequence[T_co]):
 
     A worker that reads from an ordinary list copies each page that it touches, because Python writes a reference count
     there. Here every record is a pickle, and every access gives a new copy of it, so workers' memory stays flat.
+    On Windows each worker gets a copy of the pickles.
 
     Args:
         records: Any iterable. It is read once, so a generator never has all of its records in memory.
@@ -28,8 +29,9 @@ class SharedList(Sequence[T_co]):
 
     def __init__(self, records: Iterable[T_co] = ()) -> None:
         offsets = array.array("Q", [0])
-        file = SharedFile(_chunks(records, offsets))
-        self.__setstate__((file, len(offsets) - 1))
+        self._file = SharedFile(_chunks(records, offsets))
+        self._length = len(offsets) - 1
+        self._find_offsets()
 
     def __len__(self) -> int:
         return self._length
@@ -59,11 +61,14 @@ class SharedList(Sequence[T_co]):
         """The shared memory that it takes."""
         return len(self._file.memory)
 
-    def __getstate__(self) -> tuple[SharedFile, int]:
-        return self._file, self._length
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_offsets"}
 
-    def __setstate__(self, state: tuple[SharedFile, int]) -> None:
-        self._file, self._length = state
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._find_offsets()
+
+    def _find_offsets(self) -> None:
         self._offsets = self._file.memory[-_OFFSET_BYTES * (self._length + 1) :].cast("Q")
 
     def _load(self, position: int) -> Any:

@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,7 +15,7 @@ from stateful_dataloader import StatefulDataLoader, get_worker_info, make_statef
 from stateful_dataloader.engine import balancer, limits
 from tests import data
 from tests.slow_samples.support import Gated, Uneven, draws
-from tests.support import resumed, through_disk
+from tests.support import eventually, resumed, through_disk
 
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "error:.*max_workers")
 
@@ -28,7 +29,9 @@ def converted(dataset, batch_size, seed, **options):
     return make_stateful(torch.utils.data.DataLoader(dataset, batch_size, **options), seed=seed)
 
 
-@pytest.mark.parametrize("options", [{}, {"worker_method": "thread"}, {"build": converted}, {"worker_init_fn": abs}])
+@pytest.mark.parametrize(
+    "options", [{}, {"worker_method": "thread"}, {"build": converted}, {"worker_init_fn": lambda number: None}]
+)
 def test_the_other_workers_go_on_while_one_is_slow(options):
     assert loaded_before_the_first(Gated(200, 40), seed=0, **options) >= 40
 
@@ -237,3 +240,75 @@ def test_the_pool_grows_only_into_half_of_the_free_memory(monkeypatch):
     with growing(Waits(), max_workers=32) as loader:
         workers = {batch[0][1] for batch in itertools.islice(loader, 200)}
     assert 3 <= len(workers) <= 4
+
+
+TOLD = []
+
+
+def test_a_worker_init_fn_that_uses_the_id_keeps_the_turns_unless_max_workers_is_given():
+    dataset = Uneven(40, lambda index: straggle(index) and TOLD[0])
+    [batches] = epochs(dataset, [None], shuffle=False, batch_size=1, num_workers=2, worker_init_fn=TOLD.append)
+    assert batches == [[[index, index % 2]] for index in range(40)]
+    assert loaded_before_the_first(Gated(200, 40), seed=0, worker_init_fn=TOLD.append, max_workers=2) >= 40
+
+
+def test_deaths_on_several_batches_are_not_added_up_while_another_worker_is_slow(tmp_path):
+    def extra(index):
+        if index == 0:
+            eventually(lambda: len(list(tmp_path.iterdir())) == 5)
+        elif index in (5, 8, 11, 14, 17) and not (tmp_path / str(index)).exists():
+            (tmp_path / str(index)).touch()
+            os._exit(1)
+
+    [batches] = epochs(Uneven(24, extra), [None], shuffle=False, batch_size=1, num_workers=2)
+    assert [batch[0][0] for batch in batches] == list(range(24))
+
+
+def test_a_batch_that_keeps_killing_its_worker_is_an_error_in_its_turn(caplog):
+    def extra(index):
+        time.sleep(1.5 * (index == 2))
+        return index == 21 and os._exit(1)
+
+    delivered = []
+    loader = StatefulDataLoader(Uneven(40, extra), num_workers=2, seed=0, collate_fn=list)
+    with loader, pytest.raises(RuntimeError, match=r"indices \[21\].*max_worker_restarts=3"):
+        delivered.extend(batch[0][0] for batch in loader)
+    assert delivered == list(range(21))
+    assert caplog.text.count("Restarting it") == 3
+
+
+@pytest.mark.forks
+def test_a_worker_that_dies_as_it_joins_costs_nothing(caplog):
+    with growing(Waits(), worker_init_fn=lambda number: number and os._exit(1), persistent_workers=True) as loader:
+        until(iter(loader), lambda _: "could not start" in caplog.text)
+        assert len({worker for _, worker in until(iter(loader), bool)}) == 1
+
+
+SCALE = 1
+
+
+@pytest.mark.parametrize("change", ["array", "list", "global", "epoch"])
+def test_changes_to_what_is_large_or_global_stop_the_growth_too(change, monkeypatch):
+    class Labelled:
+        epoch = 0
+
+        def __init__(self):
+            self.array, self.list = np.zeros(5000), [0] * 5000
+
+        def __len__(self):
+            return 5000
+
+        def __getitem__(self, index):
+            time.sleep(0.02)
+            return (self.array[index], self.list[index], SCALE, self.epoch), 0
+
+    dataset = Labelled()
+    with growing(dataset) as loader, pytest.warns(UserWarning, match="has changed since"):
+        iterator = iter(loader)
+        {
+            "array": lambda: dataset.array.fill(1),
+            "list": lambda: dataset.list.__setitem__(slice(None), [1] * 5000),
+            "global": lambda: monkeypatch.setitem(globals(), "SCALE", 2),
+            "epoch": lambda: setattr(dataset, "epoch", 7),
+        }[change]()
+        assert {sample for sample, _ in until(iterator, bool)} == {(0, 0, 1, 0)}

@@ -296,3 +296,98 @@ def test_without_workers_a_sample_sees_itself_in_the_only_one():
 def test_settings_that_cannot_work_are_refused(dataset, options, message):
     with pytest.raises(ValueError, match=message):
         StatefulDataLoader(dataset, **options)
+
+
+def seeded_by_index(index):
+    """As fairseq's `numpy_seed` does."""
+    state = np.random.get_state()
+    np.random.seed(index)
+    doze()
+    number = np.random.random()
+    np.random.set_state(state)
+    return number
+
+
+class InEachThread(Uneven):
+    def __getitem__(self, index):
+        if not hasattr(self.extra, "generator"):
+            self.extra.generator = random.Random(0)
+        return self.extra.generator.random()
+
+
+class AsyncBySeed(Uneven):
+    async def __getitem__(self, index):
+        return torch.initial_seed()
+
+
+class BySeed(Uneven):
+    def __getitem__(self, index):
+        return torch.initial_seed()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        lambda: Uneven(20, seeded_by_index),
+        lambda: InEachThread(20, threading.local()),
+        AsyncBySeed,
+        lambda: ConcatDataset([Uneven(10), BySeed(10)]),
+    ],
+)
+def test_a_use_of_a_generator_that_leaves_no_trace_in_the_globals_is_seen_too(dataset, workers):
+    options = {"seed": 0, "num_workers": workers, "shuffle": False}
+    with pytest.warns(UserWarning, match="threads_per_worker is not used"):
+        found = run(dataset(), threads_per_worker=6, **options)
+    assert found == run(dataset(), **options)
+
+
+def test_a_collate_fn_that_goes_by_the_seed_has_its_batchs():
+    options = {"seed": 0, "num_workers": 1, "collate_fn": lambda samples: [torch.initial_seed(), forked_draw(0)]}
+    assert run(Uneven(), threads_per_worker=6, **options) == run(Uneven(), **options)
+
+
+def test_a_dataset_sets_itself_up_in_one_thread():
+    class Connects(Uneven):
+        def __getitem__(self, index):
+            if not self.extra:
+                time.sleep(0.01)
+                self.extra.append(index)
+            return len(self.extra)
+
+    assert set(StatefulDataLoader(Connects(20, []), None, threads_per_worker=8)) == {1}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_first_read_that_needs_the_others_gets_them(workers):
+    barrier = threading.Barrier(8)
+    dataset = Uneven(16, lambda index: barrier.wait(20) >= 0)
+    assert len(list(StatefulDataLoader(dataset, 2, num_workers=workers, threads_per_worker=8))) == 8
+
+
+def test_a_collate_fn_that_awaits_the_samples_itself_is_left_to():
+    def gather(coroutines):
+        async def all_of_them():
+            return await asyncio.gather(*coroutines)
+
+        return [sample[0] for sample in asyncio.run(all_of_them())]
+
+    assert list(StatefulDataLoader(AsyncReader(4), 2, collate_fn=gather)) == [[0, 1], [2, 3]]
+
+
+def test_a_coroutine_that_exits_leaves_the_loop_running():
+    class Exits(Uneven):
+        async def __getitem__(self, index):
+            raise SystemExit(3)
+
+    with pytest.raises(SystemExit):
+        list(StatefulDataLoader(Exits(), threads_per_worker=2))
+    assert len(list(StatefulDataLoader(AsyncReader(4), threads_per_worker=2))) == 4
+
+
+def test_a_timeout_names_every_batch_that_is_being_read():
+    dataset = View(Uneven(40, lambda index: time.sleep(3 * (index == 5)))).map(augment)
+    with StatefulDataLoader(dataset, 2, num_workers=1, timeout=0.5, collate_fn=len, threads_per_worker=4) as loader:
+        with pytest.raises(RuntimeError, match=r"indices \[4, 5\]"):
+            list(loader)
+        assert loader.stats().restarts == 0

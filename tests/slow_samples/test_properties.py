@@ -65,7 +65,7 @@ class HurriedLifetime(Lifetime):
                 os.kill(pids[which % len(pids)], signal.SIGKILL)
 
 
-def resize_at_random(sizer, usage, cores):
+def resize_at_random(sizer, usage, cores, are_threads):
     least, most = sizer._bounds
     sizer.size = least + os.urandom(1)[0] % (most - least + 1)
 

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import signal
-import threading
 import time
 
 import pytest
@@ -11,7 +10,7 @@ import pytest
 from stateful_dataloader import StatefulDataLoader
 from stateful_dataloader.engine.pools import stalls
 from tests import data
-from tests.slow_samples.support import Uneven, draws
+from tests.slow_samples.support import Uneven, own_draw
 from tests.support import eventually, plain, seed_all
 
 
@@ -34,7 +33,7 @@ def stuck_once(mark, how):
         if index == 5 and not mark.exists():
             mark.write_text(str(os.getpid()))
             how()
-        return index if threading.current_thread() is not threading.main_thread() else draws()
+        return own_draw()
 
     return Uneven(16, extra)
 
@@ -60,10 +59,15 @@ def test_a_stalled_process_shows_its_stack_and_is_replaced(tmp_path, caplog, how
 
 
 def test_a_stalled_thread_is_left_behind_and_its_late_batch_is_not_heard(tmp_path, caplog):
-    def until_replaced():
-        eventually(lambda: "Restarting" in caplog.text)
+    tries = []
 
-    dataset = stuck_once(tmp_path / "mark", until_replaced)
+    def until_replaced(index):
+        if index == 5:
+            tries.append(index)
+            eventually(lambda: len(tries) > 1)
+        time.sleep(0.02)
+
+    dataset = Uneven(32, until_replaced)
     assert batches(dataset, stall_timeout=1, worker_method="thread")[0] == batches(dataset, worker_method="thread")[0]
     assert "in until_replaced" in caplog.text
 

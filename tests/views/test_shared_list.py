@@ -109,3 +109,12 @@ def test_a_workers_memory_does_not_grow_with_the_records_that_it_reads():
 
 def private_bytes():
     return psutil.Process().memory_full_info().uss
+
+
+def test_a_subclass_keeps_its_attributes():
+    class Scaled(SharedList):
+        scale = 1
+
+    scaled = Scaled([1, 2])
+    scaled.scale = 5
+    assert (copy.deepcopy(scaled).scale, list(copy.copy(scaled))) == (5, [1, 2])

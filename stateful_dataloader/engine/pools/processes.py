@@ -136,14 +136,14 @@ class ProcessPool(Pool, Generic[ProcessT]):
     def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
         left = math.inf if timeout is None else timeout
         while True:
-            process = self._process_of(worker or 0)
-            arrival = self._await(None if worker is None else process, left if left < _CHECK_EVERY else _CHECK_EVERY)
+            process = self._process_of(worker) if worker is not None or self._is_closed else None
+            arrival = self._await(process, left if left < _CHECK_EVERY else _CHECK_EVERY)
             if arrival is not None:
                 return self._open(*arrival)
             left -= _CHECK_EVERY
             if left < 0:
                 return None
-            awaited = list(self._processes.values()) if worker is None else [process]
+            awaited = list(self._processes.values()) if process is None else [process]
             for silent in awaited:
                 if not self._is_closed and not silent.child.is_alive():
                     raise self._bury(silent)
@@ -161,8 +161,8 @@ class ProcessPool(Pool, Generic[ProcessT]):
         self._is_closed = True
         self._stop()
 
-    def _process_of(self, worker: int) -> ProcessT:
-        process = None if self._is_closed else self._processes.get(self.host_of(worker))
+    def _process_of(self, worker: int | None) -> ProcessT:
+        process = None if self._is_closed or worker is None else self._processes.get(self.host_of(worker))
         if process is None:
             raise RuntimeError("the loader was closed while a batch was awaited")
         return process

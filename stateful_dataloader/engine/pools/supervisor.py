@@ -60,7 +60,12 @@ class Supervisor:
         self._arrived: list[deque[Reply]] = [deque() for _ in range(size)]
         self._starting: dict[int, Start] = {}  # by worker, until its reply is collected
         self._deaths: Counter[int] = Counter()  # of each worker's process since that worker last delivered
-        self._death: ProcessDied | None = None  # that `glance` has met, and the next wait is to handle
+        self._death: ProcessDied | None = None  # that was met without waiting, and is yet to be handled
+        self._killers: dict[int, Task | None] = {}  # the task in hand at each worker's last death
+        self._saved: dict[int, list[Reply]] = {}  # a dead worker's replies, until its replacement has started
+        self._lost: dict[int, RuntimeError] = {}  # workers that are not replaced, and the error for their next task
+        self._on_trial: set[int] = set()  # They were added, and have not been seen to start.
+        self.works_on_all = False  # A worker is at work on all of its tasks, and not only on the oldest.
         self._stalls = Stalls(pool, stall_timeout)
         self._pid = os.getpid()
 
@@ -80,7 +85,8 @@ class Supervisor:
     def unanswered(self, worker: int) -> int:
         """Its tasks whose replies have not been taken in."""
         arrived = len(self._arrived[worker])
-        return len(self._outstanding[worker]) - arrived + (arrived > 0 and worker in self._starting)
+        answered = arrived - (worker in self._starting) if arrived else len(self._saved.get(worker, ()))
+        return len(self._outstanding[worker]) - answered
 
     def is_idle(self, worker: int) -> bool:
         return not self._outstanding[worker]
@@ -92,8 +98,11 @@ class Supervisor:
 
     def has_started(self, worker: int) -> bool:
         """It never waits. Raises the error that the worker started with."""
+        if worker in self._lost:
+            raise self._lost[worker]
         if worker in self._starting and self._arrived[worker]:
             self._collect_start(worker)
+            self._on_trial.discard(worker)
         return worker not in self._starting
 
     def resize(self, size: int) -> None:
@@ -103,8 +112,10 @@ class Supervisor:
         self._outstanding[size:] = [deque() for _ in added]
         self._arrived[size:] = [deque() for _ in added]
         for worker in dropped:
-            self._starting.pop(worker, None)
+            for record in (self._starting, self._killers, self._saved, self._lost, self._deaths):
+                record.pop(worker, None)
             self._stalls.end(worker)
+        self._on_trial = self._on_trial.difference(dropped).union(added)
         self._pool.retire(dropped)
         self._pool.launch(added)
 
@@ -114,7 +125,8 @@ class Supervisor:
 
     def submit(self, task: Task) -> None:
         self._outstanding[task.worker].append(task)
-        self._pool.send(task)
+        if not (self._lost and task.worker in self._lost):
+            self._pool.send(task)
 
     def collect(
         self, worker: int | None, timeout: float | None = None, meanwhile: Callable[[], None] | None = None
@@ -153,8 +165,9 @@ class Supervisor:
         for worker, tasks in enumerate(self._outstanding):
             arrived = self._arrived[worker]
             starts = worker in self._starting
-            while len(arrived) < len(tasks) + starts and self._death is None and self._take_in(worker):
-                pass
+            while len(arrived) < len(tasks) + starts and self._death is None and worker not in self._lost:
+                if not self._take_in(worker):
+                    break
             for ahead, reply in enumerate(itertools.islice(arrived, starts, None)):
                 yield ahead, tasks[ahead], reply
 
@@ -162,7 +175,7 @@ class Supervisor:
         """The replies that have come. It never waits."""
         while self._take_in(None):
             pass
-        self.recover_from_glance()
+        self.catch_up_on_deaths(may_put_off=True)
 
     def _take_in(self, worker: int | None) -> bool:
         try:
@@ -176,18 +189,20 @@ class Supervisor:
 
     def _keep(self, reply: Reply) -> None:
         self._arrived[reply.worker].append(reply)
+        if self._saved:
+            self._arrived[reply.worker] += self._saved.pop(reply.worker, ())
         if self._stalls.silent:
             self._stalls.end(reply.worker)
 
-    def recover_from_glance(self) -> None:
+    def catch_up_on_deaths(self, may_put_off: bool = False) -> None:
         death = self._death
         self._death = None
         if death is not None:
-            self.recover(death)
+            self.recover(death, may_put_off)
 
     def await_start(self, timeout: float | None) -> None:
         for worker in range(len(self._outstanding)):
-            if worker in self._starting:
+            if worker in self._starting and worker not in self._on_trial:
                 self._await_reply(worker, self._deadline(worker, timeout), timeout)
                 self._collect_start(worker)
 
@@ -196,26 +211,58 @@ class Supervisor:
             while tasks:
                 self.collect(worker, timeout)
 
-    def recover(self, death: ProcessDied) -> None:
+    def recover(self, death: ProcessDied, may_put_off: bool = False) -> None:
+        """With `may_put_off`, a batch that keeps killing its worker is an error only when its turn comes."""
+        is_stateless = may_put_off and self._save_replies(death.number)
         self._deaths.update(death.workers)
+        self._stalls.end(death.number)
         what = f"DataLoader worker {death.number} {death} while loading {self._in_hand(death.workers)}"
+        if death.number in self._on_trial:
+            self._lose(death.number, RuntimeError(what))
+            return
         if min(self._deaths[worker] for worker in death.workers) > self._max_restarts:
-            raise RuntimeError(
+            error = RuntimeError(
                 f"{what}, and has been restarted max_worker_restarts={self._max_restarts} times for that batch. "
                 + (_WHY_STALLED if death.is_stalled else _WHY_KILLED)
-            ) from None
+            )
+            if not (is_stateless and self.unanswered(death.number)):
+                raise error from None
+            self._lose(death.number, error)
+            return
         logger.warning("%s. Restarting it; no data is lost.", what)
         if self._on_restart is not None:
             self._on_restart()
-        self._stalls.end(death.number)
         self._pool.launch([death.number])
         for worker in death.workers:
             self._arrived[worker].clear()
             if self._journal is not None:
                 self.start(self._journal.start_request(worker))
         for worker in death.workers:
-            for task in self._outstanding[worker]:
+            for task in itertools.islice(self._outstanding[worker], len(self._saved.get(worker, ())), None):
                 self._pool.send(task)
+
+    def _save_replies(self, worker: int) -> bool:
+        """Those that changed no state need not be made again. Returns whether that is all of them."""
+        replies = list(itertools.islice(self._arrived[worker], worker in self._starting, None))
+        if any(reply.is_personal for reply in replies):
+            return False
+        if replies:
+            self._saved[worker] = replies
+            self._arrived[worker].clear()
+        if self._killers.get(worker) is not (task := self._first_unanswered(worker)):
+            self._killers[worker] = task
+            self._deaths.pop(worker, None)
+        return True
+
+    def _first_unanswered(self, worker: int) -> Task | None:
+        left = self.unanswered(worker)
+        return self._outstanding[worker][-left] if left else None
+
+    def _lose(self, worker: int, error: RuntimeError) -> None:
+        self._pool.retire([worker])
+        self._starting.pop(worker, None)
+        self._arrived[worker] = deque(self._saved.pop(worker, ()))
+        self._lost[worker] = error
 
     def close(self) -> None:
         self._pool.close()
@@ -252,6 +299,8 @@ class Supervisor:
         heard = worker
         seconds = self._stalls.look_every if meanwhile is None else _SHORT_WAIT
         while (ready := self._ready(worker)) is None:
+            if self._lost and worker in self._lost:
+                raise self._lost.pop(worker)
             began = monotonic()
             wait = seconds if deadline is None else min(seconds, max(1e-3, deadline - began))
             try:
@@ -262,7 +311,7 @@ class Supervisor:
                         return reply.worker
                 self._count_silence(worker, monotonic() - began)
             except ProcessDied as death:
-                self.recover(death)
+                self.recover(death, may_put_off=meanwhile is not None)
                 deadline = self._deadline(worker, timeout)
                 continue
             if reply is None and deadline is not None and monotonic() >= deadline:
@@ -286,5 +335,8 @@ class Supervisor:
         return TimedOut(f"DataLoader timed out after {timeout} seconds, waiting for worker {worker} to load {awaited}")
 
     def _in_hand(self, workers: Sequence[int]) -> str:
-        tasks = [self._outstanding[worker][-left] for worker in workers if (left := self.unanswered(worker))]
+        tasks: list[Task] = []
+        for worker in workers:
+            first = len(self._outstanding[worker]) - self.unanswered(worker)
+            tasks += itertools.islice(self._outstanding[worker], first, None if self.works_on_all else first + 1)
         return " or ".join(describe_indices(task.indices) for task in tasks) or "nothing"

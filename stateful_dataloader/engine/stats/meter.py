@@ -14,10 +14,10 @@ import numpy as np
 
 from ..messages import Reply, Task, Timing
 from .figures import Latency, Setup, SlowSample, Stats, WorkerStats
+from .verdict import STRAGGLER
 
 _RECENT_BATCHES = 1024
 _SLOWEST = 8  # samples
-_STRAGGLER = 10  # times the median
 _LEAST_STRAGGLER = 0.01  # seconds. A shorter delay may be the system's.
 
 
@@ -122,7 +122,7 @@ class Meter:
 
 
 def _is_straggler(seconds: Any, median: float) -> Any:
-    return seconds > max(_STRAGGLER * median, _LEAST_STRAGGLER)
+    return seconds > max(STRAGGLER * median, _LEAST_STRAGGLER)
 
 
 def _spread(batches: list[tuple[float, int, bytes]]) -> tuple[Latency, float]:

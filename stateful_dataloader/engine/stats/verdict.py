@@ -12,6 +12,8 @@ _BOTTLENECK_SHARE = 0.1  # of the trainer's time
 _STRAGGLER_SHARE = 0.3  # of the fetch time
 _MOST = 0.5
 _NAMED_SAMPLES = 3
+_MANY_THREADS = 256
+STRAGGLER = 10  # times the median
 
 
 def verdict_on(stats: Stats) -> str:
@@ -64,7 +66,7 @@ def _for_fetch(stats: Stats, share: float) -> str:
 
 def _stragglers(stats: Stats) -> str:
     latency = stats.latency
-    slow = [sample for sample in stats.slowest[:_NAMED_SAMPLES] if sample.seconds > 10 * latency.p50]
+    slow = [sample for sample in stats.slowest[:_NAMED_SAMPLES] if sample.seconds > STRAGGLER * latency.p50]
     named = f"indices {', '.join(reprlib.repr(sample.index) for sample in slow)}; " if slow else ""
     return f"a few slow samples ({named}up to {1000 * latency.max:.0f} ms, against {1000 * latency.p50:.2g} as a rule)"
 
@@ -95,13 +97,14 @@ def _for_waiting(stats: Stats) -> str:
 def _for_computing(stats: Stats, cheaper: str) -> str:
     cores = int(stats.setup.cores)
     if cores > max(1, stats.setup.pool_size):
-        return f"set num_workers={cores}, or {cheaper}"
+        return f"set {'max_workers' if stats.setup.max_workers else 'num_workers'}={cores}, or {cheaper}"
     return f"{cheaper}; every core already has a worker"
 
 
 def _may_overlap(stats: Stats) -> bool:
     setup = stats.setup
-    return not (setup.is_stream or setup.has_state) and (setup.threads_per_worker == 1 or setup.is_overlapping)
+    has_room = setup.threads_per_worker == 1 or (setup.is_overlapping and setup.threads_per_worker < _MANY_THREADS)
+    return not (setup.is_stream or setup.has_state) and has_room
 
 
 def _more_threads(stats: Stats) -> int:

@@ -17,6 +17,7 @@ from ..failure import describe_indices
 from ..messages import Task
 from ..pools import Cancellation, Queued
 from .caveats import Caveats
+from .code import awaits_samples
 from .config import WorkerConfig
 from .context import WorkerContext
 from .fetch import MapFetcher, StreamFetcher
@@ -102,11 +103,15 @@ class BatchMaker:
     def _map_fetcher(self, dataset: Any) -> MapFetcher:
         config = self._config
         seed = self._seeds.seed if config.seeded else None
-        if config.threads == 1 and not unless_it_raises(False, is_async, dataset):
+        if config.threads == 1 and not unless_it_raises(False, self._has_to_await, dataset):
             return MapFetcher(dataset, config.batched, config.skip_errors, self._cancellation, seed)
         if self._overlap is None:
             self._overlap = Overlap(config, self._user, self._context, self._cancellation, seed, self.queued)
+        self._overlap.drop()
         return OverlappedFetcher(dataset, config, self._cancellation, seed, self._overlap)
+
+    def _has_to_await(self, dataset: Any) -> bool:
+        return is_async(dataset) and not awaits_samples(self._config.collate_fn)
 
     def drop_iterator(self) -> None:
         """Lets a generator's `finally` run, as leaving a loop does."""

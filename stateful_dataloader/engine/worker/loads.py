@@ -5,34 +5,36 @@ from __future__ import annotations
 import bisect
 import functools
 import inspect
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, Subset
 
-from ...protocols import splits_loading
+from ...protocols import Functions, splits_loading
 
 
 class Load(NamedTuple):
     """Passing what `read` gives through `functions` is what indexing the dataset does."""
 
     read: Callable[[], Any]
-    functions: tuple[Callable[[Any], Any], ...] = ()
+    functions: Functions = ()
+    kind: type | None = None  # of the dataset that is read
 
 
 def load_of(dataset: Any, index: Any) -> Load:
     kind = type(dataset)
     if kind is Subset and not isinstance(index, list):
         return load_of(dataset.dataset, dataset.indices[index])
-    if kind is ConcatDataset and type(index) is int and 0 <= index < len(dataset):
+    if kind is ConcatDataset and isinstance(index, numbers.Integral) and 0 <= int(index) < len(dataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
         return load_of(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
     if splits_loading(dataset) and not isinstance(index, slice):
         source, position, functions = dataset._source_of(index)
         inner = load_of(source, position)
-        return Load(inner.read, inner.functions + functions)
-    return Load(functools.partial(operator.getitem, dataset, index))
+        return inner._replace(functions=inner.functions + functions)
+    return Load(functools.partial(operator.getitem, dataset, index), (), kind)
 
 
 def load_of_many(dataset: Any, indices: Sequence[Any]) -> Load:

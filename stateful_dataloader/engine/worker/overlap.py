@@ -21,9 +21,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from torch.utils.data import default_collate, default_convert
+
 from ...errors import Advice
 from ..messages import Task
 from ..pools import Cancellation, Cancelled, Queued
+from .code import PeekWatch
 from .config import WorkerConfig
 from .context import WorkerContext, current_sample
 from .fetch import MapFetcher
@@ -34,6 +37,7 @@ from .stillness import Stillness
 from .user_state import UserState
 
 _LOOK_EVERY = 0.005  # seconds, for new tasks and for cancellation
+_NEVER_RANDOM = (default_collate, default_convert, list, tuple, len)  # as a `collate_fn`
 _DRAWS = (
     "threads_per_worker is not used, because the dataset draws from a global or shared random generator: "
     "overlapped draws would come in an order of chance, so samples are made one at a time. Draw from "
@@ -53,8 +57,17 @@ class Pace(enum.Enum):
     ONE_AT_A_TIME = enum.auto()
 
 
+def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
+    if config.threads == 1:
+        return Pace.ONE_AT_A_TIME
+    if context.is_borrowed or context.program:  # The generators are another's between two batches.
+        return Pace.IN_WAVES
+    needs_seeds = config.seeded and not any(config.collate_fn is known for known in _NEVER_RANDOM)
+    return Pace.IN_WAVES if needs_seeds else Pace.CONTINUOUS
+
+
 class Overlap:
-    """One worker's reads. While any is in flight, `_stillness` has the generators as they stood before it."""
+    """One worker's reads. `_stillness` has the generators from before those that are not yet vouched for, if any."""
 
     def __init__(
         self,
@@ -68,9 +81,7 @@ class Overlap:
         """`seed` is given under `seed=`."""
         self._seed = seed
         self._queued = queued
-        self.pace = Pace.ONE_AT_A_TIME
-        if config.threads > 1:  # Borrowed generators are another's between two batches.
-            self.pace = Pace.IN_WAVES if context.is_borrowed or context.program else Pace.CONTINUOUS
+        self.pace = _first_pace(config, context)
         self._config = config
         self._user = user
         self._context = context
@@ -78,8 +89,8 @@ class Overlap:
         self._readers = Readers(config.threads, context)
         self._jobs: deque[tuple[Task, Job]] = deque()
         self._stillness: Stillness | None = None
-        self._is_tried = False  # A read has been seen to leave the dataset's own generators alone.
-        self._has_watched = False
+        self._watch = PeekWatch()
+        self._watched: set[type | None] = set()  # the kinds of dataset, of which one read each is watched
 
     def make(self, make: Callable[[Task], tuple[Any, int]], task: Task) -> tuple[Any, int]:
         """Make a batch, and once more if anything drew meanwhile."""
@@ -100,34 +111,33 @@ class Overlap:
     def load(self, task: Task, offset: int, is_whole: bool) -> Read:
         """The sample at `offset`, or all of them in one call. Raises what the dataset does."""
         read = None
+        # Undoing a draw may not undo all that a held generator's owner does at first use, so that is tried alone.
         if self.pace is not Pace.ONE_AT_A_TIME and (self._is_tried or self._user.private.is_empty):
             read = self._overlapped(task, offset, is_whole)
         if read is None:
             return self.load_alone(self._plan(task, offset, is_whole))
-        if read.error is not None:
-            _raise_from(read)
         if read.load.functions:
             read.sample.take_over_globals()
-            _finish(read)
-        return read
+        return _finished(read)
 
     def load_alone(self, read: Read) -> Read:
         """In this thread, as a worker without overlap does."""
         read.sample.take_over_globals()
         on_trial = self.pace is not Pace.ONE_AT_A_TIME and not self._is_tried
         stillness = Stillness(self._user, self._context) if on_trial else None
-        try:
-            read.make()
-        finally:
-            self._is_tried = True
-            if stillness is not None and not stillness.is_kept():
+        read.make()
+        if stillness is not None:
+            self._readers.first_has_ended.set()
+            if self._watch.has_peeked or not stillness.is_kept():
                 self._give_up(_DRAWS)
-        _finish(read)
-        return read
+        return _finished(read)
 
     def read_of(self, load: Load, task: Task, offset: int, is_whole: bool) -> Read:
         place = task.places[offset] if task.places else None
-        return Read(load, Sample(self._context, self._seed, "batch" if is_whole else "sample", place))
+        sample = Sample(self._context, self._seed, "batch" if is_whole else "sample", place)
+        is_watched = load.kind not in self._watched and self.pace is not Pace.ONE_AT_A_TIME
+        self._watched.add(load.kind)
+        return Read(load, sample, self._watch if is_watched else None)
 
     def drop(self, waits: bool = True) -> None:
         """Forget all that was read ahead."""
@@ -135,12 +145,18 @@ class Overlap:
         self._jobs.clear()
         for job in jobs:
             job.is_dropped = True
+        if jobs:
+            self._readers.first_has_ended.set()
         while waits and not all(job.is_done for job in jobs):
             self._readers.wait(_LOOK_EVERY)
         self._stillness = None
         self._context.hold_still(False)
 
-    def slow_down(self) -> None:
+    @property
+    def _is_tried(self) -> bool:
+        return self._readers.first_has_ended.is_set()
+
+    def _slow_down(self) -> None:
         """Something is about to use the generators."""
         if self.pace is Pace.CONTINUOUS:
             self.pace = Pace.IN_WAVES
@@ -153,27 +169,41 @@ class Overlap:
             self.drop()
             self._give_up(_HAS_STATE)
         elif not self._user.private.is_empty:  # Under `seed=` they are seeded and put back.
-            self.slow_down()
+            self._slow_down()
         if self._readers.pid != os.getpid():  # A forked child has none of the threads.
             self._readers = Readers(self._config.threads, self._context)
 
     def _overlapped(self, task: Task, offset: int, is_whole: bool) -> Read | None:
         """None if it has to be made alone after all."""
-        if not (self._jobs and self._jobs[0][0] is task):  # The batch before is being made a second time, if any.
+        if not (self._jobs and self._jobs[0][0] is task):  # It was not read ahead, or is being made a second time.
             self._begin(task, offset, is_whole, self._jobs.appendleft)
         job = self._jobs[0][1]
-        if self._stillness is None:
-            return job.reads.pop(offset)
-        if not offset or not job.is_done or self.pace is Pace.IN_WAVES:
-            self._await(job, is_whole)
-        is_wave = self.pace is Pace.IN_WAVES
-        if (job.watched and job.watched.has_peeked) or (is_wave and not self._stillness.is_kept()):
+        stillness = self._stillness
+        if stillness is not None and not self._vouch_for(job, stillness, offset, is_whole):
             self._undo()
             self._give_up(_DRAWS)
             return None
-        if is_wave:
-            self._stillness = None
         return job.reads.pop(offset)
+
+    def _vouch_for(self, job: Job, stillness: Stillness, offset: int, is_whole: bool) -> bool:
+        """Wait for the job, or for the whole wave. At the continuous pace, draws are looked for after the batch."""
+        if not self._is_tried:
+            self._begin_queued(is_whole)
+            try:
+                job.reads[offset].make()
+            finally:
+                job.count_end()
+            _pass_on_interrupt(job.reads[offset])
+            if self._watch.has_peeked or not stillness.is_kept():
+                return False
+            self._readers.first_has_ended.set()
+        if not (offset and job.is_done and self.pace is Pace.CONTINUOUS):
+            self._await(job, is_whole)
+        if self._watch.has_peeked or (self.pace is Pace.IN_WAVES and not stillness.is_kept()):
+            return False
+        if self.pace is Pace.IN_WAVES:
+            self._stillness = None
+        return True
 
     def _await(self, job: Job, is_whole: bool) -> None:
         while True:
@@ -195,16 +225,16 @@ class Overlap:
 
     def _begin(self, task: Task, first: int, is_whole: bool, add: Callable[[tuple[Task, Job]], None]) -> None:
         offsets: Sequence[int] = [0] if is_whole else range(first, len(task.indices))
-        reads = {offset: self._plan(task, offset, is_whole) for offset in offsets}
-        job = Job(reads, None if self._has_watched else reads.get(first))
-        self._has_watched |= bool(reads)
-        if any(read.load.functions for read in job.reads.values()):
-            self.slow_down()
+        job = Job({offset: self._plan(task, offset, is_whole) for offset in offsets})
+        searches_alone = is_whole and self._config.skip_errors  # for a bad sample, and seeds each
+        if searches_alone or any(read.load.functions for read in job.reads.values()):
+            self._slow_down()
         if self._stillness is None:
             self._stillness = Stillness(self._user, self._context)
             self._context.hold_still(self.pace is Pace.CONTINUOUS)
+        first_of_all = None if self._is_tried or self._jobs else job.reads[first]
         add((task, job))
-        self._readers.begin(job)
+        self._readers.begin(job, apart_from=first_of_all)
 
     def _plan(self, task: Task, offset: int, is_whole: bool) -> Read:
         dataset = self._user.target
@@ -218,7 +248,7 @@ class Overlap:
         """Ends the task's job. In a wave its reads were vouched for before anything else ran."""
         if self._stillness is not None and not self._stillness.is_kept():
             self._undo()
-            self.slow_down()
+            self._slow_down()
             return False
         if self._jobs and self._jobs[0][0] is task:
             self._jobs.popleft()
@@ -249,9 +279,6 @@ class OverlappedFetcher(MapFetcher):
         super().__init__(dataset, config.batched, config.skip_errors, cancellation, seed)
         self._overlap = overlap
         self._seconds: list[float] = []
-        overlap.drop()
-        if config.skip_errors and self._gets_many:  # The search for the bad sample seeds each.
-            overlap.slow_down()
 
     def fetch(self, task: Task) -> tuple[Any, int]:
         self.skipped = ()
@@ -287,13 +314,22 @@ class OverlappedFetcher(MapFetcher):
         return self._overlap.load_alone(read).value
 
 
-def _finish(read: Read) -> None:
+def _finished(read: Read) -> Read:
+    """Raises its error, or applies its functions."""
+    if read.error is not None:
+        _raise_from(read)
     token = current_sample.set(read.sample)
     try:
         for function in read.load.functions:
             read.value = function(read.value)
     finally:
         current_sample.reset(token)
+    return read
+
+
+def _pass_on_interrupt(read: Read) -> None:
+    if isinstance(read.error, KeyboardInterrupt):
+        _raise_from(read)
 
 
 def _raise(error: Exception) -> NoReturn:

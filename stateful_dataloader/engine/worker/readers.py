@@ -5,70 +5,70 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import os
 import queue
-import sys
 import threading
 import weakref
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 import torch
 
+from .code import PeekWatch
 from .context import WorkerContext, current_sample, running
 from .loads import Load
 from .sample import Sample
 
-_PEEKS = frozenset({"initial_seed", "get_rng_state"})  # in torch.random
+_HEAD_START = 0.2  # seconds, at the most
+_UNWATCHED = contextlib.nullcontext()
 
 
 class Read:
     """One call of the dataset. Once it has been made, it has a `value` or an `error`."""
 
-    __slots__ = ("error", "has_peeked", "load", "sample", "seconds", "value")
+    __slots__ = ("error", "load", "sample", "seconds", "value", "watch")
 
-    def __init__(self, load: Load, sample: Sample) -> None:
+    def __init__(self, load: Load, sample: Sample, watch: PeekWatch | None) -> None:
         self.load = load
         self.sample = sample
+        self.watch = watch
         self.value: Any = None
         self.error: BaseException | None = None
         self.seconds = 0.0
-        self.has_peeked = False
-
-    def make_watched(self) -> None:
-        """A read may use torch's generator and leave it as it was, through its seed or under `fork_rng`."""
-
-        def watch(frame: Any, event: str, argument: object) -> None:
-            if frame.f_code.co_name in _PEEKS and frame.f_globals is vars(torch.random):
-                self.has_peeked = True
-
-        before = sys.getprofile()
-        if before is None:  # A profiler's could not be put back.
-            sys.setprofile(watch)
-        try:
-            self.make()
-        finally:
-            if before is None:
-                sys.setprofile(None)
 
     def make(self) -> None:
         token = current_sample.set(self.sample)
         started = perf_counter()
         try:
-            value = self.load.read()
-            self.value = _awaited(value) if inspect.iscoroutine(value) else value
+            with self._watched():
+                self.value = self.load.read()
+            if inspect.iscoroutine(self.value):
+                asyncio.run_coroutine_threadsafe(self._await(), _loops.get(os.getpid()) or _start_loop()).result()
+        except BaseException as error:  # It is raised in its turn.
+            self.error = error
         finally:
             self.seconds = perf_counter() - started
             current_sample.reset(token)
+
+    async def _await(self) -> None:
+        try:
+            with self._watched():
+                self.value = await self.value
+        except BaseException as error:  # Even SystemExit, which would end the loop's thread.
+            self.error = error
+
+    def _watched(self) -> contextlib.AbstractContextManager[None]:
+        return _UNWATCHED if self.watch is None else self.watch.watching()
 
 
 class Job:
     """The reads for one batch. Those of a job that `is_dropped` are not begun."""
 
-    def __init__(self, reads: dict[int, Read], watched: Read | None) -> None:
+    def __init__(self, reads: dict[int, Read]) -> None:
         self.reads = reads  # by offset
-        self.watched = watched
         self.is_dropped = False
         self.has_grad = torch.is_grad_enabled()  # which each thread has for itself
         self._count = len(reads)
@@ -86,7 +86,10 @@ _Reads = queue.SimpleQueue[tuple[Job, Read] | None]
 
 
 class Readers:
-    """They take reads in the order given. They are daemons, so a read that never returns holds up no exit."""
+    """They take reads in the order given. They are daemons, so a read that never returns holds up no exit.
+
+    The first read of all is made in the worker's own thread, with a head start, so that a dataset can set itself up.
+    """
 
     def __init__(self, most: int, context: WorkerContext) -> None:
         self._most = most
@@ -94,11 +97,14 @@ class Readers:
         self._reads = _Reads()
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self.first_has_ended = threading.Event()
         self.pid = os.getpid()
         weakref.finalize(self, _dismiss, self._threads, self._reads).atexit = False
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: Job, apart_from: Read | None = None) -> None:
         for read in job.reads.values():
+            if read is apart_from:
+                continue
             self._reads.put((job, read))
             if len(self._threads) < self._most:
                 self._add_thread()
@@ -111,9 +117,11 @@ class Readers:
             self._news.get()
 
     def _add_thread(self) -> None:
+        is_last = len(self._threads) == self._most - 1  # The worker's own thread has its place until then.
+        hold_back = functools.partial(self.first_has_ended.wait, None if is_last else _HEAD_START)
         thread = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(_serve, self._reads, self._news, self._context),
+            args=(_serve, hold_back, self._reads, self._news, self._context),
             name=f"{threading.current_thread().name}-reader",
             daemon=True,
         )
@@ -121,27 +129,20 @@ class Readers:
         self._threads.append(thread)
 
 
-def _serve(reads: _Reads, news: queue.SimpleQueue[None], context: WorkerContext) -> None:
+def _serve(
+    hold_back: Callable[[], object], reads: _Reads, news: queue.SimpleQueue[None], context: WorkerContext
+) -> None:
+    hold_back()
     running.context = context
     while (item := reads.get()) is not None:
         job, read = item
         if not job.is_dropped:
-            _make(job, read)
+            torch.set_grad_enabled(job.has_grad)
+            read.make()
         job.count_end()
         if job.is_done:
             news.put(None)
         del item, job, read  # or the sample would stay alive until the next one
-
-
-def _make(job: Job, read: Read) -> None:
-    torch.set_grad_enabled(job.has_grad)
-    try:
-        if read is job.watched:
-            read.make_watched()
-        else:
-            read.make()
-    except BaseException as error:  # It is raised in its turn.
-        read.error = error
 
 
 def _dismiss(threads: list[threading.Thread], reads: _Reads) -> None:
@@ -150,10 +151,6 @@ def _dismiss(threads: list[threading.Thread], reads: _Reads) -> None:
 
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
-
-
-def _awaited(coroutine: Any) -> Any:
-    return asyncio.run_coroutine_threadsafe(coroutine, _loops.get(os.getpid()) or _start_loop()).result()
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:

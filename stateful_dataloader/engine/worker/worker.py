@@ -13,6 +13,7 @@ from ..messages import EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation, LooksAhead, Queued
 from .batch_maker import BatchMaker
 from .caveats import Caveats
+from .code import ignores_its_argument
 from .config import WorkerConfig
 from .context import WorkerContext
 from .replay import Replayer
@@ -148,8 +149,9 @@ class Worker(LooksAhead):
         if is_new and config.num_workers and config.worker_init_fn is not None:
             self._context.asked.clear()
             config.worker_init_fn(self._id)
-            # It may have given each copy something of its own. With `max_workers` the user has said otherwise.
-            self._is_personal = "dataset" in self._context.asked and config.max_workers is None
+            # It may have given each worker something of its own. With `max_workers` the user has said otherwise.
+            knows_which = bool(self._context.asked) or not ignores_its_argument(config.worker_init_fn)
+            self._is_personal = knows_which and config.max_workers is None
             self._user.search.run()
         if is_new:
             self._context.asked.clear()

@@ -1,0 +1,55 @@
+"""What can be told about a user's function from its code, where its effects cannot be seen."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+
+_GENERATOR_READERS = frozenset({"initial_seed", "get_rng_state", "fork_rng", "get_state", "getstate"})
+_GENERATOR_OWNERS = frozenset({"random", "torch", "default_generator"})
+_AWAITERS = frozenset({"asyncio", "anyio", "trio", "gather", "run_until_complete"})
+
+
+class PeekWatch:
+    """Code may use a global generator and leave it as it was: through its seed, or by putting its state back."""
+
+    def __init__(self) -> None:
+        self.has_peeked = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The functions that this thread calls meanwhile. Some of NumPy's report no call, so names are looked for."""
+        if sys.getprofile() is not None:  # A profiler's hook could not be put back.
+            yield
+            return
+        sys.setprofile(self._note)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def _note(self, frame: types.FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            names = frame.f_code.co_names
+            self.has_peeked |= not (_GENERATOR_READERS.isdisjoint(names) or _GENERATOR_OWNERS.isdisjoint(names))
+
+
+def ignores_its_argument(function: object) -> bool:
+    """As the usual `seed_worker(worker_id)` does. False if that cannot be seen."""
+    if not inspect.isfunction(function) or function.__code__.co_argcount != 1:
+        return False
+    name = function.__code__.co_varnames[0]
+    used = (each.argval for each in dis.get_instructions(function) if "FAST" in each.opname or "CELL" in each.opname)
+    is_read = any(name in (names if type(names) is tuple else (names,)) for names in used)
+    return not is_read and name not in function.__code__.co_cellvars
+
+
+def awaits_samples(collate_fn: object) -> bool:
+    """It runs a batch's coroutines itself, which is how torch's loader can be given an asynchronous dataset."""
+    function = getattr(collate_fn, "func", collate_fn)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return code is not None and not _AWAITERS.isdisjoint(code.co_names)
