@@ -154,9 +154,16 @@ class Assembly:
             pool = InlinePool([local])
         states = WorkerStates(self._warn, self._twins(config))
         count = max(1, config.num_workers)
-        restarts = self.settings.max_worker_restarts
-        supervisor = Supervisor(pool, count, restarts, states, self._meter.count_restart, self.settings.stall_timeout)
-        supervisor.works_on_all = self.settings.threads_per_worker > 1
+        settings = self.settings
+        supervisor = Supervisor(
+            pool,
+            count,
+            settings.max_worker_restarts,
+            journal=states,
+            on_restart=self._meter.count_restart,
+            stall_timeout=settings.stall_timeout,
+            threads=settings.threads_per_worker,
+        )
         group = WorkerGroup(pool, states, supervisor, local)
         group.extra = self._extra_workers(group, config)
         return group

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from time import perf_counter
 
 from .balancer import Balancer
 from .lookahead import QUICK_AFTER, Lookahead
@@ -21,6 +22,7 @@ class Feed:
         self.tasks: list[Task] = []
         self.usual = ahead.depth * ahead.workers  # tasks in flight under torch
         self.balancer: Balancer | None = None
+        self._sampling = 0.0
         self._reader = reader
         self._ahead = ahead
         self._is_seekable = reader.batching.seekable is not None
@@ -74,6 +76,12 @@ class Feed:
         """When a user's own sampler is asked must not depend on timing."""
         return self._is_seekable and self._pull_early()
 
+    def sampling_seconds(self) -> float:
+        """In a user's own sampler, since this was last asked."""
+        seconds = self._sampling
+        self._sampling = 0.0
+        return seconds
+
     def raise_sampler_error(self) -> None:
         if self._sampler_error is not None:
             try:
@@ -96,6 +104,12 @@ class Feed:
         if self.balancer is not None:
             self.balancer.depth = self._depth
 
+    def _pull_timed(self, worker: int) -> Task | None:
+        started = perf_counter()
+        task = self._reader.pull(worker)
+        self._sampling += perf_counter() - started
+        return task
+
     def _pull_early(self) -> bool:
         return self._reader.may_run_ahead() and self._pull(self._home)
 
@@ -103,7 +117,7 @@ class Feed:
         if self._sampler_error is not None:
             return False
         try:
-            task = self._reader.pull(worker)
+            task = self._reader.pull(worker) if self._is_seekable else self._pull_timed(worker)
         except Exception as error:
             self._sampler_error = error  # raised in its turn, after the batches before it
             return False

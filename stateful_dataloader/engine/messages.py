@@ -58,7 +58,7 @@ class Timing(NamedTuple):
     """More about a step that was slow enough for this to cost nothing."""
 
     computing: float  # seconds of CPU
-    waiting: float  # seconds of the fetch in which it had no use for a core
+    waiting: float  # seconds in which it had no use for a core
     durations: bytes = b""  # each sample's seconds as a float32, if they were loaded by calls of their own
     is_first: bool = False  # of a new worker, whose dataset may have set itself up
     was_overlapped: bool = False

@@ -129,12 +129,14 @@ class Scheduler:
 
     def _sound_replies(self) -> Iterator[tuple[int, Reply]]:
         staging = self._staging
-        balancer = self._feed and self._feed.balancer
+        feed = self._feed
+        has_strayed = bool(feed and feed.balancer and feed.balancer.has_strayed)
+        first = {task.positions[0] for task in feed.tasks[: feed.usual]} if feed else None  # Those are evidence enough.
         faulty = set()  # A fault need not recur, and what comes after it may then differ.
         for ahead, task, reply in self._workers.supervisor.glance():
             if reply.failure or reply.skipped:
                 faulty.add(reply.worker)
-            if ahead >= self._depth or (reply.is_personal and balancer and balancer.has_strayed):
+            if (first is not None and task.positions[0] not in first) or (reply.is_personal and has_strayed):
                 continue
             if reply.samples and reply.worker not in faulty and not (staging and staging.has_in_hand(reply)):
                 yield self._place_of(task, ahead + 1), reply
@@ -247,7 +249,8 @@ class Scheduler:
 
     def count_transport(self) -> None:
         self._meter.count_transport(self._workers.pool.transport_seconds())
-        self._meter.pool_size = self._workers.extra.usable if self._workers.extra else 0
+        sampling = self._feed.sampling_seconds() if self._feed else 0.0
+        self._meter.count_epoch(sampling, self._workers.extra.usable if self._workers.extra else 0)
 
     def close(self, keep_workers: bool = False) -> None:
         self.count_transport()

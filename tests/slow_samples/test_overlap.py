@@ -391,3 +391,21 @@ def test_a_timeout_names_every_batch_that_is_being_read():
         with pytest.raises(RuntimeError, match=r"indices \[4, 5\]"):
             list(loader)
         assert loader.stats().restarts == 0
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_collate_fn_that_draws_runs_once_for_each_batch(seed):
+    def collate(rows):
+        return [row.pop("label") for row in rows], random.random()
+
+    def batches(threads):
+        rows = [{"label": number} for number in range(20)]
+        return run(rows, 1, collate_fn=collate, num_workers=2, seed=seed, threads_per_worker=threads)
+
+    assert batches(4) == batches(1)
+
+
+def test_a_long_wave_is_not_taken_for_a_stall():
+    dataset = View(Uneven(20, lambda index: time.sleep(0.2))).map(len)
+    loader = StatefulDataLoader(dataset, 2, num_workers=1, prefetch_factor=10, threads_per_worker=2, stall_timeout=1)
+    assert (len(list(loader)), loader.stats().restarts) == (10, 0)

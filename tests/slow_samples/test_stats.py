@@ -6,8 +6,9 @@ import time
 import pytest
 
 from benchmarks.advice import PLANTED, run
-from stateful_dataloader import StatefulDataLoader
+from stateful_dataloader import StatefulDataLoader, get_worker_info
 from stateful_dataloader.engine.stats import figures
+from stateful_dataloader.views import View
 from tests import data
 from tests.slow_samples.support import Uneven, draws
 
@@ -81,3 +82,40 @@ def test_a_stream_that_waits_is_not_told_to_overlap():
     loader = StatefulDataLoader(Waiting(40), 2, num_workers=1)
     list(loader)
     assert str(loader.stats()).endswith("waiting and not computing, so raise num_workers.")
+
+
+def verdict(dataset, **options):
+    with StatefulDataLoader(dataset, **{"batch_size": 4, "collate_fn": list} | options) as loader:
+        list(loader)
+        return loader.stats()
+
+
+def wait(value):
+    time.sleep(0.02)
+    return value
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_overlapped_reads_are_timed_themselves(workers):
+    stats = verdict(View(Uneven(400, wait)).map(len), threads_per_worker=8, num_workers=workers)
+    assert stats.latency.p50 >= 0.02
+    assert "set threads_per_worker=16" in str(stats)
+
+
+def test_more_threads_are_not_advised_for_a_map_that_waits():
+    stats = verdict(View(range(60)).map(wait), threads_per_worker=8, num_workers=1)
+    assert "raise num_workers; the threads are mostly idle" in str(stats)
+
+
+def test_a_slow_sampler_is_named():
+    assert "was the sampler" in str(verdict(range(60), sampler=map(wait, range(60)), num_workers=2))
+
+
+def test_a_collate_fn_that_waits_may_have_more_workers_than_there_are_cores():
+    stats = verdict(range(800), collate_fn=wait, num_workers=2)
+    assert str(stats).endswith("is collate, so raise num_workers.")
+
+
+def test_workers_that_keep_their_turns_are_told_to_prefetch_more():
+    dataset = Uneven(64, lambda index: two_slow_samples(index) or get_worker_info().id)
+    assert "set prefetch_factor=16" in str(verdict(dataset, seed=0, num_workers=2))

@@ -111,7 +111,7 @@ class ProcessPool(Pool, Generic[ProcessT]):
         retiring = [self._processes.pop(number) for number in numbers if number in self._processes]
         for process in retiring:
             process.hang_up()
-        linger(retiring)
+        linger(retiring, id(self._factory.factory.subject))
 
     def give_up(self, number: int, how: str) -> ProcessDied:
         process = self._process_of(number)

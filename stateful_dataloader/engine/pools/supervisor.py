@@ -50,8 +50,10 @@ class Supervisor:
         journal: Journal | None = None,
         on_restart: Callable[[], None] | None = None,
         stall_timeout: float | None = None,
+        threads: int = 1,
     ) -> None:
-        """`size` is the number of logical workers."""
+        """`size` is the number of logical workers. One with several `threads` is at work on all of its tasks."""
+        self._threads = threads
         self._pool = pool
         self._max_restarts = max_restarts
         self._journal = journal
@@ -65,7 +67,6 @@ class Supervisor:
         self._saved: dict[int, list[Reply]] = {}  # a dead worker's replies, until its replacement has started
         self._lost: dict[int, RuntimeError] = {}  # workers that are not replaced, and the error for their next task
         self._on_trial: set[int] = set()  # They were added, and have not been seen to start.
-        self.works_on_all = False  # A worker is at work on all of its tasks, and not only on the oldest.
         self._stalls = Stalls(pool, stall_timeout)
         self._pid = os.getpid()
 
@@ -284,9 +285,10 @@ class Supervisor:
         return monotonic() + timeout * self._batches_due(range(self.size) if worker is None else [worker])
 
     def _batches_due(self, workers: Sequence[int]) -> int:
-        """Before a reply. A worker that is starting has its replay to get through first."""
+        """Before a reply. A worker may have a replay to get through first, or a whole wave of reads."""
         starts = [self._starting[worker] for worker in workers if worker in self._starting]
-        return 1 + max((start.state.steps_to_replay for start in starts if start.state), default=0)
+        wave = max(map(self.unanswered, workers)) // self._threads if self._threads > 1 else 0
+        return max(1, wave) + max((start.state.steps_to_replay for start in starts if start.state), default=0)
 
     def _await_reply(
         self,
@@ -338,5 +340,5 @@ class Supervisor:
         tasks: list[Task] = []
         for worker in workers:
             first = len(self._outstanding[worker]) - self.unanswered(worker)
-            tasks += itertools.islice(self._outstanding[worker], first, None if self.works_on_all else first + 1)
+            tasks += itertools.islice(self._outstanding[worker], first, None if self._threads > 1 else first + 1)
         return " or ".join(describe_indices(task.indices) for task in tasks) or "nothing"

@@ -22,6 +22,7 @@ class WorkerStats:
     transport: float = 0.0
     delta_bytes: int = 0
     waiting: float = 0.0  # of `fetch`, in which it had no use for a core
+    collate_waiting: float = 0.0  # likewise of `collate`
 
 
 class Latency(NamedTuple):
@@ -51,6 +52,7 @@ class Setup(NamedTuple):
     prefetch_factor: int | None = None  # if the user has set it
     threads_per_worker: int = 1
     is_overlapping: bool = False
+    keeps_turns: bool = False  # Each batch has to come from one worker.
     max_workers: int | None = None
     pool_size: int = 0  # now
     cores: float = 1.0
@@ -88,6 +90,8 @@ class Stats:
     latency: Latency = Latency()  # noqa: RUF009 - over the last 1,024 batches
     straggler_share: float = 0.0  # of those batches' fetch time, in samples that took ten times the median
     slowest: tuple[SlowSample, ...] = ()  # the slowest first
+    sampling: float = 0.0  # that the trainer spent in a user's own sampler
+    reading: float = 0.0  # in overlapped reads, added up
     setup: Setup = field(default=Setup(), repr=False)
 
     @property

@@ -25,7 +25,10 @@ class Meter:
     """Nothing reads them but `read`, so they never steer the loader."""
 
     def __init__(self) -> None:
-        self.pool_size = 0
+        self._pool_size = 0
+        self._sampling = 0.0
+        self._reading = 0.0  # in overlapped reads, added up
+        self._keeps_turns = False
         self._batches = 0
         self._waited = 0.0
         self._elapsed = 0.0
@@ -64,7 +67,8 @@ class Meter:
         if delta_bytes:
             totals.delta_bytes += delta_bytes
         if reply.timing is not None:
-            totals.waiting += reply.timing.waiting
+            totals.waiting += min(fetch, reply.timing.waiting)
+            totals.collate_waiting += max(0.0, reply.timing.waiting - fetch)
             self._count_timing(task, reply, reply.timing)
         elif reply.samples:
             self._recent.append((fetch, reply.samples, b""))
@@ -72,6 +76,10 @@ class Meter:
     def count_transport(self, seconds_by_worker: dict[int, float]) -> None:
         for worker, seconds in seconds_by_worker.items():
             self._workers[worker].transport += seconds
+
+    def count_epoch(self, sampling: float, pool_size: int) -> None:
+        self._sampling += sampling
+        self._pool_size = pool_size
 
     def count_restart(self) -> None:
         self._restarts += 1
@@ -94,15 +102,24 @@ class Meter:
             latency,
             straggler_share,
             tuple(self._slowest),
-            setup._replace(is_overlapping=self._is_overlapping, pool_size=self.pool_size or num_workers),
+            self._sampling,
+            self._reading,
+            setup._replace(
+                is_overlapping=self._is_overlapping,
+                keeps_turns=setup.is_stream or setup.has_state or (setup.is_seeded and self._keeps_turns),
+                pool_size=self._pool_size or num_workers,
+            ),
         )
 
     def _count_timing(self, task: Task, reply: Reply, timing: Timing) -> None:
         self._is_overlapping = timing.was_overlapped
+        self._keeps_turns = reply.is_personal
         self._setting_up = 0.0
         if not reply.samples:
             return
         durations = array.array("f", timing.durations)
+        if timing.was_overlapped:
+            self._reading += sum(durations)
         if durations and (len(self._slowest) < _SLOWEST or max(durations) > self._slowest[-1].seconds):
             self._rank(task.indices, durations)
         elif not durations and task.indices is not None and reply.cost[0] >= _LEAST_STRAGGLER:

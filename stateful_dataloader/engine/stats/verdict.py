@@ -13,6 +13,7 @@ _STRAGGLER_SHARE = 0.3  # of the fetch time
 _MOST = 0.5
 _NAMED_SAMPLES = 3
 _MANY_THREADS = 256
+_BUSY_THREADS = 0.3
 STRAGGLER = 10  # times the median
 
 
@@ -30,6 +31,10 @@ def verdict_on(stats: Stats) -> str:
 
 
 def _advice(stats: Stats, lost: float) -> str:
+    if stats.sampling > _MOST * lost:
+        return (
+            f"{min(1.0, stats.sampling / lost):.0%} of that was the sampler, which no worker runs, so make it cheaper"
+        )
     if stats.starting > _MOST * lost:
         return f"{min(1.0, stats.starting / lost):.0%} of that was start-up, so {_for_start_up(stats)}"
     stages = ("fetch", "collate", "snapshot", "transport")
@@ -40,8 +45,9 @@ def _advice(stats: Stats, lost: float) -> str:
         return "the workers are mostly idle, so raise batch_size, or try num_workers=0"
     if stage == "fetch":
         return _for_fetch(stats, spent[stage] / (total or 1))
+    collate_waits = sum(worker.collate_waiting for worker in stats.workers) > _MOST * spent["collate"]
     remedies = {
-        "collate": _for_computing(stats, "make collate_fn cheaper"),
+        "collate": _more_workers(stats) if collate_waits else _for_computing(stats, "make collate_fn cheaper"),
         "snapshot": "raise snapshot_every_n_steps or make the dataset's state smaller",
         "transport": "return a few large tensors, not many Python objects",
     }
@@ -74,14 +80,14 @@ def _stragglers(stats: Stats) -> str:
 def _for_stragglers(stats: Stats) -> str:
     setup = stats.setup
     remedies = []
-    if stats.num_workers > 1 and (setup.is_stream or setup.has_state):
+    if stats.num_workers > 1 and setup.keeps_turns:
         remedies.append(f"set prefetch_factor={8 * (setup.prefetch_factor or 2)}")
     elif stats.num_workers > 1 and not setup.is_seeded:
         remedies.append("pass seed=, which lets idle workers go on meanwhile")
     elif stats.num_workers > 1 and setup.prefetch_factor:
         remedies.append("leave prefetch_factor unset, which lets idle workers go on meanwhile")
     if stats.waiting_share >= _MOST and _may_overlap(stats):
-        remedies.append(f"set threads_per_worker={_more_threads(stats)}")
+        remedies.append(f"set threads_per_worker={_more_threads(stats)} if reads are thread-safe")
     return ", or ".join([*remedies, "make those samples cheaper"])
 
 
@@ -89,7 +95,9 @@ def _for_waiting(stats: Stats) -> str:
     setup = stats.setup
     if _may_overlap(stats):
         return f"set threads_per_worker={_more_threads(stats)}, or {_more_workers(stats)} if reads are not thread-safe"
-    if setup.is_stream or setup.has_state or not stats.num_workers or setup.max_workers:
+    if setup.is_overlapping and not _are_threads_busy(stats):
+        return f"{_more_workers(stats)}; the threads are mostly idle, and overlap only prefetched reads, not a map"
+    if setup.keeps_turns or not stats.num_workers or setup.max_workers:
         return _more_workers(stats)
     return f"{'set' if setup.is_seeded else 'pass seed= and'} max_workers={8 * stats.num_workers}"
 
@@ -103,8 +111,14 @@ def _for_computing(stats: Stats, cheaper: str) -> str:
 
 def _may_overlap(stats: Stats) -> bool:
     setup = stats.setup
-    has_room = setup.threads_per_worker == 1 or (setup.is_overlapping and setup.threads_per_worker < _MANY_THREADS)
-    return not (setup.is_stream or setup.has_state) and has_room
+    if setup.is_stream or setup.has_state or setup.threads_per_worker >= _MANY_THREADS:
+        return False
+    return setup.threads_per_worker == 1 or (setup.is_overlapping and _are_threads_busy(stats))
+
+
+def _are_threads_busy(stats: Stats) -> bool:
+    fetch = sum(worker.fetch for worker in stats.workers)
+    return stats.reading > _BUSY_THREADS * stats.setup.threads_per_worker * fetch
 
 
 def _more_threads(stats: Stats) -> int:

@@ -1,14 +1,14 @@
 """Keeps several reads of a map-style dataset in flight, and still makes the batches that one at a time would give.
 
 Nothing says which thread has drawn from a generator. So a batch is given out only if no generator has moved during
-its reads, and whatever draws must run while none is in flight. When one does move, the draws are undone and the reads
-are made again, in the next of these ways:
+its reads, and whatever else may draw must run while none is in flight. If one does move, the draws are undone and the
+reads are made again, one at a time.
 
-| pace          | reads are in flight                                  | fit for                                  |
-|---------------|------------------------------------------------------|------------------------------------------|
-| continuous    | all the time, while batches are collated and sent    | a worker in which nothing draws          |
-| in waves      | for all queued batches, and then none is for a while | draws in `View.map` or in `collate_fn`   |
-| one at a time | in the worker's own thread                           | draws in the read itself                 |
+| pace          | reads are in flight                                  | for                                         |
+|---------------|------------------------------------------------------|---------------------------------------------|
+| continuous    | all the time, while batches are collated and sent    | a worker with no other code of the user's   |
+| in waves      | for all queued batches, and then none is for a while | `View.map`, a `collate_fn`, or the trainer  |
+| one at a time | in the worker's own thread                           | reads that draw, and datasets with a state  |
 """
 
 from __future__ import annotations
@@ -62,8 +62,7 @@ def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
         return Pace.ONE_AT_A_TIME
     if context.is_borrowed or context.program:  # The generators are another's between two batches.
         return Pace.IN_WAVES
-    needs_seeds = config.seeded and not any(config.collate_fn is known for known in _NEVER_RANDOM)
-    return Pace.IN_WAVES if needs_seeds else Pace.CONTINUOUS
+    return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
 
 
 class Overlap:
@@ -93,7 +92,7 @@ class Overlap:
         self._watched: set[type | None] = set()  # the kinds of dataset, of which one read each is watched
 
     def make(self, make: Callable[[Task], tuple[Any, int]], task: Task) -> tuple[Any, int]:
-        """Make a batch, and once more if anything drew meanwhile."""
+        """Make a batch, and once more if a read drew meanwhile."""
         self._choose_pace()
         try:
             made = make(task)
@@ -248,7 +247,7 @@ class Overlap:
         """Ends the task's job. In a wave its reads were vouched for before anything else ran."""
         if self._stillness is not None and not self._stillness.is_kept():
             self._undo()
-            self._slow_down()
+            self._give_up(_DRAWS)
             return False
         if self._jobs and self._jobs[0][0] is task:
             self._jobs.popleft()
@@ -301,9 +300,11 @@ class OverlappedFetcher(MapFetcher):
         return read.value
 
     def _load_all(self, task: Task, indices: Any) -> Any:
-        if indices is task.indices:
-            return self._overlap.load(task, 0, is_whole=True).value
-        return self._load_alone(task, indices, 0, is_whole=True)
+        if indices is not task.indices:
+            return self._load_alone(task, indices, 0, is_whole=True)
+        read = self._overlap.load(task, 0, is_whole=True)
+        self._seconds = [read.seconds / len(indices) for _ in indices]
+        return read.value
 
     def _try_alone(self, task: Task, offset: int, index: Any) -> Any:
         self._load_alone(task, [index], offset, is_whole=False)

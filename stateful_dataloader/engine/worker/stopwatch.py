@@ -47,11 +47,11 @@ class Stopwatch:
         if self.close_steps:
             computing = self._cpu_clock() - self._cpu
             queued = 0.0 if self._queued is None else _seconds_queued() - self._queued
-            waiting = min(fetch, max(0.0, fetch + collate - computing - queued))
-        is_telling = self.close_steps and fetch > _SLOW_SAMPLE * len(durations)
+            waiting = max(0.0, fetch + collate - computing - queued)
+        is_telling = self.close_steps and sum(durations) > _SLOW_SAMPLE * len(durations)
         each = array.array("f", durations).tobytes() if is_telling else b""
         self._was_slow = True
-        self.close_steps = _WARY_STEPS if fetch >= _VERY_SLOW else max(1, self.close_steps)
+        self.close_steps = _WARY_STEPS if fetch >= _VERY_SLOW or was_overlapped else max(1, self.close_steps)
         return Timing(computing, waiting, each, self._started == 1, was_overlapped)
 
 
