@@ -70,6 +70,7 @@ def test_the_batches_are_those_without_workers(persistent):
     "order",
     [
         lambda: {"sampler": torch.utils.data.RandomSampler(range(60), generator=torch.Generator().manual_seed(0))},
+        lambda: {"sampler": torch.utils.data.RandomSampler(range(7), False, 60, torch.Generator().manual_seed(0))},
         lambda: {"sampler": data.RewindingSampler(60)},
     ],
 )

@@ -83,7 +83,12 @@ class Pickled:
         if self.counter is not None:
             with self.lock:
                 self.counter.value += 1
-        return self.records[index], int(self.labels[index]), self.labels is self.same_labels, self.inode()
+        return (
+            self.records[index],
+            int(self.labels[index]),
+            self.labels is self.same_labels and gc.isenabled(),
+            self.inode(),
+        )
 
 
 @pytest.mark.parametrize(("method", "has_counter"), [("spawn", False), ("forkserver", False), ("spawn", True)])

@@ -151,7 +151,7 @@ class IteratedReader(SamplerReader):
 
     def may_run_ahead(self) -> bool:
         """Its state and its generators would stand elsewhere after a `break`, or draw in another turn."""
-        shares_draws = self._epoch.seed is None and bool(self._program.seen)
+        shares_draws = self._program.given or (self._epoch.seed is None and self._program.seen)
         return (
             not (shares_draws or self._worker_state.user_state or self._sampler.has_state())
             and self._sampler.private.is_empty

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import signal
 import threading
@@ -12,6 +13,7 @@ from typing import Any
 
 from . import serve, signals, stacks
 from .factory_pickle import FactoryPickle, Pickles
+from .first_calls import Call, with_calls
 from .pool import GRACE, LINGER
 from .serve import Stage
 
@@ -78,8 +80,11 @@ class Child:
         given = apart if self._method in ("spawn", "forkserver") else factory.factory
         arguments = (link, self.watched, self._status_sender, self._stacks_sender, given, workers)
         process = self._context.Process(target=serve.serve, args=arguments, daemon=True)
-        if self._method == "forkserver":
-            process.name = signals.ShieldingName(process.name)
+        if given is apart:
+            calls = [Call(gc.disable)]  # until the dataset is loaded. It would take a fifth of the imports' time.
+            if self._method == "forkserver":  # whose child does not inherit our mask
+                calls.append(Call(signal.pthread_sigmask, (signal.SIG_BLOCK, signals.TRAINER_SIGNALS)))
+            process.name = with_calls(process.name, *calls)
 
         def launch() -> None:
             self.starting_thread = threading.get_ident()

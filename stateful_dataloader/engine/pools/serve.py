@@ -135,15 +135,12 @@ def _prepare(
 
 
 def _load(message: Parcel) -> HandlerFactory:
-    """The collector would go through the dataset again and again as it grows, which takes longer than loading it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """The collector has been off since the process began. It would go through the dataset again and again."""
     try:
         return load_factory(message.open())
     finally:
         gc.freeze()
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def _answer(link: Link, inbox: _Inbox, handle: Callable[[Request], Reply], cancellation: Cancellation) -> None:

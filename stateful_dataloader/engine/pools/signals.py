@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import os
 import signal
 import sys
@@ -58,24 +57,6 @@ def block_broken_pipe(pipe: Any) -> None:
             fcntl.fcntl(pipe, _F_SETNOSIGPIPE, 1)
     if _CAN_BLOCK:
         block([signal.SIGPIPE])
-
-
-class ShieldingName(str):
-    """A process's name that blocks the trainer's signals as it is unpickled.
-
-    A fork server's child does not inherit our mask, and its name is all that it reads before it spends seconds on
-    importing the main module.
-    """
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((_Blocking(), str(self)), 1)
-
-
-class _Blocking:
-    """Never arrives as itself: unpickling it blocks the trainer's signals."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return signal.pthread_sigmask, (signal.SIG_BLOCK, TRAINER_SIGNALS)
 
 
 def ignore_trainer_signals() -> None:
