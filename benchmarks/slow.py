@@ -6,17 +6,21 @@ import argparse
 import contextlib
 import functools
 import itertools
+import math
 import multiprocessing
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from time import perf_counter
 from typing import Any, NamedTuple
+from unittest import mock
 
 import psutil
 import torch
 
+from stateful_dataloader.engine.stats import Meter
+from stateful_dataloader.engine.worker import worker
 from stateful_dataloader.views import SharedList, View
 
 from . import slow_work, workloads
@@ -59,22 +63,17 @@ def grain(dataset: Any, threads: int, workers: int = 0) -> Start:
     return batches
 
 
-def spdl(dataset: Any, reads: int, decode: Callable[[Any], Any] | None = None, decoders: int = 0) -> Start:
-    """In order, it is quickest with more calls pending than it has threads."""
+def spdl(dataset: Any, threads: int) -> Start:
+    """Each call makes a whole batch. With a call for each sample it is half as fast."""
+
+    def load(first: int) -> Any:
+        return torch.utils.data.default_collate([dataset[index] for index in range(first, first + BATCH)])
 
     def batches() -> Iterator[Any]:
         from spdl.pipeline import PipelineBuilder
 
-        builder = PipelineBuilder().add_source(range(len(dataset)))
-        builder = builder.pipe(
-            dataset.__getitem__, concurrency=4 * reads, executor=ThreadPoolExecutor(reads), output_order="input"
-        )
-        if decode:
-            builder = builder.pipe(
-                decode, concurrency=8 * decoders, executor=ThreadPoolExecutor(decoders), output_order="input"
-            )
-        builder = builder.aggregate(BATCH).pipe(torch.utils.data.default_collate).add_sink(4)
-        pipeline = builder.build(num_threads=2)
+        builder = PipelineBuilder().add_source(range(0, len(dataset), BATCH))
+        pipeline = builder.pipe(load, concurrency=threads, output_order="input").add_sink(4).build(num_threads=threads)
         with pipeline.auto_stop():
             yield from pipeline
 
@@ -84,7 +83,11 @@ def spdl(dataset: Any, reads: int, decode: Callable[[Any], Any] | None = None, d
 def _memory() -> float:
     """The proportional set size of this process and of those under it."""
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(process.memory_full_info().pss for process in processes) / MB
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # The pool has shrunk.
+            total += process.memory_full_info().pss
+    return total / MB
 
 
 def _rate(batches: Iterator[Any], seconds: float) -> float:
@@ -197,13 +200,12 @@ def images(rounds: int, seconds: float) -> str:
         starts = {
             "ours, 3 workers, threads_per_worker=32": loader(OURS, split, 3, threads_per_worker=32, seed=0),
             "ours, 2 workers, max_workers=64": loader(OURS, whole, 2, max_workers=64, seed=0),
-            **{f"torch, {workers} workers": loader(TORCH, whole, workers) for workers in (16, 32, 48)},
-            **{f"Grain, {threads} threads": grain(whole, threads) for threads in (32, 64)},
+            **{f"torch, {workers} workers": loader(TORCH, whole, workers) for workers in (32, 48)},
+            "Grain, 32 threads": grain(whole, 32),
             "Grain, 2 workers of 16 threads": grain(whole, 16, 2),
             "SPDL, 48 threads": spdl(whole, 48),
-            "SPDL, 48 readers and 3 decoders": spdl(reader, 48, slow_work.augment, 3),
         }
-        return compare(starts, rounds, seconds, warm_up=3.0)
+        return compare(starts, rounds, seconds, warm_up=7.0)
 
 
 def memory(rounds: int, seconds: float) -> str:
@@ -237,7 +239,29 @@ def spawning(rounds: int, seconds: float) -> str:
     return table(["a batch from each of 4 spawned workers", "seconds", "torch / this"], rows)
 
 
-TABLES = {each.__name__: each for each in (waiting, growing, stragglers, computing, images, memory, spawning)}
+def measuring(rounds: int, seconds: float) -> str:
+    """What `stats()` costs, beside a loader whose clocks and counts are switched off. Neither has workers."""
+
+    def turn(batches: Iterator[Any], is_measured: bool) -> float:
+        with contextlib.ExitStack() as stack:
+            if not is_measured:
+                stack.enter_context(mock.patch.object(worker, "SLOW", math.inf))
+                stack.enter_context(mock.patch.object(Meter, "count_reply", lambda meter, task, reply: None))
+            next(batches)  # Patching has cooled the caches.
+            return _rate(batches, 0.03)
+
+    rows = []
+    for work in (workloads.Small, slow_work.Millisecond, workloads.CpuBound):
+        turns = {str(on): functools.partial(turn, iter(build(OURS, work(10**8), 0)), on) for on in (True, False)}
+        rates = interleave(turns, int(20 * rounds * seconds))
+        ratios = [on / off for on, off in zip(*rates.values(), strict=True)]
+        rows.append([f"{1000 * BATCH / statistics.median(rates['True']):.2f}", f"{1 - statistics.median(ratios):.1%}"])
+    return table(["ms a batch", "cost of measuring"], rows)
+
+
+TABLES = {
+    each.__name__: each for each in (waiting, growing, stragglers, computing, images, memory, spawning, measuring)
+}
 
 
 def main() -> None:

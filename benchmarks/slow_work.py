@@ -40,6 +40,13 @@ class Stragglers(Remote):
         return self.row(index), index
 
 
+class Millisecond(Small):
+    """Its batches are just slow enough to be timed closely."""
+
+    def __getitem__(self, index: int) -> Any:
+        return self.row(sum(range(2500))), index
+
+
 class Download(Remote):
     """A JPEG's bytes, over a connection that each thread keeps open."""
 

@@ -117,13 +117,16 @@ class Meter:
         self._setting_up = 0.0
         if not reply.samples:
             return
+        if not timing.durations:
+            self._recent.append((reply.cost[0], reply.samples, b""))
+            if task.indices is not None and reply.cost[0] >= _LEAST_STRAGGLER:
+                self._rank([task.indices], [reply.cost[0]])  # Which of them it was is not known.
+            return
         durations = array.array("f", timing.durations)
         if timing.was_overlapped:
             self._reading += sum(durations)
-        if durations and (len(self._slowest) < _SLOWEST or max(durations) > self._slowest[-1].seconds):
+        if len(self._slowest) < _SLOWEST or max(durations) > self._slowest[-1].seconds:
             self._rank(task.indices, durations)
-        elif not durations and task.indices is not None and reply.cost[0] >= _LEAST_STRAGGLER:
-            self._rank([task.indices], [reply.cost[0]])  # Which of them it was is not known.
         if timing.is_first and len(durations) > 1 and _is_straggler(durations[0], statistics.median(durations[1:])):
             self._setting_up = durations.pop(0)
         self._recent.append((reply.cost[0], reply.samples, durations.tobytes()))

@@ -106,7 +106,7 @@ class Worker(LooksAhead):
         collating = made - maker.fetched_at
         timing = None
         if made - started >= SLOW or (is_timed and maker.is_overlapping):  # Its reads may have been made before.
-            timing = stopwatch.read(fetching, collating, fetcher.durations(), maker.is_overlapping)
+            timing = stopwatch.read(fetching, collating, fetcher.durations, maker.is_overlapping)
         elif is_timed:
             stopwatch.pass_over()
         self._has_more = not fetcher.ended
