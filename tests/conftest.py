@@ -16,6 +16,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 def pytest_addoption(parser):
     parser.addoption("--portable", action="store_true", help="use the portable pool under spawn, as other systems do")
+    parser.addoption("--preload", action="store_true", help="with --portable, a fork server that has imported torch")
     parser.addoption("--one-case", action="store_true", help="run only the last case of each test")
 
 
@@ -28,13 +29,16 @@ def pytest_configure(config):
     if config.getoption("--portable"):
         os.environ["STATEFUL_DATALOADER_TRANSPORT"] = "portable"
         pickle_local_definitions()
+    if config.getoption("--preload"):
+        multiprocessing.set_forkserver_preload(["stateful_dataloader", "pytest", "hypothesis"])
 
 
 @pytest.fixture(autouse=True)
 def start_method(request):
     """Fork, whatever this Python's default is, since many tests define their datasets inside functions."""
     spawns = request.config.getoption("--portable") and "forks" not in request.keywords
-    multiprocessing.set_start_method("spawn" if spawns else "fork", force=True)
+    pickling = "forkserver" if request.config.getoption("--preload") else "spawn"
+    multiprocessing.set_start_method(pickling if spawns else "fork", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")
