@@ -15,6 +15,9 @@ from .footprint import TABLES
 from .report import describe_machine, plot, speed_table
 from .speed import ROWS
 
+# Few enough for the README, and those with the least gain among them.
+PLOTTED = ("small", "tokens", "images", "saving", "albumentations", "buffer", "jpeg", "cpu", "inline")
+
 
 def measure(name: str, rounds: int, seconds: float) -> Any:
     warnings.simplefilter("ignore")
@@ -38,11 +41,11 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="a folder for benchmark-results.md and benchmark.png")
     arguments = parser.parse_args()
 
-    rows, sections = [], []
+    rows, sections = {}, []
     for name in arguments.only:
         result = measure_apart(name, arguments.rounds, arguments.seconds)
         if name in ROWS:
-            rows.append(result)
+            rows[name] = result
             print(speed_table([result]).splitlines()[-1], flush=True)
         else:
             sections.append(f"## {TABLES[name][0]}\n\n{result}")
@@ -50,11 +53,11 @@ def main() -> None:
     if arguments.output:
         arguments.output.mkdir(parents=True, exist_ok=True)
         if rows:
-            plot(rows, arguments.output / "benchmark.png")
-            legend = f"Batches, resumes or epochs a second: the median of {arguments.rounds} rounds, and their range."
-            sections.insert(0, f"## Speed\n\n{legend}\n\n{speed_table(rows)}\n\n![The table as a plot](benchmark.png)")
+            plotted = [rows[name] for name in PLOTTED if name in rows] or list(rows.values())
+            plot(plotted, arguments.output / "benchmark.png")
+            legend = f"Batches, resumes or epochs a second: the median of {arguments.rounds} rounds."
+            sections.insert(0, f"## Speed\n\n{legend}\n\n{speed_table(list(rows.values()))}")
         head = f"# Benchmark results\n\nWritten by `python -m benchmarks` on {describe_machine()}."
-        head += "\nThe method is in [Performance](performance.md)."
         (arguments.output / "benchmark-results.md").write_text("\n\n".join([head, *sections]) + "\n")
 
 

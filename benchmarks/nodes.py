@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import functools
 import gc
-import statistics
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from .workloads import Images, Small, Tokens, Work
 
 LIBRARIES = {"ours": stateful_dataloader.nodes, "torchdata": torchdata.nodes}
 WORKERS = 2
-TARGETS = {"process": 5.0, "thread": 1.0, "prefetch": 1.0}
+METHODS = ("process", "thread", "prefetch")
 
 
 def load(dataset: Work, indices: list[int]) -> Any:
@@ -45,32 +44,30 @@ def rate(nodes: Any, dataset: Any, method: str, seconds: float) -> float:
 def measure(dataset: Work, method: str, rounds: int, seconds: float) -> Row:
     contenders: Any = {name: functools.partial(rate, lib, dataset, method, seconds) for name, lib in LIBRARIES.items()}
     name = f"{type(dataset).__name__}, {'Prefetcher' if method == 'prefetch' else method + ' ParallelMapper'}"
-    return Row(name, interleave(contenders, rounds), TARGETS[method], baseline="torchdata")
+    return Row(name, interleave(contenders, rounds), baseline="torchdata")
 
 
 def cells(row: Row) -> list[str]:
-    met = statistics.median(row.ratios("ours")) >= (row.target or 0)
-    target = f"{row.target:g}{'' if met else ', **missed**'}"
-    return [row.name, f"**{spread(row.ratios('ours'))}**", target, *map(spread, row.rates.values())]
+    return [row.name, f"**{spread(row.ratios('ours'))}**", *map(spread, row.rates.values())]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.4, help="for each measurement")
-    parser.add_argument("--method", choices=TARGETS, action="append")
+    parser.add_argument("--method", choices=METHODS, action="append")
     options = parser.parse_args()
     torch.set_num_threads(1)
     datasets = Small(), Tokens(), Images()
     gc.freeze()
     rows = [
         measure(dataset, method, options.rounds, options.seconds)
-        for method in options.method or TARGETS
+        for method in options.method or METHODS
         for dataset in datasets
     ]
     print(f"Batches a second: median (lowest to highest) of {options.rounds} rounds, {WORKERS} workers.")
     print(f"{describe_machine()}\n")
-    print(table(["work", "ours / torchdata", "target", *LIBRARIES], map(cells, rows)))
+    print(table(["work", "ours / torchdata", *LIBRARIES], map(cells, rows)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import platform
 import statistics
+import textwrap
 from pathlib import Path
 
 from .contenders import OURS
@@ -29,20 +30,18 @@ def speed_table(rows: list[Row]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row.rates))
 
     def cells(row: Row) -> list[str]:
-        ratio = statistics.median(row.ratios(OURS))
         against = "" if row.baseline == "torch" else f" x {row.baseline}"
-        target = "" if row.target is None else f"{row.target:g}{'' if ratio >= row.target else ', **missed**'}"
-        rates = [spread(row.rates[name]) if name in row.rates else "" for name in names]
-        return [row.name, f"**{spread(row.ratios(OURS))}**{against}", target, *rates]
+        rates = [number(statistics.median(row.rates[name])) if name in row.rates else "" for name in names]
+        return [row.name, f"**{spread(row.ratios(OURS))}**{against}", *rates]
 
-    return table(["work", "ours / torch", "target", *names], map(cells, rows))
+    return table(["work", "ours / torch", *names], map(cells, rows))
 
 
 def plot(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if row.baseline == "torch"]
-    figure = Figure(figsize=(9, 1 + 0.6 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1 + 0.55 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for offset, (name, colour) in enumerate(_COLOURS.items()):
         present = [(line, row.ratios(name)) for line, row in enumerate(rows) if name in row.rates]
@@ -55,8 +54,9 @@ def plot(rows: list[Row], path: Path) -> None:
                 axes.annotate(f" {number(middle)}x", (max(*ratios, 1), height), va="center", fontsize=8)
     axes.set(xscale="log", xlabel="rate relative to torch's DataLoader (median; whiskers span the rounds)")
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(rows)), [row.name for row in rows])
+    axes.set_yticks(range(len(rows)), [textwrap.fill(row.name, 32) for row in rows])
     axes.invert_yaxis()
+    axes.margins(x=0.12)  # for the labels at the bars' ends
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="lower left")
+    axes.legend(loc="upper left")
     figure.savefig(path, dpi=110)

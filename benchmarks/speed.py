@@ -40,7 +40,7 @@ def _threads(workers: int) -> Streams:
     }
 
 
-def _steady(name: str, target: float | None, start: Callable[[], Streams], rounds: int, seconds: float) -> Row:
+def _steady(name: str, start: Callable[[], Streams], rounds: int, seconds: float) -> Row:
     prefetched = 40 if "16 workers" in name else 16
     with contextlib.ExitStack() as stack:
         streams = {who: stack.enter_context(contextlib.closing(each)) for who, each in start().items()}  # type: ignore
@@ -52,7 +52,7 @@ def _steady(name: str, target: float | None, start: Callable[[], Streams], round
 
         for who in streams:
             steady_rate(streams[who], 0.1, 8)
-        return Row(name, interleave({who: functools.partial(measure, who) for who in streams}, rounds), target)
+        return Row(name, interleave({who: functools.partial(measure, who) for who in streams}, rounds))
 
 
 def state_near_the_end(name: str, dataset: Any, **options: Any) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _resume(name: str, rounds: int, seconds: float) -> Row:
     def measure(who: str) -> float:
         return 1 / seconds_to_resume(who, dataset, states[who])
 
-    return Row(name, interleave({who: functools.partial(measure, who) for who in states}, rounds), 3, "torchdata")
+    return Row(name, interleave({who: functools.partial(measure, who) for who in states}, rounds), "torchdata")
 
 
 def _short_epochs(name: str, persistent: bool, rounds: int, seconds: float) -> Row:
@@ -97,31 +97,31 @@ def _short_epochs(name: str, persistent: bool, rounds: int, seconds: float) -> R
                 workloads.touch(batch)
         return epochs / (perf_counter() - started)
 
-    return Row(name, interleave({who: functools.partial(measure, who) for who in loaders}, rounds), 1)
+    return Row(name, interleave({who: functools.partial(measure, who) for who in loaders}, rounds))
 
 
-def _row(name: str, target: float | None, start: Callable[..., Streams], *arguments: Any) -> Callable[..., Row]:
-    return functools.partial(_steady, name, target, functools.partial(start, *arguments))
+def _row(name: str, start: Callable[..., Streams], *arguments: Any) -> Callable[..., Row]:
+    return functools.partial(_steady, name, functools.partial(start, *arguments))
 
 
 ROWS: dict[str, Callable[[int, float], Row]] = {
-    "small": _row("32 x (float32[16], int)", 5, _everyone, workloads.Small),
-    "tokens": _row("8 x dict of three int64[2048]", 6, _everyone, workloads.Tokens),
-    "images": _row("64 x (float32[3,224,224], int)", 5, _everyone, workloads.Images),
-    "fresh-small": _row("the small samples, each made afresh", None, _everyone, workloads.FreshSmall, 2, False),
-    "fresh-images": _row("the images, each made afresh", None, _everyone, workloads.FreshImages, 2, False),
-    "saving": _row("tokens, state_dict() after every batch", 4, _saving, workloads.Tokens),
+    "small": _row("32 x (float32[16], int)", _everyone, workloads.Small),
+    "tokens": _row("8 x dict of three int64[2048]", _everyone, workloads.Tokens),
+    "images": _row("64 x (float32[3,224,224], int)", _everyone, workloads.Images),
+    "fresh-small": _row("the small samples, each made afresh", _everyone, workloads.FreshSmall, 2, False),
+    "fresh-images": _row("the images, each made afresh", _everyone, workloads.FreshImages, 2, False),
+    "saving": _row("tokens, state_dict() after every batch", _saving, workloads.Tokens),
     "albumentations": _row(
-        "ten albumentations transforms, state_dict() after every batch", 1, _saving, workloads.Augmented
+        "ten albumentations transforms, state_dict() after every batch", _saving, workloads.Augmented
     ),
-    "padded": _row("padded tokens, custom collate_fn", 3, _everyone, workloads.Padded),
-    "numpy": _row("NumPy batches, batch_size=None", 3, _everyone, workloads.NumpyBatches),
-    "buffer": _row("stream with a 2,000 x 128 shuffle buffer", 1, _everyone, workloads.ShuffleBuffer, 2, False),
-    "jpeg": _row("JPEG decode, crop and flip", 1, _everyone, workloads.Jpeg),
-    "cpu": _row("pure-Python, CPU-bound", 1, _everyone, workloads.CpuBound),
-    "inline": _row("small samples, num_workers=0", 1, _everyone, workloads.Small, 0, False),
-    "threads": _row("5 ms wait a sample, 2 workers, ours in threads", None, _threads, 2),
-    "more-threads": _row("5 ms wait a sample, 16 workers, ours in threads", None, _threads, 16),
+    "padded": _row("padded tokens, custom collate_fn", _everyone, workloads.Padded),
+    "numpy": _row("NumPy batches, batch_size=None", _everyone, workloads.NumpyBatches),
+    "buffer": _row("stream with a 2,000 x 128 shuffle buffer", _everyone, workloads.ShuffleBuffer, 2, False),
+    "jpeg": _row("JPEG decode, crop and flip", _everyone, workloads.Jpeg),
+    "cpu": _row("pure-Python, CPU-bound", _everyone, workloads.CpuBound),
+    "inline": _row("small samples, num_workers=0", _everyone, workloads.Small, 0, False),
+    "threads": _row("5 ms wait a sample, 2 workers, ours in threads", _threads, 2),
+    "more-threads": _row("5 ms wait a sample, 16 workers, ours in threads", _threads, 16),
     "resume": functools.partial(_resume, "resumes at 90% of 5 million"),
     "epochs": functools.partial(_short_epochs, "epochs of 8 batches", False),
     "persistent": functools.partial(_short_epochs, "epochs of 8 batches, persistent workers", True),

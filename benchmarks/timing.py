@@ -15,7 +15,6 @@ _MIN_BATCHES = 12
 class Row(NamedTuple):
     name: str
     rates: dict[str, list[float]]  # of each contender, one for each round
-    target: float | None = None
     baseline: str = "torch"
 
     def ratios(self, contender: str) -> list[float]:
