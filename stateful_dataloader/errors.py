@@ -7,11 +7,14 @@ logger = logging.getLogger("stateful_dataloader")
 
 
 class StateError(ValueError):
-    """A state cannot be taken, or cannot be resumed exactly."""
+    """A state cannot be taken, or cannot be resumed exactly. The message names the cause."""
 
 
 class ResumeWarning(UserWarning):
-    """Training goes on, but a resume may not be exact."""
+    """Training goes on, but a resume may not be exact, or will be slow.
+
+    To stop instead, call `warnings.simplefilter("error", ResumeWarning)`.
+    """
 
 
 class AtSave(str):

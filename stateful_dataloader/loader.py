@@ -44,24 +44,37 @@ _read_torchs_arguments = operator.attrgetter(*Settings._fields[:_FIRST_OF_OURS])
 
 
 class StatefulDataLoader(DataLoader[T_co]):
-    """torch's `DataLoader`, with `state_dict()` and `load_state_dict()`.
+    """torch's `DataLoader`, with `state_dict()` and `load_state_dict()`. It is also exported as `DataLoader`.
 
-    It takes torch's arguments, and these:
+    It takes all of torch's arguments, and those below. Each is an attribute too. `seed` and `device` are fixed, and a
+    change to the others applies from the next epoch.
 
     Args:
-        snapshot_every_n_steps: How many batches a worker makes between two snapshots of a stateful
-            dataset; a resume replays those in between. "auto" goes by the state's size. 0 or None: none.
-        seed: Makes each sample of a map-style dataset, augmentation included, depend only on this seed,
-            the epoch and its position. The program's generators are then left alone.
-        resume: "auto" uses state where there is some and a checked replay elsewhere. "state" forbids
-            replay, "replay" disregards the dataset's state, and "best_effort" only warns of a mismatch.
+        snapshot_every_n_steps: How many batches a worker makes between two snapshots of a stateful dataset. A resume
+            loads those in between again. "auto" is 1, plus 1 for each 16 KB of state, and at most 128. With 0 or None
+            a resume replays from the start of the epoch.
+        seed: Makes each sample of a map-style dataset, augmentation included, depend only on this seed, the epoch and
+            its position. The shuffle is then not torch's, and the program's generators are left alone.
+        resume: "auto" uses state where there is some, and a checked replay elsewhere. "state" refuses to replay from
+            the start of an epoch. "replay" disregards the dataset's state, and is unchecked if the checkpoint has
+            snapshots. "best_effort" is "auto", but only warns of a replay that differs.
         worker_method: "multiprocessing" or "thread".
-        max_worker_restarts: How often a dead worker is replaced for one batch.
-        on_error: "skip" drops a map-style dataset's failing sample instead of raising.
+        max_worker_restarts: How often a dead worker is replaced for one batch, before `next()` raises.
+        on_error: "skip" logs and drops a map-style dataset's failing sample, so its batch is shorter, or left out if
+            it is empty. The 100th failure in a row is raised, and so is any in `collate_fn`.
         device: Delivers batches on this device.
-        threads_per_worker: Calls of a map-style dataset's `__getitem__` that each worker keeps in flight.
+        threads_per_worker: Calls of a map-style dataset's `__getitem__` that each worker keeps in flight, up to 1,024.
         max_workers: With `seed`, the pool grows up to this many workers while that shortens the trainer's wait.
         stall_timeout: Seconds of silence after which a worker is replaced, as a dead one is.
+
+    Examples:
+        >>> loader = StatefulDataLoader(range(6), batch_size=2)
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed = StatefulDataLoader(range(6), batch_size=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
     """
 
     shuffle: bool | None
@@ -173,11 +186,18 @@ class StatefulDataLoader(DataLoader[T_co]):
         return iterator
 
     def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
-        """The state as of the last delivered batch. Safe at any moment, in any thread or signal handler.
+        """The state as of the last delivered batch, for `torch.save`.
+
+        It has no side effect, and is safe at any moment, in any thread or signal handler.
 
         Args:
             after_batch: For a wrapper that reads ahead: the state after this many batches of the epoch, counted as
-                `progress.batches` is. It reaches 16 batches back, and raises `StateError` beyond that.
+                `progress.batches` is. It reaches 16 batches back, for which the loader keeps 17 snapshots. It cannot
+                hold what the trainer has since changed in a sampler, or in a dataset without workers. A change in
+                the present step is warned of.
+
+        Raises:
+            StateError: The dataset's state cannot be taken, or `after_batch` is out of reach.
         """
         if after_batch is not None:
             after_batch = check_integer("after_batch", after_batch, least=0)
@@ -189,10 +209,16 @@ class StatefulDataLoader(DataLoader[T_co]):
         return encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
-        """Go on from a state, ours or torchdata's. Raises `StateError`, and changes nothing, if it does not fit.
+        """Go on from a state. Iterators that were made before can no longer be used.
 
-        A state saved on an epoch's last batch leaves nothing for the next loop, unless `skip_finished_epoch` is set
-        or `set_epoch` names a later epoch.
+        Args:
+            state_dict: One rank's state, a merged one, or torchdata's. `{}` does nothing.
+            skip_finished_epoch: A state from an epoch's last batch leaves an empty loop, so that the code after that
+                loop still runs. True starts the next epoch instead. To find out, a stream is resumed during the load.
+
+        Raises:
+            StateError: The state is damaged, or of a newer format, or of another dataset length or kind, order, seed
+                or rank. Nothing has changed then. A replay that differs raises later, at the first `next()`.
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return
@@ -218,16 +244,25 @@ class StatefulDataLoader(DataLoader[T_co]):
     def epochs(self, n: int) -> Iterator[int]:
         """The epochs below `n` that are left, with `set_epoch` called for each: `for epoch in loader.epochs(10):`.
 
-        Batches that were looked at before its first use do not count. It starts from the loaded state, or from 0.
+        It starts from the loaded state, or from 0. Batches that were taken before its first use, say to compute a
+        mean, do not count unless a state was saved after a whole epoch of them. A load inside the loop rolls it back.
         """
         return loops.epochs(self.__handle(), check_integer("n", n))
 
     def cycle(self) -> Iterator[Any]:
-        """Batches without end, with `set_epoch` called for each epoch. A new cycle goes on where the last stopped."""
+        """Batches without end, with `set_epoch` called for each epoch. An empty epoch raises `ValueError`.
+
+        Unless the loader was closed, a new cycle goes on where the last stopped. Put it last in a `zip`, or it loses
+        a batch when the other side ends.
+        """
         return loops.Cycle(self.__handle(), self.__cycling)
 
     def peek(self) -> Any:
-        """The next batch. Nothing changes, the program's generators included, and the loop will get it too."""
+        """The next batch. Nothing changes, the program's generators included.
+
+        The loop gets it too, unless you meanwhile draw from a generator or change a state that it depends on. Between
+        epochs this starts and stops workers of its own. A stream that can be read only once cannot be peeked at.
+        """
         return peek(self.__controller, self.__settings_to_iterate())
 
     @property
@@ -242,12 +277,18 @@ class StatefulDataLoader(DataLoader[T_co]):
         vars(self)["epoch"] = epoch  # a subclass's own count, as under torch; `set_epoch` is what moves the loader
 
     def set_epoch(self, epoch: int) -> None:
-        """Number the next epoch, and tell the sampler and the dataset, in persistent workers too."""
+        """Number the next epoch, and tell the sampler, the dataset and their parts, in persistent workers too.
+
+        A loaded epoch that has batches left is finished first.
+        """
         self.__controller.set_epoch(check_integer("epoch", epoch))
 
     @property
     def progress(self) -> Progress:
-        """How far this rank is through `epoch`."""
+        """How far this rank is through `epoch`, as in `tqdm(loader, initial=loader.progress.batches)`.
+
+        After a change of batch size or world size, give such a bar `total=loader.progress.total_batches` too.
+        """
         progress: Progress = vars(self)["progress"] if "progress" in vars(self) else self._loader_progress()
         return progress
 
@@ -257,7 +298,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     @property
     def last_indices(self) -> Any:
-        """The indices of the batch just delivered, or its one index with `batch_size=None`.
+        """The indices of the batch just delivered, without skipped samples, or its one index with `batch_size=None`.
 
         None for a stream, and until an epoch or a loaded state has given a batch.
         """
@@ -268,7 +309,14 @@ class StatefulDataLoader(DataLoader[T_co]):
         vars(self)["last_indices"] = indices  # a subclass's own
 
     def skip(self, n_batches: int) -> None:
-        """Pass over the next batches of this epoch. A map-style dataset loads none of their samples."""
+        """Leave out the next batches of `epoch`. That happens at the next `next()`, and is part of the state.
+
+        A stream is read and discarded. A map-style dataset loads only samples that were already prefetched, and its
+        later augmentations are those of an unskipped run only with `seed`.
+
+        To skip in a new epoch after a `break`, call `set_epoch` first. A state saved before that epoch begins cannot
+        hold the skip, and warns.
+        """
         self.__controller.skip(check_integer("n_batches", n_batches, least=0))
 
     def stats(self) -> Stats:
@@ -276,7 +324,11 @@ class StatefulDataLoader(DataLoader[T_co]):
         return self.__controller.stats(self.__settings())
 
     def close(self) -> None:
-        """Stop the workers. The state stays, and the loader can be iterated again."""
+        """Stop the workers, as leaving a `with` block does. The state stays, and the loader can be iterated again.
+
+        A process that is still in a sample after 0.4 s is killed, which leaves its locks held and its files as they
+        are. A thread is left behind.
+        """
         self.__controller.close()
 
     def check_worker_number_rationality(self) -> None:

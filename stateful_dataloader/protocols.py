@@ -21,11 +21,21 @@ EPOCH_ATTRIBUTES = ("epoch", "_epoch", "current_epoch")
 
 @runtime_checkable
 class Stateful(Protocol):
-    """A dataset, sampler or iterator that can say where it is, and go back there."""
+    """A dataset, sampler or iterator that can say where it is, and go back there. It need not inherit from this.
 
-    def state_dict(self) -> dict[str, Any]: ...
+    To resume, the loader restores the object, calls `iter()` once, and restores the iterator. An object that is its
+    own iterator is saved once, and restored after `iter()`. Each worker's copy of a dataset has its own state, and so
+    has the one in the main process.
+    """
 
-    def load_state_dict(self, state_dict: dict[str, Any], /) -> None: ...
+    def state_dict(self) -> dict[str, Any]:
+        """All that decides the next item, as picklable values. The loader copies them at once.
+
+        It may be called before `iter()`. An error there, or None at any time, means that there is no state.
+        """
+
+    def load_state_dict(self, state_dict: dict[str, Any], /) -> None:
+        """Go back to where `state_dict()` was called. The argument is a copy that is yours to keep."""
 
 
 def is_stateful(value: object) -> bool:

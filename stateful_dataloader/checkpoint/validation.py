@@ -152,7 +152,7 @@ def _check_batch_size(state: EpochState, loader: Destination) -> None:
     if _has_other_batch_size(state, loader):
         raise StateError(
             f"an iterable dataset cannot change its batch size within an epoch: it was {state.config.batch_size} "
-            f"when the state was saved, and is {loader.batch_size} now"
+            f"when the state was saved, and is {loader.batch_size} now. Finish the epoch at the saved size"
         )
 
 
@@ -163,7 +163,7 @@ def _check_dataset(state: EpochState, loader: Destination) -> None:
     if snapshot and "object" in snapshot.thaw():
         raise StateError(
             f"the checkpoint has a state for the dataset, but {type(loader.dataset).__name__} has no "
-            "state_dict() and load_state_dict()"
+            'state_dict() and load_state_dict(). Give it those methods again, or pass resume="replay"'
         )
 
 

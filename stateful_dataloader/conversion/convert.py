@@ -23,13 +23,19 @@ T = TypeVar("T")
 
 
 def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader[T]:
-    """A loader like `loader` that can be checkpointed. It is an instance of that one's class, and of ours.
+    """Convert a loader that a library has built. The result is an instance of that one's class, and of ours.
 
-    The two share their dataset and their sampler. The original is left as it was.
+    The original is left as it was. The two share their dataset and their sampler, so use only the new one.
+
+    - The subclass's methods come first. If it has a `state_dict()` of its own, a warning says how to call ours.
+    - If its `__iter__` is a generator that reads ahead, the state is as of the last batch that it yielded. If it also
+      changes the batches, they cannot be counted, and a warning asks for `after_batch`.
+    - One that keeps its workers by repeating its sampler for ever gets real epochs on persistent workers, so its
+      order changes. Its sampler learns the epoch only through `set_epoch` or `epochs()`.
 
     Args:
         loader: An instance of torch's `DataLoader`, or of any subclass.
-        arguments: Those that `StatefulDataLoader` adds to torch's, such as `seed`.
+        **arguments: Those that `StatefulDataLoader` adds to torch's, such as `seed`.
     """
     _check(loader, arguments)
     repeats = repeats_its_sampler(loader)

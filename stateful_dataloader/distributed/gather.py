@@ -26,8 +26,13 @@ _KEY = "merged"
 def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[str, Any]:
     """The merged state of all ranks. It is a collective: every process of `group` calls it, and gets the result.
 
-    `group` is a process group or a one-dimensional mesh, by default all processes. If the state cannot be
-    taken or merged, every process raises `StateError`, so none is left waiting.
+    Args:
+        loader: This rank's.
+        group: A process group or a one-dimensional mesh. By default all processes, where peers with one data-parallel
+            rank count once. If the data does not show its rank, load a subgroup's state through `DistributedState`.
+
+    Raises:
+        StateError: On every process, so that none is left waiting, if a state cannot be taken or merged.
     """
     members = process_group(group)
     rank, size = data_parallel_rank(group)
@@ -62,8 +67,12 @@ class DistributedState:
     """A loader as `torch.distributed.checkpoint` needs it: `dcp.save({"data": DistributedState(loader)}, ...)`.
 
     That package keeps one rank's value for each key, and loads into the shape of a fresh `state_dict()`. So
-    this has one key, whose value is the same on every rank and cannot be looked into. `state_dict` is a
-    collective over `group`, as `gather_state` is.
+    this has one key, whose value is the same on every rank and cannot be looked into. It loads on any world size that
+    the data allows. A bare loader's state mostly raises there.
+
+    Args:
+        loader: This rank's.
+        group: As for `gather_state`.
     """
 
     def __init__(self, loader: StatefulDataLoader[Any], group: Group = None) -> None:
@@ -72,9 +81,11 @@ class DistributedState:
         self._group = process_group(group)
 
     def state_dict(self) -> dict[str, Any]:
+        """The merged state. It is a collective, as `gather_state` is."""
         return {_KEY: (gather_state(self._loader, self._group),)}  # The package takes a tuple as one value.
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load this rank's part into the loader."""
         wrapped = state_dict.get(_KEY) if isinstance(state_dict, Mapping) else None
         if not isinstance(wrapped, tuple | list) or len(wrapped) != 1:
             raise StateError(

@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 
 
 def data_parallel_rank(group: Group = None, dim: str | Sequence[str] | None = None) -> Rank:
-    """This process's rank among those that read different data, and their number.
+    """This process's rank among those that read different data, and their number: 0 and 1 in a single process.
 
-    `group` is a process group, or a mesh whose data-parallel dimension or dimensions `dim` names.
-    Without `torch.distributed` the answer is rank 0 of 1.
+    Peers that hold parts of one model must read the same data. So give these two to the stream or the sampler, and
+    `seed` to the loader for the same augmentations.
+
+    Args:
+        group: A process group or a device mesh. By default, all processes.
+        dim: The mesh's data-parallel dimension, such as "dp", or several, such as ("replicate", "shard").
     """
     if dim is None:
         members = process_group(group)

@@ -21,10 +21,16 @@ _END: Any = object()
 
 
 def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = False) -> Iterator[T | None]:
-    """One epoch of `batches` that ends on all ranks at once. Each step is a small collective.
+    """One epoch of `batches` that ends on all ranks at once, for one small `all_reduce` a step.
 
-    A rank that has run out gets None until every rank has, so no sample is lost. With `drop_rest` the epoch
-    ends as soon as one rank runs out; the others read what they have left and throw it away.
+    A rank that has run out gets None until every rank has, so no sample is lost. Save a merged state, and load it
+    without `skip_finished_epoch`, which each rank would decide for itself.
+
+    Args:
+        batches: This rank's loader.
+        group: A process group or a one-dimensional mesh. By default, all processes.
+        drop_rest: Ends the epoch when one rank runs out. The others read what they have left, drop it, and log that.
+            After a change of world size late in an epoch, that may be at once.
     """
     return InStep(batches, group, drop_rest)
 

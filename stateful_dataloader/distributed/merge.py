@@ -21,7 +21,11 @@ _ONE_MOMENT = "Take every rank's state at the same step of one run"
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """One state that loads on any rank, from the `state_dict()` of each data-parallel rank, in any order.
 
-    Raises `StateError` unless there is one from every rank, and all are from the same epoch of the same job.
+    It needs no process group, and the states need not be from one step. A rank that had finished the epoch before the
+    others resumes inside it, with nothing left. A state from a world size of 1 counts as merged already.
+
+    Raises:
+        StateError: Unless there is one from every rank, and all are from the same epoch of the same job.
     """
     if isinstance(states, Mapping):
         raise TypeError("merge_states takes a list with one state for each rank, got a single dict")

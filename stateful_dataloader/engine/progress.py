@@ -11,7 +11,15 @@ from .settings import Settings
 
 
 class Progress(NamedTuple):
-    """This rank's progress through `epoch`. A total is None where the data cannot say."""
+    """This rank's progress through an epoch, from `loader.progress`.
+
+    Attributes:
+        epoch: The epoch in progress or about to start.
+        batches: Those done in it, with any that failed or were skipped.
+        samples: Likewise.
+        total_batches: Of the epoch, or None where the data cannot say.
+        total_samples: Likewise.
+    """
 
     epoch: int
     batches: int

@@ -24,7 +24,21 @@ _numbers: weakref.WeakKeyDictionary[Accelerator, Iterator[int]] = weakref.WeakKe
 def prepare(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> PreparedLoader:
     """Use in place of `accelerator.prepare(loader)`. `save_state` and `load_state` then include the loader.
 
-    Every process must prepare the same loaders in the same order.
+    Every process must prepare the same unused loaders in the same order. The data is shared out like this:
+
+    - Map-style data: as by the newest `accelerator.prepare`. A custom sampler must give the same order on every
+      process, or have a `generator` attribute.
+    - A stream: the main process reads it and sends each its batch, padding a short step with its own samples. With
+      `dispatch_batches=False`, every process reads all of it, so it must be the same on each.
+    - Data that shows its `rank` and `world_size` is used as it is, and must give every process as many batches.
+      Hugging Face's `.shard()` does not show them, so it is shared out again, with a warning if it is a stream.
+    - A `ShardedStream` that your dataset opens as it goes reads every shard, and is shared out as any stream. Given a
+      `rank`, it raises, except in a spawned worker. On a thread of your own it reads one share, and warns.
+
+    `gather_for_metrics` drops the padding of an epoch's last step. It keeps a `DistributedSampler`'s, that of a stream
+    with `batch_size=None`, and that of the earlier short steps of a stream with several workers.
+
+    XLA and Megatron-LM are not supported.
     """
     prepared = PreparedLoader(accelerator, loader)
     numbers = _numbers.setdefault(accelerator, itertools.count())

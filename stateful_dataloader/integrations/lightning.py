@@ -34,11 +34,30 @@ class Step(NamedTuple):
 
 
 class ExactResume(private.Callback):
-    """Makes `Trainer.fit(ckpt_path=...)` go on with exactly the batches of the unbroken run, on every rank.
+    """A callback that makes `Trainer.fit(ckpt_path=...)` go on with exactly the batches of the unbroken run.
+
+    It works with `lightning.pytorch` and `pytorch_lightning`. The checkpoint gains every rank's loader state and its
+    Python, NumPy and torch CPU generators, but no GPU generator.
+
+    - Gradients are not saved, so a checkpoint from inside a step or an accumulation resumes at the last optimizer step.
+    - One from an epoch's last batch onwards resumes at the next epoch, and skips the validation and
+      `on_train_epoch_end` if they had yet to run. So the generators are put back after each validation within `fit`.
+    - From Lightning 2.5, a resume in mid-epoch skips a validation that was due, and `on_train_epoch_start`.
+      `GradientAccumulationScheduler` is still applied.
+    - Lightning saves an epoch's checkpoint before it steps `ReduceLROnPlateau`, so a resume from that loses one step.
+    - A stream without state that has a length or `limit_train_batches` is replayed even between epochs.
+    - Several training loaders must be map-style, and combined as a list or dict or with `mode="min_size"`.
+    - A sampler that has one rank's share is not given another, but Lightning replaces a `DistributedSampler` inside a
+      `batch_sampler` by its own.
+
+    Under `in_step(loader)`, a rank that has run out adds a zero gradient, and `training_step` is not called.
+    `on_before_batch_transfer` gets None for such a batch, and the hooks at its start and end get `()`. Logging each
+    step with `sync_dist=True`, `SyncBatchNorm`, manual optimization and strategies other than DDP then raise, and a
+    collective of your own would hang. Use `drop_rest=True`, or turn that None into a batch whose loss is zero.
 
     Args:
-        data_version: A name for the training data, which checkpoints keep. From one with another name, the model and
-            the optimizer resume, and the data starts from its beginning. Later restarts are exact again.
+        data_version: A name for the training data, which checkpoints keep. From one with another name, or none, the
+            model, the optimizer and the step count resume, and the epoch starts again on the new data.
     """
 
     def __init__(self, *, data_version: str | int | None = None) -> None:

@@ -22,9 +22,15 @@ from .sharding import Round, shards_itself, share_of
 
 
 class PreparedLoader:
-    """What `prepare` returns, to iterate in place of the loader.
+    """What `prepare` returns, to iterate in place of the loader. It tells the sampler and the dataset of each epoch.
 
     Its position counts only the batches that the trainer has had, though it reads one ahead.
+
+    Attributes:
+        loader: The `StatefulDataLoader` underneath, for `stats()` and `close()`.
+        dataset: That of the loader that was passed.
+        batch_size: Likewise.
+        end_of_dataloader: True during the last batch.
     """
 
     def __init__(self, accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> None:

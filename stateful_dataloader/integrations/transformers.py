@@ -18,9 +18,20 @@ __all__ = ["StatefulTrainer"]
 
 
 class StatefulTrainer(private.HookedTrainer):
-    """A `Trainer` whose checkpoints hold the training loader's state.
+    """A `Trainer` whose checkpoints hold the training loader's state. It takes `Trainer`'s arguments.
 
-    To combine it with another subclass, put it first: `class Mine(StatefulTrainer, SFTTrainer)`.
+    To combine it with another subclass, put it first: `class Mine(StatefulTrainer, SFTTrainer)`. An override of
+    `get_train_dataloader` must return `prepare(self.accelerator, loader)`.
+
+    - Data is shared out as by `prepare`, but the default and the sequential order use a `DistributedSampler`. Each
+      full step has the samples that it has under `Trainer`, spread differently over the processes.
+    - Evaluation is `Trainer`'s own, and shares any stream out. Give a `ShardedStream` for it `rank=0, world_size=1`.
+    - A checkpoint from inside a step, as `enable_jit_checkpoint` saves one, resumes with that step's batches.
+    - Before 4.52, `Trainer` can leave out an epoch's last batches when it accumulates gradients. This trains on all.
+    - Before 5.27 for a stream, and in 4.46 for any data, `Trainer` carries an epoch's last gradients into the next. A
+      checkpoint between the two lacks them, and warns: save by steps. In 4.46 an epoch needs at least one whole step.
+    - Older releases cannot resume on several CPU processes, since they load the optimizer onto `cpu:0`.
+    - Tensor, context and sequence parallelism are refused.
 
     Args:
         loader_options: More arguments for `StatefulDataLoader`, such as `{"seed": 0}`.

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T", covariant=True)
+"""The type of a node's items, as in `class Mine(BaseNode[T])`."""
 State = dict[str, Any]
 
 
@@ -17,6 +18,30 @@ class BaseNode(Iterator[T]):
     """An iterator that can start again, from the beginning or from a state.
 
     Subclasses write `reset`, `next` and `get_state`. Callers use `reset`, `next(node)` and `state_dict`.
+
+    Keep sources in attributes, or in a list or dict of nodes, where `shutdown()` and sharding find them. A later node
+    that reads ahead copies your state for every item, so if that is large, raise its `snapshot_frequency`.
+
+    Examples:
+        >>> class Numbered(BaseNode):
+        ...     def __init__(self, source):
+        ...         super().__init__()
+        ...         self.source = source
+        ...
+        ...     def reset(self, initial_state=None):
+        ...         super().reset(initial_state)
+        ...         self.source.reset(initial_state["source"] if initial_state else None)
+        ...         self.count = initial_state["count"] if initial_state else 0
+        ...
+        ...     def next(self):
+        ...         item = next(self.source)
+        ...         self.count += 1
+        ...         return self.count, item
+        ...
+        ...     def get_state(self):
+        ...         return {"source": self.source.state_dict(), "count": self.count}
+        >>> list(Numbered(IterableWrapper("ab")))
+        [(1, 'a'), (2, 'b')]
     """
 
     __was_reset = False
@@ -25,11 +50,11 @@ class BaseNode(Iterator[T]):
         pass
 
     def reset(self, initial_state: State | None = None) -> None:
-        """Begin the next pass, or go to `initial_state`. An override must call this one."""
+        """Start again from the first item, or go to `initial_state`. An override must call this one."""
         self.__was_reset = True
 
     def next(self) -> T:
-        """The next item. Raises `StopIteration` at the end of the pass."""
+        """The next item. Raises `StopIteration` at the end."""
         raise NotImplementedError(f"{type(self).__name__} must define next()")
 
     def get_state(self) -> State:
@@ -42,6 +67,7 @@ class BaseNode(Iterator[T]):
             shut_down(source)
 
     def state_dict(self) -> State:
+        """The bare value for `reset`. For a checkpoint, use `Loader.state_dict()`, which adds a version and checks."""
         if not self.__was_reset:
             self.__first_reset()
         return self.get_state()

@@ -121,11 +121,13 @@ class TokenBudget:
         self.clear()
 
     def clear(self) -> None:
+        """A new batch begins."""
         self._items = 0
         self._total = 0
         self._longest = 0
 
     def admit(self, item: Any) -> bool:
+        """Whether `item` still fits the batch."""
         length = self.length_fn(item)
         if length > self.max_tokens and self.oversized == "raise":
             raise ValueError(
@@ -145,7 +147,7 @@ class TokenBudget:
 
 
 class DynamicBatcher(_Gatherer[list[T]]):
-    """Lists of items, each as long as `strategy` allows."""
+    """Lists of items, each as long as `strategy` allows, as in `DynamicBatcher(source, TokenBudget(4096))`."""
 
     def __init__(self, source: BaseNode[T], strategy: BatchStrategy, drop_last: bool = False) -> None:
         super().__init__(source)
@@ -185,7 +187,7 @@ class DynamicBatcher(_Gatherer[list[T]]):
 
 
 class Unbatcher(Step[T]):
-    """The items of each batch, one by one."""
+    """The items of each batch, one by one. A batch needs a length and indices."""
 
     _kind = "unbatcher"
 

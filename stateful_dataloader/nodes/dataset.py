@@ -23,13 +23,23 @@ from .tallies import tallies_of
 
 
 class PipelineDataset(RankedDataset[T]):
-    """Shares the items of the pipeline's sources out among the copies, so that each item is in exactly one.
+    """A pipeline as a loader's dataset. The loader wraps a bare node in one, with its own `seed`.
 
-    A source node of your own must have `set_shard(index, count)`, which is called before each epoch.
+    Each worker of each rank runs a copy of the pipeline, and each item of a source is in exactly one of them. Shares
+    are not padded, and `Header` and `drop_last` apply to each copy.
+
+    - Sequences, map-style datasets and samplers are dealt item by item: a distributed sampler over its rank's workers.
+    - A `ShardedStream` shards itself. A Hugging Face stream does among workers, and is dealt item by item over ranks
+      unless it is split by node.
+    - Any other iterable needs the `sharded` of `IterableWrapper`.
+    - A source node of your own needs `set_shard(index, count)`, which is called before each epoch.
 
     Args:
-        seed: With the loader's epoch, decides every random order in the pipeline. It must be the same on all ranks.
-        rank, world_size: The default is the process group's.
+        root: The pipeline's last node.
+        seed: With the loader's epoch, decides every random order, in place of a sampler's `generator` too. The same
+            on every rank.
+        rank: The data-parallel one. By default that of `torch.distributed`, or 0.
+        world_size: Likewise. Pass both or neither.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from .stage import Step, call
 
 
 class Filter(Step[T]):
-    """The items for which `filter_fn` is true."""
+    """The items of `source_node` for which `filter_fn(item)` is true."""
 
     _kind = "filter"
 
@@ -27,7 +27,7 @@ class Filter(Step[T]):
 
 
 class Header(Step[T]):
-    """The first `n` items of each pass."""
+    """The first `n` items of the source, in each epoch."""
 
     _kind = "header"
 
@@ -51,7 +51,7 @@ class Header(Step[T]):
 
 
 class Cycler(Step[T]):
-    """`max_cycles` passes of the source as one, or passes without end. An empty pass ends it."""
+    """The source `max_cycles` times over, or without end. It ends if the source is empty."""
 
     _kind = "cycler"
     _cycle: int

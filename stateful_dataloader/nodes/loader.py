@@ -18,9 +18,13 @@ from .stage import snapshot_of
 
 
 class Loader(Generic[T]):
-    """Each `iter()` begins a pass of `root`: the next one, or the rest of the one that was loaded.
+    """What you loop over. Each `iter()` begins the next epoch of a pipeline, or the rest of the one that was loaded.
 
-    If the loaded pass has no item left, `restart_on_stop_iteration` goes on to the next instead of being empty.
+    Workers stop at the end of an epoch, on `shutdown()`, on leaving a `with` block, and when it is dropped.
+
+    Args:
+        root: The pipeline's last node.
+        restart_on_stop_iteration: If the loaded epoch has no item left, goes on to the next instead of being empty.
     """
 
     def __init__(self, root: BaseNode[T], restart_on_stop_iteration: bool = True) -> None:
@@ -44,7 +48,11 @@ class Loader(Generic[T]):
         return iterator
 
     def state_dict(self) -> State:
-        """The state as of the last delivered item. It survives `torch.load(weights_only=True)`."""
+        """The state as of the last delivered item, for `torch.save`. It belongs to one rank, so save one for each.
+
+        A signal handler can call it in the middle of `next()` only if the last node is a `Prefetcher`, a `PinMemory`
+        or a `ParallelMapper` with workers. Otherwise it raises `StateError` there.
+        """
         if self._loaded is not None:
             return encode(thaw(self._loaded), rank_of(self.root))
         if self._iterator is None:
@@ -56,7 +64,8 @@ class Loader(Generic[T]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from a state. `{}` means no state.
 
-        Raises `StateError`, and changes nothing, if the state is of another pipeline or another rank.
+        Raises `StateError`, and changes nothing, if the state is of another pipeline or another rank. Any rank takes
+        one that holds only a `StatefulDistributedSampler`'s position. The data itself is checked as it is read.
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return

@@ -24,12 +24,19 @@ from .stage import Clock, Placement, call, snapshot_of
 class ParallelMapper(ReadAhead[T]):
     """`map_fn` of each item, computed by `num_workers` threads or processes, or inline if that is 0.
 
+    The source is read in the thread that calls `next()`, so if that is slow, add a `Prefetcher`. A state loads on any
+    number of workers, and with the arguments below changed.
+
     Args:
-        in_order: If False, results may come as soon as they are ready.
+        in_order: If False, results may come as soon as they are ready. That has no effect where a later step resumes
+            by reading items again: in a loader's dataset, after a `Mixture`, or before a node that has `prebatch`,
+            `in_order=False` or a `snapshot_frequency` other than 1.
+        method: "thread", or "process", which needs picklable items and results.
+        multiprocessing_context: "fork", "spawn" or "forkserver".
         max_concurrent: How many tasks may be read and not yet delivered. The default is two for each worker.
         snapshot_frequency: How many tasks lie between two snapshots of the source; 0 for none.
         prebatch: How many items make one task. More than one pays when items are cheap.
-        seed: With the rank, the pass and an item's position, seeds a process's three global generators for that
+        seed: With the rank, the epoch and an item's position, seeds a process's three global generators for that
             item, or a thread's `get_worker_info().generator`. The default is drawn once from torch's generator.
         max_worker_restarts: How often a dead process is replaced for one task.
     """

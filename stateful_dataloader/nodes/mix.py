@@ -20,7 +20,7 @@ _DRAWS_AT_ONCE = 1000  # as in torchdata, so that one seed gives the same mixtur
 
 
 class StopCriteria:
-    """When a mixture ends."""
+    """When a mixture ends: the values of `stop_criteria`."""
 
     CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED = "CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED"
     """Once every source has ended at least once. Those that end early start again."""
@@ -125,8 +125,10 @@ class _Mixer(Stage[T]):
 class MultiNodeWeightedSampler(_Mixer[T]):
     """Draws the source of each item with a probability in proportion to its weight.
 
-    The draws depend on `seed`, the rank and the pass. It does not shard the sources. With `tag_output` each item
+    The draws depend on `seed`, the rank and the epoch. It does not shard the sources. With `tag_output` each item
     comes as `{"dataset_key": name, "data": item}`.
+
+    Unlike in a `Mixture`, weights count items, sources cannot change at a resume, and each reader keeps its shards.
     """
 
     _kind = "weighted"

@@ -44,15 +44,33 @@ class _Account(NamedTuple):
 class Mixture(Stage[T]):
     """Takes each item from the source that is furthest behind its share. Nothing is drawn at random.
 
-    At a resume, sources may be added, dropped, reweighted or reordered, and the others go on from their places.
+    **At a resume**, sources may be added, dropped, reweighted or reordered, and the others go on from their places. A
+    dropped one keeps its place, and items that later nodes had buffered still come. The nodes around it must stay.
+    While the pipeline's state is under 2 MiB, it takes a snapshot after every batch. With rarer ones, a resume makes
+    the batches since the last again, under the old weights. It then refuses to drop a source: give that the weight 0.
+    With no snapshots or `resume="replay"` nothing can change, and a replay cannot cycle into appended shards.
+
+    **A `ShardedStream`, list or sampler** is dealt anew in each cycle, so no reader stays with a short shard. That
+    needs `Partitioned`, or the same `num_workers` on every rank. Whole shards even out only over several cycles. With
+    fewer shards than readers, up to 16 readers, or as many as there are for each shard, read the same shards and keep
+    their own rows. So `read` must give all the same rows, and costly work belongs in a `Mapper`. Any other stream
+    keeps its share, and needs a shard for each copy.
 
     Args:
         sources: Nodes or iterables, by name. The name is what a resume knows each by.
         weights: Numbers from 0, by name. Or stages, as `[(0, weights), (total, later_weights), ...]`, where a total
-            counts over all ranks and workers, and a source that a stage leaves out has the weight 0.
-        size_fn: An item's tokens, such as `len`. Weights and totals then count those, and not items.
+            counts over all ranks and workers, and a source that a stage leaves out has the weight 0. New weights do
+            not make up for the past. Totals start again in each epoch, so train by steps in a single one, without
+            Lightning's `limit_train_batches`.
+        size_fn: An item's tokens, such as `len`. Weights and totals then count those, and not items. A copy's count
+            can be off by half of its longest item: with up to 2,048 tokens, under 0.1% after a million.
         stop_criteria: By default it never ends, and a source that has ended starts again.
         tag_output: Yields `{"dataset_key": name, "data": item}`.
+
+    Examples:
+        >>> stages = [(0, {"web": 1}), (3, {"web": 1, "books": 1})]
+        >>> "".join(Header(Mixture({"web": "abcdef", "books": "XYZ"}, stages), 7))
+        'abcXdYe'
     """
 
     _kind = "mixture"

@@ -25,21 +25,27 @@ class Packer(Step[dict[str, Any]]):
     """Rows of `length` tokens, as dicts of int64 tensors. An item is a sequence, or a dict that has one under `key`.
 
     "tokens" holds the sequences end to end. "segment_ids" numbers those in a row from 1, with 0 for padding.
-    "positions" counts from 0 in each segment.
+    "positions" counts from 0 in each segment. Each piece of a sequence that is cut is a segment.
 
     Args:
         split: Fills every row, by cutting the sequence at its end. If False, a sequence that does not fit
             begins the next row, and is cut only if it is longer than a row.
         eos_id: Is added to the end of every sequence.
         pad_id: Fills what is left of a row.
-        drop_last: Drops the last row of a pass if it is not full.
+        drop_last: Drops the last row of an epoch if it is not full.
         buffer_size: Fills each row with the sequences that fit it best, out of this many. Whatever `split` says,
-            none is then cut unless it is longer than a row.
+            none is then cut unless it is longer than a row. A row takes the oldest, unless that leaves a gap of over
+            0.8% and it has been left out fewer than 31 times. Raise it where many sequences nearly fill a row.
         key: Of the tokens, in an item and in a row.
         fields: Further keys that have a value for each token, each with the value that pads it, which also gives its
             type. With `eos_id`, a pair: `{"labels": (-100, eos_id), "loss_mask": (False, True)}`.
         origin: An item's key, or a function of it, that names it. "origins" then has the name of each segment:
             integers in a tensor that is padded with -1, or text with a line for each.
+
+    Examples:
+        >>> row = next(Packer(IterableWrapper([[7, 8], [9]]), length=4))
+        >>> {name: values.tolist() for name, values in row.items()}
+        {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
     """
 
     _kind = "packer"

@@ -15,7 +15,7 @@ _WHAT = "an item in a Shuffler's buffer"
 
 
 class Shuffler(Step[T]):
-    """Yields a random one of the next `buffer_size` items, in another order on each pass.
+    """Yields a random one of the next `buffer_size` items, in another order in each epoch.
 
     Without a `seed` it draws one from torch's global generator, once. The buffer is part of the state, since a
     resume could not be exact without it. So `store_buffer`, which torchdata has, changes nothing.

@@ -152,9 +152,9 @@ class IterableWrapper(Stage[T]):
 
 
 class SamplerWrapper(IterableWrapper[T]):
-    """An `IterableWrapper` that also calls the sampler's `set_epoch`, if it has one, before each pass.
+    """An `IterableWrapper` that calls the `set_epoch` of a sampler or stream, if it has one, each time that it starts.
 
-    The first pass is `initial_epoch`. `epoch_updater` gives each later one from the last; the default adds 1.
+    The first epoch is `initial_epoch`. `epoch_updater` gives each later one from the last; the default adds 1.
     """
 
     _kind = "sampler"

@@ -24,10 +24,13 @@ class SourceCounts(NamedTuple):
 
 
 def mixture_counts(states: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> dict[str, SourceCounts]:
-    """The items, tokens and epochs of each source of a `Mixture`, summed over the ranks and workers in `states`.
+    """The `items`, `tokens` and `epochs` of each source of a `Mixture`, summed over the ranks and workers in `states`.
 
-    It takes the state of a `StatefulDataLoader` or a `nodes.Loader`, a merged one, or a list with one for each rank.
-    A source of a mixture inside another is named "outer/inner".
+    It takes the state of a `StatefulDataLoader` whose dataset is the pipeline, bare or in `Partitioned`, or that of a
+    `nodes.Loader`, a merged one, or a list with one for each rank. A source of an inner mixture is named "outer/inner".
+
+    The counts include what a later node still holds. After a `snapshot_frequency` other than 1, they are as of the last
+    snapshot. A reader that has finished its share of a source adds that share to `epochs`: 3 of 12 copies give 0.25.
     """
     ranks = [rank for state in ([states] if isinstance(states, Mapping) else states) for rank in _ranks_in(state)]
     if len({rank for rank, _ in ranks}) < len(ranks):

@@ -15,7 +15,10 @@ from .counting import read_count
 
 
 class BatchSampler(torch.utils.data.BatchSampler):
-    """torch's `BatchSampler` with an iterator that saves its place, through the sampler's state if it has any."""
+    """torch's `BatchSampler`, with an iterator that saves its place, through the sampler's state if it has any.
+
+    It is for code that asks for that state itself. The loader resumes torch's own as it is.
+    """
 
     def __iter__(self) -> _BatchIterator:
         return _BatchIterator(self.sampler, self.batch_size, self.drop_last)

@@ -26,16 +26,19 @@ class CountingSampler:
     _loaded_epoch: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
+        """The epoch, and how much of it has been yielded."""
         if self.next_yielded is None:
             return {"yielded": self.yielded, "epoch": self.epoch}
         return {"yielded": self.next_yielded, "epoch": self._loaded_epoch}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next `iter()` go on from there, unless `set_epoch` names another epoch first."""
         self.next_yielded = read_count(state_dict, "yielded")
         self.epoch = state_dict.get("epoch", self.epoch)
         self._loaded_epoch = self.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        """Give this epoch's order from now on."""
         if epoch != self.epoch:
             self.yielded = 0
         self.epoch = epoch

@@ -80,10 +80,14 @@ class Permutation:
 
 
 class PermutationSampler(CountingSampler, Sampler[int]):
-    """Shuffles in constant memory and seeks in constant time, at any length.
+    """Shuffles in constant memory, and seeks in constant time: `sampler[i]` is the index at position `i`.
 
-    The order depends only on the length, `seed` and the epoch, which `set_epoch` changes.
-    `data_source` is a dataset or a length.
+    It is what `shuffle=True` uses under the loader's `seed`. Outside a loader, a loaded position holds only for the
+    saved epoch, so call `set_epoch` for the next.
+
+    Args:
+        data_source: A dataset, or a length below 2**63.
+        seed: With the length and the epoch, decides the order.
     """
 
     _is_loaders_own = False

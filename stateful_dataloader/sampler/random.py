@@ -14,9 +14,10 @@ _DRAWS_AT_ONCE = 32  # with replacement; as in torch, so that one generator give
 
 
 class RandomSampler(torch.utils.data.RandomSampler):
-    """A random order whose iterator has `state_dict` and `load_state_dict`.
+    """torch's `RandomSampler`, with an iterator that has `state_dict` and `load_state_dict`.
 
-    Without a `generator` it makes its own, seeded by one draw from torch's global one.
+    Without a `generator` it makes its own, seeded by one draw from torch's global one. It is for code that asks for
+    that state itself. The loader resumes torch's own as it is.
     """
 
     generator: torch.Generator

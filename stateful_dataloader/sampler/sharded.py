@@ -23,14 +23,27 @@ _TAKEN_AT_ONCE = 1024
 
 
 class ShardedSampler(CountingSampler, Sampler[T_co]):
-    """Gives each rank every `num_replicas`-th index of `sampler`, or batch of it. It resumes on any world size.
+    """Gives each rank every `num_replicas`-th index of any sampler, or batch of any batch sampler.
 
-    Every rank iterates the whole of `sampler`, with the random generators seeded alike and anew for each epoch.
+    As a loader's `sampler` or `batch_sampler`, it resumes on another world size.
+
+    - Every rank iterates all of `sampler` when an epoch starts, and holds its order: up to 16,777,216 items if it has
+      no length. So a change to it applies from the next epoch. A sequential or permutation order is computed instead.
+    - Generators that `sampler` holds must be seeded alike on every rank. Epoch 0 starts them as they were when this
+      was built, and later epochs reseed them from that state.
+    - One that counts its iterations or shuffles in place is warned of, and a resume iterates its earlier epochs again.
+    - Its own `state_dict()` is not saved. If the trainer changes that, there is a `ResumeWarning`.
 
     Args:
-        num_replicas, rank: The data-parallel ones. By default, those of `torch.distributed`, or rank 0 of 1.
+        sampler: One that covers all the data.
+        num_replicas: The data-parallel world size. By default that of `torch.distributed`, or 1.
+        rank: Likewise.
         pad: Repeats the start of the order, so that all ranks get as many. If False, nothing comes twice.
-        seed: Of the global generators, while `sampler` is iterated. It must be the same on every rank.
+        seed: With the epoch, seeds the global generators while `sampler` is iterated. The same on every rank.
+
+    Examples:
+        >>> list(ShardedSampler(range(5), num_replicas=2, rank=1, pad=False))  # evaluation without repeats
+        [1, 3]
     """
 
     def __init__(
@@ -64,10 +77,12 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
 
     @property
     def rank(self) -> int:
+        """The one that was given, or else `torch.distributed`'s."""
         return self._ranks().rank
 
     @property
     def num_replicas(self) -> int:
+        """The number that was given, or else `torch.distributed`'s world size."""
         return self._ranks().world_size
 
     def set_epoch(self, epoch: int) -> None:
@@ -87,9 +102,11 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
         return self._count(self._indices_from)
 
     def state_dict(self) -> dict[str, Any]:
+        """The epoch, and this rank's place in it."""
         return super().state_dict() | {"iteration": self._iteration, "num_replicas": self.num_replicas}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from that place. Another number of ranks needs the loader's merged state instead."""
         if state_dict.get("num_replicas") != self.num_replicas:
             raise StateError(
                 f"the sampler's state is from {state_dict.get('num_replicas')} ranks, and there are "

@@ -22,14 +22,20 @@ _Integers = NDArray[np.int64]
 
 
 class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
-    """A batch sampler. Padded to its longest sample, a batch has at most `max_tokens`, and under 10% are padding.
+    """A batch sampler that groups samples of similar lengths, so that under 10% of a batch is padding.
 
-    Every epoch has the same number of batches. `set_epoch` changes their order, and which samples are together.
+    Every epoch has the same number of batches. `set_epoch` changes their order, and regroups samples whose lengths are
+    within 4%. Lightning calls it only inside a `ShardedSampler`. The arguments may change between two epochs.
 
     Args:
-        lengths: The tokens of each sample of the dataset.
+        lengths: The tokens of each sample of the dataset. One above `max_tokens` is a `ValueError`.
+        max_tokens: The most in a batch that is padded to its longest sample. Rare lengths get smaller batches.
         shuffle: If False, the batches come from the longest samples to the shortest.
-        seed: It must be the same on every rank.
+        seed: Of the order. The same on every rank.
+
+    Examples:
+        >>> list(TokenBudgetSampler([3, 8, 3, 8, 8], max_tokens=16, shuffle=False))
+        [[1, 3], [4], [0, 2]]
     """
 
     def __init__(self, lengths: Sequence[int] | Any, max_tokens: int, *, shuffle: bool = True, seed: int = 0) -> None:
@@ -49,10 +55,11 @@ class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
         return self._count(self._batches_from)
 
     def state_dict(self) -> dict[str, Any]:
+        """The epoch, the place in it, and the arguments that decide its batches."""
         return super().state_dict() | {"batches": len(self), "arguments": self._arguments()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Its arguments may change between two epochs, and not inside one."""
+        """Go on from that place. Inside an epoch, other arguments raise `StateError`."""
         is_at_end = state_dict.get("yielded") == state_dict.get("batches")
         if state_dict.get("yielded") and not is_at_end and state_dict.get("arguments") != self._arguments():
             raise StateError(

@@ -151,9 +151,14 @@ def _as_lines(file: BinaryIO) -> io.TextIOWrapper:
 
 
 class TextLines(_Lines[str]):
-    """An iterator over a UTF-8 file's lines, without their endings. Blank ones are left out unless `keep_blank`.
+    """An iterator over a text file's lines, without their endings. It reads and resumes as `JsonLines` does.
 
-    It takes the other arguments of `JsonLines` too.
+    An uncompressed file that was cut anywhere looks whole.
+
+    Args:
+        path: A path or a URL.
+        keep_blank: Also yields lines of nothing but ASCII whitespace.
+        **options: The other arguments of `JsonLines`.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, keep_blank: bool = False, **options: Any) -> None:
@@ -165,12 +170,21 @@ class TextLines(_Lines[str]):
 
 
 class JsonLines(_Lines[Any]):
-    """An iterator over the values of a JSON Lines file. After a bad line's `ValueError` it goes on with the next.
+    """An iterator over the values of a JSON Lines file. It resumes by seeking to a byte offset.
+
+    The file is UTF-8, with or without a byte order mark. Lines end in LF, CRLF or CR, have at most 64 MiB, and are
+    left out if blank. It may be appended to, but a resume raises if the line before the offset has changed.
+
+    A bad line raises `ValueError`, and costs only itself. A missing, truncated or damaged file raises one `OSError`,
+    and then ends. An uncompressed file that was cut at a line's end looks whole.
 
     Args:
-        path: A path or a URL.
-        compression: One of fsspec's names, or None. By default it goes by an ending of .gz, .zst, .bz2 or .xz.
-        retries: How often in a row a failing read is tried again.
+        path: A path, or a URL for fsspec. Only HTTP has been tested, and `s3://` and others need their own packages.
+            A server without range requests is read from the start at each reopening.
+        compression: One of fsspec's names, or None. By default it goes by an ending of .gz, .zst, .bz2 or .xz. A
+            resume decompresses from the start of the file. .zst needs fsspec 2026.1 to notice a truncated file.
+        retries: How often in a row a failing read is tried again, after pauses that double from 0.05 s to 10 s. Not
+            for a missing file, a refused permission, or an HTTP status from 400 to 499 other than 408 and 429.
         storage_options: For fsspec's file system.
     """
 

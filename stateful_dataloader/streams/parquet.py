@@ -18,12 +18,15 @@ _STATE_KEYS = ("group", "row", "layout")
 
 
 class ParquetRows(Iterator[dict[str, Any]]):
-    """An iterator over a Parquet file's rows, as dicts of Python values. It needs pyarrow.
+    """An iterator over a Parquet file's rows, as dicts of Python values. It needs the `parquet` extra.
+
+    A resume checks the sizes of the row groups, and seeks to one. A missing or damaged file raises one `OSError`, and
+    then ends.
 
     Args:
         path: A path or a URL.
-        columns: The only ones to read.
-        retries: How often in a row a failing read is tried again.
+        columns: The only ones to read. One that is not there is a `KeyError`.
+        retries: As for `JsonLines`.
         storage_options: For fsspec's file system.
     """
 
@@ -57,9 +60,11 @@ class ParquetRows(Iterator[dict[str, Any]]):
         return self._rows.popleft()
 
     def state_dict(self) -> dict[str, Any]:
+        """The place in the file, and what shows that it is the same file."""
         return {"group": self._group, "row": self._row, "layout": self._layout, "over": self._is_over}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from that place."""
         values: list[Any] = [state_dict.get(key) for key in _STATE_KEYS]
         if not all(type(value) is int and value >= 0 for value in values):
             raise StateError(f"a Parquet reader's state needs counts under {_STATE_KEYS}, found {values}")

@@ -30,14 +30,27 @@ MAX_COPIES = 1 << 16
 class Partitioned(RankedDataset[T_co]):
     """Runs `count` copies of a stream, so that the global batches are the same on any hardware.
 
-    Copy `p` sees itself as worker `p` of `count` on a single rank. Global batch `n` comes from copy `n % count`, and
-    goes to rank `n % world_size`. A merged state resumes on any world size that divides `count`.
+    Copy `p` sees itself as worker `p` of `count` on a single rank, and `worker_init_fn` is called for it. Global batch
+    `n` comes from copy `n % count`, and goes to rank `n % world_size`. Once a copy has ended, each remaining batch
+    still comes once, but ranks get different numbers of them. A merged state resumes on any world size that divides
+    `count`, with the same seed and batch size.
+
+    - It must be the loader's dataset itself, so put wrappers inside it. Build it alike on every rank, seeds included.
+    - The stream must not split by rank. That raises `ValueError` where it shows, as in `rank` and `world_size`
+      attributes, and warns where its code asks for them. A split in a function that it only calls cannot be seen.
+    - Copies in one process are deep copies, so keep large things in a global or a cached function. What they then
+      share must not change. A thread that the stream starts must be handed its worker info.
+    - Every epoch starts from new copies. `persistent_workers` and `in_order=False` have no effect, and a `Prefetcher`
+      starts no thread.
+    - Each copy runs `prefetch_factor` batches ahead, or down to one where a process has more than four copies.
 
     Args:
-        stream: An `IterableDataset` that shards itself by `get_worker_info()` and not by rank, or a pipeline.
-        count: A multiple of every world size that you may want. Each copy has its own buffers and open files.
+        stream: An `IterableDataset` that shards itself by `get_worker_info()`, or a pipeline. Give a webdataset
+            `nodesplitter=None`. litdata's streams are refused.
+        count: A multiple of every world size that you may want, up to 65,536.
         seed: With the epoch and `p`, seeds each copy's global generators. It takes the place of the loader's.
-        rank, world_size: The data-parallel ones. By default, those of `torch.distributed`.
+        rank: The data-parallel one. By default that of `torch.distributed`, or 0.
+        world_size: Likewise. Pass both or neither.
     """
 
     def __init__(

@@ -31,16 +31,43 @@ _APPENDED_UNSEEN = (
 
 
 class ShardedStream(RankedDataset[T_co]):
-    """The samples of many shards, each shard read by one worker of one rank.
+    """The samples of many shards, each shard read by one worker of one rank. It resumes on any number of either.
+
+    **A resume** opens no finished shard, and takes the buffer from the state. It seeks in the open shard if `read`'s
+    iterator is `Stateful`. Otherwise it reads that shard again, and checks a fingerprint, which costs 1 to 20 µs a
+    sample. Other shards are refused, with two exceptions. The values that a dict gives to every call are not compared.
+
+    - Appended shards join from the next epoch. That is exact for a loader's dataset and in a `Mixture`. Elsewhere a
+      shuffled stream with several readers warns, since they may not all have begun the epoch.
+    - The directory that all paths or URLs share may move, except in states of formats 1 and 2. So another corpus with
+      the same file names is accepted, until an open shard's check fails.
+
+    **`read` may draw** from the global generators, or in a thread worker from `get_worker_info().generator`. Those
+    that it has used by its first sample belong to the shard, so they give the same numbers on any worker, at some cost
+    for each sample. One that it first uses later must not decide which samples come, and only the shard's first
+    sample is then checked.
+
+    **An error in `read`** costs the batch. It also ends the shard, unless the iterator is `Stateful`.
+
+    **A wrapper**, or a subclass with its own `__iter__` or `state_dict`, needs the same world size and batch size to
+    resume. To avoid that, transform samples in `read` or `collate_fn`, or put the whole in `Partitioned`.
 
     Args:
-        read: Gives a shard's samples. If its iterator is `Stateful`, a resume seeks within the shard.
-        shards: A sequence, for `read(shard)`, or a dict of keyword arguments. A dict's lists are split in
-            step, one element for each call, and its other values go to every call.
+        read: Gives an iterable of one shard's samples.
+        shards: Up to 8,388,608, in the same order on every rank. A sequence, for `read(shard)`, or a dict of keyword
+            arguments. A dict's lists are split in step, and its other values, tuples included, go to every call.
         shuffle: Puts the shards in a new order in each epoch.
-        seed: Of that order and of the buffer. It must be the same on every rank.
-        buffer_size: Mixes each worker's samples through a buffer of this many, which is part of the state.
-        rank, world_size: The data-parallel ones. By default, those of `torch.distributed`.
+        seed: Of that order and of the buffer. The same on every rank.
+        buffer_size: Mixes each worker's samples through a buffer of this many. It is pickled into the state whenever a
+            shard begins or ends, so keep samples raw, and shards longer than a few samples.
+        rank: The data-parallel one. By default that of `torch.distributed`, or 0.
+        world_size: Likewise. Pass both or neither.
+
+    Examples:
+        >>> def read(name, rows):
+        ...     return [f"{name}{row}" for row in range(rows)]
+        >>> list(ShardedStream(read, {"name": ["a", "b"], "rows": 2}))
+        ['a0', 'a1', 'b0', 'b1']
     """
 
     _has_told_changes = False
@@ -67,7 +94,10 @@ class ShardedStream(RankedDataset[T_co]):
         self._epoch = FOLLOW_LOADER
 
     def set_epoch(self, epoch: int) -> None:
-        """Shuffle for this epoch. Until this is called, or after -1, the stream follows the loader's epoch."""
+        """Shuffle for this epoch until the next call. Before the first, or after -1, it follows the loader's epoch.
+
+        Under torch's own loader, call it before each epoch.
+        """
         self._epoch = check_integer("epoch", epoch, bits=64)
 
     def __iter__(self) -> Iterator[T_co]:

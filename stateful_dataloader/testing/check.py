@@ -42,16 +42,23 @@ _START = Cut(0, 0)
 
 
 class ResumeMismatch(AssertionError):
-    """A resumed run differed from the unbroken one."""
+    """A resumed run differed from the unbroken one. The message shows the first difference, and its likely cause."""
 
 
 class ResumeReport(NamedTuple):
-    """What was checked, when all of it was exact."""
+    """What `check_resume` checked, when all of it was exact.
+
+    Attributes:
+        cuts: The points that it resumed from.
+        batches: Those of the unbroken run.
+        reached_end: Whether no epoch was longer than `max_batches`.
+        longest_replay: The most batches that a resume loaded again.
+    """
 
     cuts: int
-    batches: int  # of the unbroken run
-    reached_end: bool  # no epoch was longer than `max_batches`
-    longest_replay: int  # the most batches that a resume loaded again
+    batches: int
+    reached_end: bool
+    longest_replay: int
 
     def __str__(self) -> str:
         text = f"Resume is exact at all {self.cuts} cuts of a run of {self.batches} batches."
@@ -77,14 +84,23 @@ class _Run(NamedTuple):
 def check_resume(
     make_loader: Callable[[], Loader], *, epochs: int = 2, cuts: int = 8, max_batches: int = 200, set_epoch: bool = True
 ) -> ResumeReport:
-    """Check that a loader resumes exactly, and raise `ResumeMismatch` with the likely cause if it does not.
+    """Check that a loader resumes exactly: run it unbroken, resume it from many points, and compare every batch.
+
+    Each resume runs to the end, so use a small sample of your data. Resumed runs start under other global seeds, so if
+    your dataset depends on one, set it in `make_loader`. The caller's generators are left as they were.
+
+    All runs share one process. So state that is kept in a module or a class, or an order that depends on string
+    hashing, can get through here and fail in a real restart.
 
     Args:
         make_loader: Builds the loader, its dataset and its sampler anew, as a restarted program would.
         epochs: How many to run.
         cuts: How many points in each epoch to resume from, besides its end and the start of the run.
-        max_batches: The run stops if an epoch is longer than this.
+        max_batches: The run stops if an epoch is longer than this, so an endless stream can be checked.
         set_epoch: Whether the loop calls `loader.set_epoch` before each epoch.
+
+    Raises:
+        ResumeMismatch: A resumed run differed.
     """
     try:
         epochs = check_integer("epochs", epochs, least=1)

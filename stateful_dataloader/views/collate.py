@@ -14,9 +14,15 @@ _NUMERIC = (np.ndarray, np.generic, torch.Tensor, bool, int, float, complex)
 
 
 def numpy_collate(samples: Sequence[Any]) -> Any:
-    """Stack samples into one with a leading batch axis, keeping their dicts, tuples, lists and dataclasses.
+    """A `collate_fn` that gives NumPy batches, and keeps the samples' dicts, tuples, lists and dataclasses.
 
-    Numbers, tensors and whatever converts to an array become NumPy arrays. Anything else stays, in a list.
+    Numbers, tensors and whatever converts to an array are stacked. Anything else stays, in a list. A list is a
+    structure and not a vector, so give token sequences as arrays. With JAX, use `worker_method="thread"`, which avoids
+    forking a process that has threads.
+
+    Examples:
+        >>> numpy_collate([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}])
+        {'x': array([1, 2]), 'name': ['a', 'b']}
     """
     if not len(samples):
         raise ValueError("numpy_collate needs at least one sample")

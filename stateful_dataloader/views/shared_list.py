@@ -21,10 +21,16 @@ class SharedList(Sequence[T_co]):
 
     A worker that reads from an ordinary list copies each page that it touches, because Python writes a reference count
     there. Here every record is a pickle, and every access gives a new copy of it, so workers' memory stays flat.
-    On Windows each worker gets a copy of the pickles.
+    Spawned workers are not sent the records, and so start sooner. On Windows each worker gets a copy of the pickles.
+
+    It takes two file descriptors, and does not need `/dev/shm`. An ordinary pickle of it holds the records.
 
     Args:
         records: Any iterable. It is read once, so a generator never has all of its records in memory.
+
+    Examples:
+        >>> SharedList({"path": f"{number}.jpg"} for number in range(1000))[-1]
+        {'path': '999.jpg'}
     """
 
     def __init__(self, records: Iterable[T_co] = ()) -> None:

@@ -19,7 +19,20 @@ U = TypeVar("U")
 class View(Dataset[T_co]):
     """A lazy map-style dataset over anything with `__len__` and `__getitem__`.
 
-    Every method returns a new view, in constant time and memory. The length is read once, here.
+    Slicing and every method give a new view, in constant time and memory. An index always stands for the same item, so
+    for a new order in each epoch pass `shuffle=True` to the loader.
+
+    - The length is read once, here. A view holds under 2**63 items, and is at most 100 operations deep. A run of
+      slices, or of `concat`, counts as one.
+    - A batch reaches the dataset's `__getitems__` as one call. `map` and `concat` ask for single items unless that
+      returns a list.
+    - It pickles if its dataset and its functions do.
+
+    Examples:
+        >>> everything = View(range(10**12)).shuffle(seed=0)
+        >>> validation, training = everything[:1000], everything[1000:]
+        >>> list(View(range(10)).map(float).shard(0, 4))
+        [0.0, 1.0, 2.0]
     """
 
     def __init__(self, dataset: Any) -> None:

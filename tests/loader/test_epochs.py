@@ -365,3 +365,36 @@ def test_a_second_thread_on_one_iterator_is_refused_and_costs_nothing():
     iterator = iter(StatefulDataLoader(Crowded(4)))
     assert indices(plain(iterator)) == [0, 1, 2, 3]
     assert ["must take turns" in str(error) for error in errors] == [True]
+
+
+class CountsItsEpochs(torch.utils.data.IterableDataset):
+    def __init__(self, rewinds):
+        self.rewinds, self.finished, self.position, self.start = rewinds, 0, 0, 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < 200:
+            self.position += 1
+            yield 1000 * self.finished + self.position
+        self.finished += 1
+        if self.rewinds:
+            self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position, "finished": self.finished}
+
+    def load_state_dict(self, state):
+        self.position = self.start = state["position"]
+        self.finished = state["finished"]
+
+
+def test_a_stream_that_would_end_its_epoch_twice_is_refused_with_a_remedy_that_works():
+    def second_epochs(rewinds):
+        first, second = (StatefulDataLoader(CountsItsEpochs(rewinds), snapshot_every_n_steps=1000) for _ in range(2))
+        plain(first)
+        return plain(resumed(second, first.state_dict())), plain(first)
+
+    with pytest.raises(StateError, match=r"code after its loop a second time.*self\.position = 0"):
+        second_epochs(rewinds=False)
+    after_load, unbroken = second_epochs(rewinds=True)
+    assert after_load == unbroken == [[1001 + number] for number in range(200)]

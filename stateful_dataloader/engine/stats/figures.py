@@ -76,22 +76,45 @@ def setup_of(settings: Settings, has_state: bool) -> Setup:
 
 @dataclass(frozen=True)
 class Stats:
-    """A loader's totals since it was made. `str()` of it is a one-line verdict."""
+    """A loader's totals since it was made, from `loader.stats()`, in seconds. `str()` of it is a one-line verdict.
+
+    Clocks would slow quick samples. So a worker times single samples only in its first 64 batches, in the 64 after
+    one that took over 10 ms, and in one of 16 that take over 1 ms. Any other sample, and those of a stream or of
+    `__getitems__`, counts as its batch's average. On Linux, time in the queue for a core is neither waiting nor work.
+
+    Attributes:
+        batches: Those delivered.
+        waited: Time inside `next()`. An accelerator may still be busy meanwhile.
+        elapsed: Time from each epoch's first `next()` to its last.
+        workers: For each, its `batches`, the `delta_bytes` of state that they carried, and its time in `fetch`,
+            `collate`, `snapshot` and `transport`. `waiting` and `collate_waiting` are parts of the first two.
+        restarts: Dead or stalled workers that were replaced.
+        skipped_samples: Those that `on_error="skip"` dropped.
+        num_workers: The loader's argument.
+        opening: Time inside `iter()`.
+        starting: That, and the part of `waited` in which workers were getting ready.
+        latency: The `p50`, `p90`, `p99` and `max` of one sample's time, over the last 1,024 batches.
+        straggler_share: Of those batches' fetch time, that in samples of over 10 ms and ten times the median.
+        slowest: The 8 slowest samples, each with its `seconds` and its `index`, or its batch's indices.
+        sampling: Time in a sampler of your own.
+        reading: Time in overlapped reads, added up.
+        setup: The settings that the verdict goes by. Its `pool_size` is the number of workers now.
+    """
 
     batches: int
-    waited: float  # that the trainer spent inside `next()`
-    elapsed: float  # of its epochs, the trainer's own work included
-    workers: tuple[WorkerStats, ...]  # one entry with `num_workers=0`
+    waited: float
+    elapsed: float
+    workers: tuple[WorkerStats, ...]
     restarts: int
     skipped_samples: int
     num_workers: int
-    opening: float = 0.0  # that the trainer spent inside `iter()`
-    starting: float = 0.0  # that, and the part of `waited` in which workers were getting ready
-    latency: Latency = Latency()  # noqa: RUF009 - over the last 1,024 batches
-    straggler_share: float = 0.0  # of those batches' fetch time, in samples that took ten times the median
-    slowest: tuple[SlowSample, ...] = ()  # the slowest first
-    sampling: float = 0.0  # that the trainer spent in a user's own sampler
-    reading: float = 0.0  # in overlapped reads, added up
+    opening: float = 0.0
+    starting: float = 0.0
+    latency: Latency = Latency()  # noqa: RUF009
+    straggler_share: float = 0.0
+    slowest: tuple[SlowSample, ...] = ()
+    sampling: float = 0.0
+    reading: float = 0.0
     setup: Setup = field(default=Setup(), repr=False)
 
     @property

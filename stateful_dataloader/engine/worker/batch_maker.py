@@ -24,6 +24,7 @@ from .fetch import MapFetcher, StreamFetcher
 from .first_use import FirstUse
 from .loads import is_async
 from .overlap import Overlap, OverlappedFetcher, Pace
+from .settling import ENDED_TWICE, REWIND
 from .user_state import UserState
 
 _NOBODY = -1  # as a task's worker, so that no queued task is read along with it
@@ -218,6 +219,7 @@ class BatchMaker:
             return fetched
         # It took the loaded state as a place to carry on from, so that was the end of the old epoch.
         if before is not None and not before.matches(user.try_capture()):
-            self._caveats.mismatch(f"the {user.role}, loaded at the end of an epoch, ended that epoch again")
+            remedies = f'{REWIND}, or pass resume="best_effort" to go on regardless'
+            self._caveats.mismatch(ENDED_TWICE.format(f"the {user.role}"), remedies)
         self.iterate()
         return self.fetcher.fetch(task)

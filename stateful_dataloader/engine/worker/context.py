@@ -314,7 +314,12 @@ current_sample: contextvars.ContextVar[HasInfo | None] = contextvars.ContextVar(
 
 
 def get_worker_info() -> WorkerInfo | None:
-    """Like `torch.utils.data.get_worker_info()`, and right in thread workers too."""
+    """Like `torch.utils.data.get_worker_info()`, and right in thread workers too.
+
+    Returns:
+        None outside a worker. Otherwise `id`, `num_workers`, `seed`, `dataset` and `generator`. The last is a
+            `torch.Generator` that resumes exactly. Under `threads_per_worker`, each sample has its own.
+    """
     context = running.context
     sample = current_sample.get()
     if sample is not None and context in (None, sample.context):  # and not a loader inside the dataset

@@ -12,7 +12,7 @@ from ...checkpoint import values
 from ...errors import StateError
 from ...protocols import read_epoch
 from ..search import Search
-from .settling import Settling
+from .settling import ENDED_TWICE, REWIND, Settling
 
 
 class Parts:
@@ -73,8 +73,8 @@ class Parts:
                 settling.settle(ended=False)
             elif not _shows(part, state):
                 raise StateError(
-                    f"cannot resume exactly: {path} was loaded at the end of an epoch, and ended that epoch again. "
-                    f"Have it rewind its position when it ends, or give the {self._role} a state_dict() of its own"
+                    f"cannot resume exactly: {ENDED_TWICE.format(path)}. "
+                    f"{REWIND}, or give the {self._role} a state_dict() of its own"
                 )
         self.load(others)
 

@@ -9,6 +9,12 @@ from ...checkpoint.fingerprint import fingerprint
 
 _END = object()
 
+ENDED_TWICE = (
+    "{} was saved after its last item. Once loaded, it found nothing left and ran the code after its loop a second "
+    "time, which changed its state, as `self.epoch += 1` would"
+)
+REWIND = "Have it rewind when it runs out, as with `self.position = 0` after its loop"
+
 
 class Settling:
     """Loading is not enough. One iterable starts every epoch afresh unless a load is waiting, which must then be
