@@ -63,6 +63,7 @@ def test_the_profiler_flag():
         assert torch_private.profiler_is_on()
 
 
+@pytest.mark.slow
 def test_fatal_signals_are_reported():
     source = """
         import resource, signal

@@ -19,6 +19,7 @@ class Record:
         self.boxes = [[number]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Record, lambda number: {"boxes": [number]}, lambda number: (str(number), number)])
 @pytest.mark.parametrize("container", [list, tuple, lambda rows: dict(enumerate(rows))])
 def test_what_is_walked_does_not_grow_with_the_samples(make, container):
@@ -74,6 +75,7 @@ def nested(depth):
     return value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [lambda: nested(100_000), lambda: [data.PrivatelyShuffled(1) for _ in range(MAX_ITEMS + 1)]]
 )

@@ -37,6 +37,7 @@ junk = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=10 * settings().max_examples)
 @given(st.sampled_from(sorted(CASES)), st.data())
 def test_a_damaged_state_is_refused_or_resumes_exactly(name, choose):
@@ -105,6 +106,7 @@ def test_absurd_nesting_and_sharing_are_refused_quickly(wrap, depth):
             CASES["stream"]().load_state_dict(damaged)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "version"), [(name, version) for name in CASES for version in range(SINCE.get(name, 1), VERSION + 1)]
 )

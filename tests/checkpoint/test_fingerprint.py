@@ -52,6 +52,7 @@ def test_it_tells_values_apart_and_is_the_same_for_a_copy(kind):
     assert not unread
 
 
+@pytest.mark.slow
 def test_it_does_not_depend_on_string_hashing():
     source = """
         from stateful_dataloader.checkpoint.fingerprint import fingerprint

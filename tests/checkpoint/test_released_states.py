@@ -19,6 +19,7 @@ def torch_draws_as_it_did_for_the_fixtures():
     return order.tolist() == [6, 7, 2, 8, 4, 1, 5, 3, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", loaders.LOADERS)
 def test_a_loaders_state(release, name):
     saved = archive.read(release, "loaders", name)
@@ -42,6 +43,7 @@ def test_a_pipelines_state(release, name):
     assert loaders.resume(loaders.PIPELINES[name], saved["state"]) == saved["expected"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "world_size"), on_each_world_size(ranks.MERGED))
 def test_a_merged_state(release, name, world_size):
     saved = archive.read(release, "merged", name)

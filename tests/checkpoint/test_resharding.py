@@ -25,6 +25,7 @@ def rows(samples):
     return [tuple(sample.tolist()) for sample in samples]
 
 
+@pytest.mark.slow
 @FEWER
 @given(
     dataset=st.sampled_from([data.Counting, *STREAMS]),
@@ -67,6 +68,7 @@ def test_new_workers_start_at_once_without_state_and_otherwise_with_the_next_epo
     assert [{sample[1] for sample in flat(batches)} for batches in passes] == counts
 
 
+@pytest.mark.slow
 @given(
     order=st.sampled_from([name for name in ORDERS if "batches" not in name and "buckets" not in name]),
     legs=st.lists(st.tuples(st.sampled_from([0, 0, 2]), st.integers(1, 5), st.integers(1, 3)), min_size=1, max_size=3),
@@ -140,11 +142,13 @@ SAMPLED = {
 }
 
 
+@pytest.mark.slow
 @given(job=jobs(st.just(0), 4), **SAMPLED)
 def test_a_sampler_gives_every_sample_once_on_any_world_sizes(job, length, kind, shuffle, seed):
     check_sampled_job(job, length, kind, shuffle, seed)
 
 
+@pytest.mark.slow
 @settings(FEWER, max_examples=FEWER.max_examples // 2)
 @given(job=jobs(WORKERS, 3), in_order=st.booleans(), **SAMPLED)
 def test_a_sampler_gives_every_sample_once_on_any_workers_too(job, length, kind, shuffle, seed, in_order):
@@ -236,6 +240,7 @@ def check_streamed_job(job, sizes, read, buffer_size, persistent, **options):
     assert sorted(flat(following)) == list(range(sum(sizes)))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples * 2)
 @given(
     job=jobs(WORKERS, 6),
@@ -251,6 +256,7 @@ def test_a_stream_gives_every_sample_once_on_any_world_sizes(
     check_streamed_job(job, sizes, read, buffer_size, persistent, seed=seed, **options)
 
 
+@pytest.mark.slow
 @settings(FEWER, max_examples=FEWER.max_examples // 2)
 @given(job=jobs(WORKERS, 5), interval=st.sampled_from(["auto", 4, None]), **STREAMED)
 def test_so_does_one_that_shuffles_within_shards_in_processes(job, sizes, buffer_size, persistent, seed, interval):
@@ -313,6 +319,7 @@ def test_a_stream_does_not_draw_its_augmentations_again(options):
     assert len({number for pair in flat(head + tail) for number in pair}) == 2 * 54
 
 
+@pytest.mark.slow
 @FEWER
 @given(
     job=jobs(st.just(0), 6),

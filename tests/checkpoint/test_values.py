@@ -86,6 +86,7 @@ def mutate(value, draw):
         value.flat[0] = value.flat[-1]
 
 
+@pytest.mark.slow
 @given(st.dictionaries(keys, states, min_size=1, max_size=4), st.data())
 def test_deltas_follow_a_state_that_is_mutated_in_place(state, choose):
     sent = merged = b""
@@ -215,6 +216,7 @@ class Changing(data.Stream):
         self.state = state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_every_kind_of_change_reaches_the_checkpoint_and_users_classes_stay_objects(workers):
     loader = StatefulDataLoader(Changing(), None, num_workers=workers)
@@ -237,6 +239,7 @@ def test_a_state_nested_too_deeply_is_refused_when_it_is_saved():
     assert len(plain(iterator)) == 3
 
 
+@pytest.mark.slow
 def test_fingerprints_tell_batches_apart_and_agree_between_processes():
     batches = """[
         {"a": {"x", "y", "z"}}, {"a": {"x", "y"}}, torch.arange(10**5), torch.arange(10**5) + 1, np.arange(3), [1, 2],

@@ -8,6 +8,7 @@ from stateful_dataloader.cli.demo_training import Step
 from tests.support import output_of
 
 
+@pytest.mark.slow
 def test_the_demo_survives_sigkill_on_the_standard_library(tmp_path):
     output = output_of([sys.executable, "-m", "stateful_dataloader", "demo"], cwd=tmp_path)
     assert "SIGKILL after step 75" in output

@@ -43,6 +43,7 @@ def their_samplers():
     return pytest.importorskip("torchdata.stateful_dataloader.sampler")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("case", ARGUMENTS)
 def test_finishes_the_epoch_as_torchdata_would_have(case, workers):
@@ -72,6 +73,7 @@ def test_with_torchdatas_own_sampler_classes(their_samplers, version, case):
         assert plain(resumed(build(DataLoader, their_samplers, case, "none"), record["state"])) == record["resumed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["none", "two"])
 @pytest.mark.parametrize("case", ["random_sampler", "replacement", "distributed", "batch_sampler"])
 def test_torchdatas_samplers_resume_from_our_states(their_samplers, case, workers):
@@ -100,6 +102,7 @@ def test_the_next_epoch_is_whole_and_has_a_new_order(case, version, at):
     assert following[:3] != record["before"][:3] and following[4:] != rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("case", ["distributed", "rewinding_sampler", "rewinding_stream", "own_iterator"])

@@ -22,9 +22,10 @@ from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.distributed import DistributedState, data_parallel_rank, gather_state, in_step
 from tests import data
 from tests.shards import flat, seek, shards_of
-from tests.support import ENVIRONMENT, ROOT, resumed, run, seed_all
+from tests.support import ENVIRONMENT, LOOPBACK, ROOT, resumed, run, seed_all
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+pytestmark = pytest.mark.slow
+
 EVERYTHING = list(range(72))
 
 

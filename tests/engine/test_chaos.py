@@ -1,7 +1,11 @@
 import json
 import sys
 
+import pytest
+
 from tests.support import ROOT, output_of
+
+pytestmark = pytest.mark.slow
 
 
 def test_random_faults_lose_and_repeat_nothing_and_leak_nothing():

@@ -52,6 +52,7 @@ def start(loader):
     return iterator, [psutil.Process(child.pid) for child in set(multiprocessing.active_children()) - before]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interval", ["auto", 3, None])
 @pytest.mark.parametrize("kind", [data.Numbers, data.Counting, data.Stream, data.Deferred, data.OnIterator])
 def test_a_worker_killed_in_a_sample_is_replaced_and_the_stream_is_unchanged(kind, interval, caplog):
@@ -65,6 +66,7 @@ def test_a_worker_killed_in_a_sample_is_replaced_and_the_stream_is_unchanged(kin
     assert "was killed by SIGKILL" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [data.Counting, data.Deferred, data.Stream])
 def test_idle_workers_killed_in_and_between_epochs_are_replaced(kind):
     def build():
@@ -137,6 +139,7 @@ def test_recovery_checks_its_replay_too():
         plain(iterator)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 @pytest.mark.filterwarnings("ignore::stateful_dataloader.ResumeWarning")
 @pytest.mark.forks
@@ -151,6 +154,7 @@ def test_a_timeout_names_the_worker_and_the_indices_and_the_wait_can_go_on(metho
     assert indices(batches + plain(iterator)) == list(range(40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_leaving_a_loop_cancels_between_samples(method, is_stream):
@@ -216,6 +220,7 @@ def test_stop_iteration_from_a_sample_does_not_end_the_epoch_in_silence(workers)
         plain(StatefulDataLoader(sabotaged(data.Numbers, fail(StopIteration())), 2, num_workers=workers))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("interval", ["auto", 3])
 @pytest.mark.parametrize("kind", [data.Numbers, data.Counting, data.OwnIterator])
@@ -292,6 +297,7 @@ class HoleyAtOnce(Holey):
         return [self[index] for index in chosen]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", [Holey, HoleyAtOnce])
 def test_skip_drops_only_the_failing_samples_and_resumes(kind, workers, caplog):
@@ -346,6 +352,7 @@ def test_a_state_that_cannot_be_taken_still_trains_with_one_warning(extra, messa
         loader.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_snapshot_that_fails_once_drops_no_batch_and_spoils_no_checkpoint(workers):
     class Hiccup(data.Rewinding):

@@ -11,7 +11,10 @@ from stateful_dataloader import StatefulDataLoader
 from tests import data
 from tests.support import cut, plain, resumed, seed_all, take
 
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finalizer
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),  # in a finalizer
+]
 
 LOADERS = {
     "shuffled": lambda: StatefulDataLoader(data.Numbers(6, noisy=True), 2, shuffle=True),

@@ -70,6 +70,7 @@ def test_a_stream_that_has_ended_loses_its_turn():
     assert {each.indices for each in found} == {None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [data.Counting, data.Stream, data.Rewinding, data.OnIterator])
 @pytest.mark.parametrize("interval", [1, 3])
 def test_a_new_scheduler_from_any_state_goes_on_as_the_old_one_did(kind, interval):

@@ -10,12 +10,15 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from stateful_dataloader import StatefulDataLoader
 from stateful_dataloader.engine.worker.context import running
 from tests import data
 from tests.engine.test_faults import sabotaged
 from tests.support import ENVIRONMENT, ROOT, cut, epochs, eventually, output_of, plain, resumed, run, script, seed_all
+
+pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
@@ -243,12 +246,14 @@ def test_the_preemption_example_ends_where_an_unbroken_run_ends(tmp_path):
     command = [sys.executable, ROOT / "examples" / "preemption.py"]
     unbroken = output_of([*command, tmp_path / "unbroken.pt"])
     with job([*command, tmp_path / "preempted.pt"]) as trainer:
-        assert trainer.stdout.readline().startswith("epoch 0")
+        assert trainer.stdout.readline().startswith("Starting in epoch 0")
         os.killpg(trainer.pid, signal.SIGTERM)
         output, errors = trainer.communicate(timeout=120)
         assert (trainer.returncode, errors) == (128 + signal.SIGTERM, "")
         assert "Preempted" in output
     assert output_of([*command, tmp_path / "preempted.pt"]).splitlines()[-1] == unbroken.splitlines()[-1]
+    last = [torch.load(tmp_path / name)["model"] for name in ("unbroken.pt", "preempted.pt")]
+    torch.testing.assert_close(*last, rtol=0, atol=0)
 
 
 def test_kept_batches_nested_loaders_and_stuck_samples_under_a_low_descriptor_limit_exit_cleanly():

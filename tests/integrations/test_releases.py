@@ -55,5 +55,7 @@ def test_the_extras_the_matrix_and_the_docs_name_the_same_releases(releases):
     sets = "".join((ROOT / "tests" / "releases" / f"{age}.txt").read_text() for age in ("oldest", "middle", "newest"))
     pinned = re.findall(rf"\b{package}==([\d.]+)", sets)
     assert pinned[0].startswith(oldest) and pinned[-1] == newest
-    [row] = [line for line in (ROOT / "docs" / "frameworks.md").read_text().splitlines() if f"| `{package}` " in line]
+    [row] = [
+        line for line in (ROOT / "docs" / "reference.md").read_text().splitlines() if line.startswith(f"| `{package}` ")
+    ]
     assert all(version in row for version in pinned)

@@ -69,6 +69,7 @@ def nested_in_itself():
     return parts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("oddity", [Record, Lenient, NotReady, Endless, Unsized])
 @pytest.mark.parametrize("role", ["stream", "iterator", "dataset", "sampler"])

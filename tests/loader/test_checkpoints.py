@@ -47,6 +47,7 @@ class MeteredStream(data.Rewinding):
         return super().state_dict() | {"padding": self.padding}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", WORKERS)
 @pytest.mark.parametrize("kind", [data.Counting, data.Deferred, data.Stream])
 @pytest.mark.parametrize("batches", [None, 0, 3, 99])
@@ -217,6 +218,7 @@ def test_replay_can_be_forced_on_a_dataset_whose_state_is_lossy(saved_with, work
     assert first + plain(resumed(build("replay"), state)) == plain(build("auto"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", WORKERS)
 @pytest.mark.parametrize("kind", [data.Numbers, data.Rewinding, data.Stream])
 @pytest.mark.parametrize("length", [11, 12])

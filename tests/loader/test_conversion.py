@@ -76,6 +76,7 @@ def test_it_is_of_both_classes_and_gives_the_same_batches(workers):
     assert plain(original) == batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [TorchLoader, StatefulDataLoader, TorchdataLoader, KeepsItsWorkers])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("seed", [None, 1])

@@ -90,6 +90,7 @@ def test_our_own_bad_arguments_are_named(options):
         StatefulDataLoader(data.Stream(4), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_every_start_method_gives_torchs_batches_and_resumes(method):
     def build(kind=StatefulDataLoader, context=method):
@@ -450,6 +451,7 @@ def test_the_profiler_sees_next():
     assert any("DataLoader" in event.name for event in profile.events())
 
 
+@pytest.mark.slow
 def test_importing_and_using_it_patches_nothing_and_imports_no_framework():
     source = """
         import signal, sys, copyreg, torch

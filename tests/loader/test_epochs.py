@@ -56,6 +56,7 @@ def on_loader(**options):
     return loader, loader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", WORKERS)
 @pytest.mark.parametrize("reseeds", [False, True])
 @pytest.mark.parametrize("build", [on_sampler, on_inner_sampler, on_stream, on_loader])
@@ -320,6 +321,7 @@ class Understated(torch.utils.data.IterableDataset):
         return iter(range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", WORKERS)
 @pytest.mark.parametrize("batch_size", [None, 2])
 @pytest.mark.parametrize("asks", [False, True])

@@ -73,6 +73,7 @@ def test_a_load_inside_epochs_rolls_it_back():
     assert seen[3:] == seen[1:3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("dataset", DATASETS)
 def test_a_look_before_epochs_does_not_count(dataset, workers):
@@ -151,6 +152,7 @@ def test_a_real_break_is_no_look():
 # peek():
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("dataset", DATASETS)
 def test_peek_gives_the_next_batch_and_changes_nothing(dataset, workers):
@@ -207,6 +209,7 @@ def test_peek_at_a_stream_that_is_read_once_warns():
 # cycle():
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("steps", [2, 5, 7])
 def test_cycle_resumes(steps, workers):
@@ -248,6 +251,7 @@ def read_ahead(batches, depth):
         yield waiting.pop(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("dataset", DATASETS)
 def test_a_wrapper_that_reads_ahead_resumes_from_every_step(dataset, workers):
@@ -371,6 +375,7 @@ def test_a_generator_that_first_use_made_is_made_again(owner, examine, seed):
     assert run(examine) == run(len)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 def test_looks_in_the_body_of_epochs_change_nothing(workers):
     def run(loader, examine):

@@ -42,6 +42,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_state_behind_a_wrapper_resumes(wrapper, workers):
@@ -62,6 +63,7 @@ class Curriculum(torch.nn.Module):
         self.calls = state["calls"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 def test_a_collate_fn_with_state_resumes(workers):
     assert_resumes(lambda: DataLoader(range(10), 2, collate_fn=Curriculum(), **WORKERS[workers]))
@@ -177,6 +179,7 @@ def test_a_parts_epoch_is_restored(workers):
     assert plain(resumed(build(), state)) == [[0], [5], [5]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 def test_indices_that_are_the_users_objects_stay_out_of_the_checkpoint(workers):
     assert_resumes(

@@ -177,12 +177,14 @@ def assert_resumes(build, before=1, batches=2):
         assert epochs(loader, 2) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("place", PLACES)
 def test_it_is_found_wherever_it_is(place, workers):
     assert_resumes(lambda seed: DataLoader(Transformed(PLACES[place](random.Random(seed))), 2, **WORKERS[workers]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 5])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", KINDS)
@@ -190,6 +192,7 @@ def test_every_kind_resumes(kind, workers, seed):
     assert_resumes(lambda own: DataLoader(Transformed(Holder(KINDS[kind](own))), 2, num_workers=workers, seed=seed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap", [lambda part: Subset(part, range(10)), lambda part: ConcatDataset([part, part]), lambda part: Stacked(part)]
 )
@@ -212,6 +215,7 @@ def test_those_of_collate_fn_and_of_a_sampler(workers):
     assert_resumes(build)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
 @pytest.mark.parametrize("batches", [1, 6])
 def test_one_that_each_new_worker_seeds_from_the_system_resumes_in_later_epochs_too(make, batches):
@@ -245,6 +249,7 @@ def test_a_killed_worker_changes_nothing(place):
     assert loader.stats().restarts == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("place", PLACES)
 def test_without_a_seed_the_epochs_are_torchs(place, workers):
@@ -254,6 +259,7 @@ def test_without_a_seed_the_epochs_are_torchs(place, workers):
     assert run(DataLoader) == run(torch.utils.data.DataLoader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 def test_with_a_seed_each_sample_has_its_own_numbers_on_any_workers(place):
     def samples(own, workers, batch_size):
@@ -322,6 +328,7 @@ def test_one_that_has_moved_is_named_at_the_load():
         DataLoader(Transformed(random.Random(0).random)).load_state_dict(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize(
     "stream", [data.JitteredStream, data.JitteredRewinding, data.JitteredDeferred, data.ShufflesAndJitters]
@@ -361,6 +368,7 @@ def test_the_reader_of_a_sharded_stream(workers):
     assert_resumes(build, batches=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("batches", [1, 9])
 @pytest.mark.parametrize("stream", [data.Stream, data.Rewinding, data.Deferred])

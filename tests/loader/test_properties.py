@@ -17,12 +17,15 @@ from tests.recipes import MAP_STYLE, TORCH_ORDERS, recipes
 from tests.support import cut, epochs, global_states, plain, resumed, seed_all, take, through_disk
 
 # A correct resume never warns. An epoch that is left after one batch may have been a look, and that is said.
-pytestmark = pytest.mark.filterwarnings(
-    "error::stateful_dataloader.ResumeWarning",
-    "ignore:All workers draw the same",
-    "ignore:The first iterator was left early",
-    "ignore:The state does not hold the skip",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "error::stateful_dataloader.ResumeWarning",
+        "ignore:All workers draw the same",
+        "ignore:The first iterator was left early",
+        "ignore:The state does not hold the skip",
+    ),
+]
 
 BREAKS = ("leave", "new_epoch", "break_and_name_the_next_epoch")
 REPLAYED = (data.Stream, data.JitteredStream, data.ShufflesAndJitters, data.HidesRewinding, data.HidesDeferred)

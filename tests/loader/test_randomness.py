@@ -139,6 +139,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", DRAWS)
 def test_each_generator_resumes_with_its_spare_gaussian_and_the_others_are_left_alone(name, workers):

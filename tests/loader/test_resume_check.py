@@ -77,6 +77,7 @@ def test_a_counter_in_a_module(seed):
     assert "seed=" not in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"worker_method": "thread"}, {"device": "cpu"}])
 def test_changed_files(options, tmp_path):
     def build():
@@ -138,6 +139,7 @@ def test_a_save_does_not_wait_for_a_batch():
     assert plain(iterator) == [[1], [2], [3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"num_workers": 1}, {"num_workers": 0}, {"batch_size": 3}])
 @pytest.mark.parametrize("seed", [None, 1])
 def test_a_resume_on_other_hardware_is_no_cause(change, seed):

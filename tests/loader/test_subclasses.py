@@ -27,6 +27,7 @@ class Wrapping(StatefulDataLoader):
         return (batch.clone() for batch in super()._get_iterator())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", WORKERS)
 @pytest.mark.parametrize("kind", [Direct, ThroughTorch, Wrapping])
 def test_every_route_to_an_iterator_gives_the_same_batches_and_is_counted(kind, options):
@@ -90,6 +91,7 @@ OURS = "epoch progress skip stats close set_epoch shuffle seed device resume on_
 OURS += " snapshot_every_n_steps max_worker_restarts"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OURS.split())
 @pytest.mark.parametrize("how", ["before", "after", "on the class", "as a method", "as a property"])
 def test_a_subclass_may_use_any_name_that_we_added(name, how):

@@ -80,6 +80,7 @@ def test_unless_position_alone_decides():
         build(1, nodes.Shuffler).load_state_dict(state_of(build(0, nodes.Shuffler)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "taken"),
     [({"worker_method": "thread"}, 1), ({"worker_method": "thread"}, 9), ({"multiprocessing_context": "spawn"}, 1)],

@@ -49,6 +49,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOURCES)
 @pytest.mark.parametrize(("workers", "method"), [(0, "thread"), (3, "thread"), (2, "multiprocessing")])
 def test_each_item_reaches_exactly_one_worker_of_one_rank(name, workers, method):
@@ -69,6 +70,7 @@ def mixed():
     return nodes.Mapper(nodes.ParallelMapper(nodes.Shuffler(node, 4), same, 2, in_order=False), noisy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [7, 20, 21])
 @pytest.mark.parametrize(
     ("workers", "options"), [(0, {}), (2, {"snapshot_every_n_steps": 3}), (2, {"persistent_workers": True})]
@@ -146,6 +148,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_process_group_share_the_items_even_in_spawned_workers(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -112,6 +112,7 @@ def run(wrap, root, state, count):
         return first(items, count), through_disk(loader.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size_fn", [None, len])
 @pytest.mark.parametrize("wrap", [with_nodes, prefetched, seldom_saved, in_worker, replayed])
 def test_sources_are_added_dropped_reweighted_and_paused_and_each_goes_on_from_its_place(wrap, size_fn):
@@ -129,6 +130,7 @@ def test_sources_are_added_dropped_reweighted_and_paused_and_each_goes_on_from_i
         assert of(name, items) == list(range(len(of(name, items))))
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(0, 30), max_size=4), st.sampled_from([None, len]), st.sampled_from([with_nodes, prefetched])
 )
@@ -184,6 +186,7 @@ def test_steering_gives_the_same_global_batches_on_any_world_size_and_leaves_oth
 # Counts:
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interval", ["auto", 5, None])
 def test_counts_are_exact_and_summed_over_ranks(interval):
     def stream():
@@ -231,6 +234,7 @@ def test_no_rank_stays_with_the_short_shard(shuffle):
     assert Counter(dealt(source, 4, 310).values()) == {4: 310}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "readers"), [((24,), 4), ((12, 12, 24), 12), ((9, 9, 9), 18)])
 def test_rows_are_dealt_where_shards_are_too_few(sizes, readers):
     def shuffled(shard):
@@ -244,6 +248,7 @@ def test_rows_are_dealt_where_shards_are_too_few(sizes, readers):
         assert Counter(dealt(source, readers, sum(sizes) // readers).values()) == {1: sum(sizes)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [lambda: corpus("a", (5,)), lambda: range(5), lambda: PermutationSampler(5)])
 def test_a_corpus_may_have_fewer_documents_than_there_are_copies(source):
     counts = Counter(Job(lambda: nodes.Mixture({"a": source()}, {"a": 1}), batch_size=None).run(2, 0, 300))

@@ -113,6 +113,7 @@ def items_of(story):
     return [(place, event) for place, event in story if isinstance(event, list)]
 
 
+@pytest.mark.slow
 @settings(max_examples=3 * settings().max_examples)
 @given(pipelines(list(SOURCES), list(STEPS), ["weighted", "round_robin"]), st.lists(st.integers(0, 160), max_size=4))
 def test_a_pipeline_cut_anywhere_and_again_resumes_to_the_same_items(plan, cuts):
@@ -136,6 +137,7 @@ def test_a_pipeline_cut_anywhere_and_again_resumes_to_the_same_items(plan, cuts)
         assert items_of([*story, *running]) == unbroken
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2)
 @given(pipelines(list(SOURCES)[:4], list(STEPS)[:5], ["weighted"]))
 def test_the_first_pass_and_any_after_a_whole_one_are_torchdatas(plan):

@@ -121,6 +121,7 @@ def test_large_tensors_cross_both_ways_and_outlive_the_workers():
     assert [tensor.unique().tolist() for tensor in kept] == [[-item] for item in range(12)]
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_what_forked_ones_do():
     found = [list(in_processes(numbers(4), noisy, 1, multiprocessing_context=way, seed=1)) for way in ("spawn", "fork")]
     assert found[0] == found[1]

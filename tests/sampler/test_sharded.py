@@ -89,6 +89,7 @@ def builder(name, pad=False, **options):
 restarts = st.lists(st.lists(st.integers(0, 4), min_size=1, max_size=4), min_size=1, max_size=3)
 
 
+@pytest.mark.slow
 @given(st.sampled_from([*SAMPLERS, *BATCH_SAMPLERS]), restarts, st.integers(0, 1), st.sampled_from([0, 0, 0, 1]))
 def test_each_sample_comes_once_with_its_augmentation_through_changes_of_world_size(name, restarts, epoch, workers):
     whole = builder(name)(0, 1)

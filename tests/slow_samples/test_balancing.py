@@ -17,7 +17,10 @@ from tests import data
 from tests.slow_samples.support import Gated, Uneven, draws
 from tests.support import eventually, resumed, through_disk
 
-pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "error:.*max_workers")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "error:.*max_workers"),
+]
 
 
 def loaded_before_the_first(dataset, build=StatefulDataLoader, **options):

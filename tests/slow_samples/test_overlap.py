@@ -30,6 +30,7 @@ def run(dataset, epochs=2, **options):
         return [list(loader) for _ in range(epochs)], global_states()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Reader, AsyncReader])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("wrap", [lambda reader: reader, lambda reader: Subset(View(reader).map(augment), range(60))])
@@ -94,6 +95,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("case", HARMLESS)
@@ -122,6 +124,7 @@ DRAWING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.parametrize(("workers", "is_mapped"), [(0, False), (2, False), (2, True)])
 @pytest.mark.parametrize("case", DRAWING)
@@ -212,6 +215,7 @@ def test_a_dataset_with_a_state_is_not_overlapped(workers):
     assert found == run(data.Counting(20), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "order",
@@ -325,6 +329,7 @@ class BySeed(Uneven):
         return torch.initial_seed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "dataset",
@@ -405,6 +410,7 @@ def test_a_collate_fn_that_draws_runs_once_for_each_batch(seed):
     assert batches(4) == batches(1)
 
 
+@pytest.mark.slow
 def test_a_long_wave_is_not_taken_for_a_stall():
     dataset = View(Uneven(20, lambda index: time.sleep(0.2))).map(len)
     loader = StatefulDataLoader(dataset, 2, num_workers=1, prefetch_factor=10, threads_per_worker=2, stall_timeout=1)

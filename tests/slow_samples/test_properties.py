@@ -15,11 +15,11 @@ from stateful_dataloader.engine.sizing import Sizer
 from stateful_dataloader.views import View
 from tests import data
 from tests.loader.test_properties import Lifetime
-from tests.loader.test_properties import pytestmark as resumes_never_warn
+from tests.loader.test_properties import pytestmark as slow_and_never_warns
 from tests.recipes import MAP_STYLE, ORDERS, recipes
 from tests.slow_samples.support import doze
 
-pytestmark = [resumes_never_warn, pytest.mark.filterwarnings("ignore:threads_per_worker", "ignore:.*max_workers")]
+pytestmark = [*slow_and_never_warns, pytest.mark.filterwarnings("ignore:threads_per_worker", "ignore:.*max_workers")]
 
 
 def add_noise(sample):

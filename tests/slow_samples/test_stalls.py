@@ -13,6 +13,8 @@ from tests import data
 from tests.slow_samples.support import Uneven, own_draw
 from tests.support import eventually, plain, seed_all
 
+pytestmark = pytest.mark.slow
+
 
 def asleep():
     time.sleep(60)

@@ -12,6 +12,8 @@ from stateful_dataloader.views import View
 from tests import data
 from tests.slow_samples.support import Uneven, draws
 
+pytestmark = pytest.mark.slow
+
 CAUSES = {
     "waiting": r"waiting and not computing, so set threads_per_worker=16",
     "waiting, with draws": r"waiting and not computing, so pass seed= and max_workers=16",

@@ -28,6 +28,7 @@ def loader(dataset, **options):
     return StatefulDataLoader(dataset, 3, collate_fn=list, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"snapshot_every_n_steps": None}, {"resume": "replay"}])
 @pytest.mark.parametrize(("workers", "taken"), [(0, 0), (0, 7), (2, 1), (2, 9)])
 def test_appended_shards_join_in_the_next_epoch_through_any_number_of_restarts(workers, taken, options, caplog):

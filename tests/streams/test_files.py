@@ -78,6 +78,7 @@ def test_files_that_were_joined_are_read_whole(tmp_path, ending):
     assert list(JsonLines(tmp_path / f"both.{ending}")) == rows_of(0, 3) + rows_of(1, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_ranges", [True, False])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_server_that_fails_and_cuts_requests_changes_no_batch(tmp_path, workers, has_ranges):
@@ -124,6 +125,7 @@ def test_compression_goes_by_the_path_of_a_signed_url_or_by_what_is_said(tmp_pat
     assert list(JsonLines((tmp_path / "a.txt.gz").rename(tmp_path / "a"), compression="gzip")) == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_remote", [False, True])
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
 @pytest.mark.parametrize("ending", ENDINGS)

@@ -70,6 +70,7 @@ def sharded():
 STREAMS = [Replayed, Seeking, sharded, pipeline]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", STREAMS)
 def test_every_world_size_and_number_of_workers_gives_the_same_global_sequence(stream):
     expected = Job(stream).run(1, 0)
@@ -87,6 +88,7 @@ def test_batch_n_is_that_of_worker_n_modulo_count_under_the_same_seed(stream):
 runs = st.tuples(st.sampled_from([1, 2, 3, 4, 6]), st.sampled_from([0, 0, 0, 1, 2]), st.integers(0, 6))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 5)
 @given(st.sampled_from(STREAMS), st.lists(runs, min_size=1, max_size=3), st.sampled_from(["auto", 3, None]))
 def test_kills_that_change_the_ranks_and_the_workers_change_nothing(stream, restarts, interval):
@@ -125,6 +127,7 @@ def test_ranks_that_were_not_in_step_catch_up_in_the_global_order():
     assert job.ranks(3, 0) == [[expected[n] for n in left if n % 3 == rank] for rank in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 5, 8, 9, 20])
 def test_once_a_copy_has_ended_each_batch_still_comes_once_and_unchanged(steps):
     def uneven():
@@ -151,6 +154,7 @@ def test_a_killed_process_is_replaced_with_all_its_copies():
     assert first + plain(batches) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"worker_method": "thread"}, {"multiprocessing_context": "spawn"}])
 def test_threads_and_spawned_workers_give_the_same(options):
     def stream():
@@ -331,6 +335,7 @@ def test_one_ranks_state_is_refused_on_another_and_unlike_ranks_do_not_merge():
         merge_states([loader(0).state_dict(), loader(1, seed=1).state_dict()])
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(420)
 def test_under_torchrun_a_kill_on_two_ranks_and_a_resume_on_three_change_nothing():
     assert torchrun_partitioned.after((2, 1, 7), (3, 0, 0)) == Job(pipeline).run(1, 0)

@@ -121,6 +121,7 @@ def test_an_interrupted_epoch_keeps_its_order_whatever_epoch_is_set():
     assert head + list(loader) == list(build())
 
 
+@pytest.mark.slow
 @given(
     sizes=st.lists(st.integers(0, 9), min_size=1, max_size=7),
     read=st.sampled_from([generate, seek, scramble, augment, seek_and_augment]),
@@ -200,6 +201,7 @@ class Spy:
         return f"{item:4000}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeks", [False, True])
 def test_a_resume_opens_no_finished_shard(seeks):
     shards = shards_of([21] * 4)

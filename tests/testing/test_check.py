@@ -17,6 +17,7 @@ from tests.testing import flawed
 from tests.testing.flawed import loader_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_loader",
     [
@@ -123,6 +124,7 @@ def test_a_check_that_would_mean_nothing_is_refused(make_loader, options, messag
         check_resume(make_loader, **options)
 
 
+@pytest.mark.slow
 def test_the_command(capsys):
     assert main(["check", "tests.testing.flawed:sound", "--epochs", "1", "--cuts", "2"]) == 0
     assert "Resume is exact" in capsys.readouterr().out

@@ -120,6 +120,7 @@ def outcome(loader):
         return "refused"
 
 
+@pytest.mark.slow
 @given(
     kinds=st.lists(st.sampled_from(sorted(KINDS)), min_size=1, max_size=3, unique=True),
     columns=st.sampled_from([2, 6, 9000]),
@@ -133,6 +134,7 @@ def test_batches_are_torchs(kinds, columns, style, batching, workers):
     assert outcome(StatefulDataLoader(style(kinds, columns), num_workers=workers, **batching)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("columns", [2, 9000])
 def test_a_stream_of_every_kind_is_delivered_resumed_and_checked(columns, workers):
@@ -147,6 +149,7 @@ def test_a_stream_of_every_kind_is_delivered_resumed_and_checked(columns, worker
     assert [record(batch, 0, 1) for batch in found] == [record(batch, 0, 1) for batch in expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_default_collate_in_a_worker_treats_each_kind_as_it_does_outside(kind):
     expected = outcome(torch.utils.data.DataLoader(Made([kind], 9000), 2))

@@ -13,6 +13,8 @@ import torch
 from stateful_dataloader import StatefulDataLoader
 from tests.support import eventually, output_of, script
 
+pytestmark = pytest.mark.slow
+
 MB = 1 << 20
 
 

@@ -34,12 +34,14 @@ def wrong(batches):
     return [number for number, batch in enumerate(batches) if not holds(batch, number)]
 
 
+@pytest.mark.slow
 def test_a_short_stress_run_finds_no_wrong_batch():
     counts = json.loads(output_of([sys.executable, "-m", "tests.stress", "4000"], cwd=ROOT))
     assert (counts["batches"], counts["wrong"]) == (4000, 0)
     assert counts["forks"] > 2 and counts["kept"] > 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [10, 10_000])
 @pytest.mark.parametrize("name", KEEPERS)
 def test_memory_that_outlives_or_leaves_its_tensor_stays_intact(name, size):
@@ -48,6 +50,7 @@ def test_memory_that_outlives_or_leaves_its_tensor_stays_intact(name, size):
     assert len(kept) == 30 and wrong(kept) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KEEPERS)
 def test_what_a_collate_function_keeps_stays_intact(name):
     kept = []
@@ -110,6 +113,7 @@ def test_collating_in_several_threads_of_a_worker():
     ] * 150
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_batch_that_a_worker_also_puts_on_a_queue_arrives_whole(step):
     queue = FORK.Queue()

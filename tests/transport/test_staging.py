@@ -143,6 +143,7 @@ def test_the_arguments_for_pinning_warn_as_under_torch(options):
     assert said[0] == said[1] or (torch.__version__ < "2.7" and said[0] < said[1])  # 2.6 drops pinning in silence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [data.Numbers, data.Counting, data.Deferred])
 def test_staging_ahead_changes_no_batch_across_deaths_resumes_and_epochs(kind):
     def build(deaths=0, **options):
@@ -163,6 +164,7 @@ def test_pinning_works_when_ours_has_been_put_in_torchs_place(monkeypatch):
     assert plain(torch.utils.data.DataLoader(range(2), pin_memory=True)) == [[0], [1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 def test_a_program_can_end_while_a_batch_is_being_pinned(method):
     source = f"""

@@ -91,6 +91,7 @@ class Pickled:
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "has_counter"), [("spawn", False), ("forkserver", False), ("spawn", True)])
 def test_new_processes_map_the_same_memory_and_share_one_pickle_where_they_can(method, has_counter):
     context = multiprocessing.get_context(method)
@@ -101,6 +102,7 @@ def test_new_processes_map_the_same_memory_and_share_one_pickle_where_they_can(m
     assert not has_counter or dataset.counter.value == 6
 
 
+@pytest.mark.slow
 @pytest.mark.forks
 def test_a_workers_memory_does_not_grow_with_the_records_that_it_reads():
     def grown_by(records):

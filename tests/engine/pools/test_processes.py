@@ -23,6 +23,8 @@ from tests.engine.test_faults import sabotaged, start
 from tests.engine.test_signals import is_gone, job
 from tests.support import ENVIRONMENT, epochs, eventually, output_of, plain, run, script, take
 
+pytestmark = pytest.mark.slow
+
 FORK = multiprocessing.get_context("fork")
 
 

@@ -26,6 +26,7 @@ class Sharded(data.Stream):
         return data.Cursor(range(info.id, self.length, info.num_workers), lambda item: torch.tensor([item, draw()]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.parametrize("kind", [Augmented, Sharded])

@@ -51,6 +51,7 @@ def reseed(worker):
     seed_all(100 + worker)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("batches", [0, 1, 2])
 @pytest.mark.parametrize("options", [{}, {"persistent_workers": True, "worker_init_fn": reseed}, {"seed": 1}])
@@ -80,6 +81,7 @@ def test_saved_workers_that_finish_inline_keep_their_own_seeds_too(kind):
     assert plain(resumed(StatefulDataLoader(kind(9, noisy=True), None), state)) == plain(iterator)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [1, None])
 def test_a_main_copy_that_really_has_changed_is_loaded_without_its_generators(batches):
     loader = StatefulDataLoader(Staged(9, noisy=True), None, num_workers=3)
@@ -158,6 +160,7 @@ def test_a_load_that_is_refused_leaves_the_generators_alone():
     assert global_states() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("into_next_epoch", [None, 0, 1])
 @pytest.mark.parametrize("first_noisy_lap", [0, 1])
 @pytest.mark.parametrize("seed", [None, 11])
