@@ -2,6 +2,7 @@ import contextlib
 import doctest
 import importlib
 import inspect
+import pathlib
 import re
 
 import pytest
@@ -41,8 +42,10 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in MANUAL if f"docs/{page.name}" not in README.read_text()] == []
 
 
-def test_the_readmes_loop_resumes(tmp_path):
-    def train_until(stop, path):
+def test_the_readmes_loop_resumes(tmp_path, monkeypatch):
+    def train_until(stop, folder):
+        folder.mkdir(exist_ok=True)
+        monkeypatch.chdir(folder)
         seen = []
 
         def train(batch):
@@ -50,10 +53,11 @@ def test_the_readmes_loop_resumes(tmp_path):
                 raise InterruptedError
             seen.append(batch.tolist())
 
+        imported = {"DataLoader": DataLoader, "pathlib": pathlib, "torch": torch}
         [loop] = guides.blocks(README, "python")
         torch.manual_seed(0)
         with contextlib.suppress(InterruptedError):
-            exec(loop, {"DataLoader": DataLoader, "torch": torch, "dataset": range(70), "path": path, "train": train})
+            exec(loop, imported | {"dataset": range(70), "train": train})
         return seen
 
     broken = train_until(13, tmp_path / "broken") + train_until(None, tmp_path / "broken")
