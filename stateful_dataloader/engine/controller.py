@@ -40,6 +40,11 @@ _SKIP_NOT_SAVED = (
     "The state does not hold the skip() that was asked for the next epoch, because it describes the one that was "
     "left unfinished. Call skip() again after loading it, or save once the next epoch has begun."
 )
+_SAME_SEED = (
+    "A resume may not be exact, because torch.manual_seed was called between two epochs with the number that the "
+    "first one had. After a load, that call looks like the script's start-up, and the loader ignores it. "
+    "Seed each epoch with a new number, such as seed + epoch, or give the loader seed=."
+)
 _SKIP_DROPPED = (
     "skip(%d) was for epoch %d, which was left unfinished, so it does not apply to this loop. "
     "To skip in a new epoch, call loader.set_epoch() first."
@@ -368,6 +373,8 @@ class Controller:
         if starter is None:
             follows_an_epoch = not self._current.status.state.is_before_first_epoch
             starter = EpochStarter(self._assembly(settings, follows_an_epoch), self.objects, self.rng, entry.rng)
+            if self.rng.repeats_first_seed():
+                self.warn(AtSave(_SAME_SEED))
             self.rng.begin_epoch()
         return starter
 

@@ -122,6 +122,13 @@ class MainRng:
         if self._has_startup_seed():
             self.program.write(self._lost_to_seeding())
 
+    def repeats_first_seed(self) -> bool:
+        """Before a new epoch. The program has gone back to the seed that it began with, as a start-up would."""
+        if self._seeds is None:
+            return False
+        renewed = self._renewed(self._seeds)
+        return self._uses_global and renewed.seed == renewed.first_seed and renewed.copy != self._seeds.copy
+
     def begin_epoch(self) -> None:
         self.private.expect(None)
         self.private.go_on()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from stateful_dataloader import StatefulDataLoader
+from stateful_dataloader import ResumeWarning, StatefulDataLoader
 from stateful_dataloader.sampler import PermutationSampler
 from tests import data
 from tests.support import cut, epochs, global_states, indices, plain, resumed, seed_all, take, through_disk
@@ -67,6 +67,34 @@ def test_seeding_between_epochs_renews_the_order_once(seed, draws):
         torch.rand(draws if seed else 0)
         results.append(epochs(loader, 2))
     assert results[0] == results[1]
+
+
+def seeded_for_each_epoch(seeds, **options):
+    loader = shuffled(**options)
+    for seed in seeds:
+        if seed is not None:
+            torch.manual_seed(seed)
+        plain(loader)
+    return loader
+
+
+@pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+@pytest.mark.parametrize("seeds", [(7, 7), (7, 8, 7), (7, None, 7)])
+def test_going_back_to_the_first_seed_is_warned_of_at_a_save_and_not_before(seeds):
+    loader = seeded_for_each_epoch(seeds)
+    with pytest.warns(ResumeWarning, match="with the number that the first one had"):
+        loader.state_dict()
+
+
+@pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+@pytest.mark.parametrize(
+    ("seeds", "options"),
+    [((7, 8), {}), ((7, None), {}), ((7, 7), {"seed": 0}), ((7, None), {"generator": torch.Generator()})],
+)
+def test_other_seeding_resumes_without_a_warning(seeds, options):
+    loader = seeded_for_each_epoch(seeds, **options)
+    state = loader.state_dict()
+    assert plain(loader) == plain(resumed(shuffled(**options), state))
 
 
 @pytest.mark.parametrize("cut_after", [2, 4, 5])
