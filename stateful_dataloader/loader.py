@@ -56,7 +56,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         seed: Makes each sample of a map-style dataset, augmentation included, depend only on this seed, the epoch and
             its position. The shuffle is then not torch's, and the program's generators are left alone.
         resume: "auto" uses state where there is some, and a checked replay elsewhere. "state" refuses to replay from
-            the start of an epoch. "replay" disregards the dataset's state, and is unchecked if the checkpoint has
+            the start of an epoch. "replay" disregards a stream's state, and is unchecked if the checkpoint has
             snapshots. "best_effort" is "auto", but only warns of a replay that differs.
         worker_method: "multiprocessing" or "thread".
         max_worker_restarts: How often a dead worker is replaced for one batch, before `next()` raises.
@@ -64,8 +64,10 @@ class StatefulDataLoader(DataLoader[T_co]):
             it is empty. The 100th failure in a row is raised, and so is any in `collate_fn`.
         device: Delivers batches on this device.
         threads_per_worker: Calls of a map-style dataset's `__getitem__` that each worker keeps in flight, up to 1,024.
+            The dataset must be thread-safe, so give each thread a file handle or connection of its own.
         max_workers: With `seed`, the pool grows up to this many workers while that shortens the trainer's wait.
-        stall_timeout: Seconds of silence after which a worker is replaced, as a dead one is.
+        stall_timeout: Seconds of silence after which a worker is replaced, as a dead one is. It has no effect with
+            `num_workers=0`.
 
     Examples:
         >>> loader = StatefulDataLoader(range(6), batch_size=2)
@@ -279,7 +281,8 @@ class StatefulDataLoader(DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and tell the sampler, the dataset and their parts, in persistent workers too.
 
-        A loaded epoch that has batches left is finished first.
+        A loaded epoch that has batches left is finished first. Once you call this, call it before every epoch: a
+        `ShardedStream`, like a `DistributedSampler`, keeps its order until the next call.
         """
         self.__controller.set_epoch(check_integer("epoch", epoch))
 
@@ -311,8 +314,8 @@ class StatefulDataLoader(DataLoader[T_co]):
     def skip(self, n_batches: int) -> None:
         """Leave out the next batches of `epoch`. That happens at the next `next()`, and is part of the state.
 
-        A stream is read and discarded. A map-style dataset loads only samples that were already prefetched, and its
-        later augmentations are those of an unskipped run only with `seed`.
+        A stream is read and discarded. A map-style dataset loads no skipped sample, unless it was already prefetched.
+        Its later augmentations are those of an unskipped run only with `seed`.
 
         To skip in a new epoch after a `break`, call `set_epoch` first. A state saved before that epoch begins cannot
         hold the skip, and warns.

@@ -59,7 +59,8 @@ class Cycle(Iterator[Any]):
             for batch in iterator:
                 return batch
             self._open.iterator = None
-        raise ValueError(f"cycle() would never give a batch: epoch {self._loader.controller.epoch - 1} is empty")
+        empty = self._loader.controller.epoch - 1
+        raise ValueError(f"cycle() would never give a batch: epoch {empty} is empty. Check the dataset and drop_last")
 
     def _join(self) -> None:
         controller = self._loader.controller

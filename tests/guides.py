@@ -13,6 +13,8 @@ from pathlib import Path
 
 from tests.support import ENVIRONMENT, LOOPBACK, ROOT, run
 
+EXIT_STATUSES = {"Preempted after": 143, "Resume is not exact": 1}  # by what is printed; otherwise 0
+
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
@@ -41,6 +43,9 @@ def follow(page, folder):
 
 def _printed_by(command, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    result = run(command, shell=True, cwd=folder, env=ENVIRONMENT | LOOPBACK | {"PATH": path}, stdin=subprocess.DEVNULL)
+    environment = ENVIRONMENT | LOOPBACK | {"PATH": path, "PET_LOCAL_ADDR": "127.0.0.1"}  # the last is torchrun's
+    result = run(command, shell=True, cwd=folder, env=environment, stdin=subprocess.DEVNULL)
     assert not re.search("Traceback|ResumeWarning", result.stderr), f"$ {command}\n{result.stderr}"
+    status = next((status for sign, status in EXIT_STATUSES.items() if sign in result.stdout), 0)
+    assert result.returncode == status, f"$ {command}\n{result.stderr}"
     return result.stdout

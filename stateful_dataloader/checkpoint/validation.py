@@ -161,9 +161,10 @@ def _check_dataset(state: EpochState, loader: Destination) -> None:
         return
     snapshot = next((worker.user_state for worker in state.workers if worker.user_state), None)
     if snapshot and "object" in snapshot.thaw():
+        or_replay = ', or pass resume="replay"' if loader.is_stream else ""
         raise StateError(
             f"the checkpoint has a state for the dataset, but {type(loader.dataset).__name__} has no "
-            'state_dict() and load_state_dict(). Give it those methods again, or pass resume="replay"'
+            f"state_dict() and load_state_dict(). Give it those methods again{or_replay}"
         )
 
 

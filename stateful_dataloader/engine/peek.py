@@ -63,7 +63,7 @@ def _from_a_twin(controller: Controller, settings: Settings) -> Any:
                     twin.close(kills=False)
         finally:
             controller.restore(settings, checkpoint)
-    raise ValueError("there is no batch to peek at: the next epoch is empty")
+    raise ValueError("there is no batch to peek at: the next epoch is empty. Check the dataset and drop_last")
 
 
 def _is_left(controller: Controller) -> bool:

@@ -31,7 +31,8 @@ def prepare(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Prepar
     - A stream: the main process reads it and sends each its batch, padding a short step with its own samples. With
       `dispatch_batches=False`, every process reads all of it, so it must be the same on each.
     - Data that shows its `rank` and `world_size` is used as it is, and must give every process as many batches.
-      Hugging Face's `.shard()` does not show them, so it is shared out again, with a warning if it is a stream.
+      A distributed sampler, `ShardedStream`, `Partitioned` and a stream from `split_dataset_by_node` show them.
+      Hugging Face's `.shard()` does not, so it is shared out again, with a warning if it is a stream.
     - A `ShardedStream` that your dataset opens as it goes reads every shard, and is shared out as any stream. Given a
       `rank`, it raises, except in a spawned worker. On a thread of your own it reads one share, and warns.
 

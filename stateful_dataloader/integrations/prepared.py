@@ -68,7 +68,10 @@ class PreparedLoader:
         return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Number the next epoch. A loaded epoch that has batches left keeps its number."""
+        """Number the next epoch. A loaded epoch that has batches left keeps its number.
+
+        A checkpoint from an epoch's last batch leaves an empty loop. Another number drops that loop.
+        """
         position = self._position
         if not (self._resuming and position.in_epoch and (position.ahead or epoch == position.epoch)):
             self._position = position._replace(epoch=check_integer("epoch", epoch), batches=0, in_epoch=False)

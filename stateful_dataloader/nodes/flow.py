@@ -27,7 +27,7 @@ class Filter(Step[T]):
 
 
 class Header(Step[T]):
-    """The first `n` items of the source, in each epoch."""
+    """The first `n` items of the source, each time that it starts."""
 
     _kind = "header"
 

@@ -32,7 +32,7 @@ class Packer(Step[dict[str, Any]]):
             begins the next row, and is cut only if it is longer than a row.
         eos_id: Is added to the end of every sequence.
         pad_id: Fills what is left of a row.
-        drop_last: Drops the last row of an epoch if it is not full.
+        drop_last: Drops the row that is not full when the source ends.
         buffer_size: Fills each row with the sequences that fit it best, out of this many. Whatever `split` says,
             none is then cut unless it is longer than a row. A row takes the oldest, unless that leaves a gap of over
             0.8% and it has been left out fewer than 31 times. Raise it where many sequences nearly fill a row.

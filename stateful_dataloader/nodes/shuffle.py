@@ -15,7 +15,7 @@ _WHAT = "an item in a Shuffler's buffer"
 
 
 class Shuffler(Step[T]):
-    """Yields a random one of the next `buffer_size` items, in another order in each epoch.
+    """Yields a random one of the next `buffer_size` items, in another order each time that it starts.
 
     Without a `seed` it draws one from torch's global generator, once. The buffer is part of the state, since a
     resume could not be exact without it. So `store_buffer`, which torchdata has, changes nothing.

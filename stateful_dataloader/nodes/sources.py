@@ -100,7 +100,10 @@ class IterableWrapper(Stage[T]):
 
     def _restore(self, state: State | None) -> None:
         if state and tuple(state["share"]) != self._share:
-            raise StateError(f"the state is of share {state['share']} of the source, but this is {list(self._share)}")
+            raise StateError(
+                f"the state is of share {state['share']} of the source, but this is {list(self._share)}. "
+                "Resume with the ranks and workers that it was saved with"
+            )
         earlier = self._cursor.leave() if self._cursor and not state else None
         self._cursor = None
         self._set_epoch(state)

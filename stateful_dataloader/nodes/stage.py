@@ -178,4 +178,4 @@ def call(function: Callable[[Any], Result], argument: object) -> Result:
     try:
         return function(argument)
     except StopIteration as error:
-        raise RuntimeError(f"{function!r} raised StopIteration, but only a source can end an epoch") from error
+        raise RuntimeError(f"{function!r} raised StopIteration, but only a source can end. Catch it there") from error

@@ -34,8 +34,8 @@ class ShardedStream(RankedDataset[T_co]):
     """The samples of many shards, each shard read by one worker of one rank. It resumes on any number of either.
 
     **A resume** opens no finished shard, and takes the buffer from the state. It seeks in the open shard if `read`'s
-    iterator is `Stateful`. Otherwise it reads that shard again, and checks a fingerprint, which costs 1 to 20 µs a
-    sample. Other shards are refused, with two exceptions. The values that a dict gives to every call are not compared.
+    iterator is `Stateful`. Otherwise it reads that shard again and checks it, for which every sample is fingerprinted.
+    Other shards are refused, with two exceptions. The values that a dict gives to every call are not compared.
 
     - Appended shards join from the next epoch. That is exact for a loader's dataset and in a `Mixture`. Elsewhere a
       shuffled stream with several readers warns, since they may not all have begun the epoch.

@@ -219,7 +219,10 @@ class BatchMaker:
             return fetched
         # It took the loaded state as a place to carry on from, so that was the end of the old epoch.
         if before is not None and not before.matches(user.try_capture()):
-            remedies = f'{REWIND}, or pass resume="best_effort" to go on regardless'
+            remedies = (
+                f'{REWIND}, or save with snapshot_every_n_steps="auto". '
+                'To go on from this state regardless, pass resume="best_effort"'
+            )
             self._caveats.mismatch(ENDED_TWICE.format(f"the {user.role}"), remedies)
         self.iterate()
         return self.fetcher.fetch(task)

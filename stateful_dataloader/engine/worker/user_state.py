@@ -215,7 +215,7 @@ class UserState:
         if not has_method(owner, "load_state_dict"):
             raise StateError(
                 f"the checkpoint has a state for {name}, but {type(owner).__name__} has no "
-                "state_dict() and load_state_dict()"
+                "state_dict() and load_state_dict(). Give it those methods again"
             )
         owner.load_state_dict(state)
         self.adapters.after_load()
