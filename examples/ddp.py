@@ -4,6 +4,7 @@
     torchrun --standalone --nproc-per-node 3 examples/ddp.py checkpoints --crash-at 18
     torchrun --standalone --nproc-per-node 1 examples/ddp.py checkpoints
 
+The first two kill themselves, which torchrun reports at length.
 The checkpoint also counts how often each sample was trained on, and the last run prints those counts.
 """
 

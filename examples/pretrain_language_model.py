@@ -1,14 +1,15 @@
 """Language-model pre-training that is killed on 2 ranks and resumed on 3, with the same global batches.
 
 Prose in Parquet and code in .jsonl.zst are tokenised for GPT-2, mixed by tokens in two stages, and packed. It needs
-the `files` and `parquet` extras, and `tokenizers`. Run these one after another:
+`pip install ".[files,parquet]" tokenizers`, and downloads the tokenizer. Run these one after another:
 
     python examples/pretrain_language_model.py corpus
     torchrun --standalone --nproc-per-node 2 examples/pretrain_language_model.py corpus --checkpoints a --crash-at 4
     torchrun --standalone --nproc-per-node 3 examples/pretrain_language_model.py corpus --checkpoints a
     torchrun --standalone --nproc-per-node 1 examples/pretrain_language_model.py corpus --checkpoints b
 
-The first writes a corpus out of Python's own library. Runs a and b end by printing the same hash of all their batches.
+The first writes a corpus out of Python's own library. The second kills itself, which torchrun reports at length.
+Runs a and b end by printing the same hash of all their batches.
 """
 
 import argparse
@@ -111,7 +112,8 @@ def train(corpus, folder, crash_at):
             (loss / len(own)).backward()
         optimizer.step()
         hashes.append(hash_of_step(own))
-        say(f"Step {step}: loss {loss.item():.2f}, batches {hashes[-1]}, from {own[0]['origins'][0].splitlines()[0]}")
+        origin = own[0]["origins"][0].splitlines()[0]
+        say(f"Step {step}: batches {hashes[-1]}; on rank 0, loss {loss.item():.2f}, from {origin}")
         if step % SAVE_EVERY == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "hashes": hashes}
             save(state | {"data": gather_state(loader)}, path)

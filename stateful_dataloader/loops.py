@@ -9,6 +9,11 @@ from .engine.controller import Controller
 from .engine.lifecycle import Ticket
 from .engine.settings import Settings
 
+_NOT_ITERATED = (
+    "This resume is not exact, because the loop took no batch in the interrupted epoch, so the rest of that one comes "
+    "in place of the next. To cap an epoch, begin the inner loop with `if loader.progress.batches > cap: break`."
+)
+
 
 class Handle(NamedTuple):
     """What a loop needs of its loader."""
@@ -27,6 +32,8 @@ def epochs(loader: Handle, count: int) -> Iterator[int]:
         loads = controller.loads
         controller.looks.begin(controller.is_loaded, is_claimed=True)
         loader.set_epoch(epoch)
+        if controller.is_loaded and controller.epoch < epoch:
+            controller.warn(_NOT_ITERATED)
         try:
             controller.looks.is_in_epoch_body = True
             yield epoch

@@ -2,7 +2,6 @@ import contextlib
 import doctest
 import importlib
 import inspect
-import pathlib
 import re
 
 import pytest
@@ -53,11 +52,10 @@ def test_the_readmes_loop_resumes(tmp_path, monkeypatch):
                 raise InterruptedError
             seen.append(batch.tolist())
 
-        imported = {"DataLoader": DataLoader, "pathlib": pathlib, "torch": torch}
         [loop] = guides.blocks(README, "python")
         torch.manual_seed(0)
         with contextlib.suppress(InterruptedError):
-            exec(loop, imported | {"dataset": range(70), "train": train})
+            exec(loop, {"DataLoader": DataLoader, "dataset": range(70), "train": train})
         return seen
 
     broken = train_until(13, tmp_path / "broken") + train_until(None, tmp_path / "broken")

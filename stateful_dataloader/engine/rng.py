@@ -42,6 +42,7 @@ class _LastLook(NamedTuple):
     was_fresh: bool = False
     at_load: bool = False  # and no epoch has begun since
     matched_copy: bool = False  # The program had come to the same point as the saved one.
+    was_drawn_from: bool = False  # by the loader since, so it cannot be fresh unless it was seeded again
 
 
 class _BeforeResume(NamedTuple):
@@ -96,6 +97,8 @@ class MainRng:
             before = self._seeds.copy
             generator = generator_at(before)
         made = make(generator)
+        if self._source is not _Source.COPY:
+            self._last_look = self._last_look._replace(was_drawn_from=True)
         self._seeds = self._seeds._replace(copy=TorchGenerator(generator).read())
         return made, before
 
@@ -124,10 +127,10 @@ class MainRng:
 
     def repeats_first_seed(self) -> bool:
         """Before a new epoch. The program has gone back to the seed that it began with, as a start-up would."""
-        if self._seeds is None:
+        seeds = self._seeds
+        if seeds is None or not self._last_look.was_drawn_from:
             return False
-        renewed = self._renewed(self._seeds)
-        return self._uses_global and renewed.seed == renewed.first_seed and renewed.copy != self._seeds.copy
+        return torch.initial_seed() == seeds.first_seed and self._was_seeded(seeds)
 
     def begin_epoch(self) -> None:
         self.private.expect(None)

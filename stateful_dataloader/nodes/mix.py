@@ -20,16 +20,19 @@ _DRAWS_AT_ONCE = 1000  # as in torchdata, so that one seed gives the same mixtur
 
 
 class StopCriteria:
-    """When a mixture ends: the values of `stop_criteria`."""
+    """When a mixture ends: the values of `stop_criteria`.
+
+    Attributes:
+        CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED: Once every source has ended at least once. Those that end early start again.
+        ALL_DATASETS_EXHAUSTED: Once every source has ended. Each item comes exactly once.
+        FIRST_DATASET_EXHAUSTED: As soon as one source ends.
+        CYCLE_FOREVER: Never. Sources start again.
+    """
 
     CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED = "CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED"
-    """Once every source has ended at least once. Those that end early start again."""
     ALL_DATASETS_EXHAUSTED = "ALL_DATASETS_EXHAUSTED"
-    """Once every source has ended. Each item comes exactly once."""
     FIRST_DATASET_EXHAUSTED = "FIRST_DATASET_EXHAUSTED"
-    """As soon as one source ends."""
     CYCLE_FOREVER = "CYCLE_FOREVER"
-    """Never. Sources start again."""
 
 
 _CRITERIA = [name for name in vars(StopCriteria) if name.isupper()]
@@ -126,7 +129,7 @@ class MultiNodeWeightedSampler(_Mixer[T]):
     """Draws the source of each item with a probability in proportion to its weight.
 
     The draws depend on `seed`, the rank and the epoch. It does not shard the sources. With `tag_output` each item
-    comes as `{"dataset_key": name, "data": item}`.
+    comes as `{"dataset_key": name, "data": item}`. `stop_criteria`, one of `StopCriteria`, says when it ends.
 
     Unlike in a `Mixture`, weights count items, sources cannot change at a resume, and each reader keeps its shards.
     """
@@ -215,7 +218,7 @@ class MultiNodeRoundRobinSampler(_Mixer[Any]):
     """Takes an item from each source in turn.
 
     Sources in a list are named "ds_0", "ds_1" and so on. With `tag_output` each item comes as
-    `{"dataset_key": name, "data": item}`.
+    `{"dataset_key": name, "data": item}`. `stop_criteria`, one of `StopCriteria`, says when it ends.
     """
 
     _kind = "round_robin"

@@ -61,6 +61,33 @@ def test_epochs_goes_on_after_a_break_and_after_an_epoch_without_a_loop():
     ]
 
 
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_epochs_that_are_capped_as_the_guide_says_resume(step, workers):
+    def capped(loader):
+        for epoch in loader.epochs(3):
+            for batch in loader:
+                if loader.progress.batches > 3:
+                    break
+                yield epoch, batch.tolist(), loader.state_dict()
+
+    steps = list(capped(build(workers=workers)))
+    again = capped(resumed(build(workers=workers, seed=1), steps[step][2]))
+    assert [each[:2] for each in again] == [each[:2] for each in steps[step + 1 :]]
+
+
+def test_epochs_warns_if_the_interrupted_one_is_left_without_a_batch():
+    loader = resumed(build(), cut(build(), 3)[1])
+    with pytest.warns(ResumeWarning, match="took no batch in the interrupted epoch"):
+        for _ in loader.epochs(2):
+            list(itertools.islice(loader, 3 - loader.progress.batches))
+
+
+def test_an_interrupted_epoch_with_no_batch_left_needs_no_loop():
+    loader = resumed(build(), cut(build(), 5)[1])
+    assert [(epoch, len(plain(loader))) for epoch in loader.epochs(2) if epoch] == [(1, 5)]
+
+
 def test_a_load_inside_epochs_rolls_it_back():
     loader = build()
     seen = []

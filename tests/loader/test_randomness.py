@@ -97,6 +97,18 @@ def test_other_seeding_resumes_without_a_warning(seeds, options):
     assert plain(loader) == plain(resumed(shuffled(**options), state))
 
 
+@pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+def test_a_start_up_seed_that_nothing_draws_from_is_not_taken_for_a_second_one():
+    def build():
+        torch.manual_seed(7)
+        return StatefulDataLoader(range(4), num_workers=1, persistent_workers=True)
+
+    loader = resumed(build(), cut(build(), 2)[1])
+    torch.manual_seed(7)
+    assert [len(plain(loader)) for _ in loader.epochs(3)] == [2, 4, 4]
+    loader.state_dict()
+
+
 @pytest.mark.parametrize("cut_after", [2, 4, 5])
 @pytest.mark.parametrize("startup", ["before the load", "after the load", "another seed before", "restored"])
 def test_seeding_at_start_up_does_not_repeat_an_old_shuffle(startup, cut_after):

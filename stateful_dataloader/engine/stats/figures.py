@@ -78,10 +78,6 @@ def setup_of(settings: Settings, has_state: bool) -> Setup:
 class Stats:
     """A loader's totals since it was made, from `loader.stats()`, in seconds. `str()` of it is a one-line verdict.
 
-    Clocks would slow quick samples. So a worker times single samples only in its first 64 batches, in the 64 after
-    one that took over 10 ms, and in one of 16 that take over 1 ms. Any other sample, and those of a stream or of
-    `__getitems__`, counts as its batch's average. On Linux, time in the queue for a core is neither waiting nor work.
-
     Attributes:
         batches: Those delivered.
         waited: Time inside `next()`. An accelerator may still be busy meanwhile.
@@ -99,6 +95,10 @@ class Stats:
         sampling: Time in a sampler of your own.
         reading: Time in overlapped reads, added up.
         setup: The settings that the verdict goes by. Its `pool_size` is the number of workers now.
+
+    Clocks would slow quick samples. So a worker times single samples only in its first 64 batches, in the 64 after
+    one that took over 10 ms, and in one of 16 that take over 1 ms. Any other sample, and those of a stream or of
+    `__getitems__`, counts as its batch's average. On Linux, time in the queue for a core is neither waiting nor work.
     """
 
     batches: int
