@@ -126,9 +126,8 @@ def _position(checkpoint: Checkpoint) -> str:
 def _workers(checkpoint: Checkpoint) -> str:
     config = checkpoint.state.config
     if checkpoint.signature.partitions:
-        return (
-            f"{checkpoint.signature.partitions // checkpoint.signature.world_size} logical, one for each copy on a rank"
-        )
+        copies = checkpoint.signature.partitions // checkpoint.signature.world_size
+        return f"{copies} logical, one for each copy on a rank"
     return f"{config.num_workers}, persistent" if config.persistent else str(config.num_workers)
 
 

@@ -23,7 +23,7 @@ from .origin import Origin
 from .pools import await_busy_workers
 from .progress import Progress, progress_of
 from .restore import restore_objects
-from .rng import MainRng
+from .rng import SAME_SEED, MainRng
 from .scheduler import Scheduler
 from .settings import Settings
 from .signature import signature_of
@@ -39,11 +39,6 @@ _NOT_THE_NEWEST = (
 _SKIP_NOT_SAVED = (
     "The state does not hold the skip() that was asked for the next epoch, because it describes the one that was "
     "left unfinished. Call skip() again after loading it, or save once the next epoch has begun."
-)
-_SAME_SEED = (
-    "A resume may not be exact, because torch.manual_seed was called between two epochs with the number that the "
-    "first one had. After a load, that call looks like the script's start-up, and the loader ignores it. "
-    "Seed each epoch with a new number, such as seed + epoch, or give the loader seed=."
 )
 _SKIP_DROPPED = (
     "skip(%d) was for epoch %d, which was left unfinished, so it does not apply to this loop. "
@@ -374,7 +369,7 @@ class Controller:
             follows_an_epoch = not self._current.status.state.is_before_first_epoch
             starter = EpochStarter(self._assembly(settings, follows_an_epoch), self.objects, self.rng, entry.rng)
             if self.rng.repeats_first_seed():
-                self.warn(AtSave(_SAME_SEED))
+                self.warn(AtSave(SAME_SEED))
             self.rng.begin_epoch()
         return starter
 

@@ -24,6 +24,12 @@ from .settings import Settings
 
 T = TypeVar("T")
 
+SAME_SEED = (
+    "A resume may not be exact, because torch.manual_seed was called between two epochs with the number that the "
+    "first one had. After a load, that call looks like the script's start-up, and the loader ignores it. "
+    "Seed each epoch with a new number, such as seed + epoch, or give the loader seed=."
+)
+
 _GLOBAL = TorchGenerator(torch.default_generator)
 
 

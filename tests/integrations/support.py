@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, Sampler, get_w
 from stateful_dataloader import DataLoader, ShardedStream
 from stateful_dataloader.streams import Partitioned
 from tests.data import Numbers, Rewinding, Stream
-from tests.support import ENVIRONMENT, ROOT, output_of
+from tests.support import ENVIRONMENT, LOOPBACK, ROOT, output_of
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 if WORLD_SIZE > 1:  # as conftest.py does under pytest
@@ -26,8 +26,7 @@ def launch(processes, *arguments, run=output_of):
     """Run a script, or `-m module`, under torchrun on loopback."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    interface = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    environment = ENVIRONMENT | interface | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = ENVIRONMENT | LOOPBACK | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     return run([*torchrun, *loopback, *map(str, arguments)], env=environment, cwd=ROOT, timeout=400)
 
 

@@ -12,7 +12,7 @@ from stateful_dataloader.sampler import RandomSampler
 from stateful_dataloader.streams import ShardedStream
 from stateful_dataloader.views import View
 from tests.nodes.parts import Counter, Relay, Restarting, Rewinding, noisy, numbers, same, take
-from tests.support import ENVIRONMENT, output_of, through_disk
+from tests.support import ENVIRONMENT, LOOPBACK, output_of, through_disk
 
 
 class ShardedCounter(Counter):
@@ -153,7 +153,7 @@ def test_the_ranks_of_a_process_group_share_the_items_even_in_spawned_workers(tm
     (tmp_path / "rank.py").write_text(RANK)
     launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *launch, tmp_path / "rank.py", tmp_path]
-    output_of(command, env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"})
+    output_of(command, env=ENVIRONMENT | LOOPBACK)
     zero, one = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert zero[0] == zero[1]
     assert sorted(zero[0] + one[0]) == list(range(30))

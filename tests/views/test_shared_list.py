@@ -83,12 +83,8 @@ class Pickled:
         if self.counter is not None:
             with self.lock:
                 self.counter.value += 1
-        return (
-            self.records[index],
-            int(self.labels[index]),
-            self.labels is self.same_labels and gc.isenabled(),
-            self.inode(),
-        )
+        is_one_object = self.labels is self.same_labels
+        return self.records[index], int(self.labels[index]), is_one_object, gc.isenabled(), self.inode()
 
 
 @pytest.mark.slow
@@ -97,7 +93,7 @@ def test_new_processes_map_the_same_memory_and_share_one_pickle_where_they_can(m
     context = multiprocessing.get_context(method)
     dataset = Pickled(context.Lock(), context.RawValue("i", 0) if has_counter else None)
     loader = StatefulDataLoader(dataset, None, num_workers=2, multiprocessing_context=context)
-    assert list(loader) == [[index, index, True, dataset.inode()] for index in range(6)]
+    assert list(loader) == [[index, index, True, True, dataset.inode()] for index in range(6)]
     assert dataset.pickles == 1 + has_counter
     assert not has_counter or dataset.counter.value == 6
 
