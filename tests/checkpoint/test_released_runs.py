@@ -1,0 +1,28 @@
+"""Programs give the batches that they gave under a release, unbroken and from that release's state."""
+
+import pytest
+
+from tests.fixtures.released import archive, runs
+
+RELEASES = [release for release in archive.RELEASES if archive.path_of(release, "runs").exists()]
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("release", RELEASES),
+    pytest.mark.parametrize("name", runs.RUNS),
+    pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same"),
+]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_an_unbroken_run(release, name):
+    assert runs.record(runs.RUNS[name])["batches"] == archive.read(release, "runs", name)["batches"]
+
+
+def test_a_resumed_run(release, name):
+    saved = archive.read(release, "runs", name)
+    assert runs.resume(runs.RUNS[name], saved["state"]) == runs.after_the_cut(saved["batches"])
