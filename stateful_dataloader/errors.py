@@ -3,7 +3,10 @@
 import logging
 import warnings
 
+from .redaction import redact_log_record
+
 logger = logging.getLogger("stateful_dataloader")
+logger.addFilter(redact_log_record)
 
 
 class StateError(ValueError):

@@ -178,7 +178,8 @@ class LoopsOverItems(Protocol):
 
 
 def loops_over_items(dataset: Any) -> bool:
-    return _declares(dataset, LoopsOverItems._loops_over_items) and bool(dataset._loops_over_items())
+    hook = LoopsOverItems._loops_over_items
+    return _declares(dataset, hook, speaks_for="__getitems__") and bool(dataset._loops_over_items())
 
 
 Functions = tuple[Callable[[Any], Any], ...]
@@ -192,8 +193,6 @@ class SplitsLoading(Protocol):
 
     def _source_of_many(self, indices: Sequence[Any]) -> tuple[Callable[[], Any], Functions]:
         """One read for them all, and the functions for each item of it."""
-
-    def _sources(self) -> list[Any]: ...
 
 
 def splits_loading(dataset: object) -> TypeGuard[SplitsLoading]:
@@ -278,6 +277,17 @@ def sharding_of(dataset: Any, count: int = 0) -> Sharding | None:
         return None
     sharding: Sharding = dataset._describe_shards(count)
     return sharding
+
+
+class TakesBack(Protocol):
+    """An iterator that goes on after an error. The samples of the batch that failed are then not lost."""
+
+    def _take_back(self, samples: list[Any]) -> None:
+        """Give these again, before any others."""
+
+
+def takes_back(iterator: object) -> TypeGuard[TakesBack]:
+    return _declares(iterator, TakesBack._take_back)
 
 
 class ReportsProgress(Protocol):

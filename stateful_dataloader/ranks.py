@@ -96,7 +96,7 @@ def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Itera
 def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable[object]) -> Iterator[Sighting]:
     """`readers` know where other libraries keep their ranks. What is `outside` is not looked into."""
     for found in Walk({"": source}, outside).found:
-        if found.parent is None or _is_source(found.value):
+        if found.parent is None or is_source(found.value):
             ranks = (read(found.value) for read in (shown_rank, *readers))
             if share := next((rank for rank in ranks if rank and rank.world_size > 1), None):
                 yield Sighting(share, found, not found.is_global and all(map(_is_wrapping, found.ancestors())))
@@ -105,12 +105,12 @@ def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable
 def _is_wrapping(step: Found) -> bool:
     """Any other object may be a job or a data module, which has other data too. One in a list is a source's record."""
     value = step.value
-    if step.parent is None or _is_source(value) or is_container(value) or issubclass(type(value), _CALLABLES):
+    if step.parent is None or is_source(value) or is_container(value) or issubclass(type(value), _CALLABLES):
         return True
     return is_container(step.parent.value) and step.parent.holding.name not in ("args", "keywords", "__defaults__")
 
 
-def _is_source(value: object) -> bool:
+def is_source(value: object) -> bool:
     """Not a job's configuration, which often has a rank too, nor a table of samples."""
     kind = type(value)
     if issubclass(kind, Sampler) or IterableDataset in kind.__mro__:

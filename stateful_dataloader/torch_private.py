@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader  # now, since a program may put ours in its place
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+TorchWorkerInfo = worker.WorkerInfo
 
 
 class _WatchedInfo(worker.WorkerInfo):
@@ -78,6 +81,19 @@ def reported_length(loader: DataLoader[Any]) -> int | None:
 
 def is_torchs_iterator(iterator: object) -> bool:
     return isinstance(iterator, _BaseDataLoaderIter)
+
+
+def store_under(prefix: str, group: Any = None) -> Any:
+    """A part of a process group's key-value store."""
+    c10d: Any = dist.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_process_group_store(group or dist.group.WORLD))
+
+
+def new_gloo_group_like(group: Any) -> Any:
+    """With its members and its timeout. `new_group` would need every other process to call it too."""
+    backend = group._get_backend(torch.device("cpu"))
+    timeout = getattr(backend, "wrapped_pg", backend).options._timeout  # TORCH_DISTRIBUTED_DEBUG wraps it.
+    return dist.ProcessGroupGloo(store_under("stateful_dataloader", group), group.rank(), group.size(), timeout)
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

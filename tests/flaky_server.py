@@ -1,10 +1,16 @@
-"""A loopback HTTP server that fails some requests, and cuts others off in the middle."""
+"""A loopback HTTP server that fails some requests, and cuts others off in the middle: at random, or as it is told."""
 
 import contextlib
+import gzip
 import http.server
 import random
 import re
 import threading
+import urllib.parse
+import zlib
+
+CUT = "cut"
+SILENT = "silent"
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -16,39 +22,73 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _answer(self, with_body):
         server = self.server
-        path = server.folder / self.path.partition("?")[0].lstrip("/")
+        path = server.folder / urllib.parse.unquote(self.path.partition("?")[0].lstrip("/"))
         server.requests += 1
+        server.seen.append(self)
         luck = server.draw.random()
+        fault = server.fault(self)
+        if fault == SILENT:
+            return server.closing.wait(30)
+        if isinstance(fault, tuple):
+            return self._refuse(*fault)
         if not path.exists():
-            return self.send_error(404)
+            return self._refuse(404, {})
         if luck < server.failing:
             server.failed += 1
-            return self.send_error(server.status)
-        data = path.read_bytes()
+            return self._refuse(server.status, {})
+        body = self._send_headers(path.read_bytes())
+        if with_body and (fault == CUT or luck > 1 - server.cutting):
+            server.cut += 1
+            body = body[: len(body) // 2]
+        server.sent += len(body) * with_body
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(body if with_body else b"")
+
+    def _send_headers(self, data):
+        server = self.server
+        headers = {"ETag": f'"{zlib.crc32(data)}"'}
+        if server.gzips and "gzip" in self.headers.get("Accept-Encoding", ""):
+            data = gzip.compress(data)
+            headers["Content-Encoding"] = "gzip"
         wanted = server.has_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         body = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
         self.send_response(206 if wanted else 200)
-        self.send_header("Content-Length", str(len(body)))
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
         self.end_headers()
-        if with_body and luck > 1 - server.cutting:
-            server.cut += 1
-            body = body[: len(body) // 2]
+        return body
+
+    def _refuse(self, status, headers):
+        """It echoes the request, as some servers' error pages do."""
+        echo = f"{self.path} {self.headers}".encode()
+        self.send_response(status, f"No {self.path}")
+        for name, value in ({"Content-Length": len(echo)} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(body if with_body else b"")
-            server.sent += len(body) * with_body
+            self.wfile.write(echo if self.command == "GET" else b"")
 
     def log_message(self, *arguments):
         pass
 
 
 @contextlib.contextmanager
-def serving(folder, failing=0.0, cutting=0.0, has_ranges=True, status=503):
+def serving(folder, failing=0.0, cutting=0.0, has_ranges=True, status=503, gzips=False):
+    """Set `server.fault` to a function of the request that returns None, CUT, SILENT, or a status and its headers."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         vars(server).update(folder=folder, failing=failing, cutting=cutting, has_ranges=has_ranges, status=status)
-        vars(server).update(draw=random.Random(0), requests=0, failed=0, cut=0, sent=0)
+        vars(server).update(draw=random.Random(0), requests=0, failed=0, cut=0, sent=0, seen=[], gzips=gzips)
+        vars(server).update(fault=lambda request: None, closing=threading.Event())
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
+            server.closing.set()
             server.shutdown()
+
+
+def on_gets(*faults):
+    """A `server.fault` that meets each GET with the next of these, and then has no more."""
+    left = list(faults)
+    return lambda request: left.pop(0) if left and request.command == "GET" else None

@@ -14,7 +14,7 @@ def changes_since(saved: Sharding, then: Sharding, count: int) -> list[str] | No
     is_in_place = agrees(saved.checksum, then.checksum)
     if saved.shards != then.shards or not (is_in_place or saved.names == then.names):
         return None
-    changes = [] if is_in_place else ["a ShardedStream: its shards have the same names under another root"]
+    changes = [] if is_in_place else ["a ShardedStream: its shards have the same names under another root or signature"]
     if count > saved.shards:
         changes.append(f"a ShardedStream: its shards have grown from {saved.shards} to {count}, from its next epoch on")
     return changes

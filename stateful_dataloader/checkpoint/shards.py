@@ -6,7 +6,7 @@ iterator's state and must load with `weights_only=True`. So their keys are saved
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from ..protocols import Sharding
@@ -16,6 +16,7 @@ from .worker_state import WorkerState
 
 MAX_SHARDS = 1 << 23
 FOLLOW_LOADER = -1  # as a stream's epoch
+RETURNED = "returned"  # in `WorkerShards`, after an error: the samples of the batch that failed, which come next
 _MARK_BASE = 1 << 40  # more samples than one worker gives in an epoch
 
 
@@ -104,6 +105,10 @@ def shards_in(state: WorkerState) -> WorkerShards | None:
     return shards
 
 
+def returned_in(shards: Mapping[str, Any]) -> list[Any]:
+    return list(shards.get(RETURNED, ()))
+
+
 def state_with(shards: WorkerShards) -> WorkerState:
     return WorkerState(started=True, mid_epoch=True, user_state=freeze({"iterator": shards}))
 
@@ -125,7 +130,7 @@ def put_back(work: Unassigned, shards: WorkerShards, mark: int) -> None:
     else:
         if shards["current"]:
             work.begun.append(shards["current"])
-        work.samples.extend(shards["buffer"])
+        work.samples.extend([*returned_in(shards), *shards["buffer"]])
     work.begun.extend(inherited)
     work.unread.extend(unread)
 

@@ -18,6 +18,7 @@ from ..checkpoint.codec import decode, is_state
 from ..compat.torchdata import is_torchdata_state, read_torchdata_state
 from ..errors import StateError
 from ..nodes import format as pipeline_format
+from ..redaction import redact
 from .errors import UsageError
 from .inspect_summary import Line, summarise, summarise_pipeline, summarise_torchdata
 
@@ -47,9 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             blocks.append("\n".join([where, *(f"  {line.label:14}{line.text}" for line in lines)]))
     if blocks:
-        print("\n\n".join(blocks))
+        print(redact("\n\n".join(blocks)))  # The keys of a state may be signed URLs.
     if problems:
-        raise UsageError(f"{path}: {'; '.join(problems)}")
+        raise UsageError(redact(f"{path}: {'; '.join(problems)}"))
     return 0
 
 

@@ -15,6 +15,7 @@ from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.frozen import freeze
 from ..checkpoint.generators import GeneratorSet, States, global_generators
 from ..compat import ADAPTERS
+from ..engine.pools.heartbeat import report_progress
 from ..engine.worker import UserState
 from ..engine.worker.settling import Settling
 from ..errors import ResumeWarning, StateError
@@ -167,6 +168,7 @@ class Cursor:
         failed = set(state["failed"])
         problem = None
         for step in range(state["steps"]):
+            report_progress()
             if step in failed:
                 with contextlib.suppress(Exception):  # It was raised to the user the first time round.
                     next(self._iterator)

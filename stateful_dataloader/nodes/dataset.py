@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..checkpoint.generators import derive_seed
+from ..checkpoint.shards import RETURNED, returned_in
 from ..checkpoint.worker_state import Tallies
 from ..engine.worker.context import get_worker_info, running
 from ..integers import check_integer
@@ -111,16 +112,21 @@ class _PipelineIterator(Iterator[T]):
         self._dataset = dataset
         self._pass = dataset._passes
         self._has_begun = False
+        self._returned: deque[T] = deque()  # the items of a batch that failed
 
     def __next__(self) -> T:
-        return next(self._root())
+        return self._returned.popleft() if self._returned else next(self._root())
 
     def state_dict(self) -> State:
-        return label(self._root().state_dict())
+        return label(self._root().state_dict()) | ({RETURNED: list(self._returned)} if self._returned else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._dataset.root.reset(unlabel(state_dict))
         self._has_begun = True
+        self._returned = deque(returned_in(state_dict))
+
+    def _take_back(self, samples: list[T]) -> None:
+        self._returned.extendleft(reversed(samples))
 
     def _root(self) -> BaseNode[T]:
         if self._pass != self._dataset._passes:

@@ -1,216 +1,146 @@
-"""Opens a shard's file, wherever it is, so that a passing fault costs a wait and no data."""
+"""Opens a shard's file, wherever it is. A reader gets all of its bytes, or an error that holds no secret.
+
+A path may be one of fsspec's chains, which is opened from the right. For `zip://a.jsonl.gz::simplecache::https://…`:
+
+    RetryingFile (the download) -> the local copy -> the member of the archive -> decompression -> the reader
+
+Retrying is at the bottom, so nothing above it has to start again after a dropped connection.
+"""
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import io
-import os
-import time
-import warnings
+import re
+import shutil
+import tempfile
 from collections.abc import Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, TypeVar
 
-from ..errors import StateError, logger
+from ..errors import StateError
+from ..redaction import without_secrets
+from .cache import CACHES, local_copy
+from .compression import compression_of, decompressed
+from .connections import Version
+from .faults import Fault, UnreadableShard, number_of
+from .retrying import RetryingFile
 
-FIRST_PAUSE = 0.05  # seconds, doubled at each failure
-LONGEST_PAUSE = 10.0
+FileT = TypeVar("FileT", bound=io.IOBase | BinaryIO)
+Options = Mapping[str, Any]
+
 RETRIES = 10
-_COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
-_FOR_ZSTD = "For .zst, install the `files` extra, with fsspec 2026.1 or later"
-_CHUNK = 1 << 16
-_SKIPPED_AT_ONCE = 1 << 20
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-_MISUSE = (ImportError, ValueError, TypeError, NotImplementedError)
-_BAD_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
-_BUSY = (408, 429)  # the only HTTP statuses below 500 that pass
+_CACHED = re.compile(rf"({'|'.join(CACHES)})(?:://)?::(.+)", re.DOTALL)
+_IN_ARCHIVE = re.compile(r"(zip|tar)://(.*?)::(.+)", re.DOTALL)
 
 
-class UnreadableShard(OSError):
-    """A reader has given its file up, and has ended."""
+class ShardFile:
+    """One reader's file. Every opening of it must find the same version, until `forget_version` is called."""
 
+    def __init__(self, path: str, retries: int, storage_options: Options | None) -> None:
+        self.name = without_secrets(path)  # for messages
+        self._path = path
+        self._retries = retries
+        self._options = storage_options or {}
+        self._versions: dict[str, Version] = {}  # by URL
+        self._open: list[Any] = []  # each layer, from the bottom
 
-class MissingShard(UnreadableShard, FileNotFoundError):
-    """The same, because it is not there."""
+    def open(self, compression: str | None) -> BinaryIO:
+        """For reading from one place to the end."""
+        file = self._open_link(self._path, self._options)
+        kind = _compression_of(self._path) if compression == "infer" else compression
+        return file if kind is None else self._keep(decompressed(file, kind))
 
-
-class ForbiddenShard(UnreadableShard, PermissionError):
-    """The same, because it may not be read."""
-
-
-class ShardIsFolder(UnreadableShard, IsADirectoryError):
-    """The same, because it is no file."""
-
-
-_KINDS = {FileNotFoundError: MissingShard, PermissionError: ForbiddenShard, IsADirectoryError: ShardIsFolder}
-
-
-def is_the_files_fault(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not isinstance(error, StateError | ImportError | MemoryError)
-
-
-class ShardFile(NamedTuple):
-    """A path or a URL, and how to reach it."""
-
-    path: str
-    retries: int
-    storage_options: Mapping[str, Any] | None
-
-    def open(self, compression: str | None = None) -> BinaryIO:
-        """Retrying is beneath the decompression, which would otherwise have to start from the top."""
-        file = io.BufferedReader(_Reopening(self), _CHUNK)
-        name = self.path.partition("?")[0] if "://" in self.path else self.path
-        if compression is None or (compression == "infer" and not name.endswith(_COMPRESSED)):
-            return file
-        if not file.peek(1):  # which gzip would take for a whole file
-            raise EOFError("it has no bytes at all")
-        return _decompressed(file, name, compression)
-
-    def connect(self, can_seek: bool) -> Any:
-        if "://" not in self.path:
-            return open(self.path, "rb", buffering=0)
-        import fsspec
-
-        system, path = fsspec.url_to_fs(self.path, **self.storage_options or {})
-        return system.open(path, "rb", block_size=None if can_seek else 0)
-
-    def given_up(self, error: BaseException, where: str = "") -> OSError:
-        """What to raise, once, for a file that cannot be read on."""
-        cause = _cause_of(error)
-        for kind, own_kind in _KINDS.items():
-            if isinstance(cause, kind):
-                number = cause.errno or (errno.ENOENT if kind is FileNotFoundError else errno.EACCES)
-                return own_kind(number, f"{os.strerror(number)}, so reading on passes over this shard", self.path)
-        problem = "is truncated" if isinstance(error, EOFError) else "cannot be read"
-        return UnreadableShard(f"{self.path} {problem}{where}: {cause!r}. Reading on passes over the rest of it")
-
-
-def _decompressed(file: BinaryIO, path: str, compression: str) -> BinaryIO:
-    import fsspec.compression
-    import fsspec.utils
-
-    name = fsspec.utils.infer_compression(path) if compression == "infer" else compression
-    decompress = fsspec.compression.compr.get(name or "")
-    if decompress is None:
-        raise ImportError(f"fsspec cannot decompress {path} as {name or compression!r}. {_FOR_ZSTD}")
-    if decompress.__name__ == "zstandard_file":
-        warnings.warn(f"The zstandard package takes a truncated file for a whole one. {_FOR_ZSTD}.", stacklevel=1)
-    decompressed: BinaryIO = decompress(file, mode="rb")
-    return decompressed
-
-
-class _Reopening(io.RawIOBase):
-    """A file that is connected at the first read, and again at the same byte after a fault that may pass."""
-
-    _connection: Any = None
-
-    def __init__(self, file: ShardFile) -> None:
-        self._file = file
-        self._position = 0
-        self._reached = 0  # by the connection
-        self._size: int | None = None
-        self._can_seek = True
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        start = {io.SEEK_SET: 0, io.SEEK_CUR: self._position}.get(whence)
-        self._position = offset + (self._length() if start is None else start)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._read_patiently(len(buffer))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def open_for_parts(self) -> BinaryIO:
+        """For reading here and there. It fetches no more than is asked for."""
+        return self._open_link(self._path, self._options, jumps=True, reads_ahead=False)
 
     def close(self) -> None:
-        self._disconnect()
-        super().close()
+        while self._open:
+            with contextlib.suppress(AttributeError):  # An archive in an old fsspec has no `close`.
+                self._open.pop().close()
 
-    def _length(self) -> int:
-        self._read_patiently(0)
-        if self._size is not None:
-            return self._size
-        if "://" in self._file.path:
-            raise NotImplementedError("its server does not tell its size")
-        return int(self._connection.seek(0, io.SEEK_END))
+    def forget_version(self) -> None:
+        self._versions = {}
 
-    def _read_patiently(self, count: int) -> bytes:
-        failures = 0
-        while True:
-            try:
-                return self._read(count)
-            except Exception as error:
-                self._disconnect()
-                if failures >= self._file.retries or not _may_pass(error):
-                    raise
-                pause = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(failures, 16))
-                logger.warning(
-                    "Reading %s failed at byte %d: %r. Trying again in %.2f s.",
-                    *(self._file.path, self._position, _cause_of(error), pause),
-                )
-                time.sleep(pause)
-                failures += 1
+    def close_after(self, error: BaseException, where: str) -> BaseException:
+        """Close the file, and return what to raise for `error`. An `UnreadableShard` ends the reader."""
+        # The layers may have turned a failed read into an error of their own, such as "not a zip file".
+        fault = next((file.fault for file in self._open if isinstance(file, RetryingFile) and file.fault), None)
+        self.close()
+        if not isinstance(error, Exception) or isinstance(error, StateError | ImportError | MemoryError):
+            return error
+        if fault is None and isinstance(error, EOFError):
+            return UnreadableShard(f"{self.name} is truncated{where}: {error}. Reading on passes over the rest of it")
+        fault = fault or Fault(f"{type(error).__name__}: {error}", number=number_of(error))
+        return fault.to_error(self.name, where)
 
-    def _read(self, count: int) -> bytes:
-        if not self._can_seek and self._reached > self._position:
-            self._disconnect()
-        if self._connection is None:
-            self._connect()
-        if self._can_seek:
-            try:
-                self._connection.seek(self._position)
-                return self._checked(self._connection.read(count), count)
-            except ValueError:  # as fsspec says that a server gives only whole files
-                self._can_seek = False
-                self._disconnect()
-                self._connect()
-        while self._reached < self._position and self._read_on(min(_SKIPPED_AT_ONCE, self._position - self._reached)):
-            pass
-        return self._read_on(count) if count else b""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": []}
 
-    def _read_on(self, count: int) -> bytes:
-        data = self._checked(self._connection.read(count), count)
-        self._reached += len(data)
-        return data
+    def _keep(self, file: FileT) -> FileT:
+        self._open.append(file)
+        return file
 
-    def _checked(self, data: bytes, count: int) -> bytes:
-        if count and not data and self._position < (self._size or 0):
-            raise ConnectionError(f"it ended before byte {self._size}")
-        return data
+    def _open_link(self, url: str, options: Options, jumps: bool = False, reads_ahead: bool = True) -> BinaryIO:
+        """A file that `jumps` is not read from start to end."""
+        if cached := _CACHED.fullmatch(url):
+            return self._open_link(self._copy_of(cached[1], cached[2], options), {}, jumps, reads_ahead)
+        if member := _IN_ARCHIVE.fullmatch(url):
+            return self._open_member(member[1], member[2], member[3], options)
+        raw = self._retrying(url, options, reads_ahead)
+        if not jumps or raw.can_jump():
+            return self._keep(io.BufferedReader(raw, io.DEFAULT_BUFFER_SIZE if reads_ahead else 1))
+        copy: Any = self._keep(tempfile.TemporaryFile())  # noqa: SIM115 - or each jump would download it again
+        shutil.copyfileobj(raw, copy)
+        copy.seek(0)
+        return io.BufferedReader(copy)
 
-    def _connect(self) -> None:
-        self._connection = self._file.connect(self._can_seek)
-        self._reached = 0
-        size = getattr(self._connection, "size", None)  # A local file has none, and may grow.
-        if None not in (size, self._size) and size != self._size:
-            raise ValueError(f"its size has changed from {self._size} to {size} bytes while it was being read")
-        self._size = self._size if size is None else size
+    def _retrying(self, url: str, options: Options, reads_ahead: bool = True) -> RetryingFile:
+        if not _is_chain(url):  # fsspec shares out the options of any other kind of chain.
+            options, _ = _split_options(url.partition("://")[0], "", options)
+        version = self._versions.setdefault(url, Version())
+        return self._keep(RetryingFile(url, options, self._retries, version, reads_ahead))
 
-    def _disconnect(self) -> None:
-        connection = self._connection
-        self._connection = None
-        if connection is not None:
-            connection.close()
+    def _copy_of(self, kind: str, url: str, options: Options) -> str:
+        own, inner = _split_options(kind, url, options)
+        return str(
+            local_copy(kind, url, own, lambda: self._open_link(url, inner), lambda: self._version_of(url, inner))
+        )
 
+    def _version_of(self, url: str, options: Options) -> str:
+        while link := _CACHED.fullmatch(url) or _IN_ARCHIVE.fullmatch(url):
+            url = link.groups()[-1]
+        return self._retrying(url, _split_options("", url, options)[1]).read_version()
 
-def _cause_of(error: BaseException) -> BaseException:
-    """fsspec reports any failure to look a URL up as a missing file."""
-    cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
-    is_disguised = type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError)
-    return cause if cause and is_disguised and getattr(cause, "status", None) != 404 else error
+    def _open_member(self, kind: str, name: str, url: str, options: Options) -> BinaryIO:
+        import fsspec
+
+        own, inner = _split_options(kind, url, options)
+        file = self._open_link(url, inner, jumps=True)
+        if kind == "tar" and (compression := own.pop("compression", None) or _compression_of(url)):
+            file = self._keep(decompressed(file, compression))
+            file.seek(0, io.SEEK_END)  # Its checksum comes after the last member.
+            file.seek(0)
+        archive = self._keep(fsspec.filesystem(kind, fo=file, **own))
+        if archive.isdir(name):
+            raise IsADirectoryError(name)
+        member: BinaryIO = self._keep(archive.open(name, "rb"))
+        return member
 
 
-def _may_pass(error: Exception) -> bool:
-    cause = _cause_of(error)
-    status = getattr(cause, "status", None)
-    if isinstance(status, int) and 400 <= status < 500:
-        return status in _BUSY
-    return not (isinstance(cause, _LASTING + _MISUSE) or getattr(cause, "errno", None) in _BAD_PATH)
+def _compression_of(url: str) -> str | None:
+    while cached := _CACHED.fullmatch(url):
+        url = cached[2]
+    return compression_of(without_secrets(url).partition("::")[0] if _is_chain(url) else without_secrets(url))
+
+
+def _is_chain(url: str) -> bool:
+    return "://" in url and "::" in url and not url.startswith(("http://", "https://"))
+
+
+def _split_options(protocol: str, inner_url: str, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
+    """One link's, and those of the links inside it. As in fsspec, a key that names no protocol is the link's own."""
+    protocols = set(re.findall(r"(\w+)(?=://|::)", inner_url))
+    inner = {key: value for key, value in options.items() if key in protocols}
+    own = {key: value for key, value in options.items() if key not in inner and key != protocol}
+    return own | dict(options.get(protocol, {})), inner

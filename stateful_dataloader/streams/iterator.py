@@ -6,7 +6,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
-from ..checkpoint.shards import Bookmark, Lag, WorkerShards, pack_ranges, progress_mark, unpack_ranges
+from ..checkpoint.shards import (
+    RETURNED,
+    Bookmark,
+    Lag,
+    WorkerShards,
+    pack_ranges,
+    progress_mark,
+    returned_in,
+    unpack_ranges,
+)
+from ..engine.pools.heartbeat import report_progress
 from ..errors import StateError
 from ..protocols import Sharding
 from .dealing import Cycle, CycleDeal, EpochDeal
@@ -46,6 +56,9 @@ class ShardIterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self._late_share is not None:
             self._take_up(self._late_share())
+        if self._returned:
+            self._given += 1
+            return self._returned.popleft()
         buffer = self._buffer
         size = self._sharding.buffer_size or 1
         while len(buffer) < size and self._read_on():
@@ -77,7 +90,7 @@ class ShardIterator(Iterator[Any]):
             unread=pack_ranges(self._unread),
             buffer=self._buffer[:],
         )
-        return dict(share)
+        return dict(share) | ({RETURNED: list(self._returned)} if self._returned else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         missing = [key for key in WorkerShards.__annotations__ if key not in state_dict]
@@ -85,6 +98,10 @@ class ShardIterator(Iterator[Any]):
             raise StateError(f"not the state of a ShardedStream's iterator: it lacks {missing}")
         self._sharding = self._fit(Sharding(*state_dict["sharding"]))
         self._take_up(cast(WorkerShards, state_dict))
+
+    def _take_back(self, samples: list[Any]) -> None:
+        self._returned.extendleft(reversed(samples))
+        self._given -= len(samples)
 
     def _progress(self) -> tuple[int, int]:
         return self._milestone, progress_mark(self._started, self._given)
@@ -101,6 +118,7 @@ class ShardIterator(Iterator[Any]):
         self._inherited = deque(share["inherited"])
         self._unread = deque(unpack_ranges(share["unread"]))
         self._buffer = list(share["buffer"])
+        self._returned = deque(returned_in(share))
         self._deal: EpochDeal | CycleDeal = EpochDeal(self._sharding, self._epoch)
         if self._cycle is not None:
             self._deal = CycleDeal(self._sharding, self._epoch, self._cycle)
@@ -145,10 +163,10 @@ class ShardIterator(Iterator[Any]):
         """Bring an old worker to where it really stood, and take over its buffer and its open shard."""
         old = ShardIterator(self._shards, self._sharding, lambda: lag["share"], self._fit)
         while old._given < lag["given"] and next(old, END) is not END:
-            pass
+            report_progress()
         if old._given < lag["given"] or old._inherited or old._unread:
             mismatch("the shards that a saved worker was reading have other lengths than they had")
-        self._buffer += old._buffer
+        self._buffer += [*old._returned, *old._buffer]
         self._inherited += old._inherited
         self._unread += old._unread
         return old._reading

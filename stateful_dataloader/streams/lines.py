@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import json
 import os
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NoReturn, TypeVar
 
+from ..engine.pools.heartbeat import report_progress
 from ..errors import StateError
 from ..integers import check_integer
-from .files import RETRIES, ShardFile, is_the_files_fault
+from .faults import UnreadableShard
+from .files import RETRIES, ShardFile
 
 T = TypeVar("T")
 
@@ -20,6 +23,7 @@ MAX_LINE_BYTES = 1 << 26
 _STATE_KEYS = ("offset", "line", "last_length", "last_checksum")
 _DECODE_IT = "Decompress or convert the file, or pass compression="
 _LINE_ENDS = (b"\n", b"\r")
+_SOUGHT_AT_ONCE = 1 << 20
 _RECOGNISED_BYTES = 4096  # of a line that is too long to keep
 
 
@@ -27,6 +31,7 @@ class _Lines(Iterator[T]):
     """The file is open only from the first line that is asked for until the last."""
 
     _file: io.TextIOWrapper | None = None
+    _source: ShardFile
     _keep_blank = False
 
     def __init__(
@@ -45,6 +50,7 @@ class _Lines(Iterator[T]):
         self._offset = 0
         self._line = 0
         self._last = b""  # the line that ends at the offset, by which a resume recognises the file
+        self._loaded_last: tuple[int, int] | None = None  # its length and checksum, from a load until the next line
 
     def __next__(self) -> T:
         while raw := self._read_line():
@@ -58,7 +64,7 @@ class _Lines(Iterator[T]):
         raise StopIteration
 
     def state_dict(self) -> dict[str, Any]:
-        values = self._offset, self._line, len(self._last), zlib.crc32(self._last)
+        values = self._offset, self._line, *self._describe_last()
         state: dict[str, Any] = dict(zip(_STATE_KEYS, values, strict=True))
         if self._is_given_up or self._is_in_long_line:
             state |= {"given_up": self._is_given_up, "in_long_line": self._is_in_long_line}
@@ -70,36 +76,28 @@ class _Lines(Iterator[T]):
         if not all(type(value) is int and value >= 0 for value in values) or length > offset:
             raise StateError(f"a line reader's state needs counts under {_STATE_KEYS}, found {values}")
         self.close()
+        self._source.forget_version()
         self._is_given_up = bool(state_dict.get("given_up"))
-        if self._is_given_up:
-            return
-        try:
-            file = self._opened_at(offset - length)
-            last = file.read(min(length, MAX_LINE_BYTES))
-        except BaseException as error:
-            raise self._give_up(error) from error
-        if len(last) != length or zlib.crc32(last) != checksum:
-            file.close()
-            raise StateError(
-                f"{self.path} has changed since the state was saved: line {line} ended at byte {offset}, and "
-                "is no longer there. Restore the file, or start without the state"
-            )
-        self._file = _as_lines(file)  # Kept, since a compressed file can only be read from its start.
         self._is_in_long_line = bool(state_dict.get("in_long_line"))
         self._offset = offset
         self._line = line
-        self._last = last
+        self._loaded_last = length, checksum
+        if not self._is_given_up:
+            try:
+                self._open()  # It stays open, since a compressed file can only be read from its start.
+            except BaseException as error:
+                self._fail(error)
 
     def close(self) -> None:
         """Close the file. Reading on opens it again."""
         if self._file is not None:
-            self._file.close()
             self._file = None
+            self._source.close()
 
     __del__ = close
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_file": None}
+        return vars(self) | {"_file": None, "_source": copy.copy(self._source)}
 
     def _read_line(self) -> bytes:
         while self._is_in_long_line:
@@ -116,33 +114,48 @@ class _Lines(Iterator[T]):
         if self._is_given_up:
             return b""
         try:
-            if self._file is None:
-                self._file = _as_lines(self._opened_at(self._offset))
-            raw = self._file.readline(MAX_LINE_BYTES + 1).encode("latin-1")
+            raw = (self._file or self._open()).readline(MAX_LINE_BYTES + 1).encode("latin-1")
         except BaseException as error:
-            raise self._give_up(error) from error
+            self._fail(error)
         if raw:
             self._offset += len(raw)
             self._last = raw if len(raw) <= MAX_LINE_BYTES else raw[-min(_RECOGNISED_BYTES, MAX_LINE_BYTES) :]
+            self._loaded_last = None
         return raw
 
-    def _opened_at(self, offset: int) -> BinaryIO:
-        file = self._source.open(self._compression)
-        file.seek(offset)
-        return file
+    def _describe_last(self) -> tuple[int, int]:
+        return self._loaded_last or (len(self._last), zlib.crc32(self._last))
 
-    def _give_up(self, error: BaseException) -> OSError:
-        self.close()
-        if not is_the_files_fault(error):
+    def _open(self) -> io.TextIOWrapper:
+        """At the offset, once the line before it has been found unchanged."""
+        length, checksum = self._describe_last()
+        file = self._source.open(self._compression)
+        for step in range(_SOUGHT_AT_ONCE, self._offset - length, _SOUGHT_AT_ONCE):
+            file.seek(step)  # which in a compressed file takes as long as reading it
+            report_progress()
+        file.seek(self._offset - length)
+        last = file.read(min(length, MAX_LINE_BYTES))
+        if len(last) != length or zlib.crc32(last) != checksum:
+            raise StateError(
+                f"{self._source.name} has changed since the state was saved: line {self._line} ended at byte "
+                f"{self._offset}, and is no longer there. Restore the file, or start without the state"
+            )
+        self._file = _as_lines(file)
+        return self._file
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        failure = self._source.close_after(error, f" after line {self._line}" if self._line else "")
+        self._file = None
+        self._is_given_up = isinstance(failure, UnreadableShard)
+        if failure is error:
             raise error
-        self._is_given_up = True
-        return self._source.given_up(error, f" after line {self._line}" if self._line else "")
+        raise failure from None
 
     def _parse(self, text: str) -> T:
         raise NotImplementedError
 
     def _bad_line(self, what: str) -> ValueError:
-        return ValueError(f"{self.path}, line {self._line}: {what}")
+        return ValueError(f"{self._source.name}, line {self._line}: {what}")
 
 
 def _as_lines(file: BinaryIO) -> io.TextIOWrapper:
@@ -175,16 +188,20 @@ class JsonLines(_Lines[Any]):
     The file is UTF-8, with or without a byte order mark. Lines end in LF, CRLF or CR, have at most 64 MiB, and are
     left out if blank. It may be appended to, but a resume raises if the line before the offset has changed.
 
-    A bad line raises `ValueError`, and costs only itself. A missing, truncated or damaged file raises one `OSError`,
-    and then ends. An uncompressed file that was cut at a line's end looks whole.
+    It gives every row, or raises. No error or log line shows an option, a password or a URL's query.
+
+    - A bad line raises `ValueError`, and costs only itself.
+    - An outage that outlasts the retries raises `ConnectionError`, and the next `next()` tries again from there.
+    - A file that is missing, truncated, damaged or replaced in mid-read raises one `OSError`, and then ends.
+    - A file that was cut looks whole if the cut is between two lines or, if it is compressed, between two streams.
 
     Args:
-        path: A path, or a URL for fsspec. Only HTTP has been tested, and `s3://` and others need their own packages.
-            A server without range requests is read from the start at each reopening.
-        compression: One of fsspec's names, or None. By default it goes by an ending of .gz, .zst, .bz2 or .xz. A
-            resume decompresses from the start of the file. .zst needs fsspec 2026.1 to notice a truncated file.
-        retries: How often in a row a failing read is tried again, after pauses that double from 0.05 s to 10 s. Not
-            for a missing file, a refused permission, or an HTTP status from 400 to 499 other than 408 and 429.
+        path: A path, or a [URL or chain of URLs](reference.md#urls) for fsspec.
+        compression: One of fsspec's names, or None. By default it goes by an ending of .gz, .zst, .zstd, .bz2 or .xz.
+            A resume decompresses from the start of the file. A zstd file may need up to 2 GB for its window.
+        retries: How often in a row a failing read is tried again. The pauses double from 0.05 s to 10 s, or are as
+            long as the server's `Retry-After`, up to 300 s. A missing file and a refused permission are not tried
+            again, nor is any other HTTP status than 408, 429, 500 and those from 502.
         storage_options: For fsspec's file system.
     """
 

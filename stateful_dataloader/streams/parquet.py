@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..checkpoint.fingerprint import fingerprint
+from ..engine.pools.heartbeat import report_progress
 from ..errors import StateError
 from ..integers import check_integer
-from .files import RETRIES, ShardFile, is_the_files_fault
+from .faults import UnreadableShard
+from .files import RETRIES, ShardFile
+from .parquet_chunks import ChunkReader
 
-_ROWS_AT_ONCE = 256
-_BUFFER_BYTES = 1 << 20  # Without it, a whole column of a row group is read at once.
+_ROWS_AT_ONCE = 32  # pyarrow fails on a nested column that has over 2 GiB in one batch.
+_BUFFER_BYTES = 1 << 22  # Without it, a whole column of a row group is read at once.
 _STATE_KEYS = ("group", "row", "layout")
 
 
 class ParquetRows(Iterator[dict[str, Any]]):
     """An iterator over a Parquet file's rows, as dicts of Python values. It needs the `parquet` extra.
 
-    A resume checks the sizes of the row groups, and seeks to one. A missing or damaged file raises one `OSError`, and
-    then ends.
+    A resume checks the sizes of the row groups, and seeks to one. Only the columns that are read are fetched. A row
+    may have up to 60 MB. Errors are as for `JsonLines`, and a page that fails its checksum is damage. A file that was
+    written without page checksums can be damaged and not show it.
 
     Args:
         path: A path or a URL.
-        columns: The only ones to read. One that is not there is a `KeyError`.
+        columns: The only ones to read, such as `["text", "meta.url"]`. One that is not there is a `KeyError`.
         retries: As for `JsonLines`.
         storage_options: For fsspec's file system.
     """
@@ -48,6 +53,7 @@ class ParquetRows(Iterator[dict[str, Any]]):
         self._layout = 0  # a checksum of the groups' sizes, by which a resume recognises the file; 0 until it is opened
         self._is_over = False
         self._file: Any = None
+        self._chunks: ChunkReader | None = None
         self._batches: Iterator[Any] | None = None
         self._rows: deque[dict[str, Any]] = deque()
 
@@ -69,6 +75,7 @@ class ParquetRows(Iterator[dict[str, Any]]):
         if not all(type(value) is int and value >= 0 for value in values):
             raise StateError(f"a Parquet reader's state needs counts under {_STATE_KEYS}, found {values}")
         self.close()
+        self._source.forget_version()
         self._group, self._row, self._layout = values
         self._is_over = bool(state_dict.get("over"))
         if self._layout and not self._is_over:
@@ -76,44 +83,55 @@ class ParquetRows(Iterator[dict[str, Any]]):
 
     def close(self) -> None:
         """Close the file. Reading on opens it again."""
-        file = self._file
-        self._file = self._batches = None
+        self._file = self._chunks = self._batches = None
         self._rows = deque()
-        if file is not None:
-            file.close(force=True)
+        self._source.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_file": None, "_batches": None, "_rows": deque()}
+        closed: dict[str, Any] = {"_file": None, "_chunks": None, "_batches": None, "_rows": deque()}
+        return vars(self) | closed | {"_source": copy.copy(self._source)}
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
             action()
         except BaseException as error:
+            failure = self._source.close_after(error, f" in row group {self._group}" if self._layout else "")
             self.close()  # A reader of batches that has raised would look like the end of its group.
-            if self._is_over or not is_the_files_fault(error):
+            if self._is_over or failure is error:
                 raise
-            self._is_over = True
-            where = f" in row group {self._group}" if self._layout else ""
-            raise self._source.given_up(error, where) from error
+            self._is_over = isinstance(failure, UnreadableShard)
+            raise failure from None
 
     def _open(self) -> None:
         import pyarrow.parquet
 
-        file = self._file = pyarrow.parquet.ParquetFile(
-            self._source.open(), buffer_size=_BUFFER_BYTES, pre_buffer=False
-        )
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        chunks = self._chunks = ChunkReader(self._source.open_for_parts())
+        metadata = chunks.metadata
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
         layout = 1 + fingerprint([size for group in groups for size in (group.num_rows, group.total_byte_size)])
         if self._layout not in (0, layout):
             raise StateError(
-                f"{self.path} has changed since the state was saved: its row groups have other sizes. "
+                f"{self._source.name} has changed since the state was saved: its row groups have other sizes. "
                 "Restore the file, or start without the state"
             )
-        names = file.schema_arrow.names
-        if missing := [name for name in self.columns or () if not {name, name.partition(".")[0]} & {*names}]:
-            self._is_over = True
-            raise KeyError(f"{self.path} has no columns {missing}, only {names}")  # pyarrow would leave them out
+        self._file = pyarrow.parquet.ParquetFile(
+            chunks, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        chunks.select(self._leaves())
         self._layout = layout
+
+    def _leaves(self) -> list[int]:
+        """The numbers of the stored columns that are read. A nested column is stored as one for each of its fields."""
+        paths = self._file.reader.column_paths
+        names = [[".".join(path[: depth + 1]) for depth in range(len(path))] for path in paths]
+        if self.columns is None:
+            return list(range(len(names)))
+        known = {name for of_leaf in names for name in of_leaf}
+        if missing := [name for name in self.columns if name not in known]:  # pyarrow would leave them out
+            self._is_over = True
+            raise KeyError(f"{self._source.name} has no columns {missing}, only {[of_leaf[-1] for of_leaf in names]}")
+        wanted = set(self.columns)
+        return [number for number, of_leaf in enumerate(names) if not wanted.isdisjoint(of_leaf)]
 
     def _read_on(self) -> None:
         if self._file is None:
@@ -123,19 +141,24 @@ class ParquetRows(Iterator[dict[str, Any]]):
             self._is_over = True
             return
         if self._batches is None:
-            self._batches = self._batches_from(self._file, self._group, self._row, self.columns)
-        batch = next(self._batches, None)
-        if batch is None:
-            self._batches = None
-            self._group += 1
-            self._row = 0
-        else:
+            assert self._chunks is not None
+            self._chunks.expect(self._group)
+            self._batches = _batches_from(self._file, self._group, self._row, self.columns)
+        if (batch := next(self._batches, None)) is not None:
             self._rows = deque(batch.to_pylist())
+            return
+        if self._row != (count := self._file.metadata.row_group(self._group).num_rows):
+            raise EOFError(f"it has {self._row} of its {count} rows")
+        self._batches = None
+        self._group += 1
+        self._row = 0
 
-    @staticmethod
-    def _batches_from(file: Any, group: int, row: int, columns: list[str] | None) -> Iterator[Any]:
-        # No threads, since a loader's workers are the parallelism, and are forked.
-        for batch in file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):
-            if row < len(batch):
-                yield batch.slice(row)
-            row = max(0, row - len(batch))
+
+def _batches_from(file: Any, group: int, row: int, columns: list[str] | None) -> Iterator[Any]:
+    # No threads, since a loader's workers are the parallelism, and are forked.
+    for batch in file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):
+        if row < len(batch):
+            yield batch.slice(row) if row else batch
+        else:
+            report_progress()
+        row = max(0, row - len(batch))

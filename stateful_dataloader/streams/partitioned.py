@@ -19,6 +19,7 @@ from ..integers import check_integer
 from ..protocols import as_stream, has_epoch
 from ..ranks import Rank, reading_for_all
 from .ranked import RankedDataset
+from .same_on_all_ranks import FileCheck
 from .sharded import ShardedStream
 from .splitting import refuse_split_by_rank, warn_of_rank_lookups
 
@@ -36,10 +37,12 @@ class Partitioned(RankedDataset[T_co]):
     `count`, with the same seed and batch size.
 
     - It must be the loader's dataset itself, so put wrappers inside it. Build it alike on every rank, seeds included.
-    - The stream must not split by rank. That raises `ValueError` where it shows, as in `rank` and `world_size`
-      attributes, and warns where its code asks for them. A split in a function that it only calls cannot be seen.
-    - Copies in one process are deep copies, so keep large things in a global or a cached function. What they then
-      share must not change. A thread that the stream starts must be handed its worker info.
+    - The stream must not split by rank. That raises `ValueError` if it has `rank` and `world_size` attributes, or if
+      the ranks of a process group have different shards or lists of paths. It warns if its code asks for the rank.
+      Any other split cannot be seen.
+    - Copies in one process are deep copies. They share read-only arrays, Arrow tables and memory-mapped files, and
+      whatever is in a global or a cached function. What they share must not change.
+    - A thread that the stream starts must be handed its worker info.
     - Every epoch starts from new copies. `persistent_workers` and `in_order=False` have no effect, and a `Prefetcher`
       starts no thread.
     - Each copy runs `prefetch_factor` batches ahead, or down to one where a process has more than four copies.
@@ -71,6 +74,7 @@ class Partitioned(RankedDataset[T_co]):
         self._has_advised = False
         self._checked_ranks()
         refuse_split_by_rank(self.stream)
+        self._files = FileCheck(self.stream, self.count, self.seed)
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the stream. `loader.set_epoch` does that too."""
@@ -105,6 +109,8 @@ class Partitioned(RankedDataset[T_co]):
     def _before_epoch(self, num_workers: int) -> None:
         self._check_share()
         refuse_split_by_rank(self.stream)
+        if self._ranks().world_size > 1:
+            self._files.compare_with_other_ranks()
         if self._has_advised:
             return
         self._has_advised = True

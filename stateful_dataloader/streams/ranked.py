@@ -11,6 +11,7 @@ from ..compat.accelerate import warn_if_shared_out_again
 from ..engine.worker.context import running
 from ..integers import check_integer
 from ..ranks import ONLY_RANK, Rank, group_rank, may_read_for_all, reads_for_all
+from .one_reader import reads_one_ranks_shard
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -35,7 +36,7 @@ class RankedDataset(IterableDataset[T_co]):
         return vars(self) | {"_pickled_ranks": self._ranks()}  # A spawned worker has no process group to ask.
 
     def _ranks(self) -> Rank:
-        if self._given_ranks is None and reads_for_all():
+        if self._given_ranks is None and is_shared_out():
             return ONLY_RANK
         # Looked up late, since a dataset is often built before the process group.
         return self._given_ranks or group_rank() or self._pickled_ranks
@@ -44,7 +45,9 @@ class RankedDataset(IterableDataset[T_co]):
         """As an iteration starts: nothing around it may share its data out again."""
         ranks = self._ranks()
         is_in_copy = running.context is not None and running.context.is_partition
-        if ranks.world_size > 1 and (is_in_copy or (reads_for_all() and ranks == group_rank())):
+        if ranks.world_size > 1 and (
+            is_in_copy or reads_one_ranks_shard() or (reads_for_all() and ranks == group_rank())
+        ):
             raise ValueError(
                 f"a {type(self).__name__} for rank {ranks.rank} of {ranks.world_size} was opened inside a dataset that "
                 "is being shared out again, so other ranks' data would be lost. Leave out its rank and world_size, "
@@ -58,6 +61,11 @@ class RankedDataset(IterableDataset[T_co]):
                 stacklevel=3,
             )
         warn_if_shared_out_again(self, ranks)
+
+
+def is_shared_out() -> bool:
+    """Something around the stream that is being read divides the data among the ranks."""
+    return reads_for_all() or reads_one_ranks_shard()
 
 
 def _checked_ranks(rank: int | None, world_size: int | None) -> Rank | None:

@@ -11,6 +11,7 @@ The dataset's private generators run on from shard to shard, so a bookmark notes
 from __future__ import annotations
 
 import contextlib
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,18 +22,20 @@ from ..checkpoint.fingerprint import describe_unread, fingerprint
 from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.generators import States, WorkerGenerators
 from ..checkpoint.shards import Bookmark
+from ..engine.pools.heartbeat import report_progress
 from ..engine.private_generators import PrivateGenerators
 from ..engine.worker.context import get_worker_info, running
 from ..errors import StateError, warn_of_resume
 from ..protocols import is_stateful
-from .files import UnreadableShard
+from .faults import ShardUnavailable, UnreadableShard
+from .one_reader import OneReader
 from .shards import Shards
 
 END: Any = object()
 
 _ROWS_MAY_DIFFER = (
     "Documents may be repeated and lost: a stream has fewer shards than readers, so its rows are dealt, but `read` "
-    "asks which worker it is or is not repeatable. Have it give the same rows everywhere, or split the data further."
+    "is not repeatable. Have it give the same rows everywhere, or split the data further."
 )
 
 
@@ -67,9 +70,13 @@ class Reading:
         self._samples: Any = None
         self._has_state = False
         self._generators = _worker_generators()
+        self._one_reader = OneReader(shards.are_dealt_to_ranks, bookmark["seed"] if is_shared else None)
 
     def next(self) -> Any:
         """The next sample, or `END`."""
+        return self._one_reader.run(self._next)
+
+    def _next(self) -> Any:
         if self._samples is None and (self.taken or self._bookmark["reader"] is not None):
             self._find_place()
         try:
@@ -79,9 +86,16 @@ class Reading:
                 sample = self._draw_next()
             else:
                 sample = next(self._samples, END)
-        except Exception:
+        except ShardUnavailable:
+            if not is_stateful(self._samples):
+                self._samples = None  # The next try opens the shard again, and counts its way back here.
+            raise
+        except (Exception, CancelledError) as error:
             # A generator that has raised is finished, and counting cannot lead any other reader past an error.
             self.is_spent = not is_stateful(self._samples)
+            if self.is_spent and not isinstance(error, UnreadableShard):
+                note = f"Reading on passes over the rest of {self._shards.describe(self.index)}."
+                vars(error).setdefault("__notes__", []).append(note)
             raise
         self.taken += 1
         if not (self._has_state or self._checksum is None or sample is END):
@@ -129,17 +143,13 @@ class Reading:
         return {name: state for name, state in self._generators.read().items() if state != seeded[name]}
 
     def _begin_shared(self) -> Any:
-        context = running.context
-        with context.watching_info() if context else contextlib.nullcontext(lambda: False) as was_asked:
-            sample = self._from_seed(self._begin)
-            may_differ = was_asked()
-        if not (may_differ or self._has_state):
+        sample = self._from_seed(self._begin)
+        if not self._has_state:
             private = _private_generators()
             with private.kept() if private else contextlib.nullcontext():
                 again = self._from_seed(lambda _: next(iter(self._shards.read(self.index)), END))
-            may_differ = fingerprint(again) != fingerprint(sample)
-        if may_differ:
-            (context.say if context else warn_of_resume)(_ROWS_MAY_DIFFER)
+            if fingerprint(again) != fingerprint(sample):
+                (running.context.say if running.context else warn_of_resume)(_ROWS_MAY_DIFFER)
         return sample
 
     def _begin(self, seeded: States) -> Any:
@@ -177,6 +187,7 @@ class Reading:
             if sample is END:
                 mismatch(f"{shard} has {found} samples, and {self.taken} had been read when it was saved")
                 break
+            report_progress()
             if not found:
                 own = self._moved_from(seeded)
                 self._check_first(sample, shard)

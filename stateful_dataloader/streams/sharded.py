@@ -18,7 +18,7 @@ from ..integers import check_integer
 from ..protocols import Sharding
 from .dealing import Cycle, CycleDeal
 from .iterator import ShardIterator
-from .ranked import RankedDataset
+from .ranked import RankedDataset, is_shared_out
 from .shards import Shards
 
 T_co = TypeVar("T_co", covariant=True)
@@ -35,19 +35,24 @@ class ShardedStream(RankedDataset[T_co]):
 
     **A resume** opens no finished shard, and takes the buffer from the state. It seeks in the open shard if `read`'s
     iterator is `Stateful`. Otherwise it reads that shard again and checks it, for which every sample is fingerprinted.
-    Other shards are refused, with two exceptions. The values that a dict gives to every call are not compared.
+    Other shards are refused, with three exceptions. The values that a dict gives to every call are not compared.
 
     - Appended shards join from the next epoch. That is exact for a loader's dataset and in a `Mixture`. Elsewhere a
       shuffled stream with several readers warns, since they may not all have begun the epoch.
     - The directory that all paths or URLs share may move, except in states of formats 1 and 2. So another corpus with
       the same file names is accepted, until an open shard's check fails.
+    - URLs may be signed again: their passwords and queries are not compared, unless only those tell two shards apart.
 
     **`read` may draw** from the global generators, or in a thread worker from `get_worker_info().generator`. Those
     that it has used by its first sample belong to the shard, so they give the same numbers on any worker, at some cost
     for each sample. One that it first uses later must not decide which samples come, and only the shard's first
     sample is then checked.
 
-    **An error in `read`** costs the batch. It also ends the shard, unless the iterator is `Stateful`.
+    **`read` sees one worker**, number 0 of 1, so a library that splits by worker gives the whole shard. A stream that
+    it returns must not split by rank, and raises `ValueError` where that shows.
+
+    **After an error in `read`**, the next batch begins with the samples that the failed one had. If the iterator is
+    `Stateful`, or the error is an outage in one of our readers, the shard goes on. Otherwise its rest is passed over.
 
     **A wrapper**, or a subclass with its own `__iter__` or `state_dict`, needs the same world size and batch size to
     resume. To avoid that, transform samples in `read` or `collate_fn`, or put the whole in `Partitioned`.
@@ -117,7 +122,7 @@ class ShardedStream(RankedDataset[T_co]):
                 (context.say if context else warn_of_resume)(_APPENDED_UNSEEN)
             return self._fit(saved)
 
-        return ShardIterator(self._shards, sharding, assigned, fit)
+        return ShardIterator(self._shards_to_read(), sharding, assigned, fit)
 
     def _iterate_cycle(self, turn: int, first_count: int, seed: int) -> Iterator[T_co]:
         """As a mixture's source. `seed` is the same for all readers."""
@@ -127,7 +132,7 @@ class ShardedStream(RankedDataset[T_co]):
         epoch = self._epoch_in(0)
         positions = range(CycleDeal(self._sharding, epoch, cycle).blocks)
         assigned = functools.partial(cycle_shards, self._sharding, epoch, worker, turn, positions)
-        return ShardIterator(self._shards, self._sharding, assigned, self._fit, cycle)
+        return ShardIterator(self._shards_to_read(), self._sharding, assigned, self._fit, cycle)
 
     def _fit(self, saved: Sharding) -> Sharding:
         """What to finish a saved epoch with. Inside a user's dataset, no load has said yet what has changed."""
@@ -148,6 +153,9 @@ class ShardedStream(RankedDataset[T_co]):
         self._check_share()
         info = get_worker_info()
         return WorkerId(*self._ranks(), info.id if info else 0, info.num_workers if info else 1, seed)
+
+    def _shards_to_read(self) -> Shards:
+        return self._shards.dealt_to_ranks() if self.world_size > 1 or is_shared_out() else self._shards
 
     def _epoch_in(self, loader_epoch: int) -> int:
         return loader_epoch if self._epoch == FOLLOW_LOADER else self._epoch

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from ..checkpoint.checksums import widened
 from ..checkpoint.fingerprint import describe_unread, fingerprint
 from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.shards import MAX_SHARDS
 from ..errors import ResumeWarning
+from ..redaction import without_secrets
+from .splitting import refuse_split_by_rank
 
 
 class Shards:
     """At least one shard, numbered from 0. The lists are copied, so `count` and `checksums` stay true."""
+
+    are_dealt_to_ranks = False
 
     def __init__(self, read: Callable[..., Iterable[Any]], shards: Sequence[Any] | Mapping[str, Any]) -> None:
         if not callable(read):
@@ -41,17 +48,37 @@ class Shards:
             self._arguments = list(shards)
         self._checksums = {self.count: self._checksums_of(self.count)}
 
+    @property
+    def first(self) -> Any:
+        """The first shard, or its first keyword's value."""
+        return next((column[0] for column in self._columns()), None)
+
+    def dealt_to_ranks(self) -> Shards:
+        """The same shards, for a reader that has some to itself among several ranks."""
+        shards = copy.copy(self)
+        shards.are_dealt_to_ranks = True
+        return shards
+
     def read(self, index: int) -> Iterable[Any]:
         if self._arguments is not None:
-            return self._read(self._arguments[index])
-        return self._read(**self._shared, **self._own_keywords(index))
+            samples = self._read(self._arguments[index])
+        else:
+            samples = self._read(**self._shared, **self._own_keywords(index))
+        if self.are_dealt_to_ranks and isinstance(samples, IterableDataset):
+            refuse_split_by_rank(
+                samples, "that `read` returns", "Let it read the whole shard, which is one rank's already"
+            )
+        return samples
 
     def describe(self, index: int) -> str:
-        shard = self._arguments[index] if self._arguments else self._own_keywords(index)
-        return f"the shard {shard!r:.200}"
+        """Anything but a path, a number or a range may hold credentials, and is not shown."""
+        shard = self._arguments[index] if self._arguments else None
+        if isinstance(shard, str | os.PathLike):
+            return f"the shard {without_secrets(os.fsdecode(shard))!r:.200}"
+        return f"the shard {shard!r}" if isinstance(shard, int | range) else f"the shard at index {index}"
 
     def checksums(self, count: int) -> tuple[int, int]:
-        """Of the first `count` shards: as they are, and without the directory that they have in common."""
+        """Of the first `count` shards: as they are, and without their common directory and their URLs' queries."""
         if count not in self._checksums:
             self._checksums[count] = self._checksums_of(count)
         return self._checksums[count]
@@ -83,13 +110,33 @@ class Shards:
         return {key: values[index] for key, values in self._split.items()}
 
 
+def without_root(paths: list[str]) -> list[str]:
+    paths = [path.replace(os.sep, "/") for path in paths]
+    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - these may be URLs
+    return [path[root:] for path in paths]
+
+
 def _checksum_of_names(column: list[Any], checksum: int) -> int:
+    column = _unsigned(column)
     paths = [os.fspath(shard) for shard in column if isinstance(shard, str | os.PathLike)]
     if len(paths) < len(column) or not all(isinstance(path, str) for path in paths):
         return functools.reduce(lambda before, shard: fingerprint(shard, before), column, checksum)
-    paths = [path.replace(os.sep, "/") for path in paths]
-    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - these may be URLs
-    return fingerprint([path[root:] for path in paths], checksum)
+    return fingerprint(without_root(paths), checksum)
+
+
+def _unsigned(column: list[Any]) -> list[Any]:
+    """Signatures expire, so a query is left out, unless it is what tells two shards apart, as in `get?file=7`."""
+    urls: dict[str, str] = {}
+
+    def strip(value: Any) -> Any:
+        if isinstance(value, str) and "://" in value:
+            return urls.setdefault(value, without_secrets(value))
+        if type(value) is dict:
+            return {key: strip(part) for key, part in value.items()}
+        return list(map(strip, value)) if isinstance(value, list | tuple) else value
+
+    stripped = list(map(strip, column))
+    return stripped if urls and len(set(urls.values())) == len(urls) else column
 
 
 def _common_length(lists: Mapping[str, list[Any]]) -> int:

@@ -1,7 +1,8 @@
-"""Looks for signs that a stream splits itself by rank, which inside `Partitioned` would lose most of its data."""
+"""Looks for signs that a stream splits itself by rank, which inside `Partitioned` or `read` would lose data."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from types import CodeType, FunctionType
 
@@ -10,23 +11,25 @@ from ..engine.adapter import AllAdapters
 from ..protocols import only_seeds_by_rank
 from ..ranks import find_shares, reading_for_all
 from ..walk import walk
+from .one_reader import reads_one_ranks_shard
 
 _LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
 _KNOWN_PACKAGES = ("torch", "datasets", "webdataset", __name__.partition(".")[0])
 _REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the ranks"
 
 
-def refuse_split_by_rank(stream: object) -> None:
-    with reading_for_all():  # Our own streams then show only a rank that they were given.
+def refuse_split_by_rank(stream: object, where: str = "in Partitioned", remedy: str = _REMEDY) -> None:
+    with contextlib.nullcontext() if reads_one_ranks_shard() else reading_for_all():
+        # Our own streams now show only a rank that they were given.
         sightings = list(find_shares(stream, RANK_READERS, ()))
     for share, found, is_read in sightings:
         if is_read and not only_seeds_by_rank(found.value):
             raise ValueError(
-                f"the {type(found.value).__name__} in Partitioned reads only the share of rank {share.rank} of "
-                f"{share.world_size}, so most of the data would be lost. {_REMEDY}"
+                f"the {type(found.value).__name__} {where} reads only the share of rank {share.rank} of "
+                f"{share.world_size}, so most of the data would be lost. {remedy}"
             )
     if reason := AllAdapters(stream, ADAPTERS).why_split_by_rank():
-        raise ValueError(f"the stream in Partitioned splits itself by rank: {reason}. {_REMEDY}")
+        raise ValueError(f"the stream {where} splits itself by rank: {reason}. {remedy}")
 
 
 def warn_of_rank_lookups(stream: object) -> None:

@@ -314,9 +314,15 @@ def test_it_says_so_at_once_and_only_once_and_is_tried_again_at_a_resume():
     assert first(mended, 200).count("z") == 2
 
 
-@pytest.mark.parametrize("draw", [lambda: random.Random(get_worker_info().seed), random.Random])
-def test_rows_that_come_in_another_order_for_each_reader_are_warned_of(draw):
-    stream = ShardedStream(lambda size: draw().sample(range(size), size), [9999])
+@pytest.mark.filterwarnings("error")
+def test_the_readers_of_one_shard_see_one_seed():
+    stream = ShardedStream(lambda size: random.Random(get_worker_info().seed).sample(range(size), size), [40])
+    mixed = nodes.Mixture({"a": stream}, {"a": 1}, stop_criteria="ALL_DATASETS_EXHAUSTED")
+    assert sorted(row for batch in Job(lambda: mixed, count=2).run(1, 0) for row in batch) == list(range(40))
+
+
+def test_rows_that_come_in_another_order_for_each_reader_are_warned_of():
+    stream = ShardedStream(lambda size: random.Random().sample(range(size), size), [9999])
     with pytest.warns(ResumeWarning, match="may be repeated and lost"):
         Job(lambda: nodes.Mixture({"a": stream}, {"a": 1}), count=2).run(1, 0, 1)
 

@@ -6,12 +6,13 @@ import signal
 import time
 
 import pytest
+from torch.utils.data import IterableDataset
 
-from stateful_dataloader import StatefulDataLoader
+from stateful_dataloader import ShardedStream, StatefulDataLoader, get_worker_info, nodes
 from stateful_dataloader.engine.pools import stalls
 from tests import data
 from tests.slow_samples.support import Uneven, own_draw
-from tests.support import eventually, plain, seed_all
+from tests.support import cut, eventually, plain, resumed, seed_all
 
 pytestmark = pytest.mark.slow
 
@@ -128,3 +129,51 @@ def test_thread_workers_are_not_warned_of_as_too_many_processes(recwarn):
     assert not recwarn.list
     with pytest.warns(UserWarning, match="This DataLoader will create"):
         StatefulDataLoader(range(4), num_workers=count)
+
+
+def slowly(shard):
+    for row in range(100):
+        time.sleep(0.03)
+        yield row
+
+
+class SlowStream(IterableDataset):
+    def __iter__(self):
+        get_worker_info()
+        return slowly(0)
+
+
+RESUMED = {
+    "shard": lambda: ShardedStream(slowly, [0]),
+    "replayed stream": SlowStream,
+    "prefetched shard": lambda: nodes.Prefetcher(nodes.IterableWrapper(ShardedStream(slowly, [0])), 2),
+    "node's replay": lambda: nodes.IterableWrapper(SlowStream(), sharded=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {"stall_timeout": 1}) for kind in RESUMED),
+        ("shard", {"stall_timeout": 1, "worker_method": "thread"}),
+        ("shard", {"timeout": 1}),
+    ],
+)
+def test_going_back_to_a_place_deep_in_the_data_is_no_silence(kind, options):
+    loader, other = (StatefulDataLoader(RESUMED[kind](), 2, num_workers=1, **each) for each in ({}, options))
+    with loader, other:
+        _, state = cut(loader, 30)
+        assert next(iter(resumed(other, state))).tolist() == [60, 61]
+        assert other.stats().restarts == 0
+
+
+def test_a_stall_on_the_way_back_is_still_one(tmp_path):
+    def read(shard):
+        for row in slowly(shard):
+            yield asleep() if row == 5 and (tmp_path / "mark").exists() else row
+
+    options = {"num_workers": 1, "stall_timeout": 0.5, "max_worker_restarts": 0}
+    _, state = cut(StatefulDataLoader(ShardedStream(read, [0]), 10), 1)
+    (tmp_path / "mark").touch()
+    with pytest.raises(RuntimeError, match=r"stall_timeout=0\.5"):
+        next(iter(resumed(StatefulDataLoader(ShardedStream(read, [0]), 10, **options), state)))

@@ -1,62 +1,21 @@
 """Compressed, Parquet and remote shards, and those that are missing or damaged."""
 
-import functools
+import bz2
+import gzip
+import importlib
 import itertools
-import json
-import random
+import lzma
+import sys
 
-import fsspec
-import pyarrow
-import pyarrow.parquet
 import pytest
 
-from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
+from stateful_dataloader import StateError
 from stateful_dataloader.streams import JsonLines, ParquetRows, TextLines, lines
 from tests.flaky_server import serving
+from tests.streams.support import ENDINGS, SMALL_BLOCKS, errors_in, loader_of, outcomes, read, rows_of, write
 from tests.support import through_disk
 
-ENDINGS = ["jsonl", "jsonl.gz", "jsonl.zst", "jsonl.bz2", "jsonl.xz", "parquet"]
-SMALL_BLOCKS = {"block_size": 4096}
-
-
-def rows_of(shard, count=600):
-    draw = random.Random(shard)
-    return [{"id": 1000 * shard + row, "text": draw.randbytes(40).hex() + "é"} for row in range(count)]
-
-
-def write(path, rows):
-    if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=270)
-    else:
-        with fsspec.open(str(path), "wt", compression="infer") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
-    return path
-
-
-def read(path, **options):
-    return (ParquetRows if str(path).endswith(".parquet") else JsonLines)(path, **options)
-
-
-def loader_of(paths, batch_size=None, num_workers=0, **options):
-    stream = ShardedStream(functools.partial(read, **options), paths)
-    return StatefulDataLoader(stream, batch_size, collate_fn=lambda rows: rows, num_workers=num_workers)
-
-
-def outcomes(loader, limit=5000):
-    """What a loop that catches errors sees."""
-    batches, seen = iter(loader), []
-    for _ in range(limit):
-        try:
-            seen.append(next(batches))
-        except StopIteration:
-            break
-        except (OSError, ValueError) as error:
-            seen.append(error)
-    return seen
-
-
-def errors_in(seen):
-    return [each for each in seen if isinstance(each, Exception)]
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
@@ -71,7 +30,7 @@ def test_a_reader_resumes_anywhere(tmp_path, ending):
         assert list(other) == rows[count:]
 
 
-@pytest.mark.parametrize("ending", ["jsonl.gz", "jsonl.zst"])
+@pytest.mark.parametrize("ending", ENDINGS[1:5])
 def test_files_that_were_joined_are_read_whole(tmp_path, ending):
     parts = [write(tmp_path / f"{shard}.{ending}", rows_of(shard, 3)).read_bytes() for shard in range(2)]
     (tmp_path / f"both.{ending}").write_bytes(b"".join(parts))
@@ -113,8 +72,9 @@ def test_a_resume_does_not_fetch_what_lies_before_it(tmp_path, ending):
 def test_retries_are_bounded_and_only_for_faults_that_may_pass(tmp_path, status, tries):
     write(tmp_path / "a.jsonl", rows_of(0, 1))
     with serving(tmp_path, failing=1, status=status) as server:
-        [error] = outcomes(loader_of([f"{server.url}/a.jsonl"], retries=2))
-    assert "a.jsonl cannot be read: ClientResponseError" in str(error)
+        [error] = outcomes(loader_of([f"{server.url}/a.jsonl"], retries=2), 1)
+    assert "a.jsonl" in str(error) and f"HTTP status {status}" in str(error)
+    assert isinstance(error, PermissionError if status == 403 else ConnectionError)
     assert server.requests == 2 * tries  # a HEAD and a GET
 
 
@@ -211,3 +171,55 @@ def test_an_interrupt_inside_a_row_group_loses_no_row(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         next(reader)
     assert rows + list(reader) == rows_of(0)
+
+
+PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd.compress}
+
+
+def streams_of(ending):
+    return [PACKERS[ending](b"".join(b"%d\n" % (100 * part + row) for row in range(100))) for part in range(3)]
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+@pytest.mark.parametrize("padding", [4, 200_000])
+def test_zeros_between_and_after_compressed_streams_are_passed_over(tmp_path, ending, padding):
+    (tmp_path / f"a.{ending}").write_bytes(b"".join(part + bytes(padding) for part in streams_of(ending)))
+    assert list(JsonLines(tmp_path / f"a.{ending}")) == list(range(300))
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+def test_no_damage_to_a_later_stream_ends_the_file_in_silence(tmp_path, ending):
+    first, second, third = streams_of(ending)
+    flipped = [second[:at] + bytes([second[at] ^ 0xFF]) + second[at + 1 :] + third for at in range(len(second))]
+    cut = [second[:at] for at in range(1, len(second))]
+    for rest in *flipped, *cut, b"junk" + second:
+        (tmp_path / f"a.{ending}").write_bytes(first + rest)
+        seen = outcomes(JsonLines(tmp_path / f"a.{ending}"))
+        # A zstd frame has a checksum only if its writer was asked for one, so a row may change.
+        assert errors_in(seen) or (len(seen) >= 300 if ending == "zst" else seen == list(range(300)))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.zst", "a.jsonl.zstd", "A.JSONL.ZST"])
+def test_zstd_with_the_longest_window(tmp_path, name):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    (tmp_path / name).write_bytes(packer.compress(b"1\n2\n") + packer.flush())
+    assert list(JsonLines(tmp_path / name)) == [1, 2]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz"])
+@pytest.mark.parametrize("count", [1500, 3000, 6000])
+def test_a_local_file_that_is_overwritten_in_mid_read_raises(tmp_path, ending, count):
+    reader = read(write(tmp_path / f"a.{ending}", rows_of(0, 3000)))
+    head = [next(reader)]
+    write(tmp_path / f"a.{ending}", rows_of(1, count))
+    *rows, error = outcomes(reader)
+    assert head + rows == rows_of(0, 1 + len(rows))
+    assert "overwritten or cut short" in str(error)
+
+
+def test_a_local_file_may_be_appended_to_in_mid_read(tmp_path):
+    reader = read(write(tmp_path / "a.jsonl", rows_of(0, 3000)))
+    head = [next(reader)]
+    with open(tmp_path / "a.jsonl", "a") as file:
+        file.write("7\n")
+    assert head + list(reader) == [*rows_of(0, 3000), 7]

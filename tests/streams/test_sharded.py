@@ -6,16 +6,18 @@ import pickle
 import random
 import signal
 import warnings
+from collections import Counter
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stateful_dataloader import ResumeWarning, ShardedStream, StateError, StatefulDataLoader, get_worker_info
+from stateful_dataloader import ResumeWarning, ShardedStream, StateError, StatefulDataLoader, get_worker_info, nodes
 from stateful_dataloader.streams import JsonLines
 from tests.data import Cursor
 from tests.shards import augment, flat, generate, scramble, seek, seek_and_augment, shards_of
+from tests.streams import support
 from tests.support import global_states, resumed, seed_all, through_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:ShardedStream has fewer shards")
@@ -70,7 +72,7 @@ def test_bad_arguments_are_named(arguments, error, message):
 
 
 def reader_of(shard):
-    yield shard, get_worker_info().id
+    yield shard, get_worker_info().seed
 
 
 @pytest.mark.parametrize("method", ["thread", "multiprocessing"])
@@ -78,7 +80,11 @@ def test_shards_are_dealt_evenly_over_ranks_and_workers(method):
     streams = [ShardedStream(reader_of, range(20), shuffle=True, rank=rank, world_size=3) for rank in range(3)]
     ranks = [flat(load(stream, num_workers=2, worker_method=method)) for stream in streams]
     assert sorted(shard for shard, _ in flat(ranks)) == list(range(20))
-    assert [[sum(by == worker for _, by in rank) for worker in (0, 1)] for rank in ranks] == [[4, 3], [4, 3], [3, 3]]
+    assert [[count for _, count in sorted(Counter(seed for _, seed in rank).items())] for rank in ranks] == [
+        [4, 3],
+        [4, 3],
+        [3, 3],
+    ]
 
 
 def test_too_few_shards_warn_in_the_main_process():
@@ -314,6 +320,48 @@ def test_an_error_costs_a_seeking_reader_one_line_and_a_generator_its_shard(tmp_
         head = list(itertools.islice(outcomes(loader), done))
         tail = list(outcomes(resumed(load(ShardedStream(read, paths), 1), loader.state_dict())))
         assert (head, tail) == (expected[:done], expected[done - (head[-1] == "error") :])  # which is tried again
+
+
+def with_a_bad_line(folder):
+    (folder / "a").write_text("".join("?\n" if row in (6, 7) else f"{row}\n" for row in range(14)))
+    (folder / "b").write_text("14\n15\n")
+    return [folder / "a", folder / "b"]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda stream: stream, lambda stream: nodes.Mapper(nodes.IterableWrapper(stream), int)]
+)
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"snapshot_every_n_steps": 0}])
+def test_a_bad_line_costs_a_batch_none_of_its_other_rows(tmp_path, wrap, options):
+    def build():
+        return StatefulDataLoader(wrap(ShardedStream(JsonLines, paths)), 4, collate_fn=list, **options)
+
+    paths = with_a_bad_line(tmp_path)
+    loader = build()
+    batches = iter(loader)
+    assert next(batches) == [0, 1, 2, 3]
+    for _ in range(2):
+        with pytest.raises(ValueError, match="expected one JSON value"):
+            next(batches)
+    state = through_disk(loader.state_dict())
+    assert list(batches) == [[4, 5, 8, 9], [10, 11, 12, 13], [14, 15]]
+    batches = iter(resumed(build(), state))
+    with pytest.raises(ValueError, match="line 8"):  # The last error is tried again.
+        next(batches)
+    assert list(batches) == [[4, 5, 8, 9], [10, 11, 12, 13], [14, 15]]
+
+
+def test_the_rows_of_a_failed_batch_move_to_other_ranks(tmp_path):
+    paths = with_a_bad_line(tmp_path)
+    loader = StatefulDataLoader(ShardedStream(JsonLines, paths), 4, collate_fn=list)
+    batches = iter(loader)
+    next(batches)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="expected one JSON value"):
+            next(batches)
+    streams = [ShardedStream(JsonLines, paths, rank=rank, world_size=2) for rank in range(2)]
+    ranks = [resumed(StatefulDataLoader(stream, None), loader.state_dict()) for stream in streams]
+    assert sorted(flat(support.rows_in(support.outcomes(rank)) for rank in ranks)) == [4, 5, *range(8, 16)]
 
 
 def test_a_killed_worker_changes_nothing(tmp_path):

@@ -55,6 +55,7 @@ class Child:
         self._process: Any = None
         self.starting_thread: int | None = None  # which tells the worker from any other forked child
         self.stage: Stage | None = None  # the last that has been heard
+        self._has_heartbeat = False  # that has been heard, and not yet taken
         self.watched, self._lifeline = multiprocessing.Pipe(duplex=False)  # Nothing is ever written to it.
         self._status, self._status_sender = multiprocessing.Pipe(duplex=False)
         self._stacks, self._stacks_sender = multiprocessing.Pipe(duplex=False)
@@ -103,6 +104,12 @@ class Child:
         self.catch_up()
         return self.stage is not None
 
+    def take_heartbeat(self) -> bool:
+        self.catch_up()
+        has_heartbeat = self._has_heartbeat
+        self._has_heartbeat = False
+        return has_heartbeat
+
     def stacks(self, may_wake: bool) -> str:
         if not self.is_up():  # The signal would end it.
             return "It is still starting: importing modules, or loading the dataset."
@@ -121,9 +128,12 @@ class Child:
     def await_exit(self, deadline: float, patient: bool = False) -> None:
         """Wait for the worker to end. Unless `patient`, not for threads that it says it has to finish."""
         while self._process is not None and self._hears_within(max(0.0, deadline - monotonic())):
+            stage = self.stage
             if not self._hear():
                 self._process.join(max(0.0, deadline - monotonic()))
                 return
+            if self.stage is stage:  # A heartbeat brings its exit no nearer.
+                continue
             if self.stage is Stage.FINISHING_THREADS and not patient:
                 return
             # A worker that is getting on with its exit is not left behind because the machine is busy.
@@ -171,11 +181,15 @@ class Child:
             return True
 
     def _hear(self) -> bool:
-        """Take in the worker's next stage. False once it has gone."""
+        """Take in the worker's next stage or heartbeat. False once it has gone."""
         try:
-            self.stage = Stage(self._status.recv_bytes())
+            message = self._status.recv_bytes()
         except (EOFError, OSError):
             return False
+        if message == serve.HEARTBEAT:
+            self._has_heartbeat = True
+        else:
+            self.stage = Stage(message)
         return True
 
     def _describe_end(self) -> str:

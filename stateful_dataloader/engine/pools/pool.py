@@ -134,6 +134,10 @@ class Pool(ABC):
         """Whether the host has got as far as having handlers."""
         return True
 
+    def take_heartbeats(self) -> list[int]:
+        """The hosts that have reported progress since this was last asked."""
+        return []
+
     def pids(self) -> list[int]:
         return []
 

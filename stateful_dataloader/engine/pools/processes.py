@@ -125,6 +125,9 @@ class ProcessPool(Pool, Generic[ProcessT]):
     def is_up(self, number: int) -> bool:
         return self._process_of(number).child.is_up()
 
+    def take_heartbeats(self) -> list[int]:
+        return [number for number, process in list(self._processes.items()) if process.child.take_heartbeat()]
+
     def pids(self) -> list[int]:
         return [process.child.pid for process in list(self._processes.values())]
 

@@ -21,9 +21,11 @@ from ..failure import Failure, describe_indices
 from ..messages import Reply, Request
 from . import signals, wire
 from .factory_pickle import load_factory
+from .heartbeat import send_heartbeats_through
 from .pool import Cancellation, Cancelled, HandlerFactory, Where, show_queue
 from .stacks import write_stacks_on_request
 
+HEARTBEAT = b"heartbeat"  # on the `status` pipe, between the stages
 _until_exit: list[object] = []  # pipes that must stay open while the process finishes its background work
 
 
@@ -90,17 +92,18 @@ def serve(
     _keep_from_children(link, status)
     with contextlib.suppress(EOFError, Cancelled):
         handle = _prepare(link, inbox, factory, numbers, cancellation)
-        _report(status, Stage.WORKING)
+        _report(status, Stage.WORKING.value)
+        send_heartbeats_through(lambda: _report(status, HEARTBEAT))
         _answer(link, inbox, handle, cancellation)
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
     can_leave = all(thread.daemon for thread in others)
-    _report(status, Stage.LEAVING if can_leave else Stage.FINISHING_THREADS)
-    atexit.register(_report, status, Stage.EXITING)
+    _report(status, (Stage.LEAVING if can_leave else Stage.FINISHING_THREADS).value)
+    atexit.register(_report, status, Stage.EXITING.value)
 
 
-def _report(status: Connection, stage: Stage) -> None:
+def _report(status: Connection, message: bytes) -> None:
     with contextlib.suppress(OSError):
-        status.send_bytes(stage.value)
+        status.send_bytes(message)
 
 
 def _settle_in() -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
+from time import monotonic
 
 from ...errors import logger
 from .pool import Pool
@@ -12,7 +14,7 @@ _LONGEST_LOOK = 1.0  # seconds between two looks
 
 
 class Stalls:
-    """Only time in which the trainer waits counts as silence. A reply from the same process or thread ends it."""
+    """Only time in which the trainer waits counts as silence. A reply or a heartbeat from that host ends it."""
 
     def __init__(self, pool: Pool, limit: float | None) -> None:
         """After `limit` seconds a worker is given up."""
@@ -20,9 +22,15 @@ class Stalls:
         self.silent: dict[int, float] = {}  # seconds, by the number of the process or the thread
         self._pool = pool
         self._limit = limit
+        self._heard_at: dict[int, float] = {}  # each host's last heartbeat
 
     def end(self, worker: int) -> None:
         self.silent.pop(self._pool.host_of(worker), None)
+
+    def last_heartbeat(self, workers: Iterable[int]) -> float:
+        """When one was last heard from any of them."""
+        self._listen()
+        return max(self._heard_at.get(self._pool.host_of(worker), -math.inf) for worker in workers)
 
     def count(self, worker: int, seconds: float, batches: int, in_hand: Callable[[], str]) -> None:
         """`batches` are to be made before it can answer. Raises `ProcessDied` once it has been given up."""
@@ -31,12 +39,21 @@ class Stalls:
         before = self.silent.get(host, 0.0)
         # A longer gap means that the trainer was suspended too.
         silence = self.silent[host] = before + min(seconds, 2 * self.look_every)
+        if silence >= self.look_every and host in self._listen():
+            return
         if self._limit is not None and silence >= self._limit * batches and self._may_be_given_up(host, silence):
             self._report(worker, silence, in_hand(), is_final=True)
             del self.silent[host]
             raise pool.give_up(host, f"was silent for stall_timeout={self._limit:g} seconds")
         if before < REPORT_AFTER * batches <= silence:
             self._report(worker, silence, in_hand(), is_final=False)
+
+    def _listen(self) -> list[int]:
+        hosts = self._pool.take_heartbeats()
+        for host in hosts:
+            self._heard_at[host] = monotonic()
+            self.silent.pop(host, None)
+        return hosts
 
     def _may_be_given_up(self, host: int, silence: float) -> bool:
         """A new process may need far longer for its imports than for any batch."""

@@ -285,10 +285,9 @@ class Supervisor:
         return monotonic() + timeout * self._batches_due(range(self.size) if worker is None else [worker])
 
     def _batches_due(self, workers: Sequence[int]) -> int:
-        """Before a reply. A worker may have a replay to get through first, or a whole wave of reads."""
-        starts = [self._starting[worker] for worker in workers if worker in self._starting]
+        """Before a reply. A worker may have a whole wave of reads to get through first."""
         wave = max(map(self.unanswered, workers)) // self._threads if self._threads > 1 else 0
-        return max(1, wave) + max((start.state.steps_to_replay for start in starts if start.state), default=0)
+        return max(1, wave)
 
     def _await_reply(
         self,
@@ -317,7 +316,11 @@ class Supervisor:
                 deadline = self._deadline(worker, timeout)
                 continue
             if reply is None and deadline is not None and monotonic() >= deadline:
-                raise self._timed_out(worker, timeout)
+                deadline = self._stalls.last_heartbeat(range(self.size) if worker is None else [worker]) + (
+                    timeout or 0
+                )
+                if monotonic() >= deadline:
+                    raise self._timed_out(worker, timeout)
             if meanwhile is not None:
                 meanwhile()
                 heard = None

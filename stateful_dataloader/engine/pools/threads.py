@@ -16,6 +16,7 @@ from time import monotonic
 from ...checkpoint.generators import States, WorkerGenerators
 from ..failure import Failure
 from ..messages import Reply, Request, Start
+from .heartbeat import send_heartbeats_through
 from .pool import GRACE, Cancellation, Cancelled, Handler, HandlerFactory, Pool, ProcessDied, Where, show_queue
 from .stacks import NO_STACK
 
@@ -28,6 +29,7 @@ class _Host:
 
     def __init__(self, number: int, handlers: dict[int, Handler], replies: _Replies) -> None:
         self.is_given_up = False
+        self._heartbeat = threading.Event()
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._queued: deque[Request] = deque()  # the same, where a handler can see them
         for handler in handlers.values():
@@ -46,7 +48,13 @@ class _Host:
     def dismiss(self) -> None:
         self._requests.put(None)
 
+    def take_heartbeat(self) -> bool:
+        has_heartbeat = self._heartbeat.is_set()
+        self._heartbeat.clear()
+        return has_heartbeat
+
     def _serve(self, handlers: dict[int, Handler], replies: _Replies) -> None:
+        send_heartbeats_through(self._heartbeat.set)
         while (request := self._requests.get()) is not None and not self.is_given_up:
             self._queued.popleft()
             try:
@@ -126,6 +134,9 @@ class ThreadPool(Pool):
         """No thread can be killed, so it is left to end by itself."""
         self.retire([number])
         return ProcessDied(number, self.workers_of(number), how, is_stalled=True)
+
+    def take_heartbeats(self) -> list[int]:
+        return [number for number, host in self._hosts.items() if host.take_heartbeat()]
 
     def stack_of(self, number: int, may_disturb: bool) -> str:
         name = self._hosts[number].thread.name

@@ -150,17 +150,6 @@ class WorkerContext:
         """Which worker it is. Only a partition can tell if that was through torch's function."""
         return self.info_was_read or bool(getattr(self.torch_info, "reads", 0))
 
-    @contextlib.contextmanager
-    def watching_info(self) -> Iterator[Callable[[], bool]]:
-        """Gives a function that says whether it has been asked meanwhile."""
-        was_read = self.info_was_read
-        reads = getattr(self.torch_info, "reads", 0)
-        self.info_was_read = False
-        try:
-            yield lambda: self.info_was_read or getattr(self.torch_info, "reads", 0) != reads
-        finally:
-            self.info_was_read |= was_read
-
     def has_drawn(self) -> bool:
         """From its own generators, since they were seeded."""
         return self._own is not None and self._own.read() != self._as_seeded
@@ -302,7 +291,7 @@ running = _Running()
 
 
 class HasInfo(Protocol):
-    """A sample that is being loaded beside others."""
+    """A sample that is being loaded beside others, or a shard that is being read. It has a worker info of its own."""
 
     context: WorkerContext
 
@@ -318,12 +307,18 @@ def get_worker_info() -> WorkerInfo | None:
 
     Returns:
         None outside a worker. Otherwise `id`, `num_workers`, `seed`, `dataset` and `generator`. The last is a
-            `torch.Generator` that resumes exactly. Under `threads_per_worker`, each sample has its own.
+            `torch.Generator` that resumes exactly. Under `threads_per_worker`, each sample has its own. Inside a
+            `ShardedStream`'s `read`, `id` is 0 and `num_workers` is 1.
     """
     context = running.context
     sample = current_sample.get()
     if sample is not None and context in (None, sample.context):  # and not a loader inside the dataset
         return sample.info()
+    return worker_info_of(context)
+
+
+def worker_info_of(context: WorkerContext | None) -> WorkerInfo | None:
+    """The worker's own, whatever it is loading."""
     if context is not None and context.info is not None:
         return context.read_info()
     info = torch.utils.data.get_worker_info()

@@ -12,6 +12,7 @@ from ...checkpoint.generators import States, is_private
 from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
 from ...errors import logger
 from ..messages import Task
+from ..pools.heartbeat import report_progress
 from .batch_maker import BatchMaker
 from .caveats import Caveats
 from .config import WorkerConfig
@@ -247,6 +248,7 @@ class Replayer:
             checksum = chain(checksum, fingerprint_step(batch, self._unread, step < state.steps_of_format_1))
             if self._maker.fetcher.ended:
                 break
+            report_progress()
             if monotonic() - logged_at > _LOG_EVERY:
                 logged_at = monotonic()
                 total = state.steps_to_replay

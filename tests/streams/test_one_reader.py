@@ -1,0 +1,124 @@
+"""Whatever splits itself by worker or by rank gives the whole shard inside `read`."""
+
+import concurrent.futures
+import json
+
+import pytest
+import torch
+from torch.utils.data import IterableDataset
+
+from stateful_dataloader import ShardedStream, StatefulDataLoader, get_worker_info, nodes
+from stateful_dataloader.streams import Partitioned
+from tests.shards import flat, shards_of
+from tests.support import resumed
+
+SHARDS = shards_of([10] * 4)
+
+
+class ByWorker(IterableDataset):
+    """It asks before every item, as a library that opens its files one by one does."""
+
+    def __init__(self, items, ask=torch.utils.data.get_worker_info):
+        self.items, self.ask = items, ask
+
+    def __iter__(self):
+        for place, item in enumerate(self.items):
+            info = self.ask()
+            if info is None or place % info.num_workers == info.id:
+                yield item
+
+
+def in_a_thread(shard):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(list, ByWorker(shard)).result()
+
+
+READS = {
+    "torch's info": ByWorker,
+    "our info": lambda shard: ByWorker(shard, get_worker_info),
+    "in a thread": in_a_thread,
+    "sharded again": lambda shard: ShardedStream(ByWorker, [shard[:5], shard[5:]]),
+    "a pipeline": lambda shard: nodes.PipelineDataset(nodes.Prefetcher(nodes.IterableWrapper(shard), 2)),
+}
+LOADERS = {
+    "processes": lambda stream: StatefulDataLoader(stream, 3, num_workers=2, collate_fn=list),
+    "threads": lambda stream: StatefulDataLoader(stream, 3, num_workers=2, collate_fn=list, worker_method="thread"),
+    "partitioned": lambda stream: StatefulDataLoader(Partitioned(stream, 4), 3, collate_fn=list),
+    "partitioned workers": lambda stream: StatefulDataLoader(Partitioned(stream, 4), 3, num_workers=2, collate_fn=list),
+    "torch's": lambda stream: torch.utils.data.DataLoader(stream, 3, num_workers=2, collate_fn=list),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("kind", LOADERS)
+def test_every_row_comes_once_and_resumes(read, kind):
+    loader, other = (LOADERS[kind](ShardedStream(READS[read], SHARDS)) for _ in range(2))
+    batches = iter(loader)
+    head = [next(batches) for _ in range(5)]
+    state = None if kind == "torch's" else loader.state_dict()
+    tail = list(batches)
+    assert sorted(flat(head + tail)) == list(range(40))
+    assert state is None or list(resumed(other, state)) == tail
+
+
+def test_a_stream_beside_it_and_the_collate_fn_still_see_their_worker():
+    def collate(samples):
+        return [(sample, torch.utils.data.get_worker_info().id, get_worker_info().id) for sample in samples]
+
+    sources = {
+        "shards": nodes.Prefetcher(nodes.IterableWrapper(ShardedStream(ByWorker, shards_of([500] * 4))), 50),
+        "other": nodes.Prefetcher(nodes.IterableWrapper(ByWorker(range(2000, 4000)), sharded=True), 50),
+    }
+    mixed = nodes.Mixture(sources, {"shards": 1, "other": 1}, stop_criteria="ALL_DATASETS_EXHAUSTED")
+    samples = flat(StatefulDataLoader(mixed, 100, num_workers=2, collate_fn=collate))
+    assert sorted(sample for sample, _, _ in samples) == list(range(4000))
+    assert {tuple(ids) for _, *ids in samples} == {(0, 0), (1, 1)}
+
+
+def test_a_loader_inside_read_has_workers_of_its_own():
+    def read(shard):
+        return StatefulDataLoader(ShardedStream(ByWorker, [shard[:5], shard[5:]]), None, num_workers=2)
+
+    assert sorted(StatefulDataLoader(ShardedStream(read, SHARDS), None)) == list(range(40))
+
+
+def test_a_stream_that_splits_a_ranks_shard_by_rank_again_is_refused():
+    def read(shard):
+        return ShardedStream(ByWorker, [shard[:5], shard[5:]], rank=0, world_size=2)
+
+    with pytest.raises(ValueError, match="that `read` returns reads only the share of rank 0 of 2"):
+        list(ShardedStream(read, SHARDS, rank=0, world_size=2))
+    assert len(list(ShardedStream(read, SHARDS, rank=0, world_size=1))) == 20
+
+
+def with_hugging_face(folder):
+    datasets = pytest.importorskip("datasets")
+    for number, shard in enumerate(SHARDS):
+        (folder / f"{number}.jsonl").write_text("".join(json.dumps({"id": row}) + "\n" for row in shard))
+
+    def read(path):
+        rows = datasets.Dataset.from_json(str(path), cache_dir=str(folder / "cache")).to_iterable_dataset(2)
+        return (row["id"] for row in rows)
+
+    return ShardedStream(read, sorted(folder.glob("*.jsonl")))
+
+
+def with_webdataset(folder):
+    webdataset = pytest.importorskip("webdataset")
+    for number, shard in enumerate(SHARDS):
+        with webdataset.TarWriter(str(folder / f"{number}.tar")) as tar:
+            for row in shard:
+                tar.write({"__key__": str(row), "txt": "a"})
+
+    def read(path):
+        return webdataset.WebDataset(str(path), shardshuffle=False).compose(
+            lambda rows: (int(row["__key__"]) for row in rows)
+        )
+
+    return ShardedStream(read, sorted(folder.glob("*.tar")))
+
+
+@pytest.mark.parametrize("library", [with_hugging_face, with_webdataset])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_real_library_gives_every_row(tmp_path, library, kind):
+    assert sorted(flat(LOADERS[kind](library(tmp_path)))) == list(range(40))
