@@ -11,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..checkpoint.generators import derive_seed
+from ..engine.worker.awaiting import all_awaited, awaited
+from ..engine.worker.loads import gets_many
 from ..protocols import Functions
 from ..sampler.permutation import Permutation
 
@@ -20,7 +22,7 @@ MAX_DEPTH = 100  # far below what would exhaust the stack while pickling
 class Layer(ABC):
     """Its length, and what each position stands for, are fixed when it is made. So views can share it."""
 
-    gets_many: bool  # a dataset under it has `__getitems__`
+    gets_many: bool  # a dataset under it has a `__getitems__` that is more than a loop
 
     def __init__(self, length: int, *under: Layer) -> None:
         self.length = length
@@ -46,15 +48,11 @@ class Layer(ABC):
         """And `get_many` is these functions of each of that layer's items."""
         return self, positions, ()
 
-    @abstractmethod
-    def sources(self) -> list[Any]:
-        """The users' datasets under it."""
-
     def get_list(self, positions: list[int]) -> list[Any]:
-        items = self.get_many(positions)
+        items = all_awaited(self.get_many(positions))
         if type(items) is list and len(items) == len(positions):
             return items
-        return [self.get(position) for position in positions]
+        return [awaited(self.get(position)) for position in positions]
 
 
 class Base(Layer):
@@ -63,7 +61,7 @@ class Base(Layer):
     def __init__(self, dataset: Any) -> None:
         super().__init__(len(dataset))
         self._dataset = dataset
-        self.gets_many = bool(getattr(dataset, "__getitems__", None))
+        self.gets_many = gets_many(dataset)
 
     def get(self, position: int) -> Any:
         return self._dataset[position]
@@ -76,9 +74,6 @@ class Base(Layer):
     def source_of(self, position: int) -> tuple[Any, int, Functions]:
         return self._dataset, position, ()
 
-    def sources(self) -> list[Any]:
-        return [self._dataset]
-
 
 class Mapped(Layer):
     """Each item is the function of the one at the same position under it. No result is kept."""
@@ -89,7 +84,7 @@ class Mapped(Layer):
         self._function = function
 
     def get(self, position: int) -> Any:
-        return self._function(self._under.get(position))
+        return self._function(awaited(self._under.get(position)))
 
     def get_many(self, positions: list[int]) -> list[Any]:
         return [self._function(item) for item in self._under.get_list(positions)]
@@ -101,9 +96,6 @@ class Mapped(Layer):
     def source_of_many(self, positions: list[int]) -> tuple[Layer, list[int], Functions]:
         layer, positions, functions = self._under.source_of_many(positions)
         return layer, positions, (*functions, self._function)
-
-    def sources(self) -> list[Any]:
-        return self._under.sources()
 
 
 class Concatenated(Layer):
@@ -136,9 +128,6 @@ class Concatenated(Layer):
         part = bisect.bisect_right(self._starts, position) - 1
         return self._parts[part].source_of(position - self._starts[part])
 
-    def sources(self) -> list[Any]:
-        return [source for part in self._parts for source in part.sources()]
-
 
 class Reordered(Layer):
     """Each position stands for one of the layer under it."""
@@ -164,9 +153,6 @@ class Reordered(Layer):
 
     def source_of_many(self, positions: list[int]) -> tuple[Layer, list[int], Functions]:
         return self._under.source_of_many(self.locate_many(positions))
-
-    def sources(self) -> list[Any]:
-        return self._under.sources()
 
 
 class Sliced(Reordered):

@@ -63,7 +63,7 @@ class View(Dataset[T_co]):
         return f"<View of {len(self)} items>"
 
     def map(self, fn: Callable[[T_co], U]) -> View[U]:
-        """`fn` of each item, computed at every access."""
+        """`fn` of each item, computed at every access. An item that is a coroutine is awaited first."""
         if not callable(fn):
             raise TypeError(f"map needs a function, got {type(fn).__name__}")
         return View(Mapped(self._layer, fn))
@@ -111,9 +111,6 @@ class View(Dataset[T_co]):
     def _source_of_many(self, indices: Sequence[SupportsIndex]) -> tuple[Callable[[], Any], Functions]:
         layer, positions, functions = self._layer.source_of_many([self._position(index) for index in indices])
         return functools.partial(layer.get_list if functions else layer.get_many, positions), functions
-
-    def _sources(self) -> list[Any]:
-        return self._layer.sources()
 
     def _position(self, index: SupportsIndex) -> int:
         position = check_integer("an index", index)

@@ -370,14 +370,15 @@ def test_a_first_read_that_needs_the_others_gets_them(workers):
     assert len(list(StatefulDataLoader(dataset, 2, num_workers=workers, threads_per_worker=8))) == 8
 
 
-def test_a_collate_fn_that_awaits_the_samples_itself_is_left_to():
+def test_a_collate_fn_that_awaits_the_samples_itself_works_as_under_torch():
     def gather(coroutines):
         async def all_of_them():
             return await asyncio.gather(*coroutines)
 
         return [sample[0] for sample in asyncio.run(all_of_them())]
 
-    assert list(StatefulDataLoader(AsyncReader(4), 2, collate_fn=gather)) == [[0, 1], [2, 3]]
+    with pytest.warns(UserWarning, match="set threads_per_worker"):
+        assert list(StatefulDataLoader(AsyncReader(4), 2, collate_fn=gather)) == [[0, 1], [2, 3]]
 
 
 def test_a_coroutine_that_exits_leaves_the_loop_running():

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from asyncio import CancelledError
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from ...checkpoint.generators import States, WorkerGenerators
-from ...errors import AtSave
-from ...probing import unless_it_raises
+from ...errors import Advice, AtSave
 from ...protocols import read_epoch
 from ...transport.collate import quickened
 from ..failure import describe_indices
 from ..messages import Task
 from ..pools import Cancellation, Queued
+from .awaiting import collate_as_coroutines
 from .caveats import Caveats
-from .code import awaits_samples
 from .config import WorkerConfig
 from .context import WorkerContext
 from .fetch import MapFetcher, StreamFetcher
 from .first_use import FirstUse
-from .loads import is_async
 from .overlap import Overlap, OverlappedFetcher, Pace
 from .settling import ENDED_TWICE, REWIND
 from .user_state import UserState
 
 _NOBODY = -1  # as a task's worker, so that no queued task is read along with it
+_AWAITED_TWICE = (
+    "collate_fn awaits samples that the loader has awaited already: it overlaps no reads that way. Have it take plain "
+    "samples, and set threads_per_worker to the number of reads to keep in flight."
+)
 
 
 class _SampleSeeds:
@@ -104,15 +107,12 @@ class BatchMaker:
     def _map_fetcher(self, dataset: Any) -> MapFetcher:
         config = self._config
         seed = self._seeds.seed if config.seeded else None
-        if config.threads == 1 and not unless_it_raises(False, self._has_to_await, dataset):
-            return MapFetcher(dataset, config.batched, config.skip_errors, self._cancellation, seed)
+        if config.threads == 1:
+            return MapFetcher(dataset, config.batched, config.skip_errors, self._cancellation, seed, self._context)
         if self._overlap is None:
             self._overlap = Overlap(config, self._user, self._context, self._cancellation, seed, self.queued)
         self._overlap.drop()
-        return OverlappedFetcher(dataset, config, self._cancellation, seed, self._overlap)
-
-    def _has_to_await(self, dataset: Any) -> bool:
-        return is_async(dataset) and not awaits_samples(self._config.collate_fn)
+        return OverlappedFetcher(dataset, config, self._cancellation, seed, self._context, self._overlap)
 
     def drop_iterator(self) -> None:
         """Lets a generator's `finally` run, as leaving a loop does."""
@@ -189,6 +189,8 @@ class BatchMaker:
         generators = self._if_it_draws and WorkerGenerators().read()
         try:
             samples, count = self._fetch_after_load(task) if self._user.waiting else self.fetcher.fetch(task)
+        except CancelledError as error:  # It is no `Exception`, and would end the worker.
+            raise RuntimeError("a read was cancelled: it raised asyncio.CancelledError") from error
         finally:
             self.fetched_at = perf_counter()
         if generators:
@@ -201,7 +203,12 @@ class BatchMaker:
             batch = self._collate(samples if self._config.batched else samples[0])
         except Exception:
             self._collating = f"while collating {describe_indices(task.indices)}"
-            raise
+            if not self.fetcher.has_awaited:
+                raise
+            awaits, batch = collate_as_coroutines(self._collate, samples, self._config.batched)
+            if not awaits:
+                raise
+            self._caveats.add(Advice(_AWAITED_TWICE))
         return batch, count or 1  # A batch sampler may ask for an empty batch.
 
     def _note_draws(self, before: States) -> None:

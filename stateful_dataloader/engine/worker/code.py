@@ -11,7 +11,6 @@ from collections.abc import Iterator
 
 _GENERATOR_READERS = frozenset({"initial_seed", "get_rng_state", "fork_rng", "get_state", "getstate"})
 _GENERATOR_OWNERS = frozenset({"random", "torch", "default_generator"})
-_AWAITERS = frozenset({"asyncio", "anyio", "trio", "gather", "run_until_complete"})
 
 
 class PeekWatch:
@@ -46,10 +45,3 @@ def ignores_its_argument(function: object) -> bool:
     used = (each.argval for each in dis.get_instructions(function) if "FAST" in each.opname or "CELL" in each.opname)
     is_read = any(name in (names if type(names) is tuple else (names,)) for names in used)
     return not is_read and name not in function.__code__.co_cellvars
-
-
-def awaits_samples(collate_fn: object) -> bool:
-    """It runs a batch's coroutines itself, which is how torch's loader can be given an asynchronous dataset."""
-    function = getattr(collate_fn, "func", collate_fn)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return code is not None and not _AWAITERS.isdisjoint(code.co_names)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any, NamedTuple
 
 from ...checkpoint.generators import WorkerGenerators
 from ...errors import AtSave
 from ...protocols import is_stateful
 from ..adapter import AdapterTypes
+from ..copies import copy_of
 from ..messages import Reply, Request
 from ..pools import Cancellation, Handler, Where
 from ..program_generators import ProgramGenerators
@@ -124,7 +124,7 @@ class _MustShard:
 
 def _copy(dataset: Any, reason: str) -> Any:
     try:
-        return copy.deepcopy(dataset)
+        return copy_of(dataset)
     except Exception as error:
         raise TypeError(
             f"{reason}, so each needs its own copy of the dataset, but copy.deepcopy raised {error!r}. "

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import itertools
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Sequence
 from operator import sub
 from time import perf_counter
+from types import CoroutineType
 from typing import Any
 
-from torch.utils.data import Subset
-
 from ...probing import is_spent_generator
-from ...protocols import loops_over_items
+from ...protocols import takes_back
+from ...redaction import describe_error
 from ..failure import describe_indices
 from ..messages import Skipped, Task
 from ..pools import Cancellation, Cancelled
+from .awaiting import all_awaited, awaited
+from .context import WorkerContext, current_sample
+from .loads import gets_many
+from .sample import Sample
+
+# A client library may cancel a request of its own. That is one sample's error, though it is no `Exception`.
+_ERRORS = (Exception, CancelledError)
 
 
 class MapFetcher:
@@ -31,20 +39,24 @@ class MapFetcher:
         skip_errors: bool,
         cancellation: Cancellation,
         seed: Callable[[str, int], None] | None,
+        context: WorkerContext,
     ) -> None:
         """`seed` is given under `seed=`."""
         self.where = ""
         self.skipped: Sequence[Skipped] = ()
+        self.has_awaited = False  # any sample of the last fetch
+        self._context = context
         self._dataset = dataset
         self._skip_errors = skip_errors
         self._cancellation = cancellation
         self._seed = seed
-        self._gets_many = batched and _gets_many(dataset)
+        self._gets_many = batched and gets_many(dataset)
         self._times: list[float] = []  # at which each sample was begun, and the last one ended
 
     def fetch(self, task: Task) -> tuple[Any, int]:
         """The samples, and how many they are."""
         self.skipped = ()
+        self.has_awaited = False
         if self._gets_many:
             return self._fetch_at_once(task)
         if self._seed is not None or self._skip_errors or self.is_timed:
@@ -55,8 +67,12 @@ class MapFetcher:
         cancellation = self._cancellation
         index = None
         try:
-            samples = [dataset[index := each] for each in task.indices if not cancellation.requested]
-        except Exception:
+            samples = [
+                sample if type(sample := dataset[index := each]) is not CoroutineType else self._await(sample)
+                for each in task.indices
+                if not cancellation.requested
+            ]
+        except _ERRORS:
             self.where = f"while loading index {index!r}"
             raise
         if cancellation.requested:
@@ -80,18 +96,18 @@ class MapFetcher:
                 raise Cancelled
             try:
                 samples.append(load(task, offset, index))
-            except Exception as error:
+            except _ERRORS as error:
                 self.where = f"while loading index {index!r}"
                 if not self._skip_errors:
                     raise
-                self.skipped = [*self.skipped, Skipped(offset, f"index {index!r}", repr(error))]
+                self.skipped = [*self.skipped, Skipped(offset, f"index {index!r}", describe_error(error))]
             times.append(perf_counter())
         return samples
 
     def _fetch_at_once(self, task: Task) -> tuple[Any, int]:
         try:
             return self._call(task, task.indices), len(task.indices)
-        except Exception:
+        except _ERRORS:
             if not self._skip_errors:
                 raise
         # The result need not be a list, so find the good indices and then ask for them together.
@@ -103,34 +119,38 @@ class MapFetcher:
     def _call(self, task: Task, indices: Any) -> Any:
         try:
             return self._load_all(task, indices)
-        except Exception:
+        except _ERRORS:
             self.where = f"while loading {describe_indices(indices)}"
             raise
 
     def _load(self, task: Task, offset: int, index: Any) -> Any:
         if self._seed is not None and task.places:
             self._seed("sample", task.places[offset])
-        return self._dataset[index]
+        sample = self._dataset[index]
+        return sample if type(sample) is not CoroutineType else self._await(sample)
 
     def _load_all(self, task: Task, indices: Any) -> Any:
         if self._seed is not None and task.places:
             self._seed("batch", task.places[0])
-        return self._dataset.__getitems__(indices)
+        return all_awaited(self._dataset.__getitems__(indices), self._await)
 
     def _try_alone(self, task: Task, offset: int, index: Any) -> Any:
         """Gives the index back if `__getitems__` can load it."""
         if self._seed is not None and task.places:
             self._seed("sample", task.places[offset])
-        self._dataset.__getitems__([index])
+        all_awaited(self._dataset.__getitems__([index]), self._await)
         return index
 
-
-def _gets_many(dataset: Any) -> bool:
-    # A Subset always has `__getitems__`. Where that is only a loop, ours can also seed, skip and cancel.
-    inner = dataset
-    while type(inner) is Subset:
-        inner = inner.dataset
-    return not loops_over_items(inner) and bool(getattr(inner, "__getitems__", None))
+    def _await(self, value: Any) -> Any:
+        if type(value) is not CoroutineType:
+            return value
+        self.has_awaited = True
+        # The event loop's thread learns through this which worker it is running for.
+        token = current_sample.set(Sample(self._context, None, "sample", None))
+        try:
+            return awaited(value)
+        finally:
+            current_sample.reset(token)
 
 
 class StreamFetcher:
@@ -138,6 +158,7 @@ class StreamFetcher:
 
     skipped: Sequence[Skipped] = ()
     is_timed = False  # which makes no difference here
+    has_awaited = False
 
     def __init__(
         self, iterator: Iterator[Any], size: int, drop_last: bool, cancellation: Cancellation, steps: int = 0
@@ -161,10 +182,12 @@ class StreamFetcher:
                 samples.append(sample)
                 if cancellation.requested:
                     raise Cancelled
-        except Exception:
+        except _ERRORS:
             self.where = f"while loading item {(self._steps - 1) * self._size + len(samples)} of its stream"
             # A generator that has raised is finished, though a snapshot of its dataset would not say so.
             self.ended = is_spent_generator(self.iterator)
+            if takes_back(self.iterator):
+                self.iterator._take_back(samples)
             raise
         self.ended = len(samples) < self._size
         self.was_empty = not samples

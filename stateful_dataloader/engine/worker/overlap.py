@@ -26,6 +26,7 @@ from torch.utils.data import default_collate, default_convert
 from ...errors import Advice
 from ..messages import Task
 from ..pools import Cancellation, Cancelled, Queued
+from .awaiting import awaited
 from .code import PeekWatch
 from .config import WorkerConfig
 from .context import WorkerContext, current_sample
@@ -58,8 +59,6 @@ class Pace(enum.Enum):
 
 
 def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
-    if config.threads == 1:
-        return Pace.ONE_AT_A_TIME
     if context.is_borrowed or context.program:  # The generators are another's between two batches.
         return Pace.IN_WAVES
     return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
@@ -273,14 +272,16 @@ class OverlappedFetcher(MapFetcher):
         config: WorkerConfig,
         cancellation: Cancellation,
         seed: Seed | None,
+        context: WorkerContext,
         overlap: Overlap,
     ) -> None:
-        super().__init__(dataset, config.batched, config.skip_errors, cancellation, seed)
+        super().__init__(dataset, config.batched, config.skip_errors, cancellation, seed, context)
         self._overlap = overlap
         self._seconds: list[float] = []
 
     def fetch(self, task: Task) -> tuple[Any, int]:
         self.skipped = ()
+        self.has_awaited = False
         self._seconds = []
         if self._gets_many:
             return self._fetch_at_once(task)
@@ -297,6 +298,7 @@ class OverlappedFetcher(MapFetcher):
     def _load(self, task: Task, offset: int, index: Any) -> Any:
         read = self._overlap.load(task, offset, is_whole=False)
         self._seconds.append(read.seconds)
+        self.has_awaited |= read.was_awaited
         return read.value
 
     def _load_all(self, task: Task, indices: Any) -> Any:
@@ -304,6 +306,7 @@ class OverlappedFetcher(MapFetcher):
             return self._load_alone(task, indices, 0, is_whole=True)
         read = self._overlap.load(task, 0, is_whole=True)
         self._seconds = [read.seconds / len(indices) for _ in indices]
+        self.has_awaited |= read.was_awaited
         return read.value
 
     def _try_alone(self, task: Task, offset: int, index: Any) -> Any:
@@ -322,7 +325,7 @@ def _finished(read: Read) -> Read:
     token = current_sample.set(read.sample)
     try:
         for function in read.load.functions:
-            read.value = function(read.value)
+            read.value = awaited(function(read.value))
     finally:
         current_sample.reset(token)
     return read

@@ -1,22 +1,22 @@
-"""The threads that keep a worker's reads in flight, and the event loop for those that are coroutines."""
+"""The threads that keep a worker's reads in flight."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import contextvars
 import functools
-import inspect
 import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter
+from types import CoroutineType
 from typing import Any
 
 import torch
 
+from .awaiting import all_awaited, awaited
 from .code import PeekWatch
 from .context import WorkerContext, current_sample, running
 from .loads import Load
@@ -29,7 +29,7 @@ _UNWATCHED = contextlib.nullcontext()
 class Read:
     """One call of the dataset. Once it has been made, it has a `value` or an `error`."""
 
-    __slots__ = ("error", "load", "sample", "seconds", "value", "watch")
+    __slots__ = ("error", "load", "sample", "seconds", "value", "was_awaited", "watch")
 
     def __init__(self, load: Load, sample: Sample, watch: PeekWatch | None) -> None:
         self.load = load
@@ -38,6 +38,7 @@ class Read:
         self.value: Any = None
         self.error: BaseException | None = None
         self.seconds = 0.0
+        self.was_awaited = False
 
     def make(self) -> None:
         token = current_sample.set(self.sample)
@@ -45,20 +46,16 @@ class Read:
         try:
             with self._watched():
                 self.value = self.load.read()
-            if inspect.iscoroutine(self.value):
-                asyncio.run_coroutine_threadsafe(self._await(), _loops.get(os.getpid()) or _start_loop()).result()
+            self.value = all_awaited(self.value, self._awaited) if self.load.is_batch else self._awaited(self.value)
         except BaseException as error:  # It is raised in its turn.
             self.error = error
         finally:
             self.seconds = perf_counter() - started
             current_sample.reset(token)
 
-    async def _await(self) -> None:
-        try:
-            with self._watched():
-                self.value = await self.value
-        except BaseException as error:  # Even SystemExit, which would end the loop's thread.
-            self.error = error
+    def _awaited(self, value: Any) -> Any:
+        self.was_awaited |= type(value) is CoroutineType
+        return awaited(value, self._watched)
 
     def _watched(self) -> contextlib.AbstractContextManager[None]:
         return _UNWATCHED if self.watch is None else self.watch.watching()
@@ -148,17 +145,3 @@ def _serve(
 def _dismiss(threads: list[threading.Thread], reads: _Reads) -> None:
     for _ in range(len(threads) + 1):  # A Ctrl-C may have kept one out of the list.
         reads.put(None)
-
-
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
-
-
-def _start_loop() -> asyncio.AbstractEventLoop:
-    """One for the life of the process, since a dataset's connections belong to the loop that opened them."""
-    made = asyncio.new_event_loop()
-    loop = _loops.setdefault(os.getpid(), made)
-    if loop is made:
-        threading.Thread(target=loop.run_forever, name="stateful_dataloader-loop", daemon=True).start()
-    else:  # Another reader was quicker.
-        made.close()
-    return loop

@@ -1,0 +1,87 @@
+"""Awaits what a dataset returns, if that is a coroutine.
+
+Only the returned value decides, so an `async def __getitem__` works behind any wrapper.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext
+from types import CoroutineType
+from typing import Any
+
+_THREAD_NAME = "stateful_dataloader-loop"
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
+
+
+def awaited(value: Any, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> Any:
+    """The result of `value` if it is a coroutine, and otherwise `value`. The coroutine runs inside `around()`."""
+    # On the loop itself nothing may block. The caller there is a coroutine of the user's, and can await it.
+    if type(value) is not CoroutineType or threading.current_thread().name == _THREAD_NAME:
+        return value
+    loop = _loops.get(os.getpid()) or _start_loop()
+    result, errors = asyncio.run_coroutine_threadsafe(_outcome_of(value, around), loop).result()
+    if errors:
+        raise errors.pop()  # A variable that held it would make a cycle through the traceback.
+    return result
+
+
+def all_awaited(samples: Any, wait: Callable[[Any], Any] = awaited) -> Any:
+    """For what `__getitems__` returns: it may be a coroutine, or a list of them."""
+    samples = wait(samples)
+    if type(samples) is not list or CoroutineType not in map(type, samples):
+        return samples
+    try:
+        return list(map(wait, samples))
+    finally:
+        _close(samples)
+
+
+def collate_as_coroutines(collate_fn: Callable[[Any], Any], samples: Any, is_batched: bool) -> tuple[bool, Any]:
+    """Whether `collate_fn` awaits its samples itself, as it must under torch's loader, and if so its batch."""
+    coroutines = [_ready(sample) for sample in samples]
+    try:
+        batch = collate_fn(coroutines if is_batched else coroutines[0])
+        return all(inspect.getcoroutinestate(each) == inspect.CORO_CLOSED for each in coroutines), batch
+    except Exception:
+        return False, None
+    finally:
+        _close(coroutines)
+
+
+async def _ready(sample: Any) -> Any:
+    return sample
+
+
+def _close(values: list[Any]) -> None:
+    """Python warns of a coroutine that is dropped unstarted."""
+    for value in values:
+        if type(value) is CoroutineType and inspect.getcoroutinestate(value) == inspect.CORO_CREATED:
+            value.close()
+
+
+async def _outcome_of(
+    value: Coroutine[Any, Any, Any], around: Callable[[], AbstractContextManager[None]]
+) -> tuple[Any, list[BaseException]]:
+    try:
+        with around():
+            while type(value) is CoroutineType:  # An `async def` wrapper may return its dataset's coroutine.
+                value = await value
+    except BaseException as error:  # Even SystemExit, which would end the loop's thread.
+        return None, [error]
+    return value, []
+
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    """One for the life of the process, since a dataset's connections belong to the loop that opened them."""
+    made = asyncio.new_event_loop()
+    loop = _loops.setdefault(os.getpid(), made)
+    if loop is made:
+        threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
+    else:  # Another reader was quicker.
+        made.close()
+    return loop
