@@ -17,6 +17,7 @@ from .arguments import OwnArguments, check_before_iterating, check_together, sho
 from .checkpoint.codec import decode, encode
 from .checkpoint.records import Saved
 from .checkpoint.shard_changes import with_present_shards
+from .checkpoint.unloadable import UnloadableCheck
 from .checkpoint.validation import changes_in_stream, describe_moved_state, validate
 from .compat import ADAPTERS
 from .compat.accelerate import ReplacementProbe
@@ -190,7 +191,8 @@ class StatefulDataLoader(DataLoader[T_co]):
     def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
         """The state as of the last delivered batch, for `torch.save`.
 
-        It has no side effect, and is safe at any moment, in any thread or signal handler.
+        It has no side effect, and is safe at any moment, in any thread or signal handler. It warns, once, of a
+        class in the state that plain `torch.load` would refuse.
 
         Args:
             after_batch: For a wrapper that reads ahead: the state after this many batches of the epoch, counted as
@@ -208,7 +210,9 @@ class StatefulDataLoader(DataLoader[T_co]):
                 f"no checkpoint can be taken: {type(self).__name__}._get_iterator() returns one of torch's iterators, "
                 "whose batches are not counted. Return super()._get_iterator(), or a wrapper around it"
             )
-        return encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)))
+        state = encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)))
+        self.__unloadable.warn_of(state["user"])
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
         """Go on from a state. Iterators that were made before can no longer be used.
@@ -366,6 +370,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__reuses_iterator = False
         self.__is_bypassed = False
         self.__cycling = loops.OpenEpoch()
+        self.__unloadable = UnloadableCheck()
 
     def __handle(self) -> loops.Handle:
         set_epoch = type(self).set_epoch  # not the attribute, which may be a subclass's own

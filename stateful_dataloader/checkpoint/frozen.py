@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..transport import codec
-from . import values
+from .equality import is_equal
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Frozen:
 
     def matches(self, other: Frozen | None) -> bool:
         """Equality of the values. Their pickles may differ in which equal parts are one object."""
-        return other is not None and (self == other or values.is_equal(self.thaw(), other.thaw()))
+        return other is not None and (self == other or is_equal(self.thaw(), other.thaw()))
 
 
 def freeze(value: object) -> Frozen:

@@ -9,10 +9,15 @@ from __future__ import annotations
 import array
 import base64
 import copy
+import datetime
+import decimal
+import importlib
 import marshal
 import pathlib
 import random
+import uuid
 import zlib
+import zoneinfo
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,10 +29,10 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from ..errors import StateError
 from ..transport.tensors import is_plain, memory_of
 from .checksums import chain
-from .fingerprint import fingerprint
 from .generators import make_bit_generator
 
 MAX_DEPTH = 100
+_LONGEST_INT = 2032  # bits. `torch.load` refuses one that pickles to over 255 bytes.
 _TAG = "__type__"
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, deque)}
@@ -36,7 +41,7 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set,
 class _Rule(NamedTuple):
     """`split` takes a value apart into a list of simpler ones, and `join(*those)` puts it back."""
 
-    kind: type
+    kind: type | str  # or, for a library that may not be installed, its name and the class's
     split: Callable[[Any], list[Any]]
     join: Callable[..., Any]
 
@@ -102,6 +107,23 @@ def _join_random_state(state: dict[str, Any]) -> np.random.RandomState:
     return generator
 
 
+def _fields(*names: str) -> Callable[[Any], list[Any]]:
+    return lambda value: [getattr(value, name) for name in names]
+
+
+def _join_pytz(maker: str, *arguments: Any) -> Any:
+    pytz = importlib.import_module("pytz")
+    return {"_p": pytz._p, "_UTC": pytz._UTC, "FixedOffset": pytz.FixedOffset}[maker](*arguments)  # as in its pickles
+
+
+def _join_timestamp(moment: np.datetime64, zone: datetime.tzinfo | None) -> Any:
+    timestamp = importlib.import_module("pandas").Timestamp(moment)
+    return timestamp if zone is None else timestamp.tz_localize("UTC").tz_convert(zone)
+
+
+_DATE = ("year", "month", "day")
+_TIME = ("hour", "minute", "second", "microsecond", "tzinfo")
+
 _RULES = {
     "tuple": _Rule(tuple, list, lambda *parts: parts),
     "set": _Rule(set, list, lambda *parts: set(parts)),
@@ -137,8 +159,44 @@ _RULES = {
         lambda value: [str(value.device), value.get_state()],
         lambda device, state: torch.Generator(device).set_state(state.cpu()),
     ),
+    # What a Parquet or JSON row can hold:
+    "int": _Rule(int, lambda value: [hex(value)], lambda text: int(text, 16)),
+    "Decimal": _Rule(decimal.Decimal, lambda value: [str(value)], decimal.Decimal),
+    "UUID": _Rule(uuid.UUID, lambda value: [str(value)], uuid.UUID),
+    "date": _Rule(datetime.date, _fields(*_DATE), datetime.date),
+    "time": _Rule(datetime.time, _fields("fold", *_TIME), lambda fold, *parts: datetime.time(*parts, fold=fold)),
+    "datetime": _Rule(
+        datetime.datetime, _fields("fold", *_DATE, *_TIME), lambda fold, *parts: datetime.datetime(*parts, fold=fold)
+    ),
+    "timedelta": _Rule(datetime.timedelta, _fields("days", "seconds", "microseconds"), datetime.timedelta),
+    "timezone": _Rule(datetime.timezone, lambda value: list(value.__getinitargs__()), datetime.timezone),
+    "ZoneInfo": _Rule(zoneinfo.ZoneInfo, _fields("key"), zoneinfo.ZoneInfo),
+    "pytz": _Rule("pytz", lambda value: [value.__reduce__()[0].__name__, *value.__reduce__()[1]], _join_pytz),
+    "pandas.Timestamp": _Rule("pandas.Timestamp", _fields("asm8", "tzinfo"), _join_timestamp),
+    "pandas.Timedelta": _Rule(
+        "pandas.Timedelta", _fields("asm8"), lambda span: importlib.import_module("pandas").Timedelta(span)
+    ),
 }
-_TAGS = {rule.kind: tag for tag, rule in _RULES.items()}
+_TAGS = {rule.kind: tag for tag, rule in _RULES.items()} | {np.memmap: "numpy.ndarray"}
+
+
+def _tag_of(value: Any) -> str | None:
+    kind = type(value)
+    if kind is defaultdict and value.default_factory not in _FACTORIES.values():
+        return None
+    if tag := _TAGS.get(np.generic if isinstance(value, np.generic) else kind):
+        return tag
+    package = str(kind.__module__).partition(".")[0]
+    return _TAGS.get(package if isinstance(value, datetime.tzinfo) else f"{package}.{kind.__name__}")
+
+
+def _has_huge_int(scalars: list[Any], kinds: set[type]) -> bool:
+    """Too large for a float, which is the quickest thing to ask of a long list."""
+    try:
+        sum(scalars if len(kinds) == 1 else filter(int.__instancecheck__, scalars), 0.0)
+    except OverflowError:
+        return True
+    return False
 
 
 class _Walk:
@@ -166,6 +224,21 @@ class _Walk:
         return list(map(self, parts))
 
 
+class _PackingWalk(_Walk):
+    """It also takes huge integers apart."""
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) is int and value.bit_length() > _LONGEST_INT:
+            return _pack(value, self)
+        return value if type(value) in _SCALARS else super().__call__(value)
+
+    def each(self, parts: list[Any]) -> list[Any]:
+        kinds = set(map(type, parts))
+        if kinds <= _SCALARS and not (int in kinds and _has_huge_int(parts, kinds)):
+            return parts[:]
+        return list(map(self, parts))
+
+
 def _is_tagged(value: Any) -> bool:
     return type(value) is dict and _TAG in value
 
@@ -176,8 +249,7 @@ def _pack(value: Any, walk: _Walk) -> Any:
         return walk.each(value)
     if kind is dict and _TAG not in value and {str}.issuperset(map(type, value)):
         return dict(zip(value, walk.each(list(value.values())), strict=True))
-    tag = _TAGS.get(np.generic if isinstance(value, np.generic) else kind)
-    if tag is None or (kind is defaultdict and value.default_factory not in _FACTORIES.values()):
+    if (tag := _tag_of(value)) is None:
         return value
     return {_TAG: tag, "parts": walk.each(_RULES[tag].split(value))}
 
@@ -222,7 +294,7 @@ def _digest_tensor(tensor: torch.Tensor) -> int:
 
 def pack(value: Any) -> Any:
     """The saved form of `value`. It shares tensors and users' objects with it."""
-    return _Walk(_pack)(value)
+    return _PackingWalk(_pack)(value)
 
 
 def unpack(packed: Any) -> Any:
@@ -240,20 +312,23 @@ def digest(packed: Any) -> int:
 
 def is_standard(value: Any) -> bool:
     """Whether its saved form holds none of the user's own objects."""
-    if type(value) is list and _SCALARS.issuperset(map(type, value)):
-        return True
-    waiting = [pack(value)]
+    return (type(value) is list and _SCALARS.issuperset(map(type, value))) or not foreign_parts(pack(value))
+
+
+def foreign_parts(packed: Any) -> list[Any]:
+    """The objects that a saved form holds as they are."""
+    found = []
+    waiting = [packed]
+    seen = set()
     while waiting:
         part = waiting.pop()
-        if type(part) is list:
-            waiting += part
-        elif type(part) is dict:
-            waiting += part.values()
-        elif type(part) not in _SCALARS and type(part) is not torch.Tensor:
-            return False
-    return True
-
-
-def is_equal(one: Any, other: Any) -> bool:
-    """By their checksums, since `==` on arrays and on users' objects does not say."""
-    return digest(pack(one)) == digest(pack(other)) and fingerprint(one) == fingerprint(other)
+        kind = type(part)
+        if kind is not list and kind is not dict:
+            if kind not in _SCALARS and (kind is not torch.Tensor or vars(part)):
+                found.append(part)
+        elif id(part) not in seen:
+            seen.add(id(part))
+            inside = part.values() if kind is dict else part
+            if not _SCALARS.issuperset(map(type, inside)):
+                waiting += inside
+    return found

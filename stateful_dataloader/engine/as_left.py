@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..checkpoint import values
+from ..checkpoint.equality import is_equal
 from ..checkpoint.frozen import Frozen, freeze
 from ..checkpoint.records import EpochState
 from ..checkpoint.worker_state import WorkerState
@@ -61,5 +61,7 @@ def _merged(base: Any, left: Any, now: Any) -> Any:
     if not all(type(state) is dict for state in (base, left, now)):
         return now
     kept = {key: value for key, value in base.items() if key in now or key not in left}
-    changed = [key for key in now if (not values.is_equal(left[key], now[key]) if key in left else key not in base)]
-    return kept | {key: _merged(base.get(key), left.get(key), now[key]) for key in changed}
+    changed = [key for key in now if (not is_equal(left[key], now[key]) if key in left else key not in base)]
+    merged = kept | {key: _merged(base.get(key), left.get(key), now[key]) for key in changed}
+    is_reordered = [key for key in now if key in left] != [key for key in left if key in now]
+    return {key: merged[key] for key in now if key in merged} | merged if is_reordered else merged

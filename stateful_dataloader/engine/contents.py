@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 import types
 from operator import is_not
 from typing import Any
@@ -13,30 +15,34 @@ from .. import holdings, torch_private
 from ..probing import slots_of, unless_it_raises
 from ..protocols import EPOCH_ATTRIBUTES, has_epoch
 from ..walk import Walk
+from .copies import FixedMemory
 from .watch import MAX_WATCHED, Watch, holders_of
 
-MAX_ITEMS = 1024  # of a container or an array that is watched
+MAX_ITEMS = 1024  # of a container whose items are themselves looked into
 
 
 class Contents:
-    """What an object and the small things inside it hold: attributes, items and the numbers in arrays."""
+    """What an object and the things inside it hold: attributes, items and the numbers in arrays."""
 
     def __init__(self, roots: Any, for_workers: bool = False) -> None:
-        """`for_workers` it also sees globals and parts of what is large, but not epochs, which they are told."""
+        """`for_workers` it also sees globals, but not epochs, which they are told."""
         near = [found for found in Walk(roots).found[:MAX_WATCHED] if not found.is_global]
-        near = [found for found in near if not (found.parent and _is_large(found.parent.value))]
+        near = [found for found in near if not (found.parent and _length(found.parent.value) > MAX_ITEMS)]
         self._shape = Watch(found.holding for found in near)
         self._owners = [found.value for found in near if not isinstance(found.value, type)]
         self._for_workers = for_workers
         code = [found.value for found in near if for_workers and isinstance(found.value, type | types.FunctionType)]
         self._globals = Watch(each for owner in code for each in holdings.holdings_of(owner) if each.is_global)
+        self._longest = math.inf
         self._held: list[Any] = []
         self._numbers: list[object] = []
 
     def is_outdated(self) -> bool:
         return self._shape.has_changed()
 
-    def note(self) -> None:
+    def note(self, longest: float = math.inf) -> None:
+        """Containers and arrays that have more items than `longest` are passed over, and all others are read whole."""
+        self._longest = longest
         self._held, self._numbers = self._read()
 
     def has_changed(self) -> bool:
@@ -49,12 +55,23 @@ class Contents:
         held: list[Any] = []
         for owner in self._owners:
             held += unless_it_raises([], self._values_in, owner)
-        numbers = [_numbers_in(value, self._for_workers) for value in held if type(value) in (np.ndarray, torch.Tensor)]
+        fixed = FixedMemory() if self._for_workers else None
+        arrays = [value for value in held if type(value) in (np.ndarray, torch.Tensor)]
+        numbers = [self._numbers_in(array) for array in arrays if not (fixed and fixed.holds(array))]
         return held, numbers + [_length(owner) for owner in self._owners]
 
+    def _numbers_in(self, array: Any) -> object:
+        if isinstance(array, torch.Tensor):
+            return torch_private.version_of(array)
+        if array.size > self._longest:
+            return None
+        if array.size <= MAX_ITEMS or array.dtype.hasobject:
+            return array.tobytes()
+        return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+
     def _values_in(self, owner: Any) -> list[Any]:
-        if _is_large(owner):
-            return owner[:: len(owner) // MAX_ITEMS] if self._for_workers and type(owner) is list else []
+        if _length(owner) > self._longest:
+            return []
         slots = [holdings.read(owner, slot) for slot in slots_of(type(owner)).values()]
         holders = holders_of(owner)
         attributes = holdings.own_attributes(owner) if self._for_workers and has_epoch(owner) else None
@@ -69,15 +86,3 @@ def _is_epoch(name: str, value: object) -> bool:
 
 def _length(value: object) -> int:
     return int(holdings.base_of(value).__len__(value)) if holdings.is_container(value) else 0
-
-
-def _is_large(value: object) -> bool:
-    return _length(value) > MAX_ITEMS
-
-
-def _numbers_in(array: Any, samples_large: bool) -> object:
-    if isinstance(array, torch.Tensor):
-        return torch_private.version_of(array)
-    if array.size <= MAX_ITEMS:
-        return array.tobytes()
-    return array.flat[:: array.size // MAX_ITEMS].tobytes() if samples_large else None

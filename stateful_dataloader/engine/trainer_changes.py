@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..checkpoint.records import EpochState
-from .contents import Contents
+from .contents import MAX_ITEMS, Contents
 from .user_objects import UserObjects
 
 
@@ -27,7 +27,9 @@ class TrainerChanges:
             return
         if self._contents is None or self._contents.is_outdated():
             self._contents = Contents(dataset.search.roots)
-        self._contents.note()
+        # What has more items than the snapshot has bytes is no part of the state. It is the stream's data.
+        snapshot = state.workers[0].user_state
+        self._contents.note(longest=max(MAX_ITEMS, len(snapshot.data) if snapshot else 0))
         self._are_pending &= bool(state.workers[0].steps_to_replay)
 
     def are_unsaved(self, state: EpochState) -> bool:

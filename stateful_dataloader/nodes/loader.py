@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
+from ..checkpoint.unloadable import UnloadableCheck
 from ..errors import StateError, log_changes
 from ..lookahead import Lookahead
 from ..ranks import Rank
@@ -95,6 +96,7 @@ class _LoaderIterator(Iterator[T]):
 
     def __init__(self, root: BaseNode[T]) -> None:
         self.root = root
+        self._unloadable = UnloadableCheck()
         self._lock = threading.RLock()  # Another thread's `state_dict` waits until the item is made.
         self._in_flux = False  # the nodes are, or were left, between two states
         self._has_committed_state = False  # the root's state is right even then
@@ -151,4 +153,6 @@ class _LoaderIterator(Iterator[T]):
                 )
             snapshot = snapshot_of(self.root) if self._first is None else self._first.state
             self._rank = self._rank or rank_of(self.root)
-            return encode(thaw(snapshot), self._rank)
+            state = encode(thaw(snapshot), self._rank)
+            self._unloadable.warn_of(state["root"])
+            return state

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import SequentialSampler
 
-from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.equality import is_equal
+from ..checkpoint.frozen import Frozen, freeze
 from ..checkpoint.generators import WorkerGenerators, derive_seed, wrap_generator
 from ..errors import ResumeWarning
 from ..probing import attribute, unless_it_raises
@@ -53,7 +54,7 @@ class GlobalOrders:
         self._is_known = all(type(link).__module__.startswith(_KNOWN_MODULES) for link in links_of(sampler))
         self._has_memory: bool | None = False if self._is_known else None
         self._latest: tuple[int, list[Any]] = (0, [])  # the epoch and the order of a sampler with memory
-        self._left_as: int | None = None
+        self._left_as: Frozen | None = None
         # Read now, since other code may draw from them later, and differently on each rank.
         unseeded = [id(link.generator) for link in links_of(sampler) if attribute(link, "_made_its_generator")]
         given = [each for each in _generators_in(sampler) if id(each) not in unseeded]
@@ -65,7 +66,7 @@ class GlobalOrders:
             return GlobalOrder(len(sampler), sampler._order_in(attribute(sampler, "epoch", 0)))
         if order_of(sampler) is SequentialSampler.__iter__:
             return GlobalOrder(len(sampler), list)
-        if self._left_as not in (None, self._own_state()):
+        if self._left_as is not None and not self._left_as.matches(self._own_state()):
             warnings.warn(_CHANGED.format(name=self._name), ResumeWarning, stacklevel=2)
         order = self._held(epoch)
         self._left_as = self._own_state()
@@ -74,7 +75,7 @@ class GlobalOrders:
     def _held(self, epoch: int) -> list[Any]:
         if self._has_memory is None:
             first = self._iterate(0)
-            self._has_memory = fingerprint(first) != fingerprint(self._iterate(0))
+            self._has_memory = not is_equal(first, self._iterate(0))
             if self._has_memory:
                 self._latest = 0, first
                 warnings.warn(_HAS_MEMORY.format(name=self._name), stacklevel=2)
@@ -117,13 +118,13 @@ class GlobalOrders:
             shared.seed(derive_seed(self._seed, epoch, "order"))
             yield
 
-    def _own_state(self) -> int | None:
+    def _own_state(self) -> Frozen | None:
         if self._is_known or not is_stateful(self._sampler):
             return None
         state = unless_it_raises(None, self._sampler.state_dict)
         if isinstance(state, dict):  # `set_epoch` is saved.
             state = {key: value for key, value in state.items() if key not in EPOCH_ATTRIBUTES}
-        return fingerprint(state)
+        return unless_it_raises(None, freeze, state)
 
 
 def links_of(sampler: Any) -> list[Any]:

@@ -291,7 +291,7 @@ def test_a_worker_that_dies_as_it_joins_costs_nothing(caplog):
 SCALE = 1
 
 
-@pytest.mark.parametrize("change", ["array", "list", "global", "epoch"])
+@pytest.mark.parametrize("change", ["array", "list", "one number", "one item", "global", "epoch"])
 def test_changes_to_what_is_large_or_global_stop_the_growth_too(change, monkeypatch):
     class Labelled:
         epoch = 0
@@ -312,6 +312,8 @@ def test_changes_to_what_is_large_or_global_stop_the_growth_too(change, monkeypa
         {
             "array": lambda: dataset.array.fill(1),
             "list": lambda: dataset.list.__setitem__(slice(None), [1] * 5000),
+            "one number": lambda: dataset.array.__setitem__(4999, 1),
+            "one item": lambda: dataset.list.__setitem__(4999, 1),
             "global": lambda: monkeypatch.setitem(globals(), "SCALE", 2),
             "epoch": lambda: setattr(dataset, "epoch", 7),
         }[change]()

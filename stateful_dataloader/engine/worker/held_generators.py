@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...checkpoint import values
+from ...checkpoint.equality import is_equal
 from ...checkpoint.frozen import Frozen, freeze
 from ...checkpoint.generators import WorkerGenerators
 
@@ -62,7 +62,7 @@ def find_held(snapshot: Frozen | None) -> frozenset[Held]:
         Held(path, form)
         for path, part in itertools.islice(_parts(snapshot.thaw(), ()), _MAX_VALUES)
         for form, state in enumerate(present)
-        if _is_same(part, state)
+        if type(part) is type(state) and is_equal(part, state)
     )
 
 
@@ -101,18 +101,6 @@ def _parts(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...],
     if len(path) < _MAX_DEPTH:
         for key, part in itertools.islice(_children(value), _MAX_PARTS):
             yield from _parts(part, (*path, key))
-
-
-def _is_same(part: Any, state: Any) -> bool:
-    if type(part) is not type(state):
-        return False
-    if isinstance(state, torch.Tensor | np.ndarray):
-        is_alike = part.dtype == state.dtype and part.shape == state.shape
-    elif isinstance(state, dict):
-        is_alike = part.keys() == state.keys()
-    else:
-        is_alike = len(part) == len(state)
-    return is_alike and values.is_equal(part, state)
 
 
 def _replaced(value: Any, path: tuple[Any, ...], new: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from ...checkpoint import values
+from ...checkpoint.equality import is_equal
 from ...errors import StateError
 from ...protocols import read_epoch
 from ..search import Search
@@ -71,7 +71,7 @@ class Parts:
             settling = Settling(part, functools.partial(_load_copy, part, state), part.state_dict)
             if not settling.is_at_end():
                 settling.settle(ended=False)
-            elif not _shows(part, state):
+            elif not _shows(part, state, keys_in_any_order=True):  # A JSON writer may have sorted them.
                 raise StateError(
                     f"cannot resume exactly: {ENDED_TWICE.format(path)}. "
                     f"{REWIND}, or give the {self._role} a state_dict() of its own"
@@ -102,9 +102,9 @@ def _is_indexed(kind: type) -> bool:
     return method is not None and not str(getattr(method, "__module__", "")).startswith("torch.utils.data.")
 
 
-def _shows(part: Any, state: Any) -> bool:
+def _shows(part: Any, state: Any, keys_in_any_order: bool = False) -> bool:
     try:
-        return values.is_equal(part.state_dict(), state)
+        return is_equal(part.state_dict(), state, keys_in_any_order)
     except Exception:  # It is fair to have no state before the first `iter()`.
         return False
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+from ...checkpoint.equality import is_equal
 from ...checkpoint.fingerprint import fingerprint
+from ...probing import unless_it_raises
 
 _END = object()
 
@@ -44,7 +47,7 @@ class Settling:
     def _continues(self) -> bool:
         """Whether a new iterator goes on where the last one was left."""
 
-        def second_step(anew: bool) -> tuple[int, int]:
+        def second_step(anew: bool) -> list[Any]:
             if is_last:  # There both kinds end and begin again, so try them in the epoch after.
                 self._step()
             else:
@@ -55,10 +58,11 @@ class Settling:
                 del iterator  # lets a generator's `finally` run, as leaving a loop would
                 iterator = iter(self._iterable)
             item = next(iterator, _END)
-            return fingerprint(item), fingerprint(self._show())
+            # What cannot be copied cannot be compared later, so its fingerprint has to do.
+            return [unless_it_raises(fingerprint(part), copy.deepcopy, part) for part in (item, self._show())]
 
         is_last = self.is_at_end()
-        return second_step(anew=False) == second_step(anew=True)
+        return is_equal(second_step(anew=False), second_step(anew=True))
 
     def _step(self) -> Any:
         self._load()

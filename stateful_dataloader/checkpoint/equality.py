@@ -1,0 +1,106 @@
+"""Whether two of the user's values are exactly equal. Where this says yes, a load is left out.
+
+`==` will not do: it ignores a dict's order, takes 1 for True, and says nothing useful of arrays or of most objects.
+Nor will comparing pickles, which differ in the order of sets and in which equal parts are one object.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import marshal
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..probing import unless_it_raises
+from ..transport.tensors import is_plain, memory_of, reduce_tensor
+
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_BY_IDENTITY = (type, types.FunctionType, types.ModuleType)
+
+
+def is_equal(one: Any, other: Any, keys_in_any_order: bool = False) -> bool:
+    """In every type, order and bit. An object counts as what its pickle would hold."""
+    waiting = [(one, other)]
+    seen = {}  # It keeps the pairs alive, so that no id is used twice.
+    while waiting:
+        one, other = waiting.pop()
+        if one is other or (id(one), id(other)) in seen:
+            continue
+        seen[id(one), id(other)] = one, other
+        if _type_of(one) is not _type_of(other) or isinstance(one, _BY_IDENTITY):
+            return False
+        if type(one) in (set, frozenset):
+            if not _have_equal_items(one, other):
+                return False
+            continue
+        if keys_in_any_order and type(one) is dict and one.keys() == other.keys():
+            other = {key: other[key] for key in one}
+        ones, others = _parts_of(one), _parts_of(other)
+        if len(ones) != len(others):
+            return False
+        if not _SCALARS.issuperset(map(type, ones)):
+            waiting += zip(ones, others, strict=True)
+        elif not _SCALARS.issuperset(map(type, others)) or marshal.dumps(ones, 2) != marshal.dumps(others, 2):
+            return False
+    return True
+
+
+def _type_of(value: Any) -> type:
+    return np.ndarray if type(value) is np.memmap else type(value)  # It is saved as an array.
+
+
+def _parts_of(value: Any) -> list[Any]:
+    kind = _type_of(value)
+    if kind in _SCALARS:
+        return [value]
+    if kind in (list, tuple):
+        return list(value)
+    if kind is dict:
+        return [*value, *value.values()]
+    if kind is np.ndarray:
+        return [repr(value.dtype), value.shape, _content_of(value)]
+    if issubclass(kind, torch.Tensor):
+        return _parts_of_tensor(value)
+    if issubclass(kind, torch.UntypedStorage | torch.TypedStorage):
+        return [torch.empty(0, dtype=torch.uint8).set_(value.untyped().cpu())]
+    # What cannot be taken apart equals only itself.
+    return unless_it_raises([id(value)], _pickled_parts, value)
+
+
+def _content_of(array: Any) -> Any:
+    if array.dtype.names:  # The padding between its fields may hold anything.
+        return [array[name] for name in array.dtype.names]
+    return array.reshape(-1).tolist() if array.dtype.hasobject else array.tobytes()
+
+
+def _parts_of_tensor(tensor: torch.Tensor) -> list[Any]:
+    tensor = tensor if tensor.is_meta else tensor.cpu()
+    if is_plain(tensor):
+        return [str(tensor.dtype), tuple(tensor.shape), bytes(memory_of(tensor.contiguous()))]
+    return list(reduce_tensor(tensor))
+
+
+def _pickled_parts(value: Any) -> list[Any]:
+    reducer: Any = copyreg.dispatch_table.get(type(value))
+    reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _have_equal_items(one: set[Any], other: set[Any]) -> bool:
+    twins = {item: item for item in other}
+    common = [item for item in one if item in twins]
+    if len(one) != len(other) or not is_equal(common, [twins[item] for item in common]):
+        return False
+    # The rest can be equal only if they hash by identity, as NaN and most of users' objects do.
+    left = list(other - one)
+    for item in one - other:
+        place = next((place for place, twin in enumerate(left) if is_equal(item, twin)), None)
+        if place is None:
+            return False
+        del left[place]
+    return True
