@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from stateful_dataloader import torch_private
+from tests.distributed.support import TIMEOUT, on_ranks
 from tests.support import ROOT, run, script
 
 
@@ -88,3 +89,14 @@ def test_a_tensors_version_rises_with_a_change_in_place():
     assert torch_private.version_of(tensor) > before
     with torch.inference_mode():
         assert torch_private.version_of(torch.zeros(2)) == 0
+
+
+def test_a_gloo_group_like_another_has_its_members_its_timeout_and_a_store_of_its_own():
+    def describe():
+        group = torch_private.new_gloo_group_like(torch.distributed.group.WORLD)
+        torch_private.store_under("a").add("count", 1)
+        torch.distributed.barrier()
+        counts = [torch_private.store_under(prefix).add("count", 0) for prefix in "ab"]
+        return group.rank(), group.size(), group.options._timeout, counts
+
+    assert on_ranks(2, describe) == [(rank, 2, TIMEOUT, [2, 0]) for rank in range(2)]

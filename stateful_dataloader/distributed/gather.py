@@ -6,8 +6,6 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-
 from ..checkpoint.codec import decode, encode
 from ..checkpoint.records import Checkpoint, Saved
 from ..engine.signature import data_rank
@@ -16,6 +14,7 @@ from ..loader import StatefulDataLoader
 from ..ranks import Rank, process_rank
 from .groups import data_parallel_rank, process_group
 from .merge import merge_checkpoints
+from .own_group import OwnGroup
 
 if TYPE_CHECKING:
     from .groups import Group
@@ -34,14 +33,12 @@ def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[s
     Raises:
         StateError: On every process, so that none is left waiting, if a state cannot be taken or merged.
     """
-    members = process_group(group)
     rank, size = data_parallel_rank(group)
     by_process = not _knows_its_rank(loader)
     if size == 1:
         return _merge([loader.state_dict()], by_process)
-    leader = 0 if members is None else dist.get_global_rank(members, 0)
-    states: list[Any] = [None] * size
-    outcome: list[Any] = [None]
+    members = OwnGroup(process_group(group))
+    outcome: dict[str, Any] | StateError | None = None
     failure = None
     try:
         own: Any = loader.state_dict()
@@ -49,18 +46,16 @@ def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[s
         own = StateError(f"rank {rank} of the group could not take its state: {error}")
         failure = error
     # One process merges, so the traffic grows with the number of ranks only as the merged state does.
-    is_leader = rank == 0
-    dist.gather_object(own, states if is_leader else None, dst=leader, group=members)
-    if is_leader:
+    if states := members.gather(own):
         try:
-            outcome = [_merge(states, by_process)]
+            outcome = _merge(states, by_process)
         except Exception as error:
-            outcome = [StateError(str(error))]
+            outcome = StateError(str(error))
             failure = failure or error
-    dist.broadcast_object_list(outcome, src=leader, group=members)
-    if isinstance(outcome[0], StateError):
-        raise outcome[0] from failure
-    return dict(outcome[0])
+    merged = members.broadcast(outcome)
+    if isinstance(merged, StateError):
+        raise merged from failure
+    return dict(merged)
 
 
 class DistributedState:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from ..errors import StateError, logger
 from ..loader import StatefulDataLoader
 from .groups import data_parallel_rank, process_group
+from .own_group import OwnGroup
 
 if TYPE_CHECKING:
     from .groups import Group
@@ -24,7 +24,8 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
     """One epoch of `batches` that ends on all ranks at once, for one small `all_reduce` a step.
 
     A rank that has run out gets None until every rank has, so no sample is lost. Save a merged state, and load it
-    without `skip_finished_epoch`, which each rank would decide for itself.
+    without `skip_finished_epoch`, which each rank would decide for itself. On the CPU it uses a gloo group of its own,
+    so `dcp.async_save` can run meanwhile.
 
     Args:
         batches: This rank's loader.
@@ -59,20 +60,18 @@ class InStep(Generator[T | None, None, None]):
 def one_epoch(
     batches: Iterable[T], group: Group, drop_rest: bool, before_dropping: Callable[[], object] | None = None
 ) -> Generator[T | None, None, None]:
-    members = process_group(group)
     world_size = data_parallel_rank(group).world_size
     if world_size == 1:
         yield from batches
         return
-    device = "cpu" if "cpu:" in dist.get_backend_config(members) else torch.accelerator.current_accelerator()
+    members = OwnGroup(process_group(group))
     iterator = iter(batches)
-    _check_epoch(batches, members, device)
+    _check_epoch(batches, members)
     needed = world_size if drop_rest else 1  # ranks with a batch, for the epoch to go on
     batch = next(iterator, _END)
     while True:
-        busy = torch.tensor(int(batch is not _END), device=device)
-        dist.all_reduce(busy, group=members)
-        if int(busy) < needed:
+        [busy] = members.reduce([int(batch is not _END)])
+        if busy < needed:
             break
         if batch is _END:
             yield None
@@ -90,12 +89,10 @@ def one_epoch(
         logger.warning("Dropped this rank's last %d batches of the epoch, because another rank ran out.", dropped)
 
 
-def _check_epoch(batches: object, members: dist.ProcessGroup | None, device: torch.device | str | None) -> None:
+def _check_epoch(batches: object, members: OwnGroup) -> None:
     epoch = batches._loader_progress().epoch if isinstance(batches, StatefulDataLoader) else 0
-    extremes = torch.tensor([epoch, -epoch], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group=members)
-    last = int(extremes[0])
-    first = -int(extremes[1])
+    last, negated_first = members.reduce([epoch, -epoch], dist.ReduceOp.MAX)
+    first = -negated_first
     if first != last:
         raise StateError(
             f"the ranks are in different epochs, from {first} to {last}. A rank that had run out of data resumes an "

@@ -42,12 +42,20 @@ class Staged:
 
 
 class _PinOnlyHostMemory(TorchFunctionMode):
-    """Leaves alone tensors that are on a device already, also inside a batch's own `pin_memory()`."""
+    """Also inside a batch's own `pin_memory()`, it leaves alone what is on a device, and fills out what is expanded."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.pin_memory and not args[0].is_cpu:
-            return args[0]
+        if func is torch.Tensor.pin_memory:
+            if not args[0].is_cpu:
+                return args[0]
+            args = (_without_overlap(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
+
+
+def _without_overlap(tensor: torch.Tensor) -> torch.Tensor:
+    """torch pins by copying into a tensor of the same strides, which it refuses where one of them is 0."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.contiguous() if is_dense and 0 in tensor.stride() else tensor
 
 
 class Stager:

@@ -1,14 +1,10 @@
-"""Real process groups, over gloo on the loopback interface."""
+"""Gathering states, and keeping ranks in step."""
 
 import itertools
-import multiprocessing
 import os
-import pickle
 import sys
-import tempfile
 import time
-import traceback
-from pathlib import Path
+import types
 
 import pytest
 import torch
@@ -20,42 +16,15 @@ from torch.utils.data import DistributedSampler
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.distributed import DistributedState, data_parallel_rank, gather_state, in_step
+from stateful_dataloader.distributed.own_group import device_for
 from tests import data
+from tests.distributed.support import on_ranks
 from tests.shards import flat, seek, shards_of
 from tests.support import ENVIRONMENT, LOOPBACK, ROOT, resumed, run, seed_all
 
 pytestmark = pytest.mark.slow
 
 EVERYTHING = list(range(72))
-
-
-def on_ranks(world_size, function):
-    """What `function` returns on each rank. Forking spares every rank its own `import torch`."""
-
-    def main(rank, directory):
-        os.environ.update(LOOPBACK)
-        dist.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=world_size)
-        try:
-            outcome = True, function()
-            dist.barrier()
-        except BaseException:
-            outcome = False, traceback.format_exc()
-        Path(directory, str(rank)).write_bytes(pickle.dumps(outcome))
-
-    with tempfile.TemporaryDirectory() as directory:
-        context, deadline = multiprocessing.get_context("fork"), time.monotonic() + 120
-        processes = [context.Process(target=main, args=(rank, directory)) for rank in range(world_size)]
-        try:
-            for process in processes:
-                process.start()
-            for process in processes:
-                process.join(max(0, deadline - time.monotonic()))
-        finally:
-            for process in processes:
-                process.kill()
-        outcomes = [pickle.loads(Path(directory, str(rank)).read_bytes()) for rank in range(world_size)]
-    assert all(passed for passed, _ in outcomes), "\n".join(trace for passed, trace in outcomes if not passed)
-    return [result for _, result in outcomes]
 
 
 def sampled(rank=None, world_size=None, **options):
@@ -236,6 +205,33 @@ def test_uneven_ranks_stay_in_step_across_a_checkpoint():
     (whole_0, short_0), (whole_1, short_1) = on_ranks(2, steps)
     assert (len(whole_0), len(whole_1), whole_0.count(None), len(short_0), len(short_1)) == (26, 26, 16, 10, 10)
     assert sorted(flat(filter(None, whole_0 + whole_1))) == EVERYTHING
+
+
+@pytest.mark.parametrize("in_a_subgroup", [False, True])
+def test_steps_and_gathering_go_on_during_an_asynchronous_save(tmp_path, in_a_subgroup):
+    def train():
+        group = dist.new_group([0, 1]) if in_a_subgroup else None
+        if dist.get_rank() == 2:
+            return 100
+        loader = StatefulDataLoader(range(200), 2)
+        saving = None
+        for step, _ in enumerate(in_step(loader, group), 1):
+            time.sleep(0.002)
+            if step % 20 == 10:
+                saving and saving.result()
+                state = {"data": DistributedState(loader, group)}
+                saving = dcp.async_save(state, checkpoint_id=tmp_path / str(step), process_group=group)
+                gather_state(loader, group)
+        saving.result()
+        return step
+
+    assert set(on_ranks(2 + in_a_subgroup, train)) == {100}
+
+
+def test_under_nccl_the_groups_bound_device_is_used():
+    group = types.SimpleNamespace(bound_device_id=torch.device("cuda", 3))  # No NCCL group can be made without GPUs.
+    assert device_for(group, "cuda:nccl") == torch.device("cuda", 3)
+    assert device_for(group, "cpu:gloo,cuda:nccl") == torch.device("cpu")
 
 
 def test_a_stream_finds_its_rank_late_and_takes_it_to_a_spawned_worker():

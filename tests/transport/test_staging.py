@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from stateful_dataloader import StatefulDataLoader, torch_private
 from tests import data
@@ -202,3 +203,18 @@ def test_the_staging_thread_uses_the_requested_device():
         [Asking()], None, num_workers=1, worker_method="thread", pin_memory=True, device="cuda:1"
     )
     assert list(loader) == [1]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_an_expanded_tensor_is_filled_out_before_it_is_pinned(device, pinning):
+    class PinsByCopying(TorchFunctionMode):
+        """As torch does, but into ordinary memory."""
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.pin_memory and device == "cpu":
+                return torch.empty_strided(args[0].shape, args[0].stride()).copy_(args[0])
+            return func(*args, **kwargs or {})
+
+    with PinsByCopying():
+        [batch] = StatefulDataLoader([torch.arange(2.0).expand(3, 2)], None, pin_memory=device == "cpu", device=device)
+    assert batch.tolist() == [[0, 1]] * 3
