@@ -86,6 +86,7 @@ class RemoteFile:
     def __init__(self, url: str, options: Mapping[str, Any], version: Version) -> None:
         import fsspec
 
+        _redact_fsspecs_log()
         protocol = url.partition("://")[0]
         if protocol in ("gs", "gcs") and "session_kwargs" not in options:
             options = {"requests_timeout": _timeout(), **options}
@@ -126,7 +127,7 @@ class HttpFile:
     def __init__(self, url: str, options: Mapping[str, Any], version: Version, has_ranges: bool) -> None:
         import fsspec
 
-        logging.getLogger("fsspec.http").addFilter(_redact_debug_line)
+        _redact_fsspecs_log()
         self._system = fsspec.filesystem("http", **_http_options(options))
         self._url = _encoded(url) if options.get("encoded", True) else url
         self._version = version
@@ -223,7 +224,12 @@ def _encoded(url: str) -> str:
     return host[0] + urllib.parse.quote(rest, safe="%/?#[]@:!$&'()*+,;=|^`{}\\")
 
 
+def _redact_fsspecs_log() -> None:
+    """At the level DEBUG, it logs the URL of each read, and the error of a failed look-up."""
+    for name in "fsspec", "fsspec.http":
+        logging.getLogger(name).addFilter(_redact_debug_line)
+
+
 def _redact_debug_line(record: logging.LogRecord) -> bool:
-    """At the level DEBUG, fsspec logs each URL, and the error of a failed look-up."""
     record.exc_info = None
     return redact_log_record(record)

@@ -194,6 +194,7 @@ class JsonLines(_Lines[Any]):
     - An outage that outlasts the retries raises `ConnectionError`, and the next `next()` tries again from there.
     - A file that is missing, truncated, damaged or replaced in mid-read raises one `OSError`, and then ends.
     - A file that was cut looks whole if the cut is between two lines or, if it is compressed, between two streams.
+      Other damage shows only in a file that has checksums, which for zstd is its writer's choice.
 
     Args:
         path: A path, or a [URL or chain of URLs](reference.md#urls) for fsspec.

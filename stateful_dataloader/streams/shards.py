@@ -17,7 +17,7 @@ from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.shards import MAX_SHARDS
 from ..errors import ResumeWarning
 from ..redaction import without_secrets
-from .splitting import refuse_split_by_rank
+from .splitting import refuse_split_of_shard
 
 
 class Shards:
@@ -65,9 +65,7 @@ class Shards:
         else:
             samples = self._read(**self._shared, **self._own_keywords(index))
         if self.are_dealt_to_ranks and isinstance(samples, IterableDataset):
-            refuse_split_by_rank(
-                samples, "that `read` returns", "Let it read the whole shard, which is one rank's already"
-            )
+            refuse_split_of_shard(samples)
         return samples
 
     def describe(self, index: int) -> str:

@@ -2,34 +2,49 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from types import CodeType, FunctionType
 
 from ..compat import ADAPTERS, RANK_READERS
 from ..engine.adapter import AllAdapters
 from ..protocols import only_seeds_by_rank
-from ..ranks import find_shares, reading_for_all
+from ..ranks import find_shares, launched_rank, reading_for_all
 from ..walk import walk
-from .one_reader import reads_one_ranks_shard
 
 _LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
 _KNOWN_PACKAGES = ("torch", "datasets", "webdataset", __name__.partition(".")[0])
 _REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the ranks"
 
 
-def refuse_split_by_rank(stream: object, where: str = "in Partitioned", remedy: str = _REMEDY) -> None:
-    with contextlib.nullcontext() if reads_one_ranks_shard() else reading_for_all():
-        # Our own streams now show only a rank that they were given.
-        sightings = list(find_shares(stream, RANK_READERS, ()))
-    for share, found, is_read in sightings:
+def refuse_split_by_rank(stream: object) -> None:
+    """For the stream in `Partitioned`, on one rank too, since it may resume on several."""
+    with reading_for_all():  # Our own streams then show only a rank that they were given.
+        shown = _shown_split(stream, "in Partitioned")
+    if complaint := shown or _split_by_library(stream, "in Partitioned"):
+        raise ValueError(f"{complaint}. {_REMEDY}")
+
+
+def refuse_split_of_shard(stream: object) -> None:
+    """For the stream that `read` has returned, of a shard that no other rank opens."""
+    has_other_ranks = launched_rank().world_size > 1
+    where = "that `read` returns"
+    if complaint := _shown_split(stream, where) or (has_other_ranks and _split_by_library(stream, where)):
+        raise ValueError(f"{complaint}. Let it read the whole shard, which is one rank's already")
+
+
+def _shown_split(stream: object, where: str) -> str | None:
+    for share, found, is_read in find_shares(stream, RANK_READERS, ()):
         if is_read and not only_seeds_by_rank(found.value):
-            raise ValueError(
+            return (
                 f"the {type(found.value).__name__} {where} reads only the share of rank {share.rank} of "
-                f"{share.world_size}, so most of the data would be lost. {remedy}"
+                f"{share.world_size}, so most of the data would be lost"
             )
-    if reason := AllAdapters(stream, ADAPTERS).why_split_by_rank():
-        raise ValueError(f"the stream {where} splits itself by rank: {reason}. {remedy}")
+    return None
+
+
+def _split_by_library(stream: object, where: str) -> str | None:
+    reason = AllAdapters(stream, ADAPTERS).why_split_by_rank()
+    return reason and f"the stream {where} splits itself by rank: {reason}"
 
 
 def warn_of_rank_lookups(stream: object) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler
@@ -185,6 +186,25 @@ def test_what_the_trainer_changes_in_the_dataset_is_saved(change, kind, ballast,
         accelerator, loader = prepared()
         accelerator.load_state(tmp_path / str(done))
         assert plain(loader) == seen[done:]
+
+
+@pytest.mark.parametrize("kind", [list, np.array, lambda values: dict(enumerate(values))])
+def test_one_changed_number_among_many_is_saved(kind, tmp_path):
+    def prepared():
+        accelerator, dataset = accelerator_with(), support.StreamedCurriculum()
+        dataset.weights = kind([0] * 50_000)
+        return accelerator, prepare(accelerator, DataLoader(dataset))
+
+    (accelerator, loader), seen = prepared(), []
+    for batch in loader:
+        seen.append(batch.tolist())
+        if len(seen) == 3:
+            loader.dataset.weights[1] = 7
+        elif len(seen) == 5:
+            accelerator.save_state(tmp_path)
+    accelerator, loader = prepared()
+    accelerator.load_state(tmp_path)
+    assert plain(loader) == seen[5:] == [[[cursor, 7]] for cursor in range(6, 13)]
 
 
 def test_a_streams_large_state_is_not_taken_for_each_batch():

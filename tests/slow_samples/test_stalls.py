@@ -173,7 +173,7 @@ def test_a_stall_on_the_way_back_is_still_one(tmp_path):
             yield asleep() if row == 5 and (tmp_path / "mark").exists() else row
 
     options = {"num_workers": 1, "stall_timeout": 0.5, "max_worker_restarts": 0}
-    _, state = cut(StatefulDataLoader(ShardedStream(read, [0]), 10), 1)
+    _, state = cut(StatefulDataLoader(ShardedStream(read, [0]), 10, **options), 1)
     (tmp_path / "mark").touch()
     with pytest.raises(RuntimeError, match=r"stall_timeout=0\.5"):
         next(iter(resumed(StatefulDataLoader(ShardedStream(read, [0]), 10, **options), state)))

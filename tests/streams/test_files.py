@@ -173,7 +173,12 @@ def test_an_interrupt_inside_a_row_group_loses_no_row(tmp_path):
     assert rows + list(reader) == rows_of(0)
 
 
-PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd.compress}
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda data: zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1}),  # as the command
+}
 
 
 def streams_of(ending):
@@ -195,8 +200,7 @@ def test_no_damage_to_a_later_stream_ends_the_file_in_silence(tmp_path, ending):
     for rest in *flipped, *cut, b"junk" + second:
         (tmp_path / f"a.{ending}").write_bytes(first + rest)
         seen = outcomes(JsonLines(tmp_path / f"a.{ending}"))
-        # A zstd frame has a checksum only if its writer was asked for one, so a row may change.
-        assert errors_in(seen) or (len(seen) >= 300 if ending == "zst" else seen == list(range(300)))
+        assert errors_in(seen) or seen == list(range(300))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.zst", "a.jsonl.zstd", "A.JSONL.ZST"])

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import threading
 
 import pytest
 import torch
@@ -93,11 +94,13 @@ def test_a_stream_that_splits_a_ranks_shard_by_rank_again_is_refused():
 
 def with_hugging_face(folder):
     datasets = pytest.importorskip("datasets")
+    opening = threading.Lock()
     for number, shard in enumerate(SHARDS):
         (folder / f"{number}.jsonl").write_text("".join(json.dumps({"id": row}) + "\n" for row in shard))
 
     def read(path):
-        rows = datasets.Dataset.from_json(str(path), cache_dir=str(folder / "cache")).to_iterable_dataset(2)
+        with opening:  # Its progress bar is not thread-safe.
+            rows = datasets.Dataset.from_json(str(path), cache_dir=str(folder / "cache")).to_iterable_dataset(2)
         return (row["id"] for row in rows)
 
     return ShardedStream(read, sorted(folder.glob("*.jsonl")))
@@ -122,3 +125,10 @@ def with_webdataset(folder):
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_real_library_gives_every_row(tmp_path, library, kind):
     assert sorted(flat(LOADERS[kind](library(tmp_path)))) == list(range(40))
+
+
+def test_a_library_that_would_split_the_shard_among_the_jobs_ranks_is_refused(tmp_path, monkeypatch):
+    stream = Partitioned(with_webdataset(tmp_path), 4)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match=r"that `read` returns splits itself by rank.*nodesplitter=None"):
+        list(StatefulDataLoader(stream))

@@ -346,8 +346,9 @@ def test_a_bad_line_costs_a_batch_none_of_its_other_rows(tmp_path, wrap, options
     state = through_disk(loader.state_dict())
     assert list(batches) == [[4, 5, 8, 9], [10, 11, 12, 13], [14, 15]]
     batches = iter(resumed(build(), state))
-    with pytest.raises(ValueError, match="line 8"):  # The last error is tried again.
-        next(batches)
+    for line in 7, 8:  # The state is that of the last batch, so both are tried again.
+        with pytest.raises(ValueError, match=f"line {line}: expected"):
+            next(batches)
     assert list(batches) == [[4, 5, 8, 9], [10, 11, 12, 13], [14, 15]]
 
 

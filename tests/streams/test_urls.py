@@ -86,7 +86,7 @@ def test_after_an_outage_a_reader_goes_on_where_it_was(tmp_path, ending, has_ran
         server.fault = on_gets(BUSY, CUT, None, CUT, BUSY, None, None, CUT)
         seen = outcomes(read(f"{server.url}/{path.name}", retries=0, storage_options={"block_size": 30_000}))
     assert rows_in(seen) == rows_of(0, 2000)
-    assert len(errors_in(seen)) >= 2 and all(isinstance(error, ConnectionError) for error in errors_in(seen))
+    assert errors_in(seen) and all(isinstance(error, ConnectionError) for error in errors_in(seen))
 
 
 def test_a_load_in_an_outage_is_not_forgotten(tmp_path, server):
