@@ -1,6 +1,7 @@
 """Deep copies of a dataset that share its large, fixed parts, as forked processes would.
 
-Those are read-only arrays, Arrow's tables and arrays, and arrays and tensors that are mapped from a file.
+Those are read-only arrays, Arrow's tables and arrays, and whatever is mapped from a file. A private mapping, as from
+`torch.load(mmap=True)`, may be written to. So each copy maps that file again, and shares only its unwritten pages.
 """
 
 from __future__ import annotations
@@ -10,15 +11,19 @@ import copy
 import functools
 import gc
 import mmap
+import os
+import re
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+
+from ..transport.tensors import is_plain
 
 T = TypeVar("T")
 
@@ -28,9 +33,18 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
 
 
+class _Mapping(NamedTuple):
+    start: int
+    end: int
+    offset: int  # in the file
+    path: str
+    is_copy_on_write: bool
+
+
 def copy_of(dataset: T) -> T:
-    fixed = FixedMemory()
-    return copy.deepcopy(dataset, {id(part): part for part in _objects_in(dataset) if fixed.holds(part)})
+    memory = FixedMemory()
+    stand_ins = ((part, memory.stand_in_for(part)) for part in _parts_that(memory.holds, dataset))
+    return copy.deepcopy(dataset, {id(part): stand_in for part, stand_in in stand_ins if stand_in is not None})
 
 
 class FixedMemory:
@@ -39,36 +53,81 @@ class FixedMemory:
     def __init__(self) -> None:
         arrow = sys.modules.get("pyarrow")
         self._arrow_types = tuple(getattr(arrow, name) for name in _ARROW_TYPES) if arrow else ()
+        self._mapped_again: dict[str, torch.Tensor] = {}  # the bytes of whole files
 
     def holds(self, value: Any) -> bool:
         kind = type(value)
-        if issubclass(kind, np.ndarray):
-            return not value.dtype.hasobject and self._holds_array(value)
-        if issubclass(kind, torch.Tensor):
-            return kind is torch.Tensor and self._holds_tensor(value)
-        return issubclass(kind, self._arrow_types) or (kind is memoryview and value.readonly)
+        if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
+            base = _base_of(value)  # A read-only view can still change through it.
+            if not base.flags.writeable or getattr(base, "mode", None) in ("r+", "w+"):
+                return True
+        is_constant = issubclass(kind, self._arrow_types) or (kind is memoryview and value.readonly)
+        return is_constant or self._mapping_of(value) is not None
 
-    def _holds_array(self, array: Any) -> bool:
-        while isinstance(array.base, np.ndarray):  # A read-only view can still change through its base.
-            array = array.base
-        owner = array.base.obj if isinstance(array.base, memoryview) else array.base
-        return isinstance(owner, mmap.mmap) or not array.flags.writeable or self._is_mapped(array.ctypes.data)
+    def stand_in_for(self, value: Any) -> Any:
+        """What a copy holds in place of a value that this `holds`, or None for an ordinary copy."""
+        mapping = self._mapping_of(value)
+        if mapping is None or not (mapping.is_copy_on_write or type(value) is mmap.mmap):
+            return value
+        if type(value) not in (np.ndarray, np.memmap, torch.Tensor, mmap.mmap) or not os.path.isfile(mapping.path):
+            return None
+        if mapping.is_copy_on_write and mapping.path in self._written_files:
+            return None
+        return self._map_again(value, mapping.path, mapping.offset + _address_of(value) - mapping.start)
 
-    def _holds_tensor(self, tensor: torch.Tensor) -> bool:
-        is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-        return is_dense and not tensor.requires_grad and self._is_mapped(tensor.data_ptr())
+    def _map_again(self, value: Any, path: str, offset: int) -> Any:
+        if type(value) is mmap.mmap:  # It has a position, which copies cannot share.
+            with open(path, "rb") as file:
+                again = mmap.mmap(file.fileno(), len(value), access=mmap.ACCESS_READ, offset=offset)
+            again.seek(value.tell())
+            return again
+        if path not in self._mapped_again:
+            self._mapped_again[path] = torch.from_file(path, False, os.path.getsize(path), dtype=torch.uint8)
+        data = self._mapped_again[path].numpy()
+        if isinstance(value, np.ndarray):
+            return np.ndarray(value.shape, value.dtype, data, offset, value.strides).view(type(value))
+        storage = torch.from_numpy(data[offset:]).untyped_storage()
+        return value.new_empty(0).set_(storage, 0, value.shape, value.stride())
 
-    def _is_mapped(self, address: int) -> bool:
-        return bool(bisect.bisect_right(self._edges, address) % 2)
+    def _mapping_of(self, value: Any) -> _Mapping | None:
+        if not (address := _address_of(value)):
+            return None
+        before = bisect.bisect_right(self._mappings, address, key=lambda mapping: mapping.start)
+        return self._mappings[before - 1] if before and address < self._mappings[before - 1].end else None
 
     @functools.cached_property
-    def _edges(self) -> list[int]:
-        """The start and the end of each mapped file, in order. A tensor cannot say what it views, but Linux can."""
-        if sys.platform != "linux":
-            return []
-        lines = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines())
-        files = (fields for fields in lines if fields[5:] and fields[5].startswith(b"/") and not _is_memory(fields[5]))
-        return [int(edge, 16) for fields in files for edge in fields[0].split(b"-")]
+    def _mappings(self) -> list[_Mapping]:
+        """Of files, in order. A tensor cannot say what it views, but Linux can."""
+        lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
+        mappings = []
+        for addresses, access, offset, _, _, *path in (line.split(maxsplit=5) for line in lines):
+            if path and path[0].startswith(b"/") and not _is_memory(path[0]):
+                start, end = (int(edge, 16) for edge in addresses.split(b"-"))
+                mappings.append(_Mapping(start, end, int(offset, 16), os.fsdecode(path[0]), access == b"rw-p"))
+        return mappings
+
+    @functools.cached_property
+    def _written_files(self) -> set[str]:
+        """Those with a private mapping that has been written to. Linux counts such pages as anonymous."""
+        sizes = re.findall(rb"^(\w+)-.*?^Anonymous: +(\d+)", Path("/proc/self/smaps").read_bytes(), re.M | re.S)
+        written = {int(start, 16) for start, kilobytes in sizes if int(kilobytes)}
+        return {mapping.path for mapping in self._mappings if mapping.start in written}
+
+
+def _base_of(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _address_of(value: Any) -> int:
+    """Of an array's, a tensor's or a read-only `mmap`'s first number. It is 0 for anything else."""
+    kind = type(value)
+    if kind is mmap.mmap and not value.closed and memoryview(value).readonly:
+        return int(np.frombuffer(value, np.uint8).ctypes.data)
+    if issubclass(kind, np.ndarray) and not value.dtype.hasobject and not _base_of(value).flags.owndata:
+        return int(value.ctypes.data)
+    return int(value.data_ptr()) if kind is torch.Tensor and is_plain(value) else 0
 
 
 def _is_memory(path: bytes) -> bool:
@@ -76,13 +135,16 @@ def _is_memory(path: bytes) -> bool:
     return path.startswith((b"/dev/zero", b"/memfd:", b"/dev/shm/torch_", b"/SYSV", b"/anon_hugepage"))
 
 
-def _objects_in(root: object) -> Iterator[object]:
+def _parts_that(is_wanted: Callable[[object], bool], root: object) -> Iterator[object]:
     seen = {id(root)}
-    waiting = [root]
+    waiting: list[Any] = [root]
     while waiting:
         value = waiting.pop()
-        yield value
-        for part in gc.get_referents(value):
+        if is_wanted(value):
+            yield value
+            continue
+        is_of_objects = type(value) is np.ndarray and value.dtype == object
+        for part in np.ravel(value) if is_of_objects else gc.get_referents(value):
             if type(part) not in _SCALARS and id(part) not in seen and not issubclass(type(part), _NOT_ENTERED):
                 seen.add(id(part))
                 waiting.append(part)
