@@ -1,12 +1,22 @@
 """The errors, the warning and the logger that the package speaks through."""
 
+import contextlib
 import logging
 import warnings
+from asyncio import CancelledError
+from collections.abc import Iterator
 
 from .redaction import redact_log_record
 
 logger = logging.getLogger("stateful_dataloader")
 logger.addFilter(redact_log_record)
+
+# A client library may cancel a request of its own. That is one sample's error, though it is no `Exception`.
+DATA_ERRORS = (Exception, CancelledError)
+
+
+class ShardUnavailable(ConnectionError):
+    """An outage has outlasted a reader's retries. It says nothing of the data, so the step is tried again."""
 
 
 class StateError(ValueError):
@@ -65,3 +75,14 @@ class WarnOnce:
     def forget(self) -> None:
         self._kinds.clear()
         self._until_save.clear()
+
+
+@contextlib.contextmanager
+def replaying_errors() -> Iterator[None]:
+    """A replay passes over the data's errors, which the user got the first time round. An outage is a new one."""
+    try:
+        yield
+    except ShardUnavailable:
+        raise
+    except DATA_ERRORS:
+        pass

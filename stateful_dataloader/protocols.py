@@ -287,7 +287,7 @@ class TakesBack(Protocol):
 
 
 def takes_back(iterator: object) -> TypeGuard[TakesBack]:
-    return _declares(iterator, TakesBack._take_back)
+    return _declares(iterator, TakesBack._take_back, speaks_for="__next__")
 
 
 class ReportsProgress(Protocol):

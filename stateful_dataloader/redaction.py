@@ -6,8 +6,11 @@ import logging
 import re
 
 # "user@" or "user:password@". A password may hold slashes, so a colon counts unless a port or a second colon follows.
-_CREDENTIALS = re.compile(r"(?<=://)(?:[^/:@?]*:(?!:|\d+(?:[/?]|$))[^@]*@(?:[^/?@]*@)*|[^/?]*@)")
-_URL_IN_TEXT = re.compile(r"://[^\s'\"<>]+")
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/:?]*:(?!:|\d+(?:[/?]|$))[^@]*@(?:[^/?@]*@)*|[^/?]*@)")
+_URL_IN_TEXT = re.compile(r"://\S+")
+# A URL may hold spaces and quotes, so its end is unknown. Whatever looks like a query in the rest of its line goes.
+_REST_OF_LINE = re.compile(r"://.*")
+_QUERY = re.compile(r"(?:\?|&(?=[^\s=]+=))\S*(?<![\])}>'\",:.])")
 
 
 def without_secrets(path: str) -> str:
@@ -17,7 +20,8 @@ def without_secrets(path: str) -> str:
 
 def redact(text: str) -> str:
     """The same for every URL in a text."""
-    return _URL_IN_TEXT.sub(lambda url: without_secrets(url[0]), text)
+    text = _URL_IN_TEXT.sub(lambda url: _CREDENTIALS.sub("", url[0]), text)
+    return _REST_OF_LINE.sub(lambda rest: _QUERY.sub("", rest[0]), text)
 
 
 def describe_error(error: BaseException) -> str:

@@ -11,6 +11,7 @@ import zlib
 
 CUT = "cut"
 SILENT = "silent"
+EMPTY = "empty"
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -18,6 +19,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self._answer(with_body=False)
 
     def do_GET(self):
+        self._answer(with_body=True)
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
         self._answer(with_body=True)
 
     def _answer(self, with_body):
@@ -36,7 +41,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if luck < server.failing:
             server.failed += 1
             return self._refuse(server.status, {})
-        body = self._send_headers(path.read_bytes())
+        body = self._send_headers(b"" if fault == EMPTY else path.read_bytes())
         if with_body and (fault == CUT or luck > 1 - server.cutting):
             server.cut += 1
             body = body[: len(body) // 2]
@@ -46,7 +51,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _send_headers(self, data):
         server = self.server
-        headers = {"ETag": f'"{zlib.crc32(data)}"'}
+        headers = {"ETag": f'"{zlib.crc32(data) + server.requests * server.changes_etags}"'}
         if server.gzips and "gzip" in self.headers.get("Accept-Encoding", ""):
             data = gzip.compress(data)
             headers["Content-Encoding"] = "gzip"
@@ -66,7 +71,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(echo if self.command == "GET" else b"")
+            self.wfile.write(echo[: headers.get("Content-Length")] if self.command == "GET" else b"")
 
     def log_message(self, *arguments):
         pass
@@ -74,11 +79,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving(folder, failing=0.0, cutting=0.0, has_ranges=True, status=503, gzips=False):
-    """Set `server.fault` to a function of the request that returns None, CUT, SILENT, or a status and its headers."""
+    """Set `server.fault` to a function of the request that gives None, CUT, SILENT, EMPTY, or a status and headers."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         vars(server).update(folder=folder, failing=failing, cutting=cutting, has_ranges=has_ranges, status=status)
         vars(server).update(draw=random.Random(0), requests=0, failed=0, cut=0, sent=0, seen=[], gzips=gzips)
-        vars(server).update(fault=lambda request: None, closing=threading.Event())
+        vars(server).update(fault=lambda request: None, closing=threading.Event(), changes_etags=False)
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -173,6 +173,7 @@ _RULES = {
     "ZoneInfo": _Rule(zoneinfo.ZoneInfo, _fields("key"), zoneinfo.ZoneInfo),
     "pytz": _Rule("pytz", lambda value: [value.__reduce__()[0].__name__, *value.__reduce__()[1]], _join_pytz),
     "pandas.Timestamp": _Rule("pandas.Timestamp", _fields("asm8", "tzinfo"), _join_timestamp),
+    "pandas.NaT": _Rule("pandas.NaTType", _fields(), lambda: importlib.import_module("pandas").NaT),
     "pandas.Timedelta": _Rule(
         "pandas.Timedelta", _fields("asm8"), lambda span: importlib.import_module("pandas").Timedelta(span)
     ),

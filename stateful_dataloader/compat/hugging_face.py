@@ -60,8 +60,16 @@ class HuggingFaceAdapter(LibraryAdapter):
 
     def describe_sources(self) -> int | None:
         """`.shard()` leaves no mark on a stream, but takes some of these away."""
-        sources = [vars(step).get("kwargs") for stream in self._streams for step in _steps_of(stream._ex_iterable)]
+        sources = self._sources()
         return fingerprint(sources) if sources else None
+
+    def list_shards(self) -> list[list[Any]]:
+        """The lists that the streams share out, as plain values."""
+        arguments = [value for source in self._sources() for value in (source or {}).values()]
+        return [list(map(_plain_shard, value)) for value in arguments if isinstance(value, list)]
+
+    def _sources(self) -> list[Any]:
+        return [vars(step).get("kwargs") for stream in self._streams for step in _steps_of(stream._ex_iterable)]
 
     def starts_afresh(self) -> bool:
         target = self._target
@@ -248,3 +256,13 @@ def _mixes_tables_and_rows(step: Any) -> bool:
     """A worker whose share of such a concatenation has only tables keeps its place by the table, not by the row."""
     is_concatenation = type(step).__name__ == "VerticallyConcatenatedMultiSourcesExamplesIterable"
     return is_concatenation and len({source.iter_arrow is None for source in step.ex_iterables}) > 1
+
+
+def _plain_shard(shard: Any) -> Any:
+    """Without the folder of the cache, which may be each process's own."""
+    if isinstance(shard, sys.modules["datasets"].Dataset):
+        return len(shard), shard.with_format("arrow")[:1].to_pylist()
+    if isinstance(shard, list | tuple) and len(shard) == 1:
+        return _plain_shard(shard[0])
+    is_lazy_listing = type(shard).__module__.startswith("datasets.") and getattr(shard, "args", None)
+    return shard.args[0] if is_lazy_listing else shard

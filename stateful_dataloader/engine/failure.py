@@ -8,6 +8,8 @@ import sys
 import traceback
 from typing import Any
 
+from ..errors import ShardUnavailable
+
 
 class Failure:
     """An exception, and where it was raised. It always pickles, is never a `StopIteration`, and is taken once."""
@@ -17,6 +19,7 @@ class Failure:
             cause = error
             error = RuntimeError("StopIteration was raised where no iteration can stop")
             error.__cause__ = cause
+        self.is_outage = isinstance(error, ShardUnavailable)
         self._error: Any = error
         self._in_worker = worker is not None
         self._detail = f"Raised {where}."

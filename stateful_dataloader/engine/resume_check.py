@@ -60,6 +60,8 @@ class ResumeCheck:
 
     def check(self, reply: Reply, place: int, where: str) -> None:
         saved = self.expected.pop((reply.worker, place), self.expected.pop((ANY_WORKER, place), None))
+        if reply.failure:  # The samples of a failed batch may move into this worker's next ones.
+            self.expected = {key: value for key, value in self.expected.items() if key[0] != reply.worker}
         if saved is None or reply.failure or reply.skipped:  # Those have been reported.
             return
         unread: set[str] = set()

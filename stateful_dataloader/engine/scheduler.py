@@ -186,6 +186,9 @@ class Scheduler:
                     task, reply = self._workers.supervisor.collect(awaited, self._timeout)
             except TimedOut as error:
                 return Setback(error)
+            if reply.failure and reply.failure.is_outage:
+                # It may have ended a generator. As after Ctrl-C, the next fetch starts from the last delivered batch.
+                raise reply.failure.take()
             if self._check.expected:
                 self._check_resume(task, reply)
             if self._evidence.known:

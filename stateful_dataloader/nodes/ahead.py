@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..checkpoint.worker_state import Tallies
 from ..engine.pools import Pool, Supervisor
-from ..errors import ResumeWarning, StateError
+from ..errors import DATA_ERRORS, ResumeWarning, StateError
 from ..integers import check_integer
 from .base import BaseNode, State, T, check_node, graph_of
 from .plan import holding_saved_plans, holds_saved_plans
@@ -69,7 +69,7 @@ class Reader:
         except StopIteration:
             self.ended = True
             return Read(position, END)
-        except Exception as error:
+        except DATA_ERRORS as error:
             self._advance(snapshot=True)  # It may not happen again, so no replay must cross it.
             return Read(position, None, error)
         self._advance()
@@ -83,7 +83,7 @@ class Reader:
             item = next(self._source)
         except StopIteration:
             raise
-        except Exception:
+        except DATA_ERRORS:
             self.position += 1
             raise
         self.position += 1

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 
 from torch.utils.data import default_collate
 
+from ..errors import DATA_ERRORS
 from ..integers import check_integer
 from .base import BaseNode, State, T
 from .snapshots import Deferred, Snapshot, keep, thaw
@@ -176,7 +177,7 @@ class DynamicBatcher(_Gatherer[list[T]]):
             admitted = call(self._strategy.admit, self._pending[offset])
             if not (admitted or offset):
                 raise ValueError(f"{type(self.strategy).__name__} refused an item for an empty batch, so it fits none")
-        except Exception:
+        except DATA_ERRORS:
             del self._pending[offset]  # As in any node, an error costs the item that caused it.
             raise
         return admitted

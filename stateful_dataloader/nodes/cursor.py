@@ -15,15 +15,15 @@ from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.frozen import freeze
 from ..checkpoint.generators import GeneratorSet, States, global_generators
 from ..compat import ADAPTERS
-from ..engine.pools.heartbeat import report_progress
+from ..engine.pools.heartbeat import busy_is_progress, report_progress
 from ..engine.worker import UserState
 from ..engine.worker.settling import Settling
-from ..errors import ResumeWarning, StateError
+from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, replaying_errors
 from ..probing import is_spent_generator
-from ..protocols import is_stateful
+from ..protocols import is_stateful, takes_back
 from .ahead import END
 from .base import State
-from .snapshots import Snapshot, unsavable
+from .snapshots import Snapshot, thaw, unsavable
 
 _PRIME = 2**30 - 35
 
@@ -48,17 +48,25 @@ class Cursor:
         self._checksum = 0
         self._failed: tuple[int, ...] = ()
         self._loaded: Snapshot = None  # Many iterables show their old state until they are read from.
+        self._cut_off: dict[str, Snapshot] | None = None  # the place to go back to, after an outage
 
     def step(self) -> Any:
         if self.ended:
             raise StopIteration
-        self._loaded = None
+        if self._cut_off is not None:
+            self._iterator = None
+            self.restore(thaw(self._cut_off), verify=True)
+            self._cut_off = None
         try:
-            item = self._open() if self._iterator is None else next(self._iterator)
+            item = self._first_step() if self._loaded or self._iterator is None else next(self._iterator)
         except StopIteration:
             self.ended = True
             raise
-        except Exception:
+        except ShardUnavailable:
+            if not takes_back(self._iterator):  # Only our own iterators are sure to go on where they were.
+                self._cut_off = self.save()
+            raise
+        except DATA_ERRORS:
             # A generator that has raised is finished, so a resume tries that item again. Others go on.
             if self._iterator is not None and not is_spent_generator(self._iterator):
                 self._failed = (*self._failed, self.steps)
@@ -95,7 +103,7 @@ class Cursor:
 
     def save(self) -> dict[str, Snapshot]:
         inside = self.steps > 0 and not self.ended
-        return {
+        return self._cut_off or {
             "steps": self.steps,
             "ended": self.ended,
             "earlier": self._earlier,
@@ -119,7 +127,7 @@ class Cursor:
             self._generators.write(state["generators"])
         else:
             self._generators.write(state["generators"])
-            with _globals_at(state["global_draws"]):
+            with _globals_at(state["global_draws"]), busy_is_progress():
                 self._load_object(parts)
                 self._iterate()
                 self._user.load_iterator(copy.deepcopy(parts), self._iterator)
@@ -130,6 +138,14 @@ class Cursor:
         self._failed = tuple(state["failed"])
         self.global_draws = dict(state["global_draws"])
         self._loaded = freeze(parts) if parts else None
+
+    def _first_step(self) -> Any:
+        """Of the pass, or after a load."""
+        self._loaded = None
+        if self._iterator is None:
+            return self._open()
+        with busy_is_progress():
+            return next(self._iterator)
 
     def _open(self) -> Any:
         watched = GeneratorSet(global_generators() if self._watch_globals else {})
@@ -170,7 +186,7 @@ class Cursor:
         for step in range(state["steps"]):
             report_progress()
             if step in failed:
-                with contextlib.suppress(Exception):  # It was raised to the user the first time round.
+                with replaying_errors():
                     next(self._iterator)
                 continue
             item = next(self._iterator, END)

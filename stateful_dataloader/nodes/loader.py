@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
 from ..checkpoint.unloadable import UnloadableCheck
-from ..errors import StateError, log_changes
+from ..errors import DATA_ERRORS, StateError, log_changes
 from ..lookahead import Lookahead
 from ..ranks import Rank
 from .ahead import ReadAhead
@@ -132,7 +132,7 @@ class _LoaderIterator(Iterator[T]):
             self._in_flux = True
             try:
                 item = next(self.root)
-            except Exception:
+            except DATA_ERRORS:
                 self._in_flux = was_in_flux
                 raise
             self._in_flux = was_in_flux

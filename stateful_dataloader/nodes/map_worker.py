@@ -10,6 +10,7 @@ from ..engine.failure import Failure
 from ..engine.messages import Reply, Request, Task
 from ..engine.pools import Cancellation, Cancelled, Handler, Where
 from ..engine.worker.context import WorkerContext, make_contexts
+from ..errors import DATA_ERRORS
 
 
 class MapWorkers(NamedTuple):
@@ -47,6 +48,6 @@ class _MapWorker:
             self._context.seed_for("sample", place)
             try:
                 results.append(self._map_fn(item))
-            except Exception as error:
+            except DATA_ERRORS as error:
                 results.append(Failure(error, f"while mapping {reprlib.repr(item)}", task.worker))
         return results

@@ -13,6 +13,7 @@ from ..engine.failure import Failure
 from ..engine.messages import Reply, Request, Task
 from ..engine.pools import Cancellation, Handler, InlinePool, ThreadPool, Where
 from ..engine.worker.context import running
+from ..errors import DATA_ERRORS
 from ..integers import check_integer
 from ..transport.staging import Stager
 from .ahead import END, Read, ReadAhead, Reader
@@ -95,7 +96,7 @@ class _ReadWorker:
             running.read_ahead_for(self._context)  # Sources must see the loader's worker, if there is one.
         try:
             return Reply(request.worker, self._read(), samples=1)
-        except Exception as error:
+        except DATA_ERRORS as error:
             return Reply(request.worker, failure=Failure(error, "while reading ahead", request.worker))
 
     def _read(self) -> Read | None:

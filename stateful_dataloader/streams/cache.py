@@ -18,11 +18,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..redaction import without_secrets
-
 CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _WEEK = 7 * 24 * 3600  # fsspec's `expiry_time`, for all but simplecache
-_NAMING_OPTIONS = ("cache_storage", "cache_storage_mode", "same_names", "cache_mapper")
+_NAMING_OPTIONS = ("cache_storage", "cache_storage_mode")
 
 
 def local_copy(
@@ -33,8 +31,7 @@ def local_copy(
 
     naming = {name: options[name] for name in _NAMING_OPTIONS if name in options}
     cache = fsspec.filesystem("simplecache", target_protocol="file", **naming)
-    is_named_plainly = options.get("same_names") or options.get("cache_mapper")
-    name = cache.hash_name(without_secrets(url) if is_named_plainly else url)
+    name = cache.hash_name(url)  # and never `same_names`, under which two shards would overwrite each other
     copies = [Path(folder, name) for folder in cache.storage]
     expires = kind != "simplecache"
     lifetime = options.get("expiry_time", _WEEK) if expires else None

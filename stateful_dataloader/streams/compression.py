@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from .seekable import SeekableReader
+
 _ENDINGS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _CHUNK = 1 << 16
 _LONGEST_WINDOW = 31  # as a power of 2. It is what `zstd --long=31` writes.
@@ -52,7 +54,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 }
 
 
-class _JoinedStreams(io.RawIOBase):
+class _JoinedStreams(SeekableReader):
     """Compressed streams end to end, as pbzip2 and `cat` make them, perhaps with zero bytes between.
 
     `BZ2File` and `LZMAFile` take a later stream that is damaged or padded for the end of the file, and say nothing.
@@ -62,15 +64,6 @@ class _JoinedStreams(io.RawIOBase):
         self._file = file
         self._make_decompressor = make_decompressor
         self._rewind()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END:

@@ -6,6 +6,7 @@ A connection raises whatever its file system does, and is then thrown away. `fil
 from __future__ import annotations
 
 import errno
+import functools
 import logging
 import os
 import re
@@ -15,11 +16,12 @@ from typing import Any
 
 from ..engine.pools.heartbeat import report_progress
 from ..redaction import redact_log_record
-from .faults import FileChanged
+from .faults import FileChanged, NotTheFile
 
 SILENCE = 60.0  # seconds that a server may take to connect, or to send its next byte
 _SKIPPED_AT_ONCE = 1 << 20
 _RECHECKED_BYTES = 4096
+_WITH_THE_FILE = (200, 203, 206)  # HTTP statuses
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "modify")  # in `info()`
 _CHECK_FOR_THEMSELVES = ("s3", "s3a")  # s3fs sends If-Match with every read
 
@@ -29,6 +31,7 @@ class Version:
 
     def __init__(self) -> None:
         self.facts: dict[str, Any] = {}
+        self.was_read = False  # any byte of it
         self.last_read = (0, b"")  # of a local file: a place, and the bytes that were there
 
     def confirm(self, facts: Mapping[str, Any]) -> None:
@@ -92,10 +95,12 @@ class RemoteFile:
             options = {"requests_timeout": _timeout(), **options}
         self._system, self._path = fsspec.url_to_fs(url, **options)
         self._version = version
-        self._checks_each_read = protocol not in _CHECK_FOR_THEMSELVES
-        self._confirm_version()
+        is_pinned = protocol == "hf" and self._pin_commit()
+        self._checks_each_read = not is_pinned and protocol not in _CHECK_FOR_THEMSELVES
+        if not is_pinned:
+            self._confirm_version()
         self._file = self._system.open(self._path, "rb", cache_type="none")
-        if not self._checks_each_read:
+        if protocol in _CHECK_FOR_THEMSELVES:
             self._confirm(self._file.details)  # which is the version that it will ask for
         self.size: int | None = version.facts.get("size")
 
@@ -109,12 +114,23 @@ class RemoteFile:
     def close(self) -> None:
         self._file.close()
 
+    def _pin_commit(self) -> bool:
+        """Hugging Face limits how often it may be asked, but a file in one commit cannot change. A bucket has none."""
+        info = self._system.info(self._path, refresh=True, expand_info=True)
+        self._confirm(info)
+        if commit := info.get("last_commit"):
+            place = self._system.resolve_path(self._path)
+            kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
+            self._path = f"{kind}{place.repo_id}@{commit.oid}/{place.path_in_repo}"
+        return bool(commit)
+
     def _confirm_version(self) -> None:
         self._system.invalidate_cache(self._path)  # A listing from `glob` may be old.
         self._confirm(self._system.info(self._path))
 
     def _confirm(self, info: Mapping[str, Any]) -> None:
-        if info.get("type") == "directory":  # An object store would open it as an empty file.
+        is_marker = not info.get("size") and "x-directory" in str(info.get("ContentType") or info.get("contentType"))
+        if info.get("type") == "directory" or is_marker:  # An object store would open it as an empty file.
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         self._version.confirm({key: info.get(key) for key in _VERSION_KEYS})
 
@@ -129,7 +145,7 @@ class HttpFile:
 
         _redact_fsspecs_log()
         self._system = fsspec.filesystem("http", **_http_options(options))
-        self._url = _encoded(url) if options.get("encoded", True) else url
+        self._url = url
         self._version = version
         self._open(has_ranges)
 
@@ -169,7 +185,10 @@ class HttpFile:
         self.has_ranges = not isinstance(self._file, HTTPStreamFile)
 
     async def _confirm_version(self, response: Any) -> None:
-        if response.status not in (200, 206, 416):
+        if response.method == "GET" and response.status < 400 and response.status not in _WITH_THE_FILE:
+            response.close()
+            raise NotTheFile(response.status, response.headers)  # fsspec would take its body for the file.
+        if response.status not in (*_WITH_THE_FILE, 416):
             return
         headers = response.headers
         facts = {"size": _whole_size(response)}
@@ -177,6 +196,8 @@ class HttpFile:
             facts["ETag"] = headers.get("ETag", "").removeprefix("W/") or None
         if response.method == "GET" and response.status != 416 and not facts["ETag"]:
             facts["date"] = headers.get("Last-Modified")
+        if not self._version.was_read:  # With no byte to splice, the newest answer counts.
+            self._version.facts |= {name: value for name, value in facts.items() if value is not None}
         try:
             self._version.confirm(facts)
         except FileChanged:
@@ -187,6 +208,8 @@ class HttpFile:
 def _whole_size(response: Any) -> Any:
     """Of the file, if the response says."""
     if response.headers.get("Content-Encoding", "") not in ("", "identity"):
+        return None
+    if response.method == "HEAD" and not response.content_length:  # Some servers give the length of that answer.
         return None
     if total := re.search(r"/(\d+)$", response.headers.get("Content-Range", "")):
         return int(total[1])
@@ -200,11 +223,12 @@ def _http_options(given: Mapping[str, Any]) -> dict[str, Any]:
     headers = {
         name: value for name, value in dict(given.get("headers") or {}).items() if name.lower() != "accept-encoding"
     }
+    client = {"timeout": _timeout(), "requote_redirect_url": False, "request_class": _escaping_request()}
     options = {
         "encoded": True,
         **given,
         "headers": headers | {"Accept-Encoding": "identity"},
-        "client_kwargs": {"timeout": _timeout(), "requote_redirect_url": False, **(given.get("client_kwargs") or {})},
+        "client_kwargs": client | dict(given.get("client_kwargs") or {}),
     }
     options.pop("raise_for_status", None)
     return options
@@ -214,6 +238,19 @@ def _timeout() -> Any:
     import aiohttp
 
     return aiohttp.ClientTimeout(total=None, sock_connect=SILENCE, sock_read=SILENCE)
+
+
+@functools.cache
+def _escaping_request() -> type:
+    """Every URL goes through this, also one that a server has redirected to."""
+    import aiohttp
+    import yarl
+
+    class EscapingRequest(aiohttp.ClientRequest):
+        def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
+            super().__init__(method, yarl.URL(_encoded(str(url)), encoded=True), **options)
+
+    return EscapingRequest
 
 
 def _encoded(url: str) -> str:

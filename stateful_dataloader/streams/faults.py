@@ -23,6 +23,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..errors import ShardUnavailable
 from ..redaction import redact, without_secrets
 
 LONGEST_RETRY_AFTER = 300.0  # seconds
@@ -30,10 +31,6 @@ _MAX_CAUSES = 8
 _MISUSE = (ImportError, ValueError, TypeError, NotImplementedError)
 _BAD_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL, errno.ENOTDIR)
 _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError")  # botocore's, Google's
-
-
-class ShardUnavailable(ConnectionError):
-    """An outage has outlasted the retries. Nothing is lost: reading on tries again at the same place."""
 
 
 class UnreadableShard(OSError):
@@ -54,6 +51,14 @@ class ShardIsFolder(UnreadableShard, IsADirectoryError):
 
 class FileChanged(Exception):
     """The bytes that come next would be from another version of the file. Its message holds no secret."""
+
+
+class NotTheFile(Exception):
+    """An HTTP answer that is no error and no file either, such as a 202, or a redirect to nowhere."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
+        self.headers = headers
 
 
 _BY_TYPE = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES, IsADirectoryError: errno.EISDIR}
@@ -86,9 +91,10 @@ def fault_of(error: Exception, url: str, options: Mapping[str, Any]) -> Fault:
     for cause in causes:
         if status := _status_of(cause):
             # S3 reports a timeout as a 400.
-            may_pass = status in (408, 429) or (status >= 500 and status != 501) or isinstance(error, TimeoutError)
+            may_pass = status in (202, 408, 429) or (status >= 500 and status != 501) or isinstance(error, TimeoutError)
             return Fault(_describe_status(cause, status), may_pass, _BY_STATUS.get(status), _retry_after(cause))
-    cause = causes[1] if isinstance(error, FileNotFoundError) and causes[1:] else error
+    stands_for_any = isinstance(error, FileNotFoundError) and any(part in url for part in ("http://", "https://"))
+    cause = causes[1] if stands_for_any and causes[1:] else error
     name = type(cause).__name__
     if isinstance(cause, _MISUSE) or name in _NO_CREDENTIALS:
         return Fault(f"{name}: {_without_given_words(str(cause), url, options)}")
@@ -119,7 +125,7 @@ def _status_of(error: BaseException) -> int | None:
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     else:
         status = getattr(response, "status_code", None) or vars(error).get("status") or vars(error).get("code")
-    return int(status) if re.fullmatch(r"[345]\d\d", str(status)) else None
+    return int(status) if re.fullmatch(r"[2-5]\d\d", str(status)) else None
 
 
 def _describe_status(error: BaseException, status: int) -> str:

@@ -11,6 +11,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NoReturn, TypeVar
 
+from ..checkpoint.shards import RETURNED, returned_in
 from ..engine.pools.heartbeat import report_progress
 from ..errors import StateError
 from ..integers import check_integer
@@ -45,6 +46,7 @@ class _Lines(Iterator[T]):
         self.path = os.fsdecode(path)
         self._source = ShardFile(self.path, check_integer("retries", retries, least=0), storage_options)
         self._compression = compression
+        self._returned: list[T] = []  # the rows of a batch that failed
         self._is_given_up = False
         self._is_in_long_line = False
         self._offset = 0
@@ -53,6 +55,8 @@ class _Lines(Iterator[T]):
         self._loaded_last: tuple[int, int] | None = None  # its length and checksum, from a load until the next line
 
     def __next__(self) -> T:
+        if self._returned:
+            return self._returned.pop(0)
         while raw := self._read_line():
             content = raw.removeprefix(BOM_UTF8) if self._line == 1 else raw
             if content.strip() or (self._keep_blank and content):
@@ -68,7 +72,7 @@ class _Lines(Iterator[T]):
         state: dict[str, Any] = dict(zip(_STATE_KEYS, values, strict=True))
         if self._is_given_up or self._is_in_long_line:
             state |= {"given_up": self._is_given_up, "in_long_line": self._is_in_long_line}
-        return state
+        return state | ({RETURNED: self._returned[:]} if self._returned else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         values: list[Any] = [state_dict.get(key) for key in _STATE_KEYS]
@@ -79,6 +83,7 @@ class _Lines(Iterator[T]):
         self._source.forget_version()
         self._is_given_up = bool(state_dict.get("given_up"))
         self._is_in_long_line = bool(state_dict.get("in_long_line"))
+        self._returned = returned_in(state_dict)
         self._offset = offset
         self._line = line
         self._loaded_last = length, checksum
@@ -97,7 +102,10 @@ class _Lines(Iterator[T]):
     __del__ = close
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_file": None, "_source": copy.copy(self._source)}
+        return vars(self) | {"_file": None, "_returned": self._returned[:], "_source": copy.copy(self._source)}
+
+    def _take_back(self, samples: list[T]) -> None:
+        self._returned = samples + self._returned
 
     def _read_line(self) -> bytes:
         while self._is_in_long_line:

@@ -10,7 +10,9 @@ for each call. It is replaced once, by an object that answers according to who a
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,9 +20,10 @@ import torch
 
 from .. import torch_private
 from ..engine.worker.context import WorkerInfo, current_sample, running, worker_info_of
-from ..protocols import sharding_of
 
 T = TypeVar("T")
+
+_started_by: weakref.WeakKeyDictionary[threading.Thread, OneReader] = weakref.WeakKeyDictionary()
 
 
 class OneReader:
@@ -54,27 +57,42 @@ class OneReader:
 
     def _take_over(self, info: Any) -> None:
         if info is not None and not isinstance(info, _AskerDecides):
-            info = _AskerDecides(info, is_whole_dataset=sharding_of(info.dataset) is not None)
+            info = _AskerDecides(info)
             torch_private.set_worker_info(info)
+            _follow_new_threads()
         self._torchs = info
 
 
 class _AskerDecides(torch_private.TorchWorkerInfo):
     """The worker's real info outside `read`, and one reader's inside it."""
 
-    def __init__(self, real: Any, is_whole_dataset: bool) -> None:
-        object.__setattr__(self, "_parts", (real, is_whole_dataset, threading.current_thread()))
+    def __init__(self, real: Any) -> None:
+        object.__setattr__(self, "_real", real)
 
     def __getattribute__(self, name: str) -> Any:
-        real, is_whole_dataset, own_thread = object.__getattribute__(self, "_parts")
-        if name in ("id", "num_workers", "seed"):
-            reader = current_sample.get()
-            if isinstance(reader, OneReader) and reader._torchs is self and name in reader._changes:
-                return reader._changes[name]
-            # Where the stream is the whole dataset, any other thread has been started by `read`.
-            if is_whole_dataset and name != "seed" and threading.current_thread() is not own_thread:
-                return int(name == "num_workers")
-        return getattr(real, name)
+        reader = _asking_reader() if name in ("id", "num_workers", "seed") else None
+        if reader is not None and reader._torchs is self and name in reader._changes:
+            return reader._changes[name]
+        return getattr(object.__getattribute__(self, "_real"), name)
+
+
+def _asking_reader() -> OneReader | None:
+    reader = current_sample.get()
+    return reader if isinstance(reader, OneReader) else _started_by.get(threading.current_thread())
+
+
+@functools.cache
+def _follow_new_threads() -> None:
+    """A thread that `read` starts must see one reader too. Python does not say who started one, so `start` notes it."""
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def noting_start(thread: threading.Thread) -> None:
+        if reader := _asking_reader():
+            _started_by[thread] = reader
+        start(thread)
+
+    threading.Thread.start = noting_start  # type: ignore[method-assign, assignment]
 
 
 def reads_one_ranks_shard() -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.shards import RETURNED, returned_in
 from ..engine.pools.heartbeat import report_progress
 from ..errors import StateError
 from ..integers import check_integer
@@ -56,8 +57,11 @@ class ParquetRows(Iterator[dict[str, Any]]):
         self._chunks: ChunkReader | None = None
         self._batches: Iterator[Any] | None = None
         self._rows: deque[dict[str, Any]] = deque()
+        self._returned: list[dict[str, Any]] = []  # the rows of a batch that failed
 
     def __next__(self) -> dict[str, Any]:
+        if self._returned:
+            return self._returned.pop(0)
         while not self._rows:
             if self._is_over:
                 raise StopIteration
@@ -67,7 +71,8 @@ class ParquetRows(Iterator[dict[str, Any]]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the file, and what shows that it is the same file."""
-        return {"group": self._group, "row": self._row, "layout": self._layout, "over": self._is_over}
+        state = {"group": self._group, "row": self._row, "layout": self._layout, "over": self._is_over}
+        return state | ({RETURNED: self._returned[:]} if self._returned else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from that place."""
@@ -78,6 +83,7 @@ class ParquetRows(Iterator[dict[str, Any]]):
         self._source.forget_version()
         self._group, self._row, self._layout = values
         self._is_over = bool(state_dict.get("over"))
+        self._returned = returned_in(state_dict)
         if self._layout and not self._is_over:
             self._guarded(self._open)
 
@@ -89,7 +95,10 @@ class ParquetRows(Iterator[dict[str, Any]]):
 
     def __getstate__(self) -> dict[str, Any]:
         closed: dict[str, Any] = {"_file": None, "_chunks": None, "_batches": None, "_rows": deque()}
-        return vars(self) | closed | {"_source": copy.copy(self._source)}
+        return vars(self) | closed | {"_returned": self._returned[:], "_source": copy.copy(self._source)}
+
+    def _take_back(self, samples: list[dict[str, Any]]) -> None:
+        self._returned = samples + self._returned
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:

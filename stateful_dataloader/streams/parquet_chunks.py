@@ -10,19 +10,20 @@ import bisect
 import io
 from typing import Any, BinaryIO
 
+from .seekable import SeekableReader
+
 _FETCHED_AT_ONCE = 1 << 22
 _GAP_SHARE = 10  # Unwanted bytes between two chunks are fetched too, if they are under a tenth of the second.
 _MAGIC = b"PAR1"
 
 
-class ChunkReader(io.RawIOBase):
+class ChunkReader(SeekableReader):
     """The file as pyarrow sees it."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._size = file.seek(0, io.SEEK_END)
         self.metadata = self._read_footer()
-        self._position = 0
         self._leaves: list[int] = []
         self._planned = range(0)  # the row groups that `_spans` are for
         self._spans: list[range] = []  # of bytes, in order
@@ -48,15 +49,6 @@ class ChunkReader(io.RawIOBase):
         self._planned = range(group, stop)
         self._spans = _joined(sorted(chunks, key=lambda chunk: chunk.start))
         self._fetched = {}
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]

@@ -39,9 +39,9 @@ class Partitioned(RankedDataset[T_co]):
     - It must be the loader's dataset itself, so put wrappers inside it. Build it alike on every rank, seeds included.
     - The stream must not split by rank. That raises `ValueError` if it has `rank` and `world_size` attributes, or if
       the ranks of a process group have different shards or lists of paths. It warns if its code asks for the rank.
-      Any other split cannot be seen.
-    - Copies in one process are deep copies. They share read-only arrays, Arrow tables and memory-mapped files, and
-      whatever is in a global or a cached function. What they share must not change.
+      Any other split cannot be seen, nor can a choice among streams that every rank has built.
+    - Copies in one process are deep copies. They share the memory of read-only arrays, Arrow tables and mapped
+      files. They also share whatever is in a global or a cached function, which must not change.
     - A thread that the stream starts must be handed its worker info.
     - Every epoch starts from new copies. `persistent_workers` and `in_order=False` have no effect, and a `Prefetcher`
       starts no thread.
@@ -74,7 +74,7 @@ class Partitioned(RankedDataset[T_co]):
         self._has_advised = False
         self._checked_ranks()
         refuse_split_by_rank(self.stream)
-        self._files = FileCheck(self.stream, self.count, self.seed)
+        self._files = FileCheck(self.stream, self.count)
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the stream. `loader.set_epoch` does that too."""

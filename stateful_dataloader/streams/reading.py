@@ -11,7 +11,6 @@ The dataset's private generators run on from shard to shard, so a bookmark notes
 from __future__ import annotations
 
 import contextlib
-from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,14 +21,15 @@ from ..checkpoint.fingerprint import describe_unread, fingerprint
 from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.generators import States, WorkerGenerators
 from ..checkpoint.shards import Bookmark
-from ..engine.pools.heartbeat import report_progress
+from ..engine.pools.heartbeat import busy_is_progress, report_progress
 from ..engine.private_generators import PrivateGenerators
 from ..engine.worker.context import get_worker_info, running
-from ..errors import StateError, warn_of_resume
+from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
 from ..protocols import is_stateful
-from .faults import ShardUnavailable, UnreadableShard
+from .faults import UnreadableShard
 from .one_reader import OneReader
 from .shards import Shards
+from .splitting import refuse_split_behind
 
 END: Any = object()
 
@@ -78,7 +78,9 @@ class Reading:
 
     def _next(self) -> Any:
         if self._samples is None and (self.taken or self._bookmark["reader"] is not None):
-            self._find_place()
+            with busy_is_progress():  # A reader may find its place only at the next sample.
+                self._find_place()
+                return self._next()
         try:
             if self._samples is None:
                 sample = self._begin_shared() if self._is_shared else self._from_seed(self._begin)
@@ -90,7 +92,7 @@ class Reading:
             if not is_stateful(self._samples):
                 self._samples = None  # The next try opens the shard again, and counts its way back here.
             raise
-        except (Exception, CancelledError) as error:
+        except DATA_ERRORS as error:
             # A generator that has raised is finished, and counting cannot lead any other reader past an error.
             self.is_spent = not is_stateful(self._samples)
             if self.is_spent and not isinstance(error, UnreadableShard):
@@ -161,6 +163,8 @@ class Reading:
             sample = next(self._samples, END)
         finally:
             self._parked = self._moved_from(seeded)
+        if self._shards.are_dealt_to_ranks:
+            refuse_split_behind(self._samples)
         if sample is not END and not is_stateful(self._samples):
             self._bookmark["first"] = widened(fingerprint(sample), 1)  # The high half tells it from format 1's.
         return sample

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 from collections.abc import Callable, Mapping
 from time import sleep
 from typing import Any, TypeVar
 
+from ..engine.pools.heartbeat import report_progress
 from ..errors import logger
 from ..redaction import without_secrets
 from .connections import HttpFile, LocalFile, RemoteFile, Version
 from .faults import Fault, fault_of
+from .seekable import SeekableReader
 
 T = TypeVar("T")
 Connection = LocalFile | RemoteFile | HttpFile
@@ -23,7 +26,7 @@ _REMOTE_BLOCK = 1 << 23
 _PROBED_BYTES = 8
 
 
-class RetryingFile(io.RawIOBase):
+class RetryingFile(SeekableReader):
     """It connects at the first read. Once a read has failed for good, `fault` says why."""
 
     _connection: Connection | None = None
@@ -37,21 +40,11 @@ class RetryingFile(io.RawIOBase):
         self._retries = retries
         self._version = version
         self._is_local = "://" not in url or url.startswith("file://")
-        self._has_ranges = True
-        self._position = 0
+        self._has_ranges = options.get("block_size") != 0  # which is how fsspec is asked for one long request
         self._block = b""  # the last that was fetched
         self._block_start = 0
         block_size = options.get("block_size") or options.get("default_block_size")
         self._block_size = (_LOCAL_BLOCK if self._is_local else block_size or _REMOTE_BLOCK) if reads_ahead else 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         start = {io.SEEK_SET: 0, io.SEEK_CUR: self._position}.get(whence)
@@ -96,6 +89,7 @@ class RetryingFile(io.RawIOBase):
         while (block := self._patiently(lambda connection: self._read(connection, position, count))) is None:
             pass  # It has just turned out to have no ranges.
         self._block = block
+        report_progress()  # A download, or the way to an archive's member, may take minutes.
 
     def _read(self, connection: Connection, position: int, count: int) -> bytes | None:
         size = None if self._is_local else connection.size
@@ -107,6 +101,7 @@ class RetryingFile(io.RawIOBase):
             self._disconnect()
         elif size is not None and not data:
             raise ConnectionAbortedError
+        self._version.was_read |= bool(data)
         return data
 
     def _patiently(self, action: Callable[[Connection], T]) -> T:
@@ -133,7 +128,8 @@ class RetryingFile(io.RawIOBase):
 
     def _connect(self) -> Connection:
         if self._is_local:
-            self._connection = LocalFile(self._url.removeprefix("file://"), self._version)
+            path = os.path.expanduser(self._url.removeprefix("file://")) if "://" in self._url else self._url
+            self._connection = LocalFile(path, self._version)
         elif self._url.startswith(("http://", "https://")):
             self._connection = HttpFile(self._url, self._options, self._version, self._has_ranges)
         else:

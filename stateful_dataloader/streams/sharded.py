@@ -48,11 +48,12 @@ class ShardedStream(RankedDataset[T_co]):
     for each sample. One that it first uses later must not decide which samples come, and only the shard's first
     sample is then checked.
 
-    **`read` sees one worker**, number 0 of 1, so a library that splits by worker gives the whole shard. A stream that
-    it returns must not split by rank, and raises `ValueError` where that shows.
+    **`read` sees one worker**, number 0 of 1, so a library that splits by worker gives the whole shard. So do the
+    threads that it starts. It must not split by rank. That raises `ValueError` for a library's stream, and for any
+    returned stream with `rank` and `world_size` attributes.
 
     **After an error in `read`**, the next batch begins with the samples that the failed one had. If the iterator is
-    `Stateful`, or the error is an outage in one of our readers, the shard goes on. Otherwise its rest is passed over.
+    `Stateful`, the shard goes on, and otherwise its rest is passed over. An outage in one of our readers costs nothing.
 
     **A wrapper**, or a subclass with its own `__iter__` or `state_dict`, needs the same world size and batch size to
     resume. To avoid that, transform samples in `read` or `collate_fn`, or put the whole in `Partitioned`.

@@ -48,11 +48,6 @@ class Shards:
             self._arguments = list(shards)
         self._checksums = {self.count: self._checksums_of(self.count)}
 
-    @property
-    def first(self) -> Any:
-        """The first shard, or its first keyword's value."""
-        return next((column[0] for column in self._columns()), None)
-
     def dealt_to_ranks(self) -> Shards:
         """The same shards, for a reader that has some to itself among several ranks."""
         shards = copy.copy(self)
@@ -85,7 +80,7 @@ class Shards:
         """Shared arguments are left out, so that a root directory or an access token may change between runs."""
         of_format_1 = checksum = names = 0
         unread: set[str] = set()
-        for column in (whole[:count] for whole in self._columns()):
+        for column in (whole[:count] for whole in self.columns()):
             names = _checksum_of_names(column, names)
             for shard in column:
                 of_format_1 = fingerprint_1(shard, of_format_1)
@@ -99,7 +94,8 @@ class Shards:
             )
         return widened(of_format_1, checksum), names + 1  # 0 stands for a state that has none
 
-    def _columns(self) -> list[list[Any]]:
+    def columns(self) -> list[list[Any]]:
+        """The list of shards, or each keyword's list."""
         if self._arguments:
             return [self._arguments]
         return [self._split[key] for key in sorted(self._split)]
@@ -108,21 +104,21 @@ class Shards:
         return {key: values[index] for key, values in self._split.items()}
 
 
-def without_root(paths: list[str]) -> list[str]:
+def _without_root(paths: list[str]) -> list[str]:
     paths = [path.replace(os.sep, "/") for path in paths]
     root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - these may be URLs
     return [path[root:] for path in paths]
 
 
 def _checksum_of_names(column: list[Any], checksum: int) -> int:
-    column = _unsigned(column)
+    column = unsigned(column)
     paths = [os.fspath(shard) for shard in column if isinstance(shard, str | os.PathLike)]
     if len(paths) < len(column) or not all(isinstance(path, str) for path in paths):
         return functools.reduce(lambda before, shard: fingerprint(shard, before), column, checksum)
-    return fingerprint(without_root(paths), checksum)
+    return fingerprint(_without_root(paths), checksum)
 
 
-def _unsigned(column: list[Any]) -> list[Any]:
+def unsigned(column: list[Any]) -> list[Any]:
     """Signatures expire, so a query is left out, unless it is what tells two shards apart, as in `get?file=7`."""
     urls: dict[str, str] = {}
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
-from types import CodeType, FunctionType
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType
+
+from torch.utils.data import IterableDataset
 
 from ..compat import ADAPTERS, RANK_READERS
 from ..engine.adapter import AllAdapters
@@ -13,6 +17,10 @@ from ..walk import walk
 
 _LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
 _KNOWN_PACKAGES = ("torch", "datasets", "webdataset", __name__.partition(".")[0])
+_SPLITTING_LIBRARIES = ("datasets", "litdata", "webdataset")
+_LEADS_TO_STREAMS = (IterableDataset, Iterator, FrameType, tuple)  # `map` keeps its iterators in a tuple.
+_MAX_WRAPPERS = 8
+_MAX_PARTS = 64  # that are looked into, at each depth
 _REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the ranks"
 
 
@@ -30,6 +38,17 @@ def refuse_split_of_shard(stream: object) -> None:
     where = "that `read` returns"
     if complaint := _shown_split(stream, where) or (has_other_ranks and _split_by_library(stream, where)):
         raise ValueError(f"{complaint}. Let it read the whole shard, which is one rank's already")
+
+
+def refuse_split_behind(iterator: object) -> None:
+    """The same for a library's stream that `read` loops over. It shows once the generator has begun."""
+    layer = [iterator]
+    for _ in range(_MAX_WRAPPERS):
+        layer = [part for part in gc.get_referents(*layer) if issubclass(type(part), _LEADS_TO_STREAMS)]
+        for part in layer:
+            if isinstance(part, IterableDataset) and type(part).__module__.partition(".")[0] in _SPLITTING_LIBRARIES:
+                refuse_split_of_shard(part)
+        layer = [part for part in layer if not isinstance(part, IterableDataset)][:_MAX_PARTS]
 
 
 def _shown_split(stream: object, where: str) -> str | None:

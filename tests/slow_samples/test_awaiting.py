@@ -6,11 +6,11 @@ import threading
 
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, random_split
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset, random_split
 
-from stateful_dataloader import StatefulDataLoader, get_worker_info
+from stateful_dataloader import StatefulDataLoader, get_worker_info, nodes
 from stateful_dataloader.views import View
-from tests.support import plain
+from tests.support import plain, seed_all
 
 
 class Remote:
@@ -97,6 +97,43 @@ def test_a_collate_fns_own_error_is_raised():
         list(StatefulDataLoader(Remote(), 2, collate_fn=lambda samples: [each == 0 and 1 / 0 for each in samples]))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_collate_fn_may_await_on_its_own_loop_and_catch_errors(workers):
+    class Failing(Remote):
+        async def __getitem__(self, index):
+            assert threading.current_thread() is threading.main_thread()
+            return 60 // index
+
+    async def or_none(coroutine):
+        try:
+            return await coroutine
+        except Exception:
+            return None
+
+    def collate(coroutines):
+        return [asyncio.run(or_none(each)) for each in coroutines]
+
+    loader = StatefulDataLoader(Failing(), 3, collate_fn=collate, num_workers=workers)
+    assert list(loader) == [[None, 60, 30], [20, 15, 12]]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"seed": 0}])
+def test_finding_out_whether_a_collate_fn_awaits_leaves_no_trace(options):
+    class Collate:
+        def __init__(self):
+            self.calls, self.generator = 0, random.Random(0)
+
+        def __call__(self, samples):
+            self.calls += 1
+            return self.calls, self.generator.random(), random.random(), sum(samples)
+
+    def run(dataset):
+        seed_all(0)
+        return list(StatefulDataLoader(dataset, 2, collate_fn=Collate(), **options))
+
+    assert run(Remote()) == run(range(6))
+
+
 def test_a_coroutine_sees_its_thread_worker():
     class Asking(Remote):
         async def __getitem__(self, index):
@@ -114,6 +151,15 @@ def draws(dataset, size, **options):
 @pytest.mark.parametrize(("size", "options"), [(3, {}), (4, {"threads_per_worker": 3})])
 def test_each_sample_is_seeded_behind_torchs_wrappers(wrapper, size, options):
     assert draws(WRAPPERS[wrapper](range(6)), size, **options) == draws(range(6), 2)
+
+
+@pytest.mark.parametrize("stack", [lambda data: StackDataset(data, data), lambda data: StackDataset(**{"0": data})])
+def test_each_sample_of_a_stack_is_seeded(stack):
+    def run(size):
+        view = View(stack(Subset(range(6), range(6)))).map(lambda item: random.random())
+        return torch.cat(list(StatefulDataLoader(view, size, seed=0))).tolist()
+
+    assert run(2) == run(3)
 
 
 def test_the_reads_of_a_random_split_overlap_inside_one_batch():
@@ -161,3 +207,24 @@ def test_a_cancelled_read_of_a_stream_does_not_kill_its_worker():
 
     with pytest.raises(RuntimeError, match="a read was cancelled"):
         list(StatefulDataLoader(Stream(), num_workers=1, max_worker_restarts=0))
+
+
+def fetch(index):
+    return asyncio.run(Cancelling()[index])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: StatefulDataLoader(range(6), None, collate_fn=fetch, num_workers=1, max_worker_restarts=0),
+        lambda: nodes.Loader(nodes.ParallelMapper(nodes.IterableWrapper(range(6)), fetch, 2, method="thread")),
+        lambda: nodes.Loader(nodes.ParallelMapper(nodes.IterableWrapper(range(6)), fetch, 2, method="process")),
+        lambda: nodes.Loader(nodes.Prefetcher(nodes.Mapper(nodes.IterableWrapper(range(6)), fetch), 2)),
+    ],
+)
+def test_a_cancelled_read_in_a_collate_fn_or_a_node_costs_one_item(build):
+    items = iter(build())
+    assert [next(items), next(items)] == [0, 1]
+    with pytest.raises((RuntimeError, asyncio.CancelledError)):
+        next(items)
+    assert list(items) == [3, 4, 5]

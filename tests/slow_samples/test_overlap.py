@@ -377,8 +377,7 @@ def test_a_collate_fn_that_awaits_the_samples_itself_works_as_under_torch():
 
         return [sample[0] for sample in asyncio.run(all_of_them())]
 
-    with pytest.warns(UserWarning, match="set threads_per_worker"):
-        assert list(StatefulDataLoader(AsyncReader(4), 2, collate_fn=gather)) == [[0, 1], [2, 3]]
+    assert list(StatefulDataLoader(AsyncReader(4), 2, collate_fn=gather)) == [[0, 1], [2, 3]]
 
 
 def test_a_coroutine_that_exits_leaves_the_loop_running():

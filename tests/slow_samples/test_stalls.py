@@ -1,6 +1,7 @@
 """A worker that says nothing shows its stack, and can be replaced."""
 
 import ctypes
+import itertools
 import os
 import signal
 import time
@@ -143,7 +144,27 @@ class SlowStream(IterableDataset):
         return slowly(0)
 
 
+class SkipsForward(IterableDataset):
+    """As Hugging Face's streams do, it finds a loaded place only when it is read from."""
+
+    taken = 0
+
+    def __iter__(self):
+        get_worker_info()
+        for row in itertools.islice(slowly(0), self.taken, None):
+            self.taken += 1
+            yield row
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
+
+
 RESUMED = {
+    "own skipping": SkipsForward,
+    "node's own skipping": lambda: nodes.IterableWrapper(SkipsForward(), sharded=True),
     "shard": lambda: ShardedStream(slowly, [0]),
     "replayed stream": SlowStream,
     "prefetched shard": lambda: nodes.Prefetcher(nodes.IterableWrapper(ShardedStream(slowly, [0])), 2),

@@ -1,6 +1,7 @@
 """S3 against moto's server, and the statuses of Google's and Hugging Face's stores against a loopback server."""
 
 import itertools
+import json
 
 import fsspec
 import pyarrow.parquet as pq
@@ -41,6 +42,12 @@ def test_a_folder_is_not_an_empty_file(bucket, name, chain):
     bucket.system.pipe(f"{bucket.url}/{name.rstrip('/')}/part-0", b"1\n")
     with pytest.raises(IsADirectoryError):
         next(read(f"{chain}{bucket.url}/{name}", storage_options={"s3": bucket.options}))
+
+
+def test_nor_is_a_folders_marker(bucket):
+    bucket.system.call_s3("put_object", Bucket=bucket.url[5:], Key="a", ContentType="application/x-directory")
+    with pytest.raises(IsADirectoryError):
+        next(JsonLines(f"{bucket.url}/a", storage_options=bucket.options))
 
 
 def test_an_empty_object_has_no_rows_and_a_missing_one_raises(bucket):
@@ -127,3 +134,24 @@ def test_only_a_status_that_may_pass_is_retried(tmp_path, monkeypatch, caplog, s
     assert (
         caplog.text.count("Trying again in 1.00 s") == caplog.text.count("Trying again") == (error is ConnectionError)
     )
+
+
+def test_a_file_on_hugging_face_is_read_from_one_commit_and_looked_up_once(tmp_path, monkeypatch):
+    def serve(path, text):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+
+    text = "".join(f"{row}\n" for row in range(9000))
+    commit = {"id": "c" * 40, "title": "", "date": "2026-01-01T00:00:00.000Z"}
+    about = {"type": "file", "path": "a", "size": len(text), "oid": "b" * 40, "lastCommit": commit}
+    serve("api/datasets/owner/name/paths-info/main", json.dumps([about]))
+    serve(f"api/datasets/owner/name/revision/{commit['id']}", '{"id": "owner/name"}')
+    serve(f"api/datasets/owner/name/tree/{commit['id']}", json.dumps([about]))
+    serve("api/datasets/owner/name/revision/main", '{"id": "owner/name"}')
+    serve(f"datasets/owner/name/resolve/{commit['id']}/a", text)
+    serve("datasets/owner/name/resolve/main/a", text[::-1])
+    with serving(tmp_path) as server:
+        _, options = on_hugging_face(server, monkeypatch)
+        reader = JsonLines("hf://datasets/owner/name@main/a", retries=0, storage_options=options | {"block_size": 4096})
+        assert list(reader) == list(range(9000))
+    assert [request.path.startswith("/api") for request in server.seen].count(True) <= 4 < len(server.seen) - 4

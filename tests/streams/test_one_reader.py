@@ -76,6 +76,17 @@ def test_a_stream_beside_it_and_the_collate_fn_still_see_their_worker():
     assert {tuple(ids) for _, *ids in samples} == {(0, 0), (1, 1)}
 
 
+def test_only_the_threads_that_read_starts_see_one_reader():
+    class Both(IterableDataset):
+        stream = ShardedStream(in_a_thread, SHARDS)
+
+        def __iter__(self):
+            yield from self.stream
+            yield from in_a_thread(range(40, 50))
+
+    assert sorted(flat(LOADERS["processes"](Both()))) == list(range(50))
+
+
 def test_a_loader_inside_read_has_workers_of_its_own():
     def read(shard):
         return StatefulDataLoader(ShardedStream(ByWorker, [shard[:5], shard[5:]]), None, num_workers=2)
@@ -132,3 +143,16 @@ def test_a_library_that_would_split_the_shard_among_the_jobs_ranks_is_refused(tm
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match=r"that `read` returns splits itself by rank.*nodesplitter=None"):
         list(StatefulDataLoader(stream))
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: (row for row in rows), lambda rows: map(dict, rows)])
+def test_so_is_one_that_read_loops_over(wrap):
+    datasets = pytest.importorskip("datasets")
+    from datasets.distributed import split_dataset_by_node
+
+    def read(shard):
+        rows = datasets.Dataset.from_dict({"id": list(shard)}).to_iterable_dataset()
+        return wrap(split_dataset_by_node(rows, 0, 2))
+
+    with pytest.raises(ValueError, match="that `read` returns reads only the share of rank 0 of 2"):
+        list(ShardedStream(read, SHARDS, rank=0, world_size=2))

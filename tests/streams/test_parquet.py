@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stateful_dataloader import ShardedStream, StatefulDataLoader
+from stateful_dataloader.checkpoint.values import pack, unpack
 from stateful_dataloader.streams import ParquetRows
 from tests.flaky_server import serving
 from tests.streams.support import bytes_of_columns, table_of_noise
@@ -92,3 +93,8 @@ def test_whatever_it_yields_passes_torch_load(tmp_path, recwarn):
     next(batches)
     assert repr(list(resumed(build(), through_disk(loader.state_dict())))) == repr(list(batches))
     assert not [warning for warning in recwarn if "torch.load" in str(warning.message)]
+
+
+def test_the_time_that_is_no_time_passes_torch_load():
+    pandas = pytest.importorskip("pandas")
+    assert unpack(through_disk(pack([pandas.NaT]))) == [pandas.NaT]

@@ -1,5 +1,8 @@
 """Files that were split by rank inside `Partitioned` are refused, and streams that only look so are not."""
 
+import argparse
+
+import numpy as np
 import pytest
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
@@ -18,17 +21,30 @@ def in_a_new_program(monkeypatch):
 
 
 class Files(IterableDataset):
-    def __init__(self, paths):
-        self.paths = paths
+    def __init__(self, records, path_in=str):
+        self.records, self.path_in = records, path_in
 
     def __iter__(self):
         info = get_worker_info()
-        return (line for path in self.paths[info.id :: info.num_workers] for line in TextLines(path))
+        return (line for each in self.records[info.id :: info.num_workers] for line in TextLines(self.path_in(each)))
+
+
+class Configured(IterableDataset):
+    def __init__(self, settings):
+        self.settings = settings
+
+    def __iter__(self):
+        return iter(Files(self.settings.data["files"]))
 
 
 STREAMS = {
     "shards": lambda paths: ShardedStream(TextLines, paths),
     "own stream": lambda paths: Files(list(map(str, paths))),
+    "array": lambda paths: Files(np.array(list(map(str, paths)))),
+    "dicts": lambda paths: Files([{"rows": 1, "path": path} for path in paths], lambda record: record["path"]),
+    "pairs": lambda paths: Files([(path, 1) for path in paths], lambda record: record[0]),
+    "settings": lambda paths: Configured(argparse.Namespace(data={"files": paths})),
+    "row groups": lambda paths: ShardedStream(lambda shard: TextLines(shard[0]), [(path, 0) for path in paths]),
     "mixture": lambda paths: nodes.Header(nodes.Mixture({"a": ShardedStream(TextLines, paths)}, {"a": 1}), 2),
 }
 
@@ -56,10 +72,30 @@ def test_files_that_are_split_by_rank(tmp_path, kind):
     )
 
 
+def test_a_seed_for_each_rank_does_not_hide_a_split(tmp_path):
+    def train():
+        return outcome(Partitioned(ShardedStream(TextLines, paths[dist.get_rank() :: 2]), 4, seed=dist.get_rank()))
+
+    paths = corpus(tmp_path)
+    assert on_ranks(2, train).count("refused") == 1
+
+
+def test_a_rank_reads_on_when_the_store_has_gone():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", store.port), rank=0, world_size=1)
+    try:
+        stream = Partitioned(ShardedStream(range, [1] * 8), 4, rank=0, world_size=2)
+        del store
+        assert outcome(stream) == 4
+    finally:
+        dist.destroy_process_group()
+
+
 @pytest.mark.parametrize(("texts", "refusals"), [("aa", 0), ("ab", 1)])
-def test_a_folder_for_each_rank_must_hold_the_same_corpus(tmp_path, texts, refusals):
+@pytest.mark.parametrize("kind", STREAMS)
+def test_a_folder_for_each_rank_must_hold_the_same_corpus(tmp_path, kind, texts, refusals):
     paths = [corpus(tmp_path / str(rank), text) for rank, text in enumerate(texts)]
-    found = on_ranks(2, lambda: outcome(Partitioned(ShardedStream(TextLines, paths[dist.get_rank()]), 4)))
+    found = on_ranks(2, lambda: outcome(Partitioned(STREAMS[kind](paths[dist.get_rank()]), 4)))
     assert found.count("refused") == refusals
 
 
@@ -93,3 +129,17 @@ def test_a_stream_that_one_rank_has_built_alone_is_no_split():
         return outcome(stream)
 
     assert on_ranks(2, train) == [8, 8]
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("is_split", [False, True])
+def test_hugging_face_with_a_folder_and_a_cache_for_each_rank(tmp_path, is_streamed, is_split):
+    datasets = pytest.importorskip("datasets")
+
+    def build(rank):
+        files = list(map(str, corpus(tmp_path / str(rank))))[rank if is_split else 0 :: 2]
+        rows = datasets.Dataset.from_text(files, cache_dir=str(tmp_path / f"cache{rank}"), streaming=is_streamed)
+        return rows if is_streamed else rows.to_iterable_dataset(4)
+
+    streams = [build(rank) for rank in range(2)]
+    assert on_ranks(2, lambda: outcome(Partitioned(streams[dist.get_rank()], 4))).count("refused") == is_split

@@ -9,7 +9,7 @@ import torch
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.cli import main
-from stateful_dataloader.redaction import without_secrets
+from stateful_dataloader.redaction import redact, without_secrets
 from stateful_dataloader.streams import JsonLines, ParquetRows, TextLines, connections, retrying
 from tests.flaky_server import CUT, SILENT, serving
 from tests.streams.conftest import s3_options
@@ -184,6 +184,7 @@ def test_inspect(tmp_path, shown, capfd):
     [
         ("https://me:p@ss@host:80/a.gz?b=c@d", "https://host:80/a.gz"),
         ("s3://key:a/b?c@bucket/a", "s3://bucket/a"),
+        ("ftp://me@work.invalid:a/b@host/a", "ftp://host/a"),
         ("https://token@host/a", "https://host/a"),
         ("http://host:80/a@b", "http://host:80/a@b"),
         ("hf://datasets/a/b@main/c", "hf://datasets/a/b@main/c"),
@@ -194,3 +195,10 @@ def test_inspect(tmp_path, shown, capfd):
 def test_what_is_left_of_a_url(shown, url, expected):
     assert without_secrets(url) == expected
     shown.append(Exception())
+
+
+@pytest.mark.parametrize("url", ["my file?sig={}", "a?name*=UTF-8''a&sig={}", 'a?name="my file"&sig={}', "a?{}"])
+def test_a_url_in_a_text_may_hold_spaces_and_quotes(shown, url):
+    text = redact(f"Why? Reading 'https://host/{url.format(SECRET)}', it failed")
+    assert text.startswith("Why? Reading 'https://host/") and text.endswith("', it failed")
+    shown.append(Exception(text))

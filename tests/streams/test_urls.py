@@ -3,6 +3,7 @@
 import email.utils
 import itertools
 import multiprocessing
+import random
 import re
 import tarfile
 import time
@@ -10,11 +11,12 @@ import zipfile
 
 import fsspec
 import pytest
+from torch.utils.data import IterableDataset
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader, nodes
 from stateful_dataloader.distributed import merge_states
 from stateful_dataloader.streams import JsonLines, Partitioned, connections, retrying
-from tests.flaky_server import CUT, SILENT, on_gets, serving
+from tests.flaky_server import CUT, EMPTY, SILENT, on_gets, serving
 from tests.streams.support import ENDINGS, SMALL_BLOCKS, errors_in, outcomes, read, rows_in, rows_of, write
 from tests.support import resumed, through_disk
 
@@ -119,6 +121,7 @@ STREAMS = {
 
 @pytest.mark.parametrize("kind", STREAMS)
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
 def test_an_outage_costs_a_loader_no_row_even_across_resumes(tmp_path, server, kind, workers):
     urls = [f"{server.url}/{write(tmp_path / f'{shard}.jsonl', rows_of(shard, 200)).name}" for shard in range(2)]
     failed = set()
@@ -284,3 +287,163 @@ def test_a_query_that_names_the_shard_is_compared():
 
     with pytest.raises(StateError):
         build([1, 0]).load_state_dict(build([0, 1]).state_dict())
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_an_outage_costs_no_row_where_a_reader_is_the_streams_iterator(tmp_path, ending):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return read(url, retries=0, storage_options=SMALL_BLOCKS)
+
+    def build():
+        return StatefulDataLoader(Stream(), 7, collate_fn=list)
+
+    path = write(tmp_path / f"a.{ending}", [{"text": random.Random(row).randbytes(9000).hex()} for row in range(600)])
+    with serving(tmp_path) as server:
+        url = f"{server.url}/{path.name}"
+        loader = build()
+        batches = iter(loader)
+        rows = next(batches)
+        server.fault = on_gets(BUSY)
+        with pytest.raises(ConnectionError):
+            for batch in batches:
+                rows += batch
+        rows += next(batches)
+        state = loader.state_dict()
+        assert sum(batches, rows) == sum(resumed(build(), state), rows) == list(read(path))
+
+
+def test_an_error_says_that_it_has_ended_the_streams_generator(tmp_path):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            yield from JsonLines(tmp_path / "a")
+
+    (tmp_path / "a").write_text("?\n1\n")
+    with pytest.raises(ValueError, match="whose generator has ended with that"):
+        list(StatefulDataLoader(Stream()))
+
+
+def test_a_missing_file_is_no_outage_whatever_its_error_came_from():
+    reader = JsonLines("reference://a.jsonl", storage_options={"fo": {"b": "1"}})
+    assert [isinstance(each, FileNotFoundError) for each in outcomes(reader, 3)] == [True]
+
+
+def test_a_file_url_may_name_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(tmp_path / "a.jsonl", [1])
+    assert list(JsonLines("file://~/a.jsonl")) == [1]
+
+
+@pytest.mark.slow
+def test_a_long_download_into_a_cache_is_no_stall(tmp_path):
+    path = write(tmp_path / "a.jsonl", rows_of(0, 6000))
+    options = {"simplecache": {"cache_storage": str(tmp_path / "cache")}, "http": {"block_size": 4096}}
+    with serving(tmp_path) as server:
+        server.fault = lambda request: time.sleep(0.3)
+        stream = ShardedStream(
+            lambda url: JsonLines(url, storage_options=options), [f"simplecache::{server.url}/{path.name}"]
+        )
+        loader = StatefulDataLoader(stream, 6000, collate_fn=len, num_workers=1, stall_timeout=2, max_worker_restarts=0)
+        assert list(loader) == [6000]
+
+
+class Wrapped(IterableDataset):
+    def __init__(self, wrap, stream):
+        self.wrap, self.stream = wrap, stream
+
+    def __iter__(self):
+        return self.wrap(self.stream)
+
+
+def relayed(stream):
+    yield from stream
+
+
+WRAPPED = {
+    "bare": lambda stream: stream,
+    "generator": lambda stream: Wrapped(relayed, stream),
+    "map": lambda stream: Wrapped(lambda rows: map(dict, rows), stream),
+    "chain": lambda stream: stream + stream,
+    "nodes": lambda stream: nodes.Shuffler(nodes.IterableWrapper(Wrapped(relayed, stream), sharded=True), 9, seed=0),
+}
+
+
+def stream_on(server, folder, **options):
+    urls = [f"{server.url}/{write(folder / f'{shard}.jsonl', rows_of(shard, 200)).name}" for shard in range(2)]
+    return ShardedStream(lambda url: JsonLines(url, retries=0, storage_options=SMALL_BLOCKS), urls, **options)
+
+
+@pytest.mark.parametrize("kind", WRAPPED)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_outage_changes_no_batch_whatever_wraps_the_stream(tmp_path, server, kind, workers):
+    def run():
+        return outcomes(StatefulDataLoader(WRAPPED[kind](stream), 7, collate_fn=list, num_workers=workers))
+
+    stream = stream_on(server, tmp_path)
+    unbroken = run()
+    server.fault = on_gets(None, None, BUSY, None, BUSY, *[None] * 6, BUSY)
+    seen = run()
+    assert errors_in(seen) and rows_in(seen) == unbroken
+
+
+@pytest.mark.parametrize("kind", ["bare", "generator", "map"])
+def test_an_outage_changes_no_item_of_a_pipeline(tmp_path, server, kind):
+    stream = WRAPPED[kind](stream_on(server, tmp_path))
+    server.fault = on_gets(None, None, BUSY, None, BUSY, BUSY)
+    seen = outcomes(nodes.Loader(nodes.IterableWrapper(stream)))
+    assert len(errors_in(seen)) == 3 and rows_in(seen) == rows_of(0, 200) + rows_of(1, 200)
+
+
+def test_an_outage_in_a_replay_is_not_taken_for_other_data(tmp_path, server):
+    def build():
+        return StatefulDataLoader(Wrapped(relayed, stream), 7, collate_fn=list)
+
+    stream = stream_on(server, tmp_path)
+    loader = build()
+    batches = iter(loader)
+    outcomes(batches, 20)
+    state, rest = loader.state_dict(), list(batches)
+    server.fault = on_gets(None, BUSY)
+    error, *seen = outcomes(resumed(build(), state))
+    assert isinstance(error, ConnectionError) and seen == rest
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_head_that_says_no_bytes_is_not_believed(tmp_path, server, ending):
+    path = write(tmp_path / f"a.{ending}", rows_of(0))
+    server.fault = lambda request: EMPTY if request.command == "HEAD" else None
+    assert list(read(f"{server.url}/{path.name}")) == rows_of(0)
+
+
+@pytest.mark.parametrize("status", [202, 204, 302, 304])
+def test_an_answer_without_the_file_is_no_empty_file(tmp_path, server, status):
+    server.fault = lambda request: (status, {"Content-Length": 0})
+    with pytest.raises(OSError, match=f"HTTP status {status}"):
+        next(JsonLines(f"{server.url}/a", retries=0))
+
+
+def test_a_redirect_is_escaped_only_where_it_must_be(tmp_path, server):
+    write(tmp_path / "a b.jsonl", [1])
+    server.fault = lambda request: (302, {"Location": "/a b.jsonl?s=%2F%7E"}) if request.path == "/c" else None
+    assert list(JsonLines(f"{server.url}/c")) == [1]
+    assert server.seen[-1].path == "/a%20b.jsonl?s=%2F%7E"
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_server_whose_etags_vary_can_be_read_in_one_request(tmp_path, server, ending):
+    url = f"{server.url}/{write(tmp_path / f'a.{ending}', rows_of(0)).name}"
+    server.changes_etags = True
+    with pytest.raises(OSError, match="its ETag has changed"):
+        list(read(url, storage_options=SMALL_BLOCKS))
+    assert list(read(url, storage_options={"block_size": 0})) == rows_of(0)
+
+
+def test_cached_shards_of_one_name_stay_apart(tmp_path, server):
+    options = {"simplecache": {"cache_storage": str(tmp_path / "cache"), "same_names": True}}
+    readers = []
+    for shard in range(2):
+        (tmp_path / str(shard)).mkdir()
+        write(tmp_path / f"{shard}/a.jsonl", rows_of(shard))
+        readers.append(JsonLines(f"simplecache::{server.url}/{shard}/a.jsonl", storage_options=options))
+    assert [next(reader)["id"] for reader in readers] == [0, 1000]
+    assert len(list(tmp_path.glob("cache/*.whole"))) == 2

@@ -1,12 +1,15 @@
 """Lets a worker that is going over old ground show that it is not stuck.
 
 A resume deep in a shard may read for minutes before its first batch. Each loop that does so calls `report_progress`,
-and `stall_timeout` and `timeout` then count from there.
+and `stall_timeout` and `timeout` then count from there. A loop in the user's code cannot, so `busy_is_progress` does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from time import monotonic
 
@@ -39,3 +42,28 @@ def report_progress() -> None:
     """It does nothing outside a worker."""
     if (heartbeat := _heartbeat.get()) is not None:
         heartbeat.beat()
+
+
+@contextlib.contextmanager
+def busy_is_progress() -> Iterator[None]:
+    """Around code that finds a loaded place. It reports while this thread uses any CPU, as a stuck read does not."""
+    heartbeat = _heartbeat.get()
+    if heartbeat is None or not hasattr(time, "pthread_getcpuclockid"):
+        yield
+        return
+    clock = time.pthread_getcpuclockid(threading.get_ident())
+    is_over = threading.Event()
+
+    def watch() -> None:
+        used = time.clock_gettime_ns(clock)
+        while not is_over.wait(_SHORTEST_GAP):
+            if used != (used := time.clock_gettime_ns(clock)):
+                heartbeat.beat()
+
+    watcher = threading.Thread(target=watch, name="stateful_dataloader-heartbeat", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        watcher.join()

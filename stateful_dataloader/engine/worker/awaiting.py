@@ -10,7 +10,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import CoroutineType
 from typing import Any
 
@@ -41,20 +41,15 @@ def all_awaited(samples: Any, wait: Callable[[Any], Any] = awaited) -> Any:
         _close(samples)
 
 
-def collate_as_coroutines(collate_fn: Callable[[Any], Any], samples: Any, is_batched: bool) -> tuple[bool, Any]:
-    """Whether `collate_fn` awaits its samples itself, as it must under torch's loader, and if so its batch."""
-    coroutines = [_ready(sample) for sample in samples]
-    try:
-        batch = collate_fn(coroutines if is_batched else coroutines[0])
-        return all(inspect.getcoroutinestate(each) == inspect.CORO_CLOSED for each in coroutines), batch
-    except Exception:
-        return False, None
-    finally:
-        _close(coroutines)
-
-
-async def _ready(sample: Any) -> Any:
-    return sample
+def runs_coroutines(collate_fn: Callable[[Any], Any], is_batched: bool) -> bool:
+    """Whether it awaits its samples itself, as it must under torch's loader. It is given one that does nothing."""
+    sample = asyncio.sleep(0)
+    result = None
+    with suppress(Exception):  # One that wants plain samples fails, and so may one that has got None from this.
+        result = collate_fn([sample] if is_batched else sample)
+    has_run = inspect.getcoroutinestate(sample) != inspect.CORO_CREATED
+    _close([sample, result])
+    return has_run or inspect.isawaitable(result)
 
 
 def _close(values: list[Any]) -> None:

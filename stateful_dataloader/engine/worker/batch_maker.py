@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from asyncio import CancelledError
 from collections.abc import Callable
@@ -10,13 +11,14 @@ from time import perf_counter
 from typing import Any
 
 from ...checkpoint.generators import States, WorkerGenerators
-from ...errors import Advice, AtSave
+from ...errors import DATA_ERRORS, AtSave
 from ...protocols import read_epoch
 from ...transport.collate import quickened
 from ..failure import describe_indices
 from ..messages import Task
 from ..pools import Cancellation, Queued
-from .awaiting import collate_as_coroutines
+from ..pools.heartbeat import busy_is_progress
+from .awaiting import runs_coroutines
 from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
@@ -27,10 +29,6 @@ from .settling import ENDED_TWICE, REWIND
 from .user_state import UserState
 
 _NOBODY = -1  # as a task's worker, so that no queued task is read along with it
-_AWAITED_TWICE = (
-    "collate_fn awaits samples that the loader has awaited already: it overlaps no reads that way. Have it take plain "
-    "samples, and set threads_per_worker to the number of reads to keep in flight."
-)
 
 
 class _SampleSeeds:
@@ -108,11 +106,20 @@ class BatchMaker:
         config = self._config
         seed = self._seeds.seed if config.seeded else None
         if config.threads == 1:
-            return MapFetcher(dataset, config.batched, config.skip_errors, self._cancellation, seed, self._context)
+            return MapFetcher(dataset, config, self._cancellation, seed, self._context, lambda: self._collate_awaits)
         if self._overlap is None:
             self._overlap = Overlap(config, self._user, self._context, self._cancellation, seed, self.queued)
         self._overlap.drop()
         return OverlappedFetcher(dataset, config, self._cancellation, seed, self._context, self._overlap)
+
+    @functools.cached_property
+    def _collate_awaits(self) -> bool:
+        """Asked at the first coroutine. The trial call must leave no trace in a generator or a counter."""
+        generators = self._context.read_everything()
+        try:
+            return runs_coroutines(copy.copy(self._config.collate_fn), self._config.batched)
+        finally:
+            self._context.write(generators)
 
     def drop_iterator(self) -> None:
         """Lets a generator's `finally` run, as leaving a loop does."""
@@ -185,12 +192,16 @@ class BatchMaker:
             return self._make(task)
 
     def _make(self, task: Task) -> tuple[Any, int]:
+        try:
+            return self._fetch_and_collate(task)
+        except CancelledError as error:  # It is no `Exception`, and would end the worker.
+            raise RuntimeError("a read was cancelled: it raised asyncio.CancelledError") from error
+
+    def _fetch_and_collate(self, task: Task) -> tuple[Any, int]:
         self._collating = None
         generators = self._if_it_draws and WorkerGenerators().read()
         try:
             samples, count = self._fetch_after_load(task) if self._user.waiting else self.fetcher.fetch(task)
-        except CancelledError as error:  # It is no `Exception`, and would end the worker.
-            raise RuntimeError("a read was cancelled: it raised asyncio.CancelledError") from error
         finally:
             self.fetched_at = perf_counter()
         if generators:
@@ -201,14 +212,9 @@ class BatchMaker:
             self.fetcher.seed_collation(task)
         try:
             batch = self._collate(samples if self._config.batched else samples[0])
-        except Exception:
+        except DATA_ERRORS:
             self._collating = f"while collating {describe_indices(task.indices)}"
-            if not self.fetcher.has_awaited:
-                raise
-            awaits, batch = collate_as_coroutines(self._collate, samples, self._config.batched)
-            if not awaits:
-                raise
-            self._caveats.add(Advice(_AWAITED_TWICE))
+            raise
         return batch, count or 1  # A batch sampler may ask for an empty batch.
 
     def _note_draws(self, before: States) -> None:
@@ -221,7 +227,8 @@ class BatchMaker:
         may_be_spent = user.waiting is not None and user.waiting.after_end
         before = user.try_capture() if may_be_spent else None
         user.note_moved()
-        fetched = self.fetcher.fetch(task)
+        with busy_is_progress():
+            fetched = self.fetcher.fetch(task)
         if not (may_be_spent and isinstance(self.fetcher, StreamFetcher) and self.fetcher.was_empty):
             return fetched
         # It took the loaded state as a place to carry on from, so that was the end of the old epoch.

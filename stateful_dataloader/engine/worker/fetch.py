@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Sequence
 from operator import sub
 from time import perf_counter
 from types import CoroutineType
 from typing import Any
 
+from ...errors import DATA_ERRORS, ShardUnavailable
 from ...probing import is_spent_generator
 from ...protocols import takes_back
 from ...redaction import describe_error
@@ -17,12 +17,10 @@ from ..failure import describe_indices
 from ..messages import Skipped, Task
 from ..pools import Cancellation, Cancelled
 from .awaiting import all_awaited, awaited
+from .config import WorkerConfig
 from .context import WorkerContext, current_sample
 from .loads import gets_many
 from .sample import Sample
-
-# A client library may cancel a request of its own. That is one sample's error, though it is no `Exception`.
-_ERRORS = (Exception, CancelledError)
 
 
 class MapFetcher:
@@ -35,28 +33,27 @@ class MapFetcher:
     def __init__(
         self,
         dataset: Any,
-        batched: bool,
-        skip_errors: bool,
+        config: WorkerConfig,
         cancellation: Cancellation,
         seed: Callable[[str, int], None] | None,
         context: WorkerContext,
+        collate_awaits: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`seed` is given under `seed=`."""
+        """`seed` is given under `seed=`. Coroutines are left as they are for a `collate_fn` that awaits them."""
         self.where = ""
         self.skipped: Sequence[Skipped] = ()
-        self.has_awaited = False  # any sample of the last fetch
+        self._collate_awaits = collate_awaits
         self._context = context
         self._dataset = dataset
-        self._skip_errors = skip_errors
+        self._skip_errors = config.skip_errors
         self._cancellation = cancellation
         self._seed = seed
-        self._gets_many = batched and gets_many(dataset)
+        self._gets_many = config.batched and gets_many(dataset)
         self._times: list[float] = []  # at which each sample was begun, and the last one ended
 
     def fetch(self, task: Task) -> tuple[Any, int]:
         """The samples, and how many they are."""
         self.skipped = ()
-        self.has_awaited = False
         if self._gets_many:
             return self._fetch_at_once(task)
         if self._seed is not None or self._skip_errors or self.is_timed:
@@ -72,7 +69,7 @@ class MapFetcher:
                 for each in task.indices
                 if not cancellation.requested
             ]
-        except _ERRORS:
+        except DATA_ERRORS:
             self.where = f"while loading index {index!r}"
             raise
         if cancellation.requested:
@@ -96,7 +93,7 @@ class MapFetcher:
                 raise Cancelled
             try:
                 samples.append(load(task, offset, index))
-            except _ERRORS as error:
+            except DATA_ERRORS as error:
                 self.where = f"while loading index {index!r}"
                 if not self._skip_errors:
                     raise
@@ -107,7 +104,7 @@ class MapFetcher:
     def _fetch_at_once(self, task: Task) -> tuple[Any, int]:
         try:
             return self._call(task, task.indices), len(task.indices)
-        except _ERRORS:
+        except DATA_ERRORS:
             if not self._skip_errors:
                 raise
         # The result need not be a list, so find the good indices and then ask for them together.
@@ -119,7 +116,7 @@ class MapFetcher:
     def _call(self, task: Task, indices: Any) -> Any:
         try:
             return self._load_all(task, indices)
-        except _ERRORS:
+        except DATA_ERRORS:
             self.where = f"while loading {describe_indices(indices)}"
             raise
 
@@ -142,9 +139,8 @@ class MapFetcher:
         return index
 
     def _await(self, value: Any) -> Any:
-        if type(value) is not CoroutineType:
+        if type(value) is not CoroutineType or self._collate_awaits():
             return value
-        self.has_awaited = True
         # The event loop's thread learns through this which worker it is running for.
         token = current_sample.set(Sample(self._context, None, "sample", None))
         try:
@@ -158,7 +154,6 @@ class StreamFetcher:
 
     skipped: Sequence[Skipped] = ()
     is_timed = False  # which makes no difference here
-    has_awaited = False
 
     def __init__(
         self, iterator: Iterator[Any], size: int, drop_last: bool, cancellation: Cancellation, steps: int = 0
@@ -182,12 +177,14 @@ class StreamFetcher:
                 samples.append(sample)
                 if cancellation.requested:
                     raise Cancelled
-        except _ERRORS:
+        except DATA_ERRORS as error:
             self.where = f"while loading item {(self._steps - 1) * self._size + len(samples)} of its stream"
             # A generator that has raised is finished, though a snapshot of its dataset would not say so.
             self.ended = is_spent_generator(self.iterator)
             if takes_back(self.iterator):
                 self.iterator._take_back(samples)
+            elif self.ended and not isinstance(error, ShardUnavailable):
+                self.where += ", whose generator has ended with that"
             raise
         self.ended = len(samples) < self._size
         self.was_empty = not samples

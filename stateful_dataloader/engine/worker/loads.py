@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from ...protocols import Functions, loops_over_items, splits_loading
 from .awaiting import awaited
@@ -55,16 +55,21 @@ def gets_many(dataset: Any) -> bool:
     """Whether its `__getitems__` is more than a loop over single items, which the loader can run for itself."""
     while _is_subset(dataset):
         dataset = dataset.dataset
+    if _keeps_methods_of(StackDataset, dataset):
+        return any(
+            map(gets_many, dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
+        )
     return not loops_over_items(dataset) and bool(getattr(dataset, "__getitems__", None))
 
 
 def _is_subset(dataset: object) -> TypeGuard[Subset[Any]]:
-    """A subclass counts for as long as it leaves torch's methods alone."""
-    kind = type(dataset)
-    return issubclass(kind, Subset) and (kind.__getitem__, kind.__getitems__) == (
-        Subset.__getitem__,
-        Subset.__getitems__,
-    )
+    return _keeps_methods_of(Subset, dataset)
+
+
+def _keeps_methods_of(wrapper: type, dataset: object) -> bool:
+    """A subclass counts for as long as it leaves torch's ways of loading alone."""
+    names = "__getitem__", "__getitems__"
+    return all(getattr(type(dataset), name, None) is getattr(wrapper, name) for name in names)
 
 
 def _is_concatenation(dataset: object) -> TypeGuard[ConcatDataset[Any]]:

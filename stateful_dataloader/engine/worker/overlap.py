@@ -275,13 +275,12 @@ class OverlappedFetcher(MapFetcher):
         context: WorkerContext,
         overlap: Overlap,
     ) -> None:
-        super().__init__(dataset, config.batched, config.skip_errors, cancellation, seed, context)
+        super().__init__(dataset, config, cancellation, seed, context)
         self._overlap = overlap
         self._seconds: list[float] = []
 
     def fetch(self, task: Task) -> tuple[Any, int]:
         self.skipped = ()
-        self.has_awaited = False
         self._seconds = []
         if self._gets_many:
             return self._fetch_at_once(task)
@@ -298,7 +297,6 @@ class OverlappedFetcher(MapFetcher):
     def _load(self, task: Task, offset: int, index: Any) -> Any:
         read = self._overlap.load(task, offset, is_whole=False)
         self._seconds.append(read.seconds)
-        self.has_awaited |= read.was_awaited
         return read.value
 
     def _load_all(self, task: Task, indices: Any) -> Any:
@@ -306,7 +304,6 @@ class OverlappedFetcher(MapFetcher):
             return self._load_alone(task, indices, 0, is_whole=True)
         read = self._overlap.load(task, 0, is_whole=True)
         self._seconds = [read.seconds / len(indices) for _ in indices]
-        self.has_awaited |= read.was_awaited
         return read.value
 
     def _try_alone(self, task: Task, offset: int, index: Any) -> Any:

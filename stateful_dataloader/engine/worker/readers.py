@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter
-from types import CoroutineType
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ _UNWATCHED = contextlib.nullcontext()
 class Read:
     """One call of the dataset. Once it has been made, it has a `value` or an `error`."""
 
-    __slots__ = ("error", "load", "sample", "seconds", "value", "was_awaited", "watch")
+    __slots__ = ("error", "load", "sample", "seconds", "value", "watch")
 
     def __init__(self, load: Load, sample: Sample, watch: PeekWatch | None) -> None:
         self.load = load
@@ -38,7 +37,6 @@ class Read:
         self.value: Any = None
         self.error: BaseException | None = None
         self.seconds = 0.0
-        self.was_awaited = False
 
     def make(self) -> None:
         token = current_sample.set(self.sample)
@@ -54,7 +52,6 @@ class Read:
             current_sample.reset(token)
 
     def _awaited(self, value: Any) -> Any:
-        self.was_awaited |= type(value) is CoroutineType
         return awaited(value, self._watched)
 
     def _watched(self) -> contextlib.AbstractContextManager[None]:

@@ -10,9 +10,9 @@ from ...checkpoint.checksums import chain
 from ...checkpoint.fingerprint import describe_unread
 from ...checkpoint.generators import States, is_private
 from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
-from ...errors import logger
+from ...errors import logger, replaying_errors
 from ..messages import Task
-from ..pools.heartbeat import report_progress
+from ..pools.heartbeat import busy_is_progress, report_progress
 from .batch_maker import BatchMaker
 from .caveats import Caveats
 from .config import WorkerConfig
@@ -50,7 +50,7 @@ class Replayer:
             )
         if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
             state = self._without_distrusted(state, reason)
-        with self._rehearsal(state), self._restoring(state) as restoring:
+        with self._rehearsal(state), self._restoring(state) as restoring, busy_is_progress():
             found = self._restore_and_replay(state)
             if state.present is not None:
                 self._catch_up_with_trainer(state)
@@ -243,7 +243,7 @@ class Replayer:
                 self._user.private.write(draws[step])
             task = Task(0, *state.tasks[step]) if state.tasks else Task(0)
             batch = FAILED
-            with contextlib.suppress(Exception):  # It was raised to the user the first time round.
+            with replaying_errors():
                 batch, _ = self._maker.make(task)
             checksum = chain(checksum, fingerprint_step(batch, self._unread, step < state.steps_of_format_1))
             if self._maker.fetcher.ended:
