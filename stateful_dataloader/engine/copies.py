@@ -34,6 +34,8 @@ _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
 
 
 class _Mapping(NamedTuple):
+    """A range of addresses that views a file."""
+
     start: int
     end: int
     offset: int  # in the file

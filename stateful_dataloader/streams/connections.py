@@ -242,11 +242,12 @@ def _timeout() -> Any:
 
 @functools.cache
 def _escaping_request() -> type:
-    """Every URL goes through this, also one that a server has redirected to."""
     import aiohttp
     import yarl
 
     class EscapingRequest(aiohttp.ClientRequest):
+        """Every URL goes through this, also one that a server has redirected to."""
+
         def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
             super().__init__(method, yarl.URL(_encoded(str(url)), encoded=True), **options)
 
