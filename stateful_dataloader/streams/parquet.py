@@ -17,7 +17,7 @@ from .faults import UnreadableShard
 from .files import RETRIES, ShardFile
 from .parquet_chunks import ChunkReader
 
-_ROWS_AT_ONCE = 32  # pyarrow fails on a nested column that has over 2 GiB in one batch.
+_LARGE_ROW = 1 << 16  # bytes
 _BUFFER_BYTES = 1 << 22  # Without it, a whole column of a row group is read at once.
 _STATE_KEYS = ("group", "row", "layout")
 
@@ -164,8 +164,12 @@ class ParquetRows(Iterator[dict[str, Any]]):
 
 
 def _batches_from(file: Any, group: int, row: int, columns: list[str] | None) -> Iterator[Any]:
+    # pyarrow fails on a nested column with over 2 GiB in one batch, and repeated values hide its size in the file.
+    about = file.metadata.row_group(group)
+    is_nested = any(len(path) > 1 for path in file.reader.column_paths)
+    at_once = 32 if is_nested or about.total_byte_size > about.num_rows * _LARGE_ROW else 256
     # No threads, since a loader's workers are the parallelism, and are forked.
-    for batch in file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):
+    for batch in file.iter_batches(at_once, [group], columns, use_threads=False):
         if row < len(batch):
             yield batch.slice(row) if row else batch
         else:

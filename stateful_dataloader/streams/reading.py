@@ -27,11 +27,14 @@ from ..engine.worker.context import get_worker_info, running
 from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
 from ..protocols import is_stateful
 from .faults import UnreadableShard
+from .lines import JsonLines, TextLines
 from .one_reader import OneReader
+from .parquet import ParquetRows
 from .shards import Shards
 from .splitting import refuse_split_behind
 
 END: Any = object()
+_NEVER_SPLIT = (JsonLines, TextLines, ParquetRows)  # Hiding the workers from them would only cost time.
 
 _ROWS_MAY_DIFFER = (
     "Documents may be repeated and lost: a stream has fewer shards than readers, so its rows are dealt, but `read` "
@@ -74,7 +77,7 @@ class Reading:
 
     def next(self) -> Any:
         """The next sample, or `END`."""
-        return self._one_reader.run(self._next)
+        return self._next() if type(self._samples) in _NEVER_SPLIT else self._one_reader.run(self._next)
 
     def _next(self) -> Any:
         if self._samples is None and (self.taken or self._bookmark["reader"] is not None):

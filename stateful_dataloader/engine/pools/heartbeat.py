@@ -17,6 +17,8 @@ _SHORTEST_GAP = 0.05  # seconds
 
 
 class _Heartbeat:
+    """Passes reports on to the trainer, at most 20 a second."""
+
     def __init__(self, send: Callable[[], None]) -> None:
         self._send = send
         self._sent_at = monotonic()
