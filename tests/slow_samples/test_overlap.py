@@ -256,8 +256,9 @@ def test_a_dataset_that_fills_a_cache_meanwhile_disturbs_no_bookkeeping():
 
 def test_the_threads_go_with_the_loader():
     def readers():
-        return [thread for thread in threading.enumerate() if thread.name.endswith("-reader")]
+        return [thread for thread in set(threading.enumerate()) - others if thread.name.endswith("-reader")]
 
+    others = set(threading.enumerate())  # An error that another test has caught keeps its loader until a collection.
     with StatefulDataLoader(Uneven(), 4, collate_fn=list, threads_per_worker=4) as loader:
         iterator = iter(loader)
         next(iterator)

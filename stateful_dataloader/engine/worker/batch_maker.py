@@ -44,6 +44,15 @@ class _SampleSeeds:
             self.private(seed)
 
 
+def _collate_awaits(config: WorkerConfig, context: WorkerContext) -> bool:
+    """Asked at the first coroutine. The trial call must leave no trace in a generator or a counter."""
+    generators = context.read_everything()
+    try:
+        return runs_coroutines(copy.copy(config.collate_fn), config.batched)
+    finally:
+        context.write(generators)
+
+
 class BatchMaker:
     """The only owner of the dataset's iterator. It has a `fetcher` from `iterate` on."""
 
@@ -67,6 +76,7 @@ class BatchMaker:
         self._caveats = caveats
         self._in_own_process = in_own_process
         self._collate = config.collate_fn
+        self._collate_awaits = functools.cache(functools.partial(_collate_awaits, config, context))
         self._collating: str | None = None
         self._seeds_private = config.seeds_each_sample and config.seeds_private
         self._seeds = _SampleSeeds(context)
@@ -106,20 +116,11 @@ class BatchMaker:
         config = self._config
         seed = self._seeds.seed if config.seeded else None
         if config.threads == 1:
-            return MapFetcher(dataset, config, self._cancellation, seed, self._context, lambda: self._collate_awaits)
+            return MapFetcher(dataset, config, self._cancellation, seed, self._context, self._collate_awaits)
         if self._overlap is None:
             self._overlap = Overlap(config, self._user, self._context, self._cancellation, seed, self.queued)
         self._overlap.drop()
         return OverlappedFetcher(dataset, config, self._cancellation, seed, self._context, self._overlap)
-
-    @functools.cached_property
-    def _collate_awaits(self) -> bool:
-        """Asked at the first coroutine. The trial call must leave no trace in a generator or a counter."""
-        generators = self._context.read_everything()
-        try:
-            return runs_coroutines(copy.copy(self._config.collate_fn), self._config.batched)
-        finally:
-            self._context.write(generators)
 
     def drop_iterator(self) -> None:
         """Lets a generator's `finally` run, as leaving a loop does."""
