@@ -49,8 +49,9 @@ class ShardedStream(RankedDataset[T_co]):
     sample is then checked.
 
     **`read` sees one worker**, number 0 of 1, so a library that splits by worker gives the whole shard. So do the
-    threads that it starts. It must not split by rank. That raises `ValueError` for a library's stream, and for any
-    returned stream with `rank` and `world_size` attributes.
+    threads that it starts. To know those, `threading.Thread.start` is wrapped in a process that calls `read` as a
+    worker, which under `Partitioned` may be the trainer. `read` must not split by rank. That raises `ValueError` for a
+    library's stream, and for any returned stream with `rank` and `world_size` attributes.
 
     **After an error in `read`**, the next batch begins with the samples that the failed one had. If the iterator is
     `Stateful`, the shard goes on, and otherwise its rest is passed over. An outage in one of our readers costs nothing.
