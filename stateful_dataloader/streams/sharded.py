@@ -48,10 +48,12 @@ class ShardedStream(RankedDataset[T_co]):
     for each sample. One that it first uses later must not decide which samples come, and only the shard's first
     sample is then checked.
 
-    **`read` sees one worker**, number 0 of 1, so a library that splits by worker gives the whole shard. So do the
-    threads that it starts. To know those, `threading.Thread.start` is wrapped in a process that calls `read` as a
-    worker, which under `Partitioned` may be the trainer. `read` must not split by rank. That raises `ValueError` for a
-    library's stream, and for any returned stream with `rank` and `world_size` attributes.
+    **`read` sees one worker**, number 0 of 1, so a library that splits by worker gives the whole shard. Threads that
+    `read` starts see the same. To tell them from other threads, `threading.Thread.start` is wrapped in each process
+    that calls `read` as a worker. Under `Partitioned` without workers, that process is the trainer.
+
+    **`read` must not split by rank.** That raises `ValueError` for a library's stream, and for any returned stream
+    with `rank` and `world_size` attributes.
 
     **After an error in `read`**, the next batch begins with the samples that the failed one had. If the iterator is
     `Stateful`, the shard goes on, and otherwise its rest is passed over. An outage in one of our readers costs nothing.
