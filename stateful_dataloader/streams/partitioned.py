@@ -36,7 +36,8 @@ class Partitioned(RankedDataset[T_co]):
     still comes once, but ranks get different numbers of them. A merged state resumes on any world size that divides
     `count`, with the same seed and batch size.
 
-    - It must be the loader's dataset itself, so put wrappers inside it. Build it alike on every rank, seeds included.
+    - It must be the loader's dataset itself, so put wrappers inside it. Build it alike on every rank, seeds included,
+      and build several in the same order. One that a rank builds alone needs `rank=0, world_size=1`.
     - The stream must not split by rank. That raises `ValueError` if it has `rank` and `world_size` attributes, or if
       the ranks of a process group have different shards or lists of paths. It warns if its code asks for the rank.
       Any other split cannot be seen, nor can a choice among streams that every rank has built.
@@ -74,7 +75,7 @@ class Partitioned(RankedDataset[T_co]):
         self._has_advised = False
         self._checked_ranks()
         refuse_split_by_rank(self.stream)
-        self._files = FileCheck(self.stream, self.count)
+        self._files = None if world_size == 1 else FileCheck(self.stream, self.count)
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the stream. `loader.set_epoch` does that too."""
@@ -109,7 +110,7 @@ class Partitioned(RankedDataset[T_co]):
     def _before_epoch(self, num_workers: int) -> None:
         self._check_share()
         refuse_split_by_rank(self.stream)
-        if self._ranks().world_size > 1:
+        if self._files is not None and self._ranks().world_size > 1:
             self._files.compare_with_other_ranks()
         if self._has_advised:
             return

@@ -1,19 +1,16 @@
 """Refuses a `Partitioned` whose files differ from rank to rank, as after `files[rank::world_size]`.
 
-A collective would hang a rank that iterates alone, so the ranks leave notes in the process group's store. The first
-to start a stream notes a checksum of its files. A later rank whose checksum differs raises.
-
-A program may have several such streams, as for training and validation, and start them in any order. So each rank also
-notes all that it has built. Two streams that one rank has both built are not one stream that was split.
+The rule is that all ranks build the same streams in the same order. A collective would hang a rank that iterates alone,
+so the ranks leave notes in the process group's store instead, and none waits for another. The first rank to start its
+n-th stream notes a checksum of the files. A rank whose n-th stream has another checksum raises at its start.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import re
-import time
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,75 +18,48 @@ from .. import torch_private
 from ..checkpoint.fingerprint import fingerprint
 from ..compat.hugging_face import HuggingFaceAdapter
 from ..holdings import own_attributes
-from ..ranks import Rank, group_rank
+from ..ranks import group_rank
 from ..walk import Walk
 from .sharded import ShardedStream
 from .shards import unsigned
 
-PATIENCE = 5.0  # seconds for the other rank to build this stream too, if it is only behind
 _FIRST_BYTES = 4096
 
-_built: set[int] = set()  # the checksums of this process's streams
+_built: defaultdict[str, dict[int, int]] = defaultdict(dict)  # for each kind of stream, the number of each checksum
 
 
 class FileCheck:
-    """For one stream, as it was built."""
+    """For one stream, as it was built. Building it again does not count as another."""
 
     def __init__(self, stream: Any, copies: int) -> None:
         """Only streams of the same kind, with as many copies, are compared."""
         self._kind = f"{type(stream).__qualname__}/{copies}"
         self._checksum = _checksum_of_files(stream)
         self._has_passed = False
-        _built.add(self._checksum)
-        with _unless_store_is_gone():
-            _note_built()
+        self._key()
+
+    def _key(self) -> str:
+        """A stream that was built in another process takes its number as it starts."""
+        numbers = _built[self._kind]
+        return f"{self._kind}/{numbers.setdefault(self._checksum, len(numbers))}"
 
     def compare_with_other_ranks(self) -> None:
         own = group_rank()
-        if own is not None and not self._has_passed:
-            with _unless_store_is_gone():
-                self._compare(own)
-            self._has_passed = True
-
-    def _compare(self, own: Rank) -> None:
-        store = _note_built()
-        for slot in itertools.count():
-            note = store.compare_set(f"{self._kind}/{slot}", "", f"{own.rank} {self._checksum}")
-            rank, checksum = map(int, note.split())
-            if checksum == self._checksum:
-                return
-            if checksum not in _built and not _appears(store, f"built/{rank}/{self._checksum}"):
+        if own is None or self._has_passed:
+            return
+        # The store may live in rank 0, which has ended while this rank iterates alone.
+        with contextlib.suppress(RuntimeError):
+            # torchrun keeps its store when it restarts a job, whose files may have changed.
+            store = torch_private.store_under(f"stateful_dataloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
+            rank, checksum = map(int, store.compare_set(self._key(), "", f"{own.rank} {self._checksum}").split())
+            if checksum != self._checksum:
                 raise ValueError(
                     f"the stream in Partitioned has other files on rank {own.rank} than on rank {rank}, so most of the "
-                    "data would be lost. Give every rank all the files, in one order: Partitioned deals the copies "
-                    "out to the ranks. For a stream that only one of them reads, pass rank=0 and world_size=1"
+                    "data would be lost. Give every rank all the files, and build the same streams in the same order: "
+                    "Partitioned deals the copies out to the ranks. For a stream that only one rank builds, pass "
+                    "rank=0 and world_size=1"
                 )
-
-
-def _unless_store_is_gone() -> contextlib.AbstractContextManager[None]:
-    """It may live in rank 0, which has ended while this rank iterates alone. torch then raises `RuntimeError`."""
-    return contextlib.suppress(RuntimeError)
-
-
-def _note_built() -> Any:
-    """Returns the store, or None if there is no process group yet."""
-    own = group_rank()
-    if own is None:
-        return None
-    # torchrun keeps its store when it restarts a job, whose files may have changed.
-    store = torch_private.store_under(f"stateful_dataloader/files/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
-    for checksum in list(_built):
-        store.set(f"built/{own.rank}/{checksum}", "1")
-    return store
-
-
-def _appears(store: Any, key: str) -> bool:
-    deadline = time.monotonic() + PATIENCE
-    while not store.check([key]):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
+        self._has_passed = True
 
 
 def _checksum_of_files(stream: Any) -> int:

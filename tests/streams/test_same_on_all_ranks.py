@@ -1,6 +1,7 @@
 """Files that were split by rank inside `Partitioned` are refused, and streams that only look so are not."""
 
 import argparse
+import collections
 
 import numpy as np
 import pytest
@@ -16,8 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.forks]
 
 @pytest.fixture(autouse=True)
 def in_a_new_program(monkeypatch):
-    monkeypatch.setattr(same_on_all_ranks, "PATIENCE", 0.2)
-    monkeypatch.setattr(same_on_all_ranks, "_built", set())
+    monkeypatch.setattr(same_on_all_ranks, "_built", collections.defaultdict(dict))
 
 
 class Files(IterableDataset):
@@ -120,13 +120,23 @@ def test_ranks_may_iterate_alone_in_any_order_and_with_signatures_of_their_own()
     assert on_ranks(2, train) == [[2] * 3, [2] * 4]
 
 
-def test_a_stream_that_one_rank_has_built_alone_is_no_split():
+@pytest.mark.parametrize(("ranks", "expected"), [({"rank": 0, "world_size": 1}, [8, 8]), ({}, [8, "refused"])])
+def test_a_stream_that_one_rank_builds_first_and_alone_must_say_so(ranks, expected):
     def train():
         if dist.get_rank() == 0:
-            assert outcome(Partitioned(ShardedStream(range, [1] * 8), 4)) == 4
-        stream = Partitioned(ShardedStream(range, [2] * 8), 4)
+            assert outcome(Partitioned(ShardedStream(range, [1] * 8), 4, **ranks)) == (8 if ranks else 4)
         dist.barrier()
-        return outcome(stream)
+        return outcome(Partitioned(ShardedStream(range, [2] * 8), 4))
+
+    assert on_ranks(2, train) == expected
+
+
+def test_a_rank_may_build_a_stream_again_or_one_more_after_the_others():
+    def train():
+        if dist.get_rank() == 0:
+            assert [outcome(Partitioned(ShardedStream(range, [rows] * 8), 4)) for rows in (2, 2, 1)] == [8, 8, 4]
+        dist.barrier()
+        return outcome(Partitioned(ShardedStream(range, [2] * 8), 4))
 
     assert on_ranks(2, train) == [8, 8]
 
