@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import StateError
-from . import format_1, format_2, format_3
+from . import format_1, format_2, format_3, format_4
 from .records import Saved
 from .schema import COUNT, Items, damaged, impossible, required, show
 
 FORMAT = "stateful_dataloader"
-_CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT, 3: format_3.CHECKPOINT}
+_CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT, 3: format_3.CHECKPOINT, 4: format_4.CHECKPOINT}
 VERSION = max(_CODECS)  # the one that is written
 _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
 
@@ -35,7 +35,8 @@ def encode(saved: Saved) -> dict[str, Any]:
 
 
 def decode(state: Any) -> Saved:
-    codec = _CODECS[_version_of(state)]
+    version = _version_of(state)
+    codec = _CODECS[version]
     merged = "ranks" in state
     key = "ranks" if merged else "loader"
     own = required(state, key, "the state")
@@ -48,7 +49,7 @@ def decode(state: Any) -> Saved:
     found = _checksum(own)
     if type(expected) is not int or expected != found:
         raise damaged(key, expected, found)
-    return Saved(checkpoints, merged)
+    return Saved(checkpoints if version >= 4 else tuple(map(format_4.migrate, checkpoints)), merged)
 
 
 def _version_of(state: Any) -> int:

@@ -30,14 +30,14 @@ _SAMPLER_STATE = format_2.SAMPLER_STATE.extended(
     length=("length", IfAny(COUNT)),
 )
 
-_EPOCH_CONFIG = format_2.EPOCH_CONFIG.extended(
+EPOCH_CONFIG = format_2.EPOCH_CONFIG.extended(
     EpochConfig,
     shard_count=("shard_count", IfAny(COUNT)),
 )
 
-_EPOCH_STATE = format_2.EPOCH_STATE.extended(
+EPOCH_STATE = format_2.EPOCH_STATE.extended(
     EpochState,
-    plan=("config", _EPOCH_CONFIG),
+    plan=("config", EPOCH_CONFIG),
     place=("sampler", OrNone(_SAMPLER_STATE)),
     tracks=("workers", Items(_WORKER_STATE)),
 )
@@ -45,5 +45,5 @@ _EPOCH_STATE = format_2.EPOCH_STATE.extended(
 CHECKPOINT = format_2.CHECKPOINT.extended(
     format_2.checkpoint_of,
     signature=("signature", _SIGNATURE),
-    ledger=("state", _EPOCH_STATE),
+    ledger=("state", EPOCH_STATE),
 )

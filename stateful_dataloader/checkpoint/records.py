@@ -97,6 +97,7 @@ class EpochConfig(NamedTuple):
     main_dataset_state: Frozen | None = None  # of the dataset that new workers copy
     main_generators: States = {}  # noqa: RUF012 - its private ones, as they stood when the epoch began
     shard_count: int = 0  # of a ShardedStream when the epoch began, if it has more now
+    began_in_format_3: bool = False  # or earlier: `read` sees its real worker, and a failed batch's samples are lost
 
     @property
     def workers_carry_over(self) -> bool:

@@ -31,6 +31,7 @@ class Bookmark(TypedDict):
     first: int | None  # if it has none, a fingerprint of its first sample
     private: States  # the dataset's own generators as the shard was opened; format 1 lacks the key
     checksum: int | None  # if the reader has no state, of all that it has given; formats 1 and 2 lack the key
+    is_whole: bool  # `read` sees one worker; formats 1 to 3 lack the key
 
 
 class Lag(TypedDict):

@@ -282,6 +282,7 @@ class Assembly:
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
             part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
             shard_count=config.shard_count,
+            began_in_format_3=config.began_in_format_3,
         )
 
     def _worker_config(self, config: EpochConfig) -> WorkerConfig:

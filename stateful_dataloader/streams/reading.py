@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from ..checkpoint.checksums import LOW_HALF, widened
 from ..checkpoint.fingerprint import describe_unread, fingerprint
@@ -24,14 +25,14 @@ from ..checkpoint.shards import Bookmark
 from ..engine.pools.heartbeat import busy_is_progress, report_progress
 from ..engine.private_generators import PrivateGenerators
 from ..engine.worker.context import get_worker_info, running
+from ..engine.worker.one_reader import OneReader, ReaderOfFormat3
 from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
 from ..protocols import is_stateful
 from .faults import UnreadableShard
 from .lines import JsonLines, TextLines
-from .one_reader import OneReader
 from .parquet import ParquetRows
 from .shards import Shards
-from .splitting import refuse_split_behind
+from .splitting import refuse_split_behind, refuse_split_of_shard
 
 END: Any = object()
 _NEVER_SPLIT = (JsonLines, TextLines, ParquetRows)  # Hiding the workers from them would only cost time.
@@ -53,7 +54,15 @@ def mismatch(what: str) -> None:
 
 def start_of(position: int, seed: int) -> Bookmark:
     return Bookmark(
-        position=position, seed=seed, taken=0, reader=None, generators={}, first=None, private={}, checksum=0
+        position=position,
+        seed=seed,
+        taken=0,
+        reader=None,
+        generators={},
+        first=None,
+        private={},
+        checksum=0,
+        is_whole=running.context is None or not running.context.began_in_format_3,
     )
 
 
@@ -73,7 +82,9 @@ class Reading:
         self._samples: Any = None
         self._has_state = False
         self._generators = _worker_generators()
-        self._one_reader = OneReader(shards.are_dealt_to_ranks, bookmark["seed"] if is_shared else None)
+        self._one_reader: OneReader = ReaderOfFormat3()
+        if bookmark.get("is_whole"):
+            self._one_reader = OneReader(shards.are_dealt_to_ranks, bookmark["seed"] if is_shared else None)
 
     def next(self) -> Any:
         """The next sample, or `END`."""
@@ -116,6 +127,14 @@ class Reading:
             bookmark["generators"] = self._parked
         return bookmark
 
+    def _open(self) -> Iterator[Any]:
+        samples = self._shards.read(self.index)
+        if type(samples) in _NEVER_SPLIT:
+            self._one_reader.close()
+        elif self._one_reader.hides_ranks and isinstance(samples, IterableDataset):
+            refuse_split_of_shard(samples)
+        return iter(samples)
+
     def _find_place(self) -> None:
         try:
             with _private_generators_at(self._bookmark.get("private", {})):
@@ -152,7 +171,7 @@ class Reading:
         if not self._has_state:
             private = _private_generators()
             with private.kept() if private else contextlib.nullcontext():
-                again = self._from_seed(lambda _: next(iter(self._shards.read(self.index)), END))
+                again = self._from_seed(lambda _: next(self._open(), END))
             if fingerprint(again) != fingerprint(sample):
                 (running.context.say if running.context else warn_of_resume)(_ROWS_MAY_DIFFER)
         return sample
@@ -160,20 +179,20 @@ class Reading:
     def _begin(self, seeded: States) -> Any:
         if (private := _private_generators()) is not None:
             self._bookmark["private"] = private.read()
-        self._samples = iter(self._shards.read(self.index))
+        self._samples = self._open()
         self._has_state = is_stateful(self._samples)
         try:
             sample = next(self._samples, END)
         finally:
             self._parked = self._moved_from(seeded)
-        if self._shards.are_dealt_to_ranks:
+        if self._one_reader.hides_ranks:
             refuse_split_behind(self._samples)
         if sample is not END and not is_stateful(self._samples):
             self._bookmark["first"] = widened(fingerprint(sample), 1)  # The high half tells it from format 1's.
         return sample
 
     def _reopen(self, seeded: States) -> None:
-        samples: Any = iter(self._shards.read(self.index))
+        samples: Any = self._open()
         if self._bookmark["reader"] is not None and is_stateful(samples):
             samples.load_state_dict(self._bookmark["reader"])
             self._parked = {name: state for name, state in self._parked.items() if name in seeded}

@@ -13,6 +13,7 @@ from ..checkpoint.generators import draw_seed
 from ..checkpoint.shard_changes import changes_since
 from ..checkpoint.shards import FOLLOW_LOADER, WorkerId, WorkerShards, cycle_shards, first_shards
 from ..engine.worker.context import get_worker_info, running
+from ..engine.worker.one_reader import has_open_shards, note_thread_outside_read
 from ..errors import StateError, log_changes, warn_of_resume
 from ..integers import check_integer
 from ..protocols import Sharding
@@ -49,8 +50,8 @@ class ShardedStream(RankedDataset[T_co]):
     sample is then checked.
 
     **`read` sees one worker**, number 0 of 1, so a library that splits by worker gives the whole shard. Threads that
-    `read` starts see the same. To tell them from other threads, `threading.Thread.start` is wrapped in each process
-    that calls `read` as a worker. Under `Partitioned` without workers, that process is the trainer.
+    `read` starts see the same. Inside a wrapper or a pipeline they could be another stream's, so there a thread that
+    asks for `num_workers` raises `RuntimeError`, unless it runs in `contextvars.copy_context()`.
 
     **`read` must not split by rank.** That raises `ValueError` for a library's stream, and for any returned stream
     with `rank` and `world_size` attributes.
@@ -101,6 +102,7 @@ class ShardedStream(RankedDataset[T_co]):
         checksum, names = self._shards.checksums(self._shards.count)
         self._sharding = Sharding(self._shards.count, checksum, bool(shuffle), seed, buffer_size, names)
         self._epoch = FOLLOW_LOADER
+        self._may_be_inside_read = has_open_shards()
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffle for this epoch until the next call. Before the first, or after -1, it follows the loader's epoch.
@@ -155,6 +157,8 @@ class ShardedStream(RankedDataset[T_co]):
 
     def _worker(self, seed: int) -> WorkerId:
         self._check_share()
+        if not self._may_be_inside_read:
+            note_thread_outside_read()
         info = get_worker_info()
         return WorkerId(*self._ranks(), info.id if info else 0, info.num_workers if info else 1, seed)
 

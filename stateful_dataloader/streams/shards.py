@@ -9,15 +9,12 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from ..checkpoint.checksums import widened
 from ..checkpoint.fingerprint import describe_unread, fingerprint
 from ..checkpoint.fingerprint_1 import fingerprint_1
 from ..checkpoint.shards import MAX_SHARDS
 from ..errors import ResumeWarning
 from ..redaction import without_secrets
-from .splitting import refuse_split_of_shard
 
 
 class Shards:
@@ -56,12 +53,8 @@ class Shards:
 
     def read(self, index: int) -> Iterable[Any]:
         if self._arguments is not None:
-            samples = self._read(self._arguments[index])
-        else:
-            samples = self._read(**self._shared, **self._own_keywords(index))
-        if self.are_dealt_to_ranks and isinstance(samples, IterableDataset):
-            refuse_split_of_shard(samples)
-        return samples
+            return self._read(self._arguments[index])
+        return self._read(**self._shared, **self._own_keywords(index))
 
     def describe(self, index: int) -> str:
         """Anything but a path, a number or a range may hold credentials, and is not shown."""

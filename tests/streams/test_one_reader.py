@@ -1,8 +1,11 @@
 """Whatever splits itself by worker or by rank gives the whole shard inside `read`."""
 
 import concurrent.futures
+import contextvars
 import json
+import queue
 import threading
+import time
 
 import pytest
 import torch
@@ -76,15 +79,71 @@ def test_a_stream_beside_it_and_the_collate_fn_still_see_their_worker():
     assert {tuple(ids) for _, *ids in samples} == {(0, 0), (1, 1)}
 
 
-def test_only_the_threads_that_read_starts_see_one_reader():
-    class Both(IterableDataset):
-        stream = ShardedStream(in_a_thread, SHARDS)
+class Wrapper(IterableDataset):
+    """After the stream, a thread of its own reads another."""
+
+    def __init__(self, read):
+        self.stream = ShardedStream(read, SHARDS)
+
+    def __iter__(self):
+        yield from self.stream
+        yield from in_a_thread(range(40, 50))
+
+
+def in_a_thread_with_context(shard):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, list, ByWorker(shard)).result()
+
+
+def in_a_thread_that_may_die(shard):
+    rows = []
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(rows.extend, ByWorker(shard))
+    return rows
+
+
+@pytest.mark.parametrize("kind", ["processes", "partitioned", "partitioned workers", "torch's"])
+def test_inside_a_wrapper_a_thread_of_read_needs_its_context(kind):
+    start = threading.Thread.start
+    assert sorted(flat(LOADERS[kind](Wrapper(in_a_thread_with_context)))) == list(range(50))
+    for read in (in_a_thread, in_a_thread_that_may_die):
+        with pytest.raises(RuntimeError, match="copy_context"):
+            list(LOADERS[kind](Wrapper(read)))
+    assert threading.Thread.start is start
+
+
+def test_a_wrapper_may_read_each_of_its_streams_in_a_thread():
+    class Threaded(IterableDataset):
+        streams = ShardedStream(ByWorker, SHARDS[:2]), ShardedStream(ByWorker, SHARDS[2:])
 
         def __iter__(self):
-            yield from self.stream
-            yield from in_a_thread(range(40, 50))
+            first = iter(self.streams[0])
+            yield next(first)
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                yield from pool.submit(list, self.streams[1]).result()
+                yield from pool.submit(list, ByWorker(range(40, 50))).result()
+            yield from first
 
-    assert sorted(flat(LOADERS["processes"](Both()))) == list(range(50))
+    assert sorted(flat(LOADERS["processes"](Threaded()))) == list(range(50))
+
+
+def running_ahead(shard):
+    """Its thread asks between the loader's steps too."""
+    rows = queue.Queue(1)
+
+    def fill():
+        for row in ByWorker(shard):
+            rows.put(row)
+            time.sleep(0.002)
+        rows.put(None)
+
+    threading.Thread(target=fill, daemon=True).start()
+    return iter(rows.get, None)
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_thread_that_runs_ahead_of_read_sees_one_reader(kind):
+    assert sorted(flat(LOADERS[kind](ShardedStream(running_ahead, SHARDS)))) == list(range(40))
 
 
 def test_a_loader_inside_read_has_workers_of_its_own():

@@ -91,6 +91,7 @@ class WorkerContext:
         self.seed = 0  # of this epoch: the same on all ranks under `seed=`, and otherwise this rank's base seed
         self.best_effort = False
         self.shard_count = 0  # of a ShardedStream as this epoch began, if it has more now
+        self.began_in_format_3 = False  # this epoch, as `EpochConfig` explains
         self.restoring: Restoring | None = None
         self.asked: set[str] = set()  # of either info, where that is watched
         is_watched = is_partition or seeds_each_sample

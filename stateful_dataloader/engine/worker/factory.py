@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ... import torch_private
 from ...checkpoint.generators import WorkerGenerators
 from ...errors import AtSave
 from ...protocols import is_stateful
@@ -15,6 +16,7 @@ from ..program_generators import ProgramGenerators
 from ..search import Inherited
 from .config import WorkerConfig
 from .context import WorkerContext, make_contexts
+from .one_reader import InfoByAsker
 from .user_state import UserState, WaitingLoad
 from .worker import Worker
 
@@ -60,6 +62,11 @@ class WorkerFactory(NamedTuple):
         contexts = make_contexts(
             datasets, config.shown_workers, config.base_seed, where, config.seeds_each_sample, bool(config.partitions)
         )
+        if config.partitions:  # Copies swap torch's info at every step, and `read`'s threads may ask at any time.
+            for context in contexts.values():
+                context.torch_info = InfoByAsker(context.torch_info)
+            if where is Where.PROCESS:
+                torch_private.set_worker_info(contexts[min(contexts)].torch_info)
         handlers: list[Handler] = []
         for number, (dataset, collate_fn) in objects.items():
             context = contexts[config.shown_id(number)]

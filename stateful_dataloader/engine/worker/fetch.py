@@ -18,7 +18,7 @@ from ..messages import Skipped, Task
 from ..pools import Cancellation, Cancelled
 from .awaiting import all_awaited, awaited
 from .config import WorkerConfig
-from .context import WorkerContext, current_sample
+from .context import WorkerContext, current_sample, running
 from .loads import gets_many
 from .sample import Sample
 
@@ -182,7 +182,8 @@ class StreamFetcher:
             # A generator that has raised is finished, though a snapshot of its dataset would not say so.
             self.ended = is_spent_generator(self.iterator)
             if takes_back(self.iterator):
-                self.iterator._take_back(samples)
+                is_as_of_old = running.context is not None and running.context.began_in_format_3
+                self.iterator._take_back([] if is_as_of_old and not isinstance(error, ShardUnavailable) else samples)
             elif self.ended and not isinstance(error, ShardUnavailable):
                 self.where += ", whose generator has ended with that"
             raise

@@ -130,6 +130,7 @@ class Worker(LooksAhead):
         self._maker.stop_reading()
         seed = config.base_seed if epoch.seed is None else epoch.seed
         self._context.begin_epoch(epoch.number, seed, config.resume == "best_effort", epoch.shard_count)
+        self._context.began_in_format_3 = epoch.began_in_format_3
         try:
             self._initialise(epoch)
             update = self._start_from(request.state or WorkerState(), epoch)

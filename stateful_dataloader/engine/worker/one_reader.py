@@ -1,0 +1,187 @@
+"""Makes a `ShardedStream`'s `read` see one worker on one rank.
+
+Hugging Face, webdataset and most hand-written streams keep only their worker's share. Inside `read` that would split
+a shard which has been given to one worker already, and lose the rest of it.
+
+torch has one worker info for the whole process, where other threads may be reading other streams. So it is not swapped
+for each call. It is replaced once, by an object that answers according to who asks:
+
+| who asks, while a shard is open                           | is told                                              |
+|-----------------------------------------------------------|------------------------------------------------------|
+| `read`, or a thread that runs in a copy of its context    | worker 0 of 1                                        |
+| other code on the worker's own threads                    | the real worker                                      |
+| a user's thread, if the dataset is the `ShardedStream`    | worker 0 of 1, since no other stream could be asking |
+| a user's thread, if the `ShardedStream` is in a wrapper   | an error: Python does not say who started a thread   |
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from ... import torch_private
+from ...errors import logger
+from ...protocols import sharding_of
+from .context import WorkerInfo, current_sample, running, worker_info_of
+
+T = TypeVar("T")
+
+_UNKNOWN_THREAD = (
+    "a thread asked for the number of workers while a ShardedStream inside the dataset had a shard open. If `read` "
+    "started the thread, it must see one worker, and otherwise all of them; the wrong answer would lose or repeat "
+    "data. In `read`, give the thread contextvars.copy_context().run as its target. Elsewhere, use nodes.Prefetcher, "
+    "or read num_workers before the thread starts"
+)
+
+
+class _Readers:
+    """What one worker's info knows of its shards."""
+
+    def __init__(self) -> None:
+        self.open: weakref.WeakValueDictionary[int, OneReader] = weakref.WeakValueDictionary()  # by id
+        self.has_refused = False
+
+    def any_open(self) -> OneReader | None:
+        return next(filter(None, (reference() for reference in self.open.valuerefs())), None)
+
+
+class _ThisThread(threading.local):
+    """What is known of a user's thread."""
+
+    is_outside_read = False
+
+
+_this_thread = _ThisThread()
+
+
+class OneReader:
+    """For one shard. The calls that it runs see worker 0 of 1."""
+
+    def __init__(self, hides_ranks: bool, seed: int | None) -> None:
+        """`seed` stands in for the worker's, for a shard that several workers must read alike."""
+        self.hides_ranks = hides_ranks
+        self.context: Any = None
+        self.torch_info: object = None  # as it was at the last call
+        self._readers = _Readers()
+        self._changes: dict[str, Any] = {"id": 0, "num_workers": 1} | ({} if seed is None else {"seed": seed})
+
+    def run(self, action: Callable[[], T]) -> T:
+        if torch.utils.data.get_worker_info() is not self.torch_info:
+            self._take_over()
+        self.context = running.context
+        token = current_sample.set(self)
+        try:
+            result = action()
+        finally:
+            current_sample.reset(token)
+        if self._readers.has_refused:  # The thread may have ended with its error, and passed for an empty source.
+            self._readers.has_refused = False
+            raise RuntimeError(_UNKNOWN_THREAD)
+        return result
+
+    def close(self) -> None:
+        self._readers.open.pop(id(self), None)
+
+    def show(self, name: str, real: Any) -> Any:
+        """What to give for a field of the worker's info."""
+        return self._changes.get(name, real)
+
+    def show_unknown_thread(self, name: str, real: Any) -> Any:
+        if name == "num_workers" and real > 1:
+            self._readers.has_refused = True
+            raise RuntimeError(_UNKNOWN_THREAD)
+        return real
+
+    def info(self) -> WorkerInfo | None:
+        info = worker_info_of(self.context)
+        # A worker of a loader that `read` has made inherits this object, but has another info.
+        if info is None or torch.utils.data.get_worker_info() is not self.torch_info:
+            return info
+        return dataclasses.replace(info, **{name: self.show(name, getattr(info, name)) for name in self._changes})
+
+    def _take_over(self) -> None:
+        info = torch.utils.data.get_worker_info()
+        if info is not None:
+            if type(info) is not InfoByAsker:
+                info = InfoByAsker(info)
+                torch_private.set_worker_info(info)
+            self._readers = _readers_of(info)
+            self._readers.open[id(self)] = self
+        self.torch_info = info
+
+
+class ReaderOfFormat3(OneReader):
+    """For the rest of an epoch that was saved in formats 1 to 3, in which `read` saw its real worker."""
+
+    def __init__(self) -> None:
+        super().__init__(hides_ranks=False, seed=None)
+
+    def show(self, name: str, real: Any) -> Any:
+        if name == "num_workers" and real > 1:
+            _log_old_split()
+        return real
+
+    show_unknown_thread = show
+
+
+@functools.cache
+def _log_old_split() -> None:
+    logger.warning(
+        "This epoch began under an earlier release and goes on as it would have, so `read` sees all the workers. If it "
+        "splits its shard among them, rows are missing until the next epoch. An endless stream needs set_epoch for that"
+    )
+
+
+class InfoByAsker(torch_private.TorchWorkerInfo):
+    """Stands in for torch's worker info, and answers as in the table above."""
+
+    def __init__(self, real: Any) -> None:
+        object.__setattr__(self, "_real", real)
+        object.__setattr__(self, "_readers", _Readers())
+
+    def __getattribute__(self, name: str) -> Any:
+        info = object.__getattribute__(self, "_real")
+        real = getattr(info, name)
+        if name not in ("id", "num_workers", "seed"):
+            return real
+        reader = current_sample.get()
+        if isinstance(reader, OneReader):
+            return reader.show(name, real) if reader.torch_info is self else real
+        if reader is not None or _is_workers_thread():
+            return real
+        reader = _readers_of(self).any_open()
+        if sharding_of(info.dataset) is not None:  # Under `Partitioned`, the open shard may be another copy's.
+            return (reader or OneReader(hides_ranks=False, seed=None)).show(name, real)
+        return real if reader is None or _this_thread.is_outside_read else reader.show_unknown_thread(name, real)
+
+
+def _is_workers_thread() -> bool:
+    return running.context is not None or running.reads_ahead or threading.current_thread() is threading.main_thread()
+
+
+def _readers_of(info: object) -> _Readers:
+    readers: _Readers = object.__getattribute__(info, "_readers")
+    return readers
+
+
+def has_open_shards() -> bool:
+    """Whether `read` may be running in this worker, on any thread."""
+    info = torch.utils.data.get_worker_info()
+    return type(info) is InfoByAsker and bool(_readers_of(info).open)
+
+
+def note_thread_outside_read() -> None:
+    """This thread is reading a stream that `read` cannot have made, so it is a wrapper's."""
+    _this_thread.is_outside_read = True
+
+
+def reads_one_ranks_shard() -> bool:
+    """Whether this is inside `read`, for a shard that no other rank will open."""
+    reader = current_sample.get()
+    return isinstance(reader, OneReader) and reader.hides_ranks
