@@ -21,7 +21,7 @@ def checkpoint_of(**fields: Any) -> Checkpoint:
 
 _A_WORKER = Later(lambda: WORKER_STATE)
 
-_PROOF = Record(
+PROOF = Record(
     Proof,
     lead=("lead", _A_WORKER),
     generators=("generators", ByName(COUNT)),
@@ -33,7 +33,7 @@ WORKER_STATE: Record = format_1.WORKER_STATE.extended(
     lead_in=("previous_epoch_tail", OrNone(_A_WORKER)),
     part_epochs=("part_epochs", IfAny(EPOCHS)),
     converted=("converted", IfAny(FLAG)),
-    proof=("proof", IfAny(_PROOF)),
+    proof=("proof", IfAny(PROOF)),
     first_uses=("first_uses", IfAny(INDICES)),
     steps_of_format_1=("steps_of_format_1", IfAny(COUNT)),
     present=("present", IfAny(SNAPSHOT)),

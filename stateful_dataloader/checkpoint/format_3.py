@@ -20,7 +20,7 @@ _SIGNATURE = format_1.SIGNATURE.extended(
     unpadded=("unpadded", IfAny(FLAG)),
 )
 
-_WORKER_STATE = format_2.WORKER_STATE.extended(
+WORKER_STATE = format_2.WORKER_STATE.extended(
     WorkerState,
     tallies=("tallies", IfAny(ByName(Row(Tally, COUNT)))),
 )
@@ -39,7 +39,7 @@ EPOCH_STATE = format_2.EPOCH_STATE.extended(
     EpochState,
     plan=("config", EPOCH_CONFIG),
     place=("sampler", OrNone(_SAMPLER_STATE)),
-    tracks=("workers", Items(_WORKER_STATE)),
+    tracks=("workers", Items(WORKER_STATE)),
 )
 
 CHECKPOINT = format_2.CHECKPOINT.extended(

@@ -4,7 +4,21 @@ from __future__ import annotations
 
 from . import format_2, format_3
 from .records import Checkpoint, EpochConfig, EpochState
-from .schema import FLAG, IfAny
+from .schema import FLAG, IfAny, Items, Later, OrNone, Record
+from .worker_state import Proof, WorkerState
+
+_WORKER_STATE: Record = format_3.WORKER_STATE.extended(
+    WorkerState,
+    lead_in=("previous_epoch_tail", OrNone(Later(lambda: _WORKER_STATE))),
+    proof=("proof", IfAny(Later(lambda: _PROOF))),
+    began_in_format_3=("began_in_format_3", IfAny(FLAG)),
+)
+
+_PROOF: Record = format_2.PROOF.extended(
+    Proof,
+    lead=("lead", _WORKER_STATE),
+    epoch_start=("epoch_start", OrNone(_WORKER_STATE)),
+)
 
 _EPOCH_CONFIG = format_3.EPOCH_CONFIG.extended(
     EpochConfig,
@@ -14,6 +28,7 @@ _EPOCH_CONFIG = format_3.EPOCH_CONFIG.extended(
 _EPOCH_STATE = format_3.EPOCH_STATE.extended(
     EpochState,
     plan=("config", _EPOCH_CONFIG),
+    tracks=("workers", Items(_WORKER_STATE)),
 )
 
 CHECKPOINT = format_3.CHECKPOINT.extended(

@@ -59,6 +59,7 @@ class WorkerState(NamedTuple):
     converted: bool = False  # another loader took it, and saved no generators with it
     generators_at_iter: States = {}  # noqa: RUF012 - once `mid_epoch`
     previous_epoch_tail: WorkerState | None = None
+    began_in_format_3: bool = False  # for such a tail, what its `EpochConfig` said
     proof: Proof | None = None
     first_uses: Any = None  # [indices, places] of the earlier steps that made generators or stateful parts
 
@@ -182,13 +183,16 @@ def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, fi
     )
 
 
-def carry_over(state: WorkerState) -> WorkerState:
+def carry_over(state: WorkerState, began_in_format_3: bool = False) -> WorkerState:
     """The state with which a worker that outlives its epoch enters the next one."""
     if not state.started or not (state.steps or state.mid_epoch):
-        return state._replace(started=False, ended=False, steps=0, progress_mark=0)
-    # A tail needs a step to play: a generator function does nothing until it is asked for an item.
-    tail = state if state.steps_to_replay or state.replaced is None else state.replaced
-    return WorkerState(previous_epoch_tail=_as_tail(tail))
+        state = state._replace(started=False, ended=False, steps=0, progress_mark=0)
+    else:  # A tail needs a step to play: a generator function does nothing until it is asked for an item.
+        tail = state if state.steps_to_replay or state.replaced is None else state.replaced
+        state = WorkerState(previous_epoch_tail=_as_tail(tail))
+    if began_in_format_3 and state.previous_epoch_tail is not None:
+        return state._replace(previous_epoch_tail=state.previous_epoch_tail._replace(began_in_format_3=True))
+    return state
 
 
 def trim(state: WorkerState, unseen: Collection[str] = ()) -> WorkerState:

@@ -24,7 +24,7 @@ from ..checkpoint.generators import States, WorkerGenerators
 from ..checkpoint.shards import Bookmark
 from ..engine.pools.heartbeat import busy_is_progress, report_progress
 from ..engine.private_generators import PrivateGenerators
-from ..engine.worker.context import get_worker_info, running
+from ..engine.worker.context import current_sample, running
 from ..engine.worker.one_reader import OneReader, ReaderOfFormat3
 from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
 from ..protocols import is_stateful
@@ -53,7 +53,7 @@ def mismatch(what: str) -> None:
 
 
 def start_of(position: int, seed: int) -> Bookmark:
-    return Bookmark(
+    bookmark = Bookmark(
         position=position,
         seed=seed,
         taken=0,
@@ -62,8 +62,11 @@ def start_of(position: int, seed: int) -> Bookmark:
         first=None,
         private={},
         checksum=0,
-        is_whole=running.context is None or not running.context.began_in_format_3,
+        is_whole=True,
     )
+    if running.context is not None and running.context.began_in_format_3:
+        del bookmark["is_whole"]  # type: ignore[misc]  # A replay must give the very state that was saved.
+    return bookmark
 
 
 class Reading:
@@ -264,7 +267,9 @@ def _worker_generators() -> WorkerGenerators:
     if running.reads_ahead:  # Borrowing them would disturb their owner.
         return WorkerGenerators(torch.Generator())
     context = running.context
-    info = context.info if context else get_worker_info()  # not through the context, which notes who has asked
+    if context is None and (reader := current_sample.get()) is not None:
+        context = reader.context
+    info = context.info if context else None
     if info is None or info.generator is torch.default_generator:
         return WorkerGenerators()
     return WorkerGenerators(info.generator)

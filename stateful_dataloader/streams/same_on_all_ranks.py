@@ -17,15 +17,17 @@ from typing import Any
 from .. import torch_private
 from ..checkpoint.fingerprint import fingerprint
 from ..compat.hugging_face import HuggingFaceAdapter
-from ..holdings import own_attributes
+from ..holdings import holdings_of
 from ..ranks import group_rank
-from ..walk import Walk
+from ..walk import Found, Walk
 from .sharded import ShardedStream
 from .shards import unsigned
 
 _FIRST_BYTES = 4096
+_ARGUMENTS = ("args", "__defaults__")  # tuples that are no lists of files, though they may hold some
 
-_built: defaultdict[str, dict[int, int]] = defaultdict(dict)  # for each kind of stream, the number of each checksum
+_built: defaultdict[str, list[int]] = defaultdict(list)  # for each kind of stream, the checksums in their order
+_compared: set[str] = set()  # the keys of those that this rank has compared
 
 
 class FileCheck:
@@ -33,33 +35,45 @@ class FileCheck:
 
     def __init__(self, stream: Any, copies: int) -> None:
         """Only streams of the same kind, with as many copies, are compared."""
-        self._kind = f"{type(stream).__qualname__}/{copies}"
-        self._checksum = _checksum_of_files(stream)
-        self._has_passed = False
-        self._key()
+        self.__setstate__((f"{type(stream).__qualname__}/{copies}", _checksum_of_files(stream)))
 
-    def _key(self) -> str:
-        """A stream that was built in another process takes its number as it starts."""
-        numbers = _built[self._kind]
-        return f"{self._kind}/{numbers.setdefault(self._checksum, len(numbers))}"
+    def __getstate__(self) -> tuple[str, int]:
+        return self._kind, self._checksum
+
+    def __setstate__(self, state: tuple[str, int]) -> None:
+        """A stream that is sent to a spawned rank counts as built there."""
+        self._kind, self._checksum = state
+        self._has_passed = False
+        if self._checksum not in _built[self._kind]:
+            _built[self._kind].append(self._checksum)
 
     def compare_with_other_ranks(self) -> None:
+        """The streams that were built before it too, since one more or less would shift its number."""
         own = group_rank()
         if own is None or self._has_passed:
             return
-        # The store may live in rank 0, which has ended while this rank iterates alone.
-        with contextlib.suppress(RuntimeError):
-            # torchrun keeps its store when it restarts a job, whose files may have changed.
-            store = torch_private.store_under(f"stateful_dataloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
-            rank, checksum = map(int, store.compare_set(self._key(), "", f"{own.rank} {self._checksum}").split())
-            if checksum != self._checksum:
-                raise ValueError(
-                    f"the stream in Partitioned has other files on rank {own.rank} than on rank {rank}, so most of the "
-                    "data would be lost. Give every rank all the files, and build the same streams in the same order: "
-                    "Partitioned deals the copies out to the ranks. For a stream that only one rank builds, pass "
-                    "rank=0 and world_size=1"
-                )
+        built = _built[self._kind]
+        for number, checksum in enumerate(built[: built.index(self._checksum) + 1]):
+            key = f"{self._kind}/{number}"
+            if checksum == self._checksum or key not in _compared:
+                _compared.add(key)
+                # The store may live in rank 0, which has ended while this rank iterates alone.
+                with contextlib.suppress(RuntimeError):
+                    _compare(key, own.rank, checksum)
         self._has_passed = True
+
+
+def _compare(key: str, rank: int, checksum: int) -> None:
+    # torchrun keeps its store when it restarts a job, whose files may have changed.
+    store = torch_private.store_under(f"stateful_dataloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
+    first, noted = map(int, store.compare_set(key, "", f"{rank} {checksum}").split())
+    if noted != checksum:
+        raise ValueError(
+            f"the stream in Partitioned has other files on rank {rank} than on rank {first}, so most of the data would "
+            "be lost. Give every rank all the files, and build the same streams in the same order: Partitioned deals "
+            "the copies out to the ranks. Any list of paths that the stream holds counts, so keep a rank's own log or "
+            "cache as a single path. For a stream that only one rank builds, pass rank=0 and world_size=1"
+        )
 
 
 def _checksum_of_files(stream: Any) -> int:
@@ -71,16 +85,27 @@ def _checksum_of_files(stream: Any) -> int:
         if isinstance(found.value, ShardedStream):
             lists += found.value._shards.columns()
             continue
-        held = found.value if type(found.value) is dict else own_attributes(found.value) or {}
+        held = filter(_lists_files, _values_in(found))
         # Sorted, since a list that was made from a set has another order in each process.
-        lists += [sorted(unsigned(list(part)), key=_checksum_of_name) for part in held.values() if _lists_files(part)]
+        lists += [sorted(unsigned(list(files)), key=_checksum_of_name) for files in held]
     return fingerprint(sorted({_checksum_of_list(shards) for shards in lists}))
 
 
+def _values_in(found: Found) -> list[Any]:
+    """A dict's values, a table's columns, a function's closure and arguments, or an object's attributes."""
+    value = found.value
+    if type(value) is dict or (type(value).__name__ == "DataFrame" and hasattr(value, "items")):
+        return [part for _, part in value.items()]
+    if found.holding.name in _ARGUMENTS:
+        return list(value) if type(value) is tuple else []
+    return [each.value for each in holdings_of(value) if not each.is_global and each.name not in _ARGUMENTS]
+
+
 def _lists_files(value: Any) -> bool:
-    """Whether every item is a path, or a record with one."""
+    """Whether every item or key is a path, or a record with one."""
     is_array = hasattr(type(value), "__array__") and getattr(value, "ndim", 0) == 1
-    return (is_array or type(value) in (list, tuple, set, frozenset)) and len(value) > 0 and all(map(_path_in, value))
+    is_plain = type(value) in (list, tuple, set, frozenset, dict)
+    return (is_array or is_plain) and len(value) > 0 and all(map(_path_in, value))
 
 
 def _checksum_of_list(shards: list[Any]) -> int:

@@ -13,7 +13,6 @@ from ..checkpoint.generators import draw_seed
 from ..checkpoint.shard_changes import changes_since
 from ..checkpoint.shards import FOLLOW_LOADER, WorkerId, WorkerShards, cycle_shards, first_shards
 from ..engine.worker.context import get_worker_info, running
-from ..engine.worker.one_reader import has_open_shards, note_thread_outside_read
 from ..errors import StateError, log_changes, warn_of_resume
 from ..integers import check_integer
 from ..protocols import Sharding
@@ -102,7 +101,6 @@ class ShardedStream(RankedDataset[T_co]):
         checksum, names = self._shards.checksums(self._shards.count)
         self._sharding = Sharding(self._shards.count, checksum, bool(shuffle), seed, buffer_size, names)
         self._epoch = FOLLOW_LOADER
-        self._may_be_inside_read = has_open_shards()
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffle for this epoch until the next call. Before the first, or after -1, it follows the loader's epoch.
@@ -157,8 +155,6 @@ class ShardedStream(RankedDataset[T_co]):
 
     def _worker(self, seed: int) -> WorkerId:
         self._check_share()
-        if not self._may_be_inside_read:
-            note_thread_outside_read()
         info = get_worker_info()
         return WorkerId(*self._ranks(), info.id if info else 0, info.num_workers if info else 1, seed)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -57,9 +58,9 @@ class Shards:
         return self._read(**self._shared, **self._own_keywords(index))
 
     def describe(self, index: int) -> str:
-        """Anything but a path, a number or a range may hold credentials, and is not shown."""
+        """Anything but a path, a number or a range may hold credentials, and is not shown. Nor is a command line."""
         shard = self._arguments[index] if self._arguments else None
-        if isinstance(shard, str | os.PathLike):
+        if isinstance(shard, os.PathLike) or (isinstance(shard, str) and not re.search(r"\s|^pipe:", shard)):
             return f"the shard {without_secrets(os.fsdecode(shard))!r:.200}"
         return f"the shard {shard!r}" if isinstance(shard, int | range) else f"the shard at index {index}"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..checkpoint.generators import derive_seed
-from ..engine.worker.awaiting import all_awaited, awaited
+from ..engine.worker.awaiting import all_awaited, awaited, then
 from ..engine.worker.loads import gets_many
 from ..protocols import Functions
 from ..sampler.permutation import Permutation
@@ -84,7 +84,7 @@ class Mapped(Layer):
         self._function = function
 
     def get(self, position: int) -> Any:
-        return self._function(awaited(self._under.get(position)))
+        return then(self._function, self._under.get(position))
 
     def get_many(self, positions: list[int]) -> list[Any]:
         return [self._function(item) for item in self._under.get_list(positions)]

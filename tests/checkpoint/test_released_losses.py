@@ -44,3 +44,15 @@ def test_the_user_is_told_if_read_asks_for_the_workers(name, is_told, caplog):
     _log_old_split.cache_clear()
     mended.resume(name, 1, archive.read(RELEASE, "mended", f"{name}/1/1")["state"])
     assert caplog.text.count("rows are missing until the next epoch") == is_told
+
+
+@pytest.mark.parametrize("every", [1, 100])
+@pytest.mark.parametrize("batches", [1, 3, None])
+def test_the_end_of_an_old_epoch_is_played_by_its_own_rules(every, batches):
+    saved = archive.read(RELEASE, "mended", f"after-break/{every}")
+    with resumed(mended.summing(every), saved["state"]) as loader:
+        assert mended.steps(iter(loader), batches) == saved["expected"][:batches]
+        loader.set_epoch(2)
+        iterator = iter(loader)
+        with resumed(mended.summing(every), loader.state_dict()) as again:
+            assert mended.steps(iter(again)) == mended.steps(iterator) != []

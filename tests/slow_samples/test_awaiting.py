@@ -228,3 +228,19 @@ def test_a_cancelled_read_in_a_collate_fn_or_a_node_costs_one_item(build):
     with pytest.raises((RuntimeError, asyncio.CancelledError)):
         next(items)
     assert list(items) == [3, 4, 5]
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"threads_per_worker": 2}, {"num_workers": 1}])
+def test_the_fields_of_a_stacked_sample_are_awaited(options):
+    pairs = StatefulDataLoader(StackDataset(Remote(), range(6)), 3, collate_fn=list, **options)
+    assert [sample for batch in pairs for sample in batch] == [(index, index) for index in range(6)]
+    named = StatefulDataLoader(StackDataset(a=Remote(), b=Remote()), 6, **options)
+    assert next(iter(named))["b"].tolist() == list(range(6))
+
+
+def test_a_coroutine_may_await_an_item_of_a_view():
+    class Awaiting(Wrapper):
+        async def __getitem__(self, index):
+            return await self.inner[index] + 1
+
+    assert list(StatefulDataLoader(Awaiting(View(Remote()).map(lambda item: 2 * item)), None)) == [1, 3, 5, 7, 9, 11]

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextvars
+import functools
+import itertools
 import json
 import queue
 import threading
@@ -82,12 +84,12 @@ def test_a_stream_beside_it_and_the_collate_fn_still_see_their_worker():
 class Wrapper(IterableDataset):
     """After the stream, a thread of its own reads another."""
 
-    def __init__(self, read):
-        self.stream = ShardedStream(read, SHARDS)
+    def __init__(self, read, other=in_a_thread):
+        self.stream, self.other = ShardedStream(read, SHARDS), other
 
     def __iter__(self):
         yield from self.stream
-        yield from in_a_thread(range(40, 50))
+        yield from self.other(range(40, 50))
 
 
 def in_a_thread_with_context(shard):
@@ -105,45 +107,67 @@ def in_a_thread_that_may_die(shard):
 @pytest.mark.parametrize("kind", ["processes", "partitioned", "partitioned workers", "torch's"])
 def test_inside_a_wrapper_a_thread_of_read_needs_its_context(kind):
     start = threading.Thread.start
-    assert sorted(flat(LOADERS[kind](Wrapper(in_a_thread_with_context)))) == list(range(50))
+    other = ByWorker if "partitioned" in kind else in_a_thread  # A thread cannot tell which copy it is.
+    assert sorted(flat(LOADERS[kind](Wrapper(in_a_thread_with_context, other)))) == list(range(50))
     for read in (in_a_thread, in_a_thread_that_may_die):
         with pytest.raises(RuntimeError, match="copy_context"):
-            list(LOADERS[kind](Wrapper(read)))
+            list(LOADERS[kind](Wrapper(read, ByWorker)))
     assert threading.Thread.start is start
 
 
-def test_a_wrapper_may_read_each_of_its_streams_in_a_thread():
+@pytest.mark.parametrize("kind", ["processes", "partitioned workers"])
+def test_a_wrapper_may_read_its_iterators_in_a_thread(kind):
     class Threaded(IterableDataset):
         streams = ShardedStream(ByWorker, SHARDS[:2]), ShardedStream(ByWorker, SHARDS[2:])
 
         def __iter__(self):
-            first = iter(self.streams[0])
-            yield next(first)
+            first, second = map(iter, self.streams)
+            yield from itertools.islice(first, 1)
             with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                yield from pool.submit(list, self.streams[1]).result()
-                yield from pool.submit(list, ByWorker(range(40, 50))).result()
+                yield from pool.submit(list, second).result()
             yield from first
 
-    assert sorted(flat(LOADERS["processes"](Threaded()))) == list(range(50))
+    assert sorted(flat(LOADERS[kind](Threaded()))) == list(range(40))
 
 
-def running_ahead(shard):
+def test_a_stream_that_is_a_shard_is_not_split_again_in_a_thread():
+    inner = ShardedStream(ByWorker, SHARDS)
+
+    def read(shard):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(list, inner).result()
+
+    with pytest.raises(RuntimeError, match="copy_context"):
+        list(LOADERS["processes"](Wrapper(read)))
+
+
+def running_ahead(shard, ask=torch.utils.data.get_worker_info, has_context=False):
     """Its thread asks between the loader's steps too."""
     rows = queue.Queue(1)
 
     def fill():
-        for row in ByWorker(shard):
+        for row in ByWorker(shard, ask):
             rows.put(row)
             time.sleep(0.002)
         rows.put(None)
 
-    threading.Thread(target=fill, daemon=True).start()
+    target = functools.partial(contextvars.copy_context().run, fill) if has_context else fill
+    threading.Thread(target=target, daemon=True).start()
     return iter(rows.get, None)
 
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_thread_that_runs_ahead_of_read_sees_one_reader(kind):
     assert sorted(flat(LOADERS[kind](ShardedStream(running_ahead, SHARDS)))) == list(range(40))
+
+
+@pytest.mark.parametrize("ask", [torch.utils.data.get_worker_info, get_worker_info])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_so_does_one_with_its_context_inside_a_wrapper(kind, ask):
+    stream = Wrapper(
+        lambda shard: running_ahead(shard, ask, has_context=True), lambda rows: ByWorker(rows, get_worker_info)
+    )
+    assert sorted(flat(LOADERS[kind](stream))) == list(range(50))
 
 
 def test_a_loader_inside_read_has_workers_of_its_own():

@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import functools
+import pickle
 
 import numpy as np
 import pytest
@@ -17,7 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.forks]
 
 @pytest.fixture(autouse=True)
 def in_a_new_program(monkeypatch):
-    monkeypatch.setattr(same_on_all_ranks, "_built", collections.defaultdict(dict))
+    monkeypatch.setattr(same_on_all_ranks, "_built", collections.defaultdict(list))
+    monkeypatch.setattr(same_on_all_ranks, "_compared", set())
 
 
 class Files(IterableDataset):
@@ -37,7 +40,28 @@ class Configured(IterableDataset):
         return iter(Files(self.settings.data["files"]))
 
 
+class Opened(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+def by_default(paths):
+    return Opened(lambda paths=paths: Files(paths))
+
+
+def as_keys(paths):
+    sizes = dict.fromkeys(paths, 1)
+    return Opened(lambda: Files(list(sizes)))
+
+
 STREAMS = {
+    "closure": lambda paths: Opened(lambda: Files(paths)),
+    "partial": lambda paths: Opened(functools.partial(Files, paths)),
+    "default": by_default,
+    "keys": as_keys,
     "shards": lambda paths: ShardedStream(TextLines, paths),
     "own stream": lambda paths: Files(list(map(str, paths))),
     "array": lambda paths: Files(np.array(list(map(str, paths)))),
@@ -129,6 +153,35 @@ def test_a_stream_that_one_rank_builds_first_and_alone_must_say_so(ranks, expect
         return outcome(Partitioned(ShardedStream(range, [2] * 8), 4))
 
     assert on_ranks(2, train) == expected
+
+
+def test_files_in_a_table(tmp_path):
+    pandas = pytest.importorskip("pandas")
+
+    def train():
+        own = table[dist.get_rank() :: 2]
+        return outcome(Partitioned(Opened(lambda: Files(list(own["path"]))), 4))
+
+    table = pandas.DataFrame({"path": list(map(str, corpus(tmp_path))), "rows": 1})
+    assert on_ranks(2, train).count("refused") == 1
+
+
+def test_a_stream_that_never_starts_does_not_hide_a_split():
+    def train():
+        if dist.get_rank() == 0:
+            Partitioned(ShardedStream(range, [1] * 8), 4)
+        return outcome(Partitioned(ShardedStream(range, [2 + dist.get_rank()] * 8), 4))
+
+    assert on_ranks(2, train).count("refused") == 1
+
+
+def test_streams_that_were_sent_to_the_ranks_may_start_in_any_order():
+    def train():
+        same_on_all_ranks._built.clear()  # as in a spawned process
+        return [outcome(stream) for stream in pickle.loads(sent)[:: 1 if dist.get_rank() else -1]]
+
+    sent = pickle.dumps([Partitioned(ShardedStream(range, [rows] * 8), 4) for rows in (1, 2)])
+    assert on_ranks(2, train) == [[8, 4], [4, 8]]
 
 
 def test_a_rank_may_build_a_stream_again_or_one_more_after_the_others():

@@ -146,6 +146,13 @@ def test_a_loader_and_its_resume(tmp_path, shown, workers):
             shown += changed, missing
 
 
+def test_a_shard_that_is_a_command_line(shown):
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(ShardedStream(lambda shard: [1 / 0], [f"pipe:curl -H 'Authorization:Bearer {SECRET}' a.tar"]))
+    assert "the shard at index 0" in caught.value.__notes__[0]
+    shown.append(caught.value)
+
+
 def test_a_skipped_sample(tmp_path, shown, caplog):
     class Remote:
         def __len__(self):

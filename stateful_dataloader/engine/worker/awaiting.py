@@ -20,6 +20,8 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
 
 def awaited(value: Any, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> Any:
     """The result of `value` if it is a coroutine, and otherwise `value`. The coroutine runs inside `around()`."""
+    if type(value) is not CoroutineType and is_pending(value):
+        value = _with_results(value)
     # On the loop itself nothing may block. The caller there is a coroutine of the user's, and can await it.
     if type(value) is not CoroutineType or threading.current_thread().name == _THREAD_NAME:
         return value
@@ -30,10 +32,40 @@ def awaited(value: Any, around: Callable[[], AbstractContextManager[None]] = nul
     return result
 
 
+def is_pending(sample: Any) -> bool:
+    """Whether it is a coroutine, or a tuple or dict with one among its fields, as `StackDataset` gives."""
+    kind = type(sample)
+    if kind is tuple or kind is dict:
+        return CoroutineType in map(type, sample.values() if kind is dict else sample)
+    return kind is CoroutineType
+
+
+def then(function: Callable[[Any], Any], sample: Any) -> Any:
+    """`function` of the awaited sample. On the event loop itself, that is another coroutine."""
+    sample = awaited(sample)
+    return _call_with_result(function, sample) if type(sample) is CoroutineType else function(sample)
+
+
+async def _call_with_result(function: Callable[[Any], Any], sample: Any) -> Any:
+    return await _result_of(function(await _result_of(sample)))
+
+
+async def _with_results(sample: Any) -> Any:
+    if type(sample) is dict:
+        return {key: await _result_of(field) for key, field in sample.items()}
+    return tuple([await _result_of(field) for field in sample])
+
+
+async def _result_of(value: Any) -> Any:
+    while type(value) is CoroutineType:  # An `async def` wrapper may return its dataset's coroutine.
+        value = await value
+    return await _with_results(value) if is_pending(value) else value
+
+
 def all_awaited(samples: Any, wait: Callable[[Any], Any] = awaited) -> Any:
     """For what `__getitems__` returns: it may be a coroutine, or a list of them."""
     samples = wait(samples)
-    if type(samples) is not list or CoroutineType not in map(type, samples):
+    if type(samples) is not list or not any(map(is_pending, samples)):
         return samples
     try:
         return list(map(wait, samples))
@@ -49,7 +81,7 @@ def runs_coroutines(collate_fn: Callable[[Any], Any], is_batched: bool) -> bool:
         result = collate_fn([sample] if is_batched else sample)
     has_run = inspect.getcoroutinestate(sample) != inspect.CORO_CREATED
     _close([sample, result])
-    return has_run or inspect.isawaitable(result)
+    return has_run or (inspect.isawaitable(result) and result is not sample)
 
 
 def _close(values: list[Any]) -> None:
@@ -64,8 +96,7 @@ async def _outcome_of(
 ) -> tuple[Any, list[BaseException]]:
     try:
         with around():
-            while type(value) is CoroutineType:  # An `async def` wrapper may return its dataset's coroutine.
-                value = await value
+            value = await _result_of(value)
     except BaseException as error:  # Even SystemExit, which would end the loop's thread.
         return None, [error]
     return value, []

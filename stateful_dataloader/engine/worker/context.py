@@ -135,6 +135,16 @@ class WorkerContext:
         self.best_effort = best_effort
         self.shard_count = shard_count
 
+    @contextlib.contextmanager
+    def by_rules_of(self, began_in_format_3: bool) -> Iterator[None]:
+        """For replaying an earlier epoch, which may be older than this one's format."""
+        own = self.began_in_format_3
+        try:
+            self.began_in_format_3 = own or began_in_format_3
+            yield
+        finally:
+            self.began_in_format_3 = own
+
     def read_info(self) -> WorkerInfo | None:
         self.info_was_read = True
         return self._shown_info

@@ -16,7 +16,7 @@ from ..program_generators import ProgramGenerators
 from ..search import Inherited
 from .config import WorkerConfig
 from .context import WorkerContext, make_contexts
-from .one_reader import InfoByAsker
+from .one_reader import share_among_copies
 from .user_state import UserState, WaitingLoad
 from .worker import Worker
 
@@ -62,9 +62,8 @@ class WorkerFactory(NamedTuple):
         contexts = make_contexts(
             datasets, config.shown_workers, config.base_seed, where, config.seeds_each_sample, bool(config.partitions)
         )
-        if config.partitions:  # Copies swap torch's info at every step, and `read`'s threads may ask at any time.
-            for context in contexts.values():
-                context.torch_info = InfoByAsker(context.torch_info)
+        if config.partitions:
+            share_among_copies(contexts.values())
             if where is Where.PROCESS:
                 torch_private.set_worker_info(contexts[min(contexts)].torch_info)
         handlers: list[Handler] = []

@@ -16,7 +16,7 @@ from ...redaction import describe_error
 from ..failure import describe_indices
 from ..messages import Skipped, Task
 from ..pools import Cancellation, Cancelled
-from .awaiting import all_awaited, awaited
+from .awaiting import all_awaited, awaited, is_pending
 from .config import WorkerConfig
 from .context import WorkerContext, current_sample, running
 from .loads import gets_many
@@ -74,6 +74,8 @@ class MapFetcher:
             raise
         if cancellation.requested:
             raise Cancelled
+        if samples and is_pending(samples[0]):
+            samples = list(map(self._await, samples))
         return samples, len(samples)
 
     def durations(self) -> Sequence[float]:
@@ -124,7 +126,7 @@ class MapFetcher:
         if self._seed is not None and task.places:
             self._seed("sample", task.places[offset])
         sample = self._dataset[index]
-        return sample if type(sample) is not CoroutineType else self._await(sample)
+        return self._await(sample) if is_pending(sample) else sample
 
     def _load_all(self, task: Task, indices: Any) -> Any:
         if self._seed is not None and task.places:
@@ -139,7 +141,7 @@ class MapFetcher:
         return index
 
     def _await(self, value: Any) -> Any:
-        if type(value) is not CoroutineType or self._collate_awaits():
+        if not is_pending(value) or self._collate_awaits():
             return value
         # The event loop's thread learns through this which worker it is running for.
         token = current_sample.set(Sample(self._context, None, "sample", None))

@@ -10,7 +10,7 @@ for each call. It is replaced once, by an object that answers according to who a
 |-----------------------------------------------------------|------------------------------------------------------|
 | `read`, or a thread that runs in a copy of its context    | worker 0 of 1                                        |
 | other code on the worker's own threads                    | the real worker                                      |
-| a user's thread, if the dataset is the `ShardedStream`    | worker 0 of 1, since no other stream could be asking |
+| a user's thread, if the dataset is the `ShardedStream`    | worker 0 of 1, since there is no other stream        |
 | a user's thread, if the `ShardedStream` is in a wrapper   | an error: Python does not say who started a thread   |
 """
 
@@ -20,7 +20,7 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +28,7 @@ import torch
 from ... import torch_private
 from ...errors import logger
 from ...protocols import sharding_of
-from .context import WorkerInfo, current_sample, running, worker_info_of
+from .context import WorkerContext, WorkerInfo, current_sample, running, worker_info_of
 
 T = TypeVar("T")
 
@@ -36,12 +36,12 @@ _UNKNOWN_THREAD = (
     "a thread asked for the number of workers while a ShardedStream inside the dataset had a shard open. If `read` "
     "started the thread, it must see one worker, and otherwise all of them; the wrong answer would lose or repeat "
     "data. In `read`, give the thread contextvars.copy_context().run as its target. Elsewhere, use nodes.Prefetcher, "
-    "or read num_workers before the thread starts"
+    "or ask before the thread starts; a ShardedStream asks in iter()"
 )
 
 
 class _Readers:
-    """What one worker's info knows of its shards."""
+    """The open shards of a worker, or of all the copies of a partitioned stream in one process."""
 
     def __init__(self) -> None:
         self.open: weakref.WeakValueDictionary[int, OneReader] = weakref.WeakValueDictionary()  # by id
@@ -49,15 +49,6 @@ class _Readers:
 
     def any_open(self) -> OneReader | None:
         return next(filter(None, (reference() for reference in self.open.valuerefs())), None)
-
-
-class _ThisThread(threading.local):
-    """What is known of a user's thread."""
-
-    is_outside_read = False
-
-
-_this_thread = _ThisThread()
 
 
 class OneReader:
@@ -100,16 +91,19 @@ class OneReader:
 
     def info(self) -> WorkerInfo | None:
         info = worker_info_of(self.context)
-        # A worker of a loader that `read` has made inherits this object, but has another info.
-        if info is None or torch.utils.data.get_worker_info() is not self.torch_info:
+        if info is None or not self.answers_for(torch.utils.data.get_worker_info()):
             return info
         return dataclasses.replace(info, **{name: self.show(name, getattr(info, name)) for name in self._changes})
+
+    def answers_for(self, torch_info: object) -> bool:
+        """A worker of a loader that `read` has made inherits this object, but has an info of its own."""
+        return torch_info is None or (type(torch_info) is InfoByAsker and _readers_of(torch_info) is self._readers)
 
     def _take_over(self) -> None:
         info = torch.utils.data.get_worker_info()
         if info is not None:
             if type(info) is not InfoByAsker:
-                info = InfoByAsker(info)
+                info = InfoByAsker(info, _Readers())
                 torch_private.set_worker_info(info)
             self._readers = _readers_of(info)
             self._readers.open[id(self)] = self
@@ -134,16 +128,17 @@ class ReaderOfFormat3(OneReader):
 def _log_old_split() -> None:
     logger.warning(
         "This epoch began under an earlier release and goes on as it would have, so `read` sees all the workers. If it "
-        "splits its shard among them, rows are missing until the next epoch. An endless stream needs set_epoch for that"
+        "splits its shard among them, rows are missing until the next epoch. To leave an endless one, take a "
+        "batch from it and then call iter() again"
     )
 
 
 class InfoByAsker(torch_private.TorchWorkerInfo):
     """Stands in for torch's worker info, and answers as in the table above."""
 
-    def __init__(self, real: Any) -> None:
+    def __init__(self, real: Any, readers: _Readers) -> None:
         object.__setattr__(self, "_real", real)
-        object.__setattr__(self, "_readers", _Readers())
+        object.__setattr__(self, "_readers", readers)
 
     def __getattribute__(self, name: str) -> Any:
         info = object.__getattribute__(self, "_real")
@@ -152,13 +147,10 @@ class InfoByAsker(torch_private.TorchWorkerInfo):
             return real
         reader = current_sample.get()
         if isinstance(reader, OneReader):
-            return reader.show(name, real) if reader.torch_info is self else real
-        if reader is not None or _is_workers_thread():
+            return reader.show(name, real) if reader.answers_for(self) else real
+        if reader is not None or _is_workers_thread() or (reader := _readers_of(self).any_open()) is None:
             return real
-        reader = _readers_of(self).any_open()
-        if sharding_of(info.dataset) is not None:  # Under `Partitioned`, the open shard may be another copy's.
-            return (reader or OneReader(hides_ranks=False, seed=None)).show(name, real)
-        return real if reader is None or _this_thread.is_outside_read else reader.show_unknown_thread(name, real)
+        return reader.show(name, real) if sharding_of(info.dataset) else reader.show_unknown_thread(name, real)
 
 
 def _is_workers_thread() -> bool:
@@ -170,15 +162,11 @@ def _readers_of(info: object) -> _Readers:
     return readers
 
 
-def has_open_shards() -> bool:
-    """Whether `read` may be running in this worker, on any thread."""
-    info = torch.utils.data.get_worker_info()
-    return type(info) is InfoByAsker and bool(_readers_of(info).open)
-
-
-def note_thread_outside_read() -> None:
-    """This thread is reading a stream that `read` cannot have made, so it is a wrapper's."""
-    _this_thread.is_outside_read = True
+def share_among_copies(contexts: Iterable[WorkerContext]) -> None:
+    """The copies of a partitioned stream swap torch's info at every step, and `read`'s threads may ask at any time."""
+    readers = _Readers()
+    for context in contexts:
+        context.torch_info = InfoByAsker(context.torch_info, readers)
 
 
 def reads_one_ranks_shard() -> bool:

@@ -122,13 +122,17 @@ class Replayer:
 
     def _settle(self, state: WorkerState) -> None:
         if state.previous_epoch_tail is not None:
-            self._restore_and_replay(state.previous_epoch_tail)
-            self._maker.drop_iterator()
+            self._play_tail(state.previous_epoch_tail)
         self._take_up(state)
         # A converted worker has no generators beside its snapshot, so the snapshot is their only record.
         # Under `seed=` it never is: the epoch's seeding gives them, even if none were saved.
         is_only_record = state.converted and not self._config.seeded and self._config.num_workers > 0
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
+
+    def _play_tail(self, tail: WorkerState) -> None:
+        with self._context.by_rules_of(tail.began_in_format_3):
+            self._restore_and_replay(tail)
+            self._maker.drop_iterator()
 
     def _take_up(self, state: WorkerState) -> None:
         """What comes before the snapshot is loaded."""
