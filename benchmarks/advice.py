@@ -81,7 +81,9 @@ PLANTED = {
         {"seed": 0, "max_workers": 16},
     ),
     "computing": Planted(lambda: Samples(240, compute), {"num_workers": 1}, {"num_workers": 2}),
-    "stragglers": Planted(lambda: Samples(400, straggle), {"num_workers": 4}, {"seed": 0}),
+    "stragglers": Planted(
+        lambda: Samples(400, straggle), {"num_workers": 4, "prefetch_factor": 2}, {"prefetch_factor": None}
+    ),
     "collate_fn": Planted(lambda: Samples(960), {"num_workers": 1, "collate_fn": compute}, {"num_workers": 2}),
     "a large state": Planted(
         LargeState, {"num_workers": 1, "snapshot_every_n_steps": 1}, {"snapshot_every_n_steps": 50}

@@ -16,26 +16,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 TorchWorkerInfo = worker.WorkerInfo
 
 
-class _WatchedInfo(worker.WorkerInfo):
-    """It counts how often it is asked which worker this is, and notes the names that it is `asked` for."""
-
-    reads = 0
-    asked: set[str] = set()  # noqa: RUF012 - for a copy that is being unpickled
-
-    def __getattribute__(self, name: str) -> Any:
-        object.__getattribute__(self, "asked").add(name)
-        if name in ("id", "seed", "dataset"):
-            object.__setattr__(self, "reads", self.reads + 1)
-        return super().__getattribute__(name)
-
-
-def make_worker_info(id: int, num_workers: int, seed: int, dataset: object, asked: set[str] | None = None) -> Any:
-    """Build what `torch.utils.data.get_worker_info()` returns. Given `asked`, it is watched, and has `reads`."""
-    info: Any = object.__new__(worker.WorkerInfo if asked is None else _WatchedInfo)
-    if asked is not None:
-        object.__setattr__(info, "asked", asked)
-    type(info).__init__(info, id=id, num_workers=num_workers, seed=seed, dataset=dataset)
-    return info
+def make_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> Any:
+    """Build what `torch.utils.data.get_worker_info()` returns."""
+    return worker.WorkerInfo(id=id, num_workers=num_workers, seed=seed, dataset=dataset)
 
 
 def set_worker_info(info: Any) -> None:

@@ -225,7 +225,8 @@ class Assembly:
             )
             check = ResumeCheck(waiting, has_state or settings.is_stream, self._warn)
             is_inline = workers.pool.is_inline
-            ahead = Lookahead(settings, len(state.workers), is_inline, has_state, self._shares_work(state.config))
+            is_dealt = settings.max_workers is not None and self._shares_work(state.config)
+            ahead = Lookahead(settings, len(state.workers), is_inline, has_state, is_dealt)
             scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter, check, ahead)
             workers.start(state.workers, epoch, warm)
             if not (skip and reader):  # It would load samples that are to be skipped.

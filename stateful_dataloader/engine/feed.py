@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from time import perf_counter
 
-from .balancer import Balancer
-from .lookahead import QUICK_AFTER, Lookahead
+from .dealer import Dealer
+from .lookahead import QUICK_AFTER, Lookahead, RunAhead
 from .messages import Reply, Task
 from .order import SamplerReader
 from .worker_group import WorkerGroup
@@ -21,12 +21,14 @@ class Feed:
     def __init__(self, reader: SamplerReader, ahead: Lookahead, workers: WorkerGroup, turn: int) -> None:
         self.tasks: list[Task] = []
         self.usual = ahead.depth * ahead.workers  # tasks in flight under torch
-        self.balancer: Balancer | None = None
+        self.dealer: Dealer | None = None
         self._sampling = 0.0
         self._reader = reader
         self._ahead = ahead
         self._is_seekable = reader.batching.seekable is not None
-        self._is_balanced = ahead.is_balanced
+        self._is_dealt = ahead.is_dealt
+        self._run_ahead = RunAhead() if ahead.may_deepen and self._is_seekable else None
+        self.runs_ahead = self._run_ahead is not None and ahead.workers > 1
         self._depth = ahead.depth  # of one worker
         self._reach: int | None = None  # tasks that are wanted in flight if that is more than usual, or else 0
         self._home = turn  # of the next task
@@ -37,23 +39,35 @@ class Feed:
         """Give `tasks` to workers that have none. The first task, or else the next, is for the worker `turn`."""
         self.tasks = tasks
         self._home = (turn + len(tasks)) % self._ahead.workers
+        self._supervisor = workers.supervisor
         self._send = workers.supervisor.submit
-        if self._is_balanced:
-            self.balancer = Balancer(workers, self._ahead.in_order, self._depth, self._ahead.may_deepen)
-            self._send = self.balancer.submit
+        if self._is_dealt:
+            self.dealer = Dealer(workers, self._ahead.in_order, self._depth, self._run_ahead)
+            self._send = self.dealer.submit
         for task in tasks:
             self._send(task)
 
-    def stop_balancing(self, workers: WorkerGroup) -> None:
-        self.balancer = None
-        self._is_balanced = False
-        self._send = workers.supervisor.submit
+    def stop_dealing(self) -> None:
+        """From the next `move_to` on, the workers keep their turns."""
+        self.dealer = None
+        self._is_dealt = self.runs_ahead = False
+
+    def use_wait(self) -> None:
+        """The worker whose turn it is is slow. Pull further, in turn, until each of the others has enough to do."""
+        assert self._run_ahead is not None
+        supervisor = self._supervisor
+        limit = self._depth * supervisor.size + self._run_ahead.batches(supervisor)
+        while len(self.tasks) < limit and min(map(supervisor.unanswered, range(supervisor.size))) < self._depth:
+            if not self._pull_early():
+                break
+        if len(self.tasks) > self.usual:  # As many stay in flight, for the next slow sample.
+            self._reach = min(limit, max(self._reach or 0, len(self.tasks)))
 
     def fill(self) -> None:
         """Without workers, only when a batch is asked for and none is left."""
         for _ in range(len(self.tasks), self.usual or 1):
             self._pull(self._home)
-        if self._reach != 0 or self.balancer is not None:
+        if self._reach != 0 or self.dealer is not None:
             self._reach_further()
 
     def remove(self, task: Task) -> None:
@@ -69,7 +83,7 @@ class Feed:
         count = len(self.tasks)
         if count < self.usual or (self._reach and count < self._reach and self._reader.may_run_ahead()):
             self._pull(self._home if self._ahead.in_order else task.worker)
-        if self.balancer is not None or (self._reach and count + 1 < self._reach):
+        if self.dealer is not None or (self._reach and count + 1 < self._reach):
             self._reach_further()
 
     def pull_at_any_time(self) -> bool:
@@ -94,15 +108,15 @@ class Feed:
             self._size_up(len(self.tasks[0].indices) if self._ahead.threads > 1 else 1)
         while self._reach and len(self.tasks) < self._reach and self._pull_early():
             pass
-        if self.balancer is not None:
-            self.balancer.deal(self.pull_at_any_time)
+        if self.dealer is not None:
+            self.dealer.deal(self.pull_at_any_time)
 
     def _size_up(self, batch_size: int) -> None:
         reach = self._ahead.reach(batch_size, self._is_seekable)
         self._reach = reach if reach > max(1, self.usual) else 0
         self._depth = self._ahead.depth_for(batch_size)
-        if self.balancer is not None:
-            self.balancer.depth = self._depth
+        if self.dealer is not None:
+            self.dealer.depth = self._depth
 
     def _pull_timed(self, worker: int) -> Task | None:
         started = perf_counter()

@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import math
 
+from ..probing import unless_it_raises
+from ..transport.codec import size_of_batch
 from .messages import Reply
+from .pools import Supervisor
 from .settings import Settings
 
 _FULLY_PREFETCHED = 4  # copies in a process. More of them share that many batches, or memory would grow with them.
 QUICK_AFTER = 256  # batches of an epoch
 _QUICK_BYTES = 1 << 19
 _QUICK_DEPTH = 8
+MAX_BYTES_AHEAD = 256 << 20  # beyond the batches that are prefetched anyway
+MAX_BATCHES_AHEAD = 32  # likewise, for each worker
+_MEASURED = 8  # batches of an epoch, where no transport gives their size
 
 
 class Lookahead:
     """`depth` for each worker is torch's. Anything further is asked for only if the sampler allows it."""
 
-    def __init__(self, settings: Settings, workers: int, is_inline: bool, has_state: bool, shares_work: bool) -> None:
+    def __init__(self, settings: Settings, workers: int, is_inline: bool, has_state: bool, is_dealt: bool) -> None:
         self.depth = 0 if is_inline else settings.prefetch_factor or 2
         if settings.partitions is not None and workers > _FULLY_PREFETCHED * settings.pool_size:
             self.depth = math.ceil(self.depth * _FULLY_PREFETCHED * settings.pool_size / workers)
         self.threads = 1 if has_state else settings.threads_per_worker
         self.adds_places = settings.threads_per_worker > 1 and settings.seed is None
         self.in_order = settings.in_order or is_inline
-        # Out of order, each task goes to the worker that has just delivered, which shares the work out already.
-        has_choice = settings.max_workers is not None or (workers > 1 and settings.in_order)
-        self.is_balanced = shares_work and has_choice and not is_inline
-        self.may_deepen = settings.may_prefetch_more
-        # A persistent worker finishes what it was asked after a `break`, and so would draw more.
-        leaves_no_trace = not (has_state or settings.persistent_workers)
-        self._may_hurry = self.may_deepen and leaves_no_trace and settings.in_order and not self.is_balanced
+        self.is_dealt = is_dealt and not is_inline
+        # After a `break`, persistent workers finish what they were asked, and threads may share a stateful part.
+        leaves_trace = settings.persistent_workers or (has_state and settings.worker_method == "thread")
+        self.may_deepen = (
+            settings.may_prefetch_more and self.in_order and not is_inline and (self.is_dealt or not leaves_trace)
+        )
+        self._may_hurry = self.may_deepen and not (has_state or self.is_dealt)
         self.workers = workers
         self._most_workers = max(workers, settings.max_workers or 0)
 
@@ -47,5 +53,23 @@ class Lookahead:
 
     def reach(self, batch_size: int, is_seekable: bool) -> int:
         """Over all workers. When a user's sampler is asked must not depend on timing, so it is for the largest pool."""
-        workers = self._most_workers if self.is_balanced and not is_seekable else self.workers
+        workers = self._most_workers if self.is_dealt and not is_seekable else self.workers
         return workers * self.depth_for(batch_size)
+
+
+class RunAhead:
+    """How many more batches the other workers may make while the trainer waits for a slow one."""
+
+    def __init__(self) -> None:
+        self._largest = 0  # of the batches that were seen waiting with their states, in bytes
+        self._unmeasured = _MEASURED
+
+    def batches(self, supervisor: Supervisor) -> int:
+        """None until a reply has shown how large a batch is."""
+        for reply in filter(None, map(supervisor.newest_reply, range(supervisor.size))):
+            size = reply.size
+            if not size and self._unmeasured:  # It is from a thread, and measuring it is slow.
+                self._unmeasured -= 1
+                size = unless_it_raises(MAX_BYTES_AHEAD, size_of_batch, reply.batch)
+            self._largest = max(self._largest, size + reply.cost[3], 1)
+        return self._largest and min(MAX_BATCHES_AHEAD * supervisor.size, MAX_BYTES_AHEAD // self._largest)

@@ -77,5 +77,5 @@ class Reply(NamedTuple):
     skipped: Sequence[Skipped] = ()
     warnings: Sequence[str] = ()
     timing: Timing | None = None
-    is_personal: bool = False  # Even under `seed=`, another worker might have made another batch.
+    depends_on_worker: bool = False  # It has a state, or under `max_workers` has asked which worker it is.
     size: int = 0  # bytes of the batch, if it has come from another process

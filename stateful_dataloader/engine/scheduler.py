@@ -10,7 +10,7 @@ from ..checkpoint.records import EpochState, Waiting, of_fields
 from ..checkpoint.worker_state import WorkerState
 from ..errors import Advice, logger
 from ..transport.staging import Stager
-from .balancer import Balancer
+from .dealer import Dealer
 from .failure import describe_indices
 from .feed import Feed
 from .lookahead import Lookahead
@@ -130,13 +130,13 @@ class Scheduler:
     def _sound_replies(self) -> Iterator[tuple[int, Reply]]:
         staging = self._staging
         feed = self._feed
-        has_strayed = bool(feed and feed.balancer and feed.balancer.has_strayed)
+        is_dealt = bool(feed and feed.dealer)
         first = {task.positions[0] for task in feed.tasks[: feed.usual]} if feed else None  # Those are evidence enough.
         faulty = set()  # A fault need not recur, and what comes after it may then differ.
         for ahead, task, reply in self._workers.supervisor.glance():
             if reply.failure or reply.skipped:
                 faulty.add(reply.worker)
-            if (first is not None and task.positions[0] not in first) or (reply.is_personal and has_strayed):
+            if (first is not None and task.positions[0] not in first) or (reply.depends_on_worker and is_dealt):
                 continue
             if reply.samples and reply.worker not in faulty and not (staging and staging.has_in_hand(reply)):
                 yield self._place_of(task, ahead + 1), reply
@@ -179,11 +179,12 @@ class Scheduler:
                     feed.raise_sampler_error()
                 return None
             try:
-                if feed is not None and feed.balancer is not None:
-                    task, reply = self._collect_balanced(feed, feed.balancer)
+                if feed is not None and feed.dealer is not None:
+                    task, reply = self._collect_dealt(feed, feed.dealer)
                 else:
                     awaited = self._turn if self._in_order else None
-                    task, reply = self._workers.supervisor.collect(awaited, self._timeout)
+                    meanwhile = feed.use_wait if feed is not None and feed.runs_ahead else None
+                    task, reply = self._workers.supervisor.collect(awaited, self._timeout, meanwhile)
             except TimedOut as error:
                 return Setback(error)
             if reply.failure and reply.failure.is_outage:
@@ -268,17 +269,13 @@ class Scheduler:
         if not self._workers.states.all[worker].ended:
             self._workers.supervisor.submit(Task(worker))
 
-    def _collect_balanced(self, feed: Feed, balancer: Balancer) -> tuple[Task, Reply]:
-        """Once a batch depends on its worker, all that are not delivered are made at home."""
-        task, reply = balancer.collect(self._timeout, feed.pull_at_any_time)
-        if not reply.is_personal:
+    def _collect_dealt(self, feed: Feed, dealer: Dealer) -> tuple[Task, Reply]:
+        """Once a batch depends on its worker, all that are not delivered are made again, each in its turn."""
+        task, reply = dealer.collect(self._timeout, feed.pull_at_any_time)
+        if not reply.depends_on_worker:
             return task, reply
-        feed.stop_balancing(self._workers)
-        if self._workers.extra is not None:
-            self._workers.states.warn(Advice(_PERSONAL))
-        if not balancer.has_strayed:
-            balancer.send_all_home()
-            return task, reply
+        feed.stop_dealing()
+        self._workers.states.warn(Advice(_PERSONAL))
         self._evidence.known.clear()
         self._restart_workers(self._first_states)
         feed.move_to(self._workers, feed.tasks, self._turn)
@@ -302,8 +299,8 @@ class Scheduler:
         return bool(self._feed.tasks)
 
     def _awaited_worker(self) -> int | None:
-        if self._feed is not None and self._feed.balancer is not None:
-            return self._feed.balancer.awaited_worker
+        if self._feed is not None and self._feed.dealer is not None:
+            return self._feed.dealer.awaited_worker
         return self._turn if self._in_order else None
 
     def _check_resume(self, task: Task, reply: Reply) -> None:

@@ -1,5 +1,6 @@
-"""Under `seed=`, idle workers take the next batch, and the pool grows and shrinks. No batch shows it."""
+"""Workers run ahead of a slow one, and the pool grows and shrinks. No batch shows it."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from stateful_dataloader import StatefulDataLoader, get_worker_info, make_stateful
-from stateful_dataloader.engine import balancer, limits
+from stateful_dataloader.engine import limits, lookahead
 from tests import data
 from tests.slow_samples.support import Gated, Uneven, draws
 from tests.support import eventually, resumed, through_disk
@@ -35,18 +36,28 @@ def converted(dataset, batch_size, seed, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"worker_method": "thread"}, {"build": converted}, {"worker_init_fn": lambda number: None}]
 )
-def test_the_other_workers_go_on_while_one_is_slow(options):
-    assert loaded_before_the_first(Gated(200, 40), seed=0, **options) >= 40
+@pytest.mark.parametrize("seed", [None, 0])
+def test_the_other_workers_go_on_while_one_is_slow(options, seed):
+    assert loaded_before_the_first(Gated(200, 30), seed=seed, **options) >= 30
 
 
-@pytest.mark.parametrize(("options", "most"), [({"seed": 0, "prefetch_factor": 2}, 2), ({}, 2), ({"seed": 0}, 66)])
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({"prefetch_factor": 2}, 2),
+        ({"persistent_workers": True}, 2),
+        ({"sampler": list(range(200))}, 2),
+        ({}, 34),
+        ({"seed": 0, "max_workers": 2}, 66),
+    ],
+)
 def test_they_go_no_further_than_is_stated(options, most):
     assert loaded_before_the_first(Gated(200, 200, patience=1), **options) <= most
 
 
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 def test_nor_beyond_the_stated_bytes(monkeypatch, method):
-    monkeypatch.setattr(balancer, "MAX_BYTES_AHEAD", 10 << 20)
+    monkeypatch.setattr(lookahead, "MAX_BYTES_AHEAD", 10 << 20)
     assert loaded_before_the_first(Gated(99, 99, 1, nbytes=1 << 20), seed=0, worker_method=method) <= 2 + 10
 
 
@@ -57,8 +68,7 @@ def straggle(index):
 
 def epochs(dataset, counts=(None, None), **options):
     options = {"batch_size": 2, "shuffle": "sampler" not in options, "seed": 4, "collate_fn": list} | options
-    with StatefulDataLoader(dataset, **options) as loader, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The first iterator was left early")
+    with StatefulDataLoader(dataset, **options) as loader:
         return [list(itertools.islice(loader, count)) for count in counts]
 
 
@@ -93,8 +103,12 @@ def ask_late(ask):
 
 
 @pytest.mark.parametrize("ask", [lambda: get_worker_info().id, lambda: torch.utils.data.get_worker_info().id])
-def test_a_dataset_that_asks_which_worker_it_is_in_keeps_its_turns(ask):
-    [batches] = epochs(Uneven(40, ask_late(ask)), [None], shuffle=False, batch_size=1, num_workers=2)
+@pytest.mark.parametrize("most", [None, 4])
+def test_a_dataset_that_asks_which_worker_it_is_in_keeps_its_turns(ask, most):
+    with pytest.warns(UserWarning, match="max_workers is not used") if most else contextlib.nullcontext():
+        [batches] = epochs(
+            Uneven(40, ask_late(ask)), [None], shuffle=False, batch_size=1, num_workers=2, max_workers=most
+        )
     assert batches == [[[index, index % 2 if index >= 20 else None]] for index in range(40)]
 
 
@@ -118,6 +132,22 @@ class CountsLate(Uneven):
 def test_and_one_that_comes_by_a_state_in_mid_epoch():
     options = {"shuffle": False, "num_workers": 2}
     assert epochs(CountsLate(), [None], **options) == epochs(CountsLate(), [None], **options, seed=None)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_what_a_worker_keeps_to_itself_does_not_depend_on_timing(seed):
+    class Mixing(Uneven):
+        last = 0
+
+        def __getitem__(self, index):
+            last, self.last = self.last, index
+            return [*super().__getitem__(index), last]
+
+    def run(**options):
+        torch.manual_seed(0)
+        return epochs(Mixing(60, straggle), (9, None), num_workers=2, seed=seed, **options)
+
+    assert run() == run(prefetch_factor=2)
 
 
 def test_a_state_from_far_ahead_of_the_trainer_is_small_and_resumes():
@@ -260,7 +290,7 @@ def test_deaths_on_several_batches_are_not_added_up_while_another_worker_is_slow
     def extra(index):
         if index == 0:
             eventually(lambda: len(list(tmp_path.iterdir())) == 5)
-        elif index in (5, 8, 11, 14, 17) and not (tmp_path / str(index)).exists():
+        elif index in (5, 7, 11, 13, 17) and not (tmp_path / str(index)).exists():
             (tmp_path / str(index)).touch()
             os._exit(1)
 

@@ -18,7 +18,7 @@ CAUSES = {
     "waiting": r"waiting and not computing, so set threads_per_worker=16",
     "waiting, with draws": r"waiting and not computing, so pass seed= and max_workers=16",
     "computing": r"fetch, which computes, so set num_workers=2",
-    "stragglers": r"a few slow samples \(indices \d+, \d+, \d+; up to \d+ ms.*so pass seed=",
+    "stragglers": r"a few slow samples \(indices \d+, \d+, \d+; up to \d+ ms.*so leave prefetch_factor unset",
     "collate_fn": r"is collate, so set num_workers=2, or make collate_fn cheaper",
     "a large state": r"is snapshot, so raise snapshot_every_n_steps",
     "start-up": r"start-up, so set persistent_workers=True",
@@ -118,6 +118,6 @@ def test_a_collate_fn_that_waits_may_have_more_workers_than_there_are_cores():
     assert str(stats).endswith("is collate, so raise num_workers.")
 
 
-def test_workers_that_keep_their_turns_are_told_to_prefetch_more():
+def test_workers_that_cannot_run_ahead_are_told_to_prefetch_more():
     dataset = Uneven(64, lambda index: two_slow_samples(index) or get_worker_info().id)
-    assert "set prefetch_factor=16" in str(verdict(dataset, seed=0, num_workers=2))
+    assert "set prefetch_factor=16" in str(verdict(dataset, persistent_workers=True, num_workers=2))

@@ -245,7 +245,7 @@ class Supervisor:
     def _save_replies(self, worker: int) -> bool:
         """Those that changed no state need not be made again. Returns whether that is all of them."""
         replies = list(itertools.islice(self._arrived[worker], worker in self._starting, None))
-        if any(reply.is_personal for reply in replies):
+        if any(reply.depends_on_worker for reply in replies):
             return False
         if replies:
             self._saved[worker] = replies

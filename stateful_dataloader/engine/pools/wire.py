@@ -45,14 +45,16 @@ def join_request(parcel: Parcel) -> Request | Reply:
 
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
-    worker, batch, samples, update, cost, failure, skipped, warnings, timing, is_personal, _ = reply
-    label = (worker, samples, update, cost, failure, skipped, warnings, timing, is_personal, transport_seconds)
+    worker, batch, samples, update, cost, failure, skipped, warnings, timing, depends_on_worker, _ = reply
+    label = (worker, samples, update, cost, failure, skipped, warnings, timing, depends_on_worker, transport_seconds)
     return batch, pickle.dumps(label, 5)
 
 
 def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
     """The reply, its time in transport, and whether its batch could be read."""
-    worker, samples, update, cost, failure, skipped, warnings, timing, is_personal, seconds = pickle.loads(parcel.label)
+    worker, samples, update, cost, failure, skipped, warnings, timing, depends_on_worker, seconds = pickle.loads(
+        parcel.label
+    )
     batch = None
     is_whole = True
     try:
@@ -63,7 +65,7 @@ def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
         samples = 0
         failure = _unreadable(worker, request, cause)
     size = sum(map(len, parcel.buffers), len(parcel.pickled))
-    fields = (worker, batch, samples, update, cost, failure, skipped, warnings, timing, is_personal, size)
+    fields = (worker, batch, samples, update, cost, failure, skipped, warnings, timing, depends_on_worker, size)
     return of_fields(Reply, fields), seconds, is_whole
 
 

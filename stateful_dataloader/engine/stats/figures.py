@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..limits import usable_cores
+from ..order import batching_of
 from ..settings import Settings
 from .verdict import verdict_on
 
@@ -52,6 +53,7 @@ class Setup(NamedTuple):
     prefetch_factor: int | None = None  # if the user has set it
     threads_per_worker: int = 1
     is_overlapping: bool = False
+    may_run_ahead: bool = False  # of a slow worker, if `prefetch_factor` allows it
     keeps_turns: bool = False  # Each batch has to come from one worker.
     max_workers: int | None = None
     pool_size: int = 0  # now
@@ -65,6 +67,7 @@ def setup_of(settings: Settings, has_state: bool) -> Setup:
         is_stream=settings.is_stream,
         has_state=has_state,
         is_seeded=settings.seed is not None,
+        may_run_ahead=not (settings.is_stream or settings.persistent_workers) and bool(batching_of(settings).seekable),
         is_persistent=settings.persistent_workers,
         is_spawned=settings.pool_size > 0 and settings.worker_method != "thread" and not is_forked,
         prefetch_factor=None if settings.may_prefetch_more else settings.prefetch_factor,

@@ -113,7 +113,7 @@ class Meter:
 
     def _count_timing(self, task: Task, reply: Reply, timing: Timing) -> None:
         self._is_overlapping = timing.was_overlapped
-        self._keeps_turns = reply.is_personal
+        self._keeps_turns = reply.depends_on_worker
         self._setting_up = 0.0
         if not reply.samples:
             return

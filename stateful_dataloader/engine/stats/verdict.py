@@ -80,10 +80,8 @@ def _stragglers(stats: Stats) -> str:
 def _for_stragglers(stats: Stats) -> str:
     setup = stats.setup
     remedies = []
-    if stats.num_workers > 1 and setup.keeps_turns:
+    if stats.num_workers > 1 and not setup.may_run_ahead:
         remedies.append(f"set prefetch_factor={8 * (setup.prefetch_factor or 2)}")
-    elif stats.num_workers > 1 and not setup.is_seeded:
-        remedies.append("pass seed=, which lets idle workers go on meanwhile")
     elif stats.num_workers > 1 and setup.prefetch_factor:
         remedies.append("leave prefetch_factor unset, which lets idle workers go on meanwhile")
     if stats.waiting_share >= _MOST and _may_overlap(stats):

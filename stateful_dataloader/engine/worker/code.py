@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
-import inspect
 import sys
 import types
 from collections.abc import Iterator
@@ -35,13 +33,3 @@ class PeekWatch:
         if event == "call":
             names = frame.f_code.co_names
             self.has_peeked |= not (_GENERATOR_READERS.isdisjoint(names) or _GENERATOR_OWNERS.isdisjoint(names))
-
-
-def ignores_its_argument(function: object) -> bool:
-    """As the usual `seed_worker(worker_id)` does. False if that cannot be seen."""
-    if not inspect.isfunction(function) or function.__code__.co_argcount != 1:
-        return False
-    name = function.__code__.co_varnames[0]
-    used = (each.argval for each in dis.get_instructions(function) if "FAST" in each.opname or "CELL" in each.opname)
-    is_read = any(name in (names if type(names) is tuple else (names,)) for names in used)
-    return not is_read and name not in function.__code__.co_cellvars

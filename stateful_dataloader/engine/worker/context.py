@@ -18,7 +18,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
@@ -48,14 +48,16 @@ class WorkerInfo:
     generator: torch.Generator
 
 
-class _WatchedInfo(WorkerInfo):
-    """It notes the names that it is `asked` for."""
+class _Watched:
+    """Stands in for our worker info or torch's, and notes the names that it is asked for."""
 
-    asked: set[str] = set()  # noqa: RUF012 - for a copy that is being unpickled
+    def __init__(self, info: object, asked: set[str]) -> None:
+        object.__setattr__(self, "parts", (info, asked))
 
     def __getattribute__(self, name: str) -> Any:
-        object.__getattribute__(self, "asked").add(name)
-        return object.__getattribute__(self, name)
+        info, asked = object.__getattribute__(self, "parts")
+        asked.add(name)
+        return getattr(info, name)
 
 
 @dataclass
@@ -77,6 +79,7 @@ class WorkerContext:
         is_borrowed: bool = False,
         seeds_each_sample: bool = False,
         is_partition: bool = False,
+        is_dealt: bool = False,
         program: ProgramGenerators | None = None,
     ) -> None:
         self.info = info
@@ -94,11 +97,11 @@ class WorkerContext:
         self.began_in_format_3 = False  # this epoch, as `EpochConfig` explains
         self.restoring: Restoring | None = None
         self.asked: set[str] = set()  # of either info, where that is watched
-        is_watched = is_partition or seeds_each_sample
-        self.torch_info = info and torch_private.make_worker_info(
-            info.id, info.num_workers, info.seed, info.dataset, self.asked if is_watched else None
+        self._is_watched = is_partition or is_dealt
+        self.torch_info = info and self._watched(
+            torch_private.make_worker_info(info.id, info.num_workers, info.seed, info.dataset)
         )
-        self._shown_info = self.info_with(info.generator) if info and seeds_each_sample else info
+        self._shown_info = self._watched(info) if is_dealt else info
         self._own = own
         self._shared = own
         self._held_still: States | None = None
@@ -152,14 +155,15 @@ class WorkerContext:
     def info_with(self, generator: torch.Generator) -> WorkerInfo:
         """Without workers, the trainer passes for the only one."""
         info = self.info or WorkerInfo(0, 1, self.seed, self.private and self.private.search.target, generator)
-        watched = _WatchedInfo(info.id, info.num_workers, info.seed, info.dataset, generator)
-        object.__setattr__(watched, "asked", self.asked)
-        return watched
+        return self._watched(WorkerInfo(info.id, info.num_workers, info.seed, info.dataset, generator))
+
+    def _watched(self, info: T) -> T:
+        return cast(T, _Watched(info, self.asked)) if self._is_watched else info
 
     @property
     def was_asked(self) -> bool:
         """Which worker it is. Only a partition can tell if that was through torch's function."""
-        return self.info_was_read or bool(getattr(self.torch_info, "reads", 0))
+        return self.info_was_read or not self.asked.isdisjoint(("id", "seed", "dataset"))
 
     def has_drawn(self) -> bool:
         """From its own generators, since they were seeded."""
@@ -345,6 +349,7 @@ def make_contexts(
     where: Where,
     seeds_each_sample: bool,
     is_partition: bool = False,
+    is_dealt: bool = False,
 ) -> dict[int, WorkerContext]:
     """For the workers that run in one place, given each one's dataset by its number. It also sets a process up."""
     is_borrowed = where is Where.INLINE or (where is Where.PROCESS and len(datasets) > 1)
@@ -353,7 +358,12 @@ def make_contexts(
         own = WorkerGenerators(torch.Generator() if where is Where.THREAD else None)
         info = WorkerInfo(number, num_workers, base_seed + number, dataset, own.torch)
         contexts[number] = WorkerContext(
-            own, info, is_borrowed=is_borrowed, seeds_each_sample=seeds_each_sample, is_partition=is_partition
+            own,
+            info,
+            is_borrowed=is_borrowed,
+            seeds_each_sample=seeds_each_sample,
+            is_partition=is_partition,
+            is_dealt=is_dealt,
         )
     if where is Where.PROCESS:
         first = min(datasets)

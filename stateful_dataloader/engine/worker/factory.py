@@ -60,7 +60,13 @@ class WorkerFactory(NamedTuple):
         datasets = {config.shown_id(number): dataset for number, (dataset, _) in objects.items()}
         shared = self._generators_of_the_trainer() if where is Where.THREAD else []
         contexts = make_contexts(
-            datasets, config.shown_workers, config.base_seed, where, config.seeds_each_sample, bool(config.partitions)
+            datasets,
+            config.shown_workers,
+            config.base_seed,
+            where,
+            config.seeds_each_sample,
+            bool(config.partitions),
+            config.max_workers is not None,
         )
         if config.partitions:
             share_among_copies(contexts.values())

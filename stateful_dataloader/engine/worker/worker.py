@@ -13,7 +13,6 @@ from ..messages import EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation, LooksAhead, Queued
 from .batch_maker import BatchMaker
 from .caveats import Caveats
-from .code import ignores_its_argument
 from .config import WorkerConfig
 from .context import WorkerContext
 from .replay import Replayer
@@ -54,7 +53,7 @@ class Worker(LooksAhead):
         self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas=in_own_process)
         self._replayer = Replayer(config, user, context, self._maker, self._caveats)
         self._stopwatch = Stopwatch(shares_process=context.info is not None and not in_own_process)
-        self._is_personal = False  # Even under `seed=`, another worker might make other batches.
+        self._depends_on_worker = False
         self._is_initialised = False
         self._has_more = False  # in this epoch
         self._must_show_difference = False  # by its next batch
@@ -117,10 +116,22 @@ class Worker(LooksAhead):
         sent = _bytes_in(update) if update else 0
         cost = (fetching, collating, perf_counter() - made, sent)
         if update is not None or (self._context.asked and self._context.asked & _IDENTITY):
-            self._is_personal = True
+            self._depends_on_worker = True
         warnings = self._caveats.take()
         skipped = fetcher.skipped
-        fields = (self._number, batch, samples, update, cost, failure, skipped, warnings, timing, self._is_personal, 0)
+        fields = (
+            self._number,
+            batch,
+            samples,
+            update,
+            cost,
+            failure,
+            skipped,
+            warnings,
+            timing,
+            self._depends_on_worker,
+            0,
+        )
         return of_fields(Reply, fields)
 
     def _start(self, request: Start) -> Reply:
@@ -148,13 +159,9 @@ class Worker(LooksAhead):
         if epoch.shared_seed is not None:
             self._user.adapters.apply_seed(epoch.shared_seed)
         if is_new and config.num_workers and config.worker_init_fn is not None:
-            self._context.asked.clear()
             config.worker_init_fn(self._id)
-            # It may have given each worker something of its own. With `max_workers` the user has said otherwise.
-            knows_which = bool(self._context.asked) or not ignores_its_argument(config.worker_init_fn)
-            self._is_personal = knows_which and config.max_workers is None
             self._user.search.run()
-        if is_new:
+        if is_new and not self._context.is_partition:  # `max_workers` says that what it did makes no difference.
             self._context.asked.clear()
         self._is_initialised = True
         self._seed_stream()
