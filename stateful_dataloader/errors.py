@@ -54,7 +54,8 @@ class WarnOnce:
     A message's kind is its text up to the first colon.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_silent: bool = False) -> None:
+        self.is_silent = is_silent
         self._kinds: set[str] = set()
         self._until_save: dict[str, None] = {}
 
@@ -63,7 +64,7 @@ class WarnOnce:
             self._until_save[str(message)] = None
             return
         kind = message.partition(":")[0]
-        if kind not in self._kinds:
+        if kind not in self._kinds and not self.is_silent:
             self._kinds.add(kind)
             warnings.warn(str(message), UserWarning if isinstance(message, Advice) else ResumeWarning, stacklevel=2)
 

@@ -96,21 +96,6 @@ def read(holder: Any, key: Any) -> Any:
         return None
 
 
-def vacate(holding: Holding, owner: Any) -> None:
-    """Put None in its place, unless something else is there by now."""
-    _, value, holder, key, _ = holding
-    if read(holder, key) is not value:
-        return
-    if type(holder) is types.MappingProxyType:
-        setattr(next(base for base in owner.__mro__ if key in vars(base)), key, None)
-    elif type(holder) is types.CellType:
-        holder.cell_contents = None
-    elif type(key) is types.MemberDescriptorType:
-        key.__set__(holder, None)
-    else:
-        holder[key] = None
-
-
 def own_attributes(value: object) -> dict[str, Any] | None:
     """Its `__dict__` itself."""
     attributes = attribute(value, "__dict__") if type(value).__dictoffset__ or _is_local(value) else None

@@ -7,12 +7,13 @@ import operator
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
-from . import loops, torch_private
+from . import loops, peeking, torch_private
 from .arguments import OwnArguments, check_before_iterating, check_together, show_arguments
 from .checkpoint.codec import decode, encode
 from .checkpoint.records import Saved
@@ -23,15 +24,16 @@ from .compat import ADAPTERS
 from .compat.accelerate import ReplacementProbe
 from .compat.torchdata import convert_torchdata, is_torchdata_state
 from .engine.controller import Controller
+from .engine.copies import light_copy_of
 from .engine.iterator import LoaderIterator
 from .engine.lifecycle import Ticket
-from .engine.peek import peek
 from .engine.progress import Progress
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod, samplers_in
 from .engine.signature import destination_of
 from .engine.stats import Stats
 from .errors import ResumeWarning, StateError, log_changes
 from .integers import check_integer
+from .probing import unless_it_raises
 from .protocols import as_stream, follows_loader
 from .sampler import PermutationSampler
 from .streams import Partitioned, ShardedStream
@@ -91,8 +93,6 @@ class StatefulDataLoader(DataLoader[T_co]):
     threads_per_worker: int
     max_workers: int | None
     stall_timeout: float | None
-    __persistent_iterator: LoaderIterator | None
-    __reuses_iterator: bool
     _is_accelerate_prepared = ReplacementProbe()
 
     def __init__(
@@ -172,21 +172,13 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         if isinstance(self.dataset, ShardedStream):
             self.dataset._warn_of_idle_workers(self.num_workers, stacklevel=3)
-        kept = self.__persistent_iterator
-        if kept is not None and self.__reuses_iterator and not kept.is_out_of_date:
-            kept._reset(self)
-            return kept
         iterator = self._get_iterator()
-        self.__reuses_iterator = iterator is self.__persistent_iterator  # and not a subclass's wrapper around it
         self.__is_bypassed = torch_private.is_torchs_iterator(iterator)
         return iterator
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         """Where torch's loader makes its iterator, and so where its subclasses get theirs."""
-        iterator = LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
-        self.__persistent_iterator = iterator if iterator.keeps_workers else None  # Dropping it would stop them.
-        self.__reuses_iterator = False
-        return iterator
+        return LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
 
     def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
         """The state as of the last delivered batch, for `torch.save`.
@@ -215,7 +207,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
-        """Go on from a state. Iterators that were made before can no longer be used.
+        """Go on from a state. An iterator that has given a batch can no longer be used. No global generator is touched.
 
         Args:
             state_dict: One rank's state, a merged one, or torchdata's. `{}` does nothing.
@@ -250,8 +242,8 @@ class StatefulDataLoader(DataLoader[T_co]):
     def epochs(self, n: int) -> Iterator[int]:
         """The epochs below `n` that are left, with `set_epoch` called for each: `for epoch in loader.epochs(10):`.
 
-        It starts from the loaded state, or from 0. Batches that were taken before its first use, say to compute a
-        mean, do not count unless a state was saved after a whole epoch of them. A load inside the loop rolls it back.
+        Its first use starts from the load, the last `set_epoch`, or 0, so a pass before that to compute a mean does not
+        count. Nor do further passes in its body. A load inside the loop rolls it back.
         """
         return loops.epochs(self.__handle(), check_integer("n", n))
 
@@ -266,16 +258,21 @@ class StatefulDataLoader(DataLoader[T_co]):
     def peek(self) -> Any:
         """The next batch. Nothing changes, the program's generators included.
 
-        The loop gets it too, unless you meanwhile draw from a generator or change a state that it depends on. Between
-        epochs this starts and stops workers of its own. A stream that can be read only once cannot be peeked at.
+        The loop gets it too, unless you meanwhile seed, or change a state that it depends on. Between epochs, for a
+        subclass with its own iterator, and where a sampler or a dataset without workers has state, this resumes a copy
+        of the loader, with workers of its own. A stream that can be read only once cannot be peeked at.
         """
-        return peek(self.__controller, self.__settings_to_iterate())
+        settings = self.__settings_to_iterate()
+        own = StatefulDataLoader
+        is_own = type(self).__iter__ is own.__iter__ and type(self)._get_iterator is own._get_iterator
+        return peeking.peek(
+            peeking.Peeking(self, self.__controller, settings, self.__twin, not is_own, self._loader_passed_on())
+        )
 
     @property
     def epoch(self) -> int:
         """The epoch in progress or about to start."""
-        self.__controller.looks.note_read()
-        epoch: int = vars(self).get("epoch", self.__controller.epoch)
+        epoch: int = vars(self)["epoch"] if "epoch" in vars(self) else self.__controller.shown_epoch(self.__settings)
         return epoch
 
     @epoch.setter
@@ -285,8 +282,8 @@ class StatefulDataLoader(DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and tell the sampler, the dataset and their parts, in persistent workers too.
 
-        A loaded epoch that has batches left is finished first. Once you call this, call it before every epoch: a
-        `ShardedStream`, like a `DistributedSampler`, keeps its order until the next call.
+        A loaded epoch that has batches left is finished first, unless it was saved after a `break`. Once you call this,
+        call it before every epoch: a `ShardedStream`, like a `DistributedSampler`, keeps its order until the next one.
         """
         self.__controller.set_epoch(check_integer("epoch", epoch))
 
@@ -352,11 +349,8 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers. It keeps the epoch's number, and a state that was loaded but not yet used."""
-        attributes = {name: value for name, value in vars(self).items() if "_StatefulDataLoader__" not in name}
-        if isinstance(attributes["_iterator"], LoaderIterator):  # where torch's own `__iter__` keeps it
-            attributes["_iterator"] = None
         legacy = self.__controller.legacy(self.__settings())
-        return {"attributes": attributes, "arguments": self.__arguments, "legacy": legacy}
+        return {"attributes": self.__attributes(), "arguments": self.__arguments, "legacy": legacy}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
@@ -366,11 +360,25 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def __start_engine(self) -> None:
         self.__controller = Controller(self.__settings())
-        self.__persistent_iterator = None
-        self.__reuses_iterator = False
         self.__is_bypassed = False
         self.__cycling = loops.OpenEpoch()
         self.__unloadable = UnloadableCheck()
+
+    def __twin(self, copies: dict[int, Any]) -> peeking.Twin:
+        """A loader of the same class on those objects. It has copies of the other attributes, where they have any."""
+        twin = object.__new__(type(self))
+        memo = copies | {id(self): twin}
+        for name, value in self.__attributes().items():
+            vars(twin)[name] = unless_it_raises(value, light_copy_of, value, value, memo)
+        twin.__arguments = self.__arguments
+        twin.__start_engine()
+        return peeking.Twin(twin, twin.__controller, twin.__settings())
+
+    def __attributes(self) -> dict[str, Any]:
+        attributes = {name: value for name, value in vars(self).items() if "_StatefulDataLoader__" not in name}
+        if isinstance(attributes["_iterator"], LoaderIterator):  # where torch's own `__iter__` keeps it
+            attributes["_iterator"] = None
+        return attributes
 
     def __handle(self) -> loops.Handle:
         set_epoch = type(self).set_epoch  # not the attribute, which may be a subclass's own
@@ -436,7 +444,15 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _loader_ticket(self) -> Ticket:
         """Of the iterator that the state follows."""
-        return self.__controller.newest
+        return self.__controller.ticket
+
+    def _loader_last_ticket(self) -> Ticket:
+        """Of the iterator that was made last."""
+        return self.__controller.last_ticket
+
+    def _loader_passed_on(self) -> int | None:
+        """The `after_batch` that the loop is at, if a subclass's iterator reads ahead."""
+        return None
 
     def _loader_progress(self) -> Progress:
         return self.__controller.progress(self.__settings())
@@ -445,8 +461,13 @@ class StatefulDataLoader(DataLoader[T_co]):
         """The `after_batch` that leads back to this place."""
         return self.__controller.delivered
 
+    def _loader_keeping_generators(self) -> AbstractContextManager[None]:
+        """The program's are put back afterwards, and that does not count as seeding."""
+        data = self.__controller.rng.data
+        return nullcontext() if data is None else data.program.kept()
+
     def _loader_undo_look(self) -> None:
-        self.__controller.begin_loop(self.__settings(), undoes_any_look=True)
+        self.__controller.begin_loop(self.__settings())
 
     def _loader_expect_read_ahead(self, batches: int) -> None:
         """Make `after_batch` reach that far back, and hold what the trainer changes between batches."""

@@ -26,20 +26,15 @@ class Handle(NamedTuple):
 
 def epochs(loader: Handle, count: int) -> Iterator[int]:
     controller = loader.controller
-    controller.begin_loop(loader.settings(), undoes_any_look=True)
+    controller.begin_loop(loader.settings())
     epoch = controller.next_iterators_epoch
     while epoch < count:
         loads = controller.loads
-        controller.looks.begin(controller.is_loaded, is_claimed=True)
         loader.set_epoch(epoch)
         if controller.is_loaded and controller.epoch < epoch:
             controller.warn(_NOT_ITERATED)
-        try:
-            controller.looks.is_in_epoch_body = True
+        with controller.body():
             yield epoch
-            controller.end_body(loader.settings())
-        finally:
-            controller.looks.is_in_epoch_body = False
         is_rolled_back = controller.loads != loads
         epoch = controller.next_iterators_epoch if is_rolled_back else epoch + 1
 
@@ -58,6 +53,8 @@ class Cycle(Iterator[Any]):
         self._loader = loader
         self._open = open_epoch
         self._generation: int | None = None
+        self._before = loader.controller.last_ticket
+        loader.controller.cycles.add(self)
 
     def __next__(self) -> Any:
         self._join()
@@ -72,19 +69,20 @@ class Cycle(Iterator[Any]):
     def _join(self) -> None:
         controller = self._loader.controller
         if self._generation is None:
-            controller.begin_loop(self._loader.settings(), undoes_any_look=False)
-            self._generation = controller.newest.generation
-        if controller.newest.generation != self._generation:
+            controller.begin_loop(self._loader.settings(), before_cycle=self._before)
+            self._generation = controller.ticket.generation
+        ticket = controller.ticket
+        if ticket.generation != self._generation:
             raise RuntimeError(
                 "this cycle began before load_state_dict() or close(), and is out of date; call loader.cycle() again"
             )
-        if self._open.ticket != controller.newest:  # The state follows the newest iterator, which is another.
+        if self._open.ticket != ticket:  # The state has gone to another iterator meanwhile.
             self._open.iterator = None
 
     def _begin_epoch(self) -> Iterator[Any]:
         loader = self._loader
         loader.set_epoch(loader.controller.next_iterators_epoch)
         # A subclass's `__iter__` may take the ticket only at its first batch.
-        self._open.ticket = loader.controller.next_ticket
+        self._open.ticket = loader.controller.expect_cycle()
         self._open.iterator = iter(loader.batches)
         return self._open.iterator

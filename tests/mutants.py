@@ -56,8 +56,8 @@ MUTANTS = [
     (
         "read a half-fetched dataset",
         "engine/epoch.py",
-        "status.phase is not Phase.READY or self._is_spoilt:\n            return self.put_back",
-        "status.state.finished or self._is_spoilt:\n            return self.put_back",
+        "status.phase is not Phase.READY or self.is_ahead:\n            return self.put_back",
+        "status.state.finished or self.is_ahead:\n            return self.put_back",
         "engine/test_signals.py -k mid_batch",
     ),
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import zlib
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from .schema import COUNT, Items, damaged, impossible, required, show
 FORMAT = "stateful_dataloader"
 _CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT, 3: format_3.CHECKPOINT, 4: format_4.CHECKPOINT}
 VERSION = max(_CODECS)  # the one that is written
+_GAP = "\0generators"
 _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
 
 
@@ -68,4 +70,14 @@ def _version_of(state: Any) -> int:
 
 
 def _checksum(own: Any) -> int:
-    return zlib.crc32(_to_json(own).encode())
+    if type(own) is not dict or not own["generators"]:
+        return zlib.crc32(_to_json(own).encode())
+    # The same text. Most of it is generators, which seldom change between two saves.
+    before, _, after = _to_json(own | {"generators": _GAP}).partition(_to_json(_GAP))
+    generators = _as_json(tuple(own["generators"].items()))
+    return zlib.crc32(after.encode(), zlib.crc32(generators, zlib.crc32(before.encode())))
+
+
+@functools.lru_cache(maxsize=4)
+def _as_json(items: tuple[tuple[str, str], ...]) -> bytes:
+    return _to_json(dict(items)).encode()

@@ -5,10 +5,10 @@ On the left of each line is the saved name, and on the right the attribute that 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from .generators import States
-from .records import Checkpoint, EpochConfig, EpochState, Remaining, RngState, SamplerState, Seeds, Signature
+from .generators import GLOBAL_NAMES, States
+from .records import Checkpoint, DataRng, EpochConfig, EpochState, Remaining, RngState, SamplerState, Signature
 from .schema import BYTES, COUNT, FLAG, INTEGER, ByName, Choice, Items, Later, OrNone, Record, UserValue
 from .worker_state import WorkerState
 
@@ -22,8 +22,27 @@ def _worker_state(**fields: Any) -> WorkerState:
     return WorkerState(converted=converted, steps_of_format_1=fields["steps_to_replay"], **fields)
 
 
-def _checkpoint(generators: States, seeds: Seeds | None, salt: int, **fields: Any) -> Checkpoint:
-    return Checkpoint(rng=RngState(generators, seeds, salt, seeds_private=False), **fields)
+class _Seeds(NamedTuple):
+    """Formats 1 to 3 drew later epochs from a copy of torch's generator, and the data drew from the program's."""
+
+    copy: bytes
+    seed: int
+    first_seed: int
+    renew: bool
+
+
+def checkpoint_of(generators: States, seeds: _Seeds | None, **fields: Any) -> Checkpoint:
+    """For formats 1 to 3. The program's generators that they hold become the data's."""
+    generators = generators | next(iter(fields.pop("read_ahead", ())), {})
+    data = None
+    if seeds is not None:
+        shared = tuple(sorted(GLOBAL_NAMES.intersection(generators)))
+        order = seeds.copy if "torch" in shared else None
+        data = DataRng(seeds.first_seed, seed=seeds.seed, shared=shared, order=order)
+        generators = {"torch": seeds.copy} | generators
+    rng: dict[str, Any] = {"seeds_private": False}
+    rng |= {name: fields.pop(name) for name in RngState._fields if name in fields}
+    return Checkpoint(rng=RngState(generators, data, **rng), **fields)
 
 
 GENERATORS = ByName(BYTES)
@@ -111,7 +130,7 @@ EPOCH_STATE = Record(
 )
 
 _SEEDS = Record(
-    Seeds,
+    _Seeds,
     copy=("copy", BYTES),
     seed=("seed", COUNT),
     first_seed=("first_seed", COUNT),
@@ -119,7 +138,7 @@ _SEEDS = Record(
 )
 
 CHECKPOINT = Record(
-    _checkpoint,
+    checkpoint_of,
     signature=("signature", SIGNATURE),
     ledger=("state", EPOCH_STATE),
     next_epoch=("next_epoch", INTEGER),

@@ -5,19 +5,11 @@ On the left of each line is the saved name, and on the right the attribute that 
 
 from __future__ import annotations
 
-from typing import Any
-
 from . import format_1
 from .format_1 import EPOCHS, GENERATORS, INDICES, SNAPSHOT
-from .records import Checkpoint, EpochConfig, EpochState, PullAgain, RngState, SamplerState, Waiting
+from .records import EpochConfig, EpochState, PullAgain, SamplerState, Waiting
 from .schema import COUNT, FLAG, INTEGER, ByName, IfAny, Items, Later, Name, OrNone, Record, Row
 from .worker_state import Proof, WorkerState
-
-
-def checkpoint_of(**fields: Any) -> Checkpoint:
-    rng = {name: fields.pop(name) for name in RngState._fields if name in fields}
-    return Checkpoint(rng=RngState(**rng), **fields)
-
 
 _A_WORKER = Later(lambda: WORKER_STATE)
 
@@ -68,7 +60,7 @@ EPOCH_STATE = format_1.EPOCH_STATE.extended(
 )
 
 CHECKPOINT = format_1.CHECKPOINT.extended(
-    checkpoint_of,
+    format_1.checkpoint_of,
     ledger=("state", EPOCH_STATE),
     seeds_private=("rng.seeds_private", FLAG),
     named_epoch=("rng.named_epoch", IfAny(INTEGER)),

@@ -43,7 +43,7 @@ EPOCH_STATE = format_2.EPOCH_STATE.extended(
 )
 
 CHECKPOINT = format_2.CHECKPOINT.extended(
-    format_2.checkpoint_of,
+    format_1.checkpoint_of,
     signature=("signature", _SIGNATURE),
     ledger=("state", EPOCH_STATE),
 )

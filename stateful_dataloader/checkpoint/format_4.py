@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from . import format_2, format_3
-from .records import Checkpoint, EpochConfig, EpochState
-from .schema import FLAG, IfAny, Items, Later, OrNone, Record
+from .generators import GLOBAL_NAMES
+from .records import Checkpoint, DataRng, EpochConfig, EpochState, Left, RngState
+from .schema import BYTES, COUNT, FLAG, ByName, Choice, IfAny, Items, Later, OrNone, Record
 from .worker_state import Proof, WorkerState
 
 _WORKER_STATE: Record = format_3.WORKER_STATE.extended(
@@ -22,6 +25,7 @@ _PROOF: Record = format_2.PROOF.extended(
 
 _EPOCH_CONFIG = format_3.EPOCH_CONFIG.extended(
     EpochConfig,
+    variant=("variant", IfAny(COUNT)),
     began_in_format_3=("began_in_format_3", IfAny(FLAG)),
 )
 
@@ -31,9 +35,40 @@ _EPOCH_STATE = format_3.EPOCH_STATE.extended(
     tracks=("workers", Items(_WORKER_STATE)),
 )
 
-CHECKPOINT = format_3.CHECKPOINT.extended(
-    format_2.checkpoint_of,
+_NAMES = Items(Choice(*sorted(GLOBAL_NAMES)))
+
+_DATA_RNG = Record(
+    DataRng,
+    first_seed=("first_seed", OrNone(COUNT)),
+    built_seed=("built_seed", OrNone(COUNT)),
+    seed=("seed", COUNT),
+    found=("found", ByName(COUNT)),
+    before_epoch=("before_epoch", OrNone(_NAMES)),
+    before_step=("before_step", IfAny(_NAMES)),
+    drawn=("drawn", IfAny(_NAMES)),
+    shared=("shared", IfAny(_NAMES)),
+    order=("order", IfAny(BYTES)),
+)
+
+_LEFT = Record(
+    Left,
+    is_over=("is_over", FLAG),
+    is_among_ranks=("is_among_ranks", IfAny(FLAG)),
+    dataset=("dataset", OrNone(_WORKER_STATE)),
+    sampler=("sampler", OrNone(_WORKER_STATE)),
+)
+
+
+def _checkpoint(**fields: Any) -> Checkpoint:
+    rng = {name: fields.pop(name) for name in RngState._fields if name in fields}
+    return Checkpoint(rng=RngState(**rng), **fields)
+
+
+CHECKPOINT = format_3.CHECKPOINT.without("seeds", "read_ahead").extended(
+    _checkpoint,
     ledger=("state", _EPOCH_STATE),
+    data_rng=("rng.data", OrNone(_DATA_RNG)),
+    left=("left", OrNone(_LEFT)),
 )
 
 

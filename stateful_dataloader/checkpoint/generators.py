@@ -16,6 +16,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from . import generator_memory
+from .generator_memory import KEY_BYTES, SPARE, WORDS, window
+
 States = dict[str, bytes]
 
 GLOBAL_NAMES = frozenset({"python", "numpy", "torch"})
@@ -23,8 +26,9 @@ GLOBAL_NAMES = frozenset({"python", "numpy", "torch"})
 _numpy_random: Any = np.random  # some releases leave `get_bit_generator` out of their type stubs
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _JSON = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False)
-_WORDS = 624  # in the state of a Mersenne Twister
-_KEY_BYTES = 4 * _WORDS
+_WORD = struct.Struct("<I")
+_TAIL = struct.Struct("<i?d")  # of NumPy's state: the position, whether a Gaussian is held over, and its value
+_SPARE_AS_SAVED = struct.Struct("<?d")
 _SEEDED_BY_ARRAY = 0x80000000  # the first word that such seeding leaves
 
 
@@ -55,18 +59,12 @@ def generator_at(state: bytes, device: torch.device | str = "cpu") -> torch.Gene
     return generator.generator
 
 
-def _window(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
-    return (ctypes.c_char * size).from_address(address)
-
-
 class Generator(Protocol):
     """Writing what was read makes it give the same numbers again."""
 
     def read(self) -> bytes: ...
 
     def write(self, state: bytes) -> None: ...
-
-    def is_freshly_seeded(self) -> bool: ...
 
 
 class Seedable(Protocol):
@@ -87,7 +85,7 @@ class TorchGenerator:
 
     def read(self) -> bytes:
         state = self.generator.get_state()
-        return _window(state.data_ptr(), state.nbytes).raw  # `.numpy()` would go through torch's dispatcher
+        return ctypes.string_at(state.data_ptr(), state.nbytes)  # `.numpy()` would go through torch's dispatcher
 
     def write(self, state: bytes) -> None:
         self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -100,113 +98,99 @@ class TorchGenerator:
 
 
 @functools.lru_cache(maxsize=8)
-def _fresh_state(device: torch.device, seed: int) -> bytes:
+def _fresh_state(device: torch.device | str, seed: int) -> bytes:
     return TorchGenerator(torch.Generator(device).manual_seed(seed)).read()
 
 
 class PythonGenerator:
-    """By default the one behind the `random` module. The last state is used again only if its memory is unchanged."""
+    """By default the one behind the `random` module. A state is its words, its position, and any spare Gaussian."""
 
     def __init__(self, instance: random.Random | None = None) -> None:
         self._given = instance
         self._instance: Any = random.getstate.__self__ if instance is None else instance  # type: ignore[attr-defined]
-        header = object.__basicsize__
-        self._memory = _window(id(self._instance) + header, random.Random.__basicsize__ - header)
-        self._last: tuple[Any, bytes] = (None, b"")
+        self.memory = generator_memory.of_python(self._instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._given,)  # A copy must look at the real memory too.
 
     def read(self) -> bytes:
-        # `getstate` builds 625 integers, so first look at the generator's memory to learn whether it has moved.
-        memory = self._memory.raw, self._instance.gauss_next
-        seen, state = self._last
-        if memory != seen:
-            _, words, spare = self._instance.getstate()
-            state = array.array("I", words).tobytes()
-            if spare is not None:
-                state += struct.pack("<d", spare)
-            seen = memory if state[:_KEY_BYTES] in memory[0] else None  # unless it lies elsewhere
-            self._last = seen, state
-        return state
+        if self.memory is None:
+            state = array.array("I", random.Random.getstate(self._instance)[1]).tobytes()
+        else:
+            raw = self.memory.raw
+            state = raw[4:] + raw[:4]
+        spare = self._instance.gauss_next
+        return state if spare is None else state + struct.pack("<d", spare)
 
     def write(self, state: bytes) -> None:
-        words = state[: _KEY_BYTES + 4]
-        spare = state[_KEY_BYTES + 4 :]
-        gaussian = struct.unpack("<d", spare)[0] if spare else None
-        self._instance.setstate((3, tuple(array.array("I", words)), gaussian))
+        [position] = _WORD.unpack_from(state, KEY_BYTES)
+        spare = struct.unpack_from("<d", state, KEY_BYTES + 4)[0] if len(state) > KEY_BYTES + 4 else None
+        if self.memory is None or position > WORDS:  # which this refuses
+            random.Random.setstate(self._instance, (3, tuple(array.array("I", state[: KEY_BYTES + 4])), spare))
+        else:
+            self.memory.raw = state[KEY_BYTES : KEY_BYTES + 4] + state[:KEY_BYTES]
+            self._instance.gauss_next = spare
 
     def seed(self, seed: int) -> None:
         random.Random.seed(self._instance, seed)
 
-    def is_freshly_seeded(self) -> bool:
-        words = self._instance.getstate()[1]
-        return bool(words[0] == _SEEDED_BY_ARRAY and words[-1] == _WORDS)
-
 
 class NumpyGenerator:
-    """A `RandomState`, by default that of `np.random`. The last state is used again only if it cannot have moved."""
-
-    _TAIL = struct.Struct("<i?d")  # the position, whether a Gaussian is held over, and its value
+    """A `RandomState`, by default that of `np.random`. A state is its words and `_TAIL`, or else JSON."""
 
     def __init__(self, instance: np.random.RandomState | None = None) -> None:
         self._given = instance
-        self._instance: Any = np.random if instance is None else instance
-        self._last: tuple[bytes | None, bytes] = (None, b"")
+        self._instance: Any = _numpy_random.get_state.__self__ if instance is None else instance
         self._bits: Any = None
+        self._find_memory()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._given,)
 
     def read(self) -> bytes:
-        bits = self._bit_generator()
-        if type(bits) is not np.random.MT19937:
+        if self._instance._bit_generator is not self._bits:
+            self._find_memory()
+        if self.memory is not None:
+            words, spare = self.memory
+            return words.raw + _SPARE_AS_SAVED.pack(*SPARE.unpack_from(spare))
+        if type(self._bits) is not np.random.MT19937:
             return _as_json(self._instance.get_state(legacy=False))
-        # `get_state` is slow, so first look at the generator's memory to learn whether it has moved.
-        if bits is not self._bits:
-            self._memory = _window(bits.ctypes.state_address, _KEY_BYTES + 4)
-            self._bits = bits
-        memory = self._memory.raw
-        seen, state = self._last
-        if memory != seen:
-            full: Any = self._instance.get_state()
-            _, key, position, has_spare, spare = full
-            state = key.tobytes() + self._TAIL.pack(position, has_spare, spare)
-            seen = None if has_spare else memory  # using the spare would not show in memory
-            self._last = seen, state
-        return state
+        _, key, *tail = self._instance.get_state()
+        return bytes(key.tobytes() + _TAIL.pack(*tail))
 
     def write(self, state: bytes) -> None:
-        if len(state) != _KEY_BYTES + self._TAIL.size:
+        if len(state) != KEY_BYTES + _TAIL.size:
             full = json.loads(state)
             self._use_bit_generator(full["bit_generator"])
             self._instance.set_state(full)
             return
-        self._use_bit_generator("MT19937")
-        key: Any = array.array("I", state[:_KEY_BYTES]).tolist()  # NumPy reads a list faster than an array
-        position, has_spare, spare = self._TAIL.unpack_from(state, _KEY_BYTES)
-        self._instance.set_state(("MT19937", key, position, has_spare, spare))
-        seen = None if has_spare else state[: _KEY_BYTES + 4]
-        self._last = seen, state
-
-    def is_freshly_seeded(self) -> bool:
-        first, second = struct.unpack_from("<II", self.read())
-        seeded_by_number = second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF
-        return bool(first == _SEEDED_BY_ARRAY or seeded_by_number)
+        if self.memory is None or self._instance._bit_generator is not self._bits:
+            self._use_bit_generator("MT19937")
+        position, has_spare, spare = _TAIL.unpack_from(state, KEY_BYTES)
+        if not 0 <= position <= WORDS:
+            raise ValueError(f"a generator's position must be from 0 to {WORDS}, got {position}")
+        if self.memory is None:
+            key: Any = array.array("I", state[:KEY_BYTES]).tolist()  # NumPy reads a list faster than an array
+            self._instance.set_state(("MT19937", key, position, has_spare, spare))
+        else:
+            self.memory[0].raw = state[: KEY_BYTES + 4]
+            SPARE.pack_into(self.memory[1], 0, has_spare, spare)
 
     def seed(self, seed: int) -> None:
-        bits = self._bit_generator()
+        bits = self._instance._bit_generator
         if type(bits) is np.random.MT19937:
             self._instance.seed(seed >> 31)  # torch uses the low bits, with the same algorithm
         else:
             self._instance.set_state(type(bits)(seed).state | {"has_gauss": 0, "gauss": 0.0})
 
-    def _bit_generator(self) -> Any:
-        return _numpy_random.get_bit_generator() if self._given is None else self._instance._bit_generator
+    def _find_memory(self) -> None:
+        self._bits = self._instance._bit_generator
+        self.memory = generator_memory.of_numpy(self._instance, self._bits)
 
     def _use_bit_generator(self, name: str) -> None:
-        if self._given is None and type(self._bit_generator()).__name__ != name:
+        if self._given is None and type(self._instance._bit_generator).__name__ != name:
             _numpy_random.set_bit_generator(make_bit_generator(name))
+        self._find_memory()
 
 
 class BitsGenerator:
@@ -239,10 +223,10 @@ def _as_json(state: Any) -> bytes:
     return _JSON.encode(state).encode()
 
 
-def make_bit_generator(name: str) -> Any:
+def make_bit_generator(name: str, seed: int | None = None) -> Any:
     if name not in _BIT_GENERATORS:
         raise ValueError(f"{name!r} is not one of NumPy's bit generators, {_BIT_GENERATORS}")
-    return getattr(np.random, name)()
+    return getattr(np.random, name)(seed)
 
 
 class GeneratorSet:
@@ -296,3 +280,89 @@ class WorkerGenerators(GeneratorSet):
 
 def global_generators() -> dict[str, Generator]:
     return {"python": PythonGenerator(), "numpy": NumpyGenerator(), "torch": TorchGenerator(torch.default_generator)}
+
+
+class GlobalGenerators(GeneratorSet):
+    """The three global ones, with the short cuts that swapping them for every batch needs."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy, self._torch = (
+            PythonGenerator(),
+            NumpyGenerator(),
+            TorchGenerator(torch.default_generator),
+        )
+        super().__init__({"python": self._python, "numpy": self._numpy, "torch": self._torch})
+        self._bits = self._numpy._bits  # which must outlive the window on it
+        python, numpy, torchs = self._python.memory, self._numpy.memory, generator_memory.of_torch()
+        self._buffer = memoryview(bytearray(len(self._torch.read())))
+        self._tensor = torch.frombuffer(self._buffer, dtype=torch.uint8)  # Making one for each write is slow.
+        self._memory = self._heads = None
+        self._recent: tuple[tuple[object, States], ...] = ((None, {}),) * 2  # the program's and the data's, as a rule
+        if python is not None and numpy is not None and torchs is not None:
+            self._memory = python, *numpy, torchs
+            self._heads = [
+                window(ctypes.addressof(each), size) for each, size in ((python, 12), (numpy[0], 8), (torchs, 32))
+            ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def read(self, names: Iterable[str] | None = None) -> States:
+        """The dict may be given out again, and must not be changed."""
+        if names is not None:
+            return super().read(names)
+        if self._memory is None or self._numpy._instance._bit_generator is not self._bits:
+            return super().read()
+        python, numpy, spare, torchs = self._memory
+        memory = python.raw, numpy.raw, spare.raw, torchs.raw, self._python._instance.gauss_next
+        last, earlier = self._recent
+        if memory == last[0]:
+            return last[1]
+        found = earlier if memory == earlier[0] else (memory, super().read())
+        if found is not earlier and memory[:4] != (python.raw, numpy.raw, spare.raw, torchs.raw):
+            return found[1]  # Another thread has drawn meanwhile.
+        self._recent = found, last
+        return found[1]
+
+    def change(self, present: States, wanted: States) -> None:
+        """For one thread only."""
+        if present["python"] != wanted["python"]:
+            self._python.write(wanted["python"])
+        if present["numpy"] != wanted["numpy"]:
+            self._numpy.write(wanted["numpy"])
+        if present["torch"] != wanted["torch"]:
+            self._buffer[:] = wanted["torch"]
+            torch.default_generator.set_state(self._tensor)
+
+    def stamp(self) -> object:
+        """A few bytes of each. While they stay the same, none has been seeded."""
+        if self._heads is None:
+            return object()
+        python, numpy, head = self._heads
+        return python.raw, numpy.raw, head.raw
+
+
+def is_freshly_seeded(name: str, state: bytes) -> bool:
+    """Whether a global generator in this state has given no number since it was seeded."""
+    if name == "torch":
+        return state == _fresh_state("cpu", int.from_bytes(state[:8], "little"))
+    first, second = struct.unpack_from("<II", state)
+    if name == "numpy" and second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:  # by one number
+        return True
+    return bool(first == _SEEDED_BY_ARRAY)
+
+
+def elsewhere(name: str, state: bytes, salt: int = 0) -> bytes:
+    """Another state for a global generator, which follows from this one. It must not look as if it had been seeded."""
+    seed = derive_seed(hashlib.blake2b(state).hexdigest(), salt)
+    if name == "torch":
+        generator = torch.Generator().manual_seed(seed)
+        draw_seed(generator)
+        return state[:8] + TorchGenerator(generator).read()[8:]  # Those are `torch.initial_seed()`.
+    scratch: Any = random.Random(seed)
+    if name == "numpy":
+        kind = "MT19937" if len(state) == KEY_BYTES + _TAIL.size else json.loads(state)["bit_generator"]
+        scratch = np.random.RandomState(make_bit_generator(kind, seed))
+    for _ in range(2):
+        scratch.random()
+    return wrap_generator(scratch).read()

@@ -48,4 +48,4 @@ def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
         samples=batches * (config.batch_size or 1),
         waiting=tuple(waiting),
     )
-    return first._replace(state=state, read_ahead=())
+    return first._replace(state=state)

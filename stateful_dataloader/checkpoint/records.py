@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..ranks import Rank
 from .frozen import Frozen
-from .generators import States
+from .generators import States, derive_seed
 from .worker_state import WorkerState
 
 DatasetKind = Literal["map-style", "iterable"]
@@ -97,7 +97,13 @@ class EpochConfig(NamedTuple):
     main_dataset_state: Frozen | None = None  # of the dataset that new workers copy
     main_generators: States = {}  # noqa: RUF012 - its private ones, as they stood when the epoch began
     shard_count: int = 0  # of a ShardedStream when the epoch began, if it has more now
+    variant: int = 0  # sets a further pass under the same number apart, under `seed=`
     began_in_format_3: bool = False  # or earlier: `read` sees its real worker, and a failed batch's samples are lost
+
+    @property
+    def seed_number(self) -> int:
+        """What stands for the epoch in all that `seed=` decides."""
+        return derive_seed(self.epoch, self.variant) if self.variant else self.epoch
 
     @property
     def workers_carry_over(self) -> bool:
@@ -137,24 +143,38 @@ class EpochState(NamedTuple):
         return sum(worker.steps_to_replay for worker in self.workers)
 
 
-class Seeds(NamedTuple):
-    """The loader's copy of torch's global generator."""
+class DataRng(NamedTuple):
+    """What goes with the data's own three generators. The names in it are "python", "numpy" and "torch"."""
 
-    copy: bytes
-    seed: int  # torch's `initial_seed()` when last looked at
-    first_seed: int
-    renew: bool = False  # the next epoch was going to draw from the global generator, then equal to `copy`
+    first_seed: int | None = None  # torch's `initial_seed()` as the run's first epoch began
+    built_seed: int | None = None  # as its loader was built
+    seed: int = 0  # and when it was last looked at
+    found: dict[str, int] = {}  # noqa: RUF012 - checksums of the program's generators as the last epoch began
+    before_epoch: tuple[str, ...] | None = None  # those that the program had seeded then; None for the first epoch
+    before_step: tuple[str, ...] = ()  # and before the last step, an epoch's first aside
+    drawn: tuple[str, ...] = ()  # The data has drawn from them, so the program's side has moved elsewhere.
+    shared: tuple[str, ...] = ()  # The data has drawn from the program's side, in another thread.
+    order: bytes | None = None  # a generator for torch's own draws, where those cannot come from the data's
 
 
 class RngState(NamedTuple):
     """All the randomness of the main process that a resume needs."""
 
-    generators: States = {}  # noqa: RUF012 - the program's, and the private ones in the main process
-    seeds: Seeds | None = None
+    generators: States = {}  # noqa: RUF012 - the data's own three, the given ones and the private ones
+    data: DataRng | None = None  # None under `seed=`
     salt: int = 0  # keeps ranks that took over one state from drawing the same augmentations
     seeds_private: bool = True  # under `seed=`. A run that began in format 1 goes on without, as it would have.
-    named_epoch: int = 0  # by the last `set_epoch`, if that moved any private generator
+    named_epoch: int = 0  # by the last `set_epoch`, if that moved any generator
     before_naming: States = {}  # noqa: RUF012 - those, as they stood before it
+
+
+class Left(NamedTuple):
+    """How an unfinished epoch was left."""
+
+    is_over: bool = False  # A later epoch had been named too, so nothing goes on with this one.
+    is_among_ranks: bool = False  # Others may have batches left where this rank has none, and it must stay with them.
+    dataset: WorkerState | None = None  # as the next epoch would find it, if it has a state and no workers
+    sampler: WorkerState | None = None  # likewise
 
 
 class Checkpoint(NamedTuple):
@@ -166,7 +186,7 @@ class Checkpoint(NamedTuple):
     skip: int = 0
     object_epochs: dict[str, int] = {}  # noqa: RUF012 - as they stand for the next epoch
     rng: RngState = RngState()
-    read_ahead: tuple[States, ...] = ()  # the generators at each fetch that a wrapper had made beyond `state`
+    left: Left | None = None  # if the epoch is unfinished, and its iterator had been dropped
 
     @property
     def epoch(self) -> int:

@@ -11,8 +11,8 @@ from . import shards
 from .destination import Destination
 from .frozen import Frozen
 from .generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, epoch_seed, is_private
-from .records import Checkpoint, EpochState, SamplerState, Signature, new_workers
-from .remaining import remaining_after
+from .records import Checkpoint, EpochState, Left, SamplerState, Signature, new_workers
+from .remaining import RankSlice, remaining_after
 from .shards import FOLLOW_LOADER, Unassigned, WorkerId
 from .worker_state import WorkerState
 
@@ -41,7 +41,11 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
     # The global and the private generators are another rank's, and would give this one its augmentations.
     saved = first.rng.generators
     given = {name: saved[name] for name in saved if not (name in GLOBAL_NAMES or is_private(name))}
-    return first._replace(state=state, rng=first.rng._replace(generators=given, salt=salt), read_ahead=())
+    data = first.rng.data  # The order of later epochs stays the same on all ranks.
+    data = data and data._replace(order=data.order or saved.get("torch"), drawn=(), shared=())
+    rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
+    left = first.left and Left(first.left.is_over, is_among_ranks=loader.is_stream or bool(here.unpadded and rest))
+    return first._replace(state=state, rng=first.rng._replace(generators=given, data=data, salt=salt), left=left)
 
 
 def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
@@ -155,7 +159,7 @@ def _shuffle_epoch(state: EpochState) -> int:
 
 def _workers_seed(state: EpochState, loader: Destination) -> int:
     """The seed that a stream sees in its worker's context."""
-    seed = epoch_seed(loader.signature.seed, state.config.epoch)
+    seed = epoch_seed(loader.signature.seed, state.config.seed_number)
     return state.config.base_seed if seed is None else seed
 
 

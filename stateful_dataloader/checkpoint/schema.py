@@ -97,7 +97,7 @@ class Bytes(Field):
             raise impossible(path, "base64 text", saved) from None
 
 
-@functools.lru_cache(maxsize=4)  # The main process's generators seldom move between two checkpoints.
+@functools.lru_cache(maxsize=8)  # The main process's generators seldom move between two checkpoints.
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
@@ -249,6 +249,9 @@ class Record(Field):
     def extended(self, make: Callable[..., Any], /, **fields: tuple[str, Field]) -> Record:
         """A later format's record: this one, with `fields` added or put in the place of their namesakes."""
         return Record(make, **self._fields | fields)
+
+    def without(self, *names: str) -> Record:
+        return Record(self._make, **{name: entry for name, entry in self._fields.items() if name not in names})
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
         saved = dict(zip(self._usual, self._get_parts(value), strict=True))

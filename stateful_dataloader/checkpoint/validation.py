@@ -87,6 +87,9 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
             f"{here.world_size}. Load each rank's own state, or one made by distributed.gather_state; "
             "with torch.distributed.checkpoint, use distributed.DistributedState"
         )
+    if not has_every_rank and there.world_size == here.world_size and _was_seeded_alike(saved.checkpoints[0], loader):
+        twin = saved.checkpoints[0]  # This rank's generators stood where that one's did.
+        return twin._replace(state=twin.state._replace(waiting=()))
     warn_of_losses(saved.checkpoints, loader)
     return repartition(saved.checkpoints, here.ranks) if here.partitions else reshard(saved.checkpoints, loader)
 
@@ -107,6 +110,15 @@ def _position_decides(checkpoint: Checkpoint, loader: Destination) -> bool:
     state = checkpoint.state
     has_gaps = state.sampler is not None and bool(state.sampler.undelivered)
     return not (has_gaps or _may_have_run_out(checkpoint) or has_dataset_state(state, loader.parts))
+
+
+def _was_seeded_alike(checkpoint: Checkpoint, loader: Destination) -> bool:
+    """A script may have restored another rank's generator by now, so the seed that built the loader counts too."""
+    data = checkpoint.rng.data
+    if data is None or data.built_seed is None or loader.generators:
+        return False
+    at_build, now = loader.seeds
+    return now in (data.first_seed, data.seed) and (at_build == data.built_seed or data.built_seed != data.first_seed)
 
 
 def _may_have_run_out(checkpoint: Checkpoint) -> bool:

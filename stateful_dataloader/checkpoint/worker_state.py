@@ -7,7 +7,6 @@ keeps the tail of the previous epoch. Playing that brings any stream to the boun
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .checksums import chain
@@ -68,7 +67,7 @@ class WorkerState(NamedTuple):
     fingerprint: int | None = 0  # of those steps' batches, if it is known
     steps_of_format_1: int = 0  # the first of those steps, which have that format's fingerprints
     tasks: Any = None  # [indices, places] of a map-style dataset's steps
-    draws: list[States] | None = None  # the program's generators at the start of each step
+    draws: list[States] | None = None  # generators that others had moved before each step, if it drew from them
     progress_mark: int = 0  # the iterator's own, which unlike a snapshot is always current
     present: Frozen | None = None  # a later snapshot, for what the trainer has changed and no replay would
     tallies: Tallies = {}  # noqa: RUF012 - of a mixture, and always current too
@@ -195,25 +194,18 @@ def carry_over(state: WorkerState, began_in_format_3: bool = False) -> WorkerSta
     return state
 
 
-def trim(state: WorkerState, unseen: Collection[str] = ()) -> WorkerState:
-    """The part of a state that is saved. `unseen` names generators that nothing has drawn from."""
-
-    def seen(states: States) -> States:
-        return {name: generator for name, generator in states.items() if name not in unseen}
-
+def trim(state: WorkerState) -> WorkerState:
+    """The part of a state that is saved."""
     tail = state.previous_epoch_tail
     proof = state.proof
-    if not (unseen or tail or proof or state.tasks or state.draws or state.replaced):
+    if not (tail or proof or state.tasks or state.draws or state.replaced):
         return state  # Most have nothing to trim, and some trainers save after every step.
     if proof is not None:
-        epoch_start = proof.epoch_start and trim(proof.epoch_start, unseen)
-        proof = Proof(trim(proof.lead, unseen), proof.generators, epoch_start)
+        proof = Proof(trim(proof.lead), proof.generators, proof.epoch_start and trim(proof.epoch_start))
     tasks = (state.tasks or [])[: state.steps_to_replay]
-    draws = [seen(states) for states in (state.draws or [])[: state.steps_to_replay]]
+    draws = (state.draws or [])[: state.steps_to_replay]
     return state._replace(
-        generators=seen(state.generators),
-        generators_at_iter=seen(state.generators_at_iter),
-        previous_epoch_tail=tail and trim(tail, unseen),
+        previous_epoch_tail=tail and trim(tail),
         proof=proof,
         tasks=tasks or None,
         draws=draws if any(draws) else None,

@@ -141,9 +141,7 @@ def _largest(parts: Iterable[_Part]) -> list[Line]:
 
 def _parts_of(checkpoint: Checkpoint) -> Iterator[_Part]:
     state = checkpoint.state
-    yield from _generator_parts("the program's generators", checkpoint.rng.generators)
-    if checkpoint.rng.seeds:
-        yield _Part("the generator of later epochs' seeds", len(checkpoint.rng.seeds.copy))
+    yield from _generator_parts("the data's generators", checkpoint.rng.generators)
     if state.config.main_dataset_state:
         yield from _user_parts("dataset", state.config.main_dataset_state.thaw())
     for worker in state.workers:

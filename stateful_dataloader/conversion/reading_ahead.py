@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from ..errors import ResumeWarning
 from ..loader import StatefulDataLoader
 
 _TALLY = "_StatefulDataLoader__tally"  # A copy leaves out names like this.
+_TALLIES = "_StatefulDataLoader__tallies"  # of every pass that is under way
 _READS_AHEAD = (
     "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "
     "be counted. Save with state_dict(after_batch=n), where n is how many of the epoch's the model has seen."
@@ -81,17 +83,26 @@ class UnderGenerator(StatefulDataLoader[Any]):
         batches = super().__iter__()
         if tally is None:
             return batches
-        tally.ticket = self._loader_ticket()
+        tally.ticket = self._loader_last_ticket()
+        vars(self).setdefault(_TALLIES, weakref.WeakSet()).add(tally)
         return _Counted(batches, self, tally)
 
     def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
-        tally = vars(self).get(_TALLY)
-        if tally is None or after_batch is not None or tally.ticket != self._loader_ticket():
+        tally = self._followed_tally()
+        if tally is None or after_batch is not None:
             return super().state_dict(after_batch=after_batch)
         if tally.passed_on is None and tally.reads_ahead and not tally.has_warned:
             tally.has_warned = True
             warnings.warn(_READS_AHEAD.format(name=type(self).__name__), ResumeWarning, stacklevel=2)
         return super().state_dict(after_batch=tally.passed_on)
+
+    def _loader_passed_on(self) -> int | None:
+        tally = self._followed_tally()
+        return None if tally is None else tally.passed_on
+
+    def _followed_tally(self) -> _Tally | None:
+        ticket = self._loader_ticket()
+        return next((tally for tally in list(vars(self).get(_TALLIES, ())) if tally.ticket == ticket), None)
 
 
 class AboveGenerator:
@@ -102,5 +113,6 @@ class AboveGenerator:
         for batch in super().__iter__():  # type: ignore[misc]
             tally.note_out(batch)
             yield batch
+        tally.ticket = None
         if vars(self).get(_TALLY) is tally:
             del vars(self)[_TALLY]

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..checkpoint.codec import decode, encode
-from ..checkpoint.records import Checkpoint, EpochState, Remaining, Saved
-from ..checkpoint.remaining import RankSlice
+from ..checkpoint.records import Checkpoint, EpochState, Left, Remaining, Saved
+from ..checkpoint.remaining import RankSlice, remaining_after
 from ..checkpoint.shards import shards_in
 from ..checkpoint.worker_state import WorkerState
 from ..errors import StateError
@@ -45,6 +45,8 @@ def merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
     if running is not None:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_moment_of(checkpoint) for checkpoint in ranks], _ONE_MOMENT)
+    if len(ranks) > 1 and any(each.left for each in ranks) and not _end_together(ranks):
+        ranks = [each._replace(left=each.left and each.left._replace(is_among_ranks=True)) for each in ranks]
     if _differ_only_in_number(ranks):
         ranks = [_place_of(ranks[0])]
     return encode(Saved(tuple(ranks), merged=True))
@@ -155,7 +157,21 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
         )
     idle = WorkerState(ended=signature.kind == "iterable")
     workers = state.workers or (idle,) * max(1, state.config.num_workers)
-    return checkpoint._replace(state=EpochState(state.config, sampler, workers))
+    return checkpoint._replace(
+        state=EpochState(state.config, sampler, workers), left=running.left and Left(running.left.is_over)
+    )
+
+
+def _end_together(ranks: Sequence[Checkpoint]) -> bool:
+    """Whether it is known that no rank has run out before another."""
+    signature = ranks[0].signature
+    samplers = [each.state.sampler for each in ranks if each.state.sampler is not None]
+    length = signature.order_length or max((sampler.length for sampler in samplers), default=0)
+    if len(samplers) < len(ranks) or not length or any(each.left is None for each in ranks):
+        return False
+    if signature.unpadded:
+        return not RankSlice(remaining_after(samplers, length), length).total
+    return len({(each.state.batches, each.signature.order_length) for each in ranks}) == 1
 
 
 def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:

@@ -6,12 +6,11 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from ..checkpoint.generators import States, derive_seed, epoch_seed
+from ..checkpoint.generators import derive_seed, epoch_seed
 from ..checkpoint.records import EpochConfig, EpochState, SamplerState, Waiting, new_workers
 from ..checkpoint.resharding import has_dataset_state
 from ..errors import Advice, logger
 from ..transport.staging import Stager, Streams
-from .breaks import after_break
 from .contents import Contents
 from .extra_workers import ExtraWorkers
 from .lookahead import Lookahead
@@ -62,7 +61,7 @@ class Assembly:
     ) -> None:
         self.settings = settings
         self._objects = objects
-        self._rng = rng
+        self.rng = rng
         self._meter = meter
         self._warn = warn
         self._streams = streams
@@ -82,7 +81,7 @@ class Assembly:
                 "Replaying %d batches to resume; a dataset with state_dict() avoids that", state.steps_to_replay
             )
         epochs = self._objects.epochs
-        private = self._rng.private
+        private = self.rng.private
         with private.kept():  # `set_epoch` may seed them
             epochs.impose(state.config.object_epochs)
         # A converted state names no epochs, so it takes those that the program has set.
@@ -101,30 +100,25 @@ class Assembly:
         private.expect(None)
         return scheduler
 
-    def restore_between_epochs(self, state: EpochState, generators: States) -> None:
+    def finish_prefetched(self, state: EpochState) -> EpochState:
+        """As persistent workers do after a `break`."""
+        scheduler = self.resume(state, 0)
+        try:
+            return state._replace(config=scheduler.config, workers=tuple(scheduler.hand_over().states.all))
+        finally:
+            scheduler.close()
+
+    def restore_between_epochs(self, state: EpochState) -> None:
         """Bring the sampler, and a dataset that has no workers, to where a finished epoch left them."""
         has_state = any(
             worker.user_state or worker.previous_epoch_tail or worker.first_uses for worker in state.workers
         )
-        self._rng.program.watch_step(None)
-        with self._rng.program.as_if_seen(generators):
-            if reader := self.make_reader(state.config, state.sampler):
-                reader.resume()
-            if has_state and not state.config.num_workers:
-                workers = self.make_workers(state.config)
-                workers.start(state.workers, self._epoch_start(state.config))
-                workers.supervisor.await_start(None)
-
-    def restore_after_break(self, state: EpochState) -> None:
-        """Likewise for an epoch that was left at `state`. Generators and epochs stay as they are now."""
-        epochs = self._objects.epochs
-        upcoming = epochs.upcoming()
-        moment = self._rng.read()
-        try:
-            self.restore_between_epochs(after_break(state, self._objects, objects_are_current=False), {})
-        finally:
-            epochs.write(upcoming)
-            self._rng.go_to(moment)
+        if reader := self.make_reader(state.config, state.sampler):
+            reader.resume()
+        if has_state and not state.config.num_workers:
+            workers = self.make_workers(state.config)
+            workers.start(state.workers, self._epoch_start(state.config))
+            workers.supervisor.await_start(None)
 
     def make_reader(self, config: EpochConfig, state: SamplerState | None) -> SamplerReader | None:
         settings = self.settings
@@ -136,10 +130,10 @@ class Assembly:
         if batching.seekable is not None:
             warn = self._warn if settings.resume == "best_effort" else None
             reader = ShardedReader if batching.seekable.kind == "sharded" else SeekableReader
-            return reader(batching, state, self._rng, epoch.seed, warn, epoch.number)
+            return reader(batching, state, self.rng, epoch.seed, warn, epoch.number, config.variant)
         rank = outer_rank(settings)
         users = self._objects.sampler, self._objects.dataset
-        return IteratedReader(batching, state, *users, self._rng.program, epoch, rank, settings.resume, self._warn)
+        return IteratedReader(batching, state, *users, self.rng, epoch, rank, settings.resume, self._warn)
 
     def make_workers(self, config: EpochConfig) -> WorkerGroup:
         worker_config = self._worker_config(config)
@@ -149,8 +143,8 @@ class Assembly:
             with private.kept() if config.main_generators else contextlib.nullcontext():
                 private.write(config.main_generators)  # Workers are copies of the dataset as the epoch began.
                 pool = self._make_pool(worker_config)
-        else:  # A worker that was saved in the main process shares the program's generators, so it stays there.
-            local = make_local_worker(worker_config, self._objects.dataset, self._rng.program)
+        else:  # A worker that was saved in the main process shares its generators, so it stays there.
+            local = make_local_worker(worker_config, self._objects.dataset, self.rng)
             pool = InlinePool([local])
         states = WorkerStates(self._warn, self._twins(config))
         count = max(1, config.num_workers)
@@ -260,7 +254,7 @@ class Assembly:
 
     def _ignores_workers(self) -> bool:
         """A map-style dataset's batch is the same whichever worker makes it."""
-        return self.settings.seed is not None and (self._rng.seeds_private or self._objects.dataset.private.is_empty)
+        return self.settings.seed is not None and (self.rng.seeds_private or self._objects.dataset.private.is_empty)
 
     def _still_expected(self, state: EpochState) -> tuple[Waiting, ...]:
         """Those of the waiting batches that a right resume with these settings gives again."""
@@ -278,7 +272,7 @@ class Assembly:
         return EpochStart(
             number=config.epoch,
             is_first=not (config.epoch or self._follows_an_epoch),
-            seed=epoch_seed(self.settings.seed, config.epoch),
+            seed=epoch_seed(self.settings.seed, config.seed_number),
             shared_seed=config.shared_seed,
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
             part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
@@ -300,7 +294,7 @@ class Assembly:
             num_workers=config.num_workers,
             base_seed=derive_seed(config.base_seed, rank.rank) if seeded else config.base_seed,
             seeded=seeded,
-            seeds_private=self._rng.seeds_private,
+            seeds_private=self.rng.seeds_private,
             rank=rank,
             interval=settings.snapshot_every_n_steps or None,
             resume=settings.resume,

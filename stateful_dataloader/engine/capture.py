@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import States
@@ -11,9 +11,8 @@ from ..checkpoint.validation import forbid_replay
 from ..checkpoint.worker_state import WorkerState, trim
 from ..errors import StateError
 from .epoch import Epoch
-from .history import Past
+from .lifecycle import EpochStatus
 from .order import batching_of, without_users_indices
-from .rng import MainRng
 from .settings import Settings
 from .user_objects import UserObjects
 from .worker.held_generators import find_held
@@ -25,36 +24,29 @@ _CHANGED_SINCE = (
 )
 
 
-def state_to_save(
-    state: EpochState, objects_are_current: bool, unseen: Collection[str], settings: Settings, objects: UserObjects
-) -> EpochState:
-    """`unseen` are the program's generators that nothing has been seen to use."""
+def state_to_save(state: EpochState, objects_are_current: bool, settings: Settings, objects: UserObjects) -> EpochState:
     if objects_are_current:
         state = _with_live_objects(state, settings, objects)
     if state.config.main_dataset_state and not state.finished:
         state = _with_main_dataset(state, objects.main_dataset_state(settings))
     if state.config.main_generators:
         state = _with_moved_main_generators(state, objects.dataset.private.read())
-    return _trimmed(state, unseen)
+    return _trimmed(state)
 
 
 def in_the_past(
-    present: Checkpoint, past: Past, epoch: Epoch, rng: MainRng, settings: Settings, objects: UserObjects
+    present: Checkpoint, past: EpochStatus, epoch: Epoch, settings: Settings, objects: UserObjects
 ) -> Checkpoint:
-    """The generators stay the present ones. Each fetch since will be made again under those that it had."""
-    status = past.status
-    now = present.rng.generators
-    unseen = rng.program.members.keys() - now.keys()
-    state = state_to_save(epoch.put_back(status.state), False, unseen, settings, objects)
-    seeds = rng.saved(status.rng_before, is_shuffle_due(status.state, settings)).seeds
-    made = [{name: draws[name] for name in draws if now.get(name, draws[name]) != draws[name]} for draws in past.draws]
-    read_ahead = (*made, *present.read_ahead)
-    return present._replace(
-        state=state._replace(waiting=present.state.waiting),
-        skip=status.skip,
-        rng=present.rng._replace(seeds=seeds),
-        read_ahead=read_ahead if any(read_ahead) else (),
-    )
+    """`past` is the status as a fetch began."""
+    state = state_to_save(epoch.put_back(past.state), False, settings, objects)
+    rng = past.rng_before
+    assert rng is not None
+    if state.sampler is not None and state.sampler.fingerprint is not None and not state.sampler.overrun:
+        overrun = present.state.finished or (present.state.sampler is not None and present.state.sampler.overrun)
+        if not overrun:  # No fetch since has drawn from them, but the program may have.
+            given = {name: present.rng.generators[name] for name in epoch.rng.given.objects}
+            rng = rng._replace(generators=rng.generators | given)
+    return present._replace(state=state._replace(waiting=present.state.waiting), skip=past.skip, rng=rng, left=None)
 
 
 def lost_in_the_past(present: EpochState, committed: EpochState) -> Iterator[str]:
@@ -97,28 +89,11 @@ def _with_moved_main_generators(state: EpochState, present: States) -> EpochStat
     return state._replace(config=state.config._replace(main_generators=moved))
 
 
-def _trimmed(state: EpochState, unseen: Collection[str]) -> EpochState:
+def _trimmed(state: EpochState) -> EpochState:
     sampler = state.sampler
     if sampler and sampler.worker:
-        sampler = without_users_indices(sampler._replace(worker=trim(sampler.worker, unseen)), unseen)
-    if state.config.num_workers:
-        unseen = ()  # Workers have generators of their own under the same names.
-    return state._replace(sampler=sampler, workers=tuple(trim(worker, unseen) for worker in state.workers))
-
-
-def generators_held_at_first(state: EpochState) -> set[str]:
-    """Before the first epoch no draw has been watched, so the dataset's state alone tells which ones it uses."""
-    if not state.is_before_first_epoch or state.config.num_workers:
-        return set()
-    return {held.name for worker in state.workers for held in find_held(worker.user_state)}
-
-
-def is_shuffle_due(state: EpochState, settings: Settings) -> bool:
-    """Without workers, torch's samplers draw at the first `next()`, from the global generator if they have none."""
-    if state.finished or state.sampler is None or state.sampler.fingerprint is not None or state.batches:
-        return False
-    batching = batching_of(settings)
-    return batching.seekable is not None and batching.seekable.draws and batching.sampler.generator is None
+        sampler = without_users_indices(sampler._replace(worker=trim(sampler.worker)))
+    return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)))
 
 
 def require_snapshots(state: EpochState) -> None:

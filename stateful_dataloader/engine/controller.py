@@ -1,29 +1,36 @@
-"""A loader's life: one epoch after another, with a checkpoint to be had at any moment."""
+"""A loader's life: one pass after another, with a checkpoint to be had at any moment.
+
+`following.py` has the rules for which pass is the training run's. This file gathers the facts for them, and acts.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import Any, NamedTuple
 
-from ..checkpoint.generators import States
-from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, RngState, SamplerState, Signature
-from ..errors import AtSave, WarnOnce, logger
+from ..checkpoint.generators import derive_seed
+from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, Left, RngState, SamplerState, Signature
+from ..errors import StateError, WarnOnce, logger
 from ..transport.staging import Streams
-from . import capture
+from . import capture, following
 from .assembly import Assembly
+from .breaks import after_break, left_at
+from .data_generators import ProgramMoment
 from .epoch import Epoch, IfEmpty
-from .history import Past, batches_of
-from .lifecycle import EpochStatus, LoaderStatus, Phase, Ticket
+from .following import Opening, Pass, Scope
+from .history import batches_of
+from .lifecycle import EpochStatus, LoaderStatus, Naming, Phase, Ticket
 from .loaded import Legacy, Loaded
-from .looks import LOOK_UNDONE, MAY_BE_A_LOOK, PASS_UNDONE, Looks, Verdict
-from .origin import Origin
 from .pools import await_busy_workers
 from .progress import Progress, progress_of
 from .restore import restore_objects
-from .rng import SAME_SEED, MainRng
+from .rng import MainRng
 from .scheduler import Scheduler
 from .settings import Settings
 from .signature import signature_of
@@ -44,20 +51,38 @@ _SKIP_DROPPED = (
     "skip(%d) was for epoch %d, which was left unfinished, so it does not apply to this loop. "
     "To skip in a new epoch, call loader.set_epoch() first."
 )
+_IN_DOUBT = (
+    "This state may not describe your training loop: the last batch came from another iterator than the one that it "
+    "follows. In `for epoch in loader.epochs(n)`, the first loop over the loader is the epoch, and further passes "
+    "do not count. Look at a batch with loader.peek(), and save outside any other pass."
+)
+_SPOILT = (
+    "no checkpoint can be taken in this epoch: another iterator has read the {0} meanwhile, and a {0} whose "
+    "state_dict() is its own has one position for both. Give the other pass a loader and a {0} of its own"
+)
+
+
+class Mark(NamedTuple):
+    """The place of the first iterator since the loader was built, loaded or told an epoch. A look goes back to it."""
+
+    checkpoint: Checkpoint
+    rng: MainRng  # parked
+    program: ProgramMoment | None
+    status: LoaderStatus
+    loaded: Loaded | None
+    free_looks: int
+    is_first: bool  # No iterator of a new loader has been followed by another yet.
 
 
 class Controller:
-    """The only owner of the current epoch, the epoch numbers, the loaded checkpoint and the lock.
-
-    The current epoch is the newest iterator's, and checkpoints describe it alone. Older iterators keep theirs.
-    """
+    """The only owner of the passes, the epoch numbers, the loaded checkpoint and the lock."""
 
     def __init__(self, settings: Settings, next_epoch: int = 0) -> None:
         self.objects = UserObjects(settings)
-        self.rng = MainRng(settings, self.objects.generators)
-        self.looks = Looks()
         self.warn = WarnOnce()
         self.loads = 0
+        self.cycles: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.last_ticket = Ticket(0, 0)
         self._lock = threading.RLock()  # reentrant, for a signal handler that interrupts its holder
         self._meter = Meter()
         self._sizer = Sizer()
@@ -68,79 +93,115 @@ class Controller:
         self._signature: Signature | None = None  # of the current epoch
         self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._read_ahead = 0  # batches, by which an adapter may be ahead of what it saves
+        self._mark: Mark | None = None
+        self._bodies = itertools.count(1)
+        self._body = 0
+        self._has_looped = False  # through `epochs()` or `cycle()`, since it was built or loaded
+        self._expects_cycle = False
+        self._cycles_ticket: Ticket | None = None
+        self._variant = 0  # of the next epoch
+        self._is_empty: bool | None = None  # whether the loaded epoch has no batch left; None until `epoch` asks
+        # The last unfollowed pass to give a batch, with the followed pass and its count of fetches at that time.
+        self._last_other: tuple[Pass, Pass, int] | None = None
+        self._asides = (Pass(), 0)  # how many were opened since the followed pass stood there
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
         status = EpochStatus(Phase.IDLE, EpochState(config, finished=True))
-        self._current = self._make_epoch(status, self._assembly(settings))
+        self._current = self._make_epoch(status, self._assembly(settings, MainRng(settings, self.objects.generators)))
+        weakref.finalize(self, _stop_all, self._epochs, os.getpid()).atexit = False  # Persistent workers are left.
 
     # What the user asks:
+
+    @property
+    def rng(self) -> MainRng:
+        return self._current.rng if self._starter is None else self._starter.assembly.rng
 
     @property
     def is_loaded(self) -> bool:
         return self._current.status.awaits_iterator
 
     @property
+    def resumes_in_mid_epoch(self) -> bool:
+        return self._is_inside_loaded() and self._current.status.state.batches > 0 and not self._is_passing_over()
+
+    @property
     def epoch(self) -> int:
-        if self._is_passing_over():
-            return self._status.next_epoch
-        return self._status.epoch(self._current.status)
+        epoch, status = self._described()
+        return status.next_epoch if self._is_passing_over() else status.epoch(epoch.status)
 
     @property
     def next_iterators_epoch(self) -> int:
         return self.epoch if self.is_loaded else self._status.next_epoch
 
     @property
-    def newest(self) -> Ticket:
-        return self._status.newest
-
-    @property
-    def next_ticket(self) -> Ticket:
-        return self._status.with_new_iterator().newest
+    def ticket(self) -> Ticket:
+        """Of the iterator that a save describes."""
+        return self._described()[1].newest
 
     @property
     def current(self) -> Epoch:
-        return self._current
+        """The pass that a save describes."""
+        return self._described()[0]
 
     @property
     def delivered(self) -> int:
         """As `after_batch` counts them, so also after the epoch's end."""
-        return batches_of(self._current.status)
+        return batches_of(self.current.status)
 
-    @property
-    def next_epochs_skip(self) -> int:
-        return self._status.skip_at_start(self._current.status)
-
-    def running_epoch(self) -> Epoch | None:
-        """The current one, if it is between two batches and a loop may go on with it."""
-        current = self._current
-        goes_on = current.is_running and not self._status.is_between_epochs(current.status)
-        return current if goes_on and current.status.phase in (Phase.READY, Phase.FAILED) else None
+    def shown_epoch(self, settings: Callable[[], Settings]) -> int:
+        """For `range(loader.epoch, n)`, which would run one epoch too many if the loaded one then gave way."""
+        loaded = self._loaded
+        if loaded is None or not loaded.left or not self._is_inside_loaded() or self._is_passing_over():
+            return self.epoch
+        is_in_question = loaded.samples_left is None and self._status.entry is None and not self._current.status.fetches
+        if not (
+            is_in_question and loaded.gives_way(self._status, self._current.status, self.objects.epochs.upcoming())
+        ):
+            return self.epoch
+        if self._is_empty is None:
+            present = settings()
+            can_go_back = present.resume != "state" and bool(
+                present.snapshot_every_n_steps or not self.objects.has_state()
+            )
+            self._is_empty = can_go_back and self._pass_over_if_empty(present, only_tries=True)
+        return self._status.next_epoch if self._is_empty else self.epoch
 
     def progress(self, settings: Settings) -> Progress:
-        current = self._current.status
+        epoch, status = self._described()
+        current = epoch.status
         unstarted = EpochState(EpochConfig(), SamplerState())
         if self._loaded is not None and self._is_passing_over():
             return progress_of(settings, self.epoch, unstarted, self._loaded.skipped_since(current))
-        if self._status.is_between_epochs(current):
-            return progress_of(settings, self.epoch, unstarted, self._status.skip_in_next_epoch(current))
-        return progress_of(settings, self.epoch, self._current.committed_state(), current.skip)
+        if status.is_between_epochs(current):
+            return progress_of(settings, self.epoch, unstarted, status.skip_in_next_epoch(current))
+        return progress_of(settings, self.epoch, epoch.committed_state(), current.skip)
 
     def stats(self, settings: Settings) -> Stats:
         self._current.count_transport()
         return self._meter.read(settings.pool_size, setup_of(settings, self.objects.dataset.has_state()))
 
     def set_epoch(self, epoch: int) -> None:
+        self._follow(self.current)
+        current = self._current
+        is_later = epoch > current.status.state.config.epoch
+        if is_later or current.given > 1 or current.status.state.finished:
+            self._mark = None
+        if is_later and self._loaded is not None and self._loaded.left and self._is_inside_loaded():
+            self._leave_loaded(current.settings)
         self.objects.look_again()
-        with self.rng.naming(epoch, is_loaded=self.is_loaded):
-            self.objects.epochs.set_all(epoch)
-        self._status = self._status.named(epoch, self._current.status, self.objects.epochs.upcoming())
+        if is_later or not self._is_inside_loaded():
+            self.rng.heed(is_new_epoch=True)
+        self.rng.name_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
+        self._status = self._status.named(epoch, current.status, self.objects.epochs.upcoming())
 
     def skip(self, batches: int) -> None:
         with self._lock:
+            if batches:
+                self._follow(self.current)
             self._current.skip(batches)
             self._status = self._status.skipping(batches, self._current.status)
 
     def expect_read_ahead(self, batches: int) -> None:
-        self.looks.is_driven = True
+        """An adapter drives the loader. It leaves epochs early on purpose, and counts them itself."""
         self._read_ahead = batches
         self._current.expect_read_ahead(batches)
 
@@ -152,12 +213,15 @@ class Controller:
 
     def checkpoint(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         with self._lock:
-            trailing = self.looks.trailing if after_batch is None else None
-            checkpoint = self._status.entry or (trailing.to_save(settings) if trailing else self._capture(settings))
-            if past := self._past(after_batch):
-                for warning in capture.lost_in_the_past(checkpoint.state, self._current.status.state):
+            epoch, status = self._described()
+            checkpoint = status.entry or self._capture(settings, epoch, status)
+            is_named = status.naming is not None and status.is_between_epochs(epoch.status)
+            # With the next epoch named, 0 is the start of that one.
+            is_present = after_batch is None or (is_named and not after_batch)
+            if not is_present and (past := epoch.history.after(after_batch or 0, epoch.status)):
+                for warning in capture.lost_in_the_past(checkpoint.state, epoch.status.state):
                     self.warn(warning)
-                checkpoint = capture.in_the_past(checkpoint, past, self._current, self.rng, settings, self.objects)
+                checkpoint = capture.in_the_past(checkpoint, past, epoch, settings, self.objects)
             if self._signature is None or checkpoint.state.finished:  # The dataset may grow between epochs.
                 self._signature = signature_of(settings)
             return checkpoint._replace(signature=self._signature)
@@ -165,11 +229,15 @@ class Controller:
     def checkpoint_to_save(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         """The same, but it raises or warns if something is missing from it."""
         checkpoint = self.checkpoint(settings, after_batch)
-        self.looks.note_save()
+        epoch, status = self._described()
+        if not checkpoint.state.finished and (role := epoch.spoilt_role()):
+            raise StateError(_SPOILT.format(role))
         self.warn.at_save()
+        if following.is_in_doubt(self._last_to_step(), epoch.facts, self._body):
+            self.warn(_IN_DOUBT)
         for warning in capture.foreseen_failures(checkpoint, settings, self.objects):
             self.warn(warning)
-        if self._status.skip_beyond(self._current.status):
+        if status.skip_beyond(epoch.status):
             self.warn(_SKIP_NOT_SAVED)
         capture.require_snapshots(checkpoint.state)
         return checkpoint
@@ -189,58 +257,46 @@ class Controller:
         """`checkpoint` has been validated for this loader."""
         is_unused = self._current.status.state.is_before_first_epoch
         chosen = self.objects.epochs.changed_by_user() if is_unused else {}
-        assembly = self._assembly(settings)
+        rng = self.rng.fork()
         loaded = Loaded.of(checkpoint, settings, knows_its_epoch)
-        epoch = self._make_epoch(EpochStatus(Phase.LOADED, checkpoint.state, checkpoint.skip), assembly)
+        epoch = self._make_loaded_epoch(checkpoint, settings, rng)
         entry_before = self._status.entry
         try:
             if entry_before is None:
                 self._serve_entry(settings)
-            restore_objects(checkpoint, chosen, self.objects, assembly)
+            self.restore(settings, checkpoint, chosen)
             was_running = any(epoch.is_running for epoch in self._epochs)
             self._stop_epochs()
             if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
-                restore_objects(checkpoint, chosen, self.objects, assembly)
+                self.restore(settings, checkpoint, chosen)
             self.warn.forget()
-            self.rng.load(checkpoint.rng)
+            rng.load(checkpoint.rng)
             self.objects.poll()
             status = self._status.loaded(checkpoint, is_unused)
+            for other in list(self._epochs):
+                other.is_overtaken = other is not epoch
         except BaseException:
             self._status = self._status.serving(entry_before)
             raise
         # No call lies among these stores, so no Ctrl-C can part them.
         self._loaded = loaded
-        self._starter = self._signature = None
+        self._starter = self._signature = self._mark = self._last_other = self._is_empty = None
+        self._has_looped = False
+        self._variant = 0
         self._current = epoch
         self._status = status
         self.loads += 1
-        self.looks.begin(is_loaded=True)
         if skip_finished_epoch and loaded.may_be_used_up:
             self._pass_over_if_empty(settings)
 
-    @contextlib.contextmanager
-    def lent(self, settings: Settings) -> Iterator[Checkpoint]:
-        """The objects and the generators are another's meanwhile. It must `restore` the objects before it is done."""
-        entry_before = self._status.entry
-        checkpoint = self.checkpoint(settings)
-        moment = self.rng.read()
-        try:
-            self._status = self._status.serving(checkpoint)
-            yield checkpoint
-        finally:
-            self.rng.private.load(moment.generators)
-            self.rng.go_to(moment)
-            self._status = self._status.serving(entry_before)
+    def restore(self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
+        """Only the objects in this process."""
+        restore_objects(checkpoint, chosen, self.objects, self._assembly(settings, self.rng.fork()))
 
-    def twin(self, settings: Settings) -> Controller:
-        """One to lend the objects to."""
-        twin = Controller(settings)
-        twin.warn = self.warn
-        twin.rng.private.is_trial = True
-        return twin
-
-    def restore(self, settings: Settings, checkpoint: Checkpoint) -> None:
-        restore_objects(checkpoint, {}, self.objects, self._assembly(settings))
+    def _restore_what_ran(self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
+        """No pass changes the dataset that workers are copies of."""
+        state = checkpoint.state._replace(config=checkpoint.state.config._replace(main_dataset_state=None))
+        self.restore(settings, checkpoint._replace(state=state), chosen)
 
     def legacy(self, settings: Settings) -> Legacy:
         if not self.is_loaded:
@@ -253,42 +309,114 @@ class Controller:
         self._loaded = legacy.loaded
         self._status = legacy.status
 
+    # What `peek()` needs:
+
+    def running_epoch(self) -> Epoch | None:
+        """The pass that a loop may go on with, if it is between two batches."""
+        epoch, status = self._described()
+        is_open = not (epoch.is_dropped or epoch.is_over or status.is_between_epochs(epoch.status))
+        is_live = self.accepts(epoch.ticket) and not epoch.status.awaits_iterator
+        return epoch if is_open and is_live else None
+
+    @property
+    def is_in_own_loop(self) -> bool:
+        """The next epoch will be named by `epochs()` or `cycle()`."""
+        return bool(self._body or self.cycles)
+
+    @property
+    def begins_unnamed_epoch(self) -> bool:
+        return self._status.naming is None and (self._current.status.state.finished or self._is_passing_over())
+
+    def copy_next_place(
+        self, settings: Settings, twin: Controller, twins_settings: Settings, after: int | None
+    ) -> None:
+        """Bring another loader to the place of this one's next batch."""
+        epoch, status = self._described()
+        checkpoint = self.checkpoint(settings, after)
+        rng = epoch.rng
+        goes_on = self.is_loaded or self.running_epoch() is not None
+        opening = Opening.NEXT if goes_on else following.opening(epoch.facts, self._scope())
+        if opening is Opening.AGAIN and self._mark is not None:
+            checkpoint = self._mark.checkpoint._replace(signature=checkpoint.signature)
+            rng = self._mark.rng
+        elif not goes_on:
+            left = None if checkpoint.state.finished else self._left(epoch, epoch.status.state, is_over=True)
+            if opening in (Opening.SAME_NUMBER, Opening.ANOTHER_TRY):
+                status = status.renumbered(epoch.status)
+            skip = status.skip_at_start(epoch.status)
+            checkpoint = checkpoint._replace(next_epoch=status.next_epoch, left=left, skip=0 if left else skip)
+        elif self.is_loaded and self._is_passing_over() and checkpoint.left:
+            checkpoint = checkpoint._replace(left=checkpoint.left._replace(is_over=True))
+        twin.warn = WarnOnce(is_silent=True)
+        twin.rng.private.is_trial = True
+        twin.load(twins_settings, checkpoint)
+        if twin.rng.data is not None and rng.data is not None and after is None:
+            twin.rng.data.imitate(rng.data)
+        if checkpoint.left and not goes_on:
+            twin.skip(status.skip_at_start(epoch.status))
+        twin._variant = epoch.status.state.config.variant + 1 if opening is Opening.ANOTHER_TRY else 0
+
+    # The loader's own loops:
+
+    def begin_loop(self, settings: Settings, before_cycle: Ticket | None = None) -> None:
+        """What `epochs()` and `cycle()` do first. At their first use, no pass since the mark counts.
+
+        A cycle does go on after a whole pass that was opened before the cycle was made.
+        """
+        self._follow(self.current)
+        followed = self._current.facts
+        counts = before_cycle is not None and followed.is_finished and followed.number <= before_cycle.number
+        is_first_use = not (self._has_looped or counts)
+        is_free_look = following.opening(followed, self._scope()._replace(is_driven=False)) is Opening.AGAIN
+        if self._mark is not None and not self.is_loaded and (is_first_use or is_free_look):
+            self._return_to_mark(self._mark, settings)
+        self._mark = None
+        self._has_looped = True
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[None]:
+        """Around one body of `epochs()`. If that ends, so has its epoch."""
+        body = self._body = next(self._bodies)
+        self._mark = None
+        try:
+            yield
+            self._follow(self.current)
+            self._current.is_over |= self._current.body == body
+        finally:
+            self._body = 0
+            self._has_looped = True
+        self._mark = None
+
+    def expect_cycle(self) -> Ticket:
+        """The next iterator is a cycle's own. Returns the ticket that it will have."""
+        self._expects_cycle = True
+        return self._next_ticket()
+
     # Iterators:
 
     def accepts(self, ticket: Ticket) -> bool:
         return self._status.accepts(ticket)
 
-    def begin_loop(self, settings: Settings, undoes_any_look: bool) -> None:
-        """What `epochs()` and `cycle()` do first."""
-        origin = self.looks.claim(undoes_any_look)
-        if origin is not None:
-            if not self.looks.is_watching:
-                logger.warning(PASS_UNDONE)
-            self._return_to_origin(origin, settings)
-        self.looks.begin(self.is_loaded, is_claimed=True)
-
-    def end_body(self, settings: Settings) -> None:
-        """What `epochs()` does after each."""
-        if origin := self.looks.trailing:
-            self._return_to_origin(origin, settings)
-
     def open(self, settings: Settings) -> tuple[Ticket, Epoch | None]:
         """What `iter()` does. After a load it gives no epoch yet, because some trainers call `set_epoch` only later."""
         started = perf_counter()
-        self._heed_look(settings)
-        entry = None
-        if self.looks.needs_origin:
-            entry = self._status.entry or self._capture(settings)
-            self.looks.origin = Origin(entry, self.objects, self.rng)
-        self.looks.note_iterator()
-        self._status = self._status.with_new_iterator()
-        ticket = self._status.newest
-        epoch = None
-        if self.is_loaded:
-            self._ready_loaded_epoch(settings)
+        if self._body:
+            self._follow(self.current)
+        scope = self._scope()
+        opening = following.opening(self._current.facts, scope)
+        ticket = self.last_ticket = self._next_ticket()
+        epoch: Epoch | None = None
+        if opening is Opening.ASIDE:
+            epoch = self._start_aside(settings, ticket)
         else:
-            epoch = self._start_epoch(settings, entry)
-        self.looks.note_open(self._current.status.state)
+            self._prepare(opening, settings)
+            self._status = self._status.following(ticket)
+            if self.is_loaded:
+                self._mark = self._mark or self._mark_here(self._capture(settings), self.rng, settings)
+                self._ready_loaded_epoch(settings)
+            else:
+                is_first_again = opening is Opening.SAME_NUMBER and scope.is_first and not self._body
+                epoch = self._start_epoch(settings, is_first_again)
         self._meter.count_opening(perf_counter() - started)
         return ticket, epoch
 
@@ -303,75 +431,235 @@ class Controller:
         if not self.is_loaded:
             return self._current
         self._return_to_entry(settings)
+        assert self._loaded is not None
+        if self._loaded.left and self._is_passing_over():
+            self._leave_loaded(settings)
         if self._current.status.state.finished:
             return self._start_epoch(settings)
         self._status = self._status.at_first_fetch(self._current.status)
-        assert self._loaded is not None
-        upcoming = self.objects.epochs.upcoming()
-        gives_way = self._loaded.is_later_epoch_named(self._status, self._current.status, upcoming)
-        self._current = self._resume_epoch(settings, IfEmpty.GIVE_WAY if gives_way else IfEmpty.EXPLAIN)
+        gives_way = self._loaded.gives_way(self._status, self._current.status, self.objects.epochs.upcoming())
+        if_kept = IfEmpty.QUIET if self.warn.is_silent else IfEmpty.EXPLAIN
+        self._current = self._resume_epoch(settings, IfEmpty.GIVE_WAY if gives_way else if_kept)
         return self._current
+
+    def step_of_other(self, epoch: Epoch) -> Iterator[Any]:
+        """The next batch, if any, of a pass that the state does not follow."""
+        followed = self._current
+        may_take_back = following.may_take_back(epoch.facts, followed.facts)
+        if may_take_back and self._last_to_step().number == epoch.number:
+            self._follow(epoch)
+            return epoch
+        if epoch.status.state.finished:
+            return epoch
+        self._last_other = epoch.facts, followed.facts, followed.status.fetches
+        if not (epoch.status.fetches or epoch.is_aside or epoch.rng.data is None):
+            epoch.rng.data.part_from_fork()
+        with self._turn_of(epoch):
+            batches = list(itertools.islice(epoch, 1))
+        self._last_other = epoch.facts, followed.facts, followed.status.fetches
+        if may_take_back and not batches:
+            self._follow(epoch)
+        return iter(batches)
+
+    def drop(self, epoch: Epoch) -> None:
+        """Its iterator is gone. A loop that a save would describe keeps the state, though it is left with `break`."""
+        if not epoch.is_followed and epoch is self.current:
+            self._follow(epoch)
+        epoch.drop()
 
     def end(self, epoch: Epoch) -> None:
         """An iterator has met the end of `epoch`."""
         if epoch is self._current and epoch.status.phase is Phase.IDLE:
             self._wind_up(epoch)
-            if not epoch.gave_way:
-                self.looks.note_end(epoch.status.state)
 
-    def _wind_up(self, epoch: Epoch) -> None:
-        self.objects.epochs.lift()
-        self.objects.epochs.note()
-        if epoch.gave_way:
-            assert self._loaded is not None
-            # A skip that found nothing to pass over was meant for the epoch that was named.
-            has_skipped = epoch.status.state.batches > epoch.first_status.state.batches
-            self.rng.pass_over_epoch()
-            epoch.pass_over(0 if has_skipped else self._loaded.skipped_since(epoch.first_status))
+    # Which pass is followed:
 
-    # A look at a batch:
+    def _next_ticket(self) -> Ticket:
+        return Ticket(self._status.newest.generation, self.last_ticket.number + 1)
 
-    def _heed_look(self, settings: Settings) -> None:
-        verdict = self.looks.judge(self._status, self._current.status)
-        if verdict is Verdict.UNDO:
-            assert self.looks.origin is not None
-            if not self.looks.is_in_epoch_body:
-                logger.warning(LOOK_UNDONE)
-            self._return_to_origin(self.looks.origin, settings)
-        if verdict is Verdict.RENUMBER:
-            self._status = self._status.renumbered(self._current.status)
-        if verdict is Verdict.WARN:
-            self.warn(MAY_BE_A_LOOK)
-        if verdict is Verdict.WARN_AT_SAVE:
-            self.warn(AtSave(MAY_BE_A_LOOK))
+    def _scope(self) -> Scope:
+        current = self._current
+        config = current.status.state.config
+        mark = self._mark
+        is_cycles = current.ticket == self._cycles_ticket and self.accepts(current.ticket)
+        is_later = self._status.names_later_epoch(current.status) or (
+            not self._body and self.objects.epochs.are_later_than(config.object_epochs, config.epoch)
+        )
+        return Scope(
+            body=self._body,
+            is_under_cycle=is_cycles and bool(self.cycles) and not (self._expects_cycle or self._body),
+            is_driven=bool(self._read_ahead) or self._expects_cycle,
+            names_later_epoch=is_later,
+            has_free_look=mark is not None and mark.free_looks > 0,
+            is_first=mark is not None and mark.is_first,
+        )
 
-    def _return_to_origin(self, origin: Origin, settings: Settings) -> None:
-        """What the program has asked for since the look still holds."""
+    def _prepare(self, opening: Opening, settings: Settings) -> None:
+        """Before a new iterator takes the state."""
+        current = self._current
+        mark = self._mark
+        if self._expects_cycle:
+            self._cycles_ticket = self.last_ticket
+            self._expects_cycle = False
+        if opening is Opening.AGAIN:
+            assert mark is not None
+            self._return_to_mark(mark, settings)
+            self._mark = mark._replace(free_looks=mark.free_looks - 1)
+            return
+        if mark is not None and (current.given or current.status.state.finished) and not self.is_loaded:
+            self._mark = mark._replace(free_looks=0, is_first=False)
+        if opening is not Opening.NEXT:
+            self._status = self._status.renumbered(current.status)
+            self._variant = current.status.state.config.variant + (opening is Opening.ANOTHER_TRY)
+        elif current.has_taken_back and current.is_open and self._status.naming is None:
+            self._variant = current.status.state.batches  # Or each pass inside that loop would be like the last.
+
+    def _described(self) -> tuple[Epoch, LoaderStatus]:
+        current = self._current
         status = self._status
-        skip = self._current.status.skip if self._current.status.fetches else 0
-        self.load(settings, origin.go_back(settings, self._stop_epochs, self.warn))
-        self.loads -= 1  # The program has not gone back.
-        self.looks.has_undone = True
+        if not current.is_dropped or status.entry is not None or current.status.awaits_iterator:
+            return current, status
+        others = {each.facts: each for each in list(self._epochs) if each is not current and self.accepts(each.ticket)}
+        epoch = others.get(following.described(current.facts, list(others)), current)
+        return epoch, status if epoch is current else status.taken_back(epoch.status, epoch.ticket)
+
+    def _last_to_step(self) -> Pass:
+        current = self._current
+        if self._last_other is not None:
+            other, followed, fetches = self._last_other
+            if followed.number == current.number and fetches == current.status.fetches:
+                return next((each.facts for each in list(self._epochs) if each.number == other.number), current.facts)
+        return current.facts
+
+    def _follow(self, epoch: Epoch) -> None:
+        """An older pass takes the state back."""
+        if epoch is self._current:
+            return
+        with self._lock:
+            newer = self._current
+            self._step_aside(newer)
+            epoch.take_back()
+            self.objects.epochs.put_own_sampler_at(epoch.status.state.config.object_epochs)
+            status = self._status.taken_back(epoch.status, epoch.ticket)
+            self._loaded = self._starter = self._signature = self._mark = self._last_other = None
+            self._current = epoch
+            self._status = status
+        if newer.is_dropped:
+            newer.stop()
+
+    def _step_aside(self, epoch: Epoch) -> None:
+        for other in list(self._epochs):
+            if other.number < epoch.number:
+                other.is_overtaken = following.overtakes(epoch.facts, other.facts)
+        epoch.step_aside()
+
+    @contextlib.contextmanager
+    def _turn_of(self, epoch: Epoch) -> Iterator[None]:
+        """Lets a pass that is not followed run, with its own states in the generators that the user's objects hold."""
+        followed = self._current
+        followed.note_positions()
+        self.rng.park()
+        try:
+            epoch.rng.unpark()
+            yield
+        finally:
+            epoch.rng.park()
+            self.rng.unpark()
+            followed.compare_positions()
+
+    def _start_aside(self, settings: Settings, ticket: Ticket) -> Epoch:
+        followed = self._current
+        state = followed.status.state
+        where, count = self._asides
+        count = count + 1 if where == followed.facts else 0
+        self._asides = followed.facts, count
+        variant = derive_seed(state.config.epoch, state.batches, state.finished, count)
+        settings = settings._replace(persistent_workers=False)
+        assembly = self._assembly(settings, followed.rng.fork(), follows_an_epoch=True)
+        epoch = self._make_epoch(EpochStatus(Phase.IDLE, state), assembly, ticket=ticket)
+        with self._turn_of(epoch):
+            assembly.rng.set_apart(variant)
+            assembly.rng.heed(is_new_epoch=False)
+            starter = EpochStarter(assembly, self.objects, RngState(), variant)
+            epoch.begin_aside(starter.start_aside(state.config))
+        return epoch
+
+    # The mark:
+
+    def _mark_here(self, checkpoint: Checkpoint, rng: MainRng, settings: Settings) -> Mark:
+        current = self._current
+        state = checkpoint.state
+        free_looks = int(self.is_loaded or self._body > 0)
+        if not self.is_loaded:
+            left = None if state.finished else self._left(current, current.status.state, is_over=True)
+            checkpoint = checkpoint._replace(left=left, skip=self._status.skip_at_start(current.status))
+        elif self._body and state.batches > 1 and not state.finished:
+            free_looks += state.config.variant  # The saved run had looked that often before its loop.
+        rng = rng.fork()
+        rng.park()
+        is_first = state.is_before_first_epoch and not self.is_loaded
+        loaded = self._loaded if self.is_loaded else None
+        return Mark(checkpoint, rng, rng.programs_moment(), self._status, loaded, free_looks, is_first)
+
+    def _return_to_mark(self, mark: Mark, settings: Settings) -> None:
+        """The passes since then do not count. What the program has asked for or changed since still holds."""
+        look = self._current
+        status = self._status
+        checkpoint = mark.checkpoint
+        skip = look.status.skip if look.status.fetches else 0
+        chosen = self.objects.epochs.changed_by_user()
+        left = look.as_left
+        now = look.read_shared()
+        self._serve_entry(settings)
+        self._step_aside(look)
+        if not look.is_open:
+            look.stop()
+        rng = mark.rng.fork()
+        if left is not None and left.snapshots == now.snapshots and (mark.loaded or not look.status.state.finished):
+            self._restore_what_ran(settings, checkpoint, chosen)
+        else:  # The objects stay as they are, as under torch.
+            self.objects.epochs.write(checkpoint.object_epochs | chosen)
+            if checkpoint.left and not mark.loaded:
+                checkpoint = checkpoint._replace(left=Left(is_over=True))
+        held = mark.rng.parked or {}
+        rng.write({name: held[name] for name in held if left is None or left.held.get(name) == now.held.get(name)})
+        rng.return_programs_to(mark.program)
+        loaded = mark.loaded or Loaded.of(checkpoint._replace(skip=0), settings, knows_its_epoch=True)
+        epoch = self._make_loaded_epoch(checkpoint, settings, rng)
+        naming = mark.status.naming and (mark.status.naming if mark.loaded else Naming(0, 0))
+        self._loaded = loaded
+        self._starter = self._signature = None
+        self._current = epoch
+        self._status = mark.status._replace(naming=naming, entry=None, newest=status.newest, late_skip=0)
         if status.naming is not None:
             self.set_epoch(status.next_epoch)
         self.skip(skip)
 
     # A new epoch:
 
-    def _begin_start(self, settings: Settings, entry: Checkpoint | None = None) -> EpochStarter:
-        """Serves `entry`, and gives the starter that has drawn ahead, or else a new one."""
+    def _begin_start(self, settings: Settings, is_first_again: bool = False) -> EpochStarter:
+        """Starting changes the objects. Until it is done, a save gives the checkpoint from before."""
         starter = self._starter
-        if starter is None:
-            self.rng.undo_startup_seed()
-        entry = self._serve_entry(settings, entry)
+        entry = self._serve_entry(settings)
         self._starter = None
-        if starter is None:
-            follows_an_epoch = not self._current.status.state.is_before_first_epoch
-            starter = EpochStarter(self._assembly(settings, follows_an_epoch), self.objects, self.rng, entry.rng)
-            if self.rng.repeats_first_seed():
-                self.warn(AtSave(SAME_SEED))
-            self.rng.begin_epoch()
-        return starter
+        if starter is not None:
+            return starter
+        previous = self._current
+        if previous.is_open:  # It may go on, and then must not have had the seeding that was meant for this one.
+            rng = previous.rng.fork()
+            rng.heed(is_new_epoch=True)
+        else:
+            previous.rng.heed(is_new_epoch=True)
+            rng = previous.rng.fork()
+        if is_first_again and rng.data is not None:
+            rng.data.take_over_again()
+        self._mark = self._mark or self._mark_here(entry, rng, settings)
+        self._step_aside(previous)
+        if self._variant and previous.has_taken_back:
+            rng.set_apart(self._variant)
+        is_first = previous.status.state.is_before_first_epoch
+        rng.begin_epoch(is_first or is_first_again)
+        return EpochStarter(self._assembly(settings, rng, not is_first), self.objects, entry.rng, self._variant)
 
     def _draw_ahead(self, settings: Settings) -> None:
         starter = self._begin_start(settings)
@@ -379,20 +667,23 @@ class Controller:
         self._starter = starter
         self._status = self._status.serving(None)
 
-    def _start_epoch(self, settings: Settings, entry: Checkpoint | None = None) -> Epoch:
-        """`entry` is the present checkpoint, if that has just been taken."""
+    def _start_epoch(self, settings: Settings, is_first_again: bool = False) -> Epoch:
         previous = self._current
         try:
-            starter = self._begin_start(settings, entry)
+            starter = self._begin_start(settings, is_first_again)
             number = self._status.next_epoch
             skip = self._status.skip_at_start(previous.status)
             if dropped := previous.status.skip - skip:
                 logger.warning(_SKIP_DROPPED, dropped, previous.status.state.config.epoch)
             last, workers = previous.hand_over()
-            scheduler = starter.start_epoch(number, self._status.naming is not None, last, workers, skip)
+            is_named = self._status.naming is not None
+            is_for_good = is_named or self.objects.epochs.are_later_than(last.config.object_epochs, -1)
+            scheduler = starter.start_epoch(number, is_named, last, workers, skip)
             epoch = self._make_epoch(EpochStatus(Phase.READY, scheduler.state(), skip), starter.assembly, scheduler)
+            epoch.is_named = is_for_good
             status = self._status.started(number)
         except BaseException:
+            previous.stay_followed()
             self._status = self._status.start_failed(previous.status)
             if self._status.entry is not None:
                 self.objects.epochs.note()
@@ -400,13 +691,17 @@ class Controller:
         self._current = epoch
         self._status = status
         self._loaded = self._signature = None
+        self._variant = 0
         return epoch
 
     def _unfollowed_epoch(self, settings: Settings) -> Epoch:
         """For an iterator that was made after a load, and was overtaken by a newer one before it was used."""
         self.warn(_NOT_THE_NEWEST)
-        _, epoch = Controller(settings, self.epoch).open(settings)
+        other = Controller(settings, self.epoch)
+        _, epoch = other.open(settings._replace(persistent_workers=False))
         assert epoch is not None
+        other._epochs.clear()
+        epoch.is_aside = True
         self._epochs.add(epoch)
         return epoch
 
@@ -414,32 +709,76 @@ class Controller:
 
     def _ready_loaded_epoch(self, settings: Settings) -> None:
         self._return_to_entry(settings)
-        if self._is_passing_over():
-            self._pass_over_if_empty(settings)
+        if self._loaded is not None and self._is_passing_over():
+            if self._loaded.left:
+                self._leave_loaded(settings)
+            else:
+                self._pass_over_if_empty(settings)
         if self._current.status.state.finished and self._starter is None:
             self._draw_ahead(settings)
 
     def _resume_epoch(self, settings: Settings, if_empty: IfEmpty) -> Epoch:
         self._current.stop()  # An earlier try may have been cut short.
         self.rng.resume_epoch()
-        read_ahead = self._loaded.read_ahead_left(self._current.status) if self._loaded else ()
-        return self._make_epoch(
-            self._current.status, self._assembly(settings), if_empty=if_empty, read_ahead=read_ahead
-        )
+        epoch = self._make_epoch(self._current.status, self._assembly(settings, self.rng.fork()), if_empty=if_empty)
+        # An iterator that was taken for a look may yet go on. It has this epoch's name too, and must not lose to it.
+        has_rival = any(each.is_open and each.given and not each.is_overtaken for each in list(self._epochs))
+        epoch.is_named = not has_rival and (self._status.naming is not None or self._status.names_loaded)
+        return epoch
 
-    def _pass_over_if_empty(self, settings: Settings) -> None:
+    def _leave_loaded(self, settings: Settings) -> None:
+        """The saved run had left this epoch, and the program goes on to the next."""
+        loaded = self._loaded
+        assert loaded is not None and loaded.left is not None
+        skip = loaded.skipped_since(self._current.status)
+        epochs = self.objects.epochs.upcoming()
+        self._serve_entry(settings)
+        with self.rng.kept():
+            state = loaded.checkpoint.state
+            if state.config.persistent and state.config.num_workers:
+                state = self._assembly(settings, self.rng.fork()).finish_prefetched(state)
+            state = after_break(state, loaded.left)
+            checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, left=None)
+            if loaded.left.dataset or loaded.left.sampler:
+                self._restore_what_ran(settings, checkpoint, {})
+            self.objects.epochs.lift()
+        self._current = self._make_loaded_epoch(checkpoint, settings, self.rng)
+        self._status = self._status.serving(None)
+
+    def _pass_over_if_empty(self, settings: Settings, only_tries: bool = False) -> bool:
         """Only asking for a batch can tell whether a stream has one left."""
         self._serve_entry(settings)
+        moment = self.rng.programs_moment()
         trial = self._resume_epoch(settings, IfEmpty.GIVE_WAY)
         try:
             with contextlib.suppress(Exception):  # The epoch itself will raise it again.
                 next(trial)
-            if trial.gave_way:
-                self._wind_up(trial)
+            if trial.gave_way and not only_tries:
                 self._current = trial
+                self._wind_up(trial)
                 self._status = self._status.serving(None)
         finally:
+            self.rng.return_programs_to(moment)
             self._return_to_entry(settings)
+        return trial.gave_way
+
+    def _wind_up(self, epoch: Epoch) -> None:
+        self.objects.epochs.lift()
+        self.objects.epochs.note()
+        if not epoch.gave_way:
+            return
+        loaded = self._loaded
+        assert loaded is not None
+        # A skip that found nothing to pass over was meant for the epoch that was named.
+        has_skipped = epoch.status.state.batches > epoch.first_status.state.batches
+        if loaded.left and not has_skipped:  # The saved run never asked for the end, and so never ran its code.
+            epoch.stop()
+            epoch.rng.undo_resume()
+            self._current = self._make_epoch(epoch.first_status, epoch.assembly)
+            self._leave_loaded(epoch.settings)
+            return
+        epoch.rng.pass_over_epoch()
+        epoch.pass_over(0 if has_skipped else loaded.skipped_since(epoch.first_status))
 
     def _return_to_entry(self, settings: Settings) -> None:
         """Undo a trial, or a start that was cut short, so that the loaded state leads where it did before."""
@@ -447,14 +786,19 @@ class Controller:
         if entry is None:
             return
         for epoch in list(self._epochs):
-            epoch.stop()
+            if epoch.is_followed:
+                epoch.stop()
+        self._starter = None
         self.rng.undo_resume()
         self.objects.epochs.lift()
         if entry.state.finished:
-            restore_objects(entry, self.objects.epochs.changed_by_user(), self.objects, self._assembly(settings))
-            self.rng.load(entry.rng)
-            self._starter = None
+            self.restore(settings, entry, self.objects.epochs.changed_by_user())
+            self.rng.private.load(entry.rng.generators)
+            self.rng.write(entry.rng.generators)
         self._status = self._status.serving(None)
+
+    def _is_inside_loaded(self) -> bool:
+        return self.is_loaded and not self._current.status.state.finished
 
     def _is_passing_over(self) -> bool:
         if self._loaded is None:
@@ -463,56 +807,74 @@ class Controller:
 
     # Parts:
 
-    def _serve_entry(self, settings: Settings, entry: Checkpoint | None = None) -> Checkpoint:
+    def _serve_entry(self, settings: Settings) -> Checkpoint:
         """Under the lock, or another thread could begin to read the objects just before they change."""
         with self._lock:
-            entry = entry or self._capture(settings)
+            entry = self._capture(settings)
             self._status = self._status.serving(entry)
         return entry
 
-    def _capture(self, settings: Settings) -> Checkpoint:
-        """It is not signed yet."""
+    def _capture(
+        self, settings: Settings, epoch: Epoch | None = None, loader: LoaderStatus | None = None
+    ) -> Checkpoint:
+        """Of the followed pass by default. It is not signed yet."""
         with self._lock:
-            current = self._current
-            status = current.status
+            epoch = epoch or self._current
+            loader = loader or self._status
+            status = epoch.status
             if status.state.is_before_first_epoch:
                 self.bind(settings)
             elif status.rng_before is None:
                 self.objects.poll()
-            rng = self._rng_to_save(status, settings)
-            unseen = self.rng.program.members.keys() - rng.generators.keys()
-            state = current.present_state(status)
-            state = capture.state_to_save(state, status.objects_are_current, unseen, settings, self.objects)
-            if held := unseen & capture.generators_held_at_first(state):
-                rng = rng._replace(generators=rng.generators | self.rng.program.read(sorted(held)))
+            rng = self._rng_to_save(epoch, status, loader)
+            with epoch.rng.showing(rng.generators, self.objects.has_state()):
+                state = epoch.present_state(status)
+                left = self._left_to_save(epoch, state, loader)
+                state = capture.state_to_save(state, status.objects_are_current, settings, self.objects)
             epochs = self.objects.epochs.upcoming()
-            skip = status.skip - self._status.skip_beyond(status)
-            read_ahead = self._loaded.read_ahead_left(status) if self._loaded else ()
-            return Checkpoint(Signature(), state, self._status.next_epoch, skip, epochs, rng, read_ahead)
+            if epoch is not self._current:
+                epochs |= self.objects.epochs.own_samplers_in(state.config.object_epochs)
+            skip = status.skip - loader.skip_beyond(status)
+            return Checkpoint(Signature(), state, loader.next_epoch, skip, epochs, rng, left)
 
-    def _past(self, after_batch: int | None) -> Past | None:
-        current = self._current.status
-        is_named = self._status.naming is not None and self._status.is_between_epochs(current)
-        if after_batch is None or (is_named and not after_batch):  # That is the start of the epoch that was named.
+    def _left_to_save(self, epoch: Epoch, state: EpochState, loader: LoaderStatus) -> Left | None:
+        if state.finished or self._read_ahead:
             return None
-        return self._current.history.after(after_batch, current)
+        names_later = loader.names_later_epoch(epoch.status)
+        if epoch.status.awaits_iterator:
+            left = self._loaded and self._loaded.left
+            return left and left._replace(is_over=left.is_over or names_later)
+        if not (epoch.is_dropped or epoch.is_over):
+            return None
+        return self._left(epoch, state, is_over=epoch.is_over or names_later)
 
-    def _rng_to_save(self, current: EpochStatus, settings: Settings) -> RngState:
+    def _left(self, epoch: Epoch, state: EpochState, is_over: bool) -> Left:
+        return left_at(state, is_over, self.objects, epoch.status.objects_are_current and not epoch.is_ahead)
+
+    def _rng_to_save(self, epoch: Epoch, status: EpochStatus, loader: LoaderStatus) -> RngState:
         if self._starter is not None:
             return self._starter.rng_at_entry
-        is_waiting = current.phase is Phase.LOADED and not (current.state.finished or current.fetches)
+        is_waiting = status.phase is Phase.LOADED and not (status.state.finished or status.fetches)
         if is_waiting and not self._is_passing_over():
-            return self.rng.saved_for_resume()
-        return self.rng.saved(current.rng_before, capture.is_shuffle_due(current.state, settings))
+            return epoch.rng.saved_for_resume()
+        return status.rng_before or epoch.rng.saved(is_new_epoch=loader.is_between_epochs(status))
 
     def _stop_epochs(self) -> None:
         self._status = self._status.closed()
         for epoch in list(self._epochs):
             epoch.stop()
 
-    def _assembly(self, settings: Settings, follows_an_epoch: bool = False) -> Assembly:
-        parts = self.objects, self.rng, self._meter, self.warn, self._streams
+    def _assembly(self, settings: Settings, rng: MainRng, follows_an_epoch: bool = False) -> Assembly:
+        parts = self.objects, rng, self._meter, self.warn, self._streams
         return Assembly(settings, *parts, follows_an_epoch, self._sizer)
+
+    def _make_loaded_epoch(self, checkpoint: Checkpoint, settings: Settings, rng: MainRng) -> Epoch:
+        epoch = self._make_epoch(
+            EpochStatus(Phase.LOADED, checkpoint.state, checkpoint.skip), self._assembly(settings, rng)
+        )
+        epoch.body = 0
+        epoch.number = self.last_ticket.number + 1  # that of the iterator which will take it up
+        return epoch
 
     def _make_epoch(
         self,
@@ -520,12 +882,19 @@ class Controller:
         assembly: Assembly,
         scheduler: Scheduler | None = None,
         if_empty: IfEmpty = IfEmpty.EXPLAIN,
-        read_ahead: tuple[States, ...] = (),
+        ticket: Ticket | None = None,
     ) -> Epoch:
-        on_batch = self.looks.watcher()
-        parts = assembly, self.rng, self.objects, self._meter, self._lock
-        epoch = Epoch(status, *parts, scheduler, if_empty, read_ahead, on_batch)
+        epoch = Epoch(status, assembly, self.objects, self._meter, self._lock, scheduler, if_empty)
+        epoch.ticket = ticket or self._status.newest
+        epoch.number = epoch.ticket.number
+        epoch.body = self._body
+        epoch.may_be_undone = self._mark is not None and (self._mark.free_looks > 0 or not self._has_looped)
         if self._read_ahead:
             epoch.expect_read_ahead(self._read_ahead)
         self._epochs.add(epoch)
         return epoch
+
+
+def _stop_all(epochs: weakref.WeakSet[Epoch], pid: int) -> None:
+    for epoch in list(epochs) if os.getpid() == pid else ():
+        epoch.stop()

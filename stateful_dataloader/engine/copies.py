@@ -16,7 +16,7 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,6 +30,7 @@ T = TypeVar("T")
 # `deepcopy` does not look into these either, and they lead to the whole program.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_FEW = 1024
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
 
 
@@ -43,10 +44,23 @@ class _Mapping(NamedTuple):
     is_copy_on_write: bool
 
 
-def copy_of(dataset: T) -> T:
+def copy_of(dataset: T, shared: Iterable[object] = (), made: dict[int, Any] | None = None) -> T:
+    """`made` has the copies that exist already, by the ids of their originals."""
     memory = FixedMemory()
-    stand_ins = ((part, memory.stand_in_for(part)) for part in _parts_that(memory.holds, dataset))
-    return copy.deepcopy(dataset, {id(part): stand_in for part, stand_in in stand_ins if stand_in is not None})
+    kept = {id(part): part for part in shared} | (made or {})
+    parts = _parts_that(lambda part: id(part) in kept or memory.holds(part), dataset)
+    stand_ins = ((part, memory.stand_in_for(part)) for part in parts)
+    return copy.deepcopy(dataset, {id(part): stand_in for part, stand_in in stand_ins if stand_in is not None} | kept)
+
+
+def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None) -> T:
+    """The samples in `dataset` are shared: its arrays, its tensors and its long containers."""
+    return copy_of(whole, _parts_that(lambda part: id(part) in (made or ()) or _holds_samples(part), dataset), made)
+
+
+def _holds_samples(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, np.ndarray | torch.Tensor) or (kind in (list, tuple, dict) and len(value) > _FEW)  # type: ignore[arg-type]
 
 
 class FixedMemory:

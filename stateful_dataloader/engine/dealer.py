@@ -69,7 +69,7 @@ class Dealer:
             self._tasks.append(task)
             supervisor.submit(of_fields(Task, (worker, *task[1:])))
 
-    def _use_wait(self, pull: Pull) -> None:
+    def _use_wait(self, pull: Pull, waited: float) -> None:
         further = self._run_ahead.batches(self._supervisor) if self._run_ahead else 0
         limit = self.depth * self._supervisor.size + further
         self.deal(pull, limit)

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import enum
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch_private
-from ..checkpoint.generators import States
+from ..checkpoint.frozen import Frozen
+from ..checkpoint.generators import GLOBAL_NAMES, States
 from ..checkpoint.records import EpochState, Waiting
 from ..errors import logger
-from .as_left import AsLeft
+from ..protocols import is_stateful
 from .assembly import Assembly
+from .following import Pass
 from .history import History
-from .lifecycle import EpochStatus, Phase
+from .lifecycle import EpochStatus, Phase, Ticket
 from .order import Batching, IteratedReader
-from .peeked import Peeked
-from .rng import MainRng
 from .scheduler import Delivery, Scheduler, Setback
 from .stats import Meter
 from .trainer_changes import TrainerChanges
@@ -35,44 +34,63 @@ class IfEmpty(enum.Enum):
     """What a loaded epoch does if it turns out to have no batch left."""
 
     EXPLAIN = enum.auto()
+    QUIET = enum.auto()  # It ends without a word, as in the copy that `peek()` runs.
     GIVE_WAY = enum.auto()  # to the next one
 
 
+class Shared(NamedTuple):
+    """What passes have in common: the objects in this process, and the generators that they hold."""
+
+    snapshots: tuple[Frozen | None, Frozen | None]
+    held: States
+
+
+class _Held(NamedTuple):
+    """The outcome of the next fetch, which `peek` has made early. It holds while the generators are as `before`."""
+
+    outcome: Delivery | Setback | None
+    before: States
+    after: States
+
+
 class Epoch(Iterator[Any]):
-    """The only writer of its `status`, whose state counts exactly the batches that have been returned."""
+    """One pass, and the only writer of its `status`, whose state counts exactly the batches that have been returned."""
 
     def __init__(
         self,
         status: EpochStatus,
         assembly: Assembly,
-        rng: MainRng,
         objects: UserObjects,
         meter: Meter,
         lock: AbstractContextManager[object],
         scheduler: Scheduler | None = None,
         if_empty: IfEmpty = IfEmpty.EXPLAIN,
-        read_ahead: Sequence[States] = (),
-        on_batch: Callable[[EpochState], bool] | None = None,
     ) -> None:
-        """Without a `scheduler`, the first fetch makes one. `lock` is the one that a checkpoint is taken under.
-
-        The first fetches are made under the generators in `read_ahead`. `on_batch` is called until it returns False.
-        """
+        """Without a `scheduler`, the first fetch makes one. `lock` is the one that a checkpoint is taken under."""
         self.status = status
         self.first_status = status._replace(state=status.state._replace(prefetched=(), sampler=None))  # for its counts
-        self.gave_way = False
-        self._last_indices: Any = None
+        self.assembly = assembly
+        self.settings = assembly.settings
+        self.rng = assembly.rng
         self.history = History()
+        self.gave_way = False
+
+        # Its standing among the loader's passes, as `following.Pass` explains:
+        self.ticket = Ticket(0, 0)
+        self.number = self.body = self.given = 0
+        self.is_followed = True
+        self.is_dropped = self.is_named = self.is_aside = self.is_overtaken = self.has_taken_back = False
+        self.is_over = False  # The body of `epochs()` that opened it has ended.
+        self.may_be_undone = False  # so that it must keep `as_left`
+        self.as_left: Shared | None = None
+
+        self.is_ahead = False  # The scheduler has left the committed state, though no fetch was cut short.
+        self._held: _Held | None = None  # the batch that `peek()` made early
+        self._positions: dict[str, Frozen | None] | None = None  # of the objects, as another pass began to use them
+        self._spoilt_role: str | None = None
+        self._last_indices: Any = None
         self._changes: TrainerChanges | None = None  # only where states of the past will be asked for
-        self._read_ahead = read_ahead
-        self._on_batch = on_batch
-        self._is_spoilt = False  # The scheduler has left the committed state, though no fetch was cut short.
-        self._peeked: Peeked | None = None  # what it has left it for
-        self._as_left: AsLeft | None = None  # while a peek has the objects in this process elsewhere too
         self._waiting: tuple[int, tuple[Waiting, ...]] = (-1, ())  # after which fetch it was looked for, and what was
-        self._assembly = assembly
-        self._settings = assembly.settings
-        self._rng = rng
         self._objects = objects
         self._object_epochs = objects.epochs
         self._meter = meter
@@ -80,10 +98,21 @@ class Epoch(Iterator[Any]):
         self._if_empty = if_empty
         self._scheduler: Scheduler | None = None
         self._batching: Batching | None = None  # outlives the scheduler, whose prefetched tasks it can put back
-        self._runs_users_code = True  # in this process, where it could draw from the program's generators
+        self._runs_users_code = True  # in this process
         self._last_delivery: float | None = None
         if scheduler is not None:
             self._adopt(scheduler)
+
+    @property
+    def facts(self) -> Pass:
+        is_finished = self.status.state.finished and not self.status.awaits_iterator
+        standing = not self.is_dropped, self.is_named, self.body, self.is_aside, self.is_overtaken
+        return Pass(self.number, self.given, is_finished, *standing)
+
+    @property
+    def is_open(self) -> bool:
+        """Its iterator may ask for another batch."""
+        return not (self.is_dropped or self.status.state.finished or self.status.awaits_iterator)
 
     @property
     def is_running(self) -> bool:
@@ -93,7 +122,7 @@ class Epoch(Iterator[Any]):
     def last_indices(self) -> Any:
         """As the sampler gave them."""
         indices = self._last_indices
-        return copy.copy(indices[0] if self._settings.batch_sampler is None and indices else indices)
+        return copy.copy(indices[0] if self.settings.batch_sampler is None and indices else indices)
 
     def __next__(self) -> Any:
         if self.status.state.finished:
@@ -104,14 +133,18 @@ class Epoch(Iterator[Any]):
                 delivery = self._fetch()
         else:
             delivery = self._fetch()
-        if self._settings.reported_length is not None:
-            self._check_length(delivery.state, self._settings.reported_length)
-        if self._on_batch is not None and not self._on_batch(delivery.state):
-            self._on_batch = None
+        if self.settings.reported_length is not None:
+            self._check_length(delivery.state, self.settings.reported_length)
+        data = self.rng.data
+        if data is not None and not data.is_steady:
+            data.end_step(is_first=not self.status.state.batches)
+        if self.may_be_undone and not self.given:
+            self.as_left = self.read_shared()
         if self._changes is not None:
             self._changes.after_fetch(delivery.state)
         self._last_delivery = self._meter.count_delivery(started, self._last_delivery)
         self._last_indices = delivery.indices
+        self.given += 1
         # Python runs signal handlers and switches threads at calls. With none between the store and the return,
         # no checkpoint can count a batch that the caller does not get.
         self.status = self.status.delivered(delivery.state)
@@ -120,42 +153,99 @@ class Epoch(Iterator[Any]):
     def expect_read_ahead(self, batches: int) -> None:
         self.history.reach_back(batches)
         if self._changes is None:
-            self._changes = TrainerChanges(self._objects, self._settings.is_stream)
+            self._changes = TrainerChanges(self._objects, self.settings.is_stream)
 
     def peek(self) -> Delivery | None:
-        """What the next fetch will give, unless that is the end. Only between two batches."""
+        """What the next fetch will give, unless that is the end or cannot be made early. Only between two batches."""
         scheduler = self._scheduler
-        if scheduler is None or self.status.skip or self._left_to_read_ahead() or scheduler.has_lost_workers:
+        status = self.status
+        if scheduler is None or status.skip or not (status.has_sound_scheduler and self.given and self.is_followed):
             return None
-        if not (self.status.fetches or scheduler.config.num_workers):  # What first use makes could not be undone here.
+        data = self.rng.data
+        is_shared = self._runs_users_code and data is not None and (data.notes.shared or not data.program.may_swap)
+        if is_shared or scheduler.has_lost_workers:
             return None
-        self._take_in_changes()
-        if not self._is_spoilt:
-            with self.disturbed():
-                self._rng.program.watch_step(self.status.fetches if self._runs_users_code else None)
-                self._peeked = Peeked(scheduler, self._rng)
-        return self._peeked.delivery() if self._peeked else None
+        with self.rng.kept():
+            self.rng.heed(is_new_epoch=False)
+            before = self.rng.read()
+            if not self.is_ahead:
+                with self._lock:
+                    self.status = status._replace(state=self.present_state(status))
+                    self.is_ahead = True
+                self._held = _Held(scheduler.next(), before, self.rng.read())
+        held = self._held
+        if held is None or not self._still_holds(held, before):
+            return None
+        if isinstance(held.outcome, Setback):
+            raise held.outcome.error
+        return held.outcome
 
-    @contextlib.contextmanager
-    def disturbed(self) -> Iterator[None]:
-        """Its objects are used for something else meanwhile, so the next fetch starts from the committed state."""
-        self._spoil()
-        self._as_left = None
-        try:
-            yield
-        finally:
-            self._as_left = AsLeft(self._objects)
+    # Among other passes:
 
-    def left_state(self) -> EpochState:
-        """What the next epoch would take over. This one can still go on, from its committed state."""
-        is_sound = self.status.has_sound_scheduler
-        self._take_workers_back()
-        self._spoil()
-        self._take_objects_back()
-        scheduler = self._scheduler
-        if scheduler is None or not (is_sound and self._keeps_workers(scheduler)) or scheduler.has_lost_workers:
-            return self.status.state
-        return self.status.state._replace(workers=tuple(scheduler.hand_over().states.all))
+    def begin_aside(self, scheduler: Scheduler) -> None:
+        self.status = self.first_status = EpochStatus(Phase.READY, scheduler.state())
+        self.is_aside = True
+        self.is_followed = self.may_be_undone = False
+        self._adopt(scheduler)
+
+    def step_aside(self) -> None:
+        """Another pass is followed from now on."""
+        self.is_followed = False
+        if self.is_open:
+            self.rng.park()
+            self.note_positions()
+
+    def stay_followed(self) -> None:
+        """The other pass could not start."""
+        self.is_followed = True
+        self.rng.parked = None
+
+    def take_back(self) -> None:
+        self.rng.unpark()
+        self.compare_positions()
+        self.is_followed = self.has_taken_back = True
+
+    def read_shared(self) -> Shared:
+        objects = self._objects
+        with self.rng.showing(is_needed=objects.has_state()):
+            dataset = None if self.settings.num_workers else objects.dataset.try_capture()
+            return Shared((dataset, objects.sampler.try_capture()), self.rng.read_held())
+
+    def note_positions(self) -> None:
+        self._positions = self._positions or self._read_positions()
+
+    def compare_positions(self) -> None:
+        self._spoilt_role = self.spoilt_role()
+        self._positions = None
+
+    def spoilt_role(self) -> str | None:
+        """Of a stream or sampler that keeps its position on itself, if another pass has moved that."""
+        noted = self._positions
+        now = self._read_positions() if noted else {}
+        return self._spoilt_role or next((role for role in now if noted and now[role] != noted.get(role)), None)
+
+    def _read_positions(self) -> dict[str, Frozen | None]:
+        state = self.status.state
+        users = []
+        if self.settings.is_stream and not state.config.num_workers and self.settings.resume != "replay":
+            users = [(self._objects.dataset, state.workers[0])] if state.workers else []
+        elif state.sampler is not None and state.sampler.worker is not None:
+            users = [(self._objects.sampler, state.sampler.worker)]
+        # A replay from the epoch's start does not go by the object's state.
+        running = [user for user, worker in users if is_stateful(user.target) and worker.mid_epoch]
+        with self.rng.showing(is_needed=bool(running)):
+            return {user.role: user.try_capture_position() for user in running}
+
+    def drop(self) -> None:
+        """Its iterator is gone. Persistent workers wait for the next epoch."""
+        self.is_dropped = True
+        notes = self.may_be_undone and self.is_followed and not self.status.state.finished
+        # If the trainer has changed the objects since a look's one batch, `as_left` must go on showing that.
+        notes = notes and (self.given != 1 or self.as_left == self.read_shared())
+        if not (self.is_followed and self._scheduler is not None and self._keeps_workers(self._scheduler)):
+            self.stop()
+        if notes:
+            self.as_left = self.read_shared()
 
     def skip(self, batches: int) -> None:
         self.status = self.status.skipping(batches)
@@ -173,10 +263,7 @@ class Epoch(Iterator[Any]):
         `status` is the caller's one reading of ours, since another thread may deliver a batch meanwhile.
         """
         scheduler = self._scheduler
-        as_left = self._as_left
-        if as_left is not None and status.rng_before is None:
-            return self.put_back(as_left.with_changes(status.state))
-        if scheduler is None or status.phase is not Phase.READY or self._is_spoilt:
+        if scheduler is None or status.phase is not Phase.READY or self.is_ahead:
             return self.put_back(status.state)
         state = scheduler.refreshed(status.state, self._waiting_after(status, scheduler))
         if self._has_read_nothing():
@@ -189,11 +276,10 @@ class Epoch(Iterator[Any]):
 
     def hand_over(self) -> tuple[EpochState, WorkerGroup | None]:
         """The state that the next epoch continues from, and the persistent workers that it inherits."""
-        self._take_workers_back()
         if self._scheduler is None or not self._keeps_workers(self._scheduler):
-            if self._as_left is not None:
-                self.stop()
             return self.present_state(self.status), None
+        self._undo_peek()
+        assert self._scheduler is not None
         is_sound = self.status.has_sound_scheduler and not self._scheduler.has_lost_workers
         scheduler = self._let_go()
         assert scheduler is not None
@@ -202,7 +288,6 @@ class Epoch(Iterator[Any]):
             if not is_sound:
                 return self.status.state, None
             workers = scheduler.hand_over()
-            self._take_objects_back()
             return self.status.state._replace(config=scheduler.config, workers=tuple(workers.states.all)), workers
         finally:
             if workers is None:
@@ -210,9 +295,16 @@ class Epoch(Iterator[Any]):
 
     def stop(self) -> None:
         """Stop the workers and drop the iterators. The state stays."""
-        if scheduler := self._let_go():
-            scheduler.close()
-        self._take_objects_back()
+        if self._scheduler is None:
+            self._let_go()
+            return
+        # The user's `finally` runs now, and may set a generator.
+        with self.rng.showing(is_needed=self._runs_users_code):
+            if self._objects.has_state_here(self.settings):
+                self._undo_peek()
+            if scheduler := self._let_go():
+                scheduler.close()
+            del scheduler
 
     def _let_go(self) -> Scheduler | None:
         with self._lock:
@@ -223,14 +315,8 @@ class Epoch(Iterator[Any]):
 
     def _fetch(self) -> Delivery:
         """Raises `StopIteration` at the end, which is committed by then."""
-        if self._as_left is not None:
-            self._take_in_changes()
         before = self._begin_fetch()
-        if self._read_ahead and (generators := self._left_to_read_ahead()):
-            with self._rng.as_at(generators[0]):
-                scheduler, outcome = self._outcome(before)
-        else:
-            scheduler, outcome = self._outcome(before)
+        scheduler, outcome = self._outcome(before)
         if isinstance(outcome, Delivery):
             return outcome
         if outcome is None:
@@ -245,39 +331,40 @@ class Epoch(Iterator[Any]):
     def _begin_fetch(self) -> EpochStatus:
         """Returns the status from before."""
         before = self.status
-        if before.rng_before is None:
-            self._rng.program.watch_step(before.fetches if self._runs_users_code else None)
         with self._lock:
             changed = self._changes and self._with_changes(before, self._changes)
-            past = self.status = self.status.fetching(self._rng.before_fetch())
+            past = self.status = self.status.fetching(self.rng.before_fetch())
             if before.rng_before is None:
                 past = past._replace(state=changed) if changed else past
-                self.history.add(self._as_fetched(past) if self._read_ahead else past)
+                self.history.add(past)
         return before
 
     def _with_changes(self, status: EpochStatus, changes: TrainerChanges) -> EpochState | None:
         """The committed state with fresh snapshots, if it may lack what the trainer has done."""
         scheduler = self._scheduler
-        if scheduler is None or status.phase is not Phase.READY or self._is_spoilt:
+        if scheduler is None or status.phase is not Phase.READY or self.is_ahead:
             return None
-        return scheduler.refreshed(status.state, ()) if changes.are_unsaved(status.state) else None
+        if not changes.are_unsaved(status.state):
+            return None
+        with self.rng.showing():
+            return scheduler.refreshed(status.state, ())
 
     def _outcome(self, before: EpochStatus) -> tuple[Scheduler, Delivery | Setback | None]:
         scheduler = self._scheduler
         is_sound = before.has_sound_scheduler
-        if self._is_spoilt:
-            peeked = self._peeked
-            self._peeked = self._as_left = None
-            self._is_spoilt = False
-            if scheduler and is_sound and peeked and not before.skip and (delivery := peeked.delivery()):
-                peeked.go_on()
-                return scheduler, delivery
+        if self.is_ahead:
+            held = self._held
+            self._held = None
+            self.is_ahead = False
+            if scheduler and is_sound and held and not before.skip and self._still_holds(held, self.rng.read()):
+                self._go_on_from(held)
+                return scheduler, held.outcome
             is_sound = False
         if scheduler is None or not is_sound or scheduler.has_lost_workers:
             self._close_scheduler()
-            if before.rng_before is not None and not self._left_to_read_ahead():
-                self._rng.rewind(before.rng_before)
-            scheduler = self._adopt(self._assembly.resume(self.committed_state(), before.skip))
+            if before.rng_before is not None:
+                self.rng.rewind(before.rng_before)
+            scheduler = self._adopt(self.assembly.resume(self.committed_state(), before.skip))
         if not before.fetches and self._has_read_nothing():
             scheduler.set_object_epochs(self._object_epochs.note())
         return scheduler, self._skip_and_fetch(scheduler) if self.status.skip else scheduler.next()
@@ -288,59 +375,42 @@ class Epoch(Iterator[Any]):
         if scheduler is not None:
             scheduler.close()
 
-    def _left_to_read_ahead(self) -> Sequence[States]:
-        return self._read_ahead[self.status.state.batches - self.first_status.state.batches :]
-
-    def _as_fetched(self, status: EpochStatus) -> EpochStatus:
-        """With the generators that the fetch will really be made under."""
-        assert status.rng_before is not None
-        generators = status.rng_before.generators | next(iter(self._left_to_read_ahead()), {})
-        return status._replace(rng_before=status.rng_before._replace(generators=generators))
-
     def _waiting_after(self, status: EpochStatus, scheduler: Scheduler) -> tuple[Waiting, ...]:
         """It looks once in each place, so that two states from there are equal."""
         fetches, waiting = self._waiting
         if fetches == status.fetches or scheduler.has_lost_workers:
             return waiting if fetches == status.fetches else ()
-        self._is_spoilt = True  # and stays so after a Ctrl-C, which may have cost a message
+        self.is_ahead = True  # and stays so after a Ctrl-C, which may have cost a message
         try:
             waiting = scheduler.waiting()
         except RuntimeError:
             if self._scheduler is scheduler:  # and was not closed by a signal handler
                 raise
             return ()
-        self._is_spoilt = False
+        self.is_ahead = False
         self._waiting = status.fetches, waiting
         return waiting
 
     # After a peek:
 
-    def _spoil(self) -> None:
-        with self._lock:
-            self.status = self.status._replace(state=self.present_state(self.status))
-            self._is_spoilt = True
-            self._peeked = None
+    def _still_holds(self, held: _Held, now: States) -> bool:
+        """The program may have seeded, or drawn from a held generator, since."""
+        return all(now.get(name) == state for name, state in held.before.items() if held.after.get(name) != state)
 
-    def _take_in_changes(self) -> None:
-        """The trainer has changed the objects, so the batch that was peeked at is no longer the next."""
-        if self._as_left is not None and self._as_left.has_changed():
-            self._spoil()
-            self._as_left = AsLeft(self._objects)
+    def _go_on_from(self, held: _Held) -> None:
+        drawn = {name: state for name, state in held.after.items() if held.before.get(name) != state}
+        data = self.rng.data
+        self.rng.write({name: state for name, state in drawn.items() if name not in GLOBAL_NAMES})
+        if data is not None:
+            data.advance_to(data.own | {name: drawn[name] for name in GLOBAL_NAMES.intersection(drawn)}, data.own)
 
-    def _take_workers_back(self) -> None:
-        """The next epoch must find persistent workers as the last delivered batch left them."""
-        scheduler = self._scheduler
-        if self._is_spoilt and scheduler and self._keeps_workers(scheduler) and not self.status.state.finished:
-            with self.disturbed():
-                self._close_scheduler()
-                skip = 0 if self.status.fetches else self.first_status.skip  # which had kept them from prefetching
-                self._adopt(self._assembly.resume(self.committed_state(), skip))
-
-    def _take_objects_back(self) -> None:
-        """And likewise the objects in this process, whose changes the committed state has taken in by now."""
-        if self._as_left is not None and self._runs_users_code and not self.status.state.finished:
-            self._assembly.restore_after_break(self.committed_state())
-        self._as_left = None
+    def _undo_peek(self) -> None:
+        """The next epoch must find persistent workers and objects with state as the last delivery left them."""
+        if self.is_ahead and not self.status.state.finished:
+            self._close_scheduler()
+            self._held = None
+            self._adopt(self.assembly.resume(self.committed_state(), 0))
+            self.is_ahead = False
 
     # Parts:
 
@@ -361,7 +431,7 @@ class Epoch(Iterator[Any]):
                     return outcome
                 if outcome is not None:
                     left = batches - 1
-            self.status = self.status.skipped(scheduler.state(), left, self._rng.before_fetch())
+            self.status = self.status.skipped(scheduler.state(), left, self.rng.as_it_stands())
         return scheduler.next()
 
     def _end(self, scheduler: Scheduler) -> None:
@@ -374,11 +444,15 @@ class Epoch(Iterator[Any]):
             )
         scheduler.finish(self._keeps_workers(scheduler))
         self.gave_way = was_empty and self._if_empty is IfEmpty.GIVE_WAY
+        if self.rng.data is not None and not self.gave_way:
+            self.rng.data.end_epoch()
         self.status = self.status.ended(scheduler.state())
+        if self.may_be_undone:
+            self.as_left = self.read_shared()
 
     def _keeps_workers(self, scheduler: Scheduler) -> bool:
         config = scheduler.config
-        settings = self._settings
+        settings = self.settings
         return config.persistent and settings.persistent_workers and config.num_workers == settings.num_workers
 
     def _has_read_nothing(self) -> bool:
@@ -400,7 +474,7 @@ class Epoch(Iterator[Any]):
         if state.batches <= length:
             return
         message = (
-            f"Length of IterableDataset {self._settings.dataset} was reported to be {length} when len(loader) was "
+            f"Length of IterableDataset {self.settings.dataset} was reported to be {length} when len(loader) was "
             f"called, but this is batch {state.batches} of the epoch."
         )
         if state.config.num_workers:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from .dealer import Dealer
-from .lookahead import QUICK_AFTER, Lookahead, RunAhead
+from .lookahead import QUICK_AFTER, Lookahead, RunAhead, is_straggling
 from .messages import Reply, Task
 from .order import SamplerReader
 from .worker_group import WorkerGroup
@@ -52,16 +52,16 @@ class Feed:
         self.dealer = None
         self._is_dealt = self.runs_ahead = False
 
-    def use_wait(self) -> None:
-        """The worker whose turn it is is slow. Pull further, in turn, until each of the others has enough to do."""
+    def use_wait(self, waited: float) -> None:
+        """If the worker whose turn it is proves slow, pull further until each of the others has enough to do."""
         assert self._run_ahead is not None
         supervisor = self._supervisor
+        if len(self.tasks) <= max(self.usual, self._reach or 0) and not is_straggling(supervisor, waited):
+            return
         limit = self._depth * supervisor.size + self._run_ahead.batches(supervisor)
         while len(self.tasks) < limit and min(map(supervisor.unanswered, range(supervisor.size))) < self._depth:
             if not self._pull_early():
                 break
-        if len(self.tasks) > self.usual:  # As many stay in flight, for the next slow sample.
-            self._reach = min(limit, max(self._reach or 0, len(self.tasks)))
 
     def fill(self) -> None:
         """Without workers, only when a batch is asked for and none is left."""

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple
 
-from ..checkpoint.generators import States
 from ..errors import StateError
 from .lifecycle import EpochStatus
 
 MAX_BATCHES_BACK = 16
-
-
-class Past(NamedTuple):
-    """An earlier moment of an epoch."""
-
-    status: EpochStatus  # as its next fetch began
-    draws: tuple[States, ...]  # the generators at the start of that fetch, and of each that has been made since
 
 
 class History:
@@ -31,7 +22,7 @@ class History:
         self._fetches = deque(self._fetches, maxlen=self._reach + 1)  # and the one that met the end
         self.add = self._fetches.append
 
-    def after(self, batches: int, now: EpochStatus) -> Past | None:
+    def after(self, batches: int, now: EpochStatus) -> EpochStatus | None:
         """None if that is the present. Raises `StateError` if it is out of reach."""
         delivered = batches_of(now)
         fetches = list(self._fetches)
@@ -39,10 +30,9 @@ class History:
             del fetches[-1:]  # It has not delivered.
         if batches == delivered and not now.state.finished:
             return None
-        for number, status in enumerate(fetches):
+        for status in fetches:
             if batches_of(status) == batches and delivered - batches <= self._reach:
-                draws = [later.rng_before.generators for later in fetches[number:] if later.rng_before]
-                return Past(status, tuple(draws))
+                return status
         if now.state.finished and not (fetches or batches):  # The epoch is yet to begin.
             return None
         reached = [count for count in map(batches_of, fetches) if delivered - count <= self._reach]

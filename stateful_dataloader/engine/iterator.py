@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import gc
+import inspect
+import itertools
 import os
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from ..errors import StateError
 from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import Ticket
 from .settings import Settings
 
+_WRAPPERS = 8  # objects between an `itertools.cycle` and this iterator
+_ATTRIBUTES = 16
+_CYCLED = (
+    "cannot resume exactly: itertools.cycle(loader) would repeat the rest of the interrupted epoch for ever, and never "
+    "the batches before it. Use loader.cycle(), which also shuffles each epoch anew"
+)
+
 
 class LoaderIterator(Iterator[Any]):
-    """A handle on one epoch. It holds no position of its own, and dropping it stops that epoch's workers."""
+    """A handle on one pass. It holds no position of its own, and dropping it stops that pass's workers."""
 
     _ticket: Ticket
     _opened: Epoch | None  # by `iter()`, unless a state was loaded
@@ -30,23 +42,13 @@ class LoaderIterator(Iterator[Any]):
         self._controller = controller
         self._settings_for = settings_for
         self._is_busy = False
-        self._stop_on_drop: weakref.finalize[Any, Any] | None = None
+        self._on_drop: weakref.finalize[Any, Any] | None = None
         self._reset(loader)
 
-    @property
-    def is_out_of_date(self) -> bool:
-        return not self._controller.accepts(self._ticket)
-
-    @property
-    def keeps_workers(self) -> bool:
-        return self._settings.persistent_workers
-
     def __next__(self) -> Any:
-        if not self._controller.accepts(self._ticket):
-            raise RuntimeError(
-                "this iterator was made before load_state_dict() or close(), and is out of date; "
-                "call iter(loader) again"
-            )
+        controller = self._controller
+        if not controller.accepts(self._ticket):
+            self._go_on_from_load()
         if self._is_busy:
             raise RuntimeError("this iterator is already inside next(); threads that share one must take turns")
         self._is_busy = True
@@ -54,10 +56,13 @@ class LoaderIterator(Iterator[Any]):
             while True:
                 epoch = self._epoch or self._claim()
                 # Not `next(epoch)`: a signal handler may run as a call returns, and the batch is committed by then.
-                for batch in epoch:
+                for batch in epoch if epoch.is_followed else controller.step_of_other(epoch):
                     return batch
-                self._controller.end(epoch)
+                controller.end(epoch)
                 if not epoch.gave_way:
+                    # A cycle over a generator is older than this iterator, so `_claim` has missed it.
+                    if epoch.first_status.state.batches and self._is_in_cycle(among_all=True):
+                        raise StateError(_CYCLED)
                     raise StopIteration
                 self._epoch = None
         finally:
@@ -71,26 +76,66 @@ class LoaderIterator(Iterator[Any]):
 
     def _reset(self, loader: Any) -> None:
         """Move on to the next epoch. torch's `__iter__` calls this by name, on a loader with persistent workers."""
-        self._settings = self._settings_for(loader)
+        self._open(self._settings_for(loader))
+
+    def _open(self, settings: Settings) -> None:
+        if self._on_drop:
+            self._on_drop()
+        self._settings = settings
         self._epoch = None
-        self._ticket, self._opened = self._controller.open(self._settings)
+        self._loads = self._controller.loads
+        self._ticket, self._opened = self._controller.open(settings)
         if self._opened is not None:
             self._own(self._opened)
+        self._collections = _count_collections()
+
+    def _go_on_from_load(self) -> None:
+        has_begun = self._epoch is not None and self._epoch.given
+        if has_begun or self._loads == self._controller.loads:
+            raise RuntimeError(
+                "this iterator was made before load_state_dict() or close(), and is out of date; "
+                "call iter(loader) again"
+            )
+        self._open(self._settings)
 
     def _claim(self) -> Epoch:
+        if self._opened is None and self._controller.resumes_in_mid_epoch and self._is_in_cycle(among_all=False):
+            raise StateError(_CYCLED)
         epoch = self._controller.claim(self._ticket, self._settings, self._opened)
         if epoch is not self._opened:
             self._own(epoch)
         self._epoch = epoch
         return epoch
 
+    def _is_in_cycle(self, among_all: bool) -> bool:
+        """Looking among all objects takes 20 ms or more, so a resume first looks among those younger than this one."""
+        is_young = not among_all and _count_collections() == self._collections
+        holders: list[Any] = [each for each in gc.get_objects(0 if is_young else None) if type(each) is itertools.cycle]
+        for _ in range(_WRAPPERS):
+            holders = [part for part in gc.get_referents(*holders) if _may_wrap(part)]
+            # A generator that is running does not show what it holds.
+            if any(part is self or (inspect.isgenerator(part) and part.gi_running) for part in holders):
+                return True
+        return False
+
     def _own(self, epoch: Epoch) -> None:
-        if self._stop_on_drop:
-            self._stop_on_drop.detach()
-        self._stop_on_drop = weakref.finalize(self, _stop, epoch, os.getpid())
-        self._stop_on_drop.atexit = False
+        if self._on_drop:
+            self._on_drop.detach()
+        self._on_drop = weakref.finalize(self, _drop, self._controller, epoch, os.getpid())
+        self._on_drop.atexit = False
 
 
-def _stop(epoch: Epoch, pid: int) -> None:
+def _may_wrap(part: Any) -> bool:
+    """A dict may be a wrapper's attributes, and a tuple the iterators of a `zip`."""
+    return issubclass(type(part), Iterator | types.FrameType) or (
+        type(part) in (dict, tuple) and len(part) < _ATTRIBUTES
+    )
+
+
+def _count_collections() -> int:
+    return sum(generation["collections"] for generation in gc.get_stats())
+
+
+def _drop(controller: Controller, epoch: Epoch, pid: int) -> None:
     if os.getpid() == pid:  # and not in a forked child, which owns none of it
-        epoch.stop()
+        controller.drop(epoch)

@@ -9,8 +9,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from ..checkpoint.generators import States
-from ..checkpoint.records import Checkpoint, EpochState, Seeds, of_fields
+from ..checkpoint.records import Checkpoint, EpochState, RngState, of_fields
 
 
 class Phase(enum.IntEnum):  # whose members hash faster than a plain enum's
@@ -94,13 +93,6 @@ def phase_after(phase: Phase, event: Event) -> Phase:
         ) from None
 
 
-class RngBeforeFetch(NamedTuple):
-    """The main process's generators as they stood when a `next()` began."""
-
-    generators: States
-    seeds: Seeds | None
-
-
 class EpochStatus(NamedTuple):
     """An epoch's phase and its committed state.
 
@@ -112,7 +104,7 @@ class EpochStatus(NamedTuple):
     state: EpochState
     skip: int = 0  # batches that the next fetch passes over
     fetches: int = 0  # begun in this process
-    rng_before: RngBeforeFetch | None = None
+    rng_before: RngState | None = None
 
     @property
     def awaits_iterator(self) -> bool:
@@ -129,7 +121,7 @@ class EpochStatus(NamedTuple):
         """The dataset and the sampler in this process stand where `state` says, or where the user has put them."""
         return self.rng_before is None and (self.state.finished or not self.awaits_iterator)
 
-    def fetching(self, rng_now: RngBeforeFetch) -> EpochStatus:
+    def fetching(self, rng_now: RngState) -> EpochStatus:
         """After an error the generators of the first try are kept, so that a checkpoint tries that batch again."""
         phase = phase_after(self.phase, _FETCH)
         return of_fields(EpochStatus, (phase, self.state, self.skip, self.fetches + 1, self.rng_before or rng_now))
@@ -152,7 +144,7 @@ class EpochStatus(NamedTuple):
     def skipping(self, batches: int) -> EpochStatus:
         return self._replace(skip=self.skip + batches)
 
-    def skipped(self, state: EpochState, left: int, rng_now: RngBeforeFetch) -> EpochStatus:
+    def skipped(self, state: EpochState, left: int, rng_now: RngState) -> EpochStatus:
         """Skipped batches are committed as they go, since a skip can take long."""
         return self._replace(state=state, skip=left, rng_before=rng_now)
 
@@ -172,16 +164,14 @@ class Naming(NamedTuple):
 
 
 class LoaderStatus(NamedTuple):
-    """What outlasts an epoch. The methods that take an `EpochStatus` want the current epoch's.
-
-    No epoch's number depends on whether an iterator is still held, so none depends on the garbage collector.
-    """
+    """What outlasts an epoch. The methods that take an `EpochStatus` want that of the pass that is followed."""
 
     next_epoch: int = 0
     naming: Naming | None = None  # set if `set_epoch` has been called since the current epoch began
     entry: Checkpoint | None = None  # set while the loader is starting, and served as its checkpoint meanwhile
-    newest: Ticket = Ticket(0, 0)
+    newest: Ticket = Ticket(0, 0)  # of the iterator that the state follows
     late_skip: int = 0  # asked for once the current epoch had stopped, so only a new one can make it
+    names_loaded: bool = False  # `set_epoch` has been called with the number of a loaded, unfinished epoch
 
     # What it says:
 
@@ -221,19 +211,25 @@ class LoaderStatus(NamedTuple):
 
     # What changes it:
 
-    def with_new_iterator(self) -> LoaderStatus:
-        return self._replace(newest=Ticket(self.newest.generation, self.newest.number + 1))
+    def following(self, ticket: Ticket) -> LoaderStatus:
+        return self._replace(newest=ticket)
+
+    def taken_back(self, older: EpochStatus, ticket: Ticket) -> LoaderStatus:
+        """An older pass has the state again, so the epochs that newer ones began never were."""
+        return LoaderStatus(older.state.config.epoch + 1, newest=ticket)
 
     def named(self, epoch: int, current: EpochStatus, object_epochs: dict[str, int]) -> LoaderStatus:
         """After `set_epoch`. The number of a loaded, unfinished epoch means that epoch, and not the next."""
         if current.awaits_iterator and not current.state.finished and epoch == current.state.config.epoch:
-            return self._replace(next_epoch=epoch + 1, naming=None)
+            return self._replace(next_epoch=epoch + 1, naming=None, names_loaded=True)
         entry = self.entry and self.entry._replace(next_epoch=epoch, object_epochs=object_epochs)
-        return self._replace(next_epoch=epoch, naming=Naming(current.fetches, current.skip), entry=entry)
+        return self._replace(
+            next_epoch=epoch, naming=Naming(current.fetches, current.skip), entry=entry, names_loaded=False
+        )
 
     def renumbered(self, current: EpochStatus) -> LoaderStatus:
-        """The current epoch was only looked at, so the next has its number."""
-        return self._replace(next_epoch=current.state.config.epoch)
+        """The current epoch was only looked at, so the next has its number, unless another has been named."""
+        return self if self.naming else self._replace(next_epoch=current.state.config.epoch)
 
     def at_first_fetch(self, current: EpochStatus) -> LoaderStatus:
         """A `set_epoch` that came between `iter()` and `next()`, with this epoch's own number, meant this epoch."""
@@ -264,4 +260,5 @@ class LoaderStatus(NamedTuple):
         """On a used loader, a `set_epoch` belongs to the run that the load abandons."""
         still_named = is_unused and self.naming is not None and self.next_epoch == checkpoint.next_epoch
         naming = Naming(0, checkpoint.skip) if still_named and not checkpoint.state.finished else None
-        return LoaderStatus(checkpoint.next_epoch, naming, newest=self.newest)
+        names_loaded = is_unused and self.naming is not None and self.next_epoch == checkpoint.state.config.epoch
+        return LoaderStatus(checkpoint.next_epoch, naming, newest=self.newest, names_loaded=names_loaded)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..checkpoint.generators import States
-from ..checkpoint.records import Checkpoint
+from ..checkpoint.records import Checkpoint, Left
 from .lifecycle import EpochStatus, LoaderStatus
 from .order import batching_of
 from .progress import samples_left
@@ -32,6 +31,10 @@ class Loaded(NamedTuple):
         return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_naming)
 
     @property
+    def left(self) -> Left | None:
+        return self.checkpoint.left
+
+    @property
     def may_be_used_up(self) -> bool:
         """It was saved inside an epoch, of which no sample is known to be left."""
         return not self.checkpoint.state.finished and self.samples_left in (0, None)
@@ -45,16 +48,20 @@ class Loaded(NamedTuple):
         running = self.checkpoint.state.config.object_epochs
         return any(self._is_later(name, upcoming[name]) for name in upcoming.keys() & running.keys())
 
+    def gives_way(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
+        """Whether the next epoch starts if no batch is left, or else there is an empty loop."""
+        is_dropped = self.left is not None and not (
+            self.left.is_among_ranks or loader.names_loaded or self.samples_left
+        )
+        return is_dropped or self.is_later_epoch_named(loader, current, upcoming)
+
     def is_passed_over(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
         """Whether its epoch is known to give way to the next, without asking for a batch."""
-        if not current.awaits_iterator or current.state.finished:
+        if not current.awaits_iterator or current.state.finished or loader.names_loaded:
             return False
-        return self.samples_left == 0 and self.is_later_epoch_named(loader, current, upcoming)
-
-    def read_ahead_left(self, current: EpochStatus) -> tuple[States, ...]:
-        if current.state.finished:
-            return ()
-        return self.checkpoint.read_ahead[current.state.batches - self.checkpoint.state.batches :]
+        if self.left is not None and (self.left.is_over or self.is_later_epoch_named(loader, current, upcoming)):
+            return True
+        return self.samples_left == 0 and self.gives_way(loader, current, upcoming)
 
     def skipped_since(self, current: EpochStatus) -> int:
         return max(0, current.skip - self.checkpoint.skip)

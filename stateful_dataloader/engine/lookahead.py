@@ -16,6 +16,8 @@ _QUICK_BYTES = 1 << 19
 _QUICK_DEPTH = 8
 MAX_BYTES_AHEAD = 256 << 20  # beyond the batches that are prefetched anyway
 MAX_BATCHES_AHEAD = 32  # likewise, for each worker
+_JITTER = 0.02  # seconds
+_STRAGGLER = 2  # times another worker's batch
 _MEASURED = 8  # batches of an epoch, where no transport gives their size
 
 
@@ -55,6 +57,13 @@ class Lookahead:
         """Over all workers. When a user's sampler is asked must not depend on timing, so it is for the largest pool."""
         workers = self._most_workers if self.is_dealt and not is_seekable else self.workers
         return workers * self.depth_for(batch_size)
+
+
+def is_straggling(supervisor: Supervisor, waited: float) -> bool:
+    """Whether the trainer has waited much longer than the other workers' batches took. Less is only jitter."""
+    replies = filter(None, map(supervisor.newest_reply, range(supervisor.size)))
+    seconds = min((reply.cost[0] + reply.cost[1] for reply in replies), default=math.inf)
+    return waited > max(_JITTER, _STRAGGLER * seconds)
 
 
 class RunAhead:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..protocols import HasEpoch, follows_loader, read_epoch
@@ -71,6 +73,29 @@ class ObjectEpochs:
         sampler = self._objects.get("sampler")
         if sampler is not None and follows_loader(sampler) and read_epoch(sampler) == last.get("sampler"):
             sampler.set_epoch(epoch)
+
+    def own_samplers_in(self, epochs: dict[str, int]) -> dict[str, int]:
+        return {name: epoch for name, epoch in epochs.items() if follows_loader(self._objects.get(name))}
+
+    def put_own_sampler_at(self, epochs: dict[str, int]) -> None:
+        self.write(self.own_samplers_in(epochs))
+
+    def are_later_than(self, epochs: dict[str, int], number: int) -> bool:
+        """Whether the user has told an object an epoch beyond both its own in `epochs` and `number`."""
+        now = self.upcoming()
+        told = now.keys() - self.own_samplers_in(now).keys()
+        return any(now[name] > max(epochs[name], number) for name in told & epochs.keys())
+
+    def reach_dataset(self) -> bool:
+        return any(name == "dataset" or is_workers_part(name) for name in self._objects)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        epochs = self.read()
+        try:
+            yield
+        finally:
+            self.write(epochs)
 
     def impose(self, epochs: dict[str, int]) -> None:
         """Hold to an interrupted epoch's numbers until `lift`."""

@@ -53,12 +53,6 @@ class PrivateGenerators:
         """Count another's as well: a sampler may draw from its dataset's."""
         self._borrowed = {} if lender is None else {_BORROWED + name: each for name, each in lender._present().items()}
 
-    def keep_borrowed(self, names: Collection[str]) -> set[str]:
-        """Returns the names of the others."""
-        others = self._borrowed.keys() - set(names)
-        self._borrowed = {name: member for name, member in self._borrowed.items() if name not in others}
-        return others
-
     def write(self, states: States) -> None:
         """Names that belong to other objects are left alone."""
         for name in self._borrowed.keys() & states.keys() if self._borrowed else ():
@@ -87,11 +81,16 @@ class PrivateGenerators:
             self.forget_awaited()
             self.write(states)
 
-    def seeder(self, states: States) -> Callable[[int], None]:
-        """Gives each its own numbers from one seed. Those in equal `states` stay equal, for an image and its mask."""
+    def seeder(self, states: States, late: Collection[str] = ()) -> Callable[[int], None]:
+        """Gives each its own numbers from one seed. Those in equal `states` stay equal, for an image and its mask.
+
+        Which of the `late` ones exist depends on the samples so far, as with the parts of a `ConcatDataset`. So those
+        are a pair only if their paths lead through the same places in every list.
+        """
         members = self._present()
-        salts: dict[bytes, int] = {}
-        salted = [(members[name].seed, salts.setdefault(states[name], derive_seed(name))) for name in sorted(members)]
+        keys = {name: (states[name], _list_places_in(name) if name in late else None) for name in sorted(members)}
+        salts: dict[object, int] = {}
+        salted = [(members[name].seed, salts.setdefault(key, derive_seed(name))) for name, key in keys.items()]
 
         def seed_all(seed: int) -> None:
             for seed_one, salt in salted:
@@ -140,6 +139,10 @@ class MainPrivateGenerators:
         for generators in self._sets:
             generators.unknown = () if names is None else generators.read_own().keys() - set(names)
 
+    def seed_all(self, seed: int) -> None:
+        for generators in self._sets:
+            generators.seeder(generators.read())(seed)
+
     def go_on(self) -> None:
         """An epoch begins or resumes. Loaders may share a transform, and the others must not set it back."""
         own = {
@@ -176,6 +179,10 @@ class MainPrivateGenerators:
 
 
 _LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()
+
+
+def _list_places_in(name: str) -> tuple[str, ...]:
+    return tuple(filter(str.isdigit, name.partition(":")[0].split("/")))
 
 
 def _root_of(name: str) -> str:

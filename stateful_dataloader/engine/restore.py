@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from ..checkpoint.generators import GLOBAL_NAMES, WorkerGenerators
+from ..checkpoint.generators import GLOBAL_NAMES, GlobalGenerators
 from ..checkpoint.records import Checkpoint
 from ..errors import StateError
 from .assembly import Assembly
@@ -15,41 +15,30 @@ def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], objects: Use
     """Restore what lives in this process between epochs, so that the user can go on to change it.
 
     `chosen` are epochs that the user set before the load, which win over the saved ones. On failure all is put back.
+    The program's generators stay as they are, whatever the objects' states hold.
     """
     state = checkpoint.state
-    generators = WorkerGenerators()
-    generators_before = generators.read()
     epochs_before = objects.epochs.upcoming()
     touched = (objects.dataset, objects.sampler) if state.finished or state.config.main_dataset_state else ()
     snapshots_before = [(user, user.try_capture()) for user in touched]
     private_before = objects.generators.read()
-    try:
-        objects.generators.expect(checkpoint.rng.generators)
-        objects.epochs.lift()
-        _restore_main_dataset(checkpoint, objects)
-        if state.finished:
-            objects.epochs.write(state.config.object_epochs)
-            assembly.restore_between_epochs(state, checkpoint.rng.generators)
-    except Exception as error:
-        for user, snapshot in snapshots_before:
-            with contextlib.suppress(Exception):
-                user.settle(snapshot)
-        objects.epochs.write(epochs_before)
-        generators.write(generators_before)
-        objects.generators.load(private_before)
-        objects.generators.expect(None)
-        if isinstance(error, StateError):
-            raise
-        raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error
-    objects.epochs.write(checkpoint.object_epochs | chosen)
+    with GlobalGenerators().kept():
+        try:
+            objects.generators.expect(checkpoint.rng.generators)
+            objects.epochs.lift()
+            objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
+            if state.finished:
+                objects.epochs.write(state.config.object_epochs)
+                assembly.restore_between_epochs(state)
+        except Exception as error:
+            for user, snapshot in snapshots_before:
+                with contextlib.suppress(Exception):
+                    user.settle(snapshot)
+            objects.epochs.write(epochs_before)
+            objects.generators.load(private_before)
+            objects.generators.expect(None)
+            if isinstance(error, StateError):
+                raise
+            raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error
+        objects.epochs.write(checkpoint.object_epochs | chosen)
     objects.epochs.note()
-
-
-def _restore_main_dataset(checkpoint: Checkpoint, objects: UserObjects) -> None:
-    """Its workers never drew from the program's generators, so those are no part of its state, whatever it says."""
-    snapshot = checkpoint.state.config.main_dataset_state
-    if snapshot is None:
-        objects.dataset.settle(None)
-        return
-    with WorkerGenerators().kept():
-        objects.dataset.settle(snapshot, present_generators=GLOBAL_NAMES)

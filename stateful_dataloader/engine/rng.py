@@ -1,174 +1,181 @@
-"""All the randomness of the main process.
+"""All the randomness of one iterator in the main process.
 
-The first epoch draws its base seed and its shuffle from torch's global generator, as torch does. Later epochs draw
-from a copy of it, which is in the checkpoint, so they do not depend on what the model drew meanwhile. They still
-advance the global generator as torch would. Seeding it between two epochs renews the copy.
+| generators                                   | whose they are                                                |
+|----------------------------------------------|---------------------------------------------------------------|
+| `random`, NumPy's and torch's                | the data has its own, unless `seed=` leaves it no use for any |
+| *given* as `generator=`, also to a sampler   | the program can reach them too                                |
+| *private* to the dataset or the sampler      | likewise                                                      |
+
+The last two are *held*: they are users' objects, which stand where the iterator that the state follows has left them.
+Any other iterator keeps its states `parked`, and has them written in only for its own steps.
 """
 
 from __future__ import annotations
 
 import contextlib
-import enum
+import copy
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
 
-from ..checkpoint.generators import States, TorchGenerator, derive_seed, generator_at, is_private
-from ..checkpoint.records import RngState, Seeds
+from ..checkpoint.generators import (
+    GLOBAL_NAMES,
+    GeneratorSet,
+    States,
+    TorchGenerator,
+    derive_seed,
+    is_private,
+)
+from ..checkpoint.records import RngState, of_fields
 from ..probing import attribute
-from .lifecycle import RngBeforeFetch
+from .data_generators import DataGenerators, ProgramMoment, ProgramSide
 from .private_generators import MainPrivateGenerators
-from .program_generators import ProgramGenerators
 from .settings import Settings
 
 T = TypeVar("T")
+U = TypeVar("U")
 
-SAME_SEED = (
-    "A resume may not be exact, because torch.manual_seed was called between two epochs with the number that the "
-    "first one had. After a load, that call looks like the script's start-up, and the loader ignores it. "
-    "Seed each epoch with a new number, such as seed + epoch, or give the loader seed=."
-)
-
-_GLOBAL = TorchGenerator(torch.default_generator)
+_AS_IT_IS = contextlib.nullcontext()
 
 
-class _Source(enum.Enum):
-    """Where this epoch's draws come from."""
+class GivenGenerators(GeneratorSet):
+    """Those of the loader and its samplers."""
 
-    GLOBAL = enum.auto()
-    COPY_AND_GLOBAL = enum.auto()  # The copy gives the numbers, and the global generator is advanced alike.
-    COPY = enum.auto()
+    def __init__(self) -> None:
+        super().__init__({})
+        self.objects: dict[str, torch.Generator] = {}
 
+    def give(self, name: str, generator: object) -> None:
+        if isinstance(generator, torch.Generator) and all(generator is not known for known in self.objects.values()):
+            self.objects[name] = generator
+            self.members[name] = TorchGenerator(generator)
 
-class _LastLook(NamedTuple):
-    """torch's global generator when it was last looked at, which is how a later `manual_seed` shows."""
-
-    seed: int | None = None
-    was_fresh: bool = False
-    at_load: bool = False  # and no epoch has begun since
-    matched_copy: bool = False  # The program had come to the same point as the saved one.
-    was_drawn_from: bool = False  # by the loader since, so it cannot be fresh unless it was seeded again
+    def freshly_seeded(self) -> list[str]:
+        return [name for name, each in self.objects.items() if TorchGenerator(each).is_freshly_seeded()]
 
 
 class _BeforeResume(NamedTuple):
-    """All that trying a loaded epoch can change."""
+    """What trying a loaded epoch can change."""
 
-    last_look: _LastLook
-    seeds: Seeds | None
     generators: States
-    seeded: list[str]  # the generators that the program had seeded since the load
+    seeded: list[str]  # those that have been seeded since the load, by the program or by `set_epoch`
 
 
 class MainRng:
-    """The only owner of the program's generators and the private ones beside them, the copy of torch's, and the salt.
-
-    `saved()` holds enough to make every later draw of the loader's the same again, and draws nothing itself.
-    """
+    """`saved()` holds enough to make every later draw of the loader's the same again, and draws nothing itself."""
 
     def __init__(self, settings: Settings, private: MainPrivateGenerators) -> None:
         self.private = private
+        self.given = GivenGenerators()
+        self.data = DataGenerators(ProgramSide()) if settings.seed is None else None
         self.seeds_private = True
-        self._uses_global = settings.seed is None
-        self.program = ProgramGenerators(shares_globals=self._uses_global)
-        self._seeds: Seeds | None = None  # None until the first epoch
+        self.parked: States | None = None
         self._salt = 0
-        self._source = _Source.COPY_AND_GLOBAL
-        self._last_look = _LastLook()
         self._loaded: States = {}
         self._named_epoch = 0
         self._before_naming: States = {}
         self._before_resume: _BeforeResume | None = None
-        self._only_seeds = RngBeforeFetch({}, None)
+        self._last = RngState()  # that `before_fetch` gave, which most fetches can share
         self.bind(settings)
 
     def bind(self, settings: Settings) -> None:
         """Take up the generators of the loader and its samplers, which may have been swapped since."""
-        self.program.give("generator", settings.generator)
+        self.given.give("generator", settings.generator)
         for name, sampler in settings.samplers.items():
-            self.program.give(f"{name}.generator", attribute(sampler, "generator"))
+            self.given.give(f"{name}.generator", attribute(sampler, "generator"))
+
+    # One for each iterator:
+
+    def fork(self) -> MainRng:
+        twin = copy.copy(self)
+        twin.data = self.data and self.data.fork()
+        twin.parked = None
+        return twin
+
+    def set_apart(self, salt: int) -> None:
+        """For a pass that is no epoch, while its held generators are written in."""
+        if self.data is not None:
+            self.data.set_apart(salt)
+        for name, generator in self.given.objects.items():
+            generator.manual_seed(derive_seed(salt, name, generator.initial_seed()))
+        self.private.seed_all(salt)
+
+    def park(self) -> None:
+        self.parked = self.read_held()
+
+    def unpark(self) -> None:
+        parked = self.parked
+        if parked is not None:
+            self._write_held(parked)
+            self.parked = None
+
+    def programs_moment(self) -> ProgramMoment | None:
+        return None if self.data is None else self.data.program.moment()
+
+    def return_programs_to(self, moment: ProgramMoment | None) -> None:
+        if self.data is not None and moment is not None:
+            self.data.program.return_to(moment)
 
     # Drawing:
 
+    def run(self, action: Callable[[T], U], argument: T) -> U:
+        """For any of the data's code."""
+        return action(argument) if self.data is None else self.data.run(action, argument)
+
+    def showing(self, states: States | None = None, is_needed: bool = True) -> contextlib.AbstractContextManager[None]:
+        """For the data's code that only looks at the generators, as `state_dict()` may. It changes nothing."""
+        return self.data.showing(states) if is_needed and self.data is not None else _AS_IT_IS
+
     def draw(self, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
-        """What `make` draws, and the state of the generator that it was given."""
-        assert self._seeds is not None
-        before = _GLOBAL.read()
-        advances_global = self._source is _Source.COPY_AND_GLOBAL
-        if self._source is _Source.GLOBAL or (advances_global and before == self._seeds.copy):
-            generator = torch.default_generator
-        else:
-            if advances_global:
-                make(torch.default_generator)
-            before = self._seeds.copy
-            generator = generator_at(before)
-        made = make(generator)
-        if self._source is not _Source.COPY:
-            self._last_look = self._last_look._replace(was_drawn_from=True)
-        self._seeds = self._seeds._replace(copy=TorchGenerator(generator).read())
-        return made, before
+        assert self.data is not None
+        return self.data.draw(make)
 
     def salted(self, seed: int) -> int:
         return derive_seed(seed, self._salt) if self._salt else seed
 
+    @property
+    def may_have_drawn(self) -> bool:
+        """From a generator that a sampler and a dataset could share."""
+        return bool(self.given.objects or (self.data and (self.data.notes.drawn or self.data.notes.shared)))
+
     # Epochs:
 
-    @contextlib.contextmanager
-    def naming(self, epoch: int, is_loaded: bool) -> Iterator[None]:
-        """Around `set_epoch`, which may draw an order from a private generator. After a load it draws that again."""
+    def heed(self, is_new_epoch: bool) -> None:
+        if self.data is not None:
+            self.data.heed(is_new_epoch)
+
+    def name_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_loaded: bool) -> None:
+        """`set_epoch` may draw an order. After a load it draws that again."""
         if is_loaded and epoch == self._named_epoch:
-            self.private.write(self._before_naming)
-        before = self.private.read()
-        yield
-        if before:
-            self._before_naming = {
-                name: before[name] for name, now in self.private.read().items() if now != before.get(name, now)
-            }
-            self._named_epoch = epoch if self._before_naming else 0
+            self.write(self._before_naming)
+        before = self._read_own() | self.private.read()
+        self.run(set_epoch, epoch)
+        after = self._read_own() | self.private.read()
+        self._before_naming = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
+        self._named_epoch = epoch if self._before_naming else 0
 
-    def undo_startup_seed(self) -> None:
-        """Before a new epoch. A program that seeds itself as the saved one did must not repeat an old shuffle."""
-        if self._has_startup_seed():
-            self.program.write(self._lost_to_seeding())
-
-    def repeats_first_seed(self) -> bool:
-        """Before a new epoch. The program has gone back to the seed that it began with, as a start-up would."""
-        seeds = self._seeds
-        if seeds is None or not self._last_look.was_drawn_from:
-            return False
-        return torch.initial_seed() == seeds.first_seed and self._was_seeded(seeds)
-
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, is_first: bool) -> None:
         self.private.expect(None)
         self.private.go_on()
-        if not self._uses_global:
-            return
-        seeds = self._renewed(self._seeds)
-        is_in_step = self._last_look.matched_copy or seeds.copy == _GLOBAL.read()
-        self._source = _Source.GLOBAL if seeds.renew and is_in_step else _Source.COPY_AND_GLOBAL
-        self._seeds = seeds._replace(renew=False)
-        self._last_look = _LastLook(torch.initial_seed())
+        if self.data is not None:
+            self.data.begin_epoch(is_first)
 
     def resume_epoch(self) -> None:
-        """Before a loaded epoch goes on. No seeding since the load counts."""
+        """Before a loaded epoch goes on."""
         if self._before_resume is None:
-            seeded = self.program.freshly_seeded(self._loaded)
-            private = self.private.read()
-            seeded += [name for name, state in private.items() if state != self._loaded.get(name)]
-            self._before_resume = _BeforeResume(self._last_look, self._seeds, self.program.read() | private, seeded)
+            before = self.read()
+            moved = [name for name in before.keys() - self.given.objects if before[name] != self._loaded.get(name)]
+            self._before_resume = _BeforeResume(before, [*moved, *self.given.freshly_seeded()])
         self.write(self._to_resume_with())
         self.private.go_on()
-        # A shuffle that is still to be drawn moves the generator that the dataset then draws from.
-        self._source = _Source.COPY_AND_GLOBAL if "torch" in self._loaded else _Source.COPY
-        self._last_look = _look()
 
     def pass_over_epoch(self) -> None:
-        """The resumed epoch had no batch left. Go on as if the checkpoint had been taken after its end."""
+        """The resumed epoch gives way to the next. Go on as if the checkpoint had been taken after its end."""
         before = self._before_resume
         if before is not None:
-            self._loaded = self._read_saved()
+            self._loaded = self.read()
             self.write({name: before.generators[name] for name in before.seeded})
-            self._last_look = before.last_look
             self._before_resume = None
 
     def undo_resume(self) -> None:
@@ -176,123 +183,102 @@ class MainRng:
         before = self._before_resume
         if before is not None:
             self.write(before.generators)
-            self._seeds = before.seeds
-            self._last_look = before.last_look
             self._before_resume = None
 
     # Fetches:
 
-    def before_fetch(self) -> RngBeforeFetch:
-        generators = self.program.read_relevant()
-        if private := self.private.read(only_known=True):
-            generators |= private
-        if generators:
-            return RngBeforeFetch(generators, self._seeds)
-        if self._only_seeds.seeds is not self._seeds:  # Most fetches can share one.
-            self._only_seeds = RngBeforeFetch({}, self._seeds)
-        return self._only_seeds
+    def before_fetch(self) -> RngState:
+        """Heeds the program's seeding, and gives what a checkpoint is to hold until a batch is delivered."""
+        data = self.data
+        if data is not None and not (data.is_steady and data.program.stamp == data.program.generators.stamp()):
+            data.heed(is_new_epoch=False)
+        return self.as_it_stands()
 
-    def rewind(self, before: RngBeforeFetch) -> None:
-        self.write(self.program.only_seen(before.generators))
-        self._seeds = before.seeds
+    def as_it_stands(self) -> RngState:
+        data = self.data
+        last = self._last
+        held = self.private.read(only_known=True)
+        if self.given.objects:
+            held |= self.given.read()
+        if data is None:
+            return self._state(held, None)
+        if held or last.generators is not data.own or last.data is not data.notes:
+            last = self._last = self._state(data.own | held if held else data.own, data.notes_to_save())
+        return last
+
+    def rewind(self, before: RngState) -> None:
+        self.write(before.generators)
+        if self.data is not None and before.data is not None:
+            self.data.notes = self.data.notes._replace(order=before.data.order)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Whatever is done meanwhile to these generators, or to the program's, is undone."""
+        data = self.data
+        held = self.read_held()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._write_held, held)
+            undo.callback(self.private.load, held)
+            if data is not None:
+                undo.callback(vars(data).update, dict(vars(data)))
+                undo.callback(vars(data.program).update, vars(data.program) | {"changes": data.program.changes.copy()})
+                undo.enter_context(data.program.generators.kept())
+            yield
 
     # Checkpoints:
 
-    def saved(self, before: RngBeforeFetch | None = None, shuffle_is_due: bool = False) -> RngState:
-        """As of now, or as of the start of a fetch that has not delivered."""
-        if before is None:
-            generators = self._read_saved()
-            if self._has_startup_seed():
-                generators |= self._lost_to_seeding()
-            before = RngBeforeFetch(generators, self._seeds)
-            seeds = self._renewed(self._seeds) if self._uses_global else None
-        else:
-            seeds = before.seeds
-        if seeds and shuffle_is_due and self._source is _Source.GLOBAL:
-            # It will be drawn from the global generator, which the program may have moved since `iter()`.
-            seeds = seeds._replace(copy=before.generators.get("torch") or _GLOBAL.read())
-        return self._state(self.program.only_seen(before.generators), seeds)
+    def saved(self, is_new_epoch: bool) -> RngState:
+        held = self.parked
+        if held is None:
+            held = self.given.read() | self.private.read(only_known=True)
+        if self.data is None:
+            return self._state(held, None)
+        own, notes = self.data.saved(is_new_epoch)
+        return self._state(own | held, notes)
 
     def saved_for_resume(self) -> RngState:
         """While a loaded epoch waits to go on: as `resume_epoch` will leave them."""
-        return self._state(self._read_saved() | self._to_resume_with(), self._seeds)
-
-    def as_if_new(self) -> Seeds | None:
-        """The copy for a state that holds none."""
-        return self._renewed(None) if self._uses_global else None
+        saved = self.saved(is_new_epoch=False)
+        return saved._replace(generators=saved.generators | self._to_resume_with())
 
     def load(self, state: RngState) -> None:
-        self.program.load(state.generators)
+        self.given.write(state.generators)
         self.private.load(state.generators)
         self.private.note_load()
+        if self.data is not None:
+            self.data.load(state.generators, state.data)
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
         self._named_epoch = state.named_epoch
         self._before_naming = state.before_naming
-        self._seeds = state.seeds
         self._salt = state.salt
-        self._source = _Source.COPY
         self._before_resume = None
-        matches_copy = state.seeds is not None and state.seeds.copy == _GLOBAL.read()
-        self._last_look = _look()._replace(at_load=True, matched_copy=matches_copy)
 
-    def read(self) -> RngBeforeFetch:
-        """All of it, seen or not."""
-        return RngBeforeFetch(self.program.read() | self.private.read(), self._seeds)
+    def read(self) -> States:
+        return self._read_own() | self.read_held()
 
-    def go_to(self, moment: RngBeforeFetch) -> None:
-        self.write(moment.generators)
-        self._seeds = moment.seeds
-
-    @contextlib.contextmanager
-    def as_at(self, generators: States) -> Iterator[None]:
-        """These stand in meanwhile, for a fetch that was first made before the trainer's last steps."""
-        present = self.read().generators
-        try:
-            self.write(generators)
-            yield
-        finally:
-            self.write({name: present[name] for name in generators if name in present})
+    def read_held(self) -> States:
+        return self.given.read() | self.private.read()
 
     def write(self, states: States) -> None:
-        self.program.write(states)
+        """The program's side of the global generators is never touched."""
+        self._write_held(states)
+        if self.data is not None:
+            self.data.own = self.data.own | {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
+
+    def _read_own(self) -> States:
+        return {} if self.data is None else self.data.own
+
+    def _write_held(self, states: States) -> None:
+        self.given.write(states)
         self.private.write(states)
 
-    def _state(self, generators: States, seeds: Seeds | None) -> RngState:
-        return RngState(generators, seeds, self._salt, self.seeds_private, self._named_epoch, self._before_naming)
-
-    def _read_saved(self) -> States:
-        return self.program.read(self.program.seen) | self.private.read(only_known=True)
+    def _state(self, generators: States, notes: object) -> RngState:
+        fields = generators, notes, self._salt, self.seeds_private, self._named_epoch, self._before_naming
+        return of_fields(RngState, fields)
 
     def _to_resume_with(self) -> States:
-        """A loop's `set_epoch` may have seeded the private ones again, for the epoch that they are in the middle of."""
+        """A loop or its `set_epoch` may have seeded them again, for the epoch that they are in the middle of."""
         names = set(filter(is_private, self._loaded)) - self.private.in_others_use()
-        return self._lost_to_seeding() | {name: self._loaded[name] for name in names}
-
-    def _lost_to_seeding(self) -> States:
-        """The loaded states of the generators that the program has seeded since."""
-        return {name: self._loaded[name] for name in self.program.freshly_seeded(self._loaded)}
-
-    def _renewed(self, seeds: Seeds | None) -> Seeds:
-        """`seeds` with any seeding since the last look taken into account."""
-        seed = torch.initial_seed()
-        if seeds is None:
-            return Seeds(_GLOBAL.read(), seed, first_seed=seed, renew=True)
-        if self._was_seeded(seeds):
-            return Seeds(_GLOBAL.read(), seed, seeds.first_seed, renew=True)
-        return seeds
-
-    def _has_startup_seed(self) -> bool:
-        return self._last_look.at_load and self._seeds is not None and torch.initial_seed() == self._seeds.first_seed
-
-    def _was_seeded(self, seeds: Seeds) -> bool:
-        if self._has_startup_seed():
-            return False
-        seed = torch.initial_seed()
-        if _GLOBAL.is_freshly_seeded():
-            return not (self._last_look.was_fresh and seed == self._last_look.seed)
-        return seed not in (self._last_look.seed, seeds.seed)  # the latter is a checkpoint's generator, restored
-
-
-def _look() -> _LastLook:
-    return _LastLook(torch.initial_seed(), _GLOBAL.is_freshly_seeded())
+        names.update(GLOBAL_NAMES, self.given.freshly_seeded())
+        return {name: state for name, state in self._loaded.items() if name in names}

@@ -41,7 +41,6 @@ class Search:
         self._in_place = Watch(())
         self.watch = Watch(())  # Unless it has changed, a poll would find nothing.
         self.dicts: list[dict[Any, Any]] = []  # in which something may yet be made
-        self.vacant: set[str] = set()  # the paths that hold None
         self._outline: Outline | None = None
         self._fruitless = self._polls = 0
 
@@ -75,7 +74,6 @@ class Search:
         near = [each.value for each in walk.found[:MAX_WATCHED] if not each.is_global]
         self.dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
         vacancies = walk.vacancies[:MAX_WATCHED]
-        self.vacant = {each.path for each in vacancies}
         self.watch = Watch([each.holding for each in (*self.ways, *vacancies)], self.dicts)
         self._outline = Outline(walk)
         self.met_outside = walk.met_outside

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from ..checkpoint.destination import Destination
 from ..checkpoint.records import OrderKind, Signature
 from ..probing import length_of
@@ -59,7 +61,8 @@ def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> De
         num_workers=settings.num_workers,
         persistent_workers=settings.persistent_workers,
         resume=settings.resume,
-        generators=tuple(rng.program.given),
+        generators=tuple(rng.given.objects),
+        seeds=(None if rng.data is None else rng.data.program.built_seed, torch.initial_seed()),
         parts=objects.parts_alone(settings),
     )
 

@@ -15,7 +15,6 @@ from ..errors import logger
 from .assembly import Assembly
 from .object_epochs import is_workers_part
 from .order import SeekableReader, batching_of
-from .rng import MainRng
 from .scheduler import Scheduler
 from .user_objects import UserObjects
 from .worker_group import WorkerGroup
@@ -24,12 +23,13 @@ from .worker_group import WorkerGroup
 class EpochStarter:
     """Makes one epoch's draws, each once: some perhaps early, in `draw_ahead`, and the rest in `start_epoch`."""
 
-    def __init__(self, assembly: Assembly, objects: UserObjects, rng: MainRng, rng_at_entry: RngState) -> None:
+    def __init__(self, assembly: Assembly, objects: UserObjects, rng_at_entry: RngState, variant: int) -> None:
         self.assembly = assembly
         self.rng_at_entry = rng_at_entry  # A checkpoint holds this until the epoch has started.
         self._settings = assembly.settings
         self._objects = objects
-        self._rng = rng
+        self._rng = assembly.rng
+        self._variant = variant
         self._wants_shared_seed = objects.dataset.adapters.is_sharded_by_loader()
         self._seeds_drawn_ahead: deque[int] = deque()
         self._sampler_state = SamplerState()
@@ -66,11 +66,22 @@ class EpochStarter:
         self._objects.epochs.lift()
         is_new_sampler = self._objects.bind(settings)
         self._rng.bind(settings)
-        self._rng.program.watch_step(0)
-        config = self._config(number, was_named, last.config)
+        self._objects.epochs.advance_own_sampler(number, last.config.object_epochs)
+        config = self._config(number, was_named, self._objects.epochs.note(), last.config)
         sampler = self._sampler_state
         if last.sampler and last.sampler.worker and not is_new_sampler:
             sampler = sampler._replace(worker=carry_over(last.sampler.worker))
+        return self._begin(config, sampler, last, kept, skip)
+
+    def start_aside(self, like: EpochConfig) -> Scheduler:
+        """A further pass under the same number. It tells the objects nothing, and has workers of its own."""
+        config = self._config(like.epoch, False, self._objects.epochs.read(), like)
+        return self._begin(config, SamplerState(), EpochState(like), None, 0)
+
+    def _begin(
+        self, config: EpochConfig, sampler: SamplerState, last: EpochState, kept: WorkerGroup | None, skip: int
+    ) -> Scheduler:
+        number = config.seed_number
         reader = self.assembly.make_reader(config, sampler)
         if reader:
             reader.start()
@@ -84,18 +95,20 @@ class EpochStarter:
                 self._seed_for("pipe", number)
         config = config._replace(base_seed=base_seed, main_generators=self._main_generators())
         state = EpochState(config, reader.state if reader else None, self._worker_states(last))
-        return self.assembly.begin(state, reader, kept, skip)
+        scheduler = self.assembly.begin(state, reader, kept, skip)
+        if config.num_workers and self._rng.data is not None:  # Its first batch is being made by now.
+            self._rng.data.stop_taking()
+        return scheduler
 
-    def _config(self, number: int, was_named: bool, last: EpochConfig) -> EpochConfig:
+    def _config(self, number: int, was_named: bool, epochs: dict[str, int], last: EpochConfig) -> EpochConfig:
         settings = self._settings
-        self._objects.epochs.advance_own_sampler(number, last.object_epochs)
-        epochs = self._objects.epochs.note()
         changed = [name for name in epochs if was_named or epochs[name] != last.object_epochs.get(name)]
         shared_seed = None
         if self._wants_shared_seed:
             shared_seed = self._objects.dataset.adapters.agree_on_seed(self._seed_for("pipe", number))
         return EpochConfig(
             epoch=number,
+            variant=self._variant,
             num_workers=settings.num_workers,
             persistent=settings.persistent_workers,
             batch_size=settings.batch_size if settings.is_stream else batching_of(settings).size,

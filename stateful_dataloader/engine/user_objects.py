@@ -50,6 +50,16 @@ class UserObjects:
         self.sampler.search.refresh()
         self._bind_epochs()
 
+    def has_state(self) -> bool:
+        return self.dataset.has_state() or self.sampler.has_state()
+
+    def has_state_here(self, settings: Settings) -> bool:
+        """That making a batch changes in this process."""
+        if settings.is_stream:
+            return not settings.num_workers and self.dataset.has_state()
+        is_iterated = batching_of(settings).seekable is None
+        return (is_iterated and self.sampler.has_state()) or (not settings.num_workers and self.dataset.has_state())
+
     def poll(self) -> None:
         self.dataset.search.poll()
         self.sampler.search.poll()

@@ -273,6 +273,5 @@ def _place_of(loader: StatefulDataLoader[Any], loop: Loop, step: Step) -> Place:
     if loop.is_exhausted:
         return Place(loader, None)
     if loop.reads_ahead or (loop.is_on_last_batch and len(loop.iterables) == 1):
-        return Place(loader, step.delivered, fetches_ahead=1)
-    behind = int(loop.is_on_last_batch)
-    return Place(loader, loader._loader_delivered() - behind, behind)
+        return Place(loader, step.delivered)
+    return Place(loader, loader._loader_delivered() - loop.is_on_last_batch)

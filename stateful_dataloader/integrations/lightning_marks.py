@@ -9,7 +9,6 @@ from ..checkpoint.generators import States
 from ..distributed import merge_states
 from ..errors import StateError
 from ..loader import StatefulDataLoader
-from .generators import rewound
 from .lightning_private import Counts
 
 KEY = "stateful_dataloader"
@@ -20,10 +19,9 @@ class Place(NamedTuple):
 
     loader: StatefulDataLoader[Any]
     after_batch: int | None  # None once the epoch has been read to its end
-    fetches_ahead: int = 0  # that Lightning had made by then
 
     def state(self) -> dict[str, Any]:
-        return rewound(self.loader.state_dict(after_batch=self.after_batch), self.fetches_ahead)
+        return self.loader.state_dict(after_batch=self.after_batch)
 
 
 class Mark(NamedTuple):

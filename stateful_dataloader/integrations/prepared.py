@@ -16,7 +16,6 @@ from ..integers import check_integer
 from ..loader import StatefulDataLoader
 from ..ranks import reading_for_all
 from . import accelerate_private
-from .generators import GENERATORS
 from .prepared_files import Position, Saved, file_of, read_file, read_own_file, write_file
 from .sharding import Round, shards_itself, share_of
 
@@ -107,9 +106,10 @@ class PreparedLoader:
         rounds: Iterator[Any] = iter(())
         upcoming = None
         if resuming and position.ahead:
-            with GENERATORS.kept():
+            with (
+                self.loader._loader_keeping_generators()
+            ):  # The saved run had made this fetch before the model's were saved.
                 if position.state is not None:
-                    self.loader.load_state_dict(position.state)  # again, for the generators of that moment
                     rounds = self._iterate()
                 upcoming = self._read(rounds)
         if resuming and position.in_epoch:
@@ -183,8 +183,7 @@ class PreparedLoader:
             position = self._merge(stem, processes)
         if (position.state is not None) != self._reads:
             raise StateError(f"{file_of(stem, own)} was saved with another dispatch_batches; set it as it was")
-        with GENERATORS.kept():
-            self.loader.load_state_dict(position.state or {})
+        self.loader.load_state_dict(position.state or {})
         self._position = position if position.ahead else position._replace(state=None)
         self._resuming = True
 

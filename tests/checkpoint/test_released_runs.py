@@ -6,6 +6,24 @@ from tests.fixtures.released import archive, runs
 
 RELEASES = [release for release in archive.RELEASES if archive.path_of(release, "runs").exists()]
 
+# Without workers these draw from torch's generator, which now moves their later shuffles as it does under torch.
+SHUFFLED_AS_BY_TORCH = {
+    f"{name}/inline"
+    for name in [
+        "shuffled",
+        "unbatched",
+        "collate",
+        "getitems",
+        "overlapped",
+        "skipping",
+        "subset",
+        "concat",
+        "view",
+        "weighted",
+        "subset-sampler",
+    ]
+}
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.parametrize("release", RELEASES),
@@ -20,7 +38,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_an_unbroken_run(release, name):
-    assert runs.record(runs.RUNS[name])["batches"] == archive.read(release, "runs", name)["batches"]
+    same = slice(1 if name in SHUFFLED_AS_BY_TORCH else None)
+    assert runs.record(runs.RUNS[name])["batches"][same] == archive.read(release, "runs", name)["batches"][same]
 
 
 def test_a_resumed_run(release, name):

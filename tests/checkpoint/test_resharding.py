@@ -189,7 +189,10 @@ def test_one_ranks_state_serves_all_with_other_augmentations(world_size):
     head, _ = run_ranks(sampled, 2, batches=[4, 4])
     loader = sampled(0, 2, num_workers=1)
     list(itertools.islice(loader, 4))
-    tails = [resumed(sampled(rank, world_size, num_workers=1), loader.state_dict()) for rank in range(world_size)]
+    state = loader.state_dict()
+    tails = [
+        (seed_all(rank), resumed(sampled(rank, world_size, num_workers=1), state))[1] for rank in range(world_size)
+    ]
     rest = flat(flat(tails))
     assert sorted(index for index, _ in flat(head) + rest) == list(range(120))
     later = flat(flat(tails))

@@ -243,7 +243,7 @@ def test_an_unshuffled_stream_is_not_read_again():
 def test_leaving_a_resumed_loop_starts_the_next_epoch_afresh():
     first, state, rest = state_after(loader_of(stream()), 2)
     loader = loaded(lambda: loader_of(stream()), state)
-    next(iter(loader))
+    list(itertools.islice(loader, 2))
     assert list(loader) == first + rest
 
 

@@ -6,20 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stateful_dataloader.checkpoint.records import Checkpoint, EpochConfig, EpochState, Signature
+from stateful_dataloader.checkpoint.records import Checkpoint, EpochConfig, EpochState, RngState, Signature
 from stateful_dataloader.engine.lifecycle import (
     TRANSITIONS,
     EpochStatus,
     Event,
     LoaderStatus,
     Phase,
-    RngBeforeFetch,
+    Ticket,
     phase_after,
 )
 from tests.support import ROOT
 
-FIRST_TRY = RngBeforeFetch({"torch": b"first"}, None)
-SECOND_TRY = RngBeforeFetch({"torch": b"second"}, None)
+FIRST_TRY = RngState({"torch": b"first"})
+SECOND_TRY = RngState({"torch": b"second"})
 
 
 def state(batches=0, epoch=3, finished=False):
@@ -158,7 +158,7 @@ def test_an_iterator_is_accepted_until_the_next_close_and_only_the_last_is_the_n
     status, live, dead = LoaderStatus(), [], []
     for action in actions:
         if action == "iter":
-            status = status.with_new_iterator()
+            status = status.following(Ticket(status.newest.generation, len(live + dead) + 1))
             live.append(status.newest)
         elif action == "close":
             status, live, dead = status.closed(), [], dead + live

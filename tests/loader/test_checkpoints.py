@@ -87,7 +87,7 @@ def test_the_state_follows_the_newest_iterator():
     loader = StatefulDataLoader(range(12), 2, shuffle=True)
     older, newer = iter(loader), iter(loader)
     take(newer, 2)
-    plain(older)
+    next(older)
     state = loader.state_dict()
     assert plain(resumed(StatefulDataLoader(range(12), 2, shuffle=True), state)) == plain(newer)
 

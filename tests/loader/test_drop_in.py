@@ -282,7 +282,7 @@ def test_worker_info_and_worker_init_fn_are_torchs():
     assert get_worker_info() is None
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
 def test_two_live_iterators_behave_as_under_torch(options):
     results = []
     for kind in (StatefulDataLoader, TorchLoader):

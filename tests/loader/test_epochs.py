@@ -234,7 +234,7 @@ def test_a_skip_for_the_next_epoch_is_not_saved_as_the_unfinished_ones():
     loader.skip(3)
     with pytest.warns(ResumeWarning, match="does not hold the skip"):
         state = loader.state_dict()
-    assert len(plain(resumed(StatefulDataLoader(range(8)), state))) == 6
+    assert len(plain(resumed(StatefulDataLoader(range(8)), state))) == 8
 
 
 @pytest.mark.parametrize("whom", [lambda loader: loader, lambda loader: loader.dataset])

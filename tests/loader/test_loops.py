@@ -149,7 +149,7 @@ def test_a_look_before_a_load_is_undone_by_it():
     assert batches_of(older_loop(resumed(loader, steps[1][2]))) == batches_of(steps[2:])
 
 
-def test_a_look_in_a_new_run_gives_torchs_batches_and_a_warning():
+def test_a_look_in_a_new_run_gives_torchs_batches_and_uses_no_epoch():
     seed_all(0)
     torchs = torch.utils.data.DataLoader(range(10), 2, True)
     look(torchs)
@@ -158,16 +158,8 @@ def test_a_look_in_a_new_run_gives_torchs_batches_and_a_warning():
     loader = DataLoader(range(10), 2, True)
     look(loader)
     assert loader.epoch == 0
-    with pytest.warns(ResumeWarning, match=r"peek\(\).*epochs\(n\)"):
-        assert plain(loader) == expected
-
-
-def test_a_program_that_never_saves_or_counts_epochs_is_not_warned():
-    loader = build()
-    look(loader)
-    assert len(plain(loader)) == 5
-    with pytest.warns(ResumeWarning, match="left early"):
-        loader.state_dict()
+    assert plain(loader) == expected
+    assert resumed(DataLoader(range(10), 2, True), loader.state_dict()).epoch == 1
 
 
 def test_a_real_break_is_no_look():
@@ -354,7 +346,8 @@ def test_undoing_a_look_keeps_it(examine, workers):
     examine(loader)
     loader.dataset.shift.offset = 100
     jitter = loader.dataset.jitter = data.Jitter()
-    assert [list(loader) for _ in loader.epochs(1)] == [[110, 121, 132, 143]]
+    calls = loader.dataset.shift.calls  # The object has been changed since, so it is not put back.
+    assert [list(loader) for _ in loader.epochs(1)] == [[10 * calls + each for each in (110, 121, 132, 143)]]
     assert loader.dataset.jitter is jitter
 
 
@@ -382,8 +375,7 @@ def test_after_batch_says_that_it_cannot():
         loader.state_dict(after_batch=2)
 
 
-@pytest.mark.parametrize("seed", [None, 7])
-@pytest.mark.parametrize("examine", [look, DataLoader.peek])
+@pytest.mark.parametrize(("examine", "seed"), [(look, 7), (DataLoader.peek, 7), (DataLoader.peek, None)])
 @pytest.mark.parametrize("owner", [lambda dataset: dataset, type])
 def test_a_generator_that_first_use_made_is_made_again(owner, examine, seed):
     def run(examine):
@@ -399,7 +391,11 @@ def test_a_generator_that_first_use_made_is_made_again(owner, examine, seed):
         examine(loader)
         return [plain(loader) for _ in loader.epochs(1)]
 
-    assert run(examine) == run(len)
+    if seed is None and owner is type:  # A copy of the dataset shares its class.
+        with pytest.warns(ResumeWarning, match="its first use made dataset/__class__/rng"):
+            run(DataLoader.peek)
+    else:
+        assert run(examine) == run(len)
 
 
 @pytest.mark.slow
@@ -427,13 +423,19 @@ def test_two_looks_before_epochs_are_no_cause_for_a_warning():
     assert len(steps_of(loader, loader.epochs(1))) == 5
 
 
-def test_training_that_was_saved_is_not_undone_by_epochs():
+def test_the_first_use_of_epochs_starts_from_the_load_the_last_set_epoch_or_zero():
     loader = build()
+    steps = older_loop(loader)
+    assert list(loader.epochs(4)) == [0, 1, 2, 3]
+    loader.load_state_dict(steps[6][2])
     older_loop(loader)
-    assert list(loader.epochs(4)) == [3]
+    assert batches_of(steps_of(loader, loader.epochs(3))) == batches_of(steps[7:])
+    loader = build()
+    loader.set_epoch(2)
+    plain(loader)
+    assert list(loader.epochs(4)) == [2, 3]
 
 
 def test_a_program_that_looks_at_every_step_does_not_get_one_batch_for_ever():
     loader = resumed(DataLoader(range(1000), shuffle=True), cut(DataLoader(range(1000), shuffle=True), 1)[1])
-    with pytest.warns(ResumeWarning, match="left early"):
-        assert len({(look(loader).item(), loader.epoch)[0] for _ in range(6)}) > 3
+    assert len({(look(loader).item(), loader.epoch)[0] for _ in range(6)}) > 3

@@ -1,6 +1,7 @@
 """The two oracles: the run that was never interrupted, and torch's own loader."""
 
 import contextlib
+import itertools
 import random
 
 import numpy as np
@@ -39,6 +40,7 @@ class Job:
         self.loader, self.iterator = recipe.build(seed, **changes), None
         self.get_iterator = iter
         self.kept = []
+        self.since_load = 0
         if state:
             self.loader.load_state_dict(state)
         self._park()
@@ -65,6 +67,7 @@ class Job:
     def next(self):
         self.open()
         batch = next(self.iterator, None)
+        self.since_load += batch is not None
         if batch is None:
             self.iterator = None
         return None if batch is None else batch.tolist(), self.loader.progress
@@ -124,6 +127,10 @@ class Lifetime(RuleBasedStateMachine):
         self.history, self.saved, self.restarts = [], None, 0
         self.in_pass = self.just_loaded = self.has_drawn = False
 
+    def may_break(self):
+        """One batch after a load would be a look."""
+        return not self.just_loaded and self.broken.since_load != 1
+
     def both(self, action):
         result = self.unbroken.do(action)
         assert self.broken.do(action) == result
@@ -137,7 +144,7 @@ class Lifetime(RuleBasedStateMachine):
             self.in_pass, self.just_loaded = batch is not None, False
             self.has_drawn |= self.in_pass
 
-    @precondition(lambda self: not self.just_loaded)
+    @precondition(may_break)
     @rule()
     def break_and_start_the_next_epoch(self):
         self.both("new_epoch")
@@ -199,33 +206,24 @@ class Lifetime(RuleBasedStateMachine):
         [batch, _] = self.history[-1][1]
         assert batch in (self.broken.peeked, None)
 
-    @precondition(lambda self: self.in_pass and not self.just_loaded and self.can_peek())
+    @precondition(lambda self: self.in_pass and self.may_break() and self.can_peek())
     @rule(peeks_first=st.booleans())
     def break_and_peek(self, peeks_first):
         if peeks_first:
             self.broken.do("peek")
         self.both("leave")
-        if self.recipe.options["persistent_workers"] and self.recipe.options["num_workers"]:
-            self.both("set_epoch")  # Their iterator is kept, so nothing else shows that the loop was left.
         self.broken.peeked = None
         self.broken.do("peek")
         self.break_and_start_the_next_epoch()
         self.next_is_the_peeked_one()
 
-    @precondition(lambda self: self.survives_dropout())
+    @precondition(lambda self: self.has_drawn)
     @rule()
     def dropout(self):
         self.both("dropout")
 
-    def survives_dropout(self):
-        # A replay from the start of the epoch cannot know what the program drew between two batches.
-        recipe, options = self.recipe, self.recipe.options
-        replayed = recipe.dataset in REPLAYED or not options["snapshot_every_n_steps"]
-        shares = recipe.noisy and not options["num_workers"] and options["seed"] is None
-        return self.has_drawn and not (replayed and shares)
-
     def can_be_saved(self):
-        # Until it has been seen to draw, a generator of the program is not the loader's to restore.
+        # Until the first batch, the data's generators follow the program's.
         return self.has_drawn and self.is_within_reach()
 
     @precondition(can_be_saved)
@@ -236,7 +234,9 @@ class Lifetime(RuleBasedStateMachine):
     @precondition(can_be_saved)
     @rule(after_break=st.booleans())
     def restart(self, after_break):
-        if after_break:
+        progress = self.broken.loader.progress
+        is_inside = self.recipe.dataset in MAP_STYLE and progress.batches < (progress.total_batches or 0) - 1
+        if after_break and is_inside:  # With no batch left, the next epoch would start.
             self.broken.iterator = None
         self.restart_from(self.broken.do("save"))
 
@@ -249,7 +249,7 @@ class Lifetime(RuleBasedStateMachine):
         while self.in_pass and len(ahead) < count:
             ahead.append(self.both("next"))
             self.in_pass = ahead[-1][0] is not None
-            if with_dropout and self.survives_dropout():
+            if with_dropout:
                 self.both("dropout")
         if ahead:
             with self.broken.running():
@@ -263,13 +263,14 @@ class Lifetime(RuleBasedStateMachine):
     def load_and_catch_up(self, same_loader):
         state, position = self.saved
         actions = [action for action, _ in self.history[position:] if action == "next" or action in BREAKS]
-        if actions and actions[0] in BREAKS:
-            return  # Straight after a load, `iter()` continues the saved pass.
+        given = itertools.takewhile(lambda each: each[0] not in BREAKS, self.history[position:])
+        if set(actions) & set(BREAKS) and sum(action == "next" and bool(result[0]) for action, result in given) < 2:
+            return  # Straight after a load, `iter()` continues the saved pass, and one batch is a look.
         # Without snapshots, nothing can take a used dataset back to how it began.
         if same_loader and self.recipe.options["snapshot_every_n_steps"]:
             with self.broken.running():
                 self.broken.loader.load_state_dict(state)
-            self.broken.iterator = None
+            self.broken.iterator, self.broken.since_load = None, 0
         else:
             self.restart_from(state)
         for action, result in self.history[position:]:
@@ -369,7 +370,10 @@ def test_the_first_epoch_and_its_draws_are_torchs(recipe):
     seed_all(0)
     expected = history(recipe.build(loader=torch.utils.data.DataLoader), [None])
     seed_all(0)
-    assert history(recipe.build(), [None]) == expected
+    [(batches, generators)] = history(recipe.build(), [None])
+    assert batches == expected[0][0]
+    if recipe.order in TORCH_ORDERS and (recipe.options["num_workers"] or not recipe.noisy):
+        assert generators == expected[0][1]  # Once the data has drawn from one, the program's side moves elsewhere.
 
 
 @given(recipes(orders=tuple(TORCH_ORDERS), ours=False), st.lists(st.none() | st.integers(1, 4), min_size=3, max_size=3))

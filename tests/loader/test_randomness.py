@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from stateful_dataloader import ResumeWarning, StatefulDataLoader
+from stateful_dataloader import StatefulDataLoader
 from stateful_dataloader.sampler import PermutationSampler
 from tests import data
 from tests.support import cut, epochs, global_states, indices, plain, resumed, seed_all, take, through_disk
@@ -49,7 +49,7 @@ def test_a_new_epoch_advances_the_global_generator_as_torch_would_and_a_resumed_
     assert ends[0] == ends[1]
     for batches in (0, 2):
         state = cut(shuffled(workers=1), batches)[1]
-        seed_all(3)
+        seed_all(3 + batches)  # The run's own seed would be used up.
         before = global_states()
         plain(resumed(shuffled(workers=1), state))
         assert global_states() == before
@@ -79,22 +79,23 @@ def seeded_for_each_epoch(seeds, **options):
 
 
 @pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
-@pytest.mark.parametrize("seeds", [(7, 7), (7, 8, 7), (7, None, 7)])
-def test_going_back_to_the_first_seed_is_warned_of_at_a_save_and_not_before(seeds):
-    loader = seeded_for_each_epoch(seeds)
-    with pytest.warns(ResumeWarning, match="with the number that the first one had"):
-        loader.state_dict()
-
-
-@pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
 @pytest.mark.parametrize(
     ("seeds", "options"),
-    [((7, 8), {}), ((7, None), {}), ((7, 7), {"seed": 0}), ((7, None), {"generator": torch.Generator()})],
+    [
+        ((7, 7), {}),
+        ((7, 8, 7), {}),
+        ((7, 8), {}),
+        ((7, None), {}),
+        ((7, 7), {"seed": 0}),
+        ((7, None), {"generator": torch.Generator()}),
+    ],
 )
-def test_other_seeding_resumes_without_a_warning(seeds, options):
+def test_seeding_resumes_without_a_warning(seeds, options):
     loader = seeded_for_each_epoch(seeds, **options)
     state = loader.state_dict()
-    assert plain(loader) == plain(resumed(shuffled(**options), state))
+    expected = (torch.manual_seed(9), plain(loader))[1] if seeds[1] else plain(loader)
+    loader = resumed(shuffled(**options), state)
+    assert ((torch.manual_seed(9), plain(loader))[1] if seeds[1] else plain(loader)) == expected
 
 
 @pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
@@ -182,7 +183,7 @@ DRAWS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", DRAWS)
-def test_each_generator_resumes_with_its_spare_gaussian_and_the_others_are_left_alone(name, workers):
+def test_each_generator_resumes_with_its_spare_gaussian_and_the_programs_are_left_alone(name, workers):
     loader = StatefulDataLoader(Draws(DRAWS[name]), 1, num_workers=workers)
     iterator, states, batches = iter(loader), [], []
     for batch in iterator:
@@ -193,10 +194,7 @@ def test_each_generator_resumes_with_its_spare_gaussian_and_the_others_are_left_
         seed_all(done)
         before = global_states()
         loader = resumed(StatefulDataLoader(Draws(DRAWS[name]), 1, num_workers=workers), states[done - 1])
-        touched = [old != new for old, new in zip(before, global_states(), strict=True)]
-        assert {"python": touched[0], "numpy": touched[1], "torch": touched[3]} == {
-            other: other == name and not workers for other in DRAWS
-        }
+        assert global_states() == before
         assert [(batch.tolist(), data.noise())[0] for batch in loader] == batches[done:]
 
 

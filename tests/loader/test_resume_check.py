@@ -160,16 +160,10 @@ def test_states_at_one_place_merge_whatever_they_carry():
         assert plain(resumed(build(rank), merged)) == plain(build(rank))[batches:]
 
 
-def test_a_replay_that_shares_a_generator_with_the_model_is_warned_of_at_the_first_save():
+def test_a_replay_does_not_depend_on_what_the_model_draws():
     loader = DataLoader(data.Stream(20, noisy=True))
-    iterator = iter(loader)
-    for _ in range(3):
-        next(iterator)
-        data.noise()
-    with pytest.warns(ResumeWarning, match="A resume from this state will fail.*seed="):
-        state = loader.state_dict()
-    with pytest.raises(StateError, match="pass seed="):
-        plain(resumed(DataLoader(data.Stream(20, noisy=True)), state))
+    steps = [(batch.tolist(), data.noise(), loader.state_dict()) for batch in loader]
+    assert plain(resumed(DataLoader(data.Stream(20, noisy=True)), steps[2][2])) == [step[0] for step in steps[3:]]
 
 
 def test_a_state_that_its_own_loader_would_refuse_is_warned_of():

@@ -158,7 +158,8 @@ def test_weights_hold_over_all_ranks_and_must_be_the_same_at_a_resume():
 def test_one_ranks_state_serves_the_others_unless_it_may_have_run_out_first():
     def after(batches, pad):
         loader = builder("weighted", pad)(1, 2)
-        list(itertools.islice(loader, batches))
+        iterator = iter(loader)
+        list(itertools.islice(iterator, batches))
         return loader.state_dict()
 
     assert list(resumed(builder("weighted")(0, 2), after(3, False))) == list(builder("weighted")(0, 2))[3:]

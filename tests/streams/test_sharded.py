@@ -31,7 +31,8 @@ def load(stream, batch_size=2, **options):
 
 
 def cut(loader, batches):
-    return list(itertools.islice(loader, batches)), through_disk(loader.state_dict())
+    iterator = iter(loader)
+    return list(itertools.islice(iterator, batches)), through_disk(loader.state_dict())
 
 
 def test_lists_are_split_in_step_and_all_else_is_shared():

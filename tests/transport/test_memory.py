@@ -72,7 +72,7 @@ def test_a_loader_holds_nothing_between_epochs_and_kept_batches_go_when_they_are
 
 
 def test_a_paused_loader_holds_only_what_it_has_prefetched(held):
-    iterator = iter(StatefulDataLoader(Sized([12] * 10 + [1] * 100), None, num_workers=2))
+    iterator = iter(StatefulDataLoader(Sized([12] * 10 + [1] * 100), None, num_workers=2, prefetch_factor=2))
     assert sum(1 for _ in itertools.islice(iterator, 16)) == 16
     assert eventually(lambda: held() <= 7 * MB)
 

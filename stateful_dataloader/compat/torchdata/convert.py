@@ -54,7 +54,7 @@ def convert_torchdata(
         next_epoch=converted.config.epoch + 1,
         skip=0 if old.finished else skip,
         object_epochs=converted.config.object_epochs,
-        rng=RngState(generators_after(old, settings, rng), rng.as_if_new()),
+        rng=RngState(generators_after(old, settings, rng)),
     )
     return Saved((checkpoint,))
 

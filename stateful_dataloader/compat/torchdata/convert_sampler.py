@@ -81,8 +81,8 @@ def tasks_since_snapshot(
 
 def generators_after(old: TorchdataState, settings: Settings, rng: MainRng) -> States:
     """The generators that the user gave, with the saved shuffle drawn, so that the next epoch has another."""
-    given = rng.program.given
-    generators = rng.program.read(given)
+    given = rng.given.objects
+    generators = rng.given.read()
     sampler: Any = settings.samplers.get("sampler")
     shuffle = _shuffle_in(old.batch_sampler.sampler if old.batch_sampler else old.sampler)
     if not shuffle or not hasattr(sampler, "replacement"):

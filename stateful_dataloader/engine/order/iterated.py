@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...checkpoint import values
@@ -14,11 +14,10 @@ from ...checkpoint.worker_state import WorkerState, after_start, after_step, tri
 from ...protocols import is_stateful
 from ...ranks import Rank
 from ..messages import EpochStart, Reply, Start, Task
-from ..program_generators import ProgramGenerators
+from ..rng import MainRng
 from ..settings import Resume, Settings
 from ..worker import UserState, WorkerConfig, make_local_worker
 from .batching import Batching
-from .loan import Loan
 from .reader import SamplerReader
 
 _STEP = Task(0)
@@ -40,7 +39,7 @@ class _Pull:
         self.next: _Pull | None = None
 
 
-def without_users_indices(state: SamplerState, unseen: Collection[str]) -> SamplerState:
+def without_users_indices(state: SamplerState) -> SamplerState:
     """To save them as objects would make plain `torch.load` refuse the checkpoint."""
     first: _Pull | None = state.origin
     if first is None or values.is_standard(state.undelivered_indices):
@@ -48,9 +47,9 @@ def without_users_indices(state: SamplerState, unseen: Collection[str]) -> Sampl
     draws = []
     pull: _Pull | None = first
     while pull is not None and pull.pulled < state.pulled:
-        draws.append({name: generator for name, generator in pull.draws.items() if name not in unseen})
+        draws.append(pull.draws)
         pull = pull.next
-    again = PullAgain(trim(first.worker, unseen), first.pulled, tuple(draws), fingerprint(state.undelivered_indices))
+    again = PullAgain(trim(first.worker), first.pulled, tuple(draws), fingerprint(state.undelivered_indices))
     return state._replace(undelivered_indices=None, pull_again=again, origin=None)
 
 
@@ -85,7 +84,7 @@ class IteratedReader(SamplerReader):
         state: SamplerState,
         sampler: UserState,
         dataset: UserState,
-        program: ProgramGenerators,
+        rng: MainRng,
         epoch: EpochStart,
         rank: Rank,
         resume: Resume,
@@ -93,7 +92,7 @@ class IteratedReader(SamplerReader):
     ) -> None:
         self.batching = batching
         self._sampler = sampler
-        self._program = program
+        self._rng = rng
         self._rank = rank
         self._warn = warn
         self._epoch = EpochStart(epoch.number, epoch.is_first, epoch.seed)
@@ -118,8 +117,8 @@ class IteratedReader(SamplerReader):
             carries_over=True,
             has_mid_epoch_state=not isinstance(sampler.target, _AroundStateful),
         )
-        self._loan = Loan(sampler, dataset, self._worker_state)
-        self._worker = make_local_worker(config, sampler, program)
+        sampler.private.borrow(dataset.private if sampler.search.met_outside else None)
+        self._worker = make_local_worker(config, sampler, rng)
 
     def start(self) -> None:
         if not self.batching.lazy:
@@ -151,9 +150,8 @@ class IteratedReader(SamplerReader):
 
     def may_run_ahead(self) -> bool:
         """Its state and its generators would stand elsewhere after a `break`, or draw in another turn."""
-        shares_draws = self._program.given or (self._epoch.seed is None and self._program.seen)
         return (
-            not (shares_draws or self._worker_state.user_state or self._sampler.has_state())
+            not (self._rng.may_have_drawn or self._worker_state.user_state or self._sampler.has_state())
             and self._sampler.private.is_empty
         )
 
@@ -170,16 +168,11 @@ class IteratedReader(SamplerReader):
     def _pull_again(self, again: PullAgain) -> bool:
         """Get the undelivered indices back. Returns whether that has also left the sampler as it was saved."""
         saved = self.state
-        private = self._sampler.private
         self._worker_state = again.worker
         self._pulled = again.pulled
         self._positions = []
         self._start_worker(again.worker)
-        with self._program.kept(), private.kept():
-            for draws in again.draws:
-                self._program.write(draws)
-                private.write(draws)
-                self._step()
+        self._worker.rehearse(again.draws, self._step)
         by_position = dict(zip(self._positions, self._indices, strict=True))
         self._positions = [position for position in saved.undelivered if position in by_position]
         self._indices = [by_position[position] for position in self._positions]
@@ -221,8 +214,7 @@ class IteratedReader(SamplerReader):
         )
 
     def _start_worker(self, state: WorkerState | None) -> None:
-        with self._loan.watching():
-            reply = self._worker.handle(Start(0, self._epoch, state))
+        reply = self._worker.handle(Start(0, self._epoch, state))
         self._warn_or_raise(reply)
         if reply.update:
             self._worker_state = after_start(self._worker_state, reply.update)
@@ -234,15 +226,9 @@ class IteratedReader(SamplerReader):
         if self._notes_pulls:
             self._note_pull()
         self._is_in_step = True  # and stays so if the sampler raises, so that a checkpoint tries again
-        if self._loan.is_open:
-            with self._loan.watching():
-                reply = self._worker.handle(_STEP)
-        else:
-            reply = self._worker.handle(_STEP)
+        reply = self._worker.handle(_STEP)
         assert reply.update is not None
         self._worker_state = after_step(self._worker_state, reply.update)
-        if self._loan.is_open:
-            self._worker_state = self._loan.settle(self._worker_state)
         self._warn_or_raise(reply)
         indices = reply.batch or []
         self._indices += indices
@@ -257,7 +243,7 @@ class IteratedReader(SamplerReader):
             self._pulled += len(indices)
 
     def _note_pull(self) -> None:
-        pull = _Pull(self._worker_state, self._pulled, self._program.read_relevant() | self._sampler.private.read())
+        pull = _Pull(self._worker_state, self._pulled, self._rng.run(lambda _: self._worker.read_shared(), None))
         if self._last_pull is not None:
             self._last_pull.next = pull
         self._last_pull = pull

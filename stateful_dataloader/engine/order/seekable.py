@@ -15,7 +15,7 @@ from ...checkpoint.generators import TorchGenerator, derive_seed, generator_at
 from ...checkpoint.records import Remaining, SamplerState, of_fields
 from ...checkpoint.remaining import RankSlice
 from ...errors import StateError
-from ...protocols import counts_indices
+from ...protocols import counts_indices, follows_loader
 from ..messages import Task
 from ..rng import MainRng
 from .batching import Batching
@@ -36,6 +36,7 @@ class SeekableReader(SamplerReader):
         seed: int | None,
         warn: Callable[[str], None] | None,
         epoch: int = 0,
+        variant: int = 0,
     ) -> None:
         """`seed` is this epoch's, under `seed=`. `warn` is given if a mismatch is only to be warned of."""
         assert batching.seekable is not None
@@ -46,6 +47,7 @@ class SeekableReader(SamplerReader):
         self._seed = seed
         self._warn = warn
         self._epoch = epoch  # the loader's
+        self._variant = variant
         self._measure()
         self._counter = batching.sampler if counts_indices(batching.sampler) else None
         self._take: Take | None = None
@@ -130,7 +132,9 @@ class SeekableReader(SamplerReader):
         saved = self.state.generator
         given = getattr(self.batching.sampler, "generator", None)
         if not order.draws:
-            return order.build(getattr(self.batching.sampler, "epoch", 0)), saved
+            epoch = getattr(self.batching.sampler, "epoch", 0)
+            is_varied = self._variant and follows_loader(self.batching.sampler)
+            return order.build(derive_seed(epoch, self._variant) if is_varied else epoch), saved
         if saved is not None and self.state.shuffled_directly:
             return shuffled(order.length, generator_at(saved)), saved
         if saved is not None:

@@ -130,11 +130,12 @@ class Supervisor:
             self._pool.send(task)
 
     def collect(
-        self, worker: int | None, timeout: float | None = None, meanwhile: Callable[[], None] | None = None
+        self, worker: int | None, timeout: float | None = None, meanwhile: Callable[[float], None] | None = None
     ) -> tuple[Task, Reply]:
         """The oldest outstanding task of `worker` with its reply, or whichever is first if that is None.
 
-        If the wait is not short, the others' replies are taken in too, and `meanwhile` is called after each.
+        If the wait is not short, the others' replies are taken in too, and `meanwhile` is called after each, with the
+        seconds that it has taken.
         """
         if self._pool.is_inline and not self._starting:  # Nothing can die, stall or come early.
             assert worker is not None
@@ -294,10 +295,11 @@ class Supervisor:
         worker: int | None,
         deadline: float | None,
         timeout: float | None,
-        meanwhile: Callable[[], None] | None = None,
+        meanwhile: Callable[[float], None] | None = None,
     ) -> int:
         """Returns the worker whose reply has arrived."""
         heard = worker
+        waited = 0.0
         seconds = self._stalls.look_every if meanwhile is None else _SHORT_WAIT
         while (ready := self._ready(worker)) is None:
             if self._lost and worker in self._lost:
@@ -322,9 +324,10 @@ class Supervisor:
                 if monotonic() >= deadline:
                     raise self._timed_out(worker, timeout)
             if meanwhile is not None:
-                meanwhile()
+                waited += monotonic() - began
+                meanwhile(waited)
                 heard = None
-                seconds = self._stalls.look_every
+                seconds = min(self._stalls.look_every, max(_SHORT_WAIT, waited))
         return ready
 
     def _count_silence(self, worker: int | None, seconds: float) -> None:

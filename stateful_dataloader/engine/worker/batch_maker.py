@@ -189,7 +189,7 @@ class BatchMaker:
             self._seeds.private = None
             return self._make(task)
         with private.kept() as states:
-            self._seeds.private = private.seeder(states)
+            self._seeds.private = private.seeder(states, self._user.made_at_first_use)
             return self._make(task)
 
     def _make(self, task: Task) -> tuple[Any, int]:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from ...checkpoint.generators import GLOBAL_NAMES
 from ...errors import StateError
 from .config import WorkerConfig
 from .context import WorkerContext
 from .user_state import UserState
 
 _REMEDIES = (
-    "Keep its data as it was, give it state_dict() and load_state_dict() that cover all that it depends on, {}"
-    'or pass resume="best_effort" to go on regardless'
+    "Keep its data as it was, give it state_dict() and load_state_dict() that cover all that it depends on, "
+    '{}or pass resume="best_effort" to go on regardless'
 )
-_SEED = "or pass seed= to the loader, so that it does not share the program's generators, "
-_SEED_IS_NO_HELP = "(seed= would not help, since it was not seen to share a generator with the program) "
+_SEED = "pass seed=, since outside the loader's own thread the data shares the program's generators, "
 
 
 class Caveats:
@@ -21,9 +19,8 @@ class Caveats:
 
     def __init__(self, config: WorkerConfig, user: UserState, context: WorkerContext) -> None:
         self._is_best_effort = config.resume == "best_effort"
-        self._is_seeded = config.seeded
         self._user = user
-        self._program = context.program
+        self._main = context.main
         self._waiting: tuple[str, ...] = ()
 
     def add(self, warning: str) -> None:
@@ -37,9 +34,8 @@ class Caveats:
         self.add(f"This resume is not exact: {what}.")
 
     def _about_seed(self) -> str:
-        if self._program is not None and not GLOBAL_NAMES.isdisjoint(self._program.seen):
-            return _SEED
-        return _SEED_IS_NO_HELP if self._user.private.is_empty and not self._is_seeded else ""
+        data = self._main and self._main.data
+        return _SEED if data and not data.program.may_swap else "(seed= would not help) "
 
     def take(self) -> tuple[str, ...]:
         warnings = self._waiting

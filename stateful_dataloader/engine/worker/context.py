@@ -5,9 +5,9 @@
 | a process of its own                   | the globals, which are then its own            |
 | a process or the trainer, with others  | the globals, *borrowed* and put back each step |
 | a thread                               | one torch generator of its own                 |
-| the trainer, with no workers or `seed` | the *program's*, shared as under torch         |
+| the trainer, with no workers or `seed` | the data's own, which `MainRng` swaps in       |
 
-The private generators of its dataset go with those: they are its own, borrowed, or the program's.
+The private generators of its dataset go with those: they are its own, borrowed, or the main process's.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import contextlib
 import contextvars
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
 
@@ -29,7 +29,7 @@ from ...ranks import reading_for_all
 from ...transport.collate import collating_unshared
 from ..pools import Where
 from ..private_generators import PrivateGenerators
-from ..program_generators import ProgramGenerators
+from ..rng import MainRng
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -80,12 +80,12 @@ class WorkerContext:
         seeds_each_sample: bool = False,
         is_partition: bool = False,
         is_dealt: bool = False,
-        program: ProgramGenerators | None = None,
+        main: MainRng | None = None,
     ) -> None:
         self.info = info
         self.info_was_read = False
         self.is_partition = is_partition  # one copy of a partitioned stream, which is to see a single rank
-        self.program = program
+        self.main = main  # if it works on the user's own object, in the main process
         self.private: PrivateGenerators | None = None
         self.say: Callable[[str], None] = warn_of_resume
         self.keeps_own = own is not None and not seeds_each_sample  # so that their states matter
@@ -109,12 +109,12 @@ class WorkerContext:
         self._moved: set[str] = set()
         self._parked: States = {}
         self._parked_private: States = {}
-        self._own_private: PrivateGenerators | None = None  # unless they are the program's
+        self._own_private: PrivateGenerators | None = None  # unless they are the main process's
 
     def attach(self, private: PrivateGenerators, say: Callable[[str], None]) -> None:
         """Take up the generators that its dataset holds, and the way to warn the user."""
         self.private = private
-        self._own_private = private if self.program is None else None
+        self._own_private = private if self.main is None else None
         self.say = say
 
     def run(self, action: Callable[[T], U], argument: T) -> U:
@@ -126,9 +126,7 @@ class WorkerContext:
                     return self._run_borrowed(action, argument) if self.is_borrowed else action(argument)
             if self.is_borrowed:
                 return self._run_borrowed(action, argument)
-            if self.program is not None and self.program.is_watching:
-                return self._run_watched(action, argument)
-            return action(argument)
+            return action(argument) if self.main is None else self.main.run(action, argument)
         finally:
             running.context = outer
 
@@ -194,10 +192,10 @@ class WorkerContext:
         """The global generators whose states the loader answers for here."""
         if self._own is not None:
             return GLOBAL_NAMES if self._own.is_global else frozenset()
-        return GLOBAL_NAMES.intersection(self.program.seen) if self.program else frozenset()
+        return GLOBAL_NAMES if self.main else frozenset()
 
     def shared_generators(self) -> WorkerGenerators:
-        """Those that its code reaches without holding them: its own, or else the program's."""
+        """Those that its code reaches without holding them: its own, or else the globals."""
         self._shared = self._shared or WorkerGenerators()
         return self._shared
 
@@ -223,7 +221,15 @@ class WorkerContext:
 
     def read_all(self) -> States:
         """All that a resume needs."""
-        return self.read_own() | (self.program.read() | self.read_private() if self.program else {})
+        return self.read_own() | self.read_shared()
+
+    def read_shared(self) -> States:
+        """Those that other code in the main process may move between two steps."""
+        main = self.main
+        if main is None:
+            return {}
+        held = main.given.read() | self.read_private()
+        return held if main.data is None else main.data.program.generators.read() | held
 
     def read_everything(self) -> States:
         """Those that stand as they were seeded too."""
@@ -232,8 +238,13 @@ class WorkerContext:
     def write(self, states: States) -> None:
         if self._own is not None:
             self._own.write(self._as_seeded | states)
-        if self.program is not None:
-            self.program.write(states)
+        self.write_shared(states)
+
+    def write_shared(self, states: States) -> None:
+        if self.main is not None:
+            self.main.given.write(states)
+            if self.main.data is not None:
+                self.main.data.program.generators.write(states)
         if self.private is not None:
             self.private.write(states)
 
@@ -241,13 +252,18 @@ class WorkerContext:
         return contextlib.nullcontext() if self._own is None else self._own.kept()
 
     @contextlib.contextmanager
-    def rehearsal(self, spare: Collection[str] = ()) -> Iterator[None]:
-        """Going over old ground leaves the program's generators as they were, apart from those to `spare`."""
-        if self.program is None:
+    def rehearsal(self) -> Iterator[None]:
+        """Going over old ground leaves the generators of the main process as they were."""
+        if self.main is None:
             yield
             return
         assert self.private is not None
-        with self.program.kept(self.program.members.keys() - set(spare)), self.private.kept(only_known=True):
+        data = self.main.data
+        with (
+            self.main.given.kept(),
+            data.program.generators.kept() if data else _AS_IT_IS,
+            self.private.kept(only_known=True),
+        ):
             yield
 
     def _without_seeded(self, states: States) -> States:
@@ -256,14 +272,6 @@ class WorkerContext:
         if not self._moved:
             return {}
         return {name: state for name, state in states.items() if name in self._moved}
-
-    def _run_watched(self, action: Callable[[T], U], argument: T) -> U:
-        assert self.program is not None
-        self.program.begin_watch()
-        try:
-            return action(argument)
-        finally:
-            self.program.end_watch()
 
     def _run_borrowed(self, action: Callable[[T], U], argument: T) -> U:
         assert self._own is not None

@@ -12,7 +12,7 @@ from ..adapter import AdapterTypes
 from ..copies import copy_of
 from ..messages import Reply, Request
 from ..pools import Cancellation, Handler, Where
-from ..program_generators import ProgramGenerators
+from ..rng import MainRng
 from ..search import Inherited
 from .config import WorkerConfig
 from .context import WorkerContext, make_contexts
@@ -30,10 +30,10 @@ _SHARED_PARTS = (
 )
 
 
-def make_local_worker(config: WorkerConfig, user: UserState, program: ProgramGenerators) -> Worker:
+def make_local_worker(config: WorkerConfig, user: UserState, rng: MainRng) -> Worker:
     """A worker in the main process, on the user's own object and not on a copy."""
     own = WorkerGenerators() if config.seeded else None
-    context = WorkerContext(own, is_borrowed=True, seeds_each_sample=config.seeds_each_sample, program=program)
+    context = WorkerContext(own, is_borrowed=True, seeds_each_sample=config.seeds_each_sample, main=rng)
     return Worker(0, config, user, context, Cancellation(), in_own_process=False)
 
 

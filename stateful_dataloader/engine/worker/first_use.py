@@ -1,28 +1,63 @@
 """Generators and stateful parts that a map-style dataset makes, or seeds, only when it is first read from.
 
+    def __getitem__(self, index):
+        if self.rng is None:
+            self.rng = np.random.default_rng()
+
 They cannot be given a state or a seed before they exist. So a worker's state lists the batches that made them, and a
 resume loads those again before it restores anything. Under `seed=`, such a batch is made a second time at once.
-So is a worker's first batch if it took a seed from the system, with one from the worker in its place.
+
+The generator above would also start elsewhere in every new worker, so no later epoch could resume. To find that out, a
+worker makes its first batch again on a copy of the dataset as it was. If the two generators then differ, the real one
+is seeded from the worker's seed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from ...checkpoint import values
+from ...holdings import own_attributes
+from ..copies import light_copy_of
 from ..findings import Findings
 from ..messages import Task
-from .blanks import Blanks, Filled, empty
 from .context import WorkerContext
-from .system_seeds import SystemSeeds
 from .user_state import UserState
 
 MAX_FIRST_USES = 64  # in one worker's state
-_SET_UP = "set up"  # stands among the names for an object that has filled in its blanks
+_SET_UP = "set up"  # stands among the names for an object that has changed as it was first used
 
 Make = Callable[[Task], tuple[Any, int]]
+
+
+class _Before:
+    """The attributes of a dataset's objects before a batch."""
+
+    def __init__(self, user: UserState) -> None:
+        self.findings = user.search.findings
+        self._user = user
+        self._dicts = {id(holder): (holder, dict.copy(holder)) for holder in user.search.dicts}
+
+    def changed_owners(self) -> list[tuple[Any, dict[Any, Any]]]:
+        """Those on the way to a generator or a part, each with the attributes or items that it had."""
+        owners = {id(step.parent.value): step.parent.value for step in self._user.search.ways if step.parent}
+        found = [(owner, self._dicts.get(id(_dict_of(owner)))) for owner in owners.values()]
+        return [(owner, entry[1]) for owner, entry in found if entry and not _has_same_items(*entry)]
+
+    def copy_of_roots(self) -> dict[str, Any]:
+        changed = self.changed_owners()
+        made: dict[int, Any] = {id(owner): copy.copy(owner) for owner, _ in changed}
+        for owner, attributes in changed:
+            earlier = _dict_of(made[id(owner)])
+            earlier.clear()
+            earlier.update(light_copy_of(attributes, attributes, made))
+        roots = dict(self._user.search.roots)
+        return light_copy_of(roots, roots, made)
 
 
 class FirstUse:
@@ -54,50 +89,74 @@ class FirstUse:
         self._is_wary = True
 
     def _make_warily(self, make: Make, task: Task) -> tuple[Any, int]:
-        """Ready to undo it. A state is still awaited if the batch that made its owner could not be listed."""
+        """Ready to make it again. A state is still awaited if the batch that made its owner could not be listed."""
         user = self._user
         search = user.search
         awaited = user.private.awaited.keys() | user.parts.awaited.keys()
         if not (awaited or self._is_first):
             self._is_wary = False
             return self.make(make, task)
-        blanks = Blanks(user)
-        watches_seeds = self._is_first and self._in_own_process and not self._seeds_private
-        may_undo = bool(awaited) or watches_seeds or self._seeds_private
-        generators = self._context.read_everything() if awaited or watches_seeds else {}
-        snapshot = user.try_capture() if may_undo and user.has_state() else None
-        seeds = SystemSeeds()
-        with seeds.watching() if watches_seeds else contextlib.nullcontext():
-            made = make(task)
+        before = _Before(user)
+        tries_copy = self._is_first and self._in_own_process and not self._seeds_private
+        generators = self._context.read_everything() if awaited or tries_copy else {}
+        snapshot = user.try_capture() if (awaited or tries_copy or self._seeds_private) and user.has_state() else None
+        if self._seeds_private and search.findings.generators and not user.is_set_up:
+            self._set_up(task)
+            user.load_object(snapshot.thaw() if snapshot else {})
+        made = make(task)
         if self._is_first:
             search.refresh()
         search.poll()
-        names = self._made_since(blanks.findings)
-        if self._is_first and blanks.was_set_up():
+        names = self._made_since(before.findings)
+        if self._is_first and not self._seeds_private and search.findings.generators and before.changed_owners():
             names.add(_SET_UP)
-        tables = blanks.tables() if self._is_first and self._seeds_private and blanks.findings.generators else []
         self._is_first = False
         self._is_wary = bool(awaited)  # Only a start makes a state wait, and this batch may have found its owner.
         is_new = self._note(task, names)
-        by_chance = [name for name in names - awaited if seeds.gave(search.findings.generators.get(name))]
+        new = (names - awaited) & search.findings.generators.keys()
+        by_chance = self._seeded_by_chance(new, before, task, generators) if tries_copy and new else []
         needs_seeds = is_new and self._seeds_private and bool(search.findings.generators)
-        if not (names & awaited or by_chance or tables or needs_seeds):
+        if not (names & awaited or by_chance or needs_seeds):
             return made
-        if tables:
-            self._rebuild(tables, task)
         user.load_object(snapshot.thaw() if snapshot else {})
         self._context.write(generators)
-        if by_chance:  # No new worker would come by the same numbers.
+        if by_chance:
             assert self._context.info is not None
             user.private.seed(by_chance, self._context.info.seed)
         return make(task)
 
-    def _rebuild(self, tables: list[Filled], task: Task) -> None:
-        """A table that is drawn once from a generator of the dataset's must be the same in every worker."""
+    def _set_up(self, task: Task) -> None:
+        """Load one sample unseeded. A table that it draws from its own generator is then the same in every worker."""
         user = self._user
-        empty(tables)
+        user.is_set_up = True
         with user.private.kept(), contextlib.suppress(Exception):
-            user.target[task.indices[0]]
+            sample = user.target[task.indices[0]]
+            if inspect.iscoroutine(sample):
+                sample.close()
+
+    def _seeded_by_chance(
+        self, names: set[str], before: _Before, task: Task, generators: dict[str, bytes]
+    ) -> list[str]:
+        user = self._user
+        present = self._context.read_everything()
+        try:
+            self._context.write(generators)
+            roots = before.copy_of_roots()
+            samples = _samples_of(roots[user.role], task.indices)
+            if any(name.startswith("collate_fn") for name in names):
+                roots["collate_fn"](samples)
+            trial = UserState(roots[user.role], user.role, ())
+            trial.look_in(roots.get("collate_fn"))
+            again = trial.private.read()
+        except Exception:  # It cannot be copied, or cannot be read twice.
+            return []
+        finally:
+            self._context.write(present)
+        own = user.search.findings.generators
+        made = [
+            name for name in sorted(names) if trial.search.findings.generators.get(name, own[name]) is not own[name]
+        ]
+        return [name for name in made if again[name] != present[name]]
 
     def _made_since(self, before: Findings) -> set[str]:
         search = self._user.search
@@ -116,3 +175,18 @@ class FirstUse:
         if is_needed and len(user.first_uses) < MAX_FIRST_USES and values.is_standard(entry):
             user.first_uses = [*user.first_uses, entry]
         return True
+
+
+def _samples_of(dataset: Any, indices: Any) -> Any:
+    """As torch's fetcher loads them."""
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
+
+
+def _dict_of(owner: Any) -> Any:
+    return owner if issubclass(type(owner), dict) else own_attributes(owner)
+
+
+def _has_same_items(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
+    return dict.keys(one) == dict.keys(other) and all(map(operator.is_, dict.values(one), dict.values(other)))

@@ -27,11 +27,11 @@ from ...errors import Advice
 from ..messages import Task
 from ..pools import Cancellation, Cancelled, Queued
 from .awaiting import awaited
-from .code import PeekWatch
 from .config import WorkerConfig
 from .context import WorkerContext, current_sample
 from .fetch import MapFetcher
 from .loads import Load, load_of, load_of_many
+from .peek_watch import PeekWatch
 from .readers import Job, Read, Readers
 from .sample import Sample, Seed
 from .stillness import Stillness
@@ -59,7 +59,7 @@ class Pace(enum.Enum):
 
 
 def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
-    if context.is_borrowed or context.program:  # The generators are another's between two batches.
+    if context.is_borrowed or context.main:  # The generators are another's between two batches.
         return Pace.IN_WAVES
     return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
 
@@ -178,8 +178,13 @@ class Overlap:
         job = self._jobs[0][1]
         stillness = self._stillness
         if stillness is not None and not self._vouch_for(job, stillness, offset, is_whole):
-            self._undo()
+            jobs = [each for _, each in self._jobs]
+            is_first = not self._is_tried and self._seed is None
+            self.drop()
             self._give_up(_DRAWS)
+            if is_first and not any(each.has_begun_in_thread for each in jobs):  # It was alone, so its draws stand.
+                return job.reads.pop(offset)
+            stillness.restore()
             return None
         return job.reads.pop(offset)
 

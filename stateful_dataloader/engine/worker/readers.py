@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from .awaiting import all_awaited, awaited
-from .code import PeekWatch
 from .context import WorkerContext, current_sample, running
 from .loads import Load
+from .peek_watch import PeekWatch
 from .sample import Sample
 
 _HEAD_START = 0.2  # seconds, at the most
@@ -63,7 +63,7 @@ class Job:
 
     def __init__(self, reads: dict[int, Read]) -> None:
         self.reads = reads  # by offset
-        self.is_dropped = False
+        self.is_dropped = self.has_begun_in_thread = False
         self.has_grad = torch.is_grad_enabled()  # which each thread has for itself
         self._count = len(reads)
         self._ended: list[None] = []  # Appending needs no lock.
@@ -131,6 +131,7 @@ def _serve(
     while (item := reads.get()) is not None:
         job, read = item
         if not job.is_dropped:
+            job.has_begun_in_thread = True
             torch.set_grad_enabled(job.has_grad)
             read.make()
         job.count_end()

@@ -35,6 +35,7 @@ class Replayer:
         self._context = context
         self._maker = maker
         self._caveats = caveats
+        self.left_at: States = {}  # the generators of the main process as the last replay ended
         self._takes_generators_as_saved = False  # as the last proof showed
         self._unread: set[str] = set()  # in the batches that were made again
 
@@ -52,6 +53,7 @@ class Replayer:
             state = self._without_distrusted(state, reason)
         with self._rehearsal(state), self._restoring(state) as restoring, busy_is_progress():
             found = self._restore_and_replay(state)
+            self.left_at = self._context.read_shared()
             if state.present is not None:
                 self._catch_up_with_trainer(state)
         if self._maker.fetcher.ended or state.fingerprint not in (None, found):
@@ -86,14 +88,15 @@ class Replayer:
         with self._rehearsal(state):
             self._settle(state)
         if self._config.seeded:
-            self._user.private.write(state.generators if self._context.program is None else {})
+            self._user.private.write(state.generators if self._context.main is None else {})
         elif state.generators:
             self._context.write(state.generators)
 
     def _without_distrusted(self, state: WorkerState, reason: str) -> WorkerState:
         """The snapshot was taken under another release, of the library or of this package."""
-        program = self._context.program
-        can_replay = self._user.adapters.starts_afresh() and not (self._user.parts.found or (program and program.seen))
+        main = self._context.main
+        has_drawn = main is not None and main.data is not None and bool(main.data.notes.drawn or main.data.notes.shared)
+        can_replay = self._user.adapters.starts_afresh() and not (self._user.parts.found or has_drawn)
         if not can_replay or self._config.resume == "state":
             self._caveats.add(f"This resume may not be exact: it relies on the stream's own state, and {reason}.")
             return state
@@ -107,13 +110,11 @@ class Replayer:
         return start._replace(steps_to_replay=state.steps, fingerprint=None)
 
     def _rehearsal(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
-        """A generator that only the user's own state knows of stays as that state sets it, unless a replay draws."""
-        program = self._context.program
-        if program is None or state.steps_to_replay or state.previous_epoch_tail:
-            return self._context.rehearsal()
-        if state.converted and state.mid_epoch:
-            return contextlib.nullcontext()
-        return self._context.rehearsal(program.unseen - state.generators.keys() - state.generators_at_iter.keys())
+        """A converted snapshot is the only record of the generators, so they stay as it sets them."""
+        is_only_record = (
+            state.converted and state.mid_epoch and not (state.steps_to_replay or state.previous_epoch_tail)
+        )
+        return contextlib.nullcontext() if is_only_record else self._context.rehearsal()
 
     def _cannot_go_back(self, state: WorkerState) -> bool:
         if state.mid_epoch or state.user_state or self._config.interval or self._config.resume == "replay":
@@ -122,6 +123,8 @@ class Replayer:
 
     def _settle(self, state: WorkerState) -> None:
         if state.previous_epoch_tail is not None:
+            if self._config.is_stream and state.user_state and self._lacks_any(state):
+                self._maker.use_once()
             self._play_tail(state.previous_epoch_tail)
         self._take_up(state)
         # A converted worker has no generators beside its snapshot, so the snapshot is their only record.
@@ -146,7 +149,7 @@ class Replayer:
     def _lacks_any(self, state: WorkerState) -> bool:
         """Of the private generators that `state` has."""
         saved = state.generators | state.generators_at_iter | (state.draws[0] if state.draws else {})
-        own = {name for name in saved if self._user.private.is_own(name)}
+        own = {name for name in saved | self._user.private.awaited if self._user.private.is_own(name)}
         return bool(own - self._user.search.findings.generators.keys())
 
     def _restore_and_replay(self, state: WorkerState) -> int:
@@ -239,12 +242,10 @@ class Replayer:
     def _replay(self, state: WorkerState) -> int:
         checksum = 0
         draws = state.draws or []
-        program = self._context.program
         logged_at = monotonic()
         for step in range(state.steps_to_replay):
-            if program is not None and step < len(draws):
-                program.write(draws[step])
-                self._user.private.write(draws[step])
+            if self._context.main is not None and step < len(draws):
+                self._context.write_shared(draws[step])
             task = Task(0, *state.tasks[step]) if state.tasks else Task(0)
             batch = FAILED
             with replaying_errors():

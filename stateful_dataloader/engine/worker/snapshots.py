@@ -9,9 +9,9 @@ from ...checkpoint.deltas import Delta, diff
 from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.fingerprint_1 import fingerprint_1
 from ...checkpoint.frozen import Frozen
-from ...checkpoint.generators import GLOBAL_NAMES, States
+from ...checkpoint.generators import States
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate, WorkerState
-from ...errors import AtSave, StateError
+from ...errors import StateError
 from ...probing import has_method
 from ...protocols import KeepsTallies, ReportsProgress, is_stateful, keeps_tallies, read_epoch, reports_progress
 from ..messages import Task
@@ -25,10 +25,6 @@ from .user_state import UserState
 _AUTO_BYTES_PER_STEP = 16 * 1024
 _AUTO_BYTES_PER_MIXED_STEP = 2 << 20  # A source can be dropped only where no step is to be replayed.
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
-_SHARED_DRAWS = (
-    "A resume from this state will fail: the {role} has no state of its own, and draws as it goes from {name}'s global "
-    "generator, as the rest of the program does. Pass seed= to the loader, or give it a generator of its own."
-)
 FAILED = object()  # stands for the batch of a step that raised
 
 
@@ -64,14 +60,14 @@ class Snapshotter:
         self._mixer: KeepsTallies | None = None
         self._parts = user.parts.found
         self._unsaved = Unsaved(user)
-        self._left_at: States = {}  # the program's generators as the last step ended, if it was watched
-        self._moved_between: States = {}
+        self._before_step: States = {}
+        self._drawn: set[str] = set()
+        self.in_replay: States = {}  # the generators of the main process, as a replay up to here would leave them
 
     def before_iter(self, is_as_built: bool) -> Snapshot:
         """The worker between two epochs. Even with snapshots off, one is needed unless the dataset `is_as_built`."""
         is_wanted = self._uses_state and (bool(self._config.interval) or not is_as_built)
         snapshot = self._user.try_capture() if is_wanted else None
-        self._note_held_generators(snapshot)
         self._sent_state = b""
         generators = self._context.read_all()
         self._unsaved.begin(generators)
@@ -84,7 +80,6 @@ class Snapshotter:
         self._reporter = iterator if reports_progress(iterator) else None
         self._milestone = self._reporter._progress()[0] if self._reporter is not None else 0
         self._decide()
-        self._left_at = {}
         self._has_stepped = False
         self._sent_generators = {}
         if resumed is not None:
@@ -101,28 +96,16 @@ class Snapshotter:
     def capture_now(self) -> Frozen | None:
         """From outside the worker's context, between two steps."""
         snapshot = self._user.try_capture(self.iterator) if self._takes_snapshots else None
-        if self._context.is_borrowed and find_held(snapshot):
+        data = self._context.main and self._context.main.data
+        if not (data and data.program.is_swapped_out) and find_held(snapshot):
             return None  # It holds the program's generators, and not the worker's.
         return snapshot
 
-    def before_step(self) -> States | None:
-        """The program may draw between two steps, so a replay needs its generators at the start of each."""
-        program = self._context.program
-        if program is None or not (self._is_stateful or self._config.is_stream):
-            return None
-        private = self._context.read_private()
-        if self._takes_snapshots or not self._has_stepped:
-            return program.read_relevant() | private
-        if not (private or program.is_due):
-            return None
-        # A replay of a whole epoch cannot have them all. The program seldom moves a private one.
-        now = private | (program.read(GLOBAL_NAMES.intersection(program.members)) if program.is_due else {})
-        self._moved_between = {name: state for name, state in now.items() if state != self._left_at.get(name, state)}
-        return {name: state for name, state in self._moved_between.items() if name in private} or None
+    def before_step(self) -> None:
+        is_replayed = self._context.main is not None and (self._is_stateful or self._config.is_stream)
+        self._before_step = self._context.read_shared() if is_replayed else {}
 
-    def after_step(
-        self, batch: Any, task: Task, draws: States | None, ended: bool, was_faulty: bool
-    ) -> StateUpdate | None:
+    def after_step(self, batch: Any, task: Task, ended: bool, was_faulty: bool) -> StateUpdate | None:
         if self._user.search.findings.parts is not self._parts:
             self._decide()
         if not (self._is_stateful or self._config.is_stream):
@@ -135,8 +118,7 @@ class Snapshotter:
             self._user.adapters.look_again()
             self._heed_adapters()
         self._due_in -= 1
-        if self._context.program is not None and not self._takes_snapshots:
-            self._note_shared_draws()
+        draws = self._draws_to_log() if self._before_step else None
         is_required = self._is_stateful and not _can_be_logged(task)
         mark = self._follow_progress() if self._reporter is not None else 0
         snapshot = problem = None
@@ -144,12 +126,14 @@ class Snapshotter:
             if ended:
                 snapshot = self._at_end()
             elif is_required or (self._takes_snapshots and (self._due_in <= 0 or was_faulty)):
-                snapshot = self._in_mid_epoch(is_first)
+                snapshot = self._in_mid_epoch()
         except StateError as error:
             problem = str(error)
             self._caveats.add(f"No snapshot could be taken: {problem}. Training goes on.")
             if ended:
                 snapshot = Snapshot(None, self._context.read_own())
+        if snapshot is not None:
+            self.in_replay = {}
         checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved else 0
         tallies = None if self._mixer is None else self._mixer._tallies()
         return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem, tallies)
@@ -167,17 +151,20 @@ class Snapshotter:
         self._heed_adapters()
         self._due_in = 1
 
-    def _note_shared_draws(self) -> None:
-        program = self._context.program
-        assert program is not None
-        now = self._context.read_private()
-        if program.is_due:
-            now |= program.read(GLOBAL_NAMES.intersection(program.members))
-            for name in GLOBAL_NAMES.intersection(self._moved_between):
-                if now[name] != self._moved_between[name]:
-                    self._caveats.add(AtSave(_SHARED_DRAWS.format(role=self._config.role, name=name)))
-        self._left_at = now
-        self._moved_between = {}
+    def _draws_to_log(self) -> States | None:
+        """A sampler and a dataset in one process draw in turns, and the program may seed. A replay has neither.
+
+        So it needs the state of each generator that this step drew from, if something else had moved that.
+        """
+        before = self._before_step
+        now = self._context.read_shared()
+        if now == before:
+            return None
+        drawn = [name for name in before if now.get(name) != before[name]]
+        draws = {name: before[name] for name in drawn if before[name] != self.in_replay.get(name)}
+        self.in_replay = self.in_replay | {name: now[name] for name in now if now[name] != before.get(name)}
+        self._drawn.update(drawn)
+        return draws or None
 
     def _between_epochs(self, snapshot: Frozen | None, generators: States) -> Snapshot:
         user = self._user
@@ -214,23 +201,15 @@ class Snapshotter:
         outlives_epoch = self._is_stateful and has_position and config.is_stream and config.carries_over
         self._keeps_tail = outlives_epoch and not self._user.starts_afresh()
 
-    def _note_held_generators(self, snapshot: Frozen | None) -> None:
-        """To save one of the program's generators is to use it, as much as drawing from it is."""
-        program = self._context.program
-        if program is not None and program.unseen:
-            program.mark_seen(held.name for held in find_held(snapshot))
-
-    def _in_mid_epoch(self, is_first: bool) -> Snapshot | None:
+    def _in_mid_epoch(self) -> Snapshot | None:
         snapshot = self._user.capture(self.iterator)
-        if is_first:
-            self._note_held_generators(snapshot)
         delta = self._delta(snapshot)
         self._due_in = self._interval()
         if delta is None:
             return None
         unsaved = None
         if self._config.is_stream and (self._parts or not self._user.private.is_empty):
-            unsaved = self._unsaved.find(self.iterator, finds_its_place=self._reporter is not None)
+            unsaved = self._unsaved.find(self.iterator, self._drawn, finds_its_place=self._reporter is not None)
         return Snapshot(delta, self._moved_generators(), unsaved=unsaved, first_uses=self._new_first_uses())
 
     def _at_end(self) -> Snapshot:

@@ -31,10 +31,14 @@ class Unsaved:
     def resume(self, state: WorkerState) -> None:
         self.begin(state.generators_at_iter if state.mid_epoch else state.generators)
 
-    def find(self, iterator: Any, finds_its_place: bool) -> dict[str, int]:
-        """Their checksums. An iterator that `finds_its_place` sees to the generators itself."""
+    def find(self, iterator: Any, drawn: set[str], finds_its_place: bool) -> dict[str, int]:
+        """Their checksums. An iterator that `finds_its_place` sees to the generators itself.
+
+        Of those that a sampler has borrowed from its dataset, only the ones that it has `drawn` from count.
+        """
         user = self._user
-        now = {} if finds_its_place else user.private.read()
+        borrowed = {name: state for name, state in user.private.read_borrowed().items() if name in drawn}
+        now = {} if finds_its_place else user.private.read_own() | borrowed
         moved = [name for name, state in now.items() if state != self._at_iter.get(name)]
         untested = [name for name in moved if name not in self._is_saved]
         if untested and not self._is_in_state(untested, iterator):

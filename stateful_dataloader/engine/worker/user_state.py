@@ -61,6 +61,7 @@ class UserState:
         self.parts = Parts(self.search, role)
         self.first_uses: list[Any] = []  # the tasks that made generators or parts
         self.made_at_first_use: set[str] = set()  # their names
+        self.is_set_up = False  # by a sample that was loaded for that alone
         self._adapter_types = adapters
         self._is_shared = is_shared
         self._aim: list[object] = []  # what `look_in` was last given
@@ -104,6 +105,13 @@ class UserState:
         """For moments when it is fair to have no state yet, such as before the first `iter()`."""
         try:
             return self.capture(iterator)
+        except StateError:
+            return None
+
+    def try_capture_position(self) -> Frozen | None:
+        """The object's own state as it shows it, even where that means nothing between epochs."""
+        try:
+            return self._read(None)
         except StateError:
             return None
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from ...checkpoint.deltas import size_of
+from ...checkpoint.generators import States
 from ...checkpoint.records import of_fields
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
@@ -68,6 +70,21 @@ class Worker(LooksAhead):
     def see_queue(self, queued: Queued) -> None:
         self._maker.queued = queued
 
+    def read_shared(self) -> States:
+        return self._context.read_shared()
+
+    def rehearse(self, draws: Sequence[States], step: Callable[[], None]) -> None:
+        """Take a step under each of these generators, and leave those of the main process as they were."""
+
+        def steps(_: None) -> None:
+            with self._context.rehearsal():
+                for states in draws:
+                    self._context.write_shared(states)
+                    step()
+
+        assert self._context.main is not None
+        self._context.main.run(steps, None)
+
     def refreshed(self, state: WorkerState) -> WorkerState:
         """`state` with a snapshot taken now, which saves a replay. Only for a worker in this thread."""
         if not (state.started and state.steps):
@@ -84,7 +101,7 @@ class Worker(LooksAhead):
         if not self._has_more:
             return Reply(self._number)
         maker = self._maker
-        draws = self._snapshotter.before_step()
+        self._snapshotter.before_step()
         stopwatch = self._stopwatch
         is_timed = maker.fetcher.is_timed = stopwatch.close_steps > 0
         if is_timed:
@@ -112,7 +129,7 @@ class Worker(LooksAhead):
         if fetcher.iterator is not self._snapshotter.iterator:  # A stream that was loaded at its end began again.
             self._snapshotter.follow(fetcher.iterator)
         was_faulty = failure is not None or bool(fetcher.skipped)
-        update = self._snapshotter.after_step(FAILED if failure else batch, task, draws, fetcher.ended, was_faulty)
+        update = self._snapshotter.after_step(FAILED if failure else batch, task, fetcher.ended, was_faulty)
         sent = _bytes_in(update) if update else 0
         cost = (fetching, collating, perf_counter() - made, sent)
         if update is not None or (self._context.asked and self._context.asked & _IDENTITY):
@@ -170,6 +187,7 @@ class Worker(LooksAhead):
         if state.started:
             was_steered = self._replayer.go_into_epoch(state)
             self._snapshotter.follow(self._maker.fetcher.iterator, state, is_due=was_steered)
+            self._snapshotter.in_replay = {} if state.mid_epoch else self._replayer.left_at
             self._has_more = True
             return None
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
@@ -189,6 +207,7 @@ class Worker(LooksAhead):
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()
         self._snapshotter.follow(self._maker.fetcher.iterator)
+        self._snapshotter.in_replay = self._context.read_shared()
         self._has_more = True
         self._must_show_difference = self._context.is_partition and self._config.shown_workers > 1
         return self._snapshotter.update_at_start(snapshot)

@@ -1,0 +1,396 @@
+"""The data's own continuation of the three global generators.
+
+Samplers, and datasets without workers, run in the trainer's process and draw from `random`, NumPy and torch. So does
+the model. If they shared those generators, every batch would depend on all that the model has drawn. So the loader
+keeps a state of its own for each, and swaps it in around each call of the data's code:
+
+    torch.manual_seed(0)
+    batches = iter(loader)   # The data takes the generators over, as they stand.
+    next(batches)            # It draws from torch's, so the program's side of that one moves elsewhere.
+    model(x)                 # This draws from the program's side, and changes no batch.
+    next(batches)            # The data goes on from its own state, as it would under torch if nothing else drew.
+    torch.manual_seed(1)
+    next(batches)            # The program has seeded, so the data takes torch's over anew.
+
+Three things complicate that.
+
+- torch's loader draws a seed and a shuffle for each epoch. Here they come from the data's state, and the program's
+  generator is advanced alike, so that it moves as under torch.
+- After a load, seeding is mostly the script's start-up. It counts only where the saved run had seeded too.
+- Only the thread that made the loader may swap. On any other, the data's code uses the program's generators.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from ..checkpoint.generators import (
+    GLOBAL_NAMES,
+    GlobalGenerators,
+    States,
+    TorchGenerator,
+    elsewhere,
+    generator_at,
+    is_freshly_seeded,
+)
+from ..checkpoint.records import DataRng
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+Names = frozenset[str]
+_NONE: Names = frozenset()
+
+
+class ProgramSide:
+    """The program's generators as one loader has last left them. All of that loader's iterators share this."""
+
+    def __init__(self) -> None:
+        self.generators = GlobalGenerators()
+        self.thread = threading.get_ident()
+        self.built_seed = self.seed = torch.initial_seed()
+        self.saved_seed: int | None = None  # of a loaded run. It is no new one if the program restores it late.
+        self.left: States = {}
+        self.stamp: object = None  # of `left`
+        self.changes: Counter[str] = Counter()  # how often the program has been seen to move each
+        self.is_swapped_out = False
+
+    @property
+    def may_swap(self) -> bool:
+        return threading.get_ident() == self.thread
+
+    def note(self, states: States) -> None:
+        self.left = self.left | states
+        self.stamp = self.generators.stamp()
+
+    def write(self, states: States) -> None:
+        self.generators.write(states)
+        self.note(states)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        states = self.generators.read()
+        try:
+            yield
+        finally:
+            self.write(states)
+
+    def moment(self) -> ProgramMoment:
+        return ProgramMoment(self.generators.read(), self.left, self.seed, self.changes.copy())
+
+    def return_to(self, moment: ProgramMoment) -> None:
+        """Takes back what the loader has done since, to each generator that the program has left alone."""
+        now = self.generators.read()
+        alone = [
+            name for name in now if now[name] == self.left.get(name) and self.changes[name] == moment.changes[name]
+        ]
+        self.generators.write({name: moment.states[name] for name in alone if now[name] != moment.states[name]})
+        self.left = self.left | {name: moment.left.get(name, b"") for name in alone}
+        self.stamp = None
+        if "torch" in alone:
+            self.seed = moment.seed
+
+
+class ProgramMoment(NamedTuple):
+    """A `ProgramSide` at one moment."""
+
+    states: States
+    left: States
+    seed: int
+    changes: Counter[str]
+
+
+class DataGenerators:
+    """Those of one iterator. Every field but `program` is a value that is replaced whole, so `fork` is cheap."""
+
+    def __init__(self, program: ProgramSide) -> None:
+        self.program = program
+        self.own: States = {}
+        self.notes = DataRng()
+        self.is_steady = False  # Until the program seeds, a step changes nothing here but `own`.
+        self._taking = GLOBAL_NAMES  # They follow the program's until the batch is made, or the data draws from them.
+        self._seeded = self._changed = _NONE  # by the program, since the last batch
+        self._at_load: States | None = None  # the program's, until the first batch after a load
+        self._to_share: tuple[str, ...] = ()  # after a load, for the program's side if the data cannot have its own
+        self._contested = _NONE  # The program draws from them between two batches.
+
+    def fork(self) -> DataGenerators:
+        return copy.copy(self)
+
+    def imitate(self, other: DataGenerators) -> None:
+        """Become like another loader's, and judge the program's seeding as that would."""
+        program = self.program
+        vars(program).update(vars(other.program), changes=Counter())
+        vars(self).update(vars(other), program=program)
+
+    def set_apart(self, salt: int) -> None:
+        """For a pass that is no epoch, and must not repeat the numbers of one."""
+        self.own = {name: elsewhere(name, state, salt) for name, state in self.own.items()}
+        self.notes = self.notes._replace(order=None, drawn=tuple(sorted(GLOBAL_NAMES)))
+        self._taking = _NONE
+
+    # Running the data's code:
+
+    def run(self, action: Callable[[T], U], argument: T) -> U:
+        program = self.program
+        if threading.get_ident() != program.thread:
+            return self._run_shared(action, argument)
+        if program.is_swapped_out:
+            return action(argument)
+        generators = program.generators
+        programs = generators.read()
+        own = self.own if len(self.own) == 3 else programs | self.own
+        try:
+            program.is_swapped_out = True
+            generators.change(programs, own)
+            return action(argument)
+        finally:
+            program.is_swapped_out = False
+            try:
+                after = generators.read()
+                generators.change(after, programs)
+            except BaseException:  # Ctrl-C must not leave the program with the data's.
+                generators.write(programs)
+                raise
+            if after != own:
+                self.advance_to(after, own)
+
+    @contextlib.contextmanager
+    def showing(self, states: States | None) -> Iterator[None]:
+        program = self.program
+        if program.is_swapped_out or not program.may_swap:
+            yield
+            return
+        with program.generators.kept():
+            try:
+                program.is_swapped_out = True
+                program.generators.write(states or self.own)
+                yield
+            finally:
+                program.is_swapped_out = False
+
+    def advance_to(self, after: States, before: States) -> None:
+        """The data's code has drawn. If that is its first draw from a generator, the program's side moves elsewhere."""
+        self.own = after
+        if len(self.notes.drawn) < 3 and (first := _differing(after, before).difference(self.notes.drawn)):
+            self.notes = self.notes._replace(drawn=_joined(self.notes.drawn, first))
+            self._taking -= first
+            self._move_programs(first)
+
+    def _run_shared(self, action: Callable[[T], U], argument: T) -> U:
+        program = self.program
+        if self._to_share:
+            program.write({name: self.own[name] for name in self._to_share})
+            self._to_share = ()
+        # The model may draw meanwhile, which must not reach the next epoch's shuffle.
+        if self.notes.order is None:
+            self.notes = self.notes._replace(order=self.own.get("torch"))
+        self.is_steady = False
+        before = program.generators.read()
+        try:
+            return action(argument)
+        finally:
+            after = program.generators.read()
+            drawn = _differing(after, before)
+            program.note({name: after[name] for name in drawn})
+            self.own = self.own | {name: after[name] for name in drawn}
+            self.notes = self.notes._replace(shared=_joined({*self.notes.shared, *drawn} - self._contested))
+
+    def draw(self, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
+        """One of torch's own draws. Returns what `make` gives, and the state of the generator that it was given."""
+        programs = TorchGenerator(torch.default_generator)
+        order = self.notes.order
+        before = order or self.own["torch"]
+        if before == programs.read() and self.program.may_swap:
+            made = make(torch.default_generator)
+            after = programs.read()
+        else:
+            make(torch.default_generator)
+            made, after = _drawn_from(before, make)
+        self.program.note({"torch": programs.read()})
+        if order is not None:
+            self.notes = self.notes._replace(order=after)
+            _, after = _drawn_from(self.own["torch"], make)
+        self.own = self.own | {"torch": after}
+        return made, before
+
+    # The program's seeding:
+
+    def heed(self, is_new_epoch: bool) -> None:
+        """Before the loader runs any of the data's code: take over each generator that the program has seeded."""
+        program = self.program
+        now = program.generators.read()
+        changed = _differing(now, program.left)
+        seeded = self._seeded_in(now, is_new_epoch)
+        self.own, self.notes = self._taken_over(now, seeded)
+        self._taking |= seeded
+        self._seeded |= seeded
+        self._changed |= changed
+        if not (is_new_epoch or self._taking or self._at_load):
+            self._contested |= changed
+        if "torch" in seeded:
+            program.saved_seed = None
+        if self._at_load is None or "torch" in seeded:
+            program.seed = torch.initial_seed()
+            self.notes = self.notes._replace(seed=program.seed)
+        program.changes.update(changed)
+        program.note(now)
+        self.is_steady = False
+
+    def _seeded_in(self, now: States, is_new_epoch: bool) -> Names:
+        notes = self.notes
+        at_load = self._at_load
+        if at_load is None:
+            names: Iterable[str] = _differing(now, self.program.left)
+        elif not is_new_epoch:
+            names = notes.before_step
+        elif notes.before_epoch is not None:
+            names = notes.before_epoch
+        else:  # The first epoch shows no habit. Its seed is the start-up's, and any other since the load counts.
+            names = [name for name in _differing(now, at_load) if self._is_another_seed(name, now[name], at_load[name])]
+        return frozenset(name for name in names if self._looks_seeded(name, now[name], is_new_epoch))
+
+    def _looks_seeded(self, name: str, state: bytes, is_new_epoch: bool) -> bool:
+        if name == "torch" and torch.initial_seed() not in (self.program.seed, self.program.saved_seed):
+            return True
+        return self._is_seeds_place(name, state, is_new_epoch)
+
+    def _is_seeds_place(self, name: str, state: bytes, or_as_found: bool) -> bool:
+        return is_freshly_seeded(name, state) or (or_as_found and self._is_as_found(name, state))
+
+    def _is_as_found(self, name: str, state: bytes) -> bool:
+        return self.notes.found.get(name) == zlib.crc32(state)
+
+    def _is_another_seed(self, name: str, state: bytes, at_load: bytes) -> bool:
+        if name != "torch":
+            return not self._is_as_found(name, state)
+        is_new = is_freshly_seeded(name, state) or generator_at(at_load).initial_seed() != torch.initial_seed()
+        return is_new and torch.initial_seed() != self.notes.first_seed
+
+    def _taken_over(self, now: States, seeded: Names) -> tuple[States, DataRng]:
+        taken = seeded | (self._taking & _differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
+        if not taken:
+            return self.own, self.notes
+        notes = self.notes._replace(drawn=_joined(set(self.notes.drawn) - taken))
+        if "torch" in seeded or ("torch" in taken and "torch" in self.own):
+            notes = notes._replace(order=None)
+        if notes.first_seed is None or (notes.before_epoch is None and not notes.found and "torch" in taken):
+            notes = notes._replace(first_seed=torch.initial_seed(), built_seed=self.program.built_seed)
+        return self.own | {name: now[name] for name in taken}, notes
+
+    def _move_programs(self, names: Iterable[str]) -> None:
+        now = self.program.generators.read()
+        self.program.write({name: elsewhere(name, now[name]) for name in names})
+
+    def _use_up_seeding(self) -> None:
+        """Seeding that has not counted since a load. If it stayed, the same call an epoch later would not show."""
+        if self._at_load is None:
+            return
+        now = self.program.generators.read()
+        notes = self.notes
+        names = _differing(now, self.own) - self._seeded
+        if torch.initial_seed() not in (notes.first_seed, notes.seed):  # No number that this run is known to use.
+            names &= _differing(now, self._at_load).union(notes.before_epoch or (), notes.before_step)
+        habits = GLOBAL_NAMES if notes.before_epoch is None else notes.before_epoch
+        self._move_programs(name for name in names if self._is_seeds_place(name, now[name], name in habits))
+        self.program.seed = torch.initial_seed()
+        self._at_load = None
+
+    # What the loader tells it:
+
+    def begin_epoch(self, is_first: bool) -> None:
+        """After `heed`, and before the epoch's first draw."""
+        # One that the program has not moved stands where the loader left it, as it will after any restore.
+        found = {name: zlib.crc32(self.program.left[name]) for name in sorted(self._changed | self._seeded)}
+        self._use_up_seeding()
+        self.notes = self.notes._replace(found=found, before_epoch=None if is_first else _joined(self._seeded))
+        self._seeded = self._changed = self._contested = _NONE
+
+    def take_over_again(self) -> None:
+        """After the first look at a new loader, the real first epoch takes the generators over as the look did."""
+        self._taking = GLOBAL_NAMES.difference(self.notes.drawn)
+
+    def part_from_fork(self) -> None:
+        """A newer pass began from here before this one had drawn, as in `zip(loader, loader)`."""
+        self.own = self.own | {name: elsewhere(name, self.own[name], 1) for name in self.notes.drawn}
+
+    def stop_taking(self) -> None:
+        self._taking = _NONE
+
+    def end_step(self, is_first: bool) -> None:
+        """A batch has been made, which `is_first` in its epoch."""
+        self._use_up_seeding()
+        notes = self.notes
+        if not is_first:
+            self.notes = notes._replace(before_step=_joined(self._seeded))
+        elif notes.before_epoch is not None:
+            self.notes = notes._replace(before_epoch=_joined(notes.before_epoch, self._seeded))
+        self._taking = self._seeded = self._changed = _NONE
+        self._to_share = ()
+        self.is_steady = not self.notes.before_step
+
+    def end_epoch(self) -> None:
+        self._use_up_seeding()
+        self._taking = self._seeded = _NONE
+
+    # Checkpoints:
+
+    def saved(self, is_new_epoch: bool) -> tuple[States, DataRng]:
+        """With any seeding that the next call would find. It changes nothing."""
+        if self.program.is_swapped_out or (self._at_load is not None and len(self.own) == 3):
+            return self.own, self.notes_to_save()
+        now = self.program.generators.read()
+        if self.is_steady and now == self.program.left and not self.notes.shared:
+            return self.own, self.notes
+        seeded = self._seeded_in(now, is_new_epoch)
+        own, notes = self._taken_over(now, seeded)
+        if notes.shared:
+            own = own | {name: now[name] for name in notes.shared}
+        if notes.seed != torch.initial_seed():
+            notes = notes._replace(seed=torch.initial_seed())
+        return own, _without_habits(notes, seeded | self._seeded)
+
+    def notes_to_save(self) -> DataRng:
+        return _without_habits(self.notes, self._seeded)
+
+    def load(self, states: States, notes: DataRng | None) -> None:
+        """A generator that `states` lacks is taken over. Without `notes`, this is as in a new loader."""
+        self.own = {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
+        self.notes = notes or DataRng()
+        self._taking = self._seeded = self._changed = self._contested = _NONE
+        self._to_share = _joined(self.notes.shared, self.notes.drawn)
+        self._at_load = None
+        self.is_steady = False
+        if notes is not None:
+            self._at_load = self.program.generators.read()
+            self.program.seed = self.program.saved_seed = notes.seed
+            self.program.note(self._at_load)
+
+
+def _without_habits(notes: DataRng, seeded: Names) -> DataRng:
+    """The state has the seeding for the next batch in it already. So a resumed script's can only be its start-up."""
+    if not seeded:
+        return notes
+    before_epoch = notes.before_epoch and _joined(set(notes.before_epoch) - seeded)
+    return notes._replace(before_epoch=before_epoch, before_step=_joined(set(notes.before_step) - seeded))
+
+
+def _drawn_from(state: bytes, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
+    generator = generator_at(state)
+    return make(generator), TorchGenerator(generator).read()
+
+
+def _differing(states: States, others: States) -> Names:
+    return frozenset([name for name, state in states.items() if state != others.get(name)])
+
+
+def _joined(*groups: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set().union(*groups)))

@@ -1,0 +1,143 @@
+"""Gets a loader's next batch and changes nothing.
+
+In mid-epoch the running pass makes its next batch early, and *holds* it for the loop. That would show in a dataset or a
+sampler with state, and between epochs there is no pass to ask. There a *copy* of the loader, on copies of the objects,
+resumes from this one's checkpoint and is iterated once, through its class's own `__iter__`.
+
+Objects with state that cannot be copied are the exception. Between epochs they are run, and then restored.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .checkpoint.fingerprint import fingerprint
+from .checkpoint.generators import GlobalGenerators
+from .engine.controller import Controller
+from .engine.copies import copy_of, light_copy_of
+from .engine.order import batching_of
+from .engine.settings import Settings
+from .errors import StateError
+from .probing import unless_it_raises
+
+_UNREPEATABLE = (
+    "peek() has changed the {0}: it gave another first batch when it was asked again, so it can be read only once "
+    "or is not repeatable. The batches that were looked at may be missing from the loop. Give it a state_dict()."
+)
+_MADE = (
+    "peek() has changed the dataset: its first use made {0} in a class, a module or a closure, which a copy shares. "
+    "Make that in __init__, or pass seed= to the loader."
+)
+_UNCOPYABLE = (
+    "peek() needs a copy of a dataset or sampler with state here, but copy.deepcopy raised {0!r}. "
+    "Open files and make locks on first use instead of in __init__, or define __deepcopy__"
+)
+
+
+class Twin(NamedTuple):
+    """A copy of a loader."""
+
+    batches: Any
+    controller: Controller
+    settings: Settings
+
+
+class Peeking(NamedTuple):
+    """What `peek` needs of a loader."""
+
+    loader: Any
+    controller: Controller
+    settings: Settings
+    make_twin: Callable[[dict[int, Any]], Twin]  # given what stands in for each of these objects, by its id
+    changes_batches: bool  # Its class has an iterator of its own.
+    after_batch: int | None  # of those that this has passed on
+
+
+def peek(loader: Peeking) -> Any:
+    controller = loader.controller
+    has_state = controller.objects.has_state_here(loader.settings)
+    running = None if loader.changes_batches else controller.running_epoch()
+    names = controller.objects.names()
+    failure = None
+    copies: dict[int, Any] = {}
+    if has_state:
+        copies, failure = _copies(loader)
+    if running is not None and (failure or not has_state) and (delivery := running.peek()) is not None:
+        # The loop is to get it too, and unchanged. A tensor with a gradient's history cannot be copied.
+        return unless_it_raises(delivery.batch, copy.deepcopy, delivery.batch)
+    if failure is not None:
+        return _from_real_objects(loader, failure)
+    batch = _from_twin(loader, copies or _copies(loader)[0])
+    role = _role_without_state(loader)
+    if role and fingerprint(batch) != unless_it_raises(None, _fingerprint_again, loader):
+        controller.warn(_UNREPEATABLE.format(role))
+    controller.objects.poll()
+    if loader.settings.seed is None and (made := controller.objects.names() - names):
+        controller.warn(_MADE.format(min(made).partition(":")[0]))
+    return batch
+
+
+def _fingerprint_again(loader: Peeking) -> int:
+    return fingerprint(_from_twin(loader, _copies(loader)[0]))
+
+
+def _copies(loader: Peeking) -> tuple[dict[int, Any], Exception | None]:
+    """Of the objects that running would change. If they cannot be copied, each stands in for itself."""
+    settings = loader.settings
+    objects = loader.controller.objects
+    dataset = objects.dataset
+    whole = settings.dataset, settings.collate_fn, settings.generator, *settings.samplers.values()
+    itself = {id(each): each for each in whole}
+    made = {id(loader.loader): loader.loader}  # A method of the loader may be its `collate_fn`.
+    is_changed = dataset.has_state() or objects.epochs.reach_dataset()
+    try:
+        if settings.num_workers and not is_changed:  # Each worker copies it.
+            copies = copy_of(whole, whole[:2], made)
+        elif settings.is_stream or is_changed:
+            copies = copy_of(whole, (), made)
+        else:  # All that reading may change is a generator, or what first use makes.
+            copies = light_copy_of(whole, settings.dataset, made)
+        return dict(zip(map(id, whole), copies, strict=True)), None
+    except Exception as error:
+        return itself, error
+
+
+def _from_twin(loader: Peeking, copies: dict[int, Any]) -> Any:
+    controller = loader.controller
+    # A generator in a closure, a class or a module is not copied, and one that cannot be copied may have an epoch.
+    with controller.rng.kept(), GlobalGenerators().kept(), controller.objects.epochs.kept():
+        twin = loader.make_twin(copies)
+        try:
+            controller.copy_next_place(loader.settings, twin.controller, twin.settings, loader.after_batch)
+            for _ in range(1 + twin.controller.resumes_in_mid_epoch):  # The rest of that epoch may be empty.
+                if controller.is_in_own_loop and twin.controller.begins_unnamed_epoch:
+                    twin.controller.set_epoch(twin.controller.epoch)
+                for batch in twin.batches:
+                    return batch
+        finally:
+            twin.controller.close(kills=False)
+    raise ValueError("there is no batch to peek at: the next epoch is empty. Check the dataset and drop_last")
+
+
+def _from_real_objects(loader: Peeking, failure: Exception) -> Any:
+    """Objects with state that cannot be copied. Only after a load or between epochs does a state put them back."""
+    controller = loader.controller
+    checkpoint = controller.checkpoint(loader.settings)
+    if not (checkpoint.state.finished or controller.is_loaded):
+        raise StateError(_UNCOPYABLE.format(failure)) from failure
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(controller.rng.kept())
+        undo.callback(controller.restore, loader.settings, checkpoint, {})
+        return _from_twin(loader, _copies(loader)[0])
+
+
+def _role_without_state(loader: Peeking) -> str | None:
+    """Of what is iterated in this process, and may read from something that its copy shares."""
+    settings = loader.settings
+    objects = loader.controller.objects
+    if settings.is_stream:
+        return None if settings.num_workers or objects.dataset.has_state() else "stream"
+    return None if batching_of(settings).seekable or objects.sampler.has_state() else "sampler"

@@ -1,0 +1,233 @@
+"""The data has generators of its own, which give torch's numbers for as long as nothing else draws."""
+
+import queue
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import DistributedSampler
+
+from stateful_dataloader import DataLoader
+from stateful_dataloader.checkpoint import generator_memory
+from stateful_dataloader.checkpoint.generators import GlobalGenerators, elsewhere, is_freshly_seeded
+from tests import data
+from tests.loader.test_scripts import DATASETS, ORDERS, Poisson
+from tests.support import cut, epochs, global_states, plain, resumed, seed_all, take
+
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same")
+
+
+def noisy(kind=DataLoader, **options):
+    return kind(data.Numbers(12, noisy=True), 2, shuffle="sampler" not in options, **options)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("dataset", DATASETS)
+def test_while_nothing_else_draws_every_epoch_is_torchs(dataset, order):
+    def run(kind):
+        seed_all(0)
+        loader = kind(DATASETS[dataset](), **ORDERS[order]())
+        return [take(loader, count) for count in (None, 3, None, None)]
+
+    assert run(DataLoader) == run(TorchLoader)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_if_the_data_draws_only_in_workers_the_first_epoch_and_the_programs_generators_are_torchs(workers):
+    def run(kind):
+        seed_all(0)
+        loader = kind(data.Numbers(12, noisy=workers > 0), 2, True, num_workers=workers)
+        batches = iter(loader)
+        data.noise()
+        first = [(batch.tolist(), data.noise()) for batch in batches]
+        return first, [data.noise() for _ in loader], global_states()
+
+    assert run(DataLoader) == run(TorchLoader)
+
+
+def before_each_epoch(loader, seed):
+    return [(seed(epoch), plain(loader), data.noise())[1] for epoch in range(4)]
+
+
+def before_each_step(loader, seed):
+    batches = iter(loader)
+    return [(seed(step), next(batches).tolist(), data.noise())[1] for step in range(5)]
+
+
+@pytest.mark.parametrize("loop", [before_each_epoch, before_each_step])
+@pytest.mark.parametrize("seed", [seed_all, lambda _: seed_all(0), lambda n: (seed_all(n), torch.rand(3))])
+def test_seeding_steers_as_under_torch(loop, seed):
+    def run(kind):
+        seed_all(77)
+        return loop(noisy(kind), seed)
+
+    assert run(DataLoader) == run(TorchLoader)
+
+
+def test_so_does_seeding_with_one_number_and_then_drawing():
+    def run(kind):
+        return before_each_epoch(noisy(kind), lambda _: (seed_all(0), data.noise()))
+
+    assert run(DataLoader) == run(TorchLoader)
+
+
+@pytest.mark.parametrize("seeds_first", [False, True])
+@pytest.mark.parametrize("saved_at", [2, 3, 5])
+def test_a_script_that_seeds_at_every_step_resumes(saved_at, seeds_first):
+    def run(state, first):
+        seed_all(0)
+        batches = iter(loader := resumed(DataLoader(data.Stream(16, noisy=True), 2), state))
+        for step in range(first, 8):
+            if seeds_first:
+                seed_all(10 + step)
+            batch = next(batches)
+            if not seeds_first:
+                seed_all(10 + step)
+            yield batch.tolist(), loader.state_dict()
+
+    batches, states = zip(*run({}, 0), strict=True)
+    assert tuple(batch for batch, _ in run(states[saved_at - 1], saved_at)) == batches[saved_at:]
+
+
+def test_the_programs_numbers_are_never_the_datas():
+    class Floats(data.Numbers):
+        def __getitem__(self, index):
+            return [random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()]
+
+    seed_all(0)
+    one, other = (DataLoader(Floats(20), None) for _ in range(2))
+    rows = [row for _ in range(2) for pair in zip(one, other, strict=True) for row in (*pair, Floats(1)[0])]
+    assert len({number for row in rows for number in row}) == 3 * len(rows) == 360
+    assert torch.initial_seed() == 0
+
+
+@pytest.mark.parametrize("step", [1, 6, 8])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_load_leaves_the_programs_generators_alone_and_a_restored_model_goes_on_exactly(step, workers):
+    def run(loader):
+        for _ in loader.epochs(3):
+            for batch in loader:
+                yield (batch.tolist(), data.noise()), loader.state_dict(), data.read_generators()
+
+    seed_all(0)
+    steps, states, generators = zip(*run(noisy(num_workers=workers)), strict=True)
+    seed_all(1)
+    loader = noisy(num_workers=workers)
+    data.write_generators(generators[step - 1])
+    before = global_states()
+    loader.load_state_dict(states[step - 1])
+    assert global_states() == before
+    assert tuple(each for each, _, _ in run(loader)) == steps[step:]
+
+
+def test_a_sampler_that_draws_in_turns_with_its_dataset_is_replayed():
+    def build():
+        return DataLoader(data.Numbers(12, noisy=True), batch_sampler=Poisson())
+
+    loader = build()
+    steps = [(batch.tolist(), data.noise(), loader.state_dict()) for batch in loader]
+    assert epochs(resumed(build(), steps[3][2]), 2) == [[batch for batch, _, _ in steps[4:]], plain(loader)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batches", [1, None])
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_rank_zeros_state_on_another_rank(is_alike, batches, workers):
+    def build(rank):
+        seed_all(42 if is_alike else 42 + rank)
+        return noisy(sampler=DistributedSampler(range(12), 2, rank), num_workers=workers)
+
+    def noise(loader):
+        return [sample[1] for epoch in epochs(loader, 2) for batch in epoch for sample in batch]
+
+    state = cut(build(0), batches)[1]
+    found = noise(resumed(build(1), state))
+    if is_alike:
+        assert found == noise(resumed(build(1), cut(build(1), batches)[1]))
+    else:
+        assert not set(found) & set(noise(resumed(build(0), state)))
+
+
+def in_a_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@pytest.mark.parametrize("batches", [2, None])
+def test_in_another_thread_it_resumes_while_nothing_else_draws(batches):
+    seed_all(0)
+    loader = noisy()
+    iterator = iter(loader)
+    in_a_thread(take, iterator, batches)
+    state = loader.state_dict()
+    expected = [in_a_thread(plain, iterator)] * bool(batches) + [in_a_thread(plain, iter(loader))]
+    seed_all(1)
+    loader = resumed(noisy(), state)
+    assert [in_a_thread(plain, iter(loader)) for _ in expected] == expected
+
+
+def test_a_model_that_draws_during_another_threads_fetch_keeps_its_numbers_and_changes_no_shuffle():
+    class Waiting(data.Numbers):
+        def __getitem__(self, index):
+            asked.put(None)
+            assert answered.acquire(timeout=20)
+            return index
+
+    def run(draws):
+        seed_all(0)
+        loader, numbers = DataLoader(Waiting(4), shuffle=True), []
+        with ThreadPoolExecutor(1) as pool:
+            found = pool.submit(epochs, loader, 2)
+            for _ in range(8):
+                asked.get(timeout=20)
+                numbers += torch.rand(draws).tolist()
+                answered.release()
+        assert len(set(numbers)) == 8 * draws
+        return found.result()
+
+    asked, answered = queue.Queue(), threading.Semaphore(0)
+    assert run(0) == run(3)
+
+
+def test_a_generator_that_runs_when_the_loop_is_left_cannot_reach_the_programs():
+    class Forking(data.Stream):
+        def __iter__(self):
+            with torch.random.fork_rng(devices=[]):
+                yield from super().__iter__()
+
+    iterator = iter(DataLoader(Forking(8, noisy=True)))
+    next(iterator), data.noise()
+    before = global_states()
+    del iterator
+    assert global_states() == before
+
+
+@pytest.mark.parametrize("has_memory", [True, False])
+def test_states_are_the_same_through_memory_and_through_the_public_methods(has_memory, monkeypatch):
+    assert generator_memory.of_python(random.Random()) is not None
+    assert generator_memory.of_torch() is not None
+    assert generator_memory.of_numpy(np.random.RandomState(), np.random.MT19937()) is not None
+    quick = GlobalGenerators()
+    if not has_memory:
+        monkeypatch.setattr(generator_memory, "_PYTHON_FITS", False)
+        monkeypatch.setattr(generator_memory, "_NUMPY_SPARE", None)
+    generators = GlobalGenerators()
+
+    def gaussians():
+        return [(random.gauss(0, 1), np.random.randn(), torch.randn(()).item()) for _ in range(3)]
+
+    seed_all(0)
+    assert all(is_freshly_seeded(*each) for each in generators.read().items())
+    assert not any(is_freshly_seeded(name, elsewhere(name, state)) for name, state in generators.read().items())
+    gaussians()
+    states, stamp = generators.read(), generators.stamp()
+    assert states == quick.read()
+    expected = gaussians()
+    seed_all(1)
+    assert generators.stamp() != stamp
+    generators.write(states)
+    assert gaussians() == expected
