@@ -44,7 +44,8 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
     data = first.rng.data  # The order of later epochs stays the same on all ranks.
     data = data and data._replace(order=data.order or saved.get("torch"), drawn=(), shared=())
     rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
-    left = first.left and Left(first.left.is_over, is_among_ranks=loader.is_stream or bool(here.unpadded and rest))
+    may_end_apart = loader.is_stream or bool(here.unpadded and rest)
+    left = first.left and Left(first.left.is_over, is_among_ranks=first.left.is_among_ranks or may_end_apart)
     return first._replace(state=state, rng=first.rng._replace(generators=given, data=data, salt=salt), left=left)
 
 
