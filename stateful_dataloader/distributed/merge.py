@@ -42,10 +42,11 @@ def merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
     ranks = sorted(checkpoints, key=lambda checkpoint: checkpoint.signature.rank)
     _check_alike([_data_of(checkpoint) for checkpoint in ranks], "Build the loader alike on every rank")
     running = next((checkpoint for checkpoint in ranks if not checkpoint.state.finished), None)
+    has_one_ended = any(checkpoint.state.finished for checkpoint in ranks)
     if running is not None:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_moment_of(checkpoint) for checkpoint in ranks], _ONE_MOMENT)
-    if len(ranks) > 1 and any(each.left for each in ranks) and not _end_together(ranks):
+    if len(ranks) > 1 and any(each.left for each in ranks) and not _end_together(ranks, has_one_ended):
         ranks = [each._replace(left=each.left and each.left._replace(is_among_ranks=True)) for each in ranks]
     if _differ_only_in_number(ranks):
         ranks = [_place_of(ranks[0])]
@@ -162,7 +163,7 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
     )
 
 
-def _end_together(ranks: Sequence[Checkpoint]) -> bool:
+def _end_together(ranks: Sequence[Checkpoint], has_one_ended: bool) -> bool:
     """Whether it is known that no rank has run out before another."""
     signature = ranks[0].signature
     samplers = [each.state.sampler for each in ranks if each.state.sampler is not None]
@@ -171,7 +172,7 @@ def _end_together(ranks: Sequence[Checkpoint]) -> bool:
         return False
     if signature.unpadded:
         return not RankSlice(remaining_after(samplers, length), length).total
-    return len({(each.state.batches, each.signature.order_length) for each in ranks}) == 1
+    return not has_one_ended and len({(each.state.batches, each.signature.order_length) for each in ranks}) == 1
 
 
 def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:

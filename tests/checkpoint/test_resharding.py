@@ -143,6 +143,7 @@ SAMPLED = {
 
 
 @pytest.mark.slow
+@example(job=[(2, 0, 1, [3, 0]), (2, 0, 1, None)], length=2, kind=DistributedSampler, shuffle=False, seed=None)
 @example(job=[(2, 0, 1, [1, 2]), (1, 0, 1, None)], length=1, kind=DistributedSampler, shuffle=False, seed=None)
 @given(job=jobs(st.just(0), 4), **SAMPLED)
 def test_a_sampler_gives_every_sample_once_on_any_world_sizes(job, length, kind, shuffle, seed):
