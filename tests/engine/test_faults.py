@@ -131,6 +131,29 @@ def test_too_many_deaths_on_one_batch_raise_and_lose_nothing(restarts):
     assert plain(resumed(loader, state)) == rest
 
 
+@pytest.mark.parametrize("kind", [data.Numbers, data.Counting])
+@pytest.mark.parametrize("dying", [0, 0.2])
+def test_deaths_ahead_of_their_turn_count_for_their_batch_and_raise_in_its_place(kind, dying):
+    class SlowStart(kind):
+        def sample(self, item, *fields):
+            time.sleep(0.3 if item in (2, 6) else 0)  # Meanwhile the other worker runs ahead, to its death.
+            return super().sample(item, *fields)
+
+    def die_slowly():
+        time.sleep(dying)
+        die()
+
+    torch.manual_seed(0)
+    loader = StatefulDataLoader(sabotaged(SlowStart, die_slowly, times=3), 2, num_workers=2, max_worker_restarts=2)
+    iterator = iter(loader)
+    batches = take(iterator, 6)
+    with pytest.raises(RuntimeError, match=r"worker 0 .*SIGKILL.*indices \[12, 13\]"):
+        next(iterator)
+    found = batches + plain(iterator)
+    torch.manual_seed(0)
+    assert found == plain(StatefulDataLoader(kind(40, noisy=True), 2, num_workers=2))
+
+
 def test_recovery_checks_its_replay_too():
     iterator, [worker] = start(StatefulDataLoader(Unrepeatable(50), num_workers=1))
     take(iterator, 3)

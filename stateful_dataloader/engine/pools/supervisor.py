@@ -61,7 +61,7 @@ class Supervisor:
         self._outstanding: list[deque[Task]] = [deque() for _ in range(size)]
         self._arrived: list[deque[Reply]] = [deque() for _ in range(size)]
         self._starting: dict[int, Start] = {}  # by worker, until its reply is collected
-        self._deaths: Counter[int] = Counter()  # of each worker's process since that worker last delivered
+        self._deaths: Counter[int] = Counter()  # of each worker's process, until its task in hand is delivered
         self._death: ProcessDied | None = None  # that was met without waiting, and is yet to be handled
         self._killers: dict[int, Task | None] = {}  # the task in hand at each worker's last death
         self._saved: dict[int, list[Reply]] = {}  # a dead worker's replies, until its replacement has started
@@ -149,7 +149,7 @@ class Supervisor:
         reply = self._arrived[ready].popleft()
         if self._journal is not None:
             self._journal.record_step(task, reply)
-        if self._deaths:
+        if self._deaths and not any(each is self._killers.get(ready) for each in self._outstanding[ready]):
             self._deaths.pop(ready, None)
         return task, reply
 
@@ -215,7 +215,9 @@ class Supervisor:
 
     def recover(self, death: ProcessDied, may_put_off: bool = False) -> None:
         """With `may_put_off`, a batch that keeps killing its worker is an error only when its turn comes."""
-        is_stateless = may_put_off and self._save_replies(death.number)
+        if may_put_off:
+            self._save_replies(death.number)
+        self._killers[death.number] = self._first_unanswered(death.number)
         self._deaths.update(death.workers)
         self._stalls.end(death.number)
         what = f"DataLoader worker {death.number} {death} while loading {self._in_hand(death.workers)}"
@@ -227,7 +229,7 @@ class Supervisor:
                 f"{what}, and has been restarted max_worker_restarts={self._max_restarts} times for that batch. "
                 + (_WHY_STALLED if death.is_stalled else _WHY_KILLED)
             )
-            if not (is_stateless and self.unanswered(death.number)):
+            if not (may_put_off and len(death.workers) == 1 and self.unanswered(death.number)):
                 raise error from None
             self._lose(death.number, error)
             return
@@ -243,18 +245,16 @@ class Supervisor:
             for task in itertools.islice(self._outstanding[worker], len(self._saved.get(worker, ())), None):
                 self._pool.send(task)
 
-    def _save_replies(self, worker: int) -> bool:
-        """Those that changed no state need not be made again. Returns whether that is all of them."""
+    def _save_replies(self, worker: int) -> None:
+        """If none has changed a state, they need not be made again."""
         replies = list(itertools.islice(self._arrived[worker], worker in self._starting, None))
         if any(reply.depends_on_worker for reply in replies):
-            return False
+            return
         if replies:
             self._saved[worker] = replies
             self._arrived[worker].clear()
-        if self._killers.get(worker) is not (task := self._first_unanswered(worker)):
-            self._killers[worker] = task
+        if self._killers.get(worker) is not self._first_unanswered(worker):
             self._deaths.pop(worker, None)
-        return True
 
     def _first_unanswered(self, worker: int) -> Task | None:
         left = self.unanswered(worker)
@@ -262,8 +262,10 @@ class Supervisor:
 
     def _lose(self, worker: int, error: RuntimeError) -> None:
         self._pool.retire([worker])
+        if worker in self._starting and self._arrived[worker]:
+            self._collect_start(worker)
         self._starting.pop(worker, None)
-        self._arrived[worker] = deque(self._saved.pop(worker, ()))
+        self._arrived[worker] += self._saved.pop(worker, ())
         self._lost[worker] = error
 
     def close(self) -> None:
