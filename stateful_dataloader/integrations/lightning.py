@@ -230,6 +230,8 @@ class ExactResume(private.Callback):
     def _resume(self, loop: Loop, mark: Mark, other_ranks: bool) -> Mark:
         counts = mark.counts
         loop.set_loaders_epoch(counts.loaders_epoch)
+        # Before the load too: if they first moved after the discarded batch, a loader could take that for seeding.
+        GENERATORS.write(mark.generators)
         try:
             self._load(mark.states)
             if other_ranks:
