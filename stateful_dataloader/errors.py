@@ -68,6 +68,12 @@ class WarnOnce:
             self._kinds.add(kind)
             warnings.warn(str(message), UserWarning if isinstance(message, Advice) else ResumeWarning, stacklevel=2)
 
+    def log(self, message: str) -> None:
+        """The same as a log line, for a program that may never load the state."""
+        if message not in self._kinds and not self.is_silent:
+            self._kinds.add(message)
+            logger.warning(message)
+
     def at_save(self) -> None:
         while self._until_save:
             message, _ = self._until_save.popitem()

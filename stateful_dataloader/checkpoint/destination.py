@@ -20,6 +20,7 @@ class Destination(NamedTuple):
     persistent_workers: bool
     resume: str
     generators: tuple[str, ...]  # the names of those that the loader and its samplers were given
+    global_generator: str | None  # that of torch's global one, which is not among them
     seeds: tuple[int | None, int]  # torch's `initial_seed()` as the loader was built, and now
     parts: Frozen | None  # of a map-style dataset that has no state of its own
 

@@ -29,6 +29,7 @@ _JSON = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False)
 _WORD = struct.Struct("<I")
 _TAIL = struct.Struct("<i?d")  # of NumPy's state: the position, whether a Gaussian is held over, and its value
 _SPARE_AS_SAVED = struct.Struct("<?d")
+_TORCH_HEAD = 24  # bytes of its state that hold the seed and the position
 _SEEDED_BY_ARRAY = 0x80000000  # the first word that such seeding leaves
 
 
@@ -350,6 +351,12 @@ def is_freshly_seeded(name: str, state: bytes) -> bool:
     if name == "numpy" and second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:  # by one number
         return True
     return bool(first == _SEEDED_BY_ARRAY)
+
+
+def is_close(name: str, state: bytes, other: bytes) -> bool:
+    """Whether two states of a global generator have the same words, and so will soon give the same numbers."""
+    words = slice(_TORCH_HEAD, _TORCH_HEAD + KEY_BYTES) if name == "torch" else slice(KEY_BYTES)
+    return state[words] == other[words]
 
 
 def elsewhere(name: str, state: bytes, salt: int = 0) -> bytes:

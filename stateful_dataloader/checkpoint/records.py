@@ -151,7 +151,7 @@ class DataRng(NamedTuple):
     seed: int = 0  # and when it was last looked at
     found: dict[str, int] = {}  # noqa: RUF012 - checksums of the program's generators as the last epoch began
     before_epoch: tuple[str, ...] | None = None  # those that the program had seeded then; None for the first epoch
-    before_step: tuple[str, ...] = ()  # and before the last step, an epoch's first aside
+    streaks: dict[str, int] = {}  # noqa: RUF012 - of those seeded in mid-epoch, before how many of the last 2 steps
     drawn: tuple[str, ...] = ()  # The data has drawn from them, so the program's side has moved elsewhere.
     shared: tuple[str, ...] = ()  # The data has drawn from the program's side, in another thread.
     order: bytes | None = None  # a generator for torch's own draws, where those cannot come from the data's

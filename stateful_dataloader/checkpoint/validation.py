@@ -144,7 +144,8 @@ def _check_signature(there: Signature, here: Signature) -> None:
 
 
 def _check_generators(checkpoint: Checkpoint, loader: Destination) -> None:
-    saved = sorted(name for name in checkpoint.rng.generators.keys() - GLOBAL_NAMES if not is_private(name))
+    names = checkpoint.rng.generators.keys() - {*GLOBAL_NAMES, loader.global_generator}
+    saved = sorted(name for name in names if not is_private(name))
     found = sorted(loader.generators)
     compared = {*saved, *found}
     if checkpoint.signature.order in ("sampler", "batch_sampler"):

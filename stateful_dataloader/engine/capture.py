@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import States
-from ..checkpoint.records import Checkpoint, EpochState, SamplerState
+from ..checkpoint.records import Checkpoint, EpochState, Left, SamplerState
 from ..checkpoint.validation import forbid_replay
-from ..checkpoint.worker_state import WorkerState, trim
+from ..checkpoint.worker_state import WorkerState, carry_over, trim
 from ..errors import StateError
 from .epoch import Epoch
-from .lifecycle import EpochStatus
+from .lifecycle import EpochStatus, LoaderStatus
 from .order import batching_of, without_users_indices
 from .settings import Settings
 from .user_objects import UserObjects
@@ -32,6 +32,37 @@ def state_to_save(state: EpochState, objects_are_current: bool, settings: Settin
     if state.config.main_generators:
         state = _with_moved_main_generators(state, objects.dataset.private.read())
     return _trimmed(state)
+
+
+def left_to_save(
+    epoch: Epoch, state: EpochState, loader: LoaderStatus, loaded: Left | None, objects: UserObjects
+) -> Left | None:
+    """None unless the epoch was left early, in this run or in the one that was `loaded`."""
+    if state.finished:
+        return None
+    names_later = loader.names_later_epoch(epoch.status)
+    if epoch.status.awaits_iterator:
+        return loaded and loaded._replace(is_over=loaded.is_over or names_later)
+    return left_at(epoch, state, epoch.is_over or names_later, objects) if epoch.is_dropped or epoch.is_over else None
+
+
+def left_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects) -> Left:
+    """`state` has not been trimmed for saving, and so can still give each object the tail that leads up to it."""
+
+    def as_the_next_epoch_finds(worker: WorkerState | None, user: UserState) -> WorkerState | None:
+        if worker is None or not user.has_state():
+            return None
+        has_only_begun = worker.started and not worker.steps  # `iter()` alone may have changed it
+        left = WorkerState(previous_epoch_tail=worker) if has_only_begun else carry_over(worker)
+        present = user.try_capture() if epoch.status.objects_are_current and not epoch.is_ahead else None
+        return trim(left._replace(ended=True, user_state=present or left.user_state))
+
+    dataset = None if state.config.num_workers else next(iter(state.workers), None)
+    return Left(
+        is_over,
+        dataset=as_the_next_epoch_finds(dataset, objects.dataset),
+        sampler=as_the_next_epoch_finds(state.sampler and state.sampler.worker, objects.sampler),
+    )
 
 
 def in_the_past(

@@ -1,32 +1,30 @@
 """A loader's life: one pass after another, with a checkpoint to be had at any moment.
 
-`following.py` has the rules for which pass is the training run's. This file gathers the facts for them, and acts.
+`following.py` has the rules for which pass is the training run's, and `passes.py` the facts. This file acts on them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..checkpoint.generators import derive_seed
 from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, Left, RngState, SamplerState, Signature
 from ..errors import StateError, WarnOnce, logger
 from ..transport.staging import Streams
 from . import capture, following
 from .assembly import Assembly
-from .breaks import after_break, left_at
 from .data_generators import ProgramMoment
 from .epoch import Epoch, IfEmpty
-from .following import Opening, Pass, Scope
+from .following import Opening, Scope
 from .history import batches_of
 from .lifecycle import EpochStatus, LoaderStatus, Naming, Phase, Ticket
-from .loaded import Legacy, Loaded
+from .loaded import Legacy, Loaded, after_break
+from .passes import Passes
 from .pools import await_busy_workers
 from .progress import Progress, progress_of
 from .restore import restore_objects
@@ -56,6 +54,15 @@ _IN_DOUBT = (
     "follows. In `for epoch in loader.epochs(n)`, the first loop over the loader is the epoch, and further passes "
     "do not count. Look at a batch with loader.peek(), and save outside any other pass."
 )
+_WRONG_PASS = (
+    "The last state that was saved described a further pass over the loader, and not the loop that now goes on, "
+    "which had given only one batch. A resume from it will not be exact. Use `for epoch in loader.epochs(n)`."
+)
+_ONLY_LOOKS = (
+    "A loop that calls next(iter(loader)) at every step does not resume exactly, since the first such call after a "
+    "load is taken for a look. Make `batches = loader.cycle()` once, and call next(batches)."
+)
+_LOOKS_AS_A_LOOP = 2  # before the present one
 _SPOILT = (
     "no checkpoint can be taken in this epoch: another iterator has read the {0} meanwhile, and a {0} whose "
     "state_dict() is its own has one position for both. Give the other pass a loader and a {0} of its own"
@@ -91,7 +98,7 @@ class Controller:
         self._loaded: Loaded | None = None  # until a new epoch starts
         self._starter: EpochStarter | None = None  # of the epoch after a load, between `iter()` and `next()`
         self._signature: Signature | None = None  # of the current epoch
-        self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._passes = Passes()
         self._read_ahead = 0  # batches, by which an adapter may be ahead of what it saves
         self._mark: Mark | None = None
         self._bodies = itertools.count(1)
@@ -101,13 +108,12 @@ class Controller:
         self._cycles_ticket: Ticket | None = None
         self._variant = 0  # of the next epoch
         self._is_empty: bool | None = None  # whether the loaded epoch has no batch left; None until `epoch` asks
-        # The last unfollowed pass to give a batch, with the followed pass and its count of fetches at that time.
-        self._last_other: tuple[Pass, Pass, int] | None = None
-        self._asides = (Pass(), 0)  # how many were opened since the followed pass stood there
+        self._looks = 0  # in a row, before the followed pass
+        self._unsaved_passes: set[int] = set()  # A save has described a newer one, though these may go on.
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
         status = EpochStatus(Phase.IDLE, EpochState(config, finished=True))
         self._current = self._make_epoch(status, self._assembly(settings, MainRng(settings, self.objects.generators)))
-        weakref.finalize(self, _stop_all, self._epochs, os.getpid()).atexit = False  # Persistent workers are left.
+        weakref.finalize(self, self._passes.stop_if_own).atexit = False  # Persistent workers are left.
 
     # What the user asks:
 
@@ -233,14 +239,22 @@ class Controller:
         if not checkpoint.state.finished and (role := epoch.spoilt_role()):
             raise StateError(_SPOILT.format(role))
         self.warn.at_save()
-        if following.is_in_doubt(self._last_to_step(), epoch.facts, self._body):
-            self.warn(_IN_DOUBT)
+        self._note_doubts(epoch, checkpoint)
         for warning in capture.foreseen_failures(checkpoint, settings, self.objects):
             self.warn(warning)
         if status.skip_beyond(epoch.status):
             self.warn(_SKIP_NOT_SAVED)
         capture.require_snapshots(checkpoint.state)
         return checkpoint
+
+    def _note_doubts(self, epoch: Epoch, checkpoint: Checkpoint) -> None:
+        """Whether `epoch` is the training loop's. Where only later calls can tell, it is logged and not warned of."""
+        if following.is_in_doubt(self._passes.last_to_step(self._current), epoch.facts, self._body):
+            self.warn(_IN_DOUBT)
+        is_left = checkpoint.left is not None and not checkpoint.left.is_over
+        self._unsaved_passes = self._passes.rivals(epoch, self._status.newest.generation) if is_left else set()
+        if is_left and epoch.facts.may_be_a_look and self._looks >= _LOOKS_AS_A_LOOP and not self._unsaved_passes:
+            self.warn.log(_ONLY_LOOKS)
 
     def bind(self, settings: Settings) -> None:
         """Take up samplers and generators that were swapped in after construction."""
@@ -265,7 +279,7 @@ class Controller:
             if entry_before is None:
                 self._serve_entry(settings)
             self.restore(settings, checkpoint, chosen)
-            was_running = any(epoch.is_running for epoch in self._epochs)
+            was_running = any(epoch.is_running for epoch in self._passes)
             self._stop_epochs()
             if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
                 self.restore(settings, checkpoint, chosen)
@@ -273,16 +287,16 @@ class Controller:
             rng.load(checkpoint.rng)
             self.objects.poll()
             status = self._status.loaded(checkpoint, is_unused)
-            for other in list(self._epochs):
-                other.is_overtaken = other is not epoch
+            self._passes.overtake_all_but(epoch)
         except BaseException:
             self._status = self._status.serving(entry_before)
             raise
         # No call lies among these stores, so no Ctrl-C can part them.
         self._loaded = loaded
-        self._starter = self._signature = self._mark = self._last_other = self._is_empty = None
+        self._starter = self._signature = self._mark = self._is_empty = None
         self._has_looped = False
-        self._variant = 0
+        self._variant = self._looks = 0
+        self._unsaved_passes = set()
         self._current = epoch
         self._status = status
         self.loads += 1
@@ -340,7 +354,7 @@ class Controller:
             checkpoint = self._mark.checkpoint._replace(signature=checkpoint.signature)
             rng = self._mark.rng
         elif not goes_on:
-            left = None if checkpoint.state.finished else self._left(epoch, epoch.status.state, is_over=True)
+            left = None if checkpoint.state.finished else capture.left_at(epoch, epoch.status.state, True, self.objects)
             if opening in (Opening.SAME_NUMBER, Opening.ANOTHER_TRY):
                 status = status.renumbered(epoch.status)
             skip = status.skip_at_start(epoch.status)
@@ -409,6 +423,8 @@ class Controller:
         if opening is Opening.ASIDE:
             epoch = self._start_aside(settings, ticket)
         else:
+            is_look = self._current.facts.may_be_a_look and not (scope.is_driven or scope.names_later_epoch)
+            self._looks = self._looks + 1 if is_look else 0
             self._prepare(opening, settings)
             self._status = self._status.following(ticket)
             if self.is_loaded:
@@ -438,7 +454,7 @@ class Controller:
             return self._start_epoch(settings)
         self._status = self._status.at_first_fetch(self._current.status)
         gives_way = self._loaded.gives_way(self._status, self._current.status, self.objects.epochs.upcoming())
-        if_kept = IfEmpty.QUIET if self.warn.is_silent else IfEmpty.EXPLAIN
+        if_kept = IfEmpty.QUIET if self.warn.is_silent or ticket == self._cycles_ticket else IfEmpty.EXPLAIN
         self._current = self._resume_epoch(settings, IfEmpty.GIVE_WAY if gives_way else if_kept)
         return self._current
 
@@ -446,17 +462,16 @@ class Controller:
         """The next batch, if any, of a pass that the state does not follow."""
         followed = self._current
         may_take_back = following.may_take_back(epoch.facts, followed.facts)
-        if may_take_back and self._last_to_step().number == epoch.number:
+        if may_take_back and self._passes.last_to_step(followed).number == epoch.number:
             self._follow(epoch)
             return epoch
         if epoch.status.state.finished:
             return epoch
-        self._last_other = epoch.facts, followed.facts, followed.status.fetches
+        self._passes.note_step(epoch, followed)
         if not (epoch.status.fetches or epoch.is_aside or epoch.rng.data is None):
             epoch.rng.data.part_from_fork()
         with self._turn_of(epoch):
             batches = list(itertools.islice(epoch, 1))
-        self._last_other = epoch.facts, followed.facts, followed.status.fetches
         if may_take_back and not batches:
             self._follow(epoch)
         return iter(batches)
@@ -519,17 +534,8 @@ class Controller:
         status = self._status
         if not current.is_dropped or status.entry is not None or current.status.awaits_iterator:
             return current, status
-        others = {each.facts: each for each in list(self._epochs) if each is not current and self.accepts(each.ticket)}
-        epoch = others.get(following.described(current.facts, list(others)), current)
+        epoch = self._passes.described(current, status.newest.generation)
         return epoch, status if epoch is current else status.taken_back(epoch.status, epoch.ticket)
-
-    def _last_to_step(self) -> Pass:
-        current = self._current
-        if self._last_other is not None:
-            other, followed, fetches = self._last_other
-            if followed.number == current.number and fetches == current.status.fetches:
-                return next((each.facts for each in list(self._epochs) if each.number == other.number), current.facts)
-        return current.facts
 
     def _follow(self, epoch: Epoch) -> None:
         """An older pass takes the state back."""
@@ -537,21 +543,18 @@ class Controller:
             return
         with self._lock:
             newer = self._current
-            self._step_aside(newer)
+            self._passes.step_aside(newer)
+            self._passes.forget_steps()
             epoch.take_back()
             self.objects.epochs.put_own_sampler_at(epoch.status.state.config.object_epochs)
             status = self._status.taken_back(epoch.status, epoch.ticket)
-            self._loaded = self._starter = self._signature = self._mark = self._last_other = None
+            self._loaded = self._starter = self._signature = self._mark = None
             self._current = epoch
             self._status = status
+        if epoch.number in self._unsaved_passes:
+            self.warn.log(_WRONG_PASS)
         if newer.is_dropped:
             newer.stop()
-
-    def _step_aside(self, epoch: Epoch) -> None:
-        for other in list(self._epochs):
-            if other.number < epoch.number:
-                other.is_overtaken = following.overtakes(epoch.facts, other.facts)
-        epoch.step_aside()
 
     @contextlib.contextmanager
     def _turn_of(self, epoch: Epoch) -> Iterator[None]:
@@ -570,10 +573,7 @@ class Controller:
     def _start_aside(self, settings: Settings, ticket: Ticket) -> Epoch:
         followed = self._current
         state = followed.status.state
-        where, count = self._asides
-        count = count + 1 if where == followed.facts else 0
-        self._asides = followed.facts, count
-        variant = derive_seed(state.config.epoch, state.batches, state.finished, count)
+        variant = self._passes.variant_of_aside(followed)
         settings = settings._replace(persistent_workers=False)
         assembly = self._assembly(settings, followed.rng.fork(), follows_an_epoch=True)
         epoch = self._make_epoch(EpochStatus(Phase.IDLE, state), assembly, ticket=ticket)
@@ -591,7 +591,7 @@ class Controller:
         state = checkpoint.state
         free_looks = int(self.is_loaded or self._body > 0)
         if not self.is_loaded:
-            left = None if state.finished else self._left(current, current.status.state, is_over=True)
+            left = None if state.finished else capture.left_at(current, current.status.state, True, self.objects)
             checkpoint = checkpoint._replace(left=left, skip=self._status.skip_at_start(current.status))
         elif self._body and state.batches > 1 and not state.finished:
             free_looks += state.config.variant  # The saved run had looked that often before its loop.
@@ -611,7 +611,7 @@ class Controller:
         left = look.as_left
         now = look.read_shared()
         self._serve_entry(settings)
-        self._step_aside(look)
+        self._passes.step_aside(look)
         if not look.is_open:
             look.stop()
         rng = mark.rng.fork()
@@ -654,7 +654,7 @@ class Controller:
         if is_first_again and rng.data is not None:
             rng.data.take_over_again()
         self._mark = self._mark or self._mark_here(entry, rng, settings)
-        self._step_aside(previous)
+        self._passes.step_aside(previous)
         if self._variant and previous.has_taken_back:
             rng.set_apart(self._variant)
         is_first = previous.status.state.is_before_first_epoch
@@ -700,9 +700,9 @@ class Controller:
         other = Controller(settings, self.epoch)
         _, epoch = other.open(settings._replace(persistent_workers=False))
         assert epoch is not None
-        other._epochs.clear()
+        other._passes.remove(epoch)
         epoch.is_aside = True
-        self._epochs.add(epoch)
+        self._passes.add(epoch)
         return epoch
 
     # A loaded epoch:
@@ -722,8 +722,8 @@ class Controller:
         self.rng.resume_epoch()
         epoch = self._make_epoch(self._current.status, self._assembly(settings, self.rng.fork()), if_empty=if_empty)
         # An iterator that was taken for a look may yet go on. It has this epoch's name too, and must not lose to it.
-        has_rival = any(each.is_open and each.given and not each.is_overtaken for each in list(self._epochs))
-        epoch.is_named = not has_rival and (self._status.naming is not None or self._status.names_loaded)
+        is_named = self._status.naming is not None or self._status.names_loaded
+        epoch.is_named = is_named and not self._passes.has_open_one()
         return epoch
 
     def _leave_loaded(self, settings: Settings) -> None:
@@ -785,7 +785,7 @@ class Controller:
         entry = self._status.entry
         if entry is None:
             return
-        for epoch in list(self._epochs):
+        for epoch in self._passes:
             if epoch.is_followed:
                 epoch.stop()
         self._starter = None
@@ -827,29 +827,16 @@ class Controller:
             elif status.rng_before is None:
                 self.objects.poll()
             rng = self._rng_to_save(epoch, status, loader)
+            loaded = self._loaded and self._loaded.left
             with epoch.rng.showing(rng.generators, self.objects.has_state()):
                 state = epoch.present_state(status)
-                left = self._left_to_save(epoch, state, loader)
+                left = None if self._read_ahead else capture.left_to_save(epoch, state, loader, loaded, self.objects)
                 state = capture.state_to_save(state, status.objects_are_current, settings, self.objects)
             epochs = self.objects.epochs.upcoming()
             if epoch is not self._current:
                 epochs |= self.objects.epochs.own_samplers_in(state.config.object_epochs)
             skip = status.skip - loader.skip_beyond(status)
             return Checkpoint(Signature(), state, loader.next_epoch, skip, epochs, rng, left)
-
-    def _left_to_save(self, epoch: Epoch, state: EpochState, loader: LoaderStatus) -> Left | None:
-        if state.finished or self._read_ahead:
-            return None
-        names_later = loader.names_later_epoch(epoch.status)
-        if epoch.status.awaits_iterator:
-            left = self._loaded and self._loaded.left
-            return left and left._replace(is_over=left.is_over or names_later)
-        if not (epoch.is_dropped or epoch.is_over):
-            return None
-        return self._left(epoch, state, is_over=epoch.is_over or names_later)
-
-    def _left(self, epoch: Epoch, state: EpochState, is_over: bool) -> Left:
-        return left_at(state, is_over, self.objects, epoch.status.objects_are_current and not epoch.is_ahead)
 
     def _rng_to_save(self, epoch: Epoch, status: EpochStatus, loader: LoaderStatus) -> RngState:
         if self._starter is not None:
@@ -861,8 +848,7 @@ class Controller:
 
     def _stop_epochs(self) -> None:
         self._status = self._status.closed()
-        for epoch in list(self._epochs):
-            epoch.stop()
+        self._passes.stop()
 
     def _assembly(self, settings: Settings, rng: MainRng, follows_an_epoch: bool = False) -> Assembly:
         parts = self.objects, rng, self._meter, self.warn, self._streams
@@ -891,10 +877,5 @@ class Controller:
         epoch.may_be_undone = self._mark is not None and (self._mark.free_looks > 0 or not self._has_looped)
         if self._read_ahead:
             epoch.expect_read_ahead(self._read_ahead)
-        self._epochs.add(epoch)
+        self._passes.add(epoch)
         return epoch
-
-
-def _stop_all(epochs: weakref.WeakSet[Epoch], pid: int) -> None:
-    for epoch in list(epochs) if os.getpid() == pid else ():
-        epoch.stop()

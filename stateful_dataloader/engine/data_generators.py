@@ -12,11 +12,12 @@ keeps a state of its own for each, and swaps it in around each call of the data'
     torch.manual_seed(1)
     next(batches)            # The program has seeded, so the data takes torch's over anew.
 
-Three things complicate that.
+Four things complicate that.
 
 - torch's loader draws a seed and a shuffle for each epoch. Here they come from the data's state, and the program's
   generator is advanced alike, so that it moves as under torch.
 - After a load, seeding is mostly the script's start-up. It counts only where the saved run had seeded too.
+- Zipped loaders would take over the same states. So the later one sets apart those that it has not drawn from.
 - Only the thread that made the loader may swap. On any other, the data's code uses the program's generators.
 """
 
@@ -24,7 +25,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import threading
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +42,7 @@ from ..checkpoint.generators import (
     TorchGenerator,
     elsewhere,
     generator_at,
+    is_close,
     is_freshly_seeded,
 )
 from ..checkpoint.records import DataRng
@@ -48,6 +52,10 @@ U = TypeVar("U")
 
 Names = frozenset[str]
 _NONE: Names = frozenset()
+_HABIT = 2  # steps in a row that were seeded
+
+_clock = itertools.count()
+_RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()  # in mid-epoch, by id
 
 
 class ProgramSide:
@@ -56,6 +64,7 @@ class ProgramSide:
     def __init__(self) -> None:
         self.generators = GlobalGenerators()
         self.thread = threading.get_ident()
+        self.since = next(_clock)  # Loaders that ran before this, as in an earlier run, are none of its concern.
         self.built_seed = self.seed = torch.initial_seed()
         self.saved_seed: int | None = None  # of a loaded run. It is no new one if the program restores it late.
         self.left: States = {}
@@ -116,6 +125,7 @@ class DataGenerators:
         self.own: States = {}
         self.notes = DataRng()
         self.is_steady = False  # Until the program seeds, a step changes nothing here but `own`.
+        self.ran_at = 0  # by `_clock`
         self._taking = GLOBAL_NAMES  # They follow the program's until the batch is made, or the data draws from them.
         self._seeded = self._changed = _NONE  # by the program, since the last batch
         self._at_load: States | None = None  # the program's, until the first batch after a load
@@ -209,13 +219,12 @@ class DataGenerators:
         programs = TorchGenerator(torch.default_generator)
         order = self.notes.order
         before = order or self.own["torch"]
-        if before == programs.read() and self.program.may_swap:
-            made = make(torch.default_generator)
-            after = programs.read()
-        else:
-            make(torch.default_generator)
+        is_alike = before == programs.read() and self.program.may_swap
+        made = make(torch.default_generator)
+        after = programs.read()
+        self.program.note({"torch": after})
+        if not is_alike:
             made, after = _drawn_from(before, make)
-        self.program.note({"torch": programs.read()})
         if order is not None:
             self.notes = self.notes._replace(order=after)
             _, after = _drawn_from(self.own["torch"], make)
@@ -251,7 +260,8 @@ class DataGenerators:
         if at_load is None:
             names: Iterable[str] = _differing(now, self.program.left)
         elif not is_new_epoch:
-            names = notes.before_step
+            is_new = self._has_new_seed(at_load)
+            names = [name for name, streak in notes.streaks.items() if streak == _HABIT or is_new]
         elif notes.before_epoch is not None:
             names = notes.before_epoch
         else:  # The first epoch shows no habit. Its seed is the start-up's, and any other since the load counts.
@@ -274,6 +284,12 @@ class DataGenerators:
             return not self._is_as_found(name, state)
         is_new = is_freshly_seeded(name, state) or generator_at(at_load).initial_seed() != torch.initial_seed()
         return is_new and torch.initial_seed() != self.notes.first_seed
+
+    def _has_new_seed(self, at_load: States) -> bool:
+        """Since the load, and with a number that is neither the run's start-up nor its last."""
+        notes = self.notes
+        known = notes.built_seed, notes.first_seed, notes.seed, generator_at(at_load["torch"]).initial_seed()
+        return torch.initial_seed() not in known
 
     def _taken_over(self, now: States, seeded: Names) -> tuple[States, DataRng]:
         taken = seeded | (self._taking & _differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
@@ -298,7 +314,7 @@ class DataGenerators:
         notes = self.notes
         names = _differing(now, self.own) - self._seeded
         if torch.initial_seed() not in (notes.first_seed, notes.seed):  # No number that this run is known to use.
-            names &= _differing(now, self._at_load).union(notes.before_epoch or (), notes.before_step)
+            names &= _differing(now, self._at_load).union(notes.before_epoch or (), notes.streaks)
         habits = GLOBAL_NAMES if notes.before_epoch is None else notes.before_epoch
         self._move_programs(name for name in names if self._is_seeds_place(name, now[name], name in habits))
         self.program.seed = torch.initial_seed()
@@ -313,6 +329,8 @@ class DataGenerators:
         self._use_up_seeding()
         self.notes = self.notes._replace(found=found, before_epoch=None if is_first else _joined(self._seeded))
         self._seeded = self._changed = self._contested = _NONE
+        if not is_first:  # A resumed run may not have started the loaders that ran in earlier epochs.
+            self.program.since = next(_clock)
 
     def take_over_again(self) -> None:
         """After the first look at a new loader, the real first epoch takes the generators over as the look did."""
@@ -325,21 +343,42 @@ class DataGenerators:
     def stop_taking(self) -> None:
         self._taking = _NONE
 
-    def end_step(self, is_first: bool) -> None:
-        """A batch has been made, which `is_first` in its epoch."""
+    def end_step(self, batches_before: int) -> None:
+        """A batch of an epoch has been made."""
         self._use_up_seeding()
+        self._part_from_other_loaders()
         notes = self.notes
-        if not is_first:
-            self.notes = notes._replace(before_step=_joined(self._seeded))
+        if batches_before:
+            is_runs_first = batches_before == 1 and notes.before_epoch is None  # step that could show a habit
+            seeded = {name: _HABIT if is_runs_first or notes.streaks.get(name) else 1 for name in self._seeded}
+            streaks = {name: seeded.get(name, 0) for name in _joined(notes.streaks, seeded)}
+            self.notes = notes._replace(streaks=streaks)
         elif notes.before_epoch is not None:
             self.notes = notes._replace(before_epoch=_joined(notes.before_epoch, self._seeded))
         self._taking = self._seeded = self._changed = _NONE
         self._to_share = ()
-        self.is_steady = not self.notes.before_step
+        self.is_steady = not any(self.notes.streaks.values())
+
+    def _part_from_other_loaders(self) -> None:
+        """Sets apart each generator that is yet to be drawn from, if a loader in mid-epoch has the same numbers."""
+        program = self.program
+        others = filter(None, (reference() for reference in _RUNNING.valuerefs()))
+        beside = [other.own for other in others if other.program is not program and other.ran_at > program.since]
+        for name in sorted(self._taking):
+            while any(is_close(name, own[name], self.own[name]) for own in beside if name in own):
+                if name == "torch":  # The shuffles stay as they would be.
+                    self.notes = self.notes._replace(order=self.notes.order or self.own[name])
+                self.own = self.own | {name: elsewhere(name, self.own[name], 2)}
+        self.ran_at = next(_clock)
+        _RUNNING[id(self)] = self
+
+    def leave_epoch(self) -> None:
+        _RUNNING.pop(id(self), None)
 
     def end_epoch(self) -> None:
         self._use_up_seeding()
         self._taking = self._seeded = _NONE
+        self.leave_epoch()
 
     # Checkpoints:
 
@@ -380,7 +419,8 @@ def _without_habits(notes: DataRng, seeded: Names) -> DataRng:
     if not seeded:
         return notes
     before_epoch = notes.before_epoch and _joined(set(notes.before_epoch) - seeded)
-    return notes._replace(before_epoch=before_epoch, before_step=_joined(set(notes.before_step) - seeded))
+    streaks = {name: streak for name, streak in notes.streaks.items() if name not in seeded}
+    return notes._replace(before_epoch=before_epoch, streaks=streaks)
 
 
 def _drawn_from(state: bytes, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:

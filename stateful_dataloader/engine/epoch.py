@@ -34,7 +34,7 @@ class IfEmpty(enum.Enum):
     """What a loaded epoch does if it turns out to have no batch left."""
 
     EXPLAIN = enum.auto()
-    QUIET = enum.auto()  # It ends without a word, as in the copy that `peek()` runs.
+    QUIET = enum.auto()  # It ends without a word, as under `cycle()` and in the copy that `peek()` runs.
     GIVE_WAY = enum.auto()  # to the next one
 
 
@@ -137,7 +137,7 @@ class Epoch(Iterator[Any]):
             self._check_length(delivery.state, self.settings.reported_length)
         data = self.rng.data
         if data is not None and not data.is_steady:
-            data.end_step(is_first=not self.status.state.batches)
+            data.end_step(self.status.state.batches)
         if self.may_be_undone and not self.given:
             self.as_left = self.read_shared()
         if self._changes is not None:
@@ -209,7 +209,8 @@ class Epoch(Iterator[Any]):
         objects = self._objects
         with self.rng.showing(is_needed=objects.has_state()):
             dataset = None if self.settings.num_workers else objects.dataset.try_capture()
-            return Shared((dataset, objects.sampler.try_capture()), self.rng.read_held())
+            sampler = objects.sampler.try_capture() if objects.sampler.has_state() else None
+            return Shared((dataset, sampler), self.rng.read_held())
 
     def note_positions(self) -> None:
         self._positions = self._positions or self._read_positions()
@@ -239,6 +240,8 @@ class Epoch(Iterator[Any]):
     def drop(self) -> None:
         """Its iterator is gone. Persistent workers wait for the next epoch."""
         self.is_dropped = True
+        if self.rng.data is not None:
+            self.rng.data.leave_epoch()
         notes = self.may_be_undone and self.is_followed and not self.status.state.finished
         # If the trainer has changed the objects since a look's one batch, `as_left` must go on showing that.
         notes = notes and (self.given != 1 or self.as_left == self.read_shared())

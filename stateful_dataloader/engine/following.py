@@ -37,6 +37,10 @@ class Pass(NamedTuple):
     def is_for_good(self) -> bool:
         return self.is_finished or self.is_named
 
+    @property
+    def may_be_a_look(self) -> bool:
+        return self.given == 1 and not self.is_finished
+
 
 class Scope(NamedTuple):
     """What the loader knows as an iterator is opened."""
@@ -87,17 +91,17 @@ def may_take_back(other: Pass, followed: Pass) -> bool:
     return not other.is_aside and other.number < followed.number and not overtakes(followed, other)
 
 
+def rivals(followed: Pass, others: Sequence[Pass]) -> list[Pass]:
+    """Those that may yet go on, and take the state back."""
+    return [other for other in others if other.is_held and not other.is_finished and may_take_back(other, followed)]
+
+
 def described(followed: Pass, others: Sequence[Pass]) -> Pass:
     """The one that a save describes, before an older one has taken the state back."""
     if followed.is_held:
         return followed
-    waiting = [
-        other
-        for other in others
-        if other.is_held and not other.is_finished and may_take_back(other, followed)
-        if other.given > (0 if _share_a_body(followed, other) else 1)
-    ]
-    return max(waiting, default=followed)
+    loops = [each for each in rivals(followed, others) if each.given > (0 if _share_a_body(followed, each) else 1)]
+    return max(loops, default=followed)
 
 
 def is_in_doubt(last: Pass, followed: Pass, body: int) -> bool:

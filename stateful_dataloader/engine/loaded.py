@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..checkpoint.records import Checkpoint, Left
+from ..checkpoint.records import Checkpoint, EpochState, Left, SamplerState
+from ..checkpoint.worker_state import WorkerState, carry_over
 from .lifecycle import EpochStatus, LoaderStatus
 from .order import batching_of
 from .progress import samples_left
@@ -73,6 +74,16 @@ class Loaded(NamedTuple):
             return False
         running = config.object_epochs[name]
         return epoch > (running if running >= 0 else config.epoch)  # An object that had none went by the loader's.
+
+
+def after_break(state: EpochState, left: Left) -> EpochState:
+    """A state between epochs. Persistent workers in `state` have made the batches that they had been asked for."""
+    config = state.config
+    if config.num_workers:
+        workers = tuple(carry_over(worker)._replace(ended=True) for worker in state.workers if config.persistent)
+    else:
+        workers = (left.dataset or WorkerState(ended=True),)
+    return EpochState(config, left.sampler and SamplerState(worker=left.sampler), workers, finished=True)
 
 
 class Legacy(NamedTuple):

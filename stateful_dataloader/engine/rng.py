@@ -40,14 +40,17 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 class GivenGenerators(GeneratorSet):
-    """Those of the loader and its samplers."""
+    """Those of the loader and its samplers. `generator=torch.manual_seed(0)` gives torch's global one."""
 
     def __init__(self) -> None:
         super().__init__({})
         self.objects: dict[str, torch.Generator] = {}
+        self.global_name: str | None = None  # under which torch's global one was given. That is the data's own.
 
-    def give(self, name: str, generator: object) -> None:
-        if isinstance(generator, torch.Generator) and all(generator is not known for known in self.objects.values()):
+    def give(self, name: str, generator: object, has_own_globals: bool) -> None:
+        if generator is torch.default_generator and has_own_globals:
+            self.global_name = self.global_name or name
+        elif isinstance(generator, torch.Generator) and all(generator is not known for known in self.objects.values()):
             self.objects[name] = generator
             self.members[name] = TorchGenerator(generator)
 
@@ -81,9 +84,9 @@ class MainRng:
 
     def bind(self, settings: Settings) -> None:
         """Take up the generators of the loader and its samplers, which may have been swapped since."""
-        self.given.give("generator", settings.generator)
+        self.given.give("generator", settings.generator, self.data is not None)
         for name, sampler in settings.samplers.items():
-            self.given.give(f"{name}.generator", attribute(sampler, "generator"))
+            self.given.give(f"{name}.generator", attribute(sampler, "generator"), self.data is not None)
 
     # One for each iterator:
 
@@ -127,9 +130,13 @@ class MainRng:
         """For the data's code that only looks at the generators, as `state_dict()` may. It changes nothing."""
         return self.data.showing(states) if is_needed and self.data is not None else _AS_IT_IS
 
-    def draw(self, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
-        assert self.data is not None
-        return self.data.draw(make)
+    def draw(self, make: Callable[[torch.Generator], T], given: torch.Generator | None) -> tuple[T, bytes]:
+        """One of torch's own draws, from `generator=` if that was `given`. Also returns the state that it began at."""
+        if self.data is not None and (given is None or given is torch.default_generator):
+            return self.data.draw(make)
+        assert given is not None
+        before = TorchGenerator(given).read()
+        return make(given), before
 
     def salted(self, seed: int) -> int:
         return derive_seed(seed, self._salt) if self._salt else seed
@@ -242,6 +249,9 @@ class MainRng:
         return saved._replace(generators=saved.generators | self._to_resume_with())
 
     def load(self, state: RngState) -> None:
+        if given := state.generators.get(self.given.global_name or ""):  # The saved loader had held it as its own.
+            generators = state.generators | {"torch": given}
+            state = state._replace(generators=generators, data=state.data and state.data._replace(order=None))
         self.given.write(state.generators)
         self.private.load(state.generators)
         self.private.note_load()

@@ -62,6 +62,7 @@ def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> De
         persistent_workers=settings.persistent_workers,
         resume=settings.resume,
         generators=tuple(rng.given.objects),
+        global_generator=rng.given.global_name,
         seeds=(None if rng.data is None else rng.data.program.built_seed, torch.initial_seed()),
         parts=objects.parts_alone(settings),
     )

@@ -131,9 +131,7 @@ class EpochStarter:
         return self._draw()
 
     def _draw(self) -> int:
-        if self._settings.generator is not None:
-            return draw_seed(self._settings.generator)
-        seed, _ = self._rng.draw(draw_seed)
+        seed, _ = self._rng.draw(draw_seed, self._settings.generator)
         return seed
 
     def _continues_workers(self, last: EpochState) -> bool:

@@ -85,9 +85,8 @@ class Reading:
         self._samples: Any = None
         self._has_state = False
         self._generators = _worker_generators()
-        self._one_reader: OneReader = ReaderOfFormat3()
-        if bookmark.get("is_whole"):
-            self._one_reader = OneReader(shards.are_dealt_to_ranks, bookmark["seed"] if is_shared else None)
+        seed = bookmark["seed"] if is_shared else None
+        self._one_reader = OneReader(shards.are_dealt_to_ranks, seed) if bookmark.get("is_whole") else ReaderOfFormat3()
 
     def next(self) -> Any:
         """The next sample, or `END`."""

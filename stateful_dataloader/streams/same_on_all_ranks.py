@@ -27,7 +27,7 @@ _FIRST_BYTES = 4096
 _ARGUMENTS = ("args", "__defaults__")  # tuples that are no lists of files, though they may hold some
 
 _built: defaultdict[str, list[int]] = defaultdict(list)  # for each kind of stream, the checksums in their order
-_compared: set[str] = set()  # the keys of those that this rank has compared
+_compared: set[str] = set()  # the keys of those that this rank has compared. A refusal must not fail later ones too.
 
 
 class FileCheck:

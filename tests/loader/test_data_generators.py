@@ -93,6 +93,111 @@ def test_a_script_that_seeds_at_every_step_resumes(saved_at, seeds_first):
     assert tuple(batch for batch, _ in run(states[saved_at - 1], saved_at)) == batches[saved_at:]
 
 
+@pytest.mark.parametrize("start_up", ["before the load", "after the load"])
+@pytest.mark.parametrize("number", [lambda step: 1234, lambda step: step])
+def test_a_script_that_seeds_now_and_then_resumes(number, start_up):
+    def run(state, step):
+        seed_all(0)
+        loader = resumed(noisy(), state)
+        if start_up == "after the load":
+            seed_all(0)
+        for _ in loader.epochs(3):
+            for batch in loader:
+                step += 1
+                if step % 4 == 3:
+                    seed_all(number(step))
+                torch.rand(3)
+                yield batch.tolist(), loader.state_dict()
+
+    batches, states = zip(*run({}, 0), strict=True)
+    for step, state in enumerate(states, 1):
+        assert tuple(batch for batch, _ in run(state, step)) == batches[step:], step
+
+
+def test_seeding_for_each_epoch_of_another_loader_resumes_after_the_first():
+    def run(states):
+        seed_all(0)
+        loaders = resumed(DataLoader(range(4), 1, True), states[0]), resumed(DataLoader(range(9), 3, True), states[1])
+        for epoch in loaders[0].epochs(4):
+            seed_all(5 + epoch)
+            for pair in zip(loaders[0], loaders[1].cycle(), strict=False):
+                yield plain(pair), [loader.state_dict() for loader in loaders]
+
+    batches, states = zip(*run([{}, {}]), strict=True)
+    for step in range(5, 16):
+        assert tuple(batch for batch, _ in run(states[step - 1])) == batches[step:], step
+
+
+class DrawsLate(data.Numbers):
+    def __getitem__(self, index):
+        return torch.tensor([random.random(), np.random.rand(), torch.rand(())] if index > 1 else [0.0] * 3)
+
+
+@pytest.mark.parametrize("follow", [iter, DataLoader.cycle])
+def test_zipped_loaders_draw_apart_even_if_they_first_draw_late(follow):
+    def run(states):
+        seed_all(0)
+        first, *others = loaders = [resumed(DataLoader(DrawsLate(8), None), state) for state in states]
+        for step in zip(first, *map(follow, others), strict=False):
+            yield plain(step), [loader.state_dict() for loader in loaders]
+
+    steps, states = zip(*run([{}] * 3), strict=True)
+    assert len({number for step in steps[2:] for sample in step for number in sample}) == 6 * 3 * 3
+    assert tuple(step for step, _ in run(states[0])) == steps[1:]
+    assert tuple(step for step, _ in run([{}] * 3)) == steps
+
+
+def test_a_look_at_another_loader_that_is_still_held_changes_no_shuffle():
+    def run(kind):
+        seed_all(0)
+        other, loader = (kind(range(12), 2, True) for _ in range(2))
+        look = iter(other)
+        return next(look).tolist(), epochs(loader, 3)
+
+    assert run(DataLoader) == run(TorchLoader)
+
+
+def test_a_loader_of_an_earlier_run_or_one_that_has_ended_changes_no_number():
+    def run(kind):
+        seed_all(0)
+        other, loader = (kind(dataset, None) for dataset in (range(3), DrawsLate(6)))
+        list(other), next(iter(other))
+        return plain(loader)
+
+    seed_all(0)
+    earlier = iter(DataLoader(DrawsLate(6), None))
+    next(earlier)
+    assert run(DataLoader) == run(TorchLoader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("batches", [2, 6, None])
+def test_torchs_global_generator_is_the_datas_own_when_it_is_given(batches, workers):
+    def build(kind=DataLoader):
+        return noisy(kind, generator=torch.manual_seed(3), num_workers=workers)
+
+    seed_all(0)
+    expected = epochs(build(TorchLoader), 3)
+    seed_all(0)
+    assert epochs(build(), 3) == expected
+    seed_all(0)
+    _, state = cut(build(), batches)
+    loader = build()
+    before = global_states()
+    loader.load_state_dict(state)
+    assert global_states() == before
+    found = [(batch.tolist(), data.noise())[0] for _ in loader.epochs(3) for batch in loader]
+    assert found == [batch for epoch in expected for batch in epoch][batches or 6 :]
+
+
+def test_a_state_that_holds_it_as_the_loaders_own_goes_on_with_the_same_shuffles():
+    saved = DataLoader(range(12), 2, True, generator=torch.Generator().manual_seed(3))
+    iterator = iter(saved)
+    take(iterator, 2)
+    loader = resumed(DataLoader(range(12), 2, True, generator=torch.default_generator), saved.state_dict())
+    assert epochs(loader, 3) == [plain(iterator), *epochs(saved, 2)]
+
+
 def test_the_programs_numbers_are_never_the_datas():
     class Floats(data.Numbers):
         def __getitem__(self, index):

@@ -72,6 +72,31 @@ def test_a_loop_that_goes_on_after_an_epoch_for_good_is_warned_of_at_a_save(over
         loader.state_dict()
 
 
+@pytest.mark.parametrize(("step", "is_told"), [(1, True), (2, False)])
+def test_a_save_that_proves_to_have_described_another_pass_is_logged(step, is_told, caplog):
+    loader = build()
+    for taken, _ in enumerate(loader, 1):
+        if taken == step:
+            take(loader, 2)
+            loader.state_dict()
+            assert not caplog.text
+    assert caplog.text.count("described a further pass") == is_told
+
+
+@pytest.mark.parametrize(("looks", "is_told"), [(2, False), (5, True)])
+def test_so_is_a_loop_of_looks_that_is_saved(looks, is_told, caplog):
+    loader = build()
+    for _ in range(looks):
+        next(iter(loader))
+        loader.state_dict()
+    assert caplog.text.count("loader.cycle()") == is_told
+
+
+def test_a_cycle_says_nothing_of_an_epoch_that_was_saved_on_its_last_batch(caplog):
+    assert take(resumed(build(), cut(build(), 8)[1]).cycle(), 2) == take(build().cycle(), 10)[8:]
+    assert not caplog.text
+
+
 def test_a_save_inside_a_further_pass_of_a_body_warns():
     loader = build()
     for _ in loader.epochs(1):

@@ -224,6 +224,33 @@ def test_one_that_each_new_worker_seeds_from_the_system_resumes_in_later_epochs_
     assert len({sample[1] for batch in first + second for sample in batch}) == 24
 
 
+@pytest.mark.parametrize("batches", [1, 7, 14])
+def test_so_do_those_that_later_batches_make(batches):
+    def build(seed):
+        parts = [Transformed(Late(make)) for make in (np.random.default_rng, random.Random, np.random.default_rng)]
+        return DataLoader(torch.utils.data.ConcatDataset(parts), 2, num_workers=2)
+
+    assert_resumes(build, batches=batches)
+    assert len({sample[1] for batch in plain(build(0)) for sample in batch}) == 36
+
+
+def test_one_that_a_later_batch_seeds_by_rule_gives_torchs_numbers():
+    class ByCount(data.Numbers):
+        count, rng = 0, None
+
+        def __getitem__(self, index):
+            self.count += 1
+            if index > 5:
+                self.rng = self.rng or random.Random(self.count + random.getrandbits(20))
+            return torch.tensor([index, (self.rng or random).getrandbits(20)])
+
+    def run(kind):
+        torch.manual_seed(0)
+        return plain(kind(ByCount(12), 2, num_workers=1))
+
+    assert run(DataLoader) == run(torch.utils.data.DataLoader)
+
+
 def test_a_transform_that_is_swapped_in_between_epochs_is_found():
     def build(seed):
         loader = DataLoader(Transformed(lambda: 0), 2)

@@ -70,6 +70,7 @@ ORDERS = {
     "sequential": lambda: {"batch_size": 2},
     "shuffled": lambda: {"batch_size": 2, "shuffle": True},
     "given": lambda: {"batch_size": 2, "shuffle": True, "generator": torch.Generator().manual_seed(3)},
+    "given global": lambda: {"batch_size": 2, "shuffle": True, "generator": torch.default_generator},
     "weighted": lambda: {"batch_size": 2, "sampler": WeightedRandomSampler(range(1, LENGTH + 1), LENGTH)},
     "distributed": lambda: {"batch_size": 2, "sampler": DistributedSampler(range(LENGTH), 1, 0)},
     "own": lambda: {"batch_size": 2, "sampler": data.Shuffled(LENGTH)},

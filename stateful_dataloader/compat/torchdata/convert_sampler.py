@@ -81,7 +81,7 @@ def tasks_since_snapshot(
 
 def generators_after(old: TorchdataState, settings: Settings, rng: MainRng) -> States:
     """The generators that the user gave, with the saved shuffle drawn, so that the next epoch has another."""
-    given = rng.given.objects
+    given = rng.given.objects | ({rng.given.global_name: torch.default_generator} if rng.given.global_name else {})
     generators = rng.given.read()
     sampler: Any = settings.samplers.get("sampler")
     shuffle = _shuffle_in(old.batch_sampler.sampler if old.batch_sampler else old.sampler)

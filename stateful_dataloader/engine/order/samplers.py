@@ -29,7 +29,7 @@ class SeekableOrder(NamedTuple):
     build: Callable[[Any], Take]  # given the generator to draw from if `draws`, and otherwise the epoch
     draws: bool = False
     seed: int | None = None
-    overrun: Callable[[], object] | None = None  # what torch's sampler draws when pulled past its end
+    overrun: Callable[[torch.Generator], object] | None = None  # what torch's sampler draws when pulled past its end
     distributed: bool = False
     rank: int = 0
     world_size: int = 1
@@ -115,8 +115,8 @@ def _random(sampler: Any) -> SeekableOrder | None:
         return SeekableOrder("shuffled", count, build, draws=True)
     if not is_one_shuffle:
         return None  # It draws as it goes, from a generator that others may use.
-    overrun = functools.partial(shuffled, length, sampler.generator) if count == length else None
-    return SeekableOrder("shuffled", count, functools.partial(shuffled, length), draws=True, overrun=overrun)
+    shuffle = functools.partial(shuffled, length)
+    return SeekableOrder("shuffled", count, shuffle, draws=True, overrun=shuffle if count == length else None)
 
 
 def _from_drawn_seed(sampler: Any, shuffle_length: int | None, generator: torch.Generator) -> Take:

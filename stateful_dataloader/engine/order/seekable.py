@@ -11,7 +11,7 @@ import torch
 from ...checkpoint.checksums import agrees, widened
 from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.fingerprint_1 import fingerprint_1
-from ...checkpoint.generators import TorchGenerator, derive_seed, generator_at
+from ...checkpoint.generators import derive_seed, generator_at
 from ...checkpoint.records import Remaining, SamplerState, of_fields
 from ...checkpoint.remaining import RankSlice
 from ...errors import StateError
@@ -110,7 +110,7 @@ class SeekableReader(SamplerReader):
 
     def _overrun(self) -> SamplerState:
         if self._order.overrun and not self.state.overrun:
-            self._order.overrun()
+            self._rng.draw(self._order.overrun, self.batching.sampler.generator)
             self.state = self.state._replace(overrun=True)
         return self.state
 
@@ -139,12 +139,9 @@ class SeekableReader(SamplerReader):
             return shuffled(order.length, generator_at(saved)), saved
         if saved is not None:
             return order.build(generator_at(saved, given.device if given else "cpu")), saved
-        if given is not None:
-            before = TorchGenerator(given).read()
-            return order.build(given), before
-        if self._seed is not None:
+        if given is None and self._seed is not None:
             return order.build(torch.Generator().manual_seed(derive_seed(self._seed, "order"))), None
-        return self._rng.draw(order.build)
+        return self._rng.draw(order.build, given)
 
     def _check(self, found: int, take: Take) -> None:
         saved = self.state.fingerprint

@@ -104,6 +104,7 @@ class WorkerContext:
         self._shown_info = self._watched(info) if is_dealt else info
         self._own = own
         self._shared = own
+        self.last_read: States = {}  # by `read_own`, which follows every step
         self._held_still: States | None = None
         self._as_seeded: States = {}
         self._moved: set[str] = set()
@@ -210,7 +211,8 @@ class WorkerContext:
             return self._held_still
         own = self._without_seeded(self._own.read()) if self._own and self.keeps_own else {}
         private = self._own_private
-        return own if private is None or private.is_empty else own | private.read()
+        self.last_read = own if private is None or private.is_empty else own | private.read()
+        return self.last_read
 
     def read_parked(self) -> States:
         """`read_own`, from outside `run`. Only for a worker in the main process."""

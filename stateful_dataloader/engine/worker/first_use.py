@@ -8,8 +8,8 @@ They cannot be given a state or a seed before they exist. So a worker's state li
 resume loads those again before it restores anything. Under `seed=`, such a batch is made a second time at once.
 
 The generator above would also start elsewhere in every new worker, so no later epoch could resume. To find that out, a
-worker makes its first batch again on a copy of the dataset as it was. If the two generators then differ, the real one
-is seeded from the worker's seed.
+worker makes that batch again on copies of the dataset as it was. If the copies' generators differ, the real one is
+seeded from the worker's seed.
 """
 
 from __future__ import annotations
@@ -22,11 +22,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ...checkpoint import values
+from ...checkpoint.generators import States
 from ...holdings import own_attributes
 from ..copies import light_copy_of
 from ..findings import Findings
 from ..messages import Task
+from .awaiting import all_awaited, awaited
 from .context import WorkerContext
+from .loads import gets_many
 from .user_state import UserState
 
 MAX_FIRST_USES = 64  # in one worker's state
@@ -69,6 +72,7 @@ class FirstUse:
         self._context = context
         self._seeds_private = seeds_private
         self._is_first = self._is_wary = True
+        self._last: _Before | None = None  # from since a generator was last made, if copies are tried
 
     def make(self, make: Make, task: Task) -> tuple[Any, int]:
         user = self._user
@@ -76,13 +80,22 @@ class FirstUse:
             return self._make_warily(make, task)
         search = user.search
         before = search.findings
+        generators = self._context.last_read
         made = make(task)
         if search.watch.has_changed():
             search.poll()
         if search.findings is before:
             return made
-        is_new = self._note(task, self._made_since(before))
-        return make(task) if is_new and self._seeds_private and not user.has_state() else made
+        names = self._made_since(before)
+        if not self._note(task, names) or user.has_state():
+            return made
+        if self._seeds_private:
+            return make(task)
+        if self._last is not None and self._context.keeps_own and len(user.first_uses) < MAX_FIRST_USES:
+            if by_chance := self._seeded_by_chance(names, self._last, task, generators):
+                made = self._make_again(make, task, generators, by_chance)
+            self._last = _Before(user)
+        return made
 
     def begin(self) -> None:
         """The worker has been started, perhaps from a state."""
@@ -113,16 +126,20 @@ class FirstUse:
         self._is_first = False
         self._is_wary = bool(awaited)  # Only a start makes a state wait, and this batch may have found its owner.
         is_new = self._note(task, names)
-        new = (names - awaited) & search.findings.generators.keys()
-        by_chance = self._seeded_by_chance(new, before, task, generators) if tries_copy and new else []
+        by_chance = self._seeded_by_chance(names - awaited, before, task, generators) if tries_copy else []
+        if tries_copy:
+            self._last = _Before(user) if names else before
         needs_seeds = is_new and self._seeds_private and bool(search.findings.generators)
         if not (names & awaited or by_chance or needs_seeds):
             return made
         user.load_object(snapshot.thaw() if snapshot else {})
+        return self._make_again(make, task, generators, by_chance)
+
+    def _make_again(self, make: Make, task: Task, generators: States, by_chance: list[str]) -> tuple[Any, int]:
         self._context.write(generators)
         if by_chance:
             assert self._context.info is not None
-            user.private.seed(by_chance, self._context.info.seed)
+            self._user.private.seed(by_chance, self._context.info.seed)
         return make(task)
 
     def _set_up(self, task: Task) -> None:
@@ -134,29 +151,42 @@ class FirstUse:
             if inspect.iscoroutine(sample):
                 sample.close()
 
-    def _seeded_by_chance(
-        self, names: set[str], before: _Before, task: Task, generators: dict[str, bytes]
-    ) -> list[str]:
-        user = self._user
-        present = self._context.read_everything()
+    def _seeded_by_chance(self, names: set[str], before: _Before, task: Task, generators: States) -> list[str]:
+        """Those of `names` that stand elsewhere each time that `task` is made from the same `generators`."""
+        found = sorted(names & self._user.search.findings.generators.keys())
+        if not found:
+            return []
+        present = last = self._context.read_everything()
         try:
-            self._context.write(generators)
-            roots = before.copy_of_roots()
-            samples = _samples_of(roots[user.role], task.indices)
-            if any(name.startswith("collate_fn") for name in names):
-                roots["collate_fn"](samples)
-            trial = UserState(roots[user.role], user.role, ())
-            trial.look_in(roots.get("collate_fn"))
-            again = trial.private.read()
+            for _ in range(1 + (before is self._last)):  # One copy may differ only because that is some batches old.
+                self._context.write(generators)
+                again = self._made_by_copy(found, before, task)
+                found = [name for name in found if name in again and again[name] != last[name]]
+                last = again
+                if not found:
+                    break
         except Exception:  # It cannot be copied, or cannot be read twice.
             return []
         finally:
             self._context.write(present)
+        return found
+
+    def _made_by_copy(self, names: list[str], before: _Before, task: Task) -> States:
+        """Without the generators that a copy shares, as in a class or a module."""
+        user = self._user
+        roots = before.copy_of_roots()
+        dataset = roots[user.role]
+        if gets_many(dataset):
+            samples = all_awaited(dataset.__getitems__(task.indices), awaited)
+        else:
+            samples = [awaited(dataset[index]) for index in task.indices]
+        if any(name.startswith("collate_fn") for name in names):
+            roots["collate_fn"](samples)
+        trial = UserState(dataset, user.role, ())
+        trial.look_in(roots.get("collate_fn"))
         own = user.search.findings.generators
-        made = [
-            name for name in sorted(names) if trial.search.findings.generators.get(name, own[name]) is not own[name]
-        ]
-        return [name for name in made if again[name] != present[name]]
+        made = trial.search.findings.generators
+        return {name: state for name, state in trial.private.read().items() if made[name] is not own.get(name)}
 
     def _made_since(self, before: Findings) -> set[str]:
         search = self._user.search
@@ -175,13 +205,6 @@ class FirstUse:
         if is_needed and len(user.first_uses) < MAX_FIRST_USES and values.is_standard(entry):
             user.first_uses = [*user.first_uses, entry]
         return True
-
-
-def _samples_of(dataset: Any, indices: Any) -> Any:
-    """As torch's fetcher loads them."""
-    if getattr(dataset, "__getitems__", None):
-        return dataset.__getitems__(indices)
-    return [dataset[index] for index in indices]
 
 
 def _dict_of(owner: Any) -> Any:
