@@ -24,7 +24,6 @@ from .compat import ADAPTERS
 from .compat.accelerate import ReplacementProbe
 from .compat.torchdata import convert_torchdata, is_torchdata_state
 from .engine.controller import Controller
-from .engine.copies import light_copy_of
 from .engine.iterator import LoaderIterator
 from .engine.lifecycle import Ticket
 from .engine.progress import Progress
@@ -33,7 +32,6 @@ from .engine.signature import destination_of
 from .engine.stats import Stats
 from .errors import ResumeWarning, StateError, log_changes
 from .integers import check_integer
-from .probing import unless_it_raises
 from .protocols import as_stream, follows_loader
 from .sampler import PermutationSampler
 from .streams import Partitioned, ShardedStream
@@ -258,9 +256,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     def peek(self) -> Any:
         """The next batch. Nothing changes, the program's generators included.
 
-        The loop gets it too, unless you meanwhile seed, or change a state that it depends on. Between epochs, for a
-        subclass with its own iterator, and where a sampler or a dataset without workers has state, this resumes a copy
-        of the loader, with workers of its own. A stream that can be read only once cannot be peeked at.
+        The loop gets it too, unless you meanwhile seed, or change something that it depends on. This resumes a copy
+        of the loader, with workers of its own. In mid-epoch, workers and a stream or sampler without state make the
+        batch early instead. A stream that can be read only once cannot be peeked at.
         """
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader
@@ -367,9 +365,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __twin(self, copies: dict[int, Any]) -> peeking.Twin:
         """A loader of the same class on those objects. It has copies of the other attributes, where they have any."""
         twin = object.__new__(type(self))
-        memo = copies | {id(self): twin}
+        copies[id(self)] = twin
         for name, value in self.__attributes().items():
-            vars(twin)[name] = unless_it_raises(value, light_copy_of, value, value, memo)
+            vars(twin)[name] = peeking.stand_in_for(name, value, lambda: StatefulDataLoader._get_iterator(twin), copies)
         twin.__arguments = self.__arguments
         twin.__start_engine()
         return peeking.Twin(twin, twin.__controller, twin.__settings())

@@ -1,8 +1,8 @@
 """Gets a loader's next batch and changes nothing.
 
-In mid-epoch the running pass makes its next batch early, and *holds* it for the loop. That would show in a dataset or a
-sampler with state, and between epochs there is no pass to ask. There a *copy* of the loader, on copies of the objects,
-resumes from this one's checkpoint and is iterated once, through its class's own `__iter__`.
+A *copy* of the loader, on copies of the objects, resumes from this one's checkpoint and is iterated once, through its
+class's own `__iter__`. In mid-epoch that would have to start workers, or replay a stream or a sampler without state.
+There the running pass makes its next batch early instead, and *holds* it for the loop.
 
 Objects with state that cannot be copied are the exception. Between epochs they are run, and then restored.
 """
@@ -11,13 +11,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import torch
 
 from .checkpoint.fingerprint import fingerprint
 from .checkpoint.generators import GlobalGenerators
 from .engine.controller import Controller
-from .engine.copies import copy_of, light_copy_of
+from .engine.copies import copy_of, light_copy_of, throwaway
+from .engine.iterator import LoaderIterator
 from .engine.order import batching_of
 from .engine.settings import Settings
 from .errors import StateError
@@ -51,26 +55,27 @@ class Peeking(NamedTuple):
     loader: Any
     controller: Controller
     settings: Settings
-    make_twin: Callable[[dict[int, Any]], Twin]  # given what stands in for each of these objects, by its id
+    make_twin: Callable[[dict[int, Any]], Twin]  # given the copies so far, by the ids of their originals
     changes_batches: bool  # Its class has an iterator of its own.
     after_batch: int | None  # of those that this has passed on
 
 
 def peek(loader: Peeking) -> Any:
     controller = loader.controller
-    has_state = controller.objects.has_state_here(loader.settings)
     running = None if loader.changes_batches else controller.running_epoch()
     names = controller.objects.names()
-    failure = None
-    copies: dict[int, Any] = {}
-    if has_state:
-        copies, failure = _copies(loader)
-    if running is not None and (failure or not has_state) and (delivery := running.peek()) is not None:
-        # The loop is to get it too, and unchanged. A tensor with a gradient's history cannot be copied.
-        return unless_it_raises(delivery.batch, copy.deepcopy, delivery.batch)
-    if failure is not None:
-        return _from_real_objects(loader, failure)
-    batch = _from_twin(loader, copies or _copies(loader)[0])
+    must_copy = controller.objects.has_state_here(loader.settings)
+    with throwaway({}) as copies:
+        wants_copy = running is None or must_copy or _is_better_copied(loader)
+        failure = _copy_objects(loader, copies) if wants_copy else None
+        if running is not None and (failure or not wants_copy) and (delivery := running.peek()) is not None:
+            # The loop is to get it too, and unchanged. A tensor with a gradient's history cannot be copied.
+            return unless_it_raises(delivery.batch, copy.deepcopy, delivery.batch)
+        if must_copy and failure is not None:
+            return _from_real_objects(loader, copies, failure)
+        if not wants_copy:
+            _copy_objects(loader, copies)
+        batch = _from_twin(loader, copies)
     role = _role_without_state(loader)
     if role and fingerprint(batch) != unless_it_raises(None, _fingerprint_again, loader):
         controller.warn(_UNREPEATABLE.format(role))
@@ -80,29 +85,54 @@ def peek(loader: Peeking) -> Any:
     return batch
 
 
+def stand_in_for(name: str, value: Any, iterate: Callable[[], Iterator[Any]], copies: dict[int, Any]) -> Any:
+    """For an attribute of the loader, in its copy. A subclass may keep one iterator, which the copy must not read."""
+    if isinstance(value, LoaderIterator):
+        return (batch for _ in range(1) for batch in iterate())  # It is opened once the copy is in its place.
+    shared = _refusal(name) if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else value
+    return unless_it_raises(shared, light_copy_of, value, value, copies)
+
+
+def _refusal(name: str) -> Iterator[Any]:
+    raise StateError(f"peek() would take a batch from the loader's attribute {name!r}, which cannot be copied")
+    yield
+
+
+def _is_better_copied(loader: Peeking) -> bool:
+    """A held batch would miss a change to a dataset without workers, or the draw that ends a `generator=`'s epoch."""
+    settings = loader.settings
+    if settings.is_stream or batching_of(settings).seekable is None:
+        return False
+    return not settings.num_workers or loader.controller.rng.given.global_name is not None
+
+
 def _fingerprint_again(loader: Peeking) -> int:
-    return fingerprint(_from_twin(loader, _copies(loader)[0]))
+    with throwaway({}) as copies:
+        _copy_objects(loader, copies)
+        return fingerprint(_from_twin(loader, copies))
 
 
-def _copies(loader: Peeking) -> tuple[dict[int, Any], Exception | None]:
-    """Of the objects that running would change. If they cannot be copied, each stands in for itself."""
+def _copy_objects(loader: Peeking, copies: dict[int, Any]) -> Exception | None:
+    """Adds those that running would change to `copies`. If they cannot be copied, each stands in for itself."""
     settings = loader.settings
     objects = loader.controller.objects
-    dataset = objects.dataset
     whole = settings.dataset, settings.collate_fn, settings.generator, *settings.samplers.values()
-    itself = {id(each): each for each in whole}
     made = {id(loader.loader): loader.loader}  # A method of the loader may be its `collate_fn`.
-    is_changed = dataset.has_state() or objects.epochs.reach_dataset()
+    made[id(torch.default_generator)] = torch.default_generator
+    is_changed = objects.dataset.has_state() or objects.epochs.reach_dataset()
     try:
         if settings.num_workers and not is_changed:  # Each worker copies it.
-            copies = copy_of(whole, whole[:2], made)
+            copy_of(whole, whole[:2], made)
         elif settings.is_stream or is_changed:
-            copies = copy_of(whole, (), made)
+            copy_of(whole, (), made)
         else:  # All that reading may change is a generator, or what first use makes.
-            copies = light_copy_of(whole, settings.dataset, made)
-        return dict(zip(map(id, whole), copies, strict=True)), None
+            light_copy_of(whole, settings.dataset, made)
     except Exception as error:
-        return itself, error
+        with throwaway(made):
+            copies.update({id(each): each for each in whole})
+        return error
+    copies.update(made)
+    return None
 
 
 def _from_twin(loader: Peeking, copies: dict[int, Any]) -> Any:
@@ -122,7 +152,7 @@ def _from_twin(loader: Peeking, copies: dict[int, Any]) -> Any:
     raise ValueError("there is no batch to peek at: the next epoch is empty. Check the dataset and drop_last")
 
 
-def _from_real_objects(loader: Peeking, failure: Exception) -> Any:
+def _from_real_objects(loader: Peeking, copies: dict[int, Any], failure: Exception) -> Any:
     """Objects with state that cannot be copied. Only after a load or between epochs does a state put them back."""
     controller = loader.controller
     checkpoint = controller.checkpoint(loader.settings)
@@ -131,7 +161,7 @@ def _from_real_objects(loader: Peeking, failure: Exception) -> Any:
     with contextlib.ExitStack() as undo:
         undo.enter_context(controller.rng.kept())
         undo.callback(controller.restore, loader.settings, checkpoint, {})
-        return _from_twin(loader, _copies(loader)[0])
+        return _from_twin(loader, copies)
 
 
 def _role_without_state(loader: Peeking) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..ranks import Rank
 from .frozen import Frozen
+from .generators import States
 from .records import Signature
 
 
@@ -22,6 +23,7 @@ class Destination(NamedTuple):
     generators: tuple[str, ...]  # the names of those that the loader and its samplers were given
     global_generator: str | None  # that of torch's global one, which is not among them
     seeds: tuple[int | None, int]  # torch's `initial_seed()` as the loader was built, and now
+    globals_at: tuple[States, ...]  # the program's generators at those two moments
     parts: Frozen | None  # of a map-style dataset that has no state of its own
 
     @property

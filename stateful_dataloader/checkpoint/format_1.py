@@ -38,7 +38,7 @@ def checkpoint_of(generators: States, seeds: _Seeds | None, **fields: Any) -> Ch
     if seeds is not None:
         shared = tuple(sorted(GLOBAL_NAMES.intersection(generators)))
         order = seeds.copy if "torch" in shared else None
-        data = DataRng(seeds.first_seed, seed=seeds.seed, shared=shared, order=order)
+        data = DataRng(first_seed=seeds.first_seed, seed=seeds.seed, shared=shared, order=order)
         generators = {"torch": seeds.copy} | generators
     rng: dict[str, Any] = {"seeds_private": False}
     rng |= {name: fields.pop(name) for name in RngState._fields if name in fields}

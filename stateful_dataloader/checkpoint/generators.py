@@ -10,6 +10,7 @@ import hashlib
 import json
 import random
 import struct
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -351,6 +352,10 @@ def is_freshly_seeded(name: str, state: bytes) -> bool:
     if name == "numpy" and second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:  # by one number
         return True
     return bool(first == _SEEDED_BY_ARRAY)
+
+
+def checksums_of(states: States) -> dict[str, int]:
+    return {name: zlib.crc32(states[name]) for name in sorted(states)}
 
 
 def is_close(name: str, state: bytes, other: bytes) -> bool:

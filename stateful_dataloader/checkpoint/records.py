@@ -146,12 +146,20 @@ class EpochState(NamedTuple):
 class DataRng(NamedTuple):
     """What goes with the data's own three generators. The names in it are "python", "numpy" and "torch"."""
 
-    first_seed: int | None = None  # torch's `initial_seed()` as the run's first epoch began
-    built_seed: int | None = None  # as its loader was built
-    seed: int = 0  # and when it was last looked at
-    found: dict[str, int] = {}  # noqa: RUF012 - checksums of the program's generators as the last epoch began
-    before_epoch: tuple[str, ...] | None = None  # those that the program had seeded then; None for the first epoch
+    # torch's `initial_seed()`:
+    built_seed: int | None = None  # as the run's loader was built
+    first_seed: int | None = None  # as its first epoch began
+    epoch_seed: int | None = None  # as its last epoch began
+    seed: int = 0  # at the last takeover
+
+    # Checksums of the program's generators:
+    first_found: dict[str, int] = {}  # noqa: RUF012 - as the first epoch began
+    found: dict[str, int] = {}  # noqa: RUF012 - as the last epoch began
+    came_from: dict[str, int] = {}  # noqa: RUF012 - at the last batch before that
+
+    before_epoch: tuple[str, ...] | None = None  # those seeded before the last epoch; None for the first
     streaks: dict[str, int] = {}  # noqa: RUF012 - of those seeded in mid-epoch, before how many of the last 2 steps
+    pending: tuple[str, ...] = ()  # They were yet to be taken over, and are saved as the program's stood.
     drawn: tuple[str, ...] = ()  # The data has drawn from them, so the program's side has moved elsewhere.
     shared: tuple[str, ...] = ()  # The data has drawn from the program's side, in another thread.
     order: bytes | None = None  # a generator for torch's own draws, where those cannot come from the data's

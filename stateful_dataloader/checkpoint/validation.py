@@ -9,7 +9,7 @@ from ..probing import has_method
 from ..protocols import checks_state
 from .checksums import agrees
 from .destination import Destination
-from .generators import GLOBAL_NAMES, is_private
+from .generators import GLOBAL_NAMES, checksums_of, elsewhere, is_private
 from .partitions import repartition
 from .records import Checkpoint, EpochState, Saved, Signature
 from .remaining import RankSlice
@@ -88,8 +88,7 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
             "with torch.distributed.checkpoint, use distributed.DistributedState"
         )
     if not has_every_rank and there.world_size == here.world_size and _was_seeded_alike(saved.checkpoints[0], loader):
-        twin = saved.checkpoints[0]  # This rank's generators stood where that one's did.
-        return twin._replace(state=twin.state._replace(waiting=()))
+        return _as_this_ranks(saved.checkpoints[0], loader)
     warn_of_losses(saved.checkpoints, loader)
     return repartition(saved.checkpoints, here.ranks) if here.partitions else reshard(saved.checkpoints, loader)
 
@@ -119,6 +118,17 @@ def _was_seeded_alike(checkpoint: Checkpoint, loader: Destination) -> bool:
         return False
     at_build, now = loader.seeds
     return now in (data.first_seed, data.seed) and (at_build == data.built_seed or data.built_seed != data.first_seed)
+
+
+def _as_this_ranks(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
+    """torch was seeded alike. Python's and NumPy's generators are set apart, unless they began alike too."""
+    rng = checkpoint.rng
+    assert rng.data is not None
+    first = rng.data.first_found or checksums_of(rng.generators)
+    alike = {name for states in loader.globals_at for name, _ in checksums_of(states).items() & first.items()}
+    apart = GLOBAL_NAMES.intersection(rng.generators) - {"torch", *alike, *(rng.data.before_epoch or ())}
+    generators = rng.generators | {name: elsewhere(name, rng.generators[name], loader.signature.rank) for name in apart}
+    return checkpoint._replace(state=checkpoint.state._replace(waiting=()), rng=rng._replace(generators=generators))
 
 
 def _may_have_run_out(checkpoint: Checkpoint) -> bool:

@@ -63,6 +63,10 @@ _ONLY_LOOKS = (
     "load is taken for a look. Make `batches = loader.cycle()` once, and call next(batches)."
 )
 _LOOKS_AS_A_LOOP = 2  # before the present one
+_MADE_BY_LOOK = (
+    "This resume is not exact, because the batch that was looked at after the load made the generator {0}, which "
+    "cannot be set back. Look with loader.peek()."
+)
 _SPOILT = (
     "no checkpoint can be taken in this epoch: another iterator has read the {0} meanwhile, and a {0} whose "
     "state_dict() is its own has one position for both. Give the other pass a loader and a {0} of its own"
@@ -106,7 +110,7 @@ class Controller:
         self._has_looped = False  # through `epochs()` or `cycle()`, since it was built or loaded
         self._expects_cycle = False
         self._cycles_ticket: Ticket | None = None
-        self._variant = 0  # of the next epoch
+        self._variant = 0  # If not 0, the next pass has other batches than an earlier one with the same number.
         self._is_empty: bool | None = None  # whether the loaded epoch has no batch left; None until `epoch` asks
         self._looks = 0  # in a row, before the followed pass
         self._unsaved_passes: set[int] = set()  # A save has described a newer one, though these may go on.
@@ -177,6 +181,8 @@ class Controller:
         unstarted = EpochState(EpochConfig(), SamplerState())
         if self._loaded is not None and self._is_passing_over():
             return progress_of(settings, self.epoch, unstarted, self._loaded.skipped_since(current))
+        if (shown := self.shown_epoch(lambda: settings)) != self.epoch:
+            return progress_of(settings, shown, unstarted, 0)
         if status.is_between_epochs(current):
             return progress_of(settings, self.epoch, unstarted, status.skip_in_next_epoch(current))
         return progress_of(settings, self.epoch, epoch.committed_state(), current.skip)
@@ -397,7 +403,8 @@ class Controller:
             self._follow(self.current)
             self._current.is_over |= self._current.body == body
         finally:
-            self._body = 0
+            if self._body == body:  # An abandoned `epochs()` may be finalised during a later one.
+                self._body = 0
             self._has_looped = True
         self._mark = None
 
@@ -423,9 +430,7 @@ class Controller:
         if opening is Opening.ASIDE:
             epoch = self._start_aside(settings, ticket)
         else:
-            is_look = self._current.facts.may_be_a_look and not (scope.is_driven or scope.names_later_epoch)
-            self._looks = self._looks + 1 if is_look else 0
-            self._prepare(opening, settings)
+            self._prepare(opening, scope, settings)
             self._status = self._status.following(ticket)
             if self.is_loaded:
                 self._mark = self._mark or self._mark_here(self._capture(settings), self.rng, settings)
@@ -443,7 +448,8 @@ class Controller:
                 self._status = self._status.at_first_fetch(opened.status)
             return opened
         if ticket != self._status.newest:
-            return self._unfollowed_epoch(settings)
+            self.warn(_NOT_THE_NEWEST)
+            return self._start_aside(settings, ticket)
         if not self.is_loaded:
             return self._current
         self._return_to_entry(settings)
@@ -509,10 +515,12 @@ class Controller:
             is_first=mark is not None and mark.is_first,
         )
 
-    def _prepare(self, opening: Opening, settings: Settings) -> None:
+    def _prepare(self, opening: Opening, scope: Scope, settings: Settings) -> None:
         """Before a new iterator takes the state."""
         current = self._current
         mark = self._mark
+        is_look = current.facts.may_be_a_look and not (scope.is_driven or scope.names_later_epoch)
+        self._looks = self._looks + 1 if is_look else 0
         if self._expects_cycle:
             self._cycles_ticket = self.last_ticket
             self._expects_cycle = False
@@ -526,8 +534,9 @@ class Controller:
         if opening is not Opening.NEXT:
             self._status = self._status.renumbered(current.status)
             self._variant = current.status.state.config.variant + (opening is Opening.ANOTHER_TRY)
-        elif current.has_taken_back and current.is_open and self._status.naming is None:
-            self._variant = current.status.state.batches  # Or each pass inside that loop would be like the last.
+        elif current.has_taken_back and current.is_open and not (self._status.naming or scope.names_later_epoch):
+            # This is a pass inside a loop. Vary it by the loop's position, or every such pass would be the same.
+            self._variant = current.status.state.batches
 
     def _described(self) -> tuple[Epoch, LoaderStatus]:
         current = self._current
@@ -622,6 +631,8 @@ class Controller:
             if checkpoint.left and not mark.loaded:
                 checkpoint = checkpoint._replace(left=Left(is_over=True))
         held = mark.rng.parked or {}
+        if mark.loaded and checkpoint.state.batches and settings.seed is None and (made := now.held.keys() - held):
+            self.warn(_MADE_BY_LOOK.format(min(made).partition(":")[0]))
         rng.write({name: held[name] for name in held if left is None or left.held.get(name) == now.held.get(name)})
         rng.return_programs_to(mark.program)
         loaded = mark.loaded or Loaded.of(checkpoint._replace(skip=0), settings, knows_its_epoch=True)
@@ -645,7 +656,7 @@ class Controller:
         if starter is not None:
             return starter
         previous = self._current
-        if previous.is_open:  # It may go on, and then must not have had the seeding that was meant for this one.
+        if previous.is_open:  # It may go on. Fork first, so that new seeding reaches only the new epoch.
             rng = previous.rng.fork()
             rng.heed(is_new_epoch=True)
         else:
@@ -694,17 +705,6 @@ class Controller:
         self._variant = 0
         return epoch
 
-    def _unfollowed_epoch(self, settings: Settings) -> Epoch:
-        """For an iterator that was made after a load, and was overtaken by a newer one before it was used."""
-        self.warn(_NOT_THE_NEWEST)
-        other = Controller(settings, self.epoch)
-        _, epoch = other.open(settings._replace(persistent_workers=False))
-        assert epoch is not None
-        other._passes.remove(epoch)
-        epoch.is_aside = True
-        self._passes.add(epoch)
-        return epoch
-
     # A loaded epoch:
 
     def _ready_loaded_epoch(self, settings: Settings) -> None:
@@ -721,7 +721,7 @@ class Controller:
         self._current.stop()  # An earlier try may have been cut short.
         self.rng.resume_epoch()
         epoch = self._make_epoch(self._current.status, self._assembly(settings, self.rng.fork()), if_empty=if_empty)
-        # An iterator that was taken for a look may yet go on. It has this epoch's name too, and must not lose to it.
+        # If an earlier iterator over this epoch is still open, it could never take the state back from a named one.
         is_named = self._status.naming is not None or self._status.names_loaded
         epoch.is_named = is_named and not self._passes.has_open_one()
         return epoch

@@ -7,6 +7,7 @@ Those are read-only arrays, Arrow's tables and arrays, and whatever is mapped fr
 from __future__ import annotations
 
 import bisect
+import contextlib
 import copy
 import functools
 import gc
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from ..probing import by_class
 from ..transport.tensors import is_plain
 
 T = TypeVar("T")
@@ -45,17 +47,36 @@ class _Mapping(NamedTuple):
 
 
 def copy_of(dataset: T, shared: Iterable[object] = (), made: dict[int, Any] | None = None) -> T:
-    """`made` has the copies that exist already, by the ids of their originals."""
+    """`made` has the copies that exist already, by the ids of their originals. The new ones are added to it."""
     memory = FixedMemory()
     kept = {id(part): part for part in shared} | (made or {})
     parts = _parts_that(lambda part: id(part) in kept or memory.holds(part), dataset)
     stand_ins = ((part, memory.stand_in_for(part)) for part in parts)
-    return copy.deepcopy(dataset, {id(part): stand_in for part, stand_in in stand_ins if stand_in is not None} | kept)
+    memo = {} if made is None else made
+    memo.update({id(part): stand_in for part, stand_in in stand_ins if stand_in is not None} | kept)
+    return copy.deepcopy(dataset, memo)
 
 
 def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None) -> T:
     """The samples in `dataset` are shared: its arrays, its tensors and its long containers."""
     return copy_of(whole, _parts_that(lambda part: id(part) in (made or ()) or _holds_samples(part), dataset), made)
+
+
+@contextlib.contextmanager
+def throwaway(made: dict[int, Any]) -> Iterator[dict[int, Any]]:
+    """For copies that are used once. Their `__del__` never runs: it may remove files that the originals need."""
+    try:
+        yield made
+    finally:
+        for original, each in made.items():
+            if id(each) != original and type(getattr(type(each), "__del__", None)) is types.FunctionType:
+                with contextlib.suppress(TypeError):  # Its class cannot be derived from.
+                    object.__setattr__(each, "__class__", _without_finalizer(type(each)))
+
+
+@by_class
+def _without_finalizer(kind: type) -> type:
+    return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__del__": lambda self: None})
 
 
 def _holds_samples(value: object) -> bool:

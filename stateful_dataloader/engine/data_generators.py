@@ -12,11 +12,13 @@ keeps a state of its own for each, and swaps it in around each call of the data'
     torch.manual_seed(1)
     next(batches)            # The program has seeded, so the data takes torch's over anew.
 
-Four things complicate that.
+Five things complicate that.
 
 - torch's loader draws a seed and a shuffle for each epoch. Here they come from the data's state, and the program's
   generator is advanced alike, so that it moves as under torch.
 - After a load, seeding is mostly the script's start-up. It counts only where the saved run had seeded too.
+- A state from before a takeover holds the program's generator. If the resumed program has restored that, the takeover
+  comes as it would have. Otherwise the saved state stands in for it.
 - Zipped loaders would take over the same states. So the later one sets apart those that it has not drawn from.
 - Only the thread that made the loader may swap. On any other, the data's code uses the program's generators.
 """
@@ -24,7 +26,6 @@ Four things complicate that.
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import threading
 import weakref
@@ -40,6 +41,7 @@ from ..checkpoint.generators import (
     GlobalGenerators,
     States,
     TorchGenerator,
+    checksums_of,
     elsewhere,
     generator_at,
     is_close,
@@ -56,6 +58,7 @@ _HABIT = 2  # steps in a row that were seeded
 
 _clock = itertools.count()
 _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()  # in mid-epoch, by id
+_LOADED: weakref.WeakValueDictionary[int, ProgramSide] = weakref.WeakValueDictionary()  # by id
 
 
 class ProgramSide:
@@ -66,7 +69,12 @@ class ProgramSide:
         self.thread = threading.get_ident()
         self.since = next(_clock)  # Loaders that ran before this, as in an earlier run, are none of its concern.
         self.built_seed = self.seed = torch.initial_seed()
-        self.saved_seed: int | None = None  # of a loaded run. It is no new one if the program restores it late.
+        self.at_build = self.generators.read()
+        self.loaded: object = None  # what a load gave the data
+        self.pending: States = {}  # the saved run's, where that had yet to take them over
+        self.restored = _NONE  # those of them that the program has been seen to have again
+        self.moves: dict[bytes, bytes] = {}  # that other loaders have made to those
+        self.is_copy = False  # made by `peek()`
         self.left: States = {}
         self.stamp: object = None  # of `left`
         self.changes: Counter[str] = Counter()  # how often the program has been seen to move each
@@ -79,6 +87,22 @@ class ProgramSide:
     def note(self, states: States) -> None:
         self.left = self.left | states
         self.stamp = self.generators.stamp()
+
+    def look_for_restored(self, now: States) -> None:
+        """For the other loaded loaders too, since this one is about to move the generators."""
+        for side in [self] if self.is_copy else _alive(_LOADED):
+            side.restored |= {name for name, state in side.pending.items() if now[name] == state}
+
+    def move_pending(self, name: str, before: bytes, after: bytes) -> None:
+        """The saved run would have moved the program's generator so, before other loaders took it over too."""
+        if self.pending.get(name) != before:
+            return
+        self.pending = self.pending | {name: after}
+        for side in () if self.is_copy else _alive(_LOADED):
+            # A loader with the same state is another run of this one, and no loader beside it.
+            if side.pending.get(name) == before and side.loaded != self.loaded:
+                side.pending = side.pending | {name: after}
+                side.moves = side.moves | {before: after}
 
     def write(self, states: States) -> None:
         self.generators.write(states)
@@ -127,18 +151,27 @@ class DataGenerators:
         self.is_steady = False  # Until the program seeds, a step changes nothing here but `own`.
         self.ran_at = 0  # by `_clock`
         self._taking = GLOBAL_NAMES  # They follow the program's until the batch is made, or the data draws from them.
-        self._seeded = self._changed = _NONE  # by the program, since the last batch
+        self._seeded = _NONE  # by the program, since the last batch
+        self._came_from: States = {}  # where those that it has moved since then stood
         self._at_load: States | None = None  # the program's, until the first batch after a load
-        self._to_share: tuple[str, ...] = ()  # after a load, for the program's side if the data cannot have its own
+        # Written into the program's if the first batch after a load is fetched on a thread that may not swap.
+        self._to_share: tuple[str, ...] = ()
         self._contested = _NONE  # The program draws from them between two batches.
 
+    @property
+    def has_taken_over(self) -> bool:
+        """Only seeding can matter now, and the stamp shows that."""
+        return not self._taking and self._at_load is None and len(self.own) == 3 and self.program.may_swap
+
     def fork(self) -> DataGenerators:
-        return copy.copy(self)
+        twin = object.__new__(DataGenerators)
+        vars(twin).update(vars(self))
+        return twin
 
     def imitate(self, other: DataGenerators) -> None:
         """Become like another loader's, and judge the program's seeding as that would."""
         program = self.program
-        vars(program).update(vars(other.program), changes=Counter())
+        vars(program).update(vars(other.program), changes=Counter(), is_copy=True)
         vars(self).update(vars(other), program=program)
 
     def set_apart(self, salt: int) -> None:
@@ -179,13 +212,18 @@ class DataGenerators:
         if program.is_swapped_out or not program.may_swap:
             yield
             return
-        with program.generators.kept():
+        programs = program.generators.read()
+        try:
+            program.is_swapped_out = True
+            program.generators.write(states or self.own)
+            yield
+        finally:
+            program.is_swapped_out = False
             try:
-                program.is_swapped_out = True
-                program.generators.write(states or self.own)
-                yield
-            finally:
-                program.is_swapped_out = False
+                program.generators.write(programs)
+            except BaseException:  # as in `run`
+                program.generators.write(programs)
+                raise
 
     def advance_to(self, after: States, before: States) -> None:
         """The data's code has drawn. If that is its first draw from a generator, the program's side moves elsewhere."""
@@ -194,6 +232,8 @@ class DataGenerators:
             self.notes = self.notes._replace(drawn=_joined(self.notes.drawn, first))
             self._taking -= first
             self._move_programs(first)
+            for name in first.intersection(self.program.pending):
+                self.program.move_pending(name, before[name], elsewhere(name, before[name]))
 
     def _run_shared(self, action: Callable[[T], U], argument: T) -> U:
         program = self.program
@@ -228,6 +268,7 @@ class DataGenerators:
         if order is not None:
             self.notes = self.notes._replace(order=after)
             _, after = _drawn_from(self.own["torch"], make)
+        self.program.move_pending("torch", self.own["torch"], after)
         self.own = self.own | {"torch": after}
         return made, before
 
@@ -237,20 +278,24 @@ class DataGenerators:
         """Before the loader runs any of the data's code: take over each generator that the program has seeded."""
         program = self.program
         now = program.generators.read()
-        changed = _differing(now, program.left)
-        seeded = self._seeded_in(now, is_new_epoch)
+        if self._at_load is not None:
+            program.look_for_restored(now)
+            self._taking |= program.restored.intersection(self.notes.pending)
+            while any(state in program.moves for state in self.own.values()):
+                self.own = {name: program.moves.get(state, state) for name, state in self.own.items()}
+        changed = _NONE if now == program.left else _differing(now, program.left)
+        seeded = self._seeded_in(now, is_new_epoch) if changed or self._at_load else _NONE
         self.own, self.notes = self._taken_over(now, seeded)
         self._taking |= seeded
         self._seeded |= seeded
-        self._changed |= changed
+        if changed:
+            self._came_from = {name: program.left.get(name, b"") for name in changed} | self._came_from
         if not (is_new_epoch or self._taking or self._at_load):
             self._contested |= changed
-        if "torch" in seeded:
-            program.saved_seed = None
         if self._at_load is None or "torch" in seeded:
             program.seed = torch.initial_seed()
-            self.notes = self.notes._replace(seed=program.seed)
-        program.changes.update(changed)
+        for name in changed:
+            program.changes[name] += 1
         program.note(now)
         self.is_steady = False
 
@@ -261,20 +306,30 @@ class DataGenerators:
             names: Iterable[str] = _differing(now, self.program.left)
         elif not is_new_epoch:
             is_new = self._has_new_seed(at_load)
-            names = [name for name, streak in notes.streaks.items() if streak == _HABIT or is_new]
+            names = {name for name, streak in notes.streaks.items() if streak == _HABIT or is_new} - set(notes.pending)
         elif notes.before_epoch is not None:
-            names = notes.before_epoch
+            # If the state has seeding in it already, that was the habit, unless the program now gives another number.
+            is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.seed
+            names = [name for name in notes.before_epoch if is_another or name not in notes.pending]
         else:  # The first epoch shows no habit. Its seed is the start-up's, and any other since the load counts.
             names = [name for name in _differing(now, at_load) if self._is_another_seed(name, now[name], at_load[name])]
         return frozenset(name for name in names if self._looks_seeded(name, now[name], is_new_epoch))
 
     def _looks_seeded(self, name: str, state: bytes, is_new_epoch: bool) -> bool:
-        if name == "torch" and torch.initial_seed() not in (self.program.seed, self.program.saved_seed):
+        if name == "torch" and torch.initial_seed() not in (self.program.seed, self.notes.seed):
             return True
-        return self._is_seeds_place(name, state, is_new_epoch)
+        is_as_found = is_new_epoch and self._is_as_found(name, state) and not self._has_retraced(name)
+        return is_as_found or is_freshly_seeded(name, state)
 
-    def _is_seeds_place(self, name: str, state: bytes, or_as_found: bool) -> bool:
-        return is_freshly_seeded(name, state) or (or_as_found and self._is_as_found(name, state))
+    def _has_retraced(self, name: str) -> bool:
+        """Whether the program has come from the same place as before the last epoch, and had not seeded then.
+
+        Each restarted job draws the same numbers from its start-up seed, so it can get there again without seeding.
+        """
+        notes = self.notes
+        if notes.before_epoch is None or name in notes.before_epoch:
+            return False
+        return notes.came_from.get(name) == zlib.crc32(self._came_from.get(name, self.program.left.get(name, b"")))
 
     def _is_as_found(self, name: str, state: bytes) -> bool:
         return self.notes.found.get(name) == zlib.crc32(state)
@@ -286,16 +341,18 @@ class DataGenerators:
         return is_new and torch.initial_seed() != self.notes.first_seed
 
     def _has_new_seed(self, at_load: States) -> bool:
-        """Since the load, and with a number that is neither the run's start-up nor its last."""
+        """Since the load, and with a number that is not the run's start-up, its epoch's or its last."""
         notes = self.notes
-        known = notes.built_seed, notes.first_seed, notes.seed, generator_at(at_load["torch"]).initial_seed()
-        return torch.initial_seed() not in known
+        known = notes.built_seed, notes.first_seed, notes.epoch_seed, notes.seed
+        return torch.initial_seed() not in (*known, generator_at(at_load["torch"]).initial_seed())
 
     def _taken_over(self, now: States, seeded: Names) -> tuple[States, DataRng]:
         taken = seeded | (self._taking & _differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
         if not taken:
             return self.own, self.notes
         notes = self.notes._replace(drawn=_joined(set(self.notes.drawn) - taken))
+        if "torch" in taken:
+            notes = notes._replace(seed=torch.initial_seed())
         if "torch" in seeded or ("torch" in taken and "torch" in self.own):
             notes = notes._replace(order=None)
         if notes.first_seed is None or (notes.before_epoch is None and not notes.found and "torch" in taken):
@@ -316,8 +373,10 @@ class DataGenerators:
         if torch.initial_seed() not in (notes.first_seed, notes.seed):  # No number that this run is known to use.
             names &= _differing(now, self._at_load).union(notes.before_epoch or (), notes.streaks)
         habits = GLOBAL_NAMES if notes.before_epoch is None else notes.before_epoch
-        self._move_programs(name for name in names if self._is_seeds_place(name, now[name], name in habits))
+        as_found = {name for name in names.intersection(habits) if self._is_as_found(name, now[name])}
+        self._move_programs(name for name in names if name in as_found or is_freshly_seeded(name, now[name]))
         self.program.seed = torch.initial_seed()
+        self.notes = notes._replace(pending=())
         self._at_load = None
 
     # What the loader tells it:
@@ -325,10 +384,17 @@ class DataGenerators:
     def begin_epoch(self, is_first: bool) -> None:
         """After `heed`, and before the epoch's first draw."""
         # One that the program has not moved stands where the loader left it, as it will after any restore.
-        found = {name: zlib.crc32(self.program.left[name]) for name in sorted(self._changed | self._seeded)}
+        found = checksums_of({name: self.program.left[name] for name in self._came_from.keys() | self._seeded})
         self._use_up_seeding()
-        self.notes = self.notes._replace(found=found, before_epoch=None if is_first else _joined(self._seeded))
-        self._seeded = self._changed = self._contested = _NONE
+        self.notes = self.notes._replace(
+            epoch_seed=self.notes.seed,
+            first_found=checksums_of(self.own) if is_first else self.notes.first_found,
+            found=found,
+            came_from=checksums_of(self._came_from),
+            before_epoch=None if is_first else _joined(self._seeded),
+        )
+        self._seeded = self._contested = _NONE
+        self._came_from = {}
         if not is_first:  # A resumed run may not have started the loaders that ran in earlier epochs.
             self.program.since = next(_clock)
 
@@ -349,21 +415,22 @@ class DataGenerators:
         self._part_from_other_loaders()
         notes = self.notes
         if batches_before:
-            is_runs_first = batches_before == 1 and notes.before_epoch is None  # step that could show a habit
-            seeded = {name: _HABIT if is_runs_first or notes.streaks.get(name) else 1 for name in self._seeded}
+            # At the run's second batch there is only one step to judge by, so one seeding counts as a habit.
+            is_only_step = batches_before == 1 and notes.before_epoch is None
+            seeded = {name: _HABIT if is_only_step or notes.streaks.get(name) else 1 for name in self._seeded}
             streaks = {name: seeded.get(name, 0) for name in _joined(notes.streaks, seeded)}
             self.notes = notes._replace(streaks=streaks)
         elif notes.before_epoch is not None:
             self.notes = notes._replace(before_epoch=_joined(notes.before_epoch, self._seeded))
-        self._taking = self._seeded = self._changed = _NONE
+        self._taking = self._seeded = _NONE
+        self._came_from = {}
         self._to_share = ()
         self.is_steady = not any(self.notes.streaks.values())
 
     def _part_from_other_loaders(self) -> None:
         """Sets apart each generator that is yet to be drawn from, if a loader in mid-epoch has the same numbers."""
         program = self.program
-        others = filter(None, (reference() for reference in _RUNNING.valuerefs()))
-        beside = [other.own for other in others if other.program is not program and other.ran_at > program.since]
+        beside = [each.own for each in _alive(_RUNNING) if each.program is not program and each.ran_at > program.since]
         for name in sorted(self._taking):
             while any(is_close(name, own[name], self.own[name]) for own in beside if name in own):
                 if name == "torch":  # The shuffles stay as they would be.
@@ -384,43 +451,46 @@ class DataGenerators:
 
     def saved(self, is_new_epoch: bool) -> tuple[States, DataRng]:
         """With any seeding that the next call would find. It changes nothing."""
-        if self.program.is_swapped_out or (self._at_load is not None and len(self.own) == 3):
+        if self.program.is_swapped_out:
             return self.own, self.notes_to_save()
         now = self.program.generators.read()
+        if self._at_load is not None and len(self.own) == 3:
+            followed = {name: now[name] for name in self.program.restored.intersection(self.notes.pending)}
+            return self.own | followed, self.notes_to_save()
         if self.is_steady and now == self.program.left and not self.notes.shared:
             return self.own, self.notes
         seeded = self._seeded_in(now, is_new_epoch)
         own, notes = self._taken_over(now, seeded)
         if notes.shared:
             own = own | {name: now[name] for name in notes.shared}
-        if notes.seed != torch.initial_seed():
-            notes = notes._replace(seed=torch.initial_seed())
-        return own, _without_habits(notes, seeded | self._seeded)
+        return own, notes._replace(pending=_joined(seeded, self._taking))
 
     def notes_to_save(self) -> DataRng:
-        return _without_habits(self.notes, self._seeded)
+        return self.notes._replace(pending=_joined(self._seeded, self.notes.pending)) if self._seeded else self.notes
 
     def load(self, states: States, notes: DataRng | None) -> None:
         """A generator that `states` lacks is taken over. Without `notes`, this is as in a new loader."""
         self.own = {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
         self.notes = notes or DataRng()
-        self._taking = self._seeded = self._changed = self._contested = _NONE
+        self._taking = self._seeded = self._contested = _NONE
+        self._came_from = {}
         self._to_share = _joined(self.notes.shared, self.notes.drawn)
         self._at_load = None
         self.is_steady = False
+        self.program.pending = {name: self.own[name] for name in self.own.keys() & self.notes.pending}
+        self.program.restored = _NONE
+        self.program.moves = {}
+        self.program.loaded = self.own, self.notes
         if notes is not None:
+            _LOADED[id(self.program)] = self.program
             self._at_load = self.program.generators.read()
-            self.program.seed = self.program.saved_seed = notes.seed
+            self.program.seed = notes.seed
             self.program.note(self._at_load)
 
 
-def _without_habits(notes: DataRng, seeded: Names) -> DataRng:
-    """The state has the seeding for the next batch in it already. So a resumed script's can only be its start-up."""
-    if not seeded:
-        return notes
-    before_epoch = notes.before_epoch and _joined(set(notes.before_epoch) - seeded)
-    streaks = {name: streak for name, streak in notes.streaks.items() if name not in seeded}
-    return notes._replace(before_epoch=before_epoch, streaks=streaks)
+def _alive(registry: weakref.WeakValueDictionary[int, T]) -> list[T]:
+    """Another thread may be changing it."""
+    return [each for reference in registry.valuerefs() if (each := reference()) is not None]
 
 
 def _drawn_from(state: bytes, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:

@@ -207,10 +207,11 @@ class Epoch(Iterator[Any]):
 
     def read_shared(self) -> Shared:
         objects = self._objects
-        with self.rng.showing(is_needed=objects.has_state()):
-            dataset = None if self.settings.num_workers else objects.dataset.try_capture()
-            sampler = objects.sampler.try_capture() if objects.sampler.has_state() else None
-            return Shared((dataset, sampler), self.rng.read_held())
+        has_dataset = not self.settings.num_workers
+        has_sampler = objects.sampler.has_state()
+        with self.rng.showing(is_needed=has_sampler or (has_dataset and objects.dataset.has_state())):
+            dataset = objects.dataset.try_capture() if has_dataset else None
+            return Shared((dataset, objects.sampler.try_capture() if has_sampler else None), self.rng.read_held())
 
     def note_positions(self) -> None:
         self._positions = self._positions or self._read_positions()

@@ -19,6 +19,8 @@ from .settings import Settings
 
 _WRAPPERS = 8  # objects between an `itertools.cycle` and this iterator
 _ATTRIBUTES = 16
+_CONTAINERS: tuple[Any, ...] = (), {}, {}.values(), {}.items()
+_OVER_CONTAINERS = tuple(type(iter(each)) for each in _CONTAINERS)
 _CYCLED = (
     "cannot resume exactly: itertools.cycle(loader) would repeat the rest of the interrupted epoch for ever, and never "
     "the batches before it. Use loader.cycle(), which also shuffles each epoch anew"
@@ -127,6 +129,8 @@ class LoaderIterator(Iterator[Any]):
 
 def _may_wrap(part: Any) -> bool:
     """A dict may be a wrapper's attributes, and a tuple the iterators of a `zip`."""
+    if type(part) in _OVER_CONTAINERS:  # That cycle goes over iterators or their names, and not over batches.
+        return False
     return issubclass(type(part), Iterator | types.FrameType) or (
         type(part) in (dict, tuple) and len(part) < _ATTRIBUTES
     )

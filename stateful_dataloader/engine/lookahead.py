@@ -74,7 +74,7 @@ class RunAhead:
         self._unmeasured = _MEASURED
 
     def batches(self, supervisor: Supervisor) -> int:
-        """None until a reply has shown how large a batch is."""
+        """0 until a reply has shown how large a batch is."""
         for reply in filter(None, map(supervisor.newest_reply, range(supervisor.size))):
             size = reply.size
             if not size and self._unmeasured:  # It is from a thread, and measuring it is slow.

@@ -36,8 +36,11 @@ class ObjectEpochs:
         self._outermost = outermost
 
     def read(self) -> dict[str, int]:
-        shown = {name: read_epoch(owner) for name, owner in self._objects.items()}
-        return self._told | {name: epoch for name, epoch in shown.items() if epoch is not None}
+        epochs = self._told.copy()
+        for name, owner in self._objects.items():
+            if (epoch := read_epoch(owner)) is not None:
+                epochs[name] = epoch
+        return epochs
 
     def upcoming(self) -> dict[str, int]:
         """Those that the next epoch would begin with."""
@@ -78,10 +81,14 @@ class ObjectEpochs:
         return {name: epoch for name, epoch in epochs.items() if follows_loader(self._objects.get(name))}
 
     def put_own_sampler_at(self, epochs: dict[str, int]) -> None:
-        self.write(self.own_samplers_in(epochs))
+        own = self.own_samplers_in(epochs)
+        self._imposed = {name: imposed for name, imposed in self._imposed.items() if name not in own}
+        self.write(own)
 
     def are_later_than(self, epochs: dict[str, int], number: int) -> bool:
         """Whether the user has told an object an epoch beyond both its own in `epochs` and `number`."""
+        if not epochs:
+            return False
         now = self.upcoming()
         told = now.keys() - self.own_samplers_in(now).keys()
         return any(now[name] > max(epochs[name], number) for name in told & epochs.keys())

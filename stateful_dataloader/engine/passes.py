@@ -31,9 +31,6 @@ class Passes:
     def add(self, epoch: Epoch) -> None:
         self._all.add(epoch)
 
-    def remove(self, epoch: Epoch) -> None:
-        self._all.discard(epoch)
-
     def stop(self) -> None:
         for epoch in self:
             epoch.stop()
@@ -55,7 +52,7 @@ class Passes:
         return {each.number for each in following.rivals(followed.facts, list(self._others(followed, generation)))}
 
     def has_open_one(self) -> bool:
-        """That has given a batch, and has not lost the state for good."""
+        """Whether some pass has given a batch, can give more, and may still take the state back."""
         return any(each.is_open and each.given and not each.is_overtaken for each in self)
 
     def last_to_step(self, followed: Epoch) -> Pass:

@@ -13,7 +13,6 @@ Any other iterator keeps its states `parked`, and has them written in only for i
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -91,7 +90,8 @@ class MainRng:
     # One for each iterator:
 
     def fork(self) -> MainRng:
-        twin = copy.copy(self)
+        twin = object.__new__(MainRng)
+        vars(twin).update(vars(self))
         twin.data = self.data and self.data.fork()
         twin.parked = None
         return twin
@@ -197,7 +197,9 @@ class MainRng:
     def before_fetch(self) -> RngState:
         """Heeds the program's seeding, and gives what a checkpoint is to hold until a batch is delivered."""
         data = self.data
-        if data is not None and not (data.is_steady and data.program.stamp == data.program.generators.stamp()):
+        if data is not None and not (
+            (data.is_steady or data.has_taken_over) and data.program.stamp == data.program.generators.stamp()
+        ):
             data.heed(is_new_epoch=False)
         return self.as_it_stands()
 

@@ -40,7 +40,7 @@ class Search:
         self.ways: list[Found] = []  # to the generators and the parts
         self._in_place = Watch(())
         self.watch = Watch(())  # Unless it has changed, a poll would find nothing.
-        self.dicts: list[dict[Any, Any]] = []  # in which something may yet be made
+        self.containers: list[Any] = []  # the dicts and lists in which something may yet be made
         self._outline: Outline | None = None
         self._fruitless = self._polls = 0
 
@@ -72,9 +72,10 @@ class Search:
         self.ways = [step for each in kept for step in (each, *each.ancestors())]
         self._in_place = Watch(step.holding for step in self.ways)
         near = [each.value for each in walk.found[:MAX_WATCHED] if not each.is_global]
-        self.dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
+        dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
         vacancies = walk.vacancies[:MAX_WATCHED]
-        self.watch = Watch([each.holding for each in (*self.ways, *vacancies)], self.dicts)
+        self.watch = Watch([each.holding for each in (*self.ways, *vacancies)], dicts)
+        self.containers = dicts + [each.holding.holder for each in vacancies if _is_short_list(each.holding.holder)]
         self._outline = Outline(walk)
         self.met_outside = walk.met_outside
         self.is_blank = not (any(found) or walk.met_outside)
@@ -107,6 +108,10 @@ def _dict_to_watch(value: Any) -> dict[Any, Any] | None:
     if issubclass(type(value), dict):
         return value if dict.__len__(value) < _MAX_WATCHED_ITEMS and type(value).__len__ is dict.__len__ else None
     return None if isinstance(value, type) else holdings.own_attributes(value)
+
+
+def _is_short_list(value: object) -> bool:
+    return type(value) is list and len(value) <= MAX_WATCHED
 
 
 def _same_or_new(old: Any, new: Any) -> Any:

@@ -64,6 +64,7 @@ def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> De
         generators=tuple(rng.given.objects),
         global_generator=rng.given.global_name,
         seeds=(None if rng.data is None else rng.data.program.built_seed, torch.initial_seed()),
+        globals_at=() if rng.data is None else (rng.data.program.at_build, rng.data.program.generators.read()),
         parts=objects.parts_alone(settings),
     )
 

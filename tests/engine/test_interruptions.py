@@ -9,7 +9,7 @@ import pytest
 
 from stateful_dataloader import StatefulDataLoader
 from tests import data
-from tests.support import cut, plain, resumed, seed_all, take
+from tests.support import cut, global_states, plain, resumed, seed_all, take
 
 pytestmark = [
     pytest.mark.slow,
@@ -89,6 +89,20 @@ def test_after_ctrl_c_inside_a_load_the_state_still_follows_the_batches(build):
         rest = plain(iterator)
         assert plain(resumed(build(), later)) == rest, (number, reached)
     assert number > 100
+
+
+def test_ctrl_c_inside_a_save_leaves_the_program_its_generators():
+    loader = StatefulDataLoader(data.Counting(6, noisy=True), 2)
+    take(iterator := iter(loader), 2)
+    before = global_states()
+    for number in itertools.count():
+        with at_call(number, ctrl_c) as reached, contextlib.suppress(KeyboardInterrupt):
+            loader.state_dict()
+        assert global_states() == before, (number, reached)
+        if not reached:
+            break
+    assert number > 100
+    assert len(plain(iterator)) == 1
 
 
 def test_a_batch_that_is_delivered_while_another_thread_saves_does_not_tear_the_state():

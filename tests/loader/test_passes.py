@@ -371,3 +371,71 @@ def test_a_pass_before_a_resumed_cycles_first_batch_does_not_count(stop, estimat
 
     expected, states = zip(*train(build(), 0), strict=True)
     assert tuple(batch for batch, _ in train(resumed(build(), states[stop - 1]), stop)) == expected[stop:]
+
+
+@pytest.mark.parametrize("over", [dict.keys, dict.values, lambda both: tuple(both.values())])
+def test_a_cycle_over_several_iterators_resumes(over):
+    loader = build()
+    expected = plain(build())[2:4]
+    both = {"saved": iter(resumed(loader, cut(build(), 2)[1])), "other": iter(range(9))}
+    turns = itertools.cycle(over(both))
+    found = [next(both.get(turn, turn)) for turn in itertools.islice(turns, 4)]
+    assert plain(found[::2]) == expected
+
+
+def test_an_abandoned_use_of_epochs_may_be_finalised_in_a_later_one():
+    def run(is_dropped):
+        loader, found = build(), []
+        old = loader.epochs(10)
+        next(old), plain(loader)
+        for _ in loader.epochs(3):
+            old = None if is_dropped else old
+            found.append(plain(loader))
+            plain(loader)
+        return found
+
+    assert run(True) == run(False)
+
+
+def test_a_capped_epoch_with_a_pass_inside_is_followed_by_the_epoch_that_the_sampler_is_told():
+    def build():
+        seed_all(0)
+        return DataLoader(data.Numbers(20, noisy=True), 2, sampler=torch.utils.data.DistributedSampler(range(20), 1, 0))
+
+    def rest(loader, iterator):
+        take(iterator, 2)
+        loader.sampler.set_epoch(1)
+        return plain(loader)
+
+    iterator = iter(loader := build())
+    take(iterator, 2), take(loader, 2), take(iterator, 2)
+    state = loader.state_dict()
+    expected = rest(loader, iterator)
+    again = resumed(build(), state)
+    assert rest(again, iter(again)) == expected
+
+
+def test_a_pass_inside_a_loop_on_persistent_workers_names_no_later_epoch():
+    with build(workers="persistent", seed=3) as loader:
+        for step, _ in enumerate(loader, 1):
+            if step == 2:
+                take(loader, 2)
+            state = loader.state_dict()
+        expected = [[], plain(loader)]
+    with resumed(build(workers="persistent", seed=3), state) as loader:
+        assert epochs(loader, 2) == expected
+
+
+def test_an_iterator_that_a_newer_one_overtakes_after_a_load_gives_a_whole_pass():
+    loader = resumed(build(), cut(build(), 2)[1])
+    older, newer = iter(loader), iter(loader)
+    with pytest.warns(ResumeWarning, match="only the newest"):
+        assert len(plain(older)) == 8
+    assert plain(newer) == plain(build())[2:]
+
+
+def test_epoch_and_progress_agree_after_loading_a_stream_that_was_dropped_on_its_last_batch():
+    saved = build(data.Stream)
+    take(saved, 8)
+    loader = resumed(build(data.Stream), saved.state_dict())
+    assert (loader.progress[:2], loader.epoch) == ((1, 0), 1)

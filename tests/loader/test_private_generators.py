@@ -251,6 +251,34 @@ def test_one_that_a_later_batch_seeds_by_rule_gives_torchs_numbers():
     assert run(DataLoader) == run(torch.utils.data.DataLoader)
 
 
+class MadeInPlace(data.Numbers):
+    """Its first use also changes objects that it had before."""
+
+    def __init__(self, seed):
+        super().__init__(8)
+        self.seed, self.slots, self.cache, self.seeds = seed, [None], {}, np.random.SeedSequence(5)
+
+    def __getitem__(self, index):
+        self.slots[0] = self.slots[0] or np.random.default_rng(self.seed(self))
+        return self.cache.get(index) or self.cache.setdefault(index, self.slots[0].random())
+
+
+@pytest.mark.parametrize("seed", [lambda dataset: 7, lambda dataset: dataset.seeds.spawn(1)[0]])
+def test_so_does_one_in_a_list_beside_a_cache(seed):
+    loaders = (kind(MadeInPlace(seed), 2, num_workers=1) for kind in (DataLoader, torch.utils.data.DataLoader))
+    ours, torchs = map(plain, loaders)
+    assert ours == torchs
+
+
+def test_one_in_a_list_that_the_system_seeds_resumes():
+    class Uncached(MadeInPlace):
+        def __getitem__(self, index):
+            self.cache.clear()
+            return super().__getitem__(index)
+
+    assert_resumes(lambda seed: DataLoader(Uncached(lambda dataset: None), 2, num_workers=1), batches=4)
+
+
 def test_a_transform_that_is_swapped_in_between_epochs_is_found():
     def build(seed):
         loader = DataLoader(Transformed(lambda: 0), 2)

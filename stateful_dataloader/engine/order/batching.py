@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -14,16 +16,21 @@ from ..settings import Settings
 from .samplers import SeekableOrder, seekable_order
 
 
-class Batching(NamedTuple):
+@dataclass
+class Batching:
     """Reading `sampler` in this way gives the batches that torch's loader would ask the dataset for."""
 
     sampler: Any
-    seekable: SeekableOrder | None
     size: int = 1
     drop_last: bool = False
     lazy: bool = False  # torch would not call `iter(sampler)` before it wants the first index
     as_one_index: bool = False  # the dataset is indexed with the whole list
     yields_batches: bool = False
+
+    @functools.cached_property
+    def seekable(self) -> SeekableOrder | None:
+        """Its order, if the loader can compute that itself."""
+        return None if self.yields_batches and not shares_order(self.sampler) else seekable_order(self.sampler)
 
     def task(
         self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
@@ -66,10 +73,5 @@ def batching_of(settings: Settings) -> Batching:
     is_batched = settings.batch_sampler is not None
     if order_of(outer) is torch.utils.data.BatchSampler.__iter__ and not is_stateful(outer):
         # Doing its work here is what lets an epoch go on with another batch size.
-        seekable = seekable_order(outer.sampler)
-        return Batching(
-            outer.sampler, seekable, outer.batch_size, outer.drop_last, lazy=True, as_one_index=not is_batched
-        )
-    if is_batched:
-        return Batching(outer, seekable_order(outer) if shares_order(outer) else None, yields_batches=True)
-    return Batching(outer, seekable_order(outer))
+        return Batching(outer.sampler, outer.batch_size, outer.drop_last, lazy=True, as_one_index=not is_batched)
+    return Batching(outer, yields_batches=is_batched)

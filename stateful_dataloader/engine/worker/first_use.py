@@ -24,7 +24,7 @@ from typing import Any
 from ...checkpoint import values
 from ...checkpoint.generators import States
 from ...holdings import own_attributes
-from ..copies import light_copy_of
+from ..copies import light_copy_of, throwaway
 from ..findings import Findings
 from ..messages import Task
 from .awaiting import all_awaited, awaited
@@ -39,26 +39,31 @@ Make = Callable[[Task], tuple[Any, int]]
 
 
 class _Before:
-    """The attributes of a dataset's objects before a batch."""
+    """The attributes of a dataset's objects, and the items of its lists that have room, before a batch."""
 
     def __init__(self, user: UserState) -> None:
         self.findings = user.search.findings
         self._user = user
-        self._dicts = {id(holder): (holder, dict.copy(holder)) for holder in user.search.dicts}
+        self._contents = {id(holder): (holder, _contents_of(holder)) for holder in user.search.containers}
 
     def changed_owners(self) -> list[tuple[Any, dict[Any, Any]]]:
         """Those on the way to a generator or a part, each with the attributes or items that it had."""
         owners = {id(step.parent.value): step.parent.value for step in self._user.search.ways if step.parent}
-        found = [(owner, self._dicts.get(id(_dict_of(owner)))) for owner in owners.values()]
+        found = [(owner, self._contents.get(id(_container_of(owner)))) for owner in owners.values()]
         return [(owner, entry[1]) for owner, entry in found if entry and not _has_same_items(*entry)]
 
-    def copy_of_roots(self) -> dict[str, Any]:
+    def copy_of_roots(self, made: dict[int, Any]) -> dict[str, Any]:
+        """`made` gets the copies, by the ids of their originals."""
         changed = self.changed_owners()
-        made: dict[int, Any] = {id(owner): copy.copy(owner) for owner, _ in changed}
-        for owner, attributes in changed:
-            earlier = _dict_of(made[id(owner)])
-            earlier.clear()
-            earlier.update(light_copy_of(attributes, attributes, made))
+        made.update({id(owner): copy.copy(owner) for owner, _ in changed})
+        for owner, contents in changed:
+            copied = light_copy_of(contents, contents, made)
+            earlier = _container_of(made[id(owner)])
+            if type(earlier) is list:
+                earlier[:] = copied.values()
+            else:
+                earlier.clear()
+                earlier.update(copied)
         roots = dict(self._user.search.roots)
         return light_copy_of(roots, roots, made)
 
@@ -102,7 +107,7 @@ class FirstUse:
         self._is_wary = True
 
     def _make_warily(self, make: Make, task: Task) -> tuple[Any, int]:
-        """Ready to make it again. A state is still awaited if the batch that made its owner could not be listed."""
+        """Makes the batch so that it can be made again: the first, and any while a saved state waits for its owner."""
         user = self._user
         search = user.search
         awaited = user.private.awaited.keys() | user.parts.awaited.keys()
@@ -158,9 +163,10 @@ class FirstUse:
             return []
         present = last = self._context.read_everything()
         try:
-            for _ in range(1 + (before is self._last)):  # One copy may differ only because that is some batches old.
+            for _ in range(2):  # One copy may differ from the real dataset only because of a cache or a counter.
                 self._context.write(generators)
-                again = self._made_by_copy(found, before, task)
+                with throwaway({}) as made:
+                    again = self._made_by_copy(found, before.copy_of_roots(made), task)
                 found = [name for name in found if name in again and again[name] != last[name]]
                 last = again
                 if not found:
@@ -171,10 +177,9 @@ class FirstUse:
             self._context.write(present)
         return found
 
-    def _made_by_copy(self, names: list[str], before: _Before, task: Task) -> States:
+    def _made_by_copy(self, names: list[str], roots: dict[str, Any], task: Task) -> States:
         """Without the generators that a copy shares, as in a class or a module."""
         user = self._user
-        roots = before.copy_of_roots()
         dataset = roots[user.role]
         if gets_many(dataset):
             samples = all_awaited(dataset.__getitems__(task.indices), awaited)
@@ -207,9 +212,14 @@ class FirstUse:
         return True
 
 
-def _dict_of(owner: Any) -> Any:
-    return owner if issubclass(type(owner), dict) else own_attributes(owner)
+def _container_of(owner: Any) -> Any:
+    return owner if issubclass(type(owner), dict) or type(owner) is list else own_attributes(owner)
 
 
-def _has_same_items(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
-    return dict.keys(one) == dict.keys(other) and all(map(operator.is_, dict.values(one), dict.values(other)))
+def _contents_of(container: Any) -> dict[Any, Any]:
+    return dict(enumerate(container)) if type(container) is list else dict.copy(container)
+
+
+def _has_same_items(container: Any, contents: dict[Any, Any]) -> bool:
+    now = _contents_of(container)
+    return now.keys() == contents.keys() and all(map(operator.is_, now.values(), contents.values()))

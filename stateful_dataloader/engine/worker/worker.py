@@ -93,7 +93,7 @@ class Worker(LooksAhead):
         if snapshot is None:
             present = self._user.capture_beside_iterator() if self._config.resume != "replay" else None
             return state if present is None else state._replace(present=present)
-        if state.proof is not None:  # It vouches only for the snapshot that it leads to.
+        if state.proof is not None:  # A proof covers the steps before one snapshot, so it cannot go with a newer one.
             return state._replace(present=None if snapshot == state.user_state else snapshot)
         return with_snapshot(state, snapshot, self._context.read_parked(), self._user.first_uses)
 

@@ -1,0 +1,130 @@
+"""`peek()` runs copies, which must leave the real objects, their files and the loop as they are."""
+
+import functools
+import gc
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset
+from torch.utils.data import DataLoader as TorchLoader
+
+from stateful_dataloader import DataLoader, ResumeWarning, StateError
+from tests import data
+from tests.support import cut, global_states, plain, resumed, seed_all, take
+
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+
+
+class Lazy(data.Numbers):
+    rng = None
+
+    def __getitem__(self, index):
+        self.rng = self.rng or np.random.default_rng(np.random.randint(1 << 30))
+        return torch.tensor(self.rng.random())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_copy_does_not_run_the_datasets_finalizer(workers, tmp_path):
+    class InFile(Lazy):
+        def __getitem__(self, index):
+            return super().__getitem__(index) + len(self.path.read_text())
+
+        def __del__(self):
+            self.path.unlink()
+
+    dataset = InFile(4)
+    dataset.path = tmp_path / "rows"
+    dataset.path.write_text("a")
+    loader = DataLoader(dataset, num_workers=workers)
+    peeked = loader.peek().tolist()
+    gc.collect()
+    assert plain(loader)[0] == peeked
+    assert dataset.path.exists()
+
+
+def test_the_loop_sees_a_change_that_is_made_to_the_dataset_after_a_peek():
+    class Shifted(data.Numbers):
+        shift = 0
+
+        def __getitem__(self, index):
+            return index + self.shift
+
+    loader, found = DataLoader(Shifted(3), None), []
+    for sample in loader:
+        found.append(sample)
+        loader.peek()
+        loader.dataset.shift += 100
+    assert found == [0, 101, 202]
+
+
+def test_a_peek_before_a_break_makes_no_generator():
+    def run(peeks):
+        seed_all(0)
+        loader = DataLoader(ConcatDataset([Lazy(4), Lazy(4)]), 2)
+        iterator = iter(loader)
+        take(iterator, 2), peeks and loader.peek()
+        del iterator
+        return plain(loader)
+
+    assert run(True) == run(False)
+
+
+def test_a_look_after_a_load_that_makes_one_is_warned_of():
+    def build():
+        return DataLoader(ConcatDataset([Lazy(4), Lazy(4)]), 2)
+
+    loader = resumed(build(), cut(build(), 2)[1])
+    take(loader, 1)
+    with pytest.warns(ResumeWarning, match="made the generator dataset/datasets/1/rng"):
+        iter(loader)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_with_torchs_global_generator_given(workers):
+    def run(peeks):
+        seed_all(0)
+        loader = DataLoader(data.Numbers(6, noisy=True), 2, True, generator=torch.manual_seed(9), num_workers=workers)
+        batches, found = loader.cycle(), []
+        for _ in range(7):
+            peeked = peeks and loader.peek().tolist()
+            found.append(next(batches).tolist())
+            assert peeked in (False, found[-1])
+        return found, global_states()
+
+    assert run(True) == run(False)
+
+
+class Repeated:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        return itertools.chain.from_iterable(itertools.repeat(self.sampler))
+
+
+class KeepsItsIterator(DataLoader):
+    def __init__(self, wrap, **options):
+        super().__init__(range(8), 2, **options)
+        vars(self)["batch_sampler"] = Repeated(self.batch_sampler)
+        self.iterator = wrap(super().__iter__())
+
+    def __iter__(self):
+        return (next(self.iterator) + 100 for _ in range(4))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subclass_that_keeps_one_iterator(workers):
+    with KeepsItsIterator(iter, num_workers=workers) as loader:
+        batches = iter(loader)
+        found = [(loader.peek().tolist(), next(batches).tolist()) for _ in range(4)]
+    assert found == [(batch, batch) for batch in plain(TorchLoader(range(100, 108), 2))]
+
+
+@pytest.mark.parametrize("wrap", [lambda batches: (batch for batch in batches), functools.partial(map, abs)])
+def test_one_that_keeps_it_inside_another_is_refused_and_loses_nothing(wrap):
+    loader = KeepsItsIterator(wrap)
+    with pytest.raises(StateError, match="attribute 'iterator'"):
+        loader.peek()
+    assert plain(loader) == plain(TorchLoader(range(100, 108), 2))

@@ -1,0 +1,195 @@
+"""What a resumed script's seeding means, with several loaders, several restarts and several ranks."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import DistributedSampler
+
+from stateful_dataloader import DataLoader
+from tests import data
+from tests.loader.test_data_generators import noisy
+from tests.support import epochs, plain, resumed, seed_all, take
+
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+
+VALIDATIONS = {
+    "torch's loader": lambda: list(TorchLoader(range(4))),
+    "ours": lambda: list(noisy()),
+    "one number": random.random,
+}
+
+
+@pytest.mark.parametrize("validate", VALIDATIONS.values(), ids=VALIDATIONS)
+@pytest.mark.parametrize("makes_weights", [False, True])
+@pytest.mark.parametrize("dropout", [0, 3])
+def test_jobs_that_draw_the_same_numbers_from_their_start_up_seed_are_not_taken_to_have_seeded(
+    dropout, makes_weights, validate
+):
+    def job(state, steps):
+        seed_all(42)
+        if makes_weights:
+            data.noise()
+        loader, found = resumed(noisy(), state), []
+        for _ in loader.epochs(9):
+            for batch in loader:
+                torch.rand(dropout)
+                found.append(batch.tolist())
+                if len(found) == steps:
+                    return found, loader.state_dict()
+            validate()
+
+    found, state = job({}, 8)
+    for _ in range(4):
+        more, state = job(state, 6)
+        found += more
+    assert found == job({}, 32)[0]
+
+
+@pytest.mark.parametrize("before_epoch", [lambda epoch: 100 + epoch, lambda epoch: 42, None])
+@pytest.mark.parametrize("start_up", ["before the load", "after the load"])
+def test_seeding_just_before_a_save_between_epochs(start_up, before_epoch):
+    def run(state):
+        seed_all(42)
+        loader = resumed(noisy(), state)
+        if start_up == "after the load":
+            seed_all(42)
+        for epoch in loader.epochs(4):
+            if before_epoch:
+                seed_all(before_epoch(epoch))
+            batches = plain(loader)
+            seed_all(7 if before_epoch else 7 + epoch)
+            torch.randn(4)
+            yield batches, loader.state_dict()
+
+    batches, states = zip(*run({}), strict=True)
+    for epoch in (2, 3):
+        assert tuple(each for each, _ in run(states[epoch - 1])) == batches[epoch:]
+
+
+@pytest.mark.parametrize("seeds_epochs", [False, True])
+def test_seeding_now_and_then_with_one_number_through_two_restarts(seeds_epochs):
+    def run(state, step):
+        seed_all(42)
+        loader = resumed(noisy(), state)
+        for epoch in loader.epochs(3):
+            if seeds_epochs:
+                torch.manual_seed(100 + epoch)
+            for batch in loader:
+                step += 1
+                torch.rand(3)
+                if step % 4 == 3:
+                    torch.manual_seed(7)
+                    torch.randn(2)
+                yield batch.tolist(), loader.state_dict()
+
+    batches, states = zip(*run({}, 0), strict=True)
+    for step in range(1, 16):
+        once, later = zip(*run(states[step - 1], step), strict=True)
+        assert once == batches[step:]
+        assert tuple(batch for batch, _ in run(later[1], step + 2)) == batches[step + 2 :], step
+
+
+@pytest.mark.parametrize("restores", [False, True])
+@pytest.mark.parametrize("follow", [DataLoader.cycle, lambda loader: (batch for _ in range(9) for batch in loader)])
+def test_zipped_loaders_that_are_saved_just_after_seeding(follow, restores):
+    def run(states, generators, done):
+        seed_all(42)
+        loaders = [resumed(noisy(), state) for state in states]
+        if generators and restores:
+            data.write_generators(generators)
+        for step, pair in zip(range(done + 1, 15), zip(*map(follow, loaders), strict=True), strict=False):
+            torch.manual_seed(1000 + step)
+            yield plain(pair), [loader.state_dict() for loader in loaders], data.read_generators()
+
+    pairs, states, generators = zip(*run([{}, {}], None, 0), strict=True)
+    for step in range(2, 14):
+        assert tuple(pair for pair, _, _ in run(states[step - 1], generators[step - 1], step)) == pairs[step:], step
+
+
+@pytest.mark.parametrize("saved_at", [0, 3])
+def test_a_loader_that_had_not_begun_takes_over_what_the_program_has_restored(saved_at):
+    def run(saved):
+        seed_all(1 if saved else 0)
+        first, second = noisy(), noisy()
+        if saved:
+            first.load_state_dict(saved[0]), second.load_state_dict(saved[1])
+            data.write_generators(saved[2])
+        batches = iter(first) if saved_at else first
+        if saved_at and not saved:
+            take(batches, saved_at)
+        saved = first.state_dict(), second.state_dict(), data.read_generators()
+        return [(batch.tolist(), data.noise()) for batch in batches], plain(second), saved
+
+    *expected, saved = run(None)
+    assert list(run(saved)[:2]) == expected
+
+
+@pytest.mark.parametrize("start_up", [0, 1])
+def test_a_look_after_loading_the_state_of_a_new_loader_does_not_count(start_up):
+    seed_all(0)
+    loader = noisy()
+    state = loader.state_dict()
+    expected = epochs(loader, 2)
+    seed_all(start_up)
+    loader = resumed(noisy(), state)
+    assert take(loader, 1) == expected[0][:1]
+    assert epochs(loader, 2) == expected
+
+
+@pytest.mark.parametrize("seed", [np.random.seed, random.seed])
+def test_rank_zeros_state_gives_other_numbers_from_a_generator_that_was_seeded_by_rank(seed):
+    class Floats(data.Numbers):
+        def __getitem__(self, index):
+            return torch.tensor(np.random.rand() if seed is np.random.seed else random.random())
+
+    def build(rank):
+        seed_all(42)
+        seed(42 + rank)
+        return DataLoader(Floats(12), None, sampler=DistributedSampler(range(12), 2, rank))
+
+    loader = build(0)
+    plain(loader)
+    state = loader.state_dict()
+    assert not set(plain(loader)) & set(plain(resumed(build(1), state)))
+
+
+def test_a_look_at_a_new_loader_leaves_the_first_epoch_torchs_whatever_is_drawn_after_it():
+    def run(kind):
+        seed_all(0)
+        loader = kind(range(12), 2, True)
+        next(iter(loader)), data.noise()
+        return plain(loader)
+
+    assert run(DataLoader) == run(TorchLoader)
+
+
+def test_a_draw_between_iter_and_next_changes_no_later_shuffle_with_workers():
+    def run(draws):
+        seed_all(0)
+        loader = DataLoader(range(12), 2, True, num_workers=1)
+        batches = iter(loader)
+        torch.rand(draws)
+        return plain(batches), plain(loader)
+
+    assert run(0) == run(3)
+
+
+def test_a_loader_that_is_zipped_with_itself_draws_apart():
+    loader = DataLoader(data.Numbers(12, noisy=True), 2)
+    plain(loader)
+    one, other = plain(next(zip(loader, loader, strict=True)))
+    assert one != other
+
+
+def test_seeding_a_given_generator_counts_after_a_loaded_epoch_with_no_batch_left():
+    def next_epoch(loader):
+        loader.generator.manual_seed(1)
+        loader.set_epoch(1)
+        return plain(loader)
+
+    loader = noisy(generator=torch.Generator())
+    *_, state = (loader.state_dict() for _ in loader)
+    assert next_epoch(resumed(noisy(generator=torch.Generator()), state)) == next_epoch(loader)
