@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 
@@ -44,3 +45,10 @@ def start_method(request):
 @pytest.fixture(autouse=True, scope="session")
 def one_torch_thread():
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def imports_out_of_the_collectors_way():
+    """Each of thousands of resumes looks among all objects for an `itertools.cycle`."""
+    gc.collect()
+    gc.freeze()

@@ -739,7 +739,7 @@ class Controller:
                 state = self._assembly(settings, self.rng.fork()).finish_prefetched(state)
             state = after_break(state, loaded.left)
             checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, left=None)
-            if loaded.left.dataset or loaded.left.sampler:
+            if loaded.left.dataset or loaded.left.sampler or any(worker.first_uses for worker in state.workers):
                 self._restore_what_ran(settings, checkpoint, {})
             self.objects.epochs.lift()
         self._current = self._make_loaded_epoch(checkpoint, settings, self.rng)

@@ -42,6 +42,7 @@ from ..checkpoint.generators import (
     States,
     TorchGenerator,
     checksums_of,
+    derive_seed,
     elsewhere,
     generator_at,
     is_close,
@@ -122,14 +123,13 @@ class ProgramSide:
     def return_to(self, moment: ProgramMoment) -> None:
         """Takes back what the loader has done since, to each generator that the program has left alone."""
         now = self.generators.read()
-        alone = [
-            name for name in now if now[name] == self.left.get(name) and self.changes[name] == moment.changes[name]
-        ]
+        # A change that the program had made before that moment was counted only after it.
+        expected = moment.changes + Counter(_differing(moment.states, moment.left))
+        alone = [name for name in now if now[name] == self.left.get(name) and self.changes[name] <= expected[name]]
+        for name in alone:
+            self.changes[name] = moment.changes[name]
         self.generators.write({name: moment.states[name] for name in alone if now[name] != moment.states[name]})
-        self.left = self.left | {name: moment.left.get(name, b"") for name in alone}
-        self.stamp = None
-        if "torch" in alone:
-            self.seed = moment.seed
+        self.left, self.seed, self.stamp = moment.left, moment.seed, None  # Any seeding since is to be found again.
 
 
 class ProgramMoment(NamedTuple):
@@ -336,7 +336,7 @@ class DataGenerators:
 
     def _is_another_seed(self, name: str, state: bytes, at_load: bytes) -> bool:
         if name != "torch":
-            return not self._is_as_found(name, state)
+            return zlib.crc32(state) not in (self.notes.first_found.get(name), self.notes.found.get(name))
         is_new = is_freshly_seeded(name, state) or generator_at(at_load).initial_seed() != torch.initial_seed()
         return is_new and torch.initial_seed() != self.notes.first_seed
 
@@ -355,13 +355,13 @@ class DataGenerators:
             notes = notes._replace(seed=torch.initial_seed())
         if "torch" in seeded or ("torch" in taken and "torch" in self.own):
             notes = notes._replace(order=None)
-        if notes.first_seed is None or (notes.before_epoch is None and not notes.found and "torch" in taken):
+        if notes.first_seed is None or (notes.epoch_seed is None and "torch" in taken):
             notes = notes._replace(first_seed=torch.initial_seed(), built_seed=self.program.built_seed)
         return self.own | {name: now[name] for name in taken}, notes
 
-    def _move_programs(self, names: Iterable[str]) -> None:
+    def _move_programs(self, names: Iterable[str], salt: int = 0) -> None:
         now = self.program.generators.read()
-        self.program.write({name: elsewhere(name, now[name]) for name in names})
+        self.program.write({name: elsewhere(name, now[name], salt) for name in names})
 
     def _use_up_seeding(self) -> None:
         """Seeding that has not counted since a load. If it stayed, the same call an epoch later would not show."""
@@ -374,7 +374,9 @@ class DataGenerators:
             names &= _differing(now, self._at_load).union(notes.before_epoch or (), notes.streaks)
         habits = GLOBAL_NAMES if notes.before_epoch is None else notes.before_epoch
         as_found = {name for name in names.intersection(habits) if self._is_as_found(name, now[name])}
-        self._move_programs(name for name in names if name in as_found or is_freshly_seeded(name, now[name]))
+        salt = derive_seed(*checksums_of(self.own).values())  # No earlier job has gone to the same place.
+        self._move_programs([name for name in names if name in as_found or is_freshly_seeded(name, now[name])], salt)
+        self._seeded |= set(notes.pending) if notes.epoch_seed is not None else _NONE  # The saved run's did count.
         self.program.seed = torch.initial_seed()
         self.notes = notes._replace(pending=())
         self._at_load = None
@@ -384,12 +386,13 @@ class DataGenerators:
     def begin_epoch(self, is_first: bool) -> None:
         """After `heed`, and before the epoch's first draw."""
         # One that the program has not moved stands where the loader left it, as it will after any restore.
-        found = checksums_of({name: self.program.left[name] for name in self._came_from.keys() | self._seeded})
+        found = {name: self.program.left[name] for name in self._came_from.keys() | self._seeded}
+        found |= {name: self.own[name] for name in self.notes.pending}
         self._use_up_seeding()
         self.notes = self.notes._replace(
             epoch_seed=self.notes.seed,
-            first_found=checksums_of(self.own) if is_first else self.notes.first_found,
-            found=found,
+            first_found=self.notes.first_found or (checksums_of(self.own) if is_first else {}),
+            found=checksums_of(found),
             came_from=checksums_of(self._came_from),
             before_epoch=None if is_first else _joined(self._seeded),
         )
@@ -443,7 +446,12 @@ class DataGenerators:
         _RUNNING.pop(id(self), None)
 
     def end_epoch(self) -> None:
+        if self._at_load is not None:  # It was loaded with no batch left.
+            self._came_from = {}
         self._use_up_seeding()
+        if self._seeded:  # after the last batch, as in a loop that takes its batches from `cycle()`
+            streaks = {name: self.notes.streaks.get(name, 0) for name in _joined(self.notes.streaks, self._seeded)}
+            self.notes = self.notes._replace(streaks=streaks)
         self._taking = self._seeded = _NONE
         self.leave_epoch()
 

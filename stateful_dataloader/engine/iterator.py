@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import itertools
+import operator
 import os
 import types
 import weakref
@@ -112,7 +113,10 @@ class LoaderIterator(Iterator[Any]):
     def _is_in_cycle(self, among_all: bool) -> bool:
         """Looking among all objects takes 20 ms or more, so a resume first looks among those younger than this one."""
         is_young = not among_all and _count_collections() == self._collections
-        holders: list[Any] = [each for each in gc.get_objects(0 if is_young else None) if type(each) is itertools.cycle]
+        objects = gc.get_objects(0 if is_young else None)
+        is_cycle = map(operator.is_, map(type, objects), itertools.repeat(itertools.cycle))  # faster than a loop
+        holders: list[Any] = list(itertools.compress(objects, is_cycle))
+        del objects
         for _ in range(_WRAPPERS):
             holders = [part for part in gc.get_referents(*holders) if _may_wrap(part)]
             # A generator that is running does not show what it holds.

@@ -82,7 +82,8 @@ def after_break(state: EpochState, left: Left) -> EpochState:
     if config.num_workers:
         workers = tuple(carry_over(worker)._replace(ended=True) for worker in state.workers if config.persistent)
     else:
-        workers = (left.dataset or WorkerState(ended=True),)
+        first_uses = state.workers[0].first_uses if state.workers else None
+        workers = (left.dataset or WorkerState(ended=True, first_uses=first_uses),)
     return EpochState(config, left.sampler and SamplerState(worker=left.sampler), workers, finished=True)
 
 

@@ -44,10 +44,10 @@ class GivenGenerators(GeneratorSet):
     def __init__(self) -> None:
         super().__init__({})
         self.objects: dict[str, torch.Generator] = {}
-        self.global_name: str | None = None  # under which torch's global one was given. That is the data's own.
+        self.global_name: str | None = None  # under which torch's global one was given. The data has its own.
 
-    def give(self, name: str, generator: object, has_own_globals: bool) -> None:
-        if generator is torch.default_generator and has_own_globals:
+    def give(self, name: str, generator: object) -> None:
+        if generator is torch.default_generator:
             self.global_name = self.global_name or name
         elif isinstance(generator, torch.Generator) and all(generator is not known for known in self.objects.values()):
             self.objects[name] = generator
@@ -83,9 +83,9 @@ class MainRng:
 
     def bind(self, settings: Settings) -> None:
         """Take up the generators of the loader and its samplers, which may have been swapped since."""
-        self.given.give("generator", settings.generator, self.data is not None)
+        self.given.give("generator", settings.generator)
         for name, sampler in settings.samplers.items():
-            self.given.give(f"{name}.generator", attribute(sampler, "generator"), self.data is not None)
+            self.given.give(f"{name}.generator", attribute(sampler, "generator"))
 
     # One for each iterator:
 

@@ -114,10 +114,14 @@ def test_a_script_that_seeds_now_and_then_resumes(number, start_up):
         assert tuple(batch for batch, _ in run(state, step)) == batches[step:], step
 
 
-def test_seeding_for_each_epoch_of_another_loader_resumes_after_the_first():
+@pytest.mark.parametrize("length", [9, 12])
+def test_seeding_for_each_epoch_of_another_loader_resumes_after_the_first(length):
     def run(states):
         seed_all(0)
-        loaders = resumed(DataLoader(range(4), 1, True), states[0]), resumed(DataLoader(range(9), 3, True), states[1])
+        loaders = (
+            resumed(DataLoader(range(4), 1, True), states[0]),
+            resumed(DataLoader(range(length), 3, True), states[1]),
+        )
         for epoch in loaders[0].epochs(4):
             seed_all(5 + epoch)
             for pair in zip(loaders[0], loaders[1].cycle(), strict=False):

@@ -71,6 +71,31 @@ def test_a_peek_before_a_break_makes_no_generator():
     assert run(True) == run(False)
 
 
+class Widening:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([[0, self.epoch]] * 2)
+
+
+def test_the_generators_that_a_capped_epoch_made_are_made_again_before_the_next():
+    def build():
+        seed_all(0)
+        return DataLoader(ConcatDataset([Lazy(1), Lazy(1)]), batch_sampler=Widening())
+
+    def next_epoch(loader):
+        loader.set_epoch(1)
+        return plain(loader)
+
+    take(loader := build(), 1)
+    state = loader.state_dict()
+    expected = next_epoch(loader)
+    assert next_epoch(resumed(build(), state)) == expected
+
+
 def test_a_look_after_a_load_that_makes_one_is_warned_of():
     def build():
         return DataLoader(ConcatDataset([Lazy(4), Lazy(4)]), 2)

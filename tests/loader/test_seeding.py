@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 from stateful_dataloader import DataLoader
 from tests import data
 from tests.loader.test_data_generators import noisy
-from tests.support import epochs, plain, resumed, seed_all, take
+from tests.support import cut, epochs, global_states, plain, resumed, seed_all, take
 
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
 
@@ -154,6 +154,74 @@ def test_rank_zeros_state_gives_other_numbers_from_a_generator_that_was_seeded_b
     plain(loader)
     state = loader.state_dict()
     assert not set(plain(loader)) & set(plain(resumed(build(1), state)))
+
+
+@pytest.mark.parametrize("looks", ["after the load", "in each epoch"])
+@pytest.mark.parametrize("draws", [0, 3])
+def test_seeding_before_each_epoch_resumes_between_epochs_beside_a_look(draws, looks):
+    def run(state):
+        seed_all(42)
+        loader = resumed(noisy(), state)
+        first = loader.epoch
+        if looks == "after the load":
+            next(iter(loader))
+        for epoch in range(first, 4) if looks == "after the load" else loader.epochs(4):
+            seed_all(100 + epoch)
+            torch.rand(draws)
+            loader.set_epoch(epoch)
+            if looks == "in each epoch":
+                next(iter(loader))
+            yield plain(loader), loader.state_dict()
+
+    batches, states = zip(*run({}), strict=True)
+    assert tuple(each for each, _ in run(states[1])) == batches[2:]
+
+
+@pytest.mark.parametrize("saved", ["before it", "after it"])
+def test_a_validation_with_the_start_up_seed_or_another(saved):
+    def run(state):
+        loader = resumed(noisy(), state)
+        seed_all(42)
+        last = state
+        for _ in loader.epochs(5):
+            for batch in loader:
+                data.noise()
+                found.append(batch.tolist())
+                last = loader.state_dict()
+            if saved == "after it":
+                torch.manual_seed(0)
+            plain(noisy())
+            yield len(found), loader.state_dict() if saved == "after it" else last
+
+    found = []
+    saves = list(run({}))
+    whole = found
+    for count, state in saves[1:4]:
+        found = []
+        list(run(state))
+        assert found == whole[count:]
+
+
+def test_the_start_up_seed_is_known_at_the_first_epochs_end_though_a_look_came_first():
+    def run(state):
+        loader = resumed(noisy(), state)
+        seed_all(42)
+        next(iter(loader))
+        return [(plain(loader), loader.state_dict()) for _ in range(loader.epoch if state else 0, 2)]
+
+    (_, state), (expected, _) = run({})
+    assert run(state)[0][0] == expected
+
+
+def test_seed_takes_the_place_of_torchs_global_generator():
+    def build():
+        sampler = torch.utils.data.RandomSampler(range(12), generator=torch.default_generator)
+        return noisy(sampler=sampler, generator=torch.default_generator, seed=3)
+
+    before = global_states()
+    expected = epochs(build(), 2)
+    assert epochs(resumed(build(), cut(build(), 2)[1]), 2) == [expected[0][2:], expected[1]]
+    assert global_states() == before
 
 
 def test_a_look_at_a_new_loader_leaves_the_first_epoch_torchs_whatever_is_drawn_after_it():

@@ -110,9 +110,15 @@ class SeekableReader(SamplerReader):
 
     def _overrun(self) -> SamplerState:
         if self._order.overrun and not self.state.overrun:
-            self._rng.draw(self._order.overrun, self.batching.sampler.generator)
+            if (given := self._given()) is not None:
+                self._rng.draw(self._order.overrun, given)
             self.state = self.state._replace(overrun=True)
         return self.state
+
+    def _given(self) -> torch.Generator | None:
+        """The sampler's generator. `seed=` takes the place of torch's global one."""
+        given = getattr(self.batching.sampler, "generator", None)
+        return None if self._seed is not None and given is torch.default_generator else given
 
     def _build(self) -> Take:
         take, generator = self._draw_order()
@@ -130,7 +136,7 @@ class SeekableReader(SamplerReader):
         """The order, and the generator's state that would give it again if nothing else does."""
         order = self._order
         saved = self.state.generator
-        given = getattr(self.batching.sampler, "generator", None)
+        given = self._given()
         if not order.draws:
             epoch = getattr(self.batching.sampler, "epoch", 0)
             is_varied = self._variant and follows_loader(self.batching.sampler)
