@@ -294,12 +294,13 @@ class GlobalGenerators(GeneratorSet):
             TorchGenerator(torch.default_generator),
         )
         super().__init__({"python": self._python, "numpy": self._numpy, "torch": self._torch})
+        self._random, self._numpy_state = self._python._instance, self._numpy._instance
         self._bits = self._numpy._bits  # which must outlive the window on it
         python, numpy, torchs = self._python.memory, self._numpy.memory, generator_memory.of_torch()
         self._buffer = memoryview(bytearray(len(self._torch.read())))
         self._tensor = torch.frombuffer(self._buffer, dtype=torch.uint8)  # Making one for each write is slow.
         self._memory = self._heads = None
-        self._recent: tuple[tuple[object, States], ...] = ((None, {}),) * 2  # the program's and the data's, as a rule
+        self._recent: tuple[tuple[Any, States], ...] = ((None, {}),) * 2  # the program's and the data's, as a rule
         if python is not None and numpy is not None and torchs is not None:
             self._memory = python, *numpy, torchs
             self._heads = [
@@ -313,25 +314,30 @@ class GlobalGenerators(GeneratorSet):
         """The dict may be given out again, and must not be changed."""
         if names is not None:
             return super().read(names)
-        if self._memory is None or self._numpy._instance._bit_generator is not self._bits:
+        if self._memory is None or self._numpy_state._bit_generator is not self._bits:
             return super().read()
         python, numpy, spare, torchs = self._memory
-        memory = python.raw, numpy.raw, spare.raw, torchs.raw, self._python._instance.gauss_next
+        memory = python.raw, numpy.raw, spare.raw, torchs.raw, self._random.gauss_next
         last, earlier = self._recent
         if memory == last[0]:
             return last[1]
-        found = earlier if memory == earlier[0] else (memory, super().read())
+        found = earlier if memory == earlier[0] else (memory, self._read_each())
         if found is not earlier and memory[:4] != (python.raw, numpy.raw, spare.raw, torchs.raw):
             return found[1]  # Another thread has drawn meanwhile.
         self._recent = found, last
         return found[1]
 
+    def _read_each(self) -> States:
+        return {"python": self._python.read(), "numpy": self._numpy.read(), "torch": self._torch.read()}
+
     def change(self, present: States, wanted: States) -> None:
         """For one thread only."""
-        if present["python"] != wanted["python"]:
-            self._python.write(wanted["python"])
-        if present["numpy"] != wanted["numpy"]:
-            self._numpy.write(wanted["numpy"])
+        memory, states = self._recent[1]
+        if states is wanted and self._memory is not None and self._numpy_state._bit_generator is self._bits:
+            python, numpy, spare, _ = self._memory
+            python.raw, numpy.raw, spare.raw, _, self._random.gauss_next = memory
+        else:
+            self.write({name: wanted[name] for name in ("python", "numpy") if present[name] != wanted[name]})
         if present["torch"] != wanted["torch"]:
             self._buffer[:] = wanted["torch"]
             torch.default_generator.set_state(self._tensor)

@@ -158,11 +158,6 @@ class DataGenerators:
         self._to_share: tuple[str, ...] = ()
         self._contested = _NONE  # The program draws from them between two batches.
 
-    @property
-    def has_taken_over(self) -> bool:
-        """Only seeding can matter now, and the stamp shows that."""
-        return not self._taking and self._at_load is None and len(self.own) == 3 and self.program.may_swap
-
     def fork(self) -> DataGenerators:
         twin = object.__new__(DataGenerators)
         vars(twin).update(vars(self))
@@ -193,13 +188,15 @@ class DataGenerators:
         own = self.own if len(self.own) == 3 else programs | self.own
         try:
             program.is_swapped_out = True
-            generators.change(programs, own)
+            if programs != own:
+                generators.change(programs, own)
             return action(argument)
         finally:
             program.is_swapped_out = False
             try:
                 after = generators.read()
-                generators.change(after, programs)
+                if after is not programs:
+                    generators.change(after, programs)
             except BaseException:  # Ctrl-C must not leave the program with the data's.
                 generators.write(programs)
                 raise
@@ -273,6 +270,25 @@ class DataGenerators:
         return made, before
 
     # The program's seeding:
+
+    def heed_at_step(self) -> None:
+        """`heed`, with short cuts for a program that has not touched the generators, or has only drawn."""
+        program = self.program
+        if not self.is_steady and (self._taking or self._at_load or len(self.own) < 3 or not program.may_swap):
+            self.heed(is_new_epoch=False)
+            return
+        stamp = program.generators.stamp()
+        if stamp == program.stamp:
+            return
+        now = program.generators.read()
+        changed = _differing(now, program.left)
+        if torch.initial_seed() != program.seed or any(is_freshly_seeded(name, now[name]) for name in changed):
+            self.heed(is_new_epoch=False)
+            return
+        self._contested |= changed
+        for name in changed:
+            program.changes[name] += 1
+        program.left, program.stamp = now, stamp
 
     def heed(self, is_new_epoch: bool) -> None:
         """Before the loader runs any of the data's code: take over each generator that the program has seeded."""
@@ -417,13 +433,13 @@ class DataGenerators:
         self._use_up_seeding()
         self._part_from_other_loaders()
         notes = self.notes
-        if batches_before:
+        if batches_before and (self._seeded or notes.streaks):
             # At the run's second batch there is only one step to judge by, so one seeding counts as a habit.
             is_only_step = batches_before == 1 and notes.before_epoch is None
             seeded = {name: _HABIT if is_only_step or notes.streaks.get(name) else 1 for name in self._seeded}
             streaks = {name: seeded.get(name, 0) for name in _joined(notes.streaks, seeded)}
             self.notes = notes._replace(streaks=streaks)
-        elif notes.before_epoch is not None:
+        elif not batches_before and notes.before_epoch is not None:
             self.notes = notes._replace(before_epoch=_joined(notes.before_epoch, self._seeded))
         self._taking = self._seeded = _NONE
         self._came_from = {}
@@ -433,7 +449,8 @@ class DataGenerators:
     def _part_from_other_loaders(self) -> None:
         """Sets apart each generator that is yet to be drawn from, if a loader in mid-epoch has the same numbers."""
         program = self.program
-        beside = [each.own for each in _alive(_RUNNING) if each.program is not program and each.ran_at > program.since]
+        others = _alive(_RUNNING) if self._taking else ()
+        beside = [each.own for each in others if each.program is not program and each.ran_at > program.since]
         for name in sorted(self._taking):
             while any(is_close(name, own[name], self.own[name]) for own in beside if name in own):
                 if name == "torch":  # The shuffles stay as they would be.

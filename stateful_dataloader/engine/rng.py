@@ -196,11 +196,8 @@ class MainRng:
 
     def before_fetch(self) -> RngState:
         """Heeds the program's seeding, and gives what a checkpoint is to hold until a batch is delivered."""
-        data = self.data
-        if data is not None and not (
-            (data.is_steady or data.has_taken_over) and data.program.stamp == data.program.generators.stamp()
-        ):
-            data.heed(is_new_epoch=False)
+        if self.data is not None:
+            self.data.heed_at_step()
         return self.as_it_stands()
 
     def as_it_stands(self) -> RngState:

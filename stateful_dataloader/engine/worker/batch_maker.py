@@ -29,6 +29,7 @@ from .settling import ENDED_TWICE, REWIND
 from .user_state import UserState
 
 _NOBODY = -1  # as a task's worker, so that no queued task is read along with it
+_CANCELLED = "a read was cancelled: it raised asyncio.CancelledError"
 
 
 class _SampleSeeds:
@@ -193,16 +194,12 @@ class BatchMaker:
             return self._make(task)
 
     def _make(self, task: Task) -> tuple[Any, int]:
-        try:
-            return self._fetch_and_collate(task)
-        except CancelledError as error:  # It is no `Exception`, and would end the worker.
-            raise RuntimeError("a read was cancelled: it raised asyncio.CancelledError") from error
-
-    def _fetch_and_collate(self, task: Task) -> tuple[Any, int]:
         self._collating = None
         generators = self._if_it_draws and WorkerGenerators().read()
         try:
             samples, count = self._fetch_after_load(task) if self._user.waiting else self.fetcher.fetch(task)
+        except CancelledError as error:  # It is no `Exception`, and would end the worker.
+            raise RuntimeError(_CANCELLED) from error
         finally:
             self.fetched_at = perf_counter()
         if generators:
@@ -213,8 +210,10 @@ class BatchMaker:
             self.fetcher.seed_collation(task)
         try:
             batch = self._collate(samples if self._config.batched else samples[0])
-        except DATA_ERRORS:
+        except DATA_ERRORS as error:
             self._collating = f"while collating {describe_indices(task.indices)}"
+            if isinstance(error, CancelledError):
+                raise RuntimeError(_CANCELLED) from error
             raise
         return batch, count or 1  # A batch sampler may ask for an empty batch.
 

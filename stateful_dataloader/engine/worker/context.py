@@ -127,7 +127,8 @@ class WorkerContext:
                     return self._run_borrowed(action, argument) if self.is_borrowed else action(argument)
             if self.is_borrowed:
                 return self._run_borrowed(action, argument)
-            return action(argument) if self.main is None else self.main.run(action, argument)
+            data = self.main and self.main.data
+            return data.run(action, argument) if data else action(argument)
         finally:
             running.context = outer
 
