@@ -225,7 +225,9 @@ class Assembly:
             workers.start(state.workers, epoch, warm)
             if not (skip and reader):  # It would load samples that are to be skipped.
                 scheduler.prefetch()
-            if warm or workers.pool.is_inline:  # As under torch, their `iter()` has run by the time that ours returns.
+            # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
+            runs_users_code = has_state or settings.is_stream or self._objects.epochs.reach_dataset()
+            if is_inline or (warm and runs_users_code):
                 workers.supervisor.await_start(settings.timeout or None)
         except BaseException:
             workers.close()

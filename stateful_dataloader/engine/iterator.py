@@ -90,7 +90,8 @@ class LoaderIterator(Iterator[Any]):
         self._ticket, self._opened = self._controller.open(settings)
         if self._opened is not None:
             self._own(self._opened)
-        self._collections = _count_collections()
+        else:
+            self._collections = _count_collections()
 
     def _go_on_from_load(self) -> None:
         has_begun = self._epoch is not None and self._epoch.given

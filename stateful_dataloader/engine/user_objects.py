@@ -92,4 +92,4 @@ class UserObjects:
         """A snapshot of the dataset that every new worker is a copy of."""
         if settings.resume == "replay" or not settings.snapshot_every_n_steps:
             return None
-        return self.dataset.try_capture()
+        return self.dataset.try_capture() if self.dataset.has_state() or settings.is_stream else None

@@ -121,17 +121,20 @@ def _random(sampler: Any) -> SeekableOrder | None:
 
 def _from_drawn_seed(sampler: Any, shuffle_length: int | None, generator: torch.Generator) -> Take:
     seed = draw_seed(generator)
+    order: Take | None = None  # It is built late, since advancing the program's generator never reads it.
 
     def seeded() -> torch.Generator:
         return torch.Generator().manual_seed(seed)
 
-    @functools.cache  # Late, since advancing the global generator builds an order that is never read.
-    def built() -> Take:
-        if shuffle_length is not None:
-            return shuffled(shuffle_length, seeded())
-        return _ReadAlong(lambda: iter(_with_generator(sampler, seeded())))
+    def take(places: Sequence[int]) -> list[Any]:
+        nonlocal order
+        if order is None and shuffle_length is not None:
+            order = shuffled(shuffle_length, seeded())
+        elif order is None:
+            order = _ReadAlong(lambda: iter(_with_generator(sampler, seeded())))
+        return order(places)
 
-    return lambda places: built()(places)
+    return take
 
 
 def _drawn_whole(sampler: Any) -> SeekableOrder:

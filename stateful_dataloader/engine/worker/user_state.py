@@ -83,7 +83,7 @@ class UserState:
         return self.has_own_state(iterator) or bool(self.parts.found or self.parts.awaited)
 
     def has_own_state(self, iterator: object = None) -> bool:
-        return is_stateful(self.target) or is_stateful(iterator)
+        return is_stateful(self.target) or (iterator is not None and is_stateful(iterator))
 
     def starts_afresh(self) -> bool:
         """Nothing in it carries over from one epoch to the next."""
