@@ -21,6 +21,7 @@ from . import generator_memory
 from .generator_memory import KEY_BYTES, SPARE, WORDS, window
 
 States = dict[str, bytes]
+Names = frozenset[str]
 
 GLOBAL_NAMES = frozenset({"python", "numpy", "torch"})
 
@@ -358,6 +359,10 @@ def is_freshly_seeded(name: str, state: bytes) -> bool:
     if name == "numpy" and second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:  # by one number
         return True
     return bool(first == _SEEDED_BY_ARRAY)
+
+
+def differing(states: States, others: States) -> Names:
+    return frozenset([name for name, state in states.items() if state != others.get(name)])
 
 
 def checksums_of(states: States) -> dict[str, int]:

@@ -18,7 +18,6 @@ from ..errors import StateError, WarnOnce, logger
 from ..transport.staging import Streams
 from . import capture, following
 from .assembly import Assembly
-from .data_generators import ProgramMoment
 from .epoch import Epoch, IfEmpty
 from .following import Opening, Scope
 from .history import batches_of
@@ -26,6 +25,7 @@ from .lifecycle import EpochStatus, LoaderStatus, Naming, Phase, Ticket
 from .loaded import Legacy, Loaded, after_break
 from .passes import Passes
 from .pools import await_busy_workers
+from .program_side import ProgramMoment
 from .progress import Progress, progress_of
 from .restore import restore_objects
 from .rng import MainRng

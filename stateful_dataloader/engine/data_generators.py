@@ -12,13 +12,11 @@ keeps a state of its own for each, and swaps it in around each call of the data'
     torch.manual_seed(1)
     next(batches)            # The program has seeded, so the data takes torch's over anew.
 
-Five things complicate that.
+`seeding.py` says what counts as seeding, and `program_side.py` keeps track of the program's side. Three things
+complicate the picture.
 
 - torch's loader draws a seed and a shuffle for each epoch. Here they come from the data's state, and the program's
   generator is advanced alike, so that it moves as under torch.
-- After a load, seeding is mostly the script's start-up. It counts only where the saved run had seeded too.
-- A state from before a takeover holds the program's generator. If the resumed program has restored that, the takeover
-  comes as it would have. Otherwise the saved state stands in for it.
 - Zipped loaders would take over the same states. So the later one sets apart those that it has not drawn from.
 - Only the thread that made the loader may swap. On any other, the data's code uses the program's generators.
 """
@@ -26,119 +24,37 @@ Five things complicate that.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import weakref
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
 from ..checkpoint.generators import (
     GLOBAL_NAMES,
-    GlobalGenerators,
+    Names,
     States,
     TorchGenerator,
     checksums_of,
     derive_seed,
+    differing,
     elsewhere,
     generator_at,
     is_close,
     is_freshly_seeded,
 )
 from ..checkpoint.records import DataRng
+from .program_side import ProgramSide, alive, clock
+from .seeding import HABIT, Seeding
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-Names = frozenset[str]
 _NONE: Names = frozenset()
-_HABIT = 2  # steps in a row that were seeded
 
-_clock = itertools.count()
 _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()  # in mid-epoch, by id
-_LOADED: weakref.WeakValueDictionary[int, ProgramSide] = weakref.WeakValueDictionary()  # by id
-
-
-class ProgramSide:
-    """The program's generators as one loader has last left them. All of that loader's iterators share this."""
-
-    def __init__(self) -> None:
-        self.generators = GlobalGenerators()
-        self.thread = threading.get_ident()
-        self.since = next(_clock)  # Loaders that ran before this, as in an earlier run, are none of its concern.
-        self.built_seed = self.seed = torch.initial_seed()
-        self.at_build = self.generators.read()
-        self.loaded: object = None  # what a load gave the data
-        self.pending: States = {}  # the saved run's, where that had yet to take them over
-        self.restored = _NONE  # those of them that the program has been seen to have again
-        self.moves: dict[bytes, bytes] = {}  # that other loaders have made to those
-        self.is_copy = False  # made by `peek()`
-        self.left: States = {}
-        self.stamp: object = None  # of `left`
-        self.changes: Counter[str] = Counter()  # how often the program has been seen to move each
-        self.is_swapped_out = False
-
-    @property
-    def may_swap(self) -> bool:
-        return threading.get_ident() == self.thread
-
-    def note(self, states: States) -> None:
-        self.left = self.left | states
-        self.stamp = self.generators.stamp()
-
-    def look_for_restored(self, now: States) -> None:
-        """For the other loaded loaders too, since this one is about to move the generators."""
-        for side in [self] if self.is_copy else _alive(_LOADED):
-            side.restored |= {name for name, state in side.pending.items() if now[name] == state}
-
-    def move_pending(self, name: str, before: bytes, after: bytes) -> None:
-        """The saved run would have moved the program's generator so, before other loaders took it over too."""
-        if self.pending.get(name) != before:
-            return
-        self.pending = self.pending | {name: after}
-        for side in () if self.is_copy else _alive(_LOADED):
-            # A loader with the same state is another run of this one, and no loader beside it.
-            if side.pending.get(name) == before and side.loaded != self.loaded:
-                side.pending = side.pending | {name: after}
-                side.moves = side.moves | {before: after}
-
-    def write(self, states: States) -> None:
-        self.generators.write(states)
-        self.note(states)
-
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        states = self.generators.read()
-        try:
-            yield
-        finally:
-            self.write(states)
-
-    def moment(self) -> ProgramMoment:
-        return ProgramMoment(self.generators.read(), self.left, self.seed, self.changes.copy())
-
-    def return_to(self, moment: ProgramMoment) -> None:
-        """Takes back what the loader has done since, to each generator that the program has left alone."""
-        now = self.generators.read()
-        # A change that the program had made before that moment was counted only after it.
-        expected = moment.changes + Counter(_differing(moment.states, moment.left))
-        alone = [name for name in now if now[name] == self.left.get(name) and self.changes[name] <= expected[name]]
-        for name in alone:
-            self.changes[name] = moment.changes[name]
-        self.generators.write({name: moment.states[name] for name in alone if now[name] != moment.states[name]})
-        self.left, self.seed, self.stamp = moment.left, moment.seed, None  # Any seeding since is to be found again.
-
-
-class ProgramMoment(NamedTuple):
-    """A `ProgramSide` at one moment."""
-
-    states: States
-    left: States
-    seed: int
-    changes: Counter[str]
 
 
 class DataGenerators:
@@ -149,7 +65,7 @@ class DataGenerators:
         self.own: States = {}
         self.notes = DataRng()
         self.is_steady = False  # Until the program seeds, a step changes nothing here but `own`.
-        self.ran_at = 0  # by `_clock`
+        self.ran_at = 0  # by `clock`
         self._taking = GLOBAL_NAMES  # They follow the program's until the batch is made, or the data draws from them.
         self._seeded = _NONE  # by the program, since the last batch
         self._came_from: States = {}  # where those that it has moved since then stood
@@ -225,7 +141,7 @@ class DataGenerators:
     def advance_to(self, after: States, before: States) -> None:
         """The data's code has drawn. If that is its first draw from a generator, the program's side moves elsewhere."""
         self.own = after
-        if len(self.notes.drawn) < 3 and (first := _differing(after, before).difference(self.notes.drawn)):
+        if len(self.notes.drawn) < 3 and (first := differing(after, before).difference(self.notes.drawn)):
             self.notes = self.notes._replace(drawn=_joined(self.notes.drawn, first))
             self._taking -= first
             self._move_programs(first)
@@ -246,7 +162,7 @@ class DataGenerators:
             return action(argument)
         finally:
             after = program.generators.read()
-            drawn = _differing(after, before)
+            drawn = differing(after, before)
             program.note({name: after[name] for name in drawn})
             self.own = self.own | {name: after[name] for name in drawn}
             self.notes = self.notes._replace(shared=_joined({*self.notes.shared, *drawn} - self._contested))
@@ -281,7 +197,7 @@ class DataGenerators:
         if stamp == program.stamp:
             return
         now = program.generators.read()
-        changed = _differing(now, program.left)
+        changed = differing(now, program.left)
         if torch.initial_seed() != program.seed or any(is_freshly_seeded(name, now[name]) for name in changed):
             self.heed(is_new_epoch=False)
             return
@@ -299,8 +215,8 @@ class DataGenerators:
             self._taking |= program.restored.intersection(self.notes.pending)
             while any(state in program.moves for state in self.own.values()):
                 self.own = {name: program.moves.get(state, state) for name, state in self.own.items()}
-        changed = _NONE if now == program.left else _differing(now, program.left)
-        seeded = self._seeded_in(now, is_new_epoch) if changed or self._at_load else _NONE
+        changed = _NONE if now == program.left else differing(now, program.left)
+        seeded = self._seeding(now).counted(is_new_epoch) if changed or self._at_load else _NONE
         self.own, self.notes = self._taken_over(now, seeded)
         self._taking |= seeded
         self._seeded |= seeded
@@ -315,55 +231,11 @@ class DataGenerators:
         program.note(now)
         self.is_steady = False
 
-    def _seeded_in(self, now: States, is_new_epoch: bool) -> Names:
-        notes = self.notes
-        at_load = self._at_load
-        if at_load is None:
-            names: Iterable[str] = _differing(now, self.program.left)
-        elif not is_new_epoch:
-            is_new = self._has_new_seed(at_load)
-            names = {name for name, streak in notes.streaks.items() if streak == _HABIT or is_new} - set(notes.pending)
-        elif notes.before_epoch is not None:
-            # If the state has seeding in it already, that was the habit, unless the program now gives another number.
-            is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.seed
-            names = [name for name in notes.before_epoch if is_another or name not in notes.pending]
-        else:  # The first epoch shows no habit. Its seed is the start-up's, and any other since the load counts.
-            names = [name for name in _differing(now, at_load) if self._is_another_seed(name, now[name], at_load[name])]
-        return frozenset(name for name in names if self._looks_seeded(name, now[name], is_new_epoch))
-
-    def _looks_seeded(self, name: str, state: bytes, is_new_epoch: bool) -> bool:
-        if name == "torch" and torch.initial_seed() not in (self.program.seed, self.notes.seed):
-            return True
-        is_as_found = is_new_epoch and self._is_as_found(name, state) and not self._has_retraced(name)
-        return is_as_found or is_freshly_seeded(name, state)
-
-    def _has_retraced(self, name: str) -> bool:
-        """Whether the program has come from the same place as before the last epoch, and had not seeded then.
-
-        Each restarted job draws the same numbers from its start-up seed, so it can get there again without seeding.
-        """
-        notes = self.notes
-        if notes.before_epoch is None or name in notes.before_epoch:
-            return False
-        return notes.came_from.get(name) == zlib.crc32(self._came_from.get(name, self.program.left.get(name, b"")))
-
-    def _is_as_found(self, name: str, state: bytes) -> bool:
-        return self.notes.found.get(name) == zlib.crc32(state)
-
-    def _is_another_seed(self, name: str, state: bytes, at_load: bytes) -> bool:
-        if name != "torch":
-            return zlib.crc32(state) not in (self.notes.first_found.get(name), self.notes.found.get(name))
-        is_new = is_freshly_seeded(name, state) or generator_at(at_load).initial_seed() != torch.initial_seed()
-        return is_new and torch.initial_seed() != self.notes.first_seed
-
-    def _has_new_seed(self, at_load: States) -> bool:
-        """Since the load, and with a number that is not the run's start-up, its epoch's or its last."""
-        notes = self.notes
-        known = notes.built_seed, notes.first_seed, notes.epoch_seed, notes.seed
-        return torch.initial_seed() not in (*known, generator_at(at_load["torch"]).initial_seed())
+    def _seeding(self, now: States) -> Seeding:
+        return Seeding(now, self.program, self.notes, self._came_from, self._at_load)
 
     def _taken_over(self, now: States, seeded: Names) -> tuple[States, DataRng]:
-        taken = seeded | (self._taking & _differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
+        taken = seeded | (self._taking & differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
         if not taken:
             return self.own, self.notes
         notes = self.notes._replace(drawn=_joined(set(self.notes.drawn) - taken))
@@ -385,13 +257,9 @@ class DataGenerators:
             return
         now = self.program.generators.read()
         notes = self.notes
-        names = _differing(now, self.own) - self._seeded
-        if torch.initial_seed() not in (notes.first_seed, notes.seed):  # No number that this run is known to use.
-            names &= _differing(now, self._at_load).union(notes.before_epoch or (), notes.streaks)
-        habits = GLOBAL_NAMES if notes.before_epoch is None else notes.before_epoch
-        as_found = {name for name in names.intersection(habits) if self._is_as_found(name, now[name])}
+        names = self._seeding(now).of_start_up(differing(now, self.own) - self._seeded)
         salt = derive_seed(*checksums_of(self.own).values())  # No earlier job has gone to the same place.
-        self._move_programs([name for name in names if name in as_found or is_freshly_seeded(name, now[name])], salt)
+        self._move_programs(names, salt)
         self._seeded |= set(notes.pending) if notes.epoch_seed is not None else _NONE  # The saved run's did count.
         self.program.seed = torch.initial_seed()
         self.notes = notes._replace(pending=())
@@ -415,7 +283,7 @@ class DataGenerators:
         self._seeded = self._contested = _NONE
         self._came_from = {}
         if not is_first:  # A resumed run may not have started the loaders that ran in earlier epochs.
-            self.program.since = next(_clock)
+            self.program.since = next(clock)
 
     def take_over_again(self) -> None:
         """After the first look at a new loader, the real first epoch takes the generators over as the look did."""
@@ -436,7 +304,7 @@ class DataGenerators:
         if batches_before and (self._seeded or notes.streaks):
             # At the run's second batch there is only one step to judge by, so one seeding counts as a habit.
             is_only_step = batches_before == 1 and notes.before_epoch is None
-            seeded = {name: _HABIT if is_only_step or notes.streaks.get(name) else 1 for name in self._seeded}
+            seeded = {name: HABIT if is_only_step or notes.streaks.get(name) else 1 for name in self._seeded}
             streaks = {name: seeded.get(name, 0) for name in _joined(notes.streaks, seeded)}
             self.notes = notes._replace(streaks=streaks)
         elif not batches_before and notes.before_epoch is not None:
@@ -449,14 +317,14 @@ class DataGenerators:
     def _part_from_other_loaders(self) -> None:
         """Sets apart each generator that is yet to be drawn from, if a loader in mid-epoch has the same numbers."""
         program = self.program
-        others = _alive(_RUNNING) if self._taking else ()
+        others = alive(_RUNNING) if self._taking else ()
         beside = [each.own for each in others if each.program is not program and each.ran_at > program.since]
         for name in sorted(self._taking):
             while any(is_close(name, own[name], self.own[name]) for own in beside if name in own):
                 if name == "torch":  # The shuffles stay as they would be.
                     self.notes = self.notes._replace(order=self.notes.order or self.own[name])
                 self.own = self.own | {name: elsewhere(name, self.own[name], 2)}
-        self.ran_at = next(_clock)
+        self.ran_at = next(clock)
         _RUNNING[id(self)] = self
 
     def leave_epoch(self) -> None:
@@ -484,7 +352,7 @@ class DataGenerators:
             return self.own | followed, self.notes_to_save()
         if self.is_steady and now == self.program.left and not self.notes.shared:
             return self.own, self.notes
-        seeded = self._seeded_in(now, is_new_epoch)
+        seeded = self._seeding(now).counted(is_new_epoch)
         own, notes = self._taken_over(now, seeded)
         if notes.shared:
             own = own | {name: now[name] for name in notes.shared}
@@ -502,29 +370,16 @@ class DataGenerators:
         self._to_share = _joined(self.notes.shared, self.notes.drawn)
         self._at_load = None
         self.is_steady = False
-        self.program.pending = {name: self.own[name] for name in self.own.keys() & self.notes.pending}
-        self.program.restored = _NONE
-        self.program.moves = {}
-        self.program.loaded = self.own, self.notes
+        self.program.note_load(self.own, self.notes)
         if notes is not None:
-            _LOADED[id(self.program)] = self.program
             self._at_load = self.program.generators.read()
             self.program.seed = notes.seed
             self.program.note(self._at_load)
 
 
-def _alive(registry: weakref.WeakValueDictionary[int, T]) -> list[T]:
-    """Another thread may be changing it."""
-    return [each for reference in registry.valuerefs() if (each := reference()) is not None]
-
-
 def _drawn_from(state: bytes, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
     generator = generator_at(state)
     return make(generator), TorchGenerator(generator).read()
-
-
-def _differing(states: States, others: States) -> Names:
-    return frozenset([name for name, state in states.items() if state != others.get(name)])
 
 
 def _joined(*groups: Iterable[str]) -> tuple[str, ...]:

@@ -28,8 +28,9 @@ from ..checkpoint.generators import (
 )
 from ..checkpoint.records import RngState, of_fields
 from ..probing import attribute
-from .data_generators import DataGenerators, ProgramMoment, ProgramSide
+from .data_generators import DataGenerators
 from .private_generators import MainPrivateGenerators
+from .program_side import ProgramMoment, ProgramSide
 from .settings import Settings
 
 T = TypeVar("T")
