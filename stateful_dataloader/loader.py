@@ -256,10 +256,12 @@ class StatefulDataLoader(DataLoader[T_co]):
     def peek(self) -> Any:
         """The next batch. Nothing changes, the program's generators included.
 
-        The loop gets it too, unless you meanwhile seed, or change something that it depends on. This resumes a copy
-        of the loader, with workers of its own. In mid-epoch, workers and a stream or sampler without state make the
-        batch early instead. A stream that can be read only once cannot be peeked at. A subclass's `__iter__` begins
-        anew in the copy, so it lacks what the running one has counted or read ahead.
+        The loop gets it too, unless you meanwhile seed, or change a state that it depends on. In mid-epoch the
+        batch is made early. Between epochs, for a subclass with its own iterator, and where a sampler or a dataset
+        without workers has state, this resumes a copy of the loader, with workers of its own.
+
+        A stream that can be read only once cannot be peeked at. A subclass's `__iter__` begins anew in the copy, so it
+        lacks what the running one has counted or read ahead.
         """
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader

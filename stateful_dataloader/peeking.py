@@ -1,8 +1,8 @@
 """Gets a loader's next batch and changes nothing.
 
-A *copy* of the loader, on copies of the objects, resumes from this one's checkpoint and is iterated once, through its
-class's own `__iter__`. In mid-epoch that would have to start workers, or replay a stream or a sampler without state.
-There the running pass makes its next batch early instead, and *holds* it for the loop.
+In mid-epoch the running pass makes its next batch early, and *holds* it for the loop. That would show in a dataset or a
+sampler with state, and between epochs there is no pass to ask. There a *copy* of the loader, on copies of the objects,
+resumes from this one's checkpoint and is iterated once, through its class's own `__iter__`.
 
 Objects with state that cannot be copied are the exception. Between epochs they are run, and then restored.
 """
@@ -15,12 +15,11 @@ import io
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from .checkpoint.fingerprint import fingerprint
 from .checkpoint.generators import GlobalGenerators
 from .engine.controller import Controller
 from .engine.copies import copy_of, light_copy_of, throwaway
+from .engine.findings import GLOBAL_GENERATORS
 from .engine.iterator import LoaderIterator
 from .engine.order import batching_of
 from .engine.settings import Settings
@@ -66,7 +65,7 @@ def peek(loader: Peeking) -> Any:
     names = controller.objects.names()
     must_copy = controller.objects.has_state_here(loader.settings)
     with throwaway({}) as copies:
-        wants_copy = running is None or must_copy or _is_better_copied(loader)
+        wants_copy = running is None or must_copy
         failure = _copy_objects(loader, copies) if wants_copy else None
         if running is not None and (failure or not wants_copy) and (delivery := running.peek()) is not None:
             # The loop is to get it too, and unchanged. A tensor with a gradient's history cannot be copied.
@@ -98,14 +97,6 @@ def _refusal(name: str) -> Iterator[Any]:
     yield
 
 
-def _is_better_copied(loader: Peeking) -> bool:
-    """A held batch would miss a change to a dataset without workers, or the draw that ends a `generator=`'s epoch."""
-    settings = loader.settings
-    if settings.is_stream or batching_of(settings).seekable is None:
-        return False
-    return not settings.num_workers or loader.controller.rng.given.global_name is not None
-
-
 def _fingerprint_again(loader: Peeking) -> int:
     with throwaway({}) as copies:
         _copy_objects(loader, copies)
@@ -118,7 +109,7 @@ def _copy_objects(loader: Peeking, copies: dict[int, Any]) -> Exception | None:
     objects = loader.controller.objects
     whole = settings.dataset, settings.collate_fn, settings.generator, *settings.samplers.values()
     made = {id(loader.loader): loader.loader}  # A method of the loader may be its `collate_fn`.
-    made[id(torch.default_generator)] = torch.default_generator
+    made |= {id(each): each for each in GLOBAL_GENERATORS}  # as behind a held `random.uniform`
     is_changed = objects.dataset.has_state() or objects.epochs.reach_dataset()
     try:
         if settings.num_workers and not is_changed:  # Each worker copies it.

@@ -33,6 +33,7 @@ T = TypeVar("T")
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _FEW = 1024
+_NEVER_FINALIZED: list[object] = []
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
 
 
@@ -70,8 +71,10 @@ def throwaway(made: dict[int, Any]) -> Iterator[dict[int, Any]]:
     finally:
         for original, each in made.items():
             if id(each) != original and type(getattr(type(each), "__del__", None)) is types.FunctionType:
-                with contextlib.suppress(TypeError):  # Its class cannot be derived from.
+                try:
                     object.__setattr__(each, "__class__", _without_finalizer(type(each)))
+                except TypeError:  # Its class cannot be derived from.
+                    _NEVER_FINALIZED.append(each)
 
 
 @by_class

@@ -333,6 +333,8 @@ class DataGenerators:
     def end_epoch(self) -> None:
         if self._at_load is not None:  # It was loaded with no batch left.
             self._came_from = {}
+        elif self.program.pending:
+            self.program.forget_moves()
         self._use_up_seeding()
         if self._seeded:  # after the last batch, as in a loop that takes its batches from `cycle()`
             streaks = {name: self.notes.streaks.get(name, 0) for name in _joined(self.notes.streaks, self._seeded)}

@@ -165,6 +165,9 @@ class Epoch(Iterator[Any]):
         is_shared = self._runs_users_code and data is not None and (data.notes.shared or not data.program.may_swap)
         if is_shared or scheduler.has_lost_workers:
             return None
+        reader = scheduler.reader
+        if self.rng.given.global_name and reader and not (reader.may_run_ahead() or reader.state.overrun):
+            return None  # The sampler's last draw moves the program's generator too, and cannot be held.
         with self.rng.kept():
             self.rng.heed(is_new_epoch=False)
             before = self.rng.read()

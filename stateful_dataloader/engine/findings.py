@@ -20,7 +20,7 @@ Test = Callable[[object], bool]
 
 _PROGRAM = (DataLoader, torch.optim.Optimizer)
 _GLOBAL_FUNCTIONS: tuple[Any, ...] = (random.random, np.random.normal)
-_GLOBAL_GENERATORS = (*(function.__self__ for function in _GLOBAL_FUNCTIONS), torch.default_generator)
+GLOBAL_GENERATORS = (*(function.__self__ for function in _GLOBAL_FUNCTIONS), torch.default_generator)
 _LIMITS = f"{MAX_OBJECTS:,} objects, {MAX_DEPTH} levels and {MAX_ITEMS:,} items of a container"
 
 
@@ -107,7 +107,7 @@ class _Sorter:
 def _is_global_generator(generator: Any) -> bool:
     numpy_random: Any = np.random  # Some releases leave `get_bit_generator` out of their type stubs.
     is_numpys = getattr(generator, "bit_generator", generator) is numpy_random.get_bit_generator()
-    return is_numpys or any(generator is each for each in _GLOBAL_GENERATORS)
+    return is_numpys or any(generator is each for each in GLOBAL_GENERATORS)
 
 
 def _kind_of(generator: Any) -> str | None:

@@ -79,6 +79,11 @@ class ProgramSide:
                 side.pending = side.pending | {name: after}
                 side.moves = side.moves | {before: after}
 
+    def forget_moves(self) -> None:
+        """A loader that runs to its end before another has begun, as for a validation, was not zipped with it."""
+        for side in () if self.is_copy else alive(_LOADED):
+            side.moves = {}
+
     def write(self, states: States) -> None:
         self.generators.write(states)
         self.note(states)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -44,31 +45,30 @@ def test_a_copy_does_not_run_the_datasets_finalizer(workers, tmp_path):
     assert dataset.path.exists()
 
 
-def test_the_loop_sees_a_change_that_is_made_to_the_dataset_after_a_peek():
-    class Shifted(data.Numbers):
-        shift = 0
+def test_in_mid_epoch_a_sample_is_loaded_once():
+    class Scaled(data.Numbers):
+        rows = torch.full((3, 1), 255.0)
 
         def __getitem__(self, index):
-            return index + self.shift
+            return self.rows[index].div_(255)
 
-    loader, found = DataLoader(Shifted(3), None), []
-    for sample in loader:
-        found.append(sample)
-        loader.peek()
-        loader.dataset.shift += 100
-    assert found == [0, 101, 202]
+    batches = iter(loader := DataLoader(Scaled(3), None))
+    next(batches)
+    assert loader.peek().tolist() == [1]
+    assert plain(batches) == [[1], [1]]
 
 
-def test_a_peek_before_a_break_makes_no_generator():
-    def run(peeks):
-        seed_all(0)
-        loader = DataLoader(ConcatDataset([Lazy(4), Lazy(4)]), 2)
-        iterator = iter(loader)
-        take(iterator, 2), peeks and loader.peek()
-        del iterator
-        return plain(loader)
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("uniform", [random.uniform, np.random.uniform])
+def test_a_copy_draws_from_the_global_generator_behind_a_held_function(uniform, seed):
+    class Holding(data.Numbers):
+        def __getitem__(self, index):
+            return self.uniform(0, 1)
 
-    assert run(True) == run(False)
+    loader = DataLoader(Holding(4), 2, seed=seed)
+    loader.dataset.uniform = uniform
+    plain(loader)
+    assert loader.peek().tolist() == plain(loader)[0]
 
 
 class Widening:

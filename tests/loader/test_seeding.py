@@ -213,6 +213,19 @@ def test_the_start_up_seed_is_known_at_the_first_epochs_end_though_a_look_came_f
     assert run(state)[0][0] == expected
 
 
+def test_a_validation_after_the_load_changes_no_batch_of_a_run_that_seeded_before_it_saved():
+    seed_all(0)
+    train, validation = noisy(), noisy()
+    plain(train), plain(validation)
+    seed_all(1)
+    states = train.state_dict(), validation.state_dict()
+    expected = plain(train)
+    seed_all(0)
+    train, validation = (resumed(noisy(), state) for state in states)
+    plain(validation)
+    assert plain(train) == expected
+
+
 def test_seed_takes_the_place_of_torchs_global_generator():
     def build():
         sampler = torch.utils.data.RandomSampler(range(12), generator=torch.default_generator)
