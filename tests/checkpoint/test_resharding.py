@@ -241,6 +241,9 @@ def check_streamed_job(job, sizes, read, buffer_size, persistent, **options):
 
     found, _, state = run_job(job, build)
     assert sorted(found) == list(range(sum(sizes)))
+    if resumed(build(0, 2, 0, 2), state).epoch == 0:  # New ranks cannot tell that none of the others has a batch left.
+        rest, state = run_ranks(lambda *ranks: build(*ranks, 0, 2), 2, state)
+        assert rest == [[], []]
     following, _ = run_ranks(lambda *ranks: build(*ranks, 0, 2), 2, state)
     assert sorted(flat(following)) == list(range(sum(sizes)))
 

@@ -136,7 +136,7 @@ def within_the_rules(script):
     if script.loop == "capped set_epoch":  # One batch, and then a later epoch, is a cap that is met at once.
         script = script._replace(looks_first=False)
     if script.loop == "capped epochs" and (script.dataset == "rewinding" or script.order == "stateful"):
-        script = script._replace(looks_in_each_epoch=False)  # An epoch may be empty, as under torch.
+        script = script._replace(looks_first=False, looks_in_each_epoch=False)  # An epoch may be empty, as under torch.
     if script.loop == "cycle":
         script = script._replace(seeds_epochs=None)
     if script.loop == "capped epochs":  # After a resume on the cap, its one batch would be taken for a look.
