@@ -294,6 +294,7 @@ class Controller:
             self.objects.poll()
             status = self._status.loaded(checkpoint, is_unused)
             self._passes.overtake_all_but(epoch)
+            self._unsaved_passes = set()
         except BaseException:
             self._status = self._status.serving(entry_before)
             raise
@@ -302,7 +303,6 @@ class Controller:
         self._starter = self._signature = self._mark = self._is_empty = None
         self._has_looped = False
         self._variant = self._looks = 0
-        self._unsaved_passes = set()
         self._current = epoch
         self._status = status
         self.loads += 1
