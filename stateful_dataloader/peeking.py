@@ -3,13 +3,10 @@
 In mid-epoch the running pass makes its next batch early, and *holds* it for the loop. That would show in a dataset or a
 sampler with state, and between epochs there is no pass to ask. There a *copy* of the loader, on copies of the objects,
 resumes from this one's checkpoint and is iterated once, through its class's own `__iter__`.
-
-Objects with state that cannot be copied are the exception. Between epochs they are run, and then restored.
 """
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import io
 from collections.abc import Callable, Iterator
@@ -18,7 +15,7 @@ from typing import Any, NamedTuple
 from .checkpoint.fingerprint import fingerprint
 from .checkpoint.generators import GlobalGenerators
 from .engine.controller import Controller
-from .engine.copies import copy_of, light_copy_of, throwaway
+from .engine.copies import copies_of_handles, copy_of, light_copy_of, throwaway
 from .engine.findings import GLOBAL_GENERATORS
 from .engine.iterator import LoaderIterator
 from .engine.order import batching_of
@@ -65,14 +62,13 @@ def peek(loader: Peeking) -> Any:
     names = controller.objects.names()
     must_copy = controller.objects.has_state_here(loader.settings)
     with throwaway({}) as copies:
-        wants_copy = running is None or must_copy
-        failure = _copy_objects(loader, copies) if wants_copy else None
-        if running is not None and (failure or not wants_copy) and (delivery := running.peek()) is not None:
+        failure = _copy_objects(loader, copies) if must_copy else None
+        if running is not None and (failure or not must_copy) and (delivery := running.peek()) is not None:
             # The loop is to get it too, and unchanged. A tensor with a gradient's history cannot be copied.
             return unless_it_raises(delivery.batch, copy.deepcopy, delivery.batch)
-        if must_copy and failure is not None:
-            return _from_real_objects(loader, copies, failure)
-        if not wants_copy:
+        if failure is not None:
+            raise StateError(_UNCOPYABLE.format(failure)) from failure
+        if not must_copy:
             _copy_objects(loader, copies)
         batch = _from_twin(loader, copies)
     role = _role_without_state(loader)
@@ -103,13 +99,14 @@ def _fingerprint_again(loader: Peeking) -> int:
         return fingerprint(_from_twin(loader, copies))
 
 
-def _copy_objects(loader: Peeking, copies: dict[int, Any]) -> Exception | None:
+def _copy_objects(loader: Peeking, copies: dict[int, Any], with_handles: bool = False) -> Exception | None:
     """Adds those that running would change to `copies`. If they cannot be copied, each stands in for itself."""
     settings = loader.settings
     objects = loader.controller.objects
     whole = settings.dataset, settings.collate_fn, settings.generator, *settings.samplers.values()
     made = {id(loader.loader): loader.loader}  # A method of the loader may be its `collate_fn`.
     made |= {id(each): each for each in GLOBAL_GENERATORS}  # as behind a held `random.uniform`
+    made |= copies_of_handles(whole) if with_handles else {}
     is_changed = objects.dataset.has_state() or objects.epochs.reach_dataset()
     try:
         if settings.num_workers and not is_changed:  # Each worker copies it.
@@ -120,7 +117,9 @@ def _copy_objects(loader: Peeking, copies: dict[int, Any]) -> Exception | None:
             light_copy_of(whole, settings.dataset, made)
     except Exception as error:
         with throwaway(made):
-            copies.update({id(each): each for each in whole})
+            if not with_handles:
+                return _copy_objects(loader, copies, with_handles=True)
+        copies.update({id(each): each for each in whole})
         return error
     copies.update(made)
     return None
@@ -141,18 +140,6 @@ def _from_twin(loader: Peeking, copies: dict[int, Any]) -> Any:
         finally:
             twin.controller.close(kills=False)
     raise ValueError("there is no batch to peek at: the next epoch is empty. Check the dataset and drop_last")
-
-
-def _from_real_objects(loader: Peeking, copies: dict[int, Any], failure: Exception) -> Any:
-    """Objects with state that cannot be copied. Only after a load or between epochs does a state put them back."""
-    controller = loader.controller
-    checkpoint = controller.checkpoint(loader.settings)
-    if not (checkpoint.state.finished or controller.is_loaded):
-        raise StateError(_UNCOPYABLE.format(failure)) from failure
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(controller.rng.kept())
-        undo.callback(controller.restore, loader.settings, checkpoint, {})
-        return _from_twin(loader, copies)
 
 
 def _role_without_state(loader: Peeking) -> str | None:

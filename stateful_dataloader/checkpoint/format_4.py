@@ -49,6 +49,7 @@ _DATA_RNG = Record(
     before_epoch=("before_epoch", OrNone(_NAMES)),
     streaks=("streaks", IfAny(ByName(COUNT))),
     pending=("pending", IfAny(_NAMES)),
+    seeded=("seeded", IfAny(ByName(BYTES))),
     drawn=("drawn", IfAny(_NAMES)),
     shared=("shared", IfAny(_NAMES)),
     order=("order", IfAny(BYTES)),

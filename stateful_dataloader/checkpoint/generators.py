@@ -351,10 +351,15 @@ class GlobalGenerators(GeneratorSet):
         return python.raw, numpy.raw, head.raw
 
 
+def initial_seed_of(state: bytes) -> int:
+    """What `torch.initial_seed()` gives in this state of torch's generator."""
+    return int.from_bytes(state[:8], "little")
+
+
 def is_freshly_seeded(name: str, state: bytes) -> bool:
     """Whether a global generator in this state has given no number since it was seeded."""
     if name == "torch":
-        return state == _fresh_state("cpu", int.from_bytes(state[:8], "little"))
+        return state == _fresh_state("cpu", initial_seed_of(state))
     first, second = struct.unpack_from("<II", state)
     if name == "numpy" and second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:  # by one number
         return True

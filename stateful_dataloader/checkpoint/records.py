@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..ranks import Rank
 from .frozen import Frozen
-from .generators import States, derive_seed
+from .generators import States, derive_seed, initial_seed_of
 from .worker_state import WorkerState
 
 DatasetKind = Literal["map-style", "iterable"]
@@ -146,23 +146,33 @@ class EpochState(NamedTuple):
 class DataRng(NamedTuple):
     """What goes with the data's own three generators. The names in it are "python", "numpy" and "torch"."""
 
-    # torch's `initial_seed()`:
+    # torch's `initial_seed()` at several moments. To seed with one of these again is to give no new number.
     built_seed: int | None = None  # as the run's loader was built
     first_seed: int | None = None  # as its first epoch began
     epoch_seed: int | None = None  # as its last epoch began
     seed: int = 0  # at the last takeover
 
-    # Checksums of the program's generators:
+    # Checksums of the program's generators. One that stands there again has been seeded with the same number.
     first_found: dict[str, int] = {}  # noqa: RUF012 - as the first epoch began
     found: dict[str, int] = {}  # noqa: RUF012 - as the last epoch began
     came_from: dict[str, int] = {}  # noqa: RUF012 - at the last batch before that
 
+    # Where the run seeds, which decides whether seeding after a load counts:
     before_epoch: tuple[str, ...] | None = None  # those seeded before the last epoch; None for the first
     streaks: dict[str, int] = {}  # noqa: RUF012 - of those seeded in mid-epoch, before how many of the last 2 steps
-    pending: tuple[str, ...] = ()  # They were yet to be taken over, and are saved as the program's stood.
+
+    # Takeovers that were still to come:
+    pending: tuple[str, ...] = ()  # all of them. Unless one is in `seeded`, the data's state is the program's.
+    seeded: States = {}  # noqa: RUF012 - the program's, where it had seeded since the loader last ran
+
     drawn: tuple[str, ...] = ()  # The data has drawn from them, so the program's side has moved elsewhere.
     shared: tuple[str, ...] = ()  # The data has drawn from the program's side, in another thread.
     order: bytes | None = None  # a generator for torch's own draws, where those cannot come from the data's
+
+    @property
+    def last_seed(self) -> int:
+        """The last number that the run gave `torch.manual_seed`."""
+        return initial_seed_of(self.seeded["torch"]) if "torch" in self.seeded else self.seed
 
 
 class RngState(NamedTuple):

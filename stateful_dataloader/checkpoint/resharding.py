@@ -42,7 +42,9 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
     saved = first.rng.generators
     given = {name: saved[name] for name in saved if not (name in GLOBAL_NAMES or is_private(name))}
     data = first.rng.data  # The order of later epochs stays the same on all ranks.
-    data = data and data._replace(order=data.order or saved.get("torch"), drawn=(), shared=())
+    if data is not None:
+        order = data.seeded.get("torch") or data.order or saved.get("torch")
+        data = data._replace(order=order, seed=data.last_seed, seeded={}, drawn=(), shared=())
     rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
     may_end_apart = loader.is_stream or bool(here.unpadded and rest)
     left = first.left and Left(first.left.is_over, is_among_ranks=first.left.is_among_ranks or may_end_apart)

@@ -9,7 +9,7 @@ from ..probing import has_method
 from ..protocols import checks_state
 from .checksums import agrees
 from .destination import Destination
-from .generators import GLOBAL_NAMES, checksums_of, elsewhere, is_private
+from .generators import GLOBAL_NAMES, States, checksums_of, elsewhere, is_private
 from .partitions import repartition
 from .records import Checkpoint, EpochState, Saved, Signature
 from .remaining import RankSlice
@@ -117,7 +117,8 @@ def _was_seeded_alike(checkpoint: Checkpoint, loader: Destination) -> bool:
     if data is None or data.built_seed is None or loader.generators:
         return False
     at_build, now = loader.seeds
-    return now in (data.first_seed, data.seed) and (at_build == data.built_seed or data.built_seed != data.first_seed)
+    was_built_alike = at_build == data.built_seed or data.built_seed != data.first_seed
+    return was_built_alike and now in (data.first_seed, data.last_seed)
 
 
 def _as_this_ranks(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
@@ -127,8 +128,12 @@ def _as_this_ranks(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     first = rng.data.first_found or checksums_of(rng.generators)
     alike = {name for states in loader.globals_at for name, _ in checksums_of(states).items() & first.items()}
     apart = GLOBAL_NAMES.intersection(rng.generators) - {"torch", *alike, *(rng.data.before_epoch or ())}
-    generators = rng.generators | {name: elsewhere(name, rng.generators[name], loader.signature.rank) for name in apart}
-    return checkpoint._replace(state=checkpoint.state._replace(waiting=()), rng=rng._replace(generators=generators))
+
+    def set_apart(states: States) -> States:
+        return states | {name: elsewhere(name, states[name], loader.signature.rank) for name in apart & states.keys()}
+
+    rng = rng._replace(generators=set_apart(rng.generators), data=rng.data._replace(seeded=set_apart(rng.data.seeded)))
+    return checkpoint._replace(state=checkpoint.state._replace(waiting=()), rng=rng)
 
 
 def _may_have_run_out(checkpoint: Checkpoint) -> bool:

@@ -67,6 +67,10 @@ _MADE_BY_LOOK = (
     "This resume is not exact, because the batch that was looked at after the load made the generator {0}, which "
     "cannot be set back. Look with loader.peek()."
 )
+_NEVER_READ = (
+    "This resume may not be exact: zip() ended before it asked this loader for a batch, so its stream or sampler may "
+    "apply the loaded position to the next epoch. Use zip(a, b, strict=True) or zip(a, b.cycle())."
+)
 _SPOILT = (
     "no checkpoint can be taken in this epoch: another iterator has read the {0} meanwhile, and a {0} whose "
     "state_dict() is its own has one position for both. Give the other pass a loader and a {0} of its own"
@@ -284,11 +288,11 @@ class Controller:
         try:
             if entry_before is None:
                 self._serve_entry(settings)
-            self.restore(settings, checkpoint, chosen)
+            self._restore(settings, checkpoint, chosen)
             was_running = any(epoch.is_running for epoch in self._passes)
             self._stop_epochs()
             if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
-                self.restore(settings, checkpoint, chosen)
+                self._restore(settings, checkpoint, chosen)
             self.warn.forget()
             rng.load(checkpoint.rng)
             self.objects.poll()
@@ -309,14 +313,14 @@ class Controller:
         if skip_finished_epoch and loaded.may_be_used_up:
             self._pass_over_if_empty(settings)
 
-    def restore(self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
+    def _restore(self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
         """Only the objects in this process."""
         restore_objects(checkpoint, chosen, self.objects, self._assembly(settings, self.rng.fork()))
 
     def _restore_what_ran(self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
         """No pass changes the dataset that workers are copies of."""
         state = checkpoint.state._replace(config=checkpoint.state.config._replace(main_dataset_state=None))
-        self.restore(settings, checkpoint._replace(state=state), chosen)
+        self._restore(settings, checkpoint._replace(state=state), chosen)
 
     def legacy(self, settings: Settings) -> Legacy:
         if not self.is_loaded:
@@ -487,6 +491,21 @@ class Controller:
         if not epoch.is_followed and epoch is self.current:
             self._follow(epoch)
         epoch.drop()
+
+    def drop_from_zip(self, ticket: Ticket, given: int) -> None:
+        """An iterator was dropped after `given` batches, because one that it ran beside had ended. It was a loop."""
+        current = self._current
+        loaded = self._loaded
+        if ticket != self._status.newest or current.given != given:
+            return
+        self._mark = None
+        if loaded is not None and self._is_inside_loaded() and not loaded.left:
+            left = capture.left_at(current, current.status.state, True, self.objects)
+            self._loaded = loaded._replace(checkpoint=loaded.checkpoint._replace(left=left))
+            dataset = self.objects.dataset
+            has_position = current.settings.is_stream and dataset.has_own_state() and not dataset.starts_afresh()
+            if left.sampler or (left.dataset and has_position):
+                self.warn(_NEVER_READ)
 
     def end(self, epoch: Epoch) -> None:
         """An iterator has met the end of `epoch`."""
@@ -792,7 +811,7 @@ class Controller:
         self.rng.undo_resume()
         self.objects.epochs.lift()
         if entry.state.finished:
-            self.restore(settings, entry, self.objects.epochs.changed_by_user())
+            self._restore(settings, entry, self.objects.epochs.changed_by_user())
             self.rng.private.load(entry.rng.generators)
             self.rng.write(entry.rng.generators)
         self._status = self._status.serving(None)

@@ -11,10 +11,12 @@ import contextlib
 import copy
 import functools
 import gc
+import io
 import mmap
 import os
 import re
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +26,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from ..probing import by_class
+from ..probing import by_class, unless_it_raises
 from ..transport.tensors import is_plain
 
 T = TypeVar("T")
@@ -32,6 +34,8 @@ T = TypeVar("T")
 # `deepcopy` does not look into these either, and they lead to the whole program.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_LOCKS = type(threading.Lock()), type(threading.RLock())
+_FILES = io.TextIOWrapper, io.BufferedReader
 _FEW = 1024
 _NEVER_FINALIZED: list[object] = []
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
@@ -63,6 +67,23 @@ def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None)
     return copy_of(whole, _parts_that(lambda part: id(part) in (made or ()) or _holds_samples(part), dataset), made)
 
 
+def copies_of_handles(whole: object) -> dict[int, Any]:
+    """For what `deepcopy` refuses: a lock is shared, and a file that is being read is opened again."""
+    copies = {}
+    for part in _parts_that(lambda part: type(part) in (*_LOCKS, *_FILES), whole):
+        copies[id(part)] = part if type(part) in _LOCKS else unless_it_raises(None, _opened_again, part)
+    return {key: each for key, each in copies.items() if each is not None}
+
+
+def _opened_again(file: Any) -> Any:
+    if file.mode not in ("r", "rb") or not os.path.isfile(os.fsdecode(file.name)):
+        return None
+    position = file.tell()
+    again = open(file.name, file.mode, encoding=getattr(file, "encoding", None), errors=getattr(file, "errors", None))  # noqa: SIM115
+    again.seek(position)
+    return again
+
+
 @contextlib.contextmanager
 def throwaway(made: dict[int, Any]) -> Iterator[dict[int, Any]]:
     """For copies that are used once. Their `__del__` never runs: it may remove files that the originals need."""
@@ -70,6 +91,8 @@ def throwaway(made: dict[int, Any]) -> Iterator[dict[int, Any]]:
         yield made
     finally:
         for original, each in made.items():
+            if type(each) in _FILES and id(each) != original:
+                each.close()
             if id(each) != original and type(getattr(type(each), "__del__", None)) is types.FunctionType:
                 try:
                     object.__setattr__(each, "__class__", _without_finalizer(type(each)))

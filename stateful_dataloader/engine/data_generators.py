@@ -24,9 +24,9 @@ complicate the picture.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -42,10 +42,12 @@ from ..checkpoint.generators import (
     differing,
     elsewhere,
     generator_at,
+    initial_seed_of,
     is_close,
     is_freshly_seeded,
 )
-from ..checkpoint.records import DataRng
+from ..checkpoint.records import DataRng, EpochState
+from ..errors import logger
 from .program_side import ProgramSide, alive, clock
 from .seeding import HABIT, Seeding
 
@@ -53,6 +55,11 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _NONE: Names = frozenset()
+_DRAWN_SINCE_LOAD = (
+    "This state was saved before the loader's first batch, or just after seeding, and the program has drawn random "
+    "numbers since the load. If the saved run drew there too, the batches now differ from its own. To be exact, "
+    "restore the program's generators as well, or save after a batch."
+)
 
 _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()  # in mid-epoch, by id
 
@@ -70,6 +77,8 @@ class DataGenerators:
         self._seeded = _NONE  # by the program, since the last batch
         self._came_from: States = {}  # where those that it has moved since then stood
         self._at_load: States | None = None  # the program's, until the first batch after a load
+        self._uses_stand_ins = False  # until the first batch after a load
+        self._doubted = _NONE  # They have stand-ins, and the program has drawn from the real ones since the load.
         # Written into the program's if the first batch after a load is fetched on a thread that may not swap.
         self._to_share: tuple[str, ...] = ()
         self._contested = _NONE  # The program draws from them between two batches.
@@ -82,7 +91,7 @@ class DataGenerators:
     def imitate(self, other: DataGenerators) -> None:
         """Become like another loader's, and judge the program's seeding as that would."""
         program = self.program
-        vars(program).update(vars(other.program), changes=Counter(), is_copy=True)
+        program.imitate(other.program)
         vars(self).update(vars(other), program=program)
 
     def set_apart(self, salt: int) -> None:
@@ -145,8 +154,8 @@ class DataGenerators:
             self.notes = self.notes._replace(drawn=_joined(self.notes.drawn, first))
             self._taking -= first
             self._move_programs(first)
-            for name in first.intersection(self.program.pending):
-                self.program.move_pending(name, before[name], elsewhere(name, before[name]))
+            for name in first:
+                self.program.move_stand_in(name, functools.partial(elsewhere, name))
 
     def _run_shared(self, action: Callable[[T], U], argument: T) -> U:
         program = self.program
@@ -181,7 +190,7 @@ class DataGenerators:
         if order is not None:
             self.notes = self.notes._replace(order=after)
             _, after = _drawn_from(self.own["torch"], make)
-        self.program.move_pending("torch", self.own["torch"], after)
+        self.program.move_stand_in("torch", lambda state: _drawn_from(state, make)[1])
         self.own = self.own | {"torch": after}
         return made, before
 
@@ -210,26 +219,44 @@ class DataGenerators:
         """Before the loader runs any of the data's code: take over each generator that the program has seeded."""
         program = self.program
         now = program.generators.read()
-        if self._at_load is not None:
-            program.look_for_restored(now)
-            self._taking |= program.restored.intersection(self.notes.pending)
-            while any(state in program.moves for state in self.own.values()):
-                self.own = {name: program.moves.get(state, state) for name, state in self.own.items()}
         changed = _NONE if now == program.left else differing(now, program.left)
         seeded = self._seeding(now).counted(is_new_epoch) if changed or self._at_load else _NONE
-        self.own, self.notes = self._taken_over(now, seeded)
+        if self._at_load is not None and now["torch"] == self.own.get("torch"):  # restored, and no new seeding
+            seeded -= {"torch"}
+        if self._at_load is None or "torch" in seeded:
+            program.seed = torch.initial_seed()
+        if self._at_load is not None:
+            seeded |= self._heed_stand_ins(now, seeded, self._at_load)
+        self.own, self.notes = self._taken_over(self._as_in_saved_run(now), seeded)
         self._taking |= seeded
         self._seeded |= seeded
         if changed:
             self._came_from = {name: program.left.get(name, b"") for name in changed} | self._came_from
         if not (is_new_epoch or self._taking or self._at_load):
             self._contested |= changed
-        if self._at_load is None or "torch" in seeded:
-            program.seed = torch.initial_seed()
         for name in changed:
             program.changes[name] += 1
         program.note(now)
         self.is_steady = False
+
+    def _heed_stand_ins(self, now: States, seeded: Names, at_load: States) -> Names:
+        """Returns those that the saved run had seeded before it saved."""
+        program = self.program
+        program.meet_stand_ins(now, seeded, self.own)
+        unmoved = {each.name for each in program.stand_ins if each.state == each.saved}
+        self._doubted |= {name for name in differing(now, at_load) & unmoved if not is_freshly_seeded(name, now[name])}
+        still_seeded = frozenset(self._still_seeded(self._as_in_saved_run(now)))
+        self.notes = self.notes._replace(seeded={})
+        return still_seeded
+
+    def _still_seeded(self, now: States) -> States:
+        """Of the saved run's seeding, what shows even though another loader may have moved the generator since."""
+        notes = self.notes
+        has_new_seed = {"torch": initial_seed_of(now["torch"]) != notes.seed}
+        return {name: now[name] for name, state in notes.seeded.items() if now[name] == state or has_new_seed.get(name)}
+
+    def _as_in_saved_run(self, now: States) -> States:
+        return now | self.program.standing_in() if self._uses_stand_ins else now
 
     def _seeding(self, now: States) -> Seeding:
         return Seeding(now, self.program, self.notes, self._came_from, self._at_load)
@@ -240,11 +267,11 @@ class DataGenerators:
             return self.own, self.notes
         notes = self.notes._replace(drawn=_joined(set(self.notes.drawn) - taken))
         if "torch" in taken:
-            notes = notes._replace(seed=torch.initial_seed())
+            notes = notes._replace(seed=initial_seed_of(now["torch"]))
         if "torch" in seeded or ("torch" in taken and "torch" in self.own):
             notes = notes._replace(order=None)
         if notes.first_seed is None or (notes.epoch_seed is None and "torch" in taken):
-            notes = notes._replace(first_seed=torch.initial_seed(), built_seed=self.program.built_seed)
+            notes = notes._replace(first_seed=initial_seed_of(now["torch"]), built_seed=self.program.built_seed)
         return self.own | {name: now[name] for name in taken}, notes
 
     def _move_programs(self, names: Iterable[str], salt: int = 0) -> None:
@@ -260,7 +287,8 @@ class DataGenerators:
         names = self._seeding(now).of_start_up(differing(now, self.own) - self._seeded)
         salt = derive_seed(*checksums_of(self.own).values())  # No earlier job has gone to the same place.
         self._move_programs(names, salt)
-        self._seeded |= set(notes.pending) if notes.epoch_seed is not None else _NONE  # The saved run's did count.
+        if notes.epoch_seed is not None:  # The saved run's did count.
+            self._seeded |= self._taking.intersection(notes.pending)
         self.program.seed = torch.initial_seed()
         self.notes = notes._replace(pending=())
         self._at_load = None
@@ -270,8 +298,8 @@ class DataGenerators:
     def begin_epoch(self, is_first: bool) -> None:
         """After `heed`, and before the epoch's first draw."""
         # One that the program has not moved stands where the loader left it, as it will after any restore.
-        found = {name: self.program.left[name] for name in self._came_from.keys() | self._seeded}
-        found |= {name: self.own[name] for name in self.notes.pending}
+        left = self._as_in_saved_run(self.program.left)
+        found = {name: left[name] for name in self._seeded.union(self._came_from, self.notes.pending)}
         self._use_up_seeding()
         self.notes = self.notes._replace(
             epoch_seed=self.notes.seed,
@@ -296,8 +324,10 @@ class DataGenerators:
     def stop_taking(self) -> None:
         self._taking = _NONE
 
-    def end_step(self, batches_before: int) -> None:
-        """A batch of an epoch has been made."""
+    def end_step(self, batches_before: int, state: EpochState) -> None:
+        """A batch of an epoch has been made, which leads to `state`."""
+        if self._doubted:
+            self._log_doubt(state)
         self._use_up_seeding()
         self._part_from_other_loaders()
         notes = self.notes
@@ -312,7 +342,16 @@ class DataGenerators:
         self._taking = self._seeded = _NONE
         self._came_from = {}
         self._to_share = ()
+        self._uses_stand_ins = False
         self.is_steady = not any(self.notes.streaks.values())
+
+    def _log_doubt(self, state: EpochState) -> None:
+        """No state can tell what its run went on to draw, so this may be harmless and is no `ResumeWarning`."""
+        uses_torch = state.config.num_workers or (state.sampler and state.sampler.generator)
+        used = {*self.notes.drawn, "torch"} if uses_torch else self.notes.drawn
+        if self._doubted.intersection(used, self.program.standing_in()) and not self.program.is_copy:
+            logger.warning(_DRAWN_SINCE_LOAD)
+        self._doubted = _NONE
 
     def _part_from_other_loaders(self) -> None:
         """Sets apart each generator that is yet to be drawn from, if a loader in mid-epoch has the same numbers."""
@@ -328,18 +367,19 @@ class DataGenerators:
         _RUNNING[id(self)] = self
 
     def leave_epoch(self) -> None:
-        _RUNNING.pop(id(self), None)
+        if _RUNNING.pop(id(self), None):
+            for each in self.program.stand_ins:  # A loader that begins after this is not zipped with this one.
+                each.state = each.saved
 
     def end_epoch(self) -> None:
         if self._at_load is not None:  # It was loaded with no batch left.
             self._came_from = {}
-        elif self.program.pending:
-            self.program.forget_moves()
         self._use_up_seeding()
         if self._seeded:  # after the last batch, as in a loop that takes its batches from `cycle()`
             streaks = {name: self.notes.streaks.get(name, 0) for name in _joined(self.notes.streaks, self._seeded)}
             self.notes = self.notes._replace(streaks=streaks)
         self._taking = self._seeded = _NONE
+        self._uses_stand_ins = False
         self.leave_epoch()
 
     # Checkpoints:
@@ -348,17 +388,18 @@ class DataGenerators:
         """With any seeding that the next call would find. It changes nothing."""
         if self.program.is_swapped_out:
             return self.own, self.notes_to_save()
-        now = self.program.generators.read()
-        if self._at_load is not None and len(self.own) == 3:
-            followed = {name: now[name] for name in self.program.restored.intersection(self.notes.pending)}
-            return self.own | followed, self.notes_to_save()
-        if self.is_steady and now == self.program.left and not self.notes.shared:
+        real = self.program.generators.read()
+        if self.is_steady and real == self.program.left and not self.notes.shared:
             return self.own, self.notes
-        seeded = self._seeding(now).counted(is_new_epoch)
-        own, notes = self._taken_over(now, seeded)
-        if notes.shared:
-            own = own | {name: now[name] for name in notes.shared}
-        return own, notes._replace(pending=_joined(seeded, self._taking))
+        now = self._as_in_saved_run(real)
+        if self._at_load is not None and len(self.own) == 3:  # Whether seeding since then counts is not known yet.
+            own = self.own | {name: now[name] for name in self._taking.intersection(self.notes.pending)}
+            return own, self.notes_to_save()._replace(seeded=self._still_seeded(now))
+        seeded = self._seeding(real).counted(is_new_epoch)
+        own, notes = self._taken_over(now, seeded & self._taking)
+        own = own | {name: now[name] for name in notes.shared}
+        unheeded = {name: real[name] for name in sorted(seeded - self._taking)}
+        return own, notes._replace(pending=_joined(seeded, self._taking), seeded=unheeded)
 
     def notes_to_save(self) -> DataRng:
         return self.notes._replace(pending=_joined(self._seeded, self.notes.pending)) if self._seeded else self.notes
@@ -367,15 +408,18 @@ class DataGenerators:
         """A generator that `states` lacks is taken over. Without `notes`, this is as in a new loader."""
         self.own = {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
         self.notes = notes or DataRng()
-        self._taking = self._seeded = self._contested = _NONE
+        pending = self.own.keys() & self.notes.pending
+        self._taking = frozenset(pending - self.notes.seeded.keys())
+        self._seeded = self._contested = self._doubted = _NONE
         self._came_from = {}
         self._to_share = _joined(self.notes.shared, self.notes.drawn)
         self._at_load = None
+        self._uses_stand_ins = bool(pending)
         self.is_steady = False
-        self.program.note_load(self.own, self.notes)
+        self.program.stand_in_for({name: self.notes.seeded.get(name) or self.own[name] for name in pending})
         if notes is not None:
             self._at_load = self.program.generators.read()
-            self.program.seed = notes.seed
+            self.program.seed = notes.last_seed
             self.program.note(self._at_load)
 
 

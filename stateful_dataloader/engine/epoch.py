@@ -19,6 +19,7 @@ from ..checkpoint.records import EpochState, Waiting
 from ..errors import logger
 from ..protocols import is_stateful
 from .assembly import Assembly
+from .contents import MAX_ITEMS, Contents
 from .following import Pass
 from .history import History
 from .lifecycle import EpochStatus, Phase, Ticket
@@ -51,6 +52,7 @@ class _Held(NamedTuple):
     outcome: Delivery | Setback | None
     before: States
     after: States
+    contents: Contents | None  # of a map-style dataset without workers, which the trainer may yet change
 
 
 class Epoch(Iterator[Any]):
@@ -137,7 +139,7 @@ class Epoch(Iterator[Any]):
             self._check_length(delivery.state, self.settings.reported_length)
         data = self.rng.data
         if data is not None and not data.is_steady:
-            data.end_step(self.status.state.batches)
+            data.end_step(self.status.state.batches, delivery.state)
         if self.may_be_undone and not self.given:
             self.as_left = self.read_shared()
         if self._changes is not None:
@@ -175,7 +177,7 @@ class Epoch(Iterator[Any]):
                 with self._lock:
                     self.status = status._replace(state=self.present_state(status))
                     self.is_ahead = True
-                self._held = _Held(scheduler.next(), before, self.rng.read())
+                self._held = _Held(scheduler.next(), before, self.rng.read(), self._contents_here())
         held = self._held
         if held is None or not self._still_holds(held, before):
             return None
@@ -400,8 +402,17 @@ class Epoch(Iterator[Any]):
 
     # After a peek:
 
+    def _contents_here(self) -> Contents | None:
+        if self.settings.is_stream or self.status.state.config.num_workers:
+            return None
+        contents = Contents(self._objects.dataset.search.roots)
+        contents.note(longest=MAX_ITEMS)
+        return contents
+
     def _still_holds(self, held: _Held, now: States) -> bool:
-        """The program may have seeded, or drawn from a held generator, since."""
+        """The program may have seeded, drawn from a held generator or changed the dataset since."""
+        if held.contents is not None and held.contents.has_changed():
+            return False
         return all(now.get(name) == state for name, state in held.before.items() if held.after.get(name) != state)
 
     def _go_on_from(self, held: _Held) -> None:

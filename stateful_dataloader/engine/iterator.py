@@ -16,6 +16,7 @@ from ..errors import StateError
 from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import Ticket
+from .program_side import alive
 from .settings import Settings
 
 _WRAPPERS = 8  # objects between an `itertools.cycle` and this iterator
@@ -26,6 +27,10 @@ _CYCLED = (
     "cannot resume exactly: itertools.cycle(loader) would repeat the rest of the interrupted epoch for ever, and never "
     "the batches before it. Use loader.cycle(), which also shuffles each epoch anew"
 )
+
+
+# Iterators that were opened after a load, and have not been asked for a batch. `zip` opens all before it asks any.
+_unasked: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()
 
 
 class LoaderIterator(Iterator[Any]):
@@ -66,6 +71,8 @@ class LoaderIterator(Iterator[Any]):
                     # A cycle over a generator is older than this iterator, so `_claim` has missed it.
                     if epoch.first_status.state.batches and self._is_in_cycle(among_all=True):
                         raise StateError(_CYCLED)
+                    if self._zipped:
+                        self._end_zip(epoch.given)
                     raise StopIteration
                 self._epoch = None
         finally:
@@ -86,12 +93,14 @@ class LoaderIterator(Iterator[Any]):
             self._on_drop()
         self._settings = settings
         self._epoch = None
+        self._zipped: list[weakref.ref[LoaderIterator]] = []  # those that were unasked together with this one
         self._loads = self._controller.loads
         self._ticket, self._opened = self._controller.open(settings)
         if self._opened is not None:
             self._own(self._opened)
         else:
             self._collections = _count_collections()
+            _unasked[id(self)] = self
 
     def _go_on_from_load(self) -> None:
         has_begun = self._epoch is not None and self._epoch.given
@@ -103,6 +112,11 @@ class LoaderIterator(Iterator[Any]):
         self._open(self._settings)
 
     def _claim(self) -> Epoch:
+        if id(self) in _unasked:
+            zipped = alive(_unasked)
+            _unasked.clear()
+            for each in zipped:
+                each._zipped = [weakref.ref(other) for other in zipped if other._controller is not each._controller]
         if self._opened is None and self._controller.resumes_in_mid_epoch and self._is_in_cycle(among_all=False):
             raise StateError(_CYCLED)
         epoch = self._controller.claim(self._ticket, self._settings, self._opened)
@@ -110,6 +124,13 @@ class LoaderIterator(Iterator[Any]):
             self._own(epoch)
         self._epoch = epoch
         return epoch
+
+    def _end_zip(self, given: int) -> None:
+        """`zip` now drops the others. If a resume had left them one batch or none, they must not pass for looks."""
+        for other in [other for each in self._zipped if (other := each()) is not None]:
+            others_given = other._epoch.given if other._epoch else 0
+            if others_given in (given, given + 1):
+                weakref.finalize(other, other._controller.drop_from_zip, other._ticket, others_given).atexit = False
 
     def _is_in_cycle(self, among_all: bool) -> bool:
         """Looking among all objects takes 20 ms or more, so a resume first looks among those younger than this one."""

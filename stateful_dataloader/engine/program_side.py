@@ -1,32 +1,51 @@
 """What one loader knows of the program's side of the three global generators. `data_generators.py` has the other side.
 
-A state that was saved before a takeover has no numbers of the data's own yet. It holds the program's generator as it
-stood, which is then *pending*. Two zipped loaders that are saved just after `torch.manual_seed(1)` both hold the same:
+A state that was saved just before a takeover holds the program's generator as it stood. A load must not write that
+back, so a `StandIn` takes its place until the first batch. The takeover then goes just as it would have:
 
-    a.load_state_dict(saved_a), b.load_state_dict(saved_b)
-    next(iter(a))    # In the saved run this would have moved the program's generator before `b` took it over.
-    next(iter(b))    # So `b`'s pending one is moved alike. If the program has restored its own, `b` just takes that.
+    torch.manual_seed(1)
+    saved = a.state_dict(), b.state_dict()     # Neither has taken torch's over yet, so both hold the same.
+    ...
+    a.load_state_dict(saved[0]), b.load_state_dict(saved[1])    # They get one stand-in between them.
+    next(zip(a, b))                            # `a` takes it over and moves it, so `b` draws apart.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from ..checkpoint.generators import GlobalGenerators, Names, States, differing
-from ..checkpoint.records import DataRng
 
 T = TypeVar("T")
 
 clock = itertools.count()  # orders what different loaders do
-_LOADED: weakref.WeakValueDictionary[int, ProgramSide] = weakref.WeakValueDictionary()  # by id
+_STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()  # of all loaders, by id
+
+
+class StandIn:
+    """One of the program's generators in the run that was saved."""
+
+    def __init__(self, name: str, saved: bytes) -> None:
+        self.name = name
+        self.saved = saved
+        self.state = saved  # as the loaders have moved it since
+        self.is_needed = True  # until the program restores the real one, or seeds it as the saved run would have
+        _STAND_INS[id(self)] = self
+
+    @classmethod
+    def of(cls, name: str, saved: bytes) -> StandIn:
+        """That of another loader from the same checkpoint, if there is one."""
+        unused = (each for each in alive(_STAND_INS) if each.is_needed and each.state == each.saved == saved)
+        return next(unused, None) or cls(name, saved)
 
 
 class ProgramSide:
@@ -38,15 +57,12 @@ class ProgramSide:
         self.since = next(clock)  # Loaders that ran before this, as in an earlier run, are none of its concern.
         self.built_seed = self.seed = torch.initial_seed()
         self.at_build = self.generators.read()
-        self.loaded: object = None  # what a load gave the data
-        self.pending: States = {}  # the saved run's, where that had yet to take them over
-        self.restored: Names = frozenset()  # those of them that the program has been seen to have again
-        self.moves: dict[bytes, bytes] = {}  # that other loaders have made to those
-        self.is_copy = False  # made by `peek()`
+        self.stand_ins: list[StandIn] = []  # from the last load
+        self.is_copy = False  # It belongs to a loader that `peek()` made, which must not affect any other.
         self.left: States = {}  # as the loader last saw them
-        self.stamp: object = None  # of `left`
+        self.stamp: object = None  # a few bytes of `left`, which are quicker to compare
         self.changes: Counter[str] = Counter()  # how often the program has been seen to move each
-        self.is_swapped_out = False
+        self.is_swapped_out = False  # The data's code is running.
 
     @property
     def may_swap(self) -> bool:
@@ -55,34 +71,6 @@ class ProgramSide:
     def note(self, states: States) -> None:
         self.left = self.left | states
         self.stamp = self.generators.stamp()
-
-    def note_load(self, states: States, notes: DataRng) -> None:
-        self.loaded = states, notes
-        self.pending = {name: states[name] for name in states.keys() & notes.pending}
-        self.restored = frozenset()
-        self.moves = {}
-        _LOADED[id(self)] = self
-
-    def look_for_restored(self, now: States) -> None:
-        """For the other loaded loaders too, since this one is about to move the generators."""
-        for side in [self] if self.is_copy else alive(_LOADED):
-            side.restored |= {name for name, state in side.pending.items() if now[name] == state}
-
-    def move_pending(self, name: str, before: bytes, after: bytes) -> None:
-        """The saved run would have moved the program's generator so, before other loaders took it over too."""
-        if self.pending.get(name) != before or after == before:
-            return
-        self.pending = self.pending | {name: after}
-        for side in () if self.is_copy else alive(_LOADED):
-            # A loader with the same state is another run of this one, and no loader beside it.
-            if side.pending.get(name) == before and side.loaded != self.loaded:
-                side.pending = side.pending | {name: after}
-                side.moves = side.moves | {before: after}
-
-    def forget_moves(self) -> None:
-        """A loader that runs to its end before another has begun, as for a validation, was not zipped with it."""
-        for side in () if self.is_copy else alive(_LOADED):
-            side.moves = {}
 
     def write(self, states: States) -> None:
         self.generators.write(states)
@@ -96,8 +84,35 @@ class ProgramSide:
         finally:
             self.write(states)
 
+    def imitate(self, other: ProgramSide) -> None:
+        vars(self).update(vars(other), changes=Counter(), stand_ins=list(map(copy.copy, other.stand_ins)), is_copy=True)
+
+    # Stand-ins:
+
+    def stand_in_for(self, saved: States) -> None:
+        self.stand_ins = [StandIn.of(name, state) for name, state in saved.items()]
+
+    def standing_in(self) -> States:
+        return {each.name: each.state for each in self.stand_ins if each.is_needed}
+
+    def meet_stand_ins(self, now: States, seeded: Names, own: States) -> None:
+        """After a load, before the loader moves anything. Other loaders' stand-ins are its concern too."""
+        for each in self.stand_ins if self.is_copy else alive(_STAND_INS):
+            if each.state == own.get(each.name) and each not in self.stand_ins:  # It had just taken that over.
+                self.stand_ins = [*self.stand_ins, each]
+            if now[each.name] == each.saved or (each.name in seeded and each in self.stand_ins):
+                each.is_needed = False
+
+    def move_stand_in(self, name: str, move: Callable[[bytes], bytes]) -> None:
+        for each in self.stand_ins:
+            if each.name == name and each.is_needed:
+                each.state = move(each.state)
+
+    # Undoing what the loader has done:
+
     def moment(self) -> ProgramMoment:
-        return ProgramMoment(self.generators.read(), self.left, self.seed, self.changes.copy())
+        stand_ins = {each: each.state for each in self.stand_ins}
+        return ProgramMoment(self.generators.read(), self.left, self.seed, self.changes.copy(), stand_ins)
 
     def return_to(self, moment: ProgramMoment) -> None:
         """Takes back what the loader has done since, to each generator that the program has left alone."""
@@ -109,6 +124,11 @@ class ProgramSide:
             self.changes[name] = moment.changes[name]
         self.generators.write({name: moment.states[name] for name in alone if now[name] != moment.states[name]})
         self.left, self.seed, self.stamp = moment.left, moment.seed, None  # Any seeding since is to be found again.
+        self.put_stand_ins_at(moment)
+
+    def put_stand_ins_at(self, moment: ProgramMoment) -> None:
+        for each, state in moment.stand_ins.items():
+            each.state = state
 
 
 class ProgramMoment(NamedTuple):
@@ -118,6 +138,7 @@ class ProgramMoment(NamedTuple):
     left: States
     seed: int
     changes: Counter[str]
+    stand_ins: dict[StandIn, bytes]
 
 
 def alive(registry: weakref.WeakValueDictionary[int, T]) -> list[T]:

@@ -229,6 +229,7 @@ class MainRng:
             if data is not None:
                 undo.callback(vars(data).update, dict(vars(data)))
                 undo.callback(vars(data.program).update, vars(data.program) | {"changes": data.program.changes.copy()})
+                undo.callback(data.program.put_stand_ins_at, data.program.moment())
                 undo.enter_context(data.program.generators.kept())
             yield
 

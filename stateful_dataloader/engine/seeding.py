@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..checkpoint.generators import GLOBAL_NAMES, Names, States, differing, generator_at, is_freshly_seeded
+from ..checkpoint.generators import GLOBAL_NAMES, Names, States, differing, initial_seed_of, is_freshly_seeded
 from ..checkpoint.records import DataRng
 from .program_side import ProgramSide
 
@@ -46,7 +46,7 @@ class Seeding(NamedTuple):
     def of_start_up(self, names: Names) -> list[str]:
         """Those of `names` that stand where seeding puts them, and have not been restored from a checkpoint."""
         notes = self.notes
-        if torch.initial_seed() not in (notes.first_seed, notes.seed):  # No number that this run is known to use.
+        if torch.initial_seed() not in (notes.first_seed, notes.last_seed):  # No number that this run is known to use.
             names &= differing(self.now, self.at_load or {}).union(notes.before_epoch or (), notes.streaks)
         habits = GLOBAL_NAMES if notes.before_epoch is None else notes.before_epoch
         return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_found(name))]
@@ -63,26 +63,26 @@ class Seeding(NamedTuple):
         if notes.before_epoch is None:  # The first epoch shows no habit.
             return [name for name in differing(self.now, at_load) if self._is_not_first_seed(name, at_load[name])]
         # If the state has seeding in it already, that was the habit, unless the program now gives another number.
-        is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.seed
+        is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.last_seed
         return [name for name in notes.before_epoch if is_another or name not in notes.pending]
 
     def _is_not_first_seed(self, name: str, at_load: bytes) -> bool:
         notes = self.notes
         if name != "torch":
             return zlib.crc32(self.now[name]) not in (notes.first_found.get(name), notes.found.get(name))
-        is_new = self._is_fresh(name) or generator_at(at_load).initial_seed() != torch.initial_seed()
+        is_new = self._is_fresh(name) or initial_seed_of(at_load) != torch.initial_seed()
         return is_new and torch.initial_seed() != notes.first_seed
 
     def _has_new_seed(self, at_load: States) -> bool:
         """Since the load, and with a number that is not the run's start-up, its epoch's or its last."""
         notes = self.notes
-        known = notes.built_seed, notes.first_seed, notes.epoch_seed, notes.seed
-        return torch.initial_seed() not in (*known, generator_at(at_load["torch"]).initial_seed())
+        known = notes.built_seed, notes.first_seed, notes.epoch_seed, notes.last_seed
+        return torch.initial_seed() not in (*known, initial_seed_of(at_load["torch"]))
 
     # The table above:
 
     def _looks_seeded(self, name: str, is_new_epoch: bool) -> bool:
-        if name == "torch" and torch.initial_seed() not in (self.program.seed, self.notes.seed):
+        if name == "torch" and torch.initial_seed() not in (self.program.seed, self.notes.last_seed):
             return True
         return self._is_fresh(name) or (is_new_epoch and self._is_as_found(name) and not self._has_retraced(name))
 

@@ -4,6 +4,8 @@ import functools
 import gc
 import itertools
 import random
+import sqlite3
+import threading
 
 import numpy as np
 import pytest
@@ -119,6 +121,61 @@ def test_with_torchs_global_generator_given(workers):
         return found, global_states()
 
     assert run(True) == run(False)
+
+
+def test_a_change_to_the_dataset_after_a_peek_reaches_the_next_batch():
+    class Scaled(data.Numbers):
+        scale = 1
+
+        def __getitem__(self, index):
+            return torch.tensor([index * self.scale, data.noise()])
+
+    def run(peeks):
+        seed_all(0)
+        batches = iter(loader := DataLoader(Scaled(4), None))
+        next(batches)
+        if peeks:
+            loader.peek()
+        loader.dataset.scale = 10
+        return plain(batches)
+
+    assert run(peeks=True) == run(peeks=False)
+
+
+class Lines(torch.utils.data.IterableDataset):
+    """Its state leaves out the file's position, so only a copy can be read from without harm."""
+
+    def __init__(self, handle):
+        self.handle, self.lock = handle, threading.Lock()
+
+    def __iter__(self):
+        return map(int, iter(self.handle.readline, self.handle.read(0)))
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("mode", ["r", "rb"])
+def test_a_copy_shares_locks_and_opens_files_again(mode, tmp_path):
+    (path := tmp_path / "lines").write_text("0\n1\n2\n")
+    with path.open(mode) as file:
+        file.readline()
+        loader = DataLoader(Lines(file), None)
+        assert loader.peek() == 1
+        assert list(loader) == [1, 2]
+
+
+def test_a_dataset_with_state_that_cannot_be_copied_is_refused_between_epochs():
+    dataset = data.Counting(4)
+    dataset.connection = sqlite3.connect(":memory:")
+    loader = DataLoader(dataset)
+    with pytest.raises(StateError, match="__deepcopy__"):
+        loader.peek()
+    assert plain(loader) == plain(DataLoader(data.Counting(4)))
+    dataset.connection.close()
 
 
 class Repeated:

@@ -1,0 +1,111 @@
+"""Loaders that run side by side in `zip`, which drops the others as soon as one ends."""
+
+import logging
+
+import pytest
+import torch
+
+from stateful_dataloader import DataLoader, ResumeWarning
+from tests import data
+from tests.compat.support import WORKERS
+from tests.support import plain, resumed, seed_all, take, through_disk
+
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same")
+
+
+def noisy(length=8, kind=data.Numbers, **options):
+    return DataLoader(kind(length, noisy=True), 2, shuffle=hasattr(kind, "__len__"), **options)
+
+
+def check_every_step(build, names_epochs=False, after_step=lambda step: None):
+    def run(states, step, first_epoch):
+        seed_all(0)
+        loaders = [resumed(loader, state) for loader, state in zip(build(), states, strict=True)]
+        for epoch in range(first_epoch, 3):
+            for loader in loaders if names_epochs else ():
+                loader.set_epoch(epoch)
+            for pair in zip(*loaders, strict=False):
+                step += 1
+                after_step(step)
+                yield plain(pair), ([through_disk(loader.state_dict()) for loader in loaders], step, epoch)
+
+    pairs, saves = zip(*run([{}, {}], 0, 0), strict=True)
+    for save in saves[:8]:
+        assert tuple(pair for pair, _ in run(*save)) == pairs[save[1] :], save[1]
+
+
+@pytest.mark.parametrize("names_epochs", [False, True])
+@pytest.mark.parametrize("lengths", [(8, 8), (8, 12), (12, 8)])
+def test_a_save_at_any_step_resumes(lengths, names_epochs):
+    check_every_step(lambda: map(noisy, lengths), names_epochs)
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("kind", [data.Counting, data.Jittered, data.Stream, data.OnIterator, data.HidesDeferred])
+def test_whatever_the_dropped_loader_reads(kind, workers):
+    check_every_step(lambda: [noisy(), noisy(28, kind, **WORKERS[workers])])
+
+
+@pytest.mark.parametrize("sampler", [data.Shuffled, data.SamplerWithCursor])
+def test_whatever_its_sampler(sampler):
+    check_every_step(lambda: [noisy(), DataLoader(data.Numbers(28), 2, sampler=sampler(28))])
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: noisy(kind=data.Deferred), lambda: DataLoader(range(8), 2, sampler=data.DeferredSampler(8))]
+)
+def test_a_loaded_position_that_was_never_read_from_is_warned_of(build):
+    loaders = noisy(), build()
+    *_, states = ([loader.state_dict() for loader in loaders] for _ in zip(*loaders, strict=False))
+    loaders = list(map(resumed, (noisy(), build()), states))
+    with pytest.warns(ResumeWarning, match="zip"):
+        assert not list(zip(*loaders, strict=False))
+
+
+@pytest.mark.parametrize("names_epochs", [False, True])
+def test_seeding_just_before_each_save(names_epochs):
+    check_every_step(lambda: [noisy(), noisy()], names_epochs, lambda step: seed_all(100 + step))
+
+
+def test_a_look_is_still_one_though_another_loader_ends_while_it_is_held():
+    loader, other = noisy(), noisy()
+    batches = iter(loader)
+    take(batches, 1)
+    states = loader.state_dict(), other.state_dict()
+    expected = plain(batches)
+    loader, other = (resumed(noisy(), state) for state in states)
+    look, others = iter(loader), iter(other)
+    next(look), plain(others)
+    del look
+    assert plain(loader) == expected
+
+
+def test_two_equal_loaders_that_were_saved_before_their_first_batch_still_draw_apart():
+    seed_all(0)
+    loaders = noisy(), noisy()
+    states = [loader.state_dict() for loader in loaders]
+    expected = [plain(pair) for pair in zip(*loaders, strict=True)]
+    seed_all(1)
+    loaders = [resumed(noisy(), state) for state in states]
+    assert [plain(pair) for pair in zip(*loaders, strict=True)] == expected
+
+
+def test_two_that_load_one_state_and_run_in_turn_give_the_same_batches():
+    state = noisy().state_dict()
+    seed_all(1)
+    first, second = (resumed(noisy(), state) for _ in range(2))
+    assert plain(first) == plain(second)
+
+
+@pytest.mark.parametrize(("draws", "is_random"), [(3, True), (0, True), (3, False)])
+def test_draws_between_such_a_load_and_the_first_batch_are_logged_if_they_could_matter(draws, is_random, caplog):
+    seed_all(0)
+    loader = DataLoader(range(8), 2, shuffle=is_random)
+    state = loader.state_dict()
+    expected = plain(loader)
+    seed_all(1)
+    loader = resumed(DataLoader(range(8), 2, shuffle=is_random), state)
+    torch.rand(draws)
+    with caplog.at_level(logging.WARNING):
+        assert plain(loader) == expected
+    assert ("has drawn random numbers since the load" in caplog.text) == bool(draws and is_random)
