@@ -260,8 +260,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         batch is made early. Between epochs, for a subclass with its own iterator, and where a sampler or a dataset
         without workers has state, this resumes a copy of the loader, with workers of its own.
 
-        A stream that can be read only once cannot be peeked at. A subclass's `__iter__` begins anew in the copy, so it
-        lacks what the running one has counted or read ahead.
+        A stream that can be read only once cannot be peeked at. Nor, between epochs, can an object with state that
+        cannot be copied; locks, and files that are being read, are no obstacle. A subclass's `__iter__` begins anew in
+        the copy, so it lacks what the running one has counted or read ahead.
         """
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader

@@ -214,7 +214,9 @@ class Epoch(Iterator[Any]):
         objects = self._objects
         has_dataset = not self.settings.num_workers
         has_sampler = objects.sampler.has_state()
-        with self.rng.showing(is_needed=has_sampler or (has_dataset and objects.dataset.has_state())):
+        if not (has_dataset or has_sampler):
+            return Shared((None, None), self.rng.read_held())
+        with self.rng.showing(is_needed=has_sampler or objects.dataset.has_state()):
             dataset = objects.dataset.try_capture() if has_dataset else None
             return Shared((dataset, objects.sampler.try_capture() if has_sampler else None), self.rng.read_held())
 
