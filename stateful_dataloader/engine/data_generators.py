@@ -57,8 +57,8 @@ U = TypeVar("U")
 _NONE: Names = frozenset()
 _DRAWN_SINCE_LOAD = (
     "This state was saved before the loader's first batch, or just after seeding, and the program has drawn random "
-    "numbers since the load. If the saved run drew there too, the batches now differ from its own. Save after a batch "
-    "and before you seed, or restore the program's generators just before the loop."
+    "numbers since the load. If the saved run drew there too, the batches now differ from its own. Save after a batch, "
+    "and before you seed."
 )
 
 _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()  # in mid-epoch, by id
