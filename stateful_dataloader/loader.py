@@ -234,7 +234,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             checkpoint = checkpoint._replace(state=checkpoint.state._replace(waiting=()))  # Those are not to come.
         if warning := describe_moved_state(checkpoint, controller.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
-        controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas)
+        controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas, origin=state_dict)
         log_changes(changes + steered)
 
     def epochs(self, n: int) -> Iterator[int]:
@@ -261,8 +261,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         without workers has state, this resumes a copy of the loader, with workers of its own.
 
         A stream that can be read only once cannot be peeked at. Nor, between epochs, can an object with state that
-        cannot be copied; locks, and files that are being read, are no obstacle. A subclass's `__iter__` begins anew in
-        the copy, so it lacks what the running one has counted or read ahead.
+        cannot be copied; locks, and as a rule files from `open()`, are no obstacle. A subclass's `__iter__` begins
+        anew in the copy, so it lacks what the running one has counted or read ahead.
         """
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader

@@ -33,7 +33,7 @@ _MADE = (
 )
 _UNCOPYABLE = (
     "peek() needs a copy of a dataset or sampler with state here, but copy.deepcopy raised {0!r}. "
-    "Open files and make locks on first use instead of in __init__, or define __deepcopy__"
+    "Keep that object in a local variable of __iter__, or define __deepcopy__"
 )
 
 
@@ -62,7 +62,7 @@ def peek(loader: Peeking) -> Any:
     names = controller.objects.names()
     must_copy = controller.objects.has_state_here(loader.settings)
     with throwaway({}) as copies:
-        failure = _copy_objects(loader, copies) if must_copy else None
+        failure = _copy_objects(loader, copies, with_handles=running is None) if must_copy else None
         if running is not None and (failure or not must_copy) and (delivery := running.peek()) is not None:
             # The loop is to get it too, and unchanged. A tensor with a gradient's history cannot be copied.
             return unless_it_raises(delivery.batch, copy.deepcopy, delivery.batch)
@@ -99,8 +99,13 @@ def _fingerprint_again(loader: Peeking) -> int:
         return fingerprint(_from_twin(loader, copies))
 
 
-def _copy_objects(loader: Peeking, copies: dict[int, Any], with_handles: bool = False) -> Exception | None:
-    """Adds those that running would change to `copies`. If they cannot be copied, each stands in for itself."""
+def _copy_objects(loader: Peeking, copies: dict[int, Any], with_handles: bool = True) -> Exception | None:
+    """Adds those that running would change to `copies`. If that fails it returns why, and adds the real ones."""
+    failure = _try_to_copy(loader, copies, with_handles=False)  # Looking for handles takes time.
+    return _try_to_copy(loader, copies, with_handles=True) if failure and with_handles else failure
+
+
+def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) -> Exception | None:
     settings = loader.settings
     objects = loader.controller.objects
     whole = settings.dataset, settings.collate_fn, settings.generator, *settings.samplers.values()
@@ -117,9 +122,7 @@ def _copy_objects(loader: Peeking, copies: dict[int, Any], with_handles: bool = 
             light_copy_of(whole, settings.dataset, made)
     except Exception as error:
         with throwaway(made):
-            if not with_handles:
-                return _copy_objects(loader, copies, with_handles=True)
-        copies.update({id(each): each for each in whole})
+            copies.update({id(each): each for each in whole})
         return error
     copies.update(made)
     return None

@@ -146,7 +146,7 @@ class EpochState(NamedTuple):
 class DataRng(NamedTuple):
     """What goes with the data's own three generators. The names in it are "python", "numpy" and "torch"."""
 
-    # torch's `initial_seed()` at several moments. To seed with one of these again is to give no new number.
+    # torch's `initial_seed()` at several moments. A resumed script that repeats one is only starting up.
     built_seed: int | None = None  # as the run's loader was built
     first_seed: int | None = None  # as its first epoch began
     epoch_seed: int | None = None  # as its last epoch began
@@ -161,8 +161,7 @@ class DataRng(NamedTuple):
     before_epoch: tuple[str, ...] | None = None  # those seeded before the last epoch; None for the first
     streaks: dict[str, int] = {}  # noqa: RUF012 - of those seeded in mid-epoch, before how many of the last 2 steps
 
-    # Takeovers that were still to come:
-    pending: tuple[str, ...] = ()  # all of them. Unless one is in `seeded`, the data's state is the program's.
+    pending: tuple[str, ...] = ()  # yet to be taken over. Unless one is in `seeded`, the data's state is the program's.
     seeded: States = {}  # noqa: RUF012 - the program's, where it had seeded since the loader last ran
 
     drawn: tuple[str, ...] = ()  # The data has drawn from them, so the program's side has moved elsewhere.

@@ -116,6 +116,7 @@ class Controller:
         self._cycles_ticket: Ticket | None = None
         self._variant = 0  # If not 0, the next pass has other batches than an earlier one with the same number.
         self._is_empty: bool | None = None  # whether the loaded epoch has no batch left; None until `epoch` asks
+        self._zip_end: tuple[Ticket, int] | None = None  # a pass, and its count of fetches as its `zip` ended
         self._looks = 0  # in a row, before the followed pass
         self._unsaved_passes: set[int] = set()  # A save has described a newer one, though these may go on.
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
@@ -196,6 +197,7 @@ class Controller:
         return self._meter.read(settings.pool_size, setup_of(settings, self.objects.dataset.has_state()))
 
     def set_epoch(self, epoch: int) -> None:
+        self._leave_with_zip()
         self._follow(self.current)
         current = self._current
         is_later = epoch > current.status.state.config.epoch
@@ -277,8 +279,9 @@ class Controller:
         checkpoint: Checkpoint,
         skip_finished_epoch: bool = False,
         knows_its_epoch: bool = True,
+        origin: object = None,
     ) -> None:
-        """`checkpoint` has been validated for this loader."""
+        """`checkpoint` has been validated for this loader. `origin` is the user's dict that it was read from."""
         is_unused = self._current.status.state.is_before_first_epoch
         chosen = self.objects.epochs.changed_by_user() if is_unused else {}
         rng = self.rng.fork()
@@ -294,7 +297,7 @@ class Controller:
             if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
                 self._restore(settings, checkpoint, chosen)
             self.warn.forget()
-            rng.load(checkpoint.rng)
+            rng.load(checkpoint.rng, origin)
             self.objects.poll()
             status = self._status.loaded(checkpoint, is_unused)
             self._passes.overtake_all_but(epoch)
@@ -388,6 +391,7 @@ class Controller:
         A cycle does go on after a whole pass that was opened before the cycle was made.
         """
         self._follow(self.current)
+        self._zip_end = self._zip_end if self._has_looped else None
         followed = self._current.facts
         counts = before_cycle is not None and followed.is_finished and followed.number <= before_cycle.number
         is_first_use = not (self._has_looped or counts)
@@ -425,6 +429,7 @@ class Controller:
     def open(self, settings: Settings) -> tuple[Ticket, Epoch | None]:
         """What `iter()` does. After a load it gives no epoch yet, because some trainers call `set_epoch` only later."""
         started = perf_counter()
+        self._leave_with_zip()
         if self._body:
             self._follow(self.current)
         scope = self._scope()
@@ -492,20 +497,9 @@ class Controller:
             self._follow(epoch)
         epoch.drop()
 
-    def drop_from_zip(self, ticket: Ticket, given: int) -> None:
-        """An iterator was dropped after `given` batches, because one that it ran beside had ended. It was a loop."""
-        current = self._current
-        loaded = self._loaded
-        if ticket != self._status.newest or current.given != given:
-            return
-        self._mark = None
-        if loaded is not None and self._is_inside_loaded() and not loaded.left:
-            left = capture.left_at(current, current.status.state, True, self.objects)
-            self._loaded = loaded._replace(checkpoint=loaded.checkpoint._replace(left=left))
-            dataset = self.objects.dataset
-            has_position = current.settings.is_stream and dataset.has_own_state() and not dataset.starts_afresh()
-            if left.sampler or (left.dataset and has_position):
-                self.warn(_NEVER_READ)
+    def note_zip_end(self, ticket: Ticket) -> None:
+        """The `zip` that reads this iterator has met the end of another."""
+        self._zip_end = ticket, self._current.status.fetches
 
     def end(self, epoch: Epoch) -> None:
         """An iterator has met the end of `epoch`."""
@@ -611,6 +605,33 @@ class Controller:
             starter = EpochStarter(assembly, self.objects, RngState(), variant)
             epoch.begin_aside(starter.start_aside(state.config))
         return epoch
+
+    # A resumed pass that `zip` has left:
+
+    def _is_left_by_zip(self) -> bool:
+        """It has not been asked for a batch since, as it would be under `strict=True`."""
+        return self._zip_end == (self._status.newest, self._current.status.fetches)
+
+    def _left_of_loaded(self) -> Left | None:
+        """How the loaded epoch was left: in the saved run, or in this one before it gave a batch."""
+        left = self._loaded and self._loaded.left
+        if left is None and self._is_left_by_zip() and self._is_inside_loaded():
+            return capture.left_at(self._current, self._current.status.state, True, self.objects)
+        return left
+
+    def _leave_with_zip(self) -> None:
+        """That pass was the loop, and no look, so the next epoch follows."""
+        if not self._is_left_by_zip():
+            return
+        loaded, left = self._loaded, self._left_of_loaded()
+        self._zip_end = None
+        self._mark = self._mark and self._mark._replace(free_looks=0)
+        if loaded is not None and left is not loaded.left and left is not None:
+            self._loaded = loaded._replace(checkpoint=loaded.checkpoint._replace(left=left))
+            dataset = self.objects.dataset
+            has_position = self._current.settings.is_stream and dataset.has_own_state() and not dataset.starts_afresh()
+            if left.sampler or (left.dataset and has_position):
+                self.warn(_NEVER_READ)
 
     # The mark:
 
@@ -846,7 +867,7 @@ class Controller:
             elif status.rng_before is None:
                 self.objects.poll()
             rng = self._rng_to_save(epoch, status, loader)
-            loaded = self._loaded and self._loaded.left
+            loaded = self._left_of_loaded()
             with epoch.rng.showing(rng.generators, self.objects.has_state()):
                 state = epoch.present_state(status)
                 left = None if self._read_ahead else capture.left_to_save(epoch, state, loader, loaded, self.objects)

@@ -15,6 +15,7 @@ import io
 import mmap
 import os
 import re
+import stat
 import sys
 import threading
 import types
@@ -34,7 +35,8 @@ T = TypeVar("T")
 # `deepcopy` does not look into these either, and they lead to the whole program.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_LOCKS = type(threading.Lock()), type(threading.RLock())
+_LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_HEAD = 1 << 16  # bytes
 _FILES = io.TextIOWrapper, io.BufferedReader
 _FEW = 1024
 _NEVER_FINALIZED: list[object] = []
@@ -68,18 +70,31 @@ def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None)
 
 
 def copies_of_handles(whole: object) -> dict[int, Any]:
-    """For what `deepcopy` refuses: a lock is shared, and a file that is being read is opened again."""
-    copies = {}
-    for part in _parts_that(lambda part: type(part) in (*_LOCKS, *_FILES), whole):
-        copies[id(part)] = part if type(part) in _LOCKS else unless_it_raises(None, _opened_again, part)
+    """For what `deepcopy` refuses: a new lock for each lock, and each plain file that is being read opened again."""
+    handles = list(_parts_that(lambda part: type(part) in (*_LOCKS, *_FILES, threading.Condition), whole))
+    if any(type(each) is threading.Condition for each in handles):  # as in a queue, whose copy nobody would fill
+        return {}
+    copies = {id(each): unless_it_raises(None, _copy_of_handle, each) for each in handles}
     return {key: each for key, each in copies.items() if each is not None}
 
 
-def _opened_again(file: Any) -> Any:
-    if file.mode not in ("r", "rb") or not os.path.isfile(os.fsdecode(file.name)):
+def _copy_of_handle(handle: Any) -> Any:
+    if type(handle) in _LOCKS:
+        return _LOCKS[type(handle)]()
+    if handle.closed:
+        return handle
+    found = os.fstat(handle.fileno())
+    if handle.mode not in ("r", "rb") or not stat.S_ISREG(found.st_mode):
         return None
-    position = file.tell()
-    again = open(file.name, file.mode, encoding=getattr(file, "encoding", None), errors=getattr(file, "errors", None))  # noqa: SIM115
+    position = handle.tell()
+    with open(handle.name, "rb") as file:
+        # A text file does not say how it treats line ends, which matters only if it has any of another kind.
+        if not os.path.sameopenfile(file.fileno(), handle.fileno()) or (
+            handle.mode == "r" and b"\r" in file.read(_HEAD)
+        ):
+            return None
+    options = {"encoding": handle.encoding, "errors": handle.errors} if handle.mode == "r" else {}
+    again = open(handle.name, handle.mode, **options)  # noqa: SIM115 - `throwaway` closes it
     again.seek(position)
     return again
 

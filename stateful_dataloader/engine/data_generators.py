@@ -56,9 +56,9 @@ U = TypeVar("U")
 
 _NONE: Names = frozenset()
 _DRAWN_SINCE_LOAD = (
-    "This state was saved before the loader's first batch, or just after seeding, and the program has drawn random "
-    "numbers since the load. If the saved run drew there too, the batches now differ from its own. Save after a batch, "
-    "and before you seed."
+    "This state was saved before the loader's first batch, or just after seeding, and the program or another loader "
+    "has drawn random numbers since the load. If the saved run drew there too, the batches now differ from its own. "
+    "Save after a batch, and before you seed."
 )
 
 _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()  # in mid-epoch, by id
@@ -221,7 +221,8 @@ class DataGenerators:
         now = program.generators.read()
         changed = _NONE if now == program.left else differing(now, program.left)
         seeded = self._seeding(now).counted(is_new_epoch) if changed or self._at_load else _NONE
-        if self._at_load is not None and now["torch"] == self.own.get("torch"):  # restored, and no new seeding
+        # A program that restores a generator which it had just seeded gives the data no state that it lacks.
+        if self._at_load is not None and now["torch"] == self.own.get("torch"):
             seeded -= {"torch"}
         if self._at_load is None or "torch" in seeded:
             program.seed = torch.initial_seed()
@@ -240,9 +241,10 @@ class DataGenerators:
         self.is_steady = False
 
     def _heed_stand_ins(self, now: States, seeded: Names, at_load: States) -> Names:
-        """Returns those that the saved run had seeded before it saved."""
+        """The part of `heed` that follows a load. Returns those that the saved run had seeded just before its save."""
         program = self.program
-        program.meet_stand_ins(now, seeded, self.own)
+        program.join_stand_ins(self.own)
+        program.dismiss_stand_ins(now, seeded)
         unmoved = {each.name for each in program.stand_ins if each.state == each.saved}
         self._doubted |= {name for name in differing(now, at_load) & unmoved if not is_freshly_seeded(name, now[name])}
         still_seeded = frozenset(self._still_seeded(self._as_in_saved_run(now)))
@@ -250,10 +252,13 @@ class DataGenerators:
         return still_seeded
 
     def _still_seeded(self, now: States) -> States:
-        """Of the saved run's seeding, what shows even though another loader may have moved the generator since."""
+        """Those of `notes.seeded` that count as seeded now. Once another loader has moved one, only torch's can."""
         notes = self.notes
-        has_new_seed = {"torch": initial_seed_of(now["torch"]) != notes.seed}
-        return {name: now[name] for name, state in notes.seeded.items() if now[name] == state or has_new_seed.get(name)}
+        has_new_seed = initial_seed_of(now["torch"]) != notes.seed
+        names = (
+            name for name, state in notes.seeded.items() if now[name] == state or (name == "torch" and has_new_seed)
+        )
+        return {name: now[name] for name in names}
 
     def _as_in_saved_run(self, now: States) -> States:
         return now | self.program.standing_in() if self._uses_stand_ins else now
@@ -404,7 +409,7 @@ class DataGenerators:
     def notes_to_save(self) -> DataRng:
         return self.notes._replace(pending=_joined(self._seeded, self.notes.pending)) if self._seeded else self.notes
 
-    def load(self, states: States, notes: DataRng | None) -> None:
+    def load(self, states: States, notes: DataRng | None, origin: object) -> None:
         """A generator that `states` lacks is taken over. Without `notes`, this is as in a new loader."""
         self.own = {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
         self.notes = notes or DataRng()
@@ -416,7 +421,7 @@ class DataGenerators:
         self._at_load = None
         self._uses_stand_ins = bool(pending)
         self.is_steady = False
-        self.program.stand_in_for({name: self.notes.seeded.get(name) or self.own[name] for name in pending})
+        self.program.stand_in_for({name: self.notes.seeded.get(name) or self.own[name] for name in pending}, origin)
         if notes is not None:
             self._at_load = self.program.generators.read()
             self.program.seed = notes.last_seed

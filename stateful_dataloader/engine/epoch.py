@@ -405,7 +405,8 @@ class Epoch(Iterator[Any]):
     # After a peek:
 
     def _contents_here(self) -> Contents | None:
-        if self.settings.is_stream or self.status.state.config.num_workers:
+        # To make the batch of a dataset with state again would load that state, and so undo the change.
+        if self.settings.is_stream or self.status.state.config.num_workers or self._objects.dataset.has_state():
             return None
         contents = Contents(self._objects.dataset.search.roots)
         contents.note(longest=MAX_ITEMS)

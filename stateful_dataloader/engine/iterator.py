@@ -16,10 +16,9 @@ from ..errors import StateError
 from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import Ticket
-from .program_side import alive
 from .settings import Settings
 
-_WRAPPERS = 8  # objects between an `itertools.cycle` and this iterator
+_WRAPPERS = 8  # objects between a `zip` or an `itertools.cycle` and this iterator
 _ATTRIBUTES = 16
 _CONTAINERS: tuple[Any, ...] = (), {}, {}.values(), {}.items()
 _OVER_CONTAINERS = tuple(type(iter(each)) for each in _CONTAINERS)
@@ -27,10 +26,6 @@ _CYCLED = (
     "cannot resume exactly: itertools.cycle(loader) would repeat the rest of the interrupted epoch for ever, and never "
     "the batches before it. Use loader.cycle(), which also shuffles each epoch anew"
 )
-
-
-# Iterators that were opened after a load, and have not been asked for a batch. `zip` opens all before it asks any.
-_unasked: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()
 
 
 class LoaderIterator(Iterator[Any]):
@@ -68,11 +63,8 @@ class LoaderIterator(Iterator[Any]):
                     return batch
                 controller.end(epoch)
                 if not epoch.gave_way:
-                    # A cycle over a generator is older than this iterator, so `_claim` has missed it.
-                    if epoch.first_status.state.batches and self._is_in_cycle(among_all=True):
-                        raise StateError(_CYCLED)
-                    if self._zipped:
-                        self._end_zip(epoch.given)
+                    if epoch.first_status.state.batches:
+                        self._end_resumed(epoch)
                     raise StopIteration
                 self._epoch = None
         finally:
@@ -93,14 +85,12 @@ class LoaderIterator(Iterator[Any]):
             self._on_drop()
         self._settings = settings
         self._epoch = None
-        self._zipped: list[weakref.ref[LoaderIterator]] = []  # those that were unasked together with this one
         self._loads = self._controller.loads
         self._ticket, self._opened = self._controller.open(settings)
         if self._opened is not None:
             self._own(self._opened)
         else:
             self._collections = _count_collections()
-            _unasked[id(self)] = self
 
     def _go_on_from_load(self) -> None:
         has_begun = self._epoch is not None and self._epoch.given
@@ -112,39 +102,42 @@ class LoaderIterator(Iterator[Any]):
         self._open(self._settings)
 
     def _claim(self) -> Epoch:
-        if id(self) in _unasked:
-            zipped = alive(_unasked)
-            _unasked.clear()
-            for each in zipped:
-                each._zipped = [weakref.ref(other) for other in zipped if other._controller is not each._controller]
-        if self._opened is None and self._controller.resumes_in_mid_epoch and self._is_in_cycle(among_all=False):
-            raise StateError(_CYCLED)
+        if self._opened is None and self._controller.resumes_in_mid_epoch:
+            # Looking among all objects takes 20 ms or more, so this looks among those younger than the iterator.
+            is_young = _count_collections() == self._collections
+            if self._read_with(itertools.cycle, generation=0 if is_young else None):
+                raise StateError(_CYCLED)
         epoch = self._controller.claim(self._ticket, self._settings, self._opened)
         if epoch is not self._opened:
             self._own(epoch)
         self._epoch = epoch
         return epoch
 
-    def _end_zip(self, given: int) -> None:
-        """`zip` now drops the others. If a resume had left them one batch or none, they must not pass for looks."""
-        for other in [other for each in self._zipped if (other := each()) is not None]:
-            others_given = other._epoch.given if other._epoch else 0
-            if others_given in (given, given + 1):
-                weakref.finalize(other, other._controller.drop_from_zip, other._ticket, others_given).atexit = False
+    def _end_resumed(self, epoch: Epoch) -> None:
+        """The rest of an interrupted epoch has ended."""
+        if self._read_with(itertools.cycle):  # A cycle over a generator is older than this, so `_claim` has missed it.
+            raise StateError(_CYCLED)
+        # `zip` now leaves its other iterators. If they have given one batch or none, they must not pass for looks.
+        for other in self._read_with(zip) if epoch.given <= 1 else ():
+            if type(other) is LoaderIterator and other._controller is not self._controller:
+                other._controller.note_zip_end(other._ticket)
 
-    def _is_in_cycle(self, among_all: bool) -> bool:
-        """Looking among all objects takes 20 ms or more, so a resume first looks among those younger than this one."""
-        is_young = not among_all and _count_collections() == self._collections
-        objects = gc.get_objects(0 if is_young else None)
-        is_cycle = map(operator.is_, map(type, objects), itertools.repeat(itertools.cycle))  # faster than a loop
-        holders: list[Any] = list(itertools.compress(objects, is_cycle))
+    def _read_with(self, kind: type, generation: int | None = None) -> list[Any]:
+        """Asks the garbage collector for an object of this `kind` that reads this iterator. Returns all it reads."""
+        objects = gc.get_objects(generation)
+        is_of_kind = map(operator.is_, map(type, objects), itertools.repeat(kind))  # faster than a loop
+        readers = list(itertools.compress(objects, is_of_kind))
         del objects
-        for _ in range(_WRAPPERS):
-            holders = [part for part in gc.get_referents(*holders) if _may_wrap(part)]
+        for reader in readers:
+            found: list[Any] = []
+            holders = [reader]
+            for _ in range(_WRAPPERS):
+                holders = [part for part in gc.get_referents(*holders) if _may_wrap(part)]
+                found += holders
             # A generator that is running does not show what it holds.
-            if any(part is self or (inspect.isgenerator(part) and part.gi_running) for part in holders):
-                return True
-        return False
+            if any(part is self or (inspect.isgenerator(part) and part.gi_running) for part in found):
+                return found
+        return []
 
     def _own(self, epoch: Epoch) -> None:
         if self._on_drop:

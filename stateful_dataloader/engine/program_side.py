@@ -39,13 +39,18 @@ class StandIn:
         self.saved = saved
         self.state = saved  # as the loaders have moved it since
         self.is_needed = True  # until the program restores the real one, or seeds it as the saved run would have
+        self.origins: list[object] = []  # the dicts that its loaders have loaded
+        self.mover = 0  # the id of the `ProgramSide` that has last moved it
         _STAND_INS[id(self)] = self
 
     @classmethod
-    def of(cls, name: str, saved: bytes) -> StandIn:
-        """That of another loader from the same checkpoint, if there is one."""
-        unused = (each for each in alive(_STAND_INS) if each.is_needed and each.state == each.saved == saved)
-        return next(unused, None) or cls(name, saved)
+    def of(cls, name: str, saved: bytes, origin: object) -> StandIn:
+        """Loaders that were saved together share one. Two that load the very same dict are two runs, and do not."""
+        unused = [each for each in alive(_STAND_INS) if each.is_needed and each.state == each.saved == saved]
+        others = (each for each in unused if all(one is not origin and one is not None for one in each.origins))
+        stand_in = (None if origin is None else next(others, None)) or cls(name, saved)
+        stand_in.origins.append(origin)
+        return stand_in
 
 
 class ProgramSide:
@@ -89,24 +94,30 @@ class ProgramSide:
 
     # Stand-ins:
 
-    def stand_in_for(self, saved: States) -> None:
-        self.stand_ins = [StandIn.of(name, state) for name, state in saved.items()]
+    def stand_in_for(self, saved: States, origin: object) -> None:
+        self.stand_ins = [StandIn.of(name, state, origin) for name, state in saved.items()]
 
     def standing_in(self) -> States:
         return {each.name: each.state for each in self.stand_ins if each.is_needed}
 
-    def meet_stand_ins(self, now: States, seeded: Names, own: States) -> None:
-        """After a load, before the loader moves anything. Other loaders' stand-ins are its concern too."""
+    def join_stand_ins(self, own: States) -> None:
+        """If this loader had taken a generator over before the save and another had not, its draws move the other's."""
+        lacked = own.keys() - {each.name for each in self.stand_ins}
+        others = () if self.is_copy else alive(_STAND_INS)
+        self.stand_ins = self.stand_ins + [
+            each for each in others if each.name in lacked and each.state == own[each.name]
+        ]
+
+    def dismiss_stand_ins(self, now: States, seeded: Names) -> None:
+        """For generators that the program has restored or seeded. Other loaders' too, as this one will move those."""
         for each in self.stand_ins if self.is_copy else alive(_STAND_INS):
-            if each.state == own.get(each.name) and each not in self.stand_ins:  # It had just taken that over.
-                self.stand_ins = [*self.stand_ins, each]
             if now[each.name] == each.saved or (each.name in seeded and each in self.stand_ins):
                 each.is_needed = False
 
     def move_stand_in(self, name: str, move: Callable[[bytes], bytes]) -> None:
         for each in self.stand_ins:
             if each.name == name and each.is_needed:
-                each.state = move(each.state)
+                each.state, each.mover = move(each.state), id(self)
 
     # Undoing what the loader has done:
 
@@ -128,7 +139,8 @@ class ProgramSide:
 
     def put_stand_ins_at(self, moment: ProgramMoment) -> None:
         for each, state in moment.stand_ins.items():
-            each.state = state
+            if each.mover == id(self):
+                each.state = state
 
 
 class ProgramMoment(NamedTuple):

@@ -249,7 +249,7 @@ class MainRng:
         saved = self.saved(is_new_epoch=False)
         return saved._replace(generators=saved.generators | self._to_resume_with())
 
-    def load(self, state: RngState) -> None:
+    def load(self, state: RngState, origin: object) -> None:
         if given := state.generators.get(self.given.global_name or ""):  # The saved loader had held it as its own.
             generators = state.generators | {"torch": given}
             state = state._replace(generators=generators, data=state.data and state.data._replace(order=None))
@@ -257,7 +257,7 @@ class MainRng:
         self.private.load(state.generators)
         self.private.note_load()
         if self.data is not None:
-            self.data.load(state.generators, state.data)
+            self.data.load(state.generators, state.data, origin)
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
         self._named_epoch = state.named_epoch

@@ -149,7 +149,8 @@ class Lines(torch.utils.data.IterableDataset):
         self.handle, self.lock = handle, threading.Lock()
 
     def __iter__(self):
-        return map(int, iter(self.handle.readline, self.handle.read(0)))
+        with self.lock:
+            yield from map(int, iter(self.handle.readline, self.handle.read(0)))
 
     def state_dict(self):
         return {}
@@ -159,12 +160,13 @@ class Lines(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize("mode", ["r", "rb"])
-def test_a_copy_shares_locks_and_opens_files_again(mode, tmp_path):
+def test_a_copy_has_locks_and_files_of_its_own(mode, tmp_path):
     (path := tmp_path / "lines").write_text("0\n1\n2\n")
     with path.open(mode) as file:
         file.readline()
         loader = DataLoader(Lines(file), None)
-        assert loader.peek() == 1
+        with loader.dataset.lock:
+            assert loader.peek() == 1
         assert list(loader) == [1, 2]
 
 

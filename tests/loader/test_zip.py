@@ -17,17 +17,20 @@ def noisy(length=8, kind=data.Numbers, **options):
     return DataLoader(kind(length, noisy=True), 2, shuffle=hasattr(kind, "__len__"), **options)
 
 
-def check_every_step(build, names_epochs=False, after_step=lambda step: None):
+def check_every_step(build, names_epochs=False, after_step=lambda step: None, strict=False, keeps_zip=False):
     def run(states, step, first_epoch):
         seed_all(0)
         loaders = [resumed(loader, state) for loader, state in zip(build(), states, strict=True)]
         for epoch in range(first_epoch, 3):
             for loader in loaders if names_epochs else ():
                 loader.set_epoch(epoch)
-            for pair in zip(*loaders, strict=False):
+            pairs = zip(*loaders, strict=strict)
+            for pair in pairs:
                 step += 1
                 after_step(step)
                 yield plain(pair), ([through_disk(loader.state_dict()) for loader in loaders], step, epoch)
+            if not keeps_zip:  # until the next epoch's iterators are open
+                del pairs
 
     pairs, saves = zip(*run([{}, {}], 0, 0), strict=True)
     for save in saves[:8]:
@@ -36,8 +39,38 @@ def check_every_step(build, names_epochs=False, after_step=lambda step: None):
 
 @pytest.mark.parametrize("names_epochs", [False, True])
 @pytest.mark.parametrize("lengths", [(8, 8), (8, 12), (12, 8)])
-def test_a_save_at_any_step_resumes(lengths, names_epochs):
-    check_every_step(lambda: map(noisy, lengths), names_epochs)
+@pytest.mark.parametrize("keeps_zip", [False, True])
+def test_a_save_at_any_step_resumes(lengths, names_epochs, keeps_zip):
+    check_every_step(lambda: map(noisy, lengths), names_epochs, keeps_zip=keeps_zip)
+
+
+def test_so_does_one_in_a_strict_zip():
+    check_every_step(lambda: [noisy(), noisy()], strict=True)
+
+
+def on_last_batch():
+    loaders = noisy(), noisy()
+    *_, states = ([loader.state_dict() for loader in loaders] for _ in zip(*loaders, strict=False))
+    return states, [plain(pair) for pair in zip(*loaders, strict=False)]
+
+
+def test_a_save_after_the_empty_loop_resumes_too():
+    states, expected = on_last_batch()
+    loaders = [resumed(noisy(), state) for state in states]
+    assert not list(zip(*loaders, strict=False))
+    loaders = [resumed(noisy(), loader.state_dict()) for loader in loaders]
+    assert [plain(pair) for pair in zip(*loaders, strict=False)] == expected
+
+
+def test_the_end_of_a_loader_that_is_not_zipped_with_it_changes_nothing():
+    loader = noisy()
+    batches = iter(loader)
+    take(batches, 1)
+    loader = resumed(noisy(), loader.state_dict())
+    unused = iter(loader)
+    assert not list(resumed(noisy(), on_last_batch()[0][0]))
+    del unused
+    assert plain(loader) == plain(batches)
 
 
 @pytest.mark.parametrize("workers", WORKERS)
@@ -58,8 +91,9 @@ def test_a_loaded_position_that_was_never_read_from_is_warned_of(build):
     loaders = noisy(), build()
     *_, states = ([loader.state_dict() for loader in loaders] for _ in zip(*loaders, strict=False))
     loaders = list(map(resumed, (noisy(), build()), states))
+    assert not list(zip(*loaders, strict=False))
     with pytest.warns(ResumeWarning, match="zip"):
-        assert not list(zip(*loaders, strict=False))
+        iter(loaders[1])
 
 
 @pytest.mark.parametrize("names_epochs", [False, True])
@@ -80,21 +114,24 @@ def test_a_look_is_still_one_though_another_loader_ends_while_it_is_held():
     assert plain(loader) == expected
 
 
-def test_two_equal_loaders_that_were_saved_before_their_first_batch_still_draw_apart():
+@pytest.mark.parametrize("looks", [0, 1])
+def test_two_equal_loaders_that_were_saved_before_their_first_batch_still_draw_apart(looks):
     seed_all(0)
     loaders = noisy(), noisy()
     states = [loader.state_dict() for loader in loaders]
     expected = [plain(pair) for pair in zip(*loaders, strict=True)]
     seed_all(1)
     loaders = [resumed(noisy(), state) for state in states]
+    if looks:
+        next(iter(loaders[1]))
     assert [plain(pair) for pair in zip(*loaders, strict=True)] == expected
 
 
-def test_two_that_load_one_state_and_run_in_turn_give_the_same_batches():
+def test_two_that_load_one_dict_give_the_same_batches():
     state = noisy().state_dict()
     seed_all(1)
     first, second = (resumed(noisy(), state) for _ in range(2))
-    assert plain(first) == plain(second)
+    assert all(one.equal(other) for one, other in zip(first, second, strict=True))
 
 
 @pytest.mark.parametrize(("draws", "is_random"), [(3, True), (0, True), (3, False)])

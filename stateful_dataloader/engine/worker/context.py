@@ -104,8 +104,8 @@ class WorkerContext:
         self._shown_info = self._watched(info) if is_dealt else info
         self._own = own
         self._shared = own
-        # The same generators, read in a way that is quick if none has moved.
-        self._kept = GlobalGenerators() if own and own.is_global and self.keeps_own else own
+        # The same generators if their states matter, read in a way that is quick if none has moved.
+        self._kept = (GlobalGenerators() if own.is_global else own) if own and self.keeps_own else None
         self.last_read: States = {}  # by `read_own`, which follows every step
         self._held_still: States | None = None
         self._as_seeded: States = {}
@@ -186,7 +186,7 @@ class WorkerContext:
 
     def mark_seeded(self) -> None:
         """Generators that stay as they are now need no place in the state: seeding brings them back."""
-        self._as_seeded = self._kept.read() if self._kept and self.keeps_own else {}
+        self._as_seeded = self._kept.read() if self._kept else {}
         self._moved = set()
 
     # States:
@@ -212,7 +212,7 @@ class WorkerContext:
     def read_own(self) -> States:
         if self._held_still is not None:
             return self._held_still
-        own = self._without_seeded(self._kept.read()) if self._kept and self.keeps_own else {}
+        own = self._without_seeded(self._kept.read()) if self._kept else {}
         private = self._own_private
         self.last_read = own if private is None or private.is_empty else own | private.read()
         return self.last_read
