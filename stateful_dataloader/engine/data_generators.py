@@ -227,7 +227,7 @@ class DataGenerators:
         if self._at_load is None or "torch" in seeded:
             program.seed = torch.initial_seed()
         if self._at_load is not None:
-            seeded |= self._heed_stand_ins(now, seeded, self._at_load)
+            seeded |= self._heed_stand_ins(now, seeded, self._at_load, is_new_epoch)
         self.own, self.notes = self._taken_over(self._as_in_saved_run(now), seeded)
         self._taking |= seeded
         self._seeded |= seeded
@@ -240,25 +240,25 @@ class DataGenerators:
         program.note(now)
         self.is_steady = False
 
-    def _heed_stand_ins(self, now: States, seeded: Names, at_load: States) -> Names:
+    def _heed_stand_ins(self, now: States, seeded: Names, at_load: States, is_new_epoch: bool) -> Names:
         """The part of `heed` that follows a load. Returns those that the saved run had seeded just before its save."""
         program = self.program
         program.join_stand_ins(self.own)
         program.dismiss_stand_ins(now, seeded)
         unmoved = {each.name for each in program.stand_ins if each.state == each.saved}
         self._doubted |= {name for name in differing(now, at_load) & unmoved if not is_freshly_seeded(name, now[name])}
-        still_seeded = frozenset(self._still_seeded(self._as_in_saved_run(now)))
+        still_seeded = frozenset(self._still_seeded(self._as_in_saved_run(now), is_new_epoch))
         self.notes = self.notes._replace(seeded={})
         return still_seeded
 
-    def _still_seeded(self, now: States) -> States:
-        """Those of `notes.seeded` that count as seeded now. Once another loader has moved one, only torch's can."""
+    def _still_seeded(self, now: States, is_new_epoch: bool) -> States:
+        """Those of `notes.seeded` that count as seeded now. Another loader may have moved them meanwhile."""
         notes = self.notes
-        has_new_seed = initial_seed_of(now["torch"]) != notes.seed
-        names = (
-            name for name, state in notes.seeded.items() if now[name] == state or (name == "torch" and has_new_seed)
-        )
-        return {name: now[name] for name in names}
+        names = {name for name, state in notes.seeded.items() if now[name] == state}
+        names |= {"torch"} if initial_seed_of(now["torch"]) != notes.seed else set()
+        if notes.seeded and is_new_epoch:
+            names |= {name for name, _ in checksums_of(now).items() & notes.found.items()}
+        return {name: now[name] for name in notes.seeded if name in names}
 
     def _as_in_saved_run(self, now: States) -> States:
         return now | self.program.standing_in() if self._uses_stand_ins else now
@@ -397,9 +397,13 @@ class DataGenerators:
         if self.is_steady and real == self.program.left and not self.notes.shared:
             return self.own, self.notes
         now = self._as_in_saved_run(real)
-        if self._at_load is not None and len(self.own) == 3:  # Whether seeding since then counts is not known yet.
+        if self._at_load is not None and len(self.own) == 3:  # Most seeding since the load may be only the start-up.
             own = self.own | {name: now[name] for name in self._taking.intersection(self.notes.pending)}
-            return own, self.notes_to_save()._replace(seeded=self._still_seeded(now))
+            notes = self.notes_to_save()._replace(seeded=self._still_seeded(now, is_new_epoch))
+            if "torch" not in self._taking and self._seeding(real).counts_new_seed(self._at_load, is_new_epoch):
+                seeded_torch = notes.seeded | {"torch": real["torch"]}
+                notes = notes._replace(pending=_joined(notes.pending, seeded_torch), seeded=seeded_torch)
+            return own, notes
         seeded = self._seeding(real).counted(is_new_epoch)
         own, notes = self._taken_over(now, seeded & self._taking)
         own = own | {name: now[name] for name in notes.shared}

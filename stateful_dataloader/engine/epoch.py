@@ -19,7 +19,6 @@ from ..checkpoint.records import EpochState, Waiting
 from ..errors import logger
 from ..protocols import is_stateful
 from .assembly import Assembly
-from .contents import MAX_ITEMS, Contents
 from .following import Pass
 from .history import History
 from .lifecycle import EpochStatus, Phase, Ticket
@@ -52,7 +51,6 @@ class _Held(NamedTuple):
     outcome: Delivery | Setback | None
     before: States
     after: States
-    contents: Contents | None  # of a map-style dataset without workers, which the trainer may yet change
 
 
 class Epoch(Iterator[Any]):
@@ -177,7 +175,7 @@ class Epoch(Iterator[Any]):
                 with self._lock:
                     self.status = status._replace(state=self.present_state(status))
                     self.is_ahead = True
-                self._held = _Held(scheduler.next(), before, self.rng.read(), self._contents_here())
+                self._held = _Held(scheduler.next(), before, self.rng.read())
         held = self._held
         if held is None or not self._still_holds(held, before):
             return None
@@ -404,18 +402,8 @@ class Epoch(Iterator[Any]):
 
     # After a peek:
 
-    def _contents_here(self) -> Contents | None:
-        # To make the batch of a dataset with state again would load that state, and so undo the change.
-        if self.settings.is_stream or self.status.state.config.num_workers or self._objects.dataset.has_state():
-            return None
-        contents = Contents(self._objects.dataset.search.roots)
-        contents.note(longest=MAX_ITEMS)
-        return contents
-
     def _still_holds(self, held: _Held, now: States) -> bool:
-        """The program may have seeded, drawn from a held generator or changed the dataset since."""
-        if held.contents is not None and held.contents.has_changed():
-            return False
+        """The program may have seeded, or drawn from a held generator, since."""
         return all(now.get(name) == state for name, state in held.before.items() if held.after.get(name) != state)
 
     def _go_on_from(self, held: _Held) -> None:

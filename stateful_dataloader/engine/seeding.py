@@ -43,6 +43,10 @@ class Seeding(NamedTuple):
             names = self._before_epoch(self.at_load) if is_new_epoch else self._before_step(self.at_load)
         return frozenset(name for name in names if self._looks_seeded(name, is_new_epoch))
 
+    def counts_new_seed(self, at_load: States, is_new_epoch: bool) -> bool:
+        """Whether `torch.manual_seed` has had a number since the load that counts, and that no start-up would give."""
+        return self._has_new_seed(at_load) and "torch" in self.counted(is_new_epoch)
+
     def of_start_up(self, names: Names) -> list[str]:
         """Those of `names` that stand where seeding puts them, and have not been restored from a checkpoint."""
         notes = self.notes

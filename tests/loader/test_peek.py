@@ -123,23 +123,17 @@ def test_with_torchs_global_generator_given(workers):
     assert run(True) == run(False)
 
 
-def test_a_change_to_the_dataset_after_a_peek_reaches_the_next_batch():
-    class Scaled(data.Numbers):
-        scale = 1
+def test_the_loop_gets_the_batch_that_was_peeked_at_though_the_dataset_has_changed_since():
+    class ReadsOn(data.Numbers):
+        rows = itertools.count()
 
         def __getitem__(self, index):
-            return torch.tensor([index * self.scale, data.noise()])
+            return next(self.rows)
 
-    def run(peeks):
-        seed_all(0)
-        batches = iter(loader := DataLoader(Scaled(4), None))
-        next(batches)
-        if peeks:
-            loader.peek()
-        loader.dataset.scale = 10
-        return plain(batches)
-
-    assert run(peeks=True) == run(peeks=False)
+    batches = iter(loader := DataLoader(ReadsOn(4), None))
+    next(batches), loader.peek()
+    loader.dataset.step = 1
+    assert list(batches) == [1, 2, 3]
 
 
 class Lines(torch.utils.data.IterableDataset):

@@ -274,3 +274,35 @@ def test_seeding_a_given_generator_counts_after_a_loaded_epoch_with_no_batch_lef
     loader = noisy(generator=torch.Generator())
     *_, state = (loader.state_dict() for _ in loader)
     assert next_epoch(resumed(noisy(generator=torch.Generator()), state)) == next_epoch(loader)
+
+
+def test_a_validation_loader_that_has_not_run_since_the_load_saves_the_epochs_seeding():
+    def run(saved):
+        seed_all(0)
+        train, validation = (resumed(noisy(), state) for state in saved[:2])
+        if saved[2]:
+            data.write_generators(saved[2])
+        for epoch in train.epochs(3):
+            if not train.progress.batches:
+                torch.manual_seed(100 + epoch)
+            for _ in train:
+                torch.rand(3)
+                inside = train.state_dict(), validation.state_dict(), data.read_generators()
+            yield plain(validation), inside, (train.state_dict(), validation.state_dict(), data.read_generators())
+
+    (_, _, after_first), (expected, _, _), _ = run(({}, {}, None))
+    _, inside_second, _ = next(run(after_first))
+    assert next(run(inside_second))[0] == expected
+
+
+def test_zipped_loaders_that_get_one_seed_before_each_epoch_and_are_saved_just_after_it():
+    def run(states):
+        seed_all(0)
+        first, second = (resumed(noisy(), state) for state in states)
+        for _ in first.epochs(4):
+            torch.manual_seed(7)
+            states = first.state_dict(), second.state_dict()
+            yield states, [(plain(pair), torch.rand(3))[0] for pair in zip(first, second, strict=False)]
+
+    states, batches = zip(*run(({}, {})), strict=True)
+    assert tuple(each for _, each in run(states[2])) == batches[2:]
