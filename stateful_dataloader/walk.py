@@ -23,7 +23,14 @@ _FEW_ITEMS = 16  # A container of no more is read whole, whatever it holds.
 _SCANNED_ITEMS = 256  # of a longer one, for their types
 _TRIAL_OBJECTS = 64  # that are looked at inside one of its items
 
-GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState, torch.Generator)
+GENERATOR_TYPES = (
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+    np.random.SeedSequence,
+    torch.Generator,
+)
 _NOT_ENTERED = (*GENERATOR_TYPES, torch.optim.Optimizer)
 _NOTHING: list[Holding] = []
 

@@ -27,10 +27,11 @@ GLOBAL_NAMES = frozenset({"python", "numpy", "torch"})
 
 _numpy_random: Any = np.random  # some releases leave `get_bit_generator` out of their type stubs
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-_JSON = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False)
+_JSON = json.JSONEncoder(default=lambda value: value.tolist(), check_circular=False)
 _WORD = struct.Struct("<I")
 _TAIL = struct.Struct("<i?d")  # of NumPy's state: the position, whether a Gaussian is held over, and its value
 _SPARE_AS_SAVED = struct.Struct("<?d")
+_CHILDREN = 1 << 31  # half of what a `SeedSequence` can count
 _TORCH_HEAD = 24  # bytes of its state that hold the seed and the position
 _SEEDED_BY_ARRAY = 0x80000000  # the first word that such seeding leaves
 
@@ -196,20 +197,51 @@ class NumpyGenerator:
         self._find_memory()
 
 
+class Spawner:
+    """A `SeedSequence` of NumPy's. Each `spawn()` depends on how many children it has had."""
+
+    def __init__(self, sequence: Any) -> None:
+        self._sequence = sequence
+
+    def read(self) -> bytes:
+        return _as_json(self._sequence.state)
+
+    def write(self, state: bytes) -> None:
+        if state != self.read():
+            self._sequence.__init__(**json.loads(state))  # Its attributes cannot be set in any other way.
+
+    def seed(self, seed: int) -> None:
+        """Only the count, since a program may use the entropy as a constant."""
+        self._sequence.__init__(**self._sequence.state | {"n_children_spawned": seed % _CHILDREN})
+
+
 class BitsGenerator:
-    """A bit generator, which is all the state that NumPy's `Generator` has."""
+    """A bit generator, which is all the state that NumPy's `Generator` has. A second line is its `Spawner`'s."""
 
     def __init__(self, bits: Any) -> None:
         self._bits = bits
+        sequence = getattr(bits, "seed_seq", None)
+        self._spawner = Spawner(sequence) if type(sequence) is np.random.SeedSequence else None
 
     def read(self) -> bytes:
-        return _as_json(self._bits.state)
+        state = _as_json(self._bits.state)
+        return state if self._spawner is None else b"\n".join((state, self._spawner.read()))
 
     def write(self, state: bytes) -> None:
+        state, _, spawner = state.partition(b"\n")
         self._bits.state = json.loads(state)
+        if spawner and self._spawner is not None:
+            self._spawner.write(spawner)
 
     def seed(self, seed: int) -> None:
         self._bits.state = type(self._bits)(seed).state
+        if self._spawner is not None:
+            self._spawner.seed(seed)
+
+
+def without_spawner(state: bytes) -> bytes:
+    """What decides a generator's own numbers."""
+    return state.partition(b"\n")[0] if state.startswith(b'{"bit_generator"') else state
 
 
 def wrap_generator(generator: Any) -> Seedable:
@@ -219,6 +251,8 @@ def wrap_generator(generator: Any) -> Seedable:
         return TorchGenerator(generator)
     if isinstance(generator, np.random.RandomState):
         return NumpyGenerator(generator)
+    if isinstance(generator, np.random.SeedSequence):
+        return Spawner(generator)
     return BitsGenerator(getattr(generator, "bit_generator", generator))
 
 

@@ -50,7 +50,7 @@ def left_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects
     """`state` has not been trimmed for saving, and so can still give each object the tail that leads up to it."""
 
     def as_the_next_epoch_finds(worker: WorkerState | None, user: UserState) -> WorkerState | None:
-        if worker is None or not user.has_state():
+        if worker is None or not user.carries_over():
             return None
         has_only_begun = worker.started and not worker.steps  # `iter()` alone may have changed it
         left = WorkerState(previous_epoch_tail=worker) if has_only_begun else carry_over(worker)

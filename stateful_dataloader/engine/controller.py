@@ -630,7 +630,7 @@ class Controller:
             self._loaded = loaded._replace(checkpoint=loaded.checkpoint._replace(left=left))
             dataset = self.objects.dataset
             has_position = self._current.settings.is_stream and dataset.has_own_state() and not dataset.starts_afresh()
-            if left.sampler or (left.dataset and has_position):
+            if self.objects.sampler.has_state() or (left.dataset and has_position):
                 self.warn(_NEVER_READ)
 
     # The mark:

@@ -211,7 +211,7 @@ class Epoch(Iterator[Any]):
     def read_shared(self) -> Shared:
         objects = self._objects
         has_dataset = not self.settings.num_workers
-        has_sampler = objects.sampler.has_state()
+        has_sampler = objects.sampler.carries_over()
         if not (has_dataset or has_sampler):
             return Shared((None, None), self.rng.read_held())
         with self.rng.showing(is_needed=has_sampler or objects.dataset.has_state()):

@@ -12,6 +12,7 @@ from ..checkpoint.generators import (
     States,
     derive_seed,
     is_private,
+    without_spawner,
     wrap_generator,
 )
 from .search import Search
@@ -88,7 +89,10 @@ class PrivateGenerators:
         are a pair only if their paths lead through the same places in every list.
         """
         members = self._present()
-        keys = {name: (states[name], _list_places_in(name) if name in late else None) for name in sorted(members)}
+        keys = {
+            name: (without_spawner(states[name]), _list_places_in(name) if name in late else None)
+            for name in sorted(members)
+        }
         salts: dict[object, int] = {}
         salted = [(members[name].seed, salts.setdefault(key, derive_seed(name))) for name, key in keys.items()]
 

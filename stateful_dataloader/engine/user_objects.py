@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from ..checkpoint.frozen import Frozen
-from ..protocols import has_epoch
+from ..protocols import has_epoch, is_stateful
 from .object_epochs import ObjectEpochs
-from .order import batching_of, is_bare, sampler_to_run
+from .order import batching_of, is_bare, is_ours_or_torchs, sampler_to_run
 from .private_generators import MainPrivateGenerators
 from .settings import Settings
+from .worker.attributes import ChangedAttributes
 from .worker.user_state import UserState
 
 
@@ -31,6 +32,7 @@ class UserObjects:
         if is_new:
             self.sampler = UserState(sampler_to_run(settings, sampler), "sampler", settings.adapters)
             self._bound_sampler = sampler
+            self.sampler.attributes = _attributes_of(settings, sampler)
         samplers = settings.samplers
         self.dataset.look_in(settings.collate_fn, outside=samplers.values())
         if not is_bare(self.sampler.target):
@@ -51,14 +53,14 @@ class UserObjects:
         self._bind_epochs()
 
     def has_state(self) -> bool:
-        return self.dataset.has_state() or self.sampler.has_state()
+        return self.dataset.has_state() or self.sampler.carries_over()
 
     def has_state_here(self, settings: Settings) -> bool:
         """That making a batch changes in this process."""
         if settings.is_stream:
             return not settings.num_workers and self.dataset.has_state()
         is_iterated = batching_of(settings).seekable is None
-        return (is_iterated and self.sampler.has_state()) or (not settings.num_workers and self.dataset.has_state())
+        return (is_iterated and self.sampler.carries_over()) or (not settings.num_workers and self.dataset.has_state())
 
     def poll(self) -> None:
         self.dataset.search.poll()
@@ -93,3 +95,13 @@ class UserObjects:
         if settings.resume == "replay" or not settings.snapshot_every_n_steps:
             return None
         return self.dataset.try_capture() if self.dataset.has_state() or settings.is_stream else None
+
+
+def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | None:
+    """Of the user's own samplers that the loader iterates, unless a `state_dict()` answers for them."""
+    if settings.is_stream or batching_of(settings).seekable or is_stateful(sampler):
+        return None
+    owners = {
+        name: link for name, link in settings.samplers.items() if not (is_stateful(link) or is_ours_or_torchs(link))
+    }
+    return ChangedAttributes(owners, settings.dataset) if owners else None

@@ -10,11 +10,12 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import SequentialSampler
 
 from ..checkpoint.equality import is_equal
 from ..checkpoint.frozen import Frozen, freeze
-from ..checkpoint.generators import WorkerGenerators, derive_seed, wrap_generator
+from ..checkpoint.generators import WorkerGenerators, derive_seed, without_spawner, wrap_generator
 from ..errors import ResumeWarning
 from ..probing import attribute, unless_it_raises
 from ..protocols import EPOCH_ATTRIBUTES, computes_order, is_stateful, order_of
@@ -22,6 +23,7 @@ from ..walk import GENERATOR_TYPES, Walk
 
 MAX_UNSIZED = 1 << 24
 _MAX_WRAPPERS = 8
+_NOT_SEEDED = random.SystemRandom, np.random.SeedSequence
 _KNOWN_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
 
 _HAS_MEMORY = (
@@ -114,7 +116,7 @@ class GlobalOrders:
                 if given is not None and not epoch:
                     generator.write(given)
                 else:
-                    generator.seed(derive_seed(self._seed, epoch, zlib.crc32(given or b"")))
+                    generator.seed(derive_seed(self._seed, epoch, zlib.crc32(without_spawner(given or b""))))
             shared.seed(derive_seed(self._seed, epoch, "order"))
             yield
 
@@ -137,7 +139,7 @@ def links_of(sampler: Any) -> list[Any]:
 
 def _generators_in(sampler: object) -> list[Any]:
     found = (each.value for each in Walk({"": sampler}).found)
-    return [each for each in found if issubclass(type(each), GENERATOR_TYPES) and type(each) is not random.SystemRandom]
+    return [each for each in found if issubclass(type(each), GENERATOR_TYPES) and type(each) not in _NOT_SEEDED]
 
 
 def _copied(item: Any) -> Any:

@@ -3,7 +3,7 @@
 from .batching import Batching, batching_of
 from .iterated import IteratedReader, sampler_to_run, without_users_indices
 from .reader import SamplerReader
-from .samplers import is_bare
+from .samplers import is_bare, is_ours_or_torchs
 from .seekable import SeekableReader
 from .sharded import ShardedReader
 
@@ -15,6 +15,7 @@ __all__ = [
     "ShardedReader",
     "batching_of",
     "is_bare",
+    "is_ours_or_torchs",
     "sampler_to_run",
     "without_users_indices",
 ]

@@ -8,15 +8,17 @@ from typing import Any
 
 from ...checkpoint import values
 from ...checkpoint.fingerprint import fingerprint
+from ...checkpoint.frozen import freeze
 from ...checkpoint.generators import States
 from ...checkpoint.records import PullAgain, SamplerState
 from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
 from ...protocols import is_stateful
 from ...ranks import Rank
-from ..messages import EpochStart, Reply, Start, Task
+from ..messages import EpochStart, Reply, Request, Start, Task
 from ..rng import MainRng
 from ..settings import Resume, Settings
 from ..worker import UserState, WorkerConfig, make_local_worker
+from ..worker.attributes import ChangedAttributes
 from .batching import Batching
 from .reader import SamplerReader
 
@@ -102,6 +104,7 @@ class IteratedReader(SamplerReader):
         self._indices = list(state.undelivered_indices or ())
         self._origin: _Pull | None = state.origin  # of the first of those, if they are the user's own objects
         self._last_pull: _Pull | None = None
+        self._saved_attributes: frozenset[str] | None = None
         self._notes_pulls = True
         self._is_in_step = False
         pull_size = state.pull_size or batching.size
@@ -126,6 +129,8 @@ class IteratedReader(SamplerReader):
 
     def resume(self) -> None:
         state = self._worker_state
+        if self._sampler.attributes is not None:
+            self._sampler.attributes.rewind()
         if self.state.pull_again is not None and self._pull_again(self.state.pull_again):
             return
         self._worker_state = state
@@ -214,7 +219,7 @@ class IteratedReader(SamplerReader):
         )
 
     def _start_worker(self, state: WorkerState | None) -> None:
-        reply = self._worker.handle(Start(0, self._epoch, state))
+        reply = self._handle(Start(0, self._epoch, state))
         self._warn_or_raise(reply)
         if reply.update:
             self._worker_state = after_start(self._worker_state, reply.update)
@@ -226,9 +231,11 @@ class IteratedReader(SamplerReader):
         if self._notes_pulls:
             self._note_pull()
         self._is_in_step = True  # and stays so if the sampler raises, so that a checkpoint tries again
-        reply = self._worker.handle(_STEP)
+        reply = self._handle(_STEP)
         assert reply.update is not None
         self._worker_state = after_step(self._worker_state, reply.update)
+        if self._sampler.attributes is not None:
+            self._follow_attributes(self._sampler.attributes)
         self._warn_or_raise(reply)
         indices = reply.batch or []
         self._indices += indices
@@ -241,6 +248,29 @@ class IteratedReader(SamplerReader):
         else:
             self._positions += range(self._pulled, self._pulled + len(indices))
             self._pulled += len(indices)
+
+    def _handle(self, request: Request) -> Reply:
+        attributes = self._sampler.attributes
+        if attributes is None:
+            return self._worker.handle(request)
+        known = attributes.known
+        with attributes.stepping():
+            reply = self._worker.handle(request)
+        if reply.failure:
+            attributes.disregard(known)
+        return reply
+
+    def _follow_attributes(self, attributes: ChangedAttributes) -> None:
+        """One that is first seen to change in this epoch joins the snapshot from its start, as it stood then."""
+        state = self._worker_state
+        attributes.count_step()
+        if state.ended:
+            attributes.end()
+        elif attributes.known is not self._saved_attributes and not state.mid_epoch:
+            self._saved_attributes = attributes.known
+            if at_iter := attributes.read_at_iter():
+                others = state.user_state.thaw() if state.user_state else {}
+                self._worker_state = state._replace(user_state=freeze(others | {"attributes": at_iter}))
 
     def _note_pull(self) -> None:
         pull = _Pull(self._worker_state, self._pulled, self._rng.run(lambda _: self._worker.read_shared(), None))

@@ -53,9 +53,14 @@ def seekable_order(sampler: Any) -> SeekableOrder | None:
     return describe(sampler) if describe else None
 
 
+def is_ours_or_torchs(sampler: object) -> bool:
+    """And no subclass."""
+    return str(type(sampler).__module__).startswith(_BARE_MODULES)
+
+
 def is_bare(sampler: object) -> bool:
-    """It is torch's or ours, and no subclass, so it holds nothing that a search would have to find."""
-    return str(type(sampler).__module__).startswith(_BARE_MODULES) and not hasattr(sampler, "sampler")
+    """It holds nothing that a search would have to find."""
+    return is_ours_or_torchs(sampler) and not hasattr(sampler, "sampler")
 
 
 def shuffled(length: int, generator: torch.Generator) -> Take:

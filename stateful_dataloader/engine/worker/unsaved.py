@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from ...checkpoint.generators import States, is_private
+from ...checkpoint.generators import States, is_private, without_spawner
 from ...checkpoint.worker_state import WorkerState
 from .user_state import UserState
 
@@ -14,7 +14,7 @@ _PARTS = "its stateful parts"  # stands for them among the generators' names
 
 
 def checksums_of(states: States, names: Iterable[str]) -> dict[str, int]:
-    return {name: zlib.crc32(states.get(name, b"")) for name in names}
+    return {name: zlib.crc32(without_spawner(states.get(name, b""))) for name in names}
 
 
 class Unsaved:

@@ -17,6 +17,7 @@ from ...transport.codec import find_unpicklable
 from ..adapter import AdapterTypes, AllAdapters
 from ..private_generators import PrivateGenerators
 from ..search import Search
+from .attributes import ChangedAttributes
 from .held_generators import Held, find_followed, with_present
 from .parts import Parts
 
@@ -39,7 +40,8 @@ class UserState:
     """The only caller of one object's `state_dict` and `load_state_dict`, and of those of its iterator and its parts.
 
     A snapshot is a dict with the states of any of the "object", its "iterator" and its "parts". It also has the
-    "epochs" that the adapters find inside the object. Nothing is searched until `look_in` is called.
+    "epochs" that the adapters find inside the object, and a sampler's "attributes".
+    Nothing is searched until `look_in` is called.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class UserState:
         self.search = Search({role: None})
         self.private = PrivateGenerators(self.search)
         self.parts = Parts(self.search, role)
+        self.attributes: ChangedAttributes | None = None  # of a sampler that has no `state_dict()`
         self.first_uses: list[Any] = []  # the tasks that made generators or parts
         self.made_at_first_use: set[str] = set()  # their names
         self.is_set_up = False  # by a sample that was loaded for that alone
@@ -81,6 +84,10 @@ class UserState:
 
     def has_state(self, iterator: object = None) -> bool:
         return self.has_own_state(iterator) or bool(self.parts.found or self.parts.awaited)
+
+    def carries_over(self) -> bool:
+        """Something in it, other than a generator, passes from one epoch to the next."""
+        return self.has_state() or bool(self.attributes and self.attributes.known)
 
     def has_own_state(self, iterator: object = None) -> bool:
         return is_stateful(self.target) or (iterator is not None and is_stateful(iterator))
@@ -180,6 +187,8 @@ class UserState:
 
     def note_iterated(self) -> None:
         self.was_iterated = True
+        if self.attributes is not None:
+            self.attributes.begin()
 
     def note_moved(self) -> None:
         self.waiting = None
@@ -194,6 +203,8 @@ class UserState:
 
     def _read_own(self, iterator: Any) -> Thawed:
         states: Thawed = {"epochs": self.adapters.read_epochs() or None}
+        if self.attributes is not None:
+            states["attributes"] = self.attributes.read() or None
         try:
             if self.target is not iterator and is_stateful(self.target):
                 states["object"] = self.target.state_dict()
@@ -216,6 +227,8 @@ class UserState:
 
     def _load_own(self, states: Thawed) -> None:
         self.adapters.write_epochs(states.get("epochs", {}))
+        if self.attributes is not None:
+            self.attributes.write(states.get("attributes", {}))
         if "object" in states and not _holds_its_data(self.target):  # Format 1 saved that too.
             self._load(self.target, states["object"], f"the {self.role}")
 

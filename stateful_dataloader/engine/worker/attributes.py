@@ -1,0 +1,209 @@
+"""The plain attributes that a sampler without `state_dict()` changes as it is iterated. They are its state.
+
+    def __iter__(self):
+        self.calls += 1                  # a count
+        random.shuffle(self.indices)     # a list that is shuffled in place
+        return iter(self.indices)
+
+Both carry over into the next epoch. So they are saved as they stand between epochs, and a resume in mid-epoch replays
+the sampler from there. What the trainer changes while the sampler waits, such as a weight for each sample, is the
+trainer's to restore, and is left out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...checkpoint import values
+from ...checkpoint.equality import is_equal
+from ...probing import attribute, attributes_of, unless_it_raises
+from ...protocols import EPOCH_ATTRIBUTES, has_epoch
+
+MAX_ITEMS = 1 << 22  # of one attribute
+_COMPARED_AFTER = (1, 8, 64)  # steps. A change in place takes a whole pass over the value to see.
+_SCALARS = (type(None), bool, int, float, str, np.generic)
+_CONTAINERS = (list, tuple, dict, set, deque, defaultdict, OrderedDict, Counter)
+_PLAIN = (*_SCALARS, *_CONTAINERS, range, np.ndarray, np.dtype)
+_ABSENT = object()
+
+Pickles = dict[str, bytes]
+
+
+class ChangedAttributes:
+    """An attribute goes by its owner's name and its own, as in "sampler/calls"."""
+
+    def __init__(self, owners: dict[str, Any], dataset: object) -> None:
+        self.known: frozenset[str] = frozenset()  # to be changed by iteration
+        self._owners = owners
+        self._dataset = dataset
+        self._as_built: Pickles = {}  # those that are known, before the first iteration that changed them
+        self._at_iter: Pickles | None = None  # all, while an iteration is under way or was left
+        self._trainers: set[str] = set()  # It has changed these since then.
+        self._bound: dict[str, Any] = {}  # what each attribute held as the sampler last began or ended a step
+        self._after_step: Pickles | None = None
+        self._steps = 0
+        self._is_in_step = False
+
+    def read(self) -> dict[str, Any]:
+        """Their present values. It changes nothing."""
+        names = self._changed()
+        bound = self._read_bound() if names else {}
+        return {name: bound[name] for name in sorted(names) if self._pickle(bound.get(name, _ABSENT))}
+
+    def read_at_iter(self) -> dict[str, Any]:
+        return {name: pickle.loads(data) for name, data in sorted((self._at_iter or {}).items()) if name in self.known}
+
+    def write(self, saved: dict[str, Any]) -> None:
+        """Lists and arrays are filled in place, since the dataset may hold them too."""
+        for name, value in saved.items():
+            owner_name, _, key = name.partition("/")
+            if (owner := self._owners.get(owner_name)) is None:
+                continue
+            present = attribute(owner, key, _ABSENT)
+            if name not in self._as_built and (data := self._pickle(present)):
+                self._as_built[name] = data
+            self.known |= {name}
+            if not (is_equal(present, value) or _fill(present, value)):
+                setattr(owner, key, value)
+
+    def rewind(self) -> None:
+        """Before a state is loaded, which lacks those that had yet to change when it was saved."""
+        self.end()
+        self.write({name: pickle.loads(data) for name, data in self._as_built.items()})
+
+    def begin(self) -> None:
+        """Just before `iter()`."""
+        self.end()
+        self._bound = self._read_bound()
+        self._at_iter = self._read_pickles()
+        self._trainers = set()
+        self._after_step = None
+        self._steps = 0
+
+    def end(self) -> None:
+        self._learn(self._changed())
+        self._at_iter = None
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around each call of the sampler. Whatever has changed between two of these, the trainer has changed."""
+        if self._at_iter is not None:
+            self._trainers |= self._rebound()
+        if self._after_step is not None:
+            self._trainers |= _differing(self._read_pickles(), self._after_step)
+            self._after_step = None
+        self._bound = self._read_bound()
+        self._is_in_step = True
+        try:
+            yield
+        finally:
+            self._is_in_step = False
+            if self._at_iter is not None:
+                self._learn(self._rebound())
+                self._bound = self._read_bound()
+
+    def disregard(self, known_before: frozenset[str]) -> None:
+        """The last step has raised. What only that has changed, such as a count of tries, must not be set back."""
+        self._trainers |= self.known - known_before
+        self.known = known_before
+        self._as_built = {name: data for name, data in self._as_built.items() if name in known_before}
+
+    def count_step(self) -> None:
+        """After a step that asked for indices, as opposed to `iter()` alone."""
+        self._steps += 1
+        if self._at_iter is not None and self._steps in _COMPARED_AFTER:
+            self._after_step = self._read_pickles()
+            if self._steps == 1:
+                self._learn(_differing(self._after_step, self._at_iter) - self._trainers)
+
+    def _changed(self) -> frozenset[str]:
+        if self._at_iter is None:
+            return self.known
+        trainers = self._trainers if self._is_in_step else self._trainers | self._rebound()
+        return self.known | self._savable(_differing(self._read_pickles(), self._at_iter) - trainers)
+
+    def _learn(self, names: Collection[str]) -> None:
+        for name in self._savable(names):
+            self.known |= {name}
+            if self._at_iter and name in self._at_iter:
+                self._as_built.setdefault(name, self._at_iter[name])
+
+    def _savable(self, names: Collection[str]) -> set[str]:
+        """Those that are new, and that plain `torch.load` would accept."""
+        new = set(names) - self.known
+        bound = self._read_bound() if new else {}
+        plain = (name for name in new if self._pickle(bound.get(name, _ABSENT)))
+        return {name for name in plain if unless_it_raises(False, values.is_standard, bound[name])}
+
+    def _rebound(self) -> set[str]:
+        return {name for name, value in self._read_bound().items() if value is not self._bound.get(name, _ABSENT)}
+
+    def _read_bound(self) -> dict[str, Any]:
+        bound = {}
+        for owner_name, owner in self._owners.items():
+            told = EPOCH_ATTRIBUTES if has_epoch(owner) else ()  # `set_epoch` is saved already.
+            # A count often begins as a class attribute.
+            defaults = {key: value for key, value in vars(type(owner)).items() if type(value) is int}
+            for key, value in (defaults | attributes_of(owner)).items():
+                if key not in told and not key.startswith("__") and value is not self._dataset:
+                    bound[f"{owner_name}/{key}"] = value
+        return bound
+
+    def _read_pickles(self) -> Pickles:
+        return {name: data for name, value in self._read_bound().items() if (data := self._pickle(value))}
+
+    def _pickle(self, value: Any) -> bytes | None:
+        """None unless it is plain data within the limit."""
+        kind = type(value)
+        if kind in (np.ndarray, torch.Tensor):
+            size = int(np.prod(value.shape))
+        elif kind in _CONTAINERS:
+            size = len(value)
+        elif not isinstance(value, _SCALARS):
+            return None
+        else:
+            size = 0
+        return unless_it_raises(None, _dumps, value) if size <= MAX_ITEMS else None
+
+
+class _PlainPickler(pickle.Pickler):
+    """It gives up at the first object that is no plain data, so it never goes through a dataset or a model."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            return torch.tensor, (value.numpy(),)
+        if isinstance(value, _PLAIN) or (callable(value) and hasattr(value, "__qualname__")):
+            return NotImplemented
+        raise TypeError(f"{type(value)} is no plain data")
+
+
+def _dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _PlainPickler(file, 4).dump(value)
+    return file.getvalue()
+
+
+def _differing(pickles: Pickles, others: Pickles) -> set[str]:
+    return {name for name, data in pickles.items() if data != others.get(name)}
+
+
+def _fill(present: Any, value: Any) -> bool:
+    """Returns whether `present` could take the contents of `value`."""
+    kind = type(present)
+    if kind is not type(value):
+        return False
+    if kind is list:
+        present[:] = value
+    elif kind in (np.ndarray, torch.Tensor) and (present.shape, present.dtype) == (value.shape, value.dtype):
+        present[...] = value
+    else:
+        return False
+    return True
