@@ -121,7 +121,7 @@ def measure(states, loader, checked):
     torch.save(merged, file)
     merge_seconds = best_time(lambda: merge_states(states))
     load_seconds = best_time(lambda: loader.load_state_dict(merged))
-    return Result(len(merged["ranks"]), file.tell(), merge_seconds, load_seconds, checked)
+    return Result(len(merged["rank_all"][0]["ranks"]), file.tell(), merge_seconds, load_seconds, checked)
 
 
 def main():

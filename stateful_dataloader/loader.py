@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 from . import loops, peeking, torch_private
 from .arguments import OwnArguments, check_before_iterating, check_together, show_arguments
 from .checkpoint.codec import decode, encode
+from .checkpoint.envelope import unseal
 from .checkpoint.records import Saved
 from .checkpoint.shard_changes import with_present_shards
 from .checkpoint.unloadable import UnloadableCheck
@@ -201,7 +202,7 @@ class StatefulDataLoader(DataLoader[T_co]):
                 "whose batches are not counted. Return super()._get_iterator(), or a wrapper around it"
             )
         state = encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)))
-        self.__unloadable.warn_of(state["user"])
+        self.__unloadable.warn_of(unseal(state)[1]["user"])
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
@@ -230,12 +231,13 @@ class StatefulDataLoader(DataLoader[T_co]):
         destination = destination_of(settings, controller.rng, controller.objects)
         saved, changes = with_present_shards(saved, destination)
         checkpoint = validate(saved, destination)
-        if steered := changes_in_stream(checkpoint.state, destination):
-            checkpoint = checkpoint._replace(state=checkpoint.state._replace(waiting=()))  # Those are not to come.
+        changes += changes_in_stream(checkpoint.state, destination)
+        if changes:  # The batches that were delivered cannot be expected again.
+            checkpoint = checkpoint._replace(state=checkpoint.state._replace(witnesses=()))
         if warning := describe_moved_state(checkpoint, controller.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
         controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas, origin=state_dict)
-        log_changes(changes + steered)
+        log_changes(changes)
 
     def epochs(self, n: int) -> Iterator[int]:
         """The epochs below `n` that are left, with `set_epoch` called for each: `for epoch in loader.epochs(10):`.

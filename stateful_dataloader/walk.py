@@ -63,7 +63,7 @@ class Walk:
         """What is `outside` is not entered. A trial is a short look inside one sample."""
         self.found: list[Found] = []
         self.vacancies: list[Found] = []  # places that hold None
-        self.cut_at: str | None = None  # the path at which a limit first left something out
+        self.cut_at: str | None = None  # the path of a container whose stateful items were too many
         self.met_outside = False
         self._is_trial = is_trial
         self._limit = _TRIAL_OBJECTS if is_trial else MAX_OBJECTS
@@ -97,7 +97,6 @@ class Walk:
             self.met_outside |= id(value) in self._outside
             return False
         if parent.depth >= MAX_DEPTH or len(self._seen) >= self._limit:
-            self._cut(parent)
             return False
         self._seen.add(id(value))
         return True

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from stateful_dataloader.checkpoint.envelope import unseal
+
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -87,3 +89,13 @@ def eventually(condition, seconds=10):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
     return condition()
+
+
+def body(state):
+    """What is inside a state's envelope."""
+    return unseal(state)[1]
+
+
+def with_body(state, **fields):
+    [key] = state.keys() - {"format", "version"}
+    return state | {key: (body(state) | fields,)}

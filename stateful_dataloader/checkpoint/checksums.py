@@ -14,6 +14,7 @@ from ..transport.tensors import every_nth_byte, sparse_parts
 
 LOW_HALF = 0xFFFFFFFF
 _SAMPLED_BYTES = 8192
+_HUGE = 1 << 30  # bytes
 
 
 def chain(checksum: int, part: int) -> int:
@@ -31,6 +32,8 @@ def agrees(saved: int, found: int) -> bool:
 
 
 def of_plain_tensor(tensor: torch.Tensor, checksum: int) -> int:
+    if tensor.nbytes > _HUGE:  # It may be expanded, and too large to fill out.
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
     size = tensor.nbytes
     return _of_sample(every_nth_byte(tensor.contiguous(), _stride(size)), size, checksum)
 

@@ -10,18 +10,18 @@ from typing import Any
 
 from ..errors import StateError
 from . import format_1, format_2, format_3, format_4
+from .envelope import VERSION, is_sealed, seal, unseal
 from .records import Saved
-from .schema import COUNT, Items, damaged, impossible, required, show
+from .schema import Items, damaged, impossible, required, show
 
 FORMAT = "stateful_dataloader"
 _CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT, 3: format_3.CHECKPOINT, 4: format_4.CHECKPOINT}
-VERSION = max(_CODECS)  # the one that is written
 _GAP = "\0generators"
 _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
 
 
 def is_state(value: object) -> bool:
-    return isinstance(value, Mapping) and isinstance(value.get("format"), str) and value["format"] == FORMAT
+    return is_sealed(FORMAT, value)
 
 
 def encode(saved: Saved) -> dict[str, Any]:
@@ -33,11 +33,12 @@ def encode(saved: Saved) -> dict[str, Any]:
     else:
         key = "loader"
         own = codec.write(saved.checkpoints[0], key, user)
-    return {"format": FORMAT, "version": VERSION, "checksum": _checksum(own), key: own, "user": user}
+    return seal(FORMAT, {"checksum": _checksum(own), key: own, "user": user}, saved.merged)
 
 
 def decode(state: Any) -> Saved:
-    version = _version_of(state)
+    _require_state(state)
+    version, state = unseal(state)
     codec = _CODECS[version]
     merged = "ranks" in state
     key = "ranks" if merged else "loader"
@@ -54,7 +55,7 @@ def decode(state: Any) -> Saved:
     return Saved(checkpoints if version >= 4 else tuple(map(format_4.migrate, checkpoints)), merged)
 
 
-def _version_of(state: Any) -> int:
+def _require_state(state: Any) -> None:
     if not isinstance(state, Mapping):
         raise StateError(f"not a loader's state: expected a dict from state_dict(), found {show(state)}")
     if not is_state(state):
@@ -62,11 +63,6 @@ def _version_of(state: Any) -> int:
             f"not a loader's state: expected 'format' to be {FORMAT!r}, found {show(state.get('format'))} "
             f"in a dict with the keys {show(list(state))}"
         )
-    version: int = COUNT.read(required(state, "version", "the state"), "version", {})
-    if version not in _CODECS:
-        advice = "it is newer, so upgrade stateful_dataloader" if version > VERSION else "none was ever written"
-        raise StateError(f"the state has format version {version} and this release reads {VERSION}: {advice}")
-    return version
 
 
 def _checksum(own: Any) -> int:

@@ -5,10 +5,12 @@ On the left of each line is the saved name, and on the right the attribute that 
 
 from __future__ import annotations
 
+from typing import Any
+
 from . import format_1
 from .format_1 import EPOCHS, GENERATORS, INDICES, SNAPSHOT
-from .records import EpochConfig, EpochState, PullAgain, SamplerState, Waiting
-from .schema import COUNT, FLAG, INTEGER, ByName, IfAny, Items, Later, Name, OrNone, Record, Row
+from .records import EpochConfig, EpochState, PullAgain, SamplerState
+from .schema import COUNT, FLAG, INTEGER, ByName, IfAny, Items, Later, Name, OrNone, Record
 from .worker_state import Proof, WorkerState
 
 _A_WORKER = Later(lambda: WORKER_STATE)
@@ -51,12 +53,18 @@ EPOCH_CONFIG = format_1.EPOCH_CONFIG.extended(
     main_generators=("main_generators", IfAny(GENERATORS)),
 )
 
+
+def epoch_state_of(waiting: object = (), **fields: Any) -> EpochState:
+    """Formats 2 and 3 had fingerprints of batches that were yet to be delivered."""
+    return EpochState(**fields)
+
+
 EPOCH_STATE = format_1.EPOCH_STATE.extended(
-    EpochState,
+    epoch_state_of,
     plan=("config", EPOCH_CONFIG),
     place=("sampler", OrNone(SAMPLER_STATE)),
     tracks=("workers", Items(WORKER_STATE)),
-    waiting=("waiting", IfAny(Items(Row(Waiting, COUNT)))),
+    waiting=("waiting", IfAny(Items(Items(COUNT)))),
 )
 
 CHECKPOINT = format_1.CHECKPOINT.extended(

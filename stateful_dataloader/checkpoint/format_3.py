@@ -6,7 +6,7 @@ On the left of each line is the saved name, and on the right the attribute that 
 from __future__ import annotations
 
 from . import format_1, format_2
-from .records import EpochConfig, EpochState, SamplerState, Signature
+from .records import EpochConfig, SamplerState, Signature
 from .schema import COUNT, FLAG, ByName, Choice, IfAny, Items, OrNone, Row
 from .worker_state import Tally, WorkerState
 
@@ -36,7 +36,7 @@ EPOCH_CONFIG = format_2.EPOCH_CONFIG.extended(
 )
 
 EPOCH_STATE = format_2.EPOCH_STATE.extended(
-    EpochState,
+    format_2.epoch_state_of,
     plan=("config", EPOCH_CONFIG),
     place=("sampler", OrNone(_SAMPLER_STATE)),
     tracks=("workers", Items(WORKER_STATE)),

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import format_2, format_3
+from . import format_1, format_2, format_3
 from .generators import GLOBAL_NAMES
-from .records import Checkpoint, DataRng, EpochConfig, EpochState, Left, RngState
+from .records import Checkpoint, DataRng, EpochConfig, EpochState, Identity, Left, RngState
 from .schema import BYTES, COUNT, FLAG, ByName, Choice, IfAny, Items, Later, OrNone, Record
+from .witnesses import Witness, Witnesses
 from .worker_state import Proof, WorkerState
 
 _WORKER_STATE: Record = format_3.WORKER_STATE.extended(
@@ -29,8 +30,20 @@ _EPOCH_CONFIG = format_3.EPOCH_CONFIG.extended(
     began_in_format_3=("began_in_format_3", IfAny(FLAG)),
 )
 
-_EPOCH_STATE = format_3.EPOCH_STATE.extended(
+_WITNESS = Record(
+    Witness,
+    before=("before", OrNone(_WORKER_STATE)),
+    step=("step", COUNT),
+    task=("task", format_1.INDICES),
+    draws=("draws", format_1.GENERATORS),
+    fingerprint=("fingerprint", COUNT),
+)
+
+_WITNESSES = Record(Witnesses, first=("first", OrNone(_WITNESS)), last=("last", OrNone(_WITNESS)))
+
+_EPOCH_STATE = format_3.EPOCH_STATE.without("waiting").extended(
     EpochState,
+    witnesses=("witnesses", Items(_WITNESSES)),
     plan=("config", _EPOCH_CONFIG),
     tracks=("workers", Items(_WORKER_STATE)),
 )
@@ -73,6 +86,7 @@ CHECKPOINT = format_3.CHECKPOINT.without("seeds", "read_ahead").extended(
     _checkpoint,
     ledger=("state", _EPOCH_STATE),
     data_rng=("rng.data", OrNone(_DATA_RNG)),
+    identity=("identity", Record(Identity, first=("first", ByName(COUNT)), changed=("changed", ByName(COUNT)))),
     left=("left", OrNone(_LEFT)),
 )
 

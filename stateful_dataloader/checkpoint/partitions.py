@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ranks import Rank
-from .records import Checkpoint, Waiting
+from .records import Checkpoint
+from .witnesses import Witnesses
 from .worker_state import WorkerState
 
 
@@ -29,16 +30,16 @@ def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
     copies = copies_of(here, first.signature.partitions)
     config = first.state.config._replace(num_workers=len(copies))
     workers = []
-    waiting: list[Waiting] = []
-    for number, copy in enumerate(copies):
+    witnesses = []
+    for copy in copies:
         old_number, old_rank = divmod(copy, len(ranks))
         old = ranks[old_rank].state
         is_alike = old.workers and old.finished == first.state.finished  # Otherwise it has yet to begin this epoch.
         workers.append(old.workers[old_number] if is_alike else WorkerState(ended=first.state.finished))
-        waiting += [each._replace(worker=number) for each in old.waiting if each.worker == old_number]
+        witnesses.append(old.witnesses[old_number] if is_alike and old_number < len(old.witnesses) else Witnesses())
     if first.state.finished:  # Only a mixture's counts are left in them.
         kept = tuple(workers) if any(worker.tallies for worker in workers) else ()
-        return first._replace(state=first.state._replace(config=config, workers=kept))
+        return first._replace(state=first.state._replace(config=config, workers=kept, witnesses=()))
     batches = sum(max(0, worker.steps - worker.ended) for worker in workers)
     state = first.state._replace(
         config=config,
@@ -46,6 +47,6 @@ def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
         turn=next_turn(workers),
         batches=batches,
         samples=batches * (config.batch_size or 1),
-        waiting=tuple(waiting),
+        witnesses=tuple(witnesses),
     )
     return first._replace(state=state)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from ..ranks import Rank
 from .frozen import Frozen
 from .generators import States, derive_seed, initial_seed_of
+from .witnesses import Witnesses
 from .worker_state import WorkerState
 
 DatasetKind = Literal["map-style", "iterable"]
@@ -111,14 +112,6 @@ class EpochConfig(NamedTuple):
         return self.persistent or not self.num_workers
 
 
-class Waiting(NamedTuple):
-    """A batch that a worker had made, and that had not been delivered. It is evidence, and no part of the position."""
-
-    worker: int
-    place: int  # its first sample's in this rank's order, or for a stream the number of the worker's step
-    fingerprint: int
-
-
 class EpochState(NamedTuple):
     """An epoch as of its last delivered batch. It is replaced whole, so it is never seen half changed."""
 
@@ -131,7 +124,7 @@ class EpochState(NamedTuple):
     failures: int = 0  # samples skipped in a row
     finished: bool = False
     prefetched: tuple[Any, ...] = ()  # tasks; a checkpoint has them in `sampler.undelivered` instead
-    waiting: tuple[Waiting, ...] = ()  # what a resume checks its first batches against
+    witnesses: tuple[Witnesses, ...] = ()  # by worker: batches that a resume makes again, to check itself
 
     @property
     def is_before_first_epoch(self) -> bool:
@@ -194,6 +187,13 @@ class Left(NamedTuple):
     sampler: WorkerState | None = None  # likewise
 
 
+class Identity(NamedTuple):
+    """Checksums of the lists that say which sample an index is, by their paths."""
+
+    first: dict[str, int] = {}  # noqa: RUF012 - as the run first found them
+    changed: dict[str, int] = {}  # noqa: RUF012 - those that were others at the save
+
+
 class Checkpoint(NamedTuple):
     """The whole state of one rank's loader."""
 
@@ -204,6 +204,7 @@ class Checkpoint(NamedTuple):
     object_epochs: dict[str, int] = {}  # noqa: RUF012 - as they stand for the next epoch
     rng: RngState = RngState()
     left: Left | None = None  # if the epoch is unfinished, and its iterator had been dropped
+    identity: Identity = Identity()
 
     @property
     def epoch(self) -> int:

@@ -81,7 +81,7 @@ def warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> No
 
 
 def _with_new_workers(state: EpochState, salt: int) -> EpochState:
-    state = state._replace(waiting=())
+    state = state._replace(witnesses=())
     config = state.config._replace(main_generators={})
     if salt:
         config = config._replace(base_seed=derive_seed(config.base_seed, salt))
@@ -146,7 +146,7 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
     config = state.config._replace(
         num_workers=loader.num_workers, persistent=loader.persistent_workers, batch_size=loader.batch_size
     )
-    return state._replace(config=config, workers=tuple(workers), turn=0, waiting=())
+    return state._replace(config=config, workers=tuple(workers), turn=0, witnesses=())
 
 
 def _sharding(state: EpochState, loader: Destination) -> Sharding:

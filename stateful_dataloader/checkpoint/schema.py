@@ -292,7 +292,7 @@ def impossible(path: str, expected: str, found: object) -> StateError:
 def damaged(path: str, expected: object, found: int) -> StateError:
     return StateError(
         f"the state was changed after it was saved: {path} should have the checksum {show(expected)}, "
-        f"but has {found}. Load another checkpoint; with torch.distributed.checkpoint, use DistributedState"
+        f"but has {found}. Load another checkpoint"
     )
 
 

@@ -69,6 +69,8 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
     own = _own_checkpoint(saved, loader)
     if own is not None:
         _check_signature(own.signature, here)
+        if len(saved.checkpoints) == 1 and saved.merged and here.rank:  # One entry for all has the first's witnesses.
+            own = own._replace(state=own.state._replace(witnesses=()))
         if here.distributed and _has_other_batch_size(own.state, loader):
             return rebatch(own, loader)
         return own
@@ -133,7 +135,7 @@ def _as_this_ranks(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
         return states | {name: elsewhere(name, states[name], loader.signature.rank) for name in apart & states.keys()}
 
     rng = rng._replace(generators=set_apart(rng.generators), data=rng.data._replace(seeded=set_apart(rng.data.seeded)))
-    return checkpoint._replace(state=checkpoint.state._replace(waiting=()), rng=rng)
+    return checkpoint._replace(state=checkpoint.state._replace(witnesses=()), rng=rng)
 
 
 def _may_have_run_out(checkpoint: Checkpoint) -> bool:
@@ -226,7 +228,9 @@ def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState
             'out again since. Pass resume="auto" for the rest of this epoch'
         )
     config = state.config._replace(main_dataset_state=None)
-    return state._replace(config=config, workers=tuple(map(_to_replay, state.workers)))
+    has_snapshot = any(each.before and each.before.user_state for pair in state.witnesses for each in pair if each)
+    witnesses = () if has_snapshot else state.witnesses
+    return state._replace(config=config, workers=tuple(map(_to_replay, state.workers)), witnesses=witnesses)
 
 
 def _to_replay(worker: WorkerState) -> WorkerState:

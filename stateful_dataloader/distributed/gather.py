@@ -61,9 +61,8 @@ def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[s
 class DistributedState:
     """A loader as `torch.distributed.checkpoint` needs it: `dcp.save({"data": DistributedState(loader)}, ...)`.
 
-    That package keeps one rank's value for each key, and loads into the shape of a fresh `state_dict()`. So
-    this has one key, whose value is the same on every rank and cannot be looked into. It loads on any world size that
-    the data allows. A bare loader's state mostly raises there.
+    A bare loader works there too, but each process then gets only its own state back. This holds the merged state, and
+    so loads on any world size that the data allows.
 
     Args:
         loader: This rank's.

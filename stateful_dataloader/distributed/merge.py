@@ -49,7 +49,7 @@ def merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
     if len(ranks) > 1 and any(each.left for each in ranks) and not _end_together(ranks, has_one_ended):
         ranks = [each._replace(left=each.left and each.left._replace(is_among_ranks=True)) for each in ranks]
     if _differ_only_in_number(ranks):
-        ranks = [_place_of(ranks[0])]
+        ranks = ranks[:1]
     return encode(Saved(tuple(ranks), merged=True))
 
 
@@ -184,4 +184,4 @@ def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:
 
 
 def _place_of(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint._replace(state=checkpoint.state._replace(waiting=()))
+    return checkpoint._replace(state=checkpoint.state._replace(witnesses=()))

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..checkpoint.generators import derive_seed, epoch_seed
-from ..checkpoint.records import EpochConfig, EpochState, SamplerState, Waiting, new_workers
+from ..checkpoint.records import EpochConfig, EpochState, SamplerState, new_workers
 from ..checkpoint.resharding import has_dataset_state
+from ..checkpoint.witnesses import Witnesses, for_next_epoch
+from ..checkpoint.worker_state import WorkerState
 from ..errors import Advice, logger
 from ..transport.staging import Stager, Streams
 from .contents import Contents
 from .extra_workers import ExtraWorkers
 from .lookahead import Lookahead
-from .messages import EpochStart
+from .messages import Check, EpochStart
 from .order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of
 from .pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
-from .resume_check import ANY_WORKER, ResumeCheck
 from .rng import MainRng
 from .scheduler import Scheduler
 from .search import Inherited
@@ -73,9 +74,9 @@ class Assembly:
         warm = kept is not None or not state.config.num_workers
         return self._launch(state, reader, kept or self.make_workers(state.config), warm, skip)
 
-    def resume(self, state: EpochState, skip: int) -> Scheduler:
+    def resume(self, state: EpochState, skip: int, checks_itself: bool = False) -> Scheduler:
         """A scheduler that goes on from a committed state: after a load, or after a fetch was cut short."""
-        state = self._on_present_workers(state._replace(waiting=self._still_expected(state)))
+        state = self._on_present_workers(state)
         if state.steps_to_replay >= _LONG_REPLAY:
             logger.warning(
                 "Replaying %d batches to resume; a dataset with state_dict() avoids that", state.steps_to_replay
@@ -96,7 +97,8 @@ class Assembly:
             if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
                 with private.kept():
                     epochs.write(config.object_epochs)
-        scheduler = self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip)
+        checks = [Check(each) for each in state.witnesses if checks_itself]
+        scheduler = self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip, checks)
         private.expect(None)
         return scheduler
 
@@ -107,6 +109,22 @@ class Assembly:
             return state._replace(config=scheduler.config, workers=tuple(scheduler.hand_over().states.all))
         finally:
             scheduler.close()
+
+    def check_between_epochs(self, state: EpochState) -> None:
+        """Make a batch of an epoch that is over again, on workers that are started for that alone."""
+        witness = for_next_epoch(state.witnesses, state.config.workers_carry_over)
+        if witness is None:
+            return
+        check = Check(Witnesses(first=witness), is_all=True, times=1 + state.config.workers_carry_over)
+        idle = [WorkerState(ended=True)] * max(1, state.config.num_workers)
+        try:
+            with contextlib.closing(self.make_workers(state.config)) as workers:
+                workers.start(idle, self._epoch_start(state.config), checks=[check])
+                workers.supervisor.await_start(self.settings.timeout or None)
+        except Warning:  # The program has made warnings errors.
+            raise
+        except Exception as error:  # If it matters, the next epoch will raise it.
+            logger.warning("This resume is not checked: making a batch again raised %r", error)
 
     def restore_between_epochs(self, state: EpochState) -> None:
         """Bring the sampler, and a dataset that has no workers, to where a finished epoch left them."""
@@ -206,7 +224,13 @@ class Assembly:
         return start_processes(factory, count, settings.multiprocessing_context)
 
     def _launch(
-        self, state: EpochState, reader: SamplerReader | None, workers: WorkerGroup, warm: bool, skip: int
+        self,
+        state: EpochState,
+        reader: SamplerReader | None,
+        workers: WorkerGroup,
+        warm: bool,
+        skip: int,
+        checks: Sequence[Check] = (),
     ) -> Scheduler:
         settings = self.settings
         try:
@@ -214,15 +238,11 @@ class Assembly:
             stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, self._streams)
             remake = functools.partial(self.make_workers, state.config)
             has_state = self._objects.dataset.has_state()
-            waiting = (
-                state.waiting if settings.is_stream else [each._replace(worker=ANY_WORKER) for each in state.waiting]
-            )
-            check = ResumeCheck(waiting, has_state or settings.is_stream, self._warn)
             is_inline = workers.pool.is_inline
             is_dealt = settings.max_workers is not None and self._shares_work(state.config)
             ahead = Lookahead(settings, len(state.workers), is_inline, has_state, is_dealt)
-            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter, check, ahead)
-            workers.start(state.workers, epoch, warm)
+            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter, ahead)
+            workers.start(state.workers, epoch, warm, checks)
             if not (skip and reader):  # It would load samples that are to be skipped.
                 scheduler.prefetch()
             # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
@@ -242,9 +262,12 @@ class Assembly:
             return state
         if settings.seed is None:  # Otherwise they would draw again what they drew at the start of the epoch.
             config = config._replace(base_seed=derive_seed(config.base_seed, state.batches))
-        waiting = [each._replace(worker=ANY_WORKER) for each in state.waiting if self._ignores_workers()]
+        lasts = [last._replace(before=WorkerState(started=True)) for _, last in state.witnesses if last]
+        kept = [Witnesses(last=last) for last in lasts if self._ignores_workers()]
         config = config._replace(num_workers=settings.num_workers, persistent=settings.persistent_workers)
-        return state._replace(config=config, workers=new_workers(settings.num_workers), turn=0, waiting=tuple(waiting))
+        workers = new_workers(settings.num_workers)
+        witnesses = (*kept, *[Witnesses()] * len(workers))[: len(workers)]
+        return state._replace(config=config, workers=workers, turn=0, witnesses=witnesses)
 
     def _has_dataset_state(self, state: EpochState) -> bool:
         dataset = self._objects.dataset
@@ -257,14 +280,6 @@ class Assembly:
     def _ignores_workers(self) -> bool:
         """A map-style dataset's batch is the same whichever worker makes it."""
         return self.settings.seed is not None and (self.rng.seeds_private or self._objects.dataset.private.is_empty)
-
-    def _still_expected(self, state: EpochState) -> tuple[Waiting, ...]:
-        """Those of the waiting batches that a right resume with these settings gives again."""
-        settings = self.settings
-        if settings.is_stream or not state.waiting:
-            return state.waiting
-        is_alike = settings.in_order and state.config.batch_size == batching_of(settings).size
-        return state.waiting if is_alike else ()
 
     def _twins(self, config: EpochConfig) -> TwinDraws | None:
         is_at_risk = config.num_workers > 1 and not self.settings.is_stream and self.settings.seed is None
@@ -298,6 +313,7 @@ class Assembly:
             seeded=seeded,
             seeds_private=self.rng.seeds_private,
             rank=rank,
+            has_witnesses=settings.resume != "state",
             interval=settings.snapshot_every_n_steps or None,
             resume=settings.resume,
             skip_errors=settings.on_error == "skip",

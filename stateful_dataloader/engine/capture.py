@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..checkpoint import witnesses
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import States
 from ..checkpoint.records import Checkpoint, EpochState, Left, SamplerState
@@ -77,7 +78,7 @@ def in_the_past(
         if not overrun:  # No fetch since has drawn from them, but the program may have.
             given = {name: present.rng.generators[name] for name in epoch.rng.given.objects}
             rng = rng._replace(generators=rng.generators | given)
-    return present._replace(state=state._replace(waiting=present.state.waiting), skip=past.skip, rng=rng, left=None)
+    return present._replace(state=state, skip=past.skip, rng=rng, left=None)
 
 
 def lost_in_the_past(present: EpochState, committed: EpochState) -> Iterator[str]:
@@ -124,7 +125,8 @@ def _trimmed(state: EpochState) -> EpochState:
     sampler = state.sampler
     if sampler and sampler.worker:
         sampler = without_users_indices(sampler._replace(worker=trim(sampler.worker)))
-    return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)))
+    kept = witnesses.to_save(state.witnesses, state.workers, state.config.workers_carry_over, state.finished)
+    return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)), witnesses=kept)
 
 
 def require_snapshots(state: EpochState) -> None:
@@ -161,7 +163,7 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
             workers = workers if any(worker.tallies for worker in workers) else ()
     elif settings.resume != "replay" and (workers or settings.snapshot_every_n_steps):
         workers = (_as_it_stands(objects.dataset, workers[0] if workers else None),)
-    return EpochState(config, sampler, workers, finished=True)
+    return EpochState(config, sampler, workers, finished=True, witnesses=state.witnesses)
 
 
 def _as_it_stands(user: UserState, worker: WorkerState | None) -> WorkerState:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from ..checkpoint.generators import GlobalGenerators
 from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, Left, RngState, SamplerState, Signature
 from ..errors import StateError, WarnOnce, logger
 from ..transport.staging import Streams
@@ -23,6 +25,7 @@ from .following import Opening, Scope
 from .history import batches_of
 from .lifecycle import EpochStatus, LoaderStatus, Naming, Phase, Ticket
 from .loaded import Legacy, Loaded, after_break
+from .object_epochs import is_datasets
 from .passes import Passes
 from .pools import await_busy_workers
 from .program_side import ProgramMoment
@@ -70,6 +73,11 @@ _MADE_BY_LOOK = (
 _NEVER_READ = (
     "This resume may not be exact: zip() ended before it asked this loader for a batch, so its stream or sampler may "
     "apply the loaded position to the next epoch. Use zip(a, b, strict=True) or zip(a, b.cycle())."
+)
+_OTHER_DATA = (
+    "the state does not fit this dataset: {0} has other items, or another order, than when the state was saved, so its "
+    "indices would mean other samples. Give random_split a seeded generator, sort lists of files, and build them "
+    'before the load; or pass resume="best_effort" to go on regardless'
 )
 _SPOILT = (
     "no checkpoint can be taken in this epoch: another iterator has read the {0} meanwhile, and a {0} whose "
@@ -198,6 +206,7 @@ class Controller:
 
     def set_epoch(self, epoch: int) -> None:
         self._leave_with_zip()
+        self._renew_identity()
         self._follow(self.current)
         current = self._current
         is_later = epoch > current.status.state.config.epoch
@@ -242,7 +251,7 @@ class Controller:
                 checkpoint = capture.in_the_past(checkpoint, past, epoch, settings, self.objects)
             if self._signature is None or checkpoint.state.finished:  # The dataset may grow between epochs.
                 self._signature = signature_of(settings)
-            return checkpoint._replace(signature=self._signature)
+            return checkpoint._replace(signature=self._signature, identity=self.objects.identity.saved())
 
     def checkpoint_to_save(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         """The same, but it raises or warns if something is missing from it."""
@@ -286,18 +295,26 @@ class Controller:
         chosen = self.objects.epochs.changed_by_user() if is_unused else {}
         rng = self.rng.fork()
         loaded = Loaded.of(checkpoint, settings, knows_its_epoch)
+        loaded = loaded._replace(awaits_check=origin is not None and not loaded.is_used_up)
         epoch = self._make_loaded_epoch(checkpoint, settings, rng)
         entry_before = self._status.entry
+        verify = functools.partial(self._verify_identity, settings, checkpoint)
+        # An epoch that the user has set before the load may have made other lists.
+        verifies_now = origin is not None and not (self._is_restored_late(checkpoint) or any(map(is_datasets, chosen)))
+        if origin is not None:
+            self.objects.identity.note_first()
         try:
             if entry_before is None:
                 self._serve_entry(settings)
-            self._restore(settings, checkpoint, chosen)
+            self.warn.forget()
+            self._restore(settings, checkpoint, chosen, verify if verifies_now else None)
             was_running = any(epoch.is_running for epoch in self._passes)
             self._stop_epochs()
-            if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
+            is_checked = origin is not None and loaded.is_used_up and self._check_between_epochs(settings, checkpoint)
+            if was_running or is_checked:  # A suspended `__iter__` that was dropped may have rewound its dataset.
                 self._restore(settings, checkpoint, chosen)
-            self.warn.forget()
             rng.load(checkpoint.rng, origin)
+            self.objects.identity.take_up(checkpoint.identity)
             self.objects.poll()
             status = self._status.loaded(checkpoint, is_unused)
             self._passes.overtake_all_but(epoch)
@@ -316,9 +333,39 @@ class Controller:
         if skip_finished_epoch and loaded.may_be_used_up:
             self._pass_over_if_empty(settings)
 
-    def _restore(self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
+    def _is_restored_late(self, checkpoint: Checkpoint) -> bool:
+        """In mid-epoch, a dataset without workers gets its state only as the first batch is asked for."""
+        state = checkpoint.state
+        return not (state.finished or state.config.num_workers) and self.objects.dataset.has_state()
+
+    def _verify_identity(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        if (path := self.objects.identity.differing(checkpoint.identity)) is None:
+            return
+        if settings.resume != "best_effort":
+            raise StateError(_OTHER_DATA.format(path))
+        self.warn(f"This resume is not exact: {path} has other items, or another order, than when the state was saved.")
+
+    def _check_between_epochs(self, settings: Settings, checkpoint: Checkpoint) -> bool:
+        """Returns whether that may have moved the objects in this process."""
+        state = checkpoint.state
+        if not state.witnesses or settings.resume == "state":
+            return False
+        rng = self.rng.fork()
+        rng.seeds_private = checkpoint.rng.seeds_private
+        with rng.kept(), GlobalGenerators().kept(), self.objects.epochs.kept():
+            self.objects.epochs.write(state.config.object_epochs)
+            self._assembly(settings, rng).check_between_epochs(state)
+        return not state.config.num_workers
+
+    def _restore(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        chosen: dict[str, int],
+        verify: Callable[[], None] | None = None,
+    ) -> None:
         """Only the objects in this process."""
-        restore_objects(checkpoint, chosen, self.objects, self._assembly(settings, self.rng.fork()))
+        restore_objects(checkpoint, chosen, self.objects, self._assembly(settings, self.rng.fork()), verify)
 
     def _restore_what_ran(self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
         """No pass changes the dataset that workers are copies of."""
@@ -430,6 +477,7 @@ class Controller:
         """What `iter()` does. After a load it gives no epoch yet, because some trainers call `set_epoch` only later."""
         started = perf_counter()
         self._leave_with_zip()
+        self._renew_identity()
         if self._body:
             self._follow(self.current)
         scope = self._scope()
@@ -761,6 +809,9 @@ class Controller:
         self._current.stop()  # An earlier try may have been cut short.
         self.rng.resume_epoch()
         epoch = self._make_epoch(self._current.status, self._assembly(settings, self.rng.fork()), if_empty=if_empty)
+        epoch.checks_itself = self._loaded is not None and self._loaded.awaits_check and settings.resume != "state"
+        if self._loaded is not None and self._loaded.awaits_check and self._is_restored_late(self._loaded.checkpoint):
+            epoch.after_restore = functools.partial(self._verify_identity, settings, self._loaded.checkpoint)
         # If an earlier iterator over this epoch is still open, it could never take the state back from a named one.
         is_named = self._status.naming is not None or self._status.names_loaded
         epoch.is_named = is_named and not self._passes.has_open_one()
@@ -773,13 +824,19 @@ class Controller:
         skip = loaded.skipped_since(self._current.status)
         epochs = self.objects.epochs.upcoming()
         self._serve_entry(settings)
+        has_moved = loaded.awaits_check and self._check_between_epochs(settings, loaded.checkpoint)
         with self.rng.kept():
             state = loaded.checkpoint.state
             if state.config.persistent and state.config.num_workers:
                 state = self._assembly(settings, self.rng.fork()).finish_prefetched(state)
             state = after_break(state, loaded.left)
             checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, left=None)
-            if loaded.left.dataset or loaded.left.sampler or any(worker.first_uses for worker in state.workers):
+            if (
+                has_moved
+                or loaded.left.dataset
+                or loaded.left.sampler
+                or any(worker.first_uses for worker in state.workers)
+            ):
                 self._restore_what_ran(settings, checkpoint, {})
             self.objects.epochs.lift()
         self._current = self._make_loaded_epoch(checkpoint, settings, self.rng)
@@ -803,6 +860,7 @@ class Controller:
         return trial.gave_way
 
     def _wind_up(self, epoch: Epoch) -> None:
+        self._renew_identity()
         self.objects.epochs.lift()
         self.objects.epochs.note()
         if not epoch.gave_way:
@@ -846,6 +904,11 @@ class Controller:
         return self._loaded.is_passed_over(self._status, self._current.status, self.objects.epochs.upcoming())
 
     # Parts:
+
+    def _renew_identity(self) -> None:
+        if not self.warn.is_silent:  # The copy that `peek()` runs is never saved.
+            self.objects.identity.note_first()
+            self.objects.identity.forget()
 
     def _serve_entry(self, settings: Settings) -> Checkpoint:
         """Under the lock, or another thread could begin to read the objects just before they change."""

@@ -415,7 +415,7 @@ class DataGenerators:
 
     def load(self, states: States, notes: DataRng | None, origin: object) -> None:
         """A generator that `states` lacks is taken over. Without `notes`, this is as in a new loader."""
-        self.own = {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
+        self.own = {name: state for name, state in states.items() if name in GLOBAL_NAMES}
         self.notes = notes or DataRng()
         pending = self.own.keys() & self.notes.pending
         self._taking = frozenset(pending - self.notes.seeded.keys())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import torch
 from .. import torch_private
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import GLOBAL_NAMES, States
-from ..checkpoint.records import EpochState, Waiting
+from ..checkpoint.records import EpochState
 from ..errors import logger
 from ..protocols import is_stateful
 from .assembly import Assembly
@@ -74,6 +74,8 @@ class Epoch(Iterator[Any]):
         self.rng = assembly.rng
         self.history = History()
         self.gave_way = False
+        self.after_restore: Callable[[], None] | None = None  # a check that needs the dataset's state
+        self.checks_itself = False  # as it goes on from a load
 
         # Its standing among the loader's passes, as `following.Pass` explains:
         self.ticket = Ticket(0, 0)
@@ -90,7 +92,6 @@ class Epoch(Iterator[Any]):
         self._spoilt_role: str | None = None
         self._last_indices: Any = None
         self._changes: TrainerChanges | None = None  # only where states of the past will be asked for
-        self._waiting: tuple[int, tuple[Waiting, ...]] = (-1, ())  # after which fetch it was looked for, and what was
         self._objects = objects
         self._object_epochs = objects.epochs
         self._meter = meter
@@ -274,7 +275,7 @@ class Epoch(Iterator[Any]):
         scheduler = self._scheduler
         if scheduler is None or status.phase is not Phase.READY or self.is_ahead:
             return self.put_back(status.state)
-        state = scheduler.refreshed(status.state, self._waiting_after(status, scheduler))
+        state = scheduler.refreshed(status.state)
         if self._has_read_nothing():
             state = state._replace(config=state.config._replace(object_epochs=self._object_epochs.read()))
         return self.put_back(state)
@@ -356,7 +357,7 @@ class Epoch(Iterator[Any]):
         if not changes.are_unsaved(status.state):
             return None
         with self.rng.showing():
-            return scheduler.refreshed(status.state, ())
+            return scheduler.refreshed(status.state)
 
     def _outcome(self, before: EpochStatus) -> tuple[Scheduler, Delivery | Setback | None]:
         scheduler = self._scheduler
@@ -371,9 +372,13 @@ class Epoch(Iterator[Any]):
             is_sound = False
         if scheduler is None or not is_sound or scheduler.has_lost_workers:
             self._close_scheduler()
+            checks = self.checks_itself and before.awaits_iterator
             if before.rng_before is not None:
                 self.rng.rewind(before.rng_before)
-            scheduler = self._adopt(self.assembly.resume(self.committed_state(), before.skip))
+            scheduler = self._adopt(self.assembly.resume(self.committed_state(), before.skip, checks))
+            if self.after_restore is not None:
+                self.after_restore()
+                self.after_restore = None
         if not before.fetches and self._has_read_nothing():
             scheduler.set_object_epochs(self._object_epochs.note())
         return scheduler, self._skip_and_fetch(scheduler) if self.status.skip else scheduler.next()
@@ -383,22 +388,6 @@ class Epoch(Iterator[Any]):
         self._scheduler = None
         if scheduler is not None:
             scheduler.close()
-
-    def _waiting_after(self, status: EpochStatus, scheduler: Scheduler) -> tuple[Waiting, ...]:
-        """It looks once in each place, so that two states from there are equal."""
-        fetches, waiting = self._waiting
-        if fetches == status.fetches or scheduler.has_lost_workers:
-            return waiting if fetches == status.fetches else ()
-        self.is_ahead = True  # and stays so after a Ctrl-C, which may have cost a message
-        try:
-            waiting = scheduler.waiting()
-        except RuntimeError:
-            if self._scheduler is scheduler:  # and was not closed by a signal handler
-                raise
-            return ()
-        self.is_ahead = False
-        self._waiting = status.fetches, waiting
-        return waiting
 
     # After a peek:
 

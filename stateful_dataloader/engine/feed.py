@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from time import perf_counter
 
+from ..checkpoint.records import of_fields
+from ..checkpoint.witnesses import is_witness
 from .dealer import Dealer
 from .lookahead import QUICK_AFTER, Lookahead, RunAhead, is_straggling
 from .messages import Reply, Task
@@ -18,8 +20,9 @@ class Feed:
     torch's pulls are made when torch makes them. Any other is made earlier only if the reader allows it.
     """
 
-    def __init__(self, reader: SamplerReader, ahead: Lookahead, workers: WorkerGroup, turn: int) -> None:
+    def __init__(self, reader: SamplerReader, ahead: Lookahead, workers: WorkerGroup, turn: int, batches: int) -> None:
         self.tasks: list[Task] = []
+        self.pulled = batches  # in this epoch, with those that were delivered or skipped
         self.usual = ahead.depth * ahead.workers  # tasks in flight under torch
         self.dealer: Dealer | None = None
         self._sampling = 0.0
@@ -139,6 +142,9 @@ class Feed:
             return False
         if self._ahead.adds_places:
             task = task._replace(places=_places_of(task))
+        if self._ahead.has_witnesses and is_witness(self.pulled, self._ahead.workers):
+            task = of_fields(Task, (*task[:-1], True))
+        self.pulled += 1
         self._home = (worker + 1) % self._ahead.workers
         self.tasks.append(task)
         self._send(task)

@@ -14,14 +14,13 @@ from torch.utils.data import DataLoader
 from ..holdings import is_container, own_attributes
 from ..probing import by_class, unless_it_raises
 from ..protocols import has_epoch, has_position, is_stateful, keeps_its_parts
-from ..walk import GENERATOR_TYPES, MAX_DEPTH, MAX_ITEMS, MAX_OBJECTS, Found, Walk
+from ..walk import GENERATOR_TYPES, MAX_ITEMS, Found, Walk
 
 Test = Callable[[object], bool]
 
 _PROGRAM = (DataLoader, torch.optim.Optimizer)
 _GLOBAL_FUNCTIONS: tuple[Any, ...] = (random.random, np.random.normal)
 GLOBAL_GENERATORS = (*(function.__self__ for function in _GLOBAL_FUNCTIONS), torch.default_generator)
-_LIMITS = f"{MAX_OBJECTS:,} objects, {MAX_DEPTH} levels and {MAX_ITEMS:,} items of a container"
 
 
 class Findings(NamedTuple):
@@ -41,7 +40,7 @@ def sort_out(walk: Walk, is_foreign: Test, starts_afresh: Test) -> tuple[Finding
         unless_it_raises(None, sorter.add, found)
     gaps = sorter.gaps
     if walk.cut_at is not None:
-        gaps.append(f"the search for generators and stateful parts ends at {_LIMITS}, as it did at {walk.cut_at}")
+        gaps.append(f"the search for generators and stateful parts ends at {MAX_ITEMS:,} items of {walk.cut_at}")
     findings = Findings(sorter.generators, sorter.parts, sorter.with_epoch, frozenset(sorter.outermost), tuple(gaps))
     return findings, sorter.kept
 
@@ -78,7 +77,7 @@ class _Sorter:
         if (kind := _kind_of(found.value)) is not None:
             self.generators[_unused(f"{found.path}:{kind}", self.generators)] = found.value
             self.kept.append(found)
-        elif not found.is_global:
+        elif not (found.is_global or type(found.value) is random.SystemRandom):  # which may be only for retries
             self.gaps.append(f"{found.path} is a {type(found.value).__name__}, whose state cannot be saved")
 
     def _add_epoch(self, found: Found) -> None:

@@ -22,6 +22,7 @@ class Loaded(NamedTuple):
     samples_left: int | None  # None if only a fetch can tell
     knows_its_epoch: bool  # torchdata's states do not, so no epoch counts as later than theirs
     trusts_saved_naming: bool  # a `sampler.set_epoch` from before the save
+    awaits_check: bool = False  # The user has loaded it, and a batch is yet to be made again and compared.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> Loaded:
@@ -34,6 +35,11 @@ class Loaded(NamedTuple):
     @property
     def left(self) -> Left | None:
         return self.checkpoint.left
+
+    @property
+    def is_used_up(self) -> bool:
+        """No batch of its epoch is to come."""
+        return self.checkpoint.state.finished or self.samples_left == 0
 
     @property
     def may_be_used_up(self) -> bool:
@@ -84,7 +90,8 @@ def after_break(state: EpochState, left: Left) -> EpochState:
     else:
         first_uses = state.workers[0].first_uses if state.workers else None
         workers = (left.dataset or WorkerState(ended=True, first_uses=first_uses),)
-    return EpochState(config, left.sampler and SamplerState(worker=left.sampler), workers, finished=True)
+    sampler = left.sampler and SamplerState(worker=left.sampler)
+    return EpochState(config, sampler, workers, finished=True, witnesses=state.witnesses)
 
 
 class Legacy(NamedTuple):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..checkpoint.generators import States
+from ..checkpoint.witnesses import Witnesses
 from ..checkpoint.worker_state import StateUpdate, WorkerState
 from .failure import Failure
 
@@ -22,12 +24,21 @@ class EpochStart(NamedTuple):
     began_in_format_3: bool = False
 
 
+class Check(NamedTuple):
+    """What a worker that resumes is to make again and compare."""
+
+    witnesses: Witnesses
+    is_all: bool = False  # It is to make the first of them, and not to begin the epoch.
+    times: int = 1  # A second time shows whether making it has changed anything that the state lacks.
+
+
 class Start(NamedTuple):
     """Begin an epoch: from `state`, or from where the worker stands if that is None."""
 
     worker: int
     epoch: EpochStart
     state: WorkerState | None
+    check: Check | None = None
 
 
 class Task(NamedTuple):
@@ -38,6 +49,7 @@ class Task(NamedTuple):
     places: Sequence[int] | None = None  # in the epoch's global order, which seed the samples
     positions: Sequence[int] = ()  # in this rank's order
     origin: Any = None  # the reader's note of how it came by the indices, which is not sent
+    is_witness: bool = False  # A resume may make this batch again, so it needs a fingerprint.
 
 
 Request = Start | Task
@@ -78,4 +90,5 @@ class Reply(NamedTuple):
     warnings: Sequence[str] = ()
     timing: Timing | None = None
     depends_on_worker: bool = False  # It has a state, or under `max_workers` has asked which worker it is.
+    evidence: tuple[int, States] | None = None  # for a `Witness`: the fingerprint and the draws
     size: int = 0  # bytes of the batch, if it has come from another process

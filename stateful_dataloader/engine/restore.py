@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 from ..checkpoint.generators import GLOBAL_NAMES, GlobalGenerators
 from ..checkpoint.records import Checkpoint
@@ -11,11 +12,17 @@ from .assembly import Assembly
 from .user_objects import UserObjects
 
 
-def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], objects: UserObjects, assembly: Assembly) -> None:
+def restore_objects(
+    checkpoint: Checkpoint,
+    chosen: dict[str, int],
+    objects: UserObjects,
+    assembly: Assembly,
+    verify: Callable[[], None] | None = None,
+) -> None:
     """Restore what lives in this process between epochs, so that the user can go on to change it.
 
-    `chosen` are epochs that the user set before the load, which win over the saved ones. On failure all is put back.
-    The program's generators stay as they are, whatever the objects' states hold.
+    `chosen` are epochs that the user set before the load, which win over the saved ones. `verify` is called last.
+    On failure all is put back. The program's generators stay as they are, whatever the objects' states hold.
     """
     state = checkpoint.state
     epochs_before = objects.epochs.upcoming()
@@ -30,6 +37,9 @@ def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], objects: Use
             if state.finished:
                 objects.epochs.write(state.config.object_epochs)
                 assembly.restore_between_epochs(state)
+            objects.epochs.write(checkpoint.object_epochs | chosen)
+            if verify is not None:
+                verify()
         except Exception as error:
             for user, snapshot in snapshots_before:
                 with contextlib.suppress(Exception):
@@ -37,8 +47,7 @@ def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], objects: Use
             objects.epochs.write(epochs_before)
             objects.generators.load(private_before)
             objects.generators.expect(None)
-            if isinstance(error, StateError):
+            if isinstance(error, StateError | Warning):
                 raise
             raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error
-        objects.epochs.write(checkpoint.object_epochs | chosen)
     objects.epochs.note()

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..checkpoint.generators import States
 from ..checkpoint.partitions import next_turn
-from ..checkpoint.records import EpochState, Waiting, of_fields
+from ..checkpoint.records import EpochState, of_fields
+from ..checkpoint.witnesses import Witness, Witnesses
 from ..checkpoint.worker_state import WorkerState
 from ..errors import Advice, logger
 from ..transport.staging import Stager
 from .dealer import Dealer
-from .failure import describe_indices
 from .feed import Feed
 from .lookahead import Lookahead
 from .messages import EpochStart, Reply, Task
 from .order import SamplerReader
 from .pools import TimedOut
-from .resume_check import ResumeCheck, WaitingBatches
 from .settings import Settings
 from .staging_thread import StagingThread
 from .stats import Meter
 from .worker_group import WorkerGroup
 
 MAX_FAILURES_IN_A_ROW = 100
+_JUST_STARTED = WorkerState(started=True)
 _PERSONAL = (
     "max_workers is not used, because a batch may depend on the worker that makes it: the dataset has a state, or "
     "reads the id, seed or num_workers of get_worker_info() as it loads a sample. Raise num_workers instead."
@@ -60,7 +61,6 @@ class Scheduler:
         new_workers: Callable[[], WorkerGroup],
         stager: Stager,
         meter: Meter,
-        check: ResumeCheck,
         ahead: Lookahead,
     ) -> None:
         """A stream has no `reader`. `new_workers` makes a group to take the place of `workers`."""
@@ -70,9 +70,7 @@ class Scheduler:
         self._epoch_start = epoch_start
         self._new_workers = new_workers
         self._meter = meter
-        self._check = check
-        self._evidence = WaitingBatches()
-        self._has_glanced = False
+        self._witnesses = state.witnesses
 
         self._turn = state.turn
         self._batches = state.batches
@@ -84,7 +82,7 @@ class Scheduler:
         self._count = len(state.workers)
         self._ahead = ahead
         self._depth = ahead.depth
-        self._feed = None if reader is None else Feed(reader, ahead, workers, state.turn)
+        self._feed = None if reader is None else Feed(reader, ahead, workers, state.turn, state.batches)
         self._is_partitioned = settings.partitions is not None
         self._counts_batches = reader is not None and reader.batching.counts_batches
         self._in_order = ahead.in_order
@@ -108,50 +106,18 @@ class Scheduler:
             self._failures,
             False,
             tuple(self._feed.tasks) if self._feed else (),
-            (),
+            self._witnesses,
         )
         return of_fields(EpochState, fields)
 
-    def refreshed(self, state: EpochState, waiting: tuple[Waiting, ...]) -> EpochState:
+    def refreshed(self, state: EpochState) -> EpochState:
         """`state` with fresh snapshots of whatever lives in this process, which saves replaying it."""
         sampler = self.reader.refreshed() if self.reader else None
-        return state._replace(sampler=sampler, workers=self._workers.refreshed(state.workers), waiting=waiting)
-
-    def waiting(self) -> tuple[Waiting, ...]:
-        """The batches that are ready and have not been asked for. If it raises, the scheduler must be thrown away."""
-        if not self._depth or not self._in_order:  # Who makes which batch is then left to chance.
-            return ()
-        staging = self._staging
-        if self._evidence.is_due() and not (staging and staging.is_waiting()):
-            self._has_glanced = True
-            self._evidence.gather(self._sound_replies())
-        return self._evidence.waiting()
-
-    def _sound_replies(self) -> Iterator[tuple[int, Reply]]:
-        staging = self._staging
-        feed = self._feed
-        is_dealt = bool(feed and feed.dealer)
-        first = {task.positions[0] for task in feed.tasks[: feed.usual]} if feed else None  # Those are evidence enough.
-        faulty = set()  # A fault need not recur, and what comes after it may then differ.
-        for ahead, task, reply in self._workers.supervisor.glance():
-            if reply.failure or reply.skipped:
-                faulty.add(reply.worker)
-            if (first is not None and task.positions[0] not in first) or (reply.depends_on_worker and is_dealt):
-                continue
-            if reply.samples and reply.worker not in faulty and not (staging and staging.has_in_hand(reply)):
-                yield self._place_of(task, ahead + 1), reply
-
-    def _place_of(self, task: Task, steps_ahead: int) -> int:
-        if self.reader is not None:
-            return task.positions[0]
-        return self._workers.states.all[task.worker].steps + steps_ahead
+        return state._replace(sampler=sampler, workers=self._workers.refreshed(state.workers))
 
     def _take_supervisor_back(self) -> None:
         if self._staging:
             self._staging.recall()
-        if self._has_glanced:
-            self._has_glanced = False
-            self._workers.supervisor.catch_up_on_deaths()
 
     def set_object_epochs(self, epochs: dict[str, int]) -> None:
         self.config = self.config._replace(object_epochs=epochs)
@@ -165,7 +131,7 @@ class Scheduler:
 
     def next(self, stage: bool = True) -> Delivery | Setback | None:
         """None at the end of the epoch."""
-        if self._staging or self._has_glanced:
+        if self._staging:
             self._take_supervisor_back()
         feed = self._feed
         while True:
@@ -190,10 +156,8 @@ class Scheduler:
             if reply.failure and reply.failure.is_outage:
                 # It may have ended a generator. As after Ctrl-C, the next fetch starts from the last delivered batch.
                 raise reply.failure.take()
-            if self._check.expected:
-                self._check_resume(task, reply)
-            if self._evidence.known:
-                self._evidence.known.pop((reply.worker, self._place_of(task, 0)), None)
+            if reply.evidence is not None and not reply.failure:
+                self._note_witness(task, reply, reply.evidence)
             self._count_reply(task, reply)
             if self._depth:
                 if feed is None:
@@ -215,8 +179,6 @@ class Scheduler:
         assert self.reader is not None
         assert self._feed is not None
         self._take_supervisor_back()
-        self._check.expected.clear()
-        self._evidence.known.clear()
         dropped = self._feed.tasks[:batches]
         kept = self._feed.tasks[batches:]
         skipped = len(dropped)
@@ -224,6 +186,7 @@ class Scheduler:
         if batches > skipped:
             more_batches, more_samples = self.reader.skip(batches - skipped)
             skipped += more_batches
+            self._feed.pulled += more_batches
             self._samples += more_samples
         self._batches += skipped
         self._turn = (self._turn + skipped) % self._count
@@ -276,7 +239,6 @@ class Scheduler:
             return task, reply
         feed.stop_dealing()
         self._workers.states.warn(Advice(_PERSONAL))
-        self._evidence.known.clear()
         self._restart_workers(self._first_states)
         feed.move_to(self._workers, feed.tasks, self._turn)
         return self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
@@ -303,9 +265,18 @@ class Scheduler:
             return self._feed.dealer.awaited_worker
         return self._turn if self._in_order else None
 
-    def _check_resume(self, task: Task, reply: Reply) -> None:
-        place = self._place_of(task, 0)
-        self._check.check(reply, place, f"its batch {place}" if self.reader is None else describe_indices(task.indices))
+    def _note_witness(self, task: Task, reply: Reply, evidence: tuple[int, States]) -> None:
+        number = reply.worker
+        before = self._workers.states.before
+        if self._ahead.is_dealt:  # Which worker has made it is chance, and makes no difference.
+            number, before = self._batches % self._count, _JUST_STARTED
+        is_stream = self._feed is None
+        logged = None if is_stream else [task.indices, task.places]
+        witness = of_fields(Witness, (before, before.steps + 1 if is_stream else 0, logged, evidence[1], evidence[0]))
+        all_workers = list(self._witnesses or [Witnesses()] * self._count)
+        is_first = not before.steps if is_stream else self._batches < self._count
+        all_workers[number] = of_fields(Witnesses, (witness if is_first else all_workers[number].first, witness))
+        self._witnesses = tuple(all_workers)
 
     def _count_reply(self, task: Task, reply: Reply) -> None:
         self._meter.count_reply(task, reply)
@@ -357,7 +328,7 @@ class Scheduler:
             staged = self._stager.stage(reply.batch)
         else:
             staged = self._staging.staged(reply)
-            if self._has_work() and not self._check.expected:  # Staging may change a batch in place.
+            if self._has_work():
                 self._staging.watch(self._workers.supervisor, self._awaited_worker())
         if staged.pin_error is not None:  # It costs one batch, as under torch.
             return Setback(staged.take_error())

@@ -65,16 +65,6 @@ class StagingThread:
                 raise error
             supervisor.recover(error)
 
-    def is_waiting(self) -> bool:
-        """Whether the thread may still use the supervisor. It has no need to once the next reply has come."""
-        job = self._watched
-        return job is not None and job.reply is None
-
-    def has_in_hand(self, reply: Reply) -> bool:
-        """Staging may change a batch in place."""
-        job = self._ahead
-        return job is not None and job.reply is reply
-
     def staged(self, reply: Reply) -> Staged:
         """The reply's batch, which the thread stages now if it has not seen it yet."""
         job = self._ahead

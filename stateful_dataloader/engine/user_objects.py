@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..checkpoint.frozen import Frozen
 from ..protocols import has_epoch, is_stateful
+from .identity import DataIdentity
 from .object_epochs import ObjectEpochs
 from .order import batching_of, is_bare, is_ours_or_torchs, sampler_to_run
 from .private_generators import MainPrivateGenerators
@@ -21,6 +22,7 @@ class UserObjects:
         self.epochs = ObjectEpochs()
         self.generators = MainPrivateGenerators()
         self.dataset = UserState(settings.dataset, "dataset", settings.adapters)
+        self.identity = DataIdentity(settings.dataset)
         self._bound_sampler: object = object()
         self.bind(settings)
         self.epochs.note()

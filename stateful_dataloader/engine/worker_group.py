@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ..checkpoint.worker_state import WorkerState, after_start, after_step
 from .extra_workers import ExtraWorkers
-from .messages import EpochStart, Reply, Start, Task
+from .messages import Check, EpochStart, Reply, Start, Task
 from .pools import Pool, Supervisor
 from .twin_draws import TwinDraws
 from .worker import Worker
@@ -17,6 +17,7 @@ class WorkerStates:
 
     def __init__(self, warn: Callable[[str], None], twins: TwinDraws | None = None) -> None:
         self.all: list[WorkerState] = []
+        self.before = WorkerState()  # the step that was recorded last
         self._epoch = EpochStart()
         self.warn = warn
         self._twins = twins
@@ -39,9 +40,11 @@ class WorkerStates:
 
     def record_step(self, task: Task, reply: Reply) -> None:
         update = reply.update
+        if reply.worker < len(self.all):
+            self.before = self.all[reply.worker]
         if update is not None and reply.worker < len(self.all):
             logged = None if task.indices is None else [task.indices, task.places]
-            before = self.all[reply.worker]
+            before = self.before
             self.all[reply.worker] = after_step(before, update, logged)
             if self._twins is not None and update.snapshot is not None and not before.mid_epoch:
                 self._twins.note(before.generators, update.snapshot.generators, bool(update.snapshot.first_uses))
@@ -60,11 +63,14 @@ class WorkerGroup:
         self.extra: ExtraWorkers | None = None
         self._local = local
 
-    def start(self, states: Sequence[WorkerState], epoch: EpochStart, warm: bool = False) -> None:
+    def start(
+        self, states: Sequence[WorkerState], epoch: EpochStart, warm: bool = False, checks: Sequence[Check] = ()
+    ) -> None:
         """Begin an epoch. `warm` workers already stand where their states say."""
         self.states.reset(states, epoch)
         for worker, state in enumerate(states):
-            self.supervisor.start(Start(worker, epoch, None if warm else state))
+            check = checks[worker] if worker < len(checks) else None
+            self.supervisor.start(Start(worker, epoch, None if warm else state, check))
         for worker in range(len(states), self.supervisor.size):
             self.supervisor.start(Start(worker, epoch, None))
 

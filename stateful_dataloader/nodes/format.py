@@ -7,44 +7,43 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..checkpoint import values
+from ..checkpoint.envelope import is_sealed, seal, unseal
+from ..checkpoint.schema import required
 from ..errors import StateError
 from ..ranks import Rank
 from .base import State
 
 FORMAT = "stateful_dataloader.nodes"
-VERSION = 3  # 1 has other fingerprints, as a replayed source's state says, and neither 1 nor 2 knows its rank
+_LABEL_VERSION = 3  # the last that had no envelope
 
 
 def label(root: Any) -> State:
-    return {"format": FORMAT, "version": VERSION, "root": root}
+    """For a pipeline that is a loader's dataset, whose state the loader packs and checks."""
+    return {"format": FORMAT, "version": _LABEL_VERSION, "root": root}
 
 
 def is_state(value: object) -> bool:
-    return isinstance(value, Mapping) and isinstance(value.get("format"), str) and value["format"] == FORMAT
+    return is_sealed(FORMAT, value)
 
 
 def unlabel(state: Any) -> Any:
-    if not (is_state(state) and "root" in state):
+    if not is_state(state):
         found = f"a dict with the keys {reprlib.repr(list(state))}" if isinstance(state, Mapping) else type(state)
         raise StateError(f"not a pipeline's state: expected what nodes.Loader.state_dict() returns, found {found}")
-    if state.get("version") not in range(1, VERSION + 1):
-        raise StateError(
-            f"the pipeline's state has format version {state.get('version')!r} and this release reads {VERSION}; "
-            "upgrade stateful_dataloader"
-        )
-    return state["root"]
+    return required(unseal(state)[1], "root", "the pipeline's state")
 
 
 def encode(root: State, rank: Rank) -> State:
     packed = values.pack(root)
-    return label(packed) | {"checksum": values.digest(packed), "rank": list(rank)}
+    return seal(FORMAT, {"root": packed, "checksum": values.digest(packed), "rank": list(rank)})
 
 
 def rank_in(state: Mapping[str, Any]) -> Rank | None:
     """None if the format is older than that."""
-    if state["version"] < 3:
+    version, body = unseal(state)
+    if version < 3:
         return None
-    rank = state.get("rank")
+    rank = body.get("rank")
     if not (isinstance(rank, list | tuple) and [type(number) for number in rank] == [int, int]):
         raise StateError(f"the pipeline's state is damaged: its rank is {rank!r}. Use an earlier checkpoint")
     return Rank(*rank)
@@ -57,9 +56,9 @@ def decode(state: Any) -> Any:
         found = values.digest(packed)
     except (KeyError, TypeError) as error:
         raise StateError(f"the pipeline's state is damaged: {error!r}. Use an earlier checkpoint") from error
-    if found != state.get("checksum"):
+    saved = unseal(state)[1].get("checksum")
+    if found != saved:
         raise StateError(
-            f"the pipeline's state is damaged: its checksum is {found}, saved as {state.get('checksum')!r}. "
-            "Use an earlier checkpoint"
+            f"the pipeline's state is damaged: its checksum is {found}, saved as {saved!r}. Use an earlier checkpoint"
         )
     return values.unpack(packed)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
+from ..checkpoint.envelope import unseal
 from ..checkpoint.unloadable import UnloadableCheck
 from ..errors import DATA_ERRORS, StateError, log_changes
 from ..lookahead import Lookahead
@@ -154,5 +155,5 @@ class _LoaderIterator(Iterator[T]):
             snapshot = snapshot_of(self.root) if self._first is None else self._first.state
             self._rank = self._rank or rank_of(self.root)
             state = encode(thaw(snapshot), self._rank)
-            self._unloadable.warn_of(state["root"])
+            self._unloadable.warn_of(unseal(state)[1]["root"])
             return state

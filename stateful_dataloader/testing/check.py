@@ -5,14 +5,14 @@ from __future__ import annotations
 import io
 import itertools
 import logging
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoint.codec import decode
+from ..checkpoint.codec import decode, encode
 from ..checkpoint.generators import WorkerGenerators
+from ..checkpoint.records import Saved
 from ..errors import StateError, logger
 from ..integers import check_integer
 from ..loader import StatefulDataLoader
@@ -89,6 +89,8 @@ def check_resume(
     Each resume runs to the end, so use a small sample of your data. Resumed runs start under other global seeds, so if
     your dataset depends on one, set it in `make_loader`. The caller's generators are left as they were.
 
+    It checks the state alone, so it also reports a lossy stream that a real resume would mend by a long replay.
+
     All runs share one process. So state that is kept in a module or a class, or an order that depends on string
     hashing, can get through here and fail in a real restart.
 
@@ -112,9 +114,7 @@ def check_resume(
     states = generators.read()
     logger.addFilter(_is_news)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This resume is not exact, by its own check")  # Ours says more.
-            return _Check(make_loader, epochs, max_batches, set_epoch).run(cuts)
+        return _Check(make_loader, epochs, max_batches, set_epoch).run(cuts)
     finally:
         logger.removeFilter(_is_news)
         generators.write(states)
@@ -200,7 +200,7 @@ class _Check:
         # Another seed, since a restarted program need not set one.
         loader = self._build(0 if cut == _START else next(self._seeds))
         try:
-            loader.load_state_dict(_read(state))
+            loader.load_state_dict(_without_witnesses(_read(state)))
             resumed = self._train(loader, cut, save_at)
         except Exception as error:
             what = f"The resumed run raised {type(error).__name__}: {error}".splitlines()[0]
@@ -227,6 +227,12 @@ def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
         steps = min(per_epoch, last)
         cuts.update(Cut(epoch, 1 + (last - 1) * step // max(1, steps - 1)) for step in range(steps))
     return cuts
+
+
+def _without_witnesses(state: Any) -> Any:
+    """A resume's own check would mend a lossy stream by a long replay, and so hide the flaw that is looked for."""
+    [checkpoint] = decode(state).checkpoints
+    return encode(Saved((checkpoint._replace(state=checkpoint.state._replace(witnesses=())),)))
 
 
 def _read(state: bytes) -> Any:

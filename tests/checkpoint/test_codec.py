@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stateful_dataloader import StateError, StatefulDataLoader
-from stateful_dataloader.checkpoint.codec import VERSION
+from stateful_dataloader.checkpoint.envelope import VERSION
 from tests.fixtures.write_states import CASES, FOLDER, SINCE, record
-from tests.support import epochs, resumed, seed_all
+from tests.support import body, epochs, resumed, seed_all, with_body
 
 
 @functools.cache
@@ -43,6 +43,7 @@ junk = st.sampled_from(
 def test_a_damaged_state_is_refused_or_resumes_exactly(name, choose):
     saved = recorded(name)
     state = copy.deepcopy(saved["state"])
+    state["rank_0"] = list(state["rank_0"])  # as after JSON
     path = choose.draw(st.sampled_from(list(paths(state))))
     parent, key = parent_of(state, path), path[-1]
     damage = choose.draw(st.sampled_from(["delete", "retype", "nudge"]))
@@ -77,7 +78,7 @@ def test_a_damaged_state_is_refused_or_resumes_exactly(name, choose):
 )
 def test_the_error_names_the_field_and_the_values(path, value, message):
     state = copy.deepcopy(recorded("shuffled")["state"])
-    parent_of(state, path)[path[-1]] = value
+    parent_of(state if path == ("version",) else body(state), path)[path[-1]] = value
     with pytest.raises(StateError, match=message):
         CASES["shuffled"]().load_state_dict(state)
 
@@ -94,13 +95,14 @@ def test_what_is_not_a_state_is_called_so(state):
 def test_absurd_nesting_and_sharing_are_refused_quickly(wrap, depth):
     bomb = functools.reduce(lambda inner, _: wrap(inner), range(depth), [])
     state = recorded("stream")["state"]
-    track = state["loader"]["ledger"]["tracks"][0]
+    own = body(state)["loader"]
+    track = own["ledger"]["tracks"][0]
     chain = functools.reduce(lambda inner, _: track | {"lead_in": inner}, range(depth), None)
     for damaged in (
-        state | {"user": dict.fromkeys(state["user"], bomb)},
-        state | {"loader": state["loader"] | {"skip": bomb}},
-        state | {"loader": state["loader"] | {"extra": bomb}},
-        state | {"loader": state["loader"] | {"ledger": state["loader"]["ledger"] | {"tracks": [chain]}}},
+        with_body(state, user=dict.fromkeys(body(state)["user"], bomb)),
+        with_body(state, loader=own | {"skip": bomb}),
+        with_body(state, loader=own | {"extra": bomb}),
+        with_body(state, loader=own | {"ledger": own["ledger"] | {"tracks": [chain]}}),
     ):
         with pytest.raises(StateError):
             CASES["stream"]().load_state_dict(damaged)
@@ -113,6 +115,6 @@ def test_absurd_nesting_and_sharing_are_refused_quickly(wrap, depth):
 def test_a_state_of_every_format_version_still_resumes(name, version):
     saved = torch.load(FOLDER / f"v{version}" / f"{name}.pt", weights_only=True)
     assert saved["state"]["version"] == version
-    json.dumps({key: part for key, part in saved["state"].items() if key != "user"}, allow_nan=False)
+    json.dumps({key: part for key, part in body(saved["state"]).items() if key != "user"}, allow_nan=False)
     seed_all(99)
     assert epochs(resumed(CASES[name](), saved["state"]), 2) == saved["expected"]

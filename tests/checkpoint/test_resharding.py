@@ -13,7 +13,7 @@ from stateful_dataloader.sampler import StatefulDistributedSampler
 from tests import data
 from tests.recipes import ORDERS, STREAMS, Recipe
 from tests.shards import augment, flat, generate, run_ranks, scramble, seek, seek_and_augment, shards_of
-from tests.support import cut, epochs, indices, plain, resumed, seed_all, take, through_disk
+from tests.support import body, cut, epochs, indices, plain, resumed, seed_all, take, through_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:ShardedStream has fewer shards")
 
@@ -300,7 +300,7 @@ def test_a_large_buffer_whose_snapshots_lag_is_dealt_again():
         return streamed(*ranks, read, [150] * 4, buffer_size=100, num_workers=1, worker_method="thread")
 
     head, state = run_ranks(build, 2, batches=[7, 40])
-    assert all(rank["ledger"]["tracks"][0]["since"] for rank in state["ranks"])
+    assert all(rank["ledger"]["tracks"][0]["since"] for rank in body(state)["ranks"])
     middle, state = run_ranks(build, 3, state, batches=[0, 5, 9])
     tail, _ = run_ranks(build, 2, state)
     assert sorted(map(int, flat(head + middle + tail))) == list(range(600))

@@ -12,7 +12,7 @@ from stateful_dataloader.sampler import StatefulDistributedSampler
 from tests.compat.test_torchdata import saved
 from tests.data import Numbers, Rewinding, Stream
 from tests.partitions import Job
-from tests.support import cut
+from tests.support import body, cut
 
 
 class Heavy(Rewinding):
@@ -113,7 +113,7 @@ def test_a_checkpoint_without_a_usable_state(file, error):
     state = DataLoader(Numbers(3)).state_dict()
     torch.save({"arguments": argparse.Namespace(), "data": state}, file)
     assert "argparse.Namespace, which weights_only=True refuses" in error(file)
-    state["loader"]["next_epoch"] = 5
+    body(state)["loader"]["next_epoch"] = 5
     torch.save({"data": state}, file)
     assert "checkpoint['data']: the state was changed" in error(file)
 

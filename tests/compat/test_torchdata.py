@@ -17,7 +17,7 @@ from torch.utils import data
 from stateful_dataloader import DataLoader, ResumeWarning, StateError, sampler
 from tests.data import Numbers, Rewinding, Stream
 from tests.fixtures.torchdata.cases import ARGUMENTS, LENGTH, WORKERS, build, numbers
-from tests.support import cut, indices, plain, resumed, through_disk
+from tests.support import body, cut, indices, plain, resumed, through_disk
 
 VERSIONS = ["0.10.1", "0.11.0"]
 # torchdata reads these again from their start after an epoch's short last batch. We go on as the unbroken run did.
@@ -174,7 +174,7 @@ def test_what_cannot_be_finished_is_refused(written_by, make_loader, message):
     before = loader.state_dict()
     with pytest.raises(StateError, match=message):
         loader.load_state_dict(saved(written_by)["state"])
-    assert loader.state_dict()["checksum"] == before["checksum"]
+    assert body(loader.state_dict())["checksum"] == body(before)["checksum"]
 
 
 def test_an_order_that_was_never_saved_can_be_drawn_again_on_request():

@@ -9,7 +9,7 @@ from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.distributed import DistributedState, data_parallel_rank, gather_state, in_step, merge_states
 from tests import data
 from tests.shards import flat, run_ranks, seek, shards_of
-from tests.support import resumed, seed_all, through_disk
+from tests.support import body, resumed, seed_all, through_disk
 
 
 def sampled(rank, world_size, length=48, sampler_seed=0, **options):
@@ -126,10 +126,10 @@ def test_a_map_style_position_needs_nothing_for_each_rank():
             return sampled(*ranks, 999, seed=1, num_workers=2, worker_method="thread")
 
         _, state = run_ranks(build, world_size, batches=[3] * world_size)
-        assert len(state["ranks"]) == 1
+        assert len(body(state)["ranks"]) == 1
         return len(json.dumps(state))
 
-    assert size(32) == pytest.approx(size(2), abs=8)  # some numbers have more digits
+    assert size(32) == pytest.approx(size(2), abs=16)  # Some numbers have more digits, such as a batch's indices.
 
 
 def test_everything_works_without_a_process_group():

@@ -119,19 +119,24 @@ def test_states_taken_from_another_thread_agree_with_their_own_count():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("sampler", [None, data.Shuffled(100), data.DeferredSampler(100)])
-def test_resuming_a_map_style_dataset_loads_no_sample_twice(sampler, workers):
+@pytest.mark.parametrize("resume", ["auto", "state"])
+def test_resuming_a_map_style_dataset_loads_only_each_workers_last_batch_twice(sampler, workers, resume):
+    if resume == "state" and type(sampler) is data.Shuffled:
+        pytest.skip("It can only be replayed.")
+
     def build(dataset):
-        return StatefulDataLoader(dataset, 5, sampler=copy.copy(sampler), num_workers=workers)
+        return StatefulDataLoader(dataset, 5, sampler=copy.copy(sampler), num_workers=workers, resume=resume)
 
     first, state = cut(build(Metered(100)), 7)
     dataset = Metered(100)
     plain(resumed(build(dataset), state))
-    assert list(dataset.loaded) == [index not in indices(first) for index in range(100)]
+    once = indices(first if resume == "state" else first[: -max(1, workers)])
+    assert list(dataset.loaded) == [index not in once for index in range(100)]
 
 
 @pytest.mark.parametrize(
     ("interval", "padding", "snapshots", "replayed"),
-    [("auto", 0, 48, 0), (1, 0, 48, 0), (10, 0, 5, 7), (None, 0, 0, 48), (0, 0, 0, 48), ("auto", 100_000, 7, 5)],
+    [("auto", 0, 48, 1), (1, 0, 48, 1), (10, 0, 5, 7), (None, 0, 0, 48), (0, 0, 0, 48), ("auto", 100_000, 7, 5)],
 )
 def test_the_snapshot_interval_trades_snapshots_for_replay(interval, padding, snapshots, replayed):
     def build(dataset):
@@ -424,7 +429,7 @@ def test_the_object_is_restored_then_iterated_once_then_its_iterator_is_restored
 
     _, state = cut(StatefulDataLoader(Both(9), None, collate_fn=torch.tensor), 7)
     calls.clear()
-    assert list(resumed(StatefulDataLoader(Both(9), None), state)) == [7, 8]
+    assert list(resumed(StatefulDataLoader(Both(9), None, resume="state"), state)) == [7, 8]
     assert calls == ["object", "iter", "iterator"]
 
 

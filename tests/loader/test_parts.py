@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset
 
-from stateful_dataloader import DataLoader, StateError, sampler
+from stateful_dataloader import DataLoader, ResumeWarning, StateError, sampler
 from tests import data
 from tests.compat.support import WORKERS, assert_resumes
-from tests.support import cut, plain, resumed
+from tests.support import body, cut, plain, resumed
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
 
@@ -120,8 +120,9 @@ class Table:
 
 def test_nor_is_data():
     _, state = cut(DataLoader(Table(0), 2), 3)
-    assert state["user"] == {}
-    assert plain(resumed(DataLoader(Table(1), 2), state)) == [[1, 1]] * 2
+    assert all("witnesses" in path for path in body(state)["user"])
+    with pytest.warns(ResumeWarning, match="harmless if you have changed the dataset"):
+        assert plain(resumed(DataLoader(Table(1), 2), state)) == [[1, 1]] * 2
 
 
 def test_a_part_whose_state_fails_is_named():

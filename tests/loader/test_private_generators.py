@@ -373,8 +373,12 @@ def test_threads_that_share_one_are_warned_of():
 
 
 def test_one_without_a_state_is_named_at_the_first_save():
-    with pytest.warns(ResumeWarning, match="dataset/transform/generator is a SystemRandom"):
-        DataLoader(Transformed(Holder(random.SystemRandom()))).state_dict()
+    class Dice(random.Random):
+        def getstate(self):
+            raise NotImplementedError
+
+    with pytest.warns(ResumeWarning, match="dataset/transform/generator is a Dice"):
+        DataLoader(Transformed(Holder(Dice()))).state_dict()
 
 
 def test_one_that_has_moved_is_named_at_the_load():

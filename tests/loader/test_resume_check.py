@@ -1,46 +1,152 @@
-"""What cannot be saved is said: by the resume's check of itself, or at the first save."""
+"""A resume makes a delivered batch again. What no state holds is then mended or said, and an exact resume is quiet."""
 
-import multiprocessing
+import itertools
+import os
 import random
 import time
+import warnings
 
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+import torch.distributed.checkpoint as dcp
+from torch.utils.data import DistributedSampler, IterableDataset
 
-from stateful_dataloader import DataLoader, ResumeWarning, StateError
+from stateful_dataloader import DataLoader, ResumeWarning, ShardedStream, StateError, nodes
 from stateful_dataloader.distributed import merge_states
 from tests import data
-from tests.support import cut, plain, resumed, take, through_disk
+from tests.compat.support import WORKERS
+from tests.support import cut, plain, resumed, seed_all, take, through_disk
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
 
-CALLS = 0
+LENGTH = 16
+DIFFERS = "not exact, by its own check"
 
 
-class CountsInAModule(data.Numbers):
+class Hidden:
+    """What a sample gets from outside the state."""
+
+    def __init__(self, kind, folder):
+        self.kind, self.path, self.count, self.recent = kind, folder / "offset", 0, []
+
+    def __call__(self, index):
+        self.count += 1
+        self.recent = [*self.recent[-5:], index]
+        return {
+            "nothing": lambda: 0,
+            "counter": lambda: self.count,
+            "buffer": lambda: sum(self.recent) + len(self.recent),
+            "generator": lambda: int.from_bytes(os.urandom(3), "big"),
+            "files": lambda: int(self.path.read_text()),
+        }[self.kind]()
+
+
+class Indexed(data.Numbers):
     def __getitem__(self, index):
-        global CALLS
-        CALLS += 1
-        return self.sample(index, CALLS)
+        return torch.tensor([index, self.hidden(index), data.noise()])
 
 
-class FromFiles(data.Numbers):
-    def __init__(self, folder):
-        super().__init__(20)
-        self.path = folder / "offset"
+class Streamed(data.Deferred):
+    def sample(self, item, laps=0):
+        return torch.tensor([item, self.hidden(item), data.noise()])
 
-    def __getitem__(self, index):
-        return self.sample(index + int(self.path.read_text()))
+
+def job(loader, first_epoch):
+    """Each batch or end of an epoch, with a state and the epoch to go on from."""
+    for epoch in range(first_epoch, 3):
+        for batch in loader:
+            yield batch.tolist(), through_disk(loader.state_dict()), epoch
+        yield None, through_disk(loader.state_dict()), epoch + 1
+
+
+CUTS = {"first batch": 0, "mid-epoch": 4, "last batch": 7, "between epochs": 8, "later": 13, "between later ones": 17}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("dataset", [Indexed, Streamed])
+@pytest.mark.parametrize("kind", ["nothing", "counter", "buffer", "generator", "files"])
+def test_no_hidden_state_that_shows_is_silent_at_any_cut(kind, dataset, workers, tmp_path):
+    def run(state, epoch):
+        seed_all(0)
+        made = dataset(LENGTH)
+        made.hidden = Hidden(kind, tmp_path)
+        with DataLoader(made, 2, dataset is Indexed, **WORKERS[workers]) as loader:
+            return list(job(resumed(loader, state), epoch))
+
+    (tmp_path / "offset").write_text("0")
+    steps = run({}, 0)
+    (tmp_path / "offset").write_text("1")
+    for name, place in CUTS.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = run(*steps[place][1:])
+        is_exact = [step[0] for step in found] == [step[0] for step in steps[place + 1 :]]
+        said = [str(each.message) for each in caught if each.category is ResumeWarning]
+        assert is_exact or any(DIFFERS in each for each in said), name
+        assert not said or kind != "nothing", name
+
+
+@pytest.mark.parametrize("after", [4, None])
+def test_what_new_workers_would_not_have_had_either_is_no_cause(after, tmp_path):
+    def build():
+        dataset = Indexed(8)
+        dataset.hidden = Hidden("counter", tmp_path)
+        return DataLoader(dataset, 2, num_workers=2)
+
+    batches = iter(loader := build())
+    list(itertools.islice(batches, after))
+    state = loader.state_dict()
+    list(batches)
+    expected = plain(loader)
+    assert plain(resumed(build(), state, skip_finished_epoch=True)) == expected
+
+
+def test_a_capped_epoch_is_checked_as_the_next_begins(tmp_path):
+    def build(offset):
+        (tmp_path / "offset").write_text(offset)
+        dataset = Indexed(8)
+        dataset.hidden = Hidden("files", tmp_path)
+        return DataLoader(dataset, 2)
+
+    take(loader := build("0"), 2)
+    loader = resumed(build("1"), loader.state_dict())
+    with pytest.warns(ResumeWarning, match="files or code that have changed"):
+        loader.set_epoch(1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": 2, "worker_method": "thread"},
+        {"num_workers": 2, "in_order": False},
+        {"num_workers": 2, "seed": 1, "max_workers": 3},
+        {"threads_per_worker": 2},
+        {"device": "cpu"},
+    ],
+)
+def test_changed_files_show_under_any_option(options, tmp_path):
+    class FromFiles(data.Numbers):
+        def __getitem__(self, index):
+            return self.sample(index + int((tmp_path / "offset").read_text()))
+
+    (tmp_path / "offset").write_text("0")
+    _, state = cut(DataLoader(FromFiles(20), **options), 3)
+    assert len(plain(resumed(DataLoader(FromFiles(20), **options), state))) == 17
+    (tmp_path / "offset").write_text("1")
+    with pytest.warns(ResumeWarning, match=DIFFERS):
+        plain(resumed(DataLoader(FromFiles(20), **options), state))
 
 
 class LosesItsBuffer(IterableDataset):
     position = 0
 
     def __iter__(self):
-        while self.position < 100:
+        items = data.share(100)
+        while self.position < len(items):
             self.position += 5
-            yield from range(self.position - 5, self.position)
+            yield from (torch.tensor([item, data.noise()]) for item in items[self.position - 5 : self.position])
+        self.position = 0
 
     def state_dict(self):
         return {"position": self.position}
@@ -49,115 +155,115 @@ class LosesItsBuffer(IterableDataset):
         self.position = state["position"]
 
 
-def state_with_evidence(loader, batches=3):
-    """It looks once in each place, so it goes on until every worker has had a batch ready."""
-    for count, _ in enumerate(loader, 1):
-        if count >= batches:
-            time.sleep(0.1)
-            state = loader.state_dict()
-            if len(state["loader"]["ledger"].get("waiting", ())) == 2 * loader.num_workers:
-                return through_disk(state)
-    raise AssertionError("no batch was ever waiting")
+@pytest.mark.parametrize("interval", [1, 3])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_state_that_leaves_out_a_buffer_loses_no_sample_through_two_resumes(workers, interval):
+    def run(state):
+        seed_all(0)
+        loader = resumed(DataLoader(LosesItsBuffer(), 7, num_workers=workers, snapshot_every_n_steps=interval), state)
+        return [(batch.tolist(), through_disk(loader.state_dict())) for batch in loader]
+
+    batches, states = zip(*run({}), strict=True)
+    for step in range(1, 12):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This resume is exact, but slow")
+            once = run(states[step - 1])
+            twice = run(once[1][1])
+        assert tuple(batch for batch, _ in once) == batches[step:], step
+        assert tuple(batch for batch, _ in twice) == batches[step + 2 :], step
 
 
-def the_one_warning(loader, state):
-    with pytest.warns(ResumeWarning, match="by its own check: worker [01] ") as caught:
-        plain(resumed(loader, state))
-    [warning] = [each for each in caught if each.category is ResumeWarning]
-    return str(warning.message)
+@pytest.mark.parametrize(("resume", "message"), [("auto", "exact, but slow.* 3 batches"), ("best_effort", DIFFERS)])
+def test_what_that_costs_is_said_once_and_can_be_declined(resume, message):
+    _, state = cut(DataLoader(LosesItsBuffer(), 7), 3)
+    with pytest.warns(ResumeWarning, match=message) as caught:
+        rest = plain(resumed(DataLoader(LosesItsBuffer(), 7, resume=resume), state))
+    assert (len(caught), rest[0][0][0]) == (1, 21 if resume == "auto" else 25)
 
 
-@pytest.mark.parametrize("seed", [None, 1])
-def test_a_counter_in_a_module(seed):
-    def build():
-        return DataLoader(CountsInAModule(40), 2, num_workers=2, seed=seed)
-
-    message = the_one_warning(build(), state_with_evidence(build()))
-    assert "a counter in a module" in message
-    assert "seed=" not in message
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"worker_method": "thread"}, {"device": "cpu"}])
-def test_changed_files(options, tmp_path):
-    def build():
-        return DataLoader(FromFiles(tmp_path), num_workers=2, **options)
-
-    (tmp_path / "offset").write_text("0")
-    loader = build()
-    iterator = iter(loader)
-    take(iterator, 3)
-    time.sleep(0.5)
-    state = loader.state_dict()
-    assert plain(resumed(build(), state)) == plain(iterator)
-    (tmp_path / "offset").write_text("1")
-    assert "files or code that have changed" in the_one_warning(build(), state)
-
-
-def test_a_state_that_leaves_out_a_buffer():
-    def build():
-        return DataLoader(LosesItsBuffer(), 7, num_workers=1)
-
-    assert "leaves out a buffer" in the_one_warning(build(), state_with_evidence(build()))
-
-
-def test_the_evidence_survives_a_state_that_is_saved_again_before_it_is_used():
-    def build():
-        return DataLoader(CountsInAModule(40), 2, num_workers=2)
-
-    assert the_one_warning(build(), resumed(build(), state_with_evidence(build())).state_dict())
-
-
-def test_the_check_loads_no_extra_sample():
-    loaded = multiprocessing.Value("i", 0)
-
+@pytest.mark.parametrize("batches", [3, 700])
+def test_the_check_loads_one_batch_wherever_the_save_was(batches):
     class Counted(data.Numbers):
+        loads = 0
+
         def __getitem__(self, index):
-            with loaded.get_lock():
-                loaded.value += 1
+            self.loads += 1
             return index
 
-    with DataLoader(Counted(20), num_workers=2) as loader:
-        state = state_with_evidence(loader)
-    loaded.value = 0
-    assert len(plain(resumed(DataLoader(Counted(20), num_workers=2), state))) == loaded.value
+    _, state = cut(DataLoader(Counted(2000), 2), batches)
+    loader = resumed(DataLoader(Counted(2000), 2), state)
+    next(iter(loader))
+    assert loader.dataset.loads == 4
 
 
-def test_a_save_does_not_wait_for_a_batch():
-    release = multiprocessing.Event()
+def test_two_runs_at_one_place_have_equal_states_however_far_their_workers_are_ahead():
+    def state(pause):
+        seed_all(0)
+        batches = iter(loader := DataLoader(data.Numbers(40, noisy=True), 2, True, num_workers=2))
+        take(batches, 3)
+        time.sleep(pause)
+        return loader.state_dict()
 
-    class Stuck(data.Numbers):
-        def __getitem__(self, index):
-            assert not index or release.wait(60)
-            return index
+    assert state(0) == state(0.3)
 
-    loader = DataLoader(Stuck(4), num_workers=1)
-    iterator = iter(loader)
-    next(iterator)
-    assert "waiting" not in loader.state_dict()["loader"]["ledger"]
-    release.set()
-    assert plain(iterator) == [[1], [2], [3]]
+
+@pytest.mark.parametrize("batches", [3, None])
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("dataset", [data.Numbers, data.Counting, data.Stream, data.Rewinding])
+def test_a_state_straight_after_a_load_is_the_one_that_was_loaded(dataset, workers, batches):
+    def build():
+        return DataLoader(dataset(LENGTH, noisy=True), 2, num_workers=workers)
+
+    _, state = cut(build(), batches)
+    assert through_disk(resumed(build(), state).state_dict()) == state
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", [{"num_workers": 1}, {"num_workers": 0}, {"batch_size": 3}])
+@pytest.mark.parametrize("change", [{"num_workers": 1}, {"num_workers": 0}, {"num_workers": 3}, {"batch_size": 3}])
 @pytest.mark.parametrize("seed", [None, 1])
 def test_a_resume_on_other_hardware_is_no_cause(change, seed):
     options = {"batch_size": 2, "num_workers": 2, "seed": seed}
-    state = state_with_evidence(DataLoader(data.Numbers(40, noisy=True), **options))
+    _, state = cut(DataLoader(data.Numbers(40, noisy=True), **options), 3)
     assert plain(resumed(DataLoader(data.Numbers(40, noisy=True), **options | change), state))[-1][-1][0] == 39
 
 
-def test_states_at_one_place_merge_whatever_they_carry():
-    def build(rank):
-        dataset = data.Numbers(80)
-        return DataLoader(dataset, 2, sampler=torch.utils.data.DistributedSampler(dataset, 2, rank), num_workers=2)
+def test_a_merged_state_is_checked_too():
+    def build(rank, first=0):
+        dataset = range(first, first + 80)
+        return DataLoader(dataset, 2, sampler=DistributedSampler(dataset, 2, rank), seed=0)
 
-    first = state_with_evidence(build(0))
-    batches = first["loader"]["ledger"]["batches"]
-    merged = merge_states([first, cut(build(1), batches)[1]])
+    merged = merge_states([cut(build(rank), 3)[1] for rank in (0, 1)])
     for rank in (0, 1):
-        assert plain(resumed(build(rank), merged)) == plain(build(rank))[batches:]
+        assert plain(resumed(build(rank), merged)) == plain(build(rank))[3:]
+    with pytest.warns(ResumeWarning, match=DIFFERS):
+        plain(resumed(build(0, first=1), merged))
+
+
+def test_neither_a_generator_of_the_systems_nor_a_deep_trie_is_a_cause():
+    dataset = data.Numbers(8)
+    dataset.jitter = random.SystemRandom()
+    node = dataset.trie = {}
+    for letter in 40 * "x":
+        node = node.setdefault(letter, {})
+    _, state = cut(DataLoader(dataset, 2), 1)
+    assert len(plain(resumed(DataLoader(dataset, 2), state))) == 3
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: DataLoader(data.Counting(LENGTH, noisy=True), 2, True),
+        lambda: DataLoader(ShardedStream(range, [7, 9, 11], buffer_size=4), 2, num_workers=2),
+        lambda: nodes.Loader(nodes.Mapper(nodes.Shuffler(nodes.IterableWrapper(range(9)), 3, seed=0), torch.tensor)),
+    ],
+)
+def test_a_fresh_loaders_state_has_the_keys_that_the_distributed_checkpoint_loads_into(build, tmp_path):
+    batches = iter(loader := build())
+    take(batches, 3)
+    dcp.save({"loader": loader}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.load({"loader": (fresh := build())}, checkpoint_id=tmp_path, no_dist=True)
+    assert plain(fresh) == plain(batches)
 
 
 def test_a_replay_does_not_depend_on_what_the_model_draws():

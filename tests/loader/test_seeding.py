@@ -282,6 +282,7 @@ def test_a_validation_loader_that_has_not_run_since_the_load_saves_the_epochs_se
         train, validation = (resumed(noisy(), state) for state in saved[:2])
         if saved[2]:
             data.write_generators(saved[2])
+        inside = None
         for epoch in train.epochs(3):
             if not train.progress.batches:
                 torch.manual_seed(100 + epoch)

@@ -13,7 +13,7 @@ from torch.utils import data
 
 from stateful_dataloader import StateError, nodes
 from tests.nodes.parts import Counter, Restarting, cut, noisy, numbers, resumed
-from tests.support import ROOT, eventually
+from tests.support import ROOT, body, eventually, with_body
 
 FIXTURES = ROOT / "tests" / "fixtures" / "nodes"
 
@@ -51,10 +51,10 @@ def test_buffered_items_keep_their_types_through_a_weights_only_load():
     [
         (lambda state: [state], "not a pipeline's state"),
         (lambda state: {"root": {}, "num_yielded": 2}, "not a pipeline's state"),
-        (lambda state: state | {"version": 4}, "version 4"),
-        (lambda state: state | {"rank": [0]}, "damaged"),
-        (lambda state: state | {"root": state["root"] | {"steps": 1}}, "damaged"),
-        (lambda state: state | {"root": {"__type__": "tuple"}}, "damaged"),
+        (lambda state: state | {"version": 5}, "version 5"),
+        (lambda state: with_body(state, rank=[0]), "damaged"),
+        (lambda state: with_body(state, root=body(state)["root"] | {"steps": 1}), "damaged"),
+        (lambda state: with_body(state, root={"__type__": "tuple"}), "damaged"),
     ],
 )
 def test_a_bad_state_is_refused_at_once_and_changes_nothing(damage, message):

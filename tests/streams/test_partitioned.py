@@ -4,7 +4,6 @@ import itertools
 import os
 import random
 import signal
-import threading
 
 import numpy as np
 import psutil
@@ -217,13 +216,12 @@ def test_the_resume_still_checks_itself_on_another_world_size():
     for rank in range(2):
         loader = StatefulDataLoader(Partitioned(Lossy(), 2, rank=rank, world_size=2), 2, num_workers=1)
         batches = iter(loader)
-        while not (take(batches, 1) and loader.state_dict()["loader"]["ledger"].get("waiting")):
-            threading.Event().wait(0.02)
+        take(batches, 3)
         states.append(loader.state_dict())
     loader = StatefulDataLoader(Partitioned(Lossy(), 2), 2)
     loader.load_state_dict(merge_states(states))
-    with pytest.warns(UserWarning, match="not exact, by its own check"):
-        take(loader, 2)
+    with pytest.warns(UserWarning, match="exact, but slow"):
+        assert take(loader, 2) == [[12, 14], [13, 15]]
 
 
 # What is refused:

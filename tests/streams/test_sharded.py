@@ -18,7 +18,7 @@ from stateful_dataloader.streams import JsonLines
 from tests.data import Cursor
 from tests.shards import augment, flat, generate, scramble, seek, seek_and_augment, shards_of
 from tests.streams import support
-from tests.support import global_states, resumed, seed_all, through_disk
+from tests.support import body, global_states, resumed, seed_all, through_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:ShardedStream has fewer shards")
 
@@ -235,15 +235,15 @@ def test_the_cost_of_a_resume_does_not_grow_with_the_position():
         spy = Spy(seeks=True)
         _, state = cut(load(ShardedStream(Spy(True), [range(10_000)], buffer_size=8), 10), batches)
         next(iter(resumed(load(ShardedStream(spy, [range(10_000)], buffer_size=8), 10), state)))
-        return spy.samples, round(len(json.dumps(state["user"])), -2)
+        return spy.samples, round(len(json.dumps(body(state)["user"])), -2)
 
     assert cost(2) == cost(900)
-    assert cost(900)[0] == 10
+    assert cost(900)[0] == 20  # the next batch, and the last one for the check
 
 
 def test_the_state_does_not_list_the_shards():
     _, state = cut(load(ShardedStream(range, range(1, 50_000), shuffle=True)), 1)
-    assert len(json.dumps(state["user"])) < 600
+    assert len(json.dumps(body(state)["user"])) < 600
 
 
 def test_the_buffer_mixes_evenly():

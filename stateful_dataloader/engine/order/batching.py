@@ -35,7 +35,7 @@ class Batching:
     def task(
         self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
     ) -> Task:
-        return of_fields(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin))
+        return of_fields(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin, False))
 
     @property
     def counts_batches(self) -> bool:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
 
@@ -159,19 +159,6 @@ class Supervisor:
             self._keep(reply)
         ready = self._ready(worker)
         return None if ready is None else self._arrived[ready][0]
-
-    def glance(self) -> Iterator[tuple[int, Task, Reply]]:
-        """The replies that have come, each with how many of its worker's are before it. It collects none, and never
-        waits or starts a process.
-        """
-        for worker, tasks in enumerate(self._outstanding):
-            arrived = self._arrived[worker]
-            starts = worker in self._starting
-            while len(arrived) < len(tasks) + starts and self._death is None and worker not in self._lost:
-                if not self._take_in(worker):
-                    break
-            for ahead, reply in enumerate(itertools.islice(arrived, starts, None)):
-                yield ahead, tasks[ahead], reply
 
     def take_in_all(self) -> None:
         """The replies that have come. It never waits."""

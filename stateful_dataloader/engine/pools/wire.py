@@ -19,18 +19,19 @@ _INT = frozenset({int})
 
 def split_request(request: Request) -> tuple[Any, bytes]:
     if isinstance(request, Start):
-        if request.state is None:  # Plain values need no pickler of ours, and the next epoch waits for this.
-            return None, pickle.dumps((request.worker, None, None, *request.epoch), 5)
-        return request, pickle.dumps((request.worker, None, None), 5)
+        # Plain values need no pickler of ours, and the next epoch waits for this.
+        if request.state is None and request.check is None:
+            return None, pickle.dumps((request.worker, None, None, False, *request.epoch), 5)
+        return request, pickle.dumps((request.worker, None, None, False), 5)
     indices = request.indices
     if type(indices) is list and _INT.issuperset(map(type, indices)):  # no buffers to look for, and nothing to fail
-        return None, pickle.dumps((request.worker, indices, request.places), 5)
-    return indices, pickle.dumps((request.worker, None, request.places), 5)
+        return None, pickle.dumps((request.worker, indices, request.places, request.is_witness), 5)
+    return indices, pickle.dumps((request.worker, None, request.places, request.is_witness), 5)
 
 
 def join_request(parcel: Parcel) -> Request | Reply:
     """The request, or the reply to one that cannot be read."""
-    worker, indices, places, *epoch = pickle.loads(parcel.label)
+    worker, indices, places, is_witness, *epoch = pickle.loads(parcel.label)
     if epoch:
         return Start(worker, EpochStart(*epoch), None)
     try:
@@ -41,20 +42,18 @@ def join_request(parcel: Parcel) -> Request | Reply:
         return Reply(worker, failure=Failure(error, "while receiving a task", worker))
     if isinstance(content, Start):
         return content
-    return of_fields(Task, (worker, indices if content is None else content, places, (), None))
+    return of_fields(Task, (worker, indices if content is None else content, places, (), None, is_witness))
 
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
-    worker, batch, samples, update, cost, failure, skipped, warnings, timing, depends_on_worker, _ = reply
-    label = (worker, samples, update, cost, failure, skipped, warnings, timing, depends_on_worker, transport_seconds)
-    return batch, pickle.dumps(label, 5)
+    """The label has all fields but the batch and its size. Those that `join_reply` only passes on go in two runs."""
+    label = reply.worker, reply.samples, reply.failure, transport_seconds, reply[3:5], reply[6:-1]
+    return reply.batch, pickle.dumps(label, 5)
 
 
 def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
     """The reply, its time in transport, and whether its batch could be read."""
-    worker, samples, update, cost, failure, skipped, warnings, timing, depends_on_worker, seconds = pickle.loads(
-        parcel.label
-    )
+    worker, samples, failure, seconds, before_failure, after_failure = pickle.loads(parcel.label)
     batch = None
     is_whole = True
     try:
@@ -65,7 +64,7 @@ def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
         samples = 0
         failure = _unreadable(worker, request, cause)
     size = sum(map(len, parcel.buffers), len(parcel.pickled))
-    fields = (worker, batch, samples, update, cost, failure, skipped, warnings, timing, depends_on_worker, size)
+    fields = (worker, batch, samples, *before_failure, failure, *after_failure, size)
     return of_fields(Reply, fields), seconds, is_whole
 
 

@@ -28,7 +28,7 @@ from .overlap import Overlap, OverlappedFetcher, Pace
 from .settling import ENDED_TWICE, REWIND
 from .user_state import UserState
 
-_NOBODY = -1  # as a task's worker, so that no queued task is read along with it
+NOBODY = -1  # as a task's worker, so that no queued task is read along with it
 _CANCELLED = "a read was cancelled: it raised asyncio.CancelledError"
 
 
@@ -153,7 +153,7 @@ class BatchMaker:
         make = self._make if self._overlap is None else functools.partial(self._overlap.make, self._make)
         for task in tasks:
             with contextlib.suppress(Exception):
-                make(Task(_NOBODY, *task))
+                make(Task(NOBODY, *task))
         self.stop_reading()
         known = user.search.findings
         user.search.run()

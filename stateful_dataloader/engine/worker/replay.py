@@ -9,11 +9,13 @@ from time import monotonic
 from ...checkpoint.checksums import chain
 from ...checkpoint.fingerprint import describe_unread
 from ...checkpoint.generators import States, is_private
-from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
+from ...checkpoint.witnesses import Witness, Witnesses
+from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Proof, WorkerState, with_snapshot
 from ...errors import logger, replaying_errors
+from ..failure import describe_indices
 from ..messages import Task
 from ..pools.heartbeat import busy_is_progress, report_progress
-from .batch_maker import BatchMaker
+from .batch_maker import NOBODY, BatchMaker
 from .caveats import Caveats
 from .config import WorkerConfig
 from .context import Restoring, WorkerContext
@@ -22,6 +24,22 @@ from .unsaved import checksums_of
 from .user_state import UserState
 
 _LOG_EVERY = 10.0  # seconds
+_DIFFERS = (
+    "This resume is not exact, by its own check: a batch that had been delivered ({which}) came out differently when "
+    "it was made again. That is harmless if you have changed the dataset on purpose since. Otherwise the likely causes "
+    "and their remedies are: {causes}. check_resume() shows which field differs."
+)
+_CAUSES = (
+    "a counter or a buffer in a module, or in an object without state_dict() (put it in a state_dict())",
+    "a generator that Python cannot see, such as OpenCV's or the system's (seed it for each sample from a global one)",
+    "files or code that have changed (restore them)",
+)
+_FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
+_LOSSY = (
+    "This resume is exact, but slow: the dataset's state_dict() leaves out something that its batches depend on, such "
+    "as a buffer, so a worker made its {0} batches of this epoch again. Every resume will cost as much as loading the "
+    'epoch up to the save. Add what is missing to the state, or pass resume="best_effort" to go on without it.'
+)
 
 
 class Replayer:
@@ -39,7 +57,7 @@ class Replayer:
         self._takes_generators_as_saved = False  # as the last proof showed
         self._unread: set[str] = set()  # in the batches that were made again
 
-    def go_into_epoch(self, state: WorkerState) -> bool:
+    def go_into_epoch(self, state: WorkerState, witnesses: Witnesses) -> bool:
         """`state` is that of a worker which has started its epoch.
 
         Returns whether the stream has then changed course, as a mixture with new weights does.
@@ -52,11 +70,11 @@ class Replayer:
         if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
             state = self._without_distrusted(state, reason)
         with self._rehearsal(state), self._restoring(state) as restoring, busy_is_progress():
-            found = self._restore_and_replay(state)
+            found = self._restore_and_check(state, witnesses)
             self.left_at = self._context.read_shared()
             if state.present is not None:
                 self._catch_up_with_trainer(state)
-        if self._maker.fetcher.ended or state.fingerprint not in (None, found):
+        if found is not None:
             self._caveats.mismatch(
                 f"replaying {state.steps_to_replay} batches of the {self._config.role} gave other data than the first "
                 f"time (fingerprint {found}, saved {state.fingerprint})"
@@ -68,13 +86,99 @@ class Replayer:
             )
         return restoring.change_course is not None
 
+    def check_alone(self, witness: Witness | None, times: int) -> None:
+        """Make one batch again, and no more. Whatever state is to follow must be restored afterwards."""
+        if witness is None or not self._can_make_again(witness):
+            return
+        with self._context.rehearsal(), self._context.own_kept(), busy_is_progress():
+            found = self._user.search.findings
+            is_same = self._makes_again(witness)
+            if is_same and times > 1 and self._user.search.findings is found:  # What it has made, it now has.
+                is_same = self._makes_again(witness)
+            self._maker.drop_iterator()
+        if not is_same:
+            self._warn_that_it_differs(witness)
+
+    def _restore_and_check(self, state: WorkerState, witnesses: Witnesses) -> int | None:
+        """Returns None, or else the fingerprint of a replay that has gone wrong where there is no snapshot to trust."""
+        last = witnesses.last
+        is_same = True
+        if last is not None and not state.needs_replay and self._can_make_again(last):
+            is_same = self._makes_again(last)
+            if is_same and self._config.is_stream and self._stands_at(state, last):
+                return None  # Going on from here is exact even if the last snapshot, unlike the one before, is lossy.
+            self._maker.drop_iterator()
+        if is_same:
+            found = self._restore_and_replay(state)
+            if not self._maker.fetcher.ended and state.fingerprint in (None, found):
+                return None
+            if last is None or self._maker.fetcher.ended or not (state.mid_epoch or last.task):
+                return found
+            if not self._config.is_stream:
+                self._warn_that_it_differs(last)
+                return None
+        assert last is not None
+        if not self._replays_epoch(state, witnesses.first, last):
+            self._warn_that_it_differs(last)
+            self._maker.drop_iterator()
+            self._restore_and_replay(state)
+        return None
+
+    def _can_make_again(self, witness: Witness) -> bool:
+        before = witness.before
+        return before is not None and before.steps_to_replay <= MAX_AUTO_INTERVAL and not self._cannot_go_back(before)
+
+    def _makes_again(self, witness: Witness) -> bool:
+        assert witness.before is not None
+        self._maker.drop_iterator()
+        unread = self._unread.copy()
+        with self._restoring(witness.before._replace(steps_to_replay=1)):
+            self._restore_and_replay(witness.before)
+            is_same = self._next_is(witness)
+        if self._unread - unread:
+            logger.warning("This resume is not fully checked: %s in a batch.", describe_unread(self._unread - unread))
+        self._unread = unread
+        self._maker.stop_reading()
+        return is_same
+
+    def _next_is(self, witness: Witness) -> bool:
+        step = WorkerState(steps_to_replay=1, tasks=witness.task and [witness.task], draws=[witness.draws])
+        return self._replay(step) == chain(0, witness.fingerprint)
+
+    def _stands_at(self, state: WorkerState, last: Witness) -> bool:
+        """After `last` was made again. The trainer may have changed the stream since that batch."""
+        if last.step != state.steps or self._maker.fetcher.ended or state.user_state is None:
+            return False
+        return state.user_state.matches(self._user.try_capture(self._maker.fetcher.iterator))
+
+    def _replays_epoch(self, state: WorkerState, first: Witness | None, last: Witness) -> bool:
+        """The way to the place of a stream whose snapshots are lossy. It must begin and end as it did."""
+        if not self._config.is_stream or self._config.resume != "auto" or first is None:
+            return False
+        if not (self._can_make_again(first) and self._makes_again(first)):
+            return False
+        logger.warning("Replaying %d batches to resume, since the dataset's state_dict() is lossy", state.steps)
+        if last.step > first.step:
+            self._replay(WorkerState(steps_to_replay=last.step - first.step - 1))
+            if self._maker.fetcher.ended or not self._next_is(last):
+                return False
+        self._replay(WorkerState(steps_to_replay=state.steps - last.step))
+        self._caveats.add(_LOSSY.format(state.steps))
+        return not self._maker.fetcher.ended
+
+    def _warn_that_it_differs(self, witness: Witness) -> None:
+        which = f"batch {witness.step} of its stream" if witness.task is None else describe_indices(witness.task[0])
+        causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
+        self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
+
     @contextlib.contextmanager
     def _restoring(self, state: WorkerState) -> Iterator[Restoring]:
+        outer = self._context.restoring
         restoring = self._context.restoring = Restoring(state.needs_replay)
         try:
             yield restoring
         finally:
-            self._context.restoring = None
+            self._context.restoring = outer
         if restoring.change_course is not None:
             restoring.change_course()
 
@@ -246,7 +350,7 @@ class Replayer:
         for step in range(state.steps_to_replay):
             if self._context.main is not None and step < len(draws):
                 self._context.write_shared(draws[step])
-            task = Task(0, *state.tasks[step]) if state.tasks else Task(0)
+            task = Task(NOBODY, *state.tasks[step]) if state.tasks else Task(0)
             batch = FAILED
             with replaying_errors():
                 batch, _ = self._maker.make(task)

@@ -41,6 +41,7 @@ class Snapshotter:
         self, config: WorkerConfig, user: UserState, context: WorkerContext, caveats: Caveats, sends_deltas: bool
     ) -> None:
         self.iterator: Any = None
+        self.evidence: tuple[int, States] | None = None  # of the last step, if it is a witness
         self._config = config
         self._user = user
         self._context = context
@@ -55,6 +56,7 @@ class Snapshotter:
         self._sent_state = b""
         self._sent_generators: States = {}
         self._sent_first_uses: list[Any] = []
+        self._first_uses_before = user.first_uses  # the present step
         self._reporter: ReportsProgress | None = None
         self._milestone = 0
         self._mixer: KeepsTallies | None = None
@@ -101,14 +103,23 @@ class Snapshotter:
             return None  # It holds the program's generators, and not the worker's.
         return snapshot
 
-    def before_step(self) -> None:
-        is_replayed = self._context.main is not None and (self._is_stateful or self._config.is_stream)
+    def before_step(self, task: Task) -> None:
+        self._first_uses_before = self._user.first_uses
+        is_replayed = self._context.main is not None and (
+            self._is_stateful or self._config.is_stream or task.is_witness
+        )
         self._before_step = self._context.read_shared() if is_replayed else {}
 
     def after_step(self, batch: Any, task: Task, ended: bool, was_faulty: bool) -> StateUpdate | None:
         if self._user.search.findings.parts is not self._parts:
             self._decide()
+        self.evidence = None
+        # A batch that has made a generator or a part would not make it a second time.
+        is_witness = task.is_witness and self._user.first_uses is self._first_uses_before
         if not (self._is_stateful or self._config.is_stream):
+            if is_witness and not was_faulty:
+                self.in_replay = {}
+                self.evidence = fingerprint_step(batch), (self._before_step and self._draws_to_log()) or {}
             moved = self._context.keeps_own and self._moved_generators()
             first_uses = self._user.first_uses is not self._sent_first_uses and self._new_first_uses()
             return StateUpdate(Snapshot(None, moved or {}, first_uses=first_uses)) if moved or first_uses else None
@@ -134,7 +145,10 @@ class Snapshotter:
                 snapshot = Snapshot(None, self._context.read_own())
         if snapshot is not None:
             self.in_replay = {}
-        checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved else 0
+        is_witness |= self._config.is_stream and self._config.has_witnesses
+        checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved or is_witness else 0
+        if is_witness and batch is not None and not was_faulty:
+            self.evidence = checksum, draws or {}
         tallies = None if self._mixer is None else self._mixer._tallies()
         return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem, tallies)
 

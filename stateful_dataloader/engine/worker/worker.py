@@ -8,10 +8,11 @@ from time import perf_counter
 from ...checkpoint.deltas import size_of
 from ...checkpoint.generators import States
 from ...checkpoint.records import of_fields
+from ...checkpoint.witnesses import Witnesses
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
 from ..failure import Failure
-from ..messages import EpochStart, Reply, Request, Start, Task
+from ..messages import Check, EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation, LooksAhead, Queued
 from .batch_maker import BatchMaker
 from .caveats import Caveats
@@ -101,7 +102,7 @@ class Worker(LooksAhead):
         if not self._has_more:
             return Reply(self._number)
         maker = self._maker
-        self._snapshotter.before_step()
+        self._snapshotter.before_step(task)
         stopwatch = self._stopwatch
         is_timed = maker.fetcher.is_timed = stopwatch.close_steps > 0
         if is_timed:
@@ -147,6 +148,7 @@ class Worker(LooksAhead):
             warnings,
             timing,
             self._depends_on_worker,
+            self._snapshotter.evidence,
             0,
         )
         return of_fields(Reply, fields)
@@ -161,7 +163,7 @@ class Worker(LooksAhead):
         self._context.began_in_format_3 = epoch.began_in_format_3
         try:
             self._initialise(epoch)
-            update = self._start_from(request.state or WorkerState(), epoch)
+            update = self._start_from(request.state or WorkerState(), epoch, request.check)
         except Exception as error:
             return Reply(self._number, failure=self._failure(error, f"while starting the {config.role}"))
         return Reply(self._number, update=update, warnings=self._caveats.take())
@@ -183,13 +185,18 @@ class Worker(LooksAhead):
         self._is_initialised = True
         self._seed_stream()
 
-    def _start_from(self, state: WorkerState, epoch: EpochStart) -> StateUpdate | None:
+    def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
+        if check is not None and check.is_all:
+            self._replayer.check_alone(check.witnesses.first, check.times)
+            return None
         if state.started:
-            was_steered = self._replayer.go_into_epoch(state)
+            was_steered = self._replayer.go_into_epoch(state, check.witnesses if check else Witnesses())
             self._snapshotter.follow(self._maker.fetcher.iterator, state, is_due=was_steered)
             self._snapshotter.in_replay = {} if state.mid_epoch else self._replayer.left_at
             self._has_more = True
             return None
+        if check is not None and not (state.ended or self._config.is_stream):  # It has taken another worker's place.
+            self._replayer.check_alone(check.witnesses.last, times=1)
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
         has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
         if has_past:

@@ -1,0 +1,79 @@
+"""Batches that were delivered, recorded so that a resume can make them again and compare.
+
+A state is exact only if it holds all that the batches depend on. A counter in a `collate_fn`, a buffer that
+`state_dict()` forgets, or a file that has changed is in no state, but shows when a batch is made a second time:
+
+    batch 7 is delivered      the witness: the worker's state before it, its indices and its fingerprint
+    save, and load
+    the first next()          the worker goes back to that state, makes batch 7 again, and compares the fingerprints
+
+Which batches are witnesses depends only on their place in the epoch, so two runs at one place have equal states.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from . import values
+from .generators import States
+from .worker_state import WorkerState, trim
+
+EVERY_BATCH_UNTIL = 16  # of a map-style dataset's worker in one epoch
+THEN_EVERY = 16  # A fingerprint takes a fifth as long as a batch of small samples.
+
+
+class Witness(NamedTuple):
+    """Making `task` from the state `before` gives a batch with this fingerprint."""
+
+    before: WorkerState | None  # None where a resume replays the batch anyway
+    step: int  # of a stream's worker, counted from 1
+    task: Any  # [indices, places], or None for a stream
+    draws: States  # the generators in the main process that it drew from, as it found them
+    fingerprint: int
+
+
+class Witnesses(NamedTuple):
+    """Those of one worker, in one epoch."""
+
+    first: Witness | None = None
+    last: Witness | None = None
+
+
+def is_witness(batches_before: int, workers: int) -> bool:
+    """For a map-style dataset. All of a stream's batches are."""
+    turn = batches_before // workers
+    return turn < EVERY_BATCH_UNTIL or not turn % THEN_EVERY
+
+
+def for_next_epoch(witnesses: tuple[Witnesses, ...], workers_carry_over: bool) -> Witness | None:
+    """The one to check when no batch of their epoch is left. It is the first worker's.
+
+    A new worker has none of what the old one had gathered, so only a first batch can be expected of it. Going back
+    into a stream may take a long replay, so that is checked by its first batch too.
+    """
+    first, last = witnesses[0] if witnesses else Witnesses()
+    return last if workers_carry_over and last is not None and last.task is not None else first
+
+
+def to_save(
+    witnesses: tuple[Witnesses, ...], workers: tuple[WorkerState, ...], workers_carry_over: bool, is_finished: bool
+) -> tuple[Witnesses, ...]:
+    """Only what a resume will use."""
+    if is_finished:
+        kept = _trimmed(for_next_epoch(witnesses, workers_carry_over))
+        return () if kept is None else (Witnesses(first=kept),)
+    saved = []
+    for number, ((first, last), worker) in enumerate(zip(witnesses, workers, strict=False)):
+        if last is not None and last.task is not None:
+            first = None if number or workers_carry_over else first
+        elif last is not None and (worker.needs_replay or worker.ended):
+            last = last._replace(before=None, draws={})
+        saved.append(Witnesses(_trimmed(first), _trimmed(last)))
+    return tuple(saved)
+
+
+def _trimmed(witness: Witness | None) -> Witness | None:
+    """Indices that are the user's own objects would make plain `torch.load` refuse the checkpoint."""
+    if witness is None or not (witness.task is None or values.is_standard(witness.task[0])):
+        return None
+    return witness._replace(before=witness.before and trim(witness.before))

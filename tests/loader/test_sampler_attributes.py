@@ -1,0 +1,155 @@
+"""What a sampler's own iteration changes in it is state, and so is the count behind NumPy's `spawn()`."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import BatchSampler
+
+from stateful_dataloader import DataLoader
+from tests import data
+from tests.loader.test_resume_check import job
+from tests.support import plain, resumed, seed_all, take, through_disk
+
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same")
+
+
+class CountsEpochs:
+    calls = 0
+
+    def __iter__(self):
+        self.calls += 1
+        return iter(random.Random(self.calls).sample(range(12), 12))
+
+
+class CountsSamples:
+    def __init__(self):
+        self.consumed = 0
+
+    def __iter__(self):
+        for index in random.Random(self.consumed // 12).sample(range(12), 12)[self.consumed % 12 :]:
+            self.consumed += 1
+            yield index
+
+
+class ShufflesInPlace:
+    def __init__(self):
+        self.indices = list(range(12))
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class ShufflesAtItsEnd:
+    def __init__(self):
+        self.indices = torch.arange(12)
+
+    def __iter__(self):
+        yield from self.indices.tolist()
+        self.indices[:] = self.indices[torch.randperm(12)]
+
+
+class ShufflesEachClass:
+    def __init__(self):
+        self.classes = {label: np.arange(4) + 4 * label for label in range(3)}
+
+    def __iter__(self):
+        for members in self.classes.values():
+            np.random.shuffle(members)
+            yield from members.tolist()
+
+
+class Pairs(BatchSampler):
+    def __iter__(self):
+        return iter(list(super().__iter__()))
+
+
+ORDERS = {
+    kind.__name__: lambda kind=kind: {"batch_size": 2, "sampler": kind()}
+    for kind in (CountsEpochs, CountsSamples, ShufflesInPlace, ShufflesAtItsEnd, ShufflesEachClass)
+}
+ORDERS["inside a batch sampler"] = lambda: {"batch_sampler": Pairs(CountsEpochs(), 2, False)}
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_it_resumes_from_every_cut_and_again(order, workers):
+    def run(state, epoch):
+        return list(job(resumed(DataLoader(range(12), num_workers=workers, **order()), state), epoch))
+
+    steps = run({}, 0)
+    batches = [step[0] for step in steps]
+    for place in range(15):
+        once = run(*steps[place][1:])
+        assert [step[0] for step in once] == batches[place + 1 :], place
+        assert [step[0] for step in run(*once[2][1:])] == batches[place + 4 :], place
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_a_loader_that_has_gone_on_rolls_back(order):
+    loader = DataLoader(range(12), **order())
+    first = loader.state_dict()
+    steps = list(job(loader, 0))
+    for place, (state, epoch) in [(-1, (first, 0)), *((place, steps[place][1:]) for place in (1, 6, 9))]:
+        assert [step[0] for step in job(resumed(loader, state), epoch)] == [step[0] for step in steps[place + 1 :]]
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_a_capped_epoch_and_a_peek(order):
+    def run(state):
+        seed_all(0)
+        loader = resumed(DataLoader(range(12), **order()), state)
+        loader.peek()
+        for epoch in range(bool(state), 3):
+            loader.set_epoch(epoch)
+            yield take(loader, 3), through_disk(loader.state_dict())
+
+    batches, states = zip(*run({}), strict=True)
+    assert tuple(each for each, _ in run(states[0])) == batches[1:]
+
+
+@pytest.mark.parametrize("change", ["in place", "anew"])
+def test_what_the_trainer_changes_is_left_to_it(change):
+    class Weighted(CountsEpochs):
+        def __init__(self):
+            self.weights = [0] * 12
+
+    def build():
+        return DataLoader(range(12), 2, sampler=Weighted())
+
+    loader = build()
+    for _ in range(2):
+        for step, _ in enumerate(loader):
+            if change == "anew":
+                loader.sampler.weights = list(loader.sampler.weights)
+            loader.sampler.weights[step] += 1
+            if step == 3:
+                state = loader.state_dict()
+    loader = build()
+    loader.sampler.weights = restored = [7] * 12
+    plain(resumed(loader, state))
+    assert (loader.sampler.weights, restored, loader.sampler.calls) == ([7] * 12, [7] * 12, 2)
+
+
+@pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="NumPy 1.25 added it")
+@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.SeedSequence])
+def test_numpys_spawn_goes_on_from_its_count(make, options):
+    class Spawns(data.Numbers):
+        def __init__(self):
+            super().__init__(12)
+            self.parent = make()
+
+        def __getitem__(self, index):
+            return np.random.default_rng(self.parent.spawn(1)[0]).random()
+
+    def run(state, epoch):
+        with DataLoader(Spawns(), 2, True, **options) as loader:
+            return list(job(resumed(loader, state), epoch))
+
+    steps = run({}, 0)
+    assert len({number for batch, *_ in steps[:6] for number in batch}) == (6 if "num_workers" in options else 12)
+    for place in (2, 6):
+        assert [step[0] for step in run(*steps[place][1:])] == [step[0] for step in steps[place + 1 :]]
