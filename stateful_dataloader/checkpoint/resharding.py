@@ -55,7 +55,8 @@ def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     """A replay is counted in batches, so a `ShardedStream` with a new batch size shares its own rest out again."""
     state = checkpoint.state
     if all(worker.ended for worker in state.workers):
-        return checkpoint._replace(state=state._replace(config=state.config._replace(batch_size=loader.batch_size)))
+        config = state.config._replace(batch_size=loader.batch_size)
+        return checkpoint._replace(state=state._replace(config=config, witnesses=()))
     work, resharding = _work_left({loader.signature.rank: checkpoint}, state, loader)
     config = state.config._replace(base_seed=derive_seed(state.config.base_seed, state.batches))
     return checkpoint._replace(state=_assign(state._replace(config=config), work, resharding, loader))

@@ -19,13 +19,13 @@ from .generators import States
 from .worker_state import WorkerState, trim
 
 EVERY_BATCH_UNTIL = 16  # of a map-style dataset's worker in one epoch
-THEN_EVERY = 16  # A fingerprint takes a fifth as long as a batch of small samples.
+THEN_EVERY = 64  # A fingerprint takes a fifth as long as a batch of small samples.
 
 
 class Witness(NamedTuple):
     """Making `task` from the state `before` gives a batch with this fingerprint."""
 
-    before: WorkerState | None  # None where a resume replays the batch anyway
+    before: WorkerState | None  # None where a resume replays the batch anyway, or must not go back
     step: int  # of a stream's worker, counted from 1
     task: Any  # [indices, places], or None for a stream
     draws: States  # the generators in the main process that it drew from, as it found them
@@ -66,7 +66,7 @@ def to_save(
     for number, ((first, last), worker) in enumerate(zip(witnesses, workers, strict=False)):
         if last is not None and last.task is not None:
             first = None if number or workers_carry_over else first
-        elif last is not None and (worker.needs_replay or worker.ended):
+        elif last is not None and (worker.needs_replay or worker.ended or last.step != worker.steps):
             last = last._replace(before=None, draws={})
         saved.append(Witnesses(_trimmed(first), _trimmed(last)))
     return tuple(saved)

@@ -39,7 +39,9 @@ class Loaded(NamedTuple):
     @property
     def is_used_up(self) -> bool:
         """No batch of its epoch is to come."""
-        return self.checkpoint.state.finished or self.samples_left == 0
+        state = self.checkpoint.state
+        have_all_ended = self.checkpoint.signature.kind == "iterable" and all(each.ended for each in state.workers)
+        return state.finished or self.samples_left == 0 or have_all_ended
 
     @property
     def may_be_used_up(self) -> bool:

@@ -67,6 +67,10 @@ class Skipped(NamedTuple):
 Cost = tuple[float, float, float, int]
 
 
+# For a `Witness`: the batch's fingerprint, its draws, and whether going back over it would open a finished shard.
+Evidence = tuple[int, States, bool]
+
+
 class Timing(NamedTuple):
     """More about a step that was slow enough for this to cost nothing."""
 
@@ -90,5 +94,5 @@ class Reply(NamedTuple):
     warnings: Sequence[str] = ()
     timing: Timing | None = None
     depends_on_worker: bool = False  # It has a state, or under `max_workers` has asked which worker it is.
-    evidence: tuple[int, States] | None = None  # for a `Witness`: the fingerprint and the draws
+    evidence: Evidence | None = None
     size: int = 0  # bytes of the batch, if it has come from another process

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..checkpoint.generators import States
 from ..checkpoint.partitions import next_turn
 from ..checkpoint.records import EpochState, of_fields
 from ..checkpoint.witnesses import Witness, Witnesses
@@ -15,7 +14,7 @@ from ..transport.staging import Stager
 from .dealer import Dealer
 from .feed import Feed
 from .lookahead import Lookahead
-from .messages import EpochStart, Reply, Task
+from .messages import EpochStart, Evidence, Reply, Task
 from .order import SamplerReader
 from .pools import TimedOut
 from .settings import Settings
@@ -265,17 +264,19 @@ class Scheduler:
             return self._feed.dealer.awaited_worker
         return self._turn if self._in_order else None
 
-    def _note_witness(self, task: Task, reply: Reply, evidence: tuple[int, States]) -> None:
+    def _note_witness(self, task: Task, reply: Reply, evidence: Evidence) -> None:
+        fingerprint, draws, has_passed_milestone = evidence
         number = reply.worker
         before = self._workers.states.before
         if self._ahead.is_dealt:  # Which worker has made it is chance, and makes no difference.
             number, before = self._batches % self._count, _JUST_STARTED
         is_stream = self._feed is None
         logged = None if is_stream else [task.indices, task.places]
-        witness = of_fields(Witness, (before, before.steps + 1 if is_stream else 0, logged, evidence[1], evidence[0]))
+        witness = of_fields(Witness, (before, before.steps + 1 if is_stream else 0, logged, draws, fingerprint))
         all_workers = list(self._witnesses or [Witnesses()] * self._count)
         is_first = not before.steps if is_stream else self._batches < self._count
-        all_workers[number] = of_fields(Witnesses, (witness if is_first else all_workers[number].first, witness))
+        last = witness._replace(before=None) if has_passed_milestone else witness
+        all_workers[number] = of_fields(Witnesses, (witness if is_first else all_workers[number].first, last))
         self._witnesses = tuple(all_workers)
 
     def _count_reply(self, task: Task, reply: Reply) -> None:

@@ -59,9 +59,6 @@ def job(loader, first_epoch):
         yield None, through_disk(loader.state_dict()), epoch + 1
 
 
-CUTS = {"first batch": 0, "mid-epoch": 4, "last batch": 7, "between epochs": 8, "later": 13, "between later ones": 17}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("dataset", [Indexed, Streamed])
@@ -77,14 +74,15 @@ def test_no_hidden_state_that_shows_is_silent_at_any_cut(kind, dataset, workers,
     (tmp_path / "offset").write_text("0")
     steps = run({}, 0)
     (tmp_path / "offset").write_text("1")
-    for name, place in CUTS.items():
+    end, second_end, _ = (place for place, step in enumerate(steps) if step[0] is None)
+    for place in (0, 4, end - 1, end, end + 4, second_end):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             found = run(*steps[place][1:])
         is_exact = [step[0] for step in found] == [step[0] for step in steps[place + 1 :]]
         said = [str(each.message) for each in caught if each.category is ResumeWarning]
-        assert is_exact or any(DIFFERS in each for each in said), name
-        assert not said or kind != "nothing", name
+        assert is_exact or any(DIFFERS in each for each in said), place
+        assert not said or kind != "nothing", place
 
 
 @pytest.mark.parametrize("after", [4, None])

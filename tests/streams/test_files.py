@@ -106,6 +106,7 @@ def test_a_bad_shard_gives_one_error_that_names_it_and_then_the_next_shard(tmp_p
 
 
 @pytest.mark.parametrize("ending", ["jsonl.gz", "parquet"])
+@pytest.mark.filterwarnings("ignore:This resume is not exact, by its own check")
 def test_a_shard_that_has_gone_by_the_resume_gives_one_error_and_a_later_state_is_past_it(tmp_path, ending):
     paths = [write(tmp_path / f"{shard}.{ending}", rows_of(shard, 5)) for shard in range(2)]
     loader, second, third = (loader_of(paths) for _ in range(3))

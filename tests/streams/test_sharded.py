@@ -223,11 +223,11 @@ def test_a_resume_opens_no_finished_shard(seeks):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "worker_method": "thread", "persistent_workers": True}])
-def test_a_resume_at_the_end_of_an_epoch_opens_nothing(options):
+def test_a_resume_at_the_end_of_an_epoch_opens_only_the_first_shard_for_its_check(options):
     loader, spy = load(ShardedStream(Spy(False), SHARDS), **options), Spy(False)
     _, state = cut(loader, 13)
     assert list(resumed(load(ShardedStream(spy, SHARDS), **options), state)) == []
-    assert spy.opened == []
+    assert set(spy.opened) == {SHARDS[0]}
 
 
 def test_the_cost_of_a_resume_does_not_grow_with_the_position():
@@ -289,6 +289,7 @@ def test_files_may_move_if_their_directory_is_a_shared_argument(tmp_path):
     ("read", "message"),
     [(reversed, r"range\(0, 5\) begins with another sample"), (lambda shard: shard[:3], "has 3 samples, and 4 had")],
 )
+@pytest.mark.filterwarnings("ignore:This resume is not exact, by its own check")
 def test_a_shard_that_reads_differently_is_noticed(read, message):
     _, state = cut(load(ShardedStream(generate, SHARDS)), 2)
     with pytest.raises(StateError, match=message):

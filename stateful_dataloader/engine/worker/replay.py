@@ -105,7 +105,7 @@ class Replayer:
         is_same = True
         if last is not None and not state.needs_replay and self._can_make_again(last):
             is_same = self._makes_again(last)
-            if is_same and self._config.is_stream and self._stands_at(state, last):
+            if is_same and self._config.is_stream and self._stands_at(state):
                 return None  # Going on from here is exact even if the last snapshot, unlike the one before, is lossy.
             self._maker.drop_iterator()
         if is_same:
@@ -125,8 +125,12 @@ class Replayer:
         return None
 
     def _can_make_again(self, witness: Witness) -> bool:
+        """A dataset with state needs a snapshot to go back to, and that must not lie far back."""
         before = witness.before
-        return before is not None and before.steps_to_replay <= MAX_AUTO_INTERVAL and not self._cannot_go_back(before)
+        if before is None or before.steps_to_replay > MAX_AUTO_INTERVAL:
+            return False
+        user = self._user
+        return before.user_state is not None or not user.has_state() or user.starts_afresh()
 
     def _makes_again(self, witness: Witness) -> bool:
         assert witness.before is not None
@@ -145,17 +149,17 @@ class Replayer:
         step = WorkerState(steps_to_replay=1, tasks=witness.task and [witness.task], draws=[witness.draws])
         return self._replay(step) == chain(0, witness.fingerprint)
 
-    def _stands_at(self, state: WorkerState, last: Witness) -> bool:
-        """After `last` was made again. The trainer may have changed the stream since that batch."""
-        if last.step != state.steps or self._maker.fetcher.ended or state.user_state is None:
+    def _stands_at(self, state: WorkerState) -> bool:
+        """After the last batch was made again. The trainer may have changed the stream since that batch."""
+        if self._maker.fetcher.ended or state.user_state is None:
             return False
         return state.user_state.matches(self._user.try_capture(self._maker.fetcher.iterator))
 
     def _replays_epoch(self, state: WorkerState, first: Witness | None, last: Witness) -> bool:
         """The way to the place of a stream whose snapshots are lossy. It must begin and end as it did."""
-        if not self._config.is_stream or self._config.resume != "auto" or first is None:
+        if not self._config.is_stream or self._config.resume != "auto" or first is None or first.before is None:
             return False
-        if not (self._can_make_again(first) and self._makes_again(first)):
+        if self._cannot_go_back(first.before) or not self._makes_again(first):
             return False
         logger.warning("Replaying %d batches to resume, since the dataset's state_dict() is lossy", state.steps)
         if last.step > first.step:

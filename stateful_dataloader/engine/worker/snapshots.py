@@ -14,7 +14,7 @@ from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate,
 from ...errors import StateError
 from ...probing import has_method
 from ...protocols import KeepsTallies, ReportsProgress, is_stateful, keeps_tallies, read_epoch, reports_progress
-from ..messages import Task
+from ..messages import Evidence, Task
 from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
@@ -41,7 +41,7 @@ class Snapshotter:
         self, config: WorkerConfig, user: UserState, context: WorkerContext, caveats: Caveats, sends_deltas: bool
     ) -> None:
         self.iterator: Any = None
-        self.evidence: tuple[int, States] | None = None  # of the last step, if it is a witness
+        self.evidence: Evidence | None = None  # of the last step, if it is a witness
         self._config = config
         self._user = user
         self._context = context
@@ -119,7 +119,7 @@ class Snapshotter:
         if not (self._is_stateful or self._config.is_stream):
             if is_witness and not was_faulty:
                 self.in_replay = {}
-                self.evidence = fingerprint_step(batch), (self._before_step and self._draws_to_log()) or {}
+                self.evidence = fingerprint_step(batch), (self._before_step and self._draws_to_log()) or {}, False
             moved = self._context.keeps_own and self._moved_generators()
             first_uses = self._user.first_uses is not self._sent_first_uses and self._new_first_uses()
             return StateUpdate(Snapshot(None, moved or {}, first_uses=first_uses)) if moved or first_uses else None
@@ -131,6 +131,7 @@ class Snapshotter:
         self._due_in -= 1
         draws = self._draws_to_log() if self._before_step else None
         is_required = self._is_stateful and not _can_be_logged(task)
+        milestone = self._milestone
         mark = self._follow_progress() if self._reporter is not None else 0
         snapshot = problem = None
         try:
@@ -148,7 +149,7 @@ class Snapshotter:
         is_witness |= self._config.is_stream and self._config.has_witnesses
         checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved or is_witness else 0
         if is_witness and batch is not None and not was_faulty:
-            self.evidence = checksum, draws or {}
+            self.evidence = checksum, draws or {}, self._milestone != milestone and not is_first
         tallies = None if self._mixer is None else self._mixer._tallies()
         return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem, tallies)
 
