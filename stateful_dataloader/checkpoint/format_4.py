@@ -7,7 +7,7 @@ from typing import Any
 from . import format_1, format_2, format_3
 from .generators import GLOBAL_NAMES
 from .records import Checkpoint, DataRng, EpochConfig, EpochState, Identity, Left, RngState
-from .schema import BYTES, COUNT, FLAG, ByName, Choice, IfAny, Items, Later, OrNone, Record
+from .schema import BYTES, COUNT, FLAG, AsText, ByName, Choice, IfAny, Items, Later, OrNone, Record, TaskField
 from .witnesses import Witness, Witnesses
 from .worker_state import Proof, WorkerState
 
@@ -34,7 +34,7 @@ _WITNESS = Record(
     Witness,
     before=("before", OrNone(_WORKER_STATE)),
     step=("step", COUNT),
-    task=("task", format_1.INDICES),
+    task=("task", OrNone(TaskField())),
     draws=("draws", format_1.GENERATORS),
     fingerprint=("fingerprint", COUNT),
 )
@@ -43,7 +43,7 @@ _WITNESSES = Record(Witnesses, first=("first", OrNone(_WITNESS)), last=("last", 
 
 _EPOCH_STATE = format_3.EPOCH_STATE.without("waiting").extended(
     EpochState,
-    witnesses=("witnesses", Items(_WITNESSES)),
+    witnesses=("witnesses", AsText(Items(_WITNESSES))),
     plan=("config", _EPOCH_CONFIG),
     tracks=("workers", Items(_WORKER_STATE)),
 )

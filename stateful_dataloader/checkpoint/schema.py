@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import json
 import operator
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -225,6 +226,49 @@ class UserValue(Field):
         except Exception as error:
             raise StateError(f"user[{path!r}] in the state cannot be read: {error!r}") from error
         raise damaged(f"user[{path!r}]", expected, found)
+
+
+class TaskField(Field):
+    """A batch's indices and places. Whole numbers are saved as they are, and anything else as a user's value."""
+
+    _plain = Items(OrNone(Items(INTEGER, list)), list)
+    _users = UserValue(frozen=False)
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        indices, places = value
+        if (
+            type(indices) is list
+            and {int}.issuperset(map(type, indices))
+            and max(map(abs, indices), default=0) < _MAX_NUMBER
+        ):
+            return [indices[:], places and list(places)]
+        return self._users.write(value, path, user)
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        return (self._users if type(saved) is int else self._plain).read(saved, path, user)
+
+
+class AsText(Field):
+    """A field that seldom changes between two saves, as JSON text. The last text is used again if it can be."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+        self._last: tuple[object, str] = (None, "")
+
+    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
+        last, text = self._last
+        if value is not last:
+            count = len(user)
+            text = json.dumps(self._field.write(value, path, user), separators=(",", ":"))
+            self._last = (value if len(user) == count else None), text
+        return text
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Any:
+        try:
+            parsed = json.loads(saved)
+        except (TypeError, ValueError, RecursionError):
+            raise impossible(path, "JSON text", saved) from None
+        return self._field.read(parsed, path, user)
 
 
 class Record(Field):

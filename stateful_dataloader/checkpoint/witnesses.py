@@ -12,6 +12,7 @@ Which batches are witnesses depends only on their place in the epoch, so two run
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple
 
 from . import values
@@ -39,10 +40,10 @@ class Witnesses(NamedTuple):
     last: Witness | None = None
 
 
-def is_witness(batches_before: int, workers: int) -> bool:
-    """For a map-style dataset. All of a stream's batches are."""
-    turn = batches_before // workers
-    return turn < EVERY_BATCH_UNTIL or not turn % THEN_EVERY
+def next_witness(batch: int, workers: int) -> int:
+    """The number of the first one from `batch` on, for a map-style dataset. All of a stream's batches are."""
+    turn = batch // workers
+    return batch if turn < EVERY_BATCH_UNTIL or not turn % THEN_EVERY else (turn + -turn % THEN_EVERY) * workers
 
 
 def for_next_epoch(witnesses: tuple[Witnesses, ...], workers_carry_over: bool) -> Witness | None:
@@ -62,18 +63,20 @@ def to_save(
     if is_finished:
         kept = _trimmed(for_next_epoch(witnesses, workers_carry_over))
         return () if kept is None else (Witnesses(first=kept),)
-    saved = []
-    for number, ((first, last), worker) in enumerate(zip(witnesses, workers, strict=False)):
-        if last is not None and last.task is not None:
-            first = None if number or workers_carry_over else first
-        elif last is not None and (worker.needs_replay or worker.ended or last.step != worker.steps):
-            last = last._replace(before=None, draws={})
-        saved.append(Witnesses(_trimmed(first), _trimmed(last)))
-    return tuple(saved)
+    saved = [_of_worker(each, worker) for each, worker in zip(witnesses, workers, strict=False)]
+    return witnesses if all(map(operator.is_, saved, witnesses)) else tuple(saved)  # which may have been encoded
+
+
+def _of_worker(witnesses: Witnesses, worker: WorkerState) -> Witnesses:
+    first, last = map(_trimmed, witnesses)
+    if last is not None and last.task is None and (worker.needs_replay or worker.ended or last.step != worker.steps):
+        last = last._replace(before=None, draws={})
+    return witnesses if first is witnesses.first and last is witnesses.last else Witnesses(first, last)
 
 
 def _trimmed(witness: Witness | None) -> Witness | None:
     """Indices that are the user's own objects would make plain `torch.load` refuse the checkpoint."""
     if witness is None or not (witness.task is None or values.is_standard(witness.task[0])):
         return None
-    return witness._replace(before=witness.before and trim(witness.before))
+    before = witness.before and trim(witness.before)
+    return witness if before is witness.before else witness._replace(before=before)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from time import perf_counter
 
 from ..checkpoint.records import of_fields
-from ..checkpoint.witnesses import is_witness
+from ..checkpoint.witnesses import next_witness
 from .dealer import Dealer
 from .lookahead import QUICK_AFTER, Lookahead, RunAhead, is_straggling
 from .messages import Reply, Task
@@ -25,6 +26,7 @@ class Feed:
         self.pulled = batches  # in this epoch, with those that were delivered or skipped
         self.usual = ahead.depth * ahead.workers  # tasks in flight under torch
         self.dealer: Dealer | None = None
+        self._next_witness = 0 if ahead.has_witnesses else math.inf
         self._sampling = 0.0
         self._reader = reader
         self._ahead = ahead
@@ -142,8 +144,10 @@ class Feed:
             return False
         if self._ahead.adds_places:
             task = task._replace(places=_places_of(task))
-        if self._ahead.has_witnesses and is_witness(self.pulled, self._ahead.workers):
-            task = of_fields(Task, (*task[:-1], True))
+        if self.pulled >= self._next_witness:
+            self._next_witness = next_witness(self.pulled, self._ahead.workers)
+            if self.pulled == self._next_witness:
+                task = of_fields(Task, (*task[:-1], True))
         self.pulled += 1
         self._home = (worker + 1) % self._ahead.workers
         self.tasks.append(task)

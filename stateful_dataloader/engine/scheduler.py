@@ -274,7 +274,7 @@ class Scheduler:
         logged = None if is_stream else [task.indices, task.places]
         witness = of_fields(Witness, (before, before.steps + 1 if is_stream else 0, logged, draws, fingerprint))
         all_workers = list(self._witnesses or [Witnesses()] * self._count)
-        is_first = not before.steps if is_stream else self._batches < self._count
+        is_first = not before.steps if is_stream else not (self._batches or self.config.workers_carry_over)
         last = witness._replace(before=None) if has_passed_milestone else witness
         all_workers[number] = of_fields(Witnesses, (witness if is_first else all_workers[number].first, last))
         self._witnesses = tuple(all_workers)

@@ -120,7 +120,7 @@ class Table:
 
 def test_nor_is_data():
     _, state = cut(DataLoader(Table(0), 2), 3)
-    assert all("witnesses" in path for path in body(state)["user"])
+    assert body(state)["user"] == {}
     with pytest.warns(ResumeWarning, match="harmless if you have changed the dataset"):
         assert plain(resumed(DataLoader(Table(1), 2), state)) == [[1, 1]] * 2
 
