@@ -87,6 +87,7 @@ CHECKPOINT = format_3.CHECKPOINT.without("seeds", "read_ahead").extended(
     ledger=("state", _EPOCH_STATE),
     data_rng=("rng.data", OrNone(_DATA_RNG)),
     identity=("identity", Record(Identity, first=("first", ByName(COUNT)), changed=("changed", ByName(COUNT)))),
+    shard_orders=("shard_orders", AsText(Items(Items(COUNT)))),
     left=("left", OrNone(_LEFT)),
 )
 

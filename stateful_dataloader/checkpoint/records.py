@@ -15,6 +15,8 @@ OrderKind = Literal[
     "none", "sequential", "shuffled", "sampled", "sampler", "batch_sampler", "sharded", "sharded_batches"
 ]
 
+Orders = tuple[tuple[int, ...], ...]  # fingerprints of shards, list by list
+
 # A named tuple from all of its fields. It is twice as fast as the class, for records that are made for every batch.
 of_fields = tuple.__new__
 
@@ -205,6 +207,7 @@ class Checkpoint(NamedTuple):
     rng: RngState = RngState()
     left: Left | None = None  # if the epoch is unfinished, and its iterator had been dropped
     identity: Identity = Identity()
+    shard_orders: Orders = ()  # of a library's stream that has shuffled its shards as it was built
 
     @property
     def epoch(self) -> int:

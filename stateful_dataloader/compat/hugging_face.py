@@ -8,6 +8,7 @@
 | a loaded state is applied to every later epoch        | make it expire            |
 | it shows its old state until it is iterated           | show the loaded one       |
 | it shows the last epoch's until it starts this one    | replay until it has moved |
+| `.shuffle()` orders the shards as it is called        | save that order           |
 | its epoch is in memory that all workers share         | give each worker its own  |
 """
 
@@ -18,6 +19,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.records import Orders
 from ..probing import attribute
 from ..protocols import is_stateful
 from ..ranks import Rank, shown_rank
@@ -33,12 +35,9 @@ _MIXED_SOURCES = (
     "The dataset's own state is not used: where a Hugging Face stream concatenates mapped and unmapped sources, it can "
     f"count rows that a worker has not yielded. {REPLAYED} For a fast exact resume, concatenate first and then map"
 )
-_RANDOM_BATCHES = (
-    "A resume from this state may not be exact: the stream draws random numbers, and a Hugging Face stream resumes by "
-    'running its last batched map or filter again. If that is where it draws, use batched=False or resume="replay".'
-)
+_CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"
 _UPGRADE = f"For a fast exact resume, install datasets {releases.NEWEST}"
-_SHUFFLE_SEED = 'Give .shuffle() a seed and keep the files as they were, or pass resume="best_effort" to go on'
+_SHUFFLE_SEED = 'Keep the files as they were and give .shuffle() a seed, or pass resume="best_effort" to go on'
 
 
 class HuggingFaceAdapter(LibraryAdapter):
@@ -51,6 +50,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         super().__init__(target)
         self._shared_epochs: list[_SharedEpoch] = []
         self._left_over: list[_Shown] = []  # from the last epoch
+        self._orders: Orders | None = None  # until they are first asked for
         self._unread = [_Shown(stream) for stream in self._streams]
 
     @staticmethod
@@ -70,6 +70,34 @@ class HuggingFaceAdapter(LibraryAdapter):
 
     def _sources(self) -> list[Any]:
         return [vars(step).get("kwargs") for stream in self._streams for step in _steps_of(stream._ex_iterable)]
+
+    def read_orders(self) -> Orders:
+        if self._orders is None:
+            self._orders = tuple(_marks_of(lists[0]) for lists in self._shuffled_lists())
+        return self._orders
+
+    def write_orders(self, orders: Orders) -> None:
+        for lists, order in zip(self._shuffled_lists(), orders, strict=False):
+            marks = _marks_of(lists[0])
+            if marks != order and sorted(marks) == sorted(order):
+                places: dict[int, list[int]] = {}
+                for place, mark in enumerate(marks):
+                    places.setdefault(mark, []).append(place)
+                moved = [places[mark].pop(0) for mark in order]
+                for each in lists:
+                    each[:] = [each[place] for place in moved]
+                self._orders = None
+
+    def _shuffled_lists(self) -> Iterator[list[list[Any]]]:
+        """Each with those that go with it item by item. A list is read only after the one around it was ordered."""
+        if self.why_replayed() != _SHUFFLE_BUFFER:
+            return
+        for step in (step for stream in self._streams for step in _steps_of(stream._ex_iterable)):
+            if type(step).__name__ == _CONCATENATION:
+                yield [step.ex_iterables]
+            lists = [value for value in (vars(step).get("kwargs") or {}).values() if isinstance(value, list)]
+            for length in sorted(set(map(len, lists))):
+                yield list({id(each): each for each in lists if len(each) == length}.values())
 
     def starts_afresh(self) -> bool:
         target = self._target
@@ -94,11 +122,6 @@ class HuggingFaceAdapter(LibraryAdapter):
         version = getattr(sys.modules.get("datasets"), "__version__", "")
         reasons = (releases.why_distrusted(version, list(_steps_of(stream._ex_iterable))) for stream in self._streams)
         return next(filter(None, reasons), None)
-
-    def why_draws_may_differ(self) -> str | None:
-        steps = (step for stream in self._streams for step in _steps_of(stream._ex_iterable))
-        is_batched = any(getattr(step, "batched", False) is True for step in steps)
-        return _RANDOM_BATCHES if is_batched and not self.why_replayed() else None
 
     def splits_by_worker(self) -> bool:
         return _is_stream(self._target)
@@ -254,8 +277,20 @@ def _rewind_typed_steps(stream: Any) -> None:
 
 def _mixes_tables_and_rows(step: Any) -> bool:
     """A worker whose share of such a concatenation has only tables keeps its place by the table, not by the row."""
-    is_concatenation = type(step).__name__ == "VerticallyConcatenatedMultiSourcesExamplesIterable"
+    is_concatenation = type(step).__name__ == _CONCATENATION
     return is_concatenation and len({source.iter_arrow is None for source in step.ex_iterables}) > 1
+
+
+def _marks_of(shards: list[Any]) -> tuple[int, ...]:
+    """Each is a shard, or a step of a concatenation with shards inside."""
+
+    def inside(step: Any) -> list[int]:
+        values = [value for each in _steps_of(step) for value in (vars(each).get("kwargs") or {}).values()]
+        return sorted(mark for value in values if isinstance(value, list) for mark in _marks_of(value))
+
+    return tuple(
+        fingerprint(inside(each) if hasattr(each, "shard_data_sources") else _plain_shard(each)) for each in shards
+    )
 
 
 def _plain_shard(shard: Any) -> Any:

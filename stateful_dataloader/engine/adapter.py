@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..checkpoint.records import Orders
 from ..ranks import Rank
 
 
@@ -45,10 +46,6 @@ class StateAdapter:
         """Why a replay will give other data, if that is known."""
         return None
 
-    def why_draws_may_differ(self) -> str | None:
-        """Why that state does not lead back to the same random draws, if the target makes any."""
-        return None
-
     def splits_by_worker(self) -> bool:
         """The target is the library's, and takes its share by torch's `get_worker_info()`."""
         return False
@@ -67,6 +64,13 @@ class StateAdapter:
 
     def write_epochs(self, epochs: dict[str, int]) -> None:
         """Set those of the counts that are this library's."""
+
+    def read_orders(self) -> Orders:
+        """Of the target's shards, where the library has shuffled them as it was built, perhaps with no seed."""
+        return ()
+
+    def write_orders(self, orders: Orders) -> None:
+        """Put the same shards in those orders."""
 
     # What it is told:
 
@@ -130,9 +134,6 @@ class AllAdapters(StateAdapter):
     def why_unrepeatable(self) -> str | None:
         return _first(adapter.why_unrepeatable() for adapter in self._adapters)
 
-    def why_draws_may_differ(self) -> str | None:
-        return _first(adapter.why_draws_may_differ() for adapter in self._adapters)
-
     def splits_by_worker(self) -> bool:
         return any(adapter.splits_by_worker() for adapter in self._adapters)
 
@@ -151,6 +152,13 @@ class AllAdapters(StateAdapter):
     def write_epochs(self, epochs: dict[str, int]) -> None:
         for adapter in self._adapters:
             adapter.write_epochs(epochs)
+
+    def read_orders(self) -> Orders:
+        return next(filter(None, (adapter.read_orders() for adapter in self._adapters)), ())
+
+    def write_orders(self, orders: Orders) -> None:
+        for adapter in self._adapters:
+            adapter.write_orders(orders)
 
     def look_again(self) -> None:
         for adapter in self._adapters:

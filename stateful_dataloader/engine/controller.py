@@ -251,7 +251,11 @@ class Controller:
                 checkpoint = capture.in_the_past(checkpoint, past, epoch, settings, self.objects)
             if self._signature is None or checkpoint.state.finished:  # The dataset may grow between epochs.
                 self._signature = signature_of(settings)
-            return checkpoint._replace(signature=self._signature, identity=self.objects.identity.saved())
+            return checkpoint._replace(
+                signature=self._signature,
+                identity=self.objects.identity.saved(),
+                shard_orders=self.objects.dataset.adapters.read_orders(),
+            )
 
     def checkpoint_to_save(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         """The same, but it raises or warns if something is missing from it."""

@@ -32,6 +32,7 @@ def restore_objects(
     with GlobalGenerators().kept():
         try:
             objects.generators.expect(checkpoint.rng.generators)
+            objects.dataset.adapters.write_orders(checkpoint.shard_orders)
             objects.epochs.lift()
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
             if state.finished:

@@ -273,12 +273,9 @@ def test_a_shuffled_stream_is_refused_where_replay_is_forbidden():
         loaded(lambda: loader_of(shuffled(), resume="state"), state)
 
 
-def test_another_shuffle_seed_is_an_error_or_gives_way_to_the_saved_one():
+def test_another_shuffle_seed_gives_way_to_the_saved_one():
     _, state, rest = state_after(loader_of(shuffled()), 2)
-    try:
-        assert list(loaded(lambda: loader_of(shuffled(seed=2)), state)) == rest
-    except StateError as error:  # where the seed has also decided what no generator holds
-        assert "Give .shuffle() a seed" in str(error)
+    assert list(loaded(lambda: loader_of(shuffled(seed=2)), state)) == rest
 
 
 @pytest.mark.parametrize("name", ["plain", "shuffled"])
@@ -454,18 +451,22 @@ def test_in_a_pipeline_it_is_shared_out_once(sharded, method):
     assert sorted([*of_rank(0), *of_rank(1)]) == list(range(ROWS))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_batched_map_that_draws_is_warned_of_but_not_a_collate_fn_that_does(workers):
+@pytest.mark.filterwarnings("ignore:This resume is exact, but slow")
+@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("size", [2, 6])
+def test_a_batched_map_that_draws_resumes_from_every_batch(size, workers):
     def noisy(batch):
-        torch.rand(())
-        return batch
+        return {"x": [1000 * x + int(torch.randint(1000, ())) for x in batch["x"]]}
 
-    def save(map_fn, collate_fn):
-        loader = DataLoader(stream().map(map_fn, batched=True), collate_fn=collate_fn, num_workers=workers)
-        next(iter(loader))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            loader.state_dict()
-        return any("its last batched map" in str(each.message) for each in caught)
+    def build():
+        return loader_of(stream().map(noisy, batched=True, batch_size=size), workers)
 
-    assert (save(noisy, list), save(dict, noisy)) == (True, False)
+    batches, checkpoints = train(build(), 1)
+    for count, state in checkpoints:
+        assert train(loaded(build, state), 1)[0] == batches[count:], count
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("source", [stream, six_sources])
+def test_a_shuffle_without_a_seed_resumes(source, workers):
+    assert_resumes(lambda: loader_of(source().shuffle(buffer_size=8), workers))

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from ...checkpoint.generators import States, WorkerGenerators
-from ...errors import DATA_ERRORS, AtSave
+from ...errors import DATA_ERRORS
 from ...protocols import read_epoch
 from ...transport.collate import quickened
 from ..failure import describe_indices
@@ -84,7 +83,6 @@ class BatchMaker:
         self._first_use = FirstUse(user, context, self._seeds_private, in_own_process)
         self._overlap: Overlap | None = None
         self._has_made = False
-        self._if_it_draws: str | None = None  # a warning, until the first fetch
 
     @property
     def where(self) -> str:
@@ -108,7 +106,6 @@ class BatchMaker:
         self._first_use.begin()
         self._collate = quickened(config.collate_fn, is_sent=self._in_own_process)
         if config.is_stream:
-            self._if_it_draws = None if config.resume == "replay" else self._user.adapters.why_draws_may_differ()
             self.fetcher = StreamFetcher(iter(target), config.batch_size, config.drop_last, self._cancellation, steps)
         else:
             self.fetcher = self._map_fetcher(target)
@@ -195,15 +192,12 @@ class BatchMaker:
 
     def _make(self, task: Task) -> tuple[Any, int]:
         self._collating = None
-        generators = self._if_it_draws and WorkerGenerators().read()
         try:
             samples, count = self._fetch_after_load(task) if self._user.waiting else self.fetcher.fetch(task)
         except CancelledError as error:  # It is no `Exception`, and would end the worker.
             raise RuntimeError(_CANCELLED) from error
         finally:
             self.fetched_at = perf_counter()
-        if generators:
-            self._note_draws(generators)
         if not count and (self._config.is_stream or self.fetcher.skipped):
             return None, 0
         if task.places:
@@ -216,11 +210,6 @@ class BatchMaker:
                 raise RuntimeError(_CANCELLED) from error
             raise
         return batch, count or 1  # A batch sampler may ask for an empty batch.
-
-    def _note_draws(self, before: States) -> None:
-        if self._if_it_draws and WorkerGenerators().read() != before:
-            self._caveats.add(AtSave(self._if_it_draws))
-        self._if_it_draws = None
 
     def _fetch_after_load(self, task: Task) -> tuple[Any, int]:
         user = self._user

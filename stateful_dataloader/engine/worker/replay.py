@@ -153,7 +153,8 @@ class Replayer:
         """After the last batch was made again. The trainer may have changed the stream since that batch."""
         if self._maker.fetcher.ended or state.user_state is None:
             return False
-        return state.user_state.matches(self._user.try_capture(self._maker.fetcher.iterator))
+        is_a_copy = self._context.main is None
+        return is_a_copy or state.user_state.matches(self._user.try_capture(self._maker.fetcher.iterator))
 
     def _replays_epoch(self, state: WorkerState, first: Witness | None, last: Witness) -> bool:
         """The way to the place of a stream whose snapshots are lossy. It must begin and end as it did."""
