@@ -362,8 +362,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__start_engine()
         self.__controller.inherit(self.__settings(), state["legacy"])
 
-    def __start_engine(self) -> None:
-        self.__controller = Controller(self.__settings())
+    def __start_engine(self, is_copy: bool = False) -> None:
+        self.__controller = Controller(self.__settings(), is_copy=is_copy)
         self.__is_bypassed = False
         self.__cycling = loops.OpenEpoch()
         self.__unloadable = UnloadableCheck()
@@ -375,7 +375,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         for name, value in self.__attributes().items():
             vars(twin)[name] = peeking.stand_in_for(name, value, lambda: StatefulDataLoader._get_iterator(twin), copies)
         twin.__arguments = self.__arguments
-        twin.__start_engine()
+        twin.__start_engine(is_copy=True)
         return peeking.Twin(twin, twin.__controller, twin.__settings())
 
     def __attributes(self) -> dict[str, Any]:

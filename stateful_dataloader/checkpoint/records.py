@@ -192,7 +192,7 @@ class Left(NamedTuple):
 class Identity(NamedTuple):
     """Checksums of the lists that say which sample an index is, by their paths."""
 
-    first: dict[str, int] = {}  # noqa: RUF012 - as the run first found them
+    first: dict[str, int] = {}  # noqa: RUF012 - as the run's loader was built
     changed: dict[str, int] = {}  # noqa: RUF012 - those that were others at the save
 
 

@@ -27,7 +27,7 @@ class Witness(NamedTuple):
     """Making `task` from the state `before` gives a batch with this fingerprint."""
 
     before: WorkerState | None  # None where a resume replays the batch anyway, or must not go back
-    step: int  # of a stream's worker, counted from 1
+    step: int  # of its worker in the epoch, counted from 1
     task: Any  # [indices, places], or None for a stream
     draws: States  # the generators in the main process that it drew from, as it found them
     fingerprint: int
@@ -41,19 +41,20 @@ class Witnesses(NamedTuple):
 
 
 def next_witness(batch: int, workers: int) -> int:
-    """The number of the first one from `batch` on, for a map-style dataset. All of a stream's batches are."""
+    """The first batch from `batch` on that is a witness, for a map-style dataset. A stream's all are."""
     turn = batch // workers
     return batch if turn < EVERY_BATCH_UNTIL or not turn % THEN_EVERY else (turn + -turn % THEN_EVERY) * workers
 
 
-def for_next_epoch(witnesses: tuple[Witnesses, ...], workers_carry_over: bool) -> Witness | None:
-    """The one to check when no batch of their epoch is left. It is the first worker's.
+def for_next_epoch(witnesses: tuple[Witnesses, ...], workers_carry_over: bool) -> Witnesses:
+    """For when no batch of their epoch is left: the first worker's one to check, and its last, for its step alone.
 
     A new worker has none of what the old one had gathered, so only a first batch can be expected of it. Going back
     into a stream may take a long replay, so that is checked by its first batch too.
     """
     first, last = witnesses[0] if witnesses else Witnesses()
-    return last if workers_carry_over and last is not None and last.task is not None else first
+    checked = last if workers_carry_over and last is not None and last.task is not None else first
+    return Witnesses(checked, last and Witness(None, last.step, None, {}, 0))
 
 
 def to_save(
@@ -61,10 +62,12 @@ def to_save(
 ) -> tuple[Witnesses, ...]:
     """Only what a resume will use."""
     if is_finished:
-        kept = _trimmed(for_next_epoch(witnesses, workers_carry_over))
-        return () if kept is None else (Witnesses(first=kept),)
+        checked, last = for_next_epoch(witnesses, workers_carry_over)
+        checked = _trimmed(checked)
+        return () if checked is None else (Witnesses(checked, last),)
     saved = [_of_worker(each, worker) for each, worker in zip(witnesses, workers, strict=False)]
-    return witnesses if all(map(operator.is_, saved, witnesses)) else tuple(saved)  # which may have been encoded
+    # Given the very same tuple as last time, the codec need not encode it again.
+    return witnesses if all(map(operator.is_, saved, witnesses)) else tuple(saved)
 
 
 def _of_worker(witnesses: Witnesses, worker: WorkerState) -> Witnesses:

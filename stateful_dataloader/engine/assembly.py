@@ -112,10 +112,10 @@ class Assembly:
 
     def check_between_epochs(self, state: EpochState) -> None:
         """Make a batch of an epoch that is over again, on workers that are started for that alone."""
-        witness = for_next_epoch(state.witnesses, state.config.workers_carry_over)
-        if witness is None or (self.settings.is_stream and state.config.batch_size != self.settings.batch_size):
+        witnesses = for_next_epoch(state.witnesses, state.config.workers_carry_over)
+        if witnesses.first is None or (self.settings.is_stream and state.config.batch_size != self.settings.batch_size):
             return
-        check = Check(Witnesses(first=witness), is_all=True, times=1 + state.config.workers_carry_over)
+        check = Check(witnesses, is_between_epochs=True, carries_over=state.config.workers_carry_over)
         idle = [WorkerState(ended=True)] * max(1, state.config.num_workers)
         try:
             with contextlib.closing(self.make_workers(state.config)) as workers:

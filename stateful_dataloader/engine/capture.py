@@ -51,7 +51,7 @@ def left_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects
     """`state` has not been trimmed for saving, and so can still give each object the tail that leads up to it."""
 
     def as_the_next_epoch_finds(worker: WorkerState | None, user: UserState) -> WorkerState | None:
-        if worker is None or not user.carries_over():
+        if worker is None or not (user.has_state() or (user.attributes and user.attributes.read())):
             return None
         has_only_begun = worker.started and not worker.steps  # `iter()` alone may have changed it
         left = WorkerState(previous_epoch_tail=worker) if has_only_begun else carry_over(worker)
@@ -71,6 +71,16 @@ def in_the_past(
 ) -> Checkpoint:
     """`past` is the status as a fetch began."""
     state = state_to_save(epoch.put_back(past.state), False, settings, objects)
+    now, then = (each.sampler and each.sampler.worker for each in (present.state, state))
+    if (
+        objects.sampler.attributes
+        and state.sampler
+        and now
+        and now.present
+        and then
+        and not (then.present or then.ended)
+    ):
+        state = state._replace(sampler=state.sampler._replace(worker=then._replace(present=now.present)))
     rng = past.rng_before
     assert rng is not None
     if state.sampler is not None and state.sampler.fingerprint is not None and not state.sampler.overrun:

@@ -25,7 +25,6 @@ from .following import Opening, Scope
 from .history import batches_of
 from .lifecycle import EpochStatus, LoaderStatus, Naming, Phase, Ticket
 from .loaded import Legacy, Loaded, after_break
-from .object_epochs import is_datasets
 from .passes import Passes
 from .pools import await_busy_workers
 from .program_side import ProgramMoment
@@ -100,9 +99,10 @@ class Mark(NamedTuple):
 class Controller:
     """The only owner of the passes, the epoch numbers, the loaded checkpoint and the lock."""
 
-    def __init__(self, settings: Settings, next_epoch: int = 0) -> None:
-        self.objects = UserObjects(settings)
-        self.warn = WarnOnce()
+    def __init__(self, settings: Settings, next_epoch: int = 0, is_copy: bool = False) -> None:
+        """One that `is_copy` is run once by `peek()`, and is never saved."""
+        self.objects = UserObjects(settings, is_copy)
+        self.warn = WarnOnce(is_silent=is_copy)
         self.loads = 0
         self.cycles: weakref.WeakSet[Any] = weakref.WeakSet()
         self.last_ticket = Ticket(0, 0)
@@ -206,7 +206,7 @@ class Controller:
 
     def set_epoch(self, epoch: int) -> None:
         self._leave_with_zip()
-        self._renew_identity()
+        self.objects.identity.forget()
         self._follow(self.current)
         current = self._current
         is_later = epoch > current.status.state.config.epoch
@@ -303,10 +303,7 @@ class Controller:
         epoch = self._make_loaded_epoch(checkpoint, settings, rng)
         entry_before = self._status.entry
         verify = functools.partial(self._verify_identity, settings, checkpoint)
-        # An epoch that the user has set before the load may have made other lists.
-        verifies_now = origin is not None and not (self._is_restored_late(checkpoint) or any(map(is_datasets, chosen)))
-        if origin is not None:
-            self.objects.identity.note_first()
+        verifies_now = origin is not None and not self._is_restored_late(checkpoint)
         try:
             if entry_before is None:
                 self._serve_entry(settings)
@@ -314,9 +311,10 @@ class Controller:
             self._restore(settings, checkpoint, chosen, verify if verifies_now else None)
             was_running = any(epoch.is_running for epoch in self._passes)
             self._stop_epochs()
-            is_checked = origin is not None and loaded.is_used_up and self._check_between_epochs(settings, checkpoint)
-            if was_running or is_checked:  # A suspended `__iter__` that was dropped may have rewound its dataset.
+            if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
                 self._restore(settings, checkpoint, chosen)
+            if origin is not None and loaded.is_used_up:
+                self._check_between_epochs(settings, checkpoint)
             rng.load(checkpoint.rng, origin)
             self.objects.identity.take_up(checkpoint.identity)
             self.objects.poll()
@@ -349,17 +347,15 @@ class Controller:
             raise StateError(_OTHER_DATA.format(path))
         self.warn(f"This resume is not exact: {path} has other items, or another order, than when the state was saved.")
 
-    def _check_between_epochs(self, settings: Settings, checkpoint: Checkpoint) -> bool:
-        """Returns whether that may have moved the objects in this process."""
+    def _check_between_epochs(self, settings: Settings, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
         if not state.witnesses or settings.resume == "state":
-            return False
+            return
         rng = self.rng.fork()
         rng.seeds_private = checkpoint.rng.seeds_private
         with rng.kept(), GlobalGenerators().kept(), self.objects.epochs.kept():
             self.objects.epochs.write(state.config.object_epochs)
             self._assembly(settings, rng).check_between_epochs(state)
-        return not state.config.num_workers
 
     def _restore(
         self,
@@ -425,7 +421,6 @@ class Controller:
             checkpoint = checkpoint._replace(next_epoch=status.next_epoch, left=left, skip=0 if left else skip)
         elif self.is_loaded and self._is_passing_over() and checkpoint.left:
             checkpoint = checkpoint._replace(left=checkpoint.left._replace(is_over=True))
-        twin.warn = WarnOnce(is_silent=True)
         twin.rng.private.is_trial = True
         twin.load(twins_settings, checkpoint)
         if twin.rng.data is not None and rng.data is not None and after is None:
@@ -481,7 +476,7 @@ class Controller:
         """What `iter()` does. After a load it gives no epoch yet, because some trainers call `set_epoch` only later."""
         started = perf_counter()
         self._leave_with_zip()
-        self._renew_identity()
+        self.objects.identity.forget()
         if self._body:
             self._follow(self.current)
         scope = self._scope()
@@ -672,7 +667,7 @@ class Controller:
         return left
 
     def _leave_with_zip(self) -> None:
-        """That pass was the loop, and no look, so the next epoch follows."""
+        """A pass that `zip` has left was the training loop and no look, so the next epoch follows it."""
         if not self._is_left_by_zip():
             return
         loaded, left = self._loaded, self._left_of_loaded()
@@ -828,19 +823,15 @@ class Controller:
         skip = loaded.skipped_since(self._current.status)
         epochs = self.objects.epochs.upcoming()
         self._serve_entry(settings)
-        has_moved = loaded.awaits_check and self._check_between_epochs(settings, loaded.checkpoint)
+        if loaded.awaits_check:
+            self._check_between_epochs(settings, loaded.checkpoint)
         with self.rng.kept():
             state = loaded.checkpoint.state
             if state.config.persistent and state.config.num_workers:
                 state = self._assembly(settings, self.rng.fork()).finish_prefetched(state)
             state = after_break(state, loaded.left)
             checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, left=None)
-            if (
-                has_moved
-                or loaded.left.dataset
-                or loaded.left.sampler
-                or any(worker.first_uses for worker in state.workers)
-            ):
+            if loaded.left.dataset or loaded.left.sampler or any(worker.first_uses for worker in state.workers):
                 self._restore_what_ran(settings, checkpoint, {})
             self.objects.epochs.lift()
         self._current = self._make_loaded_epoch(checkpoint, settings, self.rng)
@@ -864,7 +855,7 @@ class Controller:
         return trial.gave_way
 
     def _wind_up(self, epoch: Epoch) -> None:
-        self._renew_identity()
+        self.objects.identity.forget()
         self.objects.epochs.lift()
         self.objects.epochs.note()
         if not epoch.gave_way:
@@ -908,11 +899,6 @@ class Controller:
         return self._loaded.is_passed_over(self._status, self._current.status, self.objects.epochs.upcoming())
 
     # Parts:
-
-    def _renew_identity(self) -> None:
-        if not self.warn.is_silent:  # The copy that `peek()` runs is never saved.
-            self.objects.identity.note_first()
-            self.objects.identity.forget()
 
     def _serve_entry(self, settings: Settings) -> Checkpoint:
         """Under the lock, or another thread could begin to read the objects just before they change."""

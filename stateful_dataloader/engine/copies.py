@@ -12,6 +12,7 @@ import copy
 import functools
 import gc
 import io
+import itertools
 import mmap
 import os
 import re
@@ -39,6 +40,7 @@ _LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (thre
 _HEAD = 1 << 16  # bytes
 _FILES = io.TextIOWrapper, io.BufferedReader
 _FEW = 1024
+_QUICK = 50_000  # objects
 _NEVER_FINALIZED: list[object] = []
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
 
@@ -69,9 +71,22 @@ def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None)
     return copy_of(whole, _parts_that(lambda part: id(part) in (made or ()) or _holds_samples(part), dataset), made)
 
 
+def is_quick_to_copy(whole: object) -> bool:
+    """By `light_copy_of`."""
+    visited = itertools.count()
+    too_many = (
+        part
+        for part in _parts_that(lambda part: _holds_samples(part) or next(visited) >= _QUICK, whole)
+        if not _holds_samples(part)
+    )
+    return next(too_many, None) is None
+
+
 def copies_of_handles(whole: object) -> dict[int, Any]:
     """For what `deepcopy` refuses: a new lock for each lock, and each plain file that is being read opened again."""
-    handles = list(_parts_that(lambda part: type(part) in (*_LOCKS, *_FILES, threading.Condition), whole))
+    kinds = (*_LOCKS, *_FILES, threading.Condition)
+    found = _parts_that(lambda part: type(part) in kinds or _holds_samples(part), whole)
+    handles = [each for each in found if type(each) in kinds]
     if any(type(each) is threading.Condition for each in handles):  # as in a queue, whose copy nobody would fill
         return {}
     copies = {id(each): unless_it_raises(None, _copy_of_handle, each) for each in handles}

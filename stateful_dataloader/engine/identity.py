@@ -4,7 +4,7 @@ A state holds indices. They mean other samples after an unseeded `random_split`,
 though the length is the same. Those lists are read here, in one pass and with no sample loaded.
 
 A dataset may also change such a list as it runs, to cache a sample or to resample for an epoch. So a state has each
-checksum as the run first found it and as it stood at the save, and a resume needs only one of the two to agree.
+checksum as the run's loader was built and as it stood at the save, and a resume needs only one of the two to agree.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ _FILE_NAME = re.compile(r"[/\\]|\.\w{1,8}$")
 _NOT_DATASETS = (str, bytes, Mapping, list, tuple, range, np.ndarray, torch.Tensor, torch.nn.Module)
 
 Checksums = dict[str, int]
+_NONE: Checksums = {}
 
 
 class DataIdentity:
@@ -40,24 +41,18 @@ class DataIdentity:
 
     def __init__(self, dataset: object) -> None:
         self._dataset = dataset
-        self._first: Checksums | None = None  # as this loader first found them
-        self._runs_first: Checksums | None = None  # as the run did, if that was loaded
+        self._first = checksums_in(dataset)  # as this loader was built
+        self._runs_first = self._first  # as the run's first loader was
         self._present: Checksums | None = None
-
-    def note_first(self) -> Checksums:
-        """Before the loader first runs any of the dataset's code."""
-        if self._first is None:
-            self._first = self._present = checksums_in(self._dataset)
-        return self._first
 
     def forget(self) -> None:
         """An epoch begins or ends, or is named."""
         self._present = None
 
     def saved(self) -> Identity:
-        first = self.note_first() if self._runs_first is None else self._runs_first
         if self._present is None:
             self._present = checksums_in(self._dataset)
+        first = self._runs_first
         return Identity(first, {name: value for name, value in self._present.items() if first.get(name) != value})
 
     def take_up(self, saved: Identity) -> None:
@@ -66,7 +61,7 @@ class DataIdentity:
 
     def differing(self, saved: Identity) -> str | None:
         """The path of a list that is another than the saved run's. The dataset's state must have been restored."""
-        first = self.note_first()
+        first = self._first
         at_save = saved.first | saved.changed
         doubted = [name for name in at_save if name not in first or first[name] != saved.first.get(name)]
         now = checksums_in(self._dataset) if doubted else {}
@@ -75,18 +70,18 @@ class DataIdentity:
 
 
 def checksums_in(dataset: object) -> Checksums:
-    """By a list's path, a colon, and a number that must be equal for two lists to be compared at all."""
+    """By a list's path, a colon and its length, or else the checksum of its sorted names. Only equal keys compare."""
     checksums: Checksums = {}
     if isinstance(dataset, torch.utils.data.IterableDataset):  # It has no indices, and may shuffle its list in place.
         return checksums
     for path, owner in _datasets_in("dataset", dataset, set(), MAX_DEPTH):
         done: set[int] = set()  # `ImageFolder` has one list under two names.
         for name, value in attributes_of(owner).items():
-            if id(value) not in done and (found := unless_it_raises(None, _checksum_of, name, value, owner)):
+            if id(value) not in done:
                 done.add(id(value))
-                checksums[f"{path}/{name}:{found[0]}"] = found[1]
-    if isinstance(dataset, list | tuple) and (names := unless_it_raises(None, _checksum_of, "", dataset, dataset)):
-        checksums[f"dataset:{names[0]}"] = names[1]
+                checksums |= unless_it_raises(_NONE, _checksums_of, f"{path}/{name}", value, owner)
+    if isinstance(dataset, list | tuple):
+        checksums |= unless_it_raises(_NONE, _checksums_of, "dataset", dataset, dataset)
     return checksums
 
 
@@ -111,27 +106,26 @@ def _is_dataset(kind: type) -> bool:
     return is_indexed and not issubclass(kind, _NOT_DATASETS)
 
 
-def _checksum_of(name: str, value: Any, owner: object) -> tuple[int, int] | None:
+def _checksums_of(path: str, value: Any, owner: object) -> Checksums:
+    """One for a list of names, or for each field of its records, or each column of a table, that has names."""
     pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame):
-        is_table = isinstance(value, pandas.DataFrame)
-        value = (value.select_dtypes(["object", "string"]) if is_table else value).to_numpy(object)
+    if pandas is not None and isinstance(value, pandas.DataFrame):
+        columns = (_checksums_of(f"{path}/{name}", column, owner) for name, column in value.items())
+        return {key: checksum for each in columns for key, checksum in each.items()}
+    if pandas is not None and isinstance(value, pandas.Series) and len(value) and _is_name(value.iloc[0]):
+        value = value.to_numpy(object)
     if type(value) not in (list, tuple, range, np.ndarray, torch.Tensor) or len(value) < 2:
-        return None
-    has_one_for_each = len(value) == length_of(owner)
-    if name == "indices" and has_one_for_each:
-        return len(value), _of_indices(value)
-    if type(value) is torch.Tensor or not (fields := _fields_with_names(value[0])):
-        return None
-    checksum = 0
-    for field in fields:
-        checksum = _of_names(value, field, checksum)
-    if has_one_for_each:
-        return len(value), checksum
+        return {}
+    is_indices = path.endswith("/indices")
+    fields = [] if is_indices or type(value) is torch.Tensor else _fields_with_names(value[0])
+    if (is_indices or fields) and len(value) == length_of(owner):
+        if is_indices:
+            return {f"{path}:{len(value)}": _of_indices(value)}
+        return {f"{path}{'' if each is None else f'/{each}'}:{len(value)}": _of_names(value, each) for each in fields}
     # These may be shards, or else the files of a cache. So they count only if they are the same in another order.
     if fields == [None] and _FILE_NAME.search(_as_text(value[0])):
-        return _of_names(sorted(map(_as_text, value)), None, 0), checksum
-    return None
+        return {f"{path}:{_of_names(sorted(map(_as_text, value)), None)}": _of_names(value, None)}
+    return {}
 
 
 def _of_indices(indices: Any) -> int:
@@ -159,8 +153,8 @@ def _as_text(name: Any) -> str:
     return os.fsdecode(name) if isinstance(name, bytes) else str(name)
 
 
-def _of_names(items: Sequence[Any], field: Any, checksum: int) -> int:
-    """Without the folder that all have in common, and without URLs' queries."""
+def _of_names(items: Sequence[Any], field: Any) -> int:
+    """Without URLs' queries. Folders are left out too, or if names then repeat, only the one that all have."""
 
     def chunks() -> Iterator[list[str]]:
         for start in range(0, len(items), _CHUNK):
@@ -168,9 +162,14 @@ def _of_names(items: Sequence[Any], field: Any, checksum: int) -> int:
             names = list(chunk if field is None else map(operator.itemgetter(field), chunk))
             yield names if {str}.issuperset(map(type, names)) else list(map(_as_text, names))
 
+    if "/" in _as_text(items[0] if field is None else items[0][field]):
+        files = [name.partition("?")[0].rpartition("/")[2] for names in chunks() for name in names]
+        if len(set(files)) == len(files):
+            return zlib.crc32("\0".join(files).encode(errors="surrogatepass"))
     common = os.path.commonprefix([edge for names in chunks() for edge in (min(names), max(names))])  # noqa: RUF071
     common = common.partition("?")[0]
     root = common[: max(common.rfind("/"), common.rfind("\\")) + 1]
+    checksum = 0
     for names in chunks():
         text = "\0" + "\0".join(names)
         text = _QUERY.sub(r"\1", text) if "?" in text else text

@@ -28,8 +28,8 @@ class Check(NamedTuple):
     """What a worker that resumes is to make again and compare."""
 
     witnesses: Witnesses
-    is_all: bool = False  # It is to make the first of them, and not to begin the epoch.
-    times: int = 1  # A second time shows whether making it has changed anything that the state lacks.
+    is_between_epochs: bool = False  # It is only to check the first of them, and not to begin an epoch.
+    carries_over: bool = False  # The dataset that it stands for outlives the epoch.
 
 
 class Start(NamedTuple):

@@ -94,7 +94,7 @@ class ObjectEpochs:
         return any(now[name] > max(epochs[name], number) for name in told & epochs.keys())
 
     def reach_dataset(self) -> bool:
-        return any(map(is_datasets, self._objects))
+        return any(name == "dataset" or is_workers_part(name) for name in self._objects)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
@@ -117,10 +117,6 @@ class ObjectEpochs:
     def _tell(self, name: str, epoch: int) -> None:
         self._objects[name].set_epoch(epoch)
         self._told[name] = epoch
-
-
-def is_datasets(name: str) -> bool:
-    return name == "dataset" or is_workers_part(name)
 
 
 def is_workers_part(name: str) -> bool:

@@ -101,7 +101,7 @@ class ProgramSide:
         return {each.name: each.state for each in self.stand_ins if each.is_needed}
 
     def join_stand_ins(self, own: States) -> None:
-        """If this loader had taken a generator over before the save and another had not, its draws move the other's."""
+        """Adopts the stand-in of another loader for a generator that this one had taken over, so its draws move it."""
         lacked = own.keys() - {each.name for each in self.stand_ins}
         others = () if self.is_copy else alive(_STAND_INS)
         self.stand_ins = self.stand_ins + [

@@ -38,10 +38,14 @@ def restore_objects(
             if state.finished:
                 objects.epochs.write(state.config.object_epochs)
                 assembly.restore_between_epochs(state)
-            objects.epochs.write(checkpoint.object_epochs | chosen)
             if verify is not None:
+                if checkpoint.identity.first:  # The dataset's lists may follow its epoch.
+                    objects.epochs.write(checkpoint.object_epochs)
                 verify()
+            objects.epochs.write(checkpoint.object_epochs | chosen)
         except Exception as error:
+            if touched and objects.sampler.attributes is not None:
+                objects.sampler.attributes.rewind()
             for user, snapshot in snapshots_before:
                 with contextlib.suppress(Exception):
                     user.settle(snapshot)

@@ -272,7 +272,10 @@ class Scheduler:
             number, before = self._batches % self._count, _JUST_STARTED
         is_stream = self._feed is None
         logged = None if is_stream else [task.indices, task.places]
-        witness = of_fields(Witness, (before, before.steps + 1 if is_stream else 0, logged, draws, fingerprint))
+        witness = of_fields(
+            Witness,
+            (before, (before.steps if is_stream else self._batches // self._count) + 1, logged, draws, fingerprint),
+        )
         all_workers = list(self._witnesses or [Witnesses()] * self._count)
         is_first = not before.steps if is_stream else not (self._batches or self.config.workers_carry_over)
         last = witness._replace(before=None) if has_passed_milestone else witness

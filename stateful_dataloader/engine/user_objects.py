@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from ..checkpoint.frozen import Frozen
+from ..probing import by_class
 from ..protocols import has_epoch, is_stateful
+from ..walk import Walk
 from .identity import DataIdentity
 from .object_epochs import ObjectEpochs
 from .order import batching_of, is_bare, is_ours_or_torchs, sampler_to_run
@@ -18,11 +20,11 @@ class UserObjects:
 
     sampler: UserState
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_copy: bool = False) -> None:
         self.epochs = ObjectEpochs()
         self.generators = MainPrivateGenerators()
         self.dataset = UserState(settings.dataset, "dataset", settings.adapters)
-        self.identity = DataIdentity(settings.dataset)
+        self.identity = DataIdentity(None if is_copy else settings.dataset)
         self._bound_sampler: object = object()
         self.bind(settings)
         self.epochs.note()
@@ -103,7 +105,15 @@ def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | N
     """Of the user's own samplers that the loader iterates, unless a `state_dict()` answers for them."""
     if settings.is_stream or batching_of(settings).seekable or is_stateful(sampler):
         return None
-    owners = {
-        name: link for name, link in settings.samplers.items() if not (is_stateful(link) or is_ours_or_torchs(link))
-    }
+    links = settings.samplers
+    held = Walk({"held": settings.index_sampler}, outside=[settings.dataset]).found
+    inner = {each.path: each.value for each in held if not each.is_global and _is_sampler(type(each.value))}
+    links |= {path: each for path, each in inner.items() if all(each is not link for link in links.values())}
+    owners = {name: link for name, link in links.items() if not (is_stateful(link) or is_ours_or_torchs(link))}
     return ChangedAttributes(owners, settings.dataset) if owners else None
+
+
+@by_class
+def _is_sampler(kind: type) -> bool:
+    """It can be iterated, and is neither a container nor an iterator."""
+    return hasattr(kind, "__iter__") and not (hasattr(kind, "__getitem__") or hasattr(kind, "__next__"))

@@ -2,6 +2,7 @@
 
 import pathlib
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -44,11 +45,30 @@ HOLDERS = {
 def test_another_order_is_refused_and_a_moved_root_is_not(hold, batches):
     _, state = cut(DataLoader(hold(NAMES), 2), batches)
     loader = DataLoader(hold([*NAMES[:-2], NAMES[-1], NAMES[-2]]), 2)
-    with pytest.raises(StateError, match="items has other items, or another order"):
+    with pytest.raises(StateError, match=r"items.* has other items, or another order"):
         loader.load_state_dict(state)
     assert loader.progress[:2] == (0, 0)
     moved = [name.replace("/data", "/mnt/disk/copy") for name in NAMES]
     assert plain(resumed(DataLoader(hold(moved), 2), state)) == plain(DataLoader(hold(NAMES), 2))[batches:]
+
+
+def test_nor_does_one_of_two_roots_that_has_moved():
+    moved = [name.replace("/data/a", "/mnt/a") for name in NAMES]
+    assert len(plain(resumed(DataLoader(Files(moved), 2), cut(DataLoader(Files(NAMES), 2), 2)[1]))) == 4
+
+
+@pytest.mark.parametrize("before", [DataLoader.state_dict, lambda loader: loader.dataset.set_epoch(3)])
+def test_neither_a_save_nor_an_epoch_before_the_load_hides_another_order(before):
+    class Told(Files):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    _, state = cut(DataLoader(Told(NAMES), 2), 2)
+    before(loader := DataLoader(Told(NAMES[::-1]), 2))
+    with pytest.raises(StateError, match="another order"):
+        loader.load_state_dict(state)
 
 
 def test_a_urls_query_makes_no_difference():
@@ -127,6 +147,22 @@ def test_the_datasets_own_state_and_epoch_are_restored_first(dataset, workers, b
     assert plain(resumed(DataLoader(dataset(), 2, num_workers=workers), state)) == plain(
         iterator if batches else loader
     )
+
+
+@pytest.mark.parametrize("place", [2, 4, 7])
+def test_a_subset_that_the_script_draws_anew_for_each_epoch_is_no_cause(place):
+    def run(state, first_epoch):
+        loader = resumed(DataLoader(Subset(range(20), list(range(8))), 2), state)
+        for epoch in range(first_epoch, 3):
+            loader.dataset.indices = random.Random(epoch).sample(range(20), 8)
+            for batch in loader:
+                yield batch.tolist(), loader.state_dict(), epoch
+            yield None, loader.state_dict(), epoch + 1
+
+    steps = list(run({}, 0))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*harmless if you have changed the dataset on purpose")
+        assert [step[0] for step in run(*steps[place][1:])] == [step[0] for step in steps[place + 1 :]]
 
 
 def test_a_dataset_with_state_in_another_order_is_refused_at_its_first_batch():

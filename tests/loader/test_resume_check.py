@@ -153,12 +153,43 @@ class LosesItsBuffer(IterableDataset):
         self.position = state["position"]
 
 
+class KeepsItsBuffer(LosesItsBuffer):
+    """What is left in it outlasts an iterator, and a load."""
+
+    def __init__(self):
+        self.buffer = []
+
+    def __iter__(self):
+        items = data.share(100)
+        while self.buffer or self.position < len(items):
+            if not self.buffer:
+                self.buffer += items[self.position : self.position + 5]
+                self.position += 5
+            yield torch.tensor([self.buffer.pop(0), data.noise()])
+        self.position = 0
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_the_check_neither_moves_nor_doubts_a_stream_that_keeps_its_position_between_epochs(workers):
+    class RewindsAtItsEnd(data.Rewinding):
+        state_dict = load_state_dict = None
+
+        def sample(self, item, laps=0):
+            return torch.tensor(item)
+
+    with DataLoader(RewindsAtItsEnd(LENGTH), 2, **WORKERS[workers]) as loader:
+        expected, state = cut(loader, None)
+    with DataLoader(RewindsAtItsEnd(LENGTH), 2, **WORKERS[workers]) as loader:
+        assert plain(resumed(loader, state)) == expected
+
+
+@pytest.mark.parametrize("dataset", [LosesItsBuffer, KeepsItsBuffer])
 @pytest.mark.parametrize("interval", [1, 3])
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_state_that_leaves_out_a_buffer_loses_no_sample_through_two_resumes(workers, interval):
+def test_a_state_that_leaves_out_a_buffer_loses_no_sample_through_two_resumes(workers, interval, dataset):
     def run(state):
         seed_all(0)
-        loader = resumed(DataLoader(LosesItsBuffer(), 7, num_workers=workers, snapshot_every_n_steps=interval), state)
+        loader = resumed(DataLoader(dataset(), 7, num_workers=workers, snapshot_every_n_steps=interval), state)
         return [(batch.tolist(), through_disk(loader.state_dict())) for batch in loader]
 
     batches, states = zip(*run({}), strict=True)
@@ -182,16 +213,33 @@ def test_what_that_costs_is_said_once_and_can_be_declined(resume, message):
 @pytest.mark.parametrize("batches", [3, 700])
 def test_the_check_loads_one_batch_wherever_the_save_was(batches):
     class Counted(data.Numbers):
-        loads = 0
-
         def __getitem__(self, index):
-            self.loads += 1
+            loads.append(index)
             return index
 
+    loads = []
     _, state = cut(DataLoader(Counted(2000), 2), batches)
+    loads.clear()
     loader = resumed(DataLoader(Counted(2000), 2), state)
     next(iter(loader))
-    assert loader.dataset.loads == 4
+    assert len(loads) == 4
+
+
+@pytest.mark.parametrize("batches", [3, None])
+def test_it_leaves_a_count_that_the_script_has_restored_as_it_is(batches):
+    class Scales:
+        def __init__(self, step):
+            self.step = step
+
+        def __call__(self, samples):
+            self.step += 1
+            return torch.tensor(samples) * (1 + self.step // 8)
+
+    _, state = cut(loader := DataLoader(range(10), 2, collate_fn=Scales(0)), batches)
+    step = loader.collate_fn.step
+    loader = resumed(DataLoader(range(10), 2, collate_fn=Scales(step)), state)
+    next(iter(loader))
+    assert loader.collate_fn.step == step + 1
 
 
 def test_two_runs_at_one_place_have_equal_states_however_far_their_workers_are_ahead():

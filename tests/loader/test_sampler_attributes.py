@@ -61,6 +61,25 @@ class ShufflesEachClass:
             yield from members.tolist()
 
 
+class ShufflesViews:
+    def __init__(self):
+        self.order = np.arange(12)
+        self.parts = np.split(self.order, 2)
+
+    def __iter__(self):
+        for part in self.parts:
+            np.random.shuffle(part)
+        return iter(self.order.tolist())
+
+
+class Chained:
+    def __init__(self, parts):
+        self.parts = parts
+
+    def __iter__(self):
+        return (index for part in self.parts for index in part)
+
+
 class Pairs(BatchSampler):
     def __iter__(self):
         return iter(list(super().__iter__()))
@@ -68,8 +87,9 @@ class Pairs(BatchSampler):
 
 ORDERS = {
     kind.__name__: lambda kind=kind: {"batch_size": 2, "sampler": kind()}
-    for kind in (CountsEpochs, CountsSamples, ShufflesInPlace, ShufflesAtItsEnd, ShufflesEachClass)
+    for kind in (CountsEpochs, CountsSamples, ShufflesInPlace, ShufflesAtItsEnd, ShufflesEachClass, ShufflesViews)
 }
+ORDERS["inside a list"] = lambda: {"batch_size": 2, "sampler": Chained([ShufflesInPlace()])}
 ORDERS["inside a batch sampler"] = lambda: {"batch_sampler": Pairs(CountsEpochs(), 2, False)}
 
 
@@ -101,7 +121,8 @@ def test_a_capped_epoch_and_a_peek(order):
     def run(state):
         seed_all(0)
         loader = resumed(DataLoader(range(12), **order()), state)
-        loader.peek()
+        if not isinstance(loader.sampler, ShufflesViews):  # In a copy they would be arrays of their own.
+            loader.peek()
         for epoch in range(bool(state), 3):
             loader.set_epoch(epoch)
             yield take(loader, 3), through_disk(loader.state_dict())
@@ -110,27 +131,34 @@ def test_a_capped_epoch_and_a_peek(order):
     assert tuple(each for each, _ in run(states[0])) == batches[1:]
 
 
-@pytest.mark.parametrize("change", ["in place", "anew"])
-def test_what_the_trainer_changes_is_left_to_it(change):
-    class Weighted(CountsEpochs):
-        def __init__(self):
-            self.weights = [0] * 12
+class Weighted(CountsEpochs):
+    def __init__(self):
+        self.weights = [0] * 12
 
-    def build():
-        return DataLoader(range(12), 2, sampler=Weighted())
 
-    loader = build()
+def trained(change):
+    loader = DataLoader(range(12), 2, sampler=Weighted())
     for _ in range(2):
         for step, _ in enumerate(loader):
-            if change == "anew":
-                loader.sampler.weights = list(loader.sampler.weights)
-            loader.sampler.weights[step] += 1
+            if step == 2:
+                change(loader.sampler)
             if step == 3:
                 state = loader.state_dict()
-    loader = build()
-    loader.sampler.weights = restored = [7] * 12
+    return state, loader.sampler.weights
+
+
+def test_what_the_trainer_sets_is_left_to_it():
+    state, _ = trained(lambda sampler: setattr(sampler, "weights", [1, *sampler.weights[1:]]))
+    loader = DataLoader(range(12), 2, sampler=Weighted())
+    loader.sampler.weights = [7] * 12
     plain(resumed(loader, state))
-    assert (loader.sampler.weights, restored, loader.sampler.calls) == ([7] * 12, [7] * 12, 2)
+    assert (loader.sampler.weights, loader.sampler.calls) == ([7] * 12, 2)
+
+
+def test_what_it_changes_in_place_comes_back_as_it_stood_at_the_save():
+    state, weights = trained(lambda sampler: sampler.weights.append(1))
+    plain(loader := resumed(DataLoader(range(12), 2, sampler=Weighted()), state))
+    assert loader.sampler.weights == weights == [0] * 12 + [1, 1]
 
 
 @pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="NumPy 1.25 added it")

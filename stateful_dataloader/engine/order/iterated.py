@@ -263,7 +263,6 @@ class IteratedReader(SamplerReader):
     def _follow_attributes(self, attributes: ChangedAttributes) -> None:
         """One that is first seen to change in this epoch joins the snapshot from its start, as it stood then."""
         state = self._worker_state
-        attributes.count_step()
         if state.ended:
             attributes.end()
         elif attributes.known is not self._saved_attributes and not state.mid_epoch:

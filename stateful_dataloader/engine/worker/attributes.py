@@ -6,8 +6,8 @@
         return iter(self.indices)
 
 Both carry over into the next epoch. So they are saved as they stand between epochs, and a resume in mid-epoch replays
-the sampler from there. What the trainer changes while the sampler waits, such as a weight for each sample, is the
-trainer's to restore, and is left out.
+the sampler from there. An attribute that the trainer sets while the sampler waits is the trainer's to restore, and is
+left out. Who has changed a list in place cannot be told cheaply, so a state from mid-epoch has it as it stands too.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ from ...probing import attribute, attributes_of, unless_it_raises
 from ...protocols import EPOCH_ATTRIBUTES, has_epoch
 
 MAX_ITEMS = 1 << 22  # of one attribute
-_COMPARED_AFTER = (1, 8, 64)  # steps. A change in place takes a whole pass over the value to see.
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 _CONTAINERS = (list, tuple, dict, set, deque, defaultdict, OrderedDict, Counter)
 _PLAIN = (*_SCALARS, *_CONTAINERS, range, np.ndarray, np.dtype)
+_FILLED = (list, dict, np.ndarray, torch.Tensor)
 _ABSENT = object()
 
 Pickles = dict[str, bytes]
@@ -46,10 +46,8 @@ class ChangedAttributes:
         self._dataset = dataset
         self._as_built: Pickles = {}  # those that are known, before the first iteration that changed them
         self._at_iter: Pickles | None = None  # all, while an iteration is under way or was left
-        self._trainers: set[str] = set()  # It has changed these since then.
+        self._trainers: set[str] = set()  # those that the trainer has set in this iteration
         self._bound: dict[str, Any] = {}  # what each attribute held as the sampler last began or ended a step
-        self._after_step: Pickles | None = None
-        self._steps = 0
         self._is_in_step = False
 
     def read(self) -> dict[str, Any]:
@@ -61,18 +59,35 @@ class ChangedAttributes:
     def read_at_iter(self) -> dict[str, Any]:
         return {name: pickle.loads(data) for name, data in sorted((self._at_iter or {}).items()) if name in self.known}
 
+    def read_moved(self) -> dict[str, Any]:
+        """In mid-epoch, the containers that are no longer as they were at `iter()`."""
+        bound = self._read_bound() if self.known else {}
+        containers = {
+            name: bound[name] for name in sorted(self.known & bound.keys()) if not isinstance(bound[name], _SCALARS)
+        }
+        return {name: value for name, value in containers.items() if self._has_moved(name, value)}
+
+    def catch_up(self, moved: dict[str, Any]) -> None:
+        """After a replay. What that has not changed, the trainer had."""
+        bound = self._read_bound()
+        self.write({name: value for name, value in moved.items() if not self._has_moved(name, bound.get(name))})
+
+    def _has_moved(self, name: str, value: Any) -> bool:
+        at_iter = (self._at_iter or {}).get(name)
+        return at_iter is not None and self._pickle(value) not in (None, at_iter)
+
     def write(self, saved: dict[str, Any]) -> None:
         """Lists and arrays are filled in place, since the dataset may hold them too."""
         for name, value in saved.items():
-            owner_name, _, key = name.partition("/")
+            owner_name, _, key = name.rpartition("/")
             if (owner := self._owners.get(owner_name)) is None:
                 continue
             present = attribute(owner, key, _ABSENT)
             if name not in self._as_built and (data := self._pickle(present)):
                 self._as_built[name] = data
             self.known |= {name}
-            if not (is_equal(present, value) or _fill(present, value)):
-                setattr(owner, key, value)
+            if not is_equal(present, value) and (filled := _filled(present, value)) is not present:
+                setattr(owner, key, filled)
 
     def rewind(self) -> None:
         """Before a state is loaded, which lacks those that had yet to change when it was saved."""
@@ -85,8 +100,6 @@ class ChangedAttributes:
         self._bound = self._read_bound()
         self._at_iter = self._read_pickles()
         self._trainers = set()
-        self._after_step = None
-        self._steps = 0
 
     def end(self) -> None:
         self._learn(self._changed())
@@ -94,12 +107,9 @@ class ChangedAttributes:
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Around each call of the sampler. Whatever has changed between two of these, the trainer has changed."""
+        """Around each call of the sampler. Whatever is set between two of these, the trainer has set."""
         if self._at_iter is not None:
             self._trainers |= self._rebound()
-        if self._after_step is not None:
-            self._trainers |= _differing(self._read_pickles(), self._after_step)
-            self._after_step = None
         self._bound = self._read_bound()
         self._is_in_step = True
         try:
@@ -115,14 +125,6 @@ class ChangedAttributes:
         self._trainers |= self.known - known_before
         self.known = known_before
         self._as_built = {name: data for name, data in self._as_built.items() if name in known_before}
-
-    def count_step(self) -> None:
-        """After a step that asked for indices, as opposed to `iter()` alone."""
-        self._steps += 1
-        if self._at_iter is not None and self._steps in _COMPARED_AFTER:
-            self._after_step = self._read_pickles()
-            if self._steps == 1:
-                self._learn(_differing(self._after_step, self._at_iter) - self._trainers)
 
     def _changed(self) -> frozenset[str]:
         if self._at_iter is None:
@@ -187,7 +189,9 @@ class _PlainPickler(pickle.Pickler):
 
 def _dumps(value: object) -> bytes:
     file = io.BytesIO()
-    _PlainPickler(file, 4).dump(value)
+    pickler = _PlainPickler(file, 4)
+    pickler.fast = True  # It keeps no table of the objects that it has seen, which takes most of the time.
+    pickler.dump(value)
     return file.getvalue()
 
 
@@ -195,15 +199,24 @@ def _differing(pickles: Pickles, others: Pickles) -> set[str]:
     return {name for name, data in pickles.items() if data != others.get(name)}
 
 
-def _fill(present: Any, value: Any) -> bool:
-    """Returns whether `present` could take the contents of `value`."""
+def _filled(present: Any, value: Any) -> Any:
+    """`present` with the contents of `value` if it can take them, and otherwise `value`."""
     kind = type(present)
     if kind is not type(value):
-        return False
+        return value
     if kind is list:
-        present[:] = value
+        # Its items may be views, or lists that something else holds. One that is there twice cannot take two values.
+        keeps_items = (
+            bool(present) and type(present[0]) in _FILLED and len(value) == len(set(map(id, present))) == len(present)
+        )
+        present[:] = map(_filled, present[:], value) if keeps_items else value
+    elif isinstance(present, dict):
+        items = {key: _filled(present.get(key), each) for key, each in value.items()}
+        present.clear()
+        for key, each in items.items():
+            present[key] = each
     elif kind in (np.ndarray, torch.Tensor) and (present.shape, present.dtype) == (value.shape, value.dtype):
         present[...] = value
     else:
-        return False
-    return True
+        return value
+    return present

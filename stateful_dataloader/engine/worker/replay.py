@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
 
 from ...checkpoint.checksums import chain
 from ...checkpoint.fingerprint import describe_unread
 from ...checkpoint.generators import States, is_private
-from ...checkpoint.witnesses import Witness, Witnesses
-from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Proof, WorkerState, with_snapshot
+from ...checkpoint.witnesses import Witness
+from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
 from ...errors import logger, replaying_errors
-from ..failure import describe_indices
 from ..messages import Task
 from ..pools.heartbeat import busy_is_progress, report_progress
 from .batch_maker import NOBODY, BatchMaker
@@ -24,26 +23,10 @@ from .unsaved import checksums_of
 from .user_state import UserState
 
 _LOG_EVERY = 10.0  # seconds
-_DIFFERS = (
-    "This resume is not exact, by its own check: a batch that had been delivered ({which}) came out differently when "
-    "it was made again. That is harmless if you have changed the dataset on purpose since. Otherwise the likely causes "
-    "and their remedies are: {causes}. check_resume() shows which field differs."
-)
-_CAUSES = (
-    "a counter or a buffer in a module, or in an object without state_dict() (put it in a state_dict())",
-    "a generator that Python cannot see, such as OpenCV's or the system's (seed it for each sample from a global one)",
-    "files or code that have changed (restore them)",
-)
-_FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
-_LOSSY = (
-    "This resume is exact, but slow: the dataset's state_dict() leaves out something that its batches depend on, such "
-    "as a buffer, so a worker made its {0} batches of this epoch again. Every resume will cost as much as loading the "
-    'epoch up to the save. Add what is missing to the state, or pass resume="best_effort" to go on without it.'
-)
 
 
 class Replayer:
-    """After either of its methods the worker stands where the state says, or the mismatch has been reported."""
+    """After a `go_` method the worker stands where the state says, or the mismatch has been reported."""
 
     def __init__(
         self, config: WorkerConfig, user: UserState, context: WorkerContext, maker: BatchMaker, caveats: Caveats
@@ -54,15 +37,16 @@ class Replayer:
         self._maker = maker
         self._caveats = caveats
         self.left_at: States = {}  # the generators of the main process as the last replay ended
+        self.has_made_any = False  # generators or parts, as `makes_again` ran last
         self._takes_generators_as_saved = False  # as the last proof showed
         self._unread: set[str] = set()  # in the batches that were made again
 
-    def go_into_epoch(self, state: WorkerState, witnesses: Witnesses) -> bool:
-        """`state` is that of a worker which has started its epoch.
+    def go_into_epoch(self, state: WorkerState, restore: Callable[[WorkerState], int | None]) -> bool:
+        """`state` is that of a worker which has started its epoch. `restore` is this class's, or `SelfCheck`'s.
 
         Returns whether the stream has then changed course, as a mixture with new weights does.
         """
-        if self._cannot_go_back(state):
+        if self.cannot_go_back(state):
             self._caveats.mismatch(
                 "the dataset has been read from, and no snapshot says how it began",
                 'Resume with a new dataset object, or pass snapshot_every_n_steps="auto"',
@@ -70,7 +54,7 @@ class Replayer:
         if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
             state = self._without_distrusted(state, reason)
         with self._rehearsal(state), self._restoring(state) as restoring, busy_is_progress():
-            found = self._restore_and_check(state, witnesses)
+            found = restore(state)
             self.left_at = self._context.read_shared()
             if state.present is not None:
                 self._catch_up_with_trainer(state)
@@ -86,95 +70,48 @@ class Replayer:
             )
         return restoring.change_course is not None
 
-    def check_alone(self, witness: Witness | None, times: int) -> None:
-        """Make one batch again, and no more. Whatever state is to follow must be restored afterwards."""
-        if witness is None or not self._can_make_again(witness):
-            return
-        with self._context.rehearsal(), self._context.own_kept(), busy_is_progress():
-            found = self._user.search.findings
-            is_same = self._makes_again(witness)
-            if is_same and times > 1 and self._user.search.findings is found:  # What it has made, it now has.
-                is_same = self._makes_again(witness)
-            self._maker.drop_iterator()
-        if not is_same:
-            self._warn_that_it_differs(witness)
+    def restore(self, state: WorkerState) -> int | None:
+        """Load the snapshot and replay the steps since. Returns their fingerprint if that is not the saved one."""
+        self.drop_iterator()
+        found = self._restore_and_replay(state)
+        return found if self.has_ended or state.fingerprint not in (None, found) else None
 
-    def _restore_and_check(self, state: WorkerState, witnesses: Witnesses) -> int | None:
-        """Returns None, or else the fingerprint of a replay that has gone wrong where there is no snapshot to trust."""
-        last = witnesses.last
-        is_same = True
-        if last is not None and not state.needs_replay and self._can_make_again(last):
-            is_same = self._makes_again(last)
-            if is_same and self._config.is_stream and self._stands_at(state):
-                return None  # Going on from here is exact even if the last snapshot, unlike the one before, is lossy.
-            self._maker.drop_iterator()
-        if is_same:
-            found = self._restore_and_replay(state)
-            if not self._maker.fetcher.ended and state.fingerprint in (None, found):
-                return None
-            if last is None or self._maker.fetcher.ended or not (state.mid_epoch or last.task):
-                return found
-            if not self._config.is_stream:
-                self._warn_that_it_differs(last)
-                return None
-        assert last is not None
-        if not self._replays_epoch(state, witnesses.first, last):
-            self._warn_that_it_differs(last)
-            self._maker.drop_iterator()
-            self._restore_and_replay(state)
-        return None
+    # For `SelfCheck`:
 
-    def _can_make_again(self, witness: Witness) -> bool:
-        """A dataset with state needs a snapshot to go back to, and that must not lie far back."""
-        before = witness.before
-        if before is None or before.steps_to_replay > MAX_AUTO_INTERVAL:
-            return False
-        user = self._user
-        return before.user_state is not None or not user.has_state() or user.starts_afresh()
+    @property
+    def has_ended(self) -> bool:
+        return self._maker.fetcher.ended
 
-    def _makes_again(self, witness: Witness) -> bool:
+    def makes_again(self, witness: Witness) -> bool:
+        """Go back to before that batch, and make it. Returns whether it is the same."""
         assert witness.before is not None
-        self._maker.drop_iterator()
+        self.drop_iterator()
         unread = self._unread.copy()
+        found = self._user.search.findings
         with self._restoring(witness.before._replace(steps_to_replay=1)):
             self._restore_and_replay(witness.before)
-            is_same = self._next_is(witness)
+            is_same = self.next_is(witness)
         if self._unread - unread:
             logger.warning("This resume is not fully checked: %s in a batch.", describe_unread(self._unread - unread))
         self._unread = unread
+        self.has_made_any = self._user.search.findings is not found
         self._maker.stop_reading()
         return is_same
 
-    def _next_is(self, witness: Witness) -> bool:
+    def next_is(self, witness: Witness) -> bool:
         step = WorkerState(steps_to_replay=1, tasks=witness.task and [witness.task], draws=[witness.draws])
         return self._replay(step) == chain(0, witness.fingerprint)
 
-    def _stands_at(self, state: WorkerState) -> bool:
-        """After the last batch was made again. The trainer may have changed the stream since that batch."""
-        if self._maker.fetcher.ended or state.user_state is None:
-            return False
-        is_a_copy = self._context.main is None
-        return is_a_copy or state.user_state.matches(self._user.try_capture(self._maker.fetcher.iterator))
+    def pass_over(self, batches: int) -> None:
+        self._replay(WorkerState(steps_to_replay=batches))
 
-    def _replays_epoch(self, state: WorkerState, first: Witness | None, last: Witness) -> bool:
-        """The way to the place of a stream whose snapshots are lossy. It must begin and end as it did."""
-        if not self._config.is_stream or self._config.resume != "auto" or first is None or first.before is None:
-            return False
-        if self._cannot_go_back(first.before) or not self._makes_again(first):
-            return False
-        logger.warning("Replaying %d batches to resume, since the dataset's state_dict() is lossy", state.steps)
-        if last.step > first.step:
-            self._replay(WorkerState(steps_to_replay=last.step - first.step - 1))
-            if self._maker.fetcher.ended or not self._next_is(last):
-                return False
-        self._replay(WorkerState(steps_to_replay=state.steps - last.step))
-        self._caveats.add(_LOSSY.format(state.steps))
-        return not self._maker.fetcher.ended
+    def shows(self, state: WorkerState) -> bool:
+        """Whether a snapshot taken now is that of `state`."""
+        now = self._user.try_capture(self._maker.fetcher.iterator)
+        return state.user_state is not None and state.user_state.matches(now)
 
-    def _warn_that_it_differs(self, witness: Witness) -> None:
-        which = f"batch {witness.step} of its stream" if witness.task is None else describe_indices(witness.task[0])
-        causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
-        self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
+    def drop_iterator(self) -> None:
+        self._maker.drop_iterator()
 
     @contextlib.contextmanager
     def _restoring(self, state: WorkerState) -> Iterator[Restoring]:
@@ -225,7 +162,7 @@ class Replayer:
         )
         return contextlib.nullcontext() if is_only_record else self._context.rehearsal()
 
-    def _cannot_go_back(self, state: WorkerState) -> bool:
+    def cannot_go_back(self, state: WorkerState) -> bool:
         if state.mid_epoch or state.user_state or self._config.interval or self._config.resume == "replay":
             return False
         return self._user.was_iterated and self._user.has_state() and not self._user.adapters.starts_afresh()
@@ -314,8 +251,10 @@ class Replayer:
         assert state.present is not None
         user = self._user
         states = state.present.thaw()
-        if states.keys() == {"parts"}:
-            user.parts.settle(states["parts"], after_end=False)
+        if user.attributes is not None:
+            user.attributes.catch_up(states.get("attributes", {}))
+        if states.keys() <= {"parts", "attributes"}:
+            user.parts.settle(states.get("parts", {}), after_end=False)
         elif not state.present.matches(user.try_capture(self._maker.fetcher.iterator)):
             if not self._takes_generators_as_saved:
                 self._refuse(state, "was changed by the trainer")

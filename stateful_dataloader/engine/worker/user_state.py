@@ -66,8 +66,14 @@ class UserState:
         self.made_at_first_use: set[str] = set()  # their names
         self.is_set_up = False  # by a sample that was loaded for that alone
         self._adapter_types = adapters
-        self._is_shared = is_shared
+        self.is_shared = is_shared
         self._aim: list[object] = []  # what `look_in` was last given
+
+    def for_copy(self, target: Any) -> UserState:
+        """The same for a copy of the object, which is yet to be searched."""
+        user = UserState(target, self.role, self._adapter_types, self.waiting)
+        user.was_iterated = self.was_iterated
+        return user
 
     def look_in(
         self, collate_fn: object = None, outside: Collection[object] = (), taken: Collection[object] = ()
@@ -123,10 +129,12 @@ class UserState:
             return None
 
     def capture_beside_iterator(self) -> Frozen | None:
-        """Only the parts that the trainer may change in mid-epoch, which are those that nothing iterates."""
+        """Only what the trainer may change in mid-epoch: parts that nothing iterates, and a sampler's attributes."""
         try:
-            states = self.parts.read(with_sources=False) if self.parts.found else None
-            return self._freeze({"parts": states}) if states else None
+            parts = self.parts.read(with_sources=False) if self.parts.found else None
+            attributes = self.attributes and self.attributes.read_moved()
+            states = {name: state for name, state in {"parts": parts, "attributes": attributes}.items() if state}
+            return self._freeze(states) if states else None
         except StateError:
             return None
 
@@ -170,7 +178,7 @@ class UserState:
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
     def put_epoch(self, epoch: int | None, part_epochs: dict[str, int]) -> None:
-        if self._is_shared:  # The trainer has set it, and by now may have set the next.
+        if self.is_shared:  # The trainer has set it, and by now may have set the next.
             return
         if epoch is not None and has_epoch(self.target) and read_epoch(self.target) != epoch:
             self.target.set_epoch(epoch)

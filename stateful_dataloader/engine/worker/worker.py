@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
@@ -19,6 +20,7 @@ from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
 from .replay import Replayer
+from .self_check import SelfCheck
 from .snapshots import FAILED, Snapshotter
 from .stopwatch import SLOW, Stopwatch
 from .user_state import UserState
@@ -50,11 +52,17 @@ class Worker(LooksAhead):
         self._config = config
         self._user = user
         self._context = context
-        self._caveats = Caveats(config, user, context)
+        self._caveats = caveats = Caveats(config, user, context)
         context.attach(user.private, self._caveats.add)
         self._maker = BatchMaker(config, user, context, cancellation, self._caveats, in_own_process)
         self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas=in_own_process)
         self._replayer = Replayer(config, user, context, self._maker, self._caveats)
+
+        def replayer_for(its_config: WorkerConfig, copy: UserState) -> Replayer:
+            maker = BatchMaker(its_config, copy, context, cancellation, caveats, in_own_process)
+            return Replayer(its_config, copy, context, maker, caveats)
+
+        self._check = SelfCheck(config, user, context, caveats, self._replayer, replayer_for)
         self._stopwatch = Stopwatch(shares_process=context.info is not None and not in_own_process)
         self._depends_on_worker = False
         self._is_initialised = False
@@ -186,17 +194,20 @@ class Worker(LooksAhead):
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
-        if check is not None and check.is_all:
-            self._replayer.check_alone(check.witnesses.first, check.times)
+        witnesses = Witnesses() if check is None else check.witnesses
+        if check is not None and check.is_between_epochs:
+            self._check.between_epochs(witnesses, check.carries_over)
             return None
         if state.started:
-            was_steered = self._replayer.go_into_epoch(state, check.witnesses if check else Witnesses())
+            was_steered = self._replayer.go_into_epoch(
+                state, functools.partial(self._check.restore, witnesses=witnesses)
+            )
             self._snapshotter.follow(self._maker.fetcher.iterator, state, is_due=was_steered)
             self._snapshotter.in_replay = {} if state.mid_epoch else self._replayer.left_at
             self._has_more = True
             return None
-        if check is not None and not (state.ended or self._config.is_stream):  # It has taken another worker's place.
-            self._replayer.check_alone(check.witnesses.last, times=1)
+        if check is not None and not self._config.is_stream:
+            self._check.before_first_task(witnesses.last)
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
         has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
         if has_past:

@@ -1,0 +1,199 @@
+"""A resuming worker's check of itself, on the witnesses that `checkpoint/witnesses.py` explains.
+
+| the worker has            | it makes again            | and if that differs                              |
+|---------------------------|---------------------------|--------------------------------------------------|
+| a map-style dataset       | its last witness          | it warns, and goes on from the state             |
+| a stream with state       | its last batch            | it replays the epoch, if that begins as it did   |
+| no batch left             | one of the epoch before   | it warns                                         |
+
+Making a batch can leave things on a dataset that no load clears, such as a count or a buffer. So it is made on a copy
+where it can be.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from ...checkpoint.witnesses import Witness, Witnesses
+from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
+from ...errors import logger
+from ..copies import copies_of_handles, is_quick_to_copy, light_copy_of, throwaway
+from ..failure import describe_indices
+from ..findings import GLOBAL_GENERATORS
+from ..pools.heartbeat import busy_is_progress
+from .caveats import Caveats
+from .config import WorkerConfig
+from .context import WorkerContext
+from .replay import Replayer
+from .user_state import UserState
+
+_SHORT_EPOCH = 32  # batches
+_DIFFERS = (
+    "This resume is not exact, by its own check: a batch that had been delivered ({which}) came out differently when "
+    "it was made again. That is harmless if you have changed the dataset on purpose since. Otherwise the likely causes "
+    "and their remedies are: {causes}. check_resume() shows which field differs."
+)
+_CAUSES = (
+    "a counter or a buffer in a module, or in an object without state_dict() (put it in a state_dict())",
+    "a generator that Python cannot see, such as OpenCV's or the system's (seed it for each sample from a global one)",
+    "files or code that have changed (restore them)",
+)
+_FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
+_LOSSY = (
+    "This resume is exact, but slow: the dataset's state_dict() leaves out something that its batches depend on, such "
+    "as a buffer, so a worker made its {0} batches of this epoch again. Every resume will cost as much as loading the "
+    'epoch up to the save. Add what is missing to the state, or pass resume="best_effort" to go on without it.'
+)
+
+
+class SelfCheck:
+    """`replayer` works on the worker's own dataset, and `replayer_for` makes one for a copy of it."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        user: UserState,
+        context: WorkerContext,
+        caveats: Caveats,
+        replayer: Replayer,
+        replayer_for: Callable[[WorkerConfig, UserState], Replayer],
+    ) -> None:
+        self._config = config
+        self._user = user
+        self._context = context
+        self._caveats = caveats
+        self._replayer = replayer
+        self._replayer_for = replayer_for
+
+    def restore(self, state: WorkerState, witnesses: Witnesses) -> int | None:
+        """As `Replayer.restore`, but it mends or reports what a witness shows."""
+        first, last = witnesses
+        replayer = self._replayer
+        if last is None or (self._config.is_stream and not state.mid_epoch):  # The replay from its start is the check.
+            return replayer.restore(state)
+        if not self._config.is_stream:
+            is_same = state.needs_replay or self._is_same(last, outlasts_batch=True)
+            if replayer.restore(state) is not None or not is_same:
+                self._warn(last)
+            return None
+        may_keep_things = self._user.has_state() and not self._user.starts_afresh()
+        with self._on_copy(may_keep_things) as copy:
+            is_sound = copy is None or self._leads_on(copy, state, last)
+        if is_sound and self._leads_on(replayer, state, last):
+            return None
+        if first is not None and self._replays_epoch(state, first, last, may_keep_things):
+            self._caveats.add(_LOSSY.format(state.steps))
+            return None
+        self._warn(last)
+        found = replayer.restore(state)
+        return found if replayer.has_ended else None
+
+    def between_epochs(self, witnesses: Witnesses, carries_over: bool) -> None:
+        """The worker is started for this alone. `carries_over` if the dataset that it stands for outlives an epoch."""
+        witness, last = witnesses
+        assert witness is not None
+        with self._context.rehearsal(), busy_is_progress():
+            if not self._is_same(witness, carries_over, epoch_length=last.step if last else None):
+                self._warn(witness)
+
+    def before_first_task(self, witness: Witness | None) -> None:
+        """For a new worker that has taken the place of a map-style dataset's saved one."""
+        with self._context.rehearsal(), self._context.own_kept():
+            if witness is not None and not self._is_same(witness, outlasts_batch=False):
+                self._warn(witness)
+
+    def _is_same(self, witness: Witness, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
+        """True too if it cannot be tried.
+
+        A hidden count is still right at a worker's first batch. So if the dataset `outlasts_batch`, that one is made
+        twice. A stream may clean up as it ends, so it must be read to its end in between, which only a short one is.
+        """
+        if not self._can_make_again(witness):
+            return True
+        is_stream = self._config.is_stream
+        with self._on_copy(True) as copy:
+            is_trainers = self._context.main is not None
+            if copy is None and is_trainers and (is_stream or (self._user.has_state() and epoch_length is not None)):
+                logger.warning("This resume is not checked, because the dataset cannot be copied.")
+                return True
+            replayer = copy or self._replayer
+            if not replayer.makes_again(witness):
+                return False
+            if copy is None or not outlasts_batch or witness.step > 1 or replayer.has_made_any:
+                return True
+            if is_stream and not replayer.has_ended and (epoch_length or _SHORT_EPOCH) < _SHORT_EPOCH:
+                replayer.pass_over(_SHORT_EPOCH)
+            return (is_stream and not replayer.has_ended) or replayer.makes_again(witness)
+
+    def _can_make_again(self, witness: Witness) -> bool:
+        """A dataset with state needs a snapshot to go back to, and that must not lie far back."""
+        before = witness.before
+        if before is None or before.steps_to_replay > MAX_AUTO_INTERVAL:
+            return False
+        return before.user_state is not None or not self._user.has_state() or self._user.starts_afresh()
+
+    def _leads_on(self, replayer: Replayer, state: WorkerState, last: Witness) -> bool:
+        """Brings a stream to `state` by way of at least one batch, and returns whether those came out right."""
+        if not state.needs_replay and self._can_make_again(last):
+            if not replayer.makes_again(last):
+                return False
+            # To go on from here is exact even if the last snapshot is lossy. But the trainer may have changed the
+            # stream since that batch, which only the last snapshot holds.
+            if not replayer.has_ended and (self._context.main is None or replayer.shows(state)):
+                return True
+        return replayer.restore(state) is None
+
+    def _replays_epoch(self, state: WorkerState, first: Witness, last: Witness, tries_copy: bool) -> bool:
+        """The way to the place of a stream whose snapshots are lossy. The epoch must begin and end as it did."""
+        replayer = self._replayer
+        if self._config.resume != "auto" or first.before is None or replayer.cannot_go_back(first.before):
+            return False
+        with self._on_copy(tries_copy) as copy:
+            if copy is not None and not copy.makes_again(first):
+                return False
+        if not replayer.makes_again(first):
+            return False
+        logger.warning("Replaying %d batches to resume, since the dataset's state_dict() is lossy", state.steps)
+        if last.step > first.step:
+            replayer.pass_over(last.step - first.step - 1)
+            if replayer.has_ended or not replayer.next_is(last):
+                return False
+        replayer.pass_over(state.steps - last.step)
+        return not replayer.has_ended
+
+    @contextlib.contextmanager
+    def _on_copy(self, is_wanted: bool) -> Iterator[Replayer | None]:
+        """None if it is not wanted, or if the dataset cannot be copied, or not quickly."""
+        with throwaway({}) as made:
+            user = self._copy_of_dataset(made) if is_wanted else None
+            if user is None:
+                yield None
+                return
+            replayer = self._replayer_for(self._config._replace(collate_fn=user.search.roots["collate_fn"]), user)
+            try:
+                with self._user.private.kept():  # Those of a class or a module are not copied.
+                    self._context.attach(user.private, self._caveats.add)
+                    yield replayer
+                    replayer.drop_iterator()
+            finally:
+                self._context.attach(self._user.private, self._caveats.add)
+
+    def _copy_of_dataset(self, made: dict[int, object]) -> UserState | None:
+        whole = self._user.target, self._config.collate_fn
+        try:
+            if not is_quick_to_copy(whole):
+                return None
+            made.update(copies_of_handles(whole))
+            made.update({id(each): each for each in GLOBAL_GENERATORS})
+            dataset, collate_fn = light_copy_of(whole, whole, made)
+        except Exception:
+            return None
+        user = self._user.for_copy(dataset)
+        user.look_in(collate_fn)
+        return user
+
+    def _warn(self, witness: Witness) -> None:
+        which = f"batch {witness.step} of its stream" if witness.task is None else describe_indices(witness.task[0])
+        causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
+        self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
