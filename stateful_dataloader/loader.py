@@ -58,8 +58,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         seed: Makes each sample of a map-style dataset, augmentation included, depend only on this seed, the epoch and
             its position. The shuffle is then not torch's, and the program's generators are left alone.
         resume: "auto" uses state where there is some, and a checked replay elsewhere. "state" refuses to replay from
-            the start of an epoch. "replay" disregards a stream's state, and is unchecked if the checkpoint has
-            snapshots. "best_effort" is "auto", but only warns of a replay that differs.
+            the start of an epoch, and makes no batch again as a check. "replay" disregards a stream's state, and is
+            unchecked if the checkpoint has snapshots. "best_effort" is "auto", but only warns of data that differs,
+            and does not replay a stream whose state proves lossy.
         worker_method: "multiprocessing" or "thread".
         max_worker_restarts: How often a dead worker is replaced for one batch, before `next()` raises.
         on_error: "skip" logs and drops a map-style dataset's failing sample, so its batch is shorter, or left out if
@@ -214,8 +215,8 @@ class StatefulDataLoader(DataLoader[T_co]):
                 loop still runs. True starts the next epoch instead. To find out, a stream is resumed during the load.
 
         Raises:
-            StateError: The state is damaged, or of a newer format, or of another dataset length or kind, order, seed
-                or rank. Nothing has changed then. A replay that differs raises later, at the first `next()`.
+            StateError: The state is damaged, or of a newer format, or of another dataset length or kind, split, order,
+                seed or rank. Nothing has changed then. A replay that differs raises later, at the first `next()`.
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return

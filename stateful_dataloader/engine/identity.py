@@ -154,7 +154,7 @@ def _as_text(name: Any) -> str:
 
 
 def _of_names(items: Sequence[Any], field: Any) -> int:
-    """Without URLs' queries. Folders are left out too, or if names then repeat, only the one that all have."""
+    """Of the files' names, with their last folders if they repeat. If they still do, of all but the common root."""
 
     def chunks() -> Iterator[list[str]]:
         for start in range(0, len(items), _CHUNK):
@@ -162,10 +162,11 @@ def _of_names(items: Sequence[Any], field: Any) -> int:
             names = list(chunk if field is None else map(operator.itemgetter(field), chunk))
             yield names if {str}.issuperset(map(type, names)) else list(map(_as_text, names))
 
-    if "/" in _as_text(items[0] if field is None else items[0][field]):
-        files = [name.partition("?")[0].rpartition("/")[2] for names in chunks() for name in names]
-        if len(set(files)) == len(files):
-            return zlib.crc32("\0".join(files).encode(errors="surrogatepass"))
+    has_folders = "/" in _as_text(items[0] if field is None else items[0][field])
+    for depth in (1, 2) if has_folders else ():
+        ends = ["/".join(name.partition("?")[0].rsplit("/", depth)[-depth:]) for names in chunks() for name in names]
+        if len(set(ends)) == len(ends):
+            return zlib.crc32("\0".join(ends).encode(errors="surrogatepass"))
     common = os.path.commonprefix([edge for names in chunks() for edge in (min(names), max(names))])  # noqa: RUF071
     common = common.partition("?")[0]
     root = common[: max(common.rfind("/"), common.rfind("\\")) + 1]

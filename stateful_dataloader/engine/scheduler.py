@@ -281,6 +281,8 @@ class Scheduler:
         last = witness._replace(before=None) if has_passed_milestone else witness
         all_workers[number] = of_fields(Witnesses, (witness if is_first else all_workers[number].first, last))
         self._witnesses = tuple(all_workers)
+        if is_stream:
+            self._workers.states.witnesses = self._witnesses
 
     def _count_reply(self, task: Task, reply: Reply) -> None:
         self._meter.count_reply(task, reply)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from ..checkpoint.witnesses import Witnesses
 from ..checkpoint.worker_state import WorkerState, after_start, after_step
 from .extra_workers import ExtraWorkers
 from .messages import Check, EpochStart, Reply, Start, Task
@@ -17,6 +18,7 @@ class WorkerStates:
 
     def __init__(self, warn: Callable[[str], None], twins: TwinDraws | None = None) -> None:
         self.all: list[WorkerState] = []
+        self.witnesses: tuple[Witnesses, ...] = ()  # of a stream, so that a replacement too mends a lossy state
         self.before = WorkerState()  # the step that was recorded last
         self._epoch = EpochStart()
         self.warn = warn
@@ -24,11 +26,13 @@ class WorkerStates:
 
     def reset(self, states: Sequence[WorkerState], epoch: EpochStart) -> None:
         self.all = list(states)
+        self.witnesses = ()
         self._epoch = epoch
 
     def start_request(self, worker: int) -> Start:
         """An extra worker has no state of its own, and starts as the first would."""
-        return Start(worker, self._epoch, self.all[worker if worker < len(self.all) else 0])
+        check = Check(self.witnesses[worker]) if self.witnesses else None
+        return Start(worker, self._epoch, self.all[worker if worker < len(self.all) else 0], check)
 
     def record_start(self, reply: Reply) -> None:
         if reply.failure:

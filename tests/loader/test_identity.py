@@ -53,8 +53,12 @@ def test_another_order_is_refused_and_a_moved_root_is_not(hold, batches):
 
 
 def test_nor_does_one_of_two_roots_that_has_moved():
-    moved = [name.replace("/data/a", "/mnt/a") for name in NAMES]
-    assert len(plain(resumed(DataLoader(Files(moved), 2), cut(DataLoader(Files(NAMES), 2), 2)[1]))) == 4
+    def build(root):
+        return DataLoader(
+            Files([f"{folder}/{number}.jpg" for folder in ("/data/a", f"{root}/b") for number in range(6)]), 2
+        )
+
+    assert len(plain(resumed(build("/mnt"), cut(build("/data"), 2)[1]))) == 4
 
 
 @pytest.mark.parametrize("before", [DataLoader.state_dict, lambda loader: loader.dataset.set_epoch(3)])

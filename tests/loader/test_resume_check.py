@@ -15,7 +15,7 @@ from stateful_dataloader import DataLoader, ResumeWarning, ShardedStream, StateE
 from stateful_dataloader.distributed import merge_states
 from tests import data
 from tests.compat.support import WORKERS
-from tests.support import cut, plain, resumed, seed_all, take, through_disk
+from tests.support import cut, indices, plain, resumed, seed_all, take, through_disk
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
 
@@ -200,6 +200,19 @@ def test_a_state_that_leaves_out_a_buffer_loses_no_sample_through_two_resumes(wo
             twice = run(once[1][1])
         assert tuple(batch for batch, _ in once) == batches[step:], step
         assert tuple(batch for batch, _ in twice) == batches[step + 2 :], step
+
+
+def test_nor_when_its_worker_dies(tmp_path):
+    class Dies(LosesItsBuffer):
+        def __iter__(self):
+            for sample in super().__iter__():
+                if sample[0] == 30 and not (tmp_path / "died").exists():
+                    (tmp_path / "died").touch()
+                    os._exit(1)
+                yield sample
+
+    with pytest.warns(ResumeWarning, match="exact, but slow"):
+        assert indices(plain(DataLoader(Dies(), 7, num_workers=1))) == list(range(100))
 
 
 @pytest.mark.parametrize(("resume", "message"), [("auto", "exact, but slow.* 3 batches"), ("best_effort", DIFFERS)])
