@@ -21,8 +21,9 @@ _PREFIX = "rank_"
 
 
 def seal(kind: str, body: dict[str, Any], is_merged: bool = False) -> dict[str, Any]:
-    """A merged state is the same in every process."""
-    return {"format": kind, "version": VERSION, f"{_PREFIX}{'all' if is_merged else process_rank().rank}": (body,)}
+    """A merged state is the same in every process. `DistributedState` wraps it, so it needs no tuple."""
+    key, wrapped = (f"{_PREFIX}all", [body]) if is_merged else (f"{_PREFIX}{process_rank().rank}", (body,))
+    return {"format": kind, "version": VERSION, key: wrapped}
 
 
 def is_sealed(kind: str, value: object) -> bool:

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DistributedSampler
 
@@ -104,7 +103,7 @@ def test_every_rank_gets_its_own_stream_back_from_the_checkpoint_package(tmp_pat
     on_ranks(1, load)
 
 
-def test_a_bare_loader_in_the_checkpoint_package_is_right_or_raises(tmp_path):
+def test_a_bare_loader_in_the_checkpoint_package_gets_its_own_ranks_state(tmp_path):
     def outcomes():
         found = []
         cases = itertools.product([sampled, streamed, by_hand], [{}, {"num_workers": 1, "seed": 1}], [0, 3], [0, 1])
@@ -114,17 +113,11 @@ def test_a_bare_loader_in_the_checkpoint_package_is_right_or_raises(tmp_path):
             loader, restored = build(**options), build(**options)
             take(loader, batches), take(restored, used_before_load)
             dcp.save({"data": loader}, checkpoint_id=tmp_path / str(number))
-            try:
-                dcp.load({"data": restored}, checkpoint_id=tmp_path / str(number))
-            except (StateError, CheckpointException):
-                found.append("raised")
-            else:
-                found.append(
-                    "right" if take(restored) == take(resumed(build(**options), loader.state_dict())) else "wrong"
-                )
+            dcp.load({"data": restored}, checkpoint_id=tmp_path / str(number))
+            found.append(take(restored) == take(resumed(build(**options), loader.state_dict())))
         return found
 
-    assert set(flat(on_ranks(2, outcomes))) == {"right", "raised"}
+    assert set(flat(on_ranks(2, outcomes))) == {True}
 
 
 def test_peers_in_a_mesh_read_the_same_data_and_resume_it(tmp_path):

@@ -170,7 +170,7 @@ def test_a_resume_that_was_cut_short_is_tried_again_by_the_next_iterator():
 
         def __getitem__(self, index):
             if self.interrupts:
-                self.interrupts = False
+                Interrupted.interrupts = False
                 raise KeyboardInterrupt
             return super().__getitem__(index)
 
