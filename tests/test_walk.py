@@ -2,6 +2,7 @@
 
 import random
 import sys
+import warnings
 
 import pytest
 
@@ -76,13 +77,14 @@ def nested(depth):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "make", [lambda: nested(100_000), lambda: [data.PrivatelyShuffled(1) for _ in range(MAX_ITEMS + 1)]]
-)
-def test_a_limit_that_leaves_something_out_is_said_at_the_first_save(make):
+def test_too_many_stateful_items_are_said_at_the_first_save_and_mere_depth_is_not():
     dataset = data.Numbers(4)
-    dataset.parts = make()
-    with pytest.warns(ResumeWarning, match="the search .* ends at .* as it did at dataset/parts"):
+    dataset.parts = nested(100_000)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ResumeWarning)
+        DataLoader(dataset).state_dict()
+    dataset.parts = [data.PrivatelyShuffled(1) for _ in range(MAX_ITEMS + 1)]
+    with pytest.warns(ResumeWarning, match=r"the search .* ends at 10,000 items of dataset/parts"):
         DataLoader(dataset).state_dict()
 
 

@@ -92,11 +92,13 @@ def test_any_other_change_is_refused_at_the_load(names, wrap):
 
 
 @pytest.mark.parametrize("changed", [[0, 2, 3, 4, 5], [0, 9, 1, 2, 3], [0, 2, 1, 3, 4], [0, 7, 2, 3]])
-@pytest.mark.filterwarnings("ignore:This resume is not exact, by its own check")
 def test_a_reader_without_state_is_checked_on_all_that_it_had_given(changed):
     saved = StatefulDataLoader(ShardedStream(lambda _: iter(range(6)), [0]), 3)
     next(iter(saved))
-    with pytest.raises(StateError, match="the first 3 samples of the shard 0 are not those"):
+    with (
+        pytest.warns(ResumeWarning, match="own check"),
+        pytest.raises(StateError, match="first 3 samples of the shard 0"),
+    ):
         list(resumed(StatefulDataLoader(ShardedStream(lambda _: iter(changed), [0]), 3), saved.state_dict()))
 
 

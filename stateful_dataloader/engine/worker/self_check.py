@@ -122,6 +122,8 @@ class SelfCheck:
                 return False
             if copy is None or not outlasts_batch or witness.step > 1 or replayer.has_made_any:
                 return True
+            if self._user.starts_afresh():
+                return True
             if is_stream and not replayer.has_ended and (epoch_length or _SHORT_EPOCH) < _SHORT_EPOCH:
                 replayer.pass_over(_SHORT_EPOCH)
             return (is_stream and not replayer.has_ended) or replayer.makes_again(witness)
