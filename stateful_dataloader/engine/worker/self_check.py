@@ -77,7 +77,8 @@ class SelfCheck:
             if replayer.restore(state) is not None or not is_same:
                 self._warn(last)
             return None
-        may_keep_things = self._user.has_state() and not self._user.starts_afresh()
+        # A proof tries several ways itself, and needs generators that a closure makes at first use to be unmade.
+        may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
         with self._on_copy(may_keep_things) as copy:
             is_sound = copy is None or self._leads_on(copy, state, last)
         if is_sound and self._leads_on(replayer, state, last):
