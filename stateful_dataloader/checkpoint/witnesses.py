@@ -16,6 +16,8 @@ import operator
 from typing import Any, NamedTuple
 
 from . import values
+from .equality import is_equal
+from .frozen import Frozen, freeze
 from .generators import States
 from .worker_state import WorkerState, trim
 
@@ -68,6 +70,26 @@ def to_save(
     saved = [_of_worker(each, worker) for each, worker in zip(witnesses, workers, strict=False)]
     # Given the very same tuple as last time, the codec need not encode it again.
     return witnesses if all(map(operator.is_, saved, witnesses)) else tuple(saved)
+
+
+def with_outside_changes(witness: Witness, remade: Frozen | None, saved: Frozen | None) -> Witness | None:
+    """Without workers, the trainer can change the dataset between a witness's snapshot and its batch.
+
+    Such a change is an entry that making the batch again has left alone, but that differs in the saved snapshot.
+    Returns the witness with those entries put in, or None if there are none.
+    """
+    before = witness.before
+    if before is None or before.user_state is None or remade is None or saved is None:
+        return None
+    changed = freeze(_with_changes(before.user_state.thaw(), remade.thaw(), saved.thaw()))
+    return None if changed.matches(before.user_state) else witness._replace(before=before._replace(user_state=changed))
+
+
+def _with_changes(before: Any, remade: Any, saved: Any) -> Any:
+    if not all(type(each) is dict for each in (before, remade, saved)):
+        return saved if is_equal(before, remade) else before
+    common = before.keys() & remade.keys() & saved.keys()
+    return {key: _with_changes(old, remade[key], saved[key]) if key in common else old for key, old in before.items()}
 
 
 def _of_worker(witnesses: Witnesses, worker: WorkerState) -> Witnesses:

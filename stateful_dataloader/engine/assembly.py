@@ -115,7 +115,8 @@ class Assembly:
         witnesses = for_next_epoch(state.witnesses, state.config.workers_carry_over)
         if witnesses.first is None or (self.settings.is_stream and state.config.batch_size != self.settings.batch_size):
             return
-        check = Check(witnesses, is_between_epochs=True, carries_over=state.config.workers_carry_over)
+        saved = state.workers[0].user_state if state.workers else None
+        check = Check(witnesses, is_between_epochs=True, carries_over=state.config.workers_carry_over, saved=saved)
         idle = [WorkerState(ended=True)] * max(1, state.config.num_workers)
         try:
             with contextlib.closing(self.make_workers(state.config)) as workers:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import States
 from ..checkpoint.witnesses import Witnesses
 from ..checkpoint.worker_state import StateUpdate, WorkerState
@@ -30,6 +31,7 @@ class Check(NamedTuple):
     witnesses: Witnesses
     is_between_epochs: bool = False  # It is only to check the first of them, and not to begin an epoch.
     carries_over: bool = False  # The dataset that it stands for outlives the epoch.
+    saved: Frozen | None = None  # Its snapshot after that epoch.
 
 
 class Start(NamedTuple):

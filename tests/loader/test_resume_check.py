@@ -348,3 +348,57 @@ def test_seed_is_not_recommended_where_it_would_not_help():
     with pytest.raises(StateError, match="gave other data") as caught:
         plain(resumed(build(), state))
     assert "pass seed=" not in str(caught.value)
+
+
+class Levelled:
+    level = cursor = 0
+
+    def state_dict(self):
+        return {"level": self.level, "cursor": self.cursor}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class LevelledIndex(Levelled):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.level])
+
+
+class LevelledStream(Levelled, IterableDataset):
+    def __iter__(self):
+        while self.cursor < 6:
+            self.cursor += 1
+            yield torch.tensor([self.cursor, self.level])
+        self.cursor = 0
+
+
+@pytest.mark.parametrize("dataset", [LevelledIndex, LevelledStream])
+@pytest.mark.parametrize("changes_at", [[2], [4], range(6)], ids=["early", "before the last batch", "every step"])
+def test_what_the_trainer_changes_before_a_save_is_no_alarm(dataset, changes_at):
+    def run(loader, step, saves_at=None):
+        seen, state = [], None
+        for _ in range(step // 6, 2):
+            for batch in loader:
+                seen.append(batch.tolist())
+                loader.dataset.level += step % 6 in changes_at
+                if step == saves_at:
+                    state = through_disk(loader.state_dict())
+                step += 1
+        return seen, state
+
+    for step in range(5):
+        seen, state = run(DataLoader(dataset()), 0, step)
+        loader = resumed(DataLoader(dataset()), state)
+        assert run(loader, step + 1)[0] == seen[step + 1 :]
+
+
+@pytest.mark.parametrize("dataset", [LevelledIndex, LevelledStream])
+def test_nor_is_it_in_a_state_from_between_epochs(dataset):
+    loader = DataLoader(dataset())
+    for _ in loader:
+        loader.dataset.level += 1
+    assert plain(resumed(DataLoader(dataset()), through_disk(loader.state_dict()))) == plain(loader)

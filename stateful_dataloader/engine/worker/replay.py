@@ -8,6 +8,7 @@ from time import monotonic
 
 from ...checkpoint.checksums import chain
 from ...checkpoint.fingerprint import describe_unread
+from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States, is_private
 from ...checkpoint.witnesses import Witness
 from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
@@ -107,8 +108,10 @@ class Replayer:
 
     def shows(self, state: WorkerState) -> bool:
         """Whether a snapshot taken now is that of `state`."""
-        now = self._user.try_capture(self._maker.fetcher.iterator)
-        return state.user_state is not None and state.user_state.matches(now)
+        return state.user_state is not None and state.user_state.matches(self.snapshot())
+
+    def snapshot(self) -> Frozen | None:
+        return self._user.try_capture(self._maker.fetcher.iterator)
 
     def drop_iterator(self) -> None:
         self._maker.drop_iterator()

@@ -15,7 +15,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from ...checkpoint.witnesses import Witness, Witnesses
+from ...checkpoint.frozen import Frozen
+from ...checkpoint.witnesses import Witness, Witnesses, with_outside_changes
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
 from ..copies import copies_of_handles, is_quick_to_copy, light_copy_of, throwaway
@@ -65,11 +66,14 @@ class SelfCheck:
         self._caveats = caveats
         self._replayer = replayer
         self._replayer_for = replayer_for
+        self._saved: Frozen | None = None  # a snapshot from after the witness
+        self._was_changed = False  # by the trainer, between the two
 
     def restore(self, state: WorkerState, witnesses: Witnesses) -> int | None:
         """As `Replayer.restore`, but it mends or reports what a witness shows."""
         first, last = witnesses
         replayer = self._replayer
+        self._saved, self._was_changed = state.present or state.user_state, False
         if last is None or (self._config.is_stream and not state.mid_epoch):  # The replay from its start is the check.
             return replayer.restore(state)
         if not self._config.is_stream:
@@ -90,10 +94,11 @@ class SelfCheck:
         found = replayer.restore(state)
         return found if replayer.has_ended else None
 
-    def between_epochs(self, witnesses: Witnesses, carries_over: bool) -> None:
+    def between_epochs(self, witnesses: Witnesses, carries_over: bool, saved: Frozen | None) -> None:
         """The worker is started for this alone. `carries_over` if the dataset that it stands for outlives an epoch."""
         witness, last = witnesses
         assert witness is not None
+        self._saved = None if self._config.is_stream else saved  # A stream's end changes its state too.
         with self._context.rehearsal(), busy_is_progress():
             if not self._is_same(witness, carries_over, epoch_length=last.step if last else None):
                 self._warn(witness)
@@ -119,15 +124,24 @@ class SelfCheck:
                 logger.warning("This resume is not checked, because the dataset cannot be copied.")
                 return True
             replayer = copy or self._replayer
-            if not replayer.makes_again(witness):
+            if not self._makes_again(replayer, witness):
                 return False
-            if copy is None or not outlasts_batch or witness.step > 1 or replayer.has_made_any:
+            if copy is None or not outlasts_batch or witness.step > 1 or replayer.has_made_any or self._was_changed:
                 return True
             if self._user.starts_afresh():
                 return True
             if is_stream and not replayer.has_ended and (epoch_length or _SHORT_EPOCH) < _SHORT_EPOCH:
                 replayer.pass_over(_SHORT_EPOCH)
             return (is_stream and not replayer.has_ended) or replayer.makes_again(witness)
+
+    def _makes_again(self, replayer: Replayer, witness: Witness) -> bool:
+        if replayer.makes_again(witness):
+            return True
+        if self._context.main is None:
+            return False
+        changed = with_outside_changes(witness, replayer.snapshot(), self._saved)
+        self._was_changed |= changed is not None
+        return changed is not None and replayer.makes_again(changed)
 
     def _can_make_again(self, witness: Witness) -> bool:
         """A dataset with state needs a snapshot to go back to, and that must not lie far back."""
@@ -139,7 +153,7 @@ class SelfCheck:
     def _leads_on(self, replayer: Replayer, state: WorkerState, last: Witness) -> bool:
         """Brings a stream to `state` by way of at least one batch, and returns whether those came out right."""
         if not state.needs_replay and self._can_make_again(last):
-            if not replayer.makes_again(last):
+            if not self._makes_again(replayer, last):
                 return False
             # To go on from here is exact even if the last snapshot is lossy. But the trainer may have changed the
             # stream since that batch, which only the last snapshot holds.
@@ -197,6 +211,9 @@ class SelfCheck:
         return user
 
     def _warn(self, witness: Witness) -> None:
+        if self._was_changed:
+            logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
+            return
         which = f"batch {witness.step} of its stream" if witness.task is None else describe_indices(witness.task[0])
         causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
         self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))

@@ -196,7 +196,7 @@ class Worker(LooksAhead):
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
         witnesses = Witnesses() if check is None else check.witnesses
         if check is not None and check.is_between_epochs:
-            self._check.between_epochs(witnesses, check.carries_over)
+            self._check.between_epochs(witnesses, check.carries_over, check.saved)
             return None
         if state.started:
             was_steered = self._replayer.go_into_epoch(
