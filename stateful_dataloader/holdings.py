@@ -12,6 +12,7 @@ import logging
 import os
 import pathlib
 import queue
+import random
 import site
 import sys
 import sysconfig
@@ -29,6 +30,14 @@ from torch.utils.data import DataLoader
 from . import torch_private
 from .probing import attribute, by_class, slots_of
 
+GENERATOR_TYPES = (
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+    np.random.SeedSequence,
+    torch.Generator,
+)
 _FOLDERS = (
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),
@@ -154,7 +163,7 @@ def _of_class(kind: type) -> Iterator[Holding]:
                 function = function.__func__
             if type(function) is types.FunctionType:
                 function = _undecorated(function)
-                if name != "__init__" and _is_users(function.__code__):
+                if name != "__init__" and (_is_users(function.__code__) or _has_generator(function.__module__)):
                     yield from (part._replace(name=f"{name}/{part.name}") for part in _of_function(function))
             elif not name.startswith(("__", "_abc_")):
                 yield Holding(name, value, attributes, name)
@@ -169,8 +178,9 @@ def _of_function(function: types.FunctionType) -> Iterator[Holding]:
     if function.__dict__:
         yield from _of_instance(function)
     module = function.__globals__
-    for name in _names_in(code) if _is_users(code) else ():
-        if name in module:
+    is_users = _is_users(code)
+    for name in _names_in(code) if is_users or _has_generator(function.__module__) else ():
+        if name in module and (is_users or issubclass(type(module[name]), GENERATOR_TYPES)):
             yield Holding(name, module[name], module, name, is_global=True)
             yield from _of_module(name, module[name], code)
 
@@ -206,6 +216,14 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def _has_generator(module_name: str | None) -> bool:
+    """Whether one of that module's variables is a generator. A dataset must resume alike once it is installed."""
+    module = sys.modules.get(module_name or "")
+    if module is None or str(module_name).partition(".")[0] in _CLASSES_WITHOUT_STATE:
+        return False
+    return any(issubclass(kind, GENERATOR_TYPES) for kind in set(map(type, list(vars(module).values()))))
+
+
 def _is_users(code: types.CodeType) -> bool:
-    """An installed library's globals are its own affair, and there is no end to them."""
+    """An installed library's other globals are its own affair, and there is no end to them."""
     return not code.co_filename.startswith(_NOT_THE_USERS)

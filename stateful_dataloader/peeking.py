@@ -8,6 +8,7 @@ resumes from this one's checkpoint and is iterated once, through its class's own
 from __future__ import annotations
 
 import copy
+import functools
 import io
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -30,6 +31,10 @@ _UNREPEATABLE = (
 _MADE = (
     "peek() has changed the dataset: its first use made {0} in a class, a module or a closure, which a copy shares. "
     "Make that in __init__, or pass seed= to the loader."
+)
+_KEEPS_THINGS = (
+    "peek() may not give the loop's next batch: the iterator of {0} keeps something from one batch to the next, such "
+    "as a count or a batch that it has read ahead, and a running iterator cannot be copied. Keep that on the loader."
 )
 _UNCOPYABLE = (
     "peek() needs a copy of a dataset or sampler with state here, but copy.deepcopy raised {0!r}. "
@@ -56,6 +61,9 @@ class Peeking(NamedTuple):
     after_batch: int | None  # of those that this has passed on
 
 
+Read = Callable[[Peeking, Twin], Any]  # gets a batch from the copy
+
+
 def peek(loader: Peeking) -> Any:
     controller = loader.controller
     running = None if loader.changes_batches else controller.running_epoch()
@@ -70,9 +78,11 @@ def peek(loader: Peeking) -> Any:
             raise StateError(_UNCOPYABLE.format(failure)) from failure
         if not must_copy:
             _copy_objects(loader, copies)
-        batch = _from_twin(loader, copies)
+        batch = _from_twin(loader, copies, _first_batch)
+    if loader.changes_batches and loader.after_batch is None and _iterator_keeps_things(loader):
+        controller.warn(_KEEPS_THINGS.format(type(loader.loader).__name__))
     role = _role_without_state(loader)
-    if role and fingerprint(batch) != unless_it_raises(None, _fingerprint_again, loader):
+    if role and fingerprint(batch) != unless_it_raises(None, _fingerprint_of, loader, _first_batch):
         controller.warn(_UNREPEATABLE.format(role))
     controller.objects.poll()
     if loader.settings.seed is None and (made := controller.objects.names() - names):
@@ -93,10 +103,31 @@ def _refusal(name: str) -> Iterator[Any]:
     yield
 
 
-def _fingerprint_again(loader: Peeking) -> int:
+def _fingerprint_of(loader: Peeking, read: Read) -> int:
     with throwaway({}) as copies:
         _copy_objects(loader, copies)
-        return fingerprint(_from_twin(loader, copies))
+        return fingerprint(_from_twin(loader, copies, read))
+
+
+def _iterator_keeps_things(loader: Peeking) -> bool:
+    """Whether a copy's second batch is another if a new iterator gives it, as one has to for `peek()`."""
+    running = loader.controller.running_epoch()
+    if running is None or not running.given:
+        return False
+    try:
+        found = {_fingerprint_of(loader, functools.partial(_second_batch, anew=anew)) for anew in (False, True)}
+    except Exception:  # The epoch has no second batch, or its loop will meet this error too.
+        return False
+    return len(found) > 1
+
+
+def _second_batch(loader: Peeking, twin: Twin, anew: bool) -> Any:
+    batches = iter(twin.batches)
+    next(batches)
+    if anew:
+        twin.controller.load(twin.settings, twin.controller.checkpoint(twin.settings))
+        batches = iter(twin.batches)
+    return next(batches)
 
 
 def _copy_objects(loader: Peeking, copies: dict[int, Any], with_handles: bool = True) -> Exception | None:
@@ -128,20 +159,24 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
     return None
 
 
-def _from_twin(loader: Peeking, copies: dict[int, Any]) -> Any:
+def _from_twin(loader: Peeking, copies: dict[int, Any], read: Read) -> Any:
     controller = loader.controller
     # A generator in a closure, a class or a module is not copied, and one that cannot be copied may have an epoch.
     with controller.rng.kept(), GlobalGenerators().kept(), controller.objects.epochs.kept():
         twin = loader.make_twin(copies)
         try:
             controller.copy_next_place(loader.settings, twin.controller, twin.settings, loader.after_batch)
-            for _ in range(1 + twin.controller.resumes_in_mid_epoch):  # The rest of that epoch may be empty.
-                if controller.is_in_own_loop and twin.controller.begins_unnamed_epoch:
-                    twin.controller.set_epoch(twin.controller.epoch)
-                for batch in twin.batches:
-                    return batch
+            return read(loader, twin)
         finally:
             twin.controller.close(kills=False)
+
+
+def _first_batch(loader: Peeking, twin: Twin) -> Any:
+    for _ in range(1 + twin.controller.resumes_in_mid_epoch):  # The rest of that epoch may be empty.
+        if loader.controller.is_in_own_loop and twin.controller.begins_unnamed_epoch:
+            twin.controller.set_epoch(twin.controller.epoch)
+        for batch in twin.batches:
+            return batch
     raise ValueError("there is no batch to peek at: the next epoch is empty. Check the dataset and drop_last")
 
 

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import enum
 import itertools
-import random
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from .holdings import Holding, base_of, has_holdings, holdings_of, is_container, is_inert
+from .holdings import GENERATOR_TYPES, Holding, base_of, has_holdings, holdings_of, is_container, is_inert
 from .probing import by_class, unless_it_raises
 
 MAX_DEPTH = 24
@@ -23,14 +21,6 @@ _FEW_ITEMS = 16  # A container of no more is read whole, whatever it holds.
 _SCANNED_ITEMS = 256  # of a longer one, for their types
 _TRIAL_OBJECTS = 64  # that are looked at inside one of its items
 
-GENERATOR_TYPES = (
-    random.Random,
-    np.random.Generator,
-    np.random.BitGenerator,
-    np.random.RandomState,
-    np.random.SeedSequence,
-    torch.Generator,
-)
 _NOT_ENTERED = (*GENERATOR_TYPES, torch.optim.Optimizer)
 _NOTHING: list[Holding] = []
 

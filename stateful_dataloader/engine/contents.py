@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import types
+from collections.abc import Iterator
 from operator import is_not
 from typing import Any
 
@@ -25,13 +26,13 @@ class Contents:
     """What an object and the things inside it hold: attributes, items and the numbers in arrays."""
 
     def __init__(self, roots: Any, for_workers: bool = False) -> None:
-        """`for_workers` it also sees globals, but not epochs, which they are told."""
+        """It also sees which objects their code's globals name. `for_workers` it sees no epoch, which they are told."""
         near = [found for found in Walk(roots).found[:MAX_WATCHED] if not found.is_global]
         near = [found for found in near if not (found.parent and _length(found.parent.value) > MAX_ITEMS)]
         self._shape = Watch(found.holding for found in near)
         self._owners = [found.value for found in near if not isinstance(found.value, type)]
         self._for_workers = for_workers
-        code = [found.value for found in near if for_workers and isinstance(found.value, type | types.FunctionType)]
+        code = [found.value for found in near if isinstance(found.value, type | types.FunctionType)]
         self._globals = Watch(each for owner in code for each in holdings.holdings_of(owner) if each.is_global)
         self._longest = math.inf
         self._held: list[Any] = []
@@ -50,6 +51,10 @@ class Contents:
             return True
         held, numbers = self._read()
         return len(held) != len(self._held) or any(map(is_not, held, self._held)) or numbers != self._numbers
+
+    def has_iterator(self) -> bool:
+        """Reading may move one, and that does not show. Only after `note`."""
+        return any(issubclass(kind, Iterator) for kind in set(map(type, self._owners + self._held)))
 
     def _read(self) -> tuple[list[Any], list[object]]:
         held: list[Any] = []

@@ -542,6 +542,7 @@ class Controller:
         """Its iterator is gone. A loop that a save would describe keeps the state, though it is left with `break`."""
         if not epoch.is_followed and epoch is self.current:
             self._follow(epoch)
+        epoch.is_over |= epoch is self._current and self._is_left_by_zip()
         epoch.drop()
 
     def note_zip_end(self, ticket: Ticket) -> None:
@@ -653,7 +654,7 @@ class Controller:
             epoch.begin_aside(starter.start_aside(state.config))
         return epoch
 
-    # A resumed pass that `zip` has left:
+    # A pass that `zip` has left:
 
     def _is_left_by_zip(self) -> bool:
         """It has not been asked for a batch since, as it would be under `strict=True`."""
@@ -756,7 +757,7 @@ class Controller:
         if self._variant and previous.has_taken_back:
             rng.set_apart(self._variant)
         is_first = previous.status.state.is_before_first_epoch
-        rng.begin_epoch(is_first or is_first_again)
+        rng.begin_epoch(is_first or is_first_again, is_nested=previous.is_open)
         return EpochStarter(self._assembly(settings, rng, not is_first), self.objects, entry.rng, self._variant)
 
     def _draw_ahead(self, settings: Settings) -> None:

@@ -21,6 +21,7 @@ import sys
 import threading
 import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -59,11 +60,27 @@ def copy_of(dataset: T, shared: Iterable[object] = (), made: dict[int, Any] | No
     """`made` has the copies that exist already, by the ids of their originals. The new ones are added to it."""
     memory = FixedMemory()
     kept = {id(part): part for part in shared} | (made or {})
-    parts = _parts_that(lambda part: id(part) in kept or memory.holds(part), dataset)
-    stand_ins = ((part, memory.stand_in_for(part)) for part in parts)
+    parts = list(_parts_that(lambda part: id(part) in kept or _has_numbers(part) or memory.holds(part), dataset))
+    stand_ins = ((part, memory.stand_in_for(part)) for part in parts if memory.holds(part))
     memo = {} if made is None else made
     memo.update({id(part): stand_in for part, stand_in in stand_ins if stand_in is not None} | kept)
+    memo.update(_copies_of_views([part for part in parts if _has_numbers(part) and id(part) not in memo], memo))
     return copy.deepcopy(dataset, memo)
+
+
+def _has_numbers(value: Any) -> bool:
+    return type(value) is np.ndarray and not value.dtype.hasobject
+
+
+def _copies_of_views(arrays: list[Any], memo: dict[int, Any]) -> Iterator[tuple[int, Any]]:
+    """Arrays that share memory share it in the copy too, as tensors do. `deepcopy` alone would part them."""
+    bases = Counter(id(_base_of(array)) for array in arrays)
+    for array in arrays:
+        base = _base_of(array)
+        if array is not base and bases[id(base)] > 1 and base.flags.owndata and base.flags.forc and array.size:
+            numbers = copy.deepcopy(base, memo).ravel(order="K")
+            offset = array.ctypes.data - base.ctypes.data
+            yield id(array), np.ndarray(array.shape, array.dtype, numbers, offset, array.strides)
 
 
 def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None) -> T:

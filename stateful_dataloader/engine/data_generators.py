@@ -47,9 +47,9 @@ from ..checkpoint.generators import (
     is_freshly_seeded,
 )
 from ..checkpoint.records import DataRng, EpochState
-from ..errors import logger
+from ..errors import logger, warn_of_resume
 from .program_side import ProgramSide, alive, clock
-from .seeding import HABIT, Seeding
+from .seeding import HABIT, Guess, Seeding
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -59,6 +59,16 @@ _DRAWN_SINCE_LOAD = (
     "This state was saved before the loader's first batch, or just after seeding, and the program or another loader "
     "has drawn random numbers since the load. If the saved run drew there too, the batches now differ from its own. "
     "Save after a batch, and before you seed."
+)
+_TAKEN_FOR_START_UP = (
+    "This resume was not exact. Its state is from the end of the first epoch, where the run's first seed is taken for "
+    "the script's start-up, and the program has since seeded an epoch with it. Give each epoch a number of its own, "
+    "or pass seed= to the loader."
+)
+_NO_HABIT = (
+    "This resume may not have been exact. The program seeds before some epochs or steps and not others, or with one "
+    "number again and again, so the loader cannot tell where the saved run would have. Do the start-up's seeding "
+    "before the load, put any that is not meant for the data inside torch.random.fork_rng(), or pass seed=."
 )
 
 _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()  # in mid-epoch, by id
@@ -74,7 +84,10 @@ class DataGenerators:
         self.is_steady = False  # Until the program seeds, a step changes nothing here but `own`.
         self.ran_at = 0  # by `clock`
         self._taking = GLOBAL_NAMES  # They follow the program's until the batch is made, or the data draws from them.
-        self._seeded = _NONE  # by the program, since the last batch
+        self._seeded: States = {}  # by the program since the last batch, as it left them
+        self._guess = Guess()  # since the last load
+        self._doubts: dict[str, str] = {}  # what to say of each generator that this guess has proved wrong for
+        self._used = _NONE  # by the data, since the last load
         self._came_from: States = {}  # where those that it has moved since then stood
         self._at_load: States | None = None  # the program's, until the first batch after a load
         self._uses_stand_ins = False  # until the first batch after a load
@@ -153,6 +166,8 @@ class DataGenerators:
         if len(self.notes.drawn) < 3 and (first := differing(after, before).difference(self.notes.drawn)):
             self.notes = self.notes._replace(drawn=_joined(self.notes.drawn, first))
             self._taking -= first
+            self._used |= first
+            self.is_steady &= not self._doubts
             self._move_programs(first)
             for name in first:
                 self.program.move_stand_in(name, functools.partial(elsewhere, name))
@@ -230,7 +245,7 @@ class DataGenerators:
             seeded |= self._heed_stand_ins(now, seeded, self._at_load, is_new_epoch)
         self.own, self.notes = self._taken_over(self._as_in_saved_run(now), seeded)
         self._taking |= seeded
-        self._seeded |= seeded
+        self._seeded = self._seeded | {name: now[name] for name in seeded}
         if changed:
             self._came_from = {name: program.left.get(name, b"") for name in changed} | self._came_from
         if not (is_new_epoch or self._taking or self._at_load):
@@ -283,29 +298,33 @@ class DataGenerators:
         now = self.program.generators.read()
         self.program.write({name: elsewhere(name, now[name], salt) for name in names})
 
-    def _use_up_seeding(self) -> None:
+    def _use_up_seeding(self, is_new_epoch: bool = False) -> None:
         """Seeding that has not counted since a load. If it stayed, the same call an epoch later would not show."""
         if self._at_load is None:
             return
         now = self.program.generators.read()
         notes = self.notes
-        names = self._seeding(now).of_start_up(differing(now, self.own) - self._seeded)
+        seeding = self._seeding(now)
+        names = seeding.of_start_up(differing(now, self.own).difference(self._seeded))
+        self._guess = seeding.guess(frozenset(self._seeded), names, is_new_epoch)
         salt = derive_seed(*checksums_of(self.own).values())  # No earlier job has gone to the same place.
         self._move_programs(names, salt)
         if notes.epoch_seed is not None:  # The saved run's did count.
-            self._seeded |= self._taking.intersection(notes.pending)
+            self._seeded = self._seeded | {name: now[name] for name in self._taking.intersection(notes.pending)}
         self.program.seed = torch.initial_seed()
         self.notes = notes._replace(pending=())
         self._at_load = None
 
     # What the loader tells it:
 
-    def begin_epoch(self, is_first: bool) -> None:
-        """After `heed`, and before the epoch's first draw."""
+    def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
+        """After `heed`, and before the epoch's first draw. It `is_nested` if the last one may yet go on."""
         # One that the program has not moved stands where the loader left it, as it will after any restore.
         left = self._as_in_saved_run(self.program.left)
-        found = {name: left[name] for name in self._seeded.union(self._came_from, self.notes.pending)}
-        self._use_up_seeding()
+        found = {name: left[name] for name in _joined(self._seeded, self._came_from, self.notes.pending)}
+        if not is_nested:
+            self._test_guess(is_new_epoch=True)
+        self._use_up_seeding(is_new_epoch=True)
         self.notes = self.notes._replace(
             epoch_seed=self.notes.seed,
             first_found=self.notes.first_found or (checksums_of(self.own) if is_first else {}),
@@ -313,8 +332,8 @@ class DataGenerators:
             came_from=checksums_of(self._came_from),
             before_epoch=None if is_first else _joined(self._seeded),
         )
-        self._seeded = self._contested = _NONE
-        self._came_from = {}
+        self._contested = _NONE
+        self._seeded, self._came_from = {}, {}
         if not is_first:  # A resumed run may not have started the loaders that ran in earlier epochs.
             self.program.since = next(clock)
 
@@ -331,8 +350,10 @@ class DataGenerators:
 
     def end_step(self, batches_before: int, state: EpochState) -> None:
         """A batch of an epoch has been made, which leads to `state`."""
-        if self._doubted:
-            self._log_doubt(state)
+        if batches_before:
+            self._test_guess(is_new_epoch=False)
+        if self._doubted or self._doubts:
+            self._report_doubts(state)
         self._use_up_seeding()
         self._part_from_other_loaders()
         notes = self.notes
@@ -344,19 +365,35 @@ class DataGenerators:
             self.notes = notes._replace(streaks=streaks)
         elif not batches_before and notes.before_epoch is not None:
             self.notes = notes._replace(before_epoch=_joined(notes.before_epoch, self._seeded))
-        self._taking = self._seeded = _NONE
-        self._came_from = {}
+        self._taking = _NONE
+        self._seeded, self._came_from = {}, {}
         self._to_share = ()
         self._uses_stand_ins = False
         self.is_steady = not any(self.notes.streaks.values())
 
-    def _log_doubt(self, state: EpochState) -> None:
-        """No state can tell what its run went on to draw, so this may be harmless and is no `ResumeWarning`."""
+    def _test_guess(self, is_new_epoch: bool) -> None:
+        guess = self._guess
+        for name in guess.refuted_by(self._seeded, is_new_epoch):
+            is_certain = is_new_epoch and name in guess.ignored
+            self._doubts = self._doubts | {name: _TAKEN_FOR_START_UP if is_certain else _NO_HABIT}
+        if guess.counted and is_new_epoch == guess.is_for_epochs:
+            self._guess = guess._replace(counted=_NONE)
+
+    def _report_doubts(self, state: EpochState) -> None:
+        """Once the data has used the generator. What may be harmless is logged, and is no `ResumeWarning`."""
         uses_torch = state.config.num_workers or (state.sampler and state.sampler.generator)
-        used = {*self.notes.drawn, "torch"} if uses_torch else self.notes.drawn
-        if self._doubted.intersection(used, self.program.standing_in()) and not self.program.is_copy:
-            logger.warning(_DRAWN_SINCE_LOAD)
+        used = self._used.union(self.notes.drawn, ["torch"] if uses_torch else [])
+        messages = [self._doubts[name] for name in sorted(used.intersection(self._doubts))]
+        if self._doubted.intersection(used, self.program.standing_in()):
+            messages.append(_DRAWN_SINCE_LOAD)
         self._doubted = _NONE
+        if not messages or self.program.is_copy:
+            return
+        self._guess, self._doubts = Guess(), {}
+        if _TAKEN_FOR_START_UP in messages:
+            warn_of_resume(_TAKEN_FOR_START_UP)
+        else:
+            logger.warning(messages[0])
 
     def _part_from_other_loaders(self) -> None:
         """Sets apart each generator that is yet to be drawn from, if a loader in mid-epoch has the same numbers."""
@@ -383,7 +420,7 @@ class DataGenerators:
         if self._seeded:  # after the last batch, as in a loop that takes its batches from `cycle()`
             streaks = {name: self.notes.streaks.get(name, 0) for name in _joined(self.notes.streaks, self._seeded)}
             self.notes = self.notes._replace(streaks=streaks)
-        self._taking = self._seeded = _NONE
+        self._taking, self._seeded = _NONE, {}
         self._uses_stand_ins = False
         self.leave_epoch()
 
@@ -419,8 +456,9 @@ class DataGenerators:
         self.notes = notes or DataRng()
         pending = self.own.keys() & self.notes.pending
         self._taking = frozenset(pending - self.notes.seeded.keys())
-        self._seeded = self._contested = self._doubted = _NONE
-        self._came_from = {}
+        self._contested = self._doubted = self._used = _NONE
+        self._seeded, self._came_from = {}, {}
+        self._guess, self._doubts = Guess(), {}
         self._to_share = _joined(self.notes.shared, self.notes.drawn)
         self._at_load = None
         self._uses_stand_ins = bool(pending)

@@ -16,9 +16,10 @@ from .. import torch_private
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import GLOBAL_NAMES, States
 from ..checkpoint.records import EpochState
-from ..errors import logger
+from ..errors import logger, warn_of_resume
 from ..protocols import is_stateful
 from .assembly import Assembly
+from .contents import MAX_ITEMS, Contents
 from .following import Pass
 from .history import History
 from .lifecycle import EpochStatus, Phase, Ticket
@@ -28,6 +29,11 @@ from .stats import Meter
 from .trainer_changes import TrainerChanges
 from .user_objects import UserObjects
 from .worker_group import WorkerGroup
+
+_PEEKED_TOO_EARLY = (
+    "peek() has changed the data: it made this batch early, and the dataset has been changed since. Reading moves "
+    "the dataset or its sampler, so the batch cannot be made again and lacks that change. Call peek() after making it."
+)
 
 
 class IfEmpty(enum.Enum):
@@ -51,6 +57,7 @@ class _Held(NamedTuple):
     outcome: Delivery | Setback | None
     before: States
     after: States
+    can_be_remade: bool  # Making it has changed nothing but the generators.
 
 
 class Epoch(Iterator[Any]):
@@ -82,12 +89,13 @@ class Epoch(Iterator[Any]):
         self.number = self.body = self.given = 0
         self.is_followed = True
         self.is_dropped = self.is_named = self.is_aside = self.is_overtaken = self.has_taken_back = False
-        self.is_over = False  # The body of `epochs()` that opened it has ended.
+        self.is_over = False  # The body of `epochs()` that opened it has ended, or the `zip` that read it.
         self.may_be_undone = False  # so that it must keep `as_left`
         self.as_left: Shared | None = None
 
         self.is_ahead = False  # The scheduler has left the committed state, though no fetch was cut short.
         self._held: _Held | None = None  # the batch that `peek()` made early
+        self._contents: Contents | None = None  # of a dataset without workers, as that batch left it
         self._positions: dict[str, Frozen | None] | None = None  # of the objects, as another pass began to use them
         self._spoilt_role: str | None = None
         self._last_indices: Any = None
@@ -176,7 +184,7 @@ class Epoch(Iterator[Any]):
                 with self._lock:
                     self.status = status._replace(state=self.present_state(status))
                     self.is_ahead = True
-                self._held = _Held(scheduler.next(), before, self.rng.read())
+                self._held = self._make_early(scheduler, before)
         held = self._held
         if held is None or not self._still_holds(held, before):
             return None
@@ -391,8 +399,26 @@ class Epoch(Iterator[Any]):
 
     # After a peek:
 
+    def _make_early(self, scheduler: Scheduler, before: States) -> _Held:
+        if scheduler.config.num_workers:  # They see no change to the dataset.
+            return _Held(scheduler.next(), before, self.rng.read(), can_be_remade=False)
+        if self._contents is None or self._contents.is_outdated():
+            self._contents = Contents(self._objects.dataset.search.roots)
+        contents = self._contents
+        contents.note(longest=MAX_ITEMS)
+        outcome = scheduler.next()
+        is_seekable = self._batching is not None and self._batching.seekable is not None
+        can_be_remade = is_seekable and not (contents.has_changed() or contents.has_iterator())
+        contents.note(longest=MAX_ITEMS)
+        return _Held(outcome, before, self.rng.read(), can_be_remade)
+
     def _still_holds(self, held: _Held, now: States) -> bool:
-        """The program may have seeded, or drawn from a held generator, since."""
+        """The program may have seeded, drawn from a held generator, or changed the dataset since."""
+        if self._contents is not None and self._contents.has_changed():
+            if held.can_be_remade:
+                return False
+            self._contents.note(longest=MAX_ITEMS)
+            warn_of_resume(_PEEKED_TOO_EARLY)
         return all(now.get(name) == state for name, state in held.before.items() if held.after.get(name) != state)
 
     def _go_on_from(self, held: _Held) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ..holdings import is_container, own_attributes
+from ..holdings import GENERATOR_TYPES, is_container, own_attributes
 from ..probing import by_class, unless_it_raises
 from ..protocols import has_epoch, has_position, is_stateful, keeps_its_parts
-from ..walk import GENERATOR_TYPES, MAX_ITEMS, Found, Walk
+from ..walk import MAX_ITEMS, Found, Walk
 
 Test = Callable[[object], bool]
 

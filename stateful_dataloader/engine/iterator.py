@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import gc
-import inspect
 import itertools
-import operator
 import os
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from ..errors import StateError
+from .consumers import Age, members_of_zip, read_with
 from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import Ticket
 from .settings import Settings
 
-_WRAPPERS = 8  # objects between a `zip` or an `itertools.cycle` and this iterator
-_ATTRIBUTES = 16
-_CONTAINERS: tuple[Any, ...] = (), {}, {}.values(), {}.items()
-_OVER_CONTAINERS = tuple(type(iter(each)) for each in _CONTAINERS)
+_UNREAD: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()  # of all loaders, by id
 _CYCLED = (
     "cannot resume exactly: itertools.cycle(loader) would repeat the rest of the interrupted epoch for ever, and never "
     "the batches before it. Use loader.cycle(), which also shuffles each epoch anew"
@@ -63,8 +57,7 @@ class LoaderIterator(Iterator[Any]):
                     return batch
                 controller.end(epoch)
                 if not epoch.gave_way:
-                    if epoch.first_status.state.batches:
-                        self._end_resumed(epoch)
+                    self._end(epoch)
                     raise StopIteration
                 self._epoch = None
         finally:
@@ -87,10 +80,11 @@ class LoaderIterator(Iterator[Any]):
         self._epoch = None
         self._loads = self._controller.loads
         self._ticket, self._opened = self._controller.open(settings)
+        self._age = Age.now()
+        self._zipped: list[weakref.ref[LoaderIterator]] = []  # the members of the `zip` that reads this one
+        _UNREAD[id(self)] = self
         if self._opened is not None:
             self._own(self._opened)
-        else:
-            self._collections = _count_collections()
 
     def _go_on_from_load(self) -> None:
         has_begun = self._epoch is not None and self._epoch.given
@@ -102,61 +96,37 @@ class LoaderIterator(Iterator[Any]):
         self._open(self._settings)
 
     def _claim(self) -> Epoch:
-        if self._opened is None and self._controller.resumes_in_mid_epoch:
-            # Looking among all objects takes 20 ms or more, so this looks among those younger than the iterator.
-            is_young = _count_collections() == self._collections
-            if self._read_with(itertools.cycle, generation=0 if is_young else None):
-                raise StateError(_CYCLED)
+        is_resuming = self._opened is None and self._controller.resumes_in_mid_epoch
+        if is_resuming and read_with(itertools.cycle, self, self._age):
+            raise StateError(_CYCLED)
+        if _UNREAD.pop(id(self), None) is not None and _UNREAD:  # A `zip` opens all of its members before it reads any.
+            members = [each for each in members_of_zip(self, self._age) if type(each) is LoaderIterator]
+            for each in members:
+                each._zipped = list(map(weakref.ref, members))
+                _UNREAD.pop(id(each), None)
         epoch = self._controller.claim(self._ticket, self._settings, self._opened)
         if epoch is not self._opened:
             self._own(epoch)
         self._epoch = epoch
         return epoch
 
-    def _end_resumed(self, epoch: Epoch) -> None:
-        """The rest of an interrupted epoch has ended."""
-        if self._read_with(itertools.cycle):  # A cycle over a generator is older than this, so `_claim` has missed it.
-            raise StateError(_CYCLED)
-        # `zip` now leaves its other iterators. If they have given one batch or none, they must not pass for looks.
-        for other in self._read_with(zip) if epoch.given <= 1 else ():
+    def _end(self, epoch: Epoch) -> None:
+        """A `zip` now leaves its other iterators. Their epochs are over, and were no looks."""
+        others: list[Any] = [member() for member in self._zipped]
+        if epoch.first_status.state.batches:  # It was resumed.
+            if read_with(itertools.cycle, self):  # A cycle over a generator is older than this, so `_claim` missed it.
+                raise StateError(_CYCLED)
+            if epoch.given <= 1:  # Those behind a wrapper, such as a progress bar, could pass for looks too.
+                others += read_with(zip, self)
+        for other in others:
             if type(other) is LoaderIterator and other._controller is not self._controller:
                 other._controller.note_zip_end(other._ticket)
-
-    def _read_with(self, kind: type, generation: int | None = None) -> list[Any]:
-        """Asks the garbage collector for an object of this `kind` that reads this iterator. Returns all it reads."""
-        objects = gc.get_objects(generation)
-        is_of_kind = map(operator.is_, map(type, objects), itertools.repeat(kind))  # faster than a loop
-        readers = list(itertools.compress(objects, is_of_kind))
-        del objects
-        for reader in readers:
-            found: list[Any] = []
-            holders = [reader]
-            for _ in range(_WRAPPERS):
-                holders = [part for part in gc.get_referents(*holders) if _may_wrap(part)]
-                found += holders
-            # A generator that is running does not show what it holds.
-            if any(part is self or (inspect.isgenerator(part) and part.gi_running) for part in found):
-                return found
-        return []
 
     def _own(self, epoch: Epoch) -> None:
         if self._on_drop:
             self._on_drop.detach()
         self._on_drop = weakref.finalize(self, _drop, self._controller, epoch, os.getpid())
         self._on_drop.atexit = False
-
-
-def _may_wrap(part: Any) -> bool:
-    """A dict may be a wrapper's attributes, and a tuple the iterators of a `zip`."""
-    if type(part) in _OVER_CONTAINERS:  # That cycle goes over iterators or their names, and not over batches.
-        return False
-    return issubclass(type(part), Iterator | types.FrameType) or (
-        type(part) in (dict, tuple) and len(part) < _ATTRIBUTES
-    )
-
-
-def _count_collections() -> int:
-    return sum(generation["collections"] for generation in gc.get_stats())
 
 
 def _drop(controller: Controller, epoch: Epoch, pid: int) -> None:

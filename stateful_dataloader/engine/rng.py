@@ -163,11 +163,11 @@ class MainRng:
         self._before_naming = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
         self._named_epoch = epoch if self._before_naming else 0
 
-    def begin_epoch(self, is_first: bool) -> None:
+    def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
         self.private.expect(None)
         self.private.go_on()
         if self.data is not None:
-            self.data.begin_epoch(is_first)
+            self.data.begin_epoch(is_first, is_nested)
 
     def resume_epoch(self) -> None:
         """Before a loaded epoch goes on."""

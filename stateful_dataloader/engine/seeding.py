@@ -9,7 +9,8 @@ In a running loader, a generator that has changed counts as seeded if any of the
 | stands where the last epoch found it | `random.seed(0); random.random()` each epoch |
 
 Between a load and its first batch, seeding is mostly the script's start-up, and must not steer the data. There it also
-has to fit the saved run's habit, which `DataRng` records.
+has to fit the saved run's habit, which `DataRng` records. That is a `Guess`, so the rest of the job is watched for
+anything that shows it to be wrong.
 """
 
 from __future__ import annotations
@@ -25,6 +26,28 @@ from ..checkpoint.records import DataRng
 from .program_side import ProgramSide
 
 HABIT = 2  # steps in a row that were seeded
+
+
+class Guess(NamedTuple):
+    """What was made of the seeding between a load and its first batch, for later epochs and steps to test."""
+
+    is_for_epochs: bool = False  # That batch began an epoch.
+    counted: Names = frozenset()  # as a habit, which the next epoch or step must show again
+    ignored: States = {}  # noqa: RUF012 - as the start-up, which no later one may repeat
+    is_new_seed: bool = False  # torch's was ignored though the run had never had its number, so no step may seed
+    # Seeding with the last number again changes nothing, and so cannot be seen. The resumed job may see it where the
+    # saved one would not have, which matters only to a loader that was set apart from one beside it.
+    last_seed: int | None = None
+
+    def refuted_by(self, seeded: States, is_new_epoch: bool) -> Names:
+        """`seeded` are those that the program has seeded before this epoch or step, as it left them."""
+        names: set[str] = set()
+        if is_new_epoch == self.is_for_epochs:
+            names.update(self.counted.difference(seeded))
+            names.update(name for name, state in seeded.items() if state == self.ignored.get(name))
+        if "torch" in seeded and not is_new_epoch:
+            names.update(["torch"] if self.is_new_seed or initial_seed_of(seeded["torch"]) == self.last_seed else [])
+        return frozenset(names)
 
 
 class Seeding(NamedTuple):
@@ -54,6 +77,22 @@ class Seeding(NamedTuple):
             names &= differing(self.now, self.at_load or {}).union(notes.before_epoch or (), notes.streaks)
         habits = GLOBAL_NAMES if notes.before_epoch is None else notes.before_epoch
         return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_found(name))]
+
+    def guess(self, counted: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
+        """As the first batch after a load is made."""
+        notes, at_load = self.notes, self.at_load
+        assert at_load is not None
+        counted = counted.difference(notes.pending)
+        states = {name: self.now[name] for name in ignored}
+        guess = Guess(is_new_epoch, last_seed=notes.last_seed if notes.order and "torch" in notes.streaks else None)
+        if not is_new_epoch:
+            habits = frozenset(name for name in counted if notes.streaks.get(name) == HABIT)
+            since_load = {name: states[name] for name in differing(states, at_load)}
+            is_new_seed = "torch" in since_load and self._has_new_seed(at_load)
+            return guess._replace(counted=habits, ignored=since_load, is_new_seed=is_new_seed)
+        if notes.before_epoch is None and not notes.streaks:
+            return guess._replace(counted=counted, ignored=states)
+        return guess
 
     # What the saved run would have seeded here:
 

@@ -17,9 +17,10 @@ from ..checkpoint.equality import is_equal
 from ..checkpoint.frozen import Frozen, freeze
 from ..checkpoint.generators import WorkerGenerators, derive_seed, without_spawner, wrap_generator
 from ..errors import ResumeWarning
+from ..holdings import GENERATOR_TYPES
 from ..probing import attribute, unless_it_raises
 from ..protocols import EPOCH_ATTRIBUTES, computes_order, is_stateful, order_of
-from ..walk import GENERATOR_TYPES, Walk
+from ..walk import Walk
 
 MAX_UNSIZED = 1 << 24
 _MAX_WRAPPERS = 8

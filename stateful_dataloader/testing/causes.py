@@ -14,8 +14,9 @@ import torch
 from ..compat import ADAPTERS
 from ..engine.worker import UserState
 from ..errors import StateError
+from ..holdings import GENERATOR_TYPES
 from ..loader import StatefulDataLoader
-from ..walk import GENERATOR_TYPES, walk
+from ..walk import walk
 from .batches import Batch
 
 

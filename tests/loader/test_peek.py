@@ -133,7 +133,84 @@ def test_the_loop_gets_the_batch_that_was_peeked_at_though_the_dataset_has_chang
     batches = iter(loader := DataLoader(ReadsOn(4), None))
     next(batches), loader.peek()
     loader.dataset.step = 1
-    assert list(batches) == [1, 2, 3]
+    with pytest.warns(ResumeWarning, match="made this batch early"):
+        assert list(batches) == [1, 2, 3]
+
+
+class Scaled(data.Numbers):
+    scale = 1
+
+    def __getitem__(self, index):
+        return self.scale * index + random.random()
+
+
+@pytest.mark.parametrize("peeks_again", [False, True])
+def test_a_change_to_the_dataset_after_a_peek_reaches_the_next_batch(peeks_again):
+    def run(peeks):
+        seed_all(0)
+        loader, seen = DataLoader(Scaled(12), 2, shuffle=True), []
+        for batch in loader:
+            assert not (peeks and peeks_again and seen) or plain(batch) == expected  # noqa: F821
+            seen.append(plain(batch))
+            peeks and loader.peek()
+            loader.dataset.scale += 1
+            expected = peeks and peeks_again and plain(loader.peek())  # noqa: F841
+        return seen
+
+    assert run(True) == run(False)
+
+
+class ShufflesItsHalves:
+    def __init__(self):
+        self.order = np.arange(8)
+        self.halves = self.order[:4], self.order[:3:-1]
+
+    def __iter__(self):
+        for half in self.halves:
+            np.random.shuffle(half)
+        return iter(self.order.tolist())
+
+
+def test_a_copys_views_share_its_array():
+    seed_all(0)
+    loader = DataLoader(range(8), 8, sampler=ShufflesItsHalves())
+    for _ in range(2):
+        assert plain([loader.peek()]) == plain(loader) != [list(range(8))]
+
+
+class Counts(DataLoader):
+    def __iter__(self):
+        for step, batch in enumerate(super().__iter__()):
+            yield batch + 100 * step
+
+
+class ReadsAhead(DataLoader):
+    def __iter__(self):
+        for batch, _ in itertools.pairwise(super().__iter__()):
+            yield batch
+
+
+class CountsOnItself(DataLoader):
+    step = 0
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            self.step += 1
+            yield batch + 100 * self.step + random.random()
+
+
+@pytest.mark.parametrize("kind", [Counts, ReadsAhead])
+def test_a_subclasss_iterator_that_keeps_something_between_batches_is_warned_of(kind):
+    batches = iter(loader := kind(range(8)))
+    next(batches)
+    with pytest.warns(ResumeWarning, match=f"the iterator of {kind.__name__} keeps something"):
+        loader.peek()
+
+
+def test_one_that_keeps_it_on_the_loader_is_peeked_at_exactly():
+    batches = iter(loader := CountsOnItself(range(8), shuffle=True))
+    next(batches)
+    assert plain(loader.peek()) == plain(next(batches))
 
 
 class Lines(torch.utils.data.IterableDataset):

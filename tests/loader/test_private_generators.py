@@ -5,6 +5,9 @@ import multiprocessing
 import os
 import random
 import signal
+import site
+import sys
+import types
 import warnings
 
 import numpy as np
@@ -114,6 +117,14 @@ def in_another_module(generator):
     return lambda: data.SHARED.random()
 
 
+def in_an_installed_module(generator):
+    module = sys.modules["installed"] = types.ModuleType("installed")
+    module.RNG = random.Random(generator.random())
+    source = "class Noise:\n    def __call__(self):\n        return RNG.random()"
+    exec(compile(source, f"{site.getsitepackages()[0]}/installed.py", "exec"), vars(module))
+    return module.Noise()
+
+
 def in_a_cache(generator):
     get = functools.cache(lambda: random.Random(3))
     return lambda: get().random()
@@ -150,6 +161,7 @@ PLACES = {
     "module": lambda generator: torch.nn.ModuleDict({"step": Module(generator)})["step"],
     "class": in_a_class,
     "global": in_a_module,
+    "installed module": in_an_installed_module,
     "containers": deep_in_containers,
     "long list": among_many,
     "first use": lambda generator: Late(lambda: random.Random(3)),

@@ -1,5 +1,6 @@
 """Whole training scripts, written from ordinary habits. Each resumes exactly and quietly, and no read changes it."""
 
+import contextlib
 import itertools
 import random
 import warnings
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
@@ -244,7 +245,10 @@ def check(script, choose):
         run = whole
         for _ in range(2):
             saved = run.saves[choose(len(run.saves))]
-            assume(not is_the_inexact_boundary(script, saved))
+            if is_the_inexact_boundary(script, saved):
+                with contextlib.suppress(ResumeWarning):
+                    assert Run(script, saved).batches == whole.batches[saved["step"] :]
+                break
             run = Run(script, saved)
             assert run.batches == whole.batches[saved["step"] :], (saved["step"], saved["epoch"])
             if not run.saves:

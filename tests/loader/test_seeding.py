@@ -1,5 +1,6 @@
 """What a resumed script's seeding means, with several loaders, several restarts and several ranks."""
 
+import functools
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import DistributedSampler
 
-from stateful_dataloader import DataLoader
+from stateful_dataloader import DataLoader, ResumeWarning
 from tests import data
 from tests.loader.test_data_generators import noisy
 from tests.support import cut, epochs, global_states, plain, resumed, seed_all, take
@@ -307,3 +308,57 @@ def test_zipped_loaders_that_get_one_seed_before_each_epoch_and_are_saved_just_a
 
     states, batches = zip(*run(({}, {})), strict=True)
     assert tuple(each for _, each in run(states[2])) == batches[2:]
+
+
+def seeded_run(before_epoch, before_step=lambda step: None, state=None, after_load=lambda: None, shuffle=True):
+    """Yields each batch, and None at each epoch's end, with the state there."""
+    seed_all(42)
+    loader = DataLoader(range(16), 4, shuffle=shuffle)
+    if state is not None:
+        loader.load_state_dict(state)
+        after_load()
+    for epoch in loader.epochs(4):
+        before_epoch(epoch)
+        batches = iter(loader)
+        for step in range(loader.progress.batches, 4):
+            before_step(4 * epoch + step)
+            yield next(batches).tolist(), loader.state_dict()
+            torch.rand(1)
+        assert not list(batches)
+        yield None, loader.state_dict()
+
+
+def test_a_habit_that_was_taken_for_the_start_up_at_the_first_epochs_end_is_warned_of_an_epoch_later():
+    run = functools.partial(seeded_run, lambda epoch: seed_all(42))
+    batches, states = zip(*run(), strict=True)
+    with pytest.warns(ResumeWarning, match="end of the first epoch"):
+        assert [batch for batch, _ in run(state=states[4])] != list(batches[5:])
+    assert [batch for batch, _ in run(state=states[9])] == list(batches[10:])
+
+
+@pytest.mark.parametrize("saved", [4, 9])
+def test_a_new_start_up_seed_that_was_taken_for_a_habit_there_is_logged(saved, caplog):
+    run = functools.partial(seeded_run, lambda epoch: None, after_load=lambda: seed_all(7))
+    batches, states = zip(*run(), strict=True)
+    is_exact = [batch for batch, _ in run(state=states[saved])] == list(batches[saved + 1 :])
+    assert is_exact == (saved == 9) == (not caplog.text)
+
+
+def test_neither_is_if_the_data_draws_nothing():
+    batches, states = zip(*seeded_run(lambda epoch: seed_all(42), shuffle=False), strict=True)
+    rest = seeded_run(lambda epoch: seed_all(42), state=states[4], shuffle=False)
+    assert [batch for batch, _ in rest] == list(batches[5:])
+
+
+@pytest.mark.parametrize("number", [lambda step: 1234, lambda step: 1000 + step])
+def test_seeding_now_and_then_is_logged_if_a_resume_has_taken_it_for_the_start_up(number, caplog):
+    def before_step(step):
+        if step % 4 == 2:
+            torch.manual_seed(number(step))
+
+    batches, states = zip(*seeded_run(lambda epoch: None, before_step), strict=True)
+    for saved in range(8):
+        caplog.clear()
+        rest = [batch for batch, _ in seeded_run(lambda epoch: None, before_step, states[saved])]
+        assert rest == list(batches[saved + 1 :]) or "seeds before some" in caplog.text, saved
+        assert saved % 5 == 1 or "seeds before some" not in caplog.text, saved

@@ -1,5 +1,6 @@
 """Loaders that run side by side in `zip`, which drops the others as soon as one ends."""
 
+import gc
 import logging
 
 import pytest
@@ -146,3 +147,29 @@ def test_draws_between_such_a_load_and_the_first_batch_are_logged_if_they_could_
     with caplog.at_level(logging.WARNING):
         assert plain(loader) == expected
     assert ("has drawn random numbers since the load" in caplog.text) == bool(draws and is_random)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [data.Numbers, data.Stream, data.OnIterator])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("collected", [None, 0, 2])
+def test_the_longer_loaders_epoch_is_over_once_the_zip_has_ended(kind, order, workers, collected):
+    def epoch(loaders):
+        pairs = zip(*loaders, strict=False)
+        collected is None or gc.collect(collected)
+        return list(map(plain, pairs))
+
+    def build():
+        return [noisy(), noisy(28, kind, num_workers=workers)][::order]
+
+    loaders = build()
+    epoch(loaders)
+    again = [resumed(new, through_disk(old.state_dict())) for new, old in zip(build(), loaders, strict=True)]
+    assert epoch(again) == epoch(loaders)
+
+
+def test_a_zip_that_is_left_with_break_goes_on_where_it_was():
+    loaders = noisy(), noisy(28)
+    for _ in zip(*loaders, strict=False):
+        break
+    assert len(list(resumed(noisy(28), loaders[1].state_dict()))) == 13
