@@ -259,13 +259,13 @@ class StatefulDataLoader(DataLoader[T_co]):
     def peek(self) -> Any:
         """The next batch. Nothing changes, the program's generators included.
 
-        The loop gets it too, unless you meanwhile seed, or change a state that it depends on. In mid-epoch the
+        The loop gets it too, unless you meanwhile seed, or change the dataset. In mid-epoch the
         batch is made early, as a worker would make it. Between epochs, for a subclass with its own iterator, and where
         a sampler or a dataset without workers has state, this resumes a copy of the loader, with workers of its own.
 
         A stream that can be read only once cannot be peeked at. Nor, between epochs, can an object with state that
         cannot be copied; locks, and as a rule files from `open()`, are no obstacle. A subclass's `__iter__` begins
-        anew in the copy, so it lacks what the running one has counted or read ahead.
+        anew in the copy, so there is a warning if it counts or reads ahead.
         """
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import functools
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -84,9 +84,12 @@ def _collate(is_sent: bool, samples: Sequence[Any]) -> Any:
         return {key: _collate(is_sent, [sample[key] for sample in samples]) for key in samples[0]}
     if kind is tuple and (columns := _columns(samples)) is not None:
         return [_collate(is_sent, column) for column in columns]
-    if kind is int and len(set(map(type, samples))) == 1:
-        numbers = torch.frombuffer(array.array("q", samples), dtype=torch.int64)
-        return numbers if is_sent else numbers.clone()
+    if kind is int:
+        try:
+            numbers = torch.frombuffer(bytearray(struct.pack(f"{len(samples)}q", *samples)), dtype=torch.int64)
+            return numbers if is_sent else numbers.clone()
+        except (struct.error, TypeError):  # Some are no whole numbers, or too large.
+            pass
     return default_collate(samples)  # type: ignore[arg-type]
 
 
