@@ -17,6 +17,7 @@ from . import loops, peeking, torch_private
 from .arguments import OwnArguments, check_before_iterating, check_together, show_arguments
 from .checkpoint.codec import decode, encode
 from .checkpoint.envelope import unseal
+from .checkpoint.migrate import NOT_CHECKED
 from .checkpoint.records import Saved
 from .checkpoint.shard_changes import with_present_shards
 from .checkpoint.unloadable import UnloadableCheck
@@ -31,7 +32,7 @@ from .engine.progress import Progress
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod, samplers_in
 from .engine.signature import destination_of
 from .engine.stats import Stats
-from .errors import ResumeWarning, StateError, log_changes
+from .errors import ResumeWarning, StateError, log_changes, logger
 from .integers import check_integer
 from .protocols import as_stream, follows_loader
 from .sampler import PermutationSampler
@@ -233,12 +234,14 @@ class StatefulDataLoader(DataLoader[T_co]):
         saved, changes = with_present_shards(saved, destination)
         checkpoint = validate(saved, destination)
         changes += changes_in_stream(checkpoint.state, destination)
-        if changes:  # The batches that were delivered cannot be expected again.
-            checkpoint = checkpoint._replace(state=checkpoint.state._replace(witnesses=()))
+        if changes:
+            checkpoint = checkpoint.unwitnessed()
         if warning := describe_moved_state(checkpoint, controller.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
         controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas, origin=state_dict)
         log_changes(changes)
+        if saved.was_migrated:
+            logger.warning(NOT_CHECKED)
 
     def epochs(self, n: int) -> Iterator[int]:
         """The epochs below `n` that are left, with `set_epoch` called for each: `for epoch in loader.epochs(10):`.

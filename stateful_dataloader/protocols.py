@@ -259,7 +259,7 @@ class Sharding(NamedTuple):
     shuffle: bool
     seed: int
     buffer_size: int
-    names: int = 0  # the checksum without the shards' common root, unless the state is older than that
+    names: int = 0  # the checksum without the shards' common root, or 0 if that is not known
 
 
 class Reshardable(Protocol):

@@ -1,4 +1,4 @@
-"""What the fingerprints of every format share. Saved states depend on these numbers, so they never change.
+"""The checksums that fingerprints are made of. Saved states depend on these numbers, so they never change.
 
 A replay that goes wrong gives other samples, not one other byte, so large buffers are only sampled.
 """
@@ -22,13 +22,8 @@ def chain(checksum: int, part: int) -> int:
 
 
 def widened(low: int, high: int) -> int:
-    """A checksum that an older format saved, and a stricter one, as one number."""
+    """Two checksums as one number, whose high half is never 0."""
     return (high or 1) << 32 | low
-
-
-def agrees(saved: int, found: int) -> bool:
-    """`found` may have been `widened`, where the saved one has no high half."""
-    return saved in (found, found & LOW_HALF)
 
 
 def of_plain_tensor(tensor: torch.Tensor, checksum: int) -> int:

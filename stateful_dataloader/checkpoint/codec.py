@@ -1,4 +1,4 @@
-"""Turns checkpoints into what `state_dict()` returns, and back, through the codec of the right format version."""
+"""Turns checkpoints into what `state_dict()` returns, and back."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import StateError
-from . import format_1, format_2, format_3, format_4
 from .envelope import VERSION, is_sealed, seal, unseal
+from .format import CHECKPOINT
+from .migrate import OldCheckpoint
 from .records import Saved
 from .schema import Items, damaged, impossible, required, show
 
 FORMAT = "stateful_dataloader"
-_CODECS = {1: format_1.CHECKPOINT, 2: format_2.CHECKPOINT, 3: format_3.CHECKPOINT, 4: format_4.CHECKPOINT}
 _GAP = "\0generators"
 _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
 
@@ -26,20 +26,19 @@ def is_state(value: object) -> bool:
 
 def encode(saved: Saved) -> dict[str, Any]:
     user: dict[str, Any] = {}
-    codec = _CODECS[VERSION]
     if saved.merged:
         key = "ranks"
-        own = Items(codec).write(saved.checkpoints, key, user)
+        own = Items(CHECKPOINT).write(saved.checkpoints, key, user)
     else:
         key = "loader"
-        own = codec.write(saved.checkpoints[0], key, user)
+        own = CHECKPOINT.write(saved.checkpoints[0], key, user)
     return seal(FORMAT, {"checksum": _checksum(own), key: own, "user": user}, saved.merged)
 
 
 def decode(state: Any) -> Saved:
     _require_state(state)
     version, state = unseal(state)
-    codec = _CODECS[version]
+    codec = CHECKPOINT if version == VERSION else OldCheckpoint(version)
     merged = "ranks" in state
     key = "ranks" if merged else "loader"
     own = required(state, key, "the state")
@@ -52,7 +51,7 @@ def decode(state: Any) -> Saved:
     found = _checksum(own)
     if type(expected) is not int or expected != found:
         raise damaged(key, expected, found)
-    return Saved(checkpoints if version >= 4 else tuple(map(format_4.migrate, checkpoints)), merged)
+    return Saved(checkpoints, merged, was_migrated=version < VERSION)
 
 
 def _require_state(state: Any) -> None:

@@ -35,7 +35,7 @@ class Signature(NamedTuple):
     world_size: int = 1
     shards: int | None = None  # a ShardedStream's checksum of them
     buffer_size: int = 0  # of a ShardedStream
-    shard_names: int = 0  # its checksum of them without their common root, unless the format is older than that
+    shard_names: int = 0  # its checksum of them without their common root, or 0 if that is not known
     partitions: int = 0  # the copies of a partitioned stream, over all ranks
     unpadded: bool = False  # some ranks have one position fewer than others
 
@@ -101,7 +101,8 @@ class EpochConfig(NamedTuple):
     main_generators: States = {}  # noqa: RUF012 - its private ones, as they stood when the epoch began
     shard_count: int = 0  # of a ShardedStream when the epoch began, if it has more now
     variant: int = 0  # sets a further pass under the same number apart, under `seed=`
-    began_in_format_3: bool = False  # or earlier: `read` sees its real worker, and a failed batch's samples are lost
+    # A `ShardedStream`'s `read` sees its real worker, and a failed batch's samples are lost. Only a migration sets it.
+    reads_unguarded: bool = False
 
     @property
     def seed_number(self) -> int:
@@ -175,7 +176,7 @@ class RngState(NamedTuple):
     generators: States = {}  # noqa: RUF012 - the data's own three, the given ones and the private ones
     data: DataRng | None = None  # None under `seed=`
     salt: int = 0  # keeps ranks that took over one state from drawing the same augmentations
-    seeds_private: bool = True  # under `seed=`. A run that began in format 1 goes on without, as it would have.
+    seeds_private: bool = True  # `seed=` seeds the generators that a dataset holds. Only a migration clears it.
     named_epoch: int = 0  # by the last `set_epoch`, if that moved any generator
     before_naming: States = {}  # noqa: RUF012 - those, as they stood before it
 
@@ -216,12 +217,17 @@ class Checkpoint(NamedTuple):
     def on(self, ranks: Rank) -> Checkpoint:
         return self._replace(signature=self.signature.on(ranks))
 
+    def unwitnessed(self) -> Checkpoint:
+        """For a loader that cannot be expected to give the delivered batches again."""
+        return self._replace(state=self.state._replace(witnesses=()))
+
 
 class Saved(NamedTuple):
     """One rank's checkpoint, or every rank's. Ranks that differ only in number are merged into one entry."""
 
     checkpoints: tuple[Checkpoint, ...]
     merged: bool = False
+    was_migrated: bool = False  # as it was read
 
 
 def new_workers(num_workers: int) -> tuple[WorkerState, ...]:

@@ -290,13 +290,6 @@ class Record(Field):
         # Most fields are saved as they are, and some trainers save after every step.
         self._converted = [(name, field) for name, (_, field) in self._usual.items() if not field.is_plain]
 
-    def extended(self, make: Callable[..., Any], /, **fields: tuple[str, Field]) -> Record:
-        """A later format's record: this one, with `fields` added or put in the place of their namesakes."""
-        return Record(make, **self._fields | fields)
-
-    def without(self, *names: str) -> Record:
-        return Record(self._make, **{name: entry for name, entry in self._fields.items() if name not in names})
-
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
         saved = dict(zip(self._usual, self._get_parts(value), strict=True))
         for name, field in self._converted:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from ..errors import StateError
 from ..protocols import Sharding, sharding_of
-from .checksums import agrees
 from .destination import Destination
+from .migrate import are_same_shards
 from .records import Checkpoint, Saved, Signature
 
 
 def changes_since(saved: Sharding, then: Sharding, count: int) -> list[str] | None:
     """None if they are other shards. `then` describes as many of the present `count` shards as were saved."""
-    is_in_place = agrees(saved.checksum, then.checksum)
+    is_in_place = are_same_shards(saved.checksum, then.checksum)
     if saved.shards != then.shards or not (is_in_place or saved.names == then.names):
         return None
     changes = [] if is_in_place else ["a ShardedStream: its shards have the same names under another root or signature"]

@@ -21,7 +21,7 @@ _MARK_BASE = 1 << 40  # more samples than one worker gives in an epoch
 
 
 class Bookmark(TypedDict):
-    """A place inside a shard."""
+    """A place inside a shard. Any of the last three keys may be missing."""
 
     position: int
     seed: int  # of the shard's generators
@@ -29,9 +29,9 @@ class Bookmark(TypedDict):
     reader: Any  # the state of `read`'s iterator, if it has one
     generators: States  # and then those that it draws from
     first: int | None  # if it has none, a fingerprint of its first sample
-    private: States  # the dataset's own generators as the shard was opened; format 1 lacks the key
-    checksum: int | None  # if the reader has no state, of all that it has given; formats 1 and 2 lack the key
-    is_whole: bool  # `read` sees one worker; formats 1 to 3 lack the key
+    private: States  # the dataset's own generators as the shard was opened
+    checksum: int | None  # if the reader has no state, of all that it has given
+    is_whole: bool  # `read` sees one worker
 
 
 class Lag(TypedDict):

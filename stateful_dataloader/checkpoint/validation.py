@@ -7,9 +7,9 @@ from itertools import filterfalse
 from ..errors import StateError
 from ..probing import has_method
 from ..protocols import checks_state
-from .checksums import agrees
 from .destination import Destination
 from .generators import GLOBAL_NAMES, States, checksums_of, elsewhere, is_private
+from .migrate import are_same_shards
 from .partitions import repartition
 from .records import Checkpoint, EpochState, Saved, Signature
 from .remaining import RankSlice
@@ -70,7 +70,7 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
     if own is not None:
         _check_signature(own.signature, here)
         if len(saved.checkpoints) == 1 and saved.merged and here.rank:  # One entry for all has the first's witnesses.
-            own = own._replace(state=own.state._replace(witnesses=()))
+            own = own.unwitnessed()
         if here.distributed and _has_other_batch_size(own.state, loader):
             return rebatch(own, loader)
         return own
@@ -97,7 +97,7 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
 
 def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
     there = saved.checkpoints[0].signature
-    # A state of format 1 may bear the outer rank, since not every release looked inside wrappers.
+    # A state may bear the outer rank, if the rank that a wrapped sampler shows was not found as it was saved.
     for rank, world_size in (loader.signature.ranks, loader.outer_rank):
         if there.world_size == world_size and (saved.merged or there.rank == rank):
             return saved.checkpoints[rank % len(saved.checkpoints)]
@@ -135,7 +135,7 @@ def _as_this_ranks(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
         return states | {name: elsewhere(name, states[name], loader.signature.rank) for name in apart & states.keys()}
 
     rng = rng._replace(generators=set_apart(rng.generators), data=rng.data._replace(seeded=set_apart(rng.data.seeded)))
-    return checkpoint._replace(state=checkpoint.state._replace(witnesses=()), rng=rng)
+    return checkpoint.unwitnessed()._replace(rng=rng)
 
 
 def _may_have_run_out(checkpoint: Checkpoint) -> bool:
@@ -152,8 +152,8 @@ def _check_signature(there: Signature, here: Signature) -> None:
     for field, meaning in compared.items():
         saved = getattr(there, field)
         found = getattr(here, field)
-        is_older_checksum = field == "shards" and None not in (saved, found) and agrees(saved, found)
-        if saved != found and not is_older_checksum:
+        is_same = saved == found or (field == "shards" and None not in (saved, found) and are_same_shards(saved, found))
+        if not is_same:
             raise StateError(
                 f"the state does not fit this loader: the {meaning} was {_ORDERS.get(saved, saved)} when it was "
                 f"saved, and is {_ORDERS.get(found, found)} now. Build the loader as it was, or start without the state"

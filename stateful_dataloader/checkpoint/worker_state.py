@@ -58,14 +58,13 @@ class WorkerState(NamedTuple):
     converted: bool = False  # another loader took it, and saved no generators with it
     generators_at_iter: States = {}  # noqa: RUF012 - once `mid_epoch`
     previous_epoch_tail: WorkerState | None = None
-    began_in_format_3: bool = False  # for such a tail, what its `EpochConfig` said
+    reads_unguarded: bool = False  # for such a tail, what its `EpochConfig` said
     proof: Proof | None = None
     first_uses: Any = None  # [indices, places] of the earlier steps that made generators or stateful parts
 
     # What happened since. Successive states share the two lists, and each reads only the entries that it replays.
     steps_to_replay: int = 0
     fingerprint: int | None = 0  # of those steps' batches, if it is known
-    steps_of_format_1: int = 0  # the first of those steps, which have that format's fingerprints
     tasks: Any = None  # [indices, places] of a map-style dataset's steps
     draws: list[States] | None = None  # generators that others had moved before each step, if it drew from them
     progress_mark: int = 0  # the iterator's own, which unlike a snapshot is always current
@@ -182,15 +181,15 @@ def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, fi
     )
 
 
-def carry_over(state: WorkerState, began_in_format_3: bool = False) -> WorkerState:
+def carry_over(state: WorkerState, reads_unguarded: bool = False) -> WorkerState:
     """The state with which a worker that outlives its epoch enters the next one."""
     if not state.started or not (state.steps or state.mid_epoch):
         state = state._replace(started=False, ended=False, steps=0, progress_mark=0)
     else:  # A tail needs a step to play: a generator function does nothing until it is asked for an item.
         tail = state if state.steps_to_replay or state.replaced is None else state.replaced
         state = WorkerState(previous_epoch_tail=_as_tail(tail))
-    if began_in_format_3 and state.previous_epoch_tail is not None:
-        return state._replace(previous_epoch_tail=state.previous_epoch_tail._replace(began_in_format_3=True))
+    if reads_unguarded and state.previous_epoch_tail is not None:
+        return state._replace(previous_epoch_tail=state.previous_epoch_tail._replace(reads_unguarded=True))
     return state
 
 
@@ -216,7 +215,7 @@ def trim(state: WorkerState) -> WorkerState:
 def _epoch_start(state: WorkerState) -> WorkerState | None:
     """A state that was loaded has it only in its proof."""
     if not state.mid_epoch:
-        return state._replace(steps=0, steps_to_replay=0, steps_of_format_1=0, tasks=None, present=None)
+        return state._replace(steps=0, steps_to_replay=0, tasks=None, present=None)
     if state.epoch_start is not None or state.proof is None:
         return state.epoch_start
     return state.proof.epoch_start or _epoch_start(state.proof.lead)

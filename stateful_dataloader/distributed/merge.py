@@ -184,4 +184,4 @@ def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:
 
 
 def _place_of(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint._replace(state=checkpoint.state._replace(witnesses=()))
+    return checkpoint.unwitnessed()

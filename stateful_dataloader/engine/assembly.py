@@ -295,7 +295,7 @@ class Assembly:
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
             part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
             shard_count=config.shard_count,
-            began_in_format_3=config.began_in_format_3,
+            reads_unguarded=config.reads_unguarded,
         )
 
     def _worker_config(self, config: EpochConfig) -> WorkerConfig:
@@ -314,7 +314,7 @@ class Assembly:
             seeded=seeded,
             seeds_private=self.rng.seeds_private,
             rank=rank,
-            has_witnesses=settings.resume != "state",
+            has_witnesses=settings.checks_itself,
             interval=settings.snapshot_every_n_steps or None,
             resume=settings.resume,
             skip_errors=settings.on_error == "skip",

@@ -349,7 +349,7 @@ class Controller:
 
     def _check_between_epochs(self, settings: Settings, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
-        if not state.witnesses or settings.resume == "state":
+        if not state.witnesses or not settings.checks_itself:
             return
         rng = self.rng.fork()
         rng.seeds_private = checkpoint.rng.seeds_private
@@ -809,7 +809,7 @@ class Controller:
         self._current.stop()  # An earlier try may have been cut short.
         self.rng.resume_epoch()
         epoch = self._make_epoch(self._current.status, self._assembly(settings, self.rng.fork()), if_empty=if_empty)
-        epoch.checks_itself = self._loaded is not None and self._loaded.awaits_check and settings.resume != "state"
+        epoch.checks_itself = self._loaded is not None and self._loaded.awaits_check and settings.checks_itself
         if self._loaded is not None and self._loaded.awaits_check and self._is_restored_late(self._loaded.checkpoint):
             epoch.after_restore = functools.partial(self._verify_identity, settings, self._loaded.checkpoint)
         # If an earlier iterator over this epoch is still open, it could never take the state back from a named one.

@@ -30,7 +30,7 @@ class Lookahead:
             self.depth = math.ceil(self.depth * _FULLY_PREFETCHED * settings.pool_size / workers)
         self.threads = 1 if has_state else settings.threads_per_worker
         self.adds_places = settings.threads_per_worker > 1 and settings.seed is None
-        self.has_witnesses = settings.resume != "state"
+        self.has_witnesses = settings.checks_itself
         self.in_order = settings.in_order or is_inline
         self.is_dealt = is_dealt and not is_inline
         # After a `break`, persistent workers finish what they were asked, and threads may share a stateful part.

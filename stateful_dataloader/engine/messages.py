@@ -22,7 +22,7 @@ class EpochStart(NamedTuple):
     dataset_epoch: int | None = None  # for `set_epoch`, if the main process has a new one
     part_epochs: dict[str, int] = {}  # noqa: RUF012 - likewise
     shard_count: int = 0
-    began_in_format_3: bool = False
+    reads_unguarded: bool = False
 
 
 class Check(NamedTuple):

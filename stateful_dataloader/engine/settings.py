@@ -80,6 +80,11 @@ class Settings(NamedTuple):
         return self.partitions.pool_size if self.partitions else self.num_workers
 
     @property
+    def checks_itself(self) -> bool:
+        """A resume makes a delivered batch again."""
+        return self.resume != "state"
+
+    @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, torch.utils.data.IterableDataset)
 

@@ -7,25 +7,29 @@ import copy
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..checkpoint.fingerprint import describe_unread, fingerprint
-from ..checkpoint.fingerprint_1 import fingerprint_1
+from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.frozen import freeze
 from ..checkpoint.generators import GeneratorSet, States, global_generators
+from ..checkpoint.migrate import checksum_in
 from ..compat import ADAPTERS
-from ..engine.pools.heartbeat import busy_is_progress, report_progress
+from ..engine.pools.heartbeat import busy_is_progress
+from ..engine.replay import END, replay
 from ..engine.worker import UserState
 from ..engine.worker.settling import Settling
 from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, replaying_errors
 from ..probing import is_spent_generator
 from ..protocols import is_stateful, takes_back
-from .ahead import END
 from .base import State
 from .snapshots import Snapshot, thaw, unsavable
 
 _PRIME = 2**30 - 35
+_ENDED = "The data has changed, or it can be iterated only once"
+_DIFFERS = (
+    "Give it state_dict() and load_state_dict() that cover its randomness, or pass verify=False to go on regardless"
+)
 
 
 class Cursor:
@@ -177,34 +181,24 @@ class Cursor:
         self._user.load_object(copy.deepcopy(parts))
 
     def _replay(self, state: State, verify: bool) -> None:
-        assert self._iterator is not None
-        checksum = self._checksum = 0
-        unread: set[str] = set()
-        as_saved = functools.partial(fingerprint, unread=unread) if "fingerprints" in state else fingerprint_1
+        iterator = self._iterator
+        assert iterator is not None
         failed = set(state["failed"])
-        problem = None
-        for step in range(state["steps"]):
-            report_progress()
-            if step in failed:
-                with replaying_errors():
-                    next(self._iterator)
-                continue
-            item = next(self._iterator, END)
-            if item is END:
-                problem = f"it ended after {step}. The data has changed, or it can be iterated only once"
-                break
-            checksum = _fold((item,), checksum, as_saved)
-            self._checksum = checksum if "fingerprints" in state else _fold((item,), self._checksum)
-        if problem is None and verify and checksum != state["checksum"]:
-            problem = (
-                "they differ from the first time. Give it state_dict() and load_state_dict() that cover its "
-                "randomness, or pass verify=False to go on regardless"
-            )
-        if problem:
-            raise StateError(f"cannot resume exactly: replaying {state['steps']} items of {self._user.role}, {problem}")
-        if unread and verify:
-            message = f"This resume is not fully checked: {describe_unread(unread)} in an item of {self._user.role}."
-            warnings.warn(message, ResumeWarning, stacklevel=2)
+
+        def make(step: int) -> Any:
+            if step not in failed:
+                item = next(iterator, END)
+                return END if item is END else (item,)
+            with replaying_errors():
+                next(iterator)
+            return ()
+
+        found = replay(make, state["steps"], f"items of {self._user.role}", _fold)
+        self._checksum = found.checksum
+        if problem := found.problem(checksum_in(state) if verify else None):
+            raise StateError(f"cannot resume exactly: {problem}. {_ENDED if found.made < found.wanted else _DIFFERS}")
+        if verify and (gap := found.gap()):
+            warnings.warn(gap, ResumeWarning, stacklevel=2)
 
     def _settle(self, parts: State, ended: bool) -> None:
         """Leave the iterable as a pass that stopped at `parts` left it."""
@@ -216,13 +210,13 @@ class Cursor:
         Settling(self._user.target, functools.partial(self._load_object, parts), show).settle(ended)
 
 
-def _fold(items: Iterable[Any], checksum: int, measure: Callable[[Any, int], int] = fingerprint) -> int:
+def _fold(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -> int:
     # Most items are a sampler's indices, for which a fingerprint would cost more than all the rest.
     for item in items:
         if type(item) is int:
             checksum = (checksum * 31 + item + 1) % _PRIME
             continue
-        checksum = measure(item, checksum)
+        checksum = fingerprint(item, checksum, unread)
     return checksum
 
 

@@ -17,10 +17,11 @@ from ..checkpoint.shards import (
     unpack_ranges,
 )
 from ..engine.pools.heartbeat import report_progress
+from ..engine.replay import END
 from ..errors import StateError
 from ..protocols import Sharding
 from .dealing import Cycle, CycleDeal, EpochDeal
-from .reading import END, Reading, mismatch, start_of
+from .reading import Reading, mismatch, start_of
 from .shards import Shards
 
 # Knuth's 64-bit linear congruential generator, whose whole state is one number in a snapshot.

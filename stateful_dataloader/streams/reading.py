@@ -17,15 +17,16 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from ..checkpoint.checksums import LOW_HALF, widened
-from ..checkpoint.fingerprint import describe_unread, fingerprint
-from ..checkpoint.fingerprint_1 import fingerprint_1
+from ..checkpoint.checksums import widened
+from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.generators import States, WorkerGenerators
+from ..checkpoint.migrate import first_sample_in
 from ..checkpoint.shards import Bookmark
-from ..engine.pools.heartbeat import busy_is_progress, report_progress
+from ..engine.pools.heartbeat import busy_is_progress
 from ..engine.private_generators import PrivateGenerators
+from ..engine.replay import END, replay
 from ..engine.worker.context import current_sample, running
-from ..engine.worker.one_reader import OneReader, ReaderOfFormat3
+from ..engine.worker.one_reader import OneReader, UnguardedReader
 from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
 from ..protocols import is_stateful
 from .faults import UnreadableShard
@@ -34,7 +35,6 @@ from .parquet import ParquetRows
 from .shards import Shards
 from .splitting import refuse_split_behind, refuse_split_of_shard
 
-END: Any = object()
 _NEVER_SPLIT = (JsonLines, TextLines, ParquetRows)  # Hiding the workers from them would only cost time.
 
 _ROWS_MAY_DIFFER = (
@@ -64,7 +64,7 @@ def start_of(position: int, seed: int) -> Bookmark:
         checksum=0,
         is_whole=True,
     )
-    if running.context is not None and running.context.began_in_format_3:
+    if running.context is not None and running.context.reads_unguarded:
         del bookmark["is_whole"]  # type: ignore[misc]  # A replay must give the very state that was saved.
     return bookmark
 
@@ -86,7 +86,7 @@ class Reading:
         self._has_state = False
         self._generators = _worker_generators()
         seed = bookmark["seed"] if is_shared else None
-        self._one_reader = OneReader(shards.are_dealt_to_ranks, seed) if bookmark.get("is_whole") else ReaderOfFormat3()
+        self._one_reader = OneReader(shards.are_dealt_to_ranks, seed) if bookmark.get("is_whole") else UnguardedReader()
 
     def next(self) -> Any:
         """The next sample, or `END`."""
@@ -190,7 +190,7 @@ class Reading:
         if self._one_reader.hides_ranks:
             refuse_split_behind(self._samples)
         if sample is not END and not is_stateful(self._samples):
-            self._bookmark["first"] = widened(fingerprint(sample), 1)  # The high half tells it from format 1's.
+            self._bookmark["first"] = widened(fingerprint(sample), 1)
         return sample
 
     def _reopen(self, seeded: States) -> None:
@@ -209,35 +209,25 @@ class Reading:
             mismatch(f"the state has a position for the reader of {shard}, which has no load_state_dict() now")
         own: States = {}
         private = _read_private()
-        checksum = 0
-        for found in range(self.taken):
+
+        def make(step: int) -> Any:
             sample = next(samples, END)
-            if sample is END:
-                mismatch(f"{shard} has {found} samples, and {self.taken} had been read when it was saved")
-                break
-            report_progress()
-            if not found:
-                own = self._moved_from(seeded)
-                self._check_first(sample, shard)
-            if self._checksum is not None:
-                checksum = fingerprint(sample, checksum)
+            if not step and sample is not END:
+                own.update(self._moved_from(seeded))
+                if first_sample_in(self._bookmark) not in (None, fingerprint(sample)):
+                    mismatch(f"{shard} begins with another sample than it did when the state was saved")
+            return sample
+
+        found = replay(make, self.taken, f"samples of {shard}")
         # Other code draws between samples from any generator but the shard's own, so what those gave cannot recur.
         is_repeatable = self._moved_from(seeded).keys() <= own.keys() and private == _read_private()
-        if self._checksum not in (None, checksum) and is_repeatable:
-            mismatch(f"the first {self.taken} samples of {shard} are not those that it had when the state was saved")
-        self._checksum = checksum if self._checksum is not None and is_repeatable else None
+        saved = self._checksum if is_repeatable else None
+        if problem := found.problem(saved):
+            mismatch(problem)
+        if (gap := found.gap()) and running.context is not None:
+            running.context.say(gap)
+        self._checksum = None if saved is None else found.checksum
         self._parked = self._generators.read(own)
-
-    def _check_first(self, sample: Any, shard: str) -> None:
-        saved = self._bookmark["first"]
-        if saved is None:
-            return
-        unread: set[str] = set()
-        found = fingerprint(sample, 0, unread) if saved > LOW_HALF else fingerprint_1(sample)
-        if found != saved & LOW_HALF:
-            mismatch(f"{shard} begins with another sample than it did when the state was saved")
-        if unread and running.context is not None:
-            running.context.say(f"This resume is not fully checked: {describe_unread(unread)} in a sample.")
 
 
 def _private_generators() -> PrivateGenerators | None:

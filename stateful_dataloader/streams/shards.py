@@ -10,9 +10,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..checkpoint.checksums import widened
 from ..checkpoint.fingerprint import describe_unread, fingerprint
-from ..checkpoint.fingerprint_1 import fingerprint_1
+from ..checkpoint.migrate import checksum_of_shards
 from ..checkpoint.shards import MAX_SHARDS
 from ..errors import ResumeWarning
 from ..redaction import without_secrets
@@ -72,12 +71,11 @@ class Shards:
 
     def _checksums_of(self, count: int) -> tuple[int, int]:
         """Shared arguments are left out, so that a root directory or an access token may change between runs."""
-        of_format_1 = checksum = names = 0
+        checksum = names = 0
         unread: set[str] = set()
         for column in (whole[:count] for whole in self.columns()):
             names = _checksum_of_names(column, names)
             for shard in column:
-                of_format_1 = fingerprint_1(shard, of_format_1)
                 checksum = fingerprint(shard, checksum, unread)
         if unread:
             warnings.warn(
@@ -86,7 +84,8 @@ class Shards:
                 ResumeWarning,
                 stacklevel=4,
             )
-        return widened(of_format_1, checksum), names + 1  # 0 stands for a state that has none
+        shards = (shard for column in self.columns() for shard in column[:count])
+        return checksum_of_shards(shards, checksum), names + 1  # 0 stands for a state that has none
 
     def columns(self) -> list[list[Any]]:
         """The list of shards, or each keyword's list."""

@@ -232,7 +232,7 @@ def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
 def _without_witnesses(state: Any) -> Any:
     """A resume's own check would mend a lossy stream by a long replay, and so hide the flaw that is looked for."""
     [checkpoint] = decode(state).checkpoints
-    return encode(Saved((checkpoint._replace(state=checkpoint.state._replace(witnesses=())),)))
+    return encode(Saved((checkpoint.unwitnessed(),)))
 
 
 def _read(state: bytes) -> Any:

@@ -112,9 +112,21 @@ def test_absurd_nesting_and_sharing_are_refused_quickly(wrap, depth):
 @pytest.mark.parametrize(
     ("name", "version"), [(name, version) for name in CASES for version in range(SINCE.get(name, 1), VERSION + 1)]
 )
-def test_a_state_of_every_format_version_still_resumes(name, version):
+def test_a_state_of_every_format_version_still_resumes(name, version, caplog):
     saved = torch.load(FOLDER / f"v{version}" / f"{name}.pt", weights_only=True)
     assert saved["state"]["version"] == version
     json.dumps({key: part for key, part in body(saved["state"]).items() if key != "user"}, allow_nan=False)
     seed_all(99)
     assert epochs(resumed(CASES[name](), saved["state"]), 2) == saved["expected"]
+    assert caplog.text.count("from an earlier release") == (version < VERSION)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION))
+@pytest.mark.parametrize("field", ["seeds", "ledger", "ledger/tracks", "ledger/tracks/0", "ledger/tracks/0/since"])
+@pytest.mark.parametrize("value", [None, 7, "x", [7], {"since": 1}])
+def test_a_damaged_state_of_an_earlier_format_is_refused(version, field, value):
+    state = torch.load(FOLDER / f"v{version}" / "stream.pt", weights_only=True)["state"]
+    *way, last = (int(key) if key.isdigit() else key for key in field.split("/"))
+    functools.reduce(lambda inner, key: inner[key], way, state["loader"])[last] = value
+    with pytest.raises(StateError):
+        CASES["stream"]().load_state_dict(state)

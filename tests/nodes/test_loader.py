@@ -122,7 +122,7 @@ def every_kind_of_node():
     return nodes.Prefetcher(nodes.Header(nodes.Batcher(nodes.Unbatcher(node), 2), 9), 2, snapshot_frequency=2)
 
 
-@pytest.mark.parametrize("name", ["v1-start", "v1-inside", "v1-end", "v2-inside", "v3-inside"])
+@pytest.mark.parametrize("name", ["v1-start", "v1-inside", "v1-end", "v2-inside", "v3-inside", "v4-inside"])
 def test_a_released_state_loads_for_ever(name):
     saved = json.loads((FIXTURES / f"{name}.json").read_text())
     with resumed(every_kind_of_node(), saved["state"]) as loader:

@@ -41,7 +41,7 @@ def test_an_iterable_that_shuffles_as_it_starts_is_replayed_under_the_same_gener
 
 def test_a_replay_of_other_data_is_refused():
     _, state = cut(nodes.IterableWrapper([1, 2, 3, 4]), 3)
-    with pytest.raises(StateError, match="differ from the first time"):
+    with pytest.raises(StateError, match="3 items of list gave other data than the first time"):
         iter(resumed(nodes.IterableWrapper([2, 1, 3, 4]), state))
     with pytest.raises(StateError, match="ended after 2"):
         iter(resumed(nodes.IterableWrapper([1, 2], verify=False), state))

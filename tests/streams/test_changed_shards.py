@@ -97,7 +97,7 @@ def test_a_reader_without_state_is_checked_on_all_that_it_had_given(changed):
     next(iter(saved))
     with (
         pytest.warns(ResumeWarning, match="own check"),
-        pytest.raises(StateError, match="first 3 samples of the shard 0"),
+        pytest.raises(StateError, match="replaying 3 samples of the shard 0 gave other data"),
     ):
         list(resumed(StatefulDataLoader(ShardedStream(lambda _: iter(changed), [0]), 3), saved.state_dict()))
 

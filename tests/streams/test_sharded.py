@@ -287,7 +287,10 @@ def test_files_may_move_if_their_directory_is_a_shared_argument(tmp_path):
 
 @pytest.mark.parametrize(
     ("read", "message"),
-    [(reversed, r"range\(0, 5\) begins with another sample"), (lambda shard: shard[:3], "has 3 samples, and 4 had")],
+    [
+        (reversed, r"range\(0, 5\) begins with another sample"),
+        (lambda shard: shard[:3], "replaying 4 samples of .* it ended after 3"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:This resume is not exact, by its own check")
 def test_a_shard_that_reads_differently_is_noticed(read, message):

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ...checkpoint.checksums import agrees, widened
+from ...checkpoint.checksums import widened
 from ...checkpoint.fingerprint import fingerprint
-from ...checkpoint.fingerprint_1 import fingerprint_1
 from ...checkpoint.generators import derive_seed, generator_at
 from ...checkpoint.records import Remaining, SamplerState, of_fields
 from ...checkpoint.remaining import RankSlice
@@ -122,9 +121,9 @@ class SeekableReader(SamplerReader):
 
     def _build(self) -> Take:
         take, generator = self._draw_order()
-        found = _fingerprint(self._order, take, fingerprint)
+        found = _fingerprint(self._order, take)
         if self._order.kind != "sampled" or self._has_batch_left():  # The next epoch's weights may be in place.
-            self._check(found, take)
+            self._check(found)
         self.state = self.state._replace(generator=generator, fingerprint=found)
         self._take = take
         return take
@@ -149,9 +148,9 @@ class SeekableReader(SamplerReader):
             return order.build(torch.Generator().manual_seed(derive_seed(self._seed, "order"))), None
         return self._rng.draw(order.build, given)
 
-    def _check(self, found: int, take: Take) -> None:
+    def _check(self, found: int) -> None:
         saved = self.state.fingerprint
-        if saved is None or saved == found or agrees(saved, _fingerprint(self._order, take, fingerprint_1)):
+        if saved in (None, found):
             return
         what = f"the sampler gives another order than the saved one (fingerprint {found}, saved {saved})"
         if self._warn is not None:
@@ -163,17 +162,17 @@ class SeekableReader(SamplerReader):
         raise StateError(f'cannot resume exactly: {what}. {remedy}, or pass resume="best_effort" to go on regardless')
 
 
-def _fingerprint(order: SeekableOrder, take: Take, measure: Callable[[object], int]) -> int:
+def _fingerprint(order: SeekableOrder, take: Take) -> int:
     """Its low half covers the first indices, which settle an order that follows from a seed.
 
     Weights or a list of indices can differ anywhere, so for those its high half covers the whole order.
     """
-    first = measure(take(range(min(order.length, _FIRST_INDICES))))
+    first = fingerprint(take(range(min(order.length, _FIRST_INDICES))))
     if order.kind != "sampled":
         return first
     indices = take(range(order.length))
     try:
         whole = zlib.crc32(array.array("q", indices))
     except (TypeError, OverflowError):
-        whole = measure(indices)
+        whole = fingerprint(indices)
     return widened(first, whole)

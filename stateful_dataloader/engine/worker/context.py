@@ -94,7 +94,7 @@ class WorkerContext:
         self.seed = 0  # of this epoch: the same on all ranks under `seed=`, and otherwise this rank's base seed
         self.best_effort = False
         self.shard_count = 0  # of a ShardedStream as this epoch began, if it has more now
-        self.began_in_format_3 = False  # this epoch, as `EpochConfig` explains
+        self.reads_unguarded = False  # this epoch, as `EpochConfig` explains
         self.restoring: Restoring | None = None
         self.asked: set[str] = set()  # of either info, where that is watched
         self._is_watched = is_partition or is_dealt
@@ -141,14 +141,14 @@ class WorkerContext:
         self.shard_count = shard_count
 
     @contextlib.contextmanager
-    def by_rules_of(self, began_in_format_3: bool) -> Iterator[None]:
-        """For replaying an earlier epoch, which may be older than this one's format."""
-        own = self.began_in_format_3
+    def by_rules_of(self, reads_unguarded: bool) -> Iterator[None]:
+        """For replaying an earlier epoch, which may have read unguarded."""
+        own = self.reads_unguarded
         try:
-            self.began_in_format_3 = own or began_in_format_3
+            self.reads_unguarded = own or reads_unguarded
             yield
         finally:
-            self.began_in_format_3 = own
+            self.reads_unguarded = own
 
     def read_info(self) -> WorkerInfo | None:
         self.info_was_read = True

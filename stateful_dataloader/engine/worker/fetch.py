@@ -184,8 +184,8 @@ class StreamFetcher:
             # A generator that has raised is finished, though a snapshot of its dataset would not say so.
             self.ended = is_spent_generator(self.iterator)
             if takes_back(self.iterator):
-                is_as_of_old = running.context is not None and running.context.began_in_format_3
-                self.iterator._take_back([] if is_as_of_old and not isinstance(error, ShardUnavailable) else samples)
+                loses_batch = running.context is not None and running.context.reads_unguarded
+                self.iterator._take_back([] if loses_batch and not isinstance(error, ShardUnavailable) else samples)
             elif self.ended and not isinstance(error, ShardUnavailable):
                 self.where += ", whose generator has ended with that"
             raise

@@ -110,8 +110,8 @@ class OneReader:
         self.torch_info = info
 
 
-class ReaderOfFormat3(OneReader):
-    """For the rest of an epoch that was saved in formats 1 to 3, in which `read` saw its real worker."""
+class UnguardedReader(OneReader):
+    """For an epoch that `reads_unguarded`, in which `read` sees its real worker."""
 
     def __init__(self) -> None:
         super().__init__(hides_ranks=False, seed=None)

@@ -26,7 +26,7 @@ from ..pools.heartbeat import busy_is_progress
 from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
-from .replay import Replayer
+from .replayer import Replayer
 from .user_state import UserState
 
 _SHORT_EPOCH = 32  # batches
@@ -69,7 +69,7 @@ class SelfCheck:
         self._saved: Frozen | None = None  # a snapshot from after the witness
         self._was_changed = False  # by the trainer, between the two
 
-    def restore(self, state: WorkerState, witnesses: Witnesses) -> int | None:
+    def restore(self, state: WorkerState, witnesses: Witnesses) -> str | None:
         """As `Replayer.restore`, but it mends or reports what a witness shows."""
         first, last = witnesses
         replayer = self._replayer
@@ -91,8 +91,8 @@ class SelfCheck:
             self._caveats.add(_LOSSY.format(state.steps))
             return None
         self._warn(last)
-        found = replayer.restore(state)
-        return found if replayer.has_ended else None
+        problem = replayer.restore(state)
+        return problem if replayer.has_ended else None
 
     def between_epochs(self, witnesses: Witnesses, carries_over: bool, saved: Frozen | None) -> None:
         """The worker is started for this alone. `carries_over` if the dataset that it stands for outlives an epoch."""

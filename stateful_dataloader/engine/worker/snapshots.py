@@ -7,7 +7,6 @@ from typing import Any
 from ...checkpoint import values
 from ...checkpoint.deltas import Delta, diff
 from ...checkpoint.fingerprint import fingerprint
-from ...checkpoint.fingerprint_1 import fingerprint_1
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate, WorkerState
@@ -28,10 +27,8 @@ _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will n
 FAILED = object()  # stands for the batch of a step that raised
 
 
-def fingerprint_step(batch: Any, unread: set[str] | None = None, of_format_1: bool = False) -> int:
-    if batch is FAILED:
-        return 1
-    return fingerprint_1(batch) if of_format_1 else fingerprint(batch, 0, unread)
+def fingerprint_step(batch: Any, unread: set[str] | None = None) -> int:
+    return 1 if batch is FAILED else fingerprint(batch, 0, unread)
 
 
 class Snapshotter:

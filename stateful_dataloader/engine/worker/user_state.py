@@ -237,7 +237,7 @@ class UserState:
         self.adapters.write_epochs(states.get("epochs", {}))
         if self.attributes is not None:
             self.attributes.write(states.get("attributes", {}))
-        if "object" in states and not _holds_its_data(self.target):  # Format 1 saved that too.
+        if "object" in states and not _holds_its_data(self.target):  # Loading that would overwrite its samples.
             self._load(self.target, states["object"], f"the {self.role}")
 
     def _load(self, owner: Any, state: Any, name: str) -> None:

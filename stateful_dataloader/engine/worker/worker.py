@@ -19,7 +19,7 @@ from .batch_maker import BatchMaker
 from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
-from .replay import Replayer
+from .replayer import Replayer
 from .self_check import SelfCheck
 from .snapshots import FAILED, Snapshotter
 from .stopwatch import SLOW, Stopwatch
@@ -168,7 +168,7 @@ class Worker(LooksAhead):
         self._maker.stop_reading()
         seed = config.base_seed if epoch.seed is None else epoch.seed
         self._context.begin_epoch(epoch.number, seed, config.resume == "best_effort", epoch.shard_count)
-        self._context.began_in_format_3 = epoch.began_in_format_3
+        self._context.reads_unguarded = epoch.reads_unguarded
         try:
             self._initialise(epoch)
             update = self._start_from(request.state or WorkerState(), epoch, request.check)

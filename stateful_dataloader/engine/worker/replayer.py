@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from time import monotonic
+from typing import Any
 
 from ...checkpoint.checksums import chain
-from ...checkpoint.fingerprint import describe_unread
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States, is_private
 from ...checkpoint.witnesses import Witness
 from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
 from ...errors import logger, replaying_errors
 from ..messages import Task
-from ..pools.heartbeat import busy_is_progress, report_progress
+from ..pools.heartbeat import busy_is_progress
+from ..replay import END, Replayed, replay
 from .batch_maker import NOBODY, BatchMaker
 from .caveats import Caveats
 from .config import WorkerConfig
@@ -22,8 +22,6 @@ from .context import Restoring, WorkerContext
 from .snapshots import FAILED, fingerprint_step
 from .unsaved import checksums_of
 from .user_state import UserState
-
-_LOG_EVERY = 10.0  # seconds
 
 
 class Replayer:
@@ -40,9 +38,9 @@ class Replayer:
         self.left_at: States = {}  # the generators of the main process as the last replay ended
         self.has_made_any = False  # generators or parts, as `makes_again` ran last
         self._takes_generators_as_saved = False  # as the last proof showed
-        self._unread: set[str] = set()  # in the batches that were made again
+        self._gap: str | None = None  # in the check of the batches that were made again
 
-    def go_into_epoch(self, state: WorkerState, restore: Callable[[WorkerState], int | None]) -> bool:
+    def go_into_epoch(self, state: WorkerState, restore: Callable[[WorkerState], str | None]) -> bool:
         """`state` is that of a worker which has started its epoch. `restore` is this class's, or `SelfCheck`'s.
 
         Returns whether the stream has then changed course, as a mixture with new weights does.
@@ -55,27 +53,20 @@ class Replayer:
         if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
             state = self._without_distrusted(state, reason)
         with self._rehearsal(state), self._restoring(state) as restoring, busy_is_progress():
-            found = restore(state)
+            problem = restore(state)
             self.left_at = self._context.read_shared()
             if state.present is not None:
                 self._catch_up_with_trainer(state)
-        if found is not None:
-            self._caveats.mismatch(
-                f"replaying {state.steps_to_replay} batches of the {self._config.role} gave other data than the first "
-                f"time (fingerprint {found}, saved {state.fingerprint})"
-            )
-        if self._unread:
-            self._caveats.add(
-                f"This resume is not fully checked: {describe_unread(self._unread)} in the batches that were replayed. "
-                "If it has no pickle, give it one with __reduce__ or __getstate__."
-            )
+        if problem is not None:
+            self._caveats.mismatch(problem)
+        if self._gap is not None:
+            self._caveats.add(self._gap)
         return restoring.change_course is not None
 
-    def restore(self, state: WorkerState) -> int | None:
-        """Load the snapshot and replay the steps since. Returns their fingerprint if that is not the saved one."""
+    def restore(self, state: WorkerState) -> str | None:
+        """Load the snapshot and replay the steps since. Returns what is wrong with them, if anything."""
         self.drop_iterator()
-        found = self._restore_and_replay(state)
-        return found if self.has_ended or state.fingerprint not in (None, found) else None
+        return self._problem(self._restore_and_replay(state), state)
 
     # For `SelfCheck`:
 
@@ -87,21 +78,21 @@ class Replayer:
         """Go back to before that batch, and make it. Returns whether it is the same."""
         assert witness.before is not None
         self.drop_iterator()
-        unread = self._unread.copy()
+        gap = self._gap
         found = self._user.search.findings
         with self._restoring(witness.before._replace(steps_to_replay=1)):
             self._restore_and_replay(witness.before)
             is_same = self.next_is(witness)
-        if self._unread - unread:
-            logger.warning("This resume is not fully checked: %s in a batch.", describe_unread(self._unread - unread))
-        self._unread = unread
+        if self._gap != gap:
+            logger.warning(self._gap)
+        self._gap = gap
         self.has_made_any = self._user.search.findings is not found
         self._maker.stop_reading()
         return is_same
 
     def next_is(self, witness: Witness) -> bool:
         step = WorkerState(steps_to_replay=1, tasks=witness.task and [witness.task], draws=[witness.draws])
-        return self._replay(step) == chain(0, witness.fingerprint)
+        return self._replay(step).checksum == chain(0, witness.fingerprint)
 
     def pass_over(self, batches: int) -> None:
         self._replay(WorkerState(steps_to_replay=batches))
@@ -182,7 +173,7 @@ class Replayer:
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
 
     def _play_tail(self, tail: WorkerState) -> None:
-        with self._context.by_rules_of(tail.began_in_format_3):
+        with self._context.by_rules_of(tail.reads_unguarded):
             self._restore_and_replay(tail)
             self._maker.drop_iterator()
 
@@ -201,8 +192,7 @@ class Replayer:
         own = {name for name in saved | self._user.private.awaited if self._user.private.is_own(name)}
         return bool(own - self._user.search.findings.generators.keys())
 
-    def _restore_and_replay(self, state: WorkerState) -> int:
-        """Returns the fingerprint of the replayed batches."""
+    def _restore_and_replay(self, state: WorkerState) -> Replayed:
         if state.proof is not None:
             self._go_by_proof(state, state.proof)
         elif state.mid_epoch:
@@ -229,7 +219,7 @@ class Replayer:
             self._maker.drop_iterator()
             self._load_epoch_start(proof.epoch_start)
             self._replay(proof.epoch_start._replace(steps_to_replay=before))
-            if not self._maker.fetcher.ended and lead.fingerprint in (None, self._replay(lead)):
+            if not (self.has_ended or self._problem(self._replay(lead), lead)):
                 return
         self._refuse(state, "does not lead back to the same batches")
         self._maker.drop_iterator()
@@ -243,9 +233,7 @@ class Replayer:
         )
 
     def _leads_to(self, proof: Proof, lead: WorkerState) -> bool:
-        self._maker.drop_iterator()
-        found = self._restore_and_replay(lead)
-        if self._maker.fetcher.ended or lead.fingerprint not in (None, found):
+        if self.restore(lead) is not None:
             return False
         return checksums_of(self._context.read_private(), proof.generators) == proof.generators
 
@@ -290,26 +278,30 @@ class Replayer:
         if not state.converted:
             self._context.write(state.generators)
 
-    def _replay(self, state: WorkerState) -> int:
-        checksum = 0
+    def _replay(self, state: WorkerState) -> Replayed:
         draws = state.draws or []
-        logged_at = monotonic()
-        for step in range(state.steps_to_replay):
+
+        def make(step: int) -> Any:
+            if step and self.has_ended:
+                return END
             if self._context.main is not None and step < len(draws):
                 self._context.write_shared(draws[step])
-            task = Task(NOBODY, *state.tasks[step]) if state.tasks else Task(0)
-            batch = FAILED
             with replaying_errors():
-                batch, _ = self._maker.make(task)
-            checksum = chain(checksum, fingerprint_step(batch, self._unread, step < state.steps_of_format_1))
-            if self._maker.fetcher.ended:
-                break
-            report_progress()
-            if monotonic() - logged_at > _LOG_EVERY:
-                logged_at = monotonic()
-                total = state.steps_to_replay
-                logger.warning("Replaying the %s to resume: batch %d of %d", self._config.role, step, total)
-        return checksum
+                return self._maker.make(Task(NOBODY, *state.tasks[step]) if state.tasks else Task(0))[0]
+            return FAILED
+
+        found = replay(make, state.steps_to_replay, f"batches of the {self._config.role}", _fold)
+        self._gap = self._gap or found.gap()
+        return found
+
+    def _problem(self, found: Replayed, state: WorkerState) -> str | None:
+        """The saved stream had not ended, so nor may this one have with its last step."""
+        has_ended = self.has_ended and found.made == found.wanted
+        return found._replace(made=found.made - has_ended).problem(state.fingerprint)
+
+
+def _fold(batch: Any, checksum: int, unread: set[str]) -> int:
+    return chain(checksum, fingerprint_step(batch, unread))
 
 
 def _names(proof: Proof) -> str:

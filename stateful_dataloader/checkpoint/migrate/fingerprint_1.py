@@ -1,4 +1,4 @@
-"""The fingerprints of format 1, by which its states are checked. What they give never changes."""
+"""Format 1's fingerprint, which is still half of the checksum of a list of shards. It never changes."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..probing import raise_unless_it_recurs
-from ..transport.tensors import is_plain
-from .checksums import chain, dense_parts, of_memory, of_plain_tensor
+from ...probing import raise_unless_it_recurs
+from ...transport.tensors import is_plain
+from ..checksums import chain, dense_parts, of_memory, of_plain_tensor
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAX_DEPTH = 8

@@ -1,0 +1,136 @@
+"""All that is known of formats 1 to 3. A state of one is brought to the present format as it is loaded.
+
+| up to format | a state                                             | and now                                        |
+|--------------|-----------------------------------------------------|------------------------------------------------|
+| 3            | held the program's generators                       | they become the data's                         |
+| 3            | had fingerprints of batches yet to be delivered     | they are dropped, and no batch is made again   |
+| 3            | let `read` see its worker, and lost a failed batch  | its epoch ends so: `reads_unguarded`           |
+| 1            | had fingerprints of another kind                    | they are dropped, so its replay is not checked |
+| 1            | did not seed a dataset's generators under `seed=`   | its run goes on so: no `seeds_private`         |
+
+The state of a `ShardedStream`'s iterator, or of a node, may lie anywhere inside a user's own. So those are migrated as
+their owners load them, by the functions at the end.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ...errors import logger
+from ..checksums import LOW_HALF, widened
+from ..format import CHECKPOINT, GENERATORS
+from ..generators import GLOBAL_NAMES, States
+from ..records import Checkpoint, DataRng, RngState
+from ..schema import BYTES, COUNT, FLAG, MAX_DEPTH, Field, Items, OrNone, Record, impossible, required
+from .fingerprint_1 import fingerprint_1
+
+NOT_CHECKED = (
+    "This resume is not fully checked, because the state is from an earlier release. The states that this run saves "
+    "will be."
+)
+
+_ADDED: dict[str, Any] = {
+    "data_rng": None,
+    "identity": {"first": {}, "changed": {}},
+    "shard_orders": "[]",
+    "left": None,
+}
+_WAYS_TO_WORKERS = ("ledger", "place", "track", "pull_again", "worker", "lead_in", "proof", "lead", "epoch_start")
+
+
+class _Seeds(NamedTuple):
+    """Later epochs were drawn from a copy of torch's generator, and the data drew from the program's."""
+
+    copy: bytes
+    seed: int
+    first_seed: int
+    renew: bool
+
+
+_SEEDS = OrNone(
+    Record(_Seeds, copy=("copy", BYTES), seed=("seed", COUNT), first_seed=("first_seed", COUNT), renew=("renew", FLAG))
+)
+
+
+class OldCheckpoint(Field):
+    """Reads one rank's checkpoint of that `version`."""
+
+    def __init__(self, version: int) -> None:
+        self._version = version
+
+    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Checkpoint:
+        if not isinstance(saved, Mapping):
+            raise impossible(path, "a dict", saved)
+        seeds = _SEEDS.read(required(saved, "seeds", path), f"{path}/seeds", user)
+        read_ahead = Items(GENERATORS).read(saved.get("read_ahead", ()), f"{path}/read_ahead", user)
+        fields = {"seeds_private": False} | _without(self._rewritten(saved), "seeds", "read_ahead") | _ADDED
+        checkpoint: Checkpoint = CHECKPOINT.read(fields, path, user)
+        state = checkpoint.state
+        state = state._replace(config=state.config._replace(reads_unguarded=True))
+        # A later release may have saved the order's fingerprint again just as it had loaded it from format 1.
+        if state.sampler is not None and not checkpoint.rng.seeds_private:
+            state = state._replace(sampler=state.sampler._replace(fingerprint=None))
+        return checkpoint._replace(state=state, rng=_as_the_datas(checkpoint.rng, seeds, next(iter(read_ahead), {})))
+
+    def _rewritten(self, saved: Any, depth: int = 0) -> Any:
+        """A record and those inside it. Whatever is out of place stays, for the schema to refuse."""
+        if not isinstance(saved, Mapping) or depth > MAX_DEPTH:
+            return saved
+        inside = {name: self._rewritten(saved[name], depth + 1) for name in _WAYS_TO_WORKERS if name in saved}
+        record = {**saved, **inside}
+        if isinstance(tracks := record.get("tracks"), list | tuple):
+            tracks = [self._rewritten(each, depth + 1) for each in tracks]
+            return _without(record, "waiting") | {"tracks": tracks, "witnesses": "[]"}
+        return self._worker(record) if "since" in record else record
+
+    def _worker(self, worker: dict[str, Any]) -> dict[str, Any]:
+        if self._version == 1:  # A snapshot from torchdata lacks a fingerprint or, at an epoch's end, generators.
+            is_at_end = worker.get("after_end") is True and worker.get("generators") == {}
+            worker["converted"] = worker.get("fingerprint") is None if worker.get("inside") is True else is_at_end
+        if worker.pop("steps_of_format_1", worker["since"] if self._version == 1 else 0):
+            worker["fingerprint"] = None
+        return worker
+
+
+def _as_the_datas(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> RngState:
+    generators = rng.generators | read_ahead
+    if seeds is None:
+        return rng._replace(generators=generators)
+    shared = tuple(sorted(GLOBAL_NAMES.intersection(generators)))
+    order = seeds.copy if "torch" in shared else None
+    data = DataRng(first_seed=seeds.first_seed, seed=seeds.seed, shared=shared, order=order)
+    return rng._replace(generators={"torch": seeds.copy} | generators, data=data)
+
+
+def _without(record: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name not in names}
+
+
+# Inside users' states:
+
+
+def checksum_of_shards(shards: Iterable[Any], checksum: int) -> int:
+    """`checksum`, with format 1's as its low half. A replay must give the very state that a release has saved."""
+    return widened(functools.reduce(lambda before, shard: fingerprint_1(shard, before), shards, 0), checksum)
+
+
+def are_same_shards(saved: int, found: int) -> bool:
+    """By those checksums. Format 1 has only the low half."""
+    return saved in (found, found & LOW_HALF)
+
+
+def first_sample_in(bookmark: Mapping[str, Any]) -> int | None:
+    """Its fingerprint. The high half is 1, except in format 1."""
+    first: int = bookmark["first"] or 0
+    return first & LOW_HALF if first > LOW_HALF else None
+
+
+def checksum_in(cursor: Mapping[str, Any]) -> int | None:
+    """Of the items that a pipeline's source has given. Format 1 does not say which kind it is."""
+    if "fingerprints" not in cursor:
+        logger.warning(NOT_CHECKED)
+        return None
+    checksum: int = cursor["checksum"]
+    return checksum
