@@ -163,7 +163,7 @@ def _of_class(kind: type) -> Iterator[Holding]:
                 function = function.__func__
             if type(function) is types.FunctionType:
                 function = _undecorated(function)
-                if name != "__init__" and (_is_users(function.__code__) or _has_generator(function.__module__)):
+                if name != "__init__" and _is_users_function(function):
                     yield from (part._replace(name=f"{name}/{part.name}") for part in _of_function(function))
             elif not name.startswith(("__", "_abc_")):
                 yield Holding(name, value, attributes, name)
@@ -178,9 +178,8 @@ def _of_function(function: types.FunctionType) -> Iterator[Holding]:
     if function.__dict__:
         yield from _of_instance(function)
     module = function.__globals__
-    is_users = _is_users(code)
-    for name in _names_in(code) if is_users or _has_generator(function.__module__) else ():
-        if name in module and (is_users or issubclass(type(module[name]), GENERATOR_TYPES)):
+    for name in _names_in(code) if _is_users_function(function) else ():
+        if name in module:
             yield Holding(name, module[name], module, name, is_global=True)
             yield from _of_module(name, module[name], code)
 
@@ -188,7 +187,7 @@ def _of_function(function: types.FunctionType) -> Iterator[Holding]:
 def _of_module(name: str, value: Any, code: types.CodeType) -> Iterator[Holding]:
     """The variables of another of the user's modules that `code` may name."""
     variables = vars(value) if type(value) is types.ModuleType else {}
-    if isinstance(path := variables.get("__file__"), str) and not path.startswith(_NOT_THE_USERS):
+    if isinstance(path := variables.get("__file__"), str) and _is_users(path, variables.get("__name__")):
         for each in filter(variables.__contains__, code.co_names):
             yield Holding(f"{name}.{each}", variables[each], variables, each, is_global=True)
 
@@ -203,7 +202,7 @@ def _of_cache(cached: Any) -> list[Holding]:
 
 def _undecorated(function: types.FunctionType) -> types.FunctionType:
     """The user's own, if a library's decorator has wrapped it."""
-    inner = function if _is_users(function.__code__) else inspect.unwrap(function)
+    inner = function if _is_users_function(function) else inspect.unwrap(function)
     return inner if type(inner) is types.FunctionType else function
 
 
@@ -216,14 +215,22 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _has_generator(module_name: str | None) -> bool:
-    """Whether one of that module's variables is a generator. A dataset must resume alike once it is installed."""
-    module = sys.modules.get(module_name or "")
-    if module is None or str(module_name).partition(".")[0] in _CLASSES_WITHOUT_STATE:
-        return False
-    return any(issubclass(kind, GENERATOR_TYPES) for kind in set(map(type, list(vars(module).values()))))
+def _is_users(path: str, module: str | None) -> bool:
+    """There is no end to the globals of installed libraries, so only those that keep a generator there are searched."""
+    package = str(module).partition(".")[0]
+    if not path.startswith(_NOT_THE_USERS):
+        return True
+    return package not in _CLASSES_WITHOUT_STATE and _keeps_generator(package, len(sys.modules))
 
 
-def _is_users(code: types.CodeType) -> bool:
-    """An installed library's other globals are its own affair, and there is no end to them."""
-    return not code.co_filename.startswith(_NOT_THE_USERS)
+@functools.lru_cache(maxsize=256)
+def _keeps_generator(package: str, imported: int) -> bool:
+    """In a variable of one of its modules. It is asked anew whenever more have been `imported`."""
+    names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
+    modules = [module for module in map(sys.modules.get, names) if type(module) is types.ModuleType]
+    variables = (value for module in modules for value in list(vars(module).values()))
+    return any(issubclass(type(each), GENERATOR_TYPES) and each is not torch.default_generator for each in variables)
+
+
+def _is_users_function(function: types.FunctionType) -> bool:
+    return _is_users(function.__code__.co_filename, function.__globals__.get("__name__"))

@@ -262,9 +262,12 @@ class StatefulDataLoader(DataLoader[T_co]):
     def peek(self) -> Any:
         """The next batch. Nothing changes, the program's generators included.
 
-        The loop gets it too, unless you meanwhile seed, or change the dataset. In mid-epoch the
-        batch is made early, as a worker would make it. Between epochs, for a subclass with its own iterator, and where
-        a sampler or a dataset without workers has state, this resumes a copy of the loader, with workers of its own.
+        In mid-epoch the batch is made early, as a worker would make it, and the loop gets that one. It is made again
+        if you meanwhile seed, or change the attributes or globals of a dataset without workers. Changes inside a
+        model, shared memory or an array of over 131,072 items are not seen, and reach the batch after it.
+
+        Between epochs, for a subclass with its own iterator, and where a sampler or a dataset without workers has
+        state, this resumes a copy of the loader, with workers of its own.
 
         A stream that can be read only once cannot be peeked at. Nor, between epochs, can an object with state that
         cannot be copied; locks, and as a rule files from `open()`, are no obstacle. A subclass's `__iter__` begins

@@ -34,7 +34,7 @@ _MADE = (
 )
 _KEEPS_THINGS = (
     "peek() may not give the loop's next batch: the iterator of {0} keeps something from one batch to the next, such "
-    "as a count or a batch that it has read ahead, and a running iterator cannot be copied. Keep that on the loader."
+    "as a count or a batch that it has read ahead, and a running iterator cannot be copied. Store it on the loader."
 )
 _UNCOPYABLE = (
     "peek() needs a copy of a dataset or sampler with state here, but copy.deepcopy raised {0!r}. "
@@ -150,6 +150,8 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
         elif settings.is_stream or is_changed:
             copy_of(whole, (), made)
         else:  # All that reading may change is a generator, or what first use makes.
+            if objects.sampler.attributes is not None:  # It may shuffle a list that the dataset holds too.
+                copy_of(objects.sampler.attributes.plain_values(), (), made)
             light_copy_of(whole, settings.dataset, made)
     except Exception as error:
         with throwaway(made):
@@ -186,4 +188,6 @@ def _role_without_state(loader: Peeking) -> str | None:
     objects = loader.controller.objects
     if settings.is_stream:
         return None if settings.num_workers or objects.dataset.has_state() else "stream"
-    return None if batching_of(settings).seekable or objects.sampler.has_state() else "sampler"
+    if not (batching_of(settings).seekable or objects.sampler.has_state()):
+        return "sampler"
+    return None if settings.num_workers or objects.dataset.has_state() else "dataset"

@@ -119,8 +119,9 @@ class StateUpdate(NamedTuple):
 
 
 def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
-    """The state of a worker that has just begun an epoch."""
-    assert update.snapshot is not None
+    """The state of a worker that has just begun an epoch, or has replayed steps whose fingerprint was not known."""
+    if update.snapshot is None:
+        return state._replace(fingerprint=update.fingerprint)
     tail = state.previous_epoch_tail if update.keeps_tail else None
     boundary = _at_boundary(state, update.snapshot, tail)
     return boundary._replace(started=True, after_end=state.after_end)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..checkpoint.generators import derive_seed, epoch_seed
 from ..checkpoint.records import EpochConfig, EpochState, SamplerState, new_workers
 from ..checkpoint.resharding import has_dataset_state
 from ..checkpoint.witnesses import Witnesses, for_next_epoch
 from ..checkpoint.worker_state import WorkerState
-from ..errors import Advice, logger
+from ..errors import Advice, WarnOnce, logger
 from ..transport.staging import Stager, Streams
 from .contents import Contents
 from .extra_workers import ExtraWorkers
@@ -55,7 +55,7 @@ class Assembly:
         objects: UserObjects,
         rng: MainRng,
         meter: Meter,
-        warn: Callable[[str], None],
+        warn: WarnOnce,
         streams: Streams,
         follows_an_epoch: bool = False,
         sizer: Sizer | None = None,
@@ -64,7 +64,7 @@ class Assembly:
         self._objects = objects
         self.rng = rng
         self._meter = meter
-        self._warn = warn
+        self.warn = warn
         self._streams = streams
         self._follows_an_epoch = follows_an_epoch
         self._sizer = sizer
@@ -147,12 +147,12 @@ class Assembly:
         state = state or SamplerState()
         epoch = self._epoch_start(config)
         if batching.seekable is not None:
-            warn = self._warn if settings.resume == "best_effort" else None
+            warn = self.warn if settings.resume == "best_effort" else None
             reader = ShardedReader if batching.seekable.kind == "sharded" else SeekableReader
             return reader(batching, state, self.rng, epoch.seed, warn, epoch.number, config.variant)
         rank = outer_rank(settings)
         users = self._objects.sampler, self._objects.dataset
-        return IteratedReader(batching, state, *users, self.rng, epoch, rank, settings.resume, self._warn)
+        return IteratedReader(batching, state, *users, self.rng, epoch, rank, settings.resume, self.warn)
 
     def make_workers(self, config: EpochConfig) -> WorkerGroup:
         worker_config = self._worker_config(config)
@@ -165,7 +165,7 @@ class Assembly:
         else:  # A worker that was saved in the main process shares its generators, so it stays there.
             local = make_local_worker(worker_config, self._objects.dataset, self.rng)
             pool = InlinePool([local])
-        states = WorkerStates(self._warn, self._twins(config))
+        states = WorkerStates(self.warn, self._twins(config))
         count = max(1, config.num_workers)
         settings = self.settings
         supervisor = Supervisor(
@@ -186,14 +186,14 @@ class Assembly:
         if self._sizer is None or most is None or not 0 < config.num_workers < most:
             return None
         if not self._shares_work(config):
-            self._warn(Advice(_HAS_STATE))
+            self.warn(Advice(_HAS_STATE))
             return None
         self._sizer.bound(config.num_workers, most)
         is_copied = self.settings.worker_method != "thread"
         contents = Contents(self._objects.dataset.search.roots if is_copied else {}, for_workers=True)
         contents.note()
         start_request = group.states.start_request
-        return ExtraWorkers(group.pool, group.supervisor, self._sizer, start_request, contents.has_changed, self._warn)
+        return ExtraWorkers(group.pool, group.supervisor, self._sizer, start_request, contents.has_changed, self.warn)
 
     def _shares_work(self, config: EpochConfig) -> bool:
         """Any worker can make any batch, for all that can be seen from here."""
@@ -220,8 +220,8 @@ class Assembly:
         if not count:
             return InlinePool(factory.make(range(factory.size), Where.INLINE, Cancellation()))
         if settings.worker_method == "thread":
-            shared = (dataset.private.read, functools.partial(self._warn, _PRIVATE_DRAW))
-            return ThreadPool(factory, count, functools.partial(self._warn, _GLOBAL_DRAW), [shared])
+            shared = (dataset.private.read, functools.partial(self.warn, _PRIVATE_DRAW))
+            return ThreadPool(factory, count, functools.partial(self.warn, _GLOBAL_DRAW), [shared])
         return start_processes(factory, count, settings.multiprocessing_context)
 
     def _launch(
@@ -284,7 +284,7 @@ class Assembly:
 
     def _twins(self, config: EpochConfig) -> TwinDraws | None:
         is_at_risk = config.num_workers > 1 and not self.settings.is_stream and self.settings.seed is None
-        return TwinDraws(self._warn) if is_at_risk else None
+        return TwinDraws(self.warn) if is_at_risk else None
 
     def _epoch_start(self, config: EpochConfig) -> EpochStart:
         return EpochStart(

@@ -1,4 +1,7 @@
-"""Asks the garbage collector whether a `zip` or an `itertools.cycle` reads an iterator. No call tells it that."""
+"""Asks the garbage collector whether a `zip` or an `itertools.cycle` reads an iterator.
+
+Their calls are those of a plain loop, so the iterator has no other way to know.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _OVER_CONTAINERS = tuple(type(iter(each)) for each in _CONTAINERS)
 
 
 class Age(NamedTuple):
-    """A moment. Looking among all objects takes 20 ms or more, and among those made since then next to nothing."""
+    """When an iterator was made. Searching the objects that are younger is quick, and searching all takes 20 ms."""
 
     collections: int  # that have moved objects into the oldest generation
 

@@ -25,15 +25,20 @@ MAX_ITEMS = 1024  # of a container whose items are themselves looked into
 class Contents:
     """What an object and the things inside it hold: attributes, items and the numbers in arrays."""
 
-    def __init__(self, roots: Any, for_workers: bool = False) -> None:
-        """It also sees which objects their code's globals name. `for_workers` it sees no epoch, which they are told."""
-        near = [found for found in Walk(roots).found[:MAX_WATCHED] if not found.is_global]
+    def __init__(self, roots: Any, for_workers: bool = False, enters_globals: bool = False) -> None:
+        """`for_workers` leaves out epochs, since workers are told those, and notices a global that is bound anew.
+
+        `enters_globals` notices that too, and also looks inside globals and classes.
+        """
+        near = [found for found in Walk(roots).found[:MAX_WATCHED] if enters_globals or not found.is_global]
         near = [found for found in near if not (found.parent and _length(found.parent.value) > MAX_ITEMS)]
         self._shape = Watch(found.holding for found in near)
-        self._owners = [found.value for found in near if not isinstance(found.value, type)]
+        self._owners = [found.value for found in near if enters_globals or not isinstance(found.value, type)]
         self._for_workers = for_workers
         code = [found.value for found in near if isinstance(found.value, type | types.FunctionType)]
-        self._globals = Watch(each for owner in code for each in holdings.holdings_of(owner) if each.is_global)
+        named = [each for owner in code if for_workers or enters_globals for each in holdings.holdings_of(owner)]
+        self._named = [each for each in named if each.is_global or enters_globals]
+        self._globals = Watch(())
         self._longest = math.inf
         self._held: list[Any] = []
         self._numbers: list[object] = []
@@ -44,6 +49,7 @@ class Contents:
     def note(self, longest: float = math.inf) -> None:
         """Containers and arrays that have more items than `longest` are passed over, and all others are read whole."""
         self._longest = longest
+        self._globals = Watch(self._named) if self._named else self._globals
         self._held, self._numbers = self._read()
 
     def has_changed(self) -> bool:
@@ -53,7 +59,7 @@ class Contents:
         return len(held) != len(self._held) or any(map(is_not, held, self._held)) or numbers != self._numbers
 
     def has_iterator(self) -> bool:
-        """Reading may move one, and that does not show. Only after `note`."""
+        """As of the last `note`. Nothing shows whether an iterator has been advanced."""
         return any(issubclass(kind, Iterator) for kind in set(map(type, self._owners + self._held)))
 
     def _read(self) -> tuple[list[Any], list[object]]:

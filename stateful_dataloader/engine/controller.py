@@ -24,11 +24,11 @@ from .epoch import Epoch, IfEmpty
 from .following import Opening, Scope
 from .history import batches_of
 from .lifecycle import EpochStatus, LoaderStatus, Naming, Phase, Ticket
-from .loaded import Legacy, Loaded, after_break
+from .loaded import Legacy, Loaded, after_break, with_last_step
 from .passes import Passes
 from .pools import await_busy_workers
 from .program_side import ProgramMoment
-from .progress import Progress, progress_of
+from .progress import Progress, progress_of, samples_left
 from .restore import restore_objects
 from .rng import MainRng
 from .scheduler import Scheduler
@@ -63,6 +63,10 @@ _WRONG_PASS = (
 _ONLY_LOOKS = (
     "A loop that calls next(iter(loader)) at every step does not resume exactly, since the first such call after a "
     "load is taken for a look. Make `batches = loader.cycle()` once, and call next(batches)."
+)
+_LEFT_WITH_ANOTHER = (
+    "This state resumes the rest of an epoch that was left as another loader ended, as by zip(tqdm(a), b). If that "
+    "epoch is meant to be over, call set_epoch() before each one, or give the loaders to zip() directly."
 )
 _LOOKS_AS_A_LOOP = 2  # before the present one
 _MADE_BY_LOOK = (
@@ -141,6 +145,10 @@ class Controller:
     @property
     def is_loaded(self) -> bool:
         return self._current.status.awaits_iterator
+
+    @property
+    def is_loaded_between_epochs(self) -> bool:
+        return self.is_loaded and self._current.status.state.finished
 
     @property
     def resumes_in_mid_epoch(self) -> bool:
@@ -280,6 +288,9 @@ class Controller:
         self._unsaved_passes = self._passes.rivals(epoch, self._status.newest.generation) if is_left else set()
         if is_left and epoch.facts.may_be_a_look and self._looks >= _LOOKS_AS_A_LOOP and not self._unsaved_passes:
             self.warn.log(_ONLY_LOOKS)
+        is_capped = is_left and epoch.outlasted_at == epoch.status.fetches and not epoch.is_named
+        if is_capped and samples_left(epoch.settings, checkpoint.state) != 0:
+            self.warn.log(_LEFT_WITH_ANOTHER)
 
     def bind(self, settings: Settings) -> None:
         """Take up samplers and generators that were swapped in after construction."""
@@ -422,6 +433,8 @@ class Controller:
         elif self.is_loaded and self._is_passing_over() and checkpoint.left:
             checkpoint = checkpoint._replace(left=checkpoint.left._replace(is_over=True))
         twin.rng.private.is_trial = True
+        if twin.objects.sampler.attributes is not None and self.objects.sampler.attributes is not None:
+            twin.objects.sampler.attributes.imitate(self.objects.sampler.attributes)
         twin.load(twins_settings, checkpoint)
         if twin.rng.data is not None and rng.data is not None and after is None:
             twin.rng.data.imitate(rng.data)
@@ -542,11 +555,11 @@ class Controller:
         """Its iterator is gone. A loop that a save would describe keeps the state, though it is left with `break`."""
         if not epoch.is_followed and epoch is self.current:
             self._follow(epoch)
-        epoch.is_over |= epoch is self._current and self._is_left_by_zip()
         epoch.drop()
 
-    def note_zip_end(self, ticket: Ticket) -> None:
-        """The `zip` that reads this iterator has met the end of another."""
+    def note_zip_end(self, ticket: Ticket, is_over: bool) -> None:
+        """The `zip` that reads this iterator has met the end of another. It `is_over` if nothing else can read it."""
+        self._current.is_over |= is_over and ticket == self._status.newest
         self._zip_end = ticket, self._current.status.fetches
 
     def end(self, epoch: Epoch) -> None:
@@ -664,7 +677,7 @@ class Controller:
         """How the loaded epoch was left: in the saved run, or in this one before it gave a batch."""
         left = self._loaded and self._loaded.left
         if left is None and self._is_left_by_zip() and self._is_inside_loaded():
-            return capture.left_at(self._current, self._current.status.state, True, self.objects)
+            return capture.left_at(self._current, with_last_step(self._current.status.state), True, self.objects)
         return left
 
     def _leave_with_zip(self) -> None:
@@ -678,7 +691,9 @@ class Controller:
             self._loaded = loaded._replace(checkpoint=loaded.checkpoint._replace(left=left))
             dataset = self.objects.dataset
             has_position = self._current.settings.is_stream and dataset.has_own_state() and not dataset.starts_afresh()
-            if self.objects.sampler.has_state() or (left.dataset and has_position):
+            tail = left.dataset and left.dataset.previous_epoch_tail
+            is_unplayed = left.dataset is not None and not (tail and tail.steps_to_replay)
+            if (left.sampler and self.objects.sampler.has_state()) or (is_unplayed and has_position):
                 self.warn(_NEVER_READ)
 
     # The mark:

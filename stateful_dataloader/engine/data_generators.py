@@ -55,15 +55,16 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _NONE: Names = frozenset()
+_NO_GUESS = Guess()
 _DRAWN_SINCE_LOAD = (
     "This state was saved before the loader's first batch, or just after seeding, and the program or another loader "
     "has drawn random numbers since the load. If the saved run drew there too, the batches now differ from its own. "
     "Save after a batch, and before you seed."
 )
 _TAKEN_FOR_START_UP = (
-    "This resume was not exact. Its state is from the end of the first epoch, where the run's first seed is taken for "
-    "the script's start-up, and the program has since seeded an epoch with it. Give each epoch a number of its own, "
-    "or pass seed= to the loader."
+    "This resume was probably not exact. Its state is from the end of the first epoch, where the run's first seed is "
+    "taken for the script's start-up, and the program has since seeded an epoch with it. Give each epoch a number of "
+    "its own, or pass seed= to the loader."
 )
 _NO_HABIT = (
     "This resume may not have been exact. The program seeds before some epochs or steps and not others, or with one "
@@ -85,10 +86,11 @@ class DataGenerators:
         self.ran_at = 0  # by `clock`
         self._taking = GLOBAL_NAMES  # They follow the program's until the batch is made, or the data draws from them.
         self._seeded: States = {}  # by the program since the last batch, as it left them
-        self._guess = Guess()  # since the last load
+        self._guess = _NO_GUESS  # since the last load
+        self._follows_load = False  # until the first batch after it
         self._doubts: dict[str, str] = {}  # what to say of each generator that this guess has proved wrong for
         self._used = _NONE  # by the data, since the last load
-        self._came_from: States = {}  # where those that it has moved since then stood
+        self._came_from: States = {}  # where those that the program has moved since the last batch stood
         self._at_load: States | None = None  # the program's, until the first batch after a load
         self._uses_stand_ins = False  # until the first batch after a load
         self._doubted = _NONE  # They have stand-ins, and the program has drawn from the real ones since the load.
@@ -306,7 +308,7 @@ class DataGenerators:
         notes = self.notes
         seeding = self._seeding(now)
         names = seeding.of_start_up(differing(now, self.own).difference(self._seeded))
-        self._guess = seeding.guess(frozenset(self._seeded), names, is_new_epoch)
+        self._guess = seeding.guessed(self._guess, frozenset(self._seeded), names, is_new_epoch)
         salt = derive_seed(*checksums_of(self.own).values())  # No earlier job has gone to the same place.
         self._move_programs(names, salt)
         if notes.epoch_seed is not None:  # The saved run's did count.
@@ -322,8 +324,8 @@ class DataGenerators:
         # One that the program has not moved stands where the loader left it, as it will after any restore.
         left = self._as_in_saved_run(self.program.left)
         found = {name: left[name] for name in _joined(self._seeded, self._came_from, self.notes.pending)}
-        if not is_nested:
-            self._test_guess(is_new_epoch=True)
+        guess = self._guess = _NO_GUESS if is_nested else self._guess
+        self._doubt(guess.repeated_by(self._seeded, True), _TAKEN_FOR_START_UP if guess.was_at_first_end else _NO_HABIT)
         self._use_up_seeding(is_new_epoch=True)
         self.notes = self.notes._replace(
             epoch_seed=self.notes.seed,
@@ -350,11 +352,12 @@ class DataGenerators:
 
     def end_step(self, batches_before: int, state: EpochState) -> None:
         """A batch of an epoch has been made, which leads to `state`."""
-        if batches_before:
-            self._test_guess(is_new_epoch=False)
+        self._use_up_seeding()
+        if self._guess is not _NO_GUESS:
+            self._test_habits(batches_before, self._follows_load)
+        self._follows_load = False
         if self._doubted or self._doubts:
             self._report_doubts(state)
-        self._use_up_seeding()
         self._part_from_other_loaders()
         notes = self.notes
         if batches_before and (self._seeded or notes.streaks):
@@ -371,13 +374,18 @@ class DataGenerators:
         self._uses_stand_ins = False
         self.is_steady = not any(self.notes.streaks.values())
 
-    def _test_guess(self, is_new_epoch: bool) -> None:
+    def _doubt(self, names: Iterable[str], message: str = _NO_HABIT) -> None:
+        self._doubts = dict.fromkeys(names, message) | self._doubts
+
+    def _test_habits(self, batches_before: int, follows_load: bool) -> None:
+        """The first batch after a load is tested, and so is the next of its kind, which no start-up can reach."""
         guess = self._guess
-        for name in guess.refuted_by(self._seeded, is_new_epoch):
-            is_certain = is_new_epoch and name in guess.ignored
-            self._doubts = self._doubts | {name: _TAKEN_FOR_START_UP if is_certain else _NO_HABIT}
-        if guess.counted and is_new_epoch == guess.is_for_epochs:
-            self._guess = guess._replace(counted=_NONE)
+        if batches_before:
+            self._doubt(guess.before_step.difference(self._seeded) | guess.repeated_by(self._seeded, False))
+            self._guess = guess if follows_load else guess._replace(before_step=_NONE)
+        else:
+            self._doubt(guess.before_epoch.difference(self._seeded, self.notes.before_epoch or ()))
+            self._guess = guess if follows_load else guess._replace(before_epoch=_NONE)
 
     def _report_doubts(self, state: EpochState) -> None:
         """Once the data has used the generator. What may be harmless is logged, and is no `ResumeWarning`."""
@@ -389,7 +397,7 @@ class DataGenerators:
         self._doubted = _NONE
         if not messages or self.program.is_copy:
             return
-        self._guess, self._doubts = Guess(), {}
+        self._guess, self._doubts = _NO_GUESS, {}
         if _TAKEN_FOR_START_UP in messages:
             warn_of_resume(_TAKEN_FOR_START_UP)
         else:
@@ -458,7 +466,7 @@ class DataGenerators:
         self._taking = frozenset(pending - self.notes.seeded.keys())
         self._contested = self._doubted = self._used = _NONE
         self._seeded, self._came_from = {}, {}
-        self._guess, self._doubts = Guess(), {}
+        self._guess, self._doubts, self._follows_load = Guess.of(self.notes), {}, True
         self._to_share = _joined(self.notes.shared, self.notes.drawn)
         self._at_load = None
         self._uses_stand_ins = bool(pending)

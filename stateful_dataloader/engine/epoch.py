@@ -16,10 +16,10 @@ from .. import torch_private
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import GLOBAL_NAMES, States
 from ..checkpoint.records import EpochState
-from ..errors import logger, warn_of_resume
+from ..errors import logger
 from ..protocols import is_stateful
 from .assembly import Assembly
-from .contents import MAX_ITEMS, Contents
+from .contents import Contents
 from .following import Pass
 from .history import History
 from .lifecycle import EpochStatus, Phase, Ticket
@@ -30,9 +30,10 @@ from .trainer_changes import TrainerChanges
 from .user_objects import UserObjects
 from .worker_group import WorkerGroup
 
+_LONGEST_WATCHED = 1 << 17  # items of a list or an array, between a peek and its batch
 _PEEKED_TOO_EARLY = (
-    "peek() has changed the data: it made this batch early, and the dataset has been changed since. Reading moves "
-    "the dataset or its sampler, so the batch cannot be made again and lacks that change. Call peek() after making it."
+    "peek() may have changed the data: it made a batch early, and the dataset was changed after that. That batch could "
+    "not be made a second time, so it lacks the change. Change the dataset before you call peek()."
 )
 
 
@@ -90,6 +91,7 @@ class Epoch(Iterator[Any]):
         self.is_followed = True
         self.is_dropped = self.is_named = self.is_aside = self.is_overtaken = self.has_taken_back = False
         self.is_over = False  # The body of `epochs()` that opened it has ended, or the `zip` that read it.
+        self.outlasted_at: int | None = None  # its fetches, as another loader that had kept step with it ended
         self.may_be_undone = False  # so that it must keep `as_left`
         self.as_left: Shared | None = None
 
@@ -206,6 +208,9 @@ class Epoch(Iterator[Any]):
         if self.is_open:
             self.rng.park()
             self.note_positions()
+
+    def note_outlasting(self) -> None:
+        self.outlasted_at = self.status.fetches
 
     def stay_followed(self) -> None:
         """The other pass could not start."""
@@ -403,22 +408,21 @@ class Epoch(Iterator[Any]):
         if scheduler.config.num_workers:  # They see no change to the dataset.
             return _Held(scheduler.next(), before, self.rng.read(), can_be_remade=False)
         if self._contents is None or self._contents.is_outdated():
-            self._contents = Contents(self._objects.dataset.search.roots)
+            self._contents = Contents(self._objects.dataset.search.roots, enters_globals=True)
         contents = self._contents
-        contents.note(longest=MAX_ITEMS)
+        contents.note(longest=_LONGEST_WATCHED)
         outcome = scheduler.next()
         is_seekable = self._batching is not None and self._batching.seekable is not None
         can_be_remade = is_seekable and not (contents.has_changed() or contents.has_iterator())
-        contents.note(longest=MAX_ITEMS)
+        contents.note(longest=_LONGEST_WATCHED)
         return _Held(outcome, before, self.rng.read(), can_be_remade)
 
     def _still_holds(self, held: _Held, now: States) -> bool:
         """The program may have seeded, drawn from a held generator, or changed the dataset since."""
-        if self._contents is not None and self._contents.has_changed():
+        if self._contents is not None and held.outcome is not None and self._contents.has_changed():
             if held.can_be_remade:
                 return False
-            self._contents.note(longest=MAX_ITEMS)
-            warn_of_resume(_PEEKED_TOO_EARLY)
+            self.assembly.warn.log(_PEEKED_TOO_EARLY)
         return all(now.get(name) == state for name, state in held.before.items() if held.after.get(name) != state)
 
     def _go_on_from(self, held: _Held) -> None:

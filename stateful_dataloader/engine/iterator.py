@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from ..errors import StateError
@@ -13,9 +13,10 @@ from .consumers import Age, members_of_zip, read_with
 from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import Ticket
+from .program_side import alive
 from .settings import Settings
 
-_UNREAD: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()  # of all loaders, by id
+_OPEN: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()  # of all loaders, by id
 _CYCLED = (
     "cannot resume exactly: itertools.cycle(loader) would repeat the rest of the interrupted epoch for ever, and never "
     "the batches before it. Use loader.cycle(), which also shuffles each epoch anew"
@@ -41,6 +42,10 @@ class LoaderIterator(Iterator[Any]):
         self._is_busy = False
         self._on_drop: weakref.finalize[Any, Any] | None = None
         self._reset(loader)
+
+    def __iter__(self) -> LoaderIterator:
+        self._has_other_holder = True  # `zip(loader)` does not call this, and `zip(iterator)` does.
+        return self
 
     def __next__(self) -> Any:
         controller = self._controller
@@ -81,8 +86,9 @@ class LoaderIterator(Iterator[Any]):
         self._loads = self._controller.loads
         self._ticket, self._opened = self._controller.open(settings)
         self._age = Age.now()
-        self._zipped: list[weakref.ref[LoaderIterator]] = []  # the members of the `zip` that reads this one
-        _UNREAD[id(self)] = self
+        self._zipped: list[weakref.ref[LoaderIterator]] = []  # those that only this one's `zip` holds
+        self._has_other_holder = False
+        _OPEN[id(self)] = self
         if self._opened is not None:
             self._own(self._opened)
 
@@ -99,11 +105,10 @@ class LoaderIterator(Iterator[Any]):
         is_resuming = self._opened is None and self._controller.resumes_in_mid_epoch
         if is_resuming and read_with(itertools.cycle, self, self._age):
             raise StateError(_CYCLED)
-        if _UNREAD.pop(id(self), None) is not None and _UNREAD:  # A `zip` opens all of its members before it reads any.
+        if len(_OPEN) > 1:
             members = [each for each in members_of_zip(self, self._age) if type(each) is LoaderIterator]
             for each in members:
-                each._zipped = list(map(weakref.ref, members))
-                _UNREAD.pop(id(each), None)
+                each._zipped = [weakref.ref(member) for member in members if not member._has_other_holder]
         epoch = self._controller.claim(self._ticket, self._settings, self._opened)
         if epoch is not self._opened:
             self._own(epoch)
@@ -112,15 +117,23 @@ class LoaderIterator(Iterator[Any]):
 
     def _end(self, epoch: Epoch) -> None:
         """A `zip` now leaves its other iterators. Their epochs are over, and were no looks."""
-        others: list[Any] = [member() for member in self._zipped]
-        if epoch.first_status.state.batches:  # It was resumed.
-            if read_with(itertools.cycle, self):  # A cycle over a generator is older than this, so `_claim` missed it.
-                raise StateError(_CYCLED)
-            if epoch.given <= 1:  # Those behind a wrapper, such as a progress bar, could pass for looks too.
-                others += read_with(zip, self)
-        for other in others:
-            if type(other) is LoaderIterator and other._controller is not self._controller:
-                other._controller.note_zip_end(other._ticket)
+        _OPEN.pop(id(self), None)
+        is_resumed = epoch.first_status.state.batches > 0
+        if is_resumed and read_with(itertools.cycle, self):  # One over a generator is older, so `_claim` missed it.
+            raise StateError(_CYCLED)
+        for other in self._of_other_loaders(member() for member in self._zipped):
+            if not is_resumed and other._epoch is None and other._controller.is_loaded_between_epochs:
+                other._claim()  # Without the load, `iter()` would have begun this epoch.
+            other._controller.note_zip_end(other._ticket, is_over=True)
+        # Behind a wrapper, such as a progress bar, an iterator may go on. So only a look is ruled out there.
+        for other in self._of_other_loaders(read_with(zip, self) if is_resumed and epoch.given <= 1 else ()):
+            other._controller.note_zip_end(other._ticket, is_over=False)
+        for other in self._of_other_loaders(alive(_OPEN) if epoch.given > 1 else ()):
+            if other._epoch is not None and other._epoch.given - epoch.given in (0, 1):
+                other._epoch.note_outlasting()
+
+    def _of_other_loaders(self, found: Iterable[object]) -> list[LoaderIterator]:
+        return [each for each in found if type(each) is LoaderIterator and each._controller is not self._controller]
 
     def _own(self, epoch: Epoch) -> None:
         if self._on_drop:

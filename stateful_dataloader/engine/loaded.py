@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..checkpoint.records import Checkpoint, EpochState, Left, SamplerState
-from ..checkpoint.worker_state import WorkerState, carry_over
+from ..checkpoint.worker_state import StateUpdate, WorkerState, after_step, carry_over
 from .lifecycle import EpochStatus, LoaderStatus
 from .order import batching_of
 from .progress import samples_left
@@ -94,6 +94,18 @@ def after_break(state: EpochState, left: Left) -> EpochState:
         workers = (left.dataset or WorkerState(ended=True, first_uses=first_uses),)
     sampler = left.sampler and SamplerState(worker=left.sampler)
     return EpochState(config, sampler, workers, finished=True, witnesses=state.witnesses)
+
+
+def with_last_step(state: EpochState) -> EpochState:
+    """A loaded state whose stream, if it has no workers, has its last batch as the tail for `carry_over`.
+
+    A stream may act on a load only once it is read from. Playing that batch uses the load up.
+    """
+    last = state.witnesses[0].last if state.witnesses and not state.config.num_workers else None
+    if last is None or last.before is None or last.task is not None or last.step != state.workers[0].steps:
+        return state
+    tail = after_step(last.before, StateUpdate(draws=last.draws or None))
+    return state._replace(workers=(state.workers[0]._replace(replaced=tail),))
 
 
 class Legacy(NamedTuple):

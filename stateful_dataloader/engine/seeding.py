@@ -29,25 +29,42 @@ HABIT = 2  # steps in a row that were seeded
 
 
 class Guess(NamedTuple):
-    """What was made of the seeding between a load and its first batch, for later epochs and steps to test."""
+    """What a resume has assumed about the program's seeding. Later epochs and steps can show it to be wrong.
 
-    is_for_epochs: bool = False  # That batch began an epoch.
-    counted: Names = frozenset()  # as a habit, which the next epoch or step must show again
-    ignored: States = {}  # noqa: RUF012 - as the start-up, which no later one may repeat
-    is_new_seed: bool = False  # torch's was ignored though the run had never had its number, so no step may seed
-    # Seeding with the last number again changes nothing, and so cannot be seen. The resumed job may see it where the
-    # saved one would not have, which matters only to a loader that was set apart from one beside it.
+    Say a script calls `manual_seed(42)` at its start and before each epoch, and was saved after the first. The call
+    after the load is `ignored` as the start-up. An epoch later the same call comes again, so it was not.
+    """
+
+    # The habits, which the next epoch and the next step must show:
+    before_epoch: Names = frozenset()
+    before_step: Names = frozenset()
+
+    # The seeding after the load that was put down to the start-up, which the program must not repeat:
+    ignored: States = {}  # noqa: RUF012 - never changed in place
+    was_at_epoch: bool = False  # The load's first batch began an epoch.
+    was_at_first_end: bool = False  # and the one before that was the run's first
+    was_new_seed: bool = False  # The run had never had torch's number, so any other number repeats it too.
+
+    # Of a loader that is zipped with another, in a run that seeds inside epochs. The same `manual_seed` twice in a row
+    # leaves no trace the second time. After a load it does, so a resumed job may heed a call that the saved did not.
     last_seed: int | None = None
 
-    def refuted_by(self, seeded: States, is_new_epoch: bool) -> Names:
+    @classmethod
+    def of(cls, notes: DataRng) -> Guess:
+        """As a state is loaded. It goes by torch's generator, since seeding the others again often leaves no trace."""
+        before_epoch = frozenset({"torch"}).intersection(notes.before_epoch or ())
+        before_step = frozenset({"torch"} if notes.streaks.get("torch") == HABIT else ())
+        is_set_apart = notes.order is not None and "torch" in notes.streaks
+        return cls(before_epoch, before_step, last_seed=notes.last_seed if is_set_apart else None)
+
+    def repeated_by(self, seeded: States, is_new_epoch: bool) -> set[str]:
         """`seeded` are those that the program has seeded before this epoch or step, as it left them."""
-        names: set[str] = set()
-        if is_new_epoch == self.is_for_epochs:
-            names.update(self.counted.difference(seeded))
-            names.update(name for name, state in seeded.items() if state == self.ignored.get(name))
-        if "torch" in seeded and not is_new_epoch:
-            names.update(["torch"] if self.is_new_seed or initial_seed_of(seeded["torch"]) == self.last_seed else [])
-        return frozenset(names)
+        is_same_place = is_new_epoch == self.was_at_epoch
+        names = {name for name, state in seeded.items() if is_same_place and state == self.ignored.get(name)}
+        if "torch" in seeded:
+            is_last_again = not is_new_epoch and initial_seed_of(seeded["torch"]) == self.last_seed
+            names.update(["torch"] if is_last_again or (is_same_place and self.was_new_seed) else [])
+        return names
 
 
 class Seeding(NamedTuple):
@@ -78,28 +95,24 @@ class Seeding(NamedTuple):
         habits = GLOBAL_NAMES if notes.before_epoch is None else notes.before_epoch
         return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_found(name))]
 
-    def guess(self, counted: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
-        """As the first batch after a load is made."""
+    def guessed(self, guess: Guess, counted: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
+        """With what is made of the seeding since the load, as its first batch is made."""
         notes, at_load = self.notes, self.at_load
         assert at_load is not None
-        counted = counted.difference(notes.pending)
         states = {name: self.now[name] for name in ignored}
-        guess = Guess(is_new_epoch, last_seed=notes.last_seed if notes.order and "torch" in notes.streaks else None)
-        if not is_new_epoch:
-            habits = frozenset(name for name in counted if notes.streaks.get(name) == HABIT)
-            since_load = {name: states[name] for name in differing(states, at_load)}
-            is_new_seed = "torch" in since_load and self._has_new_seed(at_load)
-            return guess._replace(counted=habits, ignored=since_load, is_new_seed=is_new_seed)
-        if notes.before_epoch is None and not notes.streaks:
-            return guess._replace(counted=counted, ignored=states)
-        return guess
+        if is_new_epoch and notes.before_epoch is None and not notes.streaks:  # The first epoch shows no habit.
+            guess = guess._replace(before_epoch=counted.difference(notes.pending), was_at_first_end=True)
+            return guess._replace(ignored=states, was_at_epoch=True)
+        states = {name: states[name] for name in differing(states, at_load)}
+        was_new_seed = "torch" in states and self._has_new_seed(at_load)
+        return guess._replace(ignored=states, was_at_epoch=is_new_epoch, was_new_seed=was_new_seed)
 
     # What the saved run would have seeded here:
 
     def _before_step(self, at_load: States) -> Iterable[str]:
         is_new = self._has_new_seed(at_load)
         habits = {name for name, streak in self.notes.streaks.items() if streak == HABIT or is_new}
-        return habits.difference(self.notes.pending)
+        return habits.difference(self.notes.pending, self._from_before_load(at_load, self.notes.last_seed))
 
     def _before_epoch(self, at_load: States) -> Iterable[str]:
         notes = self.notes
@@ -107,7 +120,13 @@ class Seeding(NamedTuple):
             return [name for name in differing(self.now, at_load) if self._is_not_first_seed(name, at_load[name])]
         # If the state has seeding in it already, that was the habit, unless the program now gives another number.
         is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.last_seed
-        return [name for name in notes.before_epoch if is_another or name not in notes.pending]
+        habits = set(notes.before_epoch) - self._from_before_load(at_load, notes.epoch_seed)
+        return [name for name in habits if is_another or name not in notes.pending]
+
+    def _from_before_load(self, at_load: States, habits_seed: int | None) -> Names:
+        """Those that still stand where the start-up has put them, unless the habit has that number too."""
+        is_start_up = torch.initial_seed() in {self.notes.built_seed, self.notes.first_seed} - {habits_seed}
+        return GLOBAL_NAMES - differing(self.now, at_load) if is_start_up else frozenset()
 
     def _is_not_first_seed(self, name: str, at_load: bytes) -> bool:
         notes = self.notes

@@ -190,7 +190,7 @@ class Reading:
         if self._one_reader.hides_ranks:
             refuse_split_behind(self._samples)
         if sample is not END and not is_stateful(self._samples):
-            self._bookmark["first"] = widened(fingerprint(sample), 1)
+            self._bookmark["first"] = widened(fingerprint(sample), 1)  # as `first_sample_in` reads it
         return sample
 
     def _reopen(self, seeded: States) -> None:

@@ -39,8 +39,8 @@ class ShardedStream(RankedDataset[T_co]):
 
     - Appended shards join from the next epoch. That is exact for a loader's dataset and in a `Mixture`. Elsewhere a
       shuffled stream with several readers warns, since they may not all have begun the epoch.
-    - The directory that all paths or URLs share may move. So another corpus with the same file names
-      is accepted, until an open shard's check fails.
+    - The directory that all paths or URLs share may move, except in states of formats 1 and 2. So another corpus with
+      the same file names is accepted, until an open shard's check fails.
     - URLs may be signed again: their passwords and queries are not compared, unless only those tell two shards apart.
 
     **`read` may draw** from the global generators, or in a thread worker from `get_worker_info().generator`. Those

@@ -130,3 +130,22 @@ def test_a_damaged_state_of_an_earlier_format_is_refused(version, field, value):
     functools.reduce(lambda inner, key: inner[key], way, state["loader"])[last] = value
     with pytest.raises(StateError):
         CASES["stream"]().load_state_dict(state)
+
+
+def test_an_earlier_state_that_holds_itself_is_refused():
+    state = torch.load(FOLDER / "v1" / "stream.pt", weights_only=True)["state"]
+    (track, *_), ledger = state["loader"]["ledger"]["tracks"], state["loader"]["ledger"]
+    track.update(lead_in=track, proof={"lead": track, "epoch_start": track}, place=track, ledger=ledger)
+    with pytest.raises(StateError, match="nested"):
+        CASES["stream"]().load_state_dict(state)
+
+
+@pytest.mark.forks
+def test_the_replay_after_one_from_format_1_is_checked_again():
+    saved = torch.load(FOLDER / "v1" / "replayed-stream.pt", weights_only=True)["state"]
+    batches = iter(loader := resumed(CASES["replayed-stream"](), saved))
+    next(batches), next(batches)
+    other = CASES["replayed-stream"]()
+    other.collate_fn = len
+    with pytest.raises(StateError, match="gave other data"):
+        list(resumed(other, loader.state_dict()))

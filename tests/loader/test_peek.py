@@ -123,7 +123,7 @@ def test_with_torchs_global_generator_given(workers):
     assert run(True) == run(False)
 
 
-def test_the_loop_gets_the_batch_that_was_peeked_at_though_the_dataset_has_changed_since():
+def test_the_loop_gets_the_batch_that_was_peeked_at_though_the_dataset_has_changed_since(caplog):
     class ReadsOn(data.Numbers):
         rows = itertools.count()
 
@@ -133,8 +133,8 @@ def test_the_loop_gets_the_batch_that_was_peeked_at_though_the_dataset_has_chang
     batches = iter(loader := DataLoader(ReadsOn(4), None))
     next(batches), loader.peek()
     loader.dataset.step = 1
-    with pytest.warns(ResumeWarning, match="made this batch early"):
-        assert list(batches) == [1, 2, 3]
+    assert list(batches) == [1, 2, 3]
+    assert "made a batch early" in caplog.text
 
 
 class Scaled(data.Numbers):
@@ -283,3 +283,62 @@ def test_one_that_keeps_it_inside_another_is_refused_and_loses_nothing(wrap):
     with pytest.raises(StateError, match="attribute 'iterator'"):
         loader.peek()
     assert plain(loader) == plain(TorchLoader(range(100, 108), 2))
+
+
+SCALE = {"of all": 1}
+
+
+class Visited(data.Numbers):
+    def __getitem__(self, index):
+        return SCALE["of all"] * self.weights[index] + self.offset
+
+
+@pytest.mark.parametrize("change", ["global", "class", "array"])
+def test_so_does_a_change_to_what_it_reads(change, monkeypatch):
+    dataset = Visited(4)
+    dataset.weights = np.ones(2000, int)
+    monkeypatch.setattr(Visited, "offset", 0, raising=False)
+    batches = iter(loader := DataLoader(dataset, None))
+    assert next(batches) == loader.peek() == 1
+    if change == "array":
+        dataset.weights += 1
+    else:
+        monkeypatch.setitem(SCALE, "of all", 2) if change == "global" else monkeypatch.setattr(Visited, "offset", 1)
+    assert next(batches) == loader.peek() == next(batches) == 2
+
+
+class ShufflesInPlace:
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __iter__(self):
+        np.random.shuffle(self.indices)
+        return iter(list(map(int, self.indices)))
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_at_every_step_over_a_sampler_that_shuffles_what_its_dataset_holds(kind, caplog):
+    def run(peeks):
+        seed_all(0)
+        dataset = data.Numbers(6)
+        dataset.order = kind(range(6))
+        loader = DataLoader(dataset, 2, sampler=ShufflesInPlace(dataset.order))
+        steps = [(batch.tolist(), peeks and loader.peek().tolist()) for _ in range(3) for batch in loader]
+        return map(list, zip(*steps, strict=True))
+
+    (batches, peeked), (expected, _) = run(True), run(False)
+    assert batches == expected
+    assert peeked[:-1] == batches[1:]
+    assert not caplog.text
+
+
+def test_a_dataset_that_changes_its_samples_as_they_are_read_is_warned_of():
+    class Doubles(data.Numbers):
+        def __getitem__(self, index):
+            self.samples[index] *= 2
+            return self.samples[index]
+
+    dataset = Doubles(4)
+    dataset.samples = np.ones(4)
+    with pytest.warns(ResumeWarning, match=r"peek\(\) has changed the dataset"):
+        DataLoader(dataset).peek()

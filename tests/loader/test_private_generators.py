@@ -120,7 +120,7 @@ def in_another_module(generator):
 def in_an_installed_module(generator):
     module = sys.modules["installed"] = types.ModuleType("installed")
     module.RNG = random.Random(generator.random())
-    source = "class Noise:\n    def __call__(self):\n        return RNG.random()"
+    source = "class Noise:\n    def __call__(self):\n        return draw()\ndef draw():\n    return RNG.random()"
     exec(compile(source, f"{site.getsitepackages()[0]}/installed.py", "exec"), vars(module))
     return module.Noise()
 

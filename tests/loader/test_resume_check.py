@@ -402,3 +402,28 @@ def test_nor_is_it_in_a_state_from_between_epochs(dataset):
     for _ in loader:
         loader.dataset.level += 1
     assert plain(resumed(DataLoader(dataset()), through_disk(loader.state_dict()))) == plain(loader)
+
+
+@pytest.mark.parametrize("batches", [3, None])
+@pytest.mark.parametrize(("resume", "remade"), [("state", 0), ("auto", 2)])
+def test_only_resume_state_makes_no_batch_again(resume, remade, batches, tmp_path):
+    class Logged(data.Numbers):
+        def __getitem__(self, index):
+            with open(tmp_path / "reads", "a") as file:
+                file.write(".")
+            return index
+
+    loader = DataLoader(Logged(8), 2, resume=resume)
+    list(itertools.islice(iterator := iter(loader), batches))
+    (tmp_path / "reads").write_text("")
+    rest = plain(resumed(DataLoader(Logged(8), 2, resume=resume), loader.state_dict()))
+    assert len((tmp_path / "reads").read_text()) == 2 * len(rest) + remade
+    assert rest == plain(iterator if batches else loader)
+
+
+def test_a_long_replay_logs_its_progress(caplog, monkeypatch):
+    monkeypatch.setattr("stateful_dataloader.engine.replay._LOG_EVERY", 0.0)
+    batches = iter(loader := DataLoader(data.Stream(8), 2, resume="replay"))
+    next(batches), next(batches)
+    assert plain(resumed(DataLoader(data.Stream(8), 2, resume="replay"), loader.state_dict())) == plain(batches)
+    assert "Replaying to resume: 2 of 2 batches of the dataset" in caplog.text

@@ -362,3 +362,17 @@ def test_seeding_now_and_then_is_logged_if_a_resume_has_taken_it_for_the_start_u
         rest = [batch for batch, _ in seeded_run(lambda epoch: None, before_step, states[saved])]
         assert rest == list(batches[saved + 1 :]) or "seeds before some" in caplog.text, saved
         assert saved % 5 == 1 or "seeds before some" not in caplog.text, saved
+
+
+@pytest.mark.parametrize("saved", [4, 14])
+@pytest.mark.parametrize("number", [lambda epoch: 7, lambda epoch: 50 + epoch])
+def test_the_start_up_does_not_pass_for_the_seeding_before_every_other_epoch(number, saved):
+    run = functools.partial(seeded_run, lambda epoch: epoch % 2 or seed_all(number(epoch)))
+    batches, states = zip(*run(), strict=True)
+    assert [batch for batch, _ in run(state=states[saved])] == list(batches[saved + 1 :])
+
+
+def test_a_step_that_lacks_the_saved_runs_seeding_is_logged(caplog):
+    _, states = zip(*seeded_run(lambda epoch: None, lambda step: torch.manual_seed(1000 + step)), strict=True)
+    list(seeded_run(lambda epoch: None, state=states[7]))
+    assert "seeds before some" in caplog.text

@@ -75,7 +75,9 @@ def test_the_end_of_a_loader_that_is_not_zipped_with_it_changes_nothing():
 
 
 @pytest.mark.parametrize("workers", WORKERS)
-@pytest.mark.parametrize("kind", [data.Counting, data.Jittered, data.Stream, data.OnIterator, data.HidesDeferred])
+@pytest.mark.parametrize(
+    "kind", [data.Counting, data.Jittered, data.Stream, data.OnIterator, data.Deferred, data.HidesDeferred]
+)
 def test_whatever_the_dropped_loader_reads(kind, workers):
     check_every_step(lambda: [noisy(), noisy(28, kind, **WORKERS[workers])])
 
@@ -86,7 +88,11 @@ def test_whatever_its_sampler(sampler):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: noisy(kind=data.Deferred), lambda: DataLoader(range(8), 2, sampler=data.DeferredSampler(8))]
+    "build",
+    [
+        lambda: noisy(kind=data.Deferred, resume="state"),
+        lambda: DataLoader(range(8), 2, sampler=data.DeferredSampler(8)),
+    ],
 )
 def test_a_loaded_position_that_was_never_read_from_is_warned_of(build):
     loaders = noisy(), build()
@@ -173,3 +179,57 @@ def test_a_zip_that_is_left_with_break_goes_on_where_it_was():
     for _ in zip(*loaders, strict=False):
         break
     assert len(list(resumed(noisy(28), loaders[1].state_dict()))) == 13
+
+
+def saved_after_the_loop(loaders, loop):
+    """The batches of the next epoch in the run that goes on, and in one that resumes."""
+    kept = loop(*loaders[:2])
+    again = [resumed(new, old.state_dict()) for old, new in zip(loaders[:2], loaders[2:], strict=True)]
+    return [list(map(plain, zip(*each, strict=False))) for each in (loaders[:2], again)], kept
+
+
+@pytest.mark.parametrize("length", [4, 8, 28])
+def test_so_it_is_while_the_zip_is_still_held(length):
+    def loop(*loaders):
+        return list(pairs := zip(*loaders, strict=False)), pairs
+
+    (expected, found), _ = saved_after_the_loop([noisy(8), noisy(length), noisy(8), noisy(length)], loop)
+    assert found == expected != []
+
+
+def test_so_it_is_beside_an_iterator_that_had_been_read_from():
+    def loop(first, second):
+        next(batches := iter(first))
+        list(zip(batches, second, strict=False))
+
+    (expected, found), _ = saved_after_the_loop([noisy(8), noisy(28), noisy(8), noisy(28)], loop)
+    assert found == expected
+
+
+def test_an_iterator_of_the_programs_own_goes_on_after_its_zip():
+    batches = iter(longer := noisy(28))
+    list(zip(noisy(), batches, strict=False))
+    assert plain(resumed(noisy(28), longer.state_dict())) == plain(batches) != []
+
+
+@pytest.mark.parametrize(("length", "is_logged"), [(28, True), (8, False)])
+def test_a_save_after_a_zip_over_a_wrapper_says_that_the_epoch_goes_on(length, is_logged, caplog):
+    list(zip((batch for batch in noisy()), longer := noisy(length), strict=False))
+    longer.state_dict()
+    assert ("left as another loader ended" in caplog.text) == is_logged
+
+
+def test_an_epoch_in_which_the_other_loader_is_empty_counts_after_a_load():
+    def later(loaders):
+        return [plain(pair) for _ in range(2) for pair in zip(*loaders, strict=False)]
+
+    def build():
+        return DataLoader(data.Stream(6), 2), noisy(4)
+
+    list(zip(*(loaders := build()), strict=False))
+    again = [resumed(new, old.state_dict()) for new, old in zip(build(), loaders, strict=True)]
+    assert later(again) == later(loaders)
+
+
+def test_the_loaders_own_sampler_is_no_cause_for_a_warning_on_the_last_step():
+    check_every_step(lambda: [noisy(seed=1), noisy(seed=2)])

@@ -1,12 +1,12 @@
-"""All that is known of formats 1 to 3. A state of one is brought to the present format as it is loaded.
+"""Brings a state of formats 1 to 3 to the present format as it is loaded.
 
 | up to format | a state                                             | and now                                        |
 |--------------|-----------------------------------------------------|------------------------------------------------|
 | 3            | held the program's generators                       | they become the data's                         |
 | 3            | had fingerprints of batches yet to be delivered     | they are dropped, and no batch is made again   |
-| 3            | let `read` see its worker, and lost a failed batch  | its epoch ends so: `reads_unguarded`           |
+| 3            | let `read` see its worker, and lost a failed batch  | `reads_unguarded` keeps that for its epoch     |
 | 1            | had fingerprints of another kind                    | they are dropped, so its replay is not checked |
-| 1            | did not seed a dataset's generators under `seed=`   | its run goes on so: no `seeds_private`         |
+| 1            | did not seed a dataset's generators under `seed=`   | `seeds_private=False` keeps that for its run   |
 
 The state of a `ShardedStream`'s iterator, or of a node, may lie anywhere inside a user's own. So those are migrated as
 their owners load them, by the functions at the end.
@@ -18,7 +18,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ...errors import logger
+from ...errors import StateError, logger
 from ..checksums import LOW_HALF, widened
 from ..format import CHECKPOINT, GENERATORS
 from ..generators import GLOBAL_NAMES, States
@@ -26,10 +26,7 @@ from ..records import Checkpoint, DataRng, RngState
 from ..schema import BYTES, COUNT, FLAG, MAX_DEPTH, Field, Items, OrNone, Record, impossible, required
 from .fingerprint_1 import fingerprint_1
 
-NOT_CHECKED = (
-    "This resume is not fully checked, because the state is from an earlier release. The states that this run saves "
-    "will be."
-)
+NOT_CHECKED = "This resume is not fully checked, because the state is from an earlier release."
 
 _ADDED: dict[str, Any] = {
     "data_rng": None,
@@ -37,7 +34,14 @@ _ADDED: dict[str, Any] = {
     "shard_orders": "[]",
     "left": None,
 }
-_WAYS_TO_WORKERS = ("ledger", "place", "track", "pull_again", "worker", "lead_in", "proof", "lead", "epoch_start")
+_INSIDE_WORKER = ("lead_in", "proof")
+_WAYS_TO_WORKERS = {  # by a record's name, those of its fields that hold or lead to a worker's state
+    "loader": ("ledger",),
+    "ledger": ("place",),
+    "place": ("track", "pull_again"),
+    "pull_again": ("worker",),
+    "proof": ("lead", "epoch_start"),
+}
 
 
 class _Seeds(NamedTuple):
@@ -74,22 +78,24 @@ class OldCheckpoint(Field):
             state = state._replace(sampler=state.sampler._replace(fingerprint=None))
         return checkpoint._replace(state=state, rng=_as_the_datas(checkpoint.rng, seeds, next(iter(read_ahead), {})))
 
-    def _rewritten(self, saved: Any, depth: int = 0) -> Any:
+    def _rewritten(self, saved: Any, name: str = "loader", depth: int = 0) -> Any:
         """A record and those inside it. Whatever is out of place stays, for the schema to refuse."""
-        if not isinstance(saved, Mapping) or depth > MAX_DEPTH:
+        if not isinstance(saved, Mapping):
             return saved
-        inside = {name: self._rewritten(saved[name], depth + 1) for name in _WAYS_TO_WORKERS if name in saved}
-        record = {**saved, **inside}
-        if isinstance(tracks := record.get("tracks"), list | tuple):
-            tracks = [self._rewritten(each, depth + 1) for each in tracks]
+        if depth > MAX_DEPTH:
+            raise StateError(f"the state's field {name} is nested more than {MAX_DEPTH} levels deep")
+        ways = filter(saved.__contains__, _WAYS_TO_WORKERS.get(name, _INSIDE_WORKER))
+        record = {**saved, **{way: self._rewritten(saved[way], way, depth + 1) for way in ways}}
+        if name == "ledger" and isinstance(record.get("tracks"), list | tuple):
+            tracks = [self._rewritten(each, "track", depth + 1) for each in record["tracks"]]
             return _without(record, "waiting") | {"tracks": tracks, "witnesses": "[]"}
-        return self._worker(record) if "since" in record else record
+        return record if name in _WAYS_TO_WORKERS else self._worker(record)
 
     def _worker(self, worker: dict[str, Any]) -> dict[str, Any]:
         if self._version == 1:  # A snapshot from torchdata lacks a fingerprint or, at an epoch's end, generators.
             is_at_end = worker.get("after_end") is True and worker.get("generators") == {}
             worker["converted"] = worker.get("fingerprint") is None if worker.get("inside") is True else is_at_end
-        if worker.pop("steps_of_format_1", worker["since"] if self._version == 1 else 0):
+        if worker.pop("steps_of_format_1", worker.get("since") if self._version == 1 else 0):
             worker["fingerprint"] = None
         return worker
 
@@ -112,7 +118,10 @@ def _without(record: Mapping[str, Any], *names: str) -> dict[str, Any]:
 
 
 def checksum_of_shards(shards: Iterable[Any], checksum: int) -> int:
-    """`checksum`, with format 1's as its low half. A replay must give the very state that a release has saved."""
+    """`checksum`, with format 1's as its low half, as formats 2 and 3 had it.
+
+    It is in the iterator's state. A resume compares that with a saved one, so it must stay the same number.
+    """
     return widened(functools.reduce(lambda before, shard: fingerprint_1(shard, before), shards, 0), checksum)
 
 

@@ -94,6 +94,15 @@ class ChangedAttributes:
         self.end()
         self.write({name: pickle.loads(data) for name, data in self._as_built.items()})
 
+    def imitate(self, other: ChangedAttributes) -> None:
+        """For copies of the samplers that `other` has, so that a load can `rewind` them."""
+        changed = other._changed()
+        self._as_built = {name: data for name, data in (other._at_iter or {}).items() if name in changed}
+        self._as_built |= other._as_built
+
+    def plain_values(self) -> list[Any]:
+        return [value for value in self._read_bound().values() if self._pickle(value)]
+
     def begin(self) -> None:
         """Just before `iter()`."""
         self.end()

@@ -142,7 +142,7 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def by_rules_of(self, reads_unguarded: bool) -> Iterator[None]:
-        """For replaying an earlier epoch, which may have read unguarded."""
+        """For replaying an earlier epoch, which a migration may have marked as `EpochConfig` explains."""
         own = self.reads_unguarded
         try:
             self.reads_unguarded = own or reads_unguarded

@@ -37,6 +37,7 @@ class Replayer:
         self._caveats = caveats
         self.left_at: States = {}  # the generators of the main process as the last replay ended
         self.has_made_any = False  # generators or parts, as `makes_again` ran last
+        self.last_restore = WorkerState(), 0  # the state, and the fingerprint of its steps
         self._takes_generators_as_saved = False  # as the last proof showed
         self._gap: str | None = None  # in the check of the batches that were made again
 
@@ -66,7 +67,9 @@ class Replayer:
     def restore(self, state: WorkerState) -> str | None:
         """Load the snapshot and replay the steps since. Returns what is wrong with them, if anything."""
         self.drop_iterator()
-        return self._problem(self._restore_and_replay(state), state)
+        found = self._restore_and_replay(state)
+        self.last_restore = state, found.checksum
+        return self._problem(found, state)
 
     # For `SelfCheck`:
 
@@ -295,9 +298,8 @@ class Replayer:
         return found
 
     def _problem(self, found: Replayed, state: WorkerState) -> str | None:
-        """The saved stream had not ended, so nor may this one have with its last step."""
-        has_ended = self.has_ended and found.made == found.wanted
-        return found._replace(made=found.made - has_ended).problem(state.fingerprint)
+        """The saved stream had not ended, so a step in which this one has does not count."""
+        return found._replace(made=found.made - self.has_ended).problem(state.fingerprint)
 
 
 def _fold(batch: Any, checksum: int, unread: set[str]) -> int:

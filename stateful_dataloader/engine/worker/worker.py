@@ -205,7 +205,9 @@ class Worker(LooksAhead):
             self._snapshotter.follow(self._maker.fetcher.iterator, state, is_due=was_steered)
             self._snapshotter.in_replay = {} if state.mid_epoch else self._replayer.left_at
             self._has_more = True
-            return None
+            restored, checksum = self._replayer.last_restore
+            is_unknown = restored is state and state.fingerprint is None and state.steps_to_replay > 0
+            return StateUpdate(fingerprint=checksum) if is_unknown else None  # so that the next resume is checked
         if check is not None and not self._config.is_stream:
             self._check.before_first_task(witnesses.last)
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
