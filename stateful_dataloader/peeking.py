@@ -150,8 +150,6 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
         elif settings.is_stream or is_changed:
             copy_of(whole, (), made)
         else:  # All that reading may change is a generator, or what first use makes.
-            if objects.sampler.attributes is not None:  # It may shuffle a list that the dataset holds too.
-                copy_of(objects.sampler.attributes.plain_values(), (), made)
             light_copy_of(whole, settings.dataset, made)
     except Exception as error:
         with throwaway(made):

@@ -88,6 +88,17 @@ _WORKER_STATE: Record = Record(
     reads_unguarded=("reads_unguarded", IfAny(FLAG)),
 )
 
+_WITNESS = Record(
+    Witness,
+    before=("before", OrNone(_WORKER_STATE)),
+    step=("step", COUNT),
+    task=("task", OrNone(TaskField())),
+    draws=("draws", GENERATORS),
+    fingerprint=("fingerprint", COUNT),
+)
+
+_WITNESSES = Record(Witnesses, first=("first", OrNone(_WITNESS)), last=("last", OrNone(_WITNESS)))
+
 _PULL_AGAIN = Record(
     records.PullAgain,
     worker=("worker", _WORKER_STATE),
@@ -110,6 +121,7 @@ _SAMPLER_STATE = Record(
     keys=("undelivered_indices", _INDICES),
     pull_again=("pull_again", IfAny(_PULL_AGAIN)),
     length=("length", IfAny(COUNT)),
+    witnesses=("witnesses", IfAny(AsText(_WITNESSES))),
 )
 
 _EPOCH_CONFIG = Record(
@@ -129,17 +141,6 @@ _EPOCH_CONFIG = Record(
     variant=("variant", IfAny(COUNT)),
     reads_unguarded=("reads_unguarded", IfAny(FLAG)),
 )
-
-_WITNESS = Record(
-    Witness,
-    before=("before", OrNone(_WORKER_STATE)),
-    step=("step", COUNT),
-    task=("task", OrNone(TaskField())),
-    draws=("draws", GENERATORS),
-    fingerprint=("fingerprint", COUNT),
-)
-
-_WITNESSES = Record(Witnesses, first=("first", OrNone(_WITNESS)), last=("last", OrNone(_WITNESS)))
 
 _EPOCH_STATE = Record(
     records.EpochState,

@@ -82,6 +82,7 @@ class SamplerState(NamedTuple):
     pull_size: int | None = None
     undelivered_indices: Any = None
     pull_again: PullAgain | None = None  # in place of those
+    witnesses: Witnesses | None = None  # of the worker's steps
     origin: Any = None  # never saved: the reader's note of how it came by the first of them
 
 
@@ -219,7 +220,8 @@ class Checkpoint(NamedTuple):
 
     def unwitnessed(self) -> Checkpoint:
         """For a loader that cannot be expected to give the delivered batches again."""
-        return self._replace(state=self.state._replace(witnesses=()))
+        sampler = self.state.sampler and self.state.sampler._replace(witnesses=None)
+        return self._replace(state=self.state._replace(sampler=sampler, witnesses=()))
 
 
 class Saved(NamedTuple):

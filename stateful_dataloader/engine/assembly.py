@@ -91,7 +91,7 @@ class Assembly:
             config = config._replace(batch_size=batching_of(self.settings).size)
         if config.num_workers:  # A checkpoint has only those that have moved since.
             config = config._replace(main_generators=self._objects.dataset.private.read() | config.main_generators)
-        reader = self.make_reader(config, state.sampler)
+        reader = self.make_reader(config, state.sampler, checks_itself)
         if reader:
             reader.resume()
             if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
@@ -119,6 +119,8 @@ class Assembly:
         check = Check(witnesses, is_between_epochs=True, carries_over=state.config.workers_carry_over, saved=saved)
         idle = [WorkerState(ended=True)] * max(1, state.config.num_workers)
         try:
+            if isinstance(reader := self.make_reader(state.config, state.sampler), IteratedReader):
+                reader.check_between_epochs()
             with contextlib.closing(self.make_workers(state.config)) as workers:
                 workers.start(idle, self._epoch_start(state.config), checks=[check])
                 workers.supervisor.await_start(self.settings.timeout or None)
@@ -139,7 +141,9 @@ class Assembly:
             workers.start(state.workers, self._epoch_start(state.config))
             workers.supervisor.await_start(None)
 
-    def make_reader(self, config: EpochConfig, state: SamplerState | None) -> SamplerReader | None:
+    def make_reader(
+        self, config: EpochConfig, state: SamplerState | None, checks_itself: bool = False
+    ) -> SamplerReader | None:
         settings = self.settings
         if settings.is_stream:
             return None
@@ -152,7 +156,7 @@ class Assembly:
             return reader(batching, state, self.rng, epoch.seed, warn, epoch.number, config.variant)
         rank = outer_rank(settings)
         users = self._objects.sampler, self._objects.dataset
-        return IteratedReader(batching, state, *users, self.rng, epoch, rank, settings.resume, self.warn)
+        return IteratedReader(batching, state, *users, self.rng, epoch, rank, settings.resume, self.warn, checks_itself)
 
     def make_workers(self, config: EpochConfig) -> WorkerGroup:
         worker_config = self._worker_config(config)

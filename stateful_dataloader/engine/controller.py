@@ -360,12 +360,17 @@ class Controller:
 
     def _check_between_epochs(self, settings: Settings, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
-        if not state.witnesses or not settings.checks_itself:
+        before_naming = checkpoint.rng.before_naming  # If there are any, `set_epoch` has drawn what the batches need.
+        is_redrawn = bool(before_naming) and checkpoint.rng.named_epoch != state.config.epoch
+        if not state.witnesses or not settings.checks_itself or is_redrawn:
             return
         rng = self.rng.fork()
         rng.seeds_private = checkpoint.rng.seeds_private
         with rng.kept(), GlobalGenerators().kept(), self.objects.epochs.kept():
             self.objects.epochs.write(state.config.object_epochs)
+            if before_naming:
+                rng.write(before_naming)
+                rng.run(self.objects.epochs.set_all, state.config.epoch)
             self._assembly(settings, rng).check_between_epochs(state)
 
     def _restore(

@@ -41,6 +41,7 @@ _LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (thre
 _HEAD = 1 << 16  # bytes
 _FILES = io.TextIOWrapper, io.BufferedReader
 _FEW = 1024
+_LONGEST_ORDER = 1 << 22  # items
 _QUICK = 50_000  # objects
 _NEVER_FINALIZED: list[object] = []
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
@@ -84,8 +85,20 @@ def _copies_of_views(arrays: list[Any], memo: dict[int, Any]) -> Iterator[tuple[
 
 
 def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None) -> T:
-    """The samples in `dataset` are shared: its arrays, its tensors and its long containers."""
-    return copy_of(whole, _parts_that(lambda part: id(part) in (made or ()) or _holds_samples(part), dataset), made)
+    """The samples in `dataset` are shared: its arrays, its tensors and the items of its long containers.
+
+    A list, or an array of one dimension, may be an order that is shuffled in place. So the copy has its own.
+    """
+    made = {} if made is None else made
+    found = _parts_that(lambda part: id(part) in made or _holds_samples(part), dataset)
+    samples = [part for part in found if id(part) not in made]
+    made.update({id(part): part.copy() for part in samples if type(part) is list})
+    return copy_of(whole, itertools.filterfalse(_may_be_an_order, samples), made)
+
+
+def _may_be_an_order(value: Any) -> bool:
+    is_of_numbers = _has_numbers(value) or (type(value) is torch.Tensor and is_plain(value))
+    return is_of_numbers and value.ndim == 1 and len(value) <= _LONGEST_ORDER
 
 
 def is_quick_to_copy(whole: object) -> bool:

@@ -371,6 +371,8 @@ class DataGenerators:
         self._taking = _NONE
         self._seeded, self._came_from = {}, {}
         self._to_share = ()
+        if self.notes.shared and self.program.may_swap:  # This batch has drawn from the data's own.
+            self.notes = self.notes._replace(shared=())
         self._uses_stand_ins = False
         self.is_steady = not any(self.notes.streaks.values())
 
@@ -451,7 +453,7 @@ class DataGenerators:
             return own, notes
         seeded = self._seeding(real).counted(is_new_epoch)
         own, notes = self._taken_over(now, seeded & self._taking)
-        own = own | {name: now[name] for name in notes.shared}
+        own = own | {name: now[name] for name in notes.shared if name not in self._to_share}
         unheeded = {name: real[name] for name in sorted(seeded - self._taking)}
         return own, notes._replace(pending=_joined(seeded, self._taking), seeded=unheeded)
 

@@ -9,6 +9,7 @@ checksum as the run's loader was built and as it stood at the save, and a resume
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import re
@@ -39,9 +40,9 @@ _NONE: Checksums = {}
 class DataIdentity:
     """Those of one loader's dataset. Each pass over it is kept until `forget`, so that no save repeats it."""
 
-    def __init__(self, dataset: object) -> None:
-        self._dataset = dataset
-        self._first = checksums_in(dataset)  # as this loader was built
+    def __init__(self, dataset: object, sampler: object = None) -> None:
+        self._read = functools.partial(checksums_in, dataset, sampler)
+        self._first = self._read()  # as this loader was built
         self._runs_first = self._first  # as the run's first loader was
         self._present: Checksums | None = None
 
@@ -51,7 +52,7 @@ class DataIdentity:
 
     def saved(self) -> Identity:
         if self._present is None:
-            self._present = checksums_in(self._dataset)
+            self._present = self._read()
         first = self._runs_first
         return Identity(first, {name: value for name, value in self._present.items() if first.get(name) != value})
 
@@ -64,12 +65,12 @@ class DataIdentity:
         first = self._first
         at_save = saved.first | saved.changed
         doubted = [name for name in at_save if name not in first or first[name] != saved.first.get(name)]
-        now = checksums_in(self._dataset) if doubted else {}
+        now = self._read() if doubted else {}
         names = (name for name in doubted if name in saved.first and now.get(name, at_save[name]) != at_save[name])
         return next((name.rpartition(":")[0] for name in names), None)
 
 
-def checksums_in(dataset: object) -> Checksums:
+def checksums_in(dataset: object, sampler: object = None) -> Checksums:
     """By a list's path, a colon and its length, or else the checksum of its sorted names. Only equal keys compare."""
     checksums: Checksums = {}
     if isinstance(dataset, torch.utils.data.IterableDataset):  # It has no indices, and may shuffle its list in place.
@@ -82,6 +83,8 @@ def checksums_in(dataset: object) -> Checksums:
                 checksums |= unless_it_raises(_NONE, _checksums_of, f"{path}/{name}", value, owner)
     if isinstance(dataset, list | tuple):
         checksums |= unless_it_raises(_NONE, _checksums_of, "dataset", dataset, dataset)
+    if isinstance(sampler, torch.utils.data.SubsetRandomSampler):  # It is a split, as a `Subset` is.
+        checksums |= unless_it_raises(_NONE, _checksums_of, "sampler/indices", sampler.indices, sampler)
     return checksums
 
 

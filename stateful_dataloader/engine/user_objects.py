@@ -24,7 +24,9 @@ class UserObjects:
         self.epochs = ObjectEpochs()
         self.generators = MainPrivateGenerators()
         self.dataset = UserState(settings.dataset, "dataset", settings.adapters)
-        self.identity = DataIdentity(None if is_copy else settings.dataset)
+        self.identity = (
+            DataIdentity(None) if is_copy else DataIdentity(settings.dataset, settings.samplers.get("sampler"))
+        )
         self._bound_sampler: object = object()
         self.bind(settings)
         self.epochs.note()

@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset
 from ..checkpoint.checksums import widened
 from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.generators import States, WorkerGenerators
-from ..checkpoint.migrate import first_sample_in
+from ..checkpoint.migrate import is_first_sample
 from ..checkpoint.shards import Bookmark
 from ..engine.pools.heartbeat import busy_is_progress
 from ..engine.private_generators import PrivateGenerators
@@ -190,7 +190,7 @@ class Reading:
         if self._one_reader.hides_ranks:
             refuse_split_behind(self._samples)
         if sample is not END and not is_stateful(self._samples):
-            self._bookmark["first"] = widened(fingerprint(sample), 1)  # as `first_sample_in` reads it
+            self._bookmark["first"] = widened(fingerprint(sample), 1)  # as `is_first_sample` reads it
         return sample
 
     def _reopen(self, seeded: States) -> None:
@@ -214,7 +214,7 @@ class Reading:
             sample = next(samples, END)
             if not step and sample is not END:
                 own.update(self._moved_from(seeded))
-                if first_sample_in(self._bookmark) not in (None, fingerprint(sample)):
+                if (first := self._bookmark["first"]) is not None and not is_first_sample(first, sample):
                     mismatch(f"{shard} begins with another sample than it did when the state was saved")
             return sample
 

@@ -193,3 +193,13 @@ def test_saves_do_not_repeat_the_pass():
     loader = DataLoader(Files(list(map(Name, NAMES))), 2)
     reads = [(loader.state_dict(), Name.reads)[1] for _ in loader]
     assert len(set(reads)) == 1
+
+
+def test_another_split_in_a_subset_sampler_is_refused_between_epochs():
+    def build(indices):
+        return DataLoader(range(20), 4, sampler=torch.utils.data.SubsetRandomSampler(indices))
+
+    list(loader := build(list(range(10))))
+    assert plain(resumed(build(list(range(10))), loader.state_dict())) == plain(loader)
+    with pytest.raises(StateError, match="sampler/indices has other items"):
+        resumed(build(list(range(5, 15))), loader.state_dict())

@@ -427,3 +427,127 @@ def test_a_long_replay_logs_its_progress(caplog, monkeypatch):
     next(batches), next(batches)
     assert plain(resumed(DataLoader(data.Stream(8), 2, resume="replay"), loader.state_dict())) == plain(batches)
     assert "Replaying to resume: 2 of 2 batches of the dataset" in caplog.text
+
+
+class SavesItsEpoch(torch.utils.data.DistributedSampler):
+    def __init__(self):
+        super().__init__(range(LENGTH), 1, 0)
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+class SavesItsPosition:
+    position = 0
+
+    def __iter__(self):
+        order = torch.randperm(LENGTH).tolist()
+        while self.position < LENGTH:
+            self.position += 1
+            yield order[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize("sampler", [SavesItsEpoch, SavesItsPosition])
+def test_a_sampler_whose_state_is_lossy_loses_no_sample(sampler, batches, workers):
+    def build():
+        return DataLoader(range(LENGTH), 2, sampler=sampler(), num_workers=workers)
+
+    iterator = iter(loader := build())
+    list(itertools.islice(iterator, batches))
+    state = through_disk(loader.state_dict())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This resume is exact, but slow: the sampler's")
+        again = resumed(build(), state)
+        assert plain(again) + plain(again) == plain(iterator) + plain(loader)
+
+
+class SeededAsBuilt:
+    def __init__(self, seed):
+        self.seed = seed
+
+    def __iter__(self):
+        return iter(random.Random(self.seed).sample(range(LENGTH), LENGTH))
+
+
+def test_a_sampler_is_checked_between_epochs():
+    list(loader := DataLoader(range(LENGTH), 4, sampler=SeededAsBuilt(1)))
+    state = through_disk(loader.state_dict())
+    assert plain(resumed(DataLoader(range(LENGTH), 4, sampler=SeededAsBuilt(1)), state)) == plain(loader)
+    with pytest.warns(ResumeWarning, match="batch 1 of the sampler"):
+        resumed(DataLoader(range(LENGTH), 4, sampler=SeededAsBuilt(2)), state)
+
+
+class ShufflesItsFiles(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.files = list(range(2000))
+
+    def __iter__(self):
+        random.shuffle(self.files)
+        yield from self.files
+
+
+class CountsItsEpochs(torch.utils.data.IterableDataset):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(range(self.epoch, 400))
+
+
+class RewindsAtItsEnd(CountsItsEpochs):
+    def __iter__(self):
+        while self.epoch < 400:
+            self.epoch += 1
+            yield self.epoch
+        self.epoch = 0
+
+
+@pytest.mark.parametrize("stream", [ShufflesItsFiles, CountsItsEpochs])
+def test_a_long_stream_that_carries_something_over_is_warned_of_after_its_first_epoch(stream):
+    list(loader := DataLoader(stream(), 4))
+    again = DataLoader(stream(), 4)
+    with pytest.warns(ResumeWarning, match=DIFFERS):
+        again.load_state_dict(loader.state_dict())
+    assert vars(again.dataset) == vars(stream())
+
+
+def test_one_that_rewinds_at_its_end_is_not():
+    list(loader := DataLoader(RewindsAtItsEnd(), 4))
+    assert plain(resumed(DataLoader(RewindsAtItsEnd(), 4), loader.state_dict())) == plain(loader)
+
+
+class DrawsNegatives(data.Numbers):
+    def set_epoch(self, epoch):
+        self.calls = [*getattr(self, "calls", ()), epoch]
+        self.negatives = torch.rand(len(self))
+
+    def __getitem__(self, index):
+        return torch.tensor([self.negatives[index], len(self.calls)])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_set_epoch_is_called_once_for_each_epoch(workers):
+    loader = DataLoader(DrawsNegatives(4), 4, num_workers=workers)
+    assert [batch[0, 1].item() for _ in loader.epochs(3) for batch in loader] == [1, 2, 3]
+
+
+def test_a_table_that_set_epoch_draws_is_no_cause_between_epochs():
+    def build():
+        return DataLoader(DrawsNegatives(4), 2, collate_fn=lambda rows: torch.stack(rows)[:, 0])
+
+    loader = build()
+    _, (_, state), (third, _) = ((plain(loader), loader.state_dict()) for _ in loader.epochs(3))
+    again = resumed(build(), state)
+    assert [plain(again) for _ in again.epochs(3)] == [third]

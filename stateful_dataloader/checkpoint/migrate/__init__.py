@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from ...errors import StateError, logger
 from ..checksums import LOW_HALF, widened
+from ..fingerprint import fingerprint
 from ..format import CHECKPOINT, GENERATORS
 from ..generators import GLOBAL_NAMES, States
 from ..records import Checkpoint, DataRng, RngState
@@ -130,10 +131,9 @@ def are_same_shards(saved: int, found: int) -> bool:
     return saved in (found, found & LOW_HALF)
 
 
-def first_sample_in(bookmark: Mapping[str, Any]) -> int | None:
-    """Its fingerprint. The high half is 1, except in format 1."""
-    first: int = bookmark["first"] or 0
-    return first & LOW_HALF if first > LOW_HALF else None
+def is_first_sample(saved: int, sample: Any) -> bool:
+    """By a bookmark's fingerprint of it, whose high half is 1 except in format 1."""
+    return saved & LOW_HALF == (fingerprint(sample) if saved > LOW_HALF else fingerprint_1(sample))
 
 
 def checksum_in(cursor: Mapping[str, Any]) -> int | None:

@@ -1,4 +1,4 @@
-"""Format 1's fingerprint, which is still half of the checksum of a list of shards. It never changes."""
+"""Format 1's fingerprint, by which its shards are still checked. It never changes."""
 
 from __future__ import annotations
 

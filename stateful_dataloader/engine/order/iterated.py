@@ -11,10 +11,11 @@ from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.frozen import freeze
 from ...checkpoint.generators import States
 from ...checkpoint.records import PullAgain, SamplerState
+from ...checkpoint.witnesses import Witness, Witnesses, for_next_epoch
 from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
 from ...protocols import is_stateful
 from ...ranks import Rank
-from ..messages import EpochStart, Reply, Request, Start, Task
+from ..messages import Check, EpochStart, Reply, Request, Start, Task
 from ..rng import MainRng
 from ..settings import Resume, Settings
 from ..worker import UserState, WorkerConfig, make_local_worker
@@ -91,6 +92,7 @@ class IteratedReader(SamplerReader):
         rank: Rank,
         resume: Resume,
         warn: Callable[[str], None],
+        checks_itself: bool = False,
     ) -> None:
         self.batching = batching
         self._sampler = sampler
@@ -99,6 +101,8 @@ class IteratedReader(SamplerReader):
         self._warn = warn
         self._epoch = EpochStart(epoch.number, epoch.is_first, epoch.seed)
         self._worker_state = state.worker or WorkerState()
+        self._witnesses = state.witnesses
+        self._check = Check(state.witnesses) if checks_itself and state.witnesses else None
         self._pulled = state.pulled
         self._positions = list(state.undelivered)
         self._indices = list(state.undelivered_indices or ())
@@ -117,6 +121,7 @@ class IteratedReader(SamplerReader):
             collate_fn=_copy_batches if batching.yields_batches else list,
             seeded=epoch.seed is not None,
             resume="auto" if resume == "replay" else resume,
+            has_witnesses=resume != "state",
             carries_over=True,
             has_mid_epoch_state=not isinstance(sampler.target, _AroundStateful),
         )
@@ -135,7 +140,14 @@ class IteratedReader(SamplerReader):
             return
         self._worker_state = state
         # One that had not started is only brought to the boundary. Its `iter()` comes with the first pull.
-        self._start_worker(state if state.started else state._replace(ended=True))
+        self._start_worker(state if state.started else state._replace(ended=True), self._check)
+
+    def check_between_epochs(self) -> None:
+        """Have a copy of the sampler give the first batch of its last epoch again."""
+        witnesses = for_next_epoch((self._witnesses or Witnesses(),), workers_carry_over=True)
+        if witnesses.first is not None:
+            check = Check(witnesses, is_between_epochs=True, carries_over=True)
+            self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, check)))
 
     def pull(self, worker: int) -> Task | None:
         size = self.batching.size
@@ -215,11 +227,12 @@ class IteratedReader(SamplerReader):
             undelivered=tuple(self._positions),
             undelivered_indices=self._indices[:] or None,
             worker=self._worker_state,
+            witnesses=self._witnesses,
             origin=self._origin if self._indices else None,
         )
 
-    def _start_worker(self, state: WorkerState | None) -> None:
-        reply = self._handle(Start(0, self._epoch, state))
+    def _start_worker(self, state: WorkerState | None, check: Check | None = None) -> None:
+        reply = self._handle(Start(0, self._epoch, state, check))
         self._warn_or_raise(reply)
         if reply.update:
             self._worker_state = after_start(self._worker_state, reply.update)
@@ -233,7 +246,10 @@ class IteratedReader(SamplerReader):
         self._is_in_step = True  # and stays so if the sampler raises, so that a checkpoint tries again
         reply = self._handle(_STEP)
         assert reply.update is not None
-        self._worker_state = after_step(self._worker_state, reply.update)
+        before = self._worker_state
+        if reply.evidence is not None and not reply.failure:
+            self._note_witness(before, *reply.evidence[:2])
+        self._worker_state = after_step(before, reply.update)
         if self._sampler.attributes is not None:
             self._follow_attributes(self._sampler.attributes)
         self._warn_or_raise(reply)
@@ -248,6 +264,11 @@ class IteratedReader(SamplerReader):
         else:
             self._positions += range(self._pulled, self._pulled + len(indices))
             self._pulled += len(indices)
+
+    def _note_witness(self, before: WorkerState, checksum: int, draws: States) -> None:
+        witness = Witness(before, before.steps + 1, None, draws, checksum)
+        first = (self._witnesses and self._witnesses.first) if before.steps else witness
+        self._witnesses = Witnesses(first, witness)
 
     def _handle(self, request: Request) -> Reply:
         attributes = self._sampler.attributes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ...checkpoint.checksums import chain
@@ -77,10 +77,16 @@ class Replayer:
     def has_ended(self) -> bool:
         return self._maker.fetcher.ended
 
+    @property
+    def roots(self) -> Mapping[str, Any]:
+        return self._user.search.roots
+
     def makes_again(self, witness: Witness) -> bool:
         """Go back to before that batch, and make it. Returns whether it is the same."""
         assert witness.before is not None
         self.drop_iterator()
+        if self._user.attributes is not None:
+            self._user.attributes.rewind()
         gap = self._gap
         found = self._user.search.findings
         with self._restoring(witness.before._replace(steps_to_replay=1)):

@@ -6,6 +6,8 @@
 | a stream with state       | its last batch            | it replays the epoch, if that begins as it did   |
 | no batch left             | one of the epoch before   | it warns                                         |
 
+A sampler of the user's own is run by a worker too, and counts as a stream.
+
 Making a batch can leave things on a dataset that no load clears, such as a count or a buffer. So it is made on a copy
 where it can be.
 """
@@ -14,11 +16,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.witnesses import Witness, Witnesses, with_outside_changes
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
+from ..contents import MAX_ITEMS, Contents
 from ..copies import copies_of_handles, is_quick_to_copy, light_copy_of, throwaway
 from ..failure import describe_indices
 from ..findings import GLOBAL_GENERATORS
@@ -32,7 +36,7 @@ from .user_state import UserState
 _SHORT_EPOCH = 32  # batches
 _DIFFERS = (
     "This resume is not exact, by its own check: a batch that had been delivered ({which}) came out differently when "
-    "it was made again. That is harmless if you have changed the dataset on purpose since. Otherwise the likely causes "
+    "it was made again. That is harmless if you have changed the {role} on purpose since. Otherwise the likely causes "
     "and their remedies are: {causes}. check_resume() shows which field differs."
 )
 _CAUSES = (
@@ -42,8 +46,8 @@ _CAUSES = (
 )
 _FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
 _LOSSY = (
-    "This resume is exact, but slow: the dataset's state_dict() leaves out something that its batches depend on, such "
-    "as a buffer, so a worker made its {0} batches of this epoch again. Every resume will cost as much as loading the "
+    "This resume is exact, but slow: the {1}'s state_dict() leaves out something that its batches depend on, such "
+    "as a buffer, so its {0} batches of this epoch were made again. Every resume will cost as much as loading the "
     'epoch up to the save. Add what is missing to the state, or pass resume="best_effort" to go on without it.'
 )
 
@@ -67,6 +71,7 @@ class SelfCheck:
         self._replayer = replayer
         self._replayer_for = replayer_for
         self._saved: Frozen | None = None  # a snapshot from after the witness
+        self._what = "sampler" if config.role == "sampler" else "stream"
         self._was_changed = False  # by the trainer, between the two
 
     def restore(self, state: WorkerState, witnesses: Witnesses) -> str | None:
@@ -88,7 +93,7 @@ class SelfCheck:
         if is_sound and self._leads_on(replayer, state, last):
             return None
         if first is not None and self._replays_epoch(state, first, last, may_keep_things):
-            self._caveats.add(_LOSSY.format(state.steps))
+            self._caveats.add(_LOSSY.format(state.steps, self._config.role))
             return None
         self._warn(last)
         problem = replayer.restore(state)
@@ -113,7 +118,7 @@ class SelfCheck:
         """True too if it cannot be tried.
 
         A hidden count is still right at a worker's first batch. So if the dataset `outlasts_batch`, that one is made
-        twice. A stream may clean up as it ends, so it must be read to its end in between, which only a short one is.
+        twice.
         """
         if not self._can_make_again(witness):
             return True
@@ -121,18 +126,32 @@ class SelfCheck:
         with self._on_copy(True) as copy:
             is_trainers = self._context.main is not None
             if copy is None and is_trainers and (is_stream or (self._user.has_state() and epoch_length is not None)):
-                logger.warning("This resume is not checked, because the dataset cannot be copied.")
+                logger.warning("This resume is not checked, because the %s cannot be copied.", self._config.role)
                 return True
             replayer = copy or self._replayer
+            contents = Contents(replayer.roots) if is_stream and copy and outlasts_batch else None
+            if contents is not None:
+                contents.note(longest=MAX_ITEMS)
             if not self._makes_again(replayer, witness):
                 return False
             if copy is None or not outlasts_batch or witness.step > 1 or replayer.has_made_any or self._was_changed:
                 return True
-            if self._user.starts_afresh():
+            if self._user.starts_afresh() or (contents and not self._leave_epoch(replayer, contents, epoch_length)):
                 return True
-            if is_stream and not replayer.has_ended and (epoch_length or _SHORT_EPOCH) < _SHORT_EPOCH:
-                replayer.pass_over(_SHORT_EPOCH)
-            return (is_stream and not replayer.has_ended) or replayer.makes_again(witness)
+            return replayer.makes_again(witness)
+
+    def _leave_epoch(self, replayer: Replayer, before: Contents, length: int | None) -> bool:
+        """Whether a stream that has given its first batch could be left as the end of its epoch would leave it.
+
+        One that keeps its position on itself rewinds only as it ends, and only a short one is read that far.
+        """
+        if not replayer.has_ended and (length or _SHORT_EPOCH) < _SHORT_EPOCH:
+            replayer.pass_over(_SHORT_EPOCH)
+        if replayer.has_ended or self._user.has_state() or not before.has_changed():
+            return replayer.has_ended
+        before.note(longest=MAX_ITEMS)
+        replayer.pass_over(1)
+        return not (before.has_changed() or before.has_iterator())
 
     def _makes_again(self, replayer: Replayer, witness: Witness) -> bool:
         if replayer.makes_again(witness):
@@ -171,7 +190,7 @@ class SelfCheck:
                 return False
         if not replayer.makes_again(first):
             return False
-        logger.warning("Replaying %d batches to resume, since the dataset's state_dict() is lossy", state.steps)
+        logger.warning("Replaying %d batches, since the %s's state_dict() is lossy", state.steps, self._config.role)
         if last.step > first.step:
             replayer.pass_over(last.step - first.step - 1)
             if replayer.has_ended or not replayer.next_is(last):
@@ -183,11 +202,11 @@ class SelfCheck:
     def _on_copy(self, is_wanted: bool) -> Iterator[Replayer | None]:
         """None if it is not wanted, or if the dataset cannot be copied, or not quickly."""
         with throwaway({}) as made:
-            user = self._copy_of_dataset(made) if is_wanted else None
+            user = self._copy_of_user(made) if is_wanted else None
             if user is None:
                 yield None
                 return
-            replayer = self._replayer_for(self._config._replace(collate_fn=user.search.roots["collate_fn"]), user)
+            replayer = self._replayer_for(self._config._replace(collate_fn=made[id(self._config.collate_fn)]), user)
             try:
                 with self._user.private.kept():  # Those of a class or a module are not copied.
                     self._context.attach(user.private, self._caveats.add)
@@ -196,24 +215,24 @@ class SelfCheck:
             finally:
                 self._context.attach(self._user.private, self._caveats.add)
 
-    def _copy_of_dataset(self, made: dict[int, object]) -> UserState | None:
+    def _copy_of_user(self, made: dict[int, Any]) -> UserState | None:
         whole = self._user.target, self._config.collate_fn
+        main = self._context.main
+        given = main.given.objects.values() if main and self._config.role == "sampler" else ()
         try:
-            if not is_quick_to_copy(whole):
+            if not is_quick_to_copy(whole) or self._user.private.read_borrowed():
                 return None
             made.update(copies_of_handles(whole))
-            made.update({id(each): each for each in GLOBAL_GENERATORS})
-            dataset, collate_fn = light_copy_of(whole, whole, made)
+            made.update({id(each): each for each in (*GLOBAL_GENERATORS, *given)})
+            made.update(zip(map(id, whole), light_copy_of(whole, whole, made), strict=True))
+            return self._user.for_copy(made)
         except Exception:
             return None
-        user = self._user.for_copy(dataset)
-        user.look_in(collate_fn)
-        return user
 
     def _warn(self, witness: Witness) -> None:
         if self._was_changed:
-            logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
+            logger.warning("This resume is not checked: the trainer was changing the %s's state.", self._config.role)
             return
-        which = f"batch {witness.step} of its stream" if witness.task is None else describe_indices(witness.task[0])
+        which = describe_indices(witness.task[0]) if witness.task else f"batch {witness.step} of the {self._what}"
         causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
-        self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
+        self._caveats.add(_DIFFERS.format(which=which, role=self._config.role, causes="; ".join(causes)))

@@ -67,20 +67,25 @@ class UserState:
         self.is_set_up = False  # by a sample that was loaded for that alone
         self._adapter_types = adapters
         self.is_shared = is_shared
-        self._aim: list[object] = []  # what `look_in` was last given
+        self._aim: tuple[list[object], ...] = ([], [], [])  # what `look_in` was last given
 
-    def for_copy(self, target: Any) -> UserState:
-        """The same for a copy of the object, which is yet to be searched."""
-        user = UserState(target, self.role, self._adapter_types, self.waiting)
+    def for_copy(self, made: dict[int, Any]) -> UserState:
+        """The same for a copy of the object. `made` has the copies, by the ids of their originals."""
+        user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting)
         user.was_iterated = self.was_iterated
+        user.attributes = self.attributes and self.attributes.for_copies(made)
+        roots, outside, taken = ([made.get(id(each), each) for each in group] for group in self._aim)
+        user.look_in(next(iter(roots), None), outside, taken)
         return user
 
     def look_in(
         self, collate_fn: object = None, outside: Collection[object] = (), taken: Collection[object] = ()
     ) -> None:
         """Search the object and `collate_fn`. What is `outside` is not entered, and parts that are `taken` are left."""
-        aim = [collate_fn, *outside, None, *taken]
-        if len(aim) == len(self._aim) and all(map(operator.is_, aim, self._aim)):
+        aim = [collate_fn], list(outside), list(taken)
+        if all(
+            len(new) == len(old) and all(map(operator.is_, new, old)) for new, old in zip(aim, self._aim, strict=True)
+        ):
             self.search.refresh()
             return
         self._aim = aim

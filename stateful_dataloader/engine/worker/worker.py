@@ -12,6 +12,7 @@ from ...checkpoint.records import of_fields
 from ...checkpoint.witnesses import Witnesses
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
+from ...protocols import read_epoch
 from ..failure import Failure
 from ..messages import Check, EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation, LooksAhead, Queued
@@ -222,7 +223,10 @@ class Worker(LooksAhead):
         if self._user.waiting:
             with self._context.own_kept():
                 self._user.renew_waiting_load()
-        self._user.put_epoch(epoch.dataset_epoch, epoch.part_epochs)
+        # The trainer has told its own dataset, and so any new copy. A `set_epoch` that shuffles must not run twice.
+        is_told = not has_past and (self._context.main is not None or not self._user.was_iterated)
+        is_unknown = read_epoch(self._user.target) is None
+        self._user.put_epoch(None if is_told and is_unknown else epoch.dataset_epoch, epoch.part_epochs)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()
