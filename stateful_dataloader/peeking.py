@@ -82,11 +82,11 @@ def peek(loader: Peeking) -> Any:
     if loader.changes_batches and loader.after_batch is None and _iterator_keeps_things(loader):
         controller.warn(_KEEPS_THINGS.format(type(loader.loader).__name__))
     role = _role_without_state(loader)
-    if role and fingerprint(batch) != unless_it_raises(None, _fingerprint_of, loader, _first_batch):
-        controller.warn(_UNREPEATABLE.format(role))
     controller.objects.poll()
     if loader.settings.seed is None and (made := controller.objects.names() - names):
         controller.warn(_MADE.format(min(made).partition(":")[0]))
+    elif role and fingerprint(batch) != unless_it_raises(None, _fingerprint_of, loader, _first_batch):
+        controller.warn(_UNREPEATABLE.format(role))
     return batch
 
 

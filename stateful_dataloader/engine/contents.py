@@ -20,6 +20,7 @@ from .copies import FixedMemory
 from .watch import MAX_WATCHED, Watch, holders_of
 
 MAX_ITEMS = 1024  # of a container whose items are themselves looked into
+LONGEST_WATCHED = 1 << 17  # items of a list or an array, where looking for a change must be quick
 
 
 class Contents:

@@ -19,7 +19,7 @@ from ..checkpoint.records import EpochState
 from ..errors import logger
 from ..protocols import is_stateful
 from .assembly import Assembly
-from .contents import Contents
+from .contents import LONGEST_WATCHED, Contents
 from .following import Pass
 from .history import History
 from .lifecycle import EpochStatus, Phase, Ticket
@@ -30,7 +30,6 @@ from .trainer_changes import TrainerChanges
 from .user_objects import UserObjects
 from .worker_group import WorkerGroup
 
-_LONGEST_WATCHED = 1 << 17  # items of a list or an array, between a peek and its batch
 _PEEKED_TOO_EARLY = (
     "peek() may have changed the data: it made a batch early, and the dataset was changed after that. That batch could "
     "not be made a second time, so it lacks the change. Change the dataset before you call peek()."
@@ -410,11 +409,11 @@ class Epoch(Iterator[Any]):
         if self._contents is None or self._contents.is_outdated():
             self._contents = Contents(self._objects.dataset.search.roots, enters_globals=True)
         contents = self._contents
-        contents.note(longest=_LONGEST_WATCHED)
+        contents.note(longest=LONGEST_WATCHED)
         outcome = scheduler.next()
         is_seekable = self._batching is not None and self._batching.seekable is not None
         can_be_remade = is_seekable and not (contents.has_changed() or contents.has_iterator())
-        contents.note(longest=_LONGEST_WATCHED)
+        contents.note(longest=LONGEST_WATCHED)
         return _Held(outcome, before, self.rng.read(), can_be_remade)
 
     def _still_holds(self, held: _Held, now: States) -> bool:

@@ -1,8 +1,12 @@
 """Programs give the batches that they gave under a release, unbroken and from that release's state."""
 
+import itertools
+
 import pytest
 
+from tests.data import noise
 from tests.fixtures.released import archive, runs
+from tests.support import resumed, seed_all
 
 RELEASES = [release for release in archive.RELEASES if archive.path_of(release, "runs").exists()]
 
@@ -45,3 +49,15 @@ def test_an_unbroken_run(release, name):
 def test_a_resumed_run(release, name):
     saved = archive.read(release, "runs", name)
     assert runs.resume(runs.RUNS[name], saved["state"]) == runs.after_the_cut(saved["batches"])
+
+
+@pytest.mark.parametrize("batches", [0, 1])
+def test_a_resumed_run_that_is_saved_again(release, name, batches):
+    saved = archive.read(release, "runs", name)
+    expected = runs.after_the_cut(saved["batches"])
+    seed_all(0)
+    with resumed(runs.RUNS[name](), saved["state"]) as loader:
+        taken = len(list(itertools.islice(iterator := iter(loader), batches))) if batches else 0  # noqa: F841
+        noise()
+        state = loader.state_dict()
+    assert runs.resume(runs.RUNS[name], state) == [expected[0][taken:], *expected[1:]]

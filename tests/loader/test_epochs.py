@@ -297,7 +297,7 @@ def test_an_order_that_has_changed_anywhere_is_refused(make):
     batches, state = cut(StatefulDataLoader(range(1000), 10, sampler=sampler), 50)
     assert len(plain(resumed(StatefulDataLoader(range(1000), 10, sampler=sampler), state))) == 50
     change(batches[-1])
-    with pytest.raises(StateError, match="weights or the indices that it had when this epoch began"):
+    with pytest.raises(StateError, match=r"indices that it had when this epoch began|sampler/indices has other"):
         plain(resumed(StatefulDataLoader(range(1000), 10, sampler=sampler), state))
 
 

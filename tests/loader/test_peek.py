@@ -339,6 +339,6 @@ def test_a_dataset_that_changes_its_samples_as_they_are_read_is_warned_of():
             return self.samples[index]
 
     dataset = Doubles(4)
-    dataset.samples = np.ones(4)
+    dataset.samples = np.ones((4, 2))
     with pytest.warns(ResumeWarning, match=r"peek\(\) has changed the dataset"):
         DataLoader(dataset).peek()

@@ -121,8 +121,7 @@ def test_a_capped_epoch_and_a_peek(order):
     def run(state):
         seed_all(0)
         loader = resumed(DataLoader(range(12), **order()), state)
-        if not isinstance(loader.sampler, ShufflesViews):  # In a copy they would be arrays of their own.
-            loader.peek()
+        loader.peek()
         for epoch in range(bool(state), 3):
             loader.set_epoch(epoch)
             yield take(loader, 3), through_disk(loader.state_dict())

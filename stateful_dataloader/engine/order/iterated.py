@@ -22,6 +22,7 @@ from ..worker import UserState, WorkerConfig, make_local_worker
 from ..worker.attributes import ChangedAttributes
 from .batching import Batching
 from .reader import SamplerReader
+from .samplers import is_ours_or_torchs
 
 _STEP = Task(0)
 _OTHER_INDICES = (
@@ -145,7 +146,7 @@ class IteratedReader(SamplerReader):
     def check_between_epochs(self) -> None:
         """Have a copy of the sampler give the first batch of its last epoch again."""
         witnesses = for_next_epoch((self._witnesses or Witnesses(),), workers_carry_over=True)
-        if witnesses.first is not None:
+        if witnesses.first is not None and not is_ours_or_torchs(self.batching.sampler):  # whose arguments may change
             check = Check(witnesses, is_between_epochs=True, carries_over=True)
             self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, check)))
 

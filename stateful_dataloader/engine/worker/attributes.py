@@ -78,13 +78,14 @@ class ChangedAttributes:
 
     def write(self, saved: dict[str, Any]) -> None:
         """Lists and arrays are filled in place, since the dataset may hold them too."""
+        bound = self._read_bound()  # all before any is filled, since one may be a view of another
+        new = saved.keys() & bound.keys() - self._as_built.keys()
+        self._as_built |= {name: data for name in new if (data := self._pickle(bound[name]))}
         for name, value in saved.items():
             owner_name, _, key = name.rpartition("/")
             if (owner := self._owners.get(owner_name)) is None:
                 continue
             present = attribute(owner, key, _ABSENT)
-            if name not in self._as_built and (data := self._pickle(present)):
-                self._as_built[name] = data
             self.known |= {name}
             if not is_equal(present, value) and (filled := _filled(present, value)) is not present:
                 setattr(owner, key, filled)
@@ -224,6 +225,8 @@ def _filled(present: Any, value: Any) -> Any:
             bool(present) and type(present[0]) in _FILLED and len(value) == len(set(map(id, present))) == len(present)
         )
         present[:] = map(_filled, present[:], value) if keeps_items else value
+    elif kind is tuple and len(present) == len(value) and all(type(each) in _FILLED for each in present):
+        return present if all(_filled(old, new) is old for old, new in zip(present, value, strict=True)) else value
     elif isinstance(present, dict):
         items = {key: _filled(present.get(key), each) for key, each in value.items()}
         present.clear()

@@ -22,7 +22,7 @@ from ...checkpoint.frozen import Frozen
 from ...checkpoint.witnesses import Witness, Witnesses, with_outside_changes
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
-from ..contents import MAX_ITEMS, Contents
+from ..contents import LONGEST_WATCHED, Contents
 from ..copies import copies_of_handles, is_quick_to_copy, light_copy_of, throwaway
 from ..failure import describe_indices
 from ..findings import GLOBAL_GENERATORS
@@ -131,7 +131,7 @@ class SelfCheck:
             replayer = copy or self._replayer
             contents = Contents(replayer.roots) if is_stream and copy and outlasts_batch else None
             if contents is not None:
-                contents.note(longest=MAX_ITEMS)
+                contents.note(longest=LONGEST_WATCHED)
             if not self._makes_again(replayer, witness):
                 return False
             if copy is None or not outlasts_batch or witness.step > 1 or replayer.has_made_any or self._was_changed:
@@ -149,7 +149,7 @@ class SelfCheck:
             replayer.pass_over(_SHORT_EPOCH)
         if replayer.has_ended or self._user.has_state() or not before.has_changed():
             return replayer.has_ended
-        before.note(longest=MAX_ITEMS)
+        before.note(longest=LONGEST_WATCHED)
         replayer.pass_over(1)
         return not (before.has_changed() or before.has_iterator())
 
@@ -208,7 +208,11 @@ class SelfCheck:
                 return
             replayer = self._replayer_for(self._config._replace(collate_fn=made[id(self._config.collate_fn)]), user)
             try:
-                with self._user.private.kept():  # Those of a class or a module are not copied.
+                # The generators of a class or a module are not copied.
+                with (
+                    self._user.private.kept(),
+                    user.attributes.stepping() if user.attributes else contextlib.nullcontext(),
+                ):
                     self._context.attach(user.private, self._caveats.add)
                     yield replayer
                     replayer.drop_iterator()
