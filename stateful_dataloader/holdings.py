@@ -20,7 +20,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -187,7 +187,7 @@ def _of_function(function: types.FunctionType) -> Iterator[Holding]:
 def _of_module(name: str, value: Any, code: types.CodeType) -> Iterator[Holding]:
     """The variables of another of the user's modules that `code` may name."""
     variables = vars(value) if type(value) is types.ModuleType else {}
-    if isinstance(path := variables.get("__file__"), str) and _is_users(path, variables.get("__name__")):
+    if isinstance(path := variables.get("__file__"), str) and _is_users(path, variables):
         for each in filter(variables.__contains__, code.co_names):
             yield Holding(f"{name}.{each}", variables[each], variables, each, is_global=True)
 
@@ -215,22 +215,21 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _is_users(path: str, module: str | None) -> bool:
-    """There is no end to the globals of installed libraries, so only those that keep a generator there are searched."""
-    package = str(module).partition(".")[0]
+def _is_users(path: str, module: Mapping[str, Any]) -> bool:
+    """There is no end to the globals of installed libraries, so only a module that keeps a generator is searched."""
     if not path.startswith(_NOT_THE_USERS):
         return True
-    return package not in _CLASSES_WITHOUT_STATE and _keeps_generator(package, len(sys.modules))
+    if str(module.get("__name__")).partition(".")[0] in _CLASSES_WITHOUT_STATE:
+        return False
+    return any(map(_is_generator, set(map(type, list(module.values())))))
 
 
-@functools.lru_cache(maxsize=256)
-def _keeps_generator(package: str, imported: int) -> bool:
-    """In a variable of one of its modules. It is asked anew whenever more have been `imported`."""
-    names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
-    modules = [module for module in map(sys.modules.get, names) if type(module) is types.ModuleType]
-    variables = (value for module in modules for value in list(vars(module).values()))
-    return any(issubclass(type(each), GENERATOR_TYPES) and each is not torch.default_generator for each in variables)
+@by_class
+def _is_generator(kind: type) -> bool:
+    return issubclass(kind, GENERATOR_TYPES)
 
 
 def _is_users_function(function: types.FunctionType) -> bool:
-    return _is_users(function.__code__.co_filename, function.__globals__.get("__name__"))
+    """A library's decorator bears the module of what it wraps, and its own module's generator is not the data's."""
+    module = function.__globals__
+    return _is_users(function.__code__.co_filename, module if module.get("__name__") == function.__module__ else {})

@@ -67,7 +67,7 @@ def to_save(
         checked, last = for_next_epoch(witnesses, workers_carry_over)
         checked = _trimmed(checked)
         return () if checked is None else (Witnesses(checked, last),)
-    saved = [_of_worker(each, worker) for each, worker in zip(witnesses, workers, strict=False)]
+    saved = [of_worker(each, worker) for each, worker in zip(witnesses, workers, strict=False)]
     # Given the very same tuple as last time, the codec need not encode it again.
     return witnesses if all(map(operator.is_, saved, witnesses)) else tuple(saved)
 
@@ -92,7 +92,8 @@ def _with_changes(before: Any, remade: Any, saved: Any) -> Any:
     return {key: _with_changes(old, remade[key], saved[key]) if key in common else old for key, old in before.items()}
 
 
-def _of_worker(witnesses: Witnesses, worker: WorkerState) -> Witnesses:
+def of_worker(witnesses: Witnesses, worker: WorkerState) -> Witnesses:
+    """What is saved of one worker's, in mid-epoch."""
     first, last = map(_trimmed, witnesses)
     if last is not None and last.task is None and (worker.needs_replay or worker.ended or last.step != worker.steps):
         last = last._replace(before=None, draws={})

@@ -119,8 +119,6 @@ class Assembly:
         check = Check(witnesses, is_between_epochs=True, carries_over=state.config.workers_carry_over, saved=saved)
         idle = [WorkerState(ended=True)] * max(1, state.config.num_workers)
         try:
-            if isinstance(reader := self.make_reader(state.config, state.sampler), IteratedReader):
-                reader.check_between_epochs()
             with contextlib.closing(self.make_workers(state.config)) as workers:
                 workers.start(idle, self._epoch_start(state.config), checks=[check])
                 workers.supervisor.await_start(self.settings.timeout or None)

@@ -134,12 +134,9 @@ def _with_moved_main_generators(state: EpochState, present: States) -> EpochStat
 def _trimmed(state: EpochState) -> EpochState:
     sampler = state.sampler
     if sampler and sampler.worker:
-        own = (
-            witnesses.to_save((sampler.witnesses,), (sampler.worker,), True, state.finished)
-            if sampler.witnesses
-            else ()
-        )
-        sampler = without_users_indices(sampler._replace(worker=trim(sampler.worker), witnesses=next(iter(own), None)))
+        worker = trim(sampler.worker)
+        own = witnesses.of_worker(sampler.witnesses, worker) if sampler.witnesses and worker.mid_epoch else None
+        sampler = without_users_indices(sampler._replace(worker=worker, witnesses=own))
     kept = witnesses.to_save(state.witnesses, state.workers, state.config.workers_carry_over, state.finished)
     return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)), witnesses=kept)
 
@@ -168,8 +165,7 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
     workers = state.workers
     sampler = None
     if not settings.is_stream and batching_of(settings).seekable is None:
-        last = state.sampler or SamplerState()
-        sampler = SamplerState(worker=_as_it_stands(objects.sampler, last.worker), witnesses=last.witnesses)
+        sampler = SamplerState(worker=_as_it_stands(objects.sampler, state.sampler and state.sampler.worker))
     elif state.sampler and state.sampler.length:
         sampler = SamplerState(length=state.sampler.length)  # for a merge with ranks that are still in that epoch
     if config.num_workers:

@@ -13,6 +13,7 @@ import functools
 import gc
 import io
 import itertools
+import math
 import mmap
 import os
 import re
@@ -33,6 +34,7 @@ from ..probing import by_class, unless_it_raises
 from ..transport.tensors import is_plain
 
 T = TypeVar("T")
+Test = Callable[[Any], bool]
 
 # `deepcopy` does not look into these either, and they lead to the whole program.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
@@ -84,16 +86,31 @@ def _copies_of_views(arrays: list[Any], memo: dict[int, Any]) -> Iterator[tuple[
             yield id(array), np.ndarray(array.shape, array.dtype, numbers, offset, array.strides)
 
 
-def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None) -> T:
-    """The samples in `dataset` are shared: its arrays, its tensors and the items of its long containers.
+def holds_samples(value: object) -> bool:
+    """It is an array, a tensor or a long container."""
+    kind = type(value)
+    return issubclass(kind, np.ndarray | torch.Tensor) or (kind in (list, tuple, dict) and len(value) > _FEW)  # type: ignore[arg-type]
+
+
+def is_huge(value: Any) -> bool:
+    return issubclass(type(value), np.ndarray | torch.Tensor) and math.prod(value.shape) > _LONGEST_ORDER
+
+
+def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None, is_shared: Test = holds_samples) -> T:
+    """The samples in `dataset` are shared.
 
     A list, or an array of one dimension, may be an order that is shuffled in place. So the copy has its own.
     """
     made = {} if made is None else made
-    found = _parts_that(lambda part: id(part) in made or _holds_samples(part), dataset)
+    found = _parts_that(lambda part: id(part) in made or is_shared(part) or _is_plain_list(part), dataset)
     samples = [part for part in found if id(part) not in made]
     made.update({id(part): part.copy() for part in samples if type(part) is list})
     return copy_of(whole, itertools.filterfalse(_may_be_an_order, samples), made)
+
+
+def _is_plain_list(value: Any) -> bool:
+    """`deepcopy` takes a hundred times as long over it as `list.copy` does."""
+    return type(value) is list and len(value) > _FEW and _SCALARS.issuperset(map(type, value))
 
 
 def _may_be_an_order(value: Any) -> bool:
@@ -101,21 +118,17 @@ def _may_be_an_order(value: Any) -> bool:
     return is_of_numbers and value.ndim == 1 and len(value) <= _LONGEST_ORDER
 
 
-def is_quick_to_copy(whole: object) -> bool:
+def is_quick_to_copy(whole: object, is_shared: Test) -> bool:
     """By `light_copy_of`."""
     visited = itertools.count()
-    too_many = (
-        part
-        for part in _parts_that(lambda part: _holds_samples(part) or next(visited) >= _QUICK, whole)
-        if not _holds_samples(part)
-    )
-    return next(too_many, None) is None
+    found = _parts_that(lambda part: is_shared(part) or next(visited) >= _QUICK, whole)
+    return all(map(is_shared, found))
 
 
 def copies_of_handles(whole: object) -> dict[int, Any]:
     """For what `deepcopy` refuses: a new lock for each lock, and each plain file that is being read opened again."""
     kinds = (*_LOCKS, *_FILES, threading.Condition)
-    found = _parts_that(lambda part: type(part) in kinds or _holds_samples(part), whole)
+    found = _parts_that(lambda part: type(part) in kinds or holds_samples(part), whole)
     handles = [each for each in found if type(each) in kinds]
     if any(type(each) is threading.Condition for each in handles):  # as in a queue, whose copy nobody would fill
         return {}
@@ -163,11 +176,6 @@ def throwaway(made: dict[int, Any]) -> Iterator[dict[int, Any]]:
 @by_class
 def _without_finalizer(kind: type) -> type:
     return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__del__": lambda self: None})
-
-
-def _holds_samples(value: object) -> bool:
-    kind = type(value)
-    return issubclass(kind, np.ndarray | torch.Tensor) or (kind in (list, tuple, dict) and len(value) > _FEW)  # type: ignore[arg-type]
 
 
 class FixedMemory:

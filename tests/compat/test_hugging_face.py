@@ -2,6 +2,7 @@ import copy
 import functools
 import itertools
 import pickle
+import random
 import sys
 import warnings
 
@@ -13,6 +14,7 @@ from stateful_dataloader import DataLoader, ResumeWarning, StateError, get_worke
 from stateful_dataloader.compat.hugging_face import HuggingFaceAdapter
 from stateful_dataloader.streams import Partitioned
 from stateful_dataloader.testing import check_resume
+from stateful_dataloader.walk import Walk
 from tests.compat.support import WORKERS, assert_resumes, loaded, rows, train
 from tests.partitions import Job
 from tests.support import ROOT, output_of, through_disk
@@ -470,3 +472,9 @@ def test_a_batched_map_that_draws_resumes_from_every_batch(size, workers):
 @pytest.mark.parametrize("source", [stream, six_sources])
 def test_a_shuffle_without_a_seed_resumes(source, workers):
     assert_resumes(lambda: loader_of(source().shuffle(buffer_size=8), workers))
+
+
+def test_the_generator_that_names_its_cache_files_is_not_taken_for_the_datas():
+    rows = datasets.Dataset.from_dict({"row": range(4)})
+    found = Walk({"dataset": [rows, rows.flatten, rows.to_iterable_dataset()]}).found
+    assert not [each.path for each in found if each.is_global and isinstance(each.value, random.Random)]

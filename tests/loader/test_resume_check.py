@@ -458,7 +458,7 @@ class SavesItsPosition:
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize("batches", [1, 3, 4])
 @pytest.mark.parametrize("sampler", [SavesItsEpoch, SavesItsPosition])
 def test_a_sampler_whose_state_is_lossy_loses_no_sample(sampler, batches, workers):
     def build():
@@ -473,20 +473,70 @@ def test_a_sampler_whose_state_is_lossy_loses_no_sample(sampler, batches, worker
         assert plain(again) + plain(again) == plain(iterator) + plain(loader)
 
 
-class SeededAsBuilt:
-    def __init__(self, seed):
-        self.seed = seed
+class CountsVisits(SavesItsPosition):
+    """Its visits are not in its state."""
+
+    def __init__(self):
+        self.visits = []
 
     def __iter__(self):
-        return iter(random.Random(self.seed).sample(range(LENGTH), LENGTH))
+        while self.position < LENGTH:
+            self.position += 1
+            self.visits.append(self.position)
+            yield self.position - 1
 
 
-def test_a_sampler_is_checked_between_epochs():
-    list(loader := DataLoader(range(LENGTH), 4, sampler=SeededAsBuilt(1)))
-    state = through_disk(loader.state_dict())
-    assert plain(resumed(DataLoader(range(LENGTH), 4, sampler=SeededAsBuilt(1)), state)) == plain(loader)
-    with pytest.warns(ResumeWarning, match="batch 1 of the sampler"):
-        resumed(DataLoader(range(LENGTH), 4, sampler=SeededAsBuilt(2)), state)
+def test_a_sampler_whose_state_is_whole_is_not_itself_asked_again():
+    iterator = iter(loader := DataLoader(range(LENGTH), 2, sampler=CountsVisits()))
+    next(iterator), next(iterator)
+    again = resumed(DataLoader(range(LENGTH), 2, sampler=CountsVisits()), loader.state_dict())
+    assert plain(again) == plain(iterator)
+    assert again.sampler.visits == loader.sampler.visits[4:]
+
+
+class ShufflesItsBins(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.bins = [[number, -number] for number in range(2000)]
+
+    def __iter__(self):
+        for each in self.bins[:20]:
+            random.shuffle(each)
+            yield from each
+
+    def state_dict(self):
+        return {"bins": self.bins[:20]}
+
+    def load_state_dict(self, state):
+        for each, saved in zip(self.bins, state["bins"], strict=False):
+            each[:] = saved
+
+
+def in_a_closure():
+    consumed = 0
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            nonlocal consumed
+            for _ in range(8 - consumed % 8):
+                consumed += 1
+                yield consumed
+
+        def state_dict(self):
+            return {"consumed": consumed}
+
+        def load_state_dict(self, state):
+            nonlocal consumed
+            consumed = state["consumed"]
+
+    return Stream()
+
+
+@pytest.mark.parametrize("stream", [ShufflesItsBins, in_a_closure])
+def test_the_check_between_epochs_leaves_the_real_stream_as_it_was_loaded(stream):
+    loader = DataLoader(stream(), 4)
+    list(loader), list(loader)
+    again = resumed(DataLoader(stream(), 4), through_disk(loader.state_dict()))
+    assert plain(again) == plain(loader)
 
 
 class ShufflesItsFiles(torch.utils.data.IterableDataset):

@@ -11,7 +11,7 @@ from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.frozen import freeze
 from ...checkpoint.generators import States
 from ...checkpoint.records import PullAgain, SamplerState
-from ...checkpoint.witnesses import Witness, Witnesses, for_next_epoch
+from ...checkpoint.witnesses import Witness, Witnesses
 from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
 from ...protocols import is_stateful
 from ...ranks import Rank
@@ -22,7 +22,6 @@ from ..worker import UserState, WorkerConfig, make_local_worker
 from ..worker.attributes import ChangedAttributes
 from .batching import Batching
 from .reader import SamplerReader
-from .samplers import is_ours_or_torchs
 
 _STEP = Task(0)
 _OTHER_INDICES = (
@@ -122,7 +121,7 @@ class IteratedReader(SamplerReader):
             collate_fn=_copy_batches if batching.yields_batches else list,
             seeded=epoch.seed is not None,
             resume="auto" if resume == "replay" else resume,
-            has_witnesses=resume != "state",
+            has_witnesses=resume != "state" and sampler.attributes is None,
             carries_over=True,
             has_mid_epoch_state=not isinstance(sampler.target, _AroundStateful),
         )
@@ -142,13 +141,6 @@ class IteratedReader(SamplerReader):
         self._worker_state = state
         # One that had not started is only brought to the boundary. Its `iter()` comes with the first pull.
         self._start_worker(state if state.started else state._replace(ended=True), self._check)
-
-    def check_between_epochs(self) -> None:
-        """Have a copy of the sampler give the first batch of its last epoch again."""
-        witnesses = for_next_epoch((self._witnesses or Witnesses(),), workers_carry_over=True)
-        if witnesses.first is not None and not is_ours_or_torchs(self.batching.sampler):  # whose arguments may change
-            check = Check(witnesses, is_between_epochs=True, carries_over=True)
-            self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, check)))
 
     def pull(self, worker: int) -> Task | None:
         size = self.batching.size

@@ -101,14 +101,6 @@ class ChangedAttributes:
         self._as_built = {name: data for name, data in (other._at_iter or {}).items() if name in changed}
         self._as_built |= other._as_built
 
-    def for_copies(self, made: dict[int, Any]) -> ChangedAttributes:
-        """`made` has the copies of the samplers, which this rewinds to how they were built."""
-        owners = {name: made[id(owner)] for name, owner in self._owners.items() if id(owner) in made}
-        copies = ChangedAttributes(owners, made.get(id(self._dataset), self._dataset))
-        copies.imitate(self)
-        copies.rewind()
-        return copies
-
     def begin(self) -> None:
         """Just before `iter()`."""
         self.end()

@@ -85,8 +85,6 @@ class Replayer:
         """Go back to before that batch, and make it. Returns whether it is the same."""
         assert witness.before is not None
         self.drop_iterator()
-        if self._user.attributes is not None:
-            self._user.attributes.rewind()
         gap = self._gap
         found = self._user.search.findings
         with self._restoring(witness.before._replace(steps_to_replay=1)):
@@ -102,6 +100,10 @@ class Replayer:
     def next_is(self, witness: Witness) -> bool:
         step = WorkerState(steps_to_replay=1, tasks=witness.task and [witness.task], draws=[witness.draws])
         return self._replay(step).checksum == chain(0, witness.fingerprint)
+
+    def next_under(self, generators: States) -> tuple[int, States]:
+        """Makes one more batch from those generators. Returns its fingerprint, and where it leaves them."""
+        return self._replay(WorkerState(steps_to_replay=1, draws=[generators])).checksum, self._context.read_shared()
 
     def pass_over(self, batches: int) -> None:
         self._replay(WorkerState(steps_to_replay=batches))

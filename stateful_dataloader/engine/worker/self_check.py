@@ -4,9 +4,8 @@
 |---------------------------|---------------------------|--------------------------------------------------|
 | a map-style dataset       | its last witness          | it warns, and goes on from the state             |
 | a stream with state       | its last batch            | it replays the epoch, if that begins as it did   |
+| a sampler with state      | its last batch, on a copy | the same if a copy shows that it helps, or logs  |
 | no batch left             | one of the epoch before   | it warns                                         |
-
-A sampler of the user's own is run by a worker too, and counts as a stream.
 
 Making a batch can leave things on a dataset that no load clears, such as a count or a buffer. So it is made on a copy
 where it can be.
@@ -23,7 +22,7 @@ from ...checkpoint.witnesses import Witness, Witnesses, with_outside_changes
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
 from ..contents import LONGEST_WATCHED, Contents
-from ..copies import copies_of_handles, is_quick_to_copy, light_copy_of, throwaway
+from ..copies import copies_of_handles, holds_samples, is_huge, is_quick_to_copy, light_copy_of, throwaway
 from ..failure import describe_indices
 from ..findings import GLOBAL_GENERATORS
 from ..pools.heartbeat import busy_is_progress
@@ -36,7 +35,7 @@ from .user_state import UserState
 _SHORT_EPOCH = 32  # batches
 _DIFFERS = (
     "This resume is not exact, by its own check: a batch that had been delivered ({which}) came out differently when "
-    "it was made again. That is harmless if you have changed the {role} on purpose since. Otherwise the likely causes "
+    "it was made again. That is harmless if you have changed the dataset on purpose since. Otherwise the likely causes "
     "and their remedies are: {causes}. check_resume() shows which field differs."
 )
 _CAUSES = (
@@ -45,6 +44,11 @@ _CAUSES = (
     "files or code that have changed (restore them)",
 )
 _FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
+_SAMPLER_DIFFERS = (
+    "This resume may not be exact: the sampler's last batch came out differently when it was made again. That is "
+    "harmless if the sampler follows the training, and your script has restored what it goes by. Otherwise its "
+    "state_dict() leaves something out."
+)
 _LOSSY = (
     "This resume is exact, but slow: the {1}'s state_dict() leaves out something that its batches depend on, such "
     "as a buffer, so its {0} batches of this epoch were made again. Every resume will cost as much as loading the "
@@ -71,7 +75,6 @@ class SelfCheck:
         self._replayer = replayer
         self._replayer_for = replayer_for
         self._saved: Frozen | None = None  # a snapshot from after the witness
-        self._what = "sampler" if config.role == "sampler" else "stream"
         self._was_changed = False  # by the trainer, between the two
 
     def restore(self, state: WorkerState, witnesses: Witnesses) -> str | None:
@@ -86,18 +89,45 @@ class SelfCheck:
             if replayer.restore(state) is not None or not is_same:
                 self._warn(last)
             return None
+        if self._config.role == "sampler":
+            return self._restore_sampler(state, first, last)
         # A proof tries several ways itself, and needs generators that a closure makes at first use to be unmade.
         may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
         with self._on_copy(may_keep_things) as copy:
             is_sound = copy is None or self._leads_on(copy, state, last)
         if is_sound and self._leads_on(replayer, state, last):
             return None
-        if first is not None and self._replays_epoch(state, first, last, may_keep_things):
-            self._caveats.add(_LOSSY.format(state.steps, self._config.role))
-            return None
+        if first is not None and self._may_replay_epoch(first):
+            with self._on_copy(may_keep_things) as copy:
+                begins_alike = copy is None or copy.makes_again(first)
+            if begins_alike and self._replays_epoch(replayer, state, first, last):
+                self._caveats.add(_LOSSY.format(state.steps, "dataset"))
+                return None
         self._warn(last)
         problem = replayer.restore(state)
         return problem if replayer.has_ended else None
+
+    def _restore_sampler(self, state: WorkerState, first: Witness | None, last: Witness) -> str | None:
+        """A sampler may count what it gives, or follow the training. So it is tried on copies, and is itself run only
+        if its state has proved lossy and the other way has proved right.
+        """
+        replayer = self._replayer
+        generators = self._context.read_shared()
+        with self._on_copy(state.proof is None) as copy, self._context.rehearsal():
+            is_sound = copy is None or self._leads_on(copy, state, last)
+            following = copy and is_sound and copy.next_under(generators)
+        with self._on_copy(bool(following)) as copy, self._context.rehearsal():
+            is_lossy_now = copy is not None and (copy.restore(state) or copy.next_under(generators) != following)
+        if is_lossy_now and self._leads_on(replayer, state, last):
+            return None
+        if not is_sound and not self._was_changed and first is not None:
+            with self._on_copy(self._may_replay_epoch(first)) as copy, self._context.rehearsal():
+                can_replay = copy is not None and self._replays_epoch(copy, state, first, last)
+            if can_replay and self._replays_epoch(replayer, state, first, last):
+                self._caveats.add(_LOSSY.format(state.steps, "sampler"))
+                return None
+            logger.warning(_SAMPLER_DIFFERS)
+        return replayer.restore(state)
 
     def between_epochs(self, witnesses: Witnesses, carries_over: bool, saved: Frozen | None) -> None:
         """The worker is started for this alone. `carries_over` if the dataset that it stands for outlives an epoch."""
@@ -105,7 +135,13 @@ class SelfCheck:
         assert witness is not None
         self._saved = None if self._config.is_stream else saved  # A stream's end changes its state too.
         with self._context.rehearsal(), busy_is_progress():
-            if not self._is_same(witness, carries_over, epoch_length=last.step if last else None):
+            before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
+            try:
+                is_same = self._is_same(witness, carries_over, epoch_length=last.step if last else None)
+            finally:
+                if before is not None:  # A copy shares a position that is kept in a global or a closure.
+                    self._user.settle(before, after_end=self._config.is_stream)
+            if not is_same:
                 self._warn(witness)
 
     def before_first_task(self, witness: Witness | None) -> None:
@@ -126,7 +162,7 @@ class SelfCheck:
         with self._on_copy(True) as copy:
             is_trainers = self._context.main is not None
             if copy is None and is_trainers and (is_stream or (self._user.has_state() and epoch_length is not None)):
-                logger.warning("This resume is not checked, because the %s cannot be copied.", self._config.role)
+                logger.warning("This resume is not checked, because the dataset cannot be copied.")
                 return True
             replayer = copy or self._replayer
             contents = Contents(replayer.roots) if is_stream and copy and outlasts_batch else None
@@ -180,17 +216,15 @@ class SelfCheck:
                 return True
         return replayer.restore(state) is None
 
-    def _replays_epoch(self, state: WorkerState, first: Witness, last: Witness, tries_copy: bool) -> bool:
+    def _may_replay_epoch(self, first: Witness) -> bool:
+        return self._config.resume == "auto" and bool(first.before and not self._replayer.cannot_go_back(first.before))
+
+    def _replays_epoch(self, replayer: Replayer, state: WorkerState, first: Witness, last: Witness) -> bool:
         """The way to the place of a stream whose snapshots are lossy. The epoch must begin and end as it did."""
-        replayer = self._replayer
-        if self._config.resume != "auto" or first.before is None or replayer.cannot_go_back(first.before):
-            return False
-        with self._on_copy(tries_copy) as copy:
-            if copy is not None and not copy.makes_again(first):
-                return False
         if not replayer.makes_again(first):
             return False
-        logger.warning("Replaying %d batches, since the %s's state_dict() is lossy", state.steps, self._config.role)
+        if replayer is self._replayer:
+            logger.warning("Replaying %d batches, since the %s's state_dict() is lossy", state.steps, self._config.role)
         if last.step > first.step:
             replayer.pass_over(last.step - first.step - 1)
             if replayer.has_ended or not replayer.next_is(last):
@@ -208,11 +242,7 @@ class SelfCheck:
                 return
             replayer = self._replayer_for(self._config._replace(collate_fn=made[id(self._config.collate_fn)]), user)
             try:
-                # The generators of a class or a module are not copied.
-                with (
-                    self._user.private.kept(),
-                    user.attributes.stepping() if user.attributes else contextlib.nullcontext(),
-                ):
+                with self._user.private.kept():  # Those of a class or a module are not copied.
                     self._context.attach(user.private, self._caveats.add)
                     yield replayer
                     replayer.drop_iterator()
@@ -224,19 +254,21 @@ class SelfCheck:
         main = self._context.main
         given = main.given.objects.values() if main and self._config.role == "sampler" else ()
         try:
-            if not is_quick_to_copy(whole) or self._user.private.read_borrowed():
+            # A stream or a sampler may shuffle any of its lists in place, so their copy is whole but for huge arrays.
+            is_shared = is_huge if self._config.is_stream else holds_samples
+            if not is_quick_to_copy(whole, is_shared) or self._user.private.read_borrowed():
                 return None
             made.update(copies_of_handles(whole))
             made.update({id(each): each for each in (*GLOBAL_GENERATORS, *given)})
-            made.update(zip(map(id, whole), light_copy_of(whole, whole, made), strict=True))
+            made.update(zip(map(id, whole), light_copy_of(whole, whole, made, is_shared), strict=True))
             return self._user.for_copy(made)
         except Exception:
             return None
 
     def _warn(self, witness: Witness) -> None:
         if self._was_changed:
-            logger.warning("This resume is not checked: the trainer was changing the %s's state.", self._config.role)
+            logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
             return
-        which = describe_indices(witness.task[0]) if witness.task else f"batch {witness.step} of the {self._what}"
+        which = describe_indices(witness.task[0]) if witness.task else f"batch {witness.step} of its stream"
         causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
-        self._caveats.add(_DIFFERS.format(which=which, role=self._config.role, causes="; ".join(causes)))
+        self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))

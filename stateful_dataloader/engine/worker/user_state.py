@@ -73,7 +73,6 @@ class UserState:
         """The same for a copy of the object. `made` has the copies, by the ids of their originals."""
         user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting)
         user.was_iterated = self.was_iterated
-        user.attributes = self.attributes and self.attributes.for_copies(made)
         roots, outside, taken = ([made.get(id(each), each) for each in group] for group in self._aim)
         user.look_in(next(iter(roots), None), outside, taken)
         return user
