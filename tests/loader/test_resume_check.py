@@ -601,3 +601,16 @@ def test_a_table_that_set_epoch_draws_is_no_cause_between_epochs():
     _, (_, state), (third, _) = ((plain(loader), loader.state_dict()) for _ in loader.epochs(3))
     again = resumed(build(), state)
     assert [plain(again) for _ in again.epochs(3)] == [third]
+
+
+def test_a_sampler_that_holds_a_large_dataset_is_checked_too():
+    def build():
+        dataset, sampler = data.Numbers(LENGTH), SavesItsEpoch()
+        dataset.records = [[number] for number in range(60_000)]
+        sampler.records_of = dataset
+        return DataLoader(dataset, 2, sampler=sampler)
+
+    iterator = iter(loader := build())
+    next(iterator), next(iterator)
+    with pytest.warns(ResumeWarning, match="exact, but slow"):
+        assert plain(resumed(build(), loader.state_dict())) == plain(iterator)

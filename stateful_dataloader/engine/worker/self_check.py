@@ -250,17 +250,25 @@ class SelfCheck:
                 self._context.attach(self._user.private, self._caveats.add)
 
     def _copy_of_user(self, made: dict[int, Any]) -> UserState | None:
+        """A stream or a sampler may shuffle any of its lists in place, so its copy shares only huge arrays."""
         whole = self._user.target, self._config.collate_fn
-        main = self._context.main
-        given = main.given.objects.values() if main and self._config.role == "sampler" else ()
+        main = self._context.main if self._config.role == "sampler" else None
+        given = main.given.objects.values() if main else ()
+        indexed = self._user.outside if main else () if self._config.is_stream else whole  # whose samples are shared
+
+        def is_shared(part: object) -> bool:
+            return is_huge(part) or id(part) in made
+
         try:
-            # A stream or a sampler may shuffle any of its lists in place, so their copy is whole but for huge arrays.
-            is_shared = is_huge if self._config.is_stream else holds_samples
-            if not is_quick_to_copy(whole, is_shared) or self._user.private.read_borrowed():
+            if not is_quick_to_copy(indexed, holds_samples) or self._user.private.read_borrowed():
                 return None
             made.update(copies_of_handles(whole))
             made.update({id(each): each for each in (*GLOBAL_GENERATORS, *given)})
-            made.update(zip(map(id, whole), light_copy_of(whole, whole, made, is_shared), strict=True))
+            made.update(zip(map(id, indexed), light_copy_of(indexed, indexed, made), strict=True))
+            if self._config.is_stream:
+                if not is_quick_to_copy(whole, is_shared):
+                    return None
+                made.update(zip(map(id, whole), light_copy_of(whole, whole, made, is_shared), strict=True))
             return self._user.for_copy(made)
         except Exception:
             return None

@@ -73,8 +73,9 @@ class UserState:
         """The same for a copy of the object. `made` has the copies, by the ids of their originals."""
         user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting)
         user.was_iterated = self.was_iterated
-        roots, outside, taken = ([made.get(id(each), each) for each in group] for group in self._aim)
-        user.look_in(next(iter(roots), None), outside, taken)
+        outside, taken = ([made.get(id(each), each) for each in group] for group in self._aim[1:])
+        collate_fn = self.search.roots.get("collate_fn")  # A worker may have taken its search over, and have no aim.
+        user.look_in(made.get(id(collate_fn), collate_fn), outside, taken)
         return user
 
     def look_in(
@@ -91,6 +92,11 @@ class UserState:
         roots = {self.role: self.target} | ({} if collate_fn is None else {"collate_fn": collate_fn})
         is_foreign = functools.partial(_is_among, list(taken))
         self.search.aim(roots, outside, is_foreign, functools.partial(_starts_afresh, self._adapter_types))
+
+    @property
+    def outside(self) -> tuple[object, ...]:
+        """What its search does not enter, such as a sampler's dataset."""
+        return tuple(self._aim[1])
 
     def has_state(self, iterator: object = None) -> bool:
         return self.has_own_state(iterator) or bool(self.parts.found or self.parts.awaited)
