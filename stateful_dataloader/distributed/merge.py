@@ -176,12 +176,8 @@ def _end_together(ranks: Sequence[Checkpoint], has_one_ended: bool) -> bool:
 
 
 def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:
-    first = _place_of(ranks[0])
+    first = ranks[0].unwitnessed()
     workers = [worker for rank in ranks for worker in rank.state.workers]
     if not first.signature.distributed or any(worker.tasks or worker.first_uses for worker in workers):
         return False  # These hold users' indices, which `==` need not be able to compare.
-    return all(_place_of(rank).on(Rank(0, len(ranks))) == first for rank in ranks)
-
-
-def _place_of(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint.unwitnessed()
+    return all(rank.unwitnessed().on(Rank(0, len(ranks))) == first for rank in ranks)

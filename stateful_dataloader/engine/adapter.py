@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..checkpoint.records import Orders
@@ -119,87 +120,24 @@ class AllAdapters(StateAdapter):
         super().__init__(target)
         self._adapters = [kind(target) for kind in kinds]
 
-    def starts_afresh(self) -> bool:
-        return any(adapter.starts_afresh() for adapter in self._adapters)
-
-    def shows_last_epoch(self) -> bool:
-        return any(adapter.shows_last_epoch() for adapter in self._adapters)
-
-    def why_replayed(self) -> str | None:
-        return _first(adapter.why_replayed() for adapter in self._adapters)
-
-    def why_distrusted(self) -> str | None:
-        return _first(adapter.why_distrusted() for adapter in self._adapters)
-
-    def why_unrepeatable(self) -> str | None:
-        return _first(adapter.why_unrepeatable() for adapter in self._adapters)
-
-    def splits_by_worker(self) -> bool:
-        return any(adapter.splits_by_worker() for adapter in self._adapters)
-
-    def why_split_by_rank(self) -> str | None:
-        return _first(adapter.why_split_by_rank() for adapter in self._adapters)
-
-    def replay_remedies(self) -> str | None:
-        return _first(adapter.replay_remedies() for adapter in self._adapters)
-
     def read_epochs(self) -> dict[str, int]:
-        epochs: dict[str, int] = {}
-        for adapter in self._adapters:
-            epochs |= adapter.read_epochs()
-        return epochs
-
-    def write_epochs(self, epochs: dict[str, int]) -> None:
-        for adapter in self._adapters:
-            adapter.write_epochs(epochs)
-
-    def read_orders(self) -> Orders:
-        return next(filter(None, (adapter.read_orders() for adapter in self._adapters)), ())
-
-    def write_orders(self, orders: Orders) -> None:
-        for adapter in self._adapters:
-            adapter.write_orders(orders)
-
-    def look_again(self) -> None:
-        for adapter in self._adapters:
-            adapter.look_again()
-
-    def in_worker(self) -> None:
-        for adapter in self._adapters:
-            adapter.in_worker()
-
-    def before_epoch(self) -> None:
-        for adapter in self._adapters:
-            adapter.before_epoch()
-
-    def at_boundary(self) -> None:
-        for adapter in self._adapters:
-            adapter.at_boundary()
-
-    def after_load(self) -> None:
-        for adapter in self._adapters:
-            adapter.after_load()
-
-    def after_end(self) -> None:
-        for adapter in self._adapters:
-            adapter.after_end()
-
-    def is_sharded_by_loader(self) -> bool:
-        return any(adapter.is_sharded_by_loader() for adapter in self._adapters)
-
-    def shard(self, worker: int, num_workers: int, rank: Rank) -> None:
-        for adapter in self._adapters:
-            adapter.shard(worker, num_workers, rank)
+        return {path: epoch for adapter in self._adapters for path, epoch in adapter.read_epochs().items()}
 
     def agree_on_seed(self, seed: int) -> int:
         for adapter in self._adapters:
             seed = adapter.agree_on_seed(seed)
         return seed
 
-    def apply_seed(self, seed: int) -> None:
-        for adapter in self._adapters:
-            adapter.apply_seed(seed)
+
+def _asking_each(name: str) -> Callable[..., Any]:
+    def method(self: AllAdapters, *arguments: Any) -> Any:
+        answers = [getattr(adapter, name)(*arguments) for adapter in self._adapters]
+        return next(filter(None, answers), None) or default(self, *arguments)
+
+    default = getattr(StateAdapter, name)
+    return method
 
 
-def _first(answers: Iterable[str | None]) -> str | None:
-    return next(filter(None, answers), None)
+for _name, _method in vars(StateAdapter).items():
+    if inspect.isfunction(_method) and _name not in vars(AllAdapters):
+        setattr(AllAdapters, _name, _asking_each(_name))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..checkpoint.generators import derive_seed, epoch_seed
 from ..checkpoint.records import EpochConfig, EpochState, SamplerState, new_workers
 from ..checkpoint.resharding import has_dataset_state
-from ..checkpoint.witnesses import Witnesses, for_next_epoch
+from ..checkpoint.witnesses import Witnesses
 from ..checkpoint.worker_state import WorkerState
 from ..errors import Advice, WarnOnce, logger
 from ..transport.staging import Stager, Streams
@@ -26,10 +27,9 @@ from .settings import Settings
 from .signature import outer_rank
 from .sizing import Sizer
 from .stats import Meter
-from .twin_draws import TwinDraws
 from .user_objects import UserObjects
 from .worker import Worker, WorkerConfig, WorkerFactory, make_local_worker
-from .worker_group import WorkerGroup, WorkerStates
+from .worker_group import TwinDraws, WorkerGroup, WorkerStates
 
 _LONG_REPLAY = 1000  # batches
 _GLOBAL_DRAW = (
@@ -46,28 +46,18 @@ _HAS_STATE = (
 )
 
 
+@dataclass(frozen=True)
 class Assembly:
     """A factory for one epoch. It has no state of its own, and hands each part only what that part needs."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        objects: UserObjects,
-        rng: MainRng,
-        meter: Meter,
-        warn: WarnOnce,
-        streams: Streams,
-        follows_an_epoch: bool = False,
-        sizer: Sizer | None = None,
-    ) -> None:
-        self.settings = settings
-        self._objects = objects
-        self.rng = rng
-        self._meter = meter
-        self.warn = warn
-        self._streams = streams
-        self._follows_an_epoch = follows_an_epoch
-        self._sizer = sizer
+    settings: Settings
+    objects: UserObjects
+    rng: MainRng
+    meter: Meter
+    warn: WarnOnce
+    streams: Streams
+    follows_an_epoch: bool = False
+    sizer: Sizer | None = None
 
     def begin(self, state: EpochState, reader: SamplerReader | None, kept: WorkerGroup | None, skip: int) -> Scheduler:
         """A scheduler for a new epoch, on the last one's workers if they were `kept`."""
@@ -75,13 +65,17 @@ class Assembly:
         return self._launch(state, reader, kept or self.make_workers(state.config), warm, skip)
 
     def resume(self, state: EpochState, skip: int, checks_itself: bool = False) -> Scheduler:
-        """A scheduler that goes on from a committed state: after a load, or after a fetch was cut short."""
+        """A scheduler that goes on from a committed state: after a load, or after a fetch was cut short.
+
+        A stream's or a sampler's state may be lossy, so those always go back by way of their last batch. Any other
+        dataset makes one again only if it `checks_itself`.
+        """
         state = self._on_present_workers(state)
         if state.steps_to_replay >= _LONG_REPLAY:
             logger.warning(
                 "Replaying %d batches to resume; a dataset with state_dict() avoids that", state.steps_to_replay
             )
-        epochs = self._objects.epochs
+        epochs = self.objects.epochs
         private = self.rng.private
         with private.kept():  # `set_epoch` may seed them
             epochs.impose(state.config.object_epochs)
@@ -90,14 +84,15 @@ class Assembly:
         if not self.settings.is_stream:
             config = config._replace(batch_size=batching_of(self.settings).size)
         if config.num_workers:  # A checkpoint has only those that have moved since.
-            config = config._replace(main_generators=self._objects.dataset.private.read() | config.main_generators)
-        reader = self.make_reader(config, state.sampler, checks_itself)
+            config = config._replace(main_generators=self.objects.dataset.private.read() | config.main_generators)
+        reader = self.make_reader(config, state.sampler)
         if reader:
             reader.resume()
             if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
                 with private.kept():
                     epochs.write(config.object_epochs)
-        checks = [Check(each) for each in state.witnesses if checks_itself]
+        is_checked = self.settings.checks_itself and (checks_itself or self.settings.is_stream)
+        checks = [Check(each) for each in state.witnesses if is_checked]
         scheduler = self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip, checks)
         private.expect(None)
         return scheduler
@@ -110,62 +105,31 @@ class Assembly:
         finally:
             scheduler.close()
 
-    def check_between_epochs(self, state: EpochState) -> None:
-        """Make a batch of an epoch that is over again, on workers that are started for that alone."""
-        witnesses = for_next_epoch(state.witnesses, state.config.workers_carry_over)
-        if witnesses.first is None or (self.settings.is_stream and state.config.batch_size != self.settings.batch_size):
-            return
-        saved = state.workers[0].user_state if state.workers else None
-        check = Check(witnesses, is_between_epochs=True, carries_over=state.config.workers_carry_over, saved=saved)
-        idle = [WorkerState(ended=True)] * max(1, state.config.num_workers)
-        try:
-            with contextlib.closing(self.make_workers(state.config)) as workers:
-                workers.start(idle, self._epoch_start(state.config), checks=[check])
-                workers.supervisor.await_start(self.settings.timeout or None)
-        except Warning:  # The program has made warnings errors.
-            raise
-        except Exception as error:  # If it matters, the next epoch will raise it.
-            logger.warning("This resume is not checked: making a batch again raised %r", error)
-
-    def restore_between_epochs(self, state: EpochState) -> None:
-        """Bring the sampler, and a dataset that has no workers, to where a finished epoch left them."""
-        has_state = any(
-            worker.user_state or worker.previous_epoch_tail or worker.first_uses for worker in state.workers
-        )
-        if reader := self.make_reader(state.config, state.sampler):
-            reader.resume()
-        if has_state and not state.config.num_workers:
-            workers = self.make_workers(state.config)
-            workers.start(state.workers, self._epoch_start(state.config))
-            workers.supervisor.await_start(None)
-
-    def make_reader(
-        self, config: EpochConfig, state: SamplerState | None, checks_itself: bool = False
-    ) -> SamplerReader | None:
+    def make_reader(self, config: EpochConfig, state: SamplerState | None) -> SamplerReader | None:
         settings = self.settings
         if settings.is_stream:
             return None
         batching = batching_of(settings)
         state = state or SamplerState()
-        epoch = self._epoch_start(config)
+        epoch = self.epoch_start(config)
         if batching.seekable is not None:
             warn = self.warn if settings.resume == "best_effort" else None
             reader = ShardedReader if batching.seekable.kind == "sharded" else SeekableReader
             return reader(batching, state, self.rng, epoch.seed, warn, epoch.number, config.variant)
         rank = outer_rank(settings)
-        users = self._objects.sampler, self._objects.dataset
-        return IteratedReader(batching, state, *users, self.rng, epoch, rank, settings.resume, self.warn, checks_itself)
+        users = self.objects.sampler, self.objects.dataset
+        return IteratedReader(batching, state, *users, self.rng, epoch, rank, settings.resume, self.warn)
 
     def make_workers(self, config: EpochConfig) -> WorkerGroup:
         worker_config = self._worker_config(config)
         local: Worker | None = None
         if config.num_workers:
-            private = self._objects.dataset.private
+            private = self.objects.dataset.private
             with private.kept() if config.main_generators else contextlib.nullcontext():
                 private.write(config.main_generators)  # Workers are copies of the dataset as the epoch began.
                 pool = self._make_pool(worker_config)
         else:  # A worker that was saved in the main process shares its generators, so it stays there.
-            local = make_local_worker(worker_config, self._objects.dataset, self.rng)
+            local = make_local_worker(worker_config, self.objects.dataset, self.rng)
             pool = InlinePool([local])
         states = WorkerStates(self.warn, self._twins(config))
         count = max(1, config.num_workers)
@@ -175,7 +139,7 @@ class Assembly:
             count,
             settings.max_worker_restarts,
             journal=states,
-            on_restart=self._meter.count_restart,
+            on_restart=self.meter.count_restart,
             stall_timeout=settings.stall_timeout,
             threads=settings.threads_per_worker,
         )
@@ -185,28 +149,28 @@ class Assembly:
 
     def _extra_workers(self, group: WorkerGroup, config: EpochConfig) -> ExtraWorkers | None:
         most = self.settings.max_workers
-        if self._sizer is None or most is None or not 0 < config.num_workers < most:
+        if self.sizer is None or most is None or not 0 < config.num_workers < most:
             return None
         if not self._shares_work(config):
             self.warn(Advice(_HAS_STATE))
             return None
-        self._sizer.bound(config.num_workers, most)
+        self.sizer.bound(config.num_workers, most)
         is_copied = self.settings.worker_method != "thread"
-        contents = Contents(self._objects.dataset.search.roots if is_copied else {}, for_workers=True)
+        contents = Contents(self.objects.dataset.search.roots if is_copied else {}, for_workers=True)
         contents.note()
         start_request = group.states.start_request
-        return ExtraWorkers(group.pool, group.supervisor, self._sizer, start_request, contents.has_changed, self.warn)
+        return ExtraWorkers(group.pool, group.supervisor, self.sizer, start_request, contents.has_changed, self.warn)
 
     def _shares_work(self, config: EpochConfig) -> bool:
         """Any worker can make any batch, for all that can be seen from here."""
         settings = self.settings
         if settings.is_stream or not 0 < config.num_workers == settings.num_workers:
             return False
-        return self._ignores_workers() and not self._objects.dataset.has_state()
+        return self._ignores_workers() and not self.objects.dataset.has_state()
 
     def _make_pool(self, config: WorkerConfig) -> Pool:
         settings = self.settings
-        dataset = self._objects.dataset
+        dataset = self.objects.dataset
         found = dataset.search.findings
         copies_collate_fn = any(name.startswith("collate_fn") for name in found.parts | found.generators)
         factory = WorkerFactory(
@@ -237,19 +201,19 @@ class Assembly:
     ) -> Scheduler:
         settings = self.settings
         try:
-            epoch = self._epoch_start(state.config)
-            stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, self._streams)
+            epoch = self.epoch_start(state.config)
+            stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, self.streams)
             remake = functools.partial(self.make_workers, state.config)
-            has_state = self._objects.dataset.has_state()
+            has_state = self.objects.dataset.has_state()
             is_inline = workers.pool.is_inline
             is_dealt = settings.max_workers is not None and self._shares_work(state.config)
             ahead = Lookahead(settings, len(state.workers), is_inline, has_state, is_dealt)
-            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self._meter, ahead)
+            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self.meter, ahead)
             workers.start(state.workers, epoch, warm, checks)
             if not (skip and reader):  # It would load samples that are to be skipped.
                 scheduler.prefetch()
             # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
-            runs_users_code = has_state or settings.is_stream or self._objects.epochs.reach_dataset()
+            runs_users_code = has_state or settings.is_stream or self.objects.epochs.reach_dataset()
             if is_inline or (warm and runs_users_code):
                 workers.supervisor.await_start(settings.timeout or None)
         except BaseException:
@@ -273,25 +237,25 @@ class Assembly:
         return state._replace(config=config, workers=workers, turn=0, witnesses=witnesses)
 
     def _has_dataset_state(self, state: EpochState) -> bool:
-        dataset = self._objects.dataset
+        dataset = self.objects.dataset
         if not (dataset.has_state() or any(worker.first_uses for worker in state.workers)):
             return False
         if dataset.has_own_state() or any(worker.tasks for worker in state.workers):
             return True
-        return has_dataset_state(state, self._objects.parts_alone(self.settings))
+        return has_dataset_state(state, self.objects.parts_alone(self.settings))
 
     def _ignores_workers(self) -> bool:
         """A map-style dataset's batch is the same whichever worker makes it."""
-        return self.settings.seed is not None and (self.rng.seeds_private or self._objects.dataset.private.is_empty)
+        return self.settings.seed is not None and (self.rng.seeds_private or self.objects.dataset.private.is_empty)
 
     def _twins(self, config: EpochConfig) -> TwinDraws | None:
         is_at_risk = config.num_workers > 1 and not self.settings.is_stream and self.settings.seed is None
         return TwinDraws(self.warn) if is_at_risk else None
 
-    def _epoch_start(self, config: EpochConfig) -> EpochStart:
+    def epoch_start(self, config: EpochConfig) -> EpochStart:
         return EpochStart(
             number=config.epoch,
-            is_first=not (config.epoch or self._follows_an_epoch),
+            is_first=not (config.epoch or self.follows_an_epoch),
             seed=epoch_seed(self.settings.seed, config.seed_number),
             shared_seed=config.shared_seed,
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,

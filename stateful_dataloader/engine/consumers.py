@@ -9,7 +9,9 @@ import gc
 import inspect
 import itertools
 import operator
+import sys
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,8 +54,13 @@ def members_of_zip(iterator: object, since: Age) -> tuple[Any, ...]:
     return ()
 
 
+def has_one_holder(member: weakref.ref[Any]) -> bool:
+    """If that is a `zip` which has ended, nothing can read this iterator again."""
+    return sys.getrefcount(member()) == 2  # The argument counts too.
+
+
 def _instances_of(kind: type, since: Age | None) -> list[Any]:
-    objects = gc.get_objects(0) + gc.get_objects(1)
+    objects = gc.get_objects(0) + gc.get_objects(1) if since else []
     if since != Age.now():  # asked afterwards, since making that list may have started a collection
         objects = gc.get_objects()
     is_of_kind = map(operator.is_, map(type, objects), itertools.repeat(kind))  # faster than a loop

@@ -31,29 +31,21 @@ class Contents:
 
         `enters_globals` notices that too, and also looks inside globals and classes.
         """
-        near = [found for found in Walk(roots).found[:MAX_WATCHED] if enters_globals or not found.is_global]
-        near = [found for found in near if not (found.parent and _length(found.parent.value) > MAX_ITEMS)]
-        self._shape = Watch(found.holding for found in near)
-        self._owners = [found.value for found in near if enters_globals or not isinstance(found.value, type)]
+        self._roots = roots
         self._for_workers = for_workers
-        code = [found.value for found in near if isinstance(found.value, type | types.FunctionType)]
-        named = [each for owner in code if for_workers or enters_globals for each in holdings.holdings_of(owner)]
-        self._named = [each for each in named if each.is_global or enters_globals]
-        self._globals = Watch(())
-        self._longest = math.inf
-        self._held: list[Any] = []
-        self._numbers: list[object] = []
-
-    def is_outdated(self) -> bool:
-        return self._shape.has_changed()
+        self._enters_globals = enters_globals
+        self._shape: Watch | None = None  # the ways to the objects in `_owners`
 
     def note(self, longest: float = math.inf) -> None:
         """Containers and arrays that have more items than `longest` are passed over, and all others are read whole."""
+        if self._shape is None or self._shape.has_changed():
+            self._find_owners()
         self._longest = longest
-        self._globals = Watch(self._named) if self._named else self._globals
+        self._globals = Watch(self._named)
         self._held, self._numbers = self._read()
 
     def has_changed(self) -> bool:
+        """Since the last `note`."""
         if self._globals.has_changed():
             return True
         held, numbers = self._read()
@@ -62,6 +54,16 @@ class Contents:
     def has_iterator(self) -> bool:
         """As of the last `note`. Nothing shows whether an iterator has been advanced."""
         return any(issubclass(kind, Iterator) for kind in set(map(type, self._owners + self._held)))
+
+    def _find_owners(self) -> None:
+        enters_globals = self._enters_globals
+        near = [found for found in Walk(self._roots).found[:MAX_WATCHED] if enters_globals or not found.is_global]
+        near = [found for found in near if not (found.parent and _length(found.parent.value) > MAX_ITEMS)]
+        self._owners = [found.value for found in near if enters_globals or not isinstance(found.value, type)]
+        code = [found.value for found in near if isinstance(found.value, type | types.FunctionType)]
+        named = [each for owner in code if self._for_workers or enters_globals for each in holdings.holdings_of(owner)]
+        self._named = [each for each in named if each.is_global or enters_globals]
+        self._shape = Watch(found.holding for found in near)
 
     def _read(self) -> tuple[list[Any], list[object]]:
         held: list[Any] = []

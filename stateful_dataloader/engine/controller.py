@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import threading
 import weakref
@@ -14,11 +13,10 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..checkpoint.generators import GlobalGenerators
 from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, Left, RngState, SamplerState, Signature
 from ..errors import StateError, WarnOnce, logger
 from ..transport.staging import Streams
-from . import capture, following
+from . import capture, following, restore
 from .assembly import Assembly
 from .epoch import Epoch, IfEmpty
 from .following import Opening, Scope
@@ -29,7 +27,6 @@ from .passes import Passes
 from .pools import await_busy_workers
 from .program_side import ProgramMoment
 from .progress import Progress, progress_of, samples_left
-from .restore import restore_objects
 from .rng import MainRng
 from .scheduler import Scheduler
 from .settings import Settings
@@ -76,11 +73,6 @@ _MADE_BY_LOOK = (
 _NEVER_READ = (
     "This resume may not be exact: zip() ended before it asked this loader for a batch, so its stream or sampler may "
     "apply the loaded position to the next epoch. Use zip(a, b, strict=True) or zip(a, b.cycle())."
-)
-_OTHER_DATA = (
-    "the state does not fit this dataset: {0} has other items, or another order, than when the state was saved, so its "
-    "indices would mean other samples. Give random_split a seeded generator, sort lists of files, and build them "
-    'before the load; or pass resume="best_effort" to go on regardless'
 )
 _SPOILT = (
     "no checkpoint can be taken in this epoch: another iterator has read the {0} meanwhile, and a {0} whose "
@@ -313,19 +305,18 @@ class Controller:
         loaded = loaded._replace(awaits_check=origin is not None and not loaded.is_used_up)
         epoch = self._make_loaded_epoch(checkpoint, settings, rng)
         entry_before = self._status.entry
-        verify = functools.partial(self._verify_identity, settings, checkpoint)
-        verifies_now = origin is not None and not self._is_restored_late(checkpoint)
+        verifies_now = origin is not None and not restore.is_restored_late(checkpoint.state, epoch.assembly)
         try:
             if entry_before is None:
                 self._serve_entry(settings)
             self.warn.forget()
-            self._restore(settings, checkpoint, chosen, verify if verifies_now else None)
+            self._restore(settings, checkpoint, chosen, verifies_now)
             was_running = any(epoch.is_running for epoch in self._passes)
             self._stop_epochs()
             if was_running:  # A suspended `__iter__` that was dropped just now may have rewound its dataset.
                 self._restore(settings, checkpoint, chosen)
             if origin is not None and loaded.is_used_up:
-                self._check_between_epochs(settings, checkpoint)
+                restore.check_between_epochs(checkpoint, self._assembly(settings))
             rng.load(checkpoint.rng, origin)
             self.objects.identity.take_up(checkpoint.identity)
             self.objects.poll()
@@ -346,42 +337,10 @@ class Controller:
         if skip_finished_epoch and loaded.may_be_used_up:
             self._pass_over_if_empty(settings)
 
-    def _is_restored_late(self, checkpoint: Checkpoint) -> bool:
-        """In mid-epoch, a dataset without workers gets its state only as the first batch is asked for."""
-        state = checkpoint.state
-        return not (state.finished or state.config.num_workers) and self.objects.dataset.has_state()
-
-    def _verify_identity(self, settings: Settings, checkpoint: Checkpoint) -> None:
-        if (path := self.objects.identity.differing(checkpoint.identity)) is None:
-            return
-        if settings.resume != "best_effort":
-            raise StateError(_OTHER_DATA.format(path))
-        self.warn(f"This resume is not exact: {path} has other items, or another order, than when the state was saved.")
-
-    def _check_between_epochs(self, settings: Settings, checkpoint: Checkpoint) -> None:
-        state = checkpoint.state
-        before_naming = checkpoint.rng.before_naming  # If there are any, `set_epoch` has drawn what the batches need.
-        is_redrawn = bool(before_naming) and checkpoint.rng.named_epoch != state.config.epoch
-        if not state.witnesses or not settings.checks_itself or is_redrawn:
-            return
-        rng = self.rng.fork()
-        rng.seeds_private = checkpoint.rng.seeds_private
-        with rng.kept(), GlobalGenerators().kept(), self.objects.epochs.kept():
-            self.objects.epochs.write(state.config.object_epochs)
-            if before_naming:
-                rng.write(before_naming)
-                rng.run(self.objects.epochs.set_all, state.config.epoch)
-            self._assembly(settings, rng).check_between_epochs(state)
-
     def _restore(
-        self,
-        settings: Settings,
-        checkpoint: Checkpoint,
-        chosen: dict[str, int],
-        verify: Callable[[], None] | None = None,
+        self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int], verifies: bool = False
     ) -> None:
-        """Only the objects in this process."""
-        restore_objects(checkpoint, chosen, self.objects, self._assembly(settings, self.rng.fork()), verify)
+        restore.restore_objects(checkpoint, chosen, self._assembly(settings), verifies)
 
     def _restore_what_ran(self, settings: Settings, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
         """No pass changes the dataset that workers are copies of."""
@@ -668,7 +627,7 @@ class Controller:
         with self._turn_of(epoch):
             assembly.rng.set_apart(variant)
             assembly.rng.heed(is_new_epoch=False)
-            starter = EpochStarter(assembly, self.objects, RngState(), variant)
+            starter = EpochStarter(assembly, RngState(), variant)
             epoch.begin_aside(starter.start_aside(state.config))
         return epoch
 
@@ -778,7 +737,7 @@ class Controller:
             rng.set_apart(self._variant)
         is_first = previous.status.state.is_before_first_epoch
         rng.begin_epoch(is_first or is_first_again, is_nested=previous.is_open)
-        return EpochStarter(self._assembly(settings, rng, not is_first), self.objects, entry.rng, self._variant)
+        return EpochStarter(self._assembly(settings, rng, not is_first), entry.rng, self._variant)
 
     def _draw_ahead(self, settings: Settings) -> None:
         starter = self._begin_start(settings)
@@ -828,10 +787,9 @@ class Controller:
     def _resume_epoch(self, settings: Settings, if_empty: IfEmpty) -> Epoch:
         self._current.stop()  # An earlier try may have been cut short.
         self.rng.resume_epoch()
-        epoch = self._make_epoch(self._current.status, self._assembly(settings, self.rng.fork()), if_empty=if_empty)
-        epoch.checks_itself = self._loaded is not None and self._loaded.awaits_check and settings.checks_itself
-        if self._loaded is not None and self._loaded.awaits_check and self._is_restored_late(self._loaded.checkpoint):
-            epoch.after_restore = functools.partial(self._verify_identity, settings, self._loaded.checkpoint)
+        epoch = self._make_epoch(self._current.status, self._assembly(settings), if_empty=if_empty)
+        if self._loaded is not None and self._loaded.awaits_check:
+            epoch.to_check = self._loaded.checkpoint
         # If an earlier iterator over this epoch is still open, it could never take the state back from a named one.
         is_named = self._status.naming is not None or self._status.names_loaded
         epoch.is_named = is_named and not self._passes.has_open_one()
@@ -845,11 +803,11 @@ class Controller:
         epochs = self.objects.epochs.upcoming()
         self._serve_entry(settings)
         if loaded.awaits_check:
-            self._check_between_epochs(settings, loaded.checkpoint)
+            restore.check_between_epochs(loaded.checkpoint, self._assembly(settings))
         with self.rng.kept():
             state = loaded.checkpoint.state
             if state.config.persistent and state.config.num_workers:
-                state = self._assembly(settings, self.rng.fork()).finish_prefetched(state)
+                state = self._assembly(settings).finish_prefetched(state)
             state = after_break(state, loaded.left)
             checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, left=None)
             if loaded.left.dataset or loaded.left.sampler or any(worker.first_uses for worker in state.workers):
@@ -964,8 +922,9 @@ class Controller:
         self._status = self._status.closed()
         self._passes.stop()
 
-    def _assembly(self, settings: Settings, rng: MainRng, follows_an_epoch: bool = False) -> Assembly:
-        parts = self.objects, rng, self._meter, self.warn, self._streams
+    def _assembly(self, settings: Settings, rng: MainRng | None = None, follows_an_epoch: bool = False) -> Assembly:
+        """Without `rng`, it draws from a fork of the followed pass's generators."""
+        parts = self.objects, rng or self.rng.fork(), self._meter, self.warn, self._streams
         return Assembly(settings, *parts, follows_an_epoch, self._sizer)
 
     def _make_loaded_epoch(self, checkpoint: Checkpoint, settings: Settings, rng: MainRng) -> Epoch:
@@ -984,7 +943,7 @@ class Controller:
         if_empty: IfEmpty = IfEmpty.EXPLAIN,
         ticket: Ticket | None = None,
     ) -> Epoch:
-        epoch = Epoch(status, assembly, self.objects, self._meter, self._lock, scheduler, if_empty)
+        epoch = Epoch(status, assembly, self._lock, scheduler, if_empty)
         epoch.ticket = ticket or self._status.newest
         epoch.number = epoch.ticket.number
         epoch.body = self._body

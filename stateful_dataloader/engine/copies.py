@@ -64,7 +64,7 @@ def copy_of(dataset: T, shared: Iterable[object] = (), made: dict[int, Any] | No
     memory = FixedMemory()
     kept = {id(part): part for part in shared} | (made or {})
     parts = list(_parts_that(lambda part: id(part) in kept or _has_numbers(part) or memory.holds(part), dataset))
-    stand_ins = ((part, memory.stand_in_for(part)) for part in parts if memory.holds(part))
+    stand_ins = ((part, memory.stand_in_for(part)) for part in parts if id(part) not in kept and memory.holds(part))
     memo = {} if made is None else made
     memo.update({id(part): stand_in for part, stand_in in stand_ins if stand_in is not None} | kept)
     memo.update(_copies_of_views([part for part in parts if _has_numbers(part) and id(part) not in memo], memo))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -15,19 +15,17 @@ import torch
 from .. import torch_private
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import GLOBAL_NAMES, States
-from ..checkpoint.records import EpochState
+from ..checkpoint.records import Checkpoint, EpochState
 from ..errors import logger
 from ..protocols import is_stateful
 from .assembly import Assembly
 from .contents import LONGEST_WATCHED, Contents
 from .following import Pass
-from .history import History
+from .history import History, TrainerChanges
 from .lifecycle import EpochStatus, Phase, Ticket
 from .order import Batching, IteratedReader
+from .restore import is_restored_late, verify_identity
 from .scheduler import Delivery, Scheduler, Setback
-from .stats import Meter
-from .trainer_changes import TrainerChanges
-from .user_objects import UserObjects
 from .worker_group import WorkerGroup
 
 _PEEKED_TOO_EARLY = (
@@ -67,8 +65,6 @@ class Epoch(Iterator[Any]):
         self,
         status: EpochStatus,
         assembly: Assembly,
-        objects: UserObjects,
-        meter: Meter,
         lock: AbstractContextManager[object],
         scheduler: Scheduler | None = None,
         if_empty: IfEmpty = IfEmpty.EXPLAIN,
@@ -81,8 +77,7 @@ class Epoch(Iterator[Any]):
         self.rng = assembly.rng
         self.history = History()
         self.gave_way = False
-        self.after_restore: Callable[[], None] | None = None  # a check that needs the dataset's state
-        self.checks_itself = False  # as it goes on from a load
+        self.to_check: Checkpoint | None = None  # that the user has loaded, if this pass goes on from it
 
         # Its standing among the loader's passes, as `following.Pass` explains:
         self.ticket = Ticket(0, 0)
@@ -101,9 +96,9 @@ class Epoch(Iterator[Any]):
         self._spoilt_role: str | None = None
         self._last_indices: Any = None
         self._changes: TrainerChanges | None = None  # only where states of the past will be asked for
-        self._objects = objects
-        self._object_epochs = objects.epochs
-        self._meter = meter
+        self._objects = assembly.objects
+        self._object_epochs = assembly.objects.epochs
+        self._meter = assembly.meter
         self._lock = lock
         self._if_empty = if_empty
         self._scheduler: Scheduler | None = None
@@ -384,13 +379,12 @@ class Epoch(Iterator[Any]):
             is_sound = False
         if scheduler is None or not is_sound or scheduler.has_lost_workers:
             self._close_scheduler()
-            checks = self.checks_itself and before.awaits_iterator
+            loaded = self.to_check if before.awaits_iterator else None
             if before.rng_before is not None:
                 self.rng.rewind(before.rng_before)
-            scheduler = self._adopt(self.assembly.resume(self.committed_state(), before.skip, checks))
-            if self.after_restore is not None:
-                self.after_restore()
-                self.after_restore = None
+            scheduler = self._adopt(self.assembly.resume(self.committed_state(), before.skip, loaded is not None))
+            if loaded is not None and is_restored_late(loaded.state, self.assembly):
+                verify_identity(loaded, self.assembly)
         if not before.fetches and self._has_read_nothing():
             scheduler.set_object_epochs(self._object_epochs.note())
         return scheduler, self._skip_and_fetch(scheduler) if self.status.skip else scheduler.next()
@@ -406,9 +400,7 @@ class Epoch(Iterator[Any]):
     def _make_early(self, scheduler: Scheduler, before: States) -> _Held:
         if scheduler.config.num_workers:  # They see no change to the dataset.
             return _Held(scheduler.next(), before, self.rng.read(), can_be_remade=False)
-        if self._contents is None or self._contents.is_outdated():
-            self._contents = Contents(self._objects.dataset.search.roots, enters_globals=True)
-        contents = self._contents
+        contents = self._contents = self._contents or Contents(self._objects.dataset.search.roots, enters_globals=True)
         contents.note(longest=LONGEST_WATCHED)
         outcome = scheduler.next()
         is_seekable = self._batching is not None and self._batching.seekable is not None

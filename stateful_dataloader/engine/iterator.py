@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from ..errors import StateError
-from .consumers import Age, members_of_zip, read_with
+from .consumers import Age, has_one_holder, members_of_zip, read_with
 from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import Ticket
@@ -42,10 +42,6 @@ class LoaderIterator(Iterator[Any]):
         self._is_busy = False
         self._on_drop: weakref.finalize[Any, Any] | None = None
         self._reset(loader)
-
-    def __iter__(self) -> LoaderIterator:
-        self._has_other_holder = True  # `zip(loader)` does not call this, and `zip(iterator)` does.
-        return self
 
     def __next__(self) -> Any:
         controller = self._controller
@@ -86,8 +82,7 @@ class LoaderIterator(Iterator[Any]):
         self._loads = self._controller.loads
         self._ticket, self._opened = self._controller.open(settings)
         self._age = Age.now()
-        self._zipped: list[weakref.ref[LoaderIterator]] = []  # those that only this one's `zip` holds
-        self._has_other_holder = False
+        self._zipped: list[weakref.ref[LoaderIterator]] = []  # all that this one's `zip` reads
         _OPEN[id(self)] = self
         if self._opened is not None:
             self._own(self._opened)
@@ -108,7 +103,7 @@ class LoaderIterator(Iterator[Any]):
         if len(_OPEN) > 1:
             members = [each for each in members_of_zip(self, self._age) if type(each) is LoaderIterator]
             for each in members:
-                each._zipped = [weakref.ref(member) for member in members if not member._has_other_holder]
+                each._zipped = list(map(weakref.ref, members))
         epoch = self._controller.claim(self._ticket, self._settings, self._opened)
         if epoch is not self._opened:
             self._own(epoch)
@@ -121,7 +116,7 @@ class LoaderIterator(Iterator[Any]):
         is_resumed = epoch.first_status.state.batches > 0
         if is_resumed and read_with(itertools.cycle, self):  # One over a generator is older, so `_claim` missed it.
             raise StateError(_CYCLED)
-        for other in self._of_other_loaders(member() for member in self._zipped):
+        for other in self._of_other_loaders([member() for member in self._zipped if has_one_holder(member)]):
             if not is_resumed and other._epoch is None and other._controller.is_loaded_between_epochs:
                 other._claim()  # Without the load, `iter()` would have begun this epoch.
             other._controller.note_zip_end(other._ticket, is_over=True)

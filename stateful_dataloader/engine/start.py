@@ -16,21 +16,20 @@ from .assembly import Assembly
 from .object_epochs import is_workers_part
 from .order import SeekableReader, batching_of
 from .scheduler import Scheduler
-from .user_objects import UserObjects
 from .worker_group import WorkerGroup
 
 
 class EpochStarter:
     """Makes one epoch's draws, each once: some perhaps early, in `draw_ahead`, and the rest in `start_epoch`."""
 
-    def __init__(self, assembly: Assembly, objects: UserObjects, rng_at_entry: RngState, variant: int) -> None:
+    def __init__(self, assembly: Assembly, rng_at_entry: RngState, variant: int) -> None:
         self.assembly = assembly
         self.rng_at_entry = rng_at_entry  # A checkpoint holds this until the epoch has started.
         self._settings = assembly.settings
-        self._objects = objects
+        self._objects = assembly.objects
         self._rng = assembly.rng
         self._variant = variant
-        self._wants_shared_seed = objects.dataset.adapters.is_sharded_by_loader()
+        self._wants_shared_seed = assembly.objects.dataset.adapters.is_sharded_by_loader()
         self._seeds_drawn_ahead: deque[int] = deque()
         self._sampler_state = SamplerState()
         self._before_shuffle: States = {}

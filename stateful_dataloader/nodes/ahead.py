@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..checkpoint.worker_state import Tallies
 from ..engine.pools import Pool, Supervisor
+from ..engine.replay import END
 from ..errors import DATA_ERRORS, ResumeWarning, StateError
 from ..integers import check_integer
 from .base import BaseNode, State, T, check_node, graph_of
@@ -23,8 +24,6 @@ from .plan import holding_saved_plans, holds_saved_plans
 from .snapshots import Snapshot, thaw
 from .stage import Placement, Stage, snapshot_of, steering_nodes
 from .tallies import tallies_in
-
-END = object()
 
 
 class Committed(NamedTuple):

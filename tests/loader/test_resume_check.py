@@ -215,6 +215,28 @@ def test_nor_when_its_worker_dies(tmp_path):
         assert indices(plain(DataLoader(Dies(), 7, num_workers=1))) == list(range(100))
 
 
+def test_nor_after_ctrl_c():
+    class Interrupted(LosesItsBuffer):
+        def __iter__(self):
+            for sample in super().__iter__():
+                if sample[0] == 30 and interrupts:
+                    raise interrupts.pop()
+                yield sample
+
+    interrupts = [KeyboardInterrupt()]
+    batches = iter(DataLoader(Interrupted(), 7))
+    before = take(batches, 4)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    with pytest.warns(ResumeWarning, match="exact, but slow"):
+        assert indices(before + plain(batches)) == list(range(100))
+
+
+def test_nor_does_peek_miss_what_was_in_that_buffer():
+    take(batches := iter(loader := DataLoader(LosesItsBuffer(), 7)), 3)
+    assert loader.peek().equal(next(batches))
+
+
 @pytest.mark.parametrize(("resume", "message"), [("auto", "exact, but slow.* 3 batches"), ("best_effort", DIFFERS)])
 def test_what_that_costs_is_said_once_and_can_be_declined(resume, message):
     _, state = cut(DataLoader(LosesItsBuffer(), 7), 3)

@@ -233,3 +233,23 @@ def test_an_epoch_in_which_the_other_loader_is_empty_counts_after_a_load():
 
 def test_the_loaders_own_sampler_is_no_cause_for_a_warning_on_the_last_step():
     check_every_step(lambda: [noisy(seed=1), noisy(seed=2)])
+
+
+def test_a_zip_does_not_end_an_iterator_that_a_subclass_keeps():
+    class KeepsItsIterator(DataLoader):
+        kept = None
+
+        def __iter__(self):
+            self.kept = self.kept or super().__iter__()
+            return self.kept
+
+    list(zip(noisy(), longer := KeepsItsIterator(range(28), 2), strict=False))
+    assert plain(resumed(KeepsItsIterator(range(28), 2), longer.state_dict())) == plain(longer) != []
+
+
+def test_but_it_ends_iterators_that_were_made_for_it_alone():
+    def loop(*loaders):
+        list(zip(*map(iter, loaders), strict=False))
+
+    (expected, found), _ = saved_after_the_loop([noisy(8), noisy(28), noisy(8), noisy(28)], loop)
+    assert found == expected

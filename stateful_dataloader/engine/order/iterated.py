@@ -92,7 +92,6 @@ class IteratedReader(SamplerReader):
         rank: Rank,
         resume: Resume,
         warn: Callable[[str], None],
-        checks_itself: bool = False,
     ) -> None:
         self.batching = batching
         self._sampler = sampler
@@ -102,7 +101,7 @@ class IteratedReader(SamplerReader):
         self._epoch = EpochStart(epoch.number, epoch.is_first, epoch.seed)
         self._worker_state = state.worker or WorkerState()
         self._witnesses = state.witnesses
-        self._check = Check(state.witnesses) if checks_itself and state.witnesses else None
+        self._check = Check(state.witnesses) if resume != "state" and state.witnesses else None
         self._pulled = state.pulled
         self._positions = list(state.undelivered)
         self._indices = list(state.undelivered_indices or ())

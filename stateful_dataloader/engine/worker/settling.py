@@ -9,8 +9,7 @@ from typing import Any
 from ...checkpoint.equality import is_equal
 from ...checkpoint.fingerprint import fingerprint
 from ...probing import unless_it_raises
-
-_END = object()
+from ..replay import END
 
 ENDED_TWICE = (
     "{} was saved after its last item. Once loaded, it found nothing left and ran the code after its loop a second "
@@ -33,7 +32,7 @@ class Settling:
     def settle(self, ended: bool) -> None:
         """`ended` says that the state is known to be an exhausted iterable's."""
         if ended:
-            if self._step() is not _END:  # It keeps its position.
+            if self._step() is not END:  # It keeps its position.
                 self._load()
         elif self._continues():
             self._load()
@@ -42,7 +41,7 @@ class Settling:
 
     def is_at_end(self) -> bool:
         """If so, it has been settled."""
-        return self._step() is _END
+        return self._step() is END
 
     def _continues(self) -> bool:
         """Whether a new iterator goes on where the last one was left."""
@@ -53,11 +52,11 @@ class Settling:
             else:
                 self._load()
             iterator = iter(self._iterable)
-            next(iterator, _END)
+            next(iterator, END)
             if anew:
                 del iterator  # lets a generator's `finally` run, as leaving a loop would
                 iterator = iter(self._iterable)
-            item = next(iterator, _END)
+            item = next(iterator, END)
             # What cannot be copied cannot be compared later, so its fingerprint has to do.
             return [unless_it_raises(fingerprint(part), copy.deepcopy, part) for part in (item, self._show())]
 
@@ -66,4 +65,4 @@ class Settling:
 
     def _step(self) -> Any:
         self._load()
-        return next(iter(self._iterable), _END)
+        return next(iter(self._iterable), END)
