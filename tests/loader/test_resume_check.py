@@ -55,8 +55,8 @@ def job(loader, first_epoch):
     """Each batch or end of an epoch, with a state and the epoch to go on from."""
     for epoch in range(first_epoch, 3):
         for batch in loader:
-            yield batch.tolist(), through_disk(loader.state_dict()), epoch
-        yield None, through_disk(loader.state_dict()), epoch + 1
+            yield batch.tolist(), loader.state_dict(), epoch
+        yield None, loader.state_dict(), epoch + 1
 
 
 @pytest.mark.slow
@@ -69,7 +69,7 @@ def test_no_hidden_state_that_shows_is_silent_at_any_cut(kind, dataset, workers,
         made = dataset(LENGTH)
         made.hidden = Hidden(kind, tmp_path)
         with DataLoader(made, 2, dataset is Indexed, **WORKERS[workers]) as loader:
-            return list(job(resumed(loader, state), epoch))
+            return list(job(resumed(loader, through_disk(state)), epoch))
 
     (tmp_path / "offset").write_text("0")
     steps = run({}, 0)
@@ -189,8 +189,10 @@ def test_the_check_neither_moves_nor_doubts_a_stream_that_keeps_its_position_bet
 def test_a_state_that_leaves_out_a_buffer_loses_no_sample_through_two_resumes(workers, interval, dataset):
     def run(state):
         seed_all(0)
-        loader = resumed(DataLoader(dataset(), 7, num_workers=workers, snapshot_every_n_steps=interval), state)
-        return [(batch.tolist(), through_disk(loader.state_dict())) for batch in loader]
+        loader = resumed(
+            DataLoader(dataset(), 7, num_workers=workers, snapshot_every_n_steps=interval), through_disk(state)
+        )
+        return [(batch.tolist(), loader.state_dict()) for batch in loader]
 
     batches, states = zip(*run({}), strict=True)
     for step in range(1, 12):

@@ -97,7 +97,7 @@ ORDERS["inside a batch sampler"] = lambda: {"batch_sampler": Pairs(CountsEpochs(
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 def test_it_resumes_from_every_cut_and_again(order, workers):
     def run(state, epoch):
-        return list(job(resumed(DataLoader(range(12), num_workers=workers, **order()), state), epoch))
+        return list(job(resumed(DataLoader(range(12), num_workers=workers, **order()), through_disk(state)), epoch))
 
     steps = run({}, 0)
     batches = [step[0] for step in steps]

@@ -156,7 +156,7 @@ class Run:
         with DataLoader(dataset, seed=script.seed, **options, **WORKERS[script.workers]) as self.loader:
             torch.rand(5)  # the model's weights
             if saved:
-                self.loader.load_state_dict(saved["loader"])
+                self.loader.load_state_dict(through_disk(saved["loader"]))
             if script.start_up == "after the load":
                 seed_all(0)
             if script.looks_first and not (saved and saved["is_on_last_batch"]):
@@ -226,7 +226,7 @@ class Run:
 
     def save(self, epoch):
         place = {"step": self.step, "epoch": epoch, "is_on_last_batch": self.loader.progress.batches == 6}
-        self.saves.append(place | {"loader": through_disk(self.loader.state_dict())})
+        self.saves.append(place | {"loader": self.loader.state_dict()})
         if self.script.validates:
             list(DataLoader(data.Numbers(4, noisy=True), 2, shuffle=True))
 

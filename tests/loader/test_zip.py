@@ -21,7 +21,7 @@ def noisy(length=8, kind=data.Numbers, **options):
 def check_every_step(build, names_epochs=False, after_step=lambda step: None, strict=False, keeps_zip=False):
     def run(states, step, first_epoch):
         seed_all(0)
-        loaders = [resumed(loader, state) for loader, state in zip(build(), states, strict=True)]
+        loaders = list(map(resumed, build(), through_disk(states)))
         for epoch in range(first_epoch, 3):
             for loader in loaders if names_epochs else ():
                 loader.set_epoch(epoch)
@@ -29,7 +29,7 @@ def check_every_step(build, names_epochs=False, after_step=lambda step: None, st
             for pair in pairs:
                 step += 1
                 after_step(step)
-                yield plain(pair), ([through_disk(loader.state_dict()) for loader in loaders], step, epoch)
+                yield plain(pair), ([loader.state_dict() for loader in loaders], step, epoch)
             if not keeps_zip:  # until the next epoch's iterators are open
                 del pairs
 

@@ -293,7 +293,7 @@ def test_a_query_that_names_the_shard_is_compared():
 def test_an_outage_costs_no_row_where_a_reader_is_the_streams_iterator(tmp_path, ending):
     class Stream(IterableDataset):
         def __iter__(self):
-            return read(url, retries=0, storage_options=SMALL_BLOCKS)
+            return read(url, retries=0, storage_options={"block_size": 1 << 16})
 
     def build():
         return StatefulDataLoader(Stream(), 7, collate_fn=list)

@@ -14,7 +14,7 @@ where it can be.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ...checkpoint.frozen import Frozen
@@ -89,8 +89,10 @@ class SelfCheck:
             if replayer.restore(state) is not None or not is_same:
                 self._warn(last)
             return None
-        if self._config.role == "sampler":
-            return self._restore_sampler(state, first, last)
+        return self._restore_stream(state, first, last)
+
+    def _restore_stream(self, state: WorkerState, first: Witness | None, last: Witness) -> str | None:
+        replayer = self._replayer
         # A proof tries several ways itself, and needs generators that a closure makes at first use to be unmade.
         may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
         with self._on_copy(may_keep_things) as copy:
@@ -106,28 +108,6 @@ class SelfCheck:
         self._warn(last)
         problem = replayer.restore(state)
         return problem if replayer.has_ended else None
-
-    def _restore_sampler(self, state: WorkerState, first: Witness | None, last: Witness) -> str | None:
-        """A sampler may count what it gives, or follow the training. So it is tried on copies, and is itself run only
-        if its state has proved lossy and the other way has proved right.
-        """
-        replayer = self._replayer
-        generators = self._context.read_shared()
-        with self._on_copy(state.proof is None) as copy, self._context.rehearsal():
-            is_sound = copy is None or self._leads_on(copy, state, last)
-            following = copy and is_sound and copy.next_under(generators)
-        with self._on_copy(bool(following)) as copy, self._context.rehearsal():
-            is_lossy_now = copy is not None and (copy.restore(state) or copy.next_under(generators) != following)
-        if is_lossy_now and self._leads_on(replayer, state, last):
-            return None
-        if not is_sound and not self._was_changed and first is not None:
-            with self._on_copy(self._may_replay_epoch(first)) as copy, self._context.rehearsal():
-                can_replay = copy is not None and self._replays_epoch(copy, state, first, last)
-            if can_replay and self._replays_epoch(replayer, state, first, last):
-                self._caveats.add(_LOSSY.format(state.steps, "sampler"))
-                return None
-            logger.warning(_SAMPLER_DIFFERS)
-        return replayer.restore(state)
 
     def between_epochs(self, witnesses: Witnesses, carries_over: bool, saved: Frozen | None) -> None:
         """The worker is started for this alone. `carries_over` if the dataset that it stands for outlives an epoch."""
@@ -252,9 +232,7 @@ class SelfCheck:
     def _copy_of_user(self, made: dict[int, Any]) -> UserState | None:
         """A stream or a sampler may shuffle any of its lists in place, so its copy shares only huge arrays."""
         whole = self._user.target, self._config.collate_fn
-        main = self._context.main if self._config.role == "sampler" else None
-        given = main.given.objects.values() if main else ()
-        indexed = self._user.outside if main else () if self._config.is_stream else whole  # whose samples are shared
+        indexed, given = self._shared_with_copy()
 
         def is_shared(part: object) -> bool:
             return is_huge(part) or id(part) in made
@@ -273,6 +251,10 @@ class SelfCheck:
         except Exception:
             return None
 
+    def _shared_with_copy(self) -> tuple[tuple[object, ...], Collection[object]]:
+        """The objects whose samples it shares, and the generators that it shares beside the global ones."""
+        return () if self._config.is_stream else (self._user.target, self._config.collate_fn), ()
+
     def _warn(self, witness: Witness) -> None:
         if self._was_changed:
             logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
@@ -280,3 +262,33 @@ class SelfCheck:
         which = describe_indices(witness.task[0]) if witness.task else f"batch {witness.step} of its stream"
         causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
         self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
+
+
+class SamplerCheck(SelfCheck):
+    """A sampler may count what it gives, or follow the training.
+
+    So it is tried on copies, and is itself run only if its state has proved lossy and the other way has proved right.
+    """
+
+    def _restore_stream(self, state: WorkerState, first: Witness | None, last: Witness) -> str | None:
+        replayer = self._replayer
+        generators = self._context.read_shared()
+        with self._on_copy(state.proof is None) as copy, self._context.rehearsal():
+            is_sound = copy is None or self._leads_on(copy, state, last)
+            following = copy and is_sound and copy.next_under(generators)
+        with self._on_copy(bool(following)) as copy, self._context.rehearsal():
+            is_lossy_now = copy is not None and (copy.restore(state) or copy.next_under(generators) != following)
+        if is_lossy_now and self._leads_on(replayer, state, last):
+            return None
+        if not is_sound and not self._was_changed and first is not None:
+            with self._on_copy(self._may_replay_epoch(first)) as copy, self._context.rehearsal():
+                can_replay = copy is not None and self._replays_epoch(copy, state, first, last)
+            if can_replay and self._replays_epoch(replayer, state, first, last):
+                self._caveats.add(_LOSSY.format(state.steps, "sampler"))
+                return None
+            logger.warning(_SAMPLER_DIFFERS)
+        return replayer.restore(state)
+
+    def _shared_with_copy(self) -> tuple[tuple[object, ...], Collection[object]]:
+        assert self._context.main is not None
+        return self._user.outside, self._context.main.given.objects.values()

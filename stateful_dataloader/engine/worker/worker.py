@@ -21,7 +21,7 @@ from .caveats import Caveats
 from .config import WorkerConfig
 from .context import WorkerContext
 from .replayer import Replayer
-from .self_check import SelfCheck
+from .self_check import SamplerCheck, SelfCheck
 from .snapshots import FAILED, Snapshotter
 from .stopwatch import SLOW, Stopwatch
 from .user_state import UserState
@@ -63,7 +63,8 @@ class Worker(LooksAhead):
             maker = BatchMaker(its_config, copy, context, cancellation, caveats, in_own_process)
             return Replayer(its_config, copy, context, maker, caveats)
 
-        self._check = SelfCheck(config, user, context, caveats, self._replayer, replayer_for)
+        check = SamplerCheck if config.role == "sampler" else SelfCheck
+        self._check = check(config, user, context, caveats, self._replayer, replayer_for)
         self._stopwatch = Stopwatch(shares_process=context.info is not None and not in_own_process)
         self._depends_on_worker = False
         self._is_initialised = False
