@@ -9,11 +9,6 @@ from .engine.controller import Controller
 from .engine.lifecycle import Ticket
 from .engine.settings import Settings
 
-_NOT_ITERATED = (
-    "This resume is not exact, because the loop took no batch in the interrupted epoch, so the rest of that one comes "
-    "in place of the next. To cap an epoch, begin the inner loop with `if loader.progress.batches > cap: break`."
-)
-
 
 class Handle(NamedTuple):
     """What a loop needs of its loader."""
@@ -31,8 +26,6 @@ def epochs(loader: Handle, count: int) -> Iterator[int]:
     while epoch < count:
         loads = controller.loads
         loader.set_epoch(epoch)
-        if controller.is_loaded and controller.epoch < epoch:
-            controller.warn(_NOT_ITERATED)
         with controller.body():
             yield epoch
         is_rolled_back = controller.loads != loads

@@ -13,12 +13,13 @@ from ..checkpoint.resharding import has_dataset_state
 from ..checkpoint.witnesses import Witnesses
 from ..checkpoint.worker_state import WorkerState
 from ..errors import Advice, WarnOnce, logger
+from ..probing import has_method
 from ..transport.staging import Stager, Streams
 from .contents import Contents
 from .extra_workers import ExtraWorkers
 from .lookahead import Lookahead
 from .messages import Check, EpochStart
-from .order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of
+from .order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of, is_ours_or_torchs
 from .pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
 from .rng import MainRng
 from .scheduler import Scheduler
@@ -91,6 +92,9 @@ class Assembly:
             if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
                 with private.kept():
                     epochs.write(config.object_epochs)
+            elif reader.state.pulled and not has_method(self.settings.index_sampler, "__len__"):
+                # It may repeat the samplers inside it for ever. torch's read their epoch only as they begin.
+                epochs.lift([name for name, link in self.settings.samplers.items() if is_ours_or_torchs(link)])
         is_checked = self.settings.checks_itself and (checks_itself or self.settings.is_stream)
         checks = [Check(each) for each in state.witnesses if is_checked]
         scheduler = self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip, checks)

@@ -61,6 +61,7 @@ def left_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects
     dataset = None if state.config.num_workers else next(iter(state.workers), None)
     return Left(
         is_over,
+        was_look=epoch.lacks_name and epoch.given == 1,
         dataset=as_the_next_epoch_finds(dataset, objects.dataset),
         sampler=as_the_next_epoch_finds(state.sampler and state.sampler.worker, objects.sampler),
     )

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, Left, RngState, SamplerState, Signature
 from ..errors import StateError, WarnOnce, logger
@@ -36,6 +36,8 @@ from .start import EpochStarter
 from .stats import Meter, Stats, setup_of
 from .user_objects import UserObjects
 
+T = TypeVar("T")
+
 _NOT_THE_NEWEST = (
     "This iterator does not resume: after a load only the newest one does, and the state follows that one. "
     "This one starts its epoch from the beginning."
@@ -57,22 +59,25 @@ _WRONG_PASS = (
     "The last state that was saved described a further pass over the loader, and not the loop that now goes on, "
     "which had given only one batch. A resume from it will not be exact. Use `for epoch in loader.epochs(n)`."
 )
-_ONLY_LOOKS = (
-    "A loop that calls next(iter(loader)) at every step does not resume exactly, since the first such call after a "
-    "load is taken for a look. Make `batches = loader.cycle()` once, and call next(batches)."
+_LOOK_COUNTED = (
+    "A next(iter(loader)) has counted as an epoch. The first after a load does not, so a script that repeats it does "
+    "not resume exactly. Look with loader.peek(), and take endless batches from loader.cycle()."
 )
 _LEFT_WITH_ANOTHER = (
     "This state resumes the rest of an epoch that was left as another loader ended, as by zip(tqdm(a), b). If that "
     "epoch is meant to be over, call set_epoch() before each one, or give the loaders to zip() directly."
 )
-_LOOKS_AS_A_LOOP = 2  # before the present one
 _MADE_BY_LOOK = (
     "This resume is not exact, because the batch that was looked at after the load made the generator {0}, which "
     "cannot be set back. Look with loader.peek()."
 )
 _NEVER_READ = (
-    "This resume may not be exact: zip() ended before it asked this loader for a batch, so its stream or sampler may "
-    "apply the loaded position to the next epoch. Use zip(a, b, strict=True) or zip(a, b.cycle())."
+    "This resume may not be exact: the loop ended before it asked this loader for a batch, so its stream or sampler "
+    "may apply the loaded position to the next epoch. Save after the loop, or use zip(a, b, strict=True)."
+)
+_LEFT_AGAIN = (
+    "The loaded state was saved after a break, which is taken for a preemption, so its epoch went on. If that break "
+    "was a cap, this resume is not exact. Cap with islice(loader, cap - loader.progress.batches)."
 )
 _SPOILT = (
     "no checkpoint can be taken in this epoch: another iterator has read the {0} meanwhile, and a {0} whose "
@@ -121,7 +126,7 @@ class Controller:
         self._variant = 0  # If not 0, the next pass has other batches than an earlier one with the same number.
         self._is_empty: bool | None = None  # whether the loaded epoch has no batch left; None until `epoch` asks
         self._zip_end: tuple[Ticket, int] | None = None  # a pass, and its count of fetches as its `zip` ended
-        self._looks = 0  # in a row, before the followed pass
+        self._follows_look = False  # The pass before the followed one was a look that has counted.
         self._unsaved_passes: set[int] = set()  # A save has described a newer one, though these may go on.
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
         status = EpochStatus(Phase.IDLE, EpochState(config, finished=True))
@@ -204,16 +209,32 @@ class Controller:
         self._current.count_transport()
         return self._meter.read(settings.pool_size, setup_of(settings, self.objects.dataset.has_state()))
 
+    def measure(self, action: Callable[[], T]) -> T:
+        """For what takes the sampler's `len()`. One of the user's may draw its epoch there, as it would at `iter()`."""
+        attributes, data, status = self.objects.sampler.attributes, self.rng.data, self._current.status
+        if attributes is None or status.rng_before is not None or (data and not data.program.may_swap):
+            return action()
+        with attributes.measuring():
+            return action() if status.state.is_before_first_epoch else self.rng.run(lambda _: action(), None)
+
     def set_epoch(self, epoch: int) -> None:
         self._leave_with_zip()
         self.objects.identity.forget()
         self._follow(self.current)
         current = self._current
+        mark = self._mark
         is_later = epoch > current.status.state.config.epoch
+        was_empty = current.facts.is_finished and not current.given and current.status.state.config.epoch == epoch
+        if was_empty and not current.is_named and mark and mark.loaded:  # A look has used up the loaded empty loop.
+            self._return_to_mark(mark, current.settings)
+            current = self._current
         if is_later or current.given > 1 or current.status.state.finished:
             self._mark = None
-        if is_later and self._loaded is not None and self._loaded.left and self._is_inside_loaded():
+        left = self._loaded and self._loaded.left
+        if left and self._is_inside_loaded() and (is_later or left.was_look):
             self._leave_loaded(current.settings)
+        elif left and is_later and current.given and not current.status.state.finished:
+            self.warn.log(_LEFT_AGAIN)
         self.objects.look_again()
         if is_later or not self._is_inside_loaded():
             self.rng.heed(is_new_epoch=True)
@@ -278,8 +299,8 @@ class Controller:
             self.warn(_IN_DOUBT)
         is_left = checkpoint.left is not None and not checkpoint.left.is_over
         self._unsaved_passes = self._passes.rivals(epoch, self._status.newest.generation) if is_left else set()
-        if is_left and epoch.facts.may_be_a_look and self._looks >= _LOOKS_AS_A_LOOP and not self._unsaved_passes:
-            self.warn.log(_ONLY_LOOKS)
+        if self._follows_look and epoch is self._current and not (self._unsaved_passes or epoch.has_taken_back):
+            self.warn.log(_LOOK_COUNTED)
         is_capped = is_left and epoch.outlasted_at == epoch.status.fetches and not epoch.is_named
         if is_capped and samples_left(epoch.settings, checkpoint.state) != 0:
             self.warn.log(_LEFT_WITH_ANOTHER)
@@ -330,7 +351,7 @@ class Controller:
         self._loaded = loaded
         self._starter = self._signature = self._mark = self._is_empty = None
         self._has_looped = False
-        self._variant = self._looks = 0
+        self._variant, self._follows_look = 0, False
         self._current = epoch
         self._status = status
         self.loads += 1
@@ -428,11 +449,14 @@ class Controller:
     def body(self) -> Iterator[None]:
         """Around one body of `epochs()`. If that ends, so has its epoch."""
         body = self._body = next(self._bodies)
+        loads = self.loads
         self._mark = None
         try:
             yield
             self._follow(self.current)
             self._current.is_over |= self._current.body == body
+            if self.loads == loads:
+                self._leave_unread()
         finally:
             if self._body == body:  # An abandoned `epochs()` may be finalised during a later one.
                 self._body = 0
@@ -558,7 +582,8 @@ class Controller:
         current = self._current
         mark = self._mark
         is_look = current.facts.may_be_a_look and not (scope.is_driven or scope.names_later_epoch)
-        self._looks = self._looks + 1 if is_look else 0
+        is_by_rule = opening is Opening.AGAIN or scope.is_first or self._status.naming is not None
+        self._follows_look = is_look and not is_by_rule
         if self._expects_cycle:
             self._cycles_ticket = self.last_ticket
             self._expects_cycle = False
@@ -631,26 +656,29 @@ class Controller:
             epoch.begin_aside(starter.start_aside(state.config))
         return epoch
 
-    # A pass that `zip` has left:
+    # A pass that is left by a `zip`, or by the end of its body:
 
     def _is_left_by_zip(self) -> bool:
         """It has not been asked for a batch since, as it would be under `strict=True`."""
         return self._zip_end == (self._status.newest, self._current.status.fetches)
 
-    def _left_of_loaded(self) -> Left | None:
+    def _leave_with_zip(self) -> None:
+        """A pass that `zip` has left was the training loop and no look, so the next epoch follows it."""
+        if self._is_left_by_zip():
+            self._zip_end = None
+            self._mark = self._mark and self._mark._replace(free_looks=0)
+            self._leave_unread()
+
+    def _left_of_loaded(self, is_left_now: bool) -> Left | None:
         """How the loaded epoch was left: in the saved run, or in this one before it gave a batch."""
         left = self._loaded and self._loaded.left
-        if left is None and self._is_left_by_zip() and self._is_inside_loaded():
+        if left is None and is_left_now and self._is_inside_loaded():
             return capture.left_at(self._current, with_last_step(self._current.status.state), True, self.objects)
         return left
 
-    def _leave_with_zip(self) -> None:
-        """A pass that `zip` has left was the training loop and no look, so the next epoch follows it."""
-        if not self._is_left_by_zip():
-            return
-        loaded, left = self._loaded, self._left_of_loaded()
-        self._zip_end = None
-        self._mark = self._mark and self._mark._replace(free_looks=0)
+    def _leave_unread(self) -> None:
+        """If the loaded epoch has given no batch, it now counts as one that the saved run had left."""
+        loaded, left = self._loaded, self._left_of_loaded(is_left_now=True)
         if loaded is not None and left is not loaded.left and left is not None:
             self._loaded = loaded._replace(checkpoint=loaded.checkpoint._replace(left=left))
             dataset = self.objects.dataset
@@ -665,7 +693,9 @@ class Controller:
     def _mark_here(self, checkpoint: Checkpoint, rng: MainRng, settings: Settings) -> Mark:
         current = self._current
         state = checkpoint.state
-        free_looks = int(self.is_loaded or self._body > 0)
+        is_first = state.is_before_first_epoch and not self.is_loaded
+        is_named = self._status.naming is not None and not is_first
+        free_looks = int(self.is_loaded or self._body > 0 or is_named)
         if not self.is_loaded:
             left = None if state.finished else capture.left_at(current, current.status.state, True, self.objects)
             checkpoint = checkpoint._replace(left=left, skip=self._status.skip_at_start(current.status))
@@ -673,7 +703,6 @@ class Controller:
             free_looks += state.config.variant  # The saved run had looked that often before its loop.
         rng = rng.fork()
         rng.park()
-        is_first = state.is_before_first_epoch and not self.is_loaded
         loaded = self._loaded if self.is_loaded else None
         return Mark(checkpoint, rng, rng.programs_moment(), self._status, loaded, free_looks, is_first)
 
@@ -758,7 +787,9 @@ class Controller:
             is_for_good = is_named or self.objects.epochs.are_later_than(last.config.object_epochs, -1)
             scheduler = starter.start_epoch(number, is_named, last, workers, skip)
             epoch = self._make_epoch(EpochStatus(Phase.READY, scheduler.state(), skip), starter.assembly, scheduler)
-            epoch.is_named = is_for_good
+            is_again = previous.status.awaits_iterator and self._passes.has_open_one(number)  # as in `_resume_epoch`
+            epoch.is_named = is_for_good and not is_again
+            epoch.lacks_name = previous.is_named and not is_for_good
             status = self._status.started(number)
         except BaseException:
             previous.stay_followed()
@@ -792,7 +823,7 @@ class Controller:
             epoch.to_check = self._loaded.checkpoint
         # If an earlier iterator over this epoch is still open, it could never take the state back from a named one.
         is_named = self._status.naming is not None or self._status.names_loaded
-        epoch.is_named = is_named and not self._passes.has_open_one()
+        epoch.is_named = is_named and not self._passes.has_open_one(epoch.status.state.config.epoch)
         return epoch
 
     def _leave_loaded(self, settings: Settings) -> None:
@@ -899,7 +930,7 @@ class Controller:
             elif status.rng_before is None:
                 self.objects.poll()
             rng = self._rng_to_save(epoch, status, loader)
-            loaded = self._left_of_loaded()
+            loaded = self._left_of_loaded(self._is_left_by_zip())
             with epoch.rng.showing(rng.generators, self.objects.has_state()):
                 state = epoch.present_state(status)
                 left = None if self._read_ahead else capture.left_to_save(epoch, state, loader, loaded, self.objects)

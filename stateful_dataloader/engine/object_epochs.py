@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ..protocols import HasEpoch, follows_loader, read_epoch
@@ -110,9 +110,9 @@ class ObjectEpochs:
         self._imposed = {name: _Imposed(epoch, wanted[name]) for name, epoch in epochs.items() if name in wanted}
         self.write(epochs)
 
-    def lift(self) -> None:
-        self.write(self.upcoming())
-        self._imposed = {}
+    def lift(self, only: Collection[str] | None = None) -> None:
+        self.write({name: epoch for name, epoch in self.upcoming().items() if only is None or name in only})
+        self._imposed = {name: each for name, each in self._imposed.items() if only is not None and name not in only}
 
     def _tell(self, name: str, epoch: int) -> None:
         self._objects[name].set_epoch(epoch)

@@ -11,7 +11,7 @@ from .object_epochs import ObjectEpochs
 from .order import batching_of, is_bare, is_ours_or_torchs, sampler_to_run
 from .private_generators import MainPrivateGenerators
 from .settings import Settings
-from .worker.attributes import ChangedAttributes
+from .worker.attributes import ChangedAttributes, iterators_in
 from .worker.user_state import UserState
 
 
@@ -79,7 +79,8 @@ class UserObjects:
 
     def gaps(self) -> tuple[str, ...]:
         """What is known not to be saved."""
-        return self.dataset.search.findings.gaps + self.sampler.search.findings.gaps
+        running = self.sampler.attributes.gaps() if self.sampler.attributes else ()
+        return self.dataset.search.findings.gaps + self.sampler.search.findings.gaps + running
 
     def _bind_epochs(self) -> None:
         objects = dict(self._whole)
@@ -108,10 +109,11 @@ def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | N
     if settings.is_stream or batching_of(settings).seekable or is_stateful(sampler):
         return None
     links = settings.samplers
-    held = Walk({"held": settings.index_sampler}, outside=[settings.dataset]).found
-    inner = {each.path: each.value for each in held if not each.is_global and _is_sampler(type(each.value))}
+    found = Walk({"held": settings.index_sampler}, outside=[settings.dataset]).found
+    inner = {each.path: each.value for each in found if not each.is_global and _is_sampler(type(each.value))}
     links |= {path: each for path, each in inner.items() if all(each is not link for link in links.values())}
     owners = {name: link for name, link in links.items() if not (is_stateful(link) or is_ours_or_torchs(link))}
+    owners |= {f"{name}/iterators": held for name, owner in owners.items() if vars(held := iterators_in(owner))}
     return ChangedAttributes(owners, settings.dataset) if owners else None
 
 

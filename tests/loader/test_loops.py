@@ -63,7 +63,7 @@ def test_epochs_goes_on_after_a_break_and_after_an_epoch_without_a_loop():
 
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("step", [1, 2, 3])
-def test_epochs_that_are_capped_as_the_guide_says_resume(step, workers):
+def test_epochs_that_are_capped_by_a_break_resume_from_a_step(step, workers):
     def capped(loader):
         for epoch in loader.epochs(3):
             for batch in loader:
@@ -76,11 +76,9 @@ def test_epochs_that_are_capped_as_the_guide_says_resume(step, workers):
     assert [each[:2] for each in again] == [each[:2] for each in steps[step + 1 :]]
 
 
-def test_epochs_warns_if_the_interrupted_one_is_left_without_a_batch():
+def test_a_body_that_takes_no_batch_ends_the_interrupted_epoch_too():
     loader = resumed(build(), cut(build(), 3)[1])
-    with pytest.warns(ResumeWarning, match="took no batch in the interrupted epoch"):
-        for _ in loader.epochs(2):
-            list(itertools.islice(loader, 3 - loader.progress.batches))
+    assert [(epoch, len(plain(loader))) for epoch in loader.epochs(2) if epoch] == [(1, 5)]
 
 
 def test_an_interrupted_epoch_with_no_batch_left_needs_no_loop():

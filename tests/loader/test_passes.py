@@ -439,3 +439,73 @@ def test_epoch_and_progress_agree_after_loading_a_stream_that_was_dropped_on_its
     take(saved, 8)
     loader = resumed(build(data.Stream), saved.state_dict())
     assert (loader.progress[:2], loader.epoch) == ((1, 0), 1)
+
+
+def named_epochs(loader, first, before, after):
+    """The batches of each epoch, with the state after it."""
+    for epoch in range(first, 3):
+        loader.set_epoch(epoch)
+        before(loader)
+        batches = plain(loader)
+        after(loader)
+        yield batches, loader.state_dict()
+
+
+def look(loader):
+    next(iter(loader), None)
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("dataset", [data.Numbers, data.Stream])
+@pytest.mark.parametrize("habit", [(look, id), (id, look)], ids=["before", "after"])
+def test_a_look_in_each_epoch_that_set_epoch_names(habit, dataset, workers, caplog):
+    with build(dataset, workers) as loader:
+        batches, states = zip(*named_epochs(loader, 0, *habit), strict=True)
+    for epoch in (1, 2):
+        with resumed(build(dataset, workers), states[epoch - 1]) as loader:
+            assert tuple(each for each, _ in named_epochs(loader, epoch, *habit)) == batches[epoch:]
+    assert not caplog.text
+
+
+def test_a_look_that_has_counted_as_an_epoch_is_logged_at_a_save(caplog):
+    loader = build()
+    for epoch in range(2):
+        look(loader), plain(loader), loader.state_dict()
+        assert ("has counted as an epoch" in caplog.text) == bool(epoch)
+
+
+def test_a_look_does_not_use_up_the_empty_loop_that_set_epoch_names():
+    loader = resumed(build(), cut(build(), 8)[1])
+    look(loader)
+    assert [len(each) for each, _ in named_epochs(loader, 0, id, id)] == [0, 8, 8]
+
+
+def test_one_number_for_every_epoch_gives_only_one_empty_loop():
+    loader = resumed(build(), cut(build(), 8)[1])
+    assert [loader.set_epoch(0) or len(plain(loader)) for _ in range(3)] == [0, 8, 8]
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("dataset", [data.Numbers, data.Counting, data.Stream, data.Deferred])
+def test_the_manuals_cap_resumes_from_any_step_and_from_after_the_loop(dataset, workers):
+    def run(state):
+        with resumed(build(dataset, workers), state) as loader:
+            for _ in loader.epochs(3):
+                for batch in itertools.islice(loader, 3 - loader.progress.batches):
+                    yield batch.tolist(), loader.state_dict()
+                yield None, loader.state_dict()
+
+    steps = list(run({}))
+    for place in (1, 2, 3, 6):
+        expected = [batch for batch, _ in steps[place + 1 :] if batch]
+        again = list(run(steps[place][1]))
+        assert [batch for batch, _ in again if batch] == expected, place
+        assert [batch for batch, _ in run(again[0][1]) if batch] == expected[bool(again[0][0]) :], place
+
+
+def test_another_cap_is_logged_if_the_save_came_after_its_break(caplog):
+    take(loader := build(), 3)
+    loader = resumed(build(), loader.state_dict())
+    for _ in loader.epochs(2):
+        take(loader, 3)
+    assert "If that break was a cap" in caplog.text

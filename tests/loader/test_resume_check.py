@@ -638,3 +638,32 @@ def test_a_sampler_that_holds_a_large_dataset_is_checked_too():
     next(iterator), next(iterator)
     with pytest.warns(ResumeWarning, match="exact, but slow"):
         assert plain(resumed(build(), loader.state_dict())) == plain(iterator)
+
+
+class Resamples(data.Numbers):
+    epoch, offset = 0, 0
+
+    def set_epoch(self, epoch):
+        self.epoch, self.offset = epoch, 100 * (epoch + 1)
+
+    def __getitem__(self, index):
+        return index + self.offset
+
+
+class HidesItsEpoch(Resamples):
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.offset = 100 * (epoch + 1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("dataset", [Resamples, HidesItsEpoch])
+def test_a_set_epoch_that_the_dataset_does_not_show_is_no_cause(dataset, workers):
+    def run(state, first):
+        loader = resumed(DataLoader(dataset(8), 2, num_workers=workers), state)
+        return [loader.dataset.set_epoch(epoch) or cut(loader, None) for epoch in range(first, 3)]
+
+    batches, states = zip(*run({}, 0), strict=True)
+    for epoch in (1, 2):
+        assert tuple(each for each, _ in run(states[epoch - 1], epoch)) == batches[epoch:]

@@ -1,5 +1,6 @@
 """What a sampler's own iteration changes in it is state, and so is the count behind NumPy's `spawn()`."""
 
+import itertools
 import random
 
 import numpy as np
@@ -7,10 +8,10 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler
 
-from stateful_dataloader import DataLoader
+from stateful_dataloader import DataLoader, ResumeWarning
 from tests import data
 from tests.loader.test_resume_check import job
-from tests.support import plain, resumed, seed_all, take, through_disk
+from tests.support import cut, plain, resumed, seed_all, take, through_disk
 
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same")
 
@@ -72,6 +73,26 @@ class ShufflesViews:
         return iter(self.order.tolist())
 
 
+class Endless:
+    def __init__(self, items):
+        self.items, self.place = list(items), 0
+
+    def __next__(self):
+        if not self.place:
+            random.shuffle(self.items)
+        self.place = (self.place + 1) % len(self.items)
+        return self.items[self.place - 1]
+
+
+class HoldsIterators:
+    def __init__(self):
+        self.labels = Endless(range(5))
+        self.members = {label: Endless(range(label, 12, 5)) for label in range(5)}
+
+    def __iter__(self):
+        return (next(self.members[next(self.labels)]) for _ in range(12))
+
+
 class Chained:
     def __init__(self, parts):
         self.parts = parts
@@ -89,6 +110,7 @@ ORDERS = {
     kind.__name__: lambda kind=kind: {"batch_size": 2, "sampler": kind()}
     for kind in (CountsEpochs, CountsSamples, ShufflesInPlace, ShufflesAtItsEnd, ShufflesEachClass, ShufflesViews)
 }
+ORDERS["HoldsIterators"] = lambda: {"batch_size": 2, "sampler": HoldsIterators()}
 ORDERS["inside a list"] = lambda: {"batch_size": 2, "sampler": Chained([ShufflesInPlace()])}
 ORDERS["inside a batch sampler"] = lambda: {"batch_sampler": Pairs(CountsEpochs(), 2, False)}
 
@@ -128,6 +150,68 @@ def test_a_capped_epoch_and_a_peek(order):
 
     batches, states = zip(*run({}), strict=True)
     assert tuple(each for each, _ in run(states[0])) == batches[1:]
+
+
+class ShufflesWhenTold(ShufflesInPlace):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        random.Random(epoch).shuffle(self.indices)
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+class PlansInItsLength:
+    plan = None
+
+    def __len__(self):
+        self.plan = self.plan or torch.randperm(12).view(6, 2).tolist()
+        return len(self.plan)
+
+    def __iter__(self):
+        len(self)
+        plan, self.plan = self.plan, None
+        return iter(plan)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("order", "before_epoch", "after_step"),
+    [
+        (lambda: {"sampler": ShufflesWhenTold()}, DataLoader.set_epoch, id),
+        (lambda: {"sampler": ShufflesWhenTold()}, lambda loader, epoch: loader.sampler.set_epoch(epoch), id),
+        (lambda: {"batch_sampler": PlansInItsLength()}, lambda loader, epoch: len(loader), id),
+        (lambda: {"batch_sampler": PlansInItsLength()}, lambda loader, epoch: len(loader), len),
+    ],
+)
+def test_so_is_what_set_epoch_shuffles_and_what_len_plans(order, before_epoch, after_step, workers):
+    def run(state, first_epoch):
+        seed_all(0)
+        loader = resumed(DataLoader(range(12), num_workers=workers, **order()), through_disk(state))
+        for epoch in range(first_epoch, 3):
+            before_epoch(loader, epoch)
+            for batch in loader:
+                data.noise(), after_step(loader)
+                yield batch.tolist(), loader.state_dict(), epoch
+            yield None, loader.state_dict(), epoch + 1
+
+    steps = list(run({}, 0))
+    for place in range(0, 14, 1 + workers):
+        assert [step[0] for step in run(*steps[place][1:])] == [step[0] for step in steps[place + 1 :]], place
+
+
+def test_a_running_iterator_that_it_keeps_between_epochs_is_warned_of():
+    class Counts:
+        def __init__(self):
+            self.seeds = itertools.count()
+
+        def __iter__(self):
+            return iter(random.Random(next(self.seeds)).sample(range(12), 12))
+
+    cut(loader := DataLoader(range(12), sampler=Counts()), 3)
+    plain(loader)
+    with pytest.warns(ResumeWarning, match="sampler/seeds is a running iterator"):
+        loader.state_dict()
 
 
 class Weighted(CountsEpochs):
@@ -180,3 +264,24 @@ def test_numpys_spawn_goes_on_from_its_count(make, options):
     assert len({number for batch, *_ in steps[:6] for number in batch}) == (6 if "num_workers" in options else 12)
     for place in (2, 6):
         assert [step[0] for step in run(*steps[place][1:])] == [step[0] for step in steps[place + 1 :]]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_that_is_repeated_for_ever_is_told_its_next_epoch_after_a_load(workers):
+    class Repeats:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    def run(state, first):
+        sampler = torch.utils.data.DistributedSampler(range(12), 1, 0)
+        batches = iter(
+            loader := resumed(DataLoader(range(12), 2, sampler=Repeats(sampler), num_workers=workers), state)
+        )
+        return [(sampler.set_epoch(epoch) or take(batches, 6), loader.state_dict()) for epoch in range(first, 3)]
+
+    batches, states = zip(*run({}, 0), strict=True)
+    assert tuple(each for each, _ in run(states[0], 1)) == batches[1:]

@@ -127,7 +127,9 @@ def within_the_rules(script):
     """Leaves out the habits that the manual lists as meaning something else in that kind of loop."""
     is_in_epochs = script.loop in ("epochs", "capped epochs")
     if not is_in_epochs:
-        script = script._replace(measures_accuracy=False, looks_in_each_epoch=False)
+        script = script._replace(measures_accuracy=False)
+    if not is_in_epochs and script.loop != "set_epoch":
+        script = script._replace(looks_in_each_epoch=False)
     is_carried_over = script.workers == "persistent" and script.dataset == "rewinding"
     if script.shares_a_position or is_carried_over:
         script = script._replace(looks_first=script.looks_first and is_in_epochs)

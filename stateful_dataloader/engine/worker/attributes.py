@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
+import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -24,8 +25,9 @@ import torch
 
 from ...checkpoint import values
 from ...checkpoint.equality import is_equal
+from ...holdings import has_holdings
 from ...probing import attribute, attributes_of, unless_it_raises
-from ...protocols import EPOCH_ATTRIBUTES, has_epoch
+from ...protocols import EPOCH_ATTRIBUTES, has_epoch, is_stateful
 
 MAX_ITEMS = 1 << 22  # of one attribute
 _SCALARS = (type(None), bool, int, float, str, np.generic)
@@ -49,6 +51,18 @@ class ChangedAttributes:
         self._trainers: set[str] = set()  # those that the trainer has set in this iteration
         self._bound: dict[str, Any] = {}  # what each attribute held as the sampler last began or ended a step
         self._is_in_step = False
+        self._has_iterated = False  # One iteration is over.
+        built = self._read_bound()
+        self._running = {name: value for name, value in built.items() if _is_opaque_iterator(value)}
+        # `set_epoch` may shuffle these in place. The script may call that itself, so only a comparison can tell.
+        told = [name for name in built if has_epoch(owners[name.rpartition("/")[0]]) and type(built[name]) in _FILLED]
+        self._told = {name: (built[name], data) for name in told if (data := self._pickle(built[name]))}
+
+    def gaps(self) -> tuple[str, ...]:
+        """What has carried over from one iteration to the next, and cannot be saved."""
+        bound = self._read_bound() if self._running and self._has_iterated else {}
+        kept = (name for name, value in self._running.items() if bound.get(name) is value)
+        return tuple(f"{name} is a running iterator, whose position cannot be saved" for name in kept)
 
     def read(self) -> dict[str, Any]:
         """Their present values. It changes nothing."""
@@ -68,9 +82,10 @@ class ChangedAttributes:
         return {name: value for name, value in containers.items() if self._has_moved(name, value)}
 
     def catch_up(self, moved: dict[str, Any]) -> None:
-        """After a replay. What that has not changed, the trainer had."""
+        """After a replay. What that has not changed, or has left as None, the trainer or `len()` had."""
         bound = self._read_bound()
-        self.write({name: value for name, value in moved.items() if not self._has_moved(name, bound.get(name))})
+        replayed = {name for name in moved if bound.get(name) is not None and self._has_moved(name, bound[name])}
+        self.write({name: value for name, value in moved.items() if name not in replayed})
 
     def _has_moved(self, name: str, value: Any) -> bool:
         at_iter = (self._at_iter or {}).get(name)
@@ -105,11 +120,14 @@ class ChangedAttributes:
         """Just before `iter()`."""
         self.end()
         self._bound = self._read_bound()
-        self._at_iter = self._read_pickles()
+        self._at_iter = at_iter = self._read_pickles()
         self._trainers = set()
+        told = {name: data for name, (value, data) in self._told.items() if self._bound.get(name) is value}
+        self._learn(_differing(told, at_iter), told)
 
     def end(self) -> None:
-        self._learn(self._changed())
+        self._has_iterated |= self._at_iter is not None
+        self._learn(self._changed(), self._at_iter or {})
         self._at_iter = None
 
     @contextlib.contextmanager
@@ -124,8 +142,17 @@ class ChangedAttributes:
         finally:
             self._is_in_step = False
             if self._at_iter is not None:
-                self._learn(self._rebound())
+                self._learn(self._rebound(), self._at_iter)
                 self._bound = self._read_bound()
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Around `len()`, in which a batch sampler may plan its epoch."""
+        before = self._read_bound()
+        yield
+        bound = self._read_bound()
+        names = [name for name in bound if bound[name] is not before.get(name, _ABSENT)]
+        self._learn(names, {name: data for name in names if (data := self._pickle(before.get(name, _ABSENT)))})
 
     def disregard(self, known_before: frozenset[str]) -> None:
         """The last step has raised. What only that has changed, such as a count of tries, must not be set back."""
@@ -139,11 +166,11 @@ class ChangedAttributes:
         trainers = self._trainers if self._is_in_step else self._trainers | self._rebound()
         return self.known | self._savable(_differing(self._read_pickles(), self._at_iter) - trainers)
 
-    def _learn(self, names: Collection[str]) -> None:
+    def _learn(self, names: Collection[str], before: Pickles) -> None:
         for name in self._savable(names):
             self.known |= {name}
-            if self._at_iter and name in self._at_iter:
-                self._as_built.setdefault(name, self._at_iter[name])
+            if name in before:
+                self._as_built.setdefault(name, before[name])
 
     def _savable(self, names: Collection[str]) -> set[str]:
         """Those that are new, and that plain `torch.load` would accept."""
@@ -181,6 +208,28 @@ class ChangedAttributes:
         else:
             size = 0
         return unless_it_raises(None, _dumps, value) if size <= MAX_ITEMS else None
+
+
+def iterators_in(sampler: object) -> types.SimpleNamespace:
+    """The user's own iterators that it holds, such as one for each class, by its attributes' names.
+
+    Each stands there as its `__dict__` itself, so it is saved as plain data is, and restored by filling that.
+    """
+    held = {}
+    for name, value in attributes_of(sampler).items():
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        if items and all(map(_is_plain_iterator, items)):
+            held[name] = list(map(vars, items))
+    return types.SimpleNamespace(**held)
+
+
+def _is_plain_iterator(value: object) -> bool:
+    kind = type(value)
+    return hasattr(kind, "__next__") and bool(kind.__dictoffset__) and has_holdings(kind) and not is_stateful(value)
+
+
+def _is_opaque_iterator(value: object) -> bool:
+    return type(value) is types.GeneratorType or type(value).__module__ == "itertools"
 
 
 class _PlainPickler(pickle.Pickler):
