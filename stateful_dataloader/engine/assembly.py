@@ -92,7 +92,7 @@ class Assembly:
             if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
                 with private.kept():
                     epochs.write(config.object_epochs)
-            elif reader.state.pulled and not has_method(self.settings.index_sampler, "__len__"):
+            elif reader.state.pulled and not has_method(reader.batching.sampler, "__len__"):
                 # It may repeat the samplers inside it for ever. torch's read their epoch only as they begin.
                 epochs.lift([name for name, link in self.settings.samplers.items() if is_ours_or_torchs(link)])
         is_checked = self.settings.checks_itself and (checks_itself or self.settings.is_stream)

@@ -224,8 +224,9 @@ class Controller:
         current = self._current
         mark = self._mark
         is_later = epoch > current.status.state.config.epoch
-        was_empty = current.facts.is_finished and not current.given and current.status.state.config.epoch == epoch
-        if was_empty and not current.is_named and mark and mark.loaded:  # A look has used up the loaded empty loop.
+        was_look = current.facts.may_be_a_look or (current.facts.is_finished and not current.given)  # at an empty loop
+        is_its_epoch = epoch == current.status.state.config.epoch and not current.is_named
+        if was_look and is_its_epoch and not current.is_open and mark and mark.loaded and mark.free_looks:
             self._return_to_mark(mark, current.settings)
             current = self._current
         if is_later or current.given > 1 or current.status.state.finished:

@@ -98,6 +98,11 @@ class DataGenerators:
         self._to_share: tuple[str, ...] = ()
         self._contested = _NONE  # The program draws from them between two batches.
 
+    @property
+    def raced_for(self) -> Names:
+        """Those that the program draws from while the data's code shares them, in a thread that may not swap."""
+        return _NONE if self.program.may_swap else self._contested
+
     def fork(self) -> DataGenerators:
         twin = object.__new__(DataGenerators)
         vars(twin).update(vars(self))

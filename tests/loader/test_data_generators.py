@@ -1,5 +1,6 @@
 """The data has generators of its own, which give torch's numbers for as long as nothing else draws."""
 
+import contextlib
 import queue
 import random
 import threading
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import DistributedSampler
 
-from stateful_dataloader import DataLoader
+from stateful_dataloader import DataLoader, ResumeWarning
 from stateful_dataloader.checkpoint import generator_memory
 from stateful_dataloader.checkpoint.generators import GlobalGenerators, elsewhere, is_freshly_seeded
 from tests import data
@@ -277,6 +278,20 @@ def test_in_another_thread_it_resumes_while_nothing_else_draws(batches):
     seed_all(1)
     loader = resumed(noisy(), state)
     assert [in_a_thread(plain, iter(loader)) for _ in expected] == expected
+
+
+@pytest.mark.parametrize("kind", [data.Numbers, data.Deferred])
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_if_the_model_draws_too_the_resume_says_so_unless_the_data_does_not(kind, is_noisy):
+    def steps(loader, count):
+        batches = iter(loader)
+        return [(in_a_thread(take, batches, 1), data.noise(), loader.state_dict()) for _ in range(count)]
+
+    whole = steps(DataLoader(kind(16, noisy=is_noisy), 2), 5)
+    loader = resumed(DataLoader(kind(16, noisy=is_noisy), 2), whole[3][2])
+    with pytest.warns(ResumeWarning, match="a thread that reads") if is_noisy else contextlib.nullcontext():
+        [(batch, *_)] = steps(loader, 1)
+    assert (batch == whole[4][0]) != is_noisy
 
 
 def test_a_model_that_draws_during_another_threads_fetch_keeps_its_numbers_and_changes_no_shuffle():

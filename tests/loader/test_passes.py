@@ -467,6 +467,14 @@ def test_a_look_in_each_epoch_that_set_epoch_names(habit, dataset, workers, capl
     assert not caplog.text
 
 
+@pytest.mark.parametrize("batches", [3, None])
+def test_and_one_more_at_the_start_up(batches):
+    _, state = cut(build(), batches)
+    expected = [each for each, _ in named_epochs(resumed(build(), state), int(batches is None), id, id)]
+    look(loader := resumed(build(), state))
+    assert [each for each, _ in named_epochs(loader, int(batches is None), look, id)] == expected
+
+
 def test_a_look_that_has_counted_as_an_epoch_is_logged_at_a_save(caplog):
     loader = build()
     for epoch in range(2):

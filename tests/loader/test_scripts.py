@@ -133,6 +133,7 @@ def within_the_rules(script):
     is_carried_over = script.workers == "persistent" and script.dataset == "rewinding"
     if script.shares_a_position or is_carried_over:
         script = script._replace(looks_first=script.looks_first and is_in_epochs)
+        script = script._replace(looks_in_each_epoch=script.looks_in_each_epoch and is_in_epochs)
         script = script._replace(estimates=0, measures_accuracy=False)
     if script.loop == "zip" and (script.dataset == "rewinding" or script.order == "stateful"):
         script = script._replace(loop="range")  # They rewind only at their end, so every other epoch would be empty.

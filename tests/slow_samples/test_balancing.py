@@ -55,6 +55,12 @@ def test_they_go_no_further_than_is_stated(options, most):
     assert loaded_before_the_first(Gated(200, 200, patience=1), **options) <= most
 
 
+def test_threads_that_may_share_a_stateful_part_do_not_run_ahead():
+    dataset = Gated(200, 200, patience=1)
+    dataset.part = data.Counting(1)
+    assert loaded_before_the_first(dataset, worker_method="thread") <= 2
+
+
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 def test_nor_beyond_the_stated_bytes(monkeypatch, method):
     monkeypatch.setattr(lookahead, "MAX_BYTES_AHEAD", 10 << 20)

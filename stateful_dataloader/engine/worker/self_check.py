@@ -44,6 +44,7 @@ _CAUSES = (
     "a generator that Python cannot see, such as OpenCV's or the system's (seed it for each sample from a global one)",
     "files or code that have changed (restore them)",
 )
+_IN_THREAD = "a thread that reads the loader, where the data shares the model's generators (pass seed=)"
 _FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
 _SAMPLER_DIFFERS = (
     "This resume may not be exact: the sampler's last batch came out differently when it was made again. That is "
@@ -272,6 +273,9 @@ class SelfCheck:
             return
         which = describe_indices(witness.task[0]) if witness.task else f"batch {witness.step} of its stream"
         causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
+        data = self._context.main and self._context.main.data
+        if data and not data.program.may_swap:
+            causes = (_IN_THREAD, *causes)
         self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
 
 

@@ -116,7 +116,7 @@ class Snapshotter:
         if not (self._is_stateful or self._config.is_stream):
             if is_witness and not was_faulty:
                 self.in_replay = {}
-                self.evidence = fingerprint_step(batch), (self._before_step and self._draws_to_log()) or {}, False
+                self._note_evidence(fingerprint_step(batch), self._draws_to_log() if self._before_step else None)
             moved = self._context.keeps_own and self._moved_generators()
             first_uses = self._user.first_uses is not self._sent_first_uses and self._new_first_uses()
             return StateUpdate(Snapshot(None, moved or {}, first_uses=first_uses)) if moved or first_uses else None
@@ -146,9 +146,16 @@ class Snapshotter:
         is_witness |= self._config.is_stream and self._config.has_witnesses
         checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved or is_witness else 0
         if is_witness and batch is not None and not was_faulty:
-            self.evidence = checksum, draws or {}, self._milestone != milestone and not is_first
+            self._note_evidence(checksum, draws, self._milestone != milestone and not is_first)
         tallies = None if self._mixer is None else self._mixer._tallies()
         return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem, tallies)
+
+    def _note_evidence(self, checksum: int, draws: States | None, has_passed_milestone: bool = False) -> None:
+        """No resume can bring back a generator that the model races for. Without it, a batch that drew will differ."""
+        data = self._context.main and self._context.main.data
+        if draws and data and data.raced_for:
+            draws = {name: state for name, state in draws.items() if name not in data.raced_for}
+        self.evidence = checksum, draws or {}, has_passed_milestone
 
     def _decide(self) -> None:
         """What kind of state it has, and when that is taken."""
