@@ -178,7 +178,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         return iterator
 
     def __len__(self) -> int:
-        return self.__controller.measure(super().__len__)
+        with self.__controller.objects.measuring():
+            return super().__len__()
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         """Where torch's loader makes its iterator, and so where its subclasses get theirs."""
@@ -469,7 +470,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         return None
 
     def _loader_progress(self) -> Progress:
-        return self.__controller.measure(lambda: self.__controller.progress(self.__settings()))
+        with self.__controller.objects.measuring():
+            return self.__controller.progress(self.__settings())
 
     def _loader_delivered(self) -> int:
         """The `after_batch` that leads back to this place."""

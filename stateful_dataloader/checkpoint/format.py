@@ -177,7 +177,6 @@ _LEFT = Record(
     records.Left,
     is_over=("is_over", FLAG),
     is_among_ranks=("is_among_ranks", IfAny(FLAG)),
-    was_look=("was_look", IfAny(FLAG)),
     dataset=("dataset", OrNone(_WORKER_STATE)),
     sampler=("sampler", OrNone(_WORKER_STATE)),
 )

@@ -187,7 +187,6 @@ class Left(NamedTuple):
 
     is_over: bool = False  # A later epoch had been named too, so nothing goes on with this one.
     is_among_ranks: bool = False  # Others may have batches left where this rank has none, and it must stay with them.
-    was_look: bool = False  # It gave one batch and had no name, in a run that names epochs. `set_epoch` begins anew.
     dataset: WorkerState | None = None  # as the next epoch would find it, if it has a state and no workers
     sampler: WorkerState | None = None  # likewise
 

@@ -47,7 +47,7 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
         data = data._replace(order=order, seed=data.last_seed, seeded={}, drawn=(), shared=())
     rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
     may_end_apart = loader.is_stream or bool(here.unpadded and rest)
-    left = first.left and Left(first.left.is_over, first.left.is_among_ranks or may_end_apart, first.left.was_look)
+    left = first.left and Left(first.left.is_over, is_among_ranks=first.left.is_among_ranks or may_end_apart)
     return first._replace(state=state, rng=first.rng._replace(generators=given, data=data, salt=salt), left=left)
 
 

@@ -160,7 +160,7 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
     workers = state.workers or (idle,) * max(1, state.config.num_workers)
     return checkpoint._replace(
         state=EpochState(state.config, sampler, workers),
-        left=running.left and Left(running.left.is_over, was_look=running.left.was_look),
+        left=running.left and Left(running.left.is_over),
     )
 
 

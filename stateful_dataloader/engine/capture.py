@@ -51,7 +51,8 @@ def left_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects
     """`state` has not been trimmed for saving, and so can still give each object the tail that leads up to it."""
 
     def as_the_next_epoch_finds(worker: WorkerState | None, user: UserState) -> WorkerState | None:
-        if worker is None or not (user.has_state() or (user.attributes and user.attributes.read())):
+        may_have_attributes = user.attributes and (epoch.status.awaits_iterator or user.attributes.read())
+        if worker is None or not (user.has_state() or may_have_attributes):
             return None
         has_only_begun = worker.started and not worker.steps  # `iter()` alone may have changed it
         left = WorkerState(previous_epoch_tail=worker) if has_only_begun else carry_over(worker)
@@ -61,7 +62,6 @@ def left_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects
     dataset = None if state.config.num_workers else next(iter(state.workers), None)
     return Left(
         is_over,
-        was_look=epoch.lacks_name and epoch.given == 1,
         dataset=as_the_next_epoch_finds(dataset, objects.dataset),
         sampler=as_the_next_epoch_finds(state.sampler and state.sampler.worker, objects.sampler),
     )

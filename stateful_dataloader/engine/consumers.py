@@ -55,7 +55,7 @@ def members_of_zip(iterator: object, since: Age) -> tuple[Any, ...]:
 
 
 def has_one_holder(member: weakref.ref[Any]) -> bool:
-    """If that is a `zip` which has ended, nothing can read this iterator again."""
+    """Only the `zip` that opened this iterator holds it, and no subclass of the loader has kept it."""
     return sys.getrefcount(member()) == 2  # The argument counts too.
 
 

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..checkpoint.records import Checkpoint, EpochConfig, EpochState, Left, RngState, SamplerState, Signature
 from ..errors import StateError, WarnOnce, logger
@@ -36,8 +36,6 @@ from .start import EpochStarter
 from .stats import Meter, Stats, setup_of
 from .user_objects import UserObjects
 
-T = TypeVar("T")
-
 _NOT_THE_NEWEST = (
     "This iterator does not resume: after a load only the newest one does, and the state follows that one. "
     "This one starts its epoch from the beginning."
@@ -60,7 +58,7 @@ _WRONG_PASS = (
     "which had given only one batch. A resume from it will not be exact. Use `for epoch in loader.epochs(n)`."
 )
 _LOOK_COUNTED = (
-    "A next(iter(loader)) has counted as an epoch. The first after a load does not, so a script that repeats it does "
+    "A next(iter(loader)) has counted as a pass. The first after a load does not, so a script that repeats it does "
     "not resume exactly. Look with loader.peek(), and take endless batches from loader.cycle()."
 )
 _LEFT_WITH_ANOTHER = (
@@ -126,7 +124,7 @@ class Controller:
         self._variant = 0  # If not 0, the next pass has other batches than an earlier one with the same number.
         self._is_empty: bool | None = None  # whether the loaded epoch has no batch left; None until `epoch` asks
         self._zip_end: tuple[Ticket, int] | None = None  # a pass, and its count of fetches as its `zip` ended
-        self._follows_look = False  # The pass before the followed one was a look that has counted.
+        self._follows_look = False  # A look has counted as a pass, since the last load or take-back.
         self._unsaved_passes: set[int] = set()  # A save has described a newer one, though these may go on.
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
         status = EpochStatus(Phase.IDLE, EpochState(config, finished=True))
@@ -209,14 +207,6 @@ class Controller:
         self._current.count_transport()
         return self._meter.read(settings.pool_size, setup_of(settings, self.objects.dataset.has_state()))
 
-    def measure(self, action: Callable[[], T]) -> T:
-        """For what takes the sampler's `len()`. One of the user's may draw its epoch there, as it would at `iter()`."""
-        attributes, data, status = self.objects.sampler.attributes, self.rng.data, self._current.status
-        if attributes is None or status.rng_before is not None or (data and not data.program.may_swap):
-            return action()
-        with attributes.measuring():
-            return action() if status.state.is_before_first_epoch else self.rng.run(lambda _: action(), None)
-
     def set_epoch(self, epoch: int) -> None:
         self._leave_with_zip()
         self.objects.identity.forget()
@@ -224,15 +214,14 @@ class Controller:
         current = self._current
         mark = self._mark
         is_later = epoch > current.status.state.config.epoch
-        was_look = current.facts.may_be_a_look or (current.facts.is_finished and not current.given)  # at an empty loop
-        is_its_epoch = epoch == current.status.state.config.epoch and not current.is_named
-        if was_look and is_its_epoch and not current.is_open and mark and mark.loaded and mark.free_looks:
+        was_empty = current.facts.is_finished and not current.given and current.status.state.config.epoch == epoch
+        if was_empty and not current.is_named and mark and mark.loaded:  # A look has used up the loaded empty loop.
             self._return_to_mark(mark, current.settings)
             current = self._current
         if is_later or current.given > 1 or current.status.state.finished:
             self._mark = None
         left = self._loaded and self._loaded.left
-        if left and self._is_inside_loaded() and (is_later or left.was_look):
+        if left and self._is_inside_loaded() and is_later:
             self._leave_loaded(current.settings)
         elif left and is_later and current.given and not current.status.state.finished:
             self.warn.log(_LEFT_AGAIN)
@@ -300,7 +289,7 @@ class Controller:
             self.warn(_IN_DOUBT)
         is_left = checkpoint.left is not None and not checkpoint.left.is_over
         self._unsaved_passes = self._passes.rivals(epoch, self._status.newest.generation) if is_left else set()
-        if self._follows_look and epoch is self._current and not (self._unsaved_passes or epoch.has_taken_back):
+        if self._follows_look and epoch is self._current and not self._unsaved_passes:
             self.warn.log(_LOOK_COUNTED)
         is_capped = is_left and epoch.outlasted_at == epoch.status.fetches and not epoch.is_named
         if is_capped and samples_left(epoch.settings, checkpoint.state) != 0:
@@ -583,8 +572,7 @@ class Controller:
         current = self._current
         mark = self._mark
         is_look = current.facts.may_be_a_look and not (scope.is_driven or scope.names_later_epoch)
-        is_by_rule = opening is Opening.AGAIN or scope.is_first or self._status.naming is not None
-        self._follows_look = is_look and not is_by_rule
+        self._follows_look |= is_look and not (opening is Opening.AGAIN or scope.is_first)
         if self._expects_cycle:
             self._cycles_ticket = self.last_ticket
             self._expects_cycle = False
@@ -622,6 +610,7 @@ class Controller:
             self.objects.epochs.put_own_sampler_at(epoch.status.state.config.object_epochs)
             status = self._status.taken_back(epoch.status, epoch.ticket)
             self._loaded = self._starter = self._signature = self._mark = None
+            self._follows_look = False
             self._current = epoch
             self._status = status
         if epoch.number in self._unsaved_passes:
@@ -695,8 +684,7 @@ class Controller:
         current = self._current
         state = checkpoint.state
         is_first = state.is_before_first_epoch and not self.is_loaded
-        is_named = self._status.naming is not None and not is_first
-        free_looks = int(self.is_loaded or self._body > 0 or is_named)
+        free_looks = int(self.is_loaded or self._body > 0)
         if not self.is_loaded:
             left = None if state.finished else capture.left_at(current, current.status.state, True, self.objects)
             checkpoint = checkpoint._replace(left=left, skip=self._status.skip_at_start(current.status))
@@ -788,9 +776,7 @@ class Controller:
             is_for_good = is_named or self.objects.epochs.are_later_than(last.config.object_epochs, -1)
             scheduler = starter.start_epoch(number, is_named, last, workers, skip)
             epoch = self._make_epoch(EpochStatus(Phase.READY, scheduler.state(), skip), starter.assembly, scheduler)
-            is_again = previous.status.awaits_iterator and self._passes.has_open_one(number)  # as in `_resume_epoch`
-            epoch.is_named = is_for_good and not is_again
-            epoch.lacks_name = previous.is_named and not is_for_good
+            epoch.is_named = is_for_good
             status = self._status.started(number)
         except BaseException:
             previous.stay_followed()
@@ -824,7 +810,7 @@ class Controller:
             epoch.to_check = self._loaded.checkpoint
         # If an earlier iterator over this epoch is still open, it could never take the state back from a named one.
         is_named = self._status.naming is not None or self._status.names_loaded
-        epoch.is_named = is_named and not self._passes.has_open_one(epoch.status.state.config.epoch)
+        epoch.is_named = is_named and not self._passes.has_open_one()
         return epoch
 
     def _leave_loaded(self, settings: Settings) -> None:
@@ -843,7 +829,9 @@ class Controller:
             state = after_break(state, loaded.left)
             checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, left=None)
             if loaded.left.dataset or loaded.left.sampler or any(worker.first_uses for worker in state.workers):
-                self._restore_what_ran(settings, checkpoint, {})
+                self._restore_what_ran(
+                    settings, checkpoint, dict(epochs.items() - loaded.checkpoint.object_epochs.items())
+                )
             self.objects.epochs.lift()
         self._current = self._make_loaded_epoch(checkpoint, settings, self.rng)
         self._status = self._status.serving(None)

@@ -84,7 +84,6 @@ class Epoch(Iterator[Any]):
         self.number = self.body = self.given = 0
         self.is_followed = True
         self.is_dropped = self.is_named = self.is_aside = self.is_overtaken = self.has_taken_back = False
-        self.lacks_name = False  # The epoch before it was named, and it was not.
         self.is_over = False  # The body of `epochs()` that opened it has ended, or the `zip` that read it.
         self.outlasted_at: int | None = None  # its fetches, as another loader that had kept step with it ended
         self.may_be_undone = False  # so that it must keep `as_left`

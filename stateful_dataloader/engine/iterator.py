@@ -43,6 +43,10 @@ class LoaderIterator(Iterator[Any]):
         self._on_drop: weakref.finalize[Any, Any] | None = None
         self._reset(loader)
 
+    def __iter__(self) -> LoaderIterator:
+        self._is_the_programs = True  # `zip(loader)` does not call this, and `zip(iterator)` does.
+        return self
+
     def __next__(self) -> Any:
         controller = self._controller
         if not controller.accepts(self._ticket):
@@ -82,7 +86,8 @@ class LoaderIterator(Iterator[Any]):
         self._loads = self._controller.loads
         self._ticket, self._opened = self._controller.open(settings)
         self._age = Age.now()
-        self._zipped: list[weakref.ref[LoaderIterator]] = []  # all that this one's `zip` reads
+        self._zipped: list[weakref.ref[LoaderIterator]] = []  # those that this one's `zip` has opened
+        self._is_the_programs = False
         _OPEN[id(self)] = self
         if self._opened is not None:
             self._own(self._opened)
@@ -103,7 +108,7 @@ class LoaderIterator(Iterator[Any]):
         if len(_OPEN) > 1:
             members = [each for each in members_of_zip(self, self._age) if type(each) is LoaderIterator]
             for each in members:
-                each._zipped = list(map(weakref.ref, members))
+                each._zipped = [weakref.ref(member) for member in members if not member._is_the_programs]
         epoch = self._controller.claim(self._ticket, self._settings, self._opened)
         if epoch is not self._opened:
             self._own(epoch)

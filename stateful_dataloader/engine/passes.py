@@ -51,10 +51,9 @@ class Passes:
         """The numbers of those that may yet take the state back."""
         return {each.number for each in following.rivals(followed.facts, list(self._others(followed, generation)))}
 
-    def has_open_one(self, epoch: int) -> bool:
-        """Whether a pass over that epoch has given a batch, can give more, and may still take the state back."""
-        over_it = (each for each in self if each.status.state.config.epoch == epoch)
-        return any(each.is_open and each.given and not each.is_overtaken for each in over_it)
+    def has_open_one(self) -> bool:
+        """Whether some pass has given a batch, can give more, and may still take the state back."""
+        return any(each.is_open and each.given and not each.is_overtaken for each in self)
 
     def last_to_step(self, followed: Epoch) -> Pass:
         if self._last_other is not None and self._last_other[1:] == (followed.number, followed.status.fetches):

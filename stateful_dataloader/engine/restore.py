@@ -43,10 +43,12 @@ def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], assembly: As
             if state.finished:
                 objects.epochs.write(state.config.object_epochs)
                 _restore_between_epochs(state, assembly)
-            if verifies and checkpoint.identity.first:
-                objects.epochs.write(checkpoint.object_epochs)  # The dataset's lists may follow its epoch.
-                verify_identity(checkpoint, assembly)
-            objects.epochs.write(checkpoint.object_epochs | chosen)
+            attributes = objects.sampler.attributes if state.finished and not chosen else None
+            with attributes.kept() if attributes else contextlib.nullcontext():  # They have had this `set_epoch`.
+                if verifies and checkpoint.identity.first:
+                    objects.epochs.write(checkpoint.object_epochs)  # The dataset's lists may follow its epoch.
+                    verify_identity(checkpoint, assembly)
+                objects.epochs.write(checkpoint.object_epochs | chosen)
         except Exception as error:
             if touched and objects.sampler.attributes is not None:
                 objects.sampler.attributes.rewind()

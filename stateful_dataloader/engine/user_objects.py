@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from ..checkpoint.frozen import Frozen
 from ..probing import by_class
 from ..protocols import has_epoch, is_stateful
@@ -67,6 +69,10 @@ class UserObjects:
             return not settings.num_workers and self.dataset.has_state()
         is_iterated = batching_of(settings).seekable is None
         return (is_iterated and self.sampler.carries_over()) or (not settings.num_workers and self.dataset.has_state())
+
+    def measuring(self) -> contextlib.AbstractContextManager[None]:
+        """Around whatever takes the sampler's `len()`."""
+        return contextlib.nullcontext() if self.sampler.attributes is None else self.sampler.attributes.measuring()
 
     def poll(self) -> None:
         self.dataset.search.poll()

@@ -12,9 +12,10 @@ from typing import Any, Literal
 from ..engine.failure import Failure
 from ..engine.messages import Task
 from ..engine.pools import Pool, Supervisor, ThreadPool, start_processes
+from ..engine.replay import END
 from ..integers import check_integer
 from ..ranks import launched_rank
-from .ahead import END, Committed, Read, ReadAhead
+from .ahead import Committed, Read, ReadAhead
 from .base import BaseNode, State, T
 from .map_worker import MapWorkers
 from .snapshots import Snapshot

@@ -12,11 +12,12 @@ import torch
 from ..engine.failure import Failure
 from ..engine.messages import Reply, Request, Task
 from ..engine.pools import Cancellation, Handler, InlinePool, ThreadPool, Where
+from ..engine.replay import END
 from ..engine.worker.context import running
 from ..errors import DATA_ERRORS
 from ..integers import check_integer
 from ..transport.staging import Stager
-from .ahead import END, Read, ReadAhead, Reader
+from .ahead import Read, ReadAhead, Reader
 from .base import BaseNode, T
 
 _READ_ONE = Task(0)

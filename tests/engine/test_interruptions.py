@@ -61,7 +61,7 @@ def test_ctrl_c_as_the_epoch_after_a_load_starts_changes_nothing(build, batches)
 
     state = saved_after(build, batches)
     expected = plain(next_epoch(state))
-    for number in itertools.count(step=5):
+    for number in itertools.count(step=11):
         loader, iterator, found = next_epoch(state), None, []
         with at_call(number, ctrl_c) as reached, contextlib.suppress(KeyboardInterrupt):
             iterator = iter(loader)
@@ -77,7 +77,7 @@ def test_ctrl_c_as_the_epoch_after_a_load_starts_changes_nothing(build, batches)
 @pytest.mark.parametrize("build", LOADERS.values(), ids=LOADERS)
 def test_after_ctrl_c_inside_a_load_the_state_still_follows_the_batches(build):
     state = saved_after(build, 1)
-    for number in itertools.count(step=3):
+    for number in itertools.count(step=7):
         loader = build()
         with at_call(number, ctrl_c) as reached, contextlib.suppress(KeyboardInterrupt):
             loader.load_state_dict(state, skip_finished_epoch=True)

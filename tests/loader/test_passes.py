@@ -455,31 +455,17 @@ def look(loader):
     next(iter(loader), None)
 
 
-@pytest.mark.parametrize("workers", WORKERS)
-@pytest.mark.parametrize("dataset", [data.Numbers, data.Stream])
 @pytest.mark.parametrize("habit", [(look, id), (id, look)], ids=["before", "after"])
-def test_a_look_in_each_epoch_that_set_epoch_names(habit, dataset, workers, caplog):
-    with build(dataset, workers) as loader:
-        batches, states = zip(*named_epochs(loader, 0, *habit), strict=True)
-    for epoch in (1, 2):
-        with resumed(build(dataset, workers), states[epoch - 1]) as loader:
-            assert tuple(each for each, _ in named_epochs(loader, epoch, *habit)) == batches[epoch:]
-    assert not caplog.text
+def test_a_look_in_each_epoch_that_set_epoch_names_is_logged_at_a_save(habit, caplog):
+    list(named_epochs(build(), 0, *habit))
+    assert "has counted as a pass" in caplog.text
 
 
-@pytest.mark.parametrize("batches", [3, None])
-def test_and_one_more_at_the_start_up(batches):
-    _, state = cut(build(), batches)
-    expected = [each for each, _ in named_epochs(resumed(build(), state), int(batches is None), id, id)]
-    look(loader := resumed(build(), state))
-    assert [each for each, _ in named_epochs(loader, int(batches is None), look, id)] == expected
-
-
-def test_a_look_that_has_counted_as_an_epoch_is_logged_at_a_save(caplog):
+def test_so_is_one_in_a_plain_loop_unless_it_is_the_loaders_first(caplog):
     loader = build()
     for epoch in range(2):
         look(loader), plain(loader), loader.state_dict()
-        assert ("has counted as an epoch" in caplog.text) == bool(epoch)
+        assert ("has counted as a pass" in caplog.text) == bool(epoch)
 
 
 def test_a_look_does_not_use_up_the_empty_loop_that_set_epoch_names():

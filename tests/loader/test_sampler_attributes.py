@@ -162,16 +162,28 @@ class ShufflesWhenTold(ShufflesInPlace):
 
 
 class PlansInItsLength:
-    plan = None
+    """Its first epoch is planned by `len()`, and the others by `iter()`."""
+
+    plan, is_unused = None, False
 
     def __len__(self):
-        self.plan = self.plan or torch.randperm(12).view(6, 2).tolist()
+        if self.plan is None:
+            self.plan, self.is_unused = torch.randperm(12).view(6, 2).tolist(), True
         return len(self.plan)
 
     def __iter__(self):
-        len(self)
-        plan, self.plan = self.plan, None
-        return iter(plan)
+        if not self.is_unused:
+            self.plan = torch.randperm(12).view(6, 2).tolist()
+        self.is_unused = False
+        return iter(self.plan)
+
+
+class CountsItself(ShufflesInPlace):
+    def __len__(self):
+        return sum(1 for _ in self)
+
+    def __iter__(self):
+        return iter(random.sample(self.indices, 12))
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
@@ -181,7 +193,7 @@ class PlansInItsLength:
         (lambda: {"sampler": ShufflesWhenTold()}, DataLoader.set_epoch, id),
         (lambda: {"sampler": ShufflesWhenTold()}, lambda loader, epoch: loader.sampler.set_epoch(epoch), id),
         (lambda: {"batch_sampler": PlansInItsLength()}, lambda loader, epoch: len(loader), id),
-        (lambda: {"batch_sampler": PlansInItsLength()}, lambda loader, epoch: len(loader), len),
+        (lambda: {"sampler": CountsItself()}, lambda loader, epoch: len(loader), len),
     ],
 )
 def test_so_is_what_set_epoch_shuffles_and_what_len_plans(order, before_epoch, after_step, workers):
@@ -198,6 +210,44 @@ def test_so_is_what_set_epoch_shuffles_and_what_len_plans(order, before_epoch, a
     steps = list(run({}, 0))
     for place in range(0, 14, 1 + workers):
         assert [step[0] for step in run(*steps[place][1:])] == [step[0] for step in steps[place + 1 :]], place
+
+
+@pytest.mark.parametrize("change", [id, lambda indices: indices.append(0), list.reverse])
+def test_a_look_leaves_what_the_trainer_has_done_to_such_a_list(change):
+    def run(looks):
+        loader = DataLoader(range(12), sampler=ShufflesWhenTold())
+        for _ in loader.epochs(3):
+            change(loader.sampler.indices)
+            take(loader, looks) if looks else None
+            yield plain(loader)
+
+    assert list(run(1)) == list(run(0))
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_a_cap_that_is_met_at_the_save(order):
+    def run(state):
+        seed_all(0)
+        loader = resumed(DataLoader(range(12), **order()), state)
+        for _ in loader.epochs(3):
+            for batch in itertools.islice(loader, 3 - loader.progress.batches):
+                yield batch.tolist(), loader.state_dict()
+
+    batches, states = zip(*run({}), strict=True)
+    for step in (3, 6):
+        assert tuple(batch for batch, _ in run(states[step - 1])) == batches[step:]
+
+
+def test_a_count_that_set_epoch_resets_is_reset_after_a_capped_epoch():
+    class Resets(CountsSamples):
+        def set_epoch(self, epoch):
+            self.epoch, self.consumed = epoch, 12 * epoch
+
+    loader = DataLoader(range(12), 2, sampler=Resets())
+    loader.sampler.set_epoch(0), take(loader, 3)
+    again = resumed(DataLoader(range(12), 2, sampler=Resets()), loader.state_dict())
+    loader.sampler.set_epoch(1), again.sampler.set_epoch(1)
+    assert plain(again) == plain(loader)
 
 
 def test_a_running_iterator_that_it_keeps_between_epochs_is_warned_of():

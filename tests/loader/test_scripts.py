@@ -127,13 +127,10 @@ def within_the_rules(script):
     """Leaves out the habits that the manual lists as meaning something else in that kind of loop."""
     is_in_epochs = script.loop in ("epochs", "capped epochs")
     if not is_in_epochs:
-        script = script._replace(measures_accuracy=False)
-    if not is_in_epochs and script.loop != "set_epoch":
-        script = script._replace(looks_in_each_epoch=False)
+        script = script._replace(measures_accuracy=False, looks_in_each_epoch=False)
     is_carried_over = script.workers == "persistent" and script.dataset == "rewinding"
     if script.shares_a_position or is_carried_over:
         script = script._replace(looks_first=script.looks_first and is_in_epochs)
-        script = script._replace(looks_in_each_epoch=script.looks_in_each_epoch and is_in_epochs)
         script = script._replace(estimates=0, measures_accuracy=False)
     if script.loop == "zip" and (script.dataset == "rewinding" or script.order == "stateful"):
         script = script._replace(loop="range")  # They rewind only at their end, so every other epoch would be empty.
@@ -159,7 +156,7 @@ class Run:
         with DataLoader(dataset, seed=script.seed, **options, **WORKERS[script.workers]) as self.loader:
             torch.rand(5)  # the model's weights
             if saved:
-                self.loader.load_state_dict(through_disk(saved["loader"]))
+                self.loader.load_state_dict(saved["loader"])
             if script.start_up == "after the load":
                 seed_all(0)
             if script.looks_first and not (saved and saved["is_on_last_batch"]):
@@ -229,7 +226,7 @@ class Run:
 
     def save(self, epoch):
         place = {"step": self.step, "epoch": epoch, "is_on_last_batch": self.loader.progress.batches == 6}
-        self.saves.append(place | {"loader": self.loader.state_dict()})
+        self.saves.append(place | {"loader": through_disk(self.loader.state_dict())})
         if self.script.validates:
             list(DataLoader(data.Numbers(4, noisy=True), 2, shuffle=True))
 

@@ -247,9 +247,8 @@ def test_a_zip_does_not_end_an_iterator_that_a_subclass_keeps():
     assert plain(resumed(KeepsItsIterator(range(28), 2), longer.state_dict())) == plain(longer) != []
 
 
-def test_but_it_ends_iterators_that_were_made_for_it_alone():
-    def loop(*loaders):
-        list(zip(*map(iter, loaders), strict=False))
-
-    (expected, found), _ = saved_after_the_loop([noisy(8), noisy(28), noisy(8), noisy(28)], loop)
-    assert found == expected
+def test_nor_one_of_the_programs_own_once_the_zip_is_gone():
+    shorter, batches = iter(noisy()), iter(longer := noisy(28))
+    next(zip(shorter, batches, strict=False))
+    list(shorter)
+    assert plain(resumed(noisy(28), longer.state_dict())) == plain(batches) != []

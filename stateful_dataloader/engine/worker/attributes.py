@@ -8,12 +8,17 @@
 Both carry over into the next epoch. So they are saved as they stand between epochs, and a resume in mid-epoch replays
 the sampler from there. An attribute that the trainer sets while the sampler waits is the trainer's to restore, and is
 left out. Who has changed a list in place cannot be told cheaply, so a state from mid-epoch has it as it stands too.
+
+Three more things count, though no iteration changes them: a list that is found shuffled between epochs in a sampler
+with `set_epoch`, a plan that `__len__` draws and keeps, and the attributes of iterators that the sampler holds.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
+import itertools
 import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -25,6 +30,7 @@ import torch
 
 from ...checkpoint import values
 from ...checkpoint.equality import is_equal
+from ...checkpoint.generators import GlobalGenerators
 from ...holdings import has_holdings
 from ...probing import attribute, attributes_of, unless_it_raises
 from ...protocols import EPOCH_ATTRIBUTES, has_epoch, is_stateful
@@ -33,7 +39,9 @@ MAX_ITEMS = 1 << 22  # of one attribute
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 _CONTAINERS = (list, tuple, dict, set, deque, defaultdict, OrderedDict, Counter)
 _PLAIN = (*_SCALARS, *_CONTAINERS, range, np.ndarray, np.dtype)
-_FILLED = (list, dict, np.ndarray, torch.Tensor)
+_ORDERS = (list, np.ndarray, torch.Tensor)
+_FILLED = (*_ORDERS, dict)
+_RUNNING = (types.GeneratorType, itertools.count, itertools.cycle)
 _ABSENT = object()
 
 Pickles = dict[str, bytes]
@@ -53,10 +61,12 @@ class ChangedAttributes:
         self._is_in_step = False
         self._has_iterated = False  # One iteration is over.
         built = self._read_bound()
-        self._running = {name: value for name, value in built.items() if _is_opaque_iterator(value)}
+        self._running = {name: value for name, value in built.items() if type(value) in _RUNNING}
         # `set_epoch` may shuffle these in place. The script may call that itself, so only a comparison can tell.
-        told = [name for name in built if has_epoch(owners[name.rpartition("/")[0]]) and type(built[name]) in _FILLED]
-        self._told = {name: (built[name], data) for name in told if (data := self._pickle(built[name]))}
+        told = [name for name in built if has_epoch(owners[name.rpartition("/")[0]]) and type(built[name]) in _ORDERS]
+        self._orders = {name: data for name in told if (data := self._pickle(built[name]))}
+        self._built = {name: built[name] for name in self._orders}
+        self._generators = GlobalGenerators()
 
     def gaps(self) -> tuple[str, ...]:
         """What has carried over from one iteration to the next, and cannot be saved."""
@@ -105,6 +115,12 @@ class ChangedAttributes:
             if not is_equal(present, value) and (filled := _filled(present, value)) is not present:
                 setattr(owner, key, filled)
 
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        saved = copy.deepcopy(self.read())
+        yield
+        self.write(saved)
+
     def rewind(self) -> None:
         """Before a state is loaded, which lacks those that had yet to change when it was saved."""
         self.end()
@@ -120,14 +136,12 @@ class ChangedAttributes:
         """Just before `iter()`."""
         self.end()
         self._bound = self._read_bound()
-        self._at_iter = at_iter = self._read_pickles()
+        self._at_iter = self._read_pickles()
         self._trainers = set()
-        told = {name: data for name, (value, data) in self._told.items() if self._bound.get(name) is value}
-        self._learn(_differing(told, at_iter), told)
 
     def end(self) -> None:
         self._has_iterated |= self._at_iter is not None
-        self._learn(self._changed(), self._at_iter or {})
+        self._learn(self._changed(), self._at_iter or self._orders)
         self._at_iter = None
 
     @contextlib.contextmanager
@@ -147,12 +161,13 @@ class ChangedAttributes:
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
-        """Around `len()`, in which a batch sampler may plan its epoch."""
-        before = self._read_bound()
+        """Around `len()`. If a batch sampler draws a plan of its epoch there, and keeps it, that is state too."""
+        before, generators = self._read_bound(), self._generators.read()
         yield
-        bound = self._read_bound()
+        bound = self._read_bound() if self._generators.read() != generators and not self._is_in_step else {}
         names = [name for name in bound if bound[name] is not before.get(name, _ABSENT)]
-        self._learn(names, {name: data for name in names if (data := self._pickle(before.get(name, _ABSENT)))})
+        if any(type(bound[name]) in _FILLED for name in names):
+            self._learn(names, {name: data for name in names if (data := self._pickle(before.get(name, _ABSENT)))})
 
     def disregard(self, known_before: frozenset[str]) -> None:
         """The last step has raised. What only that has changed, such as a count of tries, must not be set back."""
@@ -162,9 +177,13 @@ class ChangedAttributes:
 
     def _changed(self) -> frozenset[str]:
         if self._at_iter is None:
-            return self.known
+            return self.known | self._savable(list(filter(self._is_shuffled, self._orders.keys() - self.known)))
         trainers = self._trainers if self._is_in_step else self._trainers | self._rebound()
         return self.known | self._savable(_differing(self._read_pickles(), self._at_iter) - trainers)
+
+    def _is_shuffled(self, name: str) -> bool:
+        value, as_built = self._built[name], self._orders[name]
+        return self._pickle(value) != as_built and unless_it_raises(False, _have_same_items, value, as_built)
 
     def _learn(self, names: Collection[str], before: Pickles) -> None:
         for name in self._savable(names):
@@ -228,10 +247,6 @@ def _is_plain_iterator(value: object) -> bool:
     return hasattr(kind, "__next__") and bool(kind.__dictoffset__) and has_holdings(kind) and not is_stateful(value)
 
 
-def _is_opaque_iterator(value: object) -> bool:
-    return type(value) is types.GeneratorType or type(value).__module__ == "itertools"
-
-
 class _PlainPickler(pickle.Pickler):
     """It gives up at the first object that is no plain data, so it never goes through a dataset or a model."""
 
@@ -249,6 +264,11 @@ def _dumps(value: object) -> bytes:
     pickler.fast = True  # It keeps no table of the objects that it has seen, which takes most of the time.
     pickler.dump(value)
     return file.getvalue()
+
+
+def _have_same_items(value: Any, pickled: bytes) -> bool:
+    one, other = (sorted(each if type(each) is list else each.tolist()) for each in (value, pickle.loads(pickled)))
+    return one == other
 
 
 def _differing(pickles: Pickles, others: Pickles) -> set[str]:

@@ -272,10 +272,10 @@ class SelfCheck:
             logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
             return
         which = describe_indices(witness.task[0]) if witness.task else f"batch {witness.step} of its stream"
-        causes = (_FORGETS, *_CAUSES) if self._user.has_state() or self._config.is_stream else _CAUSES
+        causes = [_FORGETS, *_CAUSES] if self._user.has_state() or self._config.is_stream else list(_CAUSES)
         data = self._context.main and self._context.main.data
         if data and not data.program.may_swap:
-            causes = (_IN_THREAD, *causes)
+            causes.insert(0, _IN_THREAD)
         self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
 
 
