@@ -829,9 +829,8 @@ class Controller:
             state = after_break(state, loaded.left)
             checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, left=None)
             if loaded.left.dataset or loaded.left.sampler or any(worker.first_uses for worker in state.workers):
-                self._restore_what_ran(
-                    settings, checkpoint, dict(epochs.items() - loaded.checkpoint.object_epochs.items())
-                )
+                told_since = dict(epochs.items() - loaded.checkpoint.object_epochs.items())
+                self._restore_what_ran(settings, checkpoint, told_since)
             self.objects.epochs.lift()
         self._current = self._make_loaded_epoch(checkpoint, settings, self.rng)
         self._status = self._status.serving(None)
