@@ -177,10 +177,6 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__is_bypassed = torch_private.is_torchs_iterator(iterator)
         return iterator
 
-    def __len__(self) -> int:
-        with self.__controller.objects.measuring():
-            return super().__len__()
-
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         """Where torch's loader makes its iterator, and so where its subclasses get theirs."""
         return LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
@@ -470,8 +466,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return None
 
     def _loader_progress(self) -> Progress:
-        with self.__controller.objects.measuring():
-            return self.__controller.progress(self.__settings())
+        return self.__controller.progress(self.__settings())
 
     def _loader_delivered(self) -> int:
         """The `after_batch` that leads back to this place."""

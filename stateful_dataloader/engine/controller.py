@@ -223,7 +223,7 @@ class Controller:
         left = self._loaded and self._loaded.left
         if left and self._is_inside_loaded() and is_later:
             self._leave_loaded(current.settings)
-        elif left and is_later and current.given and not current.status.state.finished:
+        elif left and is_later and self._is_capped_again():
             self.warn.log(_LEFT_AGAIN)
         self.objects.look_again()
         if is_later or not self._is_inside_loaded():
@@ -432,6 +432,7 @@ class Controller:
         is_free_look = following.opening(followed, self._scope()._replace(is_driven=False)) is Opening.AGAIN
         if self._mark is not None and not self.is_loaded and (is_first_use or is_free_look):
             self._return_to_mark(self._mark, settings)
+            self._follows_look = False
         self._mark = None
         self._has_looped = True
 
@@ -829,8 +830,7 @@ class Controller:
             state = after_break(state, loaded.left)
             checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, left=None)
             if loaded.left.dataset or loaded.left.sampler or any(worker.first_uses for worker in state.workers):
-                told_since = dict(epochs.items() - loaded.checkpoint.object_epochs.items())
-                self._restore_what_ran(settings, checkpoint, told_since)
+                self._restore_what_ran(settings, checkpoint, {})
             self.objects.epochs.lift()
         self._current = self._make_loaded_epoch(checkpoint, settings, self.rng)
         self._status = self._status.serving(None)
@@ -890,6 +890,11 @@ class Controller:
 
     def _is_inside_loaded(self) -> bool:
         return self.is_loaded and not self._current.status.state.finished
+
+    def _is_capped_again(self) -> bool:
+        """The resumed pass was left after one batch, or after as many as the saved run had taken."""
+        current = self._current
+        return not current.status.state.finished and current.given in (1, current.first_status.state.batches or 1)
 
     def _is_passing_over(self) -> bool:
         if self._loaded is None:

@@ -71,6 +71,11 @@ class ObjectEpochs:
             if name in epochs and (self._told.get(name) if shown is None else shown) != epochs[name]:
                 self._tell(name, epochs[name])
 
+    def tell_dataset_once(self) -> None:
+        """A new one may show epoch 0, and yet lack what `set_epoch(0)` had done in the saved run."""
+        if "dataset" in self._objects and "dataset" not in self._told and self.read().get("dataset") == 0:
+            self._tell("dataset", 0)
+
     def advance_own_sampler(self, epoch: int, last: dict[str, int]) -> None:
         """Move a sampler that the loader made for itself, unless the user has moved it since the `last` epoch."""
         sampler = self._objects.get("sampler")

@@ -43,12 +43,10 @@ def restore_objects(checkpoint: Checkpoint, chosen: dict[str, int], assembly: As
             if state.finished:
                 objects.epochs.write(state.config.object_epochs)
                 _restore_between_epochs(state, assembly)
-            attributes = objects.sampler.attributes if state.finished and not chosen else None
-            with attributes.kept() if attributes else contextlib.nullcontext():  # They have had this `set_epoch`.
-                if verifies and checkpoint.identity.first:
-                    objects.epochs.write(checkpoint.object_epochs)  # The dataset's lists may follow its epoch.
-                    verify_identity(checkpoint, assembly)
-                objects.epochs.write(checkpoint.object_epochs | chosen)
+            if verifies and checkpoint.identity.first:
+                objects.epochs.write(checkpoint.object_epochs)  # The dataset's lists may follow its epoch.
+                verify_identity(checkpoint, assembly)
+            objects.epochs.write(checkpoint.object_epochs | chosen)
         except Exception as error:
             if touched and objects.sampler.attributes is not None:
                 objects.sampler.attributes.rewind()
@@ -111,6 +109,8 @@ def check_between_epochs(checkpoint: Checkpoint, assembly: Assembly) -> None:
         if before_naming:
             rng.write(before_naming)
             rng.run(epochs.set_all, config.epoch)
+        elif config.announce_epoch:
+            epochs.tell_dataset_once()
         try:
             with contextlib.closing(assembly.make_workers(config)) as workers:
                 workers.start(idle, assembly.epoch_start(config), checks=[check])

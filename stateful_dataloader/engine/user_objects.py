@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from ..checkpoint.frozen import Frozen
 from ..probing import by_class
 from ..protocols import has_epoch, is_stateful
@@ -13,7 +11,7 @@ from .object_epochs import ObjectEpochs
 from .order import batching_of, is_bare, is_ours_or_torchs, sampler_to_run
 from .private_generators import MainPrivateGenerators
 from .settings import Settings
-from .worker.attributes import ChangedAttributes, iterators_in
+from .worker.attributes import ChangedAttributes
 from .worker.user_state import UserState
 
 
@@ -70,10 +68,6 @@ class UserObjects:
         is_iterated = batching_of(settings).seekable is None
         return (is_iterated and self.sampler.carries_over()) or (not settings.num_workers and self.dataset.has_state())
 
-    def measuring(self) -> contextlib.AbstractContextManager[None]:
-        """Around whatever takes the sampler's `len()`."""
-        return contextlib.nullcontext() if self.sampler.attributes is None else self.sampler.attributes.measuring()
-
     def poll(self) -> None:
         self.dataset.search.poll()
         self.sampler.search.poll()
@@ -115,11 +109,10 @@ def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | N
     if settings.is_stream or batching_of(settings).seekable or is_stateful(sampler):
         return None
     links = settings.samplers
-    found = Walk({"held": settings.index_sampler}, outside=[settings.dataset]).found
-    inner = {each.path: each.value for each in found if not each.is_global and _is_sampler(type(each.value))}
+    held = Walk({"held": settings.index_sampler}, outside=[settings.dataset]).found
+    inner = {each.path: each.value for each in held if not each.is_global and _is_sampler(type(each.value))}
     links |= {path: each for path, each in inner.items() if all(each is not link for link in links.values())}
     owners = {name: link for name, link in links.items() if not (is_stateful(link) or is_ours_or_torchs(link))}
-    owners |= {f"{name}/iterators": held for name, owner in owners.items() if vars(held := iterators_in(owner))}
     return ChangedAttributes(owners, settings.dataset) if owners else None
 
 

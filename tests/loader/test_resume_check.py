@@ -650,20 +650,12 @@ class Resamples(data.Numbers):
         return index + self.offset
 
 
-class HidesItsEpoch(Resamples):
-    epoch = None
-
-    def set_epoch(self, epoch):
-        self.offset = 100 * (epoch + 1)
-
-
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("dataset", [Resamples, HidesItsEpoch])
-def test_a_set_epoch_that_the_dataset_does_not_show_is_no_cause(dataset, workers):
-    def run(state, first):
-        loader = resumed(DataLoader(dataset(8), 2, num_workers=workers), state)
-        return [loader.dataset.set_epoch(epoch) or cut(loader, None) for epoch in range(first, 3)]
+def test_a_first_set_epoch_that_the_dataset_does_not_show_is_no_cause(workers):
+    def run(state):
+        loader = resumed(DataLoader(Resamples(8), 2, num_workers=workers), state)
+        return [cut(loader, None) for _ in loader.epochs(3)]
 
-    batches, states = zip(*run({}, 0), strict=True)
+    batches, states = zip(*run({}), strict=True)
     for epoch in (1, 2):
-        assert tuple(each for each, _ in run(states[epoch - 1], epoch)) == batches[epoch:]
+        assert tuple(each for each, _ in run(states[epoch - 1])) == batches[epoch:]

@@ -152,78 +152,6 @@ def test_a_capped_epoch_and_a_peek(order):
     assert tuple(each for each, _ in run(states[0])) == batches[1:]
 
 
-class ShufflesWhenTold(ShufflesInPlace):
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-        random.Random(epoch).shuffle(self.indices)
-
-    def __iter__(self):
-        return iter(self.indices)
-
-
-class PlansInItsLength:
-    """Its first epoch is planned by `len()`, and the others by `iter()`."""
-
-    plan, is_unused = None, False
-
-    def __len__(self):
-        if self.plan is None:
-            self.plan, self.is_unused = torch.randperm(12).view(6, 2).tolist(), True
-        return len(self.plan)
-
-    def __iter__(self):
-        if not self.is_unused:
-            self.plan = torch.randperm(12).view(6, 2).tolist()
-        self.is_unused = False
-        return iter(self.plan)
-
-
-class CountsItself(ShufflesInPlace):
-    def __len__(self):
-        return sum(1 for _ in self)
-
-    def __iter__(self):
-        return iter(random.sample(self.indices, 12))
-
-
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    ("order", "before_epoch", "after_step"),
-    [
-        (lambda: {"sampler": ShufflesWhenTold()}, DataLoader.set_epoch, id),
-        (lambda: {"sampler": ShufflesWhenTold()}, lambda loader, epoch: loader.sampler.set_epoch(epoch), id),
-        (lambda: {"batch_sampler": PlansInItsLength()}, lambda loader, epoch: len(loader), id),
-        (lambda: {"sampler": CountsItself()}, lambda loader, epoch: len(loader), len),
-    ],
-)
-def test_so_is_what_set_epoch_shuffles_and_what_len_plans(order, before_epoch, after_step, workers):
-    def run(state, first_epoch):
-        seed_all(0)
-        loader = resumed(DataLoader(range(12), num_workers=workers, **order()), through_disk(state))
-        for epoch in range(first_epoch, 3):
-            before_epoch(loader, epoch)
-            for batch in loader:
-                data.noise(), after_step(loader)
-                yield batch.tolist(), loader.state_dict(), epoch
-            yield None, loader.state_dict(), epoch + 1
-
-    steps = list(run({}, 0))
-    for place in range(0, 14, 1 + workers):
-        assert [step[0] for step in run(*steps[place][1:])] == [step[0] for step in steps[place + 1 :]], place
-
-
-@pytest.mark.parametrize("change", [id, lambda indices: indices.append(0), list.reverse])
-def test_a_look_leaves_what_the_trainer_has_done_to_such_a_list(change):
-    def run(looks):
-        loader = DataLoader(range(12), sampler=ShufflesWhenTold())
-        for _ in loader.epochs(3):
-            change(loader.sampler.indices)
-            take(loader, looks) if looks else None
-            yield plain(loader)
-
-    assert list(run(1)) == list(run(0))
-
-
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 def test_a_cap_that_is_met_at_the_save(order):
     def run(state):
@@ -236,6 +164,17 @@ def test_a_cap_that_is_met_at_the_save(order):
     batches, states = zip(*run({}), strict=True)
     for step in (3, 6):
         assert tuple(batch for batch, _ in run(states[step - 1])) == batches[step:]
+
+
+def test_a_setting_of_a_held_iterator_is_no_state():
+    def build(size):
+        sampler = HoldsIterators()
+        sampler.labels.size = size
+        return DataLoader(range(12), 2, sampler=sampler)
+
+    plain(loader := build(4))
+    again = resumed(build(2), loader.state_dict())
+    assert (plain(again), again.sampler.labels.size) == (plain(loader), 2)
 
 
 def test_a_count_that_set_epoch_resets_is_reset_after_a_capped_epoch():

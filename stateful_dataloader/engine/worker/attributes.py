@@ -8,15 +8,11 @@
 Both carry over into the next epoch. So they are saved as they stand between epochs, and a resume in mid-epoch replays
 the sampler from there. An attribute that the trainer sets while the sampler waits is the trainer's to restore, and is
 left out. Who has changed a list in place cannot be told cheaply, so a state from mid-epoch has it as it stands too.
-
-Three more things count, though no iteration changes them: a list that is found shuffled between epochs in a sampler
-with `set_epoch`, a plan that `__len__` draws and keeps, and the attributes of iterators that the sampler holds.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import io
 import itertools
 import pickle
@@ -30,7 +26,6 @@ import torch
 
 from ...checkpoint import values
 from ...checkpoint.equality import is_equal
-from ...checkpoint.generators import GlobalGenerators
 from ...holdings import has_holdings
 from ...probing import attribute, attributes_of, unless_it_raises
 from ...protocols import EPOCH_ATTRIBUTES, has_epoch, is_stateful
@@ -39,9 +34,8 @@ MAX_ITEMS = 1 << 22  # of one attribute
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 _CONTAINERS = (list, tuple, dict, set, deque, defaultdict, OrderedDict, Counter)
 _PLAIN = (*_SCALARS, *_CONTAINERS, range, np.ndarray, np.dtype)
-_ORDERS = (list, np.ndarray, torch.Tensor)
-_FILLED = (*_ORDERS, dict)
-_RUNNING = (types.GeneratorType, itertools.count, itertools.cycle)
+_FILLED = (list, dict, np.ndarray, torch.Tensor)
+_RUNNING = (types.GeneratorType, itertools.count)
 _ABSENT = object()
 
 Pickles = dict[str, bytes]
@@ -52,21 +46,16 @@ class ChangedAttributes:
 
     def __init__(self, owners: dict[str, Any], dataset: object) -> None:
         self.known: frozenset[str] = frozenset()  # to be changed by iteration
-        self._owners = owners
+        self._samplers = owners
+        self._owners = owners | {path: each for name in owners for path, each in _iterators_in(name, owners[name])}
         self._dataset = dataset
         self._as_built: Pickles = {}  # those that are known, before the first iteration that changed them
         self._at_iter: Pickles | None = None  # all, while an iteration is under way or was left
         self._trainers: set[str] = set()  # those that the trainer has set in this iteration
-        self._bound: dict[str, Any] = {}  # what each attribute held as the sampler last began or ended a step
+        self._bound: dict[str, Any] = {}  # what the samplers' attributes held as a step last began or ended
         self._is_in_step = False
         self._has_iterated = False  # One iteration is over.
-        built = self._read_bound()
-        self._running = {name: value for name, value in built.items() if type(value) in _RUNNING}
-        # `set_epoch` may shuffle these in place. The script may call that itself, so only a comparison can tell.
-        told = [name for name in built if has_epoch(owners[name.rpartition("/")[0]]) and type(built[name]) in _ORDERS]
-        self._orders = {name: data for name in told if (data := self._pickle(built[name]))}
-        self._built = {name: built[name] for name in self._orders}
-        self._generators = GlobalGenerators()
+        self._running = {name: value for name, value in self._read_bound().items() if type(value) in _RUNNING}
 
     def gaps(self) -> tuple[str, ...]:
         """What has carried over from one iteration to the next, and cannot be saved."""
@@ -92,10 +81,9 @@ class ChangedAttributes:
         return {name: value for name, value in containers.items() if self._has_moved(name, value)}
 
     def catch_up(self, moved: dict[str, Any]) -> None:
-        """After a replay. What that has not changed, or has left as None, the trainer or `len()` had."""
+        """After a replay. What that has not changed, the trainer had."""
         bound = self._read_bound()
-        replayed = {name for name in moved if bound.get(name) is not None and self._has_moved(name, bound[name])}
-        self.write({name: value for name, value in moved.items() if name not in replayed})
+        self.write({name: value for name, value in moved.items() if not self._has_moved(name, bound.get(name))})
 
     def _has_moved(self, name: str, value: Any) -> bool:
         at_iter = (self._at_iter or {}).get(name)
@@ -115,12 +103,6 @@ class ChangedAttributes:
             if not is_equal(present, value) and (filled := _filled(present, value)) is not present:
                 setattr(owner, key, filled)
 
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        saved = copy.deepcopy(self.read())
-        yield
-        self.write(saved)
-
     def rewind(self) -> None:
         """Before a state is loaded, which lacks those that had yet to change when it was saved."""
         self.end()
@@ -135,13 +117,13 @@ class ChangedAttributes:
     def begin(self) -> None:
         """Just before `iter()`."""
         self.end()
-        self._bound = self._read_bound()
+        self._bound = self._read_bound(self._samplers)
         self._at_iter = self._read_pickles()
         self._trainers = set()
 
     def end(self) -> None:
         self._has_iterated |= self._at_iter is not None
-        self._learn(self._changed(), self._at_iter or self._orders)
+        self._learn(self._changed())
         self._at_iter = None
 
     @contextlib.contextmanager
@@ -149,25 +131,15 @@ class ChangedAttributes:
         """Around each call of the sampler. Whatever is set between two of these, the trainer has set."""
         if self._at_iter is not None:
             self._trainers |= self._rebound()
-        self._bound = self._read_bound()
+        self._bound = self._read_bound(self._samplers)
         self._is_in_step = True
         try:
             yield
         finally:
             self._is_in_step = False
             if self._at_iter is not None:
-                self._learn(self._rebound(), self._at_iter)
-                self._bound = self._read_bound()
-
-    @contextlib.contextmanager
-    def measuring(self) -> Iterator[None]:
-        """Around `len()`. If a batch sampler draws a plan of its epoch there, and keeps it, that is state too."""
-        before, generators = self._read_bound(), self._generators.read()
-        yield
-        bound = self._read_bound() if self._generators.read() != generators and not self._is_in_step else {}
-        names = [name for name in bound if bound[name] is not before.get(name, _ABSENT)]
-        if any(type(bound[name]) in _FILLED for name in names):
-            self._learn(names, {name: data for name in names if (data := self._pickle(before.get(name, _ABSENT)))})
+                self._learn(self._rebound())
+                self._bound = self._read_bound(self._samplers)
 
     def disregard(self, known_before: frozenset[str]) -> None:
         """The last step has raised. What only that has changed, such as a count of tries, must not be set back."""
@@ -177,19 +149,15 @@ class ChangedAttributes:
 
     def _changed(self) -> frozenset[str]:
         if self._at_iter is None:
-            return self.known | self._savable(list(filter(self._is_shuffled, self._orders.keys() - self.known)))
+            return self.known
         trainers = self._trainers if self._is_in_step else self._trainers | self._rebound()
         return self.known | self._savable(_differing(self._read_pickles(), self._at_iter) - trainers)
 
-    def _is_shuffled(self, name: str) -> bool:
-        value, as_built = self._built[name], self._orders[name]
-        return self._pickle(value) != as_built and unless_it_raises(False, _have_same_items, value, as_built)
-
-    def _learn(self, names: Collection[str], before: Pickles) -> None:
+    def _learn(self, names: Collection[str]) -> None:
         for name in self._savable(names):
             self.known |= {name}
-            if name in before:
-                self._as_built.setdefault(name, before[name])
+            if self._at_iter and name in self._at_iter:
+                self._as_built.setdefault(name, self._at_iter[name])
 
     def _savable(self, names: Collection[str]) -> set[str]:
         """Those that are new, and that plain `torch.load` would accept."""
@@ -199,11 +167,13 @@ class ChangedAttributes:
         return {name for name in plain if unless_it_raises(False, values.is_standard, bound[name])}
 
     def _rebound(self) -> set[str]:
-        return {name for name, value in self._read_bound().items() if value is not self._bound.get(name, _ABSENT)}
+        """It is asked at every step, so it leaves out the iterators, which may be thousands."""
+        bound = self._read_bound(self._samplers)
+        return {name for name, value in bound.items() if value is not self._bound.get(name, _ABSENT)}
 
-    def _read_bound(self) -> dict[str, Any]:
+    def _read_bound(self, owners: dict[str, Any] | None = None) -> dict[str, Any]:
         bound = {}
-        for owner_name, owner in self._owners.items():
+        for owner_name, owner in (owners or self._owners).items():
             told = EPOCH_ATTRIBUTES if has_epoch(owner) else ()  # `set_epoch` is saved already.
             # A count often begins as a class attribute.
             defaults = {key: value for key, value in vars(type(owner)).items() if type(value) is int}
@@ -229,22 +199,14 @@ class ChangedAttributes:
         return unless_it_raises(None, _dumps, value) if size <= MAX_ITEMS else None
 
 
-def iterators_in(sampler: object) -> types.SimpleNamespace:
-    """The user's own iterators that it holds, such as one for each class, by its attributes' names.
-
-    Each stands there as its `__dict__` itself, so it is saved as plain data is, and restored by filling that.
-    """
-    held = {}
-    for name, value in attributes_of(sampler).items():
-        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        if items and all(map(_is_plain_iterator, items)):
-            held[name] = list(map(vars, items))
-    return types.SimpleNamespace(**held)
-
-
-def _is_plain_iterator(value: object) -> bool:
-    kind = type(value)
-    return hasattr(kind, "__next__") and bool(kind.__dictoffset__) and has_holdings(kind) and not is_stateful(value)
+def _iterators_in(name: str, sampler: object) -> Iterator[tuple[str, Any]]:
+    """The user's own that it holds, such as an endless one for each class. Their attributes count as its own do."""
+    for key, value in attributes_of(sampler).items():
+        items = value.items() if type(value) is dict else enumerate(value if type(value) in (list, tuple) else [value])
+        for place, each in items:
+            if not (hasattr(type(each), "__next__") and has_holdings(type(each))) or is_stateful(each):
+                break
+            yield f"{name}/{key}/{place}", each
 
 
 class _PlainPickler(pickle.Pickler):
@@ -264,11 +226,6 @@ def _dumps(value: object) -> bytes:
     pickler.fast = True  # It keeps no table of the objects that it has seen, which takes most of the time.
     pickler.dump(value)
     return file.getvalue()
-
-
-def _have_same_items(value: Any, pickled: bytes) -> bool:
-    one, other = (sorted(each if type(each) is list else each.tolist()) for each in (value, pickle.loads(pickled)))
-    return one == other
 
 
 def _differing(pickles: Pickles, others: Pickles) -> set[str]:

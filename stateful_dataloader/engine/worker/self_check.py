@@ -21,7 +21,6 @@ from ...checkpoint.frozen import Frozen
 from ...checkpoint.witnesses import Witness, Witnesses, with_outside_changes
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
-from ...protocols import has_epoch, read_epoch
 from ..contents import LONGEST_WATCHED, Contents
 from ..copies import copies_of_handles, holds_samples, is_huge, is_quick_to_copy, light_copy_of, throwaway
 from ..failure import describe_indices
@@ -123,18 +122,8 @@ class SelfCheck:
             finally:
                 if before is not None:  # A copy shares a position that is kept in a global or a closure.
                     self._user.settle(before, after_end=self._config.is_stream)
-            if not (is_same or self._is_same_once_told(witness)):
+            if not is_same:
                 self._warn(witness)
-
-    def _is_same_once_told(self, witness: Witness) -> bool:
-        """The saved run may have called `set_epoch` where the dataset does not show that, as the resumed one will."""
-        shown = read_epoch(self._user.target)
-        with self._on_copy(has_epoch(self._user.target)) as copy, contextlib.suppress(Exception):
-            if copy is not None:
-                for _ in range(2):  # One that builds on its earlier calls needs those too, and must not pass.
-                    copy.roots[self._user.role].set_epoch(self._context.epoch if shown is None else shown)
-                return copy.makes_again(witness)
-        return False
 
     def before_first_task(self, witness: Witness | None) -> None:
         """For a new worker that has taken the place of a map-style dataset's saved one."""
