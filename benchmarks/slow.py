@@ -19,7 +19,7 @@ from unittest import mock
 import psutil
 import torch
 
-from stateful_dataloader.engine.stats import Meter
+from stateful_dataloader.engine.tuning.stats import Meter
 from stateful_dataloader.engine.worker import worker
 from stateful_dataloader.views import SharedList, View
 

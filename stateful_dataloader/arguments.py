@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .engine.settings import OnError, Resume, Settings, WorkerMethod
-from .integers import check_integer
-from .probing import attribute
+from .errors import check_integer
+from .introspection.probing import attribute
 
 MAX_THREADS = 1024
 

@@ -1,15 +1,17 @@
 """The errors, the warning and the logger that the package speaks through."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
+import operator
+import re
 import warnings
 from asyncio import CancelledError
 from collections.abc import Iterator
-
-from .redaction import redact_log_record
+from typing import Any
 
 logger = logging.getLogger("stateful_dataloader")
-logger.addFilter(redact_log_record)
 
 # A client library may cancel a request of its own. That is one sample's error, though it is no `Exception`.
 DATA_ERRORS = (Exception, CancelledError)
@@ -93,3 +95,73 @@ def replaying_errors() -> Iterator[None]:
         raise
     except DATA_ERRORS:
         pass
+
+
+# Takes passwords and query strings out of URLs. A signed URL's query is as good as a password.
+
+
+# "user@" or "user:password@". A password may hold slashes, so a colon counts unless a port or a second colon follows.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/:?]*:(?!:|\d+(?:[/?]|$))[^@]*@(?:[^/?@]*@)*|[^/?]*@)")
+_URL_IN_TEXT = re.compile(r"://\S+")
+# A URL may hold spaces and quotes, so its end is unknown. Whatever looks like a query in the rest of its line goes.
+_REST_OF_LINE = re.compile(r"://.*")
+_QUERY = re.compile(r"(?:\?|&(?=[^\s=]+=))\S*(?<![\])}>'\",:.])")
+
+
+def without_secrets(path: str) -> str:
+    """`"https://me:pw@host/a.gz?sig=1"` becomes `"https://host/a.gz"`. A local path stays as it is."""
+    return _CREDENTIALS.sub("", path).partition("?")[0] if "://" in path else path
+
+
+def redact(text: str) -> str:
+    """The same for every URL in a text."""
+    text = _URL_IN_TEXT.sub(lambda url: _CREDENTIALS.sub("", url[0]), text)
+    return _REST_OF_LINE.sub(lambda rest: _QUERY.sub("", rest[0]), text)
+
+
+def describe_error(error: BaseException) -> str:
+    """In place of `repr`, which for an HTTP client's error shows the request's headers."""
+    text = redact(str(error))
+    return f"{type(error).__name__}({text!r})" if text else f"{type(error).__name__}()"
+
+
+def redact_log_record(record: logging.LogRecord) -> bool:
+    """A logging filter. It lets every record through."""
+    message = record.getMessage()
+    if "://" in message:
+        record.msg = redact(message)
+        record.args = ()
+    return True
+
+
+logger.addFilter(redact_log_record)
+
+
+# The one check of an integer argument.
+
+
+class NotAnInteger(TypeError, ValueError):
+    """It is both, because a caller may fairly expect either."""
+
+
+def check_integer(name: str, value: Any, *, least: int | None = None, bits: int | None = None) -> int:
+    """`value` as an `int`. Whatever Python takes for an index will do, such as NumPy's integers.
+
+    Args:
+        least: Makes it a count from this number, which a `bool` is not.
+        bits: Limits its size, if it goes into a state.
+    """
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise NotAnInteger(_expected(name, value, least)) from None
+    if least is not None and (number < least or isinstance(value, bool)):
+        raise ValueError(_expected(name, value, least))
+    if bits is not None and number.bit_length() > bits:
+        raise ValueError(f"{name} must fit in {bits} bits, got {number}")
+    return number
+
+
+def _expected(name: str, value: object, least: int | None) -> str:
+    limit = "" if least is None else f" from {least}"
+    return f"{name} must be an integer{limit}, got {value!r}"

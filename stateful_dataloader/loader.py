@@ -13,27 +13,25 @@ from typing import Any, TypeGuard, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
-from . import loops, peeking, torch_private
+from . import torch_private
 from .arguments import OwnArguments, check_before_iterating, check_together, show_arguments
-from .checkpoint.codec import decode, encode
-from .checkpoint.envelope import unseal
+from .checkpoint.codec import decode, encode, unseal
 from .checkpoint.migrate import NOT_CHECKED
 from .checkpoint.records import Saved
-from .checkpoint.shard_changes import with_present_shards
-from .checkpoint.unloadable import UnloadableCheck
-from .checkpoint.validation import changes_in_stream, describe_moved_state, validate
+from .checkpoint.validation import changes_in_stream, describe_moved_state, validate, with_present_shards
+from .checkpoint.values import UnloadableCheck
 from .compat import ADAPTERS
 from .compat.accelerate import ReplacementProbe
 from .compat.torchdata import convert_torchdata, is_torchdata_state
-from .engine.controller import Controller
-from .engine.iterator import LoaderIterator
-from .engine.lifecycle import Ticket
-from .engine.progress import Progress
+from .engine.control import loops, peeking
+from .engine.control.controller import Controller
+from .engine.control.iterator import LoaderIterator
+from .engine.control.lifecycle import IteratorId
+from .engine.control.progress import Progress
+from .engine.control.signature import destination_of
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod, samplers_in
-from .engine.signature import destination_of
-from .engine.stats import Stats
-from .errors import ResumeWarning, StateError, log_changes, logger
-from .integers import check_integer
+from .engine.tuning.stats import Stats
+from .errors import ResumeWarning, StateError, check_integer, log_changes, logger
 from .protocols import as_stream, follows_loader
 from .sampler import PermutationSampler
 from .streams import Partitioned, ShardedStream
@@ -235,7 +233,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         checkpoint = validate(saved, destination)
         changes += changes_in_stream(checkpoint.state, destination)
         if changes:
-            checkpoint = checkpoint.unwitnessed()
+            checkpoint = checkpoint.without_check_batches()
         if warning := describe_moved_state(checkpoint, controller.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
         controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas, origin=state_dict)
@@ -453,13 +451,13 @@ class StatefulDataLoader(DataLoader[T_co]):
         if chain[0] is self.sampler:
             vars(self).update(sampler=sampler, batch_sampler=None if self.batch_sampler is None else inner)
 
-    def _loader_ticket(self) -> Ticket:
+    def _loader_followed_iterator(self) -> IteratorId:
         """Of the iterator that the state follows."""
-        return self.__controller.ticket
+        return self.__controller.iterator_id
 
-    def _loader_last_ticket(self) -> Ticket:
+    def _loader_last_iterator(self) -> IteratorId:
         """Of the iterator that was made last."""
-        return self.__controller.last_ticket
+        return self.__controller.last_iterator_id
 
     def _loader_passed_on(self) -> int | None:
         """The `after_batch` that the loop is at, if a subclass's iterator reads ahead."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 import torch
 
-from .probing import attribute, has_method
+from .introspection.probing import attribute, has_method
 
 EPOCH_ATTRIBUTES = ("epoch", "_epoch", "current_epoch")
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, Sampler
 
-from .holdings import is_container
-from .probing import attribute
-from .walk import Found, Walk
+from .introspection.probing import attribute
+from .introspection.references import is_container
+from .introspection.walk import Found, Walk
 
 _reads_for_all = ContextVar("reads_for_all", default=False)
 _has_read_for_all = threading.Event()
@@ -107,7 +107,7 @@ def _is_wrapping(step: Found) -> bool:
     value = step.value
     if step.parent is None or is_source(value) or is_container(value) or issubclass(type(value), _CALLABLES):
         return True
-    return is_container(step.parent.value) and step.parent.holding.name not in ("args", "keywords", "__defaults__")
+    return is_container(step.parent.value) and step.parent.reference.name not in ("args", "keywords", "__defaults__")
 
 
 def is_source(value: object) -> bool:

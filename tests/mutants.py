@@ -13,7 +13,7 @@ from tests.support import ROOT
 MUTANTS = [
     (
         "drop a delta",
-        "engine/worker_group.py",
+        "engine/control/worker_group.py",
         "if update is not None and reply.worker < len(self.all):",
         "if update is not None and (self.all[reply.worker].steps != 2 or update.ended):",
         "loader/test_properties.py -k any_cut",
@@ -27,7 +27,7 @@ MUTANTS = [
     ),
     (
         "commit a prefetched batch",
-        "engine/scheduler.py",
+        "engine/control/scheduler.py",
         "tuple(self._feed.tasks) if",
         "tuple(self._feed.tasks[1:]) if",
         "loader/test_properties.py -k any_cut",
@@ -55,7 +55,7 @@ MUTANTS = [
     ),
     (
         "read a half-fetched dataset",
-        "engine/epoch.py",
+        "engine/control/epoch.py",
         "status.phase is not Phase.READY or self.is_ahead:\n            return self.put_back",
         "status.state.finished or self.is_ahead:\n            return self.put_back",
         "engine/test_signals.py -k mid_batch",

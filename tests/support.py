@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from stateful_dataloader.checkpoint.envelope import unseal
+from stateful_dataloader.checkpoint.codec import unseal
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}

@@ -18,8 +18,8 @@ from torch.utils.data import (
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.distributed import merge_states
 from stateful_dataloader.integrations.doubts import warn_of_doubtful_share
+from stateful_dataloader.introspection.walk import MAX_DEPTH
 from stateful_dataloader.ranks import find_rank, launched_rank, process_rank
-from stateful_dataloader.walk import MAX_DEPTH
 from tests.support import cut, plain, resumed
 
 

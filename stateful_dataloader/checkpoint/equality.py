@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..probing import unless_it_raises
+from ..introspection.probing import call_or_default
 from ..transport.tensors import is_plain, memory_of, reduce_tensor
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -67,7 +67,7 @@ def _parts_of(value: Any) -> list[Any]:
     if issubclass(kind, torch.UntypedStorage | torch.TypedStorage):
         return [torch.empty(0, dtype=torch.uint8).set_(value.untyped().cpu())]
     # What cannot be taken apart equals only itself.
-    return unless_it_raises([id(value)], _pickled_parts, value)
+    return call_or_default([id(value)], _pickled_parts, value)
 
 
 def _content_of(array: Any) -> Any:

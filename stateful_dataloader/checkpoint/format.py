@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any, get_args
 
 from . import records
+from .check_batches import CheckBatch, CheckBatches
 from .generators import GLOBAL_NAMES
 from .schema import (
     BYTES,
@@ -27,7 +28,6 @@ from .schema import (
     TaskField,
     UserValue,
 )
-from .witnesses import Witness, Witnesses
 from .worker_state import Proof, Tally, WorkerState
 
 GENERATORS = ByName(BYTES)
@@ -89,7 +89,7 @@ _WORKER_STATE: Record = Record(
 )
 
 _WITNESS = Record(
-    Witness,
+    CheckBatch,
     before=("before", OrNone(_WORKER_STATE)),
     step=("step", COUNT),
     task=("task", OrNone(TaskField())),
@@ -97,7 +97,7 @@ _WITNESS = Record(
     fingerprint=("fingerprint", COUNT),
 )
 
-_WITNESSES = Record(Witnesses, first=("first", OrNone(_WITNESS)), last=("last", OrNone(_WITNESS)))
+_WITNESSES = Record(CheckBatches, first=("first", OrNone(_WITNESS)), last=("last", OrNone(_WITNESS)))
 
 _PULL_AGAIN = Record(
     records.PullAgain,
@@ -121,7 +121,7 @@ _SAMPLER_STATE = Record(
     keys=("undelivered_indices", _INDICES),
     pull_again=("pull_again", IfAny(_PULL_AGAIN)),
     length=("length", IfAny(COUNT)),
-    witnesses=("witnesses", IfAny(AsText(_WITNESSES))),
+    check_batches=("check_batches", IfAny(AsText(_WITNESSES))),
 )
 
 _EPOCH_CONFIG = Record(
@@ -152,29 +152,29 @@ _EPOCH_STATE = Record(
     samples=("samples", COUNT),
     failures=("failures", COUNT),
     finished=("finished", FLAG),
-    witnesses=("witnesses", AsText(Items(_WITNESSES))),
+    check_batches=("check_batches", AsText(Items(_WITNESSES))),
 )
 
 _DATA_RNG = Record(
-    records.DataRng,
+    records.SeedingNotes,
     first_seed=("first_seed", OrNone(COUNT)),
     built_seed=("built_seed", OrNone(COUNT)),
     seed=("seed", COUNT),
     epoch_seed=("epoch_seed", OrNone(COUNT)),
-    first_found=("first_found", ByName(COUNT)),
-    came_from=("came_from", ByName(COUNT)),
-    found=("found", ByName(COUNT)),
-    before_epoch=("before_epoch", OrNone(_NAMES)),
-    streaks=("streaks", IfAny(ByName(COUNT))),
-    pending=("pending", IfAny(_NAMES)),
-    seeded=("seeded", IfAny(GENERATORS)),
+    first_found=("checksums_at_first_epoch", ByName(COUNT)),
+    came_from=("checksums_at_last_batch", ByName(COUNT)),
+    found=("checksums_at_epoch", ByName(COUNT)),
+    before_epoch=("seeded_before_epoch", OrNone(_NAMES)),
+    streaks=("seeded_steps", IfAny(ByName(COUNT))),
+    pending=("not_taken_over", IfAny(_NAMES)),
+    seeded=("just_seeded", IfAny(GENERATORS)),
     drawn=("drawn", IfAny(_NAMES)),
     shared=("shared", IfAny(_NAMES)),
-    order=("order", IfAny(BYTES)),
+    order=("order_generator", IfAny(BYTES)),
 )
 
 _LEFT = Record(
-    records.Left,
+    records.EarlyExit,
     is_over=("is_over", FLAG),
     is_among_ranks=("is_among_ranks", IfAny(FLAG)),
     dataset=("dataset", OrNone(_WORKER_STATE)),
@@ -202,5 +202,5 @@ CHECKPOINT = Record(
     data_rng=("rng.data", OrNone(_DATA_RNG)),
     identity=("identity", Record(records.Identity, first=("first", ByName(COUNT)), changed=("changed", ByName(COUNT)))),
     shard_orders=("shard_orders", AsText(Items(Items(COUNT)))),
-    left=("left", OrNone(_LEFT)),
+    left=("early_exit", OrNone(_LEFT)),
 )

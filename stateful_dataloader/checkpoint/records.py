@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from ..ranks import Rank
+from .check_batches import CheckBatches
 from .frozen import Frozen
 from .generators import States, derive_seed, initial_seed_of
-from .witnesses import Witnesses
 from .worker_state import WorkerState
 
 DatasetKind = Literal["map-style", "iterable"]
@@ -18,7 +18,7 @@ OrderKind = Literal[
 Orders = tuple[tuple[int, ...], ...]  # fingerprints of shards, list by list
 
 # A named tuple from all of its fields. It is twice as fast as the class, for records that are made for every batch.
-of_fields = tuple.__new__
+new_record = tuple.__new__
 
 
 class Signature(NamedTuple):
@@ -82,7 +82,7 @@ class SamplerState(NamedTuple):
     pull_size: int | None = None
     undelivered_indices: Any = None
     pull_again: PullAgain | None = None  # in place of those
-    witnesses: Witnesses | None = None  # of the worker's steps
+    check_batches: CheckBatches | None = None  # of the worker's steps
     origin: Any = None  # never saved: the reader's note of how it came by the first of them
 
 
@@ -128,7 +128,7 @@ class EpochState(NamedTuple):
     failures: int = 0  # samples skipped in a row
     finished: bool = False
     prefetched: tuple[Any, ...] = ()  # tasks; a checkpoint has them in `sampler.undelivered` instead
-    witnesses: tuple[Witnesses, ...] = ()  # by worker: batches that a resume makes again, to check itself
+    check_batches: tuple[CheckBatches, ...] = ()  # by worker: batches that a resume makes again, to check itself
 
     @property
     def is_before_first_epoch(self) -> bool:
@@ -140,7 +140,7 @@ class EpochState(NamedTuple):
         return sum(worker.steps_to_replay for worker in self.workers)
 
 
-class DataRng(NamedTuple):
+class SeedingNotes(NamedTuple):
     """What goes with the data's own three generators. The names in it are "python", "numpy" and "torch"."""
 
     # torch's `initial_seed()` at several moments. A resumed script that repeats one is only starting up.
@@ -150,39 +150,41 @@ class DataRng(NamedTuple):
     seed: int = 0  # at the last takeover
 
     # Checksums of the program's generators. One that stands there again has been seeded with the same number.
-    first_found: dict[str, int] = {}  # noqa: RUF012 - as the first epoch began
-    found: dict[str, int] = {}  # noqa: RUF012 - as the last epoch began
-    came_from: dict[str, int] = {}  # noqa: RUF012 - at the last batch before that
+    checksums_at_first_epoch: dict[str, int] = {}  # noqa: RUF012 - as the first epoch began
+    checksums_at_epoch: dict[str, int] = {}  # noqa: RUF012 - as the last epoch began
+    checksums_at_last_batch: dict[str, int] = {}  # noqa: RUF012 - at the last batch before that
 
     # Where the run seeds, which decides whether seeding after a load counts:
-    before_epoch: tuple[str, ...] | None = None  # those seeded before the last epoch; None for the first
-    streaks: dict[str, int] = {}  # noqa: RUF012 - of those seeded in mid-epoch, before how many of the last 2 steps
+    seeded_before_epoch: tuple[str, ...] | None = None  # those seeded before the last epoch; None for the first
+    seeded_steps: dict[str, int] = {}  # noqa: RUF012 - of those seeded in mid-epoch, before how many of the last 2 steps
 
-    pending: tuple[str, ...] = ()  # yet to be taken over. Unless one is in `seeded`, the data's state is the program's.
-    seeded: States = {}  # noqa: RUF012 - the program's, where it had seeded since the loader last ran
+    not_taken_over: tuple[
+        str, ...
+    ] = ()  # yet to be taken over. Unless one is in `just_seeded`, the data's state is the program's.
+    just_seeded: States = {}  # noqa: RUF012 - the program's, where it had seeded since the loader last ran
 
     drawn: tuple[str, ...] = ()  # The data has drawn from them, so the program's side has moved elsewhere.
     shared: tuple[str, ...] = ()  # The data has drawn from the program's side, in another thread.
-    order: bytes | None = None  # a generator for torch's own draws, where those cannot come from the data's
+    order_generator: bytes | None = None  # a generator for torch's own draws, where those cannot come from the data's
 
     @property
     def last_seed(self) -> int:
         """The last number that the run gave `torch.manual_seed`."""
-        return initial_seed_of(self.seeded["torch"]) if "torch" in self.seeded else self.seed
+        return initial_seed_of(self.just_seeded["torch"]) if "torch" in self.just_seeded else self.seed
 
 
 class RngState(NamedTuple):
     """All the randomness of the main process that a resume needs."""
 
     generators: States = {}  # noqa: RUF012 - the data's own three, the given ones and the private ones
-    data: DataRng | None = None  # None under `seed=`
+    data: SeedingNotes | None = None  # None under `seed=`
     salt: int = 0  # keeps ranks that took over one state from drawing the same augmentations
     seeds_private: bool = True  # `seed=` seeds the generators that a dataset holds. Only a migration clears it.
     named_epoch: int = 0  # by the last `set_epoch`, if that moved any generator
     before_naming: States = {}  # noqa: RUF012 - those, as they stood before it
 
 
-class Left(NamedTuple):
+class EarlyExit(NamedTuple):
     """How an unfinished epoch was left."""
 
     is_over: bool = False  # A later epoch had been named too, so nothing goes on with this one.
@@ -207,7 +209,7 @@ class Checkpoint(NamedTuple):
     skip: int = 0
     object_epochs: dict[str, int] = {}  # noqa: RUF012 - as they stand for the next epoch
     rng: RngState = RngState()
-    left: Left | None = None  # if the epoch is unfinished, and its iterator had been dropped
+    early_exit: EarlyExit | None = None  # if the epoch is unfinished, and its iterator had been dropped
     identity: Identity = Identity()
     shard_orders: Orders = ()  # of a library's stream that has shuffled its shards as it was built
 
@@ -218,10 +220,10 @@ class Checkpoint(NamedTuple):
     def on(self, ranks: Rank) -> Checkpoint:
         return self._replace(signature=self.signature.on(ranks))
 
-    def unwitnessed(self) -> Checkpoint:
+    def without_check_batches(self) -> Checkpoint:
         """For a loader that cannot be expected to give the delivered batches again."""
-        sampler = self.state.sampler and self.state.sampler._replace(witnesses=None)
-        return self._replace(state=self.state._replace(sampler=sampler, witnesses=()))
+        sampler = self.state.sampler and self.state.sampler._replace(check_batches=None)
+        return self._replace(state=self.state._replace(sampler=sampler, check_batches=()))
 
 
 class Saved(NamedTuple):
@@ -235,3 +237,27 @@ class Saved(NamedTuple):
 def new_workers(num_workers: int) -> tuple[WorkerState, ...]:
     """With no workers, one logical worker runs in the main process."""
     return (WorkerState(),) * max(1, num_workers)
+
+
+# What the checks on a checkpoint know of the loader that is to take it.
+
+
+class Destination(NamedTuple):
+    """Facts that were read off a loader, so that checking cannot change it."""
+
+    signature: Signature
+    outer_rank: Rank  # what its rank would be taken for without looking inside wrappers
+    dataset: Any
+    batch_size: int | None
+    num_workers: int
+    persistent_workers: bool
+    resume: str
+    generators: tuple[str, ...]  # the names of those that the loader and its samplers were given
+    global_generator: str | None  # that of torch's global one, which is not among them
+    seeds: tuple[int | None, int]  # torch's `initial_seed()` as the loader was built, and now
+    globals_at: tuple[States, ...]  # the program's generators at those two moments
+    parts: Frozen | None  # of a map-style dataset that has no state of its own
+
+    @property
+    def is_stream(self) -> bool:
+        return self.signature.kind == "iterable"

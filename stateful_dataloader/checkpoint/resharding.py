@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from ..errors import ResumeWarning, StateError
 from ..protocols import Sharding, sharding_of
 from . import shards
-from .destination import Destination
 from .frozen import Frozen
 from .generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, epoch_seed, is_private
-from .records import Checkpoint, EpochState, Left, SamplerState, Signature, new_workers
-from .remaining import RankSlice, remaining_after
+from .records import Checkpoint, Destination, EarlyExit, EpochState, SamplerState, Signature, new_workers
 from .shards import FOLLOW_LOADER, Unassigned, WorkerId
+from .sharing import RankSlice, remaining_after
 from .worker_state import WorkerState
 
 _LOAD_STATE_DICTS_CALLER = 5  # as a `stacklevel`
@@ -43,12 +42,14 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
     given = {name: saved[name] for name in saved if not (name in GLOBAL_NAMES or is_private(name))}
     data = first.rng.data  # The order of later epochs stays the same on all ranks.
     if data is not None:
-        order = data.seeded.get("torch") or data.order or saved.get("torch")
-        data = data._replace(order=order, seed=data.last_seed, seeded={}, drawn=(), shared=())
+        order = data.just_seeded.get("torch") or data.order_generator or saved.get("torch")
+        data = data._replace(order_generator=order, seed=data.last_seed, just_seeded={}, drawn=(), shared=())
     rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
     may_end_apart = loader.is_stream or bool(here.unpadded and rest)
-    left = first.left and Left(first.left.is_over, is_among_ranks=first.left.is_among_ranks or may_end_apart)
-    return first._replace(state=state, rng=first.rng._replace(generators=given, data=data, salt=salt), left=left)
+    left = first.early_exit and EarlyExit(
+        first.early_exit.is_over, is_among_ranks=first.early_exit.is_among_ranks or may_end_apart
+    )
+    return first._replace(state=state, rng=first.rng._replace(generators=given, data=data, salt=salt), early_exit=left)
 
 
 def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
@@ -56,7 +57,7 @@ def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     state = checkpoint.state
     if all(worker.ended for worker in state.workers):
         config = state.config._replace(batch_size=loader.batch_size)
-        return checkpoint._replace(state=state._replace(config=config, witnesses=()))
+        return checkpoint._replace(state=state._replace(config=config, check_batches=()))
     work, resharding = _work_left({loader.signature.rank: checkpoint}, state, loader)
     config = state.config._replace(base_seed=derive_seed(state.config.base_seed, state.batches))
     return checkpoint._replace(state=_assign(state._replace(config=config), work, resharding, loader))
@@ -82,7 +83,7 @@ def warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> No
 
 
 def _with_new_workers(state: EpochState, salt: int) -> EpochState:
-    state = state._replace(witnesses=())
+    state = state._replace(check_batches=())
     config = state.config._replace(main_generators={})
     if salt:
         config = config._replace(base_seed=derive_seed(config.base_seed, salt))
@@ -147,7 +148,7 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
     config = state.config._replace(
         num_workers=loader.num_workers, persistent=loader.persistent_workers, batch_size=loader.batch_size
     )
-    return state._replace(config=config, workers=tuple(workers), turn=0, witnesses=())
+    return state._replace(config=config, workers=tuple(workers), turn=0, check_batches=())
 
 
 def _sharding(state: EpochState, loader: Destination) -> Sharding:

@@ -5,16 +5,14 @@ from __future__ import annotations
 from itertools import filterfalse
 
 from ..errors import StateError
-from ..probing import has_method
-from ..protocols import checks_state
-from .destination import Destination
+from ..introspection.probing import has_method
+from ..protocols import Sharding, checks_state, sharding_of
 from .generators import GLOBAL_NAMES, States, checksums_of, elsewhere, is_private
 from .migrate import are_same_shards
-from .partitions import repartition
-from .records import Checkpoint, EpochState, Saved, Signature
-from .remaining import RankSlice
+from .records import Checkpoint, Destination, EpochState, Saved, Signature
 from .resharding import has_dataset_state, rebatch, reshard, warn_of_losses
 from .shards import shards_in
+from .sharing import RankSlice, repartition
 from .worker_state import WorkerState
 
 _ORDERS = {
@@ -70,7 +68,7 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
     if own is not None:
         _check_signature(own.signature, here)
         if len(saved.checkpoints) == 1 and saved.merged and here.rank:  # One entry for all has the first's witnesses.
-            own = own.unwitnessed()
+            own = own.without_check_batches()
         if here.distributed and _has_other_batch_size(own.state, loader):
             return rebatch(own, loader)
         return own
@@ -127,15 +125,17 @@ def _as_this_ranks(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     """torch was seeded alike. Python's and NumPy's generators are set apart, unless they began alike too."""
     rng = checkpoint.rng
     assert rng.data is not None
-    first = rng.data.first_found or checksums_of(rng.generators)
+    first = rng.data.checksums_at_first_epoch or checksums_of(rng.generators)
     alike = {name for states in loader.globals_at for name, _ in checksums_of(states).items() & first.items()}
-    apart = GLOBAL_NAMES.intersection(rng.generators) - {"torch", *alike, *(rng.data.before_epoch or ())}
+    apart = GLOBAL_NAMES.intersection(rng.generators) - {"torch", *alike, *(rng.data.seeded_before_epoch or ())}
 
     def set_apart(states: States) -> States:
         return states | {name: elsewhere(name, states[name], loader.signature.rank) for name in apart & states.keys()}
 
-    rng = rng._replace(generators=set_apart(rng.generators), data=rng.data._replace(seeded=set_apart(rng.data.seeded)))
-    return checkpoint.unwitnessed()._replace(rng=rng)
+    rng = rng._replace(
+        generators=set_apart(rng.generators), data=rng.data._replace(just_seeded=set_apart(rng.data.just_seeded))
+    )
+    return checkpoint.without_check_batches()._replace(rng=rng)
 
 
 def _may_have_run_out(checkpoint: Checkpoint) -> bool:
@@ -228,9 +228,9 @@ def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState
             'out again since. Pass resume="auto" for the rest of this epoch'
         )
     config = state.config._replace(main_dataset_state=None)
-    has_snapshot = any(each.before and each.before.user_state for pair in state.witnesses for each in pair if each)
-    witnesses = () if has_snapshot else state.witnesses
-    return state._replace(config=config, workers=tuple(map(_to_replay, state.workers)), witnesses=witnesses)
+    has_snapshot = any(each.before and each.before.user_state for pair in state.check_batches for each in pair if each)
+    check_batches = () if has_snapshot else state.check_batches
+    return state._replace(config=config, workers=tuple(map(_to_replay, state.workers)), check_batches=check_batches)
 
 
 def _to_replay(worker: WorkerState) -> WorkerState:
@@ -265,3 +265,49 @@ def describe_moved_state(checkpoint: Checkpoint, names: set[str]) -> str | None:
                 f"nothing for {min(found - saved)}. Keep the names and the order of attributes and transforms."
             )
     return None
+
+
+# The two ways in which a `ShardedStream` may differ from the one that was saved: appended shards, and a moved root.
+
+
+def changes_since(saved: Sharding, then: Sharding, count: int) -> list[str] | None:
+    """None if they are other shards. `then` describes as many of the present `count` shards as were saved."""
+    is_in_place = are_same_shards(saved.checksum, then.checksum)
+    if saved.shards != then.shards or not (is_in_place or saved.names == then.names):
+        return None
+    changes = [] if is_in_place else ["a ShardedStream: its shards have the same names under another root or signature"]
+    if count > saved.shards:
+        changes.append(f"a ShardedStream: its shards have grown from {saved.shards} to {count}, from its next epoch on")
+    return changes
+
+
+def with_present_shards(saved: Saved, loader: Destination) -> tuple[Saved, list[str]]:
+    """The state as if this stream had saved it, and what has changed. Other changes are left for the caller to find."""
+    here = loader.signature
+    there = saved.checkpoints[0].signature
+    then = sharding_of(loader.dataset, there.order_length or 0)
+    if then is None or there.shards is None:
+        return saved, []
+    changes = changes_since(_sharding_in(there), then, here.order_length or 0)
+    if not changes:
+        return saved, []
+    if there.order_length != here.order_length and len({each.state.finished for each in saved.checkpoints}) > 1:
+        raise StateError(
+            "shards cannot be appended at this state, because some ranks had begun its epoch and others had not. "
+            "Resume with the shards as they were, and append them at a later checkpoint"
+        )
+    checkpoints = tuple(_signed_anew(checkpoint, here) for checkpoint in saved.checkpoints)
+    return saved._replace(checkpoints=checkpoints), changes
+
+
+def _sharding_in(signature: Signature) -> Sharding:
+    return Sharding(signature.order_length or 0, signature.shards or 0, False, 0, 0, signature.shard_names)
+
+
+def _signed_anew(checkpoint: Checkpoint, here: Signature) -> Checkpoint:
+    there = checkpoint.signature
+    state = checkpoint.state
+    if there.order_length != here.order_length and not (state.finished or state.config.shard_count):
+        state = state._replace(config=state.config._replace(shard_count=there.order_length or 0))
+    signature = there._replace(order_length=here.order_length, shards=here.shards, shard_names=here.shard_names)
+    return checkpoint._replace(signature=signature, state=state)

@@ -12,10 +12,12 @@ import copy
 import datetime
 import decimal
 import importlib
+import io
 import marshal
 import pathlib
 import random
 import uuid
+import warnings
 import zlib
 import zoneinfo
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -27,8 +29,9 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..errors import StateError
+from ..introspection.probing import call_or_default
 from ..transport.tensors import is_plain, memory_of
-from .checksums import chain
+from .fingerprint import chain
 from .generators import make_bit_generator
 
 MAX_DEPTH = 100
@@ -333,3 +336,33 @@ def foreign_parts(packed: Any) -> list[Any]:
             if not _SCALARS.issuperset(map(type, inside)):
                 waiting += inside
     return found
+
+
+# Names what a state holds that plain `torch.load` will refuse, while there is still time to change it.
+
+
+class UnloadableCheck:
+    """It warns once for each class, at the first save that holds one."""
+
+    def __init__(self) -> None:
+        self._tried: set[type] = set()
+
+    def warn_of(self, packed: Any) -> None:
+        untried = {type(part): part for part in foreign_parts(packed) if type(part) not in self._tried}
+        self._tried.update(untried)
+        refused = [kind for kind, part in untried.items() if not call_or_default(False, _loads, part)]
+        if refused:
+            names = ", ".join(sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in refused))
+            warnings.warn(
+                f"Plain torch.load will refuse this state, because it holds {names}. Save plain values instead, or "
+                "allow that with torch.serialization.add_safe_globals, or load with weights_only=False.",
+                stacklevel=3,
+            )
+
+
+def _loads(value: object) -> bool:
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    torch.load(file, weights_only=True)
+    return True

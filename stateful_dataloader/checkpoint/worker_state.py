@@ -9,9 +9,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .checksums import chain
-from .deltas import Delta, patch
-from .frozen import Frozen
+from .fingerprint import chain
+from .frozen import Delta, Frozen, patch
 from .generators import States
 
 MAX_AUTO_INTERVAL = 128

@@ -16,9 +16,8 @@ import torch
 
 from ..checkpoint.codec import decode, is_state
 from ..compat.torchdata import is_torchdata_state, read_torchdata_state
-from ..errors import StateError
+from ..errors import StateError, redact
 from ..nodes import format as pipeline_format
-from ..redaction import redact
 from .errors import UsageError
 from .inspect_summary import Line, summarise, summarise_pipeline, summarise_torchdata
 

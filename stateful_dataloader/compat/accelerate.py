@@ -7,8 +7,8 @@ import warnings
 from typing import Any
 
 from ..errors import ResumeWarning
+from ..introspection.walk import walk
 from ..ranks import Rank
-from ..walk import walk
 
 _ADAPTERS = (
     "Use prepare(accelerator, loader) from stateful_dataloader.integrations.accelerate, or StatefulTrainer from "

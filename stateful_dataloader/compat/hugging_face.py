@@ -20,7 +20,7 @@ from typing import Any
 
 from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.records import Orders
-from ..probing import attribute
+from ..introspection.probing import attribute
 from ..protocols import is_stateful
 from ..ranks import Rank, shown_rank
 from . import hugging_face_releases as releases

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..probing import release_of
+from ..introspection.probing import release_of
 
 OLDEST = "2.21.0"
 NEWEST = "5.2.0"

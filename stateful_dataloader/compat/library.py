@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from torch.utils.data import IterableDataset
 
 from ..engine.adapter import StateAdapter
+from ..introspection.walk import walk
 from ..protocols import read_epoch
-from ..walk import walk
 
 REPLAYED = "A resume reads the epoch again up to the checkpoint, which is exact but takes as long as loading it did."
 

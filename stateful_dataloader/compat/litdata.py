@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..probing import attribute
+from ..introspection.probing import attribute
 from ..protocols import needs_arguments
 from .library import REPLAYED, LibraryAdapter
 

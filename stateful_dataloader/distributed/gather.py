@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.codec import decode, encode
 from ..checkpoint.records import Checkpoint, Saved
-from ..engine.signature import data_rank
+from ..engine.control.signature import data_rank
 from ..errors import StateError
 from ..loader import StatefulDataLoader
 from ..ranks import Rank, process_rank

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..checkpoint.codec import decode, encode
-from ..checkpoint.records import Checkpoint, EpochState, Left, Remaining, Saved
-from ..checkpoint.remaining import RankSlice, remaining_after
+from ..checkpoint.records import Checkpoint, EarlyExit, EpochState, Remaining, Saved
 from ..checkpoint.shards import shards_in
+from ..checkpoint.sharing import RankSlice, remaining_after
 from ..checkpoint.worker_state import WorkerState
 from ..errors import StateError
 from ..ranks import Rank
@@ -46,8 +46,11 @@ def merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
     if running is not None:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_moment_of(checkpoint) for checkpoint in ranks], _ONE_MOMENT)
-    if len(ranks) > 1 and any(each.left for each in ranks) and not _end_together(ranks, has_one_ended):
-        ranks = [each._replace(left=each.left and each.left._replace(is_among_ranks=True)) for each in ranks]
+    if len(ranks) > 1 and any(each.early_exit for each in ranks) and not _end_together(ranks, has_one_ended):
+        ranks = [
+            each._replace(early_exit=each.early_exit and each.early_exit._replace(is_among_ranks=True))
+            for each in ranks
+        ]
     if _differ_only_in_number(ranks):
         ranks = ranks[:1]
     return encode(Saved(tuple(ranks), merged=True))
@@ -160,7 +163,7 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
     workers = state.workers or (idle,) * max(1, state.config.num_workers)
     return checkpoint._replace(
         state=EpochState(state.config, sampler, workers),
-        left=running.left and Left(running.left.is_over),
+        early_exit=running.early_exit and EarlyExit(running.early_exit.is_over),
     )
 
 
@@ -169,7 +172,7 @@ def _end_together(ranks: Sequence[Checkpoint], has_one_ended: bool) -> bool:
     signature = ranks[0].signature
     samplers = [each.state.sampler for each in ranks if each.state.sampler is not None]
     length = signature.order_length or max((sampler.length for sampler in samplers), default=0)
-    if len(samplers) < len(ranks) or not length or any(each.left is None for each in ranks):
+    if len(samplers) < len(ranks) or not length or any(each.early_exit is None for each in ranks):
         return False
     if signature.unpadded:
         return not RankSlice(remaining_after(samplers, length), length).total
@@ -177,8 +180,8 @@ def _end_together(ranks: Sequence[Checkpoint], has_one_ended: bool) -> bool:
 
 
 def _differ_only_in_number(ranks: Sequence[Checkpoint]) -> bool:
-    first = ranks[0].unwitnessed()
+    first = ranks[0].without_check_batches()
     workers = [worker for rank in ranks for worker in rank.state.workers]
     if not first.signature.distributed or any(worker.tasks or worker.first_uses for worker in workers):
         return False  # These hold users' indices, which `==` need not be able to compare.
-    return all(rank.unwitnessed().on(Rank(0, len(ranks))) == first for rank in ranks)
+    return all(rank.without_check_batches().on(Rank(0, len(ranks))) == first for rank in ranks)

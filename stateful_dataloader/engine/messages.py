@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..checkpoint.check_batches import CheckBatches
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import States
-from ..checkpoint.witnesses import Witnesses
 from ..checkpoint.worker_state import StateUpdate, WorkerState
 from .failure import Failure
+
+END: Any = object()  # in place of a step's outcome, if the data has run out
 
 
 class EpochStart(NamedTuple):
@@ -28,7 +30,7 @@ class EpochStart(NamedTuple):
 class Check(NamedTuple):
     """What a worker that resumes is to make again and compare."""
 
-    witnesses: Witnesses
+    check_batches: CheckBatches
     is_between_epochs: bool = False  # It is only to check the first of them, and not to begin an epoch.
     carries_over: bool = False  # The dataset that it stands for outlives the epoch.
     saved: Frozen | None = None  # Its snapshot after that epoch.
@@ -51,7 +53,7 @@ class Task(NamedTuple):
     places: Sequence[int] | None = None  # in the epoch's global order, which seed the samples
     positions: Sequence[int] = ()  # in this rank's order
     origin: Any = None  # the reader's note of how it came by the indices, which is not sent
-    is_witness: bool = False  # A resume may make this batch again, so it needs a fingerprint.
+    is_check_batch: bool = False  # A resume may make this batch again, so it needs a fingerprint.
 
 
 Request = Start | Task
@@ -69,7 +71,7 @@ class Skipped(NamedTuple):
 Cost = tuple[float, float, float, int]
 
 
-# For a `Witness`: the batch's fingerprint, its draws, and whether going back over it would open a finished shard.
+# For a `CheckBatch`: the batch's fingerprint, its draws, and whether going back over it would open a finished shard.
 Evidence = tuple[int, States, bool]
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..probing import attribute
+from ..introspection.probing import attribute
 from ..ranks import Rank
 from .adapter import AdapterTypes
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..engine.signature import doubtful_shares
+from ..engine.control.signature import doubtful_shares
 from ..loader import StatefulDataLoader
 from ..streams.ranked import RankedDataset
 

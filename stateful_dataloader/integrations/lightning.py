@@ -15,7 +15,7 @@ from . import lightning_private as private
 from .generators import GENERATORS
 from .lightning_in_step import after_first_step, sit_out
 from .lightning_loaders import batches_done, is_about_to_cycle, loaders_of, may_run_out, prepare_loader
-from .lightning_marks import KEY, Mark, Place, mark_for, read_marks, write_marks
+from .lightning_marks import KEY, Bookmark, Place, mark_for, read_marks, write_marks
 from .lightning_private import Counts, Loop, Overrides
 
 if TYPE_CHECKING:
@@ -68,9 +68,9 @@ class ExactResume(private.Callback):
         self._loop: Loop | None = None
         self._loaders: list[StatefulDataLoader[Any]] = []
         self._step: Step | None = None
-        self._mark: Mark | None = None
-        self._loaded: list[Mark] = []  # by rank
-        self._resumed: Mark | None = None  # until its epoch's next batch
+        self._mark: Bookmark | None = None
+        self._loaded: list[Bookmark] = []  # by rank
+        self._resumed: Bookmark | None = None  # until its epoch's next batch
         self._training_generators: States = {}
         self._must_check_step = False
         self._for_fit = Overrides()
@@ -100,7 +100,7 @@ class ExactResume(private.Callback):
             if self._resumed is not None:
                 _schedule_accumulation(trainer, pl_module)
         elif not trainer.global_step:
-            self._mark = Mark(Counts(), [], {})
+            self._mark = Bookmark(Counts(), [], {})
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._follow(trainer)  # The loaders may have been reloaded.
@@ -158,7 +158,7 @@ class ExactResume(private.Callback):
                 stacklevel=2,
             )
 
-    def _marks_for_new_data(self, trainer: Trainer, checkpoint: dict[str, Any], old: list[Mark]) -> list[Mark]:
+    def _marks_for_new_data(self, trainer: Trainer, checkpoint: dict[str, Any], old: list[Bookmark]) -> list[Bookmark]:
         counts = old[0].counts if old else private.counts_in(checkpoint)
         message = (
             f"The checkpoint is for data_version={old[0].data_version if old else None!r} and this is "
@@ -170,7 +170,7 @@ class ExactResume(private.Callback):
             logger.warning(message)
         generators = old[trainer.global_rank].generators if len(old) == trainer.world_size else {}
         counts = counts._replace(batches=0, loaders_epoch=counts.epoch)
-        return [Mark(counts, [], generators, data_version=self.data_version)] * trainer.world_size
+        return [Bookmark(counts, [], generators, data_version=self.data_version)] * trainer.world_size
 
     def _follow(self, trainer: Trainer) -> Loop:
         loop = Loop(trainer, self._before_batch, functools.partial(self._after_batch, trainer))
@@ -220,14 +220,14 @@ class ExactResume(private.Callback):
         counts = loop.counts_before_next_epoch(step.counts) if ended else step.counts
         places = [_place_of(loader, loop, step) for loader in self._loaders]
         generators = self._training_generators if validating else GENERATORS.read()
-        self._mark = Mark(counts, [], generators, discard=ended and not loop.is_exhausted, places=places)
+        self._mark = Bookmark(counts, [], generators, discard=ended and not loop.is_exhausted, places=places)
 
     def _take_states(self) -> None:
         """For a checkpoint, or because a loader is about to leave the mark out of reach."""
         if self._mark is not None:
             self._mark = self._mark.with_states()
 
-    def _resume(self, loop: Loop, mark: Mark, other_ranks: bool) -> Mark:
+    def _resume(self, loop: Loop, mark: Bookmark, other_ranks: bool) -> Bookmark:
         counts = mark.counts
         loop.set_loaders_epoch(counts.loaders_epoch)
         # Before the load too: if they first moved after the discarded batch, a loader could take that for seeding.

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from ..distributed.lockstep import InStep
-from ..engine.signature import data_rank
+from ..engine.control.signature import data_rank
 from ..loader import StatefulDataLoader
 from .doubts import warn_of_doubtful_share
 from .lightning_in_step import EveryEpoch

@@ -24,7 +24,7 @@ class Place(NamedTuple):
         return self.loader.state_dict(after_batch=self.after_batch)
 
 
-class Mark(NamedTuple):
+class Bookmark(NamedTuple):
     """A point that one rank can resume from: the model has learnt from every batch before it, and no other."""
 
     counts: Counts
@@ -34,25 +34,25 @@ class Mark(NamedTuple):
     data_version: str | int | None = None
     places: Sequence[Place] = ()  # in place of `states`, until they are needed
 
-    def with_states(self) -> Mark:
+    def with_states(self) -> Bookmark:
         return self._replace(states=[place.state() for place in self.places], places=()) if self.places else self
 
 
-def write_marks(marks: Sequence[Mark]) -> list[dict[str, Any]]:
+def write_marks(marks: Sequence[Bookmark]) -> list[dict[str, Any]]:
     saved = [mark._asdict() | {"counts": mark.counts._asdict()} for mark in marks]
     for fields in saved:
         del fields["places"]
     return saved
 
 
-def read_marks(saved: Any) -> list[Mark]:
+def read_marks(saved: Any) -> list[Bookmark]:
     try:
-        return [Mark(**mark | {"counts": Counts(**mark["counts"])}) for mark in saved]
+        return [Bookmark(**mark | {"counts": Counts(**mark["counts"])}) for mark in saved]
     except (TypeError, KeyError) as error:
         raise StateError(f"checkpoint[{KEY!r}] is not what ExactResume saves: {error!r}") from error
 
 
-def mark_for(marks: list[Mark], rank: int, world_size: int) -> Mark:
+def mark_for(marks: list[Bookmark], rank: int, world_size: int) -> Bookmark:
     if len(marks) == world_size:
         return marks[rank]
     states = [merge_states(ranks) for ranks in zip(*(mark.states for mark in marks), strict=True)]

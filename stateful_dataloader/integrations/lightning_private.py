@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..probing import by_class
+from ..introspection.probing import cache_by_class
 from .releases import LIGHTNING, Releases
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ class _Calling:
         return fetched
 
 
-@by_class
+@cache_by_class
 def _calling(kind: type) -> Any:
     return kind if issubclass(kind, _Calling) else type("Fetcher", (_Calling, kind), {})
 

@@ -11,8 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, send_to_device, synchronize_rng_states
 
 from ..distributed import merge_states
-from ..errors import StateError
-from ..integers import check_integer
+from ..errors import StateError, check_integer
 from ..loader import StatefulDataLoader
 from ..ranks import reading_for_all
 from . import accelerate_private

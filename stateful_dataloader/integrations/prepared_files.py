@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import StateError
-from ..integers import check_integer
+from ..errors import StateError, check_integer
 
 _FIELDS = ("epoch", "batches", "in_epoch", "ahead", "state")
 

@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..probing import release_of
+from ..introspection.probing import release_of
 
 
 class Releases(NamedTuple):

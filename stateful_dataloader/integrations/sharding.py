@@ -14,7 +14,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from ..compat.hugging_face import HuggingFaceAdapter
-from ..engine.signature import data_rank
+from ..engine.control.signature import data_rank
 from ..loader import StatefulDataLoader
 from .accelerate_private import splits_model
 from .doubts import warn_of_doubtful_share

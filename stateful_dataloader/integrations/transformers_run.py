@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 from transformers import TrainingArguments as Arguments
 
 from ..errors import ResumeWarning, StateError
-from ..probing import length_of
+from ..introspection.probing import length_of
 from . import transformers_private as private
 from .prepared import PreparedLoader
 from .prepared_files import read_own_file

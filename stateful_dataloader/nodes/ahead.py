@@ -15,10 +15,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from ..checkpoint.worker_state import Tallies
+from ..engine.messages import END
 from ..engine.pools import Pool, Supervisor
-from ..engine.replay import END
-from ..errors import DATA_ERRORS, ResumeWarning, StateError
-from ..integers import check_integer
+from ..errors import DATA_ERRORS, ResumeWarning, StateError, check_integer
 from .base import BaseNode, State, T, check_node, graph_of
 from .plan import holding_saved_plans, holds_saved_plans
 from .snapshots import Snapshot, thaw

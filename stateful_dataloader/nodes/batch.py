@@ -11,8 +11,7 @@ from typing import Any, Literal, Protocol
 
 from torch.utils.data import default_collate
 
-from ..errors import DATA_ERRORS
-from ..integers import check_integer
+from ..errors import DATA_ERRORS, check_integer
 from .base import BaseNode, State, T
 from .snapshots import Deferred, Snapshot, keep, thaw
 from .stage import Stage, Step, call

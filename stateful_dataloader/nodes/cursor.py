@@ -15,12 +15,13 @@ from ..checkpoint.frozen import freeze
 from ..checkpoint.generators import GeneratorSet, States, global_generators
 from ..checkpoint.migrate import checksum_in
 from ..compat import ADAPTERS
+from ..engine.messages import END
 from ..engine.pools.heartbeat import busy_is_progress
-from ..engine.replay import END, replay
-from ..engine.worker import UserState
-from ..engine.worker.settling import Settling
+from ..engine.user_state.parts import BoundaryRestore
+from ..engine.user_state.state import UserState
+from ..engine.worker.replay import replay
 from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, replaying_errors
-from ..probing import is_spent_generator
+from ..introspection.probing import is_spent_generator
 from ..protocols import is_stateful, takes_back
 from .base import State
 from .snapshots import Snapshot, thaw, unsavable
@@ -207,7 +208,7 @@ class Cursor:
             snapshot = self._user.try_capture()
             return snapshot and snapshot.thaw()
 
-        Settling(self._user.target, functools.partial(self._load_object, parts), show).settle(ended)
+        BoundaryRestore(self._user.target, functools.partial(self._load_object, parts), show).settle(ended)
 
 
 def _fold(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from ..checkpoint.generators import derive_seed
 from ..checkpoint.shards import RETURNED, returned_in
 from ..checkpoint.worker_state import Tallies
 from ..engine.worker.context import get_worker_info, running
-from ..integers import check_integer
+from ..errors import check_integer
 from ..streams.ranked import RankedDataset
 from .base import BaseNode, State, T, check_node, graph_of, sources_of
 from .checks import check_state

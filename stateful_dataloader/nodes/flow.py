@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..integers import check_integer
+from ..errors import check_integer
 from .base import BaseNode, State, T
 from .snapshots import Snapshot
 from .stage import Step, call

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..checkpoint import values
-from ..checkpoint.envelope import is_sealed, seal, unseal
+from ..checkpoint.codec import is_sealed, seal, unseal
 from ..checkpoint.schema import required
 from ..errors import StateError
 from ..ranks import Rank

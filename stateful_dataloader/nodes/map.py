@@ -10,10 +10,9 @@ from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
 from ..engine.failure import Failure
-from ..engine.messages import Task
+from ..engine.messages import END, Task
 from ..engine.pools import Pool, Supervisor, ThreadPool, start_processes
-from ..engine.replay import END
-from ..integers import check_integer
+from ..errors import check_integer
 from ..ranks import launched_rank
 from .ahead import Committed, Read, ReadAhead
 from .base import BaseNode, State, T

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from ..checkpoint.generators import derive_seed
 from ..checkpoint.worker_state import Tallies
 from ..compat import RANK_READERS
-from ..engine.replay import END
+from ..engine.messages import END
 from ..engine.worker.context import running
-from ..errors import Advice, StateError
-from ..integers import check_integer
+from ..errors import Advice, StateError, check_integer
 from ..ranks import ONLY_RANK, find_rank
 from .base import BaseNode, State, T, graph_of, is_node
 from .mix import StopCriteria, check_stop_criteria, tagged

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import StateError
-from ..integers import check_integer
+from ..errors import StateError, check_integer
 from .base import BaseNode, State
 from .best_fit import choose_row, slack_of
 from .sequences import Fill, Layout, Segment

@@ -10,12 +10,10 @@ from typing import Any
 import torch
 
 from ..engine.failure import Failure
-from ..engine.messages import Reply, Request, Task
+from ..engine.messages import END, Reply, Request, Task
 from ..engine.pools import Cancellation, Handler, InlinePool, ThreadPool, Where
-from ..engine.replay import END
 from ..engine.worker.context import running
-from ..errors import DATA_ERRORS
-from ..integers import check_integer
+from ..errors import DATA_ERRORS, check_integer
 from ..transport.staging import Stager
 from .ahead import Read, ReadAhead, Reader
 from .base import BaseNode, T

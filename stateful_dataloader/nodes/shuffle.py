@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from ..checkpoint.generators import derive_seed
-from ..integers import check_integer
+from ..errors import check_integer
 from .base import BaseNode, State, T
 from .snapshots import Deferred, Snapshot, keep, thaw
 from .stage import Clock, Placement, Step

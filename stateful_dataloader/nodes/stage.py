@@ -11,8 +11,7 @@ import torch
 
 from ..checkpoint.generators import derive_seed, draw_seed
 from ..checkpoint.worker_state import Tallies
-from ..errors import StateError
-from ..integers import check_integer
+from ..errors import StateError, check_integer
 from .base import BaseNode, State, T, check_node, graph_of, sources_of
 from .snapshots import Snapshot, keep, thaw, unsavable
 

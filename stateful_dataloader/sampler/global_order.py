@@ -17,10 +17,10 @@ from ..checkpoint.equality import is_equal
 from ..checkpoint.frozen import Frozen, freeze
 from ..checkpoint.generators import WorkerGenerators, derive_seed, without_spawner, wrap_generator
 from ..errors import ResumeWarning
-from ..holdings import GENERATOR_TYPES
-from ..probing import attribute, unless_it_raises
+from ..introspection.probing import attribute, call_or_default
+from ..introspection.references import GENERATOR_TYPES
+from ..introspection.walk import Walk
 from ..protocols import EPOCH_ATTRIBUTES, computes_order, is_stateful, order_of
-from ..walk import Walk
 
 MAX_UNSIZED = 1 << 24
 _MAX_WRAPPERS = 8
@@ -124,10 +124,10 @@ class GlobalOrders:
     def _own_state(self) -> Frozen | None:
         if self._is_known or not is_stateful(self._sampler):
             return None
-        state = unless_it_raises(None, self._sampler.state_dict)
+        state = call_or_default(None, self._sampler.state_dict)
         if isinstance(state, dict):  # `set_epoch` is saved.
             state = {key: value for key, value in state.items() if key not in EPOCH_ATTRIBUTES}
-        return unless_it_raises(None, freeze, state)
+        return call_or_default(None, freeze, state)
 
 
 def links_of(sampler: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
 from ..checkpoint.generators import derive_seed
-from ..integers import check_integer
+from ..errors import check_integer
 from .counting import CountingSampler
 
 _BLOCK = 4096  # indices computed at once, to spread NumPy's cost for each call

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 from torch.utils.data import Sampler
 
 from ..checkpoint.records import Remaining
-from ..checkpoint.remaining import RankSlice
 from ..checkpoint.shards import FOLLOW_LOADER
-from ..errors import StateError
-from ..integers import check_integer
+from ..checkpoint.sharing import RankSlice
+from ..errors import StateError, check_integer
 from ..protocols import has_epoch
 from ..ranks import ONLY_RANK, Rank, find_rank, group_rank
 from .counting import CountingSampler

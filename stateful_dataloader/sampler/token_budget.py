@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
-from ..errors import StateError
-from ..integers import check_integer
+from ..errors import StateError, check_integer
 from .counting import CountingSampler
 from .permutation import Permutation
 

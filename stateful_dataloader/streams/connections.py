@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..engine.pools.heartbeat import report_progress
-from ..redaction import redact_log_record
+from ..errors import redact_log_record
 from .faults import FileChanged, NotTheFile
 
 SILENCE = 60.0  # seconds that a server may take to connect, or to send its next byte

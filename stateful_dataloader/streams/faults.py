@@ -23,8 +23,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import ShardUnavailable
-from ..redaction import redact, without_secrets
+from ..errors import ShardUnavailable, redact, without_secrets
 
 LONGEST_RETRY_AFTER = 300.0  # seconds
 _MAX_CAUSES = 8

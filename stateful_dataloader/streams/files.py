@@ -17,8 +17,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any, BinaryIO, TypeVar
 
-from ..errors import StateError
-from ..redaction import without_secrets
+from ..errors import StateError, without_secrets
 from .cache import CACHES, local_copy
 from .compression import compression_of, decompressed
 from .connections import Version

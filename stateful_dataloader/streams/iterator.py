@@ -16,8 +16,8 @@ from ..checkpoint.shards import (
     returned_in,
     unpack_ranges,
 )
+from ..engine.messages import END
 from ..engine.pools.heartbeat import report_progress
-from ..engine.replay import END
 from ..errors import StateError
 from ..protocols import Sharding
 from .dealing import Cycle, CycleDeal, EpochDeal

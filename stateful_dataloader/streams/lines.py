@@ -13,8 +13,7 @@ from typing import Any, BinaryIO, NoReturn, TypeVar
 
 from ..checkpoint.shards import RETURNED, returned_in
 from ..engine.pools.heartbeat import report_progress
-from ..errors import StateError
-from ..integers import check_integer
+from ..errors import StateError, check_integer
 from .faults import UnreadableShard
 from .files import RETRIES, ShardFile
 

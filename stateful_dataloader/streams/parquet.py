@@ -11,8 +11,7 @@ from typing import Any
 from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.shards import RETURNED, returned_in
 from ..engine.pools.heartbeat import report_progress
-from ..errors import StateError
-from ..integers import check_integer
+from ..errors import StateError, check_integer
 from .faults import UnreadableShard
 from .files import RETRIES, ShardFile
 from .parquet_chunks import ChunkReader

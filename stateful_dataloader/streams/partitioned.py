@@ -10,12 +10,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ..compat import ADAPTERS
-from ..engine.controller import Controller
-from ..engine.iterator import LoaderIterator
+from ..engine.control.controller import Controller
+from ..engine.control.iterator import LoaderIterator
 from ..engine.settings import Partitions, Settings
 from ..engine.worker.context import running
-from ..errors import logger
-from ..integers import check_integer
+from ..errors import check_integer, logger
 from ..protocols import as_stream, has_epoch
 from ..ranks import Rank, reading_for_all
 from .ranked import RankedDataset

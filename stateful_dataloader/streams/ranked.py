@@ -9,8 +9,8 @@ from torch.utils.data import IterableDataset
 
 from ..compat.accelerate import warn_if_shared_out_again
 from ..engine.worker.context import running
-from ..engine.worker.one_reader import reads_one_ranks_shard
-from ..integers import check_integer
+from ..engine.worker.shard_context import reads_one_ranks_shard
+from ..errors import check_integer
 from ..ranks import ONLY_RANK, Rank, group_rank, may_read_for_all, reads_for_all
 
 T_co = TypeVar("T_co", covariant=True)

@@ -17,16 +17,16 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from ..checkpoint.checksums import widened
-from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.fingerprint import fingerprint, widened
 from ..checkpoint.generators import States, WorkerGenerators
 from ..checkpoint.migrate import is_first_sample
 from ..checkpoint.shards import Bookmark
+from ..engine.messages import END
 from ..engine.pools.heartbeat import busy_is_progress
-from ..engine.private_generators import PrivateGenerators
-from ..engine.replay import END, replay
+from ..engine.user_state.private_generators import PrivateGenerators
 from ..engine.worker.context import current_sample, running
-from ..engine.worker.one_reader import OneReader, UnguardedReader
+from ..engine.worker.replay import replay
+from ..engine.worker.shard_context import OneReader, UnguardedReader
 from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
 from ..protocols import is_stateful
 from .faults import UnreadableShard

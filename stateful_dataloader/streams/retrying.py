@@ -10,8 +10,7 @@ from time import sleep
 from typing import Any, TypeVar
 
 from ..engine.pools.heartbeat import report_progress
-from ..errors import logger
-from ..redaction import without_secrets
+from ..errors import logger, without_secrets
 from .connections import HttpFile, LocalFile, RemoteFile, Version
 from .faults import Fault, fault_of
 from .seekable import SeekableReader

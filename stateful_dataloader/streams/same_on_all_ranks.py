@@ -17,9 +17,9 @@ from typing import Any
 from .. import torch_private
 from ..checkpoint.fingerprint import fingerprint
 from ..compat.hugging_face import HuggingFaceAdapter
-from ..holdings import holdings_of
+from ..introspection.references import references_of
+from ..introspection.walk import Found, Walk
 from ..ranks import group_rank
-from ..walk import Found, Walk
 from .sharded import ShardedStream
 from .shards import unsigned
 
@@ -96,9 +96,9 @@ def _values_in(found: Found) -> list[Any]:
     value = found.value
     if type(value) is dict or (type(value).__name__ == "DataFrame" and hasattr(value, "items")):
         return [part for _, part in value.items()]
-    if found.holding.name in _ARGUMENTS:
+    if found.reference.name in _ARGUMENTS:
         return list(value) if type(value) is tuple else []
-    return [each.value for each in holdings_of(value) if not each.is_global and each.name not in _ARGUMENTS]
+    return [each.value for each in references_of(value) if not each.is_global and each.name not in _ARGUMENTS]
 
 
 def _lists_files(value: Any) -> bool:

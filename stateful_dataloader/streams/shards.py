@@ -13,8 +13,7 @@ from typing import Any
 from ..checkpoint.fingerprint import describe_unread, fingerprint
 from ..checkpoint.migrate import checksum_of_shards
 from ..checkpoint.shards import MAX_SHARDS
-from ..errors import ResumeWarning
-from ..redaction import without_secrets
+from ..errors import ResumeWarning, without_secrets
 
 
 class Shards:

@@ -11,9 +11,9 @@ from torch.utils.data import IterableDataset
 
 from ..compat import ADAPTERS, RANK_READERS
 from ..engine.adapter import AllAdapters
+from ..introspection.walk import walk
 from ..protocols import only_seeds_by_rank
 from ..ranks import find_shares, launched_rank, reading_for_all
-from ..walk import walk
 
 _LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
 _KNOWN_PACKAGES = ("torch", "datasets", "webdataset", __name__.partition(".")[0])

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..checkpoint.fingerprint import fingerprint
-from ..probing import attribute
+from ..introspection.probing import attribute
 
 _MAX_DEPTH = 16
 _SHOWN_VALUES = 8

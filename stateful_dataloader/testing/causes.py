@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from ..compat import ADAPTERS
-from ..engine.worker import UserState
+from ..engine.user_state.state import UserState
 from ..errors import StateError
-from ..holdings import GENERATOR_TYPES
+from ..introspection.references import GENERATOR_TYPES
+from ..introspection.walk import walk
 from ..loader import StatefulDataLoader
-from ..walk import walk
 from .batches import Batch
 
 

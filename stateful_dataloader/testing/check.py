@@ -13,8 +13,7 @@ import torch
 from ..checkpoint.codec import decode, encode
 from ..checkpoint.generators import WorkerGenerators
 from ..checkpoint.records import Saved
-from ..errors import StateError, logger
-from ..integers import check_integer
+from ..errors import StateError, check_integer, logger
 from ..loader import StatefulDataLoader
 from ..protocols import is_stateful
 from .batches import Batch, record
@@ -232,7 +231,7 @@ def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
 def _without_witnesses(state: Any) -> Any:
     """A resume's own check would mend a lossy stream by a long replay, and so hide the flaw that is looked for."""
     [checkpoint] = decode(state).checkpoints
-    return encode(Saved((checkpoint.unwitnessed(),)))
+    return encode(Saved((checkpoint.without_check_batches(),)))
 
 
 def _read(state: bytes) -> Any:

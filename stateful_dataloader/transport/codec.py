@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..probing import attribute
+from ..introspection.probing import attribute
 from .tensors import reduce_storage, reduce_tensor
 
 BufferSink = Callable[[pickle.PickleBuffer], bool]

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..checkpoint.generators import derive_seed
 from ..engine.worker.awaiting import all_awaited, awaited, then
-from ..engine.worker.loads import gets_many
+from ..engine.worker.fetch import gets_many
 from ..protocols import Functions
 from ..sampler.permutation import Permutation
 

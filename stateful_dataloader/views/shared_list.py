@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
 
-from ..integers import check_integer
+from ..errors import check_integer
 from ..transport.codec import dumps, find_unpicklable
 from ..transport.shared_file import SharedFile
 

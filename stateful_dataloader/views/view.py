@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeVar, overload
 
 from torch.utils.data import Dataset, IterableDataset
 
-from ..integers import check_integer
+from ..errors import check_integer
 from ..protocols import Functions
 from .layers import Base, Concatenated, Drawn, Layer, Mapped, Shuffled, Sliced
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stateful_dataloader import StateError, StatefulDataLoader
-from stateful_dataloader.checkpoint.envelope import VERSION
+from stateful_dataloader.checkpoint.codec import VERSION
 from tests.fixtures.write_states import CASES, FOLDER, SINCE, record
 from tests.support import body, epochs, resumed, seed_all, with_body
 

@@ -39,7 +39,7 @@ def test_the_epoch_ends_as_it_would_have_even_if_it_is_saved_again(case):
 
 @pytest.mark.parametrize(("name", "is_told"), [("partitioned", True), ("bad-inline", False)])
 def test_the_user_is_told_if_read_asks_for_the_workers(name, is_told, caplog):
-    from stateful_dataloader.engine.worker.one_reader import _log_old_split
+    from stateful_dataloader.engine.worker.shard_context import _log_old_split
 
     _log_old_split.cache_clear()
     mended.resume(name, 1, archive.read(RELEASE, "mended", f"{name}/1/1")["state"])

@@ -16,9 +16,8 @@ from hypothesis.extra import numpy as numpy_strategies
 
 from stateful_dataloader import StateError, StatefulDataLoader
 from stateful_dataloader.checkpoint import values
-from stateful_dataloader.checkpoint.deltas import diff, patch, size_of
 from stateful_dataloader.checkpoint.fingerprint import fingerprint
-from stateful_dataloader.checkpoint.frozen import Frozen, freeze
+from stateful_dataloader.checkpoint.frozen import Frozen, diff, freeze, patch, size_of
 from tests import data
 from tests.support import output_of, plain, resumed, script, take, through_disk
 

@@ -12,9 +12,9 @@ from torch.utils.data import IterableDataset
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError, get_worker_info, nodes
 from stateful_dataloader.compat.hugging_face import HuggingFaceAdapter
+from stateful_dataloader.introspection.walk import Walk
 from stateful_dataloader.streams import Partitioned
 from stateful_dataloader.testing import check_resume
-from stateful_dataloader.walk import Walk
 from tests.compat.support import WORKERS, assert_resumes, loaded, rows, train
 from tests.partitions import Job
 from tests.support import ROOT, output_of, through_disk

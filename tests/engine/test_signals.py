@@ -223,6 +223,7 @@ def test_signals_to_the_process_group_leave_the_workers_alone():
     source = """
         import os, signal, time
         from stateful_dataloader import DataLoader
+        from stateful_dataloader.checkpoint.codec import decode
         from tests.data import Rewinding
 
         handled = []
@@ -236,7 +237,7 @@ def test_signals_to_the_process_group_leave_the_workers_alone():
             if numbers:
                 os.killpg(0, numbers.pop())
                 time.sleep(0.1)
-        print(count, loader.stats().restarts, [state["rank_0"][0]["loader"]["ledger"]["batches"] for state in handled])
+        print(count, loader.stats().restarts, [decode(state).checkpoints[0].state.batches for state in handled])
     """
     with job(script(source)) as trainer:
         assert trainer.communicate(timeout=120) == ("handled handled handled 20 0 [0, 1, 2]\n", "")

@@ -446,7 +446,7 @@ def test_only_resume_state_makes_no_batch_again(resume, remade, batches, tmp_pat
 
 
 def test_a_long_replay_logs_its_progress(caplog, monkeypatch):
-    monkeypatch.setattr("stateful_dataloader.engine.replay._LOG_EVERY", 0.0)
+    monkeypatch.setattr("stateful_dataloader.engine.worker.replay._LOG_EVERY", 0.0)
     batches = iter(loader := DataLoader(data.Stream(8), 2, resume="replay"))
     next(batches), next(batches)
     assert plain(resumed(DataLoader(data.Stream(8), 2, resume="replay"), loader.state_dict())) == plain(batches)

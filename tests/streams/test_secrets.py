@@ -9,7 +9,7 @@ import torch
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.cli import main
-from stateful_dataloader.redaction import redact, without_secrets
+from stateful_dataloader.errors import redact, without_secrets
 from stateful_dataloader.streams import JsonLines, ParquetRows, TextLines, connections, retrying
 from tests.flaky_server import CUT, SILENT, serving
 from tests.streams.conftest import s3_options

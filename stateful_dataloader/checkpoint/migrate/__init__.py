@@ -19,11 +19,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import StateError, logger
-from ..checksums import LOW_HALF, widened
-from ..fingerprint import fingerprint
+from ..fingerprint import LOW_HALF, fingerprint, widened
 from ..format import CHECKPOINT, GENERATORS
 from ..generators import GLOBAL_NAMES, States
-from ..records import Checkpoint, DataRng, RngState
+from ..records import Checkpoint, RngState, SeedingNotes
 from ..schema import BYTES, COUNT, FLAG, MAX_DEPTH, Field, Items, OrNone, Record, impossible, required
 from .fingerprint_1 import fingerprint_1
 
@@ -89,7 +88,7 @@ class OldCheckpoint(Field):
         record = {**saved, **{way: self._rewritten(saved[way], way, depth + 1) for way in ways}}
         if name == "ledger" and isinstance(record.get("tracks"), list | tuple):
             tracks = [self._rewritten(each, "track", depth + 1) for each in record["tracks"]]
-            return _without(record, "waiting") | {"tracks": tracks, "witnesses": "[]"}
+            return _without(record, "waiting") | {"tracks": tracks, "check_batches": "[]"}
         return record if name in _WAYS_TO_WORKERS else self._worker(record)
 
     def _worker(self, worker: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +106,7 @@ def _as_the_datas(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> Rn
         return rng._replace(generators=generators)
     shared = tuple(sorted(GLOBAL_NAMES.intersection(generators)))
     order = seeds.copy if "torch" in shared else None
-    data = DataRng(first_seed=seeds.first_seed, seed=seeds.seed, shared=shared, order=order)
+    data = SeedingNotes(first_seed=seeds.first_seed, seed=seeds.seed, shared=shared, order_generator=order)
     return rng._replace(generators={"torch": seeds.copy} | generators, data=data)
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...probing import raise_unless_it_recurs
+from ...introspection.probing import raise_unless_it_recurs
 from ...transport.tensors import is_plain
-from ..checksums import chain, dense_parts, of_memory, of_plain_tensor
+from ..fingerprint import chain, dense_parts, of_memory, of_plain_tensor
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAX_DEPTH = 8

@@ -14,10 +14,10 @@ from typing import Any
 from ...checkpoint.records import Checkpoint, EpochConfig, EpochState, RngState, Saved, new_workers
 from ...checkpoint.worker_state import WorkerState
 from ...engine.adapter import StateAdapter
+from ...engine.control.signature import signature_of
 from ...engine.order import batching_of
-from ...engine.rng import MainRng
+from ...engine.rng.main import MainRng
 from ...engine.settings import Settings
-from ...engine.signature import signature_of
 from ...errors import ResumeWarning, StateError
 from . import states
 from .convert_sampler import convert_sampler, generators_after, tasks_since_snapshot

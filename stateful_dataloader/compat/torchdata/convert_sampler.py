@@ -12,7 +12,7 @@ from ...checkpoint.records import Remaining, SamplerState
 from ...checkpoint.worker_state import WorkerState
 from ...engine.messages import Task
 from ...engine.order import Batching, SeekableReader, batching_of
-from ...engine.rng import MainRng
+from ...engine.rng.main import MainRng
 from ...engine.settings import Settings
 from ...errors import StateError
 from ...protocols import counts_indices, has_epoch, is_stateful

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ...checkpoint.records import SamplerState, of_fields
+from ...checkpoint.records import SamplerState, new_record
 from ...protocols import is_stateful, order_of, shares_order
 from ..messages import Task
 from ..settings import Settings
-from .samplers import SeekableOrder, seekable_order
+from .known_samplers import SeekableOrder, seekable_order
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Batching:
     def task(
         self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
     ) -> Task:
-        return of_fields(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin, False))
+        return new_record(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin, False))
 
     @property
     def counts_batches(self) -> bool:
@@ -75,3 +76,37 @@ def batching_of(settings: Settings) -> Batching:
         # Doing its work here is what lets an epoch go on with another batch size.
         return Batching(outer.sampler, outer.batch_size, outer.drop_last, lazy=True, as_one_index=not is_batched)
     return Batching(outer, yields_batches=is_batched)
+
+
+# What the scheduler asks of a sampler, whichever way it is read.
+
+
+class SamplerReader(ABC):
+    """Turns one epoch of a sampler into tasks. `state` is as of the last pull that succeeded."""
+
+    batching: Batching
+    state: SamplerState
+
+    @abstractmethod
+    def start(self) -> None:
+        """Do what `iter(sampler)` does under torch."""
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Bring the sampler back to `state`."""
+
+    @abstractmethod
+    def pull(self, worker: int) -> Task | None:
+        """The next batch's task, or None at the end."""
+
+    @abstractmethod
+    def skip(self, batches: int) -> tuple[int, int]:
+        """Pass over batches. Returns how many batches and samples there were."""
+
+    @abstractmethod
+    def may_run_ahead(self) -> bool:
+        """Whether the next pull may come earlier than under torch, with no effect on any order."""
+
+    def refreshed(self) -> SamplerState:
+        """`state` with a snapshot of the sampler as it stands."""
+        return self.state

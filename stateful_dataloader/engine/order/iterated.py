@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...checkpoint import values
+from ...checkpoint.check_batches import CheckBatch, CheckBatches
 from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.frozen import freeze
 from ...checkpoint.generators import States
 from ...checkpoint.records import PullAgain, SamplerState
-from ...checkpoint.witnesses import Witness, Witnesses
 from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
 from ...protocols import is_stateful
 from ...ranks import Rank
 from ..messages import Check, EpochStart, Reply, Request, Start, Task
-from ..rng import MainRng
+from ..rng.main import MainRng
 from ..settings import Resume, Settings
-from ..worker import UserState, WorkerConfig, make_local_worker
-from ..worker.attributes import ChangedAttributes
-from .batching import Batching
-from .reader import SamplerReader
+from ..user_state.sampler_attributes import ChangedAttributes
+from ..user_state.state import UserState
+from ..worker import WorkerConfig, make_local_worker
+from .batching import Batching, SamplerReader
 
 _STEP = Task(0)
 _OTHER_INDICES = (
@@ -100,8 +100,8 @@ class IteratedReader(SamplerReader):
         self._warn = warn
         self._epoch = EpochStart(epoch.number, epoch.is_first, epoch.seed)
         self._worker_state = state.worker or WorkerState()
-        self._witnesses = state.witnesses
-        self._check = Check(state.witnesses) if resume != "state" and state.witnesses else None
+        self._check_batches = state.check_batches
+        self._check = Check(state.check_batches) if resume != "state" and state.check_batches else None
         self._pulled = state.pulled
         self._positions = list(state.undelivered)
         self._indices = list(state.undelivered_indices or ())
@@ -120,7 +120,7 @@ class IteratedReader(SamplerReader):
             collate_fn=_copy_batches if batching.yields_batches else list,
             seeded=epoch.seed is not None,
             resume="auto" if resume == "replay" else resume,
-            has_witnesses=resume != "state" and sampler.attributes is None,
+            keeps_check_batches=resume != "state" and sampler.attributes is None,
             carries_over=True,
             has_mid_epoch_state=not isinstance(sampler.target, _AroundStateful),
         )
@@ -219,7 +219,7 @@ class IteratedReader(SamplerReader):
             undelivered=tuple(self._positions),
             undelivered_indices=self._indices[:] or None,
             worker=self._worker_state,
-            witnesses=self._witnesses,
+            check_batches=self._check_batches,
             origin=self._origin if self._indices else None,
         )
 
@@ -240,7 +240,7 @@ class IteratedReader(SamplerReader):
         assert reply.update is not None
         before = self._worker_state
         if reply.evidence is not None and not reply.failure:
-            self._note_witness(before, *reply.evidence[:2])
+            self._note_check_batch(before, *reply.evidence[:2])
         self._worker_state = after_step(before, reply.update)
         if self._sampler.attributes is not None:
             self._follow_attributes(self._sampler.attributes)
@@ -257,10 +257,10 @@ class IteratedReader(SamplerReader):
             self._positions += range(self._pulled, self._pulled + len(indices))
             self._pulled += len(indices)
 
-    def _note_witness(self, before: WorkerState, checksum: int, draws: States) -> None:
-        witness = Witness(before, before.steps + 1, None, draws, checksum)
-        first = (self._witnesses and self._witnesses.first) if before.steps else witness
-        self._witnesses = Witnesses(first, witness)
+    def _note_check_batch(self, before: WorkerState, checksum: int, draws: States) -> None:
+        check_batch = CheckBatch(before, before.steps + 1, None, draws, checksum)
+        first = (self._check_batches and self._check_batches.first) if before.steps else check_batch
+        self._check_batches = CheckBatches(first, check_batch)
 
     def _handle(self, request: Request) -> Reply:
         attributes = self._sampler.attributes

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import array
+import itertools
 import zlib
 from collections.abc import Callable, Sequence
 
 import torch
 
-from ...checkpoint.checksums import widened
-from ...checkpoint.fingerprint import fingerprint
+from ...checkpoint.fingerprint import fingerprint, widened
 from ...checkpoint.generators import derive_seed, generator_at
-from ...checkpoint.records import Remaining, SamplerState, of_fields
-from ...checkpoint.remaining import RankSlice
+from ...checkpoint.records import Remaining, SamplerState, new_record
+from ...checkpoint.sharing import RankSlice
 from ...errors import StateError
 from ...protocols import counts_indices, follows_loader
 from ..messages import Task
-from ..rng import MainRng
-from .batching import Batching
-from .reader import SamplerReader
-from .samplers import SeekableOrder, Take, shuffled
+from ..rng.main import MainRng
+from .batching import Batching, SamplerReader
+from .known_samplers import SeekableOrder, Take, shuffled
 
 _FIRST_INDICES = 32
 
@@ -100,7 +99,7 @@ class SeekableReader(SamplerReader):
             is_short = len(undelivered) + stop - start < count
             if is_short and self.batching.drop_last and count == self.batching.size:
                 return ()  # They are left where they are, for a resume with a smaller batch.
-        self.state = of_fields(SamplerState, (stop, undelivered[count:], *state[2:]))
+        self.state = new_record(SamplerState, (stop, undelivered[count:], *state[2:]))
         if self._counter is not None:
             self._counter._set_count(stop)
         if undelivered:
@@ -176,3 +175,42 @@ def _fingerprint(order: SeekableOrder, take: Take) -> int:
     except (TypeError, OverflowError):
         whole = fingerprint(indices)
     return widened(first, whole)
+
+
+# Reads a `ShardedSampler`. Only its order, once built, says how long it is and how large its batches are.
+
+
+class ShardedReader(SeekableReader):
+    """A position is one of the sampler's items, and so a whole batch if it is a batch sampler."""
+
+    _first_samples: list[int] | None = None  # of each batch of the global order, which seed the samples
+
+    def start(self) -> None:
+        if self._counter is not None and not self.state.pulled:
+            self.state = self.state._replace(pulled=self._counter._start_count())
+
+    def pull(self, worker: int) -> Task | None:
+        task = super().pull(worker)
+        if task is None or not self.batching.yields_batches:
+            return task
+        [indices] = task.indices
+        places: Sequence[int] | None = None
+        if task.places is not None and self._first_samples is not None:
+            places = range(self._first_samples[task.places[0]], self._first_samples[task.places[0] + 1])
+        return task._replace(indices=indices, places=places)
+
+    def skip(self, batches: int) -> tuple[int, int]:
+        if not (batches and self.batching.yields_batches):
+            return super().skip(batches)
+        tasks = list(itertools.islice(iter(lambda: self.pull(0), None), batches))
+        return len(tasks), sum(len(task.indices) for task in tasks)
+
+    def _draw_order(self) -> tuple[Take, bytes | None]:
+        order = self.batching.sampler._global_order(self._epoch)
+        self._order = self._order._replace(length=order.length, kind="shuffled" if order.held is None else "sampled")
+        if not self.state.length or self._has_batch_left():  # Otherwise the next epoch's weights may be in place.
+            self.state = self.state._replace(length=order.length)
+            self._measure()
+        if self.batching.yields_batches and self._seed is not None:
+            self._first_samples = list(itertools.accumulate((max(1, len(each)) for each in order.held), initial=0))
+        return order.take, None

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Protocol
 
@@ -129,21 +129,27 @@ class Supervisor:
         if not (self._lost and task.worker in self._lost):
             self._pool.send(task)
 
-    def collect(
-        self, worker: int | None, timeout: float | None = None, meanwhile: Callable[[float], None] | None = None
-    ) -> tuple[Task, Reply]:
-        """The oldest outstanding task of `worker` with its reply, or whichever is first if that is None.
+    def waiting(self, worker: int | None, timeout: float | None) -> Iterator[float]:
+        """Wait until `collect(worker)` has a reply to give, and let the caller use a wait that is not short.
 
-        If the wait is not short, the others' replies are taken in too, and `meanwhile` is called after each, with the
-        seconds that it has taken.
+        The other workers' replies are taken in too. After each, this yields the seconds that it has waited.
         """
+        deadline = self._deadline(worker, timeout) if timeout else None
+        while True:
+            yield from self._wait(worker, deadline, timeout, hears_all=True)
+            if (ready := self._ready(worker)) is None or ready not in self._starting:
+                return
+            self._collect_start(ready)
+
+    def collect(self, worker: int | None, timeout: float | None = None) -> tuple[Task, Reply]:
+        """The oldest outstanding task of `worker` with its reply, or whichever is first if that is None."""
         if self._pool.is_inline and not self._starting:  # Nothing can die, stall or come early.
             assert worker is not None
             self._arrived[worker].append(self._pool.receive(worker, None))  # type: ignore[arg-type]
             ready = worker
         else:
             deadline = self._deadline(worker, timeout) if timeout else None
-            while (ready := self._await_reply(worker, deadline, timeout, meanwhile)) in self._starting:
+            while (ready := self._await_reply(worker, deadline, timeout)) in self._starting:
                 self._collect_start(ready)
         task = self._outstanding[ready].popleft()
         reply = self._arrived[ready].popleft()
@@ -279,18 +285,20 @@ class Supervisor:
         wave = max(map(self.unanswered, workers)) // self._threads if self._threads > 1 else 0
         return max(1, wave)
 
-    def _await_reply(
-        self,
-        worker: int | None,
-        deadline: float | None,
-        timeout: float | None,
-        meanwhile: Callable[[float], None] | None = None,
-    ) -> int:
+    def _await_reply(self, worker: int | None, deadline: float | None, timeout: float | None) -> int:
         """Returns the worker whose reply has arrived."""
+        while (ready := self._ready(worker)) is None:
+            for _ in self._wait(worker, deadline, timeout, hears_all=False):
+                pass
+        return ready
+
+    def _wait(
+        self, worker: int | None, deadline: float | None, timeout: float | None, hears_all: bool
+    ) -> Iterator[float]:
         heard = worker
         waited = 0.0
-        seconds = self._stalls.look_every if meanwhile is None else _SHORT_WAIT
-        while (ready := self._ready(worker)) is None:
+        seconds = _SHORT_WAIT if hears_all else self._stalls.look_every
+        while self._ready(worker) is None:
             if self._lost and worker in self._lost:
                 raise self._lost.pop(worker)
             began = monotonic()
@@ -300,10 +308,10 @@ class Supervisor:
                 if reply is not None:
                     self._keep(reply)
                     if worker is None or worker == reply.worker:
-                        return reply.worker
+                        return
                 self._count_silence(worker, monotonic() - began)
             except ProcessDied as death:
-                self.recover(death, may_put_off=meanwhile is not None)
+                self.recover(death, may_put_off=hears_all)
                 deadline = self._deadline(worker, timeout)
                 continue
             if reply is None and deadline is not None and monotonic() >= deadline:
@@ -312,12 +320,11 @@ class Supervisor:
                 )
                 if monotonic() >= deadline:
                     raise self._timed_out(worker, timeout)
-            if meanwhile is not None:
+            if hears_all:
                 waited += monotonic() - began
-                meanwhile(waited)
+                yield waited
                 heard = None
                 seconds = min(self._stalls.look_every, max(_SHORT_WAIT, waited))
-        return ready
 
     def _count_silence(self, worker: int | None, seconds: float) -> None:
         awaited = [worker] if worker is not None else filter(self.unanswered, range(self.size))

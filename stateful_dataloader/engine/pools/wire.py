@@ -8,8 +8,8 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from ...checkpoint.records import of_fields
-from ...probing import raise_unless_it_recurs
+from ...checkpoint.records import new_record
+from ...introspection.probing import raise_unless_it_recurs
 from ...transport.codec import Parcel
 from ..failure import Failure, describe_indices
 from ..messages import EpochStart, Reply, Request, Start, Task
@@ -25,13 +25,13 @@ def split_request(request: Request) -> tuple[Any, bytes]:
         return request, pickle.dumps((request.worker, None, None, False), 5)
     indices = request.indices
     if type(indices) is list and _INT.issuperset(map(type, indices)):  # no buffers to look for, and nothing to fail
-        return None, pickle.dumps((request.worker, indices, request.places, request.is_witness), 5)
-    return indices, pickle.dumps((request.worker, None, request.places, request.is_witness), 5)
+        return None, pickle.dumps((request.worker, indices, request.places, request.is_check_batch), 5)
+    return indices, pickle.dumps((request.worker, None, request.places, request.is_check_batch), 5)
 
 
 def join_request(parcel: Parcel) -> Request | Reply:
     """The request, or the reply to one that cannot be read."""
-    worker, indices, places, is_witness, *epoch = pickle.loads(parcel.label)
+    worker, indices, places, is_check_batch, *epoch = pickle.loads(parcel.label)
     if epoch:
         return Start(worker, EpochStart(*epoch), None)
     try:
@@ -42,7 +42,7 @@ def join_request(parcel: Parcel) -> Request | Reply:
         return Reply(worker, failure=Failure(error, "while receiving a task", worker))
     if isinstance(content, Start):
         return content
-    return of_fields(Task, (worker, indices if content is None else content, places, (), None, is_witness))
+    return new_record(Task, (worker, indices if content is None else content, places, (), None, is_check_batch))
 
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
@@ -65,7 +65,7 @@ def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
         failure = _unreadable(worker, request, cause)
     size = sum(map(len, parcel.buffers), len(parcel.pickled))
     fields = (worker, batch, samples, *before_failure, failure, *after_failure, size)
-    return of_fields(Reply, fields), seconds, is_whole
+    return new_record(Reply, fields), seconds, is_whole
 
 
 def _unreadable(worker: int, request: Request, cause: Exception) -> Failure:

@@ -2,7 +2,6 @@
 
 from .config import WorkerConfig
 from .factory import WorkerFactory, make_local_worker
-from .user_state import UserState
 from .worker import Worker
 
-__all__ = ["UserState", "Worker", "WorkerConfig", "WorkerFactory", "make_local_worker"]
+__all__ = ["Worker", "WorkerConfig", "WorkerFactory", "make_local_worker"]

@@ -17,15 +17,13 @@ from ..failure import describe_indices
 from ..messages import Task
 from ..pools import Cancellation, Queued
 from ..pools.heartbeat import busy_is_progress
+from ..user_state.parts import ENDED_TWICE, REWIND
+from ..user_state.state import UserState
 from .awaiting import runs_coroutines
-from .caveats import Caveats
 from .config import WorkerConfig
-from .context import WorkerContext
+from .context import WorkerContext, WorkerWarnings
 from .fetch import MapFetcher, StreamFetcher
-from .first_use import FirstUse
-from .overlap import Overlap, OverlappedFetcher, Pace
-from .settling import ENDED_TWICE, REWIND
-from .user_state import UserState
+from .first_use import FirstUse, Make
 
 NOBODY = -1  # as a task's worker, so that no queued task is read along with it
 _CANCELLED = "a read was cancelled: it raised asyncio.CancelledError"
@@ -64,7 +62,7 @@ class BatchMaker:
         user: UserState,
         context: WorkerContext,
         cancellation: Cancellation,
-        caveats: Caveats,
+        caveats: WorkerWarnings,
         in_own_process: bool,
     ) -> None:
         self.fetched_at = 0.0  # when the last batch's samples were all there
@@ -81,7 +79,6 @@ class BatchMaker:
         self._seeds_private = config.seeds_each_sample and config.seeds_private
         self._seeds = _SampleSeeds(context)
         self._first_use = FirstUse(user, context, self._seeds_private, in_own_process)
-        self._overlap: Overlap | None = None
         self._has_made = False
 
     @property
@@ -91,12 +88,11 @@ class BatchMaker:
 
     @property
     def is_overlapping(self) -> bool:
-        return self._overlap is not None and self._overlap.pace is not Pace.ONE_AT_A_TIME
+        """Whether several samples are being loaded at once."""
+        return False
 
     def stop_reading(self) -> None:
-        """Before the worker starts again."""
-        if self._overlap is not None:
-            self._overlap.drop()
+        """Drop any samples that were loaded ahead, before the worker starts again."""
 
     def iterate(self, steps: int = 0) -> None:
         """Call `iter()`, if the dataset is a stream. `steps` of this epoch have been made before."""
@@ -111,14 +107,12 @@ class BatchMaker:
             self.fetcher = self._map_fetcher(target)
 
     def _map_fetcher(self, dataset: Any) -> MapFetcher:
-        config = self._config
-        seed = self._seeds.seed if config.seeded else None
-        if config.threads == 1:
-            return MapFetcher(dataset, config, self._cancellation, seed, self._context, self._collate_awaits)
-        if self._overlap is None:
-            self._overlap = Overlap(config, self._user, self._context, self._cancellation, seed, self.queued)
-        self._overlap.drop()
-        return OverlappedFetcher(dataset, config, self._cancellation, seed, self._context, self._overlap)
+        seed = self._seeds.seed if self._config.seeded else None
+        return MapFetcher(dataset, self._config, self._cancellation, seed, self._context, self._collate_awaits)
+
+    def _guarded(self, make: Make) -> Make:
+        """`make` with whatever a subclass has to do around each batch of a map-style dataset."""
+        return make
 
     def drop_iterator(self) -> None:
         """Lets a generator's `finally` run, as leaving a loop does."""
@@ -128,9 +122,7 @@ class BatchMaker:
         """The batch and how many samples it has, or None and 0."""
         if not self._config.is_stream:
             make = self._make_seeded if self._seeds_private else self._make
-            if self._overlap is not None:
-                return self._first_use.make(functools.partial(self._overlap.make, make), task)
-            return self._first_use.make(make, task)
+            return self._first_use.make(self._guarded(make), task)
         user = self._user
         if user.private.awaited:  # A stream cannot make a batch twice, so they start as it makes them.
             user.private.forget_awaited()
@@ -147,7 +139,7 @@ class BatchMaker:
         user = self._user
         generators = self._context.read_everything()
         self.iterate()
-        make = self._make if self._overlap is None else functools.partial(self._overlap.make, self._make)
+        make = self._guarded(self._make)
         for task in tasks:
             with contextlib.suppress(Exception):
                 make(Task(NOBODY, *task))

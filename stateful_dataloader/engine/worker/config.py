@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...checkpoint.partitions import copies_of
+from ...checkpoint.sharing import copies_of
 from ...ranks import ONLY_RANK, Rank
 from ..settings import Interval, Partitions, Resume
 
@@ -27,7 +27,7 @@ class WorkerConfig(NamedTuple):
     rank: Rank = ONLY_RANK
     interval: Interval = "auto"  # between snapshots
     resume: Resume = "auto"
-    has_witnesses: bool = False  # A resume may make its batches again.
+    keeps_check_batches: bool = False  # A resume may make its batches again.
     skip_errors: bool = False
     carries_over: bool = False  # the workers outlive an epoch, so what they end with matters
     has_mid_epoch_state: bool = True  # if not, the object's own state holds between epochs only

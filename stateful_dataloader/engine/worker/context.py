@@ -24,12 +24,14 @@ import torch
 
 from ... import torch_private
 from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators, States, WorkerGenerators, derive_seed
-from ...errors import warn_of_resume
+from ...errors import StateError, warn_of_resume
 from ...ranks import reading_for_all
 from ...transport.collate import collating_unshared
 from ..pools import Where
-from ..private_generators import PrivateGenerators
-from ..rng import MainRng
+from ..rng.main import MainRng
+from ..user_state.private_generators import PrivateGenerators
+from ..user_state.state import UserState
+from .config import WorkerConfig
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -79,7 +81,7 @@ class WorkerContext:
         is_borrowed: bool = False,
         seeds_each_sample: bool = False,
         is_partition: bool = False,
-        is_dealt: bool = False,
+        is_dispatched: bool = False,
         main: MainRng | None = None,
     ) -> None:
         self.info = info
@@ -97,11 +99,11 @@ class WorkerContext:
         self.reads_unguarded = False  # this epoch, as `EpochConfig` explains
         self.restoring: Restoring | None = None
         self.asked: set[str] = set()  # of either info, where that is watched
-        self._is_watched = is_partition or is_dealt
+        self._is_watched = is_partition or is_dispatched
         self.torch_info = info and self._watched(
             torch_private.make_worker_info(info.id, info.num_workers, info.seed, info.dataset)
         )
-        self._shown_info = self._watched(info) if is_dealt else info
+        self._shown_info = self._watched(info) if is_dispatched else info
         self._own = own
         self._shared = own
         # The same generators if their states matter, read in a way that is quick if none has moved.
@@ -362,7 +364,7 @@ def make_contexts(
     where: Where,
     seeds_each_sample: bool,
     is_partition: bool = False,
-    is_dealt: bool = False,
+    is_dispatched: bool = False,
 ) -> dict[int, WorkerContext]:
     """For the workers that run in one place, given each one's dataset by its number. It also sets a process up."""
     is_borrowed = where is Where.INLINE or (where is Where.PROCESS and len(datasets) > 1)
@@ -376,7 +378,7 @@ def make_contexts(
             is_borrowed=is_borrowed,
             seeds_each_sample=seeds_each_sample,
             is_partition=is_partition,
-            is_dealt=is_dealt,
+            is_dispatched=is_dispatched,
         )
     if where is Where.PROCESS:
         first = min(datasets)
@@ -395,3 +397,83 @@ def _seed_accelerators(seed: int) -> None:
         del sys.tracebacklimit
         if limit is not None:
             sys.tracebacklimit = limit
+
+
+# The generator that belongs to one sample, where several are loaded at once.
+
+
+Seed = Callable[[str, int], None]  # seeds all of a worker's generators, for a purpose and a place
+
+
+class Sample:
+    """Under `seed=`, its generator gives the numbers that the worker's own would have given for it."""
+
+    __slots__ = ("_generator", "_place", "_purpose", "_seed", "context")
+
+    def __init__(self, context: WorkerContext, seed: Seed | None, purpose: str, place: int | None) -> None:
+        """Without a `place` it has the worker's generator."""
+        self.context = context
+        self._seed = seed
+        self._purpose = purpose
+        self._place = place
+        self._generator: torch.Generator | None = None  # made on demand, since most samples ask for none
+
+    def info(self) -> WorkerInfo | None:
+        context = self.context
+        if self._place is None:
+            return context.read_info()
+        if self._generator is None:
+            # Persistent workers keep their base seed from epoch to epoch.
+            epoch = () if self._seed else (context.epoch,)
+            seed = derive_seed(context.seed, *epoch, self._purpose, self._place)
+            self._generator = torch.Generator().manual_seed(seed)
+        return context.info_with(self._generator)
+
+    def take_over_globals(self) -> None:
+        """The rest of its loading runs alone, on the worker's generators. They go on from where its own stands."""
+        if self._seed is None or self._place is None:
+            return
+        self._seed(self._purpose, self._place)
+        workers = self.context.shared_generators().torch
+        if self._generator is not None:
+            workers.set_state(self._generator.get_state())
+        self._generator = workers
+
+
+# What a worker has to tell the user about resuming.
+
+
+_REMEDIES = (
+    "Keep its data as it was, give it state_dict() and load_state_dict() that cover all that it depends on, "
+    '{}or pass resume="best_effort" to go on regardless'
+)
+_SEED = "pass seed=, since outside the loader's own thread the data shares the program's generators, "
+
+
+class WorkerWarnings:
+    """Warnings wait here for the worker's next reply, since only the main process can give them."""
+
+    def __init__(self, config: WorkerConfig, user: UserState, context: WorkerContext) -> None:
+        self._is_best_effort = config.resume == "best_effort"
+        self._user = user
+        self._main = context.main
+        self._waiting: tuple[str, ...] = ()
+
+    def add(self, warning: str) -> None:
+        self._waiting += (warning,)
+
+    def mismatch(self, what: str, remedies: str | None = None) -> None:
+        """The resume is not exact. That is an error, unless the user has chosen to go on."""
+        if not self._is_best_effort:
+            remedies = remedies or self._user.adapters.replay_remedies() or _REMEDIES.format(self._about_seed())
+            raise StateError(f"cannot resume exactly: {what}. {remedies}")
+        self.add(f"This resume is not exact: {what}.")
+
+    def _about_seed(self) -> str:
+        data = self._main and self._main.data
+        return _SEED if data and not data.program.may_swap else "(seed= would not help) "
+
+    def take(self) -> tuple[str, ...]:
+        warnings = self._waiting
+        self._waiting = ()
+        return warnings

@@ -9,15 +9,16 @@ from ...checkpoint.generators import WorkerGenerators
 from ...errors import AtSave
 from ...protocols import is_stateful
 from ..adapter import AdapterTypes
-from ..copies import copy_of
 from ..messages import Reply, Request
 from ..pools import Cancellation, Handler, Where
-from ..rng import MainRng
-from ..search import Inherited
+from ..rng.main import MainRng
+from ..user_state.copies import copy_of
+from ..user_state.search import Inherited
+from ..user_state.state import UserState, WaitingLoad
+from .batch_maker import BatchMaker
 from .config import WorkerConfig
 from .context import WorkerContext, make_contexts
-from .one_reader import share_among_copies
-from .user_state import UserState, WaitingLoad
+from .shard_context import share_among_copies
 from .worker import Worker
 
 _DUPLICATED = (
@@ -30,11 +31,13 @@ _SHARED_PARTS = (
 )
 
 
-def make_local_worker(config: WorkerConfig, user: UserState, rng: MainRng) -> Worker:
+def make_local_worker(
+    config: WorkerConfig, user: UserState, rng: MainRng, maker_class: type[BatchMaker] = BatchMaker
+) -> Worker:
     """A worker in the main process, on the user's own object and not on a copy."""
     own = WorkerGenerators() if config.seeded else None
     context = WorkerContext(own, is_borrowed=True, seeds_each_sample=config.seeds_each_sample, main=rng)
-    return Worker(0, config, user, context, Cancellation(), in_own_process=False)
+    return Worker(0, config, user, context, Cancellation(), False, maker_class)
 
 
 class WorkerFactory(NamedTuple):
@@ -47,6 +50,7 @@ class WorkerFactory(NamedTuple):
     has_state: bool  # the dataset, or a part of it
     copies_collate_fn: bool  # with the dataset, since it holds state or generators too
     search: Inherited  # the main process's
+    maker_class: type[BatchMaker]
 
     @property
     def size(self) -> int:
@@ -82,7 +86,7 @@ class WorkerFactory(NamedTuple):
             else:
                 user.look_in(collate_fn, outside=shared)
             own_config = config._replace(collate_fn=collate_fn)
-            worker = Worker(number, own_config, user, context, cancellation, in_own_process=where is Where.PROCESS)
+            worker = Worker(number, own_config, user, context, cancellation, where is Where.PROCESS, self.maker_class)
             if is_shared and self.has_state:
                 context.say(AtSave(_SHARED_PARTS))
             has_rivals = where is Where.THREAD and config.is_stream and config.shown_workers > 1

@@ -23,14 +23,14 @@ from typing import Any
 
 from ...checkpoint import values
 from ...checkpoint.generators import States
-from ...holdings import own_attributes
-from ..copies import light_copy_of, throwaway
-from ..findings import Findings
+from ...introspection.references import own_attributes
 from ..messages import Task
+from ..user_state.copies import light_copy_of, throwaway
+from ..user_state.search import SearchResult
+from ..user_state.state import UserState
 from .awaiting import all_awaited, awaited
 from .context import WorkerContext
-from .loads import gets_many
-from .user_state import UserState
+from .fetch import gets_many
 
 MAX_FIRST_USES = 64  # in one worker's state
 _SET_UP = "set up"  # stands among the names for an object that has changed as it was first used
@@ -193,7 +193,7 @@ class FirstUse:
         made = trial.search.findings.generators
         return {name: state for name, state in trial.private.read().items() if made[name] is not own.get(name)}
 
-    def _made_since(self, before: Findings) -> set[str]:
+    def _made_since(self, before: SearchResult) -> set[str]:
         search = self._user.search
         known = before.generators | before.parts
         now = search.findings.generators | search.findings.parts

@@ -1,4 +1,4 @@
-"""A resuming worker's check of itself, on the witnesses that `checkpoint/witnesses.py` explains.
+"""A resuming worker's check of itself, on the witnesses that `checkpoint/check_batches.py` explains.
 
 | the worker has            | it makes again            | and if that differs                              |
 |---------------------------|---------------------------|--------------------------------------------------|
@@ -17,20 +17,19 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from ...checkpoint.check_batches import CheckBatch, CheckBatches, with_outside_changes
 from ...checkpoint.frozen import Frozen
-from ...checkpoint.witnesses import Witness, Witnesses, with_outside_changes
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
-from ..contents import LONGEST_WATCHED, Contents
-from ..copies import copies_of_handles, holds_samples, is_huge, is_quick_to_copy, light_copy_of, throwaway
 from ..failure import describe_indices
-from ..findings import GLOBAL_GENERATORS
 from ..pools.heartbeat import busy_is_progress
-from .caveats import Caveats
+from ..user_state.changes import LONGEST_WATCHED, ContentsWatch
+from ..user_state.copies import copies_of_handles, holds_samples, is_huge, is_quick_to_copy, light_copy_of, throwaway
+from ..user_state.search import GLOBAL_GENERATORS
+from ..user_state.state import UserState
 from .config import WorkerConfig
-from .context import WorkerContext
-from .replayer import Replayer
-from .user_state import UserState
+from .context import WorkerContext, WorkerWarnings
+from .restore import Replayer
 
 _SHORT_EPOCH = 32  # batches
 _DIFFERS = (
@@ -65,7 +64,7 @@ class SelfCheck:
         config: WorkerConfig,
         user: UserState,
         context: WorkerContext,
-        caveats: Caveats,
+        caveats: WorkerWarnings,
         replayer: Replayer,
         replayer_for: Callable[[WorkerConfig, UserState], Replayer],
     ) -> None:
@@ -78,9 +77,9 @@ class SelfCheck:
         self._saved: Frozen | None = None  # a snapshot from after the witness
         self._was_changed = False  # by the trainer, between the two
 
-    def restore(self, state: WorkerState, witnesses: Witnesses) -> str | None:
+    def restore(self, state: WorkerState, check_batches: CheckBatches) -> str | None:
         """As `Replayer.restore`, but it mends or reports what a witness shows."""
-        first, last = witnesses
+        first, last = check_batches
         replayer = self._replayer
         self._saved, self._was_changed = state.present or state.user_state, False
         if last is None or (self._config.is_stream and not state.mid_epoch):  # The replay from its start is the check.
@@ -92,7 +91,7 @@ class SelfCheck:
             return None
         return self._restore_stream(state, first, last)
 
-    def _restore_stream(self, state: WorkerState, first: Witness | None, last: Witness) -> str | None:
+    def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
         replayer = self._replayer
         # A proof tries several ways itself, and needs generators that a closure makes at first use to be unmade.
         may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
@@ -110,34 +109,34 @@ class SelfCheck:
         problem = replayer.restore(state)
         return problem if replayer.has_ended else None
 
-    def between_epochs(self, witnesses: Witnesses, carries_over: bool, saved: Frozen | None) -> None:
+    def between_epochs(self, check_batches: CheckBatches, carries_over: bool, saved: Frozen | None) -> None:
         """The worker is started for this alone. `carries_over` if the dataset that it stands for outlives an epoch."""
-        witness, last = witnesses
-        assert witness is not None
+        check_batch, last = check_batches
+        assert check_batch is not None
         self._saved = None if self._config.is_stream else saved  # A stream's end changes its state too.
         with self._context.rehearsal(), busy_is_progress():
             before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
             try:
-                is_same = self._is_same(witness, carries_over, epoch_length=last.step if last else None)
+                is_same = self._is_same(check_batch, carries_over, epoch_length=last.step if last else None)
             finally:
                 if before is not None:  # A copy shares a position that is kept in a global or a closure.
                     self._user.settle(before, after_end=self._config.is_stream)
             if not is_same:
-                self._warn(witness)
+                self._warn(check_batch)
 
-    def before_first_task(self, witness: Witness | None) -> None:
+    def before_first_task(self, check_batch: CheckBatch | None) -> None:
         """For a new worker that has taken the place of a map-style dataset's saved one."""
         with self._context.rehearsal(), self._context.own_kept():
-            if witness is not None and not self._is_same(witness, outlasts_batch=False):
-                self._warn(witness)
+            if check_batch is not None and not self._is_same(check_batch, outlasts_batch=False):
+                self._warn(check_batch)
 
-    def _is_same(self, witness: Witness, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
+    def _is_same(self, check_batch: CheckBatch, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
         """True too if it cannot be tried.
 
         A hidden count is still right at a worker's first batch. So if the dataset `outlasts_batch`, that one is made
         twice.
         """
-        if not self._can_make_again(witness):
+        if not self._can_make_again(check_batch):
             return True
         is_stream = self._config.is_stream
         with self._on_copy(True) as copy:
@@ -146,18 +145,18 @@ class SelfCheck:
                 logger.warning("This resume is not checked, because the dataset cannot be copied.")
                 return True
             replayer = copy or self._replayer
-            contents = Contents(replayer.roots) if is_stream and copy and outlasts_batch else None
+            contents = ContentsWatch(replayer.roots) if is_stream and copy and outlasts_batch else None
             if contents is not None:
                 contents.note(longest=LONGEST_WATCHED)
-            if not self._makes_again(replayer, witness):
+            if not self._makes_again(replayer, check_batch):
                 return False
-            if copy is None or not outlasts_batch or witness.step > 1 or replayer.has_made_any or self._was_changed:
+            if copy is None or not outlasts_batch or check_batch.step > 1 or replayer.has_made_any or self._was_changed:
                 return True
             if self._user.starts_afresh() or (contents and not self._leave_epoch(replayer, contents, epoch_length)):
                 return True
-            return replayer.makes_again(witness)
+            return replayer.makes_again(check_batch)
 
-    def _leave_epoch(self, replayer: Replayer, before: Contents, length: int | None) -> bool:
+    def _leave_epoch(self, replayer: Replayer, before: ContentsWatch, length: int | None) -> bool:
         """Whether a stream that has given its first batch could be left as the end of its epoch would leave it.
 
         One that keeps its position on itself rewinds only as it ends, and only a short one is read that far.
@@ -170,23 +169,23 @@ class SelfCheck:
         replayer.pass_over(1)
         return not (before.has_changed() or before.has_iterator())
 
-    def _makes_again(self, replayer: Replayer, witness: Witness) -> bool:
-        if replayer.makes_again(witness):
+    def _makes_again(self, replayer: Replayer, check_batch: CheckBatch) -> bool:
+        if replayer.makes_again(check_batch):
             return True
         if self._context.main is None:
             return False
-        changed = with_outside_changes(witness, replayer.snapshot(), self._saved)
+        changed = with_outside_changes(check_batch, replayer.snapshot(), self._saved)
         self._was_changed |= changed is not None
         return changed is not None and replayer.makes_again(changed)
 
-    def _can_make_again(self, witness: Witness) -> bool:
+    def _can_make_again(self, check_batch: CheckBatch) -> bool:
         """A dataset with state needs a snapshot to go back to, and that must not lie far back."""
-        before = witness.before
+        before = check_batch.before
         if before is None or before.steps_to_replay > MAX_AUTO_INTERVAL:
             return False
         return before.user_state is not None or not self._user.has_state() or self._user.starts_afresh()
 
-    def _leads_on(self, replayer: Replayer, state: WorkerState, last: Witness) -> bool:
+    def _leads_on(self, replayer: Replayer, state: WorkerState, last: CheckBatch) -> bool:
         """Brings a stream to `state` by way of at least one batch, and returns whether those came out right."""
         if not state.needs_replay and self._can_make_again(last):
             if not self._makes_again(replayer, last):
@@ -197,10 +196,10 @@ class SelfCheck:
                 return True
         return replayer.restore(state) is None
 
-    def _may_replay_epoch(self, first: Witness) -> bool:
+    def _may_replay_epoch(self, first: CheckBatch) -> bool:
         return self._config.resume == "auto" and bool(first.before and not self._replayer.cannot_go_back(first.before))
 
-    def _replays_epoch(self, replayer: Replayer, state: WorkerState, first: Witness, last: Witness) -> bool:
+    def _replays_epoch(self, replayer: Replayer, state: WorkerState, first: CheckBatch, last: CheckBatch) -> bool:
         """The way to the place of a stream whose snapshots are lossy. The epoch must begin and end as it did."""
         if not replayer.makes_again(first):
             return False
@@ -256,11 +255,11 @@ class SelfCheck:
         """The objects whose samples it shares, and the generators that it shares beside the global ones."""
         return () if self._config.is_stream else (self._user.target, self._config.collate_fn), ()
 
-    def _warn(self, witness: Witness) -> None:
+    def _warn(self, check_batch: CheckBatch) -> None:
         if self._was_changed:
             logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
             return
-        which = describe_indices(witness.task[0]) if witness.task else f"batch {witness.step} of its stream"
+        which = describe_indices(check_batch.task[0]) if check_batch.task else f"batch {check_batch.step} of its stream"
         causes = [_FORGETS, *_CAUSES] if self._user.has_state() or self._config.is_stream else list(_CAUSES)
         data = self._context.main and self._context.main.data
         if data and not data.program.may_swap:
@@ -274,7 +273,7 @@ class SamplerCheck(SelfCheck):
     So it is tried on copies, and is itself run only if its state has proved lossy and the other way has proved right.
     """
 
-    def _restore_stream(self, state: WorkerState, first: Witness | None, last: Witness) -> str | None:
+    def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
         replayer = self._replayer
         generators = self._context.read_shared()
         with self._on_copy(state.proof is None) as copy, self._context.rehearsal():

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Iterable
 from typing import Any
 
 from ...checkpoint import values
-from ...checkpoint.deltas import Delta, diff
 from ...checkpoint.fingerprint import fingerprint
-from ...checkpoint.frozen import Frozen
-from ...checkpoint.generators import States
+from ...checkpoint.frozen import Delta, Frozen, diff
+from ...checkpoint.generators import States, is_private, without_spawner
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate, WorkerState
 from ...errors import StateError
-from ...probing import has_method
+from ...introspection.probing import has_method
 from ...protocols import KeepsTallies, ReportsProgress, is_stateful, keeps_tallies, read_epoch, reports_progress
 from ..messages import Evidence, Task
-from .caveats import Caveats
+from ..user_state.embedded_generators import find_held
+from ..user_state.state import UserState
 from .config import WorkerConfig
-from .context import WorkerContext
-from .held_generators import find_held
-from .unsaved import Unsaved
-from .user_state import UserState
+from .context import WorkerContext, WorkerWarnings
 
 _AUTO_BYTES_PER_STEP = 16 * 1024
 _AUTO_BYTES_PER_MIXED_STEP = 2 << 20  # A source can be dropped only where no step is to be replayed.
@@ -35,7 +34,7 @@ class Snapshotter:
     """It remembers what it has sent. Applying its updates in order gives the worker's state after each step."""
 
     def __init__(
-        self, config: WorkerConfig, user: UserState, context: WorkerContext, caveats: Caveats, sends_deltas: bool
+        self, config: WorkerConfig, user: UserState, context: WorkerContext, caveats: WorkerWarnings, sends_deltas: bool
     ) -> None:
         self.iterator: Any = None
         self.evidence: Evidence | None = None  # of the last step, if it is a witness
@@ -103,7 +102,7 @@ class Snapshotter:
     def before_step(self, task: Task) -> None:
         self._first_uses_before = self._user.first_uses
         is_replayed = self._context.main is not None and (
-            self._is_stateful or self._config.is_stream or task.is_witness
+            self._is_stateful or self._config.is_stream or task.is_check_batch
         )
         self._before_step = self._context.read_shared() if is_replayed else {}
 
@@ -112,9 +111,9 @@ class Snapshotter:
             self._decide()
         self.evidence = None
         # A batch that has made a generator or a part would not make it a second time.
-        is_witness = task.is_witness and self._user.first_uses is self._first_uses_before
+        is_check_batch = task.is_check_batch and self._user.first_uses is self._first_uses_before
         if not (self._is_stateful or self._config.is_stream):
-            if is_witness and not was_faulty:
+            if is_check_batch and not was_faulty:
                 self.in_replay = {}
                 self._note_evidence(fingerprint_step(batch), self._draws_to_log() if self._before_step else None)
             moved = self._context.keeps_own and self._moved_generators()
@@ -143,9 +142,9 @@ class Snapshotter:
                 snapshot = Snapshot(None, self._context.read_own())
         if snapshot is not None:
             self.in_replay = {}
-        is_witness |= self._config.is_stream and self._config.has_witnesses
-        checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved or is_witness else 0
-        if is_witness and batch is not None and not was_faulty:
+        is_check_batch |= self._config.is_stream and self._config.keeps_check_batches
+        checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved or is_check_batch else 0
+        if is_check_batch and batch is not None and not was_faulty:
             self._note_evidence(checksum, draws, self._milestone != milestone and not is_first)
         tallies = None if self._mixer is None else self._mixer._tallies()
         return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem, tallies)
@@ -264,3 +263,55 @@ class Snapshotter:
 def _can_be_logged(task: Task) -> bool:
     """A step to replay has its indices in the checkpoint, where the user's own objects must not get."""
     return task.indices is None or values.is_standard(task.indices)
+
+
+# Tells which of a stream's private generators have moved in this epoch, and are not in its own state.
+
+
+_PARTS = "its stateful parts"  # stands for them among the generators' names
+
+
+def checksums_of(states: States, names: Iterable[str]) -> dict[str, int]:
+    return {name: zlib.crc32(without_spawner(states.get(name, b""))) for name in names}
+
+
+class Unsaved:
+    """A snapshot of a stream that has any needs a `Proof`. Each generator is tested once."""
+
+    def __init__(self, user: UserState) -> None:
+        self._user = user
+        self._at_iter: States = {}
+        self._is_saved: dict[str, bool] = {}
+
+    def begin(self, at_iter: States) -> None:
+        self._at_iter = {name: state for name, state in at_iter.items() if is_private(name)}
+
+    def resume(self, state: WorkerState) -> None:
+        self.begin(state.generators_at_iter if state.mid_epoch else state.generators)
+
+    def find(self, iterator: Any, drawn: set[str], finds_its_place: bool) -> dict[str, int]:
+        """Their checksums. An iterator that `finds_its_place` sees to the generators itself.
+
+        Of those that a sampler has borrowed from its dataset, only the ones that it has `drawn` from count.
+        """
+        user = self._user
+        borrowed = {name: state for name, state in user.private.read_borrowed().items() if name in drawn}
+        now = {} if finds_its_place else user.private.read_own() | borrowed
+        moved = [name for name, state in now.items() if state != self._at_iter.get(name)]
+        untested = [name for name in moved if name not in self._is_saved]
+        if untested and not self._is_in_state(untested, iterator):
+            self._is_saved |= dict.fromkeys(untested, False)
+        for name in untested:
+            if name not in self._is_saved:
+                self._is_saved[name] = len(untested) == 1 or self._is_in_state([name], iterator)
+        unsaved = [name for name in moved if not self._is_saved[name]]
+        # An iterator that finds its place by reading up to it would move the parts a second time.
+        return checksums_of(now, [*unsaved, _PARTS] if user.parts.has_any_inside() else unsaved)
+
+    def _is_in_state(self, names: list[str], iterator: Any) -> bool:
+        """Whether the state changes if any of them does."""
+        user = self._user
+        before = user.try_capture(iterator)
+        with user.private.kept():
+            user.private.seed(names, 0)
+            return before != user.try_capture(iterator)

@@ -6,25 +6,24 @@ import functools
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from ...checkpoint.deltas import size_of
+from ...checkpoint.check_batches import CheckBatches
+from ...checkpoint.frozen import size_of
 from ...checkpoint.generators import States
-from ...checkpoint.records import of_fields
-from ...checkpoint.witnesses import Witnesses
+from ...checkpoint.records import new_record
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
 from ...protocols import read_epoch
 from ..failure import Failure
 from ..messages import Check, EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation, LooksAhead, Queued
+from ..user_state.state import UserState
 from .batch_maker import BatchMaker
-from .caveats import Caveats
 from .config import WorkerConfig
-from .context import WorkerContext
-from .replayer import Replayer
+from .context import WorkerContext, WorkerWarnings
+from .restore import Replayer
 from .self_check import SamplerCheck, SelfCheck
 from .snapshots import FAILED, Snapshotter
 from .stopwatch import SLOW, Stopwatch
-from .user_state import UserState
 
 _NEVER_ASKED = (
     "the stream in Partitioned has not asked which worker it is. Have it yield only the share of "
@@ -47,20 +46,21 @@ class Worker(LooksAhead):
         context: WorkerContext,
         cancellation: Cancellation,
         in_own_process: bool,
+        maker_class: type[BatchMaker],
     ) -> None:
         self._number = number
         self._id = config.shown_id(number)
         self._config = config
         self._user = user
         self._context = context
-        self._caveats = caveats = Caveats(config, user, context)
+        self._caveats = caveats = WorkerWarnings(config, user, context)
         context.attach(user.private, self._caveats.add)
-        self._maker = BatchMaker(config, user, context, cancellation, self._caveats, in_own_process)
+        self._maker = maker_class(config, user, context, cancellation, self._caveats, in_own_process)
         self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas=in_own_process)
         self._replayer = Replayer(config, user, context, self._maker, self._caveats)
 
         def replayer_for(its_config: WorkerConfig, copy: UserState) -> Replayer:
-            maker = BatchMaker(its_config, copy, context, cancellation, caveats, in_own_process)
+            maker = maker_class(its_config, copy, context, cancellation, caveats, in_own_process)
             return Replayer(its_config, copy, context, maker, caveats)
 
         check = SamplerCheck if config.role == "sampler" else SelfCheck
@@ -161,7 +161,7 @@ class Worker(LooksAhead):
             self._snapshotter.evidence,
             0,
         )
-        return of_fields(Reply, fields)
+        return new_record(Reply, fields)
 
     def _start(self, request: Start) -> Reply:
         config = self._config
@@ -196,13 +196,13 @@ class Worker(LooksAhead):
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
-        witnesses = Witnesses() if check is None else check.witnesses
+        check_batches = CheckBatches() if check is None else check.check_batches
         if check is not None and check.is_between_epochs:
-            self._check.between_epochs(witnesses, check.carries_over, check.saved)
+            self._check.between_epochs(check_batches, check.carries_over, check.saved)
             return None
         if state.started:
             was_steered = self._replayer.go_into_epoch(
-                state, functools.partial(self._check.restore, witnesses=witnesses)
+                state, functools.partial(self._check.restore, check_batches=check_batches)
             )
             self._snapshotter.follow(self._maker.fetcher.iterator, state, is_due=was_steered)
             self._snapshotter.in_replay = {} if state.mid_epoch else self._replayer.left_at
@@ -211,7 +211,7 @@ class Worker(LooksAhead):
             is_unknown = restored is state and state.fingerprint is None and state.steps_to_replay > 0
             return StateUpdate(fingerprint=checksum) if is_unknown else None  # so that the next resume is checked
         if check is not None and not self._config.is_stream:
-            self._check.before_first_task(witnesses.last)
+            self._check.before_first_task(check_batches.last)
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
         has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
         if has_past:

@@ -1,0 +1,301 @@
+"""Builds what an epoch runs on: the sampler's reader, the workers and the scheduler."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...checkpoint.check_batches import CheckBatches
+from ...checkpoint.generators import derive_seed, epoch_seed
+from ...checkpoint.records import EpochConfig, EpochState, SamplerState, new_workers
+from ...checkpoint.resharding import has_dataset_state
+from ...checkpoint.worker_state import WorkerState
+from ...errors import Advice, WarnOnce, logger
+from ...introspection.probing import has_method
+from ...transport.staging import Stager, Streams
+from ..messages import Check, EpochStart
+from ..order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of, is_ours_or_torchs
+from ..pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
+from ..rng.main import MainRng
+from ..settings import Settings
+from ..tuning.elastic import ExtraWorkers
+from ..tuning.overlap import OverlappingBatchMaker
+from ..tuning.prefetch import PrefetchPolicy
+from ..tuning.sizing import PoolSizer
+from ..tuning.stats import Meter
+from ..user_state.changes import ContentsWatch
+from ..user_state.search import Inherited
+from ..worker import Worker, WorkerConfig, WorkerFactory, make_local_worker
+from ..worker.batch_maker import BatchMaker
+from .scheduler import Scheduler
+from .signature import outer_rank
+from .user_objects import UserObjects
+from .worker_group import DuplicateDraws, WorkerGroup, WorkerStates
+
+_LONG_REPLAY = 1000  # batches
+_GLOBAL_DRAW = (
+    "The dataset drew from a global random generator in a thread worker. Threads share those, so the draws "
+    "will not resume exactly: use stateful_dataloader.get_worker_info().generator."
+)
+_PRIVATE_DRAW = (
+    "The dataset drew from a generator of its own in a thread worker. Threads share it, so the draws will not resume "
+    "exactly: use process workers, or stateful_dataloader.get_worker_info().generator."
+)
+_HAS_STATE = (
+    "max_workers is not used, because the dataset has a state: each batch must then come from one worker in its turn. "
+    "Raise num_workers instead."
+)
+
+
+@dataclass(frozen=True)
+class EpochBuilder:
+    """A factory for one epoch. It has no state of its own, and hands each part only what that part needs."""
+
+    settings: Settings
+    objects: UserObjects
+    rng: MainRng
+    meter: Meter
+    warn: WarnOnce
+    streams: Streams
+    follows_an_epoch: bool = False
+    sizer: PoolSizer | None = None
+
+    def begin(self, state: EpochState, reader: SamplerReader | None, kept: WorkerGroup | None, skip: int) -> Scheduler:
+        """A scheduler for a new epoch, on the last one's workers if they were `kept`."""
+        warm = kept is not None or not state.config.num_workers
+        return self._launch(state, reader, kept or self.make_workers(state.config), warm, skip)
+
+    def resume(self, state: EpochState, skip: int, checks_itself: bool = False) -> Scheduler:
+        """A scheduler that goes on from a committed state: after a load, or after a fetch was cut short.
+
+        A stream's or a sampler's state may be lossy, so those always go back by way of their last batch. Any other
+        dataset makes one again only if it `checks_itself`.
+        """
+        state = self._on_present_workers(state)
+        if state.steps_to_replay >= _LONG_REPLAY:
+            logger.warning(
+                "Replaying %d batches to resume; a dataset with state_dict() avoids that", state.steps_to_replay
+            )
+        epochs = self.objects.epochs
+        private = self.rng.private
+        with private.kept():  # `set_epoch` may seed them
+            epochs.impose(state.config.object_epochs)
+        # A converted state names no epochs, so it takes those that the program has set.
+        config = state.config._replace(object_epochs=epochs.read())
+        if not self.settings.is_stream:
+            config = config._replace(batch_size=batching_of(self.settings).size)
+        if config.num_workers:  # A checkpoint has only those that have moved since.
+            config = config._replace(main_generators=self.objects.dataset.private.read() | config.main_generators)
+        reader = self.make_reader(config, state.sampler)
+        if reader:
+            reader.resume()
+            if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
+                with private.kept():
+                    epochs.write(config.object_epochs)
+            elif reader.state.pulled and not has_method(reader.batching.sampler, "__len__"):
+                # It may repeat the samplers inside it for ever. torch's read their epoch only as they begin.
+                epochs.lift([name for name, link in self.settings.samplers.items() if is_ours_or_torchs(link)])
+        is_checked = self.settings.checks_itself and (checks_itself or self.settings.is_stream)
+        checks = [Check(each) for each in state.check_batches if is_checked]
+        scheduler = self._launch(state._replace(config=config), reader, self.make_workers(config), False, skip, checks)
+        private.expect(None)
+        return scheduler
+
+    def finish_prefetched(self, state: EpochState) -> EpochState:
+        """As persistent workers do after a `break`."""
+        scheduler = self.resume(state, 0)
+        try:
+            return state._replace(config=scheduler.config, workers=tuple(scheduler.hand_over().states.all))
+        finally:
+            scheduler.close()
+
+    def make_reader(self, config: EpochConfig, state: SamplerState | None) -> SamplerReader | None:
+        settings = self.settings
+        if settings.is_stream:
+            return None
+        batching = batching_of(settings)
+        state = state or SamplerState()
+        epoch = self.epoch_start(config)
+        if batching.seekable is not None:
+            warn = self.warn if settings.resume == "best_effort" else None
+            reader = ShardedReader if batching.seekable.kind == "sharded" else SeekableReader
+            return reader(batching, state, self.rng, epoch.seed, warn, epoch.number, config.variant)
+        rank = outer_rank(settings)
+        users = self.objects.sampler, self.objects.dataset
+        return IteratedReader(batching, state, *users, self.rng, epoch, rank, settings.resume, self.warn)
+
+    def make_workers(self, config: EpochConfig) -> WorkerGroup:
+        worker_config = self._worker_config(config)
+        local: Worker | None = None
+        if config.num_workers:
+            private = self.objects.dataset.private
+            with private.kept() if config.main_generators else contextlib.nullcontext():
+                private.write(config.main_generators)  # Workers are copies of the dataset as the epoch began.
+                pool = self._make_pool(worker_config)
+        else:  # A worker that was saved in the main process shares its generators, so it stays there.
+            local = make_local_worker(worker_config, self.objects.dataset, self.rng, self._maker_class())
+            pool = InlinePool([local])
+        states = WorkerStates(self.warn, self._twins(config))
+        count = max(1, config.num_workers)
+        settings = self.settings
+        supervisor = Supervisor(
+            pool,
+            count,
+            settings.max_worker_restarts,
+            journal=states,
+            on_restart=self.meter.count_restart,
+            stall_timeout=settings.stall_timeout,
+            threads=settings.threads_per_worker,
+        )
+        group = WorkerGroup(pool, states, supervisor, local)
+        group.extra = self._extra_workers(group, config)
+        return group
+
+    def _extra_workers(self, group: WorkerGroup, config: EpochConfig) -> ExtraWorkers | None:
+        most = self.settings.max_workers
+        if self.sizer is None or most is None or not 0 < config.num_workers < most:
+            return None
+        if not self._shares_work(config):
+            self.warn(Advice(_HAS_STATE))
+            return None
+        self.sizer.bound(config.num_workers, most)
+        is_copied = self.settings.worker_method != "thread"
+        contents = ContentsWatch(self.objects.dataset.search.roots if is_copied else {}, for_workers=True)
+        contents.note()
+        start_request = group.states.start_request
+        return ExtraWorkers(group.pool, group.supervisor, self.sizer, start_request, contents.has_changed, self.warn)
+
+    def _shares_work(self, config: EpochConfig) -> bool:
+        """Any worker can make any batch, for all that can be seen from here."""
+        settings = self.settings
+        if settings.is_stream or not 0 < config.num_workers == settings.num_workers:
+            return False
+        return self._ignores_workers() and not self.objects.dataset.has_state()
+
+    def _maker_class(self) -> type[BatchMaker]:
+        return BatchMaker if self.settings.threads_per_worker == 1 else OverlappingBatchMaker
+
+    def _make_pool(self, config: WorkerConfig) -> Pool:
+        settings = self.settings
+        dataset = self.objects.dataset
+        found = dataset.search.findings
+        copies_collate_fn = any(name.startswith("collate_fn") for name in found.parts | found.generators)
+        factory = WorkerFactory(
+            config,
+            settings.dataset,
+            settings.adapters,
+            dataset.waiting_load(),
+            dataset.has_state(),
+            copies_collate_fn,
+            Inherited(dataset.search),
+            self._maker_class(),
+        )
+        count = min(settings.pool_size, config.num_workers)
+        if not count:
+            return InlinePool(factory.make(range(factory.size), Where.INLINE, Cancellation()))
+        if settings.worker_method == "thread":
+            shared = (dataset.private.read, functools.partial(self.warn, _PRIVATE_DRAW))
+            return ThreadPool(factory, count, functools.partial(self.warn, _GLOBAL_DRAW), [shared])
+        return start_processes(factory, count, settings.multiprocessing_context)
+
+    def _launch(
+        self,
+        state: EpochState,
+        reader: SamplerReader | None,
+        workers: WorkerGroup,
+        warm: bool,
+        skip: int,
+        checks: Sequence[Check] = (),
+    ) -> Scheduler:
+        settings = self.settings
+        try:
+            epoch = self.epoch_start(state.config)
+            stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, self.streams)
+            remake = functools.partial(self.make_workers, state.config)
+            has_state = self.objects.dataset.has_state()
+            is_inline = workers.pool.is_inline
+            is_dispatched = settings.max_workers is not None and self._shares_work(state.config)
+            ahead = PrefetchPolicy(settings, len(state.workers), is_inline, has_state, is_dispatched)
+            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self.meter, ahead)
+            workers.start(state.workers, epoch, warm, checks)
+            if not (skip and reader):  # It would load samples that are to be skipped.
+                scheduler.prefetch()
+            # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
+            runs_users_code = has_state or settings.is_stream or self.objects.epochs.reach_dataset()
+            if is_inline or (warm and runs_users_code):
+                workers.supervisor.await_start(settings.timeout or None)
+        except BaseException:
+            workers.close()
+            raise
+        return scheduler
+
+    def _on_present_workers(self, state: EpochState) -> EpochState:
+        """Workers that hold nothing but generators can be swapped at once for as many as the loader has now."""
+        settings = self.settings
+        config = state.config
+        if config.num_workers == settings.num_workers or settings.is_stream or self._has_dataset_state(state):
+            return state
+        if settings.seed is None:  # Otherwise they would draw again what they drew at the start of the epoch.
+            config = config._replace(base_seed=derive_seed(config.base_seed, state.batches))
+        lasts = [last._replace(before=WorkerState(started=True)) for _, last in state.check_batches if last]
+        kept = [CheckBatches(last=last) for last in lasts if self._ignores_workers()]
+        config = config._replace(num_workers=settings.num_workers, persistent=settings.persistent_workers)
+        workers = new_workers(settings.num_workers)
+        check_batches = (*kept, *[CheckBatches()] * len(workers))[: len(workers)]
+        return state._replace(config=config, workers=workers, turn=0, check_batches=check_batches)
+
+    def _has_dataset_state(self, state: EpochState) -> bool:
+        dataset = self.objects.dataset
+        if not (dataset.has_state() or any(worker.first_uses for worker in state.workers)):
+            return False
+        if dataset.has_own_state() or any(worker.tasks for worker in state.workers):
+            return True
+        return has_dataset_state(state, self.objects.parts_alone(self.settings))
+
+    def _ignores_workers(self) -> bool:
+        """A map-style dataset's batch is the same whichever worker makes it."""
+        return self.settings.seed is not None and (self.rng.seeds_private or self.objects.dataset.private.is_empty)
+
+    def _twins(self, config: EpochConfig) -> DuplicateDraws | None:
+        is_at_risk = config.num_workers > 1 and not self.settings.is_stream and self.settings.seed is None
+        return DuplicateDraws(self.warn) if is_at_risk else None
+
+    def epoch_start(self, config: EpochConfig) -> EpochStart:
+        return EpochStart(
+            number=config.epoch,
+            is_first=not (config.epoch or self.follows_an_epoch),
+            seed=epoch_seed(self.settings.seed, config.seed_number),
+            shared_seed=config.shared_seed,
+            dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
+            part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
+            shard_count=config.shard_count,
+            reads_unguarded=config.reads_unguarded,
+        )
+
+    def _worker_config(self, config: EpochConfig) -> WorkerConfig:
+        settings = self.settings
+        rank = outer_rank(settings)
+        seeded = settings.seed is not None
+        return WorkerConfig(
+            is_stream=settings.is_stream,
+            batched=settings.batch_sampler is not None,
+            batch_size=settings.batch_size or 1,
+            drop_last=settings.drop_last,
+            collate_fn=settings.collate_fn,
+            worker_init_fn=settings.worker_init_fn,
+            num_workers=config.num_workers,
+            base_seed=derive_seed(config.base_seed, rank.rank) if seeded else config.base_seed,
+            seeded=seeded,
+            seeds_private=self.rng.seeds_private,
+            rank=rank,
+            keeps_check_batches=settings.checks_itself,
+            interval=settings.snapshot_every_n_steps or None,
+            resume=settings.resume,
+            skip_errors=settings.on_error == "skip",
+            carries_over=config.workers_carry_over,
+            partitions=settings.partitions,
+            threads=settings.threads_per_worker,
+            max_workers=settings.max_workers,
+        )

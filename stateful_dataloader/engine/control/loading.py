@@ -1,0 +1,237 @@
+"""What a loaded checkpoint means once the program has had its say."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+from ...checkpoint.check_batches import for_next_epoch
+from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators
+from ...checkpoint.records import Checkpoint, EarlyExit, EpochState, SamplerState
+from ...checkpoint.worker_state import StateUpdate, WorkerState, after_step, carry_over
+from ...errors import StateError, logger
+from ..messages import Check
+from ..order import batching_of
+from ..settings import Settings
+from .builder import EpochBuilder
+from .lifecycle import EpochStatus, LoaderStatus
+from .progress import samples_left
+
+
+class LoadedCheckpoint(NamedTuple):
+    """The checkpoint as it was loaded. By comparison with it, it tells what the program has asked for since.
+
+    `upcoming`, in its methods, are the epochs that the dataset and the samplers have been told by now.
+    """
+
+    checkpoint: Checkpoint
+    samples_left: int | None  # None if only a fetch can tell
+    knows_its_epoch: bool  # torchdata's states do not, so no epoch counts as later than theirs
+    trusts_saved_naming: bool  # a `sampler.set_epoch` from before the save
+    awaits_check: bool = False  # The user has loaded it, and a batch is yet to be made again and compared.
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> LoadedCheckpoint:
+        # A naming from before the save counts only on a seekable sampler, since a user's own may count epochs itself.
+        # Nor does it on a rank that a merge has put back into the others' epoch, which has no batches to its name.
+        is_seekable = not settings.is_stream and batching_of(settings).seekable is not None
+        trusts_saved_naming = is_seekable and checkpoint.state.batches > 0
+        return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_naming)
+
+    @property
+    def early_exit(self) -> EarlyExit | None:
+        return self.checkpoint.early_exit
+
+    @property
+    def is_used_up(self) -> bool:
+        """No batch of its epoch is to come."""
+        state = self.checkpoint.state
+        have_all_ended = self.checkpoint.signature.kind == "iterable" and all(each.ended for each in state.workers)
+        return state.finished or self.samples_left == 0 or have_all_ended
+
+    @property
+    def may_be_used_up(self) -> bool:
+        """It was saved inside an epoch, of which no sample is known to be left."""
+        return not self.checkpoint.state.finished and self.samples_left in (0, None)
+
+    def is_later_epoch_named(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
+        """By `set_epoch`, on the loader or on one of its objects, since the loaded epoch began."""
+        if not self.knows_its_epoch:
+            return False
+        if loader.naming is not None:
+            return loader.names_later_epoch(current)
+        running = self.checkpoint.state.config.object_epochs
+        return any(self._is_later(name, upcoming[name]) for name in upcoming.keys() & running.keys())
+
+    def gives_way(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
+        """Whether the next epoch starts if no batch is left, or else there is an empty loop."""
+        is_dropped = self.early_exit is not None and not (
+            self.early_exit.is_among_ranks or loader.names_loaded or self.samples_left
+        )
+        return is_dropped or self.is_later_epoch_named(loader, current, upcoming)
+
+    def is_passed_over(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
+        """Whether its epoch is known to give way to the next, without asking for a batch."""
+        if not current.awaits_iterator or current.state.finished or loader.names_loaded:
+            return False
+        if self.early_exit is not None and (
+            self.early_exit.is_over or self.is_later_epoch_named(loader, current, upcoming)
+        ):
+            return True
+        return self.samples_left == 0 and self.gives_way(loader, current, upcoming)
+
+    def skipped_since(self, current: EpochStatus) -> int:
+        return max(0, current.skip - self.checkpoint.skip)
+
+    def _is_later(self, name: str, epoch: int) -> bool:
+        config = self.checkpoint.state.config
+        is_changed = epoch != self.checkpoint.object_epochs.get(name)
+        if not (is_changed or (name == "sampler" and self.trusts_saved_naming)):
+            return False
+        running = config.object_epochs[name]
+        return epoch > (running if running >= 0 else config.epoch)  # An object that had none went by the loader's.
+
+
+def after_break(state: EpochState, left: EarlyExit) -> EpochState:
+    """A state between epochs. Persistent workers in `state` have made the batches that they had been asked for."""
+    config = state.config
+    if config.num_workers:
+        workers = tuple(carry_over(worker)._replace(ended=True) for worker in state.workers if config.persistent)
+    else:
+        first_uses = state.workers[0].first_uses if state.workers else None
+        workers = (left.dataset or WorkerState(ended=True, first_uses=first_uses),)
+    sampler = left.sampler and SamplerState(worker=left.sampler)
+    return EpochState(config, sampler, workers, finished=True, check_batches=state.check_batches)
+
+
+def with_last_step(state: EpochState) -> EpochState:
+    """A loaded state whose stream, if it has no workers, has its last batch as the tail for `carry_over`.
+
+    A stream may act on a load only once it is read from. Playing that batch uses the load up.
+    """
+    last = state.check_batches[0].last if state.check_batches and not state.config.num_workers else None
+    if last is None or last.before is None or last.task is not None or last.step != state.workers[0].steps:
+        return state
+    tail = after_step(last.before, StateUpdate(draws=last.draws or None))
+    return state._replace(workers=(state.workers[0]._replace(replaced=tail),))
+
+
+class CopiedState(NamedTuple):
+    """What a copy of a loader inherits. It has no epoch in progress, but keeps a load that is yet to be used."""
+
+    status: LoaderStatus
+    loaded: LoadedCheckpoint | None = None
+    checkpoint: Checkpoint | None = None  # the loaded one, with all that has been asked for since
+
+
+# What a load does to the dataset and the sampler in this process, and what it checks before the first batch.
+#
+# Workers get their states only as the first batch is asked for. But a script may look at its own objects straight after
+# `load_state_dict`, or change them, so those are restored at once if the state is from between two epochs.
+
+
+_OTHER_DATA = "{0} has other items, or another order, than when the state was saved"
+_REFUSAL = (
+    "the state does not fit this dataset: {0}, so its indices would mean other samples. Give random_split a seeded "
+    'generator, sort lists of files, and build them before the load; or pass resume="best_effort" to go on regardless'
+)
+
+
+def restore_objects(
+    checkpoint: Checkpoint, chosen: dict[str, int], builder: EpochBuilder, verifies: bool = False
+) -> None:
+    """`chosen` are epochs that the user set before the load, which win over the saved ones.
+
+    On failure all is put back. The program's generators stay as they are, whatever the objects' states hold.
+    """
+    objects = builder.objects
+    state = checkpoint.state
+    epochs_before = objects.epochs.upcoming()
+    touched = (objects.dataset, objects.sampler) if state.finished or state.config.main_dataset_state else ()
+    snapshots_before = [(user, user.try_capture()) for user in touched]
+    private_before = objects.generators.read()
+    with GlobalGenerators().kept():
+        try:
+            objects.generators.expect(checkpoint.rng.generators)
+            objects.dataset.adapters.write_orders(checkpoint.shard_orders)
+            objects.epochs.lift()
+            objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
+            if state.finished:
+                objects.epochs.write(state.config.object_epochs)
+                _restore_between_epochs(state, builder)
+            if verifies and checkpoint.identity.first:
+                objects.epochs.write(checkpoint.object_epochs)  # The dataset's lists may follow its epoch.
+                verify_identity(checkpoint, builder)
+            objects.epochs.write(checkpoint.object_epochs | chosen)
+        except Exception as error:
+            if touched and objects.sampler.attributes is not None:
+                objects.sampler.attributes.rewind()
+            for user, snapshot in snapshots_before:
+                with contextlib.suppress(Exception):
+                    user.settle(snapshot)
+            objects.epochs.write(epochs_before)
+            objects.generators.load(private_before)
+            objects.generators.expect(None)
+            if isinstance(error, StateError | Warning):
+                raise
+            raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error
+    objects.epochs.note()
+
+
+def _restore_between_epochs(state: EpochState, builder: EpochBuilder) -> None:
+    """Bring the sampler, and a dataset that has no workers, to where a finished epoch left them."""
+    has_state = any(worker.user_state or worker.previous_epoch_tail or worker.first_uses for worker in state.workers)
+    if reader := builder.make_reader(state.config, state.sampler):
+        reader.resume()
+    if has_state and not state.config.num_workers:
+        workers = builder.make_workers(state.config)
+        workers.start(state.workers, builder.epoch_start(state.config))
+        workers.supervisor.await_start(None)
+
+
+def is_restored_late(state: EpochState, builder: EpochBuilder) -> bool:
+    """In mid-epoch, a dataset without workers gets its state only as the first batch is asked for."""
+    return not (state.finished or state.config.num_workers) and builder.objects.dataset.has_state()
+
+
+def verify_identity(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
+    """That the saved indices mean the same samples here. The dataset's state must have been restored."""
+    if (path := builder.objects.identity.differing(checkpoint.identity)) is None:
+        return
+    if builder.settings.resume != "best_effort":
+        raise StateError(_REFUSAL.format(_OTHER_DATA.format(path)))
+    builder.warn(f"This resume is not exact: {_OTHER_DATA.format(path)}.")
+
+
+def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
+    """Make a batch of an epoch that is over again, on workers that are started for that alone."""
+    settings, epochs, rng = builder.settings, builder.objects.epochs, builder.rng
+    state = checkpoint.state
+    config = state.config
+    check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)
+    has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
+    if check_batches.first is None or has_other_batches or not settings.checks_itself:
+        return
+    before_naming = checkpoint.rng.before_naming  # If there are any, `set_epoch` has drawn what the batches need.
+    if before_naming and checkpoint.rng.named_epoch != config.epoch:
+        logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
+        return
+    saved = state.workers[0].user_state if state.workers else None
+    check = Check(check_batches, is_between_epochs=True, carries_over=config.workers_carry_over, saved=saved)
+    idle = [WorkerState(ended=True)] * max(1, config.num_workers)
+    rng.seeds_private = checkpoint.rng.seeds_private
+    with rng.kept(), GlobalGenerators().kept(), epochs.kept():
+        epochs.write(config.object_epochs)
+        if before_naming:
+            rng.write(before_naming)
+            rng.run(epochs.set_all, config.epoch)
+        elif config.announce_epoch:
+            epochs.tell_dataset_once()
+        try:
+            with contextlib.closing(builder.make_workers(config)) as workers:
+                workers.start(idle, builder.epoch_start(config), checks=[check])
+                workers.supervisor.await_start(settings.timeout or None)
+        except Warning:  # The program has made warnings errors.
+            raise
+        except Exception as error:  # If it matters, the next epoch will raise it.
+            logger.warning("This resume is not checked: making a batch again raised %r", error)

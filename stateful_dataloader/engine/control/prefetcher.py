@@ -1,0 +1,189 @@
+"""Pulls a map-style epoch's tasks from its sampler, as far ahead as is wanted, and hands them to the workers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from time import perf_counter
+
+from ...checkpoint.check_batches import next_check_batch
+from ...checkpoint.records import new_record
+from ..messages import Reply, Task
+from ..order import SamplerReader
+from ..tuning.elastic import Dispatcher
+from ..tuning.prefetch import QUICK_AFTER, PrefetchPolicy, RunAhead, is_straggling
+from .worker_group import WorkerGroup
+
+
+class IndexPrefetcher:
+    """`tasks` are those that are pulled and not delivered, in order.
+
+    torch's pulls are made when torch makes them. Any other is made earlier only if the reader allows it.
+    """
+
+    def __init__(
+        self, reader: SamplerReader, ahead: PrefetchPolicy, workers: WorkerGroup, turn: int, batches: int
+    ) -> None:
+        self.tasks: list[Task] = []
+        self.pulled = batches  # in this epoch, with those that were delivered or skipped
+        self.usual = ahead.depth * ahead.workers  # tasks in flight under torch
+        self.dispatcher: Dispatcher | None = None
+        self._next_check_batch = 0 if ahead.keeps_check_batches else math.inf
+        self._sampling = 0.0
+        self._reader = reader
+        self._ahead = ahead
+        self._is_seekable = reader.batching.seekable is not None
+        self._is_dispatched = ahead.is_dispatched
+        self._run_ahead = RunAhead() if ahead.may_deepen and self._is_seekable else None
+        self.runs_ahead = self._run_ahead is not None and ahead.workers > 1
+        self._depth = ahead.depth  # of one worker
+        self._reach: int | None = None  # tasks that are wanted in flight if that is more than usual, or else 0
+        self._home = turn  # of the next task
+        self._sampler_error: Exception | None = None
+        self.move_to(workers, [], turn)
+
+    def move_to(self, workers: WorkerGroup, tasks: list[Task], turn: int) -> None:
+        """Give `tasks` to workers that have none. The first task, or else the next, is for the worker `turn`."""
+        self.tasks = tasks
+        self._home = (turn + len(tasks)) % self._ahead.workers
+        self._supervisor = workers.supervisor
+        self._send = workers.supervisor.submit
+        if self._is_dispatched:
+            self.dispatcher = Dispatcher(
+                workers.supervisor, workers.extra, self._ahead.in_order, self._depth, self._run_ahead
+            )
+            self._send = self.dispatcher.submit
+        for task in tasks:
+            self._send(task)
+
+    def stop_dispatching(self) -> None:
+        """From the next `move_to` on, the workers keep their turns."""
+        self.dispatcher = None
+        self._is_dispatched = self.runs_ahead = False
+
+    def collect(self, turn: int | None, timeout: float | None) -> tuple[Task, Reply]:
+        """The next task with its reply, from the worker `turn` or else the first to finish. A wait is put to use."""
+        supervisor = self._supervisor
+        if self.dispatcher is not None:
+            return self._collect_dispatched(self.dispatcher, timeout)
+        if self.runs_ahead and (turn is None or supervisor.newest_reply(turn) is None):
+            for waited in supervisor.waiting(turn, timeout):
+                self._use_wait(waited)
+        return supervisor.collect(turn, timeout)
+
+    def _collect_dispatched(self, dispatcher: Dispatcher, timeout: float | None) -> tuple[Task, Reply]:
+        asked_at = perf_counter()
+        if dispatcher.is_idle:
+            self._dispatch(dispatcher)
+        if self._ahead.in_order:
+            for _ in self._supervisor.waiting(dispatcher.awaited_worker, timeout):
+                window = dispatcher.window_while_waiting()
+                self._dispatch(dispatcher, window)
+                dispatcher.keep_window(window)
+        return dispatcher.collect(timeout, asked_at)
+
+    def _dispatch(self, dispatcher: Dispatcher, window: int = 0) -> None:
+        """When a user's own sampler is asked must not depend on timing, so only a seekable one is pulled here."""
+        while dispatcher.dispatch(window) and self._is_seekable and self._pull_early():
+            pass
+
+    def _use_wait(self, waited: float) -> None:
+        """If the worker whose turn it is proves slow, pull further until each of the others has enough to do."""
+        assert self._run_ahead is not None
+        supervisor = self._supervisor
+        if len(self.tasks) <= max(self.usual, self._reach or 0) and not is_straggling(supervisor, waited):
+            return
+        limit = self._depth * supervisor.size + self._run_ahead.batches(supervisor)
+        while len(self.tasks) < limit and min(map(supervisor.unanswered, range(supervisor.size))) < self._depth:
+            if not self._pull_early():
+                break
+
+    def fill(self) -> None:
+        """Without workers, only when a batch is asked for and none is left."""
+        for _ in range(len(self.tasks), self.usual or 1):
+            self._pull(self._home)
+        if self._reach != 0 or self.dispatcher is not None:
+            self._reach_further()
+
+    def remove(self, task: Task) -> None:
+        if self.tasks[0] is task:
+            del self.tasks[0]
+        else:  # By identity, since a user's indices may not compare.
+            self.tasks = [other for other in self.tasks if other is not task]
+
+    def refill(self, task: Task, reply: Reply, batches: int) -> None:
+        """After the epoch's batch number `batches`, if there are workers."""
+        if not (batches % QUICK_AFTER or self._reach) and self._is_seekable:
+            self._reach = self._ahead.reach_after(reply)
+        count = len(self.tasks)
+        if count < self.usual or (self._reach and count < self._reach and self._reader.may_run_ahead()):
+            self._pull(self._home if self._ahead.in_order else task.worker)
+        if self.dispatcher is not None or (self._reach and count + 1 < self._reach):
+            self._reach_further()
+
+    def sampling_seconds(self) -> float:
+        """In a user's own sampler, since this was last asked."""
+        seconds = self._sampling
+        self._sampling = 0.0
+        return seconds
+
+    def raise_sampler_error(self) -> None:
+        if self._sampler_error is not None:
+            try:
+                raise self._sampler_error
+            finally:
+                self._sampler_error = None
+
+    def _reach_further(self) -> None:
+        if self._reach is None and self.tasks:
+            self._size_up(len(self.tasks[0].indices) if self._ahead.threads > 1 else 1)
+        while self._reach and len(self.tasks) < self._reach and self._pull_early():
+            pass
+        if self.dispatcher is not None:
+            self._dispatch(self.dispatcher)
+
+    def _size_up(self, batch_size: int) -> None:
+        reach = self._ahead.reach(batch_size, self._is_seekable)
+        self._reach = reach if reach > max(1, self.usual) else 0
+        self._depth = self._ahead.depth_for(batch_size)
+        if self.dispatcher is not None:
+            self.dispatcher.depth = self._depth
+
+    def _pull_timed(self, worker: int) -> Task | None:
+        started = perf_counter()
+        task = self._reader.pull(worker)
+        self._sampling += perf_counter() - started
+        return task
+
+    def _pull_early(self) -> bool:
+        return self._reader.may_run_ahead() and self._pull(self._home)
+
+    def _pull(self, worker: int) -> bool:
+        if self._sampler_error is not None:
+            return False
+        try:
+            task = self._reader.pull(worker) if self._is_seekable else self._pull_timed(worker)
+        except Exception as error:
+            self._sampler_error = error  # raised in its turn, after the batches before it
+            return False
+        if task is None:
+            return False
+        if self._ahead.adds_places:
+            task = task._replace(places=_places_of(task))
+        if self.pulled >= self._next_check_batch:
+            self._next_check_batch = next_check_batch(self.pulled, self._ahead.workers)
+            if self.pulled == self._next_check_batch:
+                task = new_record(Task, (*task[:-1], True))
+        self.pulled += 1
+        self._home = (worker + 1) % self._ahead.workers
+        self.tasks.append(task)
+        self._send(task)
+        return True
+
+
+def _places_of(task: Task) -> Sequence[int]:
+    """Without `seed=`, they seed only each sample's own generator. A position may stand for a whole batch."""
+    if len(task.positions) == len(task.indices):
+        return task.positions
+    first = task.positions[0] << 32
+    return range(first, first + len(task.indices))

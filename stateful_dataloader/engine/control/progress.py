@@ -1,0 +1,87 @@
+"""How far an epoch has come."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...checkpoint.records import EpochState
+from ...introspection.probing import length_of
+from ..order import batching_of
+from ..settings import Settings
+
+
+class Progress(NamedTuple):
+    """This rank's progress through an epoch, from `loader.progress`.
+
+    Attributes:
+        epoch: The epoch in progress or about to start.
+        batches: Those done in it, with any that failed or were skipped.
+        samples: Likewise.
+        total_batches: Of the epoch, or None where the data cannot say.
+        total_samples: Likewise.
+    """
+
+    epoch: int
+    batches: int
+    samples: int
+    total_batches: int | None
+    total_samples: int | None
+
+
+def progress_of(settings: Settings, epoch: int, state: EpochState, skip: int) -> Progress:
+    """Batches that are waiting to be skipped count as done."""
+    measure = _of_stream if settings.is_stream else _of_map_style
+    progress, batch_size = measure(settings, Progress(epoch, state.batches, state.samples, None, None), state)
+    if not skip:
+        return progress
+    return progress._replace(
+        batches=_at_most(progress.batches + skip, progress.total_batches),
+        samples=_at_most(progress.samples + skip * batch_size, progress.total_samples),
+    )
+
+
+def samples_left(settings: Settings, state: EpochState) -> int | None:
+    """Of a map-style epoch whose prefetched tasks have been put back, if the sampler can say.
+
+    For a batch sampler it counts batches.
+    """
+    if settings.is_stream or state.sampler is None:
+        return None
+    batching = batching_of(settings)
+    order = batching.seekable
+    if order and (order.kind != "sharded" or state.sampler.length):
+        length: int | None = order.slice_of(state.sampler.remaining, state.sampler.length).size
+    elif batching.yields_batches:
+        return None
+    else:
+        length = length_of(batching.sampler)
+    if length is None:
+        return None
+    left = max(0, length - state.sampler.pulled) + len(state.sampler.undelivered)
+    return left - left % batching.size if batching.drop_last else left
+
+
+def _of_stream(settings: Settings, progress: Progress, state: EpochState) -> tuple[Progress, int]:
+    size = settings.batch_size or 1
+    samples = None if settings.partitions else length_of(settings.dataset)
+    if samples is None:
+        return progress, size
+    if settings.drop_last:
+        samples -= samples % size
+    return progress._replace(total_batches=-(-samples // size), total_samples=samples), size
+
+
+def _of_map_style(settings: Settings, progress: Progress, state: EpochState) -> tuple[Progress, int]:
+    batching = batching_of(settings)
+    left = samples_left(settings, state)
+    if batching.yields_batches:
+        return progress._replace(total_batches=length_of(batching.sampler) if left is None else state.batches + left), 0
+    if left is None:
+        return progress, batching.size
+    # Counted from here, since the batch size or the world size may have changed.
+    total_batches = state.batches + -(-left // batching.size)
+    return progress._replace(total_batches=total_batches, total_samples=state.samples + left), batching.size
+
+
+def _at_most(count: int, total: int | None) -> int:
+    return count if total is None else min(count, total)

@@ -1,0 +1,340 @@
+"""Keeps the workers busy, and hands out their batches in torch's order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ...checkpoint.check_batches import CheckBatch, CheckBatches
+from ...checkpoint.records import EpochState, new_record
+from ...checkpoint.sharing import next_turn
+from ...checkpoint.worker_state import WorkerState
+from ...errors import Advice, logger
+from ...transport.staging import Stager
+from ..messages import EpochStart, Evidence, Reply, Task
+from ..order import SamplerReader
+from ..pools import TimedOut
+from ..settings import Settings
+from ..tuning.prefetch import PrefetchPolicy
+from ..tuning.stats import Meter
+from .prefetcher import IndexPrefetcher
+from .staging_thread import StagingThread
+from .worker_group import WorkerGroup
+
+MAX_FAILURES_IN_A_ROW = 100
+_JUST_STARTED = WorkerState(started=True)
+_PERSONAL = (
+    "max_workers is not used, because a batch may depend on the worker that makes it: the dataset has a state, or "
+    "reads the id, seed or num_workers of get_worker_info() as it loads a sample. Raise num_workers instead."
+)
+
+
+class Delivery(NamedTuple):
+    """A batch, and the state to commit if the trainer gets it."""
+
+    batch: Any
+    indices: Any  # None for a stream
+    state: EpochState
+
+
+class FetchError(NamedTuple):
+    """An error that costs one `next()` and leaves the scheduler sound: a dataset's, or a timeout."""
+
+    error: BaseException
+
+
+class Scheduler:
+    """Owns all that is ahead of the committed state, and so can be thrown away at any moment.
+
+    A new one, started from that state, goes on as this one would have. After it has *raised*, it must be thrown away.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        state: EpochState,
+        reader: SamplerReader | None,
+        workers: WorkerGroup,
+        epoch_start: EpochStart,
+        new_workers: Callable[[], WorkerGroup],
+        stager: Stager,
+        meter: Meter,
+        ahead: PrefetchPolicy,
+    ) -> None:
+        """A stream has no `reader`. `new_workers` makes a group to take the place of `workers`."""
+        self.config = state.config
+        self.reader = reader
+        self._workers = workers
+        self._epoch_start = epoch_start
+        self._new_workers = new_workers
+        self._meter = meter
+        self._check_batches = state.check_batches
+
+        self._turn = state.turn
+        self._batches = state.batches
+        self._samples = state.samples
+        self._failures = state.failures
+        self._first_states = state.workers
+
+        is_inline = workers.pool.is_inline
+        self._count = len(state.workers)
+        self._ahead = ahead
+        self._depth = ahead.depth
+        self._feed = None if reader is None else IndexPrefetcher(reader, ahead, workers, state.turn, state.batches)
+        self._is_partitioned = settings.partitions is not None
+        self._counts_batches = reader is not None and reader.batching.counts_batches
+        self._in_order = ahead.in_order
+        self._timeout = settings.timeout or None
+        self._stager = stager if stager.has_work else None
+        self._staging = StagingThread(stager) if stager.has_work and not is_inline else None
+
+    @property
+    def has_lost_workers(self) -> bool:
+        """They stayed with the parent when this process was forked."""
+        return self._depth > 0 and self._workers.supervisor.is_inherited
+
+    def state(self) -> EpochState:
+        fields = (
+            self.config,
+            self.reader.state if self.reader else None,
+            tuple(self._workers.states.all),
+            self._turn,
+            self._batches,
+            self._samples,
+            self._failures,
+            False,
+            tuple(self._feed.tasks) if self._feed else (),
+            self._check_batches,
+        )
+        return new_record(EpochState, fields)
+
+    def refreshed(self, state: EpochState) -> EpochState:
+        """`state` with fresh snapshots of whatever lives in this process, which saves replaying it."""
+        sampler = self.reader.refreshed() if self.reader else None
+        return state._replace(sampler=sampler, workers=self._workers.refreshed(state.workers))
+
+    def _take_supervisor_back(self) -> None:
+        if self._staging:
+            self._staging.recall()
+
+    def set_object_epochs(self, epochs: dict[str, int]) -> None:
+        self.config = self.config._replace(object_epochs=epochs)
+
+    def prefetch(self) -> None:
+        if self._feed is None:
+            for ahead in range(self._depth * self._count):
+                self._ask_stream((self._turn + ahead) % self._count)
+        elif self._depth:
+            self._feed.fill()
+
+    def next(self, stage: bool = True) -> Delivery | FetchError | None:
+        """None at the end of the epoch."""
+        if self._staging:
+            self._take_supervisor_back()
+        feed = self._feed
+        while True:
+            if not self._depth:
+                if feed is None:
+                    self._ask_stream(self._turn)
+                elif not feed.tasks:
+                    feed.fill()
+            if not ((feed and feed.tasks) or self._has_work()):
+                if feed is not None:
+                    feed.raise_sampler_error()
+                return None
+            try:
+                awaited = self._turn if self._in_order else None
+                task, reply = (feed or self._workers.supervisor).collect(awaited, self._timeout)
+                if reply.depends_on_worker and feed is not None and feed.dispatcher is not None:
+                    task, reply = self._go_back_to_turns(feed)
+            except TimedOut as error:
+                return FetchError(error)
+            if reply.failure and reply.failure.is_outage:
+                # It may have ended a generator. As after Ctrl-C, the next fetch starts from the last delivered batch.
+                raise reply.failure.take()
+            if reply.evidence is not None and not reply.failure:
+                self._note_check_batch(task, reply, reply.evidence)
+            self._count_reply(task, reply)
+            if self._depth:
+                if feed is None:
+                    self._ask_stream(reply.worker)
+                else:
+                    feed.refill(task, reply, self._batches)
+            if reply.failure:
+                return FetchError(reply.failure.take())
+            if reply.skipped or self._failures:
+                self._count_skipped(task, reply)
+                task = task._replace(indices=_without_skipped(task, reply))
+            if reply.samples and self._stager and stage:
+                return self._staged(task, reply)
+            if reply.samples:
+                return new_record(Delivery, (reply.batch, task.indices, self.state()))
+
+    def skip_tasks(self, batches: int) -> None:
+        """Pass over batches of a map-style dataset without loading them."""
+        assert self.reader is not None
+        assert self._feed is not None
+        self._take_supervisor_back()
+        dropped = self._feed.tasks[:batches]
+        kept = self._feed.tasks[batches:]
+        skipped = len(dropped)
+        self._samples += sum(len(task.indices if self._counts_batches else task.positions) for task in dropped)
+        if batches > skipped:
+            more_batches, more_samples = self.reader.skip(batches - skipped)
+            skipped += more_batches
+            self._feed.pulled += more_batches
+            self._samples += more_samples
+        self._batches += skipped
+        self._turn = (self._turn + skipped) % self._count
+        if dropped:
+            self._restart_workers(self._workers.states.all)
+        if dropped or not kept:
+            self._feed.move_to(self._workers, kept, self._turn)
+        self.prefetch()
+
+    def finish(self, keep_workers: bool) -> None:
+        """At the end of the data, leave the workers with nothing to do and with no memory to hold."""
+        self._workers.supervisor.collect_all(self._timeout)  # those sent to a stream before it was known to have ended
+        self._workers.drop_unusable()
+        self._workers.pool.rest()
+        self.close(keep_workers)
+
+    def hand_over(self) -> WorkerGroup:
+        """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
+        self._take_supervisor_back()
+        self._workers.supervisor.await_start(self._timeout)
+        if self._feed is not None and self._ahead.adds_places and self._depth:
+            self._forget_further_tasks(self._feed)
+        self._workers.supervisor.collect_all(self._timeout)
+        self._workers.drop_unusable()
+        self.close(keep_workers=True)
+        return self._workers
+
+    def count_transport(self) -> None:
+        self._meter.count_transport(self._workers.pool.transport_seconds())
+        sampling = self._feed.sampling_seconds() if self._feed else 0.0
+        self._meter.count_epoch(sampling, self._workers.extra.usable if self._workers.extra else 0)
+
+    def close(self, keep_workers: bool = False) -> None:
+        self.count_transport()
+        try:
+            if self._staging:
+                self._staging.close()
+        finally:
+            if not keep_workers:
+                self._workers.close()
+
+    def _ask_stream(self, worker: int) -> None:
+        if not self._workers.states.all[worker].ended:
+            self._workers.supervisor.submit(Task(worker))
+
+    def _go_back_to_turns(self, feed: IndexPrefetcher) -> tuple[Task, Reply]:
+        """Once a batch depends on its worker, all that are not delivered are made again, each in its turn."""
+        feed.stop_dispatching()
+        self._workers.states.warn(Advice(_PERSONAL))
+        self._restart_workers(self._first_states)
+        feed.move_to(self._workers, feed.tasks, self._turn)
+        return self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
+
+    def _forget_further_tasks(self, feed: IndexPrefetcher) -> None:
+        """The draws for those beyond torch's prefetching must not reach the next epoch of a persistent worker."""
+        supervisor = self._workers.supervisor
+        for task in feed.tasks[: feed.usual]:
+            supervisor.collect(task.worker, self._timeout)
+        states = list(self._workers.states.all)
+        supervisor.collect_all(self._timeout)
+        feed.tasks = []
+        if self._workers.states.all != states:
+            self._restart_workers(states)
+            self._workers.supervisor.await_start(self._timeout)
+
+    def _has_work(self) -> bool:
+        if self._feed is None:
+            return not self._workers.states.all[self._turn].ended
+        return bool(self._feed.tasks)
+
+    def _awaited_worker(self) -> int | None:
+        if self._feed is not None and self._feed.dispatcher is not None:
+            return self._feed.dispatcher.awaited_worker
+        return self._turn if self._in_order else None
+
+    def _note_check_batch(self, task: Task, reply: Reply, evidence: Evidence) -> None:
+        fingerprint, draws, has_passed_milestone = evidence
+        number = reply.worker
+        before = self._workers.states.before
+        if self._ahead.is_dispatched:  # Which worker has made it is chance, and makes no difference.
+            number, before = self._batches % self._count, _JUST_STARTED
+        is_stream = self._feed is None
+        logged = None if is_stream else [task.indices, task.places]
+        check_batch = new_record(
+            CheckBatch,
+            (before, (before.steps if is_stream else self._batches // self._count) + 1, logged, draws, fingerprint),
+        )
+        all_workers = list(self._check_batches or [CheckBatches()] * self._count)
+        is_first = not before.steps if is_stream else not (self._batches or self.config.workers_carry_over)
+        last = check_batch._replace(before=None) if has_passed_milestone else check_batch
+        all_workers[number] = new_record(CheckBatches, (check_batch if is_first else all_workers[number].first, last))
+        self._check_batches = tuple(all_workers)
+        if is_stream:
+            self._workers.states.check_batches = self._check_batches
+
+    def _count_reply(self, task: Task, reply: Reply) -> None:
+        self._meter.count_reply(task, reply)
+        if self._feed is None:
+            self._batches += bool(reply.samples or reply.failure)
+            self._samples += reply.samples
+            self._turn_to_live_worker()
+            return
+        self._batches += 1
+        if reply.samples:
+            self._samples += len(task.indices if self._counts_batches else task.positions) - len(reply.skipped)
+        self._turn = (self._turn + 1) % self._count
+        self._feed.remove(task)
+
+    def _turn_to_live_worker(self) -> None:
+        if self._is_partitioned:  # Ranks that were not in step may have left some copies behind the others.
+            self._turn = next_turn(self._workers.states.all)
+            return
+        for _ in range(self._count):
+            self._turn = (self._turn + 1) % self._count
+            if not self._workers.states.all[self._turn].ended:
+                return
+
+    def _count_skipped(self, task: Task, reply: Reply) -> None:
+        skipped = {sample.offset: sample for sample in reply.skipped}
+        for offset in range(len(task.indices)):
+            sample = skipped.get(offset)
+            if sample is None:
+                self._failures = 0
+                continue
+            self._failures += 1
+            if self._failures >= MAX_FAILURES_IN_A_ROW:
+                raise RuntimeError(
+                    f'{MAX_FAILURES_IN_A_ROW} samples in a row failed, too many for on_error="skip". '
+                    f"The last, at {sample.where}, raised {sample.reason}"
+                )
+            self._meter.count_skipped_sample()
+            logger.warning("Skipped the sample at %s, which raised %s", sample.where, sample.reason)
+
+    def _restart_workers(self, states: Sequence[WorkerState]) -> None:
+        """They have run ahead. Going back to `states` makes it as if they had been given no task since."""
+        self.close()
+        self._workers = self._new_workers()
+        self._workers.start(states, self._epoch_start)
+
+    def _staged(self, task: Task, reply: Reply) -> Delivery | FetchError:
+        assert self._stager is not None
+        if self._staging is None:
+            staged = self._stager.stage(reply.batch)
+        else:
+            staged = self._staging.staged(reply)
+            if self._has_work():
+                self._staging.watch(self._workers.supervisor, self._awaited_worker())
+        if staged.pin_error is not None:  # It costs one batch, as under torch.
+            return FetchError(staged.take_error())
+        return Delivery(self._stager.deliver(staged), task.indices, self.state())
+
+
+def _without_skipped(task: Task, reply: Reply) -> Any:
+    skipped = {sample.offset for sample in reply.skipped}
+    return [index for offset, index in enumerate(task.indices) if offset not in skipped] if skipped else task.indices

@@ -1,0 +1,98 @@
+"""Describes a loader, for comparing it with the one that wrote a state."""
+
+from __future__ import annotations
+
+import torch
+
+from ...checkpoint.records import Destination, OrderKind, Signature
+from ...introspection.probing import length_of
+from ...protocols import sharding_of, shares_order
+from ...ranks import ONLY_RANK, Rank, RankReader, Sighting, find_rank, find_shares, process_rank, shown_rank
+from ..order import batching_of
+from ..rng.main import MainRng
+from ..settings import Settings
+from .user_objects import UserObjects
+
+
+def data_rank(settings: Settings) -> Rank | None:
+    """The share that the loader's stream or sampler reads, if it or anything inside it says so."""
+    shown = _shown_rank(settings)
+    if shown and (shown.world_size > 1 or settings.partitions):
+        return shown
+    return find_rank(*_where_to_look(settings)) or shown
+
+
+def doubtful_shares(settings: Settings) -> list[Sighting]:
+    """For data that does not say whether it is shared out: the shares that it can reach, and may be reading."""
+    return [] if _shown_rank(settings) else list(find_shares(*_where_to_look(settings)))
+
+
+def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[object]]:
+    readers: list[RankReader] = [adapter.rank_of for adapter in settings.adapters]
+    if settings.is_stream:
+        return settings.dataset, readers, []
+    return settings.index_sampler, readers, [settings.dataset]
+
+
+def outer_rank(settings: Settings) -> Rank:
+    """The rank that seeds are derived from. Looking deeper would change the batches of released programs."""
+    return ONLY_RANK if settings.partitions else _shown_rank(settings) or process_rank()
+
+
+def _shown_rank(settings: Settings) -> Rank | None:
+    if settings.partitions:
+        return settings.partitions.rank
+    owners = [settings.dataset] if settings.is_stream else settings.samplers.values()
+    return next(filter(None, map(shown_rank, [*filter(shares_order, owners), *owners])), None)
+
+
+def signature_of(settings: Settings) -> Signature:
+    signature = _of_stream(settings) if settings.is_stream else _of_map_style(settings)
+    return signature._replace(seed=settings.seed).on(data_rank(settings) or process_rank())
+
+
+def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> Destination:
+    return Destination(
+        signature=signature_of(settings),
+        outer_rank=_shown_rank(settings) or process_rank(),
+        dataset=settings.dataset,
+        batch_size=settings.batch_size,
+        num_workers=settings.num_workers,
+        persistent_workers=settings.persistent_workers,
+        resume=settings.resume,
+        generators=tuple(rng.given.objects),
+        global_generator=rng.given.global_name,
+        seeds=(None if rng.data is None else rng.data.program.built_seed, torch.initial_seed()),
+        globals_at=() if rng.data is None else (rng.data.program.at_build, rng.data.program.generators.read()),
+        parts=objects.parts_alone(settings),
+    )
+
+
+def _of_stream(settings: Settings) -> Signature:
+    sharding = sharding_of(settings.dataset)
+    partitions = settings.partitions.copies if settings.partitions else 0
+    if sharding is None:
+        return Signature("iterable", length_of(settings.dataset), partitions=partitions)
+    return Signature(
+        "iterable",
+        order="shuffled" if sharding.shuffle else "sequential",
+        order_length=sharding.shards,
+        order_seed=sharding.seed,
+        distributed=not partitions,
+        shards=sharding.checksum,
+        buffer_size=sharding.buffer_size,
+        shard_names=sharding.names,
+        partitions=partitions,
+    )
+
+
+def _of_map_style(settings: Settings) -> Signature:
+    length = length_of(settings.dataset)
+    batching = batching_of(settings)
+    order = batching.seekable
+    if order is None:
+        return Signature("map-style", length, "batch_sampler" if batching.yields_batches else "sampler")
+    if order.kind == "sharded":
+        kind: OrderKind = "sharded_batches" if batching.yields_batches else "sharded"
+        return Signature("map-style", length, kind, None, order.seed, distributed=True, unpadded=not order.is_padded)
+    return Signature("map-style", length, order.kind, order.length, order.seed, order.distributed)

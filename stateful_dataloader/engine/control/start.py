@@ -1,0 +1,160 @@
+"""Starts a new epoch, with torch's draws in torch's order.
+
+That order is a DataPipe's seed, `iter(sampler)`, the base seed, the first two again if workers are started,
+and then the first indices.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+from ...checkpoint.generators import States, derive_seed, draw_seed
+from ...checkpoint.records import EpochConfig, EpochState, RngState, SamplerState, new_workers
+from ...checkpoint.worker_state import WorkerState, carry_over
+from ...errors import logger
+from ..order import SeekableReader, batching_of
+from ..user_state.epochs import is_workers_part
+from .builder import EpochBuilder
+from .scheduler import Scheduler
+from .worker_group import WorkerGroup
+
+
+class EpochStarter:
+    """Makes one epoch's draws, each once: some perhaps early, in `draw_ahead`, and the rest in `start_epoch`."""
+
+    def __init__(self, builder: EpochBuilder, rng_at_entry: RngState, variant: int) -> None:
+        self.builder = builder
+        self.rng_at_entry = rng_at_entry  # A checkpoint holds this until the epoch has started.
+        self._settings = builder.settings
+        self._objects = builder.objects
+        self._rng = builder.rng
+        self._variant = variant
+        self._wants_shared_seed = builder.objects.dataset.adapters.is_sharded_by_loader()
+        self._seeds_drawn_ahead: deque[int] = deque()
+        self._sampler_state = SamplerState()
+        self._before_shuffle: States = {}
+
+    def draw_ahead(self, last: EpochState) -> None:
+        """After a load, make `iter()`'s draws now, so that others who share a generator keep their turn."""
+        settings = self._settings
+        batching = None if settings.is_stream else batching_of(settings)
+        if settings.seed is not None:
+            return
+        if batching and not batching.seekable and not batching.lazy:
+            return  # `iter(sampler)` would have to come first, and it may depend on an epoch that is yet to be set.
+        count = int(self._wants_shared_seed)
+        if not self._continues_workers(last):
+            count += 1 + (self._wants_shared_seed and settings.num_workers > 0)
+        self._seeds_drawn_ahead.extend(self._draw() for _ in range(count))
+        if batching and batching.seekable and batching.seekable.draws and settings.num_workers:
+            reader = SeekableReader(batching, SamplerState(), self._rng, None, None)
+            private = self._objects.dataset.private
+            before = private.read()
+            reader.skip(0)
+            self._before_shuffle = {name: before[name] for name, now in private.read().items() if now != before[name]}
+            self._sampler_state = reader.state
+
+    def start_epoch(
+        self, number: int, was_named: bool, last: EpochState, kept: WorkerGroup | None, skip: int
+    ) -> Scheduler:
+        """`last` is the previous epoch, and `kept` its workers if they are still there."""
+        settings = self._settings
+        if kept is not None and last.config.num_workers != settings.num_workers:
+            kept.close()
+            kept = None
+        self._objects.epochs.lift()
+        is_new_sampler = self._objects.bind(settings)
+        self._rng.bind(settings)
+        self._objects.epochs.advance_own_sampler(number, last.config.object_epochs)
+        config = self._config(number, was_named, self._objects.epochs.note(), last.config)
+        sampler = self._sampler_state
+        if last.sampler and last.sampler.worker and not is_new_sampler:
+            sampler = sampler._replace(worker=carry_over(last.sampler.worker))
+        return self._begin(config, sampler, last, kept, skip)
+
+    def start_aside(self, like: EpochConfig) -> Scheduler:
+        """A further pass under the same number. It tells the objects nothing, and has workers of its own."""
+        config = self._config(like.epoch, False, self._objects.epochs.read(), like)
+        return self._begin(config, SamplerState(), EpochState(like), None, 0)
+
+    def _begin(
+        self, config: EpochConfig, sampler: SamplerState, last: EpochState, kept: WorkerGroup | None, skip: int
+    ) -> Scheduler:
+        number = config.seed_number
+        reader = self.builder.make_reader(config, sampler)
+        if reader:
+            reader.start()
+        if self._continues_workers(last):
+            base_seed = self._continued_base_seed(number, last.config)
+        else:
+            base_seed = self._rng.salted(self._seed_for("workers", number))
+            if reader and config.num_workers:
+                reader.start()
+            if self._wants_shared_seed and config.num_workers:
+                self._seed_for("pipe", number)
+        config = config._replace(base_seed=base_seed, main_generators=self._main_generators())
+        state = EpochState(config, reader.state if reader else None, self._worker_states(last))
+        scheduler = self.builder.begin(state, reader, kept, skip)
+        if config.num_workers and self._rng.data is not None:  # Its first batch is being made by now.
+            self._rng.data.stop_taking()
+        return scheduler
+
+    def _config(self, number: int, was_named: bool, epochs: dict[str, int], last: EpochConfig) -> EpochConfig:
+        settings = self._settings
+        changed = [name for name in epochs if was_named or epochs[name] != last.object_epochs.get(name)]
+        shared_seed = None
+        if self._wants_shared_seed:
+            shared_seed = self._objects.dataset.adapters.agree_on_seed(self._seed_for("pipe", number))
+        return EpochConfig(
+            epoch=number,
+            variant=self._variant,
+            num_workers=settings.num_workers,
+            persistent=settings.persistent_workers,
+            batch_size=settings.batch_size if settings.is_stream else batching_of(settings).size,
+            shared_seed=shared_seed,
+            object_epochs=epochs,
+            announce_epoch=was_named or epochs.get("dataset") != last.object_epochs.get("dataset"),
+            announced_parts=tuple(filter(is_workers_part, changed)),
+            main_dataset_state=self._objects.main_dataset_state(settings) if settings.num_workers else None,
+        )
+
+    def _main_generators(self) -> States:
+        """As torch's workers copy them: after the base seed, and before the shuffle. `generator=` may be one."""
+        return self._objects.dataset.private.read() | self._before_shuffle if self._settings.num_workers else {}
+
+    def _seed_for(self, purpose: str, number: int) -> int:
+        if self._settings.seed is not None:
+            return derive_seed(self._settings.seed, number, purpose)
+        if self._seeds_drawn_ahead:
+            return self._seeds_drawn_ahead.popleft()
+        return self._draw()
+
+    def _draw(self) -> int:
+        seed, _ = self._rng.draw(draw_seed, self._settings.generator)
+        return seed
+
+    def _continues_workers(self, last: EpochState) -> bool:
+        """Then torch draws no base seed. Nor do we if their number has changed, or the shuffle would change too."""
+        was_persistent = last.config.persistent and last.config.num_workers > 0 and bool(last.workers)
+        return was_persistent and self._settings.persistent_workers and self._settings.num_workers > 0
+
+    def _continued_base_seed(self, number: int, last: EpochConfig) -> int:
+        if last.num_workers == self._settings.num_workers:
+            return last.base_seed
+        if self._settings.seed is not None:
+            return self._seed_for("workers", number)
+        return derive_seed(last.base_seed, number, "workers")  # New workers must not draw what the old ones drew.
+
+    def _worker_states(self, last: EpochState) -> tuple[WorkerState, ...]:
+        num_workers = self._settings.num_workers
+        carries_over = self._continues_workers(last) or not num_workers
+        if last.workers and carries_over and last.config.num_workers == num_workers:
+            return tuple(carry_over(worker, last.config.reads_unguarded) for worker in last.workers)
+        if last.config.persistent and any(worker.user_state for worker in last.workers):
+            logger.warning(
+                "The workers changed, so epoch %d starts from the dataset in the main process and not from "
+                "the state that the %d saved workers ended with",
+                last.config.epoch + 1,
+                last.config.num_workers,
+            )
+        return new_workers(num_workers)

@@ -1,0 +1,122 @@
+"""The dataset and the sampler in the main process."""
+
+from __future__ import annotations
+
+from ...checkpoint.frozen import Frozen
+from ...introspection.probing import cache_by_class
+from ...introspection.walk import Walk
+from ...protocols import has_epoch, is_stateful
+from ..order import batching_of, is_bare, is_ours_or_torchs, sampler_to_run
+from ..settings import Settings
+from ..user_state.epochs import ObjectEpochs
+from ..user_state.identity import DataIdentity
+from ..user_state.private_generators import MainPrivateGenerators
+from ..user_state.sampler_attributes import ChangedAttributes
+from ..user_state.state import UserState
+
+
+class UserObjects:
+    """One `UserState` for each of the two, for as long as the loader has it, and their epochs and generators."""
+
+    sampler: UserState
+
+    def __init__(self, settings: Settings, is_copy: bool = False) -> None:
+        self.epochs = ObjectEpochs()
+        self.generators = MainPrivateGenerators()
+        self.dataset = UserState(settings.dataset, "dataset", settings.adapters)
+        self.identity = (
+            DataIdentity(None) if is_copy else DataIdentity(settings.dataset, settings.samplers.get("sampler"))
+        )
+        self._bound_sampler: object = object()
+        self.bind(settings)
+        self.epochs.note()
+
+    def bind(self, settings: Settings) -> bool:
+        """Search again, and take up what was swapped in since. Returns whether the sampler is a new one."""
+        sampler = batching_of(settings).sampler
+        is_new = sampler is not self._bound_sampler
+        if is_new:
+            self.sampler = UserState(sampler_to_run(settings, sampler), "sampler", settings.adapters)
+            self._bound_sampler = sampler
+            self.sampler.attributes = _attributes_of(settings, sampler)
+        samplers = settings.samplers
+        self.dataset.look_in(settings.collate_fn, outside=samplers.values())
+        if not is_bare(self.sampler.target):
+            found = self.dataset.search.findings
+            taken = [*samplers.values(), *found.parts.values(), *found.with_epoch.values()]
+            self.sampler.look_in(outside=[settings.dataset, settings.generator], taken=taken)
+        self.generators.bind(self.dataset.private, self.sampler.private)
+        self._whole = {
+            name: each for name, each in {"dataset": settings.dataset, **samplers}.items() if has_epoch(each)
+        }
+        self._bind_epochs()
+        return is_new
+
+    def look_again(self) -> None:
+        """The user may have swapped a transform, or the like."""
+        self.dataset.search.refresh()
+        self.sampler.search.refresh()
+        self._bind_epochs()
+
+    def has_state(self) -> bool:
+        return self.dataset.has_state() or self.sampler.carries_over()
+
+    def has_state_here(self, settings: Settings) -> bool:
+        """That making a batch changes in this process."""
+        if settings.is_stream:
+            return not settings.num_workers and self.dataset.has_state()
+        is_iterated = batching_of(settings).seekable is None
+        return (is_iterated and self.sampler.carries_over()) or (not settings.num_workers and self.dataset.has_state())
+
+    def poll(self) -> None:
+        self.dataset.search.poll()
+        self.sampler.search.poll()
+
+    def names(self) -> set[str]:
+        """Of the generators and the stateful parts that there are now."""
+        findings = self.dataset.search.findings, self.sampler.search.findings
+        return {name for found in findings for name in found.generators | found.parts}
+
+    def gaps(self) -> tuple[str, ...]:
+        """What is known not to be saved."""
+        running = self.sampler.attributes.gaps() if self.sampler.attributes else ()
+        return self.dataset.search.findings.gaps + self.sampler.search.findings.gaps + running
+
+    def _bind_epochs(self) -> None:
+        objects = dict(self._whole)
+        outermost = set(objects)
+        for user in (self.dataset, self.sampler):
+            found = user.search.findings
+            objects |= found.with_epoch
+            if user is self.dataset or self._whole.keys() <= {"dataset"}:
+                outermost |= found.outermost
+        self.epochs.bind(objects, outermost)
+
+    def parts_alone(self, settings: Settings) -> Frozen | None:
+        """A snapshot of a map-style dataset whose parts have all its state. Many never change, as a vocabulary."""
+        is_in_parts = self.dataset.parts.found and not (settings.is_stream or self.dataset.has_own_state())
+        return self.dataset.try_capture() if is_in_parts else None
+
+    def main_dataset_state(self, settings: Settings) -> Frozen | None:
+        """A snapshot of the dataset that every new worker is a copy of."""
+        if settings.resume == "replay" or not settings.snapshot_every_n_steps:
+            return None
+        return self.dataset.try_capture() if self.dataset.has_state() or settings.is_stream else None
+
+
+def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | None:
+    """Of the user's own samplers that the loader iterates, unless a `state_dict()` answers for them."""
+    if settings.is_stream or batching_of(settings).seekable or is_stateful(sampler):
+        return None
+    links = settings.samplers
+    held = Walk({"held": settings.index_sampler}, outside=[settings.dataset]).found
+    inner = {each.path: each.value for each in held if not each.is_global and _is_sampler(type(each.value))}
+    links |= {path: each for path, each in inner.items() if all(each is not link for link in links.values())}
+    owners = {name: link for name, link in links.items() if not (is_stateful(link) or is_ours_or_torchs(link))}
+    return ChangedAttributes(owners, settings.dataset) if owners else None
+
+
+@cache_by_class
+def _is_sampler(kind: type) -> bool:
+    """It can be iterated, and is neither a container nor an iterator."""
+    return hasattr(kind, "__iter__") and not (hasattr(kind, "__getitem__") or hasattr(kind, "__next__"))

@@ -1,0 +1,1 @@
+"""What makes a loader faster, and changes no batch."""
