@@ -1,30 +1,106 @@
-"""The arguments that torch's constructor does not know: their checks, and how they are read off a loader."""
+"""The arguments that this loader adds to torch's: how they are checked, and how they are read off a loader.
+
+Each is also an attribute of the loader, and most can be changed between epochs:
+
+    loader.on_error = "skip"      # applies from the next epoch
+    loader.resume = "repaly"      # raises `ValueError`, as the argument would
+
+A subclass that was written for torch's loader may use one of these names for something of its own, as in
+`self.resume = True`. Such an attribute is left alone, and does not steer the loader.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import numbers
+import operator
 import threading
 import typing
 from collections.abc import Callable
 from typing import Any
 
+from . import torch_private
+from .compat import ADAPTERS
 from .engine.settings import OnError, Resume, Settings, WorkerMethod
 from .errors import check_integer
 from .introspection.probing import attribute
 
 MAX_THREADS = 1024
 
-_DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "snapshot_every_n_steps": "auto",
+    "seed": None,
     "resume": "auto",
     "worker_method": "multiprocessing",
     "max_worker_restarts": 3,
     "on_error": "raise",
+    "device": None,
     "threads_per_worker": 1,
-}  # The others' is None.
-_ADDED = {"threads_per_worker": 1, "max_workers": None, "stall_timeout": None}  # An older loader's pickle lacks them.
+    "max_workers": None,
+    "stall_timeout": None,
+}
+_read_torchs_arguments = operator.attrgetter(*Settings._fields[: Settings._fields.index("snapshot_every_n_steps")])
+
+
+class OwnArguments:
+    """One loader's values for the arguments in `DEFAULTS`."""
+
+    def __init__(self, loader: object, given: dict[str, Any], has_prefetch_factor: bool) -> None:
+        """Check the `given` arguments, and make each an attribute of `loader`, unless a subclass uses that name.
+
+        `has_prefetch_factor` says that the user chose one. torch's constructor fills in 2 otherwise.
+        """
+        self.has_prefetch_factor = has_prefetch_factor
+        self._given = given | {name: check(name, given[name]) for name, check in _CHECKS.items()}
+        shown = [name for name, value in given.items() if show_argument(loader, name, value)]
+        self._adjustable = [name for name in shown if name in _CHECKS]
+
+    def is_adjustable(self, name: str) -> bool:
+        """Whether setting this attribute of the loader changes an argument."""
+        return name in self._adjustable
+
+    def read(self, loader: object) -> dict[str, Any]:
+        """Return the arguments as the loader's attributes have them now."""
+        arguments = dict(self._given)
+        for name in self._adjustable:
+            value = getattr(loader, name, arguments[name])
+            if value is not arguments[name]:
+                with contextlib.suppress(ValueError):  # Only a subclass's own attribute can hold such a value.
+                    arguments[name] = check_argument(name, value)
+        return arguments
+
+    def settings_of(self, loader: Any) -> Settings:
+        """Return all of the loader's arguments, torch's too, as the engine takes them."""
+        arguments = self.read(loader)
+        arguments["adapters"] = ADAPTERS
+        arguments["may_prefetch_more"] = not self.has_prefetch_factor and loader.prefetch_factor == 2
+        arguments["reported_length"] = torch_private.reported_length(loader)
+        return Settings(*_read_torchs_arguments(loader), **arguments)
+
+
+def show_argument(loader: object, name: str, value: Any) -> bool:
+    """Make an argument an attribute of the loader, and return True. Return False if a subclass uses that name."""
+    on_class = getattr(type(loader), name, None)
+    is_code = callable(on_class) or (isinstance(on_class, property) and on_class.fset is None)
+    is_in_use = name in vars(loader) or hasattr(type(loader), name)
+    default = DEFAULTS.get(name)
+    if is_code or (is_in_use and type(value) is type(default) and value == default):
+        return False
+    setattr(loader, name, value)
+    return True
+
+
+# Checks of one argument:
+
+
+def check_argument(name: str, value: Any) -> Any:
+    """Return the value of an adjustable argument as the engine takes it, or raise `ValueError`."""
+    return _CHECKS[name](name, value)
+
+
+def check_seed(seed: Any) -> int | None:
+    return None if seed is None else check_integer("seed", seed, bits=64)
 
 
 def _one_of(kind: Any) -> Callable[[str, Any], Any]:
@@ -70,8 +146,8 @@ def _interval(name: str, value: Any) -> Any:
         raise ValueError(f'{name} must be "auto", None or an integer from 0, got {value!r}') from None
 
 
-# These may be changed between epochs, through the loader's attributes.
-_ADJUSTABLE: dict[str, Callable[[str, Any], Any]] = {
+# The arguments that may be changed between epochs. `seed` and `device` are fixed.
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "snapshot_every_n_steps": _interval,
     "resume": _one_of(Resume),
     "worker_method": _one_of(WorkerMethod),
@@ -83,46 +159,11 @@ _ADJUSTABLE: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def show_arguments(loader: object, arguments: dict[str, Any]) -> set[str]:
-    """Make each an attribute of the loader. Returns the names that were left alone, because a subclass has them."""
-    taken = set()
-    for name, value in arguments.items():
-        on_class = getattr(type(loader), name, None)
-        is_code = callable(on_class) or (isinstance(on_class, property) and on_class.fset is None)
-        is_in_use = name in vars(loader) or hasattr(type(loader), name)
-        default = _DEFAULTS.get(name)
-        is_default = type(value) is type(default) and value == default
-        if is_code or (is_in_use and is_default):
-            taken.add(name)
-        else:
-            setattr(loader, name, value)
-    return taken
-
-
-class OwnArguments:
-    """Each is also an attribute of the loader, but a subclass may use that name for something of its own.
-
-    So an attribute steers the loader only if it is adjustable, was not the subclass's already, and makes sense.
-    """
-
-    has_prefetch_factor = False  # from the user. torch's constructor fills one in.
-
-    def __init__(self, given: dict[str, Any], taken: set[str]) -> None:
-        """`taken` are the names that the subclass has used by now."""
-        self._given = given | {name: check(name, given[name]) for name, check in _ADJUSTABLE.items()}
-        self._adjustable = [name for name in _ADJUSTABLE if name not in taken]
-
-    def read(self, loader: object) -> dict[str, Any]:
-        arguments = _ADDED | self._given
-        for name in self._adjustable:
-            value = getattr(loader, name, arguments[name])
-            if value is not arguments[name]:
-                with contextlib.suppress(ValueError):
-                    arguments[name] = _ADJUSTABLE[name](name, value)
-        return arguments
+# Checks of several arguments:
 
 
 def check_together(settings: Settings) -> None:
+    """Raise `ValueError` if some arguments cannot be combined."""
     if settings.resume == "state" and not settings.snapshot_every_n_steps:
         raise ValueError(
             f'resume="state" needs snapshots, but snapshot_every_n_steps is {settings.snapshot_every_n_steps!r}'
@@ -160,7 +201,7 @@ def _check_slow_samples(settings: Settings) -> None:
 
 
 def check_before_iterating(settings: Settings) -> None:
-    """torch refuses these only at `iter()`, and with this type of error."""
+    """Refuse what torch refuses only at `iter()`, with the same type of error."""
     if settings.timeout and not settings.pool_size:
         raise AssertionError(f"timeout={settings.timeout} needs workers to wait for, but num_workers is 0")
     if settings.pool_size and settings.prefetch_factor == 0:

@@ -1,7 +1,17 @@
-"""`make_stateful`: makes a stateful loader out of one that a library has built."""
+"""`make_stateful`: makes a stateful loader out of one that a library has built.
+
+The new loader has the old one's attributes, and a class that derives from both the old one's and ours:
+
+    class Library(torch.utils.data.DataLoader): ...
+    type(make_stateful(Library(dataset))).__mro__      # Library, StatefulDataLoader, torch's DataLoader
+
+So the library's methods come first, and their `super()` is ours. Two kinds of class need more, and get a mixin on each
+side of them: those whose `__iter__` is a generator that may read ahead, and those that repeat their sampler for ever.
+"""
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import threading
@@ -12,34 +22,49 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from . import torch_private
+from .arguments import DEFAULTS, check_seed, show_argument
 from .compat.torchdata import is_torchdata_loader
 from .engine.control.history import MAX_BATCHES_BACK
 from .engine.control.iterator import LoaderIterator
 from .engine.control.lifecycle import IteratorId
-from .engine.settings import Settings
+from .engine.settings import Settings, samplers_in
 from .errors import ResumeWarning
 from .introspection.probing import attribute, length_of
-from .loader import OUR_ARGUMENTS, StatefulDataLoader
-
-# Makes a stateful loader out of one that a library has built.
-
+from .loader import StatefulDataLoader
+from .protocols import follows_loader
+from .sampler import PermutationSampler
 
 T = TypeVar("T")
 
+# Attributes that the mixins keep on a loader:
+CURRENT = "_loader_current_epoch"
+_TALLY = "_StatefulDataLoader__tally"  # the newest pass's `_Tally`. A copy leaves out names like this.
+_TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every pass that is under way
+_READS_AHEAD = (
+    "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "
+    "be counted. Save with state_dict(after_batch=n), where n is how many of the epoch's the model has seen."
+)
+
 
 def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader[T]:
-    """Convert a loader that a library has built. The result is an instance of that one's class, and of ours.
+    """Convert a loader that a library has built. The result is an instance of the library's class, and of ours.
+
+    ```python
+    loader = make_stateful(timm.data.create_loader(dataset, ..., use_prefetcher=False), seed=0)
+    ```
 
     The original is left as it was. The two share their dataset and their sampler, so use only the new one.
 
-    - The subclass's methods come first. If it has a `state_dict()` of its own, a warning says how to call ours.
-    - If its `__iter__` is a generator that reads ahead, the state is as of the last batch that it yielded. If it also
-      changes the batches, they cannot be counted, and a warning asks for `after_batch`.
-    - One that keeps its workers by repeating its sampler for ever gets real epochs on persistent workers, so its
-      order changes. Its sampler learns the epoch only through `set_epoch` or `epochs()`.
+    The library's methods come before ours. That matters for three kinds of class:
+
+    - One with its own `state_dict()` hides ours. A warning says how to call ours.
+    - One whose `__iter__` is a generator may read ahead. The state is then as of the last batch that it has yielded. If
+      it also changes the batches, they cannot be counted, and a warning asks you to pass `after_batch`.
+    - One that keeps its workers by repeating its sampler for ever gets real epochs on persistent workers instead, so
+      its order changes. Its sampler then learns the epoch only through `set_epoch` or `epochs()`.
 
     Args:
         loader: An instance of torch's `DataLoader`, or of any subclass.
@@ -54,10 +79,18 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
         is_iterator = torch_private.is_torchs_iterator(value) or isinstance(value, LoaderIterator | CurrentEpoch)
         vars(made)[name] = current if is_iterator else value
     vars(made).update({"_iterator": None} | ({CURRENT: current} if repeats else {}))
-    if isinstance(loader, StatefulDataLoader):
-        settings = loader._loader_settings()
-        arguments = {name: getattr(settings, name) for name in OUR_ARGUMENTS} | arguments
-    made._loader_adopt(_with_defaults(arguments), loader if isinstance(loader, StatefulDataLoader) else None)
+    original = loader if isinstance(loader, StatefulDataLoader) else None
+    if original is None:
+        show_argument(made, "shuffle", None)  # The sampler does any shuffling by now.
+    else:
+        settings = original._loader_settings()
+        arguments = {name: getattr(settings, name) for name in DEFAULTS} | arguments
+        for name in vars(made).keys() & DEFAULTS.keys():
+            del vars(made)[name]
+    arguments = DEFAULTS | arguments | {"seed": check_seed(arguments.get("seed"))}
+    if arguments["seed"] is not None and _is_plain_shuffle(made):
+        _replace_sampler(made, PermutationSampler._for_loader(made.dataset, arguments["seed"]))
+    made._loader_adopt(arguments, original)
     return made
 
 
@@ -66,8 +99,8 @@ def _check(loader: object, arguments: dict[str, Any]) -> None:
         inner = [name for name, value in (attribute(loader, "__dict__") or {}).items() if isinstance(value, DataLoader)]
         advice = f". Convert the one inside it: x.{inner[0]} = make_stateful(x.{inner[0]})" if inner else ""
         raise TypeError(f"make_stateful takes a torch.utils.data.DataLoader, got {type(loader).__name__}{advice}")
-    if unknown := sorted(arguments.keys() - set(OUR_ARGUMENTS)):
-        raise TypeError(f"make_stateful takes only the arguments {OUR_ARGUMENTS}, got {unknown}")
+    if unknown := sorted(arguments.keys() - DEFAULTS.keys()):
+        raise TypeError(f"make_stateful takes only the arguments {tuple(DEFAULTS)}, got {unknown}")
     is_known = isinstance(loader, StatefulDataLoader) or is_torchdata_loader(type(loader))
     if hasattr(type(loader), "state_dict") and not is_known:
         warnings.warn(
@@ -78,19 +111,35 @@ def _check(loader: object, arguments: dict[str, Any]) -> None:
         )
 
 
-def _with_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(StatefulDataLoader).parameters
-    return {name: parameters[name].default for name in OUR_ARGUMENTS} | arguments
+def _is_plain_shuffle(loader: Any) -> bool:
+    """Whether the loader's sampler is what `shuffle=True` makes, which `seed=` replaces."""
+    sampler = loader.sampler
+    if follows_loader(sampler):
+        return True
+    is_torchs = type(sampler) is RandomSampler and sampler.data_source is loader.dataset and not sampler.replacement
+    return is_torchs and sampler.generator is loader.generator and len(sampler) == len(sampler.data_source)
+
+
+def _replace_sampler(loader: DataLoader[Any], sampler: Any) -> None:
+    """Put in another sampler. The batch samplers around it are copied, since the original loader has them too."""
+    chain = list(samplers_in(loader.sampler if loader.batch_sampler is None else loader.batch_sampler).values())
+    inner = sampler
+    for link in chain[1:]:
+        link = copy.copy(link)
+        link.sampler = inner
+        inner = link
+    if chain[0] is loader.sampler:
+        vars(loader).update(sampler=sampler, batch_sampler=None if loader.batch_sampler is None else inner)
 
 
 def _new(kind: type, repeats: bool) -> StatefulDataLoader[Any]:
-    """No `__init__` is run: a subclass's arguments are unknown, and it may draw numbers or start workers."""
+    """Return a blank loader. Its `__init__` is not run: the arguments are unknown, and it may start workers."""
     return cast("StatefulDataLoader[Any]", object.__new__(_stateful_class(kind, repeats)))
 
 
 @functools.cache
 def _stateful_class(kind: type, repeats: bool) -> type:
-    """The subclass's methods come first, so that its `super()` is ours."""
+    """Return the stateful class for loaders of this `kind`. `repeats` if they repeat their sampler for ever."""
     if issubclass(StatefulDataLoader, kind):
         return StatefulDataLoader
     if issubclass(kind, StatefulDataLoader) and (issubclass(kind, EpochByEpoch) or not repeats):
@@ -98,13 +147,13 @@ def _stateful_class(kind: type, repeats: bool) -> type:
     bases: tuple[type, ...] = (kind, StatefulDataLoader)
     if repeats:
         bases = (EpochByEpoch, kind, UnderRepeating)
-    elif is_torchdata_loader(kind):  # All that it adds is what we replace.
+    elif is_torchdata_loader(kind):  # Ours goes first, since it replaces all that torchdata's adds.
         bases = (StatefulDataLoader, kind)
     elif inspect.isgeneratorfunction(attribute(kind, "__iter__")):
         bases = (AboveGenerator, kind, UnderGenerator)
 
     def reduce(loader: StatefulDataLoader[Any], protocol: int) -> tuple[Any, ...]:
-        return _new, (kind, repeats), loader.__getstate__()  # No module has the class by name.
+        return _new, (kind, repeats), loader.__getstate__()  # Pickle could not find the new class by name.
 
     namespace = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__reduce_ex__": reduce}
     return types.new_class(kind.__name__, bases, exec_body=lambda body: body.update(namespace))
@@ -113,31 +162,23 @@ def _stateful_class(kind: type, repeats: bool) -> type:
 # Loaders whose own `__iter__` is a generator, which may have taken batches that it has not passed on yet.
 
 
-_TALLY = "_StatefulDataLoader__tally"  # A copy leaves out names like this.
-_TALLIES = "_StatefulDataLoader__tallies"  # of every pass that is under way
-_READS_AHEAD = (
-    "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "
-    "be counted. Save with state_dict(after_batch=n), where n is how many of the epoch's the model has seen."
-)
-
-
 class _Tally:
-    """One epoch's batches, on their way into the generator and out of it."""
+    """Follows one epoch's batches into the library's generator and out of it, to tell which the loop has got."""
 
     def __init__(self) -> None:
-        self.passed_on: int | None = None  # the place of the last one, if it came out as it went in
+        self.passed_on: int | None = None  # the number of the last batch to come out, or None if it was changed inside
         self.has_warned = False
-        self.iterator_id: IteratorId | None = None  # of its iterator, which a load puts out of date
-        self._inside: deque[tuple[Any, int]] = deque(maxlen=MAX_BATCHES_BACK)  # each with its place
+        self.iterator_id: IteratorId | None = None  # the iterator of ours that the generator reads
+        self._inside: deque[tuple[Any, int]] = deque(maxlen=MAX_BATCHES_BACK)  # batches with their numbers
         self._lock = threading.Lock()
         self._thread = threading.get_ident()
         self._has_other_thread = False
-        self._lead = 0
-        self._first_leads: list[int] = []
+        self._lead = 0  # how many more batches have gone in than have come out
+        self._first_leads: list[int] = []  # that lead, as each of the first two came out
 
     @property
     def reads_ahead(self) -> bool:
-        """One that joins batches gets ever further ahead, and is no cause for a warning."""
+        """Whether the generator stays ahead by a fixed count, or uses a thread. A growing lead means that it joins."""
         leads = self._first_leads
         return self._has_other_thread or (len(leads) == 2 and leads[0] == leads[1] > 0)
 
@@ -152,13 +193,13 @@ class _Tally:
             self._lead -= 1
             self._first_leads = [*self._first_leads, self._lead][:2]
             self.passed_on = next((place for inside, place in self._inside if inside is batch), None)
-            # The last stays, since it may be passed on again.
+            # Keep the last batch that came out, since the generator may yield it again.
             while self._inside and (self.passed_on is None or self._inside[0][1] < self.passed_on):
                 self._inside.popleft()
 
 
 class _Counted(Iterator[Any]):
-    """What the generator reads from."""
+    """The iterator that the library's generator reads from. It tells the tally of each batch."""
 
     def __init__(self, batches: Any, loader: StatefulDataLoader[Any], tally: _Tally) -> None:
         self._batches = batches
@@ -175,14 +216,14 @@ class _Counted(Iterator[Any]):
 
 
 class UnderGenerator(StatefulDataLoader[Any]):
-    """What such a loader's `super()` is. Its state is as of the last batch that was passed on."""
+    """The `super()` of a class with a generator `__iter__`. Its state is as of the last batch that was yielded."""
 
     def __iter__(self) -> Any:
         tally = vars(self).get(_TALLY)
         batches = super().__iter__()
         if tally is None:
             return batches
-        tally.iterator_id = self._loader_last_iterator()
+        tally.iterator_id = self._loader_manager().last_iterator_id
         vars(self).setdefault(_TALLIES, weakref.WeakSet()).add(tally)
         return _Counted(batches, self, tally)
 
@@ -200,12 +241,12 @@ class UnderGenerator(StatefulDataLoader[Any]):
         return None if tally is None else tally.passed_on
 
     def _followed_tally(self) -> _Tally | None:
-        iterator_id = self._loader_followed_iterator()
+        iterator_id = self._loader_manager().described_iterator_id
         return next((tally for tally in list(vars(self).get(_TALLIES, ())) if tally.iterator_id == iterator_id), None)
 
 
 class AboveGenerator:
-    """Comes before such a loader's own class."""
+    """Goes before a class with a generator `__iter__`, and tells the tally of each batch that it yields."""
 
     def __iter__(self) -> Iterator[Any]:
         tally = vars(self)[_TALLY] = _Tally()
@@ -223,9 +264,6 @@ class AboveGenerator:
 # epochs on persistent workers.
 
 
-CURRENT = "_loader_current_epoch"
-
-
 def repeats_its_sampler(loader: DataLoader[Any]) -> bool:
     outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     length = length_of(attribute(outer, "sampler"))
@@ -235,11 +273,11 @@ def repeats_its_sampler(loader: DataLoader[Any]) -> bool:
 
 
 class _EpochIsOver(Exception):
-    """It is no `StopIteration`, which a generator would turn into an error."""
+    """Ends the library's `__iter__` early. A generator would turn `StopIteration` into a `RuntimeError`."""
 
 
 class CurrentEpoch(Iterator[Any]):
-    """Stands in for the endless iterator. A resumed epoch is shorter than its owner expects."""
+    """Stands in for the library's endless iterator. It raises at the end of a resumed epoch, which comes early."""
 
     epoch: Iterator[Any] | None = None
 
@@ -258,13 +296,13 @@ class CurrentEpoch(Iterator[Any]):
 
 
 class UnderRepeating(StatefulDataLoader[Any]):
-    """What such a loader's `super()` is."""
+    """The `super()` of a class that repeats its sampler. It gives the engine the sampler inside the repeating one."""
 
     def __iter__(self) -> Any:
         return CurrentEpoch.of(self)
 
     def _get_iterator(self) -> Any:
-        """They call it to have new workers, which see a change to the dataset."""
+        """Stop the workers. Such classes call this to get new ones, which see a change to the dataset."""
         StatefulDataLoader.close(self)
         return CurrentEpoch.of(self)
 
@@ -276,7 +314,7 @@ class UnderRepeating(StatefulDataLoader[Any]):
 
 
 class EpochByEpoch:
-    """Comes before such a loader's own class."""
+    """Goes before a class that repeats its sampler, and opens a real epoch for each call of its `__iter__`."""
 
     def __iter__(self: Any) -> Iterator[Any]:
         current = CurrentEpoch.of(self)
@@ -285,4 +323,4 @@ class EpochByEpoch:
             yield from super().__iter__()  # type: ignore[misc]
         except _EpochIsOver:
             return
-        next(epoch, None)  # They count batches, and never ask for the end.
+        next(epoch, None)  # The library's loop counts its batches, so meet the epoch's end for it.

@@ -1,9 +1,12 @@
-"""The loader: its arguments and its public methods. Only here do the add-ons and `compat` meet the engine."""
+"""`StatefulDataLoader`, the class that users import. Each method checks its arguments, and calls the engine.
+
+`arguments.py` turns the loader's attributes into the `Settings` that the engine runs on. The `Controller` in
+`engine/control` does the rest. `checkpoint/` turns its checkpoints into dicts and back.
+"""
 
 from __future__ import annotations
 
-import copy
-import operator
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,65 +14,64 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeGuard, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from . import torch_private
-from .arguments import OwnArguments, check_before_iterating, check_together, show_arguments
+from .arguments import OwnArguments, check_argument, check_before_iterating, check_seed, check_together, show_argument
 from .checkpoint.codec import decode, encode, unseal
 from .checkpoint.migrate import NOT_CHECKED
 from .checkpoint.records import Saved
 from .checkpoint.validation import changes_in_stream, describe_moved_state, validate, with_present_shards
 from .checkpoint.values import UnloadableCheck
-from .compat import ADAPTERS
 from .compat.accelerate import ReplacementProbe
 from .compat.torchdata import convert_torchdata, is_torchdata_state
 from .engine.control import loops, peeking
 from .engine.control.controller import Controller
 from .engine.control.iterator import LoaderIterator
-from .engine.control.lifecycle import IteratorId
+from .engine.control.manager import EpochManager
 from .engine.control.progress import Progress
 from .engine.control.signature import destination_of
-from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod, samplers_in
+from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
 from .engine.tuning.stats import Stats
 from .errors import ResumeWarning, StateError, check_integer, log_changes, logger
-from .protocols import as_stream, follows_loader
+from .protocols import as_stream
 from .sampler import PermutationSampler
 from .streams import Partitioned, ShardedStream
 
 T_co = TypeVar("T_co", covariant=True)
 LoaderT = TypeVar("LoaderT", bound="StatefulDataLoader[Any]")
 
-_FIRST_OF_OURS = Settings._fields.index("snapshot_every_n_steps")
-OUR_ARGUMENTS = Settings._fields[_FIRST_OF_OURS : Settings._fields.index("adapters")]
-_read_torchs_arguments = operator.attrgetter(*Settings._fields[:_FIRST_OF_OURS])
-
 
 class StatefulDataLoader(DataLoader[T_co]):
     """torch's `DataLoader`, with `state_dict()` and `load_state_dict()`. It is also exported as `DataLoader`.
 
-    It takes all of torch's arguments, and those below. Each is an attribute too. `seed` and `device` are fixed, and a
-    change to the others applies from the next epoch.
+    It takes all of torch's arguments, and those below. Each is an attribute too. `seed` and `device` are fixed. You can
+    set the others later: the new value is checked at once, and applies from the next epoch.
 
     Args:
-        snapshot_every_n_steps: How many batches a worker makes between two snapshots of a stateful dataset. A resume
-            loads those in between again. "auto" is 1, plus 1 for each 16 KB of state, and at most 128. With 0 or None
-            a resume replays from the start of the epoch.
-        seed: Makes each sample of a map-style dataset, augmentation included, depend only on this seed, the epoch and
-            its position. The shuffle is then not torch's, and the program's generators are left alone.
-        resume: "auto" uses state where there is some, and a checked replay elsewhere. "state" refuses to replay from
-            the start of an epoch, and makes no batch again as a check. "replay" disregards a stream's state, and is
-            unchecked if the checkpoint has snapshots. "best_effort" is "auto", but only warns of data that differs,
-            and does not replay a stream whose state proves lossy.
-        worker_method: "multiprocessing" or "thread".
-        max_worker_restarts: How often a dead worker is replaced for one batch, before `next()` raises.
-        on_error: "skip" logs and drops a map-style dataset's failing sample, so its batch is shorter, or left out if
-            it is empty. The 100th failure in a row is raised, and so is any in `collate_fn`.
+        snapshot_every_n_steps: How many batches a worker makes between two calls of the dataset's `state_dict()`. A
+            resume loads the batches since the last call again. "auto" is 1, plus 1 for each 16 KB of state, and at
+            most 128. With 0 or None, a resume replays the epoch from its start.
+        seed: Makes each sample of a map-style dataset, with its augmentations, depend only on this seed, the epoch and
+            the sample's position. The shuffle is then not torch's, and the program's generators are left alone.
+        resume: How a resume finds its place.
+
+            - "auto" uses the state of a dataset or sampler that has one. It replays any other, and checks the result.
+            - "state" never replays an epoch from its start, and makes no batch again as a check. Use it for a source
+              that can be read only once.
+            - "replay" ignores a stream's state, and replays it. That is unchecked if the checkpoint has snapshots.
+            - "best_effort" is "auto", but data that differs gives a warning instead of an error, and a stream whose
+              state leaves something out is not replayed.
+        worker_method: Whether workers are processes ("multiprocessing") or threads ("thread").
+        max_worker_restarts: How many times a dead worker is replaced for one batch, before `next()` raises.
+        on_error: With "skip", a map-style dataset's failing sample is logged and dropped. Its batch is shorter, or is
+            left out if it is empty. The 100th failure in a row is still raised, and so is any in `collate_fn`.
         device: Delivers batches on this device.
-        threads_per_worker: Calls of a map-style dataset's `__getitem__` that each worker keeps in flight, up to 1,024.
-            The dataset must be thread-safe, so give each thread a file handle or connection of its own.
-        max_workers: With `seed`, the pool grows up to this many workers while that shortens the trainer's wait.
-        stall_timeout: Seconds of silence after which a worker is replaced, as a dead one is. It has no effect with
-            `num_workers=0`.
+        threads_per_worker: How many calls of a map-style dataset's `__getitem__` each worker keeps in flight, up to
+            1,024. The dataset must be thread-safe, so give each thread its own file handle or connection.
+        max_workers: Lets the pool grow to this many workers while that shortens the trainer's wait. It needs `seed`.
+        stall_timeout: Replaces a worker that has been silent for this many seconds, as a dead one is replaced. It has
+            no effect with `num_workers=0`.
 
     Examples:
         >>> loader = StatefulDataLoader(range(6), batch_size=2)
@@ -125,7 +127,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         max_workers: int | None = None,
         stall_timeout: float | None = None,
     ) -> None:
-        seed = None if seed is None else check_integer("seed", seed, bits=64)
+        seed = check_seed(seed)
         dataset = as_stream(dataset, seed or 0)
         given = {
             "snapshot_every_n_steps": snapshot_every_n_steps,
@@ -139,9 +141,9 @@ class StatefulDataLoader(DataLoader[T_co]):
             "max_workers": max_workers,
             "stall_timeout": stall_timeout,
         }
-        # Mangled names, since subclasses written for other loaders have private attributes of their own.
-        self.__arguments = OwnArguments(given, taken=show_arguments(self, given | {"shuffle": shuffle}))
-        self.__arguments.has_prefetch_factor = prefetch_factor is not None
+        # Our private names begin with two underscores, so that they cannot clash with a subclass's.
+        self.__arguments = OwnArguments(self, given, has_prefetch_factor=prefetch_factor is not None)
+        show_argument(self, "shuffle", shuffle)
         makes_sampler = shuffle and sampler is None and batch_sampler is None
         if seed is not None and makes_sampler and not isinstance(dataset, IterableDataset):
             sampler = PermutationSampler._for_loader(dataset, seed)
@@ -168,6 +170,16 @@ class StatefulDataLoader(DataLoader[T_co]):
         check_together(self.__settings())
         self.__start_engine()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "_StatefulDataLoader__controller" in vars(self)
+        if is_built and self.__arguments.is_adjustable(name):
+            try:
+                check_together(self.__arguments.settings_of(self)._replace(**{name: check_argument(name, value)}))
+            except ValueError:
+                if not _is_set_by_subclass(self):
+                    raise
+        super().__setattr__(name, value)
+
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         if isinstance(self.dataset, ShardedStream):
             self.dataset._warn_of_idle_workers(self.num_workers, stacklevel=3)
@@ -176,20 +188,20 @@ class StatefulDataLoader(DataLoader[T_co]):
         return iterator
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
-        """Where torch's loader makes its iterator, and so where its subclasses get theirs."""
+        """Make the iterator. This is torch's name for that, which its subclasses call or override."""
         return LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
 
     def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
-        """The state as of the last delivered batch, for `torch.save`.
+        """Return the state as of the last delivered batch, for `torch.save`.
 
-        It has no side effect, and is safe at any moment, in any thread or signal handler. It warns, once, of a
-        class in the state that plain `torch.load` would refuse.
+        It has no side effect, and is safe at any moment, in any thread or signal handler. If the state holds a class
+        that plain `torch.load` would refuse, it warns once.
 
         Args:
-            after_batch: For a wrapper that reads ahead: the state after this many batches of the epoch, counted as
-                `progress.batches` is. It reaches 16 batches back, for which the loader keeps 17 snapshots. It cannot
-                hold what the trainer has since changed in a sampler, or in a dataset without workers. A change in
-                the present step is warned of.
+            after_batch: Gives the state after this many batches of the epoch instead, counted as `progress.batches`
+                is. Use it if a wrapper, such as a prefetcher, has read ahead of your model. It reaches 16 batches back,
+                for which the loader keeps 17 snapshots. Such a state lacks any change that you have made since then to
+                a sampler, or to a dataset without workers. If you made one in the present step, there is a warning.
 
         Raises:
             StateError: The dataset's state cannot be taken, or `after_batch` is out of reach.
@@ -206,12 +218,15 @@ class StatefulDataLoader(DataLoader[T_co]):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
-        """Go on from a state. An iterator that has given a batch can no longer be used. No global generator is touched.
+        """Make the next loop go on from a state. The program's random generators are not touched.
+
+        An iterator that has given a batch can no longer be used afterwards.
 
         Args:
             state_dict: One rank's state, a merged one, or torchdata's. `{}` does nothing.
-            skip_finished_epoch: A state from an epoch's last batch leaves an empty loop, so that the code after that
-                loop still runs. True starts the next epoch instead. To find out, a stream is resumed during the load.
+            skip_finished_epoch: By default, a state that was saved on an epoch's last batch resumes with an empty loop,
+                so that the code after that loop still runs. With True, the next epoch starts instead. A stream is then
+                resumed during the load, to find out whether it has a batch left.
 
         Raises:
             StateError: The state is damaged, or of a newer format, or of another dataset length or kind, split, order,
@@ -219,57 +234,66 @@ class StatefulDataLoader(DataLoader[T_co]):
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return
-        controller = self.__controller
+        manager = self.__manager
         settings = self.__settings()
-        controller.bind(settings)
-        is_torchdatas = is_torchdata_state(state_dict)
-        if is_torchdatas:
-            adapters = controller.objects.dataset.adapters
-            saved = convert_torchdata(state_dict, settings, controller.epoch, controller.rng, adapters)
+        manager.bind(settings)
+        is_torchdata = is_torchdata_state(state_dict)
+        if is_torchdata:
+            adapters = manager.objects.dataset.adapters
+            saved = convert_torchdata(state_dict, settings, manager.epoch_number, manager.rng, adapters)
         else:
             saved = decode(state_dict)
-        destination = destination_of(settings, controller.rng, controller.objects)
+        destination = destination_of(settings, manager.rng, manager.objects)
         saved, changes = with_present_shards(saved, destination)
         checkpoint = validate(saved, destination)
         changes += changes_in_stream(checkpoint.state, destination)
-        if changes:
+        if changes:  # Earlier batches cannot be expected to come out the same.
             checkpoint = checkpoint.without_check_batches()
-        if warning := describe_moved_state(checkpoint, controller.objects.names()):
+        if warning := describe_moved_state(checkpoint, manager.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
-        controller.load(settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdatas, origin=state_dict)
+        self.__controller.load(
+            settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdata, origin=state_dict
+        )
         log_changes(changes)
         if saved.was_migrated:
             logger.warning(NOT_CHECKED)
 
     def epochs(self, n: int) -> Iterator[int]:
-        """The epochs below `n` that are left, with `set_epoch` called for each: `for epoch in loader.epochs(10):`.
+        """Yield the numbers of the epochs below `n` that are left, and call `set_epoch` for each.
 
-        Its first use starts from the load, the last `set_epoch`, or 0, so a pass before that to compute a mean does not
-        count. Nor do further passes in its body. A load inside the loop rolls it back.
+        ```python
+        for epoch in loader.epochs(10):  # After a load, it begins with the saved epoch.
+            for batch in loader:
+                ...
+        ```
+
+        The first loop over the loader in each body is the epoch. A further pass, as for an evaluation, does not count.
+        Nor does a pass before the first use of `epochs()`, as to compute a mean: it starts from the load, the last
+        `set_epoch`, or 0. A load inside the loop rolls it back to the loaded epoch.
         """
         return loops.epochs(self.__handle(), check_integer("n", n))
 
     def cycle(self) -> Iterator[Any]:
-        """Batches without end, with `set_epoch` called for each epoch. An empty epoch raises `ValueError`.
+        """Return an endless iterator of batches, which calls `set_epoch` for each epoch.
 
-        Unless the loader was closed, a new cycle goes on where the last stopped. Put it last in a `zip`, or it loses
-        a batch when the other side ends.
+        A new cycle goes on where the last one stopped, unless the loader was closed. In a `zip`, put it last, or it
+        loses a batch when the other side ends. An empty epoch raises `ValueError`.
         """
         return loops.Cycle(self.__handle(), self.__cycling)
 
     def peek(self) -> Any:
-        """The next batch. Nothing changes, the program's generators included.
+        """Return the batch that the loop will get next. Nothing changes, not even the program's generators.
 
-        In mid-epoch the batch is made early, as a worker would make it, and the loop gets that one. It is made again
-        if you meanwhile seed, or change the attributes or globals of a dataset without workers. Changes inside a
-        model, shared memory or an array of over 131,072 items are not seen, and reach the batch after it.
+        **In mid-epoch**, the batch is made early and kept for the loop. If you then seed, or change the attributes or
+        globals of a dataset without workers, it is made again. A change inside a model, shared memory or an array of
+        over 131,072 items is not noticed, and first shows in the batch after it.
 
-        Between epochs, for a subclass with its own iterator, and where a sampler or a dataset without workers has
-        state, this resumes a copy of the loader, with workers of its own.
+        **Between epochs**, a copy of the loader is resumed, with workers of its own. The same happens in mid-epoch if
+        the sampler or a dataset without workers has state, or if a subclass has its own iterator.
 
-        A stream that can be read only once cannot be peeked at. Nor, between epochs, can an object with state that
-        cannot be copied; locks, and as a rule files from `open()`, are no obstacle. A subclass's `__iter__` begins
-        anew in the copy, so there is a warning if it counts or reads ahead.
+        The copy has some limits. An object with state must allow `copy.deepcopy`, although locks and most files from
+        `open()` are no obstacle. A stream that can be read only once cannot be peeked at. A subclass's `__iter__`
+        begins anew in the copy, so you get a warning if it counts batches or reads ahead.
         """
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader
@@ -280,19 +304,22 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     @property
     def epoch(self) -> int:
-        """The epoch in progress or about to start."""
-        epoch: int = vars(self)["epoch"] if "epoch" in vars(self) else self.__controller.shown_epoch(self.__settings)
+        """The number of the epoch that is in progress or about to start."""
+        epoch: int = vars(self)["epoch"] if "epoch" in vars(self) else self.__manager.shown_epoch(self.__settings)
         return epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        vars(self)["epoch"] = epoch  # a subclass's own count, as under torch; `set_epoch` is what moves the loader
+        vars(self)["epoch"] = epoch  # It becomes a plain attribute, as under torch. Use `set_epoch` to move on.
 
     def set_epoch(self, epoch: int) -> None:
-        """Number the next epoch, and tell the sampler, the dataset and their parts, in persistent workers too.
+        """Set the number of the next epoch, and pass it on to the sampler, the dataset and their parts.
 
-        A loaded epoch that has batches left is finished first, unless it was saved after a `break`. Once you call this,
-        call it before every epoch: a `ShardedStream`, like a `DistributedSampler`, keeps its order until the next one.
+        It reaches the copies in persistent workers too. After a load, the saved epoch is finished first, unless it was
+        saved after a `break`.
+
+        If you call this at all, call it before every epoch. A `ShardedStream`, like a `DistributedSampler`, keeps its
+        order until the next call.
         """
         self.__controller.set_epoch(check_integer("epoch", epoch))
 
@@ -307,7 +334,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     @progress.setter
     def progress(self, progress: Any) -> None:
-        vars(self)["progress"] = progress  # a subclass's own
+        vars(self)["progress"] = progress  # A subclass may use this name for something else.
 
     @property
     def last_indices(self) -> Any:
@@ -315,26 +342,26 @@ class StatefulDataLoader(DataLoader[T_co]):
 
         None for a stream, and until an epoch or a loaded state has given a batch.
         """
-        return vars(self).get("last_indices", self.__controller.current.last_indices)
+        return vars(self).get("last_indices", self.__manager.described_epoch.last_indices)
 
     @last_indices.setter
     def last_indices(self, indices: Any) -> None:
-        vars(self)["last_indices"] = indices  # a subclass's own
+        vars(self)["last_indices"] = indices  # A subclass may use this name for something else.
 
     def skip(self, n_batches: int) -> None:
-        """Leave out the next batches of `epoch`. That happens at the next `next()`, and is part of the state.
+        """Leave out the next batches of this epoch. They are skipped at the next `next()`; a state holds the request.
 
-        A stream is read and discarded. A map-style dataset loads no skipped sample, unless it was already prefetched.
-        Its later augmentations are those of an unskipped run only with `seed`.
+        A stream reads the skipped batches and discards them. A map-style dataset does not load them, unless they were
+        prefetched. Its later augmentations are the same as without the skip only if the loader has a `seed`.
 
-        To skip in a new epoch after a `break`, call `set_epoch` first. A state saved before that epoch begins cannot
-        hold the skip, and warns.
+        To skip in a new epoch after a `break`, call `set_epoch` first. A state that is saved before that epoch begins
+        cannot hold the skip, and warns.
         """
         self.__controller.skip(check_integer("n_batches", n_batches, least=0))
 
     def stats(self) -> Stats:
-        """Where the time has gone. Print it for a one-line verdict."""
-        return self.__controller.stats(self.__settings())
+        """Return where the loader's time has gone. Print the result for a one-line verdict."""
+        return self.__manager.stats(self.__settings())
 
     def close(self) -> None:
         """Stop the workers, as leaving a `with` block does. The state stays, and the loader can be iterated again.
@@ -342,10 +369,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         A process that is still in a sample after 0.4 s is killed, which leaves its locks held and its files as they
         are. A thread is left behind.
         """
-        self.__controller.close()
+        self.__manager.close()
 
     def check_worker_number_rationality(self) -> None:
-        """torch's warning of more processes than cores, which does not concern threads."""
+        """Give torch's warning about more workers than cores, unless the workers are threads."""
         if self.__arguments.read(self)["worker_method"] != "thread":
             super().check_worker_number_rationality()
 
@@ -353,28 +380,29 @@ class StatefulDataLoader(DataLoader[T_co]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        close = type(self).close  # not the attribute, which may be a subclass's own
+        close = type(self).close  # A subclass may use `close` for a plain attribute.
         (close if callable(close) else StatefulDataLoader.close)(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers. It keeps the epoch's number, and a state that was loaded but not yet used."""
-        legacy = self.__controller.legacy(self.__settings())
-        return {"attributes": self.__attributes(), "arguments": self.__arguments, "legacy": legacy}
+        copied = self.__manager.copied_state(self.__settings())
+        return {"attributes": self.__attributes(), "arguments": self.__arguments, "copied": copied}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
         self.__arguments = state["arguments"]
         self.__start_engine()
-        self.__controller.inherit(self.__settings(), state["legacy"])
+        self.__manager.inherit(self.__settings(), state["copied"])
 
     def __start_engine(self, is_copy: bool = False) -> None:
         self.__controller = Controller(self.__settings(), is_copy=is_copy)
-        self.__is_bypassed = False
+        self.__manager = self.__controller.manager
+        self.__is_bypassed = False  # A subclass has returned one of torch's iterators, so no batch is counted.
         self.__cycling = loops.OpenEpoch()
         self.__unloadable = UnloadableCheck()
 
     def __twin(self, copies: dict[int, Any]) -> peeking.Twin:
-        """A loader of the same class on those objects. It has copies of the other attributes, where they have any."""
+        """Return a throwaway loader of the same class for `peek()`. `copies` maps objects' ids to their copies."""
         twin = object.__new__(type(self))
         copies[id(self)] = twin
         for name, value in self.__attributes().items():
@@ -384,22 +412,19 @@ class StatefulDataLoader(DataLoader[T_co]):
         return peeking.Twin(twin, twin.__controller, twin.__settings())
 
     def __attributes(self) -> dict[str, Any]:
+        """Return the attributes that a copy takes over: all but the engine's."""
         attributes = {name: value for name, value in vars(self).items() if "_StatefulDataLoader__" not in name}
-        if isinstance(attributes["_iterator"], LoaderIterator):  # where torch's own `__iter__` keeps it
+        if isinstance(attributes["_iterator"], LoaderIterator):  # torch's own `__iter__` keeps its iterator there.
             attributes["_iterator"] = None
         return attributes
 
     def __handle(self) -> loops.Handle:
-        set_epoch = type(self).set_epoch  # not the attribute, which may be a subclass's own
+        set_epoch = type(self).set_epoch  # A subclass may use `set_epoch` for a plain attribute.
         own = types.MethodType(set_epoch if callable(set_epoch) else StatefulDataLoader.set_epoch, self)
         return loops.Handle(self, own, self.__controller, self.__settings)
 
     def __settings(self) -> Settings:
-        arguments = self.__arguments.read(self)
-        arguments["adapters"] = ADAPTERS
-        arguments["may_prefetch_more"] = not self.__arguments.has_prefetch_factor and self.prefetch_factor == 2
-        arguments["reported_length"] = torch_private.reported_length(self)
-        settings = self._loader_adjust(Settings(*_read_torchs_arguments(self), **arguments))
+        settings = self._loader_adjust(self.__arguments.settings_of(self))
         return settings.dataset._settings_for(settings) if _is_partitioned(settings.dataset) else settings
 
     def __settings_to_iterate(self) -> Settings:
@@ -409,88 +434,70 @@ class StatefulDataLoader(DataLoader[T_co]):
             self.dataset._before_epoch(settings.pool_size)
         return settings
 
-    # For the rest of the package, which cannot rely on names that a subclass may have taken:
+    # For `make_stateful` and the adapters. A subclass may have taken a public name such as `progress` for something
+    # else, so these have a prefix of their own.
 
     def _loader_settings(self) -> Settings:
         return self.__settings()
 
-    def _loader_adjust(self, settings: Settings) -> Settings:
-        return settings
+    def _loader_manager(self) -> EpochManager:
+        return self.__manager
+
+    def _loader_progress(self) -> Progress:
+        return self.__manager.progress(self.__settings())
+
+    def _loader_delivered(self) -> int:
+        """Return the `after_batch` that leads back to the present place."""
+        return self.__manager.delivered
+
+    def _loader_expect_read_ahead(self, batches: int) -> None:
+        """Make `after_batch` reach that far back, and have it hold what the trainer changes between batches."""
+        self.__manager.expect_read_ahead(batches)
+
+    def _loader_undo_look(self) -> None:
+        """Undo any `next(iter(loader))` from before the training loop."""
+        self.__controller.begin_loop(self.__settings())
+
+    def _loader_keeping_generators(self) -> AbstractContextManager[None]:
+        """Return a context that puts the program's generators back afterwards, without that counting as seeding."""
+        data = self.__manager.rng.data
+        return nullcontext() if data is None else data.program.kept()
 
     def _loader_adopt(self, given: dict[str, Any], original: StatefulDataLoader[Any] | None) -> None:
-        """In place of `__init__`, on an object that has been given the attributes of another loader.
+        """Take the place of `__init__`, on an object that has been given another loader's attributes.
 
-        If that is one of ours, it is the `original`, and passes on what a copy of it would keep.
+        If that loader is one of ours, it is the `original`, and passes on what a copy of it would keep.
         """
-        was_ours = original is not None
-        seed = given["seed"] = None if given["seed"] is None else check_integer("seed", given["seed"], bits=64)
-        if was_ours:
-            for name in vars(self).keys() & given.keys():
-                del vars(self)[name]
-        shuffle = {} if was_ours else {"shuffle": None}  # The sampler does that by now.
-        self.__arguments = OwnArguments(given, taken=show_arguments(self, given | shuffle))
-        self.__arguments.has_prefetch_factor = original is not None and original.__arguments.has_prefetch_factor
-        if seed is not None and _is_plain_shuffle(self.sampler, self):
-            self.__replace_sampler(PermutationSampler._for_loader(self.dataset, seed))
+        has_prefetch_factor = original is not None and original.__arguments.has_prefetch_factor
+        self.__arguments = OwnArguments(self, given, has_prefetch_factor)
         check_together(self.__settings())
         self.__start_engine()
         if original is not None:
-            legacy = original.__controller.legacy(original.__settings())
-            if legacy.checkpoint is not None and original.__settings().seed != seed:
+            copied = original.__manager.copied_state(original.__settings())
+            if copied.checkpoint is not None and original.__settings().seed != given["seed"]:
                 raise ValueError("the loader holds a loaded state, which another seed= does not fit; convert it first")
-            self.__controller.inherit(self.__settings(), legacy)
+            self.__manager.inherit(self.__settings(), copied)
 
-    def __replace_sampler(self, sampler: Any) -> None:
-        """The batch samplers around it are copied, since they are the other loader's too."""
-        chain = list(samplers_in(self.sampler if self.batch_sampler is None else self.batch_sampler).values())
-        inner = sampler
-        for link in chain[1:]:
-            link = copy.copy(link)
-            link.sampler = inner
-            inner = link
-        if chain[0] is self.sampler:
-            vars(self).update(sampler=sampler, batch_sampler=None if self.batch_sampler is None else inner)
-
-    def _loader_followed_iterator(self) -> IteratorId:
-        """Of the iterator that the state follows."""
-        return self.__controller.iterator_id
-
-    def _loader_last_iterator(self) -> IteratorId:
-        """Of the iterator that was made last."""
-        return self.__controller.last_iterator_id
+    def _loader_adjust(self, settings: Settings) -> Settings:
+        """Return the settings that the engine is to run on. `make_stateful` overrides this for some classes."""
+        return settings
 
     def _loader_passed_on(self) -> int | None:
-        """The `after_batch` that the loop is at, if a subclass's iterator reads ahead."""
+        """Return how many batches the loop has got, if the class's own iterator reads ahead. See `make_stateful`."""
         return None
-
-    def _loader_progress(self) -> Progress:
-        return self.__controller.progress(self.__settings())
-
-    def _loader_delivered(self) -> int:
-        """The `after_batch` that leads back to this place."""
-        return self.__controller.delivered
-
-    def _loader_keeping_generators(self) -> AbstractContextManager[None]:
-        """The program's are put back afterwards, and that does not count as seeding."""
-        data = self.__controller.rng.data
-        return nullcontext() if data is None else data.program.kept()
-
-    def _loader_undo_look(self) -> None:
-        self.__controller.begin_loop(self.__settings())
-
-    def _loader_expect_read_ahead(self, batches: int) -> None:
-        """Make `after_batch` reach that far back, and hold what the trainer changes between batches."""
-        self.__controller.expect_read_ahead(batches)
 
 
 def _is_partitioned(dataset: object) -> TypeGuard[Partitioned[Any]]:
-    """A subclass with an `__iter__` of its own is a wrapper, and must not be passed by."""
+    """Whether the engine is to run its copies directly. A subclass with its own `__iter__` must go through that."""
     return getattr(type(dataset), "__iter__", None) is Partitioned.__iter__
 
 
-def _is_plain_shuffle(sampler: Any, loader: Any) -> bool:
-    """Whether it is what `shuffle=True` makes."""
-    if follows_loader(sampler):
-        return True
-    is_torchs = type(sampler) is RandomSampler and sampler.data_source is loader.dataset and not sampler.replacement
-    return is_torchs and sampler.generator is loader.generator and len(sampler) == len(sampler.data_source)
+def _is_set_by_subclass(loader: object) -> bool:
+    """Whether `__setattr__` was called from one of a subclass's own methods, as by `self.resume = True`.
+
+    Code that was written for torch's loader may mean something else by the name.
+    """
+    caller = sys._getframe(2)
+    code = caller.f_code
+    is_first_argument = code.co_argcount > 0 and caller.f_locals.get(code.co_varnames[0]) is loader
+    return is_first_argument and type(loader) is not StatefulDataLoader

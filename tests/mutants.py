@@ -28,8 +28,8 @@ MUTANTS = [
     (
         "commit a prefetched batch",
         "engine/control/scheduler.py",
-        "tuple(self._feed.tasks) if",
-        "tuple(self._feed.tasks[1:]) if",
+        "tuple(self._prefetcher.tasks) if",
+        "tuple(self._prefetcher.tasks[1:]) if",
         "loader/test_properties.py -k any_cut",
     ),
     (

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import dataloader
 
-from stateful_dataloader import StateError, StatefulDataLoader
+from stateful_dataloader import StateError, StatefulDataLoader, make_stateful
 from tests import data
 from tests.support import cut, epochs, plain, resumed, seed_all, take
 
@@ -111,6 +111,41 @@ def test_a_subclass_may_use_any_name_that_we_added(name, how):
         assert first + plain(resumed(kind(), state)) == plain(StatefulDataLoader(data.Counting(6), 2))
         found = getattr(loader, name)
         assert (found() if how == "as a method" else found) == own
+
+
+WRONG = {
+    "resume": "repaly",
+    "on_error": True,
+    "worker_method": "threads",
+    "snapshot_every_n_steps": -1,
+    "max_worker_restarts": 1.5,
+    "threads_per_worker": 0,
+    "max_workers": 4,  # It needs a seed.
+    "stall_timeout": "5",
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.parametrize("remake", [lambda loader: loader, copy.deepcopy, make_stateful])
+@pytest.mark.parametrize("kind", [StatefulDataLoader, Direct])
+def test_an_attribute_that_is_set_later_is_checked_as_its_argument_is(kind, remake, name):
+    with pytest.raises(ValueError, match=name) as as_argument:
+        kind(range(4), **{name: WRONG[name]})
+    loader = remake(kind(range(4)))
+    before = getattr(loader, name)
+    with pytest.raises(ValueError, match=name) as as_attribute:
+        setattr(loader, name, WRONG[name])
+    assert (str(as_attribute.value), getattr(loader, name)) == (str(as_argument.value), before)
+
+
+def test_a_subclass_may_set_its_own_attribute_of_such_a_name_at_any_time():
+    class Mine(StatefulDataLoader):
+        def restart_from(self, path):
+            self.resume = path
+
+    loader = Mine(range(4), 2)
+    loader.restart_from("last.pt")
+    assert (loader.resume, plain(loader)) == ("last.pt", [[0, 1], [2, 3]])
 
 
 def test_an_argument_that_is_changed_later_applies_from_the_next_epoch():

@@ -1,4 +1,10 @@
-"""Builds what an epoch runs on: the sampler's reader, the workers and the scheduler."""
+"""Builds what an epoch runs on, from an `EpochState`: the sampler's reader, the workers and the scheduler.
+
+A new epoch and a resumed one differ only in the state that they are built from:
+
+    builder.begin(state, reader, kept, skip)     # `EpochStarter` has made `state`, with new or persistent workers.
+    builder.resume(state, skip)                  # `state` is from a checkpoint, or from before a Ctrl-C.
+"""
 
 from __future__ import annotations
 
@@ -51,27 +57,27 @@ _HAS_STATE = (
 
 @dataclass(frozen=True)
 class EpochBuilder:
-    """A factory for one epoch. It has no state of its own, and hands each part only what that part needs."""
+    """Everything that the parts of one epoch are made from. It has no state of its own."""
 
     settings: Settings
     objects: UserObjects
     rng: MainRng
     meter: Meter
     warn: WarnOnce
-    streams: Streams
-    follows_an_epoch: bool = False
+    streams: Streams  # the loader's CUDA streams, for copies to a device
+    follows_an_epoch: bool = False  # This loader has run an epoch before, so its dataset may have changed.
     sizer: PoolSizer | None = None
 
     def begin(self, state: EpochState, reader: SamplerReader | None, kept: WorkerGroup | None, skip: int) -> Scheduler:
-        """A scheduler for a new epoch, on the last one's workers if they were `kept`."""
+        """Return a scheduler for a new epoch. `kept` are the last epoch's persistent workers, if any."""
         warm = kept is not None or not state.config.num_workers
         return self._launch(state, reader, kept or self.make_workers(state.config), warm, skip)
 
     def resume(self, state: EpochState, skip: int, checks_itself: bool = False) -> Scheduler:
-        """A scheduler that goes on from a committed state: after a load, or after a fetch was cut short.
+        """Return a scheduler that goes on from a committed state: after a load, or after a fetch was cut short.
 
-        A stream's or a sampler's state may be lossy, so those always go back by way of their last batch. Any other
-        dataset makes one again only if it `checks_itself`.
+        A stream's or a sampler's `state_dict()` may leave something out, so those always make their last batch again
+        as a check. A map-style dataset does so only with `checks_itself`.
         """
         state = self._on_present_workers(state)
         if state.steps_to_replay >= _LONG_REPLAY:
@@ -80,22 +86,26 @@ class EpochBuilder:
             )
         epochs = self.objects.epochs
         private = self.rng.private
-        with private.kept():  # `set_epoch` may seed them
+        with private.kept():  # A dataset's `set_epoch` may seed its generators.
             epochs.impose(state.config.object_epochs)
-        # A converted state names no epochs, so it takes those that the program has set.
+        # A state from torchdata has no epochs for the objects, so it takes those that the program has set.
         config = state.config._replace(object_epochs=epochs.read())
         if not self.settings.is_stream:
             config = config._replace(batch_size=batching_of(self.settings).size)
-        if config.num_workers:  # A checkpoint has only those that have moved since.
+        if (
+            config.num_workers
+        ):  # A checkpoint holds only the dataset's generators that have moved since the epoch began.
             config = config._replace(main_generators=self.objects.dataset.private.read() | config.main_generators)
         reader = self.make_reader(config, state.sampler)
         if reader:
             reader.resume()
-            if not (reader.state.worker and reader.state.worker.started):  # Its tail has set an earlier epoch.
+            if not (reader.state.worker and reader.state.worker.started):
+                # Restoring the sampler has replayed the end of its previous epoch, and left it with that number.
                 with private.kept():
                     epochs.write(config.object_epochs)
             elif reader.state.pulled and not has_method(reader.batching.sampler, "__len__"):
-                # It may repeat the samplers inside it for ever. torch's read their epoch only as they begin.
+                # A sampler without a length may restart the samplers inside it for ever, so the interrupted epoch
+                # may never end. Let those follow the program's `set_epoch` again; they read it only as they restart.
                 epochs.lift([name for name, link in self.settings.samplers.items() if is_ours_or_torchs(link)])
         is_checked = self.settings.checks_itself and (checks_itself or self.settings.is_stream)
         checks = [Check(each) for each in state.check_batches if is_checked]
@@ -104,7 +114,7 @@ class EpochBuilder:
         return scheduler
 
     def finish_prefetched(self, state: EpochState) -> EpochState:
-        """As persistent workers do after a `break`."""
+        """Return `state` after its workers have made their prefetched batches, as persistent ones do at a `break`."""
         scheduler = self.resume(state, 0)
         try:
             return state._replace(config=scheduler.config, workers=tuple(scheduler.hand_over().states.all))
@@ -134,10 +144,10 @@ class EpochBuilder:
             with private.kept() if config.main_generators else contextlib.nullcontext():
                 private.write(config.main_generators)  # Workers are copies of the dataset as the epoch began.
                 pool = self._make_pool(worker_config)
-        else:  # A worker that was saved in the main process shares its generators, so it stays there.
+        else:  # An epoch that began without workers draws from the trainer's generators, so it stays in this process.
             local = make_local_worker(worker_config, self.objects.dataset, self.rng, self._maker_class())
             pool = InlinePool([local])
-        states = WorkerStates(self.warn, self._twins(config))
+        states = WorkerStates(self.warn, self._duplicates(config))
         count = max(1, config.num_workers)
         settings = self.settings
         supervisor = Supervisor(
@@ -149,11 +159,12 @@ class EpochBuilder:
             stall_timeout=settings.stall_timeout,
             threads=settings.threads_per_worker,
         )
-        group = WorkerGroup(pool, states, supervisor, local)
-        group.extra = self._extra_workers(group, config)
-        return group
+        return WorkerGroup(pool, states, supervisor, local, self._extra_workers(pool, supervisor, states, config))
 
-    def _extra_workers(self, group: WorkerGroup, config: EpochConfig) -> ExtraWorkers | None:
+    def _extra_workers(
+        self, pool: Pool, supervisor: Supervisor, states: WorkerStates, config: EpochConfig
+    ) -> ExtraWorkers | None:
+        """Return what grows the pool towards `max_workers`, or None if it is not to grow."""
         most = self.settings.max_workers
         if self.sizer is None or most is None or not 0 < config.num_workers < most:
             return None
@@ -164,11 +175,10 @@ class EpochBuilder:
         is_copied = self.settings.worker_method != "thread"
         contents = ContentsWatch(self.objects.dataset.search.roots if is_copied else {}, for_workers=True)
         contents.note()
-        start_request = group.states.start_request
-        return ExtraWorkers(group.pool, group.supervisor, self.sizer, start_request, contents.has_changed, self.warn)
+        return ExtraWorkers(pool, supervisor, self.sizer, states.start_request, contents.has_changed, self.warn)
 
     def _shares_work(self, config: EpochConfig) -> bool:
-        """Any worker can make any batch, for all that can be seen from here."""
+        """Whether any worker can make any batch, as far as the trainer's process can tell."""
         settings = self.settings
         if settings.is_stream or not 0 < config.num_workers == settings.num_workers:
             return False
@@ -209,6 +219,7 @@ class EpochBuilder:
         skip: int,
         checks: Sequence[Check] = (),
     ) -> Scheduler:
+        """Start `workers` at `state`, and return a scheduler that has begun to prefetch. On an error, close them."""
         settings = self.settings
         try:
             epoch = self.epoch_start(state.config)
@@ -217,10 +228,10 @@ class EpochBuilder:
             has_state = self.objects.dataset.has_state()
             is_inline = workers.pool.is_inline
             is_dispatched = settings.max_workers is not None and self._shares_work(state.config)
-            ahead = PrefetchPolicy(settings, len(state.workers), is_inline, has_state, is_dispatched)
-            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self.meter, ahead)
+            policy = PrefetchPolicy(settings, len(state.workers), is_inline, has_state, is_dispatched)
+            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self.meter, policy)
             workers.start(state.workers, epoch, warm, checks)
-            if not (skip and reader):  # It would load samples that are to be skipped.
+            if not (skip and reader):  # Prefetching would load samples that are to be skipped.
                 scheduler.prefetch()
             # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
             runs_users_code = has_state or settings.is_stream or self.objects.epochs.reach_dataset()
@@ -232,12 +243,15 @@ class EpochBuilder:
         return scheduler
 
     def _on_present_workers(self, state: EpochState) -> EpochState:
-        """Workers that hold nothing but generators can be swapped at once for as many as the loader has now."""
+        """Return `state` for the loader's present `num_workers`, if the saved workers hold nothing but generators.
+
+        Otherwise the saved workers finish their epoch, on however many processes there are now.
+        """
         settings = self.settings
         config = state.config
         if config.num_workers == settings.num_workers or settings.is_stream or self._has_dataset_state(state):
             return state
-        if settings.seed is None:  # Otherwise they would draw again what they drew at the start of the epoch.
+        if settings.seed is None:  # With the old seed, new workers would repeat the draws from the epoch's start.
             config = config._replace(base_seed=derive_seed(config.base_seed, state.batches))
         lasts = [last._replace(before=WorkerState(started=True)) for _, last in state.check_batches if last]
         kept = [CheckBatches(last=last) for last in lasts if self._ignores_workers()]
@@ -247,6 +261,7 @@ class EpochBuilder:
         return state._replace(config=config, workers=workers, turn=0, check_batches=check_batches)
 
     def _has_dataset_state(self, state: EpochState) -> bool:
+        """Whether the saved workers' copies of the dataset hold something that new copies would lack."""
         dataset = self.objects.dataset
         if not (dataset.has_state() or any(worker.first_uses for worker in state.workers)):
             return False
@@ -255,10 +270,10 @@ class EpochBuilder:
         return has_dataset_state(state, self.objects.parts_alone(self.settings))
 
     def _ignores_workers(self) -> bool:
-        """A map-style dataset's batch is the same whichever worker makes it."""
+        """Whether a map-style dataset's batch is the same whichever worker makes it."""
         return self.settings.seed is not None and (self.rng.seeds_private or self.objects.dataset.private.is_empty)
 
-    def _twins(self, config: EpochConfig) -> DuplicateDraws | None:
+    def _duplicates(self, config: EpochConfig) -> DuplicateDraws | None:
         is_at_risk = config.num_workers > 1 and not self.settings.is_stream and self.settings.seed is None
         return DuplicateDraws(self.warn) if is_at_risk else None
 

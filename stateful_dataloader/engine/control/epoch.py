@@ -1,4 +1,14 @@
-"""One epoch: its phase, its committed state, and the scheduler that works ahead of that."""
+"""One pass over the data: its phase, its committed state, and the scheduler that works ahead of that state.
+
+The *committed state* counts exactly the batches that the trainer has been given, and a checkpoint is made from it.
+Everything beyond it lives in the `Scheduler`, which can be thrown away and built again from the committed state:
+
+    next(epoch)     # Gives batch 0. The workers are making batches 1 to 4, but the state counts one batch.
+    next(epoch)     # Ctrl-C arrives while it waits. The state still counts one batch.
+    next(epoch)     # A new scheduler starts from that state, and gives batch 1.
+
+A loaded checkpoint is the same case: an `Epoch` that has a committed state, and no scheduler yet.
+"""
 
 from __future__ import annotations
 
@@ -35,22 +45,29 @@ _PEEKED_TOO_EARLY = (
 
 
 class IfEmpty(enum.Enum):
-    """What a loaded epoch does if it turns out to have no batch left."""
+    """What a resumed epoch does if it turns out to have no batch left."""
 
-    EXPLAIN = enum.auto()
-    QUIET = enum.auto()  # It ends without a word, as under `cycle()` and in the copy that `peek()` runs.
-    GIVE_WAY = enum.auto()  # to the next one
-
-
-class Shared(NamedTuple):
-    """What passes have in common: the objects in this process, and the generators that they hold."""
-
-    snapshots: tuple[Frozen | None, Frozen | None]
-    held: States
+    EXPLAIN = enum.auto()  # It ends, and logs why the loop was empty.
+    QUIET = enum.auto()  # It ends without that line, as under `cycle()` and in the copy that `peek()` runs.
+    GIVE_WAY = enum.auto()  # The same iterator goes on with the next epoch.
 
 
-class _Held(NamedTuple):
-    """The outcome of the next fetch, which `peek` has made early. It holds while the generators are as `before`."""
+class LoopRole(NamedTuple):
+    """Where among the program's loops a pass was opened."""
+
+    body: int = 0  # the number of the body of `epochs()` that was running, or 0
+    may_be_undone: bool = False  # It may prove to be a look, which is undone by going back to a `Bookmark`.
+
+
+class SharedState(NamedTuple):
+    """The state of the objects in the trainer's process, which all of a loader's passes share."""
+
+    snapshots: tuple[Frozen | None, Frozen | None]  # of the dataset and of the sampler
+    held: States  # the generators that those objects hold
+
+
+class _PeekedBatch(NamedTuple):
+    """The outcome of the next fetch, which `peek()` has made early, with the generators before and after it."""
 
     outcome: Delivery | FetchError | None
     before: States
@@ -59,54 +76,78 @@ class _Held(NamedTuple):
 
 
 class Epoch(Iterator[Any]):
-    """One pass, and the only writer of its `status`, whose state counts exactly the batches that have been returned."""
+    """One pass. It is the only writer of its `status`, which holds its phase and its committed state."""
 
     def __init__(
         self,
         status: EpochStatus,
         builder: EpochBuilder,
         lock: AbstractContextManager[object],
-        scheduler: Scheduler | None = None,
-        if_empty: IfEmpty = IfEmpty.EXPLAIN,
+        role: LoopRole,
+        iterator_id: IteratorId,
+        number: int,
     ) -> None:
-        """Without a `scheduler`, the first fetch makes one. `lock` is the one that a checkpoint is taken under."""
+        """Call `begin`, `begin_aside` or `resume` before the first batch. `lock` is the one that saves take."""
         self.status = status
-        self.first_status = status._replace(state=status.state._replace(prefetched=(), sampler=None))  # for its counts
+        # Only its counts are read, so it does not keep the sampler's indices alive.
+        self.first_status = status._replace(state=status.state._replace(prefetched=(), sampler=None))
         self.builder = builder
         self.settings = builder.settings
         self.rng = builder.rng
         self.history = History()
-        self.gave_way = False
-        self.to_check: Checkpoint | None = None  # that the user has loaded, if this pass goes on from it
+        self.gave_way = False  # It was resumed with no batch left, and its iterator goes on with the next epoch.
 
-        # Its standing among the loader's passes, as `following.Pass` explains:
-        self.iterator_id = IteratorId(0, 0)
-        self.number = self.body = self.given = 0
+        # Its standing among the loader's passes. `following.Pass` explains most of these.
+        self.iterator_id = iterator_id
+        self.number = number
+        self.body = role.body
+        self.given = 0
         self.is_followed = True
         self.is_dropped = self.is_named = self.is_aside = self.is_overtaken = self.has_taken_back = False
-        self.is_over = False  # The body of `epochs()` that opened it has ended, or the `zip` that read it.
-        self.outlasted_at: int | None = None  # its fetches, as another loader that had kept step with it ended
-        self.may_be_undone = False  # so that it must keep `as_left`
-        self.as_left: Shared | None = None
+        self.is_over = False  # The body of `epochs()` that opened it has ended, or the `zip` that read it has.
+        self.fetches_at_others_end: int | None = None  # its fetch count when a loader that ran in step with it ended
+        self._may_be_undone = role.may_be_undone
+        # How this pass left the shared objects. Undoing it sets them back only if the program has not changed them.
+        self.shared_when_left: SharedState | None = None
+        # The positions of a shared stream or sampler when another pass began to run, and which of them that moved.
+        self._positions: dict[str, Frozen | None] | None = None
+        self._moved_role: str | None = None
 
-        self.is_ahead = False  # The scheduler has left the committed state, though no fetch was cut short.
-        self._held: _Held | None = None  # the batch that `peek()` made early
-        self._contents: ContentsWatch | None = None  # of a dataset without workers, as that batch left it
-        self._positions: dict[str, Frozen | None] | None = None  # of the objects, as another pass began to use them
-        self._spoilt_role: str | None = None
+        # For `peek()`:
+        self.is_ahead = False  # The scheduler has made a batch that is not committed.
+        self._peeked: _PeekedBatch | None = None
+        self._contents: ContentsWatch | None = None  # watches a dataset without workers for changes after that batch
+
+        self._to_check: Checkpoint | None = None  # the user's checkpoint, if the first fetch is to verify it
+        self._if_empty = IfEmpty.EXPLAIN
         self._last_indices: Any = None
-        self._changes: TrainerChanges | None = None  # only where states of the past will be asked for
+        self._changes: TrainerChanges | None = None  # set if an adapter will ask for states with `after_batch`
         self._objects = builder.objects
         self._object_epochs = builder.objects.epochs
         self._meter = builder.meter
         self._lock = lock
-        self._if_empty = if_empty
         self._scheduler: Scheduler | None = None
-        self._batching: Batching | None = None  # outlives the scheduler, whose prefetched tasks it can put back
-        self._runs_users_code = True  # in this process
+        self._batching: Batching | None = None  # kept after the scheduler is gone, to put its prefetched tasks back
+        self._runs_users_code = True  # Its dataset or its sampler runs in the trainer's process.
         self._last_delivery: float | None = None
-        if scheduler is not None:
-            self._adopt(scheduler)
+
+    def begin(self, scheduler: Scheduler, is_named: bool) -> None:
+        """Run as a new epoch on `scheduler`."""
+        self.is_named = is_named
+        self._adopt(scheduler)
+
+    def begin_aside(self, scheduler: Scheduler) -> None:
+        """Run on `scheduler` as a pass that the loader's state never follows."""
+        self.status = self.first_status = EpochStatus(Phase.READY, scheduler.state())
+        self.is_aside = True
+        self.is_followed = self._may_be_undone = False
+        self._adopt(scheduler)
+
+    def resume(self, if_empty: IfEmpty, to_check: Checkpoint | None, is_named: bool) -> None:
+        """Go on from a loaded state. The first fetch starts the workers, and verifies `to_check` against the data."""
+        self._if_empty = if_empty
+        self._to_check = to_check
+        self.is_named = is_named
 
     @property
     def facts(self) -> Pass:
@@ -116,7 +157,7 @@ class Epoch(Iterator[Any]):
 
     @property
     def is_open(self) -> bool:
-        """Its iterator may ask for another batch."""
+        """Whether its iterator may still ask for a batch."""
         return not (self.is_dropped or self.status.state.finished or self.status.awaits_iterator)
 
     @property
@@ -125,7 +166,7 @@ class Epoch(Iterator[Any]):
 
     @property
     def last_indices(self) -> Any:
-        """As the sampler gave them."""
+        """The indices of the last batch, in the form that the sampler gave them."""
         indices = self._last_indices
         return copy.copy(indices[0] if self.settings.batch_sampler is None and indices else indices)
 
@@ -139,12 +180,12 @@ class Epoch(Iterator[Any]):
         else:
             delivery = self._fetch()
         if self.settings.reported_length is not None:
-            self._check_length(delivery.state, self.settings.reported_length)
+            self._warn_if_too_long(delivery.state, self.settings.reported_length)
         data = self.rng.data
         if data is not None and not data.is_steady:
             data.end_step(self.status.state.batches, delivery.state)
-        if self.may_be_undone and not self.given:
-            self.as_left = self.read_shared()
+        if self._may_be_undone and not self.given:
+            self.shared_when_left = self.read_shared()
         if self._changes is not None:
             self._changes.after_fetch(delivery.state)
         self._last_delivery = self._meter.count_delivery(started, self._last_delivery)
@@ -161,18 +202,20 @@ class Epoch(Iterator[Any]):
             self._changes = TrainerChanges(self._objects, self.settings.is_stream)
 
     def peek(self) -> Delivery | None:
-        """What the next fetch will give, unless that is the end or cannot be made early. Only between two batches."""
+        """Make the next batch early, and keep it for the next fetch. Return None at the end, or if that is unsafe."""
         scheduler = self._scheduler
         status = self.status
-        if scheduler is None or status.skip or not (status.has_sound_scheduler and self.given and self.is_followed):
+        if scheduler is None or status.skip or not (status.can_keep_scheduler and self.given and self.is_followed):
             return None
         data = self.rng.data
-        is_shared = self._runs_users_code and data is not None and (data.notes.shared or not data.program.may_swap)
-        if is_shared or scheduler.has_lost_workers:
+        shares_generators = (
+            self._runs_users_code and data is not None and (data.notes.shared or not data.program.may_swap)
+        )
+        if shares_generators or scheduler.has_lost_workers:
             return None
         reader = scheduler.reader
         if self.rng.given.global_name and reader and not (reader.may_run_ahead() or reader.state.overrun):
-            return None  # The sampler's last draw moves the program's generator too, and cannot be held.
+            return None  # The sampler's last draw would move the program's generator too early.
         with self.rng.kept():
             self.rng.take_up_seeding(is_new_epoch=False)
             before = self.rng.read()
@@ -180,64 +223,68 @@ class Epoch(Iterator[Any]):
                 with self._lock:
                     self.status = status._replace(state=self.present_state(status))
                     self.is_ahead = True
-                self._held = self._make_early(scheduler, before)
-        held = self._held
-        if held is None or not self._still_holds(held, before):
+                self._peeked = self._make_early(scheduler, before)
+        peeked = self._peeked
+        if peeked is None or not self._still_holds(peeked, before):
             return None
-        if isinstance(held.outcome, FetchError):
-            raise held.outcome.error
-        return held.outcome
+        if isinstance(peeked.outcome, FetchError):
+            raise peeked.outcome.error
+        return peeked.outcome
 
     # Among other passes:
 
-    def begin_aside(self, scheduler: Scheduler) -> None:
-        self.status = self.first_status = EpochStatus(Phase.READY, scheduler.state())
-        self.is_aside = True
-        self.is_followed = self.may_be_undone = False
-        self._adopt(scheduler)
+    def mark_over(self) -> None:
+        self.is_over = True
+
+    def set_overtaken(self, is_overtaken: bool) -> None:
+        self.is_overtaken = is_overtaken
 
     def step_aside(self) -> None:
-        """Another pass is followed from now on."""
+        """Note that the state follows another pass from now on."""
         self.is_followed = False
         if self.is_open:
             self.rng.park()
             self.note_positions()
 
-    def note_outlasting(self) -> None:
-        self.outlasted_at = self.status.fetches
+    def note_others_end(self) -> None:
+        """Note that another loader, which had given as many batches as this one, has just ended."""
+        self.fetches_at_others_end = self.status.fetches
 
     def stay_followed(self) -> None:
-        """The other pass could not start."""
+        """Undo `step_aside`, because the other pass could not start."""
         self.is_followed = True
         self.rng.parked = None
 
     def take_back(self) -> None:
+        """Become the followed pass again, after a newer one has run."""
         self.rng.unpark()
         self.compare_positions()
         self.is_followed = self.has_taken_back = True
 
-    def read_shared(self) -> Shared:
+    def read_shared(self) -> SharedState:
         objects = self._objects
         has_dataset = not self.settings.num_workers
         has_sampler = objects.sampler.carries_over()
         if not (has_dataset or has_sampler):
-            return Shared((None, None), self.rng.read_held())
+            return SharedState((None, None), self.rng.read_held())
         with self.rng.showing(is_needed=has_sampler or objects.dataset.has_state()):
             dataset = objects.dataset.try_capture() if has_dataset else None
-            return Shared((dataset, objects.sampler.try_capture() if has_sampler else None), self.rng.read_held())
+            return SharedState((dataset, objects.sampler.try_capture() if has_sampler else None), self.rng.read_held())
 
     def note_positions(self) -> None:
+        """Before another pass runs, note where a shared stream or sampler stands."""
         self._positions = self._positions or self._read_positions()
 
     def compare_positions(self) -> None:
-        self._spoilt_role = self.spoilt_role()
+        """After another pass has run, remember whether it moved what `note_positions` saw."""
+        self._moved_role = self.moved_by_other_pass()
         self._positions = None
 
-    def spoilt_role(self) -> str | None:
-        """Of a stream or sampler that keeps its position on itself, if another pass has moved that."""
+    def moved_by_other_pass(self) -> str | None:
+        """Return "dataset" or "sampler" if that object keeps its own position, and another pass has moved it."""
         noted = self._positions
         now = self._read_positions() if noted else {}
-        return self._spoilt_role or next((role for role in now if noted and now[role] != noted.get(role)), None)
+        return self._moved_role or next((role for role in now if noted and now[role] != noted.get(role)), None)
 
     def _read_positions(self) -> dict[str, Frozen | None]:
         state = self.status.state
@@ -246,23 +293,23 @@ class Epoch(Iterator[Any]):
             users = [(self._objects.dataset, state.workers[0])] if state.workers else []
         elif state.sampler is not None and state.sampler.worker is not None:
             users = [(self._objects.sampler, state.sampler.worker)]
-        # A replay from the epoch's start does not go by the object's state.
+        # An object that is resumed by replaying its epoch from the start does not depend on its position.
         running = [user for user, worker in users if is_stateful(user.target) and worker.mid_epoch]
         with self.rng.showing(is_needed=bool(running)):
             return {user.role: user.try_capture_position() for user in running}
 
     def drop(self) -> None:
-        """Its iterator is gone. Persistent workers wait for the next epoch."""
+        """Note that its iterator is gone, and stop its workers unless they are persistent."""
         self.is_dropped = True
         if self.rng.data is not None:
             self.rng.data.leave_epoch()
-        notes = self.may_be_undone and self.is_followed and not self.status.state.finished
-        # If the trainer has changed the objects since a look's one batch, `as_left` must go on showing that.
-        notes = notes and (self.given != 1 or self.as_left == self.read_shared())
+        should_note = self._may_be_undone and self.is_followed and not self.status.state.finished
+        # If the trainer has changed the objects since a look's one batch, `shared_when_left` must go on showing that.
+        should_note = should_note and (self.given != 1 or self.shared_when_left == self.read_shared())
         if not (self.is_followed and self._scheduler is not None and self._keeps_workers(self._scheduler)):
             self.stop()
-        if notes:
-            self.as_left = self.read_shared()
+        if should_note:
+            self.shared_when_left = self.read_shared()
 
     def skip(self, batches: int) -> None:
         self.status = self.status.skipping(batches)
@@ -271,13 +318,13 @@ class Epoch(Iterator[Any]):
         self.status = self.status.passed_over(skip)
 
     def committed_state(self) -> EpochState:
-        """With the prefetched tasks put back."""
+        """Return the committed state, with the indices of prefetched batches put back into the sampler's part."""
         return self.put_back(self.status.state)
 
     def present_state(self, status: EpochStatus) -> EpochState:
-        """The same, and with fresh snapshots of what lives in this process if it is safe to take them.
+        """Return `committed_state`, with fresh snapshots of the objects in this process if no fetch is under way.
 
-        `status` is the caller's one reading of ours, since another thread may deliver a batch meanwhile.
+        The caller reads `self.status` once and passes it in, since another thread may deliver a batch meanwhile.
         """
         scheduler = self._scheduler
         if scheduler is None or status.phase is not Phase.READY or self.is_ahead:
@@ -292,12 +339,12 @@ class Epoch(Iterator[Any]):
             scheduler.count_transport()
 
     def hand_over(self) -> tuple[EpochState, WorkerGroup | None]:
-        """The state that the next epoch continues from, and the persistent workers that it inherits."""
+        """Return the state that the next epoch continues from, and the persistent workers that it inherits."""
         if self._scheduler is None or not self._keeps_workers(self._scheduler):
             return self.present_state(self.status), None
         self._undo_peek()
         assert self._scheduler is not None
-        is_sound = self.status.has_sound_scheduler and not self._scheduler.has_lost_workers
+        is_sound = self.status.can_keep_scheduler and not self._scheduler.has_lost_workers
         scheduler = self._let_go()
         assert scheduler is not None
         workers = None
@@ -315,7 +362,7 @@ class Epoch(Iterator[Any]):
         if self._scheduler is None:
             self._let_go()
             return
-        # The user's `finally` runs now, and may set a generator.
+        # A `finally` in the user's `__iter__` runs now. It must see the data's generators, not the program's.
         with self.rng.showing(is_needed=self._runs_users_code):
             if self._objects.has_state_here(self.settings):
                 self._undo_peek()
@@ -331,7 +378,7 @@ class Epoch(Iterator[Any]):
         return scheduler
 
     def _fetch(self) -> Delivery:
-        """Raises `StopIteration` at the end, which is committed by then."""
+        """Return the next batch without committing it. At the end, commit that and raise `StopIteration`."""
         before = self._begin_fetch()
         scheduler, outcome = self._outcome(before)
         if isinstance(outcome, Delivery):
@@ -346,7 +393,7 @@ class Epoch(Iterator[Any]):
             del outcome  # A cycle through the traceback would keep the workers alive.
 
     def _begin_fetch(self) -> EpochStatus:
-        """Returns the status from before."""
+        """Enter the fetching phase, record the place for `after_batch`, and return the status from before."""
         before = self.status
         with self._lock:
             changed = self._changes and self._with_changes(before, self._changes)
@@ -357,7 +404,7 @@ class Epoch(Iterator[Any]):
         return before
 
     def _with_changes(self, status: EpochStatus, changes: TrainerChanges) -> EpochState | None:
-        """The committed state with fresh snapshots, if it may lack what the trainer has done."""
+        """Return the committed state with fresh snapshots, or None if the trainer has not changed the objects."""
         scheduler = self._scheduler
         if scheduler is None or status.phase is not Phase.READY or self.is_ahead:
             return None
@@ -367,19 +414,20 @@ class Epoch(Iterator[Any]):
             return scheduler.refreshed(status.state)
 
     def _outcome(self, before: EpochStatus) -> tuple[Scheduler, Delivery | FetchError | None]:
+        """Get the next batch, error or end. Use a peeked one if it is still right, and make a scheduler if needed."""
         scheduler = self._scheduler
-        is_sound = before.has_sound_scheduler
+        is_sound = before.can_keep_scheduler
         if self.is_ahead:
-            held = self._held
-            self._held = None
+            peeked = self._peeked
+            self._peeked = None
             self.is_ahead = False
-            if scheduler and is_sound and held and not before.skip and self._still_holds(held, self.rng.read()):
-                self._go_on_from(held)
-                return scheduler, held.outcome
+            if scheduler and is_sound and peeked and not before.skip and self._still_holds(peeked, self.rng.read()):
+                self._go_on_from(peeked)
+                return scheduler, peeked.outcome
             is_sound = False
         if scheduler is None or not is_sound or scheduler.has_lost_workers:
             self._close_scheduler()
-            loaded = self.to_check if before.awaits_iterator else None
+            loaded = self._to_check if before.awaits_iterator else None
             if before.rng_before is not None:
                 self.rng.rewind(before.rng_before)
             scheduler = self._adopt(self.builder.resume(self.committed_state(), before.skip, loaded is not None))
@@ -397,9 +445,9 @@ class Epoch(Iterator[Any]):
 
     # After a peek:
 
-    def _make_early(self, scheduler: Scheduler, before: States) -> _Held:
-        if scheduler.config.num_workers:  # They see no change to the dataset.
-            return _Held(scheduler.next(), before, self.rng.read(), can_be_remade=False)
+    def _make_early(self, scheduler: Scheduler, before: States) -> _PeekedBatch:
+        if scheduler.config.num_workers:  # Workers have their own copies, so no later change to the dataset counts.
+            return _PeekedBatch(scheduler.next(), before, self.rng.read(), can_be_remade=False)
         contents = self._contents = self._contents or ContentsWatch(
             self._objects.dataset.search.roots, enters_globals=True
         )
@@ -408,32 +456,33 @@ class Epoch(Iterator[Any]):
         is_seekable = self._batching is not None and self._batching.seekable is not None
         can_be_remade = is_seekable and not (contents.has_changed() or contents.has_iterator())
         contents.note(longest=LONGEST_WATCHED)
-        return _Held(outcome, before, self.rng.read(), can_be_remade)
+        return _PeekedBatch(outcome, before, self.rng.read(), can_be_remade)
 
-    def _still_holds(self, held: _Held, now: States) -> bool:
-        """The program may have seeded, drawn from a held generator, or changed the dataset since."""
-        if self._contents is not None and held.outcome is not None and self._contents.has_changed():
-            if held.can_be_remade:
+    def _still_holds(self, peeked: _PeekedBatch, now: States) -> bool:
+        """Whether a peeked batch is still the next. Since then the program may have seeded, or changed the dataset."""
+        if self._contents is not None and peeked.outcome is not None and self._contents.has_changed():
+            if peeked.can_be_remade:
                 return False
             self.builder.warn.log(_PEEKED_TOO_EARLY)
-        return all(now.get(name) == state for name, state in held.before.items() if held.after.get(name) != state)
+        return all(now.get(name) == state for name, state in peeked.before.items() if peeked.after.get(name) != state)
 
-    def _go_on_from(self, held: _Held) -> None:
-        drawn = {name: state for name, state in held.after.items() if held.before.get(name) != state}
+    def _go_on_from(self, peeked: _PeekedBatch) -> None:
+        """Apply the random draws that making the peeked batch took, which `peek` had undone."""
+        drawn = {name: state for name, state in peeked.after.items() if peeked.before.get(name) != state}
         data = self.rng.data
         self.rng.write({name: state for name, state in drawn.items() if name not in GLOBAL_NAMES})
         if data is not None:
             data.advance_to(data.own | {name: drawn[name] for name in GLOBAL_NAMES.intersection(drawn)}, data.own)
 
     def _undo_peek(self) -> None:
-        """The next epoch must find persistent workers and objects with state as the last delivery left them."""
+        """Undo a peeked batch, so that the next epoch finds the workers and objects as the last delivery left them."""
         if self.is_ahead and not self.status.state.finished:
             self._close_scheduler()
-            self._held = None
+            self._peeked = None
             self._adopt(self.builder.resume(self.committed_state(), 0))
             self.is_ahead = False
 
-    # Parts:
+    # Helpers:
 
     def _adopt(self, scheduler: Scheduler) -> Scheduler:
         self._batching = scheduler.reader.batching if scheduler.reader else None
@@ -468,8 +517,8 @@ class Epoch(Iterator[Any]):
         if self.rng.data is not None and not self.gave_way:
             self.rng.data.end_epoch()
         self.status = self.status.ended(scheduler.state())
-        if self.may_be_undone:
-            self.as_left = self.read_shared()
+        if self._may_be_undone:
+            self.shared_when_left = self.read_shared()
 
     def _keeps_workers(self, scheduler: Scheduler) -> bool:
         config = scheduler.config
@@ -477,21 +526,22 @@ class Epoch(Iterator[Any]):
         return config.persistent and settings.persistent_workers and config.num_workers == settings.num_workers
 
     def _has_read_nothing(self) -> bool:
-        """Without workers, torch lets a `set_epoch` between `iter()` and `next()` take effect."""
+        """Whether a new epoch without workers has yet to read a sample. Until then torch heeds a `set_epoch`."""
         state = self.status.state
         if self.first_status.awaits_iterator or state.config.num_workers:
             return False
         return not (state.batches or state.workers[0].steps)
 
     def put_back(self, state: EpochState) -> EpochState:
+        """Return `state` as if its prefetched tasks had not been taken from the sampler."""
         if not state.prefetched:
             return state
         assert self._batching is not None
         assert state.sampler is not None
         return state._replace(sampler=self._batching.put_back(state.sampler, state.prefetched), prefetched=())
 
-    def _check_length(self, state: EpochState, length: int) -> None:
-        """torch counts batches here, so a stream of whole batches is held to its length exactly."""
+    def _warn_if_too_long(self, state: EpochState, length: int) -> None:
+        """Give torch's warning for a stream that outruns its `__len__`. Like torch, it compares batches with that."""
         if state.batches <= length:
             return
         message = (

@@ -1,17 +1,17 @@
-"""Which iterator the loader's state follows, and which epoch a new iterator begins. It is pure: facts in, a choice out.
+"""The rules for which iterator a loader's state follows, and which epoch a new iterator begins. They are pure.
 
-Each call of `iter(loader)` begins a *pass*, which owns its whole place: its number, order, position and generators.
-Only a stream or a sampler that keeps its position on itself is shared. So the question here is which pass is the
-training run's.
+Each call of `iter(loader)` begins a *pass*, which owns its whole place: its epoch's number, its order, its position and
+its generators. Only a stream or a sampler that keeps its position on itself is shared between passes. So the one
+question is which pass is the training loop:
 
     for batch in loader:                 # The state follows this pass.
         ...
         list(islice(loader, 3))          # Now it follows this one, which begins the next epoch and is dropped.
-        loader.state_dict()              # The loop is still held, so a save describes that.
-                                         # With its second batch from here, the loop has the state back.
+        loader.state_dict()              # The outer loop can still go on, so the save describes that loop.
+                                         # With its second batch from here, the outer loop takes the state back.
 
 A *look* is a pass that is left after one batch, when another follows with no later epoch named. A pass that has run to
-its end, or that `set_epoch` named, is an epoch *for good*: no older pass can take the state back from it.
+its end, or that `set_epoch` named, is *final*: no older pass can take the state back from it.
 """
 
 from __future__ import annotations
@@ -22,19 +22,19 @@ from typing import NamedTuple
 
 
 class Pass(NamedTuple):
-    """All that these rules know of one."""
+    """The facts about one pass that these rules go by."""
 
-    number: int = 0  # A newer pass has a higher one.
-    given: int = 0  # batches, by this iterator and not before a load
+    number: int = 0  # A newer pass has a higher number.
+    given: int = 0  # batches that this iterator has returned, without those from before a load
     is_finished: bool = False
-    is_held: bool = True  # Its iterator has not been dropped.
-    is_named: bool = False
-    body: int = 0  # which body of `epochs()` opened it, or 0
-    is_aside: bool = False  # It was opened as no epoch, and is never followed.
-    is_overtaken: bool = False  # A newer pass is an epoch for good.
+    is_held: bool = True  # The program still holds its iterator.
+    is_named: bool = False  # `set_epoch` was called for it.
+    body: int = 0  # the number of the body of `epochs()` that opened it, or 0
+    is_aside: bool = False  # It was opened as `Opening.ASIDE`, so the state never follows it.
+    is_overtaken: bool = False  # A newer pass has become final, so this one cannot take the state back.
 
     @property
-    def is_for_good(self) -> bool:
+    def is_final(self) -> bool:
         return self.is_finished or self.is_named
 
     @property
@@ -43,61 +43,63 @@ class Pass(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """What the loader knows as an iterator is opened."""
+    """The circumstances in which a new iterator is opened."""
 
-    body: int = 0  # of `epochs()` that is running, or 0
-    is_under_cycle: bool = False  # and the new iterator is not the cycle's own
-    is_driven: bool = False  # by an adapter or a cycle, which leaves epochs early on purpose
-    names_later_epoch: bool = False  # than that of the pass that is followed
-    has_free_look: bool = False  # That pass is the first since a load, or in this body.
-    is_first: bool = False  # That pass is the first of a new loader.
+    body: int = 0  # the number of the body of `epochs()` that is running, or 0
+    is_under_cycle: bool = False  # A `cycle()` is running, and something else opens this iterator.
+    is_driven: bool = False  # A cycle or a framework's adapter opens it. Those leave epochs early on purpose.
+    names_later_epoch: bool = False  # `set_epoch` has named a later epoch than the followed pass's.
+    has_free_look: bool = False  # The followed pass is the first since a load or in this body, so it can be undone.
+    is_first: bool = False  # The followed pass is the first of a new loader.
 
 
 class Opening(enum.Enum):
     """What a new iterator begins."""
 
-    NEXT = enum.auto()  # the epoch after that of the pass that is followed, or the one that was loaded
-    SAME_NUMBER = enum.auto()  # the same, but under that pass's number
-    ANOTHER_TRY = enum.auto()  # likewise, and with other batches even under `seed=`
-    AGAIN = enum.auto()  # just what that pass began, which does not count
-    ASIDE = enum.auto()  # a pass that changes neither the state nor a later epoch
+    NEXT = enum.auto()  # the epoch after the followed pass's, or the epoch that was loaded
+    SAME_NUMBER = enum.auto()  # a new epoch that reuses the followed pass's number
+    ANOTHER_TRY = enum.auto()  # a new epoch that reuses that number, and has other batches even under `seed=`
+    AGAIN = enum.auto()  # exactly the epoch that the followed pass began, which is undone first
+    ASIDE = enum.auto()  # a pass that changes neither the state nor any later epoch
 
 
 def opening(followed: Pass, scope: Scope) -> Opening:
+    """Return what a new iterator begins, given the pass that the state has followed so far."""
     if scope.is_under_cycle:
         return Opening.ASIDE
     if scope.is_driven or scope.names_later_epoch:
         return Opening.NEXT
-    is_this_bodys = bool(scope.body) and followed.body == scope.body
+    is_in_same_body = bool(scope.body) and followed.body == scope.body
     if followed.is_finished or followed.given > 1:
-        return Opening.ASIDE if is_this_bodys else Opening.NEXT
+        return Opening.ASIDE if is_in_same_body else Opening.NEXT
     if not followed.given:
-        return Opening.SAME_NUMBER if is_this_bodys else Opening.NEXT
+        return Opening.SAME_NUMBER if is_in_same_body else Opening.NEXT
+    # The followed pass gave one batch, so it was a look.
     if scope.has_free_look:
         return Opening.AGAIN
-    if is_this_bodys:
+    if is_in_same_body:
         return Opening.ANOTHER_TRY
     is_named_by_program = followed.is_named and not followed.body
     return Opening.SAME_NUMBER if scope.is_first or is_named_by_program else Opening.NEXT
 
 
 def overtakes(followed: Pass, older: Pass) -> bool:
-    """Whether `older` has lost the state for good. In one body of `epochs()`, it may yet prove to be the loop."""
-    return older.is_overtaken or (followed.is_for_good and not _share_a_body(followed, older))
+    """Whether `older` can never take the state back. In one body of `epochs()`, it may yet prove to be the loop."""
+    return older.is_overtaken or (followed.is_final and not _share_a_body(followed, older))
 
 
 def may_take_back(other: Pass, followed: Pass) -> bool:
-    """By going on, for two batches in a row or to its end."""
+    """Whether `other` gets the state if it goes on, for two batches in a row or to its end."""
     return not other.is_aside and other.number < followed.number and not overtakes(followed, other)
 
 
 def rivals(followed: Pass, others: Sequence[Pass]) -> list[Pass]:
-    """Those that may yet go on, and take the state back."""
+    """Return the passes that can still go on and take the state back."""
     return [other for other in others if other.is_held and not other.is_finished and may_take_back(other, followed)]
 
 
 def described(followed: Pass, others: Sequence[Pass]) -> Pass:
-    """The one that a save describes, before an older one has taken the state back."""
+    """Return the pass that a save describes: the newest loop that can go on, if `followed` has been dropped."""
     if followed.is_held:
         return followed
     loops = [each for each in rivals(followed, others) if each.given > (0 if _share_a_body(followed, each) else 1)]
@@ -105,13 +107,16 @@ def described(followed: Pass, others: Sequence[Pass]) -> Pass:
 
 
 def is_in_doubt(last: Pass, followed: Pass, body: int) -> bool:
-    """Whether a save that describes `followed` may be wrong. `last` has given the last batch, and `body` is running."""
+    """Whether a save that describes `followed` may describe the wrong pass.
+
+    `last` is the pass that gave the latest batch, and `body` the number of the running body of `epochs()`, or 0.
+    """
     if last.number == followed.number:
         return False
-    if last.is_aside:  # Programs save in their loop, so this pass may be that.
+    if last.is_aside:  # Programs save inside their training loop, so the pass aside may really be that loop.
         has_rival = followed.is_held or followed.is_finished
         return last.is_held and not last.is_finished and last.given > (1 if has_rival else 0)
-    if _share_a_body(last, followed):  # a look that is held and then its loop, or a loop with a whole pass inside
+    if _share_a_body(last, followed):  # It is a held look and then the loop, or else a loop with a whole pass inside.
         return last.is_finished and followed.given == 1
     return not body and last.number < followed.number and overtakes(followed, last)
 

@@ -1,4 +1,7 @@
-"""An epoch's last few fetches, for a trainer that is behind the loader because a wrapper reads ahead."""
+"""What `state_dict(after_batch=n)` needs: the states before an epoch's last few fetches.
+
+A wrapper such as a prefetcher may have taken batch 12 from the loader while the model is still at batch 10.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ MAX_BATCHES_BACK = 16
 
 
 class History:
-    """Each entry is the status as a fetch began. The states are values, so keeping them costs no copy."""
+    """The epoch's status as each recent fetch began. Those are immutable, so keeping them costs no copy."""
 
     def __init__(self) -> None:
         self._fetches: deque[EpochStatus] = deque()
@@ -22,15 +25,15 @@ class History:
 
     def reach_back(self, batches: int) -> None:
         self._reach = max(batches, MAX_BATCHES_BACK)
-        self._fetches = deque(self._fetches, maxlen=self._reach + 1)  # and the one that met the end
-        self.add = self._fetches.append
+        self._fetches = deque(self._fetches, maxlen=self._reach + 1)  # One more fetch may have met the end.
+        self.add = self._fetches.append  # bound here, since it is called for every batch
 
     def after(self, batches: int, now: EpochStatus) -> EpochStatus | None:
-        """None if that is the present. Raises `StateError` if it is out of reach."""
+        """Return the status after that many batches, or None if that is `now`. Raise `StateError` if it is gone."""
         delivered = batches_of(now)
         fetches = list(self._fetches)
         if now.rng_before is not None:
-            del fetches[-1:]  # It has not delivered.
+            del fetches[-1:]  # The last fetch is still under way, or has failed.
         if batches == delivered and not now.state.finished:
             return None
         for status in fetches:
@@ -49,9 +52,9 @@ class History:
 class TrainerChanges:
     """Tells whether the trainer may have changed its dataset or sampler between two fetches.
 
-    A state from before a wrapper's read-ahead must hold such a change, and the last step's snapshot does not.
-    A sampler or a map-style dataset often has its state for the trainer to steer it by, so it always counts as changed.
-    A stream's may be a whole shuffle buffer, too much to take for each batch, so the stream is watched.
+    The snapshot from the last batch lacks such a change, so the history then needs a fresh one. A sampler or a
+    map-style dataset with state always counts as changed, since trainers often steer those. A stream's state may be a
+    whole shuffle buffer, too large to take twice for each batch, so the stream's attributes are watched instead.
     """
 
     def __init__(self, objects: UserObjects, is_stream: bool) -> None:
@@ -66,13 +69,13 @@ class TrainerChanges:
             self._contents = None
             return
         self._contents = self._contents or ContentsWatch(dataset.search.roots)
-        # What has more items than the snapshot has bytes is no part of the state. It is the stream's data.
+        # A container with more items than the snapshot has bytes must be the stream's data, and is not watched.
         snapshot = state.workers[0].user_state
         self._contents.note(longest=max(MAX_ITEMS, len(snapshot.data) if snapshot else 0))
         self._are_pending &= bool(state.workers[0].steps_to_replay)
 
     def are_unsaved(self, state: EpochState) -> bool:
-        """Whether the committed `state` may lack some. Asked as a fetch begins."""
+        """Whether the committed `state` may lack a change of the trainer's. It is asked as a fetch begins."""
         has_dataset = not state.config.num_workers and self._objects.dataset.has_state()
         if not self._is_stream:
             return has_dataset or bool(state.sampler and state.sampler.worker and self._objects.sampler.has_state())
@@ -82,4 +85,5 @@ class TrainerChanges:
 
 
 def batches_of(status: EpochStatus) -> int:
+    """Return the epoch's count of batches, with those that are waiting to be skipped."""
     return status.state.batches + status.skip

@@ -1,4 +1,12 @@
-"""What `iter(loader)` returns."""
+"""The object that `iter(loader)` returns.
+
+It holds no position itself. It passes each `next()` on to its `Epoch`, and tells the `Controller` when it is opened,
+first used and dropped.
+
+Two things that read it need care, and their calls look like those of a plain loop. `zip(a, b)` leaves `b` without a
+word when `a` ends. `itertools.cycle(loader)` repeats whatever its first pass gave, which after a resume is only part of
+an epoch. So the functions at the end ask the garbage collector whether one of those holds the iterator.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +19,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ...errors import StateError
 from ..rng.program import alive
@@ -20,7 +28,11 @@ from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import IteratorId
 
-_OPEN: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()  # of all loaders, by id
+_OPEN: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()  # of all loaders, by `id`
+_MAX_WRAPPERS = 8  # objects between a `zip` or a `cycle` and the iterator that it reads
+_MAX_ATTRIBUTES = 16  # A larger dict or tuple is taken for data, and not for a wrapper's attributes.
+_CONTAINERS: tuple[Any, ...] = (), {}, {}.values(), {}.items()
+_CONTAINER_ITERATORS = tuple(type(iter(each)) for each in _CONTAINERS)
 _CYCLED = (
     "cannot resume exactly: itertools.cycle(loader) would repeat the rest of the interrupted epoch for ever, and never "
     "the batches before it. Use loader.cycle(), which also shuffles each epoch anew"
@@ -28,32 +40,28 @@ _CYCLED = (
 
 
 class LoaderIterator(Iterator[Any]):
-    """A handle on one pass. It holds no position of its own, and dropping it stops that pass's workers."""
+    """A handle on one pass over the loader. Dropping it stops that pass's workers."""
 
     _id: IteratorId
-    _opened: Epoch | None  # by `iter()`, unless a state was loaded
-    _epoch: Epoch | None  # once a batch has been asked for
+    _opened: Epoch | None  # the pass that `iter()` started. After a load there is none until the first `next()`.
+    _epoch: Epoch | None  # the pass that it reads, from the first `next()` on
 
-    def __init__(
-        self,
-        controller: Controller,
-        loader: Any,
-        settings_for: Callable[[Any], Settings],
-    ) -> None:
+    def __init__(self, controller: Controller, loader: Any, settings_for: Callable[[Any], Settings]) -> None:
         """`settings_for` reads and checks a loader's settings. The loader itself is not kept."""
         self._controller = controller
+        self._manager = controller.manager
         self._settings_for = settings_for
         self._is_busy = False
         self._on_drop: weakref.finalize[Any, Any] | None = None
         self._reset(loader)
 
     def __iter__(self) -> LoaderIterator:
-        self._is_the_programs = True  # `zip(loader)` does not call this, and `zip(iterator)` does.
+        self._is_the_programs = True  # `zip(iterator)` calls this, and `zip(loader)` does not.
         return self
 
     def __next__(self) -> Any:
-        controller = self._controller
-        if not controller.accepts(self._id):
+        manager = self._manager
+        if not manager.status.accepts(self._id):
             self._go_on_from_load()
         if self._is_busy:
             raise RuntimeError("this iterator is already inside next(); threads that share one must take turns")
@@ -61,10 +69,10 @@ class LoaderIterator(Iterator[Any]):
         try:
             while True:
                 epoch = self._epoch or self._claim()
-                # Not `next(epoch)`: a signal handler may run as a call returns, and the batch is committed by then.
-                for batch in epoch if epoch.is_followed else controller.step_of_other(epoch):
+                # Not `next(epoch)`: Ctrl-C can arrive as a call returns, and the batch is committed by then.
+                for batch in epoch if epoch.is_followed else self._controller.step_of_other(epoch):
                     return batch
-                controller.end(epoch)
+                manager.end(epoch)
                 if not epoch.gave_way:
                     self._end(epoch)
                     raise StopIteration
@@ -87,18 +95,19 @@ class LoaderIterator(Iterator[Any]):
             self._on_drop()
         self._settings = settings
         self._epoch = None
-        self._loads = self._controller.loads
+        self._load_count = self._manager.load_count
         self._id, self._opened = self._controller.open(settings)
-        self._age = Age.now()
-        self._zipped: list[weakref.ref[LoaderIterator]] = []  # those that this one's `zip` has opened
-        self._is_the_programs = False
+        self._collections = _count_collections()
+        self._zipped: list[weakref.ref[LoaderIterator]] = []  # the iterators that this one's `zip` has opened
+        self._is_the_programs = False  # The program opened it, and so may go on with it after a `zip` has ended.
         _OPEN[id(self)] = self
         if self._opened is not None:
             self._own(self._opened)
 
     def _go_on_from_load(self) -> None:
+        """Reopen an unused iterator that was made before a load. Any other that is out of date raises."""
         has_begun = self._epoch is not None and self._epoch.given
-        if has_begun or self._loads == self._controller.loads:
+        if has_begun or self._load_count == self._manager.load_count:
             raise RuntimeError(
                 "this iterator was made before load_state_dict() or close(), and is out of date; "
                 "call iter(loader) again"
@@ -106,11 +115,12 @@ class LoaderIterator(Iterator[Any]):
         self._open(self._settings)
 
     def _claim(self) -> Epoch:
-        is_resuming = self._opened is None and self._controller.resumes_in_mid_epoch
-        if is_resuming and read_with(itertools.cycle, self, self._age):
+        """At the first `next()`, find out what reads this iterator, and get its pass."""
+        is_resuming = self._opened is None and self._manager.resumes_in_mid_epoch
+        if is_resuming and _read_together(itertools.cycle, self, self._collections):
             raise StateError(_CYCLED)
         if len(_OPEN) > 1:
-            members = [each for each in members_of_zip(self, self._age) if type(each) is LoaderIterator]
+            members = [each for each in _members_of_zip(self, self._collections) if type(each) is LoaderIterator]
             for each in members:
                 each._zipped = [weakref.ref(member) for member in members if not member._is_the_programs]
         epoch = self._controller.claim(self._id, self._settings, self._opened)
@@ -120,26 +130,28 @@ class LoaderIterator(Iterator[Any]):
         return epoch
 
     def _end(self, epoch: Epoch) -> None:
-        """A `zip` now leaves its other iterators. Their epochs are over, and were no looks."""
+        """At the end of the pass, tell the other loaders in the same `zip`, which will now be left as they are."""
         _OPEN.pop(id(self), None)
         is_resumed = epoch.first_status.state.batches > 0
-        if is_resumed and read_with(itertools.cycle, self):  # One over a generator is older, so `_claim` missed it.
+        # A `cycle` around a generator is older than this iterator, so the quick search in `_claim` may have missed it.
+        if is_resumed and _read_together(itertools.cycle, self):
             raise StateError(_CYCLED)
-        for other in self._of_other_loaders([member() for member in self._zipped if has_one_holder(member)]):
-            if not is_resumed and other._epoch is None and other._controller.is_loaded_between_epochs:
-                other._claim()  # Without the load, `iter()` would have begun this epoch.
-            other._controller.note_zip_end(other._id, is_over=True)
-        # Behind a wrapper, such as a progress bar, an iterator may go on. So only a look is ruled out there.
-        for other in self._of_other_loaders(read_with(zip, self) if is_resumed and epoch.given <= 1 else ()):
-            other._controller.note_zip_end(other._id, is_over=False)
+        for other in self._of_other_loaders([member() for member in self._zipped if _has_one_holder(member)]):
+            if not is_resumed and other._epoch is None and other._manager.is_loaded_between_epochs:
+                other._claim()  # In the unbroken run, its `iter()` would have begun this epoch.
+            other._manager.note_zip_end(other._id, is_over=True)
+        # An iterator behind a wrapper, such as a progress bar, may go on. It is only known not to have been a look.
+        for other in self._of_other_loaders(_read_together(zip, self) if is_resumed and epoch.given <= 1 else ()):
+            other._manager.note_zip_end(other._id, is_over=False)
         for other in self._of_other_loaders(alive(_OPEN) if epoch.given > 1 else ()):
             if other._epoch is not None and other._epoch.given - epoch.given in (0, 1):
-                other._epoch.note_outlasting()
+                other._epoch.note_others_end()
 
     def _of_other_loaders(self, found: Iterable[object]) -> list[LoaderIterator]:
         return [each for each in found if type(each) is LoaderIterator and each._controller is not self._controller]
 
     def _own(self, epoch: Epoch) -> None:
+        """Have `epoch` dropped when this iterator is garbage-collected."""
         if self._on_drop:
             self._on_drop.detach()
         self._on_drop = weakref.finalize(self, _drop, self._controller, epoch, os.getpid())
@@ -147,47 +159,29 @@ class LoaderIterator(Iterator[Any]):
 
 
 def _drop(controller: Controller, epoch: Epoch, pid: int) -> None:
-    if os.getpid() == pid:  # and not in a forked child, which owns none of it
+    if os.getpid() == pid:  # A forked child must not stop its parent's workers.
         controller.drop(epoch)
 
 
-# Asks the garbage collector whether a `zip` or an `itertools.cycle` reads an iterator.
-#
-# Their calls are those of a plain loop, so the iterator has no other way to know.
+# Finding the `zip` or `itertools.cycle` that reads an iterator:
 
 
-_WRAPPERS = 8  # objects between a consumer and its iterator
-_ATTRIBUTES = 16
-_CONTAINERS: tuple[Any, ...] = (), {}, {}.values(), {}.items()
-_OVER_CONTAINERS = tuple(type(iter(each)) for each in _CONTAINERS)
-
-
-class Age(NamedTuple):
-    """When an iterator was made. Searching the objects that are younger is quick, and searching all takes 20 ms."""
-
-    collections: int  # that have moved objects into the oldest generation
-
-    @classmethod
-    def now(cls) -> Age:
-        return cls(sum(generation["collections"] for generation in gc.get_stats()[1:]))
-
-
-def read_with(kind: type, iterator: object, since: Age | None = None) -> list[Any]:
-    """All that is read by an object of this `kind` that reads `iterator`, through wrappers too."""
+def _read_together(kind: type, iterator: object, since: int | None = None) -> list[Any]:
+    """Return all that is read, through wrappers too, by the object of this `kind` that reads `iterator`, if any."""
     for consumer in _instances_of(kind, since):
         found: list[Any] = []
         holders = [consumer]
-        for _ in range(_WRAPPERS):
+        for _ in range(_MAX_WRAPPERS):
             holders = [part for part in gc.get_referents(*holders) if _may_wrap(part)]
             found += holders
-        # A generator that is running does not show what it holds.
+        # A running generator does not show what it holds, so assume that it is the one which is calling `iterator`.
         if any(part is iterator or (inspect.isgenerator(part) and part.gi_running) for part in found):
             return found
     return []
 
 
-def members_of_zip(iterator: object, since: Age) -> tuple[Any, ...]:
-    """Of a `zip` that reads `iterator` with no wrapper in between."""
+def _members_of_zip(iterator: object, since: int) -> tuple[Any, ...]:
+    """Return the iterators of a `zip` that reads `iterator` with no wrapper in between."""
     for consumer in _instances_of(zip, since):
         members: tuple[Any, ...] = gc.get_referents(consumer)[0]
         if any(each is iterator for each in members):
@@ -195,23 +189,32 @@ def members_of_zip(iterator: object, since: Age) -> tuple[Any, ...]:
     return ()
 
 
-def has_one_holder(member: weakref.ref[Any]) -> bool:
-    """Only the `zip` that opened this iterator holds it, and no subclass of the loader has kept it."""
+def _has_one_holder(member: weakref.ref[Any]) -> bool:
+    """Whether only its `zip` holds this iterator. A subclass of the loader may have kept it too."""
     return sys.getrefcount(member()) == 2  # The argument counts too.
 
 
-def _instances_of(kind: type, since: Age | None) -> list[Any]:
-    objects = gc.get_objects(0) + gc.get_objects(1) if since else []
-    if since != Age.now():  # asked afterwards, since making that list may have started a collection
+def _instances_of(kind: type, since: int | None) -> list[Any]:
+    """Return the live objects of that type. Searching all objects takes 20 ms, so it tries to search only new ones.
+
+    `since` is `_count_collections()` from before the wanted object was made. If that has not changed, the object is
+    still in one of the garbage collector's two young generations.
+    """
+    objects = gc.get_objects(0) + gc.get_objects(1) if since is not None else []
+    if since != _count_collections():  # asked afterwards, since making that list may have started a collection
         objects = gc.get_objects()
     is_of_kind = map(operator.is_, map(type, objects), itertools.repeat(kind))  # faster than a loop
     return list(itertools.compress(objects, is_of_kind))
 
 
+def _count_collections() -> int:
+    """Return how many garbage collections have moved objects into the oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+
 def _may_wrap(part: Any) -> bool:
-    """A dict may be a wrapper's attributes, and a tuple the iterators of a `zip`."""
-    if type(part) in _OVER_CONTAINERS:  # That cycle goes over iterators or their names, and not over batches.
+    """Whether batches may come through it: an iterator, a generator's frame, a `__dict__`, or a `zip`'s tuple."""
+    if type(part) in _CONTAINER_ITERATORS:  # as in `cycle(iterators.values())`, which repeats iterators, not batches
         return False
-    return issubclass(type(part), Iterator | types.FrameType) or (
-        type(part) in (dict, tuple) and len(part) < _ATTRIBUTES
-    )
+    is_small = type(part) in (dict, tuple) and len(part) < _MAX_ATTRIBUTES
+    return is_small or issubclass(type(part), Iterator | types.FrameType)

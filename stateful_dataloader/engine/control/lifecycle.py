@@ -1,7 +1,11 @@
-"""A loader's phases, and the steps between them. It is pure: every method returns a new value, and that is all.
+"""An epoch's phases, a loader's epoch numbers, and the steps between them. Each method only returns a new value.
 
-An `Epoch` owns one `EpochStatus`, and the `Controller` owns one `LoaderStatus`. Each is replaced in a single store,
-so a signal handler or another thread never finds one half changed.
+    status = EpochStatus(Phase.READY, state)
+    status = status.fetching(generators)      # FETCHING: `next()` has begun, and `state` is as it was.
+    status = status.delivered(new_state)      # READY: the batch counts.
+
+An `Epoch` owns one `EpochStatus`, and the `EpochManager` owns one `LoaderStatus`. Each is replaced by one assignment,
+so a signal handler or another thread never finds it half changed.
 """
 
 from __future__ import annotations
@@ -12,20 +16,20 @@ from typing import NamedTuple
 from ...checkpoint.records import Checkpoint, EpochState, RngState, new_record
 
 
-class Phase(enum.IntEnum):  # whose members hash faster than a plain enum's
+class Phase(enum.IntEnum):  # An `IntEnum` hashes faster than a plain `Enum`.
     """What an epoch is doing."""
 
     IDLE = enum.auto()  # It has ended, or none has begun.
     LOADED = enum.auto()  # It is from a checkpoint, and no batch has been asked for.
-    STARTING = enum.auto()  # Its first batch has been asked for. After a Ctrl-C, any `next()` tries again.
-    READY = enum.auto()  # between two batches
-    FETCHING = enum.auto()  # A batch has been asked for. After a Ctrl-C, what was prefetched is thrown away.
+    STARTING = enum.auto()  # It is from a checkpoint, and its first batch is being made.
+    READY = enum.auto()  # It is between two batches.
+    FETCHING = enum.auto()  # A batch is being made. If Ctrl-C cuts that short, the phase stays until the next try.
     FAILED = enum.auto()  # A dataset's error or a timeout has cost one `next()`, and nothing else.
     STOPPED = enum.auto()  # Its workers are gone, though it has not ended.
 
 
 class Event(enum.IntEnum):
-    """What can happen to one."""
+    """What can happen to an epoch."""
 
     FETCH = enum.auto()  # `next()` begins
     DELIVER = enum.auto()
@@ -78,9 +82,10 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
         Event.STOP: Phase.STOPPED,
     },
 }
-_FETCH = Event.FETCH  # Looking a member up on its enum is slow, and these two come with every batch.
+# Looking a member up on its enum is slow, and these two events come with every batch.
+_FETCH = Event.FETCH
 _DELIVER = Event.DELIVER
-_WITH_SOUND_SCHEDULER = frozenset({Phase.IDLE, Phase.READY, Phase.FAILED})
+_KEEPING_SCHEDULER = frozenset({Phase.IDLE, Phase.READY, Phase.FAILED})
 _AWAITING_ITERATOR = frozenset({Phase.LOADED, Phase.STARTING})
 
 
@@ -96,33 +101,33 @@ def phase_after(phase: Phase, event: Event) -> Phase:
 class EpochStatus(NamedTuple):
     """An epoch's phase and its committed state.
 
-    `rng_before` is set from the start of a `next()` until a batch is delivered. Meanwhile the dataset, the sampler
-    and the generators are ahead of `state`, and a checkpoint must not look at them.
+    While a batch is being made, the dataset, the sampler and the generators are ahead of `state`. A checkpoint must not
+    look at them then, so `rng_before` holds the generators from the start of that `next()` until a batch is delivered.
     """
 
     phase: Phase
     state: EpochState
-    skip: int = 0  # batches that the next fetch passes over
-    fetches: int = 0  # begun in this process
+    skip: int = 0  # batches that the next fetch leaves out
+    fetches: int = 0  # calls of `next()` so far, without those from before a load
     rng_before: RngState | None = None
 
     @property
     def awaits_iterator(self) -> bool:
-        """It is loaded, and the newest iterator's first `next()` goes on from it."""
+        """Whether it is a loaded epoch that has given no batch yet. The newest iterator will go on from it."""
         return self.phase in _AWAITING_ITERATOR
 
     @property
-    def has_sound_scheduler(self) -> bool:
-        """Nothing has cut a fetch short, so what was prefetched can be used."""
-        return self.phase in _WITH_SOUND_SCHEDULER
+    def can_keep_scheduler(self) -> bool:
+        """Whether the prefetched batches can be used, which they cannot once a fetch has been cut short."""
+        return self.phase in _KEEPING_SCHEDULER
 
     @property
     def objects_are_current(self) -> bool:
-        """The dataset and the sampler in this process stand where `state` says, or where the user has put them."""
+        """Whether this process's dataset and sampler stand where `state` says, or where the user has put them."""
         return self.rng_before is None and (self.state.finished or not self.awaits_iterator)
 
     def fetching(self, rng_now: RngState) -> EpochStatus:
-        """After an error the generators of the first try are kept, so that a checkpoint tries that batch again."""
+        """Begin a fetch. After an error it keeps the first try's generators, so that a resume retries that batch."""
         phase = phase_after(self.phase, _FETCH)
         return new_record(EpochStatus, (phase, self.state, self.skip, self.fetches + 1, self.rng_before or rng_now))
 
@@ -145,120 +150,142 @@ class EpochStatus(NamedTuple):
         return self._replace(skip=self.skip + batches)
 
     def skipped(self, state: EpochState, left: int, rng_now: RngState) -> EpochStatus:
-        """Skipped batches are committed as they go, since a skip can take long."""
+        """Commit some skipped batches, with `left` still to skip. A long skip can thus be saved half way."""
         return self._replace(state=state, skip=left, rng_before=rng_now)
 
 
 class IteratorId(NamedTuple):
-    """What an iterator is known by."""
+    """Identifies one call of `iter(loader)`."""
 
-    generation: int
+    generation: int  # Each load or `close()` begins a new generation, and puts older iterators out of date.
     number: int
 
 
 class PendingSetEpoch(NamedTuple):
-    """Where the current epoch stood when `set_epoch` named the next."""
+    """A call of `set_epoch` for an epoch that has not started, with the current epoch's counts at that moment."""
 
     fetches: int
     skip: int
 
 
 class LoaderStatus(NamedTuple):
-    """What outlasts an epoch. The methods that take an `EpochStatus` want that of the pass that is followed."""
+    """What a loader keeps from one epoch to the next. In its methods, `current` is the followed pass's status."""
 
     next_epoch: int = 0
-    naming: PendingSetEpoch | None = None  # set if `set_epoch` has been called since the current epoch began
-    entry: Checkpoint | None = None  # set while the loader is starting, and served as its checkpoint meanwhile
-    newest: IteratorId = IteratorId(0, 0)  # of the iterator that the state follows
-    late_skip: int = 0  # asked for once the current epoch had stopped, so only a new one can make it
-    names_loaded: bool = False  # `set_epoch` has been called with the number of a loaded, unfinished epoch
+    pending_set_epoch: PendingSetEpoch | None = None
+    pinned_checkpoint: Checkpoint | None = None  # what a save returns while an epoch is being started or loaded
+    followed_id: IteratorId = IteratorId(0, 0)  # the iterator that the state follows
+    late_skip: int = 0  # batches to skip that were asked for after a `break`, and so go to the next epoch
+    named_loaded_epoch: bool = False  # `set_epoch` has been called with the number of a loaded, unfinished epoch.
 
-    # What it says:
+    # Questions:
 
     def is_between_epochs(self, current: EpochStatus) -> bool:
-        """An unfinished epoch counts as left once the next is named, until another of its batches is asked for."""
+        """Whether the epoch has ended, or `set_epoch` has named the next and no batch has been asked for since."""
         if current.state.finished:
             return True
-        return self.naming is not None and self.naming.fetches == current.fetches and not current.awaits_iterator
+        return (
+            self.pending_set_epoch is not None
+            and self.pending_set_epoch.fetches == current.fetches
+            and not current.awaits_iterator
+        )
 
     def epoch(self, current: EpochStatus) -> int:
         return self.next_epoch if self.is_between_epochs(current) else current.state.config.epoch
 
     def skip_in_next_epoch(self, current: EpochStatus) -> int:
-        """A skip belongs to the epoch that `epoch` gave when it was asked for."""
+        """Return the batches to skip in the next epoch. A `skip` is for the epoch that `loader.epoch` showed then."""
         if current.state.finished:
             return current.skip
-        if self.naming is not None and self.is_between_epochs(current):
-            return current.skip - self.naming.skip
+        if self.pending_set_epoch is not None and self.is_between_epochs(current):
+            return current.skip - self.pending_set_epoch.skip
         return 0
 
     def skip_beyond(self, current: EpochStatus) -> int:
-        """The same if the current epoch is unfinished, when a checkpoint has no place for it."""
+        """Return the next epoch's skip if a checkpoint cannot hold it, because that describes an unfinished epoch."""
         return 0 if current.state.finished else self.skip_in_next_epoch(current)
 
     def skip_at_start(self, current: EpochStatus) -> int:
-        """What an epoch that starts now skips: its own, and any that the current one never had the chance to make."""
+        """Return what an epoch that starts now skips, with any `skip` that the current one never got to make."""
         if not current.fetches:
             return current.skip
         return max(self.late_skip, self.skip_in_next_epoch(current))
 
     def names_later_epoch(self, current: EpochStatus) -> bool:
-        return self.naming is not None and self.next_epoch > current.state.config.epoch
+        return self.pending_set_epoch is not None and self.next_epoch > current.state.config.epoch
 
     def accepts(self, iterator_id: IteratorId) -> bool:
-        """False for an iterator that was made before a load or a close."""
-        return iterator_id.generation == self.newest.generation
+        """Whether that iterator is still usable. One from before a load or a `close()` is not."""
+        return iterator_id.generation == self.followed_id.generation
 
-    # What changes it:
+    # Changes:
 
     def following(self, iterator_id: IteratorId) -> LoaderStatus:
-        return self._replace(newest=iterator_id)
+        return self._replace(followed_id=iterator_id)
 
     def taken_back(self, older: EpochStatus, iterator_id: IteratorId) -> LoaderStatus:
-        """An older pass has the state again, so the epochs that newer ones began never were."""
-        return LoaderStatus(older.state.config.epoch + 1, newest=iterator_id)
+        """Follow an older pass again. The next epoch is the one after it, whatever newer passes began."""
+        return LoaderStatus(older.state.config.epoch + 1, followed_id=iterator_id)
 
     def named(self, epoch: int, current: EpochStatus, object_epochs: dict[str, int]) -> LoaderStatus:
-        """After `set_epoch`. The number of a loaded, unfinished epoch means that epoch, and not the next."""
+        """Record a `set_epoch`. The number of a loaded, unfinished epoch means that epoch, and not the next."""
         if current.awaits_iterator and not current.state.finished and epoch == current.state.config.epoch:
-            return self._replace(next_epoch=epoch + 1, naming=None, names_loaded=True)
-        entry = self.entry and self.entry._replace(next_epoch=epoch, object_epochs=object_epochs)
+            return self._replace(next_epoch=epoch + 1, pending_set_epoch=None, named_loaded_epoch=True)
+        pinned = self.pinned_checkpoint
+        pinned = pinned and pinned._replace(next_epoch=epoch, object_epochs=object_epochs)
         return self._replace(
-            next_epoch=epoch, naming=PendingSetEpoch(current.fetches, current.skip), entry=entry, names_loaded=False
+            next_epoch=epoch,
+            pending_set_epoch=PendingSetEpoch(current.fetches, current.skip),
+            pinned_checkpoint=pinned,
+            named_loaded_epoch=False,
         )
 
     def renumbered(self, current: EpochStatus) -> LoaderStatus:
-        """The current epoch was only looked at, so the next has its number, unless another has been named."""
-        return self if self.naming else self._replace(next_epoch=current.state.config.epoch)
+        """Give the next epoch the number of the current one, which was only looked at, unless another is named."""
+        return self if self.pending_set_epoch else self._replace(next_epoch=current.state.config.epoch)
 
     def at_first_fetch(self, current: EpochStatus) -> LoaderStatus:
-        """A `set_epoch` that came between `iter()` and `next()`, with this epoch's own number, meant this epoch."""
+        """Take a `set_epoch` between `iter()` and `next()` to mean this epoch, if it gave this epoch's number."""
         if self.next_epoch == current.state.config.epoch and not current.state.batches:
-            return self._replace(next_epoch=self.next_epoch + 1, naming=None)
+            return self._replace(next_epoch=self.next_epoch + 1, pending_set_epoch=None)
         return self
 
     def skipping(self, batches: int, current: EpochStatus) -> LoaderStatus:
-        entry = self.entry and self.entry._replace(skip=self.entry.skip + batches)
+        pinned = self.pinned_checkpoint
+        pinned = pinned and pinned._replace(skip=pinned.skip + batches)
         late_skip = self.late_skip + batches if current.phase is Phase.STOPPED else 0
-        return self._replace(entry=entry, late_skip=late_skip)
+        return self._replace(pinned_checkpoint=pinned, late_skip=late_skip)
 
-    def serving(self, entry: Checkpoint | None) -> LoaderStatus:
-        """While one epoch gives way to another the user's objects are in flux, so `entry` is served. None ends that."""
-        return self._replace(entry=entry)
+    def pinning(self, pinned_checkpoint: Checkpoint | None) -> LoaderStatus:
+        """Have saves return this checkpoint from now on, or the live state again if it is None."""
+        return self._replace(pinned_checkpoint=pinned_checkpoint)
 
     def started(self, epoch: int) -> LoaderStatus:
-        return LoaderStatus(next_epoch=epoch + 1, newest=self.newest)
+        return LoaderStatus(next_epoch=epoch + 1, followed_id=self.followed_id)
 
     def start_failed(self, current: EpochStatus) -> LoaderStatus:
-        """An unfinished epoch may go on. Otherwise the draws are spent, and only `entry` leads to the same epoch."""
-        return self if current.state.finished else self._replace(entry=None)
+        """Unpin the checkpoint if an unfinished epoch can go on.
+
+        After a finished epoch it stays pinned: the failed start has used up random draws, so only the pinned
+        checkpoint still leads to the same next epoch.
+        """
+        return self if current.state.finished else self._replace(pinned_checkpoint=None)
 
     def closed(self) -> LoaderStatus:
-        return self._replace(newest=IteratorId(self.newest.generation + 1, 0))
+        return self._replace(followed_id=IteratorId(self.followed_id.generation + 1, 0))
 
     def loaded(self, checkpoint: Checkpoint, is_unused: bool) -> LoaderStatus:
-        """On a used loader, a `set_epoch` belongs to the run that the load abandons."""
-        still_named = is_unused and self.naming is not None and self.next_epoch == checkpoint.next_epoch
-        naming = PendingSetEpoch(0, checkpoint.skip) if still_named and not checkpoint.state.finished else None
-        names_loaded = is_unused and self.naming is not None and self.next_epoch == checkpoint.state.config.epoch
-        return LoaderStatus(checkpoint.next_epoch, naming, newest=self.newest, names_loaded=names_loaded)
+        """Take the checkpoint's numbers. A `set_epoch` from before the load counts only if the loader `is_unused`."""
+        still_named = is_unused and self.pending_set_epoch is not None and self.next_epoch == checkpoint.next_epoch
+        pending_set_epoch = (
+            PendingSetEpoch(0, checkpoint.skip) if still_named and not checkpoint.state.finished else None
+        )
+        named_loaded_epoch = (
+            is_unused and self.pending_set_epoch is not None and self.next_epoch == checkpoint.state.config.epoch
+        )
+        return LoaderStatus(
+            checkpoint.next_epoch,
+            pending_set_epoch,
+            followed_id=self.followed_id,
+            named_loaded_epoch=named_loaded_epoch,
+        )

@@ -1,4 +1,12 @@
-"""What a loaded checkpoint means once the program has had its say."""
+"""What a load does to the dataset and the sampler, and what the loaded epoch means for the next loop.
+
+Workers get their states only at the first `next()`. But a script may read or change its own objects straight after
+`load_state_dict`, so `restore_objects` restores those at once where it can.
+
+What the next loop gives depends on the state, and on what the program does after the load. Say that the state was saved
+after a `break` in epoch 3. Then the next loop gives the rest of epoch 3. But if the program first calls `set_epoch(4)`,
+epoch 3 is passed over, and the loop gives epoch 4. `LoadedCheckpoint` holds those rules.
+"""
 
 from __future__ import annotations
 
@@ -17,26 +25,32 @@ from .builder import EpochBuilder
 from .lifecycle import EpochStatus, LoaderStatus
 from .progress import samples_left
 
+_OTHER_DATA = "{0} has other items, or another order, than when the state was saved"
+_REFUSAL = (
+    "the state does not fit this dataset: {0}, so its indices would mean other samples. Give random_split a seeded "
+    'generator, sort lists of files, and build them before the load; or pass resume="best_effort" to go on regardless'
+)
+
 
 class LoadedCheckpoint(NamedTuple):
-    """The checkpoint as it was loaded. By comparison with it, it tells what the program has asked for since.
+    """A checkpoint as it was loaded. Comparing the loader with it shows what the program has asked for since.
 
-    `upcoming`, in its methods, are the epochs that the dataset and the samplers have been told by now.
+    In its methods, `upcoming` maps the dataset, the samplers and their parts to the epochs that they have been told.
     """
 
     checkpoint: Checkpoint
-    samples_left: int | None  # None if only a fetch can tell
-    knows_its_epoch: bool  # torchdata's states do not, so no epoch counts as later than theirs
-    trusts_saved_naming: bool  # a `sampler.set_epoch` from before the save
-    awaits_check: bool = False  # The user has loaded it, and a batch is yet to be made again and compared.
+    samples_left: int | None  # in the loaded epoch, or None if only a fetch can tell
+    knows_its_epoch: bool  # False for torchdata's states, so that no `set_epoch` counts as naming a later one
+    trusts_saved_set_epoch: bool  # A `sampler.set_epoch` from before the save counts as naming the next epoch.
+    awaits_check: bool = False  # A delivered batch has yet to be made again and compared.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> LoadedCheckpoint:
-        # A naming from before the save counts only on a seekable sampler, since a user's own may count epochs itself.
-        # Nor does it on a rank that a merge has put back into the others' epoch, which has no batches to its name.
+        # A user's own sampler may advance its epoch itself, so its saved number shows no `set_epoch`. Nor does the
+        # number of a rank that had gone on, and that a merge has put back into the others' epoch with 0 batches.
         is_seekable = not settings.is_stream and batching_of(settings).seekable is not None
-        trusts_saved_naming = is_seekable and checkpoint.state.batches > 0
-        return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_naming)
+        trusts_saved_set_epoch = is_seekable and checkpoint.state.batches > 0
+        return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_set_epoch)
 
     @property
     def early_exit(self) -> EarlyExit | None:
@@ -44,35 +58,35 @@ class LoadedCheckpoint(NamedTuple):
 
     @property
     def is_used_up(self) -> bool:
-        """No batch of its epoch is to come."""
+        """Whether its epoch is known to have no batch left."""
         state = self.checkpoint.state
         have_all_ended = self.checkpoint.signature.kind == "iterable" and all(each.ended for each in state.workers)
         return state.finished or self.samples_left == 0 or have_all_ended
 
     @property
     def may_be_used_up(self) -> bool:
-        """It was saved inside an epoch, of which no sample is known to be left."""
+        """Whether it was saved inside an epoch that has no batch left, or may have none."""
         return not self.checkpoint.state.finished and self.samples_left in (0, None)
 
     def is_later_epoch_named(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
-        """By `set_epoch`, on the loader or on one of its objects, since the loaded epoch began."""
+        """Whether `set_epoch` has named a later epoch than the loaded one, on the loader or on one of its objects."""
         if not self.knows_its_epoch:
             return False
-        if loader.naming is not None:
+        if loader.pending_set_epoch is not None:
             return loader.names_later_epoch(current)
         running = self.checkpoint.state.config.object_epochs
         return any(self._is_later(name, upcoming[name]) for name in upcoming.keys() & running.keys())
 
     def gives_way(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
-        """Whether the next epoch starts if no batch is left, or else there is an empty loop."""
+        """Whether the next epoch is to start if this one has no batch left. Otherwise the loop is empty."""
         is_dropped = self.early_exit is not None and not (
-            self.early_exit.is_among_ranks or loader.names_loaded or self.samples_left
+            self.early_exit.is_among_ranks or loader.named_loaded_epoch or self.samples_left
         )
         return is_dropped or self.is_later_epoch_named(loader, current, upcoming)
 
     def is_passed_over(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
         """Whether its epoch is known to give way to the next, without asking for a batch."""
-        if not current.awaits_iterator or current.state.finished or loader.names_loaded:
+        if not current.awaits_iterator or current.state.finished or loader.named_loaded_epoch:
             return False
         if self.early_exit is not None and (
             self.early_exit.is_over or self.is_later_epoch_named(loader, current, upcoming)
@@ -81,33 +95,38 @@ class LoadedCheckpoint(NamedTuple):
         return self.samples_left == 0 and self.gives_way(loader, current, upcoming)
 
     def skipped_since(self, current: EpochStatus) -> int:
+        """Return how many batches `skip` has asked for since the load."""
         return max(0, current.skip - self.checkpoint.skip)
 
     def _is_later(self, name: str, epoch: int) -> bool:
         config = self.checkpoint.state.config
         is_changed = epoch != self.checkpoint.object_epochs.get(name)
-        if not (is_changed or (name == "sampler" and self.trusts_saved_naming)):
+        if not (is_changed or (name == "sampler" and self.trusts_saved_set_epoch)):
             return False
         running = config.object_epochs[name]
-        return epoch > (running if running >= 0 else config.epoch)  # An object that had none went by the loader's.
+        return epoch > (running if running >= 0 else config.epoch)  # An object with no epoch had the loader's.
 
 
-def after_break(state: EpochState, left: EarlyExit) -> EpochState:
-    """A state between epochs. Persistent workers in `state` have made the batches that they had been asked for."""
+def after_break(state: EpochState, early_exit: EarlyExit) -> EpochState:
+    """Return the between-epochs state that a `break` at `state` leads to.
+
+    Persistent workers in `state` must already have made the batches that they had been asked for.
+    """
     config = state.config
     if config.num_workers:
         workers = tuple(carry_over(worker)._replace(ended=True) for worker in state.workers if config.persistent)
     else:
         first_uses = state.workers[0].first_uses if state.workers else None
-        workers = (left.dataset or WorkerState(ended=True, first_uses=first_uses),)
-    sampler = left.sampler and SamplerState(worker=left.sampler)
+        workers = (early_exit.dataset or WorkerState(ended=True, first_uses=first_uses),)
+    sampler = early_exit.sampler and SamplerState(worker=early_exit.sampler)
     return EpochState(config, sampler, workers, finished=True, check_batches=state.check_batches)
 
 
 def with_last_step(state: EpochState) -> EpochState:
-    """A loaded state whose stream, if it has no workers, has its last batch as the tail for `carry_over`.
+    """Return a loaded state in which a stream without workers will replay its last batch before the next epoch.
 
-    A stream may act on a load only once it is read from. Playing that batch uses the load up.
+    Many streams only note a loaded position, and apply it when they are next read. Replaying that batch uses the
+    position up, so that the next epoch does not begin there.
     """
     last = state.check_batches[0].last if state.check_batches and not state.config.num_workers else None
     if last is None or last.before is None or last.task is not None or last.step != state.workers[0].steps:
@@ -116,33 +135,13 @@ def with_last_step(state: EpochState) -> EpochState:
     return state._replace(workers=(state.workers[0]._replace(replaced=tail),))
 
 
-class CopiedState(NamedTuple):
-    """What a copy of a loader inherits. It has no epoch in progress, but keeps a load that is yet to be used."""
-
-    status: LoaderStatus
-    loaded: LoadedCheckpoint | None = None
-    checkpoint: Checkpoint | None = None  # the loaded one, with all that has been asked for since
-
-
-# What a load does to the dataset and the sampler in this process, and what it checks before the first batch.
-#
-# Workers get their states only as the first batch is asked for. But a script may look at its own objects straight after
-# `load_state_dict`, or change them, so those are restored at once if the state is from between two epochs.
-
-
-_OTHER_DATA = "{0} has other items, or another order, than when the state was saved"
-_REFUSAL = (
-    "the state does not fit this dataset: {0}, so its indices would mean other samples. Give random_split a seeded "
-    'generator, sort lists of files, and build them before the load; or pass resume="best_effort" to go on regardless'
-)
-
-
 def restore_objects(
     checkpoint: Checkpoint, chosen: dict[str, int], builder: EpochBuilder, verifies: bool = False
 ) -> None:
-    """`chosen` are epochs that the user set before the load, which win over the saved ones.
+    """Restore the dataset and the samplers in the trainer's process. If that fails, put them back and raise.
 
-    On failure all is put back. The program's generators stay as they are, whatever the objects' states hold.
+    `chosen` are epochs that the user set on them before the load, which win over the saved ones. With `verifies`, it
+    also calls `verify_identity`. The program's generators stay as they are, whatever the objects' states hold.
     """
     objects = builder.objects
     state = checkpoint.state
@@ -190,12 +189,12 @@ def _restore_between_epochs(state: EpochState, builder: EpochBuilder) -> None:
 
 
 def is_restored_late(state: EpochState, builder: EpochBuilder) -> bool:
-    """In mid-epoch, a dataset without workers gets its state only as the first batch is asked for."""
+    """Whether the trainer's own dataset gets its state only at the first `next()`: in mid-epoch, without workers."""
     return not (state.finished or state.config.num_workers) and builder.objects.dataset.has_state()
 
 
 def verify_identity(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
-    """That the saved indices mean the same samples here. The dataset's state must have been restored."""
+    """Raise if the saved indices would mean other samples here. The dataset's state must have been restored."""
     if (path := builder.objects.identity.differing(checkpoint.identity)) is None:
         return
     if builder.settings.resume != "best_effort":
@@ -204,7 +203,7 @@ def verify_identity(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
 
 
 def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
-    """Make a batch of an epoch that is over again, on workers that are started for that alone."""
+    """Check a state that has no batch left: start workers, make one of its epoch's batches again, and compare."""
     settings, epochs, rng = builder.settings, builder.objects.epochs, builder.rng
     state = checkpoint.state
     config = state.config
@@ -212,7 +211,8 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
     if check_batches.first is None or has_other_batches or not settings.checks_itself:
         return
-    before_naming = checkpoint.rng.before_naming  # If there are any, `set_epoch` has drawn what the batches need.
+    # If the last `set_epoch` drew random numbers, the batch depends on them, so that call is repeated below.
+    before_naming = checkpoint.rng.before_naming
     if before_naming and checkpoint.rng.named_epoch != config.epoch:
         logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
         return

@@ -1,4 +1,4 @@
-"""The loops over epochs that a loader offers, which start wherever a checkpoint has put it."""
+"""`loader.epochs(n)` and `loader.cycle()`: loops over epochs that start wherever a checkpoint has put the loader."""
 
 from __future__ import annotations
 
@@ -11,71 +11,75 @@ from .lifecycle import IteratorId
 
 
 class Handle(NamedTuple):
-    """What a loop needs of its loader."""
+    """What a loop needs of its loader. It goes through the loader's own methods, which a subclass may override."""
 
-    batches: Iterable[Any]
+    batches: Iterable[Any]  # the loader itself
     set_epoch: Callable[[int], None]
     controller: Controller
     settings: Callable[[], Settings]
 
 
 def epochs(loader: Handle, count: int) -> Iterator[int]:
-    controller = loader.controller
+    controller, manager = loader.controller, loader.controller.manager
     controller.begin_loop(loader.settings())
-    epoch = controller.next_iterators_epoch
+    epoch = manager.next_iterators_epoch
     while epoch < count:
-        loads = controller.loads
+        load_count = manager.load_count
         loader.set_epoch(epoch)
         with controller.body():
             yield epoch
-        is_rolled_back = controller.loads != loads
-        epoch = controller.next_iterators_epoch if is_rolled_back else epoch + 1
+        is_rolled_back = manager.load_count != load_count
+        epoch = manager.next_iterators_epoch if is_rolled_back else epoch + 1
 
 
 class OpenEpoch:
-    """The iterator that all of a loader's cycles share, so that a new one goes on where the last has stopped."""
+    """The iterator that all of a loader's cycles share, so that a new cycle goes on where the last has stopped."""
 
     iterator: Iterator[Any] | None = None
     iterator_id: IteratorId | None = None
 
+    def begin(self, loader: Handle) -> Iterator[Any]:
+        """Open the loader's next epoch."""
+        loader.set_epoch(loader.controller.manager.next_iterators_epoch)
+        # The id is asked for beforehand, since a subclass's `__iter__` may open our iterator only at its first batch.
+        self.iterator_id = loader.controller.expect_cycle()
+        self.iterator = iter(loader.batches)
+        return self.iterator
+
+    def close(self) -> None:
+        self.iterator = None
+
 
 class Cycle(Iterator[Any]):
-    """It never ends. A dataset's error costs one `next()`, as it does in a loop over one epoch."""
+    """Batches without end. It is no generator, so a dataset's error costs one `next()` and does not end it."""
 
     def __init__(self, loader: Handle, open_epoch: OpenEpoch) -> None:
         self._loader = loader
         self._open = open_epoch
-        self._generation: int | None = None
-        self._before = loader.controller.last_iterator_id
-        loader.controller.cycles.add(self)
+        self._generation: int | None = None  # the `IteratorId.generation` at its first batch
+        self._before = loader.controller.manager.last_iterator_id
+        loader.controller.add_cycle(self)
 
     def __next__(self) -> Any:
         self._join()
         for _ in range(2):  # the rest of one epoch, and the next
-            iterator = self._begin_epoch() if self._open.iterator is None else self._open.iterator
+            iterator = self._open.begin(self._loader) if self._open.iterator is None else self._open.iterator
             for batch in iterator:
                 return batch
-            self._open.iterator = None
-        empty = self._loader.controller.epoch - 1
+            self._open.close()
+        empty = self._loader.controller.manager.epoch_number - 1
         raise ValueError(f"cycle() would never give a batch: epoch {empty} is empty. Check the dataset and drop_last")
 
     def _join(self) -> None:
+        """Catch up with whatever the program has done to the loader since this cycle's last batch."""
         controller = self._loader.controller
         if self._generation is None:
             controller.begin_loop(self._loader.settings(), before_cycle=self._before)
-            self._generation = controller.iterator_id.generation
-        iterator_id = controller.iterator_id
+            self._generation = controller.manager.described_iterator_id.generation
+        iterator_id = controller.manager.described_iterator_id
         if iterator_id.generation != self._generation:
             raise RuntimeError(
                 "this cycle began before load_state_dict() or close(), and is out of date; call loader.cycle() again"
             )
         if self._open.iterator_id != iterator_id:  # The state has gone to another iterator meanwhile.
-            self._open.iterator = None
-
-    def _begin_epoch(self) -> Iterator[Any]:
-        loader = self._loader
-        loader.set_epoch(loader.controller.next_iterators_epoch)
-        # A subclass's `__iter__` may take the ticket only at its first batch.
-        self._open.iterator_id = loader.controller.expect_cycle()
-        self._open.iterator = iter(loader.batches)
-        return self._open.iterator
+            self._open.close()

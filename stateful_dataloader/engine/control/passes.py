@@ -1,7 +1,4 @@
-"""A loader's passes that are still alive. It gathers the facts that `following.py` decides by.
-
-The `Controller` says which pass is followed, and hands that to each method here.
-"""
+"""Keeps track of a loader's live passes, and hands their facts to the rules in `following.py`."""
 
 from __future__ import annotations
 
@@ -16,14 +13,15 @@ from .following import Pass
 
 
 class Passes:
-    """A pass leaves once neither an iterator nor the controller holds it."""
+    """A weak set of `Epoch` objects. In its methods, `followed` is the one that the loader's state follows."""
 
     def __init__(self) -> None:
         self._all: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._pid = os.getpid()
-        # The last unfollowed pass to give a batch, with the followed pass and its count of fetches at that time.
+        # The number of the last other pass to give a batch, and the followed pass's number and fetch count then.
         self._last_other: tuple[int, int, int] | None = None
-        self._asides = (Pass(), 0)  # how many were opened since the followed pass stood there
+        # Where the followed pass stood when a pass aside was last opened, and how many had been opened there before.
+        self._asides = (Pass(), 0)
 
     def __iter__(self) -> Iterator[Epoch]:
         return iter(list(self._all))
@@ -35,20 +33,18 @@ class Passes:
         for epoch in self:
             epoch.stop()
 
-    def stop_if_own(self) -> None:
-        """A forked child owns none of the workers."""
+    def stop_unless_forked(self) -> None:
+        """Stop all passes, except in a forked child, where the workers are its parent's."""
         if os.getpid() == self._pid:
             self.stop()
 
-    # Which is the training run's:
-
     def described(self, followed: Epoch, generation: int) -> Epoch:
-        """The one that a save describes. Those of another `generation` are from before a load or a close."""
+        """Return the pass that a save describes. Passes of another `generation` are from before a load or a close."""
         others = self._others(followed, generation)
         return others.get(following.described(followed.facts, list(others)), followed)
 
     def rivals(self, followed: Epoch, generation: int) -> set[int]:
-        """The numbers of those that may yet take the state back."""
+        """Return the numbers of the passes that may yet take the state back."""
         return {each.number for each in following.rivals(followed.facts, list(self._others(followed, generation)))}
 
     def has_open_one(self) -> bool:
@@ -56,6 +52,7 @@ class Passes:
         return any(each.is_open and each.given and not each.is_overtaken for each in self)
 
     def last_to_step(self, followed: Epoch) -> Pass:
+        """Return the facts of the pass that was last asked for a batch."""
         if self._last_other is not None and self._last_other[1:] == (followed.number, followed.status.fetches):
             return next((each.facts for each in self if each.number == self._last_other[0]), followed.facts)
         return followed.facts
@@ -64,10 +61,10 @@ class Passes:
         self._last_other = other.number, followed.number, followed.status.fetches
 
     def step_aside(self, followed: Epoch) -> None:
-        """Another is followed from now on."""
+        """Stop following `followed`. If it is final, older passes lose their chance to take the state back."""
         for other in self:
             if other.number < followed.number:
-                other.is_overtaken = following.overtakes(followed.facts, other.facts)
+                other.set_overtaken(following.overtakes(followed.facts, other.facts))
         followed.step_aside()
 
     def forget_steps(self) -> None:
@@ -75,11 +72,11 @@ class Passes:
 
     def overtake_all_but(self, loaded: Epoch) -> None:
         for other in self:
-            other.is_overtaken = other is not loaded
+            other.set_overtaken(other is not loaded)
         self.forget_steps()
 
     def variant_of_aside(self, followed: Epoch) -> int:
-        """What sets a further pass apart. It follows from where the loop stands, so a resumed run gets the same."""
+        """Return a seed for a new pass aside. It depends on where the loop stands, so a resumed run gets the same."""
         where, count = self._asides
         count = count + 1 if where == followed.facts else 0
         self._asides = followed.facts, count

@@ -1,8 +1,10 @@
-"""Gets a loader's next batch and changes nothing.
+"""`loader.peek()`: gets the next batch and changes nothing. There are two ways.
 
-In mid-epoch the running pass makes its next batch early, and *holds* it for the loop. That would show in a dataset or a
-sampler with state, and between epochs there is no pass to ask. There a *copy* of the loader, on copies of the objects,
-resumes from this one's checkpoint and is iterated once, through its class's own `__iter__`.
+In mid-epoch, the running pass makes its next batch early and keeps it for the loop (`Epoch.peek`).
+
+That would show in a dataset or a sampler with state, and between epochs there is no pass to ask. There a *twin* is
+used: a throwaway loader of the same class, on copies of the objects. It loads this loader's checkpoint and gives one
+batch, through its class's own `__iter__`.
 """
 
 from __future__ import annotations
@@ -22,7 +24,9 @@ from ..settings import Settings
 from ..user_state.copies import copies_of_handles, copy_of, light_copy_of, throwaway
 from ..user_state.search import GLOBAL_GENERATORS
 from .controller import Controller
+from .following import Opening
 from .iterator import LoaderIterator
+from .saving import early_exit_at
 
 _UNREPEATABLE = (
     "peek() has changed the {0}: it gave another first batch when it was asked again, so it can be read only once "
@@ -43,9 +47,9 @@ _UNCOPYABLE = (
 
 
 class Twin(NamedTuple):
-    """A copy of a loader."""
+    """A throwaway copy of a loader."""
 
-    batches: Any
+    batches: Any  # the copy itself
     controller: Controller
     settings: Settings
 
@@ -56,23 +60,23 @@ class Peeking(NamedTuple):
     loader: Any
     controller: Controller
     settings: Settings
-    make_twin: Callable[[dict[int, Any]], Twin]  # given the copies so far, by the ids of their originals
-    changes_batches: bool  # Its class has an iterator of its own.
-    after_batch: int | None  # of those that this has passed on
+    make_twin: Callable[[dict[int, Any]], Twin]  # It is given the objects' copies, by the ids of their originals.
+    changes_batches: bool  # Its class has an iterator of its own, which only a twin can run.
+    after_batch: int | None  # If that iterator reads ahead, how many batches it has passed on to the loop.
 
 
-Read = Callable[[Peeking, Twin], Any]  # gets a batch from the copy
+Read = Callable[[Peeking, Twin], Any]  # gets a batch from a twin
 
 
 def peek(loader: Peeking) -> Any:
-    controller = loader.controller
-    running = None if loader.changes_batches else controller.running_epoch()
-    names = controller.objects.names()
-    must_copy = controller.objects.has_state_here(loader.settings)
+    manager = loader.controller.manager
+    running = None if loader.changes_batches else manager.running_epoch()
+    names = manager.objects.names()
+    must_copy = manager.objects.has_state_here(loader.settings)
     with throwaway({}) as copies:
         failure = _copy_objects(loader, copies, with_handles=running is None) if must_copy else None
         if running is not None and (failure or not must_copy) and (delivery := running.peek()) is not None:
-            # The loop is to get it too, and unchanged. A tensor with a gradient's history cannot be copied.
+            # Return a copy, since the loop will get the original. A tensor with autograd history cannot be copied.
             return call_or_default(delivery.batch, copy.deepcopy, delivery.batch)
         if failure is not None:
             raise StateError(_UNCOPYABLE.format(failure)) from failure
@@ -80,25 +84,30 @@ def peek(loader: Peeking) -> Any:
             _copy_objects(loader, copies)
         batch = _from_twin(loader, copies, _first_batch)
     if loader.changes_batches and loader.after_batch is None and _iterator_keeps_things(loader):
-        controller.warn(_KEEPS_THINGS.format(type(loader.loader).__name__))
+        manager.warn(_KEEPS_THINGS.format(type(loader.loader).__name__))
+    # A twin shares globals, closures and outside sources with the real objects. Warn if it has left a trace there.
     role = _role_without_state(loader)
-    controller.objects.poll()
-    if loader.settings.seed is None and (made := controller.objects.names() - names):
-        controller.warn(_MADE.format(min(made).partition(":")[0]))
+    manager.objects.poll()
+    if loader.settings.seed is None and (made := manager.objects.names() - names):
+        manager.warn(_MADE.format(min(made).partition(":")[0]))
     elif role and fingerprint(batch) != call_or_default(None, _fingerprint_of, loader, _first_batch):
-        controller.warn(_UNREPEATABLE.format(role))
+        manager.warn(_UNREPEATABLE.format(role))
     return batch
 
 
 def stand_in_for(name: str, value: Any, iterate: Callable[[], Iterator[Any]], copies: dict[int, Any]) -> Any:
-    """For an attribute of the loader, in its copy. A subclass may keep one iterator, which the copy must not read."""
+    """Return what a twin gets for one of the loader's attributes. `iterate` opens an iterator on the twin.
+
+    A subclass may keep a running iterator in an attribute, and the twin must not take batches from the real one.
+    """
     if isinstance(value, LoaderIterator):
-        return (batch for _ in range(1) for batch in iterate())  # It is opened once the copy is in its place.
+        return (batch for _ in range(1) for batch in iterate())  # It opens lazily, after the twin is loaded.
     shared = _refusal(name) if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else value
     return call_or_default(shared, light_copy_of, value, value, copies)
 
 
 def _refusal(name: str) -> Iterator[Any]:
+    """Return an iterator that raises if it is read."""
     raise StateError(f"peek() would take a batch from the loader's attribute {name!r}, which cannot be copied")
     yield
 
@@ -110,8 +119,11 @@ def _fingerprint_of(loader: Peeking, read: Read) -> int:
 
 
 def _iterator_keeps_things(loader: Peeking) -> bool:
-    """Whether a copy's second batch is another if a new iterator gives it, as one has to for `peek()`."""
-    running = loader.controller.running_epoch()
+    """Whether a subclass's iterator carries something from batch to batch, which a twin's new iterator would lack.
+
+    To find out, one twin gives two batches from one iterator, and another opens a new iterator for its second.
+    """
+    running = loader.controller.manager.running_epoch()
     if running is None or not running.given:
         return False
     try:
@@ -125,31 +137,34 @@ def _second_batch(loader: Peeking, twin: Twin, anew: bool) -> Any:
     batches = iter(twin.batches)
     next(batches)
     if anew:
-        twin.controller.load(twin.settings, twin.controller.checkpoint(twin.settings))
+        twin.controller.load(twin.settings, twin.controller.manager.checkpoint(twin.settings))
         batches = iter(twin.batches)
     return next(batches)
 
 
 def _copy_objects(loader: Peeking, copies: dict[int, Any], with_handles: bool = True) -> Exception | None:
-    """Adds those that running would change to `copies`. If that fails it returns why, and adds the real ones."""
-    failure = _try_to_copy(loader, copies, with_handles=False)  # Looking for handles takes time.
+    """Copy the objects that making a batch would change into `copies`. If that fails, add the real ones and return why.
+
+    `with_handles` allows a second, slower try, in which locks and open files are made anew.
+    """
+    failure = _try_to_copy(loader, copies, with_handles=False)
     return _try_to_copy(loader, copies, with_handles=True) if failure and with_handles else failure
 
 
 def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) -> Exception | None:
     settings = loader.settings
-    objects = loader.controller.objects
+    objects = loader.controller.manager.objects
     whole = settings.dataset, settings.collate_fn, settings.generator, *settings.samplers.values()
     made = {id(loader.loader): loader.loader}  # A method of the loader may be its `collate_fn`.
-    made |= {id(each): each for each in GLOBAL_GENERATORS}  # as behind a held `random.uniform`
+    made |= {id(each): each for each in GLOBAL_GENERATORS}  # An object may hold one, as in `random.uniform`.
     made |= copies_of_handles(whole) if with_handles else {}
     is_changed = objects.dataset.has_state() or objects.epochs.reach_dataset()
     try:
-        if settings.num_workers and not is_changed:  # Each worker copies it.
+        if settings.num_workers and not is_changed:  # Each worker copies the dataset anyway.
             copy_of(whole, whole[:2], made)
         elif settings.is_stream or is_changed:
             copy_of(whole, (), made)
-        else:  # All that reading may change is a generator, or what first use makes.
+        else:  # Reading can change only its generators, or make things at first use. So its samples are shared.
             light_copy_of(whole, settings.dataset, made)
     except Exception as error:
         with throwaway(made):
@@ -160,30 +175,63 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
 
 
 def _from_twin(loader: Peeking, copies: dict[int, Any], read: Read) -> Any:
-    controller = loader.controller
-    # A generator in a closure, a class or a module is not copied, and one that cannot be copied may have an epoch.
-    with controller.rng.kept(), GlobalGenerators().kept(), controller.objects.epochs.kept():
+    manager = loader.controller.manager
+    # Put back what the twin shares: generators in closures, classes and modules, and the epochs of uncopied objects.
+    with manager.rng.kept(), GlobalGenerators().kept(), manager.objects.epochs.kept():
         twin = loader.make_twin(copies)
         try:
-            controller.copy_next_place(loader.settings, twin.controller, twin.settings, loader.after_batch)
+            _bring_to_next_batch(loader, twin)
             return read(loader, twin)
         finally:
-            twin.controller.close(kills=False)
+            twin.controller.manager.close(kills=False)
+
+
+def _bring_to_next_batch(loader: Peeking, twin: Twin) -> None:
+    """Load the twin with a checkpoint from which its first batch is the one that the real loop will get next."""
+    controller, manager = loader.controller, loader.controller.manager
+    epoch, status = manager.described()
+    checkpoint = manager.checkpoint(loader.settings, loader.after_batch)
+    rng = epoch.rng
+    goes_on = manager.is_loaded or manager.running_epoch() is not None
+    opening = Opening.NEXT if goes_on else controller.next_opening()
+    if opening is Opening.AGAIN and controller.bookmark is not None:  # The last pass was a look, and will be undone.
+        checkpoint = controller.bookmark.checkpoint._replace(signature=checkpoint.signature)
+        rng = controller.bookmark.rng
+    elif not goes_on:  # The next batch begins a new epoch.
+        early_exit = (
+            None if checkpoint.state.finished else early_exit_at(epoch, epoch.status.state, True, manager.objects)
+        )
+        if opening in (Opening.SAME_NUMBER, Opening.ANOTHER_TRY):
+            status = status.renumbered(epoch.status)
+        skip = 0 if early_exit else status.skip_at_start(epoch.status)
+        checkpoint = checkpoint._replace(next_epoch=status.next_epoch, early_exit=early_exit, skip=skip)
+    elif manager.is_loaded and manager.is_passing_over and checkpoint.early_exit:
+        checkpoint = checkpoint._replace(early_exit=checkpoint.early_exit._replace(is_over=True))
+    twins = twin.controller.manager
+    twins.rng.private.is_trial = True
+    if twins.objects.sampler.attributes is not None and manager.objects.sampler.attributes is not None:
+        twins.objects.sampler.attributes.imitate(manager.objects.sampler.attributes)
+    twin.controller.load(twin.settings, checkpoint)
+    if twins.rng.data is not None and rng.data is not None and loader.after_batch is None:
+        twins.rng.data.imitate(rng.data)
+    if checkpoint.early_exit and not goes_on:
+        twin.controller.skip(status.skip_at_start(epoch.status))
+    twins.vary_next_epoch(epoch.status.state.config.variant + 1 if opening is Opening.ANOTHER_TRY else 0)
 
 
 def _first_batch(loader: Peeking, twin: Twin) -> Any:
-    for _ in range(1 + twin.controller.resumes_in_mid_epoch):  # The rest of that epoch may be empty.
-        if loader.controller.is_in_own_loop and twin.controller.begins_unnamed_epoch:
-            twin.controller.set_epoch(twin.controller.epoch)
+    for _ in range(1 + twin.controller.manager.resumes_in_mid_epoch):  # The rest of that epoch may be empty.
+        if loader.controller.is_in_own_loop and twin.controller.manager.begins_unnamed_epoch:
+            twin.controller.set_epoch(twin.controller.manager.epoch_number)
         for batch in twin.batches:
             return batch
     raise ValueError("there is no batch to peek at: the next epoch is empty. Check the dataset and drop_last")
 
 
 def _role_without_state(loader: Peeking) -> str | None:
-    """Of what is iterated in this process, and may read from something that its copy shares."""
+    """Name the object without state that this process reads, if any. It may read from a source that its copy shares."""
     settings = loader.settings
-    objects = loader.controller.objects
+    objects = loader.controller.manager.objects
     if settings.is_stream:
         return None if settings.num_workers or objects.dataset.has_state() else "stream"
     if not (batching_of(settings).seekable or objects.sampler.has_state()):

@@ -1,4 +1,8 @@
-"""Pulls a map-style epoch's tasks from its sampler, as far ahead as is wanted, and hands them to the workers."""
+"""Pulls a map-style epoch's indices from its sampler ahead of the trainer, and sends them to the workers as tasks.
+
+Like torch, it keeps `prefetch_factor` tasks in flight for each worker. It may pull further, for instance to keep the
+other workers busy while one is slow, but only while the sampler's reader says that this cannot change the order.
+"""
 
 from __future__ import annotations
 
@@ -16,41 +20,39 @@ from .worker_group import WorkerGroup
 
 
 class IndexPrefetcher:
-    """`tasks` are those that are pulled and not delivered, in order.
-
-    torch's pulls are made when torch makes them. Any other is made earlier only if the reader allows it.
-    """
+    """The only owner of the tasks that have been pulled from the sampler and not yet delivered."""
 
     def __init__(
-        self, reader: SamplerReader, ahead: PrefetchPolicy, workers: WorkerGroup, turn: int, batches: int
+        self, reader: SamplerReader, policy: PrefetchPolicy, workers: WorkerGroup, turn: int, batches: int
     ) -> None:
-        self.tasks: list[Task] = []
-        self.pulled = batches  # in this epoch, with those that were delivered or skipped
-        self.usual = ahead.depth * ahead.workers  # tasks in flight under torch
-        self.dispatcher: Dispatcher | None = None
-        self._next_check_batch = 0 if ahead.keeps_check_batches else math.inf
+        self.tasks: list[Task] = []  # in the sampler's order
+        self._pulled = batches  # batches of this epoch, with those that were delivered or skipped
+        self.usual = policy.depth * policy.workers  # how many tasks torch would have in flight
+        self.dispatcher: Dispatcher | None = None  # set under `max_workers`, where a task goes to any free worker
+        self._next_check_batch = 0 if policy.keeps_check_batches else math.inf
         self._sampling = 0.0
         self._reader = reader
-        self._ahead = ahead
+        self._policy = policy
         self._is_seekable = reader.batching.seekable is not None
-        self._is_dispatched = ahead.is_dispatched
-        self._run_ahead = RunAhead() if ahead.may_deepen and self._is_seekable else None
-        self.runs_ahead = self._run_ahead is not None and ahead.workers > 1
-        self._depth = ahead.depth  # of one worker
-        self._reach: int | None = None  # tasks that are wanted in flight if that is more than usual, or else 0
-        self._home = turn  # of the next task
+        self._is_dispatched = policy.is_dispatched
+        self._run_ahead = RunAhead() if policy.may_deepen and self._is_seekable else None
+        self.runs_ahead = self._run_ahead is not None and policy.workers > 1
+        self._depth = policy.depth  # tasks in flight for one worker
+        # How many tasks to keep in flight if that is more than `usual`, or else 0. None until a batch size is known.
+        self._reach: int | None = None
+        self._home = turn  # the worker whose turn the next task is
         self._sampler_error: Exception | None = None
         self.move_to(workers, [], turn)
 
     def move_to(self, workers: WorkerGroup, tasks: list[Task], turn: int) -> None:
         """Give `tasks` to workers that have none. The first task, or else the next, is for the worker `turn`."""
         self.tasks = tasks
-        self._home = (turn + len(tasks)) % self._ahead.workers
+        self._home = (turn + len(tasks)) % self._policy.workers
         self._supervisor = workers.supervisor
         self._send = workers.supervisor.submit
         if self._is_dispatched:
             self.dispatcher = Dispatcher(
-                workers.supervisor, workers.extra, self._ahead.in_order, self._depth, self._run_ahead
+                workers.supervisor, workers.extra, self._policy.in_order, self._depth, self._run_ahead
             )
             self._send = self.dispatcher.submit
         for task in tasks:
@@ -62,7 +64,7 @@ class IndexPrefetcher:
         self._is_dispatched = self.runs_ahead = False
 
     def collect(self, turn: int | None, timeout: float | None) -> tuple[Task, Reply]:
-        """The next task with its reply, from the worker `turn` or else the first to finish. A wait is put to use."""
+        """Wait for the next reply of the worker `turn`, or of any if that is None. Keep the others busy meanwhile."""
         supervisor = self._supervisor
         if self.dispatcher is not None:
             return self._collect_dispatched(self.dispatcher, timeout)
@@ -75,7 +77,7 @@ class IndexPrefetcher:
         asked_at = perf_counter()
         if dispatcher.is_idle:
             self._dispatch(dispatcher)
-        if self._ahead.in_order:
+        if self._policy.in_order:
             for _ in self._supervisor.waiting(dispatcher.awaited_worker, timeout):
                 window = dispatcher.window_while_waiting()
                 self._dispatch(dispatcher, window)
@@ -83,7 +85,7 @@ class IndexPrefetcher:
         return dispatcher.collect(timeout, asked_at)
 
     def _dispatch(self, dispatcher: Dispatcher, window: int = 0) -> None:
-        """When a user's own sampler is asked must not depend on timing, so only a seekable one is pulled here."""
+        """Give tasks to free workers. A user's own sampler is not pulled here, or timing would decide when it is."""
         while dispatcher.dispatch(window) and self._is_seekable and self._pull_early():
             pass
 
@@ -99,30 +101,39 @@ class IndexPrefetcher:
                 break
 
     def fill(self) -> None:
-        """Without workers, only when a batch is asked for and none is left."""
+        """Pull tasks until enough are in flight. Without workers, that is one."""
         for _ in range(len(self.tasks), self.usual or 1):
             self._pull(self._home)
         if self._reach != 0 or self.dispatcher is not None:
             self._reach_further()
 
+    def skip_unpulled(self, batches: int) -> tuple[int, int]:
+        """Leave out batches that have not been pulled yet. Return how many batches and samples there were."""
+        skipped, samples = self._reader.skip(batches)
+        self._pulled += skipped
+        return skipped, samples
+
+    def forget_tasks(self) -> None:
+        self.tasks = []
+
     def remove(self, task: Task) -> None:
         if self.tasks[0] is task:
             del self.tasks[0]
-        else:  # By identity, since a user's indices may not compare.
+        else:  # Compare by identity, since a user's indices may not support `==`.
             self.tasks = [other for other in self.tasks if other is not task]
 
     def refill(self, task: Task, reply: Reply, batches: int) -> None:
-        """After the epoch's batch number `batches`, if there are workers."""
+        """Pull a task in place of one that a worker has finished. `batches` counts the epoch's batches so far."""
         if not (batches % QUICK_AFTER or self._reach) and self._is_seekable:
-            self._reach = self._ahead.reach_after(reply)
+            self._reach = self._policy.reach_after(reply)
         count = len(self.tasks)
         if count < self.usual or (self._reach and count < self._reach and self._reader.may_run_ahead()):
-            self._pull(self._home if self._ahead.in_order else task.worker)
+            self._pull(self._home if self._policy.in_order else task.worker)
         if self.dispatcher is not None or (self._reach and count + 1 < self._reach):
             self._reach_further()
 
     def sampling_seconds(self) -> float:
-        """In a user's own sampler, since this was last asked."""
+        """Return the seconds spent in a user's own sampler since the last call."""
         seconds = self._sampling
         self._sampling = 0.0
         return seconds
@@ -136,16 +147,17 @@ class IndexPrefetcher:
 
     def _reach_further(self) -> None:
         if self._reach is None and self.tasks:
-            self._size_up(len(self.tasks[0].indices) if self._ahead.threads > 1 else 1)
+            self._size_up(len(self.tasks[0].indices) if self._policy.threads > 1 else 1)
         while self._reach and len(self.tasks) < self._reach and self._pull_early():
             pass
         if self.dispatcher is not None:
             self._dispatch(self.dispatcher)
 
     def _size_up(self, batch_size: int) -> None:
-        reach = self._ahead.reach(batch_size, self._is_seekable)
+        """Work out how many tasks keep every worker's threads busy, now that the batch size is known."""
+        reach = self._policy.reach(batch_size, self._is_seekable)
         self._reach = reach if reach > max(1, self.usual) else 0
-        self._depth = self._ahead.depth_for(batch_size)
+        self._depth = self._policy.depth_for(batch_size)
         if self.dispatcher is not None:
             self.dispatcher.depth = self._depth
 
@@ -159,30 +171,34 @@ class IndexPrefetcher:
         return self._reader.may_run_ahead() and self._pull(self._home)
 
     def _pull(self, worker: int) -> bool:
+        """Send the sampler's next batch of indices to `worker`. Return False if there is none."""
         if self._sampler_error is not None:
             return False
         try:
             task = self._reader.pull(worker) if self._is_seekable else self._pull_timed(worker)
         except Exception as error:
-            self._sampler_error = error  # raised in its turn, after the batches before it
+            self._sampler_error = error  # It is raised once the batches before it have been delivered.
             return False
         if task is None:
             return False
-        if self._ahead.adds_places:
+        if self._policy.adds_places:
             task = task._replace(places=_places_of(task))
-        if self.pulled >= self._next_check_batch:
-            self._next_check_batch = next_check_batch(self.pulled, self._ahead.workers)
-            if self.pulled == self._next_check_batch:
-                task = new_record(Task, (*task[:-1], True))
-        self.pulled += 1
-        self._home = (worker + 1) % self._ahead.workers
+        if self._pulled >= self._next_check_batch:
+            self._next_check_batch = next_check_batch(self._pulled, self._policy.workers)
+            if self._pulled == self._next_check_batch:
+                task = new_record(Task, (*task[:-1], True))  # a quick `_replace(is_check_batch=True)`
+        self._pulled += 1
+        self._home = (worker + 1) % self._policy.workers
         self.tasks.append(task)
         self._send(task)
         return True
 
 
 def _places_of(task: Task) -> Sequence[int]:
-    """Without `seed=`, they seed only each sample's own generator. A position may stand for a whole batch."""
+    """Return a distinct number for each sample, to seed its own generator under `threads_per_worker`.
+
+    These are the samples' positions in the order, unless one position stands for the whole batch.
+    """
     if len(task.positions) == len(task.indices):
         return task.positions
     first = task.positions[0] << 32

@@ -15,10 +15,10 @@ class Progress(NamedTuple):
 
     Attributes:
         epoch: The epoch in progress or about to start.
-        batches: Those done in it, with any that failed or were skipped.
-        samples: Likewise.
-        total_batches: Of the epoch, or None where the data cannot say.
-        total_samples: Likewise.
+        batches: The batches done in this epoch, including any that failed or were skipped.
+        samples: The samples done in this epoch.
+        total_batches: How many batches the epoch has, or None if the data cannot say.
+        total_samples: How many samples the epoch has, or None if the data cannot say.
     """
 
     epoch: int
@@ -29,7 +29,7 @@ class Progress(NamedTuple):
 
 
 def progress_of(settings: Settings, epoch: int, state: EpochState, skip: int) -> Progress:
-    """Batches that are waiting to be skipped count as done."""
+    """Return the progress at `state`. The `skip` batches that are waiting to be skipped count as done."""
     measure = _of_stream if settings.is_stream else _of_map_style
     progress, batch_size = measure(settings, Progress(epoch, state.batches, state.samples, None, None), state)
     if not skip:
@@ -41,9 +41,9 @@ def progress_of(settings: Settings, epoch: int, state: EpochState, skip: int) ->
 
 
 def samples_left(settings: Settings, state: EpochState) -> int | None:
-    """Of a map-style epoch whose prefetched tasks have been put back, if the sampler can say.
+    """Return how many samples a map-style epoch has left, or None if the sampler cannot say.
 
-    For a batch sampler it counts batches.
+    For a batch sampler it counts batches. The prefetched tasks of `state` must have been put back.
     """
     if settings.is_stream or state.sampler is None:
         return None
@@ -78,7 +78,7 @@ def _of_map_style(settings: Settings, progress: Progress, state: EpochState) -> 
         return progress._replace(total_batches=length_of(batching.sampler) if left is None else state.batches + left), 0
     if left is None:
         return progress, batching.size
-    # Counted from here, since the batch size or the world size may have changed.
+    # The total is counted from this point on, since a resume may have changed the batch size or the world size.
     total_batches = state.batches + -(-left // batching.size)
     return progress._replace(total_batches=total_batches, total_samples=state.samples + left), batching.size
 

@@ -1,4 +1,13 @@
-"""Makes an epoch's committed state into one to save, and says what is wrong with it. It disturbs nothing."""
+"""Turns an epoch's committed state into the state to save. Nothing here changes the loader.
+
+The committed state is as of the last batch, and the trainer may have changed its own objects since:
+
+    batch = next(batches)
+    dataset.difficulty = 2        # No worker has reported this.
+    loader.state_dict()           # So a save adds fresh snapshots of the objects in this process.
+
+A save also drops what only a running epoch needs, and records how an unfinished epoch was left.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +28,9 @@ from .epoch import Epoch
 from .lifecycle import EpochStatus, LoaderStatus
 from .user_objects import UserObjects
 
-_CHANGED_SINCE = (
-    "A resume from this state will not be exact: the trainer has changed the state of the dataset or the sampler since "
-    "the last batch was fetched, and after_batch cannot hold that. Save at a step at which it changes nothing."
-)
-
 
 def state_to_save(state: EpochState, objects_are_current: bool, settings: Settings, objects: UserObjects) -> EpochState:
+    """Return `state` as it is to be saved. The live objects are read only if `objects_are_current`."""
     if objects_are_current:
         state = _with_live_objects(state, settings, objects)
     if state.config.main_dataset_state and not state.finished:
@@ -35,26 +40,33 @@ def state_to_save(state: EpochState, objects_are_current: bool, settings: Settin
     return _trimmed(state)
 
 
-def left_to_save(
+def early_exit_to_save(
     epoch: Epoch, state: EpochState, loader: LoaderStatus, loaded: EarlyExit | None, objects: UserObjects
 ) -> EarlyExit | None:
-    """None unless the epoch was left early, in this run or in the one that was `loaded`."""
+    """Return how the epoch was left early, or None if it was not. `loaded` is that record from the last load."""
     if state.finished:
         return None
     names_later = loader.names_later_epoch(epoch.status)
     if epoch.status.awaits_iterator:
         return loaded and loaded._replace(is_over=loaded.is_over or names_later)
-    return left_at(epoch, state, epoch.is_over or names_later, objects) if epoch.is_dropped or epoch.is_over else None
+    return (
+        early_exit_at(epoch, state, epoch.is_over or names_later, objects)
+        if epoch.is_dropped or epoch.is_over
+        else None
+    )
 
 
-def left_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects) -> EarlyExit:
-    """`state` has not been trimmed for saving, and so can still give each object the tail that leads up to it."""
+def early_exit_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects) -> EarlyExit:
+    """Return the dataset and the sampler as the next epoch would find them, if this one is left at `state`.
+
+    Call it before `state_to_save`, which drops the recent steps that are needed to bring a stream there.
+    """
 
     def as_the_next_epoch_finds(worker: WorkerState | None, user: UserState) -> WorkerState | None:
         may_have_attributes = user.attributes and (epoch.status.awaits_iterator or user.attributes.read())
         if worker is None or not (user.has_state() or may_have_attributes):
             return None
-        has_only_begun = worker.started and not worker.steps  # `iter()` alone may have changed it
+        has_only_begun = worker.started and not worker.steps  # `iter()` alone may have changed the object.
         left = WorkerState(previous_epoch_tail=worker) if has_only_begun else carry_over(worker)
         present = user.try_capture() if epoch.status.objects_are_current and not epoch.is_ahead else None
         return trim(left._replace(ended=True, user_state=present or left.user_state))
@@ -67,10 +79,10 @@ def left_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects
     )
 
 
-def in_the_past(
+def checkpoint_in_the_past(
     present: Checkpoint, past: EpochStatus, epoch: Epoch, settings: Settings, objects: UserObjects
 ) -> Checkpoint:
-    """`past` is the status as a fetch began."""
+    """Return the checkpoint for `after_batch`. `past` is the epoch's status then, and `present` its checkpoint now."""
     state = state_to_save(epoch.put_back(past.state), False, settings, objects)
     now, then = (each.sampler and each.sampler.worker for each in (present.state, state))
     if (
@@ -86,14 +98,14 @@ def in_the_past(
     assert rng is not None
     if state.sampler is not None and state.sampler.fingerprint is not None and not state.sampler.overrun:
         overrun = present.state.finished or (present.state.sampler is not None and present.state.sampler.overrun)
-        if not overrun:  # No fetch since has drawn from them, but the program may have.
+        if not overrun:  # No fetch since then has drawn from `generator=`, so any change in it is the program's.
             given = {name: present.rng.generators[name] for name in epoch.rng.given.objects}
             rng = rng._replace(generators=rng.generators | given)
     return present._replace(state=state, skip=past.skip, rng=rng, early_exit=None)
 
 
-def lost_in_the_past(present: EpochState, committed: EpochState) -> Iterator[str]:
-    """`present` has fresh snapshots of the objects in this process."""
+def lacks_trainers_change(present: EpochState, committed: EpochState) -> bool:
+    """Whether the trainer has changed an object since the last batch. `present` has fresh snapshots to compare."""
     pairs = [] if present.config.num_workers else list(zip(present.workers, committed.workers, strict=False))
     if present.sampler and present.sampler.worker and committed.sampler and committed.sampler.worker:
         pairs.append((present.sampler.worker, committed.sampler.worker))
@@ -101,11 +113,12 @@ def lost_in_the_past(present: EpochState, committed: EpochState) -> Iterator[str
         snapshot = now.present or now.user_state
         is_comparable = last.user_state and not last.steps_to_replay and not find_held(snapshot)
         if is_comparable and snapshot and not snapshot.matches(last.user_state):
-            yield _CHANGED_SINCE
+            return True
+    return False
 
 
 def _with_live_objects(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:
-    """The user may have changed a dataset or a sampler that no worker is running."""
+    """Take new snapshots of a dataset or a sampler that has ended, since the trainer may have changed it."""
     if state.finished:
         return _between_epochs(state, settings, objects)
     sampler = state.sampler
@@ -115,7 +128,10 @@ def _with_live_objects(state: EpochState, settings: Settings, objects: UserObjec
 
 
 def _with_main_dataset(state: EpochState, present: Frozen | None) -> EpochState:
-    """A change made in mid-epoch is for the next epoch's workers, and not for those that have yet to report."""
+    """Record a change that the trainer has made in mid-epoch to the dataset that workers are copied from.
+
+    It is for the next epoch's workers. This epoch's keep the old state, even if they have yet to report.
+    """
     copied = state.config.main_dataset_state
     if present is None or present == copied:
         return state
@@ -125,7 +141,7 @@ def _with_main_dataset(state: EpochState, present: Frozen | None) -> EpochState:
 
 
 def _with_moved_main_generators(state: EpochState, present: States) -> EpochState:
-    """Only a worker that has yet to report needs them as they were, and the checkpoint has them as they are."""
+    """Keep the dataset's generators from the epoch's start only if they have moved, and a worker is yet to start."""
     copied = state.config.main_generators
     is_needed = not state.finished and not all(worker.started for worker in state.workers)
     moved = {name: copied[name] for name in copied if is_needed and copied[name] != present.get(name)}
@@ -133,6 +149,7 @@ def _with_moved_main_generators(state: EpochState, present: States) -> EpochStat
 
 
 def _trimmed(state: EpochState) -> EpochState:
+    """Drop what a resume does not need."""
     sampler = state.sampler
     if sampler and sampler.worker:
         worker = trim(sampler.worker)
@@ -147,6 +164,7 @@ def _trimmed(state: EpochState) -> EpochState:
 
 
 def require_snapshots(state: EpochState) -> None:
+    """Raise `StateError` if some worker has a state of which no snapshot could be taken."""
     for worker in (*state.workers, state.sampler and state.sampler.worker):
         if worker and worker.lacks_snapshot:
             raise StateError(
@@ -155,7 +173,7 @@ def require_snapshots(state: EpochState) -> None:
 
 
 def foreseen_failures(checkpoint: Checkpoint, settings: Settings, objects: UserObjects) -> Iterator[str]:
-    """What can be told already about a resume from it."""
+    """Yield a warning for each way in which a resume from `checkpoint` is already known to be at risk."""
     for gap in objects.gaps():
         yield f"A resume from this state may not be exact: {gap}. Cover it in a state_dict(), or use seeded generators."
     if settings.resume == "state":
@@ -166,13 +184,14 @@ def foreseen_failures(checkpoint: Checkpoint, settings: Settings, objects: UserO
 
 
 def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:
+    """Reduce a finished epoch to what carries over into the next, with the objects as they stand now."""
     config = state.config
     workers = state.workers
     sampler = None
     if not settings.is_stream and batching_of(settings).seekable is None:
         sampler = SamplerState(worker=_as_it_stands(objects.sampler, state.sampler and state.sampler.worker))
     elif state.sampler and state.sampler.length:
-        sampler = SamplerState(length=state.sampler.length)  # for a merge with ranks that are still in that epoch
+        sampler = SamplerState(length=state.sampler.length)  # A merge needs it if other ranks are still in this epoch.
     if config.num_workers:
         config = config._replace(main_dataset_state=objects.main_dataset_state(settings))
         if not (config.persistent or any(worker.lacks_snapshot for worker in workers)):
@@ -184,6 +203,7 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
 
 
 def _as_it_stands(user: UserState, worker: WorkerState | None) -> WorkerState:
+    """Return the state of an ended `worker` with a fresh snapshot of its object, if one can be taken."""
     snapshot = user.try_capture()
     if worker is None or (snapshot is not None and not worker.ended):
         return WorkerState(ended=True, user_state=snapshot, first_uses=user.first_uses or None)

@@ -1,4 +1,14 @@
-"""Keeps the workers busy, and hands out their batches in torch's order."""
+"""Keeps the workers busy, and hands out their batches in torch's order.
+
+Workers take turns. With two workers and `prefetch_factor=2`:
+
+    scheduler.prefetch()    # Asks worker 0 for batches 0 and 2, and worker 1 for batches 1 and 3.
+    scheduler.next()        # Waits for worker 0, asks it for batch 4, and returns batch 0.
+    scheduler.next()        # Waits for worker 1, asks it for batch 5, and returns batch 1.
+
+Each batch comes with the state that counts it, which the `Epoch` commits as the trainer gets the batch. For a map-style
+dataset an `IndexPrefetcher` pulls the indices. A stream's worker is simply asked for its next batch.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +33,7 @@ from .worker_group import WorkerGroup
 
 MAX_FAILURES_IN_A_ROW = 100
 _JUST_STARTED = WorkerState(started=True)
-_PERSONAL = (
+_DEPENDS_ON_WORKER = (
     "max_workers is not used, because a batch may depend on the worker that makes it: the dataset has a state, or "
     "reads the id, seed or num_workers of get_worker_info() as it loads a sample. Raise num_workers instead."
 )
@@ -38,15 +48,15 @@ class Delivery(NamedTuple):
 
 
 class FetchError(NamedTuple):
-    """An error that costs one `next()` and leaves the scheduler sound: a dataset's, or a timeout."""
+    """A dataset's error or a timeout. It is returned and not raised, because the scheduler can go on after it."""
 
     error: BaseException
 
 
 class Scheduler:
-    """Owns all that is ahead of the committed state, and so can be thrown away at any moment.
+    """Owns all the work that is ahead of the committed state, and so can be thrown away at any moment.
 
-    A new one, started from that state, goes on as this one would have. After it has *raised*, it must be thrown away.
+    A new scheduler, started from that state, goes on as this one would have. One that has raised is thrown away.
     """
 
     def __init__(
@@ -59,9 +69,9 @@ class Scheduler:
         new_workers: Callable[[], WorkerGroup],
         stager: Stager,
         meter: Meter,
-        ahead: PrefetchPolicy,
+        policy: PrefetchPolicy,
     ) -> None:
-        """A stream has no `reader`. `new_workers` makes a group to take the place of `workers`."""
+        """`reader` is None for a stream. `new_workers` makes a fresh group, in case `workers` have to be set back."""
         self.config = state.config
         self.reader = reader
         self._workers = workers
@@ -78,22 +88,25 @@ class Scheduler:
 
         is_inline = workers.pool.is_inline
         self._count = len(state.workers)
-        self._ahead = ahead
-        self._depth = ahead.depth
-        self._feed = None if reader is None else IndexPrefetcher(reader, ahead, workers, state.turn, state.batches)
+        self._policy = policy
+        self._depth = policy.depth
+        self._prefetcher = (
+            None if reader is None else IndexPrefetcher(reader, policy, workers, state.turn, state.batches)
+        )
         self._is_partitioned = settings.partitions is not None
         self._counts_batches = reader is not None and reader.batching.counts_batches
-        self._in_order = ahead.in_order
+        self._in_order = policy.in_order
         self._timeout = settings.timeout or None
         self._stager = stager if stager.has_work else None
         self._staging = StagingThread(stager) if stager.has_work and not is_inline else None
 
     @property
     def has_lost_workers(self) -> bool:
-        """They stayed with the parent when this process was forked."""
+        """Whether this process has been forked since the workers started, so that they are its parent's."""
         return self._depth > 0 and self._workers.supervisor.is_inherited
 
     def state(self) -> EpochState:
+        """Return the state after the last batch that `next` gave. It is built positionally, for speed."""
         fields = (
             self.config,
             self.reader.state if self.reader else None,
@@ -103,17 +116,18 @@ class Scheduler:
             self._samples,
             self._failures,
             False,
-            tuple(self._feed.tasks) if self._feed else (),
+            tuple(self._prefetcher.tasks) if self._prefetcher else (),
             self._check_batches,
         )
         return new_record(EpochState, fields)
 
     def refreshed(self, state: EpochState) -> EpochState:
-        """`state` with fresh snapshots of whatever lives in this process, which saves replaying it."""
+        """Return `state` with fresh snapshots of a dataset or sampler in this process, so a resume replays less."""
         sampler = self.reader.refreshed() if self.reader else None
         return state._replace(sampler=sampler, workers=self._workers.refreshed(state.workers))
 
     def _take_supervisor_back(self) -> None:
+        """Stop the staging thread from waiting on the supervisor, which only one thread may use at a time."""
         if self._staging:
             self._staging.recall()
 
@@ -121,45 +135,45 @@ class Scheduler:
         self.config = self.config._replace(object_epochs=epochs)
 
     def prefetch(self) -> None:
-        if self._feed is None:
-            for ahead in range(self._depth * self._count):
-                self._ask_stream((self._turn + ahead) % self._count)
+        if self._prefetcher is None:
+            for offset in range(self._depth * self._count):
+                self._ask_stream((self._turn + offset) % self._count)
         elif self._depth:
-            self._feed.fill()
+            self._prefetcher.fill()
 
     def next(self, stage: bool = True) -> Delivery | FetchError | None:
-        """None at the end of the epoch."""
+        """Return the next batch or error, or None at the end. `stage=False` leaves out pinning and device copies."""
         if self._staging:
             self._take_supervisor_back()
-        feed = self._feed
+        prefetcher = self._prefetcher
         while True:
             if not self._depth:
-                if feed is None:
+                if prefetcher is None:
                     self._ask_stream(self._turn)
-                elif not feed.tasks:
-                    feed.fill()
-            if not ((feed and feed.tasks) or self._has_work()):
-                if feed is not None:
-                    feed.raise_sampler_error()
+                elif not prefetcher.tasks:
+                    prefetcher.fill()
+            if not ((prefetcher and prefetcher.tasks) or self._has_work()):
+                if prefetcher is not None:
+                    prefetcher.raise_sampler_error()
                 return None
             try:
                 awaited = self._turn if self._in_order else None
-                task, reply = (feed or self._workers.supervisor).collect(awaited, self._timeout)
-                if reply.depends_on_worker and feed is not None and feed.dispatcher is not None:
-                    task, reply = self._go_back_to_turns(feed)
+                task, reply = (prefetcher or self._workers.supervisor).collect(awaited, self._timeout)
+                if reply.depends_on_worker and prefetcher is not None and prefetcher.dispatcher is not None:
+                    task, reply = self._go_back_to_turns(prefetcher)
             except TimedOut as error:
                 return FetchError(error)
             if reply.failure and reply.failure.is_outage:
-                # It may have ended a generator. As after Ctrl-C, the next fetch starts from the last delivered batch.
+                # The outage may have ended the stream's generator. Raising has the epoch start again from its state.
                 raise reply.failure.take()
             if reply.evidence is not None and not reply.failure:
                 self._note_check_batch(task, reply, reply.evidence)
             self._count_reply(task, reply)
             if self._depth:
-                if feed is None:
+                if prefetcher is None:
                     self._ask_stream(reply.worker)
                 else:
-                    feed.refill(task, reply, self._batches)
+                    prefetcher.refill(task, reply, self._batches)
             if reply.failure:
                 return FetchError(reply.failure.take())
             if reply.skipped or self._failures:
@@ -171,30 +185,29 @@ class Scheduler:
                 return new_record(Delivery, (reply.batch, task.indices, self.state()))
 
     def skip_tasks(self, batches: int) -> None:
-        """Pass over batches of a map-style dataset without loading them."""
-        assert self.reader is not None
-        assert self._feed is not None
+        """Leave out batches of a map-style dataset. Workers that have begun on any are set back."""
+        assert self._prefetcher is not None
         self._take_supervisor_back()
-        dropped = self._feed.tasks[:batches]
-        kept = self._feed.tasks[batches:]
+        dropped = self._prefetcher.tasks[:batches]
+        kept = self._prefetcher.tasks[batches:]
         skipped = len(dropped)
         self._samples += sum(len(task.indices if self._counts_batches else task.positions) for task in dropped)
         if batches > skipped:
-            more_batches, more_samples = self.reader.skip(batches - skipped)
+            more_batches, more_samples = self._prefetcher.skip_unpulled(batches - skipped)
             skipped += more_batches
-            self._feed.pulled += more_batches
             self._samples += more_samples
         self._batches += skipped
         self._turn = (self._turn + skipped) % self._count
         if dropped:
             self._restart_workers(self._workers.states.all)
         if dropped or not kept:
-            self._feed.move_to(self._workers, kept, self._turn)
+            self._prefetcher.move_to(self._workers, kept, self._turn)
         self.prefetch()
 
     def finish(self, keep_workers: bool) -> None:
         """At the end of the data, leave the workers with nothing to do and with no memory to hold."""
-        self._workers.supervisor.collect_all(self._timeout)  # those sent to a stream before it was known to have ended
+        # Tasks may have been sent to a stream before it was known to have ended.
+        self._workers.supervisor.collect_all(self._timeout)
         self._workers.drop_unusable()
         self._workers.pool.rest()
         self.close(keep_workers)
@@ -203,16 +216,17 @@ class Scheduler:
         """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
         self._take_supervisor_back()
         self._workers.supervisor.await_start(self._timeout)
-        if self._feed is not None and self._ahead.adds_places and self._depth:
-            self._forget_further_tasks(self._feed)
+        if self._prefetcher is not None and self._policy.adds_places and self._depth:
+            self._forget_further_tasks(self._prefetcher)
         self._workers.supervisor.collect_all(self._timeout)
         self._workers.drop_unusable()
         self.close(keep_workers=True)
         return self._workers
 
     def count_transport(self) -> None:
+        """Add the seconds spent in the transport and the sampler to the totals behind `stats()`."""
         self._meter.count_transport(self._workers.pool.transport_seconds())
-        sampling = self._feed.sampling_seconds() if self._feed else 0.0
+        sampling = self._prefetcher.sampling_seconds() if self._prefetcher else 0.0
         self._meter.count_epoch(sampling, self._workers.extra.usable if self._workers.extra else 0)
 
     def close(self, keep_workers: bool = False) -> None:
@@ -228,43 +242,44 @@ class Scheduler:
         if not self._workers.states.all[worker].ended:
             self._workers.supervisor.submit(Task(worker))
 
-    def _go_back_to_turns(self, feed: IndexPrefetcher) -> tuple[Task, Reply]:
-        """Once a batch depends on its worker, all that are not delivered are made again, each in its turn."""
-        feed.stop_dispatching()
-        self._workers.states.warn(Advice(_PERSONAL))
+    def _go_back_to_turns(self, prefetcher: IndexPrefetcher) -> tuple[Task, Reply]:
+        """Stop giving batches to any free worker, because one depended on its worker. Make the undelivered again."""
+        prefetcher.stop_dispatching()
+        self._workers.states.warn(Advice(_DEPENDS_ON_WORKER))
         self._restart_workers(self._first_states)
-        feed.move_to(self._workers, feed.tasks, self._turn)
+        prefetcher.move_to(self._workers, prefetcher.tasks, self._turn)
         return self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
 
-    def _forget_further_tasks(self, feed: IndexPrefetcher) -> None:
-        """The draws for those beyond torch's prefetching must not reach the next epoch of a persistent worker."""
+    def _forget_further_tasks(self, prefetcher: IndexPrefetcher) -> None:
+        """Undo the tasks that torch would not have prefetched, so that their draws do not reach the next epoch."""
         supervisor = self._workers.supervisor
-        for task in feed.tasks[: feed.usual]:
+        for task in prefetcher.tasks[: prefetcher.usual]:
             supervisor.collect(task.worker, self._timeout)
         states = list(self._workers.states.all)
         supervisor.collect_all(self._timeout)
-        feed.tasks = []
+        prefetcher.forget_tasks()
         if self._workers.states.all != states:
             self._restart_workers(states)
             self._workers.supervisor.await_start(self._timeout)
 
     def _has_work(self) -> bool:
-        if self._feed is None:
+        if self._prefetcher is None:
             return not self._workers.states.all[self._turn].ended
-        return bool(self._feed.tasks)
+        return bool(self._prefetcher.tasks)
 
     def _awaited_worker(self) -> int | None:
-        if self._feed is not None and self._feed.dispatcher is not None:
-            return self._feed.dispatcher.awaited_worker
+        if self._prefetcher is not None and self._prefetcher.dispatcher is not None:
+            return self._prefetcher.dispatcher.awaited_worker
         return self._turn if self._in_order else None
 
     def _note_check_batch(self, task: Task, reply: Reply, evidence: Evidence) -> None:
+        """Record this batch as its worker's latest that a resume can make again and compare."""
         fingerprint, draws, has_passed_milestone = evidence
         number = reply.worker
         before = self._workers.states.before
-        if self._ahead.is_dispatched:  # Which worker has made it is chance, and makes no difference.
+        if self._policy.is_dispatched:  # Record it as if the workers had taken turns, so timing stays out of the state.
             number, before = self._batches % self._count, _JUST_STARTED
-        is_stream = self._feed is None
+        is_stream = self._prefetcher is None
         logged = None if is_stream else [task.indices, task.places]
         check_batch = new_record(
             CheckBatch,
@@ -272,15 +287,16 @@ class Scheduler:
         )
         all_workers = list(self._check_batches or [CheckBatches()] * self._count)
         is_first = not before.steps if is_stream else not (self._batches or self.config.workers_carry_over)
+        # Going back before a batch that finished a shard would open that shard again, so it is not made again.
         last = check_batch._replace(before=None) if has_passed_milestone else check_batch
         all_workers[number] = new_record(CheckBatches, (check_batch if is_first else all_workers[number].first, last))
         self._check_batches = tuple(all_workers)
         if is_stream:
-            self._workers.states.check_batches = self._check_batches
+            self._workers.states.set_check_batches(self._check_batches)
 
     def _count_reply(self, task: Task, reply: Reply) -> None:
         self._meter.count_reply(task, reply)
-        if self._feed is None:
+        if self._prefetcher is None:
             self._batches += bool(reply.samples or reply.failure)
             self._samples += reply.samples
             self._turn_to_live_worker()
@@ -289,7 +305,7 @@ class Scheduler:
         if reply.samples:
             self._samples += len(task.indices if self._counts_batches else task.positions) - len(reply.skipped)
         self._turn = (self._turn + 1) % self._count
-        self._feed.remove(task)
+        self._prefetcher.remove(task)
 
     def _turn_to_live_worker(self) -> None:
         if self._is_partitioned:  # Ranks that were not in step may have left some copies behind the others.
@@ -317,12 +333,13 @@ class Scheduler:
             logger.warning("Skipped the sample at %s, which raised %s", sample.where, sample.reason)
 
     def _restart_workers(self, states: Sequence[WorkerState]) -> None:
-        """They have run ahead. Going back to `states` makes it as if they had been given no task since."""
+        """Replace the workers with new ones at `states`, which undoes whatever they had prefetched."""
         self.close()
         self._workers = self._new_workers()
         self._workers.start(states, self._epoch_start)
 
     def _staged(self, task: Task, reply: Reply) -> Delivery | FetchError:
+        """Pin the batch and move it to the device, and have the staging thread begin on the next one."""
         assert self._stager is not None
         if self._staging is None:
             staged = self._stager.stage(reply.batch)
@@ -330,7 +347,7 @@ class Scheduler:
             staged = self._staging.staged(reply)
             if self._has_work():
                 self._staging.watch(self._workers.supervisor, self._awaited_worker())
-        if staged.pin_error is not None:  # It costs one batch, as under torch.
+        if staged.pin_error is not None:  # A failure to pin costs one batch, as under torch.
             return FetchError(staged.take_error())
         return Delivery(self._stager.deliver(staged), task.indices, self.state())
 

@@ -1,4 +1,4 @@
-"""Describes a loader, for comparing it with the one that wrote a state."""
+"""Describes a loader's data, order and rank, so that a state can be compared with the loader that is to load it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .user_objects import UserObjects
 
 
 def data_rank(settings: Settings) -> Rank | None:
-    """The share that the loader's stream or sampler reads, if it or anything inside it says so."""
+    """Return the rank whose share the loader reads, if its stream or sampler, or anything inside that, has one."""
     shown = _shown_rank(settings)
     if shown and (shown.world_size > 1 or settings.partitions):
         return shown
@@ -23,7 +23,7 @@ def data_rank(settings: Settings) -> Rank | None:
 
 
 def doubtful_shares(settings: Settings) -> list[Sighting]:
-    """For data that does not say whether it is shared out: the shares that it can reach, and may be reading."""
+    """If the loader's data shows no rank, return the rank-specific objects that it can reach and may be reading."""
     return [] if _shown_rank(settings) else list(find_shares(*_where_to_look(settings)))
 
 
@@ -35,11 +35,12 @@ def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[o
 
 
 def outer_rank(settings: Settings) -> Rank:
-    """The rank that seeds are derived from. Looking deeper would change the batches of released programs."""
+    """Return the rank that seeds are derived from. Unlike `data_rank`, it does not look inside the data."""
     return ONLY_RANK if settings.partitions else _shown_rank(settings) or process_rank()
 
 
 def _shown_rank(settings: Settings) -> Rank | None:
+    """Return the rank in the attributes of the stream or of a sampler itself."""
     if settings.partitions:
         return settings.partitions.rank
     owners = [settings.dataset] if settings.is_stream else settings.samplers.values()
@@ -52,6 +53,7 @@ def signature_of(settings: Settings) -> Signature:
 
 
 def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> Destination:
+    """Return all that `checkpoint.validation` needs to know of this loader."""
     return Destination(
         signature=signature_of(settings),
         outer_rank=_shown_rank(settings) or process_rank(),

@@ -1,4 +1,7 @@
-"""A thread that waits for the next batch and stages it, while the trainer computes."""
+"""A thread that waits for the next batch and *stages* it, while the trainer computes on the last one.
+
+Staging is pinning a batch for `pin_memory`, and starting its copy for `device=`.
+"""
 
 from __future__ import annotations
 
@@ -15,26 +18,23 @@ from ...transport.staging import Staged, Stager
 from ..messages import Reply
 from ..pools import ProcessDied, Supervisor
 
-_PEEK_SECONDS = 0.05  # seconds that it waits on the supervisor at a time, and so the most that a recall can take
+_PEEK_SECONDS = 0.05  # The thread waits this long at a time, so `recall` never takes longer.
 _PATIENCE = 5.0  # seconds that closing waits for the batch that is being staged
 
 
 class _Job:
-    """One reply on its way to being staged, in a record that only its `StagingThread` sees and writes.
-
-    `done` is held until the staging has succeeded or failed.
-    """
+    """One reply on its way to being staged. `done` is locked until that has succeeded or failed."""
 
     def __init__(self, reply: Reply | None = None) -> None:
         self.reply = reply
         self.staged: Staged | None = None
         self.error: BaseException | None = None
-        self.done = threading.Lock()  # An Event runs Python code, in which a Ctrl-C can leave its lock held.
+        self.done = threading.Lock()  # Not an `Event`, whose Python code can be left locked by Ctrl-C.
         self.done.acquire()
 
 
 class StagingThread:
-    """The supervisor is the thread's from `watch` until `recall`, and the trainer's at all other times."""
+    """Stages one batch ahead. The supervisor is the thread's from `watch` until `recall`, and else the trainer's."""
 
     started: ClassVar[weakref.WeakSet[StagingThread]] = weakref.WeakSet()
 
@@ -43,12 +43,13 @@ class StagingThread:
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._using_supervisor = threading.RLock()  # reentrant, for a finalizer that closes the loader in the thread
-        self._watched: _Job | None = None  # until it is recalled
-        self._ahead: _Job | None = None
+        self._using_supervisor = threading.RLock()  # A finalizer may close the loader from inside the thread.
+        self._watched: _Job | None = None  # the job that the thread may go on waiting for
+        self._ahead: _Job | None = None  # the job for the next batch
         self._problem: tuple[Supervisor, BaseException] | None = None
 
     def watch(self, supervisor: Supervisor, worker: int | None) -> None:
+        """Have the thread wait for the next reply of `worker`, or of any worker, and stage it."""
         job = _Job()
         self._watched = job
         self._ahead = job
@@ -66,7 +67,7 @@ class StagingThread:
             supervisor.recover(error)
 
     def staged(self, reply: Reply) -> Staged:
-        """The reply's batch, which the thread stages now if it has not seen it yet."""
+        """Return the reply's staged batch. If the thread has not seen that reply yet, wait while it stages it."""
         job = self._ahead
         self._ahead = None
         if job is None or job.reply is not reply:
@@ -82,7 +83,7 @@ class StagingThread:
             job.error = None  # A cycle through the traceback would keep the workers alive.
 
     def close(self) -> None:
-        """It can be used again afterwards."""
+        """End the thread. A later `watch` or `staged` starts another."""
         thread = self._thread
         self._thread = None
         if thread is None or self._pid != os.getpid():
@@ -135,7 +136,7 @@ class StagingThread:
 
 @functools.cache
 def _close_all_at_exit() -> None:
-    """A daemon thread that is inside torch when the interpreter exits aborts the process."""
+    """End all staging threads at exit, since a daemon thread that is inside torch then aborts the process."""
 
     @atexit.register
     def close_all() -> None:
@@ -146,4 +147,4 @@ def _close_all_at_exit() -> None:
 def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     while (job := jobs.get()) is not None:
         job()
-        del job  # or its batch would stay alive until the next one
+        del job  # Otherwise its batch would stay alive until the next job.

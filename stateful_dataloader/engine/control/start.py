@@ -1,7 +1,8 @@
-"""Starts a new epoch, with torch's draws in torch's order.
+"""Starts a new epoch, and makes torch's random draws for it in torch's order, so that a seed gives torch's batches.
 
-That order is a DataPipe's seed, `iter(sampler)`, the base seed, the first two again if workers are started,
-and then the first indices.
+That order is: a DataPipe's shared seed; `iter(sampler)`; the workers' base seed; if workers are started,
+`iter(sampler)` and the shared seed a second time; and then the first indices, which is when a shuffle is drawn.
+Persistent workers keep their base seed, so their later epochs draw only the first two and the shuffle.
 """
 
 from __future__ import annotations
@@ -20,11 +21,11 @@ from .worker_group import WorkerGroup
 
 
 class EpochStarter:
-    """Makes one epoch's draws, each once: some perhaps early, in `draw_ahead`, and the rest in `start_epoch`."""
+    """Starts one epoch. After a load, `draw_ahead` may make some of its draws early; `start_epoch` makes the rest."""
 
-    def __init__(self, builder: EpochBuilder, rng_at_entry: RngState, variant: int) -> None:
+    def __init__(self, builder: EpochBuilder, rng_before: RngState, variant: int) -> None:
         self.builder = builder
-        self.rng_at_entry = rng_at_entry  # A checkpoint holds this until the epoch has started.
+        self.rng_before = rng_before  # A save holds these generators until the epoch has started.
         self._settings = builder.settings
         self._objects = builder.objects
         self._rng = builder.rng
@@ -32,10 +33,10 @@ class EpochStarter:
         self._wants_shared_seed = builder.objects.dataset.adapters.is_sharded_by_loader()
         self._seeds_drawn_ahead: deque[int] = deque()
         self._sampler_state = SamplerState()
-        self._before_shuffle: States = {}
+        self._before_shuffle: States = {}  # the dataset's generators that an early shuffle moved, from before it
 
     def draw_ahead(self, last: EpochState) -> None:
-        """After a load, make `iter()`'s draws now, so that others who share a generator keep their turn."""
+        """Make the draws of torch's `iter()` now, so that loaders which share a generator draw in the same order."""
         settings = self._settings
         batching = None if settings.is_stream else batching_of(settings)
         if settings.seed is not None:
@@ -57,7 +58,7 @@ class EpochStarter:
     def start_epoch(
         self, number: int, was_named: bool, last: EpochState, kept: WorkerGroup | None, skip: int
     ) -> Scheduler:
-        """`last` is the previous epoch, and `kept` its workers if they are still there."""
+        """Return the scheduler of epoch `number`. `last` is the previous epoch, and `kept` its persistent workers."""
         settings = self._settings
         if kept is not None and last.config.num_workers != settings.num_workers:
             kept.close()
@@ -73,7 +74,7 @@ class EpochStarter:
         return self._begin(config, sampler, last, kept, skip)
 
     def start_aside(self, like: EpochConfig) -> Scheduler:
-        """A further pass under the same number. It tells the objects nothing, and has workers of its own."""
+        """Return the scheduler of a further pass under the same epoch number. It has workers of its own."""
         config = self._config(like.epoch, False, self._objects.epochs.read(), like)
         return self._begin(config, SamplerState(), EpochState(like), None, 0)
 
@@ -95,7 +96,7 @@ class EpochStarter:
         config = config._replace(base_seed=base_seed, main_generators=self._main_generators())
         state = EpochState(config, reader.state if reader else None, self._worker_states(last))
         scheduler = self.builder.begin(state, reader, kept, skip)
-        if config.num_workers and self._rng.data is not None:  # Its first batch is being made by now.
+        if config.num_workers and self._rng.data is not None:  # The workers have begun, so the takeover is complete.
             self._rng.data.stop_taking()
         return scheduler
 
@@ -119,7 +120,10 @@ class EpochStarter:
         )
 
     def _main_generators(self) -> States:
-        """As torch's workers copy them: after the base seed, and before the shuffle. `generator=` may be one."""
+        """Return the dataset's generators as torch's workers would copy them: after the base seed, before the shuffle.
+
+        The moment matters if the dataset holds the generator that was passed as `generator=`.
+        """
         return self._objects.dataset.private.read() | self._before_shuffle if self._settings.num_workers else {}
 
     def _seed_for(self, purpose: str, number: int) -> int:
@@ -134,7 +138,10 @@ class EpochStarter:
         return seed
 
     def _continues_workers(self, last: EpochState) -> bool:
-        """Then torch draws no base seed. Nor do we if their number has changed, or the shuffle would change too."""
+        """Whether persistent workers go on from the last epoch, in which case no base seed is drawn.
+
+        That holds even if their number has changed, since an extra draw would change the shuffle too.
+        """
         was_persistent = last.config.persistent and last.config.num_workers > 0 and bool(last.workers)
         return was_persistent and self._settings.persistent_workers and self._settings.num_workers > 0
 
@@ -146,6 +153,7 @@ class EpochStarter:
         return derive_seed(last.base_seed, number, "workers")  # New workers must not draw what the old ones drew.
 
     def _worker_states(self, last: EpochState) -> tuple[WorkerState, ...]:
+        """Return the states that this epoch's workers begin with: those that they ended with, or blank ones."""
         num_workers = self._settings.num_workers
         carries_over = self._continues_workers(last) or not num_workers
         if last.workers and carries_over and last.config.num_workers == num_workers:

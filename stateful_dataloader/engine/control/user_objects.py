@@ -1,4 +1,4 @@
-"""The dataset and the sampler in the main process."""
+"""The dataset and the sampler in the trainer's process, with their epochs and the generators that they hold."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..user_state.state import UserState
 
 
 class UserObjects:
-    """One `UserState` for each of the two, for as long as the loader has it, and their epochs and generators."""
+    """A loader's `UserState` for its dataset and for its sampler. All of the loader's passes share it."""
 
     sampler: UserState
 
@@ -32,7 +32,7 @@ class UserObjects:
         self.epochs.note()
 
     def bind(self, settings: Settings) -> bool:
-        """Search again, and take up what was swapped in since. Returns whether the sampler is a new one."""
+        """Take up the loader's present sampler and `collate_fn`, and search them. Return whether the sampler is new."""
         sampler = batching_of(settings).sampler
         is_new = sampler is not self._bound_sampler
         if is_new:
@@ -46,14 +46,14 @@ class UserObjects:
             taken = [*samplers.values(), *found.parts.values(), *found.with_epoch.values()]
             self.sampler.look_in(outside=[settings.dataset, settings.generator], taken=taken)
         self.generators.bind(self.dataset.private, self.sampler.private)
-        self._whole = {
+        self._roots_with_epoch = {
             name: each for name, each in {"dataset": settings.dataset, **samplers}.items() if has_epoch(each)
         }
         self._bind_epochs()
         return is_new
 
-    def look_again(self) -> None:
-        """The user may have swapped a transform, or the like."""
+    def search_again(self) -> None:
+        """Find the generators and parts anew, since the program may have swapped one, such as a transform."""
         self.dataset.search.refresh()
         self.sampler.search.refresh()
         self._bind_epochs()
@@ -62,50 +62,54 @@ class UserObjects:
         return self.dataset.has_state() or self.sampler.carries_over()
 
     def has_state_here(self, settings: Settings) -> bool:
-        """That making a batch changes in this process."""
+        """Whether making a batch changes the state of a dataset or a sampler in this process."""
         if settings.is_stream:
             return not settings.num_workers and self.dataset.has_state()
         is_iterated = batching_of(settings).seekable is None
         return (is_iterated and self.sampler.carries_over()) or (not settings.num_workers and self.dataset.has_state())
 
     def poll(self) -> None:
+        """Search again only if a cheap look shows that something has been made or replaced."""
         self.dataset.search.poll()
         self.sampler.search.poll()
 
     def names(self) -> set[str]:
-        """Of the generators and the stateful parts that there are now."""
+        """Return the paths of the generators and the stateful parts that have been found."""
         findings = self.dataset.search.findings, self.sampler.search.findings
         return {name for found in findings for name in found.generators | found.parts}
 
     def gaps(self) -> tuple[str, ...]:
-        """What is known not to be saved."""
+        """Describe each thing in the objects that is known not to be saved."""
         running = self.sampler.attributes.gaps() if self.sampler.attributes else ()
         return self.dataset.search.findings.gaps + self.sampler.search.findings.gaps + running
 
     def _bind_epochs(self) -> None:
-        objects = dict(self._whole)
+        objects = dict(self._roots_with_epoch)
         outermost = set(objects)
         for user in (self.dataset, self.sampler):
             found = user.search.findings
             objects |= found.with_epoch
-            if user is self.dataset or self._whole.keys() <= {"dataset"}:
+            if user is self.dataset or self._roots_with_epoch.keys() <= {"dataset"}:
                 outermost |= found.outermost
         self.epochs.bind(objects, outermost)
 
     def parts_alone(self, settings: Settings) -> Frozen | None:
-        """A snapshot of a map-style dataset whose parts have all its state. Many never change, as a vocabulary."""
+        """Return a snapshot of a map-style dataset whose state is all in its parts, and otherwise None.
+
+        Many such parts never change, as a vocabulary. A worker whose snapshot equals this one has nothing to lose.
+        """
         is_in_parts = self.dataset.parts.found and not (settings.is_stream or self.dataset.has_own_state())
         return self.dataset.try_capture() if is_in_parts else None
 
     def main_dataset_state(self, settings: Settings) -> Frozen | None:
-        """A snapshot of the dataset that every new worker is a copy of."""
+        """Return a snapshot of the trainer's dataset, which every new worker is a copy of."""
         if settings.resume == "replay" or not settings.snapshot_every_n_steps:
             return None
         return self.dataset.try_capture() if self.dataset.has_state() or settings.is_stream else None
 
 
 def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | None:
-    """Of the user's own samplers that the loader iterates, unless a `state_dict()` answers for them."""
+    """Return what saves the plain attributes of the user's samplers without `state_dict()`, if there are any."""
     if settings.is_stream or batching_of(settings).seekable or is_stateful(sampler):
         return None
     links = settings.samplers
@@ -118,5 +122,5 @@ def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | N
 
 @cache_by_class
 def _is_sampler(kind: type) -> bool:
-    """It can be iterated, and is neither a container nor an iterator."""
+    """Whether it can be iterated, and is neither a container nor an iterator."""
     return hasattr(kind, "__iter__") and not (hasattr(kind, "__getitem__") or hasattr(kind, "__next__"))

@@ -13,7 +13,7 @@ from ..pools import Pool, Supervisor
 from ..tuning.elastic import ExtraWorkers
 from ..worker import Worker
 
-_TWINS = (
+_DUPLICATE_DRAWS = (
     "All workers draw the same random numbers: each has a copy of the generator {path}, as under torch's loader. "
     "Pass seed= to the loader, which seeds it for each sample, or seed it in worker_init_fn."
 )
@@ -22,7 +22,7 @@ _TWINS = (
 class DuplicateDraws:
     """Notices workers that make the same augmentations, because each has a copy of one generator.
 
-    It is shown each worker's generators before and after its first snapshot of an epoch.
+    It compares the workers' generators at their first snapshot of an epoch.
     """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
@@ -30,33 +30,39 @@ class DuplicateDraws:
         self._seen: set[tuple[str, bytes]] = set()
 
     def note(self, before: States, after: States, made_anew: bool) -> None:
-        """If the step has `made_anew` or seeded any, only where they have come to says whether they are copies."""
+        """Take one worker's generators before and after its first step, and warn if another worker had the same.
+
+        The states from before the step are compared, unless the step has `made_anew` or seeded a generator.
+        """
         moved = [name for name in after if is_private(name) and after[name] != before.get(name)]
         marks = {(name, after[name] if made_anew else before.get(name, after[name])) for name in moved}
-        if twins := marks & self._seen:
-            name, _ = min(twins)
-            self._warn(Advice(_TWINS.format(path=name.partition(":")[0])))
+        if duplicates := marks & self._seen:
+            name, _ = min(duplicates)
+            self._warn(Advice(_DUPLICATE_DRAWS.format(path=name.partition(":")[0])))
         self._seen |= marks
 
 
 class WorkerStates:
     """Each worker's state as of its last collected reply, which is where a replacement for it starts."""
 
-    def __init__(self, warn: Callable[[str], None], twins: DuplicateDraws | None = None) -> None:
+    def __init__(self, warn: Callable[[str], None], duplicates: DuplicateDraws | None = None) -> None:
         self.all: list[WorkerState] = []
-        self.check_batches: tuple[CheckBatches, ...] = ()  # of a stream, so that a replacement too mends a lossy state
-        self.before = WorkerState()  # the step that was recorded last
+        self.check_batches: tuple[CheckBatches, ...] = ()  # a stream's, so that a replacement checks itself too
+        self.before = WorkerState()  # the state of the last worker to report, from before that step
         self._epoch = EpochStart()
         self.warn = warn
-        self._twins = twins
+        self._duplicates = duplicates
 
     def reset(self, states: Sequence[WorkerState], epoch: EpochStart) -> None:
         self.all = list(states)
         self.check_batches = ()
         self._epoch = epoch
 
+    def set_check_batches(self, check_batches: tuple[CheckBatches, ...]) -> None:
+        self.check_batches = check_batches
+
     def start_request(self, worker: int) -> Start:
-        """An extra worker has no state of its own, and starts as the first would."""
+        """Return the request that starts a replacement. A worker that `max_workers` adds starts as worker 0 would."""
         check = Check(self.check_batches[worker]) if self.check_batches else None
         return Start(worker, self._epoch, self.all[worker if worker < len(self.all) else 0], check)
 
@@ -76,27 +82,29 @@ class WorkerStates:
             logged = None if task.indices is None else [task.indices, task.places]
             before = self.before
             self.all[reply.worker] = after_step(before, update, logged)
-            if self._twins is not None and update.snapshot is not None and not before.mid_epoch:
-                self._twins.note(before.generators, update.snapshot.generators, bool(update.snapshot.first_uses))
+            if self._duplicates is not None and update.snapshot is not None and not before.mid_epoch:
+                self._duplicates.note(before.generators, update.snapshot.generators, bool(update.snapshot.first_uses))
         for warning in reply.warnings:
             self.warn(warning)
 
 
 class WorkerGroup:
-    """Persistent workers pass from one epoch's scheduler to the next as one of these."""
+    """A pool with its supervisor and its workers' states. Persistent workers pass from epoch to epoch as one group."""
 
-    def __init__(self, pool: Pool, states: WorkerStates, supervisor: Supervisor, local: Worker | None) -> None:
-        """`local` is the one worker that there is with `num_workers=0`."""
+    def __init__(
+        self, pool: Pool, states: WorkerStates, supervisor: Supervisor, local: Worker | None, extra: ExtraWorkers | None
+    ) -> None:
+        """`local` is the one worker of `num_workers=0`. `extra` manages the workers that `max_workers` adds."""
         self.pool = pool
         self.states = states
         self.supervisor = supervisor
-        self.extra: ExtraWorkers | None = None
+        self.extra = extra
         self._local = local
 
     def start(
         self, states: Sequence[WorkerState], epoch: EpochStart, warm: bool = False, checks: Sequence[Check] = ()
     ) -> None:
-        """Begin an epoch. `warm` workers already stand where their states say."""
+        """Have each worker begin an epoch from its state. `warm` workers are at those states already."""
         self.states.reset(states, epoch)
         for worker, state in enumerate(states):
             check = checks[worker] if worker < len(checks) else None
@@ -105,12 +113,12 @@ class WorkerGroup:
             self.supervisor.start(Start(worker, epoch, None))
 
     def drop_unusable(self) -> None:
-        """Extra workers that have yet to start, or were being retired, do not pass to the next epoch. All are idle."""
+        """Drop the extra workers that have yet to start or are being retired. All workers must be idle."""
         if self.extra is not None:
             self.supervisor.resize(self.extra.usable)
 
     def refreshed(self, states: tuple[WorkerState, ...]) -> tuple[WorkerState, ...]:
-        """`states` with a snapshot taken now, if the dataset is in this process. That saves a replay."""
+        """Return `states` with a fresh snapshot if the dataset is in this process, so that a resume replays less."""
         local = self._local
         return states if local is None else (local.refreshed(states[0]),)
 

@@ -86,8 +86,8 @@ def test_the_generators_of_the_first_try_are_kept_until_a_batch_is_delivered():
 
 def test_a_fetch_that_was_cut_short_spoils_the_scheduler_and_one_that_failed_does_not():
     fetching = ready().fetching(FIRST_TRY)
-    assert not fetching.has_sound_scheduler
-    assert fetching.failed().has_sound_scheduler
+    assert not fetching.can_keep_scheduler
+    assert fetching.failed().can_keep_scheduler
 
 
 def test_a_loaded_epoch_waits_for_an_iterator_until_a_fetch_has_an_outcome():
@@ -146,11 +146,15 @@ def test_a_skip_belongs_to_the_epoch_that_was_current_when_it_was_asked_for():
 
 def test_the_checkpoint_served_while_starting_follows_what_the_user_asks_meanwhile():
     idle = EpochStatus(Phase.IDLE, state(finished=True))
-    failed = IN_EPOCH_3.serving(checkpoint(finished=True)).start_failed(idle)
+    failed = IN_EPOCH_3.pinning(checkpoint(finished=True)).start_failed(idle)
     status = failed.named(9, idle, {"sampler": 9}).skipping(2, idle)
-    assert (status.entry.next_epoch, status.entry.object_epochs, status.entry.skip) == (9, {"sampler": 9}, 2)
-    assert status.started(9).entry is None
-    assert status.start_failed(ready()).entry is None
+    assert (
+        status.pinned_checkpoint.next_epoch,
+        status.pinned_checkpoint.object_epochs,
+        status.pinned_checkpoint.skip,
+    ) == (9, {"sampler": 9}, 2)
+    assert status.started(9).pinned_checkpoint is None
+    assert status.start_failed(ready()).pinned_checkpoint is None
 
 
 @given(st.lists(st.sampled_from(["iter", "close", "start", "name"])))
@@ -158,12 +162,12 @@ def test_an_iterator_is_accepted_until_the_next_close_and_only_the_last_is_the_n
     status, live, dead = LoaderStatus(), [], []
     for action in actions:
         if action == "iter":
-            status = status.following(IteratorId(status.newest.generation, len(live + dead) + 1))
-            live.append(status.newest)
+            status = status.following(IteratorId(status.followed_id.generation, len(live + dead) + 1))
+            live.append(status.followed_id)
         elif action == "close":
             status, live, dead = status.closed(), [], dead + live
         else:
             status = status.started(1) if action == "start" else status.named(1, ready(), {})
     assert all(map(status.accepts, live))
     assert not any(map(status.accepts, dead))
-    assert [iterator_id for iterator_id in live + dead if iterator_id == status.newest] == live[-1:]
+    assert [iterator_id for iterator_id in live + dead if iterator_id == status.followed_id] == live[-1:]

@@ -58,7 +58,7 @@ class HurriedLifetime(Lifetime):
 
     @rule(which=st.integers(0, 4))
     def kill_a_worker(self, which):
-        scheduler = self.broken.loader._StatefulDataLoader__controller.current._scheduler
+        scheduler = self.broken.loader._StatefulDataLoader__manager.current._scheduler
         pids = scheduler._workers.pool.pids() if scheduler else []
         with contextlib.suppress(ProcessLookupError):
             if pids:
