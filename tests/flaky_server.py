@@ -64,7 +64,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return body
 
     def _refuse(self, status, headers):
-        """It echoes the request, as some servers' error pages do."""
+        """Send an error page that echoes the request, secrets included, as some servers' do."""
         echo = f"{self.path} {self.headers}".encode()
         self.send_response(status, f"No {self.path}")
         for name, value in ({"Content-Length": len(echo)} | headers).items():
@@ -79,7 +79,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving(folder, failing=0.0, cutting=0.0, has_ranges=True, status=503, gzips=False):
-    """Set `server.fault` to a function of the request that gives None, CUT, SILENT, EMPTY, or a status and headers."""
+    """Serve `folder`. The fraction `failing` of requests get `status`, and the fraction `cutting` only half a body.
+
+    To choose the faults instead, set `server.fault` to a function of the request. It returns None, CUT, SILENT, EMPTY,
+    or a status and headers.
+    """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         vars(server).update(folder=folder, failing=failing, cutting=cutting, has_ranges=has_ranges, status=status)
         vars(server).update(draw=random.Random(0), requests=0, failed=0, cut=0, sent=0, seen=[], gzips=gzips)
@@ -94,6 +98,6 @@ def serving(folder, failing=0.0, cutting=0.0, has_ranges=True, status=503, gzips
 
 
 def on_gets(*faults):
-    """A `server.fault` that meets each GET with the next of these, and then has no more."""
+    """Return a `server.fault` that gives each GET the next of `faults`, and none once they have run out."""
     left = list(faults)
     return lambda request: left.pop(0) if left and request.command == "GET" else None

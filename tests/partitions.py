@@ -20,7 +20,7 @@ def noisy_tokens(row):
 
 
 def pipeline():
-    """Mixed, shuffled, packed and augmented. Each copy gives 20 rows."""
+    """Return a pipeline that mixes, shuffles, packs and augments. Each copy of it gives 20 rows."""
     sources = {"a": ShardedStream(range, [9, 30], shuffle=True), "b": range(100, 150)}
     documents = {name: nodes.Mapper(nodes.SamplerWrapper(source), document) for name, source in sources.items()}
     mixed = nodes.Shuffler(nodes.Mixture(documents, {"a": 2, "b": 1}, size_fn=len), 4)
@@ -29,13 +29,13 @@ def pipeline():
 
 
 def by_number(ranks, done=0):
-    """The global sequence, where `done` batches came before. Rank r has those whose number is r modulo their count."""
+    """Interleave the ranks' batches into the global order, given that `done` batches came before them."""
     turns = ranks[done % len(ranks) :] + ranks[: done % len(ranks)]
     return [batch for step in itertools.zip_longest(*turns) for batch in step if batch is not None]
 
 
 class Job:
-    """Each run goes on from the merged state of the one before."""
+    """A job that is run several times, each time resuming from the merged state of the run before."""
 
     def __init__(self, stream, count=COUNT, batch_size=2, **options):
         self.stream = stream
@@ -45,7 +45,7 @@ class Job:
         self.done = 0
 
     def ranks(self, world_size, workers, steps=None):
-        """Each rank's batches: `steps[rank]` of them, or the rest of the epoch."""
+        """Run every rank and return its batches: `steps[rank]` of them, or the rest of the epoch."""
         batches, states = [], []
         for rank in range(world_size):
             dataset = Partitioned(self.stream(), self.count, seed=7, rank=rank, world_size=world_size)

@@ -9,7 +9,7 @@ from tests.support import through_disk
 
 
 def shards_of(sizes):
-    """Ranges that together count from 0."""
+    """Return consecutive ranges of these sizes, starting at 0."""
     return [range(stop - size, stop) for size, stop in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
@@ -41,7 +41,7 @@ def flat(batches):
 
 
 def run_ranks(build, world_size, state=None, batches=None):
-    """Each rank's samples over `batches[rank]` batches, or to the end of the epoch, and the merged state."""
+    """Run each rank for `batches[rank]` batches or to its epoch's end. Return their samples and the merged state."""
     samples, states = [], []
     for rank in range(world_size):
         with build(rank, world_size) as loader:

@@ -1,9 +1,19 @@
-"""Samplers that can save and restore their place."""
+"""Samplers that can save and restore their position.
 
-from .batch import BatchSampler
-from .distributed import StatefulDistributedSampler
+The loader resumes torch's samplers as they are. These add a shuffle in constant memory, a way to divide any sampler
+among ranks, batching by length, and versions of torch's samplers that have a `state_dict` for your own code to call.
+"""
+
+# The docstring is part of the user's reference, so the map of the files is here.
+#
+#   permutation.py    PermutationSampler, and the computed shuffle that streams and views use too
+#   sharded.py        ShardedSampler
+#   token_budget.py   TokenBudgetSampler
+#   from_torch.py     RandomSampler, BatchSampler and StatefulDistributedSampler
+#   counting.py       the base of the samplers whose state is an epoch and a count
+
+from .from_torch import BatchSampler, RandomSampler, StatefulDistributedSampler
 from .permutation import PermutationSampler
-from .random import RandomSampler
 from .sharded import ShardedSampler
 from .token_budget import TokenBudgetSampler
 

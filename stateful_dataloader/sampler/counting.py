@@ -1,4 +1,4 @@
-"""The state of a sampler whose order follows from its epoch: that epoch, and a count."""
+"""The base of the samplers whose order depends only on the epoch, so that their state is that epoch and a count."""
 
 from __future__ import annotations
 
@@ -10,40 +10,39 @@ from ..errors import StateError
 T = TypeVar("T")
 
 
-def read_count(state: Mapping[str, Any], key: str) -> int:
-    count = state.get(key)
-    if type(count) is not int or count < 0:
-        raise StateError(f"a sampler's state needs a count that is not negative under {key!r}, found {count!r}")
-    return count
-
-
 class CountingSampler:
-    """A loaded position is used once, and only in the epoch that it was saved in."""
+    """A mixin that saves a sampler's epoch and how many indices it has yielded.
+
+    A subclass's `__iter__` returns `self._count(indices_from)`. A loaded position is used by the next iteration only,
+    and only if the sampler is still in the epoch that it was saved in. After loading `{"epoch": 3, "yielded": 100}`,
+    the next iteration begins at position 100, but after `set_epoch(4)` it would begin at 0.
+    """
 
     epoch: int
     yielded: int = 0
-    next_yielded: int | None = None  # where the next epoch starts, after a load
-    _loaded_epoch: int | None = None
+    next_yielded: int | None = None  # a loaded position, until the next iteration takes it
+    _loaded_epoch: int | None = None  # the epoch that `next_yielded` belongs to
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, and how much of it has been yielded."""
+        """Return the epoch, and how many of its indices have been yielded."""
         if self.next_yielded is None:
             return {"yielded": self.yielded, "epoch": self.epoch}
         return {"yielded": self.next_yielded, "epoch": self._loaded_epoch}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next `iter()` go on from there, unless `set_epoch` names another epoch first."""
+        """Make the next iteration go on from the saved position, unless `set_epoch` names another epoch first."""
         self.next_yielded = read_count(state_dict, "yielded")
         self.epoch = state_dict.get("epoch", self.epoch)
         self._loaded_epoch = self.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Give this epoch's order from now on."""
+        """Use this epoch's order from the next iteration on."""
         if epoch != self.epoch:
             self.yielded = 0
         self.epoch = epoch
 
     def _start_count(self) -> int:
+        """Begin an iteration, and return the position to begin at: a loaded one, or 0."""
         is_loaded_epoch = self._loaded_epoch in (None, self.epoch)
         self.yielded = (self.next_yielded or 0) if is_loaded_epoch else 0
         self.next_yielded = None
@@ -51,9 +50,19 @@ class CountingSampler:
         return self.yielded
 
     def _set_count(self, yielded: int) -> None:
+        """Take the count from a loader, which computes the order itself and so does not iterate the sampler."""
         self.yielded = yielded
 
     def _count(self, indices_from: Callable[[int], Iterable[T]]) -> Iterator[T]:
+        """Yield and count the indices of `indices_from(start)`, where `start` is a loaded position or 0."""
         for index in indices_from(self._start_count()):
             self.yielded += 1
             yield index
+
+
+def read_count(state: Mapping[str, Any], key: str) -> int:
+    """Return `state[key]`, or raise `StateError` if that is not an integer of at least 0."""
+    count = state.get(key)
+    if type(count) is not int or count < 0:
+        raise StateError(f"a sampler's state needs a count that is not negative under {key!r}, found {count!r}")
+    return count

@@ -1,4 +1,12 @@
-"""A shuffle that is computed, not stored: a keyed Feistel network with cycle walking."""
+"""A shuffle that is computed on demand, so it takes constant memory and can start at any position.
+
+The index at a position is that position, encrypted. A Feistel network with keys from the seed is a one-to-one map on
+all numbers of some number of bits. A result beyond the length is encrypted again until it is in range, which keeps the
+map one-to-one ("cycle walking").
+
+For a length of 5,000, the network works on 13 bits, or `range(8192)`. If it maps 7 to 6,100 and 6,100 to 42, then
+position 7 holds index 42.
+"""
 
 from __future__ import annotations
 
@@ -14,83 +22,29 @@ from ..checkpoint.generators import derive_seed
 from ..errors import check_integer
 from .counting import CountingSampler
 
-_BLOCK = 4096  # indices computed at once, to spread NumPy's cost for each call
-_ROUNDS = 6
+_BLOCK = 4096  # indices that are computed at once, to spread the cost of each NumPy call
+_ROUNDS = 6  # rounds of the Feistel network
 
 _Words = NDArray[np.uint64]
 
 
-def _mix(words: _Words) -> _Words:
-    """The finaliser of SplitMix64, a bijection in which every input bit reaches every output bit."""
-    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return words ^ words >> np.uint64(31)
-
-
-class Permutation:
-    """A permutation of `range(length)`, chosen by `key`."""
-
-    def __init__(self, length: int, *key: int | str) -> None:
-        self._length = length
-        self._keys = [np.uint64(derive_seed(*key, round)) for round in range(_ROUNDS)]
-        self._block: tuple[int, list[int]] = (-1, [])
-
-    def take(self, positions: Sequence[int]) -> list[int]:
-        """The values at `positions`, which must lie within the length."""
-        if isinstance(positions, range) and positions.step == 1 and positions:
-            first, offset = divmod(positions.start, _BLOCK)
-            if offset + len(positions) <= _BLOCK:
-                return self._read_block(first)[offset : offset + len(positions)]
-        if self._length <= _BLOCK:
-            values = self._read_block(0)
-            return [values[position] for position in positions]
-        return self._walk(np.array(positions, np.uint64))
-
-    def _read_block(self, number: int) -> list[int]:
-        held, values = self._block
-        if held != number:
-            positions = np.arange(min(_BLOCK, self._length - number * _BLOCK), dtype=np.uint64)
-            if self._length <= _BLOCK:  # A Feistel network over a few bits is far from uniform.
-                values = np.argsort(_mix(_mix(positions + self._keys[0]) ^ self._keys[1])).tolist()
-            else:
-                values = self._walk(positions + np.uint64(number * _BLOCK))
-            self._block = number, values
-        return values
-
-    def _walk(self, positions: _Words) -> list[int]:
-        values = self._encrypt(positions)
-        length = np.uint64(self._length)
-        outside = np.flatnonzero(values >= length)
-        while outside.size:
-            values[outside] = self._encrypt(values[outside])
-            outside = outside[values[outside] >= length]
-        return list(values.tolist())
-
-    def _encrypt(self, words: _Words) -> _Words:
-        bits = (self._length - 1).bit_length()
-        low = bits // 2
-        high = bits - bits // 2
-        for key in self._keys:
-            left = words >> np.uint64(low)
-            right = words & np.uint64((1 << low) - 1)
-            mixed: _Words = left ^ _mix(right + key) >> np.uint64(64 - high)
-            words = right * np.uint64(1 << high) + mixed
-            low, high = high, low
-        return words
-
-
 class PermutationSampler(CountingSampler, Sampler[int]):
-    """Shuffles in constant memory, and seeks in constant time: `sampler[i]` is the index at position `i`.
+    """A sampler that shuffles in constant memory and seeks in constant time.
 
-    It is what `shuffle=True` uses under the loader's `seed`. Outside a loader, a loaded position holds only for the
-    saved epoch, so call `set_epoch` for the next.
+    The loader uses it for `shuffle=True` when it has a `seed`. Outside a loader, a loaded position applies only to the
+    epoch that was saved. Call `set_epoch` to begin the next.
 
     Args:
         data_source: A dataset, or a length below 2**63.
-        seed: With the length and the epoch, decides the order.
+        seed: Decides the order, together with the length and the epoch.
+
+    Examples:
+        >>> sampler = PermutationSampler(10**12, seed=0)
+        >>> sampler[0] == next(iter(sampler))  # sampler[i] is the index at position i
+        True
     """
 
-    _is_loaders_own = False
+    _is_loaders_own = False  # A loader made this sampler for `shuffle=True`, and so moves it from epoch to epoch.
 
     def __init__(self, data_source: Sized | int, seed: int = 0) -> None:
         if isinstance(data_source, int) and not 0 <= data_source <= sys.maxsize:
@@ -103,7 +57,7 @@ class PermutationSampler(CountingSampler, Sampler[int]):
         return self.data_source if isinstance(self.data_source, int) else len(self.data_source)
 
     def __getitem__(self, position: int) -> int:
-        """The index at `position` of this epoch's order."""
+        """Return the index at `position` in this epoch's order."""
         take = self._order_in(self.epoch)
         position = range(len(self))[position]  # counts a negative one from the end, and checks the bounds
         return take([position])[0]
@@ -121,6 +75,7 @@ class PermutationSampler(CountingSampler, Sampler[int]):
         return self._is_loaders_own
 
     def _order_in(self, epoch: int) -> Callable[[Sequence[int]], list[int]]:
+        """Return a function that maps positions in that epoch's order to indices."""
         return Permutation(len(self), self.seed, epoch).take
 
     def _indices_from(self, start: int) -> Iterator[int]:
@@ -128,3 +83,68 @@ class PermutationSampler(CountingSampler, Sampler[int]):
         take = self._order_in(self.epoch)
         for first in range(start, length, _BLOCK):
             yield from take(range(first, min(length, first + _BLOCK)))
+
+
+class Permutation:
+    """A random permutation of `range(length)`. The same length and `key` always give the same one."""
+
+    def __init__(self, length: int, *key: int | str) -> None:
+        self._length = length
+        self._keys = [np.uint64(derive_seed(*key, round)) for round in range(_ROUNDS)]
+        self._block: tuple[int, list[int]] = (-1, [])  # the number and the values of the last block computed
+
+    def take(self, positions: Sequence[int]) -> list[int]:
+        """Return the values at `positions`, each of which must be below the length.
+
+        For a `range` within one block, the whole block is computed and cached, which makes reading in order fast.
+        """
+        if isinstance(positions, range) and positions.step == 1 and positions:
+            first, offset = divmod(positions.start, _BLOCK)
+            if offset + len(positions) <= _BLOCK:
+                return self._read_block(first)[offset : offset + len(positions)]
+        if self._length <= _BLOCK:
+            values = self._read_block(0)
+            return [values[position] for position in positions]
+        return self._walk(np.array(positions, np.uint64))
+
+    def _read_block(self, number: int) -> list[int]:
+        held, values = self._block
+        if held != number:
+            positions = np.arange(min(_BLOCK, self._length - number * _BLOCK), dtype=np.uint64)
+            # A Feistel network over a few bits is far from uniform, so a short range is sorted by hash instead.
+            if self._length <= _BLOCK:
+                values = np.argsort(_mix(_mix(positions + self._keys[0]) ^ self._keys[1])).tolist()
+            else:
+                values = self._walk(positions + np.uint64(number * _BLOCK))
+            self._block = number, values
+        return values
+
+    def _walk(self, positions: _Words) -> list[int]:
+        """Encrypt each position, again and again until the result is below the length."""
+        values = self._encrypt(positions)
+        length = np.uint64(self._length)
+        outside = np.flatnonzero(values >= length)
+        while outside.size:
+            values[outside] = self._encrypt(values[outside])
+            outside = outside[values[outside] >= length]
+        return list(values.tolist())
+
+    def _encrypt(self, words: _Words) -> _Words:
+        """Apply the Feistel network. Its two halves differ by one bit if the number of bits is odd."""
+        bits = (self._length - 1).bit_length()
+        low = bits // 2
+        high = bits - bits // 2
+        for key in self._keys:
+            left = words >> np.uint64(low)
+            right = words & np.uint64((1 << low) - 1)
+            mixed: _Words = left ^ _mix(right + key) >> np.uint64(64 - high)
+            words = right * np.uint64(1 << high) + mixed
+            low, high = high, low
+        return words
+
+
+def _mix(words: _Words) -> _Words:
+    """Hash each word with SplitMix64's finaliser, a bijection in which every input bit affects every output bit."""
+    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return words ^ words >> np.uint64(31)

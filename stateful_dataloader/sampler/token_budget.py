@@ -1,4 +1,12 @@
-"""Batches of samples of similar lengths."""
+"""`TokenBudgetSampler`, which makes batches of samples with similar lengths.
+
+The samples are sorted into *buckets* whose lengths are within 4% of each other, the longest first. That sequence is cut
+into batches once, at places that are right for any order within the buckets. Each epoch shuffles the samples within
+their buckets, and then the batches, so the number of batches never changes.
+
+For the lengths [3, 8, 3, 8, 8] and 16 tokens, the sequence is 8, 8, 8, 3, 3, and the cuts give [8, 8], [8] and [3, 3].
+The third 8 stays alone, because padding a 3 to 8 would waste too much.
+"""
 
 from __future__ import annotations
 
@@ -14,23 +22,26 @@ from ..errors import StateError, check_integer
 from .counting import CountingSampler
 from .permutation import Permutation
 
-_BUCKET_RATIO = 1.04  # of the longest length in a bucket to the shortest
-_MOST_PADDING = 0.1
+_BUCKET_RATIO = 1.04  # The longest sample in a bucket is at most this many times the shortest.
+_MOST_PADDING = 0.1  # Padding stays under this fraction of a batch.
 
 _Integers = NDArray[np.int64]
 
 
 class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
-    """A batch sampler that groups samples of similar lengths, so that under 10% of a batch is padding.
+    """A batch sampler that groups samples of similar lengths, so that under 10% of each batch is padding.
 
     Every epoch has the same number of batches. `set_epoch` changes their order, and regroups samples whose lengths are
-    within 4%. Lightning calls it only inside a `ShardedSampler`. The arguments may change between two epochs.
+    within 4% of each other. Lightning calls `set_epoch` only if this sampler is inside a `ShardedSampler`.
+
+    A state from between two epochs loads into a sampler with other arguments. One from mid-epoch needs the same.
 
     Args:
-        lengths: The tokens of each sample of the dataset. One above `max_tokens` is a `ValueError`.
-        max_tokens: The most in a batch that is padded to its longest sample. Rare lengths get smaller batches.
-        shuffle: If False, the batches come from the longest samples to the shortest.
-        seed: Of the order. The same on every rank.
+        lengths: The number of tokens in each sample of the dataset. One above `max_tokens` raises `ValueError`.
+        max_tokens: The most tokens in a batch, once its samples are padded to the longest. Samples of rare lengths get
+            smaller batches.
+        shuffle: If False, the batches come in order from the longest samples to the shortest.
+        seed: Seeds the order. It must be the same on every rank.
 
     Examples:
         >>> list(TokenBudgetSampler([3, 8, 3, 8, 8], max_tokens=16, shuffle=False))
@@ -39,7 +50,7 @@ class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
 
     def __init__(self, lengths: Sequence[int] | Any, max_tokens: int, *, shuffle: bool = True, seed: int = 0) -> None:
         self.max_tokens = check_integer("max_tokens", max_tokens, least=1)
-        self.lengths = _checked(lengths, self.max_tokens)
+        self.lengths = _checked_lengths(lengths, self.max_tokens)
         self.shuffle = shuffle
         self.seed = check_integer("seed", seed)
         self.epoch = 0
@@ -54,17 +65,18 @@ class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
         return self._count(self._batches_from)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, the place in it, and the arguments that decide its batches."""
+        """Return the epoch, the position in it, and the arguments that decide its batches."""
         return super().state_dict() | {"batches": len(self), "arguments": self._arguments()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from that place. Inside an epoch, other arguments raise `StateError`."""
+        """Go on from a saved position. Raise `StateError` if that is in mid-epoch and the arguments have changed."""
         is_at_end = state_dict.get("yielded") == state_dict.get("batches")
         if state_dict.get("yielded") and not is_at_end and state_dict.get("arguments") != self._arguments():
             raise StateError(
                 f"the state is from the middle of an epoch of a TokenBudgetSampler with {state_dict.get('arguments')}, "
                 f"and this one has {self._arguments()}. Finish that epoch as it was"
             )
+        # An epoch that had yielded its last batch stays finished, even if new arguments give more batches.
         super().load_state_dict({**state_dict, "yielded": len(self)} if is_at_end else state_dict)
 
     def _arguments(self) -> dict[str, Any]:
@@ -79,12 +91,13 @@ class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
         self.yielded = 0
 
     def _permuted(self, count: int, what: str) -> _Integers:
+        """Return `range(count)` in this epoch's order. `what` gives the samples and the batches different orders."""
         if not self.shuffle:
             return np.arange(count)
         return np.array(Permutation(count, self.seed, self.epoch, what).take(range(count)), np.int64)
 
 
-def _checked(lengths: Any, max_tokens: int) -> _Integers:
+def _checked_lengths(lengths: Any, max_tokens: int) -> _Integers:
     array = np.asarray(lengths)
     if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
         raise ValueError(f"lengths must be a flat sequence of integers from 0, got {array!r:.200}")
@@ -97,7 +110,7 @@ def _checked(lengths: Any, max_tokens: int) -> _Integers:
 
 
 def _buckets_of(lengths: _Integers) -> _Integers:
-    """Numbered from the longest. Samples of one bucket can stand in for each other in any batch."""
+    """Return each sample's bucket, where 0 has the longest. Samples in one bucket can swap places in any batch."""
     distinct, inverse = np.unique(lengths, return_inverse=True)
     numbers = np.zeros(len(distinct), np.int64)
     stop = len(distinct)
@@ -109,7 +122,11 @@ def _buckets_of(lengths: _Integers) -> _Integers:
 
 
 def _batch_bounds(lengths: _Integers, buckets: _Integers, max_tokens: int) -> list[int]:
-    """Where batches begin, with the samples in order of their buckets. They hold for any order within the buckets."""
+    """Return where each batch begins and the last one ends, among the samples sorted by bucket.
+
+    The bounds must hold for any order within the buckets. So a batch is padded as if it had its first bucket's longest
+    sample, and each of its samples is counted as the shortest of its bucket.
+    """
     descending = np.sort(lengths)[::-1]
     in_order = np.sort(buckets)
     longest = descending[np.searchsorted(in_order, in_order, "left")]

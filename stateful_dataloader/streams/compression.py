@@ -1,4 +1,4 @@
-"""Decompresses a file to its very end, or raises."""
+"""Decompression that reads a file to its very end, or raises. A damaged file must never pass for a shorter one."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from .seekable import SeekableReader
+from .connections import SeekableReader
 
 _ENDINGS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _CHUNK = 1 << 16
-_LONGEST_WINDOW = 31  # as a power of 2. It is what `zstd --long=31` writes.
+_LONGEST_WINDOW = 31  # The base-2 logarithm of the largest zstd window, which `zstd --long=31` writes.
 
 
 def compression_of(name: str) -> str | None:
@@ -21,8 +21,8 @@ def compression_of(name: str) -> str | None:
 
 
 def decompressed(file: BinaryIO, compression: str) -> BinaryIO:
-    """`compression` is one of fsspec's names."""
-    if not file.read(1):  # which gzip would take for a whole file
+    """Return a seekable file of the decompressed bytes. `compression` is one of fsspec's names."""
+    if not file.read(1):  # gzip would accept an empty file as complete.
         raise EOFError("it has no bytes at all")
     file.seek(0)
     if compression in _DECOMPRESSORS:
@@ -55,9 +55,9 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 
 
 class _JoinedStreams(SeekableReader):
-    """Compressed streams end to end, as pbzip2 and `cat` make them, perhaps with zero bytes between.
+    """Decompresses a file of several compressed streams, as pbzip2 and `cat` make. Zero bytes may lie between them.
 
-    `BZ2File` and `LZMAFile` take a later stream that is damaged or padded for the end of the file, and say nothing.
+    `BZ2File` and `LZMAFile` are not used, since they stop without an error at a later stream that is damaged or padded.
     """
 
     def __init__(self, file: BinaryIO, make_decompressor: Callable[[], Any]) -> None:
@@ -89,6 +89,7 @@ class _JoinedStreams(SeekableReader):
             pass
 
     def _decompress(self, count: int) -> bytes:
+        """Return up to `count` more bytes, or b"" at the end of the file."""
         data = b""
         while count and not data:
             packed = b""
@@ -103,6 +104,7 @@ class _JoinedStreams(SeekableReader):
         return data
 
     def _start_of_next_stream(self) -> bytes:
+        """Skip the padding after a stream, and return the first bytes of the next, or b"" if there is none."""
         packed: bytes = self._decompressor.unused_data.lstrip(b"\0")
         while not packed and (more := self._file.read(_CHUNK)):
             packed = more.lstrip(b"\0")

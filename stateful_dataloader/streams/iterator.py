@@ -1,4 +1,16 @@
-"""Works through one worker's share of an epoch. All of a stream's state is here, so none outlives an epoch."""
+"""The iterator of a `ShardedStream`, which reads one worker's shards for one epoch.
+
+All of a stream's state is here, so none of it outlives an epoch. Samples flow in one direction:
+
+    unread positions -> the open shard -> the shuffle buffer -> the caller
+
+Say that a worker has the positions 0, 4 and 8, a buffer of 10, and shards of 100 samples. After it has yielded 150
+samples, its state says: position 8 is unread, 59 samples have been taken from the shard at position 4, and these 9
+samples are in the buffer.
+
+After a resume on other hardware, a worker may also *inherit* shards that the saved workers had begun. It finishes those
+before it opens an unread one.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +32,24 @@ from ..engine.messages import END
 from ..engine.pools.heartbeat import report_progress
 from ..errors import StateError
 from ..protocols import Sharding
-from .dealing import Cycle, CycleDeal, EpochDeal
-from .reading import Reading, mismatch, start_of
-from .shards import Shards
+from .open_shard import OpenShard, new_bookmark, report_mismatch
+from .shards import Cycle, CycleAssignment, EpochAssignment, Shards
 
-# Knuth's 64-bit linear congruential generator, whose whole state is one number in a snapshot.
+# Knuth's 64-bit linear congruential generator picks from the buffer, since its whole state is one number.
 _MULTIPLIER = 6364136223846793005
 _INCREMENT = 1442695040888963407
 _MASK = (1 << 64) - 1
 
 
 class ShardIterator(Iterator[Any]):
-    """Each sample of its shards is unread, in the buffer or given, and its state says which."""
+    """An iterator over one worker's shards. Its state is a `WorkerShards`, which explains the saved fields.
+
+    Args:
+        share: Returns the state that this worker begins the epoch with.
+        fit: Checks the sharding of a loaded state, and returns the sharding with which to finish that epoch.
+        hides_ranks: Whether `read` must see a single rank, because the data is divided among the ranks outside it.
+        cycle: The pass of a `Mixture` that this iterator serves, if any.
+    """
 
     _buffer: list[Any]
     _random: int
@@ -42,27 +60,28 @@ class ShardIterator(Iterator[Any]):
         sharding: Sharding,
         share: Callable[[], WorkerShards],
         fit: Callable[[Sharding], Sharding],
+        hides_ranks: bool,
         cycle: Cycle | None = None,
     ) -> None:
-        """`fit` checks a loaded state's sharding, and gives the one to finish its epoch with."""
         self._fit = fit
+        self._hides_ranks = hides_ranks
         self._cycle = cycle
         self._shards = shards
         self._sharding = sharding
-        self._milestone = 0  # The loader takes a snapshot whenever this moves: as a shard begins or ends.
-        self._take_up(share())
-        # Asked again at the first sample, because some trainers call `set_epoch` after `iter`.
+        self._shard_changes = 0  # counts shards begun and ended; the loader takes a snapshot when it changes
+        self._restore(share())
+        # `share` is called again at the first sample, because some trainers call `set_epoch` after `iter`.
         self._late_share: Callable[[], WorkerShards] | None = share
 
     def __next__(self) -> Any:
         if self._late_share is not None:
-            self._take_up(self._late_share())
-        if self._returned:
+            self._restore(self._late_share())
+        if self._returned:  # the samples of a batch that failed
             self._given += 1
             return self._returned.popleft()
         buffer = self._buffer
         size = self._sharding.buffer_size or 1
-        while len(buffer) < size and self._read_on():
+        while len(buffer) < size and self._advance():
             pass
         if not buffer:
             raise StopIteration
@@ -75,7 +94,7 @@ class ShardIterator(Iterator[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         current = None
-        if self._reading and not self._reading.is_spent:
+        if self._reading and not self._reading.has_failed:
             current = self._reading.bookmark()
         share = WorkerShards(
             sharding=list(self._sharding),
@@ -98,16 +117,18 @@ class ShardIterator(Iterator[Any]):
         if missing:
             raise StateError(f"not the state of a ShardedStream's iterator: it lacks {missing}")
         self._sharding = self._fit(Sharding(*state_dict["sharding"]))
-        self._take_up(cast(WorkerShards, state_dict))
+        self._restore(cast(WorkerShards, state_dict))
 
     def _take_back(self, samples: list[Any]) -> None:
+        """Take back the samples of a batch that failed, to yield them again before any others."""
         self._returned.extendleft(reversed(samples))
         self._given -= len(samples)
 
     def _progress(self) -> tuple[int, int]:
-        return self._milestone, progress_mark(self._started, self._given)
+        """Return a count that changes when a snapshot is due, and this worker's exact progress as one number."""
+        return self._shard_changes, progress_mark(self._started, self._given)
 
-    def _take_up(self, share: WorkerShards) -> None:
+    def _restore(self, share: WorkerShards) -> None:
         self._late_share = None
         self._epoch = share["epoch"]
         self._seed = share["seed"]
@@ -120,54 +141,61 @@ class ShardIterator(Iterator[Any]):
         self._unread = deque(unpack_ranges(share["unread"]))
         self._buffer = list(share["buffer"])
         self._returned = deque(returned_in(share))
-        self._deal: EpochDeal | CycleDeal = EpochDeal(self._sharding, self._epoch)
+        self._assignment: EpochAssignment | CycleAssignment = EpochAssignment(self._sharding, self._epoch)
         if self._cycle is not None:
-            self._deal = CycleDeal(self._sharding, self._epoch, self._cycle)
+            self._assignment = CycleAssignment(self._sharding, self._epoch, self._cycle)
         self._reading = self._reading_at(share["current"])
 
-    def _reading_at(self, bookmark: Bookmark | None) -> Reading | None:
-        index = None if bookmark is None else self._deal.shard_at(bookmark["position"])
+    def _reading_at(self, bookmark: Bookmark | None) -> OpenShard | None:
+        """Return the shard that `bookmark` points into, or None if there is no bookmark or no shard at its position."""
+        index = None if bookmark is None else self._assignment.shard_at(bookmark["position"])
         if bookmark is None or index is None:
             return None
-        return Reading(self._shards, index, bookmark, is_shared=self._deal.readers_of_a_row > 1)
+        is_shared = self._assignment.readers_per_shard > 1
+        return OpenShard(self._shards, index, bookmark, self._hides_ranks, is_shared)
 
-    def _read_on(self) -> bool:
-        """Take one step towards a fuller buffer, unless nothing is left."""
+    def _advance(self) -> bool:
+        """Take one step towards a fuller buffer: read a sample, or end or begin a shard. Return False at the end."""
         reading = self._reading
         if reading is None:
             return self._start_next()
-        sample = END if reading.is_spent else reading.next()
+        sample = END if reading.has_failed else reading.next()
         if sample is END:
             self._reading = None
-            self._milestone += 1
-        elif self._deal.readers_of_a_row == 1 or self._deal.keeps(reading.index, reading.taken):
+            self._shard_changes += 1
+        elif self._assignment.readers_per_shard == 1 or self._assignment.keeps(reading.index, reading.taken):
             self._buffer.append(sample)
         return True
 
     def _start_next(self) -> bool:
+        """Begin the next inherited shard, or else the next unread one. Return False if there is none."""
         if self._inherited:
-            entry: Any = self._inherited[0]
+            entry: Any = self._inherited[0]  # a `Lag`, which has the key "share", or a `Bookmark`
             self._reading = self._catch_up(entry) if "share" in entry else self._reading_at(entry)
             self._inherited.popleft()
         elif self._unread:
             run = self._unread.popleft()
             if len(run) > 1:
                 self._unread.appendleft(run[1:])
-            self._reading = self._reading_at(start_of(run[0], self._deal.seed_at(run[0], self._seed)))
+            self._reading = self._reading_at(new_bookmark(run[0], self._assignment.seed_at(run[0], self._seed)))
         else:
             return False
         self._started += 1
-        self._milestone += 1
+        self._shard_changes += 1
         return True
 
-    def _catch_up(self, lag: Lag) -> Reading | None:
-        """Bring an old worker to where it really stood, and take over its buffer and its open shard."""
-        old = ShardIterator(self._shards, self._sharding, lambda: lag["share"], self._fit)
+    def _catch_up(self, lag: Lag) -> OpenShard | None:
+        """Take over from a saved worker that had yielded more samples since its last snapshot.
+
+        Those samples are replayed and dropped. That worker's buffer then joins ours, and its open shard is returned.
+        """
+        old = ShardIterator(self._shards, self._sharding, lambda: lag["share"], self._fit, self._hides_ranks)
         while old._given < lag["given"] and next(old, END) is not END:
             report_progress()
         if old._given < lag["given"] or old._inherited or old._unread:
-            mismatch("the shards that a saved worker was reading have other lengths than they had")
+            report_mismatch("the shards that a saved worker was reading have other lengths than they had")
         self._buffer += [*old._returned, *old._buffer]
+        # These two are empty, unless resume="best_effort" has let a mismatch through.
         self._inherited += old._inherited
         self._unread += old._unread
         return old._reading

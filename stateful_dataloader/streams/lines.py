@@ -1,4 +1,12 @@
-"""Readers of line-based files that resume by seeking to a byte offset."""
+"""`JsonLines` and `TextLines`, which read a file line by line and resume by seeking to a byte offset.
+
+The state also describes the last line that was read, so that a resume notices if the file has changed. After two lines
+of a file that begins with the bytes `1`, LF, `22`, LF, it is:
+
+    {"offset": 5, "line": 2, "last_length": 3, "last_checksum": <the CRC-32 of bytes 2 to 4>}
+
+A resume seeks to byte 2, checks those three bytes, and reads on.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +31,15 @@ MAX_LINE_BYTES = 1 << 26
 _STATE_KEYS = ("offset", "line", "last_length", "last_checksum")
 _DECODE_IT = "Decompress or convert the file, or pass compression="
 _LINE_ENDS = (b"\n", b"\r")
-_SOUGHT_AT_ONCE = 1 << 20
-_RECOGNISED_BYTES = 4096  # of a line that is too long to keep
+_SEEK_STEP = 1 << 20  # bytes between two reports of progress, while a resume seeks
+_RECOGNISED_BYTES = 4096  # how much of the end of an overlong line is kept, to recognise the file by
 
 
 class _Lines(Iterator[T]):
-    """The file is open only from the first line that is asked for until the last."""
+    """The base of the line readers. A subclass adds `_parse`.
+
+    The file is opened at the first `next()` or at a load, and closed after the last line.
+    """
 
     _file: io.TextIOWrapper | None = None
     _source: ShardFile
@@ -45,13 +56,14 @@ class _Lines(Iterator[T]):
         self.path = os.fsdecode(path)
         self._source = ShardFile(self.path, check_integer("retries", retries, least=0), storage_options)
         self._compression = compression
-        self._returned: list[T] = []  # the rows of a batch that failed
-        self._is_given_up = False
-        self._is_in_long_line = False
-        self._offset = 0
-        self._line = 0
+        self._returned: list[T] = []  # the rows of a batch that failed, which are yielded again first
+        self._is_given_up = False  # The file is missing or damaged. That was raised once, and the reader has ended.
+        self._is_in_long_line = False  # The offset is inside an overlong line, whose rest is still to be skipped.
+        self._offset = 0  # in bytes, after decompression
+        self._line = 0  # lines read so far, blank ones included
         self._last = b""  # the line that ends at the offset, by which a resume recognises the file
-        self._loaded_last: tuple[int, int] | None = None  # its length and checksum, from a load until the next line
+        # The length and checksum of that line, from a loaded state. They stand in for `_last` until a line is read.
+        self._loaded_last: tuple[int, int] | None = None
 
     def __next__(self) -> T:
         if self._returned:
@@ -88,12 +100,12 @@ class _Lines(Iterator[T]):
         self._loaded_last = length, checksum
         if not self._is_given_up:
             try:
-                self._open()  # It stays open, since a compressed file can only be read from its start.
+                self._open()  # This checks the file. It stays open, since seeking in a compressed file is slow.
             except BaseException as error:
                 self._fail(error)
 
     def close(self) -> None:
-        """Close the file. Reading on opens it again."""
+        """Close the file. The next `next()` opens it again at the same place."""
         if self._file is not None:
             self._file = None
             self._source.close()
@@ -104,9 +116,11 @@ class _Lines(Iterator[T]):
         return vars(self) | {"_file": None, "_returned": self._returned[:], "_source": copy.copy(self._source)}
 
     def _take_back(self, samples: list[T]) -> None:
+        """Take back the rows of a batch that failed, to yield them again before any others."""
         self._returned = samples + self._returned
 
     def _read_line(self) -> bytes:
+        """Return the next line with its ending, or b"" at the end. An overlong line raises, and is then skipped."""
         while self._is_in_long_line:
             raw = self._read_up_to_limit()
             self._is_in_long_line = bool(raw) and not raw.endswith(_LINE_ENDS)
@@ -118,6 +132,7 @@ class _Lines(Iterator[T]):
         return raw
 
     def _read_up_to_limit(self) -> bytes:
+        """Read to the end of the line, but at most one byte more than a line may have, and move the offset on."""
         if self._is_given_up:
             return b""
         try:
@@ -131,14 +146,15 @@ class _Lines(Iterator[T]):
         return raw
 
     def _describe_last(self) -> tuple[int, int]:
+        """Return the length and the checksum of the line that ends at the offset."""
         return self._loaded_last or (len(self._last), zlib.crc32(self._last))
 
     def _open(self) -> io.TextIOWrapper:
-        """At the offset, once the line before it has been found unchanged."""
+        """Open the file at the offset. Raise `StateError` if the line before the offset has changed."""
         length, checksum = self._describe_last()
         file = self._source.open(self._compression)
-        for step in range(_SOUGHT_AT_ONCE, self._offset - length, _SOUGHT_AT_ONCE):
-            file.seek(step)  # which in a compressed file takes as long as reading it
+        for step in range(_SEEK_STEP, self._offset - length, _SEEK_STEP):
+            file.seek(step)  # In a compressed file, seeking takes as long as reading.
             report_progress()
         file.seek(self._offset - length)
         last = file.read(min(length, MAX_LINE_BYTES))
@@ -151,6 +167,7 @@ class _Lines(Iterator[T]):
         return self._file
 
     def _fail(self, error: BaseException) -> NoReturn:
+        """Close the file after a failed read, and raise an error that is safe to show."""
         failure = self._source.close_after(error, f" after line {self._line}" if self._line else "")
         self._file = None
         self._is_given_up = isinstance(failure, UnreadableShard)
@@ -166,19 +183,19 @@ class _Lines(Iterator[T]):
 
 
 def _as_lines(file: BinaryIO) -> io.TextIOWrapper:
-    """Latin-1 has one character for each byte, so this finds every kind of line end and keeps the offsets."""
+    """Wrap `file` so that `readline` finds LF, CRLF and CR. Latin-1 maps bytes one to one, so offsets stay right."""
     return io.TextIOWrapper(file, "latin-1", newline="")
 
 
 class TextLines(_Lines[str]):
     """An iterator over a text file's lines, without their endings. It reads and resumes as `JsonLines` does.
 
-    An uncompressed file that was cut anywhere looks whole.
+    An uncompressed text file has nothing to mark its end, so truncation cannot be detected, even inside a line.
 
     Args:
         path: A path or a URL.
-        keep_blank: Also yields lines of nothing but ASCII whitespace.
-        **options: The other arguments of `JsonLines`.
+        keep_blank: Also yield lines that are empty or have only ASCII whitespace.
+        **options: `compression`, `retries` and `storage_options`, as for `JsonLines`.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, keep_blank: bool = False, **options: Any) -> None:
@@ -190,27 +207,39 @@ class TextLines(_Lines[str]):
 
 
 class JsonLines(_Lines[Any]):
-    """An iterator over the values of a JSON Lines file. It resumes by seeking to a byte offset.
+    """An iterator over the values in a JSON Lines file. It resumes by seeking to a byte offset.
 
-    The file is UTF-8, with or without a byte order mark. Lines end in LF, CRLF or CR, have at most 64 MiB, and are
-    left out if blank. It may be appended to, but a resume raises if the line before the offset has changed.
+    Use it as the `read` of a `ShardedStream`:
 
-    It gives every row, or raises. No error or log line shows an option, a password or a URL's query.
+    ```python
+    local = ShardedStream(JsonLines, sorted(Path("corpus").glob("*.jsonl.gz")))
 
-    - A bad line raises `ValueError`, and costs only itself.
-    - An outage that outlasts the retries raises `ConnectionError`, and the next `next()` tries again from there.
-    - A file that is missing, truncated, damaged or replaced in mid-read raises one `OSError`, and then ends.
-    - A file that was cut looks whole if the cut is between two lines or, if it is compressed, between two streams.
-      Other damage shows only in a file that has checksums, which for zstd is its writer's choice.
+    read = functools.partial(JsonLines, storage_options={"anon": True})
+    remote = ShardedStream(read, [f"s3://bucket/{number}.jsonl.zst" for number in range(100)])
+    ```
+
+    The file must be UTF-8, with or without a byte order mark. A line ends in LF, CRLF or CR, and has at most 64 MiB.
+    Blank lines are skipped. You may append to the file, but a resume raises if the last line that was read has changed.
 
     Args:
         path: A path, or a [URL or chain of URLs](reference.md#urls) for fsspec.
-        compression: One of fsspec's names, or None. By default it goes by an ending of .gz, .zst, .zstd, .bz2 or .xz.
-            A resume decompresses from the start of the file. A zstd file may need up to 2 GB for its window.
-        retries: How often in a row a failing read is tried again. The pauses double from 0.05 s to 10 s, or are as
-            long as the server's `Retry-After`, up to 300 s. A missing file and a refused permission are not tried
-            again, nor is any other HTTP status than 408, 429, 500 and those from 502.
-        storage_options: For fsspec's file system.
+        compression: One of fsspec's names, or None. The default goes by the ending: .gz, .zst, .zstd, .bz2 or .xz. A
+            resume decompresses from the start of the file. A zstd file may need up to 2 GB of memory for its window.
+        retries: How many times in a row a failing read is tried again. The pause doubles from 0.05 s up to 10 s, or is
+            as long as the server's `Retry-After`, up to 300 s. A missing file or a refused permission is not retried.
+            The HTTP statuses that are retried are 202, 408, 429, 500, and 502 and above.
+        storage_options: Options for fsspec's file system, such as credentials.
+
+    **Errors.** The reader yields every row or raises, and you may call `next()` again after an error:
+
+    - A bad line raises `ValueError`. Reading goes on with the next line.
+    - An outage that outlasts the retries raises `ConnectionError`. Reading tries again from the same place.
+    - A file that is missing, truncated, damaged, or replaced in mid-read raises `OSError` once. The reader then ends.
+
+    No error or log line shows an option, a password or a URL's query.
+
+    **What cannot be detected.** A truncated file looks whole if the cut is between two lines or, in a compressed file,
+    between two compressed streams. Other damage shows only if the file has checksums, which in zstd are optional.
     """
 
     def _parse(self, text: str) -> Any:

@@ -1,59 +1,107 @@
-"""Makes a stream that shards itself by worker independent of the numbers of ranks and workers."""
+"""`Partitioned`, which makes a stream's batches independent of the numbers of ranks and workers.
+
+It runs a fixed number of copies of the stream. Each copy is one of the engine's logical workers, and knows nothing of
+ranks, so other hardware only regroups them. With `count=4`:
+
+    1 rank:  rank 0 runs the copies 0, 1, 2 and 3
+    2 ranks: rank 0 runs the copies 0 and 2, and rank 1 runs 1 and 3
+
+Either way, the first four global batches come from the copies 0, 1, 2 and 3.
+
+That is right only if every rank has built the same stream. `FileCheck` catches the commonest mistake, which is to give
+each rank `files[rank::world_size]`.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import IterableDataset
 
+from .. import torch_private
+from ..checkpoint.fingerprint import fingerprint
 from ..compat import ADAPTERS
+from ..compat.hugging_face import HuggingFaceAdapter
 from ..engine.control.controller import Controller
 from ..engine.control.iterator import LoaderIterator
 from ..engine.settings import Partitions, Settings
 from ..engine.worker.context import running
 from ..errors import check_integer, logger
+from ..introspection.references import references_of
+from ..introspection.walk import Found, Walk
 from ..protocols import as_stream, has_epoch
-from ..ranks import Rank, reading_for_all
-from .ranked import RankedDataset
-from .same_on_all_ranks import FileCheck
+from ..ranks import Rank, group_rank, reading_for_all
+from .ranked import RankedDataset, refuse_split_by_rank, warn_of_rank_lookups
 from .sharded import ShardedStream
-from .splitting import refuse_split_by_rank, warn_of_rank_lookups
+from .shards import unsigned
 
 T_co = TypeVar("T_co", covariant=True)
 
 MAX_COPIES = 1 << 16
+_FIRST_BYTES = 4096  # how much of a list's first file is compared between ranks
+# A `partial`'s arguments and a function's defaults. These tuples are not lists of files, though their items may be.
+_ARGUMENT_TUPLES = ("args", "__defaults__")
+
+# For each kind of stream, the distinct checksums of those that this process has built, in order.
+_built: defaultdict[str, list[int]] = defaultdict(list)
+# The store's keys that this rank has compared, so that one refused stream does not fail all later ones too.
+_compared: set[str] = set()
 
 
 class Partitioned(RankedDataset[T_co]):
-    """Runs `count` copies of a stream, so that the global batches are the same on any hardware.
+    """Runs `count` copies of a stream, so that the global batches are the same on any number of ranks and workers.
 
     Copy `p` sees itself as worker `p` of `count` on a single rank, and `worker_init_fn` is called for it. Global batch
-    `n` comes from copy `n % count`, and goes to rank `n % world_size`. Once a copy has ended, each remaining batch
-    still comes once, but ranks get different numbers of them. A merged state resumes on any world size that divides
-    `count`, with the same seed and batch size.
+    `n` comes from copy `n % count`, and goes to rank `n % world_size`. Once a copy has ended, every remaining batch
+    still comes once, but the ranks get different numbers of them.
 
-    - It must be the loader's dataset itself, so put wrappers inside it. Build it alike on every rank, seeds included,
-      and build several in the same order. One that a rank builds alone needs `rank=0, world_size=1`.
-    - The stream must not split by rank. That raises `ValueError` if it has `rank` and `world_size` attributes, or if
-      the ranks of a process group have different shards or lists of paths. It warns if its code asks for the rank.
-      Any other split cannot be seen, nor can a choice among streams that every rank has built.
-    - Copies in one process are deep copies. They share the memory of read-only arrays, Arrow tables and mapped
-      files. They also share whatever is in a global or a cached function, which must not change.
-    - A thread that the stream starts must be handed its worker info.
-    - Every epoch starts from new copies. `persistent_workers` and `in_order=False` have no effect, and a `Prefetcher`
-      starts no thread.
-    - Each copy runs `prefetch_factor` batches ahead, or down to one where a process has more than four copies.
+    A merged state resumes on any world size that divides `count`, with the same seed and batch size.
 
     Args:
-        stream: An `IterableDataset` that shards itself by `get_worker_info()`, or a pipeline. Give a webdataset
+        stream: A pipeline, or an `IterableDataset` that shards itself by `get_worker_info()`. Give a webdataset
             `nodesplitter=None`. litdata's streams are refused.
-        count: A multiple of every world size that you may want, up to 65,536.
-        seed: With the epoch and `p`, seeds each copy's global generators. It takes the place of the loader's.
-        rank: The data-parallel one. By default that of `torch.distributed`, or 0.
-        world_size: Likewise. Pass both or neither.
+        count: The number of copies, up to 65,536. Choose a multiple of every world size that you may want.
+        seed: Seeds each copy's global generators, together with the epoch and `p`. It replaces the loader's `seed`.
+        rank: This process's data-parallel rank. The default is that of `torch.distributed`, or 0.
+        world_size: The number of data-parallel ranks. Pass both `rank` and `world_size`, or neither.
+
+    Examples:
+        Two ranks that take turns get the same sequence as one rank alone:
+
+        >>> from stateful_dataloader import ShardedStream
+        >>> stream = ShardedStream(list, ["ab", "cd", "ef", "gh"])
+        >>> "".join(Partitioned(stream, 4))
+        'acegbdfh'
+        >>> ["".join(Partitioned(stream, 4, rank=rank, world_size=2)) for rank in range(2)]
+        ['aebf', 'cgdh']
+
+    **Building it.** It must be the loader's dataset itself, so put any wrappers inside it. Build it in the same way on
+    every rank, seeds included, and if you have several, build them in the same order. If only one rank builds it, pass
+    `rank=0, world_size=1`.
+
+    **The stream must not split by rank**, or most of the data is lost. Only some splits can be detected:
+
+    - It raises `ValueError` if the stream has `rank` and `world_size` attributes, or if the ranks of a process group
+      have different shards or lists of paths.
+    - It warns if the stream's code asks for the rank.
+    - It cannot see any other split, nor that each rank picks a different one of several streams that all have built.
+
+    **How the copies run:**
+
+    - Copies in one process are deep copies, but share the memory of read-only arrays, Arrow tables and mapped files.
+      They also share whatever is in a global or a cached function, so that must not change.
+    - If the stream starts a thread, it must pass the worker info to that thread itself.
+    - Every epoch starts from new copies. `persistent_workers` and `in_order=False` have no effect, and a `Prefetcher`
+      starts no thread.
+    - Each copy runs `prefetch_factor` batches ahead. If a process has more than four copies they run less far ahead,
+      down to one batch.
     """
 
     def __init__(
@@ -70,8 +118,8 @@ class Partitioned(RankedDataset[T_co]):
                 f"Partitioned needs an IterableDataset that is not partitioned yet, or a pipeline, got "
                 f"{type(stream).__name__}. For indexed data, use a distributed sampler and the loader's seed="
             )
-        self._epoch = 0  # for iterating without a loader
-        self._has_advised = False
+        self._epoch = 0  # used only when this is iterated without a loader
+        self._has_warned = False
         self._checked_ranks()
         refuse_split_by_rank(self.stream)
         self._files = None if world_size == 1 else FileCheck(self.stream, self.count)
@@ -83,7 +131,7 @@ class Partitioned(RankedDataset[T_co]):
             self.stream.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[T_co]:
-        """This rank's samples, one from each copy in turn. A `StatefulDataLoader` does not come through here."""
+        """Iterate over this rank's samples, one from each copy in turn. A `StatefulDataLoader` does not call this."""
         if running.context is not None or torch.utils.data.get_worker_info() is not None:
             raise TypeError(
                 "a Partitioned must itself be the dataset of a StatefulDataLoader, which batches each copy on its own. "
@@ -94,26 +142,27 @@ class Partitioned(RankedDataset[T_co]):
         return LoaderIterator(Controller(settings, self._epoch), None, lambda _: settings)
 
     def _settings_for(self, settings: Settings) -> Settings:
-        """The loader's settings as the engine is to see them: the stream itself, and a worker for each copy."""
+        """Return the loader's settings as the engine needs them: the inner stream, and a worker for each copy."""
         ranks = self._checked_ranks()
         return settings._replace(
             dataset=self.stream,
             num_workers=self.count // ranks.world_size,
             seed=self.seed,
             in_order=True,
-            persistent_workers=False,  # What a copy carried over would depend on there being processes to keep.
+            persistent_workers=False,  # Otherwise what a copy carries over would depend on `num_workers`.
             reported_length=None,
             partitions=Partitions(self.count, ranks, settings.num_workers),
         )
 
     def _before_epoch(self, num_workers: int) -> None:
+        """Check that the stream does not split by rank, and before the first epoch also warn of likely mistakes."""
         self._check_share()
         refuse_split_by_rank(self.stream)
         if self._files is not None and self._ranks().world_size > 1:
             self._files.compare_with_other_ranks()
-        if self._has_advised:
+        if self._has_warned:
             return
-        self._has_advised = True
+        self._has_warned = True
         ranks = self._checked_ranks()
         if ranks.world_size > 1:
             warn_of_rank_lookups(self.stream)
@@ -145,3 +194,129 @@ def _divisors(number: int) -> list[int]:
 
 def _itself(sample: Any) -> Any:
     return sample
+
+
+class FileCheck:
+    """A check that the stream in a `Partitioned` has the same files on every rank.
+
+    A collective would hang a rank that iterates alone, so the ranks use the process group's store, and none waits. All
+    ranks must build the same streams in the same order. The first rank to start its n-th stream writes a checksum of
+    the files under the key n. Any rank whose own n-th stream has another checksum raises when it starts that.
+
+    Streams are numbered separately for each class and number of copies. Building one again with the same files does not
+    take a new number.
+    """
+
+    def __init__(self, stream: Any, copies: int) -> None:
+        self.__setstate__((f"{type(stream).__qualname__}/{copies}", _checksum_of_files(stream)))
+
+    def __getstate__(self) -> tuple[str, int]:
+        return self._kind, self._checksum
+
+    def __setstate__(self, state: tuple[str, int]) -> None:
+        """Give the stream its number in this process. A stream that is sent to a spawned rank counts as built there."""
+        self._kind, self._checksum = state
+        self._has_passed = False
+        if self._checksum not in _built[self._kind]:
+            _built[self._kind].append(self._checksum)
+
+    def compare_with_other_ranks(self) -> None:
+        """Raise `ValueError` if another rank has noted other files for this stream.
+
+        Streams that were built earlier are compared too, since one more or fewer would shift this one's number.
+        """
+        own = group_rank()
+        if own is None or self._has_passed:
+            return
+        built = _built[self._kind]
+        for number, checksum in enumerate(built[: built.index(self._checksum) + 1]):
+            key = f"{self._kind}/{number}"
+            if checksum == self._checksum or key not in _compared:
+                _compared.add(key)
+                # The store may live in rank 0, which may have exited while this rank iterates alone.
+                with contextlib.suppress(RuntimeError):
+                    _compare(key, own.rank, checksum)
+        self._has_passed = True
+
+
+def _compare(key: str, rank: int, checksum: int) -> None:
+    """Note `checksum` under `key` if no rank has yet, and raise if one has noted another."""
+    # torchrun keeps its store when it restarts a job, whose files may have changed.
+    store = torch_private.store_under(f"stateful_dataloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
+    first, noted = map(int, store.compare_set(key, "", f"{rank} {checksum}").split())
+    if noted != checksum:
+        raise ValueError(
+            f"the stream in Partitioned has other files on rank {rank} than on rank {first}, so most of the data would "
+            "be lost. Give every rank all the files, and build the same streams in the same order: Partitioned deals "
+            "the copies out to the ranks. Any list of paths that the stream holds counts, so keep a rank's own log or "
+            "cache as a single path. For a stream that only one rank builds, pass rank=0 and world_size=1"
+        )
+
+
+def _checksum_of_files(stream: Any) -> int:
+    """Return a checksum of the shards of our streams and Hugging Face's, and of any other lists of files held."""
+    lists = HuggingFaceAdapter(stream).list_shards()
+    for found in Walk({"": stream}).found:
+        if found.is_global:
+            continue
+        if isinstance(found.value, ShardedStream):
+            lists += found.value._shards.columns()
+            continue
+        held = filter(_lists_files, _values_in(found))
+        # Sorted, since a list that was made from a set has another order in each process.
+        lists += [sorted(unsigned(list(files)), key=_checksum_of_name) for files in held]
+    return fingerprint(sorted({_checksum_of_list(shards) for shards in lists}))
+
+
+def _values_in(found: Found) -> list[Any]:
+    """Return a dict's values, a table's columns, a function's closure and arguments, or an object's attributes."""
+    value = found.value
+    if type(value) is dict or (type(value).__name__ == "DataFrame" and hasattr(value, "items")):
+        return [part for _, part in value.items()]
+    if found.reference.name in _ARGUMENT_TUPLES:
+        return list(value) if type(value) is tuple else []
+    return [each.value for each in references_of(value) if not each.is_global and each.name not in _ARGUMENT_TUPLES]
+
+
+def _lists_files(value: Any) -> bool:
+    """Whether `value` is a collection in which every item or key is a path, or a record that has a path."""
+    is_array = hasattr(type(value), "__array__") and getattr(value, "ndim", 0) == 1
+    is_plain = type(value) in (list, tuple, set, frozenset, dict)
+    return (is_array or is_plain) and len(value) > 0 and all(map(_path_in, value))
+
+
+def _checksum_of_list(shards: list[Any]) -> int:
+    """Return a checksum of the files' base names, and of the size and first bytes of the first file.
+
+    Directories are left out, because machines may keep the same corpus under different roots.
+    """
+    shards = unsigned(shards)
+    first = _path_in(shards[0]) if shards else None
+    start: object = None
+    if first is not None and os.path.isfile(first) and os.access(first, os.R_OK):
+        with open(first, "rb") as file:
+            start = file.read(_FIRST_BYTES), os.path.getsize(first)
+    elif first is not None and not os.path.isabs(first):  # a URL, or a name that `read` looks up
+        start = first
+    return fingerprint([start, *map(_checksum_of_name, shards)])
+
+
+def _checksum_of_name(shard: Any) -> int:
+    names = [os.path.basename(path) if (path := _as_path(field)) else field for field in _fields_of(shard)]
+    return fingerprint(names)
+
+
+def _path_in(shard: Any) -> str | None:
+    return next(filter(None, map(_as_path, _fields_of(shard))), None)
+
+
+def _fields_of(shard: Any) -> Iterable[Any]:
+    if type(shard) is dict:
+        return shard.values()
+    return shard if isinstance(shard, list | tuple) else [shard]
+
+
+def _as_path(value: object) -> str | None:
+    """Return `value` as text if it looks like a path, by having a slash or a file extension."""
+    text = str(os.fsdecode(value)) if isinstance(value, str | os.PathLike) else ""
+    return text if re.search(r"/|\.[A-Za-z]", text) else None

@@ -1,23 +1,60 @@
-"""An iterable dataset that knows which rank it serves."""
+"""Which rank a stream serves, and checks that its data is not split by rank twice.
+
+A second split loses data in silence. If a `ShardedStream` gives rank 0 of 2 half of the shards, and a library inside
+`read` keeps only rank 0's half of each, then the two ranks together never read half of the data.
+
+`RankedDataset` is the base of our streams, and refuses a second split around itself. The functions after it look for a
+second split inside a `Partitioned` or a `ShardedStream`'s `read`.
+"""
 
 from __future__ import annotations
 
+import gc
 import warnings
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
+from ..compat import ADAPTERS, RANK_READERS
 from ..compat.accelerate import warn_if_shared_out_again
+from ..engine.adapter import AllAdapters
 from ..engine.worker.context import running
 from ..engine.worker.shard_context import reads_one_ranks_shard
 from ..errors import check_integer
-from ..ranks import ONLY_RANK, Rank, group_rank, may_read_for_all, reads_for_all
+from ..introspection.walk import walk
+from ..protocols import only_seeds_by_rank
+from ..ranks import (
+    ONLY_RANK,
+    Rank,
+    find_shares,
+    group_rank,
+    launched_rank,
+    may_read_for_all,
+    reading_for_all,
+    reads_for_all,
+)
 
 T_co = TypeVar("T_co", covariant=True)
 
+# Code that names both words of one of these pairs probably splits its data by rank.
+_RANK_LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
+# The code of these packages is not searched for those words.
+_KNOWN_PACKAGES = ("torch", "datasets", "webdataset", __name__.partition(".")[0])
+_SPLITTING_LIBRARIES = ("datasets", "litdata", "webdataset")
+# What may lie between an iterator and the stream that it loops over. `map` keeps its iterators in a tuple.
+_LEADS_TO_STREAMS = (IterableDataset, Iterator, FrameType, tuple)
+_MAX_WRAPPERS = 8  # how deep to look inside an iterator
+_MAX_PARTS = 64  # how many objects to look into at each depth
+_REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the ranks"
+
 
 class RankedDataset(IterableDataset[T_co]):
-    """Its rank is the one that it was given, or else its trainer's in the process group, also in a worker."""
+    """An iterable dataset with a `rank` and a `world_size`.
+
+    They are the ones that it was given, or else those of the trainer's process group, also inside a worker.
+    """
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._given_ranks = _checked_ranks(rank, world_size)
@@ -36,14 +73,19 @@ class RankedDataset(IterableDataset[T_co]):
         return vars(self) | {"_pickled_ranks": self._ranks()}  # A spawned worker has no process group to ask.
 
     def _ranks(self) -> Rank:
+        """Return the rank to read for. Unless one was given, that is 0 of 1 where something outside splits the data."""
         if self._given_ranks is None and is_shared_out():
             return ONLY_RANK
         # Looked up late, since a dataset is often built before the process group.
         return self._given_ranks or group_rank() or self._pickled_ranks
 
     def _check_share(self) -> None:
-        """As an iteration starts: nothing around it may share its data out again."""
+        """Raise or warn if this stream reads one rank's share, and something around it splits that by rank again.
+
+        Subclasses call this as an iteration starts.
+        """
         ranks = self._ranks()
+        # Each copy in a `Partitioned` goes to a single rank.
         is_in_copy = running.context is not None and running.context.is_partition
         if ranks.world_size > 1 and (
             is_in_copy or reads_one_ranks_shard() or (reads_for_all() and ranks == group_rank())
@@ -64,7 +106,10 @@ class RankedDataset(IterableDataset[T_co]):
 
 
 def is_shared_out() -> bool:
-    """Something around the stream that is being read divides the data among the ranks."""
+    """Whether something around the stream that is being read divides the data among the ranks.
+
+    That is a `Partitioned`, Accelerate's `prepare()`, or a `ShardedStream` whose `read` has opened the stream.
+    """
     return reads_for_all() or reads_one_ranks_shard()
 
 
@@ -78,3 +123,80 @@ def _checked_ranks(rank: int | None, world_size: int | None) -> Rank | None:
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, got rank={rank} and world_size={world_size}")
     return Rank(rank, world_size)
+
+
+def refuse_split_by_rank(stream: object) -> None:
+    """Raise `ValueError` if the stream in a `Partitioned` splits itself by rank.
+
+    This applies on a single rank too, since the run may resume on several.
+    """
+    with reading_for_all():  # In here, our own streams show a rank only if the user gave them one.
+        shown = _split_by_attributes(stream, "in Partitioned")
+    if complaint := shown or _split_by_library(stream, "in Partitioned"):
+        raise ValueError(f"{complaint}. {_REMEDY}")
+
+
+def refuse_split_of_shard(stream: object) -> None:
+    """Raise `ValueError` if the stream that `read` has returned splits by rank a shard that no other rank opens."""
+    has_other_ranks = launched_rank().world_size > 1
+    where = "that `read` returns"
+    if complaint := _split_by_attributes(stream, where) or (has_other_ranks and _split_by_library(stream, where)):
+        raise ValueError(f"{complaint}. Let it read the whole shard, which is one rank's already")
+
+
+def refuse_split_inside_iterator(iterator: object) -> None:
+    """Apply `refuse_split_of_shard` to any library's stream that the iterator from `read` loops over.
+
+    For example, `read` may be a generator with `yield from load_dataset(...)`. The stream then exists only in the
+    generator's frame, where the garbage collector can find it once the generator has begun.
+    """
+    layer = [iterator]
+    for _ in range(_MAX_WRAPPERS):
+        layer = [part for part in gc.get_referents(*layer) if issubclass(type(part), _LEADS_TO_STREAMS)]
+        for part in layer:
+            if isinstance(part, IterableDataset) and type(part).__module__.partition(".")[0] in _SPLITTING_LIBRARIES:
+                refuse_split_of_shard(part)
+        layer = [part for part in layer if not isinstance(part, IterableDataset)][:_MAX_PARTS]
+
+
+def _split_by_attributes(stream: object, where: str) -> str | None:
+    """Return a complaint if `stream`, or something that it wraps, has attributes that show one rank's share."""
+    for share, found, is_read in find_shares(stream, RANK_READERS, ()):
+        if is_read and not only_seeds_by_rank(found.value):
+            return (
+                f"the {type(found.value).__name__} {where} reads only the share of rank {share.rank} of "
+                f"{share.world_size}, so most of the data would be lost"
+            )
+    return None
+
+
+def _split_by_library(stream: object, where: str) -> str | None:
+    """Return a complaint if a library's adapter knows that `stream` splits itself by rank."""
+    reason = AllAdapters(stream, ADAPTERS).why_split_by_rank()
+    return reason and f"the stream {where} splits itself by rank: {reason}"
+
+
+def warn_of_rank_lookups(stream: object) -> None:
+    """Warn if the user's code in `stream` looks up the rank and the world size. It may only want to log them."""
+    for _, part in walk(stream):
+        words = set().union(*(_words_in(function.__code__) for function in _users_functions(part)))
+        if lookup := next((lookup for lookup in _RANK_LOOKUPS if lookup <= words), None):
+            warnings.warn(
+                f"{getattr(part, '__name__', type(part).__name__)} looks up {' and '.join(sorted(lookup))}. If it "
+                f"splits its data by them, most is lost inside Partitioned. {_REMEDY}",
+                stacklevel=5,
+            )
+            return
+
+
+def _users_functions(part: object) -> list[FunctionType]:
+    """Return `part` if it is a function, or its methods if it is iterable, leaving out those of known packages."""
+    members = [part]
+    if hasattr(type(part), "__iter__"):
+        members = [member for kind in type(part).__mro__ for member in vars(kind).values()]
+    functions = [member for member in members if type(member) is FunctionType]
+    return [function for function in functions if str(function.__module__).partition(".")[0] not in _KNOWN_PACKAGES]
+
+
+def _words_in(code: CodeType) -> set[str]:
+    return {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}

@@ -1,4 +1,15 @@
-"""An iterable dataset that shares its shards among ranks and workers, and resumes on any number of either."""
+"""`ShardedStream`, an iterable dataset that divides its shards among ranks and workers.
+
+The stream itself is only a description: the shards, `read` and the shuffling options. Each `iter()` works out which
+shards belong to the calling worker, and hands them to a `ShardIterator`, which holds all of the state. With 8 shards,
+no shuffling, and 2 ranks of 2 workers each:
+
+    rank 0, worker 0: shards 0, 4        rank 1, worker 0: shards 1, 5
+    rank 0, worker 1: shards 2, 6        rank 1, worker 1: shards 3, 7
+
+An iterator's state says what it has left to read. So to resume on other hardware, the loader pools what every worker
+has left and divides it again (`checkpoint/shards.py`).
+"""
 
 from __future__ import annotations
 
@@ -15,10 +26,9 @@ from ..checkpoint.validation import changes_since
 from ..engine.worker.context import get_worker_info, running
 from ..errors import StateError, check_integer, log_changes, warn_of_resume
 from ..protocols import Sharding
-from .dealing import Cycle, CycleDeal
 from .iterator import ShardIterator
 from .ranked import RankedDataset, is_shared_out
-from .shards import Shards
+from .shards import Cycle, CycleAssignment, Shards
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -30,55 +40,69 @@ _APPENDED_UNSEEN = (
 
 
 class ShardedStream(RankedDataset[T_co]):
-    """The samples of many shards, each shard read by one worker of one rank. It resumes on any number of either.
+    """An iterable dataset over many shards, each of which is read by one worker of one rank.
 
-    **A resume** opens no finished shard, and takes the buffer from the state. It seeks in the open shard if `read`'s
-    iterator is `Stateful`. Otherwise it reads that shard again and checks it, for which every sample is fingerprinted.
-    Other shards are refused, with three exceptions. The values that a dict gives to every call are not compared.
-
-    - Appended shards join from the next epoch. That is exact for a loader's dataset and in a `Mixture`. Elsewhere a
-      shuffled stream with several readers warns, since they may not all have begun the epoch.
-    - The directory that all paths or URLs share may move, except in states of formats 1 and 2. So another corpus with
-      the same file names is accepted, until an open shard's check fails.
-    - URLs may be signed again: their passwords and queries are not compared, unless only those tell two shards apart.
-
-    **`read` may draw** from the global generators, or in a thread worker from `get_worker_info().generator`. Those
-    that it has used by its first sample belong to the shard, so they give the same numbers on any worker, at some cost
-    for each sample. One that it first uses later must not decide which samples come, and only the shard's first
-    sample is then checked.
-
-    **`read` sees one worker**, number 0 of 1, so a library that splits by worker gives the whole shard. Threads that
-    `read` starts see the same. Inside a wrapper or a pipeline they could be another stream's, so there a thread that
-    asks for `num_workers` raises `RuntimeError`, unless it runs in `contextvars.copy_context()`.
-
-    **`read` must not split by rank.** That raises `ValueError` for a library's stream, and for any returned stream
-    with `rank` and `world_size` attributes.
-
-    **After an error in `read`**, the next batch begins with the samples that the failed one had. If the iterator is
-    `Stateful`, the shard goes on, and otherwise its rest is passed over. An outage in one of our readers costs nothing.
-
-    **A wrapper**, or a subclass with its own `__iter__` or `state_dict`, needs the same world size and batch size to
-    resume. To avoid that, transform samples in `read` or `collate_fn`, or put the whole in `Partitioned`.
+    Give it a list of shards, such as file paths, and a function that reads one. It can resume on any number of ranks
+    and workers.
 
     Args:
-        read: Gives an iterable of one shard's samples.
-        shards: Up to 8,388,608, in the same order on every rank. A sequence, for `read(shard)`, or a dict of keyword
-            arguments. A dict's lists are split in step, and its other values, tuples included, go to every call.
-        shuffle: Puts the shards in a new order in each epoch.
-        seed: Of that order and of the buffer. The same on every rank.
-        buffer_size: Mixes each worker's samples through a buffer of this many. It is pickled into the state whenever a
-            shard begins or ends, so keep samples raw, and shards longer than a few samples.
-        rank: The data-parallel one. By default that of `torch.distributed`, or 0.
-        world_size: Likewise. Pass both or neither.
+        read: A function that returns an iterable of one shard's samples, such as `JsonLines` or a generator function.
+        shards: Up to 8,388,608 shards, in the same order on every rank. With a sequence, each is read as `read(shard)`.
+            With a dict of keyword arguments, each call gets one item of every list. The dict's other values, tuples
+            included, go whole to every call.
+        shuffle: Read the shards in a new order in each epoch.
+        seed: Seeds the order of the shards and the shuffle buffer. It must be the same on every rank.
+        buffer_size: Shuffle each worker's samples through a buffer of this many. The buffer is pickled into the state
+            whenever a shard begins or ends. So decode samples afterwards, and have more than a few in each shard.
+        rank: This process's data-parallel rank. The default is that of `torch.distributed`, or 0.
+        world_size: The number of data-parallel ranks. Pass both `rank` and `world_size`, or neither.
 
     Examples:
+        >>> list(ShardedStream(range, [2, 3]))
+        [0, 1, 0, 1, 2]
         >>> def read(name, rows):
         ...     return [f"{name}{row}" for row in range(rows)]
         >>> list(ShardedStream(read, {"name": ["a", "b"], "rows": 2}))
         ['a0', 'a1', 'b0', 'b1']
+
+    **Resuming.** Finished shards are not opened again, and the buffer comes from the state. If the iterator that `read`
+    returns is `Stateful`, a resume seeks within the open shard. Otherwise it reads that shard again from its start, and
+    checks that the samples are the same. For that check, every sample is fingerprinted as it is first read.
+
+    If the stream is inside a wrapper, or a subclass has its own `__iter__` or `state_dict`, a resume needs the same
+    world size and batch size. To avoid that, transform the samples in `read` or `collate_fn`, or put the wrapper in a
+    `Partitioned`.
+
+    **Changing the shards.** A resume raises `StateError` if the shards have changed, except in these ways:
+
+    - You may append shards, and they join from the next epoch. That is exact if the stream is the loader's dataset or a
+      source of a `Mixture`. Inside anything else, a shuffled stream with several workers or ranks warns, since some of
+      them may not have begun the epoch.
+    - You may move the directory that all the paths or URLs share, unless the state is of format 1 or 2. So another
+      corpus with the same file names is accepted too, until the check of an open shard fails.
+    - You may sign URLs again. Their passwords and queries are compared only if nothing else tells two shards apart.
+    - You may change the values that a dict gives to every call, such as an access token. They are never compared.
+
+    **Random numbers.** `read` may draw from the global generators, or in a thread worker from
+    `get_worker_info().generator`. A generator that it has used by its first sample is kept separately for that shard.
+    So the shard gets the same numbers on any worker, at some cost for each sample. A generator that it first uses later
+    must not decide which samples come, and a resume can then check only the shard's first sample.
+
+    **Workers and ranks.** A shard belongs to one worker already, so `read` must not split it again:
+
+    - Inside `read`, `get_worker_info()` says worker 0 of 1, so a library that splits by worker gives the whole shard.
+    - Threads that `read` starts see the same. But if the stream is inside a wrapper or a pipeline, a thread could
+      belong to another stream. There, one that asks for `num_workers` raises `RuntimeError`, unless it runs in
+      `contextvars.copy_context()`.
+    - `read` must not split by rank. That raises `ValueError` for a library's stream, and for any returned stream with
+      `rank` and `world_size` attributes.
+
+    **Errors.** If `read` raises in the middle of a batch, the samples that the batch had so far begin the next one. The
+    shard goes on if its iterator is `Stateful`, and otherwise the rest of it is skipped. An outage in `JsonLines`,
+    `TextLines` or `ParquetRows` loses no samples.
     """
 
-    _has_told_changes = False
+    _has_logged_changes = False  # so that an accepted change of the shards is logged only once
 
     def __init__(
         self,
@@ -102,18 +126,20 @@ class ShardedStream(RankedDataset[T_co]):
         self._epoch = FOLLOW_LOADER
 
     def set_epoch(self, epoch: int) -> None:
-        """Shuffle for this epoch until the next call. Before the first, or after -1, it follows the loader's epoch.
+        """Shuffle for this epoch, until the next call.
 
-        Under torch's own loader, call it before each epoch.
+        Before the first call, or after `set_epoch(-1)`, the stream follows the epoch of its `StatefulDataLoader`. Under
+        torch's own loader, call this before each epoch.
         """
         self._epoch = check_integer("epoch", epoch, bits=64)
 
     def __iter__(self) -> Iterator[T_co]:
         context = running.context
         worker = self._worker(context.seed if context else _seed_without_loader())
-        if context is None and not worker.worker:  # Our own loader has warned already, in the main process.
+        if context is None and not worker.worker:  # A StatefulDataLoader has warned already, in the main process.
             self._warn_of_idle_workers(worker.num_workers, stacklevel=4)
         loader_epoch = context.epoch if context else 0
+        # A resumed epoch keeps the number of shards that it began with, even if more have been appended since.
         sharding = self._describe_shards(context.shard_count if context else 0)
 
         def assigned() -> WorkerShards:
@@ -125,31 +151,41 @@ class ShardedStream(RankedDataset[T_co]):
                 (context.say if context else warn_of_resume)(_APPENDED_UNSEEN)
             return self._fit(saved)
 
-        return ShardIterator(self._shards_to_read(), sharding, assigned, fit)
+        return ShardIterator(self._shards, sharding, assigned, fit, self._hides_ranks())
 
     def _iterate_cycle(self, turn: int, first_count: int, seed: int) -> Iterator[T_co]:
-        """As a mixture's source. `seed` is the same for all readers."""
+        """Return this worker's iterator for one pass of a `Mixture` through the stream.
+
+        Args:
+            turn: The number of the pass.
+            first_count: How many shards the stream had when the mixture began.
+            seed: Seeds the shards' generators. It must be the same for every worker of every rank.
+        """
         worker = self._worker(seed)
         reader = worker.worker * worker.world_size + worker.rank
         cycle = Cycle(turn, reader, worker.num_workers * worker.world_size, first_count)
         epoch = self._epoch_in(0)
-        positions = range(CycleDeal(self._sharding, epoch, cycle).blocks)
+        positions = range(CycleAssignment(self._sharding, epoch, cycle).blocks)
         assigned = functools.partial(cycle_shards, self._sharding, epoch, worker, turn, positions)
-        return ShardIterator(self._shards_to_read(), self._sharding, assigned, self._fit, cycle)
+        return ShardIterator(self._shards, self._sharding, assigned, self._fit, self._hides_ranks(), cycle)
 
     def _fit(self, saved: Sharding) -> Sharding:
-        """What to finish a saved epoch with. Inside a user's dataset, no load has said yet what has changed."""
+        """Check an iterator's saved sharding, and return the sharding with which to finish its epoch.
+
+        Accepted changes are logged here, since the loader does not check a stream that is inside a user's dataset.
+        """
         changes = self._changes_since(saved)
-        if changes and not self._has_told_changes:
-            self._has_told_changes = True
+        if changes and not self._has_logged_changes:
+            self._has_logged_changes = True
             log_changes(changes)
         return self._describe_shards(saved.shards)
 
     def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
+        """Check a saved iterator state at a load, and return the accepted changes, which the caller logs."""
         if not (isinstance(state, dict) and "sharding" in state):
             return []
         changes = self._changes_since(Sharding(*state["sharding"]))
-        self._has_told_changes = bool(changes)
+        self._has_logged_changes = bool(changes)
         return changes
 
     def _worker(self, seed: int) -> WorkerId:
@@ -157,20 +193,22 @@ class ShardedStream(RankedDataset[T_co]):
         info = get_worker_info()
         return WorkerId(*self._ranks(), info.id if info else 0, info.num_workers if info else 1, seed)
 
-    def _shards_to_read(self) -> Shards:
-        return self._shards.dealt_to_ranks() if self.world_size > 1 or is_shared_out() else self._shards
+    def _hides_ranks(self) -> bool:
+        """Whether `read` must see a single rank, because the data is divided among the ranks outside it."""
+        return self.world_size > 1 or is_shared_out()
 
     def _epoch_in(self, loader_epoch: int) -> int:
         return loader_epoch if self._epoch == FOLLOW_LOADER else self._epoch
 
     def _describe_shards(self, count: int = 0) -> Sharding:
+        """Describe the stream as it was when it had only its first `count` shards. A `count` of 0 means all."""
         if not 0 < count < self._sharding.shards:
             return self._sharding
         checksum, names = self._shards.checksums(count)
         return self._sharding._replace(shards=count, checksum=checksum, names=names)
 
     def _changes_since(self, saved: Sharding) -> list[str]:
-        """Raises `StateError` unless this stream can go on from one that was as `saved` says."""
+        """Return how the shards have changed since `saved`, in words. Raise `StateError` if a resume cannot go on."""
         then = self._describe_shards(saved.shards)
         changes = changes_since(saved, then, self._sharding.shards)
         if changes is None or saved._replace(checksum=then.checksum, names=then.names) != then:
@@ -193,5 +231,6 @@ class ShardedStream(RankedDataset[T_co]):
 
 
 def _seed_without_loader() -> int:
+    """Return the seed for the shards' generators, when no `StatefulDataLoader` supplies one."""
     # A thread that reads ahead must leave the global generator to the trainer.
     return 0 if running.reads_ahead else draw_seed(torch.default_generator)

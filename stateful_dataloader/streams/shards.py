@@ -1,54 +1,63 @@
-"""The `shards` argument: checked, and turned into calls of `read`."""
+"""A `ShardedStream`'s list of shards, and the arithmetic that says which shard is read when.
+
+`Shards` holds the user's `shards` argument. It calls `read`, and has the checksums by which a resume recognises it.
+
+An iterator's state does not list shards, but ranges of *positions*, which stay small however the shards are shuffled.
+An assignment turns a position into the index of a shard: `EpochAssignment` in an ordinary epoch, and `CycleAssignment`
+under a `Mixture`. If an epoch's order is [2, 0, 3, 1], a worker with the positions 1 and 3 reads the shards 0 and 1.
+"""
 
 from __future__ import annotations
 
-import copy
 import functools
+import math
 import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..checkpoint.fingerprint import describe_unread, fingerprint
+from ..checkpoint.generators import derive_seed
 from ..checkpoint.migrate import checksum_of_shards
 from ..checkpoint.shards import MAX_SHARDS
 from ..errors import ResumeWarning, without_secrets
+from ..protocols import Sharding
+from ..sampler.permutation import Permutation
+
+# Under a mixture with fewer shards than readers, at most this many share a shard, if there are enough shards for that.
+# Sharing is wasteful, since all of them parse every sample and only one keeps it.
+_READERS_PER_SHARD = 16
 
 
 class Shards:
-    """At least one shard, numbered from 0. The lists are copied, so `count` and `checksums` stay true."""
+    """The `read` and `shards` arguments of a `ShardedStream`, checked. The shards are numbered from 0.
 
-    are_dealt_to_ranks = False
+    The user's lists are copied, so that changing them later cannot make `count` or `checksums` wrong.
+    """
 
     def __init__(self, read: Callable[..., Iterable[Any]], shards: Sequence[Any] | Mapping[str, Any]) -> None:
         if not callable(read):
             raise TypeError(f"read must be a function that takes a shard, got {type(read).__name__}")
         self._read = read
-        self._arguments: list[Any] | None = None
-        self._split: dict[str, list[Any]] = {}
-        self._shared: dict[str, Any] = {}
+        self._arguments: list[Any] | None = None  # the shards, if they were given as a sequence
+        self._split: dict[str, list[Any]] = {}  # a dict's lists, which have an item for each shard
+        self._shared: dict[str, Any] = {}  # a dict's other values, which go to every call
         if isinstance(shards, Mapping):
             if not all(isinstance(key, str) for key in shards):
                 raise TypeError(f"the keys of shards are read's argument names, so strings, got {list(shards)}")
             self._split = {key: value[:] for key, value in shards.items() if isinstance(value, list)}
             self._shared = {key: value for key, value in shards.items() if key not in self._split}
-            self.count = _checked(_common_length(self._split))
+            self.count = _checked_count(_common_length(self._split))
         elif isinstance(shards, str | bytes) or not (hasattr(shards, "__len__") and hasattr(shards, "__getitem__")):
             raise TypeError(
                 "shards must be a sequence that has the same order in every process, or a dict of keyword "
                 f"arguments, got {type(shards).__name__}. Pass a list, such as [path] or sorted(paths)"
             )
         else:
-            self.count = _checked(len(shards))
+            self.count = _checked_count(len(shards))
             self._arguments = list(shards)
         self._checksums = {self.count: self._checksums_of(self.count)}
-
-    def dealt_to_ranks(self) -> Shards:
-        """The same shards, for a reader that has some to itself among several ranks."""
-        shards = copy.copy(self)
-        shards.are_dealt_to_ranks = True
-        return shards
 
     def read(self, index: int) -> Iterable[Any]:
         if self._arguments is not None:
@@ -56,22 +65,29 @@ class Shards:
         return self._read(**self._shared, **self._own_keywords(index))
 
     def describe(self, index: int) -> str:
-        """Anything but a path, a number or a range may hold credentials, and is not shown. Nor is a command line."""
+        """Name a shard for a message, without showing any secret.
+
+        Only a path, a URL, a number or a range is shown. Anything else, such as a command line, may hold credentials.
+        """
         shard = self._arguments[index] if self._arguments else None
         if isinstance(shard, os.PathLike) or (isinstance(shard, str) and not re.search(r"\s|^pipe:", shard)):
             return f"the shard {without_secrets(os.fsdecode(shard))!r:.200}"
         return f"the shard {shard!r}" if isinstance(shard, int | range) else f"the shard at index {index}"
 
     def checksums(self, count: int) -> tuple[int, int]:
-        """Of the first `count` shards: as they are, and without their common directory and their URLs' queries."""
+        """Return two checksums of the first `count` shards.
+
+        The first covers them exactly as they are. The second leaves out their common directory and the passwords and
+        queries of URLs, so it still matches after the corpus has been moved or signed again.
+        """
         if count not in self._checksums:
             self._checksums[count] = self._checksums_of(count)
         return self._checksums[count]
 
     def _checksums_of(self, count: int) -> tuple[int, int]:
-        """Shared arguments are left out, so that a root directory or an access token may change between runs."""
+        """Compute `checksums`. A dict's shared values are left out, so that a root or an access token may change."""
         checksum = names = 0
-        unread: set[str] = set()
+        unread: set[str] = set()  # kinds of object that cannot be fingerprinted
         for column in (whole[:count] for whole in self.columns()):
             names = _checksum_of_names(column, names)
             for shard in column:
@@ -84,10 +100,10 @@ class Shards:
                 stacklevel=4,
             )
         shards = (shard for column in self.columns() for shard in column[:count])
-        return checksum_of_shards(shards, checksum), names + 1  # 0 stands for a state that has none
+        return checksum_of_shards(shards, checksum), names + 1  # In a saved state, 0 means that `names` is not known.
 
     def columns(self) -> list[list[Any]]:
-        """The list of shards, or each keyword's list."""
+        """Return the list of shards as one column, or for a dict of keyword arguments one column for each list."""
         if self._arguments:
             return [self._arguments]
         return [self._split[key] for key in sorted(self._split)]
@@ -96,13 +112,8 @@ class Shards:
         return {key: values[index] for key, values in self._split.items()}
 
 
-def _without_root(paths: list[str]) -> list[str]:
-    paths = [path.replace(os.sep, "/") for path in paths]
-    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - these may be URLs
-    return [path[root:] for path in paths]
-
-
 def _checksum_of_names(column: list[Any], checksum: int) -> int:
+    """Add a column to `checksum`, leaving out the paths' common directory and the URLs' signatures."""
     column = unsigned(column)
     paths = [os.fspath(shard) for shard in column if isinstance(shard, str | os.PathLike)]
     if len(paths) < len(column) or not all(isinstance(path, str) for path in paths):
@@ -110,8 +121,17 @@ def _checksum_of_names(column: list[Any], checksum: int) -> int:
     return fingerprint(_without_root(paths), checksum)
 
 
+def _without_root(paths: list[str]) -> list[str]:
+    paths = [path.replace(os.sep, "/") for path in paths]
+    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - these may be URLs
+    return [path[root:] for path in paths]
+
+
 def unsigned(column: list[Any]) -> list[Any]:
-    """Signatures expire, so a query is left out, unless it is what tells two shards apart, as in `get?file=7`."""
+    """Return the shards without the passwords and queries of their URLs, since signatures expire and are renewed.
+
+    If that would make two URLs equal, as with `get?file=7` and `get?file=8`, the column is returned unchanged.
+    """
     urls: dict[str, str] = {}
 
     def strip(value: Any) -> Any:
@@ -135,9 +155,88 @@ def _common_length(lists: Mapping[str, list[Any]]) -> int:
     return max(map(len, lists.values()), default=1)
 
 
-def _checked(count: int) -> int:
+def _checked_count(count: int) -> int:
     if not count:
         raise ValueError("shards is empty, and a stream needs at least one. Check the pattern that lists them")
     if count > MAX_SHARDS:
         raise ValueError(f"there are {count} shards, and a stream takes at most {MAX_SHARDS}. Group them")
     return count
+
+
+class EpochAssignment:
+    """The shards' order in an ordinary epoch. All workers count positions through it, and no two share a shard."""
+
+    readers_per_shard = 1
+
+    def __init__(self, sharding: Sharding, epoch: int) -> None:
+        self._sharding = sharding
+        self._epoch = epoch
+        self._order = Permutation(sharding.shards, sharding.seed, epoch, "shards")
+
+    def shard_at(self, position: int) -> int | None:
+        return self._order.take([position])[0] if self._sharding.shuffle else position
+
+    def seed_at(self, position: int, seed: int) -> int:
+        """Return the seed for the generators of the shard at `position`."""
+        return derive_seed(seed, self._sharding.seed, self._epoch, position)
+
+    def keeps(self, shard: int, row: int) -> bool:
+        return True
+
+
+class Cycle(NamedTuple):
+    """One pass of a `Mixture` through a stream, as one reader sees it. A reader is one worker of one rank."""
+
+    turn: int  # the number of the pass
+    reader: int  # this reader's number, counted over all ranks
+    readers: int  # the number of readers on all ranks together
+    first_count: int  # how many shards the stream had when the mixture began
+
+
+class CycleAssignment:
+    """One reader's shards in one pass of a `Mixture`, which goes through a stream again and again.
+
+    The shards are cut into blocks, and each reader takes one shard from each block. A position counts this reader's
+    blocks. The readers move on by one in each pass, so that none is left with a short shard for ever. With 8 shards, 4
+    readers and no shuffling, reader 1 takes the shards 1 and 5 in pass 0, and 2 and 6 in pass 1.
+
+    With fewer shards than readers, the blocks are narrower. A group of readers then opens the same shards, and each of
+    them keeps every n-th sample.
+
+    Appending shards never gives an old shard to another reader. So readers that are in different passes at a resume
+    need not agree on when the new shards join.
+    """
+
+    def __init__(self, sharding: Sharding, epoch: int, cycle: Cycle) -> None:
+        turn, reader, readers, first_count = cycle
+        self._sharding = sharding
+        self._cycle = cycle
+        self._width = readers  # shards in a block
+        if first_count < readers:
+            self._width = min(first_count, math.ceil(readers / _READERS_PER_SHARD))
+        self._place_in_group, self._column = divmod((reader + turn) % readers, self._width)
+        self.readers_per_shard = len(range(self._column, readers, self._width))
+        self.blocks = math.ceil(sharding.shards / self._width)
+        self._order = Permutation(self.blocks, sharding.seed, epoch, turn, reader, "blocks")
+
+    def shard_at(self, position: int) -> int | None:
+        """Return the index of the shard at `position`, or None if the last block is too short to have one for us."""
+        block = position
+        column = self._column
+        if self._sharding.shuffle:
+            [block] = self._order.take([position])
+            # Rotate the block. The offset lasts for `readers` passes, so every reader still visits every column.
+            column += derive_seed(self._sharding.seed, self._cycle.turn // self._cycle.readers, block)
+        shard = block * self._width + column % self._width
+        return shard if shard < self._sharding.shards else None
+
+    def seed_at(self, position: int, seed: int) -> int:
+        """Return the seed for the generators of the shard at `position`.
+
+        It is the same for all readers of that shard. Otherwise a `read` that shuffles would give each another order.
+        """
+        return derive_seed(seed, self._sharding.seed, self._cycle.turn, str(self.shard_at(position)))
+
+    def keeps(self, shard: int, row: int) -> bool:
+        """Whether this reader is the one of its group that keeps this sample of a shared shard."""
+        return (shard + row) % self.readers_per_shard == self._place_in_group

@@ -1,4 +1,4 @@
-"""Batches as NumPy arrays, for JAX and anything else that is not torch."""
+"""`numpy_collate`, which makes batches of NumPy arrays for JAX and other frameworks than torch."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ _NUMERIC = (np.ndarray, np.generic, torch.Tensor, bool, int, float, complex)
 
 
 def numpy_collate(samples: Sequence[Any]) -> Any:
-    """A `collate_fn` that gives NumPy batches, and keeps the samples' dicts, tuples, lists and dataclasses.
+    """A `collate_fn` that makes NumPy batches, and keeps the samples' dicts, tuples, lists and dataclasses.
 
-    Numbers, tensors and whatever converts to an array are stacked. Anything else stays, in a list. A list is a
-    structure and not a vector, so give token sequences as arrays. With JAX, use `worker_method="thread"`, which avoids
-    forking a process that has threads.
+    Numbers, tensors and anything that converts to an array are stacked. Other values, such as strings, are collected in
+    a list. A list inside a sample is collated item by item, as in torch, so give token sequences as arrays.
+
+    With JAX, use `worker_method="thread"`, which avoids forking a process that has threads.
 
     Examples:
         >>> numpy_collate([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}])
         {'x': array([1, 2]), 'name': ['a', 'b']}
+        >>> numpy_collate([[1, 2], [3, 4]])
+        [array([1, 3]), array([2, 4])]
     """
     if not len(samples):
         raise ValueError("numpy_collate needs at least one sample")
@@ -30,6 +33,7 @@ def numpy_collate(samples: Sequence[Any]) -> Any:
 
 
 def _collate(samples: Sequence[Any], path: str) -> Any:
+    """Collate one part of every sample. `path` names that part in errors, as in `sample['image']`."""
     first = samples[0]
     if _is_array(first):
         return _stack(samples, path)
@@ -44,7 +48,7 @@ def _collate(samples: Sequence[Any], path: str) -> Any:
     if isinstance(first, list | tuple):
         _check_alike([len(s) if isinstance(s, list | tuple) else type(s) for s in samples], path, "length")
         parts = [_collate(column, f"{path}[{index}]") for index, column in enumerate(zip(*samples, strict=True))]
-        if hasattr(first, "_fields"):
+        if hasattr(first, "_fields"):  # a named tuple
             return type(first)(*parts)
         return type(first)(parts)
     if dataclasses.is_dataclass(first) and not isinstance(first, type):
@@ -52,7 +56,7 @@ def _collate(samples: Sequence[Any], path: str) -> Any:
         record = copy.copy(first)
         for field in dataclasses.fields(first):
             column = [getattr(sample, field.name) for sample in samples]
-            object.__setattr__(record, field.name, _collate(column, f"{path}.{field.name}"))
+            object.__setattr__(record, field.name, _collate(column, f"{path}.{field.name}"))  # It may be frozen.
         return record
     return list(samples)
 
@@ -70,6 +74,7 @@ def _stack(samples: Sequence[Any], path: str) -> Any:
 
 
 def _check_alike(traits: list[Any], path: str, trait: str) -> None:
+    """Raise `ValueError` unless all samples agree. `traits` has each one's keys, length, type or shape."""
     for number, other in enumerate(traits):
         if other != traits[0]:
             raise ValueError(

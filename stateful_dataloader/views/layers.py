@@ -1,4 +1,15 @@
-"""What a view is made of. A layer is given only positions from 0 to its length."""
+"""The layers that a `View` is made of. Each operation on a view puts one more layer on top.
+
+A layer maps its own positions to those of the layer under it, and copies no data. For example,
+`View(dataset).shuffle()[100:].map(f)` is
+
+    Mapped(f) -> Sliced(100 onwards) -> Shuffled -> Base(dataset)
+
+and its item 0 is `f(dataset[permutation[100]])`. `View` checks each index, so a layer gets only valid positions.
+
+The loader saves a user's generators under their attribute paths, such as `_layer/_under/_dataset/rng`. So the names of
+the attributes that lead to a dataset or a function are part of the state format.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +27,13 @@ from ..engine.worker.fetch import gets_many
 from ..protocols import Functions
 from ..sampler.permutation import Permutation
 
-MAX_DEPTH = 100  # far below what would exhaust the stack while pickling
+MAX_DEPTH = 100  # layers in one view; far fewer than would exhaust the stack when it is pickled
 
 
 class Layer(ABC):
-    """Its length, and what each position stands for, are fixed when it is made. So views can share it."""
+    """One step of a view. Its length and the meaning of its positions never change, so views can share it."""
 
-    gets_many: bool  # a dataset under it has a `__getitems__` that is more than a loop
+    gets_many: bool  # whether a dataset under this layer has a `__getitems__` that is more than a loop
 
     def __init__(self, length: int, *under: Layer) -> None:
         self.length = length
@@ -38,17 +49,21 @@ class Layer(ABC):
 
     @abstractmethod
     def get_many(self, positions: list[int]) -> Any:
-        """As the dataset gives them, which may be in columns."""
+        """Return several items in the form that the dataset's `__getitems__` gives, which need not be a list."""
 
     @abstractmethod
     def source_of(self, position: int) -> tuple[Any, int, Functions]:
-        """`get` is these functions of that dataset's item."""
+        """Take `get` apart: return the dataset to read, the index in it, and the functions to apply to the item.
+
+        The loader uses this to overlap the reads, while it runs the functions one at a time.
+        """
 
     def source_of_many(self, positions: list[int]) -> tuple[Layer, list[int], Functions]:
-        """And `get_many` is these functions of each of that layer's items."""
+        """Take `get_many` apart: return the layer to read, the positions in it, and the functions for each item."""
         return self, positions, ()
 
     def get_list(self, positions: list[int]) -> list[Any]:
+        """Return the items as a list, awaited. If `get_many` gives anything else, read them again one by one."""
         items = all_awaited(self.get_many(positions))
         if type(items) is list and len(items) == len(positions):
             return items
@@ -56,7 +71,7 @@ class Layer(ABC):
 
 
 class Base(Layer):
-    """The user's dataset, position for position. No other layer touches it."""
+    """The bottom layer, and the only one that touches the user's dataset."""
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(len(dataset))
@@ -76,7 +91,7 @@ class Base(Layer):
 
 
 class Mapped(Layer):
-    """Each item is the function of the one at the same position under it. No result is kept."""
+    """A layer that applies a function to each item, at every access."""
 
     def __init__(self, under: Layer, function: Callable[[Any], Any]) -> None:
         super().__init__(under.length, under)
@@ -99,7 +114,7 @@ class Mapped(Layer):
 
 
 class Concatenated(Layer):
-    """Layers end to end. No part is itself a `Concatenated`, so joining again and again adds no depth."""
+    """Several layers, end to end. Nested ones are flattened, so repeated `concat` adds no depth."""
 
     def __init__(self, layers: list[Layer]) -> None:
         parts: list[Layer] = []
@@ -130,14 +145,15 @@ class Concatenated(Layer):
 
 
 class Reordered(Layer):
-    """Each position stands for one of the layer under it."""
+    """The base of the layers that select or reorder the items under them. A subclass adds `locate`."""
 
     def __init__(self, under: Layer, length: int) -> None:
         super().__init__(length, under)
         self._under = under
 
     @abstractmethod
-    def locate(self, position: int) -> int: ...
+    def locate(self, position: int) -> int:
+        """Return the position in the layer under this one that `position` stands for."""
 
     def locate_many(self, positions: list[int]) -> list[int]:
         return [self.locate(position) for position in positions]
@@ -156,7 +172,7 @@ class Reordered(Layer):
 
 
 class Sliced(Reordered):
-    """A range of the positions under it. `of` folds a slice of a slice into one, which adds no depth."""
+    """A slice of the layer under it."""
 
     def __init__(self, under: Layer, positions: range) -> None:
         super().__init__(under, len(positions))
@@ -164,6 +180,7 @@ class Sliced(Reordered):
 
     @classmethod
     def of(cls, layer: Layer, part: slice) -> Sliced:
+        """Return that slice of `layer`. A slice of a slice becomes a single layer, so it adds no depth."""
         if isinstance(layer, Sliced):
             return cls(layer._under, layer._positions[part])
         return cls(layer, range(layer.length)[part])
@@ -173,15 +190,15 @@ class Sliced(Reordered):
 
 
 class Shuffled(Reordered):
-    """Each position under it comes exactly once, in an order that depends only on the seed and the length."""
+    """A permutation of the layer under it, which depends only on the seed and the length."""
 
     def __init__(self, under: Layer, seed: int) -> None:
         super().__init__(under, under.length)
         self._permutation = Permutation(under.length, "view", seed)
-        self._last = -2
+        self._last = -2  # the position last asked for; at first, one that no position follows
 
     def locate(self, position: int) -> int:
-        # For a range the permutation computes a whole block and keeps it, which pays only when reading in order.
+        # Given a range, the permutation computes and caches a whole block, which pays off only when reading in order.
         in_order = position == self._last + 1
         self._last = position
         positions = range(position, position + 1) if in_order else [position]
@@ -192,7 +209,7 @@ class Shuffled(Reordered):
 
 
 class Drawn(Reordered):
-    """Each position is drawn by itself, with replacement, and always draws the same one under it."""
+    """A sample with replacement. Each position is hashed to one under it, so it always gives the same item."""
 
     def __init__(self, under: Layer, length: int, seed: int) -> None:
         super().__init__(under, length)

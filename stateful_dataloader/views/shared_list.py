@@ -1,4 +1,8 @@
-"""A list of records that workers read without copying it."""
+"""`SharedList`, a list of records that worker processes read without copying it.
+
+All of it lies in one block of shared memory: the records' pickles end to end, and then a table of their offsets. Two
+pickles of 20 and 30 bytes are followed by 6 bytes of padding and the table [0, 20, 50].
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,13 @@ _OFFSET_BYTES = 8
 class SharedList(Sequence[T_co]):
     """A read-only sequence of any picklable records, held once in shared memory.
 
-    A worker that reads from an ordinary list copies each page that it touches, because Python writes a reference count
-    there. Here every record is a pickle, and every access gives a new copy of it, so workers' memory stays flat.
-    Spawned workers are not sent the records, and so start sooner. On Windows each worker gets a copy of the pickles.
+    A forked worker that reads an ordinary list copies each page that it touches, because Python writes reference counts
+    there. Here each record is stored as a pickle, and every access unpickles a new copy, so the workers' memory stays
+    flat. Spawned workers are not sent the records, so they also start sooner. On Windows, each worker gets its own copy
+    of the pickles.
 
-    It takes two file descriptors, and does not need `/dev/shm`. An ordinary pickle of it holds the records.
+    The list takes two file descriptors, and does not need `/dev/shm`. If you pickle it yourself, the pickle contains
+    the records.
 
     Args:
         records: Any iterable. It is read once, so a generator never has all of its records in memory.
@@ -64,7 +70,7 @@ class SharedList(Sequence[T_co]):
 
     @property
     def nbytes(self) -> int:
-        """The shared memory that it takes."""
+        """The size of the list's shared memory, in bytes."""
         return len(self._file.memory)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,7 +88,7 @@ class SharedList(Sequence[T_co]):
 
 
 def _chunks(records: Iterable[object], offsets: array.array[int]) -> Iterator[bytes]:
-    """The pickles, and then the table of where each begins, which is filled in meanwhile."""
+    """Yield the contents of the shared memory, piece by piece. Each pickle's end is appended to `offsets`."""
     for number, record in enumerate(records):
         try:
             pickled = dumps(record)
@@ -91,5 +97,5 @@ def _chunks(records: Iterable[object], offsets: array.array[int]) -> Iterator[by
             raise TypeError(f"a SharedList holds pickles, but {path} cannot be pickled: {cause}") from cause
         offsets.append(offsets[-1] + len(pickled))
         yield pickled
-    yield bytes(-offsets[-1] % _OFFSET_BYTES)
+    yield bytes(-offsets[-1] % _OFFSET_BYTES)  # padding, to align the table
     yield offsets.tobytes()

@@ -1,4 +1,4 @@
-"""The public face of a view: its checks, and the methods that make other views."""
+"""`View`, a lazy map-style dataset. It checks the arguments, and leaves the work to the layers in `layers.py`."""
 
 from __future__ import annotations
 
@@ -17,22 +17,26 @@ U = TypeVar("U")
 
 
 class View(Dataset[T_co]):
-    """A lazy map-style dataset over anything with `__len__` and `__getitem__`.
+    """A lazy map-style dataset over anything that has `__len__` and `__getitem__`.
 
-    Slicing and every method give a new view, in constant time and memory. An index always stands for the same item, so
-    for a new order in each epoch pass `shuffle=True` to the loader.
+    Slicing, shuffling, mapping and the other operations return new views, in constant time and memory. The dataset is
+    read only when an item is asked for.
 
-    - The length is read once, here. A view holds under 2**63 items, and is at most 100 operations deep. A run of
-      slices, or of `concat`, counts as one.
-    - A batch reaches the dataset's `__getitems__` as one call. `map` and `concat` ask for single items unless that
-      returns a list.
-    - It pickles if its dataset and its functions do.
+    An index always refers to the same item, even after `shuffle`. For a new order in each epoch, pass `shuffle=True` to
+    the loader.
 
     Examples:
         >>> everything = View(range(10**12)).shuffle(seed=0)
         >>> validation, training = everything[:1000], everything[1000:]
         >>> list(View(range(10)).map(float).shard(0, 4))
         [0.0, 1.0, 2.0]
+
+    **Batched reads.** If the dataset has `__getitems__`, a batch reaches it as one call. `map` and `concat` need single
+    items, so if that call returns anything but a list, such as a dict of columns, they read the items one by one.
+
+    **Limits.** The dataset's length is read once, when the view is made, and a view has fewer than 2**63 items. It can
+    be at most 100 operations deep, where consecutive slices count as one, and so do consecutive calls of `concat`. A
+    view can be pickled if its dataset and its functions can.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -53,7 +57,7 @@ class View(Dataset[T_co]):
         return self._layer.get(self._position(index))
 
     def __getitems__(self, indices: Sequence[SupportsIndex]) -> Any:
-        """Many items, in one call of the dataset's own `__getitems__` if it has one."""
+        """Return several items, through one call of the dataset's own `__getitems__` if it has one."""
         return self._layer.get_many([self._position(index) for index in indices])
 
     def __iter__(self) -> Iterator[T_co]:
@@ -63,21 +67,21 @@ class View(Dataset[T_co]):
         return f"<View of {len(self)} items>"
 
     def map(self, fn: Callable[[T_co], U]) -> View[U]:
-        """`fn` of each item, computed at every access. An item that is a coroutine is awaited first."""
+        """Return a view of `fn(item)`, computed at every access. An item that is a coroutine is awaited first."""
         if not callable(fn):
             raise TypeError(f"map needs a function, got {type(fn).__name__}")
         return View(Mapped(self._layer, fn))
 
     def concat(self, *others: Any) -> View[Any]:
-        """These items, and then those of each of `others`, which are views or datasets."""
+        """Return a view of these items, followed by those of each of `others`, which may be views or datasets."""
         return View(Concatenated([self._layer, *map(_layer_of, others)]))
 
     def shuffle(self, seed: int = 0) -> View[T_co]:
-        """The same items, in an order that depends only on `seed` and the length."""
+        """Return a view of the same items, in an order that depends only on `seed` and the length."""
         return View(Shuffled(self._layer, check_integer("seed", seed)))
 
     def sample(self, n: int, seed: int = 0, replacement: bool = False) -> View[T_co]:
-        """`n` random items. Without `replacement` they are the first `n` of `shuffle(seed)`."""
+        """Return a view of `n` random items. Without `replacement`, they are the first `n` of `shuffle(seed)`."""
         n = check_integer("n", n)
         if n < 0 or (n > len(self) and not (replacement and len(self))):
             advice = "; pass replacement=True to allow repeats" if n > len(self) > 0 else ""
@@ -87,7 +91,7 @@ class View(Dataset[T_co]):
         return self.shuffle(seed)[:n]
 
     def shard(self, index: int, count: int) -> View[T_co]:
-        """Part `index` of `count` contiguous parts. The first `len(self) % count` have one item more."""
+        """Return part `index` of `count` contiguous parts. The first `len(self) % count` parts have one item more."""
         index = check_integer("index", index)
         count = check_integer("count", count)
         if not 0 <= index < count:
@@ -97,18 +101,21 @@ class View(Dataset[T_co]):
         return self[start : start + size + (index < remainder)]
 
     def split(self, n: int) -> list[View[T_co]]:
-        """All `n` shards."""
+        """Return all `n` contiguous parts, as `shard` makes them."""
         if check_integer("n", n) < 1:
             raise ValueError(f"a view splits into at least 1 part, got {n}")
         return [self.shard(index, n) for index in range(n)]
 
     def _loops_over_items(self) -> bool:
+        """Whether `__getitems__` is only a loop, so that the loader may as well fetch single items."""
         return not self._layer.gets_many
 
     def _source_of(self, index: SupportsIndex) -> tuple[Any, int, Functions]:
+        """Return the dataset to read, the index in it, and the functions to apply, so that reads can overlap."""
         return self._layer.source_of(self._position(index))
 
     def _source_of_many(self, indices: Sequence[SupportsIndex]) -> tuple[Callable[[], Any], Functions]:
+        """Return a function that reads all these items at once, and the functions to apply to each of them."""
         layer, positions, functions = self._layer.source_of_many([self._position(index) for index in indices])
         return functools.partial(layer.get_list if functions else layer.get_many, positions), functions
 
@@ -121,7 +128,7 @@ class View(Dataset[T_co]):
 
 
 def _layer_of(dataset: Any) -> Layer:
-    if type(dataset) is View:
+    if type(dataset) is View:  # A subclass may override `__getitem__`, so it is read as any other dataset is.
         return dataset._layer
     if isinstance(dataset, Layer):
         return dataset

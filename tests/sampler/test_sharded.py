@@ -40,7 +40,7 @@ class Counting:
 
 
 class Ragged:
-    """It has no length, its number of batches changes, and it refills one list."""
+    """A batch sampler that has no length, varies its number of batches, and refills one list for all of them."""
 
     def __iter__(self):
         batch = []

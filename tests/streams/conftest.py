@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-# moto's own `-p 0` does not say which port it got. It ends with its standard input.
+# Runs moto's server until standard input closes. Its own command is no use, since `-p 0` does not print the port.
 MOTO = """
 import sys
 from moto.server import ThreadedMotoServer

@@ -51,7 +51,7 @@ def loader_of(paths, batch_size=None, num_workers=0, **options):
 
 
 def outcomes(loader, limit=5000):
-    """What a loop that catches errors sees."""
+    """Return the batches and the errors, in order, that a loop sees if it goes on after each error."""
     batches, seen = iter(loader), []
     for _ in range(limit):
         try:

@@ -22,7 +22,7 @@ SHARDS = shards_of([10] * 4)
 
 
 class ByWorker(IterableDataset):
-    """It asks before every item, as a library that opens its files one by one does."""
+    """Splits its items by worker. It asks for the worker info before each, as a library may before each file."""
 
     def __init__(self, items, ask=torch.utils.data.get_worker_info):
         self.items, self.ask = items, ask
@@ -82,7 +82,7 @@ def test_a_stream_beside_it_and_the_collate_fn_still_see_their_worker():
 
 
 class Wrapper(IterableDataset):
-    """After the stream, a thread of its own reads another."""
+    """Yields a `ShardedStream`, and then more items that are split by worker, by default in a thread."""
 
     def __init__(self, read, other=in_a_thread):
         self.stream, self.other = ShardedStream(read, SHARDS), other
@@ -142,7 +142,7 @@ def test_a_stream_that_is_a_shard_is_not_split_again_in_a_thread():
 
 
 def running_ahead(shard, ask=torch.utils.data.get_worker_info, has_context=False):
-    """Its thread asks between the loader's steps too."""
+    """A `read` whose thread reads ahead, and so asks for the worker info between the loader's steps too."""
     rows = queue.Queue(1)
 
     def fill():
@@ -193,7 +193,7 @@ def with_hugging_face(folder):
         (folder / f"{number}.jsonl").write_text("".join(json.dumps({"id": row}) + "\n" for row in shard))
 
     def read(path):
-        with opening:  # Its progress bar is not thread-safe.
+        with opening:  # The library's progress bar is not thread-safe.
             rows = datasets.Dataset.from_json(str(path), cache_dir=str(folder / "cache")).to_iterable_dataset(2)
         return (row["id"] for row in rows)
 

@@ -10,13 +10,13 @@ import torch
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.cli import main
 from stateful_dataloader.errors import redact, without_secrets
-from stateful_dataloader.streams import JsonLines, ParquetRows, TextLines, connections, retrying
+from stateful_dataloader.streams import JsonLines, ParquetRows, TextLines, connections
 from tests.flaky_server import CUT, SILENT, serving
 from tests.streams.conftest import s3_options
 from tests.streams.support import errors_in, outcomes, rows_of, write
 from tests.support import resumed
 
-SECRET = "PLANTED"[::-1]  # Tracebacks show source lines.
+SECRET = "PLANTED"[::-1]  # Reversed, since tracebacks show source lines.
 QUERY = f"?X-Amz-Signature={SECRET}1&Key=a%2F{SECRET}2"
 HEADERS = {"headers": {"Authorization": f"Bearer {SECRET}3", "X-Api-Key": f"{SECRET}4"}}
 READERS = {JsonLines: "a.jsonl", TextLines: "a.jsonl.gz", ParquetRows: "a.parquet"}
@@ -24,10 +24,10 @@ READERS = {JsonLines: "a.jsonl", TextLines: "a.jsonl.gz", ParquetRows: "a.parque
 
 @pytest.fixture(autouse=True)
 def shown(caplog, recwarn, capfd, monkeypatch):
-    """Add errors to this. They are searched at the end, with the log at its most talkative and the warnings."""
-    monkeypatch.setattr(retrying, "sleep", lambda seconds: None)
+    """A list for the test's errors. Afterwards they, the DEBUG log and the warnings are searched for the secret."""
+    monkeypatch.setattr(connections, "sleep", lambda seconds: None)
     caplog.set_level(logging.DEBUG)
-    for library in "botocore", "aiobotocore", "s3fs":  # whose DEBUG lines are their own
+    for library in "botocore", "aiobotocore", "s3fs":  # We make no promise about these libraries' DEBUG lines.
         caplog.set_level(logging.INFO, library)
     caplog.handler.setLevel(logging.DEBUG)
     errors = []
@@ -58,7 +58,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("chain", ["", "simplecache::", "zip://a::"])
 def test_a_servers_fault(tmp_path, shown, monkeypatch, reader, fault, chain):
-    monkeypatch.setattr(connections, "SILENCE", 0.02 if fault == "silent" else 60)
+    monkeypatch.setattr(connections, "SILENCE_TIMEOUT", 0.02 if fault == "silent" else 60)
     path = write(tmp_path / READERS[reader], rows_of(0))
     with serving(tmp_path) as server:
         server.fault = lambda request: FAULTS[fault]

@@ -191,7 +191,7 @@ def test_a_reader_draws_other_numbers_in_each_shard_and_epoch(kind, options):
 
 
 class Spy:
-    """Notes the shards that it opens and the samples that it reads. They are large, so snapshots lag."""
+    """A `read` that records the shards opened and the samples read. Its samples are large, so snapshots lag."""
 
     def __init__(self, seeks):
         self.seeks, self.opened, self.samples = seeks, [], 0
@@ -324,7 +324,7 @@ def test_an_error_costs_a_seeking_reader_one_line_and_a_generator_its_shard(tmp_
         loader = load(ShardedStream(read, paths), 1)
         head = list(itertools.islice(outcomes(loader), done))
         tail = list(outcomes(resumed(load(ShardedStream(read, paths), 1), loader.state_dict())))
-        assert (head, tail) == (expected[:done], expected[done - (head[-1] == "error") :])  # which is tried again
+        assert (head, tail) == (expected[:done], expected[done - (head[-1] == "error") :])  # A resume retries it.
 
 
 def with_a_bad_line(folder):

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader, nodes
 from stateful_dataloader.distributed import merge_states
-from stateful_dataloader.streams import JsonLines, Partitioned, connections, retrying
+from stateful_dataloader.streams import JsonLines, Partitioned, connections
 from tests.flaky_server import CUT, EMPTY, SILENT, on_gets, serving
 from tests.streams.support import ENDINGS, SMALL_BLOCKS, errors_in, outcomes, read, rows_in, rows_of, write
 from tests.support import resumed, through_disk
@@ -31,9 +31,9 @@ def server(tmp_path):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """Those that the reader asks for. It does not wait."""
+    """The pauses between a reader's retries, which are recorded and not waited for."""
     asked = []
-    monkeypatch.setattr(retrying, "sleep", asked.append)
+    monkeypatch.setattr(connections, "sleep", asked.append)
     return asked
 
 
@@ -156,8 +156,8 @@ def test_retry_after_is_heeded(tmp_path, server, pauses, header, least, most):
 
 
 def test_a_silent_server_is_given_up_and_asked_again(tmp_path, server, monkeypatch, caplog):
-    assert connections.SILENCE == 60
-    monkeypatch.setattr(connections, "SILENCE", 0.5)
+    assert connections.SILENCE_TIMEOUT == 60
+    monkeypatch.setattr(connections, "SILENCE_TIMEOUT", 0.5)
     write(tmp_path / "a.jsonl", [1])
     server.fault = on_gets(SILENT)
     assert list(JsonLines(f"{server.url}/a.jsonl")) == [1]

@@ -60,7 +60,7 @@ def test_a_pickle_holds_the_records_and_a_copy_shares_them():
 
 
 class Pickled:
-    """It counts its pickles, and each sample says where the list's memory comes from."""
+    """A dataset that counts how often it is pickled. Each sample says where its list's memory comes from."""
 
     def __init__(self, lock=None, counter=None):
         self.records = SharedList(range(6))

@@ -1,0 +1,305 @@
+"""Reads one shard of a `ShardedStream`, and finds the place in it again after a resume.
+
+The place is a `Bookmark`. If the iterator that `read` returns is `Stateful`, the bookmark holds its state. Otherwise it
+holds a count and a checksum: to resume after 300 samples, we call `read` again, drop 300, and compare the checksums.
+
+Counting finds the same place only if `read` draws the same random numbers, as in:
+
+    def read(path):
+        return (row for row in rows_of(path) if random.random() < 0.5)
+
+Other code draws from `random` between two samples, and will not do so during the replay. So each shard has generator
+states of its own, seeded from the bookmark, which are swapped into the global generators while `read` runs. That costs
+time at every sample, so after the first sample it is done only for the generators that `read` has used by then.
+
+Generators that the dataset itself holds (*private* generators) are not reseeded, but run on from shard to shard. The
+bookmark notes their states as the shard began, and the replay starts from those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from ..checkpoint.fingerprint import fingerprint, widened
+from ..checkpoint.generators import States, WorkerGenerators
+from ..checkpoint.migrate import is_first_sample
+from ..checkpoint.shards import Bookmark
+from ..engine.messages import END
+from ..engine.pools.heartbeat import busy_is_progress
+from ..engine.user_state.private_generators import PrivateGenerators
+from ..engine.worker.context import current_sample, running
+from ..engine.worker.replay import replay
+from ..engine.worker.shard_context import OneReader, UnguardedReader
+from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
+from ..protocols import is_stateful
+from .faults import UnreadableShard
+from .lines import JsonLines, TextLines
+from .parquet import ParquetRows
+from .ranked import refuse_split_inside_iterator, refuse_split_of_shard
+from .shards import Shards
+
+# Our own readers never split by worker, so we save the time of hiding the other workers from them.
+_FILE_READERS = (JsonLines, TextLines, ParquetRows)
+
+_ROWS_MAY_DIFFER = (
+    "Documents may be repeated and lost: a stream has fewer shards than readers, so its rows are dealt, but `read` "
+    "is not repeatable. Have it give the same rows everywhere, or split the data further."
+)
+
+
+class OpenShard:
+    """One shard that is being read. `read` is called only when the first sample is asked for.
+
+    Args:
+        index: The shard's index in `shards`.
+        bookmark: The place to go on from.
+        hides_ranks: Whether `read` must see a single rank, because the data is divided among the ranks outside it.
+        is_shared: Whether other workers read this shard too, and so must get its samples in the same order.
+    """
+
+    def __init__(self, shards: Shards, index: int, bookmark: Bookmark, hides_ranks: bool, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        self.has_failed = False  # An error has ended the shard, so the rest of it is to be skipped.
+        self._shards = shards
+        self.index = index
+        self._bookmark = bookmark.copy()
+        self.taken = bookmark["taken"]  # samples read so far
+        self._own_states = bookmark["generators"]  # the shard's states of the generators that `read` uses
+        self._checksum = bookmark.get("checksum")  # a checksum of those samples, or None if they cannot be checked
+        self._samples: Any = None  # the iterator from `read`, once it is open
+        self._has_state = False  # `is_stateful(self._samples)`, which is too slow to ask for each sample
+        self._generators = _worker_generators()
+        seed = bookmark["seed"] if is_shared else None
+        # Calls that run through `_one_reader` see worker 0 of 1. A bookmark from format 3 or earlier has no `is_whole`,
+        # and its shard goes on as it began, with `read` seeing the real worker.
+        self._one_reader = OneReader(hides_ranks, seed) if bookmark.get("is_whole") else UnguardedReader()
+
+    def next(self) -> Any:
+        """Return the next sample, or `END`."""
+        return self._next() if type(self._samples) in _FILE_READERS else self._one_reader.run(self._next)
+
+    def _next(self) -> Any:
+        if self._samples is None and (self.taken or self._bookmark["reader"] is not None):
+            # The next sample is read inside too, since a `Stateful` iterator may put off its skipping until then.
+            with busy_is_progress():
+                self._find_place()
+                return self._next()
+        try:
+            if self._samples is None:
+                sample = self._begin_shared() if self._is_shared else self._with_shard_seed(self._begin)
+            elif self._own_states:
+                sample = self._next_with_own_generators()
+            else:
+                sample = next(self._samples, END)
+        except ShardUnavailable:
+            if not is_stateful(self._samples):
+                self._samples = None  # The next try opens the shard again, and counts its way back here.
+            raise
+        except DATA_ERRORS as error:
+            # A Python generator that has raised is finished. Any other iterator without state might go on, but a resume
+            # could not count its way past the error.
+            self.has_failed = not is_stateful(self._samples)
+            # An `UnreadableShard` says in its own message that the rest is skipped.
+            if self.has_failed and not isinstance(error, UnreadableShard):
+                note = f"Reading on passes over the rest of {self._shards.describe(self.index)}."
+                vars(error).setdefault("__notes__", []).append(note)
+            raise
+        self.taken += 1
+        if not (self._has_state or self._checksum is None or sample is END):
+            self._checksum = fingerprint(sample, self._checksum)
+        return sample
+
+    def bookmark(self) -> Bookmark:
+        """Return the place from which a resume gets the next sample."""
+        bookmark = self._bookmark.copy()
+        bookmark["taken"] = self.taken
+        bookmark["checksum"] = self._checksum
+        if is_stateful(self._samples):
+            bookmark["reader"] = self._samples.state_dict()
+            bookmark["generators"] = self._own_states
+        return bookmark
+
+    def _open(self) -> Iterator[Any]:
+        samples = self._shards.read(self.index)
+        if type(samples) in _FILE_READERS:
+            self._one_reader.close()
+        elif self._one_reader.hides_ranks and isinstance(samples, IterableDataset):
+            refuse_split_of_shard(samples)
+        return iter(samples)
+
+    def _find_place(self) -> None:
+        """Open the shard again, and move to the place that the bookmark and `taken` describe."""
+        try:
+            with _private_generators_at(self._bookmark.get("private", {})):
+                self._with_shard_seed(self._reopen)
+        except (FileNotFoundError, UnreadableShard):
+            self.has_failed = True  # After any other error the place is kept for another try.
+            raise
+
+    def _with_shard_seed(self, action: Callable[[States], Any]) -> Any:
+        """Seed the worker's generators for this shard, call `action` with their states, and then put them back."""
+        self._generators = _worker_generators()  # A state may have been loaded in another thread.
+        generators = self._generators
+        outside = generators.read()
+        try:
+            generators.seed(self._bookmark["seed"])
+            return action(generators.read())
+        finally:
+            generators.write(outside)
+
+    def _next_with_own_generators(self) -> Any:
+        """Return the next sample, with the shard's generator states swapped in while it is read."""
+        generators = self._generators
+        outside = generators.read(self._own_states)
+        try:
+            generators.write(self._own_states)
+            return next(self._samples, END)
+        finally:
+            self._own_states = generators.read(self._own_states)
+            generators.write(outside)
+
+    def _changed_generators(self, seeded: States) -> States:
+        """Return the present states of the generators that have been drawn from since they were `seeded`."""
+        return {name: state for name, state in self._generators.read().items() if state != seeded[name]}
+
+    def _begin_shared(self) -> Any:
+        """Begin a shard that several workers read, and warn if `read` is not repeatable.
+
+        Each worker keeps every n-th sample, so all must see the same order. To test that, an iterator without state is
+        opened a second time, and the two first samples are compared.
+        """
+        sample = self._with_shard_seed(self._begin)
+        if not self._has_state:
+            private = _private_generators()
+            with private.kept() if private else contextlib.nullcontext():
+                again = self._with_shard_seed(lambda _: next(self._open(), END))
+            if fingerprint(again) != fingerprint(sample):
+                (running.context.say if running.context else warn_of_resume)(_ROWS_MAY_DIFFER)
+        return sample
+
+    def _begin(self, seeded: States) -> Any:
+        """Open the shard and return its first sample. Note in the bookmark what a resume will need to repeat that."""
+        if (private := _private_generators()) is not None:
+            self._bookmark["private"] = private.read()
+        self._samples = self._open()
+        self._has_state = is_stateful(self._samples)
+        try:
+            sample = next(self._samples, END)
+        finally:
+            self._own_states = self._changed_generators(seeded)
+        if self._one_reader.hides_ranks:
+            refuse_split_inside_iterator(self._samples)
+        if sample is not END and not is_stateful(self._samples):
+            self._bookmark["first"] = widened(fingerprint(sample), 1)  # the form that `is_first_sample` expects
+        return sample
+
+    def _reopen(self, seeded: States) -> None:
+        """Open the shard, and load its iterator's saved state. If there is none, skip the samples already taken."""
+        samples: Any = self._open()
+        if self._bookmark["reader"] is not None and is_stateful(samples):
+            samples.load_state_dict(self._bookmark["reader"])
+            self._own_states = {name: state for name, state in self._own_states.items() if name in seeded}
+        else:
+            self._skip(samples, seeded)
+        self._samples = samples
+        self._has_state = is_stateful(samples)
+
+    def _skip(self, samples: Any, seeded: States) -> None:
+        """Read and drop the `taken` samples, and check that they are the same as the first time."""
+        shard = self._shards.describe(self.index)
+        if self._bookmark["reader"] is not None:
+            report_mismatch(f"the state has a position for the reader of {shard}, which has no load_state_dict() now")
+        own: States = {}  # the generators that `read` has used by its first sample
+        private = _read_private()
+
+        def make(step: int) -> Any:
+            sample = next(samples, END)
+            if not step and sample is not END:
+                own.update(self._changed_generators(seeded))
+                if (first := self._bookmark["first"]) is not None and not is_first_sample(first, sample):
+                    report_mismatch(f"{shard} begins with another sample than it did when the state was saved")
+            return sample
+
+        found = replay(make, self.taken, f"samples of {shard}")
+        # If `read` has used a generator that is not the shard's own, other code drew from that one too in the first
+        # run. The samples' values may then rightly differ, so the checksum is not compared.
+        is_repeatable = self._changed_generators(seeded).keys() <= own.keys() and private == _read_private()
+        saved = self._checksum if is_repeatable else None
+        if problem := found.problem(saved):
+            report_mismatch(problem)
+        if (gap := found.gap()) and running.context is not None:
+            running.context.say(gap)
+        self._checksum = None if saved is None else found.checksum
+        self._own_states = self._generators.read(own)
+
+
+def new_bookmark(position: int, seed: int) -> Bookmark:
+    """Return the bookmark for the start of a shard."""
+    bookmark = Bookmark(
+        position=position,
+        seed=seed,
+        taken=0,
+        reader=None,
+        generators={},
+        first=None,
+        private={},
+        checksum=0,
+        is_whole=True,
+    )
+    if running.context is not None and running.context.reads_unguarded:
+        # This epoch began under format 3 or earlier, which had no such key. A replay must give the very state that was
+        # saved.
+        del bookmark["is_whole"]  # type: ignore[misc]
+    return bookmark
+
+
+def report_mismatch(what: str) -> None:
+    """Raise `StateError`, since the resume is not exact. Under `resume="best_effort"`, only warn."""
+    if running.context is None or not running.context.best_effort:
+        raise StateError(
+            f"cannot resume exactly: {what}. Restore the data, or make `read` repeatable, or give its iterator "
+            'state_dict() and load_state_dict(), or pass resume="best_effort" to go on regardless'
+        )
+    warn_of_resume(f"This resume is not exact: {what}.")
+
+
+def _private_generators() -> PrivateGenerators | None:
+    """Return the generators that the dataset holds, or None outside our loader and in a thread that reads ahead."""
+    context = running.context
+    return None if context is None or running.reads_ahead else context.private
+
+
+def _read_private() -> States:
+    private = _private_generators()
+    return {} if private is None else private.read()
+
+
+@contextlib.contextmanager
+def _private_generators_at(states: States) -> Iterator[None]:
+    """Set the generators that the dataset holds to `states` for the block, and put them back afterwards."""
+    private = _private_generators()
+    if private is None or not states:
+        yield
+        return
+    with private.kept():
+        private.write(states)
+        yield
+
+
+def _worker_generators() -> WorkerGenerators:
+    """Return the generators that `read` draws from: the global ones, or a thread worker's own."""
+    # A thread that reads ahead must not swap generators that another thread is drawing from, so it gets a dummy.
+    if running.reads_ahead:
+        return WorkerGenerators(torch.Generator())
+    context = running.context
+    if context is None and (reader := current_sample.get()) is not None:
+        context = reader.context
+    info = context.info if context else None
+    if info is None or info.generator is torch.default_generator:
+        return WorkerGenerators()
+    return WorkerGenerators(info.generator)
