@@ -1,7 +1,7 @@
-"""Whether two of the user's values are exactly equal. Where this says yes, a load is left out.
+"""Exact equality of users' values. It must be strict, because a load is skipped if an object already has that state.
 
-`==` will not do: it ignores a dict's order, takes 1 for True, and says nothing useful of arrays or of most objects.
-Nor will comparing pickles, which differ in the order of sets and in which equal parts are one object.
+`==` will not do: it ignores a dict's order, takes 1 for True, and says nothing useful about arrays or most objects. Nor
+will comparing pickles, which can differ in the order of a set and in which equal parts are the same object.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ _BY_IDENTITY = (type, types.FunctionType, types.ModuleType)
 
 
 def is_equal(one: Any, other: Any, keys_in_any_order: bool = False) -> bool:
-    """In every type, order and bit. An object counts as what its pickle would hold."""
+    """Whether two values agree in every type, order and bit. Objects are compared by what their pickles would hold."""
     waiting = [(one, other)]
-    seen = {}  # It keeps the pairs alive, so that no id is used twice.
+    seen = {}  # Holds on to the compared pairs, so that no new object can reuse their ids.
     while waiting:
         one, other = waiting.pop()
         if one is other or (id(one), id(other)) in seen:
@@ -49,10 +49,11 @@ def is_equal(one: Any, other: Any, keys_in_any_order: bool = False) -> bool:
 
 
 def _type_of(value: Any) -> type:
-    return np.ndarray if type(value) is np.memmap else type(value)  # It is saved as an array.
+    return np.ndarray if type(value) is np.memmap else type(value)  # A memmap is saved as a plain array.
 
 
 def _parts_of(value: Any) -> list[Any]:
+    """Return the simpler values that `value` consists of. Two values of one type are equal if these are."""
     kind = _type_of(value)
     if kind in _SCALARS:
         return [value]
@@ -66,12 +67,12 @@ def _parts_of(value: Any) -> list[Any]:
         return _parts_of_tensor(value)
     if issubclass(kind, torch.UntypedStorage | torch.TypedStorage):
         return [torch.empty(0, dtype=torch.uint8).set_(value.untyped().cpu())]
-    # What cannot be taken apart equals only itself.
+    # An object that cannot be pickled equals only itself.
     return call_or_default([id(value)], _pickled_parts, value)
 
 
 def _content_of(array: Any) -> Any:
-    if array.dtype.names:  # The padding between its fields may hold anything.
+    if array.dtype.names:  # Go field by field, since the padding in a structured array may hold anything.
         return [array[name] for name in array.dtype.names]
     return array.reshape(-1).tolist() if array.dtype.hasobject else array.tobytes()
 
@@ -84,6 +85,7 @@ def _parts_of_tensor(tensor: torch.Tensor) -> list[Any]:
 
 
 def _pickled_parts(value: Any) -> list[Any]:
+    """Return what pickle would save of `value`: its constructor, arguments, state and items."""
     reducer: Any = copyreg.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):
@@ -96,7 +98,7 @@ def _have_equal_items(one: set[Any], other: set[Any]) -> bool:
     common = [item for item in one if item in twins]
     if len(one) != len(other) or not is_equal(common, [twins[item] for item in common]):
         return False
-    # The rest can be equal only if they hash by identity, as NaN and most of users' objects do.
+    # The other items can still be equal if they hash by identity, as NaN and most users' objects do. Pair them up.
     left = list(other - one)
     for item in one - other:
         place = next((place for place, twin in enumerate(left) if is_equal(item, twin)), None)

@@ -1,6 +1,13 @@
-"""A cheap checksum of a batch or a shard that is the same in every process.
+"""A cheap checksum of a batch or a shard, which is the same in every process.
 
-An object counts as what its pickle would hold, so a batch has one fingerprint on both sides of a worker's channel.
+A resume compares fingerprints to see whether a replay has given the same data as the saved run:
+
+    fingerprint({"x": torch.ones(2), "y": 1}) == fingerprint({"y": 1, "x": torch.ones(2)})
+    fingerprint([1, 2]) != fingerprint([2, 1])
+
+An object counts as what its pickle would hold, so a batch has the same fingerprint in a worker and in the main process.
+A replay that goes wrong gives other samples, not one other byte, so large values are only sampled. Saved states hold
+these numbers, so the results must never change.
 """
 
 from __future__ import annotations
@@ -22,67 +29,26 @@ import torch
 from ..introspection.probing import attributes_of, call_or_default, raise_unless_it_recurs
 from ..transport.tensors import every_nth_byte, is_plain, sparse_parts
 
-# The checksums that fingerprints are made of. Saved states depend on these numbers, so they never change.
-#
-# A replay that goes wrong gives other samples, not one other byte, so large buffers are only sampled.
-
-
-LOW_HALF = 0xFFFFFFFF
-_SAMPLED_BYTES = 8192
-_HUGE = 1 << 30  # bytes
-
-
-def chain(checksum: int, part: int) -> int:
-    return zlib.crc32(part.to_bytes(4, "little"), checksum)
-
-
-def widened(low: int, high: int) -> int:
-    """Two checksums as one number, whose high half is never 0."""
-    return (high or 1) << 32 | low
-
-
-def of_plain_tensor(tensor: torch.Tensor, checksum: int) -> int:
-    if tensor.nbytes > _HUGE:  # It may be expanded, and too large to fill out.
-        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-    size = tensor.nbytes
-    return _of_sample(every_nth_byte(tensor.contiguous(), _stride(size)), size, checksum)
-
-
-def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    parts = sparse_parts(tensor)
-    if parts:
-        return parts
-    if tensor.is_nested:
-        return tensor.unbind()
-    return (tensor.to_dense(),)
-
-
-def of_memory(memory: memoryview, checksum: int) -> int:
-    size = memory.nbytes
-    if size > _SAMPLED_BYTES:
-        memory = np.frombuffer(memory, np.uint8)[:: _stride(size)].copy().data
-    return _of_sample(memory, size, checksum)
-
-
-def _stride(size: int) -> int:
-    # An odd stride visits every byte of an element, not only the high ones that are mostly zero.
-    return size // _SAMPLED_BYTES * 2 + 1 if size > _SAMPLED_BYTES else 1
-
-
-def _of_sample(sample: bytes | memoryview, size: int, checksum: int) -> int:
-    return zlib.crc32(sample, chain(checksum, size & LOW_HALF))
-
-
+LOW_HALF = 0xFFFFFFFF  # the mask for the low 32 bits
 MAX_DEPTH = 48
 MAX_OBJECTS = 200_000
-_SAMPLED_ITEMS = 4096  # of a list of objects
-_SAMPLED_ROWS = 256  # of a table
+
+# Anything larger than these limits is sampled at a regular stride.
+_SAMPLED_BYTES = 8192  # bytes of a tensor, an array or a buffer
+_SAMPLED_ITEMS = 4096  # items of a list that holds more than scalars
+_SAMPLED_ROWS = 256  # rows of an Arrow table
+
+_HUGE_BYTES = 1 << 30
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_SHOWN_AS_TEXT = ("pathlib", "datetime", "decimal", "uuid")
+_SHOWN_AS_TEXT = ("pathlib", "datetime", "decimal", "uuid")  # modules whose objects are fingerprinted by `str()`
 
 
 def fingerprint(value: Any, checksum: int = 0, unread: set[str] | None = None) -> int:
-    """A part that cannot be read is left out, and is described in `unread`. The parts beside it still count."""
+    """Return the 32-bit fingerprint of `value`, continuing from `checksum`.
+
+    A part that cannot be read, such as a tensor on a GPU, is left out, and a description of it is added to `unread`.
+    The rest of the value still counts.
+    """
     return _Reader(set() if unread is None else unread).read(value, checksum)
 
 
@@ -91,13 +57,13 @@ def describe_unread(unread: Iterable[str]) -> str:
 
 
 class _Reader:
-    """One value's reading. It ends within the limits, whatever the value's size or its cycles."""
+    """Walks one value to fingerprint it. It skips cycles, and stops at `MAX_OBJECTS` and `MAX_DEPTH`."""
 
     __slots__ = ("_inside", "_objects", "_unread")
 
     def __init__(self, unread: set[str]) -> None:
         self._unread = unread
-        self._inside: list[int] = []  # the objects around the one that is being read
+        self._inside: list[int] = []  # the ids of the objects that enclose the one being read
         self._objects = 0
 
     def read(self, value: Any, checksum: int) -> int:
@@ -148,7 +114,7 @@ class _Reader:
 
     def _of_array(self, array: Any, checksum: int) -> int:
         checksum = _of_scalars(array.shape, checksum)
-        if array.dtype.names:  # The padding between its fields may hold anything.
+        if array.dtype.names:  # Go field by field, since the padding in a structured array may hold anything.
             return self._in_order([array[name] for name in array.dtype.names], checksum)
         if array.dtype.hasobject:
             return self._in_order(array.reshape(-1).tolist(), checksum)
@@ -159,7 +125,7 @@ class _Reader:
             return self._in_order(dense_parts(tensor.detach()), checksum)
         if tensor.is_meta or not tensor.numel():
             return _of_scalars(tuple(tensor.shape), checksum)
-        if not tensor.is_cpu:  # Reading it would make the trainer wait for the device.
+        if not tensor.is_cpu:  # Reading the tensor would make the trainer wait for the device.
             self._unread.add(f"a tensor on {tensor.device.type}")
             return checksum
         bare = tensor.int_repr() if tensor.is_quantized else tensor.as_subclass(torch.Tensor)
@@ -170,15 +136,17 @@ class _Reader:
 
 
 def _of_scalars(value: Any, checksum: int) -> int:
-    return zlib.crc32(marshal.dumps(value, 2), checksum)  # Later versions also encode identity.
+    return zlib.crc32(marshal.dumps(value, 2), checksum)  # Later marshal versions depend on object identity.
 
 
 def _in_any_order(checksums: Iterable[int], checksum: int) -> int:
-    """The order of a set, and of a dict that was built from one, differs from process to process."""
-    return chain(checksum, sum(part * part >> 16 for part in checksums) & LOW_HALF)  # A plain sum is nearly linear.
+    """Combine checksums regardless of their order, which for a set or a dict built from one differs by process."""
+    # CRCs are linear, so a plain sum could miss two values that have swapped keys. Squaring breaks that up.
+    return chain(checksum, sum(part * part >> 16 for part in checksums) & LOW_HALF)
 
 
 def _parts_of(value: Any) -> Sequence[Any]:
+    """Return the simpler values that stand for an object in its fingerprint."""
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
     if isinstance(value, list | tuple | deque):
@@ -191,9 +159,9 @@ def _parts_of(value: Any) -> Sequence[Any]:
         return [value.__name__]
     if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
         return _of_callable(value)
-    if hasattr(kind, "__array_interface__"):  # images
+    if hasattr(kind, "__array_interface__"):  # such as a PIL image
         return [np.asarray(value)]
-    if package == "pyarrow" and hasattr(kind, "to_pylist"):  # Its pickle depends on how it was sliced and chunked.
+    if package == "pyarrow" and hasattr(kind, "to_pylist"):  # Arrow's pickles depend on slicing and chunking.
         return [len(value), value.take(_sampled_rows(value)).to_pylist()]
     if package in ("pandas", "polars") and hasattr(kind, "to_numpy"):
         return [list(getattr(value, "columns", ())), value.to_numpy()]
@@ -214,6 +182,7 @@ def _of_callable(value: Any) -> list[Any]:
 
 
 def _of_pickle(value: Any) -> Sequence[Any]:
+    """Return the data that pickle would save of `value`, or its buffer or attributes if it cannot be pickled."""
     reduced: Any = call_or_default(None, type(value).__reduce_ex__, value, 4)
     if reduced is None:
         with contextlib.suppress(TypeError):
@@ -225,5 +194,53 @@ def _of_pickle(value: Any) -> Sequence[Any]:
         return [reduced]
     arguments = reduced[1]
     state, items, pairs = (*reduced[2:], None, None, None)[:3]
-    own = [part for part in arguments if part is not type(value)]  # Class names are not compared.
+    own = [part for part in arguments if part is not type(value)]  # A class may be renamed between runs.
     return [own, state, list(items or ()), dict(pairs or ())]
+
+
+# The building blocks, which `migrate/fingerprint_1.py` uses too
+
+
+def chain(checksum: int, part: int) -> int:
+    """Return `checksum` extended by the 32-bit number `part`."""
+    return zlib.crc32(part.to_bytes(4, "little"), checksum)
+
+
+def widened(low: int, high: int) -> int:
+    """Pack two 32-bit checksums into one number. The high half is never 0, which tells it from a single checksum."""
+    return (high or 1) << 32 | low
+
+
+def of_plain_tensor(tensor: torch.Tensor, checksum: int) -> int:
+    """Return `checksum` extended by the size and the sampled bytes of an ordinary dense CPU tensor."""
+    if tensor.nbytes > _HUGE_BYTES:  # Undo any `expand()`, or else `contiguous()` could run out of memory.
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    size = tensor.nbytes
+    return _of_sample(every_nth_byte(tensor.contiguous(), _stride(size)), size, checksum)
+
+
+def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return dense tensors that together hold the data of a sparse, nested or MKL-DNN tensor."""
+    parts = sparse_parts(tensor)
+    if parts:
+        return parts
+    if tensor.is_nested:
+        return tensor.unbind()
+    return (tensor.to_dense(),)
+
+
+def of_memory(memory: memoryview, checksum: int) -> int:
+    """Return `checksum` extended by the size and the sampled bytes of `memory`."""
+    size = memory.nbytes
+    if size > _SAMPLED_BYTES:
+        memory = np.frombuffer(memory, np.uint8)[:: _stride(size)].copy().data
+    return _of_sample(memory, size, checksum)
+
+
+def _stride(size: int) -> int:
+    # An odd stride visits every byte of an element, not only the high ones that are mostly zero.
+    return size // _SAMPLED_BYTES * 2 + 1 if size > _SAMPLED_BYTES else 1
+
+
+def _of_sample(sample: bytes | memoryview, size: int, checksum: int) -> int:
+    return zlib.crc32(sample, chain(checksum, size & LOW_HALF))

@@ -1,11 +1,20 @@
-"""The names under which a checkpoint is saved. `migrate/` brings the states of earlier releases to this format.
+"""The saved format of a checkpoint: one line for each field of each record, with its type from `schema.py`.
 
-On the left of each line is the saved name, and on the right the attribute that it is read into.
+A record is saved as a dict whose keys are its attribute names. So `Remaining(start=8, holes=(5,))`, whose format is
+`Record(Remaining, start=COUNT, holes=Items(COUNT))`, is saved as `{"start": 8, "holes": [5]}`.
+
+To add a field, give the record an attribute with a default, and add a line for it here. Importing this module fails
+until that line exists. As a rule the line is one of these:
+
+    retries=IfAny(COUNT),  # left out while it is 0, so states from before the field existed still load
+    cache=NEVER_SAVED,     # it only matters in a running loader
+
+Once a format is released, renaming an attribute or adding a required field makes a new format: see `codec.VERSION`.
 """
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import get_args
 
 from . import records
 from .check_batches import CheckBatch, CheckBatches
@@ -15,16 +24,19 @@ from .schema import (
     COUNT,
     FLAG,
     INTEGER,
+    NEVER_SAVED,
+    TEXT,
     AsText,
     ByName,
     Choice,
+    Flattened,
     IfAny,
     Items,
     Later,
-    Name,
     OrNone,
     Record,
     Row,
+    SavedAs,
     TaskField,
     UserValue,
 )
@@ -32,175 +44,180 @@ from .worker_state import Proof, Tally, WorkerState
 
 GENERATORS = ByName(BYTES)
 _EPOCHS = ByName(INTEGER)
+_CHECKSUMS = ByName(COUNT)
 _SNAPSHOT = OrNone(UserValue(frozen=True))
 _INDICES = OrNone(UserValue(frozen=False))
-_NAMES = Items(Choice(*sorted(GLOBAL_NAMES)))
-_A_WORKER = Later(lambda: _WORKER_STATE)
+_GLOBAL_NAMES = Items(Choice(*sorted(GLOBAL_NAMES)))
+_NESTED_WORKER_STATE = Later(lambda: _WORKER_STATE)
 
 _SIGNATURE = Record(
     records.Signature,
-    kind=("kind", Choice(*get_args(records.DatasetKind))),
-    length=("length", OrNone(COUNT)),
-    order=("order", Choice(*get_args(records.OrderKind))),
-    order_length=("order_length", OrNone(COUNT)),
-    order_seed=("order_seed", OrNone(INTEGER)),
-    distributed=("distributed", FLAG),
-    seed=("seed", OrNone(INTEGER)),
-    rank=("rank", COUNT),
-    world_size=("world_size", COUNT),
-    shards=("shards", OrNone(COUNT)),
-    buffer_size=("buffer_size", COUNT),
-    shard_names=("shard_names", IfAny(COUNT)),
-    partitions=("partitions", IfAny(COUNT)),
-    unpadded=("unpadded", IfAny(FLAG)),
+    kind=Choice(*get_args(records.DatasetKind)),
+    length=OrNone(COUNT),
+    order=Choice(*get_args(records.OrderKind)),
+    order_length=OrNone(COUNT),
+    order_seed=OrNone(INTEGER),
+    distributed=FLAG,
+    seed=OrNone(INTEGER),
+    rank=COUNT,
+    world_size=COUNT,
+    shards=OrNone(COUNT),
+    buffer_size=COUNT,
+    shard_names=IfAny(COUNT),
+    partitions=IfAny(COUNT),
+    unpadded=IfAny(FLAG),
 )
 
 _PROOF = Record(
     Proof,
-    lead=("lead", _A_WORKER),
-    generators=("generators", ByName(COUNT)),
-    epoch_start=("epoch_start", OrNone(_A_WORKER)),
+    lead=_NESTED_WORKER_STATE,
+    generators=_CHECKSUMS,
+    epoch_start=OrNone(_NESTED_WORKER_STATE),
 )
 
 _WORKER_STATE: Record = Record(
     WorkerState,
-    opened=("started", FLAG),
-    ended=("ended", FLAG),
-    steps=("steps", COUNT),
-    epoch=("epoch", OrNone(INTEGER)),
-    objects=("user_state", _SNAPSHOT),
-    generators=("generators", GENERATORS),
-    inside=("mid_epoch", FLAG),
-    after_end=("after_end", FLAG),
-    opening=("generators_at_iter", GENERATORS),
-    lead_in=("previous_epoch_tail", OrNone(_A_WORKER)),
-    since=("steps_to_replay", COUNT),
-    fingerprint=("fingerprint", OrNone(COUNT)),
-    tasks=("tasks", _INDICES),
-    draws=("draws", OrNone(Items(GENERATORS, list))),
-    mark=("progress_mark", COUNT),
-    part_epochs=("part_epochs", IfAny(_EPOCHS)),
-    converted=("converted", IfAny(FLAG)),
-    proof=("proof", IfAny(_PROOF)),
-    first_uses=("first_uses", IfAny(_INDICES)),
-    present=("present", IfAny(_SNAPSHOT)),
-    tallies=("tallies", IfAny(ByName(Row(Tally, COUNT)))),
-    reads_unguarded=("reads_unguarded", IfAny(FLAG)),
+    started=FLAG,
+    ended=FLAG,
+    steps=COUNT,
+    epoch=OrNone(INTEGER),
+    part_epochs=IfAny(_EPOCHS),
+    user_state=_SNAPSHOT,
+    generators=GENERATORS,
+    mid_epoch=FLAG,
+    after_end=FLAG,
+    converted=IfAny(FLAG),
+    generators_at_iter=GENERATORS,
+    previous_epoch_tail=OrNone(_NESTED_WORKER_STATE),
+    reads_unguarded=IfAny(FLAG),
+    proof=IfAny(_PROOF),
+    first_uses=IfAny(_INDICES),
+    steps_to_replay=COUNT,
+    fingerprint=OrNone(COUNT),
+    tasks=_INDICES,
+    draws=OrNone(Items(GENERATORS, list)),
+    progress_mark=COUNT,
+    present=IfAny(_SNAPSHOT),
+    tallies=IfAny(ByName(Row(Tally, COUNT))),
+    replaced=NEVER_SAVED,
+    epoch_start=NEVER_SAVED,
+    problem=NEVER_SAVED,
 )
 
-_WITNESS = Record(
+_CHECK_BATCH = Record(
     CheckBatch,
-    before=("before", OrNone(_WORKER_STATE)),
-    step=("step", COUNT),
-    task=("task", OrNone(TaskField())),
-    draws=("draws", GENERATORS),
-    fingerprint=("fingerprint", COUNT),
+    before=OrNone(_WORKER_STATE),
+    step=COUNT,
+    task=OrNone(TaskField()),
+    draws=GENERATORS,
+    fingerprint=COUNT,
 )
 
-_WITNESSES = Record(CheckBatches, first=("first", OrNone(_WITNESS)), last=("last", OrNone(_WITNESS)))
+_CHECK_BATCHES = Record(CheckBatches, first=OrNone(_CHECK_BATCH), last=OrNone(_CHECK_BATCH))
 
 _PULL_AGAIN = Record(
     records.PullAgain,
-    worker=("worker", _WORKER_STATE),
-    pulled=("pulled", COUNT),
-    draws=("draws", Items(GENERATORS)),
-    fingerprint=("fingerprint", COUNT),
+    worker=_WORKER_STATE,
+    pulled=COUNT,
+    draws=Items(GENERATORS),
+    fingerprint=COUNT,
 )
 
 _SAMPLER_STATE = Record(
     records.SamplerState,
-    pulled=("pulled", COUNT),
-    owed=("undelivered", Items(COUNT)),
-    drawn=("generator", OrNone(BYTES)),
-    check=("fingerprint", OrNone(COUNT)),
-    overrun=("overrun", FLAG),
-    deal=("remaining", Record(records.Remaining, start=("start", COUNT), holes=("holes", Items(COUNT)))),
-    direct=("shuffled_directly", FLAG),
-    track=("worker", OrNone(_WORKER_STATE)),
-    pull_size=("pull_size", OrNone(COUNT)),
-    keys=("undelivered_indices", _INDICES),
-    pull_again=("pull_again", IfAny(_PULL_AGAIN)),
-    length=("length", IfAny(COUNT)),
-    check_batches=("check_batches", IfAny(AsText(_WITNESSES))),
+    pulled=COUNT,
+    undelivered=Items(COUNT),
+    generator=OrNone(BYTES),
+    fingerprint=OrNone(COUNT),
+    overrun=FLAG,
+    remaining=Record(records.Remaining, start=COUNT, holes=Items(COUNT)),
+    shuffled_directly=FLAG,
+    length=IfAny(COUNT),
+    worker=OrNone(_WORKER_STATE),
+    pull_size=OrNone(COUNT),
+    undelivered_indices=_INDICES,
+    pull_again=IfAny(_PULL_AGAIN),
+    check_batches=IfAny(AsText(_CHECK_BATCHES)),
+    origin=NEVER_SAVED,
 )
 
 _EPOCH_CONFIG = Record(
     records.EpochConfig,
-    epoch=("epoch", INTEGER),
-    workers=("num_workers", COUNT),
-    persistent=("persistent", FLAG),
-    batch_size=("batch_size", OrNone(COUNT)),
-    base_seed=("base_seed", COUNT),
-    pipe_seed=("shared_seed", OrNone(COUNT)),
-    epochs=("object_epochs", _EPOCHS),
-    announce_epoch=("announce_epoch", FLAG),
-    template=("main_dataset_state", _SNAPSHOT),
-    announced_parts=("announced_parts", IfAny(Items(Name()))),
-    main_generators=("main_generators", IfAny(GENERATORS)),
-    shard_count=("shard_count", IfAny(COUNT)),
-    variant=("variant", IfAny(COUNT)),
-    reads_unguarded=("reads_unguarded", IfAny(FLAG)),
+    epoch=INTEGER,
+    num_workers=COUNT,
+    persistent=FLAG,
+    batch_size=OrNone(COUNT),
+    base_seed=COUNT,
+    shared_seed=OrNone(COUNT),
+    object_epochs=_EPOCHS,
+    announce_epoch=FLAG,
+    announced_parts=IfAny(Items(TEXT)),
+    main_dataset_state=_SNAPSHOT,
+    main_generators=IfAny(GENERATORS),
+    shard_count=IfAny(COUNT),
+    variant=IfAny(COUNT),
+    reads_unguarded=IfAny(FLAG),
 )
 
 _EPOCH_STATE = Record(
     records.EpochState,
-    plan=("config", _EPOCH_CONFIG),
-    place=("sampler", OrNone(_SAMPLER_STATE)),
-    tracks=("workers", Items(_WORKER_STATE)),
-    turn=("turn", COUNT),
-    batches=("batches", COUNT),
-    samples=("samples", COUNT),
-    failures=("failures", COUNT),
-    finished=("finished", FLAG),
-    check_batches=("check_batches", AsText(Items(_WITNESSES))),
+    config=_EPOCH_CONFIG,
+    sampler=OrNone(_SAMPLER_STATE),
+    workers=Items(_WORKER_STATE),
+    turn=COUNT,
+    batches=COUNT,
+    samples=COUNT,
+    failures=COUNT,
+    finished=FLAG,
+    prefetched=NEVER_SAVED,
+    check_batches=AsText(Items(_CHECK_BATCHES)),
 )
 
-_DATA_RNG = Record(
+_SEEDING_NOTES = Record(
     records.SeedingNotes,
-    first_seed=("first_seed", OrNone(COUNT)),
-    built_seed=("built_seed", OrNone(COUNT)),
-    seed=("seed", COUNT),
-    epoch_seed=("epoch_seed", OrNone(COUNT)),
-    first_found=("checksums_at_first_epoch", ByName(COUNT)),
-    came_from=("checksums_at_last_batch", ByName(COUNT)),
-    found=("checksums_at_epoch", ByName(COUNT)),
-    before_epoch=("seeded_before_epoch", OrNone(_NAMES)),
-    streaks=("seeded_steps", IfAny(ByName(COUNT))),
-    pending=("not_taken_over", IfAny(_NAMES)),
-    seeded=("just_seeded", IfAny(GENERATORS)),
-    drawn=("drawn", IfAny(_NAMES)),
-    shared=("shared", IfAny(_NAMES)),
-    order=("order_generator", IfAny(BYTES)),
+    built_seed=OrNone(COUNT),
+    first_seed=OrNone(COUNT),
+    epoch_seed=OrNone(COUNT),
+    seed=COUNT,
+    checksums_at_first_epoch=_CHECKSUMS,
+    checksums_at_epoch=_CHECKSUMS,
+    checksums_at_last_batch=_CHECKSUMS,
+    seeded_before_epoch=OrNone(_GLOBAL_NAMES),
+    seeded_steps=IfAny(ByName(COUNT)),
+    not_taken_over=IfAny(_GLOBAL_NAMES),
+    just_seeded=IfAny(GENERATORS),
+    drawn=IfAny(_GLOBAL_NAMES),
+    shared=IfAny(_GLOBAL_NAMES),
+    order_generator=IfAny(BYTES),
 )
 
-_LEFT = Record(
+_RNG_STATE = Record(
+    records.RngState,
+    generators=GENERATORS,
+    data=SavedAs("seeding", OrNone(_SEEDING_NOTES)),
+    salt=COUNT,
+    seeds_private=FLAG,
+    named_epoch=IfAny(INTEGER),
+    before_naming=IfAny(GENERATORS),
+)
+
+_EARLY_EXIT = Record(
     records.EarlyExit,
-    is_over=("is_over", FLAG),
-    is_among_ranks=("is_among_ranks", IfAny(FLAG)),
-    dataset=("dataset", OrNone(_WORKER_STATE)),
-    sampler=("sampler", OrNone(_WORKER_STATE)),
+    is_over=FLAG,
+    is_among_ranks=IfAny(FLAG),
+    dataset=OrNone(_WORKER_STATE),
+    sampler=OrNone(_WORKER_STATE),
 )
-
-
-def _checkpoint(**fields: Any) -> records.Checkpoint:
-    rng = {name: fields.pop(name) for name in records.RngState._fields if name in fields}
-    return records.Checkpoint(rng=records.RngState(**rng), **fields)
-
 
 CHECKPOINT = Record(
-    _checkpoint,
-    signature=("signature", _SIGNATURE),
-    ledger=("state", _EPOCH_STATE),
-    next_epoch=("next_epoch", INTEGER),
-    skip=("skip", COUNT),
-    epochs=("object_epochs", _EPOCHS),
-    salt=("rng.salt", COUNT),
-    generators=("rng.generators", GENERATORS),
-    seeds_private=("rng.seeds_private", FLAG),
-    named_epoch=("rng.named_epoch", IfAny(INTEGER)),
-    before_naming=("rng.before_naming", IfAny(GENERATORS)),
-    data_rng=("rng.data", OrNone(_DATA_RNG)),
-    identity=("identity", Record(records.Identity, first=("first", ByName(COUNT)), changed=("changed", ByName(COUNT)))),
-    shard_orders=("shard_orders", AsText(Items(Items(COUNT)))),
-    left=("early_exit", OrNone(_LEFT)),
+    records.Checkpoint,
+    signature=_SIGNATURE,
+    state=_EPOCH_STATE,
+    next_epoch=INTEGER,
+    skip=COUNT,
+    object_epochs=_EPOCHS,
+    rng=Flattened(_RNG_STATE),
+    early_exit=OrNone(_EARLY_EXIT),
+    identity=Record(records.Identity, first=_CHECKSUMS, changed=_CHECKSUMS),
+    shard_orders=AsText(Items(Items(COUNT))),
 )

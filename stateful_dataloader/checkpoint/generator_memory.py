@@ -1,8 +1,8 @@
-"""Where Python, NumPy and torch keep their Mersenne Twisters.
+"""Direct access to the memory in which Python, NumPy and torch keep their Mersenne Twisters.
 
-Their own `getstate` and `setstate` take about 100 microseconds between them, too long to do for every batch. Copying
-the memory takes one. That layout is private, so each is tested on a scratch generator when this module is imported.
-If a test fails, the function here gives None, and the callers use the public methods.
+The public `getstate` and `setstate` methods take about 100 microseconds in all, which is too slow for every batch.
+Copying the memory takes about one. The memory layouts are private, so each is tested on a scratch generator when this
+module is imported. If a test fails, the matching `of_` function returns None, and its callers use the public methods.
 """
 
 from __future__ import annotations
@@ -17,32 +17,37 @@ import torch
 
 Window = ctypes.Array[ctypes.c_char]
 
-WORDS = 624  # in the state of a Mersenne Twister
+WORDS = 624  # 32-bit words in the state of a Mersenne Twister
 KEY_BYTES = 4 * WORDS
-SPARE = struct.Struct("@i d")  # whether NumPy holds a Gaussian over, and its value
-_TORCH_SEARCHED = 256  # bytes, of an object that has ten times as many
-_TORCH_BYTES = 24 + KEY_BYTES + 24  # the seed and the position, the words, and two spare Gaussians
+# Gaussians are drawn in pairs, and the second is kept for the next call. This is NumPy's flag for that spare one, and
+# its value.
+SPARE = struct.Struct("@i d")
+_TORCH_SEARCHED = 256  # how many bytes of a torch generator are searched for its seed; the object is ten times as large
+_TORCH_BYTES = 24 + KEY_BYTES + 24  # the seed and the position, then the words, then two spare Gaussians
 
 
 def window(address: int, size: int) -> Window:
-    """It does not keep the owner of the memory alive."""
+    """Return a writable view of `size` bytes at `address`. The caller must keep the memory's owner alive."""
     return (ctypes.c_char * size).from_address(address)
 
 
 def of_python(generator: random.Random) -> Window | None:
-    """Its position, and then its words."""
+    """Return a view of the generator's position followed by its words, or None if the layout is unknown."""
     return window(id(generator) + object.__basicsize__, 4 + KEY_BYTES) if _PYTHON_FITS else None
 
 
 def of_numpy(generator: np.random.RandomState, bits: Any) -> tuple[Window, Window] | None:
-    """The words and the position of its bit generator, and its own `SPARE`."""
+    """Return views of the words and position in `bits` and of `generator`'s `SPARE`, or None if that is impossible."""
     if _NUMPY_SPARE is None or type(bits) is not np.random.MT19937:
         return None
     return window(bits.ctypes.state_address, KEY_BYTES + 4), window(id(generator) + _NUMPY_SPARE, SPARE.size)
 
 
 def of_torch() -> Window | None:
-    """The global generator's. It is only ever compared, since torch's own methods are quick."""
+    """Return a view of the state of torch's global generator, or None if the layout is unknown.
+
+    The view is only used to notice changes. torch's own methods are fast enough for reading and writing the state.
+    """
     return None if _TORCH_SEED is None else window(_address_of(torch.default_generator) + _TORCH_SEED, _TORCH_BYTES)
 
 
@@ -51,6 +56,7 @@ def _address_of(generator: Any) -> int:
 
 
 def _test_python() -> bool:
+    """Whether a `random.Random` keeps its position and its words directly after the object header."""
     scratch = random.Random(1)
     scratch.random()
     *words, position = scratch.getstate()[1]
@@ -60,6 +66,7 @@ def _test_python() -> bool:
 
 
 def _find_numpy_spare() -> int | None:
+    """Return the offset of `SPARE` in a `RandomState`, or None if NumPy's layout is not as expected."""
     bits = np.random.MT19937(1)
     scratch: Any = np.random.RandomState(bits)
     scratch.standard_normal()
@@ -75,6 +82,7 @@ def _find_numpy_spare() -> int | None:
 
 
 def _find_torch_seed() -> int | None:
+    """Return the offset at which a torch generator's state begins, or None if the layout is not as expected."""
     seed = 0x1234_5678_9ABC_DEF0
     scratch = torch.Generator().manual_seed(seed)
     if not hasattr(scratch, "_cdata"):
@@ -84,7 +92,8 @@ def _find_torch_seed() -> int | None:
         return None
     memory = window(_address_of(scratch) + offset, _TORCH_BYTES)
     seen = {memory.raw}
-    for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):  # Every second one uses only a spare.
+    # Every draw must show in the window, including each second one, which only uses up a spare Gaussian.
+    for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):
         torch.empty((), dtype=dtype, device="cpu").normal_(generator=scratch)
         seen.add(memory.raw)
     return offset if len(seen) == 5 else None

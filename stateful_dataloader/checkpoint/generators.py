@@ -1,4 +1,14 @@
-"""Random generators read and written as bytes, cheaply enough to do for every batch."""
+"""Reads and writes the states of random generators as bytes, cheaply enough to do for every batch.
+
+One small wrapper class for each kind of generator (Python's, NumPy's, torch's) gives them all the same interface:
+
+    generator = wrap_generator(random.Random(0))
+    state = generator.read()  # bytes, which can be compared, hashed and saved
+    generator.write(state)  # back to where it was
+
+A `GeneratorSet` does the same for several generators by name. The three global ones are named "python", "numpy" and
+"torch". Checkpoints hold these bytes, and batches depend on the derived seeds, so neither may change.
+"""
 
 from __future__ import annotations
 
@@ -20,76 +30,80 @@ import torch
 from . import generator_memory
 from .generator_memory import KEY_BYTES, SPARE, WORDS, window
 
-States = dict[str, bytes]
-Names = frozenset[str]
+States = dict[str, bytes]  # generators' states, by name
+Names = frozenset[str]  # generators' names
 
 GLOBAL_NAMES = frozenset({"python", "numpy", "torch"})
 
-_numpy_random: Any = np.random  # some releases leave `get_bit_generator` out of their type stubs
+_numpy_random: Any = np.random  # Some NumPy releases leave `set_bit_generator` out of their type stubs.
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _JSON = json.JSONEncoder(default=lambda value: value.tolist(), check_circular=False)
 _WORD = struct.Struct("<I")
-_TAIL = struct.Struct("<i?d")  # of NumPy's state: the position, whether a Gaussian is held over, and its value
-_SPARE_AS_SAVED = struct.Struct("<?d")
-_CHILDREN = 1 << 31  # half of what a `SeedSequence` can count
-_TORCH_HEAD = 24  # bytes of its state that hold the seed and the position
-_SEEDED_BY_ARRAY = 0x80000000  # the first word that such seeding leaves
+_NUMPY_TAIL = struct.Struct("<i?d")  # what follows NumPy's words: the position, a flag for a spare Gaussian, its value
+_SPARE_AS_SAVED = struct.Struct("<?d")  # the last two fields of `_NUMPY_TAIL`
+_MAX_CHILDREN = 1 << 31  # half of what a `SeedSequence` can count, which leaves room for more `spawn()` calls
+_TORCH_HEAD = 24  # bytes at the start of torch's state, which hold the seed and the position
+_SEEDED_BY_ARRAY = 0x80000000  # a Mersenne Twister's first word after seeding from an array, as `random.seed` does
 
 
-def is_private(name: str) -> bool:
-    """The name of a generator that a user's object holds is its path there, a colon and its kind."""
-    return ":" in name
+# Seeds
 
 
 def derive_seed(*parts: int | str) -> int:
-    """63 bits that depend on every part, so that (seed, epoch + 1) is nothing like (seed + 1, epoch)."""
+    """Return a 63-bit seed that is a hash of all parts, so that (seed, epoch + 1) is unlike (seed + 1, epoch)."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def epoch_seed(seed: int | None, epoch: int) -> int | None:
-    """What `seed=` becomes for one epoch."""
+    """Return the seed that the loader's `seed=` gives one epoch, or None without `seed=`."""
     return None if seed is None else derive_seed(seed, epoch)
 
 
 def draw_seed(generator: torch.Generator) -> int:
-    """The draw that torch's loader and samplers make for a seed."""
+    """Draw a seed from `generator` exactly as torch's loader and samplers do."""
     return int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
 
 
-def generator_at(state: bytes, device: torch.device | str = "cpu") -> torch.Generator:
-    generator = TorchGenerator(torch.Generator(device))
-    generator.write(state)
-    return generator.generator
+# One generator
 
 
 class Generator(Protocol):
-    """Writing what was read makes it give the same numbers again."""
+    """A random generator whose state is bytes. After `write(state)` it gives the numbers that followed that state."""
 
     def read(self) -> bytes: ...
 
     def write(self, state: bytes) -> None: ...
 
 
-class Seedable(Protocol):
-    """The same, for one that a user's object holds."""
-
-    def read(self) -> bytes: ...
-
-    def write(self, state: bytes) -> None: ...
+class Seedable(Generator, Protocol):
+    """A `Generator` that can also be seeded, as `seed=` does to the generators that a user's object holds."""
 
     def seed(self, seed: int) -> None: ...
 
 
+def wrap_generator(generator: Any) -> Seedable:
+    """Return the wrapper for a Python, NumPy or torch generator, a bit generator or a `SeedSequence`."""
+    if isinstance(generator, random.Random):
+        return PythonGenerator(generator)
+    if isinstance(generator, torch.Generator):
+        return TorchGenerator(generator)
+    if isinstance(generator, np.random.RandomState):
+        return NumpyGenerator(generator)
+    if isinstance(generator, np.random.SeedSequence):
+        return Spawner(generator)
+    return BitsGenerator(getattr(generator, "bit_generator", generator))
+
+
 class TorchGenerator:
-    """Any of torch's, the global one included. It keeps no copy, so a read is always of the present state."""
+    """Wraps a `torch.Generator`, which may be the global one."""
 
     def __init__(self, generator: torch.Generator) -> None:
         self.generator = generator
 
     def read(self) -> bytes:
         state = self.generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)  # `.numpy()` would go through torch's dispatcher
+        return ctypes.string_at(state.data_ptr(), state.nbytes)  # `.numpy()` would go through torch's dispatcher.
 
     def write(self, state: bytes) -> None:
         self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -98,6 +112,7 @@ class TorchGenerator:
         self.generator.manual_seed(seed)
 
     def is_freshly_seeded(self) -> bool:
+        """Whether the generator has given no number since it was seeded."""
         return self.read() == _fresh_state(self.generator.device, self.generator.initial_seed())
 
 
@@ -107,7 +122,11 @@ def _fresh_state(device: torch.device | str, seed: int) -> bytes:
 
 
 class PythonGenerator:
-    """By default the one behind the `random` module. A state is its words, its position, and any spare Gaussian."""
+    """Wraps a `random.Random`, by default the one behind the `random` module.
+
+    A state is the Mersenne Twister's words, then its position, then the spare value that `gauss()` keeps, if there is
+    one.
+    """
 
     def __init__(self, instance: random.Random | None = None) -> None:
         self._given = instance
@@ -115,7 +134,7 @@ class PythonGenerator:
         self.memory = generator_memory.of_python(self._instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._given,)  # A copy must look at the real memory too.
+        return type(self), (self._given,)  # A copy needs a new view of the memory, not a copy of the bytes.
 
     def read(self) -> bytes:
         if self.memory is None:
@@ -129,7 +148,7 @@ class PythonGenerator:
     def write(self, state: bytes) -> None:
         [position] = _WORD.unpack_from(state, KEY_BYTES)
         spare = struct.unpack_from("<d", state, KEY_BYTES + 4)[0] if len(state) > KEY_BYTES + 4 else None
-        if self.memory is None or position > WORDS:  # which this refuses
+        if self.memory is None or position > WORDS:  # `setstate` raises for an invalid position.
             random.Random.setstate(self._instance, (3, tuple(array.array("I", state[: KEY_BYTES + 4])), spare))
         else:
             self.memory.raw = state[KEY_BYTES : KEY_BYTES + 4] + state[:KEY_BYTES]
@@ -140,7 +159,11 @@ class PythonGenerator:
 
 
 class NumpyGenerator:
-    """A `RandomState`, by default that of `np.random`. A state is its words and `_TAIL`, or else JSON."""
+    """Wraps a `RandomState`, by default the one behind `np.random`.
+
+    With the usual Mersenne Twister, a state is its words followed by `_NUMPY_TAIL`. With another bit generator it is
+    JSON.
+    """
 
     def __init__(self, instance: np.random.RandomState | None = None) -> None:
         self._given = instance
@@ -160,21 +183,21 @@ class NumpyGenerator:
         if type(self._bits) is not np.random.MT19937:
             return _as_json(self._instance.get_state(legacy=False))
         _, key, *tail = self._instance.get_state()
-        return bytes(key.tobytes() + _TAIL.pack(*tail))
+        return bytes(key.tobytes() + _NUMPY_TAIL.pack(*tail))
 
     def write(self, state: bytes) -> None:
-        if len(state) != KEY_BYTES + _TAIL.size:
+        if len(state) != KEY_BYTES + _NUMPY_TAIL.size:
             full = json.loads(state)
             self._use_bit_generator(full["bit_generator"])
             self._instance.set_state(full)
             return
         if self.memory is None or self._instance._bit_generator is not self._bits:
             self._use_bit_generator("MT19937")
-        position, has_spare, spare = _TAIL.unpack_from(state, KEY_BYTES)
+        position, has_spare, spare = _NUMPY_TAIL.unpack_from(state, KEY_BYTES)
         if not 0 <= position <= WORDS:
             raise ValueError(f"a generator's position must be from 0 to {WORDS}, got {position}")
         if self.memory is None:
-            key: Any = array.array("I", state[:KEY_BYTES]).tolist()  # NumPy reads a list faster than an array
+            key: Any = array.array("I", state[:KEY_BYTES]).tolist()  # NumPy reads a list faster than an array.
             self._instance.set_state(("MT19937", key, position, has_spare, spare))
         else:
             self.memory[0].raw = state[: KEY_BYTES + 4]
@@ -183,7 +206,7 @@ class NumpyGenerator:
     def seed(self, seed: int) -> None:
         bits = self._instance._bit_generator
         if type(bits) is np.random.MT19937:
-            self._instance.seed(seed >> 31)  # torch uses the low bits, with the same algorithm
+            self._instance.seed(seed >> 31)  # The low bits would give the same numbers as torch's Mersenne Twister.
         else:
             self._instance.set_state(type(bits)(seed).state | {"has_gauss": 0, "gauss": 0.0})
 
@@ -192,13 +215,14 @@ class NumpyGenerator:
         self.memory = generator_memory.of_numpy(self._instance, self._bits)
 
     def _use_bit_generator(self, name: str) -> None:
+        """Give the global `RandomState` the kind of bit generator that a state needs. A user's own is left as it is."""
         if self._given is None and type(self._instance._bit_generator).__name__ != name:
             _numpy_random.set_bit_generator(make_bit_generator(name))
         self._find_memory()
 
 
 class Spawner:
-    """A `SeedSequence` of NumPy's. Each `spawn()` depends on how many children it has had."""
+    """Wraps a NumPy `SeedSequence`. It has state, because `spawn()` depends on how many children it has made."""
 
     def __init__(self, sequence: Any) -> None:
         self._sequence = sequence
@@ -208,15 +232,18 @@ class Spawner:
 
     def write(self, state: bytes) -> None:
         if state != self.read():
-            self._sequence.__init__(**json.loads(state))  # Its attributes cannot be set in any other way.
+            self._sequence.__init__(**json.loads(state))  # A SeedSequence's attributes are read-only.
 
     def seed(self, seed: int) -> None:
-        """Only the count, since a program may use the entropy as a constant."""
-        self._sequence.__init__(**self._sequence.state | {"n_children_spawned": seed % _CHILDREN})
+        """Change only the count of children, because a program may use the sequence's entropy as a constant."""
+        self._sequence.__init__(**self._sequence.state | {"n_children_spawned": seed % _MAX_CHILDREN})
 
 
 class BitsGenerator:
-    """A bit generator, which is all the state that NumPy's `Generator` has. A second line is its `Spawner`'s."""
+    """Wraps a NumPy bit generator, which holds all the state of a `np.random.Generator`.
+
+    A state is one line of JSON. If the bit generator has a `SeedSequence`, a second line holds that `Spawner`'s state.
+    """
 
     def __init__(self, bits: Any) -> None:
         self._bits = bits
@@ -239,21 +266,11 @@ class BitsGenerator:
             self._spawner.seed(seed)
 
 
-def without_spawner(state: bytes) -> bytes:
-    """What decides a generator's own numbers."""
-    return state.partition(b"\n")[0] if state.startswith(b'{"bit_generator"') else state
-
-
-def wrap_generator(generator: Any) -> Seedable:
-    if isinstance(generator, random.Random):
-        return PythonGenerator(generator)
-    if isinstance(generator, torch.Generator):
-        return TorchGenerator(generator)
-    if isinstance(generator, np.random.RandomState):
-        return NumpyGenerator(generator)
-    if isinstance(generator, np.random.SeedSequence):
-        return Spawner(generator)
-    return BitsGenerator(getattr(generator, "bit_generator", generator))
+def generator_at(state: bytes, device: torch.device | str = "cpu") -> torch.Generator:
+    """Return a new torch generator that is in `state`."""
+    generator = TorchGenerator(torch.Generator(device))
+    generator.write(state)
+    return generator.generator
 
 
 def _as_json(state: Any) -> bytes:
@@ -266,8 +283,11 @@ def make_bit_generator(name: str, seed: int | None = None) -> Any:
     return getattr(np.random, name)(seed)
 
 
+# Sets of generators
+
+
 class GeneratorSet:
-    """Generators by name. Reading moves none, and writing moves only those that are named."""
+    """Several generators, by name."""
 
     def __init__(self, members: Mapping[str, Generator]) -> None:
         self.members = dict(members)
@@ -278,14 +298,14 @@ class GeneratorSet:
         return {name: self.members[name].read() for name in names}
 
     def write(self, states: States) -> None:
-        """Set the members that `states` names."""
+        """Set each member that `states` names. Other members are left alone, and unknown names are ignored."""
         for name, state in states.items():
             if name in self.members:
                 self.members[name].write(state)
 
     @contextlib.contextmanager
     def kept(self, names: Iterable[str] | None = None) -> Iterator[None]:
-        """Whatever is done to these members meanwhile is undone."""
+        """Restore the named members, by default all of them, when the block ends."""
         states = self.read(names)
         try:
             yield
@@ -294,7 +314,10 @@ class GeneratorSet:
 
 
 class WorkerGenerators(GeneratorSet):
-    """The three global generators, or one torch generator for a thread, which cannot have globals."""
+    """The generators that a worker draws from: by default the three global ones.
+
+    A worker thread cannot have globals of its own, so it has only the torch generator `own`.
+    """
 
     def __init__(self, own: torch.Generator | None = None) -> None:
         self.torch = torch.default_generator if own is None else own
@@ -302,6 +325,7 @@ class WorkerGenerators(GeneratorSet):
         super().__init__(global_generators() if own is None else {"torch": TorchGenerator(own)})
 
     def seed_like_torch(self, base_seed: int, worker: int) -> None:
+        """Seed the generators exactly as torch's DataLoader seeds that worker."""
         self.torch.manual_seed(base_seed + worker)
         if self.is_global:
             random.seed(base_seed + worker)
@@ -312,7 +336,7 @@ class WorkerGenerators(GeneratorSet):
         self.torch.manual_seed(seed)
         if self.is_global:
             random.seed(seed)
-            np.random.seed(seed >> 31)  # torch uses the low bits, with the same algorithm
+            np.random.seed(seed >> 31)  # The low bits would give the same numbers as torch's Mersenne Twister.
 
 
 def global_generators() -> dict[str, Generator]:
@@ -320,45 +344,45 @@ def global_generators() -> dict[str, Generator]:
 
 
 class GlobalGenerators(GeneratorSet):
-    """The three global ones, with the short cuts that swapping them for every batch needs."""
+    """The three global generators, with fast paths for swapping their states around every batch."""
 
     def __init__(self) -> None:
-        self._python, self._numpy, self._torch = (
-            PythonGenerator(),
-            NumpyGenerator(),
-            TorchGenerator(torch.default_generator),
-        )
+        self._python = PythonGenerator()
+        self._numpy = NumpyGenerator()
+        self._torch = TorchGenerator(torch.default_generator)
         super().__init__({"python": self._python, "numpy": self._numpy, "torch": self._torch})
         self._random, self._numpy_state = self._python._instance, self._numpy._instance
-        self._bits = self._numpy._bits  # which must outlive the window on it
-        python, numpy, torchs = self._python.memory, self._numpy.memory, generator_memory.of_torch()
+        self._bits = self._numpy._bits  # Keeps NumPy's bit generator alive while its memory is viewed.
+        python, numpy, torch_memory = self._python.memory, self._numpy.memory, generator_memory.of_torch()
         self._buffer = memoryview(bytearray(len(self._torch.read())))
-        self._tensor = torch.frombuffer(self._buffer, dtype=torch.uint8)  # Making one for each write is slow.
+        self._tensor = torch.frombuffer(self._buffer, dtype=torch.uint8)  # Reused, since making a tensor is slow.
         self._memory = self._heads = None
-        self._recent: tuple[tuple[Any, States], ...] = ((None, {}),) * 2  # the program's and the data's, as a rule
-        if python is not None and numpy is not None and torchs is not None:
-            self._memory = python, *numpy, torchs
+        # The last two results of `read`, newest first, each with its raw memory. Usually one has the training script's
+        # states and the other the data's.
+        self._recent: tuple[tuple[Any, States], ...] = ((None, {}),) * 2
+        if python is not None and numpy is not None and torch_memory is not None:
+            self._memory = python, *numpy, torch_memory
             self._heads = [
-                window(ctypes.addressof(each), size) for each, size in ((python, 12), (numpy[0], 8), (torchs, 32))
+                window(ctypes.addressof(each), size) for each, size in ((python, 12), (numpy[0], 8), (torch_memory, 32))
             ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
     def read(self, names: Iterable[str] | None = None) -> States:
-        """The dict may be given out again, and must not be changed."""
+        """Return the generators' states. The dict may be cached and returned again, so do not change it."""
         if names is not None:
             return super().read(names)
         if self._memory is None or self._numpy_state._bit_generator is not self._bits:
             return super().read()
-        python, numpy, spare, torchs = self._memory
-        memory = python.raw, numpy.raw, spare.raw, torchs.raw, self._random.gauss_next
+        python, numpy, spare, torch_memory = self._memory
+        memory = python.raw, numpy.raw, spare.raw, torch_memory.raw, self._random.gauss_next
         last, earlier = self._recent
         if memory == last[0]:
             return last[1]
         found = earlier if memory == earlier[0] else (memory, self._read_each())
-        if found is not earlier and memory[:4] != (python.raw, numpy.raw, spare.raw, torchs.raw):
-            return found[1]  # Another thread has drawn meanwhile.
+        if found is not earlier and memory[:4] != (python.raw, numpy.raw, spare.raw, torch_memory.raw):
+            return found[1]  # Another thread drew during the read, so the result must not be cached.
         self._recent = found, last
         return found[1]
 
@@ -366,7 +390,10 @@ class GlobalGenerators(GeneratorSet):
         return {"python": self._python.read(), "numpy": self._numpy.read(), "torch": self._torch.read()}
 
     def change(self, present: States, wanted: States) -> None:
-        """For one thread only."""
+        """Move the generators from the states `present` to `wanted`, faster than `write` would.
+
+        It is not thread-safe, because it writes through one shared buffer.
+        """
         memory, states = self._recent[1]
         if states is wanted and self._memory is not None and self._numpy_state._bit_generator is self._bits:
             python, numpy, spare, _ = self._memory
@@ -378,29 +405,47 @@ class GlobalGenerators(GeneratorSet):
             torch.default_generator.set_state(self._tensor)
 
     def stamp(self) -> object:
-        """A few bytes of each. While they stay the same, none has been seeded."""
+        """Return the first few bytes of each generator. While the result stays equal, no generator has been seeded.
+
+        If the memory cannot be read directly, no two results are equal.
+        """
         if self._heads is None:
             return object()
         python, numpy, head = self._heads
         return python.raw, numpy.raw, head.raw
 
 
+# Names and states
+
+
+def is_private(name: str) -> bool:
+    """Whether `name` is that of a generator which a user's object holds. Such a name has the form `path:kind`."""
+    return ":" in name
+
+
+def without_spawner(state: bytes) -> bytes:
+    """Return the part of a state that decides the generator's own numbers, without its `SeedSequence`."""
+    return state.partition(b"\n")[0] if state.startswith(b'{"bit_generator"') else state
+
+
 def initial_seed_of(state: bytes) -> int:
-    """What `torch.initial_seed()` gives in this state of torch's generator."""
+    """Return what `torch.initial_seed()` gives when torch's generator is in `state`."""
     return int.from_bytes(state[:8], "little")
 
 
 def is_freshly_seeded(name: str, state: bytes) -> bool:
-    """Whether a global generator in this state has given no number since it was seeded."""
+    """Whether the global generator `name`, in this state, has given no number since it was seeded."""
     if name == "torch":
         return state == _fresh_state("cpu", initial_seed_of(state))
     first, second = struct.unpack_from("<II", state)
-    if name == "numpy" and second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:  # by one number
+    # `np.random.seed(n)` computes the second word from the first by this formula.
+    if name == "numpy" and second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:
         return True
     return bool(first == _SEEDED_BY_ARRAY)
 
 
 def differing(states: States, others: States) -> Names:
+    """Return the names in `states` whose state in `others` is different or missing."""
     return frozenset([name for name, state in states.items() if state != others.get(name)])
 
 
@@ -409,21 +454,25 @@ def checksums_of(states: States) -> dict[str, int]:
 
 
 def is_close(name: str, state: bytes, other: bytes) -> bool:
-    """Whether two states of a global generator have the same words, and so will soon give the same numbers."""
+    """Whether two states of a global generator have the same words, so that one soon repeats the other's numbers."""
     words = slice(_TORCH_HEAD, _TORCH_HEAD + KEY_BYTES) if name == "torch" else slice(KEY_BYTES)
     return state[words] == other[words]
 
 
 def elsewhere(name: str, state: bytes, salt: int = 0) -> bytes:
-    """Another state for a global generator, which follows from this one. It must not look as if it had been seeded."""
+    """Return a state for the global generator `name` that is derived from `state` but gives unrelated numbers.
+
+    The new state has already been drawn from, so that the loader does not mistake it for seeding by the training
+    script.
+    """
     seed = derive_seed(hashlib.blake2b(state).hexdigest(), salt)
     if name == "torch":
         generator = torch.Generator().manual_seed(seed)
         draw_seed(generator)
-        return state[:8] + TorchGenerator(generator).read()[8:]  # Those are `torch.initial_seed()`.
+        return state[:8] + TorchGenerator(generator).read()[8:]  # The first 8 bytes keep `torch.initial_seed()`.
     scratch: Any = random.Random(seed)
     if name == "numpy":
-        kind = "MT19937" if len(state) == KEY_BYTES + _TAIL.size else json.loads(state)["bit_generator"]
+        kind = "MT19937" if len(state) == KEY_BYTES + _NUMPY_TAIL.size else json.loads(state)["bit_generator"]
         scratch = np.random.RandomState(make_bit_generator(kind, seed))
     for _ in range(2):
         scratch.random()

@@ -1,4 +1,23 @@
-"""The records that a loader keeps its state in. They are values, and a codec decides how they are saved."""
+"""The immutable records that hold a loader's state. A running loader uses them too, and `format.py` saves them.
+
+    Checkpoint                one rank's loader
+        Signature             what must match for the checkpoint to be loaded
+        EpochState            the epoch, as of its last delivered batch
+            EpochConfig       what was fixed when the epoch began
+            SamplerState      how far the sampler has got, for a map-style dataset
+            WorkerState ...   one for each worker: see `worker_state.py`
+        RngState              the random generators of the main process
+
+Say a shuffled loader with `batch_size=2` has delivered three batches and prefetched two more. Its `EpochState` has
+`batches=3` and `samples=6`. A *position* counts the samples in this rank's order for the epoch, so a resume begins with
+the sample at position 6: prefetched batches count as not delivered, and are made again.
+
+A *part* is an object with `state_dict()` or `set_epoch()` inside a dataset or a sampler, such as a transform.
+A *private* generator is a random generator that a dataset or a sampler holds. Both are named by their attribute paths.
+No dict in a record is ever changed in place, so the shared `{}` defaults are safe.
+"""
+
+# ruff: noqa: RUF012
 
 from __future__ import annotations
 
@@ -15,124 +34,135 @@ OrderKind = Literal[
     "none", "sequential", "shuffled", "sampled", "sampler", "batch_sampler", "sharded", "sharded_batches"
 ]
 
-Orders = tuple[tuple[int, ...], ...]  # fingerprints of shards, list by list
+Orders = tuple[tuple[int, ...], ...]  # For each of a stream's lists of shards, the shards' fingerprints in order.
 
-# A named tuple from all of its fields. It is twice as fast as the class, for records that are made for every batch.
+# `new_record(SamplerState, fields)` builds a named tuple from a tuple of all its fields, in order. It is twice as fast
+# as calling the class, which matters for records that are made for every batch.
 new_record = tuple.__new__
 
 
 class Signature(NamedTuple):
-    """What a loader must have in common with a checkpoint to take it."""
+    """The facts about a loader that are compared with a checkpoint's before the checkpoint is loaded."""
 
     kind: DatasetKind = "iterable"
-    length: int | None = None
+    length: int | None = None  # `len(dataset)`, if the dataset has one
     order: OrderKind = "none"
-    order_length: int | None = None  # over all ranks
-    order_seed: int | None = None
-    distributed: bool = False  # position alone says which samples a rank has had
-    seed: int | None = None
+    order_length: int | None = None  # samples in an epoch over all ranks, or a ShardedStream's number of shards
+    order_seed: int | None = None  # the seed of the sampler or of the ShardedStream
+    # The ranks split one global order (a distributed sampler or a ShardedStream), so the state can be resharded.
+    distributed: bool = False
+    seed: int | None = None  # the loader's `seed=`
     rank: int = 0
     world_size: int = 1
-    shards: int | None = None  # a ShardedStream's checksum of them
-    buffer_size: int = 0  # of a ShardedStream
-    shard_names: int = 0  # its checksum of them without their common root, or 0 if that is not known
-    partitions: int = 0  # the copies of a partitioned stream, over all ranks
-    unpadded: bool = False  # some ranks have one position fewer than others
+    shards: int | None = None  # a checksum of a ShardedStream's shards
+    buffer_size: int = 0  # the size of a ShardedStream's shuffle buffer
+    shard_names: int = 0  # a checksum of a ShardedStream's shards without their common root, or 0 if unknown
+    partitions: int = 0  # how many copies a Partitioned stream has over all ranks, or 0 for other data
+    unpadded: bool = False  # The sampler has `pad=False`, so some ranks may get one item fewer than others.
 
     @property
     def ranks(self) -> Rank:
         return Rank(self.rank, self.world_size)
 
     def on(self, ranks: Rank) -> Signature:
+        """Return a copy with another rank and world size."""
         return self._replace(rank=ranks.rank, world_size=ranks.world_size)
 
 
 class Remaining(NamedTuple):
-    """The part of an epoch's global order that the ranks share out: `holes`, then all from `start`."""
+    """The places in an epoch's global order that are left to split among the ranks: `holes`, then all from `start` on.
+
+    It is the whole order until the epoch is resharded. Holes are the samples before `start` that a slower rank had not
+    delivered by then.
+    """
 
     start: int = 0
     holes: tuple[int, ...] = ()
 
 
 class PullAgain(NamedTuple):
-    """How to have a sampler yield its undelivered indices once more, where a checkpoint cannot hold them."""
+    """How to make a sampler yield its undelivered indices again, when they are objects that a state cannot hold."""
 
-    worker: WorkerState  # from before the first of them
-    pulled: int  # by then
-    draws: tuple[States, ...]  # the generators at the start of each pull since
-    fingerprint: int  # of the indices
+    worker: WorkerState  # the sampler's state before it yielded the first undelivered index
+    pulled: int  # `SamplerState.pulled` at the time of `worker`
+    draws: tuple[States, ...]  # the generators' states at the start of each pull after `worker`
+    fingerprint: int  # the fingerprint of the undelivered indices
 
 
 class SamplerState(NamedTuple):
-    """How far a map-style epoch is through its order. Every position below `pulled` is delivered or listed."""
+    """How far an epoch of a map-style dataset has got through its order.
+
+    Every position below `pulled` has been delivered, unless it is listed in `undelivered`.
+    """
 
     pulled: int = 0
     undelivered: tuple[int, ...] = ()
 
-    # Of a seekable order:
-    generator: bytes | None = None  # that it was drawn from
-    fingerprint: int | None = None
-    overrun: bool = False  # it has been pulled past its end
+    # For torch's samplers and ours, whose order the loader computes itself:
+    generator: bytes | None = None  # the state of the torch generator that the order was drawn from
+    fingerprint: int | None = None  # the order's fingerprint, which shows whether a resume has rebuilt the same order
+    overrun: bool = False  # The extra draw that torch's RandomSampler makes when it is exhausted has been made.
     remaining: Remaining = Remaining()
-    shuffled_directly: bool = False  # `generator` gave the shuffle itself, and not a seed for it
-    length: int = 0  # of the global order once it is built, if only that tells
+    shuffled_directly: bool = False  # The shuffle came from `generator` itself, not from a seed drawn from it.
+    length: int = 0  # the length of a ShardedSampler's global order, which is known only once the order is built
 
-    # Of an iterated one:
-    worker: WorkerState | None = None  # that runs the sampler
-    pull_size: int | None = None
-    undelivered_indices: Any = None
-    pull_again: PullAgain | None = None  # in place of those
-    check_batches: CheckBatches | None = None  # of the worker's steps
-    origin: Any = None  # never saved: the reader's note of how it came by the first of them
+    # For any other sampler, which has to be iterated:
+    worker: WorkerState | None = None  # the state of the logical worker that runs the sampler, in the main process
+    pull_size: int | None = None  # how many items each of that worker's steps takes from the sampler
+    undelivered_indices: Any = None  # what the sampler yielded at the `undelivered` positions
+    pull_again: PullAgain | None = None  # saved instead of `undelivered_indices` if those are the user's own objects
+    check_batches: CheckBatches | None = None  # steps of the sampler that a resume makes again, as a check
+    origin: Any = None  # The reader's record of the pull that gave the first undelivered index. Never saved.
 
 
 class EpochConfig(NamedTuple):
-    """What is fixed when an epoch starts."""
+    """The settings that are fixed when an epoch starts."""
 
     epoch: int = -1
-    num_workers: int = 0  # logical ones, which may outnumber the processes after a resume
+    num_workers: int = 0  # logical workers, which may outnumber the processes after a resume
     persistent: bool = False
     batch_size: int | None = None
-    base_seed: int = 0
-    shared_seed: int | None = None  # the same on all ranks, for a dataset that asks for one
-    object_epochs: dict[str, int] = {}  # noqa: RUF012 - of the dataset, the samplers and their parts
-    announce_epoch: bool = False  # persistent workers must be told the dataset's
-    announced_parts: tuple[str, ...] = ()  # and those of these parts of it
-    main_dataset_state: Frozen | None = None  # of the dataset that new workers copy
-    main_generators: States = {}  # noqa: RUF012 - its private ones, as they stood when the epoch began
-    shard_count: int = 0  # of a ShardedStream when the epoch began, if it has more now
-    variant: int = 0  # sets a further pass under the same number apart, under `seed=`
-    # A `ShardedStream`'s `read` sees its real worker, and a failed batch's samples are lost. Only a migration sets it.
+    base_seed: int = 0  # as in torch, where each worker is seeded with `base_seed + id`
+    shared_seed: int | None = None  # a seed that is the same on all ranks, for a dataset that needs one
+    object_epochs: dict[str, int] = {}  # the epoch that the dataset, each sampler and each of their parts was set to
+    announce_epoch: bool = False  # Persistent workers must call `set_epoch` on their copies of the dataset.
+    announced_parts: tuple[str, ...] = ()  # the parts of the dataset on which persistent workers must call `set_epoch`
+    main_dataset_state: Frozen | None = None  # a snapshot of the main process's dataset, which new workers copy
+    main_generators: States = {}  # the private generators of the main process's dataset when the epoch began
+    shard_count: int = 0  # how many shards a ShardedStream had when the epoch began, if more were appended since
+    variant: int = 0  # Nonzero for a further iteration under the same epoch number, so that `seed=` gives it new data.
+    # Set only for an epoch that began in format 1 to 3, so that it ends as it would have there: a ShardedStream's
+    # `read` sees the real worker info, and the samples of a failed batch are lost.
     reads_unguarded: bool = False
 
     @property
     def seed_number(self) -> int:
-        """What stands for the epoch in all that `seed=` decides."""
+        """The number that `seed=` is combined with for this epoch: the epoch's own, unless it has a `variant`."""
         return derive_seed(self.epoch, self.variant) if self.variant else self.epoch
 
     @property
     def workers_carry_over(self) -> bool:
-        """The workers outlive the epoch, so what they end with matters."""
+        """Whether the next epoch uses the same dataset objects, so that their state at the end of this one matters."""
         return self.persistent or not self.num_workers
 
 
 class EpochState(NamedTuple):
-    """An epoch as of its last delivered batch. It is replaced whole, so it is never seen half changed."""
+    """An epoch as of its last delivered batch. The loader replaces it whole, so it is never seen half changed."""
 
     config: EpochConfig
     sampler: SamplerState | None = None
     workers: tuple[WorkerState, ...] = ()
-    turn: int = 0  # the worker that delivers next
+    turn: int = 0  # the worker whose batch is delivered next
     batches: int = 0
     samples: int = 0
-    failures: int = 0  # samples skipped in a row
+    failures: int = 0  # how many samples in a row `on_error="skip"` has skipped
     finished: bool = False
-    prefetched: tuple[Any, ...] = ()  # tasks; a checkpoint has them in `sampler.undelivered` instead
-    check_batches: tuple[CheckBatches, ...] = ()  # by worker: batches that a resume makes again, to check itself
+    prefetched: tuple[Any, ...] = ()  # Undelivered tasks. A save puts them back into `sampler.undelivered`.
+    check_batches: tuple[CheckBatches, ...] = ()  # for each worker, the batches that a resume makes again as a check
 
     @property
     def is_before_first_epoch(self) -> bool:
-        # A user may number an epoch -1, but then it has a base seed.
+        # A user may number a real epoch -1, but a real epoch has a base seed.
         return self.finished and self.config.epoch < 0 and not self.config.base_seed
 
     @property
@@ -141,31 +171,42 @@ class EpochState(NamedTuple):
 
 
 class SeedingNotes(NamedTuple):
-    """What goes with the data's own three generators. The names in it are "python", "numpy" and "torch"."""
+    """When and how the training script has seeded the global generators: "python", "numpy" and "torch".
 
-    # torch's `initial_seed()` at several moments. A resumed script that repeats one is only starting up.
-    built_seed: int | None = None  # as the run's loader was built
-    first_seed: int | None = None  # as its first epoch began
-    epoch_seed: int | None = None  # as its last epoch began
-    seed: int = 0  # at the last takeover
+    Without `seed=`, the loader keeps the data's own copy of each global generator. When the script seeds one, the
+    loader *takes it over*: it copies that generator's state again. After a load, these notes tell the script's start-up
+    seeding, which must be ignored, from seeding that the saved run would have done too. See `engine/rng/`.
+    """
 
-    # Checksums of the program's generators. One that stands there again has been seeded with the same number.
-    checksums_at_first_epoch: dict[str, int] = {}  # noqa: RUF012 - as the first epoch began
-    checksums_at_epoch: dict[str, int] = {}  # noqa: RUF012 - as the last epoch began
-    checksums_at_last_batch: dict[str, int] = {}  # noqa: RUF012 - at the last batch before that
+    # `torch.initial_seed()` at several moments. A resumed script that repeats one of these may only be starting up.
+    built_seed: int | None = None  # the seed when the run's loader was built
+    first_seed: int | None = None  # the seed when the run's first epoch began
+    epoch_seed: int | None = None  # the seed when the latest epoch began
+    seed: int = 0  # the seed when torch's generator was last taken over
 
-    # Where the run seeds, which decides whether seeding after a load counts:
-    seeded_before_epoch: tuple[str, ...] | None = None  # those seeded before the last epoch; None for the first
-    seeded_steps: dict[str, int] = {}  # noqa: RUF012 - of those seeded in mid-epoch, before how many of the last 2 steps
+    # Checksums of the script's generators. A generator that is in the same state again was seeded with the same number.
+    checksums_at_first_epoch: dict[str, int] = {}
+    checksums_at_epoch: dict[str, int] = {}  # checksums from when the latest epoch began
+    checksums_at_last_batch: dict[str, int] = {}  # checksums from the last batch before the latest epoch
 
-    not_taken_over: tuple[
-        str, ...
-    ] = ()  # yet to be taken over. Unless one is in `just_seeded`, the data's state is the program's.
-    just_seeded: States = {}  # noqa: RUF012 - the program's, where it had seeded since the loader last ran
+    # The generators that the script seeded before the latest epoch, or None if that epoch is the run's first.
+    seeded_before_epoch: tuple[str, ...] | None = None
+    # For each generator that the script has seeded in mid-epoch: how many of the latest steps in a row were seeded,
+    # counted up to 2.
+    seeded_steps: dict[str, int] = {}
 
-    drawn: tuple[str, ...] = ()  # The data has drawn from them, so the program's side has moved elsewhere.
-    shared: tuple[str, ...] = ()  # The data has drawn from the program's side, in another thread.
-    order_generator: bytes | None = None  # a generator for torch's own draws, where those cannot come from the data's
+    # The generators that had yet to be taken over at the save. The script's state of each is in `just_seeded`, or else
+    # is the same as the data's.
+    not_taken_over: tuple[str, ...] = ()
+    just_seeded: States = {}  # the states of the generators that the script had seeded since the loader last ran
+
+    # The generators that the data has drawn from. The script's own were moved to other states then, so that the two
+    # do not get the same numbers.
+    drawn: tuple[str, ...] = ()
+    # The generators that the data has drawn from directly, because it ran on a thread that cannot swap in the copies.
+    shared: tuple[str, ...] = ()
+    # A separate torch generator for shuffles and base seeds, for when they cannot come from the data's copy.
+    order_generator: bytes | None = None
 
     @property
     def last_seed(self) -> int:
@@ -174,30 +215,35 @@ class SeedingNotes(NamedTuple):
 
 
 class RngState(NamedTuple):
-    """All the randomness of the main process that a resume needs."""
+    """All the random state of the main process that a resume needs."""
 
-    generators: States = {}  # noqa: RUF012 - the data's own three, the given ones and the private ones
-    data: SeedingNotes | None = None  # None under `seed=`
-    salt: int = 0  # keeps ranks that took over one state from drawing the same augmentations
-    seeds_private: bool = True  # `seed=` seeds the generators that a dataset holds. Only a migration clears it.
-    named_epoch: int = 0  # by the last `set_epoch`, if that moved any generator
-    before_naming: States = {}  # noqa: RUF012 - those, as they stood before it
+    # By name: the data's copies of the three global generators, those passed as `generator=`, and the private ones.
+    generators: States = {}
+    data: SeedingNotes | None = None  # None under `seed=`, where the data does not follow the script's seeding
+    salt: int = 0  # Mixed into base seeds, so that ranks resumed from one state draw different augmentations.
+    seeds_private: bool = True  # Whether `seed=` seeds private generators. False only for a run begun in format 1.
+
+    # A user's `set_epoch` may draw random numbers. If it is called again after a load, it must draw the same ones.
+    named_epoch: int = 0  # the argument of the last `set_epoch`, if that call drew from any generator
+    before_naming: States = {}  # the generators that the last `set_epoch` drew from, as they were before the call
 
 
 class EarlyExit(NamedTuple):
-    """How an unfinished epoch was left."""
+    """Records that the training loop had left an epoch before its end, as with `break`."""
 
-    is_over: bool = False  # A later epoch had been named too, so nothing goes on with this one.
-    is_among_ranks: bool = False  # Others may have batches left where this rank has none, and it must stay with them.
-    dataset: WorkerState | None = None  # as the next epoch would find it, if it has a state and no workers
-    sampler: WorkerState | None = None  # likewise
+    is_over: bool = False  # The loop had moved on, as by `set_epoch` with a later number, so the epoch is not resumed.
+    # The state was merged or resharded. If this rank has no batch left, other ranks may, so it must not go on to the
+    # next epoch alone.
+    is_among_ranks: bool = False
+    dataset: WorkerState | None = None  # a stateful dataset as the next epoch would find it, if `num_workers=0`
+    sampler: WorkerState | None = None  # a stateful sampler as the next epoch would find it
 
 
 class Identity(NamedTuple):
-    """Checksums of the lists that say which sample an index is, by their paths."""
+    """Checksums of the lists that decide which sample an index means, such as file names, by their attribute paths."""
 
-    first: dict[str, int] = {}  # noqa: RUF012 - as the run's loader was built
-    changed: dict[str, int] = {}  # noqa: RUF012 - those that were others at the save
+    first: dict[str, int] = {}  # the checksums when the run's first loader was built
+    changed: dict[str, int] = {}  # the checksums at the save, for the lists that had changed by then
 
 
 class Checkpoint(NamedTuple):
@@ -206,58 +252,63 @@ class Checkpoint(NamedTuple):
     signature: Signature
     state: EpochState
     next_epoch: int
-    skip: int = 0
-    object_epochs: dict[str, int] = {}  # noqa: RUF012 - as they stand for the next epoch
+    skip: int = 0  # batches that `skip()` has asked to pass over, and that have not been passed over yet
+    object_epochs: dict[str, int] = {}  # the epoch of the dataset, each sampler and each part, for the next epoch
     rng: RngState = RngState()
-    early_exit: EarlyExit | None = None  # if the epoch is unfinished, and its iterator had been dropped
+    early_exit: EarlyExit | None = None  # set if the epoch is unfinished and the loop had left it
     identity: Identity = Identity()
-    shard_orders: Orders = ()  # of a library's stream that has shuffled its shards as it was built
+    shard_orders: Orders = ()  # for another library's stream that shuffled its shards when it was built
 
     @property
     def epoch(self) -> int:
+        """The epoch in progress, or the next one if the checkpoint is from between two epochs."""
         return self.next_epoch if self.state.finished else self.state.config.epoch
 
     def on(self, ranks: Rank) -> Checkpoint:
+        """Return a copy that is labelled with another rank and world size. Nothing is resharded."""
         return self._replace(signature=self.signature.on(ranks))
 
     def without_check_batches(self) -> Checkpoint:
-        """For a loader that cannot be expected to give the delivered batches again."""
+        """Return a copy for a loader that cannot be expected to make the same batches again, such as another rank's."""
         sampler = self.state.sampler and self.state.sampler._replace(check_batches=None)
         return self._replace(state=self.state._replace(sampler=sampler, check_batches=()))
 
 
 class Saved(NamedTuple):
-    """One rank's checkpoint, or every rank's. Ranks that differ only in number are merged into one entry."""
+    """The contents of a state dict: one rank's checkpoint, or every rank's if it is `merged`.
+
+    If the ranks' checkpoints differ only in their rank, a merged state holds a single one that stands for them all.
+    """
 
     checkpoints: tuple[Checkpoint, ...]
     merged: bool = False
-    was_migrated: bool = False  # as it was read
-
-
-def new_workers(num_workers: int) -> tuple[WorkerState, ...]:
-    """With no workers, one logical worker runs in the main process."""
-    return (WorkerState(),) * max(1, num_workers)
-
-
-# What the checks on a checkpoint know of the loader that is to take it.
+    was_migrated: bool = False  # The state was read from an earlier format.
 
 
 class Destination(NamedTuple):
-    """Facts that were read off a loader, so that checking cannot change it."""
+    """What validation and resharding know about the loader that is loading a state.
+
+    They are given these facts instead of the loader, so that a state which is refused leaves the loader unchanged.
+    """
 
     signature: Signature
-    outer_rank: Rank  # what its rank would be taken for without looking inside wrappers
+    outer_rank: Rank  # the loader's rank as found without looking inside wrappers around its sampler or stream
     dataset: Any
     batch_size: int | None
     num_workers: int
     persistent_workers: bool
     resume: str
-    generators: tuple[str, ...]  # the names of those that the loader and its samplers were given
-    global_generator: str | None  # that of torch's global one, which is not among them
-    seeds: tuple[int | None, int]  # torch's `initial_seed()` as the loader was built, and now
-    globals_at: tuple[States, ...]  # the program's generators at those two moments
-    parts: Frozen | None  # of a map-style dataset that has no state of its own
+    generators: tuple[str, ...]  # the names of the generators that the loader and its samplers were given
+    global_generator: str | None  # the name under which torch's global generator was given. It is not in `generators`.
+    seeds: tuple[int | None, int]  # `torch.initial_seed()` when the loader was built, and at the load
+    globals_at: tuple[States, ...]  # the script's global generators when the loader was built, and at the load
+    parts: Frozen | None  # a snapshot of a map-style dataset whose only state is in its parts
 
     @property
     def is_stream(self) -> bool:
         return self.signature.kind == "iterable"
+
+
+def new_workers(num_workers: int) -> tuple[WorkerState, ...]:
+    """Return the states of workers that have not started. With `num_workers=0` there is one, in the main process."""
+    return (WorkerState(),) * max(1, num_workers)

@@ -1,4 +1,10 @@
-"""Makes a checkpoint for a rank that has none of its own, out of what the saved ranks had left."""
+"""Makes a checkpoint for a rank that has none of its own, out of what the saved ranks had left of their epoch.
+
+Say a job was saved on 2 ranks and resumes on 3. Every new rank loads the same merged state and calls `reshard`, which
+computes the same remainder on each and takes that rank's third, with no communication. The remainder is a part of the
+global order for a distributed sampler (`sharing.py`), and shards and buffered samples for a `ShardedStream`
+(`shards.py`). The saved workers' own states and generators are dropped, and new workers start.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +16,16 @@ from ..protocols import Sharding, sharding_of
 from . import shards
 from .frozen import Frozen
 from .generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, epoch_seed, is_private
-from .records import Checkpoint, Destination, EarlyExit, EpochState, SamplerState, Signature, new_workers
+from .records import Checkpoint, Destination, EarlyExit, EpochState, RngState, SamplerState, Signature, new_workers
 from .shards import FOLLOW_LOADER, Unassigned, WorkerId
 from .sharing import RankSlice, remaining_after
 from .worker_state import WorkerState
 
-_LOAD_STATE_DICTS_CALLER = 5  # as a `stacklevel`
-
-
-def has_dataset_state(state: EpochState, parts: Frozen | None) -> bool:
-    """Beyond that of the `parts` that the dataset here has anyway."""
-    return any(not worker.user_state.matches(parts) if worker.user_state else worker.tasks for worker in state.workers)
+_CALLER_OF_LOAD = 5  # the `stacklevel` that points a warning at the user's call of `load_state_dict`
 
 
 def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoint:
-    """`checkpoints` has every rank's, or one that stands for them all."""
+    """Return a checkpoint for `loader`'s rank. `checkpoints` has every saved rank's, or one that stands for all."""
     here = loader.signature
     saved_world_size = checkpoints[0].signature.world_size
     ranks = list(checkpoints) * (saved_world_size // len(checkpoints))
@@ -37,23 +38,19 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
         state = _reshard_stream(state, ranks, loader)
     elif state.sampler is not None and saved_world_size != here.world_size:
         state = state._replace(sampler=_reshard_order([rank.state.sampler or SamplerState() for rank in ranks], here))
-    # The global and the private generators are another rank's, and would give this one its augmentations.
-    saved = first.rng.generators
-    given = {name: saved[name] for name in saved if not (name in GLOBAL_NAMES or is_private(name))}
-    data = first.rng.data  # The order of later epochs stays the same on all ranks.
-    if data is not None:
-        order = data.just_seeded.get("torch") or data.order_generator or saved.get("torch")
-        data = data._replace(order_generator=order, seed=data.last_seed, just_seeded={}, drawn=(), shared=())
-    rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
-    may_end_apart = loader.is_stream or bool(here.unpadded and rest)
-    left = first.early_exit and EarlyExit(
-        first.early_exit.is_over, is_among_ranks=first.early_exit.is_among_ranks or may_end_apart
+    return first._replace(
+        state=state,
+        rng=_reshard_rng(first.rng, salt),
+        early_exit=first.early_exit and _reshard_early_exit(first.early_exit, state, loader),
     )
-    return first._replace(state=state, rng=first.rng._replace(generators=given, data=data, salt=salt), early_exit=left)
 
 
 def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
-    """A replay is counted in batches, so a `ShardedStream` with a new batch size shares its own rest out again."""
+    """Return a `ShardedStream`'s checkpoint, adapted to `loader`'s batch size.
+
+    Steps to replay are counted in batches of the old size. So the rank's remaining work is split among new workers, as
+    in a resharding.
+    """
     state = checkpoint.state
     if all(worker.ended for worker in state.workers):
         config = state.config._replace(batch_size=loader.batch_size)
@@ -64,6 +61,7 @@ def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
 
 
 def warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> None:
+    """Warn about what resharding cannot carry over: a map-style dataset's own state, and a pending `skip()`."""
     here = loader.signature
     saved = checkpoints[0].signature.world_size
     if here.kind == "map-style" and any(has_dataset_state(each.state, loader.parts) for each in checkpoints):
@@ -71,18 +69,28 @@ def warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> No
             f"The dataset's own state belongs to the {saved} saved ranks, and is dropped on "
             f"{here.world_size}. Every sample is still delivered once.",
             ResumeWarning,
-            stacklevel=_LOAD_STATE_DICTS_CALLER,
+            stacklevel=_CALLER_OF_LOAD,
         )
     if saved != here.world_size and any(checkpoint.skip for checkpoint in checkpoints):
         warnings.warn(
             f"A skip() was waiting when the state was saved. It counts each rank's batches, so it passes over "
             f"other samples on {here.world_size} ranks than it would have on {saved}.",
             ResumeWarning,
-            stacklevel=_LOAD_STATE_DICTS_CALLER,
+            stacklevel=_CALLER_OF_LOAD,
         )
 
 
+def has_dataset_state(state: EpochState, parts: Frozen | None) -> bool:
+    """Whether any worker has saved state for the dataset that a new worker would lack.
+
+    `parts` is a snapshot of the stateful objects inside the present dataset. A worker's snapshot that equals it does
+    not count, since many such objects, like a vocabulary, never change.
+    """
+    return any(not worker.user_state.matches(parts) if worker.user_state else worker.tasks for worker in state.workers)
+
+
 def _with_new_workers(state: EpochState, salt: int) -> EpochState:
+    """Return `state` with workers that have not started, and with `salt` mixed into their base seed."""
     state = state._replace(check_batches=())
     config = state.config._replace(main_generators={})
     if salt:
@@ -92,7 +100,30 @@ def _with_new_workers(state: EpochState, salt: int) -> EpochState:
     return state._replace(config=config, workers=new_workers(len(state.workers)), turn=0, failures=0)
 
 
+def _reshard_rng(rng: RngState, salt: int) -> RngState:
+    """Keep only the random state that decides the order of later epochs, which must be the same on all ranks.
+
+    The global generators and those that the dataset holds are another rank's, and would repeat its augmentations here.
+    """
+    saved = rng.generators
+    given = {name: saved[name] for name in saved if not (name in GLOBAL_NAMES or is_private(name))}
+    notes = rng.data
+    if notes is not None:
+        order = notes.just_seeded.get("torch") or notes.order_generator or saved.get("torch")
+        notes = notes._replace(order_generator=order, seed=notes.last_seed, just_seeded={}, drawn=(), shared=())
+    return rng._replace(generators=given, data=notes, salt=salt)
+
+
+def _reshard_early_exit(saved: EarlyExit, state: EpochState, loader: Destination) -> EarlyExit:
+    """Drop another rank's dataset and sampler, and note whether the new ranks may run out of batches separately."""
+    here = loader.signature
+    rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
+    may_end_apart = loader.is_stream or bool(here.unpadded and rest)
+    return EarlyExit(saved.is_over, is_among_ranks=saved.is_among_ranks or may_end_apart)
+
+
 def _reshard_order(ranks: Sequence[SamplerState], here: Signature) -> SamplerState:
+    # Take the order's fingerprint and length from a rank that has built the order already.
     built = max(ranks, key=lambda rank: (rank.fingerprint is not None, bool(rank.length and rank.pulled)))
     remaining = remaining_after(ranks, here.order_length or built.length)
     return SamplerState(fingerprint=built.fingerprint, remaining=remaining, length=built.length)
@@ -107,7 +138,7 @@ def _reshard_stream(state: EpochState, ranks: Sequence[Checkpoint], loader: Dest
 
 
 def _work_left(ranks: dict[int, Checkpoint], running: EpochState, loader: Destination) -> tuple[Unassigned, int]:
-    """What these ranks have left, and the resharding that they had it from."""
+    """Return all that these ranks have left of the `running` epoch, and the id of its latest resharding."""
     if loader.resume == "replay":
         raise StateError(
             'resume="replay" disregards a ShardedStream\'s state, but another world size or batch size needs it. '
@@ -118,7 +149,7 @@ def _work_left(ranks: dict[int, Checkpoint], running: EpochState, loader: Destin
     work = Unassigned([], [], [])
     resharding = 0
     for rank, checkpoint in ranks.items():
-        # A rank that is between epochs has yet to begin this one.
+        # A rank that is between epochs has yet to begin this epoch, so all its shards are unread.
         workers = (WorkerState(),) if checkpoint.state.finished else checkpoint.state.workers
         seed = _workers_seed(checkpoint.state, loader)
         for number, worker in enumerate(workers):
@@ -131,7 +162,7 @@ def _work_left(ranks: dict[int, Checkpoint], running: EpochState, loader: Destin
 
 
 def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destination) -> EpochState:
-    """`state` with new workers, as many as the loader has now, that share `work`."""
+    """Return `state` with `work` split among as many new workers as `loader` has."""
     here = loader.signature
     count = max(1, loader.num_workers)
     epoch = _shuffle_epoch(state)
@@ -141,7 +172,7 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
         identity = WorkerId(here.rank, here.world_size, number, count, _workers_seed(state, loader))
         worker = shards.state_with(shards.later_shards(sharding, epoch, identity, work, resharding))
         if here.seed is not None:
-            # Otherwise it would draw again what its namesake drew at the start of the epoch.
+            # Otherwise this worker would repeat what the worker with the same id drew at the start of the epoch.
             seed = derive_seed(here.seed, epoch, resharding, state.batches, *identity)
             worker = worker._replace(generators=_seeded(seed))
         workers.append(worker)
@@ -152,23 +183,26 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
 
 
 def _sharding(state: EpochState, loader: Destination) -> Sharding:
+    """Return the stream's `Sharding` for this epoch, without any shards that were appended since it began."""
     sharding = sharding_of(loader.dataset, state.config.shard_count)
     assert sharding is not None
     return sharding
 
 
 def _shuffle_epoch(state: EpochState) -> int:
+    """Return the epoch by which the stream shuffles its shards: its own if it has one, else the loader's."""
     epoch = state.config.object_epochs.get("dataset", FOLLOW_LOADER)
     return state.config.epoch if epoch == FOLLOW_LOADER else epoch
 
 
 def _workers_seed(state: EpochState, loader: Destination) -> int:
-    """The seed that a stream sees in its worker's context."""
+    """Return the seed of this epoch that a stream sees in its worker's context."""
     seed = epoch_seed(loader.signature.seed, state.config.seed_number)
     return state.config.base_seed if seed is None else seed
 
 
 def _seeded(seed: int) -> States:
+    """Return the states that seeding with `seed` gives the global generators, and leave those unchanged."""
     generators = WorkerGenerators()
     with generators.kept():
         generators.seed(seed)

@@ -1,7 +1,12 @@
-"""What one worker has left of a `ShardedStream`'s epoch, and the arithmetic of sharing that out again.
+"""What one worker has left of a `ShardedStream`'s epoch, and how to split that among other workers.
 
-A shard is known by its *position* in the epoch's order. The records are plain dicts, because they are an
-iterator's state and must load with `weights_only=True`. So their keys are saved, and never change.
+A shard is identified by its *position* in the epoch's order. With 8 shards and 2 workers on one rank, `first_shards`
+gives worker 0 the positions 0, 2, 4 and 6. To reshard, `put_back` collects every saved worker's open shard, unread
+shards and buffered samples. `part_of` then splits that work evenly among the new ranks, and `later_shards` among each
+rank's workers.
+
+The `TypedDict`s here are an iterator's `state_dict()`, so they are plain dicts that load with `weights_only=True`.
+Their keys are part of the saved format, and must not change.
 """
 
 from __future__ import annotations
@@ -15,91 +20,97 @@ from .generators import States, derive_seed
 from .worker_state import WorkerState
 
 MAX_SHARDS = 1 << 23
-FOLLOW_LOADER = -1  # as a stream's epoch
-RETURNED = "returned"  # in `WorkerShards`, after an error: the samples of the batch that failed, which come next
-_MARK_BASE = 1 << 40  # more samples than one worker gives in an epoch
+FOLLOW_LOADER = -1  # A stream or a sampler whose epoch is this value uses the loader's epoch.
+RETURNED = "returned"  # An optional key in `WorkerShards`: the samples of a batch that failed, which are yielded next.
+_MARK_BASE = 1 << 40  # more samples than one worker yields in an epoch
+
+
+class WorkerShards(TypedDict):
+    """The state of one worker's iterator. It reads `current`, then `inherited`, then `unread`, all through `buffer`."""
+
+    sharding: list[int]  # the fields of the stream's `Sharding`
+    epoch: int
+    seed: int  # the seed from which each shard's seed is derived
+    # Identifies this epoch's latest resharding, and is 0 before any. All of a job's workers have the same number. In a
+    # mixture's source it is the number of the cycle instead.
+    deal: int
+    redealt: bool  # The work was resharded, so this rank's workers are not those that the epoch began with.
+    started: int  # how many entries have been taken from `inherited` and `unread`
+    given: int  # how many samples have been yielded
+    random: int  # the state of the generator that picks samples from `buffer`
+    current: Bookmark | None  # the open shard
+    inherited: list[Bookmark | Lag]  # work that other workers had begun before a resharding
+    unread: list[list[int]]  # the positions of unopened shards, as the start, stop and step of ranges
+    buffer: list[Any]  # the shuffle buffer
 
 
 class Bookmark(TypedDict):
-    """A place inside a shard. Any of the last three keys may be missing."""
+    """A place inside one shard. States from earlier releases may lack any of the last three keys."""
 
     position: int
-    seed: int  # of the shard's generators
-    taken: int  # samples
-    reader: Any  # the state of `read`'s iterator, if it has one
-    generators: States  # and then those that it draws from
-    first: int | None  # if it has none, a fingerprint of its first sample
-    private: States  # the dataset's own generators as the shard was opened
-    checksum: int | None  # if the reader has no state, of all that it has given
-    is_whole: bool  # `read` sees one worker
+    seed: int  # seeds the generators that stand in for the global ones while this shard is read
+    taken: int  # how many samples have been read from the shard
+    reader: Any  # the `state_dict()` of the iterator that `read` returned, if it has one
+    generators: States  # the shard's generators that the reader draws from, if the reader has a state
+    first: int | None  # a fingerprint of the shard's first sample, if the reader has no state
+    private: States  # the generators that the dataset holds, as they were when the shard was opened
+    checksum: int | None  # a fingerprint of all the samples read so far, if the reader has no state
+    is_whole: bool  # `read` is shown a single worker, so that it cannot split the shard a second time.
 
 
 class Lag(TypedDict):
-    """A worker whose snapshot was behind. Its successor plays `share` on until it has given `given` samples."""
+    """The work of a saved worker whose snapshot was behind its last delivered batch.
+
+    The worker that inherits it replays from `share` until `given` samples have been yielded, and goes on from there.
+    """
 
     share: WorkerShards
     given: int
 
 
-class WorkerShards(TypedDict):
-    """A worker reads `current`, then `inherited`, then `unread`, all through `buffer`."""
-
-    sharding: list[int]
-    epoch: int
-    seed: int  # that the shards' generators are derived from
-    deal: int  # names the last resharding of this epoch, or 0; the same for all of a job's workers
-    redealt: bool  # this rank's workers are not those that the epoch began with
-    started: int  # entries taken from `inherited` and `unread`
-    given: int  # samples
-    random: int  # picks from the buffer
-    current: Bookmark | None
-    inherited: list[Bookmark | Lag]
-    unread: list[list[int]]  # the start, stop and step of ranges of positions
-    buffer: list[Any]
-
-
 class WorkerId(NamedTuple):
-    """One worker among all of a job's."""
+    """Identifies one worker among those of all ranks."""
 
     rank: int
     world_size: int
     worker: int
     num_workers: int
-    seed: int  # of its rank's epoch
+    seed: int  # the seed of this epoch on the worker's rank
 
 
 class Unassigned(NamedTuple):
-    """Work that belongs to no worker."""
+    """Work that has yet to be given to a worker."""
 
     begun: list[Bookmark | Lag]
-    unread: list[range]
-    samples: list[Any]
+    unread: list[range]  # positions of unopened shards
+    samples: list[Any]  # samples that were read into a buffer but not yielded
 
 
 def progress_mark(started: int, given: int) -> int:
-    """A worker's exact progress, as the one number that goes with every batch."""
+    """Pack a worker's `started` and `given` counts into one number, which is sent with every batch."""
     return started * _MARK_BASE + given
 
 
 def first_shards(sharding: Sharding, epoch: int, worker: WorkerId) -> WorkerShards:
+    """Return a worker's shards at the start of an epoch. They are dealt in turn to ranks, then to workers."""
     of_rank = range(worker.rank, sharding.shards, worker.world_size)
     positions = of_rank[worker.worker :: worker.num_workers]
     return _assign(sharding, epoch, worker, Unassigned([], [positions], []), resharding=0, is_resharded=False)
 
 
 def cycle_shards(sharding: Sharding, epoch: int, worker: WorkerId, turn: int, positions: range) -> WorkerShards:
-    """For one of a mixture's cycles, in which each worker has positions of its own."""
+    """Return a worker's shards for cycle number `turn` through a mixture's source, given its `positions`."""
     return _assign(sharding, epoch, worker, Unassigned([], [positions], []), resharding=turn, is_resharded=False)
 
 
 def later_shards(sharding: Sharding, epoch: int, worker: WorkerId, work: Unassigned, resharding: int) -> WorkerShards:
-    """A worker's part of its rank's `work`."""
+    """Return a worker's shards after a resharding: its part of `work`, which is all that its rank has left."""
     own = part_of(work, worker.worker, worker.num_workers)
     return _assign(sharding, epoch, worker, own, resharding, is_resharded=True)
 
 
 def shards_in(state: WorkerState) -> WorkerShards | None:
-    """A worker's last snapshot, unless it has taken none in this epoch."""
+    """Return the iterator's state in a worker's last snapshot, or None if it has no snapshot inside this epoch."""
     if not (state.mid_epoch and state.user_state):
         return None
     shards: WorkerShards = state.user_state.thaw()["iterator"]
@@ -107,15 +118,22 @@ def shards_in(state: WorkerState) -> WorkerShards | None:
 
 
 def returned_in(shards: Mapping[str, Any]) -> list[Any]:
+    """Return the samples of a failed batch that were handed back to the iterator with this state."""
     return list(shards.get(RETURNED, ()))
 
 
 def state_with(shards: WorkerShards) -> WorkerState:
+    """Return the state of a worker that resumes in mid-epoch with `shards`."""
     return WorkerState(started=True, mid_epoch=True, user_state=freeze({"iterator": shards}))
 
 
 def put_back(work: Unassigned, shards: WorkerShards, mark: int) -> None:
-    """Add what a worker has left. `shards` is its last snapshot, and `mark` says how far it has come since."""
+    """Add to `work` what one worker has left.
+
+    `shards` is the worker's last snapshot, and `mark` is its `progress_mark` at its last delivered batch. If the
+    snapshot is behind, all that the worker has touched since goes into one `Lag`, since only a replay can tell what is
+    left of it.
+    """
     started, given = divmod(mark, _MARK_BASE)
     inherited = shards["inherited"]
     unread = unpack_ranges(shards["unread"])
@@ -137,7 +155,11 @@ def put_back(work: Unassigned, shards: WorkerShards, mark: int) -> None:
 
 
 def part_of(work: Unassigned, part: int, parts: int) -> Unassigned:
-    """Every part gets as many shards as any other, or one fewer. Unread ones go in runs, which stay compact."""
+    """Return part number `part` of `work`, when it is split into `parts` parts.
+
+    The parts' numbers of shards differ by at most one. Unread shards are split into consecutive runs, so that they can
+    still be saved as a few ranges.
+    """
     begun = len(work.begun)
     total = begun + sum(map(len, work.unread))
 
@@ -157,13 +179,13 @@ def unpack_ranges(packed: Iterable[list[int]]) -> list[range]:
 
 
 def _count_before(part: int, parts: int, total: int) -> int:
-    """How many of `total` things the parts before this one get, when each gets one in turn."""
+    """Return how many of `total` items the parts before `part` get, when items are dealt to the parts in turn."""
     rounds, extra = divmod(total, parts)
     return part * rounds + min(part, extra)
 
 
 def _cut(ranges: Iterable[range], start: int, stop: int) -> list[range]:
-    """A slice of the ranges laid end to end."""
+    """Return the slice `[start:stop]` of the concatenation of `ranges`, as ranges."""
     pieces = []
     for run in ranges:
         if piece := run[max(0, start) : max(0, stop)]:

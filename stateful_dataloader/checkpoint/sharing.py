@@ -1,6 +1,15 @@
-"""The arithmetic of sharing an epoch's global order among ranks, and of sharing the rest of it again.
+"""The arithmetic of splitting an epoch among ranks, and of splitting the rest of it again for another world size.
 
-A *position* counts one rank's samples, and a *place* counts the global order's.
+A distributed sampler has one global order. A *place* is an index into that order, and a *position* is an index into one
+rank's share of it. With 10 samples on 2 ranks:
+
+    rank 0 has the places 0, 2, 4, 6, 8, and has delivered 3 of them
+    rank 1 has the places 1, 3, 5, 7, 9, and has delivered 2 of them
+    remaining_after(...)    Remaining(start=6, holes=(5,)), which stands for the places 5, 6, 7, 8, 9
+    RankSlice, on 3 ranks   rank 0 gets the places 5 and 8
+
+A `Partitioned` stream is simpler. Each of its copies is a logical worker whose state knows nothing of ranks, so
+`repartition` only has to regroup those states.
 """
 
 from __future__ import annotations
@@ -15,10 +24,10 @@ from .worker_state import WorkerState
 
 
 class RankSlice(NamedTuple):
-    """One rank's share of what remains: every `world_size`-th sample, starting at `rank`."""
+    """One rank's share of the remaining samples: every `world_size`-th one, starting at `rank`."""
 
     remaining: Remaining
-    length: int  # of the global order
+    length: int  # the length of the global order
     rank: int = 0
     world_size: int = 1
     drop_last: bool = False
@@ -26,11 +35,12 @@ class RankSlice(NamedTuple):
 
     @property
     def total(self) -> int:
-        """Over all ranks."""
+        """How many samples remain for all ranks together."""
         return len(self.remaining.holes) + self.length - self.remaining.start
 
     @property
     def size(self) -> int:
+        """How many samples this rank gets, including any padding."""
         if self.drop_last:
             return self.total // self.world_size
         if not self.is_padded:
@@ -38,7 +48,7 @@ class RankSlice(NamedTuple):
         return -(-self.total // self.world_size)
 
     def places(self, positions: Sequence[int]) -> Sequence[int]:
-        """Where this rank's positions lie in the global order. Padding wraps round to its start."""
+        """Return the places in the global order of this rank's `positions`. Padding wraps round to the start."""
         step = self.world_size
         if isinstance(positions, range) and not self.remaining.holes:
             first = self.remaining.start + self.rank
@@ -48,7 +58,7 @@ class RankSlice(NamedTuple):
         return [self.place_of(position * step + self.rank) % self.length for position in positions]
 
     def place_of(self, offset: int) -> int:
-        """`offset` counts the remaining samples of all ranks."""
+        """Return the place in the global order of the `offset`-th remaining sample, counted over all ranks."""
         holes = self.remaining.holes
         if offset < len(holes):
             return holes[offset]
@@ -56,7 +66,7 @@ class RankSlice(NamedTuple):
 
 
 def remaining_after(ranks: Sequence[SamplerState], length: int) -> Remaining:
-    """What is left of the global order, given every rank's state in rank order."""
+    """Return what is left of a global order of `length` samples, given every rank's state in rank order."""
     world_size = len(ranks)
     before = ranks[0].remaining
     whole = RankSlice(before, length)
@@ -72,24 +82,22 @@ def remaining_after(ranks: Sequence[SamplerState], length: int) -> Remaining:
     return Remaining(start, (*holes, *before.holes[reached:]))
 
 
-# The arithmetic of a partitioned stream: which rank runs which copy, and whose batch is next.
-#
-# Each copy is a logical worker that knows nothing of ranks. So another world size only regroups the workers' states.
+# Partitioned streams
 
 
 def copies_of(rank: Rank, count: int) -> range:
-    """The copies that a rank's workers are, in the order of their numbers."""
+    """Return which of a `Partitioned` stream's `count` copies this rank runs. Worker `i` runs the `i`-th of them."""
     return range(rank.rank, count, rank.world_size)
 
 
 def next_turn(workers: Sequence[WorkerState]) -> int:
-    """The worker that has the earliest global batch. An ended one only if all have ended."""
+    """Return the worker that delivers next: the first with the fewest steps. It has ended only if all have."""
     places = [(worker.ended, worker.steps) for worker in workers]
     return places.index(min(places))
 
 
 def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
-    """This rank's checkpoint, from those of every rank of another world size."""
+    """Return the checkpoint of a `Partitioned` stream for the rank `here`, from those of all the saved ranks."""
     first = next((checkpoint for checkpoint in ranks if not checkpoint.state.finished), ranks[0])
     copies = copies_of(here, first.signature.partitions)
     config = first.state.config._replace(num_workers=len(copies))
@@ -98,12 +106,13 @@ def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
     for copy in copies:
         old_number, old_rank = divmod(copy, len(ranks))
         old = ranks[old_rank].state
-        is_alike = old.workers and old.finished == first.state.finished  # Otherwise it has yet to begin this epoch.
+        # A rank that is between epochs while others are inside one has yet to begin that epoch.
+        is_alike = old.workers and old.finished == first.state.finished
         workers.append(old.workers[old_number] if is_alike else WorkerState(ended=first.state.finished))
         check_batches.append(
             old.check_batches[old_number] if is_alike and old_number < len(old.check_batches) else CheckBatches()
         )
-    if first.state.finished:  # Only a mixture's counts are left in them.
+    if first.state.finished:  # Between epochs, the workers' states are needed only for a mixture's counts.
         kept = tuple(workers) if any(worker.tallies for worker in workers) else ()
         return first._replace(state=first.state._replace(config=config, workers=kept, check_batches=()))
     batches = sum(max(0, worker.steps - worker.ended) for worker in workers)

@@ -1,4 +1,13 @@
-"""Checks a decoded state against a loader, and picks or makes this rank's checkpoint. It changes nothing."""
+"""Checks that a decoded state fits a loader, and picks or makes the checkpoint for that loader's rank.
+
+Nothing here changes the loader, so a `StateError` leaves it as it was. For a loader on rank 1 of 2, `validate` takes:
+
+    rank 1's state, or a merged state of 2 ranks    its checkpoint for rank 1
+    a merged state of 4 ranks                       a resharded checkpoint, if the data can be split again
+    rank 0's state alone                            a checkpoint made from it, if it shows where every rank was
+
+In this file `there` is the saved loader's signature, and `here` that of the loader that is loading.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +24,7 @@ from .shards import shards_in
 from .sharing import RankSlice, repartition
 from .worker_state import WorkerState
 
+# How error messages describe each `OrderKind`.
 _ORDERS = {
     "none": "a stream's own",
     "sequential": "unshuffled",
@@ -25,6 +35,7 @@ _ORDERS = {
     "sharded": "a ShardedSampler's",
     "sharded_batches": "a ShardedSampler's of batches",
 }
+# The fields of `Signature` that must match, with their names in error messages.
 _COMPARED = {
     "kind": "kind of dataset",
     "partitions": "count of Partitioned",
@@ -45,7 +56,7 @@ _COMPARED_FOR_STREAMS = _COMPARED | {
 
 
 def validate(saved: Saved, loader: Destination) -> Checkpoint:
-    """The checkpoint that `loader` can go on from. Raises `StateError` if there is none."""
+    """Return the checkpoint that `loader` can resume from. Raise `StateError` if the state does not fit."""
     checkpoint = _for_rank(saved, loader)
     _check_generators(checkpoint, loader)
     _check_batch_size(checkpoint.state, loader)
@@ -57,7 +68,11 @@ def validate(saved: Saved, loader: Destination) -> Checkpoint:
     return checkpoint
 
 
+# Choosing this rank's checkpoint
+
+
 def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
+    """Return the loader's own checkpoint if the state has it, and otherwise make one from other ranks'."""
     here = loader.signature
     there = saved.checkpoints[0].signature
     if len(saved.checkpoints) not in (1, there.world_size):
@@ -67,7 +82,8 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
     own = _own_checkpoint(saved, loader)
     if own is not None:
         _check_signature(own.signature, here)
-        if len(saved.checkpoints) == 1 and saved.merged and here.rank:  # One entry for all has the first's witnesses.
+        # A single entry that stands for all ranks has rank 0's check batches.
+        if len(saved.checkpoints) == 1 and saved.merged and here.rank:
             own = own.without_check_batches()
         if here.distributed and _has_other_batch_size(own.state, loader):
             return rebatch(own, loader)
@@ -81,29 +97,34 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
             "distributed samplers, ShardedStream and Partitioned can be shared out again; other data needs the same "
             "world size"
         )
-    if not has_every_rank and not _position_decides(saved.checkpoints[0], loader):
+    if not has_every_rank and not _stands_for_all_ranks(saved.checkpoints[0], loader):
         raise StateError(
             f"the state is from rank {there.rank} of {there.world_size}, and this is rank {here.rank} of "
             f"{here.world_size}. Load each rank's own state, or one made by distributed.gather_state; "
             "with torch.distributed.checkpoint, use distributed.DistributedState"
         )
     if not has_every_rank and there.world_size == here.world_size and _was_seeded_alike(saved.checkpoints[0], loader):
-        return _as_this_ranks(saved.checkpoints[0], loader)
+        return _adapt_to_this_rank(saved.checkpoints[0], loader)
     warn_of_losses(saved.checkpoints, loader)
     return repartition(saved.checkpoints, here.ranks) if here.partitions else reshard(saved.checkpoints, loader)
 
 
 def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
+    """Return the checkpoint that was saved for the loader's rank and world size, if there is one."""
     there = saved.checkpoints[0].signature
-    # A state may bear the outer rank, if the rank that a wrapped sampler shows was not found as it was saved.
+    # A state is labelled with `outer_rank` if the loader that saved it did not find the rank inside a wrapped sampler.
     for rank, world_size in (loader.signature.ranks, loader.outer_rank):
         if there.world_size == world_size and (saved.merged or there.rank == rank):
             return saved.checkpoints[rank % len(saved.checkpoints)]
     return None
 
 
-def _position_decides(checkpoint: Checkpoint, loader: Destination) -> bool:
-    """Whether one rank's checkpoint says where every other rank was."""
+def _stands_for_all_ranks(checkpoint: Checkpoint, loader: Destination) -> bool:
+    """Whether one rank's checkpoint shows where every other rank was.
+
+    That needs a distributed sampler, whose ranks advance together, and nothing that only this rank knows, such as gaps
+    in its order or a dataset's own state.
+    """
     if not checkpoint.signature.distributed or checkpoint.signature.kind != "map-style":
         return False
     state = checkpoint.state
@@ -111,18 +132,35 @@ def _position_decides(checkpoint: Checkpoint, loader: Destination) -> bool:
     return not (has_gaps or _may_have_run_out(checkpoint) or has_dataset_state(state, loader.parts))
 
 
+def _may_have_run_out(checkpoint: Checkpoint) -> bool:
+    """Whether an unpadded rank may be at its end. If so, it cannot tell whether a longer rank has a sample left."""
+    sampler = checkpoint.state.sampler
+    signature = checkpoint.signature
+    if not (signature.unpadded and sampler and sampler.length) or checkpoint.state.finished:
+        return False
+    return sampler.pulled >= RankSlice(sampler.remaining, sampler.length).total // signature.world_size
+
+
 def _was_seeded_alike(checkpoint: Checkpoint, loader: Destination) -> bool:
-    """A script may have restored another rank's generator by now, so the seed that built the loader counts too."""
-    data = checkpoint.rng.data
-    if data is None or data.built_seed is None or loader.generators:
+    """Whether this process has seeded torch with the same number as the rank that saved `checkpoint`.
+
+    By the time of the load, a script may have restored another rank's generator from the model's checkpoint. So the
+    seed from when the loader was built counts too.
+    """
+    notes = checkpoint.rng.data
+    if notes is None or notes.built_seed is None or loader.generators:
         return False
     at_build, now = loader.seeds
-    was_built_alike = at_build == data.built_seed or data.built_seed != data.first_seed
-    return was_built_alike and now in (data.first_seed, data.last_seed)
+    was_built_alike = at_build == notes.built_seed or notes.built_seed != notes.first_seed
+    return was_built_alike and now in (notes.first_seed, notes.last_seed)
 
 
-def _as_this_ranks(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
-    """torch was seeded alike. Python's and NumPy's generators are set apart, unless they began alike too."""
+def _adapt_to_this_rank(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
+    """Return another rank's checkpoint for use on this rank, given that both seeded torch alike.
+
+    torch's generator is kept. Python's and NumPy's are moved to states of this rank's own, unless they too began alike
+    or the script seeded them before the epoch.
+    """
     rng = checkpoint.rng
     assert rng.data is not None
     first = rng.data.checksums_at_first_epoch or checksums_of(rng.generators)
@@ -138,13 +176,7 @@ def _as_this_ranks(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     return checkpoint.without_check_batches()._replace(rng=rng)
 
 
-def _may_have_run_out(checkpoint: Checkpoint) -> bool:
-    """Without padding, a rank that is at its end cannot say whether a longer one is at its own."""
-    sampler = checkpoint.state.sampler
-    signature = checkpoint.signature
-    if not (signature.unpadded and sampler and sampler.length) or checkpoint.state.finished:
-        return False
-    return sampler.pulled >= RankSlice(sampler.remaining, sampler.length).total // signature.world_size
+# Checks that refuse a state
 
 
 def _check_signature(there: Signature, here: Signature) -> None:
@@ -161,12 +193,13 @@ def _check_signature(there: Signature, here: Signature) -> None:
 
 
 def _check_generators(checkpoint: Checkpoint, loader: Destination) -> None:
+    """Raise unless the loader and its samplers were given `generator=` in the same places as the saved ones."""
     names = checkpoint.rng.generators.keys() - {*GLOBAL_NAMES, loader.global_generator}
     saved = sorted(name for name in names if not is_private(name))
     found = sorted(loader.generators)
     compared = {*saved, *found}
     if checkpoint.signature.order in ("sampler", "batch_sampler"):
-        compared = {"generator"}  # A sampler of the user's own may make its generator only when it is iterated.
+        compared = {"generator"}  # Only the loader's own: a custom sampler may create its generator lazily.
     if any((name in saved) != (name in found) for name in compared):
         raise StateError(
             f"the state does not fit this loader: it holds the generators {saved}, and the loader and its "
@@ -187,6 +220,7 @@ def _check_batch_size(state: EpochState, loader: Destination) -> None:
 
 
 def _check_dataset(state: EpochState, loader: Destination) -> None:
+    """Raise if the checkpoint has a state for the dataset, but the dataset has no method to load it."""
     if loader.resume == "replay" or has_method(loader.dataset, "load_state_dict"):
         return
     snapshot = next((worker.user_state for worker in state.workers if worker.user_state), None)
@@ -198,17 +232,8 @@ def _check_dataset(state: EpochState, loader: Destination) -> None:
         )
 
 
-def changes_in_stream(state: EpochState, loader: Destination) -> list[str]:
-    """What a stream that can check its iterator's state says has changed. Its workers are alike, so one is asked."""
-    running = [worker for worker in state.workers if worker.mid_epoch and worker.user_state]
-    if not (running and checks_state(loader.dataset)):
-        return []
-    worker = max(running, key=lambda worker: worker.needs_replay)
-    assert worker.user_state is not None
-    return loader.dataset._check_state(worker.user_state.thaw().get("iterator"), worker.needs_replay)
-
-
 def forbid_replay(state: EpochState) -> None:
+    """Raise `StateError` if a resume would replay the epoch from its start, which `resume="state"` forbids."""
     workers = [("dataset", worker) for worker in state.workers]
     if state.sampler and state.sampler.worker:
         workers.insert(0, ("sampler", state.sampler.worker))
@@ -221,7 +246,11 @@ def forbid_replay(state: EpochState) -> None:
             )
 
 
+# Under `resume="replay"`
+
+
 def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState:
+    """Return `state` without the stream's snapshots, so that a resume replays the epoch from its start."""
     if loader.signature.distributed and any(shards["redealt"] for shards in map(shards_in, state.workers) if shards):
         raise StateError(
             'resume="replay" would read this rank\'s shards from the start of the epoch, but they have been dealt '
@@ -234,6 +263,7 @@ def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState
 
 
 def _to_replay(worker: WorkerState) -> WorkerState:
+    """Return a worker's state with its snapshot dropped, and all its steps in this epoch to be replayed."""
     if not worker.mid_epoch:
         return worker._replace(user_state=None, previous_epoch_tail=None, present=None)
     return WorkerState(
@@ -243,20 +273,40 @@ def _to_replay(worker: WorkerState) -> WorkerState:
         part_epochs=worker.part_epochs,
         generators=worker.generators_at_iter,
         steps_to_replay=worker.steps,
-        fingerprint=None,  # Steps that a snapshot covered left none.
+        fingerprint=None,  # The steps before the snapshot are not in the saved fingerprint.
         progress_mark=worker.progress_mark,
         tallies=worker.tallies,
     )
 
 
+# Changes that are only reported
+
+
+def changes_in_stream(state: EpochState, loader: Destination) -> list[str]:
+    """Return descriptions of how the stream has changed since the save, if it can check its iterator's state.
+
+    All workers have the same stream, so only one worker's state is checked: one that needs a replay, if there is any.
+    """
+    running = [worker for worker in state.workers if worker.mid_epoch and worker.user_state]
+    if not (running and checks_state(loader.dataset)):
+        return []
+    worker = max(running, key=lambda worker: worker.needs_replay)
+    assert worker.user_state is not None
+    return loader.dataset._check_state(worker.user_state.thaw().get("iterator"), worker.needs_replay)
+
+
 def describe_moved_state(checkpoint: Checkpoint, names: set[str]) -> str | None:
-    """`names` are the loader's private generators and parts. One that is only missing may be made at first use."""
+    """Return a warning if a generator or a stateful object inside the dataset or sampler seems to have been renamed.
+
+    `names` are the attribute paths of those that the loader has. It takes both a saved path that is missing and a
+    present path that was not saved, since an object that is only missing may still be created at first use.
+    """
     state = checkpoint.state
     snapshots = [state.config.main_dataset_state, *(worker.user_state for worker in state.workers[:1])]
     snapshots += [state.sampler.worker.user_state] if state.sampler and state.sampler.worker else []
     generators = set(filter(is_private, checkpoint.rng.generators))
     parts = set()
-    if not all(map(is_private, names)):  # Thawing a large state takes time.
+    if not all(map(is_private, names)):  # Only if the loader has parts, since unpickling a large state is slow.
         parts = {name for snapshot in snapshots if snapshot for name in snapshot.thaw().get("parts", ())}
     for saved, found in (generators, set(filter(is_private, names))), (parts, {*filterfalse(is_private, names)}):
         if saved - found and found - saved:
@@ -267,22 +317,14 @@ def describe_moved_state(checkpoint: Checkpoint, names: set[str]) -> str | None:
     return None
 
 
-# The two ways in which a `ShardedStream` may differ from the one that was saved: appended shards, and a moved root.
-
-
-def changes_since(saved: Sharding, then: Sharding, count: int) -> list[str] | None:
-    """None if they are other shards. `then` describes as many of the present `count` shards as were saved."""
-    is_in_place = are_same_shards(saved.checksum, then.checksum)
-    if saved.shards != then.shards or not (is_in_place or saved.names == then.names):
-        return None
-    changes = [] if is_in_place else ["a ShardedStream: its shards have the same names under another root or signature"]
-    if count > saved.shards:
-        changes.append(f"a ShardedStream: its shards have grown from {saved.shards} to {count}, from its next epoch on")
-    return changes
+# A `ShardedStream` may differ from the saved one in two ways: shards were appended, or their root has moved.
 
 
 def with_present_shards(saved: Saved, loader: Destination) -> tuple[Saved, list[str]]:
-    """The state as if this stream had saved it, and what has changed. Other changes are left for the caller to find."""
+    """Return the state as if the loader's present stream had saved it, and descriptions of what has changed.
+
+    If the shards differ in a way that is not allowed, the state is returned unchanged, for `validate` to refuse.
+    """
     here = loader.signature
     there = saved.checkpoints[0].signature
     then = sharding_of(loader.dataset, there.order_length or 0)
@@ -296,15 +338,31 @@ def with_present_shards(saved: Saved, loader: Destination) -> tuple[Saved, list[
             "shards cannot be appended at this state, because some ranks had begun its epoch and others had not. "
             "Resume with the shards as they were, and append them at a later checkpoint"
         )
-    checkpoints = tuple(_signed_anew(checkpoint, here) for checkpoint in saved.checkpoints)
+    checkpoints = tuple(_with_shards_of(checkpoint, here) for checkpoint in saved.checkpoints)
     return saved._replace(checkpoints=checkpoints), changes
 
 
+def changes_since(saved: Sharding, then: Sharding, count: int) -> list[str] | None:
+    """Return descriptions of how a stream's shards differ from the `saved` ones, or None if they are other shards.
+
+    The stream has `count` shards, and `then` describes the first `saved.shards` of them.
+    """
+    is_in_place = are_same_shards(saved.checksum, then.checksum)
+    if saved.shards != then.shards or not (is_in_place or saved.names == then.names):
+        return None
+    changes = [] if is_in_place else ["a ShardedStream: its shards have the same names under another root or signature"]
+    if count > saved.shards:
+        changes.append(f"a ShardedStream: its shards have grown from {saved.shards} to {count}, from its next epoch on")
+    return changes
+
+
 def _sharding_in(signature: Signature) -> Sharding:
+    """Return a `Sharding` with only the fields that `changes_since` compares filled in."""
     return Sharding(signature.order_length or 0, signature.shards or 0, False, 0, 0, signature.shard_names)
 
 
-def _signed_anew(checkpoint: Checkpoint, here: Signature) -> Checkpoint:
+def _with_shards_of(checkpoint: Checkpoint, here: Signature) -> Checkpoint:
+    """Return `checkpoint` with the shards in `here`. An epoch in progress keeps its old number of shards."""
     there = checkpoint.signature
     state = checkpoint.state
     if there.order_length != here.order_length and not (state.finished or state.config.shard_count):

@@ -1,7 +1,11 @@
-"""Users' values in a form that `torch.load(weights_only=True)` accepts.
+"""Converts users' values to and from a form that `torch.load(weights_only=True)` accepts.
 
-JSON data and tensors stay as they are. Other standard types become a dict tagged with `__type__`.
-Users' own classes stay as objects: turning them into bytes would mean unpickling bytes from a state.
+JSON data and tensors stay as they are. Other standard types become a dict that is tagged with `__type__`:
+
+    pack({"step": 3, "seen": {7}})  # {"step": 3, "seen": {"__type__": "set", "parts": [7]}}
+
+To support another type, add a rule to `_RULES`. Instances of users' own classes stay as objects, because turning them
+into bytes would mean unpickling bytes from a state when it is loaded. `UnloadableCheck` warns about those.
 """
 
 from __future__ import annotations
@@ -35,16 +39,201 @@ from .fingerprint import chain
 from .generators import make_bit_generator
 
 MAX_DEPTH = 100
-_LONGEST_INT = 2032  # bits. `torch.load` refuses one that pickles to over 255 bytes.
+_LONGEST_INT = 2032  # in bits. `torch.load` refuses an integer that pickles to more than 255 bytes.
 _TAG = "__type__"
 _SCALARS = frozenset({type(None), bool, int, float, str})
+# The factories that a `defaultdict` may have. With any other, it is saved as an object.
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, deque)}
 
 
-class _Rule(NamedTuple):
-    """`split` takes a value apart into a list of simpler ones, and `join(*those)` puts it back."""
+def pack(value: Any) -> Any:
+    """Return the saved form of `value`. The result shares tensors and users' own objects with `value`."""
+    return _PackingWalk(_pack)(value)
 
-    kind: type | str  # or, for a library that may not be installed, its name and the class's
+
+def unpack(packed: Any) -> Any:
+    """Return the value that `pack` was given, as a copy that shares nothing with `packed`."""
+    return _Walk(_unpack)(packed)
+
+
+def digest(packed: Any) -> int:
+    """Return a checksum of the saved form `packed`. It covers everything except users' own objects."""
+    result = _Walk(_digest)(packed)
+    if type(result) is tuple:
+        return int(result[0])
+    return zlib.crc32(repr(result).encode())
+
+
+def is_standard(value: Any) -> bool:
+    """Whether `value` consists only of types that `pack` knows, and so holds none of the user's own objects."""
+    return (type(value) is list and _SCALARS.issuperset(map(type, value))) or not _foreign_parts(pack(value))
+
+
+def _foreign_parts(packed: Any) -> list[Any]:
+    """Return the objects in a saved form that are neither JSON data nor plain tensors."""
+    found = []
+    waiting = [packed]
+    seen = set()
+    while waiting:
+        part = waiting.pop()
+        kind = type(part)
+        if kind is not list and kind is not dict:
+            if kind not in _SCALARS and (kind is not torch.Tensor or vars(part)):
+                found.append(part)
+        elif id(part) not in seen:
+            seen.add(id(part))
+            inside = part.values() if kind is dict else part
+            if not _SCALARS.issuperset(map(type, inside)):
+                waiting += inside
+    return found
+
+
+class UnloadableCheck:
+    """Warns if a state holds objects that plain `torch.load` will refuse.
+
+    It warns once for each class, at the first save that holds one, while the user still has time to change that.
+    """
+
+    def __init__(self) -> None:
+        self._tried: set[type] = set()
+
+    def warn_of(self, packed: Any) -> None:
+        untried = {type(part): part for part in _foreign_parts(packed) if type(part) not in self._tried}
+        self._tried.update(untried)
+        refused = [kind for kind, part in untried.items() if not call_or_default(False, _survives_torch_load, part)]
+        if refused:
+            names = ", ".join(sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in refused))
+            warnings.warn(
+                f"Plain torch.load will refuse this state, because it holds {names}. Save plain values instead, or "
+                "allow that with torch.serialization.add_safe_globals, or load with weights_only=False.",
+                stacklevel=3,
+            )
+
+
+def _survives_torch_load(value: object) -> bool:
+    """Return True if `value` can be saved and then loaded with `weights_only=True`. Otherwise raise."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    torch.load(file, weights_only=True)
+    return True
+
+
+# Walking a value
+
+
+def _has_huge_int(scalars: list[Any], kinds: set[type]) -> bool:
+    """Whether an integer in `scalars` is too large for a float. That is the quickest test for a long list."""
+    try:
+        sum(scalars if len(kinds) == 1 else filter(int.__instancecheck__, scalars), 0.0)
+    except OverflowError:
+        return True
+    return False
+
+
+class _Walk:
+    """Applies `visit` to a value. `visit` calls the walk again for the values inside it.
+
+    Each container is visited once, so shared parts stay shared and cost nothing the second time.
+    """
+
+    def __init__(self, visit: Callable[[Any, _Walk], Any]) -> None:
+        self._visit = visit
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self._depth = 0
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) not in self._done:
+            self._depth += 1
+            if self._depth > MAX_DEPTH:
+                raise StateError(f"a state is nested more than {MAX_DEPTH} levels deep, or contains itself")
+            self._done[id(value)] = value, self._visit(value, self)
+            self._depth -= 1
+        return self._done[id(value)][1]
+
+    def each(self, parts: list[Any]) -> list[Any]:
+        if _SCALARS.issuperset(map(type, parts)):
+            return parts[:]
+        return list(map(self, parts))
+
+
+class _PackingWalk(_Walk):
+    """A walk that also packs integers that are too long for `torch.load`, instead of passing them through."""
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) is int and value.bit_length() > _LONGEST_INT:
+            return _pack(value, self)
+        return value if type(value) in _SCALARS else super().__call__(value)
+
+    def each(self, parts: list[Any]) -> list[Any]:
+        kinds = set(map(type, parts))
+        if kinds <= _SCALARS and not (int in kinds and _has_huge_int(parts, kinds)):
+            return parts[:]
+        return list(map(self, parts))
+
+
+def _is_tagged(value: Any) -> bool:
+    return type(value) is dict and _TAG in value
+
+
+def _pack(value: Any, walk: _Walk) -> Any:
+    kind = type(value)
+    if kind is list:
+        return walk.each(value)
+    if kind is dict and _TAG not in value and {str}.issuperset(map(type, value)):
+        return dict(zip(value, walk.each(list(value.values())), strict=True))
+    if (tag := _tag_of(value)) is None:
+        return value
+    return {_TAG: tag, "parts": walk.each(_RULES[tag].split(value))}
+
+
+def _unpack(value: Any, walk: _Walk) -> Any:
+    if type(value) is list:
+        return walk.each(value)
+    if _is_tagged(value):
+        return _RULES[value[_TAG]].join(*walk.each(value["parts"]))
+    if type(value) is dict:
+        return dict(zip(value, walk.each(list(value.values())), strict=True))
+    if type(value) is torch.Tensor:
+        # `map_location` moves every tensor, but datasets and generators need theirs on the CPU.
+        return value.to("cpu", copy=True)
+    return copy.deepcopy(value)
+
+
+def _digest(value: Any, walk: _Walk) -> tuple[int]:
+    # Each result is wrapped in a tuple, so that a container's checksum differs from an equal integer in its place.
+    if _is_tagged(value):
+        parts = [walk(value[_TAG]), *walk.each(value["parts"])]
+    elif type(value) is dict:
+        keys = sorted(value)  # The checksum must survive a JSON writer that sorts keys.
+        parts = ["dict", *keys, *walk.each([value[key] for key in keys])]
+    elif type(value) is list:
+        parts = walk.each(value)
+    elif type(value) is torch.Tensor:
+        return (_digest_tensor(value.detach().cpu()),)
+    else:
+        return (0,)
+    if float in set(map(type, parts)):
+        parts = [repr(part) if type(part) is float else part for part in parts]  # NaN has many bit patterns.
+    return (zlib.crc32(marshal.dumps(parts, 2)),)
+
+
+def _digest_tensor(tensor: torch.Tensor) -> int:
+    if not is_plain(tensor):
+        return 0
+    layout = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    return chain(layout, zlib.crc32(memory_of(tensor.contiguous())))
+
+
+# The rules for standard types
+
+
+class _Rule(NamedTuple):
+    """How to save one type: `split` takes a value apart into simpler ones, and `join(*parts)` rebuilds it."""
+
+    kind: type | str  # the class, or its name such as "pandas.Timestamp" if the library may not be installed
     split: Callable[[Any], list[Any]]
     join: Callable[..., Any]
 
@@ -57,7 +246,7 @@ def _paired(flat: tuple[Any, ...]) -> dict[Any, Any]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
-def _text(data: bytes) -> list[Any]:
+def _split_bytes(data: bytes) -> list[Any]:
     return [base64.b64encode(data).decode()]
 
 
@@ -116,7 +305,8 @@ def _fields(*names: str) -> Callable[[Any], list[Any]]:
 
 def _join_pytz(maker: str, *arguments: Any) -> Any:
     pytz = importlib.import_module("pytz")
-    return {"_p": pytz._p, "_UTC": pytz._UTC, "FixedOffset": pytz.FixedOffset}[maker](*arguments)  # as in its pickles
+    # Only the functions that pytz's own pickles call are allowed.
+    return {"_p": pytz._p, "_UTC": pytz._UTC, "FixedOffset": pytz.FixedOffset}[maker](*arguments)
 
 
 def _join_timestamp(moment: np.datetime64, zone: datetime.tzinfo | None) -> Any:
@@ -140,8 +330,8 @@ _RULES = {
         lambda value: [value.default_factory.__name__, *_flat_items(value)],
         lambda factory, *flat: defaultdict(_FACTORIES[factory], _paired(flat)),
     ),
-    "bytes": _Rule(bytes, _text, base64.b64decode),
-    "bytearray": _Rule(bytearray, _text, lambda text: bytearray(base64.b64decode(text))),
+    "bytes": _Rule(bytes, _split_bytes, base64.b64decode),
+    "bytearray": _Rule(bytearray, _split_bytes, lambda text: bytearray(base64.b64decode(text))),
     "array": _Rule(array.array, lambda value: [value.typecode, value.tobytes()], array.array),
     "complex": _Rule(complex, lambda value: [value.real, value.imag], complex),
     "range": _Rule(range, lambda value: [value.start, value.stop, value.step], range),
@@ -162,7 +352,7 @@ _RULES = {
         lambda value: [str(value.device), value.get_state()],
         lambda device, state: torch.Generator(device).set_state(state.cpu()),
     ),
-    # What a Parquet or JSON row can hold:
+    # Types that a Parquet or JSON row can hold. "int" is only for integers that are too long for `torch.load`.
     "int": _Rule(int, lambda value: [hex(value)], lambda text: int(text, 16)),
     "Decimal": _Rule(decimal.Decimal, lambda value: [str(value)], decimal.Decimal),
     "UUID": _Rule(uuid.UUID, lambda value: [str(value)], uuid.UUID),
@@ -185,6 +375,7 @@ _TAGS = {rule.kind: tag for tag, rule in _RULES.items()} | {np.memmap: "numpy.nd
 
 
 def _tag_of(value: Any) -> str | None:
+    """Return the key in `_RULES` for `value`, or None if no rule covers it."""
     kind = type(value)
     if kind is defaultdict and value.default_factory not in _FACTORIES.values():
         return None
@@ -192,177 +383,3 @@ def _tag_of(value: Any) -> str | None:
         return tag
     package = str(kind.__module__).partition(".")[0]
     return _TAGS.get(package if isinstance(value, datetime.tzinfo) else f"{package}.{kind.__name__}")
-
-
-def _has_huge_int(scalars: list[Any], kinds: set[type]) -> bool:
-    """Too large for a float, which is the quickest thing to ask of a long list."""
-    try:
-        sum(scalars if len(kinds) == 1 else filter(int.__instancecheck__, scalars), 0.0)
-    except OverflowError:
-        return True
-    return False
-
-
-class _Walk:
-    """Visits each container once, so shared parts stay shared and cost nothing the second time."""
-
-    def __init__(self, visit: Callable[[Any, _Walk], Any]) -> None:
-        self._visit = visit
-        self._done: dict[int, tuple[Any, Any]] = {}
-        self._depth = 0
-
-    def __call__(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
-            return value
-        if id(value) not in self._done:
-            self._depth += 1
-            if self._depth > MAX_DEPTH:
-                raise StateError(f"a state is nested more than {MAX_DEPTH} levels deep, or contains itself")
-            self._done[id(value)] = value, self._visit(value, self)
-            self._depth -= 1
-        return self._done[id(value)][1]
-
-    def each(self, parts: list[Any]) -> list[Any]:
-        if _SCALARS.issuperset(map(type, parts)):
-            return parts[:]
-        return list(map(self, parts))
-
-
-class _PackingWalk(_Walk):
-    """It also takes huge integers apart."""
-
-    def __call__(self, value: Any) -> Any:
-        if type(value) is int and value.bit_length() > _LONGEST_INT:
-            return _pack(value, self)
-        return value if type(value) in _SCALARS else super().__call__(value)
-
-    def each(self, parts: list[Any]) -> list[Any]:
-        kinds = set(map(type, parts))
-        if kinds <= _SCALARS and not (int in kinds and _has_huge_int(parts, kinds)):
-            return parts[:]
-        return list(map(self, parts))
-
-
-def _is_tagged(value: Any) -> bool:
-    return type(value) is dict and _TAG in value
-
-
-def _pack(value: Any, walk: _Walk) -> Any:
-    kind = type(value)
-    if kind is list:
-        return walk.each(value)
-    if kind is dict and _TAG not in value and {str}.issuperset(map(type, value)):
-        return dict(zip(value, walk.each(list(value.values())), strict=True))
-    if (tag := _tag_of(value)) is None:
-        return value
-    return {_TAG: tag, "parts": walk.each(_RULES[tag].split(value))}
-
-
-def _unpack(value: Any, walk: _Walk) -> Any:
-    if type(value) is list:
-        return walk.each(value)
-    if _is_tagged(value):
-        return _RULES[value[_TAG]].join(*walk.each(value["parts"]))
-    if type(value) is dict:
-        return dict(zip(value, walk.each(list(value.values())), strict=True))
-    if type(value) is torch.Tensor:
-        # `map_location` moves every tensor, but datasets and generators need theirs on the CPU.
-        return value.to("cpu", copy=True)
-    return copy.deepcopy(value)
-
-
-def _digest(value: Any, walk: _Walk) -> tuple[int]:
-    # Results are wrapped in a tuple so that they differ from a scalar of the same value.
-    if _is_tagged(value):
-        parts = [walk(value[_TAG]), *walk.each(value["parts"])]
-    elif type(value) is dict:
-        keys = sorted(value)  # a JSON writer may sort them
-        parts = ["dict", *keys, *walk.each([value[key] for key in keys])]
-    elif type(value) is list:
-        parts = walk.each(value)
-    elif type(value) is torch.Tensor:
-        return (_digest_tensor(value.detach().cpu()),)
-    else:
-        return (0,)
-    if float in set(map(type, parts)):
-        parts = [repr(part) if type(part) is float else part for part in parts]  # NaN has many encodings
-    return (zlib.crc32(marshal.dumps(parts, 2)),)
-
-
-def _digest_tensor(tensor: torch.Tensor) -> int:
-    if not is_plain(tensor):
-        return 0
-    layout = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    return chain(layout, zlib.crc32(memory_of(tensor.contiguous())))
-
-
-def pack(value: Any) -> Any:
-    """The saved form of `value`. It shares tensors and users' objects with it."""
-    return _PackingWalk(_pack)(value)
-
-
-def unpack(packed: Any) -> Any:
-    """The value again, sharing nothing with `packed`."""
-    return _Walk(_unpack)(packed)
-
-
-def digest(packed: Any) -> int:
-    """A checksum of everything in a saved form except users' own objects."""
-    result = _Walk(_digest)(packed)
-    if type(result) is tuple:
-        return int(result[0])
-    return zlib.crc32(repr(result).encode())
-
-
-def is_standard(value: Any) -> bool:
-    """Whether its saved form holds none of the user's own objects."""
-    return (type(value) is list and _SCALARS.issuperset(map(type, value))) or not foreign_parts(pack(value))
-
-
-def foreign_parts(packed: Any) -> list[Any]:
-    """The objects that a saved form holds as they are."""
-    found = []
-    waiting = [packed]
-    seen = set()
-    while waiting:
-        part = waiting.pop()
-        kind = type(part)
-        if kind is not list and kind is not dict:
-            if kind not in _SCALARS and (kind is not torch.Tensor or vars(part)):
-                found.append(part)
-        elif id(part) not in seen:
-            seen.add(id(part))
-            inside = part.values() if kind is dict else part
-            if not _SCALARS.issuperset(map(type, inside)):
-                waiting += inside
-    return found
-
-
-# Names what a state holds that plain `torch.load` will refuse, while there is still time to change it.
-
-
-class UnloadableCheck:
-    """It warns once for each class, at the first save that holds one."""
-
-    def __init__(self) -> None:
-        self._tried: set[type] = set()
-
-    def warn_of(self, packed: Any) -> None:
-        untried = {type(part): part for part in foreign_parts(packed) if type(part) not in self._tried}
-        self._tried.update(untried)
-        refused = [kind for kind, part in untried.items() if not call_or_default(False, _loads, part)]
-        if refused:
-            names = ", ".join(sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in refused))
-            warnings.warn(
-                f"Plain torch.load will refuse this state, because it holds {names}. Save plain values instead, or "
-                "allow that with torch.serialization.add_safe_globals, or load with weights_only=False.",
-                stacklevel=3,
-            )
-
-
-def _loads(value: object) -> bool:
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    torch.load(file, weights_only=True)
-    return True

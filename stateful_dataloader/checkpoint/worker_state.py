@@ -1,9 +1,22 @@
-"""What the main process knows of a logical worker: its last snapshot, and the steps to replay after it.
+"""What the main process knows about one worker: its last snapshot, and the steps to replay after it.
 
-A snapshot taken in mid-epoch is simple to restore. One taken between epochs is not, because after
-`load_state_dict` one stream begins afresh while another carries on where its last epoch stopped. So the state
-keeps the tail of the previous epoch. Playing that brings any stream to the boundary the way it first got there.
+A *snapshot* is the `state_dict()` of the worker's dataset, with the worker's random generators. A *step* makes one
+batch. With each batch a worker sends a `StateUpdate`, and `after_step` applies it when the batch is delivered. For a
+worker that takes a snapshot at steps 1, 4, 7 and so on:
+
+    after step 4    steps=4, user_state=<snapshot at step 4>, steps_to_replay=0
+    after step 6    steps=6, user_state=<snapshot at step 4>, steps_to_replay=2, fingerprint=<of batches 5 and 6>
+
+To resume after step 6, a worker loads the snapshot, makes batches 5 and 6 again, and compares their fingerprint.
+
+A snapshot from between two epochs is ambiguous: after `load_state_dict`, one stream begins afresh, while another
+carries on where its last epoch stopped. So the state also keeps the *tail* of the previous epoch, which is that epoch's
+last snapshot and the steps after it. Replaying the tail brings any stream to the boundary the way it first got there.
+
+No dict in these records is ever changed in place, so the shared `{}` defaults are safe.
 """
+
+# ruff: noqa: RUF012
 
 from __future__ import annotations
 
@@ -13,75 +26,57 @@ from .fingerprint import chain
 from .frozen import Delta, Frozen, patch
 from .generators import States
 
-MAX_AUTO_INTERVAL = 128
-MAX_TAILS = 8  # epochs too short for a snapshot inside them are each the tail of the next
-
-
-class Tally(NamedTuple):
-    """How much of one source a mixture has given."""
-
-    items: int = 0
-    tokens: int = 0
-    epochs: int = 0  # of this worker's share
-
-
-Tallies = dict[str, Tally]
-
-
-class Proof(NamedTuple):
-    """Lets a resume test how a stream takes up private generators that its own state leaves out.
-
-    One stream draws for each item, and needs them as they stood at the snapshot. Another shuffles as it begins,
-    and needs them as they stood then. Making the last batches before the snapshot again shows which.
-    """
-
-    lead: WorkerState  # whose steps to replay end at the snapshot
-    generators: dict[str, int]  # their checksums at the snapshot
-    epoch_start: WorkerState | None  # for a stream that only a replay of its epoch brings back
+MAX_AUTO_INTERVAL = 128  # the most steps between two snapshots under `snapshot_every_n_steps="auto"`
+MAX_TAILS = 8  # An epoch too short for a snapshot keeps the tail before it, so tails can nest. This limits how deeply.
 
 
 class WorkerState(NamedTuple):
-    """Restoring the snapshot and making `steps_to_replay` batches brings a new worker to where this one stands."""
+    """Where one worker stands. To get a new worker there, restore the snapshot and make `steps_to_replay` batches."""
 
-    started: bool = False  # it has begun this epoch
-    ended: bool = False  # its stream is exhausted
-    steps: int = 0
-    epoch: int | None = None  # as the dataset or sampler itself has it
-    part_epochs: dict[str, int] = {}  # noqa: RUF012 - and as its parts have theirs
+    started: bool = False  # The worker has begun this epoch.
+    ended: bool = False  # The worker's stream is exhausted.
+    steps: int = 0  # steps in this epoch, including any that failed or found the stream's end
+    epoch: int | None = None  # the epoch that the worker's dataset or sampler is set to
+    part_epochs: dict[str, int] = {}  # the epochs that the objects inside the dataset or sampler are set to
 
-    # The snapshot:
-    user_state: Frozen | None = None
-    generators: States = {}  # noqa: RUF012 - never changed in place
-    mid_epoch: bool = False  # it was taken after `iter()`
-    after_end: bool = False  # it was taken on an exhausted stream
-    converted: bool = False  # another loader took it, and saved no generators with it
-    generators_at_iter: States = {}  # noqa: RUF012 - once `mid_epoch`
-    previous_epoch_tail: WorkerState | None = None
-    reads_unguarded: bool = False  # for such a tail, what its `EpochConfig` said
-    proof: Proof | None = None
-    first_uses: Any = None  # [indices, places] of the earlier steps that made generators or stateful parts
+    # The last snapshot:
+    user_state: Frozen | None = None  # the `state_dict()` of the dataset, its iterator and the objects inside it
+    generators: States = {}
+    mid_epoch: bool = False  # The snapshot was taken after `iter(dataset)`, not between two epochs.
+    after_end: bool = False  # The snapshot was taken of an exhausted stream.
+    converted: bool = False  # The snapshot is from torchdata's loader, which saves no generators with it.
+    generators_at_iter: States = {}  # the generators just before `iter(dataset)`, if the snapshot is `mid_epoch`
+    previous_epoch_tail: WorkerState | None = None  # replayed before a snapshot from between two epochs is loaded
+    reads_unguarded: bool = False  # In a state that is a tail: `EpochConfig.reads_unguarded` of the tail's epoch.
+    proof: Proof | None = None  # set if the stream has generators or stateful parts that its own state leaves out
+    # The `[indices, places]` of earlier steps in which the dataset created a generator or a stateful part. A resume
+    # repeats those steps first, so that the objects exist when their states are loaded.
+    first_uses: Any = None
 
-    # What happened since. Successive states share the two lists, and each reads only the entries that it replays.
+    # What has happened since the snapshot. To avoid a copy at every step, successive states share the lists `tasks`
+    # and `draws`, and each state uses only the first `steps_to_replay` entries.
     steps_to_replay: int = 0
-    fingerprint: int | None = 0  # of those steps' batches, if it is known
-    tasks: Any = None  # [indices, places] of a map-style dataset's steps
-    draws: list[States] | None = None  # generators that others had moved before each step, if it drew from them
-    progress_mark: int = 0  # the iterator's own, which unlike a snapshot is always current
-    present: Frozen | None = None  # a later snapshot, for what the trainer has changed and no replay would
-    tallies: Tallies = {}  # noqa: RUF012 - of a mixture, and always current too
+    fingerprint: int | None = 0  # the fingerprint of the batches to replay, or None if it is unknown
+    tasks: Any = None  # the `[indices, places]` of each step to replay, for a map-style dataset
+    # For each step to replay: the generators that it drew from and that other code had moved, as the step found them.
+    draws: list[States] | None = None
+    progress_mark: int = 0  # A ShardedStream iterator's exact progress. Unlike the snapshot, it is always up to date.
+    present: Frozen | None = None  # A snapshot from the time of the save. It has the trainer's changes; no replay does.
+    tallies: Tallies = {}  # A mixture's counts for each source. Unlike the snapshot, they are always up to date.
 
     # Never saved:
-    replaced: WorkerState | None = None  # the state before the snapshot, for use as a tail
-    epoch_start: WorkerState | None = None  # of a stream that has private generators
-    problem: str | None = None  # why the last snapshot failed
+    replaced: WorkerState | None = None  # the previous snapshot with the steps up to the last one, to use as a tail
+    epoch_start: WorkerState | None = None  # the state when the epoch began, kept for `Proof.epoch_start`
+    problem: str | None = None  # why the last attempt at a snapshot failed
 
     @property
     def is_main_copy(self) -> bool:
-        """It holds nothing but the state that the worker's dataset was copied with."""
+        """Whether this holds only a snapshot of the main process's dataset, which the worker's was copied from."""
         return self.user_state is not None and self == WorkerState(user_state=self.user_state)
 
     @property
     def lacks_snapshot(self) -> bool:
+        """Whether taking a snapshot has failed, and there is no earlier one to fall back on."""
         return self.problem is not None and self.user_state is None
 
     @property
@@ -90,35 +85,64 @@ class WorkerState(NamedTuple):
 
     @property
     def replays_from_start(self) -> bool:
+        """Whether a resume has to replay the epoch from its start, for lack of a snapshot inside it."""
         return self.steps_to_replay > 0 and not self.mid_epoch
 
 
+class Proof(NamedTuple):
+    """What a resume needs to work out how to restore generators that a stream holds but leaves out of its own state.
+
+    A stream that draws for each item needs its generators as they were at the snapshot. A stream that shuffles in
+    `__iter__` needs them as they were before `iter()`. The resume tries each way on the last batches before the
+    snapshot, and keeps the way that reproduces them.
+    """
+
+    lead: WorkerState  # an earlier state, whose steps to replay end at the snapshot
+    generators: dict[str, int]  # the checksums of the left-out generators at the snapshot
+    epoch_start: WorkerState | None  # the state to replay the whole epoch from, if neither way works
+
+
+class Tally(NamedTuple):
+    """How much one worker's mixture has taken from one source."""
+
+    items: int = 0
+    tokens: int = 0
+    epochs: int = 0  # how many times the worker has finished its share of the source
+
+
+Tallies = dict[str, Tally]
+
+
 class Snapshot(NamedTuple):
-    """A snapshot as it travels: only what differs from the worker's previous one."""
+    """A snapshot as a worker sends it: only what differs from the worker's previous snapshot."""
 
     user_state: Delta | None
     generators: States
-    epoch: int | None = None  # given between epochs only
-    part_epochs: dict[str, int] = {}  # noqa: RUF012 - likewise
-    unsaved: dict[str, int] | None = None  # checksums of the private generators that its state leaves out
-    first_uses: Any = None  # in mid-epoch, only if they are more than they were
+    epoch: int | None = None  # sent only between two epochs
+    part_epochs: dict[str, int] = {}  # sent only between two epochs
+    unsaved: dict[str, int] | None = None  # checksums of the generators that the stream's own state leaves out
+    first_uses: Any = None  # `WorkerState.first_uses`. In mid-epoch it is sent only when it has grown.
 
 
 class StateUpdate(NamedTuple):
-    """What one request did to a worker."""
+    """How a worker's state changed as it started or took one step. It travels with the worker's reply."""
 
     snapshot: Snapshot | None = None
-    fingerprint: int = 0  # of the batch, if the step may have to be replayed
-    draws: States | None = None
+    fingerprint: int = 0  # the batch's fingerprint, if the step may have to be replayed
+    draws: States | None = None  # this step's entry for `WorkerState.draws`
     ended: bool = False
-    keeps_tail: bool = False  # the worker reads a stream whose state outlives an epoch
+    keeps_tail: bool = False  # The worker's stream has state that outlives an epoch, so it needs a tail.
     progress_mark: int = 0
-    problem: str | None = None
+    problem: str | None = None  # why a snapshot that was due could not be taken
     tallies: Tallies | None = None
 
 
 def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
-    """The state of a worker that has just begun an epoch, or has replayed steps whose fingerprint was not known."""
+    """Return a worker's state after it has started.
+
+    A worker that begins an epoch sends a snapshot. One that resumes sends only the fingerprint of the steps that it
+    replayed, if the loaded state did not have that.
+    """
     if update.snapshot is None:
         return state._replace(fingerprint=update.fingerprint)
     tail = state.previous_epoch_tail if update.keeps_tail else None
@@ -127,44 +151,13 @@ def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
 
 
 def after_step(state: WorkerState, update: StateUpdate, task: list[Any] | None = None) -> WorkerState:
-    state = _moved_on(state, update, task)
+    """Return a worker's state after one more step. `task` is its `[indices, places]`, or None for a stream."""
+    state = _apply_step(state, update, task)
     return state._replace(tallies=update.tallies) if update.tallies else state
 
 
-def _moved_on(state: WorkerState, update: StateUpdate, task: list[Any] | None) -> WorkerState:
-    snapshot = update.snapshot
-    if snapshot is None:
-        return _with_step_to_replay(state, update, task)
-    needs_step = update.keeps_tail or snapshot.unsaved
-    stepped = _with_step_to_replay(state, update, task) if needs_step else None
-    if update.ended:
-        return _at_end(state, update, stepped)
-    epoch_start = _epoch_start(state) if snapshot.unsaved is not None else None
-    proof = None
-    if stepped is not None and snapshot.unsaved:
-        lead = stepped._replace(proof=None, epoch_start=None)
-        proof = Proof(lead, snapshot.unsaved, epoch_start if lead.mid_epoch else None)
-    unmoved = state.generators if state.mid_epoch else {}
-    calls_iter = task is None
-    return WorkerState(
-        started=True,
-        steps=state.steps + 1,
-        epoch=state.epoch,
-        part_epochs=state.part_epochs,
-        user_state=_patched(state, snapshot),
-        generators=unmoved | snapshot.generators,
-        mid_epoch=True,
-        generators_at_iter=_generators_at_iter(state) if calls_iter else state.generators_at_iter,
-        progress_mark=update.progress_mark,
-        proof=proof,
-        first_uses=snapshot.first_uses or state.first_uses,
-        replaced=stepped if update.keeps_tail else None,
-        epoch_start=epoch_start,
-    )
-
-
 def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, first_uses: Any = None) -> WorkerState:
-    """The state with a snapshot that was taken just now, between two steps."""
+    """Return `state` with a new snapshot that was taken between two steps, so that nothing is left to replay."""
     return WorkerState(
         started=True,
         steps=state.steps,
@@ -182,10 +175,14 @@ def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, fi
 
 
 def carry_over(state: WorkerState, reads_unguarded: bool = False) -> WorkerState:
-    """The state with which a worker that outlives its epoch enters the next one."""
+    """Return the state in which a persistent worker, or the one in the main process, enters the next epoch.
+
+    `reads_unguarded` is that field of the `EpochConfig` of the epoch that is being left.
+    """
     if not state.started or not (state.steps or state.mid_epoch):
         state = state._replace(started=False, ended=False, steps=0, progress_mark=0)
-    else:  # A tail needs a step to play: a generator function does nothing until it is asked for an item.
+    else:
+        # A tail needs a step to replay, since a generator function does nothing until it is asked for an item.
         tail = state if state.steps_to_replay or state.replaced is None else state.replaced
         state = WorkerState(previous_epoch_tail=_as_tail(tail))
     if reads_unguarded and state.previous_epoch_tail is not None:
@@ -194,11 +191,11 @@ def carry_over(state: WorkerState, reads_unguarded: bool = False) -> WorkerState
 
 
 def trim(state: WorkerState) -> WorkerState:
-    """The part of a state that is saved."""
+    """Return `state` without what a resume does not need, such as entries that later states added to its lists."""
     tail = state.previous_epoch_tail
     proof = state.proof
     if not (tail or proof or state.tasks or state.draws or state.replaced):
-        return state  # Most have nothing to trim, and some trainers save after every step.
+        return state  # The usual case, kept fast because some trainers save after every step.
     if proof is not None:
         proof = Proof(trim(proof.lead), proof.generators, proof.epoch_start and trim(proof.epoch_start))
     tasks = (state.tasks or [])[: state.steps_to_replay]
@@ -212,8 +209,42 @@ def trim(state: WorkerState) -> WorkerState:
     )
 
 
+def _apply_step(state: WorkerState, update: StateUpdate, task: list[Any] | None) -> WorkerState:
+    snapshot = update.snapshot
+    if snapshot is None:
+        return _with_step_to_replay(state, update, task)
+    # The old snapshot plus this step leads to the new snapshot, and so can serve as a tail or as a proof's lead.
+    needs_step = update.keeps_tail or snapshot.unsaved
+    stepped = _with_step_to_replay(state, update, task) if needs_step else None
+    if update.ended:
+        return _at_end(state, update, stepped)
+    epoch_start = _epoch_start(state) if snapshot.unsaved is not None else None
+    proof = None
+    if stepped is not None and snapshot.unsaved:
+        lead = stepped._replace(proof=None, epoch_start=None)
+        proof = Proof(lead, snapshot.unsaved, epoch_start if lead.mid_epoch else None)
+    # An epoch's first snapshot has all the generators, and later ones only those that have changed.
+    unchanged = state.generators if state.mid_epoch else {}
+    is_stream = task is None
+    return WorkerState(
+        started=True,
+        steps=state.steps + 1,
+        epoch=state.epoch,
+        part_epochs=state.part_epochs,
+        user_state=_patched(state, snapshot),
+        generators=unchanged | snapshot.generators,
+        mid_epoch=True,
+        generators_at_iter=_generators_at_iter(state) if is_stream else state.generators_at_iter,
+        progress_mark=update.progress_mark,
+        proof=proof,
+        first_uses=snapshot.first_uses or state.first_uses,
+        replaced=stepped if update.keeps_tail else None,
+        epoch_start=epoch_start,
+    )
+
+
 def _epoch_start(state: WorkerState) -> WorkerState | None:
-    """A state that was loaded has it only in its proof."""
+    """Return the worker's state when the epoch began. A loaded state has that only inside its proof."""
     if not state.mid_epoch:
         return state._replace(steps=0, steps_to_replay=0, tasks=None, present=None)
     if state.epoch_start is not None or state.proof is None:
@@ -226,6 +257,7 @@ def _generators_at_iter(state: WorkerState) -> States:
 
 
 def _with_step_to_replay(state: WorkerState, update: StateUpdate, task: list[Any] | None) -> WorkerState:
+    """Return `state` with the same snapshot and one more step to replay."""
     position = state.steps_to_replay
     return state._replace(
         steps=state.steps + 1,
@@ -241,17 +273,19 @@ def _with_step_to_replay(state: WorkerState, update: StateUpdate, task: list[Any
 
 
 def _logged(log: list[Any] | None, position: int, entry: Any) -> list[Any] | None:
+    """Return `log` with `entry` as its last item, at `position`. The list is extended in place where possible."""
     if entry is None:
         return log
     if log is None or not position:
         log = []
-    del log[position:]  # steps that were made but never delivered
+    del log[position:]  # Drop the entries of steps that were made but never delivered.
     log += [{}] * (position - len(log))
     log.append(entry)
     return log
 
 
 def _patched(state: WorkerState, snapshot: Snapshot) -> Frozen | None:
+    """Return the user's state in `snapshot`, by applying its delta to the previous one in `state`."""
     if snapshot.user_state is None:
         return None
     previous = state.user_state.data if state.user_state else b""
@@ -259,17 +293,20 @@ def _patched(state: WorkerState, snapshot: Snapshot) -> Frozen | None:
 
 
 def _at_boundary(state: WorkerState, snapshot: Snapshot, tail: WorkerState | None) -> WorkerState:
+    """Return the state of a worker that has sent `snapshot` between two epochs."""
     return WorkerState(
         epoch=snapshot.epoch,
         part_epochs=snapshot.part_epochs,
         first_uses=snapshot.first_uses,
         user_state=_patched(state, snapshot),
         generators=snapshot.generators,
-        previous_epoch_tail=tail and tail._replace(proof=None),  # This snapshot has the last word on the generators.
+        # The tail needs no proof, because this snapshot sets the generators after the tail is replayed.
+        previous_epoch_tail=tail and tail._replace(proof=None),
     )
 
 
 def _at_end(state: WorkerState, update: StateUpdate, stepped: WorkerState | None) -> WorkerState:
+    """Return the state of a worker whose stream has just ended. `stepped` becomes its tail, unless it is too long."""
     assert update.snapshot is not None
     tail = None
     if stepped is not None and stepped.steps_to_replay <= MAX_AUTO_INTERVAL:
@@ -285,6 +322,7 @@ def _at_end(state: WorkerState, update: StateUpdate, stepped: WorkerState | None
 
 
 def _as_tail(state: WorkerState) -> WorkerState:
+    """Prepare `state` to be a `previous_epoch_tail`. If tails are nested too deeply, the earlier ones are dropped."""
     depth = 1
     earlier = state.previous_epoch_tail
     while earlier:

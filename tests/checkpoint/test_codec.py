@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 
 from stateful_dataloader import StateError, StatefulDataLoader
 from stateful_dataloader.checkpoint.codec import VERSION
+from stateful_dataloader.checkpoint.migrate.old_keys import OLD_KEYS
+from stateful_dataloader.checkpoint.schema import COUNT, NEVER_SAVED, IfAny, Record, Source
 from tests.fixtures.write_states import CASES, FOLDER, SINCE, record
 from tests.support import body, epochs, resumed, seed_all, with_body
 
@@ -68,11 +71,11 @@ def test_a_damaged_state_is_refused_or_resumes_exactly(name, choose):
     ("path", "value", "message"),
     [
         (("version",), VERSION + 1, f"version {VERSION + 1} .* reads {VERSION}.*newer"),
-        (("loader", "ledger", "batches"), -3, "ledger/batches is impossible.*found -3"),
-        (("loader", "ledger", "batches"), 10**5000, "16610 bits"),
-        (("loader", "ledger", "batches"), 1, "changed after it was saved"),
-        (("loader", "ledger", "place"), {}, "'pulled' is missing from loader/ledger/place"),
-        (("loader", "ledger", "tracks"), [None] * (2**24 + 1), "at most 16777216"),
+        (("loader", "state", "batches"), -3, "state/batches is impossible.*found -3"),
+        (("loader", "state", "batches"), 10**5000, "16610 bits"),
+        (("loader", "state", "batches"), 1, "changed after it was saved"),
+        (("loader", "state", "sampler"), {}, "'pulled' is missing from loader/state/sampler"),
+        (("loader", "state", "workers"), [None] * (2**24 + 1), "at most 16777216"),
     ],
     ids=range(6),
 )
@@ -81,6 +84,37 @@ def test_the_error_names_the_field_and_the_values(path, value, message):
     parent_of(state if path == ("version",) else body(state), path)[path[-1]] = value
     with pytest.raises(StateError, match=message):
         CASES["shuffled"]().load_state_dict(state)
+
+
+class Position(NamedTuple):
+    shard: int = 0
+    row: int = 0
+    cache: object = None
+
+
+def test_a_format_must_list_exactly_the_attributes_of_its_record():
+    with pytest.raises(TypeError, match=r"Position and its format disagree about \['cache'\]"):
+        Record(Position, shard=COUNT, row=COUNT)
+    with pytest.raises(TypeError, match=r"disagree about \['line'\]"):
+        Record(Position, shard=COUNT, row=COUNT, line=COUNT, cache=NEVER_SAVED)
+    record = Record(Position, shard=COUNT, row=COUNT, cache=NEVER_SAVED)
+    saved = record.write(Position(1, 2, "unsaved"), "position", {})
+    assert saved == {"shard": 1, "row": 2}
+    assert record.read(saved, "position", Source()) == Position(1, 2)
+
+
+def test_an_optional_field_needs_a_default_that_is_left_out():
+    class Retrying(NamedTuple):
+        step: int = 0
+        retries: int = 3
+
+    with pytest.raises(TypeError, match=r"Retrying\.retries"):  # A saved 0 would come back as 3.
+        Record(Retrying, step=COUNT, retries=IfAny(COUNT))
+
+
+@pytest.mark.parametrize("record", OLD_KEYS)
+def test_the_old_keys_are_those_of_present_attributes(record):
+    assert OLD_KEYS[record].keys() <= set(record._fields)
 
 
 @pytest.mark.parametrize("state", [None, [], "checkpoint.pt", torch.nn.Linear(1, 1).state_dict(), {"loader": {}}])
@@ -96,13 +130,13 @@ def test_absurd_nesting_and_sharing_are_refused_quickly(wrap, depth):
     bomb = functools.reduce(lambda inner, _: wrap(inner), range(depth), [])
     state = recorded("stream")["state"]
     own = body(state)["loader"]
-    track = own["ledger"]["tracks"][0]
-    chain = functools.reduce(lambda inner, _: track | {"lead_in": inner}, range(depth), None)
+    worker = own["state"]["workers"][0]
+    chain = functools.reduce(lambda inner, _: worker | {"previous_epoch_tail": inner}, range(depth), None)
     for damaged in (
         with_body(state, user=dict.fromkeys(body(state)["user"], bomb)),
         with_body(state, loader=own | {"skip": bomb}),
         with_body(state, loader=own | {"extra": bomb}),
-        with_body(state, loader=own | {"ledger": own["ledger"] | {"tracks": [chain]}}),
+        with_body(state, loader=own | {"state": own["state"] | {"workers": [chain]}}),
     ):
         with pytest.raises(StateError):
             CASES["stream"]().load_state_dict(damaged)
@@ -129,6 +163,25 @@ def test_a_damaged_state_of_an_earlier_format_is_refused(version, field, value):
     *way, last = (int(key) if key.isdigit() else key for key in field.split("/"))
     functools.reduce(lambda inner, key: inner[key], way, state["loader"])[last] = value
     with pytest.raises(StateError):
+        CASES["stream"]().load_state_dict(state)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state["loader"]["ledger"]["tracks"][0].update(mark=-1), "loader/ledger/tracks/0/mark is imposs"),
+        (lambda state: state["loader"]["ledger"].pop("plan"), "'plan' is missing from loader/ledger"),
+        (lambda state: state["loader"].update(state={}), r"only the fields .*'ledger'.*found \['state'\]"),
+        (lambda state: state["loader"].update(salt=1), "changed after it was saved: loader should"),
+        (lambda state: state["user"].update({"loader/ledger/tracks/0/objects": 7}), "loader/ledger/tracks/0/objects"),
+    ],
+    ids=["impossible", "missing", "unknown", "edited", "users-value"],
+)
+def test_the_error_names_the_field_of_an_earlier_format_by_its_old_key(version, damage, message):
+    state = torch.load(FOLDER / f"v{version}" / "stream.pt", weights_only=True)["state"]
+    damage(state)
+    with pytest.raises(StateError, match=message):
         CASES["stream"]().load_state_dict(state)
 
 

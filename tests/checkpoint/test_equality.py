@@ -1,4 +1,4 @@
-"""A load is left out only if the state is exactly there already."""
+"""Equality is exact, so a load is skipped only if the object already has exactly that state."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""An epoch that lost samples under a release ends as it would have. The next one is whole."""
+"""An epoch that was losing samples under an earlier release ends as it would have there, and the next loses none."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Programs give the batches that they gave under a release, unbroken and from that release's state."""
+"""Programs give the same batches as under an earlier release, both unbroken and resumed from its state."""
 
 import itertools
 
@@ -10,7 +10,8 @@ from tests.support import resumed, seed_all
 
 RELEASES = [release for release in archive.RELEASES if archive.path_of(release, "runs").exists()]
 
-# Without workers these draw from torch's generator, which now moves their later shuffles as it does under torch.
+# Without workers, these datasets draw from torch's generator. That changes their later shuffles as it does under torch,
+# but did not in those releases, so only the first epoch of an unbroken run is compared.
 SHUFFLED_AS_BY_TORCH = {
     f"{name}/inline"
     for name in [

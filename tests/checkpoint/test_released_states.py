@@ -1,4 +1,4 @@
-"""States that a release wrote give the batches that it gave."""
+"""A state that an earlier release wrote resumes with the same batches as under that release."""
 
 import pytest
 import torch

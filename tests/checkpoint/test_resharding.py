@@ -17,7 +17,7 @@ from tests.support import body, cut, epochs, indices, plain, resumed, seed_all, 
 
 pytestmark = pytest.mark.filterwarnings("ignore:ShardedStream has fewer shards")
 
-FEWER = settings(max_examples=settings().max_examples // 3)  # for costly tests
+FEWER = settings(max_examples=settings().max_examples // 3)  # fewer examples, for costly tests
 WORKERS = st.sampled_from([0, 1, 2, 3])
 
 
@@ -95,7 +95,7 @@ def test_only_a_sharded_stream_may_change_its_batch_size():
 
 @st.composite
 def jobs(draw, workers, most_batches):
-    """The world size, workers, batch size and each rank's batches of every run of an epoch."""
+    """Draw the runs that share one epoch: each has a world size, workers, a batch size and batches per rank."""
     runs = []
     for _ in range(draw(st.integers(1, 3))):
         world_size, batches = draw(st.integers(1, 4)), st.integers(0, most_batches)
@@ -106,7 +106,7 @@ def jobs(draw, workers, most_batches):
 
 
 def run_job(job, build):
-    """The samples of the first epoch, each rank's of the run that finished it, and the state after it."""
+    """Run a job. Return the first epoch's samples, each rank's samples in the last run, and the final state."""
     found, state = [], None
     for world_size, workers, size, cuts in job:
         ranks, state = run_ranks(lambda *ranks: build(*ranks, workers, size), world_size, state, cuts)  # noqa: B023
@@ -198,7 +198,7 @@ def test_one_ranks_state_serves_all_with_other_augmentations(world_size):
     rest = flat(flat(tails))
     assert sorted(index for index, _ in flat(head) + rest) == list(range(120))
     later = flat(flat(tails))
-    assert len({noise for _, noise in rest + later}) >= len(rest + later) - 1  # one may be equal by chance
+    assert len({noise for _, noise in rest + later}) >= len(rest + later) - 1  # Two draws may be equal by chance.
 
 
 def test_a_datasets_own_state_stays_with_its_rank():
@@ -267,7 +267,9 @@ def test_a_stream_gives_every_sample_once_on_any_world_sizes(
 @pytest.mark.slow
 @settings(FEWER, max_examples=FEWER.max_examples // 2)
 @given(job=jobs(WORKERS, 5), interval=st.sampled_from(["auto", 4, None]), **STREAMED)
-def test_so_does_one_that_shuffles_within_shards_in_processes(job, sizes, buffer_size, persistent, seed, interval):
+def test_a_stream_that_shuffles_within_shards_gives_every_sample_once_in_processes(
+    job, sizes, buffer_size, persistent, seed, interval
+):
     check_streamed_job(job, sizes, scramble, buffer_size, persistent, seed=seed, snapshot_every_n_steps=interval)
 
 
@@ -300,7 +302,7 @@ def test_a_large_buffer_whose_snapshots_lag_is_dealt_again():
         return streamed(*ranks, read, [150] * 4, buffer_size=100, num_workers=1, worker_method="thread")
 
     head, state = run_ranks(build, 2, batches=[7, 40])
-    assert all(rank["ledger"]["tracks"][0]["since"] for rank in body(state)["ranks"])
+    assert all(rank["state"]["workers"][0]["steps_to_replay"] for rank in body(state)["ranks"])
     middle, state = run_ranks(build, 3, state, batches=[0, 5, 9])
     tail, _ = run_ranks(build, 2, state)
     assert sorted(map(int, flat(head + middle + tail))) == list(range(600))

@@ -1,4 +1,4 @@
-"""A state passes plain `torch.load`, or its first save names what does not."""
+"""Either plain `torch.load` accepts a state, or the first save warns about the classes that it will refuse."""
 
 import fractions
 import warnings

@@ -1,4 +1,4 @@
-"""Arbitrary states survive a delta, and the way to disk and back."""
+"""Arbitrary user states survive being sent as a delta, and being saved to disk and loaded."""
 
 import array
 import collections
@@ -46,7 +46,7 @@ states = st.recursive(
 
 
 def describe(value):
-    """Everything that must survive: types, order, dtypes, shapes and bits."""
+    """Describe everything about a value that must survive: types, order, dtypes, shapes and bits."""
     if isinstance(value, dict):
         return type(value), [(describe(key), describe(part)) for key, part in value.items()]
     if isinstance(value, list | tuple | collections.deque):

@@ -1,15 +1,18 @@
-"""Brings a state of formats 1 to 3 to the present format as it is loaded.
+"""Reads states of formats 1 to 3, which earlier releases wrote, into today's records.
 
-| up to format | a state                                             | and now                                        |
-|--------------|-----------------------------------------------------|------------------------------------------------|
-| 3            | held the program's generators                       | they become the data's                         |
-| 3            | had fingerprints of batches yet to be delivered     | they are dropped, and no batch is made again   |
-| 3            | let `read` see its worker, and lost a failed batch  | `reads_unguarded` keeps that for its epoch     |
-| 1            | had fingerprints of another kind                    | they are dropped, so its replay is not checked |
-| 1            | did not seed a dataset's generators under `seed=`   | `seeds_private=False` keeps that for its run   |
+`OldCheckpoint` does the conversion, `old_keys.py` lists the keys of those formats, and `fingerprint_1.py` keeps the
+fingerprint function of format 1. Apart from their keys, old states differ in these ways:
 
-The state of a `ShardedStream`'s iterator, or of a node, may lie anywhere inside a user's own. So those are migrated as
-their owners load them, by the functions at the end.
+| format | the old state or run                                          | after the migration                         |
+|--------|---------------------------------------------------------------|---------------------------------------------|
+| 1 to 3 | has the program's global generators                           | they become the data's own copies           |
+| 2, 3   | has fingerprints of undelivered batches, and no check batches | they are dropped; no batch is made again    |
+| 1 to 3 | showed `read` its real worker; lost a failed batch's samples  | `reads_unguarded` keeps that for one epoch  |
+| 1      | has fingerprints from another function                        | they are dropped, so a replay is unchecked  |
+| 1      | did not seed a dataset's generators under `seed=`             | `seeds_private=False` keeps that for good   |
+
+The state of a `ShardedStream`'s iterator, or of a node, may lie anywhere inside a user's own state, out of reach of
+`OldCheckpoint`. So streams and nodes call the functions at the end of this file as they load their own states.
 """
 
 from __future__ import annotations
@@ -23,120 +26,137 @@ from ..fingerprint import LOW_HALF, fingerprint, widened
 from ..format import CHECKPOINT, GENERATORS
 from ..generators import GLOBAL_NAMES, States
 from ..records import Checkpoint, RngState, SeedingNotes
-from ..schema import BYTES, COUNT, FLAG, MAX_DEPTH, Field, Items, OrNone, Record, impossible, required
+from ..schema import BYTES, COUNT, FLAG, MAX_DEPTH, Field, Items, OrNone, Record, Source, impossible, required
 from .fingerprint_1 import fingerprint_1
+from .old_keys import OLD_KEYS
 
 NOT_CHECKED = "This resume is not fully checked, because the state is from an earlier release."
 
-_ADDED: dict[str, Any] = {
-    "data_rng": None,
-    "identity": {"first": {}, "changed": {}},
-    "shard_orders": "[]",
-    "left": None,
-}
-_INSIDE_WORKER = ("lead_in", "proof")
-_WAYS_TO_WORKERS = {  # by a record's name, those of its fields that hold or lead to a worker's state
+# Where `WorkerState`s are nested in an old state: for the key of a record, the keys in it that lead to one. Every
+# other key that is reached holds a `WorkerState`. The list under "tracks" is handled separately.
+_KEYS_TOWARDS_WORKERS = {
     "loader": ("ledger",),
     "ledger": ("place",),
     "place": ("track", "pull_again"),
     "pull_again": ("worker",),
     "proof": ("lead", "epoch_start"),
 }
+_KEYS_INSIDE_WORKER = ("lead_in", "proof")
 
 
 class _Seeds(NamedTuple):
-    """Later epochs were drawn from a copy of torch's generator, and the data drew from the program's."""
+    """The "seeds" entry of an old state that was saved without `seed=`.
 
-    copy: bytes
+    Those releases drew the shuffles and worker seeds of later epochs from a private copy of torch's global generator,
+    while the dataset drew from the global generator itself.
+    """
+
+    copy: bytes  # the state of that private copy
     seed: int
     first_seed: int
-    renew: bool
+    renew: bool  # not used, but part of the old format
 
 
-_SEEDS = OrNone(
-    Record(_Seeds, copy=("copy", BYTES), seed=("seed", COUNT), first_seed=("first_seed", COUNT), renew=("renew", FLAG))
-)
+_SEEDS = OrNone(Record(_Seeds, copy=BYTES, seed=COUNT, first_seed=COUNT, renew=FLAG))
 
 
 class OldCheckpoint(Field):
-    """Reads one rank's checkpoint of that `version`."""
+    """Reads one rank's checkpoint of an earlier format `version`. Errors name each field by its old key."""
 
     def __init__(self, version: int) -> None:
         self._version = version
 
-    def read(self, saved: Any, path: str, user: Mapping[str, Any]) -> Checkpoint:
+    def read(self, saved: Any, path: str, source: Source) -> Checkpoint:
         if not isinstance(saved, Mapping):
             raise impossible(path, "a dict", saved)
-        seeds = _SEEDS.read(required(saved, "seeds", path), f"{path}/seeds", user)
-        read_ahead = Items(GENERATORS).read(saved.get("read_ahead", ()), f"{path}/read_ahead", user)
-        fields = {"seeds_private": False} | _without(self._rewritten(saved), "seeds", "read_ahead") | _ADDED
-        checkpoint: Checkpoint = CHECKPOINT.read(fields, path, user)
+        seeds = _SEEDS.read(required(saved, "seeds", path), f"{path}/seeds", source)
+        read_ahead = Items(GENERATORS).read(saved.get("read_ahead", ()), f"{path}/read_ahead", source)
+        fields = {"seeds_private": False} | _without(self._upgrade_record(saved), "seeds", "read_ahead")
+        checkpoint: Checkpoint = CHECKPOINT.read(fields, path, source._replace(old_keys=OLD_KEYS))
         state = checkpoint.state
         state = state._replace(config=state.config._replace(reads_unguarded=True))
-        # A later release may have saved the order's fingerprint again just as it had loaded it from format 1.
+        # If the run began in format 1, the order's fingerprint may be of that format even in a later state: a release
+        # could load it and save it again unchanged.
         if state.sampler is not None and not checkpoint.rng.seeds_private:
             state = state._replace(sampler=state.sampler._replace(fingerprint=None))
-        return checkpoint._replace(state=state, rng=_as_the_datas(checkpoint.rng, seeds, next(iter(read_ahead), {})))
+        return checkpoint._replace(state=state, rng=_upgrade_rng(checkpoint.rng, seeds, next(iter(read_ahead), {})))
 
-    def _rewritten(self, saved: Any, name: str = "loader", depth: int = 0) -> Any:
-        """A record and those inside it. Whatever is out of place stays, for the schema to refuse."""
+    def _upgrade_record(self, saved: Any, key: str = "loader", depth: int = 0) -> Any:
+        """Return a copy of the record saved under `key`, with all the workers' states inside it upgraded.
+
+        The keys stay the old ones. Anything malformed is left as it is, so that the schema refuses it by name.
+        """
         if not isinstance(saved, Mapping):
             return saved
         if depth > MAX_DEPTH:
-            raise StateError(f"the state's field {name} is nested more than {MAX_DEPTH} levels deep")
-        ways = filter(saved.__contains__, _WAYS_TO_WORKERS.get(name, _INSIDE_WORKER))
-        record = {**saved, **{way: self._rewritten(saved[way], way, depth + 1) for way in ways}}
-        if name == "ledger" and isinstance(record.get("tracks"), list | tuple):
-            tracks = [self._rewritten(each, "track", depth + 1) for each in record["tracks"]]
-            return _without(record, "waiting") | {"tracks": tracks, "check_batches": "[]"}
-        return record if name in _WAYS_TO_WORKERS else self._worker(record)
+            raise StateError(f"the state's field {key} is nested more than {MAX_DEPTH} levels deep")
+        inner_keys = filter(saved.__contains__, _KEYS_TOWARDS_WORKERS.get(key, _KEYS_INSIDE_WORKER))
+        record = {**saved, **{inner: self._upgrade_record(saved[inner], inner, depth + 1) for inner in inner_keys}}
+        if key == "ledger" and isinstance(record.get("tracks"), list | tuple):
+            workers = [self._upgrade_record(each, "track", depth + 1) for each in record["tracks"]]
+            return _without(record, "waiting") | {"tracks": workers}
+        return record if key in _KEYS_TOWARDS_WORKERS else self._upgrade_worker(record)
 
-    def _worker(self, worker: dict[str, Any]) -> dict[str, Any]:
-        if self._version == 1:  # A snapshot from torchdata lacks a fingerprint or, at an epoch's end, generators.
+    def _upgrade_worker(self, worker: dict[str, Any]) -> dict[str, Any]:
+        # Format 1 has no "converted" flag. But a snapshot that came from torchdata has no fingerprint in mid-epoch,
+        # and no generators at the end of an epoch.
+        if self._version == 1:
             is_at_end = worker.get("after_end") is True and worker.get("generators") == {}
             worker["converted"] = worker.get("fingerprint") is None if worker.get("inside") is True else is_at_end
+        # Drop the fingerprint if any of the steps to replay was fingerprinted by format 1's function.
         if worker.pop("steps_of_format_1", worker.get("since") if self._version == 1 else 0):
             worker["fingerprint"] = None
         return worker
 
 
-def _as_the_datas(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> RngState:
+def _upgrade_rng(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> RngState:
+    """Make the saved global generators the data's own copies, and keep the shuffles of later epochs as they were.
+
+    `read_ahead` has the generators from before the first undelivered batch, if a framework had fetched ahead.
+    """
     generators = rng.generators | read_ahead
     if seeds is None:
         return rng._replace(generators=generators)
     shared = tuple(sorted(GLOBAL_NAMES.intersection(generators)))
     order = seeds.copy if "torch" in shared else None
-    data = SeedingNotes(first_seed=seeds.first_seed, seed=seeds.seed, shared=shared, order_generator=order)
-    return rng._replace(generators={"torch": seeds.copy} | generators, data=data)
+    notes = SeedingNotes(first_seed=seeds.first_seed, seed=seeds.seed, shared=shared, order_generator=order)
+    return rng._replace(generators={"torch": seeds.copy} | generators, data=notes)
 
 
-def _without(record: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if name not in names}
+def _without(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key not in keys}
 
 
-# Inside users' states:
+# For streams and nodes, whose old states may lie inside a user's own
 
 
 def checksum_of_shards(shards: Iterable[Any], checksum: int) -> int:
-    """`checksum`, with format 1's as its low half, as formats 2 and 3 had it.
+    """Return a stream's 64-bit shard checksum: `checksum` in the high half, and format 1's checksum in the low half.
 
-    It is in the iterator's state. A resume compares that with a saved one, so it must stay the same number.
+    Formats 2 and 3 defined the number that way. It is part of the iterator's state, which a resume compares with a
+    saved one, so it cannot change.
     """
     return widened(functools.reduce(lambda before, shard: fingerprint_1(shard, before), shards, 0), checksum)
 
 
 def are_same_shards(saved: int, found: int) -> bool:
-    """By those checksums. Format 1 has only the low half."""
+    """Whether two results of `checksum_of_shards` match. A `saved` one from format 1 has only the low half."""
     return saved in (found, found & LOW_HALF)
 
 
 def is_first_sample(saved: int, sample: Any) -> bool:
-    """By a bookmark's fingerprint of it, whose high half is 1 except in format 1."""
+    """Whether `sample` matches `saved`, a bookmark's fingerprint of the first sample of its shard.
+
+    The high half of `saved` says which function made the low half: 0 for format 1's, and 1 for today's.
+    """
     return saved & LOW_HALF == (fingerprint(sample) if saved > LOW_HALF else fingerprint_1(sample))
 
 
 def checksum_in(cursor: Mapping[str, Any]) -> int | None:
-    """Of the items that a pipeline's source has given. Format 1 does not say which kind it is."""
+    """Return the saved checksum of the items that a pipeline's source has yielded, to check its replay against.
+
+    A state of format 1 has no "fingerprints" key, and its checksum cannot be compared. Then log that, and return None.
+    """
     if "fingerprints" not in cursor:
         logger.warning(NOT_CHECKED)
         return None

@@ -1,4 +1,4 @@
-"""Format 1's fingerprint, by which its shards are still checked. It never changes."""
+"""The fingerprint function of format 1. Saved checksums of shards still depend on it, so it must never change."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MAX_DEPTH = 8
 
 
 def fingerprint_1(value: Any, checksum: int = 0, depth: int = _MAX_DEPTH) -> int:
-    """A part that cannot be read is left out, and the parts beside it still count."""
+    """Return `checksum` extended by `value`. A part that cannot be read is left out, and the rest still counts."""
     try:
         return _of_value(value, checksum, depth)
     except Exception as error:
@@ -32,7 +32,7 @@ def fingerprint_1(value: Any, checksum: int = 0, depth: int = _MAX_DEPTH) -> int
 def _of_value(value: Any, checksum: int, depth: int) -> int:
     kind = type(value)
     if kind in _SCALARS or (kind in (list, tuple) and _SCALARS.issuperset(map(type, value))):
-        return zlib.crc32(marshal.dumps(value, 2), checksum)  # later versions also encode identity
+        return zlib.crc32(marshal.dumps(value, 2), checksum)  # Later marshal versions depend on object identity.
     if isinstance(value, torch.Tensor):
         return _of_tensor(value, checksum)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
@@ -41,7 +41,7 @@ def _of_value(value: Any, checksum: int, depth: int) -> int:
         return chain(checksum, sum(fingerprint_1(part, 0, depth - 1) for part in list(value)) & 0xFFFFFFFF)
     if depth <= 0:
         return checksum
-    # A copy, since a background thread may be changing the container.
+    # Copy the container first, since a background thread may be changing it.
     for part in list(_parts(value)):
         checksum = fingerprint_1(part, checksum, depth - 1)
     return checksum
@@ -60,7 +60,7 @@ def _parts(value: Any) -> Any:
         return [bytes(value)]
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    if hasattr(type(value), "__array_interface__"):  # images
+    if hasattr(type(value), "__array_interface__"):  # such as a PIL image
         return [np.asarray(value)]
     if type(value).__module__.split(".")[0] in ("pathlib", "datetime", "decimal", "uuid"):
         return [str(value)]
