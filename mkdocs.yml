@@ -11,7 +11,13 @@ nav:
       - pretraining.md
       - bottlenecks.md
   - guarantees.md
-  - reference.md
+  - Reference:
+      - reference.md
+      - loops.md
+      - randomness.md
+      - resuming.md
+      - workers.md
+      - compatibility.md
   - troubleshooting.md
   - figures.md
   - internals.md
