@@ -2,238 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import enum
 import functools
 import itertools
 import os
-import queue
-import sys
-import threading
-import types
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from time import perf_counter
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch.utils.data import default_collate, default_convert
 
 from ...errors import Advice
 from ..messages import Task
 from ..pools import Cancellation, Cancelled, Queued
 from ..user_state.state import UserState
-from ..worker.awaiting import all_awaited, awaited
 from ..worker.batch_maker import BatchMaker
 from ..worker.config import WorkerConfig
-from ..worker.context import Sample, Seed, WorkerContext, current_sample, running
-from ..worker.fetch import Load, MapFetcher, load_of, load_of_many
+from ..worker.context import Sample, Seed, WorkerContext
+from ..worker.fetch import MapFetcher
 from ..worker.first_use import Make
-
-_GENERATOR_READERS = frozenset({"initial_seed", "get_rng_state", "fork_rng", "get_state", "getstate"})
-_GENERATOR_OWNERS = frozenset({"random", "torch", "default_generator"})
-
-
-class PeekWatch:
-    """Code may use a global generator and leave it as it was: through its seed, or by putting its state back."""
-
-    def __init__(self) -> None:
-        self.has_peeked = False
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """The functions that this thread calls meanwhile. Some of NumPy's report no call, so names are looked for."""
-        if sys.getprofile() is not None:  # A profiler's hook could not be put back.
-            yield
-            return
-        sys.setprofile(self._note)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-
-    def _note(self, frame: types.FrameType, event: str, argument: object) -> None:
-        if event == "call":
-            names = frame.f_code.co_names
-            self.has_peeked |= not (_GENERATOR_READERS.isdisjoint(names) or _GENERATOR_OWNERS.isdisjoint(names))
-
-
-# Shows that overlapped reads have drawn no random number, and undoes their draws if they have.
-
-
-class RngGuard:
-    """Every generator that the worker can reach, as it stood at a moment when no read was in flight."""
-
-    def __init__(self, user: UserState, context: WorkerContext) -> None:
-        self._user = user
-        self._context = context
-        self._shared = context.shared_generators()
-        self._states = self._shared.read()
-        self._private = user.private.read()
-        self._findings = user.search.findings
-
-    def is_kept(self) -> bool:
-        return self._shared.read() == self._states and not self._has_made_any() and self._private_is_kept()
-
-    def restore(self) -> None:
-        """No read may be in flight. A generator that they have made has no earlier state, and is seeded instead."""
-        private = self._user.private
-        private.seed(private.read().keys() - self._private.keys(), self._context.seed)
-        private.write(self._private)
-        self._shared.write(self._states)
-
-    def _has_made_any(self) -> bool:
-        """Generators, or parts with a state."""
-        search = self._user.search
-        search.poll()
-        now = search.findings
-        return now.generators is not self._findings.generators or now.parts is not self._findings.parts
-
-    def _private_is_kept(self) -> bool:
-        return self._user.private.read() == self._private
-
-
-# The threads that keep a worker's reads in flight.
-
-
-_HEAD_START = 0.2  # seconds, at the most
-_UNWATCHED = contextlib.nullcontext()
-
-
-class Read:
-    """One call of the dataset. Once it has been made, it has a `value` or an `error`."""
-
-    __slots__ = ("error", "load", "sample", "seconds", "value", "watch")
-
-    def __init__(self, load: Load, sample: Sample, watch: PeekWatch | None) -> None:
-        self.load = load
-        self.sample = sample
-        self.watch = watch
-        self.value: Any = None
-        self.error: BaseException | None = None
-        self.seconds = 0.0
-
-    def make(self) -> None:
-        token = current_sample.set(self.sample)
-        started = perf_counter()
-        try:
-            with self._watched():
-                self.value = self.load.read()
-            self.value = all_awaited(self.value, self._awaited) if self.load.is_batch else self._awaited(self.value)
-        except BaseException as error:  # It is raised in its turn.
-            self.error = error
-        finally:
-            self.seconds = perf_counter() - started
-            current_sample.reset(token)
-
-    def _awaited(self, value: Any) -> Any:
-        return awaited(value, self._watched)
-
-    def _watched(self) -> contextlib.AbstractContextManager[None]:
-        return _UNWATCHED if self.watch is None else self.watch.watching()
-
-
-class Job:
-    """The reads for one batch. Those of a job that `is_dropped` are not begun."""
-
-    def __init__(self, reads: dict[int, Read]) -> None:
-        self.reads = reads  # by offset
-        self.is_dropped = self.has_begun_in_thread = False
-        self.has_grad = torch.is_grad_enabled()  # which each thread has for itself
-        self._count = len(reads)
-        self._ended: list[None] = []  # Appending needs no lock.
-
-    @property
-    def is_done(self) -> bool:
-        return len(self._ended) == self._count
-
-    def count_end(self) -> None:
-        self._ended.append(None)
-
-
-_Reads = queue.SimpleQueue[tuple[Job, Read] | None]
-
-
-class Readers:
-    """They take reads in the order given. They are daemons, so a read that never returns holds up no exit.
-
-    The first read of all is made in the worker's own thread, with a head start, so that a dataset can set itself up.
-    """
-
-    def __init__(self, most: int, context: WorkerContext) -> None:
-        self._most = most
-        self._context = context
-        self._reads = _Reads()
-        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self.first_has_ended = threading.Event()
-        self.pid = os.getpid()
-        weakref.finalize(self, _dismiss, self._threads, self._reads).atexit = False
-
-    def begin(self, job: Job, apart_from: Read | None = None) -> None:
-        for read in job.reads.values():
-            if read is apart_from:
-                continue
-            self._reads.put((job, read))
-            if len(self._threads) < self._most:
-                self._add_thread()
-
-    def wait(self, seconds: float) -> None:
-        """Until some job is done."""
-        with contextlib.suppress(queue.Empty):
-            self._news.get(timeout=seconds)
-        while not self._news.empty():
-            self._news.get()
-
-    def _add_thread(self) -> None:
-        is_last = len(self._threads) == self._most - 1  # The worker's own thread has its place until then.
-        hold_back = functools.partial(self.first_has_ended.wait, None if is_last else _HEAD_START)
-        thread = threading.Thread(
-            target=contextvars.copy_context().run,
-            args=(_serve, hold_back, self._reads, self._news, self._context),
-            name=f"{threading.current_thread().name}-reader",
-            daemon=True,
-        )
-        thread.start()
-        self._threads.append(thread)
-
-
-def _serve(
-    hold_back: Callable[[], object], reads: _Reads, news: queue.SimpleQueue[None], context: WorkerContext
-) -> None:
-    hold_back()
-    running.context = context
-    while (item := reads.get()) is not None:
-        job, read = item
-        if not job.is_dropped:
-            job.has_begun_in_thread = True
-            torch.set_grad_enabled(job.has_grad)
-            read.make()
-        job.count_end()
-        if job.is_done:
-            news.put(None)
-        del item, job, read  # or the sample would stay alive until the next one
-
-
-def _dismiss(threads: list[threading.Thread], reads: _Reads) -> None:
-    for _ in range(len(threads) + 1):  # A Ctrl-C may have kept one out of the list.
-        reads.put(None)
-
-
-# Keeps several reads of a map-style dataset in flight, and still makes the batches that one at a time would give.
-#
-# Nothing says which thread has drawn from a generator. So a batch is given out only if no generator has moved during
-# its reads, and whatever else may draw must run while none is in flight. If one does move, the draws are undone and the
-# reads are made again, one at a time.
-#
-# | pace          | reads are in flight                                  | for                                         |
-# |---------------|------------------------------------------------------|---------------------------------------------|
-# | continuous    | all the time, while batches are collated and sent    | a worker with no other code of the user's   |
-# | in waves      | for all queued batches, and then none is for a while | `View.map`, a `collate_fn`, or the trainer  |
-# | one at a time | in the worker's own thread                           | reads that draw, and datasets with a state  |
-
+from .reads import Job, Load, PeekWatch, Read, Readers, load_of, load_of_many
 
 _LOOK_EVERY = 0.005  # seconds, for new tasks and for cancellation
 _NEVER_RANDOM = (default_collate, default_convert, list, tuple, len)  # as a `collate_fn`
@@ -248,222 +36,29 @@ _HAS_STATE = (
 )
 
 
-class Pace(enum.Enum):
-    """How reads overlap. It only ever goes down this list."""
+class OverlappingBatchMaker(BatchMaker):
+    """The `BatchMaker` of a worker with `threads_per_worker` above 1."""
 
-    CONTINUOUS = enum.auto()
-    IN_WAVES = enum.auto()
-    ONE_AT_A_TIME = enum.auto()
-
-
-def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
-    if context.is_borrowed or context.main:  # The generators are another's between two batches.
-        return Pace.IN_WAVES
-    return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
-
-
-class Overlap:
-    """One worker's reads. `_stillness` has the generators from before those that are not yet vouched for, if any."""
-
-    def __init__(
-        self,
-        config: WorkerConfig,
-        user: UserState,
-        context: WorkerContext,
-        cancellation: Cancellation,
-        seed: Seed | None,
-        queued: Queued,
-    ) -> None:
-        """`seed` is given under `seed=`."""
-        self._seed = seed
-        self._queued = queued
-        self.pace = _first_pace(config, context)
-        self._config = config
-        self._user = user
-        self._context = context
-        self._cancellation = cancellation
-        self._readers = Readers(config.threads, context)
-        self._jobs: deque[tuple[Task, Job]] = deque()
-        self._stillness: RngGuard | None = None
-        self._watch = PeekWatch()
-        self._watched: set[type | None] = set()  # the kinds of dataset, of which one read each is watched
-
-    def make(self, make: Callable[[Task], tuple[Any, int]], task: Task) -> tuple[Any, int]:
-        """Make a batch, and once more if a read drew meanwhile."""
-        self._choose_pace()
-        try:
-            made = make(task)
-        except Exception:
-            if self._has_gone_well(task):
-                raise
-        except BaseException as error:
-            self.drop(waits=isinstance(error, Cancelled))  # Ending in mid-read could leave a cache file half written.
-            raise
-        else:
-            if self._has_gone_well(task):
-                return made
-        return self.make(make, task)
-
-    def load(self, task: Task, offset: int, is_whole: bool) -> Read:
-        """The sample at `offset`, or all of them in one call. Raises what the dataset does."""
-        read = None
-        # Undoing a draw may not undo all that a held generator's owner does at first use, so that is tried alone.
-        if self.pace is not Pace.ONE_AT_A_TIME and (self._is_tried or self._user.private.is_empty):
-            read = self._overlapped(task, offset, is_whole)
-        if read is None:
-            return self.load_alone(self._plan(task, offset, is_whole))
-        if read.load.functions:
-            read.sample.take_over_globals()
-        return _finished(read)
-
-    def load_alone(self, read: Read) -> Read:
-        """In this thread, as a worker without overlap does."""
-        read.sample.take_over_globals()
-        on_trial = self.pace is not Pace.ONE_AT_A_TIME and not self._is_tried
-        stillness = RngGuard(self._user, self._context) if on_trial else None
-        read.make()
-        if stillness is not None:
-            self._readers.first_has_ended.set()
-            if self._watch.has_peeked or not stillness.is_kept():
-                self._give_up(_DRAWS)
-        return _finished(read)
-
-    def read_of(self, load: Load, task: Task, offset: int, is_whole: bool) -> Read:
-        place = task.places[offset] if task.places else None
-        sample = Sample(self._context, self._seed, "batch" if is_whole else "sample", place)
-        is_watched = load.kind not in self._watched and self.pace is not Pace.ONE_AT_A_TIME
-        self._watched.add(load.kind)
-        return Read(load, sample, self._watch if is_watched else None)
-
-    def drop(self, waits: bool = True) -> None:
-        """Forget all that was read ahead."""
-        jobs = [job for _, job in self._jobs]
-        self._jobs.clear()
-        for job in jobs:
-            job.is_dropped = True
-        if jobs:
-            self._readers.first_has_ended.set()
-        while waits and not all(job.is_done for job in jobs):
-            self._readers.wait(_LOOK_EVERY)
-        self._stillness = None
-        self._context.hold_still(False)
+    _overlap: Overlap | None = None  # from the first `iterate` on
 
     @property
-    def _is_tried(self) -> bool:
-        return self._readers.first_has_ended.is_set()
+    def is_overlapping(self) -> bool:
+        return self._overlap is not None and self._overlap.pace is not Pace.ONE_AT_A_TIME
 
-    def _slow_down(self) -> None:
-        """Something is about to use the generators."""
-        if self.pace is Pace.CONTINUOUS:
-            self.pace = Pace.IN_WAVES
-            self._context.hold_still(False)
+    def stop_reading(self) -> None:
+        if self._overlap is not None:
+            self._overlap.drop()
 
-    def _choose_pace(self) -> None:
-        if self.pace is Pace.ONE_AT_A_TIME:
-            return
-        if self._user.has_state():
-            self.drop()
-            self._give_up(_HAS_STATE)
-        elif not self._user.private.is_empty:  # Under `seed=` they are seeded and put back.
-            self._slow_down()
-        if self._readers.pid != os.getpid():  # A forked child has none of the threads.
-            self._readers = Readers(self._config.threads, self._context)
+    def _map_fetcher(self, dataset: Any) -> MapFetcher:
+        config = self._config
+        seed = self._seeds.seed if config.seeded else None
+        if self._overlap is None:
+            self._overlap = Overlap(config, self._user, self._context, self._cancellation, seed, self._queued)
+        self._overlap.drop()
+        return OverlappedFetcher(dataset, config, self._cancellation, seed, self._context, self._overlap)
 
-    def _overlapped(self, task: Task, offset: int, is_whole: bool) -> Read | None:
-        """None if it has to be made alone after all."""
-        if not (self._jobs and self._jobs[0][0] is task):  # It was not read ahead, or is being made a second time.
-            self._begin(task, offset, is_whole, self._jobs.appendleft)
-        job = self._jobs[0][1]
-        stillness = self._stillness
-        if stillness is not None and not self._vouch_for(job, stillness, offset, is_whole):
-            jobs = [each for _, each in self._jobs]
-            is_first = not self._is_tried and self._seed is None
-            self.drop()
-            self._give_up(_DRAWS)
-            if is_first and not any(each.has_begun_in_thread for each in jobs):  # It was alone, so its draws stand.
-                return job.reads.pop(offset)
-            stillness.restore()
-            return None
-        return job.reads.pop(offset)
-
-    def _vouch_for(self, job: Job, stillness: RngGuard, offset: int, is_whole: bool) -> bool:
-        """Wait for the job, or for the whole wave. At the continuous pace, draws are looked for after the batch."""
-        if not self._is_tried:
-            self._begin_queued(is_whole)
-            try:
-                job.reads[offset].make()
-            finally:
-                job.count_end()
-            _pass_on_interrupt(job.reads[offset])
-            if self._watch.has_peeked or not stillness.is_kept():
-                return False
-            self._readers.first_has_ended.set()
-        if not (offset and job.is_done and self.pace is Pace.CONTINUOUS):
-            self._await(job, is_whole)
-        if self._watch.has_peeked or (self.pace is Pace.IN_WAVES and not stillness.is_kept()):
-            return False
-        if self.pace is Pace.IN_WAVES:
-            self._stillness = None
-        return True
-
-    def _await(self, job: Job, is_whole: bool) -> None:
-        while True:
-            self._begin_queued(is_whole)
-            awaited = [job] if self.pace is Pace.CONTINUOUS else [each for _, each in self._jobs]
-            if all(each.is_done for each in awaited):
-                return
-            if self._cancellation.requested:
-                raise Cancelled
-            self._readers.wait(_LOOK_EVERY)
-
-    def _begin_queued(self, is_whole: bool) -> None:
-        head = self._jobs[0][0]
-        own = (request for request in self._queued() if request.worker == head.worker)
-        tasks = itertools.takewhile(lambda request: isinstance(request, Task), own)  # and not the next epoch's
-        for task in itertools.islice(tasks, len(self._jobs) - 1, None):
-            assert isinstance(task, Task)
-            self._begin(task, 0, is_whole, self._jobs.append)
-
-    def _begin(self, task: Task, first: int, is_whole: bool, add: Callable[[tuple[Task, Job]], None]) -> None:
-        offsets: Sequence[int] = [0] if is_whole else range(first, len(task.indices))
-        job = Job({offset: self._plan(task, offset, is_whole) for offset in offsets})
-        searches_alone = is_whole and self._config.skip_errors  # for a bad sample, and seeds each
-        if searches_alone or any(read.load.functions for read in job.reads.values()):
-            self._slow_down()
-        if self._stillness is None:
-            self._stillness = RngGuard(self._user, self._context)
-            self._context.hold_still(self.pace is Pace.CONTINUOUS)
-        first_of_all = None if self._is_tried or self._jobs else job.reads[first]
-        add((task, job))
-        self._readers.begin(job, apart_from=first_of_all)
-
-    def _plan(self, task: Task, offset: int, is_whole: bool) -> Read:
-        dataset = self._user.target
-        try:
-            load = load_of_many(dataset, task.indices) if is_whole else load_of(dataset, task.indices[offset])
-        except Exception as error:  # such as an index out of range, which is raised in its turn
-            load = Load(functools.partial(_raise, error))
-        return self.read_of(load, task, offset, is_whole)
-
-    def _has_gone_well(self, task: Task) -> bool:
-        """Ends the task's job. In a wave its reads were vouched for before anything else ran."""
-        if self._stillness is not None and not self._stillness.is_kept():
-            self._undo()
-            self._give_up(_DRAWS)
-            return False
-        if self._jobs and self._jobs[0][0] is task:
-            self._jobs.popleft()
-        return True
-
-    def _undo(self) -> None:
-        stillness = self._stillness
-        assert stillness is not None
-        self.drop()
-        stillness.restore()
-
-    def _give_up(self, why: str) -> None:
-        self.pace = Pace.ONE_AT_A_TIME
-        self._context.say(Advice(why))
+    def _guarded(self, make: Make) -> Make:
+        return make if self._overlap is None else functools.partial(self._overlap.make, make)
 
 
 class OverlappedFetcher(MapFetcher):
@@ -518,56 +113,252 @@ class OverlappedFetcher(MapFetcher):
         return self._overlap.load_alone(read).value
 
 
-class OverlappingBatchMaker(BatchMaker):
-    """The `BatchMaker` of a worker with `threads_per_worker` above 1."""
+class Pace(enum.Enum):
+    """How reads overlap. It only ever goes down this list."""
 
-    _overlap: Overlap | None = None  # from the first `iterate` on
+    CONTINUOUS = enum.auto()
+    IN_WAVES = enum.auto()
+    ONE_AT_A_TIME = enum.auto()
+
+
+def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
+    if context.is_borrowed or context.main:  # The generators are another's between two batches.
+        return Pace.IN_WAVES
+    return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
+
+
+class Overlap:
+    """One worker's reads. `_stillness` has the generators from before those that are not yet vouched for, if any."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        user: UserState,
+        context: WorkerContext,
+        cancellation: Cancellation,
+        seed: Seed | None,
+        queued: Queued,
+    ) -> None:
+        """`seed` is given under `seed=`."""
+        self._seed = seed
+        self._queued = queued
+        self.pace = _first_pace(config, context)
+        self._config = config
+        self._user = user
+        self._context = context
+        self._cancellation = cancellation
+        self._readers = Readers(config.threads, context)
+        self._jobs: deque[tuple[Task, Job]] = deque()
+        self._stillness: RngGuard | None = None
+        self._watch = PeekWatch()
+        self._watched: set[type | None] = set()  # the kinds of dataset, of which one read each is watched
+
+    def make(self, make: Make, task: Task) -> tuple[Any, int]:
+        """Make a batch, and once more if a read drew meanwhile."""
+        self._choose_pace()
+        try:
+            made = make(task)
+        except Exception:
+            if self._has_gone_well(task):
+                raise
+        except BaseException as error:
+            self.drop(waits=isinstance(error, Cancelled))  # Ending in mid-read could leave a cache file half written.
+            raise
+        else:
+            if self._has_gone_well(task):
+                return made
+        return self.make(make, task)
+
+    def load(self, task: Task, offset: int, is_whole: bool) -> Read:
+        """The sample at `offset`, or all of them in one call. Raises what the dataset does."""
+        read = None
+        # Undoing a draw may not undo all that a held generator's owner does at first use, so that is tried alone.
+        if self.pace is not Pace.ONE_AT_A_TIME and (self._is_tried or self._user.private.is_empty):
+            read = self._overlapped(task, offset, is_whole)
+        if read is None:
+            return self.load_alone(self._plan(task, offset, is_whole))
+        if read.load.functions:
+            read.sample.take_over_globals()
+        return read.finish()
+
+    def load_alone(self, read: Read) -> Read:
+        """In this thread, as a worker without overlap does."""
+        read.sample.take_over_globals()
+        on_trial = self.pace is not Pace.ONE_AT_A_TIME and not self._is_tried
+        stillness = RngGuard(self._user, self._context) if on_trial else None
+        read.make()
+        if stillness is not None:
+            self._readers.first_has_ended.set()
+            if self._watch.has_peeked or not stillness.is_kept():
+                self._give_up(_DRAWS)
+        return read.finish()
+
+    def read_of(self, load: Load, task: Task, offset: int, is_whole: bool) -> Read:
+        place = task.places[offset] if task.places else None
+        sample = Sample(self._context, self._seed, "batch" if is_whole else "sample", place)
+        is_watched = load.kind not in self._watched and self.pace is not Pace.ONE_AT_A_TIME
+        self._watched.add(load.kind)
+        return Read(load, sample, self._watch if is_watched else None)
+
+    def drop(self, waits: bool = True) -> None:
+        """Forget all that was read ahead."""
+        jobs = [job for _, job in self._jobs]
+        self._jobs.clear()
+        for job in jobs:
+            job.drop()
+        if jobs:
+            self._readers.first_has_ended.set()
+        while waits and not all(job.is_done for job in jobs):
+            self._readers.wait(_LOOK_EVERY)
+        self._stillness = None
+        self._context.hold_still(False)
 
     @property
-    def is_overlapping(self) -> bool:
-        return self._overlap is not None and self._overlap.pace is not Pace.ONE_AT_A_TIME
+    def _is_tried(self) -> bool:
+        return self._readers.first_has_ended.is_set()
 
-    def stop_reading(self) -> None:
-        if self._overlap is not None:
-            self._overlap.drop()
+    def _slow_down(self) -> None:
+        """Something is about to use the generators."""
+        if self.pace is Pace.CONTINUOUS:
+            self.pace = Pace.IN_WAVES
+            self._context.hold_still(False)
 
-    def _map_fetcher(self, dataset: Any) -> MapFetcher:
-        config = self._config
-        seed = self._seeds.seed if config.seeded else None
-        if self._overlap is None:
-            self._overlap = Overlap(config, self._user, self._context, self._cancellation, seed, self.queued)
-        self._overlap.drop()
-        return OverlappedFetcher(dataset, config, self._cancellation, seed, self._context, self._overlap)
+    def _choose_pace(self) -> None:
+        if self.pace is Pace.ONE_AT_A_TIME:
+            return
+        if self._user.has_state():
+            self.drop()
+            self._give_up(_HAS_STATE)
+        elif not self._user.private.is_empty:  # Under `seed=` they are seeded and put back.
+            self._slow_down()
+        if self._readers.pid != os.getpid():  # A forked child has none of the threads.
+            self._readers = Readers(self._config.threads, self._context)
 
-    def _guarded(self, make: Make) -> Make:
-        return make if self._overlap is None else functools.partial(self._overlap.make, make)
+    def _overlapped(self, task: Task, offset: int, is_whole: bool) -> Read | None:
+        """None if it has to be made alone after all."""
+        if not (self._jobs and self._jobs[0][0] is task):  # It was not read ahead, or is being made a second time.
+            self._begin(task, offset, is_whole, self._jobs.appendleft)
+        job = self._jobs[0][1]
+        stillness = self._stillness
+        if stillness is not None and not self._vouch_for(job, stillness, offset, is_whole):
+            jobs = [each for _, each in self._jobs]
+            is_first = not self._is_tried and self._seed is None
+            self.drop()
+            self._give_up(_DRAWS)
+            if is_first and not any(each.has_begun_in_thread for each in jobs):  # It was alone, so its draws stand.
+                return job.reads.pop(offset)
+            stillness.restore()
+            return None
+        return job.reads.pop(offset)
+
+    def _vouch_for(self, job: Job, stillness: RngGuard, offset: int, is_whole: bool) -> bool:
+        """Wait for the job, or for the whole wave. At the continuous pace, draws are looked for after the batch."""
+        if not self._is_tried:
+            self._begin_queued(is_whole)
+            try:
+                job.reads[offset].make()
+            finally:
+                job.count_end()
+            if isinstance(job.reads[offset].error, KeyboardInterrupt):
+                job.reads[offset].raise_error()
+            if self._watch.has_peeked or not stillness.is_kept():
+                return False
+            self._readers.first_has_ended.set()
+        if not (offset and job.is_done and self.pace is Pace.CONTINUOUS):
+            self._await(job, is_whole)
+        if self._watch.has_peeked or (self.pace is Pace.IN_WAVES and not stillness.is_kept()):
+            return False
+        if self.pace is Pace.IN_WAVES:
+            self._stillness = None
+        return True
+
+    def _await(self, job: Job, is_whole: bool) -> None:
+        while True:
+            self._begin_queued(is_whole)
+            awaited = [job] if self.pace is Pace.CONTINUOUS else [each for _, each in self._jobs]
+            if all(each.is_done for each in awaited):
+                return
+            if self._cancellation.requested:
+                raise Cancelled
+            self._readers.wait(_LOOK_EVERY)
+
+    def _begin_queued(self, is_whole: bool) -> None:
+        head = self._jobs[0][0]
+        own = (request for request in self._queued() if request.worker == head.worker)
+        tasks = itertools.takewhile(lambda request: isinstance(request, Task), own)  # and not the next epoch's
+        for task in itertools.islice(tasks, len(self._jobs) - 1, None):
+            assert isinstance(task, Task)
+            self._begin(task, 0, is_whole, self._jobs.append)
+
+    def _begin(self, task: Task, first: int, is_whole: bool, add: Callable[[tuple[Task, Job]], None]) -> None:
+        offsets: Sequence[int] = [0] if is_whole else range(first, len(task.indices))
+        job = Job({offset: self._plan(task, offset, is_whole) for offset in offsets})
+        searches_alone = is_whole and self._config.skip_errors  # for a bad sample, and seeds each
+        if searches_alone or any(read.load.functions for read in job.reads.values()):
+            self._slow_down()
+        if self._stillness is None:
+            self._stillness = RngGuard(self._user, self._context)
+            self._context.hold_still(self.pace is Pace.CONTINUOUS)
+        first_of_all = None if self._is_tried or self._jobs else job.reads[first]
+        add((task, job))
+        self._readers.begin(job, apart_from=first_of_all)
+
+    def _plan(self, task: Task, offset: int, is_whole: bool) -> Read:
+        dataset = self._user.target
+        try:
+            load = load_of_many(dataset, task.indices) if is_whole else load_of(dataset, task.indices[offset])
+        except Exception as error:  # such as an index out of range, which is raised in its turn
+            load = Load(functools.partial(_raise, error))
+        return self.read_of(load, task, offset, is_whole)
+
+    def _has_gone_well(self, task: Task) -> bool:
+        """Ends the task's job. In a wave its reads were vouched for before anything else ran."""
+        stillness = self._stillness
+        if stillness is not None and not stillness.is_kept():
+            self.drop()
+            stillness.restore()
+            self._give_up(_DRAWS)
+            return False
+        if self._jobs and self._jobs[0][0] is task:
+            self._jobs.popleft()
+        return True
+
+    def _give_up(self, why: str) -> None:
+        self.pace = Pace.ONE_AT_A_TIME
+        self._context.say(Advice(why))
 
 
-def _finished(read: Read) -> Read:
-    """Raises its error, or applies its functions."""
-    if read.error is not None:
-        _raise_from(read)
-    token = current_sample.set(read.sample)
-    try:
-        for function in read.load.functions:
-            read.value = awaited(function(read.value))
-    finally:
-        current_sample.reset(token)
-    return read
+class RngGuard:
+    """Every generator that the worker can reach, as it stood at a moment when no read was in flight."""
 
+    def __init__(self, user: UserState, context: WorkerContext) -> None:
+        self._user = user
+        self._context = context
+        self._shared = context.shared_generators()
+        self._states = self._shared.read()
+        self._private = user.private.read()
+        self._findings = user.search.findings
 
-def _pass_on_interrupt(read: Read) -> None:
-    if isinstance(read.error, KeyboardInterrupt):
-        _raise_from(read)
+    def is_kept(self) -> bool:
+        return self._shared.read() == self._states and not self._has_made_any() and self._private_is_kept()
+
+    def restore(self) -> None:
+        """No read may be in flight. A generator that they have made has no earlier state, and is seeded instead."""
+        private = self._user.private
+        private.seed(private.read().keys() - self._private.keys(), self._context.seed)
+        private.write(self._private)
+        self._shared.write(self._states)
+
+    def _has_made_any(self) -> bool:
+        """Generators, or parts with a state."""
+        search = self._user.search
+        search.poll()
+        now = search.findings
+        return now.generators is not self._findings.generators or now.parts is not self._findings.parts
+
+    def _private_is_kept(self) -> bool:
+        return self._user.private.read() == self._private
 
 
 def _raise(error: Exception) -> NoReturn:
     raise error
-
-
-def _raise_from(read: Read) -> NoReturn:
-    assert read.error is not None
-    try:
-        raise read.error
-    finally:
-        read.error = None  # A cycle through the traceback would keep the workers alive.

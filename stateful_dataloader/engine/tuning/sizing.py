@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..messages import Reply
+
 _WINDOW = 0.25  # seconds, at least, behind each decision
 _NOTICEABLE_WAIT = 0.05  # of the trainer's time
 _BUSY = 0.6  # of the workers' time. Below it, more of them would be idle too.
@@ -19,6 +21,7 @@ _SURPLUS = 0.75  # of the pool. It shrinks only if this many would do,
 _SURPLUS_SECONDS = 2.0  # and has been so for this long.
 _FIRST_PAUSE = 10.0  # seconds, before growth that did not help is tried again
 _LONGEST_PAUSE = 600.0
+_ROOT = Path("/")
 
 
 @dataclass(slots=True)
@@ -31,6 +34,15 @@ class Usage:
     busy: float = 0.0  # for the workers
     computing: float = 0.0  # of that
     waiting: float = 0.0  # likewise. What is left over went on waiting for a core.
+
+    def add(self, reply: Reply, elapsed: float, waited: float) -> None:
+        busy = reply.cost[0] + reply.cost[1]
+        self.batches += 1
+        self.elapsed += elapsed
+        self.waited += waited
+        self.busy += busy
+        self.computing += reply.timing.computing if reply.timing else busy
+        self.waiting += reply.timing.waiting if reply.timing else 0.0
 
     @property
     def batch_seconds(self) -> float:
@@ -120,9 +132,6 @@ def _fitting(usage: Usage, cores: float) -> int:
 
 
 # The cores and the memory that this process may use, within its container's limits.
-
-
-_ROOT = Path("/")
 
 
 def usable_cores(root: Path = _ROOT) -> float:

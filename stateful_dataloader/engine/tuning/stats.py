@@ -19,6 +19,18 @@ from ..order import batching_of
 from ..settings import Settings
 from .sizing import usable_cores
 
+_RECENT_BATCHES = 1024
+_SLOWEST = 8  # samples
+_LEAST_STRAGGLER = 0.01  # seconds. A shorter delay may be the system's.
+STRAGGLER = 10  # times the median
+
+_BOTTLENECK_SHARE = 0.1  # of the trainer's time
+_STRAGGLER_SHARE = 0.3  # of the fetch time
+_MOST = 0.5
+_NAMED_SAMPLES = 3
+_MANY_THREADS = 256
+_BUSY_THREADS = 0.3
+
 
 @dataclass(slots=True)
 class WorkerStats:
@@ -135,14 +147,6 @@ class Stats:
 
     def __str__(self) -> str:
         return verdict_on(self)
-
-
-# The running totals behind `Stats`.
-
-
-_RECENT_BATCHES = 1024
-_SLOWEST = 8  # samples
-_LEAST_STRAGGLER = 0.01  # seconds. A shorter delay may be the system's.
 
 
 class Meter:
@@ -281,15 +285,7 @@ def _spread(batches: list[tuple[float, int, bytes]]) -> tuple[Latency, float]:
     return latency, float(seconds[_is_straggler(seconds, latency.p50)].sum() / (seconds.sum() or 1))
 
 
-# Says in one line whether the loader is the bottleneck, why, and which setting would help.
-
-_BOTTLENECK_SHARE = 0.1  # of the trainer's time
-_STRAGGLER_SHARE = 0.3  # of the fetch time
-_MOST = 0.5
-_NAMED_SAMPLES = 3
-_MANY_THREADS = 256
-_BUSY_THREADS = 0.3
-STRAGGLER = 10  # times the median
+# The verdict. Each `_for_...` function returns the advice for one cause.
 
 
 def verdict_on(stats: Stats) -> str:

@@ -29,28 +29,6 @@ NOBODY = -1  # as a task's worker, so that no queued task is read along with it
 _CANCELLED = "a read was cancelled: it raised asyncio.CancelledError"
 
 
-class _SampleSeeds:
-    """Seeds all the generators for one sample or one batch, under `seed=`."""
-
-    def __init__(self, context: WorkerContext) -> None:
-        self.private: Callable[[int], None] | None = None
-        self._context = context
-
-    def seed(self, purpose: str, place: int) -> None:
-        seed = self._context.seed_for(purpose, place)
-        if self.private is not None:
-            self.private(seed)
-
-
-def _collate_awaits(config: WorkerConfig, context: WorkerContext) -> bool:
-    """Asked at the first coroutine. The trial call must leave no trace in a generator or a counter."""
-    generators = context.read_everything()
-    try:
-        return runs_coroutines(copy.copy(config.collate_fn), config.batched)
-    finally:
-        context.write(generators)
-
-
 class BatchMaker:
     """The only owner of the dataset's iterator. It has a `fetcher` from `iterate` on."""
 
@@ -66,7 +44,7 @@ class BatchMaker:
         in_own_process: bool,
     ) -> None:
         self.fetched_at = 0.0  # when the last batch's samples were all there
-        self.queued: Queued = list  # the requests that wait behind the one in hand
+        self._queued: Queued = list  # the requests that wait behind the one in hand
         self._config = config
         self._user = user
         self._context = context
@@ -90,6 +68,9 @@ class BatchMaker:
     def is_overlapping(self) -> bool:
         """Whether several samples are being loaded at once."""
         return False
+
+    def see_queue(self, queued: Queued) -> None:
+        self._queued = queued
 
     def stop_reading(self) -> None:
         """Drop any samples that were loaded ahead, before the worker starts again."""
@@ -176,10 +157,10 @@ class BatchMaker:
         """The private generators are put back afterwards, since `set_epoch` or a sampler may draw from them too."""
         private = self._user.private
         if private.is_empty:
-            self._seeds.private = None
+            self._seeds.include_private(None)
             return self._make(task)
         with private.kept() as states:
-            self._seeds.private = private.seeder(states, self._user.made_at_first_use)
+            self._seeds.include_private(private.seeder(states, self._user.made_at_first_use))
             return self._make(task)
 
     def _make(self, task: Task) -> tuple[Any, int]:
@@ -221,3 +202,28 @@ class BatchMaker:
             self._caveats.mismatch(ENDED_TWICE.format(f"the {user.role}"), remedies)
         self.iterate()
         return self.fetcher.fetch(task)
+
+
+class _SampleSeeds:
+    """Seeds all the generators for one sample or one batch, under `seed=`."""
+
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
+        self._seed_private: Callable[[int], None] | None = None
+
+    def include_private(self, seed_private: Callable[[int], None] | None) -> None:
+        self._seed_private = seed_private
+
+    def seed(self, purpose: str, place: int) -> None:
+        seed = self._context.seed_for(purpose, place)
+        if self._seed_private is not None:
+            self._seed_private(seed)
+
+
+def _collate_awaits(config: WorkerConfig, context: WorkerContext) -> bool:
+    """Asked at the first coroutine. The trial call must leave no trace in a generator or a counter."""
+    generators = context.read_everything()
+    try:
+        return runs_coroutines(copy.copy(config.collate_fn), config.batched)
+    finally:
+        context.write(generators)

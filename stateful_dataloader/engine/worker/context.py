@@ -35,8 +35,14 @@ from .config import WorkerConfig
 
 T = TypeVar("T")
 U = TypeVar("U")
+Seed = Callable[[str, int], None]  # seeds all of a worker's generators, for a purpose and a place
 
 _AS_IT_IS = contextlib.nullcontext()
+_REMEDIES = (
+    "Keep its data as it was, give it state_dict() and load_state_dict() that cover all that it depends on, "
+    '{}or pass resume="best_effort" to go on regardless'
+)
+_SEED = "pass seed=, since outside the loader's own thread the data shares the program's generators, "
 
 
 @dataclass(frozen=True)
@@ -48,18 +54,6 @@ class WorkerInfo:
     seed: int
     dataset: Any
     generator: torch.Generator
-
-
-class _Watched:
-    """Stands in for our worker info or torch's, and notes the names that it is asked for."""
-
-    def __init__(self, info: object, asked: set[str]) -> None:
-        object.__setattr__(self, "parts", (info, asked))
-
-    def __getattribute__(self, name: str) -> Any:
-        info, asked = object.__getattribute__(self, "parts")
-        asked.add(name)
-        return getattr(info, name)
 
 
 @dataclass
@@ -136,11 +130,25 @@ class WorkerContext:
         finally:
             running.context = outer
 
-    def begin_epoch(self, number: int, seed: int, best_effort: bool = False, shard_count: int = 0) -> None:
+    def begin_epoch(
+        self, number: int, seed: int, best_effort: bool = False, shard_count: int = 0, reads_unguarded: bool = False
+    ) -> None:
         self.epoch = number
         self.seed = seed
         self.best_effort = best_effort
         self.shard_count = shard_count
+        self.reads_unguarded = reads_unguarded
+
+    @contextlib.contextmanager
+    def while_restoring(self, will_replay: bool) -> Iterator[Restoring]:
+        outer = self.restoring
+        restoring = self.restoring = Restoring(will_replay)
+        try:
+            yield restoring
+        finally:
+            self.restoring = outer
+        if restoring.change_course is not None:
+            restoring.change_course()
 
     @contextlib.contextmanager
     def by_rules_of(self, reads_unguarded: bool) -> Iterator[None]:
@@ -151,6 +159,11 @@ class WorkerContext:
             yield
         finally:
             self.reads_unguarded = own
+
+    # Worker info:
+
+    def replace_torch_info(self, torch_info: Any) -> None:
+        self.torch_info = torch_info
 
     def read_info(self) -> WorkerInfo | None:
         self.info_was_read = True
@@ -306,55 +319,16 @@ class WorkerContext:
                 self._parked_private = private.read()
 
 
-class _Running(threading.local):
-    """What this thread is doing."""
+class _Watched:
+    """Stands in for our worker info or torch's, and notes the names that it is asked for."""
 
-    context: WorkerContext | None = None
-    reads_ahead = False  # for a pipeline, while the thread that owns the generators goes on drawing from them
+    def __init__(self, info: object, asked: set[str]) -> None:
+        object.__setattr__(self, "parts", (info, asked))
 
-    def read_ahead_for(self, context: WorkerContext | None) -> None:
-        self.context = context
-        self.reads_ahead = True
-
-
-running = _Running()
-
-
-class HasInfo(Protocol):
-    """A sample that is being loaded beside others, or a shard that is being read. It has a worker info of its own."""
-
-    context: WorkerContext
-
-    def info(self) -> WorkerInfo | None: ...
-
-
-# Not a thread's, because coroutines share one.
-current_sample: contextvars.ContextVar[HasInfo | None] = contextvars.ContextVar("current_sample", default=None)
-
-
-def get_worker_info() -> WorkerInfo | None:
-    """Like `torch.utils.data.get_worker_info()`, and right in thread workers too.
-
-    Returns:
-        None outside a worker. Otherwise `id`, `num_workers`, `seed`, `dataset` and `generator`. The last is a
-            `torch.Generator` that resumes exactly. Under `threads_per_worker`, each sample has its own. Inside a
-            `ShardedStream`'s `read`, `id` is 0 and `num_workers` is 1.
-    """
-    context = running.context
-    sample = current_sample.get()
-    if sample is not None and context in (None, sample.context):  # and not a loader inside the dataset
-        return sample.info()
-    return worker_info_of(context)
-
-
-def worker_info_of(context: WorkerContext | None) -> WorkerInfo | None:
-    """The worker's own, whatever it is loading."""
-    if context is not None and context.info is not None:
-        return context.read_info()
-    info = torch.utils.data.get_worker_info()
-    if info is None:
-        return None
-    return WorkerInfo(info.id, info.num_workers, info.seed, info.dataset, torch.default_generator)
+    def __getattribute__(self, name: str) -> Any:
+        info, asked = object.__getattribute__(self, "parts")
+        asked.add(name)
+        return getattr(info, name)
 
 
 def make_contexts(
@@ -399,10 +373,53 @@ def _seed_accelerators(seed: int) -> None:
             sys.tracebacklimit = limit
 
 
-# The generator that belongs to one sample, where several are loaded at once.
+class _Running(threading.local):
+    """What this thread is doing."""
+
+    context: WorkerContext | None = None
+    reads_ahead = False  # for a pipeline, while the thread that owns the generators goes on drawing from them
+
+    def read_ahead_for(self, context: WorkerContext | None) -> None:
+        self.context = context
+        self.reads_ahead = True
 
 
-Seed = Callable[[str, int], None]  # seeds all of a worker's generators, for a purpose and a place
+class HasInfo(Protocol):
+    """A sample that is being loaded beside others, or a shard that is being read. It has a worker info of its own."""
+
+    context: WorkerContext
+
+    def info(self) -> WorkerInfo | None: ...
+
+
+running = _Running()
+# Not a thread's, because coroutines share one.
+current_sample: contextvars.ContextVar[HasInfo | None] = contextvars.ContextVar("current_sample", default=None)
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """Like `torch.utils.data.get_worker_info()`, and right in thread workers too.
+
+    Returns:
+        None outside a worker. Otherwise `id`, `num_workers`, `seed`, `dataset` and `generator`. The last is a
+            `torch.Generator` that resumes exactly. Under `threads_per_worker`, each sample has its own. Inside a
+            `ShardedStream`'s `read`, `id` is 0 and `num_workers` is 1.
+    """
+    context = running.context
+    sample = current_sample.get()
+    if sample is not None and context in (None, sample.context):  # and not a loader inside the dataset
+        return sample.info()
+    return worker_info_of(context)
+
+
+def worker_info_of(context: WorkerContext | None) -> WorkerInfo | None:
+    """The worker's own, whatever it is loading."""
+    if context is not None and context.info is not None:
+        return context.read_info()
+    info = torch.utils.data.get_worker_info()
+    if info is None:
+        return None
+    return WorkerInfo(info.id, info.num_workers, info.seed, info.dataset, torch.default_generator)
 
 
 class Sample:
@@ -438,16 +455,6 @@ class Sample:
         if self._generator is not None:
             workers.set_state(self._generator.get_state())
         self._generator = workers
-
-
-# What a worker has to tell the user about resuming.
-
-
-_REMEDIES = (
-    "Keep its data as it was, give it state_dict() and load_state_dict() that cover all that it depends on, "
-    '{}or pass resume="best_effort" to go on regardless'
-)
-_SEED = "pass seed=, since outside the loader's own thread the data shares the program's generators, "
 
 
 class WorkerWarnings:

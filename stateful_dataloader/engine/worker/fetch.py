@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import bisect
-import functools
 import itertools
-import numbers
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from operator import sub
 from time import perf_counter
 from types import CoroutineType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
-from torch.utils.data import ConcatDataset, StackDataset, Subset
+from torch.utils.data import StackDataset, Subset
 
 from ...errors import DATA_ERRORS, ShardUnavailable, describe_error
 from ...introspection.probing import is_spent_generator
-from ...protocols import Functions, loops_over_items, splits_loading, takes_back
+from ...protocols import loops_over_items, takes_back
 from ..failure import describe_indices
 from ..messages import Skipped, Task
 from ..pools import Cancellation, Cancelled
@@ -25,76 +21,26 @@ from .awaiting import all_awaited, awaited, is_pending
 from .config import WorkerConfig
 from .context import Sample, WorkerContext, current_sample, running
 
-# Splits the loading of samples into the read, which may overlap with others, and the functions that follow it.
 
-
-class Load(NamedTuple):
-    """Passing what `read` gives through `functions` is what indexing the dataset does."""
-
-    read: Callable[[], Any]
-    functions: Functions = ()
-    kind: type | None = None  # of the dataset that is read
-    is_batch: bool = False
-
-
-def load_of(dataset: Any, index: Any) -> Load:
-    if _is_subset(dataset) and not isinstance(index, list):
-        return load_of(dataset.dataset, dataset.indices[index])
-    if _is_concatenation(dataset) and isinstance(index, numbers.Integral) and 0 <= int(index) < len(dataset):
-        part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return load_of(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
-    if splits_loading(dataset) and not isinstance(index, slice):
-        source, position, functions = dataset._source_of(index)
-        inner = load_of(source, position)
-        return inner._replace(functions=inner.functions + functions)
-    return Load(functools.partial(operator.getitem, dataset, index), (), type(dataset))
-
-
-def load_of_many(dataset: Any, indices: Sequence[Any]) -> Load:
-    """The same for a dataset that has `__getitems__`."""
-    if _is_subset(dataset):
-        return load_of_many(dataset.dataset, [dataset.indices[index] for index in indices])
-    if splits_loading(dataset):
-        read, functions = dataset._source_of_many(indices)
-        return Load(read, tuple(functools.partial(_map_list, function) for function in functions), is_batch=True)
-    return Load(functools.partial(dataset.__getitems__, indices), is_batch=True)
-
-
-def _map_list(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-    return [awaited(function(item)) for item in items]
-
-
-def gets_many(dataset: Any) -> bool:
-    """Whether its `__getitems__` is more than a loop over single items, which the loader can run for itself."""
-    while _is_subset(dataset):
-        dataset = dataset.dataset
-    if _keeps_methods_of(StackDataset, dataset):
-        return any(
-            map(gets_many, dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
-        )
-    return not loops_over_items(dataset) and bool(getattr(dataset, "__getitems__", None))
-
-
-def _is_subset(dataset: object) -> TypeGuard[Subset[Any]]:
-    return _keeps_methods_of(Subset, dataset)
-
-
-def _keeps_methods_of(wrapper: type, dataset: object) -> bool:
-    """A subclass counts for as long as it leaves torch's ways of loading alone."""
-    names = "__getitem__", "__getitems__"
-    return all(getattr(type(dataset), name, None) is getattr(wrapper, name) for name in names)
-
-
-def _is_concatenation(dataset: object) -> TypeGuard[ConcatDataset[Any]]:
-    return getattr(type(dataset), "__getitem__", None) is ConcatDataset.__getitem__
-
-
-class MapFetcher:
-    """After a fetch, `skipped` has the samples that were left out. After one that raised, `where` has the index."""
-
+class Fetcher:
+    iterator: Any = None
     ended = False
-    iterator = None
-    is_timed = False  # sample by sample
+    skipped: Sequence[Skipped] = ()
+    where = ""
+    is_timed = False
+
+    def time_samples(self, is_timed: bool) -> None:
+        self.is_timed = is_timed
+
+    def durations(self) -> Sequence[float]:
+        return ()
+
+    def seed_collation(self, task: Task) -> None:
+        """x"""
+
+
+class MapFetcher(Fetcher):
+    """After a fetch, `skipped` has the samples that were left out. After one that raised, `where` has the index."""
 
     def __init__(
         self,
@@ -106,8 +52,6 @@ class MapFetcher:
         collate_awaits: Callable[[], bool] = lambda: False,
     ) -> None:
         """`seed` is given under `seed=`. Coroutines are left as they are for a `collate_fn` that awaits them."""
-        self.where = ""
-        self.skipped: Sequence[Skipped] = ()
         self._collate_awaits = collate_awaits
         self._context = context
         self._dataset = dataset
@@ -217,20 +161,15 @@ class MapFetcher:
             current_sample.reset(token)
 
 
-class StreamFetcher:
+class StreamFetcher(Fetcher):
     """Once `ended` is set, the iterator has nothing more and must not be asked again."""
-
-    skipped: Sequence[Skipped] = ()
-    is_timed = False  # which makes no difference here
 
     def __init__(
         self, iterator: Iterator[Any], size: int, drop_last: bool, cancellation: Cancellation, steps: int = 0
     ) -> None:
         """`steps` is how many batches of this epoch came before the iterator's first."""
         self.iterator = iterator
-        self.ended = False
         self.was_empty = False  # the last fetch found nothing at all
-        self.where = ""
         self._size = size
         self._drop_last = drop_last
         self._cancellation = cancellation
@@ -261,12 +200,6 @@ class StreamFetcher:
             return samples, 0
         return samples, len(samples)
 
-    def durations(self) -> Sequence[float]:
-        return ()
-
-    def seed_collation(self, task: Task) -> None:
-        """A stream's generators run on from one batch to the next."""
-
 
 class _Unwrapped:
     """Keeps a loop from calling an iterator's own `__iter__`, which often rewinds it."""
@@ -278,3 +211,24 @@ class _Unwrapped:
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterator
+
+
+def gets_many(dataset: Any) -> bool:
+    """Whether its `__getitems__` is more than a loop over single items, which the loader can run for itself."""
+    while is_plain_subset(dataset):
+        dataset = dataset.dataset
+    if _keeps_methods_of(StackDataset, dataset):
+        return any(
+            map(gets_many, dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
+        )
+    return not loops_over_items(dataset) and bool(getattr(dataset, "__getitems__", None))
+
+
+def is_plain_subset(dataset: object) -> TypeGuard[Subset[Any]]:
+    return _keeps_methods_of(Subset, dataset)
+
+
+def _keeps_methods_of(wrapper: type, dataset: object) -> bool:
+    """A subclass counts for as long as it leaves torch's ways of loading alone."""
+    names = "__getitem__", "__getitems__"
+    return all(getattr(type(dataset), name, None) is getattr(wrapper, name) for name in names)

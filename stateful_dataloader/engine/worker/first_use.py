@@ -38,36 +38,6 @@ _SET_UP = "set up"  # stands among the names for an object that has changed as i
 Make = Callable[[Task], tuple[Any, int]]
 
 
-class _Before:
-    """The attributes of a dataset's objects, and the items of its lists that have room, before a batch."""
-
-    def __init__(self, user: UserState) -> None:
-        self.findings = user.search.findings
-        self._user = user
-        self._contents = {id(holder): (holder, _contents_of(holder)) for holder in user.search.containers}
-
-    def changed_owners(self) -> list[tuple[Any, dict[Any, Any]]]:
-        """Those on the way to a generator or a part, each with the attributes or items that it had."""
-        owners = {id(step.parent.value): step.parent.value for step in self._user.search.ways if step.parent}
-        found = [(owner, self._contents.get(id(_container_of(owner)))) for owner in owners.values()]
-        return [(owner, entry[1]) for owner, entry in found if entry and not _has_same_items(*entry)]
-
-    def copy_of_roots(self, made: dict[int, Any]) -> dict[str, Any]:
-        """`made` gets the copies, by the ids of their originals."""
-        changed = self.changed_owners()
-        made.update({id(owner): copy.copy(owner) for owner, _ in changed})
-        for owner, contents in changed:
-            copied = light_copy_of(contents, contents, made)
-            earlier = _container_of(made[id(owner)])
-            if type(earlier) is list:
-                earlier[:] = copied.values()
-            else:
-                earlier.clear()
-                earlier.update(copied)
-        roots = dict(self._user.search.roots)
-        return light_copy_of(roots, roots, made)
-
-
 class FirstUse:
     """Watches one worker's batches. The first is followed by a whole search, and the others by a cheap look."""
 
@@ -210,6 +180,36 @@ class FirstUse:
         if is_needed and len(user.first_uses) < MAX_FIRST_USES and values.is_standard(entry):
             user.first_uses = [*user.first_uses, entry]
         return True
+
+
+class _Before:
+    """The attributes of a dataset's objects, and the items of its lists that have room, before a batch."""
+
+    def __init__(self, user: UserState) -> None:
+        self.findings = user.search.findings
+        self._user = user
+        self._contents = {id(holder): (holder, _contents_of(holder)) for holder in user.search.containers}
+
+    def changed_owners(self) -> list[tuple[Any, dict[Any, Any]]]:
+        """Those on the way to a generator or a part, each with the attributes or items that it had."""
+        owners = {id(step.parent.value): step.parent.value for step in self._user.search.ways if step.parent}
+        found = [(owner, self._contents.get(id(_container_of(owner)))) for owner in owners.values()]
+        return [(owner, entry[1]) for owner, entry in found if entry and not _has_same_items(*entry)]
+
+    def copy_of_roots(self, made: dict[int, Any]) -> dict[str, Any]:
+        """`made` gets the copies, by the ids of their originals."""
+        changed = self.changed_owners()
+        made.update({id(owner): copy.copy(owner) for owner, _ in changed})
+        for owner, contents in changed:
+            copied = light_copy_of(contents, contents, made)
+            earlier = _container_of(made[id(owner)])
+            if type(earlier) is list:
+                earlier[:] = copied.values()
+            else:
+                earlier.clear()
+                earlier.update(copied)
+        roots = dict(self._user.search.roots)
+        return light_copy_of(roots, roots, made)
 
 
 def _container_of(owner: Any) -> Any:

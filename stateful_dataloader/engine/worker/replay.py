@@ -26,6 +26,23 @@ _LOG_EVERY = 10.0  # seconds
 Fold = Callable[[Any, int, set[str]], int]  # a step's outcome into a checksum, as `fingerprint` does
 
 
+def replay(make: Callable[[int], Any], steps: int, what: str, fold: Fold = fingerprint) -> Replayed:
+    """`make` is given each step's number from 0. `what` names the steps, as in "batches of the dataset"."""
+    checksum = 0
+    unread: set[str] = set()
+    logged_at = monotonic()
+    for step in range(steps):
+        outcome = make(step)
+        if outcome is END:
+            return Replayed(what, steps, step, checksum, unread)
+        checksum = fold(outcome, checksum, unread)
+        report_progress()
+        if monotonic() - logged_at > _LOG_EVERY:
+            logged_at = monotonic()
+            logger.warning("Replaying to resume: %d of %d %s", step + 1, steps, what)
+    return Replayed(what, steps, steps, checksum, unread)
+
+
 class Replayed(NamedTuple):
     """What a replay has found."""
 
@@ -54,20 +71,3 @@ class Replayed(NamedTuple):
             f"This resume is not fully checked: {describe_unread(self.unread)} in the {self.what} that were replayed. "
             "If it has no pickle, give it one with __reduce__ or __getstate__."
         )
-
-
-def replay(make: Callable[[int], Any], steps: int, what: str, fold: Fold = fingerprint) -> Replayed:
-    """`make` is given each step's number from 0. `what` names the steps, as in "batches of the dataset"."""
-    checksum = 0
-    unread: set[str] = set()
-    logged_at = monotonic()
-    for step in range(steps):
-        outcome = make(step)
-        if outcome is END:
-            return Replayed(what, steps, step, checksum, unread)
-        checksum = fold(outcome, checksum, unread)
-        report_progress()
-        if monotonic() - logged_at > _LOG_EVERY:
-            logged_at = monotonic()
-            logger.warning("Replaying to resume: %d of %d %s", step + 1, steps, what)
-    return Replayed(what, steps, steps, checksum, unread)

@@ -21,7 +21,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -38,17 +38,6 @@ _UNKNOWN_THREAD = (
     "data. In `read`, give the thread contextvars.copy_context().run as its target. Elsewhere, use nodes.Prefetcher, "
     "or ask before the thread starts; a ShardedStream asks in iter()"
 )
-
-
-class _Readers:
-    """The open shards of a worker, or of all the copies of a partitioned stream in one process."""
-
-    def __init__(self) -> None:
-        self.open: weakref.WeakValueDictionary[int, OneReader] = weakref.WeakValueDictionary()  # by id
-        self.has_refused = False
-
-    def any_open(self) -> OneReader | None:
-        return next(filter(None, (reference() for reference in self.open.valuerefs())), None)
 
 
 class OneReader:
@@ -72,12 +61,11 @@ class OneReader:
         finally:
             current_sample.reset(token)
         if self._readers.has_refused:  # The thread may have ended with its error, and passed for an empty source.
-            self._readers.has_refused = False
-            raise RuntimeError(_UNKNOWN_THREAD)
+            self._readers.repeat_refusal()
         return result
 
     def close(self) -> None:
-        self._readers.open.pop(id(self), None)
+        self._readers.discard(self)
 
     def show(self, name: str, real: Any) -> Any:
         """What to give for a field of the worker's info."""
@@ -85,8 +73,7 @@ class OneReader:
 
     def show_unknown_thread(self, name: str, real: Any) -> Any:
         if name == "num_workers" and real > 1:
-            self._readers.has_refused = True
-            raise RuntimeError(_UNKNOWN_THREAD)
+            self._readers.refuse()
         return real
 
     def info(self) -> WorkerInfo | None:
@@ -106,7 +93,7 @@ class OneReader:
                 info = InfoByAsker(info, _Readers())
                 torch_private.set_worker_info(info)
             self._readers = _readers_of(info)
-            self._readers.open[id(self)] = self
+            self._readers.add(self)
         self.torch_info = info
 
 
@@ -153,6 +140,31 @@ class InfoByAsker(torch_private.TorchWorkerInfo):
         return reader.show(name, real) if sharding_of(info.dataset) else reader.show_unknown_thread(name, real)
 
 
+class _Readers:
+    """The open shards of a worker, or of all the copies of a partitioned stream in one process."""
+
+    def __init__(self) -> None:
+        self._open: weakref.WeakValueDictionary[int, OneReader] = weakref.WeakValueDictionary()  # by id
+        self.has_refused = False
+
+    def add(self, reader: OneReader) -> None:
+        self._open[id(reader)] = reader
+
+    def discard(self, reader: OneReader) -> None:
+        self._open.pop(id(reader), None)
+
+    def refuse(self) -> NoReturn:
+        self.has_refused = True
+        raise RuntimeError(_UNKNOWN_THREAD)
+
+    def repeat_refusal(self) -> NoReturn:
+        self.has_refused = False
+        raise RuntimeError(_UNKNOWN_THREAD)
+
+    def any_open(self) -> OneReader | None:
+        return next(filter(None, (reference() for reference in self._open.valuerefs())), None)
+
+
 def _is_workers_thread() -> bool:
     return running.context is not None or running.reads_ahead or threading.current_thread() is threading.main_thread()
 
@@ -166,7 +178,7 @@ def share_among_copies(contexts: Iterable[WorkerContext]) -> None:
     """The copies of a partitioned stream swap torch's info at every step, and `read`'s threads may ask at any time."""
     readers = _Readers()
     for context in contexts:
-        context.torch_info = InfoByAsker(context.torch_info, readers)
+        context.replace_torch_info(InfoByAsker(context.torch_info, readers))
 
 
 def reads_one_ranks_shard() -> bool:

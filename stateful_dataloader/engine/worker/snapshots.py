@@ -20,14 +20,12 @@ from ..user_state.state import UserState
 from .config import WorkerConfig
 from .context import WorkerContext, WorkerWarnings
 
+FAILED = object()  # stands for the batch of a step that raised
+
 _AUTO_BYTES_PER_STEP = 16 * 1024
 _AUTO_BYTES_PER_MIXED_STEP = 2 << 20  # A source can be dropped only where no step is to be replayed.
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
-FAILED = object()  # stands for the batch of a step that raised
-
-
-def fingerprint_step(batch: Any, unread: set[str] | None = None) -> int:
-    return 1 if batch is FAILED else fingerprint(batch, 0, unread)
+_PARTS = "its stateful parts"  # stands for them among the generators' names
 
 
 class Snapshotter:
@@ -60,7 +58,7 @@ class Snapshotter:
         self._unsaved = Unsaved(user)
         self._before_step: States = {}
         self._drawn: set[str] = set()
-        self.in_replay: States = {}  # the generators of the main process, as a replay up to here would leave them
+        self._in_replay: States = {}  # the generators of the main process, as a replay up to here would leave them
 
     def before_iter(self, is_as_built: bool) -> Snapshot:
         """The worker between two epochs. Even with snapshots off, one is needed unless the dataset `is_as_built`."""
@@ -71,8 +69,22 @@ class Snapshotter:
         self._unsaved.begin(generators)
         return self._between_epochs(snapshot, generators)
 
-    def follow(self, iterator: Any, resumed: WorkerState | None = None, is_due: bool = False) -> None:
-        """Take up a new iterator, which is None for a map-style dataset. `is_due` if no replay may span its start."""
+    def begin(self, iterator: Any, snapshot: Snapshot) -> StateUpdate:
+        self.follow(iterator)
+        self._in_replay = self._context.read_shared()
+        return StateUpdate(snapshot, keeps_tail=self._keeps_tail)
+
+    def resume(self, iterator: Any, state: WorkerState, shared_after_replay: States, is_due: bool) -> None:
+        self.follow(iterator)
+        self._unsaved.resume(state)
+        self._has_stepped = state.steps > 0
+        self._sent_state = state.user_state.data if state.user_state else b""
+        if state.mid_epoch:
+            self._sent_generators = state.generators
+            self._due_in = 1 if is_due else self._interval() - state.steps_to_replay
+        self._in_replay = {} if state.mid_epoch else shared_after_replay
+
+    def follow(self, iterator: Any) -> None:
         self.iterator = iterator
         self._mixer = iterator if keeps_tallies(iterator) else None
         self._reporter = iterator if reports_progress(iterator) else None
@@ -80,16 +92,6 @@ class Snapshotter:
         self._decide()
         self._has_stepped = False
         self._sent_generators = {}
-        if resumed is not None:
-            self._unsaved.resume(resumed)
-            self._has_stepped = resumed.steps > 0
-            self._sent_state = resumed.user_state.data if resumed.user_state else b""
-            if resumed.mid_epoch:
-                self._sent_generators = resumed.generators
-                self._due_in = 1 if is_due else self._interval() - resumed.steps_to_replay
-
-    def update_at_start(self, snapshot: Snapshot) -> StateUpdate:
-        return StateUpdate(snapshot, keeps_tail=self._keeps_tail)
 
     def capture_now(self) -> Frozen | None:
         """From outside the worker's context, between two steps."""
@@ -114,7 +116,7 @@ class Snapshotter:
         is_check_batch = task.is_check_batch and self._user.first_uses is self._first_uses_before
         if not (self._is_stateful or self._config.is_stream):
             if is_check_batch and not was_faulty:
-                self.in_replay = {}
+                self._in_replay = {}
                 self._note_evidence(fingerprint_step(batch), self._draws_to_log() if self._before_step else None)
             moved = self._context.keeps_own and self._moved_generators()
             first_uses = self._user.first_uses is not self._sent_first_uses and self._new_first_uses()
@@ -141,7 +143,7 @@ class Snapshotter:
             if ended:
                 snapshot = Snapshot(None, self._context.read_own())
         if snapshot is not None:
-            self.in_replay = {}
+            self._in_replay = {}
         is_check_batch |= self._config.is_stream and self._config.keeps_check_batches
         checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved or is_check_batch else 0
         if is_check_batch and batch is not None and not was_faulty:
@@ -179,8 +181,8 @@ class Snapshotter:
         if now == before:
             return None
         drawn = [name for name in before if now.get(name) != before[name]]
-        draws = {name: before[name] for name in drawn if before[name] != self.in_replay.get(name)}
-        self.in_replay = self.in_replay | {name: now[name] for name in now if now[name] != before.get(name)}
+        draws = {name: before[name] for name in drawn if before[name] != self._in_replay.get(name)}
+        self._in_replay = self._in_replay | {name: now[name] for name in now if now[name] != before.get(name)}
         self._drawn.update(drawn)
         return draws or None
 
@@ -260,21 +262,6 @@ class Snapshotter:
         return {name: state for name, state in states.items() if state != sent.get(name)}
 
 
-def _can_be_logged(task: Task) -> bool:
-    """A step to replay has its indices in the checkpoint, where the user's own objects must not get."""
-    return task.indices is None or values.is_standard(task.indices)
-
-
-# Tells which of a stream's private generators have moved in this epoch, and are not in its own state.
-
-
-_PARTS = "its stateful parts"  # stands for them among the generators' names
-
-
-def checksums_of(states: States, names: Iterable[str]) -> dict[str, int]:
-    return {name: zlib.crc32(without_spawner(states.get(name, b""))) for name in names}
-
-
 class Unsaved:
     """A snapshot of a stream that has any needs a `Proof`. Each generator is tested once."""
 
@@ -315,3 +302,16 @@ class Unsaved:
         with user.private.kept():
             user.private.seed(names, 0)
             return before != user.try_capture(iterator)
+
+
+def fingerprint_step(batch: Any, unread: set[str] | None = None) -> int:
+    return 1 if batch is FAILED else fingerprint(batch, 0, unread)
+
+
+def checksums_of(states: States, names: Iterable[str]) -> dict[str, int]:
+    return {name: zlib.crc32(without_spawner(states.get(name, b""))) for name in names}
+
+
+def _can_be_logged(task: Task) -> bool:
+    """A step to replay has its indices in the checkpoint, where the user's own objects must not get."""
+    return task.indices is None or values.is_standard(task.indices)

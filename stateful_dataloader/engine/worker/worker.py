@@ -54,10 +54,10 @@ class Worker(LooksAhead):
         self._user = user
         self._context = context
         self._caveats = caveats = WorkerWarnings(config, user, context)
-        context.attach(user.private, self._caveats.add)
-        self._maker = maker_class(config, user, context, cancellation, self._caveats, in_own_process)
-        self._snapshotter = Snapshotter(config, user, context, self._caveats, sends_deltas=in_own_process)
-        self._replayer = Replayer(config, user, context, self._maker, self._caveats)
+        context.attach(user.private, caveats.add)
+        self._maker = maker_class(config, user, context, cancellation, caveats, in_own_process)
+        self._snapshotter = Snapshotter(config, user, context, caveats, sends_deltas=in_own_process)
+        self._replayer = Replayer(config, user, context, self._maker, caveats)
 
         def replayer_for(its_config: WorkerConfig, copy: UserState) -> Replayer:
             maker = maker_class(its_config, copy, context, cancellation, caveats, in_own_process)
@@ -79,7 +79,7 @@ class Worker(LooksAhead):
         return self._context.run(self._start, request)
 
     def see_queue(self, queued: Queued) -> None:
-        self._maker.queued = queued
+        self._maker.see_queue(queued)
 
     def read_shared(self) -> States:
         return self._context.read_shared()
@@ -114,7 +114,9 @@ class Worker(LooksAhead):
         maker = self._maker
         self._snapshotter.before_step(task)
         stopwatch = self._stopwatch
-        is_timed = maker.fetcher.is_timed = stopwatch.close_steps > 0
+        is_timed = stopwatch.close_steps > 0
+        if is_timed != maker.fetcher.is_timed:
+            maker.fetcher.time_samples(is_timed)
         if is_timed:
             stopwatch.start()
         started = perf_counter()
@@ -169,8 +171,8 @@ class Worker(LooksAhead):
         self._has_more = False
         self._maker.stop_reading()
         seed = config.base_seed if epoch.seed is None else epoch.seed
-        self._context.begin_epoch(epoch.number, seed, config.resume == "best_effort", epoch.shard_count)
-        self._context.reads_unguarded = epoch.reads_unguarded
+        best_effort = config.resume == "best_effort"
+        self._context.begin_epoch(epoch.number, seed, best_effort, epoch.shard_count, epoch.reads_unguarded)
         try:
             self._initialise(epoch)
             update = self._start_from(request.state or WorkerState(), epoch, request.check)
@@ -201,17 +203,21 @@ class Worker(LooksAhead):
             self._check.between_epochs(check_batches, check.carries_over, check.saved)
             return None
         if state.started:
-            was_steered = self._replayer.go_into_epoch(
-                state, functools.partial(self._check.restore, check_batches=check_batches)
-            )
-            self._snapshotter.follow(self._maker.fetcher.iterator, state, is_due=was_steered)
-            self._snapshotter.in_replay = {} if state.mid_epoch else self._replayer.left_at
-            self._has_more = True
-            restored, checksum = self._replayer.last_restore
-            is_unknown = restored is state and state.fingerprint is None and state.steps_to_replay > 0
-            return StateUpdate(fingerprint=checksum) if is_unknown else None  # so that the next resume is checked
+            return self._resume_epoch(state, check_batches)
         if check is not None and not self._config.is_stream:
             self._check.before_first_task(check_batches.last)
+        return self._begin_epoch(state, epoch)
+
+    def _resume_epoch(self, state: WorkerState, check_batches: CheckBatches) -> StateUpdate | None:
+        replayer = self._replayer
+        was_steered = replayer.go_into_epoch(state, functools.partial(self._check.restore, check_batches=check_batches))
+        self._snapshotter.resume(self._maker.fetcher.iterator, state, replayer.left_at, is_due=was_steered)
+        self._has_more = True
+        restored, checksum = replayer.last_restore
+        lacks_fingerprint = restored is state and state.fingerprint is None and state.steps_to_replay > 0
+        return StateUpdate(fingerprint=checksum) if lacks_fingerprint else None
+
+    def _begin_epoch(self, state: WorkerState, epoch: EpochStart) -> StateUpdate | None:
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
         has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
         if has_past:
@@ -226,16 +232,15 @@ class Worker(LooksAhead):
                 self._user.renew_waiting_load()
         # The trainer has told its own dataset, and so any new copy. A `set_epoch` that shuffles must not run twice.
         is_told = not has_past and (self._context.main is not None or not self._user.was_iterated)
-        is_unknown = read_epoch(self._user.target) is None
-        self._user.put_epoch(None if is_told and is_unknown else epoch.dataset_epoch, epoch.part_epochs)
+        hides_epoch = read_epoch(self._user.target) is None
+        self._user.put_epoch(None if is_told and hides_epoch else epoch.dataset_epoch, epoch.part_epochs)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()
-        self._snapshotter.follow(self._maker.fetcher.iterator)
-        self._snapshotter.in_replay = self._context.read_shared()
+        update = self._snapshotter.begin(self._maker.fetcher.iterator, snapshot)
         self._has_more = True
         self._must_show_difference = self._context.is_partition and self._config.shown_workers > 1
-        return self._snapshotter.update_at_start(snapshot)
+        return update
 
     def _check_that_copies_differ(self) -> None:
         """A copy that has made a batch without learning which copy it is has made the same one as all the others."""

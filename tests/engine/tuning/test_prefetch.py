@@ -13,8 +13,7 @@ import pytest
 import torch
 
 from stateful_dataloader import StatefulDataLoader, get_worker_info, make_stateful
-from stateful_dataloader.engine.tuning import prefetch as lookahead
-from stateful_dataloader.engine.tuning import sizing as limits
+from stateful_dataloader.engine.tuning import elastic, prefetch
 from tests import data
 from tests.engine.tuning.support import Gated, Uneven, draws
 from tests.support import eventually, resumed, through_disk
@@ -64,7 +63,7 @@ def test_threads_that_may_share_a_stateful_part_do_not_run_ahead():
 
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 def test_nor_beyond_the_stated_bytes(monkeypatch, method):
-    monkeypatch.setattr(lookahead, "MAX_BYTES_AHEAD", 10 << 20)
+    monkeypatch.setattr(prefetch, "MAX_BYTES_AHEAD", 10 << 20)
     assert loaded_before_the_first(Gated(99, 99, 1, nbytes=1 << 20), seed=0, worker_method=method) <= 2 + 10
 
 
@@ -190,7 +189,7 @@ def growing(dataset, **options):
 
 
 def until(iterator, condition, pause=0.0):
-    """The samples up to the one at which it holds of the last 40 samples' workers."""
+    """Return the samples up to the first at which the condition holds for the workers of the last 40."""
     samples = []
     deadline = time.monotonic() + 60
     while len(samples) < 40 or not condition({worker for _, worker in samples[-40:]}):
@@ -276,8 +275,8 @@ def test_a_pool_that_cannot_grow_says_so(dataset):
 @pytest.mark.forks
 def test_the_pool_grows_only_into_half_of_the_free_memory(monkeypatch):
     each = 100 << 20
-    monkeypatch.setattr(limits, "private_memory", lambda pids: each)
-    monkeypatch.setattr(limits, "free_memory", lambda: (5 - len(multiprocessing.active_children())) * each)
+    monkeypatch.setattr(elastic, "private_memory", lambda pids: each)
+    monkeypatch.setattr(elastic, "free_memory", lambda: (5 - len(multiprocessing.active_children())) * each)
     with growing(Waits(), max_workers=32) as loader:
         workers = {batch[0][1] for batch in itertools.islice(loader, 200)}
     assert 3 <= len(workers) <= 4

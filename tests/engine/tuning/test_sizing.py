@@ -2,7 +2,7 @@
 
 import pytest
 
-from stateful_dataloader.engine.tuning import sizing as limits
+from stateful_dataloader.engine.tuning import sizing
 from stateful_dataloader.engine.tuning.sizing import PoolSizer, Usage
 
 
@@ -73,7 +73,7 @@ def test_the_tightest_limit_of_the_groups_above_a_process_counts(tmp_path):
         "sys/fs/cgroup/pod/job/memory.max": "max\n",
         "sys/fs/cgroup/pod/job/memory.current": "10\n",
     }
-    assert (limits.usable_cores(machine(tmp_path, files)), limits.free_memory(tmp_path)) == (0.5, 1700)
+    assert (sizing.usable_cores(machine(tmp_path, files)), sizing.free_memory(tmp_path)) == (0.5, 1700)
 
 
 def test_the_first_version_of_control_groups_is_read_too(tmp_path):
@@ -84,9 +84,9 @@ def test_the_first_version_of_control_groups_is_read_too(tmp_path):
         "sys/fs/cgroup/memory/memory.limit_in_bytes": "900\n",
         "sys/fs/cgroup/memory/memory.usage_in_bytes": "800\n",
     }
-    assert (limits.usable_cores(machine(tmp_path, files)), limits.free_memory(tmp_path)) == (0.25, 100)
+    assert (sizing.usable_cores(machine(tmp_path, files)), sizing.free_memory(tmp_path)) == (0.25, 100)
 
 
 def test_a_system_that_says_nothing_sets_no_limit(tmp_path):
-    assert limits.usable_cores(tmp_path) >= 1
-    assert limits.free_memory(tmp_path) is None
+    assert sizing.usable_cores(tmp_path) >= 1
+    assert sizing.free_memory(tmp_path) is None
