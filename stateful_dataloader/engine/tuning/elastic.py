@@ -1,4 +1,14 @@
-"""The workers beyond `num_workers`: measures the need for them, starts them and retires them."""
+"""`max_workers`: sends each batch to the least busy worker, and adds or retires workers while an epoch runs.
+
+Workers normally take turns, so that timing never decides which copy of the dataset makes a batch. With `max_workers`,
+the user says that any worker may make any batch. With `num_workers=2, max_workers=8` and slow samples:
+
+    `Dispatcher` sends tasks to workers 0 and 1, and reports each reply to `ExtraWorkers`
+    `ExtraWorkers` shows `PoolSizer` that the trainer is waiting, and starts the six more that it asks for
+    `Dispatcher` sends tasks to each of workers 2 to 7 as soon as it has started
+
+The order of the batches is unchanged, and a checkpoint still describes two workers.
+"""
 
 from __future__ import annotations
 
@@ -20,25 +30,30 @@ _CHANGED = (
 
 
 class Dispatcher:
-    """Tasks are sent in order, so each worker's oldest reply is still the first of its replies to be delivered."""
+    """Gives each task to the worker with the fewest unanswered tasks, and collects the replies.
+
+    Tasks are sent in order and each worker answers in order, so a reply is always for its worker's oldest task.
+    """
 
     def __init__(
         self, supervisor: Supervisor, extra: ExtraWorkers | None, in_order: bool, depth: int, run_ahead: RunAhead | None
     ) -> None:
-        self.depth = depth  # of tasks that one worker has in hand
+        self.depth = depth  # the most unanswered tasks that one worker may have
         self._supervisor = supervisor
         self._extra = extra
         self._in_order = in_order
         self._run_ahead = run_ahead
         self._unsent: deque[Task] = deque()
-        self._sent: deque[int] = deque()  # the worker of each task
-        self._tasks: deque[Task] = deque()  # as they were submitted
-        self._window = 0  # the most tasks that a wait has brought in flight, which are then kept there
+        self._sent: deque[int] = deque()  # the worker of each task that is sent and not collected, oldest first
+        # The tasks that go with `_sent`, each still naming the worker whose turn it is.
+        self._tasks: deque[Task] = deque()
+        self._window = 0  # the most tasks that a wait for a slow batch has put in flight; that many are kept in flight
         if self._extra is not None:
             self._extra.begin_epoch()
 
     @property
     def awaited_worker(self) -> int | None:
+        """The worker that has the next batch in order, or None if any worker's reply will do."""
         return self._sent[0] if self._in_order and self._sent else None
 
     def submit(self, task: Task) -> None:
@@ -49,19 +64,24 @@ class Dispatcher:
         return not self._sent
 
     def collect(self, timeout: float | None, asked_at: float) -> tuple[Task, Reply]:
-        """`asked_at` is when the trainer began to wait for this batch."""
+        """Wait for the next reply, and return it with its task. `asked_at` is when the trainer began to wait."""
         _, reply = self._supervisor.collect(self.awaited_worker, timeout)
         place = self._sent.index(reply.worker)
         task = self._tasks[place]
         del self._sent[place], self._tasks[place]
-        if reply.timing is not None and self._in_order:  # Quick ones are best left to take turns.
+        # After a slow batch, take in all waiting replies, so that the workers' loads are current. Quick batches are
+        # better off taking turns.
+        if reply.timing is not None and self._in_order:
             self._supervisor.take_in_all()
         if self._extra is not None and not reply.depends_on_worker:
             self._extra.count(reply, asked_at, len(self._sent))
         return task, reply
 
     def dispatch(self, window: int = 0) -> bool:
-        """Send tasks to the workers that have room for them. Returns whether there is room for another."""
+        """Send waiting tasks to the workers that have room, and return whether there is room for another task.
+
+        `window` is the number of tasks to keep in flight, if that is more than usual.
+        """
         supervisor = self._supervisor
         usable = supervisor.size if self._extra is None else self._extra.usable
         window = max(window or self._window, self.depth * usable)
@@ -78,7 +98,7 @@ class Dispatcher:
         return False
 
     def window_while_waiting(self) -> int:
-        """The most tasks to have in flight while the trainer waits for a slow one."""
+        """Return the most tasks to have in flight while the trainer waits for a slow batch."""
         further = self._run_ahead.batches(self._supervisor) if self._run_ahead else 0
         return self.depth * self._supervisor.size + further
 
@@ -88,7 +108,10 @@ class Dispatcher:
 
 
 class ExtraWorkers:
-    """They hold no state, so no checkpoint knows of them. Only the first `usable` workers may be given tasks."""
+    """Starts and retires the workers beyond `num_workers`, as the `PoolSizer` decides.
+
+    They hold no state, so no checkpoint knows of them.
+    """
 
     def __init__(
         self,
@@ -99,6 +122,7 @@ class ExtraWorkers:
         has_dataset_changed: Callable[[], bool],
         warn: Callable[[str], None],
     ) -> None:
+        # Only workers below this number may get tasks. The rest are starting or retiring.
         self.usable = supervisor.size
         self._least = supervisor.size
         self._pool = pool
@@ -109,19 +133,20 @@ class ExtraWorkers:
         self._warn = warn
         self._cores = usable_cores()
         self._usage = Usage()
-        self._unsettled = self._least  # batches to come that say nothing of the pool as it now is
+        # How many more batches to ignore, because they do not reflect the pool's present size.
+        self._batches_to_ignore = self._least
         self._last: float | None = None  # when a batch was last collected in this epoch
 
     def begin_epoch(self) -> None:
         self._last = None
 
     def count(self, reply: Reply, asked_at: float, in_flight: int) -> None:
-        """A batch has been collected, and `in_flight` more have been sent."""
+        """Account for a collected batch, and resize the pool if needed. `in_flight` counts the tasks still out."""
         now = perf_counter()
         last = self._last or asked_at
         self._last = now
-        if self._unsettled:
-            self._unsettled -= 1
+        if self._batches_to_ignore:
+            self._batches_to_ignore -= 1
         elif self.usable == self._sizer.size:
             self._add_to_usage(reply, now - last, now - asked_at)
         if not self.usable == self._sizer.size == self._supervisor.size:
@@ -133,21 +158,25 @@ class ExtraWorkers:
         if self._sizer.is_enough(usage):
             self._usage = Usage()
             self._sizer.decide(usage, self._cores, are_threads=not self._pool.pids())
-            self._heed_memory()
+            self._limit_to_memory()
 
-    def _heed_memory(self) -> None:
-        """New workers take at most half of what is free. With less free than one takes, one goes."""
+    def _limit_to_memory(self) -> None:
+        """Limit the pool so that new workers take at most half of the free memory.
+
+        If less is free than one worker uses, one is retired.
+        """
         size = self._sizer.size
         free = free_memory() if size > self._least else None
         if free is None:
             return
-        # Reading every worker's memory map is slow, and the oldest have grown the most.
+        # Only the first worker is measured: reading memory maps is slow, and the oldest worker has grown the most.
         each = private_memory(self._pool.pids()[:1]) or 1
         most = self._supervisor.size + free // (2 * each) - (free < each)
         if size > most:
             self._sizer.hold_at(most)
 
     def _resize(self, in_flight: int) -> None:
+        """Move the pool towards the sizer's size without waiting: use workers once started, and stop them once idle."""
         supervisor = self._supervisor
         before = self.usable
         try:
@@ -156,7 +185,7 @@ class ExtraWorkers:
             self.usable = min(self.usable, self._sizer.size)
             while self.usable < self._sizer.size and supervisor.has_started(self.usable):
                 self.usable += 1
-        except Exception as error:  # Training can go on without them.
+        except Exception as error:  # Training can go on without the new workers.
             logger.warning("The pool stays at %d workers, because another could not start: %r", self.usable, error)
             self._sizer.hold_at(self.usable)
         size = self._sizer.size
@@ -165,7 +194,7 @@ class ExtraWorkers:
         if self.usable != before:
             logger.info("The loader now has %d workers.", self.usable)
             self._usage = Usage()
-            self._unsettled = in_flight + self.usable
+            self._batches_to_ignore = in_flight + self.usable
 
     def _grow(self) -> None:
         supervisor = self._supervisor
@@ -173,7 +202,7 @@ class ExtraWorkers:
             self._warn(Advice(_CHANGED))
             self._sizer.hold_at(supervisor.size)
             return
-        self._heed_memory()
+        self._limit_to_memory()
         added = range(supervisor.size, self._sizer.size)
         if not added:
             return

@@ -1,4 +1,22 @@
-"""What can be told about a user's function from its code, where its effects cannot be seen."""
+"""`threads_per_worker`: keeps several reads of a map-style dataset in flight, without changing their batches.
+
+Random draws are the danger. Overlapped reads would draw in an order of chance, and nothing says which thread has moved
+a generator. So a batch is given out only if no generator has moved during its reads:
+
+    note every generator's state               RngGuard
+    read samples 4, 9, 1 and 7 in threads      reads.py
+    no generator has moved                     give out the batch
+    or one has                                 put the states back, warn, and read one at a time from now on
+
+Any other code that may draw, such as a `collate_fn`, must therefore run while no read is in flight. That gives three
+paces:
+
+| pace          | reads are in flight                                | used for                                     |
+|---------------|----------------------------------------------------|----------------------------------------------|
+| continuous    | all the time, while batches are collated and sent  | a worker that runs no other code of a user's |
+| in waves      | for all queued batches, and then none for a while  | `View.map`, a `collate_fn`, or no workers    |
+| one at a time | singly, in the worker's own thread                 | reads that draw, and datasets with a state   |
+"""
 
 from __future__ import annotations
 
@@ -21,10 +39,10 @@ from ..worker.config import WorkerConfig
 from ..worker.context import Sample, Seed, WorkerContext
 from ..worker.fetch import MapFetcher
 from ..worker.first_use import Make
-from .reads import Job, Load, PeekWatch, Read, Readers, load_of, load_of_many
+from .reads import GeneratorUseWatch, Job, Load, Read, Readers, load_of, load_of_many
 
-_LOOK_EVERY = 0.005  # seconds, for new tasks and for cancellation
-_NEVER_RANDOM = (default_collate, default_convert, list, tuple, len)  # as a `collate_fn`
+_POLL_SECONDS = 0.005  # seconds between two checks for new tasks and for cancellation, while waiting for reads
+_NEVER_RANDOM = (default_collate, default_convert, list, tuple, len)  # the `collate_fn`s that are known not to draw
 _DRAWS = (
     "threads_per_worker is not used, because the dataset draws from a global or shared random generator: "
     "overlapped draws would come in an order of chance, so samples are made one at a time. Draw from "
@@ -39,7 +57,7 @@ _HAS_STATE = (
 class OverlappingBatchMaker(BatchMaker):
     """The `BatchMaker` of a worker with `threads_per_worker` above 1."""
 
-    _overlap: Overlap | None = None  # from the first `iterate` on
+    _overlap: Overlap | None = None  # made by the first `iterate`
 
     @property
     def is_overlapping(self) -> bool:
@@ -62,7 +80,11 @@ class OverlappingBatchMaker(BatchMaker):
 
 
 class OverlappedFetcher(MapFetcher):
-    """It seeds only what runs in the worker's own thread, since seeding would look like a draw."""
+    """A `MapFetcher` that gets its samples from an `Overlap`.
+
+    It seeds the worker's generators only for code in the worker's own thread, while no read is in flight. At any other
+    time, seeding would look like a draw.
+    """
 
     def __init__(
         self,
@@ -93,28 +115,28 @@ class OverlappedFetcher(MapFetcher):
             super().seed_collation(task)
 
     def _load(self, task: Task, offset: int, index: Any) -> Any:
-        read = self._overlap.load(task, offset, is_whole=False)
+        read = self._overlap.load(task, offset, whole_batch=False)
         self._seconds.append(read.seconds)
         return read.value
 
     def _load_all(self, task: Task, indices: Any) -> Any:
-        if indices is not task.indices:
-            return self._load_alone(task, indices, 0, is_whole=True)
-        read = self._overlap.load(task, 0, is_whole=True)
+        if indices is not task.indices:  # a second call with only the good indices, under `on_error="skip"`
+            return self._load_alone(task, indices, 0, whole_batch=True)
+        read = self._overlap.load(task, 0, whole_batch=True)
         self._seconds = [read.seconds / len(indices) for _ in indices]
         return read.value
 
     def _try_alone(self, task: Task, offset: int, index: Any) -> Any:
-        self._load_alone(task, [index], offset, is_whole=False)
+        self._load_alone(task, [index], offset, whole_batch=False)
         return index
 
-    def _load_alone(self, task: Task, indices: Any, offset: int, is_whole: bool) -> Any:
-        read = self._overlap.read_of(load_of_many(self._dataset, indices), task, offset, is_whole)
+    def _load_alone(self, task: Task, indices: Any, offset: int, whole_batch: bool) -> Any:
+        read = self._overlap.read_of(load_of_many(self._dataset, indices), task, offset, whole_batch)
         return self._overlap.load_alone(read).value
 
 
 class Pace(enum.Enum):
-    """How reads overlap. It only ever goes down this list."""
+    """How a worker's reads overlap, as in the module's table. A worker only ever moves down this list."""
 
     CONTINUOUS = enum.auto()
     IN_WAVES = enum.auto()
@@ -122,13 +144,16 @@ class Pace(enum.Enum):
 
 
 def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
-    if context.is_borrowed or context.main:  # The generators are another's between two batches.
+    if context.is_borrowed or context.main:  # Other code uses the generators between two batches.
         return Pace.IN_WAVES
     return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
 
 
 class Overlap:
-    """One worker's reads. `_stillness` has the generators from before those that are not yet vouched for, if any."""
+    """Starts one worker's reads ahead of their turn, and makes sure that they have not drawn random numbers.
+
+    Where a method takes `whole_batch`, that means that the task is a single read, by `__getitems__`.
+    """
 
     def __init__(
         self,
@@ -139,7 +164,7 @@ class Overlap:
         seed: Seed | None,
         queued: Queued,
     ) -> None:
-        """`seed` is given under `seed=`."""
+        """`seed` is None without `seed=`. `queued` returns the requests that wait behind the current one."""
         self._seed = seed
         self._queued = queued
         self.pace = _first_pace(config, context)
@@ -148,60 +173,64 @@ class Overlap:
         self._context = context
         self._cancellation = cancellation
         self._readers = Readers(config.threads, context)
-        self._jobs: deque[tuple[Task, Job]] = deque()
-        self._stillness: RngGuard | None = None
-        self._watch = PeekWatch()
-        self._watched: set[type | None] = set()  # the kinds of dataset, of which one read each is watched
+        self._jobs: deque[tuple[Task, Job]] = deque()  # the current task, and then those that are being read ahead
+        self._guard: RngGuard | None = None  # the generators from before any reads that are not verified yet
+        self._watch = GeneratorUseWatch()
+        # The dataset classes that have had a read watched. Watching is slow, so each class gets it only once.
+        self._watched: set[type | None] = set()
 
     def make(self, make: Make, task: Task) -> tuple[Any, int]:
-        """Make a batch, and once more if a read drew meanwhile."""
+        """Return `make(task)`. If a read has drawn meanwhile, undo that and make the batch again without overlap."""
         self._choose_pace()
         try:
             made = make(task)
         except Exception:
-            if self._has_gone_well(task):
+            if self._finish_task(task):
                 raise
         except BaseException as error:
-            self.drop(waits=isinstance(error, Cancelled))  # Ending in mid-read could leave a cache file half written.
+            # A cancelled worker waits for its reads, since ending in mid-read could leave a cache file half written.
+            self.drop(waits=isinstance(error, Cancelled))
             raise
         else:
-            if self._has_gone_well(task):
+            if self._finish_task(task):
                 return made
         return self.make(make, task)
 
-    def load(self, task: Task, offset: int, is_whole: bool) -> Read:
-        """The sample at `offset`, or all of them in one call. Raises what the dataset does."""
+    def load(self, task: Task, offset: int, whole_batch: bool) -> Read:
+        """Return the finished read of the sample at `offset`, or of the whole batch. Raises what the dataset raised."""
         read = None
-        # Undoing a draw may not undo all that a held generator's owner does at first use, so that is tried alone.
-        if self.pace is not Pace.ONE_AT_A_TIME and (self._is_tried or self._user.private.is_empty):
-            read = self._overlapped(task, offset, is_whole)
+        # A dataset that holds generators may set itself up at its first read, which restoring them would not undo. So
+        # that read is made alone.
+        if self.pace is not Pace.ONE_AT_A_TIME and (self._first_read_is_over or self._user.private.is_empty):
+            read = self._overlapped(task, offset, whole_batch)
         if read is None:
-            return self.load_alone(self._plan(task, offset, is_whole))
+            return self.load_alone(self._plan(task, offset, whole_batch))
         if read.load.functions:
-            read.sample.take_over_globals()
+            read.sample.switch_to_worker_generators()
         return read.finish()
 
     def load_alone(self, read: Read) -> Read:
-        """In this thread, as a worker without overlap does."""
-        read.sample.take_over_globals()
-        on_trial = self.pace is not Pace.ONE_AT_A_TIME and not self._is_tried
-        stillness = RngGuard(self._user, self._context) if on_trial else None
+        """Make `read` in this thread, as a worker without overlap does. A worker's first read is checked for draws."""
+        read.sample.switch_to_worker_generators()
+        on_trial = self.pace is not Pace.ONE_AT_A_TIME and not self._first_read_is_over
+        guard = RngGuard(self._user, self._context) if on_trial else None
         read.make()
-        if stillness is not None:
+        if guard is not None:
             self._readers.first_has_ended.set()
-            if self._watch.has_peeked or not stillness.is_kept():
-                self._give_up(_DRAWS)
+            if self._watch.has_seen_use or not guard.is_unchanged():
+                self._stop_overlapping(_DRAWS)
         return read.finish()
 
-    def read_of(self, load: Load, task: Task, offset: int, is_whole: bool) -> Read:
+    def read_of(self, load: Load, task: Task, offset: int, whole_batch: bool) -> Read:
+        """Return a `Read` for `load`, with the sample's own generator. The read is not started."""
         place = task.places[offset] if task.places else None
-        sample = Sample(self._context, self._seed, "batch" if is_whole else "sample", place)
+        sample = Sample(self._context, self._seed, "batch" if whole_batch else "sample", place)
         is_watched = load.kind not in self._watched and self.pace is not Pace.ONE_AT_A_TIME
         self._watched.add(load.kind)
         return Read(load, sample, self._watch if is_watched else None)
 
     def drop(self, waits: bool = True) -> None:
-        """Forget all that was read ahead."""
+        """Discard all that was read ahead. If `waits`, wait for the reads in flight to end."""
         jobs = [job for _, job in self._jobs]
         self._jobs.clear()
         for job in jobs:
@@ -209,154 +238,173 @@ class Overlap:
         if jobs:
             self._readers.first_has_ended.set()
         while waits and not all(job.is_done for job in jobs):
-            self._readers.wait(_LOOK_EVERY)
-        self._stillness = None
-        self._context.hold_still(False)
+            self._readers.wait(_POLL_SECONDS)
+        self._guard = None
+        self._context.pin_own(False)
 
     @property
-    def _is_tried(self) -> bool:
+    def _first_read_is_over(self) -> bool:
+        """Whether the worker's first read, which is a trial in the worker's own thread, is over."""
         return self._readers.first_has_ended.is_set()
 
     def _slow_down(self) -> None:
-        """Something is about to use the generators."""
+        """Go from the continuous pace to waves, because other code is about to use the generators."""
         if self.pace is Pace.CONTINUOUS:
             self.pace = Pace.IN_WAVES
-            self._context.hold_still(False)
+            self._context.pin_own(False)
 
     def _choose_pace(self) -> None:
         if self.pace is Pace.ONE_AT_A_TIME:
             return
         if self._user.has_state():
             self.drop()
-            self._give_up(_HAS_STATE)
-        elif not self._user.private.is_empty:  # Under `seed=` they are seeded and put back.
+            self._stop_overlapping(_HAS_STATE)
+        elif not self._user.private.is_empty:
+            # Under `seed=`, each batch seeds the dataset's generators and puts them back, which would look like a draw.
             self._slow_down()
         if self._readers.pid != os.getpid():  # A forked child has none of the threads.
             self._readers = Readers(self._config.threads, self._context)
 
-    def _overlapped(self, task: Task, offset: int, is_whole: bool) -> Read | None:
-        """None if it has to be made alone after all."""
-        if not (self._jobs and self._jobs[0][0] is task):  # It was not read ahead, or is being made a second time.
-            self._begin(task, offset, is_whole, self._jobs.appendleft)
+    def _overlapped(self, task: Task, offset: int, whole_batch: bool) -> Read | None:
+        """Return the read once its threads have made it, or None if reads have drawn and it must be made alone."""
+        if not (self._jobs and self._jobs[0][0] is task):
+            # The task was not read ahead, or is being made a second time.
+            self._begin(task, offset, whole_batch, self._jobs.appendleft)
         job = self._jobs[0][1]
-        stillness = self._stillness
-        if stillness is not None and not self._vouch_for(job, stillness, offset, is_whole):
+        guard = self._guard
+        if guard is not None and not self._wait_and_verify(job, guard, offset, whole_batch):
             jobs = [each for _, each in self._jobs]
-            is_first = not self._is_tried and self._seed is None
+            is_first = not self._first_read_is_over and self._seed is None
             self.drop()
-            self._give_up(_DRAWS)
-            if is_first and not any(each.has_begun_in_thread for each in jobs):  # It was alone, so its draws stand.
+            self._stop_overlapping(_DRAWS)
+            if is_first and not any(each.has_begun_in_thread for each in jobs):
+                # No other read had begun, so this one drew just as it would have without overlap, and its result
+                # stands.
                 return job.reads.pop(offset)
-            stillness.restore()
+            guard.restore()
             return None
         return job.reads.pop(offset)
 
-    def _vouch_for(self, job: Job, stillness: RngGuard, offset: int, is_whole: bool) -> bool:
-        """Wait for the job, or for the whole wave. At the continuous pace, draws are looked for after the batch."""
-        if not self._is_tried:
-            self._begin_queued(is_whole)
+    def _wait_and_verify(self, job: Job, guard: RngGuard, offset: int, whole_batch: bool) -> bool:
+        """Wait for the job, or for the whole wave, and return False if a read has used a generator.
+
+        At the continuous pace, the generators are compared only after the whole batch, by `_finish_task`.
+        """
+        if not self._first_read_is_over:
+            self._begin_queued(whole_batch)
             try:
                 job.reads[offset].make()
             finally:
                 job.count_end()
             if isinstance(job.reads[offset].error, KeyboardInterrupt):
                 job.reads[offset].raise_error()
-            if self._watch.has_peeked or not stillness.is_kept():
+            if self._watch.has_seen_use or not guard.is_unchanged():
                 return False
             self._readers.first_has_ended.set()
         if not (offset and job.is_done and self.pace is Pace.CONTINUOUS):
-            self._await(job, is_whole)
-        if self._watch.has_peeked or (self.pace is Pace.IN_WAVES and not stillness.is_kept()):
+            self._await(job, whole_batch)
+        if self._watch.has_seen_use or (self.pace is Pace.IN_WAVES and not guard.is_unchanged()):
             return False
         if self.pace is Pace.IN_WAVES:
-            self._stillness = None
+            self._guard = None
         return True
 
-    def _await(self, job: Job, is_whole: bool) -> None:
+    def _await(self, job: Job, whole_batch: bool) -> None:
+        """Wait until `job` is done, or in waves until all jobs are. Tasks that arrive meanwhile are started too."""
         while True:
-            self._begin_queued(is_whole)
-            awaited = [job] if self.pace is Pace.CONTINUOUS else [each for _, each in self._jobs]
-            if all(each.is_done for each in awaited):
+            self._begin_queued(whole_batch)
+            jobs = [job] if self.pace is Pace.CONTINUOUS else [each for _, each in self._jobs]
+            if all(each.is_done for each in jobs):
                 return
             if self._cancellation.requested:
                 raise Cancelled
-            self._readers.wait(_LOOK_EVERY)
+            self._readers.wait(_POLL_SECONDS)
 
-    def _begin_queued(self, is_whole: bool) -> None:
+    def _begin_queued(self, whole_batch: bool) -> None:
+        """Start the reads of this worker's queued tasks that have no job yet."""
         head = self._jobs[0][0]
         own = (request for request in self._queued() if request.worker == head.worker)
-        tasks = itertools.takewhile(lambda request: isinstance(request, Task), own)  # and not the next epoch's
+        # Stop at a `Start` request, since the tasks behind it belong to the next epoch.
+        tasks = itertools.takewhile(lambda request: isinstance(request, Task), own)
         for task in itertools.islice(tasks, len(self._jobs) - 1, None):
             assert isinstance(task, Task)
-            self._begin(task, 0, is_whole, self._jobs.append)
+            self._begin(task, 0, whole_batch, self._jobs.append)
 
-    def _begin(self, task: Task, first: int, is_whole: bool, add: Callable[[tuple[Task, Job]], None]) -> None:
-        offsets: Sequence[int] = [0] if is_whole else range(first, len(task.indices))
-        job = Job({offset: self._plan(task, offset, is_whole) for offset in offsets})
-        searches_alone = is_whole and self._config.skip_errors  # for a bad sample, and seeds each
+    def _begin(self, task: Task, first: int, whole_batch: bool, add: Callable[[tuple[Task, Job]], None]) -> None:
+        """Start a job for the samples of `task` from offset `first` on. `add` puts it at one end of `_jobs`."""
+        offsets: Sequence[int] = [0] if whole_batch else range(first, len(task.indices))
+        job = Job({offset: self._plan(task, offset, whole_batch) for offset in offsets})
+        # If `__getitems__` fails, the fetcher looks for the bad sample in this thread, and seeds for each one it tries.
+        searches_alone = whole_batch and self._config.skip_errors
         if searches_alone or any(read.load.functions for read in job.reads.values()):
             self._slow_down()
-        if self._stillness is None:
-            self._stillness = RngGuard(self._user, self._context)
-            self._context.hold_still(self.pace is Pace.CONTINUOUS)
-        first_of_all = None if self._is_tried or self._jobs else job.reads[first]
+        if self._guard is None:
+            self._guard = RngGuard(self._user, self._context)
+            self._context.pin_own(self.pace is Pace.CONTINUOUS)
+        first_of_all = None if self._first_read_is_over or self._jobs else job.reads[first]
         add((task, job))
         self._readers.begin(job, apart_from=first_of_all)
 
-    def _plan(self, task: Task, offset: int, is_whole: bool) -> Read:
+    def _plan(self, task: Task, offset: int, whole_batch: bool) -> Read:
+        """Return the `Read` for the sample at `offset`, or for the whole batch, without starting it."""
         dataset = self._user.target
         try:
-            load = load_of_many(dataset, task.indices) if is_whole else load_of(dataset, task.indices[offset])
-        except Exception as error:  # such as an index out of range, which is raised in its turn
+            load = load_of_many(dataset, task.indices) if whole_batch else load_of(dataset, task.indices[offset])
+        except Exception as error:  # An error such as an index out of range is put off until the sample's turn.
             load = Load(functools.partial(_raise, error))
-        return self.read_of(load, task, offset, is_whole)
+        return self.read_of(load, task, offset, whole_batch)
 
-    def _has_gone_well(self, task: Task) -> bool:
-        """Ends the task's job. In a wave its reads were vouched for before anything else ran."""
-        stillness = self._stillness
-        if stillness is not None and not stillness.is_kept():
+    def _finish_task(self, task: Task) -> bool:
+        """Remove the task's job and return True, or undo the draws and return False if a read has drawn.
+
+        In waves there is nothing left to check, since the reads were verified before any other code ran.
+        """
+        guard = self._guard
+        if guard is not None and not guard.is_unchanged():
             self.drop()
-            stillness.restore()
-            self._give_up(_DRAWS)
+            guard.restore()
+            self._stop_overlapping(_DRAWS)
             return False
         if self._jobs and self._jobs[0][0] is task:
             self._jobs.popleft()
         return True
 
-    def _give_up(self, why: str) -> None:
+    def _stop_overlapping(self, why: str) -> None:
+        """Read one sample at a time from now on, and tell the user `why`."""
         self.pace = Pace.ONE_AT_A_TIME
         self._context.say(Advice(why))
 
 
 class RngGuard:
-    """Every generator that the worker can reach, as it stood at a moment when no read was in flight."""
+    """The state of every generator that the worker can reach, taken while no read was in flight."""
 
     def __init__(self, user: UserState, context: WorkerContext) -> None:
         self._user = user
         self._context = context
-        self._shared = context.shared_generators()
-        self._states = self._shared.read()
+        self._ambient = context.ambient_generators()
+        self._states = self._ambient.read()
         self._private = user.private.read()
         self._findings = user.search.findings
 
-    def is_kept(self) -> bool:
-        return self._shared.read() == self._states and not self._has_made_any() and self._private_is_kept()
+    def is_unchanged(self) -> bool:
+        """Whether no generator has moved, and the dataset has created no generator or stateful object."""
+        return self._ambient.read() == self._states and not self._has_created_objects() and self._private_is_unchanged()
 
     def restore(self) -> None:
-        """No read may be in flight. A generator that they have made has no earlier state, and is seeded instead."""
+        """Put the generators back, while no read is in flight. One that the reads have created is seeded instead."""
         private = self._user.private
         private.seed(private.read().keys() - self._private.keys(), self._context.seed)
         private.write(self._private)
-        self._shared.write(self._states)
+        self._ambient.write(self._states)
 
-    def _has_made_any(self) -> bool:
-        """Generators, or parts with a state."""
+    def _has_created_objects(self) -> bool:
+        """Whether the dataset has created or replaced a generator or an object with a `state_dict()`."""
         search = self._user.search
         search.poll()
         now = search.findings
         return now.generators is not self._findings.generators or now.parts is not self._findings.parts
 
-    def _private_is_kept(self) -> bool:
+    def _private_is_unchanged(self) -> bool:
         return self._user.private.read() == self._private
 
 

@@ -1,4 +1,13 @@
-"""What can be told about a user's function from its code, where its effects cannot be seen."""
+"""The reads that `threads_per_worker` overlaps, and the threads that make them. `overlap.py` decides when.
+
+Loading a sample is split into the read, which may overlap with others, and the `View.map` functions after it, which run
+in order and so may draw random numbers. For `Subset(View(files).map(augment), [7, 2])`:
+
+    load = load_of(dataset, 0)    # `load.read()` is `files[7]`, and `load.functions` applies `augment`
+    read = Read(load, sample, None)
+    read.make()                   # in a reader thread
+    read.finish().value           # in the worker's own thread: `augment(files[7])`
+"""
 
 from __future__ import annotations
 
@@ -26,22 +35,24 @@ from ..worker.awaiting import all_awaited, awaited
 from ..worker.context import Sample, WorkerContext, current_sample, running
 from ..worker.fetch import is_plain_subset
 
-_HEAD_START = 0.2  # seconds, at the most
+_HEAD_START = 0.2  # seconds after which other reads begin, even if a worker's first read has not ended
 _UNWATCHED = contextlib.nullcontext()
+# A function whose code has a name from each of these two sets is taken to read a global generator's seed or state.
 _GENERATOR_READERS = frozenset({"initial_seed", "get_rng_state", "fork_rng", "get_state", "getstate"})
 _GENERATOR_OWNERS = frozenset({"random", "torch", "default_generator"})
 
 
 class Load(NamedTuple):
-    """Passing what `read` gives through `functions` is what indexing the dataset does."""
+    """A recipe for one sample or batch: passing `read()` through `functions` gives what indexing the dataset would."""
 
     read: Callable[[], Any]
     functions: Functions = ()
-    kind: type | None = None  # of the dataset that is read
-    is_batch: bool = False
+    kind: type | None = None  # the class of the innermost dataset, which `read` indexes
+    is_batch: bool = False  # whether `read` loads several samples, by `__getitems__`
 
 
 def load_of(dataset: Any, index: Any) -> Load:
+    """Return the `Load` for `dataset[index]`, looking through `Subset`, `ConcatDataset` and our views."""
     if is_plain_subset(dataset) and not isinstance(index, list):
         return load_of(dataset.dataset, dataset.indices[index])
     if _is_concatenation(dataset) and isinstance(index, numbers.Integral) and 0 <= int(index) < len(dataset):
@@ -55,7 +66,7 @@ def load_of(dataset: Any, index: Any) -> Load:
 
 
 def load_of_many(dataset: Any, indices: Sequence[Any]) -> Load:
-    """The same for a dataset that has `__getitems__`."""
+    """Return the `Load` for `dataset.__getitems__(indices)`, looking through `Subset` and our views."""
     if is_plain_subset(dataset):
         return load_of_many(dataset.dataset, [dataset.indices[index] for index in indices])
     if splits_loading(dataset):
@@ -73,11 +84,11 @@ def _is_concatenation(dataset: object) -> TypeGuard[ConcatDataset[Any]]:
 
 
 class Read:
-    """One call of the dataset. Once it has been made, it has a `value` or an `error`."""
+    """One call of the dataset. After `make`, it has a `value` or an `error`."""
 
     __slots__ = ("error", "load", "sample", "seconds", "value", "watch")
 
-    def __init__(self, load: Load, sample: Sample, watch: PeekWatch | None) -> None:
+    def __init__(self, load: Load, sample: Sample, watch: GeneratorUseWatch | None) -> None:
         self.load = load
         self.sample = sample
         self.watch = watch
@@ -92,13 +103,14 @@ class Read:
             with self._watched():
                 self.value = self.load.read()
             self.value = all_awaited(self.value, self._awaited) if self.load.is_batch else self._awaited(self.value)
-        except BaseException as error:  # It is raised in its turn.
+        except BaseException as error:  # `finish` raises it, when the sample's turn comes.
             self.error = error
         finally:
             self.seconds = perf_counter() - started
             current_sample.reset(token)
 
     def finish(self) -> Read:
+        """Raise the read's error, or apply the load's functions to its value. Called in the worker's own thread."""
         if self.error is not None:
             self.raise_error()
         token = current_sample.set(self.sample)
@@ -114,7 +126,7 @@ class Read:
         try:
             raise self.error
         finally:
-            self.error = None  # A cycle through the traceback would keep the workers alive.
+            self.error = None  # A reference cycle through the traceback would keep the workers alive.
 
     def _awaited(self, value: Any) -> Any:
         return awaited(value, self._watched)
@@ -124,20 +136,21 @@ class Read:
 
 
 class Job:
-    """The reads for one batch. Those of a job that `is_dropped` are not begun."""
+    """The reads for one batch."""
 
     def __init__(self, reads: dict[int, Read]) -> None:
-        self.reads = reads  # by offset
+        self.reads = reads  # by the sample's offset in the batch
         self.is_dropped = self.has_begun_in_thread = False
-        self._has_grad = torch.is_grad_enabled()  # which each thread has for itself
+        self._has_grad = torch.is_grad_enabled()  # Grad mode is per thread, so the readers must copy it.
         self._count = len(reads)
-        self._ended: list[None] = []  # Appending needs no lock.
+        self._ended: list[None] = []  # one entry for each read that has ended; unlike `+= 1`, appending needs no lock
 
     @property
     def is_done(self) -> bool:
         return len(self._ended) == self._count
 
     def drop(self) -> None:
+        """Have the threads skip those of this job's reads that they have not begun."""
         self.is_dropped = True
 
     def make_in_thread(self, read: Read) -> None:
@@ -155,22 +168,23 @@ _Reads = queue.SimpleQueue[tuple[Job, Read] | None]
 
 
 class Readers:
-    """They take reads in the order given. They are daemons, so a read that never returns holds up no exit.
+    """Up to `most` threads that make reads in the order given. They are daemons, so a hung read blocks no exit.
 
-    The first read of all is made in the worker's own thread, with a head start, so that a dataset can set itself up.
+    A worker's very first read is made in its own thread, with a head start, so that a dataset can set itself up.
     """
 
     def __init__(self, most: int, context: WorkerContext) -> None:
         self._most = most
         self._context = context
         self._reads = _Reads()
-        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._done_jobs: queue.SimpleQueue[None] = queue.SimpleQueue()  # gets an item whenever a job is done
         self._threads: list[threading.Thread] = []
         self.first_has_ended = threading.Event()
         self.pid = os.getpid()
         weakref.finalize(self, _dismiss, self._threads, self._reads).atexit = False
 
     def begin(self, job: Job, apart_from: Read | None = None) -> None:
+        """Queue the job's reads, except the one that the caller makes itself, and start threads as needed."""
         for read in job.reads.values():
             if read is apart_from:
                 continue
@@ -179,18 +193,19 @@ class Readers:
                 self._add_thread()
 
     def wait(self, seconds: float) -> None:
-        """Until some job is done."""
+        """Wait until some job is done, or for at most `seconds`."""
         with contextlib.suppress(queue.Empty):
-            self._news.get(timeout=seconds)
-        while not self._news.empty():
-            self._news.get()
+            self._done_jobs.get(timeout=seconds)
+        while not self._done_jobs.empty():
+            self._done_jobs.get()
 
     def _add_thread(self) -> None:
-        is_last = len(self._threads) == self._most - 1  # The worker's own thread has its place until then.
+        # The first read, in the worker's own thread, counts towards `most`. So the last thread waits until it ends.
+        is_last = len(self._threads) == self._most - 1
         hold_back = functools.partial(self.first_has_ended.wait, None if is_last else _HEAD_START)
         thread = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(_serve, hold_back, self._reads, self._news, self._context),
+            args=(_serve, hold_back, self._reads, self._done_jobs, self._context),
             name=f"{threading.current_thread().name}-reader",
             daemon=True,
         )
@@ -199,33 +214,40 @@ class Readers:
 
 
 def _serve(
-    hold_back: Callable[[], object], reads: _Reads, news: queue.SimpleQueue[None], context: WorkerContext
+    hold_back: Callable[[], object], reads: _Reads, done_jobs: queue.SimpleQueue[None], context: WorkerContext
 ) -> None:
+    """The loop of a reader thread. It has no reference to `Readers`, so that collecting that can end the threads."""
     hold_back()
     running.context = context
     while (item := reads.get()) is not None:
         job, read = item
         job.make_in_thread(read)
         if job.is_done:
-            news.put(None)
-        del item, job, read  # or the sample would stay alive until the next one
+            done_jobs.put(None)
+        del item, job, read  # Otherwise the sample would stay in memory until the next read.
 
 
 def _dismiss(threads: list[threading.Thread], reads: _Reads) -> None:
-    for _ in range(len(threads) + 1):  # A Ctrl-C may have kept one out of the list.
+    for _ in range(len(threads) + 1):  # One extra, since Ctrl-C may have kept a started thread out of the list.
         reads.put(None)
 
 
-class PeekWatch:
-    """Code may use a global generator and leave it as it was: through its seed, or by putting its state back."""
+class GeneratorUseWatch:
+    """Detects code that depends on a global generator without moving it, which comparing states cannot show.
+
+    Such code reads the generator's seed, as `torch.initial_seed()` does, or draws and then puts the state back.
+    """
 
     def __init__(self) -> None:
-        self.has_peeked = False
+        self.has_seen_use = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """The functions that this thread calls meanwhile. Some of NumPy's report no call, so names are looked for."""
-        if sys.getprofile() is not None:  # A profiler's hook could not be put back.
+        """Inspect each Python function that this thread calls in the block.
+
+        Some of NumPy's functions report no call to a profile hook, so the hook looks for names in the callers' code.
+        """
+        if sys.getprofile() is not None:  # A profiler is running, and its hook could not be put back afterwards.
             yield
             return
         sys.setprofile(self._note)
@@ -237,4 +259,4 @@ class PeekWatch:
     def _note(self, frame: types.FrameType, event: str, argument: object) -> None:
         if event == "call":
             names = frame.f_code.co_names
-            self.has_peeked |= not (_GENERATOR_READERS.isdisjoint(names) or _GENERATOR_OWNERS.isdisjoint(names))
+            self.has_seen_use |= not (_GENERATOR_READERS.isdisjoint(names) or _GENERATOR_OWNERS.isdisjoint(names))

@@ -1,4 +1,12 @@
-"""Decides how many workers `max_workers` runs. It is told what has happened, and does nothing itself."""
+"""Decides how many workers `max_workers` runs. `elastic.py` supplies the measurements, and acts on the result.
+
+The aim is just enough workers to keep up with the trainer. Say that two workers are always busy, a batch takes one of
+them 300 ms of mostly waiting, and a training step takes 30 ms. Ten workers would keep up, so 13 are wanted, with 30% to
+spare. The pool grows at most fourfold at a time: from 2 to 8, and then to 13. If batches get slower as it grows, as
+when all workers queue for one server, it goes back and tries again later.
+
+The end of the file reads the cores and the memory that the process may use.
+"""
 
 from __future__ import annotations
 
@@ -11,31 +19,34 @@ from pathlib import Path
 
 from ..messages import Reply
 
-_WINDOW = 0.25  # seconds, at least, behind each decision
-_NOTICEABLE_WAIT = 0.05  # of the trainer's time
-_BUSY = 0.6  # of the workers' time. Below it, more of them would be idle too.
-_MOSTLY_COMPUTING = 0.6  # of a batch's time. The rest may be no more than the noise of a shared machine.
-_MAX_GROWTH = 4  # times, in one step
-_SPARE = 1.3  # times the workers that would just keep up
-_SURPLUS = 0.75  # of the pool. It shrinks only if this many would do,
-_SURPLUS_SECONDS = 2.0  # and has been so for this long.
-_FIRST_PAUSE = 10.0  # seconds, before growth that did not help is tried again
+_WINDOW = 0.25  # the fewest seconds of measurements for one decision
+_NOTICEABLE_WAIT = 0.05  # the pool grows only if the trainer waits for this share of its time
+_BUSY = 0.6  # the pool grows only if its workers are busy for this share of theirs; more would be idle too
+# A batch that computes for this share of its time gets one worker for each core. The rest of its time may be only the
+# noise of a shared machine.
+_MOSTLY_COMPUTING = 0.6
+_MAX_GROWTH = 4  # the largest factor by which one decision grows the pool
+_SPARE = 1.3  # the margin over the number of workers that would just keep up
+_SURPLUS = 0.75  # the pool shrinks only if this share of it would do
+_SURPLUS_SECONDS = 2.0  # how long a smaller pool must have been enough before the pool shrinks
+_FIRST_PAUSE = 10.0  # seconds before growth that did not help is tried again; it doubles each time
 _LONGEST_PAUSE = 600.0
 _ROOT = Path("/")
 
 
 @dataclass(slots=True)
 class Usage:
-    """What some batches have taken, in seconds."""
+    """The time that a run of batches has taken, in seconds."""
 
     batches: int = 0
-    elapsed: float = 0.0  # for the trainer
-    waited: float = 0.0  # of that
-    busy: float = 0.0  # for the workers
-    computing: float = 0.0  # of that
-    waiting: float = 0.0  # likewise. What is left over went on waiting for a core.
+    elapsed: float = 0.0  # the trainer's wall time
+    waited: float = 0.0  # the part of `elapsed` in which the trainer waited for a batch
+    busy: float = 0.0  # the workers' time in fetching and collating, added up
+    computing: float = 0.0  # the part of `busy` that was CPU time
+    waiting: float = 0.0  # the part of `busy` spent blocked, as on a disk; the remainder was spent queueing for a core
 
     def add(self, reply: Reply, elapsed: float, waited: float) -> None:
+        """Count one batch, which came `elapsed` after the one before, and for which the trainer `waited`."""
         busy = reply.cost[0] + reply.cost[1]
         self.batches += 1
         self.elapsed += elapsed
@@ -50,18 +61,19 @@ class Usage:
 
 
 class PoolSizer:
-    """`size` outlasts an epoch, so that the next need not find it again."""
+    """Keeps `size`, the number of workers that the pool should have. It lasts from one epoch to the next."""
 
     def __init__(self) -> None:
         self.size = 0
         self._bounds = (0, 0)
-        self._ceiling = 0  # below the most, for a while after growth that did not help
+        self._ceiling = 0  # the largest size allowed, which is lowered for a while by `hold_at`
         self._pause = _FIRST_PAUSE
         self._pause_left = 0.0
-        self._before_growth: tuple[int, float] | None = None  # the size, and a batch's seconds
-        self._surplus: list[tuple[int, float]] = []  # the size that would have done, and for how long
+        self._before_growth: tuple[int, float] | None = None  # the size, and seconds per batch, before the last growth
+        self._surplus: list[tuple[int, float]] = []  # recent smaller sizes that would have done, each with its seconds
 
     def bound(self, least: int, most: int) -> None:
+        """Set the limits of `size`, and start again from `least` if they have changed."""
         if (least, most) != self._bounds:
             self._bounds = least, most
             self._ceiling = most
@@ -69,18 +81,20 @@ class PoolSizer:
             self._before_growth = None
 
     def is_enough(self, usage: Usage) -> bool:
-        """To decide by."""
+        """Whether `usage` covers enough time and batches to decide by."""
         return usage.elapsed >= _WINDOW and usage.batches >= self.size
 
     def decide(self, usage: Usage, cores: float, are_threads: bool = False) -> None:
+        """Update `size` from what was measured at the present size."""
         least, most = self._bounds
         self._pause_left -= usage.elapsed
         if self._pause_left <= 0:
             self._ceiling = most
         if self._undo_useless_growth(usage):
             return
-        wanted = max(least, min(self._needed(usage), _fitting(usage, cores), self._ceiling))
-        if are_threads and usage.computing > _BUSY * usage.elapsed:  # Their waiting may be for the GIL.
+        wanted = max(least, min(self._needed(usage), _workers_to_fill_cores(usage, cores), self._ceiling))
+        # Busy threads may be waiting for the GIL, which more threads would not help.
+        if are_threads and usage.computing > _BUSY * usage.elapsed:
             wanted = min(wanted, max(self.size, int(cores)))
         if wanted > self.size:
             self._before_growth = self.size, usage.batch_seconds
@@ -91,13 +105,14 @@ class PoolSizer:
             self._surplus = []
 
     def hold_at(self, size: int) -> None:
-        """No more can be had, or none would help."""
+        """Set the pool to `size`, and let it grow no further for a while: more workers cannot start or do not help."""
         self.size = self._ceiling = max(self._bounds[0], size)
         self._before_growth = None
         self._pause_left = self._pause
         self._pause = min(_LONGEST_PAUSE, 2 * self._pause)
 
     def _needed(self, usage: Usage) -> int:
+        """Return the number of workers that would keep up with the trainer, with some to spare."""
         at_work = usage.busy / usage.elapsed
         if usage.waited < _NOTICEABLE_WAIT * usage.elapsed or at_work < _BUSY * self.size:
             return min(self.size, math.ceil(_SPARE * at_work))
@@ -105,28 +120,32 @@ class PoolSizer:
         return min(_MAX_GROWTH * self.size, max(self.size, math.ceil(_SPARE * usage.busy / trainers_own)))
 
     def _undo_useless_growth(self, usage: Usage) -> bool:
-        """Workers that queue for one disk, lock or server make each batch slower, and the whole no faster."""
+        """Shrink again if the last growth gained less than half of what it should have, and return whether it did.
+
+        Workers that queue for one disk, lock or server make each batch slower, and the whole no faster.
+        """
         before = self._before_growth
         self._before_growth = None
         if before is None:
             return False
         size, batch_seconds = before
-        worth = self.size * batch_seconds / usage.batch_seconds  # in workers that do not hinder each other
+        # The pool's throughput, counted in workers of the speed that they had before the growth.
+        worth = self.size * batch_seconds / usage.batch_seconds
         if worth - size >= (self.size - size) / 2:
             return False
         self.hold_at(size if worth < 1.2 * size else min(self.size, math.ceil(_SPARE * worth)))
         return True
 
     def _shrink_if_lasting(self, wanted: int, seconds: float) -> None:
-        """One long pause of the trainer's, as for validation, is not enough."""
+        """Shrink once fewer workers would have done for a while. One long pause, as for validation, is not enough."""
         self._surplus.append((wanted, min(seconds, _SURPLUS_SECONDS / 2)))
         if sum(seconds for _, seconds in self._surplus) >= _SURPLUS_SECONDS:
             self.size = max(size for size, _ in self._surplus)
             self._surplus = []
 
 
-def _fitting(usage: Usage, cores: float) -> int:
-    """The workers that would use all the cores."""
+def _workers_to_fill_cores(usage: Usage, cores: float) -> int:
+    """Return the number of workers that would fill the cores, given how much of a batch's time is computing."""
     share = usage.computing / max(usage.computing + usage.waiting, 1e-9)
     return int(cores if share >= _MOSTLY_COMPUTING else _SPARE * cores / max(share, 1e-6))
 
@@ -135,6 +154,7 @@ def _fitting(usage: Usage, cores: float) -> int:
 
 
 def usable_cores(root: Path = _ROOT) -> float:
+    """Return the cores that this process may use, which is a fraction under some container quotas."""
     cores = [float(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)]
     for group in _control_groups("cpu", root):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -144,25 +164,28 @@ def usable_cores(root: Path = _ROOT) -> float:
 
 
 def free_memory(root: Path = _ROOT) -> int | None:
-    """Bytes, counting cached files that can be dropped. Only Linux says."""
-    free = [1024 * kilobytes for kilobytes in _figures(root / "proc/meminfo", "MemAvailable:")]
+    """Return the free bytes, counting file caches that can be dropped, or None where the system is not Linux."""
+    free = [1024 * kilobytes for kilobytes in _numbers_after(root / "proc/meminfo", "MemAvailable:")]
     for group in _control_groups("memory", root):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
         if limit and used and limit[0].isdigit():
-            cached = max(_figures(group / "memory.stat", "inactive_file", "total_inactive_file"), default=0)
+            cached = max(_numbers_after(group / "memory.stat", "inactive_file", "total_inactive_file"), default=0)
             free.append(int(limit[0]) - int(used[0]) + cached)
     return min(free, default=None)
 
 
 def private_memory(pids: Sequence[int]) -> int:
-    """The bytes that the largest of these processes shares with no other."""
-    sizes = (sum(_figures(Path(f"/proc/{pid}/smaps_rollup"), "Private_Dirty:")) for pid in pids)
+    """Return the most bytes that any of these processes has written and shares with no other."""
+    sizes = (sum(_numbers_after(Path(f"/proc/{pid}/smaps_rollup"), "Private_Dirty:")) for pid in pids)
     return 1024 * max(sizes, default=0)
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's and those above it, under either version. A container sees its own at the top."""
+    """Yield the folders of this process's control group and of those above it, under cgroup version 1 or 2.
+
+    The top folder is included, since that is where a container sees its own group.
+    """
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
@@ -171,7 +194,8 @@ def _control_groups(controller: str, root: Path) -> Iterator[Path]:
             yield from (top / part for part in (own, *own.parents))
 
 
-def _figures(path: Path, *names: str) -> list[int]:
+def _numbers_after(path: Path, *names: str) -> list[int]:
+    """Return the number that follows each of `names` in the file."""
     words = _words(path)
     return [int(words[place + 1]) for place, word in enumerate(words) if word in names]
 

@@ -1,4 +1,9 @@
-"""What `loader.stats()` returns. Times are in seconds."""
+"""`loader.stats()`: measures where the time goes, and says in one line whether the loader is the bottleneck.
+
+`Meter` keeps the running totals, `Stats` is a copy of them for the user, and `verdict_on` turns that into advice. If
+the trainer spent 6 of 10 seconds in `next()`, and the workers' fetches were mostly blocked on a network, the verdict is
+that the loader is the bottleneck, and that `threads_per_worker=16` would help. All times are in seconds.
+"""
 
 from __future__ import annotations
 
@@ -19,31 +24,31 @@ from ..order import batching_of
 from ..settings import Settings
 from .sizing import usable_cores
 
-_RECENT_BATCHES = 1024
-_SLOWEST = 8  # samples
-_LEAST_STRAGGLER = 0.01  # seconds. A shorter delay may be the system's.
-STRAGGLER = 10  # times the median
+_RECENT_BATCHES = 1024  # how many batches the percentiles cover
+_SLOWEST = 8  # how many of the slowest samples are kept
+_LEAST_STRAGGLER = 0.01  # seconds. A quicker sample is never a straggler, since the system may have delayed it.
+STRAGGLER = 10  # a straggler is a sample that takes over this many times the median
 
-_BOTTLENECK_SHARE = 0.1  # of the trainer's time
-_STRAGGLER_SHARE = 0.3  # of the fetch time
-_MOST = 0.5
-_NAMED_SAMPLES = 3
-_MANY_THREADS = 256
-_BUSY_THREADS = 0.3
+_BOTTLENECK_SHARE = 0.1  # the loader is the bottleneck if the trainer waits for this share of its time
+_STRAGGLER_SHARE = 0.3  # stragglers are blamed if they take this share of the fetch time
+_MOST = 0.5  # the share from which one cause counts as the main one
+_NAMED_SAMPLES = 3  # how many slow samples the verdict names
+_MANY_THREADS = 256  # from this `threads_per_worker` on, no more threads are advised
+_BUSY_THREADS = 0.3  # reader threads count as busy if they read for this share of the fetch time
 
 
 @dataclass(slots=True)
 class WorkerStats:
-    """One worker's totals."""
+    """One worker's totals. All but `batches` and `delta_bytes` are seconds."""
 
     batches: int = 0
     fetch: float = 0.0
     collate: float = 0.0
     snapshot: float = 0.0
     transport: float = 0.0
-    delta_bytes: int = 0
-    waiting: float = 0.0  # of `fetch`, in which it had no use for a core
-    collate_waiting: float = 0.0  # likewise of `collate`
+    delta_bytes: int = 0  # the bytes of state that its replies carried
+    waiting: float = 0.0  # the part of `fetch` in which it was blocked, as on a disk or a network
+    collate_waiting: float = 0.0  # the part of `collate` in which it was blocked
 
 
 class Latency(NamedTuple):
@@ -56,31 +61,32 @@ class Latency(NamedTuple):
 
 
 class SlowSample(NamedTuple):
-    """One of those that took longest."""
+    """One of the samples that took longest. `index` is its batch's indices, if it was not timed by itself."""
 
     index: Any
     seconds: float
 
 
 class Setup(NamedTuple):
-    """What the advice has to fit."""
+    """The facts about a loader that decide which advice applies to it."""
 
     is_stream: bool = False
     has_state: bool = False
     is_seeded: bool = False
     is_persistent: bool = False
     is_spawned: bool = False
-    prefetch_factor: int | None = None  # if the user has set it
+    prefetch_factor: int | None = None  # None unless the user has set it
     threads_per_worker: int = 1
-    is_overlapping: bool = False
-    may_run_ahead: bool = False  # of a slow worker, if `prefetch_factor` allows it
-    keeps_turns: bool = False  # Each batch has to come from one worker.
+    is_overlapping: bool = False  # whether `threads_per_worker` is in effect, and has not fallen back to single reads
+    may_run_ahead: bool = False  # whether workers may run ahead of a slow one, if `prefetch_factor` is unset
+    keeps_turns: bool = False  # whether each batch must come from one particular worker, which rules out `max_workers`
     max_workers: int | None = None
-    pool_size: int = 0  # now
+    pool_size: int = 0  # the number of workers at present
     cores: float = 1.0
 
 
 def setup_of(settings: Settings, has_state: bool) -> Setup:
+    """Return the part of `Setup` that the settings give. `Meter.read` adds what was seen at run time."""
     context = settings.multiprocessing_context or multiprocessing
     is_forked = (context.get_start_method(allow_none=True) or "fork") == "fork"
     return Setup(
@@ -99,29 +105,35 @@ def setup_of(settings: Settings, has_state: bool) -> Setup:
 
 @dataclass(frozen=True)
 class Stats:
-    """A loader's totals since it was made, from `loader.stats()`, in seconds. `str()` of it is a one-line verdict.
+    """Where a loader's time has gone since it was made. Get it from `loader.stats()`, and print it for a verdict.
+
+    All times are in seconds.
 
     Attributes:
-        batches: Those delivered.
-        waited: Time inside `next()`. An accelerator may still be busy meanwhile.
-        elapsed: Time from each epoch's first `next()` to its last.
-        workers: For each, its `batches`, the `delta_bytes` of state that they carried, and its time in `fetch`,
-            `collate`, `snapshot` and `transport`. `waiting` and `collate_waiting` are parts of the first two.
-        restarts: Dead or stalled workers that were replaced.
-        skipped_samples: Those that `on_error="skip"` dropped.
-        num_workers: The loader's argument.
-        opening: Time inside `iter()`.
-        starting: That, and the part of `waited` in which workers were getting ready.
-        latency: The `p50`, `p90`, `p99` and `max` of one sample's time, over the last 1,024 batches.
-        straggler_share: Of those batches' fetch time, that in samples of over 10 ms and ten times the median.
-        slowest: The 8 slowest samples, each with its `seconds` and its `index`, or its batch's indices.
-        sampling: Time in a sampler of your own.
-        reading: Time in overlapped reads, added up.
-        setup: The settings that the verdict goes by. Its `pool_size` is the number of workers now.
+        batches: The number of batches delivered.
+        waited: The time that the trainer spent inside `next()`. An accelerator may still be busy meanwhile.
+        elapsed: The time from each epoch's first `next()` to its last, added up.
+        workers: Each worker's totals: its `batches`, the `delta_bytes` of state that they carried, and its time in
+            `fetch`, `collate`, `snapshot` and `transport`. `waiting` is the part of `fetch` in which it was blocked
+            and not computing, and `collate_waiting` is that part of `collate`.
+        restarts: The number of dead or stalled workers that were replaced.
+        skipped_samples: The number of samples that `on_error="skip"` dropped.
+        num_workers: The loader's `num_workers` argument.
+        opening: The time spent inside `iter()`.
+        starting: `opening`, plus the part of `waited` in which workers were getting ready.
+        latency: The `p50`, `p90`, `p99` and `max` of the time to load one sample, over the last 1,024 batches.
+        straggler_share: The share of those batches' fetch time that went on samples which took over 10 ms and over
+            ten times the median.
+        slowest: The 8 slowest samples, each with its `seconds` and its `index`. For a sample that was not timed by
+            itself, these are its whole batch's time and indices.
+        sampling: The time spent in a sampler of your own.
+        reading: The time spent in overlapped reads, added up over all threads.
+        setup: The settings that the verdict takes into account. `setup.pool_size` is the present number of workers.
 
-    Clocks would slow quick samples. So a worker times single samples only in its first 64 batches, in the 64 after
-    one that took over 10 ms, and in one of 16 that take over 1 ms. Any other sample, and those of a stream or of
-    `__getitems__`, counts as its batch's average. On Linux, time in the queue for a core is neither waiting nor work.
+    Timing every sample would slow quick ones down. So a worker times single samples only in its first 64 batches, in
+    the 64 after a batch that took over 10 ms, and in one of every 16 batches that take over 1 ms. Every other sample
+    counts as its batch's average, as do all samples of a stream or of `__getitems__`. On Linux, time in the queue for a
+    core counts as neither waiting nor computing.
     """
 
     batches: int
@@ -142,7 +154,7 @@ class Stats:
 
     @property
     def waiting_share(self) -> float:
-        """Of the fetch time, that which was spent waiting and not computing."""
+        """The share of the workers' fetch time that was spent waiting and not computing."""
         return sum(worker.waiting for worker in self.workers) / (sum(worker.fetch for worker in self.workers) or 1)
 
     def __str__(self) -> str:
@@ -150,12 +162,12 @@ class Stats:
 
 
 class Meter:
-    """Nothing reads them but `read`, so they never steer the loader."""
+    """The running totals behind `Stats`. Only `read` looks at them, so they never steer the loader."""
 
     def __init__(self) -> None:
         self._pool_size = 0
         self._sampling = 0.0
-        self._reading = 0.0  # in overlapped reads, added up
+        self._reading = 0.0  # the seconds in overlapped reads, added up
         self._keeps_turns = False
         self._batches = 0
         self._waited = 0.0
@@ -165,17 +177,23 @@ class Meter:
         self._restarts = 0
         self._skipped_samples = 0
         self._workers: defaultdict[int, WorkerStats] = defaultdict(WorkerStats)
-        self._recent: deque[tuple[float, int, bytes]] = deque(maxlen=_RECENT_BATCHES)  # seconds, samples, durations
+        # For each recent batch: its fetch time, its number of samples, and their own times as float32 if they were
+        # timed.
+        self._recent: deque[tuple[float, int, bytes]] = deque(maxlen=_RECENT_BATCHES)
         self._slowest: list[SlowSample] = []
-        self._last_cost = (0.0, 0.0, 0.0, 0)
-        self._setting_up = 0.0  # of that, in a new worker's first sample
+        self._last_cost = (0.0, 0.0, 0.0, 0)  # the `cost` of the latest reply
+        self._setting_up = 0.0  # the part of that cost in which a new worker's first sample set the dataset up
         self._is_overlapping = False
 
     def count_opening(self, seconds: float) -> None:
         self._opening += seconds
 
     def count_delivery(self, asked_at: float, last_delivery: float | None) -> float:
-        """Returns the time of this one."""
+        """Count a batch that the trainer asked for at `asked_at`, and return the time now.
+
+        `last_delivery` is the previous call's result, or None for an epoch's first batch. What the trainer waited for
+        that one, beyond the batch's own cost, counts as start-up.
+        """
         now = perf_counter()
         self._batches += 1
         self._waited += now - asked_at
@@ -216,7 +234,7 @@ class Meter:
         self._skipped_samples += 1
 
     def read(self, num_workers: int, setup: Setup) -> Stats:
-        latency, straggler_share = _spread(list(self._recent))
+        latency, straggler_share = _latency_of(list(self._recent))
         return Stats(
             self._batches,
             self._waited,
@@ -240,6 +258,7 @@ class Meter:
         )
 
     def _count_timing(self, task: Task, reply: Reply, timing: Timing) -> None:
+        """Count the samples of a step that was slow enough to have a `Timing`."""
         self._is_overlapping = timing.was_overlapped
         self._keeps_turns = reply.depends_on_worker
         self._setting_up = 0.0
@@ -248,19 +267,21 @@ class Meter:
         if not timing.durations:
             self._recent.append((reply.cost[0], reply.samples, b""))
             if task.indices is not None and reply.cost[0] >= _LEAST_STRAGGLER:
-                self._rank([task.indices], [reply.cost[0]])  # Which of them it was is not known.
+                # The samples were not timed singly, so the whole batch is listed.
+                self._rank([task.indices], [reply.cost[0]])
             return
         durations = array.array("f", timing.durations)
         if timing.was_overlapped:
             self._reading += sum(durations)
         if len(self._slowest) < _SLOWEST or max(durations) > self._slowest[-1].seconds:
             self._rank(task.indices, durations)
+        # A new worker's slow first sample is start-up, such as opening files, and must not skew the percentiles.
         if timing.is_first and len(durations) > 1 and _is_straggler(durations[0], statistics.median(durations[1:])):
             self._setting_up = durations.pop(0)
         self._recent.append((reply.cost[0], reply.samples, durations.tobytes()))
 
     def _rank(self, indices: Any, durations: Sequence[float]) -> None:
-        """An index that is slow in every epoch is listed once."""
+        """Merge these samples into the list of the slowest. An index that is slow in every epoch is listed once."""
         least = self._slowest[-1].seconds if len(self._slowest) == _SLOWEST else 0.0
         slow = [SlowSample(*sample) for sample in zip(indices, durations, strict=False) if sample[1] > least]
         ranked: dict[object, SlowSample] = {}
@@ -270,11 +291,15 @@ class Meter:
 
 
 def _is_straggler(seconds: Any, median: float) -> Any:
+    """Whether a sample's time is far above the median. Given an array of times, return a mask."""
     return seconds > max(STRAGGLER * median, _LEAST_STRAGGLER)
 
 
-def _spread(batches: list[tuple[float, int, bytes]]) -> tuple[Latency, float]:
-    """A sample that was not timed by itself counts as its batch's average."""
+def _latency_of(batches: list[tuple[float, int, bytes]]) -> tuple[Latency, float]:
+    """Return the percentiles of the samples' times, and the share of their total that stragglers took.
+
+    A sample that was not timed by itself counts as its batch's average.
+    """
     if not batches:
         return Latency(), 0.0
     each = [
@@ -289,6 +314,7 @@ def _spread(batches: list[tuple[float, int, bytes]]) -> tuple[Latency, float]:
 
 
 def verdict_on(stats: Stats) -> str:
+    """Say in one line whether the loader is the bottleneck, why, and which setting would help."""
     if not stats.batches:
         return "The loader has delivered no batch yet."
     lost = stats.waited + stats.opening
@@ -302,6 +328,7 @@ def verdict_on(stats: Stats) -> str:
 
 
 def _advice(stats: Stats, lost: float) -> str:
+    """Name the main cause of the `lost` seconds that the trainer waited, and its remedy."""
     if stats.sampling > _MOST * lost:
         return (
             f"{min(1.0, stats.sampling / lost):.0%} of that was the sampler, which no worker runs, so make it cheaper"
@@ -379,6 +406,7 @@ def _for_computing(stats: Stats, cheaper: str) -> str:
 
 
 def _may_overlap(stats: Stats) -> bool:
+    """Whether a higher `threads_per_worker` could help."""
     setup = stats.setup
     if setup.is_stream or setup.has_state or setup.threads_per_worker >= _MANY_THREADS:
         return False

@@ -1,6 +1,8 @@
-"""Awaits what a dataset returns, if that is a coroutine.
+"""Awaits the coroutines that an `async` dataset returns, on one background event loop for each process.
 
-Only the returned value decides, so an `async def __getitem__` works behind any wrapper.
+Only the returned value decides whether to await, so an `async def __getitem__` works behind any wrapper:
+
+    sample = awaited(dataset[3])    # blocks for the result of a coroutine; a plain sample is returned as it is
 """
 
 from __future__ import annotations
@@ -15,25 +17,26 @@ from types import CoroutineType
 from typing import Any
 
 _THREAD_NAME = "stateful_dataloader-loop"
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
+# By process id, since a forked child has no thread running its parent's loop.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def awaited(value: Any, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> Any:
-    """The result of `value` if it is a coroutine, and otherwise `value`. The coroutine runs inside `around()`."""
+    """Return the result of `value` if it `is_pending`, and otherwise `value`. It is awaited inside `around()`."""
     if type(value) is not CoroutineType and is_pending(value):
         value = _with_results(value)
-    # On the loop itself nothing may block. The caller there is a coroutine of the user's, and can await it.
+    # Blocking the loop's own thread would deadlock. The caller there is a user's coroutine, which can await the value.
     if type(value) is not CoroutineType or threading.current_thread().name == _THREAD_NAME:
         return value
     loop = _loops.get(os.getpid()) or _start_loop()
     result, errors = asyncio.run_coroutine_threadsafe(_outcome_of(value, around), loop).result()
     if errors:
-        raise errors.pop()  # A variable that held it would make a cycle through the traceback.
+        raise errors.pop()  # An error held in a variable would form a reference cycle with its traceback.
     return result
 
 
 def is_pending(sample: Any) -> bool:
-    """Whether it is a coroutine, or a tuple or dict with one among its fields, as `StackDataset` gives."""
+    """Whether `sample` is a coroutine, or a tuple or dict with one among its fields, as `StackDataset` gives."""
     kind = type(sample)
     if kind is tuple or kind is dict:
         return CoroutineType in map(type, sample.values() if kind is dict else sample)
@@ -41,7 +44,7 @@ def is_pending(sample: Any) -> bool:
 
 
 def then(function: Callable[[Any], Any], sample: Any) -> Any:
-    """`function` of the awaited sample. On the event loop itself, that is another coroutine."""
+    """Return `function` applied to the awaited sample. On the event loop's thread, return a coroutine for that."""
     sample = awaited(sample)
     return _call_with_result(function, sample) if type(sample) is CoroutineType else function(sample)
 
@@ -51,6 +54,7 @@ async def _call_with_result(function: Callable[[Any], Any], sample: Any) -> Any:
 
 
 async def _with_results(sample: Any) -> Any:
+    """Return the tuple or dict `sample` with each field awaited."""
     if type(sample) is dict:
         return {key: await _result_of(field) for key, field in sample.items()}
     return tuple([await _result_of(field) for field in sample])
@@ -63,7 +67,7 @@ async def _result_of(value: Any) -> Any:
 
 
 def all_awaited(samples: Any, wait: Callable[[Any], Any] = awaited) -> Any:
-    """For what `__getitems__` returns: it may be a coroutine, or a list of them."""
+    """Await what `__getitems__` returned, which may be a coroutine or a list of coroutines."""
     samples = wait(samples)
     if type(samples) is not list or not any(map(is_pending, samples)):
         return samples
@@ -74,10 +78,14 @@ def all_awaited(samples: Any, wait: Callable[[Any], Any] = awaited) -> Any:
 
 
 def runs_coroutines(collate_fn: Callable[[Any], Any], is_batched: bool) -> bool:
-    """Whether it awaits its samples itself, as it must under torch's loader. It is given one that does nothing."""
+    """Whether `collate_fn` awaits its samples itself, as it must under torch's loader.
+
+    To find out, it is called with a coroutine that does nothing.
+    """
     sample = asyncio.sleep(0)
     result = None
-    with suppress(Exception):  # One that wants plain samples fails, and so may one that has got None from this.
+    # A `collate_fn` that expects plain samples fails here, and so may one that awaits the dummy and gets None.
+    with suppress(Exception):
         result = collate_fn([sample] if is_batched else sample)
     has_run = inspect.getcoroutinestate(sample) != inspect.CORO_CREATED
     _close([sample, result])
@@ -85,7 +93,7 @@ def runs_coroutines(collate_fn: Callable[[Any], Any], is_batched: bool) -> bool:
 
 
 def _close(values: list[Any]) -> None:
-    """Python warns of a coroutine that is dropped unstarted."""
+    """Close the coroutines in `values` that never started, since Python warns when it collects one."""
     for value in values:
         if type(value) is CoroutineType and inspect.getcoroutinestate(value) == inspect.CORO_CREATED:
             value.close()
@@ -94,20 +102,21 @@ def _close(values: list[Any]) -> None:
 async def _outcome_of(
     value: Coroutine[Any, Any, Any], around: Callable[[], AbstractContextManager[None]]
 ) -> tuple[Any, list[BaseException]]:
+    """Await `value`, and return its result and a list that holds its error, if it raised one."""
     try:
         with around():
             value = await _result_of(value)
-    except BaseException as error:  # Even SystemExit, which would end the loop's thread.
+    except BaseException as error:  # This includes `SystemExit`, which would end the loop's thread.
         return None, [error]
     return value, []
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:
-    """One for the life of the process, since a dataset's connections belong to the loop that opened them."""
+    """Start this process's event loop. It is never replaced, since connections belong to the loop that opened them."""
     made = asyncio.new_event_loop()
     loop = _loops.setdefault(os.getpid(), made)
     if loop is made:
         threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
-    else:  # Another reader was quicker.
+    else:  # Another thread has started one first.
         made.close()
     return loop

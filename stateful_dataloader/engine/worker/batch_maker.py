@@ -1,4 +1,10 @@
-"""Turns a task into a batch, in the same way for a step and for its replay."""
+"""Turns a task into a batch. A step and its replay go through the same code, so they give the same batch.
+
+    maker.iterate()                                 # once for each epoch; for a stream, this calls iter(dataset)
+    batch, samples = maker.make(Task(0, [4, 9]))    # collate_fn([dataset[4], dataset[9]]), and 2
+
+`fetch.py` loads the samples. This file adds seeding and collating, and the extra reads that a restore needs.
+"""
 
 from __future__ import annotations
 
@@ -25,12 +31,15 @@ from .context import WorkerContext, WorkerWarnings
 from .fetch import MapFetcher, StreamFetcher
 from .first_use import FirstUse, Make
 
-NOBODY = -1  # as a task's worker, so that no queued task is read along with it
+NOBODY = -1  # the worker number of a replayed task, so that overlapped reads take no queued task along with it
 _CANCELLED = "a read was cancelled: it raised asyncio.CancelledError"
 
 
 class BatchMaker:
-    """The only owner of the dataset's iterator. It has a `fetcher` from `iterate` on."""
+    """Fetches and collates one worker's batches. It owns the dataset's iterator, in `fetcher`, which `iterate` sets.
+
+    `tuning/overlap.py` has a subclass for `threads_per_worker`.
+    """
 
     fetcher: MapFetcher | StreamFetcher
 
@@ -40,28 +49,28 @@ class BatchMaker:
         user: UserState,
         context: WorkerContext,
         cancellation: Cancellation,
-        caveats: WorkerWarnings,
+        warnings: WorkerWarnings,
         in_own_process: bool,
     ) -> None:
-        self.fetched_at = 0.0  # when the last batch's samples were all there
-        self._queued: Queued = list  # the requests that wait behind the one in hand
+        self.fetched_at = 0.0  # the `perf_counter()` at which the last fetch ended and collating began
+        self._queued: Queued = list  # returns the requests that wait behind the current one
         self._config = config
         self._user = user
         self._context = context
         self._cancellation = cancellation
-        self._caveats = caveats
+        self._warnings = warnings
         self._in_own_process = in_own_process
         self._collate = config.collate_fn
         self._collate_awaits = functools.cache(functools.partial(_collate_awaits, config, context))
-        self._collating: str | None = None
+        self._collating: str | None = None  # describes the batch, if `collate_fn` has just raised
         self._seeds_private = config.seeds_each_sample and config.seeds_private
         self._seeds = _SampleSeeds(context)
         self._first_use = FirstUse(user, context, self._seeds_private, in_own_process)
-        self._has_made = False
+        self._has_made = False  # whether a stream has made a batch, after which it is searched in full once
 
     @property
     def where(self) -> str:
-        """Of the last failure."""
+        """Where the last failure happened, as in "while loading index 3"."""
         return self._collating or self.fetcher.where or "while starting a batch"
 
     @property
@@ -76,7 +85,7 @@ class BatchMaker:
         """Drop any samples that were loaded ahead, before the worker starts again."""
 
     def iterate(self, steps: int = 0) -> None:
-        """Call `iter()`, if the dataset is a stream. `steps` of this epoch have been made before."""
+        """Make a new fetcher, which for a stream calls `iter()`. `steps` counts the epoch's earlier batches."""
         config = self._config
         target = self._user.target
         self._user.note_iterated()
@@ -92,20 +101,22 @@ class BatchMaker:
         return MapFetcher(dataset, self._config, self._cancellation, seed, self._context, self._collate_awaits)
 
     def _guarded(self, make: Make) -> Make:
-        """`make` with whatever a subclass has to do around each batch of a map-style dataset."""
+        """Return `make`, wrapped in whatever a subclass must do around each batch of a map-style dataset."""
         return make
 
     def drop_iterator(self) -> None:
-        """Lets a generator's `finally` run, as leaving a loop does."""
+        """Release the stream's iterator, so that a generator's `finally` runs as it does when a loop is left."""
         vars(self).pop("fetcher", None)
 
     def make(self, task: Task) -> tuple[Any, int]:
-        """The batch and how many samples it has, or None and 0."""
+        """Return the batch and its number of samples, or `(None, 0)` if the task gives no batch."""
         if not self._config.is_stream:
             make = self._make_seeded if self._seeds_private else self._make
             return self._first_use.make(self._guarded(make), task)
         user = self._user
-        if user.private.awaited:  # A stream cannot make a batch twice, so they start as it makes them.
+        if user.private.awaited:
+            # Saved states are waiting for generators that the stream has not created yet. It cannot make a batch twice
+            # to apply them, so those generators start as the stream creates them.
             user.private.forget_awaited()
         made = self._make(task)
         if self._has_made:
@@ -116,7 +127,10 @@ class BatchMaker:
         return made
 
     def repeat_first_uses(self, tasks: list[Any]) -> None:
-        """Before a map-style dataset is restored: have it make the generators and the parts that it had made."""
+        """Load `tasks` again, so that a map-style dataset creates the generators and parts that a state is for.
+
+        The batches and their draws are discarded. See `first_use.py`.
+        """
         user = self._user
         generators = self._context.read_everything()
         self.iterate()
@@ -132,19 +146,23 @@ class BatchMaker:
         self._context.write(generators)
 
     def make_generators(self) -> None:
-        """Before `iter()`: have a stream that starts afresh make the generators that a saved state is waiting for."""
+        """Have a stream create the generators that a loaded state is waiting for, before `iter()`.
+
+        That reads a batch, so it is done only if the next `iter()` starts from the beginning anyway.
+        """
         user = self._user
         if self._config.is_stream and user.private.awaited and (not user.has_state() or user.starts_afresh()):
-            self.use_once()
+            self.discard_first_batch()
 
-    def use_once(self) -> None:
-        """Make a stream's first batch and drop it, for the generators that this brings into being."""
+    def discard_first_batch(self) -> None:
+        """Make a stream's first batch and discard it, so that the generators it creates on first use exist."""
         config = self._config
         user = self._user
         generators = self._context.read_everything()
-        epochs = read_epoch(user.target), user.parts.read_epochs()  # Some streams count their iterations in these.
+        # Some streams raise their epoch in each `__iter__`, so the epochs are put back afterwards.
+        epochs = read_epoch(user.target), user.parts.read_epochs()
         counts = user.adapters.read_epochs()
-        with contextlib.suppress(Exception):  # The epoch itself will raise it again.
+        with contextlib.suppress(Exception):  # The real epoch will raise the same error.
             fetcher = StreamFetcher(iter(user.target), config.batch_size, False, self._cancellation, 0)
             samples, _ = fetcher.fetch(Task(0))
             config.collate_fn(samples if config.batched else samples[0])
@@ -154,7 +172,10 @@ class BatchMaker:
         self._context.write(generators)
 
     def _make_seeded(self, task: Task) -> tuple[Any, int]:
-        """The private generators are put back afterwards, since `set_epoch` or a sampler may draw from them too."""
+        """Make a batch under `seed=`, seeding the dataset's own generators for each sample too.
+
+        They are put back afterwards, since `set_epoch` or a sampler may draw from them as well.
+        """
         private = self._user.private
         if private.is_empty:
             self._seeds.include_private(None)
@@ -167,7 +188,7 @@ class BatchMaker:
         self._collating = None
         try:
             samples, count = self._fetch_after_load(task) if self._user.waiting else self.fetcher.fetch(task)
-        except CancelledError as error:  # It is no `Exception`, and would end the worker.
+        except CancelledError as error:  # It is not an `Exception`, so it would end the worker.
             raise RuntimeError(_CANCELLED) from error
         finally:
             self.fetched_at = perf_counter()
@@ -185,6 +206,11 @@ class BatchMaker:
         return batch, count or 1  # A batch sampler may ask for an empty batch.
 
     def _fetch_after_load(self, task: Task) -> tuple[Any, int]:
+        """Fetch the first samples after a `load_state_dict`.
+
+        Given a state from the end of an epoch, some streams begin afresh, and others carry on at the end and yield
+        nothing. The second kind needs another `iter()`.
+        """
         user = self._user
         may_be_spent = user.waiting is not None and user.waiting.after_end
         before = user.try_capture() if may_be_spent else None
@@ -193,25 +219,27 @@ class BatchMaker:
             fetched = self.fetcher.fetch(task)
         if not (may_be_spent and isinstance(self.fetcher, StreamFetcher) and self.fetcher.was_empty):
             return fetched
-        # It took the loaded state as a place to carry on from, so that was the end of the old epoch.
+        # The stream has only ended the old epoch a second time. If that changed its state, as by counting an epoch, it
+        # is no longer where the saved run was.
         if before is not None and not before.matches(user.try_capture()):
             remedies = (
                 f'{REWIND}, or save with snapshot_every_n_steps="auto". '
                 'To go on from this state regardless, pass resume="best_effort"'
             )
-            self._caveats.mismatch(ENDED_TWICE.format(f"the {user.role}"), remedies)
+            self._warnings.mismatch(ENDED_TWICE.format(f"the {user.role}"), remedies)
         self.iterate()
         return self.fetcher.fetch(task)
 
 
 class _SampleSeeds:
-    """Seeds all the generators for one sample or one batch, under `seed=`."""
+    """Seeds all of a worker's generators for one sample or one batch, under `seed=`."""
 
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
         self._seed_private: Callable[[int], None] | None = None
 
     def include_private(self, seed_private: Callable[[int], None] | None) -> None:
+        """Set the function that seeds the dataset's own generators, or None if it holds none."""
         self._seed_private = seed_private
 
     def seed(self, purpose: str, place: int) -> None:
@@ -221,7 +249,10 @@ class _SampleSeeds:
 
 
 def _collate_awaits(config: WorkerConfig, context: WorkerContext) -> bool:
-    """Asked at the first coroutine. The trial call must leave no trace in a generator or a counter."""
+    """Whether `collate_fn` awaits its samples itself. This is asked once, when the first coroutine turns up.
+
+    The trial call is made on a copy, and its draws are undone, so that it moves no counter and no generator.
+    """
     generators = context.read_everything()
     try:
         return runs_coroutines(copy.copy(config.collate_fn), config.batched)

@@ -1,4 +1,4 @@
-"""What a worker is told once, for its whole life."""
+"""The settings that a worker is given once, for its whole life."""
 
 from __future__ import annotations
 
@@ -11,37 +11,37 @@ from ..settings import Interval, Partitions, Resume
 
 
 class WorkerConfig(NamedTuple):
-    """It is the same for all of a loader's workers. Under `spawn` it is pickled."""
+    """The settings that all of a loader's workers have in common. Under `spawn` they are pickled."""
 
     collate_fn: Callable[[Any], Any]
-    role: str = "dataset"  # for messages
+    role: str = "dataset"  # "dataset" or "sampler": what the worker runs, as messages name it
     is_stream: bool = False
     batched: bool = False  # `collate_fn` takes a list of samples, not one
-    batch_size: int = 1  # of a stream
+    batch_size: int = 1  # for a stream only; a map-style dataset's tasks list their indices
     drop_last: bool = False
     worker_init_fn: Callable[[int], None] | None = None
-    num_workers: int = 0  # 0 for the one that works on the user's own object, in the main process
+    num_workers: int = 0  # 0 for the worker that runs on the user's own object, in the main process
     base_seed: int = 0
     seeded: bool = False  # `seed=` was given
-    seeds_private: bool = True  # and then it also seeds the generators that a map-style dataset holds
+    seeds_private: bool = True  # whether `seed=` also seeds the generators that a map-style dataset holds
     rank: Rank = ONLY_RANK
-    interval: Interval = "auto"  # between snapshots
+    interval: Interval = "auto"  # `snapshot_every_n_steps`, or None for no snapshots in mid-epoch
     resume: Resume = "auto"
-    keeps_check_batches: bool = False  # A resume may make its batches again.
-    skip_errors: bool = False
-    carries_over: bool = False  # the workers outlive an epoch, so what they end with matters
-    has_mid_epoch_state: bool = True  # if not, the object's own state holds between epochs only
-    partitions: Partitions | None = None
-    threads: int = 1  # reads in flight
+    keeps_check_batches: bool = False  # whether to fingerprint each batch of a stream, for a resume to check
+    skip_errors: bool = False  # `on_error="skip"`
+    carries_over: bool = False  # whether the worker outlives an epoch, so that the state it ends with matters
+    has_mid_epoch_state: bool = True  # False if the object's `state_dict()` is valid only between epochs
+    partitions: Partitions | None = None  # set if the dataset is a `Partitioned`, whose copies are the workers
+    threads: int = 1  # `threads_per_worker`
     max_workers: int | None = None
 
     @property
     def shown_workers(self) -> int:
-        """How many workers the dataset is told that there are."""
+        """The `num_workers` that the dataset sees in `get_worker_info()`."""
         return self.partitions.copies if self.partitions else self.num_workers
 
     def shown_id(self, number: int) -> int:
-        """And which of them it is told that it is."""
+        """Return the `id` that worker `number` sees in `get_worker_info()`. Partitions are numbered over all ranks."""
         return copies_of(self.partitions.rank, self.partitions.copies)[number] if self.partitions else number
 
     @property

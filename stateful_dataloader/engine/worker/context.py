@@ -1,13 +1,24 @@
-"""The surroundings in which a worker runs users' code: its worker info and its random generators.
+"""What users' code sees of the worker that runs it: the worker info, the random generators, and a way to warn.
 
-| where it runs                          | its generators                                 |
-|----------------------------------------|------------------------------------------------|
-| a process of its own                   | the globals, which are then its own            |
-| a process or the trainer, with others  | the globals, *borrowed* and put back each step |
-| a thread                               | one torch generator of its own                 |
-| the trainer, with no workers or `seed` | the data's own, which `MainRng` swaps in       |
+A worker handles each request inside `WorkerContext.run`:
 
-The private generators of its dataset go with those: they are its own, borrowed, or the main process's.
+    context.run(lambda index: dataset[index], 3)
+
+Inside that call, `get_worker_info()` describes this worker, and random draws come from this worker's generators. Which
+generators those are depends on where the worker runs:
+
+| the worker runs                                       | its generators are                                   |
+|-------------------------------------------------------|------------------------------------------------------|
+| alone in a process                                    | the global ones                                      |
+| beside others in a process, or inline in the trainer  | the global ones, borrowed                            |
+| in a thread                                           | one `torch.Generator`, `get_worker_info().generator` |
+| with `num_workers=0` and `seed=`                      | the global ones, borrowed                            |
+| with `num_workers=0` and no `seed=`                   | the loader's own states, which `MainRng` swaps in    |
+
+To *borrow* them is to write the worker's states in for each call, and put the previous ones back afterwards.
+
+The methods call a generator *own* if only this worker draws from it, and *shared* if other code in the main process can
+too. The generators that the dataset holds are shared if it is the user's own object, and own if it is a copy.
 """
 
 from __future__ import annotations
@@ -35,7 +46,8 @@ from .config import WorkerConfig
 
 T = TypeVar("T")
 U = TypeVar("U")
-Seed = Callable[[str, int], None]  # seeds all of a worker's generators, for a purpose and a place
+# Seeds all of a worker's generators, given a purpose ("sample", "batch" or "collate") and a position in the epoch.
+Seed = Callable[[str, int], None]
 
 _AS_IT_IS = contextlib.nullcontext()
 _REMEDIES = (
@@ -47,7 +59,7 @@ _SEED = "pass seed=, since outside the loader's own thread the data shares the p
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """torch's fields, and a generator that belongs to this worker alone and is part of the state."""
+    """The fields of torch's worker info, and a `generator` that belongs to this worker alone and resumes exactly."""
 
     id: int
     num_workers: int
@@ -58,14 +70,18 @@ class WorkerInfo:
 
 @dataclass
 class Restoring:
-    """A worker is going back into its epoch. A stream that is to go on differently from there says so here."""
+    """Tells a stream's `load_state_dict` that its worker is going back into a saved epoch.
 
-    will_replay: bool  # Those batches must be made as they first were.
-    change_course: Callable[[], None] | None = None  # is called after them
+    A stream that is to go on differently from the saved run, such as a mixture with new weights, must first repeat the
+    saved batches. It sets `change_course` to put the change off until then.
+    """
+
+    will_replay: bool  # whether batches will be made again after the load, which must come out as they first did
+    change_course: Callable[[], None] | None = None  # called once those batches have been made
 
 
 class WorkerContext:
-    """Code that it runs sees this worker's info and generators, and leaves those of all others as they were."""
+    """Runs code so that it sees one worker's info and generators, and leaves everyone else's as they were."""
 
     def __init__(
         self,
@@ -78,45 +94,53 @@ class WorkerContext:
         is_dispatched: bool = False,
         main: MainRng | None = None,
     ) -> None:
+        """`own` is None if the worker draws from the main process's generators, and `info` is None without workers.
+
+        `is_dispatched` is true under `max_workers`, where a batch may go to any worker.
+        """
         self.info = info
-        self.info_was_read = False
-        self.is_partition = is_partition  # one copy of a partitioned stream, which is to see a single rank
-        self.main = main  # if it works on the user's own object, in the main process
-        self.private: PrivateGenerators | None = None
-        self.say: Callable[[str], None] = warn_of_resume
-        self.keeps_own = own is not None and not seeds_each_sample  # so that their states matter
+        self.info_was_read = False  # whether users' code has called our `get_worker_info()`
+        self.is_partition = is_partition  # whether it runs one copy of a `Partitioned`, which must see a single rank
+        self.main = main  # the main process's generators, if the worker runs there on the user's own object
+        self.private: PrivateGenerators | None = None  # the generators that the dataset holds, set by `attach`
+        self.say: Callable[[str], None] = warn_of_resume  # gives the user a warning
+        # Whether the worker's own generators belong in its state. They do not if each sample seeds them afresh.
+        self.keeps_own = own is not None and not seeds_each_sample
         self.is_borrowed = own is not None and is_borrowed
-        self.epoch = 0  # the loader's
-        self.seed = 0  # of this epoch: the same on all ranks under `seed=`, and otherwise this rank's base seed
+        self.epoch = 0  # the loader's epoch number
+        self.seed = 0  # the epoch's seed: the same on all ranks under `seed=`, and otherwise this rank's base seed
         self.best_effort = False
-        self.shard_count = 0  # of a ShardedStream as this epoch began, if it has more now
-        self.reads_unguarded = False  # this epoch, as `EpochConfig` explains
+        self.shard_count = 0  # the shards that a `ShardedStream` had as this epoch began, if it has more now
+        # Whether this epoch began in an old checkpoint format, and keeps its behaviour: a `ShardedStream`'s `read` sees
+        # its real worker, and a batch that fails loses its samples.
+        self.reads_unguarded = False
         self.restoring: Restoring | None = None
-        self.asked: set[str] = set()  # of either info, where that is watched
-        self._is_watched = is_partition or is_dispatched
-        self.torch_info = info and self._watched(
+        self.asked: set[str] = set()  # the fields that were read of our worker info or torch's, if that is recorded
+        self._records_reads = is_partition or is_dispatched
+        self.torch_info = info and self._recording(
             torch_private.make_worker_info(info.id, info.num_workers, info.seed, info.dataset)
         )
-        self._shown_info = self._watched(info) if is_dispatched else info
+        self._shown_info = self._recording(info) if is_dispatched else info
         self._own = own
-        self._shared = own
-        # The same generators if their states matter, read in a way that is quick if none has moved.
+        self._ambient = own
+        # `own` again if it belongs in the state, through a reader that is quick when no generator has moved.
         self._kept = (GlobalGenerators() if own.is_global else own) if own and self.keeps_own else None
-        self.last_read: States = {}  # by `read_own`, which follows every step
-        self._held_still: States | None = None
-        self._as_seeded: States = {}
-        self._moved: set[str] = set()
-        self._parked: States = {}
-        self._parked_private: States = {}
-        self._own_private: PrivateGenerators | None = None  # unless they are the main process's
+        self.last_read: States = {}  # the last result of `read_own`, which is called after every step
+        self._pinned: States | None = None  # what `read_own` returns while the states are pinned
+        self._as_seeded: States = {}  # the own generators as the last seeding left them
+        self._moved: set[str] = set()  # the names of the own generators that have been drawn from since that seeding
+        self._parked: States = {}  # a borrowing worker's global generators, kept here between two calls
+        self._parked_private: States = {}  # a borrowing worker's private generators, kept here between two calls
+        self._own_private: PrivateGenerators | None = None  # `private`, unless the main process owns those
 
     def attach(self, private: PrivateGenerators, say: Callable[[str], None]) -> None:
-        """Take up the generators that its dataset holds, and the way to warn the user."""
+        """Set the generators that the dataset holds, and the function that warns the user."""
         self.private = private
         self._own_private = private if self.main is None else None
         self.say = say
 
     def run(self, action: Callable[[T], U], argument: T) -> U:
+        """Return `action(argument)`, called with this worker's info and generators in place."""
         outer = running.context
         try:
             running.context = self
@@ -141,6 +165,7 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def while_restoring(self, will_replay: bool) -> Iterator[Restoring]:
+        """Set `restoring` for the block, and afterwards apply any change that the stream has put off."""
         outer = self.restoring
         restoring = self.restoring = Restoring(will_replay)
         try:
@@ -151,8 +176,8 @@ class WorkerContext:
             restoring.change_course()
 
     @contextlib.contextmanager
-    def by_rules_of(self, reads_unguarded: bool) -> Iterator[None]:
-        """For replaying an earlier epoch, which a migration may have marked as `EpochConfig` explains."""
+    def reading_unguarded(self, reads_unguarded: bool) -> Iterator[None]:
+        """Turn `reads_unguarded` on for the block if asked, to replay an earlier epoch that ran that way."""
         own = self.reads_unguarded
         try:
             self.reads_unguarded = own or reads_unguarded
@@ -170,20 +195,20 @@ class WorkerContext:
         return self._shown_info
 
     def info_with(self, generator: torch.Generator) -> WorkerInfo:
-        """Without workers, the trainer passes for the only one."""
+        """Return this worker's info with another `generator`. Without workers, the trainer is worker 0 of 1."""
         info = self.info or WorkerInfo(0, 1, self.seed, self.private and self.private.search.target, generator)
-        return self._watched(WorkerInfo(info.id, info.num_workers, info.seed, info.dataset, generator))
+        return self._recording(WorkerInfo(info.id, info.num_workers, info.seed, info.dataset, generator))
 
-    def _watched(self, info: T) -> T:
-        return cast(T, _Watched(info, self.asked)) if self._is_watched else info
+    def _recording(self, info: T) -> T:
+        return cast(T, _RecordingInfo(info, self.asked)) if self._records_reads else info
 
     @property
     def was_asked(self) -> bool:
-        """Which worker it is. Only a partition can tell if that was through torch's function."""
+        """Whether users' code has asked which worker this is. Calls of torch's function count only if recorded."""
         return self.info_was_read or not self.asked.isdisjoint(("id", "seed", "dataset"))
 
     def has_drawn(self) -> bool:
-        """From its own generators, since they were seeded."""
+        """Whether the worker's own generators have moved since they were seeded."""
         return self._own is not None and self._own.read() != self._as_seeded
 
     # Seeding:
@@ -194,57 +219,62 @@ class WorkerContext:
             self.mark_seeded()
 
     def seed_for(self, purpose: str, place: int) -> int:
+        """Seed the worker's own generators from the epoch's seed, `purpose` and `place`, and return the seed used."""
         assert self._own is not None
         seed = derive_seed(self.seed, purpose, place)
         self._own.seed(seed)
         return seed
 
     def mark_seeded(self) -> None:
-        """Generators that stay as they are now need no place in the state: seeding brings them back."""
+        """Note the generators as freshly seeded. Until one moves, it is left out of the state: seeding restores it."""
         self._as_seeded = self._kept.read() if self._kept else {}
         self._moved = set()
 
-    # States:
+    # Reading and writing the generators' states:
 
     @property
     def global_names(self) -> frozenset[str]:
-        """The global generators whose states the loader answers for here."""
+        """The names of the global generators that the loader saves and restores for this worker."""
         if self._own is not None:
             return GLOBAL_NAMES if self._own.is_global else frozenset()
         return GLOBAL_NAMES if self.main else frozenset()
 
-    def shared_generators(self) -> WorkerGenerators:
-        """Those that its code reaches without holding them: its own, or else the globals."""
-        self._shared = self._shared or WorkerGenerators()
-        return self._shared
+    def ambient_generators(self) -> WorkerGenerators:
+        """Return the generators that users' code reaches without holding them: the worker's, or the global ones."""
+        self._ambient = self._ambient or WorkerGenerators()
+        return self._ambient
 
-    def hold_still(self, is_still: bool) -> None:
-        """While reads are in flight any draw will be undone, so it must not get into a state."""
-        self._held_still = None
-        if is_still:
-            self._held_still = self.read_own()
+    def pin_own(self, is_pinned: bool) -> None:
+        """Make `read_own` keep returning the present states, or end that.
+
+        A draw by an overlapped read that is still in flight will be undone, so it must not get into a snapshot.
+        """
+        self._pinned = None
+        if is_pinned:
+            self._pinned = self.read_own()
 
     def read_own(self) -> States:
-        if self._held_still is not None:
-            return self._held_still
+        """Return the worker's own generators that have moved since seeding, and those that its dataset copy holds."""
+        if self._pinned is not None:
+            return self._pinned
         own = self._without_seeded(self._kept.read()) if self._kept else {}
         private = self._own_private
         self.last_read = own if private is None or private.is_empty else own | private.read()
         return self.last_read
 
     def read_parked(self) -> States:
-        """`read_own`, from outside `run`. Only for a worker in the main process."""
+        """Return what `read_own` would, from outside `run`. Only for a worker on the user's own object."""
         return self._without_seeded(self._parked)
 
     def read_private(self) -> States:
         return {} if self.private is None else self.private.read()
 
-    def read_all(self) -> States:
-        """All that a resume needs."""
+    def read_for_state(self) -> States:
+        """Return all the generator states that a resume needs."""
         return self.read_own() | self.read_shared()
 
     def read_shared(self) -> States:
-        """Those that other code in the main process may move between two steps."""
+        """Return the generators that other code in the main process may move between two steps."""
         main = self.main
         if main is None:
             return {}
@@ -252,15 +282,17 @@ class WorkerContext:
         return held if main.data is None else main.data.program.generators.read() | held
 
     def read_everything(self) -> States:
-        """Those that stand as they were seeded too."""
-        return (self._own.read() if self._own else {}) | self.read_all()
+        """Return every generator's state, including those that have not moved since seeding."""
+        return (self._own.read() if self._own else {}) | self.read_for_state()
 
     def write(self, states: States) -> None:
+        """Restore `states`. An own generator that they leave out goes back to how it was seeded."""
         if self._own is not None:
             self._own.write(self._as_seeded | states)
         self.write_shared(states)
 
     def write_shared(self, states: States) -> None:
+        """Restore the main process's generators and the dataset's, as far as `states` has them."""
         if self.main is not None:
             self.main.given.write(states)
             if self.main.data is not None:
@@ -268,12 +300,13 @@ class WorkerContext:
         if self.private is not None:
             self.private.write(states)
 
-    def own_kept(self) -> contextlib.AbstractContextManager[None]:
+    def preserving_own(self) -> contextlib.AbstractContextManager[None]:
+        """Undo whatever the block draws from the worker's own generators."""
         return contextlib.nullcontext() if self._own is None else self._own.kept()
 
     @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Going over old ground leaves the generators of the main process as they were."""
+    def preserving_shared(self) -> Iterator[None]:
+        """Undo whatever the block does to the main process's generators, so that a replay leaves no trace there."""
         if self.main is None:
             yield
             return
@@ -294,21 +327,22 @@ class WorkerContext:
         return {name: state for name, state in states.items() if name in self._moved}
 
     def _run_borrowed(self, action: Callable[[T], U], argument: T) -> U:
+        """Run `action` with this worker's states in the global generators, and put the previous states back."""
         assert self._own is not None
-        lenders_states = self._own.read()
-        lenders_info = torch.utils.data.get_worker_info()
+        outer_states = self._own.read()
+        outer_info = torch.utils.data.get_worker_info()
         try:
             self._own.write(self._parked)
-            torch_private.set_worker_info(self.torch_info or lenders_info)
+            torch_private.set_worker_info(self.torch_info or outer_info)
             with _AS_IT_IS if self.torch_info is None else collating_unshared():
                 return action(argument) if self._own_private is None else self._run_on_private(action, argument)
         finally:
             self._parked = self._own.read() if self.keeps_own else {}
-            self._own.write(lenders_states)
-            torch_private.set_worker_info(lenders_info)
+            self._own.write(outer_states)
+            torch_private.set_worker_info(outer_info)
 
     def _run_on_private(self, action: Callable[[T], U], argument: T) -> U:
-        """Copies of a dataset still share the generators of its class, its closures and its module."""
+        """Swap the dataset's generators too, since copies share those of a class, a closure or a module."""
         private = self._own_private
         assert private is not None
         with private.kept():
@@ -319,8 +353,8 @@ class WorkerContext:
                 self._parked_private = private.read()
 
 
-class _Watched:
-    """Stands in for our worker info or torch's, and notes the names that it is asked for."""
+class _RecordingInfo:
+    """Stands in for our worker info or torch's, and adds the name of each field that is read to `asked`."""
 
     def __init__(self, info: object, asked: set[str]) -> None:
         object.__setattr__(self, "parts", (info, asked))
@@ -340,7 +374,10 @@ def make_contexts(
     is_partition: bool = False,
     is_dispatched: bool = False,
 ) -> dict[int, WorkerContext]:
-    """For the workers that run in one place, given each one's dataset by its number. It also sets a process up."""
+    """Return a context for each of the workers that run in one place. `datasets` is keyed by worker id.
+
+    In a worker process, this also seeds the accelerators and sets torch's worker info, as torch's own workers do.
+    """
     is_borrowed = where is Where.INLINE or (where is Where.PROCESS and len(datasets) > 1)
     contexts = {}
     for number, dataset in datasets.items():
@@ -356,13 +393,14 @@ def make_contexts(
         )
     if where is Where.PROCESS:
         first = min(datasets)
-        _seed_accelerators(base_seed + first)  # Each worker seeds the CPU's generator.
+        _seed_accelerators(base_seed + first)  # The CPU's generator is seeded later, by each worker.
         torch_private.set_worker_info(contexts[first].torch_info)
     return contexts
 
 
 def _seed_accelerators(seed: int) -> None:
-    # torch formats the whole stack for each kind of device that it seeds, which is a tenth of a short epoch.
+    # torch formats the whole call stack for each kind of device that it seeds, which can take a tenth of a short epoch.
+    # A traceback limit of 0 makes that cheap.
     limit = getattr(sys, "tracebacklimit", None)
     sys.tracebacklimit = 0
     try:
@@ -374,10 +412,12 @@ def _seed_accelerators(seed: int) -> None:
 
 
 class _Running(threading.local):
-    """What this thread is doing."""
+    """The worker, if any, for which the current thread runs users' code."""
 
     context: WorkerContext | None = None
-    reads_ahead = False  # for a pipeline, while the thread that owns the generators goes on drawing from them
+    # Whether this is a pipeline's prefetching thread. It must leave the generators alone, because the thread that owns
+    # them goes on drawing.
+    reads_ahead = False
 
     def read_ahead_for(self, context: WorkerContext | None) -> None:
         self.context = context
@@ -385,7 +425,7 @@ class _Running(threading.local):
 
 
 class HasInfo(Protocol):
-    """A sample that is being loaded beside others, or a shard that is being read. It has a worker info of its own."""
+    """Something with a worker info of its own: a sample that loads beside others, or a shard that is being read."""
 
     context: WorkerContext
 
@@ -393,27 +433,28 @@ class HasInfo(Protocol):
 
 
 running = _Running()
-# Not a thread's, because coroutines share one.
+# The sample or shard that is being loaded. A context variable and not a thread-local, since coroutines share a thread.
 current_sample: contextvars.ContextVar[HasInfo | None] = contextvars.ContextVar("current_sample", default=None)
 
 
 def get_worker_info() -> WorkerInfo | None:
-    """Like `torch.utils.data.get_worker_info()`, and right in thread workers too.
+    """Describe the current worker, as `torch.utils.data.get_worker_info()` does, but in thread workers too.
 
     Returns:
-        None outside a worker. Otherwise `id`, `num_workers`, `seed`, `dataset` and `generator`. The last is a
-            `torch.Generator` that resumes exactly. Under `threads_per_worker`, each sample has its own. Inside a
-            `ShardedStream`'s `read`, `id` is 0 and `num_workers` is 1.
+        None outside a worker. Otherwise an object with torch's `id`, `num_workers`, `seed` and `dataset`, and a
+            `generator`: a `torch.Generator` whose draws resume exactly. Under `threads_per_worker`, each sample has
+            its own generator. Inside a `ShardedStream`'s `read`, `id` is 0 and `num_workers` is 1.
     """
     context = running.context
     sample = current_sample.get()
-    if sample is not None and context in (None, sample.context):  # and not a loader inside the dataset
+    # A different context means that the sample is running a loader of its own, whose worker is the one to describe.
+    if sample is not None and context in (None, sample.context):
         return sample.info()
     return worker_info_of(context)
 
 
 def worker_info_of(context: WorkerContext | None) -> WorkerInfo | None:
-    """The worker's own, whatever it is loading."""
+    """Return the info of the worker itself, ignoring `current_sample`. Falls back on torch's, for torch's workers."""
     if context is not None and context.info is not None:
         return context.read_info()
     info = torch.utils.data.get_worker_info()
@@ -423,12 +464,15 @@ def worker_info_of(context: WorkerContext | None) -> WorkerInfo | None:
 
 
 class Sample:
-    """Under `seed=`, its generator gives the numbers that the worker's own would have given for it."""
+    """Gives one sample a generator of its own, so that its draws do not depend on others that load at the same time.
+
+    Under `seed=`, that generator gives the numbers that the worker's generator would have given for this sample.
+    """
 
     __slots__ = ("_generator", "_place", "_purpose", "_seed", "context")
 
     def __init__(self, context: WorkerContext, seed: Seed | None, purpose: str, place: int | None) -> None:
-        """Without a `place` it has the worker's generator."""
+        """`seed` is None without `seed=`. If `place` is None, the sample uses the worker's generator."""
         self.context = context
         self._seed = seed
         self._purpose = purpose
@@ -440,25 +484,28 @@ class Sample:
         if self._place is None:
             return context.read_info()
         if self._generator is None:
-            # Persistent workers keep their base seed from epoch to epoch.
+            # Without `seed=`, persistent workers keep their seed from epoch to epoch, so the epoch is mixed in.
             epoch = () if self._seed else (context.epoch,)
             seed = derive_seed(context.seed, *epoch, self._purpose, self._place)
             self._generator = torch.Generator().manual_seed(seed)
         return context.info_with(self._generator)
 
-    def take_over_globals(self) -> None:
-        """The rest of its loading runs alone, on the worker's generators. They go on from where its own stands."""
+    def switch_to_worker_generators(self) -> None:
+        """Under `seed=`, seed the worker's generators for this sample, whose remaining work runs with no overlap.
+
+        The worker's torch generator goes on from wherever the sample's own has got to.
+        """
         if self._seed is None or self._place is None:
             return
         self._seed(self._purpose, self._place)
-        workers = self.context.shared_generators().torch
+        workers = self.context.ambient_generators().torch
         if self._generator is not None:
             workers.set_state(self._generator.get_state())
         self._generator = workers
 
 
 class WorkerWarnings:
-    """Warnings wait here for the worker's next reply, since only the main process can give them."""
+    """Holds a worker's warnings until its next reply, since only the main process can show them to the user."""
 
     def __init__(self, config: WorkerConfig, user: UserState, context: WorkerContext) -> None:
         self._is_best_effort = config.resume == "best_effort"
@@ -470,13 +517,14 @@ class WorkerWarnings:
         self._waiting += (warning,)
 
     def mismatch(self, what: str, remedies: str | None = None) -> None:
-        """The resume is not exact. That is an error, unless the user has chosen to go on."""
+        """Raise `StateError` because the resume is not exact, or only warn under `resume="best_effort"`."""
         if not self._is_best_effort:
-            remedies = remedies or self._user.adapters.replay_remedies() or _REMEDIES.format(self._about_seed())
+            remedies = remedies or self._user.adapters.replay_remedies() or _REMEDIES.format(self._seed_remedy())
             raise StateError(f"cannot resume exactly: {what}. {remedies}")
         self.add(f"This resume is not exact: {what}.")
 
-    def _about_seed(self) -> str:
+    def _seed_remedy(self) -> str:
+        """Return the part of the remedy that says whether `seed=` would help."""
         data = self._main and self._main.data
         return _SEED if data and not data.program.may_swap else "(seed= would not help) "
 

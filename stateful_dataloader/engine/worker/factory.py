@@ -1,4 +1,8 @@
-"""Makes workers for each of the places where they can run."""
+"""Makes workers for each place where they can run: a process, a thread, or the trainer's own thread.
+
+A process has its own dataset, from the fork or a pickle. Threads, and several workers in one process, need deep copies
+if reading changes the dataset. Deciding who gets a copy is most of this file.
+"""
 
 from __future__ import annotations
 
@@ -34,22 +38,22 @@ _SHARED_PARTS = (
 def make_local_worker(
     config: WorkerConfig, user: UserState, rng: MainRng, maker_class: type[BatchMaker] = BatchMaker
 ) -> Worker:
-    """A worker in the main process, on the user's own object and not on a copy."""
+    """Return a worker that runs in the main process, on the user's own dataset or sampler and not on a copy."""
     own = WorkerGenerators() if config.seeded else None
     context = WorkerContext(own, is_borrowed=True, seeds_each_sample=config.seeds_each_sample, main=rng)
     return Worker(0, config, user, context, Cancellation(), False, maker_class)
 
 
 class WorkerFactory(NamedTuple):
-    """Every worker that it makes has a dataset that no other worker's place in the data can disturb."""
+    """Makes a pool's workers where they will run. No worker's reading can move another's position in the data."""
 
     config: WorkerConfig
     subject: Any  # the dataset
     adapters: AdapterTypes
-    waiting_load: WaitingLoad | None  # which each copy inherits
-    has_state: bool  # the dataset, or a part of it
-    copies_collate_fn: bool  # with the dataset, since it holds state or generators too
-    search: Inherited  # the main process's
+    waiting_load: WaitingLoad | None  # a state that was loaded into the dataset and not used yet; copies inherit it
+    has_state: bool  # whether the dataset, or an object inside it, has a `state_dict()`
+    copies_collate_fn: bool  # whether `collate_fn` holds state or generators, and so is copied with the dataset
+    search: Inherited  # the main process's search of the dataset for generators, which a forked worker may reuse
     maker_class: type[BatchMaker]
 
     @property
@@ -57,8 +61,10 @@ class WorkerFactory(NamedTuple):
         return self.config.num_workers
 
     def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
+        """Return the workers with these `numbers`, which all run in the calling process or thread."""
         config = self.config
-        if numbers[0] >= config.num_workers:  # It was added to the pool, and its id must be below the count.
+        # `max_workers` has added this worker, and its id must be below the `num_workers` that it sees.
+        if numbers[0] >= config.num_workers:
             config = config._replace(num_workers=config.max_workers or 0)
         objects = {number: self._objects_for(where, is_first=number == numbers[0]) for number in numbers}
         datasets = {config.shown_id(number): dataset for number, (dataset, _) in objects.items()}
@@ -89,13 +95,13 @@ class WorkerFactory(NamedTuple):
             worker = Worker(number, own_config, user, context, cancellation, where is Where.PROCESS, self.maker_class)
             if is_shared and self.has_state:
                 context.say(AtSave(_SHARED_PARTS))
-            has_rivals = where is Where.THREAD and config.is_stream and config.shown_workers > 1
-            must_shard = has_rivals and not user.adapters.is_sharded_by_loader()
-            handlers.append(_MustShard(worker, context) if must_shard else worker)
+            has_other_threads = where is Where.THREAD and config.is_stream and config.shown_workers > 1
+            must_shard = has_other_threads and not user.adapters.is_sharded_by_loader()
+            handlers.append(_ShardingCheck(worker, context) if must_shard else worker)
         return handlers
 
     def _objects_for(self, where: Where, is_first: bool) -> tuple[Any, Any]:
-        """A worker's dataset and its `collate_fn`."""
+        """Return the dataset and `collate_fn` for one worker. The first worker in a process needs no copy."""
         if self.config.partitions and (where is Where.INLINE or not is_first):
             return self._copies("a partitioned stream runs several times in one process")
         if where is Where.INLINE:
@@ -111,21 +117,29 @@ class WorkerFactory(NamedTuple):
         return self.subject, self.config.collate_fn
 
     def _copies(self, reason: str) -> tuple[Any, Any]:
+        """Return a copy of the dataset, and its `collate_fn`. `reason` opens the error message if copying fails."""
         collate_fn = self.config.collate_fn
         if self.copies_collate_fn:
-            dataset, collate_fn = _copy((self.subject, collate_fn), reason)  # together, since one may hold the other
+            # Copied together, since one may refer to the other.
+            dataset, collate_fn = _copy((self.subject, collate_fn), reason)
             return dataset, collate_fn
         return _copy(self.subject, reason), collate_fn
 
     def _generators_of_the_trainer(self) -> list[object]:
-        """No thread can answer for one that the others draw from at the same time."""
+        """Return the generators that the trainer's own dataset and `collate_fn` hold.
+
+        Thread workers leave these out of their states: all threads draw from them at once, so none can restore them.
+        """
         user = UserState(self.subject, self.config.role, self.adapters)
         user.look_in(self.config.collate_fn)
         return list(user.search.findings.generators.values())
 
 
-class _MustShard:
-    """A thread worker that gives no batch unless its stream has asked which worker it is."""
+class _ShardingCheck:
+    """Wraps a thread worker, and raises if its stream yields a batch without having asked which worker it is.
+
+    torch's `get_worker_info()` returns None in a thread, so a stream that shards by it would repeat all the data.
+    """
 
     def __init__(self, worker: Worker, context: WorkerContext) -> None:
         self._worker = worker

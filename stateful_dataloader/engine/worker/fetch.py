@@ -1,4 +1,13 @@
-"""Loads the samples of one batch."""
+"""Loads the samples of one batch, from a map-style dataset or a stream. These match torch's two fetchers.
+
+    fetcher = StreamFetcher(iter(range(5)), 2, False, cancellation)
+    fetcher.fetch(task)    # ([0, 1], 2)
+    fetcher.fetch(task)    # ([2, 3], 2)
+    fetcher.fetch(task)    # ([4], 1), and `fetcher.ended` is true
+
+Unlike torch's, they can be cancelled between two samples, and they say which sample failed. The map-style one also
+seeds, skips, times and awaits samples.
+"""
 
 from __future__ import annotations
 
@@ -23,24 +32,27 @@ from .context import Sample, WorkerContext, current_sample, running
 
 
 class Fetcher:
-    iterator: Any = None
-    ended = False
-    skipped: Sequence[Skipped] = ()
-    where = ""
-    is_timed = False
+    """What the two fetchers have in common. `fetch(task)` returns the samples and their count, and sets the fields."""
+
+    iterator: Any = None  # None for a map-style dataset
+    ended = False  # whether the stream has run out, after which its iterator must not be asked again
+    skipped: Sequence[Skipped] = ()  # the samples that `on_error="skip"` left out of the last fetch
+    where = ""  # the sample that last raised, as in "while loading index 3"
+    is_timed = False  # whether to time each sample, which only a map-style dataset's fetcher does
 
     def time_samples(self, is_timed: bool) -> None:
         self.is_timed = is_timed
 
     def durations(self) -> Sequence[float]:
+        """Return the seconds that each sample of the last timed fetch took, or `()` if it cannot tell them apart."""
         return ()
 
     def seed_collation(self, task: Task) -> None:
-        """x"""
+        """Under `seed=`, seed the generators for `collate_fn`. A stream's are not seeded between batches."""
 
 
 class MapFetcher(Fetcher):
-    """After a fetch, `skipped` has the samples that were left out. After one that raised, `where` has the index."""
+    """Loads a task's indices from a map-style dataset, with `__getitems__` if it has that."""
 
     def __init__(
         self,
@@ -51,7 +63,7 @@ class MapFetcher(Fetcher):
         context: WorkerContext,
         collate_awaits: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`seed` is given under `seed=`. Coroutines are left as they are for a `collate_fn` that awaits them."""
+        """`seed` is None without `seed=`. If `collate_awaits()`, coroutines are passed on without being awaited."""
         self._collate_awaits = collate_awaits
         self._context = context
         self._dataset = dataset
@@ -59,17 +71,16 @@ class MapFetcher(Fetcher):
         self._cancellation = cancellation
         self._seed = seed
         self._gets_many = config.batched and gets_many(dataset)
-        self._times: list[float] = []  # at which each sample was begun, and the last one ended
+        self._times: list[float] = []  # when each sample of the last fetch began, and when the last one ended
 
     def fetch(self, task: Task) -> tuple[Any, int]:
-        """The samples, and how many they are."""
         self.skipped = ()
         if self._gets_many:
             return self._fetch_at_once(task)
         if self._seed is not None or self._skip_errors or self.is_timed:
             samples = self._fetch_each(self._load, task)
             return samples, len(samples)
-        # The same with nothing to seed, skip or time. This loop is much of a small batch's time.
+        # `_fetch_each`, inlined for speed when there is nothing to seed, skip or time: it dominates a small batch.
         dataset = self._dataset
         cancellation = self._cancellation
         index = None
@@ -89,7 +100,6 @@ class MapFetcher(Fetcher):
         return samples, len(samples)
 
     def durations(self) -> Sequence[float]:
-        """The seconds that each sample of the last fetch took, if each had a call of its own."""
         return () if self._gets_many else list(map(sub, self._times[1:], self._times))
 
     def seed_collation(self, task: Task) -> None:
@@ -97,6 +107,7 @@ class MapFetcher(Fetcher):
             self._seed("collate", task.places[0])
 
     def _fetch_each(self, load: Callable[[Task, int, Any], Any], task: Task) -> list[Any]:
+        """Call `load` for each index, timing it, and skipping failures under `on_error="skip"`."""
         samples = []
         cancellation = self._cancellation
         times = self._times = [perf_counter()]
@@ -114,12 +125,14 @@ class MapFetcher(Fetcher):
         return samples
 
     def _fetch_at_once(self, task: Task) -> tuple[Any, int]:
+        """Load the batch with one call of `__getitems__`."""
         try:
             return self._call(task, task.indices), len(task.indices)
         except DATA_ERRORS:
             if not self._skip_errors:
                 raise
-        # The result need not be a list, so find the good indices and then ask for them together.
+        # Some sample is bad. `__getitems__` need not return a list, so single results cannot be joined: find the good
+        # indices one by one, and then ask for those together.
         good = self._fetch_each(self._try_alone, task)
         if not good:
             return None, 0
@@ -144,7 +157,7 @@ class MapFetcher(Fetcher):
         return all_awaited(self._dataset.__getitems__(indices), self._await)
 
     def _try_alone(self, task: Task, offset: int, index: Any) -> Any:
-        """Gives the index back if `__getitems__` can load it."""
+        """Return `index` if `__getitems__` can load it alone, and otherwise raise the dataset's error."""
         if self._seed is not None and task.places:
             self._seed("sample", task.places[offset])
         all_awaited(self._dataset.__getitems__([index]), self._await)
@@ -153,7 +166,7 @@ class MapFetcher(Fetcher):
     def _await(self, value: Any) -> Any:
         if not is_pending(value) or self._collate_awaits():
             return value
-        # The event loop's thread learns through this which worker it is running for.
+        # `current_sample` lets `get_worker_info()` find this worker from the event loop's thread.
         token = current_sample.set(Sample(self._context, None, "sample", None))
         try:
             return awaited(value)
@@ -162,14 +175,14 @@ class MapFetcher(Fetcher):
 
 
 class StreamFetcher(Fetcher):
-    """Once `ended` is set, the iterator has nothing more and must not be asked again."""
+    """Takes `size` items at a time from a stream's iterator."""
 
     def __init__(
         self, iterator: Iterator[Any], size: int, drop_last: bool, cancellation: Cancellation, steps: int = 0
     ) -> None:
-        """`steps` is how many batches of this epoch came before the iterator's first."""
+        """`steps` counts this epoch's batches before the iterator's first, so that errors can name the right item."""
         self.iterator = iterator
-        self.was_empty = False  # the last fetch found nothing at all
+        self.was_empty = False  # whether the last fetch found no item at all
         self._size = size
         self._drop_last = drop_last
         self._cancellation = cancellation
@@ -188,6 +201,8 @@ class StreamFetcher(Fetcher):
             self.where = f"while loading item {(self._steps - 1) * self._size + len(samples)} of its stream"
             # A generator that has raised is finished, though a snapshot of its dataset would not say so.
             self.ended = is_spent_generator(self.iterator)
+            # Our own streams give the unfinished batch's samples again, so that an error loses none. An epoch from an
+            # old checkpoint format loses them as it did then, except in an outage.
             if takes_back(self.iterator):
                 loses_batch = running.context is not None and running.context.reads_unguarded
                 self.iterator._take_back([] if loses_batch and not isinstance(error, ShardUnavailable) else samples)
@@ -202,7 +217,7 @@ class StreamFetcher(Fetcher):
 
 
 class _Unwrapped:
-    """Keeps a loop from calling an iterator's own `__iter__`, which often rewinds it."""
+    """Hands an iterator to a loop without calling the iterator's own `__iter__`, which often rewinds it."""
 
     __slots__ = ("_iterator",)
 
@@ -214,7 +229,11 @@ class _Unwrapped:
 
 
 def gets_many(dataset: Any) -> bool:
-    """Whether its `__getitems__` is more than a loop over single items, which the loader can run for itself."""
+    """Whether to load batches with the dataset's `__getitems__`.
+
+    Not if that only loops over single items, as a `Subset` of a plain dataset does: the loader runs such a loop itself,
+    so that it can seed, skip and overlap each sample.
+    """
     while is_plain_subset(dataset):
         dataset = dataset.dataset
     if _keeps_methods_of(StackDataset, dataset):
@@ -229,6 +248,6 @@ def is_plain_subset(dataset: object) -> TypeGuard[Subset[Any]]:
 
 
 def _keeps_methods_of(wrapper: type, dataset: object) -> bool:
-    """A subclass counts for as long as it leaves torch's ways of loading alone."""
+    """Whether the dataset loads samples with the methods of torch's class `wrapper`, and overrides neither."""
     names = "__getitem__", "__getitems__"
     return all(getattr(type(dataset), name, None) is getattr(wrapper, name) for name in names)

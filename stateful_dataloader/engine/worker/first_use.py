@@ -1,15 +1,16 @@
-"""Generators and stateful parts that a map-style dataset makes, or seeds, only when it is first read from.
+"""Handles generators and stateful objects that a map-style dataset creates, or seeds, only when it is first read.
 
     def __getitem__(self, index):
         if self.rng is None:
             self.rng = np.random.default_rng()
 
-They cannot be given a state or a seed before they exist. So a worker's state lists the batches that made them, and a
-resume loads those again before it restores anything. Under `seed=`, such a batch is made a second time at once.
+Such a generator cannot be restored or seeded before it exists. So a worker's state lists the tasks that created any, as
+`first_uses`, and a resume loads those again before it restores the rest. Under `seed=`, a batch that creates one is
+made a second time at once, with the new generator seeded.
 
-The generator above would also start elsewhere in every new worker, so no later epoch could resume. To find that out, a
-worker makes that batch again on copies of the dataset as it was. If the copies' generators differ, the real one is
-seeded from the worker's seed.
+The generator above also takes its seed from the system. It would start elsewhere in every new worker, so no later epoch
+could resume. To detect that, a worker makes the batch again on copies of the dataset as it was before the batch. If the
+copies' generators differ from each other, the real one is seeded from the worker's seed.
 """
 
 from __future__ import annotations
@@ -32,27 +33,36 @@ from .awaiting import all_awaited, awaited
 from .context import WorkerContext
 from .fetch import gets_many
 
-MAX_FIRST_USES = 64  # in one worker's state
-_SET_UP = "set up"  # stands among the names for an object that has changed as it was first used
+MAX_FIRST_USES = 64  # the most tasks that one worker's state lists
+# Listed among the new generators' names when the first batch has changed an object that already held one, as by setting
+# a flag that it is seeded. That batch must be repeated by a resume too.
+_SET_UP = "set up"
 
 Make = Callable[[Task], tuple[Any, int]]
 
 
 class FirstUse:
-    """Watches one worker's batches. The first is followed by a whole search, and the others by a cheap look."""
+    """Makes one worker's batches, and notices when a batch has created a generator or a stateful object.
+
+    The dataset is searched in full after the first batch. After later ones, a cheap test says whether to search again.
+    """
 
     def __init__(self, user: UserState, context: WorkerContext, seeds_private: bool, in_own_process: bool) -> None:
         self._in_own_process = in_own_process
         self._user = user
         self._context = context
         self._seeds_private = seeds_private
-        self._is_first = self._is_wary = True
-        self._last: _Before | None = None  # from since a generator was last made, if copies are tried
+        # While `_is_careful`, batches go through `_make_repeatably`, which is slower.
+        self._is_first = self._is_careful = True
+        # The dataset's objects as they were after a batch last created a generator. None if this worker tries no
+        # copies.
+        self._last: _ObjectsBefore | None = None
 
     def make(self, make: Make, task: Task) -> tuple[Any, int]:
+        """Return `make(task)`, calling it again if the batch has created a generator that needs a seed."""
         user = self._user
-        if self._is_wary:
-            return self._make_warily(make, task)
+        if self._is_careful:
+            return self._make_repeatably(make, task)
         search = user.search
         before = search.findings
         generators = self._context.last_read
@@ -62,29 +72,33 @@ class FirstUse:
         if search.findings is before:
             return made
         names = self._made_since(before)
-        if not self._note(task, names) or user.has_state():
+        if not self._record_first_use(task, names) or user.has_state():
             return made
         if self._seeds_private:
             return make(task)
         if self._last is not None and self._context.keeps_own and len(user.first_uses) < MAX_FIRST_USES:
-            if by_chance := self._seeded_by_chance(names, self._last, task, generators):
-                made = self._make_again(make, task, generators, by_chance)
-            self._last = _Before(user)
+            if unrepeatable := self._find_unrepeatable(names, self._last, task, generators):
+                made = self._make_again(make, task, generators, unrepeatable)
+            self._last = _ObjectsBefore(user)
         return made
 
     def begin(self) -> None:
-        """The worker has been started, perhaps from a state."""
-        self._is_wary = True
+        """Note that the worker has been started, perhaps from a state with generators that do not exist yet."""
+        self._is_careful = True
 
-    def _make_warily(self, make: Make, task: Task) -> tuple[Any, int]:
-        """Makes the batch so that it can be made again: the first, and any while a saved state waits for its owner."""
+    def _make_repeatably(self, make: Make, task: Task) -> tuple[Any, int]:
+        """Make a batch after saving all that is needed to undo it, and make it again if it has created a generator.
+
+        This is for the worker's first batch, and for any batch while a loaded state waits for a generator or a stateful
+        object to be created. The second attempt runs with that state, or a seed, applied.
+        """
         user = self._user
         search = user.search
         awaited = user.private.awaited.keys() | user.parts.awaited.keys()
         if not (awaited or self._is_first):
-            self._is_wary = False
+            self._is_careful = False
             return self.make(make, task)
-        before = _Before(user)
+        before = _ObjectsBefore(user)
         tries_copy = self._is_first and self._in_own_process and not self._seeds_private
         generators = self._context.read_everything() if awaited or tries_copy else {}
         snapshot = user.try_capture() if (awaited or tries_copy or self._seeds_private) and user.has_state() else None
@@ -99,26 +113,33 @@ class FirstUse:
         if self._is_first and not self._seeds_private and search.findings.generators and before.changed_owners():
             names.add(_SET_UP)
         self._is_first = False
-        self._is_wary = bool(awaited)  # Only a start makes a state wait, and this batch may have found its owner.
-        is_new = self._note(task, names)
-        by_chance = self._seeded_by_chance(names - awaited, before, task, generators) if tries_copy else []
+        # Only `begin` can follow a load, so once no state is waiting, the quick path is safe. If this batch has created
+        # the last object that was waited for, the next call finds that out.
+        self._is_careful = bool(awaited)
+        is_new = self._record_first_use(task, names)
+        unrepeatable = self._find_unrepeatable(names - awaited, before, task, generators) if tries_copy else []
         if tries_copy:
-            self._last = _Before(user) if names else before
+            self._last = _ObjectsBefore(user) if names else before
         needs_seeds = is_new and self._seeds_private and bool(search.findings.generators)
-        if not (names & awaited or by_chance or needs_seeds):
+        if not (names & awaited or unrepeatable or needs_seeds):
             return made
         user.load_object(snapshot.thaw() if snapshot else {})
-        return self._make_again(make, task, generators, by_chance)
+        return self._make_again(make, task, generators, unrepeatable)
 
-    def _make_again(self, make: Make, task: Task, generators: States, by_chance: list[str]) -> tuple[Any, int]:
+    def _make_again(self, make: Make, task: Task, generators: States, unrepeatable: list[str]) -> tuple[Any, int]:
+        """Make the batch again from `generators`, after seeding the `unrepeatable` ones from the worker's seed."""
         self._context.write(generators)
-        if by_chance:
+        if unrepeatable:
             assert self._context.info is not None
-            self._user.private.seed(by_chance, self._context.info.seed)
+            self._user.private.seed(unrepeatable, self._context.info.seed)
         return make(task)
 
     def _set_up(self, task: Task) -> None:
-        """Load one sample unseeded. A table that it draws from its own generator is then the same in every worker."""
+        """Load one sample before any seeding, and discard it.
+
+        A dataset may fill a table from its own generator on first use. Under a sample's seed, that table would differ
+        from worker to worker.
+        """
         user = self._user
         user.is_set_up = True
         with user.private.kept(), contextlib.suppress(Exception):
@@ -126,14 +147,18 @@ class FirstUse:
             if inspect.iscoroutine(sample):
                 sample.close()
 
-    def _seeded_by_chance(self, names: set[str], before: _Before, task: Task, generators: States) -> list[str]:
-        """Those of `names` that stand elsewhere each time that `task` is made from the same `generators`."""
+    def _find_unrepeatable(self, names: set[str], before: _ObjectsBefore, task: Task, generators: States) -> list[str]:
+        """Return those generators in `names` that end up elsewhere each time `task` is made from the same states.
+
+        They must have been seeded from something outside the loader's control, such as the system or the clock.
+        """
         found = sorted(names & self._user.search.findings.generators.keys())
         if not found:
             return []
         present = last = self._context.read_everything()
         try:
-            for _ in range(2):  # One copy may differ from the real dataset only because of a cache or a counter.
+            # Two copies, since one may differ from the real dataset only because of a cache or a counter.
+            for _ in range(2):
                 self._context.write(generators)
                 with throwaway({}) as made:
                     again = self._made_by_copy(found, before.copy_of_roots(made), task)
@@ -141,14 +166,17 @@ class FirstUse:
                 last = again
                 if not found:
                     break
-        except Exception:  # It cannot be copied, or cannot be read twice.
+        except Exception:  # The dataset cannot be copied, or cannot be read twice.
             return []
         finally:
             self._context.write(present)
         return found
 
     def _made_by_copy(self, names: list[str], roots: dict[str, Any], task: Task) -> States:
-        """Without the generators that a copy shares, as in a class or a module."""
+        """Load `task` from the copied dataset in `roots`, and return the states of the copy's generators.
+
+        Generators that the copy shares with the real dataset, as in a class or a module, are left out.
+        """
         user = self._user
         dataset = roots[user.role]
         if gets_many(dataset):
@@ -164,17 +192,22 @@ class FirstUse:
         return {name: state for name, state in trial.private.read().items() if made[name] is not own.get(name)}
 
     def _made_since(self, before: SearchResult) -> set[str]:
+        """Return the paths of the generators and stateful objects that are new or replaced since `before`."""
         search = self._user.search
         known = before.generators | before.parts
         now = search.findings.generators | search.findings.parts
         return {name for name, value in now.items() if known.get(name) is not value}
 
-    def _note(self, task: Task, names: set[str]) -> bool:
-        """Returns whether any is made for the first time. One that every sample makes anew needs nothing more."""
+    def _record_first_use(self, task: Task, names: set[str]) -> bool:
+        """Record that `task` has created the objects in `names`, and return whether any is created for the first time.
+
+        A generator that every sample replaces is recorded only once.
+        """
         user = self._user
         if names <= user.made_at_first_use:
             return False
         user.made_at_first_use |= names
+        # Generators that are seeded for each sample have no state to restore, so a resume need not create them.
         is_needed = not self._seeds_private or not names.isdisjoint(user.parts.found)
         entry = [task.indices, task.places]
         if is_needed and len(user.first_uses) < MAX_FIRST_USES and values.is_standard(entry):
@@ -182,8 +215,11 @@ class FirstUse:
         return True
 
 
-class _Before:
-    """The attributes of a dataset's objects, and the items of its lists that have room, before a batch."""
+class _ObjectsBefore:
+    """A shallow record of the attributes and items of the dataset's objects, taken before a batch.
+
+    It allows a copy of the dataset as it was then to be built afterwards, in the rare case that one is needed.
+    """
 
     def __init__(self, user: UserState) -> None:
         self.findings = user.search.findings
@@ -191,13 +227,13 @@ class _Before:
         self._contents = {id(holder): (holder, _contents_of(holder)) for holder in user.search.containers}
 
     def changed_owners(self) -> list[tuple[Any, dict[Any, Any]]]:
-        """Those on the way to a generator or a part, each with the attributes or items that it had."""
+        """Return the changed objects on the path to a generator or a stateful object, each with its old contents."""
         owners = {id(step.parent.value): step.parent.value for step in self._user.search.ways if step.parent}
         found = [(owner, self._contents.get(id(_container_of(owner)))) for owner in owners.values()]
         return [(owner, entry[1]) for owner, entry in found if entry and not _has_same_items(*entry)]
 
     def copy_of_roots(self, made: dict[int, Any]) -> dict[str, Any]:
-        """`made` gets the copies, by the ids of their originals."""
+        """Return copies of the dataset and `collate_fn` as they were. `made` gets each copy, by its original's id."""
         changed = self.changed_owners()
         made.update({id(owner): copy.copy(owner) for owner, _ in changed})
         for owner, contents in changed:
@@ -213,6 +249,7 @@ class _Before:
 
 
 def _container_of(owner: Any) -> Any:
+    """Return `owner` if it is a dict or a list, and otherwise the dict of its attributes."""
     return owner if issubclass(type(owner), dict) or type(owner) is list else own_attributes(owner)
 
 

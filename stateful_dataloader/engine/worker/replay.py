@@ -1,13 +1,14 @@
-"""The one replay. Workers, users' samplers, a stream's open shard and a pipeline's source all find their place by it.
+"""Repeats the steps since a snapshot, and checks that they give the same data as the first time.
 
-Each restores its last snapshot, or begins again if it has none, and hands the steps since then to `replay`:
+Workers, users' samplers, a stream's open shard and a pipeline's source all find their position this way. Each restores
+its last snapshot, or starts from the beginning if it has none, and then calls `replay`:
 
     items = iter(source)
     found = replay(lambda step: next(items, END), saved["steps"], "items of the source")
     if problem := found.problem(saved["checksum"]):
         raise StateError(problem)
 
-The first run has folded the same steps into its checksum as they were made, so the two agree if the data does.
+The original run added the same steps to its checksum as it made them, so the checksums agree if the data does.
 """
 
 from __future__ import annotations
@@ -21,13 +22,18 @@ from ...errors import logger
 from ..messages import END
 from ..pools.heartbeat import report_progress
 
-_LOG_EVERY = 10.0  # seconds
+_LOG_EVERY = 10.0  # seconds between two lines of progress in the log
 
-Fold = Callable[[Any, int, set[str]], int]  # a step's outcome into a checksum, as `fingerprint` does
+# Takes a step's outcome, the checksum so far and `Replayed.unread`, and returns the new checksum, as `fingerprint`
+# does.
+Fold = Callable[[Any, int, set[str]], int]
 
 
 def replay(make: Callable[[int], Any], steps: int, what: str, fold: Fold = fingerprint) -> Replayed:
-    """`make` is given each step's number from 0. `what` names the steps, as in "batches of the dataset"."""
+    """Call `make(0)`, `make(1)` and so on for `steps` steps, or until it returns `END`, and checksum the outcomes.
+
+    `what` names the steps in messages, as in "batches of the dataset".
+    """
     checksum = 0
     unread: set[str] = set()
     logged_at = monotonic()
@@ -44,16 +50,16 @@ def replay(make: Callable[[int], Any], steps: int, what: str, fold: Fold = finge
 
 
 class Replayed(NamedTuple):
-    """What a replay has found."""
+    """The result of a replay."""
 
     what: str
-    wanted: int  # steps
-    made: int
+    wanted: int  # the steps that were asked for
+    made: int  # the steps that were made, which are fewer if the data ran out
     checksum: int
-    unread: set[str]  # kinds of object that the checksum does not cover
+    unread: set[str]  # the kinds of object in the data that the checksum could not cover
 
     def problem(self, saved: int | None) -> str | None:
-        """None if it is as the first run. Without a `saved` checksum, only the count is compared."""
+        """Return how the replay differs from the original run, or None. With no `saved`, only counts are compared."""
         if self.made < self.wanted:
             return f"replaying {self.wanted} {self.what}, it ended after {self.made}"
         if saved not in (None, self.checksum):
@@ -64,7 +70,7 @@ class Replayed(NamedTuple):
         return None
 
     def gap(self) -> str | None:
-        """A warning, if the comparison has left something out."""
+        """Return a warning if the checksum could not cover some of the data, or None."""
         if not self.unread:
             return None
         return (

@@ -1,4 +1,24 @@
-"""Brings a worker to a saved state: loads its snapshot, and makes again the batches that came after it."""
+"""Brings a worker to a saved state: loads its snapshot, and replays the batches that came after it.
+
+Take a stream that was saved after 10 batches, with its last snapshot after batch 8:
+
+    dataset.load_state_dict(...)     # from the snapshot
+    iterator = iter(dataset)         # with the generators as they were at the epoch's own iter()
+    iterator.load_state_dict(...)    # if it has one; then the generators are set as they were at the snapshot
+    make batches 9 and 10            # and compare their fingerprint with the saved one
+
+Three cases need more:
+
+- **The snapshot is from between two epochs.** Given such a state, one stream begins afresh and another carries on at
+  its end. So the previous epoch's last steps, `previous_epoch_tail`, are replayed first. That brings any stream to the
+  boundary the way it first got there.
+- **The stream's `state_dict()` leaves out a generator that it holds.** The state then has a `Proof`: an earlier state,
+  whose replay must end at this snapshot. Ways of restoring are tried until one does.
+- **The trainer changed the dataset after the snapshot**, which it can without workers. No replay repeats that, so the
+  state also has `present`, a snapshot from the moment of the save, which is applied last.
+
+`self_check.py` builds on this, to catch a snapshot that is itself incomplete.
+"""
 
 from __future__ import annotations
 
@@ -23,61 +43,71 @@ from .snapshots import FAILED, checksums_of, fingerprint_step
 
 
 class Replayer:
-    """After a `go_` method the worker stands where the state says, or the mismatch has been reported."""
+    """Restores one dataset or sampler. `go_into_epoch` and `go_to_boundary` are the entry points.
+
+    After either, the worker stands where the state says, or the mismatch has been raised or warned of.
+    """
 
     def __init__(
-        self, config: WorkerConfig, user: UserState, context: WorkerContext, maker: BatchMaker, caveats: WorkerWarnings
+        self, config: WorkerConfig, user: UserState, context: WorkerContext, maker: BatchMaker, warnings: WorkerWarnings
     ) -> None:
         self._config = config
         self._user = user
         self._context = context
         self._maker = maker
-        self._caveats = caveats
-        self.left_at: States = {}  # the generators of the main process as the last replay ended
-        self.has_made_any = False  # generators or parts, as `makes_again` ran last
-        self.last_restore = WorkerState(), 0  # the state, and the fingerprint of its steps
-        self._takes_generators_as_saved = False  # as the last proof showed
-        self._gap: str | None = None  # in the check of the batches that were made again
+        self._warnings = warnings
+        self.shared_after_replay: States = {}  # the main process's generators as the last restore left them
+        self.has_created_objects = False  # whether the last `reproduces` created generators or stateful parts
+        # The state that `restore` last restored, and the fingerprint of its replay.
+        self.last_restore = WorkerState(), 0
+        # Whether the last proof showed that the stream resumes exactly from its snapshot's generators.
+        self._resumes_from_saved_generators = False
+        self._gap: str | None = None  # a warning, if a replay's fingerprint could not cover all of the data
 
     def go_into_epoch(self, state: WorkerState, restore: Callable[[WorkerState], str | None]) -> bool:
-        """`state` is that of a worker which has started its epoch. `restore` is this class's, or `SelfCheck`'s.
+        """Bring the worker to `state`, which is from inside an epoch. `restore` is usually `SelfCheck.restore`.
 
-        Returns whether the stream has then changed course, as a mixture with new weights does.
+        Returns whether the stream goes on differently from the saved run, as a mixture with new weights does.
         """
         if self.cannot_go_back(state):
-            self._caveats.mismatch(
+            self._warnings.mismatch(
                 "the dataset has been read from, and no snapshot says how it began",
                 'Resume with a new dataset object, or pass snapshot_every_n_steps="auto"',
             )
         if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
-            state = self._without_distrusted(state, reason)
-        with self._rehearsal(state), self._context.while_restoring(state.needs_replay) as restoring, busy_is_progress():
+            state = self._replay_if_distrusted(state, reason)
+        with (
+            self._preserving_shared(state),
+            self._context.while_restoring(state.needs_replay) as restoring,
+            busy_is_progress(),
+        ):
             problem = restore(state)
-            self.left_at = self._context.read_shared()
+            self.shared_after_replay = self._context.read_shared()
             if state.present is not None:
                 self._catch_up_with_trainer(state)
         if problem is not None:
-            self._caveats.mismatch(problem)
+            self._warnings.mismatch(problem)
         if self._gap is not None:
-            self._caveats.add(self._gap)
+            self._warnings.add(self._gap)
         return restoring.change_course is not None
 
     def restore(self, state: WorkerState) -> str | None:
-        """Load the snapshot and replay the steps since. Returns what is wrong with them, if anything."""
+        """Load the snapshot and replay the steps since. Return how those differ from the saved run, or None."""
         self.drop_iterator()
         found = self._restore_and_replay(state)
         self.last_restore = state, found.checksum
         return self._problem(found, state)
 
     def go_to_boundary(self, state: WorkerState) -> None:
-        """`state` is that of a worker between two epochs."""
+        """Bring the worker to `state`, which is from between two epochs."""
         if state.is_main_copy and self._config.num_workers:
-            # Whatever it says of generators is the main process's, and must not undo this worker's seeding.
-            with self._context.own_kept():
+            # The snapshot is of the trainer's own dataset. Any global generators in it are the main process's, and must
+            # not undo this worker's seeding.
+            with self._context.preserving_own():
                 self._user.settle(state.user_state, present_generators=self._context.global_names)
             return
-        with self._rehearsal(state):
-            self._settle(state)
+        with self._preserving_shared(state):
+            self._restore_boundary(state)
         if self._config.seeded:
             self._user.private.write(state.generators if self._context.main is None else {})
         elif state.generators:
@@ -91,42 +121,49 @@ class Replayer:
 
     @property
     def roots(self) -> Mapping[str, Any]:
+        """The dataset and `collate_fn`, by name."""
         return self._user.search.roots
 
     def cannot_go_back(self, state: WorkerState) -> bool:
+        """Whether `state` needs the dataset as it was built, but the dataset has been read from since.
+
+        That happens with snapshots turned off, when nothing records how the epoch began.
+        """
         if state.mid_epoch or state.user_state or self._config.interval or self._config.resume == "replay":
             return False
         return self._user.was_iterated and self._user.has_state() and not self._user.adapters.starts_afresh()
 
-    def makes_again(self, check_batch: CheckBatch) -> bool:
-        """Go back to before that batch, and make it. Returns whether it is the same."""
+    def reproduces(self, check_batch: CheckBatch) -> bool:
+        """Restore the state from before `check_batch`, make that batch, and return whether its fingerprint matches."""
         assert check_batch.before is not None
         self.drop_iterator()
         gap = self._gap
         found = self._user.search.findings
         with self._context.while_restoring(will_replay=True):
             self._restore_and_replay(check_batch.before)
-            is_same = self.next_is(check_batch)
-        if self._gap != gap:
+            is_same = self.next_matches(check_batch)
+        if self._gap != gap:  # What this extra batch's fingerprint cannot cover is only logged.
             logger.warning(self._gap)
         self._gap = gap
-        self.has_made_any = self._user.search.findings is not found
+        self.has_created_objects = self._user.search.findings is not found
         self._maker.stop_reading()
         return is_same
 
-    def next_is(self, check_batch: CheckBatch) -> bool:
+    def next_matches(self, check_batch: CheckBatch) -> bool:
+        """Make one more batch, and return whether it matches `check_batch`."""
         step = WorkerState(steps_to_replay=1, tasks=check_batch.task and [check_batch.task], draws=[check_batch.draws])
         return self._replay(step).checksum == chain(0, check_batch.fingerprint)
 
-    def next_under(self, generators: States) -> tuple[int, States]:
-        """Makes one more batch from those generators. Returns its fingerprint, and where it leaves them."""
+    def next_with(self, generators: States) -> tuple[int, States]:
+        """Make one more batch from these shared `generators`. Return its fingerprint, and their states after it."""
         return self._replay(WorkerState(steps_to_replay=1, draws=[generators])).checksum, self._context.read_shared()
 
-    def pass_over(self, batches: int) -> None:
+    def skip(self, batches: int) -> None:
+        """Make and discard this many batches of a stream, or fewer if it ends."""
         self._replay(WorkerState(steps_to_replay=batches))
 
-    def shows(self, state: WorkerState) -> bool:
-        """Whether a snapshot taken now is that of `state`."""
+    def matches_snapshot(self, state: WorkerState) -> bool:
+        """Whether a snapshot taken now equals the one in `state`."""
         return state.user_state is not None and state.user_state.matches(self.snapshot())
 
     def snapshot(self) -> Frozen | None:
@@ -139,7 +176,7 @@ class Replayer:
 
     def _restore_and_replay(self, state: WorkerState) -> Replayed:
         if state.proof is not None:
-            self._go_by_proof(state, state.proof)
+            self._restore_by_proof(state, state.proof)
         elif state.mid_epoch:
             self._load_mid_epoch(state)
         else:
@@ -147,20 +184,23 @@ class Replayer:
         return self._replay(state)
 
     def _load_epoch_start(self, state: WorkerState) -> None:
-        self._settle(state)
-        self._user.private.forget_awaited()  # One that was made later in the epoch will be made again.
+        """Restore a snapshot that was taken before `iter()`, and call `iter()`."""
+        self._restore_boundary(state)
+        # A generator that was created later in the epoch needs no state, since the replay will create it again.
+        self._user.private.forget_awaited()
         self._context.write(state.generators)
         self._maker.make_generators()
         self._user.renew_waiting_load()
         self._maker.iterate(state.steps - state.steps_to_replay)
 
     def _load_mid_epoch(self, state: WorkerState) -> None:
+        """Restore a snapshot that was taken after `iter()`: first the dataset's state, and then its new iterator's."""
         user = self._user
         parts = state.user_state.thaw() if state.user_state else {}
         user.note_moved()
-        self._take_up(state)
+        self._prepare_for_load(state)
         user.load_object(parts)
-        # A converted snapshot has no generators beside it, so those that the loads set must stay.
+        # A snapshot converted from another loader has no generators beside it, so those that its load sets must stay.
         if not state.converted:
             self._context.write(state.generators_at_iter)
         self._maker.iterate(state.steps - state.steps_to_replay)
@@ -172,6 +212,7 @@ class Replayer:
             self._context.write(state.generators)
 
     def _replay(self, state: WorkerState) -> Replayed:
+        """Make the steps that `state` lists after its snapshot. An error in the data counts as a failed step."""
         draws = state.draws or []
 
         def make(step: int) -> Any:
@@ -188,18 +229,25 @@ class Replayer:
         return found
 
     def _problem(self, found: Replayed, state: WorkerState) -> str | None:
-        """The saved stream had not ended, so a step in which this one has does not count."""
+        """Return how the replay differs from the saved run, or None.
+
+        The saved stream had not ended, so a step in which this one ends does not count as made.
+        """
         return found._replace(made=found.made - self.has_ended).problem(state.fingerprint)
 
-    def _without_distrusted(self, state: WorkerState, reason: str) -> WorkerState:
-        """The snapshot was taken under another release, of the library or of this package."""
+    def _replay_if_distrusted(self, state: WorkerState, reason: str) -> WorkerState:
+        """Return the state to restore, given that an adapter distrusts the stream's snapshot for `reason`.
+
+        The snapshot was taken under another release, of the stream's library or of this package. Where it is safe, the
+        result replays the whole epoch instead. Either way, the user is warned.
+        """
         main = self._context.main
         has_drawn = main is not None and main.data is not None and bool(main.data.notes.drawn or main.data.notes.shared)
         can_replay = self._user.adapters.starts_afresh() and not (self._user.parts.found or has_drawn)
         if not can_replay or self._config.resume == "state":
-            self._caveats.add(f"This resume may not be exact: it relies on the stream's own state, and {reason}.")
+            self._warnings.add(f"This resume may not be exact: it relies on the stream's own state, and {reason}.")
             return state
-        self._caveats.add(
+        self._warnings.add(
             f"This resume is not checked: the checkpoint has only the stream's own state, and {reason}. "
             "The epoch is read again instead, which is exact if the data is as it was."
         )
@@ -208,46 +256,54 @@ class Replayer:
         )
         return start._replace(steps_to_replay=state.steps, fingerprint=None)
 
-    def _rehearsal(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
-        """A converted snapshot is the only record of the generators, so they stay as it sets them."""
+    def _preserving_shared(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
+        """Return a context that undoes the restore's effect on the main process's generators, where that is right.
+
+        It is not for a snapshot converted from another loader, with nothing to replay. That snapshot is the only record
+        of the generators, so they stay as its load sets them.
+        """
         is_only_record = (
             state.converted and state.mid_epoch and not (state.steps_to_replay or state.previous_epoch_tail)
         )
-        return contextlib.nullcontext() if is_only_record else self._context.rehearsal()
+        return contextlib.nullcontext() if is_only_record else self._context.preserving_shared()
 
-    def _settle(self, state: WorkerState) -> None:
+    def _restore_boundary(self, state: WorkerState) -> None:
+        """Bring the dataset to a snapshot from between two epochs, by way of the previous epoch's last steps."""
         if state.previous_epoch_tail is not None:
-            if self._config.is_stream and state.user_state and self._lacks_any(state):
-                self._maker.use_once()
+            if self._config.is_stream and state.user_state and self._lacks_generators(state):
+                self._maker.discard_first_batch()
             self._play_tail(state.previous_epoch_tail)
-        self._take_up(state)
-        # A converted worker has no generators beside its snapshot, so the snapshot is their only record.
-        # Under `seed=` it never is: the epoch's seeding gives them, even if none were saved.
+        self._prepare_for_load(state)
+        # A worker converted from another loader has no generators beside its snapshot, so any global ones in the
+        # snapshot must be loaded. Not so under `seed=`, where the epoch's seeding gives them even if none were saved.
         is_only_record = state.converted and not self._config.seeded and self._config.num_workers > 0
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
 
     def _play_tail(self, tail: WorkerState) -> None:
-        with self._context.by_rules_of(tail.reads_unguarded):
+        """Replay the previous epoch's last steps. Only their effect on the stream matters, so nothing is compared."""
+        with self._context.reading_unguarded(tail.reads_unguarded):
             self._restore_and_replay(tail)
             self._maker.drop_iterator()
 
-    def _take_up(self, state: WorkerState) -> None:
-        """What comes before the snapshot is loaded."""
+    def _prepare_for_load(self, state: WorkerState) -> None:
+        """Set the saved epochs, and have the dataset create the generators and parts that `state` has states for."""
         self._user.put_epoch(state.epoch, state.part_epochs)
+        # Loading samples moves a stateful dataset on, which only a snapshot can undo.
         can_be_undone = state.user_state is not None or not self._user.has_state()
         if state.first_uses and can_be_undone:
             self._maker.repeat_first_uses(state.first_uses)
-        if self._config.is_stream and state.user_state and not state.previous_epoch_tail and self._lacks_any(state):
-            self._maker.use_once()
+        has_no_tail = not state.previous_epoch_tail  # With one, `_restore_boundary` has created the generators already.
+        if self._config.is_stream and state.user_state and has_no_tail and self._lacks_generators(state):
+            self._maker.discard_first_batch()
 
-    def _lacks_any(self, state: WorkerState) -> bool:
-        """Of the private generators that `state` has."""
+    def _lacks_generators(self, state: WorkerState) -> bool:
+        """Whether `state` has a private generator that the dataset has not created yet."""
         saved = state.generators | state.generators_at_iter | (state.draws[0] if state.draws else {})
         own = {name for name in saved | self._user.private.awaited if self._user.private.is_own(name)}
         return bool(own - self._user.search.findings.generators.keys())
 
     def _catch_up_with_trainer(self, state: WorkerState) -> None:
-        """The trainer may have changed the object or its parts, in ways that no replay repeats."""
+        """Apply `state.present`, which holds changes by the trainer that no replay repeats."""
         assert state.present is not None
         user = self._user
         states = state.present.thaw()
@@ -256,23 +312,35 @@ class Replayer:
         if states.keys() <= {"parts", "attributes"}:
             user.parts.settle(states.get("parts", {}), after_end=False)
         elif not state.present.matches(user.try_capture(self._maker.fetcher.iterator)):
-            if not self._takes_generators_as_saved:
-                self._refuse(state, "was changed by the trainer")
-            later = with_snapshot(state, state.present, self._context.read_all())
+            # The stream's own state has changed, so it must be loaded directly. Only a proof can show that to be exact.
+            if not self._resumes_from_saved_generators:
+                self._report_unsaved(state, "was changed by the trainer")
+            later = with_snapshot(state, state.present, self._context.read_for_state())
             self._maker.drop_iterator()
             self._load_mid_epoch(later)
 
     # For a stream whose `state_dict()` leaves out generators:
 
-    def _go_by_proof(self, state: WorkerState, proof: Proof) -> None:
-        """Try each way to the snapshot, quickest first, until one gives the batches and the generators that it must."""
+    def _restore_by_proof(self, state: WorkerState, proof: Proof) -> None:
+        """Bring a stream to its snapshot, though its `state_dict()` leaves out generators that it holds.
+
+        These ways are tried, quickest first. Each ends by replaying `proof.lead`, the last steps before the snapshot,
+        and is accepted only if those give the saved batches.
+
+        1. Restore the generators as they were at the lead's snapshot. This suits a stream that draws for each item.
+        2. Restore them only as they were at `iter()`. This suits a stream that shuffles once as it begins.
+        3. Replay the epoch from its start.
+
+        If none works, the resume is not exact. Under `resume="best_effort"`, the snapshot is then loaded as it is.
+        """
         lead = proof.lead
         found = self._user.search.findings
-        is_there = self._leads_to(proof, lead)
+        is_there = self._lead_matches(proof, lead)
         if not is_there and self._user.search.findings.generators.keys() - found.generators.keys():
-            is_there = lead.mid_epoch and self._leads_to(proof, lead)  # They exist now.
-        self._takes_generators_as_saved = is_there
-        if is_there or (lead.mid_epoch and self._leads_to(proof, _as_at_iter(lead))):
+            # That attempt created generators which did not exist before. They can be restored now, so try again.
+            is_there = lead.mid_epoch and self._lead_matches(proof, lead)
+        self._resumes_from_saved_generators = is_there
+        if is_there or (lead.mid_epoch and self._lead_matches(proof, _as_at_iter(lead))):
             return
         if proof.epoch_start is not None and self._config.resume != "state":
             logger.warning(
@@ -284,18 +352,19 @@ class Replayer:
             self._replay(proof.epoch_start._replace(steps_to_replay=before))
             if not (self.has_ended or self._problem(self._replay(lead), lead)):
                 return
-        self._refuse(state, "does not lead back to the same batches")
+        self._report_unsaved(state, "does not lead back to the same batches")
         self._maker.drop_iterator()
         self._load_mid_epoch(state)
 
-    def _refuse(self, state: WorkerState, what: str) -> None:
+    def _report_unsaved(self, state: WorkerState, what: str) -> None:
         assert state.proof is not None
-        self._caveats.mismatch(
+        self._warnings.mismatch(
             f"the {self._config.role}'s state_dict() leaves out {_names(state.proof)}, and {what}",
             'Save all that decides its order in state_dict(), or pass resume="best_effort" to go on regardless',
         )
 
-    def _leads_to(self, proof: Proof, lead: WorkerState) -> bool:
+    def _lead_matches(self, proof: Proof, lead: WorkerState) -> bool:
+        """Restore `lead`, and return whether its replay gives the saved batches and the saved generator states."""
         if self.restore(lead) is not None:
             return False
         return checksums_of(self._context.read_private(), proof.generators) == proof.generators
@@ -306,11 +375,12 @@ def _fold(batch: Any, checksum: int, unread: set[str]) -> int:
 
 
 def _names(proof: Proof) -> str:
+    """Return the paths of the unsaved generators, for a message."""
     return ", ".join(name.partition(":")[0] for name in proof.generators)
 
 
 def _as_at_iter(state: WorkerState) -> WorkerState:
-    """The state with its private generators left as `iter()` found them."""
+    """Return `state` without the snapshot's private generators, so that only those from `iter()` are restored."""
 
     def without_private(states: States) -> States:
         return {name: generator for name, generator in states.items() if not is_private(name)}

@@ -1,14 +1,27 @@
-"""A resuming worker's check of itself, on the witnesses that `checkpoint/check_batches.py` explains.
+"""Checks a resume, by making a batch that was already delivered a second time and comparing its fingerprint.
 
-| the worker has            | it makes again            | and if that differs                              |
-|---------------------------|---------------------------|--------------------------------------------------|
-| a map-style dataset       | its last witness          | it warns, and goes on from the state             |
-| a stream with state       | its last batch            | it replays the epoch, if that begins as it did   |
-| a sampler with state      | its last batch, on a copy | the same if a copy shows that it helps, or logs  |
-| no batch left             | one of the epoch before   | it warns                                         |
+A state can load without error and still be incomplete. Take a stream that shuffles through a buffer, and whose
+`state_dict()` returns only its position in the file. Restored after batch 50, it silently loses the buffered samples.
+So the checkpoint also has `CheckBatch` records: a batch's fingerprint, with the worker's state before it.
 
-Making a batch can leave things on a dataset that no load clears, such as a count or a buffer. So it is made on a copy
-where it can be.
+    restore the state before batch 50, and make batch 50    it differs, since the buffer is empty
+    restore the epoch's start, and make batch 1             it matches, so the data itself has not changed
+    make batches 2 to 50                                    batch 50 matches, and the buffer is full again
+
+The resume is then exact, and a warning says that it was slow. A `state_dict()` like this one is called *lossy*.
+
+| the worker has            | it makes again            | and if that differs                                    |
+|---------------------------|---------------------------|--------------------------------------------------------|
+| a map-style dataset       | its last check batch      | it warns, and goes on from the state                   |
+| a stream with state       | its last batch            | it replays the epoch if batch 1 matches, or else warns |
+| a sampler with state      | its last batch, on a copy | it replays the epoch if that works on a copy, or logs  |
+| no batch left             | one of the finished epoch | it warns                                               |
+
+A check batch that differs is never an error, since floats can differ between machines, and the user may have changed
+the dataset on purpose.
+
+The check must not itself change the data. Making a batch can leave things on a dataset that no load clears, such as a
+count or a buffer. So the batch is made on a copy of the dataset wherever one can be had.
 """
 
 from __future__ import annotations
@@ -31,7 +44,7 @@ from .config import WorkerConfig
 from .context import WorkerContext, WorkerWarnings
 from .restore import Replayer
 
-_SHORT_EPOCH = 32  # batches
+_SHORT_EPOCH = 32  # batches. Only an epoch shorter than this is read to its end for the sake of a check.
 _DIFFERS = (
     "This resume is not exact, by its own check: a batch that had been delivered ({which}) came out differently when "
     "it was made again. That is harmless if you have changed the dataset on purpose since. Otherwise the likely causes "
@@ -57,84 +70,106 @@ _LOSSY = (
 
 
 class SelfCheck:
-    """`replayer` works on the worker's own dataset, and `replayer_for` makes one for a copy of it."""
+    """Restores a worker's dataset, and checks the result against the saved `CheckBatch` records.
+
+    `replayer` works on the worker's real dataset, and `replayer_for` makes a replayer for a copy of it.
+    """
 
     def __init__(
         self,
         config: WorkerConfig,
         user: UserState,
         context: WorkerContext,
-        caveats: WorkerWarnings,
+        warnings: WorkerWarnings,
         replayer: Replayer,
         replayer_for: Callable[[WorkerConfig, UserState], Replayer],
     ) -> None:
         self._config = config
         self._user = user
         self._context = context
-        self._caveats = caveats
+        self._warnings = warnings
         self._replayer = replayer
         self._replayer_for = replayer_for
-        self._saved: Frozen | None = None  # a snapshot from after the witness
-        self._was_changed = False  # by the trainer, between the two
+        self._saved: Frozen | None = None  # the checkpoint's latest snapshot, taken after the check batch
+        # Whether the trainer changed the dataset's state between the check batch's snapshot and `_saved`.
+        self._was_changed = False
 
     def restore(self, state: WorkerState, check_batches: CheckBatches) -> str | None:
-        """As `Replayer.restore`, but it mends or reports what a witness shows."""
+        """Restore `state` as `Replayer.restore` does, and mend or warn of whatever the check batches reveal.
+
+        Returns a problem that must stop the resume, or None.
+        """
         first, last = check_batches
         replayer = self._replayer
         self._saved, self._was_changed = state.present or state.user_state, False
-        if last is None or (self._config.is_stream and not state.mid_epoch):  # The replay from its start is the check.
+        if last is None or (self._config.is_stream and not state.mid_epoch):
+            # There is no check batch, or the stream is replayed from its epoch's start, which compares every batch
+            # anyway.
             return replayer.restore(state)
         if not self._config.is_stream:
-            is_same = state.needs_replay or self._is_same(last, outlasts_batch=True)
+            # A replay compares its own batches, so no extra one is needed.
+            is_same = state.needs_replay or self._passes(last, outlasts_batch=True)
             if replayer.restore(state) is not None or not is_same:
                 self._warn(last)
             return None
         return self._restore_stream(state, first, last)
 
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
+        """Restore a stream by way of its last batch. If that batch differs, try replaying the epoch from its start."""
         replayer = self._replayer
-        # A proof tries several ways itself, and needs generators that a closure makes at first use to be unmade.
+        # A failed attempt may leave things on a stateful stream, so each way is tried on a copy first. The exception is
+        # a state with a `Proof`. That tries several ways itself, and needs generators that a closure creates on first
+        # use not to exist yet. A copy shares the closure, and would create them.
         may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
         with self._on_copy(may_keep_things) as copy:
-            is_sound = copy is None or self._leads_on(copy, state, last)
-        if is_sound and self._leads_on(replayer, state, last):
+            matches = copy is None or self._restore_and_compare(copy, state, last)
+        if matches and self._restore_and_compare(replayer, state, last):
             return None
         if first is not None and self._may_replay_epoch(first):
             with self._on_copy(may_keep_things) as copy:
-                begins_alike = copy is None or copy.makes_again(first)
+                begins_alike = copy is None or copy.reproduces(first)
             if begins_alike and self._replays_epoch(replayer, state, first, last):
-                self._caveats.add(_LOSSY.format(state.steps, "dataset"))
+                self._warnings.add(_LOSSY.format(state.steps, "dataset"))
                 return None
         self._warn(last)
         problem = replayer.restore(state)
+        # Different data has been warned of above. Only a stream that ends too early is an error.
         return problem if replayer.has_ended else None
 
     def between_epochs(self, check_batches: CheckBatches, carries_over: bool, saved: Frozen | None) -> None:
-        """The worker is started for this alone. `carries_over` if the dataset that it stands for outlives an epoch."""
+        """Check a state whose epoch has no batch left, by making one batch of that epoch again.
+
+        The worker is started for this alone. `carries_over` says whether the saved dataset lives on into the next
+        epoch, and `saved` is its snapshot after the finished one.
+        """
         check_batch, last = check_batches
         assert check_batch is not None
-        self._saved = None if self._config.is_stream else saved  # A stream's end changes its state too.
-        with self._context.rehearsal(), busy_is_progress():
+        # Reaching its end changes a stream's state too, which must not be mistaken for a change by the trainer.
+        self._saved = None if self._config.is_stream else saved
+        with self._context.preserving_shared(), busy_is_progress():
             before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
             try:
-                is_same = self._is_same(check_batch, carries_over, epoch_length=last.step if last else None)
+                is_same = self._passes(check_batch, carries_over, epoch_length=last.step if last else None)
             finally:
-                if before is not None:  # A copy shares a position that is kept in a global or a closure.
+                if before is not None:
+                    # Even a copy moves a position that is kept in a global or a closure, so restore the trainer's
+                    # dataset.
                     self._user.settle(before, after_end=self._config.is_stream)
             if not is_same:
                 self._warn(check_batch)
 
     def before_first_task(self, check_batch: CheckBatch | None) -> None:
-        """For a new worker that has taken the place of a map-style dataset's saved one."""
-        with self._context.rehearsal(), self._context.own_kept():
-            if check_batch is not None and not self._is_same(check_batch, outlasts_batch=False):
+        """Check a map-style dataset in a fresh worker that replaces a saved one, as when `num_workers` has changed."""
+        with self._context.preserving_shared(), self._context.preserving_own():
+            if check_batch is not None and not self._passes(check_batch, outlasts_batch=False):
                 self._warn(check_batch)
 
-    def _is_same(self, check_batch: CheckBatch, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
-        """True too if it cannot be tried.
+    def _passes(self, check_batch: CheckBatch, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
+        """Make `check_batch` again, and return False if it differs. Returns True if it cannot be tried.
 
-        A hidden count is still right at a worker's first batch. So if the dataset `outlasts_batch`, that one is made
-        twice.
+        A counter that no state holds is still right at a worker's first batch, since a new dataset starts it afresh
+        too. That matters if the dataset `outlasts_batch`, meaning that the same object goes on to make later batches.
+        So a first batch is then made twice on the copy, and the second attempt exposes the counter.
         """
         if not self._can_make_again(check_batch):
             return True
@@ -142,79 +177,100 @@ class SelfCheck:
         with self._on_copy(True) as copy:
             is_trainers = self._context.main is not None
             if copy is None and is_trainers and (is_stream or (self._user.has_state() and epoch_length is not None)):
+                # With no copy, the check would move the trainer's own dataset, perhaps beyond what a load can undo.
                 logger.warning("This resume is not checked, because the dataset cannot be copied.")
                 return True
             replayer = copy or self._replayer
             contents = ContentsWatch(replayer.roots) if is_stream and copy and outlasts_batch else None
             if contents is not None:
                 contents.note(longest=LONGEST_WATCHED)
-            if not self._makes_again(replayer, check_batch):
+            if not self._reproduces(replayer, check_batch):
                 return False
-            if copy is None or not outlasts_batch or check_batch.step > 1 or replayer.has_made_any or self._was_changed:
+            # Try a second time only for a first batch, on a copy. It would rightly differ if the first attempt created
+            # generators, or if the trainer has been changing the dataset.
+            if (
+                copy is None
+                or not outlasts_batch
+                or check_batch.step > 1
+                or replayer.has_created_objects
+                or self._was_changed
+            ):
                 return True
-            if self._user.starts_afresh() or (contents and not self._leave_epoch(replayer, contents, epoch_length)):
+            if self._user.starts_afresh() or (contents and not self._can_start_again(replayer, contents, epoch_length)):
                 return True
-            return replayer.makes_again(check_batch)
+            return replayer.reproduces(check_batch)
 
-    def _leave_epoch(self, replayer: Replayer, before: ContentsWatch, length: int | None) -> bool:
-        """Whether a stream that has given its first batch could be left as the end of its epoch would leave it.
+    def _can_start_again(self, replayer: Replayer, before: ContentsWatch, length: int | None) -> bool:
+        """Read on in a copied stream that has given its first batch. Return whether to make that batch a second time.
 
-        One that keeps its position on itself rewinds only as it ends, and only a short one is read that far.
+        A stream that keeps its position on itself rewinds only as it ends, so starting it again earlier would be a
+        false alarm. A short epoch is therefore read to its end. A longer stream is tried again only if it has no state,
+        and its first batch changed it but its second did not: it changes once for each `iter()`, as when it counts
+        epochs. `before` watches the copy's contents, and `length` is the saved epoch's number of batches.
         """
         if not replayer.has_ended and (length or _SHORT_EPOCH) < _SHORT_EPOCH:
-            replayer.pass_over(_SHORT_EPOCH)
+            replayer.skip(_SHORT_EPOCH)
         if replayer.has_ended or self._user.has_state() or not before.has_changed():
             return replayer.has_ended
         before.note(longest=LONGEST_WATCHED)
-        replayer.pass_over(1)
+        replayer.skip(1)
         return not (before.has_changed() or before.has_iterator())
 
-    def _makes_again(self, replayer: Replayer, check_batch: CheckBatch) -> bool:
-        if replayer.makes_again(check_batch):
+    def _reproduces(self, replayer: Replayer, check_batch: CheckBatch) -> bool:
+        """Whether `check_batch` comes out the same, allowing for changes that the trainer made to the dataset.
+
+        Without workers, the trainer may have changed the dataset's state between the batch's snapshot and the batch. So
+        after a mismatch, the batch is tried once more with those changes put in.
+        """
+        if replayer.reproduces(check_batch):
             return True
         if self._context.main is None:
             return False
         changed = with_outside_changes(check_batch, replayer.snapshot(), self._saved)
         self._was_changed |= changed is not None
-        return changed is not None and replayer.makes_again(changed)
+        return changed is not None and replayer.reproduces(changed)
 
     def _can_make_again(self, check_batch: CheckBatch) -> bool:
-        """A dataset with state needs a snapshot to go back to, and that must not lie far back."""
+        """Whether the state before `check_batch` is known, can be restored, and needs only a short replay."""
         before = check_batch.before
         if before is None or before.steps_to_replay > MAX_AUTO_INTERVAL:
             return False
         return before.user_state is not None or not self._user.has_state() or self._user.starts_afresh()
 
-    def _leads_on(self, replayer: Replayer, state: WorkerState, last: CheckBatch) -> bool:
-        """Brings a stream to `state` by way of at least one batch, and returns whether those came out right."""
+    def _restore_and_compare(self, replayer: Replayer, state: WorkerState, last: CheckBatch) -> bool:
+        """Bring a stream to `state`, and return whether the batches that were made on the way match the saved ones.
+
+        Those are the steps since the snapshot. If there are none, it goes back one batch and makes `last` again.
+        """
         if not state.needs_replay and self._can_make_again(last):
-            if not self._makes_again(replayer, last):
+            if not self._reproduces(replayer, last):
                 return False
-            # To go on from here is exact even if the last snapshot is lossy. But the trainer may have changed the
-            # stream since that batch, which only the last snapshot holds.
-            if not replayer.has_ended and (self._context.main is None or replayer.shows(state)):
+            # Stay here without loading the last snapshot, which is exact even if that snapshot is lossy. But without
+            # workers the trainer may have changed the stream since this batch, and only the last snapshot holds that.
+            if not replayer.has_ended and (self._context.main is None or replayer.matches_snapshot(state)):
                 return True
         return replayer.restore(state) is None
 
     def _may_replay_epoch(self, first: CheckBatch) -> bool:
+        """Whether `resume=` allows replaying the whole epoch, and its start can be restored."""
         return self._config.resume == "auto" and bool(first.before and not self._replayer.cannot_go_back(first.before))
 
     def _replays_epoch(self, replayer: Replayer, state: WorkerState, first: CheckBatch, last: CheckBatch) -> bool:
-        """The way to the place of a stream whose snapshots are lossy. The epoch must begin and end as it did."""
-        if not replayer.makes_again(first):
+        """Bring a stream to `state` by replaying its epoch. Return whether batches `first` and `last` both matched."""
+        if not replayer.reproduces(first):
             return False
         if replayer is self._replayer:
             logger.warning("Replaying %d batches, since the %s's state_dict() is lossy", state.steps, self._config.role)
         if last.step > first.step:
-            replayer.pass_over(last.step - first.step - 1)
-            if replayer.has_ended or not replayer.next_is(last):
+            replayer.skip(last.step - first.step - 1)
+            if replayer.has_ended or not replayer.next_matches(last):
                 return False
-        replayer.pass_over(state.steps - last.step)
+        replayer.skip(state.steps - last.step)
         return not replayer.has_ended
 
     @contextlib.contextmanager
     def _on_copy(self, is_wanted: bool) -> Iterator[Replayer | None]:
-        """None if it is not wanted, or if the dataset cannot be copied, or not quickly."""
+        """Yield a replayer for a throwaway copy of the dataset, or None if none is wanted or can be made quickly."""
         with throwaway({}) as made:
             user = self._copy_of_user(made) if is_wanted else None
             if user is None:
@@ -222,15 +278,19 @@ class SelfCheck:
                 return
             replayer = self._replayer_for(self._config._replace(collate_fn=made[id(self._config.collate_fn)]), user)
             try:
-                with self._user.private.kept():  # Those of a class or a module are not copied.
-                    self._context.attach(user.private, self._caveats.add)
+                with self._user.private.kept():  # The copy shares the generators of a class or a module.
+                    self._context.attach(user.private, self._warnings.add)
                     yield replayer
                     replayer.drop_iterator()
             finally:
-                self._context.attach(self._user.private, self._caveats.add)
+                self._context.attach(self._user.private, self._warnings.add)
 
     def _copy_of_user(self, made: dict[int, Any]) -> UserState | None:
-        """A stream or a sampler may shuffle any of its lists in place, so its copy shares only huge arrays."""
+        """Copy the dataset and `collate_fn`, or return None. `made` gets each copy, by its original's id.
+
+        A map-style dataset's copy shares its samples. A stream or a sampler may shuffle any of its lists in place, so
+        its copy shares only huge arrays.
+        """
         whole = self._user.target, self._config.collate_fn
         indexed, given = self._shared_with_copy()
 
@@ -252,10 +312,11 @@ class SelfCheck:
             return None
 
     def _shared_with_copy(self) -> tuple[tuple[object, ...], Collection[object]]:
-        """The objects whose samples it shares, and the generators that it shares beside the global ones."""
+        """Return the objects whose samples a copy shares, and the generators it shares besides the global ones."""
         return () if self._config.is_stream else (self._user.target, self._config.collate_fn), ()
 
     def _warn(self, check_batch: CheckBatch) -> None:
+        """Tell the user that `check_batch` came out differently, with the likely causes."""
         if self._was_changed:
             logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
             return
@@ -264,34 +325,40 @@ class SelfCheck:
         data = self._context.main and self._context.main.data
         if data and not data.program.may_swap:
             causes.insert(0, _IN_THREAD)
-        self._caveats.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
+        self._warnings.add(_DIFFERS.format(which=which, causes="; ".join(causes)))
 
 
 class SamplerCheck(SelfCheck):
-    """A sampler may count what it gives, or follow the training.
+    """The check for a user's sampler, which is more careful than that for a stream.
 
-    So it is tried on copies, and is itself run only if its state has proved lossy and the other way has proved right.
+    A sampler may count the indices that it gives, so an extra batch could change it. It may also follow the training,
+    so a difference need not be a fault. The check therefore runs on copies. The real sampler makes a batch again only
+    if the copies show both that a plain load is wrong and that the longer way is right.
     """
 
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
         replayer = self._replayer
         generators = self._context.read_shared()
-        with self._on_copy(state.proof is None) as copy, self._context.rehearsal():
-            is_sound = copy is None or self._leads_on(copy, state, last)
-            following = copy and is_sound and copy.next_under(generators)
-        with self._on_copy(bool(following)) as copy, self._context.rehearsal():
-            is_lossy_now = copy is not None and (copy.restore(state) or copy.next_under(generators) != following)
-        if is_lossy_now and self._leads_on(replayer, state, last):
+        # One copy goes to the state by way of its last batch, and then makes the next batch.
+        with self._on_copy(state.proof is None) as copy, self._context.preserving_shared():
+            matches = copy is None or self._restore_and_compare(copy, state, last)
+            following = copy and matches and copy.next_with(generators)
+        # A second copy loads the state directly. If its next batch is another, the snapshot is lossy at this point.
+        with self._on_copy(bool(following)) as copy, self._context.preserving_shared():
+            is_lossy_now = copy is not None and (copy.restore(state) or copy.next_with(generators) != following)
+        if is_lossy_now and self._restore_and_compare(replayer, state, last):
             return None
-        if not is_sound and not self._was_changed and first is not None:
-            with self._on_copy(self._may_replay_epoch(first)) as copy, self._context.rehearsal():
+        # The last batch itself came out differently, so see whether replaying the epoch would mend that.
+        if not matches and not self._was_changed and first is not None:
+            with self._on_copy(self._may_replay_epoch(first)) as copy, self._context.preserving_shared():
                 can_replay = copy is not None and self._replays_epoch(copy, state, first, last)
             if can_replay and self._replays_epoch(replayer, state, first, last):
-                self._caveats.add(_LOSSY.format(state.steps, "sampler"))
+                self._warnings.add(_LOSSY.format(state.steps, "sampler"))
                 return None
             logger.warning(_SAMPLER_DIFFERS)
         return replayer.restore(state)
 
     def _shared_with_copy(self) -> tuple[tuple[object, ...], Collection[object]]:
+        """A sampler's copy shares the samples of its dataset, and the generators given as `generator=`."""
         assert self._context.main is not None
         return self._user.outside, self._context.main.given.objects.values()

@@ -1,10 +1,14 @@
-"""Makes a `ShardedStream`'s `read` see one worker on one rank.
+"""Makes a `ShardedStream`'s `read` function see one worker on one rank.
 
-Hugging Face, webdataset and most hand-written streams keep only their worker's share. Inside `read` that would split
-a shard which has been given to one worker already, and lose the rest of it.
+Hugging Face, webdataset and most hand-written streams keep only their worker's share of the data. Inside `read`, that
+would split a shard which belongs to one worker already, and the rest of the shard would be lost. So in worker 2 of 4:
 
-torch has one worker info for the whole process, where other threads may be reading other streams. So it is not swapped
-for each call. It is replaced once, by an object that answers according to who asks:
+    reader = OneReader(hides_ranks=True, seed=None)
+    reader.run(lambda: torch.utils.data.get_worker_info().num_workers)    # 1
+    torch.utils.data.get_worker_info().num_workers                        # 4
+
+torch has one worker info for the whole process, where other threads may be reading other streams. So it cannot be
+swapped for each call. It is replaced once, by an `InfoByAsker`, whose answer depends on who asks:
 
 | who asks, while a shard is open                           | is told                                              |
 |-----------------------------------------------------------|------------------------------------------------------|
@@ -41,13 +45,16 @@ _UNKNOWN_THREAD = (
 
 
 class OneReader:
-    """For one shard. The calls that it runs see worker 0 of 1."""
+    """Runs the calls that read one shard, so that they see worker 0 of 1."""
 
     def __init__(self, hides_ranks: bool, seed: int | None) -> None:
-        """`seed` stands in for the worker's, for a shard that several workers must read alike."""
+        """`hides_ranks` is true if no other rank opens this shard, so that `read` must not split it by rank either.
+
+        `seed` replaces the worker's seed, for a shard that several workers must read alike.
+        """
         self.hides_ranks = hides_ranks
         self.context: Any = None
-        self.torch_info: object = None  # as it was at the last call
+        self.torch_info: object = None  # torch's worker info as of the last `run`
         self._readers = _Readers()
         self._changes: dict[str, Any] = {"id": 0, "num_workers": 1} | ({} if seed is None else {"seed": seed})
 
@@ -60,7 +67,8 @@ class OneReader:
             result = action()
         finally:
             current_sample.reset(token)
-        if self._readers.has_refused:  # The thread may have ended with its error, and passed for an empty source.
+        if self._readers.has_refused:
+            # A thread of `read`'s may have died of the error, and so looked like an empty source. Raise it here too.
             self._readers.repeat_refusal()
         return result
 
@@ -68,25 +76,31 @@ class OneReader:
         self._readers.discard(self)
 
     def show(self, name: str, real: Any) -> Any:
-        """What to give for a field of the worker's info."""
+        """Return the value that `read` sees for the worker info's field `name`, given its `real` value."""
         return self._changes.get(name, real)
 
     def show_unknown_thread(self, name: str, real: Any) -> Any:
+        """Answer a thread that may or may not belong to `read`. Raises if a wrong guess would lose or repeat data."""
         if name == "num_workers" and real > 1:
             self._readers.refuse()
         return real
 
     def info(self) -> WorkerInfo | None:
+        """Return what our own `get_worker_info()` gives inside `read`."""
         info = worker_info_of(self.context)
         if info is None or not self.answers_for(torch.utils.data.get_worker_info()):
             return info
         return dataclasses.replace(info, **{name: self.show(name, getattr(info, name)) for name in self._changes})
 
     def answers_for(self, torch_info: object) -> bool:
-        """A worker of a loader that `read` has made inherits this object, but has an info of its own."""
+        """Whether `torch_info` is that of the worker which has this shard open.
+
+        If `read` starts a loader of its own, its forked workers inherit this object, but must see their real info.
+        """
         return torch_info is None or (type(torch_info) is InfoByAsker and _readers_of(torch_info) is self._readers)
 
     def _take_over(self) -> None:
+        """Replace torch's worker info with an `InfoByAsker`, unless that is done, and register this shard as open."""
         info = torch.utils.data.get_worker_info()
         if info is not None:
             if type(info) is not InfoByAsker:
@@ -98,7 +112,7 @@ class OneReader:
 
 
 class UnguardedReader(OneReader):
-    """For an epoch that `reads_unguarded`, in which `read` sees its real worker."""
+    """Lets `read` see its real worker, to finish an epoch from an old checkpoint format as it began."""
 
     def __init__(self) -> None:
         super().__init__(hides_ranks=False, seed=None)
@@ -121,7 +135,7 @@ def _log_old_split() -> None:
 
 
 class InfoByAsker(torch_private.TorchWorkerInfo):
-    """Stands in for torch's worker info, and answers as in the table above."""
+    """Stands in for torch's worker info. `id`, `num_workers` and `seed` depend on who asks: see the module's table."""
 
     def __init__(self, real: Any, readers: _Readers) -> None:
         object.__setattr__(self, "_real", real)
@@ -141,10 +155,10 @@ class InfoByAsker(torch_private.TorchWorkerInfo):
 
 
 class _Readers:
-    """The open shards of a worker, or of all the copies of a partitioned stream in one process."""
+    """The shards that are open in one worker, or in all the copies of a `Partitioned` stream in one process."""
 
     def __init__(self) -> None:
-        self._open: weakref.WeakValueDictionary[int, OneReader] = weakref.WeakValueDictionary()  # by id
+        self._open: weakref.WeakValueDictionary[int, OneReader] = weakref.WeakValueDictionary()  # keyed by `id()`
         self.has_refused = False
 
     def add(self, reader: OneReader) -> None:
@@ -154,6 +168,7 @@ class _Readers:
         self._open.pop(id(reader), None)
 
     def refuse(self) -> NoReturn:
+        """Raise in a thread that cannot be answered, and set `has_refused` so that the worker's thread raises too."""
         self.has_refused = True
         raise RuntimeError(_UNKNOWN_THREAD)
 
@@ -166,22 +181,28 @@ class _Readers:
 
 
 def _is_workers_thread() -> bool:
+    """Whether the current thread is known to be the loader's or the main thread, and not one that a user started."""
     return running.context is not None or running.reads_ahead or threading.current_thread() is threading.main_thread()
 
 
 def _readers_of(info: object) -> _Readers:
+    """Return the open shards of an `InfoByAsker`, bypassing its `__getattribute__`."""
     readers: _Readers = object.__getattribute__(info, "_readers")
     return readers
 
 
 def share_among_copies(contexts: Iterable[WorkerContext]) -> None:
-    """The copies of a partitioned stream swap torch's info at every step, and `read`'s threads may ask at any time."""
+    """Let the copies of a `Partitioned` stream in one process share one record of open shards.
+
+    The copies swap torch's worker info at every step, while a thread of `read`'s may ask at any time. So it must get
+    the same answer whichever copy's info is in place.
+    """
     readers = _Readers()
     for context in contexts:
         context.replace_torch_info(InfoByAsker(context.torch_info, readers))
 
 
 def reads_one_ranks_shard() -> bool:
-    """Whether this is inside `read`, for a shard that no other rank will open."""
+    """Whether the caller is inside `read`, for a shard that no other rank will open."""
     reader = current_sample.get()
     return isinstance(reader, OneReader) and reader.hides_ranks

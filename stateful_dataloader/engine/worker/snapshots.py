@@ -1,4 +1,18 @@
-"""Decides when a worker takes a snapshot, and reduces it to what the main process does not have yet."""
+"""Describes each step of a worker to the main process, as a `StateUpdate`.
+
+An update has either a snapshot, or the batch's fingerprint, which tells a resume to replay that step and compare. With
+`snapshot_every_n_steps=3`, a stream with a `state_dict()` reports:
+
+    step      1          2             3             4          5
+    update    snapshot   fingerprint   fingerprint   snapshot   fingerprint
+
+A checkpoint after step 3 holds the snapshot of step 1 and two steps to replay. A stream without state reports only
+fingerprints, and is replayed from the start of the epoch. A map-style dataset without state reports only the generators
+that have moved.
+
+A snapshot is cut down to what the main process does not have yet: the generators that moved and, from another process,
+the bytes that changed.
+"""
 
 from __future__ import annotations
 
@@ -20,61 +34,83 @@ from ..user_state.state import UserState
 from .config import WorkerConfig
 from .context import WorkerContext, WorkerWarnings
 
-FAILED = object()  # stands for the batch of a step that raised
+FAILED = object()  # stands in for the batch of a step that raised
 
+# Under `snapshot_every_n_steps="auto"`, every this many bytes of state put snapshots one more step apart.
 _AUTO_BYTES_PER_STEP = 16 * 1024
-_AUTO_BYTES_PER_MIXED_STEP = 2 << 20  # A source can be dropped only where no step is to be replayed.
+# The limit for a mixture, which is far higher: a resume can drop one of its sources only if no step must be replayed.
+_AUTO_BYTES_PER_MIXED_STEP = 2 << 20
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
-_PARTS = "its stateful parts"  # stands for them among the generators' names
+_PARTS = "its stateful parts"  # listed among the unsaved generators' names if the stream has stateful parts
 
 
 class Snapshotter:
-    """It remembers what it has sent. Applying its updates in order gives the worker's state after each step."""
+    """Makes one worker's `StateUpdate`s. Applied in order, they give the worker's state after each step.
+
+    It remembers what it has sent, so every update must reach the main process.
+    """
 
     def __init__(
-        self, config: WorkerConfig, user: UserState, context: WorkerContext, caveats: WorkerWarnings, sends_deltas: bool
+        self,
+        config: WorkerConfig,
+        user: UserState,
+        context: WorkerContext,
+        warnings: WorkerWarnings,
+        sends_deltas: bool,
     ) -> None:
         self.iterator: Any = None
-        self.evidence: Evidence | None = None  # of the last step, if it is a witness
+        # What the main process needs to record the last step as a `CheckBatch`, if it is one.
+        self.evidence: Evidence | None = None
         self._config = config
         self._user = user
         self._context = context
-        self._caveats = caveats
+        self._warnings = warnings
         self._sends_deltas = sends_deltas
         self._uses_state = config.resume != "replay"
-        self._is_stateful = False
-        self._takes_snapshots = False  # in mid-epoch
+        self._is_stateful = False  # whether the dataset, its iterator or a part has a state that the loader uses
+        self._takes_snapshots = False  # whether that state is also taken in mid-epoch
+        # Whether the stream's position passes into the next epoch, so that the state keeps this epoch's last steps.
         self._keeps_tail = False
-        self._due_in = 1  # steps
+        self._due_in = 1  # steps until the next snapshot
         self._has_stepped = False
         self._sent_state = b""
         self._sent_generators: States = {}
         self._sent_first_uses: list[Any] = []
-        self._first_uses_before = user.first_uses  # the present step
+        self._first_uses_before = user.first_uses  # `first_uses` as the current step began
+        # The iterator, if it reports progress as a `ShardedStream`'s does.
         self._reporter: ReportsProgress | None = None
-        self._milestone = 0
-        self._mixer: KeepsTallies | None = None
+        self._milestone = 0  # the reporter's count, which moves when it wants a snapshot
+        self._mixer: KeepsTallies | None = None  # the iterator, if it is a mixture's
         self._parts = user.parts.found
-        self._unsaved = Unsaved(user)
-        self._before_step: States = {}
-        self._drawn: set[str] = set()
-        self._in_replay: States = {}  # the generators of the main process, as a replay up to here would leave them
+        self._unsaved = UnsavedGenerators(user)
+        self._before_step: States = {}  # the main process's generators before this step, if it may be made again
+        self._drawn: set[str] = set()  # the names of the main process's generators that any step has drawn from
+        self._shared_in_replay: States = {}  # the main process's generators as a replay up to here would leave them
 
     def before_iter(self, is_as_built: bool) -> Snapshot:
-        """The worker between two epochs. Even with snapshots off, one is needed unless the dataset `is_as_built`."""
+        """Return the snapshot from which the epoch starts, taken just before `iter()`.
+
+        With snapshots turned off, the dataset's state is left out only if the dataset `is_as_built`, since a resume can
+        then build it again.
+        """
         is_wanted = self._uses_state and (bool(self._config.interval) or not is_as_built)
         snapshot = self._user.try_capture() if is_wanted else None
         self._sent_state = b""
-        generators = self._context.read_all()
+        generators = self._context.read_for_state()
         self._unsaved.begin(generators)
         return self._between_epochs(snapshot, generators)
 
     def begin(self, iterator: Any, snapshot: Snapshot) -> StateUpdate:
+        """Start on a new epoch's iterator, and return the first update. `snapshot` is from `before_iter`."""
         self.follow(iterator)
-        self._in_replay = self._context.read_shared()
+        self._shared_in_replay = self._context.read_shared()
         return StateUpdate(snapshot, keeps_tail=self._keeps_tail)
 
     def resume(self, iterator: Any, state: WorkerState, shared_after_replay: States, is_due: bool) -> None:
+        """Go on from `state`, to which the worker has just been restored.
+
+        `is_due` forces a snapshot at the next step, so that no later replay spans this resume.
+        """
         self.follow(iterator)
         self._unsaved.resume(state)
         self._has_stepped = state.steps > 0
@@ -82,26 +118,29 @@ class Snapshotter:
         if state.mid_epoch:
             self._sent_generators = state.generators
             self._due_in = 1 if is_due else self._interval() - state.steps_to_replay
-        self._in_replay = {} if state.mid_epoch else shared_after_replay
+        self._shared_in_replay = {} if state.mid_epoch else shared_after_replay
 
     def follow(self, iterator: Any) -> None:
+        """Switch to a new iterator, which is None for a map-style dataset."""
         self.iterator = iterator
         self._mixer = iterator if keeps_tallies(iterator) else None
         self._reporter = iterator if reports_progress(iterator) else None
         self._milestone = self._reporter._progress()[0] if self._reporter is not None else 0
-        self._decide()
+        self._classify_state()
         self._has_stepped = False
         self._sent_generators = {}
 
     def capture_now(self) -> Frozen | None:
-        """From outside the worker's context, between two steps."""
+        """Return the dataset's state, or None if it cannot be used. Called between steps, outside `context.run`."""
         snapshot = self._user.try_capture(self.iterator) if self._takes_snapshots else None
         data = self._context.main and self._context.main.data
         if not (data and data.program.is_swapped_out) and find_held(snapshot):
-            return None  # It holds the program's generators, and not the worker's.
+            # `state_dict()` has saved global generators, which out here are the program's and not the data's.
+            return None
         return snapshot
 
     def before_step(self, task: Task) -> None:
+        """Note what `after_step` will compare with."""
         self._first_uses_before = self._user.first_uses
         is_replayed = self._context.main is not None and (
             self._is_stateful or self._config.is_stream or task.is_check_batch
@@ -109,23 +148,29 @@ class Snapshotter:
         self._before_step = self._context.read_shared() if is_replayed else {}
 
     def after_step(self, batch: Any, task: Task, ended: bool, was_faulty: bool) -> StateUpdate | None:
+        """Return the update for the step that has just made `batch`, or None if the worker's state is unchanged.
+
+        `was_faulty` means that the step raised or skipped a sample. A replay might not fail in the same way, so a
+        snapshot is taken at once where possible, and the batch is never used to check a resume.
+        """
         if self._user.search.findings.parts is not self._parts:
-            self._decide()
+            self._classify_state()
         self.evidence = None
-        # A batch that has made a generator or a part would not make it a second time.
+        # A batch that created a generator or a part would not do so a second time, so it cannot serve as a check.
         is_check_batch = task.is_check_batch and self._user.first_uses is self._first_uses_before
         if not (self._is_stateful or self._config.is_stream):
             if is_check_batch and not was_faulty:
-                self._in_replay = {}
+                self._shared_in_replay = {}
                 self._note_evidence(fingerprint_step(batch), self._draws_to_log() if self._before_step else None)
             moved = self._context.keeps_own and self._moved_generators()
             first_uses = self._user.first_uses is not self._sent_first_uses and self._new_first_uses()
             return StateUpdate(Snapshot(None, moved or {}, first_uses=first_uses)) if moved or first_uses else None
         is_first = not self._has_stepped
         self._has_stepped = True
-        if is_first and self._is_stateful:  # A generator function opens its streams only now.
+        if is_first and self._is_stateful:
+            # A generator function opens its inner streams only at its first item, so the adapters must look again.
             self._user.adapters.look_again()
-            self._heed_adapters()
+            self._consult_adapters()
         self._due_in -= 1
         draws = self._draws_to_log() if self._before_step else None
         is_required = self._is_stateful and not _can_be_logged(task)
@@ -139,11 +184,11 @@ class Snapshotter:
                 snapshot = self._in_mid_epoch()
         except StateError as error:
             problem = str(error)
-            self._caveats.add(f"No snapshot could be taken: {problem}. Training goes on.")
+            self._warnings.add(f"No snapshot could be taken: {problem}. Training goes on.")
             if ended:
                 snapshot = Snapshot(None, self._context.read_own())
         if snapshot is not None:
-            self._in_replay = {}
+            self._shared_in_replay = {}
         is_check_batch |= self._config.is_stream and self._config.keeps_check_batches
         checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved or is_check_batch else 0
         if is_check_batch and batch is not None and not was_faulty:
@@ -152,37 +197,44 @@ class Snapshotter:
         return StateUpdate(snapshot, checksum, draws, ended, self._keeps_tail, mark, problem, tallies)
 
     def _note_evidence(self, checksum: int, draws: States | None, has_passed_milestone: bool = False) -> None:
-        """No resume can bring back a generator that the model races for. Without it, a batch that drew will differ."""
+        """Set `evidence`, so that a resume can make this batch again and compare.
+
+        If the loader runs in another thread, the model may draw from the same generators at the same time, and no
+        resume can repeat that. Those generators are left out, so that a batch which drew from them fails the check.
+        """
         data = self._context.main and self._context.main.data
         if draws and data and data.raced_for:
             draws = {name: state for name, state in draws.items() if name not in data.raced_for}
         self.evidence = checksum, draws or {}, has_passed_milestone
 
-    def _decide(self) -> None:
-        """What kind of state it has, and when that is taken."""
+    def _classify_state(self) -> None:
+        """Work out whether the dataset has a state to save, and whether that state is valid in mid-epoch."""
         config = self._config
         user = self._user
         self._parts = user.parts.found
         self._is_stateful = self._uses_state and user.has_state(self.iterator)
-        # The parts of a stream without state say nothing of the items that its iterator holds.
+        # If a stream has no state of its own, its parts' states say nothing of the items that its iterator holds.
         holds_in_mid_epoch = config.has_mid_epoch_state and (is_stateful(user.target) or not config.is_stream)
         holds_in_mid_epoch |= is_stateful(self.iterator)
         self._takes_snapshots = self._is_stateful and holds_in_mid_epoch and bool(config.interval)
-        self._heed_adapters()
+        self._consult_adapters()
         self._due_in = 1
 
     def _draws_to_log(self) -> States | None:
-        """A sampler and a dataset in one process draw in turns, and the program may seed. A replay has neither.
+        """Return the generator states that a replay must set before this step, or None if it needs none.
 
-        So it needs the state of each generator that this step drew from, if something else had moved that.
+        In the main process, the sampler and the program may move a generator between two steps, and a replay runs
+        neither. So each generator that this step drew from is logged, unless the replay would leave it right anyway.
         """
         before = self._before_step
         now = self._context.read_shared()
         if now == before:
             return None
         drawn = [name for name in before if now.get(name) != before[name]]
-        draws = {name: before[name] for name in drawn if before[name] != self._in_replay.get(name)}
-        self._in_replay = self._in_replay | {name: now[name] for name in now if now[name] != before.get(name)}
+        draws = {name: before[name] for name in drawn if before[name] != self._shared_in_replay.get(name)}
+        self._shared_in_replay = self._shared_in_replay | {
+            name: now[name] for name in now if now[name] != before.get(name)
+        }
         self._drawn.update(drawn)
         return draws or None
 
@@ -193,12 +245,16 @@ class Snapshotter:
         return Snapshot(self._delta(snapshot), generators, *epochs, first_uses=user.first_uses or None)
 
     def _new_first_uses(self) -> list[Any] | None:
+        """Return `first_uses` if it has grown since it was last sent, or None."""
         sent = self._sent_first_uses
         self._sent_first_uses = self._user.first_uses
         return None if len(sent) == len(self._sent_first_uses) else self._sent_first_uses
 
     def _follow_progress(self) -> int:
-        """Returns the iterator's mark. A resume should not go back over a milestone, so one brings a snapshot due."""
+        """Return the iterator's progress mark, and make a snapshot due if it has passed a milestone.
+
+        A milestone, such as the end of a shard, is a point that a resume should not have to read across again.
+        """
         assert self._reporter is not None
         milestone, mark = self._reporter._progress()
         if milestone != self._milestone:
@@ -206,7 +262,11 @@ class Snapshotter:
             self._due_in = 0
         return mark
 
-    def _heed_adapters(self) -> None:
+    def _consult_adapters(self) -> None:
+        """Fall back on replay, or warn, if an adapter knows that a library's stream cannot resume from its state.
+
+        This also decides `_keeps_tail`, which depends on the outcome.
+        """
         config = self._config
         adapters = self._user.adapters
         reason = adapters.why_replayed() if config.is_stream else None
@@ -214,14 +274,15 @@ class Snapshotter:
         if reason and self._uses_state and (has_own_state or has_method(self._user.target, "state_dict")):
             self._is_stateful = self._takes_snapshots = False
             advice = _FORBIDDEN if config.resume == "state" else 'Pass resume="replay" to silence this'
-            self._caveats.add(f"{reason}. {advice}.")
+            self._warnings.add(f"{reason}. {advice}.")
         elif config.resume != "best_effort" and (reason := adapters.why_unrepeatable()):
-            self._caveats.add(reason)
+            self._warnings.add(reason)
         has_position = has_own_state or self._user.parts.has_source()
         outlives_epoch = self._is_stateful and has_position and config.is_stream and config.carries_over
         self._keeps_tail = outlives_epoch and not self._user.starts_afresh()
 
     def _in_mid_epoch(self) -> Snapshot | None:
+        """Take a snapshot, or return None if the dataset has no state to give yet."""
         snapshot = self._user.capture(self.iterator)
         delta = self._delta(snapshot)
         self._due_in = self._interval()
@@ -233,21 +294,24 @@ class Snapshotter:
         return Snapshot(delta, self._moved_generators(), unsaved=unsaved, first_uses=self._new_first_uses())
 
     def _at_end(self) -> Snapshot:
+        """Take the snapshot of an exhausted stream. It is empty unless the worker lives on into the next epoch."""
         self._user.adapters.after_end()
         if not self._config.carries_over:
             return Snapshot(None, {})
         return self._between_epochs(self._user.capture() if self._uses_state else None, self._context.read_own())
 
     def _interval(self) -> int:
+        """Return the number of steps from one snapshot to the next."""
         if isinstance(self._config.interval, int):
             return self._config.interval
         if self._config.resume == "state":
             return 1
-        # By size and never by the clock, so that equal runs give equal states.
+        # This goes by the state's size and never by the clock, so that equal runs give equal states.
         allowed = _AUTO_BYTES_PER_STEP if self._mixer is None else _AUTO_BYTES_PER_MIXED_STEP
         return min(MAX_AUTO_INTERVAL, 1 + len(self._sent_state) // allowed)
 
     def _delta(self, snapshot: Frozen | None) -> Delta | None:
+        """Return `snapshot` as it is to be sent, and remember it as the base of the next one."""
         if snapshot is None:
             return None
         sent = self._sent_state
@@ -255,6 +319,7 @@ class Snapshotter:
         return diff(sent, snapshot.data) if self._sends_deltas else (snapshot.data,)
 
     def _moved_generators(self) -> States:
+        """Return the worker's own generators that have changed since they were last sent."""
         sent = self._sent_generators
         states = self._sent_generators = self._context.read_own()
         if states == sent:
@@ -262,13 +327,17 @@ class Snapshotter:
         return {name: state for name, state in states.items() if state != sent.get(name)}
 
 
-class Unsaved:
-    """A snapshot of a stream that has any needs a `Proof`. Each generator is tested once."""
+class UnsavedGenerators:
+    """Finds the generators that a stream holds and has drawn from in this epoch, but leaves out of its `state_dict()`.
+
+    The loader saves those itself, but cannot know how the stream uses them. So a snapshot with any gets a `Proof`, by
+    which a resume finds that out (see `restore.py`).
+    """
 
     def __init__(self, user: UserState) -> None:
         self._user = user
-        self._at_iter: States = {}
-        self._is_saved: dict[str, bool] = {}
+        self._at_iter: States = {}  # the stream's generators just before `iter()`
+        self._is_saved: dict[str, bool] = {}  # whether `state_dict()` covers each generator, which is tested only once
 
     def begin(self, at_iter: States) -> None:
         self._at_iter = {name: state for name, state in at_iter.items() if is_private(name)}
@@ -277,9 +346,10 @@ class Unsaved:
         self.begin(state.generators_at_iter if state.mid_epoch else state.generators)
 
     def find(self, iterator: Any, drawn: set[str], finds_its_place: bool) -> dict[str, int]:
-        """Their checksums. An iterator that `finds_its_place` sees to the generators itself.
+        """Return the checksums of the unsaved generators, by name.
 
-        Of those that a sampler has borrowed from its dataset, only the ones that it has `drawn` from count.
+        An iterator that `finds_its_place`, as a `ShardedStream`'s does, restores its generators itself. A generator of
+        the dataset's counts for a sampler only if the sampler has `drawn` from it.
         """
         user = self._user
         borrowed = {name: state for name, state in user.private.read_borrowed().items() if name in drawn}
@@ -292,11 +362,12 @@ class Unsaved:
             if name not in self._is_saved:
                 self._is_saved[name] = len(untested) == 1 or self._is_in_state([name], iterator)
         unsaved = [name for name in moved if not self._is_saved[name]]
-        # An iterator that finds its place by reading up to it would move the parts a second time.
+        # Stateful parts need a proof too: an iterator that resumes by reading up to its position would advance them a
+        # second time.
         return checksums_of(now, [*unsaved, _PARTS] if user.parts.has_any_inside() else unsaved)
 
     def _is_in_state(self, names: list[str], iterator: Any) -> bool:
-        """Whether the state changes if any of them does."""
+        """Whether `state_dict()` covers any of these generators, tested by reseeding them for a moment."""
         user = self._user
         before = user.try_capture(iterator)
         with user.private.kept():
@@ -305,6 +376,7 @@ class Unsaved:
 
 
 def fingerprint_step(batch: Any, unread: set[str] | None = None) -> int:
+    """Return the fingerprint of a step's batch. All steps that raised have the same one."""
     return 1 if batch is FAILED else fingerprint(batch, 0, unread)
 
 
@@ -313,5 +385,8 @@ def checksums_of(states: States, names: Iterable[str]) -> dict[str, int]:
 
 
 def _can_be_logged(task: Task) -> bool:
-    """A step to replay has its indices in the checkpoint, where the user's own objects must not get."""
+    """Whether a task's indices may go into a checkpoint, as they must if it is to be replayed.
+
+    Indices that are the user's own objects may not, since plain `torch.load` would refuse them.
+    """
     return task.indices is None or values.is_standard(task.indices)

@@ -1,4 +1,8 @@
-"""Tells the time in which a worker computed from the time in which it waited."""
+"""Splits a step's time into computing and waiting, for `loader.stats()` and for sizing the pool.
+
+A step of 10 ms that used 2 ms of CPU, and stood 3 ms in the queue for a core, has waited 5 ms for something else, such
+as a disk. Only that kind of waiting is helped by more threads, or by more workers than there are cores.
+"""
 
 from __future__ import annotations
 
@@ -8,64 +12,66 @@ from collections.abc import Callable, Sequence
 
 from ..messages import Timing
 
-SLOW = 0.001  # seconds. A quicker step is not looked into, which would cost over a hundredth of it.
-_VERY_SLOW = 0.01
-_WARY_STEPS = 64  # that are timed closely at first, and after a very slow one
-_ONE_IN = 16  # of the other slow ones
-_SLOW_SAMPLE = 20e-6  # on average
-_HARDLY = 0.1  # of a step
+SLOW = 0.001  # seconds. A quicker step gets no `Timing`, since measuring would add over 1% to it.
+_VERY_SLOW = 0.01  # seconds
+_TIMED_STEPS = 64  # how many steps are timed in detail at the start, and after a very slow fetch
+_ONE_IN = 16  # outside those runs, one slow step in this many is timed in detail
+_SLOW_SAMPLE = 20e-6  # seconds. Samples' own times are reported only if their average is above this.
+_NEGLIGIBLE_SHARE = 0.1  # a step that spends less than this share off the CPU counts as never having left it
 
 
 class Stopwatch:
-    """Time in which the worker was ready to run, but had no core, counts as neither.
+    """Measures one worker's steps. Time spent in the queue for a core counts as neither computing nor waiting.
 
-    The clocks cost too much for quick steps, so a step is timed closely only if those before it call for that.
+    The CPU clocks are too costly for quick steps. So a step is timed in detail only while `timed_steps_left` is above
+    0, which slow steps bring about.
     """
 
     def __init__(self, shares_process: bool) -> None:
-        """A worker with a process to itself also answers for the threads that its libraries start."""
+        """A worker that does not share its process is also charged the CPU time of its libraries' threads."""
         self._cpu_clock = time.thread_time if shares_process else time.process_time
         self._cpu = 0.0
         self._queued: float | None = None
-        self._was_off_core = True  # for a good part of the last step that was timed closely
-        self._shares = (1.0, 0.0)  # of that step: computing, and waiting
-        self._started = 0
+        self._was_off_core = True  # whether the last timed step spent a notable share of its time off the CPU
+        self._shares = (1.0, 0.0)  # the shares of the last timed step that were computing and waiting
+        self._started = 0  # calls of `start` so far
         self._slow_steps = 0
-        self.close_steps = _WARY_STEPS  # that are left, with the one in hand
+        self.timed_steps_left = _TIMED_STEPS  # steps still to time in detail, including the current one
 
     def start(self) -> None:
-        """Only for a step that is timed closely."""
+        """Read the clocks before a step that is timed in detail."""
         self._started += 1
         self._queued = _seconds_queued() if self._was_off_core else None
         self._cpu = self._cpu_clock()
 
-    def pass_over(self) -> None:
-        """That step was quick after all."""
+    def end_quick_step(self) -> None:
+        """End a timed step that turned out too quick to report."""
         self._was_off_core = False
-        self.close_steps -= 1
+        self.timed_steps_left -= 1
 
     def read(self, fetch: float, collate: float, durations: Callable[[], Sequence[float]], overlaps: bool) -> Timing:
-        """After a slow step. One that was not timed closely is taken to be like the last that was."""
+        """Return the `Timing` of a slow step. If it was not timed in detail, it gets the last timed step's shares."""
         seconds = fetch + collate
         each = b""
-        if self.close_steps:
-            self.close_steps -= 1
+        if self.timed_steps_left:
+            self.timed_steps_left -= 1
             self._measure(seconds)
             each = _packed(durations())
         self._slow_steps += 1
         if fetch >= _VERY_SLOW or overlaps:
-            self.close_steps = _WARY_STEPS
-        elif not (self.close_steps or self._slow_steps % _ONE_IN):
-            self.close_steps = 1
+            self.timed_steps_left = _TIMED_STEPS
+        elif not (self.timed_steps_left or self._slow_steps % _ONE_IN):
+            self.timed_steps_left = 1
         computing, waiting = self._shares
         return Timing(computing * seconds, waiting * seconds, each, self._started == 1, overlaps)
 
     def _measure(self, seconds: float) -> None:
         computing = self._cpu_clock() - self._cpu
         off_core = max(0.0, seconds - computing)
-        self._was_off_core = off_core > _HARDLY * seconds
+        self._was_off_core = off_core > _NEGLIGIBLE_SHARE * seconds
         queued = 0.0
-        if self._was_off_core:  # Without a reading from before, only a long wait is believed.
+        # If `start` did not read the queue's clock, a short absence is taken for queueing, and a long one for waiting.
+        if self._was_off_core:
             unread = off_core if off_core < _VERY_SLOW else 0.0
             queued = unread if self._queued is None else _seconds_queued() - self._queued
         seconds = max(seconds, 1e-9)
@@ -77,7 +83,7 @@ def _packed(durations: Sequence[float]) -> bytes:
 
 
 def _seconds_queued() -> float:
-    """For a core, by this thread. Only Linux says."""
+    """Return the total time that this thread has waited for a core, or 0 where the system is not Linux."""
     try:
         with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
             return int(file.read(128).split()[1]) / 1e9

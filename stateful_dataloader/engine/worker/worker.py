@@ -1,4 +1,13 @@
-"""One logical worker. The same class runs datasets on every pool, and users' samplers in the main process."""
+"""One logical worker. The same class runs datasets in every kind of pool, and users' samplers in the main process.
+
+A worker answers each request with one `Reply`. It keeps no checkpoint itself: the main process builds a `WorkerState`
+from the updates in the replies, and can start any new worker from that.
+
+    worker.handle(Start(0, epoch, None))     # begins the epoch; the update describes the dataset before iter()
+    worker.handle(Task(0, [4, 9]))           # the batch of samples 4 and 9, and what making it changed
+    other.handle(Start(0, epoch, state))     # a new worker goes to `state`, which the two updates add up to
+    other.handle(Task(0, [1, 7]))            # the batch that `worker` would have made next
+"""
 
 from __future__ import annotations
 
@@ -29,13 +38,14 @@ _NEVER_ASKED = (
     "the stream in Partitioned has not asked which worker it is. Have it yield only the share of "
     "get_worker_info().id among get_worker_info().num_workers"
 )
-_IDENTITY = frozenset({"id", "seed", "num_workers"})  # in a worker's info
+# The fields of the worker info that can make a batch depend on its worker.
+_IDENTITY = frozenset({"id", "seed", "num_workers"})
 
 
 class Worker(LooksAhead):
-    """It starts from a state, takes one step for each task, and reports what the step changed.
+    """Starts from a state, takes one step for each task, and reports what the step changed.
 
-    Two workers that start from one state and get the same tasks give the same replies.
+    Two workers that start from the same state and get the same tasks give the same batches and updates.
     """
 
     def __init__(
@@ -53,23 +63,24 @@ class Worker(LooksAhead):
         self._config = config
         self._user = user
         self._context = context
-        self._caveats = caveats = WorkerWarnings(config, user, context)
-        context.attach(user.private, caveats.add)
-        self._maker = maker_class(config, user, context, cancellation, caveats, in_own_process)
-        self._snapshotter = Snapshotter(config, user, context, caveats, sends_deltas=in_own_process)
-        self._replayer = Replayer(config, user, context, self._maker, caveats)
+        self._warnings = warnings = WorkerWarnings(config, user, context)
+        context.attach(user.private, warnings.add)
+        self._maker = maker_class(config, user, context, cancellation, warnings, in_own_process)
+        self._snapshotter = Snapshotter(config, user, context, warnings, sends_deltas=in_own_process)
+        self._replayer = Replayer(config, user, context, self._maker, warnings)
 
         def replayer_for(its_config: WorkerConfig, copy: UserState) -> Replayer:
-            maker = maker_class(its_config, copy, context, cancellation, caveats, in_own_process)
-            return Replayer(its_config, copy, context, maker, caveats)
+            maker = maker_class(its_config, copy, context, cancellation, warnings, in_own_process)
+            return Replayer(its_config, copy, context, maker, warnings)
 
         check = SamplerCheck if config.role == "sampler" else SelfCheck
-        self._check = check(config, user, context, caveats, self._replayer, replayer_for)
+        self._check = check(config, user, context, warnings, self._replayer, replayer_for)
         self._stopwatch = Stopwatch(shares_process=context.info is not None and not in_own_process)
+        # Whether another worker might make this one's batches differently. Once true, it stays true.
         self._depends_on_worker = False
         self._is_initialised = False
-        self._has_more = False  # in this epoch
-        self._must_show_difference = False  # by its next batch
+        self._has_more = False  # whether an epoch has started, and its data has not run out
+        self._must_check_copies = False  # whether `_check_that_copies_differ` is due after the next batch
         if config.num_workers:
             user.adapters.in_worker()
 
@@ -82,13 +93,17 @@ class Worker(LooksAhead):
         self._maker.see_queue(queued)
 
     def read_shared(self) -> States:
+        """Return the states of the generators that this worker shares with other code in the main process."""
         return self._context.read_shared()
 
     def rehearse(self, draws: Sequence[States], step: Callable[[], None]) -> None:
-        """Take a step under each of these generators, and leave those of the main process as they were."""
+        """Call `step` once for each entry of `draws`, with the main process's generators set to that entry.
+
+        The generators are put back afterwards. A sampler uses this to repeat pulls whose indices were not saved.
+        """
 
         def steps(_: None) -> None:
-            with self._context.rehearsal():
+            with self._context.preserving_shared():
                 for states in draws:
                     self._context.write_shared(states)
                     step()
@@ -97,7 +112,11 @@ class Worker(LooksAhead):
         self._context.main.run(steps, None)
 
     def refreshed(self, state: WorkerState) -> WorkerState:
-        """`state` with a snapshot taken now, which saves a replay. Only for a worker in this thread."""
+        """Return `state` with a snapshot taken now, so that a resume has no steps to replay.
+
+        Where that is not possible, the snapshot goes into `present`, from which a resume takes only what the trainer
+        has changed. Call this only on a worker that runs in the calling thread.
+        """
         if not (state.started and state.steps):
             return state
         snapshot = self._snapshotter.capture_now()
@@ -109,12 +128,13 @@ class Worker(LooksAhead):
         return with_snapshot(state, snapshot, self._context.read_parked(), self._user.first_uses)
 
     def _step(self, task: Task) -> Reply:
+        """Make the batch for `task`. An error in the user's code goes into the reply as its `failure`."""
         if not self._has_more:
             return Reply(self._number)
         maker = self._maker
         self._snapshotter.before_step(task)
         stopwatch = self._stopwatch
-        is_timed = stopwatch.close_steps > 0
+        is_timed = stopwatch.timed_steps_left > 0
         if is_timed != maker.fetcher.is_timed:
             maker.fetcher.time_samples(is_timed)
         if is_timed:
@@ -123,7 +143,7 @@ class Worker(LooksAhead):
         failure = None
         try:
             batch, samples = maker.make(task)
-            if self._must_show_difference and samples:
+            if self._must_check_copies and samples:
                 self._check_that_copies_differ()
         except Exception as error:
             failure = self._failure(error, maker.where)
@@ -134,12 +154,14 @@ class Worker(LooksAhead):
         fetching = maker.fetched_at - started
         collating = made - maker.fetched_at
         timing = None
-        if made - started >= SLOW or (is_timed and maker.is_overlapping):  # Its reads may have been made before.
+        # An overlapped step is reported even if it was quick, since its slow reads may have run during earlier steps.
+        if made - started >= SLOW or (is_timed and maker.is_overlapping):
             timing = stopwatch.read(fetching, collating, fetcher.durations, maker.is_overlapping)
         elif is_timed:
-            stopwatch.pass_over()
+            stopwatch.end_quick_step()
         self._has_more = not fetcher.ended
-        if fetcher.iterator is not self._snapshotter.iterator:  # A stream that was loaded at its end began again.
+        if fetcher.iterator is not self._snapshotter.iterator:
+            # A stream that was restored at its end has called `iter()` again during this step.
             self._snapshotter.follow(fetcher.iterator)
         was_faulty = failure is not None or bool(fetcher.skipped)
         update = self._snapshotter.after_step(FAILED if failure else batch, task, fetcher.ended, was_faulty)
@@ -147,7 +169,7 @@ class Worker(LooksAhead):
         cost = (fetching, collating, perf_counter() - made, sent)
         if update is not None or (self._context.asked and self._context.asked & _IDENTITY):
             self._depends_on_worker = True
-        warnings = self._caveats.take()
+        warnings = self._warnings.take()
         skipped = fetcher.skipped
         fields = (
             self._number,
@@ -163,7 +185,7 @@ class Worker(LooksAhead):
             self._snapshotter.evidence,
             0,
         )
-        return new_record(Reply, fields)
+        return new_record(Reply, fields)  # quicker than `Reply(...)`, and this runs for every batch
 
     def _start(self, request: Start) -> Reply:
         config = self._config
@@ -178,10 +200,10 @@ class Worker(LooksAhead):
             update = self._start_from(request.state or WorkerState(), epoch, request.check)
         except Exception as error:
             return Reply(self._number, failure=self._failure(error, f"while starting the {config.role}"))
-        return Reply(self._number, update=update, warnings=self._caveats.take())
+        return Reply(self._number, update=update, warnings=self._warnings.take())
 
     def _initialise(self, epoch: EpochStart) -> None:
-        """In the order of torch's workers."""
+        """Seed, shard and call `worker_init_fn`, in the order of torch's workers. Most of it is done only once."""
         config = self._config
         is_new = not self._is_initialised
         if is_new:
@@ -192,12 +214,15 @@ class Worker(LooksAhead):
         if is_new and config.num_workers and config.worker_init_fn is not None:
             config.worker_init_fn(self._id)
             self._user.search.run()
-        if is_new and not self._context.is_partition:  # `max_workers` says that what it did makes no difference.
+        # Reading the worker's id in `worker_init_fn` must not turn `max_workers` off: by passing that argument, the
+        # user says that batches do not depend on it. For a partition, such a read counts as choosing its share.
+        if is_new and not self._context.is_partition:
             self._context.asked.clear()
         self._is_initialised = True
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
+        """Bring the worker to `state`, or only run `check` if that is for a finished epoch."""
         check_batches = CheckBatches() if check is None else check.check_batches
         if check is not None and check.is_between_epochs:
             self._check.between_epochs(check_batches, check.carries_over, check.saved)
@@ -209,15 +234,21 @@ class Worker(LooksAhead):
         return self._begin_epoch(state, epoch)
 
     def _resume_epoch(self, state: WorkerState, check_batches: CheckBatches) -> StateUpdate | None:
+        """Go back into the epoch that `state` was saved in."""
         replayer = self._replayer
-        was_steered = replayer.go_into_epoch(state, functools.partial(self._check.restore, check_batches=check_batches))
-        self._snapshotter.resume(self._maker.fetcher.iterator, state, replayer.left_at, is_due=was_steered)
+        restore = functools.partial(self._check.restore, check_batches=check_batches)
+        has_changed_course = replayer.go_into_epoch(state, restore)
+        iterator = self._maker.fetcher.iterator
+        self._snapshotter.resume(iterator, state, replayer.shared_after_replay, is_due=has_changed_course)
         self._has_more = True
         restored, checksum = replayer.last_restore
+        # A converted or migrated state may have no fingerprint for its steps. Report the one that the replay found, so
+        # that the next resume is checked.
         lacks_fingerprint = restored is state and state.fingerprint is None and state.steps_to_replay > 0
         return StateUpdate(fingerprint=checksum) if lacks_fingerprint else None
 
     def _begin_epoch(self, state: WorkerState, epoch: EpochStart) -> StateUpdate | None:
+        """Start an epoch from its beginning, after restoring whatever `state` carries over from earlier epochs."""
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
         has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
         if has_past:
@@ -228,9 +259,10 @@ class Worker(LooksAhead):
         self._maker.make_generators()
         self._user.before_epoch()
         if self._user.waiting:
-            with self._context.own_kept():
+            with self._context.preserving_own():
                 self._user.renew_waiting_load()
-        # The trainer has told its own dataset, and so any new copy. A `set_epoch` that shuffles must not run twice.
+        # The trainer has already called `set_epoch` on its own dataset, and a fresh copy inherits that. If the dataset
+        # does not show its epoch, `put_epoch` would call it again, and one that shuffles would shuffle twice.
         is_told = not has_past and (self._context.main is not None or not self._user.was_iterated)
         hides_epoch = read_epoch(self._user.target) is None
         self._user.put_epoch(None if is_told and hides_epoch else epoch.dataset_epoch, epoch.part_epochs)
@@ -239,20 +271,23 @@ class Worker(LooksAhead):
         self._maker.iterate()
         update = self._snapshotter.begin(self._maker.fetcher.iterator, snapshot)
         self._has_more = True
-        self._must_show_difference = self._context.is_partition and self._config.shown_workers > 1
+        self._must_check_copies = self._context.is_partition and self._config.shown_workers > 1
         return update
 
     def _check_that_copies_differ(self) -> None:
-        """A copy that has made a batch without learning which copy it is has made the same one as all the others."""
+        """Raise or warn if a copy of a `Partitioned` stream has made a batch without asking which copy it is.
+
+        Such a copy yields the same data as every other, unless `worker_init_fn` or random draws set it apart.
+        """
         context = self._context
         if not (context.was_asked or self._user.adapters.is_sharded_by_loader()):
             if self._config.worker_init_fn is None and not context.has_drawn():
                 raise ValueError(f"every copy would yield the same batches: {_NEVER_ASKED}")
-            self._caveats.add(Advice(f"The copies may differ only in their random draws: {_NEVER_ASKED}."))
-        self._must_show_difference = False
+            self._warnings.add(Advice(f"The copies may differ only in their random draws: {_NEVER_ASKED}."))
+        self._must_check_copies = False
 
     def _seed_stream(self) -> None:
-        """Under `seed=`, a stream's generators depend on the epoch, the rank and the worker alone."""
+        """Under `seed=`, seed a stream's global generators from the epoch, the rank and the worker alone."""
         if self._config.seeded and self._config.is_stream:
             self._context.seed_for(f"rank {self._config.rank.rank}", self._id)
             self._context.mark_seeded()
@@ -262,6 +297,7 @@ class Worker(LooksAhead):
 
 
 def _bytes_in(update: StateUpdate) -> int:
+    """Return the size of the snapshot in `update`, for `loader.stats()`."""
     snapshot = update.snapshot
     if snapshot is None:
         return 0

@@ -304,7 +304,7 @@ def test_settings_that_cannot_work_are_refused(dataset, options, message):
 
 
 def seeded_by_index(index):
-    """As fairseq's `numpy_seed` does."""
+    """Seed NumPy for one draw and put its state back, as fairseq's `numpy_seed` does."""
     state = np.random.get_state()
     np.random.seed(index)
     doze()

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from stateful_dataloader import StatefulDataLoader, get_worker_info, make_stateful
-from stateful_dataloader.engine.tuning import elastic, prefetch
+from stateful_dataloader.engine.tuning import elastic, prefetch, sizing
 from tests import data
 from tests.engine.tuning.support import Gated, Uneven, draws
 from tests.support import eventually, resumed, through_disk
@@ -263,7 +263,7 @@ def test_computing_workers_never_outnumber_the_cores():
     dataset = Uneven(10**6, lambda index: sum(range(500_000)))
     with growing(dataset, max_workers=64) as loader:
         for _ in itertools.islice(loader, 200):
-            assert len(multiprocessing.active_children()) <= max(1, limits.usable_cores())
+            assert len(multiprocessing.active_children()) <= max(1, sizing.usable_cores())
 
 
 @pytest.mark.parametrize("dataset", [data.Counting(8), Uneven(8, lambda index: get_worker_info().id)])
