@@ -1,4 +1,11 @@
-"""Carries an exception from a worker to the trainer with its type, its traceback and its index."""
+"""Carries an exception from a worker to the trainer, with its type, its traceback and the index that caused it.
+
+    failure = Failure(error, "while loading index 13", worker=1)  # in the worker
+    raise failure.take()  # in the trainer
+
+The trainer gets an error of the same type, whose message goes on: "Raised in DataLoader worker 1 while loading index
+13. Original Traceback ...".
+"""
 
 from __future__ import annotations
 
@@ -12,14 +19,15 @@ from ..errors import ShardUnavailable
 
 
 class Failure:
-    """An exception, and where it was raised. It always pickles, is never a `StopIteration`, and is taken once."""
+    """An exception and where it was raised, in a form that can always be pickled."""
 
     def __init__(self, error: BaseException, where: str, worker: int | None) -> None:
-        if isinstance(error, StopIteration):  # would end the trainer's loop as if all were well
+        """`where` follows the word "Raised", as in "while starting". `worker` is None for the trainer's own thread."""
+        if isinstance(error, StopIteration):  # Raised from `next()`, it would silently end the trainer's loop.
             cause = error
             error = RuntimeError("StopIteration was raised where no iteration can stop")
             error.__cause__ = cause
-        self.is_outage = isinstance(error, ShardUnavailable)
+        self.is_outage = isinstance(error, ShardUnavailable)  # A file stayed unreachable through all its retries.
         self._error: Any = error
         self._in_worker = worker is not None
         self._detail = f"Raised {where}."
@@ -28,26 +36,31 @@ class Failure:
             self._detail = f"Raised in DataLoader worker {worker} {where}. Original {trace}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_error": pickle.dumps(_portable(self._error))}
+        return self.__dict__ | {"_error": pickle.dumps(_picklable(self._error))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         try:
             self._error = pickle.loads(state["_error"])
-        except Exception as cause:  # Its class may exist in the worker alone. The traceback still tells all.
+        except Exception as cause:  # Its class may exist only in the worker. `_detail` still has the traceback.
             self._error = RuntimeError(f"a worker raised an exception that cannot be rebuilt here: {cause!r}")
 
     def take(self) -> BaseException:
-        """The error, to be raised. Letting go of it avoids a cycle that would keep workers alive."""
+        """Return the error to raise, with the details added to its message or its notes. Call this only once.
+
+        The failure drops its reference to the error, because a cycle through the traceback would keep the workers
+        alive.
+        """
         error: BaseException = self.__dict__.pop("_error")
         if not (self._in_worker and _extend_message(error, self._detail)):
             error.__dict__.setdefault("__notes__", []).append(self._detail)
-            if sys.version_info < (3, 11) and error.__cause__ is None:  # notes are not shown
+            if sys.version_info < (3, 11) and error.__cause__ is None:  # Python 3.10 does not print notes.
                 error.__cause__ = RuntimeError(self._detail)
         return error
 
 
 def describe_indices(indices: Any) -> str:
+    """Return a phrase for a task's indices to use in messages, such as "indices [4, 5]". A stream has None."""
     if indices is None:
         return "its next batch"
     shortener = reprlib.Repr()
@@ -56,13 +69,14 @@ def describe_indices(indices: Any) -> str:
 
 
 class _Verbatim(str):
-    """`KeyError` shows the `repr` of its message, which would fold a traceback into one line."""
+    """A message whose `repr` is itself. `KeyError` prints the `repr`, which would fold a traceback into one line."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 def _extend_message(error: BaseException, detail: str) -> bool:
+    """Append `detail` to the error's message. Return False, and change nothing, if its type would not show that."""
     arguments = error.args
     if len(arguments) <= 1:
         error.args = (_Verbatim(f"{error}\n\n{detail}"),)
@@ -72,7 +86,8 @@ def _extend_message(error: BaseException, detail: str) -> bool:
     return False
 
 
-def _survives(value: object) -> bool:
+def _survives_pickling(value: object) -> bool:
+    """Whether a pickled copy of `value` has the same type and, for an exception, the same message."""
     try:
         copy = pickle.loads(pickle.dumps(value))
     except Exception:
@@ -82,21 +97,25 @@ def _survives(value: object) -> bool:
     return not isinstance(value, BaseException) or str(copy) == str(value)
 
 
-def _portable(error: BaseException) -> object:
-    return error if _survives(error) else _StandIn(error)
+def _picklable(error: BaseException) -> object:
+    return error if _survives_pickling(error) else _StandIn(error)
 
 
 class _StandIn:
-    """Unpickles as an exception whose own pickling fails, often because its constructor is its own."""
+    """Unpickles as a close copy of an exception that does not survive pickling, often due to a custom `__init__`.
+
+    The copy is made without calling `__init__`, from the nearest class that can be pickled. Arguments and attributes
+    that cannot be pickled become text.
+    """
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self._error
-        kind = next(kind for kind in type(error).__mro__ if _survives(kind))
-        arguments = error.args if _survives(error.args) else (str(error),)
-        attributes = {name: part if _survives(part) else repr(part) for name, part in vars(error).items()}
+        kind = next(kind for kind in type(error).__mro__ if _survives_pickling(kind))
+        arguments = error.args if _survives_pickling(error.args) else (str(error),)
+        attributes = {name: part if _survives_pickling(part) else repr(part) for name, part in vars(error).items()}
         return _rebuild, (kind, arguments, attributes)
 
 

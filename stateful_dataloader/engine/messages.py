@@ -1,43 +1,59 @@
-"""What the main process asks of a worker, and what comes back. Every request gets one reply, in order."""
+"""What the main process asks of a worker, and what comes back. Every request gets one `Reply`, in order.
+
+    Start(worker=0, epoch=EpochStart(), state=None)  ->  Reply(worker=0)
+    Task(worker=0, indices=[4, 5])                   ->  Reply(worker=0, batch=tensor([4, 5]), samples=2)
+
+To cross to another process, a message is split in two. The *label* holds our own fields, and can always be unpickled.
+The *content* holds the user's objects, which may fail to unpickle, and then only that one batch is lost. Labels are
+plain tuples for speed, since pickling a named tuple looks up its class.
+"""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..checkpoint.check_batches import CheckBatches
 from ..checkpoint.frozen import Frozen
 from ..checkpoint.generators import States
+from ..checkpoint.records import new_record
 from ..checkpoint.worker_state import StateUpdate, WorkerState
-from .failure import Failure
+from ..introspection.probing import raise_unless_it_recurs
+from ..transport.codec import Parcel
+from .failure import Failure, describe_indices
 
-END: Any = object()  # in place of a step's outcome, if the data has run out
+END: Any = object()  # stands in for an item when the data has run out, as in `next(iterator, END)`
+
+_INT = frozenset({int})
 
 
 class EpochStart(NamedTuple):
-    """What all workers are told about an epoch."""
+    """What every worker is told about the epoch that begins."""
 
-    number: int = 0  # the loader's
-    is_first: bool = True  # as far as the main process knows, so the dataset is as it was built
-    seed: int | None = None  # under `seed=`
-    shared_seed: int | None = None
-    dataset_epoch: int | None = None  # for `set_epoch`, if the main process has a new one
-    part_epochs: dict[str, int] = {}  # noqa: RUF012 - likewise
-    shard_count: int = 0
-    reads_unguarded: bool = False
+    number: int = 0  # the loader's epoch number
+    is_first: bool = True  # The main process knows of no earlier epoch, so the dataset is still as it was built.
+    seed: int | None = None  # derived from the loader's `seed=` and the epoch; None without `seed=`
+    shared_seed: int | None = None  # the same on all ranks, for a dataset that asks for such a seed
+    dataset_epoch: int | None = None  # to pass to the dataset's `set_epoch`, if the worker's copy has to be told
+    # The epochs to set on objects inside the dataset that have their own `set_epoch`, by name.
+    part_epochs: dict[str, int] = {}  # noqa: RUF012
+    shard_count: int = 0  # how many shards a `ShardedStream` had when the epoch began, if it has more now; else 0
+    reads_unguarded: bool = False  # The epoch comes from an old checkpoint, and keeps its rules (see `EpochConfig`).
 
 
 class Check(NamedTuple):
-    """What a worker that resumes is to make again and compare."""
+    """Asks a resuming worker to make an already delivered batch again, to verify that its restored state is right."""
 
-    check_batches: CheckBatches
-    is_between_epochs: bool = False  # It is only to check the first of them, and not to begin an epoch.
-    carries_over: bool = False  # The dataset that it stands for outlives the epoch.
-    saved: Frozen | None = None  # Its snapshot after that epoch.
+    check_batches: CheckBatches  # the batches to make again, with the fingerprints that they should have
+    # The checkpoint was saved between epochs: the worker only checks `check_batches.first`, and begins no epoch.
+    is_between_epochs: bool = False
+    carries_over: bool = False  # Between epochs: the saved worker's dataset would have lived on into the next epoch.
+    saved: Frozen | None = None  # Between epochs: the dataset's state at the end of the finished epoch.
 
 
 class Start(NamedTuple):
-    """Begin an epoch: from `state`, or from where the worker stands if that is None."""
+    """A request to begin or resume an epoch: from `state`, or from where the worker stands if that is None."""
 
     worker: int
     epoch: EpochStart
@@ -46,14 +62,14 @@ class Start(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Make one batch. A stream needs to be told nothing more."""
+    """A request to make one batch. For an iterable dataset, only `worker` is set."""
 
     worker: int
-    indices: Any = None
-    places: Sequence[int] | None = None  # in the epoch's global order, which seed the samples
-    positions: Sequence[int] = ()  # in this rank's order
-    origin: Any = None  # the reader's note of how it came by the indices, which is not sent
-    is_check_batch: bool = False  # A resume may make this batch again, so it needs a fingerprint.
+    indices: Any = None  # what the sampler gave for this batch
+    places: Sequence[int] | None = None  # each sample's place in the epoch's order over all ranks, which seeds it
+    positions: Sequence[int] = ()  # where the indices stand in this rank's own order; not sent to a process
+    origin: Any = None  # the sampler's state before it gave the indices, to get them again; not sent to a process
+    is_check_batch: bool = False  # A resume may make this batch again to verify itself, so it needs a fingerprint.
 
 
 Request = Start | Task
@@ -62,41 +78,110 @@ Request = Start | Task
 class Skipped(NamedTuple):
     """A sample that `on_error="skip"` left out."""
 
-    offset: int  # in the task
-    where: str
-    reason: str
+    offset: int  # its position in the task's indices
+    where: str  # such as "index 13"
+    reason: str  # the error that it raised, as text
 
 
-# Of one step: the seconds spent on fetching, collating and the snapshot, and the bytes of state that it sent.
+# What one batch cost: the seconds spent on fetching, on collating and on the snapshot, and the bytes of state sent.
 Cost = tuple[float, float, float, int]
 
-
-# For a `CheckBatch`: the batch's fingerprint, its draws, and whether going back over it would open a finished shard.
+# What a later resume needs to make a batch again and compare it (see `CheckBatch`): the batch's fingerprint, the
+# states of the main process's generators that it drew from, and whether making it again would reopen a finished shard.
 Evidence = tuple[int, States, bool]
 
 
 class Timing(NamedTuple):
-    """More about a step that was slow enough for this to cost nothing."""
+    """Detailed timings of one batch. Only slow batches have them, since measuring would slow a fast one down."""
 
-    computing: float  # seconds of CPU
-    waiting: float  # seconds in which it had no use for a core
-    durations: bytes = b""  # each sample's seconds as a float32, if they were loaded by calls of their own
-    is_first: bool = False  # of a new worker, whose dataset may have set itself up
-    was_overlapped: bool = False
+    computing: float  # seconds on a CPU
+    waiting: float  # seconds blocked, as on I/O; time spent queueing for a core is not included
+    durations: bytes = b""  # each sample's seconds as a float32, if the samples were loaded and timed one by one
+    is_first: bool = False  # It is a new worker's first batch, so it may include the dataset's lazy set-up.
+    was_overlapped: bool = False  # Its samples were read concurrently, as under `threads_per_worker`.
 
 
 class Reply(NamedTuple):
-    """Everything but `batch` always pickles, so a batch that cannot travel costs nothing else."""
+    """A worker's answer to a `Start` or a `Task`.
+
+    Every field but `batch` can always be pickled, so a batch that cannot be sent does not lose the state update.
+    `split_reply` and `join_reply` depend on the order of the fields.
+    """
 
     worker: int
     batch: Any = None
-    samples: int = 0  # there is a batch only if this is not 0
-    update: StateUpdate | None = None  # None if the worker's state stays as it is
+    samples: int = 0  # how many samples the batch has; 0 means that there is no batch
+    update: StateUpdate | None = None  # how the worker's state changed, or None if it did not
     cost: Cost = (0.0, 0.0, 0.0, 0)
-    failure: Failure | None = None
+    failure: Failure | None = None  # the error to raise in the trainer in place of the batch
     skipped: Sequence[Skipped] = ()
-    warnings: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # for the trainer to issue
     timing: Timing | None = None
-    depends_on_worker: bool = False  # It has a state, or under `max_workers` has asked which worker it is.
-    evidence: Evidence | None = None
-    size: int = 0  # bytes of the batch, if it has come from another process
+    # Another worker might have made a different batch: this one has state, or the dataset asked which worker it is in.
+    depends_on_worker: bool = False
+    evidence: Evidence | None = None  # set if a resume may make this batch again to verify itself
+    size: int = 0  # the batch's pickled size in bytes if it came from another process, or else 0
+
+
+def split_request(request: Request) -> tuple[Any, bytes]:
+    """Return a request's content (None if it needs none) and its pickled label, for sending to a process."""
+    if isinstance(request, Start):
+        # Fast path, since a new epoch waits for this message: plain values all fit in the label.
+        if request.state is None and request.check is None:
+            return None, pickle.dumps((request.worker, None, None, False, *request.epoch), 5)
+        return request, pickle.dumps((request.worker, None, None, False), 5)
+    indices = request.indices
+    if type(indices) is list and _INT.issuperset(map(type, indices)):  # Fast path: a list of ints is safe in the label.
+        return None, pickle.dumps((request.worker, indices, request.places, request.is_check_batch), 5)
+    return indices, pickle.dumps((request.worker, None, request.places, request.is_check_batch), 5)
+
+
+def join_request(parcel: Parcel) -> Request | Reply:
+    """Rebuild a request in the worker. If it cannot be unpickled, return the failed `Reply` to send back instead."""
+    worker, indices, places, is_check_batch, *epoch = pickle.loads(parcel.label)
+    if epoch:
+        return Start(worker, EpochStart(*epoch), None)
+    try:
+        content = parcel.open()
+    except Exception as cause:
+        error = TypeError(f"what was sent to a worker pickles but cannot be unpickled: {cause!r}")
+        error.__cause__ = cause
+        return Reply(worker, failure=Failure(error, "while receiving a task", worker))
+    if isinstance(content, Start):
+        return content
+    return new_record(Task, (worker, indices if content is None else content, places, (), None, is_check_batch))
+
+
+def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
+    """Return a reply's content, which is its batch, and its pickled label, for sending to the trainer."""
+    # The slices are the fields that `join_reply` only passes on: those between `samples` and `failure`, and those
+    # between `failure` and `size`.
+    label = reply.worker, reply.samples, reply.failure, transport_seconds, reply[3:5], reply[6:-1]
+    return reply.batch, pickle.dumps(label, 5)
+
+
+def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
+    """Rebuild the reply to `request`. Also return the worker's `transport_seconds`, and whether the batch unpickled.
+
+    If it did not, the reply has a failure in place of the batch, and keeps its state update.
+    """
+    worker, samples, failure, seconds, before_failure, after_failure = pickle.loads(parcel.label)
+    batch = None
+    is_readable = True
+    try:
+        batch = parcel.open()
+    except Exception as cause:
+        raise_unless_it_recurs(cause, parcel.open)
+        is_readable = False
+        samples = 0
+        failure = _unreadable(worker, request, cause)
+    size = sum(map(len, parcel.buffers), len(parcel.pickled))
+    fields = (worker, batch, samples, *before_failure, failure, *after_failure, size)
+    return new_record(Reply, fields), seconds, is_readable
+
+
+def _unreadable(worker: int, request: Request, cause: Exception) -> Failure:
+    what = describe_indices(getattr(request, "indices", None))
+    error = TypeError(f"what worker {worker} loaded for {what} pickles but cannot be unpickled: {cause!r}")
+    error.__cause__ = cause.with_traceback(None)  # The traceback's frames would keep the workers alive.
+    return Failure(error, "while receiving a batch", None)

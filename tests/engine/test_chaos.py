@@ -1,3 +1,5 @@
+"""Runs a short round of `tests/chaos.py`, in a process group of its own."""
+
 import json
 import sys
 

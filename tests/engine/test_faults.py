@@ -1,4 +1,4 @@
-"""Dead workers, bad samples and states that cannot be taken."""
+"""What happens when a worker dies, a sample raises, or a dataset's state cannot be saved."""
 
 import errno
 import multiprocessing
@@ -24,7 +24,7 @@ def die():
 
 
 def sabotaged(kind, action, at=13, times=1, length=40):
-    """A dataset that runs `action` on item `at`, the first few `times`, counted across processes."""
+    """Return a dataset that calls `action` the first `times` times that any process loads item `at`."""
     left = multiprocessing.Value("i", times, lock=False)
 
     class Sabotaged(kind):
@@ -46,7 +46,7 @@ def fail(error):
 
 
 def start(loader):
-    """An iterator, and the workers that it started."""
+    """Return a new iterator of the loader, and the worker processes that it started."""
     before = set(multiprocessing.active_children())
     iterator = iter(loader)
     return iterator, [psutil.Process(child.pid) for child in set(multiprocessing.active_children()) - before]
@@ -214,6 +214,8 @@ def test_close_does_not_wait_for_a_sample_that_never_returns_and_wakes_a_waiting
 
 
 class Fussy(Exception):
+    """An exception that cannot be pickled: it has a custom constructor, and holds a lock."""
+
     def __init__(self, code, reason):
         super().__init__(f"{code}: {reason}")
         self.code, self.lock = code, threading.Lock()

@@ -1,4 +1,4 @@
-"""Real signals, dying trainers and scarce resources."""
+"""Checkpoints and workers under real signals, dying trainers, and low limits on descriptors and memory."""
 
 import contextlib
 import itertools
@@ -32,7 +32,7 @@ def handling(number, handler):
 
 @contextlib.contextmanager
 def job(command):
-    """A trainer in a process group of its own."""
+    """Run a trainer in a process group of its own, and kill that group at the end."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=ENVIRONMENT, start_new_session=True, **pipes) as process:
         try:
@@ -152,7 +152,7 @@ def test_a_checkpoint_at_any_instant_counts_exactly_the_delivered_batches(kind, 
         lambda: StatefulDataLoader(data.Rewinding(7, noisy=True), 2),
     ],
 )
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it can land in a finalizer
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Ctrl-C can land in a finalizer.
 @pytest.mark.parametrize(("done", "loaded"), [(0, False), (1, False), (4, False), (1, True)])
 def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done, loaded):
     def run(calls):

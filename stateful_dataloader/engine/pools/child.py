@@ -1,4 +1,15 @@
-"""A worker process as the trainer sees it, from its start to its end, under every start method."""
+"""The trainer's handle on one worker process, under any start method.
+
+Requests and replies travel over a `Link`, which each pool provides. Besides that, every worker has three pipes:
+
+| Pipe     | Direction         | Purpose                                                                             |
+|----------|-------------------|-------------------------------------------------------------------------------------|
+| lifeline | trainer to worker | Never written to. The worker dies when it closes, so it cannot outlive the trainer. |
+| status   | worker to trainer | Carries each `Stage` and heartbeats. It closes when the worker has gone.            |
+| stacks   | worker to trainer | Carries the worker's Python stacks, when the trainer asks for them.                 |
+
+For example, if the trainer is killed by SIGKILL, the kernel closes its end of every lifeline, and the workers die too.
+"""
 
 from __future__ import annotations
 
@@ -7,56 +18,31 @@ import gc
 import multiprocessing
 import signal
 import threading
-from collections.abc import Iterable
 from time import monotonic, sleep
 from typing import Any
 
-from . import serve, signals, stacks
-from .factory_pickle import FactoryPickle, Pickles
-from .first_calls import Call, with_calls
-from .pool import GRACE, LINGER
+from . import serve, signals
+from .pool import GRACE_SECONDS, LINGER_SECONDS
 from .serve import Stage
+from .spawning import Call, DeferredFactory, FactoryPickler, Pickles, with_calls
 
-_SERVER_LOST = 255  # the exit code that `multiprocessing` makes up once its fork server has gone
-_RETRY_PAUSES = (0.01, 0.1, 1.0)  # seconds. Only a fork server that has quite ended is replaced.
-
-
-class _PickledApart:
-    """Has a factory pickled while its process starts, which locks and shared tensors need, but left behind.
-
-    `multiprocessing` would write it to a pipe, and wait for ever if the child died before reading it all.
-    """
-
-    def __init__(self, factory: FactoryPickle, mask: Iterable[int], held: Iterable[int]) -> None:
-        self._factory = factory
-        self._mask = mask
-        self._held = held
-        self._pickled: Pickles | None = None
-
-    def take(self) -> Pickles | None:
-        """The pickle, if one was made. Letting go of it frees the memory once it has been sent."""
-        pickled = self._pickled
-        self._pickled = None
-        return pickled
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # This can take long, and Ctrl-C must be able to end it.
-        self._pickled = signals.call_masked(self._mask, self._factory.for_new_process)
-        signals.block(self._held)  # again, since the first start of the resource tracker unblocks some
-        return type(None), ()
+_SERVER_LOST = 255  # the exit code that `multiprocessing` reports for every child once its fork server has died
+_RETRY_PAUSES = (0.01, 0.1, 1.0)  # seconds between attempts to start a process through a dying fork server
 
 
 class Child:
-    """The process lives no longer than `lifeline` stays open, whatever it is doing and however the trainer ends."""
+    """One worker process and its lifeline, status and stacks pipes."""
 
     def __init__(self, context: Any) -> None:
         self._context = context
         self._method = context.get_start_method()
         self._process: Any = None
-        self.starting_thread: int | None = None  # which tells the worker from any other forked child
-        self.stage: Stage | None = None  # the last that has been heard
-        self._has_heartbeat = False  # that has been heard, and not yet taken
-        self.watched, self._lifeline = multiprocessing.Pipe(duplex=False)  # Nothing is ever written to it.
+        # Set only while the process starts. A fork handler compares it with its own thread, to tell this worker from a
+        # child that another thread forked at the same moment.
+        self.starting_thread: int | None = None
+        self.stage: Stage | None = None  # the last stage that the worker reported
+        self._has_heartbeat = False  # whether one has arrived since the last `take_heartbeat`
+        self.lifeline_reader, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._status, self._status_sender = multiprocessing.Pipe(duplex=False)
         self._stacks, self._stacks_sender = multiprocessing.Pipe(duplex=False)
 
@@ -64,26 +50,33 @@ class Child:
     def pid(self) -> int:
         return int(self._process.pid)
 
-    def start(self, link: serve.Link, factory: FactoryPickle, workers: range) -> Pickles | None:
-        """Returns the pickled factory if the worker could not inherit it, and so awaits it as its first message."""
+    def start(self, link: serve.Link, factory: FactoryPickler, workers: range) -> Pickles | None:
+        """Start the process. Return the pickled factory if the caller must send that as the first message.
+
+        A forked worker inherits the factory, and then this returns None.
+        """
         for pause in _RETRY_PAUSES if self._method == "forkserver" else ():
-            with contextlib.suppress(EOFError, ConnectionError):  # A signal to the whole job ends the fork server.
+            # A signal to the whole job kills the fork server, and `multiprocessing` starts a new one only once the old
+            # one has fully exited.
+            with contextlib.suppress(EOFError, ConnectionError):
                 return self._start(link, factory, workers)
             sleep(pause)
         return self._start(link, factory, workers)
 
-    def _start(self, link: serve.Link, factory: FactoryPickle, workers: range) -> Pickles | None:
-        # The worker inherits the mask. A fork server would pass it on to processes that are not ours.
+    def _start(self, link: serve.Link, factory: FactoryPickler, workers: range) -> Pickles | None:
+        # Block the job's signals, so that the worker inherits the block. Not under forkserver: the server would inherit
+        # it, and pass it on to processes that are not ours.
         held = frozenset() if self._method == "forkserver" else signals.TRAINER_SIGNALS
         mask = signals.blocked()
-        apart = _PickledApart(factory, mask, held)
-        # Another library's context, such as loky's, has a pickler of its own.
-        given = apart if self._method in ("spawn", "forkserver") else factory.factory
-        arguments = (link, self.watched, self._status_sender, self._stacks_sender, given, workers)
+        deferred = DeferredFactory(factory, mask, held)
+        # Another library's context, such as loky's, has its own pickler, so it gets the factory itself.
+        factory_argument = deferred if self._method in ("spawn", "forkserver") else factory.factory
+        arguments = (link, self.lifeline_reader, self._status_sender, self._stacks_sender, factory_argument, workers)
         process = self._context.Process(target=serve.serve, args=arguments, daemon=True)
-        if given is apart:
-            calls = [Call(gc.disable)]  # until the dataset is loaded. It would take a fifth of the imports' time.
-            if self._method == "forkserver":  # whose child does not inherit our mask
+        if factory_argument is deferred:
+            # The collector would take a fifth of the import time. `serve` enables it once the dataset is loaded.
+            calls = [Call(gc.disable)]
+            if self._method == "forkserver":  # The worker inherits the server's mask, so it blocks them itself.
                 calls.append(Call(signal.pthread_sigmask, (signal.SIG_BLOCK, signals.TRAINER_SIGNALS)))
             process.name = with_calls(process.name, *calls)
 
@@ -98,51 +91,58 @@ class Child:
         signals.call_masked(mask | held, launch)
         self._status_sender.close()
         self._stacks_sender.close()
-        return apart.take()
+        return deferred.take()
 
     def is_up(self) -> bool:
-        self.catch_up()
+        """Whether the worker has finished its imports and made its handlers."""
+        self.read_all_status()
         return self.stage is not None
 
     def take_heartbeat(self) -> bool:
-        self.catch_up()
+        """Whether the worker has reported progress since the last call."""
+        self.read_all_status()
         has_heartbeat = self._has_heartbeat
         self._has_heartbeat = False
         return has_heartbeat
 
     def stacks(self, may_wake: bool) -> str:
-        if not self.is_up():  # The signal would end it.
+        """Return the worker's Python stacks as text. `may_wake` allows continuing a stopped process to get them."""
+        if not self.is_up():  # It has no handler for the stack signal yet, so the signal would kill it.
             return "It is still starting: importing modules, or loading the dataset."
-        return stacks.read_stacks(self.pid, self._stacks, may_wake)
+        return signals.read_stacks(self.pid, self._stacks, may_wake)
 
     def is_alive(self) -> bool:
+        """Whether the process runs. If its fork server has died, only the status pipe can tell."""
         if self._process is None:
             return False
         if not self._has_lost_server():
             return self._process.exitcode is None
-        while self._hears_within(0):
-            if not self._hear():
+        while self._poll_status(0):
+            if not self._read_status():
                 return False
         return True
 
-    def await_exit(self, deadline: float, patient: bool = False) -> None:
-        """Wait for the worker to end. Unless `patient`, not for threads that it says it has to finish."""
-        while self._process is not None and self._hears_within(max(0.0, deadline - monotonic())):
+    def await_exit(self, deadline: float, wait_for_threads: bool = False) -> None:
+        """Wait for the worker to exit, until `deadline`, which moves back each time the worker reports a new stage.
+
+        Without `wait_for_threads`, return as soon as the worker reports that it is waiting for non-daemon threads.
+        """
+        while self._process is not None and self._poll_status(max(0.0, deadline - monotonic())):
             stage = self.stage
-            if not self._hear():
+            if not self._read_status():
                 self._process.join(max(0.0, deadline - monotonic()))
                 return
-            if self.stage is stage:  # A heartbeat brings its exit no nearer.
+            if self.stage is stage:  # That was only a heartbeat, which earns no more time.
                 continue
-            if self.stage is Stage.FINISHING_THREADS and not patient:
+            if self.stage is Stage.FINISHING_THREADS and not wait_for_threads:
                 return
-            # A worker that is getting on with its exit is not left behind because the machine is busy.
-            allowance = LINGER if self.stage is Stage.EXITING else GRACE
+            # The worker is making progress towards its exit, so allow more time in case the machine is busy.
+            allowance = LINGER_SECONDS if self.stage is Stage.EXITING else GRACE_SECONDS
             deadline = max(deadline, monotonic() + allowance)
 
-    def catch_up(self) -> None:
-        """Take in the stages that it has reached so far."""
-        while self._process is not None and self._hears_within(0) and self._hear():
+    def read_all_status(self) -> None:
+        """Read all that is waiting on the status pipe, without blocking."""
+        while self._process is not None and self._poll_status(0) and self._read_status():
             pass
 
     def kill(self) -> None:
@@ -151,37 +151,39 @@ class Child:
             process.kill()
 
     def end(self) -> str:
-        """Kill it if it still runs, and release it. Returns how it ended."""
+        """Kill the process if it still runs, and close its pipes. Return how it ended, as "exited with code 1"."""
         how = self._describe_end()
-        self.disown()
+        self.close_descriptors()
         self.kill()
         if self._process is not None:
-            self._process.join(GRACE)
-        # Dropped and not closed: `close()` would trip a thread that is listing the children of `multiprocessing`.
+            self._process.join(GRACE_SECONDS)
+        # Drop the process without `close()`, which would break a thread that is in `active_children()`.
         self._process = None
         return how
 
-    def disown(self, is_its_worker: bool = False) -> None:
+    def close_descriptors(self, keep_worker_ends: bool = False) -> None:
+        """Close this process's copies of the pipes. A newly forked worker keeps the ends that it needs."""
         self.starting_thread = None
         self._lifeline.close()
         self._status.close()
         self._stacks.close()
-        if not is_its_worker:
-            self.watched.close()
+        if not keep_worker_ends:
+            self.lifeline_reader.close()
             self._stacks_sender.close()
             self._status_sender.close()
 
     def _has_lost_server(self) -> bool:
         return bool(self._method == "forkserver" and self._process.exitcode == _SERVER_LOST)
 
-    def _hears_within(self, seconds: float) -> bool:
+    def _poll_status(self, seconds: float) -> bool:
+        """Wait up to `seconds` for the status pipe to have a message or to close, and return whether it did."""
         try:
             return self._status.poll(seconds)
-        except OSError:  # which is how Windows reports the end of a pipe
+        except OSError:  # Windows reports the end of a pipe this way.
             return True
 
-    def _hear(self) -> bool:
-        """Take in the worker's next stage or heartbeat. False once it has gone."""
+    def _read_status(self) -> bool:
+        """Read one stage or heartbeat from the status pipe. Return False if the worker has gone."""
         try:
             message = self._status.recv_bytes()
         except (EOFError, OSError):

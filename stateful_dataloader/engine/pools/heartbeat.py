@@ -1,7 +1,13 @@
-"""Lets a worker that is going over old ground show that it is not stuck.
+"""Lets a worker show that it is making progress, and is not stuck, while it has no batch to send.
 
-A resume deep in a shard may read for minutes before its first batch. Each loop that does so calls `report_progress`,
-and `stall_timeout` and `timeout` then count from there. A loop in the user's code cannot, so `busy_is_progress` does.
+A resume deep inside a shard may read for minutes before its first batch. Our loops that do such work call
+`report_progress()`, which restarts the clocks of `stall_timeout` and `timeout`:
+
+    for _ in range(rows_to_skip):
+        next(rows)
+        report_progress()
+
+We cannot add that call to a loop in the user's code, so such code runs inside `busy_is_progress()`.
 """
 
 from __future__ import annotations
@@ -13,16 +19,18 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from time import monotonic
 
-_SHORTEST_GAP = 0.05  # seconds
+_SHORTEST_GAP = 0.05  # seconds between two heartbeats
 
 
 class _Heartbeat:
-    """Passes reports on to the trainer, at most 20 a second."""
+    """Forwards one worker's progress reports to its pool, at most 20 times a second."""
 
     def __init__(self, send: Callable[[], None]) -> None:
         self._send = send
         self._sent_at = monotonic()
-        self._outer = _heartbeat.get()  # A `Prefetcher`'s thread reads for the worker that has started it.
+        # Workers can be nested: a `Prefetcher`'s thread reads for the worker that started it, so its progress is that
+        # worker's progress too.
+        self._outer = _heartbeat.get()
 
     def beat(self) -> None:
         if (now := monotonic()) - self._sent_at >= _SHORTEST_GAP:
@@ -36,19 +44,23 @@ _heartbeat: ContextVar[_Heartbeat | None] = ContextVar("heartbeat", default=None
 
 
 def send_heartbeats_through(send: Callable[[], None]) -> None:
-    """For the worker that runs in this thread."""
+    """Make `report_progress` call `send`, in this thread and in threads that copy its context."""
     _heartbeat.set(_Heartbeat(send))
 
 
 def report_progress() -> None:
-    """It does nothing outside a worker."""
+    """Tell the trainer that this worker is not stuck. Outside a worker this does nothing."""
     if (heartbeat := _heartbeat.get()) is not None:
         heartbeat.beat()
 
 
 @contextlib.contextmanager
 def busy_is_progress() -> Iterator[None]:
-    """Around code that finds a loaded place. It reports while this thread uses any CPU, as a stuck read does not."""
+    """Report progress for as long as this thread keeps using CPU inside the block.
+
+    Use it around user code that skips to a loaded position. A read that hangs uses no CPU, so it still counts as a
+    stall. This does nothing outside a worker, or on a system without per-thread CPU clocks.
+    """
     heartbeat = _heartbeat.get()
     if heartbeat is None or not hasattr(time, "pthread_getcpuclockid"):
         yield

@@ -1,45 +1,73 @@
-"""The fast pool of processes: one channel for each worker, and no thread in the trainer."""
+"""The fast pool of processes, for Linux: one socket for each worker, and shared memory for large tensors.
+
+The trainer needs no helper thread. It writes to non-blocking sockets, and polls them while it waits for a batch. One
+batch makes this round trip, over a `Channel` at each end:
+
+    trainer: _LinuxProcess.send       ->  worker: _LinuxLink.receive
+    trainer: LinuxPool._next_message  <-  worker: _LinuxLink.pack, _LinuxLink.send
+"""
 
 from __future__ import annotations
 
 import _socket
+import _thread
+import contextlib
+import ctypes
+import fcntl
+import os
 import select
+import signal
 import socket
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import DupFd
 from time import monotonic
 from typing import Any
 
+from ... import torch_private
 from ...transport.channel import Channel
 from ...transport.codec import Parcel
-from .factory_pickle import FactoryPickle
-from .linux_link import LinuxLink, kill_when_cut
-from .pool import HandlerFactory
+from ...transport.collate import collate_into
+from .pool import Cancellation, HandlerFactory
 from .processes import ProcessPool, WorkerProcess
+from .spawning import FactoryPickler
 
-_FLUSH_EVERY = 0.001  # seconds, while a worker's socket is full
+_FLUSH_EVERY = 0.001  # seconds between attempts to write to a worker whose socket is full
+_IDLE_SECONDS = 1  # a worker that gets no task for this long frees its unused shared memory
+
+# From Linux's <fcntl.h> and glibc's <malloc.h>.
+_F_SETSIG = 10
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 class _LinuxProcess(WorkerProcess):
-    """Sending never blocks: a channel whose socket was full stays in `backed_up` until it is flushed."""
+    """A worker process and the trainer's end of its channel.
 
-    def __init__(self, number: int, workers: range, context: Any, backed_up: set[Channel]) -> None:
-        super().__init__(number, workers, context)
+    Sending never blocks. If the socket is full, the channel is added to the pool's `backed_up` set, and the pool writes
+    the rest while it waits for a reply.
+    """
+
+    def __init__(self, host: int, workers: range, context: Any, backed_up: set[Channel]) -> None:
+        super().__init__(host, workers, context)
         self._backed_up = backed_up
-        # Not `socket.socketpair`, which holds each descriptor as a bare number for a moment that a Ctrl-C can hit.
-        near, self._far = _socket.socketpair(socket.AF_UNIX)
-        near.setblocking(False)
-        self.channel = Channel(near)
+        # `socket.socketpair` holds each descriptor as a bare number for a moment, so Ctrl-C could leak it.
+        trainer_end, self._worker_end = _socket.socketpair(socket.AF_UNIX)
+        trainer_end.setblocking(False)
+        self.channel = Channel(trainer_end)
         self.poller = select.poll()
-        self.poller.register(near, select.POLLIN)
+        self.poller.register(trainer_end, select.POLLIN)
 
-    def start(self, factory: FactoryPickle) -> None:
-        pickled = self.child.start(LinuxLink(self._far), factory, self.workers)
-        kill_when_cut(self.child.watched, self.child.pid)  # It may be a long time importing before it does so itself.
-        self.child.watched.close()
-        self._far.close()
+    def start(self, factory: FactoryPickler) -> None:
+        pickled = self.child.start(_LinuxLink(self._worker_end), factory, self.workers)
+        # The worker arranges this too, but only after its imports, which may take long.
+        _kill_when_closed(self.child.lifeline_reader, self.child.pid)
+        self.child.lifeline_reader.close()
+        self._worker_end.close()
         if pickled is not None:
             self.send(pickled, b"", release=True)
 
     def send(self, content: object, label: bytes, release: bool = False) -> None:
+        """Queue a message. With `release`, both ends then give up their shared memory (see `Channel.send`)."""
         channel = self.channel
         channel.send(channel.pack(content, label), release)
         if channel.outbox:
@@ -47,21 +75,25 @@ class _LinuxProcess(WorkerProcess):
 
     def hang_up(self) -> None:
         self.channel.hang_up()
-        self._far.close()
+        self._worker_end.close()
 
-    def disown(self, is_its_worker: bool) -> None:
-        super().disown(is_its_worker)
+    def close_descriptors(self, keep_worker_ends: bool) -> None:
+        super().close_descriptors(keep_worker_ends)
         self.channel.close()
-        if not is_its_worker:
-            self._far.close()
+        if not keep_worker_ends:
+            self._worker_end.close()
 
 
 class LinuxPool(ProcessPool[_LinuxProcess]):
-    """A message stays in its channel until it is asked for, so a slot's age tells how long its batch was held."""
+    """A pool of processes that each have a `Channel` to the trainer.
+
+    A message stays in its channel until it is asked for. The channel judges whether the user is keeping a batch by how
+    many messages were taken after it, so taking them early would make every batch look kept.
+    """
 
     def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
-        self._backed_up: set[Channel] = set()  # whose sockets were full
-        self._turn = 0
+        self._backed_up: set[Channel] = set()  # channels with data still to write, because their socket was full
+        self._turn = 0  # the position of the process that `_next_with_message` looked at last
         super().__init__(factory, count, context)
 
     def rest(self) -> None:
@@ -69,13 +101,15 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
             if not process.unanswered and process.channel.holds_memory():
                 process.send(None, b"", release=True)
 
-    def _make_process(self, number: int, workers: range) -> _LinuxProcess:
-        return _LinuxProcess(number, workers, self._context, self._backed_up)
+    def _make_process(self, host: int, workers: range) -> _LinuxProcess:
+        return _LinuxProcess(host, workers, self._context, self._backed_up)
 
-    def _await(self, process: _LinuxProcess | None, seconds: float) -> tuple[_LinuxProcess, Parcel | None] | None:
+    def _next_message(
+        self, process: _LinuxProcess | None, seconds: float
+    ) -> tuple[_LinuxProcess, Parcel | None] | None:
         deadline = monotonic() + seconds
         while not self._is_closed:
-            ready = self._with_message() if process is None else process
+            ready = self._next_with_message() if process is None else process
             if ready is not None and ready.channel.has_message():
                 return ready, ready.channel.take()
             wait = seconds
@@ -91,8 +125,8 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
                     break
         return None
 
-    def _with_message(self) -> _LinuxProcess | None:
-        """The processes take turns, or a quick one could keep another's batch waiting for ever."""
+    def _next_with_message(self) -> _LinuxProcess | None:
+        """Return a process that has a complete message. They take turns, so that a fast one cannot starve another."""
         processes = list(self._processes.values())
         for _ in processes:
             self._turn = (self._turn + 1) % len(processes)
@@ -101,7 +135,8 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
         return None
 
     def _poll(self, only: _LinuxProcess | None, seconds: float) -> list[_LinuxProcess]:
-        if only is not None:  # This keeps the cost of a batch the same however many processes there are.
+        """Wait up to `seconds` for data from `only`, or from any process, and return the processes that can be read."""
+        if only is not None:  # A poller of its own keeps the cost of a batch independent of the pool's size.
             return [only] if only.poller.poll(1000 * seconds) else []
         processes = {process.channel.fileno(): process for process in list(self._processes.values())}
         poller = select.poll()
@@ -110,7 +145,7 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
         return [processes[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
 
     def _flush(self) -> bool:
-        """Returns whether anything is left to write."""
+        """Write as much as the full sockets accept, and return whether anything is left to write."""
         for channel in list(self._backed_up):
             channel.flush()
             if not channel.outbox:
@@ -118,12 +153,107 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
         return bool(self._backed_up)
 
     def _read(self, process: _LinuxProcess) -> bool:
-        """Returns whether the worker may still send more."""
+        """Read what the process has sent. Return False if it has closed its socket."""
         try:
             process.channel.read()
         except EOFError:
             return False
         except OSError:
-            if not self._is_closed:  # by a signal handler or another thread
+            if not self._is_closed:  # A signal handler or another thread may close the pool during the read.
                 raise
         return True
+
+
+class _LinuxLink:
+    """The worker's end of its channel. Until `open`, it is only a socket, which can be passed to a new process."""
+
+    _channel: Channel
+
+    def __init__(self, connection: socket.SocketType) -> None:
+        self._socket = connection
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (DupFd(self._socket.fileno()),)
+
+    def open(self, lifeline: Connection, cancellation: Cancellation) -> None:
+        torch_private.report_fatal_signals()
+        _kill_when_closed(lifeline, os.getpid())
+        if lifeline.poll(0):  # The lifeline closed before the signal was set up.
+            os._exit(1)
+        _tune_process()
+        os.set_inheritable(self._socket.fileno(), False)
+        self._socket.setblocking(True)
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
+        self._channel = Channel(self._socket)
+        collate_into(self._channel.arena)
+        # A thread watches for the hang-up. A signal would be unreliable, because libraries send themselves signals and
+        # replace handlers.
+        _thread.start_new_thread(_cancel_on_hang_up, (self._socket.fileno(), cancellation))
+
+    def receive(self) -> Parcel:
+        channel = self._channel
+        while True:
+            while not channel.has_message():
+                # Wait in `poll`: a blocking read would also wake, for nothing, whenever the trainer reads.
+                if self._poller.poll(1000 * _IDLE_SECONDS):
+                    channel.read()
+                else:
+                    channel.arena.free_idle()
+            parcel = channel.take()
+            if parcel.label or parcel.pickled:  # An empty message only releases shared memory (`LinuxPool.rest`).
+                return parcel
+            channel.arena.free_idle()
+
+    def receive_now(self) -> Parcel | None:
+        channel = self._channel
+        while channel.has_message() or self._poller.poll(0):
+            if not channel.has_message():
+                channel.read()
+            elif (parcel := channel.take()).label or parcel.pickled:
+                return parcel
+        return None
+
+    def pack(self, content: object, label: bytes) -> Parcel:
+        return self._channel.pack(content, label)
+
+    def send(self, parcel: Parcel) -> None:
+        self._channel.send(parcel)
+
+    def close_descriptors(self) -> None:
+        self._channel.close()
+
+
+def _inherit(descriptor: Any) -> _LinuxLink:
+    return _LinuxLink(_socket.socket(fileno=descriptor.detach()))
+
+
+def _kill_when_closed(lifeline: Connection, pid: int) -> None:
+    """Have the kernel send SIGKILL to `pid` when the lifeline's other end closes.
+
+    This needs no code to run in the worker, so it works even while a sample holds the GIL.
+    """
+    fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def _cancel_on_hang_up(descriptor: int, cancellation: Cancellation) -> None:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLHUP)
+    poller.poll()
+    cancellation.request()
+
+
+def _tune_process() -> None:
+    """Set this worker's scheduling policy and `malloc` thresholds for speed, unless the user has chosen their own."""
+    with contextlib.suppress(OSError):
+        # SCHED_BATCH keeps the same share of the CPU, but a worker woken by a task does not preempt the trainer.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # By default glibc returns each batch's memory to the kernel, and faults every page in again for the next.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -1,24 +1,195 @@
-"""What every pool does, and what it runs."""
+"""The interface of every pool, and of the handlers that a pool runs.
+
+A *worker* is a numbered `Handler`. A *host* is the process or thread that runs it. Usually each worker has a host of
+its own. But a checkpoint that was saved with 4 workers and resumed with `num_workers=2` still has 4 workers: host 0
+runs workers 0 and 2, and host 1 runs workers 1 and 3.
+
+    pool = start_processes(factory, 2, None)  # factory.size is 4
+    pool.send(Task(worker=3, indices=[6, 7]))  # goes to host 1
+    reply = pool.receive(3, timeout=None)
+    pool.close()
+
+A pool only carries messages and reports deaths. Most code uses it through a `Supervisor`.
+"""
 
 from __future__ import annotations
 
 import enum
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from ..messages import Reply, Request
 
-GRACE = 0.4  # seconds that a closing pool gives its workers to finish the sample in hand
-LINGER = 5.0  # seconds after which a stopped process is killed, as under torch
+GRACE_SECONDS = 0.4  # how long a closing pool waits for its workers to finish their current sample
+LINGER_SECONDS = 5.0  # how long a stopped process may go on in the background before it is killed, as in torch
+
+Queued = Callable[[], list[Request]]  # returns the requests that wait behind the one being handled
 
 
-class Cancelled(BaseException):
-    """The pool is closing. It is no `Exception`, so that nothing mistakes it for a bad sample."""
+class Pool(ABC):
+    """Runs workers on hosts (processes or threads). Each worker answers its requests in the order they were sent.
+
+    Only pools that can add or lose a host implement `launch`, `retire`, `give_up` and `stack_of`.
+    """
+
+    # Whether requests are handled only when their reply is asked for, so that prefetching gains nothing.
+    is_inline = False
+
+    def __init__(self, size: int, count: int) -> None:
+        """Spread `size` workers over `count` hosts. A worker added later gets its own host, with the same number."""
+        self._size = size
+        self._count = count
+
+    def host_of(self, worker: int) -> int:
+        return worker % self._count if worker < self._size else worker
+
+    def workers_of(self, host: int) -> range:
+        return range(host, max(self._size, host + 1), self._count)
+
+    @abstractmethod
+    def send(self, request: Request) -> None:
+        """Queue a request for `request.worker`, without blocking."""
+
+    @abstractmethod
+    def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
+        """Wait for a reply from `worker` (any worker if None), and return None after `timeout` seconds.
+
+        The reply may be another worker's, so check `reply.worker`. Raises `ProcessDied` if an awaited host has died.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop all hosts. It is safe to call this again."""
+
+    def receive_now(self) -> Reply | None:
+        """Return any worker's reply that has already arrived, or None. This never waits, and starts no work."""
+        return None
+
+    def launch(self, hosts: Sequence[int]) -> None:
+        """Start these hosts with new handlers, to replace dead hosts or to grow the pool."""
+        raise NotImplementedError
+
+    def retire(self, hosts: Sequence[int]) -> None:
+        """Stop hosts that are no longer needed, without waiting for them."""
+        raise NotImplementedError
+
+    def give_up(self, host: int, how: str) -> ProcessDied:
+        """Abandon a stalled host, and return the error to raise. `how` says what the host did wrong."""
+        raise NotImplementedError
+
+    def stack_of(self, host: int, may_disturb: bool) -> str:
+        """Return the host's Python stacks as text, for the log.
+
+        Pass `may_disturb` only for a host that is about to be abandoned: it allows interrupting its system calls.
+        """
+        raise NotImplementedError
+
+    def is_up(self, host: int) -> bool:
+        """Whether the host has finished starting, which for a new process includes its imports."""
+        return True
+
+    def take_heartbeats(self) -> list[int]:
+        """Return the hosts that have reported progress since the last call."""
+        return []
+
+    def pids(self) -> list[int]:
+        return []
+
+    def rest(self) -> None:  # noqa: B027 - most pools hold no memory
+        """Free the shared memory of idle workers, as at the end of an epoch."""
+
+    def transport_seconds(self) -> dict[int, float]:
+        """Return the seconds that each worker has spent pickling and sending replies since the last call."""
+        return {}
+
+
+class ProcessDied(Exception):
+    """A host is gone, and all its `workers` with it: a process died, or a stalled process or thread was abandoned.
+
+    The message completes a sentence about the worker, such as "(pid 41) was killed by SIGKILL".
+    """
+
+    def __init__(self, host: int, workers: range, how: str, is_stalled: bool = False) -> None:
+        super().__init__(how)
+        self.is_stalled = is_stalled
+        self.host = host
+        self.workers = workers
+
+
+class InlinePool(Pool):
+    """Runs handlers in the calling thread, as for `num_workers=0`. A request is handled inside `receive`."""
+
+    is_inline = True
+
+    def __init__(self, handlers: Iterable[Handler]) -> None:
+        self._handlers = list(handlers)
+        self._requests: list[deque[Request]] = [deque() for _ in self._handlers]
+        super().__init__(len(self._handlers), 1)
+        for handler, requests in zip(self._handlers, self._requests, strict=True):
+            show_queue(handler, functools.partial(list, requests))
+
+    def send(self, request: Request) -> None:
+        self._requests[request.worker].append(request)
+
+    def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
+        assert worker is not None
+        return self._handlers[worker].handle(self._requests[worker].popleft())
+
+    def close(self) -> None:
+        self._handlers.clear()
+
+
+class Handler(Protocol):
+    """One worker. It returns an error from the user's code in `Reply.failure`, and does not raise it."""
+
+    def handle(self, request: Request) -> Reply: ...
+
+
+class HandlerFactory(Protocol):
+    """Makes handlers in the process where they will run. It is pickled for a process that is not forked."""
+
+    @property
+    def size(self) -> int:
+        """The number of workers, which may be more than the number of processes or threads."""
+
+    @property
+    def subject(self) -> object:
+        """The object that the handlers work on, such as the dataset.
+
+        A new pool of processes first waits for stopped processes that are still working on the same object.
+        """
+
+    def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
+        """Return a handler for each worker in `numbers`. A worker process makes all its handlers in one call."""
+
+
+class Where(enum.Enum):
+    """The kind of pool that a handler is made for."""
+
+    INLINE = enum.auto()
+    THREAD = enum.auto()
+    PROCESS = enum.auto()
+
+
+class LooksAhead(ABC):
+    """A handler that can start work on queued requests early, for example to overlap their reads."""
+
+    @abstractmethod
+    def see_queue(self, queued: Queued) -> None:
+        """Receive a function that lists the waiting requests, including those for other workers on the same host."""
+
+
+def show_queue(handler: Handler, queued: Queued) -> None:
+    """Let the handler see its host's queue of requests, if it can use that."""
+    if isinstance(handler, LooksAhead):
+        handler.see_queue(queued)
 
 
 class Cancellation:
-    """A handler looks at `requested` between two samples, and raises `Cancelled` once it is set."""
+    """A flag that is set when the pool closes. A handler checks it between samples, and then raises `Cancelled`."""
 
     __slots__ = ("requested",)
 
@@ -29,121 +200,5 @@ class Cancellation:
         self.requested = True
 
 
-class Where(enum.Enum):
-    """What a handler will run in."""
-
-    INLINE = enum.auto()
-    THREAD = enum.auto()
-    PROCESS = enum.auto()
-
-
-class Handler(Protocol):
-    """One logical worker. An error in the user's code is part of the reply, and is not raised."""
-
-    def handle(self, request: Request) -> Reply: ...
-
-
-Queued = Callable[[], list[Request]]
-
-
-class LooksAhead(ABC):
-    """A handler that can begin on requests before their turn."""
-
-    @abstractmethod
-    def see_queue(self, queued: Queued) -> None:
-        """While it handles one, `queued` gives those that wait behind it. They may be for other handlers too."""
-
-
-def show_queue(handler: Handler, queued: Queued) -> None:
-    if isinstance(handler, LooksAhead):
-        handler.see_queue(queued)
-
-
-class HandlerFactory(Protocol):
-    """Makes handlers where they will run, so it is pickled for a process that is not forked."""
-
-    @property
-    def size(self) -> int:
-        """The number of logical workers."""
-
-    @property
-    def subject(self) -> object:
-        """What they work on. New processes wait for stopped ones that are still at work on the same object."""
-
-    def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
-        """One for each of `numbers`, which are all that run in this process."""
-
-
-class ProcessDied(Exception):
-    """A process has gone, or a stalled process or thread was given up, and with it these logical workers."""
-
-    def __init__(self, number: int, workers: range, how: str, is_stalled: bool = False) -> None:
-        super().__init__(how)
-        self.is_stalled = is_stalled
-        self.number = number
-        self.workers = workers
-
-
-class Pool(ABC):
-    """Each worker answers its requests in the order that they were sent. Its *host* is a process or a thread."""
-
-    is_inline = False  # Nothing is done before a reply is asked for, so there is no prefetching.
-
-    def __init__(self, size: int, count: int) -> None:
-        """It begins with `size` workers on `count` hosts. A worker that is added later has a host to itself."""
-        self._size = size
-        self._count = count
-
-    def host_of(self, worker: int) -> int:
-        return worker % self._count if worker < self._size else worker
-
-    def workers_of(self, number: int) -> range:
-        return range(number, max(self._size, number + 1), self._count)
-
-    @abstractmethod
-    def send(self, request: Request) -> None:
-        """Never blocks."""
-
-    @abstractmethod
-    def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
-        """A reply, perhaps another worker's, or None after `timeout` seconds. Raises `ProcessDied`."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def receive_now(self, worker: int | None) -> Reply | None:
-        """A reply that is there already, perhaps another worker's. It sets no work going."""
-        return None
-
-    def launch(self, numbers: Sequence[int]) -> None:
-        """Start hosts with new handlers: in place of dead ones, or beside those that there are."""
-        raise NotImplementedError
-
-    def retire(self, numbers: Sequence[int]) -> None:
-        """Stop hosts that are no longer needed, without waiting for them."""
-        raise NotImplementedError
-
-    def give_up(self, number: int, how: str) -> ProcessDied:
-        """Have done with a host that has stalled."""
-        raise NotImplementedError
-
-    def stack_of(self, number: int, may_disturb: bool) -> str:
-        raise NotImplementedError
-
-    def is_up(self, number: int) -> bool:
-        """Whether the host has got as far as having handlers."""
-        return True
-
-    def take_heartbeats(self) -> list[int]:
-        """The hosts that have reported progress since this was last asked."""
-        return []
-
-    def pids(self) -> list[int]:
-        return []
-
-    def rest(self) -> None:  # noqa: B027 - most pools hold nothing
-        """Give back the memory that only work in progress needs."""
-
-    def transport_seconds(self) -> dict[int, float]:
-        """The time that each worker has spent sending since this was last asked."""
-        return {}
+class Cancelled(BaseException):
+    """Raised in a handler when its pool is closing. It is not an `Exception`, so it never counts as a bad sample."""

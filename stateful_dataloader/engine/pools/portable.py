@@ -1,6 +1,10 @@
-"""The pool of processes for every system but Linux: pickles through `multiprocessing` pipes, and no shared memory.
+"""The pool of processes for systems other than Linux: pickles over `multiprocessing` pipes, with no shared memory.
 
-A pipe can only block, so each has a thread. No lock is shared between processes, so a killed worker blocks nobody.
+These pipes can only block, so helper threads use them. The trainer has a writer and a reader for each worker, and each
+worker has a reader. No lock is shared between processes, so a killed worker cannot block the others.
+
+    trainer's writer thread  -> requests pipe ->  worker's reader thread
+    trainer's reader thread  <- replies pipe  <-  worker's main thread
 """
 
 from __future__ import annotations
@@ -21,16 +25,95 @@ from typing import Any
 from ...transport.codec import Parcel, dumps_for_process
 from ...transport.collate import collate_into
 from . import signals
-from .factory_pickle import FactoryPickle
-from .pool import GRACE, Cancellation, HandlerFactory
+from .pool import GRACE_SECONDS, Cancellation, HandlerFactory
 from .processes import ProcessPool, WorkerProcess
+from .spawning import FactoryPickler
 
 _CHUNK_BYTES = 1 << 18  # `recv_bytes` is several times slower on one large message than on its pieces
-_MIN_APART_BYTES = 1 << 16
+_MIN_OUT_OF_BAND_BYTES = 1 << 16  # smaller buffers are copied into the pickle
+
+
+class _PipeProcess(WorkerProcess):
+    """A worker process and the trainer's ends of its two pipes. After `start`, a thread uses and closes each end."""
+
+    def __init__(self, host: int, workers: range, context: Any, arrivals: queue.SimpleQueue[Any]) -> None:
+        super().__init__(host, workers, context)
+        self.inbox: deque[Parcel | None] = deque()  # messages that the pool has sorted out; None once the pipe closes
+        self._arrivals = arrivals
+        self._outbox: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        worker_requests, self._requests = multiprocessing.Pipe(duplex=False)
+        self._replies, worker_replies = multiprocessing.Pipe(duplex=False)
+        self._link = _PipeLink(worker_requests, worker_replies)
+
+    def start(self, factory: FactoryPickler) -> None:
+        pickled = self.child.start(self._link, factory, self.workers)
+        self.child.lifeline_reader.close()
+        self._link.close_descriptors()
+        if pickled is not None:
+            self.send(pickled, b"")
+        self._threads.append(_start_thread(_write_all, self._requests, self._outbox))
+        self._threads.append(_start_thread(_read_all, self._replies, lambda parcel: self._arrivals.put((self, parcel))))
+
+    def send(self, content: object, label: bytes) -> None:
+        pickled = b"" if content is None else dumps_for_process(content)
+        self._outbox.put(Parcel(label, pickled, ()))
+
+    def hang_up(self) -> None:
+        self._outbox.put(None)
+
+    def end(self) -> str:
+        self._link.close_descriptors()
+        how = super().end()
+        deadline = monotonic() + GRACE_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - monotonic()))
+        self.inbox.clear()
+        return how
+
+    def close_descriptors(self, keep_worker_ends: bool) -> None:
+        super().close_descriptors(keep_worker_ends)
+        self._requests.close()
+        self._replies.close()
+        if not keep_worker_ends:
+            self._link.close_descriptors()
+
+
+class PortablePool(ProcessPool[_PipeProcess]):
+    """A pool of processes that talk to the trainer over pipes.
+
+    All reader threads put their messages on one queue. `_next_message` sorts them into each process's inbox, where they
+    stay until they are asked for.
+    """
+
+    def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
+        self._arrivals: queue.SimpleQueue[tuple[_PipeProcess, Parcel | None]] = queue.SimpleQueue()
+        super().__init__(factory, count, context)
+
+    def close(self) -> None:
+        super().close()
+        self._arrivals = queue.SimpleQueue()  # Free the prefetched batches.
+
+    def _make_process(self, host: int, workers: range) -> _PipeProcess:
+        return _PipeProcess(host, workers, self._context, self._arrivals)
+
+    def _next_message(self, process: _PipeProcess | None, seconds: float) -> tuple[_PipeProcess, Parcel | None] | None:
+        deadline = monotonic() + seconds
+        while True:
+            awaited = list(self._processes.values()) if process is None else [process]
+            for ready in awaited:
+                if ready.inbox:
+                    return ready, ready.inbox.popleft()
+            try:
+                sender, parcel = self._arrivals.get(timeout=max(0.0, deadline - monotonic()))
+            except queue.Empty:
+                return None
+            sender.inbox.append(parcel)
 
 
 class _PipeLink:
-    """The worker's side. A thread reads requests as they come, so a hang-up is seen even in mid-task."""
+    """The worker's ends of its two pipes. A thread reads the requests, so a hang-up is noticed even in mid-task."""
 
     def __init__(self, requests: Connection, replies: Connection) -> None:
         self._requests = requests
@@ -45,8 +128,8 @@ class _PipeLink:
             self._inbox.put(parcel)
 
         collate_into(None)
-        # Bare threads, since any that `threading` counts would make `memory_of` copy each tensor.
-        _thread.start_new_thread(_exit_when_cut, (lifeline,))
+        # Start these with `_thread`: any thread that `threading` counts makes `memory_of` copy each tensor.
+        _thread.start_new_thread(_exit_when_closed, (lifeline,))
         _thread.start_new_thread(_read_all, (self._requests, deliver))
 
     def receive(self) -> Parcel:
@@ -59,12 +142,15 @@ class _PipeLink:
         return None if self._inbox.empty() else self.receive()
 
     def pack(self, content: object, label: bytes) -> Parcel:
-        """Large buffers are not copied, but written from where they lie before the next task begins."""
+        """Pickle a reply without copying its large buffers.
+
+        That is safe because `send` writes them out before the next task can change them.
+        """
         buffers: list[memoryview] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
-            if raw.nbytes < _MIN_APART_BYTES or raw.readonly:
+            if raw.nbytes < _MIN_OUT_OF_BAND_BYTES or raw.readonly:
                 return True
             buffers.append(raw.cast("B"))
             return False
@@ -73,90 +159,16 @@ class _PipeLink:
         return Parcel(label, pickled, buffers)
 
     def send(self, parcel: Parcel) -> None:
-        with contextlib.suppress(OSError):  # The trainer has gone, and the lifeline sees to the rest.
+        with contextlib.suppress(OSError):  # The trainer has gone, so the lifeline will end this process.
             _write(self._replies, parcel)
 
-    def disown(self) -> None:
+    def close_descriptors(self) -> None:
         self._requests.close()
         self._replies.close()
-
-
-class _PipeProcess(WorkerProcess):
-    """Once it has started, each of the trainer's two ends belongs to its thread, which also closes it."""
-
-    def __init__(self, number: int, workers: range, context: Any, arrivals: queue.SimpleQueue[Any]) -> None:
-        super().__init__(number, workers, context)
-        self.inbox: deque[Parcel | None] = deque()
-        self._arrivals = arrivals
-        self._outbox: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        far_requests, self._requests = multiprocessing.Pipe(duplex=False)
-        self._replies, far_replies = multiprocessing.Pipe(duplex=False)
-        self._link = _PipeLink(far_requests, far_replies)
-
-    def start(self, factory: FactoryPickle) -> None:
-        pickled = self.child.start(self._link, factory, self.workers)
-        self.child.watched.close()
-        self._link.disown()
-        if pickled is not None:
-            self.send(pickled, b"")
-        self._threads.append(_start_thread(_write_all, self._requests, self._outbox))
-        self._threads.append(_start_thread(_read_all, self._replies, lambda parcel: self._arrivals.put((self, parcel))))
-
-    def send(self, content: object, label: bytes) -> None:
-        pickled = b"" if content is None else dumps_for_process(content)
-        self._outbox.put(Parcel(label, pickled, ()))
-
-    def hang_up(self) -> None:
-        self._outbox.put(None)
-
-    def end(self) -> str:
-        self._link.disown()
-        how = super().end()
-        deadline = monotonic() + GRACE
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - monotonic()))
-        self.inbox.clear()
-        return how
-
-    def disown(self, is_its_worker: bool) -> None:
-        super().disown(is_its_worker)
-        self._requests.close()
-        self._replies.close()
-        if not is_its_worker:
-            self._link.disown()
-
-
-class PortablePool(ProcessPool[_PipeProcess]):
-    """All messages come through one queue, and wait in their own process's inbox until they are asked for."""
-
-    def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
-        self._arrivals: queue.SimpleQueue[tuple[_PipeProcess, Parcel | None]] = queue.SimpleQueue()
-        super().__init__(factory, count, context)
-
-    def close(self) -> None:
-        super().close()
-        self._arrivals = queue.SimpleQueue()  # drops what was prefetched
-
-    def _make_process(self, number: int, workers: range) -> _PipeProcess:
-        return _PipeProcess(number, workers, self._context, self._arrivals)
-
-    def _await(self, process: _PipeProcess | None, seconds: float) -> tuple[_PipeProcess, Parcel | None] | None:
-        deadline = monotonic() + seconds
-        while True:
-            awaited = list(self._processes.values()) if process is None else [process]
-            for ready in awaited:
-                if ready.inbox:
-                    return ready, ready.inbox.popleft()
-            try:
-                sender, parcel = self._arrivals.get(timeout=max(0.0, deadline - monotonic()))
-            except queue.Empty:
-                return None
-            sender.inbox.append(parcel)
 
 
 def _write(pipe: Connection, parcel: Parcel) -> None:
+    """Write the label and the sizes of the parts, and then each part in chunks."""
     parts = [parcel.pickled, *parcel.buffers]
     pipe.send((parcel.label, list(map(len, parts))))
     for part in parts:
@@ -174,14 +186,16 @@ def _read(pipe: Connection) -> Parcel:
 
 
 def _write_all(pipe: Connection, outbox: queue.SimpleQueue[Parcel | None]) -> None:
+    """Write each message from `outbox` until it gives None, and then close the pipe."""
     signals.block_broken_pipe(pipe)
-    with pipe, contextlib.suppress(OSError):  # The worker has died, and the reading thread will say so.
+    with pipe, contextlib.suppress(OSError):  # The worker has died, which the reading thread reports.
         while (parcel := outbox.get()) is not None:
             _write(pipe, parcel)
-            del parcel
+            del parcel  # Do not hold its memory while waiting for the next.
 
 
 def _read_all(pipe: Connection, deliver: Callable[[Parcel | None], None]) -> None:
+    """Call `deliver` with each message from the pipe, and finally with None when the pipe closes."""
     try:
         with pipe, contextlib.suppress(EOFError, OSError):
             while True:
@@ -190,8 +204,8 @@ def _read_all(pipe: Connection, deliver: Callable[[Parcel | None], None]) -> Non
         deliver(None)
 
 
-def _exit_when_cut(lifeline: Connection) -> None:
-    with contextlib.suppress(OSError):  # which is how Windows reports the end of a pipe
+def _exit_when_closed(lifeline: Connection) -> None:
+    with contextlib.suppress(OSError):  # Windows reports the end of a pipe this way.
         lifeline.poll(None)
     os._exit(1)
 

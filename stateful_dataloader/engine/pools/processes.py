@@ -1,4 +1,12 @@
-"""Runs handlers in processes: what the trainer does whichever way the messages travel."""
+"""What the Linux pool and the portable pool share: starting processes, noticing their deaths, and stopping them.
+
+Stopping is gentle, because killing a worker in mid-sample could leave a lock held or a cache file half written. Suppose
+that the trainer leaves its loop while a worker is 1 s into a 3 s sample:
+
+- `close` hangs up on the worker, and waits 0.4 s for it.
+- The worker is still busy, so it *lingers*: a background thread waits for it, and would kill it after 5 s.
+- The trainer goes on. If it starts new workers on the same dataset, it first waits for the lingering one.
+"""
 
 from __future__ import annotations
 
@@ -16,73 +24,38 @@ from time import monotonic
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ...transport.codec import Parcel
-from ..messages import Reply, Request
-from . import wire
+from ..messages import Reply, Request, join_reply, split_request
 from .child import Child
-from .factory_pickle import FactoryPickle
-from .lingering import await_busy_workers, linger
-from .pool import GRACE, HandlerFactory, Pool, ProcessDied
+from .pool import GRACE_SECONDS, LINGER_SECONDS, HandlerFactory, Pool, ProcessDied
 from .serve import Stage
+from .spawning import FactoryPickler
 
-_CHECK_EVERY = 0.2  # seconds; a worker's own children can keep its end open after it has died
+# Seconds between checks that an awaited process is alive. Waiting for its link to close is not enough, because a child
+# of the worker can keep that open.
+_CHECK_EVERY = 0.2
+_MAX_REAPERS = 8  # bounds the stopped processes that many short epochs can leave running
 
+ProcessT = TypeVar("ProcessT", bound="WorkerProcess")
 
-class WorkerProcess(ABC):
-    """One worker process and the link to it. Each request in `unanswered` gets one reply, in order."""
-
-    live: ClassVar[weakref.WeakSet[WorkerProcess]] = weakref.WeakSet()
-
-    def __init__(self, number: int, workers: range, context: Any) -> None:
-        self.number = number
-        self.workers = workers
-        self.child = Child(context)
-        self.unanswered: deque[Request] = deque()
-
-    @abstractmethod
-    def start(self, factory: FactoryPickle) -> None: ...
-
-    @abstractmethod
-    def send(self, content: object, label: bytes) -> None:
-        """Never blocks."""
-
-    @abstractmethod
-    def hang_up(self) -> None:
-        """Tell the worker to stop, between two samples if it is busy."""
-
-    def disown(self, is_its_worker: bool) -> None:
-        """In a forked child, whose copies of either side's ends would hide that side's death from the other."""
-        self.child.disown(is_its_worker)
-
-    def end(self) -> str:
-        WorkerProcess.live.discard(self)  # or a fork in another thread could find a descriptor half closed
-        self.hang_up()
-        return self.child.end()
-
-    def finish(self, deadline: float) -> None:
-        self.child.await_exit(deadline, patient=True)
-        self.end()
-
-    def kill(self) -> None:
-        self.child.kill()
-
-
-ProcessT = TypeVar("ProcessT", bound=WorkerProcess)
+_reapers: deque[_Reaper] = deque()  # the most recent ones, oldest first
 
 
 class ProcessPool(Pool, Generic[ProcessT]):
-    """Every process that it starts is in `_processes` from before its start until it is ended or left to linger."""
+    """A pool of processes. A subclass decides how messages travel, through `_make_process` and `_next_message`."""
 
     def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
-        _disown_processes_in_forks()
-        await_busy_workers(factory.subject)  # or the new ones could read what those have half written
+        _close_descriptors_in_forks()
+        # Otherwise the new workers could read a file that the old ones have half written.
+        await_busy_workers(factory.subject)
         super().__init__(factory.size, count)
-        self._factory = FactoryPickle(factory)
+        self._factory = FactoryPickler(factory)
         self._context = context or multiprocessing.get_context()
+        # By host. A process is added before it starts, so that `close` finds it even after Ctrl-C in mid-start.
         self._processes: dict[int, ProcessT] = {}
         self._is_closed = False
-        self._transport: defaultdict[int, float] = defaultdict(float)
-        # Unlike `weakref.finalize`, this does nothing in a forked child, and at exit it runs before
-        # multiprocessing would send SIGTERM, which workers ignore, and wait for them for ever.
+        self._transport_seconds: defaultdict[int, float] = defaultdict(float)
+        # Unlike `weakref.finalize`, this does nothing in a forked child. At exit it runs before `multiprocessing` sends
+        # SIGTERM, which our workers ignore, and then waits for them for ever.
         self._stop = multiprocessing.util.Finalize(self, _stop, (self._processes, id(factory.subject)), exitpriority=10)
         try:
             self.launch(range(count))
@@ -91,73 +64,77 @@ class ProcessPool(Pool, Generic[ProcessT]):
             raise
 
     @abstractmethod
-    def _make_process(self, number: int, workers: range) -> ProcessT: ...
+    def _make_process(self, host: int, workers: range) -> ProcessT: ...
 
     @abstractmethod
-    def _await(self, process: ProcessT | None, seconds: float) -> tuple[ProcessT, Parcel | None] | None:
-        """The next message of `process`, or of any, if one comes in time. None in its place means none ever will."""
+    def _next_message(self, process: ProcessT | None, seconds: float) -> tuple[ProcessT, Parcel | None] | None:
+        """Wait up to `seconds` for a message from `process`, or from any process if that is None.
 
-    def launch(self, numbers: Sequence[int]) -> None:
+        Return the sender and the message, or None if the time ran out. The message is None if the sender's link has
+        closed.
+        """
+
+    def launch(self, hosts: Sequence[int]) -> None:
         try:
-            for number in numbers:
-                made = self._make_process(number, self.workers_of(number))
-                self._processes[number] = made
-                WorkerProcess.live.add(made)
-                made.start(self._factory)
+            for host in hosts:
+                process = self._make_process(host, self.workers_of(host))
+                self._processes[host] = process
+                WorkerProcess.live.add(process)
+                process.start(self._factory)
         finally:
             self._factory.forget()
 
-    def retire(self, numbers: Sequence[int]) -> None:
-        retiring = [self._processes.pop(number) for number in numbers if number in self._processes]
+    def retire(self, hosts: Sequence[int]) -> None:
+        retiring = [self._processes.pop(host) for host in hosts if host in self._processes]
         for process in retiring:
             process.hang_up()
-        linger(retiring, id(self._factory.factory.subject))
+        _linger(retiring, id(self._factory.factory.subject))
 
-    def give_up(self, number: int, how: str) -> ProcessDied:
-        process = self._process_of(number)
+    def give_up(self, host: int, how: str) -> ProcessDied:
+        process = self._process_of(host)
         pid = process.child.pid
         process.end()
-        return ProcessDied(number, process.workers, f"(pid {pid}) {how}", is_stalled=True)
+        return ProcessDied(host, process.workers, f"(pid {pid}) {how}", is_stalled=True)
 
-    def stack_of(self, number: int, may_disturb: bool) -> str:
-        return self._process_of(number).child.stacks(may_disturb)
+    def stack_of(self, host: int, may_disturb: bool) -> str:
+        return self._process_of(host).child.stacks(may_disturb)
 
-    def is_up(self, number: int) -> bool:
-        return self._process_of(number).child.is_up()
+    def is_up(self, host: int) -> bool:
+        return self._process_of(host).child.is_up()
 
     def take_heartbeats(self) -> list[int]:
-        return [number for number, process in list(self._processes.items()) if process.child.take_heartbeat()]
+        return [host for host, process in list(self._processes.items()) if process.child.take_heartbeat()]
 
     def pids(self) -> list[int]:
         return [process.child.pid for process in list(self._processes.values())]
 
     def send(self, request: Request) -> None:
         process = self._process_of(request.worker)
-        process.send(*wire.split_request(request))
+        process.send(*split_request(request))
         process.unanswered.append(request)
 
     def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
         left = math.inf if timeout is None else timeout
         while True:
             process = self._process_of(worker) if worker is not None or self._is_closed else None
-            arrival = self._await(process, left if left < _CHECK_EVERY else _CHECK_EVERY)
+            arrival = self._next_message(process, left if left < _CHECK_EVERY else _CHECK_EVERY)
             if arrival is not None:
-                return self._open(*arrival)
+                return self._to_reply(*arrival)
             left -= _CHECK_EVERY
             if left < 0:
                 return None
             awaited = list(self._processes.values()) if process is None else [process]
             for silent in awaited:
                 if not self._is_closed and not silent.child.is_alive():
-                    raise self._bury(silent)
+                    raise self._reap(silent)
 
-    def receive_now(self, worker: int | None) -> Reply | None:
-        arrival = self._await(None if worker is None else self._process_of(worker), 0.0)
-        return None if arrival is None else self._open(*arrival)
+    def receive_now(self) -> Reply | None:
+        arrival = self._next_message(None, 0.0)
+        return None if arrival is None else self._to_reply(*arrival)
 
     def transport_seconds(self) -> dict[int, float]:
-        spent = self._transport
-        self._transport = defaultdict(float)
+        spent = self._transport_seconds
+        self._transport_seconds = defaultdict(float)
         return dict(spent)
 
     def close(self) -> None:
@@ -165,36 +142,82 @@ class ProcessPool(Pool, Generic[ProcessT]):
         self._stop()
 
     def _process_of(self, worker: int | None) -> ProcessT:
+        """Return the process that runs `worker`. Raises `RuntimeError` if the pool has been closed."""
         process = None if self._is_closed or worker is None else self._processes.get(self.host_of(worker))
         if process is None:
             raise RuntimeError("the loader was closed while a batch was awaited")
         return process
 
-    def _open(self, process: ProcessT, parcel: Parcel | None) -> Reply:
+    def _to_reply(self, process: ProcessT, parcel: Parcel | None) -> Reply:
+        """Unpickle a message as the reply to the process's oldest request. Raises `ProcessDied` if it has died."""
         if parcel is None:
-            raise self._bury(process)
-        reply, seconds, is_whole = wire.join_reply(parcel, process.unanswered.popleft())
-        if not (is_whole or process.child.is_alive()):  # Some objects, such as CUDA tensors, need a living sender.
-            raise self._bury(process)
-        self._transport[reply.worker] += seconds
+            raise self._reap(process)
+        reply, seconds, is_readable = join_reply(parcel, process.unanswered.popleft())
+        # Some objects, such as CUDA tensors, can be unpickled only while their sender lives. Then the real fault is the
+        # death, and a restart can make the batch again.
+        if not (is_readable or process.child.is_alive()):
+            raise self._reap(process)
+        self._transport_seconds[reply.worker] += seconds
         return reply
 
-    def _bury(self, process: ProcessT) -> ProcessDied:
-        self._process_of(process.number)  # A signal handler or another thread may have closed the pool instead.
+    def _reap(self, process: ProcessT) -> ProcessDied:
+        """Clean up after a process that has died, and return the error that says how it ended."""
+        # This raises if the process has gone because a signal handler or another thread closed the pool.
+        self._process_of(process.host)
         pid = process.child.pid
-        process.child.await_exit(monotonic() + GRACE)
-        return ProcessDied(process.number, process.workers, f"(pid {pid}) {process.end()}")
+        process.child.await_exit(monotonic() + GRACE_SECONDS)
+        return ProcessDied(process.host, process.workers, f"(pid {pid}) {process.end()}")
+
+
+class WorkerProcess(ABC):
+    """One worker process, with the trainer's end of the link that carries its requests and replies."""
+
+    live: ClassVar[weakref.WeakSet[WorkerProcess]] = weakref.WeakSet()  # those of all pools, for the fork handler
+
+    def __init__(self, host: int, workers: range, context: Any) -> None:
+        self.host = host
+        self.workers = workers
+        self.child = Child(context)
+        self.unanswered: deque[Request] = deque()  # oldest first; each gets one reply, in this order
+
+    @abstractmethod
+    def start(self, factory: FactoryPickler) -> None: ...
+
+    @abstractmethod
+    def send(self, content: object, label: bytes) -> None:
+        """Pickle `content` and queue it with `label` for the worker, without blocking."""
+
+    @abstractmethod
+    def hang_up(self) -> None:
+        """Tell the worker to stop. A busy worker stops after its current sample."""
+
+    def close_descriptors(self, keep_worker_ends: bool) -> None:
+        """Close the descriptors that a forked child has inherited, except the worker's ends if it is this worker.
+
+        A stray copy of either side's end would keep the other side from noticing that side's death.
+        """
+        self.child.close_descriptors(keep_worker_ends)
+
+    def end(self) -> str:
+        """Kill the process if it still runs, and return how it ended."""
+        WorkerProcess.live.discard(self)  # First, or a fork in another thread could find a descriptor half closed.
+        self.hang_up()
+        return self.child.end()
 
 
 def _stop(processes: dict[int, WorkerProcess], subject_id: int) -> None:
-    """A worker that is slow to end may linger, unless it has not even started."""
-    stopping = [processes.pop(number) for number in list(processes)]
+    """Hang up on all processes, and wait a moment for them to exit.
+
+    Those that need longer are left to finish in the background. One that is still starting has no work to finish, and
+    is killed.
+    """
+    stopping = [processes.pop(host) for host in list(processes)]
     lingering: list[WorkerProcess] = []
     try:
         for process in stopping:
-            process.child.catch_up()
+            process.child.read_all_status()
             process.hang_up()
-        deadline = monotonic() + GRACE
+        deadline = monotonic() + GRACE_SECONDS
         for process in stopping:
             process.child.await_exit(deadline)
         lingering = [process for process in stopping if process.child.is_alive() and process.child.stage is not None]
@@ -203,15 +226,64 @@ def _stop(processes: dict[int, WorkerProcess], subject_id: int) -> None:
             if process not in lingering:
                 process.end()
     busy = [process for process in lingering if process.unanswered and process.child.stage is Stage.WORKING]
-    linger(busy, subject_id)
-    linger([process for process in lingering if process not in busy])
+    _linger(busy, subject_id)
+    _linger([process for process in lingering if process not in busy])
+
+
+def _linger(workers: Sequence[WorkerProcess], busy_with: int | None = None) -> None:
+    """Let stopped workers finish in a background thread, which kills any that take too long.
+
+    `busy_with` is the `id` of their dataset (the factory's `subject`), if they may still be loading a sample from it.
+    """
+    if not workers:
+        return
+    reaper = _Reaper(workers, busy_with)
+    try:
+        reaper.start()
+    except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+        reaper.run()
+        return
+    _reapers.append(reaper)
+    if len(_reapers) > _MAX_REAPERS:
+        oldest = _reapers.popleft()
+        if oldest is not threading.current_thread():
+            oldest.join()
+
+
+def await_busy_workers(subject: object, kill: bool = False) -> None:
+    """Wait for the stopped processes that are still loading a sample from `subject`, or `kill` them at once."""
+    for reaper in list(_reapers):
+        if reaper.busy_with == id(subject) and reaper.is_alive():  # A forked child inherits no running thread.
+            if kill:
+                for worker in reaper.workers:
+                    worker.child.kill()
+            reaper.join()
+
+
+class _Reaper(threading.Thread):
+    """A thread that waits for stopped workers to exit, and kills those that have not after `LINGER_SECONDS` seconds."""
+
+    def __init__(self, workers: Sequence[WorkerProcess], busy_with: int | None) -> None:
+        # A daemon thread is enough: it keeps running while `multiprocessing` waits for its children at exit.
+        super().__init__(name="stateful_dataloader-reaper", daemon=True)
+        self.workers = workers
+        self.busy_with = busy_with
+        self._deadline = monotonic() + LINGER_SECONDS
+
+    def run(self) -> None:
+        for worker in self.workers:
+            worker.child.await_exit(self._deadline, wait_for_threads=True)
+            worker.end()
+        self.workers = ()
 
 
 @functools.cache
-def _disown_processes_in_forks() -> None:
-    def disown_processes() -> None:
+def _close_descriptors_in_forks() -> None:
+    """Make every forked child close its copies of the workers' descriptors. The cache registers the handler once."""
+
+    def close_all() -> None:
         for process in list(WorkerProcess.live):
-            process.disown(is_its_worker=process.child.starting_thread == threading.get_ident())
+            process.close_descriptors(keep_worker_ends=process.child.starting_thread == threading.get_ident())
 
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=disown_processes)
+        os.register_at_fork(after_in_child=close_all)

@@ -1,4 +1,13 @@
-"""Runs handlers in processes: the worker's side."""
+"""The main function of a worker process, in both the Linux pool and the portable pool.
+
+`serve` makes the handlers, and then answers one request after another until the trainer hangs up. It reports its stages
+on the status pipe, so that the trainer knows whether it is worth waiting for. A spawned worker goes through:
+
+    receive the factory, make the handlers    reports WORKING
+    receive a request, send its reply, ...    until the trainer hangs up
+    return from `serve`                       reports LEAVING, or FINISHING_THREADS
+    run the exit handlers                     reports EXITING
+"""
 
 from __future__ import annotations
 
@@ -18,60 +27,46 @@ import torch
 
 from ...transport.codec import Parcel, find_unpicklable
 from ..failure import Failure, describe_indices
-from ..messages import Reply, Request
-from . import signals, wire
-from .factory_pickle import load_factory
+from ..messages import Reply, Request, join_request, split_reply
+from . import signals
 from .heartbeat import send_heartbeats_through
 from .pool import Cancellation, Cancelled, HandlerFactory, Where, show_queue
-from .stacks import write_stacks_on_request
+from .spawning import load_factory
 
-HEARTBEAT = b"heartbeat"  # on the `status` pipe, between the stages
-_until_exit: list[object] = []  # pipes that must stay open while the process finishes its background work
+HEARTBEAT = b"heartbeat"  # the only message on the status pipe that is not a `Stage`
+_open_until_exit: list[object] = []  # keeps the pipes open after `serve` returns, while other threads finish
 
 
 class Stage(enum.Enum):
-    """What a worker says of itself on its `status` pipe, whose end means that it has gone."""
+    """How far a worker process has got in its life, as it reports on its status pipe."""
 
-    WORKING = b"working"
-    LEAVING = b"leaving"
-    FINISHING_THREADS = b"finishing threads"
-    EXITING = b"exiting"  # only the interpreter's own clean-up is left, which takes a spawned process a while
+    WORKING = b"working"  # The handlers are made, and requests are being answered.
+    LEAVING = b"leaving"  # The main loop has ended, and no other thread holds up the exit.
+    FINISHING_THREADS = b"finishing threads"  # The main loop has ended, but non-daemon threads still run.
+    EXITING = b"exiting"  # Only the interpreter's own clean-up is left, which takes a spawned process a while.
 
 
 class Link(Protocol):
     """The worker's end of its connection to the trainer."""
 
     def open(self, lifeline: Connection, cancellation: Cancellation) -> None:
-        """See to it that the process dies when `lifeline` closes, and that a hang-up requests `cancellation`."""
+        """Set the link up inside the worker.
+
+        From then on the process dies when `lifeline` closes, and `cancellation` is set when the trainer hangs up.
+        """
 
     def receive(self) -> Parcel:
-        """Raises `EOFError` after a hang-up."""
+        """Wait for the next message. Raises `EOFError` once the trainer has hung up."""
 
     def receive_now(self) -> Parcel | None:
-        """The same, if a message is there already."""
+        """Return the next message if it has already arrived, or None. Raises `EOFError` as `receive` does."""
 
     def pack(self, content: object, label: bytes) -> Parcel: ...
 
     def send(self, parcel: Parcel) -> None: ...
 
-    def disown(self) -> None:
-        """In a forked child of the worker, which must neither use the link nor keep it open."""
-
-
-class _Inbox:
-    """The requests that a handler has looked ahead at are `taken_in`, and come before those that are in the link."""
-
-    def __init__(self, link: Link) -> None:
-        self.taken_in: deque[Request | Reply] = deque()
-        self._link = link
-
-    def queued(self) -> list[Request]:
-        try:
-            while (parcel := self._link.receive_now()) is not None:
-                self.taken_in.append(wire.join_request(parcel))
-        except EOFError:
-            raise Cancelled from None
-        return [request for request in self.taken_in if not isinstance(request, Reply)]
+    def close_descriptors(self) -> None:
+        """Close the link in a forked child of the worker, which must neither use it nor keep it open."""
 
 
 def serve(
@@ -82,19 +77,22 @@ def serve(
     factory: HandlerFactory | None,
     numbers: range,
 ) -> None:
-    """Without a `factory`, the first message is one."""
+    """Run the workers in `numbers` in this process. If `factory` is None, it comes as the first message.
+
+    `child.py` describes the three pipes.
+    """
     gc.freeze()  # The collector writes to every object that it visits, which would copy the trainer's pages.
     cancellation = Cancellation()
-    write_stacks_on_request(stacks, lambda: link.open(lifeline, cancellation))
-    _settle_in()
-    _until_exit.extend((link, lifeline, status, stacks))
+    signals.write_stacks_on_request(stacks, lambda: link.open(lifeline, cancellation))
+    _set_up_process()
+    _open_until_exit.extend((link, lifeline, status, stacks))
     inbox = _Inbox(link)
-    _keep_from_children(link, status)
+    _close_in_children(link, status)
     with contextlib.suppress(EOFError, Cancelled):
-        handle = _prepare(link, inbox, factory, numbers, cancellation)
+        handle = _make_handlers(link, inbox, factory, numbers, cancellation)
         _report(status, Stage.WORKING.value)
         send_heartbeats_through(lambda: _report(status, HEARTBEAT))
-        _answer(link, inbox, handle, cancellation)
+        _answer_requests(link, inbox, handle, cancellation)
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
     can_leave = all(thread.daemon for thread in others)
     _report(status, (Stage.LEAVING if can_leave else Stage.FINISHING_THREADS).value)
@@ -106,39 +104,46 @@ def _report(status: Connection, message: bytes) -> None:
         status.send_bytes(message)
 
 
-def _settle_in() -> None:
+def _set_up_process() -> None:
     torch.set_num_threads(1)
     signals.ignore_trainer_signals()
 
 
-def _keep_from_children(link: Link, status: Connection) -> None:
+def _close_in_children(link: Link, status: Connection) -> None:
+    """Keep the worker's own child processes from holding its pipes open, which would hide the worker's death."""
     if hasattr(os, "register_at_fork"):
         os.set_inheritable(status.fileno(), False)
-        os.register_at_fork(after_in_child=link.disown)
+        os.register_at_fork(after_in_child=link.close_descriptors)
         os.register_at_fork(after_in_child=status.close)
 
 
-def _prepare(
+def _make_handlers(
     link: Link, inbox: _Inbox, factory: HandlerFactory | None, numbers: range, cancellation: Cancellation
 ) -> Callable[[Request], Reply]:
-    """What answers each request: the handlers, or else the reason why there are none."""
+    """Make the handlers, and return a function that answers any request.
+
+    If making them fails, that function answers every request with the error, so that the trainer can raise it.
+    """
     first_message = None if factory else link.receive()
     try:
         if factory is None:
             assert first_message is not None
             factory = _load(first_message)
-            _settle_in()  # again, since that has imported the dataset's modules, which may do anything
+            _set_up_process()  # Loading imported the dataset's modules, which may have undone the set-up.
         handlers = dict(zip(numbers, factory.make(numbers, Where.PROCESS, cancellation), strict=True))
     except Exception as error:
-        refusal = error
-        return lambda request: Reply(request.worker, failure=Failure(refusal, "while starting", request.worker))
+        start_error = error
+        return lambda request: Reply(request.worker, failure=Failure(start_error, "while starting", request.worker))
     for handler in handlers.values():
         show_queue(handler, inbox.queued)
     return lambda request: handlers[request.worker].handle(request)
 
 
 def _load(message: Parcel) -> HandlerFactory:
-    """The collector has been off since the process began. It would go through the dataset again and again."""
+    """Unpickle the factory, and then enable the garbage collector.
+
+    The collector has been off since the process began, because it would scan the growing dataset again and again.
+    """
     try:
         return load_factory(message.open())
     finally:
@@ -146,24 +151,47 @@ def _load(message: Parcel) -> HandlerFactory:
         gc.enable()
 
 
-def _answer(link: Link, inbox: _Inbox, handle: Callable[[Request], Reply], cancellation: Cancellation) -> None:
-    sending = 0.0  # reported with the next reply
+def _answer_requests(link: Link, inbox: _Inbox, handle: Callable[[Request], Reply], cancellation: Cancellation) -> None:
+    send_seconds = 0.0  # the time that the last reply took to send, which the next reply reports
     while not cancellation.requested:
-        request = inbox.taken_in.popleft() if inbox.taken_in else wire.join_request(link.receive())
+        request = inbox.buffered.popleft() if inbox.buffered else join_request(link.receive())
         reply = request if isinstance(request, Reply) else handle(request)
         started = perf_counter()
-        parcel = _pack(link, reply, sending, getattr(request, "indices", None))
-        del request, reply  # Whatever still holds the batch now belongs to the user's code.
+        parcel = _pack(link, reply, send_seconds, getattr(request, "indices", None))
+        # Drop our references first. `send` copies a batch that is still referenced, since the user's code could change
+        # it later.
+        del request, reply
         link.send(parcel)
         del parcel
-        sending = perf_counter() - started
+        send_seconds = perf_counter() - started
 
 
-def _pack(link: Link, reply: Reply, sending: float, indices: Any) -> Parcel:
+def _pack(link: Link, reply: Reply, send_seconds: float, indices: Any) -> Parcel:
+    """Pickle a reply. If its batch cannot be pickled, pickle a failure that names the offending part instead."""
     try:
-        return link.pack(*wire.split_reply(reply, sending))
+        return link.pack(*split_reply(reply, send_seconds))
     except Exception as cause:
         path = find_unpicklable(reply.batch, "batch")
         error = TypeError(f"{path} cannot be pickled, so it cannot leave its worker: {cause}")
         failure = Failure(error, f"while sending {describe_indices(indices)}", reply.worker)
-        return link.pack(*wire.split_reply(reply._replace(batch=None, samples=0, failure=failure), sending))
+        return link.pack(*split_reply(reply._replace(batch=None, samples=0, failure=failure), send_seconds))
+
+
+class _Inbox:
+    """Requests that were read from the link early, so that a handler could look ahead. They are answered first.
+
+    An entry of `buffered` is a `Reply` if the request could not be unpickled: it is the failure to send back.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self.buffered: deque[Request | Reply] = deque()
+        self._link = link
+
+    def queued(self) -> list[Request]:
+        """Return every request that is waiting. Raises `Cancelled` if the trainer has hung up."""
+        try:
+            while (parcel := self._link.receive_now()) is not None:
+                self.buffered.append(join_request(parcel))
+        except EOFError:
+            raise Cancelled from None
+        return [request for request in self.buffered if not isinstance(request, Reply)]

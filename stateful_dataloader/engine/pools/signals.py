@@ -1,33 +1,79 @@
-"""Keeps the signals that are meant for a whole job away from its workers, from their first instant."""
+"""How worker processes deal with signals.
+
+Signals meant for the whole job must not stop the workers. When Slurm sends SIGTERM to every process, the trainer's
+handler saves a checkpoint, and the workers go on serving batches. So a worker starts with `TRAINER_SIGNALS` blocked
+(`child.py`), and unblocks them only once it ignores them.
+
+The trainer also uses signals to get the stacks of a worker that does not answer. `faulthandler` writes them from C, so
+this works even while the worker is in native code and holds the GIL.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Schedulers and terminals send these to a whole job, and the trainer must answer them alone.
+# Schedulers and terminals send these signals to a whole job. Only the trainer should react to them.
 _NAMES = ("SIGINT", "SIGTERM", "SIGBREAK", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU")
 TRAINER_SIGNALS = frozenset(int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name))
 
-_CAN_BLOCK = hasattr(signal, "pthread_sigmask")  # not on Windows
-_F_SETNOSIGPIPE = 73
+_CAN_BLOCK = hasattr(signal, "pthread_sigmask")  # False on Windows
+_F_SETNOSIGPIPE = 73  # macOS's `fcntl` command
+
+# Two rarely used signals ask a worker for its stacks. Both are 0 on Windows, which has none to spare.
+# `_GENTLE` goes to a helper thread of ours, so it interrupts no system call of the dataset's.
+# `_DIRECT` goes to the dataset's thread, so a process woken from SIGSTOP answers before that thread moves on.
+_GENTLE = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
+_DIRECT = signal.SIGRTMAX - 4 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGVTALRM", 0)
+_ANSWER_SECONDS = 1.0  # how long to wait for a worker to start writing its stacks
+_PAUSE_SECONDS = 0.05  # a pause this long means that the worker has finished writing them
+_READ_BYTES = 1 << 16
+
+NO_STACK = "Its stack cannot be read."
+_STOPPED = "It has been stopped by a signal or a debugger."
+
+
+def ignore_trainer_signals() -> None:
+    """Make this worker process ignore `TRAINER_SIGNALS`, and then unblock them."""
+    signal.set_wakeup_fd(-1)  # A forked worker must not wake the trainer's event loop.
+    for number in TRAINER_SIGNALS:
+        # A handler that does nothing, because programs that the dataset runs would inherit SIG_IGN.
+        signal.signal(number, lambda number, frame: None)
+    if _CAN_BLOCK:
+        for number in TRAINER_SIGNALS:
+            signal.siginterrupt(number, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, TRAINER_SIGNALS)
+        # The dataset must still be able to terminate processes that it forks.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def blocked() -> frozenset[int]:
-    """In this thread."""
+    """Return the signals that are blocked in this thread."""
     if not _CAN_BLOCK:
         return frozenset()
     return frozenset(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
 
 
+def block(numbers: Iterable[int]) -> None:
+    """Block these signals in this thread."""
+    if _CAN_BLOCK:
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+
 def call_masked(mask: Iterable[int], action: Callable[[], T]) -> T:
-    """Call `action` with exactly these signals blocked. A context manager could be cut short with them left so."""
+    """Call `action` with exactly the signals in `mask` blocked in this thread.
+
+    This is not a context manager, because Ctrl-C could interrupt one before it has restored the mask.
+    """
     if not _CAN_BLOCK:
         return action()
     before = blocked()
@@ -37,20 +83,14 @@ def call_masked(mask: Iterable[int], action: Callable[[], T]) -> T:
     finally:
         try:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        except BaseException:  # a Ctrl-C that another thread took, which may have come first
+        except BaseException:  # A Ctrl-C that another thread received may be raised before the mask is restored.
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
             raise
 
 
-def block(numbers: Iterable[int]) -> None:
-    """In this thread."""
-    if _CAN_BLOCK:
-        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-
-
 def block_broken_pipe(pipe: Any) -> None:
-    """Have this thread's writes to a dead peer fail, even in a program that has put SIGPIPE back to its default."""
-    if sys.platform == "darwin":  # where the signal goes to any thread
+    """Make this thread's writes to a dead peer raise, even if the program has set SIGPIPE back to kill it."""
+    if sys.platform == "darwin":  # macOS sends SIGPIPE to any thread, so blocking it in this one is not enough.
         import fcntl
 
         with contextlib.suppress(OSError):
@@ -59,13 +99,57 @@ def block_broken_pipe(pipe: Any) -> None:
         block([signal.SIGPIPE])
 
 
-def ignore_trainer_signals() -> None:
-    signal.set_wakeup_fd(-1)
-    for number in TRAINER_SIGNALS:
-        # A handler, because SIG_IGN would be inherited by programs that the dataset runs.
-        signal.signal(number, lambda number, frame: None)
-    if _CAN_BLOCK:
-        for number in TRAINER_SIGNALS:
-            signal.siginterrupt(number, False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, TRAINER_SIGNALS)
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+def write_stacks_on_request(pipe: Connection, start_our_threads: Callable[[], None]) -> None:
+    """Make this worker write its stacks to `pipe` whenever the trainer calls `read_stacks`.
+
+    `start_our_threads` is called here because a new thread inherits the signal mask. That is how each of the two stack
+    signals is steered to its own thread.
+    """
+    if not _GENTLE:
+        start_our_threads()
+        return
+    os.set_inheritable(pipe.fileno(), False)
+    for number in (_GENTLE, _DIRECT):
+        faulthandler.register(number, pipe.fileno(), all_threads=True)
+    call_masked(blocked() | {_DIRECT}, start_our_threads)
+    block([_GENTLE])
+
+
+def read_stacks(pid: int, pipe: Connection, may_wake: bool) -> str:
+    """Ask a worker process for its stacks, and return them as text.
+
+    A process that was stopped by SIGSTOP can answer only if it is continued, which `may_wake` allows.
+    """
+    if not _GENTLE:
+        return NO_STACK
+    is_stopped = _is_stopped(pid)
+    if is_stopped and not may_wake:
+        return _STOPPED
+    with contextlib.suppress(ProcessLookupError):
+        _read_text(pipe, 0.0)  # Discard a late answer to an earlier request.
+        os.kill(pid, _DIRECT if may_wake else _GENTLE)
+        if may_wake:
+            os.kill(pid, signal.SIGCONT)
+    stacks = _without_repeats(_read_text(pipe, _ANSWER_SECONDS)) or NO_STACK
+    return f"{_STOPPED}\n{stacks}" if is_stopped else stacks
+
+
+def _read_text(pipe: Connection, timeout: float) -> str:
+    text = b""
+    while pipe.poll(_PAUSE_SECONDS if text else timeout) and (more := os.read(pipe.fileno(), _READ_BYTES)):
+        text += more
+    return text.decode(errors="replace")
+
+
+def _without_repeats(text: str) -> str:
+    """Shorten `faulthandler`'s output: show identical stacks once, and leave out our one-frame helper thread."""
+    threads = [thread.strip().partition("\n") for thread in text.split("\n\n")]
+    by_frames = {frames: title for title, _, frames in threads if "\n" in frames}
+    return "\n".join(f"{title}\n{frames}" for frames, title in by_frames.items()) or text.strip()
+
+
+def _is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped the process. Always False on a system without `/proc`."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
+    return False

@@ -1,45 +1,55 @@
-"""Sees every request on a pool through to its reply, whatever happens to the processes."""
+"""Gets every request on a pool its reply, even if a process dies on the way.
+
+A task is *outstanding* from `submit` until `collect` returns it. Its reply may *arrive* earlier, and then waits here.
+Only collected replies reach the `Journal`, which keeps each worker's state. So a new process that starts from the
+journal, and is sent the outstanding tasks again, gives the replies that the dead one would have given.
+
+    supervisor = Supervisor(pool, size=1, max_restarts=1)
+    supervisor.submit(Task(0, [0, 1]))
+    supervisor.submit(Task(0, [2, 3]))
+    task, reply = supervisor.collect(0)  # the batch for [0, 1]; suppose that the process is killed now
+    task, reply = supervisor.collect(0)  # starts a new process, sends [2, 3] again, and returns that batch
+
+`restarts.py` decides when a worker has stalled, and whether it is restarted.
+"""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Protocol
 
-from ...errors import logger
 from ..failure import describe_indices
 from ..messages import Reply, Start, Task
 from .pool import Pool, ProcessDied
-from .stalls import Stalls
+from .restarts import RestartPolicy, StallWatch
 
-_SHORT_WAIT = 0.002  # seconds, for which nobody but the awaited worker is listened to
-_WHY_KILLED = "SIGKILL usually means a lack of memory; other signals, a crash in native code"
-_WHY_STALLED = "Its stack is in the log. If a batch can rightly take that long, raise stall_timeout"
+_SHORT_WAIT = 0.002  # seconds for which `waiting` listens only to the awaited worker, since that is cheaper
 
 
 class TimedOut(RuntimeError):
-    """No reply came in time. Nothing is lost, and the wait can be taken up again."""
+    """No reply came within the timeout. The task is still outstanding, so the caller can wait for it again."""
 
 
 class Journal(Protocol):
-    """For handlers that have state. It is shown each reply as that is collected, and so can start a replacement."""
+    """Follows the state of each worker through its collected replies, so that a replacement can start from there."""
 
-    def start_request(self, worker: int) -> Start: ...
+    def start_request(self, worker: int) -> Start:
+        """Return the request that brings a new handler to the state after the worker's last collected reply."""
 
-    def record_start(self, reply: Reply) -> None: ...
+    def record_start(self, reply: Reply) -> None:
+        """Record the reply to a `Start`, and raise its failure if it has one."""
 
     def record_step(self, task: Task, reply: Reply) -> None: ...
 
 
 class Supervisor:
-    """The only owner of a pool's outstanding requests, and of its restarts.
+    """Matches a pool's replies with the requests that were sent, and sends requests again after a restart.
 
-    A task stays outstanding until its reply is collected. So when a process dies, starting its workers from the
-    journal and sending those tasks again gives the replies that it would have given.
+    Where `worker` may be None, that means whichever worker is first. Only one thread may use a supervisor at a time.
     """
 
     def __init__(
@@ -52,98 +62,41 @@ class Supervisor:
         stall_timeout: float | None = None,
         threads: int = 1,
     ) -> None:
-        """`size` is the number of logical workers. One with several `threads` is at work on all of its tasks."""
+        """Supervise `size` workers. Handlers without state need no `journal`.
+
+        `threads` is `threads_per_worker`: with more than one, a worker loads all of its tasks at the same time.
+        """
         self._threads = threads
         self._pool = pool
-        self._max_restarts = max_restarts
         self._journal = journal
-        self._on_restart = on_restart
-        self._outstanding: list[deque[Task]] = [deque() for _ in range(size)]
+        self._outstanding: list[deque[Task]] = [deque() for _ in range(size)]  # each worker's tasks, oldest first
+        # Each worker's uncollected replies, oldest first. If the worker is in `_starting`, the first answers that.
         self._arrived: list[deque[Reply]] = [deque() for _ in range(size)]
-        self._starting: dict[int, Start] = {}  # by worker, until its reply is collected
-        self._deaths: Counter[int] = Counter()  # of each worker's process, until its task in hand is delivered
-        self._death: ProcessDied | None = None  # that was met without waiting, and is yet to be handled
-        self._killers: dict[int, Task | None] = {}  # the task in hand at each worker's last death
-        self._saved: dict[int, list[Reply]] = {}  # a dead worker's replies, until its replacement has started
-        self._lost: dict[int, RuntimeError] = {}  # workers that are not replaced, and the error for their next task
-        self._on_trial: set[int] = set()  # They were added, and have not been seen to start.
-        self._stalls = Stalls(pool, stall_timeout)
+        self._starting: set[int] = set()  # workers that were sent a `Start` whose reply is not yet collected
+        # Replies that outlived their worker. They return to `_arrived` behind the replacement's reply to its `Start`.
+        self._set_aside: dict[int, list[Reply]] = {}
+        self._abandoned: dict[int, RuntimeError] = {}  # dead workers that get no replacement, and the error to raise
+        self._on_trial: set[int] = set()  # workers that `resize` added, until `has_started` confirms them
+        self._restarts = RestartPolicy(max_restarts, on_restart)
+        self._stalls = StallWatch(pool, stall_timeout)
         self._pid = os.getpid()
 
-    @property
-    def size(self) -> int:
-        return len(self._outstanding)
-
-    @property
-    def is_inherited(self) -> bool:
-        """This is a forked child's copy, and the workers are its parent's."""
-        return self._pid != os.getpid()
-
-    def least_busy_worker(self) -> int:
-        loads = list(map(len, self._outstanding))
-        return loads.index(min(loads))
-
-    def unanswered(self, worker: int) -> int:
-        """Its tasks whose replies have not been taken in."""
-        arrived = len(self._arrived[worker])
-        answered = arrived - (worker in self._starting) if arrived else len(self._saved.get(worker, ()))
-        return len(self._outstanding[worker]) - answered
-
-    def is_idle(self, worker: int) -> bool:
-        return not self._outstanding[worker]
-
-    def newest_reply(self, worker: int) -> Reply | None:
-        """To a task, if one has been taken in and not collected."""
-        arrived = self._arrived[worker]
-        return arrived[-1] if len(arrived) > (worker in self._starting) else None
-
-    def has_started(self, worker: int) -> bool:
-        """It never waits. Raises the error that the worker started with."""
-        if worker in self._lost:
-            raise self._lost[worker]
-        if worker in self._starting and self._arrived[worker]:
-            self._collect_start(worker)
-            self._on_trial.discard(worker)
-        return worker not in self._starting
-
-    def resize(self, size: int) -> None:
-        """Add workers, which are yet to be started, or drop the last ones, which must be idle."""
-        added = range(self.size, size)
-        dropped = range(size, self.size)
-        self._outstanding[size:] = [deque() for _ in added]
-        self._arrived[size:] = [deque() for _ in added]
-        for worker in dropped:
-            for record in (self._starting, self._killers, self._saved, self._lost, self._deaths):
-                record.pop(worker, None)
-            self._stalls.end(worker)
-        self._on_trial = self._on_trial.difference(dropped).union(added)
-        self._pool.retire(dropped)
-        self._pool.launch(added)
+    # Sending and collecting:
 
     def start(self, request: Start) -> None:
-        self._starting[request.worker] = request
+        """Send a `Start`. Its reply goes to the journal, and `collect` never returns it."""
+        self._starting.add(request.worker)
         self._pool.send(request)
 
     def submit(self, task: Task) -> None:
+        """Send a task to `task.worker`, without blocking."""
         self._outstanding[task.worker].append(task)
-        if not (self._lost and task.worker in self._lost):
+        if not (self._abandoned and task.worker in self._abandoned):
             self._pool.send(task)
 
-    def waiting(self, worker: int | None, timeout: float | None) -> Iterator[float]:
-        """Wait until `collect(worker)` has a reply to give, and let the caller use a wait that is not short.
-
-        The other workers' replies are taken in too. After each, this yields the seconds that it has waited.
-        """
-        deadline = self._deadline(worker, timeout) if timeout else None
-        while True:
-            yield from self._wait(worker, deadline, timeout, hears_all=True)
-            if (ready := self._ready(worker)) is None or ready not in self._starting:
-                return
-            self._collect_start(ready)
-
     def collect(self, worker: int | None, timeout: float | None = None) -> tuple[Task, Reply]:
-        """The oldest outstanding task of `worker` with its reply, or whichever is first if that is None."""
-        if self._pool.is_inline and not self._starting:  # Nothing can die, stall or come early.
+        """Wait for the reply to the worker's oldest outstanding task, and return both. Raises `TimedOut`."""
+        if self._pool.is_inline and not self._starting:  # Fast path: an inline worker cannot die, stall or be early.
             assert worker is not None
             self._arrived[worker].append(self._pool.receive(worker, None))  # type: ignore[arg-type]
             ready = worker
@@ -155,125 +108,245 @@ class Supervisor:
         reply = self._arrived[ready].popleft()
         if self._journal is not None:
             self._journal.record_step(task, reply)
-        if self._deaths and not any(each is self._killers.get(ready) for each in self._outstanding[ready]):
-            self._deaths.pop(ready, None)
+        if self._restarts.deaths:
+            self._restarts.reset_unless_pending(ready, self._outstanding[ready])
         return task, reply
 
-    def peek(self, worker: int | None, timeout: float) -> Reply | None:
-        """The next reply, if it comes in time, without collecting it. Raises `ProcessDied`, which is for `recover`."""
-        if self._ready(worker) is None and (reply := self._pool.receive(worker, timeout)) is not None:
-            self._keep(reply)
-        ready = self._ready(worker)
-        return None if ready is None else self._arrived[ready][0]
-
-    def take_in_all(self) -> None:
-        """The replies that have come. It never waits."""
-        while self._take_in(None):
-            pass
-        self.catch_up_on_deaths(may_put_off=True)
-
-    def _take_in(self, worker: int | None) -> bool:
-        try:
-            reply = self._pool.receive_now(worker)
-        except ProcessDied as death:
-            self._death = death
-            return False
-        if reply is not None:
-            self._keep(reply)
-        return reply is not None
-
-    def _keep(self, reply: Reply) -> None:
-        self._arrived[reply.worker].append(reply)
-        if self._saved:
-            self._arrived[reply.worker] += self._saved.pop(reply.worker, ())
-        if self._stalls.silent:
-            self._stalls.end(reply.worker)
-
-    def catch_up_on_deaths(self, may_put_off: bool = False) -> None:
-        death = self._death
-        self._death = None
-        if death is not None:
-            self.recover(death, may_put_off)
+    def collect_all(self, timeout: float | None) -> None:
+        """Collect every outstanding task. The journal records the replies, and the batches are dropped."""
+        for worker, tasks in enumerate(self._outstanding):
+            while tasks:
+                self.collect(worker, timeout)
 
     def await_start(self, timeout: float | None) -> None:
+        """Wait until every worker has answered its `Start`, except the new ones that `resize` added."""
         for worker in range(len(self._outstanding)):
             if worker in self._starting and worker not in self._on_trial:
                 self._await_reply(worker, self._deadline(worker, timeout), timeout)
                 self._collect_start(worker)
 
-    def collect_all(self, timeout: float | None) -> None:
-        for worker, tasks in enumerate(self._outstanding):
-            while tasks:
-                self.collect(worker, timeout)
+    def waiting(self, worker: int | None, timeout: float | None) -> Iterator[float]:
+        """Wait until `collect(worker)` would not block, yielding the seconds waited so far from time to time.
+
+        A short wait yields nothing. A longer one also receives the other workers' replies, and yields after each, so
+        that the caller can give those workers more tasks.
+        """
+        deadline = self._deadline(worker, timeout) if timeout else None
+        while True:
+            yield from self._wait(worker, deadline, timeout, from_all=True)
+            if (ready := self._ready(worker)) is None or ready not in self._starting:
+                return
+            self._collect_start(ready)
+
+    def peek(self, worker: int | None, timeout: float) -> Reply | None:
+        """Return the worker's next reply without collecting it, or None if it has not come after one wait.
+
+        This restarts nothing, so a helper thread may call it. It raises `ProcessDied`, to be passed to `recover`.
+        """
+        if self._ready(worker) is None and (reply := self._pool.receive(worker, timeout)) is not None:
+            self._add_reply(reply)
+        ready = self._ready(worker)
+        return None if ready is None else self._arrived[ready][0]
+
+    def take_in_all(self) -> None:
+        """Receive every reply that the pool has ready, without waiting, so that `unanswered` is up to date."""
+        try:
+            while (reply := self._pool.receive_now()) is not None:
+                self._add_reply(reply)
+        except ProcessDied as death:
+            self.recover(death, may_put_off=True)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    # Questions about the workers:
+
+    @property
+    def size(self) -> int:
+        return len(self._outstanding)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process was forked since the supervisor was made, so that the workers belong to its parent."""
+        return self._pid != os.getpid()
+
+    def least_busy_worker(self) -> int:
+        loads = list(map(len, self._outstanding))
+        return loads.index(min(loads))
+
+    def unanswered(self, worker: int) -> int:
+        """Return how many of the worker's outstanding tasks have no reply here yet."""
+        arrived = len(self._arrived[worker])
+        answered = arrived - (worker in self._starting) if arrived else len(self._set_aside.get(worker, ()))
+        return len(self._outstanding[worker]) - answered
+
+    def is_idle(self, worker: int) -> bool:
+        """Whether all of the worker's tasks have been collected."""
+        return not self._outstanding[worker]
+
+    def newest_reply(self, worker: int) -> Reply | None:
+        """Return the worker's latest reply to a task that has arrived but is not collected, if there is one."""
+        arrived = self._arrived[worker]
+        return arrived[-1] if len(arrived) > (worker in self._starting) else None
+
+    # Growing and shrinking, for `max_workers`:
+
+    def resize(self, size: int) -> None:
+        """Add workers, which the caller must then `start`, or drop the last workers, which must be idle."""
+        added = range(self.size, size)
+        dropped = range(size, self.size)
+        self._outstanding[size:] = [deque() for _ in added]
+        self._arrived[size:] = [deque() for _ in added]
+        for worker in dropped:
+            self._starting.discard(worker)
+            self._set_aside.pop(worker, None)
+            self._abandoned.pop(worker, None)
+            self._restarts.forget(worker)
+            self._stalls.reset(worker)
+        self._on_trial = self._on_trial.difference(dropped).union(added)
+        self._pool.retire(dropped)
+        self._pool.launch(added)
+
+    def has_started(self, worker: int) -> bool:
+        """Whether the reply to the worker's `Start` has arrived. Raises if it failed to start. This never waits."""
+        if worker in self._abandoned:
+            raise self._abandoned[worker]
+        if worker in self._starting and self._arrived[worker]:
+            self._collect_start(worker)
+            self._on_trial.discard(worker)
+        return worker not in self._starting
+
+    # After a death:
 
     def recover(self, death: ProcessDied, may_put_off: bool = False) -> None:
-        """With `may_put_off`, a batch that keeps killing its worker is an error only when its turn comes."""
+        """Restart a dead host and send its tasks again, or raise `RuntimeError` if it has died too often.
+
+        Pass `may_put_off` if the host may have been working ahead of the batch that the trainer needs. The error then
+        waits until the fatal batch is awaited, so that the batches before it are still delivered.
+        """
+        host = death.host  # which is also the number of the host's first worker
         if may_put_off:
-            self._save_replies(death.number)
-        self._killers[death.number] = self._first_unanswered(death.number)
-        self._deaths.update(death.workers)
-        self._stalls.end(death.number)
-        what = f"DataLoader worker {death.number} {death} while loading {self._in_hand(death.workers)}"
-        if death.number in self._on_trial:
-            self._lose(death.number, RuntimeError(what))
-            return
-        if min(self._deaths[worker] for worker in death.workers) > self._max_restarts:
-            error = RuntimeError(
-                f"{what}, and has been restarted max_worker_restarts={self._max_restarts} times for that batch. "
-                + (_WHY_STALLED if death.is_stalled else _WHY_KILLED)
-            )
-            if not (may_put_off and len(death.workers) == 1 and self.unanswered(death.number)):
-                raise error from None
-            self._lose(death.number, error)
-            return
-        logger.warning("%s. Restarting it; no data is lost.", what)
-        if self._on_restart is not None:
-            self._on_restart()
-        self._pool.launch([death.number])
-        for worker in death.workers:
+            self._set_replies_aside(host)
+        self._stalls.reset(host)
+        is_optional = host in self._on_trial
+        work = self._describe_work(death.workers)
+        error = self._restarts.judge(death, self._first_unanswered(host), work, is_optional)
+        if error is None:
+            self._restart(host, death.workers)
+        elif is_optional or (may_put_off and len(death.workers) == 1 and self.unanswered(host)):
+            self._abandon(host, error)
+        else:
+            raise error from None
+
+    def _restart(self, host: int, workers: range) -> None:
+        self._pool.launch([host])
+        for worker in workers:
             self._arrived[worker].clear()
             if self._journal is not None:
                 self.start(self._journal.start_request(worker))
-        for worker in death.workers:
-            for task in itertools.islice(self._outstanding[worker], len(self._saved.get(worker, ())), None):
+        for worker in workers:
+            for task in itertools.islice(self._outstanding[worker], len(self._set_aside.get(worker, ())), None):
                 self._pool.send(task)
 
-    def _save_replies(self, worker: int) -> None:
-        """If none has changed a state, they need not be made again."""
+    def _abandon(self, worker: int, error: RuntimeError) -> None:
+        """Leave a dead worker unreplaced. Its arrived replies can be collected, and waiting for more raises `error`."""
+        self._pool.retire([worker])
+        if worker in self._starting and self._arrived[worker]:
+            self._collect_start(worker)
+        self._starting.discard(worker)
+        self._arrived[worker] += self._set_aside.pop(worker, ())
+        self._abandoned[worker] = error
+
+    def _set_replies_aside(self, worker: int) -> None:
+        """Keep a dead worker's uncollected replies, so that its replacement need not make them again.
+
+        Nothing is kept for a worker with state: its replacement has to take the same steps to reach the same state.
+        """
         replies = list(itertools.islice(self._arrived[worker], worker in self._starting, None))
         if any(reply.depends_on_worker for reply in replies):
             return
         if replies:
-            self._saved[worker] = replies
+            self._set_aside[worker] = replies
             self._arrived[worker].clear()
-        if self._killers.get(worker) is not self._first_unanswered(worker):
-            self._deaths.pop(worker, None)
+        self._restarts.reset_unless_pending(worker, [self._first_unanswered(worker)])
 
     def _first_unanswered(self, worker: int) -> Task | None:
         left = self.unanswered(worker)
         return self._outstanding[worker][-left] if left else None
 
-    def _lose(self, worker: int, error: RuntimeError) -> None:
-        self._pool.retire([worker])
-        if worker in self._starting and self._arrived[worker]:
-            self._collect_start(worker)
-        self._starting.pop(worker, None)
-        self._arrived[worker] += self._saved.pop(worker, ())
-        self._lost[worker] = error
+    # Waiting:
 
-    def close(self) -> None:
-        self._pool.close()
+    def _await_reply(self, worker: int | None, deadline: float | None, timeout: float | None) -> int:
+        """Wait until a reply from `worker` has arrived, and return the number of the worker that sent it."""
+        while (ready := self._ready(worker)) is None:
+            for _ in self._wait(worker, deadline, timeout, from_all=False):
+                pass
+        return ready
+
+    def _wait(
+        self, worker: int | None, deadline: float | None, timeout: float | None, from_all: bool
+    ) -> Iterator[float]:
+        """Receive replies until `worker` has one, and deal with deaths, stalls and the timeout meanwhile.
+
+        With `from_all`, listen to every worker after a short wait, and yield the seconds waited after each round.
+        """
+        source = worker
+        waited = 0.0
+        seconds = _SHORT_WAIT if from_all else self._stalls.check_interval
+        while self._ready(worker) is None:
+            if self._abandoned and worker in self._abandoned:
+                raise self._abandoned.pop(worker)
+            began = monotonic()
+            wait = seconds if deadline is None else min(seconds, max(1e-3, deadline - began))
+            try:
+                reply = self._pool.receive(source, wait)
+                if reply is not None:
+                    self._add_reply(reply)
+                    if worker is None or worker == reply.worker:
+                        return
+                self._count_silence(worker, monotonic() - began)
+            except ProcessDied as death:
+                self.recover(death, may_put_off=from_all)
+                deadline = self._deadline(worker, timeout)
+                continue
+            if reply is None and deadline is not None and monotonic() >= deadline:
+                # A heartbeat restarts the timeout.
+                last_heartbeat = self._stalls.last_heartbeat(range(self.size) if worker is None else [worker])
+                deadline = last_heartbeat + (timeout or 0)
+                if monotonic() >= deadline:
+                    raise self._timed_out(worker, timeout)
+            if from_all:
+                waited += monotonic() - began
+                yield waited
+                source = None
+                seconds = min(self._stalls.check_interval, max(_SHORT_WAIT, waited))
+
+    def _ready(self, worker: int | None) -> int | None:
+        """Return `worker` if it has an uncollected reply. For None, return the first worker that has one."""
+        if worker is None:
+            return next((number for number, replies in enumerate(self._arrived) if replies), None)
+        return worker if self._arrived[worker] else None
+
+    def _add_reply(self, reply: Reply) -> None:
+        self._arrived[reply.worker].append(reply)
+        if self._set_aside:
+            self._arrived[reply.worker] += self._set_aside.pop(reply.worker, ())
+        if self._stalls.silent:
+            self._stalls.reset(reply.worker)
 
     def _collect_start(self, worker: int) -> None:
-        del self._starting[worker]
+        self._starting.remove(worker)
         reply = self._arrived[worker].popleft()
         if self._journal is not None:
             self._journal.record_start(reply)
 
-    def _ready(self, worker: int | None) -> int | None:
-        if worker is None:
-            return next((number for number, replies in enumerate(self._arrived) if replies), None)
-        return worker if self._arrived[worker] else None
+    def _count_silence(self, worker: int | None, seconds: float) -> None:
+        """Charge a fruitless wait to each awaited host, once. Raises `ProcessDied` if one has stalled."""
+        awaited = [worker] if worker is not None else filter(self.unanswered, range(self.size))
+        for host, number in {self._pool.host_of(number): number for number in awaited}.items():
+            workers = self._pool.workers_of(host)
+            if stall := self._stalls.add_silence(host, seconds, self._batches_due(workers)):
+                self._stalls.handle(stall, number, self._describe_work(workers))
 
     def _deadline(self, worker: int | None, timeout: float | None) -> float | None:
         if not timeout:
@@ -281,64 +354,21 @@ class Supervisor:
         return monotonic() + timeout * self._batches_due(range(self.size) if worker is None else [worker])
 
     def _batches_due(self, workers: Sequence[int]) -> int:
-        """Before a reply. A worker may have a whole wave of reads to get through first."""
-        wave = max(map(self.unanswered, workers)) // self._threads if self._threads > 1 else 0
-        return max(1, wave)
+        """Return how many batches' worth of time to allow these workers for their next reply.
 
-    def _await_reply(self, worker: int | None, deadline: float | None, timeout: float | None) -> int:
-        """Returns the worker whose reply has arrived."""
-        while (ready := self._ready(worker)) is None:
-            for _ in self._wait(worker, deadline, timeout, hears_all=False):
-                pass
-        return ready
-
-    def _wait(
-        self, worker: int | None, deadline: float | None, timeout: float | None, hears_all: bool
-    ) -> Iterator[float]:
-        heard = worker
-        waited = 0.0
-        seconds = _SHORT_WAIT if hears_all else self._stalls.look_every
-        while self._ready(worker) is None:
-            if self._lost and worker in self._lost:
-                raise self._lost.pop(worker)
-            began = monotonic()
-            wait = seconds if deadline is None else min(seconds, max(1e-3, deadline - began))
-            try:
-                reply = self._pool.receive(heard, wait)
-                if reply is not None:
-                    self._keep(reply)
-                    if worker is None or worker == reply.worker:
-                        return
-                self._count_silence(worker, monotonic() - began)
-            except ProcessDied as death:
-                self.recover(death, may_put_off=hears_all)
-                deadline = self._deadline(worker, timeout)
-                continue
-            if reply is None and deadline is not None and monotonic() >= deadline:
-                deadline = self._stalls.last_heartbeat(range(self.size) if worker is None else [worker]) + (
-                    timeout or 0
-                )
-                if monotonic() >= deadline:
-                    raise self._timed_out(worker, timeout)
-            if hears_all:
-                waited += monotonic() - began
-                yield waited
-                heard = None
-                seconds = min(self._stalls.look_every, max(_SHORT_WAIT, waited))
-
-    def _count_silence(self, worker: int | None, seconds: float) -> None:
-        awaited = [worker] if worker is not None else filter(self.unanswered, range(self.size))
-        for host, number in {self._pool.host_of(number): number for number in awaited}.items():
-            workers = self._pool.workers_of(host)
-            self._stalls.count(number, seconds, self._batches_due(workers), functools.partial(self._in_hand, workers))
+        That is 1, unless a worker's threads share all its tasks, so that the first batch may finish with the last.
+        """
+        rounds = max(map(self.unanswered, workers)) // self._threads if self._threads > 1 else 0
+        return max(1, rounds)
 
     def _timed_out(self, worker: int | None, timeout: float | None) -> TimedOut:
         if worker is None:
             worker = next(number for number, tasks in enumerate(self._outstanding) if tasks)
-        awaited = self._in_hand([worker])
-        return TimedOut(f"DataLoader timed out after {timeout} seconds, waiting for worker {worker} to load {awaited}")
+        work = self._describe_work([worker])
+        return TimedOut(f"DataLoader timed out after {timeout} seconds, waiting for worker {worker} to load {work}")
 
-    def _in_hand(self, workers: Sequence[int]) -> str:
+    def _describe_work(self, workers: Sequence[int]) -> str:
+        """Return what these workers are loading, for a message: "indices [4, 5] or indices [8, 9]", for example."""
         tasks: list[Task] = []
         for worker in workers:
             first = len(self._outstanding[worker]) - self.unanswered(worker)

@@ -1,4 +1,4 @@
-"""Worker processes start, run and end on ordinary hosts, in both pools."""
+"""How worker processes start, run and end, in both the Linux pool and the portable pool."""
 
 import atexit
 import contextlib
@@ -190,7 +190,7 @@ def test_a_worker_that_ends_while_another_is_awaited_leaves_no_descriptor():
 
 
 class Caching(data.Numbers):
-    """Writes a file for each sample in the background, once it is allowed to."""
+    """Writes a file for each sample in a background thread, once the test has created the file `go`."""
 
     def __init__(self, folder):
         super().__init__(4)
@@ -266,6 +266,7 @@ def test_close_ends_a_worker_that_is_stuck_in_a_sample():
 
 
 def in_forked_child(function):
+    """Call `function` in a forked child, and return its result."""
     receiver, sender = FORK.Pipe(duplex=False)
     child = FORK.Process(target=lambda: sender.send(function()))
     child.start()
@@ -305,7 +306,7 @@ def test_a_pipeline_goes_on_in_a_forked_child():
 
 
 def is_in_our_start(frame):
-    """And not inside the start of a process or a thread, where the standard library itself can leak."""
+    """Whether the frame is inside `start_processes`, but not in the standard library, which leaks if interrupted."""
     for at, _ in traceback.walk_stack(frame):
         if at.f_globals.get("__name__", "").startswith(("multiprocessing", "threading", "enum")):
             return False
@@ -314,7 +315,7 @@ def is_in_our_start(frame):
     return False
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # It can land in a finalizer.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Ctrl-C can land in a finalizer.
 def test_ctrl_c_anywhere_in_the_start_of_a_worker_leaks_nothing():
     trainer = os.getpid()
 

@@ -1,4 +1,4 @@
-"""A worker that says nothing shows its stack, and can be replaced."""
+"""A silent worker has its stack logged, and under `stall_timeout` is replaced."""
 
 import ctypes
 import itertools
@@ -10,7 +10,6 @@ import pytest
 from torch.utils.data import IterableDataset
 
 from stateful_dataloader import ShardedStream, StatefulDataLoader, get_worker_info, nodes
-from stateful_dataloader.engine.pools import stalls
 from tests import data
 from tests.engine.tuning.support import Uneven, own_draw
 from tests.support import cut, eventually, plain, resumed, seed_all
@@ -33,6 +32,8 @@ def stopped():
 
 
 def stuck_once(mark, how):
+    """Return a dataset that calls `how` the first time that index 5 is loaded, and writes its pid to `mark`."""
+
     def extra(index):
         if index == 5 and not mark.exists():
             mark.write_text(str(os.getpid()))
@@ -55,7 +56,8 @@ def test_a_stalled_process_shows_its_stack_and_is_replaced(tmp_path, caplog, how
     found, restarts = batches(dataset, stall_timeout=1, **options)
     assert restarts >= 1
     assert found == batches(dataset, **options)[0]
-    moves_on = how is stopped and "threads_per_worker" in options  # A reader does, as soon as it is woken.
+    # A reader thread moves on as soon as the process is woken, so its stack no longer shows the place.
+    moves_on = how is stopped and "threads_per_worker" in options
     assert ("has been stopped" if moves_on else f"in {how.__name__}") in caplog.text
     assert "has been silent for" in caplog.text
     assert "threads_per_worker" in options or "indices [4, 5]" in caplog.text
@@ -93,7 +95,7 @@ def test_a_stream_goes_on_from_where_its_stalled_worker_was(tmp_path):
 
 
 def test_without_a_limit_a_silence_is_reported_once_and_disturbs_nothing(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(stalls, "REPORT_AFTER", 1.0)
+    monkeypatch.setattr("stateful_dataloader.engine.pools.restarts.REPORT_AFTER", 1.0)
 
     def native_wait(index):
         return ctypes.CDLL(None).usleep(3_000_000 * (index == 5))  # A signal would cut it short, and give -1.
@@ -145,7 +147,7 @@ class SlowStream(IterableDataset):
 
 
 class SkipsForward(IterableDataset):
-    """As Hugging Face's streams do, it finds a loaded place only when it is read from."""
+    """A stream that skips to a loaded position only when it is iterated, as Hugging Face's streams do."""
 
     taken = 0
 

@@ -1,4 +1,4 @@
-"""Every pool runs any handler, and the supervisor sees each request through."""
+"""Every pool runs any handler, and the supervisor gets each request its reply."""
 
 import os
 import signal
@@ -20,6 +20,8 @@ from stateful_dataloader.engine.pools import (
 
 
 class Calling:
+    """A handler whose tasks hold a function and its argument in place of indices."""
+
     def handle(self, request):
         function, argument = request.indices
         return Reply(request.worker, function(argument), samples=1)

@@ -1,4 +1,4 @@
-"""`worker_method="thread"`."""
+"""Workers in threads (`worker_method="thread"`) give the batches that processes give."""
 
 import threading
 import warnings

@@ -1,0 +1,141 @@
+"""Decides when a silent worker has stalled, and whether a dead or stalled worker is restarted.
+
+The `Supervisor` asks these two classes, and carries out what they decide. With `stall_timeout=120` and
+`max_worker_restarts=1`, a batch that hangs every time goes like this:
+
+     60 s  `StallWatch` logs the worker's stack
+    120 s  `StallWatch` gives the worker up, which counts as a death, and `RestartPolicy` allows a restart
+    180 s  `StallWatch` logs the new worker's stack
+    240 s  the second death on the same batch: `RestartPolicy` refuses, and the trainer gets an error
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from time import monotonic
+
+from ...errors import logger
+from ..messages import Task
+from .pool import Pool, ProcessDied
+
+REPORT_AFTER = 60.0  # seconds of silence after which a worker's stack is logged
+_MAX_CHECK_INTERVAL = 1.0  # the most seconds between two checks for a stall
+
+_WHY_KILLED = "SIGKILL usually means a lack of memory; other signals, a crash in native code"
+_WHY_STALLED = "Its stack is in the log. If a batch can rightly take that long, raise stall_timeout"
+
+
+class RestartPolicy:
+    """Counts each worker's deaths, and allows `max_restarts` restarts for any one batch.
+
+    A worker's count starts again once it gets past the task that it died on, so rare crashes never end a long run.
+    """
+
+    def __init__(self, max_restarts: int, on_restart: Callable[[], None] | None) -> None:
+        self.deaths: Counter[int] = Counter()  # by worker; empty while all is well
+        self._max_restarts = max_restarts
+        self._on_restart = on_restart
+        self._fatal_tasks: dict[int, Task | None] = {}  # the task that each host's first worker last died on
+
+    def judge(self, death: ProcessDied, task: Task | None, work: str, is_optional: bool) -> RuntimeError | None:
+        """Count a death on `task`. Return None if the host should be restarted, or else the error to raise.
+
+        `work` describes what the host was loading. A host that `is_optional` is never restarted.
+        """
+        self._fatal_tasks[death.host] = task
+        self.deaths.update(death.workers)
+        what = f"DataLoader worker {death.host} {death} while loading {work}"
+        if is_optional:
+            return RuntimeError(what)
+        if min(self.deaths[worker] for worker in death.workers) > self._max_restarts:
+            return RuntimeError(
+                f"{what}, and has been restarted max_worker_restarts={self._max_restarts} times for that batch. "
+                + (_WHY_STALLED if death.is_stalled else _WHY_KILLED)
+            )
+        logger.warning("%s. Restarting it; no data is lost.", what)
+        if self._on_restart is not None:
+            self._on_restart()
+        return None
+
+    def reset_unless_pending(self, worker: int, pending: Iterable[Task | None]) -> None:
+        """Reset the worker's count of deaths, unless the task that it last died on is among the `pending` ones."""
+        if not any(task is self._fatal_tasks.get(worker) for task in pending):
+            self.deaths.pop(worker, None)
+
+    def forget(self, worker: int) -> None:
+        self._fatal_tasks.pop(worker, None)
+        self.deaths.pop(worker, None)
+
+
+class Stall(enum.Enum):
+    """What to do about a host that has been silent for long."""
+
+    REPORT = enum.auto()
+    GIVE_UP = enum.auto()
+
+
+class StallWatch:
+    """Measures how long each host has been silent, that is, has sent neither a reply nor a heartbeat.
+
+    Only time in which the trainer waits for the host counts, so a slow training step is never taken for a stall.
+    """
+
+    def __init__(self, pool: Pool, stall_timeout: float | None) -> None:
+        """Without a `stall_timeout`, a long silence is logged, but no host is given up."""
+        self.check_interval = min(_MAX_CHECK_INTERVAL, min(REPORT_AFTER, stall_timeout or REPORT_AFTER) / 4)
+        self.silent: dict[int, float] = {}  # seconds of silence so far, by host
+        self._pool = pool
+        self._limit = stall_timeout
+        self._heartbeat_at: dict[int, float] = {}  # when each host's last heartbeat was read, by `monotonic`
+
+    def add_silence(self, host: int, seconds: float, batches: int) -> Stall | None:
+        """Count `seconds` more of waiting for the host, and return what to do about it, if anything.
+
+        The host may have to load `batches` batches before it can answer, so the limits are multiplied by that.
+        """
+        before = self.silent.get(host, 0.0)
+        # A wait far longer than the interval means that the whole job was suspended, which is not the host's fault.
+        silence = self.silent[host] = before + min(seconds, 2 * self.check_interval)
+        if silence >= self.check_interval and host in self._read_heartbeats():
+            return None
+        if self._limit is not None and silence >= self._limit * batches and self._may_be_given_up(host, silence):
+            return Stall.GIVE_UP
+        return Stall.REPORT if before < REPORT_AFTER * batches <= silence else None
+
+    def handle(self, stall: Stall, worker: int, work: str) -> None:
+        """Log the stack of the worker's host. For `Stall.GIVE_UP`, also abandon the host and raise `ProcessDied`.
+
+        `work` describes what the host is loading.
+        """
+        host = self._pool.host_of(worker)
+        advice = " Pass stall_timeout= to have such a worker replaced." if self._limit is None else ""
+        stack = self._pool.stack_of(host, may_disturb=stall is Stall.GIVE_UP)
+        message = "DataLoader worker %d has been silent for %.1f seconds while loading %s.%s\n%s"
+        logger.warning(message, worker, self.silent[host], work, advice, stack)
+        if stall is Stall.GIVE_UP:
+            del self.silent[host]
+            raise self._pool.give_up(host, f"was silent for stall_timeout={self._limit:g} seconds")
+
+    def reset(self, worker: int) -> None:
+        """Start counting the silence of the worker's host from zero."""
+        self.silent.pop(self._pool.host_of(worker), None)
+
+    def last_heartbeat(self, workers: Iterable[int]) -> float:
+        """Return the `monotonic` time of the latest heartbeat from any of these workers, or minus infinity."""
+        self._read_heartbeats()
+        return max(self._heartbeat_at.get(self._pool.host_of(worker), -math.inf) for worker in workers)
+
+    def _read_heartbeats(self) -> list[int]:
+        """End the silence of the hosts that have sent a heartbeat, and return those hosts."""
+        hosts = self._pool.take_heartbeats()
+        for host in hosts:
+            self._heartbeat_at[host] = monotonic()
+            self.silent.pop(host, None)
+        return hosts
+
+    def _may_be_given_up(self, host: int, silence: float) -> bool:
+        """Whether `stall_timeout` applies yet. A new process gets `REPORT_AFTER` seconds for its slow imports."""
+        return silence >= REPORT_AFTER or self._pool.is_up(host)
