@@ -1,6 +1,8 @@
-"""Random faults against the unbroken run: `python -m tests.chaos [FAULTS] [SEED]`.
+"""Trains with random worker deaths, signals and restarts, and compares the samples with those of an unbroken run.
 
-It signals its own process group, which it first makes its own.
+    python -m tests.chaos [FAULTS] [SEED]
+
+It sends signals to its whole process group, so it first moves into a group of its own.
 """
 
 import collections
@@ -30,11 +32,13 @@ FAULTS = ["worker killed", "worker killed", "SIGTERM", "Ctrl-C", "restart"]
 
 
 def widen(samples):
-    """Large enough to go through shared memory."""
+    """Collate the samples, and repeat their values until the batch is large enough to go through shared memory."""
     return torch.stack(samples)[:, :, None].repeat(1, 1, 3000)
 
 
 class Trial:
+    """One randomly configured loader, run once without faults and once with them."""
+
     def __init__(self, generator, counts):
         self.random, self.counts = generator, counts
         self.kind, workers = generator.choice(KINDS), generator.choice([0, 1, 2, 2, 3, 3])
@@ -59,7 +63,7 @@ class Trial:
         return StatefulDataLoader(self.kind(40, True), collate_fn=widen, max_worker_restarts=9, **self.options)
 
     def run(self):
-        """The samples of the unbroken run, and those of the run with faults."""
+        """Return the samples of the unbroken run, and those of the run with faults."""
         with self.build(0) as loader:
             expected = [batch for _ in range(EPOCHS) for batch in loader]
         self.loader = self.build(0)
@@ -77,7 +81,7 @@ class Trial:
         return [[tuple(sample) for batch in run for sample in batch[..., -1].tolist()] for run in (expected, delivered)]
 
     def train(self):
-        """Returns whether training came to its end."""
+        """Train from the loader's epoch on. Return True at the end, or False to restart from the last checkpoint."""
         for _ in range(self.loader.epoch, EPOCHS):
             iterator, count = iter(self.loader), None
             while count != len(self.delivered):
@@ -94,6 +98,7 @@ class Trial:
         return True
 
     def step(self, iterator, fault):
+        """Fetch one batch, with `fault` striking before or during the fetch."""
         self.fault = fault
         if fault and fault != "Ctrl-C" and self.random.random() < 0.5:
             self.strike()

@@ -1,3 +1,5 @@
+"""Hypothesis profiles, command-line options, and the process settings that all tests share."""
+
 import gc
 import multiprocessing
 import os
@@ -36,7 +38,10 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def start_method(request):
-    """Fork, whatever this Python's default is, since many tests define their datasets inside functions."""
+    """Use fork unless `--portable` is given, since many tests define their datasets inside functions.
+
+    A test marked `forks` always gets fork.
+    """
     spawns = request.config.getoption("--portable") and "forks" not in request.keywords
     pickling = "forkserver" if request.config.getoption("--preload") else "spawn"
     multiprocessing.set_start_method(pickling if spawns else "fork", force=True)
@@ -49,6 +54,6 @@ def one_torch_thread():
 
 @pytest.fixture(autouse=True, scope="session")
 def imports_out_of_the_collectors_way():
-    """Each of thousands of resumes looks among all objects for an `itertools.cycle`."""
+    """Freeze the imported objects, for speed: every resume searches the unfrozen ones for an `itertools.cycle`."""
     gc.collect()
     gc.freeze()

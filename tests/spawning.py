@@ -8,6 +8,7 @@ import cloudpickle
 
 
 def pickle_local_definitions():
+    """Make `multiprocessing` pickle local classes and functions by value, as cloudpickle does."""
     by_value = cloudpickle.Pickler(io.BytesIO())
     for kind in (types.CodeType, types.CellType, types.ModuleType, types.MappingProxyType, property, staticmethod):
         ForkingPickler.register(kind, by_value.dispatch_table[kind])

@@ -1,6 +1,8 @@
-"""Checks the contents of batches that are kept, viewed, shared and dropped at random.
+"""Checks that shared memory is never reused too early, by keeping, viewing, sharing and dropping batches at random.
 
-`python -m tests.stress [BATCHES] [SEED]`
+Every element of a batch is the batch's number, so a slot that was overwritten while in use shows at once.
+
+    python -m tests.stress [BATCHES] [SEED]
 """
 
 import collections
@@ -22,14 +24,15 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from stateful_dataloader import StatefulDataLoader
 
-SIZES = [3, 2000, 4096, 4500, 6000, 9000, 20_000, 50_000]  # of a row; from 4,096 a batch goes through shared memory
+# Lengths of a row. From 4,096 on, a batch goes through shared memory.
+SIZES = [3, 2000, 4096, 4500, 6000, 9000, 20_000, 50_000]
 LARGE = 700_000
 BATCHES_AN_EPOCH = 2000
-MAX_KEPT = 700  # more than the receiver will borrow, so that it sometimes copies
+MAX_KEPT = 700  # more slots than the receiver will borrow, so that it sometimes copies
 
 
 def make(number, seed):
-    """Two rows of a size that depends on the number, in which every element is that number."""
+    """Return a batch of two rows in which every element is `number`. Their length depends on `number` and `seed`."""
     generator = random.Random(number * 1000 + seed)
     size = LARGE if generator.random() < 0.003 else generator.choice(SIZES) + generator.randrange(200)
     return default_collate([torch.full((size,), number, dtype=torch.int32)] * 2)
@@ -48,6 +51,8 @@ def through_a_queue(batch):
 
 
 def outliving(export, change):
+    """Return a keeper that exports a batch, then applies `change` to the batch, and keeps only the export."""
+
     def keep(batch):
         exported = export(batch)
         change(batch)
@@ -66,7 +71,7 @@ def swap(batch):
     return other
 
 
-# Every way in which memory can outlive or leave its tensor. Each gives something that must keep its contents.
+# Every way in which memory can outlive or leave its tensor. Each returns an object that must keep its contents.
 KEEPERS = {
     "itself": lambda batch: batch,
     "view": lambda batch: batch[1, ::2],
@@ -88,11 +93,11 @@ KEEPERS = {
     "DLPack, then set_": outliving(torch.from_dlpack, torch.Tensor.set_),
     "DLPack, then .data": outliving(np.from_dlpack, replace_data),
 }
-_RARE = [name for name in KEEPERS if "shared" in name or "queued" in name]  # They hold a descriptor each.
+_RARE = [name for name in KEEPERS if "shared" in name or "queued" in name]  # Each of these holds a descriptor.
 
 
 class CollatedInThreads(IterableDataset):
-    """A thread reads ahead, and has others collate. The worker keeps some results too, and checks them later."""
+    """A stream whose batches are collated ahead, in threads. The worker also keeps some, and checks them later."""
 
     def __init__(self, seed):
         self.seed, self.epochs = seed, 0
@@ -118,6 +123,8 @@ class CollatedInThreads(IterableDataset):
 
 
 class Consumer:
+    """The trainer: it checks each batch, keeps some in random ways, and counts those whose contents are wrong."""
+
     def __init__(self, seed):
         self.random, self.counts = random.Random(seed), collections.Counter(wrong=0)
         self.kept, self.limit, self.child = [], 10, None
@@ -145,7 +152,7 @@ class Consumer:
         self.counts.update(checks=1, wrong=not holds(part, number))
 
     def fork(self):
-        """The child checks what is kept now when the next one is forked, long after the parent has dropped it."""
+        """Fork a child that checks the batches kept now, but only at the next fork, when the parent has moved on."""
         self.end_child()
         go, tell = os.pipe()
         if not (pid := os.fork()):

@@ -1,21 +1,29 @@
-"""The sender's reusable slots of shared memory, one for each large buffer in flight.
+"""Reusable *slots* of shared memory, which carry large buffers from one process to another.
 
-The invariant: **a slot is written, or its pages are discarded, only while nothing else can read it.**
+The sender's `Arena` owns the slots, and the receiver's `Mirror` maps them. A batch of images makes this round trip:
 
-| a slot is | who can reach it                | until                                                      |
-|-----------|---------------------------------|------------------------------------------------------------|
-| idle      | nobody                          | it is lent, filled or freed                                |
-| lent      | the code that called `allocate` | its lease ends; if it is sent before that, a copy goes     |
+1. `default_collate` stacks the images into a slot that it got from `Arena.allocate`.
+2. `Arena.place` marks the slot as away, and the message carries only its number and the size.
+3. `Mirror.borrow` gives the receiver a view of the same memory, and the tensor is rebuilt over that.
+4. The training loop drops the tensor. `Mirror.settle` sees that, and the next message back returns the slot.
+
+The invariant is that **a slot is written, or its pages are discarded, only while nothing else can read it.** Every view
+of a slot holds the slot's `Lease` (see `memory.py`), so the end of the lease tells that no view is left.
+
+| A slot is | Who can reach it                | Until                                                       |
+|-----------|---------------------------------|-------------------------------------------------------------|
+| idle      | nobody                          | it is lent, filled or freed                                 |
+| lent      | the code that called `allocate` | its lease ends; if it is sent before that, a copy goes      |
 | away      | the receiver                    | the receiver's `Mirror` returns it, or says it will keep it |
 
-Three rules uphold it:
+Three rules uphold the invariant:
 
-- Every array and tensor over a slot keeps its lease alive, also if torch swaps its storage (`tensors.wrap`).
-- A slot that was lent or borrowed at a fork is never used again, since the child may still read it.
+- Every array and tensor over a slot keeps the lease alive, even if torch swaps its storage (`tensors.wrap`).
+- A slot that was lent or borrowed when the process forked is never used again, since the child may still read it.
 - Any thread may allocate, under the lock. A forked child may not: its copy of the arena is closed.
 
-A slot holds one buffer, so keeping a batch's labels never pins its images. Nobody waits for a slot: when there
-is none to be had, the buffer travels inside its message.
+A slot holds one buffer, so keeping a batch's labels does not keep its images. Nobody waits for a slot: when none is
+available, the buffer travels inside its message.
 """
 
 from __future__ import annotations
@@ -24,61 +32,77 @@ import ctypes
 import io
 import os
 import threading
+import weakref
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from .memory import Segment, create_file
+from .memory import Lease, Segment, create_file
 
-MIN_SHARED_BYTES = 32 * 1024  # smaller buffers are cheaper through the socket
-MAX_FILES_IN_FLIGHT = 64
+MIN_SHARED_BYTES = 32 * 1024  # smaller buffers are cheaper to send through the socket
+MAX_FILES_IN_FLIGHT = 64  # the most descriptors of new slots that may be on their way to the receiver
+
+# An arena's *need* is the most bytes that it has recently had in use at once. It frees idle slots beyond its budget.
 _MAX_SLOTS = 1024
-_FREE_BYTES = 4 << 20  # an arena this small is within its budget
-_SLACK = 4 / 3  # its size, at most, over what it has lately needed at once
-_LATELY = 16  # messages; a need is remembered for up to twice as many
-_STALE = 64  # messages, after which an unused slot is freed even in a small arena
+_MIN_BUDGET_BYTES = 4 << 20  # the smallest budget
+_SLACK = 4 / 3  # the budget, as a multiple of the need
+_NEED_WINDOW = 16  # the need is measured over windows of this many messages, and the last two windows count
+_STALE_MESSAGES = 64  # a slot that was not used for this many messages is freed, even within the budget
 
-Placed = tuple[int, int]  # where a buffer lies: its slot's number, and its size
+# A buffer that is still in use this many messages later is being kept by the user. A training loop holds two batches at
+# most, or three behind a wrapper that reads ahead.
+_KEPT_AFTER_MESSAGES = 3
+_MAX_OVERDUE_BYTES = 4 << 20  # while no more than this is borrowed, even kept buffers may still be returned later
+# Linux allows a process 65,530 mappings, and each slot takes two. Past these counts, the receiver copies buffers out.
+_MAX_LEASES = 512  # slots in use, for one mirror
+_MAX_SEGMENTS = 8192  # slots mapped, for the whole process
+
+Placed = tuple[int, int]  # where a buffer lies: the number of its slot, and the buffer's size in bytes
+_Loan = tuple[int, int, int]  # a borrowed buffer: its slot, the number of the message that brought it, and its size
 
 
 @dataclass(slots=True, eq=False)
 class _Slot:
-    """A record that only its arena sees and writes. It holds one buffer at a time."""
+    """One block of shared memory, which holds one buffer at a time. Only its `Arena` reads and writes this record."""
 
     number: int
     segment: Segment
-    file: io.FileIO | None  # open until it is announced to the receiver
-    used: int = 0  # bytes
-    last_message: int = 0  # at which it was lent or came home
+    file: io.FileIO | None  # open until `announce` passes it on; None once the receiver has been sent the slot
+    used: int = 0  # the size of the buffer in it, in bytes
+    last_message: int = 0  # the arena's count of messages when the slot was last lent or returned
 
 
 class Arena:
-    """Each slot is in `_home` or in `_away`. Idle slots are freed once the arena outgrows its recent need."""
+    """The sender's slots. It creates them on demand, and frees idle ones when it has more than it recently needed.
+
+    A slot is *new* until its descriptor has been sent to the receiver. `may_be_new` says whether one more may be sent.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._closed = False
-        self._home: dict[int, _Slot] = {}  # by address, the longest unused first
-        self._away: dict[int, _Slot] = {}  # by number
-        self._freed: list[int] = []  # which the receiver has yet to hear of
+        self._home: dict[int, _Slot] = {}  # idle and lent slots, by address, least recently used first
+        self._away: dict[int, _Slot] = {}  # slots that the receiver has, by number
+        self._freed: list[int] = []  # freed slots that the receiver has not yet been told to unmap
         self._created = 0
         self._messages = 0
         self._total_bytes = 0
         self._away_bytes = 0
         self._need = 0
-        self._earlier_need = 0
-        # Linux counts a user's descriptors in flight against each sender's limit, so leave most of it to others.
+        self._earlier_need = 0  # the need in the window before this one
+        # Linux counts all of a user's descriptors in flight against each sender's limit, so use a small share.
         self._max_files = min(MAX_FILES_IN_FLIGHT, max(4, os.sysconf("SC_OPEN_MAX") // 128))
-        self._files_in_flight = 0
-        self._files_at_home = 0
+        self._files_in_flight = 0  # new slots that are away, and that the receiver has not yet mapped
+        self._files_at_home = 0  # new slots that are not away, each of which holds an open descriptor
 
     def is_empty(self) -> bool:
         return not self._total_bytes
 
     def allocate(self, size: int) -> memoryview | None:
-        """Lend memory that can be sent without a copy, or None if there is none to be had."""
-        # Never waits, because a finalizer or a signal handler may call this inside another method.
+        """Lend `size` bytes that can later be sent without a copy. Return None if no slot is available."""
+        # Never wait for the lock: a finalizer or a signal handler may call this while this thread holds it.
         if self._closed or not self._lock.acquire(blocking=False):
             return None
         try:
@@ -94,23 +118,30 @@ class Arena:
             self._lock.release()
 
     def place(self, buffer: memoryview) -> Placed | None:
-        """Put a writable buffer in a slot, unless `allocate` already did."""
+        """Put a writable buffer in a slot for sending, and return where it lies, or None if no slot is available.
+
+        The buffer is copied, unless it came from `allocate`.
+        """
         address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
         size = buffer.nbytes
         with self._lock:
             may_be_new = self._files_in_flight < self._max_files
             slot = self._home.get(address)
+            # A small part of a lent slot is copied instead, or the receiver would hold on to the whole slot.
             if slot is not None and 2 * size >= slot.used and (may_be_new or slot.file is None):
                 return self._send_away(slot, size)
             return self._copy(address, size, may_be_new)
 
-    def place_overflow(self, data: bytes) -> Placed | None:
-        """Put a message's own bytes in a slot. That may take one descriptor more than `place` would."""
+    def place_body(self, data: bytes) -> Placed | None:
+        """Copy a long message's own bytes into a slot. This may use one descriptor beyond the limit for `place`."""
         with self._lock:
             return self._copy(np.frombuffer(data, np.uint8).ctypes.data, len(data), may_be_new=True)
 
-    def detach(self, placed: Placed) -> Placed | bytes:
-        """Send a copy if the sender's own code can still reach the memory, and so could change it later."""
+    def copy_if_reachable(self, placed: Placed) -> Placed | bytes:
+        """Return what to send for a placed buffer: its slot, or a copy if the sender's code still has a view of it.
+
+        Such code could change the batch after it was delivered. The copy is in another slot, or failing that is bytes.
+        """
         number, size = placed
         segment = self._away[number].segment
         if not segment.is_reachable:
@@ -118,12 +149,12 @@ class Arena:
             return placed
         with self._lock:
             copied = self._copy(segment.address, size, self._files_in_flight < self._max_files)
-        detached = copied or (ctypes.c_char * size).from_address(segment.address).raw
+        result = copied or (ctypes.c_char * size).from_address(segment.address).raw
         self.take_back([number])
-        return detached
+        return result
 
     def announce(self, buffers: Iterable[Placed | bytes]) -> tuple[list[tuple[int, int]], list[io.FileIO]]:
-        """Of these buffers' slots, those that the receiver has yet to map: their numbers and sizes, and their files."""
+        """Return the new slots among these buffers, as (number, size), and their files for the caller to send."""
         new = []
         files = []
         for buffer in buffers:
@@ -136,11 +167,12 @@ class Arena:
                 slot.file = None
         return new, files
 
-    def confirm(self, files: int) -> None:
-        """So many announced files are not in flight any more."""
+    def confirm_files(self, files: int) -> None:
+        """Note that this many announced files are no longer in flight."""
         self._files_in_flight -= files
 
     def take_back(self, numbers: Iterable[int]) -> None:
+        """Make slots that were away available again."""
         with self._lock:
             for number in numbers:
                 slot = self._away.pop(number, None)
@@ -153,23 +185,23 @@ class Arena:
                         self._files_at_home += 1
 
     def forget(self, numbers: Iterable[int]) -> None:
-        """Let go of slots that the receiver will not return, and leave their contents alone."""
+        """Drop slots that the receiver will never return, without touching their contents."""
         with self._lock:
             self._forget(set(numbers))
 
     def end_message(self) -> list[int]:
-        """Count a message, and return the slots that the receiver should unmap."""
+        """Count a sent message and free any surplus slots. Return the slots that the receiver should unmap."""
         if not (self._total_bytes or self._freed):
             return []
         with self._lock:
             self._messages += 1
-            if self._messages % _LATELY == 0:
+            if self._messages % _NEED_WINDOW == 0:
                 self._earlier_need = self._need
                 self._need = 0
-                self._free_unused(since=self._messages - _STALE)
+                self._free_unused(since=self._messages - _STALE_MESSAGES)
             if self._away_bytes > self._need:
                 self._need = self._away_bytes
-            if self._total_bytes > _FREE_BYTES:
+            if self._total_bytes > _MIN_BUDGET_BYTES:
                 self._trim(0)
             freed = self._freed
             self._freed = []
@@ -180,14 +212,14 @@ class Arena:
             self._free_unused(since=self._messages + 1)
 
     def free_all(self) -> None:
-        """Let go of every announced slot too. What the receiver has, or is about to get, is then its own."""
+        """Free the idle slots, and give up those that are away. The receiver then owns whatever is in them."""
         self.free_idle()
         with self._lock:
             self._freed += self._away
             self._forget(set(self._away))
 
     def close(self) -> None:
-        """Safe in a forked child: it takes no lock and leaves the memory's contents alone."""
+        """Drop all slots. This is safe in a forked child, since it takes no lock and does not touch their contents."""
         self._closed = True
         slots = [*self._home.values(), *self._away.values()]
         self._home = {}
@@ -197,6 +229,7 @@ class Arena:
                 slot.file.close()
 
     def _copy(self, address: int, size: int, may_be_new: bool) -> Placed | None:
+        """Copy `size` bytes from `address` into a slot and mark that as away. Return None if no slot is available."""
         slot = self._find(size, may_be_new)
         if slot is None and may_be_new:
             slot = self._create(size)
@@ -217,24 +250,28 @@ class Arena:
         return slot.number, size
 
     def _find(self, size: int, may_be_new: bool) -> _Slot | None:
-        """The idle slot that fits best. A kept batch pins its whole slot, so it must fill half."""
+        """Return the idle slot that fits `size` best, if there is one.
+
+        The buffer must fill at least half of it, because a batch that the user keeps holds on to the whole slot.
+        """
         best = None
         limit = 2 * size
-        # The newest first: it is warm in the cache, and the surplus goes idle and is freed.
+        # Try the most recently used first: it is warm in the cache, and spare slots then go stale and are freed.
         for slot in reversed(self._home.values()):
             segment = slot.segment
             if size <= segment.size <= limit and not segment.is_reachable and (may_be_new or slot.file is None):
                 best = slot
                 limit = segment.size - 1
-                if limit <= size * 9 // 8:
+                if limit <= size * 9 // 8:  # Close enough: a new slot could be this much larger too.
                     break
         return best
 
     def _create(self, size: int) -> _Slot | None:
+        """Create a slot for `size` bytes. Return None if there are too many slots, or the system refuses."""
         self._trim(size)
         if len(self._home) + len(self._away) >= _MAX_SLOTS:
             return None
-        # Up to an eighth spare, so that batches of varying size share slots.
+        # Round up by at most an eighth, so that batches of slightly different sizes can share slots.
         step = max(4096, 1 << (size.bit_length() - 4))
         size = -(-size // step) * step
         try:
@@ -253,7 +290,7 @@ class Arena:
         return slot
 
     def _trim(self, coming: int) -> None:
-        """Free idle slots, the longest unused first, until `coming` more bytes fit the budget."""
+        """Free idle slots, least recently used first, until `coming` more bytes fit in the budget."""
         if self._total_bytes + coming <= self._budget():
             return
         lent = sum(slot.used for slot in self._home.values() if slot.segment.is_lent)
@@ -263,9 +300,10 @@ class Arena:
                 self._free(slot)
 
     def _budget(self) -> float:
-        return max(_FREE_BYTES, _SLACK * self._need, _SLACK * self._earlier_need)
+        return max(_MIN_BUDGET_BYTES, _SLACK * self._need, _SLACK * self._earlier_need)
 
     def _free_unused(self, since: int) -> None:
+        """Free the idle slots that were last used before message number `since`."""
         for slot in list(self._home.values()):
             if slot.last_message < since and not slot.segment.is_lent:
                 self._free(slot)
@@ -274,7 +312,7 @@ class Arena:
         del self._home[slot.segment.address]
         self._total_bytes -= slot.segment.size
         if not slot.segment.is_reachable:
-            slot.segment.discard()  # The receiver may not read its next message for a long time.
+            slot.segment.discard()  # Free the pages now, since the receiver may not unmap them for a long time.
         if slot.file is None:
             self._freed.append(slot.number)
         else:
@@ -288,3 +326,86 @@ class Arena:
                 self._home.pop(slot.segment.address, None)
                 if self._away.pop(slot.number, None) is not None:
                     self._away_bytes -= slot.used
+
+
+class Mirror:
+    """The receiver's side of an `Arena`: it maps the sender's slots, and tracks which of them are still in use.
+
+    A slot is *returned* to the sender once its lease has ended, unless the process forked meanwhile. After a fork, or
+    when the user holds on to a batch, the slot is *kept*: the sender forgets it, and its memory is freed with its last
+    view.
+    """
+
+    def __init__(self) -> None:
+        self._segments: dict[int, Segment] = {}  # the mapped slots, by number
+        self._loans: dict[weakref.ref[Lease], _Loan] = {}  # by lease, oldest first
+        self._ended: deque[weakref.ref[Lease]] = deque()  # leases that have ended since the last `settle`
+        self._kept: set[weakref.ref[Segment]] = set()  # kept slots that are still in use
+        self._lent_bytes = 0
+        self._messages = 0
+
+    def is_empty(self) -> bool:
+        return not self._segments
+
+    def map(self, slot: int, size: int, file: io.FileIO) -> None:
+        self._segments[slot] = Segment(file, size, private_after_fork=True)
+
+    def unmap(self, slot: int) -> None:
+        """Drop a slot that the sender has given up. Any tensor that views the slot stays valid."""
+        self._segments.pop(slot, None)
+
+    def begin_message(self) -> None:
+        self._messages += 1
+
+    def borrow(self, slot: int, size: int) -> memoryview | bytearray:
+        """Return a view of a received buffer, or a copy of it if too many slots are in use already."""
+        segment = self._segments[slot]
+        memory = segment.lend(size, self._ended.append)
+        assert segment.lease is not None
+        self._loans[segment.lease] = slot, self._messages, size
+        self._lent_bytes += size
+        if len(self._loans) + len(self._kept) > _MAX_LEASES or len(Segment.mapped) > _MAX_SEGMENTS:
+            return bytearray(memory)
+        return memory
+
+    def settle(self) -> tuple[list[int], list[int]]:
+        """Return two lists of slots to report to the sender: those that it may reuse, and those that it must forget."""
+        returned: list[int] = []
+        kept: list[int] = []
+        while self._ended:
+            loan = self._loans.pop(self._ended.popleft(), None)
+            if loan is None:
+                continue
+            slot, _, size = loan
+            self._lent_bytes -= size
+            segment = self._segments.get(slot)
+            if segment is not None and segment.is_reachable:
+                kept.append(self._keep(slot))
+            else:
+                returned.append(slot)
+        while self._lent_bytes > _MAX_OVERDUE_BYTES:
+            lease, (slot, message, size) = next(iter(self._loans.items()))
+            if self._messages - message < _KEPT_AFTER_MESSAGES:
+                break
+            del self._loans[lease]
+            self._lent_bytes -= size
+            kept.append(self._keep(slot))
+        return returned, kept
+
+    def keep_all(self) -> list[int]:
+        """Stop tracking every slot, and return their numbers. No message that names one may be on its way here."""
+        self._loans.clear()
+        self._lent_bytes = 0
+        return [self._keep(slot) for slot in list(self._segments)]
+
+    def close(self) -> None:
+        self._segments.clear()
+        self._loans.clear()
+        self._lent_bytes = 0
+
+    def _keep(self, slot: int) -> int:
+        """Leave the slot's memory to whatever still views it, and return the slot's number."""
+        segment = self._segments.pop(slot, None)
+        if segment is not None:
+            self._kept.add(weakref.ref(segment, self._kept.discard))
+        return slot

@@ -1,7 +1,15 @@
-"""A two-way link between two Linux processes: a socket for small things, shared memory for large ones.
+"""A two-way link between two Linux processes: a socket for small things, and shared memory for large ones.
 
-Each worker has a channel of its own and no lock is shared, so a killed worker blocks nobody. On a
-non-blocking socket `send` never waits, which is why two full directions cannot deadlock.
+    worker.send(worker.pack({"image": image}))  # the image goes in shared memory, and the rest through the socket
+    while not trainer.has_message():
+        trainer.read()
+    batch = trainer.take().open()
+
+On the socket, a message is a header, a `_Manifest` of shared-memory bookkeeping, and a *body*: the label and then the
+pickle. `arena.py` explains the slots of shared memory.
+
+Each worker has its own channel, and no lock is shared, so a killed worker cannot block the others. On a non-blocking
+socket `send` never waits, so the two ends cannot deadlock when both directions are full.
 """
 
 from __future__ import annotations
@@ -21,55 +29,35 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import codec
-from .arena import MAX_FILES_IN_FLIGHT, MIN_SHARED_BYTES, Arena, Placed
+from .arena import MAX_FILES_IN_FLIGHT, MIN_SHARED_BYTES, Arena, Mirror, Placed
 from .codec import Parcel
-from .mirror import Mirror
 
-_HEADER = struct.Struct("<QQQ")  # the sizes of the manifest, of the label, and of the body if that follows
+# The sizes of the manifest, the label and the body. The body's size is 0 if the body went in a slot.
+_HEADER = struct.Struct("<QQQ")
 _READ_BYTES = 1 << 16
-# Plain numbers, since an enum costs a microsecond at each use.
+# Plain ints, because the enum members cost a microsecond at each use.
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
-class _Manifest(NamedTuple):
-    """The shared-memory bookkeeping that rides with a message. It travels as a plain tuple, which is quicker."""
-
-    new: list[tuple[int, int]]  # the slots, and their sizes, whose files come with it
-    buffers: list[Any]  # a slot and a size for each, or the bytes themselves
-    freed: list[int]  # the sender's slots that it has let go of
-    returned: list[int]  # the receiver's slots that it may use again
-    kept: list[int]  # the receiver's slots that it must forget
-    mapped: int  # how many of the receiver's files have arrived since the last message
-
-
-@dataclass(slots=True)
-class _Frame:
-    """A message in the outbox, in a record that only its channel changes. Once a byte has gone it has no files."""
-
-    data: memoryview  # what is still to be written
-    files: Sequence[io.FileIO]  # which go with its first byte
-
-    def close_files(self) -> None:
-        for file in self.files:
-            file.close()
-        self.files = ()
-
-
 class Channel:
-    """Messages arrive whole and in order. Only `arena.allocate` may be called from two threads at once."""
+    """One end of the link. Messages arrive whole and in order.
+
+    It is not thread-safe, except that any thread may call `arena.allocate`.
+    """
 
     def __init__(self, connection: socket.SocketType) -> None:
         self.arena = Arena()
-        self.outbox: deque[_Frame] = deque()
+        self.outbox: deque[_Frame] = deque()  # messages that the socket has not yet fully accepted
         self._mirror = Mirror()
         self._socket = connection
         self._inbox = bytearray()
         room_for_files = socket.CMSG_SPACE(4 * (MAX_FILES_IN_FLIGHT + 1))
         self._read_arguments = [(_READ_BYTES, room_for_files, int(socket.MSG_CMSG_CLOEXEC))]
-        # C code puts each received descriptor in one of these, so a Ctrl-C cannot come between and leak it.
+        # Results of `recvmsg` whose descriptors have no file object yet. C code appends them (see `read`), so Ctrl-C
+        # cannot come in between and leak a descriptor.
         self._received: list[Any] = []
-        self._files: deque[io.FileIO] = deque()
+        self._files: deque[io.FileIO] = deque()  # received descriptors, until their message is taken
         self._mapped = 0
 
     def fileno(self) -> int:
@@ -79,6 +67,7 @@ class Channel:
         return not (self.arena.is_empty() and self._mirror.is_empty())
 
     def pack(self, content: object, label: bytes = b"") -> Parcel:
+        """Pickle `content` for `send`, and place its large buffers in shared memory."""
         if content is None:
             return Parcel(label, b"", ())
         buffers: list[Placed] = []
@@ -100,13 +89,16 @@ class Channel:
             raise
 
     def send(self, parcel: Parcel, release: bool = False) -> None:
-        """With `release`, both ends then let go of all slots. No message may be on its way here."""
+        """Queue a packed message, and write as much as the socket accepts. `flush` writes the rest.
+
+        With `release`, both ends then give up all their slots. Pass it only when no message is on its way to this end.
+        """
         label = parcel.label
         pickled = parcel.pickled
-        buffers = list(map(self.arena.detach, parcel.buffers))
+        buffers = list(map(self.arena.copy_if_reachable, parcel.buffers))
         # A long body would fill the socket and stall its sender until the other side reads.
         if len(label) + len(pickled) >= 2 * MIN_SHARED_BYTES:
-            placed = self.arena.place_overflow(label + pickled)
+            placed = self.arena.place_body(label + pickled)
             if placed is not None:
                 label = pickled = b""
                 buffers.append(placed)
@@ -128,7 +120,7 @@ class Channel:
         while self.outbox:
             frame = self.outbox[0]
             try:
-                # Without the flag a dead peer would kill a program that has put SIGPIPE back to its default.
+                # Without this flag, a dead peer would kill a program that has reset SIGPIPE to its default.
                 sent = self._send_files(frame) if frame.files else self._socket.send(frame.data, _NO_SIGNAL)
             except BlockingIOError:
                 return
@@ -153,7 +145,10 @@ class Channel:
         return sent
 
     def _inline_files(self, frame: _Frame) -> None:
-        """The kernel refused the descriptors, as it does once a user has too many in flight: send the bytes."""
+        """Rewrite a frame so that it carries the contents of its new slots, and not their descriptors.
+
+        This is for when the kernel refuses the descriptors, as it does once a user has too many in flight.
+        """
         manifest_size, label_size, _ = _HEADER.unpack_from(frame.data)
         end = _HEADER.size + manifest_size
         manifest = _Manifest(*marshal.loads(frame.data[_HEADER.size : end]))
@@ -165,12 +160,12 @@ class Channel:
                 buffer = files[slot].readall()[:size]
             buffers.append(buffer)
         frame.data = _encode(tuple(manifest._replace(new=[], buffers=buffers)), label_size, frame.data[end:])
-        self.arena.confirm(len(files))
+        self.arena.confirm_files(len(files))
         self.arena.forget(files)
         frame.close_files()
 
     def read(self) -> None:
-        """Take in what the socket has. Raises `EOFError` once the peer is gone."""
+        """Read once from the socket into the inbox. Raises `EOFError` once the peer is gone."""
         try:
             self._received += itertools.starmap(self._socket.recvmsg, self._read_arguments)
         except BlockingIOError:
@@ -186,6 +181,7 @@ class Channel:
         self._inbox += data
 
     def _keep_files(self) -> None:
+        """Wrap the descriptors of the oldest `recvmsg` result in file objects, which can then close them."""
         ancillary = self._received[0][1]
         if ancillary:
             self._files += map(io.FileIO, array.array("i", b"".join(rights for _, _, rights in ancillary)))
@@ -198,24 +194,21 @@ class Channel:
         return bool(len(self._inbox) >= _HEADER.size + manifest_size + body_size)
 
     def take(self) -> Parcel:
-        """The oldest message, which `has_message` has vouched for."""
+        """Remove and return the oldest message. Call this only if `has_message` is true."""
         manifest_size, label_size, body_size = _HEADER.unpack_from(self._inbox)
         start = _HEADER.size + manifest_size
         end = start + body_size
         message = memoryview(self._inbox)
-        self._inbox = self._inbox[end:]  # mostly nothing, so this copies less than taking the message out would
+        self._inbox = self._inbox[end:]  # The rest is usually empty, so copying it is cheaper than copying the message.
         self._mirror.begin_message()
         buffers = self._apply(marshal.loads(message[_HEADER.size : start])) if manifest_size else []
         body = message[start:end]
-        if buffers and not body_size:  # It was long, and came in a slot.
+        if buffers and not body_size:  # The body was long, so it came in a slot.
             body = memoryview(buffers.pop())
         return Parcel(body[:label_size], body[label_size:], buffers)
 
-    def pop(self) -> Any:
-        """The content of the oldest message, for a caller that has no use for labels."""
-        return self.take().open()
-
     def _apply(self, manifest: tuple[Any, ...]) -> list[Any]:
+        """Do the bookkeeping that a received manifest asks for, and return the message's buffers."""
         new, places, freed, returned, kept, mapped = manifest
         for slot, size in new:
             with self._files[0] as file:
@@ -226,7 +219,7 @@ class Channel:
         for slot in freed:
             self._mirror.unmap(slot)
         if mapped:
-            self.arena.confirm(mapped)
+            self.arena.confirm_files(mapped)
         if returned:
             self.arena.take_back(returned)
         if kept:
@@ -234,13 +227,13 @@ class Channel:
         return buffers
 
     def hang_up(self) -> None:
-        """Close, and have the peer see it even if another process has inherited this end."""
+        """Close the channel so that the peer notices, even if another process has inherited this end."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self.close()
 
     def close(self) -> None:
-        """Release everything but the memory behind objects that were received and are still alive."""
+        """Release the socket and all slots. Received objects that are still alive keep their memory."""
         self._socket.close()
         while self._received:
             self._keep_files()
@@ -252,8 +245,32 @@ class Channel:
         self._mirror.close()
 
 
+class _Manifest(NamedTuple):
+    """The shared-memory bookkeeping that goes with a message. It is sent as a plain tuple, for speed."""
+
+    new: list[tuple[int, int]]  # (number, size) of each new slot, whose descriptor comes with this message
+    buffers: list[Any]  # each large buffer, as (slot, size) or as the bytes themselves
+    freed: list[int]  # slots of the sender's arena that the receiver should unmap
+    returned: list[int]  # slots of the receiver's arena that it may use again
+    kept: list[int]  # slots of the receiver's arena that it must forget
+    mapped: int  # how many of the receiver's descriptors have arrived since the last message to it
+
+
+@dataclass(slots=True)
+class _Frame:
+    """An encoded message in the outbox. Only its `Channel` changes this record."""
+
+    data: memoryview  # the bytes that are still to be written
+    files: Sequence[io.FileIO]  # descriptors to send with the first byte; empty once that has gone
+
+    def close_files(self) -> None:
+        for file in self.files:
+            file.close()
+        self.files = ()
+
+
 def _encode(manifest: tuple[Any, ...], label_size: int, body: bytes | memoryview, rest: bytes = b"") -> memoryview:
-    """The body may come in two parts, which saves a copy."""
+    """Return a message's bytes for the socket. Its body is `body + rest`, passed in two parts to save a copy."""
     encoded = marshal.dumps(manifest) if any(manifest) else b""
     header = _HEADER.pack(len(encoded), label_size, len(body) + len(rest))
     return memoryview(b"".join((header, encoded, body, rest)))

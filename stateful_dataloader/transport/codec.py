@@ -1,4 +1,12 @@
-"""Pickling that treats tensors and arrays as raw buffers. Anything else pickles its own way."""
+"""Pickles tensors and arrays by value, as raw buffers that can travel outside the pickle.
+
+torch's own pickling for `multiprocessing` sends a descriptor of shared memory, which can be loaded only while the
+sender lives. A CPU tensor from here loads even after its worker has died. Other objects are pickled as usual.
+
+    buffers = []
+    pickled = dumps_for_process({"x": torch.ones(100_000)}, buffers.append)  # small: the 400 KB are in `buffers`
+    batch = Parcel(b"", pickled, buffers).open()
+"""
 
 from __future__ import annotations
 
@@ -19,7 +27,7 @@ from numpy.typing import NDArray
 from ..introspection.probing import attribute
 from .tensors import reduce_storage, reduce_tensor
 
-BufferSink = Callable[[pickle.PickleBuffer], bool]
+BufferSink = Callable[[pickle.PickleBuffer], bool]  # returns True to leave the buffer inside the pickle
 Reducer = Callable[[Any], Any]
 
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
@@ -27,96 +35,39 @@ _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
 @dataclass(slots=True)
 class Parcel:
-    """A pickled message. Its label can be read even if it cannot."""
+    """A pickled message, in two parts: a label for the sender's own fields, and the content.
+
+    The label can be read even if the content fails to unpickle.
+    """
 
     label: Any  # bytes, or a view of them
-    pickled: Any  # likewise; empty for None
-    buffers: Sequence[Any]
+    pickled: Any  # the content's pickle, as bytes or a view; empty if the content is None
+    buffers: Sequence[Any]  # the content's large buffers, which were left out of the pickle
 
     def open(self) -> Any:
+        """Unpickle and return the content."""
         return pickle.loads(self.pickled, buffers=self.buffers) if self.pickled else None
 
 
-class _Pickler(pickle.Pickler):
-    """Pickles a CPU tensor or an array by value, so that loading it needs no living sender."""
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is FunctionType:
-            return NotImplemented
-        if kind is np.ndarray:
-            return _reduce_array(value)
-        if kind is torch.Tensor:
-            if value.is_cuda or value.__dict__:
-                return self._reduce_unusual(value)
-            return reduce_tensor(value)
-        # For these torch registers reducers that pass a descriptor, which only a living sender can supply.
-        if kind is torch.UntypedStorage and value.device.type == "cpu":
-            return reduce_storage(value)
-        if kind is torch.nn.Parameter or issubclass(kind, _STORAGES):
-            return value.__reduce_ex__(5)
-        registered = self._registry().get(kind)
-        if registered:
-            return registered(value)
-        return reduce_tensor(value) if issubclass(kind, torch.Tensor) else NotImplemented
-
-    def _registry(self) -> Mapping[type, Reducer]:
-        return copyreg.dispatch_table
-
-    def _reduce_unusual(self, tensor: torch.Tensor) -> Any:
-        """A tensor that is on a GPU, or has attributes."""
-        return reduce_tensor(tensor)
-
-
-class _ProcessPickler(_Pickler):
-    """Adds the reducers that libraries register with `multiprocessing`, such as torch's for CUDA tensors."""
-
-    _reducers: Mapping[type, Reducer] | None = None  # made late, since most batches need none
-
-    def _registry(self) -> Mapping[type, Reducer]:
-        if self._reducers is None:
-            self._reducers = ForkingPickler(io.BytesIO()).dispatch_table
-        return self._reducers
-
-    def _reduce_unusual(self, tensor: torch.Tensor) -> Any:
-        if not tensor.__dict__:
-            return _own_copy, self._registry()[torch.Tensor](tensor)
-        if _can_pickle([part for part in tensor.__dict__.values() if not isinstance(part, torch.Tensor)]):
-            return reduce_tensor(tensor)
-        # torch's loader drops a tensor's attributes, and so never minds what they are.
-        return methodcaller("requires_grad_", tensor.requires_grad), (tensor.detach(),)
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        dumps(value)
-    except Exception:
-        return False
-    return True
-
-
-def _own_copy(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...]) -> torch.Tensor:
-    """torch's reducer gives a view of the sender's memory, which lasts no longer than the sender."""
-    shared = rebuild(*arguments)
-    return shared.detach().clone().requires_grad_(shared.requires_grad)
-
-
 def dumps(value: object) -> bytes:
-    """A pickle that is a copy of `value`, complete in itself."""
+    """Return a self-contained pickle of `value`, which can be loaded any number of times."""
     file = io.BytesIO()
     _Pickler(file, 5).dump(value)
     return file.getvalue()
 
 
 def dumps_for_process(value: object, in_band: BufferSink | None = None) -> bytes:
-    """A pickle to be loaded once, elsewhere. Buffers for which `in_band` returns False are left out of it."""
+    """Return a pickle for another process to load once. It may use the reducers registered with `multiprocessing`.
+
+    Buffers for which `in_band` returns a false value are left out, and the caller must pass them to `pickle.loads`.
+    """
     file = io.BytesIO()
     _ProcessPickler(file, 5, buffer_callback=in_band).dump(value)
     return file.getvalue()
 
 
 def size_of_batch(batch: object) -> int:
-    """About the bytes that it holds. Its large buffers are not copied for this."""
+    """Return about how many bytes the batch holds. Its buffers are measured, and not copied into a pickle."""
     buffers: list[pickle.PickleBuffer] = []
     file = io.BytesIO()
     _Pickler(file, 5, buffer_callback=buffers.append).dump(batch)
@@ -124,7 +75,10 @@ def size_of_batch(batch: object) -> int:
 
 
 def find_unpicklable(value: object, path: str, depth: int = 32) -> str:
-    """The path to the innermost part of `value` that cannot be pickled."""
+    """Return the path to the innermost part of `value` that cannot be pickled, such as `batch[1]['meta']`.
+
+    `path` is the name of `value` itself, and `depth` limits the search.
+    """
     if not depth:
         return path
     if isinstance(value, Mapping):
@@ -139,7 +93,72 @@ def find_unpicklable(value: object, path: str, depth: int = 32) -> str:
     return path
 
 
+class _Pickler(pickle.Pickler):
+    """Pickles CPU tensors and NumPy arrays by value, so that they load without a living sender."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType:
+            return NotImplemented
+        if kind is np.ndarray:
+            return _reduce_array(value)
+        if kind is torch.Tensor:
+            if value.is_cuda or value.__dict__:
+                return self._reduce_unusual(value)
+            return reduce_tensor(value)
+        # torch's reducers for storages and parameters pass a descriptor, which only a living sender can supply.
+        if kind is torch.UntypedStorage and value.device.type == "cpu":
+            return reduce_storage(value)
+        if kind is torch.nn.Parameter or issubclass(kind, _STORAGES):
+            return value.__reduce_ex__(5)
+        registered = self._registry().get(kind)
+        if registered:
+            return registered(value)
+        return reduce_tensor(value) if issubclass(kind, torch.Tensor) else NotImplemented
+
+    def _registry(self) -> Mapping[type, Reducer]:
+        return copyreg.dispatch_table
+
+    def _reduce_unusual(self, tensor: torch.Tensor) -> Any:
+        """Reduce a tensor that is on a GPU or has Python attributes."""
+        return reduce_tensor(tensor)
+
+
+class _ProcessPickler(_Pickler):
+    """Also uses the reducers that libraries register with `multiprocessing`, such as torch's for CUDA tensors."""
+
+    _reducers: Mapping[type, Reducer] | None = None  # built on first use, since most batches need none
+
+    def _registry(self) -> Mapping[type, Reducer]:
+        if self._reducers is None:
+            self._reducers = ForkingPickler(io.BytesIO()).dispatch_table
+        return self._reducers
+
+    def _reduce_unusual(self, tensor: torch.Tensor) -> Any:
+        if not tensor.__dict__:
+            return _own_copy, self._registry()[torch.Tensor](tensor)
+        if _can_pickle([part for part in tensor.__dict__.values() if not isinstance(part, torch.Tensor)]):
+            return reduce_tensor(tensor)
+        # torch's loader drops a tensor's attributes, so one that cannot be pickled must not be an error here.
+        return methodcaller("requires_grad_", tensor.requires_grad), (tensor.detach(),)
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _own_copy(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...]) -> torch.Tensor:
+    """Rebuild a CUDA tensor and copy it, because torch rebuilds a view of memory that goes when its sender does."""
+    shared = rebuild(*arguments)
+    return shared.detach().clone().requires_grad_(shared.requires_grad)
+
+
 def _reduce_array(array: Any) -> Any:
+    """Reduce an array to one writable, contiguous buffer. An array of Python objects is pickled as usual."""
     dtype = array.dtype
     if dtype.hasobject:
         return array.__reduce__()

@@ -1,4 +1,7 @@
-"""Two ways to give `default_collate`'s result sooner."""
+"""Two speed-ups of torch's `default_collate`, neither of which changes its result.
+
+`collate_into` changes where a worker stacks tensors, and `quickened` skips type checks for the commonest samples.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,35 @@ from .arena import MIN_SHARED_BYTES, Arena
 from .tensors import wrap
 
 
+def collate_into(arena: Arena | None) -> None:
+    """Make `default_collate` stack tensors straight into the arena, or into ordinary memory if that is None.
+
+    In a worker, torch would otherwise make a new shared-memory file for every tensor of every batch. This changes
+    torch's registry for the whole process, so call it only in a worker. Users' collate functions that call
+    `default_collate` get faster too. A function that the user has registered for tensors is left in place.
+    """
+    registry = torch_private.collate_functions()
+    if torch_private.is_stock_collate(registry[torch.Tensor]):
+        registry[torch.Tensor] = _StackInto(arena, registry[torch.Tensor])
+
+
+@contextlib.contextmanager
+def collating_unshared() -> Iterator[None]:
+    """Make `default_collate` use ordinary memory inside the block, for a worker that runs in the main process.
+
+    torch would take it for a worker process, and use up descriptors on a shared-memory file for each tensor.
+    """
+    registry = torch_private.collate_functions()
+    before = registry[torch.Tensor]
+    try:
+        collate_into(None)
+        yield
+    finally:
+        registry[torch.Tensor] = before
+
+
 class _StackInto:
-    """Gives what torch's collation of tensors gives. Only the memory differs: the arena's, or ordinary."""
+    """Replaces torch's function for collating tensors. The values are the same, and only their memory differs."""
 
     def __init__(self, arena: Arena | None, stock: Callable[..., Any]) -> None:
         self._arena = arena
@@ -26,7 +56,7 @@ class _StackInto:
     def __call__(self, tensors: Any, *, collate_fn_map: Any = None) -> Any:
         first = tensors[0]
         if first.is_nested or first.layout is not torch.strided:
-            return self._stock(tensors, collate_fn_map=collate_fn_map)  # for its error
+            return self._stock(tensors, collate_fn_map=collate_fn_map)  # It raises torch's own error.
         if type(first) is not torch.Tensor or not first.is_cpu or first.requires_grad or first.is_quantized:
             return torch.stack(tensors)
         size = len(tensors) * first.nbytes
@@ -37,33 +67,10 @@ class _StackInto:
         return torch.stack(tensors, out=wrap(memory, first.dtype, *shape))
 
 
-def collate_into(arena: Arena | None) -> None:
-    """Have `default_collate` stack straight into the arena, or else into ordinary memory. For a worker only.
-
-    Left alone, it makes a new shared-memory file for every tensor of every batch. Changing its registry also
-    speeds up users' collate functions that call it.
-    """
-    registry = torch_private.collate_functions()
-    if torch_private.is_stock_collate(registry[torch.Tensor]):
-        registry[torch.Tensor] = _StackInto(arena, registry[torch.Tensor])
-
-
-@contextlib.contextmanager
-def collating_unshared() -> Iterator[None]:
-    """For a worker that runs in the trainer, where a shared-memory file for each tensor would use up descriptors."""
-    registry = torch_private.collate_functions()
-    before = registry[torch.Tensor]
-    try:
-        collate_into(None)
-        yield
-    finally:
-        registry[torch.Tensor] = before
-
-
 def quickened(collate_fn: Callable[[Any], Any], is_sent: bool) -> Callable[[Any], Any]:
-    """`collate_fn`, with a short cut if it is `default_collate` and the user has not changed what that does.
+    """Return a faster equivalent of `collate_fn` if it is an unmodified `default_collate`, or else `collate_fn`.
 
-    A batch that `is_sent` to another process is rebuilt there, so its tensors need not own their memory.
+    Pass `is_sent` if the batch goes to another process. It is rebuilt there, so its tensors need not own their memory.
     """
     functions = torch_private.collate_functions().values()
     is_stock = all(torch_private.is_stock_collate(each) or type(each) is _StackInto for each in functions)
@@ -73,7 +80,8 @@ def quickened(collate_fn: Callable[[Any], Any], is_sent: bool) -> Callable[[Any]
 
 
 def _collate(is_sent: bool, samples: Sequence[Any]) -> Any:
-    # Exact built-in types need none of the abstract-class checks that take half the time of a small batch.
+    """Collate tensors, ints, and plain dicts and tuples directly, and leave all else to `default_collate`."""
+    # Comparing exact types avoids the abstract-class checks that take half the time of a small batch.
     kind = type(samples[0])
     if kind is torch.Tensor:
         first = samples[0]
@@ -88,13 +96,13 @@ def _collate(is_sent: bool, samples: Sequence[Any]) -> Any:
         try:
             numbers = torch.frombuffer(bytearray(struct.pack(f"{len(samples)}q", *samples)), dtype=torch.int64)
             return numbers if is_sent else numbers.clone()
-        except (struct.error, TypeError):  # Some are no whole numbers, or too large.
+        except (struct.error, TypeError):  # Some samples are not integers, or do not fit in 64 bits.
             pass
     return default_collate(samples)  # type: ignore[arg-type]
 
 
 def _columns(samples: Sequence[Any]) -> list[Any] | None:
-    """None if their lengths differ, which is for `default_collate` to report."""
+    """Transpose the samples. Return None if their lengths differ, so that `default_collate` reports that."""
     try:
         return list(zip(*samples, strict=True))
     except (TypeError, ValueError):

@@ -1,10 +1,13 @@
-"""Nameless shared memory that holds no file descriptor once mapped. For Linux.
+"""Shared memory for Linux that has no name, and holds no file descriptor once it is mapped.
 
-Python's `mmap` keeps a descriptor for each file that it maps. So it only reserves, and later releases, the
-addresses, and the C library maps the file over them. A segment has no name in any file system:
-the kernel frees it when the last process unmaps it, however that process ends.
+    with create_file(4096) as file:
+        segment = Segment(file, 4096)
+    view = segment.lend(100)  # `segment.is_lent` until `view`, and all that was made from it, is gone
 
-Whatever runs when an object dies is C code here, since Python code in a finalizer could swallow a Ctrl-C.
+The kernel frees the memory when the last process unmaps it, however that process ends, so nothing is left behind.
+
+Only C code runs when one of these objects is garbage collected, since Python code in a finalizer could swallow a
+Ctrl-C.
 """
 
 from __future__ import annotations
@@ -20,12 +23,166 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+# From Linux's <sys/mman.h>.
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
 _MREMAP_MAYMOVE_AND_FIXED = 3
 _MFD_CLOEXEC = 1
 
-_forks: list[None] = []  # only its length counts: it changes at every fork
+_forks: list[None] = []  # Its length grows at every fork. It is a list so that the fork hook can be C code.
+
+
+class Segment:
+    """One mapping of a shared file, lent to one user at a time. It is unmapped when its last reference goes."""
+
+    mapped: ClassVar[set[weakref.ref[Segment]]] = set()  # all live segments of this process
+
+    def __init__(self, file: io.FileIO, size: int, private_after_fork: bool = False) -> None:
+        """Map the file. With `private_after_fork`, a segment that is lent at a fork becomes copy-on-write."""
+        _watch_forks()
+        self.size = size
+        self._lease_type = _lease_type(size)
+        # MAP_POPULATE maps every page in one call, which is far cheaper than a fault for each.
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        self._owner, self.address = _map(file, size, mmap.PROT_READ | mmap.PROT_WRITE, flags)
+        # A second mapping for `make_private`, which uses addresses but no memory. It has to be made now, because the
+        # descriptor will be closed by the time of a fork.
+        self._private = _map(file, size, _PROT_NONE, mmap.MAP_PRIVATE) if private_after_fork else None
+        self.lease: weakref.ref[Lease] | None = None
+        self._forks_when_lent = 0
+        self._is_private = False
+        Segment.mapped.add(weakref.ref(self, Segment.mapped.discard))
+
+    def lend(self, size: int, on_end: Callable[[weakref.ref[Lease]], Any] | None = None) -> memoryview:
+        """Return a view of the first `size` bytes, under a new lease.
+
+        `on_end` is called with `self.lease` once nothing in this process views the bytes any more.
+        """
+        lease = self._lease_type.from_address(self.address)
+        lease.segment = self
+        self._forks_when_lent = len(_forks)
+        self.lease = weakref.ref(lease, on_end)
+        return memoryview(lease).cast("B")[:size]
+
+    def forget_lease(self) -> None:
+        """Forget an ended lease, so that a later fork does not make the segment count as reachable.
+
+        Call this only while `is_reachable` is false.
+        """
+        self.lease = None
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether anything in this process still views the memory."""
+        return self.lease is not None and self.lease() is not None
+
+    @property
+    def is_reachable(self) -> bool:
+        """Whether the memory is lent, or the process has forked since it was lent, so that a child may view it.
+
+        Nobody can tell when a child is done with the memory, so after a fork this stays true.
+        """
+        lease = self.lease
+        if self._is_private:
+            return True
+        if lease is None:
+            return False
+        return lease() is not None or self._forks_when_lent != len(_forks)
+
+    def discard(self) -> None:
+        """Free the pages now, even though another process still maps them. They then read as zeros."""
+        with contextlib.suppress(OSError):
+            self._owner.madvise(mmap.MADV_REMOVE)
+
+    def make_private(self) -> None:
+        """Atomically replace the shared mapping with a copy-on-write one, at the same address.
+
+        A batch then behaves like ordinary memory across a fork: the parent and the child do not see each other's
+        writes.
+        """
+        private = self._private
+        self._private = None
+        if private is None:
+            return
+        self._is_private = True
+        owner, address = private
+        if _libc().mprotect(address, self.size, mmap.PROT_READ | mmap.PROT_WRITE) == 0:
+            # Moving the mapping vacates `owner`'s addresses. Leak `owner`, so that it never unmaps whatever is put
+            # there later.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+            _libc().mremap(address, self.size, self.size, _MREMAP_MAYMOVE_AND_FIXED, self.address)
+
+
+class Lease(ctypes.Array[ctypes.c_char]):
+    """The buffer object behind every array and tensor that views a segment.
+
+    They all hold a reference to it, so it dies with the last of them, and a weak reference tells when that is.
+    """
+
+    _type_ = ctypes.c_char
+    _length_ = 0
+    __hash__ = object.__hash__
+    segment: Segment
+
+
+@functools.cache  # Slot sizes are rounded, so there are few of these types.
+def _lease_type(size: int) -> type[Lease]:
+    return type("Lease", (Lease,), {"_length_": size})
+
+
+def create_file(size: int) -> io.FileIO:
+    """Return a nameless file in memory, with all `size` bytes reserved.
+
+    Reserving them turns a lack of room into an `OSError` here, instead of a bus error at the first write.
+    """
+    file = open_nameless()
+    try:
+        os.posix_fallocate(file.fileno(), 0, size)
+    except OSError:
+        file.close()
+        raise
+    return file
+
+
+def open_nameless() -> io.FileIO:
+    """Return an empty file in memory that has no name: a `memfd`, or failing that an unlinked file in `/dev/shm`."""
+    # Call libc directly, because a Python that was built for older systems has no `os.memfd_create`.
+    with contextlib.suppress(AttributeError, ValueError):  # libc lacks the function, or the kernel refused it.
+        create = _libc().memfd_create
+        create.restype = io.FileIO  # ctypes then wraps the descriptor itself, before Ctrl-C could leak it.
+        file: io.FileIO = create(b"stateful_dataloader", _MFD_CLOEXEC)
+        return file
+    return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
+
+
+def _map(file: io.FileIO, size: int, protection: int, flags: int) -> tuple[mmap.mmap, int]:
+    """Map the file, and return the object that unmaps it when it dies, and the address.
+
+    Python's `mmap` would keep a descriptor for each file that it maps. So it only reserves the addresses, and later
+    releases them, and libc maps the file over them.
+    """
+    owner = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(owner))
+    if _libc().mmap(address, size, protection, flags | _MAP_FIXED, file.fileno(), 0) != address:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
+    return owner, address
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """Register the fork handlers. The cache makes sure that this happens once."""
+    # Count both before and after a fork, to cover what another thread lends while the fork is under way.
+    count = functools.partial(_forks.append, None)
+    os.register_at_fork(before=count, after_in_parent=count)
+    os.register_at_fork(before=_make_lent_segments_private)
+
+
+def _make_lent_segments_private() -> None:
+    for reference in list(Segment.mapped):
+        segment = reference()
+        if segment is not None and segment.is_lent:
+            segment.make_private()
 
 
 @functools.cache
@@ -40,130 +197,3 @@ def _libc() -> ctypes.CDLL:
     libc.mremap.argtypes = [pointer, size, size, integer, pointer]
     libc.mprotect.argtypes = [pointer, size, integer]
     return libc
-
-
-def create_file(size: int) -> io.FileIO:
-    """A nameless file in memory, with every page reserved.
-
-    Reserving up front turns a lack of room into an `OSError` here, instead of a bus error on first write.
-    """
-    file = open_nameless()
-    try:
-        os.posix_fallocate(file.fileno(), 0, size)
-    except OSError:
-        file.close()
-        raise
-    return file
-
-
-def open_nameless() -> io.FileIO:
-    # From libc, because a Python that was built for older systems has no `os.memfd_create`.
-    with contextlib.suppress(AttributeError, ValueError):  # libc lacks it, or the kernel refused
-        create = _libc().memfd_create
-        create.restype = io.FileIO  # so that the descriptor has an owner before a Ctrl-C can strike
-        file: io.FileIO = create(b"stateful_dataloader", _MFD_CLOEXEC)
-        return file
-    return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
-
-
-def _map(file: io.FileIO, size: int, protection: int, flags: int) -> tuple[mmap.mmap, int]:
-    """The owner of a new mapping, and its address."""
-    owner = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(owner))
-    if _libc().mmap(address, size, protection, flags | _MAP_FIXED, file.fileno(), 0) != address:
-        code = ctypes.get_errno()
-        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
-    return owner, address
-
-
-class Lease(ctypes.Array[ctypes.c_char]):
-    """The owner behind every array and tensor made from a segment. It outlives them all."""
-
-    _type_ = ctypes.c_char
-    _length_ = 0
-    __hash__ = object.__hash__
-    segment: Segment
-
-
-@functools.cache  # Segments come in few sizes.
-def _lease_type(size: int) -> type[Lease]:
-    return type("Lease", (Lease,), {"_length_": size})
-
-
-class Segment:
-    """One mapping of a shared file, lent to one user at a time. It is unmapped when the last reference goes."""
-
-    mapped: ClassVar[set[weakref.ref[Segment]]] = set()
-
-    def __init__(self, file: io.FileIO, size: int, private_after_fork: bool = False) -> None:
-        _watch_forks()
-        self.size = size
-        self._lease_type = _lease_type(size)
-        # One call that maps every page is far cheaper than a fault for each.
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        self._owner, self.address = _map(file, size, mmap.PROT_READ | mmap.PROT_WRITE, flags)
-        # Addresses only, and no memory. It is made now because the descriptor will be gone at the fork.
-        self._private = _map(file, size, _PROT_NONE, mmap.MAP_PRIVATE) if private_after_fork else None
-        self.lease: weakref.ref[Lease] | None = None
-        self._forks_when_lent = 0
-        self._is_private = False
-        Segment.mapped.add(weakref.ref(self, Segment.mapped.discard))
-
-    def lend(self, size: int, on_end: Callable[[weakref.ref[Lease]], Any] | None = None) -> memoryview:
-        """The first `size` bytes. `on_end` is given `self.lease` once nothing here views them any more."""
-        lease = self._lease_type.from_address(self.address)
-        lease.segment = self
-        self._forks_when_lent = len(_forks)
-        self.lease = weakref.ref(lease, on_end)
-        return memoryview(lease).cast("B")[:size]
-
-    def forget_lease(self) -> None:
-        """For one that is not reachable, so that a later fork does not count against a lease that has ended."""
-        self.lease = None
-
-    @property
-    def is_lent(self) -> bool:
-        return self.lease is not None and self.lease() is not None
-
-    @property
-    def is_reachable(self) -> bool:
-        """It is lent, or was when the process forked: nobody can tell when a child is done with it."""
-        lease = self.lease
-        if self._is_private:
-            return True
-        if lease is None:
-            return False
-        return lease() is not None or self._forks_when_lent != len(_forks)
-
-    def discard(self) -> None:
-        """Free the pages now, though another process still maps them. They then read as zeros."""
-        with contextlib.suppress(OSError):
-            self._owner.madvise(mmap.MADV_REMOVE)
-
-    def make_private(self) -> None:
-        """Turn into copy-on-write memory in one step, as ordinary memory is across a fork."""
-        private = self._private
-        self._private = None
-        if private is None:
-            return
-        self._is_private = True
-        owner, address = private
-        if _libc().mprotect(address, self.size, mmap.PROT_READ | mmap.PROT_WRITE) == 0:
-            # The move vacates the owner's addresses. It must never unmap whatever comes to lie there.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-            _libc().mremap(address, self.size, self.size, _MREMAP_MAYMOVE_AND_FIXED, self.address)
-
-
-def _make_lent_segments_private() -> None:
-    for reference in list(Segment.mapped):
-        segment = reference()
-        if segment is not None and segment.is_lent:
-            segment.make_private()
-
-
-@functools.cache
-def _watch_forks() -> None:
-    # Counting on both sides of a fork also covers what another thread lends while it is under way.
-    count = functools.partial(_forks.append, None)
-    os.register_at_fork(before=count, after_in_parent=count)
-    os.register_at_fork(before=_make_lent_segments_private)

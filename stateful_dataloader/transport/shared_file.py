@@ -1,4 +1,4 @@
-"""Bytes that are written once, and that every worker then reads from the same pages."""
+"""Bytes that are written once, and that every worker then reads from the same pages of memory."""
 
 from __future__ import annotations
 
@@ -17,17 +17,21 @@ _BUFFER_BYTES = 1 << 20
 
 
 class SharedFile:
-    """It has no name, so nothing is left behind. A new process maps it, and any other pickle holds a copy."""
+    """Read-only bytes, available as `memory`, in a file that has no name and so is never left behind.
+
+    Pickling it to start a process passes the file on, except on Windows. Any other pickle holds a copy of the bytes.
+    """
 
     memory: memoryview
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
-        """There must be at least one byte."""
+        """Write `chunks` to a new file and map it. They must hold at least one byte: an empty file cannot be mapped."""
         file: IO[bytes] = open_nameless() if sys.platform == "linux" else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._own(file)
         with open(file.fileno(), "wb", _BUFFER_BYTES, closefd=False) as writer:
             writer.writelines(chunks)
-        if sys.platform == "linux":  # A page that only one worker had mapped would be counted as that worker's own.
+        # Map every page here too: a page that only one worker had mapped would count as that worker's own memory.
+        if sys.platform == "linux":
             self._map(flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=mmap.PROT_READ)
         else:
             self._map(access=mmap.ACCESS_READ)
@@ -41,6 +45,7 @@ class SharedFile:
         return self
 
     def _own(self, file: IO[bytes]) -> None:
+        """Keep `file` open for as long as this object lives."""
         self._file = file
         weakref.finalize(self, file.close).atexit = False
 
@@ -49,6 +54,7 @@ class SharedFile:
 
 
 def _inherit(descriptor: Any) -> SharedFile:
+    """Rebuild a `SharedFile` in a new process, from the descriptor that it was passed."""
     shared = SharedFile.__new__(SharedFile)
     shared._own(open(descriptor.detach(), "rb", buffering=0))  # noqa: SIM115
     shared._map(access=mmap.ACCESS_READ)

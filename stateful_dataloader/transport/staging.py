@@ -1,48 +1,151 @@
-"""Pins batches and copies them to a device, in two steps, so that the first can run ahead in a thread.
+"""Pins batches and copies them to a device, in two steps, so that the first step can run ahead in a thread.
 
-Pinned blocks come from torch's caching host allocator, which reuses a block once the copies that read it
-have finished. So a steady run makes no new pinned allocation, and a kept batch is never overwritten.
+    stager = Stager(pin_memory=True, device="cuda")
+    staged = stager.stage(batch)  # in any thread: pins the batch, and starts its copies on a side stream
+    batch = stager.deliver(staged)  # in the trainer: makes its stream wait for those copies
+
+Pinned blocks come from torch's caching host allocator, which reuses a block only once it is dropped and the copies that
+read it have finished. So a steady run makes no new pinned allocation, and a kept batch is never overwritten.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import inspect
+import operator
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import UserString
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
-from .containers import map_movable
 
-Streams = dict[torch.device, torch.cuda.Stream]
+Streams = dict[torch.device, torch.cuda.Stream]  # the side stream for each device
+
+# Never searched or moved: sequences that hold no tensor, and things whose `to()` is not about devices, such as an array
+# with a physical unit.
+_INERT = (str, bytes, bytearray, memoryview, range, UserString, np.ndarray, type)
 
 
-@dataclass(slots=True)
+@dataclasses.dataclass(slots=True)
 class Staged:
-    """A batch whose copies have begun. Only `Stager.deliver` makes it safe to use."""
+    """A batch whose copies to the device have begun. It is safe to use only after `Stager.deliver`."""
 
     batch: Any
-    copied: Sequence[torch.Tensor] = ()  # on the side stream
-    done: torch.cuda.Event | None = None
-    is_complete: bool = True  # no part is left to be moved on delivery
-    pin_error: Exception | None = None  # in place of the batch
+    copied: Sequence[torch.Tensor] = ()  # the device tensors that are being filled on the side stream
+    done: torch.cuda.Event | None = None  # recorded on the side stream, after those copies
+    is_complete: bool = True  # False if `deliver` still has to move some parts
+    pin_error: Exception | None = None  # what pinning raised; then there is no batch
 
     def take_error(self) -> Exception:
-        """Letting go of it avoids a cycle through the traceback, which would keep the workers alive."""
+        """Return `pin_error` and drop it here, because a cycle through its traceback would keep the workers alive."""
         error = self.pin_error
         assert error is not None
         self.pin_error = None
         return error
 
 
+class Stager:
+    """Applies `pin_memory=` and `device=` to batches.
+
+    On CUDA, plain CPU tensors are copied early, on a side stream. A batch's own `to()` method and a copy from another
+    device may do anything, so those run in `deliver`, on the trainer's stream.
+    """
+
+    def __init__(
+        self,
+        pin_memory: bool,
+        pin_memory_device: str = "",
+        device: torch.device | str | int | None = None,
+        streams: Streams | None = None,
+    ) -> None:
+        """Pass the same `streams` to later stagers, because torch caches device memory separately for each stream."""
+        self._pin = torch_private.pin_function(pin_memory, pin_memory_device)
+        # An empty tensor gives the device its index, or torch's own error if there is no such device.
+        self._device = None if device is None else torch.empty(0, device=device).device
+        self._stream = _side_stream(self._device, {} if streams is None else streams)
+        self._device_index = _accelerator_index(self._device) if self._pin or self._stream else None
+        self._thread: threading.Thread | None = None
+        self.has_work = self._pin is not None or self._device is not None  # If not, callers can skip the stager.
+        if self.has_work:
+            # Reading the thread count fixes it for this thread. Otherwise it would follow `stage_in_thread`'s 1.
+            torch.get_num_threads()
+
+    def stage_in_thread(self, batch: Any) -> Staged:
+        """Call `stage` from one of the loader's own threads. The first call in a thread sets that thread up."""
+        if self._thread is not threading.current_thread():
+            if self._pin or self._stream:
+                torch.set_num_threads(1)  # Otherwise each copy would take every core from the trainer and workers.
+            if self._device_index is not None:
+                torch.accelerator.set_device_index(self._device_index)  # A new thread starts on device 0.
+            self._thread = threading.current_thread()
+        return self.stage(batch)
+
+    def stage(self, batch: Any) -> Staged:
+        """Pin the batch and start its copies. Any thread may call this."""
+        copied: list[torch.Tensor] = []
+        unmoved: list[Any] = []
+
+        def move(part: Any) -> Any:
+            if type(part) is torch.Tensor and part.is_cpu and part.layout is torch.strided and not part.is_nested:
+                source = part.pin_memory() if self._stream else part
+                copied.append(source.to(self._device, non_blocking=self._stream is not None))
+                return copied[-1]
+            unmoved.append(part)
+            if self._stream and not self._pin:
+                return torch_private.pin(part)
+            return part
+
+        # Entering the stream also makes its device current, so pinning initialises that device and not another.
+        on_side_stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+        with on_side_stream, _PinOnlyHostMemory():
+            try:
+                if self._pin is not None:
+                    batch = self._pin(batch)
+            except Exception as error:
+                return Staged(None, pin_error=error)
+            if self._device is not None:
+                batch = _map_movable(move, batch)
+        done = self._stream.record_event() if self._stream else None
+        return Staged(batch, copied, done, is_complete=not unmoved)
+
+    def deliver(self, staged: Staged) -> Any:
+        """Return the batch, ready to use on the calling thread's stream. Raises the error from pinning, if any."""
+        if staged.pin_error is not None:
+            raise staged.take_error()
+        if staged.done is not None:
+            consumer = torch.cuda.current_stream(self._device)
+            consumer.wait_event(staged.done)
+            for tensor in staged.copied:
+                tensor.record_stream(consumer)  # Otherwise the side stream could reuse memory that is still being read.
+        if staged.is_complete:
+            return staged.batch
+        return _map_movable(self._move_now, staged.batch)
+
+    def _move_now(self, part: Any) -> Any:
+        """Move one part of a batch to the device with its own `to()`, on the current stream."""
+        if not isinstance(part, torch.Tensor):
+            with contextlib.suppress(TypeError):
+                part = copy.copy(part)  # It may be the dataset's own object, and many `to()` methods work in place.
+        if self._stream is not None and (isinstance(part, torch.Tensor) or _takes_non_blocking(part.to)):
+            moved = part.to(self._device, non_blocking=True)
+        else:
+            moved = part.to(self._device)
+        return part if moved is None else moved  # Some objects move in place and return None.
+
+
 class _PinOnlyHostMemory(TorchFunctionMode):
-    """Also inside a batch's own `pin_memory()`, it leaves alone what is on a device, and fills out what is expanded."""
+    """Makes `Tensor.pin_memory` accept two kinds of tensor that torch refuses: on a device, and expanded.
+
+    The first is returned as it is, and the second is made contiguous. Being a mode, this also applies inside a batch's
+    own `pin_memory()` method.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.pin_memory:
@@ -53,95 +156,9 @@ class _PinOnlyHostMemory(TorchFunctionMode):
 
 
 def _without_overlap(tensor: torch.Tensor) -> torch.Tensor:
-    """torch pins by copying into a tensor of the same strides, which it refuses where one of them is 0."""
+    """Make an expanded tensor contiguous. torch pins by copying with the same strides, and refuses a stride of 0."""
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     return tensor.contiguous() if is_dense and 0 in tensor.stride() else tensor
-
-
-class Stager:
-    """The side stream gets only copies of plain CPU tensors, each of which is recorded on the trainer's stream.
-
-    A batch's own `to()`, and copies from another device, may do anything, so they run on the trainer's stream.
-    """
-
-    def __init__(
-        self,
-        pin_memory: bool,
-        pin_memory_device: str = "",
-        device: torch.device | str | int | None = None,
-        streams: Streams | None = None,
-    ) -> None:
-        """`streams` outlives the stager, because torch caches device memory for each stream apart."""
-        self._pin = torch_private.pin_function(pin_memory, pin_memory_device)
-        # An empty tensor gives the device its index, or torch's own error if there is no such device.
-        self._device = None if device is None else torch.empty(0, device=device).device
-        self._stream = _side_stream(self._device, {} if streams is None else streams)
-        self._device_index = _accelerator_index(self._device) if self._pin or self._stream else None
-        self._thread: threading.Thread | None = None
-        self.has_work = self._pin is not None or self._device is not None
-        if self.has_work:
-            torch.get_num_threads()  # fixes this thread's count, which would otherwise follow the staging thread's
-
-    def stage_in_thread(self, batch: Any) -> Staged:
-        """`stage`, for a thread of the loader's own, which it first sets up."""
-        if self._thread is not threading.current_thread():
-            if self._pin or self._stream:
-                torch.set_num_threads(1)  # or each copy would take every core from the trainer and the workers
-            if self._device_index is not None:
-                torch.accelerator.set_device_index(self._device_index)  # a new thread starts on device 0
-            self._thread = threading.current_thread()
-        return self.stage(batch)
-
-    def stage(self, batch: Any) -> Staged:
-        """Pin the batch and start its copies. Any thread may call this."""
-        copied: list[torch.Tensor] = []
-        left: list[Any] = []
-
-        def move(part: Any) -> Any:
-            if type(part) is torch.Tensor and part.is_cpu and part.layout is torch.strided and not part.is_nested:
-                source = part.pin_memory() if self._stream else part
-                copied.append(source.to(self._device, non_blocking=self._stream is not None))
-                return copied[-1]
-            left.append(part)
-            if self._stream and not self._pin:
-                return torch_private.pin(part)
-            return part
-
-        # Entering the stream also makes its device the current one, which is the one that pinning sets up.
-        on_side_stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
-        with on_side_stream, _PinOnlyHostMemory():
-            try:
-                if self._pin is not None:
-                    batch = self._pin(batch)
-            except Exception as error:
-                return Staged(None, pin_error=error)
-            if self._device is not None:
-                batch = map_movable(move, batch)
-        done = self._stream.record_event() if self._stream else None
-        return Staged(batch, copied, done, is_complete=not left)
-
-    def deliver(self, staged: Staged) -> Any:
-        """The batch, ready for the calling thread's stream."""
-        if staged.pin_error is not None:
-            raise staged.take_error()
-        if staged.done is not None:
-            consumer = torch.cuda.current_stream(self._device)
-            consumer.wait_event(staged.done)
-            for tensor in staged.copied:
-                tensor.record_stream(consumer)  # or the side stream could reuse memory still being read
-        if staged.is_complete:
-            return staged.batch
-        return map_movable(self._move_now, staged.batch)
-
-    def _move_now(self, part: Any) -> Any:
-        if not isinstance(part, torch.Tensor):
-            with contextlib.suppress(TypeError):
-                part = copy.copy(part)  # It may be the dataset's own object, and many a `to()` works in place.
-        if self._stream is not None and (isinstance(part, torch.Tensor) or _takes_non_blocking(part.to)):
-            moved = part.to(self._device, non_blocking=True)
-        else:
-            moved = part.to(self._device)
-        return part if moved is None else moved  # Some move themselves in place and return nothing.
 
 
 def _side_stream(device: torch.device | None, streams: Streams) -> torch.cuda.Stream | None:
@@ -153,7 +170,7 @@ def _side_stream(device: torch.device | None, streams: Streams) -> torch.cuda.St
 
 
 def _accelerator_index(device: torch.device | None) -> int | None:
-    """The device that was asked for, or else the calling thread's."""
+    """Return the index of `device`, or else of the calling thread's accelerator, if there is one."""
     if device is not None and device.index is not None:
         return device.index
     return torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
@@ -165,3 +182,67 @@ def _takes_non_blocking(method: Callable[..., Any]) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def _map_movable(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return `value` with `function` applied to each tensor in it, and to each other object with a `to()` method.
+
+    Mappings, sequences and dataclasses are rebuilt with their own types. One in which nothing changes is not copied.
+    """
+    if isinstance(value, _INERT):
+        return value
+    if callable(getattr(type(value), "to", None)):
+        return function(value)
+    if isinstance(value, Mapping):
+        names = list(value)
+        parts = list(value.values())
+        rebuild = _rebuild_mapping
+    elif isinstance(value, Sequence):
+        names = list(range(len(value)))
+        parts = list(value)
+        rebuild = _rebuild_sequence
+    elif dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        parts = [getattr(value, name) for name in names]
+        rebuild = _rebuild_record
+    else:
+        return value
+    mapped = [_map_movable(function, part) for part in parts]
+    if all(map(operator.is_, parts, mapped)):
+        return value
+    return rebuild(value, dict(zip(names, mapped, strict=True)))
+
+
+def _rebuild_mapping(value: Any, parts: dict[Any, Any]) -> Any:
+    try:
+        if isinstance(value, MutableMapping):
+            return _updated(value, parts)
+        return type(value)(parts)
+    except TypeError:
+        return parts  # The type has a custom constructor. torch's pinning gives a dict in that case too.
+
+
+def _rebuild_sequence(value: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(value, MutableSequence):
+        return _updated(value, parts)
+    try:
+        if hasattr(value, "_fields"):
+            return type(value)(*parts.values())
+        return type(value)(list(parts.values()))
+    except TypeError:
+        return list(parts.values())
+
+
+def _rebuild_record(value: Any, parts: dict[Any, Any]) -> Any:
+    record = copy.copy(value)
+    for name, part in parts.items():
+        object.__setattr__(record, name, part)  # The dataclass may be frozen.
+    return record
+
+
+def _updated(container: Any, parts: dict[Any, Any]) -> Any:
+    """Return a shallow copy of a mutable container, with these items replaced."""
+    updated = copy.copy(container)
+    for key, part in parts.items():
+        updated[key] = part
+    return updated

@@ -1,4 +1,11 @@
-"""Takes tensors of every kind apart into raw buffers, and puts them together over memory that they do not own."""
+"""Takes tensors of every kind apart into raw buffers, and rebuilds them over memory that they do not own.
+
+Each kind of CPU tensor is reduced to *plain* ones (see `is_plain`) where possible, and a plain tensor to its bytes:
+
+    reduce_tensor(torch.ones(2, 3))  # (wrap, (<a buffer of 24 bytes>, "float32", 2, 3))
+
+Unpickling then calls `wrap`, which makes a tensor over the received buffer without copying it.
+"""
 
 from __future__ import annotations
 
@@ -15,100 +22,16 @@ import torch
 
 from .. import torch_private
 
-_MAX_EXPANDED_BYTES = 1 << 30  # a larger view whose elements overlap travels as it lies, and is not filled out
-# A dtype pickles as a global, which is looked up through the import system on either side.
+# An expanded view (one whose elements overlap) of more bytes than this is sent with its strides, and not filled out.
+_MAX_EXPANDED_BYTES = 1 << 30
+# dtypes are sent by name, for speed: pickling one would go through the import system on both sides.
 _DTYPES: dict[Any, Any] = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether dtype, shape and memory say all there is to say about `tensor`."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
-        and tensor.data_ptr() != 0
-    )
-
-
-def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The dense tensors that a sparse one is made of. Any other has none."""
-    if tensor.layout not in _SPARSE_LAYOUTS:
-        return ()
-    if tensor.layout is torch.sparse_coo:
-        return torch_private.coo_parts(tensor)
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
-    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
-
-
-class _Window(ctypes.Array[ctypes.c_char]):
-    """Bytes at any address, of no real length, so it must be sliced. Its `owner`, if set, keeps them alive."""
-
-    _type_ = ctypes.c_char
-    _length_ = sys.maxsize // 2
-    owner: torch.Tensor
-
-
-def memory_of(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a plain contiguous tensor. `.numpy()` refuses some dtypes and forbids later resizing."""
-    own = tensor.__dict__
-    if type(own) is _Attributes and own.address == tensor.data_ptr() and len(own.memory) == tensor.nbytes:
-        return memoryview(own.memory)  # It is still as `wrap` made it.
-    if threading.active_count() > 1 and not hasattr(tensor.untyped_storage(), "wrapped"):
-        return memoryview(_read_at_once(tensor, memoryview, itemgetter(slice(tensor.nbytes)), bytearray))
-    window = _Window.from_address(tensor.data_ptr())
-    window.owner = tensor
-    return memoryview(window)[: tensor.nbytes]
-
-
-def every_nth_byte(tensor: torch.Tensor, step: int) -> bytes:
-    """Of a plain contiguous tensor."""
-    return bytes(_read_at_once(tensor, itemgetter(slice(0, tensor.nbytes, step))))
-
-
-def _read_at_once(tensor: torch.Tensor, *steps: Callable[[Any], Any]) -> Any:
-    """Take a tensor's memory through `steps`, which are C code, with no moment at which another thread can run.
-
-    A multiprocessing queue's thread moves the storage of a tensor that was put on it, and frees the old memory.
-    """
-    results: Iterator[Any] = map(torch.Tensor.data_ptr, [tensor])
-    for step in (_Window.from_address, *steps):
-        results = map(step, results)
-    return next(results)
-
-
-class _Attributes(dict[str, Any]):
-    """A tensor's `__dict__`, which also holds its memory. Copies and pickles get the attributes alone."""
-
-    __slots__ = ("address", "memory")
-    address: int
-    memory: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter(self.items())  # a type that `torch.load` accepts
-
-
-def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
-    """A tensor over `memory`, which stays alive for as long as anything that came from the tensor can reach it."""
-    tensor = torch.frombuffer(memory, dtype=_DTYPES.get(dtype, dtype))
-    # torch's own hold on the memory ends when `share_memory_()` moves the storage, though `.numpy()` still views it.
-    tensor.untyped_storage().wrapped = memory  # type: ignore[attr-defined]
-    # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace.
-    attributes = _Attributes()
-    attributes.memory = memory
-    attributes.address = tensor.data_ptr()
-    tensor.__dict__ = attributes
-    if len(shape) > 1:
-        return tensor.resize_(*shape)  # Given a tuple, it takes twice as long.
-    return tensor if shape else tensor.resize_(())
-
-
 def reduce_tensor(tensor: torch.Tensor) -> Any:
-    """How to pickle the elements that `tensor` shows, and not the rest of its storage."""
+    """Return a `__reduce__` value for the elements that `tensor` views, without the rest of its storage."""
     if is_plain(tensor):
         return _reduce_plain(tensor)
     if type(tensor) is not torch.Tensor or tensor.__dict__:
@@ -132,17 +55,111 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def reduce_storage(storage: torch.UntypedStorage) -> Any:
-    """Libraries' reducers for their tensor subclasses send one. torch's own pickle of it cannot be loaded."""
+    """Return a `__reduce__` value for a CPU storage, whose own pickle cannot be loaded.
+
+    Libraries' reducers for their tensor subclasses send such storages.
+    """
     return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage),)
 
 
-def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return tensor.untyped_storage()
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is an ordinary CPU tensor, fully described by its dtype, shape, strides and memory."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
+        and tensor.data_ptr() != 0
+    )
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return the dense index and value tensors of a sparse tensor, or an empty tuple for any other tensor."""
+    if tensor.layout not in _SPARSE_LAYOUTS:
+        return ()
+    if tensor.layout is torch.sparse_coo:
+        return torch_private.coo_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
+    """Return a tensor over `memory`, which stays alive for as long as any view or export of the tensor can reach it."""
+    tensor = torch.frombuffer(memory, dtype=_DTYPES.get(dtype, dtype))
+    # torch drops its own reference to `memory` when `share_memory_()` moves the storage, although an earlier `.numpy()`
+    # still views it. So the storage's Python object holds one too.
+    tensor.untyped_storage().wrapped = memory  # type: ignore[attr-defined]
+    # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace. So the tensor holds a
+    # reference as well.
+    attributes = _Attributes()
+    attributes.memory = memory
+    attributes.address = tensor.data_ptr()
+    tensor.__dict__ = attributes
+    if len(shape) > 1:
+        return tensor.resize_(*shape)  # Passing the shape as one tuple would take twice as long.
+    return tensor if shape else tensor.resize_(())
+
+
+class _Attributes(dict[str, Any]):
+    """A `__dict__` for a tensor that also holds the tensor's memory, in slots that copies and pickles leave out."""
+
+    __slots__ = ("address", "memory")
+    address: int
+    memory: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())  # `torch.load` accepts an OrderedDict.
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """Return the bytes of a plain, contiguous tensor: a view, or a copy if another thread could move its storage.
+
+    `.numpy()` would not do, since it refuses some dtypes and forbids resizing the tensor afterwards.
+    """
+    own = tensor.__dict__
+    if type(own) is _Attributes and own.address == tensor.data_ptr() and len(own.memory) == tensor.nbytes:
+        return memoryview(own.memory)  # The tensor still covers exactly the memory that `wrap` gave it.
+    if threading.active_count() > 1 and not hasattr(tensor.untyped_storage(), "wrapped"):
+        return memoryview(_read_at_once(tensor, memoryview, itemgetter(slice(tensor.nbytes)), bytearray))
+    window = _Window.from_address(tensor.data_ptr())
+    window.owner = tensor
+    return memoryview(window)[: tensor.nbytes]
+
+
+def every_nth_byte(tensor: torch.Tensor, step: int) -> bytes:
+    """Return every `step`-th byte of a plain, contiguous tensor."""
+    return bytes(_read_at_once(tensor, itemgetter(slice(0, tensor.nbytes, step))))
+
+
+class _Window(ctypes.Array[ctypes.c_char]):
+    """Gives access to the bytes at any address. Its length is made up, so always slice it.
+
+    Set `owner` to keep the tensor that owns the bytes alive.
+    """
+
+    _type_ = ctypes.c_char
+    _length_ = sys.maxsize // 2
+    owner: torch.Tensor
+
+
+def _read_at_once(tensor: torch.Tensor, *steps: Callable[[Any], Any]) -> Any:
+    """Pass a `_Window` on the tensor's memory through `steps`, which must be C code, and return the result.
+
+    No Python code runs between taking the address and reading it, so no other thread can. That matters because the
+    thread of a `multiprocessing` queue moves the storage of a tensor that was put on it, and frees the old memory.
+    """
+    results: Iterator[Any] = map(torch.Tensor.data_ptr, [tensor])
+    for step in (_Window.from_address, *steps):
+        results = map(step, results)
+    return next(results)
 
 
 def _reduce_plain(tensor: torch.Tensor) -> Any:
     if tensor.is_contiguous():
         return wrap, (pickle.PickleBuffer(memory_of(tensor)), _NAMES.get(tensor.dtype, tensor.dtype), *tensor.shape)
+    # How many elements of storage lie between the first and the last element of the view, inclusive.
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     if tensor.nbytes <= _MAX_EXPANDED_BYTES or span >= tensor.numel():
         tensor = _dense_copy(tensor)
@@ -151,12 +168,16 @@ def _reduce_plain(tensor: torch.Tensor) -> Any:
 
 
 def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Keeps dense layouts such as channels-last, and leaves out the gaps of a slice."""
+    """Return a copy without gaps or overlaps between its elements. A layout such as channels-last is kept."""
     address = tensor.data_ptr()
     copy = torch.empty_like(tensor).copy_(tensor)
-    if tensor.data_ptr() != address:  # It moved meanwhile, which it does only once.
+    if tensor.data_ptr() != address:  # Another thread moved the storage to shared memory, which happens only once.
         copy.copy_(tensor)
     return copy
+
+
+def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return tensor.untyped_storage()
 
 
 def _strided(flat: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
@@ -176,7 +197,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def _sparse(parts: tuple[Any, ...], shape: tuple[int, ...], layout_name: str, coalesced: bool) -> torch.Tensor:
-    # Not by torch's unpickling, which can keep every sparse tensor in a list that only `torch.load` empties.
+    # Avoid torch's unpickling, which can keep every sparse tensor in a list that only `torch.load` empties.
     layout = getattr(torch, layout_name.removeprefix("torch."))
     options: dict[str, Any] = {"size": shape, "device": "cpu", "check_invariants": False}
     if layout is torch.sparse_coo:

@@ -12,6 +12,8 @@ from stateful_dataloader.transport.memory import Segment
 
 
 class Link:
+    """Both ends of a channel, in one process."""
+
     def __init__(self):
         ends = socket.socketpair()
         for end in ends:
@@ -20,7 +22,7 @@ class Link:
         self.mapped_before = len(Segment.mapped)
 
     def carry(self, value):
-        """Send a value, and then a message back, as a task would be."""
+        """Send a value to the trainer and return what arrives. A message back, like a task, returns the slots."""
         received = self._move(self.worker, self.trainer, value)
         self._move(self.trainer, self.worker, None)
         return received
@@ -31,9 +33,10 @@ class Link:
         while not receiver.has_message():
             sender.flush()
             receiver.read()
-        return receiver.pop()
+        return receiver.take().open()
 
     def slots(self):
+        """Return how many slots exist. Each is mapped twice, once at each end."""
         return (len(Segment.mapped) - self.mapped_before) // 2
 
 

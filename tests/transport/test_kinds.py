@@ -39,7 +39,7 @@ def per_channel(tensor):
     return torch.quantize_per_channel(tensor, scales, torch.zeros(len(tensor), dtype=torch.long), 0, torch.quint8)
 
 
-# Each makes its kind from a matrix of floats whose sides are even.
+# Each function makes one kind of tensor from a matrix of floats with an even number of rows and columns.
 KINDS = {
     "plain": lambda x: x,
     "scalar": lambda x: x.sum(),
@@ -129,7 +129,8 @@ def outcome(loader):
     workers=st.sampled_from([0, 1]),
 )
 def test_batches_are_torchs(kinds, columns, style, batching, workers):
-    # Without workers, because torch's own lose the sign of a conjugate view, and hang on what they cannot send.
+    # Compare with torch's loader without workers: its workers lose the sign of a conjugate view, and hang on what they
+    # cannot send.
     expected = outcome(torch.utils.data.DataLoader(style(kinds, columns), **batching))
     assert outcome(StatefulDataLoader(style(kinds, columns), num_workers=workers, **batching)) == expected
 

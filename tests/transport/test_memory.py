@@ -30,7 +30,7 @@ class Sized:
 
 
 def shared_bytes():
-    """What is resident of every file in memory that this process or a child maps, each counted once."""
+    """Return the resident bytes of the loader's shared memory in this process and its children, each file once."""
     files = {}
     region = re.compile(r"^\S+ \S+ \S+ \S+ (\d+) +/memfd:stateful.*\n(?:.*\n){3}Rss: +(\d+) kB", re.MULTILINE)
     for process in (psutil.Process(), *psutil.Process().children()):

@@ -121,7 +121,7 @@ def test_a_batch_that_a_worker_also_puts_on_a_queue_arrives_whole(step):
     def collate(numbers):
         batch = [torch.full((1_000_000,), numbers[0], dtype=torch.int32)[::step] for _ in range(6)]
         queue.cancel_join_thread()
-        queue.put(batch)  # whose thread moves each tensor's storage while the loader is reading it
+        queue.put(batch)  # The queue's thread moves each tensor's storage while the loader is reading it.
         return batch
 
     loader = StatefulDataLoader(range(25), num_workers=1, collate_fn=collate)

@@ -24,7 +24,7 @@ def identity(value):
 
 @pytest.fixture
 def pinning(monkeypatch):
-    """Pin by torch's rules even without an accelerator, which works for batches that pin themselves."""
+    """Pin by torch's rules even without an accelerator. That works for batches with their own `pin_memory()`."""
     monkeypatch.setattr(torch_private, "pin_function", lambda *_: torch_private.pin)
 
 
@@ -208,7 +208,7 @@ def test_the_staging_thread_uses_the_requested_device():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_an_expanded_tensor_is_filled_out_before_it_is_pinned(device, pinning):
     class PinsByCopying(TorchFunctionMode):
-        """As torch does, but into ordinary memory."""
+        """Pins as torch does, by copying with the same strides, but into ordinary memory."""
 
         def __torch_function__(self, func, types, args=(), kwargs=None):
             if func is torch.Tensor.pin_memory and device == "cpu":

@@ -1,4 +1,4 @@
-"""What pickles but does not unpickle costs one batch."""
+"""An object that pickles but cannot be unpickled costs only its own batch."""
 
 import pytest
 import torch
@@ -8,6 +8,8 @@ from tests.support import resumed
 
 
 class OneWay(Exception):
+    """Pickles, but fails to unpickle, because its `args` lack the second argument."""
+
     def __init__(self, first, second):
         super().__init__(first)
 
