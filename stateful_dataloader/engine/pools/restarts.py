@@ -87,6 +87,7 @@ class StallWatch:
         """Without a `stall_timeout`, a long silence is logged, but no host is given up."""
         self.check_interval = min(_MAX_CHECK_INTERVAL, min(REPORT_AFTER, stall_timeout or REPORT_AFTER) / 4)
         self.silent: dict[int, float] = {}  # seconds of silence so far, by host
+        self._importing: set[int] = set()  # silent hosts that had not finished starting at the last check
         self._pool = pool
         self._limit = stall_timeout
         self._heartbeat_at: dict[int, float] = {}  # when each host's last heartbeat was read, by `monotonic`
@@ -99,7 +100,8 @@ class StallWatch:
         before = self.silent.get(host, 0.0)
         # A wait far longer than the interval means that the whole job was suspended, which is not the host's fault.
         silence = self.silent[host] = before + min(seconds, 2 * self.check_interval)
-        if silence >= self.check_interval and host in self._read_heartbeats():
+        if silence >= self.check_interval and (host in self._read_heartbeats() or self._has_just_come_up(host)):
+            self.silent[host] = 0.0
             return None
         if self._limit is not None and silence >= self._limit * batches and self._may_be_given_up(host, silence):
             return Stall.GIVE_UP
@@ -121,7 +123,9 @@ class StallWatch:
 
     def reset(self, worker: int) -> None:
         """Start counting the silence of the worker's host from zero."""
-        self.silent.pop(self._pool.host_of(worker), None)
+        host = self._pool.host_of(worker)
+        self.silent.pop(host, None)
+        self._importing.discard(host)
 
     def last_heartbeat(self, workers: Iterable[int]) -> float:
         """Return the `monotonic` time of the latest heartbeat from any of these workers, or minus infinity."""
@@ -136,6 +140,17 @@ class StallWatch:
             self.silent.pop(host, None)
         return hosts
 
+    def _has_just_come_up(self, host: int) -> bool:
+        """Whether the host has finished its imports since the last check. `stall_timeout` counts from then."""
+        if self._limit is None:
+            return False
+        if not self._pool.is_up(host):
+            self._importing.add(host)
+            return False
+        was_importing = host in self._importing
+        self._importing.discard(host)
+        return was_importing
+
     def _may_be_given_up(self, host: int, silence: float) -> bool:
         """Whether `stall_timeout` applies yet. A new process gets `REPORT_AFTER` seconds for its slow imports."""
-        return silence >= REPORT_AFTER or self._pool.is_up(host)
+        return silence >= REPORT_AFTER or host not in self._importing

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import os
 import signal
 import time
@@ -124,6 +125,21 @@ def test_time_in_which_the_trainer_does_not_wait_is_no_silence():
 def test_a_process_is_not_given_up_for_the_time_that_its_imports_take():
     loader = StatefulDataLoader(range(4), 2, num_workers=1, stall_timeout=0.5, multiprocessing_context="spawn")
     assert (plain(loader), loader.stats().restarts) == ([[0, 1], [2, 3]], 0)
+
+
+def start_slowly(worker):
+    time.sleep(0.5)
+
+
+class SlowToLoad(data.Numbers):
+    def __setstate__(self, state):
+        time.sleep(2 * (multiprocessing.current_process().name != "MainProcess"))
+        self.__dict__.update(state)
+
+
+def test_the_limit_counts_from_when_a_new_process_has_loaded_its_dataset():
+    options = {"worker_init_fn": start_slowly, "multiprocessing_context": "spawn", "max_worker_restarts": 0}
+    assert len(list(StatefulDataLoader(SlowToLoad(4), 2, num_workers=1, stall_timeout=1.5, **options))) == 2
 
 
 def test_thread_workers_are_not_warned_of_as_too_many_processes(recwarn):
