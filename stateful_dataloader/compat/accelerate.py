@@ -1,4 +1,8 @@
-"""Plain `accelerator.prepare(loader)`, which Transformers' `Trainer` calls too, where it can be seen from here."""
+"""Warnings for a plain `accelerator.prepare(loader)`, which Transformers' `Trainer` calls too.
+
+That call replaces the loader by one of Accelerate's, so our loader's state never moves, and it splits a stream that may
+be split already. Both are silent, so they are detected here. `integrations/` has the replacements that work.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,17 @@ from ..errors import ResumeWarning
 from ..introspection.walk import walk
 from ..ranks import Rank
 
-_ADAPTERS = (
+_REMEDY = (
     "Use prepare(accelerator, loader) from stateful_dataloader.integrations.accelerate, or StatefulTrainer from "
     "stateful_dataloader.integrations.transformers"
 )
 
 
 class ReplacementProbe:
-    """Stands for the attribute that Accelerate looks for on a loader just before it builds one of its own instead."""
+    """A descriptor that warns when Accelerate is about to replace the loader. Reading it raises `AttributeError`.
+
+    The loader has it as `_is_accelerate_prepared`, which `accelerator.prepare` reads just before it builds its own.
+    """
 
     def __set_name__(self, kind: type, name: str) -> None:
         self._name = name
@@ -26,7 +33,7 @@ class ReplacementProbe:
         if loader is not None and _is_running():
             warnings.warn(
                 "accelerator.prepare() replaces a StatefulDataLoader by another loader, so this one's state_dict() "
-                f"will not move, and a resume will repeat data. {_ADAPTERS}. "
+                f"will not move, and a resume will repeat data. {_REMEDY}. "
                 "A loader that needs no state can be torch's",
                 ResumeWarning,
                 stacklevel=2,
@@ -35,7 +42,7 @@ class ReplacementProbe:
 
 
 def warn_if_shared_out_again(stream: object, share: Rank) -> None:
-    """Accelerate's own loaders take any stream for the whole data."""
+    """Warn if `stream`, which reads only `share`, is being read by a loader of Accelerate's that splits it again."""
     if share.world_size == 1 or not _is_running():
         return
     loader = sys.modules["accelerate.state"].GradientState().active_dataloader
@@ -43,16 +50,18 @@ def warn_if_shared_out_again(stream: object, share: Rank) -> None:
     if is_accelerates and _shares_out(loader) and any(part is stream for _, part in walk(loader.dataset)):
         warnings.warn(
             f"Most of the data will never be read: this {type(stream).__name__} reads one rank's share, and "
-            f"accelerator.prepare(), which the plain Trainer calls too, shares that out again. {_ADAPTERS}. "
+            f"accelerator.prepare(), which the plain Trainer calls too, shares that out again. {_REMEDY}. "
             "For a Trainer's evaluation, give the stream rank=0 and world_size=1",
             stacklevel=4,
         )
 
 
 def _is_running() -> bool:
+    """Whether the program has set Accelerate up, as by creating an `Accelerator`. This imports nothing."""
     state = sys.modules.get("accelerate.state")
     return state is not None and bool(state.is_initialized())
 
 
 def _shares_out(loader: Any) -> bool:
+    """Whether one of Accelerate's loaders splits its stream between the processes, in either of its two ways."""
     return type(loader).__name__ == "DataLoaderDispatcher" or type(loader.dataset).__name__ == "IterableDatasetShard"

@@ -14,7 +14,7 @@ from ..ranks import Rank, process_rank
 
 
 class DataPipesAdapter(StateAdapter):
-    """Does what torch's loader does for these alone: it shards them, and gives all ranks one shuffle seed."""
+    """Treats DataPipes as torch's loader does: shards them by worker and rank, and gives all ranks one shuffle seed."""
 
     def is_sharded_by_loader(self) -> bool:
         return isinstance(self._target, IterDataPipe)
@@ -39,4 +39,5 @@ class DataPipesAdapter(StateAdapter):
 
 @functools.lru_cache(maxsize=1)
 def _cpu_group(world: object) -> Any:
+    """Return a gloo group of all ranks. `world` is only the cache's key, so that a new default group gets a new one."""
     return dist.new_group(backend="gloo")

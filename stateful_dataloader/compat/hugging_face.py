@@ -1,31 +1,39 @@
-"""The `IterableDataset` of Hugging Face's `datasets`. Only this file and its table of releases know its insides.
+"""The `IterableDataset` of Hugging Face's `datasets`. No other file uses its private names.
 
-| quirk                                                 | answer                    |
-|-------------------------------------------------------|---------------------------|
-| its state leaves out a shuffle buffer                 | replay                    |
-| on some releases its state loses rows                 | replay                    |
-| in 2.21 a typed stream is empty the second time       | make it start again       |
-| a loaded state is applied to every later epoch        | make it expire            |
-| it shows its old state until it is iterated           | show the loaded one       |
-| it shows the last epoch's until it starts this one    | replay until it has moved |
-| `.shuffle()` orders the shards as it is called        | save that order           |
-| its epoch is in memory that all workers share         | give each worker its own  |
+A stream is a tree of *steps*, such as a reader of files, a `.map()` or a shuffle buffer, with its root in
+`_ex_iterable`. It shows its position in `_state_dict`. `load_state_dict` only notes a state in `_starting_state_dict`,
+and the stream applies that whenever an iteration starts. The adapter works around these quirks:
+
+| quirk                                                      | what the adapter does                       |
+|------------------------------------------------------------|---------------------------------------------|
+| the state leaves out a shuffle buffer                      | has the loader read the epoch again         |
+| on some releases the state loses rows                      | has the loader read the epoch again         |
+| in 2.21, a typed stream is empty on its second iteration   | rewinds the stream between epochs           |
+| a loaded state is applied to every later iteration         | makes it expire after one                   |
+| after a load, the old state is shown until iteration       | shows the loaded state                      |
+| the last epoch's state is shown until the stream restarts  | prevents snapshots until the state changes  |
+| `.shuffle()` orders the shards when it is called           | saves that order                            |
+| the epoch is in memory that all the workers share          | gives each worker its own                   |
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.records import Orders
-from ..introspection.probing import attribute
+from ..introspection.probing import attribute, release_of
 from ..protocols import is_stateful
 from ..ranks import Rank, shown_rank
-from . import hugging_face_releases as releases
 from .library import REPLAYED, LibraryAdapter
 
+# Every release of `datasets` in this range is tested. `_FAULTS` lists those whose states are wrong.
+OLDEST = "2.21.0"
+NEWEST = "5.2.0"
+
+_CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"  # the step that `concatenate_datasets` makes
 _SHUFFLE_BUFFER = (
     "The dataset's own state is not used: a Hugging Face stream leaves the rows in its shuffle buffer out of it. "
     f"{REPLAYED} For a fast exact resume, read the files with ShardedStream and its buffer_size, or shuffle the "
@@ -35,84 +43,55 @@ _MIXED_SOURCES = (
     "The dataset's own state is not used: where a Hugging Face stream concatenates mapped and unmapped sources, it can "
     f"count rows that a worker has not yielded. {REPLAYED} For a fast exact resume, concatenate first and then map"
 )
-_CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"
-_UPGRADE = f"For a fast exact resume, install datasets {releases.NEWEST}"
+_UPGRADE = f"For a fast exact resume, install datasets {NEWEST}"
 _SHUFFLE_SEED = 'Keep the files as they were and give .shuffle() a seed, or pass resume="best_effort" to go on'
 
 
 class HuggingFaceAdapter(LibraryAdapter):
-    """A stream's state is used only while it says where the stream is, and a loaded one holds for one iteration."""
+    """The adapter for the Hugging Face streams that a dataset is, or holds.
+
+    A stream's state is used only while it says where the stream is, and a loaded state holds for one iteration.
+    """
 
     package = "datasets"
     epoch_attribute = "epoch"
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
-        self._shared_epochs: list[_SharedEpoch] = []
-        self._left_over: list[_Shown] = []  # from the last epoch
-        self._orders: Orders | None = None  # until they are first asked for
-        self._unread = [_Shown(stream) for stream in self._streams]
+        self._worker_epochs: list[_WorkerEpoch] = []
+        self._stale_states: list[_ShownState] = []  # of the streams that still show the last epoch's position
+        self._orders: Orders | None = None  # caches `read_orders`
+        self._initial_states = [_ShownState(stream) for stream in self._streams]  # to tell which have not been read
 
-    @staticmethod
-    def rank_of(value: object) -> Rank | None:
-        """Where `split_dataset_by_node` notes it, or else Transformers' batch samplers."""
-        return shown_rank(attribute(value, "_distributed")) or shown_rank(value, ["dp_size"])
+    @property
+    def _streams(self) -> Iterable[Any]:
+        return self._objects.values()
 
-    def describe_sources(self) -> int | None:
-        """`.shard()` leaves no mark on a stream, but takes some of these away."""
-        sources = self._sources()
-        return fingerprint(sources) if sources else None
+    def _steps(self) -> Iterator[Any]:
+        return (step for stream in self._streams for step in _steps_of(stream._ex_iterable))
 
-    def list_shards(self) -> list[list[Any]]:
-        """The lists that the streams share out, as plain values."""
-        arguments = [value for source in self._sources() for value in (source or {}).values()]
-        return [list(map(_plain_shard, value)) for value in arguments if isinstance(value, list)]
+    def _belongs_to_library(self, value: object) -> bool:
+        return super()._belongs_to_library(value) and _is_stream(value)
 
-    def _sources(self) -> list[Any]:
-        return [vars(step).get("kwargs") for stream in self._streams for step in _steps_of(stream._ex_iterable)]
+    def _write_epoch(self, part: Any, epoch: int) -> None:
+        part.set_epoch(epoch)
 
-    def read_orders(self) -> Orders:
-        if self._orders is None:
-            self._orders = tuple(_marks_of(lists[0]) for lists in self._shuffled_lists())
-        return self._orders
-
-    def write_orders(self, orders: Orders) -> None:
-        for lists, order in zip(self._shuffled_lists(), orders, strict=False):
-            marks = _marks_of(lists[0])
-            if marks != order and sorted(marks) == sorted(order):
-                places: dict[int, list[int]] = {}
-                for place, mark in enumerate(marks):
-                    places.setdefault(mark, []).append(place)
-                moved = [places[mark].pop(0) for mark in order]
-                for each in lists:
-                    each[:] = [each[place] for place in moved]
-                self._orders = None
-
-    def _shuffled_lists(self) -> Iterator[list[list[Any]]]:
-        """Each with those that go with it item by item. A list is read only after the one around it was ordered."""
-        if self.why_replayed() != _SHUFFLE_BUFFER:
-            return
-        for step in (step for stream in self._streams for step in _steps_of(stream._ex_iterable)):
-            if type(step).__name__ == _CONCATENATION:
-                yield [step.ex_iterables]
-            lists = [value for value in (vars(step).get("kwargs") or {}).values() if isinstance(value, list)]
-            for length in sorted(set(map(len, lists))):
-                yield list({id(each): each for each in lists if len(each) == length}.values())
+    # Whether the streams' own states can be used:
 
     def starts_afresh(self) -> bool:
         target = self._target
+        # A subclass with a `state_dict` of its own may keep something that outlives the epoch.
         return _is_stream(target) and type(target).state_dict.__module__.startswith("datasets.")
 
     def shows_last_epoch(self) -> bool:
-        if self._left_over:
-            self._left_over = [shown for shown in self._left_over if shown.is_current]
-        return bool(self._left_over)
+        if self._stale_states:
+            self._stale_states = [shown for shown in self._stale_states if shown.is_unchanged]
+        return bool(self._stale_states)
 
     def why_replayed(self) -> str | None:
-        steps = [step for stream in self._streams for step in _steps_of(stream._ex_iterable)]
-        if any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in steps):
+        if self._is_shuffled():
             return _SHUFFLE_BUFFER
-        if any(map(_mixes_tables_and_rows, steps)):
+        if any(map(_mixes_tables_and_rows, self._steps())):
             return _MIXED_SOURCES
         if reason := self.why_distrusted():
             return f"The dataset's own state is not used: {reason}. {REPLAYED} {_UPGRADE}"
@@ -120,67 +99,120 @@ class HuggingFaceAdapter(LibraryAdapter):
 
     def why_distrusted(self) -> str | None:
         version = getattr(sys.modules.get("datasets"), "__version__", "")
-        reasons = (releases.why_distrusted(version, list(_steps_of(stream._ex_iterable))) for stream in self._streams)
+        reasons = (_fault_of_release(version, list(_steps_of(stream._ex_iterable))) for stream in self._streams)
         return next(filter(None, reasons), None)
+
+    def replay_remedies(self) -> str | None:
+        return _SHUFFLE_SEED if self._is_shuffled() else None
+
+    def _is_shuffled(self) -> bool:
+        return any(type(step).__name__ == "BufferShuffledExamplesIterable" for step in self._steps())
+
+    # Ranks and shards:
+
+    @staticmethod
+    def rank_of(value: object) -> Rank | None:
+        """Return the rank that `split_dataset_by_node` noted on a stream, or that a Transformers batch sampler has."""
+        return shown_rank(attribute(value, "_distributed")) or shown_rank(value, ["dp_size"])
 
     def splits_by_worker(self) -> bool:
         return _is_stream(self._target)
 
-    def replay_remedies(self) -> str | None:
-        return _SHUFFLE_SEED if self.why_replayed() == _SHUFFLE_BUFFER else None
+    def fingerprint_sources(self) -> int | None:
+        """Return a fingerprint of the files and other arguments that the streams read, or None if there is no stream.
+
+        `.shard()` records no rank on a stream, but it removes some of those files, so the ranks' fingerprints differ.
+        """
+        sources = self._sources()
+        return fingerprint(sources) if sources else None
+
+    def list_shards(self) -> list[list[Any]]:
+        """Return each list of shards that the streams read, as values that can be compared between processes."""
+        arguments = [value for source in self._sources() for value in (source or {}).values()]
+        return [list(map(_plain_shard, value)) for value in arguments if isinstance(value, list)]
+
+    def _sources(self) -> list[Any]:
+        """Return each step's `kwargs`, or None if it has none. Any list among those arguments is a list of shards."""
+        return [vars(step).get("kwargs") for step in self._steps()]
+
+    def read_orders(self) -> Orders:
+        if self._orders is None:
+            self._orders = tuple(_shard_fingerprints(lists[0]) for lists in self._shuffled_lists())
+        return self._orders
+
+    def write_orders(self, orders: Orders) -> None:
+        for lists, order in zip(self._shuffled_lists(), orders, strict=False):
+            present = _shard_fingerprints(lists[0])
+            if present != order and sorted(present) == sorted(order):
+                indices: dict[int, list[int]] = {}  # by fingerprint, since a shard may be listed twice
+                for index, shard in enumerate(present):
+                    indices.setdefault(shard, []).append(index)
+                permutation = [indices[shard].pop(0) for shard in order]
+                for each in lists:
+                    each[:] = [each[index] for index in permutation]
+                self._orders = None
+
+    def _shuffled_lists(self) -> Iterator[list[list[Any]]]:
+        """Yield the lists that `.shuffle()` may have reordered, in groups that must be reordered together.
+
+        A step's lists of equal length form a group, since they correspond item by item. This must stay lazy: once
+        `write_orders` has reordered a concatenation, the lists inside it come in the order in which they were saved.
+        """
+        if not self._is_shuffled():
+            return
+        for step in self._steps():
+            if type(step).__name__ == _CONCATENATION:
+                yield [step.ex_iterables]
+            lists = [value for value in (vars(step).get("kwargs") or {}).values() if isinstance(value, list)]
+            for length in sorted(set(map(len, lists))):
+                yield list({id(each): each for each in lists if len(each) == length}.values())
+
+    # Events:
 
     def in_worker(self) -> None:
-        """A worker would otherwise change every other's epoch by restoring its own."""
-        self._shared_epochs = [_SharedEpoch(stream) for stream in self._streams]
-
-    def before_epoch(self) -> None:
-        for shared in self._shared_epochs:
-            shared.follow()
+        """Give the worker epochs of its own, or restoring one would change every other worker's too."""
+        self._worker_epochs = [_WorkerEpoch(stream) for stream in self._streams]
 
     def at_boundary(self) -> None:
-        self._forget_positions()
+        self._forget_loaded_states()
         for stream in self._streams:
             _rewind_typed_steps(stream)
-        unread = {id(shown.stream) for shown in self._unread if shown.is_current}
-        self._left_over = [_Shown(stream) for stream in self._streams if id(stream) not in unread]
+        # A stream that has never been read shows its beginning, which is right for the next epoch too.
+        unread = {id(shown.stream) for shown in self._initial_states if shown.is_unchanged}
+        self._stale_states = [_ShownState(stream) for stream in self._streams if id(stream) not in unread]
+
+    def before_epoch(self) -> None:
+        for epoch in self._worker_epochs:
+            epoch.follow_main_process()
 
     def after_load(self) -> None:
+        """Make each stream that was given a state show that state at once, and apply it to one iteration only."""
         self.look_again()
-        self._left_over = []
+        self._stale_states = []
         for stream in self._streams:
             loaded = stream._starting_state_dict
-            if type(loaded) is dict and loaded:  # The type comes first: to test a `_Position` is to spend it.
+            if type(loaded) is dict and loaded:  # Check the type first: a truth test would use up a `_OneShotState`.
                 stream._state_dict = loaded
-                stream._starting_state_dict = _Position(loaded)
+                stream._starting_state_dict = _OneShotState(loaded)
                 stream._iter_pytorch = _WorkerStart(stream)
 
     def after_end(self) -> None:
-        self._forget_positions()
+        self._forget_loaded_states()
 
-    @property
-    def _streams(self) -> Iterable[Any]:
-        return self._found.values()
-
-    def _forget_positions(self) -> None:
+    def _forget_loaded_states(self) -> None:
         """Undo `after_load`, whether or not the streams have started since."""
         for stream in self._streams:
-            if isinstance(stream._starting_state_dict, _Position):
+            if isinstance(stream._starting_state_dict, _OneShotState):
                 stream._starting_state_dict = None
             if isinstance(vars(stream).get("_iter_pytorch"), _WorkerStart):
                 del stream._iter_pytorch
 
-    def _is_librarys(self, value: object) -> bool:
-        return super()._is_librarys(value) and _is_stream(value)
 
-    def _write_epoch(self, part: Any, epoch: int) -> None:
-        part.set_epoch(epoch)
+class _OneShotState(dict[str, Any]):
+    """A loaded state that is true the first time it is tested, and false ever after.
 
-
-class _Position(dict[str, Any]):
-    """A loaded state that is true the first time it is tested, and never again.
-
-    A stream tests its loaded state as it starts, and applies it if it is true. So this one holds for one
-    iteration, even if a wrapper starts the next in the middle of a batch.
+    A stream tests its loaded state as each iteration starts, and applies it if it is true. So this state holds for one
+    iteration, even if a user's wrapper starts the next in the middle of a batch, where no hook runs.
     """
 
     _is_spent = False
@@ -197,8 +229,8 @@ class _Position(dict[str, Any]):
 class _WorkerStart:
     """Stands in for one stream's `_iter_pytorch`, so that only the worker's own share sees the loaded state.
 
-    That method prepares the whole stream before it takes the share. The whole would spend a `_Position`,
-    and can raise on it, since a share's state may have another shape.
+    That method starts a stream in a worker. It prepares the whole stream before it takes the worker's share, and that
+    first step would use up a `_OneShotState`. It could raise too, since a share's state may have another shape.
     """
 
     def __init__(self, stream: Any) -> None:
@@ -206,25 +238,27 @@ class _WorkerStart:
 
     def __call__(self) -> Any:
         stream = self._stream
-        stream._prepare_ex_iterable_for_iteration = self._prepare_without_position
+        stream._prepare_ex_iterable_for_iteration = self._prepare_without_state
         return type(stream)._iter_pytorch(stream)
 
-    def _prepare_without_position(self, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_without_state(self, *args: Any, **kwargs: Any) -> Any:
         stream = self._stream
-        del stream._prepare_ex_iterable_for_iteration  # For one call only: `.iter()` takes no share, even in a worker.
-        position = stream._starting_state_dict
+        # Override this one call only. `.iter()` takes no share, even in a worker, so its call must see the state.
+        del stream._prepare_ex_iterable_for_iteration
+        loaded = stream._starting_state_dict
         stream._starting_state_dict = None
         try:
             return stream._prepare_ex_iterable_for_iteration(*args, **kwargs)
         finally:
-            stream._starting_state_dict = position
+            stream._starting_state_dict = loaded
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._stream, "_iter_pytorch")  # A copy has no attributes yet, so it finds its class's method.
+        # A copy of the stream has no attributes yet when this is unpickled, so it gets its class's own method.
+        return getattr, (self._stream, "_iter_pytorch")
 
 
-class _Shown:
-    """The state that a stream shows now. Starting the stream replaces that dict, and reading it changes it."""
+class _ShownState:
+    """A record of the state that a stream shows, for telling later whether the stream has moved."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
@@ -232,23 +266,25 @@ class _Shown:
         self._copy = stream.state_dict()
 
     @property
-    def is_current(self) -> bool:
+    def is_unchanged(self) -> bool:
+        """Whether the stream has neither restarted, which replaces its dict, nor been read, which changes the dict."""
         return self.stream._state_dict is self._original and self._original == self._copy
 
 
-class _SharedEpoch:
-    """Takes a stream's epoch out of shared memory, and still passes on what the trainer sets there."""
+class _WorkerEpoch:
+    """Moves the epoch of a worker's stream out of shared memory, and still passes on the main process's changes."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._shared = stream._epoch
-        self._followed = 0
+        self._shared = stream._epoch  # the tensor that `set_epoch` writes to in the main process
+        self._last_seen = 0
         stream._epoch = stream.epoch
 
-    def follow(self) -> None:
-        if int(self._shared) != self._followed:
-            self._followed = int(self._shared)
-            self._stream.set_epoch(self._followed)
+    def follow_main_process(self) -> None:
+        """Set the stream's epoch to the shared one, if that has changed since the last call."""
+        if int(self._shared) != self._last_seen:
+            self._last_seen = int(self._shared)
+            self._stream.set_epoch(self._last_seen)
 
 
 def _is_stream(value: object) -> bool:
@@ -257,7 +293,7 @@ def _is_stream(value: object) -> bool:
 
 
 def _steps_of(step: Any) -> Iterator[Any]:
-    """The transformations that a Hugging Face stream is made of."""
+    """Yield `step` and all the steps that it reads from, each one before its own sources."""
     waiting = [step]
     while waiting:
         step = waiting.pop()
@@ -269,24 +305,30 @@ def _steps_of(step: Any) -> Iterator[Any]:
 
 
 def _rewind_typed_steps(stream: Any) -> None:
-    """In 2.21 such a step keeps its place from one iteration to the next. Later releases reset it themselves."""
+    """Reset the steps that apply `features`. In 2.21 they keep their position from one iteration to the next."""
     for step in _steps_of(stream._ex_iterable):
         if type(step).__name__ == "TypedExamplesIterable":
             step._state_dict = None
 
 
 def _mixes_tables_and_rows(step: Any) -> bool:
-    """A worker whose share of such a concatenation has only tables keeps its place by the table, not by the row."""
+    """Whether `step` concatenates sources that yield Arrow tables with sources that yield single rows.
+
+    A worker whose share of it has only tables counts its position in tables, so its state can be ahead of its rows.
+    """
     is_concatenation = type(step).__name__ == _CONCATENATION
     return is_concatenation and len({source.iter_arrow is None for source in step.ex_iterables}) > 1
 
 
-def _marks_of(shards: list[Any]) -> tuple[int, ...]:
-    """Each is a shard, or a step of a concatenation with shards inside."""
+def _shard_fingerprints(shards: list[Any]) -> tuple[int, ...]:
+    """Return a fingerprint for each item, which is a shard or one source of a concatenation.
+
+    A source is known by the shards inside it, in whatever order they are.
+    """
 
     def inside(step: Any) -> list[int]:
         values = [value for each in _steps_of(step) for value in (vars(each).get("kwargs") or {}).values()]
-        return sorted(mark for value in values if isinstance(value, list) for mark in _marks_of(value))
+        return sorted(shard for value in values if isinstance(value, list) for shard in _shard_fingerprints(value))
 
     return tuple(
         fingerprint(inside(each) if hasattr(each, "shard_data_sources") else _plain_shard(each)) for each in shards
@@ -294,10 +336,67 @@ def _marks_of(shards: list[Any]) -> tuple[int, ...]:
 
 
 def _plain_shard(shard: Any) -> Any:
-    """Without the folder of the cache, which may be each process's own."""
+    """Return a value that identifies `shard` without naming the cache's folder, which may differ between processes."""
     if isinstance(shard, sys.modules["datasets"].Dataset):
         return len(shard), shard.with_format("arrow")[:1].to_pylist()
     if isinstance(shard, list | tuple) and len(shard) == 1:
         return _plain_shard(shard[0])
     is_lazy_listing = type(shard).__module__.startswith("datasets.") and getattr(shard, "args", None)
     return shard.args[0] if is_lazy_listing else shard
+
+
+# The releases of `datasets` whose states are wrong, as `tests/compat/test_hugging_face_releases.py` finds them:
+
+
+class _Fault(NamedTuple):
+    """A bug in the streams' own states, in every release from `first` to `last` inclusive."""
+
+    first: str
+    last: str
+    applies: Callable[[Sequence[Any]], bool]  # whether a stream with these steps has the bug
+    description: str
+
+
+def _reads_tables(steps: Sequence[Any]) -> bool:
+    """Whether a stream reads Arrow tables, as those of Parquet, JSON, CSV and Arrow files do."""
+    return any(type(step).__name__.endswith("ArrowExamplesIterable") for step in steps)
+
+
+def _maps_tables(steps: Sequence[Any]) -> bool:
+    return _reads_tables(steps) and any(map(_is_map_or_filter, steps))
+
+
+def _regroups_tables(steps: Sequence[Any]) -> bool:
+    """Whether a stream reads tables, and has a `.filter()` or a batched `.map()`."""
+    regroups = (_is_filter(step) or (_is_map_or_filter(step) and step.batched) for step in steps)
+    return _reads_tables(steps) and any(regroups)
+
+
+def _is_map_or_filter(step: Any) -> bool:
+    return type(step).__name__ == "MappedExamplesIterable" or _is_filter(step)
+
+
+def _is_filter(step: Any) -> bool:
+    return type(step).__name__ == "FilteredExamplesIterable"
+
+
+_FAULTS = (
+    _Fault("3.4.0", "3.5.1", _reads_tables, "a stream of tables loses rows at a resume"),
+    _Fault("5.0.0", "5.0.0", lambda steps: True, "a stream's state stops moving once it has been loaded"),
+    _Fault("3.3.0", "4.8.4", _maps_tables, "a stream of tables under .map() or .filter() loses rows at a resume"),
+    _Fault("4.8.5", "5.0.1", _regroups_tables, "a stream of tables can lose rows under .filter() or a batched .map()"),
+)
+
+
+def _fault_of_release(version: str, steps: Sequence[Any]) -> str | None:
+    """Return why the state of a stream with these `steps` cannot be trusted in this release, or None if it can.
+
+    Even a patch release can break these states, so no untested release is trusted.
+    """
+    release = release_of(version)
+    if not release_of(OLDEST) <= release <= release_of(NEWEST):
+        return f"it was tested on datasets {OLDEST} to {NEWEST}, and this is {version}"
+    for fault in _FAULTS:
+        if release_of(fault.first) <= release <= release_of(fault.last) and fault.applies(steps):
+            return f"in datasets {version}, {fault.description}"
+    return None

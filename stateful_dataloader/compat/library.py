@@ -1,4 +1,4 @@
-"""What the adapters for libraries of streams have in common."""
+"""The base class of the adapters for libraries of streams."""
 
 from __future__ import annotations
 
@@ -11,43 +11,49 @@ from ..engine.adapter import StateAdapter
 from ..introspection.walk import walk
 from ..protocols import read_epoch
 
+# A sentence for the warning that `why_replayed` returns.
 REPLAYED = "A resume reads the epoch again up to the checkpoint, which is exact but takes as long as loading it did."
 
 
 class LibraryAdapter(StateAdapter):
-    """Knows the library's objects that a stream is, or holds, by their paths from it.
+    """An adapter that finds its library's objects in a user's stream, and saves their epoch counters.
 
-    These libraries count epochs deep inside, where no `state_dict` looks, so it saves those counts.
+    These libraries count epochs in objects deep inside a stream, and no `state_dict()` includes those counters. A
+    subclass sets the two class attributes, and its hooks inspect `_objects`.
     """
 
-    package: ClassVar[str]
-    epoch_attribute: ClassVar[str]
+    package: ClassVar[str]  # the name under which the library is imported
+    epoch_attribute: ClassVar[str]  # the attribute in which the library's objects count their epochs
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
-        self._found: dict[str, Any] = {}
+        # The library's objects that the target is or holds, by their paths from it. Empty for a map-style dataset.
+        self._objects: dict[str, Any] = {}
         self.look_again()
 
     def look_again(self) -> None:
         if self.package in sys.modules and isinstance(self._target, IterableDataset):
-            self._found = {path: part for path, part in walk(self._target) if self._is_librarys(part)}
+            self._objects = {path: part for path, part in walk(self._target) if self._belongs_to_library(part)}
 
     def read_epochs(self) -> dict[str, int]:
-        if not self._found:
+        if not self._objects:
             return {}
-        is_in_charge = read_epoch(self._target) is not None  # of the parts that have `set_epoch` too
+        # The engine saves the epoch of a target that has one. Such a target is in charge of the objects inside it
+        # that have `set_epoch`, so their counters are left out.
+        target_has_epoch = read_epoch(self._target) is not None
         epochs = {}
-        for path, part in self._found.items():
+        for path, part in self._objects.items():
             epoch = getattr(part, self.epoch_attribute, None)
-            if type(epoch) is int and not (is_in_charge and hasattr(part, "set_epoch")):
+            if type(epoch) is int and not (target_has_epoch and hasattr(part, "set_epoch")):
                 epochs[path] = epoch
         return epochs
 
     def write_epochs(self, epochs: dict[str, int]) -> None:
-        for path in epochs.keys() & self._found.keys():
-            self._write_epoch(self._found[path], epochs[path])
+        for path in epochs.keys() & self._objects.keys():
+            self._write_epoch(self._objects[path], epochs[path])
 
-    def _is_librarys(self, value: object) -> bool:
+    def _belongs_to_library(self, value: object) -> bool:
+        """Whether the class of `value`, or one of its base classes, is defined in the library."""
         return any(str(kind.__module__).partition(".")[0] == self.package for kind in type(value).__mro__)
 
     def _write_epoch(self, part: Any, epoch: int) -> None:

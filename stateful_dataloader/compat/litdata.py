@@ -13,14 +13,18 @@ _ARGUMENTS = (
 
 
 class LitDataAdapter(LibraryAdapter):
-    """Its `state_dict` wants counts that only its own loader keeps, so the stream is replayed."""
+    """The adapter for litdata's streams, which are resumed by reading the epoch again.
+
+    Their `state_dict` takes counts that only litdata's own loader keeps, so it cannot be called from here.
+    """
 
     package = "litdata"
     epoch_attribute = "current_epoch"
 
     def why_split_by_rank(self) -> str | None:
-        is_split = any(hasattr(part, "distributed_env") for part in self._found.values())
+        is_split = any(hasattr(part, "distributed_env") for part in self._objects.values())
         return "litdata's streams always do" if is_split else None
 
     def why_replayed(self) -> str | None:
+        # This covers any target whose `state_dict` takes arguments, such as a user's wrapper that forwards them.
         return _ARGUMENTS if needs_arguments(attribute(self._target, "state_dict")) else None

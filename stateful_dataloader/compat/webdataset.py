@@ -17,13 +17,16 @@ _SEEDS = (
 
 
 class WebDatasetAdapter(LibraryAdapter):
-    """A pipeline has no state, so it is replayed. The stages that no replay can repeat are warned of at once."""
+    """The adapter for webdataset's pipelines, which have no state, and so are resumed by reading the epoch again.
+
+    A stage that the clock seeds would give other samples then, so the user is warned of it at the start of training.
+    """
 
     package = "webdataset"
     epoch_attribute = "epoch"
 
     def why_unrepeatable(self) -> str | None:
-        for stage in self._found.values():
+        for stage in self._objects.values():
             if _is_unseeded_shuffle(stage):
                 return _CLOCK.format(stage=".shuffle(size)", remedy=".compose(webdataset.detshuffle(size, seed=...))")
             if getattr(stage, "deterministic", True) is False:
@@ -31,14 +34,15 @@ class WebDatasetAdapter(LibraryAdapter):
         return None
 
     def why_split_by_rank(self) -> str | None:
-        stages = [stage for part in self._found.values() for stage in getattr(part, "pipeline", ())]
+        stages = [stage for part in self._objects.values() for stage in getattr(part, "pipeline", ())]
         names = {getattr(stage, "__name__", "") for stage in stages} & {"split_by_node", "single_node_only"}
         return f"its pipeline has webdataset's {min(names)}; pass nodesplitter=None" if names else None
 
     def replay_remedies(self) -> str | None:
-        return _SEEDS if self._found else None
+        return _SEEDS if self._objects else None
 
 
 def _is_unseeded_shuffle(stage: Any) -> bool:
+    """Whether `stage` is a `.shuffle(size)` with no seed. A stage keeps its function in `f` and keywords in `kw`."""
     function = getattr(stage, "f", None)
     return getattr(function, "__name__", "") == "_shuffle" and stage.kw.get("seed") is None

@@ -1,9 +1,19 @@
-"""The seam for other libraries' datasets. The adapters themselves are in `compat`, which the engine never imports."""
+"""The hooks through which the engine handles other libraries' datasets, without knowing any of those libraries.
+
+For each copy of a user's dataset or sampler, the engine builds one instance of every adapter class in
+`Settings.adapters`, and calls them together through `AllAdapters`. An adapter overrides only the hooks that its library
+needs. For example, a shuffled Hugging Face stream leaves its buffer out of its `state_dict()`. Its adapter's
+`why_replayed` returns a sentence that says so, and the engine then warns with that sentence, ignores the state, and
+resumes by *replay*: it reads the epoch again up to the checkpoint.
+
+To support a new library, follow the steps in `compat/__init__.py`. Nothing in the engine has to change, unless no hook
+fits. In that case, add a hook to `StateAdapter` with a default that changes nothing, forward it in `AllAdapters`, and
+call it on `UserState.adapters`.
+"""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..checkpoint.records import Orders
@@ -11,133 +21,211 @@ from ..ranks import Rank
 
 
 class StateAdapter:
-    """What one library needs in order to resume exactly. There is one for each copy of each user's object.
+    """What the engine must know about one library in order to resume its datasets exactly.
 
-    That object, the target, may be the library's, may hold some of the library's, or may have nothing to do with it.
-    The defaults are right for the last case.
+    The *target* is a user's dataset or sampler. It may be one of the library's objects, may hold some, or may have
+    nothing to do with the library. Every adapter is built for every target, so in that last case each hook must behave
+    as its default does.
     """
 
     def __init__(self, target: Any) -> None:
         self._target = target
 
-    @staticmethod
-    def rank_of(value: object) -> Rank | None:
-        """The share of the data that one of the library's streams or samplers reads."""
-        return None
-
-    # What it says of the target's own state:
+    # Whether the target's own `state_dict()` can be used:
 
     def starts_afresh(self) -> bool:
-        """That state means nothing between two epochs."""
+        """Whether the target carries nothing over between epochs, so that its state must not be saved between two."""
         return False
 
     def shows_last_epoch(self) -> bool:
-        """That state has yet to move in this epoch, so it cannot be used yet."""
+        """Whether the target's state still describes the previous epoch. While it does, no snapshot is taken."""
         return False
 
     def why_replayed(self) -> str | None:
-        """Why that state cannot say where in an epoch the target is, if so."""
+        """If the target's state cannot say where in an epoch it is, return a warning that says why and what to do.
+
+        The engine then resumes by replay. Leave out the last full stop, since the engine adds a sentence.
+        """
         return None
 
     def why_distrusted(self) -> str | None:
-        """Why the library's installed release may not go on rightly from such a state, if so."""
+        """If the library's installed release may resume wrongly from a state, return a clause that says why.
+
+        The engine asks this when it loads a state from mid-epoch, which another release may have saved.
+        """
         return None
 
     def why_unrepeatable(self) -> str | None:
-        """Why a replay will give other data, if that is known."""
-        return None
-
-    def splits_by_worker(self) -> bool:
-        """The target is the library's, and takes its share by torch's `get_worker_info()`."""
-        return False
-
-    def why_split_by_rank(self) -> str | None:
-        """How it takes its rank's share by asking the process group, and so without showing a rank, if it does."""
+        """If a replay is known to give other data, as after a shuffle that the clock seeds, return a warning."""
         return None
 
     def replay_remedies(self) -> str | None:
-        """What to tell the user when a replay has given other data."""
+        """Return the advice to give when a replay has produced other data, or None for the general advice."""
         return None
 
+    # What has to be saved beside that state:
+
     def read_epochs(self) -> dict[str, int]:
-        """Counts of epochs that lie inside the target and that its state leaves out, by their paths from it."""
+        """Return the epoch counters inside the target that its state leaves out, keyed by their paths from it."""
         return {}
 
     def write_epochs(self, epochs: dict[str, int]) -> None:
-        """Set those of the counts that are this library's."""
+        """Restore the counters from `read_epochs`. `epochs` holds every adapter's, so ignore unknown paths."""
 
     def read_orders(self) -> Orders:
-        """Of the target's shards, where the library has shuffled them as it was built, perhaps with no seed."""
+        """Return the order of each list of shards that the library shuffled as it built the target.
+
+        If that shuffle had no seed, a resumed program builds the target with another order.
+        """
         return ()
 
     def write_orders(self, orders: Orders) -> None:
-        """Put the same shards in those orders."""
+        """Put the target's shards in the orders that `read_orders` returned, if they are the same shards."""
 
-    # What it is told:
+    # How the target splits its data:
+
+    @staticmethod
+    def rank_of(value: object) -> Rank | None:
+        """If `value` is a stream or sampler of the library's that reads one rank's share, return that rank."""
+        return None
+
+    def splits_by_worker(self) -> bool:
+        """Whether the target is a stream of the library's that takes a worker's share by `get_worker_info()`."""
+        return False
+
+    def why_split_by_rank(self) -> str | None:
+        """If the target asks the process group for its share, which `rank_of` cannot see, return a clause on how."""
+        return None
+
+    # Events:
 
     def look_again(self) -> None:
-        """The target may have opened more streams."""
+        """Called when the target may have opened more streams: before an epoch, and after a stateful first batch."""
 
     def in_worker(self) -> None:
-        """The target is a worker's copy."""
-
-    def before_epoch(self) -> None:
-        """An epoch is about to start from its beginning."""
+        """Called once when a worker is given the target, unless `num_workers=0`."""
 
     def at_boundary(self) -> None:
-        """The target stands between two epochs."""
+        """Called when the target stands between two epochs: before each new epoch, and after a restore to there."""
+
+    def before_epoch(self) -> None:
+        """Called after `at_boundary`, when an epoch is about to start from its beginning."""
 
     def after_load(self) -> None:
-        """The target's `load_state_dict`, or its iterator's, has just been called."""
+        """Called just after `load_state_dict` of the target or of its iterator."""
 
     def after_end(self) -> None:
-        """The target's iterator is exhausted."""
+        """Called when the target's iterator is exhausted."""
 
-    # For a library whose datasets torch's loader shards and seeds:
+    # For datasets that torch's loader itself shards and seeds, as it does DataPipes:
 
     def is_sharded_by_loader(self) -> bool:
-        """If so, it also gets a seed in each epoch that is the same on all ranks."""
+        """Whether the target relies on `shard` for its share. If so, each epoch also draws a seed for `apply_seed`."""
         return False
 
     def shard(self, worker: int, num_workers: int, rank: Rank) -> None:
-        """Called once in each worker."""
+        """Restrict the target to one worker's share. Called once in each worker, before `worker_init_fn`."""
 
     def agree_on_seed(self, seed: int) -> int:
-        """Called in the main process, with this rank's draw."""
+        """Return the seed that all ranks use for an epoch, given this rank's draw. Called in the main process."""
         return seed
 
     def apply_seed(self, seed: int) -> None:
-        """Called in each worker, in each epoch."""
+        """Seed the target with the result of `agree_on_seed`. Called in each worker as each epoch starts."""
 
 
 AdapterTypes = Sequence[type[StateAdapter]]
 
 
-class AllAdapters(StateAdapter):
-    """Several adapters as one. Each is told everything, and the first that has an answer gives it."""
+class AllAdapters:
+    """Every library's adapter for one target, with the hooks of `StateAdapter`.
+
+    A command or an event goes to each adapter in turn. A question gets the first answer that is not the default.
+    """
 
     def __init__(self, target: Any, kinds: AdapterTypes) -> None:
-        super().__init__(target)
         self._adapters = [kind(target) for kind in kinds]
 
+    def starts_afresh(self) -> bool:
+        return any(adapter.starts_afresh() for adapter in self._adapters)
+
+    def shows_last_epoch(self) -> bool:
+        return any(adapter.shows_last_epoch() for adapter in self._adapters)
+
+    def why_replayed(self) -> str | None:
+        return _first(adapter.why_replayed() for adapter in self._adapters)
+
+    def why_distrusted(self) -> str | None:
+        return _first(adapter.why_distrusted() for adapter in self._adapters)
+
+    def why_unrepeatable(self) -> str | None:
+        return _first(adapter.why_unrepeatable() for adapter in self._adapters)
+
+    def replay_remedies(self) -> str | None:
+        return _first(adapter.replay_remedies() for adapter in self._adapters)
+
     def read_epochs(self) -> dict[str, int]:
+        """Return all the adapters' counters together, since one target may hold streams of several libraries."""
         return {path: epoch for adapter in self._adapters for path, epoch in adapter.read_epochs().items()}
 
+    def write_epochs(self, epochs: dict[str, int]) -> None:
+        for adapter in self._adapters:
+            adapter.write_epochs(epochs)
+
+    def read_orders(self) -> Orders:
+        return next(filter(None, (adapter.read_orders() for adapter in self._adapters)), ())
+
+    def write_orders(self, orders: Orders) -> None:
+        for adapter in self._adapters:
+            adapter.write_orders(orders)
+
+    def splits_by_worker(self) -> bool:
+        return any(adapter.splits_by_worker() for adapter in self._adapters)
+
+    def why_split_by_rank(self) -> str | None:
+        return _first(adapter.why_split_by_rank() for adapter in self._adapters)
+
+    def look_again(self) -> None:
+        for adapter in self._adapters:
+            adapter.look_again()
+
+    def in_worker(self) -> None:
+        for adapter in self._adapters:
+            adapter.in_worker()
+
+    def at_boundary(self) -> None:
+        for adapter in self._adapters:
+            adapter.at_boundary()
+
+    def before_epoch(self) -> None:
+        for adapter in self._adapters:
+            adapter.before_epoch()
+
+    def after_load(self) -> None:
+        for adapter in self._adapters:
+            adapter.after_load()
+
+    def after_end(self) -> None:
+        for adapter in self._adapters:
+            adapter.after_end()
+
+    def is_sharded_by_loader(self) -> bool:
+        return any(adapter.is_sharded_by_loader() for adapter in self._adapters)
+
+    def shard(self, worker: int, num_workers: int, rank: Rank) -> None:
+        for adapter in self._adapters:
+            adapter.shard(worker, num_workers, rank)
+
     def agree_on_seed(self, seed: int) -> int:
+        """Pass the seed through each adapter in turn."""
         for adapter in self._adapters:
             seed = adapter.agree_on_seed(seed)
         return seed
 
-
-def _asking_each(name: str) -> Callable[..., Any]:
-    def method(self: AllAdapters, *arguments: Any) -> Any:
-        answers = [getattr(adapter, name)(*arguments) for adapter in self._adapters]
-        return next(filter(None, answers), None) or default(self, *arguments)
-
-    default = getattr(StateAdapter, name)
-    return method
+    def apply_seed(self, seed: int) -> None:
+        for adapter in self._adapters:
+            adapter.apply_seed(seed)
 
 
-for _name, _method in vars(StateAdapter).items():
-    if inspect.isfunction(_method) and _name not in vars(AllAdapters):
-        setattr(AllAdapters, _name, _asking_each(_name))
+def _first(answers: Iterable[str | None]) -> str | None:
+    return next(filter(None, answers), None)

@@ -1,4 +1,4 @@
-"""Warns before an adapter shares out data that may have been shared out already."""
+"""A warning for data that an integration is about to split between the ranks, and that may be split already."""
 
 from __future__ import annotations
 
@@ -13,9 +13,14 @@ from ..streams.ranked import RankedDataset
 
 
 def warn_of_doubtful_share(loader: StatefulDataLoader[Any]) -> None:
+    """Warn if the loader's stream or sampler shows no rank, but holds an object that reads only one rank's share.
+
+    That object may be where the data comes from, or may be unrelated, so this cannot be an error.
+    """
     for share, found, _ in doubtful_shares(loader._loader_settings()):
         is_another_loaders = any(isinstance(step.value, DataLoader) for step in found.ancestors())
-        if not (is_another_loaders or isinstance(found.value, RankedDataset)):  # which notices for itself
+        # Our own streams need no guess: they notice when they are read for a loader that is split again.
+        if not (is_another_loaders or isinstance(found.value, RankedDataset)):
             warnings.warn(
                 f"This loader's data is being shared out, but it can reach a {type(found.value).__name__} at "
                 f"{found.path} that has only the share of rank {share.rank} of {share.world_size}. If it reads from "

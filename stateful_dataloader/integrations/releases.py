@@ -1,4 +1,8 @@
-"""The releases of each framework that its adapter works with, and the check that it makes when it is constructed."""
+"""The supported releases of each framework.
+
+An integration checks the installed release when it is constructed, so that a run fails at its start and not at its
+first resume.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from ..introspection.probing import release_of
 
 
 class Releases(NamedTuple):
-    """A release after `newest` is accepted too, for as long as it has all the names that the adapter uses."""
+    """The oldest and the newest tested release of one package."""
 
     package: str
     oldest: str
@@ -19,13 +23,18 @@ class Releases(NamedTuple):
 
     @property
     def version(self) -> str:
+        """The installed release. Reading this imports the package."""
         return str(importlib.import_module(self.package).__version__)
 
     def is_before(self, version: str) -> bool:
+        """Whether the installed release is older than `version`."""
         return release_of(self.version) < release_of(version)
 
     def check(self, adapter: str, names: Iterable[str]) -> None:
-        """`names` are like `package.module:Class.method`."""
+        """Raise if the installed release is older than `oldest`, or lacks any of the `names` that `adapter` uses.
+
+        Each name has the form `package.module:Class.method`. A release after `newest` passes if it has them all.
+        """
         found = f"{adapter} supports {self.package} {self.oldest} to {self.newest}, and found {self.version}"
         remedy = f"Run: pip install '{self.package}>={self.oldest},<={self.newest}'"
         if self.is_before(self.oldest):

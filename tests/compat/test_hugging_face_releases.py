@@ -9,7 +9,7 @@ import warnings
 import pytest
 
 from stateful_dataloader import DataLoader, ResumeWarning
-from stateful_dataloader.compat import hugging_face_releases as releases
+from stateful_dataloader.compat.hugging_face import NEWEST
 from tests.compat.support import loaded
 from tests.support import through_disk
 
@@ -136,14 +136,14 @@ def test_a_release_that_is_faulty_or_untested_is_replayed_and_named_once(version
         warnings.simplefilter("always")
         read(loader_of(stream, 2))
     [message] = [str(warning.message) for warning in caught if warning.category is ResumeWarning]
-    assert version in message and "reads the epoch again" in message and releases.NEWEST in message
+    assert version in message and "reads the epoch again" in message and NEWEST in message
 
 
 @pytest.mark.filterwarnings("ignore:This resume is not checked")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_state_that_was_trusted_when_it_was_saved_is_not_used_on_a_faulty_release(workers, monkeypatch):
     make = functools.partial(loader_of, of_tables(0).map(same), workers)
-    monkeypatch.setattr(datasets, "__version__", releases.NEWEST)
+    monkeypatch.setattr(datasets, "__version__", NEWEST)
     rows, states = zip(*read(make()), strict=True)
     monkeypatch.setattr(datasets, "__version__", "3.6.0")
     with pytest.warns(ResumeWarning, match="This resume is not checked"):

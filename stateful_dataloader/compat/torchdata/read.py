@@ -1,4 +1,8 @@
-"""Reads the states that torchdata 0.10 and 0.11 wrote into one record, whichever of their shapes they have."""
+"""Validates a state that torchdata 0.10 or 0.11 wrote, and reads it into a `TorchdataState`.
+
+Such a state has one shape with workers and another without, and the two releases keep the batch sampler's state in
+different places. The record hides those differences.
+"""
 
 from __future__ import annotations
 
@@ -10,44 +14,45 @@ from ...checkpoint import values
 from ...errors import StateError
 
 _MAX_COUNT = 1 << 63
-_BATCHING_KEYS = frozenset({"samples_yielded", "sampler_state", "sampler_iter_state"})
+_BATCH_SAMPLER_KEYS = frozenset({"samples_yielded", "sampler_state", "sampler_iter_state"})
 
-Parts = dict[str, Any]  # the state of an "object" and of its "iterator", where they have one
+# The state of a dataset or sampler under "object", and that of its iterator under "iterator". Either may be missing.
+Parts = dict[str, Any]
 
 
-class Worker(NamedTuple):
-    """A worker's copy of the dataset, or the only copy."""
+class WorkerSnapshot(NamedTuple):
+    """The saved state of one worker's copy of the dataset, or of the dataset itself if there were no workers."""
 
     parts: Parts
-    ended: bool
+    ended: bool  # whether its stream was exhausted
 
 
 class BatchSamplerState(NamedTuple):
     """The state of torchdata's `BatchSampler`."""
 
-    samples: int
-    sampler: Parts
+    samples: int  # indices that it had taken from the sampler inside it
+    sampler: Parts  # the states of that inner sampler
 
 
 class TorchdataState(NamedTuple):
-    """A snapshot, and the batches that were delivered after it."""
+    """A state of torchdata's: its last snapshot, and how many batches it delivered after that snapshot."""
 
     is_stream: bool
     num_workers: int
-    workers: tuple[Worker, ...]
-    batches: int  # delivered before the snapshot
-    since_snapshot: int
+    workers: tuple[WorkerSnapshot, ...]  # has one item if `num_workers` is 0
+    batches: int  # batches delivered before the snapshot
+    since_snapshot: int  # batches delivered after the snapshot
     pulled: int  # batches taken from the sampler before the snapshot
-    sampler: Parts  # of whatever yields a batch's indices
-    batch_sampler: BatchSamplerState | None  # the same, taken apart
-    turn: int
+    sampler: Parts  # the states of the outermost sampler, which is the batch sampler if there is one
+    batch_sampler: BatchSamplerState | None  # `sampler` taken apart, if it is torchdata's `BatchSampler`
+    turn: int  # the worker that delivers the first batch after the snapshot
     base_seed: int
-    shared_seed: int | None
-    finished: bool
+    shared_seed: int | None  # the seed that all ranks give a DataPipe
+    finished: bool  # whether the epoch's iterator was exhausted
 
     @property
     def steps_of_each_worker(self) -> int:
-        """At the snapshot, and rounded up."""
+        """How many batches each worker had delivered at the snapshot: the average, rounded up."""
         return -(-self.batches // len(self.workers))
 
 
@@ -60,7 +65,8 @@ def is_torchdata_state(value: object) -> bool:
 
 
 def read_torchdata_state(state: Mapping[str, Any]) -> TorchdataState:
-    if "_snapshot" in state:
+    """Return the record for `state`. Raise `StateError` if a field is missing or has an impossible value."""
+    if "_snapshot" in state:  # The loader had workers.
         snapshot = _field(state, "_snapshot", Mapping)
         main = _field(snapshot, "_main_snapshot", Mapping)
         by_name = _field(snapshot, "_worker_snapshots", Mapping)
@@ -87,7 +93,7 @@ def read_torchdata_state(state: Mapping[str, Any]) -> TorchdataState:
         since_snapshot=since_snapshot,
         pulled=_count(main, "_sampler_iter_yielded"),
         sampler=sampler,
-        batch_sampler=_batching(sampler),
+        batch_sampler=_batch_sampler_state(sampler),
         turn=turn,
         base_seed=base_seed,
         shared_seed=None if main.get("_shared_seed") is None else _count(main, "_shared_seed"),
@@ -95,26 +101,26 @@ def read_torchdata_state(state: Mapping[str, Any]) -> TorchdataState:
     )
 
 
-def _worker(state: Mapping[str, Any]) -> Worker:
+def _worker(state: Mapping[str, Any]) -> WorkerSnapshot:
     dataset = _field(state, "dataset_state")
     if _field(state, "fetcher_state") is None:
-        return Worker(_parts(dataset, None), ended=False)
+        return WorkerSnapshot(_parts(dataset, None), ended=False)
     fetcher = _field(state, "fetcher_state", Mapping)
     parts = _parts(dataset, _field(fetcher, "dataset_iter_state"))
-    return Worker(parts, ended=_field(fetcher, "fetcher_ended", bool))
+    return WorkerSnapshot(parts, ended=_field(fetcher, "fetcher_ended", bool))
 
 
-def _batching(sampler: Parts) -> BatchSamplerState | None:
-    """0.10 keeps it on the batch sampler, and 0.11 on its iterator."""
+def _batch_sampler_state(sampler: Parts) -> BatchSamplerState | None:
+    """Return the state of torchdata's `BatchSampler`, if any. 0.10 keeps it on the object, and 0.11 on its iterator."""
     for state in sampler.values():
-        if isinstance(state, Mapping) and "samples_yielded" in state and _BATCHING_KEYS.issuperset(state):
+        if isinstance(state, Mapping) and "samples_yielded" in state and _BATCH_SAMPLER_KEYS.issuperset(state):
             inner = _parts(state.get("sampler_state"), state.get("sampler_iter_state"))
             return BatchSamplerState(_count(state, "samples_yielded"), inner)
     return None
 
 
 def _parts(of_object: Any, of_iterator: Any) -> Parts:
-    """A copy, with any tensors that `map_location` moved back on the CPU."""
+    """Return copies of the two states, with their tensors on the CPU even if `map_location` has moved them."""
     parts = {"object": of_object, "iterator": of_iterator}
     return {name: values.unpack(values.pack(part)) for name, part in parts.items() if part is not None}
 

@@ -1,4 +1,12 @@
-"""Shares a loader's data out between an `Accelerator`'s processes, without hiding the dataset's state."""
+"""Splits a loader's data between an `Accelerator`'s processes.
+
+`accelerator.prepare` wraps the dataset and the loader in classes of its own, which hide their state. Here the loader is
+built again around the user's own dataset. Map-style data gets Accelerate's `BatchSamplerShard`. A stream is read a
+whole step at a time, and `RoundCollator` cuts each step into a batch for each process.
+
+For example, with 2 processes and `batch_size=2`, a stream of the samples 0 to 6 gives two rounds. The first has the
+batches [0, 1] and [2, 3]. The second has [4, 5] and [6, 4], and a remainder of 3, since its last sample is padding.
+"""
 
 from __future__ import annotations
 
@@ -13,40 +21,43 @@ from accelerate import Accelerator, DistributedType, data_loader
 from accelerate.utils import broadcast_object_list, gather_object
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
-from ..compat.hugging_face import HuggingFaceAdapter
-from ..engine.control.signature import data_rank
-from ..loader import StatefulDataLoader
-from .accelerate_private import splits_model
-from .doubts import warn_of_doubtful_share
+from ...compat.hugging_face import HuggingFaceAdapter
+from ...engine.control.signature import data_rank
+from ...loader import StatefulDataLoader
+from ..doubts import warn_of_doubtful_share
+from .private import splits_model
 
 _ARGUMENTS = tuple(inspect.signature(StatefulDataLoader).parameters)
 _UNKNOWN = -1  # Accelerate's `remainder` when the padding cannot be told from the data
 
 
 class Share(NamedTuple):
-    """What one process reads."""
+    """The loader from which one process gets its share of the data, and how to read that loader."""
 
     loader: StatefulDataLoader[Any]
-    yields_rounds: bool = False  # and not batches
-    dispatched: bool = False  # only the main process reads
-    remainder: int = 0  # real samples in the last step over all processes, or 0 if they all are
-    generator: torch.Generator | None = None  # must be the same on all processes
+    yields_rounds: bool = False  # whether the loader yields a `Round` for each step, and not this process's batch
+    dispatched: bool = False  # whether only the main process reads, and broadcasts each round
+    remainder: int = 0  # the last step's real samples on all processes together, or 0 if it has no padding
+    generator: torch.Generator | None = None  # the sampler's, to be synced between the processes before each epoch
 
 
 class Round(NamedTuple):
-    """One step of a stream."""
+    """The batches of one training step."""
 
-    batches: list[Any]  # by process
-    remainder: int
+    batches: list[Any]  # by process; just this process's batch, if the loader does not yield rounds
+    remainder: int  # how many samples `gather_for_metrics` keeps, if this is the epoch's last step
 
 
 class RoundCollator(NamedTuple):
-    """Collates one step's samples into a batch for each process, repeating some to make the batches equal."""
+    """A `collate_fn` that cuts one step's samples into a batch for each process, repeating some to make them equal.
+
+    The fields are part of the format: generators in the user's `collate_fn` are saved by their path through this tuple.
+    """
 
     collate_fn: Callable[[Any], Any]
     processes: int
-    batched: bool  # or else each item of the stream is a batch already
-    only: int | None  # the one process whose batch is wanted
+    batched: bool  # False for `batch_size=None`, where each item of the stream is a batch already
+    only: int | None  # the one process whose batch is collated, or None for every process's
 
     def __call__(self, items: list[Any]) -> Round:
         size = -(-len(items) // self.processes)
@@ -58,13 +69,8 @@ class RoundCollator(NamedTuple):
         return Round(batches, len(items) if self.batched else _UNKNOWN)
 
 
-def shards_itself(loader: StatefulDataLoader[Any], processes: int) -> bool:
-    """Whether its stream or its sampler reads only one rank's share."""
-    found = data_rank(loader._loader_settings())
-    return found is not None and (found.world_size > 1 or processes == 1)
-
-
 def share_of(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
+    """Return what this process should read. That is `loader` itself if nothing has to change, or else a new loader."""
     if accelerator.distributed_type in (DistributedType.XLA, DistributedType.MEGATRON_LM):
         raise ValueError(
             f"{accelerator.distributed_type.value} reads data through loaders of its own, which cannot resume "
@@ -84,6 +90,12 @@ def share_of(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share
     return _share_indices(accelerator, loader)
 
 
+def shards_itself(loader: StatefulDataLoader[Any], processes: int) -> bool:
+    """Whether the loader's stream or sampler takes its own rank's share, so that it must not be split again."""
+    found = data_rank(loader._loader_settings())
+    return found is not None and (found.world_size > 1 or processes == 1)
+
+
 def _share_stream(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
     processes = accelerator.num_processes
     size = loader.batch_size
@@ -101,13 +113,14 @@ def _share_stream(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> 
     only = None if dispatched else accelerator.process_index
     collate = RoundCollator(loader.collate_fn, processes, batched=size is not None, only=only)
     step_size = size if accelerator.split_batches else (size or 1) * processes
-    device = None if dispatched else loader.device  # which would be the main process's
+    device = None if dispatched else loader.device  # Other processes' batches must not go to the main one's device.
     rounds = _rebuild(loader, batch_size=step_size, collate_fn=collate, sampler=None, batch_sampler=None, device=device)
     return Share(rounds, yields_rounds=True, dispatched=dispatched)
 
 
 def _warn_of_unlike_streams(loader: StatefulDataLoader[Any]) -> None:
-    sources = HuggingFaceAdapter(loader.dataset).describe_sources()
+    """Warn if the processes' Hugging Face streams read different files, as after `.shard()`. This is a collective."""
+    sources = HuggingFaceAdapter(loader.dataset).fingerprint_sources()
     if sources is not None and len(set(gather_object([sources]))) > 1:
         warnings.warn(
             "The processes' Hugging Face streams have different sources, and are being shared out as if they were one. "
@@ -117,8 +130,10 @@ def _warn_of_unlike_streams(loader: StatefulDataLoader[Any]) -> None:
 
 
 def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
+    """Split a map-style loader's batches between the processes, as `accelerator.prepare` does."""
     processes = accelerator.num_processes
-    batches = copy.copy(_outer_sampler(loader))
+    # A copy, since its `sampler` may be replaced below. With `batch_size=None`, `sampler=` may be a batch sampler.
+    batches: Any = copy.copy(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
     sampler = getattr(batches, "sampler", None)
     reseeds = accelerator.use_seedable_sampler and isinstance(sampler, RandomSampler)
     if processes == 1 and not reseeds:
@@ -132,7 +147,7 @@ def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) ->
         batches.sampler = _seedable(sampler, accelerator.dataloader_config.data_seed)
     elif sampler is not None and hasattr(sampler, "generator"):
         generator = sampler.generator
-        if generator is None:
+        if generator is None:  # The processes need one that can be synced, so that they all shuffle alike.
             batches.sampler = copy.copy(sampler)
             seed = int(torch.empty((), dtype=torch.int64).random_())
             generator = torch.Generator().manual_seed(seed)
@@ -150,11 +165,8 @@ def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) ->
     return Share(shared, remainder=remainder, generator=generator)
 
 
-def _outer_sampler(loader: StatefulDataLoader[Any]) -> Any:
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-
 def _seedable(sampler: Any, seed: int | None) -> Any:
+    """Return the sampler that `use_seedable_sampler` puts in a `RandomSampler`'s place, with process 0's seed."""
     [seed] = broadcast_object_list([torch.initial_seed() if seed is None else seed])
     return data_loader.SeedableRandomSampler(
         sampler.data_source, sampler.replacement, sampler.num_samples, data_seed=seed
@@ -162,15 +174,17 @@ def _seedable(sampler: Any, seed: int | None) -> Any:
 
 
 def _remainder(batches: Any, batches_in_step: int) -> int:
+    """Return how many real samples the epoch's last step has, or 0 if that step is full."""
     try:
         if batches.drop_last:
             return 0
         return int(len(batches.sampler) % (batches.batch_size * batches_in_step))
-    except (AttributeError, TypeError):  # a batch sampler of the user's own
+    except (AttributeError, TypeError):  # A custom batch sampler need not have those attributes, or a length.
         return _UNKNOWN
 
 
 def _rebuild(loader: StatefulDataLoader[Any], **changes: Any) -> StatefulDataLoader[Any]:
+    """Return a new loader with the class and the arguments of `loader`, apart from `changes`."""
     kind = type(loader)
     if kind.__init__ is not StatefulDataLoader.__init__:
         raise TypeError(
@@ -178,5 +192,5 @@ def _rebuild(loader: StatefulDataLoader[Any], **changes: Any) -> StatefulDataLoa
             "its own; give it a DistributedSampler or a ShardedStream, and it is used as it is"
         )
     arguments: dict[str, Any] = {name: getattr(loader, name) for name in _ARGUMENTS}
-    arguments.update(changes, shuffle=None)  # which is the sampler's business by now
+    arguments.update(changes, shuffle=None)  # `shuffle=True` has already become the loader's sampler.
     return kind(**arguments)

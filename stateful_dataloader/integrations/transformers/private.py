@@ -1,4 +1,4 @@
-"""All that `StatefulTrainer` uses of Transformers that is private, or differs between its releases.
+"""Every use of Transformers' private names, and whatever differs between its releases.
 
 | from | `Trainer`'s loop                                                                  |
 |------|-----------------------------------------------------------------------------------|
@@ -21,8 +21,9 @@ import torch
 import transformers
 from transformers import Trainer, TrainingArguments
 
-from .releases import TRANSFORMERS
+from ..releases import TRANSFORMERS
 
+# The names that `check_release` looks for in every release.
 _NAMES = tuple(
     f"transformers:Trainer.{name}"
     for name in (
@@ -35,6 +36,7 @@ _NAMES = tuple(
         "_save_rng_state",
     )
 )
+# The loader's arguments that `TrainingArguments` has with the prefix `dataloader_`. Older releases lack some.
 _LOADER_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -46,53 +48,60 @@ _LOADER_OPTIONS = (
 
 
 def check_release() -> None:
-    loop = ["transformers:Trainer._run_epoch"] if has_epoch_method() else []
+    loop = ["transformers:Trainer._run_epoch"] if has_run_epoch() else []
     loaders = [] if TRANSFORMERS.is_before("4.52") else ["transformers:Trainer._get_dataloader"]
     TRANSFORMERS.check("StatefulTrainer", [*_NAMES, *loop, *loaders])
 
 
-def has_epoch_method() -> bool:
+def has_run_epoch() -> bool:
+    """Whether `Trainer` runs each epoch in `_run_epoch`, whose arguments give the epoch's length."""
     return not TRANSFORMERS.is_before("5.3")
 
 
 def steps_across_epochs() -> bool:
+    """Whether `Trainer` counts the batches of an accumulation across epochs, so that a step can span two of them."""
     return TRANSFORMERS.is_before("4.47")
 
 
 def loader_options(args: TrainingArguments) -> dict[str, Any]:
+    """Return the loader's arguments that `args` sets, such as `num_workers` from `dataloader_num_workers`."""
     names = {name: f"dataloader_{name}" for name in _LOADER_OPTIONS}
     return {ours: getattr(args, theirs) for ours, theirs in names.items() if hasattr(args, theirs)}
 
 
-def worker_seeding(args: TrainingArguments) -> Callable[[int], None]:
+def worker_init_fn(args: TrainingArguments) -> Callable[[int], None]:
+    """Return the function with which `Trainer` seeds its workers. In later releases it also takes the rank."""
     seed_worker: Callable[..., None] = transformers.trainer_utils.seed_worker
     if "rank" not in inspect.signature(seed_worker).parameters:
         return seed_worker
     return functools.partial(seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index)
 
 
-def yields_batches(sampler: object) -> bool:
+def is_batch_sampler(sampler: object) -> bool:
+    """Whether the sampler that `Trainer` chose yields whole batches. Only later releases have one that does."""
     return isinstance(sampler, getattr(transformers.trainer_pt_utils, "BatchRebalanceSampler", ()))
 
 
 def training_loader(state: object, given: object) -> object:
-    """The one that a callback is `given`, which 4.49 puts in the state instead."""
+    """Return the training loader. A callback is `given` it as an argument, but 4.49 puts it in `state` instead."""
     return getattr(state, "train_dataloader", None) if given is None else given
 
 
 def splits_model(trainer: Trainer) -> bool:
+    """Whether tensor, context or sequence parallelism is on. A release that lacks one of them counts it as 0."""
     sizes = [getattr(trainer, f"get_{kind}_size", int)() for kind in ("tp", "cp", "sp")]
     return max(*sizes, getattr(trainer.model, "tp_size", None) or 0) > 1
 
 
 class ResumedStep(int):
-    """The global step of a checkpoint, for as long as `Trainer` is working out where to go on from.
+    """A checkpoint's `global_step`, with `//` and `%` overridden while `Trainer` works out where to resume.
 
-    It takes `step // steps_per_epoch` for the epoch and skips `step % steps_per_epoch` steps of that. Both are wrong
-    for a stream, and most releases keep them in local variables. So this number gives the true epoch, and no skip.
+    `Trainer` takes `step // steps_per_epoch` as the epoch, and skips `step % steps_per_epoch` steps of it. Both are
+    wrong for a stream, and most releases keep them in local variables that a subclass cannot reach. So here `//` gives
+    the loader's saved epoch, and `%` gives 0.
     """
 
-    find_epoch: Callable[[int], int]
+    find_epoch: Callable[[int], int]  # is given `steps_per_epoch`
 
     def __floordiv__(self, steps_per_epoch: int) -> int:
         return self.find_epoch(steps_per_epoch)
@@ -102,7 +111,7 @@ class ResumedStep(int):
 
 
 class NoSampleFilter(logging.Filter):
-    """`Trainer` takes a resumed epoch that has no batch left for an empty dataset, and says that it will stop."""
+    """Hides `Trainer`'s warning of an empty dataset, which it also logs for a resumed epoch that has no batch left."""
 
     logger = logging.getLogger("transformers.trainer")
 
@@ -111,24 +120,26 @@ class NoSampleFilter(logging.Filter):
 
 
 class HookedTrainer(Trainer):
-    """Turns the private methods in which `Trainer` builds its loader, saves and resumes into a few hooks."""
+    """A `Trainer` whose private methods call four hooks, so that `StatefulTrainer` need not override any of them."""
 
     def _make_training_loader(self, dataset: Any, collate_fn: Any, batch_size: int, sampler: Any) -> Any:
+        """Return the training loader. `sampler` is the one that `Trainer` chose, or None, as for a stream."""
         raise NotImplementedError
 
     def _on_save(self, folder: str) -> None:
-        """On every process, before the checkpoint is pushed or rotated."""
+        """Add files to a checkpoint. Every process calls this, before the checkpoint is pushed or rotated."""
         raise NotImplementedError
 
     def _epoch_to_resume(self, steps_per_epoch: int) -> int:
-        """Asked once `state` is the checkpoint's."""
+        """Return the epoch in which to go on. By this call, `self.state` has been loaded from the checkpoint."""
         raise NotImplementedError
 
     def _shortened_epoch(self) -> int | None:
-        """How many batches the epoch that is about to run has, if that is not `len(loader)`."""
+        """Return how many batches the epoch that is about to run has, or None if it has `len(loader)`."""
         raise NotImplementedError
 
     def get_train_dataloader(self) -> Any:
+        # Before 4.52, `Trainer` builds its loader right here, so the call has to be sent to `_get_dataloader`.
         inherited = super().get_train_dataloader
         is_trainers = getattr(inherited, "__func__", None) is Trainer.get_train_dataloader
         if hasattr(Trainer, "_get_dataloader") or not is_trainers or self.train_dataset is None:
@@ -150,7 +161,7 @@ class HookedTrainer(Trainer):
         if not is_training:
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, dataloader_key)
         collate_fn = self.data_collator
-        if _is_table(dataset):
+        if _is_hugging_face_dataset(dataset):
             dataset = self._remove_unused_columns(dataset, description=description)
         else:
             collate_fn = self._get_collator_with_removed_columns(collate_fn, description=description)
@@ -159,6 +170,7 @@ class HookedTrainer(Trainer):
         return self._make_training_loader(dataset, collate_fn, batch_size, sampler)
 
     def _save_rng_state(self, output_dir: str) -> None:
+        # Every process calls this for each checkpoint that can be resumed, so the loader is saved here too.
         super()._save_rng_state(output_dir)
         self._on_save(output_dir)
 
@@ -170,6 +182,7 @@ class HookedTrainer(Trainer):
             super()._load_rng_state(checkpoint)
 
     def _load_callback_state(self) -> None:
+        # `Trainer` calls this after it has loaded `self.state`, and just before it divides the step to find the epoch.
         super()._load_callback_state()
         if not self.args.ignore_data_skip:
             step = self.state.global_step = ResumedStep(self.state.global_step)
@@ -183,7 +196,8 @@ class HookedTrainer(Trainer):
         super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-def _is_table(dataset: object) -> bool:
+def _is_hugging_face_dataset(dataset: object) -> bool:
+    """Whether `dataset` is a map-style `datasets.Dataset`. That package need not be installed."""
     if not transformers.utils.import_utils.is_datasets_available():
         return False
     from datasets import Dataset

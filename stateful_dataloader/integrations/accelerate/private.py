@@ -1,4 +1,4 @@
-"""All that the adapters use of Accelerate that is private, or differs between its releases."""
+"""Every use of Accelerate's private names, and whatever differs between its releases."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 
-from .releases import ACCELERATE
+from ..releases import ACCELERATE
 
+# The names that `check_release` looks for.
 _NAMES = (
     "accelerate.state:GradientState._add_dataloader",
     "accelerate.state:GradientState._remove_dataloader",
@@ -23,12 +24,17 @@ _NAMES = (
 
 
 def check_release(adapter: str) -> None:
+    """Raise if the installed Accelerate is not supported. The message names `adapter`."""
     ACCELERATE.check(adapter, _NAMES)
 
 
 @contextlib.contextmanager
 def active_loader(accelerator: Accelerator, loader: object) -> Iterator[None]:
-    """Meanwhile its `end_of_dataloader` and `remainder` decide when gradients are synced and what metrics drop."""
+    """Register `loader` with Accelerate as the one that is being iterated.
+
+    Accelerate syncs the gradients when `loader.end_of_dataloader` is true, and `gather_for_metrics` then cuts the step
+    to `loader.remainder` samples.
+    """
     accelerator.gradient_state._add_dataloader(loader)
     try:
         yield
@@ -37,14 +43,17 @@ def active_loader(accelerator: Accelerator, loader: object) -> Iterator[None]:
 
 
 def allow_generators_file() -> None:
-    """With NumPy 1.24, Accelerate's `torch.load` refuses the generators that it saved, and it goes on without them."""
+    """Let `load_state` read the global generators that Accelerate saved.
+
+    With NumPy 1.24, `torch.load` refuses a dtype in that file, and Accelerate then goes on without the generators.
+    """
     if not hasattr(np, "dtypes"):
         torch.serialization.add_safe_globals([type(np.dtype(np.uint32))])
 
 
 def splits_model(accelerator: Accelerator) -> bool:
-    """By tensor, context or sequence parallelism, under which several processes read the same data."""
-    parallelism = getattr(accelerator, "parallelism_config", None)  # from 1.10
+    """Whether tensor, context or sequence parallelism is on, under which several processes read the same data."""
+    parallelism = getattr(accelerator, "parallelism_config", None)  # Accelerate has this from 1.10.
     if parallelism and parallelism.non_data_parallel_size > 1:
         return True
     return any(getattr(accelerator.state, name, None) is not None for name in ("torch_tp_plugin", "ds_device_mesh"))

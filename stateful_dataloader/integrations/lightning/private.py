@@ -1,4 +1,9 @@
-"""All that `ExactResume` uses of Lightning that is private, or differs between its releases or its two packages."""
+"""Every use of Lightning's private names, and whatever differs between its releases or between its two packages.
+
+Lightning counts a batch or an epoch in four stages: `ready` before its start hooks, `started` after them, `processed`
+after the work itself, and `completed` after its end hooks. On a restart it works out from those counters where to go
+on. Much of this file reads them, or sets them so that it goes on at the right batch.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +13,14 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..introspection.probing import cache_by_class
-from .releases import LIGHTNING, Releases
+from ...introspection.probing import cache_by_class
+from ..releases import LIGHTNING, Releases
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 _MODULES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+# The private names that `check_release` looks for, relative to either of those modules.
 _NAMES = (
     "loops.fetchers:_PrefetchDataFetcher.__next__",
     "loops.fit_loop:_FitLoop._should_reload_train_dl",
@@ -23,15 +29,20 @@ _NAMES = (
     "core.module:LightningModule._apply_batch_transfer_handler",
     "utilities.combined_loader:CombinedLoader.flattened",
 )
+# The arguments of `LightningModule.log` that a logged metric keeps under the same name.
 _LOG_ARGUMENTS = (
     *("name", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"),
     *("enable_graph", "add_dataloader_idx", "metric_attribute"),
 )
-_IN_USE = [releases for releases in LIGHTNING if releases.package in sys.modules]  # by the program, before this
+# The packages that the program itself has imported. This must be read before `_import_callbacks` imports both.
+_IN_USE = [releases for releases in LIGHTNING if releases.package in sys.modules]
 
 
 def _import_callbacks() -> dict[Releases, type]:
-    """Each package's `Trainer` takes only callbacks of its own. One of the two is often there unused, or broken."""
+    """Return the `Callback` class of each package that can be imported, and raise if neither can.
+
+    Each package's `Trainer` accepts only its own callbacks. One of the two is often installed but unused, or broken.
+    """
     callbacks = {}
     errors = []
     for releases in LIGHTNING:
@@ -51,11 +62,11 @@ if TYPE_CHECKING:
 else:
 
     class Callback(*_CALLBACKS.values()):
-        """A callback for either package."""
+        """A base class that both packages' trainers accept as a callback."""
 
 
 def check_release(trainer: Trainer | None = None) -> None:
-    """Of the `trainer`'s package or, before there is one, of the package that the program will most likely use."""
+    """Raise if the `trainer`'s package has an unsupported release. With no trainer, check the likeliest package."""
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
     trainers = [releases for releases in LIGHTNING if releases.package in packages]
     likeliest = [*trainers, *_IN_USE, *_CALLBACKS][0]
@@ -63,42 +74,45 @@ def check_release(trainer: Trainer | None = None) -> None:
 
 
 class Counts(NamedTuple):
-    """The loop's counters after a batch."""
+    """The fit loop's counters between two batches. The names of the fields are keys in checkpoints."""
 
     epoch: int = 0
-    batches: int = 0  # of `epoch`; 0 if that has not begun
-    total_batches: int = 0
-    logger_step: int = 0
-    loaders_epoch: int = 0  # when `train_dataloader()` was last called
+    batches: int = 0  # batches trained on in `epoch`; 0 if it has not begun
+    total_batches: int = 0  # batches trained on in all epochs
+    logger_step: int = 0  # the step number that loggers get, which is Lightning's `_batches_that_stepped`
+    loaders_epoch: int = 0  # the epoch in which `train_dataloader()` was last called
 
 
 class Overrides:
-    """Methods that are replaced on single objects, until `undo`. No class is changed."""
+    """Replaces methods on individual objects, until `undo()` is called. No class is changed."""
 
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
         self.undo = self._undoing.close
 
-    def of_loaders(self, trainer: Trainer, prepare: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
-        """`prepare` gets each loader, and the function by which Lightning would give it a distributed sampler."""
+    def intercept_loaders(self, trainer: Trainer, prepare: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
+        """Have the trainer call `prepare(loader, share_out)` for each loader, and iterate the result.
+
+        `share_out` is Lightning's own preparation, which may give a loader a distributed sampler.
+        """
         original = trainer._data_connector._prepare_dataloader
 
         def replacement(loader: Any, *args: Any, **kwargs: Any) -> Any:
             return prepare(loader, lambda inner: original(inner, *args, **kwargs))
 
-        self.put(trainer._data_connector, "_prepare_dataloader", replacement)
+        self.replace(trainer._data_connector, "_prepare_dataloader", replacement)
 
-    def of_missing_batch(self, module: LightningModule, stand_in: Callable[[], Any]) -> None:
-        """For a batch that is still None after `on_before_batch_transfer`, at which Lightning would skip the step."""
+    def fill_missing_batch(self, module: LightningModule, stand_in: Callable[[], Any]) -> None:
+        """Use `stand_in()` for a batch that is still None after `on_before_batch_transfer`, or Lightning skips it."""
         original = module._apply_batch_transfer_handler
 
         def replacement(batch: Any, *args: Any, **kwargs: Any) -> Any:
             return stand_in() if batch is None else original(batch, *args, **kwargs)
 
-        self.put(module, "_apply_batch_transfer_handler", replacement)
+        self.replace(module, "_apply_batch_transfer_handler", replacement)
 
-    def put(self, owner: object, name: str, method: Callable[..., Any]) -> None:
-        """`method` is called without `self`."""
+    def replace(self, owner: object, name: str, method: Callable[..., Any]) -> None:
+        """Set `owner.name` to `method`. As an attribute of the instance, it is called without `self`."""
         attributes = vars(owner)
         if name in attributes:
             self._undoing.callback(attributes.__setitem__, name, attributes[name])
@@ -107,50 +121,57 @@ class Overrides:
         attributes[name] = method
 
 
-class _Calling:
-    """Mixed into Lightning's fetcher, to make calls around each batch. No hook comes that close."""
+class _FetchHooks:
+    """A mixin for Lightning's data fetcher that makes a call just before and just after each fetch.
 
-    before_batch: Callable[[], None]
-    after_batch: Callable[[Any], None]
+    None of Lightning's own hooks runs at those two moments.
+    """
+
+    before_fetch: Callable[[], None]
+    after_fetch: Callable[[Any], None]  # is given the batch
 
     def __next__(self) -> Any:
-        self.before_batch()
+        self.before_fetch()
         fetched = super().__next__()  # type: ignore[misc]
-        self.after_batch(fetched[0])
+        self.after_fetch(fetched[0])
         return fetched
 
 
 @cache_by_class
-def _calling(kind: type) -> Any:
-    return kind if issubclass(kind, _Calling) else type("Fetcher", (_Calling, kind), {})
+def _with_fetch_hooks(kind: type) -> Any:
+    return kind if issubclass(kind, _FetchHooks) else type("Fetcher", (_FetchHooks, kind), {})
 
 
-class Loop:
-    """The fit loop, with the training loaders that it has now."""
+class FitLoop:
+    """Access to the trainer's fit loop and its present training loaders.
 
-    def __init__(self, trainer: Trainer, before_batch: Callable[[], None], after_batch: Callable[[Any], None]) -> None:
+    Constructing one replaces the loop's data fetcher by a copy that calls `before_fetch` and `after_fetch`.
+    """
+
+    def __init__(self, trainer: Trainer, before_fetch: Callable[[], None], after_fetch: Callable[[Any], None]) -> None:
         self._fit = trainer.fit_loop
-        self._epoch: Any = self._fit.epoch_loop  # whose annotations leave out half of the counters
+        self._epoch: Any = self._fit.epoch_loop  # `Any`, since Lightning's annotations lack half of the counters
         fetcher: Any = self._fit._data_fetcher
         if not hasattr(fetcher, "prefetch_batches"):
             raise TypeError(
                 "ExactResume cannot tell which batches a training_step(dataloader_iter) has used; "
                 "write training_step(batch) instead"
             )
-        self._fetcher = self._fit._data_fetcher = _calling(type(fetcher))()
-        vars(self._fetcher).update(vars(fetcher), before_batch=before_batch, after_batch=after_batch)
+        self._fetcher = self._fit._data_fetcher = _with_fetch_hooks(type(fetcher))()
+        vars(self._fetcher).update(vars(fetcher), before_fetch=before_fetch, after_fetch=after_fetch)
         self._combined = fetcher.combined_loader
-        self.iterables: list[Any] = self._combined.flattened
-        self.mode: str = self._combined._mode
-        self.length: int | None = fetcher.length
+        self.iterables: list[Any] = self._combined.flattened  # the training loaders, as `prepare_loader` returned them
+        self.mode: str = self._combined._mode  # how several loaders are combined, such as "min_size"
+        self.length: int | None = fetcher.length  # batches in an epoch, if Lightning knows that
 
     @property
     def reads_ahead(self) -> bool:
+        """Whether Lightning keeps one batch in hand, which is how it spots the last batch if it has no length."""
         return self.length is None
 
     @property
     def is_exhausted(self) -> bool:
-        """Whether the loader has been driven to its end."""
+        """Whether the loader has raised `StopIteration`. With a length, Lightning stops before that happens."""
         return self.reads_ahead and self._fetcher.done
 
     @property
@@ -163,22 +184,24 @@ class Loop:
 
     @property
     def will_reload(self) -> bool:
+        """Whether Lightning will call `train_dataloader()` again before the next epoch."""
         return bool(self._fit._should_reload_train_dl)
 
     @property
     def _declined(self) -> int:
-        """Batches for which `on_train_batch_start` has returned -1, which ends the epoch."""
+        """1 if `on_train_batch_start` has returned -1, which skips its batch and ends the epoch. Otherwise 0."""
         batches = self._epoch.batch_progress.current
         return int(batches.processed - batches.started) if batches.processed == batches.ready else 0
 
     def has_learnt_from(self, counts: Counts) -> bool:
-        """Whether the loop stands at `counts`, and no gradient is waiting for more."""
+        """Whether the loop has trained exactly up to `counts`, and no gradients are waiting for an optimizer step."""
         epoch = self._fit.epoch_progress.current.completed
         batches = self._epoch.batch_progress.current.processed
         is_settled = self._declined or not self._epoch._should_accumulate()
         return (epoch, batches) == (counts.epoch, counts.batches) and bool(is_settled)
 
     def counts_after_next_batch(self) -> Counts:
+        """Return the counters as they will be after the next batch, if the optimizer steps on it."""
         batches = self._epoch.batch_progress
         return Counts(
             self._fit.epoch_progress.current.completed,
@@ -189,13 +212,18 @@ class Loop:
         )
 
     def counts_before_next_epoch(self, counts: Counts) -> Counts:
+        """Return the counters at the start of the next epoch, given the `counts` after this epoch's last batch."""
         return counts._replace(epoch=counts.epoch + 1, batches=0, logger_step=counts.logger_step - self._declined)
 
     def set_loaders_epoch(self, epoch: int) -> None:
+        """Restore the epoch in which the loaders were built, so that they are reloaded on the same schedule."""
         self._fit._last_train_dl_reload_epoch = epoch
 
     def end_restart(self, counts: Counts) -> None:
-        """At a resumed epoch's first batch. Lightning would end that epoch with the wrong scheduler steps."""
+        """Tell Lightning, at a resumed epoch's first batch, that the restart is over.
+
+        Otherwise it treats the whole epoch as a restart, and ends it with the wrong steps of the LR schedulers.
+        """
         self._fit._restarting = False
         self._epoch._batches_that_stepped = counts.logger_step
 
@@ -203,32 +231,34 @@ class Loop:
         next(iter(self._combined), None)
 
     def await_new_epoch(self) -> None:
-        """Forget the restart, so that the epoch begins as any other: with its hooks, and then `iter()`."""
+        """Make Lightning forget the restart, so that the next epoch begins as usual: its hooks, and then `iter()`."""
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop._restarting = False
             if _has_restart_stages(self._fit):
                 loop.on_iteration_done()
 
     def continue_epoch(self, batches: int) -> None:
+        """Set the batches that are done in this epoch, and start iterating the loaders from their loaded states."""
         progress = self._epoch.batch_progress.current
         progress.ready = progress.started = progress.processed = batches
-        progress.completed = batches - _has_restart_stages(self._fit)  # as `rewrite_progress` left it
+        progress.completed = batches - _has_restart_stages(self._fit)  # From 2.5, Lightning adds the last one itself.
         iter(self._fetcher)
 
 
 def _has_restart_stages(fit_loop: object) -> bool:
-    """From 2.5, Lightning works out which hook a checkpoint is from, and completes the batch that it was in."""
+    """Whether this is 2.5 or later, which works out the hook that saved a checkpoint and completes that batch."""
     return hasattr(fit_loop, "on_iteration_done")
 
 
 def rewrite_progress(trainer: Trainer, checkpoint: dict[str, Any], counts: Counts) -> None:
-    """Make a checkpoint look as if it were saved before an epoch, or at the end of a batch within one.
+    """Set the counters in `checkpoint` to `counts`, in place, before Lightning reads them.
 
-    Lightning miscounts after a restart from anywhere else, such as an epoch's last batch.
+    It then looks as if it was saved before an epoch, or at the end of a batch in mid-epoch. Lightning miscounts after
+    a restart from anywhere else, such as an epoch's last batch.
     """
     loop = checkpoint["loops"]["fit_loop"]
-    within = int(counts.batches > 0)
-    to_complete = within if _has_restart_stages(trainer.fit_loop) else 0
+    mid_epoch = int(counts.batches > 0)
+    to_complete = mid_epoch if _has_restart_stages(trainer.fit_loop) else 0
 
     def tracker(begun: int, processed: int, completed: int) -> dict[str, int]:
         return {"ready": begun, "started": begun, "processed": processed, "completed": completed}
@@ -236,23 +266,27 @@ def rewrite_progress(trainer: Trainer, checkpoint: dict[str, Any], counts: Count
     def batches(count: int) -> dict[str, int]:
         return tracker(count, count, count - to_complete)
 
-    epochs = tracker(counts.epoch + within, counts.epoch, counts.epoch)
+    epochs = tracker(counts.epoch + mid_epoch, counts.epoch, counts.epoch)
     loop["epoch_progress"] = {"total": epochs, "current": epochs}
     loop["epoch_loop.batch_progress"] = {
         "total": batches(counts.total_batches),
         "current": batches(counts.batches),
         "is_last_batch": False,
     }
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = counts.logger_step - within
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = counts.logger_step - mid_epoch
     validation = loop["epoch_loop.val_loop.batch_progress"]
     validated = validation["total"]["completed"]
     validation["total"] = tracker(validated, validated, validated)
     validation["current"] = tracker(0, 0, 0)
-    loop["state_dict"].pop("combined_loader", None)  # the first rank's states, and perhaps a batch ahead
+    # Lightning saves the loaders' states too, but only rank 0's, and perhaps a batch ahead of the training.
+    loop["state_dict"].pop("combined_loader", None)
 
 
 def counts_in(checkpoint: dict[str, Any]) -> Counts:
-    """Those of the start of the epoch that a checkpoint of Lightning's own is in, or has just ended."""
+    """Return the counters for a checkpoint that was saved without `ExactResume`, moved to the start of an epoch.
+
+    That is the epoch that the checkpoint is in, or the next one if it was saved after the last batch.
+    """
     loop = checkpoint["loops"]["fit_loop"]
     epochs = loop["epoch_progress"]["current"]
     batches = loop["epoch_loop.batch_progress"]
@@ -264,7 +298,7 @@ def counts_in(checkpoint: dict[str, Any]) -> Counts:
 
 
 def logged_by_step(trainer: Trainer) -> list[dict[str, Any]]:
-    """The arguments, but for the value, with which `training_step` has called `log` in this epoch."""
+    """For each metric that `training_step` has logged in this epoch, return the arguments of `log` except the value."""
     metas = [metric.meta for metric in trainer.fit_loop.epoch_loop._results.values() if not metric.has_reset]
     return [
         {name: getattr(meta, name) for name in _LOG_ARGUMENTS}
@@ -275,6 +309,7 @@ def logged_by_step(trainer: Trainer) -> list[dict[str, Any]]:
 
 
 def log_as_step(module: LightningModule, value: Any, arguments: dict[str, Any]) -> None:
+    """Call `module.log` as if from `training_step`, since Lightning files a metric under the hook that logs it."""
     hook = module._current_fx_name
     module._current_fx_name = "training_step"
     try:

@@ -1,0 +1,375 @@
+"""`ExactResume`, and the bookmarks that it saves in Lightning's checkpoints.
+
+Lightning can save at any moment, but a run can be resumed exactly only from a point where the optimizer has stepped on
+every batch so far. So the callback keeps a `Bookmark` of the latest such point, and saves that in place of the present.
+On a load, it rewrites Lightning's counters to match the bookmark, and loads the bookmark's states into the loaders.
+
+For example, with `accumulate_grad_batches=4`, a checkpoint is saved after batch 6. The gradients of batches 5 and 6
+are not in it, so it holds the bookmark from after batch 4, and the resumed run starts with batch 5.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch.distributed as dist
+
+from ...checkpoint.generators import GlobalGenerators, States
+from ...distributed import merge_states
+from ...errors import ResumeWarning, StateError, logger
+from ...loader import StatefulDataLoader
+from . import private
+from .loaders import after_first_step, batches_done, is_about_to_cycle, loaders_of, may_run_out, prepare_loader, sit_out
+from .private import Counts, FitLoop, Overrides
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+_KEY = "stateful_dataloader"  # of the bookmarks in Lightning's checkpoint
+_GENERATORS = GlobalGenerators()  # saved for the model's own draws, such as dropout
+_NEW_DATA = "To go on with this model on other data, pass ExactResume(data_version=...) a new value"
+
+
+class ExactResume(private.Callback):
+    """A callback that makes `Trainer.fit(ckpt_path=...)` go on with exactly the batches of the unbroken run.
+
+    It works with `lightning.pytorch` and `pytorch_lightning`. It adds each rank's loader state to the checkpoint, with
+    that rank's Python, NumPy and torch CPU generators. GPU generators are not saved.
+
+    Where a run resumes:
+
+    - Gradients are not saved. So a checkpoint from inside a step, or from the middle of a gradient accumulation,
+      resumes after the last optimizer step.
+    - A checkpoint from an epoch's last batch or later resumes at the next epoch. If the validation and
+      `on_train_epoch_end` had yet to run, they are skipped. So that a skipped validation cannot change the training,
+      the generators are put back after every validation within `fit`.
+    - From Lightning 2.5, a resume in mid-epoch skips `on_train_epoch_start`, and a validation that was due.
+      `GradientAccumulationScheduler` is still applied.
+    - Lightning saves an epoch's checkpoint before it steps `ReduceLROnPlateau`, so a resume from that checkpoint loses
+      one step of the scheduler.
+
+    Loaders:
+
+    - If a stream has no `state_dict()`, and has a length or is cut short by `limit_train_batches`, a resume reads its
+      epoch again even when the checkpoint is from between two epochs.
+    - If there are several training loaders, all must be map-style. Combine them as a list, as a dict, or with
+      `mode="min_size"`.
+    - A sampler that already reads one rank's share is not wrapped in a distributed sampler. The exception is a
+      `DistributedSampler` inside a `batch_sampler`, which Lightning replaces by its own.
+
+    Under `in_step(loader)`, a rank that has run out of batches adds a zero gradient, without calling `training_step`.
+    For such a step, `on_before_batch_transfer` gets None, and `on_train_batch_start` and `on_train_batch_end` get `()`.
+    That cannot work with logging each step with `sync_dist=True`, `SyncBatchNorm`, manual optimization or a strategy
+    other than DDP, so those raise. A collective of your own in `training_step` would hang. In these cases, pass
+    `drop_rest=True`, or have `on_before_batch_transfer` turn None into a batch whose loss is zero.
+
+    Args:
+        data_version: A name for the training data, which is saved in checkpoints. Change it to go on with a model on
+            new data. If the checkpoint has another name, or none, the model, the optimizer and the step count resume,
+            and the epoch starts again at the beginning of the new data.
+    """
+
+    def __init__(self, *, data_version: str | int | None = None) -> None:
+        private.check_release()
+        if not isinstance(data_version, str | int | None):
+            raise TypeError(f"data_version must be a str, an int or None, got {data_version!r}")
+        self.data_version = data_version
+        self._loop: FitLoop | None = None  # None outside `fit`
+        self._loaders: list[StatefulDataLoader[Any]] = []
+        self._step: Step | None = None  # None until this epoch's first fetch
+        self._bookmark: Bookmark | None = None  # the latest point that this rank can resume from
+        self._loaded: list[Bookmark] = []  # each rank's bookmark, from the load until training starts
+        self._resumed: Bookmark | None = None  # a loaded bookmark from mid-epoch, until the next fetch
+        self._training_generators: States = {}  # the global generators at the end of the last training batch
+        self._must_check_step = False  # whether `after_first_step` is still due in this epoch
+        self._fit_overrides = Overrides()  # undone when `fit` ends
+        self._step_overrides = Overrides()  # undone when the step ends
+
+    # Lightning's hooks:
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        private.check_release(trainer)
+        self._bookmark = self._resumed = None
+        self._loaded = []
+        self._fit_overrides.undo()
+        prepare = functools.partial(prepare_loader, before_dropping=self._capture_states)
+        self._fit_overrides.intercept_loaders(trainer, prepare)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._fit_overrides.undo()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.world_size > 1 and not dist.is_initialized():
+            raise ValueError(f"ExactResume needs torch.distributed, which {type(trainer.strategy).__name__} lacks")
+        loop = self._attach(trainer)
+        loaded = self._loaded
+        self._loaded = []
+        if loaded:
+            bookmark = _bookmark_for_rank(loaded, trainer.global_rank, trainer.world_size)
+            self._bookmark = self._resume(loop, bookmark, world_size_changed=len(loaded) != trainer.world_size)
+            if self._resumed is not None:
+                _apply_accumulation_schedule(trainer, pl_module)
+        elif not trainer.global_step:  # Until a new run's first step, a checkpoint resumes at the very beginning.
+            self._bookmark = Bookmark(Counts(), [], {})
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._attach(trainer)  # `reload_dataloaders_every_n_epochs` may have replaced the loaders.
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._step_overrides.undo()
+        self._training_generators = _GENERATORS.read()
+        if self._must_check_step:
+            self._must_check_step = False
+            after_first_step(trainer, pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A resume skips a validation that was due at the checkpoint, so training must not depend on its random draws.
+        if self._step is not None:
+            _GENERATORS.write(self._training_generators)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step_overrides.undo()
+        self._advance_bookmark()
+        self._capture_states()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._detach(validating=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._step_overrides.undo()
+        self._fit_overrides.undo()
+        self._detach(trainer.validating)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._advance_bookmark(trainer.validating)
+        self._capture_states()
+        bookmarks = self._loaded  # A resumed run that had nothing left to train saves what it loaded.
+        if self._bookmark is not None:
+            own = self._bookmark._replace(data_version=self.data_version)
+            bookmarks = [own] * trainer.world_size
+            if trainer.world_size > 1:
+                dist.all_gather_object(bookmarks, own)
+        if bookmarks:
+            checkpoint[_KEY] = _encode_bookmarks(bookmarks)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":
+            return
+        bookmarks = _decode_bookmarks(checkpoint[_KEY]) if _KEY in checkpoint else []
+        if (bookmarks[0].data_version if bookmarks else None) != self.data_version:
+            bookmarks = self._bookmarks_for_new_data(trainer, checkpoint, bookmarks)
+        if bookmarks:
+            self._loaded = bookmarks
+            private.rewrite_progress(trainer, checkpoint, bookmarks[0].counts)
+        elif checkpoint["global_step"]:
+            warnings.warn(
+                "The checkpoint was saved without ExactResume, so this resume may lose or repeat batches",
+                ResumeWarning,
+                stacklevel=2,
+            )
+
+    # Following the training:
+
+    def _attach(self, trainer: Trainer) -> FitLoop:
+        """Check the trainer's present loaders, and have `_before_fetch` and `_after_fetch` called for each batch."""
+        loop = FitLoop(trainer, self._before_fetch, functools.partial(self._after_fetch, trainer))
+        self._loaders = loaders_of(loop)
+        self._must_check_step = trainer.world_size > 1 and may_run_out(loop)
+        self._expect_read_ahead(loop)
+        self._loop = loop
+        self._step = None
+        return loop
+
+    def _expect_read_ahead(self, loop: FitLoop) -> None:
+        """Have the loaders keep states back to the bookmark: one accumulation, and two batches for read-ahead."""
+        for loader in self._loaders:
+            loader._loader_expect_read_ahead(loop.accumulation + 2)
+
+    def _detach(self, validating: bool) -> None:
+        """Let go of the loop and the loaders, but keep the bookmark, since a checkpoint may be saved after `fit`."""
+        self._advance_bookmark(validating)
+        self._loop = self._step = None
+        self._loaders = []
+        self._capture_states()
+
+    def _before_fetch(self) -> None:
+        loop = self._loop
+        assert loop is not None
+        if self._resumed is not None:  # This is the first fetch after a resume in mid-epoch.
+            _GENERATORS.write(self._resumed.generators)
+            loop.end_restart(self._resumed.counts)
+            self._resumed = None
+        self._advance_bookmark()
+        if is_about_to_cycle(self._loaders):
+            self._capture_states()
+        if self._step is None:  # A hook may have changed the accumulation for this epoch.
+            self._expect_read_ahead(loop)
+        self._step = Step(loop.counts_after_next_batch(), self._loaders[0]._loader_delivered())
+
+    def _after_fetch(self, trainer: Trainer, batch: Any) -> None:
+        assert self._loop is not None
+        if batch is None and may_run_out(self._loop):
+            sit_out(trainer.lightning_module, self._step_overrides)
+
+    def _advance_bookmark(self, validating: bool = False) -> None:
+        """Move the bookmark past the last fetched batch, if the optimizer has stepped on that batch."""
+        loop = self._loop
+        step = self._step
+        if loop is None or step is None or not loop.has_learnt_from(step.counts):
+            return
+        ended = loop.is_on_last_batch
+        counts = loop.counts_before_next_epoch(step.counts) if ended else step.counts
+        places = [_place_of(loader, loop, step) for loader in self._loaders]
+        generators = self._training_generators if validating else _GENERATORS.read()
+        self._bookmark = Bookmark(counts, [], generators, discard=ended and not loop.is_exhausted, places=places)
+
+    def _capture_states(self) -> None:
+        """Ask the loaders for their states at the bookmark, which is too slow to do for every batch.
+
+        It is done for a checkpoint, and whenever a loader is about to move so far that `after_batch` cannot reach back.
+        """
+        if self._bookmark is not None:
+            self._bookmark = self._bookmark.with_states()
+
+    # Resuming:
+
+    def _bookmarks_for_new_data(
+        self, trainer: Trainer, checkpoint: dict[str, Any], saved: list[Bookmark]
+    ) -> list[Bookmark]:
+        """Return bookmarks that start the checkpoint's epoch again with no loader state, and tell the user so."""
+        counts = saved[0].counts if saved else private.counts_in(checkpoint)
+        message = (
+            f"The checkpoint is for data_version={saved[0].data_version if saved else None!r} and this is "
+            f"{self.data_version!r}, so epoch {counts.epoch} starts at the data's beginning."
+        )
+        if self.data_version is None:  # The argument was more likely forgotten than removed on purpose.
+            warnings.warn(message, ResumeWarning, stacklevel=2)
+        else:
+            logger.warning(message)
+        generators = saved[trainer.global_rank].generators if len(saved) == trainer.world_size else {}
+        counts = counts._replace(batches=0, loaders_epoch=counts.epoch)
+        return [Bookmark(counts, [], generators, data_version=self.data_version)] * trainer.world_size
+
+    def _resume(self, loop: FitLoop, bookmark: Bookmark, world_size_changed: bool) -> Bookmark:
+        """Bring the loaders and the loop to `bookmark`. Return the bookmark to save until training moves on."""
+        counts = bookmark.counts
+        loop.set_loaders_epoch(counts.loaders_epoch)
+        # The generators are set again below or at the first fetch. If that were the first time, a loader that had made
+        # the discarded batch could mistake the jump for the program seeding them.
+        _GENERATORS.write(bookmark.generators)
+        try:
+            self._load_states(bookmark.states)
+            if world_size_changed:  # Keep this rank's own states, in place of the merged ones.
+                bookmark = bookmark._replace(states=[loader.state_dict() for loader in self._loaders])
+            if bookmark.discard:
+                loop.discard_batch()
+        except StateError as error:
+            # Between two epochs, loaders that Lightning is about to replace may rightly be for other data.
+            if counts.batches or not loop.will_reload or len(bookmark.states) != len(self._loaders):
+                raise StateError(f"{error}. {_NEW_DATA}") from error
+        if counts.batches:
+            loop.continue_epoch(batches_done(loop, self._loaders, counts.batches))
+            self._resumed = bookmark
+        else:
+            if counts.epoch and not bookmark.states:
+                # The data is new. Lightning has already started an iteration of each loader, and will start another
+                # for the epoch, so the first must not count.
+                for loader in self._loaders:
+                    loader._loader_undo_look()
+            loop.await_new_epoch()
+            _GENERATORS.write(bookmark.generators)
+        return bookmark
+
+    def _load_states(self, states: list[dict[str, Any]]) -> None:
+        if states and len(states) != len(self._loaders):
+            raise StateError(
+                f"the checkpoint is from {len(states)} training loaders, and there are {len(self._loaders)} "
+                "now; build them as they were"
+            )
+        for loader, state in zip(self._loaders, states, strict=False):
+            loader.load_state_dict(state)
+
+
+def _apply_accumulation_schedule(trainer: Trainer, module: LightningModule) -> None:
+    """Run `GradientAccumulationScheduler`, whose `on_train_epoch_start` a resume in mid-epoch skips from 2.5 on."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if hasattr(callback, "get_accumulate_grad_batches"):
+            callback.on_train_epoch_start(trainer, module)
+
+
+class Step(NamedTuple):
+    """The training batch that Lightning fetched last."""
+
+    counts: Counts  # Lightning's counters as they will be once it has trained on the batch
+    delivered: int  # how many batches the first loader had delivered just before the fetch
+
+
+class Place(NamedTuple):
+    """A point in a loader's current epoch. Noting it is cheap, because the state is not taken until it is needed."""
+
+    loader: StatefulDataLoader[Any]
+    after_batch: int | None  # for `state_dict`; None once the epoch has been read to its end
+
+    def state(self) -> dict[str, Any]:
+        return self.loader.state_dict(after_batch=self.after_batch)
+
+
+class Bookmark(NamedTuple):
+    """A point that one rank can resume from: the model has learnt from every batch before it, and from no other.
+
+    The names of the fields, apart from `places`, are keys in checkpoints.
+    """
+
+    counts: Counts
+    states: list[dict[str, Any]]  # one for each loader; empty if the loaders are to start from the beginning
+    generators: States  # Python's, NumPy's and torch's global ones
+    # Whether a resume must fetch one batch and drop it. Lightning leaves an epoch of known length without reaching
+    # `StopIteration`. `states` are then from before its last fetch, and repeating that leaves the loaders as it did.
+    discard: bool = False
+    data_version: str | int | None = None
+    places: Sequence[Place] = ()  # one for each loader, until `with_states` turns them into `states`
+
+    def with_states(self) -> Bookmark:
+        return self._replace(states=[place.state() for place in self.places], places=()) if self.places else self
+
+
+def _place_of(loader: StatefulDataLoader[Any], loop: FitLoop, step: Step) -> Place:
+    """Return the point that `loader` should resume from, once the model has learnt from `step`.
+
+    That is one fetch before the present if Lightning has read ahead, or is leaving the epoch before the loader has
+    reached its end. In both cases a resume makes that fetch again.
+    """
+    if loop.is_exhausted:
+        return Place(loader, None)
+    if loop.reads_ahead or (loop.is_on_last_batch and len(loop.iterables) == 1):
+        return Place(loader, step.delivered)
+    return Place(loader, loader._loader_delivered() - loop.is_on_last_batch)
+
+
+def _bookmark_for_rank(bookmarks: list[Bookmark], rank: int, world_size: int) -> Bookmark:
+    """Return this rank's bookmark or, if the number of ranks has changed, one with all the ranks' states merged."""
+    if len(bookmarks) == world_size:
+        return bookmarks[rank]
+    states = [merge_states(ranks) for ranks in zip(*(bookmark.states for bookmark in bookmarks), strict=True)]
+    # The generators are dropped, since new ranks that were given one old rank's would make the same draws.
+    return bookmarks[0]._replace(states=states, generators={})
+
+
+def _encode_bookmarks(bookmarks: Sequence[Bookmark]) -> list[dict[str, Any]]:
+    """Return the bookmarks as plain dicts, which `torch.load(weights_only=True)` accepts."""
+    saved = [bookmark._asdict() | {"counts": bookmark.counts._asdict()} for bookmark in bookmarks]
+    for fields in saved:
+        del fields["places"]
+    return saved
+
+
+def _decode_bookmarks(saved: Any) -> list[Bookmark]:
+    try:
+        return [Bookmark(**fields | {"counts": Counts(**fields["counts"])}) for fields in saved]
+    except (TypeError, KeyError) as error:
+        raise StateError(f"checkpoint[{_KEY!r}] is not what ExactResume saves: {error!r}") from error
