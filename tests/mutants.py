@@ -1,4 +1,7 @@
-"""Breaks a copy of the package on purpose, to confirm that the tests notice: `python -m tests.mutants`."""
+"""Breaks a copy of the package on purpose, to confirm that the tests notice: `python -m tests.mutants`.
+
+`test_mutants.py` runs with the quick tests, and fails as soon as a rename has put a mutant out of date.
+"""
 
 import os
 import shutil
@@ -48,9 +51,9 @@ MUTANTS = [
     ),
     (
         "reuse a slot after a fork",
-        "transport/mirror.py",
+        "transport/arena.py",
         "if segment is not None and segment.is_reachable:",
-        "if False:",
+        "if segment is not None and False:",
         "transport/test_ownership.py -k fork",
     ),
     (
@@ -63,15 +66,18 @@ MUTANTS = [
 ]
 
 
+def mutated(file, old, new):
+    source = (ROOT / "stateful_dataloader" / file).read_text()
+    assert source.count(old) == 1, f"{file} has changed; update the mutant"
+    return source.replace(old, new)
+
+
 def is_noticed(file, old, new, tests):
     with tempfile.TemporaryDirectory() as folder:
         for name in ("stateful_dataloader", "tests"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        path = Path(folder, "stateful_dataloader", file)
-        source = path.read_text()
-        assert source.count(old) == 1, f"{file} has changed; update the mutant"
-        path.write_text(source.replace(old, new))
+        Path(folder, "stateful_dataloader", file).write_text(mutated(file, old, new))
         command = [sys.executable, "-m", "pytest", "-x", *f"tests/{tests}".split()]
         environment = os.environ | {"HYPOTHESIS_PROFILE": "explore"}
         return subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode == 1
