@@ -1,20 +1,21 @@
-"""Pipelines built from small nodes, each of which can save its place and go back to it.
+"""Data pipelines built from small steps, called nodes, each of which can be saved and resumed.
 
 Chain the nodes, and loop over a `Loader` of the last one, or give that node to a `StatefulDataLoader` as its dataset.
-The names, arguments and defaults are those of `torchdata.nodes`.
+The names, arguments and defaults are those of `torchdata.nodes`. A pipeline can be about 90 nodes deep.
 
-Items that a node holds are part of the state, so shuffle before decoding. An error from `next()` costs only the item
-that caused it, unless the source is a generator. A pipeline can be about 90 nodes deep.
+Items that a node has buffered are part of its state, so shuffle before decoding, while items are small. An error from
+`next()` costs only the item that caused it, unless it comes from a Python generator, which ends when it raises.
 
 These random draws resume exactly:
 
-- those of `Shuffler`, the weighted mixture and torch's samplers, within one release of torch;
-- those of a `ParallelMapper`'s function: in a process from the global generators, and in a thread from
-  `get_worker_info().generator`;
-- those of a source without state, from a global generator, up to its first item, but only in the interrupted epoch;
-- any in a `StatefulDataLoader`'s process worker, if no later node reads ahead.
+- the draws of `Shuffler`, `MultiNodeWeightedSampler` and torch's samplers, within one release of torch;
+- the draws of a `ParallelMapper`'s function: from the global generators with process workers, and from
+  `get_worker_info().generator` with thread workers;
+- what a source without `state_dict()` draws from a global generator up to its first item, such as a shuffle at the top
+  of `__iter__`, but only for the interrupted epoch;
+- every draw in a `StatefulDataLoader`'s worker process, if no later node reads ahead.
 
-No other draw from a global generator does, since those belong to the trainer.
+No other draw from a global generator resumes, because the training loop draws from those generators too.
 
 Examples:
     >>> node = Batcher(Mapper(IterableWrapper("abcd"), str.upper), batch_size=2)
@@ -22,18 +23,35 @@ Examples:
     [['A', 'B'], ['C', 'D']]
 """
 
+# The files, of which each imports only from those below it:
+#
+#   loader.py    `Loader`, which loops over a pipeline and checkpoints it
+#   mixture.py   `Mixture`: exact shares, and sources that can change at a resume
+#   mix.py       torchdata's weighted and round-robin mixers, and the stop rules of all three
+#   batch.py     batching and unbatching
+#   flow.py      filtering, truncating, repeating and shuffling
+#   pack.py      packing token sequences into rows
+#   sources.py   the nodes that wrap an iterable or a sampler
+#   parallel.py  mapping and prefetching, in threads or processes
+#   ahead.py     how a node that reads ahead saves only what it has delivered
+#   cursor.py    how a position in a user's iterable is saved and found again
+#   base.py      `BaseNode`, and the base classes of the built-in nodes
+#   dataset.py   a pipeline as the dataset of a `StatefulDataLoader`
+#   tallies.py   how much a pipeline has taken from each source of its mixtures
+#   graph.py     walking a pipeline, and the hooks that a walk calls on built-in nodes
+#   format.py    snapshots, states, and the saved form of a state
+
 from ..protocols import Stateful
-from .base import BaseNode, T
+from .base import BaseNode
 from .batch import Batcher, BatchStrategy, Collator, DynamicBatcher, TokenBudget, Unbatcher
 from .dataset import PipelineDataset
-from .flow import Cycler, Filter, Header
+from .flow import Cycler, Filter, Header, Shuffler
+from .graph import T
 from .loader import Loader
-from .map import Compose, Mapper, ParallelMapper
 from .mix import MultiNodeRoundRobinSampler, MultiNodeWeightedSampler, StopCriteria
 from .mixture import Mixture
 from .pack import Packer
-from .prefetch import PinMemory, Prefetcher
-from .shuffle import Shuffler
+from .parallel import Compose, Mapper, ParallelMapper, PinMemory, Prefetcher
 from .sources import IterableWrapper, MapStyleWrapper, SamplerWrapper
 from .tallies import mixture_counts
 

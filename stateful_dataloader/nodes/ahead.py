@@ -1,7 +1,15 @@
-"""What nodes that read ahead have in common: a reader, and a committed state that trails it.
+"""How a node that reads ahead saves only what it has delivered. `Prefetcher` and `ParallelMapper` are built on this.
 
-That state changes only when an item is delivered, and in one assignment, so it is right at any moment. Resuming
-and recovering from an interrupted `next()` are one operation: start a reader from it.
+A `Reader` runs ahead in the source and takes snapshots of it. The node's state is a `Committed` value that trails the
+reader. It changes only when an item is delivered, and in one assignment, so it is right at any moment.
+
+Suppose that snapshots come every 4 items, and 9 items have been read and 6 delivered. The committed state is then
+`Committed(source=<snapshot after 4 items>, taken_at=4, delivered=6)`. A resume restores that snapshot, reads and
+discards the items at positions 4 and 5, and delivers the one at 6. Going on after an interrupted `next()` is the same
+operation.
+
+The loader's search for generators and stateful objects does not look inside this module's classes (see
+`introspection/references.py`). Moving a class in or out changes the paths in saved states.
 """
 
 from __future__ import annotations
@@ -18,134 +26,85 @@ from ..checkpoint.worker_state import Tallies
 from ..engine.messages import END
 from ..engine.pools import Pool, Supervisor
 from ..errors import DATA_ERRORS, ResumeWarning, StateError, check_integer
-from .base import BaseNode, State, T, check_node, graph_of
-from .plan import holding_saved_plans, holds_saved_plans
-from .snapshots import Snapshot, thaw
-from .stage import Placement, Stage, snapshot_of, steering_nodes
+from .base import BaseNode, BuiltinNode, snapshot_of
+from .format import Snapshot, State, thaw
+from .graph import Placement, T, check_node, graph_of, keeping_saved_weights, keeps_saved_weights, mixtures_in
 from .tallies import tallies_in
 
 
 class Committed(NamedTuple):
-    """Positions count the source's items and errors from the start of the pass."""
+    """What a `ReadAhead` node has delivered, and a snapshot of its source from which the rest can be read.
+
+    A position counts the source's items and errors from the start of the pass. The field names are saved as keys.
+    """
 
     source: Snapshot
-    taken_at: int = 0  # the position of that snapshot
-    delivered: int = 0  # every position before this one
+    taken_at: int = 0  # the source's position when the `source` snapshot was taken
+    delivered: int = 0  # every position before this one has been delivered
     ahead: tuple[int, ...] = ()  # later positions that have been delivered out of order
-    ended: bool = False
+    ended: bool = False  # whether the end of the source has been delivered
 
 
 class Read(NamedTuple):
-    """What the source gave at one position: an item, an error or its end, and never two of them."""
+    """What the source gave at one position: an item, an error or its end."""
 
     position: int
-    item: Any  # or END
+    item: Any  # END at the end of the source, and None with an error
     error: BaseException | None = None
 
 
-class Reader:
-    """Reads the items that a committed state lacks, and takes a snapshot after every `interval`."""
+class ReadAhead(BuiltinNode[T]):
+    """A node whose state counts only the items that it has delivered, however far it has read.
 
-    def __init__(self, source: BaseNode[Any], committed: Committed, interval: int) -> None:
-        self.position = committed.taken_at
-        self.ended = committed.ended
-        self.snapshots: deque[tuple[int, Snapshot]] = deque()
-        self.lock = threading.Lock()  # held by a thread while it reads
-        self.dismissed = False
-        self._source = source
-        self._interval = interval
-        self._delivered = committed.delivered
-        self._ahead = frozenset(committed.ahead)
+    A subclass writes `_fetch`, which gets items from `_reader` by way of its workers.
+    """
 
-    def read(self) -> Read:
-        self.skip_delivered()
-        position = self.position
-        if self.ended:
-            return Read(position, END)
-        try:
-            item = next(self._source)
-        except StopIteration:
-            self.ended = True
-            return Read(position, END)
-        except DATA_ERRORS as error:
-            self._advance(snapshot=True)  # It may not happen again, so no replay must cross it.
-            return Read(position, None, error)
-        self._advance()
-        return Read(position, item)
-
-    def read_plainly(self) -> Any:
-        """The next item, with no snapshot and with the source's errors raised, for a node that has no workers."""
-        if self._delivered or self._ahead:  # The state may be from workers, which read ahead.
-            self.skip_delivered()
-        try:
-            item = next(self._source)
-        except StopIteration:
-            raise
-        except DATA_ERRORS:
-            self.position += 1
-            raise
-        self.position += 1
-        return item
-
-    def dismiss(self, is_forked: bool) -> None:
-        self.dismissed = True
-        if is_forked:
-            self.lock = threading.Lock()  # Its holder, if any, does not exist here.
-
-    def skip_delivered(self) -> None:
-        while self.position < self._delivered or self.position in self._ahead:
-            if next(self._source, END) is END:
-                raise StateError(
-                    f"cannot resume: the source ended after {self.position} items, but more had been delivered. "
-                    "The data or the pipeline has changed"
-                )
-            self._advance()
-
-    def _advance(self, snapshot: bool = False) -> None:
-        self.position += 1
-        if snapshot or (self._interval and not self.position % self._interval):
-            self.snapshots.append((self.position, snapshot_of(self._source)))
-
-
-class ReadAhead(Stage[T]):
-    """A node whose state counts only the items that it has delivered, however far it has read."""
-
-    _GLOBAL_DRAW: ClassVar[str]
-    _IDLE: ClassVar[dict[str, Any]] = {"_reader": None, "_supervisor": None, "_committed": None, "_intact": False}
+    _GLOBAL_DRAW_WARNING: ClassVar[str]  # given if a worker thread draws from a global random generator
+    _RESET_IN_COPIES: ClassVar[dict[str, Any]] = {
+        "_reader": None,
+        "_supervisor": None,
+        "_committed": None,
+        "_in_sync": False,
+    }
     _committed: Committed
 
-    def __init__(self, source: BaseNode[Any], snapshot_frequency: int, lookahead: int, stride: int = 1) -> None:
-        """At most `lookahead` items are read and not delivered. `snapshot_frequency` counts `stride` items as one."""
+    def __init__(self, source: BaseNode[Any], snapshot_frequency: int, lookahead: int, task_size: int = 1) -> None:
+        """Set up a node that holds at most `lookahead` items that it has read and not delivered.
+
+        The source gets a snapshot after every `snapshot_frequency` tasks, each of `task_size` items.
+        """
         check_node(f"the source of {type(self).__name__}", source)
         self.source = source
         self.snapshot_frequency = check_integer("snapshot_frequency", snapshot_frequency, least=0)
         self._lookahead = lookahead
-        self._interval = self.snapshot_frequency * stride
+        self._interval = self.snapshot_frequency * task_size
         self._reader: Reader | None = None
         self._supervisor: Supervisor | None = None
-        self._intact = False  # the reader and the workers are where the committed state expects them
-        self._started = False
+        self._in_sync = False  # whether the reader and the workers are where the committed state expects them
+        self._started = False  # whether an item has been asked for in this pass
         self._has_had_workers = False
-        self._is_steered = self._keeps_order = bool(steering_nodes(source))
-        if self._is_steered and self.snapshot_frequency == 1:
+        # `_keeps_order` overrides `in_order=False`. A mixture's items should never have to be read again, since its
+        # weights may change at a resume, so they are delivered in order and by default each gets a snapshot.
+        self._follows_mixture = self._keeps_order = bool(mixtures_in(source))
+        if self._follows_mixture and self.snapshot_frequency == 1:
             self._interval = 1
-        if lookahead and (self._interval != 1 or stride != 1):
+        if lookahead and (self._interval != 1 or task_size != 1):
             self._demand_order()
 
     def next(self) -> T:
-        if not self._intact or self._has_lost_workers():
+        if not self._in_sync or self._has_lost_workers():  # after Ctrl-C, a failed pool, `shutdown()` or a fork
             self._restore(thaw(self._snapshot()))
         self._started = True
         if self._committed.ended:
             raise StopIteration
-        self._intact = False
+        self._in_sync = False
         read = self._fetch()
         if read.item is END:
             self._stop_workers()
             self._committed = Committed(snapshot_of(self.source), read.position, read.position, ended=True)
         else:
             self._committed = self._after(read.position)
-        self._intact = True
+        self._in_sync = True
         if read.item is END:
             raise StopIteration
         if read.error is None:
@@ -154,22 +113,24 @@ class ReadAhead(Stage[T]):
         try:
             raise read.error
         finally:
-            del read  # A cycle through the traceback would keep the workers alive.
+            del read  # A reference cycle through the traceback would keep the workers alive.
 
     def shutdown(self) -> None:
         if self._supervisor is not None:
-            self._intact = False
+            self._in_sync = False
             self._stop_workers()
         super().shutdown()
 
     def _fetch(self) -> Read:
+        """Return the next item, error or end to deliver. Starts the workers if they are not running."""
         raise NotImplementedError
 
     def _has_lost_workers(self) -> bool:
-        """They stayed with the parent when this process was forked."""
+        """Whether this process was forked since the workers started, which left them with the parent."""
         return self._supervisor is not None and self._supervisor.is_inherited
 
     def _after(self, position: int) -> Committed:
+        """Return the committed state once `position` is delivered, with the newest snapshot that skips no item."""
         source, taken_at, delivered, ahead, _ = self._committed
         if ahead or position != delivered:
             done = {position, *ahead}
@@ -185,7 +146,7 @@ class ReadAhead(Stage[T]):
         return Committed(source, taken_at, delivered, ahead)
 
     def _demand_order(self) -> None:
-        """This node resumes by reading some items again, so they have to come in the same order."""
+        """Make every earlier node deliver in order, because this one resumes by reading items again by position."""
         for node in graph_of(self.source):
             if isinstance(node, ReadAhead):
                 node._keep_order()
@@ -198,11 +159,14 @@ class ReadAhead(Stage[T]):
         return self._supervisor
 
     def _on_global_draw(self) -> Callable[[], None]:
-        """Only the first item of all is sure to be made while the trainer waits, and so draws nothing itself."""
+        """Return what a thread pool is to call if a global generator moves while its first item is made.
+
+        Only this node's first pool warns. A later one may start while the training loop runs and draws numbers itself.
+        """
         if self._has_had_workers:
             return _ignore
         self._has_had_workers = True
-        return functools.partial(warnings.warn, self._GLOBAL_DRAW, ResumeWarning, stacklevel=2)
+        return functools.partial(warnings.warn, self._GLOBAL_DRAW_WARNING, ResumeWarning, stacklevel=2)
 
     def _stop_workers(self) -> None:
         supervisor = self._supervisor
@@ -217,13 +181,19 @@ class ReadAhead(Stage[T]):
         return bool(state["taken_at"] < state["delivered"] or state["ahead"])
 
     def _tallies(self) -> Tallies | None:
+        """Return the counts in the committed snapshot, since the live mixtures are ahead of what has been delivered."""
         return tallies_in(self._committed.source) if self._lookahead and self._reader else None
 
     def _restore(self, state: State | None) -> None:
-        if state and self._is_steered and self._replays(state) and not holds_saved_plans():
-            with holding_saved_plans():
+        """Go to `state`, taking care of a `Mixture` before this node whose weights have changed.
+
+        If delivered items have to be read again, that is done under the saved weights. The source is then restored a
+        second time, to the position that it has reached, which applies the new weights.
+        """
+        if state and self._follows_mixture and self._replays(state) and not keeps_saved_weights():
+            with keeping_saved_weights():
                 self._start_from(state)
-            if not any(node.has_changed for node in steering_nodes(self.source)):
+            if not any(node.has_changed for node in mixtures_in(self.source)):
                 return
             assert self._reader is not None
             self._reader.skip_delivered()
@@ -231,7 +201,8 @@ class ReadAhead(Stage[T]):
         self._start_from(state)
 
     def _start_from(self, state: State | None) -> None:
-        self._dismiss_reader(finish=state is None and self._intact and self._started)
+        """Reset the source to `state`, or to a new pass, and make a reader for it. Workers start at the next item."""
+        self._dismiss_reader(finish=state is None and self._in_sync and self._started)
         self.source.reset(state["source"] if state else None)
         source = snapshot_of(self.source) if self._lookahead else None
         if state:
@@ -242,10 +213,11 @@ class ReadAhead(Stage[T]):
         interval = self._interval if self._lookahead else 0
         self._reader = Reader(self.source, self._committed, interval)
         self._started = bool(state and state["started"])
-        self._intact = True
+        self._in_sync = True
 
     def _dismiss_reader(self, finish: bool) -> None:
-        self._intact = False
+        """Stop the workers and drop the reader. With `finish`, first read as far ahead as the workers could have."""
+        self._in_sync = False
         reader = self._reader
         if reader is None:
             return
@@ -253,7 +225,7 @@ class ReadAhead(Stage[T]):
         finish = finish and not self._has_lost_workers()
         self._stop_workers()
         with reader.lock, contextlib.suppress(StateError):
-            # The next pass may depend on how far this one was read, so that must not depend on timing.
+            # A stateful source's next pass may depend on how far this one was read, which must not depend on timing.
             limit = self._committed.delivered + len(self._committed.ahead) + self._lookahead
             while finish and self._lookahead and not reader.ended and reader.position < limit:
                 reader.read()
@@ -261,8 +233,74 @@ class ReadAhead(Stage[T]):
 
     def _place(self, placement: Placement) -> None:
         super()._place(placement)
-        self._keeps_order = True  # The loader replays the batches since its last snapshot.
+        self._keeps_order = True  # The loader may resume by making the batches since its last snapshot again.
         self._dismiss_reader(finish=False)
+
+
+class Reader:
+    """Reads the items that a committed state has not delivered, and snapshots the source every `interval` items."""
+
+    def __init__(self, source: BaseNode[Any], committed: Committed, interval: int) -> None:
+        self.position = committed.taken_at
+        self.ended = committed.ended
+        self.snapshots: deque[tuple[int, Snapshot]] = deque()  # with their positions, until they are committed
+        self.lock = threading.Lock()  # held by a thread while it reads
+        self.dismissed = False  # once set, a thread must leave the source alone
+        self._source = source
+        self._interval = interval
+        self._delivered = committed.delivered
+        self._ahead = frozenset(committed.ahead)
+
+    def read(self) -> Read:
+        """Return the next undelivered position with its item, its error or END."""
+        self.skip_delivered()
+        position = self.position
+        if self.ended:
+            return Read(position, END)
+        try:
+            item = next(self._source)
+        except StopIteration:
+            self.ended = True
+            return Read(position, END)
+        except DATA_ERRORS as error:
+            self._advance(snapshot=True)  # The error may not recur, so a resume must not read across it.
+            return Read(position, None, error)
+        self._advance()
+        return Read(position, item)
+
+    def read_without_snapshot(self) -> Any:
+        """Return the next item for a node without workers: take no snapshot, and let the source's errors through."""
+        if self._delivered or self._ahead:  # The loaded state may be from a run with workers, which read ahead.
+            self.skip_delivered()
+        try:
+            item = next(self._source)
+        except StopIteration:
+            raise
+        except DATA_ERRORS:
+            self.position += 1
+            raise
+        self.position += 1
+        return item
+
+    def dismiss(self, is_forked: bool) -> None:
+        self.dismissed = True
+        if is_forked:
+            self.lock = threading.Lock()  # The thread that may hold the old lock does not exist in this process.
+
+    def skip_delivered(self) -> None:
+        """Read and discard the items at this position that were delivered before the resume."""
+        while self.position < self._delivered or self.position in self._ahead:
+            if next(self._source, END) is END:
+                raise StateError(
+                    f"cannot resume: the source ended after {self.position} items, but more had been delivered. "
+                    "The data or the pipeline has changed"
+                )
+            self._advance()
+
+    def _advance(self, snapshot: bool = False) -> None:
+        self.position += 1
+        if snapshot or (self._interval and not self.position % self._interval):
+            self.snapshots.append((self.position, snapshot_of(self._source)))
 
 
 def _ignore() -> None:

@@ -1,26 +1,43 @@
-"""The contract of a node, and the graph that nodes form.
+"""`BaseNode`, which users subclass, and what the built-in nodes share on top of it.
 
-A *pass* is one run of a node, from a reset to its end. It is not a loader's epoch: a `Cycler`, for one, makes many
-passes of its source within one epoch.
+A node is an iterator that reads from other nodes, its sources. Its state holds theirs, so saving or resetting the
+last node does the same to the whole pipeline:
+
+    node = Batcher(IterableWrapper("abcd"), 2)
+    next(node)  # ["a", "b"]
+    state = node.state_dict()  # {"node": "batcher", "source": {"node": "source", "steps": 2, ...}, "pending": []}
+    node.reset()  # starts again from "a"
+    node.reset(state)
+    next(node)  # ["c", "d"]
+
+A *pass* is one run of a node over its data, from a `reset()` to its end. It is not always an epoch: a `Cycler`, for
+example, makes many passes over its source within one epoch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-T = TypeVar("T", covariant=True)
-"""The type of a node's items, as in `class Mine(BaseNode[T])`."""
-State = dict[str, Any]
+import torch
+
+from ..checkpoint.generators import derive_seed, draw_seed
+from ..errors import check_integer
+from .dataset import PipelineDataset
+from .format import Snapshot, State, frozen_copy, unsavable
+from .graph import NodeHooks, Placement, T, check_node, shut_down, sources_of
+
+Result = TypeVar("Result")
 
 
 class BaseNode(Iterator[T]):
-    """An iterator that can start again, from the beginning or from a state.
+    """The base class of nodes: an iterator that can start again, from the beginning or from a saved state.
 
     Subclasses write `reset`, `next` and `get_state`. Callers use `reset`, `next(node)` and `state_dict`.
 
-    Keep sources in attributes, or in a list or dict of nodes, where `shutdown()` and sharding find them. A later node
-    that reads ahead copies your state for every item, so if that is large, raise its `snapshot_frequency`.
+    Keep a node's sources in attributes, or in a list or dict of nodes, where `shutdown()` and sharding can find them.
+    A later node that reads ahead, such as a `Prefetcher`, copies your node's state for every item. If your state is
+    large, raise that node's `snapshot_frequency`.
 
     Examples:
         >>> class Numbered(BaseNode):
@@ -54,20 +71,20 @@ class BaseNode(Iterator[T]):
         self.__was_reset = True
 
     def next(self) -> T:
-        """The next item. Raises `StopIteration` at the end."""
+        """Return the next item, or raise `StopIteration` at the end."""
         raise NotImplementedError(f"{type(self).__name__} must define next()")
 
     def get_state(self) -> State:
-        """What `reset` needs to come back to this point, the states of the node's sources included."""
+        """Return all that `reset` needs to come back to this point, including the states of the node's sources."""
         raise NotImplementedError(f"{type(self).__name__} must define get_state()")
 
     def shutdown(self) -> None:
-        """Stop the threads and processes of this node and of all before it."""
+        """Stop the threads and processes of this node and of every node before it."""
         for source in sources_of(self):
             shut_down(source)
 
     def state_dict(self) -> State:
-        """The bare value for `reset`. For a checkpoint, use `Loader.state_dict()`, which adds a version and checks."""
+        """Return a state for `reset`. For a checkpoint, use `Loader.state_dict()`, which adds a version and checks."""
         if not self.__was_reset:
             self.__first_reset()
         return self.get_state()
@@ -78,8 +95,7 @@ class BaseNode(Iterator[T]):
         return self.next()
 
     def _as_stream(self, seed: int) -> Any:
-        from .dataset import PipelineDataset  # which is built on this class
-
+        """Wrap the pipeline that ends here, for a `StatefulDataLoader` or `Partitioned` that was given this node."""
         return PipelineDataset(self, seed=seed)
 
     def __first_reset(self) -> None:
@@ -88,45 +104,99 @@ class BaseNode(Iterator[T]):
             raise NotImplementedError(f"{type(self).__name__}.reset() must call super().reset(initial_state)")
 
 
-def is_node(value: object) -> bool:
-    """By its methods, so that nodes derived from torchdata's `BaseNode` count too."""
-    return all(hasattr(type(value), name) for name in ("reset", "get_state", "state_dict", "__next__"))
+class BuiltinNode(NodeHooks, BaseNode[T]):
+    """The base class of this package's nodes. A subclass sets `_kind`, and writes `next`, `_save` and `_restore`."""
+
+    def reset(self, initial_state: State | None = None) -> None:
+        if initial_state is not None:
+            self._check_kind(initial_state)
+        super().reset(initial_state)
+        self._restore(initial_state)
+
+    def _restore(self, state: State | None) -> None:
+        """Take this node and its sources to `state`, a thawed `_save()`, or to a new pass if it is None."""
+        raise NotImplementedError
+
+    def _read_many(self, count: int) -> list[Any]:
+        """Return up to `count` items if that is quicker than calling `next` and cannot fail, or else no items."""
+        return []
 
 
-def check_node(name: str, value: object) -> None:
-    if not is_node(value):
-        raise TypeError(f"{name} must be a node, got {type(value).__name__}; wrap an iterable in IterableWrapper")
+class OneSourceNode(BuiltinNode[T]):
+    """A node with one source, which it reads only when it is asked for an item."""
+
+    def __init__(self, source: BaseNode[Any]) -> None:
+        check_node(f"the source of {type(self).__name__}", source)
+        self.source = source
+
+    def _save(self) -> dict[str, Snapshot]:
+        return {"source": snapshot_of(self.source)}
+
+    def _restore(self, state: State | None) -> None:
+        self.source.reset(None if state is None else state["source"])
 
 
-def sources_of(node: object) -> list[Any]:
-    """The nodes that `node` holds: as attributes, or in a list, tuple or dict of nodes."""
-    found = []
-    for value in getattr(node, "__dict__", {}).values():
-        for member in _members_of(value):
-            if not is_node(member):
-                break  # It may be a list of a million samples.
-            found.append(member)
-    return found
+class PassClock:
+    """A node's seed and its count of passes over the data, which together give each pass its own random order.
+
+    A pass from which no item was asked does not count, so calling `reset()` twice in a row skips no order.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self.seed = None if seed is None else check_integer("seed", seed)
+        self._users_seed = self.seed
+        self.passes = 0  # the number of the current pass, from 0
+        self.started = False  # whether an item has been asked for in the current pass
+
+    def start(self) -> None:
+        self.started = True
+
+    def place(self, placement: Placement, shared: bool = False) -> None:
+        """Start counting again, with a seed for the loader's epoch. It differs between copies unless `shared`."""
+        self.seed = derive_seed(placement.seed, str(self._users_seed), "all" if shared else placement.index)
+        self.passes = 0
+        self.started = False
+
+    def save(self) -> Snapshot:
+        return {"seed": self.seed, "passes": self.passes, "started": self.started}
+
+    def restore(self, state: State | None, needs_seed: bool = True) -> None:
+        """Go to the "clock" entry of a node's `state`, or on to the next pass if that is None.
+
+        If there is no seed yet and the node `needs_seed`, one is drawn from torch's global generator.
+        """
+        if state is None:
+            if self.started:
+                self.passes += 1
+            self.started = False
+        else:
+            saved = state["clock"]
+            self.passes = saved["passes"]
+            self.started = saved["started"]
+            if saved["seed"] is not None:
+                self.seed = saved["seed"]
+        if self.seed is None and needs_seed:
+            self.seed = draw_seed(torch.default_generator)
+
+    def pass_seed(self, *more: int) -> int:
+        """Return a seed for the current pass, mixed with `more`."""
+        assert self.seed is not None
+        return derive_seed(self.seed, self.passes, *more)
 
 
-def _members_of(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if type(value) in (list, tuple) else [value]
+def snapshot_of(node: Any) -> Snapshot:
+    """Return a snapshot of any node. Where a user wrote `get_state`, that is a pickled copy of the state."""
+    if type(node).get_state is NodeHooks.get_state:
+        return node._snapshot()
+    try:
+        return frozen_copy(node.state_dict(), f"the state of {type(node).__name__}")
+    except Exception as error:
+        return unsavable(f"{type(node).__name__}.get_state() raised {error!r}")
 
 
-def shut_down(node: Any) -> None:
-    """A node derived from torchdata's `BaseNode` may lack the method."""
-    getattr(type(node), "shutdown", BaseNode.shutdown)(node)
-
-
-def graph_of(root: object) -> list[Any]:
-    """`root` and every node before it, each once, in an order that is the same in every process."""
-    nodes = [root]
-    seen = {id(root)}
-    for node in nodes:
-        for source in sources_of(node):
-            if id(source) not in seen:
-                seen.add(id(source))
-                nodes.append(source)
-    return nodes
+def call_user_fn(function: Callable[[Any], Result], argument: object) -> Result:
+    """Call a user's function. Its `StopIteration` becomes an error, so that it cannot pass for the end of the data."""
+    try:
+        return function(argument)
+    except StopIteration as error:
+        raise RuntimeError(f"{function!r} raised StopIteration, but only a source can end. Catch it there") from error

@@ -12,21 +12,24 @@ from typing import Any, Literal, Protocol
 from torch.utils.data import default_collate
 
 from ..errors import DATA_ERRORS, check_integer
-from .base import BaseNode, State, T
-from .snapshots import Deferred, Snapshot, keep, thaw
-from .stage import Stage, Step, call
+from .base import BaseNode, BuiltinNode, OneSourceNode, call_user_fn
+from .format import Deferred, Snapshot, State, frozen_copy, thaw
+from .graph import T
 
 
-class _Gatherer(Step[T]):
-    """Every item that it has read and not yet yielded is in `_pending`, and so in its state."""
+class _Gatherer(OneSourceNode[T]):
+    """The base of the batching nodes. Items that are read and not yet yielded wait in `_pending`, which is saved."""
 
     _kind = "batcher"
     _pending: list[Any]
 
     def _gather(self, size: int, drop_last: bool) -> list[Any]:
+        """Return the next `size` items, or at the end of the source the fewer that are left, unless `drop_last`."""
         pending = self._pending
         source = self.source
-        if isinstance(source, Stage) and not pending:
+        if (
+            isinstance(source, BuiltinNode) and not pending
+        ):  # For speed: lists and samplers can give a batch in one call.
             pending += source._read_many(size)
         try:
             for _ in range(size - len(pending)):
@@ -38,12 +41,13 @@ class _Gatherer(Step[T]):
         return self._release(size)
 
     def _release(self, size: int) -> list[Any]:
+        """Remove the first `size` pending items and return them."""
         batch = self._pending[:size]
         self._pending = self._pending[size:]
         return batch
 
     def _save(self) -> dict[str, Snapshot]:
-        pending = keep(self._pending, "an item that waits for its batch") if self._pending else ()
+        pending = frozen_copy(self._pending, "an item that waits for its batch") if self._pending else ()
         return super()._save() | {"pending": pending}
 
     def _restore(self, state: State | None) -> None:
@@ -52,7 +56,7 @@ class _Gatherer(Step[T]):
 
 
 class Batcher(_Gatherer[list[T]]):
-    """Lists of `batch_size` items. A shorter last one is dropped unless `drop_last` is False."""
+    """Yields lists of `batch_size` items. A shorter last list is dropped unless `drop_last` is False."""
 
     def __init__(self, source: BaseNode[T], batch_size: int, drop_last: bool = True) -> None:
         super().__init__(source)
@@ -64,7 +68,7 @@ class Batcher(_Gatherer[list[T]]):
 
 
 class Collator(_Gatherer[Any]):
-    """A `Batcher` followed by `collate_fn`, which is torch's `default_collate` unless given."""
+    """Batches like `Batcher`, and passes each list through `collate_fn`, by default torch's `default_collate`."""
 
     def __init__(
         self,
@@ -79,75 +83,11 @@ class Collator(_Gatherer[Any]):
         self.collate_fn = default_collate if collate_fn is None else collate_fn
 
     def next(self) -> Any:
-        return call(self.collate_fn, self._gather(self.batch_size, self.drop_last))
-
-
-class BatchStrategy(Protocol):
-    """Decides where a batch ends. It needs no state of its own: a resume offers it the waiting items again."""
-
-    def clear(self) -> None:
-        """A new batch begins."""
-
-    def admit(self, item: Any, /) -> bool:
-        """Whether `item` joins the batch. If not, it is offered first to the next one."""
-
-
-class TokenBudget:
-    """Batches of at most `max_tokens` tokens.
-
-    Args:
-        length_fn: Counts the tokens of an item.
-        padded: Counts every item as long as the batch's longest, which is what a padded tensor holds.
-        max_items: Also limits the number of items.
-        oversized: For an item that is over the budget by itself, "raise" or "alone", a batch of its own.
-    """
-
-    def __init__(
-        self,
-        max_tokens: int,
-        length_fn: Callable[[Any], int] = len,
-        *,
-        padded: bool = True,
-        max_items: int | None = None,
-        oversized: Literal["raise", "alone"] = "raise",
-    ) -> None:
-        if oversized not in ("raise", "alone"):
-            raise ValueError(f'oversized must be "raise" or "alone", got {oversized!r}')
-        self.max_tokens = check_integer("max_tokens", max_tokens, least=1)
-        self.length_fn = length_fn
-        self.max_items = None if max_items is None else check_integer("max_items", max_items, least=1)
-        self.padded = padded
-        self.oversized = oversized
-        self.clear()
-
-    def clear(self) -> None:
-        """A new batch begins."""
-        self._items = 0
-        self._total = 0
-        self._longest = 0
-
-    def admit(self, item: Any) -> bool:
-        """Whether `item` still fits the batch."""
-        length = self.length_fn(item)
-        if length > self.max_tokens and self.oversized == "raise":
-            raise ValueError(
-                f"an item has {length} tokens, more than max_tokens={self.max_tokens}. "
-                'Filter or truncate it first, or pass oversized="alone"'
-            )
-        items = self._items + 1
-        total = self._total + length
-        longest = max(self._longest, length)
-        cost = items * longest if self.padded else total
-        if self._items and (cost > self.max_tokens or self._items == self.max_items):
-            return False
-        self._items = items
-        self._total = total
-        self._longest = longest
-        return True
+        return call_user_fn(self.collate_fn, self._gather(self.batch_size, self.drop_last))
 
 
 class DynamicBatcher(_Gatherer[list[T]]):
-    """Lists of items, each as long as `strategy` allows, as in `DynamicBatcher(source, TokenBudget(4096))`."""
+    """Yields lists of items, each as long as `strategy` allows, as in `DynamicBatcher(source, TokenBudget(4096))`."""
 
     def __init__(self, source: BaseNode[T], strategy: BatchStrategy, drop_last: bool = False) -> None:
         super().__init__(source)
@@ -172,8 +112,9 @@ class DynamicBatcher(_Gatherer[list[T]]):
             size += 1
 
     def _admit(self, offset: int) -> bool:
+        """Ask the strategy whether the pending item at `offset` joins the items before it."""
         try:
-            admitted = call(self._strategy.admit, self._pending[offset])
+            admitted = call_user_fn(self._strategy.admit, self._pending[offset])
             if not (admitted or offset):
                 raise ValueError(f"{type(self.strategy).__name__} refused an item for an empty batch, so it fits none")
         except DATA_ERRORS:
@@ -183,11 +124,79 @@ class DynamicBatcher(_Gatherer[list[T]]):
 
     def _restore(self, state: State | None) -> None:
         super()._restore(state)
-        self._strategy = copy.deepcopy(self.strategy)  # One strategy may be given to several nodes.
+        self._strategy = copy.deepcopy(self.strategy)  # A copy, as several nodes may be given the same strategy.
 
 
-class Unbatcher(Step[T]):
-    """The items of each batch, one by one. A batch needs a length and indices."""
+class BatchStrategy(Protocol):
+    """Decides where each batch of a `DynamicBatcher` ends.
+
+    A strategy needs no `state_dict`: after a resume, it is offered the items of the unfinished batch again.
+    """
+
+    def clear(self) -> None:
+        """Forget the last batch, as a new one begins."""
+
+    def admit(self, item: Any, /) -> bool:
+        """Return whether `item` joins the batch. If not, the batch ends and `item` is offered first to the next one."""
+
+
+class TokenBudget:
+    """A `BatchStrategy` for batches of at most `max_tokens` tokens.
+
+    Args:
+        length_fn: Returns the number of tokens in an item.
+        padded: Counts every item as being as long as the batch's longest, as it would be in a padded tensor.
+        max_items: The most items in a batch, if that is to be limited too.
+        oversized: What to do with an item that is over the budget by itself: "raise" a `ValueError`, or put it "alone"
+            in a batch of its own.
+    """
+
+    def __init__(
+        self,
+        max_tokens: int,
+        length_fn: Callable[[Any], int] = len,
+        *,
+        padded: bool = True,
+        max_items: int | None = None,
+        oversized: Literal["raise", "alone"] = "raise",
+    ) -> None:
+        if oversized not in ("raise", "alone"):
+            raise ValueError(f'oversized must be "raise" or "alone", got {oversized!r}')
+        self.max_tokens = check_integer("max_tokens", max_tokens, least=1)
+        self.length_fn = length_fn
+        self.max_items = None if max_items is None else check_integer("max_items", max_items, least=1)
+        self.padded = padded
+        self.oversized = oversized
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the last batch, as a new one begins."""
+        self._items = 0
+        self._total = 0
+        self._longest = 0
+
+    def admit(self, item: Any) -> bool:
+        """Return whether `item` still fits the batch, and count its tokens if it does."""
+        length = self.length_fn(item)
+        if length > self.max_tokens and self.oversized == "raise":
+            raise ValueError(
+                f"an item has {length} tokens, more than max_tokens={self.max_tokens}. "
+                'Filter or truncate it first, or pass oversized="alone"'
+            )
+        items = self._items + 1
+        total = self._total + length
+        longest = max(self._longest, length)
+        cost = items * longest if self.padded else total
+        if self._items and (cost > self.max_tokens or self._items == self.max_items):
+            return False
+        self._items = items
+        self._total = total
+        self._longest = longest
+        return True
+
+
+class Unbatcher(OneSourceNode[T]):
+    """Yields the items of each batch one by one. A batch must support `len()` and indexing."""
 
     _kind = "unbatcher"
 
@@ -206,12 +215,13 @@ class Unbatcher(Step[T]):
     def _begin(self, batch: Sequence[T]) -> None:
         self._batch = batch
         self._offset = 0
-        self._kept: tuple[int, Snapshot] | None = None  # the rest of the batch, from an offset
+        # An offset, and a copy of the batch from there on. The first snapshot makes it, and later ones share it.
+        self._kept: tuple[int, Snapshot] | None = None
 
     def _save(self) -> dict[str, Snapshot]:
         if self._kept is None:
             rest = [self._batch[offset] for offset in range(self._offset, len(self._batch))]
-            self._kept = self._offset, keep(rest, "the rest of an Unbatcher's batch")
+            self._kept = self._offset, frozen_copy(rest, "the rest of an Unbatcher's batch")
         start, kept = self._kept
         gone = self._offset - start
         return super()._save() | {"rest": Deferred(lambda: thaw(kept)[gone:])}

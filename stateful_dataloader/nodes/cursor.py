@@ -1,4 +1,19 @@
-"""A place in a user's iterable, found again from the iterable's own state or by a checked replay."""
+"""A position in a user's iterable, and how it is found again.
+
+An iterable or iterator with `state_dict()` is given its state back. Any other is *replayed*: read again from its start,
+with a checksum to confirm that the items are the same.
+
+    cursor = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=None)
+    cursor.step()  # "a"
+    state = thaw(cursor.save())  # {"steps": 1, "checksum": ..., ...}
+
+    resumed = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=None)
+    resumed.restore(state, verify=True)  # reads "a" again, and compares the checksums
+    resumed.step()  # "b"
+
+The loader's search for generators and stateful objects does not look inside this module's classes (see
+`introspection/references.py`). Moving a class in or out changes the paths in saved states.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +38,9 @@ from ..engine.worker.replay import replay
 from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, replaying_errors
 from ..introspection.probing import is_spent_generator
 from ..protocols import is_stateful, takes_back
-from .base import State
-from .snapshots import Snapshot, thaw, unsavable
+from .format import Snapshot, State, thaw, unsavable
 
-_PRIME = 2**30 - 35
+_PRIME = 2**30 - 35  # the modulus of the checksum of integers
 _ENDED = "The data has changed, or it can be iterated only once"
 _DIFFERS = (
     "Give it state_dict() and load_state_dict() that cover its randomness, or pass verify=False to go on regardless"
@@ -34,70 +48,83 @@ _DIFFERS = (
 
 
 class Cursor:
-    """One pass. `iter()` is called for its first item, so until then the iterable is as the last pass left it."""
+    """One pass over an iterable, which can be saved and restored.
+
+    `iter()` is not called until the first item is asked for, so until then the iterable is as the last pass left it.
+    """
 
     def __init__(self, iterable: Any, generators: GeneratorSet, watch_globals: bool, earlier: str | None) -> None:
-        self.steps = 0
+        """Prepare a pass.
+
+        Args:
+            generators: The generators that the iterable is known to draw from, such as a sampler's `generator`.
+            watch_globals: Whether to note the global generators that the first step draws from.
+            earlier: How the last pass stopped: "ended" at its end, "left" before that, or None if there was none.
+        """
+        self.steps = 0  # items so far, and errors that the iterator survived
         self.ended = False
-        self.global_draws: States = {}  # the global generators that the first step moved, as they were before
+        self.global_draws: States = {}  # the global generators that the first step drew from, as they were before it
         self._user = UserState(iterable, type(iterable).__name__, ADAPTERS)
         self._generators = generators
         self._watch_globals = watch_globals
-        self._earlier = earlier  # how the last pass stopped: "ended", "left", or None if there was none
+        self._earlier = earlier
         self._iterator: Iterator[Any] | None = None
-        self._opening: States = {}
-        # Some libraries' streams have a state that cannot say where they are.
+        self._generators_at_start: States = {}  # as they were just before `iter()`, where a replay starts
+        # Some libraries' streams have a `state_dict()` that cannot say where they are, so they are replayed.
         self._trusts_state = not self._user.adapters.why_replayed()
         self._has_state = self._trusts_state and is_stateful(iterable)
-        self._epochs: dict[str, int] = {}  # such streams' counts of passes, as this one began
-        self._checksum = 0
-        self._failed: tuple[int, ...] = ()
-        self._loaded: Snapshot = None  # Many iterables show their old state until they are read from.
-        self._cut_off: dict[str, Snapshot] | None = None  # the place to go back to, after an outage
+        self._epochs: dict[str, int] = {}  # the epoch counters inside a library's stream, as this pass began
+        self._checksum = 0  # of the items so far, if the iterable has no state, for checking a replay
+        self._failed: tuple[int, ...] = ()  # the steps that raised, which a replay passes over
+        # The state that was loaded, until the next step. Many iterables show their old state until they are read from.
+        self._loaded: Snapshot = None
+        self._reopen_at: dict[str, Snapshot] | None = None  # after a storage outage, the position to reopen at
 
     def step(self) -> Any:
+        """Return the next item, or raise `StopIteration` or the iterable's error."""
         if self.ended:
             raise StopIteration
-        if self._cut_off is not None:
+        if self._reopen_at is not None:
             self._iterator = None
-            self.restore(thaw(self._cut_off), verify=True)
-            self._cut_off = None
+            self.restore(thaw(self._reopen_at), verify=True)
+            self._reopen_at = None
         try:
             item = self._first_step() if self._loaded or self._iterator is None else next(self._iterator)
         except StopIteration:
             self.ended = True
             raise
         except ShardUnavailable:
-            if not takes_back(self._iterator):  # Only our own iterators are sure to go on where they were.
-                self._cut_off = self.save()
+            if not takes_back(self._iterator):  # Only our own iterators are sure to survive an outage.
+                self._reopen_at = self.save()
             raise
         except DATA_ERRORS:
-            # A generator that has raised is finished, so a resume tries that item again. Others go on.
+            # A Python generator is finished once it has raised, so its step is not counted and a resume tries it again.
+            # Any other iterator goes on to its next item.
             if self._iterator is not None and not is_spent_generator(self._iterator):
                 self._failed = (*self._failed, self.steps)
                 self.steps += 1
             raise
         self.steps += 1
         if not self._has_state:
-            self._checksum = _fold((item,), self._checksum)
+            self._checksum = _add_to_checksum((item,), self._checksum)
         return item
 
     def take(self, count: int) -> list[Any]:
-        """Up to `count` steps at once, or none. Only for an iterable that raises no error of its own."""
+        """Return up to `count` items at once, or none if `step` is needed. Only for an iterable that never raises."""
         if self._has_state or self._iterator is None or self.ended:
             return []
         items = list(itertools.islice(self._iterator, count))
-        self._checksum = _fold(items, self._checksum)
+        self._checksum = _add_to_checksum(items, self._checksum)
         self.steps += len(items)
         self.ended = len(items) < count
         return items
 
     def leave(self) -> str | None:
-        """Give the iterable up for the next pass, and say how this one stopped."""
+        """Release the iterable for the next pass, and return the `earlier` argument for that pass's cursor."""
         if self._loaded is not None and self._iterator is not None:
-            parts = self._loaded.thaw()
-            if "object" in parts:
-                self._settle(parts, ended=False)
+            objects = self._loaded.thaw()
+            if "object" in objects:  # A position that was loaded and never read from must not leak into the next pass.
+                self._settle(objects, ended=False)
         stopped = self._earlier
         if self.ended:
             stopped = "ended"
@@ -107,45 +134,47 @@ class Cursor:
         return stopped
 
     def save(self) -> dict[str, Snapshot]:
+        """Return a snapshot of the position. Inside a pass, the generators are saved as the pass first found them."""
         inside = self.steps > 0 and not self.ended
-        return self._cut_off or {
+        return self._reopen_at or {
             "steps": self.steps,
             "ended": self.ended,
             "earlier": self._earlier,
             "objects": self._loaded or self._capture(inside),
-            "generators": self._opening if inside else self._generators.read(),
+            "generators": self._generators_at_start if inside else self._generators.read(),
             "global_draws": self.global_draws if inside else {},
             "checksum": self._checksum,
-            "fingerprints": 2,  # their format
+            "fingerprints": 2,  # the version of the checksum. States that lack this key are replayed unchecked.
             "failed": self._failed,
         }
 
     def restore(self, state: State, verify: bool) -> None:
-        parts = state["objects"] or {}
+        """Go to a thawed `save()`. If that takes a replay, `verify` checks the items against the saved checksum."""
+        objects = state["objects"] or {}
         self._earlier = state["earlier"]
         self._checksum = state["checksum"]
-        if state["ended"] or not state["steps"]:
-            if "object" in parts and (state["ended"] or self._earlier):
-                self._settle(parts, ended=state["ended"] or self._earlier == "ended")
+        if state["ended"] or not state["steps"]:  # between two passes
+            if "object" in objects and (state["ended"] or self._earlier):
+                self._settle(objects, ended=state["ended"] or self._earlier == "ended")
             else:
-                self._load_object(parts)
+                self._load_object(objects)
             self._generators.write(state["generators"])
         else:
             self._generators.write(state["generators"])
             with _globals_at(state["global_draws"]), busy_is_progress():
-                self._load_object(parts)
+                self._load_object(objects)
                 self._iterate()
-                self._user.load_iterator(copy.deepcopy(parts), self._iterator)
-                if not parts.keys() & {"object", "iterator"}:
+                self._user.load_iterator(copy.deepcopy(objects), self._iterator)
+                if not objects.keys() & {"object", "iterator"}:
                     self._replay(state, verify)
         self.steps = state["steps"]
         self.ended = state["ended"]
         self._failed = tuple(state["failed"])
         self.global_draws = dict(state["global_draws"])
-        self._loaded = freeze(parts) if parts else None
+        self._loaded = freeze(objects) if objects else None
 
     def _first_step(self) -> Any:
-        """Of the pass, or after a load."""
+        """Return the first item of the pass, or the first after a load, which the iterable may take long to find."""
         self._loaded = None
         if self._iterator is None:
             return self._open()
@@ -153,6 +182,7 @@ class Cursor:
             return next(self._iterator)
 
     def _open(self) -> Any:
+        """Call `iter()` and return the first item, noting which global generators that drew from."""
         watched = GeneratorSet(global_generators() if self._watch_globals else {})
         before = watched.read()
         self._user.before_epoch()
@@ -161,7 +191,7 @@ class Cursor:
         return item
 
     def _iterate(self) -> Iterator[Any]:
-        self._opening = self._generators.read()
+        self._generators_at_start = self._generators.read()
         self._epochs = self._user.adapters.read_epochs()
         iterator: Iterator[Any] = iter(self._user.target)
         self._iterator = iterator
@@ -169,24 +199,27 @@ class Cursor:
         return iterator
 
     def _capture(self, inside: bool) -> Snapshot:
+        """Return a snapshot of the iterable's own state, and of its iterator's if `inside` a pass."""
         if not self._has_state or (self._user.adapters.starts_afresh() and not inside):
             epochs = self._epochs if inside else self._user.adapters.read_epochs()
             return {"epochs": epochs} if epochs else None
         try:
             return self._user.capture(self._iterator if inside else None)
         except StateError as error:
-            is_new = not (self.steps or self._earlier)  # It is fair to have no state before the first `iter()`.
+            is_new = not (self.steps or self._earlier)  # `state_dict()` may raise before the first `iter()`.
             return None if is_new else unsavable(str(error))
 
-    def _load_object(self, parts: State) -> None:
-        self._user.load_object(copy.deepcopy(parts))
+    def _load_object(self, objects: State) -> None:
+        self._user.load_object(copy.deepcopy(objects))
 
     def _replay(self, state: State, verify: bool) -> None:
+        """Read and discard the saved number of steps. Raises `StateError` if there are fewer, or their items differ."""
         iterator = self._iterator
         assert iterator is not None
         failed = set(state["failed"])
 
         def make(step: int) -> Any:
+            """Return the step's items as `_add_to_checksum` takes them: one, or none if it raised the first time."""
             if step not in failed:
                 item = next(iterator, END)
                 return END if item is END else (item,)
@@ -194,27 +227,27 @@ class Cursor:
                 next(iterator)
             return ()
 
-        found = replay(make, state["steps"], f"items of {self._user.role}", _fold)
+        found = replay(make, state["steps"], f"items of {self._user.role}", _add_to_checksum)
         self._checksum = found.checksum
         if problem := found.problem(checksum_in(state) if verify else None):
             raise StateError(f"cannot resume exactly: {problem}. {_ENDED if found.made < found.wanted else _DIFFERS}")
         if verify and (gap := found.gap()):
             warnings.warn(gap, ResumeWarning, stacklevel=2)
 
-    def _settle(self, parts: State, ended: bool) -> None:
-        """Leave the iterable as a pass that stopped at `parts` left it."""
+    def _settle(self, objects: State, ended: bool) -> None:
+        """Leave the iterable as it was after a pass that stopped at the state `objects`, at its end if `ended`."""
 
         def show() -> Any:
             snapshot = self._user.try_capture()
             return snapshot and snapshot.thaw()
 
-        BoundaryRestore(self._user.target, functools.partial(self._load_object, parts), show).settle(ended)
+        BoundaryRestore(self._user.target, functools.partial(self._load_object, objects), show).settle(ended)
 
 
-def _fold(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -> int:
-    # Most items are a sampler's indices, for which a fingerprint would cost more than all the rest.
+def _add_to_checksum(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -> int:
+    """Return `checksum` extended by `items`. Types that it cannot cover are added to `unread`."""
     for item in items:
-        if type(item) is int:
+        if type(item) is int:  # For speed: a fingerprint of a sampler's index would cost more than the whole step.
             checksum = (checksum * 31 + item + 1) % _PRIME
             continue
         checksum = fingerprint(item, checksum, unread)
@@ -223,6 +256,7 @@ def _fold(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -
 
 @contextlib.contextmanager
 def _globals_at(states: States) -> Iterator[None]:
+    """Set the global generators that `states` names for the length of the block, and then put them back."""
     generators = GeneratorSet(global_generators())
     with generators.kept(states):
         generators.write(states)

@@ -1,79 +1,63 @@
-"""Turns a pipeline into something to loop over, epoch after epoch, and to checkpoint."""
+"""`Loader`, which turns a pipeline into something to loop over, epoch after epoch, and to checkpoint.
+
+A node is an iterator that has to be reset by hand. `Loader` resets it at each `iter()`, and adds a version, a checksum
+and the rank to its state:
+
+    loader = Loader(IterableWrapper("abc"))
+    next(iter(loader))  # "a"
+    loader.load_state_dict(loader.state_dict())
+    list(loader)  # ["b", "c"]
+    list(loader)  # ["a", "b", "c"]
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, NamedTuple
+
+from torch.utils.data import DistributedSampler
 
 from ..checkpoint.codec import unseal
 from ..checkpoint.values import UnloadableCheck
+from ..compat import RANK_READERS
 from ..errors import DATA_ERRORS, StateError, log_changes
-from ..ranks import Rank
+from ..protocols import counts_indices
+from ..ranks import Rank, find_rank, process_rank
 from .ahead import ReadAhead
-from .base import BaseNode, State, T, check_node, shut_down
-from .checks import check_rank, check_state, rank_of
-from .format import decode, encode, rank_in
-from .snapshots import Snapshot, keep, thaw
-from .stage import snapshot_of
+from .base import BaseNode, snapshot_of
+from .batch import Batcher, Collator, Unbatcher
+from .flow import Cycler, Header
+from .format import Snapshot, State, decode, encode, frozen_copy, rank_in, thaw
+from .graph import T, check_node, check_state, dicts_in, graph_of, shut_down
+from .mix import MultiNodeRoundRobinSampler, MultiNodeWeightedSampler
+from .parallel import ParallelMapper, Prefetcher
+from .sources import IterableWrapper
 
-# The one way to read an item ahead, to learn whether there is one, and still have a state that excludes it.
-
-
-StateT = TypeVar("StateT")
-ItemT = TypeVar("ItemT")
-
-
-class Lookahead(Generic[StateT, ItemT]):
-    """The outcome of one read that nobody has been given yet: an item, an error or the end.
-
-    Resuming from `state` gives that outcome again.
-    """
-
-    def __init__(self, state: StateT, read: Callable[[], ItemT]) -> None:
-        """`state` is the reader's, taken just now. `read` raises `StopIteration` at the end."""
-        self.state = state
-        self.is_end = False
-        self.error: Exception | None = None
-        try:
-            self._item = read()
-        except StopIteration:
-            self.is_end = True
-        except Exception as error:
-            self.error = error
-
-    def take(self) -> ItemT:
-        """Return or raise what the read did."""
-        if self.is_end:
-            raise StopIteration
-        if self.error is None:
-            return self._item
-        try:
-            raise self.error
-        finally:
-            self.discard()
-
-    def discard(self) -> None:
-        self.error = None  # A cycle through its traceback would keep the reader's workers alive.
+# Nodes that are taken to read their sources at the same pace on every rank, unlike a `Filter` or a `Packer`.
+_KEEP_PACE = (Batcher, Collator, Cycler, Header, MultiNodeRoundRobinSampler, ParallelMapper, Prefetcher, Unbatcher)
 
 
 class Loader(Generic[T]):
-    """What you loop over. Each `iter()` begins the next epoch of a pipeline, or the rest of the one that was loaded.
+    """An iterable over a pipeline. Each `iter()` begins the next epoch, or the rest of the epoch that was loaded.
 
-    Workers stop at the end of an epoch, on `shutdown()`, on leaving a `with` block, and when it is dropped.
+    The pipeline's workers stop at the end of an epoch, on `shutdown()`, on leaving a `with` block, and when the loader
+    is garbage collected.
 
     Args:
         root: The pipeline's last node.
-        restart_on_stop_iteration: If the loaded epoch has no item left, goes on to the next instead of being empty.
+        restart_on_stop_iteration: If the loaded epoch has no item left, `iter()` begins the next epoch instead of being
+            empty.
     """
 
     def __init__(self, root: BaseNode[T], restart_on_stop_iteration: bool = True) -> None:
         check_node("root", root)
         self.root = root
         self.restart_on_stop_iteration = restart_on_stop_iteration
-        self._loaded: Snapshot = None  # until a pass has begun from it
+        self._loaded: Snapshot = None  # what `load_state_dict` was given, until `iter()` resumes from it
         self._iterator: _LoaderIterator[T] | None = None
-        self._is_unclaimed = False  # `state_dict` began the pass, and the next `iter()` takes it over
+        # Set if `state_dict()` came first and had to begin an epoch. The next `iter()` then goes on with that epoch.
+        self._is_unclaimed = False
 
     def __iter__(self) -> _LoaderIterator[T]:
         if self._iterator is None:
@@ -88,10 +72,10 @@ class Loader(Generic[T]):
         return iterator
 
     def state_dict(self) -> State:
-        """The state as of the last delivered item, for `torch.save`. It belongs to one rank, so save one for each.
+        """Return the state as of the last delivered item, for `torch.save`. Each rank must save its own.
 
-        A signal handler can call it in the middle of `next()` only if the last node is a `Prefetcher`, a `PinMemory`
-        or a `ParallelMapper` with workers. Otherwise it raises `StateError` there.
+        A signal handler can call this in the middle of `next()` only if the last node is a `Prefetcher`, a `PinMemory`
+        or a `ParallelMapper` with workers. With any other last node, such a call raises `StateError`.
         """
         if self._loaded is not None:
             return encode(thaw(self._loaded), rank_of(self.root))
@@ -102,10 +86,11 @@ class Loader(Generic[T]):
         return self._iterator.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next `iter()` go on from a state. `{}` means no state.
+        """Make the next `iter()` resume from a state. `{}` is ignored.
 
-        Raises `StateError`, and changes nothing, if the state is of another pipeline or another rank. Any rank takes
-        one that holds only a `StatefulDistributedSampler`'s position. The data itself is checked as it is read.
+        Raises `StateError`, and changes nothing, if the state is from another pipeline or another rank. The exception
+        is a state that holds only a `StatefulDistributedSampler`'s position, which any rank can load. The data itself
+        is checked later, as it is read.
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return
@@ -113,11 +98,11 @@ class Loader(Generic[T]):
         changes = check_state(self.root, state)
         if (rank := rank_in(state_dict)) is not None:
             check_rank(self.root, state, rank)
-        self._loaded = keep(state, "the loaded state")
+        self._loaded = frozen_copy(state, "the loaded state")
         log_changes(changes)
 
     def shutdown(self) -> None:
-        """Stop the workers. The state stays, and the loader can be iterated again."""
+        """Stop the workers. The state is kept, and the loader can be iterated again."""
         shut_down(self.root)
 
     def __enter__(self) -> Loader[T]:
@@ -127,46 +112,61 @@ class Loader(Generic[T]):
         self.shutdown()
 
     def _as_stream(self, seed: int) -> Any:
+        """Return the pipeline as a dataset, for a `StatefulDataLoader` or `Partitioned` that was given this loader."""
         return self.root._as_stream(seed) if isinstance(self.root, BaseNode) else self
 
 
+class _FirstRead(NamedTuple):
+    """The first item or error after a load, which has been read but not yet delivered."""
+
+    before: Snapshot  # the pipeline just before the read, which is what a checkpoint has to save meanwhile
+    item: Any
+    error: Exception | None
+
+
 class _LoaderIterator(Iterator[T]):
-    """Its `state_dict` is as of the last delivered item, or raises: it never saves nodes in mid-step."""
+    """A `Loader`'s only iterator, which every epoch reuses. It refuses to save nodes halfway through an item."""
 
     def __init__(self, root: BaseNode[T]) -> None:
         self.root = root
         self._unloadable = UnloadableCheck()
-        self._lock = threading.RLock()  # Another thread's `state_dict` waits until the item is made.
-        self._in_flux = False  # the nodes are, or were left, between two states
-        self._has_committed_state = False  # the root's state is right even then
-        self._first: Lookahead[Snapshot, T] | None = None  # an item read only to see that there is one
-        self._rank: Rank | None = None  # looked up once in a pass, and late, since the process group may be joined late
+        self._lock = threading.RLock()  # makes another thread's `state_dict()` wait until the item is made
+        self._in_flux = False  # whether the nodes are halfway through a call, or were left so by Ctrl-C
+        self._has_committed_state = False  # whether the root reads ahead, and so has a right state even when in flux
+        self._first: _FirstRead | None = None
+        # Looked up at an epoch's first `state_dict()` and no sooner, since the process group may be joined late.
+        self._rank: Rank | None = None
 
     def begin(self, state: State | None, restart_if_empty: bool) -> None:
+        """Resume from `state`, or start a new epoch if it is None."""
         with self._lock:
             self._in_flux = True
             self._has_committed_state = False
             self._first = self._rank = None
             self.root.reset(state)
-            if restart_if_empty:
-                self._look_ahead()
+            if restart_if_empty and not self._read_first():
+                self.root.reset(None)
             self._has_committed_state = isinstance(self.root, ReadAhead) and self.root._lookahead > 0
             self._in_flux = False
 
-    def _look_ahead(self) -> None:
-        first = Lookahead(snapshot_of(self.root), self.root.__next__)
-        if first.is_end:
-            self.root.reset(None)
-        elif isinstance(first.error, StateError):
-            first.take()
-        else:
-            self._first = first
+    def _read_first(self) -> bool:
+        """Return whether the loaded epoch has anything left. What is read to find out waits for the first `next()`."""
+        before = snapshot_of(self.root)
+        try:
+            self._first = _FirstRead(before, next(self.root), None)
+        except StopIteration:
+            return False
+        except StateError:  # The resume itself has failed, which is no item's error.
+            raise
+        except Exception as error:
+            self._first = _FirstRead(before, None, error)
+        return True
 
     def __next__(self) -> T:
         with self._lock:
             if self._first is not None:
                 return self._deliver_first()
-            # An interrupt may have cost an item, so the mark that it leaves stays until the next pass.
+            # An earlier Ctrl-C may have lost an item, so if it left the flag set, that stays until the next epoch.
             was_in_flux = self._in_flux
             self._in_flux = True
             try:
@@ -178,10 +178,16 @@ class _LoaderIterator(Iterator[T]):
             return item
 
     def _deliver_first(self) -> T:
-        first = self._first
-        assert first is not None
+        assert self._first is not None
+        item: T
+        _, item, error = self._first
         self._first = None
-        return first.take()
+        if error is None:
+            return item
+        try:
+            raise error
+        finally:
+            del error  # A reference cycle through its traceback would keep the workers alive.
 
     def state_dict(self) -> State:
         with self._lock:
@@ -190,8 +196,41 @@ class _LoaderIterator(Iterator[T]):
                     "no checkpoint can be taken, because next() or iter() was interrupted or is still running. Save "
                     "between two items, or end the pipeline with a Prefetcher, whose state is right at any moment"
                 )
-            snapshot = snapshot_of(self.root) if self._first is None else self._first.state
+            snapshot = snapshot_of(self.root) if self._first is None else self._first.before
             self._rank = self._rank or rank_of(self.root)
             state = encode(thaw(snapshot), self._rank)
             self._unloadable.warn_of(unseal(state)[1]["root"])
             return state
+
+
+def rank_of(root: object) -> Rank:
+    """Return the rank that the pipeline's samplers or streams read for, or else this process's rank."""
+    return find_rank(root, RANK_READERS) or process_rank()
+
+
+def check_rank(root: object, state: Any, saved: Rank) -> None:
+    """Raise `StateError` if `state` was saved by another rank, unless every rank would have saved the same state."""
+    here = rank_of(root)
+    if saved != here and not (saved.world_size == here.world_size and _is_the_same_on_all_ranks(root, state)):
+        raise StateError(
+            f"the state is from rank {saved.rank} of {saved.world_size}, and this pipeline is rank {here.rank} of "
+            f"{here.world_size}. Load each rank's own state. To change the number of ranks, make the pipeline the "
+            "dataset of a StatefulDataLoader, inside Partitioned"
+        )
+
+
+def _is_the_same_on_all_ranks(root: object, state: Any) -> bool:
+    """Whether ranks that have taken the same number of steps are sure to have the same state.
+
+    That needs sources whose state is only a count, nodes that keep pace with them, and no buffered items.
+    """
+    for node in graph_of(root):
+        if isinstance(node, IterableWrapper):
+            if not (isinstance(node.iterable, DistributedSampler) and counts_indices(node.iterable)):
+                return False
+        elif isinstance(node, MultiNodeWeightedSampler):
+            if node.world_size > 1 and len(node.source_nodes) > 1:  # Each rank draws its own sources.
+                return False
+        elif not isinstance(node, _KEEP_PACE):
+            return False
+    return not any(part.get(key) for part in dicts_in(state) for key in ("pending", "ahead", "rest"))

@@ -1,4 +1,4 @@
-"""Nodes that take each item from one of several sources."""
+"""The weighted and round-robin mixers that torchdata has too, and the rules for when they and `Mixture` stop."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ import torch
 from ..checkpoint.generators import TorchGenerator, generator_at
 from ..errors import StateError
 from ..ranks import launched_rank
-from .base import BaseNode, State, T, check_node
-from .snapshots import Snapshot
-from .stage import Clock, Placement, Stage, snapshot_of
+from .base import BaseNode, BuiltinNode, PassClock, snapshot_of
+from .format import Snapshot, State
+from .graph import Placement, T, check_node
 
-_DRAWS_AT_ONCE = 1000  # as in torchdata, so that one seed gives the same mixture
+_DRAWS_AT_ONCE = 1000  # as in torchdata, so that the same seed chooses the same sources
 
 
 class StopCriteria:
-    """When a mixture ends: the values of `stop_criteria`.
+    """The values of `stop_criteria`, which says when a node that mixes several sources ends.
 
     Attributes:
         CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED: Once every source has ended at least once. Those that end early start again.
         ALL_DATASETS_EXHAUSTED: Once every source has ended. Each item comes exactly once.
         FIRST_DATASET_EXHAUSTED: As soon as one source ends.
-        CYCLE_FOREVER: Never. Sources start again.
+        CYCLE_FOREVER: Never. A source that ends starts again.
     """
 
     CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED = "CYCLE_UNTIL_ALL_DATASETS_EXHAUSTED"
@@ -44,14 +44,26 @@ def check_stop_criteria(stop_criteria: str) -> str:
     return stop_criteria
 
 
+def should_stop(stop_criteria: str, ended: int, sources: int) -> bool:
+    """Whether mixing is over, when `ended` of the `sources` have reached their end at least once."""
+    if not ended or stop_criteria == StopCriteria.CYCLE_FOREVER:
+        return False
+    return stop_criteria == StopCriteria.FIRST_DATASET_EXHAUSTED or ended == sources
+
+
+def restarts_sources(stop_criteria: str) -> bool:
+    """Whether a source that has ended starts again, for as long as mixing goes on."""
+    return stop_criteria != StopCriteria.ALL_DATASETS_EXHAUSTED
+
+
 def tagged(name: str, item: Any) -> dict[str, Any]:
     return {"dataset_key": name, "data": item}
 
 
-class _Mixer(Stage[T]):
-    """`_exhausted` names, once each, the sources that have ended in this pass, even if they started again."""
+class _Mixer(BuiltinNode[T]):
+    """The base of the weighted and round-robin mixers, which differ in how `_choose` picks each item's source."""
 
-    _exhausted: tuple[str, ...]
+    _exhausted: tuple[str, ...]  # the sources that have ended since the reset, once each, even if they started again
 
     def __init__(self, source_nodes: Mapping[str, BaseNode[Any]], stop_criteria: str, tag_output: bool) -> None:
         check_stop_criteria(stop_criteria)
@@ -72,26 +84,24 @@ class _Mixer(Stage[T]):
         raise NotImplementedError
 
     def _next_named(self) -> tuple[str, Any]:
-        cycles = self.stop_criteria != StopCriteria.ALL_DATASETS_EXHAUSTED
-        while not self._is_over():
+        """Return the next item, with the name of its source first."""
+        while not (self._exhausted and self._is_over()):
             name = self._choose()
-            if cycles or name not in self._exhausted:
+            if name not in self._exhausted or restarts_sources(self.stop_criteria):
                 try:
                     return name, next(self.source_nodes[name])
                 except StopIteration:
                     if name not in self._exhausted:
                         self._exhausted += (name,)
-                if cycles and not self._is_over():
+                if restarts_sources(self.stop_criteria) and not self._is_over():
                     return name, self._start_again(name)
         raise StopIteration
 
     def _is_over(self) -> bool:
-        if not self._exhausted or self.stop_criteria == StopCriteria.CYCLE_FOREVER:
-            return False
-        first_ends_it = self.stop_criteria == StopCriteria.FIRST_DATASET_EXHAUSTED
-        return first_ends_it or len(self._exhausted) == len(self.source_nodes)
+        return should_stop(self.stop_criteria, len(self._exhausted), len(self.source_nodes))
 
     def _start_again(self, name: str) -> Any:
+        """Reset a source that has ended, and return its first item."""
         self.source_nodes[name].reset(None)
         try:
             return next(self.source_nodes[name])
@@ -106,7 +116,7 @@ class _Mixer(Stage[T]):
         sources = {name: snapshot_of(source) for name, source in self.source_nodes.items()}
         return {"sources": sources, "exhausted": self._exhausted}
 
-    def _check(self, state: State, is_replayed: bool) -> list[str]:
+    def _check_own_state(self, state: State, is_replayed: bool) -> list[str]:
         if state["sources"].keys() != self.source_nodes.keys():
             raise StateError(
                 f"the state is of a mixture of {list(state['sources'])}, but this one has {self.dataset_names}. "
@@ -119,24 +129,25 @@ class _Mixer(Stage[T]):
 
     def _restore(self, state: State | None) -> None:
         if state:
-            self._check(state, False)
+            self._check_own_state(state, False)
         self._exhausted = tuple(state["exhausted"]) if state else ()
         for name, source in self.source_nodes.items():
             source.reset(state["sources"][name] if state else None)
 
 
 class MultiNodeWeightedSampler(_Mixer[T]):
-    """Draws the source of each item with a probability in proportion to its weight.
+    """Mixes sources at random: each item's source is drawn with a probability in proportion to its weight.
 
-    The draws depend on `seed`, the rank and the epoch. It does not shard the sources. With `tag_output` each item
-    comes as `{"dataset_key": name, "data": item}`. `stop_criteria`, one of `StopCriteria`, says when it ends.
+    The draws depend on `seed`, the rank and the epoch. This node does not shard the sources. With `tag_output`, each
+    item comes as `{"dataset_key": name, "data": item}`. `stop_criteria`, one of `StopCriteria`, says when it ends.
 
-    Unlike in a `Mixture`, weights count items, sources cannot change at a resume, and each reader keeps its shards.
+    Unlike in a `Mixture`, the weights always count items, the sources cannot change at a resume, and each worker keeps
+    its own shards when a source starts again.
     """
 
     _kind = "weighted"
-    _choices: list[str]
-    _offset: int
+    _choices: list[str]  # the sources of the next items, drawn in advance
+    _offset: int  # how many of `_choices` have been used
 
     def __init__(
         self,
@@ -164,7 +175,7 @@ class MultiNodeWeightedSampler(_Mixer[T]):
             raise ValueError(f"rank must be from 0 to world_size - 1, got {self.rank} of {self.world_size}")
         self.weights = weights
         self.seed = seed
-        self._clock = Clock(seed)
+        self._clock = PassClock(seed)
 
     def next(self) -> T:
         self._clock.start()
@@ -178,6 +189,7 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         return self._choices[self._offset - 1]
 
     def _draw(self, generator: torch.Generator, offset: int) -> None:
+        """Draw the next block of choices, and go to `offset` in it. A resume draws it again from `_drawn_from`."""
         self._generator = generator
         self._drawn_from = TorchGenerator(generator).read()
         self._offset = offset
@@ -187,9 +199,10 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         self._choices = [names[number] for number in drawn.tolist()]
 
     def _generator_of_pass(self) -> torch.Generator:
+        """Return the generator for this pass. Outside a loader's dataset, it is seeded as torchdata seeds its own."""
         generator = torch.Generator()
         if self._placement is not None:
-            return generator.manual_seed(self._clock.key())
+            return generator.manual_seed(self._clock.pass_seed())
         assert self._clock.seed is not None
         generator.manual_seed((self._clock.seed * self.world_size + self.rank) % 2**64)
         seed_of_each_pass = torch.randint(2**32 - 1, (self._clock.passes + 1,), generator=generator)
@@ -211,18 +224,18 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         self._clock.place(placement)
 
     def _only_seeds_by_rank(self) -> None:
-        """And in a loader's dataset it goes by its placement instead."""
+        """Tell `Partitioned` that `rank` splits no data. It only seeds the draws, and not even that in a dataset."""
 
 
 class MultiNodeRoundRobinSampler(_Mixer[Any]):
-    """Takes an item from each source in turn.
+    """Mixes sources by taking one item from each in turn.
 
-    Sources in a list are named "ds_0", "ds_1" and so on. With `tag_output` each item comes as
+    Sources in a list are named "ds_0", "ds_1" and so on. With `tag_output`, each item comes as
     `{"dataset_key": name, "data": item}`. `stop_criteria`, one of `StopCriteria`, says when it ends.
     """
 
     _kind = "round_robin"
-    _turn: int
+    _turn: int  # the index of the source that comes next
 
     def __init__(
         self,

@@ -1,11 +1,22 @@
-"""A mixture that holds its shares exactly, and can be changed at a resume."""
+"""`Mixture`, which holds its sources to exact shares and can be changed at a resume.
+
+Each source has an account of what it has given. Its next item is due when its share of the total reaches the middle of
+that item, and the source that is due first goes next. With shares of 3/4 for "a" and 1/4 for "b":
+
+    a's items are due at 0.5 / 0.75 = 0.67, 2, 3.33, 4.67, ...
+    b's items are due at 0.5 / 0.25 = 2, 6, ...
+
+So the order is a, a, b, a, a, a, b, a, with ties going to the first name. The accounts are all that a resume needs to
+go on, which is why sources and weights can change there. The weights are kept as a *plan*: a tuple of stages.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
+import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..checkpoint.generators import derive_seed
@@ -15,13 +26,15 @@ from ..engine.messages import END
 from ..engine.worker.context import running
 from ..errors import Advice, StateError, check_integer
 from ..ranks import ONLY_RANK, find_rank
-from .base import BaseNode, State, T, graph_of, is_node
-from .mix import StopCriteria, check_stop_criteria, tagged
-from .plan import Period, Plan, Stages, Weights, describe_changes, holds_saved_plans, plan_of
-from .snapshots import Snapshot, keep
+from .base import BaseNode, BuiltinNode, PassClock, call_user_fn, snapshot_of
+from .format import Snapshot, State, frozen_copy
+from .graph import Placement, T, graph_of, is_node, keeps_saved_weights, mixtures_in
+from .mix import StopCriteria, check_stop_criteria, restarts_sources, should_stop, tagged
 from .sources import IterableWrapper, SamplerWrapper
-from .stage import Clock, Placement, Stage, call, snapshot_of, steering_nodes
 from .tallies import of_mixture, tallies_of
+
+Weights = Mapping[str, float]
+Stages = Sequence[tuple[float, Weights]] | Mapping[int, Weights]
 
 _REPLAYED = "its snapshot is some items old, and those have to be made again. Until the next checkpoint, keep"
 _STAGES_RESTART = (
@@ -30,41 +43,59 @@ _STAGES_RESTART = (
 )
 
 
+class Stage(NamedTuple):
+    """One stage of a mixture's weights."""
+
+    start: int  # the total of items or tokens, over all copies, at which the stage begins
+    shares: dict[str, float]  # fractions that add up to 1, sorted by name, without the sources whose weight is 0
+
+
+Plan = tuple[Stage, ...]
+
+
 class _Account(NamedTuple):
-    """What one source has given in this pass. Its first three fields are a `Tally`."""
+    """What one source has given since the mixture started. The first three fields are those of a `Tally`."""
 
     items: int = 0
     tokens: int = 0
     epochs: int = 0
-    served: int = 0  # in the unit of the weights, since they last changed
-    empty_epochs: int = 0  # in a row, counting the one in progress if it is empty so far
+    served: int = 0  # items, or tokens if there is a `size_fn`, since the weights last changed
+    empty_epochs: int = 0  # successive epochs that gave nothing, including the current one if it is empty so far
 
 
-class Mixture(Stage[T]):
-    """Takes each item from the source that is furthest behind its share. Nothing is drawn at random.
+class Mixture(BuiltinNode[T]):
+    """Mixes sources in exact shares, by taking each item from the source that is furthest behind. Nothing is random.
 
-    **At a resume**, sources may be added, dropped, reweighted or reordered, and the others go on from their places. A
-    dropped one keeps its place, and items that later nodes had buffered still come. The nodes around it must stay.
-    While the pipeline's state is under 2 MiB, it takes a snapshot after every batch. With rarer ones, a resume makes
-    the batches since the last again, under the old weights. It then refuses to drop a source: give that the weight 0.
-    With no snapshots or `resume="replay"` nothing can change, and a replay cannot cycle into appended shards.
+    **Changing it at a resume.** Sources may be added, dropped, reweighted or reordered, and the others go on from their
+    positions. The state remembers a dropped source's position, and its items that later nodes had buffered still come.
+    The nodes around the mixture must stay the same. The rest depends on how often the loader takes a snapshot:
 
-    **A `ShardedStream`, list or sampler** is dealt anew in each cycle, so no reader stays with a short shard. That
-    needs `Partitioned`, or the same `num_workers` on every rank. Whole shards even out only over several cycles. With
-    fewer shards than readers, up to 16 readers, or as many as there are for each shard, read the same shards and keep
-    their own rows. So `read` must give all the same rows, and costly work belongs in a `Mapper`. Any other stream
-    keeps its share, and needs a shard for each copy.
+    - While the pipeline's state is under 2 MiB, there is one after every batch, and changes apply at once.
+    - With rarer snapshots, a resume first makes the batches since the last one again, under the old weights. It then
+      refuses to drop a source: give that source the weight 0 instead.
+    - With no snapshots, or with `resume="replay"`, nothing can change, and a replay cannot cycle into appended shards.
+
+    **Small sources.** A `ShardedStream`, list or sampler is dealt out to the workers differently each time that it
+    starts again, so no worker is stuck with a short shard. That needs `Partitioned`, or the same `num_workers` on every
+    rank. Whole shards even out only over several cycles. Any other stream keeps its share, and needs a shard for each
+    copy of the pipeline.
+
+    If a `ShardedStream` has fewer shards than there are copies, several copies read the same shards and each keeps its
+    own rows: up to 16 copies, or as many as there are for each shard. So `read` must give every copy the same rows, and
+    costly work belongs in a `Mapper` after it.
 
     Args:
-        sources: Nodes or iterables, by name. The name is what a resume knows each by.
-        weights: Numbers from 0, by name. Or stages, as `[(0, weights), (total, later_weights), ...]`, where a total
-            counts over all ranks and workers, and a source that a stage leaves out has the weight 0. New weights do
-            not make up for the past. Totals start again in each epoch, so train by steps in a single one, without
-            Lightning's `limit_train_batches`.
-        size_fn: An item's tokens, such as `len`. Weights and totals then count those, and not items. A copy's count
-            can be off by half of its longest item: with up to 2,048 tokens, under 0.1% after a million.
-        stop_criteria: By default it never ends, and a source that has ended starts again.
-        tag_output: Yields `{"dataset_key": name, "data": item}`.
+        sources: Nodes or iterables, by name. A resume matches them to their saved positions by these names.
+        weights: A number from 0 up for each source, by name. To change them during training, pass stages, as in
+            `[(0, weights), (total, later_weights), ...]`. A stage begins once all ranks and workers together have
+            taken `total` items, and a source that it leaves out has the weight 0. New weights do not make up for the
+            past. Totals start again in each epoch, so train by steps within one epoch, without Lightning's
+            `limit_train_batches`.
+        size_fn: Returns an item's number of tokens, as `len` does. Weights and totals then count tokens instead of
+            items. One copy's count can be off by half of its longest item, which for items of up to 2,048 tokens is
+            under 0.1% after a million tokens.
+        stop_criteria: One of `StopCriteria`. By default the mixture never ends, and a source that ends starts again.
+        tag_output: Yields `{"dataset_key": name, "data": item}` instead of the bare item.
 
     Examples:
         >>> stages = [(0, {"web": 1}), (3, {"web": 1, "books": 1})]
@@ -73,10 +104,12 @@ class Mixture(Stage[T]):
     """
 
     _kind = "mixture"
-    _IDLE = {"_peeked": {}, "_saved": {}}  # noqa: RUF012
-    _shares: dict[str, float]  # those in force
-    _given_up: tuple[str, ...]  # sources that had nothing to give
-    _next_change: float  # the total at which to look at the plan again
+    _RESET_IN_COPIES = {"_peeked": {}, "_saved": {}}  # noqa: RUF012
+    _shares: dict[str, float]  # the current stage's shares, or empty if the next item is to look them up
+    _given_up: tuple[str, ...]  # sources that turned out to be empty, which are left out until a reset or resume
+    _next_change: float  # the `_total` at which the next stage begins
+    _total: int  # the items that this copy has given, or their tokens if there is a `size_fn`
+    _readers: int  # how many copies of the pipeline there are, on all ranks together
 
     def __init__(
         self,
@@ -98,13 +131,14 @@ class Mixture(Stage[T]):
         self.size_fn = size_fn
         self.stop_criteria = check_stop_criteria(stop_criteria)
         self.tag_output = tag_output
+        # `_plan` is in force. It is `_own_plan`, except while a resume makes items again under the saved weights.
         self._own_plan = self._plan = plan_of(weights, self.sources)
-        self._nesting = [name for name, source in self.sources.items() if steering_nodes(source)]
-        self._clock = Clock(0)
-        self._accounts: dict[str, _Account] = {}  # of dropped sources too
-        self._peeked: dict[str, tuple[Any, int]] = {}  # each source's next item or END, with its size
-        self._saved: dict[str, Snapshot] = {}  # of the sources that have not moved since, and of dropped ones
-        self.has_changed = False  # since the state that it was last restored from
+        self._sources_with_mixtures = [name for name, source in self.sources.items() if mixtures_in(source)]
+        self._clock = PassClock(0)
+        self._accounts: dict[str, _Account] = {}  # by name, including sources that were dropped at a resume
+        self._peeked: dict[str, tuple[Any, int]] = {}  # items or ENDs that have been read ahead, with their sizes
+        self._saved: dict[str, Snapshot] = {}  # snapshots that are still current, and those of dropped sources
+        self.has_changed = False  # whether it may go on differently from the run whose state it last loaded
 
     def next(self) -> Any:
         self._clock.start()
@@ -121,42 +155,52 @@ class Mixture(Stage[T]):
         raise StopIteration
 
     def _follow_plan(self) -> None:
-        starts = [math.ceil(period.start / self._readers) for period in self._plan]
+        """Take up the shares of the stage that has been reached. Each copy does its equal part of a stage's total."""
+        starts = [math.ceil(stage.start / self._readers) for stage in self._plan]
         reached = sum(start <= self._total for start in starts)
         self._next_change = starts[reached] if reached < len(starts) else math.inf
         shares = self._plan[reached - 1].shares
-        if shares != self._shares:  # New shares hold from here on, and do not make up for the past.
+        if shares != self._shares:  # New shares apply from here on, and do not make up for the past.
             self._shares = shares
             self._accounts = {name: account._replace(served=0) for name, account in self._accounts.items()}
 
     def _due_at(self, name: str) -> float:
-        """When its next item is half given, on a clock that runs for each source at the pace of its share."""
+        """Return the total at which a source's next item is due. The source with the lowest goes next.
+
+        An item is due when the source's share of the total reaches the item's middle, so with a `size_fn` the item has
+        to be read to learn its size. Without one, a fraction that differs between copies stands in for the half.
+        """
         account = self._accounts[name]
         if name not in self._peeked and (self.size_fn is not None or not account.items):
             self._peeked[name] = self._read(name)
         item, size = self._peeked.get(name, (None, 0))
-        if item is END and not account.items:  # A source that is empty says so at once, however rare it is.
+        if item is END and not account.items:  # Find out at once that a source is empty, however small its share.
             return -1
         part = self._offsets[name] if self.size_fn is None else size / 2
         return (account.served + part) / self._shares[name]
 
     def _names_left(self) -> Iterable[str]:
+        """Return the sources that may give the next item, or none if the mixture has ended."""
         names = [name for name in self._shares if name not in self._given_up] if self._given_up else self._shares
-        if self.stop_criteria == StopCriteria.CYCLE_FOREVER:
+        if self.stop_criteria == StopCriteria.CYCLE_FOREVER:  # For speed: this runs for every item.
             return names
         unfinished = [name for name in names if not self._accounts[name].epochs]
-        if self.stop_criteria == StopCriteria.ALL_DATASETS_EXHAUSTED:
-            return unfinished
-        needed = len(names) if self.stop_criteria == StopCriteria.FIRST_DATASET_EXHAUSTED else 1
-        return names if len(unfinished) >= needed else ()
+        if should_stop(self.stop_criteria, len(names) - len(unfinished), len(names)):
+            return ()
+        return names if restarts_sources(self.stop_criteria) else unfinished
 
     def _read(self, name: str) -> tuple[Any, int]:
+        """Return a source's next item with its size, or END with 0."""
         self._saved.pop(name, None)
         item = next(self.sources[name], END)
         return item, 0 if item is END else self._size_of(item)
 
     def _size_of(self, item: Any) -> int:
-        return 1 if self.size_fn is None else check_integer("what size_fn returns", call(self.size_fn, item), least=0)
+        return (
+            1
+            if self.size_fn is None
+            else check_integer("what size_fn returns", call_user_fn(self.size_fn, item), least=0)
+        )
 
     def _count(self, name: str, size: int) -> None:
         items, tokens, epochs, served, empty_epochs = self._accounts[name]
@@ -165,8 +209,9 @@ class Mixture(Stage[T]):
         self._total += size
 
     def _end_epoch(self, name: str) -> None:
+        """Count a finished pass over a source and start it again. Raises `ValueError` if it keeps giving nothing."""
         account = self._accounts[name]
-        # Any reader gets every part of a source that is dealt anew within this many epochs.
+        # A copy's share of a small source may be empty for a while. In this many epochs it is dealt every part.
         allowed = 2 * self._readers if self._readers > 1 and _is_dealt_anew(self.sources[name]) else 1
         if account.empty_epochs > allowed:
             self._given_up += (name,)
@@ -176,16 +221,16 @@ class Mixture(Stage[T]):
                 "itself among more workers than it has shards. Reading on leaves it out until a resume"
             )
         self._accounts[name] = account._replace(epochs=account.epochs + 1, empty_epochs=account.empty_epochs + 1)
-        if self.stop_criteria != StopCriteria.ALL_DATASETS_EXHAUSTED:
+        if restarts_sources(self.stop_criteria):
             self.sources[name].reset(None)
 
-    # State:
+    # Saving and restoring:
 
     def _save(self) -> dict[str, Snapshot]:
         for name, source in self.sources.items():
             if name not in self._saved:
                 item, _ = self._peeked.get(name, (END, 0))
-                peeked = () if item is END else keep([item], f"the next item of the source {name!r}")
+                peeked = () if item is END else frozen_copy([item], f"the next item of the source {name!r}")
                 self._saved[name] = {"source": snapshot_of(source), "peeked": peeked}
         return {
             "clock": self._clock.save(),
@@ -201,19 +246,20 @@ class Mixture(Stage[T]):
     def _restore(self, state: State | None) -> None:
         self._clock.restore(state)
         self._restore_plan(state)
-        self._find_place()
+        self._find_copies()
         if state is None:
             self._warn_if_stages_restart()
         accounts = {name: _Account(*account) for name, account in state["accounts"].items()} if state else {}
         self._accounts = dict.fromkeys(self.sources, _Account(empty_epochs=1)) | accounts
         self._total = sum(account.items if self.size_fn is None else account.tokens for account in accounts.values())
         saved = state["sources"] if state else {}
-        self._saved = {name: keep(saved[name], "a dropped source") for name in saved if name not in self.sources}
+        self._saved = {name: frozen_copy(saved[name], "a dropped source") for name in saved if name not in self.sources}
         self._peeked = {}
         for name in self.sources:
             self._restore_source(name, saved.get(name))
 
     def _restore_plan(self, state: State | None) -> None:
+        """Choose between this mixture's own weights and the saved ones, and note whether they differ."""
         self._plan = self._own_plan
         self._shares = {}
         self._next_change = 0
@@ -221,14 +267,15 @@ class Mixture(Stage[T]):
         self.has_changed = state is not None and (_plan_in(state) != self._own_plan or bool(state["given_up"]))
         if state is None:
             return
-        is_replayed = holds_saved_plans()
-        self._check(state, is_replayed)
+        is_replayed = keeps_saved_weights()
+        self._check_own_state(state, is_replayed)
         if is_replayed:
             self._plan = _plan_in(state)
             self._given_up = tuple(state["given_up"])
         has_same_unit = state["sized"] == (self.size_fn is not None)
         self.has_changed |= not has_same_unit
-        if has_same_unit and len(self._given_up) == len(state["given_up"]):  # Otherwise the counts start again.
+        # With another unit, or an empty source to try again, the shares stay unset, so that `served` starts from 0.
+        if has_same_unit and len(self._given_up) == len(state["given_up"]):
             self._shares = dict(state["shares"])
 
     def _restore_source(self, name: str, saved: State | None) -> None:
@@ -245,21 +292,23 @@ class Mixture(Stage[T]):
             (context.say if context else warnings.warn)(Advice(_STAGES_RESTART))
 
     def _first_turn(self) -> int:
+        """Return how many times the mixture has started before, from which its sources' passes are numbered."""
         return self._clock.passes + (self._placement.epoch if self._placement else 0)
 
-    def _find_place(self) -> None:
+    def _find_copies(self) -> None:
+        """Work out how many copies of the pipeline there are, and this copy's offset for each source."""
         placement = self._placement
         if placement is None:
             reader, self._readers = find_rank(self, RANK_READERS) or ONLY_RANK
         else:
             reader, self._readers = placement.index, placement.count
-        # Or else every reader would give a rare source's item at the same step.
+        # Each copy has its own offsets, or else all would give a rare source's item at the same step.
         self._offsets = {name: (0.5 + reader * derive_seed(name) / 2**63) % 1 for name in self.sources}
 
-    def _check(self, state: State, is_replayed: bool) -> list[str]:
+    def _check_own_state(self, state: State, is_replayed: bool) -> list[str]:
         saved = _plan_in(state)
         changes = describe_changes(saved, self._own_plan, state["names"], list(self.sources))
-        needed = sorted({name for period in saved for name in period.shares} - self.sources.keys())
+        needed = sorted({name for stage in saved for name in stage.shares} - self.sources.keys())
         if state["sized"] != (self.size_fn is not None):
             changes.append(f"they count {'items' if state['sized'] else 'tokens'} now")
             if is_replayed:
@@ -273,18 +322,13 @@ class Mixture(Stage[T]):
         return [(source, saved[name]["source"]) for name, source in self.sources.items() if name in saved]
 
     def _tallies(self) -> Tallies:
-        return of_mixture(self._accounts, {name: tallies_of(self.sources[name]) for name in self._nesting})
-
-    def _steers(self) -> bool:
-        return True
+        return of_mixture(
+            self._accounts, {name: tallies_of(self.sources[name]) for name in self._sources_with_mixtures}
+        )
 
     def _place(self, placement: Placement) -> None:
         super()._place(placement)
         self._clock.place(placement)
-
-
-def _plan_in(state: State) -> Plan:
-    return tuple(Period(start, dict(shares)) for start, shares in state["plan"])
 
 
 def _wrappers_in(source: object) -> list[IterableWrapper[Any]]:
@@ -292,4 +336,66 @@ def _wrappers_in(source: object) -> list[IterableWrapper[Any]]:
 
 
 def _is_dealt_anew(source: object) -> bool:
+    """Whether this copy gets a different share of `source` each time that the source starts again."""
     return any(wrapper._has_new_share_each_pass() for wrapper in _wrappers_in(source))
+
+
+def plan_of(weights: Weights | Stages, names: Collection[str]) -> Plan:
+    """Check a `Mixture`'s `weights` against the `names` of its sources, and return them as stages."""
+    stages = _stages_in(weights)
+    starts = [start for start, _ in stages]
+    are_counts = all(isinstance(start, numbers.Real) and math.isfinite(start) for start in starts)
+    if not (are_counts and starts[:1] == [0] and starts == sorted(set(starts))):
+        raise ValueError(f"the stages must start at totals that rise from 0, got {starts}")
+    named = {name for _, each in stages for name in each}
+    if named != set(names):
+        raise ValueError(
+            f"the weights must name every source and nothing else, but they name {sorted(named, key=str)} and the "
+            f"sources are {sorted(names)}. Give a source the weight 0 to pause it"
+        )
+    return tuple(Stage(math.ceil(start), _shares_of(each)) for start, each in stages)
+
+
+def _stages_in(weights: Any) -> list[tuple[Any, Weights]]:
+    """Return `weights` as (total, weights) pairs, whether it is one dict, a dict of dicts or a list of pairs."""
+    if isinstance(weights, Mapping):
+        is_staged = any(isinstance(each, Mapping) for each in weights.values())
+        weights = list(weights.items()) if is_staged else [(0, weights)]
+    is_pairs = isinstance(weights, Sequence) and all(isinstance(each, Sequence) and len(each) == 2 for each in weights)
+    if not (is_pairs and all(isinstance(each, Mapping) for _, each in weights)):
+        raise TypeError(
+            f"weights must be a dict by source, or a list of stages such as [(0, {{...}}), (10**9, {{...}})], "
+            f"got {weights!r}"
+        )
+    return [(start, each) for start, each in weights]
+
+
+def _shares_of(weights: Weights) -> dict[str, float]:
+    are_numbers = all(isinstance(each, numbers.Real) and 0 <= float(each) < math.inf for each in weights.values())
+    if not (are_numbers and any(weights.values())):
+        raise ValueError(f"weights must be finite numbers from 0, and not all 0, got {dict(weights)}")
+    total = math.fsum(weights.values())
+    return {name: float(weights[name]) / total for name in sorted(weights) if weights[name]}
+
+
+def _plan_in(state: State) -> Plan:
+    return tuple(Stage(start, dict(shares)) for start, shares in state["plan"])
+
+
+def describe_changes(saved: Plan, plan: Plan, saved_names: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Return a phrase for the log about each difference between the saved sources and weights and the present ones."""
+    changes = [f"{name!r} is added" for name in names if name not in saved_names]
+    changes += [f"{name!r} is dropped" for name in saved_names if name not in names]
+    if [name for name in names if name in saved_names] != [name for name in saved_names if name in names]:
+        changes.append("the sources are reordered, which has no effect")
+    if saved != plan:
+        changes.append(f"the weights were {_describe(saved, saved_names)} and are {_describe(plan, names)}")
+    return changes
+
+
+def _describe(plan: Plan, names: Sequence[str]) -> str:
+    def of_stage(stage: Stage) -> str:
+        shares = ", ".join(f"{name} {100 * stage.shares.get(name, 0):.4g}%" for name in names)
+        return f"({shares}) from {stage.start:,}" if stage.start else f"({shares})"
+
+    return " then ".join(map(of_stage, plan))

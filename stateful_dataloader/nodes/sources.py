@@ -1,11 +1,17 @@
-"""The nodes that a pipeline starts from."""
+"""The nodes that a pipeline starts from: wrappers around an iterable, a sampler or a map-style dataset.
+
+A wrapper makes a `Cursor` for each pass, which saves and restores the position. The wrapper itself decides the
+iterable's seed and epoch, and which of the items this copy of the pipeline yields. For example, in the second of three
+copies, `IterableWrapper(range(7))` reads all seven items and yields 1 and 4.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,31 +26,35 @@ from ..ranks import find_rank
 from ..sampler import PermutationSampler, RandomSampler, ShardedSampler, TokenBudgetSampler
 from ..streams import ShardedStream
 from ..views import View
-from .base import BaseNode, State, T
+from .base import BaseNode, BuiltinNode, PassClock
 from .cursor import Cursor
-from .cycles import StreamInTurn, Turn
-from .map import ParallelMapper
-from .snapshots import Snapshot
-from .stage import Clock, Placement, Stage
+from .format import Snapshot, State
+from .graph import Placement, T
+from .parallel import ParallelMapper
 
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _SAMPLERS = (*_RANDOM_SAMPLERS, data.SequentialSampler, PermutationSampler, RandomSampler, TokenBudgetSampler)
-_PLAIN = frozenset({*_SAMPLERS, data.DistributedSampler, list, tuple, range})  # They neither draw nor fail.
+# Types that need no watching for draws from a global generator and raise no errors, so they can be read in bulk.
+_PLAIN = frozenset({*_SAMPLERS, data.DistributedSampler, list, tuple, range})
 _INDEXED = (Sequence, np.ndarray, torch.Tensor, View)
 
 
-class IterableWrapper(Stage[T]):
-    """The items of an iterable. One without `state_dict` and `load_state_dict` is replayed to resume.
+class IterableWrapper(BuiltinNode[T]):
+    """A node that yields the items of an iterable.
+
+    An iterable with `state_dict` and `load_state_dict` resumes through those. Any other is replayed: it is read again
+    from its start, and the items that had been delivered are discarded.
 
     Args:
-        sharded: For a `PipelineDataset`: True if the iterable yields only this worker's and rank's share, False if
-            it yields the same items everywhere and is to be shared out. Common types need no telling.
-        verify: Checks that a replay gives the items that it gave the first time.
+        sharded: Matters only when the pipeline is a loader's dataset. Pass True if the iterable yields only this
+            worker's and rank's share. Pass False if it yields the same items everywhere, to have them dealt out.
+            Sequences, torch's samplers and the other types that `PipelineDataset` lists need neither.
+        verify: Whether to check that a replay gives the same items as the first time.
     """
 
     _kind = "source"
-    _IDLE = {"_cursor": None}  # noqa: RUF012
-    _turn: Turn | None = None  # of this pass
+    _RESET_IN_COPIES = {"_cursor": None}  # noqa: RUF012
+    _turn: Turn | None = None  # the current pass's number in a `Mixture`, or None outside a mixture
     _next_turn: Turn | None = None
 
     def __init__(self, iterable: Iterable[T], *, sharded: bool | None = None, verify: bool = True) -> None:
@@ -53,9 +63,9 @@ class IterableWrapper(Stage[T]):
         self.iterable = iterable
         self.sharded = sharded
         self.verify = verify
-        self._clock = Clock(None)
+        self._clock = PassClock(None)
         self._cursor: Cursor | None = None
-        self._share = 0, 1  # the index of this copy, and how many copies share the items
+        self._share = 0, 1  # (index, count): this copy yields every count-th item, from the index-th
 
     def next(self) -> T:
         self._clock.start()
@@ -64,7 +74,7 @@ class IterableWrapper(Stage[T]):
         index, count = self._share
         item: T = cursor.step()
         if count > 1:
-            if self._turn is not None:
+            if self._turn is not None:  # Rotate the shares, so that no copy always has the short one.
                 index = (index + self._turn.number) % count
             if cursor.global_draws and not self._clock.passes:
                 raise ValueError(
@@ -86,12 +96,12 @@ class IterableWrapper(Stage[T]):
         saved = {"clock": self._clock.save(), "share": self._share, **self._cursor.save()}
         return saved if self._turn is None else saved | {"turn": self._turn}
 
-    def _check(self, state: State, is_replayed: bool) -> list[str]:
+    def _check_own_state(self, state: State, is_replayed: bool) -> list[str]:
         objects = state["objects"] or {}
         return self.iterable._check_state(objects.get("iterator"), is_replayed) if checks_state(self.iterable) else []
 
     def _deal_anew_from(self, turn: int) -> None:
-        """Called by a mixture before it resets this source, as a pass of its own begins or is restored."""
+        """Deal the items out differently in each pass, from pass `turn` on. A `Mixture` calls this as it is reset."""
         sharding = sharding_of(self.iterable)
         self._next_turn = Turn(turn, sharding.shards if sharding else 0)
 
@@ -108,14 +118,18 @@ class IterableWrapper(Stage[T]):
         self._cursor = None
         self._set_epoch(state)
         inner = _innermost(self.iterable)
-        # torch's samplers draw from the global generator, which the model and other workers move too.
-        lends = isinstance(inner, _RANDOM_SAMPLERS) and (inner.generator is None or self._placement is not None)
-        self._clock.restore(state, needs_seed=lends)
+        # torch's random samplers draw from the global generator, which the model moves too, so a copy of the sampler
+        # gets a generator from us. In a loader's dataset ours also replaces its own, so that all copies agree.
+        supplies_generator = isinstance(inner, _RANDOM_SAMPLERS) and (
+            inner.generator is None or self._placement is not None
+        )
+        self._clock.restore(state, needs_seed=supplies_generator)
         iterable = self.iterable
-        if lends:
-            seed = self._clock.key() if self._clock.passes else self._clock.seed
+        if supplies_generator:
+            # The first pass uses the seed as it was drawn, which gives the order that torch's RandomSampler would.
+            seed = self._clock.pass_seed() if self._clock.passes else self._clock.seed
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
-        own = GeneratorSet({}) if lends else _generators_of(inner)
+        own = GeneratorSet({}) if supplies_generator else _generators_of(inner)
         may_draw = type(inner) not in _PLAIN and type(inner) is not ShardedStream
         self._turn = Turn(*state["turn"]) if state and "turn" in state else self._next_turn
         if self._turn is not None:
@@ -127,9 +141,11 @@ class IterableWrapper(Stage[T]):
             self._cursor.restore(state, self.verify)
 
     def _set_epoch(self, state: State | None) -> None:
+        """Tell the iterable its epoch before a pass begins or is restored. Only `SamplerWrapper` does."""
         pass
 
     def _place(self, placement: Placement) -> None:
+        """Decide which items this copy yields, from how much of the sharing out the iterable does by itself."""
         super()._place(placement)
         self._clock.place(placement, shared=True)
         inner = _innermost(self.iterable)
@@ -141,10 +157,10 @@ class IterableWrapper(Stage[T]):
         if self.sharded or isinstance(inner, ShardedStream):
             self._share = 0, 1
         elif AllAdapters(inner, ADAPTERS).splits_by_worker():
-            self._share = _share_left_by(inner, placement)
+            self._share = _share_after_own_sharding(inner, placement)
         elif self.sharded is None and isinstance(inner, data.DistributedSampler | ShardedSampler):
             self._share = placement.worker, placement.workers
-        elif self.sharded is False or _is_whole(inner) or placement.count == 1:
+        elif self.sharded is False or _is_unsharded(inner) or placement.count == 1:
             self._share = placement.index, placement.count
         else:
             raise TypeError(
@@ -155,9 +171,10 @@ class IterableWrapper(Stage[T]):
 
 
 class SamplerWrapper(IterableWrapper[T]):
-    """An `IterableWrapper` that calls the `set_epoch` of a sampler or stream, if it has one, each time that it starts.
+    """An `IterableWrapper` that calls `set_epoch` on its sampler or stream, if it has that, each time that it starts.
 
-    The first epoch is `initial_epoch`. `epoch_updater` gives each later one from the last; the default adds 1.
+    The first epoch is `initial_epoch`. `epoch_updater` computes each later epoch from the one before, and by default
+    adds 1.
     """
 
     _kind = "sampler"
@@ -185,25 +202,49 @@ class SamplerWrapper(IterableWrapper[T]):
             self.epoch = state["epoch"]
         elif self._clock.started:
             self.epoch = self.epoch_updater(self.epoch)
-        # torch's BatchSampler does not pass the epoch on, and every pass would have the same order.
+        # torch's BatchSampler does not forward the epoch to its sampler, so every pass would have the same order.
         target = self.sampler if hasattr(self.sampler, "set_epoch") else _innermost(self.sampler)
         if hasattr(target, "set_epoch"):
             target.set_epoch(self.epoch)
 
     def _place(self, placement: Placement) -> None:
         super()._place(placement)
-        self.epoch = self._initial_epoch
+        self.epoch = (
+            self._initial_epoch
+        )  # Follow the loader's epoch, since this copy may not have run the earlier ones.
         for _ in range(placement.epoch):
             self.epoch = self.epoch_updater(self.epoch)
 
 
 def MapStyleWrapper(map_dataset: Any, sampler: Iterable[Any], *, num_workers: int = 0) -> BaseNode[Any]:
-    """`map_dataset[index]` for each index of `sampler`. With `num_workers`, that many threads look them up."""
+    """Return a node that yields `map_dataset[index]` for each index of `sampler`, in `num_workers` threads if any."""
     return ParallelMapper(SamplerWrapper(sampler), map_dataset.__getitem__, num_workers)
 
 
-def _share_left_by(stream: object, placement: Placement) -> tuple[int, int]:
-    """It takes its worker's share where torch says that there is one, and its rank's if it has been told that."""
+class Turn(NamedTuple):
+    """Which of a `Mixture`'s passes over a source this is. Each pass deals the source to the copies differently."""
+
+    number: int
+    first_count: int  # how many shards the source had when the mixture began, or 0 if it has no shards
+
+
+@dataclass(frozen=True)
+class StreamInTurn:
+    """An iterable over the shards of a `ShardedStream` that this copy gets in one of a `Mixture`'s passes over it."""
+
+    stream: ShardedStream[Any]
+    turn: Turn
+    seed: int  # the same in every copy of the pipeline
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.stream._iterate_cycle(self.turn.number, self.turn.first_count, self.seed)
+
+
+def _share_after_own_sharding(stream: object, placement: Placement) -> tuple[int, int]:
+    """Return the (index, count) by which a library's stream must still be dealt out, after its own sharding.
+
+    Such a stream splits by worker wherever torch's `get_worker_info()` shows one, and by rank if it was told its rank.
+    """
     if data.get_worker_info() is not None:
         placement = dataclasses.replace(placement, worker=0, workers=1)
     if find_rank(stream, RANK_READERS):
@@ -216,6 +257,7 @@ def _one_more(epoch: int) -> int:
 
 
 def _innermost(iterable: Any) -> Any:
+    """Return the sampler inside any `BatchSampler`s, or else `iterable` itself."""
     return _innermost(iterable.sampler) if isinstance(iterable, data.BatchSampler) else iterable
 
 
@@ -227,6 +269,7 @@ def _generators_of(sampler: Any) -> GeneratorSet:
 
 
 def _with_generator(sampler: Any, generator: torch.Generator) -> Any:
+    """Return a shallow copy of `sampler` that draws from `generator`. The user's sampler is left as it is."""
     sampler = copy.copy(sampler)
     if isinstance(sampler, data.BatchSampler):
         sampler.sampler = _with_generator(sampler.sampler, generator)
@@ -235,6 +278,7 @@ def _with_generator(sampler: Any, generator: torch.Generator) -> Any:
     return sampler
 
 
-def _is_whole(iterable: Any) -> bool:
-    # A subclass of one of torch's samplers may well shard.
+def _is_unsharded(iterable: Any) -> bool:
+    """Whether `iterable` is of a type that yields all of its items in every worker and on every rank."""
+    # The exact type, because a subclass of one of torch's samplers may shard itself.
     return type(iterable) in _SAMPLERS or isinstance(iterable, _INDEXED) or not hasattr(iterable, "__iter__")

@@ -1,4 +1,7 @@
-"""How much of each source a pipeline's mixtures have given, read from the pipeline or from a state."""
+"""How much a pipeline's mixtures have taken from each source, read from the live pipeline or from a state.
+
+One copy of a pipeline has `Tallies`: a dict from each source's name to its items, tokens and finished epochs.
+"""
 
 from __future__ import annotations
 
@@ -11,26 +14,27 @@ from ..checkpoint.worker_state import Tallies, Tally
 from ..errors import StateError
 from ..ranks import Rank
 from . import format
-from .base import sources_of
-from .stage import Stage
+from .graph import NodeHooks, sources_of
 
 
 class SourceCounts(NamedTuple):
     """What has been taken from one source of a `Mixture`."""
 
     items: int
-    tokens: int  # as `size_fn` counts them, or 0 without one
-    epochs: float  # each reader that has finished its share of an epoch adds that share
+    tokens: int  # the sum of the mixture's `size_fn` over those items, or 0 if it has no `size_fn`
+    epochs: float  # finished passes over the source, averaged over the copies of the pipeline
 
 
 def mixture_counts(states: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> dict[str, SourceCounts]:
-    """The `items`, `tokens` and `epochs` of each source of a `Mixture`, summed over the ranks and workers in `states`.
+    """Return the `items`, `tokens` and `epochs` taken from each source of a `Mixture`, over all ranks and workers.
 
-    It takes the state of a `StatefulDataLoader` whose dataset is the pipeline, bare or in `Partitioned`, or that of a
-    `nodes.Loader`, a merged one, or a list with one for each rank. A source of an inner mixture is named "outer/inner".
+    `states` is the state of a `nodes.Loader`, or of a `StatefulDataLoader` whose dataset is the pipeline, bare or in
+    `Partitioned`. It may also be a merged state, or a list with one state for each rank. A source of a mixture inside
+    another is named "outer/inner".
 
-    The counts include what a later node still holds. After a `snapshot_frequency` other than 1, they are as of the last
-    snapshot. A reader that has finished its share of a source adds that share to `epochs`: 3 of 12 copies give 0.25.
+    The counts include items that a later node has buffered. If a later node has a `snapshot_frequency` other than 1,
+    they are as of its last snapshot. Each copy of the pipeline that finishes its share of a source adds that share to
+    `epochs`: when 3 of 12 copies have finished, it is 0.25.
     """
     ranks = [rank for state in ([states] if isinstance(states, Mapping) else states) for rank in _ranks_in(state)]
     if len({rank for rank, _ in ranks}) < len(ranks):
@@ -43,20 +47,30 @@ def mixture_counts(states: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> d
     return summed(readers)
 
 
+def _ranks_in(state: Mapping[str, Any]) -> list[tuple[Rank | None, list[Tallies]]]:
+    """Return each rank in a saved state, with the tallies of each of that rank's copies of the pipeline."""
+    if format.is_state(state):
+        root = format.decode(state)
+        return [(format.rank_in(state), [tallies_in(root)])]
+    checkpoints = codec.decode(state).checkpoints
+    return [(each.signature.ranks, [worker.tallies for worker in each.state.workers]) for each in checkpoints]
+
+
 def summed(readers: list[Tallies]) -> dict[str, SourceCounts]:
+    """Combine the tallies of a pipeline's copies: add up their items and tokens, and average their epochs."""
     total = _added(readers)
     return {name: SourceCounts(*total[name][:2], total[name].epochs / len(readers)) for name in sorted(total)}
 
 
 def tallies_of(node: object) -> Tallies:
-    """As of the last item that `node` has delivered."""
-    own = node._tallies() if isinstance(node, Stage) else None
+    """Return the counts of the mixtures in a live pipeline, as of the last item that `node` has delivered."""
+    own = node._tallies() if isinstance(node, NodeHooks) else None
     return _added(map(tallies_of, sources_of(node))) if own is None else own
 
 
 def tallies_in(snapshot: Any) -> Tallies:
-    """Of a node's snapshot or state."""
-    if isinstance(snapshot, Frozen):  # of a node of the user's, or of a dropped source
+    """Return the counts of the mixtures in a node's snapshot or state."""
+    if isinstance(snapshot, Frozen):  # the pickled state of a user's own node, or of a dropped source
         return tallies_in(snapshot.thaw())
     if not isinstance(snapshot, dict):
         return _added(map(tallies_in, snapshot)) if type(snapshot) in (list, tuple) else {}
@@ -70,6 +84,7 @@ def tallies_in(snapshot: Any) -> Tallies:
 
 
 def of_mixture(accounts: Mapping[str, Sequence[int]], inner: Mapping[str, Tallies]) -> Tallies:
+    """Return one mixture's tallies from its `accounts`, with those of the mixtures in its sources as "outer/inner"."""
     own = {name: Tally(*account[:3]) for name, account in accounts.items()}
     return own | {f"{outer}/{name}": tally for outer, tallies in inner.items() for name, tally in tallies.items()}
 
@@ -80,12 +95,3 @@ def _added(parts: Iterable[Tallies]) -> Tallies:
         for name, tally in tallies.items():
             total[name] = Tally(*map(sum, zip(total[name], tally, strict=True))) if name in total else tally
     return total
-
-
-def _ranks_in(state: Mapping[str, Any]) -> list[tuple[Rank | None, list[Tallies]]]:
-    """Each with the tallies of its readers."""
-    if format.is_state(state):
-        root = format.decode(state)
-        return [(format.rank_in(state), [tallies_in(root)])]
-    checkpoints = codec.decode(state).checkpoints
-    return [(each.signature.ranks, [worker.tallies for worker in each.state.workers]) for each in checkpoints]

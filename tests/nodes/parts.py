@@ -19,7 +19,7 @@ def take(iterable, count):
 
 
 def cut(root, count):
-    """The first items, and the state after them."""
+    """Return the first `count` items of a pipeline, and its state after them."""
     with Loader(root) as loader:
         return take(loader, count), through_disk(loader.state_dict())
 
@@ -31,7 +31,7 @@ def resumed(root, state):
 
 
 def outcomes(iterator, limit=1000):
-    """Items, with the type of each error in its place."""
+    """Return the items of `iterator`, with the type of each error in place of the item that it cost."""
     seen = []
     while len(seen) < limit:
         try:
@@ -58,7 +58,7 @@ def fails_on_three(item):
 
 
 class Restarting:
-    """Every pass starts from 0 unless a state has been loaded."""
+    """An iterable that starts from 0 at every `iter()`, unless a state has just been loaded."""
 
     def __init__(self, length):
         self.length, self.position, self.loaded = length, 0, None
@@ -77,7 +77,10 @@ class Restarting:
 
 
 class Rewinding:
-    """Keeps its position from pass to pass, and at its end rewinds and counts an epoch. Its state is live."""
+    """An iterable that keeps its position across `iter()` calls, and at its end rewinds and counts an epoch.
+
+    Its `state_dict()` returns the very dict that it goes on changing.
+    """
 
     def __init__(self, length):
         self.length, self.state = length, {"position": 0, "epoch": 0}
@@ -96,7 +99,7 @@ class Rewinding:
 
 
 class Counter(BaseNode):
-    """A user's source."""
+    """A user's own source node, which counts up to `length`."""
 
     def __init__(self, length):
         super().__init__()

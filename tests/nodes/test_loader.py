@@ -12,7 +12,7 @@ import torch
 from torch.utils import data
 
 from stateful_dataloader import StateError, nodes
-from tests.nodes.parts import Counter, Restarting, cut, noisy, numbers, resumed
+from tests.nodes.parts import Counter, Restarting, cut, fails_on_three, noisy, numbers, outcomes, resumed
 from tests.support import ROOT, body, eventually, with_body
 
 FIXTURES = ROOT / "tests" / "fixtures" / "nodes"
@@ -36,6 +36,15 @@ def test_a_state_is_the_same_after_a_load_and_after_the_iter_that_follows():
     assert loader.state_dict() == original
     assert len(list(iterator)) == 7
     assert state == original
+
+
+def test_an_error_just_after_a_load_waits_for_the_first_next_and_stays_out_of_the_state():
+    _, state = cut(nodes.Mapper(numbers(5), fails_on_three), 3)
+    loader = nodes.Loader(nodes.Mapper(numbers(5), fails_on_three))
+    loader.load_state_dict(state)
+    iterator = iter(loader)
+    assert loader.state_dict() == state
+    assert outcomes(iterator) == [KeyError, 4]
 
 
 def test_buffered_items_keep_their_types_through_a_weights_only_load():
@@ -108,7 +117,7 @@ def test_behind_a_prefetcher_a_signal_handler_can_save_during_next():
 
 
 def every_kind_of_node():
-    """The pipeline of the saved states. It must never change."""
+    """Build the pipeline that saved the states in `FIXTURES`. It must never change."""
     sources = {
         "sampler": nodes.SamplerWrapper(data.RandomSampler(range(7))),
         "stateful": nodes.Cycler(nodes.IterableWrapper(Restarting(5)), 2),

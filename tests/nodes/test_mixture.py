@@ -220,7 +220,7 @@ def test_counts_of_a_pipelines_own_states_and_of_a_finished_epoch():
 
 
 def dealt(source, readers, count):
-    """How often each document comes when every rank takes `count`."""
+    """Count how often each document comes when every rank takes `count` of them."""
     ranks = [nodes.Mixture({"a": source(rank=rank, world_size=readers)}, {"a": 1}) for rank in range(readers)]
     return Counter(item for rank in ranks for item in first(rank, count))
 

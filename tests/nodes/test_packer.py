@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stateful_dataloader import StateError, nodes
-from stateful_dataloader.nodes.best_fit import best_fit
+from stateful_dataloader.nodes.pack import best_fit
 from tests.support import through_disk
 
 FIELDS = {"labels": (-100, 9), "mask": (False, True), "weight": (0.0, 1.0)}
@@ -88,7 +88,7 @@ def test_every_token_comes_once_no_sequence_that_fits_is_cut_and_a_resume_is_exa
 
 @pytest.mark.parametrize("longest", [None, 2048])
 def test_real_lengths_leave_under_one_percent_of_padding(longest):
-    """The words of each of the standard library's modules; and only of those that fit a row, so that none is cut."""
+    """The lengths are the word counts of the standard library's modules. With `longest`, all fit a row uncut."""
     folder = Path(sysconfig.get_path("stdlib"))
     paths = sorted(path for pattern in ("*.py", "[a-r]*/*.py", "[u-z]*/*.py") for path in folder.glob(pattern))
     lengths = [size for path in paths if 0 < (size := len(path.read_bytes().split())) <= (longest or size)]

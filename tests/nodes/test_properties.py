@@ -17,7 +17,7 @@ from tests.nodes.parts import Counter, Relay, Restarting, Rewinding, cut, number
 from tests.support import through_disk
 
 CRITERIA = [name for name in vars(nodes.StopCriteria) if name.isupper()]
-LIMIT = 25  # items of a pass, which may be endless
+LIMIT = 25  # the most items to take from one pass, since a pipeline may be endless
 
 
 def number(item):
@@ -40,7 +40,7 @@ SOURCES = {
     "own_generator": lambda lib, n: lib.SamplerWrapper(
         data.RandomSampler(range(n), generator=torch.Generator().manual_seed(n))
     ),
-    # Ours alone, or not repeatable under torchdata:
+    # Nodes that torchdata lacks, or whose order it cannot repeat:
     "rewinding": lambda lib, n: lib.IterableWrapper(Rewinding(n)),
     "random": lambda lib, n: lib.SamplerWrapper(data.BatchSampler(data.RandomSampler(range(n)), 2, False)),
     "stateful_random": lambda lib, n: lib.SamplerWrapper(sampler.RandomSampler(range(n))),
@@ -54,7 +54,7 @@ STEPS = {
     "rebatch": lambda lib, source, n: lib.Unbatcher(lib.Batcher(source, n, drop_last=False)),
     "threads": lambda lib, source, n: lib.ParallelMapper(source, stamp, 2, snapshot_frequency=n % 3, prebatch=n),
     "prefetch": lambda lib, source, n: lib.Prefetcher(source, n, snapshot_frequency=n % 3),
-    # Ours alone:
+    # Nodes that torchdata lacks:
     "drop_last": lambda lib, source, n: lib.Batcher(source, n),
     "filter": lambda lib, source, n: lib.Filter(lib.Header(source, 40), lambda item: number(item) % (n + 1)),
     "header": lambda lib, source, n: lib.Header(source, 2 * n),
@@ -91,7 +91,7 @@ def build(plan, lib=nodes):
 
 
 def events(loader, passes=3, delivered=0):
-    """Items and ends of passes, each with the place that it leaves."""
+    """Yield each item and each end of a pass, with the (epoch, items delivered) that the loader is then at."""
     for epoch in range(3 - passes, 3):
         iterator = iter(loader)
         while delivered < LIMIT:

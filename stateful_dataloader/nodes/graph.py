@@ -1,0 +1,255 @@
+"""A pipeline as a whole: finding its nodes, and asking each of them something.
+
+A pipeline is known by its last node, the *root*. Nodes do not register their sources, so those are found by looking
+through each node's attributes, which works for users' own nodes too:
+
+    source = IterableWrapper(range(8))
+    root = Batcher(source, 2)
+    sources_of(root)  # [source]
+    graph_of(root)  # [root, source]
+
+This file knows nodes only as `Node` and `NodeHooks`. So do `tallies.py` and `dataset.py`, which is what lets
+`BaseNode` import `PipelineDataset` to wrap itself in one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from ..checkpoint.worker_state import Tallies
+from ..errors import StateError
+from .format import Snapshot, State, thaw
+
+T = TypeVar("T", covariant=True)
+"""The type of a node's items, as in `class Mine(BaseNode[T])`."""
+
+_keeps_saved_weights = ContextVar("keeps_saved_weights", default=False)
+
+
+class Node(Protocol[T]):
+    """What is needed of a node to run it, whether it derives from our `BaseNode` or from torchdata's."""
+
+    def reset(self, initial_state: State | None = None) -> None: ...
+
+    def get_state(self) -> State: ...
+
+    def state_dict(self) -> State: ...
+
+    def __next__(self) -> T: ...
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which copy of a pipeline a node is in. In a loader's dataset, there is one for each worker of each rank."""
+
+    rank: int
+    world_size: int
+    worker: int
+    workers: int
+    epoch: int  # the loader's epoch
+    seed: int  # this node's seed for this epoch, which is the same in every copy
+
+    @property
+    def index(self) -> int:
+        """The number of this copy, from 0 to `count - 1`."""
+        return self.worker * self.world_size + self.rank
+
+    @property
+    def count(self) -> int:
+        """The number of copies on all ranks together."""
+        return self.workers * self.world_size
+
+
+class NodeHooks:
+    """What a walk over a pipeline can ask of a built-in node. `BuiltinNode` joins this to `BaseNode`.
+
+    A user's own node has none of these hooks, so each walk has a fallback for it.
+    """
+
+    # Saved under "node" in the state, and part of the node's seed in a loader's dataset, so it must never change.
+    _kind: ClassVar[str]
+    # Attributes that only a running node needs, such as an open iterator, with the value that each has in a copy.
+    _RESET_IN_COPIES: ClassVar[dict[str, Any]] = {}
+    _placement: Placement | None = None  # None unless the pipeline is running as a loader's dataset
+    _is_in_dataset = False
+
+    def get_state(self) -> State:
+        state: State = thaw(self._snapshot())
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | self._RESET_IN_COPIES if self._is_in_dataset else vars(self)
+
+    def _snapshot(self) -> Snapshot:
+        return {"node": self._kind, **self._save()}
+
+    def _save(self) -> dict[str, Snapshot]:
+        """Return a snapshot of this node and its sources. It may be called for every item, so it must be cheap."""
+        raise NotImplementedError
+
+    def _check_kind(self, state: object) -> None:
+        if not (isinstance(state, Mapping) and state.get("node") == self._kind):
+            kind = state.get("node") if isinstance(state, Mapping) else None
+            found = f"a {kind!r} one" if kind else reprlib.repr(state)
+            raise StateError(
+                f"the state is of another pipeline: {type(self).__name__} expected a {self._kind!r} node's, and "
+                f"found {found}. Build the pipeline that saved it"
+            )
+
+    def _check_own_state(self, state: State, is_replayed: bool) -> list[str]:
+        """Do the work of `check_state` for this node alone, leaving out its sources."""
+        return []
+
+    def _sources_in(self, state: State) -> list[tuple[Any, Any]]:
+        """Pair each of this node's sources with its part of `state`."""
+        return [(source, state["source"]) for source in sources_of(self)[:1] if "source" in state]
+
+    def _replays(self, state: State) -> bool:
+        """Whether resuming from `state` makes this node read items from its source that it had already delivered."""
+        return False
+
+    def _tallies(self) -> Tallies | None:
+        """Return the counts of the mixtures up to this node, or None if they are simply the sum over its sources."""
+        return None
+
+    def _join_dataset(self) -> None:
+        """Note that this node is in a `PipelineDataset`, whose copies start afresh and need no running state."""
+        self._is_in_dataset = True
+
+    def _place(self, placement: Placement) -> None:
+        """Prepare for one of a loader's epochs, whose items must not depend on what this copy did in the last one."""
+        self._placement = placement
+
+
+def is_node(value: object) -> bool:
+    """Whether `value` has a node's methods. Nodes derived from torchdata's `BaseNode` count too."""
+    return all(hasattr(type(value), name) for name in ("reset", "get_state", "state_dict", "__next__"))
+
+
+def check_node(name: str, value: object) -> None:
+    if not is_node(value):
+        raise TypeError(f"{name} must be a node, got {type(value).__name__}; wrap an iterable in IterableWrapper")
+
+
+def sources_of(node: object) -> list[Any]:
+    """Return the nodes that `node` holds: as attributes, or in a list, tuple or dict of nodes."""
+    found = []
+    for value in getattr(node, "__dict__", {}).values():
+        for member in _members_of(value):
+            if not is_node(member):
+                break  # This may be a list of a million samples, so do not scan the rest.
+            found.append(member)
+    return found
+
+
+def _members_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if type(value) in (list, tuple) else [value]
+
+
+def graph_of(root: object) -> list[Any]:
+    """Return `root` and every node before it, each once, in an order that is the same in every process."""
+    nodes = [root]
+    seen = {id(root)}
+    for node in nodes:
+        for source in sources_of(node):
+            if id(source) not in seen:
+                seen.add(id(source))
+                nodes.append(source)
+    return nodes
+
+
+def shut_down(node: Any) -> None:
+    """Stop the workers of `node` and of every node before it."""
+    if hasattr(type(node), "shutdown"):
+        type(node).shutdown(node)
+    else:  # A node derived from torchdata's `BaseNode` may lack the method.
+        for source in sources_of(node):
+            shut_down(source)
+
+
+def check_state(node: Any, state: Any, is_replayed: bool = False) -> list[str]:
+    """Check a state against the pipeline that ends at `node`, without reading any data or changing any node.
+
+    Raises `StateError` if the state does not fit. Otherwise returns a description of each change that is allowed, such
+    as new weights. `is_replayed` says that items after `state` will be made again, which allows fewer changes.
+    """
+    if not _has_builtin_state(node):
+        return _check_past_users_node(node, state, is_replayed)
+    node._check_kind(state)
+    changes: list[str] = node._check_own_state(state, is_replayed)
+    for source, part in node._sources_in(state):
+        changes += check_state(source, part, is_replayed or node._replays(state))
+    return changes
+
+
+def _has_builtin_state(node: object) -> bool:
+    """Whether `node` is built in and its state has the usual layout, which a subclass's `get_state` may change."""
+    return isinstance(node, NodeHooks) and type(node).get_state is NodeHooks.get_state
+
+
+def _check_past_users_node(node: object, state: Any, is_replayed: bool) -> list[str]:
+    """Check the built-in nodes before a user's own node, as far as their states can be found.
+
+    Only the user's node knows where it keeps its source's state. So the check goes on only if it has one source, and
+    its state holds exactly one state of that source's kind.
+    """
+    sources = sources_of(node)
+    if len(sources) != 1:
+        return []
+    [source] = sources
+    if not _has_builtin_state(source):
+        return _check_past_users_node(source, state, is_replayed)
+    found = [part for part in dicts_in(state, stops_at_nodes=True) if _kind_of(part) == source._kind]
+    return check_state(source, found[0], is_replayed) if len(found) == 1 else []
+
+
+def dicts_in(state: Any, stops_at_nodes: bool = False) -> Iterator[Mapping[str, Any]]:
+    """Yield `state` and every dict nested in its dicts. With `stops_at_nodes`, skip the inside of built-in nodes."""
+    if isinstance(state, Mapping):
+        yield state
+        if not (stops_at_nodes and _kind_of(state)):
+            for part in state.values():
+                yield from dicts_in(part, stops_at_nodes)
+
+
+def _kind_of(state: Mapping[str, Any]) -> str | None:
+    kind = state.get("node")
+    return kind if isinstance(kind, str) else None
+
+
+def is_mixture(node: object) -> bool:
+    return isinstance(node, NodeHooks) and node._kind == "mixture"
+
+
+def mixtures_in(root: object) -> list[Any]:
+    """Return every `Mixture` in the pipeline that ends at `root`.
+
+    Of all nodes, only a `Mixture` may go on differently from a state than it first did, because its weights can change
+    at a resume. So whatever resumes by reading items again has to know of them.
+    """
+    return [node for node in graph_of(root) if is_mixture(node)]
+
+
+@contextlib.contextmanager
+def keeping_saved_weights() -> Iterator[None]:
+    """Make every `Mixture` that is restored in this block use its saved weights, and not those that it was built with.
+
+    A resume that reads delivered items again needs this, because those items must come as they did the first time.
+    """
+    token = _keeps_saved_weights.set(True)
+    try:
+        yield
+    finally:
+        _keeps_saved_weights.reset(token)
+
+
+def keeps_saved_weights() -> bool:
+    """Whether the caller is inside `keeping_saved_weights()`."""
+    return _keeps_saved_weights.get()
