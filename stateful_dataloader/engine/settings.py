@@ -1,4 +1,4 @@
-"""What the loader tells the engine."""
+"""`Settings`: the loader's arguments, as the immutable record that the engine works from."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ Resume = Literal["auto", "state", "replay", "best_effort"]
 WorkerMethod = Literal["multiprocessing", "thread"]
 OnError = Literal["raise", "skip"]
 
-_MAX_WRAPPERS = 8  # around a sampler
+_MAX_WRAPPERS = 8  # the longest chain of samplers inside each other that is followed
 
 
 class Partitions(NamedTuple):
-    """A stream runs in this many copies over all ranks. Those of this rank are its logical workers."""
+    """How a `Partitioned` stream is split. Each copy that belongs to this rank runs as one logical worker."""
 
-    copies: int
+    copies: int  # the number of copies of the stream, over all ranks
     rank: Rank
-    pool_size: int  # the processes or threads that the user asked for
+    pool_size: int  # the user's `num_workers`: how many processes or threads run this rank's copies
 
 
 class Settings(NamedTuple):
-    """The loader's arguments as they stood at one moment. An epoch keeps those that it started with."""
+    """The loader's arguments at one moment. An epoch keeps the settings that it started with."""
 
-    # torch's:
+    # The arguments of torch's loader:
     dataset: Any
     batch_size: int | None
     sampler: Any
@@ -49,7 +49,7 @@ class Settings(NamedTuple):
     pin_memory_device: str
     in_order: bool
 
-    # Ours:
+    # The arguments that this package adds:
     snapshot_every_n_steps: Interval
     seed: int | None
     resume: Resume
@@ -61,15 +61,15 @@ class Settings(NamedTuple):
     max_workers: int | None
     stall_timeout: float | None
 
-    # No arguments:
-    adapters: AdapterTypes
-    reported_length: int | None  # of a stream, if `len(loader)` has asked for it
+    # Filled in by the loader:
+    adapters: AdapterTypes  # the classes that handle other libraries' datasets
+    reported_length: int | None  # the length that `len(loader)` has reported for a stream, if it was called
     partitions: Partitions | None = None
-    may_prefetch_more: bool = False  # `prefetch_factor` was left to us, though torch has filled it in
+    may_prefetch_more: bool = False  # The user gave no `prefetch_factor`, so its value is only torch's default.
 
     @classmethod
     def of_samples(cls, stream: Any, convert: Callable[[Any], Any], adapters: AdapterTypes) -> Settings:
-        """For reading a stream sample by sample, in this process and with no state."""
+        """Return settings that read `stream` one sample at a time in this process, without checkpoints."""
         unset: dict[str, Any] = dict.fromkeys(cls._fields)
         given = cls(**unset)._replace(dataset=stream, collate_fn=convert, adapters=adapters)
         return given._replace(num_workers=0, resume="replay", max_worker_restarts=0, threads_per_worker=1)
@@ -81,7 +81,7 @@ class Settings(NamedTuple):
 
     @property
     def checks_itself(self) -> bool:
-        """A resume makes a delivered batch again."""
+        """Whether a resume makes an already delivered batch again, to compare it with the saved run's."""
         return self.resume != "state"
 
     @property
@@ -90,16 +90,17 @@ class Settings(NamedTuple):
 
     @property
     def index_sampler(self) -> Any:
-        """The one that gives each batch's indices."""
+        """The sampler that gives each batch's indices: the batch sampler if there is one."""
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @property
     def samplers(self) -> dict[str, Any]:
-        """That one and those that it wraps, by the names that they are saved under. The innermost is first."""
+        """`index_sampler` and the samplers that it wraps, innermost first, by the names that they are saved under."""
         return samplers_in(self.index_sampler)
 
 
 def samplers_in(outermost: Any) -> dict[str, Any]:
+    """Return `outermost` and the samplers that it wraps. The innermost is "sampler", the next "sampler_wrapper_1"."""
     chain: list[Any] = []
     link = outermost
     while link is not None and len(chain) < _MAX_WRAPPERS:

@@ -1,4 +1,11 @@
-"""Which sampler a loader reads, and how its indices become batches."""
+"""The interface for reading a sampler, and the rule that turns its indices into batches.
+
+A `SamplerReader` hands out one `Task` for each batch. Tasks are *pulled* ahead of the trainer, for prefetching, so a
+checkpoint has to put back the ones that were not delivered. With `batch_size=4` and a seekable order:
+
+    tasks = [reader.pull(0) for _ in range(3)]          # positions 0 to 11, so `reader.state.pulled` is 12
+    reader.batching.put_back(reader.state, tasks[1:])   # Only one batch was delivered, so this has `pulled` at 4.
+"""
 
 from __future__ import annotations
 
@@ -17,44 +24,78 @@ from ..settings import Settings
 from .known_samplers import SeekableOrder, seekable_order
 
 
+class SamplerReader(ABC):
+    """Turns one epoch of a sampler into tasks. `state` describes it after the last pull that succeeded."""
+
+    batching: Batching
+    state: SamplerState
+
+    @abstractmethod
+    def start(self) -> None:
+        """Begin a new epoch, with the effects that `iter(sampler)` has under torch."""
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Bring the sampler to `state`, to go on with a loaded or interrupted epoch."""
+
+    @abstractmethod
+    def pull(self, worker: int) -> Task | None:
+        """Return the next batch's task, addressed to `worker`, or None at the end of the epoch."""
+
+    @abstractmethod
+    def skip(self, batches: int) -> tuple[int, int]:
+        """Pass over up to `batches` batches. Return how many batches and samples were skipped."""
+
+    @abstractmethod
+    def may_run_ahead(self) -> bool:
+        """Whether the next pull may happen earlier than under torch without changing any order or draw."""
+
+    def refreshed(self) -> SamplerState:
+        """Return `state` with a new snapshot of the sampler, which the trainer may have changed since the last pull."""
+        return self.state
+
+
 @dataclass
 class Batching:
-    """Reading `sampler` in this way gives the batches that torch's loader would ask the dataset for."""
+    """Which sampler to read, and how to group its items, to get the batches that torch's loader would."""
 
     sampler: Any
-    size: int = 1
+    size: int = 1  # how many of the sampler's items make one batch
     drop_last: bool = False
-    lazy: bool = False  # torch would not call `iter(sampler)` before it wants the first index
-    as_one_index: bool = False  # the dataset is indexed with the whole list
-    yields_batches: bool = False
+    lazy: bool = False  # torch would not call `iter(sampler)` until it needs the first index.
+    # The dataset is indexed with the whole list, as when a `BatchSampler` is passed as `sampler=`.
+    as_one_index: bool = False
+    yields_batches: bool = False  # Each of the sampler's items is a whole batch.
 
     @functools.cached_property
     def seekable(self) -> SeekableOrder | None:
-        """Its order, if the loader can compute that itself."""
+        """The sampler's order, if the loader can compute it without iterating the sampler."""
         return None if self.yields_batches and not shares_order(self.sampler) else seekable_order(self.sampler)
 
     def task(
         self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
     ) -> Task:
+        """Return the task for one batch. This runs for every batch, so it uses the faster `new_record`."""
         return new_record(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin, False))
 
     @property
     def counts_batches(self) -> bool:
-        """A position stands for a whole batch, and not for a sample."""
+        """Whether a position stands for a whole batch, and not for one sample."""
         return self.yields_batches and self.seekable is not None
 
     def put_back(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
-        """`state` as if `tasks`, which were pulled, had not been handed out."""
+        """Return `state` with the prefetched `tasks` marked as undelivered, so that a resume makes them again."""
         if self.seekable is None:
             return self._put_back_indices(state, tasks)
         first = tasks[0].positions[0]
         count = sum(len(task.positions) for task in tasks)
-        if first + count + len(state.undelivered) == state.pulled:
+        if first + count + len(state.undelivered) == state.pulled:  # There is no gap, so it is enough to step back.
             return state._replace(pulled=first, undelivered=())
         positions = [position for task in tasks for position in task.positions]
         return state._replace(undelivered=(*positions, *state.undelivered))
 
     def _put_back_indices(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
+        """Do `put_back` for an iterated sampler. That cannot seek, so the state keeps the indices themselves."""
         positions: list[int] = []
         indices: list[Any] = []
         for task in tasks:
@@ -70,43 +111,10 @@ class Batching:
 
 
 def batching_of(settings: Settings) -> Batching:
+    """Return how to read the loader's sampler."""
     outer = settings.index_sampler
     is_batched = settings.batch_sampler is not None
     if order_of(outer) is torch.utils.data.BatchSampler.__iter__ and not is_stateful(outer):
-        # Doing its work here is what lets an epoch go on with another batch size.
+        # Read the sampler inside torch's `BatchSampler`, so that an epoch can resume with another batch size.
         return Batching(outer.sampler, outer.batch_size, outer.drop_last, lazy=True, as_one_index=not is_batched)
     return Batching(outer, yields_batches=is_batched)
-
-
-# What the scheduler asks of a sampler, whichever way it is read.
-
-
-class SamplerReader(ABC):
-    """Turns one epoch of a sampler into tasks. `state` is as of the last pull that succeeded."""
-
-    batching: Batching
-    state: SamplerState
-
-    @abstractmethod
-    def start(self) -> None:
-        """Do what `iter(sampler)` does under torch."""
-
-    @abstractmethod
-    def resume(self) -> None:
-        """Bring the sampler back to `state`."""
-
-    @abstractmethod
-    def pull(self, worker: int) -> Task | None:
-        """The next batch's task, or None at the end."""
-
-    @abstractmethod
-    def skip(self, batches: int) -> tuple[int, int]:
-        """Pass over batches. Returns how many batches and samples there were."""
-
-    @abstractmethod
-    def may_run_ahead(self) -> bool:
-        """Whether the next pull may come earlier than under torch, with no effect on any order."""
-
-    def refreshed(self) -> SamplerState:
-        """`state` with a snapshot of the sampler as it stands."""
-        return self.state

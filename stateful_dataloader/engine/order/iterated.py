@@ -1,4 +1,15 @@
-"""Reads a sampler of the user's own. It is a stream of indices, so a worker in the main process runs it."""
+"""The reader for a sampler whose order the loader cannot compute, such as a user's own.
+
+A sampler is a stream of indices, so it is run by the same `Worker` as an iterable dataset, in the main process. That
+worker takes its snapshots, replays it and checks it.
+
+Prefetching keeps the sampler ahead of the trainer. If it has yielded 5 batches and the trainer has had 3, the
+checkpoint has the sampler as it is after 5, and the indices of batches 4 and 5. A resume hands those out first. They
+are not asked for again, so a sampler that adapts to training resumes exactly too.
+
+The exception is indices that are users' objects, which would make plain `torch.load` refuse the checkpoint. For those,
+the checkpoint has the sampler's state from before batch 4 as well, and a resume pulls them again.
+"""
 
 from __future__ import annotations
 
@@ -23,63 +34,15 @@ from ..user_state.state import UserState
 from ..worker import WorkerConfig, make_local_worker
 from .batching import Batching, SamplerReader
 
-_STEP = Task(0)
+_STEP = Task(0)  # asks the sampler's worker for its next indices
 _OTHER_INDICES = (
     "This resume is not exact: the sampler's indices are objects that a checkpoint cannot hold, so it was asked for "
     "the prefetched ones again, and gave others. Make it repeatable from its state, or have it yield plain indices."
 )
 
 
-class _Pull:
-    """The sampler just before one step. Each leads to the next, and is kept only by the indices that it gave."""
-
-    __slots__ = ("draws", "next", "pulled", "worker")
-
-    def __init__(self, worker: WorkerState, pulled: int, draws: States) -> None:
-        self.worker = worker
-        self.pulled = pulled
-        self.draws = draws
-        self.next: _Pull | None = None
-
-
-def without_users_indices(state: SamplerState) -> SamplerState:
-    """To save them as objects would make plain `torch.load` refuse the checkpoint."""
-    first: _Pull | None = state.origin
-    if first is None or values.is_standard(state.undelivered_indices):
-        return state._replace(origin=None) if first else state
-    draws = []
-    pull: _Pull | None = first
-    while pull is not None and pull.pulled < state.pulled:
-        draws.append(pull.draws)
-        pull = pull.next
-    again = PullAgain(trim(first.worker), first.pulled, tuple(draws), fingerprint(state.undelivered_indices))
-    return state._replace(undelivered_indices=None, pull_again=again, origin=None)
-
-
-class _AroundStateful:
-    """A sampler without state around one that has it. The inner state means something between epochs only."""
-
-    def __init__(self, outer: Iterable[Any], inner: Any) -> None:
-        self._outer = outer
-        self.state_dict = inner.state_dict
-        self.load_state_dict = inner.load_state_dict
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._outer)
-
-
-def sampler_to_run(settings: Settings, sampler: Any) -> Any:
-    if is_stateful(sampler):
-        return sampler
-    inner = [link for link in settings.samplers.values() if is_stateful(link)]
-    return _AroundStateful(sampler, inner[-1]) if inner else sampler
-
-
 class IteratedReader(SamplerReader):
-    """Its state is the sampler as it stands, ahead of the trainer, with the indices that are not yet delivered.
-
-    Nothing is pulled twice, so a sampler that adapts to training resumes too.
-    """
+    """Iterates a sampler. Its state is the sampler's own, plus the indices that were pulled and not handed out."""
 
     def __init__(
         self,
@@ -102,13 +65,15 @@ class IteratedReader(SamplerReader):
         self._worker_state = state.worker or WorkerState()
         self._check_batches = state.check_batches
         self._check = Check(state.check_batches) if resume != "state" and state.check_batches else None
-        self._pulled = state.pulled
+        self._pulled = state.pulled  # how many positions the sampler has yielded in this epoch
+        # The indices that were pulled and are not in a task yet, and their positions.
         self._positions = list(state.undelivered)
         self._indices = list(state.undelivered_indices or ())
-        self._origin: _Pull | None = state.origin  # of the first of those, if they are the user's own objects
-        self._last_pull: _Pull | None = None
-        self._saved_attributes: frozenset[str] | None = None
-        self._notes_pulls = True
+        # The record of the step that gave `_indices[0]`, if the indices are users' objects.
+        self._origin: _PullRecord | None = state.origin
+        self._last_pull: _PullRecord | None = None
+        self._saved_attributes: frozenset[str] | None = None  # the attributes in the snapshot of the epoch's start
+        self._records_pulls = True  # Whether to keep `_PullRecord`s. It ends if the first indices are plain data.
         self._is_in_step = False
         pull_size = state.pull_size or batching.size
         self.state = state._replace(pull_size=pull_size, worker=self._worker_state)
@@ -122,8 +87,9 @@ class IteratedReader(SamplerReader):
             resume="auto" if resume == "replay" else resume,
             keeps_check_batches=resume != "state" and sampler.attributes is None,
             carries_over=True,
-            has_mid_epoch_state=not isinstance(sampler.target, _AroundStateful),
+            has_mid_epoch_state=not isinstance(sampler.target, _StatelessWrapper),
         )
+        # A sampler that refers to its dataset may draw from the dataset's generators.
         sampler.private.borrow(dataset.private if sampler.search.met_outside else None)
         self._worker = make_local_worker(config, sampler, rng)
 
@@ -138,7 +104,7 @@ class IteratedReader(SamplerReader):
         if self.state.pull_again is not None and self._pull_again(self.state.pull_again):
             return
         self._worker_state = state
-        # One that had not started is only brought to the boundary. Its `iter()` comes with the first pull.
+        # A sampler that had not started is restored as between epochs. Its `iter()` comes with the first pull.
         self._start_worker(state if state.started else state._replace(ended=True), self._check)
 
     def pull(self, worker: int) -> Task | None:
@@ -158,7 +124,11 @@ class IteratedReader(SamplerReader):
         return skipped, samples
 
     def may_run_ahead(self) -> bool:
-        """Its state and its generators would stand elsewhere after a `break`, or draw in another turn."""
+        """Whether the sampler has no state and can reach no generator that is in use.
+
+        Otherwise an early pull would leave it further on after a `break`, or change the order of its draws and the
+        dataset's.
+        """
         return (
             not (self._rng.may_have_drawn or self._worker_state.user_state or self._sampler.has_state())
             and self._sampler.private.is_empty
@@ -168,14 +138,14 @@ class IteratedReader(SamplerReader):
         if self._is_in_step:
             return self.state
         worker = self._worker_state
-        if not (worker.started or worker.ended):  # Its `iter()` comes with the first pull.
+        if not (worker.started or worker.ended):  # `iter(sampler)` has not been called yet.
             return self.state._replace(
                 worker=worker._replace(user_state=self._sampler.try_capture() or worker.user_state)
             )
         return self.state._replace(worker=self._worker.refreshed(worker))
 
     def _pull_again(self, again: PullAgain) -> bool:
-        """Get the undelivered indices back. Returns whether that has also left the sampler as it was saved."""
+        """Pull the undelivered indices again. Return whether that has also brought the sampler to its saved state."""
         saved = self.state
         self._worker_state = again.worker
         self._pulled = again.pulled
@@ -190,9 +160,10 @@ class IteratedReader(SamplerReader):
         self._pulled = saved.pulled
         self.state = saved._replace(pull_again=None)
         self._publish()
-        return saved.worker is not None and _is_alike(saved.worker, self.refreshed().worker)
+        return saved.worker is not None and _is_as_saved(saved.worker, self.refreshed().worker)
 
     def _take_task(self, worker: int) -> Task:
+        """Remove one batch from the pulled indices, and return its task."""
         size = self.batching.size
         indices = self._indices[:size]
         positions = self._positions[:size]
@@ -213,6 +184,7 @@ class IteratedReader(SamplerReader):
         return self._positions[0] if self._positions else self._pulled
 
     def _publish(self) -> None:
+        """Replace `state` with the reader's present fields, in one assignment."""
         self._is_in_step = False
         self.state = self.state._replace(
             pulled=self._pulled,
@@ -231,11 +203,14 @@ class IteratedReader(SamplerReader):
         self._publish()
 
     def _step(self) -> None:
+        """Have the sampler yield up to one batch's worth of indices, and add them to `_indices`."""
         if not self._worker_state.started:
             self._start_worker(None)
-        if self._notes_pulls:
-            self._note_pull()
-        self._is_in_step = True  # and stays so if the sampler raises, so that a checkpoint tries again
+        if self._records_pulls:
+            self._record_pull()
+        # This stays set if the sampler raises, so that a checkpoint has the state from before the step, and a resume
+        # tries the step again.
+        self._is_in_step = True
         reply = self._handle(_STEP)
         assert reply.update is not None
         before = self._worker_state
@@ -243,12 +218,13 @@ class IteratedReader(SamplerReader):
             self._note_check_batch(before, *reply.evidence[:2])
         self._worker_state = after_step(before, reply.update)
         if self._sampler.attributes is not None:
-            self._follow_attributes(self._sampler.attributes)
+            self._update_attributes(self._sampler.attributes)
         self._warn_or_raise(reply)
         indices = reply.batch or []
         self._indices += indices
-        if self._notes_pulls and self._last_pull is self._origin and indices and values.is_standard(indices):
-            self._notes_pulls = False  # Reading the generators at every step costs time.
+        if self._records_pulls and self._last_pull is self._origin and indices and values.is_standard(indices):
+            # The indices are plain data, so stop paying to read the generators at each step.
+            self._records_pulls = False
             self._origin = self._last_pull = None
         if self.batching.yields_batches and indices:
             self._positions.append(self._pulled)
@@ -258,34 +234,37 @@ class IteratedReader(SamplerReader):
             self._pulled += len(indices)
 
     def _note_check_batch(self, before: WorkerState, checksum: int, draws: States) -> None:
+        """Keep the epoch's first step and its latest, which a resume can make again to check itself."""
         check_batch = CheckBatch(before, before.steps + 1, None, draws, checksum)
         first = (self._check_batches and self._check_batches.first) if before.steps else check_batch
         self._check_batches = CheckBatches(first, check_batch)
 
     def _handle(self, request: Request) -> Reply:
+        """Pass `request` to the sampler's worker, and track which of the sampler's plain attributes that changes."""
         attributes = self._sampler.attributes
         if attributes is None:
             return self._worker.handle(request)
-        known = attributes.known
+        tracked = attributes.tracked
         with attributes.stepping():
             reply = self._worker.handle(request)
         if reply.failure:
-            attributes.disregard(known)
+            attributes.forget_failed_step(tracked)
         return reply
 
-    def _follow_attributes(self, attributes: ChangedAttributes) -> None:
-        """One that is first seen to change in this epoch joins the snapshot from its start, as it stood then."""
+    def _update_attributes(self, attributes: ChangedAttributes) -> None:
+        """Add newly tracked attributes to the snapshot of the epoch's start, with the values that they had then."""
         state = self._worker_state
         if state.ended:
             attributes.end()
-        elif attributes.known is not self._saved_attributes and not state.mid_epoch:
-            self._saved_attributes = attributes.known
+        elif attributes.tracked is not self._saved_attributes and not state.mid_epoch:
+            self._saved_attributes = attributes.tracked
             if at_iter := attributes.read_at_iter():
                 others = state.user_state.thaw() if state.user_state else {}
                 self._worker_state = state._replace(user_state=freeze(others | {"attributes": at_iter}))
 
-    def _note_pull(self) -> None:
-        pull = _Pull(self._worker_state, self._pulled, self._rng.run(lambda _: self._worker.read_shared(), None))
+    def _record_pull(self) -> None:
+        """Record the sampler's state and the generators before a step, in case its indices have to be pulled again."""
+        pull = _PullRecord(self._worker_state, self._pulled, self._rng.run(lambda _: self._worker.read_shared(), None))
         if self._last_pull is not None:
             self._last_pull.next = pull
         self._last_pull = pull
@@ -299,13 +278,62 @@ class IteratedReader(SamplerReader):
             raise reply.failure.take()
 
 
-def _is_alike(saved: WorkerState, now: WorkerState | None) -> bool:
-    """The trainer may have changed the sampler since it yielded those indices."""
+class _PullRecord:
+    """The sampler's state just before one step, from which that step's indices can be pulled again.
+
+    Records link forwards only, so one is freed as soon as its indices and all earlier ones have been delivered.
+    """
+
+    __slots__ = ("draws", "next", "pulled", "worker")
+
+    def __init__(self, worker: WorkerState, pulled: int, draws: States) -> None:
+        self.worker = worker
+        self.pulled = pulled
+        self.draws = draws
+        self.next: _PullRecord | None = None
+
+
+def without_users_indices(state: SamplerState) -> SamplerState:
+    """Return `state` ready to save, with a `PullAgain` in place of undelivered indices that are users' objects."""
+    first: _PullRecord | None = state.origin
+    if first is None or values.is_standard(state.undelivered_indices):
+        return state._replace(origin=None) if first else state
+    draws = []
+    pull: _PullRecord | None = first
+    while pull is not None and pull.pulled < state.pulled:
+        draws.append(pull.draws)
+        pull = pull.next
+    again = PullAgain(trim(first.worker), first.pulled, tuple(draws), fingerprint(state.undelivered_indices))
+    return state._replace(undelivered_indices=None, pull_again=again, origin=None)
+
+
+class _StatelessWrapper:
+    """Gives a sampler without `state_dict()` the state of a sampler inside it. That is valid only between epochs."""
+
+    def __init__(self, outer: Iterable[Any], inner: Any) -> None:
+        self._outer = outer
+        self.state_dict = inner.state_dict
+        self.load_state_dict = inner.load_state_dict
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._outer)
+
+
+def sampler_to_run(settings: Settings, sampler: Any) -> Any:
+    """Return `sampler`, wrapped so that it has a state if only a sampler inside it has `state_dict()`."""
+    if is_stateful(sampler):
+        return sampler
+    inner = [link for link in settings.samplers.values() if is_stateful(link)]
+    return _StatelessWrapper(sampler, inner[-1]) if inner else sampler
+
+
+def _is_as_saved(saved: WorkerState, now: WorkerState | None) -> bool:
+    """Whether pulling again has left the sampler as it was saved. The trainer may have changed it after those pulls."""
     if now is None or saved.ended or not saved.mid_epoch or saved.user_state is None:
         return saved.present is None
     return saved.user_state.matches(now.user_state)
 
 
 def _copy_batches(batches: list[Any]) -> list[Any]:
-    """A batch sampler may refill one list, or yield iterators."""
+    """Copy each batch, since a batch sampler may refill one list or yield iterators."""
     return [list(batch) if isinstance(batch, Iterator) else copy.copy(batch) for batch in batches]

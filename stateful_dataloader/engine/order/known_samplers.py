@@ -1,4 +1,12 @@
-"""The samplers whose order the loader can compute for itself, and so can enter at any position."""
+"""Recognises the samplers whose order the loader can compute itself, and so can enter at any position.
+
+One of torch's samplers is recognised by its `__iter__`, so a subclass is too unless it overrides that. This package's
+samplers declare their order through the hooks in `protocols.py`.
+
+    order = seekable_order(RandomSampler(range(100)))
+    take = order.build(generator)   # makes the draw that the sampler would make from torch's global generator
+    take(range(40, 44))             # the four indices that the sampler would yield after its first 40
+"""
 
 from __future__ import annotations
 
@@ -16,32 +24,36 @@ from ...checkpoint.records import Remaining
 from ...checkpoint.sharing import RankSlice
 from ...protocols import computes_order, counts_indices, is_stateful, order_of, shares_order
 
-_BARE_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
+_KNOWN_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
 
-Take = Callable[[Sequence[int]], list[Any]]  # from places in the global order to indices
+Take = Callable[[Sequence[int]], list[Any]]  # returns the indices at the given places of an epoch's global order
 
 
 class SeekableOrder(NamedTuple):
-    """`build` gives the order that the sampler's own `__iter__` would, and makes the same draws."""
+    """A description of a sampler's order, from which any part of an epoch can be computed."""
 
     kind: Literal["sequential", "shuffled", "sampled", "sharded"]
-    length: int  # 0 for a "sharded" one, which its reader builds and measures for itself
-    build: Callable[[Any], Take]  # given the generator to draw from if `draws`, and otherwise the epoch
+    length: int  # The length over all ranks. It is 0 for a "sharded" order, which its reader measures itself.
+    # Builds one epoch's order, with the draws that the sampler's own `__iter__` would make. Its argument is the
+    # generator to draw from if `draws` is set, and otherwise the epoch.
+    build: Callable[[Any], Take]
     draws: bool = False
-    seed: int | None = None
-    overrun: Callable[[torch.Generator], object] | None = None  # what torch's sampler draws when pulled past its end
-    distributed: bool = False
+    seed: int | None = None  # the sampler's own seed, if it has one
+    # Makes the unused draw of torch's `RandomSampler` when it is asked for an index past its end.
+    overrun: Callable[[torch.Generator], object] | None = None
+    distributed: bool = False  # The ranks share the order out, as the fields below describe.
     rank: int = 0
     world_size: int = 1
     drop_last: bool = False
     is_padded: bool = True
 
     def slice_of(self, remaining: Remaining, length: int = 0) -> RankSlice:
-        """`length` is the one that a state has, if any."""
+        """Return this rank's share of the `remaining` order. A nonzero `length` overrides the order's own."""
         return RankSlice(remaining, length or self.length, self.rank, self.world_size, self.drop_last, self.is_padded)
 
 
 def seekable_order(sampler: Any) -> SeekableOrder | None:
+    """Return the order of `sampler`, or None if the sampler has to be iterated."""
     if is_stateful(sampler) and not counts_indices(sampler):
         return None
     if computes_order(sampler):
@@ -54,16 +66,17 @@ def seekable_order(sampler: Any) -> SeekableOrder | None:
 
 
 def is_ours_or_torchs(sampler: object) -> bool:
-    """And no subclass."""
-    return str(type(sampler).__module__).startswith(_BARE_MODULES)
+    """Whether the sampler's class is one of this package's or torch's, and not a user's subclass of one."""
+    return str(type(sampler).__module__).startswith(_KNOWN_MODULES)
 
 
 def is_bare(sampler: object) -> bool:
-    """It holds nothing that a search would have to find."""
+    """Whether the sampler is ours or torch's and wraps no other, so that it need not be searched for user state."""
     return is_ours_or_torchs(sampler) and not hasattr(sampler, "sampler")
 
 
 def shuffled(length: int, generator: torch.Generator) -> Take:
+    """Draw a permutation of `range(length)`, as torch's samplers do."""
     order = torch.randperm(length, generator=generator, device=generator.device).cpu().numpy()
 
     def take(places: Sequence[int]) -> Any:
@@ -79,13 +92,14 @@ def _in_sequence(epoch: int) -> Take:
 
 
 def _with_generator(sampler: Any, generator: torch.Generator) -> Any:
-    twin = copy.copy(sampler)
-    twin.generator = generator
-    return twin
+    """Return a shallow copy of `sampler` that draws from `generator`."""
+    copied = copy.copy(sampler)
+    copied.generator = generator
+    return copied
 
 
-class _ReadAlong:
-    """Reads an order that may be too long to hold. Going back starts it again."""
+class _LazyOrder:
+    """A `Take` that reads from an iterator, for an order that may be too long to store. Going back restarts it."""
 
     _next_place: int
 
@@ -112,6 +126,7 @@ def _sequential(sampler: Any) -> SeekableOrder:
 
 
 def _random(sampler: Any) -> SeekableOrder | None:
+    """Describe torch's `RandomSampler`."""
     length = len(sampler.data_source)
     count = sampler.num_samples
     is_one_shuffle = not sampler.replacement and count <= length
@@ -119,14 +134,19 @@ def _random(sampler: Any) -> SeekableOrder | None:
         build = functools.partial(_from_drawn_seed, sampler, length if is_one_shuffle else None)
         return SeekableOrder("shuffled", count, build, draws=True)
     if not is_one_shuffle:
-        return None  # It draws as it goes, from a generator that others may use.
+        return None  # It draws throughout the epoch, from a generator that other code may use in between.
     shuffle = functools.partial(shuffled, length)
     return SeekableOrder("shuffled", count, shuffle, draws=True, overrun=shuffle if count == length else None)
 
 
 def _from_drawn_seed(sampler: Any, shuffle_length: int | None, generator: torch.Generator) -> Take:
+    """Build the order of a `RandomSampler` that has no generator, and so draws a seed for one of its own.
+
+    `shuffle_length` is the dataset's length if the order is a single permutation, and otherwise None.
+    """
     seed = draw_seed(generator)
-    order: Take | None = None  # It is built late, since advancing the program's generator never reads it.
+    # Built at first use, since the call that only advances the program's generator never reads the order.
+    order: Take | None = None
 
     def seeded() -> torch.Generator:
         return torch.Generator().manual_seed(seed)
@@ -136,13 +156,15 @@ def _from_drawn_seed(sampler: Any, shuffle_length: int | None, generator: torch.
         if order is None and shuffle_length is not None:
             order = shuffled(shuffle_length, seeded())
         elif order is None:
-            order = _ReadAlong(lambda: iter(_with_generator(sampler, seeded())))
+            order = _LazyOrder(lambda: iter(_with_generator(sampler, seeded())))
         return order(places)
 
     return take
 
 
 def _drawn_whole(sampler: Any) -> SeekableOrder:
+    """Describe a `SubsetRandomSampler` or a `WeightedRandomSampler`, which draw their whole order at once."""
+
     def build(generator: torch.Generator) -> Take:
         order = list(_with_generator(sampler, generator))
 
@@ -157,6 +179,7 @@ def _drawn_whole(sampler: Any) -> SeekableOrder:
 
 
 def _distributed(sampler: Any) -> SeekableOrder | None:
+    """Describe torch's `DistributedSampler`."""
     length = len(sampler.dataset)
 
     def build(epoch: int) -> Take:
@@ -169,7 +192,7 @@ def _distributed(sampler: Any) -> SeekableOrder | None:
         distributed=True, rank=int(sampler.rank), world_size=int(sampler.num_replicas), drop_last=sampler.drop_last
     )
     if sampler.num_samples != order.slice_of(Remaining()).size:
-        return None  # A subclass has its own idea of a share.
+        return None  # A subclass has changed how many samples each rank gets.
     return order
 
 

@@ -1,4 +1,9 @@
-"""Reads an order that the loader computes. Its state is a position and the generator that it was drawn from."""
+"""Readers for the samplers whose order the loader computes itself. They never iterate the sampler.
+
+The state is a position, the generator state that the order was drawn from, and a fingerprint of the order. To resume
+`shuffle=True` after 1,000 batches of 8, the reader draws the permutation again from the saved generator state, checks
+its fingerprint, and goes on at position 8,000.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +25,11 @@ from ..rng.main import MainRng
 from .batching import Batching, SamplerReader
 from .known_samplers import SeekableOrder, Take, shuffled
 
-_FIRST_INDICES = 32
+_FIRST_INDICES = 32  # how many indices the fingerprint of a seeded order covers
 
 
 class SeekableReader(SamplerReader):
-    """It never iterates the sampler. The order is built at the first pull, which is when torch's sampler draws."""
+    """Reads a `SeekableOrder`. The order is built at the first pull, which is when torch's sampler would draw it."""
 
     def __init__(
         self,
@@ -36,7 +41,12 @@ class SeekableReader(SamplerReader):
         epoch: int = 0,
         variant: int = 0,
     ) -> None:
-        """`seed` is this epoch's, under `seed=`. `warn` is given if a mismatch is only to be warned of."""
+        """Prepare to read from `state` on.
+
+        `seed` is this epoch's seed under `seed=`. If the order differs from the saved one, `warn` is called, or
+        `StateError` is raised if there is no `warn`. `epoch` is the loader's number for the epoch, and a nonzero
+        `variant` gives another order to a further pass with that number.
+        """
         assert batching.seekable is not None
         self.batching = batching
         self.state = state
@@ -44,11 +54,12 @@ class SeekableReader(SamplerReader):
         self._rng = rng
         self._seed = seed
         self._warn = warn
-        self._epoch = epoch  # the loader's
+        self._epoch = epoch
         self._variant = variant
         self._measure()
+        # A sampler whose `state_dict()` has a count of indices. It is never iterated, so the reader sets that count.
         self._counter = batching.sampler if counts_indices(batching.sampler) else None
-        self._take: Take | None = None
+        self._take: Take | None = None  # the epoch's order, once it is built
 
     def start(self) -> None:
         if self._counter is not None and not self.state.pulled:
@@ -77,18 +88,19 @@ class SeekableReader(SamplerReader):
         return -(-samples // size), samples
 
     def may_run_ahead(self) -> bool:
-        return not self._order.overrun or self._left() >= self.batching.size
+        return not self._order.overrun or self._positions_left() >= self.batching.size
 
-    def _left(self) -> int:
+    def _positions_left(self) -> int:
         return len(self.state.undelivered) + self._size - self.state.pulled
 
     def _measure(self) -> None:
+        """Work out this rank's share of the global order."""
         self._slice = self._order.slice_of(self.state.remaining, self.state.length)
         self._size = self._slice.size
-        self._is_whole = self._slice == RankSlice(Remaining(), self._slice.length)
+        self._is_whole = self._slice == RankSlice(Remaining(), self._slice.length)  # Positions equal places.
 
     def _advance(self, count: int) -> Sequence[int]:
-        """The next positions: first those that were left undelivered, and then new ones."""
+        """Consume and return up to `count` positions: first those that are listed as undelivered, then new ones."""
         state = self.state
         undelivered = state.undelivered
         start = state.pulled
@@ -98,7 +110,7 @@ class SeekableReader(SamplerReader):
             state = self._overrun()
             is_short = len(undelivered) + stop - start < count
             if is_short and self.batching.drop_last and count == self.batching.size:
-                return ()  # They are left where they are, for a resume with a smaller batch.
+                return ()  # Leave them unconsumed, since a resume with a smaller batch size can still use them.
         self.state = new_record(SamplerState, (stop, undelivered[count:], *state[2:]))
         if self._counter is not None:
             self._counter._set_count(stop)
@@ -107,39 +119,42 @@ class SeekableReader(SamplerReader):
         return range(start, stop)
 
     def _overrun(self) -> SamplerState:
+        """Make, once, the draw that torch's sampler makes when it is read past its end. Return the new state."""
         if self._order.overrun and not self.state.overrun:
-            if (given := self._given()) is not None:
+            if (given := self._given_generator()) is not None:
                 self._rng.draw(self._order.overrun, given)
             self.state = self.state._replace(overrun=True)
         return self.state
 
-    def _given(self) -> torch.Generator | None:
-        """The sampler's generator. `seed=` takes the place of torch's global one."""
+    def _given_generator(self) -> torch.Generator | None:
+        """Return the sampler's `generator`, or None if that is torch's global one and `seed=` replaces it."""
         given = getattr(self.batching.sampler, "generator", None)
         return None if self._seed is not None and given is torch.default_generator else given
 
     def _build(self) -> Take:
+        """Build the epoch's order, and check it against the saved fingerprint if there is one."""
         take, generator = self._draw_order()
         found = _fingerprint(self._order, take)
-        if self._order.kind != "sampled" or self._has_batch_left():  # The next epoch's weights may be in place.
+        # Once no batch is left, the user may have set the next epoch's weights, so another order is no error.
+        if self._order.kind != "sampled" or self._has_batch_left():
             self._check(found)
         self.state = self.state._replace(generator=generator, fingerprint=found)
         self._take = take
         return take
 
     def _has_batch_left(self) -> bool:
-        return self._left() >= (self.batching.size if self.batching.drop_last else 1)
+        return self._positions_left() >= (self.batching.size if self.batching.drop_last else 1)
 
     def _draw_order(self) -> tuple[Take, bytes | None]:
-        """The order, and the generator's state that would give it again if nothing else does."""
+        """Return the epoch's order, and the generator state that it was drawn from, if a resume needs one."""
         order = self._order
         saved = self.state.generator
-        given = self._given()
+        given = self._given_generator()
         if not order.draws:
             epoch = getattr(self.batching.sampler, "epoch", 0)
             is_varied = self._variant and follows_loader(self.batching.sampler)
             return order.build(derive_seed(epoch, self._variant) if is_varied else epoch), saved
-        if saved is not None and self.state.shuffled_directly:
+        if saved is not None and self.state.shuffled_directly:  # as in a state converted from torchdata
             return shuffled(order.length, generator_at(saved)), saved
         if saved is not None:
             return order.build(generator_at(saved, given.device if given else "cpu")), saved
@@ -161,29 +176,14 @@ class SeekableReader(SamplerReader):
         raise StateError(f'cannot resume exactly: {what}. {remedy}, or pass resume="best_effort" to go on regardless')
 
 
-def _fingerprint(order: SeekableOrder, take: Take) -> int:
-    """Its low half covers the first indices, which settle an order that follows from a seed.
-
-    Weights or a list of indices can differ anywhere, so for those its high half covers the whole order.
-    """
-    first = fingerprint(take(range(min(order.length, _FIRST_INDICES))))
-    if order.kind != "sampled":
-        return first
-    indices = take(range(order.length))
-    try:
-        whole = zlib.crc32(array.array("q", indices))
-    except (TypeError, OverflowError):
-        whole = fingerprint(indices)
-    return widened(first, whole)
-
-
-# Reads a `ShardedSampler`. Only its order, once built, says how long it is and how large its batches are.
-
-
 class ShardedReader(SeekableReader):
-    """A position is one of the sampler's items, and so a whole batch if it is a batch sampler."""
+    """Reads a `ShardedSampler`, whose length and batch sizes are known only once its order is built.
 
-    _first_samples: list[int] | None = None  # of each batch of the global order, which seed the samples
+    A position is one of the sampler's items, which is a whole batch if it is a batch sampler.
+    """
+
+    # For each batch of the global order, how many samples come before it. Under `seed=`, samples are seeded by that.
+    _first_samples: list[int] | None = None
 
     def start(self) -> None:
         if self._counter is not None and not self.state.pulled:
@@ -208,9 +208,27 @@ class ShardedReader(SeekableReader):
     def _draw_order(self) -> tuple[Take, bytes | None]:
         order = self.batching.sampler._global_order(self._epoch)
         self._order = self._order._replace(length=order.length, kind="shuffled" if order.held is None else "sampled")
-        if not self.state.length or self._has_batch_left():  # Otherwise the next epoch's weights may be in place.
+        # Once no batch is left, keep the saved length: the user may have set the next epoch's weights.
+        if not self.state.length or self._has_batch_left():
             self.state = self.state._replace(length=order.length)
             self._measure()
         if self.batching.yields_batches and self._seed is not None:
             self._first_samples = list(itertools.accumulate((max(1, len(each)) for each in order.held), initial=0))
         return order.take, None
+
+
+def _fingerprint(order: SeekableOrder, take: Take) -> int:
+    """Return a checksum of the order.
+
+    The low half covers the first few indices, which is enough for an order that follows from a seed. Weights or a list
+    of indices can differ anywhere, so for a "sampled" order the high half covers all of it.
+    """
+    first = fingerprint(take(range(min(order.length, _FIRST_INDICES))))
+    if order.kind != "sampled":
+        return first
+    indices = take(range(order.length))
+    try:
+        whole = zlib.crc32(array.array("q", indices))
+    except (TypeError, OverflowError):
+        whole = fingerprint(indices)
+    return widened(first, whole)

@@ -1,24 +1,30 @@
-"""The data's own continuation of the three global generators.
+"""The data's own states of the three global generators.
 
-Samplers, and datasets without workers, run in the trainer's process and draw from `random`, NumPy and torch. So does
-the model. If they shared those generators, every batch would depend on all that the model has drawn. So the loader
-keeps a state of its own for each, and swaps it in around each call of the data's code:
+Samplers, and datasets without workers, run in the main process and draw from `random`, NumPy and torch. So does the
+model. If they shared those generators, every batch would depend on all that the model has drawn. So the loader keeps a
+separate state of each for the data, and swaps it in around each call of the data's code. To *take over* a generator is
+to copy the program's current state into the data's:
 
     torch.manual_seed(0)
-    batches = iter(loader)   # The data takes the generators over, as they stand.
-    next(batches)            # It draws from torch's, so the program's side of that one moves elsewhere.
-    model(x)                 # This draws from the program's side, and changes no batch.
-    next(batches)            # The data goes on from its own state, as it would under torch if nothing else drew.
+    batches = iter(loader)   # The data takes over all three generators.
+    next(batches)            # The dataset calls torch.rand(). The program's generator would give the same numbers
+                             # next, so it is moved to an unrelated state.
+    model(x)                 # Dropout draws from the program's state, which changes no batch.
+    next(batches)            # The dataset continues its own state, as it would under torch if nothing else drew.
     torch.manual_seed(1)
-    next(batches)            # The program has seeded, so the data takes torch's over anew.
+    next(batches)            # The program has seeded, so the data takes over torch's generator again.
 
-`seeding.py` says what counts as seeding, and `program_side.py` keeps track of the program's side. Three things
-complicate the picture.
+The loader calls `take_up_seeding` and `begin_epoch` in `iter()`. Each `next()` calls `take_up_seeding_at_step`, `run`
+and, unless `is_steady`, `end_step`. Four cases need more than the example shows:
 
-- torch's loader draws a seed and a shuffle for each epoch. Here they come from the data's state, and the program's
-  generator is advanced alike, so that it moves as under torch.
-- Zipped loaders would take over the same states. So the later one sets apart those that it has not drawn from.
-- Only the thread that made the loader may swap. On any other, the data's code uses the program's generators.
+- torch's loader draws a worker seed and a shuffle for each epoch. `draw` takes them from the data's state, and advances
+  the program's generator by the same draws, so that the program sees the numbers that it would under torch.
+- In `zip(a, b)`, both loaders can take over the same state, and would make the same augmentations. So the second one
+  moves its state away as it makes its first batch.
+- Only the thread that built the loader may swap, since the model may be drawing on that thread at any time. On a
+  prefetcher's thread, the data's code uses the program's generators, as under torch.
+- A resumed script seeds again as it starts up, which must not change the data. `seeding.py` tells that from seeding
+  that is meant for the data, and `program.py` covers states that were saved just before a takeover.
 """
 
 from __future__ import annotations
@@ -27,7 +33,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -49,7 +55,7 @@ from ...checkpoint.generators import (
 from ...checkpoint.records import EpochState, SeedingNotes
 from ...errors import logger, warn_of_resume
 from .program import ProgramSide, alive, clock
-from .seeding import HABIT, Guess, Seeding
+from .seeding import HABIT_STREAK, Guess, SeedingDetector
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -72,119 +78,141 @@ _NO_HABIT = (
     "before the load, put any that is not meant for the data inside torch.random.fork_rng(), or pass seed=."
 )
 
-_RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()  # in mid-epoch, by id
+# The generators of every iterator in this process that is in mid-epoch, by id. They show which loaders are zipped.
+_RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()
 
 
 class DataGenerators:
-    """Those of one iterator. Every field but `program` is a value that is replaced whole, so `fork` is cheap."""
+    """One iterator's states of the global generators, and its record of when the program has seeded them.
+
+    Generators go by the names "python", "numpy" and "torch". Every field but `program` is replaced whole and never
+    changed in place, so a shallow copy is an independent one.
+    """
 
     def __init__(self, program: ProgramSide) -> None:
         self.program = program
-        self.own: States = {}
-        self.notes = SeedingNotes()
-        self.is_steady = False  # Until the program seeds, a step changes nothing here but `own`.
-        self.ran_at = 0  # by `clock`
-        self._taking = GLOBAL_NAMES  # They follow the program's until the batch is made, or the data draws from them.
-        self._seeded: States = {}  # by the program since the last batch, as it left them
-        self._guess = _NO_GUESS  # since the last load
-        self._follows_load = False  # until the first batch after it
-        self._doubts: dict[str, str] = {}  # what to say of each generator that this guess has proved wrong for
-        self._used = _NONE  # by the data, since the last load
-        self._came_from: States = {}  # where those that the program has moved since the last batch stood
-        self._at_load: States | None = None  # the program's, until the first batch after a load
-        self._uses_stand_ins = False  # until the first batch after a load
-        self._doubted = _NONE  # They have stand-ins, and the program has drawn from the real ones since the load.
-        # Written into the program's if the first batch after a load is fetched on a thread that may not swap.
+        self.own: States = {}  # the data's state of each global generator
+        self.notes = SeedingNotes()  # what a checkpoint records beside `own`
+        # Whether the loader may skip `end_step`: until the program seeds, a batch only advances the generators.
+        self.is_steady = False
+        self.ran_at = 0  # the `clock` time of the last `end_step`
+        # The generators to copy from the program again whenever it moves them, since under torch a draw between
+        # `iter()` and `next()` reaches the first batch. This ends when the batch is made or the data draws from the
+        # generator.
+        self._to_take_over = GLOBAL_NAMES
+        self._seeded: States = {}  # the generators that the program has seeded since the last batch, as found
+        # For each generator that the program has moved since the last batch, its state at that batch.
+        self._at_last_batch: States = {}
+        self._drawn_by_program = _NONE  # the generators that the program has used between this epoch's batches
+
+        # Only a resumed loader uses the fields below.
+        self._guess = _NO_GUESS  # what the resume has assumed about the program's seeding
+        self._is_first_after_load = False  # true from a load until its first batch is made
+        self._wrong_guesses: dict[str, str] = {}  # the message to report, for each generator that `_guess` got wrong
+        self._drawn_since_load = _NONE  # the generators that the data has begun to draw from since the load
+        # The program's generators at the load. It is None again once the loader has begun an epoch or made a batch.
+        self._at_load: States | None = None
+        self._uses_stand_ins = False  # whether `StandIn`s replace the program's generators for the first batch
+        # The generators that have a `StandIn`, and that the program has drawn from since the load.
+        self._stale_stand_ins = _NONE
+        # The generators to write into the program's if the first batch after the load is made on a thread that may not
+        # swap.
         self._to_share: tuple[str, ...] = ()
-        self._contested = _NONE  # The program draws from them between two batches.
 
     @property
     def raced_for(self) -> Names:
-        """Those that the program draws from while the data's code shares them, in a thread that may not swap."""
-        return _NONE if self.program.may_swap else self._contested
+        """The generators that both the program and the data may be using, because this thread may not swap."""
+        return _NONE if self.program.may_swap else self._drawn_by_program
 
     def fork(self) -> DataGenerators:
-        twin = object.__new__(DataGenerators)
-        vars(twin).update(vars(self))
-        return twin
+        """Return a copy for a new iterator. It shares `program`, of which a loader has only one."""
+        forked = object.__new__(DataGenerators)
+        vars(forked).update(vars(self))
+        return forked
 
     def imitate(self, other: DataGenerators) -> None:
-        """Become like another loader's, and judge the program's seeding as that would."""
+        """Copy `other`, so that the temporary loader which `peek()` runs treats seeding as the real one would."""
         program = self.program
         program.imitate(other.program)
         vars(self).update(vars(other), program=program)
 
     def set_apart(self, salt: int) -> None:
-        """For a pass that is no epoch, and must not repeat the numbers of one."""
+        """Move the data to unrelated states, so that an extra pass over the loader does not repeat an epoch's draws."""
         self.own = {name: elsewhere(name, state, salt) for name, state in self.own.items()}
         self.notes = self.notes._replace(order_generator=None, drawn=tuple(sorted(GLOBAL_NAMES)))
-        self._taking = _NONE
+        self._to_take_over = _NONE
+
+    def restore_on_exit(self, stack: contextlib.ExitStack) -> None:
+        """Make `stack` undo, as it closes, every later change to this object and to the program's generators."""
+        stack.callback(vars(self).update, dict(vars(self)))
+        self.program.restore_on_exit(stack)
+
+    def write(self, states: States) -> None:
+        """Set the data's state of each global generator that `states` names. The program's are not touched."""
+        self.own = self.own | {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
+
+    def rewind_order_generator(self, earlier: SeedingNotes) -> None:
+        self.notes = self.notes._replace(order_generator=earlier.order_generator)
 
     # Running the data's code:
 
     def run(self, action: Callable[[T], U], argument: T) -> U:
+        """Call `action(argument)` with the data's states in the global generators, and then put the program's back.
+
+        This runs for every batch, so it sets `program.is_swapped_out` itself and uses no context manager.
+        """
         program = self.program
         if threading.get_ident() != program.thread:
             return self._run_shared(action, argument)
         if program.is_swapped_out:
             return action(argument)
         generators = program.generators
-        programs = generators.read()
-        own = self.own if len(self.own) == 3 else programs | self.own
+        program_states = generators.read()
+        own = self.own if len(self.own) == 3 else program_states | self.own
         try:
             program.is_swapped_out = True
-            if programs != own:
-                generators.change(programs, own)
+            if program_states != own:
+                generators.change(program_states, own)
             return action(argument)
         finally:
             program.is_swapped_out = False
             try:
                 after = generators.read()
-                if after is not programs:
-                    generators.change(after, programs)
-            except BaseException:  # Ctrl-C must not leave the program with the data's.
-                generators.write(programs)
+                if after is not program_states:
+                    generators.change(after, program_states)
+            except BaseException:  # Ctrl-C must not leave the program with the data's states.
+                generators.write(program_states)
                 raise
             if after != own:
                 self.advance_to(after, own)
 
-    @contextlib.contextmanager
-    def showing(self, states: States | None) -> Iterator[None]:
-        program = self.program
-        if program.is_swapped_out or not program.may_swap:
-            yield
-            return
-        programs = program.generators.read()
-        try:
-            program.is_swapped_out = True
-            program.generators.write(states or self.own)
-            yield
-        finally:
-            program.is_swapped_out = False
-            try:
-                program.generators.write(programs)
-            except BaseException:  # as in `run`
-                program.generators.write(programs)
-                raise
+    def showing(self, states: States | None) -> contextlib.AbstractContextManager[None]:
+        """Like `run`, as a context manager that discards any draws. It swaps in `states`, or else the data's own."""
+        return self.program.showing(states or self.own)
 
     def advance_to(self, after: States, before: States) -> None:
-        """The data's code has drawn. If that is its first draw from a generator, the program's side moves elsewhere."""
+        """Record that the data's code has moved its generators from `before` to `after`.
+
+        At the data's first draw since a takeover, the program's generator is about to give the same numbers. So it is
+        moved to an unrelated state.
+        """
         self.own = after
         if len(self.notes.drawn) < 3 and (first := differing(after, before).difference(self.notes.drawn)):
-            self.notes = self.notes._replace(drawn=_joined(self.notes.drawn, first))
-            self._taking -= first
-            self._used |= first
-            self.is_steady &= not self._doubts
-            self._move_programs(first)
+            self.notes = self.notes._replace(drawn=_sorted_union(self.notes.drawn, first))
+            self._to_take_over -= first
+            self._drawn_since_load |= first
+            self.is_steady &= not self._wrong_guesses
+            self._move_program_away(first)
             for name in first:
                 self.program.move_stand_in(name, functools.partial(elsewhere, name))
 
     def _run_shared(self, action: Callable[[T], U], argument: T) -> U:
+        """Call `action(argument)` on the program's generators, on a thread that may not swap, and record its draws."""
         program = self.program
         if self._to_share:
             program.write({name: self.own[name] for name in self._to_share})
             self._to_share = ()
-        # The model may draw meanwhile, which must not reach the next epoch's shuffle.
+        # The model may draw meanwhile. To keep that out of later shuffles, they get a generator of their own.
         if self.notes.order_generator is None:
             self.notes = self.notes._replace(order_generator=self.own.get("torch"))
         self.is_steady = False
@@ -196,20 +224,27 @@ class DataGenerators:
             drawn = differing(after, before)
             program.note({name: after[name] for name in drawn})
             self.own = self.own | {name: after[name] for name in drawn}
-            self.notes = self.notes._replace(shared=_joined({*self.notes.shared, *drawn} - self._contested))
+            self.notes = self.notes._replace(
+                shared=_sorted_union({*self.notes.shared, *drawn} - self._drawn_by_program)
+            )
 
     def draw(self, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
-        """One of torch's own draws. Returns what `make` gives, and the state of the generator that it was given."""
-        programs = TorchGenerator(torch.default_generator)
+        """Make one of the draws that torch's loader makes, such as a shuffle, by calling `make(generator)`.
+
+        The result comes from the data's state, or from `notes.order_generator` if there is one. The program's generator
+        is advanced by the same call, as under torch. Returns the result, and the generator state that gives it again.
+        """
+        program_states = TorchGenerator(torch.default_generator)
         order = self.notes.order_generator
         before = order or self.own["torch"]
-        is_alike = before == programs.read() and self.program.may_swap
+        # If the program's generator is in the same state as the data's, one draw serves both.
+        is_same_state = before == program_states.read() and self.program.may_swap
         made = make(torch.default_generator)
-        after = programs.read()
+        after = program_states.read()
         self.program.note({"torch": after})
-        if not is_alike:
+        if not is_same_state:
             made, after = _drawn_from(before, make)
-        if order is not None:
+        if order is not None:  # The data's state advances too, as it would under torch.
             self.notes = self.notes._replace(order_generator=after)
             _, after = _drawn_from(self.own["torch"], make)
         self.program.move_stand_in("torch", lambda state: _drawn_from(state, make)[1])
@@ -219,62 +254,71 @@ class DataGenerators:
     # The program's seeding:
 
     def take_up_seeding_at_step(self) -> None:
-        """`take_up_seeding`, with short cuts for a program that has not touched the generators, or has only drawn."""
+        """Do `take_up_seeding` before a batch, with short cuts for a program that has drawn nothing or has only drawn.
+
+        This runs for every batch, so it updates the fields of `program` itself, without calling `note_changes`.
+        """
         program = self.program
-        if not self.is_steady and (self._taking or self._at_load or len(self.own) < 3 or not program.may_swap):
+        if not self.is_steady and (self._to_take_over or self._at_load or len(self.own) < 3 or not program.may_swap):
             self.take_up_seeding(is_new_epoch=False)
             return
         stamp = program.generators.stamp()
         if stamp == program.stamp:
             return
         now = program.generators.read()
-        changed = differing(now, program.left)
+        changed = differing(now, program.last_seen)
         if torch.initial_seed() != program.seed or any(is_freshly_seeded(name, now[name]) for name in changed):
             self.take_up_seeding(is_new_epoch=False)
             return
-        self._contested |= changed
+        self._drawn_by_program |= changed
         for name in changed:
             program.changes[name] += 1
-        program.left, program.stamp = now, stamp
+        program.last_seen, program.stamp = now, stamp
 
     def take_up_seeding(self, is_new_epoch: bool) -> None:
-        """Before the loader runs any of the data's code: take over each generator that the program has seeded."""
+        """Take over each generator that the program has seeded. Call this before any of the data's code runs."""
         program = self.program
         now = program.generators.read()
-        changed = _NONE if now == program.left else differing(now, program.left)
-        seeded = self._seeding(now).counted(is_new_epoch) if changed or self._at_load else _NONE
-        # A program that restores a generator which it had just seeded gives the data no state that it lacks.
+        changed = _NONE if now == program.last_seen else differing(now, program.last_seen)
+        seeded = self._detector(now).seeded_names(is_new_epoch) if changed or self._at_load else _NONE
+        # After a load, `torch.set_rng_state(saved)` can look like seeding. If the data has that state too, it is not.
         if self._at_load is not None and now["torch"] == self.own.get("torch"):
             seeded -= {"torch"}
         if self._at_load is None or "torch" in seeded:
-            program.seed = torch.initial_seed()
+            program.note_seed()
         if self._at_load is not None:
-            seeded |= self._heed_stand_ins(now, seeded, self._at_load, is_new_epoch)
-        self.own, self.notes = self._taken_over(self._as_in_saved_run(now), seeded)
-        self._taking |= seeded
+            seeded |= self._update_stand_ins(now, seeded, self._at_load, is_new_epoch)
+        self.own, self.notes = self._after_takeover(self._as_in_saved_run(now), seeded)
+        self._to_take_over |= seeded
         self._seeded = self._seeded | {name: now[name] for name in seeded}
         if changed:
-            self._came_from = {name: program.left.get(name, b"") for name in changed} | self._came_from
-        if not (is_new_epoch or self._taking or self._at_load):
-            self._contested |= changed
-        for name in changed:
-            program.changes[name] += 1
-        program.note(now)
+            self._at_last_batch = {name: program.last_seen.get(name, b"") for name in changed} | self._at_last_batch
+        if not (is_new_epoch or self._to_take_over or self._at_load):
+            self._drawn_by_program |= changed
+        program.note_changes(now, changed)
         self.is_steady = False
 
-    def _heed_stand_ins(self, now: States, seeded: Names, at_load: States, is_new_epoch: bool) -> Names:
-        """After a load. Returns those that the saved run had seeded just before its save."""
+    def _update_stand_ins(self, now: States, seeded: Names, at_load: States, is_new_epoch: bool) -> Names:
+        """After a load, decide which `StandIn`s still apply, and note those that the program's draws have outdated.
+
+        Returns the generators that the saved run had seeded between its last batch and the save.
+        """
         program = self.program
         program.join_stand_ins(self.own)
         program.dismiss_stand_ins(now, seeded)
         unmoved = {each.name for each in program.stand_ins if each.state == each.saved}
-        self._doubted |= {name for name in differing(now, at_load) & unmoved if not is_freshly_seeded(name, now[name])}
+        self._stale_stand_ins |= {
+            name for name in differing(now, at_load) & unmoved if not is_freshly_seeded(name, now[name])
+        }
         still_seeded = frozenset(self._still_seeded(self._as_in_saved_run(now), is_new_epoch))
         self.notes = self.notes._replace(just_seeded={})
         return still_seeded
 
     def _still_seeded(self, now: States, is_new_epoch: bool) -> States:
-        """Those of `notes.just_seeded` that count as seeded now. Another loader may have moved them meanwhile."""
+        """Return the generators that were seeded just before the save and still look seeded, with their states.
+
+        Another loader may have moved them since, so this applies the same three signs as `seeding.py`.
+        """
         notes = self.notes
         names = {name for name, state in notes.just_seeded.items() if now[name] == state}
         names |= {"torch"} if initial_seed_of(now["torch"]) != notes.seed else set()
@@ -283,16 +327,22 @@ class DataGenerators:
         return {name: now[name] for name in notes.just_seeded if name in names}
 
     def _as_in_saved_run(self, now: States) -> States:
-        return now | self.program.standing_in() if self._uses_stand_ins else now
+        """Return the program's states `now`, with each `StandIn` in place of the generator that it stands for."""
+        return now | self.program.stand_in_states() if self._uses_stand_ins else now
 
-    def _seeding(self, now: States) -> Seeding:
-        return Seeding(now, self.program, self.notes, self._came_from, self._at_load)
+    def _detector(self, now: States) -> SeedingDetector:
+        return SeedingDetector(now, self.program, self.notes, self._at_last_batch, self._at_load)
 
-    def _taken_over(self, now: States, seeded: Names) -> tuple[States, SeedingNotes]:
-        taken = seeded | (self._taking & differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
+    def _after_takeover(self, now: States, seeded: Names) -> tuple[States, SeedingNotes]:
+        """Return what `own` and `notes` would be after a takeover from the program's states `now`.
+
+        It covers the `seeded` generators, those of `_to_take_over` that have moved, and any that the data has no state
+        for.
+        """
+        taken = seeded | (self._to_take_over & differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
         if not taken:
             return self.own, self.notes
-        notes = self.notes._replace(drawn=_joined(set(self.notes.drawn) - taken))
+        notes = self.notes._replace(drawn=_sorted_union(set(self.notes.drawn) - taken))
         if "torch" in taken:
             notes = notes._replace(seed=initial_seed_of(now["torch"]))
         if "torch" in seeded or ("torch" in taken and "torch" in self.own):
@@ -301,205 +351,254 @@ class DataGenerators:
             notes = notes._replace(first_seed=initial_seed_of(now["torch"]), built_seed=self.program.built_seed)
         return self.own | {name: now[name] for name in taken}, notes
 
-    def _move_programs(self, names: Iterable[str], salt: int = 0) -> None:
+    def _move_program_away(self, names: Iterable[str], salt: int = 0) -> None:
+        """Move the named generators of the program to unrelated states, which do not look seeded."""
         now = self.program.generators.read()
         self.program.write({name: elsewhere(name, now[name], salt) for name in names})
 
-    def _use_up_seeding(self, is_new_epoch: bool = False) -> None:
-        """Seeding that has not counted since a load. If it stayed, the same call an epoch later would not show."""
+    def _finish_load(self, is_new_epoch: bool = False) -> None:
+        """End the special treatment of seeding that begins at a load. Do nothing if it has already ended.
+
+        Generators whose seeding was ignored as the script's start-up are moved to unrelated states. If they stayed
+        where they are, the same `manual_seed(42)` an epoch later would change nothing, and so could not be detected.
+        """
         if self._at_load is None:
             return
         now = self.program.generators.read()
         notes = self.notes
-        seeding = self._seeding(now)
-        names = seeding.of_start_up(differing(now, self.own).difference(self._seeded))
-        self._guess = seeding.guessed(self._guess, frozenset(self._seeded), names, is_new_epoch)
-        salt = derive_seed(*checksums_of(self.own).values())  # No earlier job has gone to the same place.
-        self._move_programs(names, salt)
-        if notes.epoch_seed is not None:  # The saved run's did count.
-            self._seeded = self._seeded | {name: now[name] for name in self._taking.intersection(notes.not_taken_over)}
-        self.program.seed = torch.initial_seed()
+        detector = self._detector(now)
+        names = detector.seeded_by_start_up(differing(now, self.own).difference(self._seeded))
+        self._guess = detector.updated_guess(self._guess, frozenset(self._seeded), names, is_new_epoch)
+        # Salted, so that each restart of a job moves to other states.
+        salt = derive_seed(*checksums_of(self.own).values())
+        self._move_program_away(names, salt)
+        # Past the start of the first epoch, a pending takeover means that the saved run had seeded.
+        if notes.epoch_seed is not None:
+            self._seeded = self._seeded | {
+                name: now[name] for name in self._to_take_over.intersection(notes.not_taken_over)
+            }
+        self.program.note_seed()
         self.notes = notes._replace(not_taken_over=())
         self._at_load = None
 
-    # What the loader tells it:
+    # Epochs and steps:
 
     def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
-        """After `take_up_seeding`, and before the epoch's first draw. It `is_nested` if the last one may yet go on."""
-        # One that the program has not moved stands where the loader left it, as it will after any restore.
-        left = self._as_in_saved_run(self.program.left)
-        found = {name: left[name] for name in _joined(self._seeded, self._came_from, self.notes.not_taken_over)}
+        """Record how the program has seeded before this epoch. Call it after `take_up_seeding` and before any draw.
+
+        `is_nested` says that the previous iterator is still open, and may go on.
+        """
+        # Leave out generators that the program has not moved. Those stand where the loader left them, as they also will
+        # after any restore, so finding one there again would be no sign of seeding.
+        last_seen = self._as_in_saved_run(self.program.last_seen)
+        found = {
+            name: last_seen[name]
+            for name in _sorted_union(self._seeded, self._at_last_batch, self.notes.not_taken_over)
+        }
         guess = self._guess = _NO_GUESS if is_nested else self._guess
-        self._doubt(guess.repeated_by(self._seeded, True), _TAKEN_FOR_START_UP if guess.was_at_first_end else _NO_HABIT)
-        self._use_up_seeding(is_new_epoch=True)
+        self._note_wrong_guess(
+            guess.repeated_by(self._seeded, True), _TAKEN_FOR_START_UP if guess.was_at_first_end else _NO_HABIT
+        )
+        self._finish_load(is_new_epoch=True)
         self.notes = self.notes._replace(
             epoch_seed=self.notes.seed,
             checksums_at_first_epoch=self.notes.checksums_at_first_epoch
             or (checksums_of(self.own) if is_first else {}),
             checksums_at_epoch=checksums_of(found),
-            checksums_at_last_batch=checksums_of(self._came_from),
-            seeded_before_epoch=None if is_first else _joined(self._seeded),
+            checksums_at_last_batch=checksums_of(self._at_last_batch),
+            seeded_before_epoch=None if is_first else _sorted_union(self._seeded),
         )
-        self._contested = _NONE
-        self._seeded, self._came_from = {}, {}
+        self._drawn_by_program = _NONE
+        self._seeded, self._at_last_batch = {}, {}
         if not is_first:  # A resumed run may not have started the loaders that ran in earlier epochs.
-            self.program.since = next(clock)
+            self.program.ignore_earlier_loaders()
 
     def take_over_again(self) -> None:
-        """After the first look at a new loader, the real first epoch takes the generators over as the look did."""
-        self._taking = GLOBAL_NAMES.difference(self.notes.drawn)
+        """Let the first real epoch take over the generators again, after `next(iter(loader))` on a new loader."""
+        self._to_take_over = GLOBAL_NAMES.difference(self.notes.drawn)
 
     def part_from_fork(self) -> None:
-        """A newer pass began from here before this one had drawn, as in `zip(loader, loader)`."""
+        """Move to unrelated states, because a newer iterator was forked from this one before its first batch.
+
+        Otherwise both sides of `zip(loader, loader)` would draw the same numbers.
+        """
         self.own = self.own | {name: elsewhere(name, self.own[name], 1) for name in self.notes.drawn}
 
     def stop_taking(self) -> None:
-        self._taking = _NONE
+        """Keep the states that were taken over, even if the program draws again before the first batch."""
+        self._to_take_over = _NONE
 
     def end_step(self, batches_before: int, state: EpochState) -> None:
-        """A batch of an epoch has been made, which leads to `state`."""
-        self._use_up_seeding()
+        """Update the record of the program's seeding after a batch, and report any guess that has proved wrong.
+
+        `batches_before` counts the epoch's earlier batches, and `state` is the epoch's state after this one.
+        """
+        self._finish_load()
         if self._guess is not _NO_GUESS:
-            self._test_habits(batches_before, self._follows_load)
-        self._follows_load = False
-        if self._doubted or self._doubts:
-            self._report_doubts(state)
-        self._part_from_other_loaders()
+            self._test_guess(batches_before, self._is_first_after_load)
+        self._is_first_after_load = False
+        if self._stale_stand_ins or self._wrong_guesses:
+            self._report_wrong_guesses(state)
+        self._diverge_from_zipped_loaders()
         notes = self.notes
+        # Record when the program seeds. Seeding before an epoch's first batch counts as seeding before the epoch.
         if batches_before and (self._seeded or notes.seeded_steps):
             # At the run's second batch there is only one step to judge by, so one seeding counts as a habit.
             is_only_step = batches_before == 1 and notes.seeded_before_epoch is None
-            seeded = {name: HABIT if is_only_step or notes.seeded_steps.get(name) else 1 for name in self._seeded}
-            streaks = {name: seeded.get(name, 0) for name in _joined(notes.seeded_steps, seeded)}
+            seeded = {
+                name: HABIT_STREAK if is_only_step or notes.seeded_steps.get(name) else 1 for name in self._seeded
+            }
+            streaks = {name: seeded.get(name, 0) for name in _sorted_union(notes.seeded_steps, seeded)}
             self.notes = notes._replace(seeded_steps=streaks)
         elif not batches_before and notes.seeded_before_epoch is not None:
-            self.notes = notes._replace(seeded_before_epoch=_joined(notes.seeded_before_epoch, self._seeded))
-        self._taking = _NONE
-        self._seeded, self._came_from = {}, {}
+            self.notes = notes._replace(seeded_before_epoch=_sorted_union(notes.seeded_before_epoch, self._seeded))
+        self._to_take_over = _NONE
+        self._seeded, self._at_last_batch = {}, {}
         self._to_share = ()
-        if self.notes.shared and self.program.may_swap:  # This batch has drawn from the data's own.
+        if self.notes.shared and self.program.may_swap:  # This batch ran on the data's own states.
             self.notes = self.notes._replace(shared=())
         self._uses_stand_ins = False
         self.is_steady = not any(self.notes.seeded_steps.values())
 
-    def _doubt(self, names: Iterable[str], message: str = _NO_HABIT) -> None:
-        self._doubts = dict.fromkeys(names, message) | self._doubts
+    def _note_wrong_guess(self, names: Iterable[str], message: str = _NO_HABIT) -> None:
+        self._wrong_guesses = dict.fromkeys(names, message) | self._wrong_guesses
 
-    def _test_habits(self, batches_before: int, follows_load: bool) -> None:
-        """The first batch after a load is tested, and so is the next of its kind, which no start-up can reach."""
+    def _test_guess(self, batches_before: int, is_first_after_load: bool) -> None:
+        """Check that the program has seeded before this batch as the resume assumed.
+
+        The first batch after a load is checked, but the script's start-up may have seeded there. So the check is kept
+        for one more batch of the same kind: the first of an epoch, or one inside an epoch.
+        """
         guess = self._guess
         if batches_before:
-            self._doubt(guess.before_step.difference(self._seeded) | guess.repeated_by(self._seeded, False))
-            self._guess = guess if follows_load else guess._replace(before_step=_NONE)
+            self._note_wrong_guess(guess.before_step.difference(self._seeded) | guess.repeated_by(self._seeded, False))
+            self._guess = guess if is_first_after_load else guess._replace(before_step=_NONE)
         else:
-            self._doubt(guess.before_epoch.difference(self._seeded, self.notes.seeded_before_epoch or ()))
-            self._guess = guess if follows_load else guess._replace(before_epoch=_NONE)
+            self._note_wrong_guess(guess.before_epoch.difference(self._seeded, self.notes.seeded_before_epoch or ()))
+            self._guess = guess if is_first_after_load else guess._replace(before_epoch=_NONE)
 
-    def _report_doubts(self, state: EpochState) -> None:
-        """Once the data has used the generator. What may be harmless is logged, and is no `ResumeWarning`."""
+    def _report_wrong_guesses(self, state: EpochState) -> None:
+        """Tell the user that the resume may be inexact, but only once the data has used a generator in question.
+
+        A case that is probably inexact gets a `ResumeWarning`. One that may be harmless is only logged.
+        """
         uses_torch = state.config.num_workers or (state.sampler and state.sampler.generator)
-        used = self._used.union(self.notes.drawn, ["torch"] if uses_torch else [])
-        messages = [self._doubts[name] for name in sorted(used.intersection(self._doubts))]
-        if self._doubted.intersection(used, self.program.standing_in()):
+        used = self._drawn_since_load.union(self.notes.drawn, ["torch"] if uses_torch else [])
+        messages = [self._wrong_guesses[name] for name in sorted(used.intersection(self._wrong_guesses))]
+        if self._stale_stand_ins.intersection(used, self.program.stand_in_states()):
             messages.append(_DRAWN_SINCE_LOAD)
-        self._doubted = _NONE
+        self._stale_stand_ins = _NONE
         if not messages or self.program.is_copy:
             return
-        self._guess, self._doubts = _NO_GUESS, {}
+        self._guess, self._wrong_guesses = _NO_GUESS, {}
         if _TAKEN_FOR_START_UP in messages:
             warn_of_resume(_TAKEN_FOR_START_UP)
         else:
             logger.warning(messages[0])
 
-    def _part_from_other_loaders(self) -> None:
-        """Sets apart each generator that is yet to be drawn from, if a loader in mid-epoch has the same numbers."""
+    def _diverge_from_zipped_loaders(self) -> None:
+        """Move each newly taken state away if another loader in mid-epoch would draw the same numbers from its own."""
         program = self.program
-        others = alive(_RUNNING) if self._taking else ()
-        beside = [each.own for each in others if each.program is not program and each.ran_at > program.since]
-        for name in sorted(self._taking):
+        others = alive(_RUNNING) if self._to_take_over else ()
+        beside = [each.own for each in others if each.program is not program and each.ran_at > program.zipped_since]
+        for name in sorted(self._to_take_over):
             while any(is_close(name, own[name], self.own[name]) for own in beside if name in own):
-                if name == "torch":  # The shuffles stay as they would be.
+                if name == "torch":  # Shuffles keep the unmoved state, so that zipping does not change them.
                     self.notes = self.notes._replace(order_generator=self.notes.order_generator or self.own[name])
                 self.own = self.own | {name: elsewhere(name, self.own[name], 2)}
         self.ran_at = next(clock)
         _RUNNING[id(self)] = self
 
     def leave_epoch(self) -> None:
+        """Stop counting as in mid-epoch, because the epoch has ended or its iterator was dropped."""
         if _RUNNING.pop(id(self), None):
-            for each in self.program.stand_ins:  # A loader that begins after this is not zipped with this one.
-                each.state = each.saved
+            self.program.reset_stand_ins()  # A loader that begins after this is not zipped with this one.
 
     def end_epoch(self) -> None:
-        if self._at_load is not None:  # It was loaded with no batch left.
-            self._came_from = {}
-        self._use_up_seeding()
-        if self._seeded:  # after the last batch, as in a loop that takes its batches from `cycle()`
+        """Update the record of the program's seeding when the iterator is exhausted."""
+        if self._at_load is not None:  # The loaded epoch had no batch left.
+            self._at_last_batch = {}
+        self._finish_load()
+        # Seeded after the last batch, as in a loop over `cycle()`. That counts as seeding in mid-epoch.
+        if self._seeded:
             streaks = {
-                name: self.notes.seeded_steps.get(name, 0) for name in _joined(self.notes.seeded_steps, self._seeded)
+                name: self.notes.seeded_steps.get(name, 0)
+                for name in _sorted_union(self.notes.seeded_steps, self._seeded)
             }
             self.notes = self.notes._replace(seeded_steps=streaks)
-        self._taking, self._seeded = _NONE, {}
+        self._to_take_over, self._seeded = _NONE, {}
         self._uses_stand_ins = False
         self.leave_epoch()
 
     # Checkpoints:
 
     def saved(self, is_new_epoch: bool) -> tuple[States, SeedingNotes]:
-        """With any seeding that the next call would find. It changes nothing."""
-        if self.program.is_swapped_out:
+        """Return the data's states and the notes for a checkpoint, without changing anything.
+
+        If the program has seeded since the last batch, the result records that, so that a resume takes over the same
+        state. `is_new_epoch` says that the next batch will begin an epoch.
+        """
+        if self.program.is_swapped_out:  # Called during a fetch, when the program's states cannot be read.
             return self.own, self.notes_to_save()
         real = self.program.generators.read()
-        if self.is_steady and real == self.program.left and not self.notes.shared:
+        if self.is_steady and real == self.program.last_seen and not self.notes.shared:
             return self.own, self.notes
         now = self._as_in_saved_run(real)
-        if self._at_load is not None and len(self.own) == 3:  # Most seeding since the load may be only the start-up.
-            own = self.own | {name: now[name] for name in self._taking.intersection(self.notes.not_taken_over)}
+        # No batch was made since the load, so seeding is mostly the start-up's. Only a new torch seed is recorded.
+        if self._at_load is not None and len(self.own) == 3:
+            own = self.own | {name: now[name] for name in self._to_take_over.intersection(self.notes.not_taken_over)}
             notes = self.notes_to_save()._replace(just_seeded=self._still_seeded(now, is_new_epoch))
-            if "torch" not in self._taking and self._seeding(real).counts_new_seed(self._at_load, is_new_epoch):
+            if "torch" not in self._to_take_over and self._detector(real).counts_new_seed(self._at_load, is_new_epoch):
                 seeded_torch = notes.just_seeded | {"torch": real["torch"]}
                 notes = notes._replace(
-                    not_taken_over=_joined(notes.not_taken_over, seeded_torch), just_seeded=seeded_torch
+                    not_taken_over=_sorted_union(notes.not_taken_over, seeded_torch), just_seeded=seeded_torch
                 )
             return own, notes
-        seeded = self._seeding(real).counted(is_new_epoch)
-        own, notes = self._taken_over(now, seeded & self._taking)
+        seeded = self._detector(real).seeded_names(is_new_epoch)
+        own, notes = self._after_takeover(now, seeded & self._to_take_over)
         own = own | {name: now[name] for name in notes.shared if name not in self._to_share}
-        unheeded = {name: real[name] for name in sorted(seeded - self._taking)}
-        return own, notes._replace(not_taken_over=_joined(seeded, self._taking), just_seeded=unheeded)
+        just_seeded = {name: real[name] for name in sorted(seeded - self._to_take_over)}
+        return own, notes._replace(not_taken_over=_sorted_union(seeded, self._to_take_over), just_seeded=just_seeded)
 
     def notes_to_save(self) -> SeedingNotes:
+        """Return `notes`, with the generators that were seeded since the last batch marked as yet to be taken over."""
         return (
-            self.notes._replace(not_taken_over=_joined(self._seeded, self.notes.not_taken_over))
+            self.notes._replace(not_taken_over=_sorted_union(self._seeded, self.notes.not_taken_over))
             if self._seeded
             else self.notes
         )
 
     def load(self, states: States, notes: SeedingNotes | None, origin: object) -> None:
-        """A generator that `states` lacks is taken over. Without `notes`, this is as in a new loader."""
+        """Continue from a checkpoint's `states` and `notes`. The program's generators are not changed.
+
+        A generator that `states` lacks is taken over at its first use. Without `notes`, seeding is treated as in a new
+        loader. `origin` is the dict that the user has loaded, or None if the loader is loading a state for its own
+        purposes.
+        """
         self.own = {name: state for name, state in states.items() if name in GLOBAL_NAMES}
         self.notes = notes or SeedingNotes()
         pending = self.own.keys() & self.notes.not_taken_over
-        self._taking = frozenset(pending - self.notes.just_seeded.keys())
-        self._contested = self._doubted = self._used = _NONE
-        self._seeded, self._came_from = {}, {}
-        self._guess, self._doubts, self._follows_load = Guess.of(self.notes), {}, True
-        self._to_share = _joined(self.notes.shared, self.notes.drawn)
+        self._to_take_over = frozenset(pending - self.notes.just_seeded.keys())
+        self._drawn_by_program = self._stale_stand_ins = self._drawn_since_load = _NONE
+        self._seeded, self._at_last_batch = {}, {}
+        self._guess, self._wrong_guesses, self._is_first_after_load = Guess.of(self.notes), {}, True
+        self._to_share = _sorted_union(self.notes.shared, self.notes.drawn)
         self._at_load = None
         self._uses_stand_ins = bool(pending)
         self.is_steady = False
-        self.program.stand_in_for(
+        self.program.make_stand_ins(
             {name: self.notes.just_seeded.get(name) or self.own[name] for name in pending}, origin
         )
         if notes is not None:
             self._at_load = self.program.generators.read()
-            self.program.seed = notes.last_seed
-            self.program.note(self._at_load)
+            self.program.note_load(self._at_load, notes.last_seed)
 
 
 def _drawn_from(state: bytes, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
+    """Call `make` on a scratch generator at `state`. Return its result and the generator's new state."""
     generator = generator_at(state)
     return make(generator), TorchGenerator(generator).read()
 
 
-def _joined(*groups: Iterable[str]) -> tuple[str, ...]:
+def _sorted_union(*groups: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set().union(*groups)))

@@ -1,13 +1,21 @@
 """All the randomness of one iterator in the main process.
 
-| generators                                   | whose they are                                                |
-|----------------------------------------------|---------------------------------------------------------------|
-| `random`, NumPy's and torch's                | the data has its own, unless `seed=` leaves it no use for any |
-| *given* as `generator=`, also to a sampler   | the program can reach them too                                |
-| *private* to the dataset or the sampler      | likewise                                                      |
+There are three kinds of generator:
 
-The last two are *held*: they are users' objects, which stand where the iterator that the state follows has left them.
-Any other iterator keeps its states `parked`, and has them written in only for its own steps.
+| kind    | what it is                                      | who keeps it                                  |
+|---------|-------------------------------------------------|-----------------------------------------------|
+| global  | `random`'s, NumPy's and torch's                 | `DataGenerators`; there is none under `seed=` |
+| given   | passed as `generator=` to the loader or sampler | `GivenGenerators`                             |
+| private | found inside the dataset or the sampler         | `MainPrivateGenerators`                       |
+
+Given and private generators are *held*: they are objects that the user holds, so all iterators of a loader share them.
+They have the states of the iterator that `state_dict()` describes. Any other open iterator keeps its states `parked`:
+
+    outer = iter(loader)
+    next(outer)
+    inner = iter(loader)   # `inner` gets a fork of `outer`'s `MainRng`, and `outer` parks its states.
+    next(inner)            # This advances the held generators.
+    next(outer)            # `outer`'s states are written in for this batch, so `inner` has not changed it.
 """
 
 from __future__ import annotations
@@ -29,69 +37,50 @@ from .program import ProgramMoment, ProgramSide
 T = TypeVar("T")
 U = TypeVar("U")
 
-_AS_IT_IS = contextlib.nullcontext()
-
-
-class GivenGenerators(GeneratorSet):
-    """Those of the loader and its samplers. `generator=torch.manual_seed(0)` gives torch's global one."""
-
-    def __init__(self) -> None:
-        super().__init__({})
-        self.objects: dict[str, torch.Generator] = {}
-        self.global_name: str | None = None  # under which torch's global one was given. The data has its own.
-
-    def give(self, name: str, generator: object) -> None:
-        if generator is torch.default_generator:
-            self.global_name = self.global_name or name
-        elif isinstance(generator, torch.Generator) and all(generator is not known for known in self.objects.values()):
-            self.objects[name] = generator
-            self.members[name] = TorchGenerator(generator)
-
-    def freshly_seeded(self) -> list[str]:
-        return [name for name, each in self.objects.items() if TorchGenerator(each).is_freshly_seeded()]
-
-
-class _BeforeResume(NamedTuple):
-    """What trying a loaded epoch can change."""
-
-    generators: States
-    seeded: list[str]  # those that have been seeded since the load, by the program or by `set_epoch`
+_NO_SWAP = contextlib.nullcontext()
 
 
 class MainRng:
-    """`saved()` holds enough to make every later draw of the loader's the same again, and draws nothing itself."""
+    """Runs the data's code under one iterator's generators, and saves and restores them.
+
+    `saved()` returns enough to repeat every later draw of the loader, and draws nothing itself.
+    """
 
     def __init__(self, settings: Settings, private: MainPrivateGenerators) -> None:
         self.private = private
         self.given = GivenGenerators()
-        self.data = DataGenerators(ProgramSide()) if settings.seed is None else None
-        self.seeds_private = True
-        self.parked: States | None = None
-        self._salt = 0
-        self._loaded: States = {}
-        self._named_epoch = 0
-        self._before_naming: States = {}
+        self.data = DataGenerators(ProgramSide()) if settings.seed is None else None  # `seed=` has no use for it.
+        self.seeds_private = True  # Whether `seed=` seeds the dataset's generators. False after a version 1 state.
+        self.parked: States | None = None  # this iterator's states of the held generators, while another uses them
+        self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
+        self._loaded: States = {}  # the generators of the last loaded state
+        self._named_epoch = 0  # the argument of the last `set_epoch`, if that call moved a generator
+        self._before_naming: States = {}  # the generators that the last `set_epoch` moved, as they were before it
         self._before_resume: _BeforeResume | None = None
-        self._last = RngState()  # that `before_fetch` gave, which most fetches can share
+        self._last = RngState()  # the last result of `as_it_stands`, which most batches can reuse
         self.bind(settings)
 
     def bind(self, settings: Settings) -> None:
-        """Take up the generators of the loader and its samplers, which may have been swapped since."""
-        self.given.give("generator", settings.generator)
+        """Register the `generator=` of the loader and of each sampler, which the user may have replaced."""
+        self.given.add("generator", settings.generator)
         for name, sampler in settings.samplers.items():
-            self.given.give(f"{name}.generator", attribute(sampler, "generator"))
+            self.given.add(f"{name}.generator", attribute(sampler, "generator"))
 
-    # One for each iterator:
+    # Several iterators:
 
     def fork(self) -> MainRng:
-        twin = object.__new__(MainRng)
-        vars(twin).update(vars(self))
-        twin.data = self.data and self.data.fork()
-        twin.parked = None
-        return twin
+        """Return a copy for a new iterator. It gets its own global generator states, and shares the held generators."""
+        forked = object.__new__(MainRng)
+        vars(forked).update(vars(self))
+        forked.data = self.data and self.data.fork()
+        forked.parked = None
+        return forked
 
     def set_apart(self, salt: int) -> None:
-        """For a pass that is no epoch, while its held generators are written in."""
+        """Reseed all generators, so that an extra pass over the loader does not repeat an epoch's draws.
+
+        This writes to the held generators, so it must be this iterator's turn to use them.
+        """
         if self.data is not None:
             self.data.set_apart(salt)
         for name, generator in self.given.objects.items():
@@ -99,33 +88,44 @@ class MainRng:
         self.private.seed_all(salt)
 
     def park(self) -> None:
+        """Remember the held generators' states, before another iterator uses them."""
         self.parked = self.read_held()
 
     def unpark(self) -> None:
+        """Write the states that `park` remembered back into the held generators."""
         parked = self.parked
         if parked is not None:
             self._write_held(parked)
             self.parked = None
 
     def programs_moment(self) -> ProgramMoment | None:
+        """Return a snapshot of the program's generators, for `return_programs_to`."""
         return None if self.data is None else self.data.program.moment()
 
     def return_programs_to(self, moment: ProgramMoment | None) -> None:
+        """Undo what the loader has done to the program's generators since `moment`."""
         if self.data is not None and moment is not None:
             self.data.program.return_to(moment)
 
     # Drawing:
 
     def run(self, action: Callable[[T], U], argument: T) -> U:
-        """For any of the data's code."""
+        """Call `action(argument)`, such as a sampler's step, with the data's states in the global generators."""
         return action(argument) if self.data is None else self.data.run(action, argument)
 
     def showing(self, states: States | None = None, is_needed: bool = True) -> contextlib.AbstractContextManager[None]:
-        """For the data's code that only looks at the generators, as `state_dict()` may. It changes nothing."""
-        return self.data.showing(states) if is_needed and self.data is not None else _AS_IT_IS
+        """Return a context in which the global generators have `states`, or else the data's. Draws in it are discarded.
+
+        It is for user code that may read or set the generators without making a batch, such as a dataset's
+        `state_dict()`.
+        """
+        return self.data.showing(states) if is_needed and self.data is not None else _NO_SWAP
 
     def draw(self, make: Callable[[torch.Generator], T], given: torch.Generator | None) -> tuple[T, bytes]:
-        """One of torch's own draws, from `generator=` if that was `given`. Also returns the state that it began at."""
+        """Make one of the draws of torch's loader, by calling `make` on `given` or else on the data's generator.
+
+        Returns the result, and the generator state that gives it again.
+        """
         if self.data is not None and (given is None or given is torch.default_generator):
             return self.data.draw(make)
         assert given is not None
@@ -133,11 +133,12 @@ class MainRng:
         return make(given), before
 
     def salted(self, seed: int) -> int:
+        """Return the workers' base `seed`, changed if this rank has loaded another rank's state."""
         return derive_seed(seed, self._salt) if self._salt else seed
 
     @property
     def may_have_drawn(self) -> bool:
-        """From a generator that a sampler and a dataset could share."""
+        """Whether the data may have drawn from a generator that the sampler and the dataset could share."""
         return bool(self.given.objects or (self.data and (self.data.notes.drawn or self.data.notes.shared)))
 
     # Epochs:
@@ -147,7 +148,11 @@ class MainRng:
             self.data.take_up_seeding(is_new_epoch)
 
     def name_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_loaded: bool) -> None:
-        """`set_epoch` may draw an order. After a load it draws that again."""
+        """Call `set_epoch(epoch)` as the data's code, and remember the earlier states of the generators that it moves.
+
+        A `set_epoch` may draw the epoch's order. If a resumed script repeats the saved run's last call, the generators
+        are first set back to those states, so that it draws the same order.
+        """
         if is_loaded and epoch == self._named_epoch:
             self.write(self._before_naming)
         before = self._read_own() | self.private.read()
@@ -158,21 +163,28 @@ class MainRng:
 
     def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
         self.private.expect(None)
-        self.private.go_on()
+        self.private.claim()
         if self.data is not None:
             self.data.begin_epoch(is_first, is_nested)
 
     def resume_epoch(self) -> None:
-        """Before a loaded epoch goes on."""
+        """Set the generators to their loaded states, just before a loaded epoch goes on.
+
+        Their present states are remembered for `pass_over_epoch` and `undo_resume`, in case the epoch has no batch
+        left.
+        """
         if self._before_resume is None:
             before = self.read()
             moved = [name for name in before.keys() - self.given.objects if before[name] != self._loaded.get(name)]
             self._before_resume = _BeforeResume(before, [*moved, *self.given.freshly_seeded()])
-        self.write(self._to_resume_with())
-        self.private.go_on()
+        self.write(self._states_for_resume())
+        self.private.claim()
 
     def pass_over_epoch(self) -> None:
-        """The resumed epoch gives way to the next. Go on as if the checkpoint had been taken after its end."""
+        """Go on as if the checkpoint had been saved after the loaded epoch, which turned out to have no batch left.
+
+        Seeding since the load was then meant for the next epoch, so it is applied again.
+        """
         before = self._before_resume
         if before is not None:
             self._loaded = self.read()
@@ -180,7 +192,7 @@ class MainRng:
             self._before_resume = None
 
     def undo_resume(self) -> None:
-        """The epoch was only tried, to see whether it had a batch left."""
+        """Undo `resume_epoch`, because the epoch was only tried to see whether it had a batch left."""
         before = self._before_resume
         if before is not None:
             self.write(before.generators)
@@ -189,12 +201,16 @@ class MainRng:
     # Fetches:
 
     def before_fetch(self) -> RngState:
-        """Heeds the program's seeding, and gives what a checkpoint is to hold until a batch is delivered."""
+        """Take up any seeding by the program, and return the state to save until this fetch has delivered its batch."""
         if self.data is not None:
             self.data.take_up_seeding_at_step()
         return self.as_it_stands()
 
     def as_it_stands(self) -> RngState:
+        """Return the current state, without looking for new seeding.
+
+        This runs for every batch, so it returns its last result again if nothing has changed.
+        """
         data = self.data
         last = self._last
         held = self.private.read(only_known=True)
@@ -207,28 +223,26 @@ class MainRng:
         return last
 
     def rewind(self, before: RngState) -> None:
+        """Go back to a state from `before_fetch`, to repeat a fetch that failed or was interrupted."""
         self.write(before.generators)
         if self.data is not None and before.data is not None:
-            self.data.notes = self.data.notes._replace(order_generator=before.data.order_generator)
+            self.data.rewind_order_generator(before.data)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Whatever is done meanwhile to these generators, or to the program's, is undone."""
-        data = self.data
+        """Undo, after the block, all that it has done to the data's, the held and the program's generators."""
         held = self.read_held()
         with contextlib.ExitStack() as undo:
             undo.callback(self._write_held, held)
             undo.callback(self.private.load, held)
-            if data is not None:
-                undo.callback(vars(data).update, dict(vars(data)))
-                undo.callback(vars(data.program).update, vars(data.program) | {"changes": data.program.changes.copy()})
-                undo.callback(data.program.put_stand_ins_at, data.program.moment())
-                undo.enter_context(data.program.generators.kept())
+            if self.data is not None:
+                self.data.restore_on_exit(undo)
             yield
 
     # Checkpoints:
 
     def saved(self, is_new_epoch: bool) -> RngState:
+        """Return the state for a checkpoint. `is_new_epoch` says that the next batch will begin an epoch."""
         held = self.parked
         if held is None:
             held = self.given.read() | self.private.read(only_known=True)
@@ -238,12 +252,14 @@ class MainRng:
         return self._state(own | held, notes)
 
     def saved_for_resume(self) -> RngState:
-        """While a loaded epoch waits to go on: as `resume_epoch` will leave them."""
+        """Return the state for a checkpoint while a loaded epoch has yet to go on: as `resume_epoch` will set it."""
         saved = self.saved(is_new_epoch=False)
-        return saved._replace(generators=saved.generators | self._to_resume_with())
+        return saved._replace(generators=saved.generators | self._states_for_resume())
 
     def load(self, state: RngState, origin: object) -> None:
-        if given := state.generators.get(self.given.global_name or ""):  # The saved loader had held it as its own.
+        """Continue from `state`. `origin` is the dict that the user has loaded, or None for an internal load."""
+        # If `generator=` is torch's global one here but was a separate one in the saved run, the data continues that.
+        if given := state.generators.get(self.given.global_name or ""):
             generators = state.generators | {"torch": given}
             state = state._replace(generators=generators, data=state.data and state.data._replace(order_generator=None))
         self.given.write(state.generators)
@@ -259,16 +275,18 @@ class MainRng:
         self._before_resume = None
 
     def read(self) -> States:
+        """Return the data's states of the global generators, and the states of the held ones."""
         return self._read_own() | self.read_held()
 
     def read_held(self) -> States:
+        """Return the states of the generators that users' objects hold: the given ones and the private ones."""
         return self.given.read() | self.private.read()
 
     def write(self, states: States) -> None:
-        """The program's side of the global generators is never touched."""
+        """Set the data's and the held generators that `states` names. The program's are never touched."""
         self._write_held(states)
         if self.data is not None:
-            self.data.own = self.data.own | {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
+            self.data.write(states)
 
     def _read_own(self) -> States:
         return {} if self.data is None else self.data.own
@@ -281,8 +299,41 @@ class MainRng:
         fields = generators, notes, self._salt, self.seeds_private, self._named_epoch, self._before_naming
         return new_record(RngState, fields)
 
-    def _to_resume_with(self) -> States:
-        """A loop or its `set_epoch` may have seeded them again, for the epoch that they are in the middle of."""
-        names = set(filter(is_private, self._loaded)) - self.private.in_others_use()
+    def _states_for_resume(self) -> States:
+        """Return the loaded states that must be written again before a loaded epoch goes on.
+
+        Since the load, the training loop or its `set_epoch` may have seeded generators for the epoch that is already
+        half done. A generator that others share is left alone: a private one that another loader has gone on with, and
+        a given one unless it is freshly seeded.
+        """
+        names = set(filter(is_private, self._loaded)) - self.private.claimed_by_others()
         names.update(GLOBAL_NAMES, self.given.freshly_seeded())
         return {name: state for name, state in self._loaded.items() if name in names}
+
+
+class GivenGenerators(GeneratorSet):
+    """The generators that were passed as `generator=` to the loader and to its samplers."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.objects: dict[str, torch.Generator] = {}
+        # The name under which torch's global generator was given, as by `generator=torch.manual_seed(0)`. It is not
+        # among `objects`, since the data has its own state of it.
+        self.global_name: str | None = None
+
+    def add(self, name: str, generator: object) -> None:
+        if generator is torch.default_generator:
+            self.global_name = self.global_name or name
+        elif isinstance(generator, torch.Generator) and all(generator is not known for known in self.objects.values()):
+            self.objects[name] = generator
+            self.members[name] = TorchGenerator(generator)
+
+    def freshly_seeded(self) -> list[str]:
+        return [name for name, each in self.objects.items() if TorchGenerator(each).is_freshly_seeded()]
+
+
+class _BeforeResume(NamedTuple):
+    """The generators just before `MainRng.resume_epoch` set them to their loaded states."""
+
+    generators: States
+    seeded: list[str]  # the ones that the program or `set_epoch` had seeded since the load

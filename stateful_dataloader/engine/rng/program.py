@@ -1,13 +1,17 @@
-"""What one loader knows of the program's side of the three global generators. `data_generators.py` has the other side.
+"""What one loader remembers about the program's states of the three global generators. `data.py` has the data's.
 
-A state that was saved just before a takeover holds the program's generator as it stood. A load must not write that
-back, so a `StandIn` takes its place until the first batch. The takeover then goes just as it would have:
+`ProgramSide` records where the loader last saw those generators, so that it can tell when the program has moved them.
+
+A `StandIn` covers a state that was saved just before a *takeover*, when the data was about to copy the program's
+generator. A load must not write to the program's generators. So the stand-in plays the saved run's generator until the
+first batch, and the takeover goes as it would have:
 
     torch.manual_seed(1)
-    saved = a.state_dict(), b.state_dict()     # Neither has taken torch's over yet, so both hold the same.
-    ...
-    a.load_state_dict(saved[0]), b.load_state_dict(saved[1])    # They get one stand-in between them.
-    next(zip(a, b))                            # `a` takes it over and moves it, so `b` draws apart.
+    saved = a.state_dict(), b.state_dict()   # Neither has taken torch's generator over, so both save the same state.
+    # In a new process:
+    a.load_state_dict(saved[0])
+    b.load_state_dict(saved[1])              # The two loaders share one stand-in.
+    next(zip(a, b))                          # `a` takes it over and moves it, so `b` gets other numbers.
 """
 
 from __future__ import annotations
@@ -27,132 +31,225 @@ from ...checkpoint.generators import GlobalGenerators, Names, States, differing
 
 T = TypeVar("T")
 
-clock = itertools.count()  # orders what different loaders do
-_STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()  # of all loaders, by id
-
-
-class StandIn:
-    """One of the program's generators in the run that was saved."""
-
-    def __init__(self, name: str, saved: bytes) -> None:
-        self.name = name
-        self.saved = saved
-        self.state = saved  # as the loaders have moved it since
-        self.is_needed = True  # until the program restores the real one, or seeds it as the saved run would have
-        self.origins: list[object] = []  # the dicts that its loaders have loaded
-        self.mover = 0  # the id of the `ProgramSide` that has last moved it
-        _STAND_INS[id(self)] = self
-
-    @classmethod
-    def of(cls, name: str, saved: bytes, origin: object) -> StandIn:
-        """Loaders that were saved together share one. Two that load the very same dict are two runs, and do not."""
-        unused = [each for each in alive(_STAND_INS) if each.is_needed and each.state == each.saved == saved]
-        others = (each for each in unused if all(one is not origin and one is not None for one in each.origins))
-        stand_in = (None if origin is None else next(others, None)) or cls(name, saved)
-        stand_in.origins.append(origin)
-        return stand_in
+clock = itertools.count()  # a logical time, to order the events of different loaders
+_STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()  # every loader's, by id
 
 
 class ProgramSide:
-    """The program's generators as one loader has last left them. All of that loader's iterators share this."""
+    """One loader's record of the program's global generators. All of that loader's iterators share it.
+
+    Only its methods write its fields, except that `DataGenerators` does so directly in the two methods that run for
+    every batch.
+    """
 
     def __init__(self) -> None:
         self.generators = GlobalGenerators()
-        self.thread = threading.get_ident()
-        self.since = next(clock)  # Loaders that ran before this, as in an earlier run, are none of its concern.
-        self.built_seed = self.seed = torch.initial_seed()
-        self.at_build = self.generators.read()
-        self.stand_ins: list[StandIn] = []  # from the last load
-        self.is_copy = False  # It belongs to a loader that `peek()` made, which must not affect any other.
-        self.left: States = {}  # as the loader last saw them
-        self.stamp: object = None  # a few bytes of `left`, which are quicker to compare
-        self.changes: Counter[str] = Counter()  # how often the program has been seen to move each
-        self.is_swapped_out = False  # The data's code is running.
+        self.thread = threading.get_ident()  # the thread that built the loader
+        # Only a loader that has run after this `clock` time can be zipped with this one. Others belong to earlier runs.
+        self.zipped_since = next(clock)
+        self.built_seed = torch.initial_seed()  # torch's seed when the loader was built
+        self.seed = self.built_seed  # torch's seed when the loader last looked
+        self.at_build = self.generators.read()  # the generators when the loader was built
+        self.stand_ins: list[StandIn] = []  # made by the last load
+        self.is_copy = False  # True in the temporary loader of `peek()`, which must not affect any other loader.
+        self.last_seen: States = {}  # the program's generators when the loader last read or wrote them
+        self.stamp: object = None  # a few bytes of `last_seen`, which are quicker to compare
+        self.changes: Counter[str] = Counter()  # how often the program was seen to move each generator
+        self.is_swapped_out = False  # True while the global generators have the data's states in them.
 
     @property
     def may_swap(self) -> bool:
+        """Whether the current thread may swap the data's states in. Only the one that built the loader may."""
         return threading.get_ident() == self.thread
 
     def note(self, states: States) -> None:
-        self.left = self.left | states
+        """Record `states` as seen, so that they are not taken for a change by the program."""
+        self.last_seen = self.last_seen | states
         self.stamp = self.generators.stamp()
 
+    def note_changes(self, now: States, changed: Names) -> None:
+        """Record that the program itself has moved the `changed` generators, and that all three are at `now`."""
+        for name in changed:
+            self.changes[name] += 1
+        self.note(now)
+
+    def note_seed(self) -> None:
+        """Record `torch.initial_seed()`, so that only a later change to it counts as seeding."""
+        self.seed = torch.initial_seed()
+
+    def note_load(self, now: States, saved_seed: int) -> None:
+        """Record the generators at a load. From here on, torch's seed is compared with the saved run's last one."""
+        self.seed = saved_seed
+        self.note(now)
+
+    def ignore_earlier_loaders(self) -> None:
+        """Do not count a loader as zipped with this one because of anything that it has done so far."""
+        self.zipped_since = next(clock)
+
     def write(self, states: States) -> None:
+        """Set the program's generators, and record that the loader has done so."""
         self.generators.write(states)
         self.note(states)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
+        """Put the program's generators back after the block, in a way that is not taken for seeding."""
         states = self.generators.read()
         try:
             yield
         finally:
             self.write(states)
 
+    @contextlib.contextmanager
+    def showing(self, states: States) -> Iterator[None]:
+        """Put `states` into the global generators for the block, and then put the program's back.
+
+        This does nothing if the data's states are already swapped in, or on a thread that may not swap.
+        """
+        if self.is_swapped_out or not self.may_swap:
+            yield
+            return
+        program_states = self.generators.read()
+        try:
+            self.is_swapped_out = True
+            self.generators.write(states)
+            yield
+        finally:
+            self.is_swapped_out = False
+            try:
+                self.generators.write(program_states)
+            except BaseException:  # Ctrl-C must not leave the program with the data's states.
+                self.generators.write(program_states)
+                raise
+
     def imitate(self, other: ProgramSide) -> None:
+        """Copy `other` for the temporary loader of `peek()`. The stand-ins are copied, so the real ones do not move."""
         vars(self).update(vars(other), changes=Counter(), stand_ins=list(map(copy.copy, other.stand_ins)), is_copy=True)
 
     # Stand-ins:
 
-    def stand_in_for(self, saved: States, origin: object) -> None:
+    def make_stand_ins(self, saved: States, origin: object) -> None:
         self.stand_ins = [StandIn.of(name, state, origin) for name, state in saved.items()]
 
-    def standing_in(self) -> States:
+    def stand_in_states(self) -> States:
         return {each.name: each.state for each in self.stand_ins if each.is_needed}
 
     def join_stand_ins(self, own: States) -> None:
-        """Adopts the stand-in of another loader for a generator that this one had taken over, so its draws move it."""
-        lacked = own.keys() - {each.name for each in self.stand_ins}
+        """Share other loaders' stand-ins for generators that this loader had taken over just before the save.
+
+        In the saved run, this loader's first draw would have moved the program's generator. So it must move the
+        stand-in.
+        """
+        missing = own.keys() - {each.name for each in self.stand_ins}
         others = () if self.is_copy else alive(_STAND_INS)
         self.stand_ins = self.stand_ins + [
-            each for each in others if each.name in lacked and each.state == own[each.name]
+            each for each in others if each.name in missing and each.state == own[each.name]
         ]
 
     def dismiss_stand_ins(self, now: States, seeded: Names) -> None:
-        """For generators that the program has restored or seeded. Other loaders' too, as this one will move those."""
+        """Stop using the stand-in for each generator that the program has restored to its saved state, or `seeded`.
+
+        A restore dismisses other loaders' stand-ins too: this loader is about to move the real generator, and they
+        could not recognise the restore after that.
+        """
         for each in self.stand_ins if self.is_copy else alive(_STAND_INS):
             if now[each.name] == each.saved or (each.name in seeded and each in self.stand_ins):
-                each.is_needed = False
+                each.dismiss()
 
     def move_stand_in(self, name: str, move: Callable[[bytes], bytes]) -> None:
         for each in self.stand_ins:
             if each.name == name and each.is_needed:
-                each.state, each.mover = move(each.state), id(self)
+                each.move(move, self)
+
+    def reset_stand_ins(self) -> None:
+        for each in self.stand_ins:
+            each.reset()
 
     # Undoing what the loader has done:
 
+    def restore_on_exit(self, stack: contextlib.ExitStack) -> None:
+        """Make `stack` restore the global generators, these fields and this loader's stand-ins as it closes."""
+        stack.callback(vars(self).update, vars(self) | {"changes": self.changes.copy()})
+        stack.callback(self._undo_stand_in_moves, self.moment())
+        stack.enter_context(self.generators.kept())
+
     def moment(self) -> ProgramMoment:
         stand_ins = {each: each.state for each in self.stand_ins}
-        return ProgramMoment(self.generators.read(), self.left, self.seed, self.changes.copy(), stand_ins)
+        return ProgramMoment(self.generators.read(), self.last_seen, self.seed, self.changes.copy(), stand_ins)
 
     def return_to(self, moment: ProgramMoment) -> None:
-        """Takes back what the loader has done since, to each generator that the program has left alone."""
-        now = self.generators.read()
-        # A change that the program had made before that moment was counted only after it.
-        expected = moment.changes + Counter(differing(moment.states, moment.left))
-        alone = [name for name in now if now[name] == self.left.get(name) and self.changes[name] <= expected[name]]
-        for name in alone:
-            self.changes[name] = moment.changes[name]
-        self.generators.write({name: moment.states[name] for name in alone if now[name] != moment.states[name]})
-        self.left, self.seed, self.stamp = moment.left, moment.seed, None  # Any seeding since is to be found again.
-        self.put_stand_ins_at(moment)
+        """Undo what the loader has done to the program's generators since `moment`, as after a trial batch.
 
-    def put_stand_ins_at(self, moment: ProgramMoment) -> None:
+        A generator that the program itself has moved since then stays as it is.
+        """
+        now = self.generators.read()
+        # The program may have made a change before `moment` that was counted only afterwards.
+        expected = moment.changes + Counter(differing(moment.states, moment.last_seen))
+        untouched = [
+            name for name in now if now[name] == self.last_seen.get(name) and self.changes[name] <= expected[name]
+        ]
+        for name in untouched:
+            self.changes[name] = moment.changes[name]
+        self.generators.write({name: moment.states[name] for name in untouched if now[name] != moment.states[name]})
+        # With no stamp, the next batch compares the generators in full, and finds any seeding since `moment` again.
+        self.last_seen, self.seed, self.stamp = moment.last_seen, moment.seed, None
+        self._undo_stand_in_moves(moment)
+
+    def _undo_stand_in_moves(self, moment: ProgramMoment) -> None:
         for each, state in moment.stand_ins.items():
-            if each.mover == id(self):
-                each.state = state
+            each.undo_moves(state, self)
 
 
 class ProgramMoment(NamedTuple):
-    """A `ProgramSide` at one moment."""
+    """A snapshot of a `ProgramSide` and the global generators, for `ProgramSide.return_to`."""
 
-    states: States
-    left: States
+    states: States  # the global generators themselves
+    last_seen: States
     seed: int
     changes: Counter[str]
-    stand_ins: dict[StandIn, bytes]
+    stand_ins: dict[StandIn, bytes]  # the state of each stand-in
+
+
+class StandIn:
+    """Plays one of the saved run's global generators, from a load until the first batch."""
+
+    def __init__(self, name: str, saved: bytes) -> None:
+        self.name = name
+        self.saved = saved  # the generator's state at the save
+        self.state = saved  # the state after what the loaders have done to it since the load
+        self.is_needed = True  # False once the program restores the real generator, or seeds it as the saved run did.
+        self.origins: list[object] = []  # the state dicts that its loaders have loaded
+        self.mover = 0  # the id of the `ProgramSide` that last moved it
+        _STAND_INS[id(self)] = self
+
+    @classmethod
+    def of(cls, name: str, saved: bytes, origin: object) -> StandIn:
+        """Return a stand-in at the state `saved`, for a loader that is loading the dict `origin`.
+
+        Loaders that were saved together share one, as they shared the real generator. Two loaders that load the very
+        same dict are two separate runs, and get one each. So does a load with no `origin`.
+        """
+        unused = [each for each in alive(_STAND_INS) if each.is_needed and each.state == each.saved == saved]
+        others = (each for each in unused if all(one is not origin and one is not None for one in each.origins))
+        stand_in = (None if origin is None else next(others, None)) or cls(name, saved)
+        stand_in.origins.append(origin)
+        return stand_in
+
+    def move(self, move: Callable[[bytes], bytes], mover: ProgramSide) -> None:
+        self.state, self.mover = move(self.state), id(mover)
+
+    def undo_moves(self, state: bytes, mover: ProgramSide) -> None:
+        """Go back to `state`, unless another loader than `mover`'s was the last to move this stand-in."""
+        if self.mover == id(mover):
+            self.state = state
+
+    def reset(self) -> None:
+        self.state = self.saved
+
+    def dismiss(self) -> None:
+        self.is_needed = False
 
 
 def alive(registry: weakref.WeakValueDictionary[int, T]) -> list[T]:
-    """Another thread may be changing it."""
+    """Return the values of `registry`. Unlike `values()`, this is safe while another thread changes it."""
     return [each for reference in registry.valuerefs() if (each := reference()) is not None]

@@ -1,16 +1,24 @@
-"""Tells whether the program has seeded a global generator. It only compares values, and changes nothing.
+"""Tells whether the program has seeded a global generator, or has only drawn from it. Nothing here changes a generator.
 
-In a running loader, a generator that has changed counts as seeded if any of these holds:
+Seeding must steer the data, as it does under torch, and drawing must not. In a running loader, a generator that has
+changed counts as seeded if it shows any of three signs:
 
-| it                                   | as after                                     |
-|--------------------------------------|----------------------------------------------|
-| has given no number since seeding    | `random.seed(1)`                             |
-| has a new `torch.initial_seed()`     | `torch.manual_seed(epoch); torch.rand(3)`    |
-| stands where the last epoch found it | `random.seed(0); random.random()` each epoch |
+| the generator                              | as after                                          |
+|--------------------------------------------|---------------------------------------------------|
+| has given no number since it was seeded    | `random.seed(1)`                                  |
+| has a new `torch.initial_seed()`           | `torch.manual_seed(epoch); torch.rand(3)`         |
+| is where it was when the last epoch began  | `random.seed(0); random.random()` for every epoch |
 
-Between a load and its first batch, seeding is mostly the script's start-up, and must not steer the data. There it also
-has to fit the saved run's habit, which `SeedingNotes` records. That is a `Guess`, so the rest of the job is watched for
-anything that shows it to be wrong.
+Between a load and its first batch the signs are not enough, because a restarted script runs its start-up again:
+
+    loader.load_state_dict(state)          # saved after epoch 2
+    torch.manual_seed(42)                  # The start-up. The unbroken run did not seed here, so it must not count.
+    for epoch in loader.epochs(9):
+        torch.manual_seed(100 + epoch)     # The unbroken run did this before every epoch, so it must count.
+        for batch in loader: ...
+
+So there, seeding must also fit the saved run's *habit*: whether it seeded before its last epoch, or before its last
+steps. `SeedingNotes` records the habit in the checkpoint. The outcome is a `Guess`, which later epochs and steps test.
 """
 
 from __future__ import annotations
@@ -25,112 +33,92 @@ from ...checkpoint.generators import GLOBAL_NAMES, Names, States, differing, ini
 from ...checkpoint.records import SeedingNotes
 from .program import ProgramSide
 
-HABIT = 2  # steps in a row that were seeded
+HABIT_STREAK = 2  # Seeding before this many steps in a row is taken to happen before every step.
 
 
-class Guess(NamedTuple):
-    """What a resume has assumed about the program's seeding. Later epochs and steps can show it to be wrong.
+class SeedingDetector(NamedTuple):
+    """The evidence about the program's seeding at one moment, and the conclusions from it."""
 
-    Say a script calls `manual_seed(42)` at its start and before each epoch, and was saved after the first. The call
-    after the load is `ignored` as the start-up. An epoch later the same call comes again, so it was not.
-    """
-
-    # The habits, which the next epoch and the next step must show:
-    before_epoch: Names = frozenset()
-    before_step: Names = frozenset()
-
-    # The seeding after the load that was put down to the start-up, which the program must not repeat:
-    ignored: States = {}  # noqa: RUF012 - never changed in place
-    was_at_epoch: bool = False  # The load's first batch began an epoch.
-    was_at_first_end: bool = False  # and the one before that was the run's first
-    was_new_seed: bool = False  # The run had never had torch's number, so any other number repeats it too.
-
-    # Of a loader that is zipped with another, in a run that seeds inside epochs. The same `manual_seed` twice in a row
-    # leaves no trace the second time. After a load it does, so a resumed job may heed a call that the saved did not.
-    last_seed: int | None = None
-
-    @classmethod
-    def of(cls, notes: SeedingNotes) -> Guess:
-        """As a state is loaded. It goes by torch's generator, since seeding the others again often leaves no trace."""
-        before_epoch = frozenset({"torch"}).intersection(notes.seeded_before_epoch or ())
-        before_step = frozenset({"torch"} if notes.seeded_steps.get("torch") == HABIT else ())
-        is_set_apart = notes.order_generator is not None and "torch" in notes.seeded_steps
-        return cls(before_epoch, before_step, last_seed=notes.last_seed if is_set_apart else None)
-
-    def repeated_by(self, seeded: States, is_new_epoch: bool) -> set[str]:
-        """`seeded` are those that the program has seeded before this epoch or step, as it left them."""
-        is_same_place = is_new_epoch == self.was_at_epoch
-        names = {name for name, state in seeded.items() if is_same_place and state == self.ignored.get(name)}
-        if "torch" in seeded:
-            is_last_again = not is_new_epoch and initial_seed_of(seeded["torch"]) == self.last_seed
-            names.update(["torch"] if is_last_again or (is_same_place and self.was_new_seed) else [])
-        return names
-
-
-class Seeding(NamedTuple):
-    """All that is known at one moment."""
-
-    now: States  # the program's generators
+    now: States  # the program's generators at this moment
     program: ProgramSide
     notes: SeedingNotes
-    came_from: States  # where those that it has moved since the last batch stood then
-    at_load: States | None  # where they stood at a load, until its first batch
+    at_last_batch: States  # for each generator that the program has moved since the last batch, its state then
+    at_load: States | None  # the program's generators at a load, if no batch has been made since
 
-    def counted(self, is_new_epoch: bool) -> Names:
-        """Those that the data is to take over anew."""
-        names: Iterable[str] = differing(self.now, self.program.left)
+    def seeded_names(self, is_new_epoch: bool) -> Names:
+        """Return the generators that count as seeded, and that the data must therefore take over again."""
+        names: Iterable[str] = differing(self.now, self.program.last_seen)
         if self.at_load is not None:
-            names = self._before_epoch(self.at_load) if is_new_epoch else self._before_step(self.at_load)
+            names = (
+                self._expected_before_epoch(self.at_load) if is_new_epoch else self._expected_before_step(self.at_load)
+            )
         return frozenset(name for name in names if self._looks_seeded(name, is_new_epoch))
 
     def counts_new_seed(self, at_load: States, is_new_epoch: bool) -> bool:
-        """Whether `torch.manual_seed` has had a number since the load that counts, and that no start-up would give."""
-        return self._has_new_seed(at_load) and "torch" in self.counted(is_new_epoch)
+        """Whether torch's generator counts as seeded since the load, with a number that is new to the run."""
+        return self._has_new_seed(at_load) and "torch" in self.seeded_names(is_new_epoch)
 
-    def of_start_up(self, names: Names) -> list[str]:
-        """Those of `names` that stand where seeding puts them, and have not been restored from a checkpoint."""
+    def seeded_by_start_up(self, names: Names) -> list[str]:
+        """Return those of `names` that the script's start-up has left in a seeded state.
+
+        A generator that the program has restored from its own checkpoint must not be among them, since the caller moves
+        them.
+        """
         notes = self.notes
-        if torch.initial_seed() not in (notes.first_seed, notes.last_seed):  # No number that this run is known to use.
+        # With an unknown torch seed, consider only generators that have changed since the load or that the run seeds.
+        if torch.initial_seed() not in (notes.first_seed, notes.last_seed):
             names &= differing(self.now, self.at_load or {}).union(notes.seeded_before_epoch or (), notes.seeded_steps)
         habits = GLOBAL_NAMES if notes.seeded_before_epoch is None else notes.seeded_before_epoch
-        return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_found(name))]
+        return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_at_last_epoch(name))]
 
-    def guessed(self, guess: Guess, counted: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
-        """With what is made of the seeding since the load, as its first batch is made."""
+    def updated_guess(self, guess: Guess, seeded_names: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
+        """Return `guess`, updated with which seeding has `counted` since the load and which was `ignored`."""
         notes, at_load = self.notes, self.at_load
         assert at_load is not None
         states = {name: self.now[name] for name in ignored}
+        is_after_first_epoch = is_new_epoch and notes.seeded_before_epoch is None and not notes.seeded_steps
         if (
-            is_new_epoch and notes.seeded_before_epoch is None and not notes.seeded_steps
-        ):  # The first epoch shows no habit.
-            guess = guess._replace(before_epoch=counted.difference(notes.not_taken_over), was_at_first_end=True)
+            is_after_first_epoch
+        ):  # No habit is known, so expect what has counted here to happen before the next epoch too.
+            guess = guess._replace(before_epoch=seeded_names.difference(notes.not_taken_over), was_at_first_end=True)
             return guess._replace(ignored=states, was_at_epoch=True)
         states = {name: states[name] for name in differing(states, at_load)}
         was_new_seed = "torch" in states and self._has_new_seed(at_load)
         return guess._replace(ignored=states, was_at_epoch=is_new_epoch, was_new_seed=was_new_seed)
 
-    # What the saved run would have seeded here:
+    # After a load, what the saved run would have seeded at this point:
 
-    def _before_step(self, at_load: States) -> Iterable[str]:
+    def _expected_before_step(self, at_load: States) -> Iterable[str]:
+        """Return the generators whose seeding may count after a load in mid-epoch.
+
+        Those are the ones that the saved run seeded before every step. If torch has a seed that is new to the run, so
+        are the ones that it seeded before any step. Seeding that the checkpoint already records does not count twice.
+        """
         is_new = self._has_new_seed(at_load)
-        habits = {name for name, streak in self.notes.seeded_steps.items() if streak == HABIT or is_new}
-        return habits.difference(self.notes.not_taken_over, self._from_before_load(at_load, self.notes.last_seed))
+        habits = {name for name, streak in self.notes.seeded_steps.items() if streak == HABIT_STREAK or is_new}
+        return habits.difference(self.notes.not_taken_over, self._left_by_start_up(at_load, self.notes.last_seed))
 
-    def _before_epoch(self, at_load: States) -> Iterable[str]:
+    def _expected_before_epoch(self, at_load: States) -> Iterable[str]:
+        """Return the generators whose seeding may count after a load between epochs."""
         notes = self.notes
-        if notes.seeded_before_epoch is None:  # The first epoch shows no habit.
+        # Saved after the first epoch, which shows no habit. Any seed but the run's first counts.
+        if notes.seeded_before_epoch is None:
             return [name for name in differing(self.now, at_load) if self._is_not_first_seed(name, at_load[name])]
-        # If the state has seeding in it already, that was the habit, unless the program now gives another number.
+        # If the run had already seeded for this epoch when it saved, more seeding counts only with another number.
         is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.last_seed
-        habits = set(notes.seeded_before_epoch) - self._from_before_load(at_load, notes.epoch_seed)
+        habits = set(notes.seeded_before_epoch) - self._left_by_start_up(at_load, notes.epoch_seed)
         return [name for name in habits if is_another or name not in notes.not_taken_over]
 
-    def _from_before_load(self, at_load: States, habits_seed: int | None) -> Names:
-        """Those that still stand where the start-up has put them, unless the habit has that number too."""
+    def _left_by_start_up(self, at_load: States, habits_seed: int | None) -> Names:
+        """Return the generators that have not moved since the load, if torch still has the script's start-up seed.
+
+        Return none if that seed is also `habits_seed`, the one that the saved run last used for an epoch or a step.
+        """
         is_start_up = torch.initial_seed() in {self.notes.built_seed, self.notes.first_seed} - {habits_seed}
         return GLOBAL_NAMES - differing(self.now, at_load) if is_start_up else frozenset()
 
     def _is_not_first_seed(self, name: str, at_load: bytes) -> bool:
+        """Whether a generator that has changed since the load is in another state than the run's first seed gave it."""
         notes = self.notes
         if name != "torch":
             return zlib.crc32(self.now[name]) not in (
@@ -141,32 +129,82 @@ class Seeding(NamedTuple):
         return is_new and torch.initial_seed() != notes.first_seed
 
     def _has_new_seed(self, at_load: States) -> bool:
-        """Since the load, and with a number that is not the run's start-up, its epoch's or its last."""
+        """Whether torch's seed has changed since the load, to a number that the checkpoint does not know."""
         notes = self.notes
         known = notes.built_seed, notes.first_seed, notes.epoch_seed, notes.last_seed
         return torch.initial_seed() not in (*known, initial_seed_of(at_load["torch"]))
 
-    # The table above:
+    # The three signs of seeding:
 
     def _looks_seeded(self, name: str, is_new_epoch: bool) -> bool:
         if name == "torch" and torch.initial_seed() not in (self.program.seed, self.notes.last_seed):
             return True
-        return self._is_fresh(name) or (is_new_epoch and self._is_as_found(name) and not self._has_retraced(name))
+        return self._is_fresh(name) or (
+            is_new_epoch and self._is_as_at_last_epoch(name) and not self._has_retraced(name)
+        )
 
     def _is_fresh(self, name: str) -> bool:
         return is_freshly_seeded(name, self.now[name])
 
-    def _is_as_found(self, name: str) -> bool:
+    def _is_as_at_last_epoch(self, name: str) -> bool:
         return self.notes.checksums_at_epoch.get(name) == zlib.crc32(self.now[name])
 
     def _has_retraced(self, name: str) -> bool:
-        """Whether the program has come from the same place as before the last epoch, and had not seeded then.
+        """Whether the generator has reached its state of the last epoch's start by repeating draws, and not by seeding.
 
-        Each restarted job draws the same numbers from its start-up seed, so it can get there again without seeding.
+        Each restarted job draws the same numbers from its start-up seed, so that can happen. It has if the generator
+        also came from the same state as last time, and the program had not seeded it then.
         """
         notes = self.notes
         if notes.seeded_before_epoch is None or name in notes.seeded_before_epoch:
             return False
         return notes.checksums_at_last_batch.get(name) == zlib.crc32(
-            self.came_from.get(name, self.program.left.get(name, b""))
+            self.at_last_batch.get(name, self.program.last_seen.get(name, b""))
         )
+
+
+class Guess(NamedTuple):
+    """What a resume has assumed about the program's seeding. Later epochs and steps can show it to be wrong.
+
+    Say a script calls `manual_seed(42)` at its start and before each epoch, and was saved after the first epoch. The
+    call after the load is `ignored` as the start-up. An epoch later the same call comes again, which shows that it
+    should have counted, and the loader warns.
+    """
+
+    # The generators that the program is expected to seed before its next epoch, and before its next step.
+    before_epoch: Names = frozenset()
+    before_step: Names = frozenset()
+
+    # The seeded states that were ignored as the script's start-up. If the program seeds so again, that was a mistake.
+    ignored: States = {}  # noqa: RUF012 - never changed in place
+    was_at_epoch: bool = False  # The ignored seeding came before an epoch, and not before a step inside one.
+    was_at_first_end: bool = False  # The ignored seeding came between the run's first epoch and its second.
+    was_new_seed: bool = False  # The ignored torch seed was new to the run, so any other seed is a repeat too.
+
+    # The saved run's last torch seed, if this loader is zipped with another and the run seeds inside epochs. Calling
+    # `manual_seed` twice in a row with one number leaves no trace the second time. After a load it does leave one, so
+    # a resumed job may act on a call that the saved run would have missed.
+    last_seed: int | None = None
+
+    @classmethod
+    def of(cls, notes: SeedingNotes) -> Guess:
+        """Return what a loaded state's `notes` lead us to expect.
+
+        Only torch's generator is considered, since seeding one of the others again often leaves no trace.
+        """
+        before_epoch = frozenset({"torch"}).intersection(notes.seeded_before_epoch or ())
+        before_step = frozenset({"torch"} if notes.seeded_steps.get("torch") == HABIT_STREAK else ())
+        is_set_apart = notes.order_generator is not None and "torch" in notes.seeded_steps
+        return cls(before_epoch, before_step, last_seed=notes.last_seed if is_set_apart else None)
+
+    def repeated_by(self, seeded: States, is_new_epoch: bool) -> set[str]:
+        """Return the generators that the program has just seeded in a way that the resume had taken for the start-up.
+
+        `seeded` has the states that the program's seeding left before this epoch or step.
+        """
+        is_same_place = is_new_epoch == self.was_at_epoch
+        names = {name for name, state in seeded.items() if is_same_place and state == self.ignored.get(name)}
+        if "torch" in seeded:
+            is_last_again = not is_new_epoch and initial_seed_of(seeded["torch"]) == self.last_seed
+            names.update(["torch"] if is_last_again or (is_same_place and self.was_new_seed) else [])
+        return names

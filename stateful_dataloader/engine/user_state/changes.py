@@ -1,4 +1,11 @@
-"""Cheap ways to tell that the objects which a search has walked are no longer as they were."""
+"""Cheap tests of whether users' objects have changed, from the quickest to the most thorough.
+
+- `ReferenceWatch` notices when one of a few given attributes or items is assigned. It tells a search, after every
+  batch, whether a generator or a stateful object may have been replaced or created.
+- `WalkWatch` notices that for every object which a walk has seen. A search asks it at rarer moments, as between epochs.
+- `ContentsWatch` also notices a change inside an array, such as `dataset.weights[3] = 0.5`. It tells whether a dataset
+  has been modified, as after `peek()` has made a batch early.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +35,19 @@ from ...introspection.walk import Walk, is_long
 from ...protocols import EPOCH_ATTRIBUTES, has_epoch
 from .copies import FixedMemory
 
-MAX_WATCHED = 512  # objects, nearest first
+MAX_WATCHED = 512  # how many objects of a walk are watched, nearest first
+MAX_ITEMS = 1024  # `ContentsWatch` does not look inside the items of a longer container.
+LONGEST_WATCHED = 1 << 17  # the longest list or array that is read where a check has to be quick
 
 
-class Watch:
-    """Places, and whether each still holds the same object. It is asked after every batch."""
+class ReferenceWatch:
+    """Tells whether any of some attributes or items refers to another object than it did.
+
+    `has_changed` runs after every batch, so plain dicts and lists are indexed directly.
+    """
 
     def __init__(self, places: Iterable[Reference], dicts: Iterable[Sized] = ()) -> None:
-        """It also tells if one of the `dicts` has grown."""
+        """Watch the `places`, and also the lengths of the `dicts`."""
         unique = {(id(place.holder), place.name): place for place in places if place.holder is not None}.values()
         entries = [(place.holder, place.key, read(place.holder, place.key)) for place in unique]
         self._plain = [entry for entry in entries if type(entry[0]) in (dict, list, MappingProxyType)]
@@ -58,16 +70,20 @@ class Watch:
         return False
 
 
-class Outline:
-    """All that a small walk has seen. It keeps no long container alive, since those are the user's data."""
+class WalkWatch:
+    """Tells whether repeating a walk could find anything else. For a large walk the answer is always yes.
+
+    It keeps no reference to a long container, since that is the user's data and may need to be freed.
+    """
 
     def __init__(self, walk: Walk) -> None:
         short = [each for each in walk.found if not is_long(each.value)]
-        is_whole = len(short) <= MAX_WATCHED and not any(each.parent and is_long(each.parent.value) for each in short)
-        self._is_whole = is_whole
-        short = short if is_whole else []
-        self._places = Watch([each.reference for each in short])
-        self._holders = [holder for each in short for holder in holders_of(each.value)]
+        self._is_whole = len(short) <= MAX_WATCHED and not any(
+            each.parent and is_long(each.parent.value) for each in short
+        )
+        short = short if self._is_whole else []
+        self._places = ReferenceWatch([each.reference for each in short])
+        self._holders = [holder for each in short for holder in _live_contents_of(each.value)]
         self._contents = self._read_contents()
 
     def may_have_changed(self) -> bool:
@@ -77,88 +93,63 @@ class Outline:
         return [list(map(id, holder)) for holder in self._holders]
 
 
-def holders_of(value: Any) -> list[Iterable[Any]]:
-    """Live views."""
-    if issubclass(type(value), type):
-        return [vars(base).values() for base in value.__mro__ if has_references(base)]
-    attributes = own_attributes(value)
-    holders: list[Iterable[Any]] = [] if attributes is None else [dict.values(attributes)]
-    if issubclass(type(value), dict):
-        holders.append(dict.values(value))
-    elif is_container(value):
-        holders.append(_Items(value))
-    return holders
-
-
-class _Items:
-    """Of a list, a tuple or a deque, without running a subclass's `__iter__`."""
-
-    def __init__(self, container: Any) -> None:
-        self._container = container
-
-    def __iter__(self) -> Any:
-        return base_of(self._container).__iter__(self._container)
-
-
-# What users' objects hold, closely enough to tell later that something in them has been changed.
-
-
-MAX_ITEMS = 1024  # of a container whose items are themselves looked into
-LONGEST_WATCHED = 1 << 17  # items of a list or an array, where looking for a change must be quick
-
-
 class ContentsWatch:
-    """What an object and the things inside it hold: attributes, items and the numbers in arrays."""
+    """Tells whether the attributes, items or array contents of some objects, or of those inside them, have changed."""
 
     def __init__(self, roots: Any, for_workers: bool = False, enters_globals: bool = False) -> None:
-        """`for_workers` leaves out epochs, since workers are told those, and notices a global that is bound anew.
+        """Watch the objects in `roots`, from the first `note` on.
 
-        `enters_globals` notices that too, and also looks inside globals and classes.
+        `for_workers` is for telling whether workers' copies are out of date. It ignores epochs, which workers are told,
+        and read-only or mapped arrays. `enters_globals` also looks inside classes and the global variables that the
+        objects' code uses. With either, assigning such a global variable counts as a change.
         """
         self._roots = roots
         self._for_workers = for_workers
         self._enters_globals = enters_globals
-        self._shape: Watch | None = None  # the ways to the objects in `_owners`
+        self._paths: ReferenceWatch | None = None  # watches the references that lead to `_owners`
 
     def note(self, longest: float = math.inf) -> None:
-        """Containers and arrays that have more items than `longest` are passed over, and all others are read whole."""
-        if self._shape is None or self._shape.has_changed():
+        """Record the present contents. Containers and arrays with more than `longest` items are not read."""
+        if self._paths is None or self._paths.has_changed():
             self._find_owners()
         self._longest = longest
-        self._globals = Watch(self._named)
-        self._held, self._numbers = self._read()
+        self._globals = ReferenceWatch(self._global_references)
+        self._values, self._numbers = self._read()
 
     def has_changed(self) -> bool:
-        """Since the last `note`."""
+        """Whether anything has changed since the last `note`."""
         if self._globals.has_changed():
             return True
-        held, numbers = self._read()
-        return len(held) != len(self._held) or any(map(is_not, held, self._held)) or numbers != self._numbers
+        values, numbers = self._read()
+        return len(values) != len(self._values) or any(map(is_not, values, self._values)) or numbers != self._numbers
 
     def has_iterator(self) -> bool:
-        """As of the last `note`. Nothing shows whether an iterator has been advanced."""
-        return any(issubclass(kind, Iterator) for kind in set(map(type, self._owners + self._held)))
+        """Whether the last `note` met an iterator. If so, `has_changed` cannot see whether that has been advanced."""
+        return any(issubclass(kind, Iterator) for kind in set(map(type, self._owners + self._values)))
 
     def _find_owners(self) -> None:
+        """Walk the roots to find the objects whose contents are compared, and the globals that their code uses."""
         enters_globals = self._enters_globals
         near = [found for found in Walk(self._roots).found[:MAX_WATCHED] if enters_globals or not found.is_global]
         near = [found for found in near if not (found.parent and _length(found.parent.value) > MAX_ITEMS)]
         self._owners = [found.value for found in near if enters_globals or not isinstance(found.value, type)]
         code = [found.value for found in near if isinstance(found.value, type | types.FunctionType)]
         named = [each for owner in code if self._for_workers or enters_globals for each in references_of(owner)]
-        self._named = [each for each in named if each.is_global or enters_globals]
-        self._shape = Watch(found.reference for found in near)
+        self._global_references = [each for each in named if each.is_global or enters_globals]
+        self._paths = ReferenceWatch(found.reference for found in near)
 
     def _read(self) -> tuple[list[Any], list[object]]:
-        held: list[Any] = []
+        """Return the objects' values, to compare with `is`, and their lengths and array contents, for `==`."""
+        values: list[Any] = []
         for owner in self._owners:
-            held += call_or_default([], self._values_in, owner)
+            values += call_or_default([], self._values_in, owner)
         fixed = FixedMemory() if self._for_workers else None
-        arrays = [value for value in held if type(value) in (np.ndarray, torch.Tensor)]
-        numbers = [self._numbers_in(array) for array in arrays if not (fixed and fixed.holds(array))]
-        return held, numbers + [_length(owner) for owner in self._owners]
+        arrays = [value for value in values if type(value) in (np.ndarray, torch.Tensor)]
+        numbers = [self._numbers_in(array) for array in arrays if not (fixed and fixed.is_fixed(array))]
+        return values, numbers + [_length(owner) for owner in self._owners]
 
     def _numbers_in(self, array: Any) -> object:
+        """Return a value that changes when the array's contents do."""
         if isinstance(array, torch.Tensor):
             return torch_private.version_of(array)
         if array.size > self._longest:
@@ -171,9 +162,9 @@ class ContentsWatch:
         if _length(owner) > self._longest:
             return []
         slots = [read(owner, slot) for slot in slots_of(type(owner)).values()]
-        holders = holders_of(owner)
+        holders = _live_contents_of(owner)
         attributes = own_attributes(owner) if self._for_workers and has_epoch(owner) else None
-        if attributes is not None:  # They are the first holder.
+        if attributes is not None:  # `holders[0]` is the object's attributes.
             holders[0] = [value for name, value in dict.items(attributes) if not _is_epoch(name, value)]
         return [value for holder in holders for value in holder] + slots
 
@@ -184,3 +175,26 @@ def _is_epoch(name: str, value: object) -> bool:
 
 def _length(value: object) -> int:
     return int(base_of(value).__len__(value)) if is_container(value) else 0
+
+
+def _live_contents_of(value: Any) -> list[Iterable[Any]]:
+    """Return iterables over the attributes and the items of `value`, which also show later changes to them."""
+    if issubclass(type(value), type):
+        return [vars(base).values() for base in value.__mro__ if has_references(base)]
+    attributes = own_attributes(value)
+    holders: list[Iterable[Any]] = [] if attributes is None else [dict.values(attributes)]
+    if issubclass(type(value), dict):
+        holders.append(dict.values(value))
+    elif is_container(value):
+        holders.append(_Items(value))
+    return holders
+
+
+class _Items:
+    """Iterates a list, a tuple or a deque without running a subclass's `__iter__`."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+
+    def __iter__(self) -> Any:
+        return base_of(self._container).__iter__(self._container)

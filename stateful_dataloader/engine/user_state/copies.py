@@ -1,7 +1,14 @@
-"""Deep copies of a dataset that share its large, fixed parts, as forked processes would.
+"""Deep copies of a dataset that share its large, unchanging data, as forked processes would.
 
-Those are read-only arrays, Arrow's tables and arrays, and whatever is mapped from a file. A private mapping, as from
-`torch.load(mmap=True)`, may be written to. So each copy maps that file again, and shares only its unwritten pages.
+`copy_of` is for a worker that needs its own dataset inside one process. It shares read-only arrays, Arrow's tables and
+arrays, and whatever is mapped from a file. A private mapping, as from `torch.load(mmap=True)`, may be written to. So
+each copy maps that file again, and shares only the pages that it does not write.
+
+`light_copy_of` is for a short trial, such as making one batch again. It shares the samples too:
+
+    with throwaway(copies_of_handles(dataset)) as made:   # new locks, and open files opened again
+        trial = light_copy_of(dataset, dataset, made)
+        trial[0]
 """
 
 from __future__ import annotations
@@ -34,49 +41,60 @@ from ...introspection.probing import cache_by_class, call_or_default
 from ...transport.tensors import is_plain
 
 T = TypeVar("T")
-Test = Callable[[Any], bool]
+Predicate = Callable[[Any], bool]
 
-# `deepcopy` does not look into these either, and they lead to the whole program.
+# Objects that are not searched: `deepcopy` does not enter them either, and they lead to the whole program.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
-_HEAD = 1 << 16  # bytes
+_HEAD_BYTES = 1 << 16  # how many bytes of a text file are checked for carriage returns
 _FILES = io.TextIOWrapper, io.BufferedReader
-_FEW = 1024
-_LONGEST_ORDER = 1 << 22  # items
-_QUICK = 50_000  # objects
+_LONG_CONTAINER = 1024  # A container with more entries is taken for samples.
+_LONGEST_ORDER = 1 << 22  # A one-dimensional array with more items is taken for data, and not for an order.
+_MAX_QUICK_OBJECTS = 50_000  # the most objects that are quick to copy
 _NEVER_FINALIZED: list[object] = []
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
 
 
 class _Mapping(NamedTuple):
-    """A range of addresses that views a file."""
+    """A range of memory addresses that is mapped from a file."""
 
     start: int
     end: int
-    offset: int  # in the file
+    offset: int  # where in the file the range begins
     path: str
     is_copy_on_write: bool
 
 
 def copy_of(dataset: T, shared: Iterable[object] = (), made: dict[int, Any] | None = None) -> T:
-    """`made` has the copies that exist already, by the ids of their originals. The new ones are added to it."""
+    """Return a deep copy of `dataset` that shares its read-only and file-mapped data, and the objects in `shared`.
+
+    `made` is `deepcopy`'s memo: it maps the ids of originals to copies that exist already, and the new copies are added
+    to it.
+    """
     memory = FixedMemory()
     kept = {id(part): part for part in shared} | (made or {})
-    parts = list(_parts_that(lambda part: id(part) in kept or _has_numbers(part) or memory.holds(part), dataset))
-    stand_ins = ((part, memory.stand_in_for(part)) for part in parts if id(part) not in kept and memory.holds(part))
+    parts = list(
+        _find_objects(lambda part: id(part) in kept or _is_numeric_array(part) or memory.is_fixed(part), dataset)
+    )
+    versions = (
+        (part, memory.version_for_copy(part)) for part in parts if id(part) not in kept and memory.is_fixed(part)
+    )
     memo = {} if made is None else made
-    memo.update({id(part): stand_in for part, stand_in in stand_ins if stand_in is not None} | kept)
-    memo.update(_copies_of_views([part for part in parts if _has_numbers(part) and id(part) not in memo], memo))
+    memo.update({id(part): version for part, version in versions if version is not None} | kept)
+    memo.update(_copies_of_views([part for part in parts if _is_numeric_array(part) and id(part) not in memo], memo))
     return copy.deepcopy(dataset, memo)
 
 
-def _has_numbers(value: Any) -> bool:
+def _is_numeric_array(value: Any) -> bool:
     return type(value) is np.ndarray and not value.dtype.hasobject
 
 
 def _copies_of_views(arrays: list[Any], memo: dict[int, Any]) -> Iterator[tuple[int, Any]]:
-    """Arrays that share memory share it in the copy too, as tensors do. `deepcopy` alone would part them."""
+    """Yield memo entries that make arrays which share memory share it in the copy too.
+
+    `deepcopy` does that for tensors, but gives each NumPy view memory of its own.
+    """
     bases = Counter(id(_base_of(array)) for array in arrays)
     for array in arrays:
         base = _base_of(array)
@@ -87,56 +105,65 @@ def _copies_of_views(arrays: list[Any], memo: dict[int, Any]) -> Iterator[tuple[
 
 
 def holds_samples(value: object) -> bool:
-    """It is an array, a tensor or a long container."""
+    """Whether `value` probably holds samples: it is an array, a tensor or a long container."""
     kind = type(value)
-    return issubclass(kind, np.ndarray | torch.Tensor) or (kind in (list, tuple, dict) and len(value) > _FEW)  # type: ignore[arg-type]
+    return issubclass(kind, np.ndarray | torch.Tensor) or (kind in (list, tuple, dict) and len(value) > _LONG_CONTAINER)  # type: ignore[arg-type]
 
 
 def is_huge(value: Any) -> bool:
+    """Whether `value` is an array or a tensor that is too large to copy for a trial."""
     return issubclass(type(value), np.ndarray | torch.Tensor) and math.prod(value.shape) > _LONGEST_ORDER
 
 
-def light_copy_of(whole: T, dataset: object, made: dict[int, Any] | None = None, is_shared: Test = holds_samples) -> T:
-    """The samples in `dataset` are shared.
+def light_copy_of(
+    whole: T, dataset: object, made: dict[int, Any] | None = None, is_shared: Predicate = holds_samples
+) -> T:
+    """Return a deep copy of `whole` that shares the objects inside `dataset` for which `is_shared` is true.
 
-    A list, or an array of one dimension, may be an order that is shuffled in place. So the copy has its own.
+    A list or a one-dimensional array may be an order that is shuffled in place, so the copy gets its own even then. A
+    list's items are still shared. `made` is as for `copy_of`.
     """
     made = {} if made is None else made
-    found = _parts_that(lambda part: id(part) in made or is_shared(part) or _is_plain_list(part), dataset)
+    found = _find_objects(lambda part: id(part) in made or is_shared(part) or _is_plain_list(part), dataset)
     samples = [part for part in found if id(part) not in made]
     made.update({id(part): part.copy() for part in samples if type(part) is list})
     return copy_of(whole, itertools.filterfalse(_may_be_an_order, samples), made)
 
 
 def _is_plain_list(value: Any) -> bool:
-    """`deepcopy` takes a hundred times as long over it as `list.copy` does."""
-    return type(value) is list and len(value) > _FEW and _SCALARS.issuperset(map(type, value))
+    """Whether `value` is a long list of scalars, which `list.copy` copies a hundred times faster than `deepcopy`."""
+    return type(value) is list and len(value) > _LONG_CONTAINER and _SCALARS.issuperset(map(type, value))
 
 
 def _may_be_an_order(value: Any) -> bool:
-    is_of_numbers = _has_numbers(value) or (type(value) is torch.Tensor and is_plain(value))
+    is_of_numbers = _is_numeric_array(value) or (type(value) is torch.Tensor and is_plain(value))
     return is_of_numbers and value.ndim == 1 and len(value) <= _LONGEST_ORDER
 
 
-def is_quick_to_copy(whole: object, is_shared: Test) -> bool:
-    """By `light_copy_of`."""
+def is_quick_to_copy(whole: object, is_shared: Predicate) -> bool:
+    """Whether `whole` has few enough objects for `light_copy_of`, not counting those inside shared ones."""
     visited = itertools.count()
-    found = _parts_that(lambda part: is_shared(part) or next(visited) >= _QUICK, whole)
+    found = _find_objects(lambda part: is_shared(part) or next(visited) >= _MAX_QUICK_OBJECTS, whole)
     return all(map(is_shared, found))
 
 
 def copies_of_handles(whole: object) -> dict[int, Any]:
-    """For what `deepcopy` refuses: a new lock for each lock, and each plain file that is being read opened again."""
+    """Return memo entries for what `deepcopy` refuses: a new lock for each lock, and a new handle for each open file.
+
+    Only regular files that are open for reading can be opened again.
+    """
     kinds = (*_LOCKS, *_FILES, threading.Condition)
-    found = _parts_that(lambda part: type(part) in kinds or holds_samples(part), whole)
+    found = _find_objects(lambda part: type(part) in kinds or holds_samples(part), whole)
     handles = [each for each in found if type(each) in kinds]
-    if any(type(each) is threading.Condition for each in handles):  # as in a queue, whose copy nobody would fill
+    # A `Condition` suggests a queue, whose copy nobody would fill. Let the copying fail instead.
+    if any(type(each) is threading.Condition for each in handles):
         return {}
     copies = {id(each): call_or_default(None, _copy_of_handle, each) for each in handles}
     return {key: each for key, each in copies.items() if each is not None}
 
 
 def _copy_of_handle(handle: Any) -> Any:
+    """Return a new lock, or the same file opened again at the same position, or None if that is not safe."""
     if type(handle) in _LOCKS:
         return _LOCKS[type(handle)]()
     if handle.closed:
@@ -146,9 +173,9 @@ def _copy_of_handle(handle: Any) -> Any:
         return None
     position = handle.tell()
     with open(handle.name, "rb") as file:
-        # A text file does not say how it treats line ends, which matters only if it has any of another kind.
+        # A text file does not show its `newline=` argument, which matters only if it has carriage returns.
         if not os.path.sameopenfile(file.fileno(), handle.fileno()) or (
-            handle.mode == "r" and b"\r" in file.read(_HEAD)
+            handle.mode == "r" and b"\r" in file.read(_HEAD_BYTES)
         ):
             return None
     options = {"encoding": handle.encoding, "errors": handle.errors} if handle.mode == "r" else {}
@@ -159,7 +186,11 @@ def _copy_of_handle(handle: Any) -> Any:
 
 @contextlib.contextmanager
 def throwaway(made: dict[int, Any]) -> Iterator[dict[int, Any]]:
-    """For copies that are used once. Their `__del__` never runs: it may remove files that the originals need."""
+    """Yield the memo `made` for copies that are used once, and dispose of them after the block.
+
+    Files that were opened again are closed. The copies' `__del__` never runs, since it may remove files that the
+    originals need.
+    """
     try:
         yield made
     finally:
@@ -169,7 +200,7 @@ def throwaway(made: dict[int, Any]) -> Iterator[dict[int, Any]]:
             if id(each) != original and type(getattr(type(each), "__del__", None)) is types.FunctionType:
                 try:
                     object.__setattr__(each, "__class__", _without_finalizer(type(each)))
-                except TypeError:  # Its class cannot be derived from.
+                except TypeError:  # Its class cannot be subclassed, so keep it alive instead.
                     _NEVER_FINALIZED.append(each)
 
 
@@ -179,24 +210,24 @@ def _without_finalizer(kind: type) -> type:
 
 
 class FixedMemory:
-    """Says which values are read-only or mapped from a file. It is for one moment, since mappings come and go."""
+    """Tells which values are read-only or mapped from a file. Use a new one each time, since it caches the mappings."""
 
     def __init__(self) -> None:
         arrow = sys.modules.get("pyarrow")
         self._arrow_types = tuple(getattr(arrow, name) for name in _ARROW_TYPES) if arrow else ()
-        self._mapped_again: dict[str, torch.Tensor] = {}  # the bytes of whole files
+        self._mapped_again: dict[str, torch.Tensor] = {}  # each file that has been mapped again, by path
 
-    def holds(self, value: Any) -> bool:
+    def is_fixed(self, value: Any) -> bool:
         kind = type(value)
         if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
-            base = _base_of(value)  # A read-only view can still change through it.
+            base = _base_of(value)  # Ask the base, since a read-only view of a writable array can still change.
             if not base.flags.writeable or getattr(base, "mode", None) in ("r+", "w+"):
                 return True
         is_constant = issubclass(kind, self._arrow_types) or (kind is memoryview and value.readonly)
         return is_constant or self._mapping_of(value) is not None
 
-    def stand_in_for(self, value: Any) -> Any:
-        """What a copy holds in place of a value that this `holds`, or None for an ordinary copy."""
+    def version_for_copy(self, value: Any) -> Any:
+        """Return what a copy gets for a fixed `value`: itself, a new mapping of its file, or None to deep-copy it."""
         mapping = self._mapping_of(value)
         if mapping is None or not (mapping.is_copy_on_write or type(value) is mmap.mmap):
             return value
@@ -207,7 +238,7 @@ class FixedMemory:
         return self._map_again(value, mapping.path, mapping.offset + _address_of(value) - mapping.start)
 
     def _map_again(self, value: Any, path: str, offset: int) -> Any:
-        if type(value) is mmap.mmap:  # It has a position, which copies cannot share.
+        if type(value) is mmap.mmap:  # An `mmap` has a read position, which copies must not share.
             with open(path, "rb") as file:
                 again = mmap.mmap(file.fileno(), len(value), access=mmap.ACCESS_READ, offset=offset)
             again.seek(value.tell())
@@ -228,18 +259,18 @@ class FixedMemory:
 
     @functools.cached_property
     def _mappings(self) -> list[_Mapping]:
-        """Of files, in order. A tensor cannot say what it views, but Linux can."""
+        """This process's file mappings, by address. A tensor does not show that it is mapped, but Linux does."""
         lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
         mappings = []
         for addresses, access, offset, _, _, *path in (line.split(maxsplit=5) for line in lines):
-            if path and path[0].startswith(b"/") and not _is_memory(path[0]):
+            if path and path[0].startswith(b"/") and not _is_shared_memory(path[0]):
                 start, end = (int(edge, 16) for edge in addresses.split(b"-"))
                 mappings.append(_Mapping(start, end, int(offset, 16), os.fsdecode(path[0]), access == b"rw-p"))
         return mappings
 
     @functools.cached_property
     def _written_files(self) -> set[str]:
-        """Those with a private mapping that has been written to. Linux counts such pages as anonymous."""
+        """The files with a private mapping that has been written to. Linux counts the written pages as anonymous."""
         sizes = re.findall(rb"^(\w+)-.*?^Anonymous: +(\d+)", Path("/proc/self/smaps").read_bytes(), re.M | re.S)
         written = {int(start, 16) for start, kilobytes in sizes if int(kilobytes)}
         return {mapping.path for mapping in self._mappings if mapping.start in written}
@@ -252,7 +283,7 @@ def _base_of(array: Any) -> Any:
 
 
 def _address_of(value: Any) -> int:
-    """Of an array's, a tensor's or a read-only `mmap`'s first number. It is 0 for anything else."""
+    """Return the data's address for a tensor, a read-only `mmap` or an array that may be mapped, and otherwise 0."""
     kind = type(value)
     if kind is mmap.mmap and not value.closed and memoryview(value).readonly:
         return int(np.frombuffer(value, np.uint8).ctypes.data)
@@ -261,12 +292,16 @@ def _address_of(value: Any) -> int:
     return int(value.data_ptr()) if kind is torch.Tensor and is_plain(value) else 0
 
 
-def _is_memory(path: bytes) -> bool:
-    """Linux lists shared memory as files too. Such a tensor is often a counter or a cache, and no corpus."""
+def _is_shared_memory(path: bytes) -> bool:
+    """Whether a mapping's `path` is shared memory, which Linux also lists as a file.
+
+    A tensor there is often a counter or a cache, and not fixed data.
+    """
     return path.startswith((b"/dev/zero", b"/memfd:", b"/dev/shm/torch_", b"/SYSV", b"/anon_hugepage"))
 
 
-def _parts_that(is_wanted: Callable[[object], bool], root: object) -> Iterator[object]:
+def _find_objects(is_wanted: Callable[[object], bool], root: object) -> Iterator[object]:
+    """Yield the objects reachable from `root` for which `is_wanted` is true, without looking inside those."""
     seen = {id(root)}
     waiting: list[Any] = [root]
     while waiting:

@@ -1,7 +1,11 @@
-"""Finds the global generators in a state that saves them, as datasets written for torchdata often do.
+"""Handles a `state_dict()` that embeds the global generators' states, as datasets written for torchdata often do.
 
-Such a state is only right for the process and the moment that it was taken in. Loaded anywhere else, it would
-overwrite what that worker was seeded with. So there those parts are replaced by the generators as they stand.
+    def state_dict(self):
+        return {"position": self.position, "rng": torch.get_rng_state()}
+
+That "rng" entry is right only for the process and the moment that it was taken in. If the main process's state were
+loaded into a worker, it would overwrite the worker's own seeding. So the loader finds such entries, and replaces them
+with the current states before a load of that kind.
 """
 
 from __future__ import annotations
@@ -19,14 +23,14 @@ from ...checkpoint.equality import is_equal
 from ...checkpoint.frozen import Frozen, freeze
 from ...checkpoint.generators import WorkerGenerators
 
-_MIN_BYTES = 2496  # of any generator's state
+_MIN_BYTES = 2496  # Every global generator's state is at least this large, so a smaller snapshot embeds none.
 _MAX_DEPTH = 8
-_MAX_PARTS = 256  # of one container
-_MAX_VALUES = 4096
+_MAX_ITEMS = 256  # items that are examined in one container
+_MAX_VALUES = 4096  # values that are examined in one snapshot
 
 
 class _Form(NamedTuple):
-    """One way in which a program reads a global generator."""
+    """One way for user code to read the state of the global generator `name`."""
 
     name: str
     read: Callable[[], Any]
@@ -42,69 +46,75 @@ _FORMS = (
 )
 
 
-class Held(NamedTuple):
-    """A part of a state that is a global generator's."""
+class EmbeddedGenerator(NamedTuple):
+    """An entry of a snapshot that is the state of a global generator."""
 
-    path: tuple[Any, ...]
-    form: int
+    path: tuple[Any, ...]  # the keys that lead to the entry
+    form: int  # an index into `_FORMS`
 
     @property
     def name(self) -> str:
         return _FORMS[self.form].name
 
 
-def find_held(snapshot: Frozen | None) -> frozenset[Held]:
-    """The parts of a snapshot that equal the generators as they stand."""
+def find_held(snapshot: Frozen | None) -> frozenset[EmbeddedGenerator]:
+    """Return the entries of `snapshot` that equal the current state of a global generator."""
     if snapshot is None or len(snapshot.data) < _MIN_BYTES:
         return frozenset()
     present = [form.read() for form in _FORMS]
     return frozenset(
-        Held(path, form)
-        for path, part in itertools.islice(_parts(snapshot.thaw(), ()), _MAX_VALUES)
+        EmbeddedGenerator(path, form)
+        for path, entry in itertools.islice(_entries(snapshot.thaw(), ()), _MAX_VALUES)
         for form, state in enumerate(present)
-        if type(part) is type(state) and is_equal(part, state)
+        if type(entry) is type(state) and is_equal(entry, state)
     )
 
 
-def find_followed(present: Frozen | None, capture: Callable[[], Frozen | None]) -> frozenset[Held]:
-    """Those that follow the generators, and were not merely copied from them a moment ago. It briefly moves them."""
-    held = find_held(present)
-    if not held:
-        return held
+def find_live_embedded(present: Frozen | None, capture: Callable[[], Frozen | None]) -> frozenset[EmbeddedGenerator]:
+    """Return the entries of `present` that `state_dict()` reads from a global generator at each call.
+
+    An entry that the dataset copied from a generator earlier is data, and must be restored. To tell the two apart, this
+    briefly moves the generators and calls `capture` for another snapshot.
+    """
+    embedded = find_held(present)
+    if not embedded:
+        return embedded
     generators = WorkerGenerators()
     with generators.kept():
         random.random()
         np.random.random()
         torch.rand((), device="cpu")
-        return held & find_held(capture())
+        return embedded & find_held(capture())
 
 
-def with_present(snapshot: Frozen, held: Collection[Held]) -> Frozen:
-    if not held:
+def with_current_generators(snapshot: Frozen, embedded: Collection[EmbeddedGenerator]) -> Frozen:
+    """Return `snapshot` with each `embedded` entry replaced by its generator's current state."""
+    if not embedded:
         return snapshot
     state = snapshot.thaw()
-    for part in held:
-        state = _replaced(state, part.path, _FORMS[part.form].read())
+    for entry in embedded:
+        state = _replaced(state, entry.path, _FORMS[entry.form].read())
     return freeze(state)
 
 
 def _children(value: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, dict):
         return iter(value.items())
-    if type(value) in (list, tuple) and len(value) <= _MAX_PARTS:
+    if type(value) in (list, tuple) and len(value) <= _MAX_ITEMS:
         return enumerate(value)
     return iter(())
 
 
-def _parts(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _entries(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield `value` and the values nested in it, each with the keys that lead to it."""
     yield path, value
     if len(path) < _MAX_DEPTH:
-        for key, part in itertools.islice(_children(value), _MAX_PARTS):
-            yield from _parts(part, (*path, key))
+        for key, entry in itertools.islice(_children(value), _MAX_ITEMS):
+            yield from _entries(entry, (*path, key))
 
 
 def _replaced(value: Any, path: tuple[Any, ...], new: Any) -> Any:
-    """A state that lacks the path stays as it is."""
+    """Return `value` with `new` at `path`, or unchanged if it has no such path. Dicts are changed in place."""
     if not path:
         return new
     key = path[0]

@@ -1,4 +1,12 @@
-"""The epochs that a dataset and its samplers keep for themselves, through `set_epoch`."""
+"""Calls `set_epoch` on the dataset, the samplers and the objects inside them, in the main process.
+
+The hard case is a resume in mid-epoch. The objects must go back to the interrupted epoch's numbers, without losing a
+number that the program has set for later. Say that the state is from epoch 3:
+
+    sampler.set_epoch(4)              # the program, after the load
+    epochs.impose({"sampler": 3})     # The sampler is at 3 for the rest of the epoch, and `upcoming()` still gives 4.
+    epochs.lift()                     # The next epoch starts, and the sampler is at 4 again.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +18,34 @@ from ...protocols import HasEpoch, follows_loader, read_epoch
 
 
 class _Imposed(NamedTuple):
-    """An interrupted epoch's number, and the one that it keeps waiting."""
+    """One object's epoch while an interrupted epoch is being finished."""
 
-    in_force: int
-    displaced: int
+    in_force: int  # the interrupted epoch's number
+    displaced: int  # the number that the object gets back afterwards
 
 
 class ObjectEpochs:
-    """Decides which epoch each object in the main process is told. It calls `set_epoch` unasked only to restore.
+    """Reads and sets the epoch of each object that has a `set_epoch`.
 
-    Epochs are known by their objects' names: "dataset", "sampler", those of the samplers around that, and the paths
-    of their parts.
+    Epochs are keyed by the object's name: "dataset", "sampler", "sampler_wrapper_1" and so on, or the path of an object
+    inside those. Unless the user asks for it, `set_epoch` is called only to restore an epoch, or on a sampler that the
+    loader has made for itself.
     """
 
     def __init__(self) -> None:
         self._objects: dict[str, HasEpoch] = {}
-        self._told: dict[str, int] = {}  # stands in for an epoch that an object does not show
+        # the last epoch set on each object, for those that have no attribute to read it from
+        self._told: dict[str, int] = {}
         self._imposed: dict[str, _Imposed] = {}
         self._outermost: set[str] = set()
-        self._noted: dict[str, int] = {}
+        self._noted: dict[str, int] = {}  # the epochs at the last `note`
 
     def bind(self, objects: dict[str, HasEpoch], outermost: set[str]) -> None:
-        """Outer `objects` come first. The `outermost` are told new epochs, and pass them on as they see fit."""
+        """Set the `objects` to manage, outer ones first.
+
+        `set_all` calls only those that are named in `outermost`, which may pass the epoch on to the objects inside
+        them.
+        """
         self._objects = objects
         self._outermost = outermost
 
@@ -43,7 +57,7 @@ class ObjectEpochs:
         return epochs
 
     def upcoming(self) -> dict[str, int]:
-        """Those that the next epoch would begin with."""
+        """Return the epochs that the objects will have when the next epoch begins, which is after `lift`."""
         epochs = self.read()
         for name, imposed in self._imposed.items():
             if epochs.get(name) == imposed.in_force:
@@ -51,47 +65,55 @@ class ObjectEpochs:
         return epochs
 
     def note(self) -> dict[str, int]:
-        """Read them, and count only later changes as the user's."""
+        """Return the current epochs, and remember them as the baseline for `changed_by_user`."""
         self._noted = self.read()
         return self._noted
 
     def changed_by_user(self) -> dict[str, int]:
+        """Return the epochs that have changed since `note`, except on a sampler that the loader has made for itself."""
         changed = {name: epoch for name, epoch in self.read().items() if epoch != self._noted.get(name)}
         return {name: epoch for name, epoch in changed.items() if not follows_loader(self._objects.get(name))}
 
     def set_all(self, epoch: int) -> None:
+        """Pass on the user's `loader.set_epoch(epoch)`."""
         self._imposed = {}
         for name in self._objects:
             if name in self._outermost:
                 self._tell(name, epoch)
 
     def write(self, epochs: dict[str, int]) -> None:
+        """Call `set_epoch` on each object that is at another epoch than `epochs` has for it."""
         for name, owner in self._objects.items() if epochs else ():
             shown = read_epoch(owner)
             if name in epochs and (self._told.get(name) if shown is None else shown) != epochs[name]:
                 self._tell(name, epochs[name])
 
     def tell_dataset_once(self) -> None:
-        """A new one may show epoch 0, and yet lack what `set_epoch(0)` had done in the saved run."""
+        """Call `set_epoch(0)` on a dataset that is at epoch 0 only by default.
+
+        A newly built dataset may report epoch 0, and yet lack what `set_epoch(0)` did in the saved run.
+        """
         if "dataset" in self._objects and "dataset" not in self._told and self.read().get("dataset") == 0:
             self._tell("dataset", 0)
 
     def advance_own_sampler(self, epoch: int, last: dict[str, int]) -> None:
-        """Move a sampler that the loader made for itself, unless the user has moved it since the `last` epoch."""
+        """Set `epoch` on a sampler that the loader has made, unless the user has changed its epoch since `last`."""
         sampler = self._objects.get("sampler")
         if sampler is not None and follows_loader(sampler) and read_epoch(sampler) == last.get("sampler"):
             sampler.set_epoch(epoch)
 
     def own_samplers_in(self, epochs: dict[str, int]) -> dict[str, int]:
+        """Return the entries of `epochs` that belong to samplers which the loader has made for itself."""
         return {name: epoch for name, epoch in epochs.items() if follows_loader(self._objects.get(name))}
 
     def put_own_sampler_at(self, epochs: dict[str, int]) -> None:
+        """Set a sampler that the loader has made to its entry in `epochs`, in a way that `lift` does not undo."""
         own = self.own_samplers_in(epochs)
         self._imposed = {name: imposed for name, imposed in self._imposed.items() if name not in own}
         self.write(own)
 
     def are_later_than(self, epochs: dict[str, int], number: int) -> bool:
-        """Whether the user has told an object an epoch beyond both its own in `epochs` and `number`."""
+        """Whether the user has set any object to an epoch later than both its entry in `epochs` and `number`."""
         if not epochs:
             return False
         now = self.upcoming()
@@ -99,10 +121,12 @@ class ObjectEpochs:
         return any(now[name] > max(epochs[name], number) for name in told & epochs.keys())
 
     def reach_dataset(self) -> bool:
+        """Whether the dataset, `collate_fn` or anything inside them has a `set_epoch`."""
         return any(name == "dataset" or is_workers_part(name) for name in self._objects)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
+        """Restore the objects' epochs after the block."""
         epochs = self.read()
         try:
             yield
@@ -110,12 +134,13 @@ class ObjectEpochs:
             self.write(epochs)
 
     def impose(self, epochs: dict[str, int]) -> None:
-        """Hold to an interrupted epoch's numbers until `lift`."""
+        """Set the objects to the `epochs` of an interrupted epoch, and remember their present ones for `lift`."""
         wanted = self.upcoming()
         self._imposed = {name: _Imposed(epoch, wanted[name]) for name, epoch in epochs.items() if name in wanted}
         self.write(epochs)
 
     def lift(self, only: Collection[str] | None = None) -> None:
+        """Undo `impose`, for the objects in `only` or else for all. An epoch that the user has set since stays."""
         self.write({name: epoch for name, epoch in self.upcoming().items() if only is None or name in only})
         self._imposed = {name: each for name, each in self._imposed.items() if only is not None and name not in only}
 
@@ -125,5 +150,5 @@ class ObjectEpochs:
 
 
 def is_workers_part(name: str) -> bool:
-    """Whether it names a part of what the workers have copies of."""
+    """Whether `name` belongs to `collate_fn` or to an object inside the dataset, of which workers have copies."""
     return name.startswith(("dataset/", "collate_fn"))

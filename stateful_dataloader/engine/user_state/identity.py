@@ -1,10 +1,12 @@
-"""Checksums of what says which sample an index is: a `Subset`'s indices, and a dataset's lists of names or paths.
+"""Checks that an index means the same sample after a resume, by checksums of a dataset's lists of indices or names.
 
-A state holds indices. They mean other samples after an unseeded `random_split`, or an `os.listdir` in another order,
-though the length is the same. Those lists are read here, in one pass and with no sample loaded.
+A state holds indices. After an unseeded `random_split`, or an `os.listdir` in another order, they mean other samples,
+though the dataset's length is the same. For `Subset(ImageFolder(root), indices)`, the checksums cover "dataset/indices"
+and the paths in "dataset/dataset/samples". No sample is loaded.
 
 A dataset may also change such a list as it runs, to cache a sample or to resample for an epoch. So a state has each
-checksum as the run's loader was built and as it stood at the save, and a resume needs only one of the two to agree.
+checksum both from when the run's first loader was built and from the save, and a resume needs only one of the two to
+match.
 """
 
 from __future__ import annotations
@@ -25,10 +27,10 @@ import torch
 from ...checkpoint.records import Identity
 from ...introspection.probing import attributes_of, cache_by_class, call_or_default, length_of
 
-MAX_DEPTH = 16  # datasets inside each other
-_MAX_NAME = 4096  # characters. A list of longer texts is the data itself.
-_MAX_FIELDS = 32  # of a record
-_CHUNK = 1 << 16  # items at a time
+MAX_DEPTH = 16  # how many levels of datasets inside datasets are followed
+_MAX_NAME = 4096  # A string with more characters is taken for data, and not for a name.
+_MAX_FIELDS = 32  # An item with more fields is not searched for names.
+_CHUNK = 1 << 16  # how many names are processed at a time
 _QUERY = re.compile(r"(://[^?\0]*)\?[^\0]*")
 _FILE_NAME = re.compile(r"[/\\]|\.\w{1,8}$")
 _NOT_DATASETS = (str, bytes, Mapping, list, tuple, range, np.ndarray, torch.Tensor, torch.nn.Module)
@@ -38,42 +40,48 @@ _NONE: Checksums = {}
 
 
 class DataIdentity:
-    """Those of one loader's dataset. Each pass over it is kept until `forget`, so that no save repeats it."""
+    """The checksums of one loader's dataset. They are cached until `forget`, so that not every save reads the lists."""
 
     def __init__(self, dataset: object, sampler: object = None) -> None:
         self._read = functools.partial(checksums_in, dataset, sampler)
-        self._first = self._read()  # as this loader was built
-        self._runs_first = self._first  # as the run's first loader was
-        self._present: Checksums | None = None
+        self._at_build = self._read()  # the checksums when this loader was built
+        self._at_first_build = self._at_build  # the checksums when the run's first loader was built
+        self._cached: Checksums | None = None
 
     def forget(self) -> None:
-        """An epoch begins or ends, or is named."""
-        self._present = None
+        """Drop the cached checksums. Call it when an epoch begins, ends or is set, since the lists may change then."""
+        self._cached = None
 
     def saved(self) -> Identity:
-        if self._present is None:
-            self._present = self._read()
-        first = self._runs_first
-        return Identity(first, {name: value for name, value in self._present.items() if first.get(name) != value})
+        if self._cached is None:
+            self._cached = self._read()
+        first = self._at_first_build
+        return Identity(first, {name: value for name, value in self._cached.items() if first.get(name) != value})
 
     def take_up(self, saved: Identity) -> None:
+        """Adopt a loaded state's checksums, so that later saves carry them on."""
         if saved.first or saved.changed:
-            self._runs_first, self._present = saved.first, saved.first | saved.changed
+            self._at_first_build, self._cached = saved.first, saved.first | saved.changed
 
     def differing(self, saved: Identity) -> str | None:
-        """The path of a list that is another than the saved run's. The dataset's state must have been restored."""
-        first = self._first
+        """Return the path of a list that differs from the saved run's, or None. Restore the dataset's state first."""
+        first = self._at_build
         at_save = saved.first | saved.changed
-        doubted = [name for name in at_save if name not in first or first[name] != saved.first.get(name)]
-        now = self._read() if doubted else {}
-        names = (name for name in doubted if name in saved.first and now.get(name, at_save[name]) != at_save[name])
+        suspect = [name for name in at_save if name not in first or first[name] != saved.first.get(name)]
+        now = self._read() if suspect else {}
+        names = (name for name in suspect if name in saved.first and now.get(name, at_save[name]) != at_save[name])
         return next((name.rpartition(":")[0] for name in names), None)
 
 
 def checksums_in(dataset: object, sampler: object = None) -> Checksums:
-    """By a list's path, a colon and its length, or else the checksum of its sorted names. Only equal keys compare."""
+    """Return the checksum of each list that says which sample an index is.
+
+    A key is the list's path, a colon and its length. For a list of files that is not one for each sample, the checksum
+    of its sorted names replaces the length. Only checksums with equal keys are ever compared.
+    """
     checksums: Checksums = {}
-    if isinstance(dataset, torch.utils.data.IterableDataset):  # It has no indices, and may shuffle its list in place.
+    # A stream has no indices, and may shuffle its list in place.
+    if isinstance(dataset, torch.utils.data.IterableDataset):
         return checksums
     for path, owner in _datasets_in("dataset", dataset, set(), MAX_DEPTH):
         done: set[int] = set()  # `ImageFolder` has one list under two names.
@@ -83,12 +91,13 @@ def checksums_in(dataset: object, sampler: object = None) -> Checksums:
                 checksums |= call_or_default(_NONE, _checksums_of, f"{path}/{name}", value, owner)
     if isinstance(dataset, list | tuple):
         checksums |= call_or_default(_NONE, _checksums_of, "dataset", dataset, dataset)
-    if isinstance(sampler, torch.utils.data.SubsetRandomSampler):  # It is a split, as a `Subset` is.
+    if isinstance(sampler, torch.utils.data.SubsetRandomSampler):  # This sampler defines a split, as a `Subset` does.
         checksums |= call_or_default(_NONE, _checksums_of, "sampler/indices", sampler.indices, sampler)
     return checksums
 
 
 def _datasets_in(path: str, value: object, seen: set[int], depth: int) -> Iterator[tuple[str, object]]:
+    """Yield `value` and the map-style datasets inside it, with their paths."""
     if not depth or id(value) in seen or not _is_dataset(type(value)):
         return
     seen.add(id(value))
@@ -110,7 +119,10 @@ def _is_dataset(kind: type) -> bool:
 
 
 def _checksums_of(path: str, value: Any, owner: object) -> Checksums:
-    """One for a list of names, or for each field of its records, or each column of a table, that has names."""
+    """Return the checksums of one attribute of the dataset `owner`, or none if it has no indices or names.
+
+    A list of records has one checksum for each field with names, and a `DataFrame` has one for each such column.
+    """
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(value, pandas.DataFrame):
         columns = (_checksums_of(f"{path}/{name}", column, owner) for name, column in value.items())
@@ -123,22 +135,25 @@ def _checksums_of(path: str, value: Any, owner: object) -> Checksums:
     fields = [] if is_indices or type(value) is torch.Tensor else _fields_with_names(value[0])
     if (is_indices or fields) and len(value) == length_of(owner):
         if is_indices:
-            return {f"{path}:{len(value)}": _of_indices(value)}
-        return {f"{path}{'' if each is None else f'/{each}'}:{len(value)}": _of_names(value, each) for each in fields}
-    # These may be shards, or else the files of a cache. So they count only if they are the same in another order.
+            return {f"{path}:{len(value)}": _checksum_of_indices(value)}
+        return {
+            f"{path}{'' if each is None else f'/{each}'}:{len(value)}": _checksum_of_names(value, each)
+            for each in fields
+        }
+    # These files may be shards, or only a cache. With the sorted names in the key, only a change of order is refused.
     if fields == [None] and _FILE_NAME.search(_as_text(value[0])):
-        return {f"{path}:{_of_names(sorted(map(_as_text, value)), None)}": _of_names(value, None)}
+        return {f"{path}:{_checksum_of_names(sorted(map(_as_text, value)), None)}": _checksum_of_names(value, None)}
     return {}
 
 
-def _of_indices(indices: Any) -> int:
-    if type(indices) is range and len(indices) > _CHUNK:  # It may have billions.
+def _checksum_of_indices(indices: Any) -> int:
+    if type(indices) is range and len(indices) > _CHUNK:  # A range may have billions of items.
         return zlib.crc32(repr((indices[0], indices.step)).encode())
     return zlib.crc32(np.ascontiguousarray(indices, np.int64).data)
 
 
 def _fields_with_names(item: Any) -> list[Any]:
-    """The keys of a record's names, as in `(path, label)`. None stands for an item that is a name itself."""
+    """Return the keys at which a record has names: [0] for `(path, label)`, and [None] if the item is itself a name."""
     if _is_name(item):
         return [None]
     if type(item) is dict and len(item) <= _MAX_FIELDS:
@@ -156,8 +171,12 @@ def _as_text(name: Any) -> str:
     return os.fsdecode(name) if isinstance(name, bytes) else str(name)
 
 
-def _of_names(items: Sequence[Any], field: Any) -> int:
-    """Of the files' names, with their last folders if they repeat. If they still do, of all but the common root."""
+def _checksum_of_names(items: Sequence[Any], field: Any) -> int:
+    """Return a checksum of the names in `items` that does not change when the data moves to another folder.
+
+    It covers the file names alone if those are unique, or else the last folder and the file name if those are.
+    Otherwise it covers all but the common root. A URL's query is left out.
+    """
 
     def chunks() -> Iterator[list[str]]:
         for start in range(0, len(items), _CHUNK):

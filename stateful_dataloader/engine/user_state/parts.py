@@ -1,4 +1,13 @@
-"""Brings an iterable to where an earlier epoch left it, when only its state at that moment is known."""
+"""Saves and restores the stateful *parts* of a dataset or sampler: objects inside it with their own `state_dict()`.
+
+    class Tokenized(IterableDataset):      # If it had a `state_dict()`, that would have to cover all that is inside.
+        def __init__(self):
+            self.lines = StatefulLines()   # saved as "dataset/lines"
+            self.masker = Masker()         # saved as "dataset/masker"
+
+A part that is iterated, such as `lines`, is called a *source*. Between epochs, loading its state is not always enough
+to restore it, and `BoundaryRestore` does the rest.
+"""
 
 from __future__ import annotations
 
@@ -24,64 +33,11 @@ ENDED_TWICE = (
 REWIND = "Have it rewind when it runs out, as with `self.position = 0` after its loop"
 
 
-class BoundaryRestore:
-    """Loading is not enough. One iterable starts every epoch afresh unless a load is waiting, which must then be
-    used up. Another keeps one position from epoch to epoch, which must stay. Only trying tells them apart.
-    """
-
-    def __init__(self, iterable: Any, load: Callable[[], None], show: Callable[[], Any]) -> None:
-        """`load` gives it the state, and `show` returns the one that it has."""
-        self._iterable = iterable
-        self._load = load
-        self._show = show
-
-    def settle(self, ended: bool) -> None:
-        """`ended` says that the state is known to be an exhausted iterable's."""
-        if ended:
-            if self._step() is not END:  # It keeps its position.
-                self._load()
-        elif self._continues():
-            self._load()
-        else:
-            self._step()
-
-    def is_at_end(self) -> bool:
-        """If so, it has been settled."""
-        return self._step() is END
-
-    def _continues(self) -> bool:
-        """Whether a new iterator goes on where the last one was left."""
-
-        def second_step(anew: bool) -> list[Any]:
-            if is_last:  # There both kinds end and begin again, so try them in the epoch after.
-                self._step()
-            else:
-                self._load()
-            iterator = iter(self._iterable)
-            next(iterator, END)
-            if anew:
-                del iterator  # lets a generator's `finally` run, as leaving a loop would
-                iterator = iter(self._iterable)
-            item = next(iterator, END)
-            # What cannot be copied cannot be compared later, so its fingerprint has to do.
-            return [call_or_default(fingerprint(part), copy.deepcopy, part) for part in (item, self._show())]
-
-        is_last = self.is_at_end()
-        return is_equal(second_step(anew=False), second_step(anew=True))
-
-    def _step(self) -> Any:
-        self._load()
-        return next(iter(self._iterable), END)
-
-
-# The stateful parts that a search has found in a user's object: those that no `state_dict()` around them covers.
-
-
 class Parts:
-    """Their states go by their paths. One for a part that does not exist yet is `awaited`, and waits for it."""
+    """The stateful parts that one search has found. Their states are keyed by path."""
 
     def __init__(self, search: Search, role: str) -> None:
-        self.awaited: dict[str, Any] = {}
+        self.awaited: dict[str, Any] = {}  # loaded states of parts that the dataset has not created yet
         self._search = search
         self._role = role
 
@@ -90,14 +46,15 @@ class Parts:
         return self._search.findings.parts
 
     def has_source(self) -> bool:
-        """One of them is read from, and so has a position that is bound up with the iterator around it."""
+        """Whether any part is iterated, so that its position depends on the iterator that reads it."""
         return any(map(_is_source, self.found.values()))
 
     def has_any_inside(self) -> bool:
-        """In the target, and not only in `collate_fn`."""
+        """Whether any part is inside the dataset or sampler itself, and not only in `collate_fn`."""
         return any(path.startswith(f"{self._role}/") for path in self.found)
 
     def read(self, with_sources: bool = True) -> dict[str, Any]:
+        """Return the parts' states, and any that are `awaited`. `with_sources=False` leaves out iterated parts."""
         self._search.poll()
         if self.awaited.keys() & self.found.keys():
             self.load(self.awaited)
@@ -106,13 +63,14 @@ class Parts:
             if with_sources or not _is_source(part):
                 try:
                     states[path] = part.state_dict()
-                except NotImplementedError:  # a base class's, which means that it has none
+                except NotImplementedError:  # raised by a base class's placeholder, so the part has no state
                     continue
                 except Exception as error:
                     raise StateError(f"the state_dict() of {path} raised {error!r}") from error
         return {path: state for path, state in states.items() if state is not None}
 
     def load(self, states: dict[str, Any]) -> None:
+        """Load each state into its part. A state whose part does not exist yet is kept in `awaited`."""
         self._search.poll()
         self.awaited = {path: state for path, state in states.items() if path not in self.found}
         for path, state in states.items():
@@ -120,20 +78,24 @@ class Parts:
                 self.found[path].load_state_dict(state)
 
     def settle(self, states: dict[str, Any], after_end: bool) -> None:
-        """`load`, between epochs. `after_end` says that the object around them had been read to its end."""
+        """Load states that were saved between epochs, into the parts that are not in those states already.
+
+        `after_end` says that the object around the parts had been read to its end, so that iterated parts need
+        `BoundaryRestore`.
+        """
         self._search.poll()
         others = {}
         for path, state in states.items():
             part: Any = self.found.get(path)
-            if part is not None and _shows(part, state):
+            if part is not None and _is_in_state(part, state):
                 continue
             if not (after_end and _is_source(part)):
                 others[path] = state
                 continue
-            settling = BoundaryRestore(part, functools.partial(_load_copy, part, state), part.state_dict)
-            if not settling.is_at_end():
-                settling.settle(ended=False)
-            elif not _shows(part, state, keys_in_any_order=True):  # A JSON writer may have sorted them.
+            restore = BoundaryRestore(part, functools.partial(_load_copy, part, state), part.state_dict)
+            if not restore.is_at_end():
+                restore.settle(ended=False)
+            elif not _is_in_state(part, state, keys_in_any_order=True):  # A JSON writer may have sorted the keys.
                 raise StateError(
                     f"cannot resume exactly: {ENDED_TWICE.format(path)}. "
                     f"{REWIND}, or give the {self._role} a state_dict() of its own"
@@ -144,14 +106,69 @@ class Parts:
         shown = {path: read_epoch(part) for path, part in self._search.findings.with_epoch.items()}
         return {path: epoch for path, epoch in shown.items() if epoch is not None}
 
-    def put_epochs(self, epochs: dict[str, int]) -> None:
-        """Outer parts come first, and may pass theirs on."""
+    def write_epochs(self, epochs: dict[str, int]) -> None:
+        """Call `set_epoch` on each part that is at another epoch. Outer parts go first, as they may pass it on."""
         for path, part in self._search.findings.with_epoch.items():
             if path in epochs and read_epoch(part) != epochs[path]:
                 part.set_epoch(epochs[path])
 
 
+class BoundaryRestore:
+    """Brings an iterable to where an earlier epoch left it, given only its state at that moment.
+
+    Say that the epoch was left after 3 items, and the state is `{"position": 3}`. One kind of iterable keeps its
+    position from epoch to epoch, so the next `iter()` must start at 3. Another starts every epoch at 0 unless a state
+    has just been loaded, so that load must be used up first. The only way to tell the two apart is to try them.
+    """
+
+    def __init__(self, iterable: Any, load: Callable[[], None], show: Callable[[], Any]) -> None:
+        """`load` loads the saved state into `iterable`, and `show` returns the state that it has."""
+        self._iterable = iterable
+        self._load = load
+        self._show = show
+
+    def settle(self, ended: bool) -> None:
+        """Restore the iterable. `ended` says that the state is known to be from an exhausted one."""
+        if ended:
+            if self._step() is not END:  # It had rewound itself and keeps its position, so undo this step.
+                self._load()
+        elif self._continues():
+            self._load()
+        else:
+            self._step()
+
+    def is_at_end(self) -> bool:
+        """Load the state, and return whether no item is left. In that case the iterable needs no `settle`."""
+        return self._step() is END
+
+    def _continues(self) -> bool:
+        """Whether a new iterator goes on where the last one was left, instead of starting again."""
+
+        def second_step(anew: bool) -> list[Any]:
+            if is_last:  # At the end both kinds start again, so compare them in the epoch after.
+                self._step()
+            else:
+                self._load()
+            iterator = iter(self._iterable)
+            next(iterator, END)
+            if anew:
+                del iterator  # lets a generator's `finally` run, as leaving a loop would
+                iterator = iter(self._iterable)
+            item = next(iterator, END)
+            # Copy these, since later steps may change them. Use the fingerprint of one that cannot be copied.
+            return [call_or_default(fingerprint(part), copy.deepcopy, part) for part in (item, self._show())]
+
+        is_last = self.is_at_end()
+        return is_equal(second_step(anew=False), second_step(anew=True))
+
+    def _step(self) -> Any:
+        """Load the state, and return the first item of a new iterator, or `END`."""
+        self._load()
+        return next(iter(self._iterable), END)
+
+
 def _is_source(part: object) -> bool:
+    """Whether `part` is read by iterating it: a sampler, an iterator, or an iterable that cannot be indexed."""
     kind = type(part)
     if issubclass(kind, Sampler):
         return True
@@ -159,15 +176,15 @@ def _is_source(part: object) -> bool:
 
 
 def _is_indexed(kind: type) -> bool:
-    """Every one of torch's streams inherits a `__getitem__` that only raises."""
+    """Whether the class has a real `__getitem__`. Every `IterableDataset` inherits one that only raises."""
     method = getattr(kind, "__getitem__", None)
     return method is not None and not str(getattr(method, "__module__", "")).startswith("torch.utils.data.")
 
 
-def _shows(part: Any, state: Any, keys_in_any_order: bool = False) -> bool:
+def _is_in_state(part: Any, state: Any, keys_in_any_order: bool = False) -> bool:
     try:
         return is_equal(part.state_dict(), state, keys_in_any_order)
-    except Exception:  # It is fair to have no state before the first `iter()`.
+    except Exception:  # A part may have no state before its first `iter()`.
         return False
 
 

@@ -1,4 +1,12 @@
-"""The generators that users' objects hold, as opposed to the three global ones."""
+"""Saves, restores and seeds *private* generators: those that users' objects hold, as opposed to the three global ones.
+
+A generator's name is its path, a colon and its kind. With `self.rng = random.Random(0)` in a dataset:
+
+    states = private.read()   # {"dataset/rng:Random": b"..."}
+    private.write(states)
+
+If the dataset only creates `self.rng` in its first `__getitem__`, `write` keeps the state until the search finds it.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +18,21 @@ from typing import Any
 from ...checkpoint.generators import Seedable, States, derive_seed, is_private, without_spawner, wrap_generator
 from .search import Search
 
-_BORROWED = "borrowed/"
+_BORROWED = "borrowed/"  # the prefix of the dataset's generators, where a sampler's state has them too
+_LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()  # of every loader that has loaded a state
 
 
 class PrivateGenerators:
-    """Those of one search, by their paths. A state for one that does not exist yet is `awaited`, and waits for it."""
+    """The private generators that one search has found, by name."""
 
     def __init__(self, search: Search) -> None:
-        self.awaited: States = {}
-        self.unknown: Collection[str] = ()  # A loaded state has nothing for them, so they are as a replay leaves them.
+        self.awaited: States = {}  # loaded states of generators that the dataset has not created yet
+        # The generators that a state being loaded lacks. They stay as a replay leaves them, and are not saved
+        # meanwhile.
+        self._unknown: Collection[str] = ()
         self.search = search
-        self._found: dict[str, Any] = {}
-        self._members: dict[str, Seedable] = {}
+        self._found: dict[str, Any] = {}  # the search's generators when `_members` was last updated
+        self._members: dict[str, Seedable] = {}  # a wrapper around each generator, to read and write it as bytes
         self._borrowed: dict[str, Seedable] = {}
 
     @property
@@ -29,30 +40,37 @@ class PrivateGenerators:
         return not (self.search.findings.generators or self.awaited or self._borrowed)
 
     def read(self) -> States:
+        """Return the states of all the generators, including borrowed ones."""
         if self.is_empty:
             return {}
         return self.read_own() | self.read_borrowed() if self._borrowed else self.read_own()
 
     def read_own(self) -> States:
-        members = self._present()
+        """Return the states of this search's generators, and the `awaited` states."""
+        members = self._current()
         return self.awaited | {name: member.read() for name, member in members.items()}
 
     def read_borrowed(self) -> States:
         return {name: member.read() for name, member in self._borrowed.items()}
 
+    def expect(self, names: Collection[str] | None) -> None:
+        """Record the `names` of the generators in a state that is being loaded, or None if there is no such state."""
+        self._unknown = () if names is None else self.read_own().keys() - set(names)
+
     def only_known(self, states: States) -> States:
-        return {name: states[name] for name in states if name not in self.unknown} if self.unknown else states
+        """Return `states` without the generators that a state being loaded lacks."""
+        return {name: states[name] for name in states if name not in self._unknown} if self._unknown else states
 
     def borrow(self, lender: PrivateGenerators | None) -> None:
-        """Count another's as well: a sampler may draw from its dataset's."""
-        self._borrowed = {} if lender is None else {_BORROWED + name: each for name, each in lender._present().items()}
+        """Read and write the generators of `lender` as well, as for a sampler that draws from its dataset's."""
+        self._borrowed = {} if lender is None else {_BORROWED + name: each for name, each in lender._current().items()}
 
     def write(self, states: States) -> None:
-        """Names that belong to other objects are left alone."""
+        """Set the generators that `states` names. Names that belong to other objects are ignored."""
         for name in self._borrowed.keys() & states.keys() if self._borrowed else ():
             self._borrowed[name].write(states[name])
         own = [name for name in states if self.is_own(name)]
-        members = self._present() if own else {}
+        members = self._current() if own else {}
         for name in own:
             if name in members:
                 members[name].write(states[name])
@@ -60,6 +78,7 @@ class PrivateGenerators:
                 self.awaited = self.awaited | {name: states[name]}
 
     def is_own(self, name: str) -> bool:
+        """Whether `name` is that of a private generator under one of this search's roots, found yet or not."""
         return is_private(name) and _root_of(name) in self.search.roots
 
     def forget_awaited(self) -> None:
@@ -67,7 +86,7 @@ class PrivateGenerators:
 
     @contextlib.contextmanager
     def kept(self, only_known: bool = False) -> Iterator[States]:
-        """Whatever is done to those that there are now is undone."""
+        """Yield the generators' current states, and restore them after the block."""
         states = self.only_known(self.read()) if only_known else self.read()
         try:
             yield states
@@ -76,14 +95,17 @@ class PrivateGenerators:
             self.write(states)
 
     def seeder(self, states: States, late: Collection[str] = ()) -> Callable[[int], None]:
-        """Gives each its own numbers from one seed. Those in equal `states` stay equal, for an image and its mask.
+        """Return a function that seeds all the generators from one number, each differently.
 
-        Which of the `late` ones exist depends on the samples so far, as with the parts of a `ConcatDataset`. So those
-        are a pair only if their paths lead through the same places in every list.
+        Generators that are equal in `states` get the same seed, so that twin transforms for an image and its mask stay
+        in step.
+
+        The `late` generators were created during loading, so which of them exist depends on the samples so far, as with
+        the datasets of a `ConcatDataset`. Two of those are twins only if their paths also have the same list indices.
         """
-        members = self._present()
+        members = self._current()
         keys = {
-            name: (without_spawner(states[name]), _list_places_in(name) if name in late else None)
+            name: (without_spawner(states[name]), _list_indices_in(name) if name in late else None)
             for name in sorted(members)
         }
         salts: dict[object, int] = {}
@@ -96,11 +118,13 @@ class PrivateGenerators:
         return seed_all
 
     def seed(self, names: Iterable[str], seed: int) -> None:
-        members = self._present() | self._borrowed
+        """Seed each of the named generators from `seed` and its name."""
+        members = self._current() | self._borrowed
         for name in members.keys() & set(names):
             members[name].seed(derive_seed(seed, name))
 
-    def _present(self) -> dict[str, Seedable]:
+    def _current(self) -> dict[str, Seedable]:
+        """Return the generators that exist now. One that has just appeared first gets its `awaited` state."""
         self.search.poll()
         found = self.search.findings.generators
         if found is not self._found:
@@ -114,12 +138,12 @@ class PrivateGenerators:
 
 
 class MainPrivateGenerators:
-    """Those of the dataset and of the sampler in the main process, as one set."""
+    """The private generators of the dataset and of the sampler in the main process, as one set."""
 
     def __init__(self) -> None:
         self._sets: tuple[PrivateGenerators, ...] = ()
-        self.is_trial = False  # All that it does will be undone.
-        self._in_use: set[int] = set()  # Another loader has gone on with these since our load.
+        self.is_trial = False  # True in the temporary loader of `peek()`, whose effects are all undone.
+        self._claimed: set[int] = set()  # the ids of generators that other loaders have used since this one's load
 
     def bind(self, *sets: PrivateGenerators) -> None:
         self._sets = sets
@@ -132,29 +156,33 @@ class MainPrivateGenerators:
         return states
 
     def expect(self, names: Collection[str] | None) -> None:
-        """A state that is being loaded has only these. None once its epoch is under way."""
+        """Record the `names` of the generators in a state that is being loaded, or None once its epoch has begun."""
         for generators in self._sets:
-            generators.unknown = () if names is None else generators.read_own().keys() - set(names)
+            generators.expect(names)
 
     def seed_all(self, seed: int) -> None:
         for generators in self._sets:
             generators.seeder(generators.read())(seed)
 
-    def go_on(self) -> None:
-        """An epoch begins or resumes. Loaders may share a transform, and the others must not set it back."""
+    def claim(self) -> None:
+        """Tell other loaders that this one is beginning or resuming an epoch with its generators.
+
+        Two loaders may share a transform. If both were loaded, the second to resume must not set its generator back.
+        """
         own = {
             id(generator) for generators in self._sets for generator in generators.search.findings.generators.values()
         }
         for other in list(_LOADED) if own and not self.is_trial else ():
             if other is not self:
-                other._in_use |= own
+                other._claimed |= own
 
-    def in_others_use(self) -> set[str]:
+    def claimed_by_others(self) -> set[str]:
+        """Return the names of the generators that another loader has used since this one's load."""
         found = (item for generators in self._sets for item in generators.search.findings.generators.items())
-        return {name for name, generator in found if id(generator) in self._in_use}
+        return {name for name, generator in found if id(generator) in self._claimed}
 
     def note_load(self) -> None:
-        self._in_use = set()
+        self._claimed = set()
         _LOADED.add(self)
 
     def write(self, states: States) -> None:
@@ -162,6 +190,7 @@ class MainPrivateGenerators:
             generators.write(states)
 
     def load(self, states: States) -> None:
+        """Like `write`, but first drop any states that were waiting for their generators to be created."""
         for generators in self._sets:
             generators.forget_awaited()
         self.write(states)
@@ -175,10 +204,8 @@ class MainPrivateGenerators:
             self.load(states)
 
 
-_LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()
-
-
-def _list_places_in(name: str) -> tuple[str, ...]:
+def _list_indices_in(name: str) -> tuple[str, ...]:
+    """Return the numeric steps of a generator's path: ("2",) for "dataset/datasets/2/rng:Random"."""
     return tuple(filter(str.isdigit, name.partition(":")[0].split("/")))
 
 

@@ -1,4 +1,17 @@
-"""Sorts what a walk has found into generators, stateful parts and parts with an epoch."""
+"""Finds the generators and the stateful parts inside a user's object, and keeps up as they are created and replaced.
+
+`introspection/walk.py` lists every object that can be reached. This module decides which of them the loader must save:
+
+    class Images(Dataset):
+        def __init__(self):
+            self.rng = np.random.default_rng(0)   # in `generators`, as "dataset/rng:PCG64"
+            self.mixup = Mixup()                  # in `parts`, as "dataset/mixup", if it has the two state methods
+            self.crop = Curriculum()              # in `with_epoch`, as "dataset/crop", if it has `set_epoch`
+            self.teacher = nn.Linear(8, 8)        # left out: weights are for the program to save
+            self.noise = None                     # watched, in case `__getitem__` puts a generator here
+
+A walk is slow, so `Search.poll` repeats it only when a cheap check shows a change.
+"""
 
 from __future__ import annotations
 
@@ -16,61 +29,178 @@ from ...introspection.probing import cache_by_class, call_or_default
 from ...introspection.references import GENERATOR_TYPES, is_container, own_attributes
 from ...introspection.walk import MAX_ITEMS, Found, Walk
 from ...protocols import has_epoch, has_position, is_stateful, keeps_its_parts
-from .changes import MAX_WATCHED, Outline, Watch
+from .changes import MAX_WATCHED, ReferenceWatch, WalkWatch
 
-Test = Callable[[object], bool]
+Predicate = Callable[[object], bool]
 
-_PROGRAM = (DataLoader, torch.optim.Optimizer)
+_MAX_WATCHED_ITEMS = 16  # A dict with this many items is taken for data, and is not watched for growth.
+_MAX_FRUITLESS = 32  # how many walks may find nothing new before `poll` slows down
+_SLOW_POLL_INTERVAL = 64
+_TRAINING_TYPES = (DataLoader, torch.optim.Optimizer)
 _GLOBAL_FUNCTIONS: tuple[Any, ...] = (random.random, np.random.normal)
 GLOBAL_GENERATORS = (*(function.__self__ for function in _GLOBAL_FUNCTIONS), torch.default_generator)
 
 
 class SearchResult(NamedTuple):
-    """Each by its path. It, and each dict in it, is replaced only when what it holds has changed."""
+    """What a search has found, by path.
+
+    The result and each dict in it are replaced only when their contents change, so `is` tells whether anything has.
+    """
 
     generators: dict[str, Any] = {}  # noqa: RUF012 - never changed in place
-    parts: dict[str, Any] = {}  # noqa: RUF012 - stateful, and with nothing around them that answers for them
-    with_epoch: dict[str, Any] = {}  # noqa: RUF012 - outer ones first
-    outermost: frozenset[str] = frozenset()  # of those
-    gaps: tuple[str, ...] = ()  # what is known not to be saved
+    # The stateful objects that are not inside another object with a `state_dict()`.
+    parts: dict[str, Any] = {}  # noqa: RUF012
+    # The objects that have a `set_epoch`, outer ones first.
+    with_epoch: dict[str, Any] = {}  # noqa: RUF012
+    outermost: frozenset[str] = frozenset()  # the paths in `with_epoch` that are not inside an object with `set_epoch`
+    gaps: tuple[str, ...] = ()  # a message for each thing that is known not to be saved
 
 
-def sort_out(walk: Walk, is_foreign: Test, starts_afresh: Test) -> tuple[SearchResult, list[Found]]:
-    """The findings, and the generators and the stateful parts as the walk found them. Its first root is no part."""
-    sorter = _Sorter(walk, is_foreign, starts_afresh)
+class Search:
+    """The search of one object, the *target*, and perhaps its `collate_fn`. `findings` is as of the last walk.
+
+    The target is the first of the `roots`. It is never listed as a part of itself.
+    """
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        """Create a search that finds nothing until `start` is called."""
+        self.roots = roots
+        self.findings = SearchResult()
+        self.is_blank = False  # The last walk found nothing, and met no object that it was told to stay out of.
+        self.met_outside = False  # The roots refer to an object that the search was told to stay out of.
+        self._outside: list[object] = []
+        self._predicates: tuple[Predicate, Predicate] | None = None  # `is_foreign` and `starts_afresh`, once started
+        self.ways: list[Found] = []  # each generator and part, and every object on the path to one
+        self._findings_watch = ReferenceWatch(())  # sees only a generator or a part being replaced
+        self.watch = ReferenceWatch(())  # sees a generator or a part being replaced, or a new one being created
+        self.containers: list[Any] = []  # the dicts and lists in which a generator or a part may yet be created
+        self._walk_watch: WalkWatch | None = None
+        self._fruitless = 0  # how many of `poll`'s walks have found nothing new
+        self._polls = 0  # how many polls there have been since `poll` slowed down
+
+    @property
+    def target(self) -> Any:
+        return next(iter(self.roots.values()))
+
+    def start(
+        self, roots: Mapping[str, Any], outside: Iterable[object], is_foreign: Predicate, starts_afresh: Predicate
+    ) -> None:
+        """Search `roots`, without entering the objects in `outside`.
+
+        An object that `is_foreign` belongs to another search, and is not listed as a part, though its generators are
+        listed. Nor is the state of a part that `starts_afresh` saved, since it means nothing between epochs.
+        """
+        self.roots = roots
+        self._outside = list(outside)
+        self._predicates = is_foreign, starts_afresh
+        self.run()
+
+    def take_over(self, other: Search) -> None:
+        """Continue from the search `other` of the same objects, as a forked worker does."""
+        vars(self).update(vars(other))
+        self._outside = []
+
+    def run(self) -> None:
+        """Walk the roots, update `findings`, and set up the checks for later changes."""
+        if self._predicates is None:
+            return
+        walk = Walk(self.roots, self._outside)
+        found, to_save = _classify(walk, *self._predicates)
+        before = self.findings
+        self.ways = [step for each in to_save for step in (each, *each.ancestors())]
+        self._findings_watch = ReferenceWatch(step.reference for step in self.ways)
+        near = [each.value for each in walk.found[:MAX_WATCHED] if not each.is_global]
+        dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
+        vacancies = walk.vacancies[:MAX_WATCHED]
+        self.watch = ReferenceWatch([each.reference for each in (*self.ways, *vacancies)], dicts)
+        self.containers = dicts + [each.reference.holder for each in vacancies if _is_short_list(each.reference.holder)]
+        self._walk_watch = WalkWatch(walk)
+        self.met_outside = walk.met_outside
+        self.is_blank = not (any(found) or walk.met_outside)
+        found = SearchResult(*map(_same_or_new, before, found))
+        if any(map(is_not, before, found)):
+            self.findings = found
+
+    def refresh(self) -> None:
+        """Search again, unless nothing that the last walk saw has changed. This is more thorough than `poll`."""
+        if self._walk_watch is None or self._walk_watch.may_have_changed() or self.watch.has_changed():
+            self.run()
+
+    def poll(self) -> None:
+        """Search again if a finding was replaced or a new one may have been created.
+
+        This is cheap enough for every batch. But a dataset that fills a cache would cause a useless walk each time. So
+        after `_MAX_FRUITLESS` of those, only one poll in `_SLOW_POLL_INTERVAL` looks for new objects.
+        """
+        if self._fruitless <= _MAX_FRUITLESS or self._is_full_poll_due():
+            if not self.watch.has_changed():
+                return
+        elif not self._findings_watch.has_changed():
+            return
+        before = self.findings
+        self.run()
+        self._fruitless += self.findings is before
+
+    def _is_full_poll_due(self) -> bool:
+        self._polls += 1
+        return not self._polls % _SLOW_POLL_INTERVAL
+
+
+class Inherited:
+    """Passes a search that found nothing to a forked worker, which then need not repeat it.
+
+    It pickles as empty, since a spawned worker has other objects than the ones that the search watches.
+    """
+
+    def __init__(self, search: Search | None = None) -> None:
+        self.search = search if search is not None and search.is_blank else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Inherited, ()
+
+
+def _classify(walk: Walk, is_foreign: Predicate, starts_afresh: Predicate) -> tuple[SearchResult, list[Found]]:
+    """Return the findings of `walk`, and the walk's entries for the generators and the stateful parts among them."""
+    classifier = _Classifier(walk, is_foreign, starts_afresh)
     for found in walk.found:
-        call_or_default(None, sorter.add, found)
-    gaps = sorter.gaps
+        call_or_default(None, classifier.add, found)
+    gaps = classifier.gaps
     if walk.cut_at is not None:
         gaps.append(f"the search for generators and stateful parts ends at {MAX_ITEMS:,} items of {walk.cut_at}")
     findings = SearchResult(
-        sorter.generators, sorter.parts, sorter.with_epoch, frozenset(sorter.outermost), tuple(gaps)
+        classifier.generators, classifier.parts, classifier.with_epoch, frozenset(classifier.outermost), tuple(gaps)
     )
-    return findings, sorter.kept
+    return findings, classifier.to_save
 
 
-class _Sorter:
-    """It is given each object after the one that holds it."""
+class _Classifier:
+    """Sorts the objects of a walk into findings. `add` must get each object after the one that holds it."""
 
-    def __init__(self, walk: Walk, is_foreign: Test, starts_afresh: Test) -> None:
+    def __init__(self, walk: Walk, is_foreign: Predicate, starts_afresh: Predicate) -> None:
         self.generators: dict[str, Any] = {}
         self.parts: dict[str, Any] = {}
         self.with_epoch: dict[str, Any] = {}
         self.outermost: set[str] = set()
         self.gaps: list[str] = []
-        self.kept: list[Found] = []
+        self.to_save: list[Found] = []
         self._target = walk.found[0]
         self._is_foreign = is_foreign
         self._starts_afresh = starts_afresh
-        self._fenced = _program_in(walk.found)  # Only generators are taken from these.
-        self._answered: set[Found | None] = set()  # It has a `state_dict()`, or something around it has.
-        self._told: set[Found | None] = set()  # likewise for `set_epoch`
+        self._generators_only = _training_objects_in(walk.found)  # objects in which only generators count
+        # objects that have a `state_dict()`, or are inside one that has
+        self._under_state_dict: set[Found | None] = set()
+        self._under_set_epoch: set[Found | None] = set()  # objects that have a `set_epoch`, or are inside one that has
 
     def add(self, found: Found) -> None:
         if issubclass(type(found.value), GENERATOR_TYPES):
             self._add_generator(found)
-        elif found.is_global or found in self._fenced or found.parent in self._fenced or _is_closed(found.value):
-            self._fenced.add(found)
+        elif (
+            found.is_global
+            or found in self._generators_only
+            or found.parent in self._generators_only
+            or _manages_own_parts(found.value)
+        ):
+            self._generators_only.add(found)
         else:
             self._add_epoch(found)
             self._add_state(found)
@@ -79,17 +209,18 @@ class _Sorter:
         if _is_global_generator(found.value):
             return
         if (kind := _kind_of(found.value)) is not None:
-            self.generators[_unused(f"{found.path}:{kind}", self.generators)] = found.value
-            self.kept.append(found)
-        elif not (found.is_global or type(found.value) is random.SystemRandom):  # which may be only for retries
+            self.generators[_unique_name(f"{found.path}:{kind}", self.generators)] = found.value
+            self.to_save.append(found)
+        # A module's variable or a `SystemRandom` may only time retries, so neither is worth a warning.
+        elif not (found.is_global or type(found.value) is random.SystemRandom):
             self.gaps.append(f"{found.path} is a {type(found.value).__name__}, whose state cannot be saved")
 
     def _add_epoch(self, found: Found) -> None:
         is_target = found is self._target
         has_one = has_epoch(found.value) if is_target else _takes_an_epoch(type(found.value))
-        is_inside = found.parent in self._told
+        is_inside = found.parent in self._under_set_epoch
         if has_one or is_inside:
-            self._told.add(found)
+            self._under_set_epoch.add(found)
         if has_one and not (is_target or self._is_foreign(found.value)):
             self.with_epoch[found.path] = found.value
             if not is_inside:
@@ -98,13 +229,13 @@ class _Sorter:
     def _add_state(self, found: Found) -> None:
         value = found.value
         is_target = found is self._target
-        if found.parent in self._answered:
-            self._answered.add(found)
+        if found.parent in self._under_state_dict:
+            self._under_state_dict.add(found)
         elif (is_target or _class_has(value, "state_dict")) and has_position(value):
-            self._answered.add(found)
+            self._under_state_dict.add(found)
             if is_stateful(value) and not (is_target or self._is_foreign(value) or self._starts_afresh(value)):
-                self.parts[_unused(found.path, self.parts)] = value
-                self.kept.append(found)
+                self.parts[_unique_name(found.path, self.parts)] = value
+                self.to_save.append(found)
 
 
 def _is_global_generator(generator: Any) -> bool:
@@ -114,7 +245,10 @@ def _is_global_generator(generator: Any) -> bool:
 
 
 def _kind_of(generator: Any) -> str | None:
-    """It ends the generator's name, so that no state is written to another kind. None if it cannot be saved."""
+    """Return the suffix of a generator's saved name, or None if its state cannot be saved.
+
+    The suffix keeps a state from being written into a generator of another kind at the same path.
+    """
     if isinstance(generator, random.Random):
         return "Random" if type(generator).getstate is random.Random.getstate else None
     if isinstance(generator, torch.Generator):
@@ -125,21 +259,27 @@ def _kind_of(generator: Any) -> str | None:
     return type(getattr(generator, "bit_generator", generator)).__name__
 
 
-def _unused(name: str, names: Mapping[str, Any]) -> str:
-    """A subclass's attribute and its base's have one path, as do the keys 1 and "1"."""
+def _unique_name(name: str, names: Mapping[str, Any]) -> str:
+    """Return `name`, with primes added until it is not in `names`.
+
+    Two objects can have one path: an attribute of a subclass and of its base, or the values at the keys 1 and "1".
+    """
     while name in names:
         name += "'"
     return name
 
 
 def _class_has(value: object, name: str) -> bool:
-    """Without asking `__getattr__`, which may make up anything. What a wrapper forwards to is found by itself."""
+    """Whether the class of `value` has that method.
+
+    This avoids `__getattr__`, which may make up anything. An object that a wrapper forwards to is found on its own.
+    """
     return callable(getattr(type(value), name, None))
 
 
 @cache_by_class
 def _takes_an_epoch(kind: type) -> bool:
-    """A `set_epoch` that needs more belongs to some other protocol."""
+    """Whether the class has a `set_epoch` that can be called with one number. Any other belongs to another protocol."""
     method = inspect.getattr_static(kind, "set_epoch", None)
     try:
         if inspect.isfunction(method):
@@ -149,19 +289,22 @@ def _takes_an_epoch(kind: type) -> bool:
     return callable(getattr(kind, "set_epoch", None))
 
 
-def _is_closed(value: Any) -> bool:
-    """A model, or something that saves its parts in a way of its own."""
+def _manages_own_parts(value: Any) -> bool:
+    """Whether `value` is a model with parameters, or a dataset that saves the objects inside it in its own way."""
     if issubclass(type(value), torch.nn.Module) and not _is_indexed_or_iterated(type(value)):
         return next(torch.nn.Module.parameters(value), None) is not None
     return keeps_its_parts(value)
 
 
-def _program_in(found: list[Found]) -> set[Found | None]:
-    """Loaders, optimizers, and the trainers that hold them. Their states are the program's to save."""
+def _training_objects_in(found: list[Found]) -> set[Found | None]:
+    """Return the loaders and optimizers in a walk, and the trainers that hold them. The program saves those itself.
+
+    A dataset that holds a loader is no trainer, unless that loader is the one whose objects are being searched.
+    """
     program: set[Found | None] = set()
     roots = {id(each.value) for each in found if each.parent is None}
     for each in found:
-        if issubclass(type(each.value), _PROGRAM) and not each.is_global:
+        if issubclass(type(each.value), _TRAINING_TYPES) and not each.is_global:
             program.add(each)
             is_this_loader = any(id(value) in roots for value in (own_attributes(each.value) or {}).values())
             for holder in each.ancestors():
@@ -169,7 +312,8 @@ def _program_in(found: list[Found]) -> set[Found | None]:
                     continue
                 if _is_indexed_or_iterated(type(holder.value)) and not is_this_loader:
                     break
-                if type(holder.value).__module__ not in ("builtins", "functools", "abc"):  # and so no mere link
+                # Skip functions, partials and the like, which only lead to the trainer.
+                if type(holder.value).__module__ not in ("builtins", "functools", "abc"):
                     program.add(holder)
     return program
 
@@ -179,103 +323,8 @@ def _is_indexed_or_iterated(kind: type) -> bool:
     return hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
 
 
-# Keeps up with the generators and the parts that a user's object holds, while they are made and replaced.
-
-
-_MAX_WATCHED_ITEMS = 16
-_PATIENCE = 32  # searches that find nothing new, after which only every `_SELDOM`th poll looks for what is made
-_SELDOM = 64
-
-
-class Inherited:
-    """A blank search, which a forked worker need not make again. To any other process it is pickled as nothing."""
-
-    def __init__(self, search: Search | None = None) -> None:
-        self.search = search if search is not None and search.is_blank else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Inherited, ()
-
-
-class Search:
-    """`findings` is as of the last `run` or `poll`. The first root is the target, and is never among the parts."""
-
-    def __init__(self, roots: Mapping[str, Any]) -> None:
-        """It finds nothing until it is aimed."""
-        self.roots = roots
-        self.findings = SearchResult()
-        self.is_blank = False  # It has seen everything, and found nothing.
-        self.met_outside = False
-        self._outside: list[object] = []
-        self._tests: tuple[Test, Test] | None = None  # until it is aimed
-        self.ways: list[Found] = []  # to the generators and the parts
-        self._in_place = Watch(())
-        self.watch = Watch(())  # Unless it has changed, a poll would find nothing.
-        self.containers: list[Any] = []  # the dicts and lists in which something may yet be made
-        self._outline: Outline | None = None
-        self._fruitless = self._polls = 0
-
-    @property
-    def target(self) -> Any:
-        return next(iter(self.roots.values()))
-
-    def aim(self, roots: Mapping[str, Any], outside: Iterable[object], is_foreign: Test, starts_afresh: Test) -> None:
-        """What is `outside` is not entered. What `is_foreign` is left to another search, but for its generators.
-
-        A part that `starts_afresh` has a state that means nothing between epochs.
-        """
-        self.roots = roots
-        self._outside = list(outside)
-        self._tests = is_foreign, starts_afresh
-        self.run()
-
-    def take_over(self, other: Search) -> None:
-        """Go on from where `other` is, on the same objects."""
-        vars(self).update(vars(other))
-        self._outside = []
-
-    def run(self) -> None:
-        if self._tests is None:
-            return
-        walk = Walk(self.roots, self._outside)
-        found, kept = sort_out(walk, *self._tests)
-        before = self.findings
-        self.ways = [step for each in kept for step in (each, *each.ancestors())]
-        self._in_place = Watch(step.reference for step in self.ways)
-        near = [each.value for each in walk.found[:MAX_WATCHED] if not each.is_global]
-        dicts = [holder for holder in map(_dict_to_watch, near) if holder is not None]
-        vacancies = walk.vacancies[:MAX_WATCHED]
-        self.watch = Watch([each.reference for each in (*self.ways, *vacancies)], dicts)
-        self.containers = dicts + [each.reference.holder for each in vacancies if _is_short_list(each.reference.holder)]
-        self._outline = Outline(walk)
-        self.met_outside = walk.met_outside
-        self.is_blank = not (any(found) or walk.met_outside)
-        found = SearchResult(*map(_same_or_new, before, found))
-        if any(map(is_not, before, found)):
-            self.findings = found
-
-    def refresh(self) -> None:
-        """Search again, unless it is clear that nothing has changed."""
-        if self._outline is None or self._outline.may_have_changed() or self.watch.has_changed():
-            self.run()
-
-    def poll(self) -> None:
-        """Search again if something that was found has been replaced, or something may have been made. It is cheap."""
-        if self._fruitless <= _PATIENCE or self._is_seldom_due():
-            if not self.watch.has_changed():
-                return
-        elif not self._in_place.has_changed():
-            return
-        before = self.findings
-        self.run()
-        self._fruitless += self.findings is before
-
-    def _is_seldom_due(self) -> bool:
-        self._polls += 1
-        return not self._polls % _SELDOM
-
-
 def _dict_to_watch(value: Any) -> dict[Any, Any] | None:
+    """Return the dict that would grow if `value` gained a generator: its `__dict__`, or itself if a short dict."""
     if issubclass(type(value), dict):
         return value if dict.__len__(value) < _MAX_WATCHED_ITEMS and type(value).__len__ is dict.__len__ else None
     return None if isinstance(value, type) else own_attributes(value)
@@ -286,6 +335,7 @@ def _is_short_list(value: object) -> bool:
 
 
 def _same_or_new(old: Any, new: Any) -> Any:
+    """Return `old` if `new` has the same contents, so that callers can compare with `is`."""
     if type(old) is dict:
         return old if old.keys() == new.keys() and all(old[name] is new[name] for name in old) else new
     return old if old == new else new

@@ -1,4 +1,26 @@
-"""A user's dataset or sampler, and every call that takes or restores its state."""
+"""Takes and restores the state of one user's dataset or sampler.
+
+A *snapshot* is a pickled dict with up to five entries:
+
+| key          | value                                                                  |
+|--------------|------------------------------------------------------------------------|
+| "object"     | the object's own `state_dict()`                                        |
+| "iterator"   | the `state_dict()` of its iterator, in mid-epoch                       |
+| "parts"      | the states of the stateful objects inside it, by path                  |
+| "epochs"     | epoch counters inside a library's stream, which the adapters read      |
+| "attributes" | the plain attributes that a sampler without `state_dict()` has changed |
+
+A worker saves and resumes a stream in mid-epoch like this:
+
+    snapshot = user.capture(iterator)
+    # Later, with a new dataset:
+    states = snapshot.thaw()
+    user.load_object(states)
+    iterator = iter(user.target)
+    user.load_iterator(states, iterator)
+
+Between epochs, `capture()` takes no iterator, and `settle(snapshot)` restores the object.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +37,7 @@ from ...introspection.probing import has_method
 from ...protocols import has_epoch, has_position, is_stateful, read_epoch, sharding_of
 from ...transport.codec import find_unpicklable
 from ..adapter import AdapterTypes, AllAdapters
-from .embedded_generators import Held, find_followed, with_present
+from .embedded_generators import EmbeddedGenerator, find_live_embedded, with_current_generators
 from .parts import Parts
 from .private_generators import PrivateGenerators
 from .sampler_attributes import ChangedAttributes
@@ -25,23 +47,22 @@ Thawed = dict[str, Any]
 
 
 class WaitingLoad(NamedTuple):
-    """A state that was loaded into the object, which has not been read from since.
+    """A snapshot that was loaded into an object which has not been iterated since.
 
-    Many datasets only note such a state. They show their old one, and use the new one when they are iterated.
+    Many datasets only put a loaded state aside, and apply it in `__iter__`. Until then their `state_dict()` returns the
+    old state, so a save has to return the loaded snapshot instead.
     """
 
     snapshot: Frozen
-    shown: Frozen | None  # what the object showed just after the load
-    held: frozenset[Held] = frozenset()  # the global generators in both
-    after_end: bool = False  # the snapshot is of an exhausted stream
+    shown: Frozen | None  # the snapshot that the object gave just after the load
+    embedded: frozenset[EmbeddedGenerator] = frozenset()  # where both snapshots contain global generators' states
+    after_end: bool = False  # The snapshot is of an exhausted stream.
 
 
 class UserState:
-    """The only caller of one object's `state_dict` and `load_state_dict`, and of those of its iterator and its parts.
+    """The only caller of `state_dict` and `load_state_dict` on one object, its iterator and the objects inside it.
 
-    A snapshot is a dict with the states of any of the "object", its "iterator" and its "parts". It also has the
-    "epochs" that the adapters find inside the object, and a sampler's "attributes".
-    Nothing is searched until `look_in` is called.
+    The objects and generators inside `target` are unknown until `look_in` is called.
     """
 
     def __init__(
@@ -52,7 +73,11 @@ class UserState:
         waiting: WaitingLoad | None = None,
         is_shared: bool = False,
     ) -> None:
-        """`waiting` is that of the object that `target` was copied from. One that `is_shared` is the trainer's own."""
+        """Wrap `target`, whose `role` is the name that paths and messages use for it, such as "dataset".
+
+        If `target` is a copy, `waiting` is the original's waiting load. `is_shared` says that a thread worker is using
+        the trainer's own object, and not a copy.
+        """
         self.target = target
         self.role = role
         self.adapters = AllAdapters(target, adapters)
@@ -61,103 +86,119 @@ class UserState:
         self.search = Search({role: None})
         self.private = PrivateGenerators(self.search)
         self.parts = Parts(self.search, role)
-        self.attributes: ChangedAttributes | None = None  # of a sampler that has no `state_dict()`
-        self.first_uses: list[Any] = []  # the tasks that made generators or parts
-        self.made_at_first_use: set[str] = set()  # their names
-        self.is_set_up = False  # by a sample that was loaded for that alone
+        self.attributes: ChangedAttributes | None = None  # set for a sampler that has no `state_dict()`
+        self.first_uses: list[Any] = []  # the tasks during which the dataset created generators or parts
+        self.made_at_first_use: set[str] = set()  # the paths of the generators and parts that those created
+        self.is_set_up = False  # Whether one sample has been loaded only to trigger the dataset's lazy set-up.
         self._adapter_types = adapters
         self.is_shared = is_shared
-        self._aim: tuple[list[object], ...] = ([], [], [])  # what `look_in` was last given
+        self._search_arguments: tuple[list[object], ...] = ([], [], [])  # the last arguments of `look_in`
 
     def for_copy(self, made: dict[int, Any]) -> UserState:
-        """The same for a copy of the object. `made` has the copies, by the ids of their originals."""
+        """Return a `UserState` for a deep copy of the object. `made` maps the id of each original to its copy."""
         user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting)
         user.was_iterated = self.was_iterated
-        outside, taken = ([made.get(id(each), each) for each in group] for group in self._aim[1:])
-        collate_fn = self.search.roots.get("collate_fn")  # A worker may have taken its search over, and have no aim.
+        outside, taken = ([made.get(id(each), each) for each in group] for group in self._search_arguments[1:])
+        # Read from the search, since a forked worker inherits that and never calls `look_in`.
+        collate_fn = self.search.roots.get("collate_fn")
         user.look_in(made.get(id(collate_fn), collate_fn), outside, taken)
         return user
 
     def look_in(
         self, collate_fn: object = None, outside: Collection[object] = (), taken: Collection[object] = ()
     ) -> None:
-        """Search the object and `collate_fn`. What is `outside` is not entered, and parts that are `taken` are left."""
-        aim = [collate_fn], list(outside), list(taken)
+        """Search the object and `collate_fn` for generators and for objects with a state or an epoch.
+
+        The objects in `outside` are not entered. Those in `taken` are saved by another `UserState`, so only their
+        generators count.
+        """
+        arguments = [collate_fn], list(outside), list(taken)
         if all(
-            len(new) == len(old) and all(map(operator.is_, new, old)) for new, old in zip(aim, self._aim, strict=True)
+            len(new) == len(old) and all(map(operator.is_, new, old))
+            for new, old in zip(arguments, self._search_arguments, strict=True)
         ):
             self.search.refresh()
             return
-        self._aim = aim
+        self._search_arguments = arguments
         roots = {self.role: self.target} | ({} if collate_fn is None else {"collate_fn": collate_fn})
         is_foreign = functools.partial(_is_among, list(taken))
-        self.search.aim(roots, outside, is_foreign, functools.partial(_starts_afresh, self._adapter_types))
+        self.search.start(roots, outside, is_foreign, functools.partial(_starts_afresh, self._adapter_types))
 
     @property
     def outside(self) -> tuple[object, ...]:
-        """What its search does not enter, such as a sampler's dataset."""
-        return tuple(self._aim[1])
+        """The objects that the search does not enter, such as a sampler's dataset."""
+        return tuple(self._search_arguments[1])
 
     def has_state(self, iterator: object = None) -> bool:
+        """Whether the object, `iterator` or anything inside the object has a `state_dict()` to save."""
         return self.has_own_state(iterator) or bool(self.parts.found or self.parts.awaited)
 
     def carries_over(self) -> bool:
-        """Something in it, other than a generator, passes from one epoch to the next."""
-        return self.has_state() or bool(self.attributes and self.attributes.known)
+        """Whether anything in the object, other than a generator, passes from one epoch to the next."""
+        return self.has_state() or bool(self.attributes and self.attributes.tracked)
 
     def has_own_state(self, iterator: object = None) -> bool:
         return is_stateful(self.target) or (iterator is not None and is_stateful(iterator))
 
     def starts_afresh(self) -> bool:
-        """Nothing in it carries over from one epoch to the next."""
+        """Whether the object is known to carry nothing over from one epoch to the next."""
         return self.adapters.starts_afresh() or sharding_of(self.target) is not None
 
     # Capturing:
 
     def capture(self, iterator: Any = None) -> Frozen | None:
-        """Take a snapshot, between epochs if there is no `iterator`. Raises `StateError` if it cannot."""
+        """Return a snapshot, or None if there is no state. Without `iterator`, it is a snapshot between epochs.
+
+        Raises `StateError` if a `state_dict()` raises or returns something that cannot be pickled.
+        """
         is_meaningless = self.adapters.starts_afresh() if iterator is None else self.adapters.shows_last_epoch()
         if is_meaningless:
             return self._read(None, only_parts=True) if iterator is None else None
         shown = self._read(iterator)
-        if self.waiting is not None and _still_shows(self.waiting, shown):
-            return with_present(self.waiting.snapshot, self.waiting.held)
+        if self.waiting is not None and _is_unchanged_since_load(self.waiting, shown):
+            return with_current_generators(self.waiting.snapshot, self.waiting.embedded)
         return shown
 
     def try_capture(self, iterator: Any = None) -> Frozen | None:
-        """For moments when it is fair to have no state yet, such as before the first `iter()`."""
+        """Like `capture`, but return None on failure. An object may have no state yet, as before its first `iter()`."""
         try:
             return self.capture(iterator)
         except StateError:
             return None
 
     def try_capture_position(self) -> Frozen | None:
-        """The object's own state as it shows it, even where that means nothing between epochs."""
+        """Return the state that the object reports, even if that means nothing between epochs, or None on failure."""
         try:
             return self._read(None)
         except StateError:
             return None
 
     def capture_beside_iterator(self) -> Frozen | None:
-        """Only what the trainer may change in mid-epoch: parts that nothing iterates, and a sampler's attributes."""
+        """Return a snapshot of only what the trainer may change in mid-epoch, or None.
+
+        That is the stateful parts which nothing iterates, and a sampler's plain attributes.
+        """
         try:
             parts = self.parts.read(with_sources=False) if self.parts.found else None
-            attributes = self.attributes and self.attributes.read_moved()
+            attributes = self.attributes and self.attributes.read_changed_containers()
             states = {name: state for name, state in {"parts": parts, "attributes": attributes}.items() if state}
             return self._freeze(states) if states else None
         except StateError:
             return None
 
     def waiting_load(self) -> WaitingLoad | None:
-        """The waiting state, if it holds generators and the user has not changed the object since."""
+        """Return the waiting load, if it embeds global generators and the user has not changed the object since."""
         waiting = self.waiting
-        if waiting is None or not waiting.held:
+        if waiting is None or not waiting.embedded:
             return None
-        return waiting if with_present(waiting.snapshot, waiting.held).matches(self.try_capture()) else None
+        return (
+            waiting if with_current_generators(waiting.snapshot, waiting.embedded).matches(self.try_capture()) else None
+        )
 
     # Restoring:
 
     def load_object(self, states: Thawed) -> None:
+        """Load all of a thawed snapshot but the iterator's state. Call this before `iter()`."""
         self._load_own(states)
         if "parts" in states or self.parts.awaited:
             self.parts.load(states.get("parts", {}))
@@ -169,52 +210,63 @@ class UserState:
     def settle(
         self, snapshot: Frozen | None, after_end: bool = False, present_generators: Collection[str] = ()
     ) -> None:
-        """Bring the object to a snapshot that was taken between epochs, unless it is there already.
+        """Bring the object to a snapshot that was taken between epochs, unless it is in that state already.
 
-        If its state holds any of the global generators in `present_generators`, it is given them as they stand.
+        `after_end` says that the snapshot is of an exhausted stream. `present_generators` names the global generators
+        that the load must not set back: if the snapshot embeds their states, those are replaced by the current ones.
         """
         if snapshot is not None:
             self._settle(snapshot, after_end, present_generators)
         self.adapters.at_boundary()
 
     def renew_waiting_load(self) -> None:
-        """Just before `iter()`, where a dataset that had only noted its generators would set them back."""
+        """Load a waiting state again, with the current global generators in it. Call this just before `iter()`.
+
+        A dataset that applies its loaded state in `__iter__` would otherwise set the generators back to where they were
+        at the load.
+        """
         waiting = self.waiting_load()
         if waiting is not None:
-            self._load_between_epochs(with_present(waiting.snapshot, waiting.held), waiting.held, waiting.after_end)
+            self._load_between_epochs(
+                with_current_generators(waiting.snapshot, waiting.embedded), waiting.embedded, waiting.after_end
+            )
 
     def note_loaded(self, snapshot: Frozen, iterator: Any = None) -> None:
-        self.waiting = None
+        """Record that `snapshot` has just been loaded, so that `capture` returns it until the object changes."""
+        self.waiting = None  # so that the capture below asks the object, and does not return an earlier load
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
     def put_epoch(self, epoch: int | None, part_epochs: dict[str, int]) -> None:
-        if self.is_shared:  # The trainer has set it, and by now may have set the next.
+        """Call `set_epoch` on the object and on its parts, wherever they are at another epoch."""
+        if self.is_shared:  # The trainer sets this object's epoch, and may already have set the next one.
             return
         if epoch is not None and has_epoch(self.target) and read_epoch(self.target) != epoch:
             self.target.set_epoch(epoch)
         if part_epochs:
-            self.parts.put_epochs(part_epochs)
+            self.parts.write_epochs(part_epochs)
 
-    # Reading:
+    # Iterating:
 
     def before_epoch(self) -> None:
-        """To be called before an epoch that starts from its beginning."""
+        """Prepare a library's stream for an epoch that starts from its beginning, and is not resumed."""
         self.adapters.look_again()
         self.adapters.at_boundary()
         self.adapters.before_epoch()
 
     def note_iterated(self) -> None:
+        """Record that `iter()` is about to be called on the object."""
         self.was_iterated = True
         if self.attributes is not None:
             self.attributes.begin()
 
     def note_moved(self) -> None:
+        """Forget the waiting load, because the object has been read from or is about to get another state."""
         self.waiting = None
 
     def _read(self, iterator: Any, only_parts: bool = False) -> Frozen | None:
         states = {} if only_parts else self._read_own(iterator)
         if self.parts.found or self.parts.awaited:
-            # An iterator with a state answers for the streams that it reads.
+            # A stateful iterator is responsible for the streams that it reads.
             states["parts"] = self.parts.read(with_sources=not is_stateful(iterator)) or None
         states = {name: state for name, state in states.items() if state is not None}
         return self._freeze(states) if states else None
@@ -233,6 +285,7 @@ class UserState:
         return states
 
     def _freeze(self, states: Thawed) -> Frozen:
+        """Pickle `states`. If that fails, raise a `StateError` that names the entry which cannot be pickled."""
         try:
             return freeze(states)
         except Exception as error:
@@ -247,7 +300,7 @@ class UserState:
         self.adapters.write_epochs(states.get("epochs", {}))
         if self.attributes is not None:
             self.attributes.write(states.get("attributes", {}))
-        if "object" in states and not _holds_its_data(self.target):  # Loading that would overwrite its samples.
+        if "object" in states and not _state_is_its_data(self.target):  # That load would overwrite its samples.
             self._load(self.target, states["object"], f"the {self.role}")
 
     def _load(self, owner: Any, state: Any, name: str) -> None:
@@ -263,17 +316,19 @@ class UserState:
         present = self.try_capture()
         if snapshot.matches(present):
             return
-        held = frozenset(part for part in find_followed(present, self.try_capture) if part.name in present_generators)
-        snapshot = with_present(snapshot, held)
-        if not (held and snapshot.matches(present)):
-            self._load_between_epochs(snapshot, held, after_end)
+        embedded = frozenset(
+            part for part in find_live_embedded(present, self.try_capture) if part.name in present_generators
+        )
+        snapshot = with_current_generators(snapshot, embedded)
+        if not (embedded and snapshot.matches(present)):
+            self._load_between_epochs(snapshot, embedded, after_end)
 
-    def _load_between_epochs(self, snapshot: Frozen, held: frozenset[Held], after_end: bool) -> None:
+    def _load_between_epochs(self, snapshot: Frozen, embedded: frozenset[EmbeddedGenerator], after_end: bool) -> None:
         states = snapshot.thaw()
         self._load_own(states)
         self.parts.settle(states.get("parts", {}), after_end)
-        self.waiting = None
-        self.waiting = WaitingLoad(snapshot, self.try_capture(), held, after_end)
+        self.waiting = None  # so that the capture below asks the object, and does not return an earlier load
+        self.waiting = WaitingLoad(snapshot, self.try_capture(), embedded, after_end)
 
 
 def _is_among(objects: list[object], value: object) -> bool:
@@ -284,13 +339,17 @@ def _starts_afresh(adapters: AdapterTypes, part: object) -> bool:
     return isinstance(part, IterableDataset) and AllAdapters(part, adapters).starts_afresh()
 
 
-def _holds_its_data(target: object) -> bool:
+def _state_is_its_data(target: object) -> bool:
+    """Whether `target` is like a `TensorDict`, whose `state_dict()` returns its samples and not a position."""
     return has_method(target, "state_dict") and not has_position(target) and has_method(target, "keys")
 
 
-def _still_shows(waiting: WaitingLoad, shown: Frozen | None) -> bool:
+def _is_unchanged_since_load(waiting: WaitingLoad, shown: Frozen | None) -> bool:
+    """Whether the object reports the same state as just after the load, apart from embedded global generators."""
     if waiting.shown == shown:
         return True
-    if not waiting.held or waiting.shown is None or shown is None:
+    if not waiting.embedded or waiting.shown is None or shown is None:
         return False
-    return with_present(waiting.shown, waiting.held).matches(with_present(shown, waiting.held))
+    return with_current_generators(waiting.shown, waiting.embedded).matches(
+        with_current_generators(shown, waiting.embedded)
+    )
