@@ -96,11 +96,10 @@ class DataGenerators:
         # Whether the loader may skip `end_step`: until the program seeds, a batch only advances the generators.
         self.is_steady = False
         self.ran_at = 0  # the `clock` time of the last `end_step`
-        # The generators to copy from the program again whenever it moves them, since under torch a draw between
-        # `iter()` and `next()` reaches the first batch. This ends when the batch is made or the data draws from the
-        # generator.
+        # The generators to copy from the program again whenever it moves them, until the next batch is made or the
+        # data draws from them. Under torch without workers, a draw between `iter()` and `next()` affects that batch.
         self._to_take_over = GLOBAL_NAMES
-        self._seeded: States = {}  # the generators that the program has seeded since the last batch, as found
+        self._seeded: States = {}  # the states that the program's seeding has left since the last batch
         # For each generator that the program has moved since the last batch, its state at that batch.
         self._at_last_batch: States = {}
         self._drawn_by_program = _NONE  # the generators that the program has used between this epoch's batches
@@ -115,8 +114,7 @@ class DataGenerators:
         self._uses_stand_ins = False  # whether `StandIn`s replace the program's generators for the first batch
         # The generators that have a `StandIn`, and that the program has drawn from since the load.
         self._stale_stand_ins = _NONE
-        # The generators to write into the program's if the first batch after the load is made on a thread that may not
-        # swap.
+        # The generators to write into the program's if the first batch is made on a thread that may not swap.
         self._to_share: tuple[str, ...] = ()
 
     @property
@@ -234,13 +232,13 @@ class DataGenerators:
         The result comes from the data's state, or from `notes.order_generator` if there is one. The program's generator
         is advanced by the same call, as under torch. Returns the result, and the generator state that gives it again.
         """
-        program_states = TorchGenerator(torch.default_generator)
+        program_generator = TorchGenerator(torch.default_generator)
         order = self.notes.order_generator
         before = order or self.own["torch"]
         # If the program's generator is in the same state as the data's, one draw serves both.
-        is_same_state = before == program_states.read() and self.program.may_swap
+        is_same_state = before == program_generator.read() and self.program.may_swap
         made = make(torch.default_generator)
-        after = program_states.read()
+        after = program_generator.read()
         self.program.note({"torch": after})
         if not is_same_state:
             made, after = _drawn_from(before, make)

@@ -71,16 +71,14 @@ class SeedingDetector(NamedTuple):
         habits = GLOBAL_NAMES if notes.seeded_before_epoch is None else notes.seeded_before_epoch
         return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_at_last_epoch(name))]
 
-    def updated_guess(self, guess: Guess, seeded_names: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
+    def updated_guess(self, guess: Guess, counted: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
         """Return `guess`, updated with which seeding has `counted` since the load and which was `ignored`."""
         notes, at_load = self.notes, self.at_load
         assert at_load is not None
         states = {name: self.now[name] for name in ignored}
-        is_after_first_epoch = is_new_epoch and notes.seeded_before_epoch is None and not notes.seeded_steps
-        if (
-            is_after_first_epoch
-        ):  # No habit is known, so expect what has counted here to happen before the next epoch too.
-            guess = guess._replace(before_epoch=seeded_names.difference(notes.not_taken_over), was_at_first_end=True)
+        if is_new_epoch and notes.seeded_before_epoch is None and not notes.seeded_steps:
+            # Saved after the first epoch, so no habit is known. Expect the same seeding before the next epoch too.
+            guess = guess._replace(before_epoch=counted.difference(notes.not_taken_over), was_at_first_end=True)
             return guess._replace(ignored=states, was_at_epoch=True)
         states = {name: states[name] for name in differing(states, at_load)}
         was_new_seed = "torch" in states and self._has_new_seed(at_load)

@@ -104,10 +104,10 @@ def _copies_of_views(arrays: list[Any], memo: dict[int, Any]) -> Iterator[tuple[
             yield id(array), np.ndarray(array.shape, array.dtype, numbers, offset, array.strides)
 
 
-def holds_samples(value: object) -> bool:
+def holds_samples(value: Any) -> bool:
     """Whether `value` probably holds samples: it is an array, a tensor or a long container."""
     kind = type(value)
-    return issubclass(kind, np.ndarray | torch.Tensor) or (kind in (list, tuple, dict) and len(value) > _LONG_CONTAINER)  # type: ignore[arg-type]
+    return issubclass(kind, np.ndarray | torch.Tensor) or (kind in (list, tuple, dict) and len(value) > _LONG_CONTAINER)
 
 
 def is_huge(value: Any) -> bool:

@@ -27,8 +27,7 @@ class PrivateGenerators:
 
     def __init__(self, search: Search) -> None:
         self.awaited: States = {}  # loaded states of generators that the dataset has not created yet
-        # The generators that a state being loaded lacks. They stay as a replay leaves them, and are not saved
-        # meanwhile.
+        # The generators that a state being loaded lacks. They stay as a replay leaves them, and are not saved.
         self._unknown: Collection[str] = ()
         self.search = search
         self._found: dict[str, Any] = {}  # the search's generators when `_members` was last updated

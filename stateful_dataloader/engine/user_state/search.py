@@ -35,7 +35,7 @@ Predicate = Callable[[object], bool]
 
 _MAX_WATCHED_ITEMS = 16  # A dict with this many items is taken for data, and is not watched for growth.
 _MAX_FRUITLESS = 32  # how many walks may find nothing new before `poll` slows down
-_SLOW_POLL_INTERVAL = 64
+_SLOW_POLL_INTERVAL = 64  # Once `poll` has slowed down, one poll in this many looks for new objects.
 _TRAINING_TYPES = (DataLoader, torch.optim.Optimizer)
 _GLOBAL_FUNCTIONS: tuple[Any, ...] = (random.random, np.random.normal)
 GLOBAL_GENERATORS = (*(function.__self__ for function in _GLOBAL_FUNCTIONS), torch.default_generator)

@@ -11,7 +11,7 @@ from tests.support import cut, epochs, global_states, plain, resumed, seed_all, 
 
 
 class Opaque(data.Numbers):
-    """In a form that the loader cannot recognise."""
+    """Saves the generators in a form that the loader cannot recognise."""
 
     def state_dict(self):
         return {"generators": pickle.dumps(data.read_generators())}
@@ -29,7 +29,7 @@ class Nested(data.SavesGenerators):
 
 
 class Staged(data.DefersGenerators):
-    """With a setting that the trainer changes, so the main process's copy really has to be loaded."""
+    """Has a setting that the trainer changes, so the main process's copy really has to be loaded."""
 
     stage = 0
 
