@@ -1,4 +1,4 @@
-"""The errors, the warning and the logger that the package speaks through."""
+"""The package's errors, warnings and logger, and the removal of passwords and signatures from their messages."""
 
 from __future__ import annotations
 
@@ -13,82 +13,48 @@ from typing import Any
 
 logger = logging.getLogger("stateful_dataloader")
 
-# A client library may cancel a request of its own. That is one sample's error, though it is no `Exception`.
+# What to catch around the user's data code. `CancelledError` is no `Exception`, but a client library raises it when it
+# cancels a request of its own, and that is an error of one sample like any other.
 DATA_ERRORS = (Exception, CancelledError)
 
+# The "user@" or "user:password@" after "://". A password may hold slashes, so a colon is taken to start one, unless it
+# starts a port, as in "host:80/a@b", or is the "::" of an fsspec chain.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/:?]*:(?!:|\d+(?:[/?]|$))[^@]*@(?:[^/?@]*@)*|[^/?]*@)")
+# From "?" or "&name=" to the next space, without the punctuation of the sentence around it.
+_QUERY = re.compile(r"(?:\?|&(?=[^\s=]+=))\S*(?<![\])}>'\",:.])")
+_URL_IN_TEXT = re.compile(r"://\S+")
+_REST_OF_LINE = re.compile(r"://.*")
 
-class ShardUnavailable(ConnectionError):
-    """An outage has outlasted a reader's retries. It says nothing of the data, so the step is tried again."""
+
+# Errors.
 
 
 class StateError(ValueError):
-    """A state cannot be taken, or cannot be resumed exactly. The message names the cause."""
+    """A state cannot be saved, or cannot be resumed exactly. The message names the cause."""
 
 
-class ResumeWarning(UserWarning):
-    """Training goes on, but a resume may not be exact, or will be slow.
+class ShardUnavailable(ConnectionError):
+    """A file or URL is still unreachable after a reader's last retry.
 
-    To stop instead, call `warnings.simplefilter("error", ResumeWarning)`.
+    Unlike other errors, this is no fault of the data. So the batch is not skipped, and the next `next()` tries it
+    again.
     """
 
 
-class AtSave(str):
-    """A message about a resume that will fail. It does not concern a program that never saves."""
+class UsageError(Exception):
+    """Bad input on the command line, which is shown as one line without a traceback."""
 
 
-class Advice(str):
-    """A message about the data that has no bearing on a resume."""
-
-
-def warn_of_resume(message: str) -> None:
-    warnings.warn(message, ResumeWarning, stacklevel=3)
-
-
-def log_changes(changes: list[str]) -> None:
-    """Those that a resume accepts."""
-    if changes:
-        logger.warning("The data has changed since the state was saved, in %s.", "; in ".join(dict.fromkeys(changes)))
-
-
-class WarnOnce:
-    """Gives one `ResumeWarning` for each kind of trouble, however many workers and batches meet it.
-
-    A message's kind is its text up to the first colon.
-    """
-
-    def __init__(self, is_silent: bool = False) -> None:
-        self.is_silent = is_silent
-        self._kinds: set[str] = set()
-        self._until_save: dict[str, None] = {}
-
-    def __call__(self, message: str) -> None:
-        if isinstance(message, AtSave):
-            self._until_save[str(message)] = None
-            return
-        kind = message.partition(":")[0]
-        if kind not in self._kinds and not self.is_silent:
-            self._kinds.add(kind)
-            warnings.warn(str(message), UserWarning if isinstance(message, Advice) else ResumeWarning, stacklevel=2)
-
-    def log(self, message: str) -> None:
-        """The same as a log line, for a program that may never load the state."""
-        if message not in self._kinds and not self.is_silent:
-            self._kinds.add(message)
-            logger.warning(message)
-
-    def at_save(self) -> None:
-        while self._until_save:
-            message, _ = self._until_save.popitem()
-            self(message)
-
-    def forget(self) -> None:
-        self._kinds.clear()
-        self._until_save.clear()
+class NotAnInteger(TypeError, ValueError):
+    """An integer argument got something else. Callers may fairly catch either base class, so it has both."""
 
 
 @contextlib.contextmanager
 def replaying_errors() -> Iterator[None]:
-    """A replay passes over the data's errors, which the user got the first time round. An outage is a new one."""
+    """Swallow the dataset's errors while a resume makes earlier batches again: the user has already had them once.
+
+    `ShardUnavailable` is let through, because an outage during the replay is a new error.
+    """
     try:
         yield
     except ShardUnavailable:
@@ -97,36 +63,126 @@ def replaying_errors() -> Iterator[None]:
         pass
 
 
-# Takes passwords and query strings out of URLs. A signed URL's query is as good as a password.
+def check_integer(name: str, value: Any, *, least: int | None = None, bits: int | None = None) -> int:
+    """Return the argument `value` as an `int`, or raise an error that calls it `name`.
+
+    Anything that Python accepts as an index will do, such as a NumPy integer.
+
+    Args:
+        least: The smallest value allowed. If this is given, the argument is a count, and a `bool` is refused too.
+        bits: The most bits that the value may have, for a number that is saved in a state.
+    """
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise NotAnInteger(_integer_message(name, value, least)) from None
+    if least is not None and (number < least or isinstance(value, bool)):
+        raise ValueError(_integer_message(name, value, least))
+    if bits is not None and number.bit_length() > bits:
+        raise ValueError(f"{name} must fit in {bits} bits, got {number}")
+    return number
 
 
-# "user@" or "user:password@". A password may hold slashes, so a colon counts unless a port or a second colon follows.
-_CREDENTIALS = re.compile(r"(?<=://)(?:[^/:?]*:(?!:|\d+(?:[/?]|$))[^@]*@(?:[^/?@]*@)*|[^/?]*@)")
-_URL_IN_TEXT = re.compile(r"://\S+")
-# A URL may hold spaces and quotes, so its end is unknown. Whatever looks like a query in the rest of its line goes.
-_REST_OF_LINE = re.compile(r"://.*")
-_QUERY = re.compile(r"(?:\?|&(?=[^\s=]+=))\S*(?<![\])}>'\",:.])")
+def _integer_message(name: str, value: object, least: int | None) -> str:
+    limit = "" if least is None else f" from {least}"
+    return f"{name} must be an integer{limit}, got {value!r}"
+
+
+# Warnings.
+
+
+class ResumeWarning(UserWarning):
+    """Warns that a resume may not be exact, or will be slow. Training goes on.
+
+    To raise an error instead, call `warnings.simplefilter("error", ResumeWarning)`.
+    """
+
+
+class AtSave(str):
+    """A message that `WarnOnce` holds back until a state is saved, since a run that never saves need not hear it."""
+
+
+class Advice(str):
+    """A message that has nothing to do with resuming, so `WarnOnce` gives it as a plain `UserWarning`."""
+
+
+class WarnOnce:
+    """Gives one warning for each kind of problem, however many workers and batches run into it.
+
+    Call it with a message, whose kind is its text up to the first colon. A plain `str` becomes a `ResumeWarning`;
+    `AtSave` and `Advice` mark messages that are treated otherwise. With `is_silent` nothing is given, which suits the
+    temporary copy of a loader that `peek()` makes.
+    """
+
+    def __init__(self, is_silent: bool = False) -> None:
+        self.is_silent = is_silent
+        self._already_given: set[str] = set()  # the kinds already warned of, and the messages already logged
+        self._until_save: dict[str, None] = {}  # the `AtSave` messages that are held back, as an ordered set
+
+    def __call__(self, message: str) -> None:
+        if isinstance(message, AtSave):
+            self._until_save[str(message)] = None
+            return
+        kind = message.partition(":")[0]
+        if kind not in self._already_given and not self.is_silent:
+            self._already_given.add(kind)
+            warnings.warn(str(message), UserWarning if isinstance(message, Advice) else ResumeWarning, stacklevel=2)
+
+    def log(self, message: str) -> None:
+        """Log `message` once instead of warning, for a problem that matters only if the state is ever loaded."""
+        if message not in self._already_given and not self.is_silent:
+            self._already_given.add(message)
+            logger.warning(message)
+
+    def at_save(self) -> None:
+        """Give the `AtSave` warnings that were held back. Call this when a state is saved."""
+        while self._until_save:
+            message, _ = self._until_save.popitem()
+            self(message)
+
+    def forget(self) -> None:
+        """Let every warning be given again, as after a load, and drop the warnings that are held back."""
+        self._already_given.clear()
+        self._until_save.clear()
+
+
+def warn_of_resume(message: str) -> None:
+    """Give a `ResumeWarning` at once, attributed to the line that called the caller."""
+    warnings.warn(message, ResumeWarning, stacklevel=3)
+
+
+def log_changes(changes: list[str]) -> None:
+    """Log the changes to the data that a resume has found and accepted, such as appended shards."""
+    if changes:
+        logger.warning("The data has changed since the state was saved, in %s.", "; in ".join(dict.fromkeys(changes)))
+
+
+# Keeping secrets out of messages. The query of a signed URL is as good as a password.
 
 
 def without_secrets(path: str) -> str:
-    """`"https://me:pw@host/a.gz?sig=1"` becomes `"https://host/a.gz"`. A local path stays as it is."""
+    """Return `path` without its credentials and its query, if it is a URL. A local path stays as it is.
+
+    For example, "https://me:pw@host/a.gz?sig=1" becomes "https://host/a.gz".
+    """
     return _CREDENTIALS.sub("", path).partition("?")[0] if "://" in path else path
 
 
 def redact(text: str) -> str:
-    """The same for every URL in a text."""
+    """Return `text` with the credentials and the query of every URL in it removed."""
     text = _URL_IN_TEXT.sub(lambda url: _CREDENTIALS.sub("", url[0]), text)
+    # A URL may hold spaces and quotes, so its end is unknown. Remove all that looks like a query from there on.
     return _REST_OF_LINE.sub(lambda rest: _QUERY.sub("", rest[0]), text)
 
 
 def describe_error(error: BaseException) -> str:
-    """In place of `repr`, which for an HTTP client's error shows the request's headers."""
+    """Return an error's type and redacted message. Its `repr` is unsafe, as it may show an HTTP request's headers."""
     text = redact(str(error))
     return f"{type(error).__name__}({text!r})" if text else f"{type(error).__name__}()"
 
 
 def redact_log_record(record: logging.LogRecord) -> bool:
-    """A logging filter. It lets every record through."""
+    """Redact the URLs in a log record, in place. As a logging filter, this lets every record through."""
     message = record.getMessage()
     if "://" in message:
         record.msg = redact(message)
@@ -135,33 +191,3 @@ def redact_log_record(record: logging.LogRecord) -> bool:
 
 
 logger.addFilter(redact_log_record)
-
-
-# The one check of an integer argument.
-
-
-class NotAnInteger(TypeError, ValueError):
-    """It is both, because a caller may fairly expect either."""
-
-
-def check_integer(name: str, value: Any, *, least: int | None = None, bits: int | None = None) -> int:
-    """`value` as an `int`. Whatever Python takes for an index will do, such as NumPy's integers.
-
-    Args:
-        least: Makes it a count from this number, which a `bool` is not.
-        bits: Limits its size, if it goes into a state.
-    """
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise NotAnInteger(_expected(name, value, least)) from None
-    if least is not None and (number < least or isinstance(value, bool)):
-        raise ValueError(_expected(name, value, least))
-    if bits is not None and number.bit_length() > bits:
-        raise ValueError(f"{name} must fit in {bits} bits, got {number}")
-    return number
-
-
-def _expected(name: str, value: object, least: int | None) -> str:
-    limit = "" if least is None else f" from {least}"
-    return f"{name} must be an integer{limit}, got {value!r}"

@@ -1,7 +1,13 @@
 """Every hook that the engine looks for on a dataset, a sampler or an iterator.
 
-The first two are for users' objects. The rest are how this package's own samplers, streams and views tell the engine
-what they can do, so that it need not import them. Their names are private, since users subclass those classes.
+Users implement `Stateful` and `HasEpoch`. Through the other hooks, this package's own samplers, views, streams and
+pipelines tell the engine what they can do, so that the engine need not import them. Those methods have private names,
+because users subclass the classes that have them.
+
+Each hook is a `Protocol`, followed by the function that detects it. Use that function, not `isinstance` or `hasattr`.
+For example, `PermutationSampler` has `_order_in`, so `computes_order(sampler)` is true and a resume jumps straight to
+its position. If a user's subclass overrides `__iter__`, the inherited `_order_in` may describe the wrong order.
+`computes_order` is then false, and the loader iterates over that sampler as over any other.
 """
 
 from __future__ import annotations
@@ -16,51 +22,67 @@ import torch
 
 from .introspection.probing import attribute, has_method
 
+# The attributes in which an object that has `set_epoch` may keep its epoch, in the order in which they are tried.
 EPOCH_ATTRIBUTES = ("epoch", "_epoch", "current_epoch")
+
+# Functions that are applied to a sample one after the other.
+Functions = tuple[Callable[[Any], Any], ...]
+
+
+# Hooks that users implement.
 
 
 @runtime_checkable
 class Stateful(Protocol):
-    """A dataset, sampler or iterator that can say where it is, and go back there. It need not inherit from this.
+    """A dataset, sampler or iterator that can save its position and go back to it. It need not inherit from this class.
 
-    To resume, the loader restores the object, calls `iter()` once, and restores the iterator. An object that is its
-    own iterator is saved once, and restored after `iter()`. Each worker's copy of a dataset has its own state, and so
-    has the one in the main process.
+    To resume, the loader calls `load_state_dict` on the dataset or sampler, calls `iter()` on it once, and then calls
+    `load_state_dict` on the iterator. An object that is its own iterator is saved once, and restored after `iter()`.
+    Each worker's copy of a dataset has its own state, and so has the dataset in the main process.
     """
 
     def state_dict(self) -> dict[str, Any]:
-        """All that decides the next item, as picklable values. The loader copies them at once.
+        """Return everything that decides the next item, as picklable values. The loader copies them at once.
 
-        It may be called before `iter()`. An error there, or None at any time, means that there is no state.
+        It may be called before `iter()`. Raising an error at that point, or returning None at any time, means that
+        there is no state.
         """
 
     def load_state_dict(self, state_dict: dict[str, Any], /) -> None:
-        """Go back to where `state_dict()` was called. The argument is a copy that is yours to keep."""
+        """Go back to the position at which `state_dict()` was called. The argument is a copy that you may keep."""
 
 
 def is_stateful(value: object) -> bool:
+    """Whether `value` implements `Stateful`. The loader calls the two methods in `engine.user_state`."""
     save = attribute(value, "state_dict")
     return (
-        save is not None and _is_position(save) and has_method(value, "load_state_dict") and not needs_arguments(save)
+        save is not None
+        and _saves_position(save)
+        and has_method(value, "load_state_dict")
+        and not needs_arguments(save)
     )
 
 
 def has_position(value: object) -> bool:
-    """It has a `state_dict()` that says where it is, even if only another protocol can call or load that."""
-    return _is_position(attribute(value, "state_dict"))
+    """Whether `value.state_dict` saves a position in the data, rather than weights or tensors.
+
+    Unlike `is_stateful`, this is also true if `state_dict` needs arguments or there is no `load_state_dict`.
+    """
+    return _saves_position(attribute(value, "state_dict"))
 
 
-def _is_position(save: object) -> bool:
+def _saves_position(save: object) -> bool:
+    """Whether `save` is callable, and is not the `state_dict` of an optimizer, a model or a container of tensors."""
     if inspect.ismethod(save):
         owner = save.__self__
         return not isinstance(owner, torch.optim.Optimizer) and (
-            not _saves_tensors(save.__func__) or _adds_state(owner)
+            not _saves_tensors(save.__func__) or _has_only_extra_state(owner)
         )
     return callable(save)
 
 
-def _adds_state(owner: object) -> bool:
-    """A module without weights that has put a state of its own into torch's."""
+def _has_only_extra_state(owner: object) -> bool:
+    """Whether `owner` is an `nn.Module` without parameters that saves a state through `get_extra_state`."""
     module = torch.nn.Module
     if not isinstance(owner, module) or type(owner).get_extra_state is module.get_extra_state:
         return False
@@ -69,12 +91,12 @@ def _adds_state(owner: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _saves_tensors(function: Callable[..., object]) -> bool:
-    """Modules save weights, and the containers of tensors that imitate them save data. Both take this argument."""
+    """Whether a `state_dict` function takes `keep_vars`, as those of `nn.Module` and `TensorDict` do."""
     return "keep_vars" in inspect.signature(function).parameters
 
 
 def needs_arguments(method: object) -> bool:
-    """A `state_dict` that cannot be called bare belongs to some other protocol."""
+    """Whether a bound method cannot be called without arguments. A `state_dict` like that is not `Stateful`'s."""
     return inspect.ismethod(method) and _needs_more_than_self(method.__func__)
 
 
@@ -88,7 +110,11 @@ def _needs_more_than_self(function: Callable[..., object]) -> bool:
 
 
 class HasEpoch(Protocol):
-    """A dataset or sampler that is told the epoch. It may show it in an attribute."""
+    """A dataset, a sampler or an object inside one that can be told the epoch, as torch's `DistributedSampler` can.
+
+    Implemented by users, and by our samplers and streams. Called by `engine.user_state`, to pass on `loader.set_epoch`
+    and to restore the epoch of a state.
+    """
 
     def set_epoch(self, epoch: int, /) -> None: ...
 
@@ -98,6 +124,7 @@ def has_epoch(value: object) -> TypeGuard[HasEpoch]:
 
 
 def read_epoch(value: object) -> int | None:
+    """Return the epoch that an object with `set_epoch` keeps in one of `EPOCH_ATTRIBUTES`, or None if it shows none."""
     if has_epoch(value):
         for name in EPOCH_ATTRIBUTES:
             epoch = attribute(value, name)
@@ -106,10 +133,34 @@ def read_epoch(value: object) -> int | None:
     return None
 
 
-class FollowsLoader(Protocol):
-    """A sampler that a loader may have made for itself, and then has to move from epoch to epoch."""
+# How the hooks of our own classes are detected.
 
-    def _follows_loader(self) -> bool: ...
+
+def _declares(value: object, hook: Callable[..., object], describes: str | None = None) -> bool:
+    """Whether the class of `value` has `hook`, and no subclass has overridden the method that the hook `describes`.
+
+    Only classes are looked at, so a wrapper that forwards attributes is not mistaken for the object that it wraps.
+    """
+    for kind in type(value).__mro__:
+        if hook.__name__ in vars(kind):
+            return True
+        if describes is not None and describes in vars(kind):
+            return False
+    return False
+
+
+# Hooks of our samplers.
+
+
+class FollowsLoader(Protocol):
+    """A sampler that the loader may have made itself, for `shuffle=True` with `seed=`.
+
+    The user never calls `set_epoch` on such a sampler, so the loader does. Implemented by `PermutationSampler`. Used by
+    `engine.user_state` to advance its epoch, and by `engine.order` and the loader to recognise it.
+    """
+
+    def _follows_loader(self) -> bool:
+        """Whether a loader made this instance."""
 
 
 def follows_loader(sampler: Any) -> bool:
@@ -117,91 +168,143 @@ def follows_loader(sampler: Any) -> bool:
 
 
 class CountsIndices(Protocol):
-    """A sampler whose whole state is its epoch and a count, so the loader can do the counting for it."""
+    """A sampler whose whole state is its epoch and the number of indices that it has yielded.
+
+    The loader can then compute the order without iterating over the sampler, and keep the sampler's count up to date.
+    Implemented by `CountingSampler`, the base of our samplers that have such a state. Called by `engine.order`.
+    """
 
     def _start_count(self) -> int:
-        """Begin an epoch. Returns the position that a loaded state asks it to begin at."""
+        """Begin an epoch, and return the position to begin at: that of a state loaded into the sampler, or else 0."""
 
-    def _set_count(self, yielded: int) -> None: ...
+    def _set_count(self, yielded: int) -> None:
+        """Record that `yielded` indices of this epoch have been taken."""
 
 
 def counts_indices(sampler: object) -> TypeGuard[CountsIndices]:
-    return _declares(sampler, CountsIndices._start_count, speaks_for="state_dict")
+    return _declares(sampler, CountsIndices._start_count, describes="state_dict")
 
 
 class ComputesOrder(Protocol):
-    """A shuffle that can give the index at any position of any epoch."""
+    """A shuffling sampler that can compute the index at any position of any epoch, so that a resume can seek.
+
+    Implemented by `PermutationSampler`. Called by `engine.order`, and by a `ShardedSampler` that wraps it.
+    """
 
     seed: int
 
     def __len__(self) -> int: ...
 
-    def _order_in(self, epoch: int) -> Callable[[Sequence[int]], list[int]]: ...
+    def _order_in(self, epoch: int) -> Callable[[Sequence[int]], list[int]]:
+        """Return a function that maps positions in `epoch` to the dataset indices at those positions."""
 
 
 def computes_order(sampler: object) -> TypeGuard[ComputesOrder]:
-    return _declares(sampler, ComputesOrder._order_in, speaks_for="__iter__")
+    return _declares(sampler, ComputesOrder._order_in, describes="__iter__")
 
 
 class SharesOrder(Protocol):
-    """A sampler that gives its rank a slice of an order which it can build whole."""
+    """A sampler that gives its rank a slice of one order, and can build that whole order.
+
+    The loader does the slicing itself, and so can divide the rest of an epoch among another number of ranks.
+    Implemented by `ShardedSampler`. Called by `engine.order`.
+    """
 
     rank: int
     num_replicas: int
     pad: bool
     seed: int
 
-    def _global_order(self, epoch: int) -> Any: ...
+    def _global_order(self, epoch: int) -> Any:
+        """Return the `GlobalOrder` of `epoch`: the order of all ranks together."""
 
 
 def shares_order(sampler: object) -> TypeGuard[SharesOrder]:
-    return _declares(sampler, SharesOrder._global_order, speaks_for="__iter__")
+    return _declares(sampler, SharesOrder._global_order, describes="__iter__")
 
 
 class KeepsOrder(Protocol):
-    """A subclass of one of torch's samplers whose own `__iter__` yields exactly what torch's does."""
+    """A subclass of one of torch's samplers that overrides `__iter__`, but yields exactly what torch's class would.
 
-    def _same_order_as(self) -> type: ...
+    The loader can then compute the order as it does for torch's class. Implemented by our `BatchSampler` and
+    `StatefulDistributedSampler`. Used by `engine.order`, through `order_of`.
+    """
+
+    def _same_order_as(self) -> type:
+        """Return the class of torch's whose order this sampler has."""
 
 
 def order_of(sampler: Any) -> object:
-    """The `__iter__` that decides its order. So a subclass is known for as long as it leaves that alone."""
-    if _declares(sampler, KeepsOrder._same_order_as, speaks_for="__iter__"):
+    """Return the `__iter__` function that decides the sampler's order, for comparing with those of torch's samplers.
+
+    A subclass of a known sampler is thus recognised for as long as it does not override `__iter__`.
+    """
+    if _declares(sampler, KeepsOrder._same_order_as, describes="__iter__"):
         return sampler._same_order_as().__iter__
     return getattr(type(sampler), "__iter__", None)
 
 
-class LoopsOverItems(Protocol):
-    """A dataset whose `__getitems__` may be only a loop, in which case the loader seeds and skips single samples."""
+# Hooks of our map-style datasets.
 
-    def _loops_over_items(self) -> bool: ...
+
+class LoopsOverItems(Protocol):
+    """A dataset whose `__getitems__` may be just a loop over `__getitem__`.
+
+    If so, the loader fetches the samples one by one, which lets it seed each sample and skip one that fails.
+    Implemented by `View`. Called by `engine.worker`.
+    """
+
+    def _loops_over_items(self) -> bool:
+        """Whether this instance's `__getitems__` is just such a loop."""
 
 
 def loops_over_items(dataset: Any) -> bool:
     hook = LoopsOverItems._loops_over_items
-    return _declares(dataset, hook, speaks_for="__getitems__") and bool(dataset._loops_over_items())
-
-
-Functions = tuple[Callable[[Any], Any], ...]
+    return _declares(dataset, hook, describes="__getitems__") and bool(dataset._loops_over_items())
 
 
 class SplitsLoading(Protocol):
-    """A dataset whose items are read from others and then put through functions. Only the reads may overlap."""
+    """A dataset that reads each sample from another dataset and then applies functions to it, and can separate the two.
+
+    Under `threads_per_worker` the reads overlap, while the functions, which may draw random numbers, run in order.
+    Implemented by `View`. Called by `engine.worker`.
+    """
 
     def _source_of(self, index: Any) -> tuple[Any, int, Functions]:
-        """The dataset to read, the index there, and the functions."""
+        """Return the dataset that the sample `index` is read from, its index there, and the functions to apply."""
 
     def _source_of_many(self, indices: Sequence[Any]) -> tuple[Callable[[], Any], Functions]:
-        """One read for them all, and the functions for each item of it."""
+        """Return a function that reads all of `indices` in one call, and the functions to apply to each sample."""
 
 
 def splits_loading(dataset: object) -> TypeGuard[SplitsLoading]:
     hook = SplitsLoading._source_of
-    return _declares(dataset, hook, speaks_for="__getitem__") and _declares(dataset, hook, speaks_for="__getitems__")
+    return _declares(dataset, hook, describes="__getitem__") and _declares(dataset, hook, describes="__getitems__")
+
+
+# Hooks of our streams and pipelines.
+
+
+class BecomesStream(Protocol):
+    """A pipeline of nodes, which must be wrapped in an `IterableDataset` before a loader can read it.
+
+    Implemented by `BaseNode` and `nodes.Loader`. Called by `StatefulDataLoader` and `Partitioned` on their argument.
+    """
+
+    def _as_stream(self, seed: int) -> Any: ...
+
+
+def as_stream(dataset: Any, seed: int) -> Any:
+    """Return a pipeline wrapped as a dataset, and any other `dataset` as it is."""
+    return dataset._as_stream(seed) if _declares(dataset, BecomesStream._as_stream) else dataset
 
 
 class KeepsParts(Protocol):
-    """A dataset that saves the states of what it holds, and sets their epochs, in a way of its own."""
+    """Marks a dataset that itself saves the states, and sets the epochs, of the objects inside it.
+
+    The loader must not do that a second time, so it takes only random generators from inside such a dataset.
+    Implemented by `PipelineDataset`. Looked for by `engine.user_state`; the method is never called.
+    """
 
     def _keeps_its_parts(self) -> None: ...
 
@@ -210,18 +313,12 @@ def keeps_its_parts(dataset: object) -> bool:
     return hasattr(type(dataset), KeepsParts._keeps_its_parts.__name__)
 
 
-class BecomesStream(Protocol):
-    """A pipeline, which has to be wrapped to be a dataset."""
-
-    def _as_stream(self, seed: int) -> Any: ...
-
-
-def as_stream(dataset: Any, seed: int) -> Any:
-    return dataset._as_stream(seed) if _declares(dataset, BecomesStream._as_stream) else dataset
-
-
 class SeedsByRank(Protocol):
-    """It shows a rank, but takes no share by it."""
+    """Marks a source that has `rank` and `world_size` attributes only to derive its seed, and does not split its data.
+
+    `Partitioned` and `ShardedStream` refuse a stream that splits by rank, and this mark exempts it. Implemented by
+    `MultiNodeWeightedSampler`. Looked for by `streams`; the method is never called.
+    """
 
     def _only_seeds_by_rank(self) -> None: ...
 
@@ -231,84 +328,103 @@ def only_seeds_by_rank(source: object) -> bool:
 
 
 class ChecksState(Protocol):
-    """A stream that can tell, without being read, whether its iterator will take a state."""
+    """A stream that can tell whether its iterator will accept a state, without reading any data.
+
+    A state that does not fit then fails in `load_state_dict`, not later in a worker. Implemented by `ShardedStream` and
+    `PipelineDataset`. Called by `checkpoint.validation`, and by a node that wraps the stream.
+    """
 
     def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
-        """Raises `StateError`, or says what has changed. `is_replayed` if batches since `state` will be made again."""
+        """Raise `StateError` if the iterator's `state` does not fit, or else describe each change that is accepted.
+
+        `is_replayed` says that the resume will make the batches since `state` again.
+        """
 
 
 def checks_state(dataset: object) -> TypeGuard[ChecksState]:
-    return _declares(dataset, ChecksState._check_state, speaks_for="__iter__")
-
-
-class KeepsTallies(Protocol):
-    """An iterator over mixtures, which can cheaply say how much they have given, after every batch."""
-
-    def _tallies(self) -> dict[str, Any]: ...
-
-
-def keeps_tallies(iterator: object) -> TypeGuard[KeepsTallies]:
-    return _declares(iterator, KeepsTallies._tallies)
+    return _declares(dataset, ChecksState._check_state, describes="__iter__")
 
 
 class Sharding(NamedTuple):
-    """What decides the order of a stream of shards, apart from the epoch."""
+    """Everything that decides the order of a `ShardedStream`, apart from the epoch."""
 
-    shards: int
-    checksum: int
+    shards: int  # how many there are
+    checksum: int  # of the shards, in their order
     shuffle: bool
     seed: int
     buffer_size: int
-    names: int = 0  # the checksum without the shards' common root, or 0 if that is not known
+    # The checksum of the shards without their common root, so that a moved folder is recognised. 0 if it is unknown.
+    names: int = 0
 
 
 class Reshardable(Protocol):
-    """A stream whose only state is its iterator's `WorkerShards`.
+    """A stream whose only state is its iterator's record of the shards that it has left, a `WorkerShards`.
 
-    So what is left of an epoch can be shared out again, and nothing carries over from one epoch to the next.
+    The rest of an epoch can therefore be divided among other ranks or workers, and nothing carries over to the next
+    epoch. Implemented by `ShardedStream`. Used through `sharding_of` by `checkpoint`, to check and reshard a state, and
+    by the engine and `nodes`.
     """
 
     def _describe_shards(self, count: int = 0) -> Sharding:
-        """As it was when it had only its first `count` shards, if that is given."""
+        """Return the stream's `Sharding`. With `count`, describe only the first `count` shards, as before an append."""
 
 
 def sharding_of(dataset: Any, count: int = 0) -> Sharding | None:
-    if not _declares(dataset, Reshardable._describe_shards, speaks_for="__iter__") or is_stateful(dataset):
+    """Return the `Sharding` of a `Reshardable` stream, or None for any other dataset.
+
+    A subclass that adds a `state_dict()` has state besides its shards, and gets None too.
+    """
+    if not _declares(dataset, Reshardable._describe_shards, describes="__iter__") or is_stateful(dataset):
         return None
     sharding: Sharding = dataset._describe_shards(count)
     return sharding
 
 
+# Hooks of our streams' iterators.
+
+
 class TakesBack(Protocol):
-    """An iterator that goes on after an error. The samples of the batch that failed are then not lost."""
+    """An iterator that can go on after it has raised, and take back the samples of the unfinished batch.
+
+    Those samples are then not lost. Implemented by the iterators of `ShardedStream` and `PipelineDataset`, and by
+    `TextLines`, `JsonLines` and `ParquetRows`. Called by `engine.worker`.
+    """
 
     def _take_back(self, samples: list[Any]) -> None:
-        """Give these again, before any others."""
+        """Yield `samples` again, before any others."""
 
 
 def takes_back(iterator: object) -> TypeGuard[TakesBack]:
-    return _declares(iterator, TakesBack._take_back, speaks_for="__next__")
+    return _declares(iterator, TakesBack._take_back, describes="__next__")
 
 
 class ReportsProgress(Protocol):
-    """An iterator that can cheaply say how far it is, after every batch."""
+    """An iterator that can say how far it has got, cheaply enough to be asked after every batch.
+
+    Implemented by the iterator of `ShardedStream`. Called by `engine.worker`.
+    """
 
     def _progress(self) -> tuple[int, int]:
-        """A count that moves when it wants a snapshot, and a mark that is saved even when no snapshot is taken."""
+        """Return a counter and a mark.
+
+        The counter changes when the iterator wants its `state_dict()` taken, as when a shard begins or ends. The mark
+        is its exact position, and is saved with every batch, also with those after which no `state_dict()` is taken.
+        """
 
 
 def reports_progress(iterator: object) -> TypeGuard[ReportsProgress]:
     return _declares(iterator, ReportsProgress._progress)
 
 
-def _declares(value: object, hook: Callable[..., object], speaks_for: str | None = None) -> bool:
-    """Whether its class has the hook, and no subclass has since replaced the method that the hook `speaks_for`.
+class KeepsTallies(Protocol):
+    """An iterator over a pipeline with a `Mixture`, which can cheaply say after every batch how much each source gave.
 
-    Only classes are looked at, so a wrapper that forwards attributes does not pass for what it wraps.
+    Implemented by the iterator of `PipelineDataset`. Called by `engine.worker`, which keeps the counts in the state.
     """
-    for kind in type(value).__mro__:
-        if hook.__name__ in vars(kind):
-            return True
-        if speaks_for is not None and speaks_for in vars(kind):
-            return False
-    return False
+
+    def _tallies(self) -> dict[str, Any]:
+        """Return each source's counts, by the source's name."""
+
+
+def keeps_tallies(iterator: object) -> TypeGuard[KeepsTallies]:
+    return _declares(iterator, KeepsTallies._tallies)

@@ -1,4 +1,11 @@
-"""The one lookup of ranks: which process this is, and whether some data is already shared out among them."""
+"""Finds out which rank this process is, and which rank's share of the data a stream or a sampler reads.
+
+The two can differ. Under tensor parallelism, process 3 of 4 may read share 1 of 2. And a dataset that nobody has split
+reads no share at all, which the loader must know before it splits that data or merges states.
+
+A share is recognised by `rank` and `world_size` (or `num_replicas`) attributes, also inside wrappers. For example,
+`find_rank(BatchSampler(DistributedSampler(data, num_replicas=2, rank=1), 8, False))` is `Rank(1, 2)`.
+"""
 
 from __future__ import annotations
 
@@ -18,40 +25,49 @@ from .introspection.probing import attribute
 from .introspection.references import is_container
 from .introspection.walk import Found, Walk
 
-_reads_for_all = ContextVar("reads_for_all", default=False)
-_has_read_for_all = threading.Event()
+_reads_for_all = ContextVar("reads_for_all", default=False)  # true inside `reading_for_all`
+_has_read_for_all = threading.Event()  # set once any thread has entered `reading_for_all`
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 
 
 class Rank(NamedTuple):
-    """One of `world_size` readers, numbered from 0."""
+    """A rank, numbered from 0, and the number of ranks."""
 
     rank: int
     world_size: int
 
 
 ONLY_RANK = Rank(0, 1)
+
+# Returns the rank of another library's stream or sampler, or None for an object that it does not know.
 RankReader = Callable[[Any], Rank | None]
 
 
+# Which process this is.
+
+
 def group_rank() -> Rank | None:
-    """This process's, if it has joined a process group."""
+    """Return this process's rank in the default process group, or None if that is not initialised."""
     if dist.is_available() and dist.is_initialized():
         return Rank(dist.get_rank(), dist.get_world_size())
     return None
 
 
 def process_rank() -> Rank:
+    """Return this process's rank in the default process group, or rank 0 of 1 without one."""
     return group_rank() or ONLY_RANK
 
 
 def launched_rank() -> Rank:
-    """As `process_rank`, but going by what the launcher has set if the group is yet to be joined."""
+    """Return this process's rank, going by the launcher's `RANK` and `WORLD_SIZE` until there is a process group."""
     return group_rank() or Rank(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
 
+# Which rank's share of the data a stream or a sampler reads.
+
+
 def shown_rank(owner: object, size_names: Sequence[str] = ("num_replicas", "world_size")) -> Rank | None:
-    """The share that a sampler or stream says it reads."""
+    """Return the rank that `owner` has in its own attributes, `rank` and one of `size_names`, if those are valid."""
     rank = attribute(owner, "rank")
     for name in size_names:
         size = attribute(owner, name)
@@ -60,9 +76,71 @@ def shown_rank(owner: object, size_names: Sequence[str] = ("num_replicas", "worl
     return None
 
 
+class Sighting(NamedTuple):
+    """A stream or sampler that reads one rank's share of some data, as found by `find_shares`."""
+
+    share: Rank
+    found: Found  # the stream or sampler, and the path to it
+    # Whether the searched object reads from it, as far as its path shows. If the path leads through a global variable
+    # or an unrelated object, it may be some other data, such as the validation set.
+    is_read: bool
+
+
+def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Iterable[object] = ()) -> Rank | None:
+    """Return the share that `source`, or a stream or sampler that it wraps, reads. The outermost one wins.
+
+    Returns None if the data is not split among several ranks. The arguments are those of `find_shares`.
+    """
+    return next((each.share for each in find_shares(source, readers, outside) if each.is_read), None)
+
+
+def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable[object]) -> Iterator[Sighting]:
+    """Yield each stream or sampler in `source`, itself included, that shows a world size above 1, outermost first.
+
+    Args:
+        readers: Functions that know where other libraries keep their ranks.
+        outside: Objects not to look into, such as the dataset when `source` is a sampler.
+    """
+    for found in Walk({"": source}, outside).found:
+        if found.parent is None or _is_source(found.value):
+            ranks = (read(found.value) for read in (shown_rank, *readers))
+            if share := next((rank for rank in ranks if rank and rank.world_size > 1), None):
+                yield Sighting(share, found, not found.is_global and all(map(_may_wrap_data, found.ancestors())))
+
+
+def _is_source(value: object) -> bool:
+    """Whether `value` looks like a stream or a sampler.
+
+    A job's configuration or a table of samples may have `rank` and `world_size` attributes too, and must not count.
+    """
+    kind = type(value)
+    if issubclass(kind, Sampler) or IterableDataset in kind.__mro__:
+        return True
+    return hasattr(kind, "__iter__") and not hasattr(kind, "__getitem__")
+
+
+def _may_wrap_data(step: Found) -> bool:
+    """Whether `step`, an object on the path to a stream or sampler, is of a kind that wrappers hold their data in.
+
+    Streams, samplers, containers and functions are. Any other object may be a trainer or a data module, which holds
+    other data too. Such an object counts only as an item of a container, like a record in a list of sources, and not if
+    that container holds a function's arguments.
+    """
+    value = step.value
+    if step.parent is None or _is_source(value) or is_container(value) or issubclass(type(value), _CALLABLES):
+        return True
+    return is_container(step.parent.value) and step.parent.reference.name not in ("args", "keywords", "__defaults__")
+
+
+# Streams that must not split by rank, because something around them does.
+
+
 @contextlib.contextmanager
 def reading_for_all() -> Iterator[None]:
-    """What is read meanwhile, also by workers that start meanwhile, will be shared out afterwards."""
+    """Make our streams read the data of all ranks, because the caller will divide it among the ranks itself.
+
+    This applies to streams that were given no explicit rank, also in workers that are started inside the block.
+    """
     _has_read_for_all.set()
     token = _reads_for_all.set(True)
     try:
@@ -72,47 +150,13 @@ def reading_for_all() -> Iterator[None]:
 
 
 def reads_for_all() -> bool:
+    """Whether the caller is inside `reading_for_all`."""
     return _reads_for_all.get()
 
 
 def may_read_for_all() -> bool:
-    """A thread does not know what the one that started it is reading for."""
+    """Whether this may be a thread that was started inside `reading_for_all`.
+
+    A new thread does not inherit the context variable, so `reads_for_all` is false in it either way.
+    """
     return _has_read_for_all.is_set() and threading.current_thread() is not threading.main_thread()
-
-
-class Sighting(NamedTuple):
-    """A stream or sampler that reads one rank's share, inside another."""
-
-    share: Rank
-    found: Found
-    is_read: bool  # The way to it is one by which a wrapper holds its data. Otherwise it may be anybody's.
-
-
-def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Iterable[object] = ()) -> Rank | None:
-    """The share that a stream or sampler reads, if it or anything that it wraps says so. The outermost wins."""
-    return next((each.share for each in find_shares(source, readers, outside) if each.is_read), None)
-
-
-def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable[object]) -> Iterator[Sighting]:
-    """`readers` know where other libraries keep their ranks. What is `outside` is not looked into."""
-    for found in Walk({"": source}, outside).found:
-        if found.parent is None or is_source(found.value):
-            ranks = (read(found.value) for read in (shown_rank, *readers))
-            if share := next((rank for rank in ranks if rank and rank.world_size > 1), None):
-                yield Sighting(share, found, not found.is_global and all(map(_is_wrapping, found.ancestors())))
-
-
-def _is_wrapping(step: Found) -> bool:
-    """Any other object may be a job or a data module, which has other data too. One in a list is a source's record."""
-    value = step.value
-    if step.parent is None or is_source(value) or is_container(value) or issubclass(type(value), _CALLABLES):
-        return True
-    return is_container(step.parent.value) and step.parent.reference.name not in ("args", "keywords", "__defaults__")
-
-
-def is_source(value: object) -> bool:
-    """Not a job's configuration, which often has a rank too, nor a table of samples."""
-    kind = type(value)
-    if issubclass(kind, Sampler) or IterableDataset in kind.__mro__:
-        return True
-    return hasattr(kind, "__iter__") and not hasattr(kind, "__getitem__")

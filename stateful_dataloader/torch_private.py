@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader  # now, since a program may put ours in its place
+from torch.utils.data import DataLoader  # bound at import, since a program may later replace torch's with ours
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -22,15 +22,17 @@ def make_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> Any:
 
 
 def set_worker_info(info: Any) -> None:
+    """Set what `torch.utils.data.get_worker_info()` returns in this process."""
     worker._worker_info = info
 
 
 def collate_functions() -> dict[Any, Callable[..., Any]]:
-    """The registry that `default_collate` reads: documented, though it lives in a private module."""
+    """Return the registry that `default_collate` reads. It is documented, though it lives in a private module."""
     return collate.default_collate_fn_map
 
 
 def is_stock_collate(function: Callable[..., Any]) -> bool:
+    """Whether `function` is one of torch's own collate functions, and not one that a user has registered."""
     return getattr(function, "__module__", None) == collate.__name__
 
 
@@ -40,9 +42,10 @@ def pin(batch: Any, device: str | None = None) -> Any:
 
 
 def pin_function(pin_memory: bool, pin_memory_device: str) -> Callable[[Any], Any] | None:
-    """How torch's loader would pin under these arguments, if at all. It gives that loader's warnings too.
+    """Return a function that pins a batch as torch's loader would under these arguments, or None if it would not.
 
-    The rules differ from one release to the next, so an empty loader is asked.
+    torch's rules differ from one release to the next, so this asks an empty torch loader, which also gives torch's
+    warnings.
     """
     if not (pin_memory or pin_memory_device):
         return None
@@ -52,13 +55,13 @@ def pin_function(pin_memory: bool, pin_memory_device: str) -> Callable[[Any], An
         iterator = iter(DataLoader(nothing, generator=torch.Generator(), **options))
     if iterator._pin_memory:
         return functools.partial(pin, device=iterator._pin_memory_device)
-    if pin_memory and torch.__version__ < "2.7":  # whose loader says nothing
+    if pin_memory and torch.__version__ < "2.7":  # From 2.7, torch's own loader has warned above.
         warnings.warn("pin_memory=True has no effect: no accelerator is found that takes pinned memory", stacklevel=2)
     return None
 
 
 def reported_length(loader: DataLoader[Any]) -> int | None:
-    """The length that a stream gave when `len(loader)` was last called."""
+    """Return the length that an `IterableDataset` gave when `len(loader)` was last called, if it ever was."""
     return loader._IterableDataset_len_called
 
 
@@ -67,25 +70,33 @@ def is_torchs_iterator(iterator: object) -> bool:
 
 
 def store_under(prefix: str, group: Any = None) -> Any:
-    """A part of a process group's key-value store."""
+    """Return a process group's key-value store, with `prefix` put before every key."""
     c10d: Any = dist.distributed_c10d
     return c10d.PrefixStore(prefix, c10d._get_process_group_store(group or dist.group.WORLD))
 
 
 def new_gloo_group_like(group: Any) -> Any:
-    """With its members and its timeout. `new_group` would need every other process to call it too."""
+    """Make a gloo group with the members and the timeout of `group`. Only those members need to call this.
+
+    `dist.new_group` will not do, because every process of the job would have to call it.
+    """
     backend = group._get_backend(torch.device("cpu"))
-    timeout = getattr(backend, "wrapped_pg", backend).options._timeout  # TORCH_DISTRIBUTED_DEBUG wraps it.
+    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG puts a wrapper around it.
+    timeout = backend.options._timeout
     return dist.ProcessGroupGloo(store_under("stateful_dataloader", group), group.rank(), group.size(), timeout)
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The public accessors refuse a tensor that is not coalesced."""
+    """Return a sparse tensor's indices and values. The public accessors refuse a tensor that is not coalesced."""
     return tensor._indices(), tensor._values()
 
 
 def reduce_around_bare_tensor(tensor: torch.Tensor) -> Any:
-    """The pickle of a subclass, or of a tensor with attributes, with an ordinary tensor in place of its storage."""
+    """Return the `__reduce_ex__` of a tensor subclass, or of a tensor with attributes, built around a plain tensor.
+
+    torch's own result holds the tensor's whole storage. With a plain tensor in its place, our pickler can send just the
+    elements that the tensor shows, as it does for any other.
+    """
     reduced: Any = tensor.__reduce_ex__(5)
     if reduced[0] is not torch._tensor._rebuild_from_type_v2:
         return reduced
@@ -106,9 +117,10 @@ def report_fatal_signals() -> None:
     handlers._set_worker_signal_handlers()
 
 
+# torch's own function, not a wrapper, since it is called for every batch.
 profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It rises whenever the tensor is changed in place. One from `inference_mode` has none."""
+    """Return a counter that rises whenever the tensor is changed in place. It is always 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version

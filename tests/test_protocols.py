@@ -1,4 +1,4 @@
-"""A hook counts only where a class declares it, and only while it speaks for what the class does."""
+"""A hook counts only if a class defines it, and no subclass has overridden the method that it describes."""
 
 import ast
 
@@ -34,7 +34,7 @@ def test_a_wrapper_that_forwards_attributes_declares_nothing():
     assert [(bool(has(value)), bool(has(Forwarding(value)))) for has, value in hooks] == [(True, False)] * 5
 
 
-def test_a_subclass_keeps_a_hook_until_it_replaces_what_that_speaks_for():
+def test_a_subclass_keeps_a_hook_until_it_overrides_the_method_that_it_describes():
     assert protocols.sharding_of(overriding(ShardedStream)(range, [1]))
     assert not protocols.sharding_of(overriding(ShardedStream, "__iter__")(range, [1]))
     assert not protocols.computes_order(overriding(PermutationSampler, "__iter__")(3))

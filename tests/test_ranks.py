@@ -1,4 +1,4 @@
-"""The one lookup of whether data is already shared out among ranks."""
+"""Finding out which rank's share of the data a stream or a sampler reads."""
 
 import argparse
 import functools
@@ -67,7 +67,7 @@ class Job:
 
 
 def with_an_owner():
-    """A data module, whose other stream is a share."""
+    """Return a stream that holds its data module, whose validation stream is split by rank."""
     owner = argparse.Namespace(validation=stream())
     owner.training = Wrapper(owner)
     return owner.training

@@ -9,9 +9,8 @@ import pkgutil
 import sys
 from typing import Any
 
-from ..errors import StateError
+from ..errors import StateError, UsageError
 from ..testing.check import ResumeMismatch, SetupError, check_resume
-from .errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         report = check_resume(
-            _find(arguments.function),
+            _import_function(arguments.function),
             epochs=arguments.epochs,
             cuts=arguments.cuts,
             max_batches=arguments.max_batches,
@@ -45,12 +44,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _find(name: str) -> Any:
+def _import_function(name: str) -> Any:
+    """Import "package.module:function" or "path/to/file.py:function", and check that it needs no arguments."""
     module, _, attribute = name.rpartition(":")
     if not (module and attribute):
         raise UsageError(f"expected module:function, such as my_project.data:make_loader, found {name!r}")
     if module.endswith(".py") and os.path.isfile(module):
-        # By name and not by path, so that workers started by `spawn` can import it too.
+        # Import the file as a module on `sys.path`, so that workers started by `spawn` can import it too.
         sys.path.insert(0, os.path.dirname(os.path.abspath(module)))
         module = os.path.basename(module).removesuffix(".py")
     try:

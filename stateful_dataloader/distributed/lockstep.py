@@ -1,4 +1,12 @@
-"""Makes every rank take the same number of steps, however uneven their data."""
+"""Makes every rank take the same number of steps in an epoch, however uneven their data.
+
+Under DDP, a rank that leaves its loop early leaves the others waiting for its gradients for ever. So before each step
+the ranks count how many of them still have a batch. If rank 0 has three batches and rank 1 has one:
+
+                 rank 0 gets    rank 1 gets
+    by default   a, b, c        x, None, None
+    drop_rest    a              x
+"""
 
 from __future__ import annotations
 
@@ -9,41 +17,44 @@ import torch.distributed as dist
 
 from ..errors import StateError, logger
 from ..loader import StatefulDataLoader
-from .groups import data_parallel_rank, process_group
-from .own_group import OwnGroup
+from .groups import Collectives, data_parallel_rank, process_group
 
 if TYPE_CHECKING:
     from .groups import Group
 
 T = TypeVar("T")
 
-_END: Any = object()
+_END: Any = object()  # stands in for a batch once this rank has run out
 
 
 def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = False) -> Iterator[T | None]:
-    """One epoch of `batches` that ends on all ranks at once, for one small `all_reduce` a step.
+    """Iterate over one epoch of `batches`, so that the loop ends on all ranks at the same step.
 
-    A rank that has run out gets None until every rank has, so no sample is lost. Save a merged state, and load it
-    without `skip_finished_epoch`, which each rank would decide for itself. On the CPU it uses a gloo group of its own,
-    so `dcp.async_save` can run meanwhile.
+    A rank that has run out of batches gets None until every rank has run out, so no sample is lost. The cost is one
+    small `all_reduce` for each step. On the CPU that runs on a separate gloo group, so `dcp.async_save` can run
+    meanwhile.
+
+    To checkpoint such a loop, save a merged state, from `gather_state` or `DistributedState`. Load it without
+    `skip_finished_epoch`, or each rank would decide for itself whether the epoch is over.
 
     Args:
         batches: This rank's loader.
         group: A process group or a one-dimensional mesh. By default, all processes.
-        drop_rest: Ends the epoch when one rank runs out. The others read what they have left, drop it, and log that.
-            After a change of world size late in an epoch, that may be at once.
+        drop_rest: End the epoch as soon as one rank runs out. The other ranks read the batches that they have left,
+            drop them, and log how many. After a change of world size late in an epoch, the epoch may end at once.
     """
     return InStep(batches, group, drop_rest)
 
 
 class InStep(Generator[T | None, None, None]):
-    """A generator that shows what it was made from, so that a trainer's adapter can make one for each epoch."""
+    """The generator that `in_step` returns. Lightning's adapter reads its arguments, to run it anew each epoch."""
 
     def __init__(self, batches: Iterable[T], group: Group, drop_rest: bool) -> None:
         self.batches = batches
         self.group = group
         self.drop_rest = drop_rest
-        self._epoch: Generator[T | None, None, None] | None = None  # made late, since it cannot be pickled
+        # Made at the first step, so that until then this object can be pickled, which a generator cannot.
+        self._generator: Generator[T | None, None, None] | None = None
 
     def send(self, value: None, /) -> T | None:
         return self._steps().send(value)
@@ -52,33 +63,39 @@ class InStep(Generator[T | None, None, None]):
         return self._steps().throw(*error)
 
     def _steps(self) -> Generator[T | None, None, None]:
-        if self._epoch is None:
-            self._epoch = one_epoch(self.batches, self.group, self.drop_rest)
-        return self._epoch
+        if self._generator is None:
+            self._generator = one_epoch(self.batches, self.group, self.drop_rest)
+        return self._generator
 
 
 def one_epoch(
     batches: Iterable[T], group: Group, drop_rest: bool, before_dropping: Callable[[], object] | None = None
 ) -> Generator[T | None, None, None]:
+    """Yield what `in_step` describes.
+
+    `before_dropping` is called on a rank that has batches left over, before they are read and dropped. Lightning's
+    adapter takes the loader's state there, while it still stands at the last step.
+    """
     world_size = data_parallel_rank(group).world_size
     if world_size == 1:
         yield from batches
         return
-    members = OwnGroup(process_group(group))
+    collectives = Collectives(process_group(group))
     iterator = iter(batches)
-    _check_epoch(batches, members)
-    needed = world_size if drop_rest else 1  # ranks with a batch, for the epoch to go on
+    _check_same_epoch(batches, collectives)
+    needed = world_size if drop_rest else 1  # how many ranks must have a batch for the epoch to go on
     batch = next(iterator, _END)
     while True:
-        [busy] = members.reduce([int(batch is not _END)])
-        if busy < needed:
+        [ranks_with_batch] = collectives.reduce([int(batch is not _END)])
+        if ranks_with_batch < needed:
             break
         if batch is _END:
             yield None
         else:
             yield batch
             batch = next(iterator, _END)
-    # Only an epoch that is read to its end counts as finished, and the ranks must agree on which comes next.
+    # Read the leftover batches too. A loader counts its epoch as finished only once it has been read to the end, and
+    # all ranks must agree on which epoch comes next.
     if batch is not _END and before_dropping is not None:
         before_dropping()
     dropped = 0
@@ -89,9 +106,10 @@ def one_epoch(
         logger.warning("Dropped this rank's last %d batches of the epoch, because another rank ran out.", dropped)
 
 
-def _check_epoch(batches: object, members: OwnGroup) -> None:
+def _check_same_epoch(batches: object, collectives: Collectives) -> None:
+    """Raise `StateError` on every rank unless the loaders of all ranks are in the same epoch."""
     epoch = batches._loader_progress().epoch if isinstance(batches, StatefulDataLoader) else 0
-    last, negated_first = members.reduce([epoch, -epoch], dist.ReduceOp.MAX)
+    last, negated_first = collectives.reduce([epoch, -epoch], dist.ReduceOp.MAX)
     first = -negated_first
     if first != last:
         raise StateError(

@@ -1,4 +1,9 @@
-"""Looks at users' objects in ways that torch's loader does not, and so must not fail where that would not."""
+"""Asks questions of users' objects, whose properties, `__getattr__` or `__len__` may raise anything.
+
+torch's loader would not have asked, so such an error must not stop training, and a default is returned instead. But an
+error may also come from a signal handler that happened to run during the call, and that one must not be swallowed.
+`raise_unless_it_recurs` tells the two apart.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,11 @@ T = TypeVar("T")
 
 
 def raise_unless_it_recurs(error: Exception, action: Callable[..., object], *arguments: Any) -> None:
-    """Tells a fault in the data, which comes again, from an error that a signal handler raised in passing."""
+    """Call `action` again after it has raised `error`. Return if it fails again, and raise `error` if it succeeds.
+
+    An error of the user's object comes every time, and the caller may handle it. One that does not come again is taken
+    to be from a signal handler, such as a preemption handler, and must reach the program.
+    """
     try:
         action(*arguments)
     except Exception:
@@ -22,7 +31,7 @@ def raise_unless_it_recurs(error: Exception, action: Callable[..., object], *arg
 
 
 def attribute(owner: object, name: str, default: Any = None) -> Any:
-    """`getattr`, for an object whose properties or `__getattr__` may raise anything."""
+    """Return `getattr(owner, name)`, or `default` if that raises any error."""
     try:
         return getattr(owner, name, default)
     except Exception as error:
@@ -31,6 +40,7 @@ def attribute(owner: object, name: str, default: Any = None) -> Any:
 
 
 def call_or_default(default: T, action: Callable[..., T], *arguments: Any) -> T:
+    """Return `action(*arguments)`, or `default` if it raises. A failed action is run again, so it must allow that."""
     try:
         return action(*arguments)
     except Exception as error:
@@ -39,13 +49,13 @@ def call_or_default(default: T, action: Callable[..., T], *arguments: Any) -> T:
 
 
 def cache_by_class(question: Callable[[type], T]) -> Callable[[type], T]:
-    """Remembers its answer for each class."""
+    """Decorate a function of a class so that its answers are cached."""
     return functools.lru_cache(maxsize=1024)(question)
 
 
 @cache_by_class
 def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
-    """The attributes that a class and its bases declare in `__slots__`."""
+    """Return the descriptors of the `__slots__` of a class and its bases, by name."""
     return {
         name: slot
         for base in reversed(kind.__mro__)
@@ -56,7 +66,7 @@ def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
-    """A copy of its `__dict__`, with the slots that are set."""
+    """Return a new dict of an object's instance attributes: its `__dict__`, and those of its slots that are set."""
     attributes = dict(attribute(owner, "__dict__") or {})
     for name, slot in slots_of(type(owner)).items():
         with contextlib.suppress(AttributeError):
@@ -65,7 +75,7 @@ def attributes_of(owner: object) -> dict[str, Any]:
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    """The numbers of a package's version: (4, 46, 0) for "4.46.0.dev0"."""
+    """Return the first three numbers of a version string: (4, 46, 0) for "4.46.0.dev0"."""
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
@@ -74,10 +84,12 @@ def has_method(owner: object, name: str) -> bool:
 
 
 def is_spent_generator(iterator: object) -> bool:
+    """Whether `iterator` is a Python generator that has returned or raised, and so can yield nothing more."""
     return attribute(iterator, "gi_code") is not None and attribute(iterator, "gi_frame", True) is None
 
 
 def length_of(sized: Any) -> int | None:
+    """Return `len(sized)`, or None if it has no length or `__len__` raises."""
     try:
         return len(sized)
     except Exception as error:

@@ -1,4 +1,17 @@
-"""What one object holds, one level down. None of the object's own code is run to find that out."""
+"""Lists what one object holds, one level down, without running the object's properties or iteration.
+
+`references_of` knows where each kind of object keeps things, and `walk.py` applies it again and again:
+
+    an instance          its attributes and slots                 "rng"
+    a function           its closure, defaults and globals        "rng", "__defaults__", "RNG", "utils.RNG"
+    a class              its attributes, and what methods hold    "rng", "__getitem__/RNG"
+    a partial            its function and arguments               "func", "args", "keywords"
+    a bound method       its object and its function              "__self__", "__func__"
+    a cached function    its results                              "#0"
+
+The names on the right become steps of the paths in checkpoints. So those names, their order, and the rules for what is
+left out are all part of the checkpoint format.
+"""
 
 from __future__ import annotations
 
@@ -38,63 +51,70 @@ GENERATOR_TYPES = (
     np.random.SeedSequence,
     torch.Generator,
 )
-_FOLDERS = (
+
+# Code in these places is not the user's own: the standard library, installed packages, and this package.
+_LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),
     *site.getsitepackages(),
     os.path.dirname(os.path.dirname(__file__)),
 )
-_NOT_THE_USERS = ("<frozen", *(os.path.join(folder, "") for folder in _FOLDERS))
+_LIBRARY_PATHS = ("<frozen", *(os.path.join(folder, "") for folder in _LIBRARY_FOLDERS))
+
 _OUR_PACKAGE = __name__.partition(".")[0]
-_OUR_WORKINGS = tuple(f"{_OUR_PACKAGE}.{name}" for name in ("engine", "checkpoint", "nodes.cursor", "nodes.ahead"))
-_OUR_LOOPS = f"{_OUR_PACKAGE}.engine.control.loops"  # A dataset may hold another loader's `cycle()`.
-_CLASSES_WITHOUT_STATE = frozenset({*sys.stdlib_module_names, "torch", "numpy", _OUR_PACKAGE})
+# Instances of classes from these modules are the loader's own machinery, and are not entered. Moving a class into or
+# out of them changes the paths in checkpoints.
+_OPAQUE_MODULES = tuple(f"{_OUR_PACKAGE}.{name}" for name in ("engine", "checkpoint", "nodes.cursor", "nodes.ahead"))
+# The exception: a dataset may hold the iterator from another loader's `cycle()`, which leads to that loader's data.
+_LOOPS_MODULE = f"{_OUR_PACKAGE}.engine.control.loops"
+# The class attributes and the global variables of these packages are never searched. Their instances are.
+_PACKAGES_WITHOUT_STATE = frozenset({*sys.stdlib_module_names, "torch", "numpy", _OUR_PACKAGE})
+
+# The hooks, parameters and buffers that every `nn.Module` has. Its submodules are searched, as they may be transforms.
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_modules"}
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-_CACHE = type(functools.cache(len))
-_FEW_RESULTS = 16
+_CACHED_FUNCTION = type(functools.cache(len))
+_MAX_CACHED_RESULTS = 16
+
+# Types that are not entered: they are plain data, or hold nothing that belongs to the dataset and can be saved.
 _INERT = (
     *(type(None), str, bytes, bytearray, int, float, complex, range, slice, set, frozenset, enum.Enum),
     *(torch.Tensor, torch.dtype, torch.device, np.ndarray, np.generic, np.dtype, pathlib.PurePath),
     *(type, types.ModuleType, types.GeneratorType, types.MemberDescriptorType, types.GetSetDescriptorType),
     *(logging.Logger, threading.Thread, queue.Queue, io.IOBase),
-    *weakref.ProxyTypes,  # A dead one raises when it is looked at.
+    *weakref.ProxyTypes,  # A dead proxy raises on any access.
 )
 
 
 class Reference(NamedTuple):
-    """`value` is what `read(holder, key)` gives."""
+    """One thing that an object holds, and where it is held.
 
-    name: str
+    `read(holder, key)` gives what is in that place now, which lets the engine notice that `value` has been replaced.
+    """
+
+    name: str  # what this step adds to a path: an attribute's name, a key or an index
     value: Any
-    holder: Any
-    key: Any
-    is_global: bool = False  # a function names it, and the rest of the program can too
+    holder: Any  # the `__dict__`, container, closure cell or object with slots that `value` is in, or None
+    key: Any  # where in `holder`: a key, an index or a slot's descriptor
+    is_global: bool = False  # `value` is a global variable that a function reads, so other code may use it too.
 
 
-@cache_by_class
-def is_inert(kind: type) -> bool:
-    """Its instances hold no generator and no state of the user's that can be seen."""
-    module = str(kind.__module__)
-    return issubclass(kind, _INERT) or (module.startswith(_OUR_WORKINGS) and module != _OUR_LOOPS)
-
-
-def is_container(value: object) -> bool:
-    return issubclass(type(value), dict | list | tuple | deque)
-
-
-def base_of(container: object) -> Any:
-    """The built-in type through which it is read, since a subclass's methods may load or compute its items."""
-    return _base_of(type(container))
-
-
-@cache_by_class
-def _base_of(kind: type) -> Any:
-    return next(base for base in (dict, list, tuple, deque) if issubclass(kind, base))
+def references_of(value: Any) -> Iterable[Reference]:
+    """Return what `value` holds, apart from a container's items. An empty slot or closure cell has the value None."""
+    kind = type(value)
+    if issubclass(kind, type):
+        return _of_class(value)
+    if kind is types.FunctionType:
+        return _of_function(value)
+    if issubclass(kind, functools.partial):
+        return _read_only(func=value.func, args=value.args, keywords=value.keywords)
+    if issubclass(kind, _METHODS) or kind.__name__ == "cython_function_or_method":
+        return _read_only(__self__=attribute(value, "__self__"), __func__=attribute(value, "__func__"))
+    return _of_cache(value) if kind is _CACHED_FUNCTION else _of_instance(value)
 
 
 def read(holder: Any, key: Any) -> Any:
-    """None if nothing is there."""
+    """Return what is now in the place of a `Reference`, or None if the place is empty or cannot be read again."""
     try:
         if issubclass(type(holder), dict):
             return dict.get(holder, key)
@@ -107,45 +127,14 @@ def read(holder: Any, key: Any) -> Any:
         return None
 
 
-def own_attributes(value: object) -> dict[str, Any] | None:
-    """Its `__dict__` itself."""
-    attributes = attribute(value, "__dict__") if type(value).__dictoffset__ or _is_local(value) else None
-    return attributes if issubclass(type(attributes), dict) else None
-
-
-def references_of(value: Any) -> Iterable[Reference]:
-    """All but the items of a container. Empty slots and cells are among them."""
-    kind = type(value)
-    if issubclass(kind, type):
-        return _of_class(value)
-    if kind is types.FunctionType:
-        return _of_function(value)
-    if issubclass(kind, functools.partial):
-        return _fixed(func=value.func, args=value.args, keywords=value.keywords)
-    if issubclass(kind, _METHODS) or kind.__name__ == "cython_function_or_method":
-        return _fixed(__self__=attribute(value, "__self__"), __func__=attribute(value, "__func__"))
-    return _of_cache(value) if kind is _CACHE else _of_instance(value)
-
-
-@cache_by_class
-def has_references(kind: type) -> bool:
-    """Whether a class itself is worth a look."""
-    return str(kind.__module__).partition(".")[0] not in _CLASSES_WITHOUT_STATE
-
-
-def _is_local(value: object) -> bool:
-    return issubclass(type(value), threading.local)
-
-
-def _fixed(**parts: Any) -> list[Reference]:
-    return [Reference(name, part, None, name) for name, part in parts.items() if part is not None]
+# What each kind of object holds.
 
 
 def _of_instance(value: Any) -> Iterator[Reference]:
     kind = type(value)
     attributes = own_attributes(value)
     if attributes is not None and attributes is not value:
-        names = list(dict.keys(attributes))  # a copy, since a background thread may be changing it
+        names = list(dict.keys(attributes))  # a copy, since a background thread may be adding attributes
         if issubclass(kind, DataLoader):
             names = [name for name in names if not torch_private.is_torchs_iterator(attributes[name])]
         elif issubclass(kind, torch.nn.Module):
@@ -157,6 +146,7 @@ def _of_instance(value: Any) -> Iterator[Reference]:
 
 
 def _of_class(kind: type) -> Iterator[Reference]:
+    """Yield the class attributes of `kind` and its bases, and what their methods and property getters hold."""
     for base in filter(has_references, kind.__mro__):
         attributes = vars(base)
         for name, value in list(attributes.items()):
@@ -165,63 +155,120 @@ def _of_class(kind: type) -> Iterator[Reference]:
                 function = function.__func__
             if type(function) is types.FunctionType:
                 function = _undecorated(function)
-                if name != "__init__" and _is_users_function(function):
+                # What only `__init__` uses is not used while loading, unless it was stored in an attribute.
+                if name != "__init__" and _is_searched_function(function):
                     yield from (part._replace(name=f"{name}/{part.name}") for part in _of_function(function))
             elif not name.startswith(("__", "_abc_")):
                 yield Reference(name, value, attributes, name)
 
 
 def _of_function(function: types.FunctionType) -> Iterator[Reference]:
+    """Yield a function's closure variables, default arguments and attributes, and the globals that it reads."""
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         yield Reference(name, read(cell, None), cell, None)
     if function.__defaults__ or function.__kwdefaults__:
-        yield from _fixed(__defaults__=function.__defaults__, __kwdefaults__=function.__kwdefaults__)
+        yield from _read_only(__defaults__=function.__defaults__, __kwdefaults__=function.__kwdefaults__)
     if function.__dict__:
         yield from _of_instance(function)
     module = function.__globals__
-    for name in _names_in(code) if _is_users_function(function) else ():
+    for name in _globals_read_by(code) if _is_searched_function(function) else ():
         if name in module:
             yield Reference(name, module[name], module, name, is_global=True)
             yield from _of_module(name, module[name], code)
 
 
 def _of_module(name: str, value: Any, code: types.CodeType) -> Iterator[Reference]:
-    """The variables of another of the user's modules that `code` may name."""
+    """If the global `name` is a module, yield those of its variables that `code` may read, such as `utils.RNG`."""
     variables = vars(value) if type(value) is types.ModuleType else {}
-    if isinstance(path := variables.get("__file__"), str) and _is_users(path, variables):
+    if isinstance(path := variables.get("__file__"), str) and _has_searched_globals(path, variables):
         for each in filter(variables.__contains__, code.co_names):
             yield Reference(f"{name}.{each}", variables[each], variables, each, is_global=True)
 
 
 def _of_cache(cached: Any) -> list[Reference]:
-    """Only the garbage collector can see into `functools.cache`. A large one holds samples."""
-    if cached.cache_info().currsize > _FEW_RESULTS:
+    """Return what a `functools.cache` holds, which only the garbage collector can see.
+
+    A small cache may hold a generator, as for a cached `get_rng()`. A large one is taken to hold samples, and is
+    skipped.
+    """
+    if cached.cache_info().currsize > _MAX_CACHED_RESULTS:
         return []
     parts = [part for part in gc.get_referents(cached) if part is not vars(cached) and not callable(part)]
     return [Reference(f"#{number}", part, None, None) for number, part in enumerate(parts)]
 
 
+def _read_only(**parts: Any) -> list[Reference]:
+    """Return a reference without a holder for each of `parts` that is not None. Such places are not watched."""
+    return [Reference(name, part, None, name) for name, part in parts.items() if part is not None]
+
+
+def own_attributes(value: object) -> dict[str, Any] | None:
+    """Return the object's `__dict__` itself, not a copy, or None if it has none.
+
+    The class is asked first, so that a `__getattr__` is not run on an object that has only slots.
+    """
+    attributes = attribute(value, "__dict__") if type(value).__dictoffset__ or _is_thread_local(value) else None
+    return attributes if issubclass(type(attributes), dict) else None
+
+
+def _is_thread_local(value: object) -> bool:
+    return issubclass(type(value), threading.local)
+
+
 def _undecorated(function: types.FunctionType) -> types.FunctionType:
-    """The user's own, if a library's decorator has wrapped it."""
-    inner = function if _is_users_function(function) else inspect.unwrap(function)
+    """Return the function inside a library's decorator, such as `torch.no_grad()`, or else `function` itself."""
+    inner = function if _is_searched_function(function) else inspect.unwrap(function)
     return inner if type(inner) is types.FunctionType else function
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
+def _globals_read_by(code: types.CodeType) -> tuple[str, ...]:
+    """Return the global names that `code` reads, also in its nested functions and comprehensions, once each."""
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
-            names += _names_in(constant)
+            names += _globals_read_by(constant)
     return tuple(dict.fromkeys(names))
 
 
-def _is_users(path: str, module: Mapping[str, Any]) -> bool:
-    """There is no end to the globals of installed libraries, so only a module that keeps a generator is searched."""
-    if not path.startswith(_NOT_THE_USERS):
+# Which objects and which code are worth looking into.
+
+
+@cache_by_class
+def is_inert(kind: type) -> bool:
+    """Whether instances of `kind` are never entered, because no generator or user's state can be found in them."""
+    module = str(kind.__module__)
+    return issubclass(kind, _INERT) or (module.startswith(_OPAQUE_MODULES) and module != _LOOPS_MODULE)
+
+
+@cache_by_class
+def has_references(kind: type) -> bool:
+    """Whether the class's own attributes and methods are searched. Those of Python, torch, NumPy and ours are not."""
+    return str(kind.__module__).partition(".")[0] not in _PACKAGES_WITHOUT_STATE
+
+
+def _is_searched_function(function: types.FunctionType) -> bool:
+    """Whether the globals that `function` reads are searched. If not, a class's method is skipped altogether.
+
+    A library's decorator copies `__module__` from the function that it wraps, while its `__globals__` stay the
+    library's. A generator among those globals is not the dataset's, so such a wrapper is judged by its file alone.
+    """
+    module = function.__globals__
+    return _has_searched_globals(
+        function.__code__.co_filename, module if module.get("__name__") == function.__module__ else {}
+    )
+
+
+def _has_searched_globals(path: str, module: Mapping[str, Any]) -> bool:
+    """Whether the global variables of `module`, whose code is in the file `path`, are searched.
+
+    Those of the user's own code always are. Following the globals of installed libraries would never end, so a
+    library's module is searched only if one of its variables is a random generator.
+    """
+    if not path.startswith(_LIBRARY_PATHS):
         return True
-    if str(module.get("__name__")).partition(".")[0] in _CLASSES_WITHOUT_STATE:
+    if str(module.get("__name__")).partition(".")[0] in _PACKAGES_WITHOUT_STATE:
         return False
     return any(map(_is_generator, set(map(type, list(module.values())))))
 
@@ -231,7 +278,18 @@ def _is_generator(kind: type) -> bool:
     return issubclass(kind, GENERATOR_TYPES)
 
 
-def _is_users_function(function: types.FunctionType) -> bool:
-    """A library's decorator bears the module of what it wraps, and its own module's generator is not the data's."""
-    module = function.__globals__
-    return _is_users(function.__code__.co_filename, module if module.get("__name__") == function.__module__ else {})
+def is_container(value: object) -> bool:
+    return issubclass(type(value), dict | list | tuple | deque)
+
+
+def base_of(container: object) -> Any:
+    """Return `dict`, `list`, `tuple` or `deque`, whichever `container` is an instance of.
+
+    Read the container through that type's methods, since a subclass's own may load or compute its items.
+    """
+    return _base_of(type(container))
+
+
+@cache_by_class
+def _base_of(kind: type) -> Any:
+    return next(base for base in (dict, list, tuple, deque) if issubclass(kind, base))

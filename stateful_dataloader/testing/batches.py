@@ -1,4 +1,8 @@
-"""Batches reduced to checksums, so that a long run can be kept and compared field by field."""
+"""Reduces batches to checksums, so that a long run can be kept in memory and compared field by field.
+
+The batch `{"image": tensor of shape (4, 3, 32, 32), "name": ["a", "b", "c", "d"]}` becomes two `Field`s, under the
+paths `batch['image']` and `batch['name']`. Each has four checksums, one for each sample.
+"""
 
 from __future__ import annotations
 
@@ -14,29 +18,29 @@ import torch
 from ..checkpoint.fingerprint import fingerprint
 from ..introspection.probing import attribute
 
-_MAX_DEPTH = 16
+_MAX_DEPTH = 16  # Whatever is nested deeper in a batch is taken as one field.
 _SHOWN_VALUES = 8
 _SCALARS = (type(None), bool, int, float, str, bytes, np.generic)
 
 
 class Field(NamedTuple):
-    """One leaf of a batch. It holds none of the data, and is equal for equal data in any process."""
+    """A summary of one tensor, array or other leaf of a batch. Equal data gives an equal summary in any process."""
 
-    layout: str  # the type, and an array's dtype and shape
-    rows: tuple[int, ...]  # a checksum of each
-    shown: str = ""
+    layout: str  # an array's dtype and shape, or the name of any other value's type
+    rows: tuple[int, ...]  # a checksum of each row, which is usually one sample
+    shown: str = ""  # the first few values, for an error message
 
 
 class Batch(NamedTuple):
-    """A batch's place in the run, and its fields. Two runs agree at a batch if these are equal."""
+    """A batch's place in the run, and a summary of each field. Two runs agree at a batch if these are equal."""
 
     epoch: int
-    number: int  # in its epoch, from 1
+    number: int  # counted from 1 in each epoch
     fields: dict[str, Field]  # by path, such as batch['label']
 
     @property
     def samples(self) -> list[tuple[int, ...]]:
-        """A checksum of each sample, or one of the whole batch if its fields do not line up."""
+        """The checksums of each sample. If the fields have unequal numbers of rows, the batch is one sample."""
         columns = [field.rows for field in self.fields.values()]
         if len(set(map(len, columns))) == 1:
             return list(zip(*columns, strict=True))
@@ -47,25 +51,27 @@ class Batch(NamedTuple):
 
 
 def record(batch: Any, epoch: int, number: int) -> Batch:
+    """Summarise `batch`, which is batch `number` of `epoch`."""
     return Batch(epoch, number, {path: _field(leaf) for path, leaf in _leaves(batch, "batch", _MAX_DEPTH)})
 
 
 def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    parts = _parts(value) if depth else []
+    parts = _children(value) if depth else []
     if not parts:
         yield path, value
     for step, part in parts:
         yield from _leaves(part, path + step, depth - 1)
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
+def _children(value: Any) -> list[tuple[str, Any]]:
+    """Return the values inside `value`, each with its step in a path, such as "['label']". A leaf has none."""
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", part) for key, part in value.items()]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return [(f".{name}", part) for name, part in zip(value._fields, value, strict=True)]
     if isinstance(value, list | tuple):
         if all(isinstance(part, _SCALARS) for part in value):
-            return []  # It is one column.
+            return []  # Plain values, such as a list of strings, are one field with a row for each.
         return [(f"[{index}]", part) for index, part in enumerate(value)]
     if dataclasses.is_dataclass(value):
         return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
@@ -83,14 +89,14 @@ def _field(value: Any) -> Field:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         value = value.dequantize() if value.is_quantized else value.to_dense()
-        return _of_array(value, _bytes_of(value))
+        return _array_field(value, _bytes_of(value))
     if hasattr(type(value), "__array_interface__") and not isinstance(value, _SCALARS):
         array = np.asarray(value)
         if not array.dtype.hasobject:
-            return _of_array(array, np.frombuffer(array.tobytes(), np.uint8))
+            return _array_field(array, np.frombuffer(array.tobytes(), np.uint8))
         value = array.tolist()
     rows = value if isinstance(value, list | tuple) else [value]
-    is_plain = all(isinstance(row, _SCALARS) for row in rows)  # Other objects may show their address.
+    is_plain = all(isinstance(row, _SCALARS) for row in rows)  # Another object's repr may hold its address.
     shown = reprlib.repr(value) if is_plain else f"a {kind}"
     return Field(kind, tuple(map(fingerprint, rows)), shown)
 
@@ -100,7 +106,8 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
     return flat.view(torch.uint8).numpy()
 
 
-def _of_array(array: Any, data: Any) -> Field:
+def _array_field(array: Any, data: Any) -> Field:
+    """Summarise a tensor or a NumPy `array`, whose bytes are in the flat NumPy array `data`."""
     shape = tuple(array.shape)
     flat = array.reshape(-1)
     row_count = shape[0] if shape else 1

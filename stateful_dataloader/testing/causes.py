@@ -1,4 +1,8 @@
-"""Guesses why a resumed run differs, from how it differs and from what the dataset holds."""
+"""Guesses why a resumed run differs, for the last line of a `ResumeMismatch`.
+
+The guess compares samples. If the unbroken run went on with samples 4, 5, 6 and the resumed run with 3, 4, 5, the saved
+position lags by one. If no such pattern fits, a generator that no state covers is the next suspect.
+"""
 
 from __future__ import annotations
 
@@ -20,25 +24,31 @@ from ..loader import StatefulDataLoader
 from .batches import Batch
 
 
-class Evidence(NamedTuple):
-    """The epoch in which the runs part: its batches before the cut, and each run's after it."""
+class Divergence(NamedTuple):
+    """The first epoch in which a resumed run differs from the unbroken run."""
 
-    before: list[Batch]
-    expected: list[Batch]
-    found: list[Batch]
-    after_the_cuts_epoch: bool
-    is_whole: bool  # the epoch was read to its end
+    before: list[Batch]  # the epoch's batches from before the state was saved
+    expected: list[Batch]  # the rest of the epoch in the unbroken run
+    found: list[Batch]  # the rest of the epoch in the resumed run
+    is_later_epoch: bool  # The state was saved in an earlier epoch, which resumed correctly.
+    reached_end: bool  # The unbroken run read this epoch to its end, and was not stopped by `max_batches`.
 
 
-def likely_cause(evidence: Evidence | None, unused: StatefulDataLoader[Any], repeatable: bool) -> str:
-    """`evidence` is None if the resumed run raised. `repeatable`: two unbroken runs were equal."""
+def likely_cause(divergence: Divergence | None, fresh_loader: StatefulDataLoader[Any], repeatable: bool) -> str:
+    """Return a sentence or two on what the state probably lacks, and how to mend that.
+
+    Args:
+        divergence: How the runs differ, or None if the resumed run raised an error.
+        fresh_loader: A newly built loader, which is searched for unsaved generators and cannot be used afterwards.
+        repeatable: Whether two unbroken runs gave the same batches.
+    """
     causes = []
-    if evidence is not None:
-        cause = _wrong_position(evidence)
+    if divergence is not None:
+        cause = _wrong_position(divergence)
         if cause:
             return cause
-        causes.append(_wrong_content(evidence))
-    generators = ", ".join(_unsaved_generators(unused))
+        causes.append(_wrong_content(divergence))
+    generators = ", ".join(_unsaved_generators(fresh_loader))
     if generators:
         causes.append(f"The private generator {generators} is in no state_dict(): save it, or make it an attribute.")
     elif not repeatable:
@@ -54,10 +64,11 @@ def _samples(batches: Iterable[Batch]) -> list[tuple[int, ...]]:
     return [sample for batch in batches for sample in batch.samples]
 
 
-def _wrong_position(evidence: Evidence) -> str | None:
-    before = _samples(evidence.before)
-    expected = _samples(evidence.expected)
-    found = _samples(evidence.found)
+def _wrong_position(divergence: Divergence) -> str | None:
+    """Explain a resumed epoch that is empty, starts again, starts too early or too late, or loses samples."""
+    before = _samples(divergence.before)
+    expected = _samples(divergence.expected)
+    found = _samples(divergence.found)
     epoch = before + expected
     if not found:
         return "The epoch was empty: the position is left at the end, and not reset when an epoch is exhausted."
@@ -66,7 +77,7 @@ def _wrong_position(evidence: Evidence) -> str | None:
     for start, sample in enumerate(epoch):
         if sample != found[0] or start == len(before):
             continue
-        ends_alike = len(found) == len(epoch) - start or not evidence.is_whole
+        ends_alike = len(found) == len(epoch) - start or not divergence.reached_end
         if ends_alike and _begins_alike(found, epoch[start:]):
             return _shifted(start - len(before))
     if not Counter(found) - Counter(expected) and len(found) < len(expected):
@@ -74,22 +85,23 @@ def _wrong_position(evidence: Evidence) -> str | None:
     return None
 
 
-def _wrong_content(evidence: Evidence) -> str | None:
-    epoch = set(_samples(evidence.before + evidence.expected))
-    found = set(_samples(evidence.found))
-    pairs = list(zip(evidence.expected, evidence.found, strict=False))
+def _wrong_content(divergence: Divergence) -> str | None:
+    """Explain a resumed epoch with only some fields wrong, with its samples reordered, or after a correct epoch."""
+    epoch = set(_samples(divergence.before + divergence.expected))
+    found = set(_samples(divergence.found))
+    pairs = list(zip(divergence.expected, divergence.found, strict=False))
     varying = {path for ours, theirs in pairs for path in ours.differing_fields(theirs)}
     if pairs and varying and varying < pairs[0][0].fields.keys():
         return (
             f"The samples are the right ones, but {', '.join(sorted(varying))} differs: "
             "the state leaves out a generator or a counter that it depends on."
         )
-    if found <= epoch or (not evidence.is_whole and found & epoch):
+    if found <= epoch or (not divergence.reached_end and found & epoch):
         return (
             "The samples come in another order: the state leaves out the shuffle order. "
             "Save it, or the seed and the epoch count that it is drawn from."
         )
-    if evidence.after_the_cuts_epoch:
+    if divergence.is_later_epoch:
         return "Only a later epoch differs: the state leaves out something that changes from one epoch to the next."
     return None
 
@@ -108,23 +120,27 @@ def _shifted(samples: int) -> str:
 
 
 def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
-    """Those that can be drawn from without changing a state. This spoils the loader."""
+    """Yield the names of generators that a running iterator holds, and that neither the loader nor a state saves.
+
+    This iterates over the dataset and the samplers and draws from their generators, so the loader cannot be used
+    afterwards.
+    """
     saved = {id(loader.generator), id(getattr(loader.sampler, "generator", None))}
     for role in ("dataset", "sampler", "batch_sampler"):
         owner = getattr(loader, role)
         user = UserState(owner, role, ADAPTERS)
         iterator = None
         if user.adapters.replay_remedies():
-            continue  # Its generators are a library's, and a replay draws from them again.
+            continue  # A library's stream that is replayed, which brings its generators back too.
         if role != "dataset" or isinstance(owner, torch.utils.data.IterableDataset):
-            with contextlib.suppress(Exception):  # Starting it reveals generators that it makes late.
+            with contextlib.suppress(Exception):  # Some generators are made only once iteration has begun.
                 iterator = iter(owner)
                 next(iterator)
-        # Without a state it is replayed, which makes its local variables again.
+        # The locals of `__iter__` matter only if there is a state. Without one, a replay makes them again.
         local_variables = {}
         if inspect.isgenerator(iterator) and user.has_state(iterator):
             local_variables = inspect.getgeneratorlocals(iterator)
-        saved.update(id(part) for _, part in walk(owner))  # The loader sees to those.
+        saved.update(id(part) for _, part in walk(owner))  # The loader itself saves generators in attributes.
         places = {f"iter({role})": iterator} | {
             f"{name!r} in {role}.__iter__": value
             for name, value in local_variables.items()
@@ -143,6 +159,7 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
 
 
 def _is_in_state(generator: Any, user: UserState, iterator: Any) -> bool:
+    """Whether drawing a number from `generator` changes the `state_dict()` of the user's object or of its iterator."""
     try:
         before = user.capture(iterator)
         if isinstance(generator, torch.Generator):

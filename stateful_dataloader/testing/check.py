@@ -1,4 +1,8 @@
-"""Runs a loader unbroken, then resumes a new one from many points of that run, and compares."""
+"""Runs a loader unbroken, then resumes a new loader from many points of that run, and compares the batches.
+
+A point at which a state is saved is a *cut*. For an epoch of 10 batches and `cuts=4`, the cuts are after batches 1, 4,
+7 and 10, and after the loop. One more is before the run's first batch.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +21,17 @@ from ..errors import StateError, check_integer, logger
 from ..loader import StatefulDataLoader
 from ..protocols import is_stateful
 from .batches import Batch, record
-from .causes import Evidence, likely_cause
+from .causes import Divergence, likely_cause
 
 Loader = StatefulDataLoader[Any]
 
 
 class Cut(NamedTuple):
-    """A point at which a state is saved."""
+    """A point in a run at which a state is saved, to be resumed from."""
 
     epoch: int
-    batches: int  # delivered in that epoch
-    after_loop: bool = False
+    batches: int  # how many the loader had delivered in that epoch
+    after_loop: bool = False  # The state is saved after the epoch's loop has ended, and `batches` is 0.
 
     def __str__(self) -> str:
         if self.after_loop:
@@ -45,13 +49,13 @@ class ResumeMismatch(AssertionError):
 
 
 class ResumeReport(NamedTuple):
-    """What `check_resume` checked, when all of it was exact.
+    """What `check_resume` checked. It is returned only if every resume was exact.
 
     Attributes:
-        cuts: The points that it resumed from.
-        batches: Those of the unbroken run.
-        reached_end: Whether no epoch was longer than `max_batches`.
-        longest_replay: The most batches that a resume loaded again.
+        cuts: The number of points that were resumed from.
+        batches: The number of batches in the unbroken run.
+        reached_end: Whether every epoch was read to its end, which is so unless one was longer than `max_batches`.
+        longest_replay: The most batches that one resume had to load again to find its position.
     """
 
     cuts: int
@@ -69,14 +73,14 @@ class ResumeReport(NamedTuple):
 
 
 class SetupError(ValueError):
-    """The check cannot be run as asked."""
+    """The arguments or the loader would make the check meaningless, so it was not run."""
 
 
 class _Run(NamedTuple):
-    """What one run of a loader gave, in order. Its states are bytes, so nothing later can change them."""
+    """The batches that one run of a loader gave, and the states that were saved on the way."""
 
     batches: list[Batch]
-    states: dict[Cut, bytes]
+    states: dict[Cut, bytes]  # as `torch.save` wrote them, so that the rest of the run cannot change them
     ended: set[int]  # the epochs that were read to their end
 
 
@@ -85,23 +89,25 @@ def check_resume(
 ) -> ResumeReport:
     """Check that a loader resumes exactly: run it unbroken, resume it from many points, and compare every batch.
 
-    Each resume runs to the end, so use a small sample of your data. Resumed runs start under other global seeds, so if
-    your dataset depends on one, set it in `make_loader`. The caller's generators are left as they were.
+    Each resumed run goes on to the end, so use a small sample of your data. Resumed runs start under different global
+    seeds, so if your dataset depends on one, set it in `make_loader`. The caller's random generators are left as they
+    were.
 
-    It checks the state alone, so it also reports a lossy stream that a real resume would mend by a long replay.
+    This checks the saved state alone. If a stream's `state_dict()` leaves something out, a real resume may notice that
+    and recover by replaying the epoch, which is slow. Here it is reported as a mismatch.
 
     All runs share one process. So state that is kept in a module or a class, or an order that depends on string
-    hashing, can get through here and fail in a real restart.
+    hashing, can pass here and fail in a real restart.
 
     Args:
-        make_loader: Builds the loader, its dataset and its sampler anew, as a restarted program would.
-        epochs: How many to run.
+        make_loader: A function that builds the loader, its dataset and its sampler anew, as a restarted program would.
+        epochs: How many epochs to run.
         cuts: How many points in each epoch to resume from, besides its end and the start of the run.
-        max_batches: The run stops if an epoch is longer than this, so an endless stream can be checked.
+        max_batches: The run stops if an epoch has more batches than this, so an endless stream can be checked.
         set_epoch: Whether the loop calls `loader.set_epoch` before each epoch.
 
     Raises:
-        ResumeMismatch: A resumed run differed.
+        ResumeMismatch: If a resumed run differed from the unbroken one.
     """
     try:
         epochs = check_integer("epochs", epochs, least=1)
@@ -111,20 +117,21 @@ def check_resume(
         raise SetupError(str(error)) from None
     generators = WorkerGenerators()
     states = generators.read()
-    logger.addFilter(_is_news)
+    logger.addFilter(_is_unexpected)
     try:
         return _Check(make_loader, epochs, max_batches, set_epoch).run(cuts)
     finally:
-        logger.removeFilter(_is_news)
+        logger.removeFilter(_is_unexpected)
         generators.write(states)
 
 
-def _is_news(entry: logging.LogRecord) -> bool:
-    return "has no batch left" not in str(entry.msg)  # The check saves on an epoch's last batch on purpose.
+def _is_unexpected(entry: logging.LogRecord) -> bool:
+    """Filter out the log line about a state from an epoch's last batch, since the check saves there on purpose."""
+    return "has no batch left" not in str(entry.msg)
 
 
 class _Check:
-    """Every run gets a newly built loader, so only a saved state can carry anything from one to the next."""
+    """One call of `check_resume`. Each run gets a new loader, so that only a saved state can carry anything over."""
 
     def __init__(self, make_loader: Callable[[], Loader], epochs: int, max_batches: int, set_epoch: bool) -> None:
         self._make_loader = make_loader
@@ -133,29 +140,34 @@ class _Check:
         self._max_batches = max_batches
         self._seeds = itertools.count(1)
         self._last_dataset: object = None
+        self._unbroken = _Run([], {}, set())  # what every resumed run is compared with
+        self._is_repeatable = True  # whether two unbroken runs gave the same batches
 
     def run(self, cuts_per_epoch: int) -> ResumeReport:
-        trial = self._train(self._build(seed=0), _START, ())
+        # A first run shows how long the epochs are, so that the cuts can be spread over them.
+        trial = self._iterate(self._build(seed=0), _START, ())
         if not trial.batches:
             raise SetupError("the loader gave no batch, so there is nothing to check")
         cuts = _choose_cuts(trial, cuts_per_epoch)
-        unbroken = self._train(self._build(seed=0), _START, cuts)
+        unbroken = self._iterate(self._build(seed=0), _START, cuts)
         self._unbroken = unbroken
         self._is_repeatable = trial.batches == unbroken.batches
         checked = 0
         for cut, state in unbroken.states.items():
             if cut == _START and not self._is_repeatable:
-                continue  # What has yet to be drawn cannot be in a state.
-            # Some states are right once and wrong after that, such as a count that starts again at a load.
+                continue  # The data is unseeded, and a state from the start cannot hold what is drawn later.
+            # Some states are right for one resume and wrong for a second, such as a count that restarts at a load.
+            # So at the odd cuts, the resumed run saves again one batch later, and that state is resumed too.
             save_at = [Cut(cut.epoch, cut.batches + 1)] if cut.batches % 2 else []
             again = self._resume(cut, state, str(cut), save_at)
             for later, later_state in again.states.items():
                 self._resume(later, later_state, f"{later}, in a run that had itself resumed {cut}", save_at=())
             checked += 1 + len(again.states)
-        replay = max(map(_replayed, unbroken.states.values()))
+        replay = max(map(_batches_replayed, unbroken.states.values()))
         return ResumeReport(checked, len(unbroken.batches), len(unbroken.ended) == self._epochs, replay)
 
     def _build(self, seed: int) -> Loader:
+        """Seed the global generators, call `make_loader`, and refuse a loader that cannot be checked."""
         WorkerGenerators().seed(seed)
         loader = self._make_loader()
         if not isinstance(loader, StatefulDataLoader):
@@ -170,7 +182,8 @@ class _Check:
         self._last_dataset = dataset
         return loader
 
-    def _train(self, loader: Loader, start: Cut, save_at: Collection[Cut]) -> _Run:
+    def _iterate(self, loader: Loader, start: Cut, save_at: Collection[Cut]) -> _Run:
+        """Run the epochs of `loader`, which stands at `start`. Record each batch, and the states at `save_at`."""
         run = _Run([], {}, set())
 
         def reach(cut: Cut) -> None:
@@ -196,31 +209,38 @@ class _Check:
         return run
 
     def _resume(self, cut: Cut, state: bytes, where: str, save_at: Collection[Cut]) -> _Run:
-        # Another seed, since a restarted program need not set one.
+        """Resume a new loader from the `state` saved at `cut`, and raise `ResumeMismatch` if any batch differs.
+
+        `where` describes the cut in that error.
+        """
+        # Use new global seeds, since a restarted program need not set any. Before its first batch, though, a run
+        # still depends on its seed.
         loader = self._build(0 if cut == _START else next(self._seeds))
         try:
-            loader.load_state_dict(_without_witnesses(_read(state)))
-            resumed = self._train(loader, cut, save_at)
+            loader.load_state_dict(_without_check_batches(_read(state)))
+            resumed = self._iterate(loader, cut, save_at)
         except Exception as error:
             what = f"The resumed run raised {type(error).__name__}: {error}".splitlines()[0]
             raise self._mismatch(where, what, None) from error
         for epoch in range(cut.epoch + cut.after_loop, self._epochs):
-            unbroken = _of_epoch(self._unbroken, epoch)
+            unbroken = _batches_of_epoch(self._unbroken, epoch)
             done = cut.batches if epoch == cut.epoch else 0
             expected = unbroken[done:]
-            found = _of_epoch(resumed, epoch)
+            found = _batches_of_epoch(resumed, epoch)
             if expected != found:
-                evidence = Evidence(unbroken[:done], expected, found, epoch > cut.epoch, epoch in self._unbroken.ended)
-                raise self._mismatch(where, _first_difference(expected, found), evidence)
+                divergence = Divergence(
+                    unbroken[:done], expected, found, epoch > cut.epoch, epoch in self._unbroken.ended
+                )
+                raise self._mismatch(where, _first_difference(expected, found), divergence)
         return resumed
 
-    def _mismatch(self, where: str, what: str, evidence: Evidence | None) -> ResumeMismatch:
-        cause = likely_cause(evidence, self._build(seed=0), self._is_repeatable)
+    def _mismatch(self, where: str, what: str, divergence: Divergence | None) -> ResumeMismatch:
+        cause = likely_cause(divergence, self._build(seed=0), self._is_repeatable)
         return ResumeMismatch(f"Resume is not exact from a state saved {where}.\n{what}\nLikely cause: {cause}")
 
 
 def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
-    """An epoch's first and last batches, its end, and points spread between."""
+    """Return the run's start, each epoch's end, and `per_epoch` cuts spread evenly from its first batch to its last."""
     cuts = {_START} | {Cut(epoch, 0, after_loop=True) for epoch in run.ended}
     for epoch, last in {batch.epoch: batch.number for batch in run.batches}.items():
         steps = min(per_epoch, last)
@@ -228,29 +248,35 @@ def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
     return cuts
 
 
-def _without_witnesses(state: Any) -> Any:
-    """A resume's own check would mend a lossy stream by a long replay, and so hide the flaw that is looked for."""
+def _without_check_batches(state: Any) -> Any:
+    """Return `state` without the records by which a resume checks itself.
+
+    With them, the loader would notice a stream's incomplete state and recover by a replay, which would hide the very
+    flaw that `check_resume` looks for.
+    """
     [checkpoint] = decode(state).checkpoints
     return encode(Saved((checkpoint.without_check_batches(),)))
 
 
 def _read(state: bytes) -> Any:
-    return torch.load(io.BytesIO(state), weights_only=False)  # It was written here, and may hold the user's classes.
+    return torch.load(io.BytesIO(state), weights_only=False)  # Our own bytes, which may hold users' classes.
 
 
-def _replayed(state: bytes) -> int:
+def _batches_replayed(state: bytes) -> int:
+    """Return how many batches a resume from `state` makes again to find its position."""
     try:
         (checkpoint,) = decode(_read(state)).checkpoints
     except StateError:
-        return 0  # A subclass has wrapped it.
+        return 0  # A subclass of the loader has wrapped the state in one of its own.
     return checkpoint.state.steps_to_replay
 
 
-def _of_epoch(run: _Run, epoch: int) -> list[Batch]:
+def _batches_of_epoch(run: _Run, epoch: int) -> list[Batch]:
     return [batch for batch in run.batches if batch.epoch == epoch]
 
 
 def _first_difference(expected: list[Batch], found: list[Batch]) -> str:
+    """Describe the first batch at which two lists differ, with the values of the first field that differs in it."""
     for ours, theirs in zip(expected, found, strict=False):
         paths = ours.differing_fields(theirs)
         if not paths:

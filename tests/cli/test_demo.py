@@ -3,8 +3,7 @@ import sys
 import pytest
 
 from stateful_dataloader.cli import demo, main
-from stateful_dataloader.cli.demo_corpus import MAX_BYTES, read_corpus
-from stateful_dataloader.cli.demo_training import Step
+from stateful_dataloader.cli.demo import MAX_BYTES, Step, read_corpus
 from tests.support import output_of
 
 

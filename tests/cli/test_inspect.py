@@ -83,7 +83,7 @@ def test_a_state_of_torchdatas(shown):
 
 
 def test_torchs_old_file_format_is_read_or_named(tmp_path, capsys):
-    """The newest torch reads it only with `weights_only=False`."""
+    """The newest torch reads its old file format only with `weights_only=False`."""
     file = tmp_path / "old.pt"
     torch.save(DataLoader(Numbers(10)).state_dict(), file, _use_new_zipfile_serialization=False)
     try:

@@ -17,7 +17,7 @@ TIMEOUT = datetime.timedelta(seconds=90)
 
 
 def on_ranks(world_size, function):
-    """What `function` returns on each rank. Forking spares every rank its own `import torch`."""
+    """Run `function` on each rank of a new group, and return the results. Ranks are forked, to import torch once."""
 
     def main(rank, directory):
         os.environ.update(LOOPBACK)

@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.distributed import DistributedState, data_parallel_rank, gather_state, in_step
-from stateful_dataloader.distributed.own_group import device_for
+from stateful_dataloader.distributed.groups import collective_device
 from tests import data
 from tests.distributed.support import on_ranks
 from tests.shards import flat, seek, shards_of
@@ -223,8 +223,8 @@ def test_steps_and_gathering_go_on_during_an_asynchronous_save(tmp_path, in_a_su
 
 def test_under_nccl_the_groups_bound_device_is_used():
     group = types.SimpleNamespace(bound_device_id=torch.device("cuda", 3))  # No NCCL group can be made without GPUs.
-    assert device_for(group, "cuda:nccl") == torch.device("cuda", 3)
-    assert device_for(group, "cpu:gloo,cuda:nccl") == torch.device("cpu")
+    assert collective_device(group, "cuda:nccl") == torch.device("cuda", 3)
+    assert collective_device(group, "cpu:gloo,cuda:nccl") == torch.device("cpu")
 
 
 def test_a_stream_finds_its_rank_late_and_takes_it_to_a_spawned_worker():

@@ -38,7 +38,7 @@ def test_merging_is_pure_and_takes_any_order(build):
     assert states == originals
 
 
-def other_deal(build):
+def resharded_on_one_rank(build):
     _, state = run_ranks(build, 4, batches=[1] * 4)
     return [state_of(build(0, 2)), state_of(resumed(build(1, 2), state))]
 
@@ -63,8 +63,8 @@ def other_shuffle():
         (lambda: [state_of(streamed(rank, 2, (4, 5 + rank))) for rank in (0, 1)], "checksum of the shards"),
         (lambda: [merge_states([state_of(sampled(0, 1))])] * 2, "merged already"),
         (lambda: [state_of(sampled(0, 2)), {"step": 3}], r"states\[1\] cannot be merged: not a loader's state"),
-        (lambda: other_deal(sampled), "deal of samples"),
-        (lambda: other_deal(streamed), "deal of shards"),
+        (lambda: resharded_on_one_rank(sampled), "last resharding of the samples"),
+        (lambda: resharded_on_one_rank(streamed), "last resharding of the shards"),
         (other_shuffle, "epoch from set_epoch"),
     ],
 )

@@ -1,5 +1,7 @@
-"""The search's bounds."""
+"""What the search finds, and where it stops."""
 
+import doctest
+import importlib
 import random
 import sys
 import warnings
@@ -7,12 +9,25 @@ import warnings
 import pytest
 
 from stateful_dataloader import DataLoader, ResumeWarning
+from stateful_dataloader.introspection import references, walk
 from stateful_dataloader.introspection.walk import MAX_DEPTH, MAX_ITEMS, Walk
 from tests import data
 
 
 def generators_in(root):
     return [found.path for found in Walk({"root": root}).found if isinstance(found.value, random.Random)]
+
+
+def test_the_example_in_the_modules_docstring_holds():
+    example = doctest.DocTestParser().get_doctest(walk.__doc__, {"Walk": Walk, "__name__": "__main__"}, "walk", None, 0)
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("name", [*references._OPAQUE_MODULES, references._LOOPS_MODULE])
+def test_the_modules_that_the_search_knows_by_name_exist(name):
+    """If one were renamed, the paths in checkpoints would change in silence."""
+    importlib.import_module(name)
 
 
 class Record:
