@@ -67,7 +67,7 @@ _OUR_PACKAGE = __name__.partition(".")[0]
 _OPAQUE_MODULES = tuple(f"{_OUR_PACKAGE}.{name}" for name in ("engine", "checkpoint", "nodes.cursor", "nodes.ahead"))
 # The exception: a dataset may hold the iterator from another loader's `cycle()`, which leads to that loader's data.
 _LOOPS_MODULE = f"{_OUR_PACKAGE}.engine.control.loops"
-# The class attributes and the global variables of these packages are never searched. Their instances are.
+# These packages' class attributes and global variables are not searched, though instances of their classes may be.
 _PACKAGES_WITHOUT_STATE = frozenset({*sys.stdlib_module_names, "torch", "numpy", _OUR_PACKAGE})
 
 # The hooks, parameters and buffers that every `nn.Module` has. Its submodules are searched, as they may be transforms.

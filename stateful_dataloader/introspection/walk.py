@@ -54,7 +54,7 @@ _FEW_ITEMS = 16  # A container of up to this many items is entered whole, whatev
 _SCANNED_ITEMS = 256  # Of a longer container, this many items and the last decide which items are entered.
 _PROBE_OBJECTS = 64  # the most objects that a probe visits inside one item
 
-# These are reported, but not looked into.
+# Objects of these types are reported, but not looked into.
 _NOT_ENTERED = (*GENERATOR_TYPES, torch.optim.Optimizer)
 _NOTHING: list[Reference] = []
 
