@@ -150,7 +150,9 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
             for path, part in walk(root):
                 if (
                     isinstance(part, GENERATOR_TYPES)
-                    and not isinstance(part, np.random.BitGenerator)
+                    and not isinstance(
+                        part, np.random.BitGenerator | np.random.SeedSequence
+                    )  # These have no `random()`.
                     and id(part) not in saved
                 ):
                     saved.add(id(part))

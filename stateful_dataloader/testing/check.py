@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoint.codec import decode, encode
+from ..checkpoint.codec import decode, encode, is_state
 from ..checkpoint.generators import WorkerGenerators
 from ..checkpoint.records import Saved
 from ..errors import StateError, check_integer, logger
@@ -254,8 +254,13 @@ def _without_check_batches(state: Any) -> Any:
     With them, the loader would notice a stream's incomplete state and recover by a replay, which would hide the very
     flaw that `check_resume` looks for.
     """
-    [checkpoint] = decode(state).checkpoints
-    return encode(Saved((checkpoint.without_check_batches(),)))
+    # A subclass of the loader may add keys to the state, or nest it in a dict of its own.
+    if is_state(state):
+        [checkpoint] = decode(state).checkpoints
+        return {**state, **encode(Saved((checkpoint.without_check_batches(),)))}
+    if type(state) is dict:
+        return {key: _without_check_batches(value) for key, value in state.items()}
+    return state
 
 
 def _read(state: bytes) -> Any:

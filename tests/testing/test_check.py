@@ -70,6 +70,43 @@ def test_a_flaw_in_workers():
         check_resume(loader_of(flawed.LocalGenerator, num_workers=2))
 
 
+def test_a_local_seed_sequence_does_not_break_the_search_for_a_cause():
+    class Spawns(flawed.Sound):
+        def __iter__(self):
+            seeds = np.random.SeedSequence(0)
+            generator = np.random.default_rng(seeds)
+            for sample in super().__iter__():
+                yield sample | {"noise": generator.random()}
+
+    with pytest.raises(ResumeMismatch, match=r"private generator 'generator' in dataset\.__iter__"):
+        check_resume(loader_of(Spawns))
+
+
+class NestsState(DataLoader):
+    def state_dict(self):
+        return {"loader": super().state_dict(), "extra": 1}
+
+    def load_state_dict(self, state):
+        assert state["extra"] == 1
+        super().load_state_dict(state["loader"])
+
+
+class ExtendsState(DataLoader):
+    def state_dict(self):
+        return super().state_dict() | {"extra": 1}
+
+    def load_state_dict(self, state):
+        assert state["extra"] == 1
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("loader_class", [NestsState, ExtendsState])
+def test_a_subclass_that_adds_to_the_state_is_checked_like_any_loader(loader_class):
+    assert check_resume(lambda: loader_class(flawed.Sound(), 4), epochs=1, cuts=2).reached_end
+    with pytest.raises(ResumeMismatch, match="5 samples were lost"):
+        check_resume(lambda: loader_class(flawed.OmitsBuffer(), 4))
+
+
 def test_an_error_in_the_resumed_run_is_reported_with_its_cut():
     class Misreads(flawed.Sound):
         def load_state_dict(self, state):
