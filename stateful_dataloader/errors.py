@@ -98,7 +98,7 @@ class ResumeWarning(UserWarning):
     """
 
 
-class AtSave(str):
+class SaveTimeMessage(str):
     """A message that `WarnOnce` holds back until a state is saved, since a run that never saves need not hear it."""
 
 
@@ -110,17 +110,17 @@ class WarnOnce:
     """Gives one warning for each kind of problem, however many workers and batches run into it.
 
     Call it with a message, whose kind is its text up to the first colon. A plain `str` becomes a `ResumeWarning`;
-    `AtSave` and `Advice` mark messages that are treated otherwise. With `is_silent` nothing is given, which suits the
-    temporary copy of a loader that `peek()` makes.
+    `SaveTimeMessage` and `Advice` mark messages that are treated otherwise. With `is_silent` nothing is given,
+    which suits the temporary copy of a loader that `peek()` makes.
     """
 
     def __init__(self, is_silent: bool = False) -> None:
         self.is_silent = is_silent
         self._already_given: set[str] = set()  # the kinds already warned of, and the messages already logged
-        self._until_save: dict[str, None] = {}  # the `AtSave` messages that are held back, as an ordered set
+        self._until_save: dict[str, None] = {}  # the `SaveTimeMessage` messages that are held back, as an ordered set
 
     def __call__(self, message: str) -> None:
-        if isinstance(message, AtSave):
+        if isinstance(message, SaveTimeMessage):
             self._until_save[str(message)] = None
             return
         kind = message.partition(":")[0]
@@ -135,7 +135,7 @@ class WarnOnce:
             logger.warning(message)
 
     def at_save(self) -> None:
-        """Give the `AtSave` warnings that were held back. Call this when a state is saved."""
+        """Give the `SaveTimeMessage` warnings that were held back. Call this when a state is saved."""
         while self._until_save:
             message, _ = self._until_save.popitem()
             self(message)

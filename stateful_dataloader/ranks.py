@@ -76,7 +76,7 @@ def shown_rank(owner: object, size_names: Sequence[str] = ("num_replicas", "worl
     return None
 
 
-class Sighting(NamedTuple):
+class FoundShare(NamedTuple):
     """A stream or sampler that reads one rank's share of some data, as found by `find_shares`."""
 
     share: Rank
@@ -94,7 +94,7 @@ def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Itera
     return next((each.share for each in find_shares(source, readers, outside) if each.is_read), None)
 
 
-def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable[object]) -> Iterator[Sighting]:
+def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable[object]) -> Iterator[FoundShare]:
     """Yield each stream or sampler in `source`, itself included, that shows a world size above 1, outermost first.
 
     Args:
@@ -105,7 +105,7 @@ def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable
         if found.parent is None or _is_source(found.value):
             ranks = (read(found.value) for read in (shown_rank, *readers))
             if share := next((rank for rank in ranks if rank and rank.world_size > 1), None):
-                yield Sighting(share, found, not found.is_global and all(map(_may_wrap_data, found.ancestors())))
+                yield FoundShare(share, found, not found.is_global and all(map(_may_wrap_data, found.ancestors())))
 
 
 def _is_source(value: object) -> bool:

@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from stateful_dataloader import ShardedStream, StateError, StatefulDataLoader
 from stateful_dataloader.distributed import merge_states
-from stateful_dataloader.integrations.doubts import warn_of_doubtful_share
+from stateful_dataloader.integrations.doubts import warn_if_maybe_sharded
 from stateful_dataloader.introspection.walk import MAX_DEPTH
 from stateful_dataloader.ranks import find_rank, launched_rank, process_rank
 from tests.support import cut, plain, resumed
@@ -126,12 +126,12 @@ def test_what_is_no_share_or_lies_too_deep_is_not(source):
 def test_a_share_that_may_or_may_not_be_read_is_warned_of():
     sampler = Indexable(Slotted(DistributedSampler(range(4), 2, 1)))
     with pytest.warns(UserWarning, match="can reach a DistributedSampler at /sampler/inner/inner .* rank 1 of 2"):
-        warn_of_doubtful_share(StatefulDataLoader(range(4), sampler=sampler))
+        warn_if_maybe_sharded(StatefulDataLoader(range(4), sampler=sampler))
     sampler.rank, sampler.world_size = 0, 1
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warn_of_doubtful_share(StatefulDataLoader(range(4), sampler=sampler))
-        warn_of_doubtful_share(StatefulDataLoader(Wrapper(Job().encode)))
+        warn_if_maybe_sharded(StatefulDataLoader(range(4), sampler=sampler))
+        warn_if_maybe_sharded(StatefulDataLoader(Wrapper(Job().encode)))
 
 
 def test_only_the_launched_rank_goes_by_the_environment(monkeypatch):

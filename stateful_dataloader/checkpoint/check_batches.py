@@ -78,12 +78,12 @@ def to_save(
         checked, last = for_next_epoch(check_batches, workers_carry_over)
         checked = _trimmed(checked)
         return () if checked is None else (CheckBatches(checked, last),)
-    saved = [of_worker(each, worker) for each, worker in zip(check_batches, workers, strict=False)]
+    saved = [to_save_in_mid_epoch(each, worker) for each, worker in zip(check_batches, workers, strict=False)]
     # Return the very same tuple if nothing changed, so that `schema.AsText` can reuse its JSON from the last save.
     return check_batches if all(map(operator.is_, saved, check_batches)) else tuple(saved)
 
 
-def of_worker(check_batches: CheckBatches, worker: WorkerState) -> CheckBatches:
+def to_save_in_mid_epoch(check_batches: CheckBatches, worker: WorkerState) -> CheckBatches:
     """Return what to save of one worker's check batches in mid-epoch.
 
     A stream's latest check batch keeps the state before it only if a resume will go back there: the batch is the

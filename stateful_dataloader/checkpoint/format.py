@@ -197,14 +197,14 @@ _RNG_STATE = Record(
     data=SavedAs("seeding", OrNone(_SEEDING_NOTES)),
     salt=COUNT,
     seeds_private=FLAG,
-    named_epoch=IfAny(INTEGER),
-    before_naming=IfAny(GENERATORS),
+    set_epoch_number=IfAny(INTEGER),
+    before_set_epoch=IfAny(GENERATORS),
 )
 
 _EARLY_EXIT = Record(
     records.EarlyExit,
     is_over=FLAG,
-    is_among_ranks=IfAny(FLAG),
+    waits_for_ranks=IfAny(FLAG),
     dataset=OrNone(_WORKER_STATE),
     sampler=OrNone(_WORKER_STATE),
 )

@@ -34,7 +34,7 @@ OrderKind = Literal[
     "none", "sequential", "shuffled", "sampled", "sampler", "batch_sampler", "sharded", "sharded_batches"
 ]
 
-Orders = tuple[tuple[int, ...], ...]  # For each of a stream's lists of shards, the shards' fingerprints in order.
+ShardOrders = tuple[tuple[int, ...], ...]  # For each of a stream's lists of shards, the shards' fingerprints in order.
 
 # `new_record(SamplerState, fields)` builds a named tuple from a tuple of all its fields, in order. It is twice as fast
 # as calling the class, which matters for records that are made for every batch.
@@ -224,8 +224,8 @@ class RngState(NamedTuple):
     seeds_private: bool = True  # Whether `seed=` seeds private generators. False only for a run begun in format 1.
 
     # A user's `set_epoch` may draw random numbers. If it is called again after a load, it must draw the same ones.
-    named_epoch: int = 0  # the argument of the last `set_epoch`, if that call drew from any generator
-    before_naming: States = {}  # the generators that the last `set_epoch` drew from, as they were before the call
+    set_epoch_number: int = 0  # the argument of the last `set_epoch`, if that call drew from any generator
+    before_set_epoch: States = {}  # the generators that the last `set_epoch` drew from, as they were before the call
 
 
 class EarlyExit(NamedTuple):
@@ -234,7 +234,7 @@ class EarlyExit(NamedTuple):
     is_over: bool = False  # The loop had moved on, as by `set_epoch` with a later number, so the epoch is not resumed.
     # The state was merged or resharded. If this rank has no batch left, other ranks may, so it must not go on to the
     # next epoch alone.
-    is_among_ranks: bool = False
+    waits_for_ranks: bool = False
     dataset: WorkerState | None = None  # a stateful dataset as the next epoch would find it, if `num_workers=0`
     sampler: WorkerState | None = None  # a stateful sampler as the next epoch would find it
 
@@ -257,7 +257,7 @@ class Checkpoint(NamedTuple):
     rng: RngState = RngState()
     early_exit: EarlyExit | None = None  # set if the epoch is unfinished and the loop had left it
     identity: Identity = Identity()
-    shard_orders: Orders = ()  # for another library's stream that shuffled its shards when it was built
+    shard_orders: ShardOrders = ()  # for another library's stream that shuffled its shards when it was built
 
     @property
     def epoch(self) -> int:

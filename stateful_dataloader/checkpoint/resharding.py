@@ -119,7 +119,7 @@ def _reshard_early_exit(saved: EarlyExit, state: EpochState, loader: Destination
     here = loader.signature
     rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
     may_end_apart = loader.is_stream or bool(here.unpadded and rest)
-    return EarlyExit(saved.is_over, is_among_ranks=saved.is_among_ranks or may_end_apart)
+    return EarlyExit(saved.is_over, waits_for_ranks=saved.waits_for_ranks or may_end_apart)
 
 
 def _reshard_order(ranks: Sequence[SamplerState], here: Signature) -> SamplerState:
@@ -170,7 +170,7 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
     workers = []
     for number in range(count):
         identity = WorkerId(here.rank, here.world_size, number, count, _workers_seed(state, loader))
-        worker = shards.state_with(shards.later_shards(sharding, epoch, identity, work, resharding))
+        worker = shards.state_with(shards.resharded_shards(sharding, epoch, identity, work, resharding))
         if here.seed is not None:
             # Otherwise this worker would repeat what the worker with the same id drew at the start of the epoch.
             seed = derive_seed(here.seed, epoch, resharding, state.batches, *identity)

@@ -2,8 +2,8 @@
 
 A shard is identified by its *position* in the epoch's order. With 8 shards and 2 workers on one rank, `first_shards`
 gives worker 0 the positions 0, 2, 4 and 6. To reshard, `put_back` collects every saved worker's open shard, unread
-shards and buffered samples. `part_of` then splits that work evenly among the new ranks, and `later_shards` among each
-rank's workers.
+shards and buffered samples. `part_of` then splits that work evenly among the new ranks, and `resharded_shards` among
+each rank's workers.
 
 The `TypedDict`s here are an iterator's `state_dict()`, so they are plain dicts that load with `weights_only=True`.
 Their keys are part of the saved format, and must not change.
@@ -103,7 +103,9 @@ def cycle_shards(sharding: Sharding, epoch: int, worker: WorkerId, turn: int, po
     return _assign(sharding, epoch, worker, Unassigned([], [positions], []), resharding=turn, is_resharded=False)
 
 
-def later_shards(sharding: Sharding, epoch: int, worker: WorkerId, work: Unassigned, resharding: int) -> WorkerShards:
+def resharded_shards(
+    sharding: Sharding, epoch: int, worker: WorkerId, work: Unassigned, resharding: int
+) -> WorkerShards:
     """Return a worker's shards after a resharding: its part of `work`, which is all that its rank has left."""
     own = part_of(work, worker.worker, worker.num_workers)
     return _assign(sharding, epoch, worker, own, resharding, is_resharded=True)

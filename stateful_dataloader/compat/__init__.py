@@ -14,7 +14,7 @@ A library needs an adapter only if its datasets do not resume exactly as they ar
    inside a user's dataset. Otherwise subclass `StateAdapter`. Do not import the library, which may not be installed.
 2. Override the hooks that the library needs. `engine/adapter.py` says what each is for, and when it is called.
 3. Add the class to `ADAPTERS` below. The loader, the nodes and the streams all take their adapters from there.
-   If the library's streams split themselves by rank, also name it in `_SPLITTING_LIBRARIES` in `streams/splitting.py`.
+   If the library's streams split themselves by rank, also name it in `_SPLITTING_LIBRARIES` in `streams/ranked.py`.
 4. Write `tests/compat/test_<library>.py` with `assert_resumes`, as `test_litdata.py` does, and add the library to
    `docs/libraries.md`.
 

@@ -23,8 +23,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..checkpoint.fingerprint import fingerprint
-from ..checkpoint.records import Orders
-from ..introspection.probing import attribute, release_of
+from ..checkpoint.records import ShardOrders
+from ..introspection.probing import attribute, version_numbers
 from ..protocols import is_stateful
 from ..ranks import Rank, shown_rank
 from .library import REPLAYED, LibraryAdapter
@@ -60,7 +60,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         super().__init__(target)
         self._worker_epochs: list[_WorkerEpoch] = []
         self._stale_states: list[_ShownState] = []  # of the streams that still show the last epoch's position
-        self._orders: Orders | None = None  # caches `read_orders`
+        self._orders: ShardOrders | None = None  # caches `read_shard_orders`
         self._initial_states = [_ShownState(stream) for stream in self._streams]  # to tell which have not been read
 
     @property
@@ -83,7 +83,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         # A subclass with a `state_dict` of its own may keep something that outlives the epoch.
         return _is_stream(target) and type(target).state_dict.__module__.startswith("datasets.")
 
-    def shows_last_epoch(self) -> bool:
+    def state_is_stale(self) -> bool:
         if self._stale_states:
             self._stale_states = [shown for shown in self._stale_states if shown.is_unchanged]
         return bool(self._stale_states)
@@ -93,11 +93,11 @@ class HuggingFaceAdapter(LibraryAdapter):
             return _SHUFFLE_BUFFER
         if any(map(_mixes_tables_and_rows, self._steps())):
             return _MIXED_SOURCES
-        if reason := self.why_distrusted():
+        if reason := self.why_release_is_distrusted():
             return f"The dataset's own state is not used: {reason}. {REPLAYED} {_UPGRADE}"
         return None
 
-    def why_distrusted(self) -> str | None:
+    def why_release_is_distrusted(self) -> str | None:
         version = getattr(sys.modules.get("datasets"), "__version__", "")
         reasons = (_fault_of_release(version, list(_steps_of(stream._ex_iterable))) for stream in self._streams)
         return next(filter(None, reasons), None)
@@ -135,12 +135,12 @@ class HuggingFaceAdapter(LibraryAdapter):
         """Return each step's `kwargs`, or None if it has none. Any list among those arguments is a list of shards."""
         return [vars(step).get("kwargs") for step in self._steps()]
 
-    def read_orders(self) -> Orders:
+    def read_shard_orders(self) -> ShardOrders:
         if self._orders is None:
             self._orders = tuple(_shard_fingerprints(lists[0]) for lists in self._shuffled_lists())
         return self._orders
 
-    def write_orders(self, orders: Orders) -> None:
+    def write_shard_orders(self, orders: ShardOrders) -> None:
         for lists, order in zip(self._shuffled_lists(), orders, strict=False):
             present = _shard_fingerprints(lists[0])
             if present != order and sorted(present) == sorted(order):
@@ -156,7 +156,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         """Yield the lists that `.shuffle()` may have reordered, in groups that must be reordered together.
 
         A step's lists of equal length form a group, since they correspond item by item. This must stay lazy: once
-        `write_orders` has reordered a concatenation, the lists inside it come in the order in which they were saved.
+        `write_shard_orders` has reordered a concatenation, the lists inside it come in their saved order.
         """
         if not self._is_shuffled():
             return
@@ -187,7 +187,7 @@ class HuggingFaceAdapter(LibraryAdapter):
 
     def after_load(self) -> None:
         """Make each stream that was given a state show that state at once, and apply it to one iteration only."""
-        self.look_again()
+        self.rescan()
         self._stale_states = []
         for stream in self._streams:
             loaded = stream._starting_state_dict
@@ -393,10 +393,10 @@ def _fault_of_release(version: str, steps: Sequence[Any]) -> str | None:
 
     Even a patch release can break these states, so no untested release is trusted.
     """
-    release = release_of(version)
-    if not release_of(OLDEST) <= release <= release_of(NEWEST):
+    release = version_numbers(version)
+    if not version_numbers(OLDEST) <= release <= version_numbers(NEWEST):
         return f"it was tested on datasets {OLDEST} to {NEWEST}, and this is {version}"
     for fault in _FAULTS:
-        if release_of(fault.first) <= release <= release_of(fault.last) and fault.applies(steps):
+        if version_numbers(fault.first) <= release <= version_numbers(fault.last) and fault.applies(steps):
             return f"in datasets {version}, {fault.description}"
     return None

@@ -29,9 +29,9 @@ class LibraryAdapter(StateAdapter):
         super().__init__(target)
         # The library's objects that the target is or holds, by their paths from it. Empty for a map-style dataset.
         self._objects: dict[str, Any] = {}
-        self.look_again()
+        self.rescan()
 
-    def look_again(self) -> None:
+    def rescan(self) -> None:
         if self.package in sys.modules and isinstance(self._target, IterableDataset):
             self._objects = {path: part for path, part in walk(self._target) if self._belongs_to_library(part)}
 

@@ -209,7 +209,7 @@ def _merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
         # The loops were left early. A rank with no batch left would take the epoch for over when it resumes, so tell
         # it that other ranks may still have batches.
         ranks = [
-            each._replace(early_exit=each.early_exit and each.early_exit._replace(is_among_ranks=True))
+            each._replace(early_exit=each.early_exit and each.early_exit._replace(waits_for_ranks=True))
             for each in ranks
         ]
     if _differ_only_in_rank(ranks):

@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..checkpoint.records import Orders
+from ..checkpoint.records import ShardOrders
 from ..ranks import Rank
 
 
@@ -37,7 +37,7 @@ class StateAdapter:
         """Whether the target carries nothing over between epochs, so that its state must not be saved between two."""
         return False
 
-    def shows_last_epoch(self) -> bool:
+    def state_is_stale(self) -> bool:
         """Whether the target's state still describes the previous epoch. While it does, no snapshot is taken."""
         return False
 
@@ -48,7 +48,7 @@ class StateAdapter:
         """
         return None
 
-    def why_distrusted(self) -> str | None:
+    def why_release_is_distrusted(self) -> str | None:
         """If the library's installed release may resume wrongly from a state, return a clause that says why.
 
         The engine asks this when it loads a state from mid-epoch, which another release may have saved.
@@ -72,15 +72,15 @@ class StateAdapter:
     def write_epochs(self, epochs: dict[str, int]) -> None:
         """Restore the counters from `read_epochs`. `epochs` holds every adapter's, so ignore unknown paths."""
 
-    def read_orders(self) -> Orders:
+    def read_shard_orders(self) -> ShardOrders:
         """Return the order of each list of shards that the library shuffled as it built the target.
 
         If that shuffle had no seed, a resumed program builds the target with another order.
         """
         return ()
 
-    def write_orders(self, orders: Orders) -> None:
-        """Put the target's shards in the orders that `read_orders` returned, if they are the same shards."""
+    def write_shard_orders(self, orders: ShardOrders) -> None:
+        """Put the target's shards in the orders that `read_shard_orders` returned, if they are the same shards."""
 
     # How the target splits its data:
 
@@ -99,7 +99,7 @@ class StateAdapter:
 
     # Events:
 
-    def look_again(self) -> None:
+    def rescan(self) -> None:
         """Called when the target may have opened more streams: before an epoch, and after a stateful first batch."""
 
     def in_worker(self) -> None:
@@ -149,14 +149,14 @@ class AllAdapters:
     def starts_afresh(self) -> bool:
         return any(adapter.starts_afresh() for adapter in self._adapters)
 
-    def shows_last_epoch(self) -> bool:
-        return any(adapter.shows_last_epoch() for adapter in self._adapters)
+    def state_is_stale(self) -> bool:
+        return any(adapter.state_is_stale() for adapter in self._adapters)
 
     def why_replayed(self) -> str | None:
         return _first(adapter.why_replayed() for adapter in self._adapters)
 
-    def why_distrusted(self) -> str | None:
-        return _first(adapter.why_distrusted() for adapter in self._adapters)
+    def why_release_is_distrusted(self) -> str | None:
+        return _first(adapter.why_release_is_distrusted() for adapter in self._adapters)
 
     def why_unrepeatable(self) -> str | None:
         return _first(adapter.why_unrepeatable() for adapter in self._adapters)
@@ -172,12 +172,12 @@ class AllAdapters:
         for adapter in self._adapters:
             adapter.write_epochs(epochs)
 
-    def read_orders(self) -> Orders:
-        return next(filter(None, (adapter.read_orders() for adapter in self._adapters)), ())
+    def read_shard_orders(self) -> ShardOrders:
+        return next(filter(None, (adapter.read_shard_orders() for adapter in self._adapters)), ())
 
-    def write_orders(self, orders: Orders) -> None:
+    def write_shard_orders(self, orders: ShardOrders) -> None:
         for adapter in self._adapters:
-            adapter.write_orders(orders)
+            adapter.write_shard_orders(orders)
 
     def splits_by_worker(self) -> bool:
         return any(adapter.splits_by_worker() for adapter in self._adapters)
@@ -185,9 +185,9 @@ class AllAdapters:
     def why_split_by_rank(self) -> str | None:
         return _first(adapter.why_split_by_rank() for adapter in self._adapters)
 
-    def look_again(self) -> None:
+    def rescan(self) -> None:
         for adapter in self._adapters:
-            adapter.look_again()
+            adapter.rescan()
 
     def in_worker(self) -> None:
         for adapter in self._adapters:

@@ -68,7 +68,7 @@ class Settings(NamedTuple):
     may_prefetch_more: bool = False  # The user gave no `prefetch_factor`, so its value is only torch's default.
 
     @classmethod
-    def of_samples(cls, stream: Any, convert: Callable[[Any], Any], adapters: AdapterTypes) -> Settings:
+    def for_single_samples(cls, stream: Any, convert: Callable[[Any], Any], adapters: AdapterTypes) -> Settings:
         """Return settings that read `stream` one sample at a time in this process, without checkpoints."""
         unset: dict[str, Any] = dict.fromkeys(cls._fields)
         given = cls(**unset)._replace(dataset=stream, collate_fn=convert, adapters=adapters)

@@ -12,7 +12,7 @@ from ..loader import StatefulDataLoader
 from ..streams.ranked import RankedDataset
 
 
-def warn_of_doubtful_share(loader: StatefulDataLoader[Any]) -> None:
+def warn_if_maybe_sharded(loader: StatefulDataLoader[Any]) -> None:
     """Warn if the loader's stream or sampler shows no rank, but holds an object that reads only one rank's share.
 
     That object may be where the data comes from, or may be unrelated, so this cannot be an error.

@@ -11,7 +11,7 @@ import pkgutil
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..introspection.probing import release_of
+from ..introspection.probing import version_numbers
 
 
 class Releases(NamedTuple):
@@ -28,7 +28,7 @@ class Releases(NamedTuple):
 
     def is_before(self, version: str) -> bool:
         """Whether the installed release is older than `version`."""
-        return release_of(self.version) < release_of(version)
+        return version_numbers(self.version) < version_numbers(version)
 
     def check(self, adapter: str, names: Iterable[str]) -> None:
         """Raise if the installed release is older than `oldest`, or lacks any of the `names` that `adapter` uses.

@@ -74,7 +74,7 @@ def attributes_of(owner: object) -> dict[str, Any]:
     return attributes
 
 
-def release_of(version: str) -> tuple[int, ...]:
+def version_numbers(version: str) -> tuple[int, ...]:
     """Return the first three numbers of a version string: (4, 46, 0) for "4.46.0.dev0"."""
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 

@@ -147,7 +147,7 @@ def _of_instance(value: Any) -> Iterator[Reference]:
 
 def _of_class(kind: type) -> Iterator[Reference]:
     """Yield the class attributes of `kind` and its bases, and what their methods and property getters hold."""
-    for base in filter(has_references, kind.__mro__):
+    for base in filter(is_searched_class, kind.__mro__):
         attributes = vars(base)
         for name, value in list(attributes.items()):
             function: Any = value.fget if type(value) is property else value
@@ -243,7 +243,7 @@ def is_inert(kind: type) -> bool:
 
 
 @cache_by_class
-def has_references(kind: type) -> bool:
+def is_searched_class(kind: type) -> bool:
     """Whether the class's own attributes and methods are searched. Those of Python, torch, NumPy and ours are not."""
     return str(kind.__module__).partition(".")[0] not in _PACKAGES_WITHOUT_STATE
 

@@ -45,7 +45,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from .probing import cache_by_class, call_or_default
-from .references import GENERATOR_TYPES, Reference, base_of, has_references, is_container, is_inert, references_of
+from .references import GENERATOR_TYPES, Reference, base_of, is_container, is_inert, is_searched_class, references_of
 
 MAX_DEPTH = 24  # the most steps from a root
 MAX_OBJECTS = 50_000  # the most objects in one walk
@@ -159,7 +159,7 @@ class Walk:
             return []
         references = self._items_to_enter(found) if is_container(value) else []
         references += filter(_is_of_interest, itertools.islice(references_of(value), MAX_ITEMS))
-        if has_references(kind) and not (self._is_probe or issubclass(kind, type)):
+        if is_searched_class(kind) and not (self._is_probe or issubclass(kind, type)):
             references.append(Reference("__class__", kind, None, None))
         return references
 

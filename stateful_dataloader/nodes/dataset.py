@@ -167,7 +167,7 @@ class _MixturePipelineIterator(_PipelineIterator[T]):
         with keeping_saved_weights() if restoring and restoring.will_replay else contextlib.nullcontext():
             super().load_state_dict(state_dict)
         if restoring and any(node.has_changed for node in mixtures_in(self._dataset.root)):
-            restoring.change_course = functools.partial(self._take_up_new_weights, restoring.will_replay)
+            restoring.after_replay = functools.partial(self._take_up_new_weights, restoring.will_replay)
 
     def _take_up_new_weights(self, kept_saved_weights: bool) -> None:
         if kept_saved_weights:  # Restoring again, outside `keeping_saved_weights()`, applies the new ones.

@@ -34,7 +34,7 @@ from ..engine.pools.heartbeat import busy_is_progress
 from ..engine.user_state.private_generators import PrivateGenerators
 from ..engine.worker.context import current_sample, running
 from ..engine.worker.replay import replay
-from ..engine.worker.shard_context import OneReader, UnguardedReader
+from ..engine.worker.shard_context import ShardContext, UnguardedShardContext
 from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
 from ..protocols import is_stateful
 from .faults import UnreadableShard
@@ -77,7 +77,7 @@ class OpenShard:
         seed = bookmark["seed"] if is_shared else None
         # Calls that run through `_one_reader` see worker 0 of 1. A bookmark from format 3 or earlier has no `is_whole`,
         # and its shard goes on as it began, with `read` seeing the real worker.
-        self._one_reader = OneReader(hides_ranks, seed) if bookmark.get("is_whole") else UnguardedReader()
+        self._one_reader = ShardContext(hides_ranks, seed) if bookmark.get("is_whole") else UnguardedShardContext()
 
     def next(self) -> Any:
         """Return the next sample, or `END`."""

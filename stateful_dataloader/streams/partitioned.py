@@ -138,7 +138,7 @@ class Partitioned(RankedDataset[T_co]):
                 "Put wrappers and pipelines inside it, not around it"
             )
         self._before_epoch(num_workers=0)
-        settings = self._settings_for(Settings.of_samples(self, _itself, ADAPTERS))
+        settings = self._settings_for(Settings.for_single_samples(self, _itself, ADAPTERS))
         return LoaderIterator(Controller(settings, self._epoch), None, lambda _: settings)
 
     def _settings_for(self, settings: Settings) -> Settings:

@@ -1,6 +1,6 @@
 """Two speed-ups of torch's `default_collate`, neither of which changes its result.
 
-`collate_into` changes where a worker stacks tensors, and `quickened` skips type checks for the commonest samples.
+`collate_into` changes where a worker stacks tensors, and `fast_collate` skips type checks for the commonest samples.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def collate_into(arena: Arena | None) -> None:
 
 
 @contextlib.contextmanager
-def collating_unshared() -> Iterator[None]:
+def collating_in_private_memory() -> Iterator[None]:
     """Make `default_collate` use ordinary memory inside the block, for a worker that runs in the main process.
 
     torch would take it for a worker process, and use up descriptors on a shared-memory file for each tensor.
@@ -67,7 +67,7 @@ class _StackInto:
         return torch.stack(tensors, out=wrap(memory, first.dtype, *shape))
 
 
-def quickened(collate_fn: Callable[[Any], Any], is_sent: bool) -> Callable[[Any], Any]:
+def fast_collate(collate_fn: Callable[[Any], Any], is_sent: bool) -> Callable[[Any], Any]:
     """Return a faster equivalent of `collate_fn` if it is an unmodified `default_collate`, or else `collate_fn`.
 
     Pass `is_sent` if the batch goes to another process. It is rebuilt there, so its tensors need not own their memory.

@@ -8,7 +8,14 @@ import pytest
 from stateful_dataloader.engine.adapter import AllAdapters, StateAdapter
 
 HOOKS = [name for name, value in vars(StateAdapter).items() if inspect.isfunction(value) and name != "__init__"]
-ANSWERS = {"None": None, "bool": True, "int": 7, "str | None": "why", "dict[str, int]": {"path": 2}, "Orders": ((1,),)}
+ANSWERS = {
+    "None": None,
+    "bool": True,
+    "int": 7,
+    "str | None": "why",
+    "dict[str, int]": {"path": 2},
+    "ShardOrders": ((1,),),
+}
 
 
 @pytest.mark.parametrize("hook", HOOKS)

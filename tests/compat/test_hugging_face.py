@@ -160,7 +160,7 @@ def loader_of(dataset, workers="0", **options):
 
 
 def is_distrusted(dataset):
-    return HuggingFaceAdapter(dataset).why_distrusted() is not None
+    return HuggingFaceAdapter(dataset).why_release_is_distrusted() is not None
 
 
 def through_pickle(value):

@@ -56,6 +56,8 @@ def test_the_extras_the_matrix_and_the_docs_name_the_same_releases(releases):
     pinned = re.findall(rf"\b{package}==([\d.]+)", sets)
     assert pinned[0].startswith(oldest) and pinned[-1] == newest
     [row] = [
-        line for line in (ROOT / "docs" / "compatibility.md").read_text().splitlines() if line.startswith(f"| `{package}` ")
+        line
+        for line in (ROOT / "docs" / "compatibility.md").read_text().splitlines()
+        if line.startswith(f"| `{package}` ")
     ]
     assert all(version in row for version in pinned)

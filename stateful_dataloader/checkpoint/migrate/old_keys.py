@@ -25,8 +25,8 @@ OLD_KEYS: dict[type, dict[str, str]] = {
         salt="salt",
         generators="generators",
         seeds_private="seeds_private",
-        named_epoch="named_epoch",
-        before_naming="before_naming",
+        set_epoch_number="named_epoch",
+        before_set_epoch="before_naming",
     ),
     Signature: dict(
         kind="kind",

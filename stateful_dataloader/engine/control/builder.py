@@ -32,7 +32,7 @@ from ..tuning.prefetch import PrefetchPolicy
 from ..tuning.sizing import PoolSizer
 from ..tuning.stats import Meter
 from ..user_state.changes import ContentsWatch
-from ..user_state.search import Inherited
+from ..user_state.search import InheritedSearch
 from ..worker import Worker, WorkerConfig, WorkerFactory, make_local_worker
 from ..worker.batch_maker import BatchMaker
 from .scheduler import Scheduler
@@ -199,7 +199,7 @@ class EpochBuilder:
             dataset.waiting_load(),
             dataset.has_state(),
             copies_collate_fn,
-            Inherited(dataset.search),
+            InheritedSearch(dataset.search),
             self._maker_class(),
         )
         count = min(settings.pool_size, config.num_workers)
@@ -234,7 +234,7 @@ class EpochBuilder:
             if not (skip and reader):  # Prefetching would load samples that are to be skipped.
                 scheduler.prefetch()
             # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
-            runs_users_code = has_state or settings.is_stream or self.objects.epochs.reach_dataset()
+            runs_users_code = has_state or settings.is_stream or self.objects.epochs.dataset_has_set_epoch()
             if is_inline or (warm and runs_users_code):
                 workers.supervisor.await_start(settings.timeout or None)
         except BaseException:

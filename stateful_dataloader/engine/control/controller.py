@@ -300,7 +300,7 @@ class Controller:
             return epoch
         manager.passes.note_step(epoch, followed)
         if not (epoch.status.fetches or epoch.is_aside or epoch.rng.data is None):
-            epoch.rng.data.part_from_fork()
+            epoch.rng.data.diverge_from_fork()
         with manager.turn_of(epoch):
             batches = list(itertools.islice(epoch, 1))
         if may_take_back and not batches:

@@ -253,7 +253,7 @@ class Epoch(Iterator[Any]):
     def stay_followed(self) -> None:
         """Undo `step_aside`, because the other pass could not start."""
         self.is_followed = True
-        self.rng.parked = None
+        self.rng.discard_parked()
 
     def take_back(self) -> None:
         """Become the followed pass again, after a newer one has run."""
@@ -267,7 +267,7 @@ class Epoch(Iterator[Any]):
         has_sampler = objects.sampler.carries_over()
         if not (has_dataset or has_sampler):
             return SharedState((None, None), self.rng.read_held())
-        with self.rng.showing(is_needed=has_sampler or objects.dataset.has_state()):
+        with self.rng.swapped_in(is_needed=has_sampler or objects.dataset.has_state()):
             dataset = objects.dataset.try_capture() if has_dataset else None
             return SharedState((dataset, objects.sampler.try_capture() if has_sampler else None), self.rng.read_held())
 
@@ -295,7 +295,7 @@ class Epoch(Iterator[Any]):
             users = [(self._objects.sampler, state.sampler.worker)]
         # An object that is resumed by replaying its epoch from the start does not depend on its position.
         running = [user for user, worker in users if is_stateful(user.target) and worker.mid_epoch]
-        with self.rng.showing(is_needed=bool(running)):
+        with self.rng.swapped_in(is_needed=bool(running)):
             return {user.role: user.try_capture_position() for user in running}
 
     def drop(self) -> None:
@@ -363,7 +363,7 @@ class Epoch(Iterator[Any]):
             self._let_go()
             return
         # A `finally` in the user's `__iter__` runs now. It must see the data's generators, not the program's.
-        with self.rng.showing(is_needed=self._runs_users_code):
+        with self.rng.swapped_in(is_needed=self._runs_users_code):
             if self._objects.has_state_here(self.settings):
                 self._undo_peek()
             if scheduler := self._let_go():
@@ -410,7 +410,7 @@ class Epoch(Iterator[Any]):
             return None
         if not changes.are_unsaved(status.state):
             return None
-        with self.rng.showing():
+        with self.rng.swapped_in():
             return scheduler.refreshed(status.state)
 
     def _outcome(self, before: EpochStatus) -> tuple[Scheduler, Delivery | FetchError | None]:
@@ -501,7 +501,7 @@ class Epoch(Iterator[Any]):
                     return outcome
                 if outcome is not None:
                     left = batches - 1
-            self.status = self.status.skipped(scheduler.state(), left, self.rng.as_it_stands())
+            self.status = self.status.skipped(scheduler.state(), left, self.rng.current_state())
         return scheduler.next()
 
     def _end(self, scheduler: Scheduler) -> None:

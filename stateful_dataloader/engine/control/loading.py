@@ -80,7 +80,7 @@ class LoadedCheckpoint(NamedTuple):
     def gives_way(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
         """Whether the next epoch is to start if this one has no batch left. Otherwise the loop is empty."""
         is_dropped = self.early_exit is not None and not (
-            self.early_exit.is_among_ranks or loader.named_loaded_epoch or self.samples_left
+            self.early_exit.waits_for_ranks or loader.named_loaded_epoch or self.samples_left
         )
         return is_dropped or self.is_later_epoch_named(loader, current, upcoming)
 
@@ -152,7 +152,7 @@ def restore_objects(
     with GlobalGenerators().kept():
         try:
             objects.generators.expect(checkpoint.rng.generators)
-            objects.dataset.adapters.write_orders(checkpoint.shard_orders)
+            objects.dataset.adapters.write_shard_orders(checkpoint.shard_orders)
             objects.epochs.lift()
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
             if state.finished:
@@ -212,18 +212,18 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     if check_batches.first is None or has_other_batches or not settings.checks_itself:
         return
     # If the last `set_epoch` drew random numbers, the batch depends on them, so that call is repeated below.
-    before_naming = checkpoint.rng.before_naming
-    if before_naming and checkpoint.rng.named_epoch != config.epoch:
+    before_set_epoch = checkpoint.rng.before_set_epoch
+    if before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
         logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
         return
     saved = state.workers[0].user_state if state.workers else None
     check = Check(check_batches, is_between_epochs=True, carries_over=config.workers_carry_over, saved=saved)
     idle = [WorkerState(ended=True)] * max(1, config.num_workers)
-    rng.seeds_private = checkpoint.rng.seeds_private
+    rng.seed_as_in(checkpoint.rng)
     with rng.kept(), GlobalGenerators().kept(), epochs.kept():
         epochs.write(config.object_epochs)
-        if before_naming:
-            rng.write(before_naming)
+        if before_set_epoch:
+            rng.write(before_set_epoch)
             rng.run(epochs.set_all, config.epoch)
         elif config.announce_epoch:
             epochs.tell_dataset_once()

@@ -30,7 +30,7 @@ from ...errors import WarnOnce, logger
 from ...transport.staging import Streams
 from ..pools import await_busy_workers
 from ..rng.main import MainRng
-from ..rng.program import ProgramMoment
+from ..rng.program import ProgramSnapshot
 from ..settings import Settings
 from ..tuning.sizing import PoolSizer
 from ..tuning.stats import Meter, Stats, setup_of
@@ -48,7 +48,13 @@ from .loading import (
 )
 from .passes import Passes
 from .progress import Progress, progress_of
-from .saving import checkpoint_in_the_past, early_exit_at, early_exit_to_save, lacks_trainers_change, state_to_save
+from .saving import (
+    checkpoint_in_the_past,
+    early_exit_at,
+    early_exit_to_save,
+    has_trainer_changed_objects,
+    state_to_save,
+)
 from .signature import signature_of
 from .start import EpochStarter
 from .user_objects import UserObjects
@@ -77,7 +83,7 @@ class Bookmark(NamedTuple):
 
     checkpoint: Checkpoint
     rng: MainRng  # a parked copy of the data's generators
-    program: ProgramMoment | None  # the program's own generators, which starting an epoch advances
+    program: ProgramSnapshot | None  # the program's own generators, which starting an epoch advances
     status: LoaderStatus
     loaded: LoadedCheckpoint | None  # set if a loaded checkpoint was waiting for its iterator
 
@@ -247,7 +253,7 @@ class EpochManager:
         self.objects.search_again()
         if is_later or not self.is_loaded_in_mid_epoch:
             self.rng.take_up_seeding(is_new_epoch=True)
-        self.rng.name_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
+        self.rng.run_set_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
         self.status = self.status.named(epoch, current.status, self.objects.epochs.upcoming())
 
     def skip(self, batches: int) -> None:
@@ -280,7 +286,7 @@ class EpochManager:
             is_named = status.pending_set_epoch is not None and status.is_between_epochs(epoch.status)
             is_present = after_batch is None or (is_named and not after_batch)
             if not is_present and (past := epoch.history.after(after_batch or 0, epoch.status)):
-                if lacks_trainers_change(checkpoint.state, epoch.status.state):
+                if has_trainer_changed_objects(checkpoint.state, epoch.status.state):
                     self.warn(_CHANGED_SINCE)
                 checkpoint = checkpoint_in_the_past(checkpoint, past, epoch, settings, self.objects)
             if self._signature is None or checkpoint.state.finished:  # The dataset may grow between epochs.
@@ -288,7 +294,7 @@ class EpochManager:
             return checkpoint._replace(
                 signature=self._signature,
                 identity=self.objects.identity.saved(),
-                shard_orders=self.objects.dataset.adapters.read_orders(),
+                shard_orders=self.objects.dataset.adapters.read_shard_orders(),
             )
 
     def capture(self, settings: Settings, epoch: Epoch | None = None, loader: LoaderStatus | None = None) -> Checkpoint:
@@ -304,7 +310,7 @@ class EpochManager:
                 objects.poll()
             rng = self._rng_to_save(epoch, status, loader)
             loaded_exit = self._loaded_early_exit(self.is_left_by_zip)
-            with epoch.rng.showing(rng.generators, objects.has_state()):
+            with epoch.rng.swapped_in(rng.generators, objects.has_state()):
                 state = epoch.present_state(status)
                 # An adapter leaves epochs early on purpose, and keeps count of them itself.
                 early_exit = None if self.read_ahead else early_exit_to_save(epoch, state, loader, loaded_exit, objects)
@@ -430,7 +436,7 @@ class EpochManager:
     def pass_over_if_empty(self, settings: Settings, role: LoopRole = _NO_ROLE, only_tries: bool = False) -> bool:
         """Fetch a batch of the loaded epoch on trial, and return whether there was none. A stream has no length."""
         self._pin_checkpoint(settings)
-        moment = self.rng.programs_moment()
+        moment = self.rng.snapshot_program()
         trial = self._resumed_epoch(settings, role, IfEmpty.GIVE_WAY)
         try:
             with contextlib.suppress(Exception):  # The real fetch will raise it again.
@@ -440,7 +446,7 @@ class EpochManager:
                 self._wind_up(trial)
                 self.status = self.status.pinning(None)
         finally:
-            self.rng.return_programs_to(moment)
+            self.rng.restore_program(moment)
             self._return_to_pinned(settings)
         return trial.gave_way
 
@@ -703,7 +709,7 @@ class EpochManager:
             checkpoint = checkpoint._replace(early_exit=early_exit, skip=self.status.skip_at_start(current.status))
         rng = rng.fork()
         rng.park()
-        return Bookmark(checkpoint, rng, rng.programs_moment(), self.status, self.loaded if self.is_loaded else None)
+        return Bookmark(checkpoint, rng, rng.snapshot_program(), self.status, self.loaded if self.is_loaded else None)
 
     def return_to(self, bookmark: Bookmark, settings: Settings) -> None:
         """Undo the passes since the bookmark, by loading it. What the program has itself changed since then stays."""
@@ -732,7 +738,7 @@ class EpochManager:
         rng.write(
             {name: held[name] for name in held if not when_left or when_left.held.get(name) == now.held.get(name)}
         )
-        rng.return_programs_to(bookmark.program)
+        rng.restore_program(bookmark.program)
         loaded = bookmark.loaded or LoadedCheckpoint.of(checkpoint._replace(skip=0), settings, knows_its_epoch=True)
         epoch = self._make_loaded_epoch(checkpoint, settings, rng)
         pending = bookmark.status.pending_set_epoch

@@ -158,7 +158,7 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
     made = {id(loader.loader): loader.loader}  # A method of the loader may be its `collate_fn`.
     made |= {id(each): each for each in GLOBAL_GENERATORS}  # An object may hold one, as in `random.uniform`.
     made |= copies_of_handles(whole) if with_handles else {}
-    is_changed = objects.dataset.has_state() or objects.epochs.reach_dataset()
+    is_changed = objects.dataset.has_state() or objects.epochs.dataset_has_set_epoch()
     try:
         if settings.num_workers and not is_changed:  # Each worker copies the dataset anyway.
             copy_of(whole, whole[:2], made)
@@ -208,7 +208,6 @@ def _bring_to_next_batch(loader: Peeking, twin: Twin) -> None:
     elif manager.is_loaded and manager.is_passing_over and checkpoint.early_exit:
         checkpoint = checkpoint._replace(early_exit=checkpoint.early_exit._replace(is_over=True))
     twins = twin.controller.manager
-    twins.rng.private.is_trial = True
     if twins.objects.sampler.attributes is not None and manager.objects.sampler.attributes is not None:
         twins.objects.sampler.attributes.imitate(manager.objects.sampler.attributes)
     twin.controller.load(twin.settings, checkpoint)

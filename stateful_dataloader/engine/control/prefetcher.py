@@ -125,7 +125,7 @@ class IndexPrefetcher:
     def refill(self, task: Task, reply: Reply, batches: int) -> None:
         """Pull a task in place of one that a worker has finished. `batches` counts the epoch's batches so far."""
         if not (batches % QUICK_AFTER or self._reach) and self._is_seekable:
-            self._reach = self._policy.reach_after(reply)
+            self._reach = self._policy.in_flight_after(reply)
         count = len(self.tasks)
         if count < self.usual or (self._reach and count < self._reach and self._reader.may_run_ahead()):
             self._pull(self._home if self._policy.in_order else task.worker)
@@ -159,7 +159,7 @@ class IndexPrefetcher:
         self._reach = reach if reach > max(1, self.usual) else 0
         self._depth = self._policy.depth_for(batch_size)
         if self.dispatcher is not None:
-            self.dispatcher.depth = self._depth
+            self.dispatcher.set_depth(self._depth)
 
     def _pull_timed(self, worker: int) -> Task | None:
         started = perf_counter()
@@ -181,7 +181,7 @@ class IndexPrefetcher:
             return False
         if task is None:
             return False
-        if self._policy.adds_places:
+        if self._policy.adds_sample_places:
             task = task._replace(places=_places_of(task))
         if self._pulled >= self._next_check_batch:
             self._next_check_batch = next_check_batch(self._pulled, self._policy.workers)

@@ -22,7 +22,7 @@ from ...checkpoint.worker_state import WorkerState, carry_over, trim
 from ...errors import StateError
 from ..order import batching_of, without_users_indices
 from ..settings import Settings
-from ..user_state.embedded_generators import find_held
+from ..user_state.embedded_generators import find_embedded
 from ..user_state.state import UserState
 from .epoch import Epoch
 from .lifecycle import EpochStatus, LoaderStatus
@@ -104,14 +104,14 @@ def checkpoint_in_the_past(
     return present._replace(state=state, skip=past.skip, rng=rng, early_exit=None)
 
 
-def lacks_trainers_change(present: EpochState, committed: EpochState) -> bool:
+def has_trainer_changed_objects(present: EpochState, committed: EpochState) -> bool:
     """Whether the trainer has changed an object since the last batch. `present` has fresh snapshots to compare."""
     pairs = [] if present.config.num_workers else list(zip(present.workers, committed.workers, strict=False))
     if present.sampler and present.sampler.worker and committed.sampler and committed.sampler.worker:
         pairs.append((present.sampler.worker, committed.sampler.worker))
     for now, last in pairs:
         snapshot = now.present or now.user_state
-        is_comparable = last.user_state and not last.steps_to_replay and not find_held(snapshot)
+        is_comparable = last.user_state and not last.steps_to_replay and not find_embedded(snapshot)
         if is_comparable and snapshot and not snapshot.matches(last.user_state):
             return True
     return False
@@ -154,7 +154,7 @@ def _trimmed(state: EpochState) -> EpochState:
     if sampler and sampler.worker:
         worker = trim(sampler.worker)
         own = (
-            check_batches.of_worker(sampler.check_batches, worker)
+            check_batches.to_save_in_mid_epoch(sampler.check_batches, worker)
             if sampler.check_batches and worker.mid_epoch
             else None
         )

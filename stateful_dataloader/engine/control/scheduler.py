@@ -216,7 +216,7 @@ class Scheduler:
         """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
         self._take_supervisor_back()
         self._workers.supervisor.await_start(self._timeout)
-        if self._prefetcher is not None and self._policy.adds_places and self._depth:
+        if self._prefetcher is not None and self._policy.adds_sample_places and self._depth:
             self._forget_further_tasks(self._prefetcher)
         self._workers.supervisor.collect_all(self._timeout)
         self._workers.drop_unusable()

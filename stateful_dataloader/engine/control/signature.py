@@ -7,7 +7,7 @@ import torch
 from ...checkpoint.records import Destination, OrderKind, Signature
 from ...introspection.probing import length_of
 from ...protocols import sharding_of, shares_order
-from ...ranks import ONLY_RANK, Rank, RankReader, Sighting, find_rank, find_shares, process_rank, shown_rank
+from ...ranks import ONLY_RANK, FoundShare, Rank, RankReader, find_rank, find_shares, process_rank, shown_rank
 from ..order import batching_of
 from ..rng.main import MainRng
 from ..settings import Settings
@@ -22,7 +22,7 @@ def data_rank(settings: Settings) -> Rank | None:
     return find_rank(*_where_to_look(settings)) or shown
 
 
-def doubtful_shares(settings: Settings) -> list[Sighting]:
+def doubtful_shares(settings: Settings) -> list[FoundShare]:
     """If the loader's data shows no rank, return the rank-specific objects that it can reach and may be reading."""
     return [] if _shown_rank(settings) else list(find_shares(*_where_to_look(settings)))
 

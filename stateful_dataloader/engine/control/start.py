@@ -97,7 +97,7 @@ class EpochStarter:
         state = EpochState(config, reader.state if reader else None, self._worker_states(last))
         scheduler = self.builder.begin(state, reader, kept, skip)
         if config.num_workers and self._rng.data is not None:  # The workers have begun, so the takeover is complete.
-            self._rng.data.stop_taking()
+            self._rng.data.stop_taking_over()
         return scheduler
 
     def _config(self, number: int, was_named: bool, epochs: dict[str, int], last: EpochConfig) -> EpochConfig:

@@ -6,7 +6,7 @@ from ...checkpoint.frozen import Frozen
 from ...introspection.probing import cache_by_class
 from ...introspection.walk import Walk
 from ...protocols import has_epoch, is_stateful
-from ..order import batching_of, is_bare, is_ours_or_torchs, sampler_to_run
+from ..order import batching_of, is_ours_or_torchs, needs_no_search, sampler_to_run
 from ..settings import Settings
 from ..user_state.epochs import ObjectEpochs
 from ..user_state.identity import DataIdentity
@@ -22,7 +22,7 @@ class UserObjects:
 
     def __init__(self, settings: Settings, is_copy: bool = False) -> None:
         self.epochs = ObjectEpochs()
-        self.generators = MainPrivateGenerators()
+        self.generators = MainPrivateGenerators(is_trial=is_copy)
         self.dataset = UserState(settings.dataset, "dataset", settings.adapters)
         self.identity = (
             DataIdentity(None) if is_copy else DataIdentity(settings.dataset, settings.samplers.get("sampler"))
@@ -36,15 +36,15 @@ class UserObjects:
         sampler = batching_of(settings).sampler
         is_new = sampler is not self._bound_sampler
         if is_new:
-            self.sampler = UserState(sampler_to_run(settings, sampler), "sampler", settings.adapters)
+            target = sampler_to_run(settings, sampler)
+            self.sampler = UserState(target, "sampler", settings.adapters, attributes=_attributes_of(settings, sampler))
             self._bound_sampler = sampler
-            self.sampler.attributes = _attributes_of(settings, sampler)
         samplers = settings.samplers
-        self.dataset.look_in(settings.collate_fn, outside=samplers.values())
-        if not is_bare(self.sampler.target):
+        self.dataset.search_in(settings.collate_fn, outside=samplers.values())
+        if not needs_no_search(self.sampler.target):
             found = self.dataset.search.findings
             taken = [*samplers.values(), *found.parts.values(), *found.with_epoch.values()]
-            self.sampler.look_in(outside=[settings.dataset, settings.generator], taken=taken)
+            self.sampler.search_in(outside=[settings.dataset, settings.generator], taken=taken)
         self.generators.bind(self.dataset.private, self.sampler.private)
         self._roots_with_epoch = {
             name: each for name, each in {"dataset": settings.dataset, **samplers}.items() if has_epoch(each)

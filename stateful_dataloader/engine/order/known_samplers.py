@@ -70,7 +70,7 @@ def is_ours_or_torchs(sampler: object) -> bool:
     return str(type(sampler).__module__).startswith(_KNOWN_MODULES)
 
 
-def is_bare(sampler: object) -> bool:
+def needs_no_search(sampler: object) -> bool:
     """Whether the sampler is ours or torch's and wraps no other, so that it need not be searched for user state."""
     return is_ours_or_torchs(sampler) and not hasattr(sampler, "sampler")
 

@@ -174,18 +174,18 @@ class Where(enum.Enum):
     PROCESS = enum.auto()
 
 
-class LooksAhead(ABC):
+class QueueAware(ABC):
     """A handler that can start work on queued requests early, for example to overlap their reads."""
 
     @abstractmethod
-    def see_queue(self, queued: Queued) -> None:
+    def set_queue(self, queued: Queued) -> None:
         """Receive a function that lists the waiting requests, including those for other workers on the same host."""
 
 
 def show_queue(handler: Handler, queued: Queued) -> None:
     """Let the handler see its host's queue of requests, if it can use that."""
-    if isinstance(handler, LooksAhead):
-        handler.see_queue(queued)
+    if isinstance(handler, QueueAware):
+        handler.set_queue(queued)
 
 
 class Cancellation:

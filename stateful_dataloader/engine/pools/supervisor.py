@@ -148,7 +148,7 @@ class Supervisor:
         ready = self._ready(worker)
         return None if ready is None else self._arrived[ready][0]
 
-    def take_in_all(self) -> None:
+    def receive_ready(self) -> None:
         """Receive every reply that the pool has ready, without waiting, so that `unanswered` is up to date."""
         try:
             while (reply := self._pool.receive_now()) is not None:

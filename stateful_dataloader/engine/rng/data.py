@@ -118,7 +118,7 @@ class DataGenerators:
         self._to_share: tuple[str, ...] = ()
 
     @property
-    def raced_for(self) -> Names:
+    def shared_with_program(self) -> Names:
         """The generators that both the program and the data may be using, because this thread may not swap."""
         return _NONE if self.program.may_swap else self._drawn_by_program
 
@@ -184,9 +184,9 @@ class DataGenerators:
             if after != own:
                 self.advance_to(after, own)
 
-    def showing(self, states: States | None) -> contextlib.AbstractContextManager[None]:
+    def swapped_in(self, states: States | None) -> contextlib.AbstractContextManager[None]:
         """Like `run`, as a context manager that discards any draws. It swaps in `states`, or else the data's own."""
-        return self.program.showing(states or self.own)
+        return self.program.swapped_in(states or self.own)
 
     def advance_to(self, after: States, before: States) -> None:
         """Record that the data's code has moved its generators from `before` to `after`.
@@ -415,14 +415,14 @@ class DataGenerators:
         """Let the first real epoch take over the generators again, after `next(iter(loader))` on a new loader."""
         self._to_take_over = GLOBAL_NAMES.difference(self.notes.drawn)
 
-    def part_from_fork(self) -> None:
+    def diverge_from_fork(self) -> None:
         """Move to unrelated states, because a newer iterator was forked from this one before its first batch.
 
         Otherwise both sides of `zip(loader, loader)` would draw the same numbers.
         """
         self.own = self.own | {name: elsewhere(name, self.own[name], 1) for name in self.notes.drawn}
 
-    def stop_taking(self) -> None:
+    def stop_taking_over(self) -> None:
         """Keep the states that were taken over, even if the program draws again before the first batch."""
         self._to_take_over = _NONE
 

@@ -32,7 +32,7 @@ from ...introspection.probing import attribute
 from ..settings import Settings
 from ..user_state.private_generators import MainPrivateGenerators
 from .data import DataGenerators
-from .program import ProgramMoment, ProgramSide
+from .program import ProgramSide, ProgramSnapshot
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -54,10 +54,10 @@ class MainRng:
         self.parked: States | None = None  # this iterator's states of the held generators, while another uses them
         self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
         self._loaded: States = {}  # the generators of the last loaded state
-        self._named_epoch = 0  # the argument of the last `set_epoch`, if that call moved a generator
-        self._before_naming: States = {}  # the generators that the last `set_epoch` moved, as they were before it
+        self._set_epoch_number = 0  # the argument of the last `set_epoch`, if that call moved a generator
+        self._before_set_epoch: States = {}  # the generators that the last `set_epoch` moved, as they were before it
         self._before_resume: _BeforeResume | None = None
-        self._last = RngState()  # the last result of `as_it_stands`, which most batches can reuse
+        self._last = RngState()  # the last result of `current_state`, which most batches can reuse
         self.bind(settings)
 
     def bind(self, settings: Settings) -> None:
@@ -91,6 +91,10 @@ class MainRng:
         """Remember the held generators' states, before another iterator uses them."""
         self.parked = self.read_held()
 
+    def discard_parked(self) -> None:
+        """Forget what `park` remembered, because no other iterator has run after all."""
+        self.parked = None
+
     def unpark(self) -> None:
         """Write the states that `park` remembered back into the held generators."""
         parked = self.parked
@@ -98,11 +102,11 @@ class MainRng:
             self._write_held(parked)
             self.parked = None
 
-    def programs_moment(self) -> ProgramMoment | None:
-        """Return a snapshot of the program's generators, for `return_programs_to`."""
+    def snapshot_program(self) -> ProgramSnapshot | None:
+        """Return a snapshot of the program's generators, for `restore_program`."""
         return None if self.data is None else self.data.program.moment()
 
-    def return_programs_to(self, moment: ProgramMoment | None) -> None:
+    def restore_program(self, moment: ProgramSnapshot | None) -> None:
         """Undo what the loader has done to the program's generators since `moment`."""
         if self.data is not None and moment is not None:
             self.data.program.return_to(moment)
@@ -113,13 +117,15 @@ class MainRng:
         """Call `action(argument)`, such as a sampler's step, with the data's states in the global generators."""
         return action(argument) if self.data is None else self.data.run(action, argument)
 
-    def showing(self, states: States | None = None, is_needed: bool = True) -> contextlib.AbstractContextManager[None]:
+    def swapped_in(
+        self, states: States | None = None, is_needed: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the global generators have `states`, or else the data's. Draws in it are discarded.
 
         It is for user code that may read or set the generators without making a batch, such as a dataset's
         `state_dict()`.
         """
-        return self.data.showing(states) if is_needed and self.data is not None else _NO_SWAP
+        return self.data.swapped_in(states) if is_needed and self.data is not None else _NO_SWAP
 
     def draw(self, make: Callable[[torch.Generator], T], given: torch.Generator | None) -> tuple[T, bytes]:
         """Make one of the draws of torch's loader, by calling `make` on `given` or else on the data's generator.
@@ -147,19 +153,21 @@ class MainRng:
         if self.data is not None:
             self.data.take_up_seeding(is_new_epoch)
 
-    def name_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_loaded: bool) -> None:
+    def run_set_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_loaded: bool) -> None:
         """Call `set_epoch(epoch)` as the data's code, and remember the earlier states of the generators that it moves.
 
         A `set_epoch` may draw the epoch's order. If a resumed script repeats the saved run's last call, the generators
         are first set back to those states, so that it draws the same order.
         """
-        if is_loaded and epoch == self._named_epoch:
-            self.write(self._before_naming)
+        if is_loaded and epoch == self._set_epoch_number:
+            self.write(self._before_set_epoch)
         before = self._read_own() | self.private.read()
         self.run(set_epoch, epoch)
         after = self._read_own() | self.private.read()
-        self._before_naming = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
-        self._named_epoch = epoch if self._before_naming else 0
+        self._before_set_epoch = {
+            name: before[name] for name in before if after.get(name, before[name]) != before[name]
+        }
+        self._set_epoch_number = epoch if self._before_set_epoch else 0
 
     def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
         self.private.expect(None)
@@ -204,9 +212,9 @@ class MainRng:
         """Take up any seeding by the program, and return the state to save until this fetch has delivered its batch."""
         if self.data is not None:
             self.data.take_up_seeding_at_step()
-        return self.as_it_stands()
+        return self.current_state()
 
-    def as_it_stands(self) -> RngState:
+    def current_state(self) -> RngState:
         """Return the current state, without looking for new seeding.
 
         This runs for every batch, so it returns its last result again if nothing has changed.
@@ -269,14 +277,18 @@ class MainRng:
             self.data.load(state.generators, state.data, origin)
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
-        self._named_epoch = state.named_epoch
-        self._before_naming = state.before_naming
+        self._set_epoch_number = state.set_epoch_number
+        self._before_set_epoch = state.before_set_epoch
         self._salt = state.salt
         self._before_resume = None
 
     def read(self) -> States:
         """Return the data's states of the global generators, and the states of the held ones."""
         return self._read_own() | self.read_held()
+
+    def seed_as_in(self, state: RngState) -> None:
+        """Have `seed=` treat the dataset's generators as the saved run did. No generator changes."""
+        self.seeds_private = state.seeds_private
 
     def read_held(self) -> States:
         """Return the states of the generators that users' objects hold: the given ones and the private ones."""
@@ -296,7 +308,7 @@ class MainRng:
         self.private.write(states)
 
     def _state(self, generators: States, notes: object) -> RngState:
-        fields = generators, notes, self._salt, self.seeds_private, self._named_epoch, self._before_naming
+        fields = generators, notes, self._salt, self.seeds_private, self._set_epoch_number, self._before_set_epoch
         return new_record(RngState, fields)
 
     def _states_for_resume(self) -> States:

@@ -101,7 +101,7 @@ class ProgramSide:
             self.write(states)
 
     @contextlib.contextmanager
-    def showing(self, states: States) -> Iterator[None]:
+    def swapped_in(self, states: States) -> Iterator[None]:
         """Put `states` into the global generators for the block, and then put the program's back.
 
         This does nothing if the data's states are already swapped in, or on a thread that may not swap.
@@ -173,11 +173,11 @@ class ProgramSide:
         stack.callback(self._undo_stand_in_moves, self.moment())
         stack.enter_context(self.generators.kept())
 
-    def moment(self) -> ProgramMoment:
+    def moment(self) -> ProgramSnapshot:
         stand_ins = {each: each.state for each in self.stand_ins}
-        return ProgramMoment(self.generators.read(), self.last_seen, self.seed, self.changes.copy(), stand_ins)
+        return ProgramSnapshot(self.generators.read(), self.last_seen, self.seed, self.changes.copy(), stand_ins)
 
-    def return_to(self, moment: ProgramMoment) -> None:
+    def return_to(self, moment: ProgramSnapshot) -> None:
         """Undo what the loader has done to the program's generators since `moment`, as after a trial batch.
 
         A generator that the program itself has moved since then stays as it is.
@@ -195,12 +195,12 @@ class ProgramSide:
         self.last_seen, self.seed, self.stamp = moment.last_seen, moment.seed, None
         self._undo_stand_in_moves(moment)
 
-    def _undo_stand_in_moves(self, moment: ProgramMoment) -> None:
+    def _undo_stand_in_moves(self, moment: ProgramSnapshot) -> None:
         for each, state in moment.stand_ins.items():
             each.undo_moves(state, self)
 
 
-class ProgramMoment(NamedTuple):
+class ProgramSnapshot(NamedTuple):
     """A snapshot of a `ProgramSide` and the global generators, for `ProgramSide.return_to`."""
 
     states: States  # the global generators themselves

@@ -56,6 +56,9 @@ class Dispatcher:
         """The worker that has the next batch in order, or None if any worker's reply will do."""
         return self._sent[0] if self._in_order and self._sent else None
 
+    def set_depth(self, depth: int) -> None:
+        self.depth = depth
+
     def submit(self, task: Task) -> None:
         self._unsent.append(task)
 
@@ -72,7 +75,7 @@ class Dispatcher:
         # After a slow batch, take in all waiting replies, so that the workers' loads are current. Quick batches are
         # better off taking turns.
         if reply.timing is not None and self._in_order:
-            self._supervisor.take_in_all()
+            self._supervisor.receive_ready()
         if self._extra is not None and not reply.depends_on_worker:
             self._extra.count(reply, asked_at, len(self._sent))
         return task, reply

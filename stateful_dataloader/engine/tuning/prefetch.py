@@ -4,7 +4,7 @@ The default is torch's: with four workers, two batches each, so eight tasks are 
 change by it, more are asked for in three cases:
 
 - `threads_per_worker` needs more reads than two batches have (`depth_for`).
-- Batches are so quick that workers would keep going to sleep (`reach_after`).
+- Batches are so quick that workers would keep going to sleep (`in_flight_after`).
 - One worker is slow, and the others would stand idle (`is_straggling` and `RunAhead`).
 """
 
@@ -21,7 +21,7 @@ from ..settings import Settings
 # A `Partitioned` stream prefetches in full for up to this many copies in each process. More copies share that budget,
 # so that memory does not grow with their number.
 _FULLY_PREFETCHED = 4
-QUICK_AFTER = 256  # every this many batches of an epoch, `reach_after` is asked whether batches are quick
+QUICK_AFTER = 256  # every this many batches of an epoch, `in_flight_after` is asked whether batches are quick
 _QUICK_BYTES = 1 << 19  # the largest batch that is prefetched further for being quick
 _QUICK_DEPTH = 8  # tasks in flight for each worker, if batches are quick
 MAX_BYTES_AHEAD = 256 << 20  # the most that workers may run ahead of a slow one, beyond normal prefetching
@@ -40,7 +40,7 @@ class PrefetchPolicy:
             self.depth = math.ceil(self.depth * _FULLY_PREFETCHED * settings.pool_size / workers)
         self.threads = 1 if has_state else settings.threads_per_worker
         # Overlapped samples each have a generator, seeded by their position. Under `seed=`, tasks carry that already.
-        self.adds_places = settings.threads_per_worker > 1 and settings.seed is None
+        self.adds_sample_places = settings.threads_per_worker > 1 and settings.seed is None
         self.keeps_check_batches = settings.checks_itself
         self.in_order = settings.in_order or is_inline
         self.is_dispatched = is_dispatched and not is_inline  # whether any worker may get any task
@@ -61,7 +61,7 @@ class PrefetchPolicy:
         batches = math.ceil(self.threads / max(1, batch_size))
         return max(self.depth, 2 * batches + 1) if self.depth else batches
 
-    def reach_after(self, reply: Reply) -> int:
+    def in_flight_after(self, reply: Reply) -> int:
         """Return how many tasks to keep in flight in all if `reply` was quick and small, and otherwise 0.
 
         With such batches, a worker spends more on going to sleep and waking up than on making one.

@@ -25,8 +25,8 @@ from ...introspection.probing import call_or_default, slots_of
 from ...introspection.references import (
     Reference,
     base_of,
-    has_references,
     is_container,
+    is_searched_class,
     own_attributes,
     read,
     references_of,
@@ -180,7 +180,7 @@ def _length(value: object) -> int:
 def _live_contents_of(value: Any) -> list[Iterable[Any]]:
     """Return iterables over the attributes and the items of `value`, which also show later changes to them."""
     if issubclass(type(value), type):
-        return [vars(base).values() for base in value.__mro__ if has_references(base)]
+        return [vars(base).values() for base in value.__mro__ if is_searched_class(base)]
     attributes = own_attributes(value)
     holders: list[Iterable[Any]] = [] if attributes is None else [dict.values(attributes)]
     if issubclass(type(value), dict):

@@ -57,7 +57,7 @@ class EmbeddedGenerator(NamedTuple):
         return _FORMS[self.form].name
 
 
-def find_held(snapshot: Frozen | None) -> frozenset[EmbeddedGenerator]:
+def find_embedded(snapshot: Frozen | None) -> frozenset[EmbeddedGenerator]:
     """Return the entries of `snapshot` that equal the current state of a global generator."""
     if snapshot is None or len(snapshot.data) < _MIN_BYTES:
         return frozenset()
@@ -76,7 +76,7 @@ def find_live_embedded(present: Frozen | None, capture: Callable[[], Frozen | No
     An entry that the dataset copied from a generator earlier is data, and must be restored. To tell the two apart, this
     briefly moves the generators and calls `capture` for another snapshot.
     """
-    embedded = find_held(present)
+    embedded = find_embedded(present)
     if not embedded:
         return embedded
     generators = WorkerGenerators()
@@ -84,7 +84,7 @@ def find_live_embedded(present: Frozen | None, capture: Callable[[], Frozen | No
         random.random()
         np.random.random()
         torch.rand((), device="cpu")
-        return embedded & find_held(capture())
+        return embedded & find_embedded(capture())
 
 
 def with_current_generators(snapshot: Frozen, embedded: Collection[EmbeddedGenerator]) -> Frozen:

@@ -120,7 +120,7 @@ class ObjectEpochs:
         told = now.keys() - self.own_samplers_in(now).keys()
         return any(now[name] > max(epochs[name], number) for name in told & epochs.keys())
 
-    def reach_dataset(self) -> bool:
+    def dataset_has_set_epoch(self) -> bool:
         """Whether the dataset, `collate_fn` or anything inside them has a `set_epoch`."""
         return any(name == "dataset" or is_workers_part(name) for name in self._objects)
 

@@ -139,9 +139,9 @@ class PrivateGenerators:
 class MainPrivateGenerators:
     """The private generators of the dataset and of the sampler in the main process, as one set."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_trial: bool = False) -> None:
         self._sets: tuple[PrivateGenerators, ...] = ()
-        self.is_trial = False  # True in the temporary loader of `peek()`, whose effects are all undone.
+        self._is_trial = is_trial  # True in the temporary loader of `peek()`, whose effects are all undone.
         self._claimed: set[int] = set()  # the ids of generators that other loaders have used since this one's load
 
     def bind(self, *sets: PrivateGenerators) -> None:
@@ -171,7 +171,7 @@ class MainPrivateGenerators:
         own = {
             id(generator) for generators in self._sets for generator in generators.search.findings.generators.values()
         }
-        for other in list(_LOADED) if own and not self.is_trial else ():
+        for other in list(_LOADED) if own and not self._is_trial else ():
             if other is not self:
                 other._claimed |= own
 

@@ -30,7 +30,7 @@ import torch
 from ...checkpoint import values
 from ...checkpoint.equality import is_equal
 from ...introspection.probing import attribute, attributes_of, call_or_default
-from ...introspection.references import has_references
+from ...introspection.references import is_searched_class
 from ...protocols import EPOCH_ATTRIBUTES, has_epoch, is_stateful
 
 MAX_ITEMS = 1 << 22  # An attribute with more items than this is not saved.
@@ -234,7 +234,7 @@ def _iterators_in(name: str, sampler: object) -> Iterator[tuple[str, Any]]:
     for key, value in attributes_of(sampler).items():
         items = value.items() if type(value) is dict else enumerate(value if type(value) in (list, tuple) else [value])
         for place, each in items:
-            if not (hasattr(type(each), "__next__") and has_references(type(each))) or is_stateful(each):
+            if not (hasattr(type(each), "__next__") and is_searched_class(type(each))) or is_stateful(each):
                 break
             yield f"{name}/{key}/{place}", each
 

@@ -146,7 +146,7 @@ class Search:
         return not self._polls % _SLOW_POLL_INTERVAL
 
 
-class Inherited:
+class InheritedSearch:
     """Passes a search that found nothing to a forked worker, which then need not repeat it.
 
     It pickles as empty, since a spawned worker has other objects than the ones that the search watches.
@@ -156,7 +156,7 @@ class Inherited:
         self.search = search if search is not None and search.is_blank else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Inherited, ()
+        return InheritedSearch, ()
 
 
 def _classify(walk: Walk, is_foreign: Predicate, starts_afresh: Predicate) -> tuple[SearchResult, list[Found]]:

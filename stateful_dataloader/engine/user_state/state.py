@@ -26,7 +26,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
@@ -62,7 +62,7 @@ class WaitingLoad(NamedTuple):
 class UserState:
     """The only caller of `state_dict` and `load_state_dict` on one object, its iterator and the objects inside it.
 
-    The objects and generators inside `target` are unknown until `look_in` is called.
+    The objects and generators inside `target` are unknown until `search_in` is called.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class UserState:
         adapters: AdapterTypes,
         waiting: WaitingLoad | None = None,
         is_shared: bool = False,
+        attributes: ChangedAttributes | None = None,
     ) -> None:
         """Wrap `target`, whose `role` is the name that paths and messages use for it, such as "dataset".
 
@@ -86,25 +87,25 @@ class UserState:
         self.search = Search({role: None})
         self.private = PrivateGenerators(self.search)
         self.parts = Parts(self.search, role)
-        self.attributes: ChangedAttributes | None = None  # set for a sampler that has no `state_dict()`
+        self.attributes = attributes  # set for a sampler that has no `state_dict()`
         self.first_uses: list[Any] = []  # the tasks during which the dataset created generators or parts
         self.made_at_first_use: set[str] = set()  # the paths of the generators and parts that those created
         self.is_set_up = False  # Whether one sample has been loaded only to trigger the dataset's lazy set-up.
         self._adapter_types = adapters
         self.is_shared = is_shared
-        self._search_arguments: tuple[list[object], ...] = ([], [], [])  # the last arguments of `look_in`
+        self._search_arguments: tuple[list[object], ...] = ([], [], [])  # the last arguments of `search_in`
 
     def for_copy(self, made: dict[int, Any]) -> UserState:
         """Return a `UserState` for a deep copy of the object. `made` maps the id of each original to its copy."""
         user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting)
         user.was_iterated = self.was_iterated
         outside, taken = ([made.get(id(each), each) for each in group] for group in self._search_arguments[1:])
-        # Read from the search, since a forked worker inherits that and never calls `look_in`.
+        # Read from the search, since a forked worker inherits that and never calls `search_in`.
         collate_fn = self.search.roots.get("collate_fn")
-        user.look_in(made.get(id(collate_fn), collate_fn), outside, taken)
+        user.search_in(made.get(id(collate_fn), collate_fn), outside, taken)
         return user
 
-    def look_in(
+    def search_in(
         self, collate_fn: object = None, outside: Collection[object] = (), taken: Collection[object] = ()
     ) -> None:
         """Search the object and `collate_fn` for generators and for objects with a state or an epoch.
@@ -151,7 +152,7 @@ class UserState:
 
         Raises `StateError` if a `state_dict()` raises or returns something that cannot be pickled.
         """
-        is_meaningless = self.adapters.starts_afresh() if iterator is None else self.adapters.shows_last_epoch()
+        is_meaningless = self.adapters.starts_afresh() if iterator is None else self.adapters.state_is_stale()
         if is_meaningless:
             return self._read(None, only_parts=True) if iterator is None else None
         shown = self._read(iterator)
@@ -236,7 +237,7 @@ class UserState:
         self.waiting = None  # so that the capture below asks the object, and does not return an earlier load
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
-    def put_epoch(self, epoch: int | None, part_epochs: dict[str, int]) -> None:
+    def write_epoch(self, epoch: int | None, part_epochs: dict[str, int]) -> None:
         """Call `set_epoch` on the object and on its parts, wherever they are at another epoch."""
         if self.is_shared:  # The trainer sets this object's epoch, and may already have set the next one.
             return
@@ -249,9 +250,17 @@ class UserState:
 
     def before_epoch(self) -> None:
         """Prepare a library's stream for an epoch that starts from its beginning, and is not resumed."""
-        self.adapters.look_again()
+        self.adapters.rescan()
         self.adapters.at_boundary()
         self.adapters.before_epoch()
+
+    def note_first_use(self, paths: Iterable[str], tasks: list[Any]) -> None:
+        """Record that reading has created the generators or parts at `paths`. `tasks` replaces `first_uses`."""
+        self.made_at_first_use.update(paths)
+        self.first_uses = tasks
+
+    def note_set_up(self) -> None:
+        self.is_set_up = True
 
     def note_iterated(self) -> None:
         """Record that `iter()` is about to be called on the object."""

@@ -18,7 +18,7 @@ from typing import Any
 
 from ...errors import DATA_ERRORS
 from ...protocols import read_epoch
-from ...transport.collate import quickened
+from ...transport.collate import fast_collate
 from ..failure import describe_indices
 from ..messages import Task
 from ..pools import Cancellation, Queued
@@ -78,7 +78,7 @@ class BatchMaker:
         """Whether several samples are being loaded at once."""
         return False
 
-    def see_queue(self, queued: Queued) -> None:
+    def set_queue(self, queued: Queued) -> None:
         self._queued = queued
 
     def stop_reading(self) -> None:
@@ -90,7 +90,7 @@ class BatchMaker:
         target = self._user.target
         self._user.note_iterated()
         self._first_use.begin()
-        self._collate = quickened(config.collate_fn, is_sent=self._in_own_process)
+        self._collate = fast_collate(config.collate_fn, is_sent=self._in_own_process)
         if config.is_stream:
             self.fetcher = StreamFetcher(iter(target), config.batch_size, config.drop_last, self._cancellation, steps)
         else:
@@ -141,8 +141,7 @@ class BatchMaker:
         self.stop_reading()
         known = user.search.findings
         user.search.run()
-        user.made_at_first_use |= user.search.findings.generators.keys() - known.generators.keys()
-        user.first_uses = tasks
+        user.note_first_use(user.search.findings.generators.keys() - known.generators.keys(), tasks)
         self._context.write(generators)
 
     def make_generators(self) -> None:
@@ -167,7 +166,7 @@ class BatchMaker:
             samples, _ = fetcher.fetch(Task(0))
             config.collate_fn(samples if config.batched else samples[0])
         user.search.run()
-        user.put_epoch(*epochs)
+        user.write_epoch(*epochs)
         user.adapters.write_epochs(counts)
         self._context.write(generators)
 

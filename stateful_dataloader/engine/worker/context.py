@@ -37,7 +37,7 @@ from ... import torch_private
 from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators, States, WorkerGenerators, derive_seed
 from ...errors import StateError, warn_of_resume
 from ...ranks import reading_for_all
-from ...transport.collate import collating_unshared
+from ...transport.collate import collating_in_private_memory
 from ..pools import Where
 from ..rng.main import MainRng
 from ..user_state.private_generators import PrivateGenerators
@@ -73,11 +73,11 @@ class Restoring:
     """Tells a stream's `load_state_dict` that its worker is going back into a saved epoch.
 
     A stream that is to go on differently from the saved run, such as a mixture with new weights, must first repeat the
-    saved batches. It sets `change_course` to put the change off until then.
+    saved batches. It sets `after_replay` to put the change off until then.
     """
 
     will_replay: bool  # whether batches will be made again after the load, which must come out as they first did
-    change_course: Callable[[], None] | None = None  # called once those batches have been made
+    after_replay: Callable[[], None] | None = None  # called once those batches have been made
 
 
 class WorkerContext:
@@ -172,8 +172,8 @@ class WorkerContext:
             yield restoring
         finally:
             self.restoring = outer
-        if restoring.change_course is not None:
-            restoring.change_course()
+        if restoring.after_replay is not None:
+            restoring.after_replay()
 
     @contextlib.contextmanager
     def reading_unguarded(self, reads_unguarded: bool) -> Iterator[None]:
@@ -334,7 +334,7 @@ class WorkerContext:
         try:
             self._own.write(self._parked)
             torch_private.set_worker_info(self.torch_info or outer_info)
-            with _AS_IT_IS if self.torch_info is None else collating_unshared():
+            with _AS_IT_IS if self.torch_info is None else collating_in_private_memory():
                 return action(argument) if self._own_private is None else self._run_on_private(action, argument)
         finally:
             self._parked = self._own.read() if self.keeps_own else {}

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from ... import torch_private
 from ...checkpoint.generators import WorkerGenerators
-from ...errors import AtSave
+from ...errors import SaveTimeMessage
 from ...protocols import is_stateful
 from ..adapter import AdapterTypes
 from ..messages import Reply, Request
 from ..pools import Cancellation, Handler, Where
 from ..rng.main import MainRng
 from ..user_state.copies import copy_of
-from ..user_state.search import Inherited
+from ..user_state.search import InheritedSearch
 from ..user_state.state import UserState, WaitingLoad
 from .batch_maker import BatchMaker
 from .config import WorkerConfig
@@ -53,7 +53,7 @@ class WorkerFactory(NamedTuple):
     waiting_load: WaitingLoad | None  # a state that was loaded into the dataset and not used yet; copies inherit it
     has_state: bool  # whether the dataset, or an object inside it, has a `state_dict()`
     copies_collate_fn: bool  # whether `collate_fn` holds state or generators, and so is copied with the dataset
-    search: Inherited  # the main process's search of the dataset for generators, which a forked worker may reuse
+    search: InheritedSearch  # the main process's search of the dataset for generators, which a forked worker may reuse
     maker_class: type[BatchMaker]
 
     @property
@@ -90,11 +90,11 @@ class WorkerFactory(NamedTuple):
             if where is Where.PROCESS and user.target is self.subject and self.search.search is not None:
                 user.search.take_over(self.search.search)
             else:
-                user.look_in(collate_fn, outside=shared)
+                user.search_in(collate_fn, outside=shared)
             own_config = config._replace(collate_fn=collate_fn)
             worker = Worker(number, own_config, user, context, cancellation, where is Where.PROCESS, self.maker_class)
             if is_shared and self.has_state:
-                context.say(AtSave(_SHARED_PARTS))
+                context.say(SaveTimeMessage(_SHARED_PARTS))
             has_other_threads = where is Where.THREAD and config.is_stream and config.shown_workers > 1
             must_shard = has_other_threads and not user.adapters.is_sharded_by_loader()
             handlers.append(_ShardingCheck(worker, context) if must_shard else worker)
@@ -131,7 +131,7 @@ class WorkerFactory(NamedTuple):
         Thread workers leave these out of their states: all threads draw from them at once, so none can restore them.
         """
         user = UserState(self.subject, self.config.role, self.adapters)
-        user.look_in(self.config.collate_fn)
+        user.search_in(self.config.collate_fn)
         return list(user.search.findings.generators.values())
 
 

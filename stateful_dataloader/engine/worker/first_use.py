@@ -141,7 +141,7 @@ class FirstUse:
         from worker to worker.
         """
         user = self._user
-        user.is_set_up = True
+        user.note_set_up()
         with user.private.kept(), contextlib.suppress(Exception):
             sample = user.target[task.indices[0]]
             if inspect.iscoroutine(sample):
@@ -186,7 +186,7 @@ class FirstUse:
         if any(name.startswith("collate_fn") for name in names):
             roots["collate_fn"](samples)
         trial = UserState(dataset, user.role, ())
-        trial.look_in(roots.get("collate_fn"))
+        trial.search_in(roots.get("collate_fn"))
         own = user.search.findings.generators
         made = trial.search.findings.generators
         return {name: state for name, state in trial.private.read().items() if made[name] is not own.get(name)}
@@ -206,12 +206,11 @@ class FirstUse:
         user = self._user
         if names <= user.made_at_first_use:
             return False
-        user.made_at_first_use |= names
         # Generators that are seeded for each sample have no state to restore, so a resume need not create them.
         is_needed = not self._seeds_private or not names.isdisjoint(user.parts.found)
         entry = [task.indices, task.places]
-        if is_needed and len(user.first_uses) < MAX_FIRST_USES and values.is_standard(entry):
-            user.first_uses = [*user.first_uses, entry]
+        is_saved = is_needed and len(user.first_uses) < MAX_FIRST_USES and values.is_standard(entry)
+        user.note_first_use(names, [*user.first_uses, entry] if is_saved else user.first_uses)
         return True
 
 

@@ -74,7 +74,7 @@ class Replayer:
                 "the dataset has been read from, and no snapshot says how it began",
                 'Resume with a new dataset object, or pass snapshot_every_n_steps="auto"',
             )
-        if state.mid_epoch and (reason := self._user.adapters.why_distrusted()):
+        if state.mid_epoch and (reason := self._user.adapters.why_release_is_distrusted()):
             state = self._replay_if_distrusted(state, reason)
         with (
             self._preserving_shared(state),
@@ -89,7 +89,7 @@ class Replayer:
             self._warnings.mismatch(problem)
         if self._gap is not None:
             self._warnings.add(self._gap)
-        return restoring.change_course is not None
+        return restoring.after_replay is not None
 
     def restore(self, state: WorkerState) -> str | None:
         """Load the snapshot and replay the steps since. Return how those differ from the saved run, or None."""
@@ -287,7 +287,7 @@ class Replayer:
 
     def _prepare_for_load(self, state: WorkerState) -> None:
         """Set the saved epochs, and have the dataset create the generators and parts that `state` has states for."""
-        self._user.put_epoch(state.epoch, state.part_epochs)
+        self._user.write_epoch(state.epoch, state.part_epochs)
         # Loading samples moves a stateful dataset on, which only a snapshot can undo.
         can_be_undone = state.user_state is not None or not self._user.has_state()
         if state.first_uses and can_be_undone:

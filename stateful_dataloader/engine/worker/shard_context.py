@@ -3,7 +3,7 @@
 Hugging Face, webdataset and most hand-written streams keep only their worker's share of the data. Inside `read`, that
 would split a shard which belongs to one worker already, and the rest of the shard would be lost. So in worker 2 of 4:
 
-    reader = OneReader(hides_ranks=True, seed=None)
+    reader = ShardContext(hides_ranks=True, seed=None)
     reader.run(lambda: torch.utils.data.get_worker_info().num_workers)    # 1
     torch.utils.data.get_worker_info().num_workers                        # 4
 
@@ -44,7 +44,7 @@ _UNKNOWN_THREAD = (
 )
 
 
-class OneReader:
+class ShardContext:
     """Runs the calls that read one shard, so that they see worker 0 of 1."""
 
     def __init__(self, hides_ranks: bool, seed: int | None) -> None:
@@ -111,7 +111,7 @@ class OneReader:
         self.torch_info = info
 
 
-class UnguardedReader(OneReader):
+class UnguardedShardContext(ShardContext):
     """Lets `read` see its real worker, to finish an epoch from an old checkpoint format as it began."""
 
     def __init__(self) -> None:
@@ -147,7 +147,7 @@ class InfoByAsker(torch_private.TorchWorkerInfo):
         if name not in ("id", "num_workers", "seed"):
             return real
         reader = current_sample.get()
-        if isinstance(reader, OneReader):
+        if isinstance(reader, ShardContext):
             return reader.show(name, real) if reader.answers_for(self) else real
         if reader is not None or _is_workers_thread() or (reader := _readers_of(self).any_open()) is None:
             return real
@@ -158,13 +158,13 @@ class _Readers:
     """The shards that are open in one worker, or in all the copies of a `Partitioned` stream in one process."""
 
     def __init__(self) -> None:
-        self._open: weakref.WeakValueDictionary[int, OneReader] = weakref.WeakValueDictionary()  # keyed by `id()`
+        self._open: weakref.WeakValueDictionary[int, ShardContext] = weakref.WeakValueDictionary()  # keyed by `id()`
         self.has_refused = False
 
-    def add(self, reader: OneReader) -> None:
+    def add(self, reader: ShardContext) -> None:
         self._open[id(reader)] = reader
 
-    def discard(self, reader: OneReader) -> None:
+    def discard(self, reader: ShardContext) -> None:
         self._open.pop(id(reader), None)
 
     def refuse(self) -> NoReturn:
@@ -176,7 +176,7 @@ class _Readers:
         self.has_refused = False
         raise RuntimeError(_UNKNOWN_THREAD)
 
-    def any_open(self) -> OneReader | None:
+    def any_open(self) -> ShardContext | None:
         return next(filter(None, (reference() for reference in self._open.valuerefs())), None)
 
 
@@ -205,4 +205,4 @@ def share_among_copies(contexts: Iterable[WorkerContext]) -> None:
 def reads_one_ranks_shard() -> bool:
     """Whether the caller is inside `read`, for a shard that no other rank will open."""
     reader = current_sample.get()
-    return isinstance(reader, OneReader) and reader.hides_ranks
+    return isinstance(reader, ShardContext) and reader.hides_ranks

@@ -29,7 +29,7 @@ from ...errors import StateError
 from ...introspection.probing import has_method
 from ...protocols import KeepsTallies, ReportsProgress, is_stateful, keeps_tallies, read_epoch, reports_progress
 from ..messages import Evidence, Task
-from ..user_state.embedded_generators import find_held
+from ..user_state.embedded_generators import find_embedded
 from ..user_state.state import UserState
 from .config import WorkerConfig
 from .context import WorkerContext, WorkerWarnings
@@ -134,7 +134,7 @@ class Snapshotter:
         """Return the dataset's state, or None if it cannot be used. Called between steps, outside `context.run`."""
         snapshot = self._user.try_capture(self.iterator) if self._takes_snapshots else None
         data = self._context.main and self._context.main.data
-        if not (data and data.program.is_swapped_out) and find_held(snapshot):
+        if not (data and data.program.is_swapped_out) and find_embedded(snapshot):
             # `state_dict()` has saved global generators, which out here are the program's and not the data's.
             return None
         return snapshot
@@ -169,7 +169,7 @@ class Snapshotter:
         self._has_stepped = True
         if is_first and self._is_stateful:
             # A generator function opens its inner streams only at its first item, so the adapters must look again.
-            self._user.adapters.look_again()
+            self._user.adapters.rescan()
             self._consult_adapters()
         self._due_in -= 1
         draws = self._draws_to_log() if self._before_step else None
@@ -203,8 +203,8 @@ class Snapshotter:
         resume can repeat that. Those generators are left out, so that a batch which drew from them fails the check.
         """
         data = self._context.main and self._context.main.data
-        if draws and data and data.raced_for:
-            draws = {name: state for name, state in draws.items() if name not in data.raced_for}
+        if draws and data and data.shared_with_program:
+            draws = {name: state for name, state in draws.items() if name not in data.shared_with_program}
         self.evidence = checksum, draws or {}, has_passed_milestone
 
     def _classify_state(self) -> None:

@@ -24,7 +24,7 @@ from ...errors import Advice
 from ...protocols import read_epoch
 from ..failure import Failure
 from ..messages import Check, EpochStart, Reply, Request, Start, Task
-from ..pools import Cancellation, LooksAhead, Queued
+from ..pools import Cancellation, QueueAware, Queued
 from ..user_state.state import UserState
 from .batch_maker import BatchMaker
 from .config import WorkerConfig
@@ -42,7 +42,7 @@ _NEVER_ASKED = (
 _IDENTITY = frozenset({"id", "seed", "num_workers"})
 
 
-class Worker(LooksAhead):
+class Worker(QueueAware):
     """Starts from a state, takes one step for each task, and reports what the step changed.
 
     Two workers that start from the same state and get the same tasks give the same batches and updates.
@@ -89,8 +89,8 @@ class Worker(LooksAhead):
             return self._context.run(self._step, request)
         return self._context.run(self._start, request)
 
-    def see_queue(self, queued: Queued) -> None:
-        self._maker.see_queue(queued)
+    def set_queue(self, queued: Queued) -> None:
+        self._maker.set_queue(queued)
 
     def read_shared(self) -> States:
         """Return the states of the generators that this worker shares with other code in the main process."""
@@ -262,10 +262,10 @@ class Worker(LooksAhead):
             with self._context.preserving_own():
                 self._user.renew_waiting_load()
         # The trainer has already called `set_epoch` on its own dataset, and a fresh copy inherits that. If the dataset
-        # does not show its epoch, `put_epoch` would call it again, and one that shuffles would shuffle twice.
+        # does not show its epoch, `write_epoch` would call it again, and one that shuffles would shuffle twice.
         is_told = not has_past and (self._context.main is not None or not self._user.was_iterated)
         hides_epoch = read_epoch(self._user.target) is None
-        self._user.put_epoch(None if is_told and hides_epoch else epoch.dataset_epoch, epoch.part_epochs)
+        self._user.write_epoch(None if is_told and hides_epoch else epoch.dataset_epoch, epoch.part_epochs)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()

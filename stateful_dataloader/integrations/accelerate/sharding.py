@@ -24,7 +24,7 @@ from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 from ...compat.hugging_face import HuggingFaceAdapter
 from ...engine.control.signature import data_rank
 from ...loader import StatefulDataLoader
-from ..doubts import warn_of_doubtful_share
+from ..doubts import warn_if_maybe_sharded
 from .private import splits_model
 
 _ARGUMENTS = tuple(inspect.signature(StatefulDataLoader).parameters)
@@ -84,7 +84,7 @@ def share_of(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share
             "loader a DistributedSampler or a ShardedStream with the data-parallel rank and size"
         )
     if accelerator.num_processes > 1:
-        warn_of_doubtful_share(loader)
+        warn_if_maybe_sharded(loader)
     if isinstance(loader.dataset, IterableDataset):
         return _share_stream(accelerator, loader)
     return _share_indices(accelerator, loader)

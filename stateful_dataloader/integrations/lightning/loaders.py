@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from ...distributed.lockstep import InStep, one_epoch
 from ...engine.control.signature import data_rank
 from ...loader import StatefulDataLoader
-from ..doubts import warn_of_doubtful_share
+from ..doubts import warn_if_maybe_sharded
 from .private import FitLoop, Overrides, log_as_step, logged_by_step
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def prepare_loader(loader: Any, share_out: Callable[[Any], Any], before_dropping
         return InStepLoader(loader, prepare_loader(loader.batches, share_out, before_dropping), before_dropping)
     prepared = loader if _would_be_shared_twice(loader) else share_out(loader)
     if prepared is not loader and isinstance(loader, StatefulDataLoader):
-        warn_of_doubtful_share(loader)
+        warn_if_maybe_sharded(loader)
     return prepared
 
 
