@@ -447,11 +447,15 @@ class StatefulDataLoader(DataLoader[T_co]):
         return self.__manager.progress(self.__settings())
 
     def _loader_delivered(self) -> int:
-        """Return the `after_batch` that leads back to the present place."""
+        """Return the `n` for which `state_dict(after_batch=n)` will later give the present place."""
         return self.__manager.delivered
 
     def _loader_expect_read_ahead(self, batches: int) -> None:
-        """Make `after_batch` reach that far back, and have it hold what the trainer changes between batches."""
+        """Prepare for a framework that fetches up to `batches` ahead of the step that it trains on.
+
+        `state_dict(after_batch=...)` can then go back that far. Such a state also includes what the trainer had changed
+        in the dataset or the sampler before the next batch was fetched.
+        """
         self.__manager.expect_read_ahead(batches)
 
     def _loader_undo_look(self) -> None:
@@ -483,7 +487,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return settings
 
     def _loader_passed_on(self) -> int | None:
-        """Return how many batches the loop has got, if the class's own iterator reads ahead. See `make_stateful`."""
+        """Return the loop's count of batches if a subclass's iterator reads ahead. `make_stateful` overrides this."""
         return None
 
 

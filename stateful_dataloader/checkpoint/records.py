@@ -95,7 +95,7 @@ class SamplerState(NamedTuple):
     Every position below `pulled` has been delivered, unless it is listed in `undelivered`.
     """
 
-    pulled: int = 0
+    pulled: int = 0  # how many positions have been taken from the order, including prefetched ones
     undelivered: tuple[int, ...] = ()
 
     # For torch's samplers and ours, whose order the loader computes itself:
@@ -112,7 +112,7 @@ class SamplerState(NamedTuple):
     undelivered_indices: Any = None  # what the sampler yielded at the `undelivered` positions
     pull_again: PullAgain | None = None  # saved instead of `undelivered_indices` if those are the user's own objects
     check_batches: CheckBatches | None = None  # steps of the sampler that a resume makes again, as a check
-    origin: Any = None  # The reader's record of the pull that gave the first undelivered index. Never saved.
+    origin: Any = None  # What `pull_again` is built from at a save. It is not saved itself.
 
 
 class EpochConfig(NamedTuple):
@@ -128,7 +128,7 @@ class EpochConfig(NamedTuple):
     announce_epoch: bool = False  # Persistent workers must call `set_epoch` on their copies of the dataset.
     announced_parts: tuple[str, ...] = ()  # the parts of the dataset on which persistent workers must call `set_epoch`
     main_dataset_state: Frozen | None = None  # a snapshot of the main process's dataset, which new workers copy
-    main_generators: States = {}  # the private generators of the main process's dataset when the epoch began
+    main_generators: States = {}  # the generators held by the main process's dataset when the epoch began
     shard_count: int = 0  # how many shards a ShardedStream had when the epoch began, if more were appended since
     variant: int = 0  # Nonzero for a further iteration under the same epoch number, so that `seed=` gives it new data.
     # Set only for an epoch that began in format 1 to 3, so that it ends as it would have there: a ShardedStream's
@@ -182,7 +182,7 @@ class SeedingNotes(NamedTuple):
     built_seed: int | None = None  # the seed when the run's loader was built
     first_seed: int | None = None  # the seed when the run's first epoch began
     epoch_seed: int | None = None  # the seed when the latest epoch began
-    seed: int = 0  # the seed when torch's generator was last taken over
+    seed: int = 0  # the seed when the loader last copied torch's generator
 
     # Checksums of the script's generators. A generator that is in the same state again was seeded with the same number.
     checksums_at_first_epoch: dict[str, int] = {}
@@ -292,17 +292,21 @@ class Destination(NamedTuple):
     """
 
     signature: Signature
-    outer_rank: Rank  # the loader's rank as found without looking inside wrappers around its sampler or stream
+    # The rank as found without looking inside wrappers around the sampler or stream. A state has this rank, and not the
+    # signature's, if the loader that saved it did not find the one inside.
+    outer_rank: Rank
     dataset: Any
     batch_size: int | None
     num_workers: int
     persistent_workers: bool
     resume: str
-    generators: tuple[str, ...]  # the names of the generators that the loader and its samplers were given
-    global_generator: str | None  # the name under which torch's global generator was given. It is not in `generators`.
+    generators: tuple[str, ...]  # which `generator=` arguments were passed: "generator", "sampler.generator", ...
+    # Where torch's global generator was passed, if it was: "generator" for `generator=torch.manual_seed(0)`. That name
+    # is left out of `generators`.
+    global_generator: str | None
     seeds: tuple[int | None, int]  # `torch.initial_seed()` when the loader was built, and at the load
     globals_at: tuple[States, ...]  # the script's global generators when the loader was built, and at the load
-    parts: Frozen | None  # a snapshot of a map-style dataset whose only state is in its parts
+    parts: Frozen | None  # a snapshot of a map-style dataset whose only state is in objects inside it
 
     @property
     def is_stream(self) -> bool:

@@ -47,7 +47,7 @@ class WorkerState(NamedTuple):
     converted: bool = False  # The snapshot is from torchdata's loader, which saves no generators with it.
     generators_at_iter: States = {}  # the generators just before `iter(dataset)`, if the snapshot is `mid_epoch`
     previous_epoch_tail: WorkerState | None = None  # replayed before a snapshot from between two epochs is loaded
-    reads_unguarded: bool = False  # In a state that is a tail: `EpochConfig.reads_unguarded` of the tail's epoch.
+    reads_unguarded: bool = False  # Only in a `previous_epoch_tail`: its epoch began in format 1 to 3, and replays so.
     proof: Proof | None = None  # set if the stream has generators or stateful parts that its own state leaves out
     # The `[indices, places]` of earlier steps in which the dataset created a generator or a stateful part. A resume
     # repeats those steps first, so that the objects exist when their states are loaded.
@@ -61,7 +61,8 @@ class WorkerState(NamedTuple):
     # For each step to replay: the generators that it drew from and that other code had moved, as the step found them.
     draws: list[States] | None = None
     progress_mark: int = 0  # A ShardedStream iterator's exact progress. Unlike the snapshot, it is always up to date.
-    present: Frozen | None = None  # A snapshot from the time of the save. It has the trainer's changes; no replay does.
+    # A snapshot from the time of the save, with the trainer's own changes to the dataset, which a replay would miss.
+    present: Frozen | None = None
     tallies: Tallies = {}  # A mixture's counts for each source. Unlike the snapshot, they are always up to date.
 
     # Never saved:
@@ -131,7 +132,7 @@ class StateUpdate(NamedTuple):
     fingerprint: int = 0  # the batch's fingerprint, if the step may have to be replayed
     draws: States | None = None  # this step's entry for `WorkerState.draws`
     ended: bool = False
-    keeps_tail: bool = False  # The worker's stream has state that outlives an epoch, so it needs a tail.
+    keeps_tail: bool = False  # The stream's state outlives an epoch, so keep the epoch's last steps for a replay.
     progress_mark: int = 0
     problem: str | None = None  # why a snapshot that was due could not be taken
     tallies: Tallies | None = None
@@ -177,12 +178,14 @@ def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, fi
 def carry_over(state: WorkerState, reads_unguarded: bool = False) -> WorkerState:
     """Return the state in which a persistent worker, or the one in the main process, enters the next epoch.
 
-    `reads_unguarded` is that field of the `EpochConfig` of the epoch that is being left.
+    `reads_unguarded` says that the epoch being left began in format 1 to 3, so that a replay of its end follows the
+    old rules (see `EpochConfig`).
     """
     if not state.started or not (state.steps or state.mid_epoch):
         state = state._replace(started=False, ended=False, steps=0, progress_mark=0)
     else:
-        # A tail needs a step to replay, since a generator function does nothing until it is asked for an item.
+        # A resume must replay at least one step of the old epoch, since a generator function does nothing until it is
+        # asked for an item. So if the last step took a snapshot, keep the snapshot before that one.
         tail = state if state.steps_to_replay or state.replaced is None else state.replaced
         state = WorkerState(previous_epoch_tail=_as_tail(tail))
     if reads_unguarded and state.previous_epoch_tail is not None:
@@ -213,7 +216,8 @@ def _apply_step(state: WorkerState, update: StateUpdate, task: list[Any] | None)
     snapshot = update.snapshot
     if snapshot is None:
         return _with_step_to_replay(state, update, task)
-    # The old snapshot plus this step leads to the new snapshot, and so can serve as a tail or as a proof's lead.
+    # Also keep the old snapshot with the steps up to this one, if a resume may have to replay them: to bring a stream
+    # to the end of its epoch (`keeps_tail`), or to learn how it uses generators that its state omits (`unsaved`).
     needs_step = update.keeps_tail or snapshot.unsaved
     stepped = _with_step_to_replay(state, update, task) if needs_step else None
     if update.ended:
@@ -300,13 +304,17 @@ def _at_boundary(state: WorkerState, snapshot: Snapshot, tail: WorkerState | Non
         first_uses=snapshot.first_uses,
         user_state=_patched(state, snapshot),
         generators=snapshot.generators,
-        # The tail needs no proof, because this snapshot sets the generators after the tail is replayed.
+        # A `Proof` works out the generators' states. None is needed, as this snapshot sets them after the replay.
         previous_epoch_tail=tail and tail._replace(proof=None),
     )
 
 
 def _at_end(state: WorkerState, update: StateUpdate, stepped: WorkerState | None) -> WorkerState:
-    """Return the state of a worker whose stream has just ended. `stepped` becomes its tail, unless it is too long."""
+    """Return the state of a worker whose stream has just ended.
+
+    `stepped` is its last snapshot with the steps from there to the end. It is kept for a resume to replay, unless that
+    would take too long.
+    """
     assert update.snapshot is not None
     tail = None
     if stepped is not None and stepped.steps_to_replay <= MAX_AUTO_INTERVAL:

@@ -71,10 +71,10 @@ class InStep(Generator[T | None, None, None]):
 def one_epoch(
     batches: Iterable[T], group: Group, drop_rest: bool, before_dropping: Callable[[], object] | None = None
 ) -> Generator[T | None, None, None]:
-    """Yield what `in_step` describes.
+    """Yield this rank's batches, and then None at each step until every rank has run out.
 
-    `before_dropping` is called on a rank that has batches left over, before they are read and dropped. Lightning's
-    adapter takes the loader's state there, while it still stands at the last step.
+    With `drop_rest`, stop as soon as one rank runs out. On a rank that has batches left over, `before_dropping` is then
+    called before they are read and dropped, so that Lightning's adapter can save the loader as of the last step.
     """
     world_size = data_parallel_rank(group).world_size
     if world_size == 1:

@@ -62,8 +62,8 @@ _LIBRARY_FOLDERS = (
 _LIBRARY_PATHS = ("<frozen", *(os.path.join(folder, "") for folder in _LIBRARY_FOLDERS))
 
 _OUR_PACKAGE = __name__.partition(".")[0]
-# Instances of classes from these modules are the loader's own machinery, and are not entered. Moving a class into or
-# out of them changes the paths in checkpoints.
+# Instances of classes from these modules are the loader's own machinery, so the search does not look inside them.
+# Moving a class into or out of them changes the paths in checkpoints.
 _OPAQUE_MODULES = tuple(f"{_OUR_PACKAGE}.{name}" for name in ("engine", "checkpoint", "nodes.cursor", "nodes.ahead"))
 # The exception: a dataset may hold the iterator from another loader's `cycle()`, which leads to that loader's data.
 _LOOPS_MODULE = f"{_OUR_PACKAGE}.engine.control.loops"
@@ -76,7 +76,7 @@ _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _CACHED_FUNCTION = type(functools.cache(len))
 _MAX_CACHED_RESULTS = 16
 
-# Types that are not entered: they are plain data, or hold nothing that belongs to the dataset and can be saved.
+# The search does not look inside these types: they are plain data, or hold nothing of the dataset's that can be saved.
 _INERT = (
     *(type(None), str, bytes, bytearray, int, float, complex, range, slice, set, frozenset, enum.Enum),
     *(torch.Tensor, torch.dtype, torch.device, np.ndarray, np.generic, np.dtype, pathlib.PurePath),
@@ -199,7 +199,7 @@ def _of_cache(cached: Any) -> list[Reference]:
 
 
 def _read_only(**parts: Any) -> list[Reference]:
-    """Return a reference without a holder for each of `parts` that is not None. Such places are not watched."""
+    """Return a reference for each of `parts` that is not None. It has no holder, so a replacement goes unnoticed."""
     return [Reference(name, part, None, name) for name, part in parts.items() if part is not None]
 
 
@@ -237,7 +237,7 @@ def _globals_read_by(code: types.CodeType) -> tuple[str, ...]:
 
 @cache_by_class
 def is_inert(kind: type) -> bool:
-    """Whether instances of `kind` are never entered, because no generator or user's state can be found in them."""
+    """Whether the search for a dataset's generators and state skips instances of `kind`, as they can hold neither."""
     module = str(kind.__module__)
     return issubclass(kind, _INERT) or (module.startswith(_OPAQUE_MODULES) and module != _LOOPS_MODULE)
 

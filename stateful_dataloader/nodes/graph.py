@@ -52,16 +52,16 @@ class Placement:
     worker: int
     workers: int
     epoch: int  # the loader's epoch
-    seed: int  # this node's seed for this epoch, which is the same in every copy
+    seed: int  # this node's seed for this epoch, which is the same in every worker and on every rank
 
     @property
     def index(self) -> int:
-        """The number of this copy, from 0 to `count - 1`."""
+        """This worker's number among the workers of all ranks, from 0 to `count - 1`."""
         return self.worker * self.world_size + self.rank
 
     @property
     def count(self) -> int:
-        """The number of copies on all ranks together."""
+        """The number of workers on all ranks together. Each has its own copy of the pipeline."""
         return self.workers * self.world_size
 
 
@@ -102,7 +102,7 @@ class NodeHooks:
             )
 
     def _check_own_state(self, state: State, is_replayed: bool) -> list[str]:
-        """Do the work of `check_state` for this node alone, leaving out its sources."""
+        """Raise `StateError` if `state` does not fit this node itself. Else describe each allowed difference."""
         return []
 
     def _sources_in(self, state: State) -> list[tuple[Any, Any]]:
@@ -114,7 +114,7 @@ class NodeHooks:
         return False
 
     def _tallies(self) -> Tallies | None:
-        """Return the counts of the mixtures up to this node, or None if they are simply the sum over its sources."""
+        """Return what each `Mixture` source up to this node has given, or None to add up its sources' tallies."""
         return None
 
     def _join_dataset(self) -> None:
@@ -122,7 +122,10 @@ class NodeHooks:
         self._is_in_dataset = True
 
     def _place(self, placement: Placement) -> None:
-        """Prepare for one of a loader's epochs, whose items must not depend on what this copy did in the last one."""
+        """Tell the node its worker, rank, epoch and seed, as a loader's epoch begins.
+
+        The epoch's items must not depend on what the node did in the last one, which a new worker has not run.
+        """
         self._placement = placement
 
 

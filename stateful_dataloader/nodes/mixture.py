@@ -46,7 +46,7 @@ _STAGES_RESTART = (
 class Stage(NamedTuple):
     """One stage of a mixture's weights."""
 
-    start: int  # the total of items or tokens, over all copies, at which the stage begins
+    start: int  # The stage begins once all workers and ranks together have given this many items or tokens.
     shares: dict[str, float]  # fractions that add up to 1, sorted by name, without the sources whose weight is 0
 
 
@@ -108,8 +108,8 @@ class Mixture(BuiltinNode[T]):
     _shares: dict[str, float]  # the current stage's shares, or empty if the next item is to look them up
     _given_up: tuple[str, ...]  # sources that turned out to be empty, which are left out until a reset or resume
     _next_change: float  # the `_total` at which the next stage begins
-    _total: int  # the items that this copy has given, or their tokens if there is a `size_fn`
-    _readers: int  # how many copies of the pipeline there are, on all ranks together
+    _total: int  # the items that this worker's copy has given, or their tokens if there is a `size_fn`
+    _readers: int  # how many copies of the pipeline there are: one for each worker of each rank
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ class Mixture(BuiltinNode[T]):
         self._clock = PassClock(0)
         self._accounts: dict[str, _Account] = {}  # by name, including sources that were dropped at a resume
         self._peeked: dict[str, tuple[Any, int]] = {}  # items or ENDs that have been read ahead, with their sizes
-        self._saved: dict[str, Snapshot] = {}  # snapshots that are still current, and those of dropped sources
+        self._saved: dict[str, Snapshot] = {}  # by source: its snapshot if unread since, or if dropped at a resume
         self.has_changed = False  # whether it may go on differently from the run whose state it last loaded
 
     def next(self) -> Any:
@@ -155,7 +155,7 @@ class Mixture(BuiltinNode[T]):
         raise StopIteration
 
     def _follow_plan(self) -> None:
-        """Take up the shares of the stage that has been reached. Each copy does its equal part of a stage's total."""
+        """Switch to the shares of the stage that `_total` has reached. A stage's start is split among all workers."""
         starts = [math.ceil(stage.start / self._readers) for stage in self._plan]
         reached = sum(start <= self._total for start in starts)
         self._next_change = starts[reached] if reached < len(starts) else math.inf
@@ -165,10 +165,11 @@ class Mixture(BuiltinNode[T]):
             self._accounts = {name: account._replace(served=0) for name, account in self._accounts.items()}
 
     def _due_at(self, name: str) -> float:
-        """Return the total at which a source's next item is due. The source with the lowest goes next.
+        """Return after how many of the mixture's items, or tokens, this source's next is due. The lowest goes next.
 
-        An item is due when the source's share of the total reaches the item's middle, so with a `size_fn` the item has
-        to be read to learn its size. Without one, a fraction that differs between copies stands in for the half.
+        An item is due at its middle: with a share of 1/4, at 0.5 / 0.25 = 2, then at 6, 10 and so on. With a `size_fn`,
+        the item is read ahead to learn its size. Without one, each worker and rank has its own offset in place of the
+        0.5, so that they do not all give a rare source's item at the same step.
         """
         account = self._accounts[name]
         if name not in self._peeked and (self.size_fn is not None or not account.items):
@@ -211,7 +212,8 @@ class Mixture(BuiltinNode[T]):
     def _end_epoch(self, name: str) -> None:
         """Count a finished pass over a source and start it again. Raises `ValueError` if it keeps giving nothing."""
         account = self._accounts[name]
-        # A copy's share of a small source may be empty for a while. In this many epochs it is dealt every part.
+        # A small source that is dealt out anew each epoch may give this worker nothing for a while. Within `allowed`
+        # epochs the worker has been dealt every part, so only then is the source known to be empty.
         allowed = 2 * self._readers if self._readers > 1 and _is_dealt_anew(self.sources[name]) else 1
         if account.empty_epochs > allowed:
             self._given_up += (name,)
@@ -274,7 +276,8 @@ class Mixture(BuiltinNode[T]):
             self._given_up = tuple(state["given_up"])
         has_same_unit = state["sized"] == (self.size_fn is not None)
         self.has_changed |= not has_same_unit
-        # With another unit, or an empty source to try again, the shares stay unset, so that `served` starts from 0.
+        # If `size_fn` was added or removed, or a source that was empty gets another try, leave the shares unset.
+        # `_follow_plan` then starts every source's `served` from 0.
         if has_same_unit and len(self._given_up) == len(state["given_up"]):
             self._shares = dict(state["shares"])
 
@@ -292,7 +295,7 @@ class Mixture(BuiltinNode[T]):
             (context.say if context else warnings.warn)(Advice(_STAGES_RESTART))
 
     def _first_turn(self) -> int:
-        """Return how many times the mixture has started before, from which its sources' passes are numbered."""
+        """Return how many times the mixture has started before, so that each start deals its sources differently."""
         return self._clock.passes + (self._placement.epoch if self._placement else 0)
 
     def _find_copies(self) -> None:

@@ -43,7 +43,8 @@ from .parquet import ParquetRows
 from .ranked import refuse_split_inside_iterator, refuse_split_of_shard
 from .shards import Shards
 
-# Our own readers never split by worker, so we save the time of hiding the other workers from them.
+# A user's `read` is told that it runs in worker 0 of 1, so that it does not split its shard again. These readers of
+# ours never split, so they skip that cost.
 _FILE_READERS = (JsonLines, TextLines, ParquetRows)
 
 _ROWS_MAY_DIFFER = (
@@ -85,7 +86,8 @@ class OpenShard:
 
     def _next(self) -> Any:
         if self._samples is None and (self.taken or self._bookmark["reader"] is not None):
-            # The next sample is read inside too, since a `Stateful` iterator may put off its skipping until then.
+            # Finding the place can be slow, and must not look like a hang. The block covers the next sample too, since
+            # a `Stateful` iterator may put off its skipping until then.
             with busy_is_progress():
                 self._find_place()
                 return self._next()
@@ -138,12 +140,13 @@ class OpenShard:
             with _private_generators_at(self._bookmark.get("private", {})):
                 self._with_shard_seed(self._reopen)
         except (FileNotFoundError, UnreadableShard):
-            self.has_failed = True  # After any other error the place is kept for another try.
+            self.has_failed = True  # Skip the rest of the shard. After any other error, the next call tries again.
             raise
 
     def _with_shard_seed(self, action: Callable[[States], Any]) -> Any:
         """Seed the worker's generators for this shard, call `action` with their states, and then put them back."""
-        self._generators = _worker_generators()  # A state may have been loaded in another thread.
+        # Look them up again: `__init__` may have run during a load in another thread, which has other generators.
+        self._generators = _worker_generators()
         generators = self._generators
         outside = generators.read()
         try:
@@ -252,8 +255,8 @@ def new_bookmark(position: int, seed: int) -> Bookmark:
         is_whole=True,
     )
     if running.context is not None and running.context.reads_unguarded:
-        # This epoch began under format 3 or earlier, which had no such key. A replay must give the very state that was
-        # saved.
+        # This epoch began under checkpoint format 3 or earlier, whose bookmarks had no `is_whole`. Leave it out, so
+        # that a replay arrives at exactly the state that was saved.
         del bookmark["is_whole"]  # type: ignore[misc]
     return bookmark
 

@@ -71,26 +71,26 @@ _POSITION_MOVED = (
 
 
 class Controller:
-    """Takes every call that can change which pass is followed. Plain reads go straight to its `manager`."""
+    """Takes every call that can change which iterator `state_dict()` describes. Plain reads go to its `manager`."""
 
     def __init__(self, settings: Settings, next_epoch: int = 0, is_copy: bool = False) -> None:
         self.manager = EpochManager(settings, next_epoch, is_copy)
 
         # The place before the first iterator since the loader was built, loaded or told a later epoch:
         self.bookmark: Bookmark | None = None
-        self._free_looks = 0  # how many more looks are undone by going back to it
+        self._free_looks = 0  # how many more `next(iter(loader))` calls are undone by going back to the bookmark
         self._is_first_pass = False  # The bookmark is a new loader's, and only one pass has run since.
 
         # `epochs()` and `cycle()`:
         self._body_numbers = itertools.count(1)
-        self._body = 0  # the number of the body of `epochs()` that is running, or 0
+        self._body = 0  # which turn of a `for ... in loader.epochs(n)` loop is running, counted from 1, or 0 if none
         self._has_looped = False  # Either has been used since the loader was built or loaded.
         self._cycles: weakref.WeakSet[Any] = weakref.WeakSet()  # the `cycle()` objects that the program still holds
         self._expects_cycle = False  # A cycle is about to open the next iterator.
         self._cycles_iterator_id: IteratorId | None = None  # the last iterator that a cycle opened
 
         # For log lines about saves that may have been misread:
-        self._has_counted_look = False  # A look has counted as an epoch since the last load.
+        self._has_counted_look = False  # A `next(iter(loader))` has counted as an epoch since the last load.
         self._unsaved_passes: set[int] = set()  # older passes that could still go on when a newer one was saved
 
     @property
@@ -114,7 +114,8 @@ class Controller:
         is_later = epoch > current.status.state.config.epoch
         was_empty = current.facts.is_finished and not current.given and current.status.state.config.epoch == epoch
         if was_empty and not current.is_named and bookmark and bookmark.loaded:
-            # The state was from this epoch's last batch, and a look has used up its empty loop. Bring that back.
+            # The loaded state was from this epoch's last batch, so its loop is empty, and a `next(iter(loader))` has
+            # used that loop up. Go back to the load, so that the training loop still gets it.
             self._return_to(bookmark, current.settings)
             current = manager.current
         if is_later or current.given > 1 or current.status.state.finished:
@@ -233,7 +234,7 @@ class Controller:
         self._cycles.add(cycle)
 
     def expect_cycle(self) -> IteratorId:
-        """Note that a cycle opens the next iterator, and return the id which that will have."""
+        """Note that `loader.cycle()` is about to call `iter(loader)`, and return the id of that iterator."""
         self._expects_cycle = True
         return self.manager.next_iterator_id
 
@@ -288,7 +289,7 @@ class Controller:
     def step_of_other(self, epoch: Epoch) -> Iterator[Any]:
         """Return an iterator over the next batch, if any, of a pass that the state does not follow.
 
-        An older pass takes the state back with its second batch in a row, or by ending.
+        If an older pass gives two batches in a row, or ends, `state_dict()` describes that pass again.
         """
         manager = self.manager
         followed = manager.current
@@ -333,11 +334,11 @@ class Controller:
         )
 
     def _role(self) -> LoopRole:
-        """Return the role of a pass that is opened now."""
+        """For a pass that is opened now, return which turn of `epochs()` it is in, and whether it may be undone."""
         return LoopRole(self._body, self.bookmark is not None and (self._free_looks > 0 or not self._has_looped))
 
     def _close_last_pass(self, opening: Opening, scope: Scope, settings: Settings) -> None:
-        """Before a new iterator takes the state, undo the last pass or let it count, as `opening` says."""
+        """Before a new iterator begins, undo the last one or let it count as an epoch, as `opening` says."""
         manager = self.manager
         current = manager.current
         is_look = current.facts.may_be_a_look and not (scope.is_driven or scope.names_later_epoch)
@@ -363,7 +364,7 @@ class Controller:
             manager.vary_next_epoch(current.status.state.batches)
 
     def _follow(self, epoch: Epoch) -> None:
-        """Give the state back to `epoch`, unless it has it already."""
+        """Have `state_dict()` describe the older pass `epoch` again, unless it does already."""
         if epoch is self.manager.current:
             return
         self.bookmark = None
@@ -403,7 +404,7 @@ class Controller:
         self._is_first_pass = state.is_before_first_epoch and not is_loaded
         self._free_looks = int(is_loaded or self._body > 0)
         if is_loaded and self._body and state.batches > 1 and not state.finished:
-            self._free_looks += state.config.variant  # The saved run had looked that many more times before its loop.
+            self._free_looks += state.config.variant  # The saved run made that many more `next(iter(loader))` calls.
         self.bookmark = self.manager.bookmark(checkpoint, rng)
 
     def _return_to(self, bookmark: Bookmark, settings: Settings) -> None:

@@ -22,16 +22,16 @@ from typing import NamedTuple
 
 
 class Pass(NamedTuple):
-    """The facts about one pass that these rules go by."""
+    """The facts about one *pass*, or call of `iter(loader)`, that decide whether `state_dict()` describes it."""
 
     number: int = 0  # A newer pass has a higher number.
     given: int = 0  # batches that this iterator has returned, without those from before a load
     is_finished: bool = False
     is_held: bool = True  # The program still holds its iterator.
     is_named: bool = False  # `set_epoch` was called for it.
-    body: int = 0  # the number of the body of `epochs()` that opened it, or 0
-    is_aside: bool = False  # It was opened as `Opening.ASIDE`, so the state never follows it.
-    is_overtaken: bool = False  # A newer pass has become final, so this one cannot take the state back.
+    body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop opened it, counted from 1, or 0 if none
+    is_aside: bool = False  # It is an extra pass, such as an evaluation, which `state_dict()` never describes.
+    is_overtaken: bool = False  # A newer pass has ended or had `set_epoch`, so no save describes this one again.
 
     @property
     def is_final(self) -> bool:
@@ -43,18 +43,20 @@ class Pass(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """The circumstances in which a new iterator is opened."""
+    """The circumstances of a call of `iter(loader)`. The *followed* iterator is the one whose place is saved so far."""
 
-    body: int = 0  # the number of the body of `epochs()` that is running, or 0
+    body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop is running, counted from 1, or 0 if none
     is_under_cycle: bool = False  # A `cycle()` is running, and something else opens this iterator.
     is_driven: bool = False  # A cycle or a framework's adapter opens it. Those leave epochs early on purpose.
-    names_later_epoch: bool = False  # `set_epoch` has named a later epoch than the followed pass's.
-    has_free_look: bool = False  # The followed pass is the first since a load or in this body, so it can be undone.
-    is_first: bool = False  # The followed pass is the first of a new loader.
+    names_later_epoch: bool = False  # `set_epoch` has named a later epoch than the followed iterator's.
+    # The followed iterator is the first since a load or in this turn of `epochs()`. If it gave just one batch, as in
+    # `next(iter(loader))`, it is undone, and the new iterator gives that batch again.
+    has_free_look: bool = False
+    is_first: bool = False  # The followed iterator is the first of a new loader.
 
 
 class Opening(enum.Enum):
-    """What a new iterator begins."""
+    """What a new iterator begins. The *followed* pass is the iterator whose place `state_dict()` has saved so far."""
 
     NEXT = enum.auto()  # the epoch after the followed pass's, or the epoch that was loaded
     SAME_NUMBER = enum.auto()  # a new epoch that reuses the followed pass's number
@@ -74,7 +76,7 @@ def opening(followed: Pass, scope: Scope) -> Opening:
         return Opening.ASIDE if is_in_same_body else Opening.NEXT
     if not followed.given:
         return Opening.SAME_NUMBER if is_in_same_body else Opening.NEXT
-    # The followed pass gave one batch, so it was a look.
+    # The followed pass gave just one batch, so take it for a `next(iter(loader))` and not for a training loop.
     if scope.has_free_look:
         return Opening.AGAIN
     if is_in_same_body:
@@ -84,17 +86,20 @@ def opening(followed: Pass, scope: Scope) -> Opening:
 
 
 def overtakes(followed: Pass, older: Pass) -> bool:
-    """Whether `older` can never take the state back. In one body of `epochs()`, it may yet prove to be the loop."""
+    """Whether `state_dict()` can never describe `older` again, since a newer pass has ended or had `set_epoch`.
+
+    That does not count if one turn of `epochs()` opened both, because `older` may then be the training loop.
+    """
     return older.is_overtaken or (followed.is_final and not _share_a_body(followed, older))
 
 
 def may_take_back(other: Pass, followed: Pass) -> bool:
-    """Whether `other` gets the state if it goes on, for two batches in a row or to its end."""
+    """Whether `state_dict()` would describe `other` again, if that gave two batches in a row or ran to its end."""
     return not other.is_aside and other.number < followed.number and not overtakes(followed, other)
 
 
 def rivals(followed: Pass, others: Sequence[Pass]) -> list[Pass]:
-    """Return the passes that can still go on and take the state back."""
+    """Return the older passes that the program can still read, and that `state_dict()` would then describe again."""
     return [other for other in others if other.is_held and not other.is_finished and may_take_back(other, followed)]
 
 
@@ -109,14 +114,15 @@ def described(followed: Pass, others: Sequence[Pass]) -> Pass:
 def is_in_doubt(last: Pass, followed: Pass, body: int) -> bool:
     """Whether a save that describes `followed` may describe the wrong pass.
 
-    `last` is the pass that gave the latest batch, and `body` the number of the running body of `epochs()`, or 0.
+    `last` is the pass that gave the latest batch, and `body` numbers the running turn of `epochs()`, or is 0.
     """
     if last.number == followed.number:
         return False
     if last.is_aside:  # Programs save inside their training loop, so the pass aside may really be that loop.
         has_rival = followed.is_held or followed.is_finished
         return last.is_held and not last.is_finished and last.given > (1 if has_rival else 0)
-    if _share_a_body(last, followed):  # It is a held look and then the loop, or else a loop with a whole pass inside.
+    # One batch from `followed` and then all of `last`: either may be the training loop, and the other a check of it.
+    if _share_a_body(last, followed):
         return last.is_finished and followed.given == 1
     return not body and last.number < followed.number and overtakes(followed, last)
 

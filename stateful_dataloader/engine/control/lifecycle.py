@@ -39,7 +39,7 @@ class Event(enum.IntEnum):
     PASS_OVER = enum.auto()  # A loaded epoch had no batch left, and gives way to the next.
 
 
-# A signal handler can stop an epoch in mid-fetch, so the outcome of a fetch may find it STOPPED or LOADED.
+# A signal handler can stop an epoch in mid-fetch, so DELIVER, FAIL and END are also allowed when STOPPED or LOADED.
 TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
     Phase.IDLE: {
         Event.STOP: Phase.IDLE,
@@ -169,12 +169,12 @@ class PendingSetEpoch(NamedTuple):
 
 
 class LoaderStatus(NamedTuple):
-    """What a loader keeps from one epoch to the next. In its methods, `current` is the followed pass's status."""
+    """What a loader keeps from one epoch to the next. In its methods, `current` is the status of the running epoch."""
 
     next_epoch: int = 0
     pending_set_epoch: PendingSetEpoch | None = None
     pinned_checkpoint: Checkpoint | None = None  # what a save returns while an epoch is being started or loaded
-    followed_id: IteratorId = IteratorId(0, 0)  # the iterator that the state follows
+    followed_id: IteratorId = IteratorId(0, 0)  # the iterator whose place `state_dict()` saves
     late_skip: int = 0  # batches to skip that were asked for after a `break`, and so go to the next epoch
     named_loaded_epoch: bool = False  # `set_epoch` has been called with the number of a loaded, unfinished epoch.
 
@@ -202,7 +202,7 @@ class LoaderStatus(NamedTuple):
         return 0
 
     def skip_beyond(self, current: EpochStatus) -> int:
-        """Return the next epoch's skip if a checkpoint cannot hold it, because that describes an unfinished epoch."""
+        """Return the batches to skip in the next epoch if this one is unfinished. A checkpoint cannot hold those."""
         return 0 if current.state.finished else self.skip_in_next_epoch(current)
 
     def skip_at_start(self, current: EpochStatus) -> int:
@@ -224,7 +224,7 @@ class LoaderStatus(NamedTuple):
         return self._replace(followed_id=iterator_id)
 
     def taken_back(self, older: EpochStatus, iterator_id: IteratorId) -> LoaderStatus:
-        """Follow an older pass again. The next epoch is the one after it, whatever newer passes began."""
+        """Have saves describe an older iterator again. The next epoch is the one after its own, whatever ran since."""
         return LoaderStatus(older.state.config.epoch + 1, followed_id=iterator_id)
 
     def named(self, epoch: int, current: EpochStatus, object_epochs: dict[str, int]) -> LoaderStatus:
@@ -241,7 +241,10 @@ class LoaderStatus(NamedTuple):
         )
 
     def renumbered(self, current: EpochStatus) -> LoaderStatus:
-        """Give the next epoch the number of the current one, which was only looked at, unless another is named."""
+        """Reuse the current epoch's number for the next, unless `set_epoch` has given it one.
+
+        This keeps a `next(iter(loader))` from counting as an epoch.
+        """
         return self if self.pending_set_epoch else self._replace(next_epoch=current.state.config.epoch)
 
     def at_first_fetch(self, current: EpochStatus) -> LoaderStatus:
@@ -264,10 +267,10 @@ class LoaderStatus(NamedTuple):
         return LoaderStatus(next_epoch=epoch + 1, followed_id=self.followed_id)
 
     def start_failed(self, current: EpochStatus) -> LoaderStatus:
-        """Unpin the checkpoint if an unfinished epoch can go on.
+        """After an epoch has failed to start, have saves read the live state again, if the old epoch can go on.
 
-        After a finished epoch it stays pinned: the failed start has used up random draws, so only the pinned
-        checkpoint still leads to the same next epoch.
+        If that has finished, saves keep returning `pinned_checkpoint`: the failed start has used up random draws, so
+        only that checkpoint still leads to the same next epoch.
         """
         return self if current.state.finished else self._replace(pinned_checkpoint=None)
 

@@ -11,7 +11,7 @@ from .lifecycle import IteratorId
 
 
 class Handle(NamedTuple):
-    """What a loop needs of its loader. It goes through the loader's own methods, which a subclass may override."""
+    """What `epochs()` and `cycle()` need of a loader. They call its own methods, which a subclass may override."""
 
     batches: Iterable[Any]  # the loader itself
     set_epoch: Callable[[int], None]
@@ -33,7 +33,7 @@ def epochs(loader: Handle, count: int) -> Iterator[int]:
 
 
 class OpenEpoch:
-    """The iterator that all of a loader's cycles share, so that a new cycle goes on where the last has stopped."""
+    """The epoch that `loader.cycle()` is reading. It is shared, so a second `cycle()` goes on where the first was."""
 
     iterator: Iterator[Any] | None = None
     iterator_id: IteratorId | None = None
@@ -41,7 +41,7 @@ class OpenEpoch:
     def begin(self, loader: Handle) -> Iterator[Any]:
         """Open the loader's next epoch."""
         loader.set_epoch(loader.controller.manager.next_iterators_epoch)
-        # The id is asked for beforehand, since a subclass's `__iter__` may open our iterator only at its first batch.
+        # Get the id first: a subclass's `__iter__` may be a generator, which calls ours only at its first batch.
         self.iterator_id = loader.controller.expect_cycle()
         self.iterator = iter(loader.batches)
         return self.iterator
@@ -51,12 +51,12 @@ class OpenEpoch:
 
 
 class Cycle(Iterator[Any]):
-    """Batches without end. It is no generator, so a dataset's error costs one `next()` and does not end it."""
+    """What `loader.cycle()` returns. It is not a generator, because a dataset's error would end one for good."""
 
     def __init__(self, loader: Handle, open_epoch: OpenEpoch) -> None:
         self._loader = loader
         self._open = open_epoch
-        self._generation: int | None = None  # the `IteratorId.generation` at its first batch
+        self._generation: int | None = None  # noted at the first batch, to detect a later load or `close()`
         self._before = loader.controller.manager.last_iterator_id
         loader.controller.add_cycle(self)
 
@@ -71,7 +71,7 @@ class Cycle(Iterator[Any]):
         raise ValueError(f"cycle() would never give a batch: epoch {empty} is empty. Check the dataset and drop_last")
 
     def _join(self) -> None:
-        """Catch up with whatever the program has done to the loader since this cycle's last batch."""
+        """Raise if the loader was loaded or closed since the last batch. Leave an epoch that is no longer current."""
         controller = self._loader.controller
         if self._generation is None:
             controller.begin_loop(self._loader.settings(), before_cycle=self._before)
@@ -81,5 +81,5 @@ class Cycle(Iterator[Any]):
             raise RuntimeError(
                 "this cycle began before load_state_dict() or close(), and is out of date; call loader.cycle() again"
             )
-        if self._open.iterator_id != iterator_id:  # The state has gone to another iterator meanwhile.
+        if self._open.iterator_id != iterator_id:  # `state_dict()` now describes another iterator.
             self._open.close()

@@ -71,7 +71,7 @@ class Scheduler:
         meter: Meter,
         policy: PrefetchPolicy,
     ) -> None:
-        """`reader` is None for a stream. `new_workers` makes a fresh group, in case `workers` have to be set back."""
+        """`reader` is None for a stream. `new_workers` makes a fresh group, to undo what `workers` prefetched."""
         self.config = state.config
         self.reader = reader
         self._workers = workers
@@ -164,7 +164,8 @@ class Scheduler:
             except TimedOut as error:
                 return FetchError(error)
             if reply.failure and reply.failure.is_outage:
-                # The outage may have ended the stream's generator. Raising has the epoch start again from its state.
+                # Storage was unreachable, and the error may have ended the stream's generator. Raise, so that the
+                # `Epoch` drops this scheduler and restarts the workers from the last delivered batch.
                 raise reply.failure.take()
             if reply.evidence is not None and not reply.failure:
                 self._note_check_batch(task, reply, reply.evidence)
@@ -185,7 +186,7 @@ class Scheduler:
                 return new_record(Delivery, (reply.batch, task.indices, self.state()))
 
     def skip_tasks(self, batches: int) -> None:
-        """Leave out batches of a map-style dataset. Workers that have begun on any are set back."""
+        """Leave out batches of a map-style dataset. If any were prefetched, restart the workers to undo that."""
         assert self._prefetcher is not None
         self._take_supervisor_back()
         dropped = self._prefetcher.tasks[:batches]
@@ -243,7 +244,11 @@ class Scheduler:
             self._workers.supervisor.submit(Task(worker))
 
     def _go_back_to_turns(self, prefetcher: IndexPrefetcher) -> tuple[Task, Reply]:
-        """Stop giving batches to any free worker, because one depended on its worker. Make the undelivered again."""
+        """Go back from `max_workers`, where any free worker makes the next batch, to workers that take turns.
+
+        A batch has turned out to depend on which worker made it, so timing would change the data. The workers are
+        restarted, and every undelivered batch is made again by the worker whose turn it is. Returns the first.
+        """
         prefetcher.stop_dispatching()
         self._workers.states.warn(Advice(_DEPENDS_ON_WORKER))
         self._restart_workers(self._first_states)
@@ -273,7 +278,7 @@ class Scheduler:
         return self._turn if self._in_order else None
 
     def _note_check_batch(self, task: Task, reply: Reply, evidence: Evidence) -> None:
-        """Record this batch as its worker's latest that a resume can make again and compare."""
+        """Record this batch's fingerprint and the state before it, so that a resume can make it again as a check."""
         fingerprint, draws, has_passed_milestone = evidence
         number = reply.worker
         before = self._workers.states.before
@@ -287,7 +292,7 @@ class Scheduler:
         )
         all_workers = list(self._check_batches or [CheckBatches()] * self._count)
         is_first = not before.steps if is_stream else not (self._batches or self.config.workers_carry_over)
-        # Going back before a batch that finished a shard would open that shard again, so it is not made again.
+        # A resume does not check a batch that finished a shard, since it would have to open that shard again.
         last = check_batch._replace(before=None) if has_passed_milestone else check_batch
         all_workers[number] = new_record(CheckBatches, (check_batch if is_first else all_workers[number].first, last))
         self._check_batches = tuple(all_workers)

@@ -53,7 +53,7 @@ class UserObjects:
         return is_new
 
     def search_again(self) -> None:
-        """Find the generators and parts anew, since the program may have swapped one, such as a transform."""
+        """Search anew for generators and stateful objects, since the program may have replaced one, as a transform."""
         self.dataset.search.refresh()
         self.sampler.search.refresh()
         self._bind_epochs()
@@ -69,12 +69,12 @@ class UserObjects:
         return (is_iterated and self.sampler.carries_over()) or (not settings.num_workers and self.dataset.has_state())
 
     def poll(self) -> None:
-        """Search again only if a cheap look shows that something has been made or replaced."""
+        """Search again only if a cheap check shows that something has been made or replaced."""
         self.dataset.search.poll()
         self.sampler.search.poll()
 
     def names(self) -> set[str]:
-        """Return the paths of the generators and the stateful parts that have been found."""
+        """Return the paths of the generators and the stateful objects found inside the dataset and the sampler."""
         findings = self.dataset.search.findings, self.sampler.search.findings
         return {name for found in findings for name in found.generators | found.parts}
 
@@ -94,9 +94,10 @@ class UserObjects:
         self.epochs.bind(objects, outermost)
 
     def parts_alone(self, settings: Settings) -> Frozen | None:
-        """Return a snapshot of a map-style dataset whose state is all in its parts, and otherwise None.
+        """Return a snapshot of a map-style dataset that has no `state_dict()` but holds objects that do, or else None.
 
-        Many such parts never change, as a vocabulary. A worker whose snapshot equals this one has nothing to lose.
+        Many such objects, like a vocabulary, never change. A worker whose saved snapshot equals this one has no state
+        of its own, so nothing is lost if a resume does without it.
         """
         is_in_parts = self.dataset.parts.found and not (settings.is_stream or self.dataset.has_own_state())
         return self.dataset.try_capture() if is_in_parts else None

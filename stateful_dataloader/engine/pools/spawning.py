@@ -27,13 +27,13 @@ from ...transport.shared_file import SharedFile
 from . import signals
 from .pool import HandlerFactory
 
-Pickles = tuple[Any, Any]  # a factory in two pickles: the objects that were set aside, and the rest
+Pickles = tuple[Any, Any]  # a factory in two pickles: its tensors and `SharedFile`s, and all the rest
 
 _SET_ASIDE = (torch.Tensor, torch.nn.Parameter, SharedFile)  # pickled separately for each process
 # `multiprocessing` has its own reducers for these types, but any process can load what they produce.
 _HARMLESS = {types.MethodType, types.MethodDescriptorType, types.WrapperDescriptorType, functools.partial}
 
-_loaded_aside: list[object] = []  # in a worker: the objects that were set aside, while `load_factory` runs
+_loaded_aside: list[object] = []  # in a worker, while `load_factory` runs: the tensors and `SharedFile`s
 
 
 class FactoryPickler:
@@ -46,8 +46,9 @@ class FactoryPickler:
 
     def __init__(self, factory: HandlerFactory) -> None:
         self.factory = factory
-        self._rest: memoryview | None = None  # the pickle of all but `_aside`, if other processes can reuse it
-        self._aside: list[object] = []
+        # The factory's pickle without the objects in `_aside`. None until it is made, or if it suits only one process.
+        self._rest: memoryview | None = None
+        self._aside: list[object] = []  # its tensors and `SharedFile`s, which must be pickled anew for each process
 
     def for_new_process(self) -> Pickles:
         """Return the pickles for one process. Call this while `multiprocessing` pickles that process's arguments."""
@@ -124,7 +125,7 @@ class DeferredFactory:
     """
 
     def __init__(self, factory: FactoryPickler, mask: Iterable[int], held: Iterable[int]) -> None:
-        """`mask` is the thread's usual signal mask, and `held` are the signals blocked besides during the start."""
+        """`mask` is the thread's usual signal mask. `held` are further signals, blocked while the process starts."""
         self._factory = factory
         self._mask = mask
         self._held = held
@@ -139,7 +140,7 @@ class DeferredFactory:
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling a dataset can take long, so unblock Ctrl-C meanwhile.
         self._pickled = signals.call_masked(self._mask, self._factory.for_new_process)
-        # Block them again, because starting `multiprocessing`'s resource tracker unblocks some.
+        # Block `held` again, because starting `multiprocessing`'s resource tracker unblocks some.
         signals.block(self._held)
         return type(None), ()
 

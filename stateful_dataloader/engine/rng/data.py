@@ -92,7 +92,7 @@ class DataGenerators:
     def __init__(self, program: ProgramSide) -> None:
         self.program = program
         self.own: States = {}  # the data's state of each global generator
-        self.notes = SeedingNotes()  # what a checkpoint records beside `own`
+        self.notes = SeedingNotes()  # when and how the program has seeded, which is saved with `own`
         # Whether the loader may skip `end_step`: until the program seeds, a batch only advances the generators.
         self.is_steady = False
         self.ran_at = 0  # the `clock` time of the last `end_step`
@@ -105,13 +105,14 @@ class DataGenerators:
         self._drawn_by_program = _NONE  # the generators that the program has used between this epoch's batches
 
         # Only a resumed loader uses the fields below.
-        self._guess = _NO_GUESS  # what the resume has assumed about the program's seeding
+        self._guess = _NO_GUESS  # which generators the resume expects the program to seed at each epoch or step
         self._is_first_after_load = False  # true from a load until its first batch is made
         self._wrong_guesses: dict[str, str] = {}  # the message to report, for each generator that `_guess` got wrong
         self._drawn_since_load = _NONE  # the generators that the data has begun to draw from since the load
         # The program's generators at the load. It is None again once the loader has begun an epoch or made a batch.
         self._at_load: States | None = None
-        self._uses_stand_ins = False  # whether `StandIn`s replace the program's generators for the first batch
+        # Whether the first batch copies the saved run's generators (each a `StandIn`), and not this program's.
+        self._uses_stand_ins = False
         # The generators that have a `StandIn`, and that the program has drawn from since the load.
         self._stale_stand_ins = _NONE
         # The generators to write into the program's if the first batch is made on a thread that may not swap.
@@ -119,7 +120,7 @@ class DataGenerators:
 
     @property
     def shared_with_program(self) -> Names:
-        """The generators that both the program and the data may be using, because this thread may not swap."""
+        """The generators that the model and the data may both use, since the loader was built on another thread."""
         return _NONE if self.program.may_swap else self._drawn_by_program
 
     def fork(self) -> DataGenerators:
@@ -191,8 +192,8 @@ class DataGenerators:
     def advance_to(self, after: States, before: States) -> None:
         """Record that the data's code has moved its generators from `before` to `after`.
 
-        At the data's first draw since a takeover, the program's generator is about to give the same numbers. So it is
-        moved to an unrelated state.
+        If this is the data's first draw since it copied the program's generator, the model would draw the same numbers
+        next. So the program's generator is moved to an unrelated state.
         """
         self.own = after
         if len(self.notes.drawn) < 3 and (first := differing(after, before).difference(self.notes.drawn)):
@@ -205,7 +206,10 @@ class DataGenerators:
                 self.program.move_stand_in(name, functools.partial(elsewhere, name))
 
     def _run_shared(self, action: Callable[[T], U], argument: T) -> U:
-        """Call `action(argument)` on the program's generators, on a thread that may not swap, and record its draws."""
+        """Call `action(argument)` on the program's generators, and record its draws.
+
+        This is for any thread but the one that built the loader, where a swap would race with the model's draws.
+        """
         program = self.program
         if self._to_share:
             program.write({name: self.own[name] for name in self._to_share})
@@ -274,7 +278,7 @@ class DataGenerators:
         program.last_seen, program.stamp = now, stamp
 
     def take_up_seeding(self, is_new_epoch: bool) -> None:
-        """Take over each generator that the program has seeded. Call this before any of the data's code runs."""
+        """Copy each generator that the program has seeded into the data's own. Call it before the data's code runs."""
         program = self.program
         now = program.generators.read()
         changed = _NONE if now == program.last_seen else differing(now, program.last_seen)
@@ -297,7 +301,10 @@ class DataGenerators:
         self.is_steady = False
 
     def _update_stand_ins(self, now: States, seeded: Names, at_load: States, is_new_epoch: bool) -> Names:
-        """After a load, decide which `StandIn`s still apply, and note those that the program's draws have outdated.
+        """After a load, decide for which generators the data still copies the saved run's state (a `StandIn`).
+
+        It does not if the program has restored or seeded the generator. If the program has only drawn from it, the
+        stand-in is noted as stale, for a warning.
 
         Returns the generators that the saved run had seeded between its last batch and the save.
         """
@@ -315,7 +322,8 @@ class DataGenerators:
     def _still_seeded(self, now: States, is_new_epoch: bool) -> States:
         """Return the generators that were seeded just before the save and still look seeded, with their states.
 
-        Another loader may have moved them since, so this applies the same three signs as `seeding.py`.
+        Another loader may have moved them since, so besides an unchanged state, two more signs count: a new
+        `torch.initial_seed()`, and the same state as when the last epoch began.
         """
         notes = self.notes
         names = {name for name, state in notes.just_seeded.items() if now[name] == state}
@@ -332,7 +340,7 @@ class DataGenerators:
         return SeedingDetector(now, self.program, self.notes, self._at_last_batch, self._at_load)
 
     def _after_takeover(self, now: States, seeded: Names) -> tuple[States, SeedingNotes]:
-        """Return what `own` and `notes` would be after a takeover from the program's states `now`.
+        """Return what `own` and `notes` would be after the data copied the program's states `now`.
 
         It covers the `seeded` generators, those of `_to_take_over` that have moved, and any that the data has no state
         for.
@@ -370,7 +378,7 @@ class DataGenerators:
         # Salted, so that each restart of a job moves to other states.
         salt = derive_seed(*checksums_of(self.own).values())
         self._move_program_away(names, salt)
-        # Past the start of the first epoch, a pending takeover means that the saved run had seeded.
+        # Once the first epoch has begun, a generator is still to be copied only if the saved run had just seeded it.
         if notes.epoch_seed is not None:
             self._seeded = self._seeded | {
                 name: now[name] for name in self._to_take_over.intersection(notes.not_taken_over)
@@ -412,7 +420,7 @@ class DataGenerators:
             self.program.ignore_earlier_loaders()
 
     def take_over_again(self) -> None:
-        """Let the first real epoch take over the generators again, after `next(iter(loader))` on a new loader."""
+        """After `next(iter(loader))` on a new loader, have the first real epoch copy the program's generators again."""
         self._to_take_over = GLOBAL_NAMES.difference(self.notes.drawn)
 
     def diverge_from_fork(self) -> None:
@@ -423,11 +431,11 @@ class DataGenerators:
         self.own = self.own | {name: elsewhere(name, self.own[name], 1) for name in self.notes.drawn}
 
     def stop_taking_over(self) -> None:
-        """Keep the states that were taken over, even if the program draws again before the first batch."""
+        """Keep the states that were copied from the program, even if the program draws again before the first batch."""
         self._to_take_over = _NONE
 
     def end_step(self, batches_before: int, state: EpochState) -> None:
-        """Update the record of the program's seeding after a batch, and report any guess that has proved wrong.
+        """After a batch, record how the program has seeded, and report if a resume had expected otherwise.
 
         `batches_before` counts the epoch's earlier batches, and `state` is the epoch's state after this one.
         """
@@ -441,7 +449,7 @@ class DataGenerators:
         notes = self.notes
         # Record when the program seeds. Seeding before an epoch's first batch counts as seeding before the epoch.
         if batches_before and (self._seeded or notes.seeded_steps):
-            # At the run's second batch there is only one step to judge by, so one seeding counts as a habit.
+            # At the run's second batch there is only one step to judge by, so assume that every step seeds.
             is_only_step = batches_before == 1 and notes.seeded_before_epoch is None
             seeded = {
                 name: HABIT_STREAK if is_only_step or notes.seeded_steps.get(name) else 1 for name in self._seeded
@@ -495,13 +503,17 @@ class DataGenerators:
             logger.warning(messages[0])
 
     def _diverge_from_zipped_loaders(self) -> None:
-        """Move each newly taken state away if another loader in mid-epoch would draw the same numbers from its own."""
+        """Keep the loaders in `zip(a, b)` from drawing the same random numbers.
+
+        Both may have copied the same state from the program's generators. So each state that this loader has just
+        copied is replaced by an unrelated one, if another loader in mid-epoch is at it or near it.
+        """
         program = self.program
         others = alive(_RUNNING) if self._to_take_over else ()
         beside = [each.own for each in others if each.program is not program and each.ran_at > program.zipped_since]
         for name in sorted(self._to_take_over):
             while any(is_close(name, own[name], self.own[name]) for own in beside if name in own):
-                if name == "torch":  # Shuffles keep the unmoved state, so that zipping does not change them.
+                if name == "torch":  # Shuffles go on from the old state, so that zipping does not change the order.
                     self.notes = self.notes._replace(order_generator=self.notes.order_generator or self.own[name])
                 self.own = self.own | {name: elsewhere(name, self.own[name], 2)}
         self.ran_at = next(clock)
@@ -559,7 +571,7 @@ class DataGenerators:
         return own, notes._replace(not_taken_over=_sorted_union(seeded, self._to_take_over), just_seeded=just_seeded)
 
     def notes_to_save(self) -> SeedingNotes:
-        """Return `notes`, with the generators that were seeded since the last batch marked as yet to be taken over."""
+        """Return `notes`, marking the generators seeded since the last batch, so that a resume copies them again."""
         return (
             self.notes._replace(not_taken_over=_sorted_union(self._seeded, self.notes.not_taken_over))
             if self._seeded
@@ -569,9 +581,9 @@ class DataGenerators:
     def load(self, states: States, notes: SeedingNotes | None, origin: object) -> None:
         """Continue from a checkpoint's `states` and `notes`. The program's generators are not changed.
 
-        A generator that `states` lacks is taken over at its first use. Without `notes`, seeding is treated as in a new
-        loader. `origin` is the dict that the user has loaded, or None if the loader is loading a state for its own
-        purposes.
+        A generator that `states` lacks is copied from the program at its first use. Without `notes`, seeding is treated
+        as in a new loader. `origin` is the dict that the user has loaded, or None if the loader itself is going back to
+        an earlier state.
         """
         self.own = {name: state for name, state in states.items() if name in GLOBAL_NAMES}
         self.notes = notes or SeedingNotes()

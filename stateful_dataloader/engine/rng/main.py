@@ -51,7 +51,8 @@ class MainRng:
         self.given = GivenGenerators()
         self.data = DataGenerators(ProgramSide()) if settings.seed is None else None  # `seed=` has no use for it.
         self.seeds_private = True  # Whether `seed=` seeds the dataset's generators. False after a version 1 state.
-        self.parked: States | None = None  # this iterator's states of the held generators, while another uses them
+        # This iterator's states of the generators in users' objects, while another iterator is drawing from them.
+        self.parked: States | None = None
         self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
         self._loaded: States = {}  # the generators of the last loaded state
         self._set_epoch_number = 0  # the argument of the last `set_epoch`, if that call moved a generator
@@ -69,7 +70,7 @@ class MainRng:
     # Several iterators:
 
     def fork(self) -> MainRng:
-        """Return a copy for a new iterator. It gets its own global generator states, and shares the held generators."""
+        """Return a copy for a new iterator. It has its own global states, and shares users' generator objects."""
         forked = object.__new__(MainRng)
         vars(forked).update(vars(self))
         forked.data = self.data and self.data.fork()
@@ -79,7 +80,7 @@ class MainRng:
     def set_apart(self, salt: int) -> None:
         """Reseed all generators, so that an extra pass over the loader does not repeat an epoch's draws.
 
-        This writes to the held generators, so it must be this iterator's turn to use them.
+        This reseeds users' generator objects too, which all iterators share, so any other must `park` first.
         """
         if self.data is not None:
             self.data.set_apart(salt)
@@ -88,7 +89,7 @@ class MainRng:
         self.private.seed_all(salt)
 
     def park(self) -> None:
-        """Remember the held generators' states, before another iterator uses them."""
+        """Remember the states of the generators in users' objects, before another iterator uses them."""
         self.parked = self.read_held()
 
     def discard_parked(self) -> None:
@@ -96,7 +97,7 @@ class MainRng:
         self.parked = None
 
     def unpark(self) -> None:
-        """Write the states that `park` remembered back into the held generators."""
+        """Write the states that `park` remembered back into the generators in users' objects."""
         parked = self.parked
         if parked is not None:
             self._write_held(parked)
@@ -238,7 +239,7 @@ class MainRng:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Undo, after the block, all that it has done to the data's, the held and the program's generators."""
+        """Undo, after the block, all its draws: from the data's generators, users' objects' and the program's."""
         held = self.read_held()
         with contextlib.ExitStack() as undo:
             undo.callback(self._write_held, held)
@@ -283,7 +284,7 @@ class MainRng:
         self._before_resume = None
 
     def read(self) -> States:
-        """Return the data's states of the global generators, and the states of the held ones."""
+        """Return the data's states of the global generators, and those of the generators in users' objects."""
         return self._read_own() | self.read_held()
 
     def seed_as_in(self, state: RngState) -> None:
@@ -291,11 +292,14 @@ class MainRng:
         self.seeds_private = state.seeds_private
 
     def read_held(self) -> States:
-        """Return the states of the generators that users' objects hold: the given ones and the private ones."""
+        """Return the states of the generators that were passed as `generator=`, or are inside users' objects."""
         return self.given.read() | self.private.read()
 
     def write(self, states: States) -> None:
-        """Set the data's and the held generators that `states` names. The program's are never touched."""
+        """Set the generators that `states` names: those in users' objects, and the data's copies of the global ones.
+
+        The global generators themselves, which the model draws from, are never touched.
+        """
         self._write_held(states)
         if self.data is not None:
             self.data.write(states)

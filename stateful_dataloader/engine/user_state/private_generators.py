@@ -23,7 +23,7 @@ _LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()  # of every 
 
 
 class PrivateGenerators:
-    """The private generators that one search has found, by name."""
+    """The random generators that one dataset or sampler holds, as its `search` has found them, by name."""
 
     def __init__(self, search: Search) -> None:
         self.awaited: States = {}  # loaded states of generators that the dataset has not created yet
@@ -39,13 +39,13 @@ class PrivateGenerators:
         return not (self.search.findings.generators or self.awaited or self._borrowed)
 
     def read(self) -> States:
-        """Return the states of all the generators, including borrowed ones."""
+        """Return the states of all the generators, including those of another object that were added by `borrow`."""
         if self.is_empty:
             return {}
         return self.read_own() | self.read_borrowed() if self._borrowed else self.read_own()
 
     def read_own(self) -> States:
-        """Return the states of this search's generators, and the `awaited` states."""
+        """Return the states of the object's own generators, with loaded states for any that it has yet to create."""
         members = self._current()
         return self.awaited | {name: member.read() for name, member in members.items()}
 
@@ -57,7 +57,7 @@ class PrivateGenerators:
         self._unknown = () if names is None else self.read_own().keys() - set(names)
 
     def only_known(self, states: States) -> States:
-        """Return `states` without the generators that a state being loaded lacks."""
+        """Return `states` without any generator that the checkpoint being resumed has no state for (see `expect`)."""
         return {name: states[name] for name in states if name not in self._unknown} if self._unknown else states
 
     def borrow(self, lender: PrivateGenerators | None) -> None:
@@ -77,7 +77,7 @@ class PrivateGenerators:
                 self.awaited = self.awaited | {name: states[name]}
 
     def is_own(self, name: str) -> bool:
-        """Whether `name` is that of a private generator under one of this search's roots, found yet or not."""
+        """Whether `name` is a path into this object, such as "dataset/rng:Random", even if nothing is there yet."""
         return is_private(name) and _root_of(name) in self.search.roots
 
     def forget_awaited(self) -> None:
@@ -123,7 +123,7 @@ class PrivateGenerators:
             members[name].seed(derive_seed(seed, name))
 
     def _current(self) -> dict[str, Seedable]:
-        """Return the generators that exist now. One that has just appeared first gets its `awaited` state."""
+        """Return the generators that exist now. One that has just appeared first gets its loaded state, if any."""
         self.search.poll()
         found = self.search.findings.generators
         if found is not self._found:

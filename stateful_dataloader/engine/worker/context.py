@@ -106,6 +106,7 @@ class WorkerContext:
         self.say: Callable[[str], None] = warn_of_resume  # gives the user a warning
         # Whether the worker's own generators belong in its state. They do not if each sample seeds them afresh.
         self.keeps_own = own is not None and not seeds_each_sample
+        # Whether other code uses the global generators too, so that this worker's states are swapped in for each call.
         self.is_borrowed = own is not None and is_borrowed
         self.epoch = 0  # the loader's epoch number
         self.seed = 0  # the epoch's seed: the same on all ranks under `seed=`, and otherwise this rank's base seed
@@ -123,14 +124,14 @@ class WorkerContext:
         self._shown_info = self._recording(info) if is_dispatched else info
         self._own = own
         self._ambient = own
-        # `own` again if it belongs in the state, through a reader that is quick when no generator has moved.
+        # The generators to save, or None. `GlobalGenerators` reads the same ones as `own`, but faster if none moved.
         self._kept = (GlobalGenerators() if own.is_global else own) if own and self.keeps_own else None
         self.last_read: States = {}  # the last result of `read_own`, which is called after every step
-        self._pinned: States | None = None  # what `read_own` returns while the states are pinned
+        self._pinned: States | None = None  # if set by `pin_own`, `read_own` returns this and not the live states
         self._as_seeded: States = {}  # the own generators as the last seeding left them
         self._moved: set[str] = set()  # the names of the own generators that have been drawn from since that seeding
-        self._parked: States = {}  # a borrowing worker's global generators, kept here between two calls
-        self._parked_private: States = {}  # a borrowing worker's private generators, kept here between two calls
+        self._parked: States = {}  # if `is_borrowed`: this worker's states of the global generators, between calls
+        self._parked_private: States = {}  # likewise, its states of the generators that its dataset holds
         self._own_private: PrivateGenerators | None = None  # `private`, unless the main process owns those
 
     def attach(self, private: PrivateGenerators, say: Callable[[str], None]) -> None:
@@ -177,7 +178,10 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def reading_unguarded(self, reads_unguarded: bool) -> Iterator[None]:
-        """Turn `reads_unguarded` on for the block if asked, to replay an earlier epoch that ran that way."""
+        """If `reads_unguarded`, behave in the block as checkpoint formats 1 to 3 did, to replay an epoch from then.
+
+        A `ShardedStream`'s `read` sees its real worker and not worker 0 of 1, and a failed batch loses its samples.
+        """
         own = self.reads_unguarded
         try:
             self.reads_unguarded = own or reads_unguarded
@@ -204,7 +208,7 @@ class WorkerContext:
 
     @property
     def was_asked(self) -> bool:
-        """Whether users' code has asked which worker this is. Calls of torch's function count only if recorded."""
+        """Whether users' code has asked which worker this is. torch's `get_worker_info` counts if `_records_reads`."""
         return self.info_was_read or not self.asked.isdisjoint(("id", "seed", "dataset"))
 
     def has_drawn(self) -> bool:
@@ -247,7 +251,7 @@ class WorkerContext:
     def pin_own(self, is_pinned: bool) -> None:
         """Make `read_own` keep returning the present states, or end that.
 
-        A draw by an overlapped read that is still in flight will be undone, so it must not get into a snapshot.
+        Samples of later batches may be loading in other threads. Their draws will be undone, so must not be saved.
         """
         self._pinned = None
         if is_pinned:
@@ -263,7 +267,7 @@ class WorkerContext:
         return self.last_read
 
     def read_parked(self) -> States:
-        """Return what `read_own` would, from outside `run`. Only for a worker on the user's own object."""
+        """Return the worker's generators that have moved, as the last `run` left them. Only for `num_workers=0`."""
         return self._without_seeded(self._parked)
 
     def read_private(self) -> States:
@@ -342,7 +346,7 @@ class WorkerContext:
             torch_private.set_worker_info(outer_info)
 
     def _run_on_private(self, action: Callable[[T], U], argument: T) -> U:
-        """Swap the dataset's generators too, since copies share those of a class, a closure or a module."""
+        """Also swap in the generators that the dataset holds: workers in one process share any in a class or module."""
         private = self._own_private
         assert private is not None
         with private.kept():
