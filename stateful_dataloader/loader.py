@@ -252,7 +252,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         if warning := describe_moved_state(checkpoint, manager.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
         self.__controller.load(
-            settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdata, origin=state_dict
+            settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdata, state_dict=state_dict
         )
         log_changes(changes)
         if saved.was_migrated:

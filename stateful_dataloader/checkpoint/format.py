@@ -89,7 +89,7 @@ _WORKER_STATE: Record = Record(
     converted=IfAny(FLAG),
     generators_at_iter=GENERATORS,
     previous_epoch_tail=OrNone(_NESTED_WORKER_STATE),
-    reads_unguarded=IfAny(FLAG),
+    has_old_read_rules=IfAny(FLAG),
     proof=IfAny(_PROOF),
     first_uses=IfAny(_INDICES),
     steps_to_replay=COUNT,
@@ -156,7 +156,7 @@ _EPOCH_CONFIG = Record(
     main_generators=IfAny(GENERATORS),
     shard_count=IfAny(COUNT),
     variant=IfAny(COUNT),
-    reads_unguarded=IfAny(FLAG),
+    has_old_read_rules=IfAny(FLAG),
 )
 
 _EPOCH_STATE = Record(

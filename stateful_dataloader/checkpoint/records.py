@@ -133,7 +133,7 @@ class EpochConfig(NamedTuple):
     variant: int = 0  # Nonzero for a further iteration under the same epoch number, so that `seed=` gives it new data.
     # Set only for an epoch that began in format 1 to 3, so that it ends as it would have there: a ShardedStream's
     # `read` sees the real worker info, and the samples of a failed batch are lost.
-    reads_unguarded: bool = False
+    has_old_read_rules: bool = False
 
     @property
     def seed_number(self) -> int:

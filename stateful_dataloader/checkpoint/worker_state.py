@@ -47,7 +47,9 @@ class WorkerState(NamedTuple):
     converted: bool = False  # The snapshot is from torchdata's loader, which saves no generators with it.
     generators_at_iter: States = {}  # the generators just before `iter(dataset)`, if the snapshot is `mid_epoch`
     previous_epoch_tail: WorkerState | None = None  # replayed before a snapshot from between two epochs is loaded
-    reads_unguarded: bool = False  # Only in a `previous_epoch_tail`: its epoch began in format 1 to 3, and replays so.
+    has_old_read_rules: bool = (
+        False  # Only in a `previous_epoch_tail`: its epoch began in format 1 to 3, and replays so.
+    )
     proof: Proof | None = None  # set if the stream has generators or stateful parts that its own state leaves out
     # The `[indices, places]` of earlier steps in which the dataset created a generator or a stateful part. A resume
     # repeats those steps first, so that the objects exist when their states are loaded.
@@ -175,10 +177,10 @@ def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, fi
     )
 
 
-def carry_over(state: WorkerState, reads_unguarded: bool = False) -> WorkerState:
+def carry_over(state: WorkerState, has_old_read_rules: bool = False) -> WorkerState:
     """Return the state in which a persistent worker, or the one in the main process, enters the next epoch.
 
-    `reads_unguarded` says that the epoch being left began in format 1 to 3, so that a replay of its end follows the
+    `has_old_read_rules` says that the epoch being left began in format 1 to 3, so that a replay of its end follows the
     old rules (see `EpochConfig`).
     """
     if not state.started or not (state.steps or state.mid_epoch):
@@ -188,8 +190,8 @@ def carry_over(state: WorkerState, reads_unguarded: bool = False) -> WorkerState
         # asked for an item. So if the last step took a snapshot, keep the snapshot before that one.
         tail = state if state.steps_to_replay or state.replaced is None else state.replaced
         state = WorkerState(previous_epoch_tail=_as_tail(tail))
-    if reads_unguarded and state.previous_epoch_tail is not None:
-        return state._replace(previous_epoch_tail=state.previous_epoch_tail._replace(reads_unguarded=True))
+    if has_old_read_rules and state.previous_epoch_tail is not None:
+        return state._replace(previous_epoch_tail=state.previous_epoch_tail._replace(has_old_read_rules=True))
     return state
 
 

@@ -39,7 +39,7 @@ class EpochStart(NamedTuple):
     # The epochs to set on objects inside the dataset that have their own `set_epoch`, by name.
     part_epochs: dict[str, int] = {}  # noqa: RUF012
     shard_count: int = 0  # how many shards a `ShardedStream` had when the epoch began, if it has more now; else 0
-    reads_unguarded: bool = False  # The epoch comes from an old checkpoint, and keeps its rules (see `EpochConfig`).
+    has_old_read_rules: bool = False  # The epoch comes from an old checkpoint, and keeps its rules (see `EpochConfig`).
 
 
 class Check(NamedTuple):

@@ -254,7 +254,7 @@ def new_bookmark(position: int, seed: int) -> Bookmark:
         checksum=0,
         is_whole=True,
     )
-    if running.context is not None and running.context.reads_unguarded:
+    if running.context is not None and running.context.has_old_read_rules:
         # This epoch began under checkpoint format 3 or earlier, whose bookmarks had no `is_whole`. Leave it out, so
         # that a replay arrives at exactly the state that was saved.
         del bookmark["is_whole"]  # type: ignore[misc]

@@ -7,7 +7,7 @@ fingerprint function of format 1. Apart from their keys, old states differ in th
 |--------|---------------------------------------------------------------|---------------------------------------------|
 | 1 to 3 | has the program's global generators                           | they become the data's own copies           |
 | 2, 3   | has fingerprints of undelivered batches, and no check batches | they are dropped; no batch is made again    |
-| 1 to 3 | showed `read` its real worker; lost a failed batch's samples  | `reads_unguarded` keeps that for one epoch  |
+| 1 to 3 | showed `read` its real worker; lost a failed batch's samples  | `has_old_read_rules` keeps that one epoch   |
 | 1      | has fingerprints from another function                        | they are dropped, so a replay is unchecked  |
 | 1      | did not seed a dataset's generators under `seed=`             | `seeds_private=False` keeps that for good   |
 
@@ -74,7 +74,7 @@ class OldCheckpoint(Field):
         fields = {"seeds_private": False} | _without(self._upgrade_record(saved), "seeds", "read_ahead")
         checkpoint: Checkpoint = CHECKPOINT.read(fields, path, source._replace(old_keys=OLD_KEYS))
         state = checkpoint.state
-        state = state._replace(config=state.config._replace(reads_unguarded=True))
+        state = state._replace(config=state.config._replace(has_old_read_rules=True))
         # If the run began in format 1, the order's fingerprint may be of that format even in a later state: a release
         # could load it and save it again unchanged.
         if state.sampler is not None and not checkpoint.rng.seeds_private:

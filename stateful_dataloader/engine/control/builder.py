@@ -286,7 +286,7 @@ class EpochBuilder:
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
             part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
             shard_count=config.shard_count,
-            reads_unguarded=config.reads_unguarded,
+            has_old_read_rules=config.has_old_read_rules,
         )
 
     def _worker_config(self, config: EpochConfig) -> WorkerConfig:

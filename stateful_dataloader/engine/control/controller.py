@@ -135,13 +135,13 @@ class Controller:
         checkpoint: Checkpoint,
         skip_finished_epoch: bool = False,
         knows_its_epoch: bool = True,
-        origin: object = None,
+        state_dict: object = None,
     ) -> None:
         """Load a validated checkpoint, as `EpochManager.load` describes, and forget the loops from before it."""
         manager = self.manager
         load_count = manager.load_count
         try:
-            manager.load(settings, checkpoint, knows_its_epoch, origin)
+            manager.load(settings, checkpoint, knows_its_epoch, state_dict)
         finally:
             if manager.load_count != load_count:  # The load has taken effect, even if Ctrl-C came as it returned.
                 self.bookmark = None

@@ -344,23 +344,23 @@ class EpochManager:
     # Loading:
 
     def load(
-        self, settings: Settings, checkpoint: Checkpoint, knows_its_epoch: bool = True, origin: object = None
+        self, settings: Settings, checkpoint: Checkpoint, knows_its_epoch: bool = True, state_dict: object = None
     ) -> None:
         """Make a validated checkpoint's epoch the current one. Its workers start only at the first `next()`.
 
         Args:
             knows_its_epoch: False for a state of torchdata's, which has no epoch number.
-            origin: The dict that the user gave to `load_state_dict`. Only such a load is checked against the data;
+            state_dict: The dict that the user gave to `load_state_dict`. Only such a load is checked against the data;
                 the loader's own copies of itself are not.
         """
         is_unused = self.current.status.state.is_before_first_epoch
         chosen_epochs = self.objects.epochs.changed_by_user() if is_unused else {}
         rng = self.rng.fork()
         loaded = LoadedCheckpoint.of(checkpoint, settings, knows_its_epoch)
-        loaded = loaded._replace(awaits_check=origin is not None and not loaded.is_used_up)
+        loaded = loaded._replace(awaits_check=state_dict is not None and not loaded.is_used_up)
         epoch = self._make_loaded_epoch(checkpoint, settings, rng)
         pinned_before = self.status.pinned_checkpoint
-        verifies_now = origin is not None and not is_restored_late(checkpoint.state, epoch.builder)
+        verifies_now = state_dict is not None and not is_restored_late(checkpoint.state, epoch.builder)
         try:
             if pinned_before is None:
                 self._pin_checkpoint(settings)
@@ -370,9 +370,9 @@ class EpochManager:
             self._stop_passes()
             if was_running:  # Stopping closes a suspended `__iter__`, whose `finally` may have rewound its dataset.
                 restore_objects(checkpoint, chosen_epochs, self._builder(settings))
-            if origin is not None and loaded.is_used_up:
+            if state_dict is not None and loaded.is_used_up:
                 check_between_epochs(checkpoint, self._builder(settings))
-            rng.load(checkpoint.rng, origin)
+            rng.load(checkpoint.rng, state_dict)
             self.objects.identity.take_up(checkpoint.identity)
             self.objects.poll()
             status = self.status.loaded(checkpoint, is_unused)

@@ -115,7 +115,7 @@ class Scheduler:
             self._batches,
             self._samples,
             self._failures,
-            False,
+            False,  # finished
             tuple(self._prefetcher.tasks) if self._prefetcher else (),
             self._check_batches,
         )

@@ -157,7 +157,7 @@ class EpochStarter:
         num_workers = self._settings.num_workers
         carries_over = self._continues_workers(last) or not num_workers
         if last.workers and carries_over and last.config.num_workers == num_workers:
-            return tuple(carry_over(worker, last.config.reads_unguarded) for worker in last.workers)
+            return tuple(carry_over(worker, last.config.has_old_read_rules) for worker in last.workers)
         if last.config.persistent and any(worker.user_state for worker in last.workers):
             logger.warning(
                 "The workers changed, so epoch %d starts from the dataset in the main process and not from "

@@ -578,11 +578,12 @@ class DataGenerators:
             else self.notes
         )
 
-    def load(self, states: States, notes: SeedingNotes | None, origin: object) -> None:
+    def load(self, states: States, notes: SeedingNotes | None, state_dict: object) -> None:
         """Continue from a checkpoint's `states` and `notes`. The program's generators are not changed.
 
         A generator that `states` lacks is copied from the program at its first use. Without `notes`, seeding is treated
-        as in a new loader. `origin` is the dict that the user has loaded, or None if the loader itself is going back to
+        as in a new loader. `state_dict` is the dict that the user has loaded, or None if the loader itself
+        is going back to
         an earlier state.
         """
         self.own = {name: state for name, state in states.items() if name in GLOBAL_NAMES}
@@ -597,7 +598,7 @@ class DataGenerators:
         self._uses_stand_ins = bool(pending)
         self.is_steady = False
         self.program.make_stand_ins(
-            {name: self.notes.just_seeded.get(name) or self.own[name] for name in pending}, origin
+            {name: self.notes.just_seeded.get(name) or self.own[name] for name in pending}, state_dict
         )
         if notes is not None:
             self._at_load = self.program.generators.read()

@@ -265,8 +265,8 @@ class MainRng:
         saved = self.saved(is_new_epoch=False)
         return saved._replace(generators=saved.generators | self._states_for_resume())
 
-    def load(self, state: RngState, origin: object) -> None:
-        """Continue from `state`. `origin` is the dict that the user has loaded, or None for an internal load."""
+    def load(self, state: RngState, state_dict: object) -> None:
+        """Continue from `state`. `state_dict` is the dict that the user has loaded, or None for an internal load."""
         # If `generator=` is torch's global one here but was a separate one in the saved run, the data continues that.
         if given := state.generators.get(self.given.global_name or ""):
             generators = state.generators | {"torch": given}
@@ -275,7 +275,7 @@ class MainRng:
         self.private.load(state.generators)
         self.private.note_load()
         if self.data is not None:
-            self.data.load(state.generators, state.data, origin)
+            self.data.load(state.generators, state.data, state_dict)
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
         self._set_epoch_number = state.set_epoch_number

@@ -128,8 +128,8 @@ class ProgramSide:
 
     # Stand-ins:
 
-    def make_stand_ins(self, saved: States, origin: object) -> None:
-        self.stand_ins = [StandIn.of(name, state, origin) for name, state in saved.items()]
+    def make_stand_ins(self, saved: States, state_dict: object) -> None:
+        self.stand_ins = [StandIn.of(name, state, state_dict) for name, state in saved.items()]
 
     def stand_in_states(self) -> States:
         return {each.name: each.state for each in self.stand_ins if each.is_needed}
@@ -218,21 +218,21 @@ class StandIn:
         self.saved = saved  # the generator's state at the save
         self.state = saved  # the state after what the loaders have done to it since the load
         self.is_needed = True  # False once the program restores the real generator, or seeds it as the saved run did.
-        self.origins: list[object] = []  # the state dicts that its loaders have loaded
+        self.state_dicts: list[object] = []  # the state dicts that its loaders have loaded
         self.mover = 0  # the id of the `ProgramSide` that last moved it
         _STAND_INS[id(self)] = self
 
     @classmethod
-    def of(cls, name: str, saved: bytes, origin: object) -> StandIn:
-        """Return a stand-in at the state `saved`, for a loader that is loading the dict `origin`.
+    def of(cls, name: str, saved: bytes, state_dict: object) -> StandIn:
+        """Return a stand-in at the state `saved`, for a loader that is loading the dict `state_dict`.
 
         Loaders that were saved together share one, as they shared the real generator. Two loaders that load the very
-        same dict are two separate runs, and get one each. So does a load with no `origin`.
+        same dict are two separate runs, and get one each. So does a load with no `state_dict`.
         """
         unused = [each for each in alive(_STAND_INS) if each.is_needed and each.state == each.saved == saved]
-        others = (each for each in unused if all(one is not origin and one is not None for one in each.origins))
-        stand_in = (None if origin is None else next(others, None)) or cls(name, saved)
-        stand_in.origins.append(origin)
+        others = (each for each in unused if all(one is not state_dict and one is not None for one in each.state_dicts))
+        stand_in = (None if state_dict is None else next(others, None)) or cls(name, saved)
+        stand_in.state_dicts.append(state_dict)
         return stand_in
 
     def move(self, move: Callable[[bytes], bytes], mover: ProgramSide) -> None:

@@ -114,7 +114,7 @@ class WorkerContext:
         self.shard_count = 0  # the shards that a `ShardedStream` had as this epoch began, if it has more now
         # Whether this epoch began in an old checkpoint format, and keeps its behaviour: a `ShardedStream`'s `read` sees
         # its real worker, and a batch that fails loses its samples.
-        self.reads_unguarded = False
+        self.has_old_read_rules = False
         self.restoring: Restoring | None = None
         self.asked: set[str] = set()  # the fields that were read of our worker info or torch's, if that is recorded
         self._records_reads = is_partition or is_dispatched
@@ -156,13 +156,13 @@ class WorkerContext:
             running.context = outer
 
     def begin_epoch(
-        self, number: int, seed: int, best_effort: bool = False, shard_count: int = 0, reads_unguarded: bool = False
+        self, number: int, seed: int, best_effort: bool = False, shard_count: int = 0, has_old_read_rules: bool = False
     ) -> None:
         self.epoch = number
         self.seed = seed
         self.best_effort = best_effort
         self.shard_count = shard_count
-        self.reads_unguarded = reads_unguarded
+        self.has_old_read_rules = has_old_read_rules
 
     @contextlib.contextmanager
     def while_restoring(self, will_replay: bool) -> Iterator[Restoring]:
@@ -177,17 +177,17 @@ class WorkerContext:
             restoring.after_replay()
 
     @contextlib.contextmanager
-    def reading_unguarded(self, reads_unguarded: bool) -> Iterator[None]:
-        """If `reads_unguarded`, behave in the block as checkpoint formats 1 to 3 did, to replay an epoch from then.
+    def reading_unguarded(self, has_old_read_rules: bool) -> Iterator[None]:
+        """If `has_old_read_rules`, behave in the block as checkpoint formats 1 to 3 did, to replay an epoch from then.
 
         A `ShardedStream`'s `read` sees its real worker and not worker 0 of 1, and a failed batch loses its samples.
         """
-        own = self.reads_unguarded
+        own = self.has_old_read_rules
         try:
-            self.reads_unguarded = own or reads_unguarded
+            self.has_old_read_rules = own or has_old_read_rules
             yield
         finally:
-            self.reads_unguarded = own
+            self.has_old_read_rules = own
 
     # Worker info:
 

@@ -204,7 +204,7 @@ class StreamFetcher(Fetcher):
             # Our own streams give the unfinished batch's samples again, so that an error loses none. An epoch from an
             # old checkpoint format loses them as it did then, except in an outage.
             if takes_back(self.iterator):
-                loses_batch = running.context is not None and running.context.reads_unguarded
+                loses_batch = running.context is not None and running.context.has_old_read_rules
                 self.iterator._take_back([] if loses_batch and not isinstance(error, ShardUnavailable) else samples)
             elif self.ended and not isinstance(error, ShardUnavailable):
                 self.where += ", whose generator has ended with that"

@@ -281,7 +281,7 @@ class Replayer:
 
     def _play_tail(self, tail: WorkerState) -> None:
         """Replay the previous epoch's last steps. Only their effect on the stream matters, so nothing is compared."""
-        with self._context.reading_unguarded(tail.reads_unguarded):
+        with self._context.reading_unguarded(tail.has_old_read_rules):
             self._restore_and_replay(tail)
             self._maker.drop_iterator()
 

@@ -194,7 +194,7 @@ class Worker(QueueAware):
         self._maker.stop_reading()
         seed = config.base_seed if epoch.seed is None else epoch.seed
         best_effort = config.resume == "best_effort"
-        self._context.begin_epoch(epoch.number, seed, best_effort, epoch.shard_count, epoch.reads_unguarded)
+        self._context.begin_epoch(epoch.number, seed, best_effort, epoch.shard_count, epoch.has_old_read_rules)
         try:
             self._initialise(epoch)
             update = self._start_from(request.state or WorkerState(), epoch, request.check)
