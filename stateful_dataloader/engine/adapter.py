@@ -44,7 +44,8 @@ class StateAdapter:
     def why_replayed(self) -> str | None:
         """If the target's state cannot say where in an epoch it is, return a warning that says why and what to do.
 
-        The engine then resumes by replay. Leave out the last full stop, since the engine adds a sentence.
+        The engine then resumes by reading the epoch again up to the checkpoint. Leave out the last full stop, since the
+        engine adds a sentence.
         """
         return None
 
@@ -75,7 +76,7 @@ class StateAdapter:
     def read_shard_orders(self) -> ShardOrders:
         """Return the order of each list of shards that the library shuffled as it built the target.
 
-        If that shuffle had no seed, a resumed program builds the target with another order.
+        If that shuffle had no seed, a restarted script builds the target with another order.
         """
         return ()
 

@@ -39,7 +39,9 @@ class EpochStart(NamedTuple):
     # The epochs to set on objects inside the dataset that have their own `set_epoch`, by name.
     part_epochs: dict[str, int] = {}  # noqa: RUF012
     shard_count: int = 0  # how many shards a `ShardedStream` had when the epoch began, if it has more now; else 0
-    has_old_read_rules: bool = False  # The epoch comes from an old checkpoint, and keeps its rules (see `EpochConfig`).
+    # The epoch began in checkpoint format 1 to 3 and ends as it would have then: a `ShardedStream`'s `read` sees its
+    # real worker, and a batch that fails loses its samples.
+    has_old_read_rules: bool = False
 
 
 class Check(NamedTuple):
@@ -66,10 +68,10 @@ class Task(NamedTuple):
 
     worker: int
     indices: Any = None  # what the sampler gave for this batch
-    places: Sequence[int] | None = None  # each sample's place in the epoch's order over all ranks, which seeds it
+    places: Sequence[int] | None = None  # each sample's position in the epoch over all ranks, which seeds it
     positions: Sequence[int] = ()  # where the indices stand in this rank's own order; not sent to a process
     origin: Any = None  # the sampler's state before it gave the indices, to get them again; not sent to a process
-    is_check_batch: bool = False  # A resume may make this batch again to verify itself, so it needs a fingerprint.
+    is_check_batch: bool = False  # A resume may make this batch again to verify itself, so it needs a checksum.
 
 
 Request = Start | Task
@@ -124,9 +126,9 @@ class Reply(NamedTuple):
 
 
 def split_request(request: Request) -> tuple[Any, bytes]:
-    """Return a request's content (None if it needs none) and its pickled label, for sending to a process."""
+    """Split a request for sending to a process: the user's objects (or None), and a pickled *label* with the rest."""
     if isinstance(request, Start):
-        # Fast path, since a new epoch waits for this message: plain values all fit in the label.
+        # Fast path, since a new epoch waits for this message: plain values all fit in the one pickle, with no content.
         if request.state is None and request.check is None:
             return None, pickle.dumps((request.worker, None, None, False, *request.epoch), 5)
         return request, pickle.dumps((request.worker, None, None, False), 5)
@@ -153,7 +155,7 @@ def join_request(parcel: Parcel) -> Request | Reply:
 
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
-    """Return a reply's content, which is its batch, and its pickled label, for sending to the trainer."""
+    """Split a reply for sending to the trainer: its batch, and a pickled *label* with all the other fields."""
     # The slices are the fields that `join_reply` only passes on: those between `samples` and `failure`, and those
     # between `failure` and `size`.
     label = reply.worker, reply.samples, reply.failure, transport_seconds, reply[3:5], reply[6:-1]

@@ -21,7 +21,7 @@ _MAX_WRAPPERS = 8  # the longest chain of samplers inside each other that is fol
 
 
 class Partitions(NamedTuple):
-    """How a `Partitioned` stream is split. Each copy that belongs to this rank runs as one logical worker."""
+    """How a `Partitioned` stream is split. Each of this rank's copies is a worker, and several may share a process."""
 
     copies: int  # the number of copies of the stream, over all ranks
     rank: Rank

@@ -21,7 +21,7 @@ def raise_unless_it_recurs(error: Exception, action: Callable[..., object], *arg
     """Call `action` again after it has raised `error`. Return if it fails again, and raise `error` if it succeeds.
 
     An error of the user's object comes every time, and the caller may handle it. One that does not come again is taken
-    to be from a signal handler, such as a preemption handler, and must reach the program.
+    to be from a signal handler, such as a preemption handler, and must reach the training script.
     """
     try:
         action(*arguments)

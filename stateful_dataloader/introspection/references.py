@@ -92,7 +92,7 @@ class Reference(NamedTuple):
     `read(holder, key)` gives what is in that place now, which lets the engine notice that `value` has been replaced.
     """
 
-    name: str  # what this step adds to a path: an attribute's name, a key or an index
+    name: str  # what this adds to a path such as "dataset/rng": an attribute's name, a key or an index
     value: Any
     holder: Any  # the `__dict__`, container, closure cell or object with slots that `value` is in, or None
     key: Any  # where in `holder`: a key, an index or a slot's descriptor
@@ -114,7 +114,7 @@ def references_of(value: Any) -> Iterable[Reference]:
 
 
 def read(holder: Any, key: Any) -> Any:
-    """Return what is now in the place of a `Reference`, or None if the place is empty or cannot be read again."""
+    """Return what a `Reference`'s `holder` now has at `key`, or None if that is empty or cannot be read again."""
     try:
         if issubclass(type(holder), dict):
             return dict.get(holder, key)
@@ -199,7 +199,7 @@ def _of_cache(cached: Any) -> list[Reference]:
 
 
 def _read_only(**parts: Any) -> list[Reference]:
-    """Return a reference for each of `parts` that is not None. It has no holder, so a replacement goes unnoticed."""
+    """Return a `Reference` for each argument that is not None. Without a `holder`, it is not watched for changes."""
     return [Reference(name, part, None, name) for name, part in parts.items() if part is not None]
 
 

@@ -47,12 +47,12 @@ from torch.utils.data import Dataset, Sampler
 from .probing import cache_by_class, call_or_default
 from .references import GENERATOR_TYPES, Reference, base_of, is_container, is_inert, is_searched_class, references_of
 
-MAX_DEPTH = 24  # the most steps from a root
+MAX_DEPTH = 24  # the most references between a root, such as the dataset, and an object that is found
 MAX_OBJECTS = 50_000  # the most objects in one walk
 MAX_ITEMS = 10_000  # the most items of one container, or attributes of one object, that are entered
 _FEW_ITEMS = 16  # A container of up to this many items is entered whole, whatever it holds.
 _SCANNED_ITEMS = 256  # Of a longer container, this many items and the last decide which items are entered.
-_PROBE_OBJECTS = 64  # the most objects that a probe visits inside one item
+_PROBE_OBJECTS = 64  # the most objects visited to tell whether one item of a long container has any state
 
 # Objects of these types are reported, but not looked into.
 _NOT_ENTERED = (*GENERATOR_TYPES, torch.optim.Optimizer)
@@ -75,7 +75,7 @@ class Found:
         self.parent = parent
         self.path: str = f"{parent.path}/{reference.name}" if parent else reference.name
         self.depth: int = parent.depth + 1 if parent else 0
-        # Whether the path leads through a global variable, so that the rest of the program may use the object too.
+        # Whether the path leads through a global variable, so that unrelated code may use the object too.
         self.is_global: bool = reference.is_global or (parent is not None and parent.is_global)
 
     def ancestors(self) -> Iterator[Found]:
@@ -92,7 +92,7 @@ class Walk:
     Args:
         roots: The objects to search, each under the name that its paths begin with.
         outside: Objects that are neither reported nor entered, such as the dataset when a sampler is searched.
-        is_probe: Take only a short look, to tell whether one item of a long container has any state.
+        is_probe: Visit only a few objects, to tell whether one item of a long container has any state.
 
     Attributes:
         found: Each object once, root by root, and after the object that holds it. The order is the same in every
@@ -205,7 +205,7 @@ class Walk:
 
 
 def _is_of_interest(reference: Reference) -> bool:
-    """Whether a reference leads to an object worth entering, or is an empty place that may be filled later."""
+    """Whether a reference leads to an object worth entering, or to a None that a generator may replace later."""
     return reference.value is None or not call_or_default(True, is_inert, type(reference.value))
 
 
@@ -221,7 +221,7 @@ def _have_separate_state(first: object, last: object) -> bool:
 
 
 def _state_in(item: object) -> set[int]:
-    """Return the ids of the generators, and of objects with `load_state_dict` or `set_epoch`, that a probe finds."""
+    """Return the ids of the generators, and of objects with `load_state_dict` or `set_epoch`, near `item`."""
     found = Walk({"": item}, is_probe=True).found
     return {id(each.value) for each in found if _may_have_state(type(each.value)) and not _is_mapping(each.value)}
 
@@ -287,6 +287,6 @@ def _last_item(container: Any) -> Reference:
 
 
 def _name_of(key: object, place: int) -> str:
-    """Return a key's step in a path: its text, or "#" and its position if its text might hold a memory address."""
+    """Return a key's name in a path: its text, or "#" and its position if its text might hold a memory address."""
     is_plain = isinstance(key, str | int | float | enum.Enum | None)
     return str(key) if is_plain else f"#{place}"

@@ -45,9 +45,9 @@ class Dispatcher:
         self._run_ahead = run_ahead
         self._unsent: deque[Task] = deque()
         self._sent: deque[int] = deque()  # the worker of each task that is sent and not collected, oldest first
-        # The tasks that go with `_sent`, each still naming the worker whose turn it is.
+        # The task for each entry of `_sent`. Its `worker` is still the round-robin one, wherever it was sent.
         self._tasks: deque[Task] = deque()
-        self._window = 0  # the most tasks that a wait for a slow batch has put in flight; that many are kept in flight
+        self._window = 0  # tasks to keep in flight: the most that were sent while the trainer waited for a slow batch
         if self._extra is not None:
             self._extra.begin_epoch()
 
@@ -72,8 +72,8 @@ class Dispatcher:
         place = self._sent.index(reply.worker)
         task = self._tasks[place]
         del self._sent[place], self._tasks[place]
-        # After a slow batch, take in all waiting replies, so that the workers' loads are current. Quick batches are
-        # better off taking turns.
+        # After a slow batch, take in all waiting replies, so that the workers' loads are current. Quick batches (no
+        # `timing`) skip this, since plain round-robin is faster for them.
         if reply.timing is not None and self._in_order:
             self._supervisor.receive_ready()
         if self._extra is not None and not reply.depends_on_worker:
@@ -106,7 +106,7 @@ class Dispatcher:
         return self.depth * self._supervisor.size + further
 
     def keep_window(self, limit: int) -> None:
-        """From now on, keep as many tasks in flight as a wait has just brought there, up to `limit`."""
+        """After a wait for a slow batch, go on keeping as many tasks in flight as there are now, up to `limit`."""
         self._window = min(limit, max(self._window, len(self._sent)))
 
 

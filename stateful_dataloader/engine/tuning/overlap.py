@@ -57,7 +57,7 @@ _HAS_STATE = (
 class OverlappingBatchMaker(BatchMaker):
     """The `BatchMaker` of a worker with `threads_per_worker` above 1."""
 
-    _overlap: Overlap | None = None  # made by the first `iterate`
+    _overlap: Overlap | None = None  # created by `_map_fetcher` when the first epoch starts
 
     @property
     def is_overlapping(self) -> bool:
@@ -83,7 +83,7 @@ class OverlappedFetcher(MapFetcher):
     """A `MapFetcher` that gets its samples from an `Overlap`.
 
     It seeds the worker's generators only for code in the worker's own thread, while no read is in flight. At any other
-    time, seeding would look like a draw.
+    time, `RngGuard` would mistake the seeding for a random draw by a read.
     """
 
     def __init__(
@@ -136,7 +136,11 @@ class OverlappedFetcher(MapFetcher):
 
 
 class Pace(enum.Enum):
-    """How a worker's reads overlap, as in the module's table. A worker only ever moves down this list."""
+    """How a worker's concurrent dataset reads are scheduled. A worker only ever moves down this list.
+
+    `CONTINUOUS` keeps reading while batches are collated. `IN_WAVES` lets all reads end before any other user code
+    runs, since that code may draw random numbers. `ONE_AT_A_TIME` uses no reader threads.
+    """
 
     CONTINUOUS = enum.auto()
     IN_WAVES = enum.auto()
@@ -144,7 +148,7 @@ class Pace(enum.Enum):
 
 
 def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
-    if context.is_borrowed or context.main:  # Other code uses the generators between two batches.
+    if context.is_borrowed or context.main:  # The trainer or another worker draws between two batches.
         return Pace.IN_WAVES
     return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
 
@@ -174,13 +178,14 @@ class Overlap:
         self._cancellation = cancellation
         self._readers = Readers(config.threads, context)
         self._jobs: deque[tuple[Task, Job]] = deque()  # the current task, and then those that are being read ahead
-        self._guard: RngGuard | None = None  # the generators from before any reads that are not verified yet
+        # The generators' states from before the reads that are not yet checked for draws.
+        self._guard: RngGuard | None = None
         self._watch = GeneratorUseWatch()
-        # The dataset classes that have had a read watched. Watching is slow, so each class gets it only once.
+        # The dataset classes that have had one read run under `_watch`. That is slow, so each class gets it once.
         self._watched: set[type | None] = set()
 
     def make(self, make: Make, task: Task) -> tuple[Any, int]:
-        """Return `make(task)`. If a read has drawn meanwhile, undo that and make the batch again without overlap."""
+        """Return `make(task)`. If a read drew random numbers, undo that and make the batch again without threads."""
         self._choose_pace()
         try:
             made = make(task)
@@ -199,8 +204,8 @@ class Overlap:
     def load(self, task: Task, offset: int, whole_batch: bool) -> Read:
         """Return the finished read of the sample at `offset`, or of the whole batch. Raises what the dataset raised."""
         read = None
-        # A dataset that holds generators may set itself up at its first read, which restoring them would not undo. So
-        # that read is made alone.
+        # A dataset with generators of its own may use them to set itself up at its first read, which restoring their
+        # states would not undo. So that read is made with no other in flight.
         if self.pace is not Pace.ONE_AT_A_TIME and (self._first_read_is_over or self._user.private.is_empty):
             read = self._overlapped(task, offset, whole_batch)
         if read is None:
@@ -244,11 +249,11 @@ class Overlap:
 
     @property
     def _first_read_is_over(self) -> bool:
-        """Whether the worker's first read, which is a trial in the worker's own thread, is over."""
+        """Whether the first read has ended. That one runs in the worker's own thread, to see if the dataset draws."""
         return self._readers.first_has_ended.is_set()
 
     def _slow_down(self) -> None:
-        """Go from the continuous pace to waves, because other code is about to use the generators."""
+        """Stop reading while other code runs (`Pace.IN_WAVES`), because that code is about to use the generators."""
         if self.pace is Pace.CONTINUOUS:
             self.pace = Pace.IN_WAVES
             self._context.pin_own(False)
@@ -286,7 +291,7 @@ class Overlap:
         return job.reads.pop(offset)
 
     def _wait_and_verify(self, job: Job, guard: RngGuard, offset: int, whole_batch: bool) -> bool:
-        """Wait for the job, or for the whole wave, and return False if a read has used a generator.
+        """Wait for `job`, or under `IN_WAVES` for all jobs, and return False if a read has used a generator.
 
         At the continuous pace, the generators are compared only after the whole batch, by `_finish_task`.
         """
@@ -310,7 +315,7 @@ class Overlap:
         return True
 
     def _await(self, job: Job, whole_batch: bool) -> None:
-        """Wait until `job` is done, or in waves until all jobs are. Tasks that arrive meanwhile are started too."""
+        """Wait until `job` is done, or under `IN_WAVES` until all jobs are. Start tasks that arrive meanwhile."""
         while True:
             self._begin_queued(whole_batch)
             jobs = [job] if self.pace is Pace.CONTINUOUS else [each for _, each in self._jobs]
@@ -334,7 +339,8 @@ class Overlap:
         """Start a job for the samples of `task` from offset `first` on. `add` puts it at one end of `_jobs`."""
         offsets: Sequence[int] = [0] if whole_batch else range(first, len(task.indices))
         job = Job({offset: self._plan(task, offset, whole_batch) for offset in offsets})
-        # If `__getitems__` fails, the fetcher looks for the bad sample in this thread, and seeds for each one it tries.
+        # If `__getitems__` fails under `on_error="skip"`, the fetcher retries each index in this thread, and seeds the
+        # generators for each. No read may be in flight then.
         searches_alone = whole_batch and self._config.skip_errors
         if searches_alone or any(read.load.functions for read in job.reads.values()):
             self._slow_down()
@@ -357,7 +363,7 @@ class Overlap:
     def _finish_task(self, task: Task) -> bool:
         """Remove the task's job and return True, or undo the draws and return False if a read has drawn.
 
-        In waves there is nothing left to check, since the reads were verified before any other code ran.
+        Under `IN_WAVES` there is nothing left to check, since the reads were verified before any other code ran.
         """
         guard = self._guard
         if guard is not None and not guard.is_unchanged():

@@ -18,8 +18,8 @@ from ..messages import Reply
 from ..pools import Supervisor
 from ..settings import Settings
 
-# A `Partitioned` stream prefetches in full for up to this many copies in each process. More copies share that budget,
-# so that memory does not grow with their number.
+# A `Partitioned` stream runs several copies in each process. Up to this many get `prefetch_factor` batches each. More
+# copies share that budget, so that memory does not grow with their number.
 _FULLY_PREFETCHED = 4
 QUICK_AFTER = 256  # every this many batches of an epoch, `in_flight_after` is asked whether batches are quick
 _QUICK_BYTES = 1 << 19  # the largest batch that is prefetched further for being quick
@@ -27,25 +27,29 @@ _QUICK_DEPTH = 8  # tasks in flight for each worker, if batches are quick
 MAX_BYTES_AHEAD = 256 << 20  # the most that workers may run ahead of a slow one, beyond normal prefetching
 MAX_BATCHES_AHEAD = 32  # the most batches that each worker may run ahead, beyond normal prefetching
 _JITTER = 0.02  # seconds. A shorter wait never shows that a worker is slow.
-_STRAGGLER = 2  # a worker is slow once the trainer has waited this many times as long as another's batch took
-_MEASURED = 8  # how many batches from thread workers are measured in each epoch, since no transport gives their size
+_STRAGGLER = 2  # a worker is slow once the wait for it is this many times another worker's time for a batch
+_MEASURED = 8  # how many thread workers' batches are measured in bytes each epoch; only pickled ones come with a size
 
 
 class PrefetchPolicy:
-    """How far one epoch prefetches. Anything beyond `depth` is asked for only if the sampler allows it."""
+    """How many batches one epoch asks for ahead of the trainer.
+
+    Going beyond `depth` also depends on the sampler, which `IndexPrefetcher` takes into account.
+    """
 
     def __init__(self, settings: Settings, workers: int, is_inline: bool, has_state: bool, is_dispatched: bool) -> None:
         self.depth = 0 if is_inline else settings.prefetch_factor or 2  # tasks in flight for each worker, as in torch
         if settings.partitions is not None and workers > _FULLY_PREFETCHED * settings.pool_size:
             self.depth = math.ceil(self.depth * _FULLY_PREFETCHED * settings.pool_size / workers)
         self.threads = 1 if has_state else settings.threads_per_worker
-        # Overlapped samples each have a generator, seeded by their position. Under `seed=`, tasks carry that already.
+        # Under `threads_per_worker`, each sample's generator is seeded by the sample's position in the epoch, so tasks
+        # must carry those positions (`Task.places`). Under `seed=`, they already do.
         self.adds_sample_places = settings.threads_per_worker > 1 and settings.seed is None
         self.keeps_check_batches = settings.checks_itself
         self.in_order = settings.in_order or is_inline
         self.is_dispatched = is_dispatched and not is_inline  # whether any worker may get any task
-        # Extra prefetching could show later in two cases: persistent workers finish their tasks after a `break`, and
-        # thread workers may share a stateful object.
+        # Extra prefetching could change later batches in two cases: persistent workers finish their tasks after a
+        # `break`, and thread workers may share a stateful object.
         leaves_trace = settings.persistent_workers or (has_state and settings.worker_method == "thread")
         self.may_deepen = (
             settings.may_prefetch_more and self.in_order and not is_inline and (self.is_dispatched or not leaves_trace)
@@ -72,8 +76,8 @@ class PrefetchPolicy:
     def reach(self, batch_size: int, is_seekable: bool) -> int:
         """Return how many tasks to keep in flight over all workers.
 
-        When a user's own sampler is asked must not depend on timing. So unless the order `is_seekable`, the number is
-        that for the largest pool that `max_workers` allows, whatever its size now.
+        The moments at which a user's own sampler is asked for indices must not depend on timing. So unless the loader
+        can compute the order itself (`is_seekable`), the number is for the largest pool that `max_workers` allows.
         """
         workers = self._most_workers if self.is_dispatched and not is_seekable else self.workers
         return workers * self.depth_for(batch_size)
@@ -90,7 +94,7 @@ class RunAhead:
     """Limits how many more batches the other workers may make while the trainer waits for a slow one."""
 
     def __init__(self) -> None:
-        self._largest = 0  # the bytes of the largest waiting reply seen so far, with its snapshot
+        self._largest = 0  # the bytes of the largest reply seen so far, counting both its batch and its state
         self._unmeasured = _MEASURED
 
     def batches(self, supervisor: Supervisor) -> int:

@@ -184,7 +184,7 @@ class Readers:
         weakref.finalize(self, _dismiss, self._threads, self._reads).atexit = False
 
     def begin(self, job: Job, apart_from: Read | None = None) -> None:
-        """Queue the job's reads, except the one that the caller makes itself, and start threads as needed."""
+        """Queue the job's reads, except `apart_from`, which the caller makes itself, and start threads as needed."""
         for read in job.reads.values():
             if read is apart_from:
                 continue
@@ -216,7 +216,7 @@ class Readers:
 def _serve(
     hold_back: Callable[[], object], reads: _Reads, done_jobs: queue.SimpleQueue[None], context: WorkerContext
 ) -> None:
-    """The loop of a reader thread. It has no reference to `Readers`, so that collecting that can end the threads."""
+    """The loop of a reader thread. It must not refer to `Readers`, whose garbage collection ends the threads."""
     hold_back()
     running.context = context
     while (item := reads.get()) is not None:

@@ -21,13 +21,13 @@ from ..messages import Reply
 
 _WINDOW = 0.25  # the fewest seconds of measurements for one decision
 _NOTICEABLE_WAIT = 0.05  # the pool grows only if the trainer waits for this share of its time
-_BUSY = 0.6  # the pool grows only if its workers are busy for this share of theirs; more would be idle too
-# A batch that computes for this share of its time gets one worker for each core. The rest of its time may be only the
-# noise of a shared machine.
+_BUSY = 0.6  # the pool grows only if its workers are busy for this share of the time; else more would idle too
+# If this share of a batch's time is CPU time, the pool is limited to one worker for each core. The rest of the time may
+# be only the noise of a shared machine.
 _MOSTLY_COMPUTING = 0.6
 _MAX_GROWTH = 4  # the largest factor by which one decision grows the pool
 _SPARE = 1.3  # the margin over the number of workers that would just keep up
-_SURPLUS = 0.75  # the pool shrinks only if this share of it would do
+_SURPLUS = 0.75  # the pool shrinks only if this share of its workers would keep up with the trainer
 _SURPLUS_SECONDS = 2.0  # how long a smaller pool must have been enough before the pool shrinks
 _FIRST_PAUSE = 10.0  # seconds before growth that did not help is tried again; it doubles each time
 _LONGEST_PAUSE = 600.0
@@ -70,7 +70,7 @@ class PoolSizer:
         self._pause = _FIRST_PAUSE
         self._pause_left = 0.0
         self._before_growth: tuple[int, float] | None = None  # the size, and seconds per batch, before the last growth
-        self._surplus: list[tuple[int, float]] = []  # recent smaller sizes that would have done, each with its seconds
+        self._surplus: list[tuple[int, float]] = []  # recent smaller sizes that would have kept up, and for how long
 
     def bound(self, least: int, most: int) -> None:
         """Set the limits of `size`, and start again from `least` if they have changed."""
@@ -137,7 +137,7 @@ class PoolSizer:
         return True
 
     def _shrink_if_lasting(self, wanted: int, seconds: float) -> None:
-        """Shrink once fewer workers would have done for a while. One long pause, as for validation, is not enough."""
+        """Shrink once fewer workers would have kept up for a while. One pause, as for validation, is not enough."""
         self._surplus.append((wanted, min(seconds, _SURPLUS_SECONDS / 2)))
         if sum(seconds for _, seconds in self._surplus) >= _SURPLUS_SECONDS:
             self.size = max(size for size, _ in self._surplus)

@@ -30,8 +30,8 @@ _LEAST_STRAGGLER = 0.01  # seconds. A quicker sample is never a straggler, since
 STRAGGLER = 10  # a straggler is a sample that takes over this many times the median
 
 _BOTTLENECK_SHARE = 0.1  # the loader is the bottleneck if the trainer waits for this share of its time
-_STRAGGLER_SHARE = 0.3  # stragglers are blamed if they take this share of the fetch time
-_MOST = 0.5  # the share from which one cause counts as the main one
+_STRAGGLER_SHARE = 0.3  # the verdict blames unusually slow samples if they take this share of the fetch time
+_MOST = 0.5  # the verdict names a cause as the main one if it takes over this share of the time
 _NAMED_SAMPLES = 3  # how many slow samples the verdict names
 _MANY_THREADS = 256  # from this `threads_per_worker` on, no more threads are advised
 _BUSY_THREADS = 0.3  # reader threads count as busy if they read for this share of the fetch time
@@ -162,7 +162,7 @@ class Stats:
 
 
 class Meter:
-    """The running totals behind `Stats`. Only `read` looks at them, so they never steer the loader."""
+    """The running totals behind `Stats`. They are only reported, and never affect what the loader does."""
 
     def __init__(self) -> None:
         self._pool_size = 0
@@ -182,7 +182,7 @@ class Meter:
         self._recent: deque[tuple[float, int, bytes]] = deque(maxlen=_RECENT_BATCHES)
         self._slowest: list[SlowSample] = []
         self._last_cost = (0.0, 0.0, 0.0, 0)  # the `cost` of the latest reply
-        self._setting_up = 0.0  # the part of that cost in which a new worker's first sample set the dataset up
+        self._setting_up = 0.0  # the seconds of a new worker's slow first sample, which count as start-up
         self._is_overlapping = False
 
     def count_opening(self, seconds: float) -> None:
@@ -191,8 +191,8 @@ class Meter:
     def count_delivery(self, asked_at: float, last_delivery: float | None) -> float:
         """Count a batch that the trainer asked for at `asked_at`, and return the time now.
 
-        `last_delivery` is the previous call's result, or None for an epoch's first batch. What the trainer waited for
-        that one, beyond the batch's own cost, counts as start-up.
+        `last_delivery` is the previous call's result, or None for an epoch's first batch. The wait for a first batch,
+        beyond the time to make it, counts as start-up.
         """
         now = perf_counter()
         self._batches += 1
@@ -258,7 +258,7 @@ class Meter:
         )
 
     def _count_timing(self, task: Task, reply: Reply, timing: Timing) -> None:
-        """Count the samples of a step that was slow enough to have a `Timing`."""
+        """Count the samples of a batch that was slow enough to have a `Timing`."""
         self._is_overlapping = timing.was_overlapped
         self._keeps_turns = reply.depends_on_worker
         self._setting_up = 0.0

@@ -35,7 +35,7 @@ from ...introspection.walk import Walk, is_long
 from ...protocols import EPOCH_ATTRIBUTES, has_epoch
 from .copies import FixedMemory
 
-MAX_WATCHED = 512  # how many objects of a walk are watched, nearest first
+MAX_WATCHED = 512  # how many of the objects inside a dataset are watched for changes, shallowest first
 MAX_ITEMS = 1024  # `ContentsWatch` does not look inside the items of a longer container.
 LONGEST_WATCHED = 1 << 17  # the longest list or array that is read where a check has to be quick
 
@@ -47,7 +47,7 @@ class ReferenceWatch:
     """
 
     def __init__(self, places: Iterable[Reference], dicts: Iterable[Sized] = ()) -> None:
-        """Watch the `places`, and also the lengths of the `dicts`."""
+        """Watch the attributes and items in `places`, and also the lengths of the `dicts`."""
         unique = {(id(place.holder), place.name): place for place in places if place.holder is not None}.values()
         entries = [(place.holder, place.key, read(place.holder, place.key)) for place in unique]
         self._plain = [entry for entry in entries if type(entry[0]) in (dict, list, MappingProxyType)]
@@ -71,7 +71,7 @@ class ReferenceWatch:
 
 
 class WalkWatch:
-    """Tells whether repeating a walk could find anything else. For a large walk the answer is always yes.
+    """Tells whether repeating a `Walk` through a user's objects could find anything new. For a large one, always yes.
 
     It keeps no reference to a long container, since that is the user's data and may need to be freed.
     """
@@ -99,9 +99,9 @@ class ContentsWatch:
     def __init__(self, roots: Any, for_workers: bool = False, enters_globals: bool = False) -> None:
         """Watch the objects in `roots`, from the first `note` on.
 
-        `for_workers` is for telling whether workers' copies are out of date. It ignores epochs, which workers are told,
-        and read-only or mapped arrays. `enters_globals` also looks inside classes and the global variables that the
-        objects' code uses. With either, assigning such a global variable counts as a change.
+        `for_workers` is for telling whether workers' copies are out of date. It ignores epoch attributes, since workers
+        are sent the epoch anyway, and read-only or mapped arrays. `enters_globals` also looks inside classes and the
+        global variables that the objects' code uses. With either, assigning such a global variable counts as a change.
         """
         self._roots = roots
         self._for_workers = for_workers

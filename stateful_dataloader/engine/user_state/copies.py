@@ -43,15 +43,16 @@ from ...transport.tensors import is_plain
 T = TypeVar("T")
 Predicate = Callable[[Any], bool]
 
-# Objects that are not searched: `deepcopy` does not enter them either, and they lead to the whole program.
+# Objects that are not searched: `deepcopy` does not enter them either, and they lead to nearly every object in the
+# process.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _HEAD_BYTES = 1 << 16  # how many bytes of a text file are checked for carriage returns
 _FILES = io.TextIOWrapper, io.BufferedReader
 _LONG_CONTAINER = 1024  # A container with more entries is taken for samples.
-_LONGEST_ORDER = 1 << 22  # A one-dimensional array with more items is taken for data, and not for an order.
-_MAX_QUICK_OBJECTS = 50_000  # the most objects that are quick to copy
+_LONGEST_ORDER = 1 << 22  # A 1-D array with more items is taken for data, not for indices that may be shuffled.
+_MAX_QUICK_OBJECTS = 50_000  # a dataset of more objects is too slow to copy just to check a resume
 _NEVER_FINALIZED: list[object] = []
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
 
@@ -111,7 +112,7 @@ def holds_samples(value: Any) -> bool:
 
 
 def is_huge(value: Any) -> bool:
-    """Whether `value` is an array or a tensor that is too large to copy for a trial."""
+    """Whether `value` is an array or a tensor that is too large to copy just to make one batch again."""
     return issubclass(type(value), np.ndarray | torch.Tensor) and math.prod(value.shape) > _LONGEST_ORDER
 
 
@@ -120,8 +121,8 @@ def light_copy_of(
 ) -> T:
     """Return a deep copy of `whole` that shares the objects inside `dataset` for which `is_shared` is true.
 
-    A list or a one-dimensional array may be an order that is shuffled in place, so the copy gets its own even then. A
-    list's items are still shared. `made` is as for `copy_of`.
+    A list or a one-dimensional array may be shuffled in place, so it is copied even if `is_shared`. A list's items are
+    still shared. `made` is as for `copy_of`.
     """
     made = {} if made is None else made
     found = _find_objects(lambda part: id(part) in made or is_shared(part) or _is_plain_list(part), dataset)
@@ -227,7 +228,7 @@ class FixedMemory:
         return is_constant or self._mapping_of(value) is not None
 
     def version_for_copy(self, value: Any) -> Any:
-        """Return what a copy gets for a fixed `value`: itself, a new mapping of its file, or None to deep-copy it."""
+        """Return what a copy gets for a read-only or mapped `value`: itself, a new mapping, or None to deep-copy it."""
         mapping = self._mapping_of(value)
         if mapping is None or not (mapping.is_copy_on_write or type(value) is mmap.mmap):
             return value
@@ -270,7 +271,7 @@ class FixedMemory:
 
     @functools.cached_property
     def _written_files(self) -> set[str]:
-        """The files with a private mapping that has been written to. Linux counts the written pages as anonymous."""
+        """The files with a copy-on-write mapping that has been written to. Linux counts such pages as anonymous."""
         sizes = re.findall(rb"^(\w+)-.*?^Anonymous: +(\d+)", Path("/proc/self/smaps").read_bytes(), re.M | re.S)
         written = {int(start, 16) for start, kilobytes in sizes if int(kilobytes)}
         return {mapping.path for mapping in self._mappings if mapping.start in written}

@@ -71,10 +71,10 @@ def find_embedded(snapshot: Frozen | None) -> frozenset[EmbeddedGenerator]:
 
 
 def find_live_embedded(present: Frozen | None, capture: Callable[[], Frozen | None]) -> frozenset[EmbeddedGenerator]:
-    """Return the entries of `present` that `state_dict()` reads from a global generator at each call.
+    """Return the entries of the snapshot `present` that `state_dict()` reads from a global generator at each call.
 
-    An entry that the dataset copied from a generator earlier is data, and must be restored. To tell the two apart, this
-    briefly moves the generators and calls `capture` for another snapshot.
+    A generator state that the dataset stored earlier, as in `__iter__`, is its own state and must be restored. To tell
+    the two apart, this briefly moves the generators and calls `capture` for another snapshot.
     """
     embedded = find_embedded(present)
     if not embedded:

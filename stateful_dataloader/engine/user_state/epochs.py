@@ -1,9 +1,9 @@
 """Calls `set_epoch` on the dataset, the samplers and the objects inside them, in the main process.
 
 The hard case is a resume in mid-epoch. The objects must go back to the interrupted epoch's numbers, without losing a
-number that the program has set for later. Say that the state is from epoch 3:
+number that the training script has set for later. Say that the state is from epoch 3:
 
-    sampler.set_epoch(4)              # the program, after the load
+    sampler.set_epoch(4)              # the script, after the load
     epochs.impose({"sampler": 3})     # The sampler is at 3 for the rest of the epoch, and `upcoming()` still gives 4.
     epochs.lift()                     # The next epoch starts, and the sampler is at 4 again.
 """
@@ -18,7 +18,7 @@ from ...protocols import HasEpoch, follows_loader, read_epoch
 
 
 class _Imposed(NamedTuple):
-    """One object's epoch while an interrupted epoch is being finished."""
+    """One object's two epoch numbers while a resume finishes an interrupted epoch."""
 
     in_force: int  # the interrupted epoch's number
     displaced: int  # the number that the object gets back afterwards
@@ -57,7 +57,7 @@ class ObjectEpochs:
         return epochs
 
     def upcoming(self) -> dict[str, int]:
-        """Return the epochs that the objects will have when the next epoch begins, which is after `lift`."""
+        """Return the epochs that the objects will have once a resumed epoch is over, and `lift` has undone `impose`."""
         epochs = self.read()
         for name, imposed in self._imposed.items():
             if epochs.get(name) == imposed.in_force:
@@ -107,7 +107,7 @@ class ObjectEpochs:
         return {name: epoch for name, epoch in epochs.items() if follows_loader(self._objects.get(name))}
 
     def put_own_sampler_at(self, epochs: dict[str, int]) -> None:
-        """Set a sampler that the loader has made to its entry in `epochs`, in a way that `lift` does not undo."""
+        """Set a sampler that the loader has made to its entry in `epochs`, and keep it there after a resumed epoch."""
         own = self.own_samplers_in(epochs)
         self._imposed = {name: imposed for name, imposed in self._imposed.items() if name not in own}
         self.write(own)

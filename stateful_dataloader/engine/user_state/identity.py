@@ -28,8 +28,8 @@ from ...checkpoint.records import Identity
 from ...introspection.probing import attributes_of, cache_by_class, call_or_default, length_of
 
 MAX_DEPTH = 16  # how many levels of datasets inside datasets are followed
-_MAX_NAME = 4096  # A string with more characters is taken for data, and not for a name.
-_MAX_FIELDS = 32  # An item with more fields is not searched for names.
+_MAX_NAME = 4096  # A string with more characters is taken for a sample's content, and not for a file name or an id.
+_MAX_FIELDS = 32  # A record with more fields is not searched for file names or ids.
 _CHUNK = 1 << 16  # how many names are processed at a time
 _QUERY = re.compile(r"(://[^?\0]*)\?[^\0]*")
 _FILE_NAME = re.compile(r"[/\\]|\.\w{1,8}$")
@@ -45,7 +45,7 @@ class DataIdentity:
     def __init__(self, dataset: object, sampler: object = None) -> None:
         self._read = functools.partial(checksums_in, dataset, sampler)
         self._at_build = self._read()  # the checksums when this loader was built
-        self._at_first_build = self._at_build  # the checksums when the run's first loader was built
+        self._at_first_build = self._at_build  # the checksums from before any resume, carried on by each checkpoint
         self._cached: Checksums | None = None
 
     def forget(self) -> None:
@@ -119,9 +119,10 @@ def _is_dataset(kind: type) -> bool:
 
 
 def _checksums_of(path: str, value: Any, owner: object) -> Checksums:
-    """Return the checksums of one attribute of the dataset `owner`, or none if it has no indices or names.
+    """Return the checksums of one attribute of the dataset `owner`, or none unless it lists indices, paths or ids.
 
-    A list of records has one checksum for each field with names, and a `DataFrame` has one for each such column.
+    A list of records has one checksum for each field that holds strings or paths, and a `DataFrame` has one for each
+    such column.
     """
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(value, pandas.DataFrame):
@@ -140,7 +141,8 @@ def _checksums_of(path: str, value: Any, owner: object) -> Checksums:
             f"{path}{'' if each is None else f'/{each}'}:{len(value)}": _checksum_of_names(value, each)
             for each in fields
         }
-    # These files may be shards, or only a cache. With the sorted names in the key, only a change of order is refused.
+    # A list of files that is not one for each sample may be shards, or only a cache. The sorted names go in the key, so
+    # a resume is refused only if the same files come in another order.
     if fields == [None] and _FILE_NAME.search(_as_text(value[0])):
         return {f"{path}:{_checksum_of_names(sorted(map(_as_text, value)), None)}": _checksum_of_names(value, None)}
     return {}
@@ -153,7 +155,7 @@ def _checksum_of_indices(indices: Any) -> int:
 
 
 def _fields_with_names(item: Any) -> list[Any]:
-    """Return the keys at which a record has names: [0] for `(path, label)`, and [None] if the item is itself a name."""
+    """Return the keys of a record's strings and paths: [0] for `(path, label)`, and [None] if `item` itself is one."""
     if _is_name(item):
         return [None]
     if type(item) is dict and len(item) <= _MAX_FIELDS:

@@ -34,7 +34,7 @@ REWIND = "Have it rewind when it runs out, as with `self.position = 0` after its
 
 
 class Parts:
-    """The stateful parts that one search has found. Their states are keyed by path."""
+    """The *parts* of one dataset or sampler: objects inside it with their own `state_dict()`, keyed by path."""
 
     def __init__(self, search: Search, role: str) -> None:
         self.awaited: dict[str, Any] = {}  # loaded states of parts that the dataset has not created yet
@@ -46,15 +46,18 @@ class Parts:
         return self._search.findings.parts
 
     def has_source(self) -> bool:
-        """Whether any part is iterated, so that its position depends on the iterator that reads it."""
+        """Whether any stateful inner object is iterated, as a stream is, so that its position depends on its reader."""
         return any(map(_is_source, self.found.values()))
 
     def has_any_inside(self) -> bool:
-        """Whether any part is inside the dataset or sampler itself, and not only in `collate_fn`."""
+        """Whether any stateful object is inside the dataset or sampler itself, and not only in `collate_fn`."""
         return any(path.startswith(f"{self._role}/") for path in self.found)
 
     def read(self, with_sources: bool = True) -> dict[str, Any]:
-        """Return the parts' states, and any that are `awaited`. `with_sources=False` leaves out iterated parts."""
+        """Return each inner object's `state_dict()`, and the loaded states of any that do not exist yet.
+
+        `with_sources=False` leaves out the objects that are iterated, such as an inner stream.
+        """
         self._search.poll()
         if self.awaited.keys() & self.found.keys():
             self.load(self.awaited)
@@ -63,14 +66,14 @@ class Parts:
             if with_sources or not _is_source(part):
                 try:
                     states[path] = part.state_dict()
-                except NotImplementedError:  # raised by a base class's placeholder, so the part has no state
+                except NotImplementedError:  # raised by a base class's placeholder, so this object has no state
                     continue
                 except Exception as error:
                     raise StateError(f"the state_dict() of {path} raised {error!r}") from error
         return {path: state for path, state in states.items() if state is not None}
 
     def load(self, states: dict[str, Any]) -> None:
-        """Load each state into its part. A state whose part does not exist yet is kept in `awaited`."""
+        """Load each state into the object at its path, or keep it in `awaited` if that does not exist yet."""
         self._search.poll()
         self.awaited = {path: state for path, state in states.items() if path not in self.found}
         for path, state in states.items():
@@ -78,10 +81,10 @@ class Parts:
                 self.found[path].load_state_dict(state)
 
     def settle(self, states: dict[str, Any], after_end: bool) -> None:
-        """Load states that were saved between epochs, into the parts that are not in those states already.
+        """Load states that were saved between epochs, into the inner objects that are not in those states already.
 
-        `after_end` says that the object around the parts had been read to its end, so that iterated parts need
-        `BoundaryRestore`.
+        `after_end` says that the outer dataset had been read to its end. A plain load may then not be enough for an
+        inner stream, so that goes through `BoundaryRestore`.
         """
         self._search.poll()
         others = {}
@@ -107,7 +110,7 @@ class Parts:
         return {path: epoch for path, epoch in shown.items() if epoch is not None}
 
     def write_epochs(self, epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on each part that is at another epoch. Outer parts go first, as they may pass it on."""
+        """Call `set_epoch` on each inner object at another epoch. Outer ones go first, as they may pass it on."""
         for path, part in self._search.findings.with_epoch.items():
             if path in epochs and read_epoch(part) != epochs[path]:
                 part.set_epoch(epochs[path])
@@ -130,7 +133,7 @@ class BoundaryRestore:
     def settle(self, ended: bool) -> None:
         """Restore the iterable. `ended` says that the state is known to be from an exhausted one."""
         if ended:
-            if self._step() is not END:  # It had rewound itself and keeps its position, so undo this step.
+            if self._step() is not END:  # It had rewound and keeps its position: undo taking this item.
                 self._load()
         elif self._continues():
             self._load()
@@ -155,7 +158,7 @@ class BoundaryRestore:
                 del iterator  # lets a generator's `finally` run, as leaving a loop would
                 iterator = iter(self._iterable)
             item = next(iterator, END)
-            # Copy these, since later steps may change them. Use the fingerprint of one that cannot be copied.
+            # Copy the item and the state, since iterating further may change them. Use a checksum if copying fails.
             return [call_or_default(fingerprint(part), copy.deepcopy, part) for part in (item, self._show())]
 
         is_last = self.is_at_end()
@@ -184,7 +187,7 @@ def _is_indexed(kind: type) -> bool:
 def _is_in_state(part: Any, state: Any, keys_in_any_order: bool = False) -> bool:
     try:
         return is_equal(part.state_dict(), state, keys_in_any_order)
-    except Exception:  # A part may have no state before its first `iter()`.
+    except Exception:  # An inner stream may have no state before its first `iter()`.
         return False
 
 

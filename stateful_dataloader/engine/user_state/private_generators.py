@@ -18,8 +18,8 @@ from typing import Any
 from ...checkpoint.generators import Seedable, States, derive_seed, is_private, without_spawner, wrap_generator
 from .search import Search
 
-_BORROWED = "borrowed/"  # the prefix of the dataset's generators, where a sampler's state has them too
-_LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()  # of every loader that has loaded a state
+_BORROWED = "borrowed/"  # prefixes the names of the dataset's generators in the state of a sampler that can reach them
+_LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()  # one for each loader that has loaded a state
 
 
 class PrivateGenerators:
@@ -27,7 +27,8 @@ class PrivateGenerators:
 
     def __init__(self, search: Search) -> None:
         self.awaited: States = {}  # loaded states of generators that the dataset has not created yet
-        # The generators that a state being loaded lacks. They stay as a replay leaves them, and are not saved.
+        # The names of generators that the checkpoint being loaded has no state for. They keep whatever state the
+        # resume's repeated batches leave them in, and are not saved.
         self._unknown: Collection[str] = ()
         self.search = search
         self._found: dict[str, Any] = {}  # the search's generators when `_members` was last updated
@@ -39,7 +40,7 @@ class PrivateGenerators:
         return not (self.search.findings.generators or self.awaited or self._borrowed)
 
     def read(self) -> States:
-        """Return the states of all the generators, including those of another object that were added by `borrow`."""
+        """Return the states of all the generators, including the dataset's if this is a sampler that can reach them."""
         if self.is_empty:
             return {}
         return self.read_own() | self.read_borrowed() if self._borrowed else self.read_own()
@@ -96,11 +97,9 @@ class PrivateGenerators:
     def seeder(self, states: States, late: Collection[str] = ()) -> Callable[[int], None]:
         """Return a function that seeds all the generators from one number, each differently.
 
-        Generators that are equal in `states` get the same seed, so that twin transforms for an image and its mask stay
-        in step.
-
-        The `late` generators were created during loading, so which of them exist depends on the samples so far, as with
-        the datasets of a `ConcatDataset`. Two of those are twins only if their paths also have the same list indices.
+        Generators that are equal in `states` get the same seed, so that twin transforms for an image and its mask draw
+        alike. The `late` generators were created while samples were read, so which of them exist depends on the samples
+        so far, as in a `ConcatDataset`. Two of those are twins only if their paths have the same list indices.
         """
         members = self._current()
         keys = {
@@ -137,7 +136,7 @@ class PrivateGenerators:
 
 
 class MainPrivateGenerators:
-    """The private generators of the dataset and of the sampler in the main process, as one set."""
+    """The generators that the main process's dataset and sampler hold, such as `self.rng`, as one set."""
 
     def __init__(self, is_trial: bool = False) -> None:
         self._sets: tuple[PrivateGenerators, ...] = ()
@@ -204,7 +203,7 @@ class MainPrivateGenerators:
 
 
 def _list_indices_in(name: str) -> tuple[str, ...]:
-    """Return the numeric steps of a generator's path: ("2",) for "dataset/datasets/2/rng:Random"."""
+    """Return the numeric components of a generator's path: ("2",) for "dataset/datasets/2/rng:Random"."""
     return tuple(filter(str.isdigit, name.partition(":")[0].split("/")))
 
 

@@ -48,7 +48,8 @@ class ChangedAttributes:
     """Finds, saves and restores the attributes that iteration changes in a loader's samplers.
 
     An attribute's name is its owner's name and its own, as in "sampler/calls". A change is found by comparing pickles
-    with those from `iter()`, or by seeing an attribute be assigned during a step.
+    with those from `iter()`, or by seeing an attribute be assigned during a *step*, which is one `iter()` or `next()`
+    call on the sampler.
     """
 
     def __init__(self, owners: dict[str, Any], dataset: object) -> None:
@@ -59,7 +60,7 @@ class ChangedAttributes:
         self._as_built: Pickles = {}  # the `tracked` attributes, as they were before iteration first changed them
         self._at_iter: Pickles | None = None  # all plain attributes at `iter()`, until that iteration reaches its end
         self._set_by_trainer: set[str] = set()  # the attributes that the trainer has assigned in this iteration
-        self._at_last_step: dict[str, Any] = {}  # the samplers' attributes when a step last began or ended
+        self._at_last_step: dict[str, Any] = {}  # the attributes when a call of the sampler last began or ended
         self._is_in_step = False
         self._has_iterated = False  # Whether at least one iteration is over.
         self._running_iterators = {
@@ -95,7 +96,11 @@ class ChangedAttributes:
         return {name: value for name, value in containers.items() if self._has_moved(name, value)}
 
     def catch_up(self, moved: dict[str, Any]) -> None:
-        """After a replay, restore the `moved` containers that the replay left alone: the trainer had changed those."""
+        """Restore the containers that the training script had changed in place before the save.
+
+        `moved` has all that changed since `iter()`. Iterating up to the checkpoint again has repeated the sampler's own
+        changes, so any container that is still as it was at `iter()` was changed by the script.
+        """
         current = self._read_values()
         self.write({name: value for name, value in moved.items() if not self._has_moved(name, current.get(name))})
 
@@ -161,7 +166,7 @@ class ChangedAttributes:
                 self._at_last_step = self._read_values(self._samplers)
 
     def forget_failed_step(self, tracked_before: frozenset[str]) -> None:
-        """Stop tracking the attributes that only a step which raised has changed.
+        """Stop tracking the attributes that were changed only by a call of the sampler which raised.
 
         They may count attempts, for example, and a retry would fail for ever if they were set back.
         """
@@ -190,9 +195,9 @@ class ChangedAttributes:
         return {name for name in plain if call_or_default(False, values.is_standard, current[name])}
 
     def _reassigned(self) -> set[str]:
-        """Return the attributes that were assigned since a step last began or ended.
+        """Return the attributes that were assigned since a call of the sampler last began or ended.
 
-        This runs at every step, so it skips the attributes of the samplers' iterators, of which there may be thousands.
+        This runs at every call, so it skips the attributes of the samplers' iterators, of which there may be thousands.
         """
         current = self._read_values(self._samplers)
         return {name for name, value in current.items() if value is not self._at_last_step.get(name, _ABSENT)}

@@ -7,7 +7,7 @@
             self.rng = np.random.default_rng(0)   # in `generators`, as "dataset/rng:PCG64"
             self.mixup = Mixup()                  # in `parts`, as "dataset/mixup", if it has the two state methods
             self.crop = Curriculum()              # in `with_epoch`, as "dataset/crop", if it has `set_epoch`
-            self.teacher = nn.Linear(8, 8)        # left out: weights are for the program to save
+            self.teacher = nn.Linear(8, 8)        # left out: weights are for the training script to save
             self.noise = None                     # watched, in case `__getitem__` puts a generator here
 
 A walk is slow, so `Search.poll` repeats it only when a cheap check shows a change.
@@ -34,7 +34,7 @@ from .changes import MAX_WATCHED, ReferenceWatch, WalkWatch
 Predicate = Callable[[object], bool]
 
 _MAX_WATCHED_ITEMS = 16  # A dict with this many items is taken for data, and is not watched for growth.
-_MAX_FRUITLESS = 32  # how many walks may find nothing new before `poll` slows down
+_MAX_FRUITLESS = 32  # how many repeated searches of a dataset may find nothing new before `poll` slows down
 _SLOW_POLL_INTERVAL = 64  # Once `poll` has slowed down, one poll in this many looks for new objects.
 _TRAINING_TYPES = (DataLoader, torch.optim.Optimizer)
 _GLOBAL_FUNCTIONS: tuple[Any, ...] = (random.random, np.random.normal)
@@ -57,9 +57,10 @@ class SearchResult(NamedTuple):
 
 
 class Search:
-    """The search of one object, the *target*, and perhaps its `collate_fn`. `findings` is as of the last walk.
+    """Finds the generators and the *parts* (objects with their own `state_dict()`) inside a dataset or sampler.
 
-    The target is the first of the `roots`. It is never listed as a part of itself.
+    That object, the *target*, is the first of the `roots`, and is never listed as a part of itself. A second root may
+    be `collate_fn`. `findings` is as of the last `Walk` through them.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
@@ -87,8 +88,8 @@ class Search:
     ) -> None:
         """Search `roots`, without entering the objects in `outside`.
 
-        An object that `is_foreign` belongs to another search, and is not listed as a part, though its generators are
-        listed. Nor is the state of a part that `starts_afresh` saved, since it means nothing between epochs.
+        Two kinds of stateful object are left out of `findings.parts`, though their generators are listed: one that
+        another search saves (`is_foreign`), and one whose state means nothing between epochs (`starts_afresh`).
         """
         self.roots = roots
         self._outside = list(outside)
@@ -127,7 +128,7 @@ class Search:
             self.run()
 
     def poll(self) -> None:
-        """Search again if a finding was replaced or a new one may have been created.
+        """Search again if a generator or a stateful object was replaced, or a new one may have been created.
 
         This is cheap enough for every batch. But a dataset that fills a cache would cause a useless walk each time. So
         after `_MAX_FRUITLESS` of those, only one poll in `_SLOW_POLL_INTERVAL` looks for new objects.
@@ -160,7 +161,7 @@ class InheritedSearch:
 
 
 def _classify(walk: Walk, is_foreign: Predicate, starts_afresh: Predicate) -> tuple[SearchResult, list[Found]]:
-    """Return the findings of `walk`, and the walk's entries for the generators and the stateful parts among them."""
+    """Return the findings of `walk`, and the walk's entries for the generators and the stateful objects among them."""
     classifier = _Classifier(walk, is_foreign, starts_afresh)
     for found in walk.found:
         call_or_default(None, classifier.add, found)
@@ -186,7 +187,7 @@ class _Classifier:
         self._target = walk.found[0]
         self._is_foreign = is_foreign
         self._starts_afresh = starts_afresh
-        self._generators_only = _training_objects_in(walk.found)  # objects in which only generators count
+        self._generators_only = _training_objects_in(walk.found)  # objects whose state and epoch are ignored
         # objects that have a `state_dict()`, or are inside one that has
         self._under_state_dict: set[Found | None] = set()
         self._under_set_epoch: set[Found | None] = set()  # objects that have a `set_epoch`, or are inside one that has
@@ -211,7 +212,7 @@ class _Classifier:
         if (kind := _kind_of(found.value)) is not None:
             self.generators[_unique_name(f"{found.path}:{kind}", self.generators)] = found.value
             self.to_save.append(found)
-        # A module's variable or a `SystemRandom` may only time retries, so neither is worth a warning.
+        # A module's variable or a `SystemRandom` may serve only to jitter retry delays, so neither gets a warning.
         elif not (found.is_global or type(found.value) is random.SystemRandom):
             self.gaps.append(f"{found.path} is a {type(found.value).__name__}, whose state cannot be saved")
 
@@ -297,7 +298,7 @@ def _manages_own_parts(value: Any) -> bool:
 
 
 def _training_objects_in(found: list[Found]) -> set[Found | None]:
-    """Return the loaders and optimizers in a walk, and the trainers that hold them. The program saves those itself.
+    """Return the loaders and optimizers in a walk, and the trainers that hold them. The script saves those itself.
 
     A dataset that holds a loader is no trainer, unless that loader is the one whose objects are being searched.
     """

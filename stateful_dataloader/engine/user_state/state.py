@@ -76,8 +76,8 @@ class UserState:
     ) -> None:
         """Wrap `target`, whose `role` is the name that paths and messages use for it, such as "dataset".
 
-        If `target` is a copy, `waiting` is the original's waiting load. `is_shared` says that a thread worker is using
-        the trainer's own object, and not a copy.
+        If `target` is a copy, `waiting` is any state that was loaded into the original and not yet iterated from.
+        `is_shared` says that a thread worker is using the trainer's own object, and not a copy.
         """
         self.target = target
         self.role = role
@@ -88,8 +88,8 @@ class UserState:
         self.private = PrivateGenerators(self.search)
         self.parts = Parts(self.search, role)
         self.attributes = attributes  # set for a sampler that has no `state_dict()`
-        self.first_uses: list[Any] = []  # the tasks during which the dataset created generators or parts
-        self.made_at_first_use: set[str] = set()  # the paths of the generators and parts that those created
+        self.first_uses: list[Any] = []  # the tasks during which the dataset created generators or stateful objects
+        self.made_at_first_use: set[str] = set()  # the paths of the objects that reading has created
         self.is_set_up = False  # Whether one sample has been loaded only to trigger the dataset's lazy set-up.
         self._adapter_types = adapters
         self.is_shared = is_shared
@@ -110,8 +110,8 @@ class UserState:
     ) -> None:
         """Search the object and `collate_fn` for generators and for objects with a state or an epoch.
 
-        The objects in `outside` are not entered. Those in `taken` are saved by another `UserState`, so only their
-        generators count.
+        The objects in `outside` are not entered. Those in `taken` have their `state_dict()` saved by another
+        `UserState`, so only their generators are saved here.
         """
         arguments = [collate_fn], list(outside), list(taken)
         if all(
@@ -177,7 +177,8 @@ class UserState:
     def capture_beside_iterator(self) -> Frozen | None:
         """Return a snapshot of only what the trainer may change in mid-epoch, or None.
 
-        That is the stateful parts which nothing iterates, and a sampler's plain attributes.
+        That is the stateful inner objects which nothing iterates, such as a transform, and a sampler's plain
+        attributes.
         """
         try:
             parts = self.parts.read(with_sources=False) if self.parts.found else None
@@ -188,7 +189,10 @@ class UserState:
             return None
 
     def waiting_load(self) -> WaitingLoad | None:
-        """Return the waiting load, if it embeds global generators and the user has not changed the object since."""
+        """Return the state that was loaded but not yet iterated from, if it contains global generators' states.
+
+        Return None if it has none, or if the user has changed the object since the load.
+        """
         waiting = self.waiting
         if waiting is None or not waiting.embedded:
             return None
@@ -221,7 +225,7 @@ class UserState:
         self.adapters.at_boundary()
 
     def renew_waiting_load(self) -> None:
-        """Load a waiting state again, with the current global generators in it. Call this just before `iter()`.
+        """Just before `iter()`, repeat a load not yet iterated from, with the current global generators in it.
 
         A dataset that applies its loaded state in `__iter__` would otherwise set the generators back to where they were
         at the load.
@@ -238,7 +242,7 @@ class UserState:
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
     def write_epoch(self, epoch: int | None, part_epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on the object and on its parts, wherever they are at another epoch."""
+        """Call `set_epoch` on the object and on those inside it, wherever they are at another epoch."""
         if self.is_shared:  # The trainer sets this object's epoch, and may already have set the next one.
             return
         if epoch is not None and has_epoch(self.target) and read_epoch(self.target) != epoch:
@@ -255,7 +259,7 @@ class UserState:
         self.adapters.before_epoch()
 
     def note_first_use(self, paths: Iterable[str], tasks: list[Any]) -> None:
-        """Record that reading has created the generators or parts at `paths`. `tasks` replaces `first_uses`."""
+        """Record that reading created the generators or stateful objects at `paths`. `tasks` replaces `first_uses`."""
         self.made_at_first_use.update(paths)
         self.first_uses = tasks
 
@@ -269,7 +273,7 @@ class UserState:
             self.attributes.begin()
 
     def note_moved(self) -> None:
-        """Forget the waiting load, because the object has been read from or is about to get another state."""
+        """Forget the last loaded snapshot, because the object has been read from or is about to get another."""
         self.waiting = None
 
     def _read(self, iterator: Any, only_parts: bool = False) -> Frozen | None:

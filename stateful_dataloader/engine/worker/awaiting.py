@@ -22,7 +22,7 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def awaited(value: Any, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> Any:
-    """Return the result of `value` if it `is_pending`, and otherwise `value`. It is awaited inside `around()`."""
+    """Return `value`, with a coroutine or a tuple's or dict's coroutine fields awaited inside `around()`."""
     if type(value) is not CoroutineType and is_pending(value):
         value = _with_results(value)
     # Blocking the loop's own thread would deadlock. The caller there is a user's coroutine, which can await the value.

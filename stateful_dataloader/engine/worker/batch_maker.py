@@ -31,7 +31,8 @@ from .context import WorkerContext, WorkerWarnings
 from .fetch import MapFetcher, StreamFetcher
 from .first_use import FirstUse, Make
 
-NOBODY = -1  # the worker number of a replayed task, so that overlapped reads take no queued task along with it
+# The `worker` of a task that a resume repeats. It matches no queued task, so `threads_per_worker` reads none ahead.
+NOBODY = -1
 _CANCELLED = "a read was cancelled: it raised asyncio.CancelledError"
 
 
@@ -66,7 +67,8 @@ class BatchMaker:
         self._seeds_private = config.seeds_each_sample and config.seeds_private
         self._seeds = _SampleSeeds(context)
         self._first_use = FirstUse(user, context, self._seeds_private, in_own_process)
-        self._has_made = False  # whether a stream has made a batch, after which it is searched in full once
+        # Whether a stream has made its first batch, after which it is searched for new generators.
+        self._has_made = False
 
     @property
     def where(self) -> str:
@@ -115,8 +117,8 @@ class BatchMaker:
             return self._first_use.make(self._guarded(make), task)
         user = self._user
         if user.private.awaited:
-            # Saved states are waiting for generators that the stream has not created yet. It cannot make a batch twice
-            # to apply them, so those generators start as the stream creates them.
+            # The checkpoint has states for generators that the stream has not created yet. Applying them would take
+            # making a batch twice, which a stream cannot do. So drop them, and let those generators start afresh.
             user.private.forget_awaited()
         made = self._make(task)
         if self._has_made:
@@ -127,7 +129,7 @@ class BatchMaker:
         return made
 
     def repeat_first_uses(self, tasks: list[Any]) -> None:
-        """Load `tasks` again, so that a map-style dataset creates the generators and parts that a state is for.
+        """Load `tasks` again, so that a map-style dataset lazily creates the objects that a checkpoint has states for.
 
         The batches and their draws are discarded. See `first_use.py`.
         """
@@ -145,7 +147,7 @@ class BatchMaker:
         self._context.write(generators)
 
     def make_generators(self) -> None:
-        """Have a stream create the generators that a loaded state is waiting for, before `iter()`.
+        """Before `iter()`, have a stream create the lazily made generators that a checkpoint has states for.
 
         That reads a batch, so it is done only if the next `iter()` starts from the beginning anyway.
         """

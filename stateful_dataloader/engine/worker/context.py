@@ -94,9 +94,9 @@ class WorkerContext:
         is_dispatched: bool = False,
         main: MainRng | None = None,
     ) -> None:
-        """`own` is None if the worker draws from the main process's generators, and `info` is None without workers.
+        """`own` holds the generators that only this worker draws from, or is None if it uses the main process's.
 
-        `is_dispatched` is true under `max_workers`, where a batch may go to any worker.
+        `info` is None without workers. `is_dispatched` is true under `max_workers`, where a batch may go to any worker.
         """
         self.info = info
         self.info_was_read = False  # whether users' code has called our `get_worker_info()`
@@ -116,7 +116,7 @@ class WorkerContext:
         # its real worker, and a batch that fails loses its samples.
         self.has_old_read_rules = False
         self.restoring: Restoring | None = None
-        self.asked: set[str] = set()  # the fields that were read of our worker info or torch's, if that is recorded
+        self.asked: set[str] = set()  # the worker info's fields that users' code has read, if `_records_reads`
         self._records_reads = is_partition or is_dispatched
         self.torch_info = info and self._recording(
             torch_private.make_worker_info(info.id, info.num_workers, info.seed, info.dataset)
@@ -126,13 +126,14 @@ class WorkerContext:
         self._ambient = own
         # The generators to save, or None. `GlobalGenerators` reads the same ones as `own`, but faster if none moved.
         self._kept = (GlobalGenerators() if own.is_global else own) if own and self.keeps_own else None
-        self.last_read: States = {}  # the last result of `read_own`, which is called after every step
+        self.last_read: States = {}  # the last result of `read_own`, which is called after every batch
         self._pinned: States | None = None  # if set by `pin_own`, `read_own` returns this and not the live states
         self._as_seeded: States = {}  # the own generators as the last seeding left them
         self._moved: set[str] = set()  # the names of the own generators that have been drawn from since that seeding
         self._parked: States = {}  # if `is_borrowed`: this worker's states of the global generators, between calls
         self._parked_private: States = {}  # likewise, its states of the generators that its dataset holds
-        self._own_private: PrivateGenerators | None = None  # `private`, unless the main process owns those
+        # `private`, or None if the dataset is the user's own object and not a copy.
+        self._own_private: PrivateGenerators | None = None
 
     def attach(self, private: PrivateGenerators, say: Callable[[str], None]) -> None:
         """Set the generators that the dataset holds, and the function that warns the user."""
@@ -166,7 +167,7 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def while_restoring(self, will_replay: bool) -> Iterator[Restoring]:
-        """Set `restoring` for the block, and afterwards apply any change that the stream has put off."""
+        """Set `restoring` for the block, and then call any `after_replay` that the stream has set on it."""
         outer = self.restoring
         restoring = self.restoring = Restoring(will_replay)
         try:
@@ -258,7 +259,7 @@ class WorkerContext:
             self._pinned = self.read_own()
 
     def read_own(self) -> States:
-        """Return the worker's own generators that have moved since seeding, and those that its dataset copy holds."""
+        """Return the states of the worker's generators that have moved since seeding, and of its dataset copy's."""
         if self._pinned is not None:
             return self._pinned
         own = self._without_seeded(self._kept.read()) if self._kept else {}
@@ -278,7 +279,11 @@ class WorkerContext:
         return self.read_own() | self.read_shared()
 
     def read_shared(self) -> States:
-        """Return the generators that other code in the main process may move between two steps."""
+        """Return the states of the generators that the script or sampler may draw from between two batches.
+
+        Those are the `generator=` arguments, the dataset's own, and without `seed=` the global ones. A worker that runs
+        on a copy of the dataset has none.
+        """
         main = self.main
         if main is None:
             return {}
@@ -290,7 +295,7 @@ class WorkerContext:
         return (self._own.read() if self._own else {}) | self.read_for_state()
 
     def write(self, states: States) -> None:
-        """Restore `states`. An own generator that they leave out goes back to how it was seeded."""
+        """Restore `states`. A generator of the worker's that they leave out goes back to how it was seeded."""
         if self._own is not None:
             self._own.write(self._as_seeded | states)
         self.write_shared(states)
@@ -419,8 +424,8 @@ class _Running(threading.local):
     """The worker, if any, for which the current thread runs users' code."""
 
     context: WorkerContext | None = None
-    # Whether this is a pipeline's prefetching thread. It must leave the generators alone, because the thread that owns
-    # them goes on drawing.
+    # Whether this is the prefetching thread of a `nodes` pipeline. It must leave the generators alone, because the
+    # thread that owns them goes on drawing.
     reads_ahead = False
 
     def read_ahead_for(self, context: WorkerContext | None) -> None:
@@ -476,7 +481,7 @@ class Sample:
     __slots__ = ("_generator", "_place", "_purpose", "_seed", "context")
 
     def __init__(self, context: WorkerContext, seed: Seed | None, purpose: str, place: int | None) -> None:
-        """`seed` is None without `seed=`. If `place` is None, the sample uses the worker's generator."""
+        """`seed` is None without `seed=`. `place` is the position in the epoch; None uses the worker's generator."""
         self.context = context
         self._seed = seed
         self._purpose = purpose

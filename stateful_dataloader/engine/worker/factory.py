@@ -45,7 +45,7 @@ def make_local_worker(
 
 
 class WorkerFactory(NamedTuple):
-    """Makes a pool's workers where they will run. No worker's reading can move another's position in the data."""
+    """Makes a pool's workers where they will run. Each gets a copy of the dataset if reading changes it."""
 
     config: WorkerConfig
     subject: Any  # the dataset
@@ -101,7 +101,7 @@ class WorkerFactory(NamedTuple):
         return handlers
 
     def _objects_for(self, where: Where, is_first: bool) -> tuple[Any, Any]:
-        """Return the dataset and `collate_fn` for one worker. The first worker in a process needs no copy."""
+        """Return one worker's dataset and `collate_fn`. The first in a worker process uses that process's own."""
         if self.config.partitions and (where is Where.INLINE or not is_first):
             return self._copies("a partitioned stream runs several times in one process")
         if where is Where.INLINE:

@@ -201,8 +201,8 @@ class StreamFetcher(Fetcher):
             self.where = f"while loading item {(self._steps - 1) * self._size + len(samples)} of its stream"
             # A generator that has raised is finished, though a snapshot of its dataset would not say so.
             self.ended = is_spent_generator(self.iterator)
-            # Our own streams give the unfinished batch's samples again, so that an error loses none. An epoch from an
-            # old checkpoint format loses them as it did then, except in an outage.
+            # This package's streams take back the unfinished batch's samples and yield them again, so an error loses
+            # none. An epoch resumed from format 1 to 3 loses them as it did then, unless a file was unreachable.
             if takes_back(self.iterator):
                 loses_batch = running.context is not None and running.context.has_old_read_rules
                 self.iterator._take_back([] if loses_batch and not isinstance(error, ShardUnavailable) else samples)

@@ -33,9 +33,10 @@ from .awaiting import all_awaited, awaited
 from .context import WorkerContext
 from .fetch import gets_many
 
-MAX_FIRST_USES = 64  # the most tasks that one worker's state lists
-# Listed among the new generators' names when the first batch has changed an object that already held one, as by setting
-# a flag that it is seeded. That batch must be repeated by a resume too.
+# The most batches that a checkpoint lists, for one worker, as having created a generator or a stateful object.
+MAX_FIRST_USES = 64
+# A dummy name among those of newly created generators. It says that the first batch changed an object that already held
+# a generator, as by setting `self.is_seeded = True`, so a resume must repeat that batch too.
 _SET_UP = "set up"
 
 Make = Callable[[Task], tuple[Any, int]]
@@ -54,8 +55,8 @@ class FirstUse:
         self._seeds_private = seeds_private
         # While `_is_careful`, batches go through `_make_repeatably`, which is slower.
         self._is_first = self._is_careful = True
-        # The dataset's objects as they were after a batch last created a generator. None if this worker tries no
-        # copies.
+        # The dataset's objects as they were after a batch last created a generator, for `_find_unrepeatable` to copy.
+        # None if the worker skips that test: outside a worker process, or if `seed=` seeds the dataset's generators.
         self._last: _ObjectsBefore | None = None
 
     def make(self, make: Make, task: Task) -> tuple[Any, int]:
@@ -113,8 +114,8 @@ class FirstUse:
         if self._is_first and not self._seeds_private and search.findings.generators and before.changed_owners():
             names.add(_SET_UP)
         self._is_first = False
-        # Only `begin` can follow a load, so once no state is waiting, the quick path is safe. If this batch has created
-        # the last object that was waited for, the next call finds that out.
+        # Every load is followed by `begin`, which sets this again. So the quick path is safe once no loaded state is
+        # waiting for its object. If this batch has created the last such object, the next call finds that out.
         self._is_careful = bool(awaited)
         is_new = self._record_first_use(task, names)
         unrepeatable = self._find_unrepeatable(names - awaited, before, task, generators) if tries_copy else []
@@ -148,7 +149,7 @@ class FirstUse:
                 sample.close()
 
     def _find_unrepeatable(self, names: set[str], before: _ObjectsBefore, task: Task, generators: States) -> list[str]:
-        """Return those generators in `names` that end up elsewhere each time `task` is made from the same states.
+        """Return the generators in `names` that end in another state each time `task` is made from the same start.
 
         They must have been seeded from something outside the loader's control, such as the system or the clock.
         """

@@ -24,8 +24,8 @@ from ..pools.heartbeat import report_progress
 
 _LOG_EVERY = 10.0  # seconds between two lines of progress in the log
 
-# Takes a step's outcome, the checksum so far and `Replayed.unread`, and returns the new checksum, as `fingerprint`
-# does.
+# Adds one replayed batch or item to a checksum, as `fingerprint` does. It takes the item, the checksum so far, and a
+# set in which to note the kinds of object that it cannot read.
 Fold = Callable[[Any, int, set[str]], int]
 
 

@@ -56,11 +56,11 @@ class Replayer:
         self._context = context
         self._maker = maker
         self._warnings = warnings
-        self.shared_after_replay: States = {}  # the main process's generators as the last restore left them
-        self.has_created_objects = False  # whether the last `reproduces` created generators or stateful parts
-        # The state that `restore` last restored, and the fingerprint of its replay.
+        self.shared_after_replay: States = {}  # the main process's generators just after the last restore
+        self.has_created_objects = False  # whether the last `reproduces` created generators or stateful objects
+        # The state that `restore` last restored, and the checksum of the batches that it made again.
         self.last_restore = WorkerState(), 0
-        # Whether the last proof showed that the stream resumes exactly from its snapshot's generators.
+        # Whether `_restore_by_proof` found that the stream resumes exactly with its generators set as at the snapshot.
         self._resumes_from_saved_generators = False
         self._gap: str | None = None  # a warning, if a replay's fingerprint could not cover all of the data
 
@@ -101,8 +101,8 @@ class Replayer:
     def go_to_boundary(self, state: WorkerState) -> None:
         """Bring the worker to `state`, which is from between two epochs."""
         if state.is_main_copy and self._config.num_workers:
-            # The snapshot is of the trainer's own dataset. Any global generators in it are the main process's, and must
-            # not undo this worker's seeding.
+            # The snapshot is of the main process's dataset, not of a worker's copy. Any global generators in it are the
+            # main process's, and must not undo this worker's seeding.
             with self._context.preserving_own():
                 self._user.settle(state.user_state, present_generators=self._context.global_names)
             return
@@ -134,7 +134,7 @@ class Replayer:
         return self._user.was_iterated and self._user.has_state() and not self._user.adapters.starts_afresh()
 
     def reproduces(self, check_batch: CheckBatch) -> bool:
-        """Restore the state from before `check_batch`, make that batch, and return whether its fingerprint matches."""
+        """Go back to before the delivered batch `check_batch`, make it again, and return whether it is the same."""
         assert check_batch.before is not None
         self.drop_iterator()
         gap = self._gap
@@ -142,7 +142,7 @@ class Replayer:
         with self._context.while_restoring(will_replay=True):
             self._restore_and_replay(check_batch.before)
             is_same = self.next_matches(check_batch)
-        if self._gap != gap:  # What this extra batch's fingerprint cannot cover is only logged.
+        if self._gap != gap:  # This batch is only a check, so objects that its checksum skips are just logged.
             logger.warning(self._gap)
         self._gap = gap
         self.has_created_objects = self._user.search.findings is not found
@@ -150,12 +150,12 @@ class Replayer:
         return is_same
 
     def next_matches(self, check_batch: CheckBatch) -> bool:
-        """Make one more batch, and return whether it matches `check_batch`."""
+        """Make one more batch, and return whether it has the checksum that `check_batch` recorded."""
         step = WorkerState(steps_to_replay=1, tasks=check_batch.task and [check_batch.task], draws=[check_batch.draws])
         return self._replay(step).checksum == chain(0, check_batch.fingerprint)
 
     def next_with(self, generators: States) -> tuple[int, States]:
-        """Make one more batch from these shared `generators`. Return its fingerprint, and their states after it."""
+        """Make a batch with the main process's `generators` set. Return its checksum, and their states after it."""
         return self._replay(WorkerState(steps_to_replay=1, draws=[generators])).checksum, self._context.read_shared()
 
     def skip(self, batches: int) -> None:
@@ -200,7 +200,7 @@ class Replayer:
         user.note_moved()
         self._prepare_for_load(state)
         user.load_object(parts)
-        # A snapshot converted from another loader has no generators beside it, so those that its load sets must stay.
+        # A state converted from torchdata has no generators of ours. Keep any that `load_state_dict` has just set.
         if not state.converted:
             self._context.write(state.generators_at_iter)
         self._maker.iterate(state.steps - state.steps_to_replay)
@@ -212,7 +212,7 @@ class Replayer:
             self._context.write(state.generators)
 
     def _replay(self, state: WorkerState) -> Replayed:
-        """Make the steps that `state` lists after its snapshot. An error in the data counts as a failed step."""
+        """Make again the batches that followed the snapshot in `state`. One that raises is checksummed as `FAILED`."""
         draws = state.draws or []
 
         def make(step: int) -> Any:
@@ -259,7 +259,7 @@ class Replayer:
     def _preserving_shared(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
         """Return a context that undoes the restore's effect on the main process's generators, where that is right.
 
-        It is not for a snapshot converted from another loader, with nothing to replay. That snapshot is the only record
+        The exception is a snapshot converted from torchdata, with nothing to replay. That snapshot is the only record
         of the generators, so they stay as its load sets them.
         """
         is_only_record = (
@@ -268,42 +268,42 @@ class Replayer:
         return contextlib.nullcontext() if is_only_record else self._context.preserving_shared()
 
     def _restore_boundary(self, state: WorkerState) -> None:
-        """Bring the dataset to a snapshot from between two epochs, by way of the previous epoch's last steps."""
+        """Bring the dataset to a snapshot from between two epochs, by replaying the finished epoch's last batches."""
         if state.previous_epoch_tail is not None:
             if self._config.is_stream and state.user_state and self._lacks_generators(state):
                 self._maker.discard_first_batch()
             self._play_tail(state.previous_epoch_tail)
         self._prepare_for_load(state)
-        # A worker converted from another loader has no generators beside its snapshot, so any global ones in the
-        # snapshot must be loaded. Not so under `seed=`, where the epoch's seeding gives them even if none were saved.
+        # A state converted from torchdata has no generators of ours, so any global ones inside the dataset's own state
+        # must be loaded. Not so under `seed=`, where the epoch's seeding sets them even if none were saved.
         is_only_record = state.converted and not self._config.seeded and self._config.num_workers > 0
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
 
     def _play_tail(self, tail: WorkerState) -> None:
-        """Replay the previous epoch's last steps. Only their effect on the stream matters, so nothing is compared."""
+        """Replay the previous epoch's last batches, only to leave the stream as they did. Nothing is compared."""
         with self._context.reading_unguarded(tail.has_old_read_rules):
             self._restore_and_replay(tail)
             self._maker.drop_iterator()
 
     def _prepare_for_load(self, state: WorkerState) -> None:
-        """Set the saved epochs, and have the dataset create the generators and parts that `state` has states for."""
+        """Set the saved epochs, and have the dataset create the lazily made objects that `state` has states for."""
         self._user.write_epoch(state.epoch, state.part_epochs)
         # Loading samples moves a stateful dataset on, which only a snapshot can undo.
         can_be_undone = state.user_state is not None or not self._user.has_state()
         if state.first_uses and can_be_undone:
             self._maker.repeat_first_uses(state.first_uses)
-        has_no_tail = not state.previous_epoch_tail  # With one, `_restore_boundary` has created the generators already.
+        has_no_tail = not state.previous_epoch_tail  # Otherwise `_restore_boundary` has created the generators.
         if self._config.is_stream and state.user_state and has_no_tail and self._lacks_generators(state):
             self._maker.discard_first_batch()
 
     def _lacks_generators(self, state: WorkerState) -> bool:
-        """Whether `state` has a private generator that the dataset has not created yet."""
+        """Whether `state` has one of the dataset's generators, such as `self.rng`, that does not exist yet."""
         saved = state.generators | state.generators_at_iter | (state.draws[0] if state.draws else {})
         own = {name for name in saved | self._user.private.awaited if self._user.private.is_own(name)}
         return bool(own - self._user.search.findings.generators.keys())
 
     def _catch_up_with_trainer(self, state: WorkerState) -> None:
-        """Apply `state.present`, which holds changes by the trainer that no replay repeats."""
+        """Apply `state.present`, a snapshot from the save itself: no replay repeats the training script's changes."""
         assert state.present is not None
         user = self._user
         states = state.present.thaw()
@@ -312,7 +312,8 @@ class Replayer:
         if states.keys() <= {"parts", "attributes"}:
             user.parts.settle(states.get("parts", {}), after_end=False)
         elif not state.present.matches(user.try_capture(self._maker.fetcher.iterator)):
-            # The stream's own state has changed, so it must be loaded directly. Only a proof can show that to be exact.
+            # The stream's own state has changed, so it must be loaded directly. That is known to be exact only if
+            # `_restore_by_proof` has seen the stream resume from a snapshot and its generators.
             if not self._resumes_from_saved_generators:
                 self._report_unsaved(state, "was changed by the trainer")
             later = with_snapshot(state, state.present, self._context.read_for_state())
@@ -364,7 +365,7 @@ class Replayer:
         )
 
     def _lead_matches(self, proof: Proof, lead: WorkerState) -> bool:
-        """Restore `lead`, and return whether its replay gives the saved batches and the saved generator states."""
+        """Replay from the earlier state `lead`. Return whether the batches and generators come out as saved."""
         if self.restore(lead) is not None:
             return False
         return checksums_of(self._context.read_private(), proof.generators) == proof.generators
@@ -380,7 +381,7 @@ def _names(proof: Proof) -> str:
 
 
 def _as_at_iter(state: WorkerState) -> WorkerState:
-    """Return `state` without the snapshot's private generators, so that only those from `iter()` are restored."""
+    """Return `state` without the dataset's own generators at the snapshot, so that they stay as `iter()` left them."""
 
     def without_private(states: States) -> States:
         return {name: generator for name, generator in states.items() if not is_private(name)}

@@ -70,7 +70,7 @@ _LOSSY = (
 
 
 class SelfCheck:
-    """Restores a worker's dataset, and checks the result against the saved `CheckBatch` records.
+    """Restores a worker's dataset, and checks it by making a delivered batch again (a saved `CheckBatch`).
 
     `replayer` works on the worker's real dataset, and `replayer_for` makes a replayer for a copy of it.
     """
@@ -90,12 +90,12 @@ class SelfCheck:
         self._warnings = warnings
         self._replayer = replayer
         self._replayer_for = replayer_for
-        self._saved: Frozen | None = None  # the checkpoint's latest snapshot, taken after the check batch
-        # Whether the trainer changed the dataset's state between the check batch's snapshot and `_saved`.
+        self._saved: Frozen | None = None  # the checkpoint's latest snapshot, taken after the batch to make again
+        # Whether the training script changed the dataset's state between the snapshot before that batch and `_saved`.
         self._was_changed = False
 
     def restore(self, state: WorkerState, check_batches: CheckBatches) -> str | None:
-        """Restore `state` as `Replayer.restore` does, and mend or warn of whatever the check batches reveal.
+        """Restore `state` as `Replayer.restore` does, and mend or warn if a delivered batch now differs.
 
         Returns a problem that must stop the resume, or None.
         """
@@ -103,8 +103,8 @@ class SelfCheck:
         replayer = self._replayer
         self._saved, self._was_changed = state.present or state.user_state, False
         if last is None or (self._config.is_stream and not state.mid_epoch):
-            # There is no check batch, or the stream is replayed from its epoch's start, which compares every batch
-            # anyway.
+            # No batch was recorded to make again, or the stream is replayed from its epoch's start, which compares
+            # every batch anyway.
             return replayer.restore(state)
         if not self._config.is_stream:
             # A replay compares its own batches, so no extra one is needed.
@@ -117,9 +117,10 @@ class SelfCheck:
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
         """Restore a stream by way of its last batch. If that batch differs, try replaying the epoch from its start."""
         replayer = self._replayer
-        # A failed attempt may leave things on a stateful stream, so each way is tried on a copy first. The exception is
-        # a state with a `Proof`. That tries several ways itself, and needs generators that a closure creates on first
-        # use not to exist yet. A copy shares the closure, and would create them.
+        # A failed attempt may leave a count or a buffer on a stateful stream, so each way is tried on a copy first. The
+        # exception is a stream whose `state_dict()` omits generators (`state.proof`). Its restore tries several ways
+        # itself, and needs generators that a closure creates on first use not to exist yet. A copy shares the closure,
+        # and would create them.
         may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
         with self._on_copy(may_keep_things) as copy:
             matches = copy is None or self._restore_and_compare(copy, state, last)
@@ -167,9 +168,9 @@ class SelfCheck:
     def _passes(self, check_batch: CheckBatch, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
         """Make `check_batch` again, and return False if it differs. Returns True if it cannot be tried.
 
-        A counter that no state holds is still right at a worker's first batch, since a new dataset starts it afresh
-        too. That matters if the dataset `outlasts_batch`, meaning that the same object goes on to make later batches.
-        So a first batch is then made twice on the copy, and the second attempt exposes the counter.
+        A counter that `state_dict()` omits is still right at a worker's first batch, since a new dataset starts it
+        afresh too. It would spoil later batches if the dataset `outlasts_batch`, meaning that the same object goes on
+        to make them. So a first batch is then made twice on a copy, and the second attempt exposes the counter.
         """
         if not self._can_make_again(check_batch):
             return True
@@ -245,8 +246,9 @@ class SelfCheck:
         if not state.needs_replay and self._can_make_again(last):
             if not self._reproduces(replayer, last):
                 return False
-            # Stay here without loading the last snapshot, which is exact even if that snapshot is lossy. But without
-            # workers the trainer may have changed the stream since this batch, and only the last snapshot holds that.
+            # The stream now stands after its last batch. Not loading the last snapshot is exact even if `state_dict()`
+            # omits a buffer. But without workers the training script may have changed the stream since this batch, and
+            # only the last snapshot has that change.
             if not replayer.has_ended and (self._context.main is None or replayer.matches_snapshot(state)):
                 return True
         return replayer.restore(state) is None
@@ -278,7 +280,7 @@ class SelfCheck:
                 return
             replayer = self._replayer_for(self._config._replace(collate_fn=made[id(self._config.collate_fn)]), user)
             try:
-                with self._user.private.kept():  # The copy shares the generators of a class or a module.
+                with self._user.private.kept():  # The copy still shares any generator in a class or a module.
                     self._context.attach(user.private, self._warnings.add)
                     yield replayer
                     replayer.drop_iterator()
@@ -312,7 +314,7 @@ class SelfCheck:
             return None
 
     def _shared_with_copy(self) -> tuple[tuple[object, ...], Collection[object]]:
-        """Return the objects whose samples a copy shares, and the generators it shares besides the global ones."""
+        """Return the objects whose samples the throwaway copy shares, and the non-global generators that it shares."""
         return () if self._config.is_stream else (self._user.target, self._config.collate_fn), ()
 
     def _warn(self, check_batch: CheckBatch) -> None:
@@ -331,19 +333,19 @@ class SelfCheck:
 class SamplerCheck(SelfCheck):
     """The check for a user's sampler, which is more careful than that for a stream.
 
-    A sampler may count the indices that it gives, so an extra batch could change it. It may also follow the training,
-    so a difference need not be a fault. The check therefore runs on copies. The real sampler makes a batch again only
-    if the copies show both that a plain load is wrong and that the longer way is right.
+    A sampler may count the indices that it gives, so an extra batch could change it. It may also adapt to the training,
+    as by the loss, so a difference need not be a fault. The check therefore runs on copies. The real sampler makes a
+    batch again only if the copies show both that a plain load is wrong and that making batches again is right.
     """
 
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
         replayer = self._replayer
         generators = self._context.read_shared()
-        # One copy goes to the state by way of its last batch, and then makes the next batch.
+        # One copy of the sampler reaches `state` by making its last batch again, and then makes the next batch.
         with self._on_copy(state.proof is None) as copy, self._context.preserving_shared():
             matches = copy is None or self._restore_and_compare(copy, state, last)
             following = copy and matches and copy.next_with(generators)
-        # A second copy loads the state directly. If its next batch is another, the snapshot is lossy at this point.
+        # A second copy loads the state directly. If its next batch differs, `state_dict()` has left something out.
         with self._on_copy(bool(following)) as copy, self._context.preserving_shared():
             is_lossy_now = copy is not None and (copy.restore(state) or copy.next_with(generators) != following)
         if is_lossy_now and self._restore_and_compare(replayer, state, last):

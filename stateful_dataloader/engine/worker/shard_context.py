@@ -68,7 +68,8 @@ class ShardContext:
         finally:
             current_sample.reset(token)
         if self._readers.has_refused:
-            # A thread of `read`'s may have died of the error, and so looked like an empty source. Raise it here too.
+            # A thread that `read` started may have died of `_UNKNOWN_THREAD`, and so looked like an empty source. Raise
+            # that error here too.
             self._readers.repeat_refusal()
         return result
 
@@ -135,7 +136,7 @@ def _log_old_split() -> None:
 
 
 class InfoByAsker(torch_private.TorchWorkerInfo):
-    """Stands in for torch's worker info. `id`, `num_workers` and `seed` depend on who asks: see the module's table."""
+    """Replaces torch's worker info: a `ShardedStream`'s `read` sees worker 0 of 1, and other code the real worker."""
 
     def __init__(self, real: Any, readers: _Readers) -> None:
         object.__setattr__(self, "_real", real)
@@ -168,7 +169,7 @@ class _Readers:
         self._open.pop(id(reader), None)
 
     def refuse(self) -> NoReturn:
-        """Raise in a thread that cannot be answered, and set `has_refused` so that the worker's thread raises too."""
+        """Raise in a thread that may or may not be `read`'s. `has_refused` makes the worker's thread raise too."""
         self.has_refused = True
         raise RuntimeError(_UNKNOWN_THREAD)
 
@@ -194,8 +195,8 @@ def _readers_of(info: object) -> _Readers:
 def share_among_copies(contexts: Iterable[WorkerContext]) -> None:
     """Let the copies of a `Partitioned` stream in one process share one record of open shards.
 
-    The copies swap torch's worker info at every step, while a thread of `read`'s may ask at any time. So it must get
-    the same answer whichever copy's info is in place.
+    The copies swap torch's worker info at every step, while a thread that `read` started may ask at any time. So it
+    must get the same answer whichever copy's info is in place.
     """
     readers = _Readers()
     for context in contexts:

@@ -38,10 +38,12 @@ FAILED = object()  # stands in for the batch of a step that raised
 
 # Under `snapshot_every_n_steps="auto"`, every this many bytes of state put snapshots one more step apart.
 _AUTO_BYTES_PER_STEP = 16 * 1024
-# The limit for a mixture, which is far higher: a resume can drop one of its sources only if no step must be replayed.
+# The same for a mixture. It is far higher, so that nearly every batch gets a snapshot: a resume can drop one of the
+# sources only if no batch must be replayed.
 _AUTO_BYTES_PER_MIXED_STEP = 2 << 20
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
-_PARTS = "its stateful parts"  # listed among the unsaved generators' names if the stream has stateful parts
+# A dummy name in `UnsavedGenerators.find`'s result, if the stream holds objects with their own `state_dict()`.
+_PARTS = "its stateful parts"
 
 
 class Snapshotter:
@@ -59,7 +61,7 @@ class Snapshotter:
         sends_deltas: bool,
     ) -> None:
         self.iterator: Any = None
-        # What the main process needs to record the last step as a `CheckBatch`, if it is one.
+        # The last batch's checksum and generator states, if a resume may make that batch again to check itself.
         self.evidence: Evidence | None = None
         self._config = config
         self._user = user
@@ -67,7 +69,8 @@ class Snapshotter:
         self._warnings = warnings
         self._sends_deltas = sends_deltas
         self._uses_state = config.resume != "replay"
-        self._is_stateful = False  # whether the dataset, its iterator or a part has a state that the loader uses
+        # Whether the loader uses a `state_dict()` of the dataset, its iterator or an object inside it.
+        self._is_stateful = False
         self._takes_snapshots = False  # whether that state is also taken in mid-epoch
         # Whether the stream's position passes into the next epoch, so that the state keeps this epoch's last steps.
         self._keeps_tail = False
@@ -79,7 +82,7 @@ class Snapshotter:
         self._first_uses_before = user.first_uses  # `first_uses` as the current step began
         # The iterator, if it reports progress as a `ShardedStream`'s does.
         self._reporter: ReportsProgress | None = None
-        self._milestone = 0  # the reporter's count, which moves when it wants a snapshot
+        self._milestone = 0  # a count that `_reporter` raises when it wants a snapshot, as at a shard's end
         self._mixer: KeepsTallies | None = None  # the iterator, if it is a mixture's
         self._parts = user.parts.found
         self._unsaved = UnsavedGenerators(user)
@@ -135,7 +138,8 @@ class Snapshotter:
         snapshot = self._user.try_capture(self.iterator) if self._takes_snapshots else None
         data = self._context.main and self._context.main.data
         if not (data and data.program.is_swapped_out) and find_embedded(snapshot):
-            # `state_dict()` has saved global generators, which out here are the program's and not the data's.
+            # `state_dict()` has saved the global generators. Between batches those have the training script's states,
+            # and not the ones that the dataset draws from.
             return None
         return snapshot
 
@@ -156,7 +160,7 @@ class Snapshotter:
         if self._user.search.findings.parts is not self._parts:
             self._classify_state()
         self.evidence = None
-        # A batch that created a generator or a part would not do so a second time, so it cannot serve as a check.
+        # A batch that created a generator or a stateful object would not do so again, so it cannot check a resume.
         is_check_batch = task.is_check_batch and self._user.first_uses is self._first_uses_before
         if not (self._is_stateful or self._config.is_stream):
             if is_check_batch and not was_faulty:
@@ -213,7 +217,7 @@ class Snapshotter:
         user = self._user
         self._parts = user.parts.found
         self._is_stateful = self._uses_state and user.has_state(self.iterator)
-        # If a stream has no state of its own, its parts' states say nothing of the items that its iterator holds.
+        # If only objects inside a stream have a `state_dict()`, nothing saves the items buffered in its iterator.
         holds_in_mid_epoch = config.has_mid_epoch_state and (is_stateful(user.target) or not config.is_stream)
         holds_in_mid_epoch |= is_stateful(self.iterator)
         self._takes_snapshots = self._is_stateful and holds_in_mid_epoch and bool(config.interval)
@@ -223,8 +227,9 @@ class Snapshotter:
     def _draws_to_log(self) -> States | None:
         """Return the generator states that a replay must set before this step, or None if it needs none.
 
-        In the main process, the sampler and the program may move a generator between two steps, and a replay runs
-        neither. So each generator that this step drew from is logged, unless the replay would leave it right anyway.
+        In the main process, the sampler and the training script may move a generator between two steps, and a replay
+        runs neither. So each generator that this step drew from is logged, unless the replay would leave it right
+        anyway.
         """
         before = self._before_step
         now = self._context.read_shared()
@@ -245,7 +250,7 @@ class Snapshotter:
         return Snapshot(self._delta(snapshot), generators, *epochs, first_uses=user.first_uses or None)
 
     def _new_first_uses(self) -> list[Any] | None:
-        """Return `first_uses` if it has grown since it was last sent, or None."""
+        """Return the tasks that created generators or stateful objects, or None if all were sent already."""
         sent = self._sent_first_uses
         self._sent_first_uses = self._user.first_uses
         return None if len(sent) == len(self._sent_first_uses) else self._sent_first_uses
@@ -265,7 +270,7 @@ class Snapshotter:
     def _consult_adapters(self) -> None:
         """Fall back on replay, or warn, if an adapter knows that a library's stream cannot resume from its state.
 
-        This also decides `_keeps_tail`, which depends on the outcome.
+        The outcome also decides whether the state keeps this epoch's last steps for the next (`_keeps_tail`).
         """
         config = self._config
         adapters = self._user.adapters
@@ -311,7 +316,7 @@ class Snapshotter:
         return min(MAX_AUTO_INTERVAL, 1 + len(self._sent_state) // allowed)
 
     def _delta(self, snapshot: Frozen | None) -> Delta | None:
-        """Return `snapshot` as it is to be sent, and remember it as the base of the next one."""
+        """Return the bytes to send for `snapshot`: from a worker process, only those that differ from the last one."""
         if snapshot is None:
             return None
         sent = self._sent_state
@@ -330,8 +335,8 @@ class Snapshotter:
 class UnsavedGenerators:
     """Finds the generators that a stream holds and has drawn from in this epoch, but leaves out of its `state_dict()`.
 
-    The loader saves those itself, but cannot know how the stream uses them. So a snapshot with any gets a `Proof`, by
-    which a resume finds that out (see `restore.py`).
+    The loader saves those itself, but cannot know how the stream uses them. So such a snapshot gets a `Proof`: an
+    earlier state, from which a resume tries ways of restoring them until the batches match.
     """
 
     def __init__(self, user: UserState) -> None:
@@ -348,8 +353,8 @@ class UnsavedGenerators:
     def find(self, iterator: Any, drawn: set[str], finds_its_place: bool) -> dict[str, int]:
         """Return the checksums of the unsaved generators, by name.
 
-        An iterator that `finds_its_place`, as a `ShardedStream`'s does, restores its generators itself. A generator of
-        the dataset's counts for a sampler only if the sampler has `drawn` from it.
+        An iterator that `finds_its_place`, as a `ShardedStream`'s does, restores its generators itself. For a sampler,
+        the dataset's generators are included only if the sampler has `drawn` from them.
         """
         user = self._user
         borrowed = {name: state for name, state in user.private.read_borrowed().items() if name in drawn}
@@ -362,8 +367,8 @@ class UnsavedGenerators:
             if name not in self._is_saved:
                 self._is_saved[name] = len(untested) == 1 or self._is_in_state([name], iterator)
         unsaved = [name for name in moved if not self._is_saved[name]]
-        # Stateful parts need a proof too: an iterator that resumes by reading up to its position would advance them a
-        # second time.
+        # Report stateful inner objects too, so that the resume is tested on earlier batches: an iterator that resumes
+        # by reading up to its position would advance them a second time.
         return checksums_of(now, [*unsaved, _PARTS] if user.parts.has_any_inside() else unsaved)
 
     def _is_in_state(self, names: list[str], iterator: Any) -> bool:

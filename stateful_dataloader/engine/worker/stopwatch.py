@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 
 from ..messages import Timing
 
-SLOW = 0.001  # seconds. A quicker step gets no `Timing`, since measuring would add over 1% to it.
-_VERY_SLOW = 0.01  # seconds
+SLOW = 0.001  # seconds. A batch that is made faster gets no `Timing`, since measuring would add over 1% to it.
+_VERY_SLOW = 0.01  # seconds. After a fetch this slow, the next `_TIMED_STEPS` batches are timed in detail.
 _TIMED_STEPS = 64  # how many steps are timed in detail at the start, and after a very slow fetch
 _ONE_IN = 16  # outside those runs, one slow step in this many is timed in detail
 _SLOW_SAMPLE = 20e-6  # seconds. Samples' own times are reported only if their average is above this.
@@ -21,7 +21,7 @@ _NEGLIGIBLE_SHARE = 0.1  # a step that spends less than this share off the CPU c
 
 
 class Stopwatch:
-    """Measures one worker's steps. Time spent in the queue for a core counts as neither computing nor waiting.
+    """Times one worker's steps (one batch each). Queueing for a core counts as neither computing nor waiting.
 
     The CPU clocks are too costly for quick steps. So a step is timed in detail only while `timed_steps_left` is above
     0, which slow steps bring about.
@@ -70,7 +70,8 @@ class Stopwatch:
         off_core = max(0.0, seconds - computing)
         self._was_off_core = off_core > _NEGLIGIBLE_SHARE * seconds
         queued = 0.0
-        # If `start` did not read the queue's clock, a short absence is taken for queueing, and a long one for waiting.
+        # If `start` did not read `_seconds_queued`, a short time off the CPU is taken for queueing for a core, and a
+        # long one for waiting.
         if self._was_off_core:
             unread = off_core if off_core < _VERY_SLOW else 0.0
             queued = unread if self._queued is None else _seconds_queued() - self._queued

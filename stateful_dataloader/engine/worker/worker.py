@@ -43,7 +43,7 @@ _IDENTITY = frozenset({"id", "seed", "num_workers"})
 
 
 class Worker(QueueAware):
-    """Starts from a state, takes one step for each task, and reports what the step changed.
+    """Starts from a state, makes one batch for each task, and reports how that changed its state.
 
     Two workers that start from the same state and get the same tasks give the same batches and updates.
     """
@@ -99,7 +99,8 @@ class Worker(QueueAware):
     def rehearse(self, draws: Sequence[States], step: Callable[[], None]) -> None:
         """Call `step` once for each entry of `draws`, with the main process's generators set to that entry.
 
-        The generators are put back afterwards. A sampler uses this to repeat pulls whose indices were not saved.
+        The generators are put back afterwards. A resume uses this to ask a sampler again for prefetched indices that
+        were not saved.
         """
 
         def steps(_: None) -> None:
@@ -123,7 +124,7 @@ class Worker(QueueAware):
         if snapshot is None:
             present = self._user.capture_beside_iterator() if self._config.resume != "replay" else None
             return state if present is None else state._replace(present=present)
-        if state.proof is not None:  # A proof covers the steps before one snapshot, so it cannot go with a newer one.
+        if state.proof is not None:  # It replays up to the old snapshot to test generators, so that must stay.
             return state._replace(present=None if snapshot == state.user_state else snapshot)
         return with_snapshot(state, snapshot, self._context.read_parked(), self._user.first_uses)
 
@@ -154,7 +155,7 @@ class Worker(QueueAware):
         fetching = maker.fetched_at - started
         collating = made - maker.fetched_at
         timing = None
-        # An overlapped step is reported even if it was quick, since its slow reads may have run during earlier steps.
+        # Under `threads_per_worker`, even a quick batch is reported, since its slow reads may have run earlier.
         if made - started >= SLOW or (is_timed and maker.is_overlapping):
             timing = stopwatch.read(fetching, collating, fetcher.durations, maker.is_overlapping)
         elif is_timed:
@@ -215,14 +216,15 @@ class Worker(QueueAware):
             config.worker_init_fn(self._id)
             self._user.search.run()
         # Reading the worker's id in `worker_init_fn` must not turn `max_workers` off: by passing that argument, the
-        # user says that batches do not depend on it. For a partition, such a read counts as choosing its share.
+        # user says that batches do not depend on it. For a copy of a `Partitioned` stream, the read is kept, as a sign
+        # that the copy has chosen its share.
         if is_new and not self._context.is_partition:
             self._context.asked.clear()
         self._is_initialised = True
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
-        """Bring the worker to `state`, or only run `check` if that is for a finished epoch."""
+        """Bring the worker to `state`. If `check` is from between epochs, only make its batch again and compare."""
         check_batches = CheckBatches() if check is None else check.check_batches
         if check is not None and check.is_between_epochs:
             self._check.between_epochs(check_batches, check.carries_over, check.saved)
