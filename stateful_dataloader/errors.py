@@ -110,7 +110,7 @@ class WarnOnce:
     """Gives one warning for each kind of problem, however many workers and batches run into it.
 
     Call it with a message, whose kind is its text up to the first colon. A plain `str` becomes a `ResumeWarning`;
-    `SaveTimeMessage` and `Advice` mark messages that are treated otherwise. With `is_silent` nothing is given,
+    `SaveTimeMessage` and `Advice` mark messages that are treated otherwise. With `is_silent` nothing is issued,
     which suits the temporary copy of a loader that `peek()` makes.
     """
 

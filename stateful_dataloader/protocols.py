@@ -153,7 +153,7 @@ def _declares(value: object, hook: Callable[..., object], describes: str | None 
 
 
 class FollowsLoader(Protocol):
-    """A sampler that the loader may have made itself, for `shuffle=True` with `seed=`.
+    """A sampler that the loader may have made itself, for `shuffle=True` with `seed=`, to use the loader's epoch.
 
     The user never calls `set_epoch` on such a sampler, so the loader does. Implemented by `PermutationSampler`. Used by
     `engine.user_state` to advance its epoch, and by `engine.order` and the loader to recognise it.
@@ -348,8 +348,8 @@ def checks_state(dataset: object) -> TypeGuard[ChecksState]:
 class Sharding(NamedTuple):
     """Everything that decides the order of a `ShardedStream`, apart from the epoch."""
 
-    shards: int  # how many there are
-    checksum: int  # of the shards, in their order
+    shards: int  # the number of shards
+    checksum: int  # a checksum of the shards, in their order
     shuffle: bool
     seed: int
     buffer_size: int
@@ -405,7 +405,7 @@ class ReportsProgress(Protocol):
     """
 
     def _progress(self) -> tuple[int, int]:
-        """Return a counter and a mark.
+        """Return a counter, and a mark that packs the numbers of shards begun and samples yielded into one integer.
 
         The counter changes when the iterator wants its `state_dict()` taken, as when a shard begins or ends. The mark
         is its exact position, and is saved with every batch, also with those after which no `state_dict()` is taken.

@@ -81,13 +81,13 @@ class FoundShare(NamedTuple):
 
     share: Rank
     found: Found  # the stream or sampler, and the path to it
-    # Whether the searched object reads from it, as far as its path shows. If the path leads through a global variable
-    # or an unrelated object, it may be some other data, such as the validation set.
+    # Whether the object that was searched reads from `found`, as far as the path shows. If the path leads through a
+    # global variable or an unrelated object, `found` may be some other data, such as the validation set.
     is_read: bool
 
 
 def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Iterable[object] = ()) -> Rank | None:
-    """Return the share that `source`, or a stream or sampler that it wraps, reads. The outermost one wins.
+    """Return the rank whose data `source`, or a stream or sampler that it wraps, reads. The outermost one wins.
 
     Returns None if the data is not split among several ranks. The arguments are those of `find_shares`.
     """

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader  # bound at import, since a program may later replace torch's with ours
+from torch.utils.data import DataLoader  # bound at import, since a script may later replace torch's with ours
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 

@@ -7,7 +7,7 @@ that `state_dict()` forgets, or a file that has changed is in no state, but show
     save, then load
     the first next()        the worker goes back to that state, makes batch 7 again, and compares the fingerprints
 
-Which batches are recorded depends only on their place in the epoch, so two runs at the same place have equal states.
+Which batches are recorded depends only on their number in the epoch, so two runs at the same batch have equal states.
 `engine/worker/self_check.py` does the checking.
 """
 
@@ -22,43 +22,44 @@ from .frozen import Frozen, freeze
 from .generators import States
 from .worker_state import WorkerState, trim
 
-# A fingerprint adds a fifth to the cost of a batch of small samples. So for a map-style dataset, each worker's first 16
-# batches in an epoch are check batches, and after that only one in 64.
+# A fingerprint adds a fifth to the cost of a batch of small samples. So for a map-style dataset, only some batches are
+# recorded for a resume to make again and compare: each worker's first 16 in an epoch, and after that one in 64.
 _EVERY_BATCH_UNTIL = 16
 _THEN_EVERY = 64
 
 
 class CheckBatch(NamedTuple):
-    """A record that running `task` from the worker state `before` gave a batch with this fingerprint."""
+    """A delivered batch that a resume makes again: running `task` from `before` must give the same fingerprint."""
 
-    before: WorkerState | None  # None if a resume replays the batch anyway, or must not go back to before it
-    step: int  # which of its worker's steps in the epoch made the batch, counted from 1
-    task: Any  # the batch's `[indices, places]`, or None for a stream
-    draws: States  # the main process's generators that the step drew from, as it found them
+    # The worker's state before the batch. None if a resume replays the batch anyway, or must not go back that far.
+    before: WorkerState | None
+    step: int  # the batch's number among those that its worker made in the epoch, counted from 1
+    task: Any  # `[indices, their offsets in the epoch's order over all ranks]`, or None for an iterable dataset
+    draws: States  # the main process's generators that making the batch drew from, in their states before it
     fingerprint: int
 
 
 class CheckBatches(NamedTuple):
-    """One worker's first and latest check batch in an epoch."""
+    """The first and the latest of one worker's batches in an epoch that were recorded for a resume to make again."""
 
     first: CheckBatch | None = None
     last: CheckBatch | None = None
 
 
 def next_check_batch(batch: int, workers: int) -> int:
-    """Return the number of the first check batch at or after `batch`, for a map-style dataset.
+    """Return the first batch number from `batch` on to record for a resume to make again, for a map-style dataset.
 
-    A stream needs no such schedule, because each of its batches is a check batch.
+    A stream needs no such schedule, because each of its batches is recorded.
     """
     turn = batch // workers
     return batch if turn < _EVERY_BATCH_UNTIL or not turn % _THEN_EVERY else (turn + -turn % _THEN_EVERY) * workers
 
 
 def for_next_epoch(check_batches: tuple[CheckBatches, ...], workers_carry_over: bool) -> CheckBatches:
-    """Reduce an epoch's check batches to what is useful once that epoch has no batch left.
+    """Reduce the batches recorded for a resume to make again to what is useful once their epoch has no batch left.
 
     In the result, `first` is the one batch of worker 0 to make again, and `last` gives only the step of that worker's
-    latest check batch. The latest batch is the one to make again only if the dataset is map-style and outlives the
+    latest recorded batch. The latest is the one to make again only if the dataset is map-style and outlives the
     epoch. A new worker lacks whatever the old one had accumulated, so it can only be expected to repeat a first batch.
     And getting back to the end of a stream may take a long replay.
     """
@@ -73,7 +74,7 @@ def to_save(
     workers_carry_over: bool,
     is_finished: bool,
 ) -> tuple[CheckBatches, ...]:
-    """Return the workers' check batches with only what a resume will use."""
+    """Return the workers' records of batches to make again at a resume, without what that resume will not use."""
     if is_finished:
         checked, last = for_next_epoch(check_batches, workers_carry_over)
         checked = _trimmed(checked)
@@ -84,10 +85,10 @@ def to_save(
 
 
 def to_save_in_mid_epoch(check_batches: CheckBatches, worker: WorkerState) -> CheckBatches:
-    """Return what to save of one worker's check batches in mid-epoch.
+    """Return what to save, in mid-epoch, of one worker's records of batches to make again at a resume.
 
-    A stream's latest check batch keeps the state before it only if a resume will go back there: the batch is the
-    worker's last step, the stream has not ended, and no replay checks the resume anyway.
+    A stream's latest record keeps the state before its batch only if a resume will go back there: the worker has made
+    no batch since, the stream has not ended, and no replay checks the resume anyway.
     """
     first, last = map(_trimmed, check_batches)
     if last is not None and last.task is None and (worker.needs_replay or worker.ended or last.step != worker.steps):

@@ -105,11 +105,11 @@ def _generators_as_json(items: tuple[tuple[str, str], ...]) -> bytes:
     return _to_json(dict(items)).encode()
 
 
-# The envelope
+# The outer keys of a state: "format", "version" and "rank_<n>"
 
 
 def seal(kind: str, body: dict[str, Any], is_merged: bool = False) -> dict[str, Any]:
-    """Put `body` in an envelope whose "format" is `kind`.
+    """Wrap `body` as `{"format": kind, "version": VERSION, "rank_0": (body,)}`, with this process's rank in the key.
 
     A merged state is the same in every process, so its key is "rank_all". It needs no tuple, because `DistributedState`
     wraps it for `torch.distributed.checkpoint`.
@@ -124,7 +124,7 @@ def is_sealed(kind: str, value: object) -> bool:
 
 
 def unseal(state: Mapping[str, Any]) -> tuple[int, Mapping[str, Any]]:
-    """Return a state's format version and its body. Versions 1 to 3 have no envelope, so the state is the body."""
+    """Return a state's format version and the dict that `seal` wrapped. In versions 1 to 3 that is the state itself."""
     version: int = COUNT.read(required(state, "version", "the state"), "version", Source())
     if not 1 <= version <= VERSION:
         advice = "it is newer, so upgrade stateful_dataloader" if version else "none was ever written"

@@ -98,7 +98,7 @@ def _have_equal_items(one: set[Any], other: set[Any]) -> bool:
     common = [item for item in one if item in twins]
     if len(one) != len(other) or not is_equal(common, [twins[item] for item in common]):
         return False
-    # The other items can still be equal if they hash by identity, as NaN and most users' objects do. Pair them up.
+    # Unmatched items can still be equal if they hash by identity, as NaN and most users' objects do. Pair them up.
     left = list(other - one)
     for item in one - other:
         place = next((place for place, twin in enumerate(left) if is_equal(item, twin)), None)

@@ -33,7 +33,7 @@ LOW_HALF = 0xFFFFFFFF  # the mask for the low 32 bits
 MAX_DEPTH = 48
 MAX_OBJECTS = 200_000
 
-# Anything larger than these limits is sampled at a regular stride.
+# To keep a fingerprint cheap, anything larger than these limits is only sampled, at a regular stride.
 _SAMPLED_BYTES = 8192  # bytes of a tensor, an array or a buffer
 _SAMPLED_ITEMS = 4096  # items of a list that holds more than scalars
 _SAMPLED_ROWS = 256  # rows of an Arrow table

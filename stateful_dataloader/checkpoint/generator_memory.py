@@ -19,8 +19,8 @@ Window = ctypes.Array[ctypes.c_char]
 
 WORDS = 624  # 32-bit words in the state of a Mersenne Twister
 KEY_BYTES = 4 * WORDS
-# Gaussians are drawn in pairs, and the second is kept for the next call. This is NumPy's flag for that spare one, and
-# its value.
+# Gaussians are drawn in pairs, and the second is kept as a spare for the next call. This is how NumPy stores the
+# spare: a flag that says whether there is one, and then its value.
 SPARE = struct.Struct("@i d")
 _TORCH_SEARCHED = 256  # how many bytes of a torch generator are searched for its seed; the object is ten times as large
 _TORCH_BYTES = 24 + KEY_BYTES + 24  # the seed and the position, then the words, then two spare Gaussians
@@ -32,12 +32,12 @@ def window(address: int, size: int) -> Window:
 
 
 def of_python(generator: random.Random) -> Window | None:
-    """Return a view of the generator's position followed by its words, or None if the layout is unknown."""
+    """Return a view of the Mersenne Twister's position and then its 624 words, or None if the layout is unknown."""
     return window(id(generator) + object.__basicsize__, 4 + KEY_BYTES) if _PYTHON_FITS else None
 
 
 def of_numpy(generator: np.random.RandomState, bits: Any) -> tuple[Window, Window] | None:
-    """Return views of the words and position in `bits` and of `generator`'s `SPARE`, or None if that is impossible."""
+    """Return views of the Mersenne Twister in `bits` and of `generator`'s spare Gaussian, or None if unavailable."""
     if _NUMPY_SPARE is None or type(bits) is not np.random.MT19937:
         return None
     return window(bits.ctypes.state_address, KEY_BYTES + 4), window(id(generator) + _NUMPY_SPARE, SPARE.size)
@@ -56,7 +56,7 @@ def _address_of(generator: Any) -> int:
 
 
 def _test_python() -> bool:
-    """Whether a `random.Random` keeps its position and its words directly after the object header."""
+    """Whether a `random.Random` keeps its Mersenne Twister's position and words right after the object header."""
     scratch = random.Random(1)
     scratch.random()
     *words, position = scratch.getstate()[1]
@@ -66,7 +66,7 @@ def _test_python() -> bool:
 
 
 def _find_numpy_spare() -> int | None:
-    """Return the offset of `SPARE` in a `RandomState`, or None if NumPy's layout is not as expected."""
+    """Return the offset at which a `RandomState` caches its next Gaussian, or None if the layout is unexpected."""
     bits = np.random.MT19937(1)
     scratch: Any = np.random.RandomState(bits)
     scratch.standard_normal()

@@ -134,7 +134,7 @@ class PythonGenerator:
         self.memory = generator_memory.of_python(self._instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._given,)  # A copy needs a new view of the memory, not a copy of the bytes.
+        return type(self), (self._given,)  # Rebuilt, so that `memory` views the new generator and is not a copy.
 
     def read(self) -> bytes:
         if self.memory is None:
@@ -235,7 +235,7 @@ class Spawner:
             self._sequence.__init__(**json.loads(state))  # A SeedSequence's attributes are read-only.
 
     def seed(self, seed: int) -> None:
-        """Change only the count of children, because a program may use the sequence's entropy as a constant."""
+        """Change only the count of children, because the user's code may use the sequence's entropy as a constant."""
         self._sequence.__init__(**self._sequence.state | {"n_children_spawned": seed % _MAX_CHILDREN})
 
 
@@ -357,8 +357,8 @@ class GlobalGenerators(GeneratorSet):
         self._buffer = memoryview(bytearray(len(self._torch.read())))
         self._tensor = torch.frombuffer(self._buffer, dtype=torch.uint8)  # Reused, since making a tensor is slow.
         self._memory = self._heads = None
-        # The last two results of `read`, newest first, each with its raw memory. Usually one has the training script's
-        # states and the other the data's.
+        # The last two results of `read`, newest first, each with its raw memory. Two, because the loader alternates
+        # between the training script's states and the separate states that it keeps for the sampler and dataset.
         self._recent: tuple[tuple[Any, States], ...] = ((None, {}),) * 2
         if python is not None and numpy is not None and torch_memory is not None:
             self._memory = python, *numpy, torch_memory
@@ -419,7 +419,7 @@ class GlobalGenerators(GeneratorSet):
 
 
 def is_private(name: str) -> bool:
-    """Whether `name` is that of a generator which a user's object holds. Such a name has the form `path:kind`."""
+    """Whether `name` is that of a generator which a user's object holds. Such a name is `attribute path:kind`."""
     return ":" in name
 
 
@@ -454,7 +454,7 @@ def checksums_of(states: States) -> dict[str, int]:
 
 
 def is_close(name: str, state: bytes, other: bytes) -> bool:
-    """Whether two states of a global generator have the same words, so that one soon repeats the other's numbers."""
+    """Whether two states of a global generator share their 624 words, so that one soon repeats the other's numbers."""
     words = slice(_TORCH_HEAD, _TORCH_HEAD + KEY_BYTES) if name == "torch" else slice(KEY_BYTES)
     return state[words] == other[words]
 

@@ -70,10 +70,10 @@ class Signature(NamedTuple):
 
 
 class Remaining(NamedTuple):
-    """The places in an epoch's global order that are left to split among the ranks: `holes`, then all from `start` on.
+    """The offsets into an epoch's order that are left to split among the ranks: `holes`, then all from `start` on.
 
-    It is the whole order until the epoch is resharded. Holes are the samples before `start` that a slower rank had not
-    delivered by then.
+    That is the whole order, until the epoch resumes on another number of ranks. Holes are the samples before `start`
+    that a slower rank had not delivered by then.
     """
 
     start: int = 0
@@ -85,14 +85,15 @@ class PullAgain(NamedTuple):
 
     worker: WorkerState  # the sampler's state before it yielded the first undelivered index
     pulled: int  # `SamplerState.pulled` at the time of `worker`
-    draws: tuple[States, ...]  # the generators' states at the start of each pull after `worker`
+    draws: tuple[States, ...]  # the generators' states before each later request for indices from the sampler
     fingerprint: int  # the fingerprint of the undelivered indices
 
 
 class SamplerState(NamedTuple):
     """How far an epoch of a map-style dataset has got through its order.
 
-    Every position below `pulled` has been delivered, unless it is listed in `undelivered`.
+    A position counts samples in this rank's order for the epoch, from 0. Every position below `pulled` has been
+    delivered to the training loop, unless it is listed in `undelivered`.
     """
 
     pulled: int = 0  # how many positions have been taken from the order, including prefetched ones
@@ -107,30 +108,31 @@ class SamplerState(NamedTuple):
     length: int = 0  # the length of a ShardedSampler's global order, which is known only once the order is built
 
     # For any other sampler, which has to be iterated:
-    worker: WorkerState | None = None  # the state of the logical worker that runs the sampler, in the main process
-    pull_size: int | None = None  # how many items each of that worker's steps takes from the sampler
+    worker: WorkerState | None = None  # the sampler's state, kept like a worker's: a snapshot and the steps since
+    pull_size: int | None = None  # how many items each of the steps in `worker` takes from the sampler
     undelivered_indices: Any = None  # what the sampler yielded at the `undelivered` positions
     pull_again: PullAgain | None = None  # saved instead of `undelivered_indices` if those are the user's own objects
-    check_batches: CheckBatches | None = None  # steps of the sampler that a resume makes again, as a check
-    origin: Any = None  # What `pull_again` is built from at a save. It is not saved itself.
+    check_batches: CheckBatches | None = None  # earlier output of the sampler, which a resume makes again to compare
+    origin: Any = None  # The sampler's state before the undelivered indices. Not saved: `pull_again` is built from it.
 
 
 class EpochConfig(NamedTuple):
     """The settings that are fixed when an epoch starts."""
 
     epoch: int = -1
-    num_workers: int = 0  # logical workers, which may outnumber the processes after a resume
+    num_workers: int = 0  # workers with a state each. After a resume with a lower `num_workers`, they share processes.
     persistent: bool = False
     batch_size: int | None = None
     base_seed: int = 0  # as in torch, where each worker is seeded with `base_seed + id`
     shared_seed: int | None = None  # a seed that is the same on all ranks, for a dataset that needs one
-    object_epochs: dict[str, int] = {}  # the epoch that the dataset, each sampler and each of their parts was set to
+    object_epochs: dict[str, int] = {}  # the epoch set on the dataset, each sampler and each object inside them
     announce_epoch: bool = False  # Persistent workers must call `set_epoch` on their copies of the dataset.
-    announced_parts: tuple[str, ...] = ()  # the parts of the dataset on which persistent workers must call `set_epoch`
+    announced_parts: tuple[str, ...] = ()  # paths of objects in the dataset, for persistent workers to call `set_epoch`
     main_dataset_state: Frozen | None = None  # a snapshot of the main process's dataset, which new workers copy
     main_generators: States = {}  # the generators held by the main process's dataset when the epoch began
     shard_count: int = 0  # how many shards a ShardedStream had when the epoch began, if more were appended since
-    variant: int = 0  # Nonzero for a further iteration under the same epoch number, so that `seed=` gives it new data.
+    # Nonzero for a further `iter(loader)` under the same epoch number, so that `seed=` does not repeat the batches.
+    variant: int = 0
     # Set only for an epoch that began in format 1 to 3, so that it ends as it would have there: a ShardedStream's
     # `read` sees the real worker info, and the samples of a failed batch are lost.
     has_old_read_rules: bool = False
@@ -157,7 +159,7 @@ class EpochState(NamedTuple):
     samples: int = 0
     failures: int = 0  # how many samples in a row `on_error="skip"` has skipped
     finished: bool = False
-    prefetched: tuple[Any, ...] = ()  # Undelivered tasks. A save puts them back into `sampler.undelivered`.
+    prefetched: tuple[Any, ...] = ()  # Prefetched batches' `Task`s. A save lists them in `sampler.undelivered`.
     check_batches: tuple[CheckBatches, ...] = ()  # for each worker, the batches that a resume makes again as a check
 
     @property
@@ -173,9 +175,10 @@ class EpochState(NamedTuple):
 class SeedingNotes(NamedTuple):
     """When and how the training script has seeded the global generators: "python", "numpy" and "torch".
 
-    Without `seed=`, the loader keeps the data's own copy of each global generator. When the script seeds one, the
-    loader *takes it over*: it copies that generator's state again. After a load, these notes tell the script's start-up
-    seeding, which must be ignored, from seeding that the saved run would have done too. See `engine/rng/`.
+    Without `seed=`, the sampler and the dataset draw from the loader's copy of each global generator, so that batches
+    do not depend on what the model draws. When the script seeds a generator, the loader copies its state again. After a
+    load, these notes tell the script's start-up seeding, which must be ignored, from seeding that the saved run would
+    have done too. See `engine/rng/`.
     """
 
     # `torch.initial_seed()` at several moments. A resumed script that repeats one of these may only be starting up.
@@ -191,21 +194,22 @@ class SeedingNotes(NamedTuple):
 
     # The generators that the script seeded before the latest epoch, or None if that epoch is the run's first.
     seeded_before_epoch: tuple[str, ...] | None = None
-    # For each generator that the script has seeded in mid-epoch: how many of the latest steps in a row were seeded,
-    # counted up to 2.
+    # For each generator that the script has seeded in mid-epoch: before how many of the latest batches in a row it
+    # did so, counted up to 2. At 2, a resume expects the script to seed before every batch.
     seeded_steps: dict[str, int] = {}
 
-    # The generators that had yet to be taken over at the save. The script's state of each is in `just_seeded`, or else
-    # is the same as the data's.
+    # The generators that the loader had yet to copy from the script at the save. The script's state of each is in
+    # `just_seeded`, or else is the same as the loader's copy.
     not_taken_over: tuple[str, ...] = ()
     just_seeded: States = {}  # the states of the generators that the script had seeded since the loader last ran
 
-    # The generators that the data has drawn from. The script's own were moved to other states then, so that the two
-    # do not get the same numbers.
+    # The generators whose copy the sampler or the dataset has drawn from. The script's own were moved to other states
+    # then, so that the model does not get the same numbers.
     drawn: tuple[str, ...] = ()
-    # The generators that the data has drawn from directly, because it ran on a thread that cannot swap in the copies.
+    # The generators that the sampler or dataset drew from directly, on a thread that cannot swap in the copies.
     shared: tuple[str, ...] = ()
-    # A separate torch generator for shuffles and base seeds, for when they cannot come from the data's copy.
+    # A separate torch generator for shuffles and base seeds, for when they cannot come from the loader's copy,
+    # as when the model may be drawing from the same generator on another thread.
     order_generator: bytes | None = None
 
     @property
@@ -217,11 +221,12 @@ class SeedingNotes(NamedTuple):
 class RngState(NamedTuple):
     """All the random state of the main process that a resume needs."""
 
-    # By name: the data's copies of the three global generators, those passed as `generator=`, and the private ones.
+    # By name: the loader's copies of the three global generators, those passed as `generator=`, and those that the
+    # dataset or a sampler holds as attributes.
     generators: States = {}
-    data: SeedingNotes | None = None  # None under `seed=`, where the data does not follow the script's seeding
+    data: SeedingNotes | None = None  # None under `seed=`, where the script's seeding does not affect the batches
     salt: int = 0  # Mixed into base seeds, so that ranks resumed from one state draw different augmentations.
-    seeds_private: bool = True  # Whether `seed=` seeds private generators. False only for a run begun in format 1.
+    seeds_private: bool = True  # `seed=` seeds generators held by a dataset or sampler. False if begun in format 1.
 
     # A user's `set_epoch` may draw random numbers. If it is called again after a load, it must draw the same ones.
     set_epoch_number: int = 0  # the argument of the last `set_epoch`, if that call drew from any generator
@@ -253,7 +258,7 @@ class Checkpoint(NamedTuple):
     state: EpochState
     next_epoch: int
     skip: int = 0  # batches that `skip()` has asked to pass over, and that have not been passed over yet
-    object_epochs: dict[str, int] = {}  # the epoch of the dataset, each sampler and each part, for the next epoch
+    object_epochs: dict[str, int] = {}  # the next epoch's number for the dataset, each sampler and objects inside them
     rng: RngState = RngState()
     early_exit: EarlyExit | None = None  # set if the epoch is unfinished and the loop had left it
     identity: Identity = Identity()
@@ -269,7 +274,7 @@ class Checkpoint(NamedTuple):
         return self._replace(signature=self.signature.on(ranks))
 
     def without_check_batches(self) -> Checkpoint:
-        """Return a copy for a loader that cannot be expected to make the same batches again, such as another rank's."""
+        """Return a copy without the batches that a resume makes again to compare, as another rank's would differ."""
         sampler = self.state.sampler and self.state.sampler._replace(check_batches=None)
         return self._replace(state=self.state._replace(sampler=sampler, check_batches=()))
 
@@ -292,8 +297,8 @@ class Destination(NamedTuple):
     """
 
     signature: Signature
-    # The rank as found without looking inside wrappers around the sampler or stream. A state has this rank, and not the
-    # signature's, if the loader that saved it did not find the one inside.
+    # The rank in the sampler's or stream's own attributes, or else the process's. A state is labelled with this rank,
+    # not the signature's, if the loader that saved it did not find a distributed sampler or stream inside a wrapper.
     outer_rank: Rank
     dataset: Any
     batch_size: int | None

@@ -115,7 +115,7 @@ def _reshard_rng(rng: RngState, salt: int) -> RngState:
 
 
 def _reshard_early_exit(saved: EarlyExit, state: EpochState, loader: Destination) -> EarlyExit:
-    """Drop another rank's dataset and sampler, and note whether the new ranks may run out of batches separately."""
+    """Drop the old rank's dataset and sampler states, and note whether one new rank may run out before another."""
     here = loader.signature
     rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
     may_end_apart = loader.is_stream or bool(here.unpadded and rest)
@@ -138,7 +138,7 @@ def _reshard_stream(state: EpochState, ranks: Sequence[Checkpoint], loader: Dest
 
 
 def _work_left(ranks: dict[int, Checkpoint], running: EpochState, loader: Destination) -> tuple[Unassigned, int]:
-    """Return all that these ranks have left of the `running` epoch, and the id of its latest resharding."""
+    """Return the shards and samples that these ranks have left of `running`, and the id of its latest resharding."""
     if loader.resume == "replay":
         raise StateError(
             'resume="replay" disregards a ShardedStream\'s state, but another world size or batch size needs it. '
@@ -196,7 +196,7 @@ def _shuffle_epoch(state: EpochState) -> int:
 
 
 def _workers_seed(state: EpochState, loader: Destination) -> int:
-    """Return the seed of this epoch that a stream sees in its worker's context."""
+    """Return the seed that workers give a stream in this epoch: derived from `seed=`, or else torch's base seed."""
     seed = epoch_seed(loader.signature.seed, state.config.seed_number)
     return state.config.base_seed if seed is None else seed
 

@@ -248,7 +248,7 @@ class UserValue(Field):
 
 
 class TaskField(Field):
-    """A batch's `[indices, places]`: saved as lists if the indices are integers, and else as a `UserValue`."""
+    """A batch's `[indices, their offsets in the epoch's order]`: lists if all are integers, else a `UserValue`."""
 
     _plain = Items(OrNone(Items(INTEGER, list)), list)
     _user_value = UserValue(frozen=False)

@@ -31,8 +31,8 @@ class WorkerShards(TypedDict):
     sharding: list[int]  # the fields of the stream's `Sharding`
     epoch: int
     seed: int  # the seed from which each shard's seed is derived
-    # Identifies this epoch's latest resharding, and is 0 before any. All of a job's workers have the same number. In a
-    # mixture's source it is the number of the cycle instead.
+    # Identifies the latest resharding (a new split of this epoch's remaining work), and is 0 before any. All of a job's
+    # workers have the same number. In a `Mixture`'s source it counts the times through that source instead.
     deal: int
     redealt: bool  # The work was resharded, so this rank's workers are not those that the epoch began with.
     started: int  # how many entries have been taken from `inherited` and `unread`
@@ -40,22 +40,22 @@ class WorkerShards(TypedDict):
     random: int  # the state of the generator that picks samples from `buffer`
     current: Bookmark | None  # the open shard
     inherited: list[Bookmark | Lag]  # work that other workers had begun before a resharding
-    unread: list[list[int]]  # the positions of unopened shards, as the start, stop and step of ranges
+    unread: list[list[int]]  # unopened shards' positions in the epoch's order, as the start, stop and step of ranges
     buffer: list[Any]  # the shuffle buffer
 
 
 class Bookmark(TypedDict):
-    """A place inside one shard. States from earlier releases may lack any of the last three keys."""
+    """How far one shard has been read. States from earlier releases may lack any of the last three keys."""
 
     position: int
-    seed: int  # seeds the generators that stand in for the global ones while this shard is read
+    seed: int  # seeds this shard's own random states, which replace the worker's global ones while it is read
     taken: int  # how many samples have been read from the shard
-    reader: Any  # the `state_dict()` of the iterator that `read` returned, if it has one
+    reader: Any  # the `state_dict()` of the iterator that the user's `read(shard)` returned, if it has one
     generators: States  # the shard's generators that the reader draws from, if the reader has a state
     first: int | None  # a fingerprint of the shard's first sample, if the reader has no state
     private: States  # the generators that the dataset holds, as they were when the shard was opened
     checksum: int | None  # a fingerprint of all the samples read so far, if the reader has no state
-    is_whole: bool  # `read` is shown a single worker, so that it cannot split the shard a second time.
+    is_whole: bool  # Inside `read`, `get_worker_info()` shows worker 0 of 1, so it cannot split the shard again.
 
 
 class Lag(TypedDict):
@@ -82,12 +82,12 @@ class Unassigned(NamedTuple):
     """Work that has yet to be given to a worker."""
 
     begun: list[Bookmark | Lag]
-    unread: list[range]  # positions of unopened shards
+    unread: list[range]  # unopened shards' positions in the epoch's order
     samples: list[Any]  # samples that were read into a buffer but not yielded
 
 
 def progress_mark(started: int, given: int) -> int:
-    """Pack a worker's `started` and `given` counts into one number, which is sent with every batch."""
+    """Pack a worker's counts of shards `started` and samples yielded (`given`) into one number, sent with a batch."""
     return started * _MARK_BASE + given
 
 
@@ -99,7 +99,7 @@ def first_shards(sharding: Sharding, epoch: int, worker: WorkerId) -> WorkerShar
 
 
 def cycle_shards(sharding: Sharding, epoch: int, worker: WorkerId, turn: int, positions: range) -> WorkerShards:
-    """Return a worker's shards for cycle number `turn` through a mixture's source, given its `positions`."""
+    """Return a worker's shards for the `turn`-th time through a `Mixture`'s source, given their `positions`."""
     return _assign(sharding, epoch, worker, Unassigned([], [positions], []), resharding=turn, is_resharded=False)
 
 
@@ -120,7 +120,7 @@ def shards_in(state: WorkerState) -> WorkerShards | None:
 
 
 def returned_in(shards: Mapping[str, Any]) -> list[Any]:
-    """Return the samples of a failed batch that were handed back to the iterator with this state."""
+    """Return the samples that this iterator state holds from a batch that failed, to be yielded again first."""
     return list(shards.get(RETURNED, ()))
 
 

@@ -48,7 +48,7 @@ class RankSlice(NamedTuple):
         return -(-self.total // self.world_size)
 
     def places(self, positions: Sequence[int]) -> Sequence[int]:
-        """Return the places in the global order of this rank's `positions`. Padding wraps round to the start."""
+        """Map offsets into this rank's share to offsets into all ranks' order. Padding wraps round to the start."""
         step = self.world_size
         if isinstance(positions, range) and not self.remaining.holes:
             first = self.remaining.start + self.rank
@@ -58,7 +58,7 @@ class RankSlice(NamedTuple):
         return [self.place_of(position * step + self.rank) % self.length for position in positions]
 
     def place_of(self, offset: int) -> int:
-        """Return the place in the global order of the `offset`-th remaining sample, counted over all ranks."""
+        """Return where the `offset`-th remaining sample, counted over all ranks, stands in the epoch's whole order."""
         holes = self.remaining.holes
         if offset < len(holes):
             return holes[offset]
@@ -91,7 +91,7 @@ def copies_of(rank: Rank, count: int) -> range:
 
 
 def next_turn(workers: Sequence[WorkerState]) -> int:
-    """Return the worker that delivers next: the first with the fewest steps. It has ended only if all have."""
+    """Return the worker that delivers next: the first with the fewest batches, of those not ended if there is any."""
     places = [(worker.ended, worker.steps) for worker in workers]
     return places.index(min(places))
 

@@ -82,7 +82,7 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
     own = _own_checkpoint(saved, loader)
     if own is not None:
         _check_signature(own.signature, here)
-        # A single entry that stands for all ranks has rank 0's check batches.
+        # A single entry for all ranks records rank 0's batches for the resume to compare, and this rank's differ.
         if len(saved.checkpoints) == 1 and saved.merged and here.rank:
             own = own.without_check_batches()
         if here.distributed and _has_other_batch_size(own.state, loader):
@@ -133,7 +133,7 @@ def _stands_for_all_ranks(checkpoint: Checkpoint, loader: Destination) -> bool:
 
 
 def _may_have_run_out(checkpoint: Checkpoint) -> bool:
-    """Whether an unpadded rank may be at its end. If so, it cannot tell whether a longer rank has a sample left."""
+    """Whether a rank under `pad=False` may be at its end, and so cannot tell if a longer rank has a sample left."""
     sampler = checkpoint.state.sampler
     signature = checkpoint.signature
     if not (signature.unpadded and sampler and sampler.length) or checkpoint.state.finished:
@@ -193,7 +193,7 @@ def _check_signature(there: Signature, here: Signature) -> None:
 
 
 def _check_generators(checkpoint: Checkpoint, loader: Destination) -> None:
-    """Raise unless the loader and its samplers were given `generator=` in the same places as the saved ones."""
+    """Raise unless the loader and its samplers have a `generator=` exactly where the saved ones had one."""
     names = checkpoint.rng.generators.keys() - {*GLOBAL_NAMES, loader.global_generator}
     saved = sorted(name for name in names if not is_private(name))
     found = sorted(loader.generators)
@@ -263,7 +263,7 @@ def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState
 
 
 def _to_replay(worker: WorkerState) -> WorkerState:
-    """Return a worker's state with its snapshot dropped, and all its steps in this epoch to be replayed."""
+    """Return a worker's state with its snapshot dropped, and all its batches in this epoch to be made again."""
     if not worker.mid_epoch:
         return worker._replace(user_state=None, previous_epoch_tail=None, present=None)
     return WorkerState(
@@ -273,7 +273,7 @@ def _to_replay(worker: WorkerState) -> WorkerState:
         part_epochs=worker.part_epochs,
         generators=worker.generators_at_iter,
         steps_to_replay=worker.steps,
-        fingerprint=None,  # The steps before the snapshot are not in the saved fingerprint.
+        fingerprint=None,  # The saved fingerprint covers only the batches after the snapshot.
         progress_mark=worker.progress_mark,
         tallies=worker.tallies,
     )
@@ -298,15 +298,16 @@ def changes_in_stream(state: EpochState, loader: Destination) -> list[str]:
 def describe_moved_state(checkpoint: Checkpoint, names: set[str]) -> str | None:
     """Return a warning if a generator or a stateful object inside the dataset or sampler seems to have been renamed.
 
-    `names` are the attribute paths of those that the loader has. It takes both a saved path that is missing and a
-    present path that was not saved, since an object that is only missing may still be created at first use.
+    `names` are the attribute paths of such objects in the present loader. A warning needs both a saved path that is
+    missing and a present path that was not saved, since an object that is only missing may be created at first use.
     """
     state = checkpoint.state
     snapshots = [state.config.main_dataset_state, *(worker.user_state for worker in state.workers[:1])]
     snapshots += [state.sampler.worker.user_state] if state.sampler and state.sampler.worker else []
     generators = set(filter(is_private, checkpoint.rng.generators))
     parts = set()
-    if not all(map(is_private, names)):  # Only if the loader has parts, since unpickling a large state is slow.
+    # Unpickling a large state is slow, so skip it if `names` has only generators and no stateful objects.
+    if not all(map(is_private, names)):
         parts = {name for snapshot in snapshots if snapshot for name in snapshot.thaw().get("parts", ())}
     for saved, found in (generators, set(filter(is_private, names))), (parts, {*filterfalse(is_private, names)}):
         if saved - found and found - saved:

@@ -123,7 +123,7 @@ def _survives_torch_load(value: object) -> bool:
 
 
 def _has_huge_int(scalars: list[Any], kinds: set[type]) -> bool:
-    """Whether an integer in `scalars` is too large for a float. That is the quickest test for a long list."""
+    """Whether an integer in `scalars` is too large for a float: a quick test for any that `torch.load` may refuse."""
     try:
         sum(scalars if len(kinds) == 1 else filter(int.__instancecheck__, scalars), 0.0)
     except OverflowError:

@@ -27,11 +27,14 @@ from .frozen import Delta, Frozen, patch
 from .generators import States
 
 MAX_AUTO_INTERVAL = 128  # the most steps between two snapshots under `snapshot_every_n_steps="auto"`
-MAX_TAILS = 8  # An epoch too short for a snapshot keeps the tail before it, so tails can nest. This limits how deeply.
+MAX_TAILS = 8  # how deeply `previous_epoch_tail` may nest, as it does when epochs are too short for a snapshot
 
 
 class WorkerState(NamedTuple):
-    """Where one worker stands. To get a new worker there, restore the snapshot and make `steps_to_replay` batches."""
+    """Where one worker stands. To get a new worker there, restore the snapshot and make `steps_to_replay` batches.
+
+    The snapshot is the dataset's last `state_dict()` with the worker's generators. A step is an attempt at one batch.
+    """
 
     started: bool = False  # The worker has begun this epoch.
     ended: bool = False  # The worker's stream is exhausted.
@@ -46,12 +49,14 @@ class WorkerState(NamedTuple):
     after_end: bool = False  # The snapshot was taken of an exhausted stream.
     converted: bool = False  # The snapshot is from torchdata's loader, which saves no generators with it.
     generators_at_iter: States = {}  # the generators just before `iter(dataset)`, if the snapshot is `mid_epoch`
-    previous_epoch_tail: WorkerState | None = None  # replayed before a snapshot from between two epochs is loaded
-    has_old_read_rules: bool = (
-        False  # Only in a `previous_epoch_tail`: its epoch began in format 1 to 3, and replays so.
-    )
-    proof: Proof | None = None  # set if the stream has generators or stateful parts that its own state leaves out
-    # The `[indices, places]` of earlier steps in which the dataset created a generator or a stateful part. A resume
+    # The previous epoch's last snapshot and the steps after it. A resume replays them before it loads a snapshot from
+    # between two epochs, which alone does not say whether the stream begins afresh or carries on.
+    previous_epoch_tail: WorkerState | None = None
+    # Only in a `previous_epoch_tail`: its epoch began in format 1 to 3, and is replayed as those releases read it.
+    has_old_read_rules: bool = False
+    # Earlier batches to replay, if the stream holds generators or stateful objects that its `state_dict()` leaves out.
+    proof: Proof | None = None
+    # The earlier steps, listed as in `tasks`, in which the dataset created a generator or a stateful object. A resume
     # repeats those steps first, so that the objects exist when their states are loaded.
     first_uses: Any = None
 
@@ -59,8 +64,9 @@ class WorkerState(NamedTuple):
     # and `draws`, and each state uses only the first `steps_to_replay` entries.
     steps_to_replay: int = 0
     fingerprint: int | None = 0  # the fingerprint of the batches to replay, or None if it is unknown
-    tasks: Any = None  # the `[indices, places]` of each step to replay, for a map-style dataset
-    # For each step to replay: the generators that it drew from and that other code had moved, as the step found them.
+    tasks: Any = None  # `[indices, their offsets in the epoch's order]` for each step to replay, if map-style
+    # For each step to replay: the states before it of the generators that it drew from, if other code (such as the
+    # training loop) had changed them since the previous step.
     draws: list[States] | None = None
     progress_mark: int = 0  # A ShardedStream iterator's exact progress. Unlike the snapshot, it is always up to date.
     # A snapshot from the time of the save, with the trainer's own changes to the dataset, which a replay would miss.
@@ -68,7 +74,7 @@ class WorkerState(NamedTuple):
     tallies: Tallies = {}  # A mixture's counts for each source. Unlike the snapshot, they are always up to date.
 
     # Never saved:
-    replaced: WorkerState | None = None  # the previous snapshot with the steps up to the last one, to use as a tail
+    replaced: WorkerState | None = None  # the snapshot before the last, with its steps, for `previous_epoch_tail`
     epoch_start: WorkerState | None = None  # the state when the epoch began, kept for `Proof.epoch_start`
     problem: str | None = None  # why the last attempt at a snapshot failed
 
@@ -128,13 +134,13 @@ class Snapshot(NamedTuple):
 
 
 class StateUpdate(NamedTuple):
-    """How a worker's state changed as it started or took one step. It travels with the worker's reply."""
+    """How a worker's state changed as it started or made one batch. It travels with the worker's reply."""
 
     snapshot: Snapshot | None = None
-    fingerprint: int = 0  # the batch's fingerprint, if the step may have to be replayed
+    fingerprint: int = 0  # the batch's checksum, if a resume may have to make the batch again
     draws: States | None = None  # this step's entry for `WorkerState.draws`
     ended: bool = False
-    keeps_tail: bool = False  # The stream's state outlives an epoch, so keep the epoch's last steps for a replay.
+    keeps_tail: bool = False  # The stream's state outlives an epoch, so keep its last batches for a resume to replay.
     progress_mark: int = 0
     problem: str | None = None  # why a snapshot that was due could not be taken
     tallies: Tallies | None = None
@@ -143,7 +149,7 @@ class StateUpdate(NamedTuple):
 def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
     """Return a worker's state after it has started.
 
-    A worker that begins an epoch sends a snapshot. One that resumes sends only the fingerprint of the steps that it
+    A worker that begins an epoch sends a snapshot. One that resumes sends only the fingerprint of the batches that it
     replayed, if the loaded state did not have that.
     """
     if update.snapshot is None:
@@ -154,13 +160,13 @@ def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
 
 
 def after_step(state: WorkerState, update: StateUpdate, task: list[Any] | None = None) -> WorkerState:
-    """Return a worker's state after one more step. `task` is its `[indices, places]`, or None for a stream."""
+    """Return a worker's state after one more batch. `task` is its entry for `tasks`, or None for a stream."""
     state = _apply_step(state, update, task)
     return state._replace(tallies=update.tallies) if update.tallies else state
 
 
 def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, first_uses: Any = None) -> WorkerState:
-    """Return `state` with a new snapshot that was taken between two steps, so that nothing is left to replay."""
+    """Return `state` with a new snapshot that was taken between two batches, so that nothing is left to replay."""
     return WorkerState(
         started=True,
         steps=state.steps,
@@ -186,8 +192,8 @@ def carry_over(state: WorkerState, has_old_read_rules: bool = False) -> WorkerSt
     if not state.started or not (state.steps or state.mid_epoch):
         state = state._replace(started=False, ended=False, steps=0, progress_mark=0)
     else:
-        # A resume must replay at least one step of the old epoch, since a generator function does nothing until it is
-        # asked for an item. So if the last step took a snapshot, keep the snapshot before that one.
+        # A resume must replay at least one batch of the old epoch, since an `__iter__` with `yield` does nothing until
+        # it is asked for an item. So if the last batch came with a snapshot, keep the snapshot before that one.
         tail = state if state.steps_to_replay or state.replaced is None else state.replaced
         state = WorkerState(previous_epoch_tail=_as_tail(tail))
     if has_old_read_rules and state.previous_epoch_tail is not None:
@@ -250,7 +256,7 @@ def _apply_step(state: WorkerState, update: StateUpdate, task: list[Any] | None)
 
 
 def _epoch_start(state: WorkerState) -> WorkerState | None:
-    """Return the worker's state when the epoch began. A loaded state has that only inside its proof."""
+    """Return the worker's state when the epoch began. A loaded state has that only inside `state.proof`."""
     if not state.mid_epoch:
         return state._replace(steps=0, steps_to_replay=0, tasks=None, present=None)
     if state.epoch_start is not None or state.proof is None:
@@ -284,7 +290,7 @@ def _logged(log: list[Any] | None, position: int, entry: Any) -> list[Any] | Non
         return log
     if log is None or not position:
         log = []
-    del log[position:]  # Drop the entries of steps that were made but never delivered.
+    del log[position:]  # Drop the entries of batches that were made but never delivered.
     log += [{}] * (position - len(log))
     log.append(entry)
     return log
@@ -306,7 +312,7 @@ def _at_boundary(state: WorkerState, snapshot: Snapshot, tail: WorkerState | Non
         first_uses=snapshot.first_uses,
         user_state=_patched(state, snapshot),
         generators=snapshot.generators,
-        # A `Proof` works out the generators' states. None is needed, as this snapshot sets them after the replay.
+        # `proof` only serves to restore generators, which this snapshot sets anyway once `tail` has been replayed.
         previous_epoch_tail=tail and tail._replace(proof=None),
     )
 
@@ -332,7 +338,7 @@ def _at_end(state: WorkerState, update: StateUpdate, stepped: WorkerState | None
 
 
 def _as_tail(state: WorkerState) -> WorkerState:
-    """Prepare `state` to be a `previous_epoch_tail`. If tails are nested too deeply, the earlier ones are dropped."""
+    """Prepare `state` to be replayed as the end of the previous epoch. Past `MAX_TAILS` epochs, drop earlier ones."""
     depth = 1
     earlier = state.previous_epoch_tail
     while earlier:

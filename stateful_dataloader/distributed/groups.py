@@ -82,7 +82,7 @@ class Collectives:
         self._device = collective_device(group, backends)
         if "cpu:gloo" in backends and group not in _private_groups:
             _private_groups[group] = torch_private.new_gloo_group_like(group)
-        # A group without gloo is used as it is. `async_save` refuses an NCCL-only group, so the two cannot meet there.
+        # A group without gloo is used as it is. `async_save` refuses such a group, so it cannot interleave with us.
         self._group = _private_groups.get(group, group)
 
     def reduce(self, numbers: list[int], operation: Any = dist.ReduceOp.SUM) -> list[int]:
@@ -117,7 +117,7 @@ class Collectives:
 def collective_device(group: Any, backends: str) -> torch.device | None:
     """Return the device on which the tensors of a collective on `group` must be.
 
-    Under NCCL the group's bound device comes first, because a program may bind the group to its GPU and leave the
+    Under NCCL the group's bound device comes first, because a script may bind the group to its GPU and leave the
     current device at 0 on every rank.
     """
     if "cpu:" in backends:

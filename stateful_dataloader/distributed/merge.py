@@ -163,7 +163,7 @@ def _knows_its_rank(loader: StatefulDataLoader[Any]) -> bool:
 def _merge_gathered(states: Sequence[Any], rank_by_group_order: bool) -> dict[str, Any]:
     """Merge what the processes of a group sent, in the group's order: each one's state, or its `StateError`.
 
-    With `rank_by_group_order`, a state's place in `states` replaces the rank that it is labelled with.
+    With `rank_by_group_order`, a state's index in `states` replaces the rank that it is labelled with.
     """
     for state in states:
         if isinstance(state, StateError):
@@ -206,8 +206,8 @@ def _merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_epoch_facts(checkpoint) for checkpoint in ranks], _SAME_STEP_REMEDY)
     if len(ranks) > 1 and any(each.early_exit for each in ranks) and not _end_together(ranks, has_one_finished):
-        # The loops were left early. A rank with no batch left would take the epoch for over when it resumes, so tell
-        # it that other ranks may still have batches.
+        # The training loops were left early, as with `break`. A rank with no batch left would resume in the next
+        # epoch, so tell it that other ranks may still have batches in this one.
         ranks = [
             each._replace(early_exit=each.early_exit and each.early_exit._replace(waits_for_ranks=True))
             for each in ranks
@@ -310,7 +310,7 @@ def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
         return checkpoint
     sampler = running.state.sampler
     if signature.kind == "iterable" or (signature.order_length is None and not signature.distributed):
-        sampler = state.sampler  # A stream has no sampler, and the state of an iterated sampler is already at its end.
+        sampler = state.sampler  # A stream has no sampler, and a custom sampler's saved state is already at its end.
     elif signature.distributed and sampler is not None:
         # All ranks share one order. Take it from the running rank, and move to the end of this rank's slice of it.
         sampler = sampler._replace(length=state.sampler.length if state.sampler else sampler.length)

@@ -44,7 +44,8 @@ from .memory import Lease, Segment, create_file
 MIN_SHARED_BYTES = 32 * 1024  # smaller buffers are cheaper to send through the socket
 MAX_FILES_IN_FLIGHT = 64  # the most descriptors of new slots that may be on their way to the receiver
 
-# An arena's *need* is the most bytes that it has recently had in use at once. It frees idle slots beyond its budget.
+# An arena's *need* is the most bytes that it has recently had in use at once. It frees idle slots (blocks of shared
+# memory) once their total size is over a *budget*, which is a little more than the need.
 _MAX_SLOTS = 1024
 _MIN_BUDGET_BYTES = 4 << 20  # the smallest budget
 _SLACK = 4 / 3  # the budget, as a multiple of the need
@@ -54,13 +55,13 @@ _STALE_MESSAGES = 64  # a slot that was not used for this many messages is freed
 # A buffer that is still in use this many messages later is being kept by the user. A training loop holds two batches at
 # most, or three behind a wrapper that reads ahead.
 _KEPT_AFTER_MESSAGES = 3
-_MAX_OVERDUE_BYTES = 4 << 20  # while no more than this is borrowed, even kept buffers may still be returned later
+_MAX_OVERDUE_BYTES = 4 << 20  # while received buffers in use total no more than this, long-held ones stay reusable
 # Linux allows a process 65,530 mappings, and each slot takes two. Past these counts, the receiver copies buffers out.
 _MAX_LEASES = 512  # slots in use, for one mirror
 _MAX_SEGMENTS = 8192  # slots mapped, for the whole process
 
 Placed = tuple[int, int]  # where a buffer lies: the number of its slot, and the buffer's size in bytes
-_Loan = tuple[int, int, int]  # a borrowed buffer: its slot, the number of the message that brought it, and its size
+_Loan = tuple[int, int, int]  # a received buffer in use: its slot, the number of its message, and its size
 
 
 @dataclass(slots=True, eq=False)
@@ -71,19 +72,20 @@ class _Slot:
     segment: Segment
     file: io.FileIO | None  # open until `announce` passes it on; None once the receiver has been sent the slot
     used: int = 0  # the size of the buffer in it, in bytes
-    last_message: int = 0  # the arena's count of messages when the slot was last lent or returned
+    last_message: int = 0  # the arena's count of messages when the slot was last allocated or taken back
 
 
 class Arena:
-    """The sender's slots. It creates them on demand, and frees idle ones when it has more than it recently needed.
+    """The sender's blocks of shared memory, or *slots*. It creates them on demand, and frees those it no longer needs.
 
-    A slot is *new* until its descriptor has been sent to the receiver. `may_be_new` says whether one more may be sent.
+    A slot is *lent* while code in this process views it, *away* while the receiver has it, and otherwise *idle*. It is
+    *new* until its descriptor has been sent to the receiver. `may_be_new` says whether one more descriptor may be sent.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._closed = False
-        self._home: dict[int, _Slot] = {}  # idle and lent slots, by address, least recently used first
+        self._home: dict[int, _Slot] = {}  # slots that the receiver isn't using, by address, least recently used first
         self._away: dict[int, _Slot] = {}  # slots that the receiver has, by number
         self._freed: list[int] = []  # freed slots that the receiver has not yet been told to unmap
         self._created = 0
@@ -91,17 +93,17 @@ class Arena:
         self._total_bytes = 0
         self._away_bytes = 0
         self._need = 0
-        self._earlier_need = 0  # the need in the window before this one
+        self._earlier_need = 0  # `_need`, the peak of bytes in use, for the previous `_NEED_WINDOW` messages
         # Linux counts all of a user's descriptors in flight against each sender's limit, so use a small share.
         self._max_files = min(MAX_FILES_IN_FLIGHT, max(4, os.sysconf("SC_OPEN_MAX") // 128))
-        self._files_in_flight = 0  # new slots that are away, and that the receiver has not yet mapped
-        self._files_at_home = 0  # new slots that are not away, each of which holds an open descriptor
+        self._files_in_flight = 0  # slots that are going to the receiver for the first time, until it has mapped them
+        self._files_at_home = 0  # slots that have never been sent, each of which holds an open descriptor
 
     def is_empty(self) -> bool:
         return not self._total_bytes
 
     def allocate(self, size: int) -> memoryview | None:
-        """Lend `size` bytes that can later be sent without a copy. Return None if no slot is available."""
+        """Return `size` bytes that can later be sent without a copy. Return None if no slot is available."""
         # Never wait for the lock: a finalizer or a signal handler may call this while this thread holds it.
         if self._closed or not self._lock.acquire(blocking=False):
             return None
@@ -127,20 +129,20 @@ class Arena:
         with self._lock:
             may_be_new = self._files_in_flight < self._max_files
             slot = self._home.get(address)
-            # A small part of a lent slot is copied instead, or the receiver would hold on to the whole slot.
+            # A small slice of an allocated buffer is copied instead, or the receiver would hold on to the whole slot.
             if slot is not None and 2 * size >= slot.used and (may_be_new or slot.file is None):
                 return self._send_away(slot, size)
             return self._copy(address, size, may_be_new)
 
     def place_body(self, data: bytes) -> Placed | None:
-        """Copy a long message's own bytes into a slot. This may use one descriptor beyond the limit for `place`."""
+        """Copy a long message's pickle into a slot. This may use one descriptor beyond the limit for `place`."""
         with self._lock:
             return self._copy(np.frombuffer(data, np.uint8).ctypes.data, len(data), may_be_new=True)
 
     def copy_if_reachable(self, placed: Placed) -> Placed | bytes:
-        """Return what to send for a placed buffer: its slot, or a copy if the sender's code still has a view of it.
+        """Return what to send for a result of `place`: the same slot, or a copy if this process can still view it.
 
-        Such code could change the batch after it was delivered. The copy is in another slot, or failing that is bytes.
+        A dataset that kept a view could change the batch after delivery. The copy is in another slot, or else is bytes.
         """
         number, size = placed
         segment = self._away[number].segment
@@ -154,7 +156,7 @@ class Arena:
         return result
 
     def announce(self, buffers: Iterable[Placed | bytes]) -> tuple[list[tuple[int, int]], list[io.FileIO]]:
-        """Return the new slots among these buffers, as (number, size), and their files for the caller to send."""
+        """Return the buffers' slots that the receiver has never had, as (number, size), and their files to send."""
         new = []
         files = []
         for buffer in buffers:
@@ -168,11 +170,11 @@ class Arena:
         return new, files
 
     def confirm_files(self, files: int) -> None:
-        """Note that this many announced files are no longer in flight."""
+        """Note that this many descriptors from `announce` are no longer in flight, so that more may be sent."""
         self._files_in_flight -= files
 
     def take_back(self, numbers: Iterable[int]) -> None:
-        """Make slots that were away available again."""
+        """Make slots that were handed over for sending available again, once the receiver has no use for them."""
         with self._lock:
             for number in numbers:
                 slot = self._away.pop(number, None)
@@ -212,7 +214,7 @@ class Arena:
             self._free_unused(since=self._messages + 1)
 
     def free_all(self) -> None:
-        """Free the idle slots, and give up those that are away. The receiver then owns whatever is in them."""
+        """Free the unused slots, and give up those that the receiver has, which then owns their contents."""
         self.free_idle()
         with self._lock:
             self._freed += self._away
@@ -229,7 +231,7 @@ class Arena:
                 slot.file.close()
 
     def _copy(self, address: int, size: int, may_be_new: bool) -> Placed | None:
-        """Copy `size` bytes from `address` into a slot and mark that as away. Return None if no slot is available."""
+        """Copy `size` bytes from `address` into a slot and mark it as the receiver's. Return None if none is free."""
         slot = self._find(size, may_be_new)
         if slot is None and may_be_new:
             slot = self._create(size)
@@ -262,7 +264,7 @@ class Arena:
             if size <= segment.size <= limit and not segment.is_reachable and (may_be_new or slot.file is None):
                 best = slot
                 limit = segment.size - 1
-                if limit <= size * 9 // 8:  # Close enough: a new slot could be this much larger too.
+                if limit <= size * 9 // 8:  # Close enough: `_create` rounds a size up by as much.
                     break
         return best
 
@@ -331,16 +333,16 @@ class Arena:
 class Mirror:
     """The receiver's side of an `Arena`: it maps the sender's slots, and tracks which of them are still in use.
 
-    A slot is *returned* to the sender once its lease has ended, unless the process forked meanwhile. After a fork, or
-    when the user holds on to a batch, the slot is *kept*: the sender forgets it, and its memory is freed with its last
-    view.
+    A slot (a block of shared memory) is *returned* to the sender once no tensor or array views it, which the death of
+    its `Lease` shows. If the process forked meanwhile, or the user holds on to the batch, the slot is *kept* instead:
+    the sender forgets it, and its memory is freed with its last view.
     """
 
     def __init__(self) -> None:
         self._segments: dict[int, Segment] = {}  # the mapped slots, by number
-        self._loans: dict[weakref.ref[Lease], _Loan] = {}  # by lease, oldest first
-        self._ended: deque[weakref.ref[Lease]] = deque()  # leases that have ended since the last `settle`
-        self._kept: set[weakref.ref[Segment]] = set()  # kept slots that are still in use
+        self._loans: dict[weakref.ref[Lease], _Loan] = {}  # the received buffers that are in use, oldest first
+        self._ended: deque[weakref.ref[Lease]] = deque()  # keys of `_loans` whose last view went since `settle` ran
+        self._kept: set[weakref.ref[Segment]] = set()  # slots that will never be returned, and are still viewed
         self._lent_bytes = 0
         self._messages = 0
 
@@ -393,7 +395,7 @@ class Mirror:
         return returned, kept
 
     def keep_all(self) -> list[int]:
-        """Stop tracking every slot, and return their numbers. No message that names one may be on its way here."""
+        """Stop tracking every slot, and return their numbers. No message that uses a slot may be in transit."""
         self._loans.clear()
         self._lent_bytes = 0
         return [self._keep(slot) for slot in list(self._segments)]

@@ -32,7 +32,7 @@ from . import codec
 from .arena import MAX_FILES_IN_FLIGHT, MIN_SHARED_BYTES, Arena, Mirror, Placed
 from .codec import Parcel
 
-# The sizes of the manifest, the label and the body. The body's size is 0 if the body went in a slot.
+# The sizes of a message's `_Manifest`, label and body (label plus pickle). The last is 0 for a body in shared memory.
 _HEADER = struct.Struct("<QQQ")
 _READ_BYTES = 1 << 16
 # Plain ints, because the enum members cost a microsecond at each use.
@@ -91,12 +91,12 @@ class Channel:
     def send(self, parcel: Parcel, release: bool = False) -> None:
         """Queue a packed message, and write as much as the socket accepts. `flush` writes the rest.
 
-        With `release`, both ends then give up all their slots. Pass it only when no message is on its way to this end.
+        With `release`, both ends then give up their shared memory. Pass it only when no message is on its way here.
         """
         label = parcel.label
         pickled = parcel.pickled
         buffers = list(map(self.arena.copy_if_reachable, parcel.buffers))
-        # A long body would fill the socket and stall its sender until the other side reads.
+        # A long pickle goes in shared memory too, or it would fill the socket and stall its sender until it is read.
         if len(label) + len(pickled) >= 2 * MIN_SHARED_BYTES:
             placed = self.arena.place_body(label + pickled)
             if placed is not None:
@@ -120,7 +120,7 @@ class Channel:
         while self.outbox:
             frame = self.outbox[0]
             try:
-                # Without this flag, a dead peer would kill a program that has reset SIGPIPE to its default.
+                # Without `_NO_SIGNAL`, a dead peer would kill a script that has reset SIGPIPE to its default.
                 sent = self._send_files(frame) if frame.files else self._socket.send(frame.data, _NO_SIGNAL)
             except BlockingIOError:
                 return
@@ -145,7 +145,7 @@ class Channel:
         return sent
 
     def _inline_files(self, frame: _Frame) -> None:
-        """Rewrite a frame so that it carries the contents of its new slots, and not their descriptors.
+        """Rewrite a frame so that it carries the contents of its shared-memory files, and not their descriptors.
 
         This is for when the kernel refuses the descriptors, as it does once a user has too many in flight.
         """
@@ -203,7 +203,7 @@ class Channel:
         self._mirror.begin_message()
         buffers = self._apply(marshal.loads(message[_HEADER.size : start])) if manifest_size else []
         body = message[start:end]
-        if buffers and not body_size:  # The body was long, so it came in a slot.
+        if buffers and not body_size:  # The pickle was long, so it came in shared memory, as the last buffer.
             body = memoryview(buffers.pop())
         return Parcel(body[:label_size], body[label_size:], buffers)
 
@@ -233,7 +233,7 @@ class Channel:
         self.close()
 
     def close(self) -> None:
-        """Release the socket and all slots. Received objects that are still alive keep their memory."""
+        """Release the socket and all shared memory. Received objects that are still alive keep their memory."""
         self._socket.close()
         while self._received:
             self._keep_files()
@@ -248,11 +248,11 @@ class Channel:
 class _Manifest(NamedTuple):
     """The shared-memory bookkeeping that goes with a message. It is sent as a plain tuple, for speed."""
 
-    new: list[tuple[int, int]]  # (number, size) of each new slot, whose descriptor comes with this message
+    new: list[tuple[int, int]]  # (number, size) of each slot (block of shared memory) whose descriptor comes along
     buffers: list[Any]  # each large buffer, as (slot, size) or as the bytes themselves
     freed: list[int]  # slots of the sender's arena that the receiver should unmap
     returned: list[int]  # slots of the receiver's arena that it may use again
-    kept: list[int]  # slots of the receiver's arena that it must forget
+    kept: list[int]  # slots of the receiver's arena that it must forget, because they will never be returned
     mapped: int  # how many of the receiver's descriptors have arrived since the last message to it
 
 

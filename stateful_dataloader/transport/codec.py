@@ -35,7 +35,7 @@ _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
 @dataclass(slots=True)
 class Parcel:
-    """A pickled message, in two parts: a label for the sender's own fields, and the content.
+    """A pickled message, in two parts: a label with fields such as the worker's number, and content such as a batch.
 
     The label can be read even if the content fails to unpickle.
     """

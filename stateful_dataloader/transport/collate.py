@@ -20,7 +20,7 @@ from .tensors import wrap
 
 
 def collate_into(arena: Arena | None) -> None:
-    """Make `default_collate` stack tensors straight into the arena, or into ordinary memory if that is None.
+    """Make `default_collate` stack tensors straight into `arena`'s shared memory, or ordinary memory if it is None.
 
     In a worker, torch would otherwise make a new shared-memory file for every tensor of every batch. This changes
     torch's registry for the whole process, so call it only in a worker. Users' collate functions that call

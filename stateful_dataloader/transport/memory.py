@@ -33,12 +33,12 @@ _forks: list[None] = []  # Its length grows at every fork. It is a list so that 
 
 
 class Segment:
-    """One mapping of a shared file, lent to one user at a time. It is unmapped when its last reference goes."""
+    """One mapping of a shared file, which holds one buffer at a time. It is unmapped when its last reference goes."""
 
     mapped: ClassVar[set[weakref.ref[Segment]]] = set()  # all live segments of this process
 
     def __init__(self, file: io.FileIO, size: int, private_after_fork: bool = False) -> None:
-        """Map the file. With `private_after_fork`, a segment that is lent at a fork becomes copy-on-write."""
+        """Map the file. With `private_after_fork`, a segment still viewed at a fork becomes copy-on-write."""
         _watch_forks()
         self.size = size
         self._lease_type = _lease_type(size)
@@ -54,7 +54,7 @@ class Segment:
         Segment.mapped.add(weakref.ref(self, Segment.mapped.discard))
 
     def lend(self, size: int, on_end: Callable[[weakref.ref[Lease]], Any] | None = None) -> memoryview:
-        """Return a view of the first `size` bytes, under a new lease.
+        """Return a view of the first `size` bytes, which holds a new `Lease` that tracks whether they are in use.
 
         `on_end` is called with `self.lease` once nothing in this process views the bytes any more.
         """
@@ -65,7 +65,7 @@ class Segment:
         return memoryview(lease).cast("B")[:size]
 
     def forget_lease(self) -> None:
-        """Forget an ended lease, so that a later fork does not make the segment count as reachable.
+        """Forget the last `lend`, whose views are gone, so that a later fork does not make `is_reachable` true.
 
         Call this only while `is_reachable` is false.
         """
@@ -78,7 +78,7 @@ class Segment:
 
     @property
     def is_reachable(self) -> bool:
-        """Whether the memory is lent, or the process has forked since it was lent, so that a child may view it.
+        """Whether this process still views the memory, or has forked since `lend`, so that a child may view it.
 
         Nobody can tell when a child is done with the memory, so after a fork this stays true.
         """
@@ -172,7 +172,7 @@ def _map(file: io.FileIO, size: int, protection: int, flags: int) -> tuple[mmap.
 @functools.cache
 def _watch_forks() -> None:
     """Register the fork handlers. The cache makes sure that this happens once."""
-    # Count both before and after a fork, to cover what another thread lends while the fork is under way.
+    # Count both before and after a fork, in case another thread calls `Segment.lend` while the fork is under way.
     count = functools.partial(_forks.append, None)
     os.register_at_fork(before=count, after_in_parent=count)
     os.register_at_fork(before=_make_lent_segments_private)

@@ -74,7 +74,7 @@ class Stager:
         self._thread: threading.Thread | None = None
         self.has_work = self._pin is not None or self._device is not None  # If not, callers can skip the stager.
         if self.has_work:
-            # Reading the thread count fixes it for this thread. Otherwise it would follow `stage_in_thread`'s 1.
+            # torch fixes a thread's count at first use. Do that now, or it would pick up `stage_in_thread`'s 1.
             torch.get_num_threads()
 
     def stage_in_thread(self, batch: Any) -> Staged:

@@ -147,8 +147,8 @@ class _Window(ctypes.Array[ctypes.c_char]):
 def _read_at_once(tensor: torch.Tensor, *steps: Callable[[Any], Any]) -> Any:
     """Pass a `_Window` on the tensor's memory through `steps`, which must be C code, and return the result.
 
-    No Python code runs between taking the address and reading it, so no other thread can. That matters because the
-    thread of a `multiprocessing` queue moves the storage of a tensor that was put on it, and frees the old memory.
+    No Python code runs between taking the address and reading it, so no other thread can run either. That matters as
+    the thread of a `multiprocessing` queue moves the storage of a tensor that was put on it, and frees the old memory.
     """
     results: Iterator[Any] = map(torch.Tensor.data_ptr, [tensor])
     for step in (_Window.from_address, *steps):

@@ -5,7 +5,7 @@ fingerprint function of format 1. Apart from their keys, old states differ in th
 
 | format | the old state or run                                          | after the migration                         |
 |--------|---------------------------------------------------------------|---------------------------------------------|
-| 1 to 3 | has the program's global generators                           | they become the data's own copies           |
+| 1 to 3 | has the training script's global generators                   | they become the loader's copies of them     |
 | 2, 3   | has fingerprints of undelivered batches, and no check batches | they are dropped; no batch is made again    |
 | 1 to 3 | showed `read` its real worker; lost a failed batch's samples  | `has_old_read_rules` keeps that one epoch   |
 | 1      | has fingerprints from another function                        | they are dropped, so a replay is unchecked  |
@@ -47,11 +47,11 @@ _KEYS_INSIDE_WORKER = ("lead_in", "proof")
 class _Seeds(NamedTuple):
     """The "seeds" entry of an old state that was saved without `seed=`.
 
-    Those releases drew the shuffles and worker seeds of later epochs from a private copy of torch's global generator,
+    Those releases drew the shuffles and worker seeds of later epochs from a separate copy of torch's global generator,
     while the dataset drew from the global generator itself.
     """
 
-    copy: bytes  # the state of that private copy
+    copy: bytes  # the state of that separate copy
     seed: int
     first_seed: int
     renew: bool  # not used, but part of the old format
@@ -103,14 +103,14 @@ class OldCheckpoint(Field):
         if self._version == 1:
             is_at_end = worker.get("after_end") is True and worker.get("generators") == {}
             worker["converted"] = worker.get("fingerprint") is None if worker.get("inside") is True else is_at_end
-        # Drop the fingerprint if any of the steps to replay was fingerprinted by format 1's function.
+        # Drop the fingerprint if format 1's function made any part of it, since a replay would compute another.
         if worker.pop("steps_of_format_1", worker.get("since") if self._version == 1 else 0):
             worker["fingerprint"] = None
         return worker
 
 
 def _upgrade_rng(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> RngState:
-    """Make the saved global generators the data's own copies, and keep the shuffles of later epochs as they were.
+    """Use an old state's global generators as the loader's copies for the dataset, and keep later shuffles unchanged.
 
     `read_ahead` has the generators from before the first undelivered batch, if a framework had fetched ahead.
     """
@@ -145,7 +145,7 @@ def are_same_shards(saved: int, found: int) -> bool:
 
 
 def is_first_sample(saved: int, sample: Any) -> bool:
-    """Whether `sample` matches `saved`, a bookmark's fingerprint of the first sample of its shard.
+    """Whether `sample` matches `saved`, the fingerprint that a state holds of the first sample of an open shard.
 
     The high half of `saved` says which function made the low half: 0 for format 1's, and 1 for today's.
     """

@@ -31,7 +31,7 @@ _RETRY_PAUSES = (0.01, 0.1, 1.0)  # seconds between attempts to start a process 
 
 
 class Child:
-    """One worker process and its lifeline, status and stacks pipes."""
+    """One worker process and three pipes: a lifeline whose closing kills it, and one each for its status and stacks."""
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -41,7 +41,7 @@ class Child:
         # child that another thread forked at the same moment.
         self.starting_thread: int | None = None
         self.stage: Stage | None = None  # the last stage that the worker reported
-        self._has_heartbeat = False  # whether one has arrived since the last `take_heartbeat`
+        self._has_heartbeat = False  # whether the worker has reported progress since the last `take_heartbeat`
         self.lifeline_reader, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._status, self._status_sender = multiprocessing.Pipe(duplex=False)
         self._stacks, self._stacks_sender = multiprocessing.Pipe(duplex=False)
@@ -64,8 +64,8 @@ class Child:
         return self._start(link, factory, workers)
 
     def _start(self, link: serve.Link, factory: FactoryPickler, workers: range) -> Pickles | None:
-        # Block the job's signals, so that the worker inherits the block. Not under forkserver: the server would inherit
-        # it, and pass it on to processes that are not ours.
+        # Block SIGINT, SIGTERM and the like, so that the worker inherits the block and survives them while it starts.
+        # Not under forkserver: the server would inherit the block, and pass it on to processes that are not ours.
         held = frozenset() if self._method == "forkserver" else signals.TRAINER_SIGNALS
         mask = signals.blocked()
         deferred = DeferredFactory(factory, mask, held)
@@ -74,9 +74,9 @@ class Child:
         arguments = (link, self.lifeline_reader, self._status_sender, self._stacks_sender, factory_argument, workers)
         process = self._context.Process(target=serve.serve, args=arguments, daemon=True)
         if factory_argument is deferred:
-            # The collector would take a fifth of the import time. `serve` enables it once the dataset is loaded.
+            # Garbage collection would take a fifth of the import time. `serve` enables it once the dataset is loaded.
             calls = [Call(gc.disable)]
-            if self._method == "forkserver":  # The worker inherits the server's mask, so it blocks them itself.
+            if self._method == "forkserver":  # The worker inherits the server's mask, so it must block signals.
                 calls.append(Call(signal.pthread_sigmask, (signal.SIG_BLOCK, signals.TRAINER_SIGNALS)))
             process.name = with_calls(process.name, *calls)
 
@@ -94,7 +94,7 @@ class Child:
         return deferred.take()
 
     def is_up(self) -> bool:
-        """Whether the worker has finished its imports and made its handlers."""
+        """Whether the worker has finished its imports and is ready for requests."""
         self.read_all_status()
         return self.stage is not None
 
@@ -123,7 +123,7 @@ class Child:
         return True
 
     def await_exit(self, deadline: float, wait_for_threads: bool = False) -> None:
-        """Wait for the worker to exit, until `deadline`, which moves back each time the worker reports a new stage.
+        """Wait for the worker to exit, until `deadline`, which is extended each time the worker reports a new `Stage`.
 
         Without `wait_for_threads`, return as soon as the worker reports that it is waiting for non-daemon threads.
         """
@@ -132,7 +132,7 @@ class Child:
             if not self._read_status():
                 self._process.join(max(0.0, deadline - monotonic()))
                 return
-            if self.stage is stage:  # That was only a heartbeat, which earns no more time.
+            if self.stage is stage:  # The message was only a progress report, which earns no more time.
                 continue
             if self.stage is Stage.FINISHING_THREADS and not wait_for_threads:
                 return

@@ -59,7 +59,7 @@ class _LinuxProcess(WorkerProcess):
 
     def start(self, factory: FactoryPickler) -> None:
         pickled = self.child.start(_LinuxLink(self._worker_end), factory, self.workers)
-        # The worker arranges this too, but only after its imports, which may take long.
+        # Make the worker die with the trainer. It arranges that too, but only after its imports, which may take long.
         _kill_when_closed(self.child.lifeline_reader, self.child.pid)
         self.child.lifeline_reader.close()
         self._worker_end.close()
@@ -93,7 +93,7 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
 
     def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
         self._backed_up: set[Channel] = set()  # channels with data still to write, because their socket was full
-        self._turn = 0  # the position of the process that `_next_with_message` looked at last
+        self._turn = 0  # the index of the process that `_next_with_message` checked last
         super().__init__(factory, count, context)
 
     def rest(self) -> None:
@@ -178,7 +178,7 @@ class _LinuxLink:
     def open(self, lifeline: Connection, cancellation: Cancellation) -> None:
         torch_private.report_fatal_signals()
         _kill_when_closed(lifeline, os.getpid())
-        if lifeline.poll(0):  # The lifeline closed before the signal was set up.
+        if lifeline.poll(0):  # The trainer closed its end before `_kill_when_closed` could take effect.
             os._exit(1)
         _tune_process()
         os.set_inheritable(self._socket.fileno(), False)
@@ -187,8 +187,8 @@ class _LinuxLink:
         self._poller.register(self._socket, select.POLLIN)
         self._channel = Channel(self._socket)
         collate_into(self._channel.arena)
-        # A thread watches for the hang-up. A signal would be unreliable, because libraries send themselves signals and
-        # replace handlers.
+        # A thread watches for the trainer to close the socket, which means "stop". A signal would be unreliable,
+        # because libraries send themselves signals and replace handlers.
         _thread.start_new_thread(_cancel_on_hang_up, (self._socket.fileno(), cancellation))
 
     def receive(self) -> Parcel:
@@ -229,7 +229,7 @@ def _inherit(descriptor: Any) -> _LinuxLink:
 
 
 def _kill_when_closed(lifeline: Connection, pid: int) -> None:
-    """Have the kernel send SIGKILL to `pid` when the lifeline's other end closes.
+    """Have the kernel send SIGKILL to `pid` when the trainer's end of the pipe `lifeline` closes, as at its death.
 
     This needs no code to run in the worker, so it works even while a sample holds the GIL.
     """

@@ -57,42 +57,42 @@ class Pool(ABC):
     def receive(self, worker: int | None, timeout: float | None) -> Reply | None:
         """Wait for a reply from `worker` (any worker if None), and return None after `timeout` seconds.
 
-        The reply may be another worker's, so check `reply.worker`. Raises `ProcessDied` if an awaited host has died.
+        The reply may be another worker's, so check `reply.worker`. Raises `ProcessDied` if an awaited process has died.
         """
 
     @abstractmethod
     def close(self) -> None:
-        """Stop all hosts. It is safe to call this again."""
+        """Stop all the processes or threads. It is safe to call this again."""
 
     def receive_now(self) -> Reply | None:
         """Return any worker's reply that has already arrived, or None. This never waits, and starts no work."""
         return None
 
     def launch(self, hosts: Sequence[int]) -> None:
-        """Start these hosts with new handlers, to replace dead hosts or to grow the pool."""
+        """Start the processes or threads with these numbers, to replace dead ones or to grow the pool."""
         raise NotImplementedError
 
     def retire(self, hosts: Sequence[int]) -> None:
-        """Stop hosts that are no longer needed, without waiting for them."""
+        """Stop processes or threads that are no longer needed, without waiting for them."""
         raise NotImplementedError
 
     def give_up(self, host: int, how: str) -> ProcessDied:
-        """Abandon a stalled host, and return the error to raise. `how` says what the host did wrong."""
+        """Abandon a stalled process or thread, and return the error to raise. `how` says what it did wrong."""
         raise NotImplementedError
 
     def stack_of(self, host: int, may_disturb: bool) -> str:
-        """Return the host's Python stacks as text, for the log.
+        """Return the Python stacks of the process or thread `host` as text, for the log.
 
         Pass `may_disturb` only for a host that is about to be abandoned: it allows interrupting its system calls.
         """
         raise NotImplementedError
 
     def is_up(self, host: int) -> bool:
-        """Whether the host has finished starting, which for a new process includes its imports."""
+        """Whether the process or thread has finished starting, which for a new process includes its imports."""
         return True
 
     def take_heartbeats(self) -> list[int]:
-        """Return the hosts that have reported progress since the last call."""
+        """Return the processes or threads that have reported progress since the last call."""
         return []
 
     def pids(self) -> list[int]:
@@ -107,7 +107,7 @@ class Pool(ABC):
 
 
 class ProcessDied(Exception):
-    """A host is gone, and all its `workers` with it: a process died, or a stalled process or thread was abandoned.
+    """The process or thread `host` has died, or has stalled and been abandoned. All its `workers` are gone with it.
 
     The message completes a sentence about the worker, such as "(pid 41) was killed by SIGKILL".
     """
@@ -143,7 +143,7 @@ class InlinePool(Pool):
 
 
 class Handler(Protocol):
-    """One worker. It returns an error from the user's code in `Reply.failure`, and does not raise it."""
+    """One worker, which turns requests into replies. An error in the user's code goes in `Reply.failure`, unraised."""
 
     def handle(self, request: Request) -> Reply: ...
 
@@ -179,11 +179,11 @@ class QueueAware(ABC):
 
     @abstractmethod
     def set_queue(self, queued: Queued) -> None:
-        """Receive a function that lists the waiting requests, including those for other workers on the same host."""
+        """Receive a function that lists the waiting requests, also other workers' in this process or thread."""
 
 
 def show_queue(handler: Handler, queued: Queued) -> None:
-    """Let the handler see its host's queue of requests, if it can use that."""
+    """Let the handler see the requests that wait in its process or thread, if it can start work on them early."""
     if isinstance(handler, QueueAware):
         handler.set_queue(queued)
 

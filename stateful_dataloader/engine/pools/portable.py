@@ -38,7 +38,7 @@ class _PipeProcess(WorkerProcess):
 
     def __init__(self, host: int, workers: range, context: Any, arrivals: queue.SimpleQueue[Any]) -> None:
         super().__init__(host, workers, context)
-        self.inbox: deque[Parcel | None] = deque()  # messages that the pool has sorted out; None once the pipe closes
+        self.inbox: deque[Parcel | None] = deque()  # unread messages from this process; None once the pipe closes
         self._arrivals = arrivals
         self._outbox: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -113,7 +113,7 @@ class PortablePool(ProcessPool[_PipeProcess]):
 
 
 class _PipeLink:
-    """The worker's ends of its two pipes. A thread reads the requests, so a hang-up is noticed even in mid-task."""
+    """The worker's ends of its two pipes. A thread reads requests, so it sees the pipe close even in mid-task."""
 
     def __init__(self, requests: Connection, replies: Connection) -> None:
         self._requests = requests
@@ -128,7 +128,7 @@ class _PipeLink:
             self._inbox.put(parcel)
 
         collate_into(None)
-        # Start these with `_thread`: any thread that `threading` counts makes `memory_of` copy each tensor.
+        # Use `_thread`, because `tensors.memory_of` copies each tensor if `threading` counts more than one thread.
         _thread.start_new_thread(_exit_when_closed, (lifeline,))
         _thread.start_new_thread(_read_all, (self._requests, deliver))
 
@@ -159,7 +159,7 @@ class _PipeLink:
         return Parcel(label, pickled, buffers)
 
     def send(self, parcel: Parcel) -> None:
-        with contextlib.suppress(OSError):  # The trainer has gone, so the lifeline will end this process.
+        with contextlib.suppress(OSError):  # The trainer has gone, so `_exit_when_closed` will end this process.
             _write(self._replies, parcel)
 
     def close_descriptors(self) -> None:

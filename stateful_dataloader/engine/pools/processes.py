@@ -30,14 +30,14 @@ from .pool import GRACE_SECONDS, LINGER_SECONDS, HandlerFactory, Pool, ProcessDi
 from .serve import Stage
 from .spawning import FactoryPickler
 
-# Seconds between checks that an awaited process is alive. Waiting for its link to close is not enough, because a child
-# of the worker can keep that open.
+# Seconds between checks that an awaited process is alive. Waiting for its socket or pipe to close is not enough,
+# because a child of the worker can keep that open.
 _CHECK_EVERY = 0.2
 _MAX_REAPERS = 8  # bounds the stopped processes that many short epochs can leave running
 
 ProcessT = TypeVar("ProcessT", bound="WorkerProcess")
 
-_reapers: deque[_Reaper] = deque()  # the most recent ones, oldest first
+_reapers: deque[_Reaper] = deque()  # the latest threads that wait for stopped workers to exit, oldest first
 
 
 class ProcessPool(Pool, Generic[ProcessT]):
@@ -45,12 +45,12 @@ class ProcessPool(Pool, Generic[ProcessT]):
 
     def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
         _close_descriptors_in_forks()
-        # Otherwise the new workers could read a file that the old ones have half written.
+        # Wait for an earlier pool's workers on this dataset, or the new ones could read a file that is half written.
         await_busy_workers(factory.subject)
         super().__init__(factory.size, count)
         self._factory = FactoryPickler(factory)
         self._context = context or multiprocessing.get_context()
-        # By host. A process is added before it starts, so that `close` finds it even after Ctrl-C in mid-start.
+        # By number. A process is added before it starts, so that `close` finds it even after Ctrl-C in mid-start.
         self._processes: dict[int, ProcessT] = {}
         self._is_closed = False
         self._transport_seconds: defaultdict[int, float] = defaultdict(float)
@@ -70,8 +70,8 @@ class ProcessPool(Pool, Generic[ProcessT]):
     def _next_message(self, process: ProcessT | None, seconds: float) -> tuple[ProcessT, Parcel | None] | None:
         """Wait up to `seconds` for a message from `process`, or from any process if that is None.
 
-        Return the sender and the message, or None if the time ran out. The message is None if the sender's link has
-        closed.
+        Return the sender and the message, or None if the time ran out. The message is None if the sender's socket or
+        pipe has closed.
         """
 
     def launch(self, hosts: Sequence[int]) -> None:
@@ -172,7 +172,7 @@ class ProcessPool(Pool, Generic[ProcessT]):
 class WorkerProcess(ABC):
     """One worker process, with the trainer's end of the link that carries its requests and replies."""
 
-    live: ClassVar[weakref.WeakSet[WorkerProcess]] = weakref.WeakSet()  # those of all pools, for the fork handler
+    live: ClassVar[weakref.WeakSet[WorkerProcess]] = weakref.WeakSet()  # of all pools; a fork closes their pipes
 
     def __init__(self, host: int, workers: range, context: Any) -> None:
         self.host = host
@@ -206,7 +206,7 @@ class WorkerProcess(ABC):
 
 
 def _stop(processes: dict[int, WorkerProcess], subject_id: int) -> None:
-    """Hang up on all processes, and wait a moment for them to exit.
+    """Tell all processes to stop, and wait a moment for them to exit.
 
     Those that need longer are left to finish in the background. One that is still starting has no work to finish, and
     is killed.

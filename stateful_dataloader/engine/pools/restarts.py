@@ -38,12 +38,13 @@ class RestartPolicy:
         self.deaths: Counter[int] = Counter()  # by worker; empty while all is well
         self._max_restarts = max_restarts
         self._on_restart = on_restart
-        self._fatal_tasks: dict[int, Task | None] = {}  # the task that each host's first worker last died on
+        self._fatal_tasks: dict[int, Task | None] = {}  # by process or thread: the task its first worker last died on
 
     def judge(self, death: ProcessDied, task: Task | None, work: str, is_optional: bool) -> RuntimeError | None:
-        """Count a death on `task`. Return None if the host should be restarted, or else the error to raise.
+        """Count a death on `task`. Return None if the process or thread should be restarted, or else the error.
 
-        `work` describes what the host was loading. A host that `is_optional` is never restarted.
+        `work` describes what it was loading. One that `is_optional`, being an extra under `max_workers` that has not
+        finished starting, is never restarted.
         """
         self._fatal_tasks[death.host] = task
         self.deaths.update(death.workers)
@@ -71,20 +72,20 @@ class RestartPolicy:
 
 
 class Stall(enum.Enum):
-    """What to do about a host that has been silent for long."""
+    """What to do about a worker process or thread that has sent nothing for long: log its stack, or abandon it."""
 
     REPORT = enum.auto()
     GIVE_UP = enum.auto()
 
 
 class StallWatch:
-    """Measures how long each host has been silent, that is, has sent neither a reply nor a heartbeat.
+    """Measures how long each host (a worker process or thread) has sent neither a reply nor a progress report.
 
     Only time in which the trainer waits for the host counts, so a slow training step is never taken for a stall.
     """
 
     def __init__(self, pool: Pool, stall_timeout: float | None) -> None:
-        """Without a `stall_timeout`, a long silence is logged, but no host is given up."""
+        """Without a `stall_timeout`, a long silence is logged, but no process or thread is abandoned."""
         self.check_interval = min(_MAX_CHECK_INTERVAL, min(REPORT_AFTER, stall_timeout or REPORT_AFTER) / 4)
         self.silent: dict[int, float] = {}  # seconds of silence so far, by host
         self._importing: set[int] = set()  # silent hosts that had not finished starting at the last check
@@ -93,7 +94,7 @@ class StallWatch:
         self._heartbeat_at: dict[int, float] = {}  # when each host's last heartbeat was read, by `monotonic`
 
     def add_silence(self, host: int, seconds: float, batches: int) -> Stall | None:
-        """Count `seconds` more of waiting for the host, and return what to do about it, if anything.
+        """Count `seconds` more of waiting for a process or thread, and return what to do about it, if anything.
 
         The host may have to load `batches` batches before it can answer, so the limits are multiplied by that.
         """
@@ -108,9 +109,9 @@ class StallWatch:
         return Stall.REPORT if before < REPORT_AFTER * batches <= silence else None
 
     def handle(self, stall: Stall, worker: int, work: str) -> None:
-        """Log the stack of the worker's host. For `Stall.GIVE_UP`, also abandon the host and raise `ProcessDied`.
+        """Log the stack of the worker's process or thread. For `Stall.GIVE_UP`, abandon it and raise `ProcessDied`.
 
-        `work` describes what the host is loading.
+        `work` describes what it is loading.
         """
         host = self._pool.host_of(worker)
         advice = " Pass stall_timeout= to have such a worker replaced." if self._limit is None else ""
@@ -122,18 +123,18 @@ class StallWatch:
             raise self._pool.give_up(host, f"was silent for stall_timeout={self._limit:g} seconds")
 
     def reset(self, worker: int) -> None:
-        """Start counting the silence of the worker's host from zero."""
+        """Start counting the silence of the worker's process or thread from zero."""
         host = self._pool.host_of(worker)
         self.silent.pop(host, None)
         self._importing.discard(host)
 
     def last_heartbeat(self, workers: Iterable[int]) -> float:
-        """Return the `monotonic` time of the latest heartbeat from any of these workers, or minus infinity."""
+        """Return the `monotonic` time at which any of these workers last reported progress, or minus infinity."""
         self._read_heartbeats()
         return max(self._heartbeat_at.get(self._pool.host_of(worker), -math.inf) for worker in workers)
 
     def _read_heartbeats(self) -> list[int]:
-        """End the silence of the hosts that have sent a heartbeat, and return those hosts."""
+        """Return the processes or threads that have reported progress, and count their silence from zero again."""
         hosts = self._pool.take_heartbeats()
         for host in hosts:
             self._heartbeat_at[host] = monotonic()
@@ -141,7 +142,7 @@ class StallWatch:
         return hosts
 
     def _has_just_come_up(self, host: int) -> bool:
-        """Whether the host has finished its imports since the last check. `stall_timeout` counts from then."""
+        """Whether the process has finished its imports since the last check. `stall_timeout` counts from then."""
         if self._limit is None:
             return False
         if not self._pool.is_up(host):

@@ -52,11 +52,11 @@ class Link(Protocol):
     def open(self, lifeline: Connection, cancellation: Cancellation) -> None:
         """Set the link up inside the worker.
 
-        From then on the process dies when `lifeline` closes, and `cancellation` is set when the trainer hangs up.
+        From then on the process dies when `lifeline` closes, and `cancellation` is set when the trainer disconnects.
         """
 
     def receive(self) -> Parcel:
-        """Wait for the next message. Raises `EOFError` once the trainer has hung up."""
+        """Wait for the next message. Raises `EOFError` once the trainer has closed its end."""
 
     def receive_now(self) -> Parcel | None:
         """Return the next message if it has already arrived, or None. Raises `EOFError` as `receive` does."""
@@ -79,9 +79,10 @@ def serve(
 ) -> None:
     """Run the workers in `numbers` in this process. If `factory` is None, it comes as the first message.
 
-    `child.py` describes the three pipes.
+    The process dies when `lifeline` closes. It reports each `Stage` on `status`, and writes its Python stacks to
+    `stacks` when the trainer asks.
     """
-    gc.freeze()  # The collector writes to every object that it visits, which would copy the trainer's pages.
+    gc.freeze()  # Garbage collection writes to each object that it visits, which would copy a forked worker's pages.
     cancellation = Cancellation()
     signals.write_stacks_on_request(stacks, lambda: link.open(lifeline, cancellation))
     _set_up_process()
@@ -188,7 +189,7 @@ class _Inbox:
         self._link = link
 
     def queued(self) -> list[Request]:
-        """Return every request that is waiting. Raises `Cancelled` if the trainer has hung up."""
+        """Return every request that is waiting. Raises `Cancelled` if the trainer has closed its end."""
         try:
             while (parcel := self._link.receive_now()) is not None:
                 self.buffered.append(join_request(parcel))

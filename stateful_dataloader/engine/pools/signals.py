@@ -89,7 +89,7 @@ def call_masked(mask: Iterable[int], action: Callable[[], T]) -> T:
 
 
 def block_broken_pipe(pipe: Any) -> None:
-    """Make this thread's writes to a dead peer raise, even if the program has set SIGPIPE back to kill it."""
+    """Make this thread's writes to a dead peer raise, even if the script has reset SIGPIPE to be fatal."""
     if sys.platform == "darwin":  # macOS sends SIGPIPE to any thread, so blocking it in this one is not enough.
         import fcntl
 
@@ -102,8 +102,8 @@ def block_broken_pipe(pipe: Any) -> None:
 def write_stacks_on_request(pipe: Connection, start_our_threads: Callable[[], None]) -> None:
     """Make this worker write its stacks to `pipe` whenever the trainer calls `read_stacks`.
 
-    `start_our_threads` is called here because a new thread inherits the signal mask. That is how each of the two stack
-    signals is steered to its own thread.
+    `start_our_threads` is called here because a new thread inherits the signal mask. That is how `_GENTLE` is steered
+    to our helper threads, and `_DIRECT` to the thread that runs the dataset.
     """
     if not _GENTLE:
         start_our_threads()

@@ -70,10 +70,10 @@ class Supervisor:
         self._pool = pool
         self._journal = journal
         self._outstanding: list[deque[Task]] = [deque() for _ in range(size)]  # each worker's tasks, oldest first
-        # Each worker's uncollected replies, oldest first. If the worker is in `_starting`, the first answers that.
+        # Each worker's uncollected replies, oldest first. For a worker in `_starting`, the first answers its `Start`.
         self._arrived: list[deque[Reply]] = [deque() for _ in range(size)]
         self._starting: set[int] = set()  # workers that were sent a `Start` whose reply is not yet collected
-        # Replies that outlived their worker. They return to `_arrived` behind the replacement's reply to its `Start`.
+        # A dead worker's uncollected replies. They return to `_arrived` behind the replacement's reply to its `Start`.
         self._set_aside: dict[int, list[Reply]] = {}
         self._abandoned: dict[int, RuntimeError] = {}  # dead workers that get no replacement, and the error to raise
         self._on_trial: set[int] = set()  # workers that `resize` added, until `has_started` confirms them
@@ -84,7 +84,7 @@ class Supervisor:
     # Sending and collecting:
 
     def start(self, request: Start) -> None:
-        """Send a `Start`. Its reply goes to the journal, and `collect` never returns it."""
+        """Tell a worker to begin or resume an epoch. The reply goes only to the `Journal`, never to `collect`."""
         self._starting.add(request.worker)
         self._pool.send(request)
 
@@ -113,7 +113,7 @@ class Supervisor:
         return task, reply
 
     def collect_all(self, timeout: float | None) -> None:
-        """Collect every outstanding task. The journal records the replies, and the batches are dropped."""
+        """Wait for every submitted task. The workers' states are updated from the replies, and the batches dropped."""
         for worker, tasks in enumerate(self._outstanding):
             while tasks:
                 self.collect(worker, timeout)
@@ -219,12 +219,12 @@ class Supervisor:
     # After a death:
 
     def recover(self, death: ProcessDied, may_put_off: bool = False) -> None:
-        """Restart a dead host and send its tasks again, or raise `RuntimeError` if it has died too often.
+        """Restart a dead process or thread and send its tasks again, or raise `RuntimeError` if it died too often.
 
-        Pass `may_put_off` if the host may have been working ahead of the batch that the trainer needs. The error then
+        Pass `may_put_off` if it may have been working ahead of the batch that the trainer needs. The error then
         waits until the fatal batch is awaited, so that the batches before it are still delivered.
         """
-        host = death.host  # which is also the number of the host's first worker
+        host = death.host  # the number of the process or thread, and also of the first worker that it runs
         if may_put_off:
             self._set_replies_aside(host)
         self._stalls.reset(host)
@@ -310,7 +310,7 @@ class Supervisor:
                 deadline = self._deadline(worker, timeout)
                 continue
             if reply is None and deadline is not None and monotonic() >= deadline:
-                # A heartbeat restarts the timeout.
+                # A progress report restarts the timeout, so that a long resume does not time out.
                 last_heartbeat = self._stalls.last_heartbeat(range(self.size) if worker is None else [worker])
                 deadline = last_heartbeat + (timeout or 0)
                 if monotonic() >= deadline:
@@ -341,7 +341,7 @@ class Supervisor:
             self._journal.record_start(reply)
 
     def _count_silence(self, worker: int | None, seconds: float) -> None:
-        """Charge a fruitless wait to each awaited host, once. Raises `ProcessDied` if one has stalled."""
+        """Add `seconds` to the silence of each awaited process or thread. Raises `ProcessDied` if one has stalled."""
         awaited = [worker] if worker is not None else filter(self.unanswered, range(self.size))
         for host, number in {self._pool.host_of(number): number for number in awaited}.items():
             workers = self._pool.workers_of(host)

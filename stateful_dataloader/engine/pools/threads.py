@@ -41,7 +41,7 @@ class ThreadPool(Pool):
         on_global_draw: Callable[[], None],
         others: Sequence[SharedGenerators] = (),
     ) -> None:
-        """`on_global_draw` is called if a handler draws from a global generator. `others` are more to watch."""
+        """`on_global_draw` is called if a worker draws from a global generator. `others` adds generators to watch."""
         super().__init__(factory.size, count)
         self._factory = factory
         self._cancellation = Cancellation()
@@ -129,7 +129,7 @@ class _Runner:
         for handler in handlers.values():
             show_queue(handler, functools.partial(list, self._queued))
         self.thread = threading.Thread(
-            target=contextvars.copy_context().run,  # A forked worker would inherit the caller's context too.
+            target=contextvars.copy_context().run,  # Inherit the caller's context variables, as a forked worker does.
             args=(self._serve, handlers, replies),
             name=f"stateful_dataloader-worker-{number}",
             daemon=True,  # A sample that never returns must not hold up the interpreter's exit.
