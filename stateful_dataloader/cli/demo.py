@@ -26,9 +26,9 @@ from ..errors import UsageError
 from ..loader import StatefulDataLoader
 
 EPOCHS = 2
-MAX_BYTES = 1_000_000  # of text in all
-_MAX_BYTES_OF_A_FILE = MAX_BYTES // 10  # when a folder is read, so that the text comes from several files
-_MAX_FILES = 20_000  # to open, so that a huge folder with little text does not hold the demo up
+MAX_BYTES = 1_000_000  # the most text that the demo reads, from all files together
+_MAX_BYTES_OF_A_FILE = MAX_BYTES // 10  # a limit for each file of a folder, so that several files are read
+_MAX_FILES = 20_000  # the most to open, so that a huge folder with little text does not hold the demo up
 _WINDOW = 16  # how many bytes the model sees to predict the next one
 _MIN_BATCHES = 4  # in an epoch
 _MAX_BATCHES = 120
@@ -107,7 +107,7 @@ def _receive_steps(name: str, connection: Connection, total: int, stop_at: int |
             print(_progress_bar(name, steps[-1], total), end="\r", flush=True)
         if steps[-1].number == stop_at:
             break
-        connection.send(None)  # The trainer waits for this after each step, so it is killed at exactly `stop_at`.
+        connection.send(None)  # `train` waits for this after each step, so it is killed at exactly `stop_at`.
     if steps:
         print(_progress_bar(name, steps[-1], total), flush=True)
     return steps
@@ -135,7 +135,7 @@ def _compare(unbroken: list[Step], restarted: list[Step]) -> int:
 
 
 class Step(NamedTuple):
-    """What the trainer reports of one step. Two runs agree on it only if they had the same batch and the same loss."""
+    """What `train` reports of one step. Two runs report equal steps only if their batches and losses are equal."""
 
     number: int
     batch_checksum: int

@@ -209,7 +209,7 @@ def _workers(checkpoint: Checkpoint) -> str:
 
 
 def _sources(readers: list[Tallies]) -> list[_Line]:
-    """Describe how much each source of a mixture has given, summed over `readers`."""
+    """Describe how much was taken from each source of a `Mixture`. `readers` has each worker's counts, to be summed."""
     texts = []
     for name, counts in summed(readers).items():
         tokens = f", {counts.tokens:,} tokens" if counts.tokens else ""
@@ -277,7 +277,7 @@ def _worker_parts(role: str, worker: WorkerState | None) -> Iterator[_Part]:
 
 
 def _generator_parts(shared_name: str, generators: States) -> Iterator[_Part]:
-    """List a generator that a user's object holds under its path, and all other generators under `shared_name`."""
+    """Yield each generator's size, named by its attribute path if a user's object holds it, else by `shared_name`."""
     for name, state in generators.items():
         yield _Part(f"the generator {name.partition(':')[0]}" if is_private(name) else shared_name, len(state))
 

@@ -38,7 +38,7 @@ from .hugging_face import HuggingFaceAdapter
 from .litdata import LitDataAdapter
 from .webdataset import WebDatasetAdapter
 
-# If two adapters both have an answer for a dataset, the earlier one's is used.
+# The order matters: if a hook such as `why_replayed` returns something on two adapters, the earlier one's is used.
 ADAPTERS = (WebDatasetAdapter, LitDataAdapter, HuggingFaceAdapter, DataPipesAdapter)
 RANK_READERS = tuple(adapter.rank_of for adapter in ADAPTERS)
 

@@ -23,7 +23,8 @@ _REMEDY = (
 class ReplacementProbe:
     """A descriptor that warns when Accelerate is about to replace the loader. Reading it raises `AttributeError`.
 
-    The loader has it as `_is_accelerate_prepared`, which `accelerator.prepare` reads just before it builds its own.
+    It is the loader's attribute `_is_accelerate_prepared`, which `accelerator.prepare` reads just before it builds a
+    loader of its own.
     """
 
     def __set_name__(self, kind: type, name: str) -> None:
@@ -57,11 +58,11 @@ def warn_if_shared_out_again(stream: object, share: Rank) -> None:
 
 
 def _is_running() -> bool:
-    """Whether the program has set Accelerate up, as by creating an `Accelerator`. This imports nothing."""
+    """Whether the training script has set Accelerate up, as by creating an `Accelerator`. This imports nothing."""
     state = sys.modules.get("accelerate.state")
     return state is not None and bool(state.is_initialized())
 
 
 def _shares_out(loader: Any) -> bool:
-    """Whether one of Accelerate's loaders splits its stream between the processes, in either of its two ways."""
+    """Whether one of Accelerate's loaders splits its stream between the processes, by dispatching or by sharding."""
     return type(loader).__name__ == "DataLoaderDispatcher" or type(loader.dataset).__name__ == "IterableDatasetShard"

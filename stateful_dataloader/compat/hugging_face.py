@@ -33,7 +33,7 @@ from .library import REPLAYED, LibraryAdapter
 OLDEST = "2.21.0"
 NEWEST = "5.2.0"
 
-_CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"  # the step that `concatenate_datasets` makes
+_CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"  # the class that `concatenate_datasets` uses
 _SHUFFLE_BUFFER = (
     "The dataset's own state is not used: a Hugging Face stream leaves the rows in its shuffle buffer out of it. "
     f"{REPLAYED} For a fast exact resume, read the files with ShardedStream and its buffer_size, or shuffle the "
@@ -50,7 +50,8 @@ _SHUFFLE_SEED = 'Keep the files as they were and give .shuffle() a seed, or pass
 class HuggingFaceAdapter(LibraryAdapter):
     """The adapter for the Hugging Face streams that a dataset is, or holds.
 
-    A stream's state is used only while it says where the stream is, and a loaded state holds for one iteration.
+    A stream's `state_dict()` is used only while it gives the true position, which it does not with a shuffle buffer or
+    just after an epoch. A loaded state applies to the next iteration only.
     """
 
     package = "datasets"
@@ -61,7 +62,8 @@ class HuggingFaceAdapter(LibraryAdapter):
         self._worker_epochs: list[_WorkerEpoch] = []
         self._stale_states: list[_ShownState] = []  # of the streams that still show the last epoch's position
         self._orders: ShardOrders | None = None  # caches `read_shard_orders`
-        self._initial_states = [_ShownState(stream) for stream in self._streams]  # to tell which have not been read
+        # Each stream's state at the start, by which `at_boundary` tells the streams that have never been read.
+        self._initial_states = [_ShownState(stream) for stream in self._streams]
 
     @property
     def _streams(self) -> Iterable[Any]:
@@ -132,7 +134,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         return [list(map(_plain_shard, value)) for value in arguments if isinstance(value, list)]
 
     def _sources(self) -> list[Any]:
-        """Return each step's `kwargs`, or None if it has none. Any list among those arguments is a list of shards."""
+        """Return the `kwargs`, or None, of each stage (file reader, `.map()`, ...). Any list in them lists shards."""
         return [vars(step).get("kwargs") for step in self._steps()]
 
     def read_shard_orders(self) -> ShardOrders:
@@ -155,8 +157,9 @@ class HuggingFaceAdapter(LibraryAdapter):
     def _shuffled_lists(self) -> Iterator[list[list[Any]]]:
         """Yield the lists that `.shuffle()` may have reordered, in groups that must be reordered together.
 
-        A step's lists of equal length form a group, since they correspond item by item. This must stay lazy: once
-        `write_shard_orders` has reordered a concatenation, the lists inside it come in their saved order.
+        Lists of equal length in one file reader's `kwargs` form a group, since they correspond item by item. This must
+        stay a lazy generator, so that once `write_shard_orders` has reordered the sources of a concatenation, their
+        lists are yielded in that new order.
         """
         if not self._is_shuffled():
             return
@@ -170,7 +173,7 @@ class HuggingFaceAdapter(LibraryAdapter):
     # Events:
 
     def in_worker(self) -> None:
-        """Give the worker epochs of its own, or restoring one would change every other worker's too."""
+        """Move each stream's epoch out of shared memory, or restoring it in one worker would change it in all."""
         self._worker_epochs = [_WorkerEpoch(stream) for stream in self._streams]
 
     def at_boundary(self) -> None:
@@ -186,7 +189,7 @@ class HuggingFaceAdapter(LibraryAdapter):
             epoch.follow_main_process()
 
     def after_load(self) -> None:
-        """Make each stream that was given a state show that state at once, and apply it to one iteration only."""
+        """Make a loaded stream's `state_dict()` return the loaded state at once, and apply it to one iteration only."""
         self.rescan()
         self._stale_states = []
         for stream in self._streams:
@@ -209,7 +212,7 @@ class HuggingFaceAdapter(LibraryAdapter):
 
 
 class _OneShotState(dict[str, Any]):
-    """A loaded state that is true the first time it is tested, and false ever after.
+    """A loaded state for which `bool()` is True the first time, and False ever after.
 
     A stream tests its loaded state as each iteration starts, and applies it if it is true. So this state holds for one
     iteration, even if a user's wrapper starts the next in the middle of a batch, where no hook runs.
@@ -227,7 +230,7 @@ class _OneShotState(dict[str, Any]):
 
 
 class _WorkerStart:
-    """Stands in for one stream's `_iter_pytorch`, so that only the worker's own share sees the loaded state.
+    """Replaces one stream's `_iter_pytorch`, so that a loaded state is applied only to this worker's shards.
 
     That method starts a stream in a worker. It prepares the whole stream before it takes the worker's share, and that
     first step would use up a `_OneShotState`. It could raise too, since a share's state may have another shape.
@@ -243,7 +246,8 @@ class _WorkerStart:
 
     def _prepare_without_state(self, *args: Any, **kwargs: Any) -> Any:
         stream = self._stream
-        # Override this one call only. `.iter()` takes no share, even in a worker, so its call must see the state.
+        # Hide the loaded state from this one call only. `stream.iter(batch_size)` calls the same method, but does not
+        # go on to select the worker's shards, so that call must see the state.
         del stream._prepare_ex_iterable_for_iteration
         loaded = stream._starting_state_dict
         stream._starting_state_dict = None
@@ -258,7 +262,7 @@ class _WorkerStart:
 
 
 class _ShownState:
-    """A record of the state that a stream shows, for telling later whether the stream has moved."""
+    """A record of a stream's `state_dict()` at one moment, for telling later whether the stream has moved."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
@@ -293,7 +297,7 @@ def _is_stream(value: object) -> bool:
 
 
 def _steps_of(step: Any) -> Iterator[Any]:
-    """Yield `step` and all the steps that it reads from, each one before its own sources."""
+    """Yield `step`, one stage of a stream such as a `.map()` or a file reader, and then the stages it reads from."""
     waiting = [step]
     while waiting:
         step = waiting.pop()
@@ -305,7 +309,7 @@ def _steps_of(step: Any) -> Iterator[Any]:
 
 
 def _rewind_typed_steps(stream: Any) -> None:
-    """Reset the steps that apply `features`. In 2.21 they keep their position from one iteration to the next."""
+    """Reset the stream's stages that apply `features`. In datasets 2.21 their position outlasts an iteration."""
     for step in _steps_of(stream._ex_iterable):
         if type(step).__name__ == "TypedExamplesIterable":
             step._state_dict = None
@@ -314,7 +318,8 @@ def _rewind_typed_steps(stream: Any) -> None:
 def _mixes_tables_and_rows(step: Any) -> bool:
     """Whether `step` concatenates sources that yield Arrow tables with sources that yield single rows.
 
-    A worker whose share of it has only tables counts its position in tables, so its state can be ahead of its rows.
+    A worker that gets only the sources of tables counts its position in whole tables, so its state can include rows
+    that it has not yielded yet.
     """
     is_concatenation = type(step).__name__ == _CONCATENATION
     return is_concatenation and len({source.iter_arrow is None for source in step.ex_iterables}) > 1
@@ -353,7 +358,7 @@ class _Fault(NamedTuple):
 
     first: str
     last: str
-    applies: Callable[[Sequence[Any]], bool]  # whether a stream with these steps has the bug
+    applies: Callable[[Sequence[Any]], bool]  # whether a stream made of these stages (`_steps_of`) has the bug
     description: str
 
 

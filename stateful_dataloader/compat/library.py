@@ -27,7 +27,7 @@ class LibraryAdapter(StateAdapter):
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
-        # The library's objects that the target is or holds, by their paths from it. Empty for a map-style dataset.
+        # The library's objects in the dataset `target`, itself included, by attribute path. Empty if it is map-style.
         self._objects: dict[str, Any] = {}
         self.rescan()
 
@@ -38,8 +38,8 @@ class LibraryAdapter(StateAdapter):
     def read_epochs(self) -> dict[str, int]:
         if not self._objects:
             return {}
-        # The engine saves the epoch of a target that has one. Such a target is in charge of the objects inside it
-        # that have `set_epoch`, so their counters are left out.
+        # If the outer dataset has an epoch, the loader saves that. The dataset is then trusted to pass it on to the
+        # objects inside it that have `set_epoch`, so their counters are left out.
         target_has_epoch = read_epoch(self._target) is not None
         epochs = {}
         for path, part in self._objects.items():

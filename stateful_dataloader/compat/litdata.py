@@ -26,5 +26,5 @@ class LitDataAdapter(LibraryAdapter):
         return "litdata's streams always do" if is_split else None
 
     def why_replayed(self) -> str | None:
-        # This covers any target whose `state_dict` takes arguments, such as a user's wrapper that forwards them.
+        # This covers any dataset whose `state_dict` takes arguments, such as a user's wrapper that forwards them.
         return _ARGUMENTS if needs_arguments(attribute(self._target, "state_dict")) else None

@@ -13,13 +13,13 @@ from ..streams.ranked import RankedDataset
 
 
 def warn_if_maybe_sharded(loader: StatefulDataLoader[Any]) -> None:
-    """Warn if the loader's stream or sampler shows no rank, but holds an object that reads only one rank's share.
+    """Warn if the loader's stream or sampler has no rank, but holds an object that reads only one rank's share.
 
     That object may be where the data comes from, or may be unrelated, so this cannot be an error.
     """
     for share, found, _ in doubtful_shares(loader._loader_settings()):
         is_another_loaders = any(isinstance(step.value, DataLoader) for step in found.ancestors())
-        # Our own streams need no guess: they notice when they are read for a loader that is split again.
+        # A `RankedDataset`, such as `ShardedStream`, needs no warning here: it detects a second split when it is read.
         if not (is_another_loaders or isinstance(found.value, RankedDataset)):
             warnings.warn(
                 f"This loader's data is being shared out, but it can reach a {type(found.value).__name__} at "

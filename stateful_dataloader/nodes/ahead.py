@@ -35,7 +35,7 @@ from .tallies import tallies_in
 class Committed(NamedTuple):
     """What a `ReadAhead` node has delivered, and a snapshot of its source from which the rest can be read.
 
-    A position counts the source's items and errors from the start of the pass. The field names are saved as keys.
+    A position counts the source's items and errors since it last started afresh. The field names are saved as keys.
     """
 
     source: Snapshot
@@ -80,8 +80,9 @@ class ReadAhead(BuiltinNode[T]):
         self._interval = self.snapshot_frequency * task_size
         self._reader: Reader | None = None
         self._supervisor: Supervisor | None = None
-        self._in_sync = False  # whether the reader and the workers are where the committed state expects them
-        self._started = False  # whether an item has been asked for in this pass
+        # Whether the reader and the workers can carry on from `_committed`, the record of what has been delivered.
+        self._in_sync = False
+        self._started = False  # whether an item has been asked for since the node last started afresh
         self._has_had_workers = False
         # `_keeps_order` overrides `in_order=False`. A mixture's items should never have to be read again, since its
         # weights may change at a resume, so they are delivered in order and by default each gets a snapshot.
@@ -130,7 +131,7 @@ class ReadAhead(BuiltinNode[T]):
         return self._supervisor is not None and self._supervisor.is_inherited
 
     def _after(self, position: int) -> Committed:
-        """Return the committed state once `position` is delivered, with the newest snapshot that skips no item."""
+        """Return `_committed` with `position` delivered, and the newest snapshot from before all undelivered items."""
         source, taken_at, delivered, ahead, _ = self._committed
         if ahead or position != delivered:
             done = {position, *ahead}
@@ -181,7 +182,7 @@ class ReadAhead(BuiltinNode[T]):
         return bool(state["taken_at"] < state["delivered"] or state["ahead"])
 
     def _tallies(self) -> Tallies | None:
-        """Return the counts in the committed snapshot, since the live mixtures are ahead of what has been delivered."""
+        """Return each `Mixture`'s counts from the source's snapshot, since the live counts include items read ahead."""
         return tallies_in(self._committed.source) if self._lookahead and self._reader else None
 
     def _restore(self, state: State | None) -> None:
@@ -201,7 +202,7 @@ class ReadAhead(BuiltinNode[T]):
         self._start_from(state)
 
     def _start_from(self, state: State | None) -> None:
-        """Reset the source to `state`, or to a new pass, and make a reader for it. Workers start at the next item."""
+        """Reset the source to `state`, or to its beginning, and make a reader for it. Workers start in `next()`."""
         self._dismiss_reader(finish=state is None and self._in_sync and self._started)
         self.source.reset(state["source"] if state else None)
         source = snapshot_of(self.source) if self._lookahead else None
@@ -225,7 +226,8 @@ class ReadAhead(BuiltinNode[T]):
         finish = finish and not self._has_lost_workers()
         self._stop_workers()
         with reader.lock, contextlib.suppress(StateError):
-            # A stateful source's next pass may depend on how far this one was read, which must not depend on timing.
+            # A stateful source's next epoch may depend on how far it was read in this one. So read on to a fixed limit,
+            # which does not depend on how far the workers happened to get.
             limit = self._committed.delivered + len(self._committed.ahead) + self._lookahead
             while finish and self._lookahead and not reader.ended and reader.position < limit:
                 reader.read()
@@ -238,13 +240,14 @@ class ReadAhead(BuiltinNode[T]):
 
 
 class Reader:
-    """Reads the items that a committed state has not delivered, and snapshots the source every `interval` items."""
+    """Reads the items that `committed` does not list as delivered, and snapshots the source every `interval` items."""
 
     def __init__(self, source: BaseNode[Any], committed: Committed, interval: int) -> None:
         self.position = committed.taken_at
         self.ended = committed.ended
-        self.snapshots: deque[tuple[int, Snapshot]] = deque()  # with their positions, until they are committed
-        self.lock = threading.Lock()  # held by a thread while it reads
+        # Pairs of a position and the source's snapshot there, until every item before that position is delivered.
+        self.snapshots: deque[tuple[int, Snapshot]] = deque()
+        self.lock = threading.Lock()  # locked by a thread while it reads the source
         self.dismissed = False  # once set, a thread must leave the source alone
         self._source = source
         self._interval = interval

@@ -114,7 +114,7 @@ class BuiltinNode(NodeHooks, BaseNode[T]):
         self._restore(initial_state)
 
     def _restore(self, state: State | None) -> None:
-        """Take this node and its sources to `state`, a thawed `_save()`, or to a new pass if it is None."""
+        """Take this node and its sources to `state`, which is `thaw(self._save())`, or start afresh if it is None."""
         raise NotImplementedError
 
     def _read_many(self, count: int) -> list[Any]:
@@ -139,7 +139,8 @@ class OneSourceNode(BuiltinNode[T]):
 class PassClock:
     """A node's seed and its count of passes over the data, which together give each pass its own random order.
 
-    A pass from which no item was asked does not count, so calling `reset()` twice in a row skips no order.
+    A pass runs from one `reset()` of the node to the next. It counts only if an item was asked for, so calling
+    `reset()` twice in a row skips no order.
     """
 
     def __init__(self, seed: int | None) -> None:
@@ -152,7 +153,7 @@ class PassClock:
         self.started = True
 
     def place(self, placement: Placement, shared: bool = False) -> None:
-        """Start counting again, with a seed for the loader's epoch. It differs between copies unless `shared`."""
+        """Count from 0 again, with a seed for the loader's epoch. Each worker and rank gets its own unless `shared`."""
         self.seed = derive_seed(placement.seed, str(self._users_seed), "all" if shared else placement.index)
         self.passes = 0
         self.started = False
@@ -161,7 +162,7 @@ class PassClock:
         return {"seed": self.seed, "passes": self.passes, "started": self.started}
 
     def restore(self, state: State | None, needs_seed: bool = True) -> None:
-        """Go to the "clock" entry of a node's `state`, or on to the next pass if that is None.
+        """Load the "clock" entry of a node's `state`. With None, as in a plain `reset()`, move on to the next order.
 
         If there is no seed yet and the node `needs_seed`, one is drawn from torch's global generator.
         """
@@ -179,7 +180,7 @@ class PassClock:
             self.seed = draw_seed(torch.default_generator)
 
     def pass_seed(self, *more: int) -> int:
-        """Return a seed for the current pass, mixed with `more`."""
+        """Return a seed that is new each time that the node starts its data afresh, mixed with `more`."""
         assert self.seed is not None
         return derive_seed(self.seed, self.passes, *more)
 

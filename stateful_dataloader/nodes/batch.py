@@ -27,9 +27,8 @@ class _Gatherer(OneSourceNode[T]):
         """Return the next `size` items, or at the end of the source the fewer that are left, unless `drop_last`."""
         pending = self._pending
         source = self.source
-        if (
-            isinstance(source, BuiltinNode) and not pending
-        ):  # For speed: lists and samplers can give a batch in one call.
+        # For speed: lists and samplers can give a batch in one call.
+        if isinstance(source, BuiltinNode) and not pending:
             pending += source._read_many(size)
         try:
             for _ in range(size - len(pending)):
@@ -215,7 +214,7 @@ class Unbatcher(OneSourceNode[T]):
     def _begin(self, batch: Sequence[T]) -> None:
         self._batch = batch
         self._offset = 0
-        # An offset, and a copy of the batch from there on. The first snapshot makes it, and later ones share it.
+        # An offset, and a copy of the batch from there on. The first `_save` makes the copy, and later ones reuse it.
         self._kept: tuple[int, Snapshot] | None = None
 
     def _save(self) -> dict[str, Snapshot]:

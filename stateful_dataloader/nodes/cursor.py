@@ -48,22 +48,23 @@ _DIFFERS = (
 
 
 class Cursor:
-    """One pass over an iterable, which can be saved and restored.
+    """A position, which can be saved and restored, in one pass over an iterable: from `iter()` to `StopIteration`.
 
     `iter()` is not called until the first item is asked for, so until then the iterable is as the last pass left it.
     """
 
     def __init__(self, iterable: Any, generators: GeneratorSet, watch_globals: bool, earlier: str | None) -> None:
-        """Prepare a pass.
+        """Prepare to iterate `iterable` once, without calling `iter()` yet.
 
         Args:
             generators: The generators that the iterable is known to draw from, such as a sampler's `generator`.
-            watch_globals: Whether to note the global generators that the first step draws from.
-            earlier: How the last pass stopped: "ended" at its end, "left" before that, or None if there was none.
+            watch_globals: Whether to note the global generators that `iter()` and the first `next()` draw from.
+            earlier: How the previous iteration stopped: "ended" at its end, "left" before that, or None if none ran.
         """
         self.steps = 0  # items so far, and errors that the iterator survived
         self.ended = False
-        self.global_draws: States = {}  # the global generators that the first step drew from, as they were before it
+        # The global generators that `iter()` and the first `next()` drew from, with their states from before that.
+        self.global_draws: States = {}
         self._user = UserState(iterable, type(iterable).__name__, ADAPTERS)
         self._generators = generators
         self._watch_globals = watch_globals
@@ -73,10 +74,10 @@ class Cursor:
         # Some libraries' streams have a `state_dict()` that cannot say where they are, so they are replayed.
         self._trusts_state = not self._user.adapters.why_replayed()
         self._has_state = self._trusts_state and is_stateful(iterable)
-        self._epochs: dict[str, int] = {}  # the epoch counters inside a library's stream, as this pass began
+        self._epochs: dict[str, int] = {}  # the epoch counters inside a library's stream, just before `iter()`
         self._checksum = 0  # of the items so far, if the iterable has no state, for checking a replay
-        self._failed: tuple[int, ...] = ()  # the steps that raised, which a replay passes over
-        # The state that was loaded, until the next step. Many iterables show their old state until they are read from.
+        self._failed: tuple[int, ...] = ()  # the numbers of the `next()` calls that raised, which a replay skips
+        # The loaded state, until the next read. Until then, many iterables' `state_dict()` returns their old state.
         self._loaded: Snapshot = None
         self._reopen_at: dict[str, Snapshot] | None = None  # after a storage outage, the position to reopen at
 
@@ -120,10 +121,11 @@ class Cursor:
         return items
 
     def leave(self) -> str | None:
-        """Release the iterable for the next pass, and return the `earlier` argument for that pass's cursor."""
+        """Stop this iteration, and return how it stopped, which is the `earlier` argument of the next `Cursor`."""
         if self._loaded is not None and self._iterator is not None:
             objects = self._loaded.thaw()
-            if "object" in objects:  # A position that was loaded and never read from must not leak into the next pass.
+            # A position that was loaded and never read from must not make the next iteration start in the middle.
+            if "object" in objects:
                 self._settle(objects, ended=False)
         stopped = self._earlier
         if self.ended:
@@ -134,7 +136,7 @@ class Cursor:
         return stopped
 
     def save(self) -> dict[str, Snapshot]:
-        """Return a snapshot of the position. Inside a pass, the generators are saved as the pass first found them."""
+        """Return a snapshot of the position. In mid-iteration, generators are saved as they were before `iter()`."""
         inside = self.steps > 0 and not self.ended
         return self._reopen_at or {
             "steps": self.steps,
@@ -149,11 +151,11 @@ class Cursor:
         }
 
     def restore(self, state: State, verify: bool) -> None:
-        """Go to a thawed `save()`. If that takes a replay, `verify` checks the items against the saved checksum."""
+        """Go to `state`, which is `thaw(save())`. If items have to be read again, `verify` checks their checksum."""
         objects = state["objects"] or {}
         self._earlier = state["earlier"]
         self._checksum = state["checksum"]
-        if state["ended"] or not state["steps"]:  # between two passes
+        if state["ended"] or not state["steps"]:  # saved between two iterations
             if "object" in objects and (state["ended"] or self._earlier):
                 self._settle(objects, ended=state["ended"] or self._earlier == "ended")
             else:
@@ -174,7 +176,7 @@ class Cursor:
         self._loaded = freeze(objects) if objects else None
 
     def _first_step(self) -> Any:
-        """Return the first item of the pass, or the first after a load, which the iterable may take long to find."""
+        """Return the very first item, or the first after a load, which the iterable may take long to find."""
         self._loaded = None
         if self._iterator is None:
             return self._open()
@@ -199,7 +201,7 @@ class Cursor:
         return iterator
 
     def _capture(self, inside: bool) -> Snapshot:
-        """Return a snapshot of the iterable's own state, and of its iterator's if `inside` a pass."""
+        """Return a snapshot of the iterable's own state, and of its iterator's if `inside` an iteration."""
         if not self._has_state or (self._user.adapters.starts_afresh() and not inside):
             epochs = self._epochs if inside else self._user.adapters.read_epochs()
             return {"epochs": epochs} if epochs else None
@@ -213,7 +215,7 @@ class Cursor:
         self._user.load_object(copy.deepcopy(objects))
 
     def _replay(self, state: State, verify: bool) -> None:
-        """Read and discard the saved number of steps. Raises `StateError` if there are fewer, or their items differ."""
+        """Read and discard the saved number of items. Raises `StateError` if there are fewer, or they differ."""
         iterator = self._iterator
         assert iterator is not None
         failed = set(state["failed"])
@@ -235,7 +237,7 @@ class Cursor:
             warnings.warn(gap, ResumeWarning, stacklevel=2)
 
     def _settle(self, objects: State, ended: bool) -> None:
-        """Leave the iterable as it was after a pass that stopped at the state `objects`, at its end if `ended`."""
+        """Leave the iterable as it was after an iteration that stopped at the state `objects` (its end, if `ended`)."""
 
         def show() -> Any:
             snapshot = self._user.try_capture()
@@ -247,7 +249,7 @@ class Cursor:
 def _add_to_checksum(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -> int:
     """Return `checksum` extended by `items`. Types that it cannot cover are added to `unread`."""
     for item in items:
-        if type(item) is int:  # For speed: a fingerprint of a sampler's index would cost more than the whole step.
+        if type(item) is int:  # For speed: a fingerprint of a sampler's index would cost more than reading it.
             checksum = (checksum * 31 + item + 1) % _PRIME
             continue
         checksum = fingerprint(item, checksum, unread)

@@ -64,7 +64,7 @@ class PipelineDataset(RankedDataset[T]):
         super().__init__(rank, world_size)
         self.root = root
         self.seed = check_integer("seed", seed)
-        self._passes = 0  # calls of `iter()` so far, which stand in for the epoch where there is no loader
+        self._passes = 0  # calls of `iter()` so far, used as the epoch number when there is no loader
         for node in graph_of(root):
             if isinstance(node, NodeHooks):
                 node._join_dataset()
@@ -110,7 +110,7 @@ def _seed_names(root: object) -> Iterator[tuple[Any, tuple[str | int, ...]]]:
 
 
 def _place(node: Any, placement: Placement) -> None:
-    """Tell `node` which copy of the pipeline it is in. Refuse a user's source that every copy would read whole."""
+    """Tell `node` which worker and rank it runs in. Refuse a user's source that every worker would read whole."""
     if isinstance(node, NodeHooks):
         node._place(placement)
     elif hasattr(node, "set_shard"):
@@ -123,7 +123,7 @@ def _place(node: Any, placement: Placement) -> None:
 
 
 class _PipelineIterator(Iterator[T]):
-    """One epoch of one copy of the pipeline. The state is here, not on the dataset, as each epoch starts afresh."""
+    """One epoch of the pipeline in one worker. The state is here, not on the dataset, as each epoch starts afresh."""
 
     def __init__(self, dataset: PipelineDataset[T]) -> None:
         self._dataset = dataset
@@ -170,7 +170,7 @@ class _MixturePipelineIterator(_PipelineIterator[T]):
             restoring.after_replay = functools.partial(self._take_up_new_weights, restoring.will_replay)
 
     def _take_up_new_weights(self, kept_saved_weights: bool) -> None:
-        if kept_saved_weights:  # Restoring again, outside `keeping_saved_weights()`, applies the new ones.
+        if kept_saved_weights:  # Restoring again, outside `keeping_saved_weights()`, applies the new weights.
             root = self._root()
             root.reset(root.state_dict())
 

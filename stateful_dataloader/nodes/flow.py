@@ -12,7 +12,7 @@ from .base import BaseNode, OneSourceNode, PassClock, call_user_fn
 from .format import Deferred, Snapshot, State, frozen_copy, thaw
 from .graph import Placement, T
 
-_BUFFERED_ITEM = "an item in a Shuffler's buffer"  # names it in the error if it cannot be pickled
+_BUFFERED_ITEM = "an item in a Shuffler's buffer"  # how the error names an item that cannot be pickled
 
 
 class Filter(OneSourceNode[T]):
@@ -144,7 +144,7 @@ class _Buffer:
     """A shuffle buffer whose snapshots cost the same on average at any size.
 
     Snapshots share one tuple of the cells and one journal of the changes since then. The journal is only appended to,
-    so a snapshot need only note its length, and rebuilds the buffer if it is ever thawed.
+    so a snapshot need only note its length, and rebuilds the buffer only if it is ever turned into a state.
     """
 
     def __init__(self, items: list[Any]) -> None:
@@ -191,7 +191,7 @@ class _Buffer:
 
 
 class _Cell:
-    """One buffered item. It is copied only if a snapshot needs it once it is yielded, when later code may change it."""
+    """One buffered item. If a snapshot includes it, it is copied as it is yielded, since later code may change it."""
 
     __slots__ = ("content", "snapshots_before")
 

@@ -35,7 +35,7 @@ _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Deferred(NamedTuple):
-    """A part of a snapshot that is computed only when thawed. `thaw` must give the same value whenever it is called."""
+    """A piece of a node's state that is computed only if it is needed. `thaw` must always return the same value."""
 
     thaw: Callable[[], Any]
 
@@ -51,7 +51,7 @@ def frozen_copy(value: object, what: str) -> Snapshot:
 
 
 def unsavable(problem: str) -> Deferred:
-    """Return a snapshot that raises when it is thawed, so that only a pipeline that is checkpointed fails."""
+    """Return a placeholder that raises only when a state is built from it, so a run that never saves is unaffected."""
 
     def refuse() -> None:
         raise StateError(f"no checkpoint can be taken: {problem}")

@@ -73,7 +73,8 @@ class NodeHooks:
 
     # Saved under "node" in the state, and part of the node's seed in a loader's dataset, so it must never change.
     _kind: ClassVar[str]
-    # Attributes that only a running node needs, such as an open iterator, with the value that each has in a copy.
+    # Attributes that only a running node needs, such as an open iterator, with the value that each gets instead
+    # when a `PipelineDataset` is pickled or copied, as for a worker.
     _RESET_IN_COPIES: ClassVar[dict[str, Any]] = {}
     _placement: Placement | None = None  # None unless the pipeline is running as a loader's dataset
     _is_in_dataset = False
@@ -114,11 +115,11 @@ class NodeHooks:
         return False
 
     def _tallies(self) -> Tallies | None:
-        """Return what each `Mixture` source up to this node has given, or None to add up its sources' tallies."""
+        """Return the counts taken from each `Mixture` source up to this node, or None to add up its sources' counts."""
         return None
 
     def _join_dataset(self) -> None:
-        """Note that this node is in a `PipelineDataset`, whose copies start afresh and need no running state."""
+        """Note that this node is in a `PipelineDataset`, so pickling it for a worker may drop `_RESET_IN_COPIES`."""
         self._is_in_dataset = True
 
     def _place(self, placement: Placement) -> None:

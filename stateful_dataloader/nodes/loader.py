@@ -132,7 +132,8 @@ class _LoaderIterator(Iterator[T]):
         self._unloadable = UnloadableCheck()
         self._lock = threading.RLock()  # makes another thread's `state_dict()` wait until the item is made
         self._in_flux = False  # whether the nodes are halfway through a call, or were left so by Ctrl-C
-        self._has_committed_state = False  # whether the root reads ahead, and so has a right state even when in flux
+        # Whether the last node reads ahead. Such a node's state is right even in the middle of `next()`.
+        self._has_committed_state = False
         self._first: _FirstRead | None = None
         # Looked up at an epoch's first `state_dict()` and no sooner, since the process group may be joined late.
         self._rank: Rank | None = None
@@ -166,7 +167,7 @@ class _LoaderIterator(Iterator[T]):
         with self._lock:
             if self._first is not None:
                 return self._deliver_first()
-            # An earlier Ctrl-C may have lost an item, so if it left the flag set, that stays until the next epoch.
+            # If an earlier Ctrl-C left `_in_flux` set, an item may have been lost, so it stays set for this epoch.
             was_in_flux = self._in_flux
             self._in_flux = True
             try:
@@ -222,7 +223,8 @@ def check_rank(root: object, state: Any, saved: Rank) -> None:
 def _is_the_same_on_all_ranks(root: object, state: Any) -> bool:
     """Whether ranks that have taken the same number of steps are sure to have the same state.
 
-    That needs sources whose state is only a count, nodes that keep pace with them, and no buffered items.
+    That needs sources whose state is only a count, nodes that read equally many items on every rank (a `Filter` does
+    not), and no buffered items.
     """
     for node in graph_of(root):
         if isinstance(node, IterableWrapper):

@@ -199,7 +199,7 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         self._choices = [names[number] for number in drawn.tolist()]
 
     def _generator_of_pass(self) -> torch.Generator:
-        """Return the generator for this pass. Outside a loader's dataset, it is seeded as torchdata seeds its own."""
+        """Return the generator to use until the next reset. Outside a loader's dataset, seed it as in torchdata."""
         generator = torch.Generator()
         if self._placement is not None:
             return generator.manual_seed(self._clock.pass_seed())

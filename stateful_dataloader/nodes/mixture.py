@@ -46,7 +46,7 @@ _STAGES_RESTART = (
 class Stage(NamedTuple):
     """One stage of a mixture's weights."""
 
-    start: int  # The stage begins once all workers and ranks together have given this many items or tokens.
+    start: int  # The stage begins once all workers and ranks together have yielded this many items or tokens.
     shares: dict[str, float]  # fractions that add up to 1, sorted by name, without the sources whose weight is 0
 
 
@@ -54,7 +54,7 @@ Plan = tuple[Stage, ...]
 
 
 class _Account(NamedTuple):
-    """What one source has given since the mixture started. The first three fields are those of a `Tally`."""
+    """What has been taken from one source since the mixture started. The first three fields are those of a `Tally`."""
 
     items: int = 0
     tokens: int = 0
@@ -78,7 +78,7 @@ class Mixture(BuiltinNode[T]):
     **Small sources.** A `ShardedStream`, list or sampler is dealt out to the workers differently each time that it
     starts again, so no worker is stuck with a short shard. That needs `Partitioned`, or the same `num_workers` on every
     rank. Whole shards even out only over several cycles. Any other stream keeps its share, and needs a shard for each
-    copy of the pipeline.
+    copy of the pipeline, of which every worker of every rank runs one.
 
     If a `ShardedStream` has fewer shards than there are copies, several copies read the same shards and each keeps its
     own rows: up to 16 copies, or as many as there are for each shard. So `read` must give every copy the same rows, and
@@ -108,7 +108,7 @@ class Mixture(BuiltinNode[T]):
     _shares: dict[str, float]  # the current stage's shares, or empty if the next item is to look them up
     _given_up: tuple[str, ...]  # sources that turned out to be empty, which are left out until a reset or resume
     _next_change: float  # the `_total` at which the next stage begins
-    _total: int  # the items that this worker's copy has given, or their tokens if there is a `size_fn`
+    _total: int  # the items that the mixture has yielded in this worker, or their tokens if there is a `size_fn`
     _readers: int  # how many copies of the pipeline there are: one for each worker of each rank
 
     def __init__(
@@ -131,13 +131,15 @@ class Mixture(BuiltinNode[T]):
         self.size_fn = size_fn
         self.stop_criteria = check_stop_criteria(stop_criteria)
         self.tag_output = tag_output
-        # `_plan` is in force. It is `_own_plan`, except while a resume makes items again under the saved weights.
+        # `_plan` has the weights in force. They are this mixture's own, except while a resume makes items again under
+        # the saved weights.
         self._own_plan = self._plan = plan_of(weights, self.sources)
         self._sources_with_mixtures = [name for name, source in self.sources.items() if mixtures_in(source)]
         self._clock = PassClock(0)
         self._accounts: dict[str, _Account] = {}  # by name, including sources that were dropped at a resume
         self._peeked: dict[str, tuple[Any, int]] = {}  # items or ENDs that have been read ahead, with their sizes
-        self._saved: dict[str, Snapshot] = {}  # by source: its snapshot if unread since, or if dropped at a resume
+        # Snapshots by source: cached until that source is next read, or kept for a source dropped at a resume.
+        self._saved: dict[str, Snapshot] = {}
         self.has_changed = False  # whether it may go on differently from the run whose state it last loaded
 
     def next(self) -> Any:
@@ -212,8 +214,8 @@ class Mixture(BuiltinNode[T]):
     def _end_epoch(self, name: str) -> None:
         """Count a finished pass over a source and start it again. Raises `ValueError` if it keeps giving nothing."""
         account = self._accounts[name]
-        # A small source that is dealt out anew each epoch may give this worker nothing for a while. Within `allowed`
-        # epochs the worker has been dealt every part, so only then is the source known to be empty.
+        # A small source that is divided among the workers differently in each epoch may give this one nothing for a
+        # while. After `allowed` epochs this worker has had every share, so only then is the source known to be empty.
         allowed = 2 * self._readers if self._readers > 1 and _is_dealt_anew(self.sources[name]) else 1
         if account.empty_epochs > allowed:
             self._given_up += (name,)
@@ -295,17 +297,17 @@ class Mixture(BuiltinNode[T]):
             (context.say if context else warnings.warn)(Advice(_STAGES_RESTART))
 
     def _first_turn(self) -> int:
-        """Return how many times the mixture has started before, so that each start deals its sources differently."""
+        """Return how many times the mixture has started before, so that workers get other shares at each start."""
         return self._clock.passes + (self._placement.epoch if self._placement else 0)
 
     def _find_copies(self) -> None:
-        """Work out how many copies of the pipeline there are, and this copy's offset for each source."""
+        """Work out how many workers run this mixture on all ranks, and this worker's offsets for `_due_at`."""
         placement = self._placement
         if placement is None:
             reader, self._readers = find_rank(self, RANK_READERS) or ONLY_RANK
         else:
             reader, self._readers = placement.index, placement.count
-        # Each copy has its own offsets, or else all would give a rare source's item at the same step.
+        # Each worker has its own offsets, or else all would yield a rare source's item at the same training step.
         self._offsets = {name: (0.5 + reader * derive_seed(name) / 2**63) % 1 for name in self.sources}
 
     def _check_own_state(self, state: State, is_replayed: bool) -> list[str]:
@@ -339,7 +341,7 @@ def _wrappers_in(source: object) -> list[IterableWrapper[Any]]:
 
 
 def _is_dealt_anew(source: object) -> bool:
-    """Whether this copy gets a different share of `source` each time that the source starts again."""
+    """Whether this worker gets a different share of `source` each time that the source starts again."""
     return any(wrapper._has_new_share_each_pass() for wrapper in _wrappers_in(source))
 
 

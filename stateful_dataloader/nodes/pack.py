@@ -97,7 +97,7 @@ class Packer(OneSourceNode[dict[str, Any]]):
         self._lay_out()
 
     def next(self) -> dict[str, Any]:
-        if (self.length, self.pad_id, self.eos_id) != self._laid_out_for:  # as in a warm-up of the length
+        if (self.length, self.pad_id, self.eos_id) != self._laid_out_for:  # changed since, as in a length warm-up
             self._lay_out()
         waiting = self._waiting
         total = sum(map(_LENGTH, waiting))
@@ -145,7 +145,8 @@ class Packer(OneSourceNode[dict[str, Any]]):
         self._passed_over = 0 if 0 in chosen else self._passed_over + 1
         segments = [waiting[index] for index in chosen]
         room = self.length - sum(lengths[index] for index in chosen)
-        if room > slack_of(self.length) and too_long is not None:  # That one must be cut anyway, so it fills the gap.
+        # A sequence that is longer than a row must be cut anyway, so a piece of it fills the gap.
+        if room > slack_of(self.length) and too_long is not None:
             segments.append(self._cut(too_long, room))
         for index in reversed(chosen):
             del waiting[index]
@@ -159,7 +160,7 @@ class Packer(OneSourceNode[dict[str, Any]]):
     def _save(self) -> dict[str, Snapshot]:
         waiting = tuple(self._waiting)
         layout = self._layout
-        # Plain packing saves lists of tokens, which survive JSON. Fields, origins or a buffer need the compact form.
+        # Plain packing saves lists of tokens, which survive JSON. With fields, origins or a buffer, arrays are saved.
         if len(layout.columns) == 1 and layout.origin is None and not self.buffer_size:
             return super()._save() | {"waiting": Deferred(lambda: [each.columns[0].tolist() for each in waiting])}
         segments = Deferred(lambda: _pack_segments(waiting))

@@ -202,7 +202,7 @@ class ParallelMapper(ReadAhead[T]):
         saved = super()._save() | {"clock": self._clock.save()}
         if self.num_workers:
             return saved
-        # Without workers, `next` commits nothing, for speed. So work out here what it would have committed.
+        # Without workers, `next` does not update `_committed`, for speed. So work out here what has been delivered.
         assert self._reader is not None
         position = self._reader.position
         ahead = self._committed.ahead
@@ -244,7 +244,7 @@ class Compose:
 class MapWorkers(NamedTuple):
     """Makes a `ParallelMapper`'s workers. They keep no state, so a replacement needs only the tasks again."""
 
-    subject: Callable[[Any], Any]  # the `map_fn`, under the name that pools know it by
+    subject: Callable[[Any], Any]  # the `map_fn`; worker pools call the user's object `subject`
     size: int  # the number of workers
     seed: int
 
@@ -307,8 +307,8 @@ class Prefetcher(ReadAhead[T]):
         if supervisor is None:
             assert self._reader is not None
             worker = _ReadWorker(self._reader, self._finish)
-            # The copies in a `Partitioned` take turns in one process, so a thread would see other copies' worker info
-            # and generators. There it reads without a thread.
+            # `Partitioned` runs several copies of the pipeline in turn in one process, so a background thread would see
+            # another copy's worker info and generators. Inside one, read without a thread.
             is_partition = running.context is not None and running.context.is_partition
             pool = InlinePool([worker]) if is_partition else ThreadPool(worker, 1, self._on_global_draw())
             supervisor = self._start_workers(pool, 1)

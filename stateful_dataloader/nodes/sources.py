@@ -54,7 +54,7 @@ class IterableWrapper(BuiltinNode[T]):
 
     _kind = "source"
     _RESET_IN_COPIES = {"_cursor": None}  # noqa: RUF012
-    _turn: Turn | None = None  # the current pass's number in a `Mixture`, or None outside a mixture
+    _turn: Turn | None = None  # which of a `Mixture`'s cycles through this source is running; None outside a mixture
     _next_turn: Turn | None = None
 
     def __init__(self, iterable: Iterable[T], *, sharded: bool | None = None, verify: bool = True) -> None:
@@ -65,7 +65,7 @@ class IterableWrapper(BuiltinNode[T]):
         self.verify = verify
         self._clock = PassClock(None)
         self._cursor: Cursor | None = None
-        self._share = 0, 1  # (index, count): this copy yields every count-th item, from the index-th
+        self._share = 0, 1  # (index, count): this worker yields every count-th item, from the index-th
 
     def next(self) -> T:
         self._clock.start()
@@ -74,7 +74,7 @@ class IterableWrapper(BuiltinNode[T]):
         index, count = self._share
         item: T = cursor.step()
         if count > 1:
-            if self._turn is not None:  # Rotate the shares, so that no copy always has the short one.
+            if self._turn is not None:  # Rotate the shares, so that no worker always has the short one.
                 index = (index + self._turn.number) % count
             if cursor.global_draws and not self._clock.passes:
                 raise ValueError(
@@ -101,7 +101,7 @@ class IterableWrapper(BuiltinNode[T]):
         return self.iterable._check_state(objects.get("iterator"), is_replayed) if checks_state(self.iterable) else []
 
     def _deal_anew_from(self, turn: int) -> None:
-        """Deal the items out differently in each pass, from pass `turn` on. A `Mixture` calls this as it is reset."""
+        """Give the workers other shares at each restart, counting from `turn`. A `Mixture`'s reset calls this."""
         sharding = sharding_of(self.iterable)
         self._next_turn = Turn(turn, sharding.shards if sharding else 0)
 
@@ -119,14 +119,15 @@ class IterableWrapper(BuiltinNode[T]):
         self._set_epoch(state)
         inner = _innermost(self.iterable)
         # torch's random samplers draw from the global generator, which the model moves too, so a copy of the sampler
-        # gets a generator from us. In a loader's dataset ours also replaces its own, so that all copies agree.
+        # gets a generator from us. In a loader's dataset, ours also replaces a generator that the sampler has, so
+        # that all workers and ranks get the same order.
         supplies_generator = isinstance(inner, _RANDOM_SAMPLERS) and (
             inner.generator is None or self._placement is not None
         )
         self._clock.restore(state, needs_seed=supplies_generator)
         iterable = self.iterable
         if supplies_generator:
-            # The first pass uses the seed as it was drawn, which gives the order that torch's RandomSampler would.
+            # The first iteration uses the seed as it was drawn, which gives the order that torch's RandomSampler would.
             seed = self._clock.pass_seed() if self._clock.passes else self._clock.seed
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
         own = GeneratorSet({}) if supplies_generator else _generators_of(inner)
@@ -141,11 +142,11 @@ class IterableWrapper(BuiltinNode[T]):
             self._cursor.restore(state, self.verify)
 
     def _set_epoch(self, state: State | None) -> None:
-        """Tell the iterable its epoch before a pass begins or is restored. Only `SamplerWrapper` does."""
+        """Tell the iterable its epoch before an iteration begins or is restored. Only `SamplerWrapper` does."""
         pass
 
     def _place(self, placement: Placement) -> None:
-        """Decide which items this copy yields, from how much of the sharing out the iterable does by itself."""
+        """Decide which items this worker yields, given any split by worker or rank that the iterable makes itself."""
         super()._place(placement)
         self._clock.place(placement, shared=True)
         inner = _innermost(self.iterable)
@@ -209,9 +210,8 @@ class SamplerWrapper(IterableWrapper[T]):
 
     def _place(self, placement: Placement) -> None:
         super()._place(placement)
-        self.epoch = (
-            self._initial_epoch
-        )  # Follow the loader's epoch, since this copy may not have run the earlier ones.
+        # Work the epoch out from the loader's, since this worker may not have run the earlier epochs.
+        self.epoch = self._initial_epoch
         for _ in range(placement.epoch):
             self.epoch = self.epoch_updater(self.epoch)
 
@@ -222,7 +222,7 @@ def MapStyleWrapper(map_dataset: Any, sampler: Iterable[Any], *, num_workers: in
 
 
 class Turn(NamedTuple):
-    """Which of a `Mixture`'s passes over a source this is. Each pass deals the source to the copies differently."""
+    """Which of a `Mixture`'s cycles through a source this is. Each divides the source among the workers differently."""
 
     number: int
     first_count: int  # how many shards the source had when the mixture began, or 0 if it has no shards
@@ -230,18 +230,18 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class StreamInTurn:
-    """An iterable over the shards of a `ShardedStream` that this copy gets in one of a `Mixture`'s passes over it."""
+    """An iterable over the shards of a `ShardedStream` that this worker gets in one of a `Mixture`'s cycles."""
 
     stream: ShardedStream[Any]
     turn: Turn
-    seed: int  # the same in every copy of the pipeline
+    seed: int  # the same in every worker and on every rank
 
     def __iter__(self) -> Iterator[Any]:
         return self.stream._iterate_cycle(self.turn.number, self.turn.first_count, self.seed)
 
 
 def _share_after_own_sharding(stream: object, placement: Placement) -> tuple[int, int]:
-    """Return the (index, count) by which a library's stream must still be dealt out, after its own sharding.
+    """Return (index, count): after a library's stream has sharded itself, keep every count-th item from the index-th.
 
     Such a stream splits by worker wherever torch's `get_worker_info()` shows one, and by rank if it was told its rank.
     """

@@ -22,7 +22,7 @@ class SourceCounts(NamedTuple):
 
     items: int
     tokens: int  # the sum of the mixture's `size_fn` over those items, or 0 if it has no `size_fn`
-    epochs: float  # finished passes over the source, averaged over the copies of the pipeline
+    epochs: float  # how many times the source was read to its end, averaged over all workers of all ranks
 
 
 def mixture_counts(states: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> dict[str, SourceCounts]:
@@ -33,8 +33,8 @@ def mixture_counts(states: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> d
     another is named "outer/inner".
 
     The counts include items that a later node has buffered. If a later node has a `snapshot_frequency` other than 1,
-    they are as of its last snapshot. Each copy of the pipeline that finishes its share of a source adds that share to
-    `epochs`: when 3 of 12 copies have finished, it is 0.25.
+    they are as of its last snapshot. Each copy of the pipeline (there is one for each worker of each rank) that
+    finishes its share of a source adds that share to `epochs`: when 3 of 12 copies have finished, it is 0.25.
     """
     ranks = [rank for state in ([states] if isinstance(states, Mapping) else states) for rank in _ranks_in(state)]
     if len({rank for rank, _ in ranks}) < len(ranks):
@@ -48,7 +48,7 @@ def mixture_counts(states: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> d
 
 
 def _ranks_in(state: Mapping[str, Any]) -> list[tuple[Rank | None, list[Tallies]]]:
-    """Return each rank in a saved state, with the tallies of each of that rank's copies of the pipeline."""
+    """Return each rank in a saved state, with each of its workers' counts of items, tokens and epochs by source."""
     if format.is_state(state):
         root = format.decode(state)
         return [(format.rank_in(state), [tallies_in(root)])]
@@ -57,7 +57,7 @@ def _ranks_in(state: Mapping[str, Any]) -> list[tuple[Rank | None, list[Tallies]
 
 
 def summed(readers: list[Tallies]) -> dict[str, SourceCounts]:
-    """Combine the tallies of a pipeline's copies: add up their items and tokens, and average their epochs."""
+    """Combine several workers' counts for each source: add up their items and tokens, and average their epochs."""
     total = _added(readers)
     return {name: SourceCounts(*total[name][:2], total[name].epochs / len(readers)) for name in sorted(total)}
 

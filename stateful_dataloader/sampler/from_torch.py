@@ -47,7 +47,7 @@ class RandomSampler(torch.utils.data.RandomSampler):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__(data_source, replacement, num_samples, generator)
-        # Such a generator may differ from rank to rank, so `ShardedSampler` seeds it afresh.
+        # A generator made here, and not by the user, may differ from rank to rank, so `ShardedSampler` reseeds it.
         self._made_its_generator = generator is None
         if generator is None:
             self.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))

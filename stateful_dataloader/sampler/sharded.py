@@ -110,7 +110,8 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
         self._given_rank = None if rank is None else check_integer("rank", rank, least=0)
         self._pickled_ranks = ONLY_RANK
         self._orders = GlobalOrders(sampler, self.seed)
-        self._iteration = -1  # The loader's epoch or else a count of iterations, used until `set_epoch` is called.
+        # Serves as the epoch until `set_epoch` is called: the loader's epoch, or without a loader a count of `iter()`s.
+        self._iteration = -1
         self._is_resumed = False  # The present iteration goes on from `load_state_dict`, so it keeps `_iteration`.
         if rank is not None and num_replicas is not None:
             self._ranks()
@@ -159,7 +160,8 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
         self._iteration = state_dict["iteration"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pickled_ranks": group_rank() or self._pickled_ranks}  # A spawned worker has no group.
+        # Pickle the rank too, since a spawned worker has no process group to ask.
+        return vars(self) | {"_pickled_ranks": group_rank() or self._pickled_ranks}
 
     def _start_count(self) -> int:
         self._is_resumed = self.next_yielded is not None
@@ -167,7 +169,7 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
         return super()._start_count()
 
     def _global_order(self, epoch: int) -> GlobalOrder:
-        """Return the order of all ranks for `epoch`, unless `set_epoch` or `load_state_dict` has named another."""
+        """Return all ranks' combined order for `epoch`, or for the epoch that `set_epoch` or `load_state_dict` set."""
         if not self._is_resumed:
             self._iteration = epoch
         return self._orders.of_epoch(self._iteration if self.epoch == FOLLOW_LOADER else self.epoch)
@@ -221,8 +223,9 @@ class GlobalOrders:
         self._seed = seed
         self._name = type(sampler).__name__
         self._is_known = all(type(link).__module__.startswith(_KNOWN_MODULES) for link in _sampler_chain(sampler))
-        self._has_memory: bool | None = False if self._is_known else None  # None until it has been tested
-        self._latest: tuple[int, list[Any]] = (0, [])  # for a sampler with memory: its last epoch and that order
+        # Whether the order differs between iterations under the same seeds. None until that has been tested.
+        self._has_memory: bool | None = False if self._is_known else None
+        self._latest: tuple[int, list[Any]] = (0, [])  # if `_has_memory`: the last epoch iterated, and its order
         self._left_as: Frozen | None = None  # the sampler's `state_dict()` after it was last iterated
         # `_given` pairs the sampler's generators with their states. Those are read at once, since other code may draw
         # from them later, and differently on each rank. One that our `RandomSampler` made for itself is left out, since
@@ -244,7 +247,7 @@ class GlobalOrders:
         return GlobalOrder(len(order), lambda places: [_copied(order[place]) for place in places], order)
 
     def _listed_order(self, epoch: int) -> list[Any]:
-        """Return the epoch's order as a list. The first call iterates an unknown sampler twice, to test for memory."""
+        """Return the epoch's order as a list. At first, iterate a user's sampler twice to see if its order repeats."""
         if self._has_memory is None:
             first = self._iterate(0)
             self._has_memory = not is_equal(first, self._iterate(0))
@@ -277,7 +280,8 @@ class GlobalOrders:
     def _generators_for(self, epoch: int) -> Iterator[None]:
         """Seed the global generators and the sampler's own for `epoch`, and put them all back after the block.
 
-        A generator in `_given` starts epoch 0 from its noted state. In later epochs, that state goes into its seed.
+        A generator that the sampler had at construction starts epoch 0 from the state that it had then (`_given`). In
+        later epochs, that state goes into its seed.
         """
         with contextlib.ExitStack() as stack:
             shared = WorkerGenerators()
@@ -298,7 +302,7 @@ class GlobalOrders:
         if self._is_known or not is_stateful(self._sampler):
             return None
         state = call_or_default(None, self._sampler.state_dict)
-        if isinstance(state, dict):  # The epoch may change, since `ShardedSampler` saves that.
+        if isinstance(state, dict):  # A changed epoch deserves no warning, since `ShardedSampler` saves the epoch.
             state = {key: value for key, value in state.items() if key not in EPOCH_ATTRIBUTES}
         return call_or_default(None, freeze, state)
 

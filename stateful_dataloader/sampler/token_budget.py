@@ -110,7 +110,7 @@ def _checked_lengths(lengths: Any, max_tokens: int) -> _Integers:
 
 
 def _buckets_of(lengths: _Integers) -> _Integers:
-    """Return each sample's bucket, where 0 has the longest. Samples in one bucket can swap places in any batch."""
+    """Return each sample's bucket: a group of nearly equal lengths, numbered from 0 for the longest samples."""
     distinct, inverse = np.unique(lengths, return_inverse=True)
     numbers = np.zeros(len(distinct), np.int64)
     stop = len(distinct)

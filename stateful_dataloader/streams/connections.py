@@ -351,7 +351,8 @@ class HttpFile:
         self._file = self._system.open(
             self._url,
             "rb",
-            block_size=_SKIPPED_AT_ONCE if has_ranges else 0,  # 0 asks for one long request. Any other is unused.
+            # A block size of 0 asks for one long request. Any other value only selects range requests.
+            block_size=_SKIPPED_AT_ONCE if has_ranges else 0,
             cache_type="none",
             raise_for_status=self._confirm_version,  # aiohttp calls it with each response.
         )
@@ -371,7 +372,7 @@ class HttpFile:
             facts["ETag"] = headers.get("ETag", "").removeprefix("W/") or None
         if response.method == "GET" and response.status != 416 and not facts["ETag"]:
             facts["date"] = headers.get("Last-Modified")
-        if not self._version.was_read:  # Until a byte has been read, a newer version does no harm.
+        if not self._version.was_read:  # Until a byte has been read, a replaced file does no harm.
             self._version.update(facts)
         try:
             self._version.confirm(facts)
@@ -413,7 +414,7 @@ def _http_options(given: Mapping[str, Any]) -> dict[str, Any]:
         "headers": headers | {"Accept-Encoding": "identity"},
         "client_kwargs": client | dict(given.get("client_kwargs") or {}),
     }
-    options.pop("raise_for_status", None)  # `HttpFile` passes its own.
+    options.pop("raise_for_status", None)  # `HttpFile` passes its own, to check the file's version.
     return options
 
 

@@ -97,7 +97,7 @@ class ShardFile:
         return file
 
     def _open_url(self, url: str, options: Options, random_access: bool = False, reads_ahead: bool = True) -> BinaryIO:
-        """Open the leftmost link of `url`, and through it the rest of the chain.
+        """Open `url`, which may be a chain such as `zip://a::s3://b`: its leftmost link, and through that the rest.
 
         Args:
             random_access: Whether the caller will seek back and forth, as for an archive or a Parquet file.
@@ -130,7 +130,7 @@ class ShardFile:
         )
 
     def _version_of(self, url: str, options: Options) -> str:
-        """Return a text that changes when the file at the far end of the chain does."""
+        """Return a text that changes when the underlying file does, which in `zip://a::s3://b` is `s3://b`."""
         while link := _CACHED.fullmatch(url) or _IN_ARCHIVE.fullmatch(url):
             url = link.groups()[-1]
         return self._retrying(url, _split_options("", url, options)[1]).read_version()
@@ -153,7 +153,7 @@ class ShardFile:
 
 
 def _compression_of(url: str) -> str | None:
-    """Return the compression that the file's ending implies. In a chain, the leftmost link that is no cache counts."""
+    """Return the compression that the file's ending implies. In `simplecache::zip://a.gz::b.zip`, `a.gz` decides."""
     while cached := _CACHED.fullmatch(url):
         url = cached[2]
     return compression_of(without_secrets(url).partition("::")[0] if _is_chain(url) else without_secrets(url))
@@ -210,7 +210,7 @@ def _receipt_of(copy: Path) -> Path:
 
 
 def _is_whole(copy: Path, source: str, lifetime: float | None) -> bool:
-    """Whether `copy` has a receipt for this source and its present size, and is at most `lifetime` seconds old."""
+    """Whether the `.whole` file beside `copy` has this source and its size, and `copy` is within its `lifetime`."""
     try:
         status = copy.stat()
         receipt = json.loads(_receipt_of(copy).read_text())

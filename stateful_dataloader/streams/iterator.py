@@ -46,9 +46,10 @@ class ShardIterator(Iterator[Any]):
 
     Args:
         share: Returns the state that this worker begins the epoch with.
-        fit: Checks the sharding of a loaded state, and returns the sharding with which to finish that epoch.
+        fit: Checks a loaded state's `Sharding` (the shards' count and checksums, and the shuffle options), and returns
+            the one with which to finish that epoch.
         hides_ranks: Whether `read` must see a single rank, because the data is divided among the ranks outside it.
-        cycle: The pass of a `Mixture` that this iterator serves, if any.
+        cycle: If the stream is a source of a `Mixture`, which of the mixture's cycles through it this iterator reads.
     """
 
     _buffer: list[Any]
@@ -168,7 +169,10 @@ class ShardIterator(Iterator[Any]):
         return True
 
     def _start_next(self) -> bool:
-        """Begin the next inherited shard, or else the next unread one. Return False if there is none."""
+        """Begin the next shard, and return False if there is none.
+
+        Shards that other workers had begun before a resume on other hardware (`_inherited`) come before unread ones.
+        """
         if self._inherited:
             entry: Any = self._inherited[0]  # a `Lag`, which has the key "share", or a `Bookmark`
             self._reading = self._catch_up(entry) if "share" in entry else self._reading_at(entry)
@@ -185,7 +189,7 @@ class ShardIterator(Iterator[Any]):
         return True
 
     def _catch_up(self, lag: Lag) -> OpenShard | None:
-        """Take over from a saved worker that had yielded more samples since its last snapshot.
+        """Continue the shard of a worker of the saved run that had yielded more samples after its last snapshot.
 
         Those samples are replayed and dropped. That worker's buffer then joins ours, and its open shard is returned.
         """

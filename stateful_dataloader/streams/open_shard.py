@@ -58,7 +58,7 @@ class OpenShard:
 
     Args:
         index: The shard's index in `shards`.
-        bookmark: The place to go on from.
+        bookmark: Where in the shard to go on: the count of samples read, and any state of the iterator from `read`.
         hides_ranks: Whether `read` must see a single rank, because the data is divided among the ranks outside it.
         is_shared: Whether other workers read this shard too, and so must get its samples in the same order.
     """
@@ -71,7 +71,7 @@ class OpenShard:
         self._bookmark = bookmark.copy()
         self.taken = bookmark["taken"]  # samples read so far
         self._own_states = bookmark["generators"]  # the shard's states of the generators that `read` uses
-        self._checksum = bookmark.get("checksum")  # a checksum of those samples, or None if they cannot be checked
+        self._checksum = bookmark.get("checksum")  # of the samples read so far, or None if they cannot be checked
         self._samples: Any = None  # the iterator from `read`, once it is open
         self._has_state = False  # `is_stateful(self._samples)`, which is too slow to ask for each sample
         self._generators = _worker_generators()
@@ -86,8 +86,8 @@ class OpenShard:
 
     def _next(self) -> Any:
         if self._samples is None and (self.taken or self._bookmark["reader"] is not None):
-            # Finding the place can be slow, and must not look like a hang. The block covers the next sample too, since
-            # a `Stateful` iterator may put off its skipping until then.
+            # Getting back to the saved sample can be slow, and must not look like a hang. The block covers the next
+            # sample too, since a `Stateful` iterator may put off its skipping until then.
             with busy_is_progress():
                 self._find_place()
                 return self._next()
@@ -117,7 +117,7 @@ class OpenShard:
         return sample
 
     def bookmark(self) -> Bookmark:
-        """Return the place from which a resume gets the next sample."""
+        """Return this shard's saved state, from which a resume gets the next sample."""
         bookmark = self._bookmark.copy()
         bookmark["taken"] = self.taken
         bookmark["checksum"] = self._checksum
@@ -135,7 +135,7 @@ class OpenShard:
         return iter(samples)
 
     def _find_place(self) -> None:
-        """Open the shard again, and move to the place that the bookmark and `taken` describe."""
+        """Open the shard again, and get back to the next sample, by loading the reader's state or skipping `taken`."""
         try:
             with _private_generators_at(self._bookmark.get("private", {})):
                 self._with_shard_seed(self._reopen)
@@ -229,8 +229,9 @@ class OpenShard:
             return sample
 
         found = replay(make, self.taken, f"samples of {shard}")
-        # If `read` has used a generator that is not the shard's own, other code drew from that one too in the first
-        # run. The samples' values may then rightly differ, so the checksum is not compared.
+        # Only the generators that `read` used by its first sample (`own`) are kept apart for this shard. If it has used
+        # another, such as one that the dataset holds as an attribute, other code drew from that too in the first run.
+        # The samples' values may then rightly differ, so the checksum is not compared.
         is_repeatable = self._changed_generators(seeded).keys() <= own.keys() and private == _read_private()
         saved = self._checksum if is_repeatable else None
         if problem := found.problem(saved):
@@ -272,7 +273,7 @@ def report_mismatch(what: str) -> None:
 
 
 def _private_generators() -> PrivateGenerators | None:
-    """Return the generators that the dataset holds, or None outside our loader and in a thread that reads ahead."""
+    """Return the generators in the dataset's attributes, or None outside our loader and in a `Prefetcher`'s thread."""
     context = running.context
     return None if context is None or running.reads_ahead else context.private
 
@@ -284,7 +285,7 @@ def _read_private() -> States:
 
 @contextlib.contextmanager
 def _private_generators_at(states: States) -> Iterator[None]:
-    """Set the generators that the dataset holds to `states` for the block, and put them back afterwards."""
+    """Set the generators in the dataset's attributes to `states` for the block, and put them back afterwards."""
     private = _private_generators()
     if private is None or not states:
         yield

@@ -127,7 +127,8 @@ class ParquetRows(Iterator[dict[str, Any]]):
         except BaseException as error:
             failure = self._source.close_after(error, f" in row group {self._group}" if self._layout else "")
             self.close()  # `_batches` is finished once it has raised, which would look like the end of its group.
-            if self._is_over or failure is error:  # `_leaves` sets `_is_over`, so its `KeyError` stays as it is.
+            # For a missing column, `_leaves` has set `_is_over`, so that its `KeyError` is raised unchanged.
+            if self._is_over or failure is error:
                 raise
             self._is_over = isinstance(failure, UnreadableShard)
             raise failure from None
@@ -224,7 +225,7 @@ class ChunkReader(SeekableReader):
         self._leaves = leaves
 
     def expect(self, group: int) -> None:
-        """Plan the spans for this row group, and for as many of the next ones as it takes to fill a request."""
+        """Plan the byte ranges to fetch for this row group, and for enough later groups to fill a request."""
         if group in self._planned:
             return
         chunks: list[range] = []

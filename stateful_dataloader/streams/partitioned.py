@@ -49,9 +49,9 @@ _FIRST_BYTES = 4096  # how much of a list's first file is compared between ranks
 # A `partial`'s arguments and a function's defaults. These tuples are not lists of files, though their items may be.
 _ARGUMENT_TUPLES = ("args", "__defaults__")
 
-# For each kind of stream, the distinct checksums of those that this process has built, in order.
+# For `FileCheck`: by stream class and `count`, the distinct checksums of the files of the streams built here, in order.
 _built: defaultdict[str, list[int]] = defaultdict(list)
-# The store's keys that this rank has compared, so that one refused stream does not fail all later ones too.
+# The keys in the process group's store that this rank has compared, so one refused stream does not fail later ones too.
 _compared: set[str] = set()
 
 
@@ -149,7 +149,8 @@ class Partitioned(RankedDataset[T_co]):
             num_workers=self.count // ranks.world_size,
             seed=self.seed,
             in_order=True,
-            persistent_workers=False,  # Otherwise what a copy carries over would depend on `num_workers`.
+            # Otherwise what a copy of the stream keeps from one epoch to the next would depend on `num_workers`.
+            persistent_workers=False,
             reported_length=None,
             partitions=Partitions(self.count, ranks, settings.num_workers),
         )
@@ -214,7 +215,7 @@ class FileCheck:
         return self._kind, self._checksum
 
     def __setstate__(self, state: tuple[str, int]) -> None:
-        """Give the stream its number in this process. A stream that is sent to a spawned rank counts as built there."""
+        """Add the stream to those built in this process. One that is sent to a spawned rank counts as built there."""
         self._kind, self._checksum = state
         self._has_passed = False
         if self._checksum not in _built[self._kind]:
@@ -223,7 +224,8 @@ class FileCheck:
     def compare_with_other_ranks(self) -> None:
         """Raise `ValueError` if another rank has noted other files for this stream.
 
-        Streams that were built earlier are compared too, since one more or fewer would shift this one's number.
+        Ranks match their streams by the order in which they were built. So earlier streams are compared too, since one
+        more or fewer would pair this stream with the wrong one.
         """
         own = group_rank()
         if own is None or self._has_passed:
@@ -254,7 +256,7 @@ def _compare(key: str, rank: int, checksum: int) -> None:
 
 
 def _checksum_of_files(stream: Any) -> int:
-    """Return a checksum of the shards of our streams and Hugging Face's, and of any other lists of files held."""
+    """Return a checksum of the shards of our streams and Hugging Face's, and of other lists of files in `stream`."""
     lists = HuggingFaceAdapter(stream).list_shards()
     for found in Walk({"": stream}).found:
         if found.is_global:

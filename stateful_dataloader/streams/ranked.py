@@ -53,7 +53,7 @@ _REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the
 class RankedDataset(IterableDataset[T_co]):
     """An iterable dataset with a `rank` and a `world_size`.
 
-    They are the ones that it was given, or else those of the trainer's process group, also inside a worker.
+    They are the ones that it was given, or else those of the main process's process group, also inside a worker.
     """
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
@@ -85,7 +85,7 @@ class RankedDataset(IterableDataset[T_co]):
         Subclasses call this as an iteration starts.
         """
         ranks = self._ranks()
-        # Each copy in a `Partitioned` goes to a single rank.
+        # `Partitioned` gives each copy of its stream to a single rank, which is a split by rank already.
         is_in_copy = running.context is not None and running.context.is_partition
         if ranks.world_size > 1 and (
             is_in_copy or reads_one_ranks_shard() or (reads_for_all() and ranks == group_rank())
@@ -130,7 +130,7 @@ def refuse_split_by_rank(stream: object) -> None:
 
     This applies on a single rank too, since the run may resume on several.
     """
-    with reading_for_all():  # In here, our own streams show a rank only if the user gave them one.
+    with reading_for_all():  # In here, a `ShardedStream` is rank 0 of 1 unless the user gave it a rank.
         shown = _split_by_attributes(stream, "in Partitioned")
     if complaint := shown or _split_by_library(stream, "in Partitioned"):
         raise ValueError(f"{complaint}. {_REMEDY}")

@@ -154,10 +154,10 @@ class ShardedStream(RankedDataset[T_co]):
         return ShardIterator(self._shards, sharding, assigned, fit, self._hides_ranks())
 
     def _iterate_cycle(self, turn: int, first_count: int, seed: int) -> Iterator[T_co]:
-        """Return this worker's iterator for one pass of a `Mixture` through the stream.
+        """Return this worker's iterator for one of the cycles that a `Mixture` makes through the stream.
 
         Args:
-            turn: The number of the pass.
+            turn: The number of the cycle, which decides the shards that this worker gets.
             first_count: How many shards the stream had when the mixture began.
             seed: Seeds the shards' generators. It must be the same for every worker of every rank.
         """
@@ -170,7 +170,7 @@ class ShardedStream(RankedDataset[T_co]):
         return ShardIterator(self._shards, self._sharding, assigned, self._fit, self._hides_ranks(), cycle)
 
     def _fit(self, saved: Sharding) -> Sharding:
-        """Check an iterator's saved sharding, and return the sharding with which to finish its epoch.
+        """Check a saved description of the shards against this stream, and return the one to finish that epoch with.
 
         Accepted changes are logged here, since the loader does not check a stream that is inside a user's dataset.
         """
@@ -232,5 +232,5 @@ class ShardedStream(RankedDataset[T_co]):
 
 def _seed_without_loader() -> int:
     """Return the seed for the shards' generators, when no `StatefulDataLoader` supplies one."""
-    # A thread that reads ahead must leave the global generator to the trainer.
+    # A thread that reads ahead must not draw from the global generator, which the training loop is using.
     return 0 if running.reads_ahead else draw_seed(torch.default_generator)

@@ -25,8 +25,8 @@ from ..errors import ResumeWarning, without_secrets
 from ..protocols import Sharding
 from ..sampler.permutation import Permutation
 
-# Under a mixture with fewer shards than readers, at most this many share a shard, if there are enough shards for that.
-# Sharing is wasteful, since all of them parse every sample and only one keeps it.
+# If a `Mixture`'s source has fewer shards than all ranks have workers, at most this many workers share a shard, if
+# there are enough shards for that. Sharing is wasteful, since all of them parse every sample and only one keeps it.
 _READERS_PER_SHARD = 16
 
 
@@ -85,7 +85,7 @@ class Shards:
         return self._checksums[count]
 
     def _checksums_of(self, count: int) -> tuple[int, int]:
-        """Compute `checksums`. A dict's shared values are left out, so that a root or an access token may change."""
+        """Compute `checksums`. Keywords passed to every `read` are left out, so that a root or a token may change."""
         checksum = names = 0
         unread: set[str] = set()  # kinds of object that cannot be fingerprinted
         for column in (whole[:count] for whole in self.columns()):
@@ -164,7 +164,7 @@ def _checked_count(count: int) -> int:
 
 
 class EpochAssignment:
-    """The shards' order in an ordinary epoch. All workers count positions through it, and no two share a shard."""
+    """The shards' order in an epoch, outside a `Mixture`. All workers index this order, and no two share a shard."""
 
     readers_per_shard = 1
 

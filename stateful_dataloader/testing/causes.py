@@ -148,11 +148,10 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
         }
         for name, root in places.items():
             for path, part in walk(root):
+                # A `BitGenerator` or a `SeedSequence` has no `random()` for `_is_in_state` to call.
                 if (
                     isinstance(part, GENERATOR_TYPES)
-                    and not isinstance(
-                        part, np.random.BitGenerator | np.random.SeedSequence
-                    )  # These have no `random()`.
+                    and not isinstance(part, np.random.BitGenerator | np.random.SeedSequence)
                     and id(part) not in saved
                 ):
                     saved.add(id(part))

@@ -100,7 +100,7 @@ def check_resume(
     hashing, can pass here and fail in a real restart.
 
     Args:
-        make_loader: A function that builds the loader, its dataset and its sampler anew, as a restarted program would.
+        make_loader: A function that builds the loader, its dataset and its sampler anew, as a restarted script would.
         epochs: How many epochs to run.
         cuts: How many points in each epoch to resume from, besides its end and the start of the run.
         max_batches: The run stops if an epoch has more batches than this, so an endless stream can be checked.
@@ -157,7 +157,7 @@ class _Check:
             if cut == _START and not self._is_repeatable:
                 continue  # The data is unseeded, and a state from the start cannot hold what is drawn later.
             # Some states are right for one resume and wrong for a second, such as a count that restarts at a load.
-            # So at the odd cuts, the resumed run saves again one batch later, and that state is resumed too.
+            # So a run resumed at an odd batch number saves again one batch later, and that state is resumed too.
             save_at = [Cut(cut.epoch, cut.batches + 1)] if cut.batches % 2 else []
             again = self._resume(cut, state, str(cut), save_at)
             for later, later_state in again.states.items():
@@ -213,7 +213,7 @@ class _Check:
 
         `where` describes the cut in that error.
         """
-        # Use new global seeds, since a restarted program need not set any. Before its first batch, though, a run
+        # Use new global seeds, since a restarted script need not set any. Before its first batch, though, a run
         # still depends on its seed.
         loader = self._build(0 if cut == _START else next(self._seeds))
         try:
@@ -240,7 +240,7 @@ class _Check:
 
 
 def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
-    """Return the run's start, each epoch's end, and `per_epoch` cuts spread evenly from its first batch to its last."""
+    """Return the points to save at: the run's start, each epoch's end, and `per_epoch` spread over each epoch."""
     cuts = {_START} | {Cut(epoch, 0, after_loop=True) for epoch in run.ended}
     for epoch, last in {batch.epoch: batch.number for batch in run.batches}.items():
         steps = min(per_epoch, last)
@@ -249,7 +249,7 @@ def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
 
 
 def _without_check_batches(state: Any) -> Any:
-    """Return `state` without the records by which a resume checks itself.
+    """Return `state` without the fingerprints of delivered batches that a resume makes again to check itself.
 
     With them, the loader would notice a stream's incomplete state and recover by a replay, which would hide the very
     flaw that `check_resume` looks for.

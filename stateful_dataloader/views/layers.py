@@ -63,7 +63,7 @@ class Layer(ABC):
         return self, positions, ()
 
     def get_list(self, positions: list[int]) -> list[Any]:
-        """Return the items as a list, awaited. If `get_many` gives anything else, read them again one by one."""
+        """Return the items as a list, with coroutines awaited. If `get_many` gives no such list, read one by one."""
         items = all_awaited(self.get_many(positions))
         if type(items) is list and len(items) == len(positions):
             return items

@@ -40,7 +40,7 @@ from ...protocols import counts_indices, has_epoch, is_stateful
 from ...sampler import RandomSampler
 from .read import Parts, TorchdataState, WorkerSnapshot, read_torchdata_state
 
-_KINDS = {True: "iterable", False: "map-style"}  # by `is_stream`
+_KINDS = {True: "iterable", False: "map-style"}  # a dataset's kind in messages, keyed by `is_stream`
 _SAME_LOADER = "Build the loader as it was, or start without the state"
 
 
@@ -115,7 +115,8 @@ def _convert_stream(
         elif old.finished:
             workers.append(_worker_replayed_to_end(worker.parts, 0, old.since_snapshot))
         elif starts_afresh and number >= old.batches:
-            workers.append(WorkerState())  # This worker has delivered nothing, so its state is an earlier epoch's.
+            # This worker had delivered no batch in this epoch, so torchdata saved its state from an earlier one.
+            workers.append(WorkerState())
         else:
             state = _worker_in_mid_epoch(worker.parts, old.steps_of_each_worker)
             workers.append(state._replace(epoch=config.object_epochs.get("dataset")))
@@ -164,8 +165,8 @@ def _convert_map_style(
         turn = sampler.batches % count
         state = EpochState(config, sampler.state, new_workers(count), turn, sampler.batches, sampler.samples)
         return state, sampler.skip
-    # Loading a sample can change the dataset's state. So the batches since the snapshot cannot be skipped: each worker
-    # has to load its own again.
+    # Loading a sample can change the dataset's state. So the batches delivered after torchdata's last snapshot cannot
+    # be skipped: each worker has to load again the ones that it made.
     tasks, after_tasks = _tasks_since_snapshot(old, settings, rng, sampler.state)
     workers = []
     for number, worker in enumerate(old.workers):
@@ -192,7 +193,8 @@ def _tasks_since_snapshot(
             "say which samples those held",
             "Load a checkpoint from a step that is a multiple of snapshot_every_n_steps",
         )
-    # `overrun=True` keeps the reader from drawing from the user's generator when it reaches the end of the order.
+    # At its end, torch's `RandomSampler` makes one extra draw. `overrun=True` marks that as made, so that this reader
+    # does not move the user's generator.
     reader = SeekableReader(batching, state._replace(overrun=True), rng, None, None)
     tasks: list[Task] = []
     while len(tasks) < old.since_snapshot and (task := reader.pull(0)):
@@ -247,9 +249,8 @@ def _convert_sampler(old: TorchdataState, settings: Settings) -> _ConvertedSampl
     if batching.seekable is not None:
         state = _seekable_state(old, settings, batching, parts, samples)
         return _ConvertedSampler(state, old.pulled, state.pulled, old.since_snapshot)
-    if (
-        not parts
-    ):  # With no state to load, the sampler starts from its beginning, and the delivered batches are skipped.
+    # With no state to load, the sampler starts from its beginning, and the delivered batches are skipped.
+    if not parts:
         if settings.resume == "state" and not old.finished and old.pulled + old.since_snapshot:
             raise _refusal('it has no state for the sampler, and resume="state" forbids replay', 'Pass resume="auto"')
         skip = _batches_before_snapshot(old, batching, samples) + old.since_snapshot
@@ -296,7 +297,7 @@ def _batches_before_snapshot(old: TorchdataState, batching: Batching, samples: i
 def _seekable_state(
     old: TorchdataState, settings: Settings, batching: Batching, parts: Parts, samples: int
 ) -> SamplerState:
-    """Return the state of a seekable sampler: its position, and the generator of its shuffle if that was saved."""
+    """Return the state of a sampler whose order the loader computes: a position, and any saved shuffle's generator."""
     order = batching.seekable
     sampler = batching.sampler
     assert order is not None
@@ -320,8 +321,8 @@ def _seekable_state(
 
 
 def _iterated_sampler_state(old: TorchdataState, batching: Batching, parts: Parts, samples: int) -> WorkerState:
-    """Return the state of a sampler that is not seekable, and that saved a state of its own."""
-    # A sampler may rewind itself when it is exhausted, so only a short last batch shows that this had happened.
+    """Return the state of a sampler that the loader has to iterate, and whose own state torchdata saved in `parts`."""
+    # A sampler may rewind itself when it is exhausted, so only a short last batch shows that it had run out.
     whole_batches, rest = divmod(samples, batching.size)
     ran_out = batching.lazy and rest > 0 and whole_batches + 1 == old.pulled
     if old.finished and old.num_workers and not ran_out:
@@ -359,7 +360,7 @@ def _check_can_shuffle(sampler: object, length: int) -> None:
 def _generators_after_shuffle(old: TorchdataState, settings: Settings, rng: MainRng) -> States:
     """Return the states for the generators that the user gave the loader and its sampler.
 
-    The sampler's is moved to just after the saved shuffle was drawn, or the next epoch could repeat that shuffle.
+    The sampler's generator is set to just after the saved shuffle was drawn, or the next epoch could repeat that order.
     """
     given = rng.given.objects | ({rng.given.global_name: torch.default_generator} if rng.given.global_name else {})
     generators = rng.given.read()
@@ -381,7 +382,7 @@ def _generators_after_shuffle(old: TorchdataState, settings: Settings, rng: Main
 def _worker_in_mid_epoch(parts: Parts, steps: int, steps_to_replay: int = 0, tasks: Any = None) -> WorkerState:
     """Return the state of a worker whose snapshot was taken after `steps` batches.
 
-    torchdata saves no fingerprints, so the batches that are replayed after the snapshot cannot be checked.
+    torchdata saves no checksums of batches, so a resume cannot check those that it makes again after the snapshot.
     """
     return WorkerState(
         started=True,
@@ -406,8 +407,8 @@ def _worker_at_end(parts: Parts) -> WorkerState:
 
 
 def _worker_replayed_to_end(parts: Parts, steps: int, since_snapshot: int) -> WorkerState:
-    """Return the state of an exhausted worker whose snapshot is from before its end, so that a resume reads on to it.
+    """Return the state of a worker that ran out after its last snapshot, so that a resume reads on to the end again.
 
-    That takes at most the batches since the snapshot, and one more step to meet the end.
+    That takes at most `since_snapshot` batches, and one more fetch to get `StopIteration`.
     """
     return WorkerState(ended=True, previous_epoch_tail=_worker_in_mid_epoch(parts, steps, since_snapshot + 1))

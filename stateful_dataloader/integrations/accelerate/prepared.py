@@ -86,14 +86,18 @@ def prepare(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Prepar
 
 
 class Position(NamedTuple):
-    """Where the training loop is, which is behind the loader. It is replaced whole, so a signal handler may save it."""
+    """Where the training loop is, which is up to one batch behind the loader, since `PreparedLoader` reads ahead.
+
+    It is replaced in one assignment, so a signal handler may save it at any moment.
+    """
 
     epoch: int = 0
-    batches: int = 0  # that the loop has been given in this epoch
+    batches: int = 0  # how many batches the loop has received in this epoch
     in_epoch: bool = False  # whether the loop over `epoch` has begun and not ended; still true on its last batch
     ahead: bool = False  # whether the next batch has been read already, which shows that the epoch has one
-    state: dict[str, Any] | None = None  # the loader's state at this position; None while the loader can still give it
-    after_batch: int | None = None  # the argument with which `loader.state_dict` gives that state
+    # The loader's state at this position. None for as long as `loader.state_dict(after_batch=...)` can return it.
+    state: dict[str, Any] | None = None
+    after_batch: int | None = None  # the `after_batch` with which `loader.state_dict` returns the state here
 
 
 class PreparedLoader:
@@ -123,14 +127,16 @@ class PreparedLoader:
         self._share = share_of(accelerator, loader)
         self._reads_data = accelerator.is_main_process or not self._share.dispatched
         self._position = Position()
-        self._pinned: Position | None = None  # saved in place of `_position`, between `_pin` and `_unpin`
+        # The position at the start of `Trainer`'s present optimizer step. While set, it is saved for `_position`.
+        self._pinned: Position | None = None
         self._resuming = False  # true from a load until the next iteration starts
         self._length_override: int | None = None
         self.loader = self._share.loader
         self.loader._loader_expect_read_ahead(2)
         self.dataset = loader.dataset
         self.batch_size = loader.batch_size
-        self.last_indices: Any = None  # of the batch that the loop has; `loader.last_indices` is one batch further
+        # The indices of the batch that the training loop has. `loader.last_indices` is one batch further on.
+        self.last_indices: Any = None
         # Accelerate's `GradientState` reads these two.
         self.end_of_dataloader = False
         self.remainder = self._share.remainder
@@ -178,14 +184,15 @@ class PreparedLoader:
             self._position = Position(self.epoch + 1)
 
     def _start(self) -> tuple[Iterator[Any], Round | None]:
-        """Go on with a loaded epoch, or begin a new one. Return the loader's iterator and the first round, if any."""
+        """Go on with a loaded epoch, or begin a new one. Return the loader's iterator and the first step's batches."""
         position = self._position
         resuming = self._resuming
         self._resuming = False
         iterator: Iterator[Any] = iter(())  # stays empty on a process that is sent its batches
         upcoming = None
         if resuming and position.ahead:
-            # The saved run read this batch before Accelerate saved the global generators, so it must not move them.
+            # The saved run had already read the next batch when Accelerate saved the global generators. So reading
+            # that batch again must leave those generators as they were restored.
             with self.loader._loader_keeping_generators():
                 if position.state is not None:
                     iterator = self._iterate_loader()
@@ -205,7 +212,8 @@ class PreparedLoader:
             iterator = self._iterate_loader()
         first = self._next_round(iterator)
         if self._pinned is not None and first is not None:
-            # Pin the started epoch's batch 0, because the state taken above knows nothing of random draws made since.
+            # A checkpoint inside this optimizer step must resume at batch 0 of the epoch that has now started. The
+            # state taken above would not do, since it lacks the random draws made in starting the epoch.
             self._pinned = Position(self.epoch, in_epoch=True, ahead=True, after_batch=0)
         return iterator, first
 
@@ -221,13 +229,13 @@ class PreparedLoader:
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         """Return the context in which to read from the loader.
 
-        If we split its stream, a `ShardedStream` that the dataset creates while it is iterated must read every shard.
-        `share_of` could not see that one, so the context tells it.
+        If we split the loader's stream between the processes, a `ShardedStream` that the dataset creates in `__iter__`
+        must read every shard. That stream did not exist when `share_of` ran, so it learns this from the context.
         """
         return reading_for_all() if self._share.yields_rounds else contextlib.nullcontext()
 
     def _next_round(self, iterator: Iterator[Any]) -> Round | None:
-        """Return the next step's batches, or None at the epoch's end. If they are dispatched, this is a collective."""
+        """Return the next step's batches, or None at the epoch's end. A collective if process 0 sends them out."""
         found: Round | None
         try:
             with self._reading():
@@ -249,7 +257,7 @@ class PreparedLoader:
     # For `prepare` and `StatefulTrainer`. The names are private only because this class is public.
 
     def _pin(self) -> None:
-        """Until `_unpin`, save the present position, however many batches are taken meanwhile.
+        """Until `_unpin`, make checkpoints hold the present position, however many batches are taken meanwhile.
 
         `Trainer` takes all the batches of an optimizer step before it trains on the first.
         """
@@ -279,7 +287,7 @@ class PreparedLoader:
         if (position.state is not None) != self._reads_data:
             raise StateError(f"{_file_of(stem, own)} was saved with another dispatch_batches; set it as it was")
         self.loader.load_state_dict(position.state or {})
-        # Keep the state only if `_start` is going to read ahead of it. Otherwise the loader itself can give it.
+        # Keep the loaded state only if `_start` will read a batch beyond it. Otherwise `loader.state_dict()` has it.
         self._position = position if position.ahead else position._replace(state=None)
         self._resuming = True
 
@@ -300,14 +308,14 @@ class PreparedLoader:
 class PositionFile(NamedTuple):
     """The contents of the file that one process saves."""
 
-    processes: int  # how many the run had
+    processes: int  # how many processes the saved run had
     position: Position
 
 
 def read_own_file(stem: Path, process: int, processes: int) -> PositionFile:
     """Return this process's file, or process 0's if the checkpoint is from another number of processes."""
-    # Every save rewrites process 0's file, while a higher one may be left over from a larger run. So that file decides,
-    # where it can be seen: without a shared disk, only one node has it.
+    # Every save rewrites process 0's file, while another process's may be left over from a larger run. So the number of
+    # processes is read from process 0's file if it exists here. Without a shared disk, only one node has it.
     first = 0 if _file_of(stem, 0).exists() else process
     saved = _read_file(stem, first)
     return _read_file(stem, process) if saved.processes == processes and first != process else saved

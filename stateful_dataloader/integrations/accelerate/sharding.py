@@ -36,7 +36,7 @@ class Share(NamedTuple):
 
     loader: StatefulDataLoader[Any]
     yields_rounds: bool = False  # whether the loader yields a `Round` for each step, and not this process's batch
-    dispatched: bool = False  # whether only the main process reads, and broadcasts each round
+    dispatched: bool = False  # whether only the main process reads, and broadcasts each step's batches
     remainder: int = 0  # the last step's real samples on all processes together, or 0 if it has no padding
     generator: torch.Generator | None = None  # the sampler's, to be synced between the processes before each epoch
 
@@ -44,14 +44,15 @@ class Share(NamedTuple):
 class Round(NamedTuple):
     """The batches of one training step."""
 
-    batches: list[Any]  # by process; just this process's batch, if the loader does not yield rounds
+    batches: list[Any]  # one for each process if `RoundCollator` made them, or else just this process's batch
     remainder: int  # how many samples `gather_for_metrics` keeps, if this is the epoch's last step
 
 
 class RoundCollator(NamedTuple):
     """A `collate_fn` that cuts one step's samples into a batch for each process, repeating some to make them equal.
 
-    The fields are part of the format: generators in the user's `collate_fn` are saved by their path through this tuple.
+    Do not rename the fields. Checkpoints name a generator inside the user's `collate_fn` by its attribute path, which
+    leads through this tuple.
     """
 
     collate_fn: Callable[[Any], Any]
@@ -147,7 +148,7 @@ def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) ->
         batches.sampler = _seedable(sampler, accelerator.dataloader_config.data_seed)
     elif sampler is not None and hasattr(sampler, "generator"):
         generator = sampler.generator
-        if generator is None:  # The processes need one that can be synced, so that they all shuffle alike.
+        if generator is None:  # Give the sampler a generator that can be synced, so all processes shuffle alike.
             batches.sampler = copy.copy(sampler)
             seed = int(torch.empty((), dtype=torch.int64).random_())
             generator = torch.Generator().manual_seed(seed)

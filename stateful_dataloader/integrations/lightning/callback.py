@@ -28,7 +28,7 @@ from .private import Counts, FitLoop, Overrides
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-_KEY = "stateful_dataloader"  # of the bookmarks in Lightning's checkpoint
+_KEY = "stateful_dataloader"  # the key under which `ExactResume` saves its data in Lightning's checkpoint
 _GENERATORS = GlobalGenerators()  # saved for the model's own draws, such as dropout
 _NEW_DATA = "To go on with this model on other data, pass ExactResume(data_version=...) a new value"
 
@@ -186,12 +186,12 @@ class ExactResume(private.Callback):
         return loop
 
     def _expect_read_ahead(self, loop: FitLoop) -> None:
-        """Have the loaders keep states back to the bookmark: one accumulation, and two batches for read-ahead."""
+        """Have the loaders keep states back to the last optimizer step: one accumulation, plus 2 batches read ahead."""
         for loader in self._loaders:
             loader._loader_expect_read_ahead(loop.accumulation + 2)
 
     def _detach(self, validating: bool) -> None:
-        """Let go of the loop and the loaders, but keep the bookmark, since a checkpoint may be saved after `fit`."""
+        """Let go of the loop and the loaders. Keep the point to resume from, as a checkpoint may follow `fit`."""
         self._advance_bookmark(validating)
         self._loop = self._step = None
         self._loaders = []
@@ -217,7 +217,7 @@ class ExactResume(private.Callback):
             sit_out(trainer.lightning_module, self._step_overrides)
 
     def _advance_bookmark(self, validating: bool = False) -> None:
-        """Move the bookmark past the last fetched batch, if the optimizer has stepped on that batch."""
+        """Move the point to resume from past the last fetched batch, if the optimizer has stepped on that batch."""
         loop = self._loop
         step = self._step
         if loop is None or step is None or not loop.has_learnt_from(step.counts):
@@ -229,7 +229,7 @@ class ExactResume(private.Callback):
         self._bookmark = Bookmark(counts, [], generators, discard=ended and not loop.is_exhausted, places=places)
 
     def _capture_states(self) -> None:
-        """Ask the loaders for their states at the bookmark, which is too slow to do for every batch.
+        """Store the loaders' states in `_bookmark`, the point to resume from. This is too slow to do for every batch.
 
         It is done for a checkpoint, and whenever a loader is about to move so far that `after_batch` cannot reach back.
         """
@@ -259,8 +259,8 @@ class ExactResume(private.Callback):
         """Bring the loaders and the loop to `bookmark`. Return the bookmark to save until training moves on."""
         counts = bookmark.counts
         loop.set_loaders_epoch(counts.loaders_epoch)
-        # The generators are set again below or at the first fetch. If that were the first time, a loader that had made
-        # the discarded batch could mistake the jump for the program seeding them.
+        # Restore the global generators now, although that is done again below or at the first fetch. If they changed
+        # only after `discard_batch()`, the loader could mistake that for the training script calling `manual_seed`.
         _GENERATORS.write(bookmark.generators)
         try:
             self._load_states(bookmark.states)
@@ -269,7 +269,8 @@ class ExactResume(private.Callback):
             if bookmark.discard:
                 loop.discard_batch()
         except StateError as error:
-            # Between two epochs, loaders that Lightning is about to replace may rightly be for other data.
+            # Ignore the error between two epochs if Lightning is about to call `train_dataloader()` again, since the
+            # loaders that it will replace may rightly be for other data than the checkpoint's.
             if counts.batches or not loop.will_reload or len(bookmark.states) != len(self._loaders):
                 raise StateError(f"{error}. {_NEW_DATA}") from error
         if counts.batches:
@@ -329,10 +330,11 @@ class Bookmark(NamedTuple):
     states: list[dict[str, Any]]  # one for each loader; empty if the loaders are to start from the beginning
     generators: States  # Python's, NumPy's and torch's global ones
     # Whether a resume must fetch one batch and drop it. Lightning leaves an epoch of known length without reaching
-    # `StopIteration`. `states` are then from before its last fetch, and repeating that leaves the loaders as it did.
+    # `StopIteration`. `states` are then from before the epoch's last fetch, and repeating that fetch leaves the loaders
+    # as they were in the unbroken run.
     discard: bool = False
     data_version: str | int | None = None
-    places: Sequence[Place] = ()  # one for each loader, until `with_states` turns them into `states`
+    places: Sequence[Place] = ()  # each loader's position, until `with_states` turns them into `states`
 
     def with_states(self) -> Bookmark:
         return self._replace(states=[place.state() for place in self.places], places=()) if self.places else self

@@ -145,7 +145,8 @@ def sit_out(module: LightningModule, overrides: Overrides) -> None:
         return torch.stack([weight.reshape(-1)[:0].sum().real.float() for weight in weights]).sum()
 
     def stand_in() -> Any:
-        # `after_first_step` leaves this check out if the user has a hook, but that hook may have let None through.
+        # `after_first_step` skips this check if the user defines `on_before_batch_transfer`, but that hook may have
+        # returned None all the same.
         _check_can_sit_out(module.trainer, module)
         overrides.replace(module, "training_step", zero_loss)
         return _NO_BATCH
@@ -154,10 +155,10 @@ def sit_out(module: LightningModule, overrides: Overrides) -> None:
 
 
 def after_first_step(trainer: Trainer, module: LightningModule) -> None:
-    """Prepare for a rank running out. Every rank must call this after the first step of an epoch or of a resume.
+    """Prepare for a rank running out of batches. Every rank must call this after an epoch's or a resume's first step.
 
-    By then `training_step` has shown what it logs. As a rule no rank has run out yet, so all of them raise together,
-    where later one would raise and the others would hang.
+    By then `training_step` has shown what it logs. As a rule no rank has run out yet, so an unsupported setup raises on
+    all ranks together. Later, one rank would raise and the others would hang.
     """
     if not any(_defines_hook(owner) for owner in (module, getattr(trainer, "datamodule", None))):
         _check_can_sit_out(trainer, module)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 _MODULES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
-# The private names that `check_release` looks for, relative to either of those modules.
+# The private names that `check_release` looks for, relative to `lightning.pytorch` or `pytorch_lightning`.
 _NAMES = (
     "loops.fetchers:_PrefetchDataFetcher.__next__",
     "loops.fit_loop:_FitLoop._should_reload_train_dl",
@@ -34,7 +34,7 @@ _LOG_ARGUMENTS = (
     *("name", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"),
     *("enable_graph", "add_dataloader_idx", "metric_attribute"),
 )
-# The packages that the program itself has imported. This must be read before `_import_callbacks` imports both.
+# Which of `lightning` and `pytorch_lightning` the training script has imported, before `_import_callbacks` loads both.
 _IN_USE = [releases for releases in LIGHTNING if releases.package in sys.modules]
 
 
@@ -66,7 +66,7 @@ else:
 
 
 def check_release(trainer: Trainer | None = None) -> None:
-    """Raise if the `trainer`'s package has an unsupported release. With no trainer, check the likeliest package."""
+    """Raise if the `trainer`'s package has an unsupported release. With no trainer, prefer one that was imported."""
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
     trainers = [releases for releases in LIGHTNING if releases.package in packages]
     likeliest = [*trainers, *_IN_USE, *_CALLBACKS][0]
@@ -246,7 +246,7 @@ class FitLoop:
 
 
 def _has_restart_stages(fit_loop: object) -> bool:
-    """Whether this is 2.5 or later, which works out the hook that saved a checkpoint and completes that batch."""
+    """Whether Lightning is 2.5 or later, which at a restart counts the checkpoint's batch as completed by itself."""
     return hasattr(fit_loop, "on_iteration_done")
 
 

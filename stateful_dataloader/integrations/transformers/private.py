@@ -101,7 +101,7 @@ class ResumedStep(int):
     the loader's saved epoch, and `%` gives 0.
     """
 
-    find_epoch: Callable[[int], int]  # is given `steps_per_epoch`
+    find_epoch: Callable[[int], int]  # takes `steps_per_epoch`, and returns the epoch to resume in
 
     def __floordiv__(self, steps_per_epoch: int) -> int:
         return self.find_epoch(steps_per_epoch)

@@ -28,7 +28,7 @@ from ..accelerate import private as accelerate_private
 from ..accelerate.prepared import PreparedLoader, read_own_file
 from . import private
 
-_FILE_STEM = "stateful_dataloader"  # of the loader's files in a checkpoint's folder
+_FILE_STEM = "stateful_dataloader"  # how the names of the loader's files in a checkpoint's folder begin
 
 
 class StatefulTrainer(private.HookedTrainer):
@@ -142,7 +142,8 @@ class Run(TrainerCallback):
         self._length: int | None = None  # batches in a whole epoch, if the loader has a length
         self._done = 0  # batches of this epoch that the model has seen
         self._unstepped = 0  # batches, of any epoch, whose gradients are waiting for the optimizer
-        self._lost_if_saved = 0  # unstepped batches that a checkpoint would count as done, without their gradients
+        # Batches that a checkpoint would count as done, although their gradients still wait for the optimizer.
+        self._lost_if_saved = 0
         self._epoch = 0
         self._is_miscounted = False  # whether `Trainer` computes `state.epoch` wrongly in this epoch
         # Whether this is a resumed epoch with no batch left. It still runs, for the sake of what happens at its end.
@@ -164,7 +165,7 @@ class Run(TrainerCallback):
         return read_own_file(Path(checkpoint, _FILE_STEM), args.process_index, args.world_size).position.epoch
 
     def begin_step(self) -> int:
-        """Pin the loader's position for any checkpoint inside this optimizer step, and return how many batches it has.
+        """Return how many batches this optimizer step has, and make a checkpoint inside it resume at its first batch.
 
         `Trainer`'s own number is not used, since before 4.52 it can leave out an epoch's last few batches.
         """
@@ -201,7 +202,8 @@ class Run(TrainerCallback):
             self._prepared._override_length(self.shortened_to)
 
     def on_train_begin(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        state.global_step = int(state.global_step)  # It may be a `ResumedStep`, which has done its job.
+        # After a load this is a `ResumedStep`, whose altered `//` and `%` were only for finding where to resume.
+        state.global_step = int(state.global_step)
         prepared = private.training_loader(state, kwargs["train_dataloader"])
         if not isinstance(prepared, PreparedLoader):
             raise TypeError(
@@ -244,11 +246,12 @@ class Run(TrainerCallback):
         if self._is_empty:  # `Trainer` has taken the empty epoch for an empty dataset, and wants to stop.
             control.should_training_stop = False
         prepared = self._prepared
-        # If training stops inside a step, the position stays pinned, so that a resume repeats the step's batches.
+        # If training stops inside an optimizer step, checkpoints keep the position from the step's start, so that a
+        # resume repeats the step's batches.
         if not (control.should_training_stop and self._unstepped):
             prepared._unpin()
             self._lost_if_saved = self._unstepped
-            # `Trainer` counts a sized loader's batches and never asks for one more, so the loader must be told.
+            # `Trainer` counts a sized loader's batches and never reaches `StopIteration`, so end the epoch here.
             if prepared.end_of_dataloader or not control.should_training_stop:
                 prepared._end_epoch()
         self.shortened_to = None
