@@ -9,11 +9,16 @@ among ranks, batching by length, and versions of torch's samplers that have a `s
 #   permutation.py    PermutationSampler, and the computed shuffle that streams and views use too
 #   sharded.py        ShardedSampler
 #   token_budget.py   TokenBudgetSampler
-#   from_torch.py     RandomSampler, BatchSampler and StatefulDistributedSampler
+#   global_order.py   how ShardedSampler gets one order on all ranks
+#   random.py, batch.py, distributed.py   torch's samplers, with a state
 #   counting.py       the base of the samplers whose state is an epoch and a count
+#
+# A user's checkpoint may hold a whole sampler, and a pickle names its class's module. So do not move these classes.
 
-from .from_torch import BatchSampler, RandomSampler, StatefulDistributedSampler
+from .batch import BatchSampler
+from .distributed import StatefulDistributedSampler
 from .permutation import PermutationSampler
+from .random import RandomSampler
 from .sharded import ShardedSampler
 from .token_budget import TokenBudgetSampler
 

@@ -222,7 +222,7 @@ class JsonLines(_Lines[Any]):
     Blank lines are skipped. You may append to the file, but a resume raises if the last line that was read has changed.
 
     Args:
-        path: A path, or a [URL or chain of URLs](reference.md#urls) for fsspec.
+        path: A path, or a [URL or chain of URLs](streams.md#urls) for fsspec.
         compression: One of fsspec's names, or None. The default goes by the ending: .gz, .zst, .zstd, .bz2 or .xz. A
             resume decompresses from the start of the file. A zstd file may need up to 2 GB of memory for its window.
         retries: How many times in a row a failing read is tried again. The pause doubles from 0.05 s up to 10 s, or is

@@ -63,11 +63,11 @@ def test_in_mid_epoch_a_sample_is_loaded_once():
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("uniform", [random.uniform, np.random.uniform])
 def test_a_copy_draws_from_the_global_generator_behind_a_held_function(uniform, seed):
-    class Reference(data.Numbers):
+    class Holding(data.Numbers):
         def __getitem__(self, index):
             return self.uniform(0, 1)
 
-    loader = DataLoader(Reference(4), 2, seed=seed)
+    loader = DataLoader(Holding(4), 2, seed=seed)
     loader.dataset.uniform = uniform
     plain(loader)
     assert loader.peek().tolist() == plain(loader)[0]

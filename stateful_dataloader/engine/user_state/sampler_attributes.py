@@ -18,6 +18,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
+import numbers
 import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -38,7 +39,7 @@ _SCALARS = (type(None), bool, int, float, str, np.generic)
 _CONTAINERS = (list, tuple, dict, set, deque, defaultdict, OrderedDict, Counter)
 _PLAIN = (*_SCALARS, *_CONTAINERS, range, np.ndarray, np.dtype)
 _FILLED_IN_PLACE = (list, dict, np.ndarray, torch.Tensor)
-_RUNNING_ITERATORS = (types.GeneratorType, itertools.count)
+_RUNNING_ITERATORS = (types.GeneratorType, itertools.count, itertools.cycle)
 _ABSENT = object()
 
 Pickles = dict[str, bytes]
@@ -238,10 +239,11 @@ def _iterators_in(name: str, sampler: object) -> Iterator[tuple[str, Any]]:
     """
     for key, value in attributes_of(sampler).items():
         items = value.items() if type(value) is dict else enumerate(value if type(value) in (list, tuple) else [value])
-        for place, each in items:
+        for number, (place, each) in enumerate(items):
             if not (hasattr(type(each), "__next__") and is_searched_class(type(each))) or is_stateful(each):
                 break
-            yield f"{name}/{key}/{place}", each
+            shows_address = type(place).__repr__ is object.__repr__  # which would differ from run to run
+            yield f"{name}/{key}/{number if shows_address else place}", each
 
 
 class _PlainPickler(pickle.Pickler):
