@@ -41,8 +41,9 @@ T = TypeVar("T")
 
 # Attributes that the mixins keep on a loader:
 CURRENT = "_loader_current_epoch"
-_TALLY = "_StatefulDataLoader__tally"  # the newest pass's `_Tally`. A copy leaves out names like this.
-_TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every pass that is under way
+# The newest iterator's `_Tally`. A copied loader leaves out names with this prefix.
+_TALLY = "_StatefulDataLoader__tally"
+_TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every iterator that is under way
 _READS_AHEAD = (
     "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "
     "be counted. Save with state_dict(after_batch=n), where n is how many of the epoch's the model has seen."
@@ -163,7 +164,7 @@ def _stateful_class(kind: type, repeats: bool) -> type:
 
 
 class _Tally:
-    """Follows one epoch's batches into the library's generator and out of it, to tell which the loop has got."""
+    """Tracks an epoch's batches into a library's generator `__iter__` and out, to tell which the loop has got."""
 
     def __init__(self) -> None:
         self.passed_on: int | None = None  # the number of the last batch to come out, or None if it was changed inside
@@ -178,7 +179,7 @@ class _Tally:
 
     @property
     def reads_ahead(self) -> bool:
-        """Whether the generator stays ahead by a fixed count, or uses a thread. A growing lead means that it joins."""
+        """Whether the generator stays ahead by a fixed count, or uses a thread. A growing lead means merged batches."""
         leads = self._first_leads
         return self._has_other_thread or (len(leads) == 2 and leads[0] == leads[1] > 0)
 
@@ -199,7 +200,7 @@ class _Tally:
 
 
 class _Counted(Iterator[Any]):
-    """The iterator that the library's generator reads from. It tells the tally of each batch."""
+    """The iterator that a library's generator `__iter__` reads from. It records each batch in a `_Tally`."""
 
     def __init__(self, batches: Any, loader: StatefulDataLoader[Any], tally: _Tally) -> None:
         self._batches = batches
@@ -246,7 +247,7 @@ class UnderGenerator(StatefulDataLoader[Any]):
 
 
 class AboveGenerator:
-    """Goes before a class with a generator `__iter__`, and tells the tally of each batch that it yields."""
+    """Precedes a class with a generator `__iter__` in the MRO, and records each batch that it yields in a `_Tally`."""
 
     def __iter__(self) -> Iterator[Any]:
         tally = vars(self)[_TALLY] = _Tally()
@@ -277,7 +278,7 @@ class _EpochIsOver(Exception):
 
 
 class CurrentEpoch(Iterator[Any]):
-    """Stands in for the library's endless iterator. It raises at the end of a resumed epoch, which comes early."""
+    """Replaces the library's endless iterator. It raises at the end of a resumed epoch, which comes early."""
 
     epoch: Iterator[Any] | None = None
 
@@ -314,7 +315,7 @@ class UnderRepeating(StatefulDataLoader[Any]):
 
 
 class EpochByEpoch:
-    """Goes before a class that repeats its sampler, and opens a real epoch for each call of its `__iter__`."""
+    """Goes before a class that repeats its sampler in the MRO, and opens a real epoch for each call of `__iter__`."""
 
     def __iter__(self: Any) -> Iterator[Any]:
         current = CurrentEpoch.of(self)
@@ -323,4 +324,4 @@ class EpochByEpoch:
             yield from super().__iter__()  # type: ignore[misc]
         except _EpochIsOver:
             return
-        next(epoch, None)  # The library's loop counts its batches, so meet the epoch's end for it.
+        next(epoch, None)  # The library's loop stops by counting batches, so ask once more to end our epoch.

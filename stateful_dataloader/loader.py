@@ -53,8 +53,8 @@ class StatefulDataLoader(DataLoader[T_co]):
             resume loads the batches since the last call again. "auto" is 1, plus 1 for each 16 KB of state, and at
             most 128. With 0 or None, a resume replays the epoch from its start.
         seed: Makes each sample of a map-style dataset, with its augmentations, depend only on this seed, the epoch and
-            the sample's position. The shuffle is then not torch's, and the program's generators are left alone.
-        resume: How a resume finds its place.
+            the sample's position. The shuffle is then not torch's, and the global random generators are left alone.
+        resume: How a resume finds its position in the data.
 
             - "auto" uses the state of a dataset or sampler that has one. It replays any other, and checks the result.
             - "state" never replays an epoch from its start, and makes no batch again as a check. Use it for a source
@@ -218,7 +218,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:
-        """Make the next loop go on from a state. The program's random generators are not touched.
+        """Make the next loop go on from a state. The global random generators are not touched.
 
         An iterator that has given a batch can no longer be used afterwards.
 
@@ -267,9 +267,9 @@ class StatefulDataLoader(DataLoader[T_co]):
                 ...
         ```
 
-        The first loop over the loader in each body is the epoch. A further pass, as for an evaluation, does not count.
-        Nor does a pass before the first use of `epochs()`, as to compute a mean: it starts from the load, the last
-        `set_epoch`, or 0. A load inside the loop rolls it back to the loaded epoch.
+        The first loop over the loader in each turn is the epoch. A further loop, as for an evaluation, does not count.
+        Nor does a loop before the first use of `epochs()`, as to compute a mean: `epochs()` starts from the load, the
+        last `set_epoch`, or 0. A load inside the loop rolls it back to the loaded epoch.
         """
         return loops.epochs(self.__handle(), check_integer("n", n))
 
@@ -282,7 +282,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return loops.Cycle(self.__handle(), self.__cycling)
 
     def peek(self) -> Any:
-        """Return the batch that the loop will get next. Nothing changes, not even the program's generators.
+        """Return the batch that the loop will get next. Nothing changes, not even the global random generators.
 
         **In mid-epoch**, the batch is made early and kept for the loop. If you then seed, or change the attributes or
         globals of a dataset without workers, it is made again. A change inside a model, shared memory or an array of
@@ -313,7 +313,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         vars(self)["epoch"] = epoch  # It becomes a plain attribute, as under torch. Use `set_epoch` to move on.
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the number of the next epoch, and pass it on to the sampler, the dataset and their parts.
+        """Set the number of the next epoch, and pass it on to the sampler, the dataset and the objects inside them.
 
         It reaches the copies in persistent workers too. After a load, the saved epoch is finished first, unless it was
         saved after a `break`.
@@ -412,7 +412,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return peeking.Twin(twin, twin.__controller, twin.__settings())
 
     def __attributes(self) -> dict[str, Any]:
-        """Return the attributes that a copy takes over: all but the engine's."""
+        """Return the attributes that a copy of this loader gets: all but our private ones, such as the controller."""
         attributes = {name: value for name, value in vars(self).items() if "_StatefulDataLoader__" not in name}
         if isinstance(attributes["_iterator"], LoaderIterator):  # torch's own `__iter__` keeps its iterator there.
             attributes["_iterator"] = None
@@ -434,8 +434,8 @@ class StatefulDataLoader(DataLoader[T_co]):
             self.dataset._before_epoch(settings.pool_size)
         return settings
 
-    # For `make_stateful` and the adapters. A subclass may have taken a public name such as `progress` for something
-    # else, so these have a prefix of their own.
+    # For `make_stateful` and the framework integrations. A subclass may have taken a public name such as `progress` for
+    # something else, so these have a prefix of their own.
 
     def _loader_settings(self) -> Settings:
         return self.__settings()
@@ -447,7 +447,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return self.__manager.progress(self.__settings())
 
     def _loader_delivered(self) -> int:
-        """Return the `n` for which `state_dict(after_batch=n)` will later give the present place."""
+        """Return the `n` for which `state_dict(after_batch=n)` will later give the present state."""
         return self.__manager.delivered
 
     def _loader_expect_read_ahead(self, batches: int) -> None:
@@ -463,7 +463,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__controller.begin_loop(self.__settings())
 
     def _loader_keeping_generators(self) -> AbstractContextManager[None]:
-        """Return a context that puts the program's generators back afterwards, without that counting as seeding."""
+        """Return a context that puts the global generators back afterwards, without that counting as seeding."""
         data = self.__manager.rng.data
         return nullcontext() if data is None else data.program.kept()
 
@@ -492,7 +492,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
 
 def _is_partitioned(dataset: object) -> TypeGuard[Partitioned[Any]]:
-    """Whether the engine is to run its copies directly. A subclass with its own `__iter__` must go through that."""
+    """Whether it is a `Partitioned` whose copies the engine may run directly: one without an `__iter__` of its own."""
     return getattr(type(dataset), "__iter__", None) is Partitioned.__iter__
 
 

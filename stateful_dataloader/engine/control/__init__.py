@@ -5,7 +5,7 @@ A call goes down this list, and never back up:
 | file            | job                                                                                |
 |-----------------|------------------------------------------------------------------------------------|
 | `iterator.py`   | the object that `iter(loader)` returns                                             |
-| `controller.py` | decides which of the program's iterators is its training loop                      |
+| `controller.py` | decides which of the script's iterators is its training loop                       |
 | `manager.py`    | holds the loader's current epoch, and starts, loads, resumes and saves it          |
 | `epoch.py`      | one pass over the data, and its state as of the last batch that the trainer got    |
 | `builder.py`    | makes the sampler's reader, the workers and the scheduler of an epoch              |

@@ -74,10 +74,10 @@ class EpochBuilder:
         return self._launch(state, reader, kept or self.make_workers(state.config), warm, skip)
 
     def resume(self, state: EpochState, skip: int, checks_itself: bool = False) -> Scheduler:
-        """Return a scheduler that goes on from a committed state: after a load, or after a fetch was cut short.
+        """Return a scheduler that goes on from `state`: after a load, or after a `next()` was interrupted.
 
-        A stream's or a sampler's `state_dict()` may leave something out, so those always make their last batch again
-        as a check. A map-style dataset does so only with `checks_itself`.
+        A stream's or a sampler's `state_dict()` may leave something out, so a resume makes their last delivered batch
+        again and compares it. A map-style dataset is checked that way only with `checks_itself`.
         """
         state = self._on_present_workers(state)
         if state.steps_to_replay >= _LONG_REPLAY:
@@ -88,24 +88,24 @@ class EpochBuilder:
         private = self.rng.private
         with private.kept():  # A dataset's `set_epoch` may seed its generators.
             epochs.impose(state.config.object_epochs)
-        # A state from torchdata has no epochs for the objects, so it takes those that the program has set.
+        # A torchdata state lacks the dataset's and samplers' epoch numbers, so use those that the script has set.
         config = state.config._replace(object_epochs=epochs.read())
         if not self.settings.is_stream:
             config = config._replace(batch_size=batching_of(self.settings).size)
-        if (
-            config.num_workers
-        ):  # A checkpoint holds only the dataset's generators that have moved since the epoch began.
+        # A checkpoint holds only those of the dataset's generators that have changed since the epoch began.
+        if config.num_workers:
             config = config._replace(main_generators=self.objects.dataset.private.read() | config.main_generators)
         reader = self.make_reader(config, state.sampler)
         if reader:
             reader.resume()
             if not (reader.state.worker and reader.state.worker.started):
-                # Restoring the sampler has replayed the end of its previous epoch, and left it with that number.
+                # Restoring the sampler replayed the end of the previous epoch, which left it set to that epoch.
                 with private.kept():
                     epochs.write(config.object_epochs)
             elif reader.state.pulled and not has_method(reader.batching.sampler, "__len__"):
-                # A sampler without a length may restart the samplers inside it for ever, so the interrupted epoch
-                # may never end. Let those follow the program's `set_epoch` again; they read it only as they restart.
+                # A sampler without a length may restart the samplers inside it for ever, so the interrupted epoch may
+                # never end. Give the inner samplers the epoch of the script's last `set_epoch` again. That is safe,
+                # because they read it only as they restart.
                 epochs.lift([name for name, link in self.settings.samplers.items() if is_ours_or_torchs(link)])
         is_checked = self.settings.checks_itself and (checks_itself or self.settings.is_stream)
         checks = [Check(each) for each in state.check_batches if is_checked]
@@ -142,9 +142,9 @@ class EpochBuilder:
         if config.num_workers:
             private = self.objects.dataset.private
             with private.kept() if config.main_generators else contextlib.nullcontext():
-                private.write(config.main_generators)  # Workers are copies of the dataset as the epoch began.
+                private.write(config.main_generators)  # Workers must copy the generators as the epoch began.
                 pool = self._make_pool(worker_config)
-        else:  # An epoch that began without workers draws from the trainer's generators, so it stays in this process.
+        else:  # This epoch began without workers and draws from this process's generators, so it must finish here.
             local = make_local_worker(worker_config, self.objects.dataset, self.rng, self._maker_class())
             pool = InlinePool([local])
         states = WorkerStates(self.warn, self._duplicates(config))
@@ -245,7 +245,7 @@ class EpochBuilder:
     def _on_present_workers(self, state: EpochState) -> EpochState:
         """Return `state` for the loader's present `num_workers`, if the saved workers hold nothing but generators.
 
-        Otherwise the saved workers finish their epoch, on however many processes there are now.
+        Otherwise return it unchanged, and the saved workers finish their epoch on however many processes there are.
         """
         settings = self.settings
         config = state.config

@@ -1,6 +1,6 @@
-"""Decides which of a program's iterators is its training loop, and has the `EpochManager` act on that.
+"""Decides which of a script's iterators is its training loop, and has the `EpochManager` act on that.
 
-A program may iterate its loader for more than training:
+A training script may iterate its loader for more than training:
 
     print(next(iter(loader)))            # a *look*: an iterator that is left after one batch
     for epoch in loader.epochs(3):       # Each run of this loop's body is one epoch, whatever it iterates.
@@ -76,22 +76,24 @@ class Controller:
     def __init__(self, settings: Settings, next_epoch: int = 0, is_copy: bool = False) -> None:
         self.manager = EpochManager(settings, next_epoch, is_copy)
 
-        # The place before the first iterator since the loader was built, loaded or told a later epoch:
+        # A checkpoint from before the first iterator since the loader was built, loaded or set to a later epoch. Going
+        # back to it undoes a `next(iter(loader))`.
         self.bookmark: Bookmark | None = None
         self._free_looks = 0  # how many more `next(iter(loader))` calls are undone by going back to the bookmark
-        self._is_first_pass = False  # The bookmark is a new loader's, and only one pass has run since.
+        self._is_first_pass = False  # The bookmark is from a new loader, which has been iterated only once since.
 
         # `epochs()` and `cycle()`:
         self._body_numbers = itertools.count(1)
         self._body = 0  # which turn of a `for ... in loader.epochs(n)` loop is running, counted from 1, or 0 if none
-        self._has_looped = False  # Either has been used since the loader was built or loaded.
-        self._cycles: weakref.WeakSet[Any] = weakref.WeakSet()  # the `cycle()` objects that the program still holds
-        self._expects_cycle = False  # A cycle is about to open the next iterator.
+        self._has_looped = False  # `epochs()` or `cycle()` has been used since the loader was built or loaded.
+        self._cycles: weakref.WeakSet[Any] = weakref.WeakSet()  # the `cycle()` objects that the script still holds
+        self._expects_cycle = False  # `loader.cycle()` is about to call `iter(loader)`.
         self._cycles_iterator_id: IteratorId | None = None  # the last iterator that a cycle opened
 
-        # For log lines about saves that may have been misread:
+        # For log lines about saves that may have described the wrong iterator:
         self._has_counted_look = False  # A `next(iter(loader))` has counted as an epoch since the last load.
-        self._unsaved_passes: set[int] = set()  # older passes that could still go on when a newer one was saved
+        # The numbers of older iterators that were still open when `state_dict()` last saved a newer one.
+        self._unsaved_passes: set[int] = set()
 
     @property
     def is_in_own_loop(self) -> bool:
@@ -99,10 +101,10 @@ class Controller:
         return bool(self._body or self._cycles)
 
     def next_opening(self) -> Opening:
-        """Return what a new iterator would begin. Nothing changes."""
+        """Return which epoch an `iter(loader)` would begin now, without changing anything."""
         return following.opening(self.manager.described_epoch.facts, self._scope())
 
-    # What the program asks for:
+    # What the training script asks for:
 
     def set_epoch(self, epoch: int) -> None:
         manager = self.manager
@@ -167,7 +169,7 @@ class Controller:
         return checkpoint
 
     def _report_doubts(self, epoch: Epoch, checkpoint: Checkpoint) -> None:
-        """Say if the saved `epoch` may not be the training loop. Where only later calls can tell, it is only logged."""
+        """Warn if the saved `epoch` may not be the training loop. Only log it if that depends on later calls."""
         manager = self.manager
         if following.is_in_doubt(manager.passes.last_to_step(manager.current), epoch.facts, self._body):
             manager.warn(_IN_DOUBT)
@@ -181,7 +183,11 @@ class Controller:
             manager.warn.log(_LEFT_WITH_ANOTHER)
 
     def _looks_capped_again(self) -> bool:
-        """Whether a state from after a `break` was resumed, and left again after one batch or as many as before."""
+        """Whether the script seems to cap its epochs with `break`, which a resume takes for a preemption.
+
+        The sign is that a state saved after a `break` was resumed, and its loop was left again after one batch, or
+        after as many as the saved run had taken.
+        """
         manager = self.manager
         current = manager.current
         if manager.is_loaded or current.status.state.finished or not (manager.loaded and manager.loaded.early_exit):
@@ -191,10 +197,10 @@ class Controller:
     # What `epochs()` and `cycle()` call:
 
     def begin_loop(self, settings: Settings, before_cycle: IteratorId | None = None) -> None:
-        """Prepare for `epochs()` or `cycle()`. Their first use undoes earlier passes, such as one to compute a mean.
+        """Prepare for `epochs()` or `cycle()`. Their first use undoes earlier loops, such as one to compute a mean.
 
-        A cycle gives `before_cycle`, the last iterator from before it was made. If that or an earlier one ran a whole
-        epoch, the cycle goes on after it.
+        `before_cycle` is the last iterator opened before `cycle()` was called. If that or an earlier one ran a whole
+        epoch, the epoch is not undone, and the cycle goes on after it.
         """
         manager = self.manager
         self._follow(manager.described_epoch)
@@ -212,7 +218,7 @@ class Controller:
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
-        """Wrap one run of the body of `epochs()`. When the body ends, so does its epoch, even with batches left."""
+        """Wrap one turn of a `for ... in loader.epochs(n)` loop. Its epoch ends with it, even with batches left."""
         manager = self.manager
         body = self._body = next(self._body_numbers)
         load_count = manager.load_count
@@ -241,9 +247,10 @@ class Controller:
     # What an iterator calls:
 
     def open(self, settings: Settings) -> tuple[IteratorId, Epoch | None]:
-        """Do the work of `iter(loader)`, and return the new iterator's id and its pass.
+        """Do the work of `iter(loader)`, and return the new iterator's id and the `Epoch` that it will read.
 
-        After a load there is no pass until `claim`, because some trainers call `set_epoch` only after `iter()`.
+        After a load the `Epoch` is None until the first `next()` calls `claim`, because some trainers call `set_epoch`
+        only after `iter()`.
         """
         started = perf_counter()
         manager = self.manager
@@ -272,7 +279,7 @@ class Controller:
         return iterator_id, epoch
 
     def claim(self, iterator_id: IteratorId, settings: Settings, opened: Epoch | None) -> Epoch:
-        """Return the pass for an iterator's first `next()`. `opened` is what `open` gave. It is safe to call twice."""
+        """Return the `Epoch` to read at an iterator's first `next()`. `opened` is from `open`. Safe to call twice."""
         manager = self.manager
         if opened is not None:
             if opened is manager.current:
@@ -287,9 +294,10 @@ class Controller:
         return self._start_epoch(settings) if resumed is None else resumed
 
     def step_of_other(self, epoch: Epoch) -> Iterator[Any]:
-        """Return an iterator over the next batch, if any, of a pass that the state does not follow.
+        """Return an iterator over the next batch, if any, of an `epoch` that `state_dict()` does not describe.
 
-        If an older pass gives two batches in a row, or ends, `state_dict()` describes that pass again.
+        If an older iterator gives two batches in a row, or ends, it is taken for the training loop, and `state_dict()`
+        describes it again.
         """
         manager = self.manager
         followed = manager.current
@@ -309,7 +317,7 @@ class Controller:
         return iter(batches)
 
     def drop(self, epoch: Epoch) -> None:
-        """Note that the iterator of `epoch` is gone. If a save would have described that pass, it still will."""
+        """Note that the iterator of `epoch` is gone. If `state_dict()` described `epoch`, it goes on doing so."""
         if not epoch.is_followed and epoch is self.manager.described_epoch:
             self._follow(epoch)
         epoch.drop()
@@ -334,7 +342,7 @@ class Controller:
         )
 
     def _role(self) -> LoopRole:
-        """For a pass that is opened now, return which turn of `epochs()` it is in, and whether it may be undone."""
+        """For an iterator that is opened now, return which turn of `epochs()` it is in, and if it may be undone."""
         return LoopRole(self._body, self.bookmark is not None and (self._free_looks > 0 or not self._has_looped))
 
     def _close_last_pass(self, opening: Opening, scope: Scope, settings: Settings) -> None:
@@ -350,7 +358,7 @@ class Controller:
             bookmark, free_looks = self.bookmark, self._free_looks
             assert bookmark is not None
             self._return_to(bookmark, settings)
-            # Repeating the program's `set_epoch` may have cleared both.
+            # `_return_to` repeats the script's `set_epoch`, which may have cleared the bookmark.
             self.bookmark, self._free_looks = bookmark, free_looks - 1
             return
         if (current.given or current.status.state.finished) and not manager.is_loaded:
@@ -360,11 +368,12 @@ class Controller:
             manager.reuse_epoch_number()
             manager.vary_next_epoch(current.status.state.config.variant + (opening is Opening.ANOTHER_TRY))
         elif current.has_taken_back and current.is_open and not is_named:
-            # This is a pass inside a loop. Vary it by the loop's position, or every such pass would be the same.
+            # The new iterator is nested in a running loop, and is not the first there. Vary its data by the loop's
+            # batch count, or all such iterators would give the same batches.
             manager.vary_next_epoch(current.status.state.batches)
 
     def _follow(self, epoch: Epoch) -> None:
-        """Have `state_dict()` describe the older pass `epoch` again, unless it does already."""
+        """Have `state_dict()` describe `epoch`, which an older iterator reads, unless it does already."""
         if epoch is self.manager.current:
             return
         self.bookmark = None
@@ -374,7 +383,7 @@ class Controller:
             self.manager.warn.log(_WRONG_PASS)
 
     def _leave_with_zip(self) -> None:
-        """If a `zip` has left the current pass, count it as the training loop, however few batches it gave."""
+        """If a `zip` ended without exhausting our iterator, count that as an epoch, however few batches it gave."""
         if self.manager.is_left_by_zip:
             self.manager.forget_zip_end()
             self._free_looks = 0
@@ -390,7 +399,7 @@ class Controller:
             raise
 
     def _starter(self, settings: Settings, is_first_again: bool = False) -> EpochStarter:
-        """Return the starter of a new epoch, and set the bookmark before anything is drawn for it."""
+        """Return the starter of a new epoch. First bookmark the loader, so that the epoch's draws can be undone."""
         if (starter := self.manager.take_early_starter(settings)) is not None:
             return starter
         pinned, rng = self.manager.begin_start(settings, is_first_again)
@@ -408,7 +417,7 @@ class Controller:
         self.bookmark = self.manager.bookmark(checkpoint, rng)
 
     def _return_to(self, bookmark: Bookmark, settings: Settings) -> None:
-        """Undo the passes since the bookmark, and repeat any `set_epoch` and `skip` that came after them."""
+        """Undo all iteration since the bookmark, and repeat any `set_epoch` and `skip` that the script called after."""
         manager = self.manager
         status = manager.status
         skip = manager.current.status.skip if manager.current.status.fetches else 0

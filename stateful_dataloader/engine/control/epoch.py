@@ -48,22 +48,22 @@ class IfEmpty(enum.Enum):
     """What a resumed epoch does if it turns out to have no batch left."""
 
     EXPLAIN = enum.auto()  # It ends, and logs why the loop was empty.
-    QUIET = enum.auto()  # It ends without that line, as under `cycle()` and in the copy that `peek()` runs.
+    QUIET = enum.auto()  # It ends without logging, as under `cycle()` and in the loader copy that `peek()` runs.
     GIVE_WAY = enum.auto()  # The same iterator goes on with the next epoch.
 
 
 class LoopRole(NamedTuple):
-    """Where among the program's loops a pass was opened."""
+    """Where among the training script's loops an iterator was opened."""
 
-    body: int = 0  # the number of the body of `epochs()` that was running, or 0
-    may_be_undone: bool = False  # It may prove to be a look, which is undone by going back to a `Bookmark`.
+    body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop was running, counted from 1, or 0 if none
+    may_be_undone: bool = False  # It may prove to be a lone `next(iter(loader))`, which the loader then undoes.
 
 
 class SharedState(NamedTuple):
-    """The state of the objects in the trainer's process, which all of a loader's passes share."""
+    """The state of the dataset and the sampler in the trainer's process, which all of a loader's iterators share."""
 
     snapshots: tuple[Frozen | None, Frozen | None]  # of the dataset and of the sampler
-    held: States  # the generators that those objects hold
+    held: States  # the states of `generator=` and of the random generators inside the dataset and the sampler
 
 
 class _PeekedBatch(NamedTuple):
@@ -76,7 +76,7 @@ class _PeekedBatch(NamedTuple):
 
 
 class Epoch(Iterator[Any]):
-    """One pass. It is the only writer of its `status`, which holds its phase and its committed state."""
+    """One iterator's run over the data. Only it writes `status`: its phase, and its state as of the last batch."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Epoch(Iterator[Any]):
     ) -> None:
         """Call `begin`, `begin_aside` or `resume` before the first batch. `lock` is the one that saves take."""
         self.status = status
-        # Only its counts are read, so it does not keep the sampler's indices alive.
+        # The status at the start. Only its counts are read, so drop the sampler's indices to free their memory.
         self.first_status = status._replace(state=status.state._replace(prefetched=(), sampler=None))
         self.builder = builder
         self.settings = builder.settings
@@ -97,37 +97,42 @@ class Epoch(Iterator[Any]):
         self.history = History()
         self.gave_way = False  # It was resumed with no batch left, and its iterator goes on with the next epoch.
 
-        # Its standing among the loader's passes. `following.Pass` explains most of these.
+        # What decides whether `state_dict()` describes this iterator or another. `following.Pass` explains most fields.
         self.iterator_id = iterator_id
         self.number = number
         self.body = role.body
         self.given = 0
         self.is_followed = True
         self.is_dropped = self.is_named = self.is_aside = self.is_overtaken = self.has_taken_back = False
-        self.is_over = False  # The body of `epochs()` that opened it has ended, or the `zip` that read it has.
+        self.is_over = False  # The turn of `epochs()` that opened it has ended, or the `zip` that read it has.
         self.fetches_at_others_end: int | None = None  # its fetch count when a loader that ran in step with it ended
         self._may_be_undone = role.may_be_undone
-        # How this pass left the shared objects. Undoing it sets them back only if the program has not changed them.
+        # The dataset and the sampler as this iterator left them. If it is undone, as a lone `next(iter(loader))` may
+        # be, they are set back only if the script has not changed them since.
         self.shared_when_left: SharedState | None = None
-        # The positions of a shared stream or sampler when another pass began to run, and which of them that moved.
+        # The positions of the stream or the sampler when another iterator began to read the same object, and which of
+        # the two ("dataset" or "sampler") that iterator has moved.
         self._positions: dict[str, Frozen | None] | None = None
         self._moved_role: str | None = None
 
         # For `peek()`:
-        self.is_ahead = False  # The scheduler has made a batch that is not committed.
+        self.is_ahead = False  # `peek()` has made the next batch early, and `status` does not count it yet.
         self._peeked: _PeekedBatch | None = None
-        self._contents: ContentsWatch | None = None  # watches a dataset without workers for changes after that batch
+        # Without workers, this notices changes to the dataset after `peek()`.
+        self._contents: ContentsWatch | None = None
 
         self._to_check: Checkpoint | None = None  # the user's checkpoint, if the first fetch is to verify it
         self._if_empty = IfEmpty.EXPLAIN
         self._last_indices: Any = None
-        self._changes: TrainerChanges | None = None  # set if an adapter will ask for states with `after_batch`
+        # Set if a framework that reads ahead will call `state_dict(after_batch=...)`.
+        self._changes: TrainerChanges | None = None
         self._objects = builder.objects
         self._object_epochs = builder.objects.epochs
         self._meter = builder.meter
         self._lock = lock
         self._scheduler: Scheduler | None = None
-        self._batching: Batching | None = None  # kept after the scheduler is gone, to put its prefetched tasks back
+        # Kept after the scheduler is gone, for `put_back` to mark its prefetched indices as undelivered.
+        self._batching: Batching | None = None
         self._runs_users_code = True  # Its dataset or its sampler runs in the trainer's process.
         self._last_delivery: float | None = None
 
@@ -137,7 +142,7 @@ class Epoch(Iterator[Any]):
         self._adopt(scheduler)
 
     def begin_aside(self, scheduler: Scheduler) -> None:
-        """Run on `scheduler` as a pass that the loader's state never follows."""
+        """Run on `scheduler` as an extra iterator, such as an evaluation's, which `state_dict()` never describes."""
         self.status = self.first_status = EpochStatus(Phase.READY, scheduler.state())
         self.is_aside = True
         self.is_followed = self._may_be_undone = False
@@ -215,7 +220,7 @@ class Epoch(Iterator[Any]):
             return None
         reader = scheduler.reader
         if self.rng.given.global_name and reader and not (reader.may_run_ahead() or reader.state.overrun):
-            return None  # The sampler's last draw would move the program's generator too early.
+            return None  # The sampler's draw at its end would advance torch's global generator too early.
         with self.rng.kept():
             self.rng.take_up_seeding(is_new_epoch=False)
             before = self.rng.read()
@@ -231,7 +236,7 @@ class Epoch(Iterator[Any]):
             raise peeked.outcome.error
         return peeked.outcome
 
-    # Among other passes:
+    # For when the loader has several iterators open:
 
     def mark_over(self) -> None:
         self.is_over = True
@@ -240,23 +245,23 @@ class Epoch(Iterator[Any]):
         self.is_overtaken = is_overtaken
 
     def step_aside(self) -> None:
-        """Note that the state follows another pass from now on."""
+        """Note that `state_dict()` now describes another iterator, and remember what this one needs to go on later."""
         self.is_followed = False
         if self.is_open:
             self.rng.park()
             self.note_positions()
 
     def note_others_end(self) -> None:
-        """Note that another loader, which had given as many batches as this one, has just ended."""
+        """Note that another loader has just ended after about as many batches as this one, as in a `zip`."""
         self.fetches_at_others_end = self.status.fetches
 
     def stay_followed(self) -> None:
-        """Undo `step_aside`, because the other pass could not start."""
+        """Undo `step_aside`, because the newer iterator has failed to start."""
         self.is_followed = True
         self.rng.discard_parked()
 
     def take_back(self) -> None:
-        """Become the followed pass again, after a newer one has run."""
+        """Become the iterator that `state_dict()` describes again, after a newer one has run."""
         self.rng.unpark()
         self.compare_positions()
         self.is_followed = self.has_taken_back = True
@@ -272,16 +277,16 @@ class Epoch(Iterator[Any]):
             return SharedState((dataset, objects.sampler.try_capture() if has_sampler else None), self.rng.read_held())
 
     def note_positions(self) -> None:
-        """Before another pass runs, note where a shared stream or sampler stands."""
+        """Before another iterator runs, note the position of the stream or sampler that both read."""
         self._positions = self._positions or self._read_positions()
 
     def compare_positions(self) -> None:
-        """After another pass has run, remember whether it moved what `note_positions` saw."""
+        """After another iterator has run, remember whether it moved the stream or sampler since `note_positions`."""
         self._moved_role = self.moved_by_other_pass()
         self._positions = None
 
     def moved_by_other_pass(self) -> str | None:
-        """Return "dataset" or "sampler" if that object keeps its own position, and another pass has moved it."""
+        """Return "dataset" or "sampler" if that object keeps its own position, and another iterator has moved it."""
         noted = self._positions
         now = self._read_positions() if noted else {}
         return self._moved_role or next((role for role in now if noted and now[role] != noted.get(role)), None)
@@ -304,7 +309,8 @@ class Epoch(Iterator[Any]):
         if self.rng.data is not None:
             self.rng.data.leave_epoch()
         should_note = self._may_be_undone and self.is_followed and not self.status.state.finished
-        # If the trainer has changed the objects since a look's one batch, `shared_when_left` must go on showing that.
+        # If the script has changed the dataset or the sampler since a `next(iter(loader))`, keep the older record, so
+        # that undoing that call notices the change and leaves it in place.
         should_note = should_note and (self.given != 1 or self.shared_when_left == self.read_shared())
         if not (self.is_followed and self._scheduler is not None and self._keeps_workers(self._scheduler)):
             self.stop()
@@ -318,7 +324,7 @@ class Epoch(Iterator[Any]):
         self.status = self.status.passed_over(skip)
 
     def committed_state(self) -> EpochState:
-        """Return the committed state, with the indices of prefetched batches put back into the sampler's part."""
+        """Return the state as of the last delivered batch, with the prefetched indices marked as undelivered."""
         return self.put_back(self.status.state)
 
     def present_state(self, status: EpochStatus) -> EpochState:
@@ -362,7 +368,7 @@ class Epoch(Iterator[Any]):
         if self._scheduler is None:
             self._let_go()
             return
-        # A `finally` in the user's `__iter__` runs now. It must see the data's generators, not the program's.
+        # A `finally` in the user's `__iter__` runs now. It must use the loader's copies of the global generators.
         with self.rng.swapped_in(is_needed=self._runs_users_code):
             if self._objects.has_state_here(self.settings):
                 self._undo_peek()
@@ -378,7 +384,7 @@ class Epoch(Iterator[Any]):
         return scheduler
 
     def _fetch(self) -> Delivery:
-        """Return the next batch without committing it. At the end, commit that and raise `StopIteration`."""
+        """Return the next batch, uncounted in `status`. At the end, mark the epoch ended and raise `StopIteration`."""
         before = self._begin_fetch()
         scheduler, outcome = self._outcome(before)
         if isinstance(outcome, Delivery):
@@ -393,7 +399,7 @@ class Epoch(Iterator[Any]):
             del outcome  # A cycle through the traceback would keep the workers alive.
 
     def _begin_fetch(self) -> EpochStatus:
-        """Enter the fetching phase, record the place for `after_batch`, and return the status from before."""
+        """Enter the fetching phase, record the state for `state_dict(after_batch=n)`, and return the old status."""
         before = self.status
         with self._lock:
             changed = self._changes and self._with_changes(before, self._changes)
@@ -404,7 +410,7 @@ class Epoch(Iterator[Any]):
         return before
 
     def _with_changes(self, status: EpochStatus, changes: TrainerChanges) -> EpochState | None:
-        """Return the committed state with fresh snapshots, or None if the trainer has not changed the objects."""
+        """Return the state with fresh snapshots, or None if the script has not changed the dataset or the sampler."""
         scheduler = self._scheduler
         if scheduler is None or status.phase is not Phase.READY or self.is_ahead:
             return None
@@ -459,7 +465,7 @@ class Epoch(Iterator[Any]):
         return _PeekedBatch(outcome, before, self.rng.read(), can_be_remade)
 
     def _still_holds(self, peeked: _PeekedBatch, now: States) -> bool:
-        """Whether a peeked batch is still the next. Since then the program may have seeded, or changed the dataset."""
+        """Whether a peeked batch is still the next one. The script may have seeded, or changed the dataset, since."""
         if self._contents is not None and peeked.outcome is not None and self._contents.has_changed():
             if peeked.can_be_remade:
                 return False
@@ -475,7 +481,7 @@ class Epoch(Iterator[Any]):
             data.advance_to(data.own | {name: drawn[name] for name in GLOBAL_NAMES.intersection(drawn)}, data.own)
 
     def _undo_peek(self) -> None:
-        """Undo a peeked batch, so that the next epoch finds the workers and objects as the last delivery left them."""
+        """Undo a peeked batch, so that the next epoch finds the workers, dataset and sampler as if it was not made."""
         if self.is_ahead and not self.status.state.finished:
             self._close_scheduler()
             self._peeked = None

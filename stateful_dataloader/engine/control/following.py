@@ -27,7 +27,7 @@ class Pass(NamedTuple):
     number: int = 0  # A newer pass has a higher number.
     given: int = 0  # batches that this iterator has returned, without those from before a load
     is_finished: bool = False
-    is_held: bool = True  # The program still holds its iterator.
+    is_held: bool = True  # The training script still holds a reference to its iterator.
     is_named: bool = False  # `set_epoch` was called for it.
     body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop opened it, counted from 1, or 0 if none
     is_aside: bool = False  # It is an extra pass, such as an evaluation, which `state_dict()` never describes.
@@ -43,7 +43,7 @@ class Pass(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """The circumstances of a call of `iter(loader)`. The *followed* iterator is the one whose place is saved so far."""
+    """The circumstances of a call of `iter(loader)`. The *followed* iterator is the one that saves describe so far."""
 
     body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop is running, counted from 1, or 0 if none
     is_under_cycle: bool = False  # A `cycle()` is running, and something else opens this iterator.
@@ -56,17 +56,17 @@ class Scope(NamedTuple):
 
 
 class Opening(enum.Enum):
-    """What a new iterator begins. The *followed* pass is the iterator whose place `state_dict()` has saved so far."""
+    """What a new iterator begins. The *followed* iterator is the one that `state_dict()` has described so far."""
 
-    NEXT = enum.auto()  # the epoch after the followed pass's, or the epoch that was loaded
-    SAME_NUMBER = enum.auto()  # a new epoch that reuses the followed pass's number
+    NEXT = enum.auto()  # the epoch after the followed iterator's, or the epoch that was loaded
+    SAME_NUMBER = enum.auto()  # a new epoch that reuses the followed iterator's epoch number
     ANOTHER_TRY = enum.auto()  # a new epoch that reuses that number, and has other batches even under `seed=`
-    AGAIN = enum.auto()  # exactly the epoch that the followed pass began, which is undone first
-    ASIDE = enum.auto()  # a pass that changes neither the state nor any later epoch
+    AGAIN = enum.auto()  # exactly the epoch that the followed iterator began, which is undone first
+    ASIDE = enum.auto()  # an extra loop, such as an evaluation, that changes neither the state nor any later epoch
 
 
 def opening(followed: Pass, scope: Scope) -> Opening:
-    """Return what a new iterator begins, given the pass that the state has followed so far."""
+    """Return what a new iterator begins. `followed` is the iterator that `state_dict()` has described so far."""
     if scope.is_under_cycle:
         return Opening.ASIDE
     if scope.is_driven or scope.names_later_epoch:
@@ -76,7 +76,7 @@ def opening(followed: Pass, scope: Scope) -> Opening:
         return Opening.ASIDE if is_in_same_body else Opening.NEXT
     if not followed.given:
         return Opening.SAME_NUMBER if is_in_same_body else Opening.NEXT
-    # The followed pass gave just one batch, so take it for a `next(iter(loader))` and not for a training loop.
+    # The last iterator gave just one batch, so take it for a `next(iter(loader))` and not for a training loop.
     if scope.has_free_look:
         return Opening.AGAIN
     if is_in_same_body:
@@ -86,7 +86,7 @@ def opening(followed: Pass, scope: Scope) -> Opening:
 
 
 def overtakes(followed: Pass, older: Pass) -> bool:
-    """Whether `state_dict()` can never describe `older` again, since a newer pass has ended or had `set_epoch`.
+    """Whether `state_dict()` can never describe `older` again, since a newer iterator has ended or had `set_epoch`.
 
     That does not count if one turn of `epochs()` opened both, because `older` may then be the training loop.
     """
@@ -99,12 +99,12 @@ def may_take_back(other: Pass, followed: Pass) -> bool:
 
 
 def rivals(followed: Pass, others: Sequence[Pass]) -> list[Pass]:
-    """Return the older passes that the program can still read, and that `state_dict()` would then describe again."""
+    """Return the older iterators that the script can still read, and that `state_dict()` would then describe again."""
     return [other for other in others if other.is_held and not other.is_finished and may_take_back(other, followed)]
 
 
 def described(followed: Pass, others: Sequence[Pass]) -> Pass:
-    """Return the pass that a save describes: the newest loop that can go on, if `followed` has been dropped."""
+    """Return the iterator to save: `followed`, or if the script has dropped that, the newest loop that can go on."""
     if followed.is_held:
         return followed
     loops = [each for each in rivals(followed, others) if each.given > (0 if _share_a_body(followed, each) else 1)]
@@ -112,13 +112,13 @@ def described(followed: Pass, others: Sequence[Pass]) -> Pass:
 
 
 def is_in_doubt(last: Pass, followed: Pass, body: int) -> bool:
-    """Whether a save that describes `followed` may describe the wrong pass.
+    """Whether a save that describes the iterator `followed` may have missed the real training loop.
 
-    `last` is the pass that gave the latest batch, and `body` numbers the running turn of `epochs()`, or is 0.
+    `last` is the iterator that gave the latest batch, and `body` numbers the running turn of `epochs()`, or is 0.
     """
     if last.number == followed.number:
         return False
-    if last.is_aside:  # Programs save inside their training loop, so the pass aside may really be that loop.
+    if last.is_aside:  # Scripts save inside their training loop, so what seemed an extra loop may really be that one.
         has_rival = followed.is_held or followed.is_finished
         return last.is_held and not last.is_finished and last.given > (1 if has_rival else 0)
     # One batch from `followed` and then all of `last`: either may be the training loop, and the other a check of it.

@@ -75,7 +75,7 @@ class TrainerChanges:
         self._are_pending &= bool(state.workers[0].steps_to_replay)
 
     def are_unsaved(self, state: EpochState) -> bool:
-        """Whether the committed `state` may lack a change of the trainer's. It is asked as a fetch begins."""
+        """Whether `state` may lack a change that the script has made to its dataset or sampler since the last batch."""
         has_dataset = not state.config.num_workers and self._objects.dataset.has_state()
         if not self._is_stream:
             return has_dataset or bool(state.sampler and state.sampler.worker and self._objects.sampler.has_state())

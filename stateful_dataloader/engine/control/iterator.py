@@ -40,11 +40,11 @@ _CYCLED = (
 
 
 class LoaderIterator(Iterator[Any]):
-    """A handle on one pass over the loader. Dropping it stops that pass's workers."""
+    """A handle on one loop over the loader. Dropping it stops that loop's workers."""
 
     _id: IteratorId
-    _opened: Epoch | None  # the pass that `iter()` started. After a load there is none until the first `next()`.
-    _epoch: Epoch | None  # the pass that it reads, from the first `next()` on
+    _opened: Epoch | None  # the epoch that `iter()` started. After a load there is none until the first `next()`.
+    _epoch: Epoch | None  # the epoch that it reads, from the first `next()` on
 
     def __init__(self, controller: Controller, loader: Any, settings_for: Callable[[Any], Settings]) -> None:
         """`settings_for` reads and checks a loader's settings. The loader itself is not kept."""
@@ -56,7 +56,7 @@ class LoaderIterator(Iterator[Any]):
         self._reset(loader)
 
     def __iter__(self) -> LoaderIterator:
-        self._is_the_programs = True  # `zip(iterator)` calls this, and `zip(loader)` does not.
+        self._is_the_programs = True  # The script opened it. `zip(iterator)` calls this, and `zip(loader)` does not.
         return self
 
     def __next__(self) -> Any:
@@ -69,7 +69,7 @@ class LoaderIterator(Iterator[Any]):
         try:
             while True:
                 epoch = self._epoch or self._claim()
-                # Not `next(epoch)`: Ctrl-C can arrive as a call returns, and the batch is committed by then.
+                # Not `next(epoch)`: Ctrl-C can arrive as a call returns, and would lose a batch that the state counts.
                 for batch in epoch if epoch.is_followed else self._controller.step_of_other(epoch):
                     return batch
                 manager.end(epoch)
@@ -99,7 +99,7 @@ class LoaderIterator(Iterator[Any]):
         self._id, self._opened = self._controller.open(settings)
         self._collections = _count_collections()
         self._zipped: list[weakref.ref[LoaderIterator]] = []  # the iterators that this one's `zip` has opened
-        self._is_the_programs = False  # The program opened it, and so may go on with it after a `zip` has ended.
+        self._is_the_programs = False  # The script opened it, and so may go on with it after a `zip` has ended.
         _OPEN[id(self)] = self
         if self._opened is not None:
             self._own(self._opened)
@@ -115,7 +115,7 @@ class LoaderIterator(Iterator[Any]):
         self._open(self._settings)
 
     def _claim(self) -> Epoch:
-        """At the first `next()`, find out what reads this iterator, and get its pass."""
+        """At the first `next()`, find any `zip` or `itertools.cycle` that reads this iterator, and get its `Epoch`."""
         is_resuming = self._opened is None and self._manager.resumes_in_mid_epoch
         if is_resuming and _read_together(itertools.cycle, self, self._collections):
             raise StateError(_CYCLED)
@@ -130,7 +130,7 @@ class LoaderIterator(Iterator[Any]):
         return epoch
 
     def _end(self, epoch: Epoch) -> None:
-        """At the end of the pass, tell the other loaders in the same `zip`, which will now be left as they are."""
+        """At the epoch's end, tell the other loaders in the same `zip`, which will not ask them for a batch again."""
         _OPEN.pop(id(self), None)
         is_resumed = epoch.first_status.state.batches > 0
         # A `cycle` around a generator is older than this iterator, so the quick search in `_claim` may have missed it.
@@ -138,9 +138,10 @@ class LoaderIterator(Iterator[Any]):
             raise StateError(_CYCLED)
         for other in self._of_other_loaders([member() for member in self._zipped if _has_one_holder(member)]):
             if not is_resumed and other._epoch is None and other._manager.is_loaded_between_epochs:
-                other._claim()  # In the unbroken run, its `iter()` would have begun this epoch.
+                other._claim()  # Without the resume, the other loader's `iter()` would have begun this epoch.
             other._manager.note_zip_end(other._id, is_over=True)
-        # An iterator behind a wrapper, such as a progress bar, may go on. It is only known not to have been a look.
+        # An iterator behind a wrapper, such as a progress bar, may still go on, so its epoch is not marked as over. But
+        # it was part of a real loop, and must not be undone as a lone `next(iter(loader))` would be.
         for other in self._of_other_loaders(_read_together(zip, self) if is_resumed and epoch.given <= 1 else ()):
             other._manager.note_zip_end(other._id, is_over=False)
         for other in self._of_other_loaders(alive(_OPEN) if epoch.given > 1 else ()):
@@ -167,7 +168,7 @@ def _drop(controller: Controller, epoch: Epoch, pid: int) -> None:
 
 
 def _read_together(kind: type, iterator: object, since: int | None = None) -> list[Any]:
-    """Return all that is read, through wrappers too, by the object of this `kind` that reads `iterator`, if any."""
+    """Find the `zip` or `cycle` (by `kind`) that reads `iterator`, and return all that it reads, wrappers included."""
     for consumer in _instances_of(kind, since):
         found: list[Any] = []
         holders = [consumer]
@@ -213,7 +214,7 @@ def _count_collections() -> int:
 
 
 def _may_wrap(part: Any) -> bool:
-    """Whether batches may come through it: an iterator, a generator's frame, a `__dict__`, or a `zip`'s tuple."""
+    """Whether an object may wrap an iterator: an iterator, a generator's frame, a `__dict__` or a `zip`'s tuple."""
     if type(part) in _CONTAINER_ITERATORS:  # as in `cycle(iterators.values())`, which repeats iterators, not batches
         return False
     is_small = type(part) in (dict, tuple) and len(part) < _MAX_ATTRIBUTES

@@ -36,7 +36,7 @@ class Event(enum.IntEnum):
     FAIL = enum.auto()
     END = enum.auto()
     STOP = enum.auto()  # `close()`, a load, or the iterator is dropped
-    PASS_OVER = enum.auto()  # A loaded epoch had no batch left, and gives way to the next.
+    PASS_OVER = enum.auto()  # A loaded epoch had no batch left, so its iterator goes on with the next epoch.
 
 
 # A signal handler can stop an epoch in mid-fetch, so DELIVER, FAIL and END are also allowed when STOPPED or LOADED.
@@ -99,10 +99,10 @@ def phase_after(phase: Phase, event: Event) -> Phase:
 
 
 class EpochStatus(NamedTuple):
-    """An epoch's phase and its committed state.
+    """An epoch's phase, and its state as of the last delivered batch.
 
     While a batch is being made, the dataset, the sampler and the generators are ahead of `state`. A checkpoint must not
-    look at them then, so `rng_before` holds the generators from the start of that `next()` until a batch is delivered.
+    read them then, so `rng_before` holds the generators from the start of that `next()` until a batch is delivered.
     """
 
     phase: Phase
@@ -150,7 +150,7 @@ class EpochStatus(NamedTuple):
         return self._replace(skip=self.skip + batches)
 
     def skipped(self, state: EpochState, left: int, rng_now: RngState) -> EpochStatus:
-        """Commit some skipped batches, with `left` still to skip. A long skip can thus be saved half way."""
+        """Count some skipped batches in `state`, with `left` still to skip. A long skip can thus be saved half way."""
         return self._replace(state=state, skip=left, rng_before=rng_now)
 
 
@@ -174,14 +174,14 @@ class LoaderStatus(NamedTuple):
     next_epoch: int = 0
     pending_set_epoch: PendingSetEpoch | None = None
     pinned_checkpoint: Checkpoint | None = None  # what a save returns while an epoch is being started or loaded
-    followed_id: IteratorId = IteratorId(0, 0)  # the iterator whose place `state_dict()` saves
+    followed_id: IteratorId = IteratorId(0, 0)  # the iterator that `state_dict()` describes
     late_skip: int = 0  # batches to skip that were asked for after a `break`, and so go to the next epoch
     named_loaded_epoch: bool = False  # `set_epoch` has been called with the number of a loaded, unfinished epoch.
 
     # Questions:
 
     def is_between_epochs(self, current: EpochStatus) -> bool:
-        """Whether the epoch has ended, or `set_epoch` has named the next and no batch has been asked for since."""
+        """Whether the epoch has ended, or `set_epoch` was called for the next with no batch asked for since."""
         if current.state.finished:
             return True
         return (
@@ -202,7 +202,7 @@ class LoaderStatus(NamedTuple):
         return 0
 
     def skip_beyond(self, current: EpochStatus) -> int:
-        """Return the batches to skip in the next epoch if this one is unfinished. A checkpoint cannot hold those."""
+        """Return the batches to skip in the next epoch while this one is unfinished, which a checkpoint cannot hold."""
         return 0 if current.state.finished else self.skip_in_next_epoch(current)
 
     def skip_at_start(self, current: EpochStatus) -> int:
@@ -278,7 +278,7 @@ class LoaderStatus(NamedTuple):
         return self._replace(followed_id=IteratorId(self.followed_id.generation + 1, 0))
 
     def loaded(self, checkpoint: Checkpoint, is_unused: bool) -> LoaderStatus:
-        """Take the checkpoint's numbers. A `set_epoch` from before the load counts only if the loader `is_unused`."""
+        """Adopt the checkpoint's epoch numbers. An earlier `set_epoch` counts only if the loader was never iterated."""
         still_named = is_unused and self.pending_set_epoch is not None and self.next_epoch == checkpoint.next_epoch
         pending_set_epoch = (
             PendingSetEpoch(0, checkpoint.skip) if still_named and not checkpoint.state.finished else None

@@ -3,8 +3,8 @@
 Workers get their states only at the first `next()`. But a script may read or change its own objects straight after
 `load_state_dict`, so `restore_objects` restores those at once where it can.
 
-What the next loop gives depends on the state, and on what the program does after the load. Say that the state was saved
-after a `break` in epoch 3. Then the next loop gives the rest of epoch 3. But if the program first calls `set_epoch(4)`,
+What the next loop gives depends on the state, and on what the script does after the load. Say that the state was saved
+after a `break` in epoch 3. Then the next loop gives the rest of epoch 3. But if the script first calls `set_epoch(4)`,
 epoch 3 is passed over, and the loop gives epoch 4. `LoadedCheckpoint` holds those rules.
 """
 
@@ -33,21 +33,23 @@ _REFUSAL = (
 
 
 class LoadedCheckpoint(NamedTuple):
-    """A checkpoint as it was loaded. Comparing the loader with it shows what the program has asked for since.
+    """A checkpoint as it was loaded. Comparing the loader with it shows what the training script has asked for since.
 
-    In its methods, `upcoming` maps the dataset, the samplers and their parts to the epochs that they have been told.
+    In its methods, `upcoming` has the epoch that `set_epoch` last gave the dataset, each sampler, and each object
+    inside them.
     """
 
     checkpoint: Checkpoint
     samples_left: int | None  # in the loaded epoch, or None if only a fetch can tell
-    knows_its_epoch: bool  # False for torchdata's states, so that no `set_epoch` counts as naming a later one
-    trusts_saved_set_epoch: bool  # A `sampler.set_epoch` from before the save counts as naming the next epoch.
+    knows_its_epoch: bool  # False for torchdata's states, which lack the number, so no `set_epoch` counts as later.
+    trusts_saved_set_epoch: bool  # A `sampler.set_epoch` from before the save counts as asking for the next epoch.
     awaits_check: bool = False  # A delivered batch has yet to be made again and compared.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> LoadedCheckpoint:
-        # A user's own sampler may advance its epoch itself, so its saved number shows no `set_epoch`. Nor does the
-        # number of a rank that had gone on, and that a merge has put back into the others' epoch with 0 batches.
+        # A user's own sampler may advance its epoch itself, so a later number in its state is no proof of a
+        # `set_epoch`. Nor is it with 0 batches: merging ranks' states puts a rank that was already in the next epoch
+        # back into the others' epoch, with that count.
         is_seekable = not settings.is_stream and batching_of(settings).seekable is not None
         trusts_saved_set_epoch = is_seekable and checkpoint.state.batches > 0
         return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_set_epoch)
@@ -69,7 +71,7 @@ class LoadedCheckpoint(NamedTuple):
         return not self.checkpoint.state.finished and self.samples_left in (0, None)
 
     def is_later_epoch_named(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
-        """Whether `set_epoch` has named a later epoch than the loaded one, on the loader or on one of its objects."""
+        """Whether `set_epoch` has asked for a later epoch than the loaded one, on the loader, dataset or a sampler."""
         if not self.knows_its_epoch:
             return False
         if loader.pending_set_epoch is not None:
@@ -78,14 +80,14 @@ class LoadedCheckpoint(NamedTuple):
         return any(self._is_later(name, upcoming[name]) for name in upcoming.keys() & running.keys())
 
     def gives_way(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
-        """Whether the next epoch is to start if this one has no batch left. Otherwise the loop is empty."""
+        """Whether the next epoch is to start if the loaded one has no batch left. Otherwise the loop is empty."""
         is_dropped = self.early_exit is not None and not (
             self.early_exit.waits_for_ranks or loader.named_loaded_epoch or self.samples_left
         )
         return is_dropped or self.is_later_epoch_named(loader, current, upcoming)
 
     def is_passed_over(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
-        """Whether its epoch is known to give way to the next, without asking for a batch."""
+        """Whether it is known without a fetch that the next loop skips the loaded epoch, and runs the one after it."""
         if not current.awaits_iterator or current.state.finished or loader.named_loaded_epoch:
             return False
         if self.early_exit is not None and (
@@ -141,7 +143,7 @@ def restore_objects(
     """Restore the dataset and the samplers in the trainer's process. If that fails, put them back and raise.
 
     `chosen` are epochs that the user set on them before the load, which win over the saved ones. With `verifies`, it
-    also calls `verify_identity`. The program's generators stay as they are, whatever the objects' states hold.
+    also calls `verify_identity`. The global random generators stay as they are, even if a `load_state_dict` sets them.
     """
     objects = builder.objects
     state = checkpoint.state
@@ -159,7 +161,7 @@ def restore_objects(
                 objects.epochs.write(state.config.object_epochs)
                 _restore_between_epochs(state, builder)
             if verifies and checkpoint.identity.first:
-                objects.epochs.write(checkpoint.object_epochs)  # The dataset's lists may follow its epoch.
+                objects.epochs.write(checkpoint.object_epochs)  # The lists to verify may depend on the epoch.
                 verify_identity(checkpoint, builder)
             objects.epochs.write(checkpoint.object_epochs | chosen)
         except Exception as error:
@@ -231,7 +233,7 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
             with contextlib.closing(builder.make_workers(config)) as workers:
                 workers.start(idle, builder.epoch_start(config), checks=[check])
                 workers.supervisor.await_start(settings.timeout or None)
-        except Warning:  # The program has made warnings errors.
+        except Warning:  # The script has turned warnings into errors.
             raise
         except Exception as error:  # If it matters, the next epoch will raise it.
             logger.warning("This resume is not checked: making a batch again raised %r", error)

@@ -3,7 +3,7 @@
 An epoch becomes the current one by being started, or by being loaded and then resumed:
 
     manager.load(settings, checkpoint)          # `current` is now a LOADED epoch, with no workers yet.
-    manager.set_epoch(3)                        # The program may still name an epoch, skip batches, or seed.
+    manager.set_epoch(3)                        # The script may still set an epoch, skip batches, or seed.
     manager.resume_loaded_epoch(settings, ...)  # The first `next()`: `current` goes on from the checkpoint.
     manager.end(manager.current)                # It has run out of batches.
     manager.start_epoch(starter, ...)           # The next `iter()`: `current` is epoch 4.
@@ -11,10 +11,10 @@ An epoch becomes the current one by being started, or by being loaded and then r
 `checkpoint` works between any two of these calls, and inside them too. Starting or loading changes the dataset and the
 sampler step by step, so each first *pins* a checkpoint, and a save returns that one until the work is done.
 
-A loaded epoch may have no batch left, or the program may name a later one. It is then *passed over*: it gives way to
-the next epoch, and the program sees no empty loop. `LoadedCheckpoint` says when.
+A loaded epoch may have no batch left, or the script may set a later one. It is then *passed over*: it gives way to
+the next epoch, and the script sees no empty loop. `LoadedCheckpoint` says when.
 
-The `Controller` decides which of these methods a program's calls lead to.
+The `Controller` decides which of these methods a training script's calls lead to.
 """
 
 from __future__ import annotations
@@ -79,11 +79,11 @@ _NEVER_READ = (
 
 
 class Bookmark(NamedTuple):
-    """The loader's place before an iterator ran. Going back to it undoes a `next(iter(loader))`."""
+    """The loader's state before an iterator ran. Going back to it undoes a `next(iter(loader))`."""
 
     checkpoint: Checkpoint
-    rng: MainRng  # a parked copy of the data's generators
-    program: ProgramSnapshot | None  # the program's own generators, which starting an epoch advances
+    rng: MainRng  # a copy of the generators that the shuffle, the sampler and the dataset draw from
+    program: ProgramSnapshot | None  # the script's global generators, which starting an epoch advances
     status: LoaderStatus
     loaded: LoadedCheckpoint | None  # set if a loaded checkpoint was waiting for its iterator
 
@@ -109,15 +109,17 @@ class EpochManager:
         self.loaded: LoadedCheckpoint | None = None  # set from a load until a new epoch starts
         self.load_count = 0
         self.last_iterator_id = IteratorId(0, 0)
-        self.read_ahead = 0  # how many batches a framework's adapter may fetch beyond those that it has trained on
+        self.read_ahead = 0  # how many batches a training framework may fetch beyond those that it has trained on
         self._lock = threading.RLock()  # Saves take it. It is reentrant, since a signal handler may save.
         self._sizer = PoolSizer()
         self._streams: Streams = {}
         self._starter: EpochStarter | None = None  # set after a load, if `iter()` has made the next epoch's draws
         self._signature: Signature | None = None  # cached for the current epoch
-        self._next_variant = 0  # becomes the next epoch's `EpochConfig.variant`
-        self._is_loaded_epoch_empty: bool | None = None  # cached once `loader.epoch` has had to try it
-        self._zip_end: tuple[IteratorId, int] | None = None  # an iterator that a `zip` has left, and its fetch count
+        self._next_variant = 0  # If nonzero, the next epoch gets other batches than an earlier one with its number.
+        # Cached once `loader.epoch` has fetched a trial batch to find out.
+        self._is_loaded_epoch_empty: bool | None = None
+        # An iterator that a `zip` has stopped reading, and its fetch count then.
+        self._zip_end: tuple[IteratorId, int] | None = None
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
         status = EpochStatus(Phase.IDLE, EpochState(config, finished=True))
         self.current = self._make_epoch(status, self._builder(settings, MainRng(settings, self.objects.generators)))
@@ -144,7 +146,7 @@ class EpochManager:
 
     @property
     def is_passing_over(self) -> bool:
-        """Whether the loaded epoch is already known to give way to the next one."""
+        """Whether it is already known that the next loop skips the loaded epoch, and runs the one after it."""
         if self.loaded is None:
             return False
         return self.loaded.is_passed_over(self.status, self.current.status, self.objects.epochs.upcoming())
@@ -184,13 +186,13 @@ class EpochManager:
 
     @property
     def delivered(self) -> int:
-        """The `after_batch` that leads back to this place. It keeps the epoch's count after that has ended."""
+        """The `n` for which `state_dict(after_batch=n)` gives the present state. An ended epoch keeps its count."""
         return batches_of(self.described_epoch.status)
 
     def described(self) -> tuple[Epoch, LoaderStatus]:
-        """Return the pass that a save describes, and the loader's status as that pass would have it.
+        """Return the `Epoch` that a save describes, and the loader's status to save with it.
 
-        It is the current one, unless that was a short pass inside an older loop which can still go on.
+        That is the current one, unless its iterator was opened and dropped inside an older loop which can still go on.
         """
         current = self.current
         status = self.status
@@ -200,7 +202,7 @@ class EpochManager:
         return epoch, status if epoch is current else status.taken_back(epoch.status, epoch.iterator_id)
 
     def running_epoch(self) -> Epoch | None:
-        """Return the pass that a loop is in the middle of, if there is one."""
+        """Return the `Epoch` that a loop is in the middle of, if there is one."""
         epoch, status = self.described()
         is_open = not (epoch.is_dropped or epoch.is_over or status.is_between_epochs(epoch.status))
         is_live = self.status.accepts(epoch.iterator_id) and not epoch.status.awaits_iterator
@@ -209,7 +211,7 @@ class EpochManager:
     def shown_epoch(self, read_settings: Callable[[], Settings]) -> int:
         """Return `loader.epoch`.
 
-        A stream that was saved after a `break` may have no batch left, and its epoch then gives way to the next.
+        A stream that was saved after a `break` may have no batch left, and the next loop then runs the following epoch.
         `range(loader.epoch, n)` would run one epoch too many, so this fetches a batch on trial to find out.
         """
         loaded = self.loaded
@@ -242,7 +244,7 @@ class EpochManager:
         self.current.count_transport()
         return self.meter.read(settings.pool_size, setup_of(settings, self.objects.dataset.has_state()))
 
-    # What the program asks for:
+    # What the training script asks for:
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next epoch, and call `set_epoch` on the dataset and the samplers."""
@@ -262,12 +264,12 @@ class EpochManager:
             self.status = self.status.skipping(batches, self.current.status)
 
     def expect_read_ahead(self, batches: int) -> None:
-        """Note that a framework's adapter drives the loader, and saves up to `batches` behind what it has fetched."""
+        """Note that a training framework drives the loader, and saves up to `batches` behind what it has fetched."""
         self.read_ahead = batches
         self.current.expect_read_ahead(batches)
 
     def bind(self, settings: Settings) -> None:
-        """Take up any sampler or generator that the program has put into the loader since it was built."""
+        """Start using any sampler or generator that the script has put into the loader since it was built."""
         self.objects.bind(settings)
         self.rng.bind(settings)
 
@@ -282,7 +284,7 @@ class EpochManager:
         with self._lock:
             epoch, status = self.described()
             checkpoint = status.pinned_checkpoint or self.capture(settings, epoch, status)
-            # Once `set_epoch` has named the next epoch, `after_batch=0` means the start of that one.
+            # Once `set_epoch` has been called for the next epoch, `after_batch=0` means the start of that one.
             is_named = status.pending_set_epoch is not None and status.is_between_epochs(epoch.status)
             is_present = after_batch is None or (is_named and not after_batch)
             if not is_present and (past := epoch.history.after(after_batch or 0, epoch.status)):
@@ -298,7 +300,7 @@ class EpochManager:
             )
 
     def capture(self, settings: Settings, epoch: Epoch | None = None, loader: LoaderStatus | None = None) -> Checkpoint:
-        """Return the place of `epoch`, by default the current one, without the fields that identify the data."""
+        """Return a checkpoint of `epoch`, by default the current one, without the fields that identify the dataset."""
         with self._lock:
             epoch = epoch or self.current
             loader = loader or self.status
@@ -312,7 +314,7 @@ class EpochManager:
             loaded_exit = self._loaded_early_exit(self.is_left_by_zip)
             with epoch.rng.swapped_in(rng.generators, objects.has_state()):
                 state = epoch.present_state(status)
-                # An adapter leaves epochs early on purpose, and keeps count of them itself.
+                # A framework that reads ahead leaves epochs early on purpose, and keeps count of them itself.
                 early_exit = None if self.read_ahead else early_exit_to_save(epoch, state, loader, loaded_exit, objects)
                 state = state_to_save(state, status.objects_are_current, settings, objects)
             epochs = objects.epochs.upcoming()
@@ -350,8 +352,8 @@ class EpochManager:
 
         Args:
             knows_its_epoch: False for a state of torchdata's, which has no epoch number.
-            state_dict: The dict that the user gave to `load_state_dict`. Only such a load is checked against the data;
-                the loader's own copies of itself are not.
+            state_dict: The dict that the user gave to `load_state_dict`. Only then is the state checked against the
+                    dataset. It is None when a copy of a loader loads the original's checkpoint.
         """
         is_unused = self.current.status.state.is_before_first_epoch
         chosen_epochs = self.objects.epochs.changed_by_user() if is_unused else {}
@@ -389,23 +391,23 @@ class EpochManager:
         self.load_count += 1
 
     def inherit(self, settings: Settings, copied: CopiedState) -> None:
-        """Take over the `copied_state` of the loader that this one is a copy of."""
+        """Adopt the `copied_state` of the loader that this one was copied or unpickled from."""
         if copied.checkpoint is not None:
             self.load(settings, copied.checkpoint)
         self.loaded = copied.loaded
         self.status = copied.status
 
     def _restore_iterated_objects(self, settings: Settings, checkpoint: Checkpoint, epochs: dict[str, int]) -> None:
-        """Restore the objects that a pass changes. With workers the trainer's dataset is not one of them."""
+        """Restore what iterating changes in this process: the sampler, and the dataset if there are no workers."""
         state = checkpoint.state._replace(config=checkpoint.state.config._replace(main_dataset_state=None))
         restore_objects(checkpoint._replace(state=state), epochs, self._builder(settings))
 
     # Going on from a load:
 
     def settle_loaded_epoch(self, settings: Settings, role: LoopRole) -> bool:
-        """At `iter()`, pass over the loaded epoch if it is known to be over.
+        """At `iter()`, move on from the loaded epoch if it is known to be over.
 
-        Returns whether a new epoch is due and has yet to make its draws.
+        Returns whether a new epoch is due, and its seeds and shuffle have yet to be drawn.
         """
         self._return_to_pinned(settings)
         if self.loaded is not None and self.is_passing_over:
@@ -434,7 +436,10 @@ class EpochManager:
         return self.current
 
     def pass_over_if_empty(self, settings: Settings, role: LoopRole = _NO_ROLE, only_tries: bool = False) -> bool:
-        """Fetch a batch of the loaded epoch on trial, and return whether there was none. A stream has no length."""
+        """Fetch a trial batch of the loaded epoch, and return whether there was none. A stream cannot tell otherwise.
+
+        If there was none, move on to the next epoch, unless `only_tries`.
+        """
         self._pin_checkpoint(settings)
         moment = self.rng.snapshot_program()
         trial = self._resumed_epoch(settings, role, IfEmpty.GIVE_WAY)
@@ -457,7 +462,8 @@ class EpochManager:
         self.current.stop()  # Ctrl-C may have cut an earlier try short.
         self.rng.resume_epoch()
         epoch = self._make_epoch(self.current.status, self._builder(settings), role)
-        # A named epoch keeps the state for good, which would shut out an earlier iterator over this same epoch.
+        # Once an iterator counts as having had `set_epoch`, saves never describe an older one again. So it does not
+        # count while an older iterator over this same epoch is still open.
         is_named = self.status.pending_set_epoch is not None or self.status.named_loaded_epoch
         to_check = self.loaded.checkpoint if self.loaded is not None and self.loaded.awaits_check else None
         epoch.resume(if_empty, to_check, is_named and not self.passes.has_open_one())
@@ -486,7 +492,7 @@ class EpochManager:
         self.status = self.status.pinning(None)
 
     def _return_to_pinned(self, settings: Settings) -> None:
-        """Undo a trial fetch, or a start that was cut short, so that the loaded state leads where it did before."""
+        """Undo a trial fetch or an interrupted epoch start, by going back to the checkpoint from before it."""
         pinned = self.status.pinned_checkpoint
         if pinned is None:
             return
@@ -510,7 +516,7 @@ class EpochManager:
         return self._zip_end == (self.status.followed_id, self.current.status.fetches)
 
     def note_zip_end(self, iterator_id: IteratorId, is_over: bool) -> None:
-        """Note that the `zip` around this iterator has met another's end. `is_over` if nothing else can read it."""
+        """Note that this iterator's `zip` has ended on another input. `is_over` if nothing else can read it."""
         if is_over and iterator_id == self.status.followed_id:
             self.current.mark_over()
         self._zip_end = iterator_id, self.current.status.fetches
@@ -548,22 +554,23 @@ class EpochManager:
         self.status = self.status.following(iterator_id)
 
     def reuse_epoch_number(self) -> None:
-        """Give the next epoch the current one's number, because the current one was only looked at."""
+        """Give the next epoch the current one's number, since that was unread or only a `next(iter(loader))`."""
         self.status = self.status.renumbered(self.current.status)
 
     def vary_next_epoch(self, variant: int) -> None:
-        """Unless `variant` is 0, give the next epoch other batches than an earlier pass with the same number."""
+        """Unless `variant` is 0, give the next epoch other batches than an earlier iterator with the same number."""
         self._next_variant = variant
 
     def begin_start(self, settings: Settings, is_first_again: bool) -> tuple[Checkpoint, MainRng]:
-        """Pin a checkpoint, and return it with the generators for a new epoch. Nothing has been drawn for it yet.
+        """Take the checkpoint that saves return during an epoch's start, and return it with that epoch's generators.
 
-        `is_first_again` says that the only pass so far was a look, so the new epoch takes the program's generators
-        over as a first epoch does.
+        Nothing has been drawn for the epoch yet. `is_first_again` says that the only iteration so far was a
+        `next(iter(loader))`, so the new epoch copies the script's global generators as a first epoch does.
         """
         pinned = self._pin_checkpoint(settings)
         previous = self.current
-        if previous.is_open:  # It may go on. Fork first, so that any new seeding reaches only the new epoch.
+        # The old iterator may go on. Fork first, so that any new seeding reaches only the new epoch.
+        if previous.is_open:
             rng = previous.rng.fork()
             rng.take_up_seeding(is_new_epoch=True)
         else:
@@ -574,7 +581,7 @@ class EpochManager:
         return pinned, rng
 
     def make_starter(self, settings: Settings, pinned: Checkpoint, rng: MainRng, is_first_again: bool) -> EpochStarter:
-        """Set the current pass aside, and return the starter of the next. It takes what `begin_start` returned."""
+        """Stop saving the current iterator, and return the starter of the next epoch. Call it after `begin_start`."""
         previous = self.current
         self.passes.step_aside(previous)
         if self._next_variant and previous.has_taken_back:
@@ -590,7 +597,7 @@ class EpochManager:
         self.status = self.status.pinning(None)
 
     def take_early_starter(self, settings: Settings) -> EpochStarter | None:
-        """If `draw_ahead` has been called, pin a checkpoint and return its starter, in place of `make_starter`'s."""
+        """Return the starter that `draw_ahead` has kept, if any. Until it has run, saves return a fixed checkpoint."""
         starter = self._starter
         if starter is not None:
             self._pin_checkpoint(settings)
@@ -619,7 +626,7 @@ class EpochManager:
         return epoch
 
     def abandon_start(self, previous: Epoch) -> None:
-        """After an error in starting an epoch, go on following `previous`, unless it has been replaced already."""
+        """After an epoch has failed to start, have saves describe `previous` again, unless it has been replaced."""
         if self.current is not previous:
             return
         previous.stay_followed()
@@ -636,7 +643,10 @@ class EpochManager:
             self._wind_up(epoch)
 
     def _wind_up(self, epoch: Epoch) -> None:
-        """Free the objects from the ended epoch's number. If it was an empty loaded one, stand before the next."""
+        """After an epoch, give the dataset and the samplers any epoch number that the script set meanwhile.
+
+        If it was a loaded epoch with no batch left, get ready to start the next one for the same iterator.
+        """
         self.objects.identity.forget()
         self.objects.epochs.lift()
         self.objects.epochs.note()
@@ -646,7 +656,8 @@ class EpochManager:
         assert loaded is not None
         has_skipped = epoch.status.state.batches > epoch.first_status.state.batches
         if loaded.early_exit and not has_skipped:
-            # The saved run broke out before the end, so the code after the stream's own loop never ran. Undo it.
+            # The saved run broke out of its loop, so the code at the end of the stream's `__iter__` never ran there. It
+            # has run here, so undo that.
             epoch.stop()
             epoch.rng.undo_resume()
             self.current = self._make_epoch(epoch.first_status, epoch.builder)
@@ -656,10 +667,10 @@ class EpochManager:
         # A `skip` that found no batch to leave out was meant for the next epoch.
         epoch.pass_over(0 if has_skipped else loaded.skipped_since(epoch.first_status))
 
-    # Several passes at once:
+    # Several iterators at once:
 
     def follow(self, epoch: Epoch) -> None:
-        """Make an older pass the current one again. The epochs that newer passes began no longer count."""
+        """Make an older iterator's `epoch` the current one again. Epochs that newer iterators began no longer count."""
         with self._lock:
             newer = self.current
             self.passes.step_aside(newer)
@@ -675,7 +686,11 @@ class EpochManager:
 
     @contextlib.contextmanager
     def turn_of(self, epoch: Epoch) -> Iterator[None]:
-        """Run a pass that is not the current one, with its own states in the generators that users' objects hold."""
+        """Let `epoch`, which is not the current one, run in the block without changing the current one's draws.
+
+        All iterators share `generator=` and the generators inside the dataset and the sampler, so `epoch`'s own states
+        are written into those for the block.
+        """
         followed = self.current
         followed.note_positions()
         self.rng.park()
@@ -688,7 +703,7 @@ class EpochManager:
             followed.compare_positions()
 
     def start_aside(self, settings: Settings, iterator_id: IteratorId, role: LoopRole) -> Epoch:
-        """Start a pass that is no epoch, such as an evaluation inside the loop. The current epoch stays as it is."""
+        """Start an extra iterator, such as for an evaluation inside the loop. The current epoch stays as it is."""
         followed = self.current
         state = followed.status.state
         variant = self.passes.variant_of_aside(followed)
@@ -701,7 +716,7 @@ class EpochManager:
         return epoch
 
     def bookmark(self, checkpoint: Checkpoint, rng: MainRng) -> Bookmark:
-        """Return a bookmark of the present place, which `checkpoint` and `rng` must hold."""
+        """Return a bookmark for `return_to`. `checkpoint` and `rng` must hold the loader's present state."""
         current = self.current
         if not self.is_loaded:
             is_finished = checkpoint.state.finished
@@ -712,7 +727,7 @@ class EpochManager:
         return Bookmark(checkpoint, rng, rng.snapshot_program(), self.status, self.loaded if self.is_loaded else None)
 
     def return_to(self, bookmark: Bookmark, settings: Settings) -> None:
-        """Undo the passes since the bookmark, by loading it. What the program has itself changed since then stays."""
+        """Undo all iteration since the bookmark, by loading it. What the script has itself changed since then stays."""
         look = self.current
         followed_id = self.status.followed_id
         checkpoint = bookmark.checkpoint
@@ -734,7 +749,7 @@ class EpochManager:
         held = bookmark.rng.parked or {}
         if bookmark.loaded and checkpoint.state.batches and settings.seed is None and (made := now.held.keys() - held):
             self.warn(_MADE_BY_LOOK.format(min(made).partition(":")[0]))
-        # A generator that the program has drawn from since the look keeps its present state.
+        # A generator that the script has drawn from since the undone iterator last ran keeps its present state.
         rng.write(
             {name: held[name] for name in held if not when_left or when_left.held.get(name) == now.held.get(name)}
         )
@@ -755,7 +770,7 @@ class EpochManager:
     # Helpers:
 
     def _stop_passes(self) -> None:
-        """Stop every pass's workers. All iterators that exist are out of date from here on."""
+        """Stop every iterator's workers. All iterators that exist are out of date from here on."""
         self.status = self.status.closed()
         self.passes.stop()
 
@@ -766,7 +781,7 @@ class EpochManager:
 
     def _make_loaded_epoch(self, checkpoint: Checkpoint, settings: Settings, rng: MainRng) -> Epoch:
         status = EpochStatus(Phase.LOADED, checkpoint.state, checkpoint.skip)
-        # It has the number of the iterator that will take it up.
+        # Give the epoch the number of the next iterator, which is the one that will resume it.
         return self._make_epoch(status, self._builder(settings, rng), number=self.last_iterator_id.number + 1)
 
     def _make_epoch(

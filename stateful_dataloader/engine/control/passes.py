@@ -1,4 +1,4 @@
-"""Keeps track of a loader's live passes, and hands their facts to the rules in `following.py`."""
+"""Keeps track of a loader's live iterators, and hands their facts to the rules in `following.py`."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from .following import Pass
 
 
 class Passes:
-    """A weak set of `Epoch` objects. In its methods, `followed` is the one that the loader's state follows."""
+    """A weak set of `Epoch`s, one for each iterator. In its methods, `followed` is the one that saves describe."""
 
     def __init__(self) -> None:
         self._all: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._pid = os.getpid()
-        # The number of the last other pass to give a batch, and the followed pass's number and fetch count then.
+        # The number of the last iterator other than `followed` to give a batch, and `followed`'s number and fetch count
+        # at that moment.
         self._last_other: tuple[int, int, int] | None = None
-        # Where the followed pass stood when a pass aside was last opened, and how many had been opened there before.
+        # Where `followed` stood when an extra iterator, such as an evaluation's, was last opened, and how many such
+        # iterators had been opened there before.
         self._asides = (Pass(), 0)
 
     def __iter__(self) -> Iterator[Epoch]:
@@ -34,25 +36,25 @@ class Passes:
             epoch.stop()
 
     def stop_unless_forked(self) -> None:
-        """Stop all passes, except in a forked child, where the workers are its parent's."""
+        """Stop every iterator's workers, except in a forked child, where the workers are its parent's."""
         if os.getpid() == self._pid:
             self.stop()
 
     def described(self, followed: Epoch, generation: int) -> Epoch:
-        """Return the pass that a save describes. Passes of another `generation` are from before a load or a close."""
+        """Return the `Epoch` that a save describes. One of another `generation` is from before a load or `close()`."""
         others = self._others(followed, generation)
         return others.get(following.described(followed.facts, list(others)), followed)
 
     def rivals(self, followed: Epoch, generation: int) -> set[int]:
-        """Return the numbers of the passes that may yet take the state back."""
+        """Return the numbers of the older iterators that `state_dict()` would describe again if they went on."""
         return {each.number for each in following.rivals(followed.facts, list(self._others(followed, generation)))}
 
     def has_open_one(self) -> bool:
-        """Whether some pass has given a batch, can give more, and may still take the state back."""
+        """Whether some iterator has given a batch, can give more, and may still be the one that saves describe."""
         return any(each.is_open and each.given and not each.is_overtaken for each in self)
 
     def last_to_step(self, followed: Epoch) -> Pass:
-        """Return the facts of the pass that was last asked for a batch."""
+        """Return the facts of the iterator that was last asked for a batch."""
         if self._last_other is not None and self._last_other[1:] == (followed.number, followed.status.fetches):
             return next((each.facts for each in self if each.number == self._last_other[0]), followed.facts)
         return followed.facts
@@ -61,7 +63,7 @@ class Passes:
         self._last_other = other.number, followed.number, followed.status.fetches
 
     def step_aside(self, followed: Epoch) -> None:
-        """Stop following `followed`. If it is final, older passes lose their chance to take the state back."""
+        """Stop saving `followed`. If it has ended or had `set_epoch`, mark older iterators as never to be saved."""
         for other in self:
             if other.number < followed.number:
                 other.set_overtaken(following.overtakes(followed.facts, other.facts))
@@ -76,7 +78,10 @@ class Passes:
         self.forget_steps()
 
     def variant_of_aside(self, followed: Epoch) -> int:
-        """Return a seed for a new pass aside. It depends on where the loop stands, so a resumed run gets the same."""
+        """Return a seed for an extra iterator, as for an evaluation inside the training loop.
+
+        The seed depends on where that loop stands, so a resumed run gets the same one.
+        """
         where, count = self._asides
         count = count + 1 if where == followed.facts else 0
         self._asides = followed.facts, count

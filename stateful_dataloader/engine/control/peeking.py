@@ -1,8 +1,8 @@
 """`loader.peek()`: gets the next batch and changes nothing. There are two ways.
 
-In mid-epoch, the running pass makes its next batch early and keeps it for the loop (`Epoch.peek`).
+In mid-epoch, the running iterator makes its next batch early and keeps it for the loop (`Epoch.peek`).
 
-That would show in a dataset or a sampler with state, and between epochs there is no pass to ask. There a *twin* is
+That would show in a dataset or a sampler with state, and between epochs there is no iterator to ask. There a *twin* is
 used: a throwaway loader of the same class, on copies of the objects. It loads this loader's checkpoint and gives one
 batch, through its class's own `__iter__`.
 """
@@ -60,12 +60,13 @@ class Peeking(NamedTuple):
     loader: Any
     controller: Controller
     settings: Settings
-    make_twin: Callable[[dict[int, Any]], Twin]  # It is given the objects' copies, by the ids of their originals.
-    changes_batches: bool  # Its class has an iterator of its own, which only a twin can run.
+    # Makes a throwaway copy of the loader, from copies of its dataset and samplers by the ids of their originals.
+    make_twin: Callable[[dict[int, Any]], Twin]
+    changes_batches: bool  # The loader's class has an iterator of its own, which can be run only on a copy.
     after_batch: int | None  # If that iterator reads ahead, how many batches it has passed on to the loop.
 
 
-Read = Callable[[Peeking, Twin], Any]  # gets a batch from a twin
+Read = Callable[[Peeking, Twin], Any]  # gets a batch from a throwaway copy of the loader
 
 
 def peek(loader: Peeking) -> Any:
@@ -85,7 +86,7 @@ def peek(loader: Peeking) -> Any:
         batch = _from_twin(loader, copies, _first_batch)
     if loader.changes_batches and loader.after_batch is None and _iterator_keeps_things(loader):
         manager.warn(_KEEPS_THINGS.format(type(loader.loader).__name__))
-    # A twin shares globals, closures and outside sources with the real objects. Warn if it has left a trace there.
+    # The loader's copy shares globals, closures and outside sources with the original. Warn if it changed any.
     role = _role_without_state(loader)
     manager.objects.poll()
     if loader.settings.seed is None and (made := manager.objects.names() - names):
@@ -96,12 +97,12 @@ def peek(loader: Peeking) -> Any:
 
 
 def stand_in_for(name: str, value: Any, iterate: Callable[[], Iterator[Any]], copies: dict[int, Any]) -> Any:
-    """Return what a twin gets for one of the loader's attributes. `iterate` opens an iterator on the twin.
+    """Return the value that `peek()`'s copy of the loader gets for one attribute. `iterate` iterates that copy.
 
-    A subclass may keep a running iterator in an attribute, and the twin must not take batches from the real one.
+    A subclass may keep a running iterator in an attribute, and the copy must not take batches from the real one.
     """
     if isinstance(value, LoaderIterator):
-        return (batch for _ in range(1) for batch in iterate())  # It opens lazily, after the twin is loaded.
+        return (batch for _ in range(1) for batch in iterate())  # It opens lazily, after the copy is loaded.
     shared = _refusal(name) if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else value
     return call_or_default(shared, light_copy_of, value, value, copies)
 
@@ -119,9 +120,10 @@ def _fingerprint_of(loader: Peeking, read: Read) -> int:
 
 
 def _iterator_keeps_things(loader: Peeking) -> bool:
-    """Whether a subclass's iterator carries something from batch to batch, which a twin's new iterator would lack.
+    """Whether a subclass's iterator carries something from batch to batch, which a new iterator would lack.
 
-    To find out, one twin gives two batches from one iterator, and another opens a new iterator for its second.
+    To find out, one copy of the loader gives two batches from one iterator, and another copy opens a new iterator for
+    its second batch.
     """
     running = loader.controller.manager.running_epoch()
     if running is None or not running.given:
@@ -164,7 +166,7 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
             copy_of(whole, whole[:2], made)
         elif settings.is_stream or is_changed:
             copy_of(whole, (), made)
-        else:  # Reading can change only its generators, or make things at first use. So its samples are shared.
+        else:  # Reading such a dataset changes only its generators or lazily made attributes, so share its samples.
             light_copy_of(whole, settings.dataset, made)
     except Exception as error:
         with throwaway(made):
@@ -176,7 +178,8 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
 
 def _from_twin(loader: Peeking, copies: dict[int, Any], read: Read) -> Any:
     manager = loader.controller.manager
-    # Put back what the twin shares: generators in closures, classes and modules, and the epochs of uncopied objects.
+    # Restore what the loader's copy shares with the original: generators in closures, classes and modules, and the
+    # epoch numbers of any dataset or sampler that was not copied.
     with manager.rng.kept(), GlobalGenerators().kept(), manager.objects.epochs.kept():
         twin = loader.make_twin(copies)
         try:
@@ -187,14 +190,15 @@ def _from_twin(loader: Peeking, copies: dict[int, Any], read: Read) -> Any:
 
 
 def _bring_to_next_batch(loader: Peeking, twin: Twin) -> None:
-    """Load the twin with a checkpoint from which its first batch is the one that the real loop will get next."""
+    """Load the loader's copy, `twin`, with a checkpoint whose first batch is the one that the real loop gets next."""
     controller, manager = loader.controller, loader.controller.manager
     epoch, status = manager.described()
     checkpoint = manager.checkpoint(loader.settings, loader.after_batch)
     rng = epoch.rng
     goes_on = manager.is_loaded or manager.running_epoch() is not None
     opening = Opening.NEXT if goes_on else controller.next_opening()
-    if opening is Opening.AGAIN and controller.bookmark is not None:  # The last pass was a look, and will be undone.
+    # The last iterator was a lone `next(iter(loader))`, which the next `iter()` will undo.
+    if opening is Opening.AGAIN and controller.bookmark is not None:
         checkpoint = controller.bookmark.checkpoint._replace(signature=checkpoint.signature)
         rng = controller.bookmark.rng
     elif not goes_on:  # The next batch begins a new epoch.
@@ -228,7 +232,10 @@ def _first_batch(loader: Peeking, twin: Twin) -> Any:
 
 
 def _role_without_state(loader: Peeking) -> str | None:
-    """Name the object without state that this process reads, if any. It may read from a source that its copy shares."""
+    """Return "stream", "sampler" or "dataset" if this process reads such an object that has no `state_dict()`.
+
+    Its copy may read from the same source, such as a queue, so peeking may take a batch from the real loop.
+    """
     settings = loader.settings
     objects = loader.controller.manager.objects
     if settings.is_stream:

@@ -59,7 +59,7 @@ class IndexPrefetcher:
             self._send(task)
 
     def stop_dispatching(self) -> None:
-        """From the next `move_to` on, the workers keep their turns."""
+        """From the next `move_to` on, send tasks to the workers in rotation, and no longer to whichever is free."""
         self.dispatcher = None
         self._is_dispatched = self.runs_ahead = False
 
@@ -197,7 +197,7 @@ class IndexPrefetcher:
 def _places_of(task: Task) -> Sequence[int]:
     """Return a distinct number for each sample, to seed its own generator under `threads_per_worker`.
 
-    These are the samples' positions in the order, unless one position stands for the whole batch.
+    These are the samples' positions in the sampler's order, unless one position stands for the whole batch.
     """
     if len(task.positions) == len(task.indices):
         return task.positions

@@ -43,7 +43,8 @@ def progress_of(settings: Settings, epoch: int, state: EpochState, skip: int) ->
 def samples_left(settings: Settings, state: EpochState) -> int | None:
     """Return how many samples a map-style epoch has left, or None if the sampler cannot say.
 
-    For a batch sampler it counts batches. The prefetched tasks of `state` must have been put back.
+    For a batch sampler it counts batches. `state` must already list its prefetched indices as undelivered, as after
+    `Epoch.put_back`.
     """
     if settings.is_stream or state.sampler is None:
         return None

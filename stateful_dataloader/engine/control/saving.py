@@ -1,6 +1,6 @@
-"""Turns an epoch's committed state into the state to save. Nothing here changes the loader.
+"""Turns an epoch's state as of its last batch, the *committed* state, into the state to save. No loader is changed.
 
-The committed state is as of the last batch, and the trainer may have changed its own objects since:
+The trainer may have changed its own objects since that batch:
 
     batch = next(batches)
     dataset.difficulty = 2        # No worker has reported this.
@@ -30,7 +30,7 @@ from .user_objects import UserObjects
 
 
 def state_to_save(state: EpochState, objects_are_current: bool, settings: Settings, objects: UserObjects) -> EpochState:
-    """Return `state` as it is to be saved. The live objects are read only if `objects_are_current`."""
+    """Return `state` as it is to be saved. The live dataset and sampler are read only if `objects_are_current`."""
     if objects_are_current:
         state = _with_live_objects(state, settings, objects)
     if state.config.main_dataset_state and not state.finished:
@@ -98,14 +98,14 @@ def checkpoint_in_the_past(
     assert rng is not None
     if state.sampler is not None and state.sampler.fingerprint is not None and not state.sampler.overrun:
         overrun = present.state.finished or (present.state.sampler is not None and present.state.sampler.overrun)
-        if not overrun:  # No fetch since then has drawn from `generator=`, so any change in it is the program's.
+        if not overrun:  # No fetch since then has drawn from `generator=`, so any change in it is the script's.
             given = {name: present.rng.generators[name] for name in epoch.rng.given.objects}
             rng = rng._replace(generators=rng.generators | given)
     return present._replace(state=state, skip=past.skip, rng=rng, early_exit=None)
 
 
 def has_trainer_changed_objects(present: EpochState, committed: EpochState) -> bool:
-    """Whether the trainer has changed an object since the last batch. `present` has fresh snapshots to compare."""
+    """Whether the script has changed its dataset or sampler since the last batch. `present` has fresh snapshots."""
     pairs = [] if present.config.num_workers else list(zip(present.workers, committed.workers, strict=False))
     if present.sampler and present.sampler.worker and committed.sampler and committed.sampler.worker:
         pairs.append((present.sampler.worker, committed.sampler.worker))
@@ -130,7 +130,8 @@ def _with_live_objects(state: EpochState, settings: Settings, objects: UserObjec
 def _with_main_dataset(state: EpochState, present: Frozen | None) -> EpochState:
     """Record a change that the trainer has made in mid-epoch to the dataset that workers are copied from.
 
-    It is for the next epoch's workers. This epoch's keep the old state, even if they have yet to report.
+    The change is for the next epoch's workers. This epoch's workers keep the old state, even those that have yet to
+    send a snapshot.
     """
     copied = state.config.main_dataset_state
     if present is None or present == copied:
@@ -141,7 +142,10 @@ def _with_main_dataset(state: EpochState, present: Frozen | None) -> EpochState:
 
 
 def _with_moved_main_generators(state: EpochState, present: States) -> EpochState:
-    """Keep the dataset's generators from the epoch's start only if they have moved, and a worker is yet to start."""
+    """Drop the dataset's generator states from the epoch's start, unless a resume needs them.
+
+    It needs those that differ from the `present` ones, and only if some worker has yet to start from them.
+    """
     copied = state.config.main_generators
     is_needed = not state.finished and not all(worker.started for worker in state.workers)
     moved = {name: copied[name] for name in copied if is_needed and copied[name] != present.get(name)}
@@ -184,14 +188,14 @@ def foreseen_failures(checkpoint: Checkpoint, settings: Settings, objects: UserO
 
 
 def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:
-    """Reduce a finished epoch to what carries over into the next, with the objects as they stand now."""
+    """Reduce a finished epoch to what carries over into the next, with the dataset and sampler as they are now."""
     config = state.config
     workers = state.workers
     sampler = None
     if not settings.is_stream and batching_of(settings).seekable is None:
         sampler = SamplerState(worker=_as_it_stands(objects.sampler, state.sampler and state.sampler.worker))
     elif state.sampler and state.sampler.length:
-        sampler = SamplerState(length=state.sampler.length)  # A merge needs it if other ranks are still in this epoch.
+        sampler = SamplerState(length=state.sampler.length)  # Merging needs it if other ranks are still in this epoch.
     if config.num_workers:
         config = config._replace(main_dataset_state=objects.main_dataset_state(settings))
         if not (config.persistent or any(worker.lacks_snapshot for worker in workers)):

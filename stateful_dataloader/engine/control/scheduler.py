@@ -40,7 +40,7 @@ _DEPENDS_ON_WORKER = (
 
 
 class Delivery(NamedTuple):
-    """A batch, and the state to commit if the trainer gets it."""
+    """A batch, and the epoch's state once the trainer has received it."""
 
     batch: Any
     indices: Any  # None for a stream
@@ -54,9 +54,10 @@ class FetchError(NamedTuple):
 
 
 class Scheduler:
-    """Owns all the work that is ahead of the committed state, and so can be thrown away at any moment.
+    """Owns all the work beyond the last delivered batch, and so can be thrown away at any moment.
 
-    A new scheduler, started from that state, goes on as this one would have. One that has raised is thrown away.
+    A new scheduler, started from the state after that batch, goes on as this one would have. One that has raised is
+    thrown away.
     """
 
     def __init__(
@@ -214,7 +215,7 @@ class Scheduler:
         self.close(keep_workers)
 
     def hand_over(self) -> WorkerGroup:
-        """Give up the workers, once they have finished what they were asked, as torch's persistent workers do."""
+        """Give the workers up to the next epoch once they have finished their tasks, as torch's persistent ones do."""
         self._take_supervisor_back()
         self._workers.supervisor.await_start(self._timeout)
         if self._prefetcher is not None and self._policy.adds_sample_places and self._depth:
@@ -282,7 +283,9 @@ class Scheduler:
         fingerprint, draws, has_passed_milestone = evidence
         number = reply.worker
         before = self._workers.states.before
-        if self._policy.is_dispatched:  # Record it as if the workers had taken turns, so timing stays out of the state.
+        # Under `max_workers`, record the batch as if the workers had taken turns, so that timing stays out of the
+        # state.
+        if self._policy.is_dispatched:
             number, before = self._batches % self._count, _JUST_STARTED
         is_stream = self._prefetcher is None
         logged = None if is_stream else [task.indices, task.places]
@@ -313,7 +316,8 @@ class Scheduler:
         self._prefetcher.remove(task)
 
     def _turn_to_live_worker(self) -> None:
-        if self._is_partitioned:  # Ranks that were not in step may have left some copies behind the others.
+        # After a merge of ranks that were not in step, some copies of the stream lag. They go first.
+        if self._is_partitioned:
             self._turn = next_turn(self._workers.states.all)
             return
         for _ in range(self._count):

@@ -23,7 +23,7 @@ def data_rank(settings: Settings) -> Rank | None:
 
 
 def doubtful_shares(settings: Settings) -> list[FoundShare]:
-    """If the loader's data shows no rank, return the rank-specific objects that it can reach and may be reading."""
+    """If the stream or sampler shows no rank, return the rank-specific objects that it can reach and may be reading."""
     return [] if _shown_rank(settings) else list(find_shares(*_where_to_look(settings)))
 
 
@@ -35,7 +35,7 @@ def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[o
 
 
 def outer_rank(settings: Settings) -> Rank:
-    """Return the rank that seeds are derived from. Unlike `data_rank`, it does not look inside the data."""
+    """Return the rank that seeds are derived from. Unlike `data_rank`, it ignores a stream's or sampler's insides."""
     return ONLY_RANK if settings.partitions else _shown_rank(settings) or process_rank()
 
 

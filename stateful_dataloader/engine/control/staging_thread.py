@@ -23,7 +23,7 @@ _PATIENCE = 5.0  # seconds that closing waits for the batch that is being staged
 
 
 class _Job:
-    """One reply on its way to being staged. `done` is locked until that has succeeded or failed."""
+    """One worker's batch on its way to being pinned or sent to the device. `done` is locked until that has ended."""
 
     def __init__(self, reply: Reply | None = None) -> None:
         self.reply = reply
@@ -34,7 +34,10 @@ class _Job:
 
 
 class StagingThread:
-    """Stages one batch ahead. The supervisor is the thread's from `watch` until `recall`, and else the trainer's."""
+    """Pins the next batch, or copies it to the device, while the trainer computes on the last one.
+
+    Only this thread may use the workers' `Supervisor` from `watch` until `recall`, and only the trainer's otherwise.
+    """
 
     started: ClassVar[weakref.WeakSet[StagingThread]] = weakref.WeakSet()
 
@@ -49,14 +52,14 @@ class StagingThread:
         self._problem: tuple[Supervisor, BaseException] | None = None
 
     def watch(self, supervisor: Supervisor, worker: int | None) -> None:
-        """Have the thread wait for the next reply of `worker`, or of any worker, and stage it."""
+        """Have the thread wait for the next batch of `worker`, or of any, and pin it or send it to the device."""
         job = _Job()
         self._watched = job
         self._ahead = job
         self._submit(functools.partial(self._watch, job, supervisor, worker))
 
     def recall(self) -> None:
-        """Take the supervisor back, and handle here what went wrong meanwhile: only the trainer starts workers."""
+        """Stop the thread from using the supervisor, and handle its errors here: only the trainer starts workers."""
         self._stop_watching()
         problem = self._problem
         self._problem = None
@@ -67,7 +70,7 @@ class StagingThread:
             supervisor.recover(error)
 
     def staged(self, reply: Reply) -> Staged:
-        """Return the reply's staged batch. If the thread has not seen that reply yet, wait while it stages it."""
+        """Return the reply's batch, pinned or on the device. Wait for the thread if it has not done that yet."""
         job = self._ahead
         self._ahead = None
         if job is None or job.reply is not reply:

@@ -33,7 +33,8 @@ class EpochStarter:
         self._wants_shared_seed = builder.objects.dataset.adapters.is_sharded_by_loader()
         self._seeds_drawn_ahead: deque[int] = deque()
         self._sampler_state = SamplerState()
-        self._before_shuffle: States = {}  # the dataset's generators that an early shuffle moved, from before it
+        # The dataset's generators that `draw_ahead`'s shuffle drew from, as they were before it.
+        self._before_shuffle: States = {}
 
     def draw_ahead(self, last: EpochState) -> None:
         """Make the draws of torch's `iter()` now, so that loaders which share a generator draw in the same order."""
@@ -74,7 +75,7 @@ class EpochStarter:
         return self._begin(config, sampler, last, kept, skip)
 
     def start_aside(self, like: EpochConfig) -> Scheduler:
-        """Return the scheduler of a further pass under the same epoch number. It has workers of its own."""
+        """Return the scheduler of an extra iterator, as for an evaluation. It has `like`'s epoch and new workers."""
         config = self._config(like.epoch, False, self._objects.epochs.read(), like)
         return self._begin(config, SamplerState(), EpochState(like), None, 0)
 
@@ -96,7 +97,8 @@ class EpochStarter:
         config = config._replace(base_seed=base_seed, main_generators=self._main_generators())
         state = EpochState(config, reader.state if reader else None, self._worker_states(last))
         scheduler = self.builder.begin(state, reader, kept, skip)
-        if config.num_workers and self._rng.data is not None:  # The workers have begun, so the takeover is complete.
+        # The workers have their seeds, so the script's later draws must not be copied into the loader's generators.
+        if config.num_workers and self._rng.data is not None:
             self._rng.data.stop_taking_over()
         return scheduler
 

@@ -16,7 +16,7 @@ from ..user_state.state import UserState
 
 
 class UserObjects:
-    """A loader's `UserState` for its dataset and for its sampler. All of the loader's passes share it."""
+    """The state, epoch numbers and generators of a loader's dataset and sampler. All of its iterators share this."""
 
     sampler: UserState
 
@@ -32,7 +32,10 @@ class UserObjects:
         self.epochs.note()
 
     def bind(self, settings: Settings) -> bool:
-        """Take up the loader's present sampler and `collate_fn`, and search them. Return whether the sampler is new."""
+        """Adopt the loader's present sampler and `collate_fn`, and search them for generators and stateful objects.
+
+        Returns whether the sampler is new.
+        """
         sampler = batching_of(settings).sampler
         is_new = sampler is not self._bound_sampler
         if is_new:
@@ -53,7 +56,7 @@ class UserObjects:
         return is_new
 
     def search_again(self) -> None:
-        """Search anew for generators and stateful objects, since the program may have replaced one, as a transform."""
+        """Search anew for generators and stateful objects, since the script may have replaced one, say a transform."""
         self.dataset.search.refresh()
         self.sampler.search.refresh()
         self._bind_epochs()
@@ -69,7 +72,7 @@ class UserObjects:
         return (is_iterated and self.sampler.carries_over()) or (not settings.num_workers and self.dataset.has_state())
 
     def poll(self) -> None:
-        """Search again only if a cheap check shows that something has been made or replaced."""
+        """Search again for generators and stateful objects, but only if a cheap check shows a new or replaced one."""
         self.dataset.search.poll()
         self.sampler.search.poll()
 
@@ -79,7 +82,7 @@ class UserObjects:
         return {name for found in findings for name in found.generators | found.parts}
 
     def gaps(self) -> tuple[str, ...]:
-        """Describe each thing in the objects that is known not to be saved."""
+        """Describe each thing in the dataset and the sampler that a checkpoint is known to leave out."""
         running = self.sampler.attributes.gaps() if self.sampler.attributes else ()
         return self.dataset.search.findings.gaps + self.sampler.search.findings.gaps + running
 

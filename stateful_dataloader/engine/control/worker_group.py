@@ -47,7 +47,8 @@ class WorkerStates:
 
     def __init__(self, warn: Callable[[str], None], duplicates: DuplicateDraws | None = None) -> None:
         self.all: list[WorkerState] = []
-        self.check_batches: tuple[CheckBatches, ...] = ()  # a stream's, so that a replacement checks itself too
+        # A stream's recent batches, which a replacement worker makes again to check that it has resumed exactly.
+        self.check_batches: tuple[CheckBatches, ...] = ()
         self.before = WorkerState()  # the state of the last worker to report, from before that step
         self._epoch = EpochStart()
         self.warn = warn

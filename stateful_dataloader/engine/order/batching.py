@@ -44,7 +44,7 @@ class SamplerReader(ABC):
 
     @abstractmethod
     def skip(self, batches: int) -> tuple[int, int]:
-        """Pass over up to `batches` batches. Return how many batches and samples were skipped."""
+        """Leave out up to `batches` batches. Return how many batches and samples were skipped."""
 
     @abstractmethod
     def may_run_ahead(self) -> bool:
@@ -89,7 +89,8 @@ class Batching:
             return self._put_back_indices(state, tasks)
         first = tasks[0].positions[0]
         count = sum(len(task.positions) for task in tasks)
-        if first + count + len(state.undelivered) == state.pulled:  # There is no gap, so it is enough to step back.
+        # The tasks are the last ones pulled, with no gap, so it is enough to lower `pulled`.
+        if first + count + len(state.undelivered) == state.pulled:
             return state._replace(pulled=first, undelivered=())
         positions = [position for task in tasks for position in task.positions]
         return state._replace(undelivered=(*positions, *state.undelivered))

@@ -69,11 +69,12 @@ class IteratedReader(SamplerReader):
         # The indices that were pulled and are not in a task yet, and their positions.
         self._positions = list(state.undelivered)
         self._indices = list(state.undelivered_indices or ())
-        # The record of the step that gave `_indices[0]`, if the indices are users' objects.
+        # The sampler's state before it yielded `_indices[0]`, to pull it again if it is an object that cannot be saved.
         self._origin: _PullRecord | None = state.origin
         self._last_pull: _PullRecord | None = None
         self._saved_attributes: frozenset[str] | None = None  # the attributes in the snapshot of the epoch's start
-        self._records_pulls = True  # Whether to keep `_PullRecord`s. It ends if the first indices are plain data.
+        # Whether to keep `_PullRecord`s. They stop if the first indices are plain data, which can be saved.
+        self._records_pulls = True
         self._is_in_step = False
         pull_size = state.pull_size or batching.size
         self.state = state._replace(pull_size=pull_size, worker=self._worker_state)
@@ -126,8 +127,8 @@ class IteratedReader(SamplerReader):
     def may_run_ahead(self) -> bool:
         """Whether the sampler has no state and can reach no generator that is in use.
 
-        Otherwise an early pull would leave it further on after a `break`, or change the order of its draws and the
-        dataset's.
+        Otherwise pulling earlier than torch does would leave the sampler further on after a `break`, or change the
+        order of its random draws and the dataset's.
         """
         return (
             not (self._rng.may_have_drawn or self._worker_state.user_state or self._sampler.has_state())
@@ -234,7 +235,7 @@ class IteratedReader(SamplerReader):
             self._pulled += len(indices)
 
     def _note_check_batch(self, before: WorkerState, checksum: int, draws: States) -> None:
-        """Keep the epoch's first step and its latest, which a resume can make again to check itself."""
+        """Record the sampler's first and latest batch of indices, which a resume can pull again and compare."""
         check_batch = CheckBatch(before, before.steps + 1, None, draws, checksum)
         first = (self._check_batches and self._check_batches.first) if before.steps else check_batch
         self._check_batches = CheckBatches(first, check_batch)
@@ -252,7 +253,7 @@ class IteratedReader(SamplerReader):
         return reply
 
     def _update_attributes(self, attributes: ChangedAttributes) -> None:
-        """Add newly tracked attributes to the snapshot of the epoch's start, with the values that they had then."""
+        """If the sampler has changed more attributes, add their old values to the snapshot of the epoch's start."""
         state = self._worker_state
         if state.ended:
             attributes.end()
@@ -279,7 +280,7 @@ class IteratedReader(SamplerReader):
 
 
 class _PullRecord:
-    """The sampler's state just before one step, from which that step's indices can be pulled again.
+    """The sampler's state just before it yielded one batch of indices, from which that batch can be pulled again.
 
     Records link forwards only, so one is freed as soon as its indices and all earlier ones have been delivered.
     """

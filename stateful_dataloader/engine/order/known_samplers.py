@@ -26,7 +26,8 @@ from ...protocols import computes_order, counts_indices, is_stateful, order_of, 
 
 _KNOWN_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
 
-Take = Callable[[Sequence[int]], list[Any]]  # returns the indices at the given places of an epoch's global order
+# Returns the indices at the given offsets in an epoch's order over all ranks.
+Take = Callable[[Sequence[int]], list[Any]]
 
 
 class SeekableOrder(NamedTuple):
@@ -99,7 +100,7 @@ def _with_generator(sampler: Any, generator: torch.Generator) -> Any:
 
 
 class _LazyOrder:
-    """A `Take` that reads from an iterator, for an order that may be too long to store. Going back restarts it."""
+    """Looks up indices by offset in an order that may be too long to store, by iterating. Going back restarts it."""
 
     _next_place: int
 
@@ -145,7 +146,7 @@ def _from_drawn_seed(sampler: Any, shuffle_length: int | None, generator: torch.
     `shuffle_length` is the dataset's length if the order is a single permutation, and otherwise None.
     """
     seed = draw_seed(generator)
-    # Built at first use, since the call that only advances the program's generator never reads the order.
+    # Built at first use: `DataGenerators.draw` also builds an order only to advance torch's global generator.
     order: Take | None = None
 
     def seeded() -> torch.Generator:

@@ -45,7 +45,7 @@ class SeekableReader(SamplerReader):
 
         `seed` is this epoch's seed under `seed=`. If the order differs from the saved one, `warn` is called, or
         `StateError` is raised if there is no `warn`. `epoch` is the loader's number for the epoch, and a nonzero
-        `variant` gives another order to a further pass with that number.
+        `variant` gives another order to a further iterator with that number.
         """
         assert batching.seekable is not None
         self.batching = batching
@@ -97,7 +97,8 @@ class SeekableReader(SamplerReader):
         """Work out this rank's share of the global order."""
         self._slice = self._order.slice_of(self.state.remaining, self.state.length)
         self._size = self._slice.size
-        self._is_whole = self._slice == RankSlice(Remaining(), self._slice.length)  # Positions equal places.
+        # This rank reads the whole order, so its positions need no mapping.
+        self._is_whole = self._slice == RankSlice(Remaining(), self._slice.length)
 
     def _advance(self, count: int) -> Sequence[int]:
         """Consume and return up to `count` positions: first those that are listed as undelivered, then new ones."""
@@ -182,7 +183,7 @@ class ShardedReader(SeekableReader):
     A position is one of the sampler's items, which is a whole batch if it is a batch sampler.
     """
 
-    # For each batch of the global order, how many samples come before it. Under `seed=`, samples are seeded by that.
+    # For each batch in the order over all ranks, how many samples precede it. `seed=` seeds each sample by that.
     _first_samples: list[int] | None = None
 
     def start(self) -> None:

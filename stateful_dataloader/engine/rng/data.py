@@ -1,4 +1,6 @@
-"""The data's own states of the three global generators.
+"""The loader's own copies of the three global generators.
+
+Here *the data* is the code that makes batches in the main process, and *the program* is the rest of the script.
 
 Samplers, and datasets without workers, run in the main process and draw from `random`, NumPy and torch. So does the
 model. If they shared those generators, every batch would depend on all that the model has drawn. So the loader keeps a
@@ -83,48 +85,52 @@ _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDi
 
 
 class DataGenerators:
-    """One iterator's states of the global generators, and its record of when the program has seeded them.
+    """One iterator's own copies of the global generators, and its record of when the script has seeded them.
 
-    Generators go by the names "python", "numpy" and "torch". Every field but `program` is replaced whole and never
-    changed in place, so a shallow copy is an independent one.
+    The shuffle, the sampler and a dataset without workers draw from these copies, so that the model's draws change no
+    batch. Generators go by the names "python", "numpy" and "torch". Every field but `program` is replaced whole and
+    never changed in place, so a shallow copy is an independent one.
     """
 
     def __init__(self, program: ProgramSide) -> None:
         self.program = program
-        self.own: States = {}  # the data's state of each global generator
-        self.notes = SeedingNotes()  # when and how the program has seeded, which is saved with `own`
-        # Whether the loader may skip `end_step`: until the program seeds, a batch only advances the generators.
+        self.own: States = {}  # this iterator's copy of each global generator's state
+        self.notes = SeedingNotes()  # when and how the script has seeded, which is saved with `own`
+        # Whether the loader may skip `end_step`: until the script seeds, a batch only advances the generators.
         self.is_steady = False
         self.ran_at = 0  # the `clock` time of the last `end_step`
-        # The generators to copy from the program again whenever it moves them, until the next batch is made or the
-        # data draws from them. Under torch without workers, a draw between `iter()` and `next()` affects that batch.
+        # The generators to copy into `own` again whenever the script changes them, until the next batch is made or the
+        # sampler or dataset draws from them. Under torch without workers, a draw between `iter()` and `next()` affects
+        # that batch.
         self._to_take_over = GLOBAL_NAMES
-        self._seeded: States = {}  # the states that the program's seeding has left since the last batch
-        # For each generator that the program has moved since the last batch, its state at that batch.
+        self._seeded: States = {}  # the states that the script's seeding has left since the last batch
+        # For each generator that the script has seeded or drawn from since the last batch, its state at that batch.
         self._at_last_batch: States = {}
-        self._drawn_by_program = _NONE  # the generators that the program has used between this epoch's batches
+        self._drawn_by_program = _NONE  # the generators that the script has used between this epoch's batches
 
         # Only a resumed loader uses the fields below.
-        self._guess = _NO_GUESS  # which generators the resume expects the program to seed at each epoch or step
+        self._guess = _NO_GUESS  # which generators the resume expects the script to seed before each epoch or batch
         self._is_first_after_load = False  # true from a load until its first batch is made
         self._wrong_guesses: dict[str, str] = {}  # the message to report, for each generator that `_guess` got wrong
-        self._drawn_since_load = _NONE  # the generators that the data has begun to draw from since the load
-        # The program's generators at the load. It is None again once the loader has begun an epoch or made a batch.
+        self._drawn_since_load = _NONE  # the generators that the sampler or dataset has begun to use since the load
+        # The script's generators at the load. It is None again once the loader has begun an epoch or made a batch.
         self._at_load: States | None = None
-        # Whether the first batch copies the saved run's generators (each a `StandIn`), and not this program's.
+        # Whether the first batch copies the saved run's global generators (each a `StandIn`), and not this process's.
         self._uses_stand_ins = False
-        # The generators that have a `StandIn`, and that the program has drawn from since the load.
+        # The generators whose saved state is still to be copied, although the script has drawn from them since the
+        # load.
         self._stale_stand_ins = _NONE
-        # The generators to write into the program's if the first batch is made on a thread that may not swap.
+        # The copies to write into the real global generators if the first batch is made on another thread than the one
+        # that built the loader, since the copies cannot be swapped in there.
         self._to_share: tuple[str, ...] = ()
 
     @property
     def shared_with_program(self) -> Names:
-        """The generators that the model and the data may both use, since the loader was built on another thread."""
+        """The generators that both the model and the dataset may use, if this thread cannot swap the loader's in."""
         return _NONE if self.program.may_swap else self._drawn_by_program
 
     def fork(self) -> DataGenerators:
-        """Return a copy for a new iterator. It shares `program`, of which a loader has only one."""
+        """Return a copy for a new iterator. It shares `program`, the loader's one record of the script's generators."""
         forked = object.__new__(DataGenerators)
         vars(forked).update(vars(self))
         return forked
@@ -136,27 +142,27 @@ class DataGenerators:
         vars(self).update(vars(other), program=program)
 
     def set_apart(self, salt: int) -> None:
-        """Move the data to unrelated states, so that an extra pass over the loader does not repeat an epoch's draws."""
+        """Move `own` to unrelated states, so that an extra loop over the loader does not repeat an epoch's draws."""
         self.own = {name: elsewhere(name, state, salt) for name, state in self.own.items()}
         self.notes = self.notes._replace(order_generator=None, drawn=tuple(sorted(GLOBAL_NAMES)))
         self._to_take_over = _NONE
 
     def restore_on_exit(self, stack: contextlib.ExitStack) -> None:
-        """Make `stack` undo, as it closes, every later change to this object and to the program's generators."""
+        """Make `stack` undo, as it closes, every later change to this object and to the real global generators."""
         stack.callback(vars(self).update, dict(vars(self)))
         self.program.restore_on_exit(stack)
 
     def write(self, states: States) -> None:
-        """Set the data's state of each global generator that `states` names. The program's are not touched."""
+        """Set this iterator's copy of each global generator that `states` names. The real ones are not touched."""
         self.own = self.own | {name: states[name] for name in GLOBAL_NAMES.intersection(states)}
 
     def rewind_order_generator(self, earlier: SeedingNotes) -> None:
         self.notes = self.notes._replace(order_generator=earlier.order_generator)
 
-    # Running the data's code:
+    # Running the sampler, and the dataset and `collate_fn` if there are no workers:
 
     def run(self, action: Callable[[T], U], argument: T) -> U:
-        """Call `action(argument)` with the data's states in the global generators, and then put the program's back.
+        """Call `action(argument)` with this iterator's states in the global generators, then restore the script's.
 
         This runs for every batch, so it sets `program.is_swapped_out` itself and uses no context manager.
         """
@@ -179,21 +185,21 @@ class DataGenerators:
                 after = generators.read()
                 if after is not program_states:
                     generators.change(after, program_states)
-            except BaseException:  # Ctrl-C must not leave the program with the data's states.
+            except BaseException:  # Ctrl-C must not leave the loader's states in the script's generators.
                 generators.write(program_states)
                 raise
             if after != own:
                 self.advance_to(after, own)
 
     def swapped_in(self, states: States | None) -> contextlib.AbstractContextManager[None]:
-        """Like `run`, as a context manager that discards any draws. It swaps in `states`, or else the data's own."""
+        """Like `run`, as a context manager that discards any draws. It swaps in `states`, or else `own`."""
         return self.program.swapped_in(states or self.own)
 
     def advance_to(self, after: States, before: States) -> None:
-        """Record that the data's code has moved its generators from `before` to `after`.
+        """Record that the sampler or the dataset has drawn from this iterator's generators, from `before` to `after`.
 
-        If this is the data's first draw since it copied the program's generator, the model would draw the same numbers
-        next. So the program's generator is moved to an unrelated state.
+        If this is the first draw since a generator was copied from the script's, the model would draw the same numbers
+        next. So the script's generator is moved to an unrelated state.
         """
         self.own = after
         if len(self.notes.drawn) < 3 and (first := differing(after, before).difference(self.notes.drawn)):
@@ -206,7 +212,7 @@ class DataGenerators:
                 self.program.move_stand_in(name, functools.partial(elsewhere, name))
 
     def _run_shared(self, action: Callable[[T], U], argument: T) -> U:
-        """Call `action(argument)` on the program's generators, and record its draws.
+        """Call `action(argument)` on the real global generators, without swapping `own` in, and record its draws.
 
         This is for any thread but the one that built the loader, where a swap would race with the model's draws.
         """
@@ -233,30 +239,31 @@ class DataGenerators:
     def draw(self, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
         """Make one of the draws that torch's loader makes, such as a shuffle, by calling `make(generator)`.
 
-        The result comes from the data's state, or from `notes.order_generator` if there is one. The program's generator
-        is advanced by the same call, as under torch. Returns the result, and the generator state that gives it again.
+        The result comes from this iterator's copy of torch's generator, or from `notes.order_generator` if there is
+        one. The real global generator is advanced by the same call, as under torch. Returns the result, and the
+        generator state that gives it again.
         """
         program_generator = TorchGenerator(torch.default_generator)
         order = self.notes.order_generator
         before = order or self.own["torch"]
-        # If the program's generator is in the same state as the data's, one draw serves both.
+        # If the real generator is in the same state as this iterator's copy, one draw serves both.
         is_same_state = before == program_generator.read() and self.program.may_swap
         made = make(torch.default_generator)
         after = program_generator.read()
         self.program.note({"torch": after})
         if not is_same_state:
             made, after = _drawn_from(before, make)
-        if order is not None:  # The data's state advances too, as it would under torch.
+        if order is not None:  # The copy that the dataset draws from advances too, as it would under torch.
             self.notes = self.notes._replace(order_generator=after)
             _, after = _drawn_from(self.own["torch"], make)
         self.program.move_stand_in("torch", lambda state: _drawn_from(state, make)[1])
         self.own = self.own | {"torch": after}
         return made, before
 
-    # The program's seeding:
+    # The training script's seeding:
 
     def take_up_seeding_at_step(self) -> None:
-        """Do `take_up_seeding` before a batch, with short cuts for a program that has drawn nothing or has only drawn.
+        """Do `take_up_seeding` before a batch, with short cuts for a script that has not seeded since the last one.
 
         This runs for every batch, so it updates the fields of `program` itself, without calling `note_changes`.
         """
@@ -278,12 +285,12 @@ class DataGenerators:
         program.last_seen, program.stamp = now, stamp
 
     def take_up_seeding(self, is_new_epoch: bool) -> None:
-        """Copy each generator that the program has seeded into the data's own. Call it before the data's code runs."""
+        """Copy each generator that the script has seeded into `own`. Call it before the sampler or dataset runs."""
         program = self.program
         now = program.generators.read()
         changed = _NONE if now == program.last_seen else differing(now, program.last_seen)
         seeded = self._detector(now).seeded_names(is_new_epoch) if changed or self._at_load else _NONE
-        # After a load, `torch.set_rng_state(saved)` can look like seeding. If the data has that state too, it is not.
+        # After a load, `torch.set_rng_state(saved)` can look like seeding. It is not if `own` has that state too.
         if self._at_load is not None and now["torch"] == self.own.get("torch"):
             seeded -= {"torch"}
         if self._at_load is None or "torch" in seeded:
@@ -301,10 +308,10 @@ class DataGenerators:
         self.is_steady = False
 
     def _update_stand_ins(self, now: States, seeded: Names, at_load: States, is_new_epoch: bool) -> Names:
-        """After a load, decide for which generators the data still copies the saved run's state (a `StandIn`).
+        """After a load, decide which generators are still to be copied from the saved run's state (a `StandIn`).
 
-        It does not if the program has restored or seeded the generator. If the program has only drawn from it, the
-        stand-in is noted as stale, for a warning.
+        One that the script has restored or seeded is copied from the real generator instead. One that the script has
+        only drawn from is added to `_stale_stand_ins`, for a warning.
 
         Returns the generators that the saved run had seeded between its last batch and the save.
         """
@@ -333,17 +340,16 @@ class DataGenerators:
         return {name: now[name] for name in notes.just_seeded if name in names}
 
     def _as_in_saved_run(self, now: States) -> States:
-        """Return the program's states `now`, with each `StandIn` in place of the generator that it stands for."""
+        """Return the global generators' states `now`, with the saved run's instead where the first batch needs them."""
         return now | self.program.stand_in_states() if self._uses_stand_ins else now
 
     def _detector(self, now: States) -> SeedingDetector:
         return SeedingDetector(now, self.program, self.notes, self._at_last_batch, self._at_load)
 
     def _after_takeover(self, now: States, seeded: Names) -> tuple[States, SeedingNotes]:
-        """Return what `own` and `notes` would be after the data copied the program's states `now`.
+        """Return what `own` and `notes` would be after copying from `now`, the states of the script's generators.
 
-        It covers the `seeded` generators, those of `_to_take_over` that have moved, and any that the data has no state
-        for.
+        It copies the `seeded` generators, those of `_to_take_over` that differ from `own`, and any that `own` lacks.
         """
         taken = seeded | (self._to_take_over & differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
         if not taken:
@@ -358,7 +364,7 @@ class DataGenerators:
         return self.own | {name: now[name] for name in taken}, notes
 
     def _move_program_away(self, names: Iterable[str], salt: int = 0) -> None:
-        """Move the named generators of the program to unrelated states, which do not look seeded."""
+        """Move the real global generators in `names` to unrelated states, which do not look seeded."""
         now = self.program.generators.read()
         self.program.write({name: elsewhere(name, now[name], salt) for name in names})
 
@@ -390,12 +396,12 @@ class DataGenerators:
     # Epochs and steps:
 
     def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
-        """Record how the program has seeded before this epoch. Call it after `take_up_seeding` and before any draw.
+        """Record how the script has seeded before this epoch. Call it after `take_up_seeding` and before any draw.
 
         `is_nested` says that the previous iterator is still open, and may go on.
         """
-        # Leave out generators that the program has not moved. Those stand where the loader left them, as they also will
-        # after any restore, so finding one there again would be no sign of seeding.
+        # Leave out generators that the script has not changed. They stand where the loader left them, as they also will
+        # after any restore, so finding one in that state again would be no sign of seeding.
         last_seen = self._as_in_saved_run(self.program.last_seen)
         found = {
             name: last_seen[name]
@@ -420,7 +426,7 @@ class DataGenerators:
             self.program.ignore_earlier_loaders()
 
     def take_over_again(self) -> None:
-        """After `next(iter(loader))` on a new loader, have the first real epoch copy the program's generators again."""
+        """After `next(iter(loader))` on a new loader, have the first real epoch copy the script's generators again."""
         self._to_take_over = GLOBAL_NAMES.difference(self.notes.drawn)
 
     def diverge_from_fork(self) -> None:
@@ -431,11 +437,11 @@ class DataGenerators:
         self.own = self.own | {name: elsewhere(name, self.own[name], 1) for name in self.notes.drawn}
 
     def stop_taking_over(self) -> None:
-        """Keep the states that were copied from the program, even if the program draws again before the first batch."""
+        """Keep the states that were copied from the script, even if the script draws again before the first batch."""
         self._to_take_over = _NONE
 
     def end_step(self, batches_before: int, state: EpochState) -> None:
-        """After a batch, record how the program has seeded, and report if a resume had expected otherwise.
+        """After a batch, record how the script has seeded, and report if a resume had expected otherwise.
 
         `batches_before` counts the epoch's earlier batches, and `state` is the epoch's state after this one.
         """
@@ -447,7 +453,7 @@ class DataGenerators:
             self._report_wrong_guesses(state)
         self._diverge_from_zipped_loaders()
         notes = self.notes
-        # Record when the program seeds. Seeding before an epoch's first batch counts as seeding before the epoch.
+        # Record when the script seeds. Seeding before an epoch's first batch counts as seeding before the epoch.
         if batches_before and (self._seeded or notes.seeded_steps):
             # At the run's second batch there is only one step to judge by, so assume that every step seeds.
             is_only_step = batches_before == 1 and notes.seeded_before_epoch is None
@@ -461,7 +467,8 @@ class DataGenerators:
         self._to_take_over = _NONE
         self._seeded, self._at_last_batch = {}, {}
         self._to_share = ()
-        if self.notes.shared and self.program.may_swap:  # This batch ran on the data's own states.
+        # This batch drew from `own` again, and not from the real generators.
+        if self.notes.shared and self.program.may_swap:
             self.notes = self.notes._replace(shared=())
         self._uses_stand_ins = False
         self.is_steady = not any(self.notes.seeded_steps.values())
@@ -470,7 +477,7 @@ class DataGenerators:
         self._wrong_guesses = dict.fromkeys(names, message) | self._wrong_guesses
 
     def _test_guess(self, batches_before: int, is_first_after_load: bool) -> None:
-        """Check that the program has seeded before this batch as the resume assumed.
+        """Check that the script has seeded before this batch as the resume assumed.
 
         The first batch after a load is checked, but the script's start-up may have seeded there. So the check is kept
         for one more batch of the same kind: the first of an epoch, or one inside an epoch.
@@ -484,7 +491,7 @@ class DataGenerators:
             self._guess = guess if is_first_after_load else guess._replace(before_epoch=_NONE)
 
     def _report_wrong_guesses(self, state: EpochState) -> None:
-        """Tell the user that the resume may be inexact, but only once the data has used a generator in question.
+        """Report that the resume may have misjudged the script's seeding, once batches depend on such a generator.
 
         A case that is probably inexact gets a `ResumeWarning`. One that may be harmless is only logged.
         """
@@ -505,8 +512,8 @@ class DataGenerators:
     def _diverge_from_zipped_loaders(self) -> None:
         """Keep the loaders in `zip(a, b)` from drawing the same random numbers.
 
-        Both may have copied the same state from the program's generators. So each state that this loader has just
-        copied is replaced by an unrelated one, if another loader in mid-epoch is at it or near it.
+        Both may have copied the same state from the script's generators. So each state that this loader has just copied
+        is replaced by an unrelated one, if another loader in mid-epoch is at it or near it.
         """
         program = self.program
         others = alive(_RUNNING) if self._to_take_over else ()
@@ -525,7 +532,7 @@ class DataGenerators:
             self.program.reset_stand_ins()  # A loader that begins after this is not zipped with this one.
 
     def end_epoch(self) -> None:
-        """Update the record of the program's seeding when the iterator is exhausted."""
+        """Update the record of the script's seeding when the iterator is exhausted."""
         if self._at_load is not None:  # The loaded epoch had no batch left.
             self._at_last_batch = {}
         self._finish_load()
@@ -543,18 +550,19 @@ class DataGenerators:
     # Checkpoints:
 
     def saved(self, is_new_epoch: bool) -> tuple[States, SeedingNotes]:
-        """Return the data's states and the notes for a checkpoint, without changing anything.
+        """Return this iterator's generator states and the notes for a checkpoint, without changing anything.
 
-        If the program has seeded since the last batch, the result records that, so that a resume takes over the same
-        state. `is_new_epoch` says that the next batch will begin an epoch.
+        If the script has seeded since the last batch, the result records that, so that a resume goes on from the seeded
+        state too. `is_new_epoch` says that the next batch will begin an epoch.
         """
-        if self.program.is_swapped_out:  # Called during a fetch, when the program's states cannot be read.
+        if self.program.is_swapped_out:  # Called during a fetch, when the script's states cannot be read.
             return self.own, self.notes_to_save()
         real = self.program.generators.read()
         if self.is_steady and real == self.program.last_seen and not self.notes.shared:
             return self.own, self.notes
         now = self._as_in_saved_run(real)
-        # No batch was made since the load, so seeding is mostly the start-up's. Only a new torch seed is recorded.
+        # No batch was made since the load, so any seeding is probably the script's start-up. Record only a torch seed
+        # that is new to the run.
         if self._at_load is not None and len(self.own) == 3:
             own = self.own | {name: now[name] for name in self._to_take_over.intersection(self.notes.not_taken_over)}
             notes = self.notes_to_save()._replace(just_seeded=self._still_seeded(now, is_new_epoch))
@@ -579,12 +587,11 @@ class DataGenerators:
         )
 
     def load(self, states: States, notes: SeedingNotes | None, state_dict: object) -> None:
-        """Continue from a checkpoint's `states` and `notes`. The program's generators are not changed.
+        """Continue from a checkpoint's `states` and `notes`. The real global generators are not changed.
 
-        A generator that `states` lacks is copied from the program at its first use. Without `notes`, seeding is treated
-        as in a new loader. `state_dict` is the dict that the user has loaded, or None if the loader itself
-        is going back to
-        an earlier state.
+        A generator that `states` lacks is copied from the real one at its first use. Without `notes`, seeding is
+        treated as in a new loader. `state_dict` is the dict that the user has loaded, or None if the loader itself is
+        going back to an earlier state.
         """
         self.own = {name: state for name, state in states.items() if name in GLOBAL_NAMES}
         self.notes = notes or SeedingNotes()

@@ -41,7 +41,7 @@ _NO_SWAP = contextlib.nullcontext()
 
 
 class MainRng:
-    """Runs the data's code under one iterator's generators, and saves and restores them.
+    """Runs the sampler and a dataset without workers under one iterator's generators, and saves and restores those.
 
     `saved()` returns enough to repeat every later draw of the loader, and draws nothing itself.
     """
@@ -49,8 +49,10 @@ class MainRng:
     def __init__(self, settings: Settings, private: MainPrivateGenerators) -> None:
         self.private = private
         self.given = GivenGenerators()
-        self.data = DataGenerators(ProgramSide()) if settings.seed is None else None  # `seed=` has no use for it.
-        self.seeds_private = True  # Whether `seed=` seeds the dataset's generators. False after a version 1 state.
+        # This iterator's copies of the global generators, which `seed=` has no use for.
+        self.data = DataGenerators(ProgramSide()) if settings.seed is None else None
+        # Whether `seed=` seeds the generators inside the dataset. False for a run that began in state format 1.
+        self.seeds_private = True
         # This iterator's states of the generators in users' objects, while another iterator is drawing from them.
         self.parked: States | None = None
         self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
@@ -104,24 +106,24 @@ class MainRng:
             self.parked = None
 
     def snapshot_program(self) -> ProgramSnapshot | None:
-        """Return a snapshot of the program's generators, for `restore_program`."""
+        """Return a snapshot of the real global generators, which the script draws from, for `restore_program`."""
         return None if self.data is None else self.data.program.moment()
 
     def restore_program(self, moment: ProgramSnapshot | None) -> None:
-        """Undo what the loader has done to the program's generators since `moment`."""
+        """Undo what the loader has done to the real global generators since the snapshot `moment`."""
         if self.data is not None and moment is not None:
             self.data.program.return_to(moment)
 
     # Drawing:
 
     def run(self, action: Callable[[T], U], argument: T) -> U:
-        """Call `action(argument)`, such as a sampler's step, with the data's states in the global generators."""
+        """Call `action(argument)`, such as a sampler's step, with this iterator's states in the global generators."""
         return action(argument) if self.data is None else self.data.run(action, argument)
 
     def swapped_in(
         self, states: States | None = None, is_needed: bool = True
     ) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which the global generators have `states`, or else the data's. Draws in it are discarded.
+        """Return a context in which the global generators have `states`, or else this iterator's. Draws are discarded.
 
         It is for user code that may read or set the generators without making a batch, such as a dataset's
         `state_dict()`.
@@ -129,9 +131,10 @@ class MainRng:
         return self.data.swapped_in(states) if is_needed and self.data is not None else _NO_SWAP
 
     def draw(self, make: Callable[[torch.Generator], T], given: torch.Generator | None) -> tuple[T, bytes]:
-        """Make one of the draws of torch's loader, by calling `make` on `given` or else on the data's generator.
+        """Make one of the draws of torch's loader, such as a shuffle, by calling `make(generator)`.
 
-        Returns the result, and the generator state that gives it again.
+        The generator is `given`, the user's `generator=`, or else this iterator's copy of torch's global one. Returns
+        the result, and the generator state that gives it again.
         """
         if self.data is not None and (given is None or given is torch.default_generator):
             return self.data.draw(make)
@@ -145,7 +148,7 @@ class MainRng:
 
     @property
     def may_have_drawn(self) -> bool:
-        """Whether the data may have drawn from a generator that the sampler and the dataset could share."""
+        """Whether the sampler and the dataset may both draw from one generator: a `generator=` or a global one."""
         return bool(self.given.objects or (self.data and (self.data.notes.drawn or self.data.notes.shared)))
 
     # Epochs:
@@ -155,7 +158,7 @@ class MainRng:
             self.data.take_up_seeding(is_new_epoch)
 
     def run_set_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_loaded: bool) -> None:
-        """Call `set_epoch(epoch)` as the data's code, and remember the earlier states of the generators that it moves.
+        """Call `set_epoch(epoch)` under this iterator's generators, and remember the old states of any it draws from.
 
         A `set_epoch` may draw the epoch's order. If a resumed script repeats the saved run's last call, the generators
         are first set back to those states, so that it draws the same order.
@@ -210,7 +213,7 @@ class MainRng:
     # Fetches:
 
     def before_fetch(self) -> RngState:
-        """Take up any seeding by the program, and return the state to save until this fetch has delivered its batch."""
+        """Copy any generator that the script has seeded, and return the state to save during this fetch."""
         if self.data is not None:
             self.data.take_up_seeding_at_step()
         return self.current_state()
@@ -239,7 +242,7 @@ class MainRng:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Undo, after the block, all its draws: from the data's generators, users' objects' and the program's."""
+        """Undo the block's draws afterwards: from the global generators, our copies of them, and users' generators."""
         held = self.read_held()
         with contextlib.ExitStack() as undo:
             undo.callback(self._write_held, held)
@@ -267,7 +270,8 @@ class MainRng:
 
     def load(self, state: RngState, state_dict: object) -> None:
         """Continue from `state`. `state_dict` is the dict that the user has loaded, or None for an internal load."""
-        # If `generator=` is torch's global one here but was a separate one in the saved run, the data continues that.
+        # If `generator=` is torch's global one here but was a separate one in the saved run, this iterator's copy of
+        # the global one goes on from that saved state.
         if given := state.generators.get(self.given.global_name or ""):
             generators = state.generators | {"torch": given}
             state = state._replace(generators=generators, data=state.data and state.data._replace(order_generator=None))
@@ -284,7 +288,7 @@ class MainRng:
         self._before_resume = None
 
     def read(self) -> States:
-        """Return the data's states of the global generators, and those of the generators in users' objects."""
+        """Return this iterator's states of the global generators, and those of the generators in users' objects."""
         return self._read_own() | self.read_held()
 
     def seed_as_in(self, state: RngState) -> None:
@@ -296,7 +300,7 @@ class MainRng:
         return self.given.read() | self.private.read()
 
     def write(self, states: States) -> None:
-        """Set the generators that `states` names: those in users' objects, and the data's copies of the global ones.
+        """Set the generators that `states` names: those in users' objects, and our copies of the global ones.
 
         The global generators themselves, which the model draws from, are never touched.
         """
@@ -319,8 +323,8 @@ class MainRng:
         """Return the loaded states that must be written again before a loaded epoch goes on.
 
         Since the load, the training loop or its `set_epoch` may have seeded generators for the epoch that is already
-        half done. A generator that others share is left alone: a private one that another loader has gone on with, and
-        a given one unless it is freshly seeded.
+        half done. Two kinds that other code shares are left alone: a generator inside the dataset or sampler that
+        another loader has used since the load, and a `generator=` unless it is freshly seeded.
         """
         names = set(filter(is_private, self._loaded)) - self.private.claimed_by_others()
         names.update(GLOBAL_NAMES, self.given.freshly_seeded())
@@ -333,8 +337,8 @@ class GivenGenerators(GeneratorSet):
     def __init__(self) -> None:
         super().__init__({})
         self.objects: dict[str, torch.Generator] = {}
-        # The name under which torch's global generator was given, as by `generator=torch.manual_seed(0)`. It is not
-        # among `objects`, since the data has its own state of it.
+        # The name under which torch's global generator was passed, as by `generator=torch.manual_seed(0)`. It is not
+        # among `objects`, since `DataGenerators` keeps each iterator's copy of it.
         self.global_name: str | None = None
 
     def add(self, name: str, generator: object) -> None:
@@ -352,4 +356,4 @@ class _BeforeResume(NamedTuple):
     """The generators just before `MainRng.resume_epoch` set them to their loaded states."""
 
     generators: States
-    seeded: list[str]  # the ones that the program or `set_epoch` had seeded since the load
+    seeded: list[str]  # the ones that the script or `set_epoch` had seeded since the load

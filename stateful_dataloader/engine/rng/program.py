@@ -1,6 +1,7 @@
-"""What one loader remembers about the program's states of the three global generators. `data.py` has the data's.
+"""What one loader remembers about the three global generators as the training script, *the program*, uses them.
 
 `ProgramSide` records where the loader last saw those generators, so that it can tell when the program has moved them.
+`data.py` has the separate copies that the sampler and the dataset, *the data*, draw from.
 
 A `StandIn` covers a state that was saved just before a *takeover*, when the data was about to copy the program's
 generator. A load must not write to the program's generators. So the stand-in plays the saved run's generator until the
@@ -36,7 +37,7 @@ _STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDiction
 
 
 class ProgramSide:
-    """One loader's record of the program's global generators. All of that loader's iterators share it.
+    """One loader's record of the global generators as the training script uses them. All its iterators share it.
 
     Only its methods write its fields, except that `DataGenerators` does so directly in the two methods that run for
     every batch.
@@ -48,27 +49,31 @@ class ProgramSide:
         # Only a loader that has run after this `clock` time can be zipped with this one. Others belong to earlier runs.
         self.zipped_since = next(clock)
         self.built_seed = torch.initial_seed()  # torch's seed when the loader was built
-        self.seed = self.built_seed  # torch's seed when the loader last looked
+        self.seed = self.built_seed  # torch's seed when the loader last checked it
         self.at_build = self.generators.read()  # the generators when the loader was built
-        self.stand_ins: list[StandIn] = []  # made by the last load
+        # The saved run's global generators, which the first batch after a load copies instead of the real ones.
+        self.stand_ins: list[StandIn] = []
         self.is_copy = False  # True in the temporary loader of `peek()`, which must not affect any other loader.
-        self.last_seen: States = {}  # the program's generators when the loader last read or wrote them
+        self.last_seen: States = {}  # the global generators when the loader last read or wrote them
         self.stamp: object = None  # a few bytes of `last_seen`, which are quicker to compare
-        self.changes: Counter[str] = Counter()  # how often the program was seen to move each generator
-        self.is_swapped_out = False  # True while the global generators have the data's states in them.
+        self.changes: Counter[str] = Counter()  # how often the script was seen to change each generator
+        self.is_swapped_out = False  # True while the global generators hold an iterator's states, not the script's.
 
     @property
     def may_swap(self) -> bool:
-        """Whether the current thread may swap the data's states in. Only the one that built the loader may."""
+        """Whether this thread may put an iterator's states into the global generators.
+
+        Only the thread that built the loader may. On any other, a swap would race with the model's draws.
+        """
         return threading.get_ident() == self.thread
 
     def note(self, states: States) -> None:
-        """Record `states` as seen, so that they are not taken for a change by the program."""
+        """Record `states` as seen, so that they are not taken for a change by the training script."""
         self.last_seen = self.last_seen | states
         self.stamp = self.generators.stamp()
 
     def note_changes(self, now: States, changed: Names) -> None:
-        """Record that the program itself has moved the `changed` generators, and that all three are at `now`."""
+        """Record that the script itself has seeded or drawn from `changed`, and that all three are at `now`."""
         for name in changed:
             self.changes[name] += 1
         self.note(now)
@@ -87,13 +92,13 @@ class ProgramSide:
         self.zipped_since = next(clock)
 
     def write(self, states: States) -> None:
-        """Set the program's generators, and record that the loader has done so."""
+        """Set the real global generators, and record that the loader did so and not the script."""
         self.generators.write(states)
         self.note(states)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Put the program's generators back after the block, in a way that is not taken for seeding."""
+        """Put the global generators back after the block, in a way that is not taken for seeding."""
         states = self.generators.read()
         try:
             yield
@@ -102,9 +107,10 @@ class ProgramSide:
 
     @contextlib.contextmanager
     def swapped_in(self, states: States) -> Iterator[None]:
-        """Put `states` into the global generators for the block, and then put the program's back.
+        """Put `states` into the global generators for the block, and then put the script's back.
 
-        This does nothing if the data's states are already swapped in, or on a thread that may not swap.
+        This does nothing if an iterator's states are already in them, or on any thread but the one that built the
+        loader.
         """
         if self.is_swapped_out or not self.may_swap:
             yield
@@ -118,15 +124,15 @@ class ProgramSide:
             self.is_swapped_out = False
             try:
                 self.generators.write(program_states)
-            except BaseException:  # Ctrl-C must not leave the program with the data's states.
+            except BaseException:  # Ctrl-C must not leave the loader's states in the script's generators.
                 self.generators.write(program_states)
                 raise
 
     def imitate(self, other: ProgramSide) -> None:
-        """Copy `other` for the temporary loader of `peek()`. The stand-ins are copied, so the real ones do not move."""
+        """Copy `other` for the temporary loader of `peek()`. Each `StandIn` is copied, so `other`'s do not change."""
         vars(self).update(vars(other), changes=Counter(), stand_ins=list(map(copy.copy, other.stand_ins)), is_copy=True)
 
-    # Stand-ins:
+    # Stand-ins, which hold the saved run's global generators from a load until the first batch:
 
     def make_stand_ins(self, saved: States, state_dict: object) -> None:
         self.stand_ins = [StandIn.of(name, state, state_dict) for name, state in saved.items()]
@@ -135,10 +141,10 @@ class ProgramSide:
         return {each.name: each.state for each in self.stand_ins if each.is_needed}
 
     def join_stand_ins(self, own: States) -> None:
-        """Share other loaders' stand-ins for generators that this loader had taken over just before the save.
+        """Share any other loader's `StandIn` (a saved global generator) that has the same state as our copy in `own`.
 
-        In the saved run, this loader's first draw would have moved the program's generator. So it must move the
-        stand-in.
+        This loader had copied that generator just before the save. In the saved run, its first draw would then have
+        moved the real generator before the other loader copied it. So here it must move the `StandIn`.
         """
         missing = own.keys() - {each.name for each in self.stand_ins}
         others = () if self.is_copy else alive(_STAND_INS)
@@ -147,9 +153,9 @@ class ProgramSide:
         ]
 
     def dismiss_stand_ins(self, now: States, seeded: Names) -> None:
-        """Stop using the stand-in for each generator that the program has restored to its saved state, or `seeded`.
+        """Use the real generator instead of its saved `StandIn`, if the script has restored or `seeded` the real one.
 
-        A restore dismisses other loaders' stand-ins too: this loader is about to move the real generator, and they
+        After a restore, other loaders stop using theirs too: this loader is about to move the real generator, and they
         could not recognise the restore after that.
         """
         for each in self.stand_ins if self.is_copy else alive(_STAND_INS):
@@ -168,7 +174,7 @@ class ProgramSide:
     # Undoing what the loader has done:
 
     def restore_on_exit(self, stack: contextlib.ExitStack) -> None:
-        """Make `stack` restore the global generators, these fields and this loader's stand-ins as it closes."""
+        """Make `stack` restore the global generators, these fields and the states of `self.stand_ins` as it closes."""
         stack.callback(vars(self).update, vars(self) | {"changes": self.changes.copy()})
         stack.callback(self._undo_stand_in_moves, self.moment())
         stack.enter_context(self.generators.kept())
@@ -178,12 +184,12 @@ class ProgramSide:
         return ProgramSnapshot(self.generators.read(), self.last_seen, self.seed, self.changes.copy(), stand_ins)
 
     def return_to(self, moment: ProgramSnapshot) -> None:
-        """Undo what the loader has done to the program's generators since `moment`, as after a trial batch.
+        """Undo what the loader has done to the global generators since the snapshot `moment`, as after a trial batch.
 
-        A generator that the program itself has moved since then stays as it is.
+        A generator that the script itself has seeded or drawn from since then stays as it is.
         """
         now = self.generators.read()
-        # The program may have made a change before `moment` that was counted only afterwards.
+        # The script may have made a change before `moment` that was counted only afterwards.
         expected = moment.changes + Counter(differing(moment.states, moment.last_seen))
         untouched = [
             name for name in now if now[name] == self.last_seen.get(name) and self.changes[name] <= expected[name]
@@ -207,17 +213,21 @@ class ProgramSnapshot(NamedTuple):
     last_seen: States
     seed: int
     changes: Counter[str]
-    stand_ins: dict[StandIn, bytes]  # the state of each stand-in
+    stand_ins: dict[StandIn, bytes]  # the state of each saved generator that the first batch after a load is to copy
 
 
 class StandIn:
-    """Plays one of the saved run's global generators, from a load until the first batch."""
+    """Plays one of the saved run's global generators, from a load until the first batch.
+
+    The saved loader was about to copy that generator. A load must not write to the real one, so the resumed loader
+    copies this instead.
+    """
 
     def __init__(self, name: str, saved: bytes) -> None:
         self.name = name
         self.saved = saved  # the generator's state at the save
         self.state = saved  # the state after what the loaders have done to it since the load
-        self.is_needed = True  # False once the program restores the real generator, or seeds it as the saved run did.
+        self.is_needed = True  # False once the script restores the real generator, or seeds it as the saved run did.
         self.state_dicts: list[object] = []  # the state dicts that its loaders have loaded
         self.mover = 0  # the id of the `ProgramSide` that last moved it
         _STAND_INS[id(self)] = self

@@ -1,6 +1,6 @@
-"""Tells whether the program has seeded a global generator, or has only drawn from it. Nothing here changes a generator.
+"""Tells whether the script has seeded a global generator, or has only drawn from it. Nothing here changes a generator.
 
-Seeding must steer the data, as it does under torch, and drawing must not. In a running loader, a generator that has
+Seeding must steer the batches, as it does under torch, and drawing must not. In a running loader, a generator that has
 changed counts as seeded if it shows any of three signs:
 
 | the generator                              | as after                                          |
@@ -37,16 +37,16 @@ HABIT_STREAK = 2  # Seeding before this many steps in a row is taken to happen b
 
 
 class SeedingDetector(NamedTuple):
-    """The evidence about the program's seeding at one moment, and the conclusions from it."""
+    """The evidence at one moment on whether the training script has seeded a global generator, and the conclusions."""
 
-    now: States  # the program's generators at this moment
+    now: States  # the global generators at this moment
     program: ProgramSide
     notes: SeedingNotes
-    at_last_batch: States  # for each generator that the program has moved since the last batch, its state then
-    at_load: States | None  # the program's generators at a load, if no batch has been made since
+    at_last_batch: States  # for each generator that the script has changed since the last batch, its state then
+    at_load: States | None  # the global generators at a load, if no batch has been made since
 
     def seeded_names(self, is_new_epoch: bool) -> Names:
-        """Return the generators that count as seeded, and that the data must therefore take over again."""
+        """Return the global generators that count as seeded, and that the loader must therefore copy again."""
         names: Iterable[str] = differing(self.now, self.program.last_seen)
         if self.at_load is not None:
             names = (
@@ -61,11 +61,12 @@ class SeedingDetector(NamedTuple):
     def seeded_by_start_up(self, names: Names) -> list[str]:
         """Return those of `names` that the script's start-up has left in a seeded state.
 
-        A generator that the program has restored from its own checkpoint must not be among them, since the caller moves
-        them.
+        The caller moves them to unrelated states, so one that the script has restored from its own checkpoint must not
+        be among them.
         """
         notes = self.notes
-        # With an unknown torch seed, consider only generators that have changed since the load or that the run seeds.
+        # If torch's seed is neither the saved run's first nor its last, consider only generators that have changed
+        # since the load, or that the saved run used to seed.
         if torch.initial_seed() not in (notes.first_seed, notes.last_seed):
             names &= differing(self.now, self.at_load or {}).union(notes.seeded_before_epoch or (), notes.seeded_steps)
         habits = GLOBAL_NAMES if notes.seeded_before_epoch is None else notes.seeded_before_epoch
@@ -77,7 +78,8 @@ class SeedingDetector(NamedTuple):
         assert at_load is not None
         states = {name: self.now[name] for name in ignored}
         if is_new_epoch and notes.seeded_before_epoch is None and not notes.seeded_steps:
-            # Saved after the first epoch, so no habit is known. Expect the same seeding before the next epoch too.
+            # Saved after the first epoch, so it is unknown whether the script seeds before every epoch. Expect that the
+            # seeding since the load comes again before the next one.
             guess = guess._replace(before_epoch=counted.difference(notes.not_taken_over), was_at_first_end=True)
             return guess._replace(ignored=states, was_at_epoch=True)
         states = {name: states[name] for name in differing(states, at_load)}
@@ -99,7 +101,8 @@ class SeedingDetector(NamedTuple):
     def _expected_before_epoch(self, at_load: States) -> Iterable[str]:
         """Return the generators whose seeding may count after a load between epochs."""
         notes = self.notes
-        # Saved after the first epoch, which shows no habit. Any seed but the run's first counts.
+        # Saved after the first epoch, so it is unknown whether the script seeds every epoch. Any seed but the run's
+        # first counts.
         if notes.seeded_before_epoch is None:
             return [name for name in differing(self.now, at_load) if self._is_not_first_seed(name, at_load[name])]
         # If the run had already seeded for this epoch when it saved, more seeding counts only with another number.
@@ -151,7 +154,7 @@ class SeedingDetector(NamedTuple):
         """Whether the generator has reached its state of the last epoch's start by repeating draws, and not by seeding.
 
         Each restarted job draws the same numbers from its start-up seed, so that can happen. It has if the generator
-        also came from the same state as last time, and the program had not seeded it then.
+        also came from the same state as last time, and the script had not seeded it then.
         """
         notes = self.notes
         if notes.seeded_before_epoch is None or name in notes.seeded_before_epoch:
@@ -162,18 +165,18 @@ class SeedingDetector(NamedTuple):
 
 
 class Guess(NamedTuple):
-    """What a resume has assumed about the program's seeding. Later epochs and steps can show it to be wrong.
+    """What a resume has assumed about the training script's seeding. Later epochs and steps can show it to be wrong.
 
     Say a script calls `manual_seed(42)` at its start and before each epoch, and was saved after the first epoch. The
     call after the load is `ignored` as the start-up. An epoch later the same call comes again, which shows that it
     should have counted, and the loader warns.
     """
 
-    # The generators that the program is expected to seed before its next epoch, and before its next step.
+    # The generators that the script is expected to seed before its next epoch, and before its next step.
     before_epoch: Names = frozenset()
     before_step: Names = frozenset()
 
-    # The seeded states that were ignored as the script's start-up. If the program seeds so again, that was a mistake.
+    # The seeded states that were ignored as the script's start-up. If it seeds so again, ignoring them was a mistake.
     ignored: States = {}  # noqa: RUF012 - never changed in place
     was_at_epoch: bool = False  # The ignored seeding came before an epoch, and not before a step inside one.
     was_at_first_end: bool = False  # The ignored seeding came between the run's first epoch and its second.
@@ -196,9 +199,9 @@ class Guess(NamedTuple):
         return cls(before_epoch, before_step, last_seed=notes.last_seed if is_set_apart else None)
 
     def repeated_by(self, seeded: States, is_new_epoch: bool) -> set[str]:
-        """Return the generators that the program has just seeded in a way that the resume had taken for the start-up.
+        """Return the generators that the script has just seeded in a way that the resume had taken for its start-up.
 
-        `seeded` has the states that the program's seeding left before this epoch or step.
+        `seeded` has the states that the script's seeding left before this epoch or step.
         """
         is_same_place = is_new_epoch == self.was_at_epoch
         names = {name for name, state in seeded.items() if is_same_place and state == self.ignored.get(name)}
