@@ -6,7 +6,8 @@ Each is also an attribute of the loader, and most can be changed between epochs:
     loader.resume = "repaly"      # raises `ValueError`, as the argument would
 
 A subclass that was written for torch's loader may use one of these names for something of its own, as in
-`self.resume = True`. Such an attribute is left alone, and does not steer the loader.
+`self.resume = True`. So on a subclass a wrong value is only logged. The loader ignores the attribute if the subclass
+had it before our `__init__` ran, or if its value is none that the argument could have.
 """
 
 from __future__ import annotations
@@ -59,6 +60,17 @@ class OwnArguments:
     def is_adjustable(self, name: str) -> bool:
         """Whether setting this attribute of the loader changes an argument."""
         return name in self._adjustable
+
+    def check_changes_together(self, loader: object) -> None:
+        """Raise `ValueError` if attributes that were set later do not go together with the other arguments."""
+        if self.read(loader) == self._given:
+            return
+        settings = self.settings_of(loader)
+        try:
+            check_together(settings._replace(**self._given))
+        except ValueError:  # One of torch's attributes is the cause, as `num_workers = 0` under `max_workers`.
+            return
+        check_together(settings)
 
     def read(self, loader: object) -> dict[str, Any]:
         """Return the arguments as the loader's attributes have them now."""

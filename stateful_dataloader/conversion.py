@@ -179,7 +179,10 @@ class _Tally:
 
     @property
     def reads_ahead(self) -> bool:
-        """Whether the generator stays ahead by a fixed count, or uses a thread. A growing lead means merged batches."""
+        """Whether the generator stays ahead by a fixed count, or uses a thread.
+
+        One that joins several batches into one gets ever further ahead, and has passed on all that it has read.
+        """
         leads = self._first_leads
         return self._has_other_thread or (len(leads) == 2 and leads[0] == leads[1] > 0)
 

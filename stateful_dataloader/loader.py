@@ -6,7 +6,6 @@
 
 from __future__ import annotations
 
-import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -46,7 +45,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     """torch's `DataLoader`, with `state_dict()` and `load_state_dict()`. It is also exported as `DataLoader`.
 
     It takes all of torch's arguments, and those below. Each is an attribute too. `seed` and `device` are fixed. You can
-    set the others later: the new value is checked at once, and applies from the next epoch.
+    set the others later: the new value is checked as the argument is, and applies from the next epoch.
 
     Args:
         snapshot_every_n_steps: How many batches a worker makes between two calls of the dataset's `state_dict()`. A
@@ -173,11 +172,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "_StatefulDataLoader__controller" in vars(self)
         if is_built and self.__arguments.is_adjustable(name):
-            try:
-                check_together(self.__arguments.settings_of(self)._replace(**{name: check_argument(name, value)}))
-            except ValueError:
-                if not _is_set_by_subclass(self):
-                    raise
+            self.__check(check_argument, name, value)
         super().__setattr__(name, value)
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
@@ -291,9 +286,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         **Between epochs**, a copy of the loader is resumed, with workers of its own. The same happens in mid-epoch if
         the sampler or a dataset without workers has state, or if a subclass has its own iterator.
 
-        The copy has some limits. An object with state must allow `copy.deepcopy`, although locks and most files from
-        `open()` are no obstacle. A stream that can be read only once cannot be peeked at. A subclass's `__iter__`
-        begins anew in the copy, so you get a warning if it counts batches or reads ahead.
+        The copy has some limits. Between epochs, an object with state must allow `copy.deepcopy`, although locks and
+        most files from `open()` are no obstacle. A stream that can be read only once cannot be peeked at. A subclass's
+        `__iter__` begins anew in the copy, so you get a warning if it counts batches or reads ahead.
         """
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader
@@ -315,8 +310,8 @@ class StatefulDataLoader(DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Set the number of the next epoch, and pass it on to the sampler, the dataset and the objects inside them.
 
-        It reaches the copies in persistent workers too. After a load, the saved epoch is finished first, unless it was
-        saved after a `break`.
+        It reaches the copies in persistent workers too. After a load, any batches that the saved epoch has left come
+        first, unless it was saved after a `break`.
 
         If you call this at all, call it before every epoch. A `ShardedStream`, like a `DistributedSampler`, keeps its
         order until the next call.
@@ -349,7 +344,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         vars(self)["last_indices"] = indices  # A subclass may use this name for something else.
 
     def skip(self, n_batches: int) -> None:
-        """Leave out the next batches of this epoch. They are skipped at the next `next()`; a state holds the request.
+        """Leave out the next batches of `loader.epoch`. That happens at the next `next()`; a state holds the request.
 
         A stream reads the skipped batches and discards them. A map-style dataset does not load them, unless they were
         prefetched. Its later augmentations are the same as without the skip only if the loader has a `seed`.
@@ -427,9 +422,19 @@ class StatefulDataLoader(DataLoader[T_co]):
         settings = self._loader_adjust(self.__arguments.settings_of(self))
         return settings.dataset._settings_for(settings) if _is_partitioned(settings.dataset) else settings
 
+    def __check(self, check: Callable[..., object], *arguments: Any) -> None:
+        """Check arguments that were set as attributes. A subclass may mean something else by them, so there it logs."""
+        try:
+            check(*arguments)
+        except ValueError as error:
+            if type(self) is StatefulDataLoader:
+                raise
+            self.__manager.warn.log(f"Unless {type(self).__name__} uses that attribute for something else: {error}")
+
     def __settings_to_iterate(self) -> Settings:
         settings = self.__settings()
         check_before_iterating(settings)
+        self.__check(self.__arguments.check_changes_together, self)
         if _is_partitioned(self.dataset):
             self.dataset._before_epoch(settings.pool_size)
         return settings
@@ -494,14 +499,3 @@ class StatefulDataLoader(DataLoader[T_co]):
 def _is_partitioned(dataset: object) -> TypeGuard[Partitioned[Any]]:
     """Whether it is a `Partitioned` whose copies the engine may run directly: one without an `__iter__` of its own."""
     return getattr(type(dataset), "__iter__", None) is Partitioned.__iter__
-
-
-def _is_set_by_subclass(loader: object) -> bool:
-    """Whether `__setattr__` was called from one of a subclass's own methods, as by `self.resume = True`.
-
-    Code that was written for torch's loader may mean something else by the name.
-    """
-    caller = sys._getframe(2)
-    code = caller.f_code
-    is_first_argument = code.co_argcount > 0 and caller.f_locals.get(code.co_varnames[0]) is loader
-    return is_first_argument and type(loader) is not StatefulDataLoader

@@ -85,6 +85,13 @@ class Settings(NamedTuple):
         return self.resume != "state"
 
     @property
+    def worker_options(self) -> tuple[object, ...]:
+        """The arguments of ours that workers and their pool are given only once, as they start."""
+        snapshots = self.snapshot_every_n_steps, self.resume
+        faults = self.on_error, self.max_worker_restarts, self.stall_timeout
+        return *snapshots, *faults, self.worker_method, self.threads_per_worker, self.max_workers
+
+    @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, torch.utils.data.IterableDataset)
 

@@ -503,3 +503,13 @@ def test_another_cap_is_logged_if_the_save_came_after_its_break(caplog):
     for _ in loader.epochs(2):
         take(loader, 3)
     assert "If that break was a cap" in caplog.text
+
+
+def test_naming_a_skipped_epoch_again_does_not_go_back_to_the_load():
+    _, state = cut(DataLoader(range(6), 2), 1)
+    loader = resumed(DataLoader(range(6), 2), state)
+    plain(loader)
+    loader.skip(3)
+    assert plain(loader) == []
+    loader.set_epoch(1)
+    assert (loader.epoch, plain(loader)) == (1, [[0, 1], [2, 3], [4, 5]])

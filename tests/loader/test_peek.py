@@ -342,3 +342,9 @@ def test_a_dataset_that_changes_its_samples_as_they_are_read_is_warned_of():
     dataset.samples = np.ones((4, 2))
     with pytest.warns(ResumeWarning, match=r"peek\(\) has changed the dataset"):
         DataLoader(dataset).peek()
+
+
+def test_an_attribute_of_the_loader_that_cannot_be_copied_is_no_obstacle():
+    loader = DataLoader(range(4), 2)
+    loader.notes = [("views", {}.values())]
+    assert loader.peek().tolist() == [0, 1]

@@ -659,3 +659,74 @@ def test_a_first_set_epoch_that_the_dataset_does_not_show_is_no_cause(workers):
     batches, states = zip(*run({}), strict=True)
     for epoch in (1, 2):
         assert tuple(each for each, _ in run(states[epoch - 1])) == batches[epoch:]
+
+
+@pytest.mark.parametrize("steps", [1, 3, 4])
+def test_the_check_does_not_repeat_a_first_set_epoch_that_shuffles(steps):
+    class ShufflesWhenTold(list):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+            random.Random(epoch).shuffle(self)
+
+    def run(state):
+        loader = resumed(DataLoader(ShufflesWhenTold(range(6)), 2), state)
+        for _ in loader.epochs(2):
+            for batch in loader:
+                yield batch.tolist(), loader.state_dict()
+            yield None, loader.state_dict()
+
+    batches, states = zip(*run({}), strict=True)
+    assert tuple(batch for batch, _ in run(states[steps - 1])) == batches[steps:]
+
+
+class ShufflesItsState:
+    """A sampler, or a dataset, whose `set_epoch` shuffles the order that its state holds."""
+
+    def __init__(self, source):
+        self.order, self.position, self.source, self.generator = list(range(6)), 0, source, random.Random(0)
+
+    def set_epoch(self, epoch):
+        {"epoch": random.Random(epoch), "global": random}.get(self.source, self.generator).shuffle(self.order)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return self.order[index]
+
+    def __iter__(self):
+        while self.position < 6:
+            self.position += 1
+            yield self.order[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        generator = self.generator.getstate() if self.source == "saved" else None
+        return {"order": self.order, "position": self.position, "generator": generator}
+
+    def load_state_dict(self, state):
+        self.order, self.position = state["order"], state["position"]
+        if state["generator"]:
+            self.generator.setstate(state["generator"])
+
+
+@pytest.mark.parametrize("source", ["epoch", "held", "saved", "global"])
+@pytest.mark.parametrize("role", ["sampler", "dataset"])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_set_epoch_that_shuffles_the_state_runs_once_wherever_it_is_saved(role, source, workers):
+    def run(state):
+        seed_all(0)
+        objects = {"dataset": range(6), role: ShufflesItsState(source)}
+        loader = resumed(DataLoader(batch_size=3, num_workers=workers, **objects), state)
+        for _ in loader.epochs(3):
+            yield None, loader.state_dict()
+            for batch in loader:
+                yield batch.tolist(), loader.state_dict()
+            yield None, loader.state_dict()
+
+    batches, states = zip(*run({}), strict=True)
+    for place in range(8):
+        found = [batch for batch, _ in run(states[place]) if batch]
+        assert found == list(filter(None, batches[place + 1 :])), place

@@ -93,6 +93,14 @@ class HoldsIterators:
         return (next(self.members[next(self.labels)]) for _ in range(12))
 
 
+class HoldsIteratorsByObject:
+    def __init__(self):
+        self.members = {object(): Endless(range(label, 12, 2)) for label in range(2)}
+
+    def __iter__(self):
+        return (next(members) for _ in range(6) for members in self.members.values())
+
+
 class Chained:
     def __init__(self, parts):
         self.parts = parts
@@ -111,6 +119,7 @@ ORDERS = {
     for kind in (CountsEpochs, CountsSamples, ShufflesInPlace, ShufflesAtItsEnd, ShufflesEachClass, ShufflesViews)
 }
 ORDERS["HoldsIterators"] = lambda: {"batch_size": 2, "sampler": HoldsIterators()}
+ORDERS["keyed by objects"] = lambda: {"batch_size": 2, "sampler": HoldsIteratorsByObject()}
 ORDERS["inside a list"] = lambda: {"batch_size": 2, "sampler": Chained([ShufflesInPlace()])}
 ORDERS["inside a batch sampler"] = lambda: {"batch_sampler": Pairs(CountsEpochs(), 2, False)}
 
@@ -200,6 +209,19 @@ def test_a_running_iterator_that_it_keeps_between_epochs_is_warned_of():
     cut(loader := DataLoader(range(12), sampler=Counts()), 3)
     plain(loader)
     with pytest.warns(ResumeWarning, match="sampler/seeds is a running iterator"):
+        loader.state_dict()
+
+
+def test_a_save_warns_of_a_cycle_that_the_sampler_keeps():
+    class Cycles:
+        def __init__(self):
+            self.indices = itertools.cycle(range(10))
+
+        def __iter__(self):
+            return itertools.islice(self.indices, 4)
+
+    plain(loader := DataLoader(range(10), sampler=Cycles()))
+    with pytest.warns(ResumeWarning, match="sampler/indices is a running iterator"):
         loader.state_dict()
 
 

@@ -120,32 +120,63 @@ WRONG = {
     "snapshot_every_n_steps": -1,
     "max_worker_restarts": 1.5,
     "threads_per_worker": 0,
-    "max_workers": 4,  # It needs a seed.
+    "max_workers": 0,
     "stall_timeout": "5",
 }
 
 
 @pytest.mark.parametrize("name", WRONG)
 @pytest.mark.parametrize("remake", [lambda loader: loader, copy.deepcopy, make_stateful])
-@pytest.mark.parametrize("kind", [StatefulDataLoader, Direct])
-def test_an_attribute_that_is_set_later_is_checked_as_its_argument_is(kind, remake, name):
+def test_an_attribute_that_is_set_later_is_checked_as_its_argument_is(remake, name):
     with pytest.raises(ValueError, match=name) as as_argument:
-        kind(range(4), **{name: WRONG[name]})
-    loader = remake(kind(range(4)))
+        StatefulDataLoader(range(4), **{name: WRONG[name]})
+    loader = remake(StatefulDataLoader(range(4)))
     before = getattr(loader, name)
     with pytest.raises(ValueError, match=name) as as_attribute:
         setattr(loader, name, WRONG[name])
     assert (str(as_attribute.value), getattr(loader, name)) == (str(as_argument.value), before)
 
 
-def test_a_subclass_may_set_its_own_attribute_of_such_a_name_at_any_time():
-    class Mine(StatefulDataLoader):
-        def restart_from(self, path):
-            self.resume = path
+def test_attributes_are_checked_together_at_iter_so_they_may_be_set_in_any_order():
+    loader = StatefulDataLoader(range(4), 2, resume="state")
+    loader.snapshot_every_n_steps = 0
+    with pytest.raises(ValueError, match="needs snapshots"):
+        iter(loader)
+    loader.resume = "auto"
+    assert plain(loader) == [[0, 1], [2, 3]]
 
-    loader = Mine(range(4), 2)
-    loader.restart_from("last.pt")
+
+def test_on_a_subclass_a_wrong_value_is_logged_since_the_attribute_may_be_its_own(caplog):
+    loader = Direct(range(4), 2)
+    loader.resume = "last.pt"
     assert (loader.resume, plain(loader)) == ("last.pt", [[0, 1], [2, 3]])
+    assert "Unless Direct uses that attribute for something else: resume must be one of" in caplog.text
+
+
+def test_a_change_is_not_refused_for_what_was_wrong_before_it():
+    loader = StatefulDataLoader({0: 5, 2: 7, "spare": 0}, 3, num_workers=1, seed=0, max_workers=2)
+    loader.num_workers = 0
+    loader.on_error = "skip"
+    assert plain(loader) == [[5, 7]]
+
+
+def test_a_change_reaches_persistent_workers_and_they_keep_their_states():
+    def build(dataset, **options):
+        seed_all(0)
+        return StatefulDataLoader(dataset, 3, num_workers=1, persistent_workers=True, **options)
+
+    with build({0: 5, 2: 7, "spare": 0}, on_error="skip") as loader:
+        assert plain(loader) == [[5, 7]]
+        loader.on_error = "raise"
+        with pytest.raises(KeyError):
+            plain(loader)
+    for kind in (data.Counting, data.Rewinding):
+        with build(kind(7, noisy=True)) as loader:
+            expected = epochs(loader, 3)
+        with build(kind(7, noisy=True)) as loader:
+            first = plain(loader)
+            loader.stall_timeout = 100
+            assert [first, *epochs(loader, 2)] == expected
 
 
 def test_an_argument_that_is_changed_later_applies_from_the_next_epoch():

@@ -71,7 +71,7 @@ _POSITION_MOVED = (
 
 
 class Controller:
-    """Takes every call that can change which iterator `state_dict()` describes. Plain reads go to its `manager`."""
+    """Takes every call that can change which iterator `state_dict()` describes. Other calls go to its `manager`."""
 
     def __init__(self, settings: Settings, next_epoch: int = 0, is_copy: bool = False) -> None:
         self.manager = EpochManager(settings, next_epoch, is_copy)
@@ -91,7 +91,7 @@ class Controller:
         self._cycles_iterator_id: IteratorId | None = None  # the last iterator that a cycle opened
 
         # For log lines about saves that may have described the wrong iterator:
-        self._has_counted_look = False  # A `next(iter(loader))` has counted as an epoch since the last load.
+        self._has_counted_look = False  # A `next(iter(loader))` has counted as an epoch, and not been undone.
         # The numbers of older iterators that were still open when `state_dict()` last saved a newer one.
         self._unsaved_passes: set[int] = set()
 
@@ -115,7 +115,7 @@ class Controller:
         bookmark = self.bookmark
         is_later = epoch > current.status.state.config.epoch
         was_empty = current.facts.is_finished and not current.given and current.status.state.config.epoch == epoch
-        if was_empty and not current.is_named and bookmark and bookmark.loaded:
+        if was_empty and not current.is_named and bookmark and bookmark.loaded and bookmark.is_inside(epoch):
             # The loaded state was from this epoch's last batch, so its loop is empty, and a `next(iter(loader))` has
             # used that loop up. Go back to the load, so that the training loop still gets it.
             self._return_to(bookmark, current.settings)

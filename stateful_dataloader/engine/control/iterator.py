@@ -40,7 +40,7 @@ _CYCLED = (
 
 
 class LoaderIterator(Iterator[Any]):
-    """A handle on one loop over the loader. Dropping it stops that loop's workers."""
+    """A handle on one loop over the loader. Dropping it stops that loop's workers, unless they are persistent."""
 
     _id: IteratorId
     _opened: Epoch | None  # the epoch that `iter()` started. After a load there is none until the first `next()`.

@@ -158,8 +158,12 @@ def restore_objects(
             objects.epochs.lift()
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
             if state.finished:
-                objects.epochs.write(state.config.object_epochs)
+                with objects.states_kept(state):
+                    objects.epochs.write(state.config.object_epochs)
                 _restore_between_epochs(state, builder)
+            if checkpoint.holds_set_epoch and not chosen:
+                with objects.states_kept(state):
+                    objects.epochs.write(checkpoint.object_epochs)
             if verifies and checkpoint.identity.first:
                 objects.epochs.write(checkpoint.object_epochs)  # The lists to verify may depend on the epoch.
                 verify_identity(checkpoint, builder)
@@ -218,11 +222,16 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     if before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
         logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
         return
+    is_untold = config.announce_epoch and config.object_epochs.get("dataset") == 0 and epochs.is_dataset_at_default()
+    if is_untold and not (state.finished or before_set_epoch):
+        # The batch needs `set_epoch(0)`, which the script is about to call. It may shuffle, so must not run twice.
+        logger.warning("This resume is not checked, because the dataset has yet to be told set_epoch(0).")
+        return
     saved = state.workers[0].user_state if state.workers else None
     check = Check(check_batches, is_between_epochs=True, carries_over=config.workers_carry_over, saved=saved)
     idle = [WorkerState(ended=True)] * max(1, config.num_workers)
     rng.seed_as_in(checkpoint.rng)
-    with rng.kept(), GlobalGenerators().kept(), epochs.kept():
+    with rng.kept(), GlobalGenerators().kept(), builder.objects.states_kept(state), epochs.kept():
         epochs.write(config.object_epochs)
         if before_set_epoch:
             rng.write(before_set_epoch)

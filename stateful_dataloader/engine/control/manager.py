@@ -87,6 +87,11 @@ class Bookmark(NamedTuple):
     status: LoaderStatus
     loaded: LoadedCheckpoint | None  # set if a loaded checkpoint was waiting for its iterator
 
+    def is_inside(self, epoch: int) -> bool:
+        """Whether it is a place in the middle of that epoch."""
+        state = self.checkpoint.state
+        return state.config.epoch == epoch and not state.finished
+
 
 class CopiedState(NamedTuple):
     """What a pickled or copied loader keeps: the next epoch's number, and a load that has not been used yet."""
@@ -255,8 +260,21 @@ class EpochManager:
         self.objects.search_again()
         if is_later or not self.is_loaded_in_mid_epoch:
             self.rng.take_up_seeding(is_new_epoch=True)
-        self.rng.run_set_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
+        saved = self._state_after(epoch)
+        with contextlib.nullcontext() if saved is None else self.objects.states_kept(saved):
+            self.rng.run_set_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
         self.status = self.status.named(epoch, current.status, self.objects.epochs.upcoming())
+
+    def _state_after(self, epoch: int) -> EpochState | None:
+        """Return the loaded state if the saved run had called `set_epoch(epoch)` last, and no batch has come since."""
+        if self.loaded is None or not self.is_loaded:
+            return None
+        saved = self.loaded.checkpoint
+        was_called = saved.is_after_set_epoch if saved.state.finished else saved.state.config.announce_epoch
+        if not (was_called and saved.epoch == epoch and saved.holds_set_epoch):
+            return None
+        is_same_place = self.current.status.state.finished == saved.state.finished
+        return saved.state if is_same_place and self.objects.epochs.upcoming() == saved.object_epochs else None
 
     def skip(self, batches: int) -> None:
         with self._lock:
@@ -321,7 +339,10 @@ class EpochManager:
             if epoch is not self.current:
                 epochs |= objects.epochs.own_samplers_in(state.config.object_epochs)
             skip = status.skip - loader.skip_beyond(status)
-            return Checkpoint(Signature(), state, loader.next_epoch, skip, epochs, rng, early_exit)
+            checkpoint = Checkpoint(Signature(), state, loader.next_epoch, skip, epochs, rng, early_exit)
+            if state.finished and (loader.pending_set_epoch is not None or self._state_after(loader.next_epoch)):
+                return checkpoint._replace(is_after_set_epoch=True)
+            return checkpoint
 
     def _rng_to_save(self, epoch: Epoch, status: EpochStatus, loader: LoaderStatus) -> RngState:
         if self._starter is not None:
@@ -612,6 +633,9 @@ class EpochManager:
         if dropped := previous.status.skip - skip:
             logger.warning(_SKIP_DROPPED, dropped, previous.status.state.config.epoch)
         last, workers = previous.hand_over()
+        if workers is not None and previous.settings.worker_options != starter.builder.settings.worker_options:
+            workers.close()  # New ones go on from their states, under the new options.
+            workers = None
         is_named = self.status.pending_set_epoch is not None
         is_named_anywhere = is_named or self.objects.epochs.are_later_than(last.config.object_epochs, -1)
         scheduler = starter.start_epoch(number, is_named, last, workers, skip)

@@ -104,7 +104,17 @@ def stand_in_for(name: str, value: Any, iterate: Callable[[], Iterator[Any]], co
     if isinstance(value, LoaderIterator):
         return (batch for _ in range(1) for batch in iterate())  # It opens lazily, after the copy is loaded.
     shared = _refusal(name) if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else value
-    return call_or_default(shared, light_copy_of, value, value, copies)
+    return call_or_default(shared, _copy_whole, value, copies)
+
+
+def _copy_whole(value: Any, copies: dict[int, Any]) -> Any:
+    """Copy `value`, and add its parts to `copies`. If that raises, no half-made copy is left there."""
+    count = len(copies)
+    try:
+        return light_copy_of(value, value, copies)
+    except Exception:
+        with throwaway({key: copies.pop(key) for key in list(copies)[count:]}):
+            raise
 
 
 def _refusal(name: str) -> Iterator[Any]:

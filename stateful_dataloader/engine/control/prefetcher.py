@@ -101,7 +101,7 @@ class IndexPrefetcher:
                 break
 
     def fill(self) -> None:
-        """Pull tasks until enough are in flight. Without workers, that is one."""
+        """Pull tasks until enough are in flight. Without workers or threads, that is one."""
         for _ in range(len(self.tasks), self.usual or 1):
             self._pull(self._home)
         if self._reach != 0 or self.dispatcher is not None:

@@ -16,7 +16,7 @@ class Progress(NamedTuple):
     Attributes:
         epoch: The epoch in progress or about to start.
         batches: The batches done in this epoch, including any that failed or were skipped.
-        samples: The samples done in this epoch.
+        samples: The samples done in this epoch, including those of such batches.
         total_batches: How many batches the epoch has, or None if the data cannot say.
         total_samples: How many samples the epoch has, or None if the data cannot say.
     """

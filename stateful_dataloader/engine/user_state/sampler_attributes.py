@@ -18,7 +18,6 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import numbers
 import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
