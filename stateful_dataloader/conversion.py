@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 # Attributes that the mixins keep on a loader:
 CURRENT = "_loader_current_epoch"
-# The newest iterator's `_Tally`. A copied loader leaves out names with this prefix.
+# The newest iterator's `_Tally`. The prefix is that of the loader's private attributes, which a copy leaves out.
 _TALLY = "_StatefulDataLoader__tally"
 _TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every iterator that is under way
 _READS_AHEAD = (
@@ -164,7 +164,10 @@ def _stateful_class(kind: type, repeats: bool) -> type:
 
 
 class _Tally:
-    """Tracks an epoch's batches into a library's generator `__iter__` and out, to tell which the loop has got."""
+    """Matches the batches that a library's generator `__iter__` takes from us with those that it yields.
+
+    If it has taken 5 and yielded the third, `passed_on` is 3, and a checkpoint must be as of batch 3.
+    """
 
     def __init__(self) -> None:
         self.passed_on: int | None = None  # the number of the last batch to come out, or None if it was changed inside
@@ -179,9 +182,9 @@ class _Tally:
 
     @property
     def reads_ahead(self) -> bool:
-        """Whether the generator stays ahead by a fixed count, or uses a thread.
+        """Whether the library's `__iter__` prefetches: it stays ahead by a fixed count, or reads on another thread.
 
-        One that joins several batches into one gets ever further ahead, and has passed on all that it has read.
+        A growing lead does not count. One that joins 2 batches into 1 has that, yet holds nothing back.
         """
         leads = self._first_leads
         return self._has_other_thread or (len(leads) == 2 and leads[0] == leads[1] > 0)
@@ -197,7 +200,8 @@ class _Tally:
             self._lead -= 1
             self._first_leads = [*self._first_leads, self._lead][:2]
             self.passed_on = next((place for inside, place in self._inside if inside is batch), None)
-            # Keep the last batch that came out, since the generator may yield it again.
+            # Forget the batches from before the one that the library's `__iter__` has just yielded, or all of them if
+            # it yielded an object that we did not give it. That batch itself stays, since it may be yielded again.
             while self._inside and (self.passed_on is None or self._inside[0][1] < self.passed_on):
                 self._inside.popleft()
 

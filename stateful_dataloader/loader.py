@@ -375,7 +375,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        close = type(self).close  # A subclass may use `close` for a plain attribute.
+        # Not `self.close()`: a subclass written for torch's loader may store a value under that name.
+        close = type(self).close
         (close if callable(close) else StatefulDataLoader.close)(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -414,7 +415,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         return attributes
 
     def __handle(self) -> loops.Handle:
-        set_epoch = type(self).set_epoch  # A subclass may use `set_epoch` for a plain attribute.
+        # `epochs()` and `cycle()` must call a subclass's override of `set_epoch`. Look on the class and fall back to
+        # ours, since a subclass written for torch's loader, which has no such method, may store a value under that
+        # name.
+        set_epoch = type(self).set_epoch
         own = types.MethodType(set_epoch if callable(set_epoch) else StatefulDataLoader.set_epoch, self)
         return loops.Handle(self, own, self.__controller, self.__settings)
 
@@ -423,7 +427,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         return settings.dataset._settings_for(settings) if _is_partitioned(settings.dataset) else settings
 
     def __check(self, check: Callable[..., object], *arguments: Any) -> None:
-        """Check arguments that were set as attributes. A subclass may mean something else by them, so there it logs."""
+        """Run `check` on arguments that were assigned as attributes after `__init__`.
+
+        A subclass may use the same names for something else, so for one the `ValueError` is only logged.
+        """
         try:
             check(*arguments)
         except ValueError as error:
@@ -464,7 +471,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__manager.expect_read_ahead(batches)
 
     def _loader_undo_look(self) -> None:
-        """Undo any `next(iter(loader))` from before the training loop."""
+        """Undo any `next(iter(loader))` from before the training loop, so that it does not count as an epoch."""
         self.__controller.begin_loop(self.__settings())
 
     def _loader_keeping_generators(self) -> AbstractContextManager[None]:

@@ -124,7 +124,12 @@ def with_outside_changes(check_batch: CheckBatch, remade: Frozen | None, saved: 
 
 
 def _with_changes(before: Any, remade: Any, saved: Any) -> Any:
-    """Return `before`, with the value from `saved` for each entry that is the same in `before` and `remade`."""
+    """Return `before`, the dataset's state before a batch, with the training script's changes put in.
+
+    `remade` is the state after making that batch again, and `saved` is the checkpoint's. An entry that the batch leaves
+    alone, such as a curriculum's level, can differ in `saved` only if the script set it, so it is taken from there. One
+    that the batch changes, such as a position, stays as in `before`.
+    """
     if not all(type(each) is dict for each in (before, remade, saved)):
         return saved if is_equal(before, remade) else before
     common = before.keys() & remade.keys() & saved.keys()

@@ -267,7 +267,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def holds_set_epoch(self) -> bool:
-        """Whether the dataset's and the sampler's states are known to be from after the calls in `object_epochs`."""
+        """Whether the saved dataset and sampler states are known to include the `set_epoch` for `object_epochs`."""
         return self.is_after_set_epoch or self.object_epochs == self.state.config.object_epochs
 
     @property
@@ -303,8 +303,9 @@ class Destination(NamedTuple):
     """
 
     signature: Signature
-    # The rank in the sampler's or stream's own attributes, or else the process's. A state is labelled with this rank,
-    # not the signature's, if the loader that saved it did not find a distributed sampler or stream inside a wrapper.
+    # A second rank under which to look for this loader's checkpoint: the one in the sampler's or stream's own
+    # attributes, or else the process's. It can differ from `signature.ranks` if a wrapper hides a distributed sampler
+    # or stream. A loader that did not see inside the wrapper has labelled its checkpoint with this one.
     outer_rank: Rank
     dataset: Any
     batch_size: int | None
@@ -312,12 +313,14 @@ class Destination(NamedTuple):
     persistent_workers: bool
     resume: str
     generators: tuple[str, ...]  # which `generator=` arguments were passed: "generator", "sampler.generator", ...
-    # Where torch's global generator was passed, if it was: "generator" for `generator=torch.manual_seed(0)`. That name
-    # is left out of `generators`.
+    # The argument that was given torch's global generator, if any: "generator" for `generator=torch.manual_seed(0)`,
+    # since `manual_seed` returns it. That name is left out of `generators`.
     global_generator: str | None
     seeds: tuple[int | None, int]  # `torch.initial_seed()` when the loader was built, and at the load
     globals_at: tuple[States, ...]  # the script's global generators when the loader was built, and at the load
-    parts: Frozen | None  # a snapshot of a map-style dataset whose only state is in objects inside it
+    # For a map-style dataset whose only state is in objects inside it, such as a vocabulary: a snapshot of those now.
+    # Saved state that equals it can be dropped in a resharding without a warning.
+    parts: Frozen | None
 
     @property
     def is_stream(self) -> bool:

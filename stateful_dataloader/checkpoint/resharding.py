@@ -48,8 +48,9 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
 def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     """Return a `ShardedStream`'s checkpoint, adapted to `loader`'s batch size.
 
-    Steps to replay are counted in batches of the old size. So the rank's remaining work is split among new workers, as
-    in a resharding.
+    A worker is saved as a snapshot and a number of batches to make again after it. At another batch size, that number
+    would cover other samples. So the rank's unread shards and undelivered samples are pooled and split among new
+    workers, as when the world size changes.
     """
     state = checkpoint.state
     if all(worker.ended for worker in state.workers):
@@ -138,7 +139,10 @@ def _reshard_stream(state: EpochState, ranks: Sequence[Checkpoint], loader: Dest
 
 
 def _work_left(ranks: dict[int, Checkpoint], running: EpochState, loader: Destination) -> tuple[Unassigned, int]:
-    """Return the shards and samples that these ranks have left of `running`, and the id of its latest resharding."""
+    """Return the shards and samples that these ranks have yet to deliver in the epoch `running`.
+
+    Also returns the number that identifies the epoch's latest resharding, or 0 if it has had none.
+    """
     if loader.resume == "replay":
         raise StateError(
             'resume="replay" disregards a ShardedStream\'s state, but another world size or batch size needs it. '

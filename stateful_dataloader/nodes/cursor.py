@@ -77,7 +77,8 @@ class Cursor:
         self._epochs: dict[str, int] = {}  # the epoch counters inside a library's stream, just before `iter()`
         self._checksum = 0  # of the items so far, if the iterable has no state, for checking a replay
         self._failed: tuple[int, ...] = ()  # the numbers of the `next()` calls that raised, which a replay skips
-        # The loaded state, until the next read. Until then, many iterables' `state_dict()` returns their old state.
+        # The loaded state, which `save` returns until the next read. Many iterables apply a load only when they are
+        # read, and until then their `state_dict()` returns the old state.
         self._loaded: Snapshot = None
         self._reopen_at: dict[str, Snapshot] | None = None  # after a storage outage, the position to reopen at
 
@@ -111,7 +112,11 @@ class Cursor:
         return item
 
     def take(self, count: int) -> list[Any]:
-        """Return up to `count` items at once, or none if `step` is needed. Only for an iterable that never raises."""
+        """Return up to `count` items at once, for speed, from an iterable that never raises.
+
+        Returns `[]` if the caller must use `step` instead: before the first item, after the end, or if the iterable has
+        a state of its own.
+        """
         if self._has_state or self._iterator is None or self.ended:
             return []
         items = list(itertools.islice(self._iterator, count))
@@ -221,7 +226,10 @@ class Cursor:
         failed = set(state["failed"])
 
         def make(step: int) -> Any:
-            """Return the step's items as `_add_to_checksum` takes them: one, or none if it raised the first time."""
+            """Read one item again, and return it as `(item,)` for the checksum, or END if the iterable has run out.
+
+            A `next()` that raised in the saved run added nothing to the checksum, so it is repeated and gives `()`.
+            """
             if step not in failed:
                 item = next(iterator, END)
                 return END if item is END else (item,)
@@ -237,7 +245,10 @@ class Cursor:
             warnings.warn(gap, ResumeWarning, stacklevel=2)
 
     def _settle(self, objects: State, ended: bool) -> None:
-        """Leave the iterable as it was after an iteration that stopped at the state `objects` (its end, if `ended`)."""
+        """Load `objects`, the iterable's state where an earlier pass stopped, so that `iter()` begins the next pass.
+
+        A plain load could make the next `iter()` continue the old pass. `ended` says that it had run to its end.
+        """
 
         def show() -> Any:
             snapshot = self._user.try_capture()

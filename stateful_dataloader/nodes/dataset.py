@@ -170,7 +170,9 @@ class _MixturePipelineIterator(_PipelineIterator[T]):
             restoring.after_replay = functools.partial(self._take_up_new_weights, restoring.will_replay)
 
     def _take_up_new_weights(self, kept_saved_weights: bool) -> None:
-        if kept_saved_weights:  # Restoring again, outside `keeping_saved_weights()`, applies the new weights.
+        # If the load kept each `Mixture`'s saved weights, to make the batches since the snapshot again, those are now
+        # made. A mixture takes up its new weights on an ordinary load, so reload the pipeline's present state.
+        if kept_saved_weights:
             root = self._root()
             root.reset(root.state_dict())
 

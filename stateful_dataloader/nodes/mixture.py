@@ -157,7 +157,10 @@ class Mixture(BuiltinNode[T]):
         raise StopIteration
 
     def _follow_plan(self) -> None:
-        """Switch to the shares of the stage that `_total` has reached. A stage's start is split among all workers."""
+        """Switch to the shares of the stage that this worker's `_total` of items or tokens has reached.
+
+        Stages count over all workers and ranks: with 4 in all, a stage at 1,000 begins when this one has yielded 250.
+        """
         starts = [math.ceil(stage.start / self._readers) for stage in self._plan]
         reached = sum(start <= self._total for start in starts)
         self._next_change = starts[reached] if reached < len(starts) else math.inf
@@ -278,8 +281,9 @@ class Mixture(BuiltinNode[T]):
             self._given_up = tuple(state["given_up"])
         has_same_unit = state["sized"] == (self.size_fn is not None)
         self.has_changed |= not has_same_unit
-        # If `size_fn` was added or removed, or a source that was empty gets another try, leave the shares unset.
-        # `_follow_plan` then starts every source's `served` from 0.
+        # Keeping the saved shares keeps each source's `served`, the count of what it has given under them. That count
+        # is in the wrong unit if `size_fn` was added or removed, and a source that was empty and gets another try would
+        # crowd out the rest to catch up. In those cases leave the shares unset, so that all counts restart from 0.
         if has_same_unit and len(self._given_up) == len(state["given_up"]):
             self._shares = dict(state["shares"])
 

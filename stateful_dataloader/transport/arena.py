@@ -55,7 +55,8 @@ _STALE_MESSAGES = 64  # a slot that was not used for this many messages is freed
 # A buffer that is still in use this many messages later is being kept by the user. A training loop holds two batches at
 # most, or three behind a wrapper that reads ahead.
 _KEPT_AFTER_MESSAGES = 3
-_MAX_OVERDUE_BYTES = 4 << 20  # while received buffers in use total no more than this, long-held ones stay reusable
+# Up to this many bytes of received buffers may be in use before the sender is told to give up long-held ones.
+_MAX_OVERDUE_BYTES = 4 << 20
 # Linux allows a process 65,530 mappings, and each slot takes two. Past these counts, the receiver copies buffers out.
 _MAX_LEASES = 512  # slots in use, for one mirror
 _MAX_SEGMENTS = 8192  # slots mapped, for the whole process
@@ -341,8 +342,11 @@ class Mirror:
     def __init__(self) -> None:
         self._segments: dict[int, Segment] = {}  # the mapped slots, by number
         self._loans: dict[weakref.ref[Lease], _Loan] = {}  # the received buffers that are in use, oldest first
-        self._ended: deque[weakref.ref[Lease]] = deque()  # keys of `_loans` whose last view went since `settle` ran
-        self._kept: set[weakref.ref[Segment]] = set()  # slots that will never be returned, and are still viewed
+        # The keys in `_loans` of buffers whose last tensor or array has been dropped, for `settle` to give back.
+        self._ended: deque[weakref.ref[Lease]] = deque()
+        # Blocks of shared memory that the sender will not get back, as when the user stores a batch in a list. Each
+        # stays mapped until its tensors are dropped, so it still counts towards `_MAX_LEASES`.
+        self._kept: set[weakref.ref[Segment]] = set()
         self._lent_bytes = 0
         self._messages = 0
 
@@ -406,7 +410,7 @@ class Mirror:
         self._lent_bytes = 0
 
     def _keep(self, slot: int) -> int:
-        """Leave the slot's memory to whatever still views it, and return the slot's number."""
+        """Stop tracking a slot for reuse, and return its number. Its memory is freed with the last tensor over it."""
         segment = self._segments.pop(slot, None)
         if segment is not None:
             self._kept.add(weakref.ref(segment, self._kept.discard))

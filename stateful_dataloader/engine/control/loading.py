@@ -47,9 +47,9 @@ class LoadedCheckpoint(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> LoadedCheckpoint:
-        # A user's own sampler may advance its epoch itself, so a later number in its state is no proof of a
-        # `set_epoch`. Nor is it with 0 batches: merging ranks' states puts a rank that was already in the next epoch
-        # back into the others' epoch, with that count.
+        # A later epoch number in the saved sampler usually means that the script had called `sampler.set_epoch` for the
+        # next epoch. Not so for a user's own sampler, which may advance the number itself. Nor at 0 batches: merging
+        # ranks' states puts a rank that was already in the next epoch back into the others', at that count.
         is_seekable = not settings.is_stream and batching_of(settings).seekable is not None
         trusts_saved_set_epoch = is_seekable and checkpoint.state.batches > 0
         return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_set_epoch)
@@ -106,7 +106,8 @@ class LoadedCheckpoint(NamedTuple):
         if not (is_changed or (name == "sampler" and self.trusts_saved_set_epoch)):
             return False
         running = config.object_epochs[name]
-        return epoch > (running if running >= 0 else config.epoch)  # An object with no epoch had the loader's.
+        # A dataset or sampler whose saved epoch is negative had none set, and ran in the loader's. Compare with that.
+        return epoch > (running if running >= 0 else config.epoch)
 
 
 def after_break(state: EpochState, early_exit: EarlyExit) -> EpochState:
@@ -224,7 +225,8 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
         return
     is_untold = config.announce_epoch and config.object_epochs.get("dataset") == 0 and epochs.is_dataset_at_default()
     if is_untold and not (state.finished or before_set_epoch):
-        # The batch needs `set_epoch(0)`, which the script is about to call. It may shuffle, so must not run twice.
+        # Making the batch again needs `dataset.set_epoch(0)`, which the script is about to call. That call may shuffle
+        # the dataset in place, so making it here as well would change the data.
         logger.warning("This resume is not checked, because the dataset has yet to be told set_epoch(0).")
         return
     saved = state.workers[0].user_state if state.workers else None

@@ -121,7 +121,7 @@ class EpochManager:
         self._starter: EpochStarter | None = None  # set after a load, if `iter()` has made the next epoch's draws
         self._signature: Signature | None = None  # cached for the current epoch
         self._next_variant = 0  # If nonzero, the next epoch gets other batches than an earlier one with its number.
-        # Cached once `loader.epoch` has fetched a trial batch to find out.
+        # Whether the loaded epoch has no batch left. None until `loader.epoch` has fetched a trial batch to find out.
         self._is_loaded_epoch_empty: bool | None = None
         # An iterator that a `zip` has stopped reading, and its fetch count then.
         self._zip_end: tuple[IteratorId, int] | None = None
@@ -266,7 +266,11 @@ class EpochManager:
         self.status = self.status.named(epoch, current.status, self.objects.epochs.upcoming())
 
     def _state_after(self, epoch: int) -> EpochState | None:
-        """Return the loaded state if the saved run had called `set_epoch(epoch)` last, and no batch has come since."""
+        """Return the loaded state if it already includes the effect of `set_epoch(epoch)`, and otherwise None.
+
+        It does if that was the saved run's last such call, and no batch has come since the load. The resumed script's
+        repeat of the call must then not change the dataset's or the sampler's state a second time.
+        """
         if self.loaded is None or not self.is_loaded:
             return None
         saved = self.loaded.checkpoint
@@ -483,8 +487,8 @@ class EpochManager:
         self.current.stop()  # Ctrl-C may have cut an earlier try short.
         self.rng.resume_epoch()
         epoch = self._make_epoch(self.current.status, self._builder(settings), role)
-        # Once an iterator counts as having had `set_epoch`, saves never describe an older one again. So it does not
-        # count while an older iterator over this same epoch is still open.
+        # Tell the epoch whether `set_epoch` was called for it. That would stop saves from ever describing an older
+        # iterator again, so say no while an older one over this same epoch is still open.
         is_named = self.status.pending_set_epoch is not None or self.status.named_loaded_epoch
         to_check = self.loaded.checkpoint if self.loaded is not None and self.loaded.awaits_check else None
         epoch.resume(if_empty, to_check, is_named and not self.passes.has_open_one())
@@ -533,7 +537,11 @@ class EpochManager:
 
     @property
     def is_left_by_zip(self) -> bool:
-        """Whether a `zip` has ended without asking the current iterator again, as `strict=True` would."""
+        """Whether the current iterator was in a `zip` that ended on another input, and has not been read since.
+
+        When `a` runs out in `zip(a, loader)`, the loader gets no last `next()` to tell it that the loop is over. With
+        `strict=True` it does get one, so this is False.
+        """
         return self._zip_end == (self.status.followed_id, self.current.status.fetches)
 
     def note_zip_end(self, iterator_id: IteratorId, is_over: bool) -> None:

@@ -30,7 +30,8 @@ from .pool import HandlerFactory
 Pickles = tuple[Any, Any]  # a factory in two pickles: its tensors and `SharedFile`s, and all the rest
 
 _SET_ASIDE = (torch.Tensor, torch.nn.Parameter, SharedFile)  # pickled separately for each process
-# `multiprocessing` has its own reducers for these types, but any process can load what they produce.
+# `multiprocessing` has its own reducers for these types, but any process can load what they produce. So unlike a lock
+# or a pipe, they do not force a separate pickle for each worker.
 _HARMLESS = {types.MethodType, types.MethodDescriptorType, types.WrapperDescriptorType, functools.partial}
 
 _loaded_aside: list[object] = []  # in a worker, while `load_factory` runs: the tensors and `SharedFile`s
@@ -138,9 +139,10 @@ class DeferredFactory:
         return pickled
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickling a dataset can take long, so unblock Ctrl-C meanwhile.
+        # Ctrl-C is blocked while the worker starts. Pickling a dataset can take long, so unblock it meanwhile.
         self._pickled = signals.call_masked(self._mask, self._factory.for_new_process)
-        # Block `held` again, because starting `multiprocessing`'s resource tracker unblocks some.
+        # The worker must inherit a block on the `_held` signals, to survive them while it starts. Block them again,
+        # since `multiprocessing` unblocks SIGINT and SIGTERM if it has just started its resource tracker.
         signals.block(self._held)
         return type(None), ()
 

@@ -96,9 +96,9 @@ class DataGenerators:
         self.program = program
         self.own: States = {}  # this iterator's copy of each global generator's state
         self.notes = SeedingNotes()  # when and how the script has seeded, which is saved with `own`
-        # Whether the loader may skip `end_step`: until the script seeds, a batch only advances the generators.
+        # Whether the loader may skip `end_step` after a batch. Until the script seeds, it has nothing to record.
         self.is_steady = False
-        self.ran_at = 0  # the `clock` time of the last `end_step`
+        self.ran_at = 0  # when `end_step` last ran, on the counter `clock` that all loaders share
         # The generators to copy into `own` again whenever the script changes them, until the next batch is made or the
         # sampler or dataset draws from them. Under torch without workers, a draw between `iter()` and `next()` affects
         # that batch.
@@ -263,7 +263,7 @@ class DataGenerators:
     # The training script's seeding:
 
     def take_up_seeding_at_step(self) -> None:
-        """Do `take_up_seeding` before a batch, with short cuts for a script that has not seeded since the last one.
+        """Before a batch, copy any generator that the script has seeded. A faster `take_up_seeding`.
 
         This runs for every batch, so it updates the fields of `program` itself, without calling `note_changes`.
         """
@@ -290,7 +290,8 @@ class DataGenerators:
         now = program.generators.read()
         changed = _NONE if now == program.last_seen else differing(now, program.last_seen)
         seeded = self._detector(now).seeded_names(is_new_epoch) if changed or self._at_load else _NONE
-        # After a load, `torch.set_rng_state(saved)` can look like seeding. It is not if `own` has that state too.
+        # A resumed script's `torch.set_rng_state(saved)` can look like seeding. Ignore it if this iterator's copy is
+        # already in that state.
         if self._at_load is not None and now["torch"] == self.own.get("torch"):
             seeded -= {"torch"}
         if self._at_load is None or "torch" in seeded:
@@ -308,12 +309,15 @@ class DataGenerators:
         self.is_steady = False
 
     def _update_stand_ins(self, now: States, seeded: Names, at_load: States, is_new_epoch: bool) -> Names:
-        """After a load, decide which generators are still to be copied from the saved run's state (a `StandIn`).
+        """After a load, choose for each global generator whether to copy its real state or its `StandIn`.
 
-        One that the script has restored or seeded is copied from the real generator instead. One that the script has
-        only drawn from is added to `_stale_stand_ins`, for a warning.
+        A checkpoint taken just after `torch.manual_seed(1)` holds the seeded state that the loader was about to copy. A
+        load must not write to the real generator, so a `StandIn` keeps that state. If the resumed script has restored
+        or `seeded` the real generator, the stand-in is dropped. If it has only drawn from it, the stand-in lacks those
+        draws, so the name goes into `_stale_stand_ins` for a warning.
 
-        Returns the generators that the saved run had seeded between its last batch and the save.
+        Returns the generators that the saved run had seeded between its last batch and the save, for the caller to
+        treat as seeded now.
         """
         program = self.program
         program.join_stand_ins(self.own)
@@ -327,10 +331,10 @@ class DataGenerators:
         return still_seeded
 
     def _still_seeded(self, now: States, is_new_epoch: bool) -> States:
-        """Return the generators that were seeded just before the save and still look seeded, with their states.
+        """Return the generators that were seeded just before the save and still look seeded in `now`, with states.
 
-        Another loader may have moved them since, so besides an unchanged state, two more signs count: a new
-        `torch.initial_seed()`, and the same state as when the last epoch began.
+        One does if its state is unchanged. Another loader may have moved it since, so it also does if its seed is not
+        the one last copied (torch only), or if a new epoch finds it in the same state as the last epoch did.
         """
         notes = self.notes
         names = {name for name, state in notes.just_seeded.items() if now[name] == state}
@@ -340,7 +344,11 @@ class DataGenerators:
         return {name: now[name] for name in notes.just_seeded if name in names}
 
     def _as_in_saved_run(self, now: States) -> States:
-        """Return the global generators' states `now`, with the saved run's instead where the first batch needs them."""
+        """Return the global generators' states `now`, as the saved run would have had them.
+
+        That differs from `now` only between a load and its first batch, for generators that the saved run was about to
+        copy.
+        """
         return now | self.program.stand_in_states() if self._uses_stand_ins else now
 
     def _detector(self, now: States) -> SeedingDetector:
@@ -381,10 +389,11 @@ class DataGenerators:
         detector = self._detector(now)
         names = detector.seeded_by_start_up(differing(now, self.own).difference(self._seeded))
         self._guess = detector.updated_guess(self._guess, frozenset(self._seeded), names, is_new_epoch)
-        # Salted, so that each restart of a job moves to other states.
+        # Mix in the loaded states, or every restart of a job would move from `manual_seed(42)` to the same state.
         salt = derive_seed(*checksums_of(self.own).values())
         self._move_program_away(names, salt)
-        # Once the first epoch has begun, a generator is still to be copied only if the saved run had just seeded it.
+        # Unless the save came before the first epoch, a generator that it had yet to copy had just been seeded. Record
+        # that seeding, as the saved run would have.
         if notes.epoch_seed is not None:
             self._seeded = self._seeded | {
                 name: now[name] for name in self._to_take_over.intersection(notes.not_taken_over)
@@ -467,7 +476,8 @@ class DataGenerators:
         self._to_take_over = _NONE
         self._seeded, self._at_last_batch = {}, {}
         self._to_share = ()
-        # This batch drew from `own` again, and not from the real generators.
+        # `shared` names the real generators that batches on another thread drew from. This batch used the loader's
+        # copies instead, so a checkpoint no longer needs the real ones.
         if self.notes.shared and self.program.may_swap:
             self.notes = self.notes._replace(shared=())
         self._uses_stand_ins = False
@@ -477,10 +487,10 @@ class DataGenerators:
         self._wrong_guesses = dict.fromkeys(names, message) | self._wrong_guesses
 
     def _test_guess(self, batches_before: int, is_first_after_load: bool) -> None:
-        """Check that the script has seeded before this batch as the resume assumed.
+        """Check the resume's guess of which generators the script seeds before each epoch or batch, and note misses.
 
-        The first batch after a load is checked, but the script's start-up may have seeded there. So the check is kept
-        for one more batch of the same kind: the first of an epoch, or one inside an epoch.
+        A match at the first batch after a load proves little, since the script's start-up may have seeded there. So the
+        guess is tested once more, at the next batch of the same kind: the first of an epoch, or one inside an epoch.
         """
         guess = self._guess
         if batches_before:
@@ -527,7 +537,7 @@ class DataGenerators:
         _RUNNING[id(self)] = self
 
     def leave_epoch(self) -> None:
-        """Stop counting as in mid-epoch, because the epoch has ended or its iterator was dropped."""
+        """Remove this iterator from those that others may be zipped with, as its epoch has ended or it was dropped."""
         if _RUNNING.pop(id(self), None):
             self.program.reset_stand_ins()  # A loader that begins after this is not zipped with this one.
 
@@ -536,7 +546,8 @@ class DataGenerators:
         if self._at_load is not None:  # The loaded epoch had no batch left.
             self._at_last_batch = {}
         self._finish_load()
-        # Seeded after the last batch, as in a loop over `cycle()`. That counts as seeding in mid-epoch.
+        # The script seeded between the last batch and the `next()` that ends the epoch, as a loop over `cycle()` can.
+        # Record that as seeding between steps, not before an epoch.
         if self._seeded:
             streaks = {
                 name: self.notes.seeded_steps.get(name, 0)

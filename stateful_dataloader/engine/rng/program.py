@@ -143,8 +143,9 @@ class ProgramSide:
     def join_stand_ins(self, own: States) -> None:
         """Share any other loader's `StandIn` (a saved global generator) that has the same state as our copy in `own`.
 
-        This loader had copied that generator just before the save. In the saved run, its first draw would then have
-        moved the real generator before the other loader copied it. So here it must move the `StandIn`.
+        That happens if this loader had just copied the generator at the save, and the other was about to. In the saved
+        run, this loader's first draw would then move the real generator, so that the other got different numbers.
+        Sharing lets that draw move the `StandIn` in the same way.
         """
         missing = own.keys() - {each.name for each in self.stand_ins}
         others = () if self.is_copy else alive(_STAND_INS)
@@ -153,10 +154,10 @@ class ProgramSide:
         ]
 
     def dismiss_stand_ins(self, now: States, seeded: Names) -> None:
-        """Use the real generator instead of its saved `StandIn`, if the script has restored or `seeded` the real one.
+        """Stop using a saved global generator (a `StandIn`) once the script has restored or `seeded` the real one.
 
-        After a restore, other loaders stop using theirs too: this loader is about to move the real generator, and they
-        could not recognise the restore after that.
+        A restore, such as `torch.set_rng_state(saved)`, dismisses other loaders' stand-ins too. This loader is about to
+        move the real generator, after which they could no longer see that it was restored.
         """
         for each in self.stand_ins if self.is_copy else alive(_STAND_INS):
             if now[each.name] == each.saved or (each.name in seeded and each in self.stand_ins):
@@ -189,7 +190,8 @@ class ProgramSide:
         A generator that the script itself has seeded or drawn from since then stays as it is.
         """
         now = self.generators.read()
-        # The script may have made a change before `moment` that was counted only afterwards.
+        # `changes` counts the script's seedings and draws only when the loader next looks. One that came just before
+        # the snapshot is thus counted after it. Allow for that, so that it is not taken for a change made since.
         expected = moment.changes + Counter(differing(moment.states, moment.last_seen))
         untouched = [
             name for name in now if now[name] == self.last_seen.get(name) and self.changes[name] <= expected[name]
@@ -197,7 +199,8 @@ class ProgramSide:
         for name in untouched:
             self.changes[name] = moment.changes[name]
         self.generators.write({name: moment.states[name] for name in untouched if now[name] != moment.states[name]})
-        # With no stamp, the next batch compares the generators in full, and finds any seeding since `moment` again.
+        # Clear `stamp`, the quick test for unchanged generators, so that the next batch compares them in full and finds
+        # any seeding since `moment` again.
         self.last_seen, self.seed, self.stamp = moment.last_seen, moment.seed, None
         self._undo_stand_in_moves(moment)
 

@@ -100,7 +100,8 @@ class UserState:
         user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting)
         user.was_iterated = self.was_iterated
         outside, taken = ([made.get(id(each), each) for each in group] for group in self._search_arguments[1:])
-        # Read from the search, since a forked worker inherits that and never calls `search_in`.
+        # Take `collate_fn` from `self.search`, and not from `_search_arguments`. Those are unset in a forked worker,
+        # which inherits the main process's search for generators instead of calling `search_in`.
         collate_fn = self.search.roots.get("collate_fn")
         user.search_in(made.get(id(collate_fn), collate_fn), outside, taken)
         return user
@@ -279,7 +280,8 @@ class UserState:
     def _read(self, iterator: Any, only_parts: bool = False) -> Frozen | None:
         states = {} if only_parts else self._read_own(iterator)
         if self.parts.found or self.parts.awaited:
-            # A stateful iterator is responsible for the streams that it reads.
+            # An iterator with its own `state_dict()` saves the positions of the inner streams that it reads, so leave
+            # those out here.
             states["parts"] = self.parts.read(with_sources=not is_stateful(iterator)) or None
         states = {name: state for name, state in states.items() if state is not None}
         return self._freeze(states) if states else None
@@ -313,7 +315,8 @@ class UserState:
         self.adapters.write_epochs(states.get("epochs", {}))
         if self.attributes is not None:
             self.attributes.write(states.get("attributes", {}))
-        if "object" in states and not _state_is_its_data(self.target):  # That load would overwrite its samples.
+        # Skip an object like a `TensorDict`, whose `state_dict()` is its samples: a load would overwrite them.
+        if "object" in states and not _state_is_its_data(self.target):
             self._load(self.target, states["object"], f"the {self.role}")
 
     def _load(self, owner: Any, state: Any, name: str) -> None:

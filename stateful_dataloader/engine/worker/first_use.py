@@ -53,7 +53,8 @@ class FirstUse:
         self._user = user
         self._context = context
         self._seeds_private = seeds_private
-        # While `_is_careful`, batches go through `_make_repeatably`, which is slower.
+        # `_is_careful` sends batches through the slower `_make_repeatably`, which can undo one. That is needed for the
+        # first batch, and while a loaded state is waiting for the dataset to create its generator or object.
         self._is_first = self._is_careful = True
         # The dataset's objects as they were after a batch last created a generator, for `_find_unrepeatable` to copy.
         # None if the worker skips that test: outside a worker process, or if `seed=` seeds the dataset's generators.
@@ -84,7 +85,7 @@ class FirstUse:
         return made
 
     def begin(self) -> None:
-        """Note that the worker has been started, perhaps from a state with generators that do not exist yet."""
+        """Make the next batch undoable, since it may create a generator whose state has just been loaded."""
         self._is_careful = True
 
     def _make_repeatably(self, make: Make, task: Task) -> tuple[Any, int]:
@@ -114,8 +115,8 @@ class FirstUse:
         if self._is_first and not self._seeds_private and search.findings.generators and before.changed_owners():
             names.add(_SET_UP)
         self._is_first = False
-        # Every load is followed by `begin`, which sets this again. So the quick path is safe once no loaded state is
-        # waiting for its object. If this batch has created the last such object, the next call finds that out.
+        # Later batches need no undoing once no loaded state is waiting for its object to be created. If this batch has
+        # created the last one, the next call finds that out. After another load, `begin` sets the flag again.
         self._is_careful = bool(awaited)
         is_new = self._record_first_use(task, names)
         unrepeatable = self._find_unrepeatable(names - awaited, before, task, generators) if tries_copy else []
@@ -158,7 +159,8 @@ class FirstUse:
             return []
         present = last = self._context.read_everything()
         try:
-            # Two copies, since one may differ from the real dataset only because of a cache or a counter.
+            # Compare one copy with the real dataset, and then a second copy with the first. A single difference may
+            # come from a cache or a counter that only the real dataset has, and not from a random seed.
             for _ in range(2):
                 self._context.write(generators)
                 with throwaway({}) as made:
@@ -200,9 +202,10 @@ class FirstUse:
         return {name for name, value in now.items() if known.get(name) is not value}
 
     def _record_first_use(self, task: Task, names: set[str]) -> bool:
-        """Record that `task` has created the objects in `names`, and return whether any is created for the first time.
+        """Record that loading `task` made the dataset create the generators or stateful objects at the paths `names`.
 
-        A generator that every sample replaces is recorded only once.
+        A resume loads the tasks in `first_uses` again, so that those objects exist to be restored. Returns whether any
+        path is new: a `self.rng` that every sample replaces is recorded only the first time.
         """
         user = self._user
         if names <= user.made_at_first_use:

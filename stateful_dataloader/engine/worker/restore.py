@@ -60,14 +60,18 @@ class Replayer:
         self.has_created_objects = False  # whether the last `reproduces` created generators or stateful objects
         # The state that `restore` last restored, and the checksum of the batches that it made again.
         self.last_restore = WorkerState(), 0
-        # Whether `_restore_by_proof` found that the stream resumes exactly with its generators set as at the snapshot.
+        # For a stream whose `state_dict()` leaves out its generators: whether a trial replay has shown that loading a
+        # snapshot and setting those generators as they were then gives the saved batches.
         self._resumes_from_saved_generators = False
         self._gap: str | None = None  # a warning, if a replay's fingerprint could not cover all of the data
 
     def go_into_epoch(self, state: WorkerState, restore: Callable[[WorkerState], str | None]) -> bool:
-        """Bring the worker to `state`, which is from inside an epoch. `restore` is usually `SelfCheck.restore`.
+        """Bring the worker to `state`, which is from inside an epoch, and raise or warn if that is not exact.
 
-        Returns whether the stream goes on differently from the saved run, as a mixture with new weights does.
+        `restore` loads the snapshot, replays the batches since, and returns how they differ from the saved run's, or
+        None. It is a parameter so that `SelfCheck.restore` can add its checks.
+
+        Returns whether later batches are meant to differ from the saved run's, as for a `Mixture` with new weights.
         """
         if self.cannot_go_back(state):
             self._warnings.mismatch(
@@ -142,7 +146,8 @@ class Replayer:
         with self._context.while_restoring(will_replay=True):
             self._restore_and_replay(check_batch.before)
             is_same = self.next_matches(check_batch)
-        if self._gap != gap:  # This batch is only a check, so objects that its checksum skips are just logged.
+        # The checksum skipped objects that it cannot read. This batch is only a check, so log that and do not warn.
+        if self._gap != gap:
             logger.warning(self._gap)
         self._gap = gap
         self.has_created_objects = self._user.search.findings is not found
@@ -280,7 +285,7 @@ class Replayer:
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
 
     def _play_tail(self, tail: WorkerState) -> None:
-        """Replay the previous epoch's last batches, only to leave the stream as they did. Nothing is compared."""
+        """Replay the previous epoch's last batches, to leave the stream as that epoch did. They are not checked."""
         with self._context.reading_unguarded(tail.has_old_read_rules):
             self._restore_and_replay(tail)
             self._maker.drop_iterator()
@@ -288,11 +293,12 @@ class Replayer:
     def _prepare_for_load(self, state: WorkerState) -> None:
         """Set the saved epochs, and have the dataset create the lazily made objects that `state` has states for."""
         self._user.write_epoch(state.epoch, state.part_epochs)
-        # Loading samples moves a stateful dataset on, which only a snapshot can undo.
+        # Creating those objects means loading samples, which advances a stateful dataset. Only a snapshot undoes that.
         can_be_undone = state.user_state is not None or not self._user.has_state()
         if state.first_uses and can_be_undone:
             self._maker.repeat_first_uses(state.first_uses)
-        has_no_tail = not state.previous_epoch_tail  # Otherwise `_restore_boundary` has created the generators.
+        # If the previous epoch's last batches were replayed, `_restore_boundary` has already created the generators.
+        has_no_tail = not state.previous_epoch_tail
         if self._config.is_stream and state.user_state and has_no_tail and self._lacks_generators(state):
             self._maker.discard_first_batch()
 

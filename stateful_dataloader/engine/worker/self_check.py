@@ -145,7 +145,8 @@ class SelfCheck:
         """
         check_batch, last = check_batches
         assert check_batch is not None
-        # Reaching its end changes a stream's state too, which must not be mistaken for a change by the trainer.
+        # Changes by the training script are found by comparing with `_saved`. Leave it unset for a stream, whose state
+        # also changes by reaching its end.
         self._saved = None if self._config.is_stream else saved
         with self._context.preserving_shared(), busy_is_progress():
             before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
@@ -246,9 +247,9 @@ class SelfCheck:
         if not state.needs_replay and self._can_make_again(last):
             if not self._reproduces(replayer, last):
                 return False
-            # The stream now stands after its last batch. Not loading the last snapshot is exact even if `state_dict()`
-            # omits a buffer. But without workers the training script may have changed the stream since this batch, and
-            # only the last snapshot has that change.
+            # The stream now stands after its last batch. Leave it there: loading the snapshot in `state` would lose any
+            # buffer that `state_dict()` omits. The exception is a stream without workers that the training script has
+            # changed since that batch, since only the snapshot has the change.
             if not replayer.has_ended and (self._context.main is None or replayer.matches_snapshot(state)):
                 return True
         return replayer.restore(state) is None
@@ -341,7 +342,8 @@ class SamplerCheck(SelfCheck):
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
         replayer = self._replayer
         generators = self._context.read_shared()
-        # One copy of the sampler reaches `state` by making its last batch again, and then makes the next batch.
+        # Test on copies whether a plain load of the sampler's `state` is enough. The first copy gets there as the saved
+        # run did, by making the `last` delivered batch again. Its next batch, `following`, is thus the right one.
         with self._on_copy(state.proof is None) as copy, self._context.preserving_shared():
             matches = copy is None or self._restore_and_compare(copy, state, last)
             following = copy and matches and copy.next_with(generators)
@@ -350,7 +352,8 @@ class SamplerCheck(SelfCheck):
             is_lossy_now = copy is not None and (copy.restore(state) or copy.next_with(generators) != following)
         if is_lossy_now and self._restore_and_compare(replayer, state, last):
             return None
-        # The last batch itself came out differently, so see whether replaying the epoch would mend that.
+        # If the first copy could not even reproduce `last`, the sampler's state before that batch was incomplete too.
+        # Replay the epoch from its `first` batch instead, on a copy and then, if that works, on the real sampler.
         if not matches and not self._was_changed and first is not None:
             with self._on_copy(self._may_replay_epoch(first)) as copy, self._context.preserving_shared():
                 can_replay = copy is not None and self._replays_epoch(copy, state, first, last)

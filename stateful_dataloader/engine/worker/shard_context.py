@@ -81,7 +81,11 @@ class ShardContext:
         return self._changes.get(name, real)
 
     def show_unknown_thread(self, name: str, real: Any) -> Any:
-        """Answer a thread that may or may not belong to `read`. Raises if a wrong guess would lose or repeat data."""
+        """Return the worker info's field `name` for a thread that the stream's `read` function may have started.
+
+        Raises for `num_workers` above 1: `read`'s threads must see 1 and others the real count, and a wrong guess would
+        lose or repeat data.
+        """
         if name == "num_workers" and real > 1:
             self._readers.refuse()
         return real
@@ -169,7 +173,11 @@ class _Readers:
         self._open.pop(id(reader), None)
 
     def refuse(self) -> NoReturn:
-        """Raise in a thread that may or may not be `read`'s. `has_refused` makes the worker's thread raise too."""
+        """Raise in a user's thread that asks for `num_workers` while a `ShardedStream` has a shard open.
+
+        The answer is 1 if the stream's `read` function started the thread, and the real count otherwise, but Python
+        cannot tell which. The error may only kill that thread, so `has_refused` makes the worker raise it as well.
+        """
         self.has_refused = True
         raise RuntimeError(_UNKNOWN_THREAD)
 
