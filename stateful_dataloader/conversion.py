@@ -54,7 +54,7 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
     """Convert a loader that a library has built. The result is an instance of the library's class, and of ours.
 
     ```python
-    loader = make_stateful(timm.data.create_loader(dataset, ..., use_prefetcher=False), seed=0)
+    loader = make_stateful(library.create_loader(dataset), seed=0)
     ```
 
     The original is left as it was. The two share their dataset and their sampler, so use only the new one.

@@ -91,7 +91,7 @@ def _has_only_extra_state(owner: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _saves_tensors(function: Callable[..., object]) -> bool:
-    """Whether a `state_dict` function takes `keep_vars`, as those of `nn.Module` and `TensorDict` do."""
+    """Whether a `state_dict` function takes `keep_vars`, as those of `nn.Module` and tensor containers do."""
     return "keep_vars" in inspect.signature(function).parameters
 
 

@@ -220,5 +220,4 @@ CHECKPOINT = Record(
     early_exit=OrNone(_EARLY_EXIT),
     identity=Record(records.Identity, first=_CHECKSUMS, changed=_CHECKSUMS),
     shard_orders=AsText(Items(Items(COUNT))),
-    is_after_set_epoch=IfAny(FLAG),
 )

@@ -263,12 +263,6 @@ class Checkpoint(NamedTuple):
     early_exit: EarlyExit | None = None  # set if the epoch is unfinished and the loop had left it
     identity: Identity = Identity()
     shard_orders: ShardOrders = ()  # for another library's stream that shuffled its shards when it was built
-    is_after_set_epoch: bool = False  # It is from between epochs, and `loader.set_epoch(next_epoch)` had been called.
-
-    @property
-    def holds_set_epoch(self) -> bool:
-        """Whether the saved dataset and sampler states are known to include the `set_epoch` for `object_epochs`."""
-        return self.is_after_set_epoch or self.object_epochs == self.state.config.object_epochs
 
     @property
     def epoch(self) -> int:

@@ -232,7 +232,7 @@ def _may_have_state(kind: type) -> bool:
 
 
 def _is_mapping(value: object) -> bool:
-    """Whether `value` has `keys`. A `TensorDict` has `load_state_dict` too, but is a sample and no stateful object."""
+    """Whether `value` has `keys`. A dict of tensors may have `load_state_dict` too, but it is only a sample."""
     return hasattr(type(value), "keys")
 
 

@@ -713,20 +713,17 @@ class ShufflesItsState:
 
 
 @pytest.mark.parametrize("source", ["epoch", "held", "saved", "global"])
-@pytest.mark.parametrize("role", ["sampler", "dataset"])
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_set_epoch_that_shuffles_the_state_runs_once_wherever_it_is_saved(role, source, workers):
+@pytest.mark.parametrize(("role", "workers"), [("sampler", 0), ("dataset", 0), ("sampler", 1)])
+def test_the_check_does_not_repeat_a_set_epoch_that_shuffles_the_state(role, workers, source):
     def run(state):
         seed_all(0)
         objects = {"dataset": range(6), role: ShufflesItsState(source)}
         loader = resumed(DataLoader(batch_size=3, num_workers=workers, **objects), state)
         for _ in loader.epochs(3):
-            yield None, loader.state_dict()
             for batch in loader:
                 yield batch.tolist(), loader.state_dict()
             yield None, loader.state_dict()
 
     batches, states = zip(*run({}), strict=True)
-    for place in range(8):
-        found = [batch for batch, _ in run(states[place]) if batch]
-        assert found == list(filter(None, batches[place + 1 :])), place
+    for place in range(6):
+        assert tuple(batch for batch, _ in run(states[place])) == batches[place + 1 :], place

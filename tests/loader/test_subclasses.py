@@ -170,13 +170,27 @@ def test_a_change_reaches_persistent_workers_and_they_keep_their_states():
         loader.on_error = "raise"
         with pytest.raises(KeyError):
             plain(loader)
-    for kind in (data.Counting, data.Rewinding):
-        with build(kind(7, noisy=True)) as loader:
-            expected = epochs(loader, 3)
-        with build(kind(7, noisy=True)) as loader:
-            first = plain(loader)
-            loader.stall_timeout = 100
-            assert [first, *epochs(loader, 2)] == expected
+    with build(data.Counting(7, noisy=True)) as loader:
+        expected = epochs(loader, 3)
+    with build(data.Counting(7, noisy=True)) as loader:
+        first = plain(loader)
+        loader.stall_timeout = 100
+        assert [first, *epochs(loader, 2)] == expected
+
+
+def test_a_streams_persistent_workers_go_on_as_they_were_and_say_so():
+    class CountsItsEpochs(torch.utils.data.IterableDataset):
+        epochs = 0
+
+        def __iter__(self):
+            self.epochs += 1
+            yield self.epochs
+
+    with StatefulDataLoader(CountsItsEpochs(), num_workers=1, persistent_workers=True) as loader:
+        assert plain(loader) == [[1]]
+        loader.stall_timeout = 100
+        with pytest.warns(UserWarning, match="persistent workers keep its old value"):
+            assert plain(loader) == [[2]]
 
 
 def test_an_argument_that_is_changed_later_applies_from_the_next_epoch():

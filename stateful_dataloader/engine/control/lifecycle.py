@@ -232,7 +232,7 @@ class LoaderStatus(NamedTuple):
         if current.awaits_iterator and not current.state.finished and epoch == current.state.config.epoch:
             return self._replace(next_epoch=epoch + 1, pending_set_epoch=None, named_loaded_epoch=True)
         pinned = self.pinned_checkpoint
-        pinned = pinned and pinned._replace(next_epoch=epoch, object_epochs=object_epochs, is_after_set_epoch=False)
+        pinned = pinned and pinned._replace(next_epoch=epoch, object_epochs=object_epochs)
         return self._replace(
             next_epoch=epoch,
             pending_set_epoch=PendingSetEpoch(current.fetches, current.skip),

@@ -159,12 +159,8 @@ def restore_objects(
             objects.epochs.lift()
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
             if state.finished:
-                with objects.states_kept(state):
-                    objects.epochs.write(state.config.object_epochs)
+                objects.epochs.write(state.config.object_epochs)
                 _restore_between_epochs(state, builder)
-            if checkpoint.holds_set_epoch and not chosen:
-                with objects.states_kept(state):
-                    objects.epochs.write(checkpoint.object_epochs)
             if verifies and checkpoint.identity.first:
                 objects.epochs.write(checkpoint.object_epochs)  # The lists to verify may depend on the epoch.
                 verify_identity(checkpoint, builder)
@@ -218,27 +214,30 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
     if check_batches.first is None or has_other_batches or not settings.checks_itself:
         return
-    # If the last `set_epoch` drew random numbers, the batch depends on them, so that call is repeated below.
-    before_set_epoch = checkpoint.rng.before_set_epoch
+    # The batch may depend on the saved run's last `set_epoch`, so that call is repeated here. But it may shuffle a list
+    # in place, so it must not run on a restored state, or just before the script's own call.
+    before_set_epoch = checkpoint.rng.before_set_epoch  # the generators before that call, if it drew from any
+    repeats_draws = bool(before_set_epoch) and not builder.objects.has_state()
+    tells_first_epoch = config.announce_epoch and not (before_set_epoch or builder.objects.dataset.has_state())
+    is_untold = tells_first_epoch and config.object_epochs.get("dataset") == 0 and epochs.is_dataset_at_default()
     if before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
         logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
         return
-    is_untold = config.announce_epoch and config.object_epochs.get("dataset") == 0 and epochs.is_dataset_at_default()
-    if is_untold and not (state.finished or before_set_epoch):
-        # Making the batch again needs `dataset.set_epoch(0)`, which the script is about to call. That call may shuffle
-        # the dataset in place, so making it here as well would change the data.
-        logger.warning("This resume is not checked, because the dataset has yet to be told set_epoch(0).")
+    if (before_set_epoch and not repeats_draws and epochs.dataset_has_set_epoch()) or (
+        is_untold and not state.finished
+    ):
+        logger.warning("This resume is not checked, because that would call the dataset's set_epoch() a second time.")
         return
     saved = state.workers[0].user_state if state.workers else None
     check = Check(check_batches, is_between_epochs=True, carries_over=config.workers_carry_over, saved=saved)
     idle = [WorkerState(ended=True)] * max(1, config.num_workers)
     rng.seed_as_in(checkpoint.rng)
-    with rng.kept(), GlobalGenerators().kept(), builder.objects.states_kept(state), epochs.kept():
+    with rng.kept(), GlobalGenerators().kept(), epochs.kept():
         epochs.write(config.object_epochs)
-        if before_set_epoch:
+        if repeats_draws:
             rng.write(before_set_epoch)
             rng.run(epochs.set_all, config.epoch)
-        elif config.announce_epoch:
+        elif tells_first_epoch:
             epochs.tell_dataset_once()
         try:
             with contextlib.closing(builder.make_workers(config)) as workers:

@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ...checkpoint.records import Checkpoint, EarlyExit, EpochConfig, EpochState, RngState, SamplerState, Signature
-from ...errors import WarnOnce, logger
+from ...errors import Advice, WarnOnce, logger
 from ...transport.staging import Streams
 from ..pools import await_busy_workers
 from ..rng.main import MainRng
@@ -58,11 +58,16 @@ from .saving import (
 from .signature import signature_of
 from .start import EpochStarter
 from .user_objects import UserObjects
+from .worker_group import WorkerGroup
 
 _NO_ROLE = LoopRole()
 _CHANGED_SINCE = (
     "A resume from this state will not be exact: the trainer has changed the state of the dataset or the sampler since "
     "the last batch was fetched, and after_batch cannot hold that. Save at a step at which it changes nothing."
+)
+_OLD_OPTIONS = (
+    "An argument has changed, but the persistent workers keep its old value: starting them again could lose what their "
+    "datasets carry from one epoch to the next. Call loader.close() to have new ones."
 )
 _SKIP_DROPPED = (
     "skip(%d) was for epoch %d, which was left unfinished, so it does not apply to this loop. "
@@ -260,25 +265,8 @@ class EpochManager:
         self.objects.search_again()
         if is_later or not self.is_loaded_in_mid_epoch:
             self.rng.take_up_seeding(is_new_epoch=True)
-        saved = self._state_after(epoch)
-        with contextlib.nullcontext() if saved is None else self.objects.states_kept(saved):
-            self.rng.run_set_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
+        self.rng.run_set_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
         self.status = self.status.named(epoch, current.status, self.objects.epochs.upcoming())
-
-    def _state_after(self, epoch: int) -> EpochState | None:
-        """Return the loaded state if it already includes the effect of `set_epoch(epoch)`, and otherwise None.
-
-        It does if that was the saved run's last such call, and no batch has come since the load. The resumed script's
-        repeat of the call must then not change the dataset's or the sampler's state a second time.
-        """
-        if self.loaded is None or not self.is_loaded:
-            return None
-        saved = self.loaded.checkpoint
-        was_called = saved.is_after_set_epoch if saved.state.finished else saved.state.config.announce_epoch
-        if not (was_called and saved.epoch == epoch and saved.holds_set_epoch):
-            return None
-        is_same_place = self.current.status.state.finished == saved.state.finished
-        return saved.state if is_same_place and self.objects.epochs.upcoming() == saved.object_epochs else None
 
     def skip(self, batches: int) -> None:
         with self._lock:
@@ -343,10 +331,7 @@ class EpochManager:
             if epoch is not self.current:
                 epochs |= objects.epochs.own_samplers_in(state.config.object_epochs)
             skip = status.skip - loader.skip_beyond(status)
-            checkpoint = Checkpoint(Signature(), state, loader.next_epoch, skip, epochs, rng, early_exit)
-            if state.finished and (loader.pending_set_epoch is not None or self._state_after(loader.next_epoch)):
-                return checkpoint._replace(is_after_set_epoch=True)
-            return checkpoint
+            return Checkpoint(Signature(), state, loader.next_epoch, skip, epochs, rng, early_exit)
 
     def _rng_to_save(self, epoch: Epoch, status: EpochStatus, loader: LoaderStatus) -> RngState:
         if self._starter is not None:
@@ -641,9 +626,7 @@ class EpochManager:
         if dropped := previous.status.skip - skip:
             logger.warning(_SKIP_DROPPED, dropped, previous.status.state.config.epoch)
         last, workers = previous.hand_over()
-        if workers is not None and previous.settings.worker_options != starter.builder.settings.worker_options:
-            workers.close()  # New ones go on from their states, under the new options.
-            workers = None
+        workers = workers and self._if_up_to_date(workers, previous.settings, starter.builder.settings)
         is_named = self.status.pending_set_epoch is not None
         is_named_anywhere = is_named or self.objects.epochs.are_later_than(last.config.object_epochs, -1)
         scheduler = starter.start_epoch(number, is_named, last, workers, skip)
@@ -656,6 +639,16 @@ class EpochManager:
         self.loaded = self._signature = None
         self._next_variant = 0
         return epoch
+
+    def _if_up_to_date(self, workers: WorkerGroup, old: Settings, new: Settings) -> WorkerGroup | None:
+        """Return the persistent `workers`, or stop them if an argument has changed, so that new ones start."""
+        if old.worker_options == new.worker_options:
+            return workers
+        if new.is_stream or "replay" in (old.resume, new.resume):  # They may hold something that is in no state.
+            self.warn(Advice(_OLD_OPTIONS))
+            return workers
+        workers.close()
+        return None
 
     def abandon_start(self, previous: Epoch) -> None:
         """After an epoch has failed to start, have saves describe `previous` again, unless it has been replaced."""

@@ -2,14 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
-from torch.utils.data import IterableDataset
-
 from ...checkpoint.frozen import Frozen
-from ...checkpoint.generators import GLOBAL_NAMES
-from ...checkpoint.records import EpochState
 from ...introspection.probing import cache_by_class
 from ...introspection.walk import Walk
 from ...protocols import has_epoch, is_stateful
@@ -77,27 +70,6 @@ class UserObjects:
             return not settings.num_workers and self.dataset.has_state()
         is_iterated = batching_of(settings).seekable is None
         return (is_iterated and self.sampler.carries_over()) or (not settings.num_workers and self.dataset.has_state())
-
-    @contextlib.contextmanager
-    def states_kept(self, saved: EpochState) -> Iterator[None]:
-        """Undo what the block changes in the `state_dict()` of each object that a load of `saved` restores at once.
-
-        It goes around a `set_epoch` that the saved run had already made. That call may shuffle a list in place, and
-        the saved state holds the result.
-        """
-        dataset, sampler = saved.config.main_dataset_state, None
-        if saved.finished:
-            sampler = saved.sampler.worker.user_state if saved.sampler and saved.sampler.worker else None
-            dataset = saved.workers[0].user_state if saved.workers and not saved.config.num_workers else dataset
-        pairs = (self.dataset, dataset), (self.sampler, sampler)
-        before = [(user, user.try_capture()) for user, state in pairs if state is not None]
-        try:
-            yield
-        finally:
-            for user, state in before:
-                if state is not None and not state.matches(user.try_capture()):
-                    is_iterated = user is self.sampler or isinstance(user.target, IterableDataset)
-                    user.settle(state, after_end=saved.finished and is_iterated, present_generators=GLOBAL_NAMES)
 
     def poll(self) -> None:
         """Search again for generators and stateful objects, but only if a cheap check shows a new or replaced one."""

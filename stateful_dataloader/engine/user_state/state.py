@@ -315,7 +315,7 @@ class UserState:
         self.adapters.write_epochs(states.get("epochs", {}))
         if self.attributes is not None:
             self.attributes.write(states.get("attributes", {}))
-        # Skip an object like a `TensorDict`, whose `state_dict()` is its samples: a load would overwrite them.
+        # Skip a dict of tensors whose `state_dict()` is its samples: a load would overwrite them.
         if "object" in states and not _state_is_its_data(self.target):
             self._load(self.target, states["object"], f"the {self.role}")
 
@@ -356,7 +356,7 @@ def _starts_afresh(adapters: AdapterTypes, part: object) -> bool:
 
 
 def _state_is_its_data(target: object) -> bool:
-    """Whether `target` is like a `TensorDict`, whose `state_dict()` returns its samples and not a position."""
+    """Whether `target` is a dict of tensors whose `state_dict()` returns its samples and not a position."""
     return has_method(target, "state_dict") and not has_position(target) and has_method(target, "keys")
 
 
