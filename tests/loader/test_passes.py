@@ -513,3 +513,18 @@ def test_naming_a_skipped_epoch_again_does_not_go_back_to_the_load():
     assert plain(loader) == []
     loader.set_epoch(1)
     assert (loader.epoch, plain(loader)) == (1, [[0, 1], [2, 3], [4, 5]])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: DataLoader(range(6), 2),
+        lambda: DataLoader(range(6), batch_sampler=[[0, 1], [2, 3], [4, 5]]),
+        lambda: DataLoader(data.Rewinding(6), 2),
+    ],
+)
+def test_skipping_all_that_is_left_after_a_break_ends_that_epochs_loop(build):
+    next(iter(loader := build()))
+    again = resumed(build(), loader.state_dict())
+    again.skip(2)
+    assert (again.epoch, len(plain(again)), again.epoch, len(plain(again))) == (0, 0, 1, 3)

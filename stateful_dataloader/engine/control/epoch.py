@@ -50,6 +50,7 @@ class IfEmpty(enum.Enum):
     EXPLAIN = enum.auto()  # It ends, and logs why the loop was empty.
     QUIET = enum.auto()  # It ends without logging, as under `cycle()` and in the loader copy that `peek()` runs.
     GIVE_WAY = enum.auto()  # The same iterator goes on with the next epoch.
+    GIVE_WAY_UNLESS_SKIPPED = enum.auto()  # It gives way too, but just ends if `skip()` has used up its last batches.
 
 
 class LoopRole(NamedTuple):
@@ -519,7 +520,11 @@ class Epoch(Iterator[Any]):
                 scheduler.config.epoch,
             )
         scheduler.finish(self._keeps_workers(scheduler))
-        self.gave_way = was_empty and self._if_empty is IfEmpty.GIVE_WAY
+        has_skipped = self.status.state.batches > self.first_status.state.batches
+        self.gave_way = was_empty and (
+            self._if_empty is IfEmpty.GIVE_WAY
+            or (self._if_empty is IfEmpty.GIVE_WAY_UNLESS_SKIPPED and not has_skipped)
+        )
         if self.rng.data is not None and not self.gave_way:
             self.rng.data.end_epoch()
         self.status = self.status.ended(scheduler.state())

@@ -441,7 +441,7 @@ class EpochManager:
         self.note_first_fetch()
         if_empty = IfEmpty.QUIET if is_quiet or self.warn.is_silent else IfEmpty.EXPLAIN
         if self._gives_way_if_empty(self.loaded):
-            if_empty = IfEmpty.GIVE_WAY
+            if_empty = self._way_to_give(self.loaded)
         self.current = self._resumed_epoch(settings, role, if_empty)
         return self.current
 
@@ -452,7 +452,8 @@ class EpochManager:
         """
         self._pin_checkpoint(settings)
         moment = self.rng.snapshot_program()
-        trial = self._resumed_epoch(settings, role, IfEmpty.GIVE_WAY)
+        if_empty = self._way_to_give(self.loaded) if only_tries and self.loaded else IfEmpty.GIVE_WAY
+        trial = self._resumed_epoch(settings, role, if_empty)
         try:
             with contextlib.suppress(Exception):  # The real fetch will raise it again.
                 next(trial)
@@ -467,6 +468,11 @@ class EpochManager:
 
     def _gives_way_if_empty(self, loaded: LoadedCheckpoint) -> bool:
         return loaded.gives_way(self.status, self.current.status, self.objects.epochs.upcoming())
+
+    def _way_to_give(self, loaded: LoadedCheckpoint) -> IfEmpty:
+        """Return how an empty loaded epoch gives way. Skipping all that it had left ends its loop, as in any epoch."""
+        is_named = loaded.is_later_epoch_named(self.status, self.current.status, self.objects.epochs.upcoming())
+        return IfEmpty.GIVE_WAY if is_named else IfEmpty.GIVE_WAY_UNLESS_SKIPPED
 
     def _resumed_epoch(self, settings: Settings, role: LoopRole, if_empty: IfEmpty) -> Epoch:
         self.current.stop()  # Ctrl-C may have cut an earlier try short.
