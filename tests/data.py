@@ -259,6 +259,9 @@ class BatchesWithCursor(Shuffled):
         order = np.random.permutation(self.length).tolist()
         return Cursor([order[start : start + 3] for start in range(0, self.length, 3)], list)
 
+    def __len__(self):
+        return -(-self.length // 3)
+
 
 # Objects with generators and stateful parts of their own, which say nothing of them to the loader.
 

@@ -15,7 +15,7 @@ from stateful_dataloader import DataLoader, ResumeWarning, ShardedStream, StateE
 from stateful_dataloader.distributed import merge_states
 from tests import data
 from tests.compat.support import WORKERS
-from tests.support import cut, indices, plain, resumed, seed_all, take, through_disk
+from tests.support import cut, epochs, indices, plain, resumed, seed_all, take, through_disk
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
 
@@ -727,3 +727,16 @@ def test_the_check_does_not_repeat_a_set_epoch_that_shuffles_the_state(role, wor
     batches, states = zip(*run({}), strict=True)
     for place in range(6):
         assert tuple(batch for batch, _ in run(states[place])) == batches[place + 1 :], place
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize("snapshots", ["auto", None])
+def test_the_check_leaves_no_load_waiting_in_a_stream_that_saves_the_generators(snapshots, noisy, seed, caplog):
+    def build():
+        return DataLoader(data.DefersGenerators(4, noisy), 2, snapshot_every_n_steps=snapshots, seed=seed)
+
+    epochs(loader := build(), 2)
+    again = resumed(build(), loader.state_dict())
+    assert epochs(again, 2) == epochs(loader, 2)
+    assert "not checked" not in caplog.text

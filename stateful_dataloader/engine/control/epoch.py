@@ -513,14 +513,14 @@ class Epoch(Iterator[Any]):
 
     def _end(self, scheduler: Scheduler) -> None:
         was_empty = self.status.phase is Phase.STARTING
-        if was_empty and self._if_empty is IfEmpty.EXPLAIN:
+        has_skipped = self.status.state.batches > self.first_status.state.batches
+        if was_empty and not has_skipped and self._if_empty is IfEmpty.EXPLAIN:
             logger.warning(
                 "Epoch %d has no batch left, because the state was saved on its last one, inside the loop. "
                 "load_state_dict(state, skip_finished_epoch=True) starts the next epoch instead.",
                 scheduler.config.epoch,
             )
         scheduler.finish(self._keeps_workers(scheduler))
-        has_skipped = self.status.state.batches > self.first_status.state.batches
         self.gave_way = was_empty and (
             self._if_empty is IfEmpty.GIVE_WAY
             or (self._if_empty is IfEmpty.GIVE_WAY_UNLESS_SKIPPED and not has_skipped)

@@ -212,7 +212,9 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     config = state.config
     check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)
     has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
-    if check_batches.first is None or has_other_batches or not settings.checks_itself:
+    # Without snapshots, a stream with state could be brought to that batch only by replaying the whole epoch before it.
+    is_far_back = settings.is_stream and not settings.snapshot_every_n_steps and builder.objects.dataset.has_state()
+    if check_batches.first is None or has_other_batches or is_far_back or not settings.checks_itself:
         return
     # The batch may depend on the saved run's last `set_epoch`, so that call is repeated here. But it may shuffle a list
     # in place, so it must not run on a restored state, or just before the script's own call.

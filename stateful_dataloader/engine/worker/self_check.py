@@ -151,7 +151,9 @@ class SelfCheck:
         with self._context.preserving_shared(), busy_is_progress():
             before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
             try:
-                is_same = self._passes(check_batch, carries_over, epoch_length=last.step if last else None)
+                # Put the generators back first. A state that includes them would otherwise seem to have changed.
+                with self._context.preserving_shared(), self._context.preserving_own():
+                    is_same = self._passes(check_batch, carries_over, epoch_length=last.step if last else None)
             finally:
                 if before is not None:
                     # Even a copy moves a position that is kept in a global or a closure, so restore the trainer's
