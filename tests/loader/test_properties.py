@@ -160,7 +160,9 @@ class Lifetime(RuleBasedStateMachine):
     @precondition(lambda self: not self.in_pass)
     @rule(action=st.sampled_from(["set_epoch", "set_epoch_zero"]))
     def set_epoch(self, action):
-        self.both(action)
+        # After a load, an empty loop was a look if its epoch is then named, so that epoch does not start afresh.
+        if action == "set_epoch" or self.just_loaded or self.broken.since_load or not (self.saved or self.restarts):
+            self.both(action)
 
     @rule()
     def skip(self):
@@ -266,6 +268,9 @@ class Lifetime(RuleBasedStateMachine):
         given = itertools.takewhile(lambda each: each[0] not in BREAKS, self.history[position:])
         if set(actions) & set(BREAKS) and sum(action == "next" and bool(result[0]) for action, result in given) < 2:
             return  # Straight after a load, `iter()` continues the saved pass, and one batch is a look.
+        batchless = itertools.takewhile(lambda each: each[0] != "next" or not each[1][0], self.history[position:])
+        if {"next", "set_epoch_zero"} <= {action for action, _ in batchless}:
+            return  # So is an empty loop whose epoch is then named.
         # Without snapshots, nothing can take a used dataset back to how it began.
         if same_loader and self.recipe.options["snapshot_every_n_steps"]:
             with self.broken.running():
