@@ -96,6 +96,15 @@ def to_save_in_mid_epoch(check_batches: CheckBatches, worker: WorkerState) -> Ch
     return check_batches if first is check_batches.first and last is check_batches.last else CheckBatches(first, last)
 
 
+def to_save_for_sampler(check_batches: CheckBatches, worker: WorkerState) -> CheckBatches:
+    """Return what to save of a sampler's records. Once it has ended, a resume pulls only its first batch again."""
+    if worker.mid_epoch:
+        return to_save_in_mid_epoch(check_batches, worker)
+    first = _trimmed(check_batches.first)
+    # Until then, a sampler without a snapshot is replayed, and `worker` already has its state before that batch.
+    return CheckBatches(first if worker.ended else first and first._replace(before=None))
+
+
 def _trimmed(check_batch: CheckBatch | None) -> CheckBatch | None:
     """Return `check_batch` ready for saving, or None if its indices are the user's own objects.
 

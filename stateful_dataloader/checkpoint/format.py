@@ -197,6 +197,7 @@ _RNG_STATE = Record(
     data=SavedAs("seeding", OrNone(_SEEDING_NOTES)),
     salt=COUNT,
     seeds_private=FLAG,
+    has_set_epoch=IfAny(FLAG),
     set_epoch_number=IfAny(INTEGER),
     before_set_epoch=IfAny(GENERATORS),
 )

@@ -229,8 +229,13 @@ class RngState(NamedTuple):
     seeds_private: bool = True  # `seed=` seeds generators held by a dataset or sampler. False if begun in format 1.
 
     # A user's `set_epoch` may draw random numbers. If it is called again after a load, it must draw the same ones.
-    set_epoch_number: int = 0  # the argument of the last `set_epoch`, if that call drew from any generator
+    has_set_epoch: bool = False  # `loader.set_epoch` has been called, as `epochs()` and `cycle()` do.
+    set_epoch_number: int = 0  # the argument of the last such call
     before_set_epoch: States = {}  # the generators that the last `set_epoch` drew from, as they were before the call
+
+    def was_last_set(self, epoch: int) -> bool:
+        """Whether the run's last call of `loader.set_epoch` was for this epoch."""
+        return (self.has_set_epoch or bool(self.before_set_epoch)) and self.set_epoch_number == epoch
 
 
 class EarlyExit(NamedTuple):

@@ -44,14 +44,21 @@ class EpochStart(NamedTuple):
     has_old_read_rules: bool = False
 
 
+class FinishedEpoch(NamedTuple):
+    """What a worker needs to know to make a batch again for an epoch that has none left."""
+
+    carries_over: bool = False  # The saved worker's dataset would have lived on into the next epoch.
+    saved: Frozen | None = None  # the dataset's state at the end of the epoch
+    object_epochs: dict[str, int] = {}  # noqa: RUF012 - what `set_epoch` had given each object, by name
+    before_set_epoch: States = {}  # noqa: RUF012 - the generators that `set_epoch` drew from, as they were before
+    is_left: bool = False  # The script has left the epoch's loop, so it will not call `set_epoch` for it again.
+
+
 class Check(NamedTuple):
     """Asks a resuming worker to make an already delivered batch again, to verify that its restored state is right."""
 
     check_batches: CheckBatches  # the batches to make again, with the fingerprints that they should have
-    # The checkpoint was saved between epochs: the worker only checks `check_batches.first`, and begins no epoch.
-    is_between_epochs: bool = False
-    carries_over: bool = False  # Between epochs: the saved worker's dataset would have lived on into the next epoch.
-    saved: Frozen | None = None  # Between epochs: the dataset's state at the end of the finished epoch.
+    finished: FinishedEpoch | None = None  # If set, the worker only checks `check_batches.first`, and begins no epoch.
 
 
 class Start(NamedTuple):

@@ -301,9 +301,9 @@ def test_a_samplers_error_comes_in_its_turn_and_loses_nothing(workers):
     assert indices(batches + plain(iterator)) == list(range(20))
 
 
-def test_an_error_in_worker_init_fn_is_raised():
+def test_an_error_in_worker_init_fn_is_raised_by_iter():
     with pytest.raises(ZeroDivisionError, match="while starting"):
-        plain(StatefulDataLoader(range(4), num_workers=2, worker_init_fn=lambda worker: 1 / worker))
+        iter(StatefulDataLoader(range(4), num_workers=2, worker_init_fn=lambda worker: 1 / worker))
 
 
 class Holey(data.Numbers):

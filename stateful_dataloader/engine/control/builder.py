@@ -21,7 +21,7 @@ from ...checkpoint.worker_state import WorkerState
 from ...errors import Advice, WarnOnce, logger
 from ...introspection.probing import has_method
 from ...transport.staging import Stager, Streams
-from ..messages import Check, EpochStart
+from ..messages import Check, EpochStart, FinishedEpoch
 from ..order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of, is_ours_or_torchs
 from ..pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
 from ..rng.main import MainRng
@@ -97,6 +97,9 @@ class EpochBuilder:
             config = config._replace(main_generators=self.objects.dataset.private.read() | config.main_generators)
         reader = self.make_reader(config, state.sampler)
         if reader:
+            has_ended = reader.state.worker is not None and reader.state.worker.ended
+            if has_ended and checks_itself and self.settings.checks_itself:  # Prefetching had exhausted the sampler.
+                reader.check_first_batch(FinishedEpoch(object_epochs=config.object_epochs))
             reader.resume()
             if not (reader.state.worker and reader.state.worker.started):
                 # Restoring the sampler replayed the end of the previous epoch, which left it set to that epoch.
@@ -235,7 +238,8 @@ class EpochBuilder:
                 scheduler.prefetch()
             # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
             runs_users_code = has_state or settings.is_stream or self.objects.epochs.dataset_has_set_epoch()
-            if is_inline or (warm and runs_users_code):
+            # As under torchdata, so is `worker_init_fn`, whose errors `iter()` therefore raises.
+            if is_inline or (runs_users_code if warm else settings.worker_init_fn is not None):
                 workers.supervisor.await_start(settings.timeout or None)
         except BaseException:
             workers.close()

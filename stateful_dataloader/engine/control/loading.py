@@ -11,6 +11,7 @@ epoch 3 is passed over, and the loop gives epoch 4. `LoadedCheckpoint` holds tho
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...checkpoint.check_batches import for_next_epoch
@@ -18,12 +19,13 @@ from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators
 from ...checkpoint.records import Checkpoint, EarlyExit, EpochState, SamplerState
 from ...checkpoint.worker_state import StateUpdate, WorkerState, after_step, carry_over
 from ...errors import StateError, logger
-from ..messages import Check
+from ..messages import Check, FinishedEpoch
 from ..order import batching_of
 from ..settings import Settings
 from .builder import EpochBuilder
 from .lifecycle import EpochStatus, LoaderStatus
 from .progress import samples_left
+from .user_objects import UserObjects
 
 _OTHER_DATA = "{0} has other items, or another order, than when the state was saved"
 _REFUSAL = (
@@ -96,6 +98,10 @@ class LoadedCheckpoint(NamedTuple):
             return True
         return self.samples_left == 0 and self.gives_way(loader, current, upcoming)
 
+    def had_set(self, epoch: int) -> bool:
+        """Whether `epoch` is the one to go on with, and the saved run had already called `set_epoch` for it."""
+        return self.checkpoint.epoch == epoch and self.checkpoint.rng.was_last_set(epoch)
+
     def skipped_since(self, current: EpochStatus) -> int:
         """Return how many batches `skip` has asked for since the load."""
         return max(0, current.skip - self.checkpoint.skip)
@@ -157,14 +163,17 @@ def restore_objects(
             objects.generators.expect(checkpoint.rng.generators)
             objects.dataset.adapters.write_shard_orders(checkpoint.shard_orders)
             objects.epochs.lift()
+            if state.finished:
+                _set_finished_epoch(checkpoint, builder, is_users_load=verifies)
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
             if state.finished:
-                objects.epochs.write(state.config.object_epochs)
                 _restore_between_epochs(state, builder)
+            if not checkpoint.object_epochs.items() <= objects.epochs.read().items():
+                with loaded_states_kept(state, objects):
+                    objects.epochs.write(checkpoint.object_epochs)
             if verifies and checkpoint.identity.first:
-                objects.epochs.write(checkpoint.object_epochs)  # The lists to verify may depend on the epoch.
                 verify_identity(checkpoint, builder)
-            objects.epochs.write(checkpoint.object_epochs | chosen)
+            objects.epochs.write(chosen)
         except Exception as error:
             if touched and objects.sampler.attributes is not None:
                 objects.sampler.attributes.rewind()
@@ -178,6 +187,36 @@ def restore_objects(
                 raise
             raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error
     objects.epochs.note()
+
+
+def _set_finished_epoch(checkpoint: Checkpoint, builder: EpochBuilder, is_users_load: bool) -> None:
+    """Call `set_epoch` for the checkpoint's finished epoch, with the random numbers that the saved run's call had."""
+    epochs, rng = builder.objects.epochs, builder.rng
+    config = checkpoint.state.config
+    if not (is_users_load and checkpoint.rng.was_last_set(config.epoch)):
+        epochs.write(config.object_epochs)
+        return
+    with rng.kept():
+        rng.write(checkpoint.rng.before_set_epoch)
+        rng.run(epochs.catch_up, config.object_epochs)
+
+
+@contextlib.contextmanager
+def loaded_states_kept(state: EpochState, objects: UserObjects) -> Iterator[None]:
+    """Let the block repeat a `set_epoch` of the saved run, without changing the states that the load has restored.
+
+    Those states already hold the call's effect. A `set_epoch` that shuffles a list in place would shuffle it twice.
+    """
+    is_inline = state.finished and not state.config.num_workers
+    sampler = state.finished and state.sampler and state.sampler.worker
+    with contextlib.ExitStack() as stack:
+        if state.config.main_dataset_state or (is_inline and state.workers and state.workers[0].user_state):
+            stack.enter_context(objects.dataset.kept())
+        if sampler and sampler.user_state:
+            stack.enter_context(objects.sampler.kept())
+        yield
+        epochs = objects.epochs.read()
+    objects.epochs.write(epochs)  # A state may hold an epoch's number.
 
 
 def _restore_between_epochs(state: EpochState, builder: EpochBuilder) -> None:
@@ -206,44 +245,36 @@ def verify_identity(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
 
 
 def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
-    """Check a state that has no batch left: start workers, make one of its epoch's batches again, and compare."""
-    settings, epochs, rng = builder.settings, builder.objects.epochs, builder.rng
+    """Check a state that has no batch left, by making one batch of its epoch again, and the sampler's first."""
+    settings, objects, rng = builder.settings, builder.objects, builder.rng
     state = checkpoint.state
     config = state.config
+    if not settings.checks_itself:
+        return
+    if checkpoint.rng.before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
+        logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
+        return
+    finished = FinishedEpoch(
+        config.workers_carry_over,
+        state.workers[0].user_state if state.workers else None,
+        config.object_epochs,
+        checkpoint.rng.before_set_epoch,
+        is_left=state.finished or checkpoint.early_exit is not None,
+    )
     check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)
     has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
     # Without snapshots, a stream with state could be brought to that batch only by replaying the whole epoch before it.
-    is_far_back = settings.is_stream and not settings.snapshot_every_n_steps and builder.objects.dataset.has_state()
-    if check_batches.first is None or has_other_batches or is_far_back or not settings.checks_itself:
-        return
-    # The batch may depend on the saved run's last `set_epoch`, so that call is repeated here. But it may shuffle a list
-    # in place, so it must not run on a restored state, or just before the script's own call.
-    before_set_epoch = checkpoint.rng.before_set_epoch  # the generators before that call, if it drew from any
-    repeats_draws = bool(before_set_epoch) and not builder.objects.has_state()
-    tells_first_epoch = config.announce_epoch and not (before_set_epoch or builder.objects.dataset.has_state())
-    is_untold = tells_first_epoch and config.object_epochs.get("dataset") == 0 and epochs.is_dataset_at_default()
-    if before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
-        logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
-        return
-    if (before_set_epoch and not repeats_draws and epochs.dataset_has_set_epoch()) or (
-        is_untold and not state.finished
-    ):
-        logger.warning("This resume is not checked, because that would call the dataset's set_epoch() a second time.")
-        return
-    saved = state.workers[0].user_state if state.workers else None
-    check = Check(check_batches, is_between_epochs=True, carries_over=config.workers_carry_over, saved=saved)
-    idle = [WorkerState(ended=True)] * max(1, config.num_workers)
+    is_far_back = settings.is_stream and not settings.snapshot_every_n_steps and objects.dataset.has_state()
     rng.seed_as_in(checkpoint.rng)
-    with rng.kept(), GlobalGenerators().kept(), epochs.kept():
-        epochs.write(config.object_epochs)
-        if repeats_draws:
-            rng.write(before_set_epoch)
-            rng.run(epochs.set_all, config.epoch)
-        elif tells_first_epoch:
-            epochs.tell_dataset_once()
+    with rng.kept(), GlobalGenerators().kept(), objects.epochs.kept():
         try:
+            if reader := builder.make_reader(config, state.sampler):
+                reader.check_first_batch(finished)
+            if check_batches.first is None or has_other_batches or is_far_back:
+                return
             with contextlib.closing(builder.make_workers(config)) as workers:
-                workers.start(idle, builder.epoch_start(config), checks=[check])
+                idle = [WorkerState(ended=True)] * max(1, config.num_workers)
+                workers.start(idle, builder.epoch_start(config), checks=[Check(check_batches, finished)])
                 workers.supervisor.await_start(settings.timeout or None)
         except Warning:  # The script has turned warnings into errors.
             raise

@@ -43,6 +43,7 @@ from .loading import (
     after_break,
     check_between_epochs,
     is_restored_late,
+    loaded_states_kept,
     restore_objects,
     with_last_step,
 )
@@ -265,7 +266,9 @@ class EpochManager:
         self.objects.search_again()
         if is_later or not self.is_loaded_in_mid_epoch:
             self.rng.take_up_seeding(is_new_epoch=True)
-        self.rng.run_set_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
+        is_repeated = self.is_loaded and self.loaded and self.loaded.had_set(epoch) and self.objects.epochs.read()
+        with loaded_states_kept(self.current.status.state, self.objects) if is_repeated else contextlib.nullcontext():
+            self.rng.run_set_epoch(self.objects.epochs.set_all, epoch, self.is_loaded)
         self.status = self.status.named(epoch, current.status, self.objects.epochs.upcoming())
 
     def skip(self, batches: int) -> None:
@@ -502,7 +505,7 @@ class EpochManager:
             state = after_break(state, early_exit)
             checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, early_exit=None)
             if early_exit.dataset or early_exit.sampler or any(worker.first_uses for worker in state.workers):
-                self._restore_iterated_objects(settings, checkpoint, {})
+                self._restore_iterated_objects(settings, loaded.checkpoint._replace(state=state), epochs)
             self.objects.epochs.lift()
         self.current = self._make_loaded_epoch(checkpoint, settings, self.rng)
         self.status = self.status.pinning(None)

@@ -157,11 +157,7 @@ def _trimmed(state: EpochState) -> EpochState:
     sampler = state.sampler
     if sampler and sampler.worker:
         worker = trim(sampler.worker)
-        own = (
-            check_batches.to_save_in_mid_epoch(sampler.check_batches, worker)
-            if sampler.check_batches and worker.mid_epoch
-            else None
-        )
+        own = sampler.check_batches and check_batches.to_save_for_sampler(sampler.check_batches, worker)
         sampler = without_users_indices(sampler._replace(worker=worker, check_batches=own))
     kept = check_batches.to_save(state.check_batches, state.workers, state.config.workers_carry_over, state.finished)
     return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)), check_batches=kept)
@@ -193,7 +189,10 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
     workers = state.workers
     sampler = None
     if not settings.is_stream and batching_of(settings).seekable is None:
-        sampler = SamplerState(worker=_as_it_stands(objects.sampler, state.sampler and state.sampler.worker))
+        last = state.sampler or SamplerState()
+        pull_size = last.pull_size if last.check_batches else None
+        worker = _as_it_stands(objects.sampler, last.worker)
+        sampler = SamplerState(worker=worker, pull_size=pull_size, check_batches=last.check_batches)
     elif state.sampler and state.sampler.length:
         sampler = SamplerState(length=state.sampler.length)  # Merging needs it if other ranks are still in this epoch.
     if config.num_workers:

@@ -26,7 +26,7 @@ from ...checkpoint.records import PullAgain, SamplerState
 from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
 from ...protocols import is_stateful
 from ...ranks import Rank
-from ..messages import Check, EpochStart, Reply, Request, Start, Task
+from ..messages import Check, EpochStart, FinishedEpoch, Reply, Request, Start, Task
 from ..rng.main import MainRng
 from ..settings import Resume, Settings
 from ..user_state.sampler_attributes import ChangedAttributes
@@ -86,7 +86,7 @@ class IteratedReader(SamplerReader):
             collate_fn=_copy_batches if batching.yields_batches else list,
             seeded=epoch.seed is not None,
             resume="auto" if resume == "replay" else resume,
-            keeps_check_batches=resume != "state" and sampler.attributes is None,
+            keeps_check_batches=resume != "state",
             carries_over=True,
             has_mid_epoch_state=not isinstance(sampler.target, _StatelessWrapper),
         )
@@ -107,6 +107,12 @@ class IteratedReader(SamplerReader):
         self._worker_state = state
         # A sampler that had not started is restored as between epochs. Its `iter()` comes with the first pull.
         self._start_worker(state if state.started else state._replace(ended=True), self._check)
+
+    def check_first_batch(self, finished: FinishedEpoch) -> None:
+        first = self._check_batches and self._check_batches.first
+        if first is not None:
+            first = first._replace(before=first.before or _start_of(self._worker_state))
+            self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, Check(CheckBatches(first), finished))))
 
     def pull(self, worker: int) -> Task | None:
         size = self.batching.size
@@ -218,8 +224,10 @@ class IteratedReader(SamplerReader):
         if reply.evidence is not None and not reply.failure:
             self._note_check_batch(before, *reply.evidence[:2])
         self._worker_state = after_step(before, reply.update)
-        if self._sampler.attributes is not None:
-            self._update_attributes(self._sampler.attributes)
+        if self._worker_state.ended:
+            self._note_end(before)
+        elif self._sampler.attributes is not None and not self._worker_state.mid_epoch:
+            self._worker_state = self._with_attributes(self._worker_state, self._sampler.attributes)
         self._warn_or_raise(reply)
         indices = reply.batch or []
         self._indices += indices
@@ -252,16 +260,30 @@ class IteratedReader(SamplerReader):
             attributes.forget_failed_step(tracked)
         return reply
 
-    def _update_attributes(self, attributes: ChangedAttributes) -> None:
-        """If the sampler has changed more attributes, add their old values to the snapshot of the epoch's start."""
-        state = self._worker_state
-        if state.ended:
-            attributes.end()
-        elif attributes.tracked is not self._saved_attributes and not state.mid_epoch:
-            self._saved_attributes = attributes.tracked
-            if at_iter := attributes.read_at_iter():
-                others = state.user_state.thaw() if state.user_state else {}
-                self._worker_state = state._replace(user_state=freeze(others | {"attributes": at_iter}))
+    def _with_attributes(self, start: WorkerState, attributes: ChangedAttributes) -> WorkerState:
+        """If the sampler has changed more attributes, add their old values to `start`, its state before `iter()`."""
+        if attributes.tracked is self._saved_attributes:
+            return start
+        self._saved_attributes = attributes.tracked
+        if not (at_iter := attributes.read_at_iter()):
+            return start
+        others = start.user_state.thaw() if start.user_state else {}
+        return start._replace(user_state=freeze(others | {"attributes": at_iter}))
+
+    def _note_end(self, last: WorkerState) -> None:
+        """As the sampler ends, keep its state from the epoch's start, from which a resume pulls the first batch again.
+
+        `last` is its state before the step that ended it. Unless that has a snapshot from mid-epoch, it is the start.
+        """
+        attributes = self._sampler.attributes
+        first = self._check_batches and self._check_batches.first
+        if attributes is not None:
+            attributes.track_changes()
+        if first is not None and not last.mid_epoch:
+            start = _start_of(last if attributes is None else self._with_attributes(last, attributes))
+            self._check_batches = CheckBatches(first._replace(before=start))
+        if attributes is not None:
+            attributes.end(is_tracked=True)
 
     def _record_pull(self) -> None:
         """Record the sampler's state and the generators before a step, in case its indices have to be pulled again."""
@@ -326,6 +348,11 @@ def sampler_to_run(settings: Settings, sampler: Any) -> Any:
         return sampler
     inner = [link for link in settings.samplers.values() if is_stateful(link)]
     return _StatelessWrapper(sampler, inner[-1]) if inner else sampler
+
+
+def _start_of(state: WorkerState) -> WorkerState:
+    """Return the state before `iter()`, given a `state` that is replayed from there."""
+    return state._replace(steps=0, steps_to_replay=0, fingerprint=0, draws=None, present=None)
 
 
 def _is_as_saved(saved: WorkerState, now: WorkerState | None) -> bool:

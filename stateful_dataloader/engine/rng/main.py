@@ -57,8 +57,8 @@ class MainRng:
         self.parked: States | None = None
         self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
         self._loaded: States = {}  # the generators of the last loaded state
-        self._set_epoch_number = 0  # the argument of the last `set_epoch`, if that call moved a generator
-        self._before_set_epoch: States = {}  # the generators that the last `set_epoch` moved, as they were before it
+        # Whether `set_epoch` has been called, its last argument, and the generators that it moved as they were before.
+        self._last_set_epoch: tuple[bool, int, States] = False, 0, {}
         self._before_resume: _BeforeResume | None = None
         self._last = RngState()  # the last result of `current_state`, which most batches can reuse
         self.bind(settings)
@@ -163,15 +163,14 @@ class MainRng:
         A `set_epoch` may draw the epoch's order. If a resumed script repeats the saved run's last call, the generators
         are first set back to those states, so that it draws the same order.
         """
-        if is_loaded and epoch == self._set_epoch_number:
-            self.write(self._before_set_epoch)
+        _, last_epoch, before_last = self._last_set_epoch
+        if is_loaded and epoch == last_epoch:
+            self.write(before_last)
         before = self._read_own() | self.private.read()
         self.run(set_epoch, epoch)
         after = self._read_own() | self.private.read()
-        self._before_set_epoch = {
-            name: before[name] for name in before if after.get(name, before[name]) != before[name]
-        }
-        self._set_epoch_number = epoch if self._before_set_epoch else 0
+        moved = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
+        self._last_set_epoch = True, epoch, moved
 
     def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
         self.private.expect(None)
@@ -282,8 +281,7 @@ class MainRng:
             self.data.load(state.generators, state.data, state_dict)
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
-        self._set_epoch_number = state.set_epoch_number
-        self._before_set_epoch = state.before_set_epoch
+        self._last_set_epoch = state.has_set_epoch, state.set_epoch_number, state.before_set_epoch
         self._salt = state.salt
         self._before_resume = None
 
@@ -316,8 +314,7 @@ class MainRng:
         self.private.write(states)
 
     def _state(self, generators: States, notes: object) -> RngState:
-        fields = generators, notes, self._salt, self.seeds_private, self._set_epoch_number, self._before_set_epoch
-        return new_record(RngState, fields)
+        return new_record(RngState, (generators, notes, self._salt, self.seeds_private, *self._last_set_epoch))
 
     def _states_for_resume(self) -> States:
         """Return the loaded states that must be written again before a loaded epoch goes on.

@@ -48,6 +48,10 @@ _DRAWS = (
     "overlapped draws would come in an order of chance, so samples are made one at a time. Draw from "
     "stateful_dataloader.get_worker_info().generator, or move the random part out with View(reader).map(augment)."
 )
+_PROFILED = (
+    "threads_per_worker is not used, because a profiler's hook keeps the loader from checking that the dataset uses no "
+    "global random generator. Samples are made one at a time. A sampling profiler, such as py-spy, has no such effect."
+)
 _HAS_STATE = (
     "threads_per_worker is not used, because the dataset has a state: it could change in an order of chance, so "
     "samples are made one at a time. Raise num_workers instead."
@@ -378,7 +382,7 @@ class Overlap:
     def _stop_overlapping(self, why: str) -> None:
         """Read one sample at a time from now on, and tell the user `why`."""
         self.pace = Pace.ONE_AT_A_TIME
-        self._context.say(Advice(why))
+        self._context.say(Advice(_PROFILED if self._watch.was_blind else why))
 
 
 class RngGuard:

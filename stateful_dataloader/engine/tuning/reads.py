@@ -240,6 +240,7 @@ class GeneratorUseWatch:
 
     def __init__(self) -> None:
         self.has_seen_use = False
+        self.was_blind = False  # A profiler kept it from looking, which counts as a use.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -248,6 +249,7 @@ class GeneratorUseWatch:
         Some of NumPy's functions report no call to a profile hook, so the hook looks for names in the callers' code.
         """
         if sys.getprofile() is not None:  # A profiler is running, and its hook could not be put back afterwards.
+            self.has_seen_use = self.was_blind = True
             yield
             return
         sys.setprofile(self._note)

@@ -88,17 +88,15 @@ class ObjectEpochs:
             if name in epochs and (self._told.get(name) if shown is None else shown) != epochs[name]:
                 self._tell(name, epochs[name])
 
-    def is_dataset_at_default(self) -> bool:
-        """Whether the dataset reports epoch 0, though the loader has never called its `set_epoch`."""
-        return "dataset" in self._objects and "dataset" not in self._told and self.read().get("dataset") == 0
+    def catch_up(self, epochs: dict[str, int]) -> None:
+        """Like `write`, but also call the objects that have never been called and only start out at that epoch.
 
-    def tell_dataset_once(self) -> None:
-        """Call `set_epoch(0)` on a dataset that is at epoch 0 only by default.
-
-        A newly built dataset may report epoch 0, and yet lack what `set_epoch(0)` did in the saved run.
+        A new dataset may report epoch 0, and yet lack what `set_epoch(0)` did in the saved run.
         """
-        if self.is_dataset_at_default():
-            self._tell("dataset", 0)
+        for name in self._objects:
+            if name in self._outermost and name in epochs and name not in self._told:
+                self._tell(name, epochs[name])
+        self.write(epochs)
 
     def advance_own_sampler(self, epoch: int, last: dict[str, int]) -> None:
         """Set `epoch` on a sampler that the loader has made, unless the user has changed its epoch since `last`."""

@@ -67,6 +67,11 @@ class ChangedAttributes:
             name: value for name, value in self._read_values().items() if type(value) in _RUNNING_ITERATORS
         }
 
+    def for_copy(self, made: dict[int, Any]) -> ChangedAttributes:
+        """Return one for deep copies of the samplers. `made` maps the id of each original to its copy."""
+        copies = {name: made[id(each)] for name, each in self._samplers.items() if id(each) in made}
+        return ChangedAttributes(copies, made.get(id(self._dataset), self._dataset))
+
     def gaps(self) -> tuple[str, ...]:
         """Return a message for each running iterator that a sampler has kept between epochs, which cannot be saved."""
         current = self._read_values() if self._running_iterators and self._has_iterated else {}
@@ -144,10 +149,15 @@ class ChangedAttributes:
         self._at_iter = self._read_pickles()
         self._set_by_trainer = set()
 
-    def end(self) -> None:
-        """Finish any iteration that is under way, and track the attributes that it has changed."""
-        self._has_iterated |= self._at_iter is not None
+    def track_changes(self) -> None:
+        """Add the attributes that the running iteration has changed in place to `tracked`. This reads them all."""
         self._track(self._changed())
+
+    def end(self, is_tracked: bool = False) -> None:
+        """Finish any iteration that is under way. `is_tracked` says that `track_changes` has just been called."""
+        self._has_iterated |= self._at_iter is not None
+        if not is_tracked:
+            self.track_changes()
         self._at_iter = None
 
     @contextlib.contextmanager

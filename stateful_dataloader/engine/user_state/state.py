@@ -24,17 +24,19 @@ Between epochs, `capture()` takes no iterator, and `settle(snapshot)` restores t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
 from ...checkpoint.frozen import Frozen, freeze
+from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators
 from ...errors import StateError
 from ...introspection.probing import has_method
-from ...protocols import has_epoch, has_position, is_stateful, read_epoch, sharding_of
+from ...protocols import HasEpoch, has_epoch, has_position, is_stateful, read_epoch, sharding_of
 from ...transport.codec import find_unpicklable
 from ..adapter import AdapterTypes, AllAdapters
 from .embedded_generators import EmbeddedGenerator, find_live_embedded, with_current_generators
@@ -97,7 +99,8 @@ class UserState:
 
     def for_copy(self, made: dict[int, Any]) -> UserState:
         """Return a `UserState` for a deep copy of the object. `made` maps the id of each original to its copy."""
-        user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting)
+        attributes = self.attributes and self.attributes.for_copy(made)
+        user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting, attributes=attributes)
         user.was_iterated = self.was_iterated
         outside, taken = ([made.get(id(each), each) for each in group] for group in self._search_arguments[1:])
         # Take `collate_fn` from `self.search`, and not from `_search_arguments`. Those are unset in a forked worker,
@@ -225,6 +228,16 @@ class UserState:
             self._settle(snapshot, after_end, present_generators)
         self.adapters.at_boundary()
 
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Put the object's state back after the block, if that has changed it. Only for use between epochs."""
+        snapshot = self.try_capture()
+        after_end = self.waiting is not None and self.waiting.after_end
+        yield
+        if snapshot is not None and not snapshot.matches(self.try_capture()):
+            with GlobalGenerators().kept():
+                self.settle(snapshot, after_end, GLOBAL_NAMES)
+
     def renew_waiting_load(self) -> None:
         """Just before `iter()`, repeat a load not yet iterated from, with the current global generators in it.
 
@@ -250,6 +263,12 @@ class UserState:
             self.target.set_epoch(epoch)
         if part_epochs:
             self.parts.write_epochs(part_epochs)
+
+    def with_set_epoch(self) -> dict[str, HasEpoch]:
+        """Return the objects that `loader.set_epoch` calls, by name: this one, or else the outermost ones inside it."""
+        found = self.search.findings
+        inner = {path: part for path, part in found.with_epoch.items() if path in found.outermost}
+        return ({self.role: self.target} if has_epoch(self.target) else {}) | inner
 
     # Iterating:
 

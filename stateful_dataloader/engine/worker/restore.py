@@ -32,7 +32,7 @@ from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States, is_private
 from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
 from ...errors import logger, replaying_errors
-from ..messages import END, Task
+from ..messages import END, FinishedEpoch, Task
 from ..pools.heartbeat import busy_is_progress
 from ..user_state.state import UserState
 from .batch_maker import NOBODY, BatchMaker
@@ -139,25 +139,49 @@ class Replayer:
 
     def reproduces(self, check_batch: CheckBatch) -> bool:
         """Go back to before the delivered batch `check_batch`, make it again, and return whether it is the same."""
+        return self.remake(check_batch) == chain(0, check_batch.fingerprint)
+
+    def remake(self, check_batch: CheckBatch) -> int:
+        """Go back to before the delivered batch `check_batch`, make it again, and return its checksum."""
         assert check_batch.before is not None
         self.drop_iterator()
         gap = self._gap
         found = self._user.search.findings
         with self._context.while_restoring(will_replay=True):
             self._restore_and_replay(check_batch.before)
-            is_same = self.next_matches(check_batch)
+            checksum = self._next_as(check_batch)
         # The checksum skipped objects that it cannot read. This batch is only a check, so log that and do not warn.
         if self._gap != gap:
             logger.warning(self._gap)
         self._gap = gap
         self.has_created_objects = self._user.search.findings is not found
         self._maker.stop_reading()
-        return is_same
+        return checksum
 
     def next_matches(self, check_batch: CheckBatch) -> bool:
         """Make one more batch, and return whether it has the checksum that `check_batch` recorded."""
+        return self._next_as(check_batch) == chain(0, check_batch.fingerprint)
+
+    def _next_as(self, check_batch: CheckBatch) -> int:
         step = WorkerState(steps_to_replay=1, tasks=check_batch.task and [check_batch.task], draws=[check_batch.draws])
-        return self._replay(step).checksum == chain(0, check_batch.fingerprint)
+        return self._replay(step).checksum
+
+    def repeat_set_epoch(self, finished: FinishedEpoch) -> bool:
+        """Call `set_epoch` as the saved run did for the `finished` epoch, so that what it derives is there again.
+
+        If the script will not repeat that call itself, it is made twice. That changes nothing if the result depends on
+        the epoch alone. It fails the check if calls build on each other, since the real object will then lack this one.
+
+        Returns False if the call drew from a generator whose state at the saved run's call is not known.
+        """
+        before = self._context.read_everything() | finished.before_set_epoch
+        for _ in range(1 + finished.is_left):
+            self._context.write(before)
+            for name, owner in self._user.with_set_epoch().items():
+                # An object that the script calls itself may not show its epoch, so try the loader's number.
+                owner.set_epoch(finished.object_epochs.get(name, self._context.epoch))
+        after = self._context.read_everything()
+        return all(after.get(name) == before[name] for name in before.keys() - finished.before_set_epoch.keys())
 
     def next_with(self, generators: States) -> tuple[int, States]:
         """Make a batch with the main process's `generators` set. Return its checksum, and their states after it."""

@@ -15,7 +15,8 @@ The resume is then exact, and a warning says that it was slow. A `state_dict()` 
 | a map-style dataset       | its last check batch      | it warns, and goes on from the state                   |
 | a stream with state       | its last batch            | it replays the epoch if batch 1 matches, or else warns |
 | a sampler with state      | its last batch, on a copy | it replays the epoch if that works on a copy, or logs  |
-| no batch left             | one of the finished epoch | it warns                                               |
+| a dataset, no batch left  | one of the finished epoch | it warns                                               |
+| a sampler, no batch left  | that epoch's first batch  | it logs, or warns if a second attempt differs again    |
 
 A check batch that differs is never an error, since floats can differ between machines, and the user may have changed
 the dataset on purpose.
@@ -27,14 +28,17 @@ count or a buffer. So the batch is made on a copy of the dataset wherever one ca
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ...checkpoint.check_batches import CheckBatch, CheckBatches, with_outside_changes
+from ...checkpoint.fingerprint import chain
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
 from ..failure import describe_indices
+from ..messages import FinishedEpoch
 from ..pools.heartbeat import busy_is_progress
 from ..user_state.changes import LONGEST_WATCHED, ContentsWatch
 from ..user_state.copies import copies_of_handles, holds_samples, is_huge, is_quick_to_copy, light_copy_of, throwaway
@@ -58,9 +62,13 @@ _CAUSES = (
 _IN_THREAD = "a thread that reads the loader, where the data shares the model's generators (pass seed=)"
 _FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
 _SAMPLER_DIFFERS = (
-    "This resume may not be exact: the sampler's last batch came out differently when it was made again. That is "
-    "harmless if the sampler follows the training, and your script has restored what it goes by. Otherwise its "
-    "state_dict() leaves something out."
+    "This resume may not be exact: a batch of the sampler's indices came out differently when it was made again. That "
+    "is harmless if you have changed the sampler on purpose, or it follows the training and your script has restored "
+    "what it goes by. Otherwise give it a fixed seed, and a state_dict() with all that it carries over."
+)
+_SAMPLER_VARIES = (
+    "This resume is not exact, by its own check: the sampler gives other indices each time from the same state. The "
+    "likely causes and their remedies are: {causes}."
 )
 _LOSSY = (
     "This resume is exact, but slow: the {1}'s state_dict() leaves out something that its batches depend on, such "
@@ -137,23 +145,24 @@ class SelfCheck:
         # Different data has been warned of above. Only a stream that ends too early is an error.
         return problem if replayer.has_ended else None
 
-    def between_epochs(self, check_batches: CheckBatches, carries_over: bool, saved: Frozen | None) -> None:
+    def between_epochs(self, check_batches: CheckBatches, finished: FinishedEpoch) -> None:
         """Check a state whose epoch has no batch left, by making one batch of that epoch again.
 
-        The worker is started for this alone. `carries_over` says whether the saved dataset lives on into the next
-        epoch, and `saved` is its snapshot after the finished one.
+        The worker is started for this alone. A batch that differs is tried once more after `set_epoch`, since the
+        dataset may only lack what that derives, such as the epoch's order.
         """
         check_batch, last = check_batches
         assert check_batch is not None
         # Changes by the training script are found by comparing with `_saved`. Leave it unset for a stream, whose state
         # also changes by reaching its end.
-        self._saved = None if self._config.is_stream else saved
+        self._saved = None if self._config.is_stream else finished.saved
+        passes = functools.partial(self._passes, check_batch, finished.carries_over, last.step if last else None)
         with self._context.preserving_shared(), busy_is_progress():
             before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
             try:
                 # Put the generators back first. A state that includes them would otherwise seem to have changed.
                 with self._context.preserving_shared(), self._context.preserving_own():
-                    is_same = self._passes(check_batch, carries_over, epoch_length=last.step if last else None)
+                    is_same = passes() or (self._may_set_epoch() and passes(finished))
             finally:
                 if before is not None:
                     # Even a copy moves a position that is kept in a global or a closure, so restore the trainer's
@@ -162,13 +171,22 @@ class SelfCheck:
             if not is_same:
                 self._warn(check_batch)
 
+    def _may_set_epoch(self) -> bool:
+        return bool(self._user.with_set_epoch()) and not self._user.is_shared
+
     def before_first_task(self, check_batch: CheckBatch | None) -> None:
         """Check a map-style dataset in a fresh worker that replaces a saved one, as when `num_workers` has changed."""
         with self._context.preserving_shared(), self._context.preserving_own():
             if check_batch is not None and not self._passes(check_batch, outlasts_batch=False):
                 self._warn(check_batch)
 
-    def _passes(self, check_batch: CheckBatch, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
+    def _passes(
+        self,
+        check_batch: CheckBatch,
+        outlasts_batch: bool,
+        epoch_length: int | None = None,
+        epoch_to_set: FinishedEpoch | None = None,
+    ) -> bool:
         """Make `check_batch` again, and return False if it differs. Returns True if it cannot be tried.
 
         A counter that `state_dict()` omits is still right at a worker's first batch, since a new dataset starts it
@@ -185,6 +203,8 @@ class SelfCheck:
                 logger.warning("This resume is not checked, because the dataset cannot be copied.")
                 return True
             replayer = copy or self._replayer
+            if epoch_to_set is not None and not replayer.repeat_set_epoch(epoch_to_set):
+                return False
             contents = ContentsWatch(replayer.roots) if is_stream and copy and outlasts_batch else None
             if contents is not None:
                 contents.note(longest=LONGEST_WATCHED)
@@ -364,6 +384,33 @@ class SamplerCheck(SelfCheck):
                 return None
             logger.warning(_SAMPLER_DIFFERS)
         return replayer.restore(state)
+
+    def between_epochs(self, check_batches: CheckBatches, finished: FinishedEpoch) -> None:
+        """Check a sampler whose epoch is over, by pulling that epoch's first batch of indices again.
+
+        Other indices are only logged, since the script may have changed the sampler on purpose. But nothing explains
+        two attempts that differ from each other, so that is warned of.
+        """
+        first = check_batches.first
+        assert first is not None
+
+        def attempt(epoch_to_set: FinishedEpoch | None = None) -> int | None:
+            with self._on_copy(True) as copy, self._context.preserving_shared(), self._context.preserving_own():
+                is_ready = copy is not None and (epoch_to_set is None or copy.repeat_set_epoch(epoch_to_set))
+                return copy.remake(first) if copy is not None and is_ready else None
+
+        if not self._can_make_again(first):
+            return
+        saved = chain(0, first.fingerprint)
+        with self._user.kept():  # Even a copy changes what it shares with the sampler, such as a dataset's lists.
+            found = attempt()
+            if found in (None, saved) or (self._may_set_epoch() and attempt(finished) == saved):
+                return
+            is_repeatable = attempt() == found
+        if is_repeatable:
+            logger.warning(_SAMPLER_DIFFERS)
+        else:
+            self._warnings.add(_SAMPLER_VARIES.format(causes="; ".join(_CAUSES[:2])))
 
     def _shared_with_copy(self) -> tuple[tuple[object, ...], Collection[object]]:
         """A sampler's copy shares the samples of its dataset, and the generators given as `generator=`."""

@@ -226,8 +226,8 @@ class Worker(QueueAware):
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
         """Bring the worker to `state`. If `check` is from between epochs, only make its batch again and compare."""
         check_batches = CheckBatches() if check is None else check.check_batches
-        if check is not None and check.is_between_epochs:
-            self._check.between_epochs(check_batches, check.carries_over, check.saved)
+        if check is not None and check.finished is not None:
+            self._check.between_epochs(check_batches, check.finished)
             return None
         if state.started:
             return self._resume_epoch(state, check_batches)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import sys
 import threading
 import time
 
@@ -346,6 +347,16 @@ def test_a_use_of_a_generator_that_leaves_no_trace_in_the_globals_is_seen_too(da
     with pytest.warns(UserWarning, match="threads_per_worker is not used"):
         found = run(dataset(), threads_per_worker=6, **options)
     assert found == run(dataset(), **options)
+
+
+def test_a_profiler_does_not_hide_such_a_use():
+    sys.setprofile(lambda *event: None)
+    try:
+        with pytest.warns(UserWarning, match="a profiler's hook"):
+            found = run(BySeed(8), threads_per_worker=6, seed=0, num_workers=0)
+    finally:
+        sys.setprofile(None)
+    assert found == run(BySeed(8), seed=0, num_workers=0)
 
 
 def test_a_collate_fn_that_goes_by_the_seed_has_its_batchs():
