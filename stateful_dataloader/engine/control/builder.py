@@ -97,8 +97,7 @@ class EpochBuilder:
             config = config._replace(main_generators=self.objects.dataset.private.read() | config.main_generators)
         reader = self.make_reader(config, state.sampler)
         if reader:
-            has_ended = reader.state.worker is not None and reader.state.worker.ended
-            if has_ended and checks_itself and self.settings.checks_itself:  # Prefetching had exhausted the sampler.
+            if checks_itself and self.settings.checks_itself:  # Prefetching may have exhausted the sampler.
                 reader.check_first_batch(FinishedEpoch(object_epochs=config.object_epochs))
             reader.resume()
             if not (reader.state.worker and reader.state.worker.started):

@@ -193,11 +193,11 @@ def _set_finished_epoch(checkpoint: Checkpoint, builder: EpochBuilder, is_users_
     """Call `set_epoch` for the checkpoint's finished epoch, with the random numbers that the saved run's call had."""
     epochs, rng = builder.objects.epochs, builder.rng
     config = checkpoint.state.config
-    if not (is_users_load and checkpoint.rng.was_last_set(config.epoch)):
+    if not (is_users_load and config.announce_epoch):
         epochs.write(config.object_epochs)
         return
     with rng.kept():
-        rng.write(checkpoint.rng.before_set_epoch)
+        rng.write(checkpoint.rng.before_set_epoch if checkpoint.rng.was_last_set(config.epoch) else {})
         rng.run(epochs.catch_up, config.object_epochs)
 
 

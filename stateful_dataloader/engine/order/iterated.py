@@ -110,7 +110,8 @@ class IteratedReader(SamplerReader):
 
     def check_first_batch(self, finished: FinishedEpoch) -> None:
         first = self._check_batches and self._check_batches.first
-        if first is not None:
+        # A sampler that is still to go on is checked as it is resumed.
+        if first is not None and (finished.is_left or self._worker_state.ended):
             first = first._replace(before=first.before or _start_of(self._worker_state))
             self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, Check(CheckBatches(first), finished))))
 

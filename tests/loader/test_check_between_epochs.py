@@ -1,0 +1,191 @@
+"""What a resume checks and repeats when its epoch has no batch left: the sampler's order, and `set_epoch`."""
+
+import itertools
+import os
+import random
+
+import pytest
+import torch
+
+from stateful_dataloader import DataLoader, ResumeWarning
+from tests.support import plain, resumed, seed_all, through_disk
+
+pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
+
+LENGTH = 12
+DOUBT = "a batch of the sampler's indices came out differently"
+
+
+def shuffled(seed):
+    return random.Random(seed).sample(range(LENGTH), LENGTH)
+
+
+class Seeded:
+    """A sampler that counts its epochs. `seed` is called for each."""
+
+    def __init__(self, seed):
+        self.seed, self.calls = seed, 0
+
+    def __len__(self):
+        return LENGTH
+
+    def __iter__(self):
+        yield from shuffled(self.seed() + self.calls)
+        self.calls += 1
+
+
+class SeededWithState(Seeded):
+    def __iter__(self):
+        order = shuffled(self.seed() + self.calls // LENGTH)
+        for index in order[self.calls % LENGTH :]:
+            self.calls += 1
+            yield index
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+def saved(loader, where):
+    """A state from the end of epoch 1, or from where its sampler has no index left."""
+    list(loader)
+    batches = iter(loader)
+    list(itertools.islice(batches, {"after": None, "last batch": 3, "prefetched": 2}[where]))
+    return through_disk(loader.state_dict()), batches
+
+
+@pytest.mark.parametrize(("where", "workers"), [("after", 0), ("last batch", 1), ("prefetched", 1)])
+@pytest.mark.parametrize("sampler", [Seeded, SeededWithState])
+def test_a_sampler_is_checked_once_it_has_no_index_left(sampler, where, workers, caplog):
+    def build(seed):
+        return DataLoader(range(LENGTH), 4, sampler=sampler(seed), num_workers=workers)
+
+    state, batches = saved(loader := build(lambda: 1), where)
+    again = resumed(build(lambda: 1), state)
+    assert plain(again) + plain(again) == plain(batches) + plain(loader) + (plain(loader) if where == "after" else [])
+    assert DOUBT not in caplog.text
+    list(resumed(build(lambda: 2), state))
+    assert caplog.text.count(DOUBT) == 1
+
+
+@pytest.mark.parametrize("seed", [lambda: int.from_bytes(os.urandom(4), "big"), itertools.count().__next__])
+def test_a_sampler_with_a_foreign_generator_or_counter_is_warned_of(seed):
+    def build():
+        return DataLoader(range(LENGTH), 4, sampler=Seeded(lambda: seed()))
+
+    state, _ = saved(build(), "after")
+    with pytest.warns(ResumeWarning, match="other indices each time from the same state"):
+        build().load_state_dict(state)
+
+
+def test_a_resumed_epoch_ends_in_the_state_of_the_unbroken_one():
+    def build():
+        seed_all(0)
+        return DataLoader(range(LENGTH), 4, sampler=Seeded(lambda: random.randrange(99)))
+
+    next(batches := iter(loader := build()))
+    state = through_disk(loader.state_dict())
+    list(batches)
+    end = loader.state_dict()
+    list(again := resumed(build(), state))
+    assert again.state_dict() == end
+
+
+def test_the_check_leaves_lists_that_the_sampler_shares_with_its_dataset_as_they_were_loaded():
+    class Grouped(list):
+        def __init__(self):
+            super().__init__(range(4000))
+            self.groups = {label: [label, label + 2000] for label in range(2000)}
+
+    class ShufflesGroups:
+        def __init__(self, dataset):
+            self.groups = dataset.groups
+
+        def __iter__(self):
+            for label in range(LENGTH):
+                random.shuffle(self.groups[label])
+                yield self.groups[label][0]
+
+    def build():
+        dataset = Grouped()
+        return DataLoader(dataset, 4, sampler=ShufflesGroups(dataset))
+
+    state, _ = saved(loader := build(), "after")
+    assert plain(resumed(build(), state)) == plain(loader)
+
+
+class Ordered:
+    """A dataset whose `set_epoch` derives an order, and keeps the epoch under a name of its own."""
+
+    def __init__(self):
+        self.order = list(range(LENGTH))
+
+    def set_epoch(self, epoch):
+        self.order = shuffled(epoch)
+
+    def __len__(self):
+        return LENGTH
+
+    def __getitem__(self, index):
+        return torch.tensor(self.order[index])
+
+
+class OrderedWithState(Ordered):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch, self.order = epoch, shuffled(epoch)
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+class ShufflesItsOrder(OrderedWithState):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        random.Random(epoch).shuffle(self.order)
+
+    def state_dict(self):
+        return {"order": self.order}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+
+
+def steps(dataset, workers, is_called_directly, state, first):
+    """Each batch, or None at an epoch's top and end, with a state and the epoch to go on from."""
+    loader = resumed(DataLoader(dataset(), 6, num_workers=workers), state)
+    for epoch in range(first, 3):
+        (loader.dataset if is_called_directly else loader).set_epoch(epoch)
+        yield None, loader.state_dict(), epoch
+        for batch in loader:
+            yield batch.tolist(), loader.state_dict(), epoch
+        yield None, loader.state_dict(), epoch + 1
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("dataset", "is_called_directly"),
+    [(Ordered, True), (OrderedWithState, True), (OrderedWithState, False), (ShufflesItsOrder, False)],
+)
+def test_what_set_epoch_does_resumes_quietly_from_any_cut(dataset, is_called_directly, workers, caplog):
+    unbroken = list(steps(dataset, workers, is_called_directly, {}, 0))
+    for place in (0, 3, 5) if workers else range(8):
+        found = steps(dataset, workers, is_called_directly, *unbroken[place][1:])
+        assert [step[0] for step in found if step[0]] == [step[0] for step in unbroken[place + 1 :] if step[0]], place
+    assert "not checked" not in caplog.text
+
+
+def test_a_set_epoch_that_builds_on_its_last_call_without_a_state_is_warned_of():
+    class Forgets(Ordered):
+        def set_epoch(self, epoch):
+            random.Random(epoch).shuffle(self.order)
+
+    _, state, _ = list(steps(Forgets, 0, True, {}, 0))[3]
+    with pytest.warns(ResumeWarning, match="not exact, by its own check"):
+        DataLoader(Forgets(), 6).load_state_dict(state)
