@@ -9,6 +9,9 @@ Items that a node has buffered are part of its state, so shuffle before decoding
 These random draws resume exactly:
 
 - the draws of `Shuffler`, `MultiNodeWeightedSampler` and torch's samplers, within one release of torch;
+- draws from a generator that a node's function or a wrapped iterable holds, such as `self.rng`. There is a warning
+  if a `ParallelMapper`'s workers draw from it, if a function makes it only at its first call, or if it is held both
+  before and after a node that reads ahead. A node of your own must save its generators in `get_state`;
 - the draws of a `ParallelMapper`'s function: from the global generators with process workers, and from
   `get_worker_info().generator` with thread workers;
 - what a source without `state_dict()` draws from a global generator up to its first item, such as a shuffle at the top
@@ -16,6 +19,8 @@ These random draws resume exactly:
 - every draw in a `StatefulDataLoader`'s worker process, if no later node reads ahead.
 
 No other draw from a global generator resumes, because the training loop draws from those generators too.
+
+A function or map-style dataset that has `state_dict()` is saved with its node, unless that node has workers.
 
 Examples:
     >>> node = Batcher(Mapper(IterableWrapper("abcd"), str.upper), batch_size=2)
@@ -39,6 +44,7 @@ Examples:
 #   dataset.py   a pipeline as the dataset of a `StatefulDataLoader`
 #   tallies.py   how much a pipeline has taken from each source of its mixtures
 #   graph.py     walking a pipeline, and the hooks that a walk calls on built-in nodes
+#   held.py      the generators that a user's function or iterable holds
 #   format.py    snapshots, states, and the saved form of a state
 
 from ..protocols import Stateful

@@ -112,6 +112,19 @@ class BuiltinNode(NodeHooks, BaseNode[T]):
             self._check_kind(initial_state)
         super().reset(initial_state)
         self._restore(initial_state)
+        function = self._function()
+        if function is not None and (held := self._hold(function)) and initial_state and "function" in initial_state:
+            held.load(initial_state["function"])
+
+    def _snapshot(self) -> Snapshot:
+        snapshot = {"node": self._kind, **self._save()}
+        if self._held and self._held.find() and self._function() is not None and (held := self._held.save()):
+            snapshot["function"] = held
+        return snapshot
+
+    def _function(self) -> object:
+        """Return the user's function that `next` calls, if any. What it holds is saved with the node."""
+        return None
 
     def _restore(self, state: State | None) -> None:
         """Take this node and its sources to `state`, which is `thaw(self._save())`, or start afresh if it is None."""

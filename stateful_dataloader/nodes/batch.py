@@ -84,6 +84,9 @@ class Collator(_Gatherer[Any]):
     def next(self) -> Any:
         return call_user_fn(self.collate_fn, self._gather(self.batch_size, self.drop_last))
 
+    def _function(self) -> object:
+        return self.collate_fn
+
 
 class DynamicBatcher(_Gatherer[list[T]]):
     """Yields lists of items, each as long as `strategy` allows, as in `DynamicBatcher(source, TokenBudget(4096))`."""
@@ -124,6 +127,9 @@ class DynamicBatcher(_Gatherer[list[T]]):
     def _restore(self, state: State | None) -> None:
         super()._restore(state)
         self._strategy = copy.deepcopy(self.strategy)  # A copy, as several nodes may be given the same strategy.
+
+    def _function(self) -> object:
+        return self._strategy
 
 
 class BatchStrategy(Protocol):

@@ -1,7 +1,8 @@
 """A position in a user's iterable, and how it is found again.
 
 An iterable or iterator with `state_dict()` is given its state back. Any other is *replayed*: read again from its start,
-with a checksum to confirm that the items are the same.
+with a checksum to confirm that the items are the same. The generators that it holds are saved twice: as they are, and
+as they were before `iter()`, where a replay starts.
 
     cursor = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=None)
     cursor.step()  # "a"
@@ -35,10 +36,11 @@ from ..engine.pools.heartbeat import busy_is_progress
 from ..engine.user_state.parts import BoundaryRestore
 from ..engine.user_state.state import UserState
 from ..engine.worker.replay import replay
-from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, replaying_errors
+from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, logger, replaying_errors
 from ..introspection.probing import is_spent_generator
 from ..protocols import is_stateful, takes_back
 from .format import Snapshot, State, thaw, unsavable
+from .held import Held
 
 _PRIME = 2**30 - 35  # the modulus of the checksum of integers
 _ENDED = "The data has changed, or it can be iterated only once"
@@ -53,13 +55,21 @@ class Cursor:
     `iter()` is not called until the first item is asked for, so until then the iterable is as the last pass left it.
     """
 
-    def __init__(self, iterable: Any, generators: GeneratorSet, watch_globals: bool, earlier: str | None) -> None:
+    def __init__(
+        self,
+        iterable: Any,
+        generators: GeneratorSet,
+        watch_globals: bool,
+        earlier: str | None,
+        held: Held | None = None,
+    ) -> None:
         """Prepare to iterate `iterable` once, without calling `iter()` yet.
 
         Args:
             generators: The generators that the iterable is known to draw from, such as a sampler's `generator`.
             watch_globals: Whether to note the global generators that `iter()` and the first `next()` draw from.
             earlier: How the previous iteration stopped: "ended" at its end, "left" before that, or None if none ran.
+            held: The generators inside the iterable, or None if they are not to be saved here.
         """
         self.steps = 0  # items so far, and errors that the iterator survived
         self.ended = False
@@ -69,6 +79,9 @@ class Cursor:
         self._generators = generators
         self._watch_globals = watch_globals
         self._earlier = earlier
+        self._held = held
+        # How the pass began: the iterable's state ("objects"), and its generators "before" and "after" the first item.
+        self._start: dict[str, Snapshot] = {}
         self._iterator: Iterator[Any] | None = None
         self._generators_at_start: States = {}  # as they were just before `iter()`, where a replay starts
         # Some libraries' streams have a `state_dict()` that cannot say where they are, so they are replayed.
@@ -131,7 +144,9 @@ class Cursor:
             objects = self._loaded.thaw()
             # A position that was loaded and never read from must not make the next iteration start in the middle.
             if "object" in objects:
+                held = self._read_held()
                 self._settle(objects, ended=False)
+                self._write_held(held)
         stopped = self._earlier
         if self.ended:
             stopped = "ended"
@@ -143,7 +158,7 @@ class Cursor:
     def save(self) -> dict[str, Snapshot]:
         """Return a snapshot of the position. In mid-iteration, generators are saved as they were before `iter()`."""
         inside = self.steps > 0 and not self.ended
-        return self._reopen_at or {
+        saved = self._reopen_at or {
             "steps": self.steps,
             "ended": self.ended,
             "earlier": self._earlier,
@@ -154,10 +169,19 @@ class Cursor:
             "fingerprints": 2,  # the version of the checksum. States that lack this key are replayed unchecked.
             "failed": self._failed,
         }
+        # Inside a pass, the generators are of no use without `_start`, which a state from an older release lacks.
+        if self._held and (now := self._held.read()) and not self._reopen_at and (self._start or not inside):
+            saved["held"] = {"now": now, **(self._start if inside else {})}
+        return saved
 
     def restore(self, state: State, verify: bool) -> None:
         """Go to `state`, which is `thaw(save())`. If items have to be read again, `verify` checks their checksum."""
         objects = state["objects"] or {}
+        held = state.get("held", {})
+        now = held.get("now", {})
+        before = held.get("before", now)
+        if before.keys() - self._read_held().keys():
+            self._make_generators()
         self._earlier = state["earlier"]
         self._checksum = state["checksum"]
         if state["ended"] or not state["steps"]:  # saved between two iterations
@@ -166,14 +190,19 @@ class Cursor:
             else:
                 self._load_object(objects)
             self._generators.write(state["generators"])
+            self._write_held(now)
         else:
-            self._generators.write(state["generators"])
-            with _globals_at(state["global_draws"]), busy_is_progress():
-                self._load_object(objects)
-                self._iterate()
-                self._user.load_iterator(copy.deepcopy(objects), self._iterator)
+            with busy_is_progress():
                 if not objects.keys() & {"object", "iterator"}:
-                    self._replay(state, verify)
+                    with self._entered(state, objects, before):
+                        self._replay(state, verify)
+                    self._write_held(now)
+                elif now == before or self._state_covers_held(state):
+                    with self._entered(state, objects, now):
+                        pass
+                else:
+                    self._replay_despite_state(state, verify)
+            self._start = {key: freeze(held[key]) for key in held if key != "now"}
         self.steps = state["steps"]
         self.ended = state["ended"]
         self._failed = tuple(state["failed"])
@@ -192,8 +221,12 @@ class Cursor:
         """Call `iter()` and return the first item, noting which global generators that drew from."""
         watched = GeneratorSet(global_generators() if self._watch_globals else {})
         before = watched.read()
+        if self._held:
+            self._start = {"objects": self._capture(inside=False), "before": self._held.read(), "after": {}}
         self._user.before_epoch()
         item = next(self._iterate())
+        if self._held:
+            self._start["after"] = self._held.read()
         self.global_draws = {name: before[name] for name, state in watched.read().items() if state != before[name]}
         return item
 
@@ -218,6 +251,73 @@ class Cursor:
 
     def _load_object(self, objects: State) -> None:
         self._user.load_object(copy.deepcopy(objects))
+
+    def _read_held(self) -> States:
+        return self._held.read() if self._held else {}
+
+    def _write_held(self, states: States) -> None:
+        if self._held and states:
+            self._held.write(states)
+
+    def _make_generators(self) -> None:
+        """Read one item and drop it, so that an iterable which makes its generators at first use has them."""
+        if self._held:
+            with _globals_at(GeneratorSet(global_generators()).read()), replaying_errors():
+                next(iter(self._user.target), END)
+
+    @contextlib.contextmanager
+    def _entered(self, state: State, objects: State, held: States) -> Iterator[Iterator[Any]]:
+        """Set the generators, load `objects` and call `iter()`. In the block, the global generators are as saved."""
+        self._iterator = None
+        self._generators.write(state["generators"])
+        self._write_held(held)
+        with _globals_at(state["global_draws"]):
+            self._load_object(objects)
+            iterator = self._iterate()
+            self._user.load_iterator(copy.deepcopy(objects), iterator)
+            yield iterator
+
+    def _state_covers_held(self, state: State) -> bool:
+        """Whether the iterable goes on from its own state in the same way, whatever its generators were set to.
+
+        If not, it may need them as they are now, to draw for each item, or as they began, to repeat a shuffle.
+        """
+
+        def next_from(generators: States) -> tuple[int, States]:
+            """Return the next item's fingerprint, and the generators after it."""
+            item = None
+            with self._entered(state, state["objects"], generators) as iterator, replaying_errors():
+                item = next(iterator, None)
+            return fingerprint(item), self._read_held()
+
+        before, after, now = (state["held"][key] for key in ("before", "after", "now"))
+        try:
+            (item, one), (other_item, other) = next_from(before), next_from(now)
+        except StateError:  # The iterable's own check of its resume has failed.
+            return False
+        used = [name for name in now if (one.get(name), other.get(name)) != (before.get(name), now[name])]
+        # One that `__iter__` seeds is back where the first item left it. That is right only if no later item draws.
+        may_draw_later = [name for name in used if now[name] != after.get(name) or state["steps"] == 1]
+        is_set_back = any(one.get(name) == after.get(name) for name in may_draw_later)
+        return item == other_item and all(one.get(name) == other.get(name) for name in used) and not is_set_back
+
+    def _replay_despite_state(self, state: State, verify: bool) -> None:
+        """Read the pass again from its start, since `state_dict()` leaves out a generator. It must end as saved."""
+        held = state["held"]
+        start = held["objects"] or {}
+        problem = f"the state_dict() of {self._user.role} leaves out a random generator that it draws from"
+        logger.warning("Replaying %d items to resume, since %s", state["steps"], problem)
+        self._iterator = None
+        if "object" in start and self._earlier:
+            self._settle(start, ended=self._earlier == "ended")
+            start = {}
+        with self._entered(state, start, held["before"]):
+            self._replay(state, verify=False)
+        self._checksum = state["checksum"]
+        drawn = self._read_held().items() - held["before"].items()
+        if verify and not (drawn <= held["now"].items() and freeze(state["objects"]).matches(self._capture(True))):
+            raise StateError(f"cannot resume exactly: {problem}, and a replay ends elsewhere. {_DIFFERS}")
+        self._write_held(held["now"])
 
     def _replay(self, state: State, verify: bool) -> None:
         """Read and discard the saved number of items. Raises `StateError` if there are fewer, or they differ."""

@@ -30,6 +30,9 @@ class Filter(OneSourceNode[T]):
             if call_user_fn(self.filter_fn, item):
                 return item
 
+    def _function(self) -> object:
+        return self.filter_fn
+
 
 class Header(OneSourceNode[T]):
     """Yields only the first `n` items of the source, each time that it starts."""

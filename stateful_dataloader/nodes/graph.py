@@ -24,6 +24,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 from ..checkpoint.worker_state import Tallies
 from ..errors import StateError
 from .format import Snapshot, State, thaw
+from .held import Held
 
 T = TypeVar("T", covariant=True)
 """The type of a node's items, as in `class Mine(BaseNode[T])`."""
@@ -78,6 +79,7 @@ class NodeHooks:
     _RESET_IN_COPIES: ClassVar[dict[str, Any]] = {}
     _placement: Placement | None = None  # None unless the pipeline is running as a loader's dataset
     _is_in_dataset = False
+    _held: Held | None = None  # what the user's code that this node runs holds; set at each reset
 
     def get_state(self) -> State:
         state: State = thaw(self._snapshot())
@@ -87,7 +89,16 @@ class NodeHooks:
         return vars(self) | self._RESET_IN_COPIES if self._is_in_dataset else vars(self)
 
     def _snapshot(self) -> Snapshot:
-        return {"node": self._kind, **self._save()}
+        raise NotImplementedError
+
+    def _hold(self, code: object) -> Held | None:
+        """Set `_held` for the user's function or iterable `code`, which is None if the node runs none."""
+        if code is None:
+            self._held = None
+        elif self._held is None or self._held.code is not code:
+            self._held = Held(code, with_generators=not self._is_in_dataset)
+            self._held.find()
+        return self._held
 
     def _save(self) -> dict[str, Snapshot]:
         """Return a snapshot of this node and its sources. It may be called for every item, so it must be cheap."""
@@ -121,6 +132,7 @@ class NodeHooks:
     def _join_dataset(self) -> None:
         """Note that this node is in a `PipelineDataset`, so pickling it for a worker may drop `_RESET_IN_COPIES`."""
         self._is_in_dataset = True
+        self._held = None
 
     def _place(self, placement: Placement) -> None:
         """Tell the node its worker, rank, epoch and seed, as a loader's epoch begins.
@@ -167,6 +179,11 @@ def graph_of(root: object) -> list[Any]:
                 seen.add(id(source))
                 nodes.append(source)
     return nodes
+
+
+def held_in(root: object) -> list[Held]:
+    """Return what the users' code holds, for `root` and every node before it."""
+    return [node._held for node in graph_of(root) if isinstance(node, NodeHooks) and node._held]
 
 
 def shut_down(node: Any) -> None:

@@ -13,6 +13,7 @@ and the rank to its state:
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, NamedTuple
 
@@ -21,7 +22,7 @@ from torch.utils.data import DistributedSampler
 from ..checkpoint.codec import unseal
 from ..checkpoint.values import UnloadableCheck
 from ..compat import RANK_READERS
-from ..errors import DATA_ERRORS, StateError, log_changes
+from ..errors import DATA_ERRORS, ResumeWarning, StateError, log_changes
 from ..protocols import counts_indices
 from ..ranks import Rank, find_rank, process_rank
 from .ahead import ReadAhead
@@ -29,13 +30,18 @@ from .base import BaseNode, snapshot_of
 from .batch import Batcher, Collator, Unbatcher
 from .flow import Cycler, Header
 from .format import Snapshot, State, decode, encode, frozen_copy, rank_in, thaw
-from .graph import T, check_node, check_state, dicts_in, graph_of, shut_down
+from .graph import T, check_node, check_state, dicts_in, graph_of, held_in, shut_down
+from .held import Held
 from .mix import MultiNodeRoundRobinSampler, MultiNodeWeightedSampler
 from .parallel import ParallelMapper, Prefetcher
 from .sources import IterableWrapper
 
 # Nodes that are taken to read their sources at the same pace on every rank, unlike a `Filter` or a `Packer`.
 _KEEP_PACE = (Batcher, Collator, Cycler, Header, MultiNodeRoundRobinSampler, ParallelMapper, Prefetcher, Unbatcher)
+_CONTESTED = (
+    "A resume from this state may not be exact: a node that reads ahead has the random generator {} before it, and a "
+    "node elsewhere holds that too. Give each its own generator."
+)
 
 
 class Loader(Generic[T]):
@@ -137,6 +143,7 @@ class _LoaderIterator(Iterator[T]):
         self._first: _FirstRead | None = None
         # Looked up at an epoch's first `state_dict()` and no sooner, since the process group may be joined late.
         self._rank: Rank | None = None
+        self._contested: list[tuple[Held, str]] = []  # see `_contested_generators`; looked up with the rank
 
     def begin(self, state: State | None, restart_if_empty: bool) -> None:
         """Resume from `state`, or start a new epoch if it is None."""
@@ -198,10 +205,25 @@ class _LoaderIterator(Iterator[T]):
                     "between two items, or end the pipeline with a Prefetcher, whose state is right at any moment"
                 )
             snapshot = snapshot_of(self.root) if self._first is None else self._first.before
-            self._rank = self._rank or rank_of(self.root)
+            if self._rank is None:
+                self._rank = rank_of(self.root)
+                self._contested = list(_contested_generators(self.root))
+            if drawn := [name for held, name in self._contested if held.has_drawn(name)]:
+                self._contested = []
+                warnings.warn(_CONTESTED.format(drawn[0]), ResumeWarning, stacklevel=2)
             state = encode(thaw(snapshot), self._rank)
             self._unloadable.warn_of(unseal(state)[1]["root"])
             return state
+
+
+def _contested_generators(root: object) -> Iterator[tuple[Held, str]]:
+    """Yield each generator that is held both before a node that reads ahead and elsewhere, with its name there."""
+    everywhere = held_in(root)
+    for node in graph_of(root):
+        if isinstance(node, ReadAhead) and node._lookahead:
+            before = held_in(node.source)
+            others = {id(each) for held in everywhere if held not in before for each in held.found.values()}
+            yield from ((held, name) for held in before for name, each in held.found.items() if id(each) in others)
 
 
 def rank_of(root: object) -> Rank:

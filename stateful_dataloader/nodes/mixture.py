@@ -28,7 +28,7 @@ from ..errors import Advice, StateError, check_integer
 from ..ranks import ONLY_RANK, find_rank
 from .base import BaseNode, BuiltinNode, PassClock, call_user_fn, snapshot_of
 from .format import Snapshot, State, frozen_copy
-from .graph import Placement, T, graph_of, is_node, keeps_saved_weights, mixtures_in
+from .graph import Placement, T, graph_of, held_in, is_node, keeps_saved_weights, mixtures_in
 from .mix import StopCriteria, check_stop_criteria, restarts_sources, should_stop, tagged
 from .sources import IterableWrapper, SamplerWrapper
 from .tallies import of_mixture, tallies_of
@@ -233,9 +233,12 @@ class Mixture(BuiltinNode[T]):
 
     # Saving and restoring:
 
+    def _function(self) -> object:
+        return self.size_fn
+
     def _save(self) -> dict[str, Snapshot]:
         for name, source in self.sources.items():
-            if name not in self._saved:
+            if name not in self._saved or name in self._holding:
                 item, _ = self._peeked.get(name, (END, 0))
                 peeked = () if item is END else frozen_copy([item], f"the next item of the source {name!r}")
                 self._saved[name] = {"source": snapshot_of(source), "peeked": peeked}
@@ -264,6 +267,8 @@ class Mixture(BuiltinNode[T]):
         self._peeked = {}
         for name in self.sources:
             self._restore_source(name, saved.get(name))
+        # Sources may share a generator, so the snapshot of one that holds any can change without its being read.
+        self._holding = {name for name, node in self.sources.items() if any(held.find() for held in held_in(node))}
 
     def _restore_plan(self, state: State | None) -> None:
         """Choose between this mixture's own weights and the saved ones, and note whether they differ."""

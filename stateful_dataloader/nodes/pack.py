@@ -157,6 +157,9 @@ class Packer(OneSourceNode[dict[str, Any]]):
         head, self._waiting[index] = self._waiting[index].cut(length)
         return head
 
+    def _function(self) -> object:
+        return self._make_layout if callable(self._layout.origin) else None
+
     def _save(self) -> dict[str, Snapshot]:
         waiting = tuple(self._waiting)
         layout = self._layout

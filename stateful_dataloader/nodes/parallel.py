@@ -14,6 +14,7 @@ from __future__ import annotations
 import functools
 import multiprocessing
 import reprlib
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -36,15 +37,20 @@ from ..engine.pools import (
     start_processes,
 )
 from ..engine.worker.context import WorkerContext, make_contexts, running
-from ..errors import DATA_ERRORS, check_integer
+from ..errors import DATA_ERRORS, ResumeWarning, check_integer
 from ..ranks import launched_rank
 from ..transport.staging import Stager
 from .ahead import Committed, Read, ReadAhead, Reader
 from .base import BaseNode, PassClock, call_user_fn, snapshot_of
 from .format import Snapshot, State
 from .graph import Placement, T
+from .held import Held
 
 _READ_ONE = Task(0)  # asks a `Prefetcher`'s worker for one more item
+_HELD_CHANGED = (
+    "map_fn changed a random generator or a state_dict() of its own in a worker. Workers share or copy those, so they "
+    "will not resume exactly: draw from stateful_dataloader.get_worker_info().generator, or use num_workers=0."
+)
 
 
 class ParallelMapper(ReadAhead[T]):
@@ -72,6 +78,7 @@ class ParallelMapper(ReadAhead[T]):
     _workers_in_order: deque[int]  # the worker of each task in flight, oldest first
     _results: deque[Read]  # the undelivered results of the task that was collected last
     _last: Read | None  # the source's end or error, held back until every item before it has been delivered
+    _has_warned = False
     _kind = "mapper"
     _RESET_IN_COPIES = ReadAhead._RESET_IN_COPIES | {"_results": None, "_last": None}
     _GLOBAL_DRAW_WARNING = (
@@ -171,6 +178,9 @@ class ParallelMapper(ReadAhead[T]):
         awaited = self._workers_in_order[0] if self.in_order or self._keeps_order else None
         task, reply = self._supervisor.collect(awaited)
         self._workers_in_order.remove(task.worker)
+        if reply.warnings and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(_HELD_CHANGED, ResumeWarning, stacklevel=2)
         if reply.failure:  # The task or its reply could not be sent, so each of its items gets that error.
             error = reply.failure.take()
             self._results += [Read(position, None, error) for position in task.places or ()]
@@ -197,6 +207,9 @@ class ParallelMapper(ReadAhead[T]):
         else:
             pool = start_processes(factory, workers, self._context)
         return self._start_workers(pool, workers, self.max_worker_restarts)
+
+    def _function(self) -> object:
+        return None if self.num_workers else self.map_fn
 
     def _save(self) -> dict[str, Snapshot]:
         saved = super()._save() | {"clock": self._clock.save()}
@@ -265,10 +278,14 @@ class _MapWorker:
         self._map_fn = map_fn
         self._context = context
         self._cancellation = cancellation
+        self._held = Held(map_fn)
+        self._at_start = self._held.save()
 
     def handle(self, request: Request) -> Reply:
         assert isinstance(request, Task)
         results = self._context.run(self._map_all, request)
+        if self._held.find() and self._held.save() != self._at_start:
+            return Reply(request.worker, results, len(results), warnings=(_HELD_CHANGED,))
         return Reply(request.worker, results, len(results))
 
     def _map_all(self, task: Task) -> list[Any]:
@@ -289,6 +306,9 @@ class Prefetcher(ReadAhead[T]):
 
     It copies the source's state once in `snapshot_frequency` items, or never if that is 0. A resume reads the items
     since the last copy again.
+
+    In a `StatefulDataLoader`'s dataset, it does not read ahead if the nodes before it hold a random generator. That
+    loader saves the generator after each batch, so it must stand still then. Give the loader workers instead.
     """
 
     _kind = "prefetcher"
@@ -303,23 +323,41 @@ class Prefetcher(ReadAhead[T]):
         self._finish: Callable[[Any], Any] | None = None  # applied to each item in the thread; `PinMemory` sets it
 
     def _fetch(self) -> Read:
-        supervisor = self._supervisor
-        if supervisor is None:
-            assert self._reader is not None
-            worker = _ReadWorker(self._reader, self._finish)
-            # `Partitioned` runs several copies of the pipeline in turn in one process, so a background thread would see
-            # another copy's worker info and generators. Inside one, read without a thread.
-            is_partition = running.context is not None and running.context.is_partition
-            pool = InlinePool([worker]) if is_partition else ThreadPool(worker, 1, self._on_global_draw())
-            supervisor = self._start_workers(pool, 1)
-            for _ in range(self.prefetch_factor):
-                supervisor.submit(_READ_ONE)
+        is_first = self._supervisor is None
+        supervisor = self._supervisor or self._start_reading()
         _, reply = supervisor.collect(0)
         if reply.failure:
             raise reply.failure.take()
-        supervisor.submit(_READ_ONE)
+        if not is_first:
+            supervisor.submit(_READ_ONE)
+        elif self._is_threaded and self._must_keep_in_step():  # The first item has made a generator.
+            self._stop_workers()
+        else:
+            for _ in range(self.prefetch_factor):
+                supervisor.submit(_READ_ONE)
         read: Read = reply.batch
         return read
+
+    def _start_reading(self) -> Supervisor:
+        """Start the worker, and ask it for the first item alone."""
+        assert self._reader is not None
+        self._is_threaded = not self._must_keep_in_step()
+        worker = _ReadWorker(self._reader, self._finish, self._is_threaded)
+        pool = ThreadPool(worker, 1, self._on_global_draw()) if self._is_threaded else InlinePool([worker])
+        supervisor = self._start_workers(pool, 1)
+        supervisor.submit(_READ_ONE)
+        return supervisor
+
+    def _must_keep_in_step(self) -> bool:
+        """Whether the loader that runs this pipeline reads or sets the source's generators between two batches.
+
+        It does so for those that the source holds. `Partitioned` also swaps the global ones and the worker info, as it
+        runs several copies of the pipeline in turn.
+        """
+        context = running.context
+        if context is None or context.private is None:
+            return False
+        return context.is_partition or bool(Held(self.source).read())
 
 
 class PinMemory(Prefetcher[T]):
@@ -345,17 +383,18 @@ class _ReadWorker:
     size = 1
     subject = None
 
-    def __init__(self, reader: Reader, finish: Callable[[Any], Any] | None) -> None:
+    def __init__(self, reader: Reader, finish: Callable[[Any], Any] | None, is_threaded: bool) -> None:
         # A weak reference, so that dropping the pipeline stops the source's workers without waiting for the collector.
         self._reader = weakref.ref(reader)
         self._finish = finish
         self._context = running.context
+        self._is_threaded = is_threaded
 
     def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
         return [self]
 
     def handle(self, request: Request) -> Reply:
-        if self._context is None or not self._context.is_partition:
+        if self._is_threaded:
             running.read_ahead_for(self._context)  # Sources must see the loader's worker, if there is one.
         try:
             return Reply(request.worker, self._read(), samples=1)

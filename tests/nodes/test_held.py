@@ -1,0 +1,225 @@
+"""Random generators that a pipeline's functions and iterables hold."""
+
+import functools
+import pickle
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+
+from stateful_dataloader import ResumeWarning, StateError, StatefulDataLoader, nodes
+from tests.nodes.parts import cut, numbers, resumed, take
+from tests.support import through_disk
+
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+
+
+class Noise:
+    def __init__(self):
+        self.numpy, self.torch = np.random.default_rng(0), torch.Generator().manual_seed(0)
+
+    def __call__(self, item):
+        return [item, float(self.numpy.random()), torch.rand((), generator=self.torch).item()]
+
+    __getitem__ = __call__
+
+
+class LateNoise:
+    rng = None
+
+    def __call__(self, item):
+        self.rng = self.rng or np.random.default_rng(0)
+        return float(self.rng.random())
+
+
+class Counting:
+    calls = 0
+
+    def __call__(self, item):
+        self.calls += 1
+        return self.calls
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+class Stream:
+    """Shuffles as it starts, and draws for each item. Its generator is made "at once", "late", or for "each pass"."""
+
+    def __init__(self, made="at once"):
+        self.made, self.loaded, self.position = made, None, 0
+        self.rng = np.random.default_rng(0) if made == "at once" else None
+
+    def __iter__(self):
+        if self.rng is None or self.made == "each pass":
+            self.rng = np.random.default_rng(0)
+        self.position, self.loaded = self.loaded or 0, None
+        for item in self.rng.permutation(3).tolist()[self.position :]:
+            self.position += 1
+            yield [item, float(self.rng.random())]
+
+
+class Forgetful(Stream):
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.loaded = state["position"]
+
+
+class Complete:
+    def __init__(self):
+        self.rng, self.reads = random.Random(0), 0
+
+    def __iter__(self):
+        while True:
+            self.reads += 1
+            yield self.rng.random()
+
+    def state_dict(self):
+        return {"rng": self.rng.getstate()}
+
+    def load_state_dict(self, state):
+        self.rng.setstate(state["rng"])
+
+
+class Coin:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def clear(self):
+        self.size = 0
+
+    def admit(self, item):
+        self.size += 1
+        return self.size == 1 or self.rng.random() < 0.5
+
+
+def ignoring(held, item):
+    return item
+
+
+def closure():
+    rng = random.Random(0)
+    return lambda item: rng.random() < 0.7
+
+
+def sources_sharing(function):
+    sources = {name: nodes.Mapper(numbers(2), function) for name in "ab"}
+    return nodes.Mixture(sources, {"a": 1, "b": 1}, stop_criteria="ALL_DATASETS_EXHAUSTED")
+
+
+def with_origin():
+    origin = functools.partial(lambda rng, item: int(rng.integers(99)), np.random.default_rng(0))
+    rows = nodes.Packer(nodes.IterableWrapper([{"tokens": [1, 2]}] * 3), 2, origin=origin)
+    return nodes.Mapper(rows, str)
+
+
+PIPELINES = {
+    "mapper": lambda: nodes.Mapper(numbers(3), Noise()),
+    "filter": lambda: nodes.Filter(numbers(4), closure()),
+    "collator": lambda: nodes.Collator(numbers(4), 2, collate_fn=Noise()),
+    "strategy": lambda: nodes.DynamicBatcher(numbers(5), Coin()),
+    "origin": with_origin,
+    "map-style": lambda: nodes.MapStyleWrapper(Noise(), range(3)),
+    "state_dict": lambda: nodes.Mapper(numbers(3), nodes.Compose([Counting()])),
+    "shared by sources": lambda: sources_sharing(Noise()),
+    "stream": lambda: nodes.IterableWrapper(Stream(), sharded=True),
+    "stream, late": lambda: nodes.IterableWrapper(Stream("late")),
+    "forgetful": lambda: nodes.IterableWrapper(Forgetful()),
+    "forgetful, each pass": lambda: nodes.IterableWrapper(Forgetful("each pass")),
+    "left early": lambda: nodes.Header(nodes.IterableWrapper(Forgetful()), 2),
+}
+
+
+@pytest.mark.parametrize("reads_ahead", [False, True])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_every_cut_resumes_exactly_and_quietly(name, reads_ahead):
+    def pipeline():
+        return nodes.Prefetcher(PIPELINES[name](), 2) if reads_ahead else PIPELINES[name]()
+
+    loader = nodes.Loader(pipeline())
+    items, cuts = [], []
+    for epochs_left in (3, 2):
+        for item in loader:
+            items.append(item)
+            cuts.append((len(items), epochs_left, loader.state_dict()))
+        cuts.append((len(items), epochs_left, loader.state_dict()))
+    items += loader
+    for count, epochs_left, state in cuts:
+        again = resumed(pipeline(), state)
+        assert [item for _ in range(epochs_left) for item in again] == items[count:]
+
+
+def test_the_state_does_not_depend_on_how_far_a_thread_has_read():
+    def state_after(pause):
+        with nodes.Loader(nodes.Prefetcher(nodes.Mapper(numbers(99), Noise()), 50)) as loader:
+            take(loader, 2)
+            time.sleep(pause)
+            return through_disk(loader.state_dict())
+
+    assert state_after(0) == state_after(0.02)
+
+
+def test_a_stream_that_saves_its_generator_is_not_replayed():
+    _, state = cut(nodes.IterableWrapper(Complete()), 50)
+    stream = Complete()
+    assert take(resumed(nodes.IterableWrapper(stream), state), 1) == take(Complete(), 51)[50:]
+    assert stream.reads == 3
+
+
+def test_a_pickled_node_saves_its_own_copy_of_the_generators():
+    node = nodes.IterableWrapper(Stream())
+    node.reset()
+    node = pickle.loads(pickle.dumps(node))
+    next(node)
+    again = nodes.IterableWrapper(Stream())
+    again.reset(node.state_dict())
+    assert list(again) == list(node)
+
+
+@pytest.mark.parametrize("method", ["thread", "process"])
+def test_workers_warn_only_if_they_draw(method):
+    function = Noise()
+    assert list(nodes.ParallelMapper(numbers(2), functools.partial(ignoring, function), 1, method=method)) == [0, 1]
+    with pytest.warns(ResumeWarning, match="map_fn changed a random generator"):
+        list(nodes.ParallelMapper(numbers(2), function, 1, method=method))
+
+
+def test_a_generator_on_both_sides_of_a_prefetcher_warns_only_if_it_is_drawn_from():
+    def around_a_prefetcher(function):
+        return nodes.Mapper(nodes.Prefetcher(nodes.Mapper(numbers(3), function), 2), function)
+
+    function = Noise()
+    cut(around_a_prefetcher(functools.partial(ignoring, function)), 1)
+    with pytest.warns(ResumeWarning, match="Give each its own generator"):
+        cut(around_a_prefetcher(function), 1)
+
+
+def test_a_generator_that_cannot_be_restored_is_reported():
+    _, state = cut(nodes.Mapper(numbers(3), LateNoise()), 1)
+    with pytest.warns(ResumeWarning, match="make it in __init__"):
+        iter(resumed(nodes.Mapper(numbers(3), LateNoise()), state))
+    _, state = cut(nodes.IterableWrapper(Forgetful("late")), 2)
+    with pytest.raises(StateError, match="leaves out a random generator"):
+        iter(resumed(nodes.IterableWrapper(Forgetful("late")), state))
+
+
+@pytest.mark.parametrize(("function", "workers"), [(Noise, 0), (LateNoise, 0), (Noise, 2)])
+def test_a_prefetcher_in_a_loaders_dataset_resumes(function, workers):
+    def make():
+        root = nodes.Prefetcher(nodes.Mapper(numbers(24), function()), 4)
+        return StatefulDataLoader(root, batch_size=None, num_workers=workers, persistent_workers=bool(workers))
+
+    with make() as loader:
+        take(iterator := iter(loader), 7)
+        time.sleep(0.01)
+        state, rest = through_disk(loader.state_dict()), [*iterator, *loader]
+    with make() as loader:
+        loader.load_state_dict(state)
+        assert [*loader, *loader] == rest
