@@ -306,7 +306,8 @@ class Cursor:
         held = state["held"]
         start = held["objects"] or {}
         problem = f"the state_dict() of {self._user.role} leaves out a random generator that it draws from"
-        logger.warning("Replaying %d items to resume, since %s", state["steps"], problem)
+        if state["steps"] > 1:  # After one item, a stream with a complete state may be replayed too.
+            logger.warning("Replaying %d items to resume, since %s", state["steps"], problem)
         self._iterator = None
         if "object" in start and self._earlier:
             self._settle(start, ended=self._earlier == "ended")

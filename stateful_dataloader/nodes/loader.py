@@ -246,7 +246,7 @@ def _is_the_same_on_all_ranks(root: object, state: Any) -> bool:
     """Whether ranks that have taken the same number of steps are sure to have the same state.
 
     That needs sources whose state is only a count, nodes that read equally many items on every rank (a `Filter` does
-    not), and no buffered items.
+    not), no buffered items, and no saved generators.
     """
     for node in graph_of(root):
         if isinstance(node, IterableWrapper):
@@ -257,4 +257,5 @@ def _is_the_same_on_all_ranks(root: object, state: Any) -> bool:
                 return False
         elif not isinstance(node, _KEEP_PACE):
             return False
-    return not any(part.get(key) for part in dicts_in(state) for key in ("pending", "ahead", "rest"))
+    keys = ("pending", "ahead", "rest", "function", "held")
+    return not any(part.get(key) for part in dicts_in(state) for key in keys)

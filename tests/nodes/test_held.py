@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from stateful_dataloader import ResumeWarning, StateError, StatefulDataLoader, nodes
+from stateful_dataloader.sampler import StatefulDistributedSampler
 from tests.nodes.parts import cut, numbers, resumed, take
 from tests.support import through_disk
 
@@ -208,6 +209,14 @@ def test_a_generator_that_cannot_be_restored_is_reported():
     _, state = cut(nodes.IterableWrapper(Forgetful("late")), 2)
     with pytest.raises(StateError, match="leaves out a random generator"):
         iter(resumed(nodes.IterableWrapper(Forgetful("late")), state))
+
+
+def test_one_ranks_generators_are_refused_on_another():
+    def pipeline(rank):
+        return nodes.MapStyleWrapper(Noise(), StatefulDistributedSampler(range(4), 2, rank))
+
+    with pytest.raises(StateError, match="Load each rank's own state"):
+        resumed(pipeline(1), cut(pipeline(0), 1)[1])
 
 
 @pytest.mark.parametrize(("function", "workers"), [(Noise, 0), (LateNoise, 0), (Noise, 2)])
