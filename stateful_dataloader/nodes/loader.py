@@ -22,7 +22,7 @@ from torch.utils.data import DistributedSampler
 from ..checkpoint.codec import unseal
 from ..checkpoint.values import UnloadableCheck
 from ..compat import RANK_READERS
-from ..errors import DATA_ERRORS, ResumeWarning, StateError, log_changes
+from ..errors import DATA_ERRORS, ResumeWarning, StateError, WarnOnce, log_changes
 from ..protocols import counts_indices
 from ..ranks import Rank, find_rank, process_rank
 from .ahead import ReadAhead
@@ -38,6 +38,11 @@ from .sources import IterableWrapper
 
 # Nodes that are taken to read their sources at the same pace on every rank, unlike a `Filter` or a `Packer`.
 _KEEP_PACE = (Batcher, Collator, Cycler, Header, MultiNodeRoundRobinSampler, ParallelMapper, Prefetcher, Unbatcher)
+_GLOBAL_DRAW = (
+    "A Mapper's function draws from a global random generator, which this state does not hold. Unless your script "
+    "restores that, a resume draws other numbers. Give the function a generator of its own, or make the pipeline the "
+    "dataset of a StatefulDataLoader."
+)
 _CONTESTED = (
     "A resume from this state may not be exact: a node that reads ahead has the random generator {} before it, and a "
     "node elsewhere holds that too. Give each its own generator."
@@ -136,6 +141,7 @@ class _LoaderIterator(Iterator[T]):
     def __init__(self, root: BaseNode[T]) -> None:
         self.root = root
         self._unloadable = UnloadableCheck()
+        self._warn = WarnOnce()
         self._lock = threading.RLock()  # makes another thread's `state_dict()` wait until the item is made
         self._in_flux = False  # whether the nodes are halfway through a call, or were left so by Ctrl-C
         # Whether the last node reads ahead. Such a node's state is right even in the middle of `next()`.
@@ -208,6 +214,8 @@ class _LoaderIterator(Iterator[T]):
             if self._rank is None:
                 self._rank = rank_of(self.root)
                 self._contested = list(_contested_generators(self.root))
+                if any(isinstance(node, ParallelMapper) and node._draws_globally for node in graph_of(self.root)):
+                    self._warn.log(_GLOBAL_DRAW)
             if drawn := [name for held, name in self._contested if held.has_drawn(name)]:
                 self._contested = []
                 warnings.warn(_CONTESTED.format(drawn[0]), ResumeWarning, stacklevel=2)

@@ -23,6 +23,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ..checkpoint.generators import GlobalGenerators
 from ..engine.failure import Failure
 from ..engine.messages import END, Reply, Request, Task
 from ..engine.pools import (
@@ -79,6 +80,7 @@ class ParallelMapper(ReadAhead[T]):
     _results: deque[Read]  # the undelivered results of the task that was collected last
     _last: Read | None  # the source's end or error, held back until every item before it has been delivered
     _has_warned = False
+    _draws_globally: bool | None = None  # whether `map_fn`'s first call without workers drew from a global generator
     _kind = "mapper"
     _RESET_IN_COPIES = ReadAhead._RESET_IN_COPIES | {"_results": None, "_last": None}
     _GLOBAL_DRAW_WARNING = (
@@ -128,7 +130,16 @@ class ParallelMapper(ReadAhead[T]):
         if self.num_workers:
             return super().next()
         assert self._reader is not None
-        return call_user_fn(self.map_fn, self._reader.read_without_snapshot())
+        item = self._reader.read_without_snapshot()
+        return self._map_first(item) if self._draws_globally is None else call_user_fn(self.map_fn, item)
+
+    def _map_first(self, item: Any) -> T:
+        """Map the node's very first item, and note whether that draws from a global generator."""
+        generators = GlobalGenerators()
+        before = generators.read()
+        result = call_user_fn(self.map_fn, item)
+        self._draws_globally = generators.read() != before
+        return result
 
     def _fetch(self) -> Read:
         if not self._results:

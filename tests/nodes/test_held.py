@@ -232,3 +232,13 @@ def test_a_prefetcher_in_a_loaders_dataset_resumes(function, workers):
     with make() as loader:
         loader.load_state_dict(state)
         assert [*loader, *loader] == rest
+
+
+@pytest.mark.parametrize(("function", "lines"), [(lambda item: random.random(), 1), (str, 0)])
+def test_a_save_logs_once_that_a_mapper_draws_from_a_global_generator(function, lines, caplog):
+    loader = nodes.Loader(nodes.Mapper(nodes.IterableWrapper(range(2)), function))
+    loader.state_dict()
+    for _ in range(2):
+        for _ in loader:
+            loader.state_dict()
+    assert caplog.text.count("which this state does not hold") == lines
