@@ -24,7 +24,7 @@ from .checkpoint.validation import changes_in_stream, describe_moved_state, vali
 from .checkpoint.values import UnloadableCheck
 from .compat.accelerate import ReplacementProbe
 from .compat.torchdata import convert_torchdata, is_torchdata_state
-from .engine.control import loops, peeking
+from .engine.control import loops, peeking, resuming
 from .engine.control.controller import Controller
 from .engine.control.iterator import LoaderIterator
 from .engine.control.manager import EpochManager
@@ -300,7 +300,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     @property
     def epoch(self) -> int:
         """The number of the epoch that is in progress or about to start."""
-        epoch: int = vars(self)["epoch"] if "epoch" in vars(self) else self.__manager.shown_epoch(self.__settings)
+        epoch: int = (
+            vars(self)["epoch"] if "epoch" in vars(self) else resuming.shown_epoch(self.__manager, self.__settings)
+        )
         return epoch
 
     @epoch.setter
@@ -381,14 +383,14 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers. It keeps the epoch's number, and a state that was loaded but not yet used."""
-        copied = self.__manager.copied_state(self.__settings())
+        copied = resuming.copied_state(self.__manager, self.__settings())
         return {"attributes": self.__attributes(), "arguments": self.__arguments, "copied": copied}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
         self.__arguments = state["arguments"]
         self.__start_engine()
-        self.__manager.inherit(self.__settings(), state["copied"])
+        resuming.inherit(self.__manager, self.__settings(), state["copied"])
 
     def __start_engine(self, is_copy: bool = False) -> None:
         self.__controller = Controller(self.__settings(), is_copy=is_copy)
@@ -456,7 +458,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return self.__manager
 
     def _loader_progress(self) -> Progress:
-        return self.__manager.progress(self.__settings())
+        return resuming.progress(self.__manager, self.__settings())
 
     def _loader_delivered(self) -> int:
         """Return the `n` for which `state_dict(after_batch=n)` will later give the present state."""
@@ -489,10 +491,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         check_together(self.__settings())
         self.__start_engine()
         if original is not None:
-            copied = original.__manager.copied_state(original.__settings())
+            copied = resuming.copied_state(original.__manager, original.__settings())
             if copied.checkpoint is not None and original.__settings().seed != given["seed"]:
                 raise ValueError("the loader holds a loaded state, which another seed= does not fit; convert it first")
-            self.__manager.inherit(self.__settings(), copied)
+            resuming.inherit(self.__manager, self.__settings(), copied)
 
     def _loader_adjust(self, settings: Settings) -> Settings:
         """Return the settings that the engine is to run on. `make_stateful` overrides this for some classes."""

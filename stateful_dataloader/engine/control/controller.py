@@ -1,4 +1,4 @@
-"""Decides which of a script's iterators is its training loop, and has the `EpochManager` act on that.
+"""Decides which of a script's iterators is its training loop, and starts, resumes or undoes epochs to suit.
 
 A training script may iterate its loader for more than training:
 
@@ -26,14 +26,15 @@ from ...checkpoint.records import Checkpoint
 from ...errors import StateError
 from ..rng.main import MainRng
 from ..settings import Settings
-from . import following
+from . import bookmarks, following, resuming, starting
+from .bookmarks import Bookmark
 from .epoch import Epoch, LoopRole
 from .following import Opening, Scope
 from .lifecycle import IteratorId
-from .manager import Bookmark, EpochManager
+from .manager import EpochManager
 from .progress import samples_left
 from .saving import foreseen_failures, require_snapshots
-from .start import EpochStarter
+from .starter import EpochStarter
 
 _NOT_THE_NEWEST = (
     "This iterator does not resume: after a load only the newest one does, and the state follows that one. "
@@ -124,7 +125,7 @@ class Controller:
             self.bookmark = None
         if is_later and self._looks_capped_again():
             manager.warn.log(_LEFT_AGAIN)
-        manager.set_epoch(epoch)
+        resuming.set_epoch(manager, epoch)
 
     def skip(self, batches: int) -> None:
         if batches:
@@ -139,18 +140,18 @@ class Controller:
         knows_its_epoch: bool = True,
         state_dict: object = None,
     ) -> None:
-        """Load a validated checkpoint, as `EpochManager.load` describes, and forget the loops from before it."""
+        """Load a validated checkpoint, as `resuming.load` describes, and forget the loops from before it."""
         manager = self.manager
         load_count = manager.load_count
         try:
-            manager.load(settings, checkpoint, knows_its_epoch, state_dict)
+            resuming.load(manager, settings, checkpoint, knows_its_epoch, state_dict)
         finally:
             if manager.load_count != load_count:  # The load has taken effect, even if Ctrl-C came as it returned.
                 self.bookmark = None
                 self._has_looped = self._has_counted_look = False
                 self._unsaved_passes = set()
         if skip_finished_epoch and manager.loaded is not None and manager.loaded.may_be_used_up:
-            manager.pass_over_if_empty(settings, self._role())
+            resuming.pass_over_if_empty(manager, settings, self._role())
 
     def checkpoint_to_save(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         """Return the checkpoint for `state_dict()`. Raise or warn if a resume from it is known to go wrong."""
@@ -205,7 +206,7 @@ class Controller:
         manager = self.manager
         self._follow(manager.described_epoch)
         if not self._has_looped:
-            manager.forget_zip_end()
+            manager.passes.forget_zip_end()
         followed = manager.current.facts
         counts = before_cycle is not None and followed.is_finished and followed.number <= before_cycle.number
         is_first_use = not (self._has_looped or counts)
@@ -229,7 +230,7 @@ class Controller:
             if manager.current.body == body:
                 manager.current.mark_over()
             if manager.load_count == load_count:
-                manager.leave_unread_load()
+                resuming.leave_unread_load(manager)
         finally:
             if self._body == body:  # An abandoned `epochs()` may be garbage-collected during a later one's body.
                 self._body = 0
@@ -263,15 +264,15 @@ class Controller:
         iterator_id = manager.new_iterator_id()
         epoch: Epoch | None = None
         if opening is Opening.ASIDE:
-            epoch = manager.start_aside(settings, iterator_id, self._role())
+            epoch = starting.start_aside(manager, settings, iterator_id, self._role())
         else:
             self._close_last_pass(opening, scope, settings)
-            manager.follow_new_iterator(iterator_id)
+            manager.set_status(manager.status.following(iterator_id))
             if manager.is_loaded:
                 if self.bookmark is None:
                     self._set_bookmark(manager.capture(settings), manager.rng)
-                if manager.settle_loaded_epoch(settings, self._role()):
-                    manager.draw_ahead(self._starter(settings))
+                if resuming.settle_loaded_epoch(manager, settings, self._role()):
+                    starting.draw_ahead(manager, self._starter(settings))
             else:
                 is_first_again = opening is Opening.SAME_NUMBER and scope.is_first and not self._body
                 epoch = self._start_epoch(settings, is_first_again)
@@ -283,14 +284,16 @@ class Controller:
         manager = self.manager
         if opened is not None:
             if opened is manager.current:
-                manager.note_first_fetch()
+                manager.set_status(manager.status.at_first_fetch(opened.status))
             return opened
         if iterator_id != manager.status.followed_id:
             manager.warn(_NOT_THE_NEWEST)
-            return manager.start_aside(settings, iterator_id, self._role())
+            return starting.start_aside(manager, settings, iterator_id, self._role())
         if not manager.is_loaded:
             return manager.current
-        resumed = manager.resume_loaded_epoch(settings, self._role(), is_quiet=iterator_id == self._cycles_iterator_id)
+        resumed = resuming.resume_loaded_epoch(
+            manager, settings, self._role(), is_quiet=iterator_id == self._cycles_iterator_id
+        )
         return self._start_epoch(settings) if resumed is None else resumed
 
     def step_of_other(self, epoch: Epoch) -> Iterator[Any]:
@@ -315,6 +318,13 @@ class Controller:
         if may_take_back and not batches:
             self._follow(epoch)
         return iter(batches)
+
+    def note_zip_end(self, iterator_id: IteratorId, is_over: bool) -> None:
+        """Note that this iterator's `zip` has ended on another input. `is_over` if nothing else can read it."""
+        manager = self.manager
+        if is_over and iterator_id == manager.status.followed_id:
+            manager.current.mark_over()
+        manager.passes.note_zip_end(iterator_id, manager.current)
 
     def drop(self, epoch: Epoch) -> None:
         """Note that the iterator of `epoch` is gone. If `state_dict()` described `epoch`, it goes on doing so."""
@@ -365,12 +375,12 @@ class Controller:
             self._free_looks, self._is_first_pass = 0, False
         is_named = manager.status.pending_set_epoch or scope.names_later_epoch
         if opening is not Opening.NEXT:
-            manager.reuse_epoch_number()
-            manager.vary_next_epoch(current.status.state.config.variant + (opening is Opening.ANOTHER_TRY))
+            variant = current.status.state.config.variant + (opening is Opening.ANOTHER_TRY)
+            manager.set_status(manager.status.renumbered(current.status).varied(variant))
         elif current.has_taken_back and current.is_open and not is_named:
             # The new iterator is nested in a running loop, and is not the first there. Vary its data by the loop's
             # batch count, or all such iterators would give the same batches.
-            manager.vary_next_epoch(current.status.state.batches)
+            manager.set_status(manager.status.varied(current.status.state.batches))
 
     def _follow(self, epoch: Epoch) -> None:
         """Have `state_dict()` describe `epoch`, which an older iterator reads, unless it does already."""
@@ -385,27 +395,27 @@ class Controller:
     def _leave_with_zip(self) -> None:
         """If a `zip` ended without exhausting our iterator, count that as an epoch, however few batches it gave."""
         if self.manager.is_left_by_zip:
-            self.manager.forget_zip_end()
+            self.manager.passes.forget_zip_end()
             self._free_looks = 0
-            self.manager.leave_unread_load()
+            resuming.leave_unread_load(self.manager)
 
     def _start_epoch(self, settings: Settings, is_first_again: bool = False) -> Epoch:
         previous = self.manager.current
         try:
             starter = self._starter(settings, is_first_again)
-            return self.manager.start_epoch(starter, self._role())
+            return starting.start_epoch(self.manager, starter, self._role())
         except BaseException:
-            self.manager.abandon_start(previous)
+            starting.abandon_start(self.manager, previous)
             raise
 
     def _starter(self, settings: Settings, is_first_again: bool = False) -> EpochStarter:
         """Return the starter of a new epoch. First bookmark the loader, so that the epoch's draws can be undone."""
-        if (starter := self.manager.take_early_starter(settings)) is not None:
+        if (starter := starting.take_early_starter(self.manager, settings)) is not None:
             return starter
-        pinned, rng = self.manager.begin_start(settings, is_first_again)
+        pinned, rng = starting.begin_start(self.manager, settings, is_first_again)
         if self.bookmark is None:
             self._set_bookmark(pinned, rng)
-        return self.manager.make_starter(settings, pinned, rng, is_first_again)
+        return starting.make_starter(self.manager, settings, pinned, rng, is_first_again)
 
     def _set_bookmark(self, checkpoint: Checkpoint, rng: MainRng) -> None:
         is_loaded = self.manager.is_loaded
@@ -414,14 +424,14 @@ class Controller:
         self._free_looks = int(is_loaded or self._body > 0)
         if is_loaded and self._body and state.batches > 1 and not state.finished:
             self._free_looks += state.config.variant  # The saved run made that many more `next(iter(loader))` calls.
-        self.bookmark = self.manager.bookmark(checkpoint, rng)
+        self.bookmark = bookmarks.make_bookmark(self.manager, checkpoint, rng)
 
     def _return_to(self, bookmark: Bookmark, settings: Settings) -> None:
         """Undo all iteration since the bookmark, and repeat any `set_epoch` and `skip` that the script called after."""
         manager = self.manager
         status = manager.status
         skip = manager.current.status.skip if manager.current.status.fetches else 0
-        manager.return_to(bookmark, settings)
+        bookmarks.return_to(manager, bookmark, settings)
         if status.pending_set_epoch is not None:
             self.set_epoch(status.next_epoch)
         self.skip(skip)

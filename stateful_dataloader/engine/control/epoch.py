@@ -60,6 +60,9 @@ class LoopRole(NamedTuple):
     may_be_undone: bool = False  # It may prove to be a lone `next(iter(loader))`, which the loader then undoes.
 
 
+NO_ROLE = LoopRole()
+
+
 class SharedState(NamedTuple):
     """The state of the dataset and the sampler in the trainer's process, which all of a loader's iterators share."""
 

@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 from ...errors import StateError
 from ..rng.program import alive
 from ..settings import Settings
+from . import resuming
 from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import IteratorId
@@ -72,7 +73,7 @@ class LoaderIterator(Iterator[Any]):
                 # Not `next(epoch)`: Ctrl-C can arrive as a call returns, and would lose a batch that the state counts.
                 for batch in epoch if epoch.is_followed else self._controller.step_of_other(epoch):
                     return batch
-                manager.end(epoch)
+                resuming.end(manager, epoch)
                 if not epoch.gave_way:
                     self._end(epoch)
                     raise StopIteration
@@ -139,11 +140,11 @@ class LoaderIterator(Iterator[Any]):
         for other in self._of_other_loaders([member() for member in self._zipped if _has_one_holder(member)]):
             if not is_resumed and other._epoch is None and other._manager.is_loaded_between_epochs:
                 other._claim()  # Without the resume, the other loader's `iter()` would have begun this epoch.
-            other._manager.note_zip_end(other._id, is_over=True)
+            other._controller.note_zip_end(other._id, is_over=True)
         # An iterator behind a wrapper, such as a progress bar, may still go on, so its epoch is not marked as over. But
         # it was part of a real loop, and must not be undone as a lone `next(iter(loader))` would be.
         for other in self._of_other_loaders(_read_together(zip, self) if is_resumed and epoch.given <= 1 else ()):
-            other._manager.note_zip_end(other._id, is_over=False)
+            other._controller.note_zip_end(other._id, is_over=False)
         for other in self._of_other_loaders(alive(_OPEN) if epoch.given > 1 else ()):
             if other._epoch is not None and other._epoch.given - epoch.given in (0, 1):
                 other._epoch.note_others_end()

@@ -177,6 +177,7 @@ class LoaderStatus(NamedTuple):
     followed_id: IteratorId = IteratorId(0, 0)  # the iterator that `state_dict()` describes
     late_skip: int = 0  # batches to skip that were asked for after a `break`, and so go to the next epoch
     named_loaded_epoch: bool = False  # `set_epoch` has been called with the number of a loaded, unfinished epoch.
+    next_variant: int = 0  # If nonzero, the next epoch gets other batches than an earlier one with the same number.
 
     # Questions:
 
@@ -226,6 +227,18 @@ class LoaderStatus(NamedTuple):
     def taken_back(self, older: EpochStatus, iterator_id: IteratorId) -> LoaderStatus:
         """Have saves describe an older iterator again. The next epoch is the one after its own, whatever ran since."""
         return LoaderStatus(older.state.config.epoch + 1, followed_id=iterator_id)
+
+    def back_at(self, earlier: LoaderStatus, was_loaded: bool) -> LoaderStatus:
+        """Return to the `earlier` status, as when a `next(iter(loader))` is undone. Iterators keep their ids."""
+        pending = earlier.pending_set_epoch
+        if pending and not was_loaded:  # Returning makes a new `Epoch`, whose counts begin at 0.
+            pending = PendingSetEpoch(0, 0)
+        return LoaderStatus(
+            earlier.next_epoch, pending, followed_id=self.followed_id, named_loaded_epoch=earlier.named_loaded_epoch
+        )
+
+    def varied(self, variant: int) -> LoaderStatus:
+        return self._replace(next_variant=variant)
 
     def named(self, epoch: int, current: EpochStatus, object_epochs: dict[str, int]) -> LoaderStatus:
         """Record a `set_epoch`. The number of a loaded, unfinished epoch means that epoch, and not the next."""

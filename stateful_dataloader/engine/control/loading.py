@@ -34,18 +34,23 @@ _REFUSAL = (
 )
 
 
-class LoadedCheckpoint(NamedTuple):
-    """A checkpoint as it was loaded. Comparing the loader with it shows what the training script has asked for since.
+class SinceLoad(NamedTuple):
+    """The loader as it stands some time after a load, with any `set_epoch` and `skip` that the script has called."""
 
-    In its methods, `upcoming` has the epoch that `set_epoch` last gave the dataset, each sampler, and each object
-    inside them.
-    """
+    loader: LoaderStatus
+    current: EpochStatus
+    upcoming: dict[str, int]  # the epoch that `set_epoch` last gave the dataset, each sampler and objects inside them
+
+
+class LoadedCheckpoint(NamedTuple):
+    """A checkpoint as it was loaded. Comparing the loader with it shows what the script has asked for since."""
 
     checkpoint: Checkpoint
     samples_left: int | None  # in the loaded epoch, or None if only a fetch can tell
     knows_its_epoch: bool  # False for torchdata's states, which lack the number, so no `set_epoch` counts as later.
     trusts_saved_set_epoch: bool  # A `sampler.set_epoch` from before the save counts as asking for the next epoch.
     awaits_check: bool = False  # A delivered batch has yet to be made again and compared.
+    is_empty: bool | None = None  # whether a trial fetch has found no batch left, or None if none was made
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> LoadedCheckpoint:
@@ -72,8 +77,9 @@ class LoadedCheckpoint(NamedTuple):
         """Whether it was saved inside an epoch that has no batch left, or may have none."""
         return not self.checkpoint.state.finished and self.samples_left in (0, None)
 
-    def is_later_epoch_named(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
+    def is_later_epoch_named(self, now: SinceLoad) -> bool:
         """Whether `set_epoch` has asked for a later epoch than the loaded one, on the loader, dataset or a sampler."""
+        loader, current, upcoming = now
         if not self.knows_its_epoch:
             return False
         if loader.pending_set_epoch is not None:
@@ -81,22 +87,20 @@ class LoadedCheckpoint(NamedTuple):
         running = self.checkpoint.state.config.object_epochs
         return any(self._is_later(name, upcoming[name]) for name in upcoming.keys() & running.keys())
 
-    def gives_way(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
+    def gives_way(self, now: SinceLoad) -> bool:
         """Whether the next epoch is to start if the loaded one has no batch left. Otherwise the loop is empty."""
         is_dropped = self.early_exit is not None and not (
-            self.early_exit.waits_for_ranks or loader.named_loaded_epoch or self.samples_left
+            self.early_exit.waits_for_ranks or now.loader.named_loaded_epoch or self.samples_left
         )
-        return is_dropped or self.is_later_epoch_named(loader, current, upcoming)
+        return is_dropped or self.is_later_epoch_named(now)
 
-    def is_passed_over(self, loader: LoaderStatus, current: EpochStatus, upcoming: dict[str, int]) -> bool:
+    def is_passed_over(self, now: SinceLoad) -> bool:
         """Whether it is known without a fetch that the next loop skips the loaded epoch, and runs the one after it."""
-        if not current.awaits_iterator or current.state.finished or loader.named_loaded_epoch:
+        if not now.current.awaits_iterator or now.current.state.finished or now.loader.named_loaded_epoch:
             return False
-        if self.early_exit is not None and (
-            self.early_exit.is_over or self.is_later_epoch_named(loader, current, upcoming)
-        ):
+        if self.early_exit is not None and (self.early_exit.is_over or self.is_later_epoch_named(now)):
             return True
-        return self.samples_left == 0 and self.gives_way(loader, current, upcoming)
+        return self.samples_left == 0 and self.gives_way(now)
 
     def had_set(self, epoch: int) -> bool:
         """Whether `epoch` is the one to go on with, and the saved run had already called `set_epoch` for it."""
@@ -187,6 +191,12 @@ def restore_objects(
                 raise
             raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error
     objects.epochs.note()
+
+
+def restore_iterated_objects(builder: EpochBuilder, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
+    """Restore only what iterating changes in this process: the sampler, and the dataset if there are no workers."""
+    state = checkpoint.state._replace(config=checkpoint.state.config._replace(main_dataset_state=None))
+    restore_objects(checkpoint._replace(state=state), chosen, builder)
 
 
 def _set_finished_epoch(checkpoint: Checkpoint, builder: EpochBuilder, is_users_load: bool) -> None:

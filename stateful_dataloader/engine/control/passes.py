@@ -10,6 +10,7 @@ from ...checkpoint.generators import derive_seed
 from . import following
 from .epoch import Epoch
 from .following import Pass
+from .lifecycle import IteratorId
 
 
 class Passes:
@@ -24,6 +25,9 @@ class Passes:
         # Where `followed` stood when an extra iterator, such as an evaluation's, was last opened, and how many such
         # iterators had been opened there before.
         self._asides = (Pass(), 0)
+        # An iterator whose `zip` has ended on another input, and how often it had been asked for a batch by then. It
+        # gets no last `next()` to tell it that the loop is over, unless the `zip` has `strict=True`.
+        self.zip_end: tuple[IteratorId, int] | None = None
 
     def __iter__(self) -> Iterator[Epoch]:
         return iter(list(self._all))
@@ -68,6 +72,12 @@ class Passes:
             if other.number < followed.number:
                 other.set_overtaken(following.overtakes(followed.facts, other.facts))
         followed.step_aside()
+
+    def note_zip_end(self, iterator_id: IteratorId, followed: Epoch) -> None:
+        self.zip_end = iterator_id, followed.status.fetches
+
+    def forget_zip_end(self) -> None:
+        self.zip_end = None
 
     def forget_steps(self) -> None:
         self._last_other = None

@@ -1,0 +1,97 @@
+"""Undoes a `next(iter(loader))`, which scripts use to look at a batch, by going back to the place before it.
+
+    loader.load_state_dict(state)
+    print(next(iter(loader)))       # This `iter()` first makes a bookmark. Nobody knows yet that it is only a look.
+    for batch in loader:            # Now that is known, so this `iter()` returns to the bookmark.
+        ...                         # The loop gets the printed batch again, as the unbroken run would have.
+
+Returning is a load of the bookmark's checkpoint, except that it keeps what the script has changed in between.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...checkpoint.records import Checkpoint, EarlyExit
+from ..rng.main import MainRng
+from ..rng.program import ProgramSnapshot
+from ..settings import Settings
+from .lifecycle import LoaderStatus
+from .loading import (
+    LoadedCheckpoint,
+    restore_iterated_objects,
+)
+from .manager import EpochManager
+from .saving import (
+    early_exit_at,
+)
+
+_MADE_BY_LOOK = (
+    "This resume is not exact, because the batch that was looked at after the load made the generator {0}, which "
+    "cannot be set back. Look with loader.peek()."
+)
+
+
+class Bookmark(NamedTuple):
+    """The loader's state before an iterator ran. Going back to it undoes a `next(iter(loader))`."""
+
+    checkpoint: Checkpoint
+    rng: MainRng  # a copy of the generators that the shuffle, the sampler and the dataset draw from
+    program: ProgramSnapshot | None  # the script's global generators, which starting an epoch advances
+    status: LoaderStatus
+    loaded: LoadedCheckpoint | None  # set if a loaded checkpoint was waiting for its iterator
+
+    def is_inside(self, epoch: int) -> bool:
+        """Whether it is a place in the middle of that epoch."""
+        state = self.checkpoint.state
+        return state.config.epoch == epoch and not state.finished
+
+
+def make_bookmark(manager: EpochManager, checkpoint: Checkpoint, rng: MainRng) -> Bookmark:
+    """Return a bookmark for `return_to`. `checkpoint` and `rng` must hold the loader's present state."""
+    current = manager.current
+    if not manager.is_loaded:
+        is_finished = checkpoint.state.finished
+        early_exit = None if is_finished else early_exit_at(current, current.status.state, True, manager.objects)
+        checkpoint = checkpoint._replace(early_exit=early_exit, skip=manager.status.skip_at_start(current.status))
+    rng = rng.fork()
+    rng.park()
+    return Bookmark(
+        checkpoint, rng, rng.snapshot_program(), manager.status, manager.loaded if manager.is_loaded else None
+    )
+
+
+def return_to(manager: EpochManager, bookmark: Bookmark, settings: Settings) -> None:
+    """Undo all iteration since the bookmark, by loading it. What the script has itself changed since then stays."""
+    look = manager.current
+    status = manager.status
+    chosen_epochs = manager.objects.epochs.changed_by_user()
+    when_left = look.shared_when_left
+    now = look.read_shared()
+    manager.pin_checkpoint(settings)
+    manager.passes.step_aside(look)
+    if not look.is_open:
+        look.stop()
+
+    # The dataset and the sampler go back unless the script has changed them, or has read a whole epoch from them
+    # that was not a loaded one. In those cases they stay as they are, as under torch, and only their epochs go back.
+    checkpoint = bookmark.checkpoint
+    is_untouched = when_left is not None and when_left.snapshots == now.snapshots
+    if is_untouched and (bookmark.loaded or not look.status.state.finished):
+        restore_iterated_objects(manager.builder(settings), checkpoint, chosen_epochs)
+    else:
+        manager.objects.epochs.write(checkpoint.object_epochs | chosen_epochs)
+        if checkpoint.early_exit and not bookmark.loaded:  # Drop its snapshots, or the next epoch would load them.
+            checkpoint = checkpoint._replace(early_exit=EarlyExit(is_over=True))
+
+    # So do the generators inside them, except any that the script has drawn from since the undone iterator last ran.
+    rng = bookmark.rng.fork()
+    held = bookmark.rng.parked or {}
+    if bookmark.loaded and checkpoint.state.batches and settings.seed is None and (made := now.held.keys() - held):
+        manager.warn(_MADE_BY_LOOK.format(min(made).partition(":")[0]))
+    rng.write({name: held[name] for name in held if not when_left or when_left.held.get(name) == now.held.get(name)})
+    rng.restore_program(bookmark.program)
+
+    loaded = bookmark.loaded or LoadedCheckpoint.of(checkpoint._replace(skip=0), settings, knows_its_epoch=True)
+    epoch = manager.make_loaded_epoch(checkpoint, settings, rng)
+    manager.switch_to(epoch, status.back_at(bookmark.status, was_loaded=bookmark.loaded is not None), loaded)

@@ -1,0 +1,322 @@
+"""Takes a loader from `load_state_dict` to its first batch.
+
+    load(manager, settings, checkpoint)             # The saved epoch is the current one, with no workers yet.
+    set_epoch(manager, 3)                           # The script may still set an epoch, skip batches, or seed.
+    settle_loaded_epoch(manager, settings, role)    # `iter()`: is it known by now that the saved epoch is over?
+    resume_loaded_epoch(manager, settings, ...)     # The first `next()`: the workers go on from the checkpoint.
+
+A loaded epoch may have no batch left, or the script may set a later one. It is then *passed over*: it gives way to the
+next epoch, and the script sees no empty loop. `LoadedCheckpoint` in `loading.py` says when.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState
+from ..settings import Settings
+from .epoch import NO_ROLE, Epoch, IfEmpty, LoopRole
+from .lifecycle import LoaderStatus, Phase
+from .loading import (
+    LoadedCheckpoint,
+    after_break,
+    check_between_epochs,
+    is_restored_late,
+    loaded_states_kept,
+    restore_iterated_objects,
+    restore_objects,
+)
+from .manager import EpochManager
+from .progress import Progress, progress_of
+
+_NEVER_READ = (
+    "This resume may not be exact: the loop ended before it asked this loader for a batch, so its stream or sampler "
+    "may apply the loaded position to the next epoch. Save after the loop, or use zip(a, b, strict=True)."
+)
+
+
+class CopiedState(NamedTuple):
+    """What a pickled or copied loader keeps: the next epoch's number, and a load that has not been used yet."""
+
+    status: LoaderStatus
+    loaded: LoadedCheckpoint | None = None
+    checkpoint: Checkpoint | None = None  # the loaded one, with any `set_epoch` and `skip` since
+
+
+def copied_state(manager: EpochManager, settings: Settings) -> CopiedState:
+    if not manager.is_loaded:
+        return CopiedState(LoaderStatus(manager.status.next_epoch))
+    return CopiedState(manager.status.pinning(None), manager.loaded, manager.checkpoint(settings))
+
+
+def load(
+    manager: EpochManager,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    knows_its_epoch: bool = True,
+    state_dict: object = None,
+) -> None:
+    """Make a validated checkpoint's epoch the current one. Its workers start only at the first `next()`.
+
+    Args:
+        knows_its_epoch: False for a state of torchdata's, which has no epoch number.
+        state_dict: The dict that the user gave to `load_state_dict`. Only then is the state checked against the
+            dataset. It is None when a copy of a loader loads the original's checkpoint.
+    """
+    is_unused = manager.current.status.state.is_before_first_epoch
+    chosen_epochs = manager.objects.epochs.changed_by_user() if is_unused else {}
+    rng = manager.rng.fork()
+    loaded = LoadedCheckpoint.of(checkpoint, settings, knows_its_epoch)
+    loaded = loaded._replace(awaits_check=state_dict is not None and not loaded.is_used_up)
+    epoch = manager.make_loaded_epoch(checkpoint, settings, rng)
+    pinned_before = manager.status.pinned_checkpoint
+    verifies_now = state_dict is not None and not is_restored_late(checkpoint.state, epoch.builder)
+    try:
+        if pinned_before is None:
+            manager.pin_checkpoint(settings)
+        manager.warn.forget()
+        restore_objects(checkpoint, chosen_epochs, manager.builder(settings), verifies_now)
+        was_running = any(each.is_running for each in manager.passes)
+        manager.stop_passes()
+        if was_running:  # Stopping closes a suspended `__iter__`, whose `finally` may have rewound its dataset.
+            restore_objects(checkpoint, chosen_epochs, manager.builder(settings))
+        if state_dict is not None and loaded.is_used_up:
+            check_between_epochs(checkpoint, manager.builder(settings))
+        rng.load(checkpoint.rng, state_dict)
+        manager.objects.identity.take_up(checkpoint.identity)
+        manager.objects.poll()
+        status = manager.status.loaded(checkpoint, is_unused)
+        manager.passes.overtake_all_but(epoch)
+    except BaseException:
+        manager.set_status(manager.status.pinning(pinned_before))
+        raise
+    manager.switch_to(epoch, status, loaded, loads=1)
+
+
+def inherit(manager: EpochManager, settings: Settings, copied: CopiedState) -> None:
+    """Adopt the `copied_state` of the loader that this one was copied or unpickled from."""
+    if copied.checkpoint is not None:
+        load(manager, settings, copied.checkpoint)
+    manager.set_loaded(copied.loaded)
+    manager.set_status(copied.status)
+
+
+def set_epoch(manager: EpochManager, epoch: int) -> None:
+    """Number the next epoch, and call `set_epoch` on the dataset and the samplers."""
+    current = manager.current
+    is_later = epoch > current.status.state.config.epoch
+    if is_later and manager.is_loaded_in_mid_epoch and manager.loaded and manager.loaded.early_exit:
+        _leave_loaded_epoch(manager, current.settings)
+    manager.objects.search_again()
+    if is_later or not manager.is_loaded_in_mid_epoch:
+        manager.rng.take_up_seeding(is_new_epoch=True)
+    loaded = manager.loaded if manager.is_loaded else None
+    is_repeated = loaded is not None and loaded.had_set(epoch) and manager.objects.epochs.read()
+    with loaded_states_kept(manager.current.status.state, manager.objects) if is_repeated else contextlib.nullcontext():
+        manager.rng.run_set_epoch(manager.objects.epochs.set_all, epoch, manager.is_loaded)
+    manager.set_status(manager.status.named(epoch, current.status, manager.objects.epochs.upcoming()))
+
+
+# Going on from a load:
+
+
+def settle_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRole) -> bool:
+    """At `iter()`, move on from the loaded epoch if it is known to be over.
+
+    Returns whether a new epoch is due, and its seeds and shuffle have yet to be drawn.
+    """
+    _return_to_pinned(manager, settings)
+    if manager.loaded is not None and manager.is_passing_over:
+        if manager.loaded.early_exit:
+            _leave_loaded_epoch(manager, settings)
+        else:
+            pass_over_if_empty(manager, settings, role)
+    return manager.current.status.state.finished and manager.early_starter is None
+
+
+def resume_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRole, is_quiet: bool) -> Epoch | None:
+    """At the first `next()`, return the epoch that goes on from the load, or None if a new one is due instead.
+
+    Unless `is_quiet`, an epoch that turns out to have no batch left logs why its loop is empty.
+    """
+    _return_to_pinned(manager, settings)
+    assert manager.loaded is not None
+    if manager.loaded.early_exit and manager.is_passing_over:
+        _leave_loaded_epoch(manager, settings)
+    if manager.current.status.state.finished:
+        return None
+    manager.set_status(manager.status.at_first_fetch(manager.current.status))
+    if_empty = IfEmpty.QUIET if is_quiet or manager.warn.is_silent else IfEmpty.EXPLAIN
+    if manager.loaded.gives_way(manager.since_load):
+        if_empty = _way_to_give(manager, manager.loaded)
+    manager.replace_loaded_epoch(_resumed_epoch(manager, settings, role, if_empty))
+    return manager.current
+
+
+def pass_over_if_empty(
+    manager: EpochManager, settings: Settings, role: LoopRole = NO_ROLE, only_tries: bool = False
+) -> bool:
+    """Fetch a trial batch of the loaded epoch, and return whether there was none. A stream cannot tell otherwise.
+
+    If there was none, move on to the next epoch, unless `only_tries`.
+    """
+    manager.pin_checkpoint(settings)
+    moment = manager.rng.snapshot_program()
+    if_empty = _way_to_give(manager, manager.loaded) if only_tries and manager.loaded else IfEmpty.GIVE_WAY
+    trial = _resumed_epoch(manager, settings, role, if_empty)
+    try:
+        with contextlib.suppress(Exception):  # The real fetch will raise it again.
+            next(trial)
+        if trial.gave_way and not only_tries:
+            manager.replace_loaded_epoch(trial)
+            _wind_up(manager, trial)
+            manager.unpin()
+    finally:
+        manager.rng.restore_program(moment)
+        _return_to_pinned(manager, settings)
+    return trial.gave_way
+
+
+def _way_to_give(manager: EpochManager, loaded: LoadedCheckpoint) -> IfEmpty:
+    """Return how an empty loaded epoch gives way. Skipping all that it had left ends its loop, as in any epoch."""
+    is_named = loaded.is_later_epoch_named(manager.since_load)
+    return IfEmpty.GIVE_WAY if is_named else IfEmpty.GIVE_WAY_UNLESS_SKIPPED
+
+
+def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if_empty: IfEmpty) -> Epoch:
+    manager.current.stop()  # Ctrl-C may have cut an earlier try short.
+    manager.rng.resume_epoch()
+    epoch = manager.make_epoch(manager.current.status, manager.builder(settings), role)
+    # Tell the epoch whether `set_epoch` was called for it. That would stop saves from ever describing an older
+    # iterator again, so say no while an older one over this same epoch is still open.
+    is_named = manager.status.pending_set_epoch is not None or manager.status.named_loaded_epoch
+    to_check = manager.loaded.checkpoint if manager.loaded is not None and manager.loaded.awaits_check else None
+    epoch.resume(if_empty, to_check, is_named and not manager.passes.has_open_one())
+    return epoch
+
+
+def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:
+    """Go on to the next epoch as the saved run did after its `break`, without the rest of the loaded one."""
+    loaded = manager.loaded
+    assert loaded is not None and loaded.early_exit is not None
+    early_exit = loaded.early_exit
+    skip = loaded.skipped_since(manager.current.status)
+    epochs = manager.objects.epochs.upcoming()
+    manager.pin_checkpoint(settings)
+    if loaded.awaits_check:
+        check_between_epochs(loaded.checkpoint, manager.builder(settings))
+    with manager.rng.kept():
+        state = loaded.checkpoint.state
+        if state.config.persistent and state.config.num_workers:
+            state = manager.builder(settings).finish_prefetched(state)
+        state = after_break(state, early_exit)
+        checkpoint = loaded.checkpoint._replace(state=state, object_epochs=epochs, skip=skip, early_exit=None)
+        if early_exit.dataset or early_exit.sampler or any(worker.first_uses for worker in state.workers):
+            restore_iterated_objects(manager.builder(settings), loaded.checkpoint._replace(state=state), epochs)
+        manager.objects.epochs.lift()
+    manager.replace_loaded_epoch(manager.make_loaded_epoch(checkpoint, settings, manager.rng))
+    manager.unpin()
+
+
+def _return_to_pinned(manager: EpochManager, settings: Settings) -> None:
+    """Undo a trial fetch or an interrupted epoch start, by going back to the checkpoint from before it."""
+    pinned = manager.status.pinned_checkpoint
+    if pinned is None:
+        return
+    for epoch in manager.passes:
+        if epoch.is_followed:
+            epoch.stop()
+    manager.set_early_starter(None)
+    manager.rng.undo_resume()
+    manager.objects.epochs.lift()
+    if pinned.state.finished:
+        restore_objects(pinned, manager.objects.epochs.changed_by_user(), manager.builder(settings))
+        manager.rng.private.load(pinned.rng.generators)
+        manager.rng.write(pinned.rng.generators)
+    manager.unpin()
+
+
+def end(manager: EpochManager, epoch: Epoch) -> None:
+    """Note that an iterator has met the end of `epoch`."""
+    if epoch is manager.current and epoch.status.phase is Phase.IDLE:
+        _wind_up(manager, epoch)
+
+
+def _wind_up(manager: EpochManager, epoch: Epoch) -> None:
+    """After an epoch, give the dataset and the samplers any epoch number that the script set meanwhile.
+
+    If it was a loaded epoch with no batch left, get ready to start the next one for the same iterator.
+    """
+    manager.objects.identity.forget()
+    manager.objects.epochs.lift()
+    manager.objects.epochs.note()
+    if not epoch.gave_way:
+        return
+    loaded = manager.loaded
+    assert loaded is not None
+    has_skipped = epoch.status.state.batches > epoch.first_status.state.batches
+    if loaded.early_exit and not has_skipped:
+        # The saved run broke out of its loop, so the code at the end of the stream's `__iter__` never ran there. It
+        # has run here, so undo that.
+        epoch.stop()
+        epoch.rng.undo_resume()
+        manager.replace_loaded_epoch(manager.make_epoch(epoch.first_status, epoch.builder))
+        _leave_loaded_epoch(manager, epoch.settings)
+        return
+    epoch.rng.pass_over_epoch()
+    # A `skip` that found no batch to leave out was meant for the next epoch.
+    epoch.pass_over(0 if has_skipped else loaded.skipped_since(epoch.first_status))
+
+
+def leave_unread_load(manager: EpochManager) -> None:
+    """If the loaded epoch has given no batch, treat it as one that the saved run had left with a `break`."""
+    loaded, early_exit = manager.loaded, manager.loaded_early_exit(is_left_now=True)
+    if loaded is None or early_exit is None or early_exit is loaded.early_exit:
+        return
+    manager.set_loaded(loaded._replace(checkpoint=loaded.checkpoint._replace(early_exit=early_exit)))
+    dataset = manager.objects.dataset
+    has_position = manager.current.settings.is_stream and dataset.has_own_state() and not dataset.starts_afresh()
+    tail = early_exit.dataset and early_exit.dataset.previous_epoch_tail
+    is_never_read = early_exit.dataset is not None and not (tail and tail.steps_to_replay)
+    if (early_exit.sampler and manager.objects.sampler.has_state()) or (is_never_read and has_position):
+        manager.warn(_NEVER_READ)
+
+
+# What the loader shows of its place, which after a load depends on whether the loaded epoch is over:
+
+
+def shown_epoch(manager: EpochManager, read_settings: Callable[[], Settings]) -> int:
+    """Return `loader.epoch`.
+
+    A stream that was saved after a `break` may have no batch left, and the next loop then runs the following epoch.
+    `range(loader.epoch, n)` would run one epoch too many, so this fetches a batch on trial to find out.
+    """
+    loaded = manager.loaded
+    if loaded is None or not loaded.early_exit or not manager.is_loaded_in_mid_epoch or manager.is_passing_over:
+        return manager.epoch_number
+    is_untouched = manager.status.pinned_checkpoint is None and not manager.current.status.fetches
+    if not (loaded.samples_left is None and is_untouched and loaded.gives_way(manager.since_load)):
+        return manager.epoch_number
+    if loaded.is_empty is None:
+        settings = read_settings()
+        can_undo_trial = settings.resume != "state" and bool(
+            settings.snapshot_every_n_steps or not manager.objects.has_state()
+        )
+        loaded = loaded._replace(is_empty=can_undo_trial and pass_over_if_empty(manager, settings, only_tries=True))
+        manager.set_loaded(loaded)
+    return manager.status.next_epoch if loaded.is_empty else manager.epoch_number
+
+
+def progress(manager: EpochManager, settings: Settings) -> Progress:
+    epoch, status = manager.described()
+    current = epoch.status
+    unstarted = EpochState(EpochConfig(), SamplerState())
+    if manager.loaded is not None and manager.is_passing_over:
+        return progress_of(settings, manager.epoch_number, unstarted, manager.loaded.skipped_since(current))
+    if (shown := shown_epoch(manager, lambda: settings)) != manager.epoch_number:
+        return progress_of(settings, shown, unstarted, 0)
+    if status.is_between_epochs(current):
+        return progress_of(settings, manager.epoch_number, unstarted, status.skip_in_next_epoch(current))
+    return progress_of(settings, manager.epoch_number, epoch.committed_state(), current.skip)

@@ -1,0 +1,132 @@
+"""Moves a loader on to a new epoch, in steps between which a save still gives the old place.
+
+    pinned, rng = begin_start(manager, settings, ...)               # Saves now return `pinned`.
+    starter = make_starter(manager, settings, pinned, rng, ...)     # The old iterator is no longer the one to save.
+    start_epoch(manager, starter, role)                             # It draws, starts workers, and switches.
+
+After a load, `iter()` only makes the random draws (`draw_ahead`), and the last step waits for the first `next()`.
+`EpochStarter` in `starter.py` knows which draws to make.
+"""
+
+from __future__ import annotations
+
+from ...checkpoint.records import Checkpoint, RngState
+from ...errors import Advice, logger
+from ..rng.main import MainRng
+from ..settings import Settings
+from .epoch import Epoch, LoopRole
+from .lifecycle import EpochStatus, IteratorId, Phase
+from .manager import EpochManager
+from .starter import EpochStarter
+from .worker_group import WorkerGroup
+
+_OLD_OPTIONS = (
+    "An argument has changed, but the persistent workers keep its old value: starting them again could lose what their "
+    "datasets carry from one epoch to the next. Call loader.close() to have new ones."
+)
+_SKIP_DROPPED = (
+    "skip(%d) was for epoch %d, which was left unfinished, so it does not apply to this loop. "
+    "To skip in a new epoch, call loader.set_epoch() first."
+)
+
+
+def begin_start(manager: EpochManager, settings: Settings, is_first_again: bool) -> tuple[Checkpoint, MainRng]:
+    """Take the checkpoint that saves return during an epoch's start, and return it with that epoch's generators.
+
+    Nothing has been drawn for the epoch yet. `is_first_again` says that the only iteration so far was a
+    `next(iter(loader))`, so the new epoch copies the script's global generators as a first epoch does.
+    """
+    pinned = manager.pin_checkpoint(settings)
+    previous = manager.current
+    # The old iterator may go on. Fork first, so that any new seeding reaches only the new epoch.
+    if previous.is_open:
+        rng = previous.rng.fork()
+        rng.take_up_seeding(is_new_epoch=True)
+    else:
+        previous.rng.take_up_seeding(is_new_epoch=True)
+        rng = previous.rng.fork()
+    if is_first_again and rng.data is not None:
+        rng.data.take_over_again()
+    return pinned, rng
+
+
+def make_starter(
+    manager: EpochManager, settings: Settings, pinned: Checkpoint, rng: MainRng, is_first_again: bool
+) -> EpochStarter:
+    """Stop saving the current iterator, and return the starter of the next epoch. Call it after `begin_start`."""
+    previous = manager.current
+    manager.passes.step_aside(previous)
+    if manager.status.next_variant and previous.has_taken_back:
+        rng.set_apart(manager.status.next_variant)
+    is_first = previous.status.state.is_before_first_epoch
+    rng.begin_epoch(is_first or is_first_again, is_nested=previous.is_open)
+    return EpochStarter(manager.builder(settings, rng, not is_first), pinned.rng, manager.status.next_variant)
+
+
+def draw_ahead(manager: EpochManager, starter: EpochStarter) -> None:
+    """After a load, make the draws of torch's `iter()` now. The epoch itself starts at the first `next()`."""
+    starter.draw_ahead(manager.current.status.state)
+    manager.set_early_starter(starter)
+    manager.unpin()
+
+
+def take_early_starter(manager: EpochManager, settings: Settings) -> EpochStarter | None:
+    """Return the starter that `draw_ahead` has kept, if any. Until it has run, saves return a fixed checkpoint."""
+    starter = manager.early_starter
+    if starter is not None:
+        manager.pin_checkpoint(settings)
+        manager.set_early_starter(None)
+    return starter
+
+
+def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) -> Epoch:
+    """Start the next epoch's workers, and make it the current one. If that raises, call `abandon_start`."""
+    previous = manager.current
+    number = manager.status.next_epoch
+    skip = manager.status.skip_at_start(previous.status)
+    if dropped := previous.status.skip - skip:
+        logger.warning(_SKIP_DROPPED, dropped, previous.status.state.config.epoch)
+    last, workers = previous.hand_over()
+    workers = workers and _if_up_to_date(manager, workers, previous.settings, starter.builder.settings)
+    is_named = manager.status.pending_set_epoch is not None
+    is_named_anywhere = is_named or manager.objects.epochs.are_later_than(last.config.object_epochs, -1)
+    scheduler = starter.start_epoch(number, is_named, last, workers, skip)
+    epoch = manager.make_epoch(EpochStatus(Phase.READY, scheduler.state(), skip), starter.builder, role)
+    epoch.begin(scheduler, is_named_anywhere)
+    manager.switch_to(epoch, manager.status.started(number), None)
+    return epoch
+
+
+def _if_up_to_date(manager: EpochManager, workers: WorkerGroup, old: Settings, new: Settings) -> WorkerGroup | None:
+    """Return the persistent `workers`, or stop them if an argument has changed, so that new ones start."""
+    if old.worker_options == new.worker_options:
+        return workers
+    if new.is_stream or "replay" in (old.resume, new.resume):  # They may hold something that is in no state.
+        manager.warn(Advice(_OLD_OPTIONS))
+        return workers
+    workers.close()
+    return None
+
+
+def abandon_start(manager: EpochManager, previous: Epoch) -> None:
+    """After an epoch has failed to start, have saves describe `previous` again, unless it has been replaced."""
+    if manager.current is not previous:
+        return
+    previous.stay_followed()
+    manager.set_status(manager.status.start_failed(previous.status))
+    if manager.status.pinned_checkpoint is not None:
+        manager.objects.epochs.note()
+
+
+def start_aside(manager: EpochManager, settings: Settings, iterator_id: IteratorId, role: LoopRole) -> Epoch:
+    """Start an extra iterator, such as for an evaluation inside the loop. The current epoch stays as it is."""
+    followed = manager.current
+    state = followed.status.state
+    variant = manager.passes.variant_of_aside(followed)
+    builder = manager.builder(settings._replace(persistent_workers=False), followed.rng.fork(), follows_an_epoch=True)
+    epoch = manager.make_epoch(EpochStatus(Phase.IDLE, state), builder, role, iterator_id)
+    with manager.turn_of(epoch):
+        builder.rng.set_apart(variant)
+        builder.rng.take_up_seeding(is_new_epoch=False)
+        epoch.begin_aside(EpochStarter(builder, RngState(), variant).start_aside(state.config))
+    return epoch
