@@ -10,7 +10,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -69,6 +69,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         threads_per_worker: How many calls of a map-style dataset's `__getitem__` each worker keeps in flight, up to
             1,024. The dataset must be thread-safe, so give each thread its own file handle or connection.
         max_workers: Lets the pool grow to this many workers while that shortens the trainer's wait. It needs `seed`.
+            An added worker sees this number as `num_workers`.
         stall_timeout: Replaces a worker that has been silent for this many seconds, as a dead one is replaced. It has
             no effect with `num_workers=0`.
 
@@ -300,10 +301,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     @property
     def epoch(self) -> int:
         """The number of the epoch that is in progress or about to start."""
-        epoch: int = (
-            vars(self)["epoch"] if "epoch" in vars(self) else resuming.shown_epoch(self.__manager, self.__settings)
-        )
-        return epoch
+        if "epoch" in vars(self):
+            return cast(int, vars(self)["epoch"])
+        return resuming.shown_epoch(self.__manager, self.__settings)
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
@@ -317,6 +317,9 @@ class StatefulDataLoader(DataLoader[T_co]):
 
         If you call this at all, call it before every epoch. A `ShardedStream`, like a `DistributedSampler`, keeps its
         order until the next call.
+
+        The loader reads an object's number from `epoch`, `_epoch` or `current_epoch`. Unasked, it calls an object's
+        `set_epoch` only to restore a state, or on a copy to check one.
         """
         self.__controller.set_epoch(check_integer("epoch", epoch))
 

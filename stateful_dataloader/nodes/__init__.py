@@ -18,7 +18,8 @@ These random draws resume exactly:
   of `__iter__`, but only for the interrupted epoch;
 - every draw in a `StatefulDataLoader`'s worker process, if no later node reads ahead.
 
-No other draw from a global generator resumes, because the training loop draws from those generators too.
+No other draw from a global generator resumes, because the training loop draws from those generators too. A save logs it
+if a `Mapper`'s first item drew from one. An iterable whose `state_dict()` leaves out its generator is replayed.
 
 A function or map-style dataset that has `state_dict()` is saved with its node, unless that node has workers.
 

@@ -15,7 +15,10 @@ from .user_objects import UserObjects
 
 
 def data_rank(settings: Settings) -> Rank | None:
-    """Return the rank whose share the loader reads, if its stream or sampler, or anything inside that, has one."""
+    """Return the rank whose share of the data the loader reads, or None if nothing says so. States are labelled by it.
+
+    It comes from the `rank` and `world_size` attributes of the stream or the sampler, or else of one that those wrap.
+    """
     shown = _shown_rank(settings)
     if shown and (shown.world_size > 1 or settings.partitions):
         return shown
@@ -23,11 +26,15 @@ def data_rank(settings: Settings) -> Rank | None:
 
 
 def doubtful_shares(settings: Settings) -> list[FoundShare]:
-    """If the stream or sampler shows no rank, return the rank-specific objects that it can reach and may be reading."""
+    """If the stream or sampler has no `rank` attribute, return the objects that it can reach which do have one.
+
+    If it reads from one of them, an adapter that shares its data out again would lose most of it.
+    """
     return [] if _shown_rank(settings) else list(find_shares(*_where_to_look(settings)))
 
 
 def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[object]]:
+    """Return the arguments of `find_rank`: the object to search, the libraries' readers, and what to stay out of."""
     readers: list[RankReader] = [adapter.rank_of for adapter in settings.adapters]
     if settings.is_stream:
         return settings.dataset, readers, []
@@ -35,12 +42,15 @@ def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[o
 
 
 def outer_rank(settings: Settings) -> Rank:
-    """Return the rank that seeds are derived from. Unlike `data_rank`, it ignores a stream's or sampler's insides."""
+    """Return the rank that goes into seeds: the `rank` attribute of the stream or sampler, or else the process's.
+
+    Unlike `data_rank`, it does not search the objects that those hold, so seeds never depend on what a search finds.
+    """
     return ONLY_RANK if settings.partitions else _shown_rank(settings) or process_rank()
 
 
 def _shown_rank(settings: Settings) -> Rank | None:
-    """Return the rank in the attributes of the stream or of a sampler itself."""
+    """Return the rank in the `rank` and `world_size` attributes of the stream, or of the loader's samplers."""
     if settings.partitions:
         return settings.partitions.rank
     owners = [settings.dataset] if settings.is_stream else settings.samplers.values()

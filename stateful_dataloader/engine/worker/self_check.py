@@ -225,12 +225,14 @@ class SelfCheck:
             return replayer.reproduces(check_batch)
 
     def _can_start_again(self, replayer: Replayer, before: ContentsWatch, length: int | None) -> bool:
-        """Read on in a copied stream that has given its first batch. Return whether to make that batch a second time.
+        """Return whether a new `iter()` of a copied stream, which has given one batch, should give that batch again.
 
-        A stream that keeps its position on itself rewinds only as it ends, so starting it again earlier would be a
-        false alarm. A short epoch is therefore read to its end. A longer stream is tried again only if it has no state,
-        and its first batch changed it but its second did not: it changes once for each `iter()`, as when it counts
-        epochs. `before` watches the copy's contents, and `length` is the saved epoch's number of batches.
+        The caller then tests that, to expose a count that the stream keeps from epoch to epoch and does not save. But a
+        sound stream may keep its position in an attribute, and reset that only at its end. So the answer is yes if:
+
+        - the saved epoch's `length` in batches is short, and the copy has been read to its end here; or
+        - the stream has no `state_dict()`, and the watch `before` shows that its first batch changed an attribute and
+          its second did not. That attribute is then no position, and changes once for each `iter()`.
         """
         if not replayer.has_ended and (length or _SHORT_EPOCH) < _SHORT_EPOCH:
             replayer.skip(_SHORT_EPOCH)
