@@ -319,7 +319,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         order until the next call.
 
         The loader reads an object's number from `epoch`, `_epoch` or `current_epoch`. Unasked, it calls an object's
-        `set_epoch` only to restore a state, or on a copy to check one.
+        `set_epoch` only to restore or check a state.
         """
         self.__controller.set_epoch(check_integer("epoch", epoch))
 

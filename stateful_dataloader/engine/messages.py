@@ -49,9 +49,8 @@ class FinishedEpoch(NamedTuple):
 
     carries_over: bool = False  # The saved worker's dataset would have lived on into the next epoch.
     saved: Frozen | None = None  # the dataset's state at the end of the epoch
-    object_epochs: dict[str, int] = {}  # noqa: RUF012 - what `set_epoch` had given each object, by name
-    before_set_epoch: States = {}  # noqa: RUF012 - the generators that `set_epoch` drew from, as they were before
-    is_left: bool = False  # The script has left the epoch's loop, so it will not call `set_epoch` for it again.
+    # The saved run may have called the dataset's `set_epoch` in a way that the load could not repeat.
+    may_lack_set_epoch: bool = False
 
 
 class Check(NamedTuple):

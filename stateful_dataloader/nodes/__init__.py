@@ -9,9 +9,10 @@ Items that a node has buffered are part of its state, so shuffle before decoding
 These random draws resume exactly:
 
 - the draws of `Shuffler`, `MultiNodeWeightedSampler` and torch's samplers, within one release of torch;
-- draws from a generator that a node's function or a wrapped iterable holds, such as `self.rng`. There is a warning
-  if a `ParallelMapper`'s workers draw from it, if a function makes it only at its first call, or if it is held both
-  before and after a node that reads ahead. A node of your own must save its generators in `get_state`;
+- draws from a generator that a node's function or a wrapped iterable holds, such as `self.rng`. The log says so
+  if that may fail: a `ParallelMapper`'s workers draw from it, it is made only at first use, or the iterable's own
+  `state_dict()` leaves it out. A save warns if it is held both before and after a node that reads ahead. A load sets
+  every generator that the function can reach, so keep the trainer's out of it. A node of your own must save its own;
 - the draws of a `ParallelMapper`'s function: from the global generators with process workers, and from
   `get_worker_info().generator` with thread workers;
 - what a source without `state_dict()` draws from a global generator up to its first item, such as a shuffle at the top
@@ -19,9 +20,10 @@ These random draws resume exactly:
 - every draw in a `StatefulDataLoader`'s worker process, if no later node reads ahead.
 
 No other draw from a global generator resumes, because the training loop draws from those generators too. A save logs it
-if a `Mapper`'s first item drew from one. An iterable whose `state_dict()` leaves out its generator is replayed.
+if a `Mapper`'s first item drew from one.
 
-A function or map-style dataset that has `state_dict()` is saved with its node, unless that node has workers.
+Anything else that a function keeps, such as a count, is saved only if the pipeline is a loader's dataset and the
+function has a `state_dict()`.
 
 Examples:
     >>> node = Batcher(Mapper(IterableWrapper("abcd"), str.upper), batch_size=2)

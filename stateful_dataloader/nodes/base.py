@@ -113,17 +113,17 @@ class BuiltinNode(NodeHooks, BaseNode[T]):
         super().reset(initial_state)
         self._restore(initial_state)
         function = self._function()
-        if function is not None and (held := self._hold(function)) and initial_state and "function" in initial_state:
-            held.load(initial_state["function"])
+        if function is not None and (held := self._hold(function)) and initial_state:
+            held.write(initial_state.get("function", {}))
 
     def _snapshot(self) -> Snapshot:
         snapshot = {"node": self._kind, **self._save()}
-        if self._held and self._held.find() and self._function() is not None and (held := self._held.save()):
-            snapshot["function"] = held
+        if self._held and (generators := self._held.read()) and self._function() is not None:
+            snapshot["function"] = generators
         return snapshot
 
     def _function(self) -> object:
-        """Return the user's function that `next` calls, if any. What it holds is saved with the node."""
+        """Return the user's function that `next` calls, if any. The generators in it are saved with the node."""
         return None
 
     def _restore(self, state: State | None) -> None:

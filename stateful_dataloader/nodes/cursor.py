@@ -1,8 +1,8 @@
 """A position in a user's iterable, and how it is found again.
 
 An iterable or iterator with `state_dict()` is given its state back. Any other is *replayed*: read again from its start,
-with a checksum to confirm that the items are the same. The generators that it holds are saved twice: as they are, and
-as they were before `iter()`, where a replay starts.
+with a checksum to confirm that the items are the same. Either way, the generators that it holds are first set as they
+were before `iter()`, so that it repeats any shuffle.
 
     cursor = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=None)
     cursor.step()  # "a"
@@ -47,6 +47,10 @@ _ENDED = "The data has changed, or it can be iterated only once"
 _DIFFERS = (
     "Give it state_dict() and load_state_dict() that cover its randomness, or pass verify=False to go on regardless"
 )
+_LEFT_OUT = (
+    "This resume may not be exact: the state_dict() of %s leaves out its random generator %s. That is harmless if it "
+    "only shuffles as it starts. If it draws for each item, add the generator to its state."
+)
 
 
 class Cursor:
@@ -80,8 +84,8 @@ class Cursor:
         self._watch_globals = watch_globals
         self._earlier = earlier
         self._held = held
-        # How the pass began: the iterable's state ("objects"), and its generators "before" and "after" the first item.
-        self._start: dict[str, Snapshot] = {}
+        self._held_at_start: States = {}  # the states of those just before `iter()`
+        self._drawn_before_load: States = {}  # the saved states of those that had moved since then
         self._iterator: Iterator[Any] | None = None
         self._generators_at_start: States = {}  # as they were just before `iter()`, where a replay starts
         # Some libraries' streams have a `state_dict()` that cannot say where they are, so they are replayed.
@@ -144,9 +148,9 @@ class Cursor:
             objects = self._loaded.thaw()
             # A position that was loaded and never read from must not make the next iteration start in the middle.
             if "object" in objects:
-                held = self._read_held()
                 self._settle(objects, ended=False)
-                self._write_held(held)
+            if self._held:  # Nothing has been read, so the generators are still as the pass began.
+                self._held.write(self._drawn_before_load)
         stopped = self._earlier
         if self.ended:
             stopped = "ended"
@@ -158,7 +162,9 @@ class Cursor:
     def save(self) -> dict[str, Snapshot]:
         """Return a snapshot of the position. In mid-iteration, generators are saved as they were before `iter()`."""
         inside = self.steps > 0 and not self.ended
-        saved = self._reopen_at or {
+        if self._reopen_at:
+            return self._reopen_at
+        saved: dict[str, Snapshot] = {
             "steps": self.steps,
             "ended": self.ended,
             "earlier": self._earlier,
@@ -169,40 +175,35 @@ class Cursor:
             "fingerprints": 2,  # the version of the checksum. States that lack this key are replayed unchecked.
             "failed": self._failed,
         }
-        # Inside a pass, the generators are of no use without `_start`, which a state from an older release lacks.
-        if self._held and (now := self._held.read()) and not self._reopen_at and (self._start or not inside):
-            saved["held"] = {"now": now, **(self._start if inside else {})}
+        if self._held and (now := self._held.read()):
+            saved["held"] = self._held_at_start if inside else now
+            now |= self._drawn_before_load if self._loaded else {}
+            saved["drawn"] = {name: now[name] for name in now if inside and now[name] != self._held_at_start.get(name)}
         return saved
 
     def restore(self, state: State, verify: bool) -> None:
         """Go to `state`, which is `thaw(save())`. If items have to be read again, `verify` checks their checksum."""
         objects = state["objects"] or {}
-        held = state.get("held", {})
-        now = held.get("now", {})
-        before = held.get("before", now)
-        if before.keys() - self._read_held().keys():
-            self._make_generators()
         self._earlier = state["earlier"]
+        self._drawn_before_load = dict(state.get("drawn", {}))
         self._checksum = state["checksum"]
         if state["ended"] or not state["steps"]:  # saved between two iterations
             if "object" in objects and (state["ended"] or self._earlier):
                 self._settle(objects, ended=state["ended"] or self._earlier == "ended")
             else:
                 self._load_object(objects)
-            self._generators.write(state["generators"])
-            self._write_held(now)
+            self._write_generators(state)
         else:
-            with busy_is_progress():
+            self._write_generators(state)
+            with _globals_at(state["global_draws"]), busy_is_progress():
+                self._load_object(objects)
+                self._iterate()
+                self._user.load_iterator(copy.deepcopy(objects), self._iterator)
                 if not objects.keys() & {"object", "iterator"}:
-                    with self._entered(state, objects, before):
-                        self._replay(state, verify)
-                    self._write_held(now)
-                elif now == before or self._state_covers_held(state):
-                    with self._entered(state, objects, now):
-                        pass
-                else:
-                    self._replay_despite_state(state, verify)
-            self._start = {key: freeze(held[key]) for key in held if key != "now"}
+                    self._replay(state, verify)
+                elif self._held:
+                    self._report_left_out(self._held)
+            self._held_at_start = dict(state.get("held", self._held_at_start))
         self.steps = state["steps"]
         self.ended = state["ended"]
         self._failed = tuple(state["failed"])
@@ -221,17 +222,14 @@ class Cursor:
         """Call `iter()` and return the first item, noting which global generators that drew from."""
         watched = GeneratorSet(global_generators() if self._watch_globals else {})
         before = watched.read()
-        if self._held:
-            self._start = {"objects": self._capture(inside=False), "before": self._held.read(), "after": {}}
         self._user.before_epoch()
         item = next(self._iterate())
-        if self._held:
-            self._start["after"] = self._held.read()
         self.global_draws = {name: before[name] for name, state in watched.read().items() if state != before[name]}
         return item
 
     def _iterate(self) -> Iterator[Any]:
         self._generators_at_start = self._generators.read()
+        self._held_at_start = self._held.read() if self._held else {}
         self._epochs = self._user.adapters.read_epochs()
         iterator: Iterator[Any] = iter(self._user.target)
         self._iterator = iterator
@@ -252,73 +250,16 @@ class Cursor:
     def _load_object(self, objects: State) -> None:
         self._user.load_object(copy.deepcopy(objects))
 
-    def _read_held(self) -> States:
-        return self._held.read() if self._held else {}
-
-    def _write_held(self, states: States) -> None:
-        if self._held and states:
-            self._held.write(states)
-
-    def _make_generators(self) -> None:
-        """Read one item and drop it, so that an iterable which makes its generators at first use has them."""
-        if self._held:
-            with _globals_at(GeneratorSet(global_generators()).read()), replaying_errors():
-                next(iter(self._user.target), END)
-
-    @contextlib.contextmanager
-    def _entered(self, state: State, objects: State, held: States) -> Iterator[Iterator[Any]]:
-        """Set the generators, load `objects` and call `iter()`. In the block, the global generators are as saved."""
-        self._iterator = None
+    def _write_generators(self, state: State) -> None:
         self._generators.write(state["generators"])
-        self._write_held(held)
-        with _globals_at(state["global_draws"]):
-            self._load_object(objects)
-            iterator = self._iterate()
-            self._user.load_iterator(copy.deepcopy(objects), iterator)
-            yield iterator
+        if self._held:
+            self._held.write(state.get("held", {}))
 
-    def _state_covers_held(self, state: State) -> bool:
-        """Whether the iterable goes on from its own state in the same way, whatever its generators were set to.
-
-        If not, it may need them as they are now, to draw for each item, or as they began, to repeat a shuffle.
-        """
-
-        def next_from(generators: States) -> tuple[int, States]:
-            """Return the next item's fingerprint, and the generators after it."""
-            item = None
-            with self._entered(state, state["objects"], generators) as iterator, replaying_errors():
-                item = next(iterator, None)
-            return fingerprint(item), self._read_held()
-
-        before, after, now = (state["held"][key] for key in ("before", "after", "now"))
-        try:
-            (item, one), (other_item, other) = next_from(before), next_from(now)
-        except StateError:  # The iterable's own check of its resume has failed.
-            return False
-        used = [name for name in now if (one.get(name), other.get(name)) != (before.get(name), now[name])]
-        # One that `__iter__` seeds is back where the first item left it. That is right only if no later item draws.
-        may_draw_later = [name for name in used if now[name] != after.get(name) or state["steps"] == 1]
-        is_set_back = any(one.get(name) == after.get(name) for name in may_draw_later)
-        return item == other_item and all(one.get(name) == other.get(name) for name in used) and not is_set_back
-
-    def _replay_despite_state(self, state: State, verify: bool) -> None:
-        """Read the pass again from its start, since `state_dict()` leaves out a generator. It must end as saved."""
-        held = state["held"]
-        start = held["objects"] or {}
-        problem = f"the state_dict() of {self._user.role} leaves out a random generator that it draws from"
-        if state["steps"] > 1:  # After one item, a stream with a complete state may be replayed too.
-            logger.warning("Replaying %d items to resume, since %s", state["steps"], problem)
-        self._iterator = None
-        if "object" in start and self._earlier:
-            self._settle(start, ended=self._earlier == "ended")
-            start = {}
-        with self._entered(state, start, held["before"]):
-            self._replay(state, verify=False)
-        self._checksum = state["checksum"]
-        drawn = self._read_held().items() - held["before"].items()
-        if verify and not (drawn <= held["now"].items() and freeze(state["objects"]).matches(self._capture(True))):
-            raise StateError(f"cannot resume exactly: {problem}, and a replay ends elsewhere. {_DIFFERS}")
-        self._write_held(held["now"])
+    def _report_left_out(self, held: Held) -> None:
+        """Log if the saved run had drawn from a generator in this pass that the iterable's own state leaves out."""
+        capture = functools.partial(self._user.try_capture, self._iterator)
+        if left_out := [name for name in self._drawn_before_load if not held.is_saved_by(capture, name)]:
+            logger.warning(_LEFT_OUT, self._user.role, left_out[0])
 
     def _replay(self, state: State, verify: bool) -> None:
         """Read and discard the saved number of items. Raises `StateError` if there are fewer, or they differ."""

@@ -92,12 +92,11 @@ class NodeHooks:
         raise NotImplementedError
 
     def _hold(self, code: object) -> Held | None:
-        """Set `_held` for the user's function or iterable `code`, which is None if the node runs none."""
-        if code is None:
+        """Set `_held` for the user's function or iterable `code`, unless a loader saves the generators in it."""
+        if code is None or self._is_in_dataset:
             self._held = None
         elif self._held is None or self._held.code is not code:
-            self._held = Held(code, with_generators=not self._is_in_dataset)
-            self._held.find()
+            self._held = Held(code)
         return self._held
 
     def _save(self) -> dict[str, Snapshot]:

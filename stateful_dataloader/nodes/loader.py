@@ -216,7 +216,7 @@ class _LoaderIterator(Iterator[T]):
                 self._contested = list(_contested_generators(self.root))
                 if any(isinstance(node, ParallelMapper) and node._draws_globally for node in graph_of(self.root)):
                     self._warn.log(_GLOBAL_DRAW)
-            if drawn := [name for held, name in self._contested if held.has_drawn(name)]:
+            if drawn := [name for held, name in self._contested if name in held.drawn()]:
                 self._contested = []
                 warnings.warn(_CONTESTED.format(drawn[0]), ResumeWarning, stacklevel=2)
             state = encode(thaw(snapshot), self._rank)

@@ -268,7 +268,7 @@ class Mixture(BuiltinNode[T]):
         for name in self.sources:
             self._restore_source(name, saved.get(name))
         # Sources may share a generator, so the snapshot of one that holds any can change without its being read.
-        self._holding = {name for name, node in self.sources.items() if any(held.find() for held in held_in(node))}
+        self._holding = {name for name, node in self.sources.items() if any(held.found for held in held_in(node))}
 
     def _restore_plan(self, state: State | None) -> None:
         """Choose between this mixture's own weights and the saved ones, and note whether they differ."""

@@ -14,7 +14,6 @@ from __future__ import annotations
 import functools
 import multiprocessing
 import reprlib
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -38,7 +37,7 @@ from ..engine.pools import (
     start_processes,
 )
 from ..engine.worker.context import WorkerContext, make_contexts, running
-from ..errors import DATA_ERRORS, ResumeWarning, check_integer
+from ..errors import DATA_ERRORS, check_integer, logger
 from ..ranks import launched_rank
 from ..transport.staging import Stager
 from .ahead import Committed, Read, ReadAhead, Reader
@@ -48,9 +47,9 @@ from .graph import Placement, T
 from .held import Held
 
 _READ_ONE = Task(0)  # asks a `Prefetcher`'s worker for one more item
-_HELD_CHANGED = (
-    "map_fn changed a random generator or a state_dict() of its own in a worker. Workers share or copy those, so they "
-    "will not resume exactly: draw from stateful_dataloader.get_worker_info().generator, or use num_workers=0."
+_HELD_DRAW = (
+    "A random generator that map_fn holds has moved while workers ran it. Workers share or copy it, so its draws will "
+    "not resume unless map_fn seeds it for each item: use stateful_dataloader.get_worker_info().generator."
 )
 
 
@@ -191,7 +190,7 @@ class ParallelMapper(ReadAhead[T]):
         self._workers_in_order.remove(task.worker)
         if reply.warnings and not self._has_warned:
             self._has_warned = True
-            warnings.warn(_HELD_CHANGED, ResumeWarning, stacklevel=2)
+            logger.warning(reply.warnings[0])
         if reply.failure:  # The task or its reply could not be sent, so each of its items gets that error.
             error = reply.failure.take()
             self._results += [Read(position, None, error) for position in task.places or ()]
@@ -290,14 +289,11 @@ class _MapWorker:
         self._context = context
         self._cancellation = cancellation
         self._held = Held(map_fn)
-        self._at_start = self._held.save()
 
     def handle(self, request: Request) -> Reply:
         assert isinstance(request, Task)
         results = self._context.run(self._map_all, request)
-        if self._held.find() and self._held.save() != self._at_start:
-            return Reply(request.worker, results, len(results), warnings=(_HELD_CHANGED,))
-        return Reply(request.worker, results, len(results))
+        return Reply(request.worker, results, len(results), warnings=(_HELD_DRAW,) if self._held.drawn() else ())
 
     def _map_all(self, task: Task) -> list[Any]:
         results = []

@@ -43,8 +43,7 @@ class IterableWrapper(BuiltinNode[T]):
     """A node that yields the items of an iterable.
 
     An iterable with `state_dict` and `load_state_dict` resumes through those. Any other is replayed: it is read again
-    from its start, and the items that had been delivered are discarded. So is one whose `state_dict()` leaves out a
-    random generator that it holds and needs to go on.
+    from its start, and the items that had been delivered are discarded.
 
     Args:
         sharded: Matters only when the pipeline is a loader's dataset. Pass True if the iterable yields only this
@@ -132,9 +131,8 @@ class IterableWrapper(BuiltinNode[T]):
             seed = self._clock.pass_seed() if self._clock.passes else self._clock.seed
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
         own = GeneratorSet({}) if supplies_generator else _generators_of(inner)
-        held = self._hold(None if type(inner) in _PLAIN or self._is_in_dataset else self.iterable)
-        # A `ShardedStream` saves the seed that it draws, but one that holds generators may have to be replayed.
-        may_draw = bool(held and held.found) if type(inner) is ShardedStream else type(inner) not in _PLAIN
+        held = self._hold(None if type(inner) in _PLAIN else self.iterable)
+        may_draw = type(inner) not in _PLAIN and type(inner) is not ShardedStream
         self._turn = Turn(*state["turn"]) if state and "turn" in state else self._next_turn
         if self._turn is not None:
             self._next_turn = self._turn._replace(number=self._turn.number + 1)

@@ -306,6 +306,13 @@ def test_an_error_in_worker_init_fn_is_raised_by_iter():
         iter(StatefulDataLoader(range(4), num_workers=2, worker_init_fn=lambda worker: 1 / worker))
 
 
+def test_iter_leaves_a_timeout_in_worker_init_fn_to_next():
+    loader = StatefulDataLoader(range(4), num_workers=1, timeout=0.05, worker_init_fn=lambda worker: time.sleep(1))
+    batches = iter(loader)
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+
+
 class Holey(data.Numbers):
     def __init__(self, length, bad):
         super().__init__(length, noisy=True)

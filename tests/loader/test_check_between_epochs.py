@@ -1,6 +1,7 @@
 """What a resume checks and repeats when its epoch has no batch left: the sampler's order, and `set_epoch`."""
 
 import itertools
+import multiprocessing
 import os
 import random
 
@@ -178,14 +179,77 @@ def test_what_set_epoch_does_resumes_quietly_from_any_cut(dataset, is_called_dir
     for place in (0, 3, 5) if workers else range(8):
         found = steps(dataset, workers, is_called_directly, *unbroken[place][1:])
         assert [step[0] for step in found if step[0]] == [step[0] for step in unbroken[place + 1 :] if step[0]], place
-    assert "not checked" not in caplog.text
+    assert is_called_directly or dataset is OrderedWithState or "This resume" not in caplog.text
 
 
-def test_a_set_epoch_that_builds_on_its_last_call_without_a_state_is_warned_of():
+@pytest.mark.parametrize("is_called_directly", [False, True])
+def test_a_set_epoch_that_builds_on_its_last_call_without_a_state_is_reported(is_called_directly, caplog, recwarn):
     class Forgets(Ordered):
         def set_epoch(self, epoch):
             random.Random(epoch).shuffle(self.order)
 
-    _, state, _ = list(steps(Forgets, 0, True, {}, 0))[3]
-    with pytest.warns(ResumeWarning, match="not exact, by its own check"):
-        DataLoader(Forgets(), 6).load_state_dict(state)
+    _, state, _ = list(steps(Forgets, 0, is_called_directly, {}, 0))[7]
+    DataLoader(Forgets(), 6).load_state_dict(state)
+    assert "came out differently" in (caplog.text if is_called_directly else str(recwarn.pop(ResumeWarning).message))
+
+
+class SharesItsEpoch(Ordered):
+    def __init__(self):
+        self.shared = multiprocessing.Value("i", 0)
+
+    def set_epoch(self, epoch):
+        self.shared.value = epoch
+
+    def __getitem__(self, index):
+        return torch.tensor(100 * self.shared.value + index)
+
+
+class SavesItsSeed(Ordered):
+    def __init__(self):
+        self.seed = int.from_bytes(os.urandom(4), "big")
+
+    def set_epoch(self, epoch):
+        self.order = shuffled(self.seed + epoch)
+
+    def state_dict(self):
+        return {"seed": self.seed}
+
+    def load_state_dict(self, state):
+        self.seed = state["seed"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("dataset", [SharesItsEpoch, SavesItsSeed])
+def test_an_epoch_that_was_set_before_the_save_needs_no_second_call(dataset, workers):
+    loader = DataLoader(dataset(), 6, num_workers=workers)
+    loader.set_epoch(1), list(loader), loader.set_epoch(2)
+    assert plain(resumed(DataLoader(dataset(), 6, num_workers=workers), loader.state_dict())) == plain(loader)
+
+
+def test_the_check_leaves_a_dataset_alone_whose_state_the_sampler_changes(caplog):
+    class Groups(list):
+        def __init__(self):
+            super().__init__(range(4000))
+            self.groups = {label: [label, label + 2000] for label in range(2000)}
+
+        def state_dict(self):
+            return {"groups": self.groups}
+
+        def load_state_dict(self, state):
+            self.groups = state["groups"]
+
+    class Rotates:
+        def __init__(self, dataset):
+            self.dataset = dataset
+
+        def __iter__(self):
+            for label in range(LENGTH):
+                self.dataset.groups[label].reverse()
+                yield self.dataset.groups[label][0]
+
+    def build():
+        return DataLoader(dataset := Groups(), 4, sampler=Rotates(dataset))
+
+    state, _ = saved(loader := build(), "after")
+    assert plain(resumed(build(), state)) == plain(loader)
+    assert DOUBT not in caplog.text

@@ -35,34 +35,23 @@ class LateNoise:
         return float(self.rng.random())
 
 
-class Counting:
-    calls = 0
-
-    def __call__(self, item):
-        self.calls += 1
-        return self.calls
-
-    def state_dict(self):
-        return {"calls": self.calls}
-
-    def load_state_dict(self, state):
-        self.calls = state["calls"]
-
-
 class Stream:
-    """Shuffles as it starts, and draws for each item. Its generator is made "at once", "late", or for "each pass"."""
+    """Shuffles as it starts, and draws for each item. Its generator is made "at once", or for "each pass"."""
 
     def __init__(self, made="at once"):
         self.made, self.loaded, self.position = made, None, 0
         self.rng = np.random.default_rng(0) if made == "at once" else None
 
     def __iter__(self):
-        if self.rng is None or self.made == "each pass":
+        if self.made == "each pass":
             self.rng = np.random.default_rng(0)
         self.position, self.loaded = self.loaded or 0, None
         for item in self.rng.permutation(3).tolist()[self.position :]:
             self.position += 1
-            yield [item, float(self.rng.random())]
+            yield [item, self.draw()]
+
+    def draw(self):
+        return float(self.rng.random())
 
 
 class Forgetful(Stream):
@@ -71,6 +60,11 @@ class Forgetful(Stream):
 
     def load_state_dict(self, state):
         self.loaded = state["position"]
+
+
+class ShufflesOnce(Forgetful):
+    def draw(self):
+        return 0
 
 
 class Complete:
@@ -128,13 +122,11 @@ PIPELINES = {
     "strategy": lambda: nodes.DynamicBatcher(numbers(5), Coin()),
     "origin": with_origin,
     "map-style": lambda: nodes.MapStyleWrapper(Noise(), range(3)),
-    "state_dict": lambda: nodes.Mapper(numbers(3), nodes.Compose([Counting()])),
     "shared by sources": lambda: sources_sharing(Noise()),
     "stream": lambda: nodes.IterableWrapper(Stream(), sharded=True),
-    "stream, late": lambda: nodes.IterableWrapper(Stream("late")),
-    "forgetful": lambda: nodes.IterableWrapper(Forgetful()),
-    "forgetful, each pass": lambda: nodes.IterableWrapper(Forgetful("each pass")),
-    "left early": lambda: nodes.Header(nodes.IterableWrapper(Forgetful()), 2),
+    "stream, each pass": lambda: nodes.IterableWrapper(Stream("each pass")),
+    "shuffles once": lambda: nodes.IterableWrapper(ShufflesOnce()),
+    "left early": lambda: nodes.Header(nodes.IterableWrapper(ShufflesOnce()), 2),
 }
 
 
@@ -167,11 +159,11 @@ def test_the_state_does_not_depend_on_how_far_a_thread_has_read():
     assert state_after(0) == state_after(0.02)
 
 
-def test_a_stream_that_saves_its_generator_is_not_replayed():
+def test_a_stream_that_saves_its_generator_is_read_only_for_the_items_that_it_gives(caplog):
     _, state = cut(nodes.IterableWrapper(Complete()), 50)
     stream = Complete()
     assert take(resumed(nodes.IterableWrapper(stream), state), 1) == take(Complete(), 51)[50:]
-    assert stream.reads == 3
+    assert stream.reads == 1 and not caplog.text
 
 
 def test_a_pickled_node_saves_its_own_copy_of_the_generators():
@@ -185,11 +177,12 @@ def test_a_pickled_node_saves_its_own_copy_of_the_generators():
 
 
 @pytest.mark.parametrize("method", ["thread", "process"])
-def test_workers_warn_only_if_they_draw(method):
+def test_workers_report_only_if_they_draw(method, caplog):
     function = Noise()
     assert list(nodes.ParallelMapper(numbers(2), functools.partial(ignoring, function), 1, method=method)) == [0, 1]
-    with pytest.warns(ResumeWarning, match="map_fn changed a random generator"):
-        list(nodes.ParallelMapper(numbers(2), function, 1, method=method))
+    assert not caplog.text
+    list(nodes.ParallelMapper(numbers(2), function, 1, method=method))
+    assert caplog.text.count("has moved while workers ran it") == 1
 
 
 def test_a_generator_on_both_sides_of_a_prefetcher_warns_only_if_it_is_drawn_from():
@@ -202,13 +195,16 @@ def test_a_generator_on_both_sides_of_a_prefetcher_warns_only_if_it_is_drawn_fro
         cut(around_a_prefetcher(function), 1)
 
 
-def test_a_generator_that_cannot_be_restored_is_reported():
-    _, state = cut(nodes.Mapper(numbers(3), LateNoise()), 1)
-    with pytest.warns(ResumeWarning, match="make it in __init__"):
-        iter(resumed(nodes.Mapper(numbers(3), LateNoise()), state))
-    _, state = cut(nodes.IterableWrapper(Forgetful("late")), 2)
-    with pytest.raises(StateError, match="leaves out a random generator"):
-        iter(resumed(nodes.IterableWrapper(Forgetful("late")), state))
+@pytest.mark.parametrize(
+    ("pipeline", "message"),
+    [
+        (lambda: nodes.Mapper(numbers(3), LateNoise()), "make it in __init__"),
+        (lambda: nodes.IterableWrapper(Forgetful()), "leaves out its random generator"),
+    ],
+)
+def test_a_generator_that_cannot_be_restored_is_reported(pipeline, message, caplog):
+    iter(resumed(pipeline(), cut(pipeline(), 2)[1]))
+    assert message in caplog.text
 
 
 def test_one_ranks_generators_are_refused_on_another():

@@ -21,9 +21,9 @@ from ...checkpoint.worker_state import WorkerState
 from ...errors import Advice, WarnOnce, logger
 from ...introspection.probing import has_method
 from ...transport.staging import Stager, Streams
-from ..messages import Check, EpochStart, FinishedEpoch
+from ..messages import Check, EpochStart
 from ..order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of, is_ours_or_torchs
-from ..pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, Where, start_processes
+from ..pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, TimedOut, Where, start_processes
 from ..rng.main import MainRng
 from ..settings import Settings
 from ..tuning.elastic import ExtraWorkers
@@ -98,7 +98,7 @@ class EpochBuilder:
         reader = self.make_reader(config, state.sampler)
         if reader:
             if checks_itself and self.settings.checks_itself:  # Prefetching may have exhausted the sampler.
-                reader.check_first_batch(FinishedEpoch(object_epochs=config.object_epochs))
+                reader.check_first_batch()
             reader.resume()
             if not (reader.state.worker and reader.state.worker.started):
                 # Restoring the sampler replayed the end of the previous epoch, which left it set to that epoch.
@@ -237,9 +237,11 @@ class EpochBuilder:
                 scheduler.prefetch()
             # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
             runs_users_code = has_state or settings.is_stream or self.objects.epochs.dataset_has_set_epoch()
-            # As under torchdata, so is `worker_init_fn`, whose errors `iter()` therefore raises.
-            if is_inline or (runs_users_code if warm else settings.worker_init_fn is not None):
+            if is_inline or (warm and runs_users_code):
                 workers.supervisor.await_start(settings.timeout or None)
+            elif settings.worker_init_fn is not None and not warm:  # As under torchdata, `iter()` raises its errors.
+                with contextlib.suppress(TimedOut):  # Only `next()` raises that.
+                    workers.supervisor.await_start(settings.timeout or None)
         except BaseException:
             workers.close()
             raise

@@ -167,13 +167,16 @@ def restore_objects(
             objects.generators.expect(checkpoint.rng.generators)
             objects.dataset.adapters.write_shard_orders(checkpoint.shard_orders)
             objects.epochs.lift()
-            if state.finished:
-                _set_finished_epoch(checkpoint, builder, is_users_load=verifies)
+            repeats_set_epoch = verifies and state.finished and state.config.announce_epoch
+            if state.finished and (objects.has_state() or not repeats_set_epoch):
+                objects.epochs.write(state.config.object_epochs)  # The epoch's last batches may be replayed below.
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
             if state.finished:
                 _restore_between_epochs(state, builder)
-            if not checkpoint.object_epochs.items() <= objects.epochs.read().items():
+            if repeats_set_epoch or not checkpoint.object_epochs.items() <= objects.epochs.read().items():
                 with loaded_states_kept(state, objects):
+                    if repeats_set_epoch:
+                        _repeat_set_epoch(checkpoint, builder)
                     objects.epochs.write(checkpoint.object_epochs)
             if verifies and checkpoint.identity.first:
                 verify_identity(checkpoint, builder)
@@ -199,16 +202,13 @@ def restore_iterated_objects(builder: EpochBuilder, checkpoint: Checkpoint, chos
     restore_objects(checkpoint._replace(state=state), chosen, builder)
 
 
-def _set_finished_epoch(checkpoint: Checkpoint, builder: EpochBuilder, is_users_load: bool) -> None:
-    """Call `set_epoch` for the checkpoint's finished epoch, with the random numbers that the saved run's call had."""
-    epochs, rng = builder.objects.epochs, builder.rng
+def _repeat_set_epoch(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
+    """Call `set_epoch` for the finished epoch, with the saved run's random numbers, to derive again what it did."""
+    rng = builder.rng
     config = checkpoint.state.config
-    if not (is_users_load and config.announce_epoch):
-        epochs.write(config.object_epochs)
-        return
     with rng.kept():
         rng.write(checkpoint.rng.before_set_epoch if checkpoint.rng.was_last_set(config.epoch) else {})
-        rng.run(epochs.catch_up, config.object_epochs)
+        rng.run(builder.objects.epochs.repeat, config.object_epochs)
 
 
 @contextlib.contextmanager
@@ -264,22 +264,17 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     if checkpoint.rng.before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
         logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
         return
-    finished = FinishedEpoch(
-        config.workers_carry_over,
-        state.workers[0].user_state if state.workers else None,
-        config.object_epochs,
-        checkpoint.rng.before_set_epoch,
-        is_left=state.finished or checkpoint.early_exit is not None,
-    )
+    saved = state.workers[0].user_state if state.workers else None
+    finished = FinishedEpoch(config.workers_carry_over, saved, _may_lack_set_epoch(checkpoint, objects))
     check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)
     has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
     # Without snapshots, a stream with state could be brought to that batch only by replaying the whole epoch before it.
     is_far_back = settings.is_stream and not settings.snapshot_every_n_steps and objects.dataset.has_state()
     rng.seed_as_in(checkpoint.rng)
-    with rng.kept(), GlobalGenerators().kept(), objects.epochs.kept():
+    with rng.kept(), GlobalGenerators().kept(), _in_saved_epoch(state, objects):
         try:
             if reader := builder.make_reader(config, state.sampler):
-                reader.check_first_batch(finished)
+                reader.check_first_batch(is_left=state.finished or checkpoint.early_exit is not None)
             if check_batches.first is None or has_other_batches or is_far_back:
                 return
             with contextlib.closing(builder.make_workers(config)) as workers:
@@ -290,3 +285,31 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
             raise
         except Exception as error:  # If it matters, the next epoch will raise it.
             logger.warning("This resume is not checked: making a batch again raised %r", error)
+
+
+@contextlib.contextmanager
+def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
+    """Set the dataset and the samplers to the epoch of `state` for the block, if they are at a later one."""
+    epochs = objects.epochs
+
+    def write(wanted: dict[str, int]) -> None:
+        if not wanted.items() <= epochs.read().items():
+            with loaded_states_kept(state, objects):
+                epochs.write(wanted)
+
+    present = epochs.read()
+    try:
+        write(state.config.object_epochs)
+        yield
+    finally:
+        write(present)
+
+
+def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:
+    """Whether the saved run may have called the dataset's `set_epoch` in a way that the load has not repeated."""
+    state = checkpoint.state
+    if checkpoint.rng.before_set_epoch and not state.finished:  # Only the script's own call will repeat its draws.
+        return objects.epochs.dataset_has_set_epoch()
+    # The script may call it directly. The loader can tell only from a number that has changed, which 0 may not have.
+    may_be_default = not (state.config.epoch or objects.dataset.starts_afresh())
+    return any(shown is None or (may_be_default and not shown) for shown in objects.epochs.untold_in_dataset().values())

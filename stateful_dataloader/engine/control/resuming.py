@@ -113,7 +113,7 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
     if is_later or not manager.is_loaded_in_mid_epoch:
         manager.rng.take_up_seeding(is_new_epoch=True)
     loaded = manager.loaded if manager.is_loaded else None
-    is_repeated = loaded is not None and loaded.had_set(epoch) and manager.objects.epochs.read()
+    is_repeated = loaded is not None and loaded.had_set(epoch) and bool(manager.objects.epochs.read())
     with loaded_states_kept(manager.current.status.state, manager.objects) if is_repeated else contextlib.nullcontext():
         manager.rng.run_set_epoch(manager.objects.epochs.set_all, epoch, manager.is_loaded)
     manager.set_status(manager.status.named(epoch, current.status, manager.objects.epochs.upcoming()))

@@ -19,7 +19,7 @@ import torch
 
 from ...checkpoint.records import SamplerState, new_record
 from ...protocols import is_stateful, order_of, shares_order
-from ..messages import FinishedEpoch, Task
+from ..messages import Task
 from ..settings import Settings
 from .known_samplers import SeekableOrder, seekable_order
 
@@ -50,8 +50,8 @@ class SamplerReader(ABC):
     def may_run_ahead(self) -> bool:
         """Whether the next pull may happen earlier than under torch without changing any order or draw."""
 
-    def check_first_batch(self, finished: FinishedEpoch) -> None:  # noqa: B027
-        """Report if the sampler no longer begins the `finished` epoch as it did. A computed order needs no check."""
+    def check_first_batch(self, is_left: bool = False) -> None:  # noqa: B027
+        """Report if a sampler that has ended, or whose epoch `is_left` early, no longer begins that epoch as it did."""
 
     def refreshed(self) -> SamplerState:
         """Return `state` with a new snapshot of the sampler, which the trainer may have changed since the last pull."""

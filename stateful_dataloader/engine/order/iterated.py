@@ -13,6 +13,7 @@ the checkpoint has the sampler's state from before batch 4 as well, and a resume
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -92,6 +93,8 @@ class IteratedReader(SamplerReader):
         )
         # A sampler that refers to its dataset may draw from the dataset's generators.
         sampler.private.borrow(dataset.private if sampler.search.met_outside else None)
+        # It may also go by the dataset's state, or change it, and no checkpoint has that as it was at the first batch.
+        self._follows_dataset = sampler.search.met_outside and dataset.has_state()
         self._worker = make_local_worker(config, sampler, rng)
 
     def start(self) -> None:
@@ -108,12 +111,13 @@ class IteratedReader(SamplerReader):
         # A sampler that had not started is restored as between epochs. Its `iter()` comes with the first pull.
         self._start_worker(state if state.started else state._replace(ended=True), self._check)
 
-    def check_first_batch(self, finished: FinishedEpoch) -> None:
+    def check_first_batch(self, is_left: bool = False) -> None:
         first = self._check_batches and self._check_batches.first
         # A sampler that is still to go on is checked as it is resumed.
-        if first is not None and (finished.is_left or self._worker_state.ended):
+        if first is not None and (is_left or self._worker_state.ended) and not self._follows_dataset:
             first = first._replace(before=first.before or _start_of(self._worker_state))
-            self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, Check(CheckBatches(first), finished))))
+            check = Check(CheckBatches(first), FinishedEpoch())
+            self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, check)))
 
     def pull(self, worker: int) -> Task | None:
         size = self.batching.size
@@ -278,13 +282,10 @@ class IteratedReader(SamplerReader):
         """
         attributes = self._sampler.attributes
         first = self._check_batches and self._check_batches.first
-        if attributes is not None:
-            attributes.track_changes()
-        if first is not None and not last.mid_epoch:
-            start = _start_of(last if attributes is None else self._with_attributes(last, attributes))
-            self._check_batches = CheckBatches(first._replace(before=start))
-        if attributes is not None:
-            attributes.end(is_tracked=True)
+        with contextlib.nullcontext() if attributes is None else attributes.ending():
+            if first is not None and not last.mid_epoch:
+                start = _start_of(last if attributes is None else self._with_attributes(last, attributes))
+                self._check_batches = CheckBatches(first._replace(before=start))
 
     def _record_pull(self) -> None:
         """Record the sampler's state and the generators before a step, in case its indices have to be pulled again."""

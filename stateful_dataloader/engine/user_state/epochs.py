@@ -88,15 +88,20 @@ class ObjectEpochs:
             if name in epochs and (self._told.get(name) if shown is None else shown) != epochs[name]:
                 self._tell(name, epochs[name])
 
-    def catch_up(self, epochs: dict[str, int]) -> None:
-        """Like `write`, but also call the objects that have never been called and only start out at that epoch.
+    def repeat(self, epochs: dict[str, int]) -> None:
+        """Like `write`, but call the outermost objects even if they show that epoch already.
 
         A new dataset may report epoch 0, and yet lack what `set_epoch(0)` did in the saved run.
         """
         for name in self._objects:
-            if name in self._outermost and name in epochs and name not in self._told:
+            if name in self._outermost and name in epochs:
                 self._tell(name, epochs[name])
         self.write(epochs)
+
+    def untold_in_dataset(self) -> dict[str, int | None]:
+        """Return the epoch shown, if any, by each outermost object in the dataset that the loader has never called."""
+        names = (name for name in self._outermost - self._told.keys() if name == "dataset" or is_workers_part(name))
+        return {name: read_epoch(self._objects[name]) for name in names}
 
     def advance_own_sampler(self, epoch: int, last: dict[str, int]) -> None:
         """Set `epoch` on a sampler that the loader has made, unless the user has changed its epoch since `last`."""

@@ -149,15 +149,17 @@ class ChangedAttributes:
         self._at_iter = self._read_pickles()
         self._set_by_trainer = set()
 
-    def track_changes(self) -> None:
-        """Add the attributes that the running iteration has changed in place to `tracked`. This reads them all."""
-        self._track(self._changed())
+    def end(self) -> None:
+        """Finish any iteration that is under way, and track the attributes that it has changed."""
+        with self.ending():
+            pass
 
-    def end(self, is_tracked: bool = False) -> None:
-        """Finish any iteration that is under way. `is_tracked` says that `track_changes` has just been called."""
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[None]:
+        """Do what `end` does. In the block, `read_at_iter` still works, and covers all that the iteration changed."""
         self._has_iterated |= self._at_iter is not None
-        if not is_tracked:
-            self.track_changes()
+        self._track(self._changed())
+        yield
         self._at_iter = None
 
     @contextlib.contextmanager

@@ -36,7 +36,7 @@ from ...checkpoint.frozen import Frozen, freeze
 from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators
 from ...errors import StateError
 from ...introspection.probing import has_method
-from ...protocols import HasEpoch, has_epoch, has_position, is_stateful, read_epoch, sharding_of
+from ...protocols import has_epoch, has_position, is_stateful, read_epoch, sharding_of
 from ...transport.codec import find_unpicklable
 from ..adapter import AdapterTypes, AllAdapters
 from .embedded_generators import EmbeddedGenerator, find_live_embedded, with_current_generators
@@ -233,10 +233,12 @@ class UserState:
         """Put the object's state back after the block, if that has changed it. Only for use between epochs."""
         snapshot = self.try_capture()
         after_end = self.waiting is not None and self.waiting.after_end
-        yield
-        if snapshot is not None and not snapshot.matches(self.try_capture()):
-            with GlobalGenerators().kept():
-                self.settle(snapshot, after_end, GLOBAL_NAMES)
+        try:
+            yield
+        finally:
+            if snapshot is not None and not snapshot.matches(self.try_capture()):
+                with GlobalGenerators().kept():
+                    self.settle(snapshot, after_end, GLOBAL_NAMES)
 
     def renew_waiting_load(self) -> None:
         """Just before `iter()`, repeat a load not yet iterated from, with the current global generators in it.
@@ -263,12 +265,6 @@ class UserState:
             self.target.set_epoch(epoch)
         if part_epochs:
             self.parts.write_epochs(part_epochs)
-
-    def with_set_epoch(self) -> dict[str, HasEpoch]:
-        """Return the objects that `loader.set_epoch` calls, by name: this one, or else the outermost ones inside it."""
-        found = self.search.findings
-        inner = {path: part for path, part in found.with_epoch.items() if path in found.outermost}
-        return ({self.role: self.target} if has_epoch(self.target) else {}) | inner
 
     # Iterating:
 

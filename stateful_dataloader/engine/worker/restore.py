@@ -32,7 +32,7 @@ from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States, is_private
 from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
 from ...errors import logger, replaying_errors
-from ..messages import END, FinishedEpoch, Task
+from ..messages import END, Task
 from ..pools.heartbeat import busy_is_progress
 from ..user_state.state import UserState
 from .batch_maker import NOBODY, BatchMaker
@@ -165,23 +165,6 @@ class Replayer:
     def _next_as(self, check_batch: CheckBatch) -> int:
         step = WorkerState(steps_to_replay=1, tasks=check_batch.task and [check_batch.task], draws=[check_batch.draws])
         return self._replay(step).checksum
-
-    def repeat_set_epoch(self, finished: FinishedEpoch) -> bool:
-        """Call `set_epoch` as the saved run did for the `finished` epoch, so that what it derives is there again.
-
-        If the script will not repeat that call itself, it is made twice. That changes nothing if the result depends on
-        the epoch alone. It fails the check if calls build on each other, since the real object will then lack this one.
-
-        Returns False if the call drew from a generator whose state at the saved run's call is not known.
-        """
-        before = self._context.read_everything() | finished.before_set_epoch
-        for _ in range(1 + finished.is_left):
-            self._context.write(before)
-            for name, owner in self._user.with_set_epoch().items():
-                # An object that the script calls itself may not show its epoch, so try the loader's number.
-                owner.set_epoch(finished.object_epochs.get(name, self._context.epoch))
-        after = self._context.read_everything()
-        return all(after.get(name) == before[name] for name in before.keys() - finished.before_set_epoch.keys())
 
     def next_with(self, generators: States) -> tuple[int, States]:
         """Make a batch with the main process's `generators` set. Return its checksum, and their states after it."""

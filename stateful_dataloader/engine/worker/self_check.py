@@ -28,7 +28,6 @@ count or a buffer. So the batch is made on a copy of the dataset wherever one ca
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -65,6 +64,10 @@ _SAMPLER_DIFFERS = (
     "This resume may not be exact: a batch of the sampler's indices came out differently when it was made again. That "
     "is harmless if you have changed the sampler on purpose, or it follows the training and your script has restored "
     "what it goes by. Otherwise give it a fixed seed, and a state_dict() with all that it carries over."
+)
+_MAY_LACK_SET_EPOCH = (
+    "This resume may not be exact: a batch of the finished epoch came out differently when it was made again. That is "
+    "harmless if the dataset only lacked your script's call of set_epoch(). check_resume() tells."
 )
 _SAMPLER_VARIES = (
     "This resume is not exact, by its own check: the sampler gives other indices each time from the same state. The "
@@ -148,31 +151,28 @@ class SelfCheck:
     def between_epochs(self, check_batches: CheckBatches, finished: FinishedEpoch) -> None:
         """Check a state whose epoch has no batch left, by making one batch of that epoch again.
 
-        The worker is started for this alone. A batch that differs is tried once more after `set_epoch`, since the
-        dataset may only lack what that derives, such as the epoch's order.
+        The worker is started for this alone.
         """
         check_batch, last = check_batches
         assert check_batch is not None
         # Changes by the training script are found by comparing with `_saved`. Leave it unset for a stream, whose state
         # also changes by reaching its end.
         self._saved = None if self._config.is_stream else finished.saved
-        passes = functools.partial(self._passes, check_batch, finished.carries_over, last.step if last else None)
         with self._context.preserving_shared(), busy_is_progress():
             before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
             try:
                 # Put the generators back first. A state that includes them would otherwise seem to have changed.
                 with self._context.preserving_shared(), self._context.preserving_own():
-                    is_same = passes() or (self._may_set_epoch() and passes(finished))
+                    is_same = self._passes(check_batch, finished.carries_over, last.step if last else None)
             finally:
                 if before is not None:
                     # Even a copy moves a position that is kept in a global or a closure, so restore the trainer's
                     # dataset.
                     self._user.settle(before, after_end=self._config.is_stream)
-            if not is_same:
+            if not is_same and finished.may_lack_set_epoch:
+                logger.warning(_MAY_LACK_SET_EPOCH)
+            elif not is_same:
                 self._warn(check_batch)
-
-    def _may_set_epoch(self) -> bool:
-        return bool(self._user.with_set_epoch()) and not self._user.is_shared
 
     def before_first_task(self, check_batch: CheckBatch | None) -> None:
         """Check a map-style dataset in a fresh worker that replaces a saved one, as when `num_workers` has changed."""
@@ -180,13 +180,7 @@ class SelfCheck:
             if check_batch is not None and not self._passes(check_batch, outlasts_batch=False):
                 self._warn(check_batch)
 
-    def _passes(
-        self,
-        check_batch: CheckBatch,
-        outlasts_batch: bool,
-        epoch_length: int | None = None,
-        epoch_to_set: FinishedEpoch | None = None,
-    ) -> bool:
+    def _passes(self, check_batch: CheckBatch, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
         """Make `check_batch` again, and return False if it differs. Returns True if it cannot be tried.
 
         A counter that `state_dict()` omits is still right at a worker's first batch, since a new dataset starts it
@@ -203,8 +197,6 @@ class SelfCheck:
                 logger.warning("This resume is not checked, because the dataset cannot be copied.")
                 return True
             replayer = copy or self._replayer
-            if epoch_to_set is not None and not replayer.repeat_set_epoch(epoch_to_set):
-                return False
             contents = ContentsWatch(replayer.roots) if is_stream and copy and outlasts_batch else None
             if contents is not None:
                 contents.note(longest=LONGEST_WATCHED)
@@ -396,20 +388,16 @@ class SamplerCheck(SelfCheck):
         first = check_batches.first
         assert first is not None
 
-        def attempt(epoch_to_set: FinishedEpoch | None = None) -> int | None:
-            with self._on_copy(True) as copy, self._context.preserving_shared(), self._context.preserving_own():
-                is_ready = copy is not None and (epoch_to_set is None or copy.repeat_set_epoch(epoch_to_set))
-                return copy.remake(first) if copy is not None and is_ready else None
+        def attempt() -> int | None:
+            # Even a copy changes what it shares with the real sampler, such as the items of a long dict.
+            context = self._context
+            with self._user.kept(), self._on_copy(True) as copy, context.preserving_shared(), context.preserving_own():
+                return None if copy is None else copy.remake(first)
 
-        if not self._can_make_again(first):
+        found = attempt() if self._can_make_again(first) else None
+        if found in (None, chain(0, first.fingerprint)):
             return
-        saved = chain(0, first.fingerprint)
-        with self._user.kept():  # Even a copy changes what it shares with the sampler, such as a dataset's lists.
-            found = attempt()
-            if found in (None, saved) or (self._may_set_epoch() and attempt(finished) == saved):
-                return
-            is_repeatable = attempt() == found
-        if is_repeatable:
+        if attempt() == found:
             logger.warning(_SAMPLER_DIFFERS)
         else:
             self._warnings.add(_SAMPLER_VARIES.format(causes="; ".join(_CAUSES[:2])))
