@@ -91,7 +91,7 @@ def copies_of(rank: Rank, count: int) -> range:
 
 
 def next_turn(workers: Sequence[WorkerState]) -> int:
-    """Return the worker that delivers next: the first with the fewest batches, of those not ended if there is any."""
+    """Return the worker that delivers next: the first with the fewest batches. One that has ended ranks last."""
     places = [(worker.ended, worker.steps) for worker in workers]
     return places.index(min(places))
 
@@ -112,7 +112,8 @@ def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
         check_batches.append(
             old.check_batches[old_number] if is_alike and old_number < len(old.check_batches) else CheckBatches()
         )
-    if first.state.finished:  # Between epochs, the workers' states are needed only for a mixture's counts.
+    # Between epochs, keep the workers' states only if they hold a `Mixture`'s counts of items read from each source.
+    if first.state.finished:
         kept = tuple(workers) if any(worker.tallies for worker in workers) else ()
         return first._replace(state=first.state._replace(config=config, workers=kept, check_batches=()))
     batches = sum(max(0, worker.steps - worker.ended) for worker in workers)

@@ -17,9 +17,10 @@ _SEEDS = (
 
 
 class WebDatasetAdapter(LibraryAdapter):
-    """The adapter for webdataset's pipelines, which have no state, and so are resumed by reading the epoch again.
+    """The adapter for webdataset's pipelines. They have no `state_dict()`, so a resume reads the epoch again.
 
-    A stage that the clock seeds would give other samples then, so the user is warned of it at the start of training.
+    A stage seeded from the clock would give other samples on that second read, so the user is warned of such a stage at
+    the start of training.
     """
 
     package = "webdataset"

@@ -166,7 +166,10 @@ class PassClock:
         self.started = True
 
     def place(self, placement: Placement, shared: bool = False) -> None:
-        """Count from 0 again, with a seed for the loader's epoch. Each worker and rank gets its own unless `shared`."""
+        """Reset the count of passes, and derive a new seed from `placement`, which stands for the loader's epoch.
+
+        Each worker and rank gets a different seed, unless `shared`.
+        """
         self.seed = derive_seed(placement.seed, str(self._users_seed), "all" if shared else placement.index)
         self.passes = 0
         self.started = False
@@ -175,7 +178,7 @@ class PassClock:
         return {"seed": self.seed, "passes": self.passes, "started": self.started}
 
     def restore(self, state: State | None, needs_seed: bool = True) -> None:
-        """Load the "clock" entry of a node's `state`. With None, as in a plain `reset()`, move on to the next order.
+        """Load the "clock" entry of a node's `state`. With None, as in a plain `reset()`, begin the next pass.
 
         If there is no seed yet and the node `needs_seed`, one is drawn from torch's global generator.
         """

@@ -224,7 +224,10 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         self._clock.place(placement)
 
     def _only_seeds_by_rank(self) -> None:
-        """Tell `Partitioned` that `rank` splits no data. It only seeds the draws, and not even that in a dataset."""
+        """Mark that this node does not split its data by `rank`, so that `Partitioned` accepts it.
+
+        `rank` only seeds the choice of sources, and is ignored when the node is in a loader's dataset.
+        """
 
 
 class MultiNodeRoundRobinSampler(_Mixer[Any]):

@@ -199,7 +199,7 @@ class Packer(OneSourceNode[dict[str, Any]]):
 
 
 def _pack_segments(segments: Sequence[Segment]) -> State:
-    """Return the waiting sequences as a state, with one array per column, as it may be saved after every batch."""
+    """Return the sequences as a state. Each column is joined into one array, so that frequent saves are cheap."""
     columns = [np.concatenate(parts) for parts in zip(*(segment.columns for segment in segments), strict=True)]
     return {
         "columns": list(map(_narrowed, columns)),
@@ -344,7 +344,7 @@ class Layout:
         return Segment(columns, len(columns[0]), None if self.origin is None else self._origin_of(item))
 
     def row_of(self, segments: Sequence[Segment]) -> dict[str, Any]:
-        """Return the padded row of `segments`. Each tensor takes one NumPy call, as those are most of the cost."""
+        """Return the padded row of `segments`. Each tensor takes just one NumPy call, as call overhead dominates."""
         lengths = [segment.length for segment in segments]
         used = sum(lengths)
         row = {}

@@ -57,8 +57,8 @@ class GlobalOrders:
     While the sampler is iterated, the global generators and any that it holds are seeded for the epoch. Afterwards they
     are put back.
 
-    A sampler *has memory* if it gives another order each time even so, as one does that shuffles a list in place. Its
-    order for epoch 3 is then that of one particular iteration, so the epochs before are iterated first.
+    A sampler *has memory* if its order changes at each iteration despite that seeding, as when it shuffles a list in
+    place. Its order for epoch 3 then depends on epochs 0 to 2, so those are iterated first.
     """
 
     def __init__(self, sampler: Any, seed: int) -> None:
@@ -70,9 +70,9 @@ class GlobalOrders:
         self._has_memory: bool | None = False if self._is_known else None
         self._latest: tuple[int, list[Any]] = (0, [])  # if `_has_memory`: the last epoch iterated, and its order
         self._left_as: Frozen | None = None  # the sampler's `state_dict()` after it was last iterated
-        # `_given` pairs the sampler's generators with their states. Those are read at once, since other code may draw
-        # from them later, and differently on each rank. One that our `RandomSampler` made for itself is left out, since
-        # it differs between ranks already.
+        # `_given` pairs the sampler's generators with their states. The states are read now, since other code may later
+        # draw from the generators, differently on each rank. A generator that our `RandomSampler` created for itself is
+        # left out, since its state may differ between ranks already.
         unseeded = [id(link.generator) for link in sampler_chain(sampler) if attribute(link, "_made_its_generator")]
         given = [each for each in _generators_in(sampler) if id(each) not in unseeded]
         self._given = [(each, wrap_generator(each).read()) for each in given]
@@ -145,7 +145,8 @@ class GlobalOrders:
         if self._is_known or not is_stateful(self._sampler):
             return None
         state = call_or_default(None, self._sampler.state_dict)
-        if isinstance(state, dict):  # A changed epoch deserves no warning, since `ShardedSampler` saves the epoch.
+        # The caller warns if this state changes. Leave the epoch out, since `ShardedSampler` saves that itself.
+        if isinstance(state, dict):
             state = {key: value for key, value in state.items() if key not in EPOCH_ATTRIBUTES}
         return call_or_default(None, freeze, state)
 
@@ -164,5 +165,5 @@ def _generators_in(sampler: object) -> list[Any]:
 
 
 def _copied(item: Any) -> Any:
-    """Copy a batch into a new list, since a batch sampler may refill one list or yield iterators. Leave an index."""
+    """Return a batch as a new list, and an index as it is. A batch sampler may reuse one list, or yield iterators."""
     return list(item) if type(item) is list or (type(item) is not int and isinstance(item, Iterator)) else item

@@ -138,7 +138,7 @@ class RetryingFile(SeekableReader):
             self._has_ranges = False
             self._disconnect()
         elif size is not None and not data:
-            raise ConnectionAbortedError  # The answer has ended before the file has.
+            raise ConnectionAbortedError  # The server stopped sending before the end of the file.
         if data:
             self._version.note_read(position, data)
         return data
@@ -281,7 +281,7 @@ class RemoteFile:
         self._file.close()
 
     def _pin_commit(self) -> bool:
-        """Point the path at the Hugging Face file's last commit, and return whether it has one, which buckets do not.
+        """Point the path at the Hugging Face file's last commit. Return False if it has none, as in a storage bucket.
 
         A file in one commit cannot change. That spares a check at each read, which would run into the Hub's rate limit.
         """
@@ -359,11 +359,11 @@ class HttpFile:
         self.has_ranges = not isinstance(self._file, HTTPStreamFile)
 
     async def _confirm_version(self, response: Any) -> None:
-        """Raise if a response is a success without the file, or is from another version of the file."""
+        """Raise if a response has a success status but its body is not the file, or is from another version of it."""
         if response.method == "GET" and response.status < 400 and response.status not in _STATUSES_WITH_FILE:
             response.close()
             raise NotTheFile(response.status, response.headers)  # fsspec would take its body for the file.
-        # fsspec deals with errors. But 416, for a range past the end, may still give the file's size.
+        # Leave error statuses to fsspec, except 416 (a range past the end), whose headers may give the file's size.
         if response.status not in (*_STATUSES_WITH_FILE, 416):
             return
         headers = response.headers
@@ -388,7 +388,8 @@ def _whole_size(response: Any) -> Any:
     """Return the size of the whole file, or None if the response does not say."""
     if response.headers.get("Content-Encoding", "") not in ("", "identity"):
         return None
-    if response.method == "HEAD" and not response.content_length:  # Some servers give the empty body's length.
+    # For HEAD, some servers report 0, the length of the empty body, and not the file's size.
+    if response.method == "HEAD" and not response.content_length:
         return None
     if total := re.search(r"/(\d+)$", response.headers.get("Content-Range", "")):
         return int(total[1])

@@ -121,13 +121,14 @@ class ParquetRows(Iterator[dict[str, Any]]):
         self._returned = samples + self._returned
 
     def _run_or_close(self, action: Callable[[], None]) -> None:
-        """Call `action`. If it fails, close the file and raise an error that is safe to show."""
+        """Call `action`. If it fails, close the file, and raise an error whose message holds no credentials."""
         try:
             action()
         except BaseException as error:
             failure = self._source.close_after(error, f" in row group {self._group}" if self._layout else "")
-            self.close()  # `_batches` is finished once it has raised, which would look like the end of its group.
-            # For a missing column, `_leaves` has set `_is_over`, so that its `KeyError` is raised unchanged.
+            # Drop `_batches` too: a generator that has raised is finished, which would look like the row group's end.
+            self.close()
+            # A missing column's `KeyError` must be raised unchanged. `_leaves` marks that case by setting `_is_over`.
             if self._is_over or failure is error:
                 raise
             self._is_over = isinstance(failure, UnreadableShard)
@@ -189,8 +190,8 @@ class ParquetRows(Iterator[dict[str, Any]]):
 
 def _batches_from(file: Any, group: int, row: int, columns: list[str] | None) -> Iterator[Any]:
     """Yield the record batches of one row group, leaving out its first `row` rows."""
-    # pyarrow fails if a nested column has over 2 GiB in one batch. Repeated values take little room in the file, so its
-    # metadata cannot rule that out, and any file with a nested column gets small batches.
+    # pyarrow fails if a nested column has over 2 GiB in one batch. The sizes in the metadata cannot rule that out,
+    # since repeated values are stored compactly. So any file with a nested column is read in small batches.
     about = file.metadata.row_group(group)
     is_nested = any(len(path) > 1 for path in file.reader.column_paths)
     at_once = 32 if is_nested or about.total_byte_size > about.num_rows * _LARGE_ROW else 256

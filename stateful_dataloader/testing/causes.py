@@ -131,12 +131,13 @@ def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
         user = UserState(owner, role, ADAPTERS)
         iterator = None
         if user.adapters.replay_remedies():
-            continue  # A library's stream that is replayed, which brings its generators back too.
+            continue  # This library's stream resumes by reading the epoch again, which restores its generators.
         if role != "dataset" or isinstance(owner, torch.utils.data.IterableDataset):
             with contextlib.suppress(Exception):  # Some generators are made only once iteration has begun.
                 iterator = iter(owner)
                 next(iterator)
-        # The locals of `__iter__` matter only if there is a state. Without one, a replay makes them again.
+        # The locals of `__iter__` matter only if there is a `state_dict()`. Without one, a resume reads the epoch
+        # again, which recreates them.
         local_variables = {}
         if inspect.isgenerator(iterator) and user.has_state(iterator):
             local_variables = inspect.getgeneratorlocals(iterator)

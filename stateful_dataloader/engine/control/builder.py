@@ -57,7 +57,7 @@ _HAS_STATE = (
 
 @dataclass(frozen=True)
 class EpochBuilder:
-    """Everything that the parts of one epoch are made from. It has no state of its own."""
+    """Builds an epoch's sampler reader, workers and scheduler from the loader's objects below. It is immutable."""
 
     settings: Settings
     objects: UserObjects
@@ -76,8 +76,9 @@ class EpochBuilder:
     def resume(self, state: EpochState, skip: int, checks_itself: bool = False) -> Scheduler:
         """Return a scheduler that goes on from `state`: after a load, or after a `next()` was interrupted.
 
-        A stream's or a sampler's `state_dict()` may leave something out, so a resume makes their last delivered batch
-        again and compares it. A map-style dataset is checked that way only with `checks_itself`.
+        A user's `state_dict()` may leave something out. To detect that, a resume makes the last delivered batch of a
+        stream or a sampler again, and compares it with the saved run's. Pass `checks_itself` to check a map-style
+        dataset in the same way.
         """
         state = self._on_present_workers(state)
         if state.steps_to_replay >= _LONG_REPLAY:
@@ -97,17 +98,20 @@ class EpochBuilder:
             config = config._replace(main_generators=self.objects.dataset.private.read() | config.main_generators)
         reader = self.make_reader(config, state.sampler)
         if reader:
-            if checks_itself and self.settings.checks_itself:  # Prefetching may have exhausted the sampler.
+            # A sampler that prefetching had exhausted is not checked by `reader.resume()`, so check it here.
+            if checks_itself and self.settings.checks_itself:
                 reader.check_first_batch()
             reader.resume()
             if not (reader.state.worker and reader.state.worker.started):
-                # Restoring the sampler replayed the end of the previous epoch, which left it set to that epoch.
+                # The sampler had not begun this epoch. Restoring it replayed the end of the previous one, which left it
+                # with the previous epoch's number, so set the right number again.
                 with private.kept():
                     epochs.write(config.object_epochs)
             elif reader.state.pulled and not has_method(reader.batching.sampler, "__len__"):
-                # A sampler without a length may restart the samplers inside it for ever, so the interrupted epoch may
-                # never end. Give the inner samplers the epoch of the script's last `set_epoch` again. That is safe,
-                # because they read it only as they restart.
+                # A sampler without a length may restart its inner samplers for ever, so the interrupted epoch may never
+                # end, and `impose` would never be undone. Undo it now for the inner samplers, so that they get the
+                # number from the script's last `set_epoch`. Their running order stays, since they read the number only
+                # when they restart.
                 epochs.lift([name for name, link in self.settings.samplers.items() if is_ours_or_torchs(link)])
         is_checked = self.settings.checks_itself and (checks_itself or self.settings.is_stream)
         checks = [Check(each) for each in state.check_batches if is_checked]
@@ -116,7 +120,10 @@ class EpochBuilder:
         return scheduler
 
     def finish_prefetched(self, state: EpochState) -> EpochState:
-        """Return `state` after its workers have made their prefetched batches, as persistent ones do at a `break`."""
+        """Return `state` as it is once the workers have made all the batches that were requested ahead.
+
+        After a `break`, persistent workers still make those batches, which advances their copies of the dataset.
+        """
         scheduler = self.resume(state, 0)
         try:
             return state._replace(config=scheduler.config, workers=tuple(scheduler.hand_over().states.all))
@@ -144,9 +151,10 @@ class EpochBuilder:
         if config.num_workers:
             private = self.objects.dataset.private
             with private.kept() if config.main_generators else contextlib.nullcontext():
-                private.write(config.main_generators)  # Workers must copy the generators as the epoch began.
+                # New workers copy the dataset, so give its generators the states that they had at the epoch's start.
+                private.write(config.main_generators)
                 pool = self._make_pool(worker_config)
-        else:  # This epoch began without workers and draws from this process's generators, so it must finish here.
+        else:  # An epoch that began with `num_workers=0` must finish in this process, whose generators it draws from.
             local = make_local_worker(worker_config, self.objects.dataset, self.rng, self._maker_class())
             pool = InlinePool([local])
         states = WorkerStates(self.warn, self._duplicates(config))
@@ -235,12 +243,13 @@ class EpochBuilder:
             workers.start(state.workers, epoch, warm, checks)
             if not (skip and reader):  # Prefetching would load samples that are to be skipped.
                 scheduler.prefetch()
-            # As under torch, whatever the user's code does at an epoch's start is done when `iter()` returns.
+            # As with torch's loader, user code that runs as an epoch starts, such as a stream's `__iter__`, must be
+            # done when `iter()` returns. That holds without workers, and for persistent ones that already run (`warm`).
             runs_users_code = has_state or settings.is_stream or self.objects.epochs.dataset_has_set_epoch()
             if is_inline or (warm and runs_users_code):
                 workers.supervisor.await_start(settings.timeout or None)
-            elif settings.worker_init_fn is not None and not warm:  # As under torchdata, `iter()` raises its errors.
-                with contextlib.suppress(TimedOut):  # Only `next()` raises that.
+            elif settings.worker_init_fn is not None and not warm:  # `iter()` raises its errors, as torchdata's does.
+                with contextlib.suppress(TimedOut):  # A timeout is left for `next()` to raise.
                     workers.supervisor.await_start(settings.timeout or None)
         except BaseException:
             workers.close()
@@ -248,9 +257,11 @@ class EpochBuilder:
         return scheduler
 
     def _on_present_workers(self, state: EpochState) -> EpochState:
-        """Return `state` for the loader's present `num_workers`, if the saved workers hold nothing but generators.
+        """Return `state` converted to the loader's present `num_workers`, if it was saved with another number.
 
-        Otherwise return it unchanged, and the saved workers finish their epoch on however many processes there are.
+        That is impossible for a stream, or if the saved workers' copies of the dataset have state besides random
+        generators. Then `state` is returned unchanged, and the present processes run the saved workers between them
+        until the epoch ends.
         """
         settings = self.settings
         config = state.config

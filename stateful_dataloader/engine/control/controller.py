@@ -77,8 +77,8 @@ class Controller:
     def __init__(self, settings: Settings, next_epoch: int = 0, is_copy: bool = False) -> None:
         self.manager = EpochManager(settings, next_epoch, is_copy)
 
-        # A checkpoint from before the first iterator since the loader was built, loaded or set to a later epoch. Going
-        # back to it undoes a `next(iter(loader))`.
+        # A checkpoint to go back to, in order to undo a `next(iter(loader))`. It is taken at the first `iter(loader)`
+        # after the loader is built, loaded or set to a later epoch.
         self.bookmark: Bookmark | None = None
         self._free_looks = 0  # how many more `next(iter(loader))` calls are undone by going back to the bookmark
         self._is_first_pass = False  # The bookmark is from a new loader, which has been iterated only once since.
@@ -117,8 +117,9 @@ class Controller:
         is_later = epoch > current.status.state.config.epoch
         was_empty = current.facts.is_finished and not current.given and current.status.state.config.epoch == epoch
         if was_empty and not current.is_named and bookmark and bookmark.loaded and bookmark.is_inside(epoch):
-            # The loaded state was from this epoch's last batch, so its loop is empty, and a `next(iter(loader))` has
-            # used that loop up. Go back to the load, so that the training loop still gets it.
+            # The state was saved after this epoch's last batch, so the first loop after the load must be empty. A stray
+            # `next(iter(loader))` has consumed that empty loop. Go back to the load, or the training loop would get a
+            # whole epoch in its place.
             self._return_to(bookmark, current.settings)
             current = manager.current
         if is_later or current.given > 1 or current.status.state.finished:
@@ -170,7 +171,10 @@ class Controller:
         return checkpoint
 
     def _report_doubts(self, epoch: Epoch, checkpoint: Checkpoint) -> None:
-        """Warn if the saved `epoch` may not be the training loop. Only log it if that depends on later calls."""
+        """Warn if `epoch`, which is being saved, may not belong to the training loop's iterator.
+
+        Where the save may yet be right, depending on what the script does next, only write a log line.
+        """
         manager = self.manager
         if following.is_in_doubt(manager.passes.last_to_step(manager.current), epoch.facts, self._body):
             manager.warn(_IN_DOUBT)
@@ -184,10 +188,11 @@ class Controller:
             manager.warn.log(_LEFT_WITH_ANOTHER)
 
     def _looks_capped_again(self) -> bool:
-        """Whether the script seems to cap its epochs with `break`, which a resume takes for a preemption.
+        """Whether the script seems to limit each epoch's length with `break`, as in `if step == 100: break`.
 
-        The sign is that a state saved after a `break` was resumed, and its loop was left again after one batch, or
-        after as many as the saved run had taken.
+        A resume assumes that a `break` before the save was a preemption, and continues that epoch, which is wrong for
+        such a script. The sign is that the resumed loop was left again after one batch, or after as many as the saved
+        run had taken.
         """
         manager = self.manager
         current = manager.current
@@ -198,10 +203,10 @@ class Controller:
     # What `epochs()` and `cycle()` call:
 
     def begin_loop(self, settings: Settings, before_cycle: IteratorId | None = None) -> None:
-        """Prepare for `epochs()` or `cycle()`. Their first use undoes earlier loops, such as one to compute a mean.
+        """Prepare for `epochs()` or `cycle()`. The first such call undoes earlier loops, like one computing a mean.
 
-        `before_cycle` is the last iterator opened before `cycle()` was called. If that or an earlier one ran a whole
-        epoch, the epoch is not undone, and the cycle goes on after it.
+        `before_cycle` is the last iterator opened before `cycle()` was called. If the latest epoch was run to its end
+        by that iterator or an older one, it is not undone, and the cycle starts with the epoch after it.
         """
         manager = self.manager
         self._follow(manager.described_epoch)
@@ -280,7 +285,10 @@ class Controller:
         return iterator_id, epoch
 
     def claim(self, iterator_id: IteratorId, settings: Settings, opened: Epoch | None) -> Epoch:
-        """Return the `Epoch` to read at an iterator's first `next()`. `opened` is from `open`. Safe to call twice."""
+        """Return the `Epoch` to read at an iterator's first `next()`. It is safe to call this twice.
+
+        `opened` is the `Epoch` that `open` returned for this iterator, which is None after a load.
+        """
         manager = self.manager
         if opened is not None:
             if opened is manager.current:
@@ -320,7 +328,10 @@ class Controller:
         return iter(batches)
 
     def note_zip_end(self, iterator_id: IteratorId, is_over: bool) -> None:
-        """Note that this iterator's `zip` has ended on another input. `is_over` if nothing else can read it."""
+        """Note that this iterator was in a `zip` that has ended, because another of its inputs ran out.
+
+        `is_over` says that only the `zip` holds the iterator, so that the rest of its epoch will never be read.
+        """
         manager = self.manager
         if is_over and iterator_id == manager.status.followed_id:
             manager.current.mark_over()
@@ -352,7 +363,7 @@ class Controller:
         )
 
     def _role(self) -> LoopRole:
-        """For an iterator that is opened now, return which turn of `epochs()` it is in, and if it may be undone."""
+        """For a new iterator, return the turn of `epochs()` that opens it, and whether its epoch may be undone."""
         return LoopRole(self._body, self.bookmark is not None and (self._free_looks > 0 or not self._has_looped))
 
     def _close_last_pass(self, opening: Opening, scope: Scope, settings: Settings) -> None:
@@ -378,8 +389,8 @@ class Controller:
             variant = current.status.state.config.variant + (opening is Opening.ANOTHER_TRY)
             manager.set_status(manager.status.renumbered(current.status).varied(variant))
         elif current.has_taken_back and current.is_open and not is_named:
-            # The new iterator is nested in a running loop, and is not the first there. Vary its data by the loop's
-            # batch count, or all such iterators would give the same batches.
+            # The new iterator is opened inside a running loop, which has gone on after an earlier such iterator. They
+            # all start the same next epoch, so mix in the loop's batch count, or they would give the same batches.
             manager.set_status(manager.status.varied(current.status.state.batches))
 
     def _follow(self, epoch: Epoch) -> None:
@@ -393,7 +404,10 @@ class Controller:
             self.manager.warn.log(_WRONG_PASS)
 
     def _leave_with_zip(self) -> None:
-        """If a `zip` ended without exhausting our iterator, count that as an epoch, however few batches it gave."""
+        """If a `zip` ended on another input, count our iterator's epoch as run, however few batches it gave.
+
+        Otherwise a single batch would be mistaken for a `next(iter(loader))`, and be undone.
+        """
         if self.manager.is_left_by_zip:
             self.manager.passes.forget_zip_end()
             self._free_looks = 0
@@ -409,7 +423,7 @@ class Controller:
             raise
 
     def _starter(self, settings: Settings, is_first_again: bool = False) -> EpochStarter:
-        """Return the starter of a new epoch. First bookmark the loader, so that the epoch's draws can be undone."""
+        """Return the `EpochStarter` for a new epoch. First set `bookmark`, so that starting it can be undone."""
         if (starter := starting.take_early_starter(self.manager, settings)) is not None:
             return starter
         pinned, rng = starting.begin_start(self.manager, settings, is_first_again)
@@ -423,7 +437,9 @@ class Controller:
         self._is_first_pass = state.is_before_first_epoch and not is_loaded
         self._free_looks = int(is_loaded or self._body > 0)
         if is_loaded and self._body and state.batches > 1 and not state.finished:
-            self._free_looks += state.config.variant  # The saved run made that many more `next(iter(loader))` calls.
+            # `variant` counts the further `next(iter(loader))` calls that the saved run made in this turn of
+            # `epochs()`. The resumed script will repeat them, so they must be undone too.
+            self._free_looks += state.config.variant
         self.bookmark = bookmarks.make_bookmark(self.manager, checkpoint, rng)
 
     def _return_to(self, bookmark: Bookmark, settings: Settings) -> None:

@@ -47,16 +47,19 @@ class LoadedCheckpoint(NamedTuple):
 
     checkpoint: Checkpoint
     samples_left: int | None  # in the loaded epoch, or None if only a fetch can tell
-    knows_its_epoch: bool  # False for torchdata's states, which lack the number, so no `set_epoch` counts as later.
-    trusts_saved_set_epoch: bool  # A `sampler.set_epoch` from before the save counts as asking for the next epoch.
+    # False for torchdata's states, which lack the epoch's number. No `set_epoch` then counts as leaving their epoch.
+    knows_its_epoch: bool
+    # If the saved sampler's epoch is above the loaded epoch's number, that counts as asking for the next epoch.
+    trusts_saved_set_epoch: bool
     awaits_check: bool = False  # A delivered batch has yet to be made again and compared.
     is_empty: bool | None = None  # whether a trial fetch has found no batch left, or None if none was made
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> LoadedCheckpoint:
-        # A later epoch number in the saved sampler usually means that the script had called `sampler.set_epoch` for the
-        # next epoch. Not so for a user's own sampler, which may advance the number itself. Nor at 0 batches: merging
-        # ranks' states puts a rank that was already in the next epoch back into the others', at that count.
+        # If the saved sampler's epoch is above that of the epoch in progress, the script had usually called
+        # `sampler.set_epoch` to move on. That cannot be assumed for a sampler that is not seekable, such as a user's
+        # own, which may advance the number itself. Nor can it at 0 batches: a merge of ranks' states records a rank
+        # that had finished the epoch as still inside it, at batch 0, and that rank must not move on alone.
         is_seekable = not settings.is_stream and batching_of(settings).seekable is not None
         trusts_saved_set_epoch = is_seekable and checkpoint.state.batches > 0
         return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_set_epoch)
@@ -88,14 +91,17 @@ class LoadedCheckpoint(NamedTuple):
         return any(self._is_later(name, upcoming[name]) for name in upcoming.keys() & running.keys())
 
     def gives_way(self, now: SinceLoad) -> bool:
-        """Whether the next epoch is to start if the loaded one has no batch left. Otherwise the loop is empty."""
+        """Whether the script's next loop runs the following epoch, should the loaded one have no batch left.
+
+        If False, that loop would yield nothing.
+        """
         is_dropped = self.early_exit is not None and not (
             self.early_exit.waits_for_ranks or now.loader.named_loaded_epoch or self.samples_left
         )
         return is_dropped or self.is_later_epoch_named(now)
 
     def is_passed_over(self, now: SinceLoad) -> bool:
-        """Whether it is known without a fetch that the next loop skips the loaded epoch, and runs the one after it."""
+        """Whether the next loop will skip the loaded epoch and run the following one, as far as is known already."""
         if not now.current.awaits_iterator or now.current.state.finished or now.loader.named_loaded_epoch:
             return False
         if self.early_exit is not None and (self.early_exit.is_over or self.is_later_epoch_named(now)):
@@ -103,7 +109,7 @@ class LoadedCheckpoint(NamedTuple):
         return self.samples_left == 0 and self.gives_way(now)
 
     def had_set(self, epoch: int) -> bool:
-        """Whether `epoch` is the one to go on with, and the saved run had already called `set_epoch` for it."""
+        """Whether the checkpoint resumes in `epoch`, and the saved run had already called `set_epoch(epoch)`."""
         return self.checkpoint.epoch == epoch and self.checkpoint.rng.was_last_set(epoch)
 
     def skipped_since(self, current: EpochStatus) -> int:
@@ -116,7 +122,7 @@ class LoadedCheckpoint(NamedTuple):
         if not (is_changed or (name == "sampler" and self.trusts_saved_set_epoch)):
             return False
         running = config.object_epochs[name]
-        # A dataset or sampler whose saved epoch is negative had none set, and ran in the loader's. Compare with that.
+        # A negative number means that no epoch had been set on the object, so compare with the loader's epoch.
         return epoch > (running if running >= 0 else config.epoch)
 
 
@@ -136,10 +142,11 @@ def after_break(state: EpochState, early_exit: EarlyExit) -> EpochState:
 
 
 def with_last_step(state: EpochState) -> EpochState:
-    """Return a loaded state in which a stream without workers will replay its last batch before the next epoch.
+    """Return `state`, changed so that a stream without workers replays its last batch before the next epoch.
 
-    Many streams only note a loaded position, and apply it when they are next read. Replaying that batch uses the
-    position up, so that the next epoch does not begin there.
+    Many streams only store the position in `load_state_dict`, and apply it when they are next iterated. If the rest of
+    the loaded epoch is never read, the next epoch would start at that position. The replay makes the stream apply it
+    first.
     """
     last = state.check_batches[0].last if state.check_batches and not state.config.num_workers else None
     if last is None or last.before is None or last.task is not None or last.step != state.workers[0].steps:
@@ -203,7 +210,10 @@ def restore_iterated_objects(builder: EpochBuilder, checkpoint: Checkpoint, chos
 
 
 def _repeat_set_epoch(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
-    """Call `set_epoch` for the finished epoch, with the saved run's random numbers, to derive again what it did."""
+    """Call `set_epoch` for the finished epoch again, to rebuild what it set up, such as a shuffled list.
+
+    It draws the same random numbers as in the saved run.
+    """
     rng = builder.rng
     config = checkpoint.state.config
     with rng.kept():
@@ -226,7 +236,7 @@ def loaded_states_kept(state: EpochState, objects: UserObjects) -> Iterator[None
             stack.enter_context(objects.sampler.kept())
         yield
         epochs = objects.epochs.read()
-    objects.epochs.write(epochs)  # A state may hold an epoch's number.
+    objects.epochs.write(epochs)  # Putting the states back may have reverted the epoch numbers too.
 
 
 def _restore_between_epochs(state: EpochState, builder: EpochBuilder) -> None:
@@ -241,7 +251,10 @@ def _restore_between_epochs(state: EpochState, builder: EpochBuilder) -> None:
 
 
 def is_restored_late(state: EpochState, builder: EpochBuilder) -> bool:
-    """Whether the trainer's own dataset gets its state only at the first `next()`: in mid-epoch, without workers."""
+    """Whether the dataset's saved state is applied only at the first `next()`, and not by the load itself.
+
+    That is so for a checkpoint from the middle of an epoch with `num_workers=0`.
+    """
     return not (state.finished or state.config.num_workers) and builder.objects.dataset.has_state()
 
 
@@ -255,7 +268,10 @@ def verify_identity(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
 
 
 def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
-    """Check a state that has no batch left, by making one batch of its epoch again, and the sampler's first."""
+    """Test that a checkpoint whose epoch has no batch left resumes exactly.
+
+    One batch of that epoch, and the sampler's first indices, are made again and compared with the saved run's.
+    """
     settings, objects, rng = builder.settings, builder.objects, builder.rng
     state = checkpoint.state
     config = state.config
@@ -268,7 +284,7 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     finished = FinishedEpoch(config.workers_carry_over, saved, _may_lack_set_epoch(checkpoint, objects))
     check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)
     has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
-    # Without snapshots, a stream with state could be brought to that batch only by replaying the whole epoch before it.
+    # Without snapshots, a stateful stream could remake the epoch's first batch only by replaying the epoch before.
     is_far_back = settings.is_stream and not settings.snapshot_every_n_steps and objects.dataset.has_state()
     rng.seed_as_in(checkpoint.rng)
     with rng.kept(), GlobalGenerators().kept(), _in_saved_epoch(state, objects):
@@ -283,13 +299,13 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
                 workers.supervisor.await_start(settings.timeout or None)
         except Warning:  # The script has turned warnings into errors.
             raise
-        except Exception as error:  # If it matters, the next epoch will raise it.
+        except Exception as error:  # If the error is real, the next epoch will meet it again and raise it.
             logger.warning("This resume is not checked: making a batch again raised %r", error)
 
 
 @contextlib.contextmanager
 def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
-    """Set the dataset and the samplers to the epoch of `state` for the block, if they are at a later one."""
+    """Set the dataset and the samplers to the epoch of `state` for the block, if they have moved on from it."""
     epochs = objects.epochs
 
     def write(wanted: dict[str, int]) -> None:
@@ -308,8 +324,10 @@ def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
 def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:
     """Whether the saved run may have called the dataset's `set_epoch` in a way that the load has not repeated."""
     state = checkpoint.state
-    if checkpoint.rng.before_set_epoch and not state.finished:  # Only the script's own call will repeat its draws.
+    # The saved run's `set_epoch` drew random numbers. A mid-epoch load leaves it to the script to repeat that call.
+    if checkpoint.rng.before_set_epoch and not state.finished:
         return objects.epochs.dataset_has_set_epoch()
-    # The script may call it directly. The loader can tell only from a number that has changed, which 0 may not have.
+    # The script may have called `dataset.set_epoch` directly. The loader notices that only if the dataset's epoch
+    # attribute changes. So it misses the call if there is no such attribute, or if the epoch is 0, the usual default.
     may_be_default = not (state.config.epoch or objects.dataset.starts_afresh())
     return any(shown is None or (may_be_default and not shown) for shown in objects.epochs.untold_in_dataset().values())

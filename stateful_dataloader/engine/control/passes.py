@@ -14,19 +14,19 @@ from .lifecycle import IteratorId
 
 
 class Passes:
-    """A weak set of `Epoch`s, one for each iterator. In its methods, `followed` is the one that saves describe."""
+    """A weak set of `Epoch`s, one for each iterator. `followed` is always the one that `state_dict()` describes."""
 
     def __init__(self) -> None:
         self._all: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._pid = os.getpid()
-        # The number of the last iterator other than `followed` to give a batch, and `followed`'s number and fetch count
-        # at that moment.
+        # `followed` is the iterator that `state_dict()` describes. For the last batch that another one gave, this
+        # holds: that iterator's number, `followed`'s number, and `followed`'s fetch count at the time.
         self._last_other: tuple[int, int, int] | None = None
         # Where `followed` stood when an extra iterator, such as an evaluation's, was last opened, and how many such
         # iterators had been opened there before.
         self._asides = (Pass(), 0)
-        # An iterator whose `zip` has ended on another input, and how often it had been asked for a batch by then. It
-        # gets no last `next()` to tell it that the loop is over, unless the `zip` has `strict=True`.
+        # An iterator in a `zip` that ended because another input ran out, and its fetch count at the time. It is
+        # recorded since the iterator gets no last `next()` to tell it that the loop is over, unless `strict=True`.
         self.zip_end: tuple[IteratorId, int] | None = None
 
     def __iter__(self) -> Iterator[Epoch]:
@@ -45,7 +45,10 @@ class Passes:
             self.stop()
 
     def described(self, followed: Epoch, generation: int) -> Epoch:
-        """Return the `Epoch` that a save describes. One of another `generation` is from before a load or `close()`."""
+        """Return the `Epoch` that `state_dict()` saves: `followed`, or an older loop's if the script has dropped that.
+
+        Only iterators of this `generation` count, since the others are from before a load or a `close()`.
+        """
         others = self._others(followed, generation)
         return others.get(following.described(followed.facts, list(others)), followed)
 
@@ -54,11 +57,11 @@ class Passes:
         return {each.number for each in following.rivals(followed.facts, list(self._others(followed, generation)))}
 
     def has_open_one(self) -> bool:
-        """Whether some iterator has given a batch, can give more, and may still be the one that saves describe."""
+        """Whether some iterator has given a batch, can give more, and may yet be saved by `state_dict()`."""
         return any(each.is_open and each.given and not each.is_overtaken for each in self)
 
     def last_to_step(self, followed: Epoch) -> Pass:
-        """Return the facts of the iterator that was last asked for a batch."""
+        """Return the `Pass` record of the iterator that was last asked for a batch."""
         if self._last_other is not None and self._last_other[1:] == (followed.number, followed.status.fetches):
             return next((each.facts for each in self if each.number == self._last_other[0]), followed.facts)
         return followed.facts
@@ -67,7 +70,11 @@ class Passes:
         self._last_other = other.number, followed.number, followed.status.fetches
 
     def step_aside(self, followed: Epoch) -> None:
-        """Stop saving `followed`. If it has ended or had `set_epoch`, mark older iterators as never to be saved."""
+        """Note that `state_dict()` is about to describe another iterator than `followed`.
+
+        If `followed` ran to its end or had `set_epoch` called for it, it was a training epoch. Older iterators are then
+        marked, so that `state_dict()` never describes them again.
+        """
         for other in self:
             if other.number < followed.number:
                 other.set_overtaken(following.overtakes(followed.facts, other.facts))

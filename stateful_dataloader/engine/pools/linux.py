@@ -50,7 +50,7 @@ class _LinuxProcess(WorkerProcess):
     def __init__(self, host: int, workers: range, context: Any, backed_up: set[Channel]) -> None:
         super().__init__(host, workers, context)
         self._backed_up = backed_up
-        # `socket.socketpair` holds each descriptor as a bare number for a moment, so Ctrl-C could leak it.
+        # Not `socket.socketpair`: that holds the descriptors as plain integers for a moment, so Ctrl-C could leak them.
         trainer_end, self._worker_end = _socket.socketpair(socket.AF_UNIX)
         trainer_end.setblocking(False)
         self.channel = Channel(trainer_end)
@@ -59,7 +59,7 @@ class _LinuxProcess(WorkerProcess):
 
     def start(self, factory: FactoryPickler) -> None:
         pickled = self.child.start(_LinuxLink(self._worker_end), factory, self.workers)
-        # Make the worker die with the trainer. It arranges that too, but only after its imports, which may take long.
+        # Make the worker die with the trainer. The worker sets that up too, but only after its imports, which are slow.
         _kill_when_closed(self.child.lifeline_reader, self.child.pid)
         self.child.lifeline_reader.close()
         self._worker_end.close()
@@ -87,8 +87,9 @@ class _LinuxProcess(WorkerProcess):
 class LinuxPool(ProcessPool[_LinuxProcess]):
     """A pool of processes that each have a `Channel` to the trainer.
 
-    A message stays in its channel until it is asked for. The channel judges whether the user is keeping a batch by how
-    many messages were taken after it, so taking them early would make every batch look kept.
+    A message stays in its channel until it is asked for. If a batch is still alive several messages later, the channel
+    assumes that the user has stored it, and stops reusing its shared memory. Taking messages early would make every
+    batch look stored.
     """
 
     def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
@@ -195,7 +196,7 @@ class _LinuxLink:
         channel = self._channel
         while True:
             while not channel.has_message():
-                # Wait in `poll`: a blocking read would also wake, for nothing, whenever the trainer reads.
+                # Wait in `poll`. A blocking read would be woken needlessly each time the trainer reads from the socket.
                 if self._poller.poll(1000 * _IDLE_SECONDS):
                     channel.read()
                 else:

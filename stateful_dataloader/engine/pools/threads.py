@@ -29,9 +29,9 @@ _Replies = queue.SimpleQueue[tuple["_Runner | None", Reply | BaseException]]
 class ThreadPool(Pool):
     """Runs handlers on `count` threads, which end when the pool is closed or garbage collected.
 
-    Threads share the global random generators, so draws from those cannot be reproduced. To detect them, the threads
-    start only when the first reply is asked for. The caller is then waiting, so if a generator has changed by the first
-    batch, a handler drew from it.
+    Threads share the global random generators, so their draws from those cannot be reproduced. To detect such draws,
+    the threads start only when the first reply is asked for. The caller is blocked from then until the first batch, so
+    any change to a generator in that time was made by a handler.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class ThreadPool(Pool):
     def stack_of(self, host: int, may_disturb: bool) -> str:
         name = self._runners[host].thread.name
         frames = sys._current_frames()
-        # Threads that the worker starts to overlap its reads have the worker's thread name as a prefix.
+        # Include the worker's reader threads (`threads_per_worker`), whose names begin with its own thread's name.
         own = [thread.ident for thread in threading.enumerate() if f"{thread.name}-".startswith(f"{name}-")]
         stacks = ["".join(traceback.format_stack(frames[ident])) for ident in own if ident in frames]
         return "\n".join(dict.fromkeys(stacks)).rstrip() or NO_STACK

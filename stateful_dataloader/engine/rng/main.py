@@ -41,23 +41,26 @@ _NO_SWAP = contextlib.nullcontext()
 
 
 class MainRng:
-    """Runs the sampler and a dataset without workers under one iterator's generators, and saves and restores those.
+    """Holds one iterator's random generators in the main process, and saves and restores them.
 
-    `saved()` returns enough to repeat every later draw of the loader, and draws nothing itself.
+    The sampler draws from them, and so does the dataset if `num_workers=0`. `saved()` returns enough to repeat every
+    later draw of the loader, and draws nothing itself.
     """
 
     def __init__(self, settings: Settings, private: MainPrivateGenerators) -> None:
         self.private = private
         self.given = GivenGenerators()
-        # This iterator's copies of the global generators, which `seed=` has no use for.
+        # This iterator's copies of the global generators. None under `seed=`, where draws derive from that seed.
         self.data = DataGenerators(ProgramSide()) if settings.seed is None else None
-        # Whether `seed=` seeds the generators inside the dataset. False for a run that began in state format 1.
+        # Whether `seed=` also seeds the generators inside the dataset. False if the run was resumed from a checkpoint
+        # of format 1, whose loader did not seed them.
         self.seeds_private = True
         # This iterator's states of the generators in users' objects, while another iterator is drawing from them.
         self.parked: States | None = None
         self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
         self._loaded: States = {}  # the generators of the last loaded state
-        # Whether `set_epoch` has been called, its last argument, and the generators that it moved as they were before.
+        # Whether `set_epoch` has been called, its last argument, and the states before that call of the generators that
+        # it changed.
         self._last_set_epoch: tuple[bool, int, States] = False, 0, {}
         self._before_resume: _BeforeResume | None = None
         self._last = RngState()  # the last result of `current_state`, which most batches can reuse
@@ -72,7 +75,7 @@ class MainRng:
     # Several iterators:
 
     def fork(self) -> MainRng:
-        """Return a copy for a new iterator. It has its own global states, and shares users' generator objects."""
+        """Return a copy for a new iterator. Global generators' states are copied, and users' generators are shared."""
         forked = object.__new__(MainRng)
         vars(forked).update(vars(self))
         forked.data = self.data and self.data.fork()
@@ -82,7 +85,8 @@ class MainRng:
     def set_apart(self, salt: int) -> None:
         """Reseed all generators, so that an extra pass over the loader does not repeat an epoch's draws.
 
-        This reseeds users' generator objects too, which all iterators share, so any other must `park` first.
+        This also reseeds the generators in users' objects, which all iterators share. So any other open iterator must
+        first save its states with `park`.
         """
         if self.data is not None:
             self.data.set_apart(salt)
@@ -148,7 +152,7 @@ class MainRng:
 
     @property
     def may_have_drawn(self) -> bool:
-        """Whether the sampler and the dataset may both draw from one generator: a `generator=` or a global one."""
+        """Whether the sampler and the dataset may share a generator: there is a `generator=`, or a global is in use."""
         return bool(self.given.objects or (self.data and (self.data.notes.drawn or self.data.notes.shared)))
 
     # Epochs:
@@ -181,8 +185,8 @@ class MainRng:
     def resume_epoch(self) -> None:
         """Set the generators to their loaded states, just before a loaded epoch goes on.
 
-        Their present states are remembered for `pass_over_epoch` and `undo_resume`, in case the epoch has no batch
-        left.
+        The states that this overwrites are remembered. If the epoch turns out to have no batch left, `pass_over_epoch`
+        or `undo_resume` needs them back.
         """
         if self._before_resume is None:
             before = self.read()
@@ -194,7 +198,8 @@ class MainRng:
     def pass_over_epoch(self) -> None:
         """Go on as if the checkpoint had been saved after the loaded epoch, which turned out to have no batch left.
 
-        Seeding since the load was then meant for the next epoch, so it is applied again.
+        If the script has seeded a generator since the load, that was meant for the next epoch. `resume_epoch` overwrote
+        the seeded state, so it is written back here.
         """
         before = self._before_resume
         if before is not None:
@@ -212,13 +217,16 @@ class MainRng:
     # Fetches:
 
     def before_fetch(self) -> RngState:
-        """Copy any generator that the script has seeded, and return the state to save during this fetch."""
+        """Return the state that a checkpoint gets while the coming batch is being fetched.
+
+        First, if the script has seeded a global generator, this iterator's copy of it takes over the seeded state.
+        """
         if self.data is not None:
             self.data.take_up_seeding_at_step()
         return self.current_state()
 
     def current_state(self) -> RngState:
-        """Return the current state, without looking for new seeding.
+        """Return the generators' current state, without checking whether the script has seeded a global one.
 
         This runs for every batch, so it returns its last result again if nothing has changed.
         """
@@ -263,14 +271,14 @@ class MainRng:
         return self._state(own | held, notes)
 
     def saved_for_resume(self) -> RngState:
-        """Return the state for a checkpoint while a loaded epoch has yet to go on: as `resume_epoch` will set it."""
+        """Return the state to save between a load and its first batch: the one that `resume_epoch` will set."""
         saved = self.saved(is_new_epoch=False)
         return saved._replace(generators=saved.generators | self._states_for_resume())
 
     def load(self, state: RngState, state_dict: object) -> None:
         """Continue from `state`. `state_dict` is the dict that the user has loaded, or None for an internal load."""
-        # If `generator=` is torch's global one here but was a separate one in the saved run, this iterator's copy of
-        # the global one goes on from that saved state.
+        # The saved run passed a separate `generator=`, but this run passes torch's global one in its place. So this
+        # iterator's copy of the global one must continue from that separate generator's saved state.
         if given := state.generators.get(self.given.global_name or ""):
             generators = state.generators | {"torch": given}
             state = state._replace(generators=generators, data=state.data and state.data._replace(order_generator=None))
@@ -290,7 +298,7 @@ class MainRng:
         return self._read_own() | self.read_held()
 
     def seed_as_in(self, state: RngState) -> None:
-        """Have `seed=` treat the dataset's generators as the saved run did. No generator changes."""
+        """Take from `state` whether `seed=` also seeds the generators inside the dataset. No generator changes."""
         self.seeds_private = state.seeds_private
 
     def read_held(self) -> States:
@@ -317,11 +325,12 @@ class MainRng:
         return new_record(RngState, (generators, notes, self._salt, self.seeds_private, *self._last_set_epoch))
 
     def _states_for_resume(self) -> States:
-        """Return the loaded states that must be written again before a loaded epoch goes on.
+        """Return the loaded generator states that must be written again before a loaded epoch goes on.
 
-        Since the load, the training loop or its `set_epoch` may have seeded generators for the epoch that is already
-        half done. Two kinds that other code shares are left alone: a generator inside the dataset or sampler that
-        another loader has used since the load, and a `generator=` unless it is freshly seeded.
+        Since the load, the script or its `set_epoch` may have seeded generators as for an epoch's start, although this
+        epoch is half done. But generators that other code shares must not be rewound. So this leaves out one inside the
+        dataset or sampler if another loader has used it since the load, and a `generator=` unless it has just been
+        seeded.
         """
         names = set(filter(is_private, self._loaded)) - self.private.claimed_by_others()
         names.update(GLOBAL_NAMES, self.given.freshly_seeded())
@@ -334,8 +343,8 @@ class GivenGenerators(GeneratorSet):
     def __init__(self) -> None:
         super().__init__({})
         self.objects: dict[str, torch.Generator] = {}
-        # The name under which torch's global generator was passed, as by `generator=torch.manual_seed(0)`. It is not
-        # among `objects`, since `DataGenerators` keeps each iterator's copy of it.
+        # If a `generator=` is torch's global one, as with `generator=torch.manual_seed(0)`: its name, such as
+        # "sampler.generator". It is not put in `objects`, since `DataGenerators` keeps a copy of it for each iterator.
         self.global_name: str | None = None
 
     def add(self, name: str, generator: object) -> None:

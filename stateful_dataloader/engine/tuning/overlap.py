@@ -152,7 +152,9 @@ class Pace(enum.Enum):
 
 
 def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
-    if context.is_borrowed or context.main:  # The trainer or another worker draws between two batches.
+    # This worker shares the global generators with the trainer or another worker, which may draw from them
+    # between two batches. No read may be in flight then, or it would be blamed for the draw.
+    if context.is_borrowed or context.main:
         return Pace.IN_WAVES
     return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
 
@@ -182,10 +184,10 @@ class Overlap:
         self._cancellation = cancellation
         self._readers = Readers(config.threads, context)
         self._jobs: deque[tuple[Task, Job]] = deque()  # the current task, and then those that are being read ahead
-        # The generators' states from before the reads that are not yet checked for draws.
+        # The generators' states before the pending reads began, to tell afterwards whether those drew random numbers.
         self._guard: RngGuard | None = None
         self._watch = GeneratorUseWatch()
-        # The dataset classes that have had one read run under `_watch`. That is slow, so each class gets it once.
+        # The dataset classes of which `_watch` has checked one read. That is slow, so it is done once for each class.
         self._watched: set[type | None] = set()
 
     def make(self, make: Make, task: Task) -> tuple[Any, int]:
@@ -208,8 +210,8 @@ class Overlap:
     def load(self, task: Task, offset: int, whole_batch: bool) -> Read:
         """Return the finished read of the sample at `offset`, or of the whole batch. Raises what the dataset raised."""
         read = None
-        # A dataset with generators of its own may use them to set itself up at its first read, which restoring their
-        # states would not undo. So that read is made with no other in flight.
+        # At its first read, a dataset may set itself up with draws from its own generators, as by shuffling a list.
+        # Restoring the generators would not undo that, so the read is made while no other is running.
         if self.pace is not Pace.ONE_AT_A_TIME and (self._first_read_is_over or self._user.private.is_empty):
             read = self._overlapped(task, offset, whole_batch)
         if read is None:
@@ -219,7 +221,10 @@ class Overlap:
         return read.finish()
 
     def load_alone(self, read: Read) -> Read:
-        """Make `read` in this thread, as a worker without overlap does. A worker's first read is checked for draws."""
+        """Run `read` in this thread, and not in a reader thread.
+
+        If it is the worker's first read and it uses a random generator, reader threads are turned off for good.
+        """
         read.sample.switch_to_worker_generators()
         on_trial = self.pace is not Pace.ONE_AT_A_TIME and not self._first_read_is_over
         guard = RngGuard(self._user, self._context) if on_trial else None
@@ -253,11 +258,11 @@ class Overlap:
 
     @property
     def _first_read_is_over(self) -> bool:
-        """Whether the first read has ended. That one runs in the worker's own thread, to see if the dataset draws."""
+        """Whether the worker's first read has ended. It runs in this thread, to see if the dataset uses a generator."""
         return self._readers.first_has_ended.is_set()
 
     def _slow_down(self) -> None:
-        """Stop reading while other code runs (`Pace.IN_WAVES`), because that code is about to use the generators."""
+        """Switch to `Pace.IN_WAVES`, where reads end before other user code runs, as that code may use generators."""
         if self.pace is Pace.CONTINUOUS:
             self.pace = Pace.IN_WAVES
             self._context.pin_own(False)
@@ -269,13 +274,17 @@ class Overlap:
             self.drop()
             self._stop_overlapping(_HAS_STATE)
         elif not self._user.private.is_empty:
-            # Under `seed=`, each batch seeds the dataset's generators and puts them back, which would look like a draw.
+            # Under `seed=`, the dataset's generators are seeded and restored around each batch. If reads ran meanwhile,
+            # that would be mistaken for a random draw by one of them.
             self._slow_down()
         if self._readers.pid != os.getpid():  # A forked child has none of the threads.
             self._readers = Readers(self._config.threads, self._context)
 
     def _overlapped(self, task: Task, offset: int, whole_batch: bool) -> Read | None:
-        """Return the read once its threads have made it, or None if reads have drawn and it must be made alone."""
+        """Wait for the reader threads to finish the read at `offset`, and return it.
+
+        Return None if some read has drawn random numbers. The caller must then repeat this one in its own thread.
+        """
         if not (self._jobs and self._jobs[0][0] is task):
             # The task was not read ahead, or is being made a second time.
             self._begin(task, offset, whole_batch, self._jobs.appendleft)
@@ -287,17 +296,17 @@ class Overlap:
             self.drop()
             self._stop_overlapping(_DRAWS)
             if is_first and not any(each.has_begun_in_thread for each in jobs):
-                # No other read had begun, so this one drew just as it would have without overlap, and its result
-                # stands.
+                # No other read had begun, so this one got the same random numbers as it would without threads. Its
+                # result can be kept.
                 return job.reads.pop(offset)
             guard.restore()
             return None
         return job.reads.pop(offset)
 
     def _wait_and_verify(self, job: Job, guard: RngGuard, offset: int, whole_batch: bool) -> bool:
-        """Wait for `job`, or under `IN_WAVES` for all jobs, and return False if a read has used a generator.
+        """Wait for `job`, or under `IN_WAVES` for all jobs, and return False if a read has used a random generator.
 
-        At the continuous pace, the generators are compared only after the whole batch, by `_finish_task`.
+        Under `CONTINUOUS`, the generators' states are compared only after the whole batch, by `_finish_task`.
         """
         if not self._first_read_is_over:
             self._begin_queued(whole_batch)
@@ -365,7 +374,7 @@ class Overlap:
         return self.read_of(load, task, offset, whole_batch)
 
     def _finish_task(self, task: Task) -> bool:
-        """Remove the task's job and return True, or undo the draws and return False if a read has drawn.
+        """Remove the task's job and return True. But if a read has drawn random numbers, undo that and return False.
 
         Under `IN_WAVES` there is nothing left to check, since the reads were verified before any other code ran.
         """
@@ -401,7 +410,10 @@ class RngGuard:
         return self._ambient.read() == self._states and not self._has_created_objects() and self._private_is_unchanged()
 
     def restore(self) -> None:
-        """Put the generators back, while no read is in flight. One that the reads have created is seeded instead."""
+        """Restore the generators' recorded states. Call this only while no read is running.
+
+        A generator that the reads have created has no recorded state, so it is seeded.
+        """
         private = self._user.private
         private.seed(private.read().keys() - self._private.keys(), self._context.seed)
         private.write(self._private)

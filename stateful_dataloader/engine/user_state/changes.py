@@ -41,9 +41,9 @@ LONGEST_WATCHED = 1 << 17  # the longest list or array that is read where a chec
 
 
 class ReferenceWatch:
-    """Tells whether any of some attributes or items refers to another object than it did.
+    """Tells whether any of the given attributes or container items has been assigned another object.
 
-    `has_changed` runs after every batch, so plain dicts and lists are indexed directly.
+    `has_changed` runs after every batch, so for speed it indexes plain dicts and lists directly.
     """
 
     def __init__(self, places: Iterable[Reference], dicts: Iterable[Sized] = ()) -> None:
@@ -71,9 +71,10 @@ class ReferenceWatch:
 
 
 class WalkWatch:
-    """Tells whether repeating a `Walk` through a user's objects could find anything new. For a large one, always yes.
+    """Tells whether repeating a `Walk` through a user's objects could find anything new.
 
-    It keeps no reference to a long container, since that is the user's data and may need to be freed.
+    If the walk found too many objects to watch, or found some inside a long container, the answer is always yes. No
+    reference to a long container is kept, since that is the user's data and may need to be freed.
     """
 
     def __init__(self, walk: Walk) -> None:
@@ -99,9 +100,10 @@ class ContentsWatch:
     def __init__(self, roots: Any, for_workers: bool = False, enters_globals: bool = False) -> None:
         """Watch the objects in `roots`, from the first `note` on.
 
-        `for_workers` is for telling whether workers' copies are out of date. It ignores epoch attributes, since workers
-        are sent the epoch anyway, and read-only or mapped arrays. `enters_globals` also looks inside classes and the
-        global variables that the objects' code uses. With either, assigning such a global variable counts as a change.
+        Pass `for_workers` to learn whether the workers' copies of the objects are out of date. Epoch attributes are
+        then ignored, since workers are sent the epoch anyway, and so are read-only or memory-mapped arrays. Pass
+        `enters_globals` to look also inside classes, and inside the global variables that the objects' code uses. With
+        either option, assigning to such a global variable counts as a change.
         """
         self._roots = roots
         self._for_workers = for_workers
@@ -178,7 +180,7 @@ def _length(value: object) -> int:
 
 
 def _live_contents_of(value: Any) -> list[Iterable[Any]]:
-    """Return iterables over the attributes and the items of `value`, which also show later changes to them."""
+    """Return live views of the attributes and the items of `value`: iterating one gives its contents at that time."""
     if issubclass(type(value), type):
         return [vars(base).values() for base in value.__mro__ if is_searched_class(base)]
     attributes = own_attributes(value)

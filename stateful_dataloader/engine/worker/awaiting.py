@@ -17,7 +17,7 @@ from types import CoroutineType
 from typing import Any
 
 _THREAD_NAME = "stateful_dataloader-loop"
-# By process id, since a forked child has no thread running its parent's loop.
+# Each process's event loop, by process id. A forked child needs its own, since no thread runs its parent's there.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
@@ -44,7 +44,10 @@ def is_pending(sample: Any) -> bool:
 
 
 def then(function: Callable[[Any], Any], sample: Any) -> Any:
-    """Return `function` applied to the awaited sample. On the event loop's thread, return a coroutine for that."""
+    """Return `function` applied to the awaited sample.
+
+    The event loop's own thread cannot block to wait, so there this returns a coroutine that gives the same result.
+    """
     sample = awaited(sample)
     return _call_with_result(function, sample) if type(sample) is CoroutineType else function(sample)
 

@@ -180,7 +180,7 @@ class StreamFetcher(Fetcher):
     def __init__(
         self, iterator: Iterator[Any], size: int, drop_last: bool, cancellation: Cancellation, steps: int = 0
     ) -> None:
-        """`steps` counts this epoch's batches before the iterator's first, so that errors can name the right item."""
+        """`steps` is how many batches the epoch gave before `iterator` began. It numbers the item in error messages."""
         self.iterator = iterator
         self.was_empty = False  # whether the last fetch found no item at all
         self._size = size
@@ -199,10 +199,11 @@ class StreamFetcher(Fetcher):
                     raise Cancelled
         except DATA_ERRORS as error:
             self.where = f"while loading item {(self._steps - 1) * self._size + len(samples)} of its stream"
-            # A generator that has raised is finished, though a snapshot of its dataset would not say so.
+            # A generator that has raised yields nothing more. Record that, since the dataset's saved state will not.
             self.ended = is_spent_generator(self.iterator)
-            # This package's streams take back the unfinished batch's samples and yield them again, so an error loses
-            # none. An epoch resumed from format 1 to 3 loses them as it did then, unless a file was unreachable.
+            # This package's streams take back the samples of the failed batch and yield them again, so that none is
+            # lost. An epoch resumed from a checkpoint of format 1 to 3 must go on as that run would have, which dropped
+            # them, except after an unreachable file.
             if takes_back(self.iterator):
                 loses_batch = running.context is not None and running.context.has_old_read_rules
                 self.iterator._take_back([] if loses_batch and not isinstance(error, ShardUnavailable) else samples)
@@ -231,8 +232,8 @@ class _Unwrapped:
 def gets_many(dataset: Any) -> bool:
     """Whether to load batches with the dataset's `__getitems__`.
 
-    Not if that only loops over single items, as a `Subset` of a plain dataset does: the loader runs such a loop itself,
-    so that it can seed, skip and overlap each sample.
+    Not if that only loops over single items, as a `Subset` of a plain dataset does. The loader then runs the loop
+    itself, so that it can seed each sample, skip a failing one, and read several in threads.
     """
     while is_plain_subset(dataset):
         dataset = dataset.dataset

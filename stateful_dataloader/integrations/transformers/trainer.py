@@ -128,8 +128,8 @@ class StatefulTrainer(private.HookedTrainer):
 class Run(TrainerCallback):
     """The bookkeeping for one call of `Trainer.train`: it saves and loads the loader, and counts its batches.
 
-    To `Trainer`, a resumed epoch is a new and shorter one. This callback runs before all others, and hides that from
-    them.
+    `Trainer` runs the rest of a resumed epoch as if it were a whole, shorter epoch. This callback runs before all
+    others, and corrects `state.epoch` and the loader's length, so that they see the values of an unbroken run.
     """
 
     _prepared: PreparedLoader  # the training loader, from `on_train_begin` on
@@ -146,7 +146,7 @@ class Run(TrainerCallback):
         self._lost_if_saved = 0
         self._epoch = 0
         self._is_miscounted = False  # whether `Trainer` computes `state.epoch` wrongly in this epoch
-        # Whether this is a resumed epoch with no batch left. It still runs, for the sake of what happens at its end.
+        # Whether this is a resumed epoch with no batch left. It still runs, to trigger `on_epoch_end` callbacks.
         self._is_empty = False
         self._log_filter = private.NoSampleFilter()
 
@@ -155,7 +155,9 @@ class Run(TrainerCallback):
         args = self._args
         checkpoint = self._checkpoint
         if global_step >= (args.max_steps if args.max_steps > 0 else args.num_train_epochs * steps_per_epoch):
-            return sys.maxsize  # Training is over. In any real epoch, `Trainer` would take a step before it noticed.
+            # Training is over, so return an epoch past the last. If `Trainer` entered any epoch, it would train one
+            # more step before it noticed.
+            return sys.maxsize
         if not any(Path(checkpoint).glob(f"{_FILE_STEM}_*")):
             raise StateError(
                 f"{checkpoint} has no loader state: it was saved by a plain Trainer or with "
@@ -190,19 +192,21 @@ class Run(TrainerCallback):
         self._log_filter.logger.removeFilter(self._log_filter)
 
     def override_length(self) -> None:
-        """Before 5.3, make `len(loader)` the number of batches that `Trainer` should plan the next epoch for.
+        """Before Transformers 5.3, make `len(loader)` the number of batches that `Trainer` should plan for next.
 
-        Those releases read the length just before `on_epoch_begin`, which restores the true one.
+        Those releases read the length just before they call `on_epoch_begin`, where the true length is restored.
         """
         if self._length is None or private.has_run_epoch():
             return
-        if private.steps_across_epochs():  # 4.46 needs a spare step, to finish the one that the last epoch began.
+        # In 4.46 a step can span two epochs, so plan one more step, to finish the one that the previous epoch began.
+        if private.steps_across_epochs():
             self._prepared._override_length(self._length + self._args.gradient_accumulation_steps)
         else:
             self._prepared._override_length(self.shortened_to)
 
     def on_train_begin(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        # After a load this is a `ResumedStep`, whose altered `//` and `%` were only for finding where to resume.
+        # After a load, `global_step` is a `ResumedStep`: an int whose `//` and `%` steer `Trainer` to the saved epoch.
+        # That is done now, so make it a plain int again.
         state.global_step = int(state.global_step)
         prepared = private.training_loader(state, kwargs["train_dataloader"])
         if not isinstance(prepared, PreparedLoader):
