@@ -111,8 +111,8 @@ def _generators_as_json(items: tuple[tuple[str, str], ...]) -> bytes:
 def seal(kind: str, body: dict[str, Any], is_merged: bool = False) -> dict[str, Any]:
     """Wrap `body` as `{"format": kind, "version": VERSION, "rank_0": (body,)}`, with this process's rank in the key.
 
-    A merged state is the same in every process, so its key is "rank_all". It needs no tuple, because `DistributedState`
-    wraps it for `torch.distributed.checkpoint`.
+    The tuple makes `torch.distributed.checkpoint` save `body` as one value. A merged state is the same in every
+    process, so its key is "rank_all". It gets a list, since `DistributedState` puts the whole state in a tuple.
     """
     key, wrapped = (f"{_RANK_PREFIX}all", [body]) if is_merged else (f"{_RANK_PREFIX}{process_rank().rank}", (body,))
     return {"format": kind, "version": VERSION, key: wrapped}

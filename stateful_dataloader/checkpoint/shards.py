@@ -55,13 +55,16 @@ class Bookmark(TypedDict):
     first: int | None  # a fingerprint of the shard's first sample, if the reader has no state
     private: States  # the generators that the dataset holds, as they were when the shard was opened
     checksum: int | None  # a fingerprint of all the samples read so far, if the reader has no state
-    is_whole: bool  # Inside `read`, `get_worker_info()` shows worker 0 of 1, so it cannot split the shard again.
+    # Whether `get_worker_info()` reports worker 0 of 1 inside the user's `read(shard)`, so that a `read` which splits
+    # its data by worker still yields the whole shard.
+    is_whole: bool
 
 
 class Lag(TypedDict):
-    """The work of a saved worker whose snapshot was behind its last delivered batch.
+    """The remaining work of a saved worker that had delivered more samples since its last snapshot.
 
-    The worker that inherits it replays from `share` until `given` samples have been yielded, and goes on from there.
+    `share` is the state from that snapshot. The worker that takes over this work starts there, discards samples until
+    the count of yielded samples reaches `given`, and goes on from that point.
     """
 
     share: WorkerShards
@@ -99,7 +102,10 @@ def first_shards(sharding: Sharding, epoch: int, worker: WorkerId) -> WorkerShar
 
 
 def cycle_shards(sharding: Sharding, epoch: int, worker: WorkerId, turn: int, positions: range) -> WorkerShards:
-    """Return a worker's shards for the `turn`-th time through a `Mixture`'s source, given their `positions`."""
+    """Return a worker's starting state for pass number `turn` through a stream that is a source of a `Mixture`.
+
+    `positions` index this worker's own sequence of shards for that pass.
+    """
     return _assign(sharding, epoch, worker, Unassigned([], [positions], []), resharding=turn, is_resharded=False)
 
 
@@ -130,11 +136,11 @@ def state_with(shards: WorkerShards) -> WorkerState:
 
 
 def put_back(work: Unassigned, shards: WorkerShards, mark: int) -> None:
-    """Add to `work` what one worker has left.
+    """Add to `work` all that one saved worker had yet to yield.
 
-    `shards` is the worker's last snapshot, and `mark` is its `progress_mark` at its last delivered batch. If the
-    snapshot is behind, all that the worker has touched since goes into one `Lag`, since only a replay can tell what is
-    left of it.
+    `shards` is the worker's last snapshot, and `mark` is its `progress_mark` at its last delivered batch. If it
+    delivered samples after the snapshot, only a replay can tell how far it got in the shards that it was reading. So
+    the snapshot and the shards opened since then are added as one `Lag`, which another worker will replay.
     """
     started, given = divmod(mark, _MARK_BASE)
     inherited = shards["inherited"]

@@ -82,7 +82,8 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
     own = _own_checkpoint(saved, loader)
     if own is not None:
         _check_signature(own.signature, here)
-        # A single entry for all ranks records rank 0's batches for the resume to compare, and this rank's differ.
+        # The merged state has one checkpoint for all ranks. The batches that it records, which a resume makes again to
+        # check itself, are rank 0's. They would not match this rank's, so drop them.
         if len(saved.checkpoints) == 1 and saved.merged and here.rank:
             own = own.without_check_batches()
         if here.distributed and _has_other_batch_size(own.state, loader):
@@ -112,7 +113,8 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
 def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
     """Return the checkpoint that was saved for the loader's rank and world size, if there is one."""
     there = saved.checkpoints[0].signature
-    # A state is labelled with `outer_rank` if the loader that saved it did not find the rank inside a wrapped sampler.
+    # Try `outer_rank` too: the rank that this loader would have if it did not look inside a wrapper for a distributed
+    # sampler. A loader that did not look there has saved its state under that rank.
     for rank, world_size in (loader.signature.ranks, loader.outer_rank):
         if there.world_size == world_size and (saved.merged or there.rank == rank):
             return saved.checkpoints[rank % len(saved.checkpoints)]
@@ -133,7 +135,11 @@ def _stands_for_all_ranks(checkpoint: Checkpoint, loader: Destination) -> bool:
 
 
 def _may_have_run_out(checkpoint: Checkpoint) -> bool:
-    """Whether a rank under `pad=False` may be at its end, and so cannot tell if a longer rank has a sample left."""
+    """Whether the rank that saved `checkpoint` may have read all its samples, under a sampler with `pad=False`.
+
+    Without padding, some ranks have one sample more than others. The checkpoint of a rank that has run out does not
+    tell whether they had read that extra sample.
+    """
     sampler = checkpoint.state.sampler
     signature = checkpoint.signature
     if not (signature.unpadded and sampler and sampler.length) or checkpoint.state.finished:
@@ -144,8 +150,9 @@ def _may_have_run_out(checkpoint: Checkpoint) -> bool:
 def _was_seeded_alike(checkpoint: Checkpoint, loader: Destination) -> bool:
     """Whether this process has seeded torch with the same number as the rank that saved `checkpoint`.
 
-    By the time of the load, a script may have restored another rank's generator from the model's checkpoint. So the
-    seed from when the loader was built counts too.
+    The current seed alone can mislead: before the load, the script may have restored that other rank's generator, seed
+    included, from the model's checkpoint. So the seeds from when the two loaders were built must match too, unless the
+    saved run had seeded again between building its loader and its first epoch.
     """
     notes = checkpoint.rng.data
     if notes is None or notes.built_seed is None or loader.generators:
@@ -156,10 +163,11 @@ def _was_seeded_alike(checkpoint: Checkpoint, loader: Destination) -> bool:
 
 
 def _adapt_to_this_rank(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
-    """Return another rank's checkpoint for use on this rank, given that both seeded torch alike.
+    """Return another rank's checkpoint for use on this rank, given that both seeded torch with the same number.
 
-    torch's generator is kept. Python's and NumPy's are moved to states of this rank's own, unless they too began alike
-    or the script seeded them before the epoch.
+    The saved state of torch's generator is kept. Those of `random` and NumPy are replaced with states that depend on
+    this rank, so that the ranks do not draw the same numbers. But either of the two is kept as well if both ranks
+    started it from the same state, or if the saved script seeded it before the epoch.
     """
     rng = checkpoint.rng
     assert rng.data is not None
@@ -199,7 +207,8 @@ def _check_generators(checkpoint: Checkpoint, loader: Destination) -> None:
     found = sorted(loader.generators)
     compared = {*saved, *found}
     if checkpoint.signature.order in ("sampler", "batch_sampler"):
-        compared = {"generator"}  # Only the loader's own: a custom sampler may create its generator lazily.
+        # Compare only the loader's own `generator=`, since a custom sampler may not have created its generator yet.
+        compared = {"generator"}
     if any((name in saved) != (name in found) for name in compared):
         raise StateError(
             f"the state does not fit this loader: it holds the generators {saved}, and the loader and its "
@@ -283,9 +292,10 @@ def _to_replay(worker: WorkerState) -> WorkerState:
 
 
 def changes_in_stream(state: EpochState, loader: Destination) -> list[str]:
-    """Return descriptions of how the stream has changed since the save, if it can check its iterator's state.
+    """Return descriptions of how the stream has changed since the save, or `[]` if it has no `_check_state`.
 
-    All workers have the same stream, so only one worker's state is checked: one that needs a replay, if there is any.
+    All workers have the same stream, so only one worker's saved state is checked. If any worker has batches to replay,
+    one of those is chosen.
     """
     running = [worker for worker in state.workers if worker.mid_epoch and worker.user_state]
     if not (running and checks_state(loader.dataset)):
@@ -298,8 +308,9 @@ def changes_in_stream(state: EpochState, loader: Destination) -> list[str]:
 def describe_moved_state(checkpoint: Checkpoint, names: set[str]) -> str | None:
     """Return a warning if a generator or a stateful object inside the dataset or sampler seems to have been renamed.
 
-    `names` are the attribute paths of such objects in the present loader. A warning needs both a saved path that is
-    missing and a present path that was not saved, since an object that is only missing may be created at first use.
+    `names` are the attribute paths of such objects in the present loader. A rename is suspected if a saved path is not
+    in `names` and one of `names` was not saved. A missing path alone is not enough, since the dataset may create that
+    object on first use.
     """
     state = checkpoint.state
     snapshots = [state.config.main_dataset_state, *(worker.user_state for worker in state.workers[:1])]
@@ -344,9 +355,10 @@ def with_present_shards(saved: Saved, loader: Destination) -> tuple[Saved, list[
 
 
 def changes_since(saved: Sharding, then: Sharding, count: int) -> list[str] | None:
-    """Return descriptions of how a stream's shards differ from the `saved` ones, or None if they are other shards.
+    """Return descriptions of the allowed changes to a stream's shards since the save: more shards, or new paths.
 
-    The stream has `count` shards, and `then` describes the first `saved.shards` of them.
+    Return None if the shards have changed in any other way. The stream now has `count` shards, and `then` describes
+    only the first `saved.shards` of them.
     """
     is_in_place = are_same_shards(saved.checksum, then.checksum)
     if saved.shards != then.shards or not (is_in_place or saved.names == then.names):
@@ -363,7 +375,10 @@ def _sharding_in(signature: Signature) -> Sharding:
 
 
 def _with_shards_of(checkpoint: Checkpoint, here: Signature) -> Checkpoint:
-    """Return `checkpoint` with the shards in `here`. An epoch in progress keeps its old number of shards."""
+    """Return `checkpoint` with its description of the shards replaced by that of the present stream, `here`.
+
+    If shards were appended, an epoch in progress still reads only as many as it began with.
+    """
     there = checkpoint.signature
     state = checkpoint.state
     if there.order_length != here.order_length and not (state.finished or state.config.shard_count):

@@ -206,8 +206,8 @@ def _merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_epoch_facts(checkpoint) for checkpoint in ranks], _SAME_STEP_REMEDY)
     if len(ranks) > 1 and any(each.early_exit for each in ranks) and not _end_together(ranks, has_one_finished):
-        # The training loops were left early, as with `break`. A rank with no batch left would resume in the next
-        # epoch, so tell it that other ranks may still have batches in this one.
+        # The training loops were left early, as with `break`. A rank with no batch left would then resume in the next
+        # epoch, ahead of the others. `waits_for_ranks` keeps it in this one, where they may still have batches.
         ranks = [
             each._replace(early_exit=each.early_exit and each.early_exit._replace(waits_for_ranks=True))
             for each in ranks
@@ -230,7 +230,7 @@ def _check_one_for_each_rank(checkpoints: Sequence[Checkpoint]) -> None:
             f"there is more than one state for the ranks {reprlib.repr(repeated)} of {sizes[0]}. "
             "Pass one for each data-parallel rank"
         )
-    # `reprlib` shows six ranks and "...", so seven missing ones are enough, however large the saved world size is.
+    # The message lists at most six ranks and "...", so it is enough to find seven. The saved world size may be huge.
     missing = [rank for rank in range(min(sizes[0], len(counts) + 7)) if rank not in counts]
     if missing:
         raise StateError(
@@ -300,9 +300,10 @@ def _epoch_facts(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
-    """If `checkpoint` has finished the epoch that `running` is in, return it as inside that epoch with no batch left.
+    """Return `checkpoint`, moved back into the epoch that the rank of `running` is still in, if it has finished that.
 
-    Otherwise its rank would resume an epoch ahead of the others, and their collectives would not match.
+    It then resumes in that epoch with no batch left. Otherwise its rank would resume one epoch ahead of the others, and
+    their collectives would not match.
     """
     state = checkpoint.state
     signature = checkpoint.signature
@@ -336,7 +337,8 @@ def _end_together(ranks: Sequence[Checkpoint], has_one_finished: bool) -> bool:
     length = signature.order_length or max((sampler.length for sampler in samplers), default=0)
     if len(samplers) < len(ranks) or not length or any(each.early_exit is None for each in ranks):
         return False
-    if signature.unpadded:  # The ranks' slices differ in size, so they are level only once the whole order is read.
+    # Without padding, the ranks' shares differ in size, so the only proof is that no rank has a sample left.
+    if signature.unpadded:
         return not RankSlice(remaining_after(samplers, length), length).total
     return not has_one_finished and len({(each.state.batches, each.signature.order_length) for each in ranks}) == 1
 
@@ -344,8 +346,8 @@ def _end_together(ranks: Sequence[Checkpoint], has_one_finished: bool) -> bool:
 def _differ_only_in_rank(ranks: Sequence[Checkpoint]) -> bool:
     """Whether the checkpoints are equal but for their rank, as they usually are under a distributed sampler.
 
-    The batches that a resume makes again to check itself always differ between ranks, and are left out of the
-    comparison.
+    A checkpoint also records a few batches, which a resume makes again to check itself. Those always differ between
+    ranks, so they are left out of the comparison.
     """
     first = ranks[0].without_check_batches()
     workers = [worker for rank in ranks for worker in rank.state.workers]

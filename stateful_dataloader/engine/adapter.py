@@ -34,7 +34,7 @@ class StateAdapter:
     # Whether the target's own `state_dict()` can be used:
 
     def starts_afresh(self) -> bool:
-        """Whether the target carries nothing over between epochs, so that its state must not be saved between two."""
+        """Whether the target carries nothing over between epochs. Its state is then saved only in mid-epoch."""
         return False
 
     def state_is_stale(self) -> bool:
@@ -95,13 +95,19 @@ class StateAdapter:
         return False
 
     def why_split_by_rank(self) -> str | None:
-        """If the target asks the process group for its share, which `rank_of` cannot see, return a clause on how."""
+        """If the target splits its data by the process group's rank, return a clause for a message that says how.
+
+        `rank_of` cannot detect such a split.
+        """
         return None
 
     # Events:
 
     def rescan(self) -> None:
-        """Called when the target may have opened more streams: before an epoch, and after a stateful first batch."""
+        """Look for the library's streams inside the target again, since it may have opened new ones.
+
+        Called before an epoch, and after the first batch if the target has state.
+        """
 
     def in_worker(self) -> None:
         """Called once when a worker is given the target, unless `num_workers=0`."""

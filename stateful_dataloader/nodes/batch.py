@@ -24,7 +24,7 @@ class _Gatherer(OneSourceNode[T]):
     _pending: list[Any]
 
     def _gather(self, size: int, drop_last: bool) -> list[Any]:
-        """Return the next `size` items, or at the end of the source the fewer that are left, unless `drop_last`."""
+        """Return the next `size` items. If fewer are left, return those, or raise `StopIteration` under `drop_last`."""
         pending = self._pending
         source = self.source
         # For speed: lists and samplers can give a batch in one call.
@@ -120,7 +120,7 @@ class DynamicBatcher(_Gatherer[list[T]]):
             if not (admitted or offset):
                 raise ValueError(f"{type(self.strategy).__name__} refused an item for an empty batch, so it fits none")
         except DATA_ERRORS:
-            del self._pending[offset]  # As in any node, an error costs the item that caused it.
+            del self._pending[offset]  # As in any node, the item that caused an error is dropped.
             raise
         return admitted
 
@@ -220,7 +220,8 @@ class Unbatcher(OneSourceNode[T]):
     def _begin(self, batch: Sequence[T]) -> None:
         self._batch = batch
         self._offset = 0
-        # An offset, and a copy of the batch from there on. The first `_save` makes the copy, and later ones reuse it.
+        # (offset, a copy of the batch's items from that offset on). The first `_save` in this batch makes the copy, and
+        # later saves reuse it.
         self._kept: tuple[int, Snapshot] | None = None
 
     def _save(self) -> dict[str, Snapshot]:

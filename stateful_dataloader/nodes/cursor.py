@@ -84,16 +84,20 @@ class Cursor:
         self._watch_globals = watch_globals
         self._earlier = earlier
         self._held = held
-        self._held_at_start: States = {}  # the states of those just before `iter()`
-        self._drawn_before_load: States = {}  # the saved states of those that had moved since then
+        self._held_at_start: States = {}  # the states of `held` just before `iter()`
+        # From a loaded state: the generators in `held` that the saved run had drawn from since `iter()`, as it left
+        # them.
+        self._drawn_before_load: States = {}
         self._iterator: Iterator[Any] | None = None
         self._generators_at_start: States = {}  # as they were just before `iter()`, where a replay starts
         # Some libraries' streams have a `state_dict()` that cannot say where they are, so they are replayed.
         self._trusts_state = not self._user.adapters.why_replayed()
         self._has_state = self._trusts_state and is_stateful(iterable)
         self._epochs: dict[str, int] = {}  # the epoch counters inside a library's stream, just before `iter()`
-        self._checksum = 0  # of the items so far, if the iterable has no state, for checking a replay
-        self._failed: tuple[int, ...] = ()  # the numbers of the `next()` calls that raised, which a replay skips
+        # A checksum of the items so far, to verify a replay. Only kept if the iterable has no usable `state_dict()`.
+        self._checksum = 0
+        # The numbers of the `next()` calls that raised. A replay repeats those calls and ignores their errors.
+        self._failed: tuple[int, ...] = ()
         # The loaded state, which `save` returns until the next read. Many iterables apply a load only when they are
         # read, and until then their `state_dict()` returns the old state.
         self._loaded: Snapshot = None
@@ -149,7 +153,9 @@ class Cursor:
             # A position that was loaded and never read from must not make the next iteration start in the middle.
             if "object" in objects:
                 self._settle(objects, ended=False)
-            if self._held:  # Nothing has been read, so the generators are still as the pass began.
+            # The load set the generators to their states at `iter()`, and nothing has been read since. Advance them to
+            # where the saved run had got to.
+            if self._held:
                 self._held.write(self._drawn_before_load)
         stopped = self._earlier
         if self.ended:
@@ -256,7 +262,7 @@ class Cursor:
             self._held.write(state.get("held", {}))
 
     def _report_left_out(self, held: Held) -> None:
-        """Log if the saved run had drawn from a generator in this pass that the iterable's own state leaves out."""
+        """Log a warning if the iterable's `state_dict()` leaves out a generator that the saved pass had drawn from."""
         capture = functools.partial(self._user.try_capture, self._iterator)
         if left_out := [name for name in self._drawn_before_load if not held.is_saved_by(capture, name)]:
             logger.warning(_LEFT_OUT, self._user.role, left_out[0])
@@ -289,7 +295,8 @@ class Cursor:
     def _settle(self, objects: State, ended: bool) -> None:
         """Load `objects`, the iterable's state where an earlier pass stopped, so that `iter()` begins the next pass.
 
-        A plain load could make the next `iter()` continue the old pass. `ended` says that it had run to its end.
+        After only a `load_state_dict`, the next `iter()` might continue the earlier pass instead. `ended` says whether
+        that pass had run to its end.
         """
 
         def show() -> Any:

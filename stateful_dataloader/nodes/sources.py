@@ -34,7 +34,7 @@ from .parallel import ParallelMapper
 
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _SAMPLERS = (*_RANDOM_SAMPLERS, data.SequentialSampler, PermutationSampler, RandomSampler, TokenBudgetSampler)
-# Types that need no watching for draws from a global generator and raise no errors, so they can be read in bulk.
+# Types that raise no errors and need no check for draws from a global generator, so they can be read in bulk.
 _PLAIN = frozenset({*_SAMPLERS, data.DistributedSampler, list, tuple, range})
 _INDEXED = (Sequence, np.ndarray, torch.Tensor, View)
 
@@ -74,7 +74,8 @@ class IterableWrapper(BuiltinNode[T]):
         index, count = self._share
         item: T = cursor.step()
         if count > 1:
-            if self._turn is not None:  # Rotate the shares, so that no worker always has the short one.
+            # If the items do not divide evenly, some workers get one fewer. Rotate who does, from pass to pass.
+            if self._turn is not None:
                 index = (index + self._turn.number) % count
             if cursor.global_draws and not self._clock.passes:
                 raise ValueError(
@@ -101,7 +102,10 @@ class IterableWrapper(BuiltinNode[T]):
         return self.iterable._check_state(objects.get("iterator"), is_replayed) if checks_state(self.iterable) else []
 
     def _deal_anew_from(self, turn: int) -> None:
-        """Give the workers other shares at each restart, counting from `turn`. A `Mixture`'s reset calls this."""
+        """Divide the source among the workers differently on each pass, numbering the passes from `turn`.
+
+        A `Mixture` calls this on its sources when it is reset.
+        """
         sharding = sharding_of(self.iterable)
         self._next_turn = Turn(turn, sharding.shards if sharding else 0)
 
@@ -143,7 +147,7 @@ class IterableWrapper(BuiltinNode[T]):
             self._cursor.restore(state, self.verify)
 
     def _set_epoch(self, state: State | None) -> None:
-        """Tell the iterable its epoch before an iteration begins or is restored. Only `SamplerWrapper` does."""
+        """A hook that runs before an iteration begins or is restored. `SamplerWrapper` calls `set_epoch` in it."""
         pass
 
     def _place(self, placement: Placement) -> None:
@@ -244,7 +248,8 @@ class StreamInTurn:
 def _share_after_own_sharding(stream: object, placement: Placement) -> tuple[int, int]:
     """Return (index, count): after a library's stream has sharded itself, keep every count-th item from the index-th.
 
-    Such a stream splits by worker wherever torch's `get_worker_info()` shows one, and by rank if it was told its rank.
+    Such a stream splits itself by worker if torch's `get_worker_info()` is not None, and by rank if it was given a
+    rank. The result covers only the splits that it does not make.
     """
     if data.get_worker_info() is not None:
         placement = dataclasses.replace(placement, worker=0, workers=1)

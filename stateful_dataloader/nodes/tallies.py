@@ -84,7 +84,10 @@ def tallies_in(snapshot: Any) -> Tallies:
 
 
 def of_mixture(accounts: Mapping[str, Sequence[int]], inner: Mapping[str, Tallies]) -> Tallies:
-    """Return one mixture's tallies from its `accounts`, with those of the mixtures in its sources as "outer/inner"."""
+    """Return one mixture's counts by source. Each of `accounts` starts with a source's items, tokens and epochs.
+
+    `inner` has the counts of any mixtures nested in those sources, which are included under names like "outer/inner".
+    """
     own = {name: Tally(*account[:3]) for name, account in accounts.items()}
     return own | {f"{outer}/{name}": tally for outer, tallies in inner.items() for name, tally in tallies.items()}
 

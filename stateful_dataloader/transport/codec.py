@@ -106,7 +106,8 @@ class _Pickler(pickle.Pickler):
             if value.is_cuda or value.__dict__:
                 return self._reduce_unusual(value)
             return reduce_tensor(value)
-        # torch's reducers for storages and parameters pass a descriptor, which only a living sender can supply.
+        # torch's reducers for storages and parameters pass a file descriptor, which the receiver can get only while the
+        # sending process is alive. So pickle these by value.
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             return reduce_storage(value)
         if kind is torch.nn.Parameter or issubclass(kind, _STORAGES):
@@ -139,7 +140,8 @@ class _ProcessPickler(_Pickler):
             return _own_copy, self._registry()[torch.Tensor](tensor)
         if _can_pickle([part for part in tensor.__dict__.values() if not isinstance(part, torch.Tensor)]):
             return reduce_tensor(tensor)
-        # torch's loader drops a tensor's attributes, so one that cannot be pickled must not be an error here.
+        # An attribute of the tensor cannot be pickled. torch's loader drops attributes and does not fail, so do the
+        # same.
         return methodcaller("requires_grad_", tensor.requires_grad), (tensor.detach(),)
 
 
@@ -152,7 +154,7 @@ def _can_pickle(value: object) -> bool:
 
 
 def _own_copy(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...]) -> torch.Tensor:
-    """Rebuild a CUDA tensor and copy it, because torch rebuilds a view of memory that goes when its sender does."""
+    """Rebuild a CUDA tensor and copy it, since torch's is a view of the sender's memory and dies with the sender."""
     shared = rebuild(*arguments)
     return shared.detach().clone().requires_grad_(shared.requires_grad)
 

@@ -111,7 +111,10 @@ class View(Dataset[T_co]):
         return not self._layer.gets_many
 
     def _source_of(self, index: SupportsIndex) -> tuple[Any, int, Functions]:
-        """Return the dataset to read, the index in it, and the functions to apply, so that reads can overlap."""
+        """Return the underlying dataset, the item's index in it, and the `map` functions to apply to that item.
+
+        This lets the loader read several items at once in threads, and apply the functions separately.
+        """
         return self._layer.source_of(self._position(index))
 
     def _source_of_many(self, indices: Sequence[SupportsIndex]) -> tuple[Callable[[], Any], Functions]:

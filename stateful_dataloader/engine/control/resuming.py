@@ -42,7 +42,7 @@ class CopiedState(NamedTuple):
 
     status: LoaderStatus
     loaded: LoadedCheckpoint | None = None
-    checkpoint: Checkpoint | None = None  # the loaded one, with any `set_epoch` and `skip` since
+    checkpoint: Checkpoint | None = None  # the loaded checkpoint, updated by later `set_epoch` and `skip` calls
 
 
 def copied_state(manager: EpochManager, settings: Settings) -> CopiedState:
@@ -62,8 +62,8 @@ def load(
 
     Args:
         knows_its_epoch: False for a state of torchdata's, which has no epoch number.
-        state_dict: The dict that the user gave to `load_state_dict`. Only then is the state checked against the
-            dataset. It is None when a copy of a loader loads the original's checkpoint.
+        state_dict: The dict that the user gave to `load_state_dict`, or None when a copy of a loader loads the
+            original's checkpoint. The checkpoint is checked against the dataset only if this is not None.
     """
     is_unused = manager.current.status.state.is_before_first_epoch
     chosen_epochs = manager.objects.epochs.changed_by_user() if is_unused else {}
@@ -104,7 +104,7 @@ def inherit(manager: EpochManager, settings: Settings, copied: CopiedState) -> N
 
 
 def set_epoch(manager: EpochManager, epoch: int) -> None:
-    """Number the next epoch, and call `set_epoch` on the dataset and the samplers."""
+    """Set the next epoch's number, and call `set_epoch` on the dataset and the samplers."""
     current = manager.current
     is_later = epoch > current.status.state.config.epoch
     if is_later and manager.is_loaded_in_mid_epoch and manager.loaded and manager.loaded.early_exit:
@@ -123,9 +123,9 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
 
 
 def settle_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRole) -> bool:
-    """At `iter()`, move on from the loaded epoch if it is known to be over.
+    """At `iter()`, move on to the next epoch if the one that was loaded from a checkpoint is known to be over.
 
-    Returns whether a new epoch is due, and its seeds and shuffle have yet to be drawn.
+    Returns True if a new epoch is to start and its seeds and shuffle have not been drawn yet.
     """
     _return_to_pinned(manager, settings)
     if manager.loaded is not None and manager.is_passing_over:
@@ -158,9 +158,10 @@ def resume_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRol
 def pass_over_if_empty(
     manager: EpochManager, settings: Settings, role: LoopRole = NO_ROLE, only_tries: bool = False
 ) -> bool:
-    """Fetch a trial batch of the loaded epoch, and return whether there was none. A stream cannot tell otherwise.
+    """Try to fetch a batch of the epoch that was loaded from a checkpoint, and return True if it has none left.
 
-    If there was none, move on to the next epoch, unless `only_tries`.
+    For a stream, fetching is the only way to find out. If no batch is left, the loader moves on to the next epoch,
+    unless `only_tries`. In every other case the fetch is undone.
     """
     manager.pin_checkpoint(settings)
     moment = manager.rng.snapshot_program()
@@ -180,7 +181,11 @@ def pass_over_if_empty(
 
 
 def _way_to_give(manager: EpochManager, loaded: LoadedCheckpoint) -> IfEmpty:
-    """Return how an empty loaded epoch gives way. Skipping all that it had left ends its loop, as in any epoch."""
+    """Return the rule for going straight on to the next epoch if the loaded one turns out to have no batch left.
+
+    If `set_epoch` has asked for a later epoch than the loaded one, always go on. Otherwise do not go on if it was
+    `skip()` that used up the last batches: the training loop then just ends, as it would in any other epoch.
+    """
     is_named = loaded.is_later_epoch_named(manager.since_load)
     return IfEmpty.GIVE_WAY if is_named else IfEmpty.GIVE_WAY_UNLESS_SKIPPED
 
@@ -189,8 +194,9 @@ def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if
     manager.current.stop()  # Ctrl-C may have cut an earlier try short.
     manager.rng.resume_epoch()
     epoch = manager.make_epoch(manager.current.status, manager.builder(settings), role)
-    # Tell the epoch whether `set_epoch` was called for it. That would stop saves from ever describing an older
-    # iterator again, so say no while an older one over this same epoch is still open.
+    # `is_named` means that `set_epoch` was called for this epoch. Once the new iterator is marked so, `state_dict()`
+    # can never again describe an older iterator. So leave the mark off while an older iterator over this same epoch is
+    # still open, since the script may go back to reading that one.
     is_named = manager.status.pending_set_epoch is not None or manager.status.named_loaded_epoch
     to_check = manager.loaded.checkpoint if manager.loaded is not None and manager.loaded.awaits_check else None
     epoch.resume(if_empty, to_check, is_named and not manager.passes.has_open_one())
@@ -221,7 +227,11 @@ def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:
 
 
 def _return_to_pinned(manager: EpochManager, settings: Settings) -> None:
-    """Undo a trial fetch or an interrupted epoch start, by going back to the checkpoint from before it."""
+    """Go back to `pinned_checkpoint`, if one is set.
+
+    It is taken just before work that may have to be undone, such as a fetch to test whether the loaded epoch has a
+    batch left, or the start of an epoch, which may be interrupted.
+    """
     pinned = manager.status.pinned_checkpoint
     if pinned is None:
         return
@@ -266,12 +276,16 @@ def _wind_up(manager: EpochManager, epoch: Epoch) -> None:
         _leave_loaded_epoch(manager, epoch.settings)
         return
     epoch.rng.pass_over_epoch()
-    # A `skip` that found no batch to leave out was meant for the next epoch.
+    # If the loaded epoch had no batch to skip, a `skip()` made since the load applies to the next epoch instead.
     epoch.pass_over(0 if has_skipped else loaded.skipped_since(epoch.first_status))
 
 
 def leave_unread_load(manager: EpochManager) -> None:
-    """If the loaded epoch has given no batch, treat it as one that the saved run had left with a `break`."""
+    """Handle a training loop that has ended without taking a batch from the epoch loaded from a checkpoint.
+
+    That happens in `zip(a, loader)` if `a` runs out first. The epoch is marked as left early, as if the saved run had
+    done a `break` there. Warns if a stream or sampler may apply its loaded position to the next epoch.
+    """
     loaded, early_exit = manager.loaded, manager.loaded_early_exit(is_left_now=True)
     if loaded is None or early_exit is None or early_exit is loaded.early_exit:
         return
@@ -284,14 +298,15 @@ def leave_unread_load(manager: EpochManager) -> None:
         manager.warn(_NEVER_READ)
 
 
-# What the loader shows of its place, which after a load depends on whether the loaded epoch is over:
+# The epoch and progress that the loader reports. After a load, they depend on whether the loaded epoch is over:
 
 
 def shown_epoch(manager: EpochManager, read_settings: Callable[[], Settings]) -> int:
     """Return `loader.epoch`.
 
-    A stream that was saved after a `break` may have no batch left, and the next loop then runs the following epoch.
-    `range(loader.epoch, n)` would run one epoch too many, so this fetches a batch on trial to find out.
+    If a stream was saved after a `break`, its loaded epoch may have no batch left, and the next loop then runs the
+    following epoch. Given the loaded epoch's number, `range(loader.epoch, n)` would run one epoch too many. So this
+    fetches a batch to find out, and then undoes the fetch.
     """
     loaded = manager.loaded
     if loaded is None or not loaded.early_exit or not manager.is_loaded_in_mid_epoch or manager.is_passing_over:

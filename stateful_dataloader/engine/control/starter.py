@@ -25,7 +25,7 @@ class EpochStarter:
 
     def __init__(self, builder: EpochBuilder, rng_before: RngState, variant: int) -> None:
         self.builder = builder
-        self.rng_before = rng_before  # A save holds these generators until the epoch has started.
+        self.rng_before = rng_before  # The generator states that `state_dict()` saves until the epoch has started.
         self._settings = builder.settings
         self._objects = builder.objects
         self._rng = builder.rng
@@ -33,11 +33,15 @@ class EpochStarter:
         self._wants_shared_seed = builder.objects.dataset.adapters.is_sharded_by_loader()
         self._seeds_drawn_ahead: deque[int] = deque()
         self._sampler_state = SamplerState()
-        # The dataset's generators that `draw_ahead`'s shuffle drew from, as they were before it.
+        # If the shuffle in `draw_ahead` drew from generators that the dataset holds: their states before that shuffle.
         self._before_shuffle: States = {}
 
     def draw_ahead(self, last: EpochState) -> None:
-        """Make the draws of torch's `iter()` now, so that loaders which share a generator draw in the same order."""
+        """Draw now the seeds and the shuffle that torch's loader draws in `iter(loader)`.
+
+        After a load, the epoch starts only at the first `next()`. If these draws waited until then, loaders that share
+        a generator could draw from it in another order than they do under torch.
+        """
         settings = self._settings
         batching = None if settings.is_stream else batching_of(settings)
         if settings.seed is not None:
@@ -75,7 +79,10 @@ class EpochStarter:
         return self._begin(config, sampler, last, kept, skip)
 
     def start_aside(self, like: EpochConfig) -> Scheduler:
-        """Return the scheduler of an extra iterator, as for an evaluation. It has `like`'s epoch and new workers."""
+        """Return the scheduler of an extra loop over the loader, such as an evaluation inside the training loop.
+
+        It starts workers of its own, and takes its epoch number from `like`.
+        """
         config = self._config(like.epoch, False, self._objects.epochs.read(), like)
         return self._begin(config, SamplerState(), EpochState(like), None, 0)
 
@@ -97,7 +104,8 @@ class EpochStarter:
         config = config._replace(base_seed=base_seed, main_generators=self._main_generators())
         state = EpochState(config, reader.state if reader else None, self._worker_states(last))
         scheduler = self.builder.begin(state, reader, kept, skip)
-        # The workers have their seeds, so the script's later draws must not be copied into the loader's generators.
+        # The loader draws from its own copies of the global generators. The workers are seeded now, so do not copy the
+        # script's generators again, even if the script draws from them before the first batch.
         if config.num_workers and self._rng.data is not None:
             self._rng.data.stop_taking_over()
         return scheduler
@@ -122,9 +130,10 @@ class EpochStarter:
         )
 
     def _main_generators(self) -> States:
-        """Return the dataset's generators as torch's workers would copy them: after the base seed, before the shuffle.
+        """Return the states that the dataset's own generators have when torch's loader copies the dataset to workers.
 
-        The moment matters if the dataset holds the generator that was passed as `generator=`.
+        That is after the base seed is drawn and before the shuffle. The moment matters if the dataset holds the
+        generator that was passed as `generator=`, since both draws advance it.
         """
         return self._objects.dataset.private.read() | self._before_shuffle if self._settings.num_workers else {}
 
@@ -140,9 +149,10 @@ class EpochStarter:
         return seed
 
     def _continues_workers(self, last: EpochState) -> bool:
-        """Whether persistent workers go on from the last epoch, in which case no base seed is drawn.
+        """Whether the last epoch and this one both use persistent workers, in which case no base seed is drawn.
 
-        That holds even if their number has changed, since an extra draw would change the shuffle too.
+        A change of `num_workers` makes no difference: drawing a seed for the new workers would advance the generator,
+        and so change the shuffle that is drawn next.
         """
         was_persistent = last.config.persistent and last.config.num_workers > 0 and bool(last.workers)
         return was_persistent and self._settings.persistent_workers and self._settings.num_workers > 0

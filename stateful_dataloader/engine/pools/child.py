@@ -31,14 +31,18 @@ _RETRY_PAUSES = (0.01, 0.1, 1.0)  # seconds between attempts to start a process 
 
 
 class Child:
-    """One worker process and three pipes: a lifeline whose closing kills it, and one each for its status and stacks."""
+    """One worker process and three pipes to it.
+
+    The worker reports its status on one pipe, and writes its stack traces to another. The third is the *lifeline*: when
+    this process's end of it closes, the worker dies.
+    """
 
     def __init__(self, context: Any) -> None:
         self._context = context
         self._method = context.get_start_method()
         self._process: Any = None
-        # Set only while the process starts. A fork handler compares it with its own thread, to tell this worker from a
-        # child that another thread forked at the same moment.
+        # The id of the thread that is in `process.start()`, or None. After any fork, a handler in the child compares
+        # this with its own thread's id, to tell whether it is this worker or was forked by another thread meanwhile.
         self.starting_thread: int | None = None
         self.stage: Stage | None = None  # the last stage that the worker reported
         self._has_heartbeat = False  # whether the worker has reported progress since the last `take_heartbeat`
@@ -56,8 +60,8 @@ class Child:
         A forked worker inherits the factory, and then this returns None.
         """
         for pause in _RETRY_PAUSES if self._method == "forkserver" else ():
-            # A signal to the whole job kills the fork server, and `multiprocessing` starts a new one only once the old
-            # one has fully exited.
+            # A signal to the whole job kills the fork server, and starting a process then fails. `multiprocessing`
+            # starts a new server only once the old one has fully exited, so pause and try again.
             with contextlib.suppress(EOFError, ConnectionError):
                 return self._start(link, factory, workers)
             sleep(pause)
@@ -69,14 +73,16 @@ class Child:
         held = frozenset() if self._method == "forkserver" else signals.TRAINER_SIGNALS
         mask = signals.blocked()
         deferred = DeferredFactory(factory, mask, held)
-        # Another library's context, such as loky's, has its own pickler, so it gets the factory itself.
+        # `deferred` works only with `multiprocessing`'s own pickling. Under fork nothing is pickled, and another
+        # library's context, such as loky's, has its own pickler, so those get the plain factory.
         factory_argument = deferred if self._method in ("spawn", "forkserver") else factory.factory
         arguments = (link, self.lifeline_reader, self._status_sender, self._stacks_sender, factory_argument, workers)
         process = self._context.Process(target=serve.serve, args=arguments, daemon=True)
         if factory_argument is deferred:
-            # Garbage collection would take a fifth of the import time. `serve` enables it once the dataset is loaded.
+            # The worker runs `calls` before it imports the main module. Garbage collection would take a fifth of the
+            # import time, so it is off until `serve` has loaded the dataset.
             calls = [Call(gc.disable)]
-            if self._method == "forkserver":  # The worker inherits the server's mask, so it must block signals.
+            if self._method == "forkserver":  # No block is inherited from the server, so the worker sets its own.
                 calls.append(Call(signal.pthread_sigmask, (signal.SIG_BLOCK, signals.TRAINER_SIGNALS)))
             process.name = with_calls(process.name, *calls)
 
@@ -106,7 +112,7 @@ class Child:
         return has_heartbeat
 
     def stacks(self, may_wake: bool) -> str:
-        """Return the worker's Python stacks as text. `may_wake` allows continuing a stopped process to get them."""
+        """Return the worker's stack traces as text. With `may_wake`, a process under SIGSTOP is woken to get them."""
         if not self.is_up():  # It has no handler for the stack signal yet, so the signal would kill it.
             return "It is still starting: importing modules, or loading the dataset."
         return signals.read_stacks(self.pid, self._stacks, may_wake)

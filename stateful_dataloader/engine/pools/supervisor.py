@@ -38,7 +38,7 @@ class Journal(Protocol):
     """Follows the state of each worker through its collected replies, so that a replacement can start from there."""
 
     def start_request(self, worker: int) -> Start:
-        """Return the request that brings a new handler to the state after the worker's last collected reply."""
+        """Return the `Start` that puts a replacement for `worker` in the state after its last collected reply."""
 
     def record_start(self, reply: Reply) -> None:
         """Record the reply to a `Start`, and raise its failure if it has one."""
@@ -62,7 +62,7 @@ class Supervisor:
         stall_timeout: float | None = None,
         threads: int = 1,
     ) -> None:
-        """Supervise `size` workers. Handlers without state need no `journal`.
+        """Supervise `size` workers. `journal` tracks their states for restarts, and may be None if they have no state.
 
         `threads` is `threads_per_worker`: with more than one, a worker loads all of its tasks at the same time.
         """
@@ -96,7 +96,8 @@ class Supervisor:
 
     def collect(self, worker: int | None, timeout: float | None = None) -> tuple[Task, Reply]:
         """Wait for the reply to the worker's oldest outstanding task, and return both. Raises `TimedOut`."""
-        if self._pool.is_inline and not self._starting:  # Fast path: an inline worker cannot die, stall or be early.
+        # Fast path: an inline worker runs in this thread, so it cannot die, stall or reply before it is asked.
+        if self._pool.is_inline and not self._starting:
             assert worker is not None
             self._arrived[worker].append(self._pool.receive(worker, None))  # type: ignore[arg-type]
             ready = worker
@@ -221,8 +222,8 @@ class Supervisor:
     def recover(self, death: ProcessDied, may_put_off: bool = False) -> None:
         """Restart a dead process or thread and send its tasks again, or raise `RuntimeError` if it died too often.
 
-        Pass `may_put_off` if it may have been working ahead of the batch that the trainer needs. The error then
-        waits until the fatal batch is awaited, so that the batches before it are still delivered.
+        Pass `may_put_off` if the worker may have died on a later batch than the one that the trainer needs now. The
+        error is then raised only when the trainer waits for that later batch, so those before it are still delivered.
         """
         host = death.host  # the number of the process or thread, and also of the first worker that it runs
         if may_put_off:
@@ -341,7 +342,10 @@ class Supervisor:
             self._journal.record_start(reply)
 
     def _count_silence(self, worker: int | None, seconds: float) -> None:
-        """Add `seconds` to the silence of each awaited process or thread. Raises `ProcessDied` if one has stalled."""
+        """Add `seconds` to the time that each process or thread we are waiting for has gone without replying.
+
+        Raises `ProcessDied` if one has been silent for so long that it counts as stalled.
+        """
         awaited = [worker] if worker is not None else filter(self.unanswered, range(self.size))
         for host, number in {self._pool.host_of(number): number for number in awaited}.items():
             workers = self._pool.workers_of(host)
@@ -356,7 +360,8 @@ class Supervisor:
     def _batches_due(self, workers: Sequence[int]) -> int:
         """Return how many batches' worth of time to allow these workers for their next reply.
 
-        That is 1, unless a worker's threads share all its tasks, so that the first batch may finish with the last.
+        That is usually 1. With several threads, a worker loads all its unanswered tasks at once, so the first may
+        finish no sooner than the last. It is then allowed the number of those tasks divided by the number of threads.
         """
         rounds = max(map(self.unanswered, workers)) // self._threads if self._threads > 1 else 0
         return max(1, rounds)

@@ -45,7 +45,8 @@ class Dispatcher:
         self._run_ahead = run_ahead
         self._unsent: deque[Task] = deque()
         self._sent: deque[int] = deque()  # the worker of each task that is sent and not collected, oldest first
-        # The task for each entry of `_sent`. Its `worker` is still the round-robin one, wherever it was sent.
+        # The task for each entry of `_sent`. Its `worker` field is the worker whose turn it was, which may not be the
+        # one that it was sent to.
         self._tasks: deque[Task] = deque()
         self._window = 0  # tasks to keep in flight: the most that were sent while the trainer waited for a slow batch
         if self._extra is not None:
@@ -72,8 +73,8 @@ class Dispatcher:
         place = self._sent.index(reply.worker)
         task = self._tasks[place]
         del self._sent[place], self._tasks[place]
-        # After a slow batch, take in all waiting replies, so that the workers' loads are current. Quick batches (no
-        # `timing`) skip this, since plain round-robin is faster for them.
+        # Only slow batches have a `timing`. After one, receive all waiting replies, so that `dispatch` knows how busy
+        # each worker is. For quick batches it is faster to skip this and give tasks to the workers in turn.
         if reply.timing is not None and self._in_order:
             self._supervisor.receive_ready()
         if self._extra is not None and not reply.depends_on_worker:

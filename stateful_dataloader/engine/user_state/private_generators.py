@@ -18,7 +18,8 @@ from typing import Any
 from ...checkpoint.generators import Seedable, States, derive_seed, is_private, without_spawner, wrap_generator
 from .search import Search
 
-_BORROWED = "borrowed/"  # prefixes the names of the dataset's generators in the state of a sampler that can reach them
+# A sampler that refers to its dataset saves the dataset's generators too, under names with this prefix.
+_BORROWED = "borrowed/"
 _LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()  # one for each loader that has loaded a state
 
 
@@ -27,8 +28,8 @@ class PrivateGenerators:
 
     def __init__(self, search: Search) -> None:
         self.awaited: States = {}  # loaded states of generators that the dataset has not created yet
-        # The names of generators that the checkpoint being loaded has no state for. They keep whatever state the
-        # resume's repeated batches leave them in, and are not saved.
+        # While a checkpoint is being loaded: the names of the generators that it has no state for. They are not saved,
+        # and if the resume replays batches, its draws from them are not undone.
         self._unknown: Collection[str] = ()
         self.search = search
         self._found: dict[str, Any] = {}  # the search's generators when `_members` was last updated
@@ -97,9 +98,12 @@ class PrivateGenerators:
     def seeder(self, states: States, late: Collection[str] = ()) -> Callable[[int], None]:
         """Return a function that seeds all the generators from one number, each differently.
 
-        Generators that are equal in `states` get the same seed, so that twin transforms for an image and its mask draw
-        alike. The `late` generators were created while samples were read, so which of them exist depends on the samples
-        so far, as in a `ConcatDataset`. Two of those are twins only if their paths have the same list indices.
+        The exception is generators whose `states` are equal. They get the same seed, so that an image's transform and
+        its mask's keep drawing alike.
+
+        `late` names the generators that were created while samples were read. In a `ConcatDataset`, which of those
+        exist depends on the samples read so far, and that must not affect their seeds. So two of them share a seed only
+        if their paths also have the same list indices, such as the 2 in "dataset/datasets/2/rng".
         """
         members = self._current()
         keys = {
@@ -163,9 +167,10 @@ class MainPrivateGenerators:
             generators.seeder(generators.read())(seed)
 
     def claim(self) -> None:
-        """Tell other loaders that this one is beginning or resuming an epoch with its generators.
+        """Tell other loaders that this one is beginning or resuming an epoch, and so is using its generators.
 
-        Two loaders may share a transform. If both were loaded, the second to resume must not set its generator back.
+        Two loaders may share a generator, as in a common transform. If both have loaded a checkpoint, the second to
+        resume must not reset that generator to its saved state, which would undo the first loader's draws.
         """
         own = {
             id(generator) for generators in self._sets for generator in generators.search.findings.generators.values()

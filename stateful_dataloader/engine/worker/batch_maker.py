@@ -31,7 +31,8 @@ from .context import WorkerContext, WorkerWarnings
 from .fetch import MapFetcher, StreamFetcher
 from .first_use import FirstUse, Make
 
-# The `worker` of a task that a resume repeats. It matches no queued task, so `threads_per_worker` reads none ahead.
+# The `Task.worker` of a task that a resume runs again. No queued task has this value, so a worker with
+# `threads_per_worker` does not start loading the queued tasks while it runs this one.
 NOBODY = -1
 _CANCELLED = "a read was cancelled: it raised asyncio.CancelledError"
 
@@ -107,7 +108,7 @@ class BatchMaker:
         return make
 
     def drop_iterator(self) -> None:
-        """Release the stream's iterator, so that a generator's `finally` runs as it does when a loop is left."""
+        """Release the stream's iterator. A Python generator then runs its `finally`, as when a loop is left."""
         vars(self).pop("fetcher", None)
 
     def make(self, task: Task) -> tuple[Any, int]:
@@ -117,8 +118,9 @@ class BatchMaker:
             return self._first_use.make(self._guarded(make), task)
         user = self._user
         if user.private.awaited:
-            # The checkpoint has states for generators that the stream has not created yet. Applying them would take
-            # making a batch twice, which a stream cannot do. So drop them, and let those generators start afresh.
+            # The checkpoint has states for generators that the stream has not created yet. To apply them, we would have
+            # to make a batch so that they exist, set their states, and make the same batch again. A stream cannot go
+            # back like that, so drop the states and let those generators start afresh.
             user.private.forget_awaited()
         made = self._make(task)
         if self._has_made:
@@ -149,7 +151,8 @@ class BatchMaker:
     def make_generators(self) -> None:
         """Before `iter()`, have a stream create the lazily made generators that a checkpoint has states for.
 
-        That reads a batch, so it is done only if the next `iter()` starts from the beginning anyway.
+        This reads and discards a batch. So it is done only for a stream whose next `iter()` starts from the beginning,
+        since any other would lose that batch.
         """
         user = self._user
         if self._config.is_stream and user.private.awaited and (not user.has_state() or user.starts_afresh()):
@@ -160,10 +163,10 @@ class BatchMaker:
         config = self._config
         user = self._user
         generators = self._context.read_everything()
-        # Some streams raise their epoch in each `__iter__`, so the epochs are put back afterwards.
+        # Some streams increment an epoch counter in each `__iter__`, so the counters are restored afterwards.
         epochs = read_epoch(user.target), user.parts.read_epochs()
         counts = user.adapters.read_epochs()
-        with contextlib.suppress(Exception):  # The real epoch will raise the same error.
+        with contextlib.suppress(Exception):  # Any error will come again when this batch is made for training.
             fetcher = StreamFetcher(iter(user.target), config.batch_size, False, self._cancellation, 0)
             samples, _ = fetcher.fetch(Task(0))
             config.collate_fn(samples if config.batched else samples[0])
@@ -204,7 +207,7 @@ class BatchMaker:
             if isinstance(error, CancelledError):
                 raise RuntimeError(_CANCELLED) from error
             raise
-        return batch, count or 1  # A batch sampler may ask for an empty batch.
+        return batch, count or 1  # A count of 0 would mean "no batch", but a batch sampler may ask for an empty one.
 
     def _fetch_after_load(self, task: Task) -> tuple[Any, int]:
         """Fetch the first samples after a `load_state_dict`.
@@ -220,8 +223,9 @@ class BatchMaker:
             fetched = self.fetcher.fetch(task)
         if not (may_be_spent and isinstance(self.fetcher, StreamFetcher) and self.fetcher.was_empty):
             return fetched
-        # The stream has only ended the old epoch a second time. If that changed its state, as by counting an epoch, it
-        # is no longer where the saved run was.
+        # The fetch was empty: the stream was still at the end of the saved epoch, and has now run its end-of-epoch code
+        # a second time. If that changed its state, say by incrementing an epoch counter, it no longer matches the saved
+        # run.
         if before is not None and not before.matches(user.try_capture()):
             remedies = (
                 f'{REWIND}, or save with snapshot_every_n_steps="auto". '
@@ -250,9 +254,10 @@ class _SampleSeeds:
 
 
 def _collate_awaits(config: WorkerConfig, context: WorkerContext) -> bool:
-    """Whether `collate_fn` awaits its samples itself. This is asked once, when the first coroutine turns up.
+    """Whether `collate_fn` awaits its samples itself. This is asked once, when a sample first is a coroutine.
 
-    The trial call is made on a copy, and its draws are undone, so that it moves no counter and no generator.
+    Finding out takes a call of `collate_fn`. So that the call changes no counter and no generator, it is made on a
+    copy, and its random draws are undone.
     """
     generators = context.read_everything()
     try:

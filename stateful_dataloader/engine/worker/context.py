@@ -70,10 +70,11 @@ class WorkerInfo:
 
 @dataclass
 class Restoring:
-    """Tells a stream's `load_state_dict` that its worker is going back into a saved epoch.
+    """Tells a stream's `load_state_dict` that its worker is resuming an epoch from a checkpoint.
 
-    A stream that is to go on differently from the saved run, such as a mixture with new weights, must first repeat the
-    saved batches. It sets `after_replay` to put the change off until then.
+    The resume may replay some batches, which must come out as they did in the saved run. So a stream that has been
+    changed, such as a mixture with new weights, must keep its old behaviour until the replay is over. It sets
+    `after_replay` to a function that makes the change.
     """
 
     will_replay: bool  # whether batches will be made again after the load, which must come out as they first did
@@ -100,20 +101,28 @@ class WorkerContext:
         """
         self.info = info
         self.info_was_read = False  # whether users' code has called our `get_worker_info()`
-        self.is_partition = is_partition  # whether it runs one copy of a `Partitioned`, which must see a single rank
-        self.main = main  # the main process's generators, if the worker runs there on the user's own object
+        # Whether the worker runs one partition of a `Partitioned` stream, which must not split its data by rank again.
+        self.is_partition = is_partition
+        # The main process's generators, if the worker runs in that process on the user's dataset or sampler itself and
+        # not on a copy. Otherwise None.
+        self.main = main
         self.private: PrivateGenerators | None = None  # the generators that the dataset holds, set by `attach`
         self.say: Callable[[str], None] = warn_of_resume  # gives the user a warning
-        # Whether the worker's own generators belong in its state. They do not if each sample seeds them afresh.
+        # Whether checkpoints include the worker's own generators. There is no need if they are reseeded for each
+        # sample.
         self.keeps_own = own is not None and not seeds_each_sample
-        # Whether other code uses the global generators too, so that this worker's states are swapped in for each call.
+        # Whether the worker shares the global generators with other code in its process. If so, `run` swaps this
+        # worker's states into them for each call, and back out afterwards.
         self.is_borrowed = own is not None and is_borrowed
         self.epoch = 0  # the loader's epoch number
         self.seed = 0  # the epoch's seed: the same on all ranks under `seed=`, and otherwise this rank's base seed
         self.best_effort = False
-        self.shard_count = 0  # the shards that a `ShardedStream` had as this epoch began, if it has more now
-        # Whether this epoch began in an old checkpoint format, and keeps its behaviour: a `ShardedStream`'s `read` sees
-        # its real worker, and a batch that fails loses its samples.
+        # If shards were appended to a `ShardedStream` during this epoch, how many it had when the epoch began.
+        # Otherwise 0.
+        self.shard_count = 0
+        # Whether this epoch was resumed from checkpoint format 1 to 3, and so must be read as it was then: inside a
+        # `ShardedStream`'s `read`, `get_worker_info()` gives the real worker and not worker 0 of 1, and the samples of
+        # a batch that fails are lost.
         self.has_old_read_rules = False
         self.restoring: Restoring | None = None
         self.asked: set[str] = set()  # the worker info's fields that users' code has read, if `_records_reads`
@@ -124,7 +133,8 @@ class WorkerContext:
         self._shown_info = self._recording(info) if is_dispatched else info
         self._own = own
         self._ambient = own
-        # The generators to save, or None. `GlobalGenerators` reads the same ones as `own`, but faster if none moved.
+        # The generators to save, or None. If `own` wraps the global generators, they are read through
+        # `GlobalGenerators`, which is faster when none has been drawn from since the last read.
         self._kept = (GlobalGenerators() if own.is_global else own) if own and self.keeps_own else None
         self.last_read: States = {}  # the last result of `read_own`, which is called after every batch
         self._pinned: States | None = None  # if set by `pin_own`, `read_own` returns this and not the live states
@@ -179,9 +189,10 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def reading_unguarded(self, has_old_read_rules: bool) -> Iterator[None]:
-        """If `has_old_read_rules`, behave in the block as checkpoint formats 1 to 3 did, to replay an epoch from then.
+        """If `has_old_read_rules`, read in the block as under checkpoint formats 1 to 3, to replay an epoch from one.
 
-        A `ShardedStream`'s `read` sees its real worker and not worker 0 of 1, and a failed batch loses its samples.
+        Inside a `ShardedStream`'s `read`, `get_worker_info()` then gives the real worker and not worker 0 of 1. And the
+        samples of a batch that fails are lost instead of being yielded again.
         """
         own = self.has_old_read_rules
         try:
@@ -209,7 +220,10 @@ class WorkerContext:
 
     @property
     def was_asked(self) -> bool:
-        """Whether users' code has asked which worker this is. torch's `get_worker_info` counts if `_records_reads`."""
+        """Whether users' code has asked which worker this is.
+
+        A call of our `get_worker_info()` always counts. Use of torch's is noticed only if `_records_reads` is set.
+        """
         return self.info_was_read or not self.asked.isdisjoint(("id", "seed", "dataset"))
 
     def has_drawn(self) -> bool:
@@ -231,7 +245,10 @@ class WorkerContext:
         return seed
 
     def mark_seeded(self) -> None:
-        """Note the generators as freshly seeded. Until one moves, it is left out of the state: seeding restores it."""
+        """Record the generators' states just after seeding.
+
+        Checkpoints leave out a generator that is still in this state, since a resume gets it back by seeding again.
+        """
         self._as_seeded = self._kept.read() if self._kept else {}
         self._moved = set()
 
@@ -245,21 +262,25 @@ class WorkerContext:
         return GLOBAL_NAMES if self.main else frozenset()
 
     def ambient_generators(self) -> WorkerGenerators:
-        """Return the generators that users' code reaches without holding them: the worker's, or the global ones."""
+        """Return the worker's own generators, or the global ones (`random`, NumPy, torch) if it has none of its own."""
         self._ambient = self._ambient or WorkerGenerators()
         return self._ambient
 
     def pin_own(self, is_pinned: bool) -> None:
-        """Make `read_own` keep returning the present states, or end that.
+        """If `is_pinned`, make `read_own` keep returning the current states. Otherwise let it read live states again.
 
-        Samples of later batches may be loading in other threads. Their draws will be undone, so must not be saved.
+        This is for while other threads load samples of later batches. If those draw from the worker's generators, the
+        draws will be undone, so they must not get into a checkpoint.
         """
         self._pinned = None
         if is_pinned:
             self._pinned = self.read_own()
 
     def read_own(self) -> States:
-        """Return the states of the worker's generators that have moved since seeding, and of its dataset copy's."""
+        """Return the states of the worker's generators that were drawn from since they were seeded.
+
+        If the worker has its own copy of the dataset, the generators inside that copy are included too.
+        """
         if self._pinned is not None:
             return self._pinned
         own = self._without_seeded(self._kept.read()) if self._kept else {}
@@ -268,7 +289,10 @@ class WorkerContext:
         return self.last_read
 
     def read_parked(self) -> States:
-        """Return the worker's generators that have moved, as the last `run` left them. Only for `num_workers=0`."""
+        """Return the states in which the last `run` left the worker's generators. Only for `num_workers=0`.
+
+        Generators that have not been drawn from since they were seeded are left out.
+        """
         return self._without_seeded(self._parked)
 
     def read_private(self) -> States:
@@ -281,8 +305,8 @@ class WorkerContext:
     def read_shared(self) -> States:
         """Return the states of the generators that the script or sampler may draw from between two batches.
 
-        Those are the `generator=` arguments, the dataset's own, and without `seed=` the global ones. A worker that runs
-        on a copy of the dataset has none.
+        Those are the `generator=` arguments, the generators inside the dataset, and, unless the loader has `seed=`, the
+        global ones. A worker that runs on a copy of the dataset shares none of them, and gets `{}`.
         """
         main = self.main
         if main is None:
@@ -351,7 +375,11 @@ class WorkerContext:
             torch_private.set_worker_info(outer_info)
 
     def _run_on_private(self, action: Callable[[T], U], argument: T) -> U:
-        """Also swap in the generators that the dataset holds: workers in one process share any in a class or module."""
+        """Run `action` with this worker's states in the generators that the dataset holds, then put the old ones back.
+
+        Each worker has a copy of the dataset, but copies in one process still share a generator that is stored on a
+        class or in a module.
+        """
         private = self._own_private
         assert private is not None
         with private.kept():
@@ -434,7 +462,7 @@ class _Running(threading.local):
 
 
 class HasInfo(Protocol):
-    """Something with a worker info of its own: a sample that loads beside others, or a shard that is being read."""
+    """Supplies the result of `get_worker_info()` while one sample or one shard is being loaded."""
 
     context: WorkerContext
 
@@ -481,7 +509,11 @@ class Sample:
     __slots__ = ("_generator", "_place", "_purpose", "_seed", "context")
 
     def __init__(self, context: WorkerContext, seed: Seed | None, purpose: str, place: int | None) -> None:
-        """`seed` is None without `seed=`. `place` is the position in the epoch; None uses the worker's generator."""
+        """Prepare a generator for the sample at position `place` in the epoch.
+
+        If `place` is None, the sample uses the worker's generator instead. `seed` is the function that seeds the
+        worker's generators, or None if the loader has no `seed=`.
+        """
         self.context = context
         self._seed = seed
         self._purpose = purpose
@@ -500,9 +532,10 @@ class Sample:
         return context.info_with(self._generator)
 
     def switch_to_worker_generators(self) -> None:
-        """Under `seed=`, seed the worker's generators for this sample, whose remaining work runs with no overlap.
+        """Under `seed=`, seed the worker's generators for this sample, and use them for the rest of its loading.
 
-        The worker's torch generator goes on from wherever the sample's own has got to.
+        Call this only when no other sample is loading. If this sample already has a torch generator of its own, the
+        worker's takes over that state, so that the sequence of numbers continues.
         """
         if self._seed is None or self._place is None:
             return

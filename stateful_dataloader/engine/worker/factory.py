@@ -63,7 +63,8 @@ class WorkerFactory(NamedTuple):
     def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
         """Return the workers with these `numbers`, which all run in the calling process or thread."""
         config = self.config
-        # `max_workers` has added this worker, and its id must be below the `num_workers` that it sees.
+        # This is an extra worker, started under `max_workers`. Raise the `num_workers` that `get_worker_info()` reports
+        # to it, so that its id is below that number.
         if numbers[0] >= config.num_workers:
             config = config._replace(num_workers=config.max_workers or 0)
         objects = {number: self._objects_for(where, is_first=number == numbers[0]) for number in numbers}
@@ -101,7 +102,10 @@ class WorkerFactory(NamedTuple):
         return handlers
 
     def _objects_for(self, where: Where, is_first: bool) -> tuple[Any, Any]:
-        """Return one worker's dataset and `collate_fn`. The first in a worker process uses that process's own."""
+        """Return one worker's dataset and `collate_fn`, copied if the worker cannot share them.
+
+        A worker process already has a copy of both, which the first worker in that process uses.
+        """
         if self.config.partitions and (where is Where.INLINE or not is_first):
             return self._copies("a partitioned stream runs several times in one process")
         if where is Where.INLINE:

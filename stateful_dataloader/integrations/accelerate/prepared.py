@@ -95,9 +95,10 @@ class Position(NamedTuple):
     batches: int = 0  # how many batches the loop has received in this epoch
     in_epoch: bool = False  # whether the loop over `epoch` has begun and not ended; still true on its last batch
     ahead: bool = False  # whether the next batch has been read already, which shows that the epoch has one
-    # The loader's state at this position. None for as long as `loader.state_dict(after_batch=...)` can return it.
+    # The loader's state at this position, or None if it has not been taken because `loader.state_dict` can still give
+    # it.
     state: dict[str, Any] | None = None
-    after_batch: int | None = None  # the `after_batch` with which `loader.state_dict` returns the state here
+    after_batch: int | None = None  # the argument for which `loader.state_dict` gives this position's state
 
 
 class PreparedLoader:
@@ -127,7 +128,8 @@ class PreparedLoader:
         self._share = share_of(accelerator, loader)
         self._reads_data = accelerator.is_main_process or not self._share.dispatched
         self._position = Position()
-        # The position at the start of `Trainer`'s present optimizer step. While set, it is saved for `_position`.
+        # The position at the start of `Trainer`'s current optimizer step. While set, it is saved instead of
+        # `_position`.
         self._pinned: Position | None = None
         self._resuming = False  # true from a load until the next iteration starts
         self._length_override: int | None = None
@@ -200,7 +202,8 @@ class PreparedLoader:
         if resuming and position.in_epoch:
             return iterator, upcoming
         self._end_epoch()
-        # Take the state before the new epoch starts, since `after_batch` cannot reach back into an earlier one.
+        # Take the loader's state now: once the new epoch starts, `state_dict` cannot return one from the previous
+        # epoch.
         self._position = self._with_state(self._position)
         if self._pinned is not None:
             self._pinned = self._position
@@ -230,7 +233,8 @@ class PreparedLoader:
         """Return the context in which to read from the loader.
 
         If we split the loader's stream between the processes, a `ShardedStream` that the dataset creates in `__iter__`
-        must read every shard. That stream did not exist when `share_of` ran, so it learns this from the context.
+        must not split its shards by rank as well, or data would be lost. Such a stream does not exist yet when the
+        loader is prepared, so `reading_for_all` tells it to read every shard.
         """
         return reading_for_all() if self._share.yields_rounds else contextlib.nullcontext()
 
@@ -287,7 +291,8 @@ class PreparedLoader:
         if (position.state is not None) != self._reads_data:
             raise StateError(f"{_file_of(stem, own)} was saved with another dispatch_batches; set it as it was")
         self.loader.load_state_dict(position.state or {})
-        # Keep the loaded state only if `_start` will read a batch beyond it. Otherwise `loader.state_dict()` has it.
+        # If `position.ahead`, `_start` will read one batch ahead and so move the loader past the loaded state. Keep
+        # that state for the next save. Otherwise `loader.state_dict()` can still return it.
         self._position = position if position.ahead else position._replace(state=None)
         self._resuming = True
 

@@ -70,7 +70,7 @@ def loader_options(args: TrainingArguments) -> dict[str, Any]:
 
 
 def worker_init_fn(args: TrainingArguments) -> Callable[[int], None]:
-    """Return the function with which `Trainer` seeds its workers. In later releases it also takes the rank."""
+    """Return `Trainer`'s function for seeding workers, with `rank` and `num_workers` bound if it takes them."""
     seed_worker: Callable[..., None] = transformers.trainer_utils.seed_worker
     if "rank" not in inspect.signature(seed_worker).parameters:
         return seed_worker
@@ -78,17 +78,20 @@ def worker_init_fn(args: TrainingArguments) -> Callable[[int], None]:
 
 
 def is_batch_sampler(sampler: object) -> bool:
-    """Whether the sampler that `Trainer` chose yields whole batches. Only later releases have one that does."""
+    """Whether the sampler that `Trainer` chose yields whole batches. Old releases of Transformers have no such one."""
     return isinstance(sampler, getattr(transformers.trainer_pt_utils, "BatchRebalanceSampler", ()))
 
 
 def training_loader(state: object, given: object) -> object:
-    """Return the training loader. A callback is `given` it as an argument, but 4.49 puts it in `state` instead."""
+    """Return the training loader for a callback.
+
+    Transformers passes it to the callback as an argument (`given`), except in 4.49, which puts it in `state`.
+    """
     return getattr(state, "train_dataloader", None) if given is None else given
 
 
 def splits_model(trainer: Trainer) -> bool:
-    """Whether tensor, context or sequence parallelism is on. A release that lacks one of them counts it as 0."""
+    """Whether tensor, context or sequence parallelism is on. A kind that this release lacks counts as off."""
     sizes = [getattr(trainer, f"get_{kind}_size", int)() for kind in ("tp", "cp", "sp")]
     return max(*sizes, getattr(trainer.model, "tp_size", None) or 0) > 1
 
@@ -175,7 +178,8 @@ class HookedTrainer(Trainer):
         self._on_save(output_dir)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        # The file holds a NumPy array, which 4.46 does not tell `torch.load` to expect.
+        # The saved RNG file holds a NumPy array. Transformers 4.46 does not allow `torch.load` to unpickle one, so we
+        # do.
         array = np.zeros(1, np.uint32)
         needed: set[Any] = {array.__reduce__()[0], np.ndarray, np.dtype, type(array.dtype)}
         with torch.serialization.safe_globals(list(needed - set(torch.serialization.get_safe_globals()))):
