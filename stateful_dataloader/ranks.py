@@ -81,8 +81,8 @@ class FoundShare(NamedTuple):
 
     share: Rank
     found: Found  # the stream or sampler, and the path to it
-    # Whether the object that was searched reads from `found`, as far as the path shows. If the path leads through a
-    # global variable or an unrelated object, `found` may be some other data, such as the validation set.
+    # Whether the dataset or sampler that was searched seems to get its data from `found`. False if the path to `found`
+    # leads through a global variable or an unrelated object: it may then be other data, such as the validation set.
     is_read: bool
 
 
@@ -95,7 +95,7 @@ def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Itera
 
 
 def find_shares(source: object, readers: Sequence[RankReader], outside: Iterable[object]) -> Iterator[FoundShare]:
-    """Yield each stream or sampler in `source`, itself included, that shows a world size above 1, outermost first.
+    """Yield each stream or sampler in `source`, itself included, whose world size is above 1, outermost first.
 
     Args:
         readers: Functions that know where other libraries keep their ranks.
@@ -120,11 +120,11 @@ def _is_source(value: object) -> bool:
 
 
 def _may_wrap_data(step: Found) -> bool:
-    """Whether `step`, an object on the path to a stream or sampler, is of a kind that wrappers hold their data in.
+    """Whether `step`, an object on the path from a dataset to an inner stream or sampler, may pass on that one's data.
 
-    Streams, samplers, containers and functions are. Any other object may be a trainer or a data module, which holds
-    other data too. Such an object counts only as an item of a container, like a record in a list of sources, and not if
-    that container holds a function's arguments.
+    Streams, samplers, containers and functions may. Any other object could be a trainer or a data module, which also
+    holds unrelated data such as the validation set. So it counts only if it is an item of a container, like a record in
+    a list of sources, and that container is not a function's arguments or defaults.
     """
     value = step.value
     if step.parent is None or _is_source(value) or is_container(value) or issubclass(type(value), _CALLABLES):
@@ -157,6 +157,7 @@ def reads_for_all() -> bool:
 def may_read_for_all() -> bool:
     """Whether this may be a thread that was started inside `reading_for_all`.
 
-    A new thread does not inherit the context variable, so `reads_for_all` is false in it either way.
+    A new thread does not inherit context variables, so `reads_for_all` is false in it wherever it was started. This is
+    therefore a guess: true on any thread but the main one, once `reading_for_all` has been used in this process.
     """
     return _has_read_for_all.is_set() and threading.current_thread() is not threading.main_thread()

@@ -60,9 +60,10 @@ class HuggingFaceAdapter(LibraryAdapter):
     def __init__(self, target: Any) -> None:
         super().__init__(target)
         self._worker_epochs: list[_WorkerEpoch] = []
-        self._stale_states: list[_ShownState] = []  # of the streams that still show the last epoch's position
+        # One for each stream whose `state_dict()` still gives the previous epoch's position, until it is next read.
+        self._stale_states: list[_ShownState] = []
         self._orders: ShardOrders | None = None  # caches `read_shard_orders`
-        # Each stream's state at the start, by which `at_boundary` tells the streams that have never been read.
+        # Each stream's state as of now. `at_boundary` takes a stream whose state is still the same as never read.
         self._initial_states = [_ShownState(stream) for stream in self._streams]
 
     @property
@@ -82,7 +83,8 @@ class HuggingFaceAdapter(LibraryAdapter):
 
     def starts_afresh(self) -> bool:
         target = self._target
-        # A subclass with a `state_dict` of its own may keep something that outlives the epoch.
+        # The library's own stream carries nothing from one epoch to the next. A subclass that overrides `state_dict`
+        # may do so, and is therefore excluded.
         return _is_stream(target) and type(target).state_dict.__module__.startswith("datasets.")
 
     def state_is_stale(self) -> bool:
@@ -134,7 +136,10 @@ class HuggingFaceAdapter(LibraryAdapter):
         return [list(map(_plain_shard, value)) for value in arguments if isinstance(value, list)]
 
     def _sources(self) -> list[Any]:
-        """Return the `kwargs`, or None, of each stage (file reader, `.map()`, ...). Any list in them lists shards."""
+        """Return the `kwargs` of each stage of the streams, such as a file reader, or None for a stage without any.
+
+        Every list among the values of such a dict is a list of shards.
+        """
         return [vars(step).get("kwargs") for step in self._steps()]
 
     def read_shard_orders(self) -> ShardOrders:
@@ -173,14 +178,15 @@ class HuggingFaceAdapter(LibraryAdapter):
     # Events:
 
     def in_worker(self) -> None:
-        """Move each stream's epoch out of shared memory, or restoring it in one worker would change it in all."""
+        """Give each stream a private epoch number. `datasets` shares it, so restoring one worker's would change all."""
         self._worker_epochs = [_WorkerEpoch(stream) for stream in self._streams]
 
     def at_boundary(self) -> None:
         self._forget_loaded_states()
         for stream in self._streams:
             _rewind_typed_steps(stream)
-        # A stream that has never been read shows its beginning, which is right for the next epoch too.
+        # Until it is read again, a stream's `state_dict()` still gives the old epoch's position, so mark it as stale.
+        # One that has never been read is exempt: its state is the beginning, which is right for the next epoch too.
         unread = {id(shown.stream) for shown in self._initial_states if shown.is_unchanged}
         self._stale_states = [_ShownState(stream) for stream in self._streams if id(stream) not in unread]
 
@@ -214,8 +220,9 @@ class HuggingFaceAdapter(LibraryAdapter):
 class _OneShotState(dict[str, Any]):
     """A loaded state for which `bool()` is True the first time, and False ever after.
 
-    A stream tests its loaded state as each iteration starts, and applies it if it is true. So this state holds for one
-    iteration, even if a user's wrapper starts the next in the middle of a batch, where no hook runs.
+    As each iteration starts, a stream applies its loaded state if `bool()` of that is True. So this state is applied to
+    one iteration only. Clearing it from one of the adapter's hooks would not do: a user's wrapper may start the stream
+    again in the middle of a batch, where no hook runs.
     """
 
     _is_spent = False
@@ -232,8 +239,9 @@ class _OneShotState(dict[str, Any]):
 class _WorkerStart:
     """Replaces one stream's `_iter_pytorch`, so that a loaded state is applied only to this worker's shards.
 
-    That method starts a stream in a worker. It prepares the whole stream before it takes the worker's share, and that
-    first step would use up a `_OneShotState`. It could raise too, since a share's state may have another shape.
+    That method starts a stream in a worker. It prepares the stream twice, each time applying the loaded state: first
+    with all shards, and then with this worker's. The first time would use up a `_OneShotState`, which works only once.
+    It could also raise, since the state of one worker's shards may not fit the whole stream.
     """
 
     def __init__(self, stream: Any) -> None:
@@ -246,8 +254,8 @@ class _WorkerStart:
 
     def _prepare_without_state(self, *args: Any, **kwargs: Any) -> Any:
         stream = self._stream
-        # Hide the loaded state from this one call only. `stream.iter(batch_size)` calls the same method, but does not
-        # go on to select the worker's shards, so that call must see the state.
+        # Remove this replacement at once, so that only this call runs without the loaded state. `stream.iter(n)` calls
+        # the same method, but does not go on to select the worker's shards, so its call must see the state.
         del stream._prepare_ex_iterable_for_iteration
         loaded = stream._starting_state_dict
         stream._starting_state_dict = None
@@ -257,7 +265,8 @@ class _WorkerStart:
             stream._starting_state_dict = loaded
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the stream has no attributes yet when this is unpickled, so it gets its class's own method.
+        # A pickled copy of the stream gets the original method back in place of this replacement. When `getattr` runs,
+        # the copy's instance attributes are not restored yet, so it finds the method of the class.
         return getattr, (self._stream, "_iter_pytorch")
 
 

@@ -35,21 +35,23 @@ class EpochStart(NamedTuple):
     is_first: bool = True  # The main process knows of no earlier epoch, so the dataset is still as it was built.
     seed: int | None = None  # derived from the loader's `seed=` and the epoch; None without `seed=`
     shared_seed: int | None = None  # the same on all ranks, for a dataset that asks for such a seed
-    dataset_epoch: int | None = None  # to pass to the dataset's `set_epoch`, if the worker's copy has to be told
+    dataset_epoch: int | None = None  # if set, the epoch number to pass to `set_epoch` on the worker's dataset
     # The epochs to set on objects inside the dataset that have their own `set_epoch`, by name.
     part_epochs: dict[str, int] = {}  # noqa: RUF012
     shard_count: int = 0  # how many shards a `ShardedStream` had when the epoch began, if it has more now; else 0
-    # The epoch began in checkpoint format 1 to 3 and ends as it would have then: a `ShardedStream`'s `read` sees its
-    # real worker, and a batch that fails loses its samples.
+    # The epoch was resumed from checkpoint format 1 to 3, and keeps the behaviour of those formats until it ends: in a
+    # `ShardedStream`'s `read`, `get_worker_info()` gives the real worker and not worker 0 of 1, and a batch that fails
+    # loses its samples.
     has_old_read_rules: bool = False
 
 
 class FinishedEpoch(NamedTuple):
-    """What a worker needs to know to make a batch again for an epoch that has none left."""
+    """What a worker needs to check a resume from the very end of an epoch, by making one of its batches again."""
 
     carries_over: bool = False  # The saved worker's dataset would have lived on into the next epoch.
     saved: Frozen | None = None  # the dataset's state at the end of the epoch
-    # The saved run may have called the dataset's `set_epoch` in a way that the load could not repeat.
+    # The saved run may have called the dataset's `set_epoch` in a way that the load could not repeat. If the batch
+    # comes out differently, that may be the only cause, so the worker just logs it.
     may_lack_set_epoch: bool = False
 
 
@@ -57,7 +59,8 @@ class Check(NamedTuple):
     """Asks a resuming worker to make an already delivered batch again, to verify that its restored state is right."""
 
     check_batches: CheckBatches  # the batches to make again, with the fingerprints that they should have
-    finished: FinishedEpoch | None = None  # If set, the worker only checks `check_batches.first`, and begins no epoch.
+    # Set if the saved epoch has no batch left. The worker then only checks `check_batches.first`, and begins no epoch.
+    finished: FinishedEpoch | None = None
 
 
 class Start(NamedTuple):
@@ -125,7 +128,8 @@ class Reply(NamedTuple):
     skipped: Sequence[Skipped] = ()
     warnings: Sequence[str] = ()  # for the trainer to issue
     timing: Timing | None = None
-    # Another worker might have made a different batch: this one has state, or the dataset asked which worker it is in.
+    # Whether another worker might have made a different batch from the same task, because this worker has state, or
+    # because the dataset asked which worker it is in.
     depends_on_worker: bool = False
     evidence: Evidence | None = None  # set if a resume may make this batch again to verify itself
     size: int = 0  # the batch's pickled size in bytes if it came from another process, or else 0
@@ -134,7 +138,8 @@ class Reply(NamedTuple):
 def split_request(request: Request) -> tuple[Any, bytes]:
     """Split a request for sending to a process: the user's objects (or None), and a pickled *label* with the rest."""
     if isinstance(request, Start):
-        # Fast path, since a new epoch waits for this message: plain values all fit in the one pickle, with no content.
+        # Fast path, since a new epoch waits for this message. With no state and no check, the request holds none of the
+        # user's objects, so all of it goes into the label.
         if request.state is None and request.check is None:
             return None, pickle.dumps((request.worker, None, None, False, *request.epoch), 5)
         return request, pickle.dumps((request.worker, None, None, False), 5)

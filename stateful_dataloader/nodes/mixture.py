@@ -81,8 +81,8 @@ class Mixture(BuiltinNode[T]):
     copy of the pipeline, of which every worker of every rank runs one.
 
     If a `ShardedStream` has fewer shards than there are copies, several copies read the same shards and each keeps its
-    own rows: up to 16 copies, or as many as there are for each shard. So `read` must give every copy the same rows, and
-    costly work belongs in a `Mapper` after it.
+    own rows. At most 16 copies share a shard, unless there are too few shards for that. So `read` must give every copy
+    the same rows, and costly work belongs in a `Mapper` after it.
 
     Args:
         sources: Nodes or iterables, by name. A resume matches them to their saved positions by these names.
@@ -170,11 +170,11 @@ class Mixture(BuiltinNode[T]):
             self._accounts = {name: account._replace(served=0) for name, account in self._accounts.items()}
 
     def _due_at(self, name: str) -> float:
-        """Return after how many of the mixture's items, or tokens, this source's next is due. The lowest goes next.
+        """Return at what count of the mixture's items, or tokens, this source's next item is due. The lowest is taken.
 
-        An item is due at its middle: with a share of 1/4, at 0.5 / 0.25 = 2, then at 6, 10 and so on. With a `size_fn`,
-        the item is read ahead to learn its size. Without one, each worker and rank has its own offset in place of the
-        0.5, so that they do not all give a rare source's item at the same step.
+        A source with a share of 1/4 gets one item in every 4, due in the middle of each span: at 0.5 / 0.25 = 2, then
+        at 6, 10 and so on. With a `size_fn`, the item is read ahead to learn its size. Without one, each worker and
+        rank has its own offset in place of the 0.5, so that they do not all give a rare source's item at the same step.
         """
         account = self._accounts[name]
         if name not in self._peeked and (self.size_fn is not None or not account.items):
@@ -267,7 +267,8 @@ class Mixture(BuiltinNode[T]):
         self._peeked = {}
         for name in self.sources:
             self._restore_source(name, saved.get(name))
-        # Sources may share a generator, so the snapshot of one that holds any can change without its being read.
+        # Note the sources that hold a random generator. Another source may draw from the same one, so their snapshots
+        # can change even while they are not read, and must not be cached.
         self._holding = {name for name, node in self.sources.items() if any(held.found for held in held_in(node))}
 
     def _restore_plan(self, state: State | None) -> None:
@@ -286,9 +287,10 @@ class Mixture(BuiltinNode[T]):
             self._given_up = tuple(state["given_up"])
         has_same_unit = state["sized"] == (self.size_fn is not None)
         self.has_changed |= not has_same_unit
-        # Keeping the saved shares keeps each source's `served`, the count of what it has given under them. That count
-        # is in the wrong unit if `size_fn` was added or removed, and a source that was empty and gets another try would
-        # crowd out the rest to catch up. In those cases leave the shares unset, so that all counts restart from 0.
+        # Each source's `served` counts what it has given under the current shares, and restarts from 0 if `_shares` is
+        # left empty. Restore the shares to keep those counts, except in two cases. If `size_fn` was added or removed,
+        # the counts are in the wrong unit (items or tokens). If a source that was given up as empty gets another try,
+        # its count is far behind, and it would crowd out the others to catch up.
         if has_same_unit and len(self._given_up) == len(state["given_up"]):
             self._shares = dict(state["shares"])
 
@@ -306,7 +308,10 @@ class Mixture(BuiltinNode[T]):
             (context.say if context else warnings.warn)(Advice(_STAGES_RESTART))
 
     def _first_turn(self) -> int:
-        """Return how many times the mixture has started before, so that workers get other shares at each start."""
+        """Return how many times the mixture has started before, counting the loader's earlier epochs.
+
+        Sources are divided among the workers by this number, so that a worker gets a different part at each start.
+        """
         return self._clock.passes + (self._placement.epoch if self._placement else 0)
 
     def _find_copies(self) -> None:

@@ -42,14 +42,18 @@ class BatchSampler(torch.utils.data.BatchSampler):
 
 
 class _BatchIterator(Iterator[list[int]]):
-    """The iterator of a `BatchSampler`. Like torch's, it puts off `iter(sampler)`, which may draw random numbers."""
+    """The iterator of a `BatchSampler`.
+
+    Like torch's, it calls `iter(sampler)` only when that is first needed, so any random draws happen at the same point.
+    """
 
     def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
         self.sampler = sampler
         self.batch_size = batch_size
         self.drop_last = drop_last
         self.samples_yielded = 0
-        self._exhausted = False  # A sampler may rewind itself at its end, so its own state cannot show this.
+        # Whether the sampler has run out. Its own state cannot tell, since it may reset its position at its end.
+        self._exhausted = False
 
     @functools.cached_property
     def sampler_iter(self) -> Any:

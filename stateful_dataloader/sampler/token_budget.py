@@ -34,7 +34,7 @@ class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
     Every epoch has the same number of batches. `set_epoch` changes their order, and regroups samples whose lengths are
     within 4% of each other. Lightning calls `set_epoch` only if this sampler is inside a `ShardedSampler`.
 
-    A state from between two epochs loads into a sampler with other arguments. One from mid-epoch needs the same.
+    A state from between two epochs loads even if the arguments below have changed. A state from mid-epoch does not.
 
     Args:
         lengths: The number of tokens in each sample of the dataset. One above `max_tokens` raises `ValueError`.
@@ -91,7 +91,10 @@ class TokenBudgetSampler(CountingSampler, Sampler[list[int]]):
         self.yielded = 0
 
     def _permuted(self, count: int, what: str) -> _Integers:
-        """Return `range(count)` in this epoch's order. `what` gives the samples and the batches different orders."""
+        """Return `range(count)` in this epoch's order.
+
+        `what` is "samples" or "batches". It goes into the seed, so that the two are shuffled independently.
+        """
         if not self.shuffle:
             return np.arange(count)
         return np.array(Permutation(count, self.seed, self.epoch, what).take(range(count)), np.int64)
@@ -124,8 +127,9 @@ def _buckets_of(lengths: _Integers) -> _Integers:
 def _batch_bounds(lengths: _Integers, buckets: _Integers, max_tokens: int) -> list[int]:
     """Return where each batch begins and the last one ends, among the samples sorted by bucket.
 
-    The bounds must hold for any order within the buckets. So a batch is padded as if it had its first bucket's longest
-    sample, and each of its samples is counted as the shortest of its bucket.
+    A bucket is a group of samples of nearly equal lengths, which each epoch puts in a new order. The bounds must suit
+    every such order, so they assume the worst: a batch is as wide as the longest sample of its first bucket, and each
+    of its samples is as short as the shortest of its bucket.
     """
     descending = np.sort(lengths)[::-1]
     in_order = np.sort(buckets)

@@ -53,7 +53,7 @@ class ShardIsFolder(UnreadableShard, IsADirectoryError):
 
 
 class FileChanged(Exception):
-    """The file was replaced in mid-read, so the next bytes would be of another version. The message has no secret."""
+    """The file was replaced in mid-read, so further bytes would be of another version. The message is safe to show."""
 
 
 class NotTheFile(Exception):
@@ -164,9 +164,10 @@ def _retry_after(error: BaseException) -> float:
 
 
 def _mask_secrets(message: str, url: str, options: Mapping[str, Any]) -> str:
-    """Replace with *** each word of `message` that occurs in the options, or only in the URL's credentials or query.
+    """Return the error `message` with *** for every word that may be a secret.
 
-    A complaint about an argument is worth showing, but it often quotes that argument.
+    Those are the words in `options`, and the words that `url` has only in its credentials or query. An error about a
+    wrong argument is worth showing, but it often quotes that argument.
     """
     given = _words_in(url) - _words_in(without_secrets(url)) | _words_in(options)
     return re.sub(r"[^\W_]+", lambda word: "***" if word[0] in given else word[0], redact(message))

@@ -49,9 +49,11 @@ _FIRST_BYTES = 4096  # how much of a list's first file is compared between ranks
 # A `partial`'s arguments and a function's defaults. These tuples are not lists of files, though their items may be.
 _ARGUMENT_TUPLES = ("args", "__defaults__")
 
-# For `FileCheck`: by stream class and `count`, the distinct checksums of the files of the streams built here, in order.
+# The checksums of the files of the streams built in this process, in order and without repeats. There is one list for
+# each stream class and number of copies. `FileCheck` compares these lists between ranks.
 _built: defaultdict[str, list[int]] = defaultdict(list)
-# The keys in the process group's store that this rank has compared, so one refused stream does not fail later ones too.
+# The keys in the process group's store under which this rank has already compared a stream's files with other ranks'.
+# Later streams skip these keys, or one stream's mismatch would be raised again for each stream built after it.
 _compared: set[str] = set()
 
 
@@ -215,17 +217,17 @@ class FileCheck:
         return self._kind, self._checksum
 
     def __setstate__(self, state: tuple[str, int]) -> None:
-        """Add the stream to those built in this process. One that is sent to a spawned rank counts as built there."""
+        """Add the stream's checksum to `_built`. This also runs on unpickling, so a spawned rank lists it too."""
         self._kind, self._checksum = state
         self._has_passed = False
         if self._checksum not in _built[self._kind]:
             _built[self._kind].append(self._checksum)
 
     def compare_with_other_ranks(self) -> None:
-        """Raise `ValueError` if another rank has noted other files for this stream.
+        """Raise `ValueError` if another rank has stored a different checksum of this stream's files.
 
-        Ranks match their streams by the order in which they were built. So earlier streams are compared too, since one
-        more or fewer would pair this stream with the wrong one.
+        A rank's n-th stream is compared with the other ranks' n-th. So the streams built before this one are compared
+        too: if a rank had built one more or one fewer, this stream would be paired with the wrong one.
         """
         own = group_rank()
         if own is None or self._has_passed:
@@ -243,7 +245,8 @@ class FileCheck:
 
 def _compare(key: str, rank: int, checksum: int) -> None:
     """Note `checksum` under `key` if no rank has yet, and raise if one has noted another."""
-    # torchrun keeps its store when it restarts a job, whose files may have changed.
+    # torchrun keeps its store when it restarts a job, and the files may have changed by then. So each restart has its
+    # own keys, which keeps it from being compared with checksums from before.
     store = torch_private.store_under(f"stateful_dataloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
     first, noted = map(int, store.compare_set(key, "", f"{rank} {checksum}").split())
     if noted != checksum:

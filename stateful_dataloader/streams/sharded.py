@@ -194,7 +194,7 @@ class ShardedStream(RankedDataset[T_co]):
         return WorkerId(*self._ranks(), info.id if info else 0, info.num_workers if info else 1, seed)
 
     def _hides_ranks(self) -> bool:
-        """Whether `read` must see a single rank, because the data is divided among the ranks outside it."""
+        """Whether the shards are already divided among ranks, so that `read` must not split a shard by rank again."""
         return self.world_size > 1 or is_shared_out()
 
     def _epoch_in(self, loader_epoch: int) -> int:

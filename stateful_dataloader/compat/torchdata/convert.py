@@ -127,7 +127,7 @@ def _convert_stream(
 
 
 def _with_epoch_of(worker: WorkerSnapshot, config: EpochConfig) -> EpochConfig:
-    """Return `config` with the epoch that the worker's dataset state names, as a Hugging Face stream's does."""
+    """Return `config` with the "epoch" from the dataset's saved state, if it has one, as a Hugging Face stream does."""
     state = worker.parts.get("object")
     epoch = state.get("epoch") if isinstance(state, Mapping) else None
     if type(epoch) is not int:
@@ -193,8 +193,8 @@ def _tasks_since_snapshot(
             "say which samples those held",
             "Load a checkpoint from a step that is a multiple of snapshot_every_n_steps",
         )
-    # At its end, torch's `RandomSampler` makes one extra draw. `overrun=True` marks that as made, so that this reader
-    # does not move the user's generator.
+    # When it is exhausted, torch's `RandomSampler` draws from its generator once more. `overrun=True` says that this
+    # draw was made already, so that reading to the end here does not advance the user's generator.
     reader = SeekableReader(batching, state._replace(overrun=True), rng, None, None)
     tasks: list[Task] = []
     while len(tasks) < old.since_snapshot and (task := reader.pull(0)):
@@ -227,9 +227,9 @@ class _ConvertedSampler(NamedTuple):
     """Our state for the sampler, and where in the epoch that state is."""
 
     state: SamplerState | None  # None if the epoch is over and there is nothing to restore
-    batches: int = 0  # delivered before `state`
-    samples: int = 0  # delivered before `state`
-    skip: int = 0  # batches delivered after `state`
+    batches: int = 0  # the batches delivered before the position that `state` describes
+    samples: int = 0  # the samples in those batches
+    skip: int = 0  # the batches delivered after that position, which a resume has to pass over
 
 
 def _convert_sampler(old: TorchdataState, settings: Settings) -> _ConvertedSampler:
@@ -287,7 +287,10 @@ def _samples_before_snapshot(old: TorchdataState, batching: Batching) -> int:
 
 
 def _batches_before_snapshot(old: TorchdataState, batching: Batching, samples: int) -> int:
-    """Return how many of this loader's batches hold `samples`. Raise if a new batch size cannot end at that sample."""
+    """Return how many of this loader's batches the epoch's first `samples` samples make up.
+
+    Raise if they end in the middle of a batch, as they may if the batch size has changed. A short last batch is fine.
+    """
     batches, rest = divmod(samples, batching.size)
     if rest and batches + 1 != old.pulled and not old.finished:
         raise _refusal(f"it had delivered {samples} samples, which batches of {batching.size} cannot skip")
@@ -322,7 +325,8 @@ def _seekable_state(
 
 def _iterated_sampler_state(old: TorchdataState, batching: Batching, parts: Parts, samples: int) -> WorkerState:
     """Return the state of a sampler that the loader has to iterate, and whose own state torchdata saved in `parts`."""
-    # A sampler may rewind itself when it is exhausted, so only a short last batch shows that it had run out.
+    # A sampler may reset its position when it is exhausted, so its saved state cannot tell whether it had run out. The
+    # only sign of that is a last batch with fewer samples than the batch size.
     whole_batches, rest = divmod(samples, batching.size)
     ran_out = batching.lazy and rest > 0 and whole_batches + 1 == old.pulled
     if old.finished and old.num_workers and not ran_out:
@@ -399,7 +403,8 @@ def _worker_in_mid_epoch(parts: Parts, steps: int, steps_to_replay: int = 0, tas
 def _worker_at_end(parts: Parts) -> WorkerState:
     """Return the state of a worker whose snapshot was taken once it was exhausted.
 
-    Its iterator's state is loaded too, since loading that may restore something that outlives the epoch.
+    The iterator's state is kept as `previous_epoch_tail`, which a resume loads first. The iterator has no items left,
+    but its `load_state_dict` may restore something in the dataset or sampler that the next epoch uses.
     """
     user_state = freeze({"object": parts["object"]}) if "object" in parts else None
     tail = _worker_in_mid_epoch(parts, 0) if "iterator" in parts else None

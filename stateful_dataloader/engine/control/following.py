@@ -31,7 +31,8 @@ class Pass(NamedTuple):
     is_named: bool = False  # `set_epoch` was called for it.
     body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop opened it, counted from 1, or 0 if none
     is_aside: bool = False  # It is an extra pass, such as an evaluation, which `state_dict()` never describes.
-    is_overtaken: bool = False  # A newer pass has ended or had `set_epoch`, so no save describes this one again.
+    # A newer pass has run to its end or had `set_epoch` called for it, so `state_dict()` never describes this again.
+    is_overtaken: bool = False
 
     @property
     def is_final(self) -> bool:
@@ -43,12 +44,16 @@ class Pass(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """The circumstances of a call of `iter(loader)`. The *followed* iterator is the one that saves describe so far."""
+    """The circumstances of a call of `iter(loader)`, which decide the epoch that the new iterator begins.
+
+    The *followed* iterator is the earlier one whose position `state_dict()` has been saving so far.
+    """
 
     body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop is running, counted from 1, or 0 if none
-    is_under_cycle: bool = False  # A `cycle()` is running, and something else opens this iterator.
-    is_driven: bool = False  # A cycle or a framework's adapter opens it. Those leave epochs early on purpose.
-    names_later_epoch: bool = False  # `set_epoch` has named a later epoch than the followed iterator's.
+    is_under_cycle: bool = False  # The loader's `cycle()` is running, but the new iterator is opened by other code.
+    # `cycle()` or a framework's adapter opens the new iterator. If they left the previous one early, it was on purpose.
+    is_driven: bool = False
+    names_later_epoch: bool = False  # `set_epoch` was called with a higher number than the followed iterator's epoch.
     # The followed iterator is the first since a load or in this turn of `epochs()`. If it gave just one batch, as in
     # `next(iter(loader))`, it is undone, and the new iterator gives that batch again.
     has_free_look: bool = False
@@ -86,25 +91,33 @@ def opening(followed: Pass, scope: Scope) -> Opening:
 
 
 def overtakes(followed: Pass, older: Pass) -> bool:
-    """Whether `state_dict()` can never describe `older` again, since a newer iterator has ended or had `set_epoch`.
+    """Whether `state_dict()` can never go back to saving the position of the iterator `older`.
 
-    That does not count if one turn of `epochs()` opened both, because `older` may then be the training loop.
+    That is so once a newer iterator, such as `followed`, has run to its end or had `set_epoch` called for it. It does
+    not count if both were opened in the same turn of a `loader.epochs()` loop: `older` may then be the training loop.
     """
     return older.is_overtaken or (followed.is_final and not _share_a_body(followed, older))
 
 
 def may_take_back(other: Pass, followed: Pass) -> bool:
-    """Whether `state_dict()` would describe `other` again, if that gave two batches in a row or ran to its end."""
+    """Whether `state_dict()`, which now saves the position of `followed`, may switch back to the iterator `other`.
+
+    The switch happens when `other` gives two batches in a row, or runs to its end.
+    """
     return not other.is_aside and other.number < followed.number and not overtakes(followed, other)
 
 
 def rivals(followed: Pass, others: Sequence[Pass]) -> list[Pass]:
-    """Return the older iterators that the script can still read, and that `state_dict()` would then describe again."""
+    """Return the iterators older than `followed` that the script can still read, and `state_dict()` may return to."""
     return [other for other in others if other.is_held and not other.is_finished and may_take_back(other, followed)]
 
 
 def described(followed: Pass, others: Sequence[Pass]) -> Pass:
-    """Return the iterator to save: `followed`, or if the script has dropped that, the newest loop that can go on."""
+    """Return the iterator whose position to save.
+
+    That is `followed`, the one saved so far, unless the script has dropped it. Then it is the newest older iterator
+    that can go on and has given enough batches to look like a training loop, if there is one.
+    """
     if followed.is_held:
         return followed
     loops = [each for each in rivals(followed, others) if each.given > (0 if _share_a_body(followed, each) else 1)]
@@ -118,10 +131,13 @@ def is_in_doubt(last: Pass, followed: Pass, body: int) -> bool:
     """
     if last.number == followed.number:
         return False
-    if last.is_aside:  # Scripts save inside their training loop, so what seemed an extra loop may really be that one.
+    # `last` was taken for an extra loop, such as an evaluation. But scripts save inside their training loop, so if the
+    # save comes in the middle of `last`, that may be the training loop after all.
+    if last.is_aside:
         has_rival = followed.is_held or followed.is_finished
         return last.is_held and not last.is_finished and last.given > (1 if has_rival else 0)
-    # One batch from `followed` and then all of `last`: either may be the training loop, and the other a check of it.
+    # In one turn of `epochs()`, `followed` gave one batch and then `last` ran to its end. Either may be the training
+    # loop, with the other only inspecting the data.
     if _share_a_body(last, followed):
         return last.is_finished and followed.given == 1
     return not body and last.number < followed.number and overtakes(followed, last)

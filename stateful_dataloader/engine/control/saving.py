@@ -59,14 +59,17 @@ def early_exit_to_save(
 def early_exit_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects) -> EarlyExit:
     """Return the dataset and the sampler as the next epoch would find them, if this one is left at `state`.
 
-    Call it before `state_to_save`, which drops the recent steps that are needed to bring a stream there.
+    Call it before `state_to_save`. That drops a stream's last steps, which a resume must replay to get the stream into
+    the same condition.
     """
 
     def as_the_next_epoch_finds(worker: WorkerState | None, user: UserState) -> WorkerState | None:
         may_have_attributes = user.attributes and (epoch.status.awaits_iterator or user.attributes.read())
         if worker is None or not (user.has_state() or may_have_attributes):
             return None
-        has_only_begun = worker.started and not worker.steps  # `iter()` alone may have changed the object.
+        # `iter()` alone may have changed the dataset or sampler. So even with no batch made, keep the worker's state as
+        # `previous_epoch_tail`, which a resume replays.
+        has_only_begun = worker.started and not worker.steps
         left = WorkerState(previous_epoch_tail=worker) if has_only_begun else carry_over(worker)
         present = user.try_capture() if epoch.status.objects_are_current and not epoch.is_ahead else None
         return trim(left._replace(ended=True, user_state=present or left.user_state))
@@ -82,7 +85,10 @@ def early_exit_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserO
 def checkpoint_in_the_past(
     present: Checkpoint, past: EpochStatus, epoch: Epoch, settings: Settings, objects: UserObjects
 ) -> Checkpoint:
-    """Return the checkpoint for `after_batch`. `past` is the epoch's status then, and `present` its checkpoint now."""
+    """Return the checkpoint as of an earlier batch of this epoch, which the user has chosen with `after_batch`.
+
+    `past` is the epoch's status after that batch, and `present` is the checkpoint as of now.
+    """
     state = state_to_save(epoch.put_back(past.state), False, settings, objects)
     now, then = (each.sampler and each.sampler.worker for each in (present.state, state))
     if (
@@ -98,7 +104,9 @@ def checkpoint_in_the_past(
     assert rng is not None
     if state.sampler is not None and state.sampler.fingerprint is not None and not state.sampler.overrun:
         overrun = present.state.finished or (present.state.sampler is not None and present.state.sampler.overrun)
-        if not overrun:  # No fetch since then has drawn from `generator=`, so any change in it is the script's.
+        # In mid-epoch, the only draw from the user's `generator=` is the extra one (`overrun`) of an exhausted
+        # `RandomSampler`. Without that, any change since the earlier batch is the script's own, and is kept.
+        if not overrun:
             given = {name: present.rng.generators[name] for name in epoch.rng.given.objects}
             rng = rng._replace(generators=rng.generators | given)
     return present._replace(state=state, skip=past.skip, rng=rng, early_exit=None)
@@ -118,7 +126,7 @@ def has_trainer_changed_objects(present: EpochState, committed: EpochState) -> b
 
 
 def _with_live_objects(state: EpochState, settings: Settings, objects: UserObjects) -> EpochState:
-    """Take new snapshots of a dataset or a sampler that has ended, since the trainer may have changed it."""
+    """Take new snapshots of a dataset or sampler that is exhausted, since the script may have changed it afterwards."""
     if state.finished:
         return _between_epochs(state, settings, objects)
     sampler = state.sampler
@@ -142,9 +150,10 @@ def _with_main_dataset(state: EpochState, present: Frozen | None) -> EpochState:
 
 
 def _with_moved_main_generators(state: EpochState, present: States) -> EpochState:
-    """Drop the dataset's generator states from the epoch's start, unless a resume needs them.
+    """Keep only those of `config.main_generators` that a resume needs.
 
-    It needs those that differ from the `present` ones, and only if some worker has yet to start from them.
+    They are the generators held by the main process's dataset, as they were when the epoch began. A resume needs one
+    only if some worker has yet to start from it, and its state in `present`, which is from now, is different.
     """
     copied = state.config.main_generators
     is_needed = not state.finished and not all(worker.started for worker in state.workers)
@@ -164,7 +173,7 @@ def _trimmed(state: EpochState) -> EpochState:
 
 
 def require_snapshots(state: EpochState) -> None:
-    """Raise `StateError` if some worker has a state of which no snapshot could be taken."""
+    """Raise `StateError` if taking a snapshot has failed for some worker, and it has no earlier one to fall back on."""
     for worker in (*state.workers, state.sampler and state.sampler.worker):
         if worker and worker.lacks_snapshot:
             raise StateError(
@@ -194,7 +203,8 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
         worker = _as_it_stands(objects.sampler, last.worker)
         sampler = SamplerState(worker=worker, pull_size=pull_size, check_batches=last.check_batches)
     elif state.sampler and state.sampler.length:
-        sampler = SamplerState(length=state.sampler.length)  # Merging needs it if other ranks are still in this epoch.
+        # Keep the order's length: merging the ranks' states needs it if other ranks are still in this epoch.
+        sampler = SamplerState(length=state.sampler.length)
     if config.num_workers:
         config = config._replace(main_dataset_state=objects.main_dataset_state(settings))
         if not (config.persistent or any(worker.lacks_snapshot for worker in workers)):
@@ -206,7 +216,7 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
 
 
 def _as_it_stands(user: UserState, worker: WorkerState | None) -> WorkerState:
-    """Return the state of an ended `worker` with a fresh snapshot of its object, if one can be taken."""
+    """Return `worker`, whose epoch is over, with a new snapshot of the dataset or sampler in `user` if possible."""
     snapshot = user.try_capture()
     if worker is None or (snapshot is not None and not worker.ended):
         return WorkerState(ended=True, user_state=snapshot, first_uses=user.first_uses or None)

@@ -40,7 +40,8 @@ class SeekableOrder(NamedTuple):
     build: Callable[[Any], Take]
     draws: bool = False
     seed: int | None = None  # the sampler's own seed, if it has one
-    # Makes the unused draw of torch's `RandomSampler` when it is asked for an index past its end.
+    # When it is exhausted, torch's `RandomSampler` draws one more permutation and uses none of it. This makes that
+    # draw, so that the generator ends the epoch in the same state as under torch.
     overrun: Callable[[torch.Generator], object] | None = None
     distributed: bool = False  # The ranks share the order out, as the fields below describe.
     rank: int = 0
@@ -146,7 +147,8 @@ def _from_drawn_seed(sampler: Any, shuffle_length: int | None, generator: torch.
     `shuffle_length` is the dataset's length if the order is a single permutation, and otherwise None.
     """
     seed = draw_seed(generator)
-    # Built at first use: `DataGenerators.draw` also builds an order only to advance torch's global generator.
+    # Put off the costly shuffle until an index is asked for. `DataGenerators.draw` may call this function only to
+    # advance torch's global generator by the seed's draw, and then discards the result.
     order: Take | None = None
 
     def seeded() -> torch.Generator:

@@ -80,7 +80,8 @@ _NO_HABIT = (
     "before the load, put any that is not meant for the data inside torch.random.fork_rng(), or pass seed=."
 )
 
-# The generators of every iterator in this process that is in mid-epoch, by id. They show which loaders are zipped.
+# The `DataGenerators` of every iterator in this process that is in mid-epoch, by id. Two loaders that are here at
+# the same time may be running side by side, as in `zip(a, b)`.
 _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()
 
 
@@ -99,9 +100,9 @@ class DataGenerators:
         # Whether the loader may skip `end_step` after a batch. Until the script seeds, it has nothing to record.
         self.is_steady = False
         self.ran_at = 0  # when `end_step` last ran, on the counter `clock` that all loaders share
-        # The generators to copy into `own` again whenever the script changes them, until the next batch is made or the
-        # sampler or dataset draws from them. Under torch without workers, a draw between `iter()` and `next()` affects
-        # that batch.
+        # The generators to copy into `own` again whenever the script changes them, even by a mere draw. That lasts
+        # until the next batch is made, or the sampler or dataset draws from them. It imitates torch's loader without
+        # workers, where a draw by the script between `iter()` and `next()` changes the first batch.
         self._to_take_over = GLOBAL_NAMES
         self._seeded: States = {}  # the states that the script's seeding has left since the last batch
         # For each generator that the script has seeded or drawn from since the last batch, its state at that batch.
@@ -115,10 +116,11 @@ class DataGenerators:
         self._drawn_since_load = _NONE  # the generators that the sampler or dataset has begun to use since the load
         # The script's generators at the load. It is None again once the loader has begun an epoch or made a batch.
         self._at_load: States | None = None
-        # Whether the first batch copies the saved run's global generators (each a `StandIn`), and not this process's.
+        # Whether the first batch after a load fills `own` from the script's generator states as the checkpoint has them
+        # (each kept in a `StandIn`), and not from this process's real generators.
         self._uses_stand_ins = False
-        # The generators whose saved state is still to be copied, although the script has drawn from them since the
-        # load.
+        # The generators that the script has drawn from since the load, while their `StandIn` is still at the saved
+        # state. The stand-in lacks those draws, so the resume may be inexact, which `_report_wrong_guesses` logs.
         self._stale_stand_ins = _NONE
         # The copies to write into the real global generators if the first batch is made on another thread than the one
         # that built the loader, since the copies cannot be swapped in there.
@@ -126,7 +128,10 @@ class DataGenerators:
 
     @property
     def shared_with_program(self) -> Names:
-        """The generators that both the model and the dataset may use, if this thread cannot swap the loader's in."""
+        """The generators that the script draws from between batches, if the dataset has to draw from the same ones.
+
+        It has to on any thread but the one that built the loader, since `own` cannot be swapped in there.
+        """
         return _NONE if self.program.may_swap else self._drawn_by_program
 
     def fork(self) -> DataGenerators:
@@ -220,7 +225,8 @@ class DataGenerators:
         if self._to_share:
             program.write({name: self.own[name] for name in self._to_share})
             self._to_share = ()
-        # The model may draw meanwhile. To keep that out of later shuffles, they get a generator of their own.
+        # The model may draw from torch's generator during this call, and its draws would end up in `own`. So that they
+        # do not change later epochs' shuffles, give the shuffles a separate generator.
         if self.notes.order_generator is None:
             self.notes = self.notes._replace(order_generator=self.own.get("torch"))
         self.is_steady = False
@@ -290,8 +296,8 @@ class DataGenerators:
         now = program.generators.read()
         changed = _NONE if now == program.last_seen else differing(now, program.last_seen)
         seeded = self._detector(now).seeded_names(is_new_epoch) if changed or self._at_load else _NONE
-        # A resumed script's `torch.set_rng_state(saved)` can look like seeding. Ignore it if this iterator's copy is
-        # already in that state.
+        # A resumed script that restores its generator with `torch.set_rng_state(saved)` can look as if it had seeded.
+        # Do not count that as seeding if the restored state is the one that `own` already has.
         if self._at_load is not None and now["torch"] == self.own.get("torch"):
             seeded -= {"torch"}
         if self._at_load is None or "torch" in seeded:
@@ -312,9 +318,9 @@ class DataGenerators:
         """After a load, choose for each global generator whether to copy its real state or its `StandIn`.
 
         A checkpoint taken just after `torch.manual_seed(1)` holds the seeded state that the loader was about to copy. A
-        load must not write to the real generator, so a `StandIn` keeps that state. If the resumed script has restored
-        or `seeded` the real generator, the stand-in is dropped. If it has only drawn from it, the stand-in lacks those
-        draws, so the name goes into `_stale_stand_ins` for a warning.
+        load must not write to the real generator, so an object called a `StandIn` keeps that state. If the resumed
+        script has restored the real generator, or has seeded it (`seeded`), the stand-in is dropped. If the script has
+        only drawn from it, the stand-in lacks those draws, so the name goes into `_stale_stand_ins` for a warning.
 
         Returns the generators that the saved run had seeded between its last batch and the save, for the caller to
         treat as seeded now.
@@ -331,10 +337,11 @@ class DataGenerators:
         return still_seeded
 
     def _still_seeded(self, now: States, is_new_epoch: bool) -> States:
-        """Return the generators that were seeded just before the save and still look seeded in `now`, with states.
+        """Return the states in `now` of the generators that were seeded just before the save, and still look seeded.
 
-        One does if its state is unchanged. Another loader may have moved it since, so it also does if its seed is not
-        the one last copied (torch only), or if a new epoch finds it in the same state as the last epoch did.
+        A generator looks seeded if it is still in the state that the seeding left. Another loader may have drawn from
+        it since, so two more signs count: torch's seed differs from the one that this loader last copied, or a new
+        epoch begins with the generator in the state that it had when the previous epoch began.
         """
         notes = self.notes
         names = {name for name, state in notes.just_seeded.items() if now[name] == state}
@@ -346,8 +353,8 @@ class DataGenerators:
     def _as_in_saved_run(self, now: States) -> States:
         """Return the global generators' states `now`, as the saved run would have had them.
 
-        That differs from `now` only between a load and its first batch, for generators that the saved run was about to
-        copy.
+        If the saved loader was about to copy one of the script's generators, the checkpoint has that generator's state
+        (a `StandIn`). From the load until the first batch, that state replaces the one in `now`.
         """
         return now | self.program.stand_in_states() if self._uses_stand_ins else now
 
@@ -379,8 +386,9 @@ class DataGenerators:
     def _finish_load(self, is_new_epoch: bool = False) -> None:
         """End the special treatment of seeding that begins at a load. Do nothing if it has already ended.
 
-        Generators whose seeding was ignored as the script's start-up are moved to unrelated states. If they stayed
-        where they are, the same `manual_seed(42)` an epoch later would change nothing, and so could not be detected.
+        A resumed script's start-up may call `manual_seed(42)`, which the loader ignores. The real generators that were
+        seeded in that way are now moved to unrelated states. If they stayed where they are, the same `manual_seed(42)`
+        an epoch later would change nothing, and so could not be detected.
         """
         if self._at_load is None:
             return
@@ -392,8 +400,8 @@ class DataGenerators:
         # Mix in the loaded states, or every restart of a job would move from `manual_seed(42)` to the same state.
         salt = derive_seed(*checksums_of(self.own).values())
         self._move_program_away(names, salt)
-        # Unless the save came before the first epoch, a generator that it had yet to copy had just been seeded. Record
-        # that seeding, as the saved run would have.
+        # `not_taken_over` names the generators that the saved loader had yet to copy from the script. If an epoch had
+        # begun by then, that is because the script had just seeded them. Record that seeding, as the saved run would.
         if notes.epoch_seed is not None:
             self._seeded = self._seeded | {
                 name: now[name] for name in self._to_take_over.intersection(notes.not_taken_over)
@@ -409,8 +417,9 @@ class DataGenerators:
 
         `is_nested` says that the previous iterator is still open, and may go on.
         """
-        # Leave out generators that the script has not changed. They stand where the loader left them, as they also will
-        # after any restore, so finding one in that state again would be no sign of seeding.
+        # A generator that is in the same state at the start of two epochs is taken to have been seeded, so note the
+        # states now. Leave out those that the script has not changed: they stand where the loader left them, as they
+        # also will after any restore, so a match would be no sign of seeding.
         last_seen = self._as_in_saved_run(self.program.last_seen)
         found = {
             name: last_seen[name]
@@ -431,15 +440,20 @@ class DataGenerators:
         )
         self._drawn_by_program = _NONE
         self._seeded, self._at_last_batch = {}, {}
-        if not is_first:  # A resumed run may not have started the loaders that ran in earlier epochs.
+        # A loader that ran only in earlier epochs must not count as zipped with this one. A resumed run may never have
+        # started it, and would then draw other numbers than this run.
+        if not is_first:
             self.program.ignore_earlier_loaders()
 
     def take_over_again(self) -> None:
-        """After `next(iter(loader))` on a new loader, have the first real epoch copy the script's generators again."""
+        """Make the coming epoch copy the script's generators as a first epoch does, except those already drawn from.
+
+        This is for a loader whose only use so far was `next(iter(loader))`, to look at one batch before training.
+        """
         self._to_take_over = GLOBAL_NAMES.difference(self.notes.drawn)
 
     def diverge_from_fork(self) -> None:
-        """Move to unrelated states, because a newer iterator was forked from this one before its first batch.
+        """Move `own` to unrelated states, because a newer iterator copied it before this one had made a batch.
 
         Otherwise both sides of `zip(loader, loader)` would draw the same numbers.
         """
@@ -464,7 +478,8 @@ class DataGenerators:
         notes = self.notes
         # Record when the script seeds. Seeding before an epoch's first batch counts as seeding before the epoch.
         if batches_before and (self._seeded or notes.seeded_steps):
-            # At the run's second batch there is only one step to judge by, so assume that every step seeds.
+            # `seeded_steps` counts the batches in a row before which the script seeded, and `HABIT_STREAK` means "every
+            # batch". At the run's second batch there has been only one chance to seed, so one seeding counts as that.
             is_only_step = batches_before == 1 and notes.seeded_before_epoch is None
             seeded = {
                 name: HABIT_STREAK if is_only_step or notes.seeded_steps.get(name) else 1 for name in self._seeded
@@ -501,7 +516,7 @@ class DataGenerators:
             self._guess = guess if is_first_after_load else guess._replace(before_epoch=_NONE)
 
     def _report_wrong_guesses(self, state: EpochState) -> None:
-        """Report that the resume may have misjudged the script's seeding, once batches depend on such a generator.
+        """Report any generator whose seeding the resume may have misjudged, but only once the batches depend on it.
 
         A case that is probably inexact gets a `ResumeWarning`. One that may be harmless is only logged.
         """
@@ -539,7 +554,9 @@ class DataGenerators:
     def leave_epoch(self) -> None:
         """Remove this iterator from those that others may be zipped with, as its epoch has ended or it was dropped."""
         if _RUNNING.pop(id(self), None):
-            self.program.reset_stand_ins()  # A loader that begins after this is not zipped with this one.
+            # Resumed loaders may share the checkpoint's generator states (`StandIn`s), which this one's draws have
+            # moved. Put them back, since a loader that begins after this point is not zipped with this one.
+            self.program.reset_stand_ins()
 
     def end_epoch(self) -> None:
         """Update the record of the script's seeding when the iterator is exhausted."""
@@ -572,8 +589,8 @@ class DataGenerators:
         if self.is_steady and real == self.program.last_seen and not self.notes.shared:
             return self.own, self.notes
         now = self._as_in_saved_run(real)
-        # No batch was made since the load, so any seeding is probably the script's start-up. Record only a torch seed
-        # that is new to the run.
+        # No batch was made since the load, so any seeding since then is probably the script's start-up, and must not be
+        # saved as meant for the data. The exception is a `torch.manual_seed` with a number that is new to the run.
         if self._at_load is not None and len(self.own) == 3:
             own = self.own | {name: now[name] for name in self._to_take_over.intersection(self.notes.not_taken_over)}
             notes = self.notes_to_save()._replace(just_seeded=self._still_seeded(now, is_new_epoch))

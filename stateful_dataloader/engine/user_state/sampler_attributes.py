@@ -68,7 +68,7 @@ class ChangedAttributes:
         }
 
     def for_copy(self, made: dict[int, Any]) -> ChangedAttributes:
-        """Return one for deep copies of the samplers. `made` maps the id of each original to its copy."""
+        """Return a `ChangedAttributes` for deep copies of the samplers. `made` maps each original's id to its copy."""
         copies = {name: made[id(each)] for name, each in self._samplers.items() if id(each) in made}
         return ChangedAttributes(copies, made.get(id(self._dataset), self._dataset))
 
@@ -103,8 +103,9 @@ class ChangedAttributes:
     def catch_up(self, moved: dict[str, Any]) -> None:
         """Restore the containers that the training script had changed in place before the save.
 
-        `moved` has all that changed since `iter()`. Iterating up to the checkpoint again has repeated the sampler's own
-        changes, so any container that is still as it was at `iter()` was changed by the script.
+        `moved` has the saved contents of every container that changed between `iter()` and the save. The resume has
+        already iterated the sampler up to the checkpoint, which repeated the sampler's own changes. So a container that
+        is still as it was at `iter()` must have been changed by the script, and only those are written.
         """
         current = self._read_values()
         self.write({name: value for name, value in moved.items() if not self._has_moved(name, current.get(name))})
@@ -129,15 +130,18 @@ class ChangedAttributes:
                 setattr(owner, key, filled)
 
     def rewind(self) -> None:
-        """Set the `tracked` attributes back to their first values, before a load.
+        """Before a load, set the `tracked` attributes back to the values that they had before iteration changed them.
 
-        The state that is about to be loaded lacks any attribute that had not changed yet when it was saved.
+        A state leaves out any attribute that had not changed yet at the save, so the load alone would not reset it.
         """
         self.end()
         self.write({name: pickle.loads(data) for name, data in self._as_built.items()})
 
     def imitate(self, other: ChangedAttributes) -> None:
-        """Copy the attributes' first values from `other`, so that `rewind` works on copies of its samplers."""
+        """Copy from `other` the values that the attributes had before iteration changed them, which `rewind` restores.
+
+        This object's samplers are copies of `other`'s, and may have been made after those changes.
+        """
         changed = other._changed()
         self._as_built = {name: data for name, data in (other._at_iter or {}).items() if name in changed}
         self._as_built |= other._as_built
@@ -156,7 +160,10 @@ class ChangedAttributes:
 
     @contextlib.contextmanager
     def ending(self) -> Iterator[None]:
-        """Do what `end` does. In the block, `read_at_iter` still works, and covers all that the iteration changed."""
+        """Finish any running iteration, and add the attributes that it changed to `tracked`.
+
+        Their values from `iter()` are kept until the block ends, so that `read_at_iter` can return them inside it.
+        """
         self._has_iterated |= self._at_iter is not None
         self._track(self._changed())
         yield
@@ -180,7 +187,8 @@ class ChangedAttributes:
     def forget_failed_step(self, tracked_before: frozenset[str]) -> None:
         """Stop tracking the attributes that were changed only by a call of the sampler which raised.
 
-        They may count attempts, for example, and a retry would fail for ever if they were set back.
+        Such an attribute may count failed attempts. If the loader set it back before each retry, the sampler would
+        see a first attempt every time, and could fail for ever.
         """
         self._set_by_trainer |= self.tracked - tracked_before
         self.tracked = tracked_before
@@ -219,7 +227,7 @@ class ChangedAttributes:
         current = {}
         for owner_name, owner in (owners or self._owners).items():
             epoch_keys = EPOCH_ATTRIBUTES if has_epoch(owner) else ()  # The epoch is saved separately.
-            # A count often begins as a class attribute.
+            # Include the class's integers: a count `calls = 0` is not on the instance until `self.calls += 1` runs.
             defaults = {key: value for key, value in vars(type(owner)).items() if type(value) is int}
             for key, value in (defaults | attributes_of(owner)).items():
                 if key not in epoch_keys and not key.startswith("__") and value is not self._dataset:
@@ -253,7 +261,8 @@ def _iterators_in(name: str, sampler: object) -> Iterator[tuple[str, Any]]:
         for number, (place, each) in enumerate(items):
             if not (hasattr(type(each), "__next__") and is_searched_class(type(each))) or is_stateful(each):
                 break
-            shows_address = type(place).__repr__ is object.__repr__  # which would differ from run to run
+            # A dict key with the default `repr` prints its address, which differs from run to run. Use its position.
+            shows_address = type(place).__repr__ is object.__repr__
             yield f"{name}/{key}/{number if shows_address else place}", each
 
 
@@ -286,7 +295,8 @@ def _filled(present: Any, value: Any) -> Any:
     if kind is not type(value):
         return value
     if kind is list:
-        # Fill the items in place too, since they may be views or be shared. That fails if one item is there twice.
+        # Fill the items in place too, since they may be views of an array, or be held by other objects. That cannot
+        # work if the list has the same object twice, as it might need two different contents.
         keeps_items = (
             bool(present)
             and type(present[0]) in _FILLED_IN_PLACE

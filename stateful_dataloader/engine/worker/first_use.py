@@ -35,8 +35,8 @@ from .fetch import gets_many
 
 # The most batches that a checkpoint lists, for one worker, as having created a generator or a stateful object.
 MAX_FIRST_USES = 64
-# A dummy name among those of newly created generators. It says that the first batch changed an object that already held
-# a generator, as by setting `self.is_seeded = True`, so a resume must repeat that batch too.
+# A dummy entry in the set of paths of the generators that a batch has created. It says that the first batch changed an
+# object that already held a generator, as by setting `self.is_seeded = True`, so a resume must repeat that batch too.
 _SET_UP = "set up"
 
 Make = Callable[[Task], tuple[Any, int]]
@@ -56,7 +56,8 @@ class FirstUse:
         # `_is_careful` sends batches through the slower `_make_repeatably`, which can undo one. That is needed for the
         # first batch, and while a loaded state is waiting for the dataset to create its generator or object.
         self._is_first = self._is_careful = True
-        # The dataset's objects as they were after a batch last created a generator, for `_find_unrepeatable` to copy.
+        # A record of the dataset after the first batch, or after the latest one that created a generator. From it,
+        # `_find_unrepeatable` builds copies to test whether a new generator is seeded from the system or the clock.
         # None if the worker skips that test: outside a worker process, or if `seed=` seeds the dataset's generators.
         self._last: _ObjectsBefore | None = None
 
@@ -115,8 +116,9 @@ class FirstUse:
         if self._is_first and not self._seeds_private and search.findings.generators and before.changed_owners():
             names.add(_SET_UP)
         self._is_first = False
-        # Later batches need no undoing once no loaded state is waiting for its object to be created. If this batch has
-        # created the last one, the next call finds that out. After another load, `begin` sets the flag again.
+        # Keep sending batches through this slow method only while a loaded state waits for its object to be created.
+        # `awaited` is from before this batch, so if the batch has ended the wait, the next call clears the flag. After
+        # another load, `begin` sets it again.
         self._is_careful = bool(awaited)
         is_new = self._record_first_use(task, names)
         unrepeatable = self._find_unrepeatable(names - awaited, before, task, generators) if tries_copy else []
@@ -137,10 +139,10 @@ class FirstUse:
         return make(task)
 
     def _set_up(self, task: Task) -> None:
-        """Load one sample before any seeding, and discard it.
+        """Load one sample and discard it, before `seed=` starts to reseed the dataset's generators for each sample.
 
-        A dataset may fill a table from its own generator on first use. Under a sample's seed, that table would differ
-        from worker to worker.
+        A dataset may fill a table from its own generator on first use. If that happened under a sample's seed, the
+        table would differ from worker to worker, since each begins with a different sample.
         """
         user = self._user
         user.note_set_up()
@@ -230,13 +232,19 @@ class _ObjectsBefore:
         self._contents = {id(holder): (holder, _contents_of(holder)) for holder in user.search.containers}
 
     def changed_owners(self) -> list[tuple[Any, dict[Any, Any]]]:
-        """Return the changed objects on the path to a generator or a stateful object, each with its old contents."""
+        """Return each object that has changed since this record was taken, with its old attributes or items.
+
+        Only objects that hold a generator or a stateful object, directly or through others, are included.
+        """
         owners = {id(step.parent.value): step.parent.value for step in self._user.search.ways if step.parent}
         found = [(owner, self._contents.get(id(_container_of(owner)))) for owner in owners.values()]
         return [(owner, entry[1]) for owner, entry in found if entry and not _has_same_items(*entry)]
 
     def copy_of_roots(self, made: dict[int, Any]) -> dict[str, Any]:
-        """Return copies of the dataset and `collate_fn` as they were. `made` gets each copy, by its original's id."""
+        """Return copies of the dataset and `collate_fn` as they were when this record was taken.
+
+        Every object that is copied on the way is added to `made`, under the id of its original.
+        """
         changed = self.changed_owners()
         made.update({id(owner): copy.copy(owner) for owner, _ in changed})
         for owner, contents in changed:

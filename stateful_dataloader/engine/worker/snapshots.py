@@ -38,11 +38,12 @@ FAILED = object()  # stands in for the batch of a step that raised
 
 # Under `snapshot_every_n_steps="auto"`, every this many bytes of state put snapshots one more step apart.
 _AUTO_BYTES_PER_STEP = 16 * 1024
-# The same for a mixture. It is far higher, so that nearly every batch gets a snapshot: a resume can drop one of the
-# sources only if no batch must be replayed.
+# Replaces `_AUTO_BYTES_PER_STEP` for a `Mixture`. It is far higher, so that nearly every batch gets a snapshot: a
+# resume can drop one of the mixture's sources only if no batch must be replayed.
 _AUTO_BYTES_PER_MIXED_STEP = 2 << 20
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
-# A dummy name in `UnsavedGenerators.find`'s result, if the stream holds objects with their own `state_dict()`.
+# `UnsavedGenerators.find` lists this like a generator's name if the stream holds objects with their own `state_dict()`.
+# That makes a resume test itself on earlier batches, as it does for a generator that the stream's state leaves out.
 _PARTS = "its stateful parts"
 
 
@@ -72,14 +73,16 @@ class Snapshotter:
         # Whether the loader uses a `state_dict()` of the dataset, its iterator or an object inside it.
         self._is_stateful = False
         self._takes_snapshots = False  # whether that state is also taken in mid-epoch
-        # Whether the stream's position passes into the next epoch, so that the state keeps this epoch's last steps.
+        # Whether the next epoch may go on from where this one leaves the stream. If so, a checkpoint keeps this epoch's
+        # last steps (its *tail*), which a resume replays to get the stream there.
         self._keeps_tail = False
         self._due_in = 1  # steps until the next snapshot
         self._has_stepped = False
         self._sent_state = b""
         self._sent_generators: States = {}
         self._sent_first_uses: list[Any] = []
-        self._first_uses_before = user.first_uses  # `first_uses` as the current step began
+        # The list of tasks that created a generator or a stateful object, as it was when the current step began.
+        self._first_uses_before = user.first_uses
         # The iterator, if it reports progress as a `ShardedStream`'s does.
         self._reporter: ReportsProgress | None = None
         self._milestone = 0  # a count that `_reporter` raises when it wants a snapshot, as at a shard's end
@@ -93,8 +96,8 @@ class Snapshotter:
     def before_iter(self, is_as_built: bool) -> Snapshot:
         """Return the snapshot from which the epoch starts, taken just before `iter()`.
 
-        With snapshots turned off, the dataset's state is left out only if the dataset `is_as_built`, since a resume can
-        then build it again.
+        The dataset's state is included even if periodic snapshots are turned off, unless `is_as_built` says that the
+        dataset is unchanged since it was built. A resume then gets the same state from its own new dataset.
         """
         is_wanted = self._uses_state and (bool(self._config.interval) or not is_as_built)
         snapshot = self._user.try_capture() if is_wanted else None
@@ -112,7 +115,8 @@ class Snapshotter:
     def resume(self, iterator: Any, state: WorkerState, shared_after_replay: States, is_due: bool) -> None:
         """Go on from `state`, to which the worker has just been restored.
 
-        `is_due` forces a snapshot at the next step, so that no later replay spans this resume.
+        `is_due` forces a snapshot at the next step. It is set if the stream now goes on differently, as a `Mixture`
+        with new weights does: a later resume could not replay from the old snapshot across that change.
         """
         self.follow(iterator)
         self._unsaved.resume(state)
@@ -144,7 +148,7 @@ class Snapshotter:
         return snapshot
 
     def before_step(self, task: Task) -> None:
-        """Note what `after_step` will compare with."""
+        """Note the state before a step, so that `after_step` can tell which generators it created or drew from."""
         self._first_uses_before = self._user.first_uses
         is_replayed = self._context.main is not None and (
             self._is_stateful or self._config.is_stream or task.is_check_batch
@@ -204,7 +208,8 @@ class Snapshotter:
         """Set `evidence`, so that a resume can make this batch again and compare.
 
         If the loader runs in another thread, the model may draw from the same generators at the same time, and no
-        resume can repeat that. Those generators are left out, so that a batch which drew from them fails the check.
+        resume can repeat that. The states of those generators are left out of `evidence` on purpose: a batch that
+        drew from them then comes out differently when it is made again, so the resume is reported as inexact.
         """
         data = self._context.main and self._context.main.data
         if draws and data and data.shared_with_program:
@@ -217,7 +222,8 @@ class Snapshotter:
         user = self._user
         self._parts = user.parts.found
         self._is_stateful = self._uses_state and user.has_state(self.iterator)
-        # If only objects inside a stream have a `state_dict()`, nothing saves the items buffered in its iterator.
+        # A stream's state is valid in mid-epoch only if the stream or its iterator has a `state_dict()`. It is not
+        # enough that objects inside the stream have one, since nothing would save the items buffered in the iterator.
         holds_in_mid_epoch = config.has_mid_epoch_state and (is_stateful(user.target) or not config.is_stream)
         holds_in_mid_epoch |= is_stateful(self.iterator)
         self._takes_snapshots = self._is_stateful and holds_in_mid_epoch and bool(config.interval)
@@ -227,9 +233,9 @@ class Snapshotter:
     def _draws_to_log(self) -> States | None:
         """Return the generator states that a replay must set before this step, or None if it needs none.
 
-        In the main process, the sampler and the training script may move a generator between two steps, and a replay
-        runs neither. So each generator that this step drew from is logged, unless the replay would leave it right
-        anyway.
+        In the main process, the sampler and the training script may draw from a generator between two steps, and a
+        replay runs neither of them. So for each generator that this step drew from, its state before the step is
+        returned, unless replaying the earlier steps would bring it to that state anyway.
         """
         before = self._before_step
         now = self._context.read_shared()
@@ -256,7 +262,7 @@ class Snapshotter:
         return None if len(sent) == len(self._sent_first_uses) else self._sent_first_uses
 
     def _follow_progress(self) -> int:
-        """Return the iterator's progress mark, and make a snapshot due if it has passed a milestone.
+        """Return the iterator's exact position as an integer, and make a snapshot due if it has passed a milestone.
 
         A milestone, such as the end of a shard, is a point that a resume should not have to read across again.
         """
@@ -270,7 +276,8 @@ class Snapshotter:
     def _consult_adapters(self) -> None:
         """Fall back on replay, or warn, if an adapter knows that a library's stream cannot resume from its state.
 
-        The outcome also decides whether the state keeps this epoch's last steps for the next (`_keeps_tail`).
+        Also set `_keeps_tail`: whether a checkpoint must keep this epoch's last steps for a resume to replay, because
+        the next epoch may go on from where they leave the stream.
         """
         config = self._config
         adapters = self._user.adapters
@@ -335,8 +342,9 @@ class Snapshotter:
 class UnsavedGenerators:
     """Finds the generators that a stream holds and has drawn from in this epoch, but leaves out of its `state_dict()`.
 
-    The loader saves those itself, but cannot know how the stream uses them. So such a snapshot gets a `Proof`: an
-    earlier state, from which a resume tries ways of restoring them until the batches match.
+    The loader saves those generators itself, but cannot know whether the stream draws from them for each item or only
+    in `__iter__`. So the checkpoint also keeps an earlier state (a `Proof`). From there, a resume tries each way of
+    restoring the generators, until the batches that it replays match the saved ones.
     """
 
     def __init__(self, user: UserState) -> None:
@@ -367,8 +375,9 @@ class UnsavedGenerators:
             if name not in self._is_saved:
                 self._is_saved[name] = len(untested) == 1 or self._is_in_state([name], iterator)
         unsaved = [name for name in moved if not self._is_saved[name]]
-        # Report stateful inner objects too, so that the resume is tested on earlier batches: an iterator that resumes
-        # by reading up to its position would advance them a second time.
+        # If the stream holds objects with their own `state_dict()`, add the dummy name `_PARTS`, so that the resume is
+        # tested on earlier batches. An iterator that resumes by reading up to its position would advance those objects
+        # again, after they have been restored.
         return checksums_of(now, [*unsaved, _PARTS] if user.parts.has_any_inside() else unsaved)
 
     def _is_in_state(self, names: list[str], iterator: Any) -> bool:

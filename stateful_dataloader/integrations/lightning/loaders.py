@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 _NO_BATCH = ()  # the batch that Lightning's hooks get on a rank that has run out
-_NEUTRAL = {torch.max: -torch.inf, torch.min: torch.inf}  # by `reduce_fx`, a value that cannot change the result
-_HOOK = "on_before_batch_transfer"  # where a user can replace None by a batch of their own
+# For a metric that is reduced by max or min (its `reduce_fx`), a value to log that cannot change the result.
+_NEUTRAL = {torch.max: -torch.inf, torch.min: torch.inf}
+# The Lightning hook in which a user can replace the None that a rank gets once it has run out of batches.
+_HOOK = "on_before_batch_transfer"
 
 
 def prepare_loader(loader: Any, share_out: Callable[[Any], Any], before_dropping: Callable[[], object]) -> Any:
@@ -100,7 +102,7 @@ def batches_done(loop: FitLoop, loaders: list[StatefulDataLoader[Any]], saved: i
 
 
 class InStepLoader:
-    """`in_step(loader)` as an iterable that Lightning can start once for each epoch. A plain `in_step` lasts for one.
+    """Wraps `in_step(loader)` so that Lightning can iterate it in every epoch. `in_step` itself lasts for one epoch.
 
     It has no `__len__`, since no rank knows how many batches the others have.
     """
@@ -134,13 +136,14 @@ def may_run_out(loop: FitLoop) -> bool:
 
 
 def sit_out(module: LightningModule, overrides: Overrides) -> None:
-    """Make a step whose batch is None give zero gradients, since the other ranks wait for this rank's.
+    """Make a training step give zero gradients if its batch is None, which means that this rank has run out of data.
 
-    This lasts until `overrides` are undone.
+    The step cannot be skipped, since the other ranks wait for its gradients. This lasts until `overrides` are undone.
     """
 
     def zero_loss(*arguments: Any, **keywords: Any) -> torch.Tensor:
-        # DDP waits for a gradient for every weight. A sum over none of its elements is 0 even if the weight has a NaN.
+        # DDP waits for a gradient for every weight, so each must be in the loss. Summing an empty slice of it gives 0
+        # even if the weight has a NaN, which multiplying by 0 would not.
         weights = [weight for weight in module.parameters() if weight.requires_grad]
         return torch.stack([weight.reshape(-1)[:0].sum().real.float() for weight in weights]).sum()
 
@@ -157,8 +160,8 @@ def sit_out(module: LightningModule, overrides: Overrides) -> None:
 def after_first_step(trainer: Trainer, module: LightningModule) -> None:
     """Prepare for a rank running out of batches. Every rank must call this after an epoch's or a resume's first step.
 
-    By then `training_step` has shown what it logs. As a rule no rank has run out yet, so an unsupported setup raises on
-    all ranks together. Later, one rank would raise and the others would hang.
+    Only after a step is it known which metrics `training_step` logs. As a rule no rank has run out by then, so an
+    unsupported setup raises on all ranks together. If the check came later, one rank would raise and the others hang.
     """
     if not any(_defines_hook(owner) for owner in (module, getattr(trainer, "datamodule", None))):
         _check_can_sit_out(trainer, module)
@@ -182,7 +185,10 @@ def _join_epoch_metrics(trainer: Trainer, module: LightningModule) -> None:
 
 
 def _check_can_sit_out(trainer: Trainer, module: LightningModule) -> None:
-    """Raise if a step may run a collective other than DDP's reduction of gradients, which a zero loss would miss."""
+    """Raise unless a rank that has run out of batches can replace its `training_step` by a zero loss.
+
+    That rank would join DDP's reduction of gradients but no other collective, so any other one in a step would hang.
+    """
     synced = [logged["name"] for logged in logged_by_step(trainer) if logged["on_step"] and logged["sync_dist"]]
     obstacles = [f"logs {name!r} with sync_dist=True" for name in synced]
     if not module.automatic_optimization:

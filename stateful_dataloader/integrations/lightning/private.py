@@ -66,7 +66,10 @@ else:
 
 
 def check_release(trainer: Trainer | None = None) -> None:
-    """Raise if the `trainer`'s package has an unsupported release. With no trainer, prefer one that was imported."""
+    """Raise if the installed release of `lightning` or `pytorch_lightning` is not supported.
+
+    Only one of the two is checked: the `trainer`'s own, or with no trainer, preferably one that the script imported.
+    """
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
     trainers = [releases for releases in LIGHTNING if releases.package in packages]
     likeliest = [*trainers, *_IN_USE, *_CALLBACKS][0]
@@ -103,7 +106,10 @@ class Overrides:
         self.replace(trainer._data_connector, "_prepare_dataloader", replacement)
 
     def fill_missing_batch(self, module: LightningModule, stand_in: Callable[[], Any]) -> None:
-        """Use `stand_in()` for a batch that is still None after `on_before_batch_transfer`, or Lightning skips it."""
+        """Replace a batch that is still None after `on_before_batch_transfer` by `stand_in()`.
+
+        Lightning would otherwise skip the training step for that batch.
+        """
         original = module._apply_batch_transfer_handler
 
         def replacement(batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -166,12 +172,12 @@ class FitLoop:
 
     @property
     def reads_ahead(self) -> bool:
-        """Whether Lightning keeps one batch in hand, which is how it spots the last batch if it has no length."""
+        """Whether Lightning fetches one batch ahead, as it does to spot the last batch of a loader with no length."""
         return self.length is None
 
     @property
     def is_exhausted(self) -> bool:
-        """Whether the loader has raised `StopIteration`. With a length, Lightning stops before that happens."""
+        """Whether the loader has raised `StopIteration`. One with a length never does, as Lightning stops by count."""
         return self.reads_ahead and self._fetcher.done
 
     @property
@@ -231,7 +237,7 @@ class FitLoop:
         next(iter(self._combined), None)
 
     def await_new_epoch(self) -> None:
-        """Make Lightning forget the restart, so that the next epoch begins as usual: its hooks, and then `iter()`."""
+        """Clear Lightning's flags for a resumed run, so that the next epoch begins as usual: hooks, then `iter()`."""
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop._restarting = False
             if _has_restart_stages(self._fit):
@@ -241,12 +247,13 @@ class FitLoop:
         """Set the batches that are done in this epoch, and start iterating the loaders from their loaded states."""
         progress = self._epoch.batch_progress.current
         progress.ready = progress.started = progress.processed = batches
-        progress.completed = batches - _has_restart_stages(self._fit)  # From 2.5, Lightning adds the last one itself.
+        # One short from Lightning 2.5 on, which itself adds 1 to `completed` when it resumes in mid-epoch.
+        progress.completed = batches - _has_restart_stages(self._fit)
         iter(self._fetcher)
 
 
 def _has_restart_stages(fit_loop: object) -> bool:
-    """Whether Lightning is 2.5 or later, which at a restart counts the checkpoint's batch as completed by itself."""
+    """Whether Lightning is 2.5 or later. On a resume in mid-epoch, those add 1 to the count of completed batches."""
     return hasattr(fit_loop, "on_iteration_done")
 
 
