@@ -50,7 +50,8 @@ class OwnArguments:
     def __init__(self, loader: object, given: dict[str, Any], has_prefetch_factor: bool) -> None:
         """Check the `given` arguments, and make each an attribute of `loader`, unless a subclass uses that name.
 
-        `has_prefetch_factor` says that the user chose one. torch's constructor fills in 2 otherwise.
+        `has_prefetch_factor` says that the user passed `prefetch_factor`. The loader's attribute cannot tell that,
+        since torch's constructor fills in 2.
         """
         self.has_prefetch_factor = has_prefetch_factor
         self._given = given | {name: check(name, given[name]) for name, check in _CHECKS.items()}
@@ -62,13 +63,15 @@ class OwnArguments:
         return name in self._adjustable
 
     def check_changes_together(self, loader: object) -> None:
-        """Raise `ValueError` if attributes that were set later do not go together with the other arguments."""
+        """Raise `ValueError` if an argument of ours was changed after `__init__` and now conflicts with the others."""
         if self.read(loader) == self._given:
             return
         settings = self.settings_of(loader)
         try:
             check_together(settings._replace(**self._given))
-        except ValueError:  # One of torch's attributes is the cause, as `num_workers = 0` under `max_workers`.
+        except ValueError:
+            # Our original values conflict too, so the cause is a change to one of torch's attributes, which is let
+            # pass. An example is `loader.num_workers = 0` on a loader that was built with `max_workers`.
             return
         check_together(settings)
 
@@ -78,12 +81,13 @@ class OwnArguments:
         for name in self._adjustable:
             value = getattr(loader, name, arguments[name])
             if value is not arguments[name]:
-                with contextlib.suppress(ValueError):  # Only a subclass's own attribute can hold such a value.
+                # Ignore an invalid value: it means that a subclass uses this attribute name for something else.
+                with contextlib.suppress(ValueError):
                     arguments[name] = check_argument(name, value)
         return arguments
 
     def settings_of(self, loader: Any) -> Settings:
-        """Return all of the loader's arguments, torch's too, as the engine takes them."""
+        """Return the present values of all the loader's arguments, both ours and torch's, as one `Settings`."""
         arguments = self.read(loader)
         arguments["adapters"] = ADAPTERS
         arguments["may_prefetch_more"] = not self.has_prefetch_factor and loader.prefetch_factor == 2
@@ -107,7 +111,7 @@ def show_argument(loader: object, name: str, value: Any) -> bool:
 
 
 def check_argument(name: str, value: Any) -> Any:
-    """Return the value of an adjustable argument as the engine takes it, or raise `ValueError`."""
+    """Check an argument that may change between epochs. Return its value in normal form, or raise `ValueError`."""
     return _CHECKS[name](name, value)
 
 

@@ -39,7 +39,9 @@ _numpy_random: Any = np.random  # Some NumPy releases leave `set_bit_generator` 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _JSON = json.JSONEncoder(default=lambda value: value.tolist(), check_circular=False)
 _WORD = struct.Struct("<I")
-_NUMPY_TAIL = struct.Struct("<i?d")  # what follows NumPy's words: the position, a flag for a spare Gaussian, its value
+# In a saved NumPy state, what follows the Mersenne Twister's 624 words: the position in them, whether a Gaussian value
+# is cached for the next draw (the "spare"), and that value.
+_NUMPY_TAIL = struct.Struct("<i?d")
 _SPARE_AS_SAVED = struct.Struct("<?d")  # the last two fields of `_NUMPY_TAIL`
 _MAX_CHILDREN = 1 << 31  # half of what a `SeedSequence` can count, which leaves room for more `spawn()` calls
 _TORCH_HEAD = 24  # bytes at the start of torch's state, which hold the seed and the position
@@ -103,7 +105,8 @@ class TorchGenerator:
 
     def read(self) -> bytes:
         state = self.generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)  # `.numpy()` would go through torch's dispatcher.
+        # Read the bytes directly, to avoid the call through torch's dispatcher that `.numpy()` would make.
+        return ctypes.string_at(state.data_ptr(), state.nbytes)
 
     def write(self, state: bytes) -> None:
         self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -134,7 +137,8 @@ class PythonGenerator:
         self.memory = generator_memory.of_python(self._instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._given,)  # Rebuilt, so that `memory` views the new generator and is not a copy.
+        # `memory` points into the generator, so a copy or an unpickled wrapper must run `__init__` to point at its own.
+        return type(self), (self._given,)
 
     def read(self) -> bytes:
         if self.memory is None:
@@ -206,7 +210,8 @@ class NumpyGenerator:
     def seed(self, seed: int) -> None:
         bits = self._instance._bit_generator
         if type(bits) is np.random.MT19937:
-            self._instance.seed(seed >> 31)  # The low bits would give the same numbers as torch's Mersenne Twister.
+            # Use the high bits. torch seeds the same algorithm from the low 32, so those would repeat torch's numbers.
+            self._instance.seed(seed >> 31)
         else:
             self._instance.set_state(type(bits)(seed).state | {"has_gauss": 0, "gauss": 0.0})
 
@@ -215,7 +220,7 @@ class NumpyGenerator:
         self.memory = generator_memory.of_numpy(self._instance, self._bits)
 
     def _use_bit_generator(self, name: str) -> None:
-        """Give the global `RandomState` the kind of bit generator that a state needs. A user's own is left as it is."""
+        """If this wraps the global `RandomState`, switch it to the bit generator class `name`, such as "PCG64"."""
         if self._given is None and type(self._instance._bit_generator).__name__ != name:
             _numpy_random.set_bit_generator(make_bit_generator(name))
         self._find_memory()
@@ -235,7 +240,10 @@ class Spawner:
             self._sequence.__init__(**json.loads(state))  # A SeedSequence's attributes are read-only.
 
     def seed(self, seed: int) -> None:
-        """Change only the count of children, because the user's code may use the sequence's entropy as a constant."""
+        """Make `spawn()` depend on `seed`, by setting the count of children that the sequence has spawned.
+
+        The sequence's `entropy` is left alone, because the user's code may rely on it staying constant.
+        """
         self._sequence.__init__(**self._sequence.state | {"n_children_spawned": seed % _MAX_CHILDREN})
 
 
@@ -336,7 +344,8 @@ class WorkerGenerators(GeneratorSet):
         self.torch.manual_seed(seed)
         if self.is_global:
             random.seed(seed)
-            np.random.seed(seed >> 31)  # The low bits would give the same numbers as torch's Mersenne Twister.
+            # Use the high bits. torch seeds the same algorithm from the low 32, so those would repeat torch's numbers.
+            np.random.seed(seed >> 31)
 
 
 def global_generators() -> dict[str, Generator]:
@@ -419,12 +428,12 @@ class GlobalGenerators(GeneratorSet):
 
 
 def is_private(name: str) -> bool:
-    """Whether `name` is that of a generator which a user's object holds. Such a name is `attribute path:kind`."""
+    """Whether `name` denotes a generator held by a dataset or a sampler. Such a name is `<attribute path>:<kind>`."""
     return ":" in name
 
 
 def without_spawner(state: bytes) -> bytes:
-    """Return the part of a state that decides the generator's own numbers, without its `SeedSequence`."""
+    """Strip the second line from a NumPy bit generator's state. It holds the `SeedSequence`, used only by `spawn()`."""
     return state.partition(b"\n")[0] if state.startswith(b'{"bit_generator"') else state
 
 
@@ -454,7 +463,10 @@ def checksums_of(states: States) -> dict[str, int]:
 
 
 def is_close(name: str, state: bytes, other: bytes) -> bool:
-    """Whether two states of a global generator share their 624 words, so that one soon repeats the other's numbers."""
+    """Whether two states of the global generator `name` have the same 624 Mersenne Twister words.
+
+    They are then at most 624 outputs apart, so the one that is behind soon repeats the other's numbers.
+    """
     words = slice(_TORCH_HEAD, _TORCH_HEAD + KEY_BYTES) if name == "torch" else slice(KEY_BYTES)
     return state[words] == other[words]
 
@@ -462,8 +474,8 @@ def is_close(name: str, state: bytes, other: bytes) -> bool:
 def elsewhere(name: str, state: bytes, salt: int = 0) -> bytes:
     """Return a state for the global generator `name` that is derived from `state` but gives unrelated numbers.
 
-    The new state has already been drawn from, so that the loader does not mistake it for seeding by the training
-    script.
+    The new state is advanced by a draw or two. A freshly seeded state would make the loader think that the training
+    script had just seeded the generator.
     """
     seed = derive_seed(hashlib.blake2b(state).hexdigest(), salt)
     if name == "torch":

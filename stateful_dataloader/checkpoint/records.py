@@ -70,10 +70,10 @@ class Signature(NamedTuple):
 
 
 class Remaining(NamedTuple):
-    """The offsets into an epoch's order that are left to split among the ranks: `holes`, then all from `start` on.
+    """The part of an epoch's sample order that the ranks split: the offsets in `holes`, then all from `start` on.
 
-    That is the whole order, until the epoch resumes on another number of ranks. Holes are the samples before `start`
-    that a slower rank had not delivered by then.
+    Normally that is the whole order. After a resume on another number of ranks, it is what the old ranks had not yet
+    delivered. Some of them may have been behind the others, and their undelivered offsets below `start` are the holes.
     """
 
     start: int = 0
@@ -81,11 +81,14 @@ class Remaining(NamedTuple):
 
 
 class PullAgain(NamedTuple):
-    """How to make a sampler yield its undelivered indices again, when they are objects that a state cannot hold."""
+    """What a resume needs to make a sampler yield again the indices of batches that were prefetched but not delivered.
+
+    It is saved in place of those indices when they are instances of the user's own classes.
+    """
 
     worker: WorkerState  # the sampler's state before it yielded the first undelivered index
-    pulled: int  # `SamplerState.pulled` at the time of `worker`
-    draws: tuple[States, ...]  # the generators' states before each later request for indices from the sampler
+    pulled: int  # how many samples' indices had been taken from the sampler at that point
+    draws: tuple[States, ...]  # the random generators' states before each request for indices from that point on
     fingerprint: int  # the fingerprint of the undelivered indices
 
 
@@ -102,14 +105,15 @@ class SamplerState(NamedTuple):
     # For torch's samplers and ours, whose order the loader computes itself:
     generator: bytes | None = None  # the state of the torch generator that the order was drawn from
     fingerprint: int | None = None  # the order's fingerprint, which shows whether a resume has rebuilt the same order
-    overrun: bool = False  # The extra draw that torch's RandomSampler makes when it is exhausted has been made.
+    # torch's RandomSampler makes one more, unused, draw when it is read past its end. True once that draw is made.
+    overrun: bool = False
     remaining: Remaining = Remaining()
     shuffled_directly: bool = False  # The shuffle came from `generator` itself, not from a seed drawn from it.
     length: int = 0  # the length of a ShardedSampler's global order, which is known only once the order is built
 
     # For any other sampler, which has to be iterated:
-    worker: WorkerState | None = None  # the sampler's state, kept like a worker's: a snapshot and the steps since
-    pull_size: int | None = None  # how many items each of the steps in `worker` takes from the sampler
+    worker: WorkerState | None = None  # the sampler's last snapshot, and the steps that a resume replays after it
+    pull_size: int | None = None  # how many items one such step takes from the sampler
     undelivered_indices: Any = None  # what the sampler yielded at the `undelivered` positions
     pull_again: PullAgain | None = None  # saved instead of `undelivered_indices` if those are the user's own objects
     check_batches: CheckBatches | None = None  # earlier output of the sampler, which a resume makes again to compare
@@ -120,26 +124,30 @@ class EpochConfig(NamedTuple):
     """The settings that are fixed when an epoch starts."""
 
     epoch: int = -1
-    num_workers: int = 0  # workers with a state each. After a resume with a lower `num_workers`, they share processes.
+    # A resume with a lower `num_workers` argument keeps this many workers, and runs several of them in one process.
+    num_workers: int = 0
     persistent: bool = False
     batch_size: int | None = None
     base_seed: int = 0  # as in torch, where each worker is seeded with `base_seed + id`
     shared_seed: int | None = None  # a seed that is the same on all ranks, for a dataset that needs one
     object_epochs: dict[str, int] = {}  # the epoch set on the dataset, each sampler and each object inside them
     announce_epoch: bool = False  # Persistent workers must call `set_epoch` on their copies of the dataset.
-    announced_parts: tuple[str, ...] = ()  # paths of objects in the dataset, for persistent workers to call `set_epoch`
+    # The attribute paths of the objects inside the dataset on which persistent workers must call `set_epoch`.
+    announced_parts: tuple[str, ...] = ()
     main_dataset_state: Frozen | None = None  # a snapshot of the main process's dataset, which new workers copy
     main_generators: States = {}  # the generators held by the main process's dataset when the epoch began
     shard_count: int = 0  # how many shards a ShardedStream had when the epoch began, if more were appended since
-    # Nonzero for a further `iter(loader)` under the same epoch number, so that `seed=` does not repeat the batches.
+    # Nonzero if `iter(loader)` was called again under the same epoch number. It is mixed into the seeds that come from
+    # `seed=`, since the new iterator would otherwise repeat the previous one's batches.
     variant: int = 0
-    # Set only for an epoch that began in format 1 to 3, so that it ends as it would have there: a ShardedStream's
-    # `read` sees the real worker info, and the samples of a failed batch are lost.
+    # True for an epoch that was resumed from a checkpoint of format version 1 to 3. The rest of it must behave as under
+    # those versions: in a ShardedStream's `read`, `get_worker_info()` gives the actual worker and not worker 0 of 1,
+    # and the samples of a batch that failed are lost.
     has_old_read_rules: bool = False
 
     @property
     def seed_number(self) -> int:
-        """The number that `seed=` is combined with for this epoch: the epoch's own, unless it has a `variant`."""
+        """The number that is hashed with the loader's `seed=` for this epoch: `epoch`, mixed with any `variant`."""
         return derive_seed(self.epoch, self.variant) if self.variant else self.epoch
 
     @property
@@ -159,12 +167,13 @@ class EpochState(NamedTuple):
     samples: int = 0
     failures: int = 0  # how many samples in a row `on_error="skip"` has skipped
     finished: bool = False
-    prefetched: tuple[Any, ...] = ()  # Prefetched batches' `Task`s. A save lists them in `sampler.undelivered`.
+    # The `Task` of each batch that is prefetched but not delivered. A save puts its positions in `sampler.undelivered`.
+    prefetched: tuple[Any, ...] = ()
     check_batches: tuple[CheckBatches, ...] = ()  # for each worker, the batches that a resume makes again as a check
 
     @property
     def is_before_first_epoch(self) -> bool:
-        # A user may number a real epoch -1, but a real epoch has a base seed.
+        # `epoch` is -1 before the first epoch, but also after `set_epoch(-1)`. Only an epoch that ran has a base seed.
         return self.finished and self.config.epoch < 0 and not self.config.base_seed
 
     @property
@@ -177,8 +186,9 @@ class SeedingNotes(NamedTuple):
 
     Without `seed=`, the sampler and the dataset draw from the loader's copy of each global generator, so that batches
     do not depend on what the model draws. When the script seeds a generator, the loader copies its state again. After a
-    load, these notes tell the script's start-up seeding, which must be ignored, from seeding that the saved run would
-    have done too. See `engine/rng/`.
+    load, the loader uses these notes to distinguish two kinds of seeding. A `manual_seed(0)` at the top of the
+    restarted script must be ignored, but a `manual_seed(epoch)` that the saved run would also have made must take
+    effect. See `engine/rng/`.
     """
 
     # `torch.initial_seed()` at several moments. A resumed script that repeats one of these may only be starting up.
@@ -187,15 +197,16 @@ class SeedingNotes(NamedTuple):
     epoch_seed: int | None = None  # the seed when the latest epoch began
     seed: int = 0  # the seed when the loader last copied torch's generator
 
-    # Checksums of the script's generators. A generator that is in the same state again was seeded with the same number.
+    # Checksums of the script's generators' states, by name. If a resumed script's generator has the same checksum, it
+    # was seeded with the same number as in the saved run.
     checksums_at_first_epoch: dict[str, int] = {}
     checksums_at_epoch: dict[str, int] = {}  # checksums from when the latest epoch began
     checksums_at_last_batch: dict[str, int] = {}  # checksums from the last batch before the latest epoch
 
     # The generators that the script seeded before the latest epoch, or None if that epoch is the run's first.
     seeded_before_epoch: tuple[str, ...] | None = None
-    # For each generator that the script has seeded in mid-epoch: before how many of the latest batches in a row it
-    # did so, counted up to 2. At 2, a resume expects the script to seed before every batch.
+    # For each generator that the script has seeded in mid-epoch: how many of the latest batches in a row were preceded
+    # by such seeding, capped at 2. At 2, a resume expects the script to seed before every batch.
     seeded_steps: dict[str, int] = {}
 
     # The generators that the loader had yet to copy from the script at the save. The script's state of each is in
@@ -203,8 +214,8 @@ class SeedingNotes(NamedTuple):
     not_taken_over: tuple[str, ...] = ()
     just_seeded: States = {}  # the states of the generators that the script had seeded since the loader last ran
 
-    # The generators whose copy the sampler or the dataset has drawn from. The script's own were moved to other states
-    # then, so that the model does not get the same numbers.
+    # The generators for which the sampler or the dataset has drawn from the loader's copy. The script's generator was
+    # then moved to an unrelated state, or the model would have drawn the same numbers as they did.
     drawn: tuple[str, ...] = ()
     # The generators that the sampler or dataset drew from directly, on a thread that cannot swap in the copies.
     shared: tuple[str, ...] = ()
@@ -226,7 +237,9 @@ class RngState(NamedTuple):
     generators: States = {}
     data: SeedingNotes | None = None  # None under `seed=`, where the script's seeding does not affect the batches
     salt: int = 0  # Mixed into base seeds, so that ranks resumed from one state draw different augmentations.
-    seeds_private: bool = True  # `seed=` seeds generators held by a dataset or sampler. False if begun in format 1.
+    # Whether `seed=` also seeds the generators that a dataset or a sampler holds. False for a run that began under
+    # version 1 of the checkpoint format, which did not seed them.
+    seeds_private: bool = True
 
     # A user's `set_epoch` may draw random numbers. If it is called again after a load, it must draw the same ones.
     has_set_epoch: bool = False  # `loader.set_epoch` has been called, as `epochs()` and `cycle()` do.
@@ -241,9 +254,10 @@ class RngState(NamedTuple):
 class EarlyExit(NamedTuple):
     """Records that the training loop had left an epoch before its end, as with `break`."""
 
-    is_over: bool = False  # The loop had moved on, as by `set_epoch` with a later number, so the epoch is not resumed.
-    # The state was merged or resharded. If this rank has no batch left, other ranks may, so it must not go on to the
-    # next epoch alone.
+    # The script was done with this epoch, as when it had called `set_epoch` for a later one. A resume skips the rest.
+    is_over: bool = False
+    # True in a merged or resharded state if the ranks may have unequal numbers of batches left. A rank that has none
+    # must then still resume in this epoch, or it would be an epoch ahead of the others.
     waits_for_ranks: bool = False
     dataset: WorkerState | None = None  # a stateful dataset as the next epoch would find it, if `num_workers=0`
     sampler: WorkerState | None = None  # a stateful sampler as the next epoch would find it
@@ -267,7 +281,9 @@ class Checkpoint(NamedTuple):
     rng: RngState = RngState()
     early_exit: EarlyExit | None = None  # set if the epoch is unfinished and the loop had left it
     identity: Identity = Identity()
-    shard_orders: ShardOrders = ()  # for another library's stream that shuffled its shards when it was built
+    # The order of the shards, if the dataset is another library's stream that shuffled them when it was built. If that
+    # shuffle had no seed, a restarted script gets another order.
+    shard_orders: ShardOrders = ()
 
     @property
     def epoch(self) -> int:
@@ -279,7 +295,10 @@ class Checkpoint(NamedTuple):
         return self._replace(signature=self.signature.on(ranks))
 
     def without_check_batches(self) -> Checkpoint:
-        """Return a copy without the batches that a resume makes again to compare, as another rank's would differ."""
+        """Return a copy without the fingerprints of delivered batches, which a resume makes again to check itself.
+
+        They describe this rank's batches, so that check would fail on any other rank.
+        """
         sampler = self.state.sampler and self.state.sampler._replace(check_batches=None)
         return self._replace(state=self.state._replace(sampler=sampler, check_batches=()))
 
@@ -302,9 +321,9 @@ class Destination(NamedTuple):
     """
 
     signature: Signature
-    # A second rank under which to look for this loader's checkpoint: the one in the sampler's or stream's own
-    # attributes, or else the process's. It can differ from `signature.ranks` if a wrapper hides a distributed sampler
-    # or stream. A loader that did not see inside the wrapper has labelled its checkpoint with this one.
+    # The rank in the `rank` attribute of the loader's sampler or stream, or else the process's rank. If that
+    # object wraps a distributed sampler or stream, `signature.ranks` has the wrapped one's rank, which may differ. A
+    # checkpoint is looked up under both, since the loader that saved it may not have found the wrapped rank.
     outer_rank: Rank
     dataset: Any
     batch_size: int | None

@@ -25,7 +25,10 @@ _CALLER_OF_LOAD = 5  # the `stacklevel` that points a warning at the user's call
 
 
 def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoint:
-    """Return a checkpoint for `loader`'s rank. `checkpoints` has every saved rank's, or one that stands for all."""
+    """Return a checkpoint that gives `loader`'s rank its share of what the saved ranks had left of their epoch.
+
+    `checkpoints` has one for each saved rank, or a single one if they differed only in their rank.
+    """
     here = loader.signature
     saved_world_size = checkpoints[0].signature.world_size
     ranks = list(checkpoints) * (saved_world_size // len(checkpoints))
@@ -82,10 +85,10 @@ def warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> No
 
 
 def has_dataset_state(state: EpochState, parts: Frozen | None) -> bool:
-    """Whether any worker has saved state for the dataset that a new worker would lack.
+    """Whether any saved worker holds dataset state that would be lost if a new worker took its place.
 
-    `parts` is a snapshot of the stateful objects inside the present dataset. A worker's snapshot that equals it does
-    not count, since many such objects, like a vocabulary, never change.
+    `parts` is a snapshot of the stateful objects inside the loading loader's dataset, which new workers start from.
+    A saved snapshot that equals it loses nothing. That is common: many such objects, like a vocabulary, never change.
     """
     return any(not worker.user_state.matches(parts) if worker.user_state else worker.tasks for worker in state.workers)
 
@@ -104,7 +107,8 @@ def _with_new_workers(state: EpochState, salt: int) -> EpochState:
 def _reshard_rng(rng: RngState, salt: int) -> RngState:
     """Keep only the random state that decides the order of later epochs, which must be the same on all ranks.
 
-    The global generators and those that the dataset holds are another rank's, and would repeat its augmentations here.
+    `rng` comes from one saved rank, and every new rank gets it. So the states of the global generators, and of those
+    that the dataset holds, are dropped: with them, all new ranks would draw the same augmentations.
     """
     saved = rng.generators
     given = {name: saved[name] for name in saved if not (name in GLOBAL_NAMES or is_private(name))}
@@ -124,7 +128,7 @@ def _reshard_early_exit(saved: EarlyExit, state: EpochState, loader: Destination
 
 
 def _reshard_order(ranks: Sequence[SamplerState], here: Signature) -> SamplerState:
-    # Take the order's fingerprint and length from a rank that has built the order already.
+    # A rank that had yet to compute the epoch's order has no fingerprint or length of it, so prefer one that had.
     built = max(ranks, key=lambda rank: (rank.fingerprint is not None, bool(rank.length and rank.pulled)))
     remaining = remaining_after(ranks, here.order_length or built.length)
     return SamplerState(fingerprint=built.fingerprint, remaining=remaining, length=built.length)
@@ -176,7 +180,8 @@ def _assign(state: EpochState, work: Unassigned, resharding: int, loader: Destin
         identity = WorkerId(here.rank, here.world_size, number, count, _workers_seed(state, loader))
         worker = shards.state_with(shards.resharded_shards(sharding, epoch, identity, work, resharding))
         if here.seed is not None:
-            # Otherwise this worker would repeat what the worker with the same id drew at the start of the epoch.
+            # Give the new worker seeds of its own. The usual ones from `seed=` would make it repeat the random numbers
+            # that the worker with the same id drew at the start of this epoch.
             seed = derive_seed(here.seed, epoch, resharding, state.batches, *identity)
             worker = worker._replace(generators=_seeded(seed))
         workers.append(worker)
@@ -194,7 +199,7 @@ def _sharding(state: EpochState, loader: Destination) -> Sharding:
 
 
 def _shuffle_epoch(state: EpochState) -> int:
-    """Return the epoch by which the stream shuffles its shards: its own if it has one, else the loader's."""
+    """Return the epoch number that the stream shuffles its shards by: the one set on the stream, else the loader's."""
     epoch = state.config.object_epochs.get("dataset", FOLLOW_LOADER)
     return state.config.epoch if epoch == FOLLOW_LOADER else epoch
 

@@ -123,7 +123,10 @@ def _survives_torch_load(value: object) -> bool:
 
 
 def _has_huge_int(scalars: list[Any], kinds: set[type]) -> bool:
-    """Whether an integer in `scalars` is too large for a float: a quick test for any that `torch.load` may refuse."""
+    """Whether an integer in `scalars` overflows a float. `kinds` is the set of the scalars' types.
+
+    Every integer that is too long for `torch.load` does, and one `sum` is quicker than checking each one's length.
+    """
     try:
         sum(scalars if len(kinds) == 1 else filter(int.__instancecheck__, scalars), 0.0)
     except OverflowError:
@@ -203,7 +206,8 @@ def _unpack(value: Any, walk: _Walk) -> Any:
 
 
 def _digest(value: Any, walk: _Walk) -> tuple[int]:
-    # Each result is wrapped in a tuple, so that a container's checksum differs from an equal integer in its place.
+    # Each result is wrapped in a tuple. Otherwise `[inner]` and `[n]` would get the same checksum whenever `n` is the
+    # checksum of `inner`.
     if _is_tagged(value):
         parts = [walk(value[_TAG]), *walk.each(value["parts"])]
     elif type(value) is dict:
@@ -216,7 +220,8 @@ def _digest(value: Any, walk: _Walk) -> tuple[int]:
     else:
         return (0,)
     if float in set(map(type, parts)):
-        parts = [repr(part) if type(part) is float else part for part in parts]  # NaN has many bit patterns.
+        # Use the text of a float, since NaN has many bit patterns and all must give the same checksum.
+        parts = [repr(part) if type(part) is float else part for part in parts]
     return (zlib.crc32(marshal.dumps(parts, 2)),)
 
 

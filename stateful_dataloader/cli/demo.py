@@ -174,7 +174,8 @@ def train(windows: Windows, report: Connection, checkpoint: Path | None, save_at
     """Train from `checkpoint` if that file exists, save to it at step `save_at`, and send each `Step` to `report`."""
     torch.set_num_threads(1)
     resuming = checkpoint is not None and checkpoint.exists()
-    torch.manual_seed(1 if resuming else 0)  # Another seed, so that only the checkpoint can make the runs match.
+    # A resumed run gets a different seed, so that it can match the unbroken run only through the checkpoint.
+    torch.manual_seed(1 if resuming else 0)
     model = nn.Sequential(
         nn.Embedding(256, 16), nn.Flatten(), nn.Linear(16 * _WINDOW, 128), nn.ReLU(), nn.Linear(128, 256)
     )
@@ -205,7 +206,7 @@ def train(windows: Windows, report: Connection, checkpoint: Path | None, save_at
 
 
 class Corpus(NamedTuple):
-    """The text files' bytes joined together, which are never empty and at most `MAX_BYTES`, and the number of files."""
+    """The text to train on, from 1 to `MAX_BYTES` bytes long, and the number of files that it was joined from."""
 
     text: bytes
     files: int

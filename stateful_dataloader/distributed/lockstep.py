@@ -47,7 +47,10 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
 
 
 class InStep(Generator[T | None, None, None]):
-    """The generator that `in_step` returns. Lightning's adapter reads its arguments, to run it anew each epoch."""
+    """The generator that `in_step` returns. It keeps its arguments so that Lightning's adapter can redo the call.
+
+    A generator lasts for one epoch only, and Lightning iterates the same object in every epoch.
+    """
 
     def __init__(self, batches: Iterable[T], group: Group, drop_rest: bool) -> None:
         self.batches = batches

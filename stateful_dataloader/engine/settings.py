@@ -65,7 +65,7 @@ class Settings(NamedTuple):
     adapters: AdapterTypes  # the classes that handle other libraries' datasets
     reported_length: int | None  # the length that `len(loader)` has reported for a stream, if it was called
     partitions: Partitions | None = None
-    may_prefetch_more: bool = False  # The user gave no `prefetch_factor`, so its value is only torch's default.
+    may_prefetch_more: bool = False  # The user gave no `prefetch_factor`, so the loader may exceed the default of 2.
 
     @classmethod
     def for_single_samples(cls, stream: Any, convert: Callable[[Any], Any], adapters: AdapterTypes) -> Settings:
@@ -86,7 +86,7 @@ class Settings(NamedTuple):
 
     @property
     def worker_options(self) -> tuple[object, ...]:
-        """The arguments of ours that workers and their pool are given only once, as they start."""
+        """The arguments added by this package that take effect only when the workers and their pool are started."""
         snapshots = self.snapshot_every_n_steps, self.resume
         faults = self.on_error, self.max_worker_restarts, self.stall_timeout
         return *snapshots, *faults, self.worker_method, self.threads_per_worker, self.max_workers

@@ -86,7 +86,10 @@ class PipelineDataset(RankedDataset[T]):
         return check_state(self.root, root_in(state), is_replayed)
 
     def _keeps_its_parts(self) -> None:
-        """Tell the loader not to save the objects inside or set their epochs, because the nodes do both."""
+        """A marker, never called: the loader must not save the objects inside this dataset or set their epochs.
+
+        The pipeline's nodes do both themselves.
+        """
 
 
 def _seed_names(root: object) -> Iterator[tuple[Any, tuple[str | int, ...]]]:
@@ -123,11 +126,14 @@ def _place(node: Any, placement: Placement) -> None:
 
 
 class _PipelineIterator(Iterator[T]):
-    """One epoch of the pipeline in one worker. The state is here, not on the dataset, as each epoch starts afresh."""
+    """One epoch of the pipeline in one worker.
+
+    `state_dict()` is on this iterator and not on the dataset, since nothing carries over from one epoch to the next.
+    """
 
     def __init__(self, dataset: PipelineDataset[T]) -> None:
         self._dataset = dataset
-        self._pass = dataset._passes  # falls behind the dataset's count once there is a newer iterator
+        self._pass = dataset._passes  # the count of `iter(dataset)` calls now, to detect later that there was another
         self._has_begun = False
         self._returned: deque[T] = deque()  # items of a batch that failed, which are yielded again first
 
@@ -146,7 +152,7 @@ class _PipelineIterator(Iterator[T]):
         self._returned.extendleft(reversed(samples))
 
     def _root(self) -> Node[T]:
-        """Return the last node, which is reset at its first use unless a state has been loaded."""
+        """Return the pipeline's final node. On first use, reset it to the epoch's start, unless a state was loaded."""
         if self._pass != self._dataset._passes:
             raise RuntimeError("a pipeline has one position, and a newer iterator has taken it over; use that one")
         if not self._has_begun:
@@ -170,8 +176,8 @@ class _MixturePipelineIterator(_PipelineIterator[T]):
             restoring.after_replay = functools.partial(self._take_up_new_weights, restoring.will_replay)
 
     def _take_up_new_weights(self, kept_saved_weights: bool) -> None:
-        # If the load kept each `Mixture`'s saved weights, to make the batches since the snapshot again, those are now
-        # made. A mixture takes up its new weights on an ordinary load, so reload the pipeline's present state.
+        # This runs once a resume has replayed the batches since its snapshot. If each `Mixture` kept its saved weights
+        # for that replay, switch to the weights it was built with. Any ordinary load does so, so reload the state.
         if kept_saved_weights:
             root = self._root()
             root.reset(root.state_dict())

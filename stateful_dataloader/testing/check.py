@@ -126,7 +126,10 @@ def check_resume(
 
 
 def _is_unexpected(entry: logging.LogRecord) -> bool:
-    """Filter out the log line about a state from an epoch's last batch, since the check saves there on purpose."""
+    """A logging filter that drops the warning that a resumed epoch is empty.
+
+    `check_resume` saves at each epoch's last batch on purpose, so that warning is expected.
+    """
     return "has no batch left" not in str(entry.msg)
 
 
@@ -155,9 +158,11 @@ class _Check:
         checked = 0
         for cut, state in unbroken.states.items():
             if cut == _START and not self._is_repeatable:
-                continue  # The data is unseeded, and a state from the start cannot hold what is drawn later.
-            # Some states are right for one resume and wrong for a second, such as a count that restarts at a load.
-            # So a run resumed at an odd batch number saves again one batch later, and that state is resumed too.
+                # Two unbroken runs differ, so the data is unseeded. A state from before the first batch cannot fix
+                # random choices that are made only later, so resuming from it could not match.
+                continue
+            # Some bugs show only at a second resume, as when a dataset saves a count that it restarts from 0 at a load.
+            # So every run that resumes at an odd batch number saves one batch later, and that state is resumed too.
             save_at = [Cut(cut.epoch, cut.batches + 1)] if cut.batches % 2 else []
             again = self._resume(cut, state, str(cut), save_at)
             for later, later_state in again.states.items():
@@ -213,8 +218,8 @@ class _Check:
 
         `where` describes the cut in that error.
         """
-        # Use new global seeds, since a restarted script need not set any. Before its first batch, though, a run
-        # still depends on its seed.
+        # Seed the global generators differently from the unbroken run, since a restarted script need not seed them.
+        # The exception is a state from before the first batch, where the order still depends on the script's seed, 0.
         loader = self._build(0 if cut == _START else next(self._seeds))
         try:
             loader.load_state_dict(_without_check_batches(_read(state)))

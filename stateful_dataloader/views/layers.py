@@ -33,7 +33,7 @@ MAX_DEPTH = 100  # layers in one view; far fewer than would exhaust the stack wh
 class Layer(ABC):
     """One step of a view. Its length and the meaning of its positions never change, so views can share it."""
 
-    gets_many: bool  # whether a dataset under this layer has a `__getitems__` that is more than a loop
+    gets_many: bool  # whether a dataset under this layer has a `__getitems__` that does more than loop over its items
 
     def __init__(self, length: int, *under: Layer) -> None:
         self.length = length
@@ -53,17 +53,20 @@ class Layer(ABC):
 
     @abstractmethod
     def source_of(self, position: int) -> tuple[Any, int, Functions]:
-        """Take `get` apart: return the dataset to read, the index in it, and the functions to apply to the item.
+        """Return what `get(position)` would use: the dataset to read, the index in it, and the functions to apply.
 
-        The loader uses this to overlap the reads, while it runs the functions one at a time.
+        With these the loader can read several items concurrently, and still run the functions on one item at a time.
         """
 
     def source_of_many(self, positions: list[int]) -> tuple[Layer, list[int], Functions]:
-        """Take `get_many` apart: return the layer to read, the positions in it, and the functions for each item."""
+        """Return what `get_many` would use: the layer to read, the positions in it, and the functions for each item."""
         return self, positions, ()
 
     def get_list(self, positions: list[int]) -> list[Any]:
-        """Return the items as a list, with coroutines awaited. If `get_many` gives no such list, read one by one."""
+        """Return a list with one item for each position, with any coroutines awaited.
+
+        A dataset's `__getitems__` may return something else, such as a collated batch. Then the items are read singly.
+        """
         items = all_awaited(self.get_many(positions))
         if type(items) is list and len(items) == len(positions):
             return items
@@ -195,7 +198,7 @@ class Shuffled(Reordered):
     def __init__(self, under: Layer, seed: int) -> None:
         super().__init__(under, under.length)
         self._permutation = Permutation(under.length, "view", seed)
-        self._last = -2  # the position last asked for; at first, one that no position follows
+        self._last = -2  # the position last asked for. Not -1, or a first read of 0 would count as reading in order.
 
     def locate(self, position: int) -> int:
         # Given a range, the permutation computes and caches a whole block, which pays off only when reading in order.
@@ -209,7 +212,7 @@ class Shuffled(Reordered):
 
 
 class Drawn(Reordered):
-    """A sample with replacement. Each position is hashed to one under it, so it always gives the same item."""
+    """A random sample of `under`, with replacement. Each position is hashed to an item, so it always gives that one."""
 
     def __init__(self, under: Layer, length: int, seed: int) -> None:
         super().__init__(under, length)

@@ -17,7 +17,10 @@ MAX_BATCHES_BACK = 16
 
 
 class History:
-    """The epoch's status as each recent fetch began. Those are immutable, so keeping them costs no copy."""
+    """Keeps the `EpochStatus` from just before each recent fetch, for `state_dict(after_batch=n)`.
+
+    A status is immutable, so it is kept without copying.
+    """
 
     def __init__(self) -> None:
         self._fetches: deque[EpochStatus] = deque()
@@ -25,11 +28,15 @@ class History:
 
     def reach_back(self, batches: int) -> None:
         self._reach = max(batches, MAX_BATCHES_BACK)
-        self._fetches = deque(self._fetches, maxlen=self._reach + 1)  # One more fetch may have met the end.
+        # One extra entry, for the fetch that finds the epoch's end and delivers no batch.
+        self._fetches = deque(self._fetches, maxlen=self._reach + 1)
         self.add = self._fetches.append  # bound here, since it is called for every batch
 
     def after(self, batches: int, now: EpochStatus) -> EpochStatus | None:
-        """Return the status after that many batches, or None if that is `now`. Raise `StateError` if it is gone."""
+        """Return the status that the epoch had after `batches` batches, or None if the present one, `now`, will do.
+
+        Raises `StateError` if that point is too far back to have been kept, or has not been reached.
+        """
         delivered = batches_of(now)
         fetches = list(self._fetches)
         if now.rng_before is not None:
@@ -52,9 +59,10 @@ class History:
 class TrainerChanges:
     """Tells whether the trainer may have changed its dataset or sampler between two fetches.
 
-    The snapshot from the last batch lacks such a change, so the history then needs a fresh one. A sampler or a
-    map-style dataset with state always counts as changed, since trainers often steer those. A stream's state may be a
-    whole shuffle buffer, too large to take twice for each batch, so the stream's attributes are watched instead.
+    The snapshot taken with the last batch lacks such a change, so `state_dict(after_batch=n)` needs a fresh one from
+    before the next fetch. A sampler or a map-style dataset that has a `state_dict()` always counts as changed, since
+    trainers often adjust those. A stream's state may hold a whole shuffle buffer, which is too costly to snapshot twice
+    for each batch, so a stream counts as changed only if its attributes have changed.
     """
 
     def __init__(self, objects: UserObjects, is_stream: bool) -> None:
@@ -69,7 +77,8 @@ class TrainerChanges:
             self._contents = None
             return
         self._contents = self._contents or ContentsWatch(dataset.search.roots)
-        # A container with more items than the snapshot has bytes must be the stream's data, and is not watched.
+        # Do not watch a container that has more items than the stream's snapshot has bytes. It cannot be part of the
+        # saved state, so it must be the stream's data.
         snapshot = state.workers[0].user_state
         self._contents.note(longest=max(MAX_ITEMS, len(snapshot.data) if snapshot else 0))
         self._are_pending &= bool(state.workers[0].steps_to_replay)
@@ -85,5 +94,5 @@ class TrainerChanges:
 
 
 def batches_of(status: EpochStatus) -> int:
-    """Return the epoch's count of batches, with those that are waiting to be skipped."""
+    """Return the epoch's count of batches, including those that a pending `loader.skip()` will pass over."""
     return status.state.batches + status.skip

@@ -11,7 +11,10 @@ from .lifecycle import IteratorId
 
 
 class Handle(NamedTuple):
-    """What `epochs()` and `cycle()` need of a loader. They call its own methods, which a subclass may override."""
+    """What `epochs()` and `cycle()` need of a loader.
+
+    They call the loader's `__iter__` and `set_epoch`, not just its controller, so that a subclass's overrides run.
+    """
 
     batches: Iterable[Any]  # the loader itself
     set_epoch: Callable[[int], None]
@@ -33,7 +36,7 @@ def epochs(loader: Handle, count: int) -> Iterator[int]:
 
 
 class OpenEpoch:
-    """The epoch that `loader.cycle()` is reading. It is shared, so a second `cycle()` goes on where the first was."""
+    """The epoch that `loader.cycle()` is reading. A loader's cycles share it, so each continues the previous one."""
 
     iterator: Iterator[Any] | None = None
     iterator_id: IteratorId | None = None
@@ -41,7 +44,8 @@ class OpenEpoch:
     def begin(self, loader: Handle) -> Iterator[Any]:
         """Open the loader's next epoch."""
         loader.set_epoch(loader.controller.manager.next_iterators_epoch)
-        # Get the id first: a subclass's `__iter__` may be a generator, which calls ours only at its first batch.
+        # Ask in advance for the id that the new iterator will get. It may not exist yet after `iter()`: a subclass's
+        # `__iter__` may be a generator, which calls the base class's `__iter__` only at its first batch.
         self.iterator_id = loader.controller.expect_cycle()
         self.iterator = iter(loader.batches)
         return self.iterator
@@ -51,12 +55,13 @@ class OpenEpoch:
 
 
 class Cycle(Iterator[Any]):
-    """What `loader.cycle()` returns. It is not a generator, because a dataset's error would end one for good."""
+    """What `loader.cycle()` returns. Unlike a generator, it can go on after an error from the dataset was caught."""
 
     def __init__(self, loader: Handle, open_epoch: OpenEpoch) -> None:
         self._loader = loader
         self._open = open_epoch
-        self._generation: int | None = None  # noted at the first batch, to detect a later load or `close()`
+        # The loader's generation at this cycle's first batch. `load_state_dict()` and `close()` each begin a new one.
+        self._generation: int | None = None
         self._before = loader.controller.manager.last_iterator_id
         loader.controller.add_cycle(self)
 
@@ -71,7 +76,7 @@ class Cycle(Iterator[Any]):
         raise ValueError(f"cycle() would never give a batch: epoch {empty} is empty. Check the dataset and drop_last")
 
     def _join(self) -> None:
-        """Raise if the loader was loaded or closed since the last batch. Leave an epoch that is no longer current."""
+        """Prepare for a fetch. Raise if `load_state_dict()` or `close()` was called since this cycle's last batch."""
         controller = self._loader.controller
         if self._generation is None:
             controller.begin_loop(self._loader.settings(), before_cycle=self._before)
@@ -81,5 +86,7 @@ class Cycle(Iterator[Any]):
             raise RuntimeError(
                 "this cycle began before load_state_dict() or close(), and is out of date; call loader.cycle() again"
             )
-        if self._open.iterator_id != iterator_id:  # `state_dict()` now describes another iterator.
+        # If `state_dict()` would now save the position of another iterator, such as a newer `iter(loader)`, drop the
+        # cycle's iterator. The fetch then opens a new one.
+        if self._open.iterator_id != iterator_id:
             self._open.close()

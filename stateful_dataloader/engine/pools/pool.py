@@ -39,7 +39,10 @@ class Pool(ABC):
     is_inline = False
 
     def __init__(self, size: int, count: int) -> None:
-        """Spread `size` workers over `count` hosts. A worker added later gets its own host, with the same number."""
+        """Spread `size` workers over `count` hosts, which are processes or threads.
+
+        If the pool grows later, each added worker gets a host of its own: worker `n` runs on host `n`.
+        """
         self._size = size
         self._count = count
 
@@ -77,7 +80,7 @@ class Pool(ABC):
         raise NotImplementedError
 
     def give_up(self, host: int, how: str) -> ProcessDied:
-        """Abandon a stalled process or thread, and return the error to raise. `how` says what it did wrong."""
+        """Abandon a stalled process or thread, and return the error to raise. `how` describes the stall in it."""
         raise NotImplementedError
 
     def stack_of(self, host: int, may_disturb: bool) -> str:
@@ -143,7 +146,7 @@ class InlinePool(Pool):
 
 
 class Handler(Protocol):
-    """One worker, which turns requests into replies. An error in the user's code goes in `Reply.failure`, unraised."""
+    """One worker, which turns requests into replies. It returns an error from the user's code in `Reply.failure`."""
 
     def handle(self, request: Request) -> Reply: ...
 
@@ -179,7 +182,7 @@ class QueueAware(ABC):
 
     @abstractmethod
     def set_queue(self, queued: Queued) -> None:
-        """Receive a function that lists the waiting requests, also other workers' in this process or thread."""
+        """Take a function that lists the waiting requests of all the workers in this process or thread."""
 
 
 def show_queue(handler: Handler, queued: Queued) -> None:

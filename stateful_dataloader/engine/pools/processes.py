@@ -33,7 +33,9 @@ from .spawning import FactoryPickler
 # Seconds between checks that an awaited process is alive. Waiting for its socket or pipe to close is not enough,
 # because a child of the worker can keep that open.
 _CHECK_EVERY = 0.2
-_MAX_REAPERS = 8  # bounds the stopped processes that many short epochs can leave running
+# The most background threads that may be waiting for stopped workers to exit. Without a limit, many short epochs could
+# pile up processes that are still exiting.
+_MAX_REAPERS = 8
 
 ProcessT = TypeVar("ProcessT", bound="WorkerProcess")
 
@@ -45,17 +47,18 @@ class ProcessPool(Pool, Generic[ProcessT]):
 
     def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
         _close_descriptors_in_forks()
-        # Wait for an earlier pool's workers on this dataset, or the new ones could read a file that is half written.
+        # A closed pool's workers may still be finishing a sample of this dataset. Wait for them, or the new workers
+        # could read a file, such as a cache, that the old ones have only half written.
         await_busy_workers(factory.subject)
         super().__init__(factory.size, count)
         self._factory = FactoryPickler(factory)
         self._context = context or multiprocessing.get_context()
-        # By number. A process is added before it starts, so that `close` finds it even after Ctrl-C in mid-start.
+        # Keyed by host number. A process is added before it starts, so that `close` finds it after Ctrl-C in mid-start.
         self._processes: dict[int, ProcessT] = {}
         self._is_closed = False
         self._transport_seconds: defaultdict[int, float] = defaultdict(float)
-        # Unlike `weakref.finalize`, this does nothing in a forked child. At exit it runs before `multiprocessing` sends
-        # SIGTERM, which our workers ignore, and then waits for them for ever.
+        # Unlike `weakref.finalize`, `Finalize` does nothing in a forked child. At exit it also stops the workers before
+        # `multiprocessing` tries to. That would hang: it sends SIGTERM, which our workers ignore, and waits for them.
         self._stop = multiprocessing.util.Finalize(self, _stop, (self._processes, id(factory.subject)), exitpriority=10)
         try:
             self.launch(range(count))
@@ -172,7 +175,8 @@ class ProcessPool(Pool, Generic[ProcessT]):
 class WorkerProcess(ABC):
     """One worker process, with the trainer's end of the link that carries its requests and replies."""
 
-    live: ClassVar[weakref.WeakSet[WorkerProcess]] = weakref.WeakSet()  # of all pools; a fork closes their pipes
+    # The worker processes of all pools, so that a forked child can close its inherited copies of their pipes.
+    live: ClassVar[weakref.WeakSet[WorkerProcess]] = weakref.WeakSet()
 
     def __init__(self, host: int, workers: range, context: Any) -> None:
         self.host = host
@@ -192,15 +196,18 @@ class WorkerProcess(ABC):
         """Tell the worker to stop. A busy worker stops after its current sample."""
 
     def close_descriptors(self, keep_worker_ends: bool) -> None:
-        """Close the descriptors that a forked child has inherited, except the worker's ends if it is this worker.
+        """In a forked child, close the inherited copies of the pipes between the trainer and this worker.
 
-        A stray copy of either side's end would keep the other side from noticing that side's death.
+        Each side notices the other's death by a pipe closing, which a stray copy would prevent. `keep_worker_ends` is
+        true if the child is this very worker, which needs its own ends.
         """
         self.child.close_descriptors(keep_worker_ends)
 
     def end(self) -> str:
         """Kill the process if it still runs, and return how it ended."""
-        WorkerProcess.live.discard(self)  # First, or a fork in another thread could find a descriptor half closed.
+        # Do this first. A child forked by another thread closes the descriptors of every process in `live`, and must
+        # not find this one's half closed.
+        WorkerProcess.live.discard(self)
         self.hang_up()
         return self.child.end()
 
@@ -253,7 +260,8 @@ def _linger(workers: Sequence[WorkerProcess], busy_with: int | None = None) -> N
 def await_busy_workers(subject: object, kill: bool = False) -> None:
     """Wait for the stopped processes that are still loading a sample from `subject`, or `kill` them at once."""
     for reaper in list(_reapers):
-        if reaper.busy_with == id(subject) and reaper.is_alive():  # A forked child inherits no running thread.
+        # A forked child inherits `_reapers` but not the threads, so there `is_alive()` rules out the parent's workers.
+        if reaper.busy_with == id(subject) and reaper.is_alive():
             if kill:
                 for worker in reaper.workers:
                     worker.child.kill()

@@ -130,7 +130,8 @@ def _make_handlers(
         if factory is None:
             assert first_message is not None
             factory = _load(first_message)
-            _set_up_process()  # Loading imported the dataset's modules, which may have undone the set-up.
+            # Unpickling imported the dataset's modules, which may have changed torch's thread count or signal handlers.
+            _set_up_process()
         handlers = dict(zip(numbers, factory.make(numbers, Where.PROCESS, cancellation), strict=True))
     except Exception as error:
         start_error = error
@@ -159,8 +160,8 @@ def _answer_requests(link: Link, inbox: _Inbox, handle: Callable[[Request], Repl
         reply = request if isinstance(request, Reply) else handle(request)
         started = perf_counter()
         parcel = _pack(link, reply, send_seconds, getattr(request, "indices", None))
-        # Drop our references first. `send` copies a batch that is still referenced, since the user's code could change
-        # it later.
+        # Drop our references first, to save a copy: `send` copies a batch that anything else still refers to, in case
+        # the user's code changes it later.
         del request, reply
         link.send(parcel)
         del parcel

@@ -21,13 +21,13 @@ from ..messages import Reply
 
 _WINDOW = 0.25  # the fewest seconds of measurements for one decision
 _NOTICEABLE_WAIT = 0.05  # the pool grows only if the trainer waits for this share of its time
-_BUSY = 0.6  # the pool grows only if its workers are busy for this share of the time; else more would idle too
-# If this share of a batch's time is CPU time, the pool is limited to one worker for each core. The rest of the time may
-# be only the noise of a shared machine.
+_BUSY = 0.6  # the pool grows only if its workers are busy for at least this share of the time
+# If at least this share of a batch's time is CPU time, the pool is limited to one worker for each core. The remaining
+# time may be only delays from other jobs on the machine, and not I/O during which extra workers could run.
 _MOSTLY_COMPUTING = 0.6
 _MAX_GROWTH = 4  # the largest factor by which one decision grows the pool
-_SPARE = 1.3  # the margin over the number of workers that would just keep up
-_SURPLUS = 0.75  # the pool shrinks only if this share of its workers would keep up with the trainer
+_SPARE = 1.3  # the pool aims for this many times the number of workers that would just keep up with the trainer
+_SURPLUS = 0.75  # the pool shrinks only if the trainer needs at most this share of its workers
 _SURPLUS_SECONDS = 2.0  # how long a smaller pool must have been enough before the pool shrinks
 _FIRST_PAUSE = 10.0  # seconds before growth that did not help is tried again; it doubles each time
 _LONGEST_PAUSE = 600.0
@@ -46,7 +46,7 @@ class Usage:
     waiting: float = 0.0  # the part of `busy` spent blocked, as on a disk; the remainder was spent queueing for a core
 
     def add(self, reply: Reply, elapsed: float, waited: float) -> None:
-        """Count one batch, which came `elapsed` after the one before, and for which the trainer `waited`."""
+        """Count one batch. It came `elapsed` seconds after the one before, and the trainer waited `waited` for it."""
         busy = reply.cost[0] + reply.cost[1]
         self.batches += 1
         self.elapsed += elapsed
@@ -93,7 +93,8 @@ class PoolSizer:
         if self._undo_useless_growth(usage):
             return
         wanted = max(least, min(self._needed(usage), _workers_to_fill_cores(usage, cores), self._ceiling))
-        # Busy threads may be waiting for the GIL, which more threads would not help.
+        # Threads that together keep a core mostly busy may be queueing for the GIL. More of them would not help, so do
+        # not grow beyond the number of cores.
         if are_threads and usage.computing > _BUSY * usage.elapsed:
             wanted = min(wanted, max(self.size, int(cores)))
         if wanted > self.size:
@@ -105,7 +106,7 @@ class PoolSizer:
             self._surplus = []
 
     def hold_at(self, size: int) -> None:
-        """Set the pool to `size`, and let it grow no further for a while: more workers cannot start or do not help."""
+        """Set the pool to `size`, and block growth for a while. Call it if more workers cannot start or do not help."""
         self.size = self._ceiling = max(self._bounds[0], size)
         self._before_growth = None
         self._pause_left = self._pause
@@ -120,16 +121,16 @@ class PoolSizer:
         return min(_MAX_GROWTH * self.size, max(self.size, math.ceil(_SPARE * usage.busy / trainers_own)))
 
     def _undo_useless_growth(self, usage: Usage) -> bool:
-        """Shrink again if the last growth gained less than half of what it should have, and return whether it did.
+        """Shrink the pool if the workers last added gave under half the expected speed-up. Return whether it shrank.
 
-        Workers that queue for one disk, lock or server make each batch slower, and the whole no faster.
+        That happens when workers queue for one disk, lock or server: batches take longer, and throughput stays flat.
         """
         before = self._before_growth
         self._before_growth = None
         if before is None:
             return False
         size, batch_seconds = before
-        # The pool's throughput, counted in workers of the speed that they had before the growth.
+        # How many workers, each as fast as before the growth, it would take to match the pool's present throughput.
         worth = self.size * batch_seconds / usage.batch_seconds
         if worth - size >= (self.size - size) / 2:
             return False
@@ -137,7 +138,11 @@ class PoolSizer:
         return True
 
     def _shrink_if_lasting(self, wanted: int, seconds: float) -> None:
-        """Shrink once fewer workers would have kept up for a while. One pause, as for validation, is not enough."""
+        """Note that `wanted` workers would have been enough for the last `seconds`, and shrink if that has lasted.
+
+        One call counts for at most half of the time required, so that one long pause in training, as for validation,
+        does not shrink the pool.
+        """
         self._surplus.append((wanted, min(seconds, _SURPLUS_SECONDS / 2)))
         if sum(seconds for _, seconds in self._surplus) >= _SURPLUS_SECONDS:
             self.size = max(size for size, _ in self._surplus)

@@ -26,10 +26,11 @@ from .sizing import usable_cores
 
 _RECENT_BATCHES = 1024  # how many batches the percentiles cover
 _SLOWEST = 8  # how many of the slowest samples are kept
-_LEAST_STRAGGLER = 0.01  # seconds. A quicker sample is never a straggler, since the system may have delayed it.
+_LEAST_STRAGGLER = 0.01  # seconds. A quicker sample is never a straggler: the OS alone can cause so short a delay.
 STRAGGLER = 10  # a straggler is a sample that takes over this many times the median
 
 _BOTTLENECK_SHARE = 0.1  # the loader is the bottleneck if the trainer waits for this share of its time
+# "The verdict" is the one-line diagnosis that `print(loader.stats())` gives.
 _STRAGGLER_SHARE = 0.3  # the verdict blames unusually slow samples if they take this share of the fetch time
 _MOST = 0.5  # the verdict names a cause as the main one if it takes over this share of the time
 _NAMED_SAMPLES = 3  # how many slow samples the verdict names
@@ -61,7 +62,7 @@ class Latency(NamedTuple):
 
 
 class SlowSample(NamedTuple):
-    """One of the samples that took longest. `index` is its batch's indices, if it was not timed by itself."""
+    """One of the samples that took longest to load. If only its batch was timed, both fields are the whole batch's."""
 
     index: Any
     seconds: float
@@ -77,8 +78,9 @@ class Setup(NamedTuple):
     is_spawned: bool = False
     prefetch_factor: int | None = None  # None unless the user has set it
     threads_per_worker: int = 1
-    is_overlapping: bool = False  # whether `threads_per_worker` is in effect, and has not fallen back to single reads
-    may_run_ahead: bool = False  # whether workers may run ahead of a slow one, if `prefetch_factor` is unset
+    is_overlapping: bool = False  # whether samples are actually being read concurrently, under `threads_per_worker`
+    # Whether, with `prefetch_factor` unset, idle workers can take on further batches while a slow batch is awaited.
+    may_run_ahead: bool = False
     keeps_turns: bool = False  # whether each batch must come from one particular worker, which rules out `max_workers`
     max_workers: int | None = None
     pool_size: int = 0  # the number of workers at present
@@ -127,7 +129,7 @@ class Stats:
         slowest: The 8 slowest samples, each with its `seconds` and its `index`. For a sample that was not timed by
             itself, these are its whole batch's time and indices.
         sampling: The time spent in a sampler of your own.
-        reading: The time spent in overlapped reads, added up over all threads.
+        reading: The time spent in concurrent reads of samples under `threads_per_worker`, added up over all threads.
         setup: The settings that the verdict takes into account. `setup.pool_size` is the present number of workers.
 
     Timing every sample would slow quick ones down. So a worker times single samples only in its first 64 batches, in
@@ -167,7 +169,7 @@ class Meter:
     def __init__(self) -> None:
         self._pool_size = 0
         self._sampling = 0.0
-        self._reading = 0.0  # the seconds in overlapped reads, added up
+        self._reading = 0.0  # the seconds in concurrent reads under `threads_per_worker`, added up over the threads
         self._keeps_turns = False
         self._batches = 0
         self._waited = 0.0
@@ -181,7 +183,7 @@ class Meter:
         # timed.
         self._recent: deque[tuple[float, int, bytes]] = deque(maxlen=_RECENT_BATCHES)
         self._slowest: list[SlowSample] = []
-        self._last_cost = (0.0, 0.0, 0.0, 0)  # the `cost` of the latest reply
+        self._last_cost = (0.0, 0.0, 0.0, 0)  # the latest batch's fetch, collate and snapshot seconds, and state bytes
         self._setting_up = 0.0  # the seconds of a new worker's slow first sample, which count as start-up
         self._is_overlapping = False
 
@@ -328,7 +330,7 @@ def verdict_on(stats: Stats) -> str:
 
 
 def _advice(stats: Stats, lost: float) -> str:
-    """Name the main cause of the `lost` seconds that the trainer waited, and its remedy."""
+    """Say why the trainer had to wait for the loader, `lost` seconds in all, and what would help."""
     if stats.sampling > _MOST * lost:
         return (
             f"{min(1.0, stats.sampling / lost):.0%} of that was the sampler, which no worker runs, so make it cheaper"

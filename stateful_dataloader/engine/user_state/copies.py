@@ -50,8 +50,8 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _HEAD_BYTES = 1 << 16  # how many bytes of a text file are checked for carriage returns
 _FILES = io.TextIOWrapper, io.BufferedReader
-_LONG_CONTAINER = 1024  # A container with more entries is taken for samples.
-_LONGEST_ORDER = 1 << 22  # A 1-D array with more items is taken for data, not for indices that may be shuffled.
+_LONG_CONTAINER = 1024  # A container with more entries than this is assumed to hold the dataset's samples.
+_LONGEST_ORDER = 1 << 22  # A longer 1-D array is assumed to hold data, and not indices that are shuffled in place.
 _MAX_QUICK_OBJECTS = 50_000  # a dataset of more objects is too slow to copy just to check a resume
 _NEVER_FINALIZED: list[object] = []
 _ARROW_TYPES = ("Table", "RecordBatch", "ChunkedArray", "Array", "Buffer")
@@ -112,7 +112,7 @@ def holds_samples(value: Any) -> bool:
 
 
 def is_huge(value: Any) -> bool:
-    """Whether `value` is an array or a tensor that is too large to copy just to make one batch again."""
+    """Whether `value` is an array or a tensor that is too large to copy for a short trial on a copy of the dataset."""
     return issubclass(type(value), np.ndarray | torch.Tensor) and math.prod(value.shape) > _LONGEST_ORDER
 
 
@@ -156,7 +156,8 @@ def copies_of_handles(whole: object) -> dict[int, Any]:
     kinds = (*_LOCKS, *_FILES, threading.Condition)
     found = _find_objects(lambda part: type(part) in kinds or holds_samples(part), whole)
     handles = [each for each in found if type(each) in kinds]
-    # A `Condition` suggests a queue, whose copy nobody would fill. Let the copying fail instead.
+    # A `Condition` suggests a queue that another thread fills. Nothing would fill the copy of that queue, so reading it
+    # would hang. Return no entries, so that `deepcopy` raises instead.
     if any(type(each) is threading.Condition for each in handles):
         return {}
     copies = {id(each): call_or_default(None, _copy_of_handle, each) for each in handles}
@@ -174,7 +175,8 @@ def _copy_of_handle(handle: Any) -> Any:
         return None
     position = handle.tell()
     with open(handle.name, "rb") as file:
-        # A text file does not show its `newline=` argument, which matters only if it has carriage returns.
+        # A text handle's `newline=` argument cannot be read back, so it cannot be passed on. It changes what is read
+        # only if the file has carriage returns, so give up on such a file.
         if not os.path.sameopenfile(file.fileno(), handle.fileno()) or (
             handle.mode == "r" and b"\r" in file.read(_HEAD_BYTES)
         ):
@@ -228,7 +230,10 @@ class FixedMemory:
         return is_constant or self._mapping_of(value) is not None
 
     def version_for_copy(self, value: Any) -> Any:
-        """Return what a copy gets for a read-only or mapped `value`: itself, a new mapping, or None to deep-copy it."""
+        """Return what a copy of the dataset should hold in place of `value`, which is read-only or mapped from a file.
+
+        That is `value` itself if it is safe to share, or else a new mapping of its file. None means to deep-copy it.
+        """
         mapping = self._mapping_of(value)
         if mapping is None or not (mapping.is_copy_on_write or type(value) is mmap.mmap):
             return value
@@ -260,7 +265,7 @@ class FixedMemory:
 
     @functools.cached_property
     def _mappings(self) -> list[_Mapping]:
-        """This process's file mappings, by address. A tensor does not show that it is mapped, but Linux does."""
+        """This process's file mappings, sorted by address. Only by its address can a tensor be found to be mapped."""
         lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
         mappings = []
         for addresses, access, offset, _, _, *path in (line.split(maxsplit=5) for line in lines):
@@ -296,7 +301,7 @@ def _address_of(value: Any) -> int:
 def _is_shared_memory(path: bytes) -> bool:
     """Whether a mapping's `path` is shared memory, which Linux also lists as a file.
 
-    A tensor there is often a counter or a cache, and not fixed data.
+    A tensor in shared memory is often a counter or a cache that changes, so it must not be treated as a file's data.
     """
     return path.startswith((b"/dev/zero", b"/memfd:", b"/dev/shm/torch_", b"/SYSV", b"/anon_hugepage"))
 

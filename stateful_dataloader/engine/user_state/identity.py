@@ -40,16 +40,23 @@ _NONE: Checksums = {}
 
 
 class DataIdentity:
-    """The checksums of one loader's dataset. They are cached until `forget`, so that not every save reads the lists."""
+    """Checksums of a dataset's lists of indices and file names, to detect if an index means another sample on resume.
+
+    They are cached until `forget`, so that not every save reads the lists.
+    """
 
     def __init__(self, dataset: object, sampler: object = None) -> None:
         self._read = functools.partial(checksums_in, dataset, sampler)
         self._at_build = self._read()  # the checksums when this loader was built
-        self._at_first_build = self._at_build  # the checksums from before any resume, carried on by each checkpoint
+        # The checksums when the run's very first loader was built. A load replaces them with the checkpoint's.
+        self._at_first_build = self._at_build
         self._cached: Checksums | None = None
 
     def forget(self) -> None:
-        """Drop the cached checksums. Call it when an epoch begins, ends or is set, since the lists may change then."""
+        """Drop the cached checksums.
+
+        Call it at an epoch's start and end and at `set_epoch`, when a dataset may change its lists of indices or files.
+        """
         self._cached = None
 
     def saved(self) -> Identity:
@@ -64,7 +71,10 @@ class DataIdentity:
             self._at_first_build, self._cached = saved.first, saved.first | saved.changed
 
     def differing(self, saved: Identity) -> str | None:
-        """Return the path of a list that differs from the saved run's, or None. Restore the dataset's state first."""
+        """Return the attribute path of a list of indices or names that differs from the saved run's, or None.
+
+        Call it after restoring the dataset's state, which may change those lists.
+        """
         first = self._at_build
         at_save = saved.first | saved.changed
         suspect = [name for name in at_save if name not in first or first[name] != saved.first.get(name)]
@@ -76,8 +86,9 @@ class DataIdentity:
 def checksums_in(dataset: object, sampler: object = None) -> Checksums:
     """Return the checksum of each list that says which sample an index is.
 
-    A key is the list's path, a colon and its length. For a list of files that is not one for each sample, the checksum
-    of its sorted names replaces the length. Only checksums with equal keys are ever compared.
+    A key is the list's attribute path and its length, as in "dataset/indices:1000". If a list of files does not have
+    one entry for each sample, the key has the checksum of its sorted names in place of the length. Only checksums with
+    equal keys are ever compared.
     """
     checksums: Checksums = {}
     # A stream has no indices, and may shuffle its list in place.
@@ -141,8 +152,9 @@ def _checksums_of(path: str, value: Any, owner: object) -> Checksums:
             f"{path}{'' if each is None else f'/{each}'}:{len(value)}": _checksum_of_names(value, each)
             for each in fields
         }
-    # A list of files that is not one for each sample may be shards, or only a cache. The sorted names go in the key, so
-    # a resume is refused only if the same files come in another order.
+    # A list of files without one entry for each sample may be the dataset's shards, or only a cache that is free to
+    # change. So the checksum of the sorted names goes in the key. Only equal keys are compared, so a resume is refused
+    # only if the same files come in another order.
     if fields == [None] and _FILE_NAME.search(_as_text(value[0])):
         return {f"{path}:{_checksum_of_names(sorted(map(_as_text, value)), None)}": _checksum_of_names(value, None)}
     return {}
@@ -155,7 +167,10 @@ def _checksum_of_indices(indices: Any) -> int:
 
 
 def _fields_with_names(item: Any) -> list[Any]:
-    """Return the keys of a record's strings and paths: [0] for `(path, label)`, and [None] if `item` itself is one."""
+    """Return the keys at which the record `item` holds a string or a path, such as [0] for `(path, label)`.
+
+    Return [None] if `item` is itself a string or a path.
+    """
     if _is_name(item):
         return [None]
     if type(item) is dict and len(item) <= _MAX_FIELDS:
@@ -176,8 +191,8 @@ def _as_text(name: Any) -> str:
 def _checksum_of_names(items: Sequence[Any], field: Any) -> int:
     """Return a checksum of the names in `items` that does not change when the data moves to another folder.
 
-    It covers the file names alone if those are unique, or else the last folder and the file name if those are.
-    Otherwise it covers all but the common root. A URL's query is left out.
+    For "/data/cats/1.jpg" it covers "1.jpg" if such file names are unique, or else "cats/1.jpg" if those are unique.
+    Failing both, it covers each path without the root that all have in common. A URL's query is left out.
     """
 
     def chunks() -> Iterator[list[str]]:

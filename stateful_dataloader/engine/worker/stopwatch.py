@@ -15,20 +15,20 @@ from ..messages import Timing
 SLOW = 0.001  # seconds. A batch that is made faster gets no `Timing`, since measuring would add over 1% to it.
 _VERY_SLOW = 0.01  # seconds. After a fetch this slow, the next `_TIMED_STEPS` batches are timed in detail.
 _TIMED_STEPS = 64  # how many steps are timed in detail at the start, and after a very slow fetch
-_ONE_IN = 16  # outside those runs, one slow step in this many is timed in detail
+_ONE_IN = 16  # at other times, one in this many of the steps that are slower than `SLOW` is timed in detail
 _SLOW_SAMPLE = 20e-6  # seconds. Samples' own times are reported only if their average is above this.
 _NEGLIGIBLE_SHARE = 0.1  # a step that spends less than this share off the CPU counts as never having left it
 
 
 class Stopwatch:
-    """Times one worker's steps (one batch each). Queueing for a core counts as neither computing nor waiting.
+    """Splits the time of each of a worker's steps (one batch) into computing, and waiting such as for a disk.
 
-    The CPU clocks are too costly for quick steps. So a step is timed in detail only while `timed_steps_left` is above
-    0, which slow steps bring about.
+    Queueing for a core counts as neither. Reading the CPU clocks would slow quick steps down, so a step is timed in
+    that detail only while `timed_steps_left` is above 0. Slow steps raise that count.
     """
 
     def __init__(self, shares_process: bool) -> None:
-        """A worker that does not share its process is also charged the CPU time of its libraries' threads."""
+        """If `shares_process`, count only this thread's CPU time. Otherwise count all threads', such as a library's."""
         self._cpu_clock = time.thread_time if shares_process else time.process_time
         self._cpu = 0.0
         self._queued: float | None = None
@@ -50,7 +50,10 @@ class Stopwatch:
         self.timed_steps_left -= 1
 
     def read(self, fetch: float, collate: float, durations: Callable[[], Sequence[float]], overlaps: bool) -> Timing:
-        """Return the `Timing` of a slow step. If it was not timed in detail, it gets the last timed step's shares."""
+        """Return the `Timing` of a slow step that has just ended.
+
+        If `start` was not called for it, its time is split into computing and waiting as the last measured step's was.
+        """
         seconds = fetch + collate
         each = b""
         if self.timed_steps_left:
@@ -70,8 +73,8 @@ class Stopwatch:
         off_core = max(0.0, seconds - computing)
         self._was_off_core = off_core > _NEGLIGIBLE_SHARE * seconds
         queued = 0.0
-        # If `start` did not read `_seconds_queued`, a short time off the CPU is taken for queueing for a core, and a
-        # long one for waiting.
+        # Time off the CPU is either queueing for a core or waiting, as for a disk. If `start` took no reading of the
+        # time queued (`_queued` is None), guess: under `_VERY_SLOW` it was all queueing, and otherwise all waiting.
         if self._was_off_core:
             unread = off_core if off_core < _VERY_SLOW else 0.0
             queued = unread if self._queued is None else _seconds_queued() - self._queued

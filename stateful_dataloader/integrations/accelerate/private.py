@@ -24,7 +24,7 @@ _NAMES = (
 
 
 def check_release(adapter: str) -> None:
-    """Raise if the installed Accelerate is not supported. The message names `adapter`."""
+    """Raise if the installed Accelerate is not supported. `adapter` is the name of the caller, for the message."""
     ACCELERATE.check(adapter, _NAMES)
 
 

@@ -53,8 +53,8 @@ class ExactResume(private.Callback):
 
     Loaders:
 
-    - If a stream has no `state_dict()`, and has a length or is cut short by `limit_train_batches`, a resume reads its
-      epoch again even when the checkpoint is from between two epochs.
+    - Lightning stops short of a stream's `StopIteration` if it has a length or `limit_train_batches` cuts it off. If
+      such a stream has no `state_dict()`, a resume reads the whole epoch again, even from a checkpoint at its end.
     - If there are several training loaders, all must be map-style. Combine them as a list, as a dict, or with
       `mode="min_size"`.
     - A sampler that already reads one rank's share is not wrapped in a distributed sampler. The exception is a
@@ -62,9 +62,10 @@ class ExactResume(private.Callback):
 
     Under `in_step(loader)`, a rank that has run out of batches adds a zero gradient, without calling `training_step`.
     For such a step, `on_before_batch_transfer` gets None, and `on_train_batch_start` and `on_train_batch_end` get `()`.
-    That cannot work with logging each step with `sync_dist=True`, `SyncBatchNorm`, manual optimization or a strategy
-    other than DDP, so those raise. A collective of your own in `training_step` would hang. In these cases, pass
-    `drop_rest=True`, or have `on_before_batch_transfer` turn None into a batch whose loss is zero.
+    That rank would miss any other collective in the step. So these raise an error: logging each step with
+    `sync_dist=True`, `SyncBatchNorm`, manual optimization, and any strategy but DDP. A collective of your own in
+    `training_step` would hang. In these cases, pass `drop_rest=True`, or have `on_before_batch_transfer` turn None into
+    a batch whose loss is zero.
 
     Args:
         data_version: A name for the training data, which is saved in checkpoints. Change it to go on with a model on
@@ -128,7 +129,8 @@ class ExactResume(private.Callback):
             after_first_step(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A resume skips a validation that was due at the checkpoint, so training must not depend on its random draws.
+        # Undo the validation's random draws. A resume skips a validation that was due at the checkpoint, so a resumed
+        # run would otherwise train with other random numbers than the unbroken run.
         if self._step is not None:
             _GENERATORS.write(self._training_generators)
 
@@ -186,7 +188,10 @@ class ExactResume(private.Callback):
         return loop
 
     def _expect_read_ahead(self, loop: FitLoop) -> None:
-        """Have the loaders keep states back to the last optimizer step: one accumulation, plus 2 batches read ahead."""
+        """Have the loaders keep enough past states for a checkpoint to go back to the last optimizer step.
+
+        That is up to `accumulate_grad_batches` batches back, plus 2 for batches fetched ahead of the training.
+        """
         for loader in self._loaders:
             loader._loader_expect_read_ahead(loop.accumulation + 2)
 
@@ -207,7 +212,7 @@ class ExactResume(private.Callback):
         self._advance_bookmark()
         if is_about_to_cycle(self._loaders):
             self._capture_states()
-        if self._step is None:  # A hook may have changed the accumulation for this epoch.
+        if self._step is None:  # At an epoch's first fetch, a hook may just have changed `accumulate_grad_batches`.
             self._expect_read_ahead(loop)
         self._step = Step(loop.counts_after_next_batch(), self._loaders[0]._loader_delivered())
 
@@ -231,7 +236,8 @@ class ExactResume(private.Callback):
     def _capture_states(self) -> None:
         """Store the loaders' states in `_bookmark`, the point to resume from. This is too slow to do for every batch.
 
-        It is done for a checkpoint, and whenever a loader is about to move so far that `after_batch` cannot reach back.
+        Until then the bookmark has only batch counts, for `state_dict(after_batch=n)`. So this runs for a checkpoint,
+        and before a loader moves on so far, as to a new epoch, that it can no longer give the state for that count.
         """
         if self._bookmark is not None:
             self._bookmark = self._bookmark.with_states()
@@ -278,8 +284,8 @@ class ExactResume(private.Callback):
             self._resumed = bookmark
         else:
             if counts.epoch and not bookmark.states:
-                # The data is new. Lightning has already started an iteration of each loader, and will start another
-                # for the epoch, so the first must not count.
+                # `data_version` has changed, so no state was loaded. Lightning has already called `iter()` on each
+                # loader, and will again for the epoch. Undo the first call, or it would count as an epoch.
                 for loader in self._loaders:
                     loader._loader_undo_look()
             loop.await_new_epoch()
@@ -297,7 +303,7 @@ class ExactResume(private.Callback):
 
 
 def _apply_accumulation_schedule(trainer: Trainer, module: LightningModule) -> None:
-    """Run `GradientAccumulationScheduler`, whose `on_train_epoch_start` a resume in mid-epoch skips from 2.5 on."""
+    """Call `GradientAccumulationScheduler.on_train_epoch_start`, which Lightning 2.5+ skips on a mid-epoch resume."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if hasattr(callback, "get_accumulate_grad_batches"):
             callback.on_train_epoch_start(trainer, module)
@@ -329,9 +335,9 @@ class Bookmark(NamedTuple):
     counts: Counts
     states: list[dict[str, Any]]  # one for each loader; empty if the loaders are to start from the beginning
     generators: States  # Python's, NumPy's and torch's global ones
-    # Whether a resume must fetch one batch and drop it. Lightning leaves an epoch of known length without reaching
-    # `StopIteration`. `states` are then from before the epoch's last fetch, and repeating that fetch leaves the loaders
-    # as they were in the unbroken run.
+    # Whether a resume must fetch one batch and drop it. Lightning ends an epoch of known length after its last batch,
+    # without reading on to `StopIteration`. To put the loaders in that same condition, `states` are taken from before
+    # the last fetch, and a resume repeats that fetch.
     discard: bool = False
     data_version: str | int | None = None
     places: Sequence[Place] = ()  # each loader's position, until `with_states` turns them into `states`
@@ -354,11 +360,11 @@ def _place_of(loader: StatefulDataLoader[Any], loop: FitLoop, step: Step) -> Pla
 
 
 def _bookmark_for_rank(bookmarks: list[Bookmark], rank: int, world_size: int) -> Bookmark:
-    """Return this rank's bookmark or, if the number of ranks has changed, one with all the ranks' states merged."""
+    """Return this rank's saved point to resume from. On another number of ranks, merge all saved ranks' into one."""
     if len(bookmarks) == world_size:
         return bookmarks[rank]
     states = [merge_states(ranks) for ranks in zip(*(bookmark.states for bookmark in bookmarks), strict=True)]
-    # The generators are dropped, since new ranks that were given one old rank's would make the same draws.
+    # Drop the generators' states. Every new rank would get those of old rank 0, and all would draw the same numbers.
     return bookmarks[0]._replace(states=states, generators={})
 
 
