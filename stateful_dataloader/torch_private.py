@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader  # bound at import, since a script may later replace torch's with ours
+from torch.utils.data import DataLoader  # Imported now, since a script may later replace that name with our loader.
 from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -92,10 +92,10 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def reduce_around_bare_tensor(tensor: torch.Tensor) -> Any:
-    """Return the `__reduce_ex__` of a tensor subclass, or of a tensor with attributes, built around a plain tensor.
+    """Return the `__reduce_ex__` value of a tensor subclass or a tensor with attributes, with a plain tensor as data.
 
-    torch's own result holds the tensor's whole storage. With a plain tensor in its place, our pickler can send just the
-    elements that the tensor shows, as it does for any other.
+    torch's own value holds the tensor's whole storage. With a plain tensor in its place, our pickler can send just the
+    elements that the tensor views, as it does for any plain tensor.
     """
     reduced: Any = tensor.__reduce_ex__(5)
     if reduced[0] is not torch._tensor._rebuild_from_type_v2:

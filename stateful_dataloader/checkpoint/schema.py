@@ -33,7 +33,8 @@ _MAX_NUMBER = 1 << 64
 class Source(NamedTuple):
     """What `Field.read` needs to know about the state that it is reading."""
 
-    user: Mapping[str, Any] = {}  # the state's "user" dict, which holds users' values by their fields' paths
+    # The state's "user" dict: the values that datasets and samplers returned, keyed by the paths of their fields.
+    user: Mapping[str, Any] = {}
     # For an earlier format: each record's keys, by attribute name. An attribute that has no key gets its default.
     old_keys: Mapping[type, Mapping[str, str]] = {}
 
@@ -44,7 +45,7 @@ class Field:
     is_plain = False  # Whether values are JSON data already, so that a container may skip `write`.
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
-        """Return `value` as JSON data, and put any user's values that it contains into `user`."""
+        """Return `value` as JSON data. Anything in it that came from a dataset or sampler goes into `user`, by path."""
         return value
 
     def read(self, saved: Any, path: str, source: Source) -> Any:
@@ -282,7 +283,7 @@ class AsText(Field):
         if value is not last:
             count = len(user)
             text = json.dumps(self._field.write(value, path, user), separators=(",", ":"))
-            # If `write` added users' values to `user`, the next save has to call it again to add them.
+            # Do not reuse the text if `write` also added entries to `user`, or the next save would lack them.
             self._last = (value if len(user) == count else None), text
         return text
 

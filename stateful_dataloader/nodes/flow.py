@@ -194,7 +194,10 @@ class _Buffer:
 
 
 class _Cell:
-    """One buffered item. If a snapshot includes it, it is copied as it is yielded, since later code may change it."""
+    """One buffered item.
+
+    If a snapshot includes the item, the cell keeps a copy when it is yielded, since the consumer may then modify it.
+    """
 
     __slots__ = ("content", "snapshots_before")
 
@@ -212,7 +215,8 @@ class _Cell:
         """Return a copy of the item as it was in the buffer."""
         is_kept, value = self.content
         kept = value if is_kept else frozen_copy(value, _BUFFERED_ITEM)
-        is_kept, value = self.content  # A reading thread may have yielded the item while it was being copied.
+        # Read it again: if another thread yielded the item while it was being copied, use the copy that thread kept.
+        is_kept, value = self.content
         return thaw(value if is_kept else kept)
 
 

@@ -53,7 +53,7 @@ class ShardFile:
         self._retries = retries
         self._options = storage_options or {}
         self._versions: dict[str, Version] = {}  # by URL
-        self._open: list[Any] = []  # the layers that are open, the lowest first
+        self._open: list[Any] = []  # the open file objects, each before any that wraps it, such as a decompressor
 
     def open(self, compression: str | None) -> BinaryIO:
         """Open the file for reading in order, decompressed. The compression "infer" goes by the file's ending."""
@@ -78,7 +78,7 @@ class ShardFile:
 
         If that is an `UnreadableShard`, the reader must end. `where` goes into the message, as in " after line 7".
         """
-        # A higher layer may have turned a failed read into an error of its own, such as "not a zip file".
+        # A decompressor or an archive reader may have hidden a failed read behind its own error, like "not a zip file".
         fault = next((file.fault for file in self._open if isinstance(file, RetryingFile) and file.fault), None)
         self.close()
         if not isinstance(error, Exception) or isinstance(error, StateError | ImportError | MemoryError):
@@ -92,7 +92,7 @@ class ShardFile:
         return vars(self) | {"_open": []}
 
     def _track(self, file: FileT) -> FileT:
-        """Note an open layer, so that `close` closes it."""
+        """Record an open file object, so that `close` closes it."""
         self._open.append(file)
         return file
 
@@ -117,7 +117,8 @@ class ShardFile:
         return io.BufferedReader(copy)
 
     def _retrying(self, url: str, options: Options, reads_ahead: bool = True) -> RetryingFile:
-        if not _is_chain(url):  # A chain that gets here is one that fsspec unpacks, along with its options.
+        # The options of a chained URL (`a::b`) are passed on unchanged, since fsspec splits those itself.
+        if not _is_chain(url):
             options, _ = _split_options(url.partition("://")[0], "", options)
         version = self._versions.setdefault(url, Version())
         return self._track(RetryingFile(url, options, self._retries, version, reads_ahead))
@@ -210,7 +211,10 @@ def _receipt_of(copy: Path) -> Path:
 
 
 def _is_whole(copy: Path, source: str, lifetime: float | None) -> bool:
-    """Whether the `.whole` file beside `copy` has this source and its size, and `copy` is within its `lifetime`."""
+    """Whether `copy` is a complete download of `source`, and no older than `lifetime` seconds if that is set.
+
+    A finished download writes its source and size to a `.whole` file beside the copy, and both must match.
+    """
     try:
         status = copy.stat()
         receipt = json.loads(_receipt_of(copy).read_text())

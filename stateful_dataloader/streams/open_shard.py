@@ -43,8 +43,8 @@ from .parquet import ParquetRows
 from .ranked import refuse_split_inside_iterator, refuse_split_of_shard
 from .shards import Shards
 
-# A user's `read` is told that it runs in worker 0 of 1, so that it does not split its shard again. These readers of
-# ours never split, so they skip that cost.
+# While a user's `read` runs, `get_worker_info()` is made to report worker 0 of 1, so that `read` does not split its
+# shard among workers again. These built-in readers never split a shard, so they are spared the cost of doing that.
 _FILE_READERS = (JsonLines, TextLines, ParquetRows)
 
 _ROWS_MAY_DIFFER = (
@@ -70,14 +70,16 @@ class OpenShard:
         self.index = index
         self._bookmark = bookmark.copy()
         self.taken = bookmark["taken"]  # samples read so far
-        self._own_states = bookmark["generators"]  # the shard's states of the generators that `read` uses
+        # This shard's own states of the generators that `read` draws from, which are swapped in while it runs.
+        self._own_states = bookmark["generators"]
         self._checksum = bookmark.get("checksum")  # of the samples read so far, or None if they cannot be checked
         self._samples: Any = None  # the iterator from `read`, once it is open
         self._has_state = False  # `is_stateful(self._samples)`, which is too slow to ask for each sample
         self._generators = _worker_generators()
         seed = bookmark["seed"] if is_shared else None
-        # Calls that run through `_one_reader` see worker 0 of 1. A bookmark from format 3 or earlier has no `is_whole`,
-        # and its shard goes on as it began, with `read` seeing the real worker.
+        # Inside `_one_reader.run`, `get_worker_info()` reports worker 0 of 1, so that `read` does not split the shard.
+        # A bookmark from format 3 or earlier has no `is_whole`. Its shard was begun with `read` seeing the real worker,
+        # and must be finished that way.
         self._one_reader = ShardContext(hides_ranks, seed) if bookmark.get("is_whole") else UnguardedShardContext()
 
     def next(self) -> Any:
@@ -100,11 +102,11 @@ class OpenShard:
                 sample = next(self._samples, END)
         except ShardUnavailable:
             if not is_stateful(self._samples):
-                self._samples = None  # The next try opens the shard again, and counts its way back here.
+                self._samples = None  # The next try reopens the shard, and skips the samples already taken.
             raise
         except DATA_ERRORS as error:
-            # A Python generator that has raised is finished. Any other iterator without state might go on, but a resume
-            # could not count its way past the error.
+            # Give up on the shard unless its iterator has a `state_dict()`. A Python generator is finished once it has
+            # raised. Another iterator might go on, but a resume that skips the samples taken would hit the error again.
             self.has_failed = not is_stateful(self._samples)
             # An `UnreadableShard` says in its own message that the rest is skipped.
             if self.has_failed and not isinstance(error, UnreadableShard):
@@ -140,12 +142,12 @@ class OpenShard:
             with _private_generators_at(self._bookmark.get("private", {})):
                 self._with_shard_seed(self._reopen)
         except (FileNotFoundError, UnreadableShard):
-            self.has_failed = True  # Skip the rest of the shard. After any other error, the next call tries again.
+            self.has_failed = True  # The rest of the shard is skipped. Other errors leave it to be tried again.
             raise
 
     def _with_shard_seed(self, action: Callable[[States], Any]) -> Any:
         """Seed the worker's generators for this shard, call `action` with their states, and then put them back."""
-        # Look them up again: `__init__` may have run during a load in another thread, which has other generators.
+        # Look the generators up again: `__init__` may have run in another thread, which uses different ones.
         self._generators = _worker_generators()
         generators = self._generators
         outside = generators.read()
@@ -229,9 +231,9 @@ class OpenShard:
             return sample
 
         found = replay(make, self.taken, f"samples of {shard}")
-        # Only the generators that `read` used by its first sample (`own`) are kept apart for this shard. If it has used
-        # another, such as one that the dataset holds as an attribute, other code drew from that too in the first run.
-        # The samples' values may then rightly differ, so the checksum is not compared.
+        # The replay repeats the draws only of the generators in `own`. If `read` has also used another, such as an
+        # attribute of the dataset, other code may have drawn from that one between samples when they were first read.
+        # The replayed samples may then differ although the data has not changed, so the checksum is not compared.
         is_repeatable = self._changed_generators(seeded).keys() <= own.keys() and private == _read_private()
         saved = self._checksum if is_repeatable else None
         if problem := found.problem(saved):
@@ -297,7 +299,8 @@ def _private_generators_at(states: States) -> Iterator[None]:
 
 def _worker_generators() -> WorkerGenerators:
     """Return the generators that `read` draws from: the global ones, or a thread worker's own."""
-    # A thread that reads ahead must not swap generators that another thread is drawing from, so it gets a dummy.
+    # A read-ahead thread must not seed or swap generators that another thread is drawing from. So it gets a throwaway
+    # generator that nothing else uses.
     if running.reads_ahead:
         return WorkerGenerators(torch.Generator())
     context = running.context

@@ -25,8 +25,9 @@ from ..errors import ResumeWarning, without_secrets
 from ..protocols import Sharding
 from ..sampler.permutation import Permutation
 
-# If a `Mixture`'s source has fewer shards than all ranks have workers, at most this many workers share a shard, if
-# there are enough shards for that. Sharing is wasteful, since all of them parse every sample and only one keeps it.
+# When a `Mixture`'s source has fewer shards than there are workers on all ranks, several workers read each shard. This
+# caps how many do, unless there are too few shards to keep to it. Sharing is wasteful, since each of those workers
+# parses every sample, and only one keeps it.
 _READERS_PER_SHARD = 16
 
 
@@ -85,7 +86,10 @@ class Shards:
         return self._checksums[count]
 
     def _checksums_of(self, count: int) -> tuple[int, int]:
-        """Compute `checksums`. Keywords passed to every `read` are left out, so that a root or a token may change."""
+        """Compute the result of `checksums`.
+
+        Arguments that are the same for every shard, such as a root folder or a token, are left out, so they may change.
+        """
         checksum = names = 0
         unread: set[str] = set()  # kinds of object that cannot be fingerprinted
         for column in (whole[:count] for whole in self.columns()):
@@ -100,7 +104,8 @@ class Shards:
                 stacklevel=4,
             )
         shards = (shard for column in self.columns() for shard in column[:count])
-        return checksum_of_shards(shards, checksum), names + 1  # In a saved state, 0 means that `names` is not known.
+        # Add 1 so that the second checksum is never 0, which in a saved state means that it is unknown.
+        return checksum_of_shards(shards, checksum), names + 1
 
     def columns(self) -> list[list[Any]]:
         """Return the list of shards as one column, or for a dict of keyword arguments one column for each list."""
@@ -164,7 +169,10 @@ def _checked_count(count: int) -> int:
 
 
 class EpochAssignment:
-    """The shards' order in an epoch, outside a `Mixture`. All workers index this order, and no two share a shard."""
+    """The order of the shards in one epoch, for a stream that is not in a `Mixture`.
+
+    All workers take their shards from this one order, and no two read the same shard.
+    """
 
     readers_per_shard = 1
 
@@ -225,7 +233,8 @@ class CycleAssignment:
         column = self._column
         if self._sharding.shuffle:
             [block] = self._order.take([position])
-            # Rotate the block. The offset lasts for `readers` passes, so every reader still visits every column.
+            # Shift the columns by a random offset. It stays the same for `readers` passes, during which each reader
+            # moves on by one column per pass, so every reader still gets every shard of the block.
             column += derive_seed(self._sharding.seed, self._cycle.turn // self._cycle.readers, block)
         shard = block * self._width + column % self._width
         return shard if shard < self._sharding.shards else None
@@ -238,5 +247,5 @@ class CycleAssignment:
         return derive_seed(seed, self._sharding.seed, self._cycle.turn, str(self.shard_at(position)))
 
     def keeps(self, shard: int, row: int) -> bool:
-        """Whether this reader is the one of its group that keeps this sample of a shared shard."""
+        """Whether this reader keeps sample number `row` of `shard`. Of all who read that shard, just one does."""
         return (shard + row) % self.readers_per_shard == self._place_in_group

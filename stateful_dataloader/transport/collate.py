@@ -35,7 +35,8 @@ def collate_into(arena: Arena | None) -> None:
 def collating_in_private_memory() -> Iterator[None]:
     """Make `default_collate` use ordinary memory inside the block, for a worker that runs in the main process.
 
-    torch would take it for a worker process, and use up descriptors on a shared-memory file for each tensor.
+    torch would take that worker for a separate process, and open a shared-memory file for each tensor, which uses up
+    file descriptors.
     """
     registry = torch_private.collate_functions()
     before = registry[torch.Tensor]

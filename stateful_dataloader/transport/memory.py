@@ -29,7 +29,8 @@ _MAP_FIXED = 0x10
 _MREMAP_MAYMOVE_AND_FIXED = 3
 _MFD_CLOEXEC = 1
 
-_forks: list[None] = []  # Its length grows at every fork. It is a list so that the fork hook can be C code.
+# Counts forks by its length. A list is used so that the fork hook can be `list.append`, which runs no Python code.
+_forks: list[None] = []
 
 
 class Segment:
@@ -156,10 +157,10 @@ def open_nameless() -> io.FileIO:
 
 
 def _map(file: io.FileIO, size: int, protection: int, flags: int) -> tuple[mmap.mmap, int]:
-    """Map the file, and return the object that unmaps it when it dies, and the address.
+    """Map the file. Return an object that unmaps it when garbage-collected, and the mapping's address.
 
-    Python's `mmap` would keep a descriptor for each file that it maps. So it only reserves the addresses, and later
-    releases them, and libc maps the file over them.
+    Python's `mmap` would keep a descriptor open for each file that it maps. So an anonymous `mmap` only reserves the
+    addresses, and libc then maps the file over them.
     """
     owner = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     address = ctypes.addressof(ctypes.c_char.from_buffer(owner))

@@ -22,7 +22,8 @@ import torch
 
 from .. import torch_private
 
-# An expanded view (one whose elements overlap) of more bytes than this is sent with its strides, and not filled out.
+# A view whose elements share memory, as from `expand()`, is normally copied into a dense tensor to be sent. Above this
+# many bytes, its underlying memory and its strides are sent instead.
 _MAX_EXPANDED_BYTES = 1 << 30
 # dtypes are sent by name, for speed: pickling one would go through the import system on both sides.
 _DTYPES: dict[Any, Any] = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
@@ -55,9 +56,9 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def reduce_storage(storage: torch.UntypedStorage) -> Any:
-    """Return a `__reduce__` value for a CPU storage, whose own pickle cannot be loaded.
+    """Return a `__reduce__` value for a CPU storage, since `pickle.loads` cannot load torch's own pickle of one.
 
-    Libraries' reducers for their tensor subclasses send such storages.
+    Such storages turn up when a library pickles its tensor subclass.
     """
     return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage),)
 
@@ -147,8 +148,9 @@ class _Window(ctypes.Array[ctypes.c_char]):
 def _read_at_once(tensor: torch.Tensor, *steps: Callable[[Any], Any]) -> Any:
     """Pass a `_Window` on the tensor's memory through `steps`, which must be C code, and return the result.
 
-    No Python code runs between taking the address and reading it, so no other thread can run either. That matters as
-    the thread of a `multiprocessing` queue moves the storage of a tensor that was put on it, and frees the old memory.
+    No Python code runs between taking the address and reading from it, so no other thread can run either. Otherwise, if
+    the tensor was put on a `multiprocessing` queue, the queue's thread could move its storage to shared memory in
+    between, and free the memory at that address.
     """
     results: Iterator[Any] = map(torch.Tensor.data_ptr, [tensor])
     for step in (_Window.from_address, *steps):
@@ -171,7 +173,8 @@ def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Return a copy without gaps or overlaps between its elements. A layout such as channels-last is kept."""
     address = tensor.data_ptr()
     copy = torch.empty_like(tensor).copy_(tensor)
-    if tensor.data_ptr() != address:  # Another thread moved the storage to shared memory, which happens only once.
+    # Another thread moved the storage to shared memory during the copy, so copy again. It cannot be moved twice.
+    if tensor.data_ptr() != address:
         copy.copy_(tensor)
     return copy
 

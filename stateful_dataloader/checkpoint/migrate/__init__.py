@@ -32,8 +32,9 @@ from .old_keys import OLD_KEYS
 
 NOT_CHECKED = "This resume is not fully checked, because the state is from an earlier release."
 
-# Where `WorkerState`s are nested in an old state: for the key of a record, the keys in it that lead to one. Every
-# other key that is reached holds a `WorkerState`. The list under "tracks" is handled separately.
+# Where `WorkerState`s are nested in an old state. Each entry maps a record's key to the keys inside that record which
+# lead to a `WorkerState`. A key with no entry of its own, such as "track", holds a `WorkerState` itself. The list under
+# "tracks" is handled separately.
 _KEYS_TOWARDS_WORKERS = {
     "loader": ("ledger",),
     "ledger": ("place",),
@@ -75,8 +76,8 @@ class OldCheckpoint(Field):
         checkpoint: Checkpoint = CHECKPOINT.read(fields, path, source._replace(old_keys=OLD_KEYS))
         state = checkpoint.state
         state = state._replace(config=state.config._replace(has_old_read_rules=True))
-        # If the run began in format 1, the order's fingerprint may be of that format even in a later state: a release
-        # could load it and save it again unchanged.
+        # Drop the fingerprint of the sampler's order if the run began in format 1, as `seeds_private=False` shows. Even
+        # in a state of format 2 or 3, it may be format 1's fingerprint saved again unchanged, which would not match.
         if state.sampler is not None and not checkpoint.rng.seeds_private:
             state = state._replace(sampler=state.sampler._replace(fingerprint=None))
         return checkpoint._replace(state=state, rng=_upgrade_rng(checkpoint.rng, seeds, next(iter(read_ahead), {})))
@@ -84,7 +85,7 @@ class OldCheckpoint(Field):
     def _upgrade_record(self, saved: Any, key: str = "loader", depth: int = 0) -> Any:
         """Return a copy of the record saved under `key`, with all the workers' states inside it upgraded.
 
-        The keys stay the old ones. Anything malformed is left as it is, so that the schema refuses it by name.
+        Keys are not renamed. Anything malformed is left as it is, so that the schema's error can name the bad field.
         """
         if not isinstance(saved, Mapping):
             return saved
@@ -98,21 +99,22 @@ class OldCheckpoint(Field):
         return record if key in _KEYS_TOWARDS_WORKERS else self._upgrade_worker(record)
 
     def _upgrade_worker(self, worker: dict[str, Any]) -> dict[str, Any]:
-        # Format 1 has no "converted" flag. But a snapshot that came from torchdata has no fingerprint in mid-epoch,
-        # and no generators at the end of an epoch.
+        # "converted" marks a snapshot that came from torchdata. Format 1 lacks the flag, so infer it: such a snapshot
+        # has no fingerprint if it is from mid-epoch, and no generators if it is from an epoch's end.
         if self._version == 1:
             is_at_end = worker.get("after_end") is True and worker.get("generators") == {}
             worker["converted"] = worker.get("fingerprint") is None if worker.get("inside") is True else is_at_end
-        # Drop the fingerprint if format 1's function made any part of it, since a replay would compute another.
+        # Drop the fingerprint if format 1's hash function went into it, since a replay with today's would not match.
         if worker.pop("steps_of_format_1", worker.get("since") if self._version == 1 else 0):
             worker["fingerprint"] = None
         return worker
 
 
 def _upgrade_rng(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> RngState:
-    """Use an old state's global generators as the loader's copies for the dataset, and keep later shuffles unchanged.
+    """Convert an old state's global generators into the loader's own copies, from which the dataset now draws.
 
-    `read_ahead` has the generators from before the first undelivered batch, if a framework had fetched ahead.
+    Later epochs keep their shuffles, which come from the separate generator state in `seeds`. If a framework had
+    fetched ahead, `read_ahead` has the generators' states from before the first undelivered batch.
     """
     generators = rng.generators | read_ahead
     if seeds is None:
@@ -127,7 +129,7 @@ def _without(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key not in keys}
 
 
-# For streams and nodes, whose old states may lie inside a user's own
+# Called by streams and nodes as they load old states, which `OldCheckpoint` cannot reach inside a user's state:
 
 
 def checksum_of_shards(shards: Iterable[Any], checksum: int) -> int:

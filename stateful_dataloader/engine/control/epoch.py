@@ -48,16 +48,17 @@ class IfEmpty(enum.Enum):
     """What a resumed epoch does if it turns out to have no batch left."""
 
     EXPLAIN = enum.auto()  # It ends, and logs why the loop was empty.
-    QUIET = enum.auto()  # It ends without logging, as under `cycle()` and in the loader copy that `peek()` runs.
+    QUIET = enum.auto()  # It ends without logging. Used by `cycle()`, and by the temporary loader that `peek()` runs.
     GIVE_WAY = enum.auto()  # The same iterator goes on with the next epoch.
-    GIVE_WAY_UNLESS_SKIPPED = enum.auto()  # It gives way too, but just ends if `skip()` has used up its last batches.
+    # Like `GIVE_WAY`, but the iterator just ends if the epoch is empty only because `skip()` left out its batches.
+    GIVE_WAY_UNLESS_SKIPPED = enum.auto()
 
 
 class LoopRole(NamedTuple):
     """Where among the training script's loops an iterator was opened."""
 
     body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop was running, counted from 1, or 0 if none
-    may_be_undone: bool = False  # It may prove to be a lone `next(iter(loader))`, which the loader then undoes.
+    may_be_undone: bool = False  # The loader may undo this iterator if it proves to be just a `next(iter(loader))`.
 
 
 NO_ROLE = LoopRole()
@@ -76,11 +77,14 @@ class _PeekedBatch(NamedTuple):
     outcome: Delivery | FetchError | None
     before: States
     after: States
-    can_be_remade: bool  # Making it has changed nothing but the generators.
+    can_be_remade: bool  # True if making it changed nothing but the generators, so it can be made again.
 
 
 class Epoch(Iterator[Any]):
-    """One iterator's run over the data. Only it writes `status`: its phase, and its state as of the last batch."""
+    """One iterator's run over the data.
+
+    `status` holds its phase, and its state as of the last delivered batch. Only this class assigns to `status`.
+    """
 
     def __init__(
         self,
@@ -91,7 +95,7 @@ class Epoch(Iterator[Any]):
         iterator_id: IteratorId,
         number: int,
     ) -> None:
-        """Call `begin`, `begin_aside` or `resume` before the first batch. `lock` is the one that saves take."""
+        """Call `begin`, `begin_aside` or `resume` before the first batch. A save holds `lock` to read the state."""
         self.status = status
         # The status at the start. Only its counts are read, so drop the sampler's indices to free their memory.
         self.first_status = status._replace(state=status.state._replace(prefetched=(), sampler=None))
@@ -99,23 +103,26 @@ class Epoch(Iterator[Any]):
         self.settings = builder.settings
         self.rng = builder.rng
         self.history = History()
-        self.gave_way = False  # It was resumed with no batch left, and its iterator goes on with the next epoch.
+        # True if this epoch was resumed with no batch left, and its iterator goes on with the next epoch.
+        self.gave_way = False
 
-        # What decides whether `state_dict()` describes this iterator or another. `following.Pass` explains most fields.
+        # When a loader has several iterators, the fields below decide which one `state_dict()` describes. Most of them
+        # are documented on `following.Pass`.
         self.iterator_id = iterator_id
         self.number = number
         self.body = role.body
         self.given = 0
         self.is_followed = True
         self.is_dropped = self.is_named = self.is_aside = self.is_overtaken = self.has_taken_back = False
-        self.is_over = False  # The turn of `epochs()` that opened it has ended, or the `zip` that read it has.
-        self.fetches_at_others_end: int | None = None  # its fetch count when a loader that ran in step with it ended
+        self.is_over = False  # True once the `loader.epochs()` loop body or the `zip` that read this epoch has ended.
+        # `status.fetches` at the moment when another loader that seemed to be zipped with this one ended.
+        self.fetches_at_others_end: int | None = None
         self._may_be_undone = role.may_be_undone
-        # The dataset and the sampler as this iterator left them. If it is undone, as a lone `next(iter(loader))` may
-        # be, they are set back only if the script has not changed them since.
+        # The states of the dataset and the sampler when this iterator last ran. Undoing a `next(iter(loader))` sets
+        # them back only if they still match, so that the script's own changes to them are kept.
         self.shared_when_left: SharedState | None = None
-        # The positions of the stream or the sampler when another iterator began to read the same object, and which of
-        # the two ("dataset" or "sampler") that iterator has moved.
+        # A stream or sampler that stores its own position is shared by all iterators. `_positions` has its state from
+        # just before another iterator ran. `_moved_role` is "dataset" or "sampler" once that one has been moved.
         self._positions: dict[str, Frozen | None] | None = None
         self._moved_role: str | None = None
 
@@ -200,8 +207,8 @@ class Epoch(Iterator[Any]):
         self._last_delivery = self._meter.count_delivery(started, self._last_delivery)
         self._last_indices = delivery.indices
         self.given += 1
-        # Python runs signal handlers and switches threads at calls. With none between the store and the return,
-        # no checkpoint can count a batch that the caller does not get.
+        # Python runs signal handlers and switches threads only at calls and loops. There is none between this
+        # assignment and the `return`, so no checkpoint can count a batch that the caller does not get.
         self.status = self.status.delivered(delivery.state)
         return delivery.batch
 
@@ -211,7 +218,10 @@ class Epoch(Iterator[Any]):
             self._changes = TrainerChanges(self._objects, self.settings.is_stream)
 
     def peek(self) -> Delivery | None:
-        """Make the next batch early, and keep it for the next fetch. Return None at the end, or if that is unsafe."""
+        """Make the next batch early, and keep it for the next fetch.
+
+        Return None at the epoch's end, or if the batch cannot safely be made early.
+        """
         scheduler = self._scheduler
         status = self.status
         if scheduler is None or status.skip or not (status.can_keep_scheduler and self.given and self.is_followed):
@@ -224,7 +234,9 @@ class Epoch(Iterator[Any]):
             return None
         reader = scheduler.reader
         if self.rng.given.global_name and reader and not (reader.may_run_ahead() or reader.state.overrun):
-            return None  # The sampler's draw at its end would advance torch's global generator too early.
+            # `generator=` is torch's global generator, and `RandomSampler` draws from it once more as it runs out.
+            # Peeking could make that draw happen earlier than it otherwise would.
+            return None
         with self.rng.kept():
             self.rng.take_up_seeding(is_new_epoch=False)
             before = self.rng.read()
@@ -302,7 +314,8 @@ class Epoch(Iterator[Any]):
             users = [(self._objects.dataset, state.workers[0])] if state.workers else []
         elif state.sampler is not None and state.sampler.worker is not None:
             users = [(self._objects.sampler, state.sampler.worker)]
-        # An object that is resumed by replaying its epoch from the start does not depend on its position.
+        # Leave out an object that has no snapshot from mid-epoch. A resume replays it from the epoch's start, so it
+        # does not matter whether another iterator has moved it.
         running = [user for user, worker in users if is_stateful(user.target) and worker.mid_epoch]
         with self.rng.swapped_in(is_needed=bool(running)):
             return {user.role: user.try_capture_position() for user in running}
@@ -313,8 +326,8 @@ class Epoch(Iterator[Any]):
         if self.rng.data is not None:
             self.rng.data.leave_epoch()
         should_note = self._may_be_undone and self.is_followed and not self.status.state.finished
-        # If the script has changed the dataset or the sampler since a `next(iter(loader))`, keep the older record, so
-        # that undoing that call notices the change and leaves it in place.
+        # After just one batch, `shared_when_left` is from that batch. If the script has changed the dataset or the
+        # sampler since, do not update it. An undo of this iterator then sees a difference, and keeps the change.
         should_note = should_note and (self.given != 1 or self.shared_when_left == self.read_shared())
         if not (self.is_followed and self._scheduler is not None and self._keeps_workers(self._scheduler)):
             self.stop()
@@ -372,7 +385,8 @@ class Epoch(Iterator[Any]):
         if self._scheduler is None:
             self._let_go()
             return
-        # A `finally` in the user's `__iter__` runs now. It must use the loader's copies of the global generators.
+        # Closing the user's iterator runs any `finally` block in its `__iter__`. Swap in the loader's copies of the
+        # global generators, so that a draw in that block does not move the script's.
         with self.rng.swapped_in(is_needed=self._runs_users_code):
             if self._objects.has_state_here(self.settings):
                 self._undo_peek()
@@ -388,7 +402,10 @@ class Epoch(Iterator[Any]):
         return scheduler
 
     def _fetch(self) -> Delivery:
-        """Return the next batch, uncounted in `status`. At the end, mark the epoch ended and raise `StopIteration`."""
+        """Return the next batch, without counting it in `status` yet.
+
+        If there is none, mark the epoch as ended and raise `StopIteration`.
+        """
         before = self._begin_fetch()
         scheduler, outcome = self._outcome(before)
         if isinstance(outcome, Delivery):
@@ -456,7 +473,8 @@ class Epoch(Iterator[Any]):
     # After a peek:
 
     def _make_early(self, scheduler: Scheduler, before: States) -> _PeekedBatch:
-        if scheduler.config.num_workers:  # Workers have their own copies, so no later change to the dataset counts.
+        # Workers have their own copies of the dataset, so later changes to the trainer's cannot affect this batch.
+        if scheduler.config.num_workers:
             return _PeekedBatch(scheduler.next(), before, self.rng.read(), can_be_remade=False)
         contents = self._contents = self._contents or ContentsWatch(
             self._objects.dataset.search.roots, enters_globals=True
@@ -540,7 +558,10 @@ class Epoch(Iterator[Any]):
         return config.persistent and settings.persistent_workers and config.num_workers == settings.num_workers
 
     def _has_read_nothing(self) -> bool:
-        """Whether a new epoch without workers has yet to read a sample. Until then torch heeds a `set_epoch`."""
+        """Whether this epoch is not a resumed one, has no workers, and has yet to read a sample.
+
+        Until then, a `set_epoch` on the dataset still affects this epoch, as it does under torch.
+        """
         state = self.status.state
         if self.first_status.awaits_iterator or state.config.num_workers:
             return False
@@ -555,7 +576,10 @@ class Epoch(Iterator[Any]):
         return state._replace(sampler=self._batching.put_back(state.sampler, state.prefetched), prefetched=())
 
     def _warn_if_too_long(self, state: EpochState, length: int) -> None:
-        """Give torch's warning for a stream that outruns its `__len__`. Like torch, it compares batches with that."""
+        """Warn, as torch does, if an iterable dataset has given more batches than the `length` that it reported.
+
+        The count is of batches and not of samples, as in torch.
+        """
         if state.batches <= length:
             return
         message = (

@@ -29,9 +29,11 @@ from .controller import Controller
 from .epoch import Epoch
 from .lifecycle import IteratorId
 
-_OPEN: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()  # of all loaders, by `id`
-_MAX_WRAPPERS = 8  # objects between a `zip` or a `cycle` and the iterator that it reads
-_MAX_ATTRIBUTES = 16  # A larger dict or tuple is taken for data, and not for a wrapper's attributes.
+# The open iterators of all loaders in this process, by `id()`.
+_OPEN: weakref.WeakValueDictionary[int, LoaderIterator] = weakref.WeakValueDictionary()
+_MAX_WRAPPERS = 8  # how many references deep to search from a `zip` or a `cycle` for the iterator that it reads
+# A dict or tuple of this many items or more is taken for data, and is not searched for an iterator.
+_MAX_ATTRIBUTES = 16
 _CONTAINERS: tuple[Any, ...] = (), {}, {}.values(), {}.items()
 _CONTAINER_ITERATORS = tuple(type(iter(each)) for each in _CONTAINERS)
 _CYCLED = (
@@ -57,7 +59,9 @@ class LoaderIterator(Iterator[Any]):
         self._reset(loader)
 
     def __iter__(self) -> LoaderIterator:
-        self._is_the_programs = True  # The script opened it. `zip(iterator)` calls this, and `zip(loader)` does not.
+        # `zip(iterator)` calls this method and `zip(loader)` does not. So a call means that the script made this
+        # iterator itself, and may go on reading it after a `zip` has ended.
+        self._is_the_programs = True
         return self
 
     def __next__(self) -> Any:
@@ -70,7 +74,8 @@ class LoaderIterator(Iterator[Any]):
         try:
             while True:
                 epoch = self._epoch or self._claim()
-                # Not `next(epoch)`: Ctrl-C can arrive as a call returns, and would lose a batch that the state counts.
+                # `for` is used in place of `next(epoch)`, since Python can raise Ctrl-C as that call returns. The batch
+                # would then be counted in the state, but never reach the caller.
                 for batch in epoch if epoch.is_followed else self._controller.step_of_other(epoch):
                     return batch
                 resuming.end(manager, epoch)
@@ -99,14 +104,16 @@ class LoaderIterator(Iterator[Any]):
         self._load_count = self._manager.load_count
         self._id, self._opened = self._controller.open(settings)
         self._collections = _count_collections()
-        self._zipped: list[weakref.ref[LoaderIterator]] = []  # the iterators that this one's `zip` has opened
-        self._is_the_programs = False  # The script opened it, and so may go on with it after a `zip` has ended.
+        # If a `zip(a, b)` of loaders reads this iterator: the iterators that the `zip` itself has made from them.
+        self._zipped: list[weakref.ref[LoaderIterator]] = []
+        # True if the script, and not a `zip`, made this iterator. The script may then read on after a `zip` has ended.
+        self._is_the_programs = False
         _OPEN[id(self)] = self
         if self._opened is not None:
             self._own(self._opened)
 
     def _go_on_from_load(self) -> None:
-        """Reopen an unused iterator that was made before a load. Any other that is out of date raises."""
+        """Reopen this iterator if it was made before a load and has given no batch. Otherwise raise `RuntimeError`."""
         has_begun = self._epoch is not None and self._epoch.given
         if has_begun or self._load_count == self._manager.load_count:
             raise RuntimeError(
@@ -131,18 +138,22 @@ class LoaderIterator(Iterator[Any]):
         return epoch
 
     def _end(self, epoch: Epoch) -> None:
-        """At the epoch's end, tell the other loaders in the same `zip`, which will not ask them for a batch again."""
+        """At the epoch's end, tell any loaders that are zipped with this one that the `zip` will read them no more."""
         _OPEN.pop(id(self), None)
         is_resumed = epoch.first_status.state.batches > 0
-        # A `cycle` around a generator is older than this iterator, so the quick search in `_claim` may have missed it.
+        # `_claim` looks only for a `cycle` made after this iterator. One around a generator that calls `iter(loader)`
+        # was made before it, so search all objects now.
         if is_resumed and _read_together(itertools.cycle, self):
             raise StateError(_CYCLED)
         for other in self._of_other_loaders([member() for member in self._zipped if _has_one_holder(member)]):
             if not is_resumed and other._epoch is None and other._manager.is_loaded_between_epochs:
-                other._claim()  # Without the resume, the other loader's `iter()` would have begun this epoch.
+                # After a load, an epoch begins only at the first `next()`, which `other` never got. Begin it now, since
+                # in a run without the load, `iter()` would have begun it.
+                other._claim()
             other._controller.note_zip_end(other._id, is_over=True)
-        # An iterator behind a wrapper, such as a progress bar, may still go on, so its epoch is not marked as over. But
-        # it was part of a real loop, and must not be undone as a lone `next(iter(loader))` would be.
+        # A resumed `zip` may end after one batch or none. Tell its other loaders, or they could take their iterator for
+        # a `next(iter(loader))` and undo it. Their epochs are not marked as over, since an iterator that the `zip`
+        # reads through a wrapper, such as a progress bar, may still be read afterwards.
         for other in self._of_other_loaders(_read_together(zip, self) if is_resumed and epoch.given <= 1 else ()):
             other._controller.note_zip_end(other._id, is_over=False)
         for other in self._of_other_loaders(alive(_OPEN) if epoch.given > 1 else ()):
@@ -176,7 +187,7 @@ def _read_together(kind: type, iterator: object, since: int | None = None) -> li
         for _ in range(_MAX_WRAPPERS):
             holders = [part for part in gc.get_referents(*holders) if _may_wrap(part)]
             found += holders
-        # A running generator does not show what it holds, so assume that it is the one which is calling `iterator`.
+        # `gc` cannot list a running generator's variables, so assume that such a generator is reading `iterator`.
         if any(part is iterator or (inspect.isgenerator(part) and part.gi_running) for part in found):
             return found
     return []
@@ -192,8 +203,8 @@ def _members_of_zip(iterator: object, since: int) -> tuple[Any, ...]:
 
 
 def _has_one_holder(member: weakref.ref[Any]) -> bool:
-    """Whether only its `zip` holds this iterator. A subclass of the loader may have kept it too."""
-    return sys.getrefcount(member()) == 2  # The argument counts too.
+    """Whether nothing but a `zip` refers to this iterator. A loader subclass's `__iter__` may have stored it too."""
+    return sys.getrefcount(member()) == 2  # One reference is the `zip`'s, and one is this call's argument.
 
 
 def _instances_of(kind: type, since: int | None) -> list[Any]:
@@ -203,7 +214,7 @@ def _instances_of(kind: type, since: int | None) -> list[Any]:
     still in one of the garbage collector's two young generations.
     """
     objects = gc.get_objects(0) + gc.get_objects(1) if since is not None else []
-    if since != _count_collections():  # asked afterwards, since making that list may have started a collection
+    if since != _count_collections():  # Checked second, since building the list above may trigger a collection.
         objects = gc.get_objects()
     is_of_kind = map(operator.is_, map(type, objects), itertools.repeat(kind))  # faster than a loop
     return list(itertools.compress(objects, is_of_kind))
@@ -216,7 +227,8 @@ def _count_collections() -> int:
 
 def _may_wrap(part: Any) -> bool:
     """Whether an object may wrap an iterator: an iterator, a generator's frame, a `__dict__` or a `zip`'s tuple."""
-    if type(part) in _CONTAINER_ITERATORS:  # as in `cycle(iterators.values())`, which repeats iterators, not batches
+    # `cycle(iterators.values())` repeats the iterators themselves, and not their batches, so it is harmless.
+    if type(part) in _CONTAINER_ITERATORS:
         return False
     is_small = type(part) in (dict, tuple) and len(part) < _MAX_ATTRIBUTES
     return is_small or issubclass(type(part), Iterator | types.FrameType)

@@ -24,7 +24,7 @@ class Phase(enum.IntEnum):  # An `IntEnum` hashes faster than a plain `Enum`.
     STARTING = enum.auto()  # It is from a checkpoint, and its first batch is being made.
     READY = enum.auto()  # It is between two batches.
     FETCHING = enum.auto()  # A batch is being made. If Ctrl-C cuts that short, the phase stays until the next try.
-    FAILED = enum.auto()  # A dataset's error or a timeout has cost one `next()`, and nothing else.
+    FAILED = enum.auto()  # The last `next()` raised a dataset's error or timed out. The epoch can still go on.
     STOPPED = enum.auto()  # Its workers are gone, though it has not ended.
 
 
@@ -108,12 +108,12 @@ class EpochStatus(NamedTuple):
     phase: Phase
     state: EpochState
     skip: int = 0  # batches that the next fetch leaves out
-    fetches: int = 0  # calls of `next()` so far, without those from before a load
+    fetches: int = 0  # calls of `next()` in this epoch, not counting any before a load
     rng_before: RngState | None = None
 
     @property
     def awaits_iterator(self) -> bool:
-        """Whether it is a loaded epoch that has given no batch yet. The newest iterator will go on from it."""
+        """Whether this epoch was loaded and has given no batch since. The loader's newest iterator will resume it."""
         return self.phase in _AWAITING_ITERATOR
 
     @property
@@ -123,11 +123,19 @@ class EpochStatus(NamedTuple):
 
     @property
     def objects_are_current(self) -> bool:
-        """Whether this process's dataset and sampler stand where `state` says, or where the user has put them."""
+        """Whether this process's dataset and sampler match `state`, apart from any changes that the user has made.
+
+        They do not while a batch is being made or after it has failed, nor before a loaded, unfinished epoch has given
+        a batch.
+        """
         return self.rng_before is None and (self.state.finished or not self.awaits_iterator)
 
     def fetching(self, rng_now: RngState) -> EpochStatus:
-        """Begin a fetch. After an error it keeps the first try's generators, so that a resume retries that batch."""
+        """Begin a fetch, and record `rng_now`, the generators' current states, as `rng_before`.
+
+        If the last fetch failed, its `rng_before` is kept instead, so that a resume retries the failed batch with the
+        same random numbers.
+        """
         phase = phase_after(self.phase, _FETCH)
         return new_record(EpochStatus, (phase, self.state, self.skip, self.fetches + 1, self.rng_before or rng_now))
 
@@ -150,7 +158,10 @@ class EpochStatus(NamedTuple):
         return self._replace(skip=self.skip + batches)
 
     def skipped(self, state: EpochState, left: int, rng_now: RngState) -> EpochStatus:
-        """Count some skipped batches in `state`, with `left` still to skip. A long skip can thus be saved half way."""
+        """Record progress in a long skip, so that it can be saved half way.
+
+        `state` counts the batches skipped so far, and `left` is how many remain.
+        """
         return self._replace(state=state, skip=left, rng_before=rng_now)
 
 
@@ -175,9 +186,10 @@ class LoaderStatus(NamedTuple):
     pending_set_epoch: PendingSetEpoch | None = None
     pinned_checkpoint: Checkpoint | None = None  # what a save returns while an epoch is being started or loaded
     followed_id: IteratorId = IteratorId(0, 0)  # the iterator that `state_dict()` describes
-    late_skip: int = 0  # batches to skip that were asked for after a `break`, and so go to the next epoch
+    late_skip: int = 0  # batches that `skip()` asked for after a `break`, which the next epoch leaves out
     named_loaded_epoch: bool = False  # `set_epoch` has been called with the number of a loaded, unfinished epoch.
-    next_variant: int = 0  # If nonzero, the next epoch gets other batches than an earlier one with the same number.
+    # Nonzero if the next epoch reuses an epoch number, but must not repeat the batches given under that number.
+    next_variant: int = 0
 
     # Questions:
 
@@ -195,7 +207,10 @@ class LoaderStatus(NamedTuple):
         return self.next_epoch if self.is_between_epochs(current) else current.state.config.epoch
 
     def skip_in_next_epoch(self, current: EpochStatus) -> int:
-        """Return the batches to skip in the next epoch. A `skip` is for the epoch that `loader.epoch` showed then."""
+        """Return how many batches `skip()` has asked to leave out of the next epoch.
+
+        A call is for the next epoch if it came after the current one ended, or after `set_epoch` for the next.
+        """
         if current.state.finished:
             return current.skip
         if self.pending_set_epoch is not None and self.is_between_epochs(current):
@@ -203,11 +218,17 @@ class LoaderStatus(NamedTuple):
         return 0
 
     def skip_beyond(self, current: EpochStatus) -> int:
-        """Return the batches to skip in the next epoch while this one is unfinished, which a checkpoint cannot hold."""
+        """Return how many batches are to be skipped in the next epoch, or 0 if the current one has finished.
+
+        A checkpoint of an unfinished epoch cannot record this number.
+        """
         return 0 if current.state.finished else self.skip_in_next_epoch(current)
 
     def skip_at_start(self, current: EpochStatus) -> int:
-        """Return what an epoch that starts now skips, with any `skip` that the current one never got to make."""
+        """Return how many batches to skip in an epoch that starts now.
+
+        If `next()` was never called in the current epoch, the new one inherits all the batches that it was to skip.
+        """
         if not current.fetches:
             return current.skip
         return max(self.late_skip, self.skip_in_next_epoch(current))
@@ -225,13 +246,17 @@ class LoaderStatus(NamedTuple):
         return self._replace(followed_id=iterator_id)
 
     def taken_back(self, older: EpochStatus, iterator_id: IteratorId) -> LoaderStatus:
-        """Have saves describe an older iterator again. The next epoch is the one after its own, whatever ran since."""
+        """Make `state_dict()` describe an older iterator again, whose epoch has the status `older`.
+
+        The next epoch's number is then one more than that epoch's, even if newer iterators have run later epochs.
+        """
         return LoaderStatus(older.state.config.epoch + 1, followed_id=iterator_id)
 
     def back_at(self, earlier: LoaderStatus, was_loaded: bool) -> LoaderStatus:
-        """Return to the `earlier` status, as when a `next(iter(loader))` is undone. Iterators keep their ids."""
+        """Return to the `earlier` status, to undo a `next(iter(loader))` for example. `followed_id` is not set back."""
         pending = earlier.pending_set_epoch
-        if pending and not was_loaded:  # Returning makes a new `Epoch`, whose counts begin at 0.
+        # The caller makes a new `Epoch`, whose fetch and skip counts begin at 0. Make the pending call's counts match.
+        if pending and not was_loaded:
             pending = PendingSetEpoch(0, 0)
         return LoaderStatus(
             earlier.next_epoch, pending, followed_id=self.followed_id, named_loaded_epoch=earlier.named_loaded_epoch
@@ -241,7 +266,10 @@ class LoaderStatus(NamedTuple):
         return self._replace(next_variant=variant)
 
     def named(self, epoch: int, current: EpochStatus, object_epochs: dict[str, int]) -> LoaderStatus:
-        """Record a `set_epoch`. The number of a loaded, unfinished epoch means that epoch, and not the next."""
+        """Record a call of `set_epoch(epoch)`, which normally numbers the next epoch.
+
+        But if an unfinished epoch with that number has just been loaded, the call refers to it, and it still resumes.
+        """
         if current.awaits_iterator and not current.state.finished and epoch == current.state.config.epoch:
             return self._replace(next_epoch=epoch + 1, pending_set_epoch=None, named_loaded_epoch=True)
         pinned = self.pinned_checkpoint
@@ -254,14 +282,17 @@ class LoaderStatus(NamedTuple):
         )
 
     def renumbered(self, current: EpochStatus) -> LoaderStatus:
-        """Reuse the current epoch's number for the next, unless `set_epoch` has given it one.
+        """Give the next epoch the same number as the current one, unless `set_epoch` has chosen the next one's number.
 
         This keeps a `next(iter(loader))` from counting as an epoch.
         """
         return self if self.pending_set_epoch else self._replace(next_epoch=current.state.config.epoch)
 
     def at_first_fetch(self, current: EpochStatus) -> LoaderStatus:
-        """Take a `set_epoch` between `iter()` and `next()` to mean this epoch, if it gave this epoch's number."""
+        """Handle a `set_epoch(n)` that came between `iter()` and the first `next()` of epoch n.
+
+        The call refers to the epoch that has just begun, so the next epoch is n + 1, and not n again.
+        """
         if self.next_epoch == current.state.config.epoch and not current.state.batches:
             return self._replace(next_epoch=self.next_epoch + 1, pending_set_epoch=None)
         return self
@@ -280,10 +311,10 @@ class LoaderStatus(NamedTuple):
         return LoaderStatus(next_epoch=epoch + 1, followed_id=self.followed_id)
 
     def start_failed(self, current: EpochStatus) -> LoaderStatus:
-        """After an epoch has failed to start, have saves read the live state again, if the old epoch can go on.
+        """After a new epoch has failed to start, have saves read the live state again if `current` is unfinished.
 
-        If that has finished, saves keep returning `pinned_checkpoint`: the failed start has used up random draws, so
-        only that checkpoint still leads to the same next epoch.
+        If `current` has finished, saves keep returning `pinned_checkpoint`. The failed start has used up random draws,
+        so a resume from the live state would give a different next epoch.
         """
         return self if current.state.finished else self._replace(pinned_checkpoint=None)
 
@@ -291,7 +322,11 @@ class LoaderStatus(NamedTuple):
         return self._replace(followed_id=IteratorId(self.followed_id.generation + 1, 0))
 
     def loaded(self, checkpoint: Checkpoint, is_unused: bool) -> LoaderStatus:
-        """Adopt the checkpoint's epoch numbers. An earlier `set_epoch` counts only if the loader was never iterated."""
+        """Return the status after loading `checkpoint`. `is_unused` says that the loader has never been iterated.
+
+        A `set_epoch` from before the load is remembered only on an unused loader, and only if its number is that of the
+        checkpoint's current or next epoch.
+        """
         still_named = is_unused and self.pending_set_epoch is not None and self.next_epoch == checkpoint.next_epoch
         pending_set_epoch = (
             PendingSetEpoch(0, checkpoint.skip) if still_named and not checkpoint.state.finished else None

@@ -26,7 +26,7 @@ class IndexPrefetcher:
         self, reader: SamplerReader, policy: PrefetchPolicy, workers: WorkerGroup, turn: int, batches: int
     ) -> None:
         self.tasks: list[Task] = []  # in the sampler's order
-        self._pulled = batches  # batches of this epoch, with those that were delivered or skipped
+        self._pulled = batches  # batches pulled in this epoch, including those delivered or skipped
         self.usual = policy.depth * policy.workers  # how many tasks torch would have in flight
         self.dispatcher: Dispatcher | None = None  # set under `max_workers`, where a task goes to any free worker
         self._next_check_batch = 0 if policy.keeps_check_batches else math.inf
@@ -45,7 +45,10 @@ class IndexPrefetcher:
         self.move_to(workers, [], turn)
 
     def move_to(self, workers: WorkerGroup, tasks: list[Task], turn: int) -> None:
-        """Give `tasks` to workers that have none. The first task, or else the next, is for the worker `turn`."""
+        """Switch to `workers`, which must have no tasks, and send them `tasks`.
+
+        `turn` is the worker that the first of `tasks` is for. If `tasks` is empty, it gets the next task pulled.
+        """
         self.tasks = tasks
         self._home = (turn + len(tasks)) % self._policy.workers
         self._supervisor = workers.supervisor
@@ -85,12 +88,15 @@ class IndexPrefetcher:
         return dispatcher.collect(timeout, asked_at)
 
     def _dispatch(self, dispatcher: Dispatcher, window: int = 0) -> None:
-        """Give tasks to free workers. A user's own sampler is not pulled here, or timing would decide when it is."""
+        """Give tasks to free workers, and pull more tasks if they need them and the loader computes the order itself.
+
+        A user's own sampler is never pulled here, since the workers' timing would then decide when its code runs.
+        """
         while dispatcher.dispatch(window) and self._is_seekable and self._pull_early():
             pass
 
     def _use_wait(self, waited: float) -> None:
-        """If the worker whose turn it is proves slow, pull further until each of the others has enough to do."""
+        """While the trainer waits for a slow worker, pull extra tasks so that the other workers do not run out."""
         assert self._run_ahead is not None
         supervisor = self._supervisor
         if len(self.tasks) <= max(self.usual, self._reach or 0) and not is_straggling(supervisor, waited):
@@ -195,9 +201,10 @@ class IndexPrefetcher:
 
 
 def _places_of(task: Task) -> Sequence[int]:
-    """Return a distinct number for each sample, to seed its own generator under `threads_per_worker`.
+    """Return a distinct number for each sample of `task`, to seed that sample's generator under `threads_per_worker`.
 
-    These are the samples' positions in the sampler's order, unless one position stands for the whole batch.
+    The numbers are the samples' positions in the sampler's order. If the task has only one position for the whole
+    batch, they are derived from that.
     """
     if len(task.positions) == len(task.indices):
         return task.positions

@@ -15,9 +15,9 @@ from .user_objects import UserObjects
 
 
 def data_rank(settings: Settings) -> Rank | None:
-    """Return the rank whose share of the data the loader reads, or None if nothing says so. States are labelled by it.
+    """Return the rank whose share of the data the loader reads, to record in its states, or None if it is unknown.
 
-    It comes from the `rank` and `world_size` attributes of the stream or the sampler, or else of one that those wrap.
+    It comes from the `rank` and `world_size` attributes of the stream or sampler, or else of an object inside it.
     """
     shown = _shown_rank(settings)
     if shown and (shown.world_size > 1 or settings.partitions):
@@ -26,15 +26,16 @@ def data_rank(settings: Settings) -> Rank | None:
 
 
 def doubtful_shares(settings: Settings) -> list[FoundShare]:
-    """If the stream or sampler has no `rank` attribute, return the objects that it can reach which do have one.
+    """If the stream or sampler has no `rank` attribute, return the objects inside it that read one rank's share.
 
-    If it reads from one of them, an adapter that shares its data out again would lose most of it.
+    If its data comes from such an object, a framework that splits the loader among ranks would split the data a second
+    time, and most of it would never be read.
     """
     return [] if _shown_rank(settings) else list(find_shares(*_where_to_look(settings)))
 
 
 def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[object]]:
-    """Return the arguments of `find_rank`: the object to search, the libraries' readers, and what to stay out of."""
+    """Return the arguments of `find_rank`: where to search, adapters' `rank_of` functions, and objects to skip."""
     readers: list[RankReader] = [adapter.rank_of for adapter in settings.adapters]
     if settings.is_stream:
         return settings.dataset, readers, []

@@ -29,14 +29,16 @@ class _Job:
         self.reply = reply
         self.staged: Staged | None = None
         self.error: BaseException | None = None
-        self.done = threading.Lock()  # Not an `Event`, whose Python code can be left locked by Ctrl-C.
+        # Not an `Event`: Ctrl-C inside `Event.wait` can leave the event's internal lock held for ever.
+        self.done = threading.Lock()
         self.done.acquire()
 
 
 class StagingThread:
     """Pins the next batch, or copies it to the device, while the trainer computes on the last one.
 
-    Only this thread may use the workers' `Supervisor` from `watch` until `recall`, and only the trainer's otherwise.
+    The workers' `Supervisor` is used by one thread at a time: by this one between a call of `watch` and the next
+    `recall`, and by the trainer's thread otherwise.
     """
 
     started: ClassVar[weakref.WeakSet[StagingThread]] = weakref.WeakSet()
@@ -46,7 +48,8 @@ class StagingThread:
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._using_supervisor = threading.RLock()  # A finalizer may close the loader from inside the thread.
+        # Reentrant, since garbage collection may close the loader from the staging thread while that holds this lock.
+        self._using_supervisor = threading.RLock()
         self._watched: _Job | None = None  # the job that the thread may go on waiting for
         self._ahead: _Job | None = None  # the job for the next batch
         self._problem: tuple[Supervisor, BaseException] | None = None
@@ -59,7 +62,10 @@ class StagingThread:
         self._submit(functools.partial(self._watch, job, supervisor, worker))
 
     def recall(self) -> None:
-        """Stop the thread from using the supervisor, and handle its errors here: only the trainer starts workers."""
+        """Stop the staging thread from using the supervisor, and handle any error that it met while doing so.
+
+        That is done here because replacing a dead worker starts a new one, which only the trainer's thread may do.
+        """
         self._stop_watching()
         problem = self._problem
         self._problem = None
@@ -139,7 +145,7 @@ class StagingThread:
 
 @functools.cache
 def _close_all_at_exit() -> None:
-    """End all staging threads at exit, since a daemon thread that is inside torch then aborts the process."""
+    """End all staging threads at exit. A daemon thread still running torch's code at exit would abort the process."""
 
     @atexit.register
     def close_all() -> None:

@@ -70,11 +70,14 @@ class IteratedReader(SamplerReader):
         # The indices that were pulled and are not in a task yet, and their positions.
         self._positions = list(state.undelivered)
         self._indices = list(state.undelivered_indices or ())
-        # The sampler's state before it yielded `_indices[0]`, to pull it again if it is an object that cannot be saved.
+        # The sampler's state before it yielded `_indices[0]`. If the indices are objects that cannot be saved, a resume
+        # pulls them again from this state.
         self._origin: _PullRecord | None = state.origin
         self._last_pull: _PullRecord | None = None
-        self._saved_attributes: frozenset[str] | None = None  # the attributes in the snapshot of the epoch's start
-        # Whether to keep `_PullRecord`s. They stop if the first indices are plain data, which can be saved.
+        # The names of the sampler's attributes whose values from before `iter()` are already in `_worker_state`.
+        self._saved_attributes: frozenset[str] | None = None
+        # Whether to make a `_PullRecord` at each step. Turned off if the first indices are plain data that can be
+        # saved.
         self._records_pulls = True
         self._is_in_step = False
         pull_size = state.pull_size or batching.size
@@ -93,7 +96,8 @@ class IteratedReader(SamplerReader):
         )
         # A sampler that refers to its dataset may draw from the dataset's generators.
         sampler.private.borrow(dataset.private if sampler.search.met_outside else None)
-        # It may also go by the dataset's state, or change it, and no checkpoint has that as it was at the first batch.
+        # Such a sampler may also read or change the dataset's state. No checkpoint has the dataset as it was at the
+        # epoch's first batch, so `check_first_batch` cannot pull that batch again, and skips its check.
         self._follows_dataset = sampler.search.met_outside and dataset.has_state()
         self._worker = make_local_worker(config, sampler, rng)
 
@@ -113,7 +117,8 @@ class IteratedReader(SamplerReader):
 
     def check_first_batch(self, is_left: bool = False) -> None:
         first = self._check_batches and self._check_batches.first
-        # A sampler that is still to go on is checked as it is resumed.
+        # Pull the epoch's first batch again and compare it with the saved one, but only if the sampler has ended or the
+        # epoch was left early (`is_left`). A sampler that will continue its epoch is checked by `resume` instead.
         if first is not None and (is_left or self._worker_state.ended) and not self._follows_dataset:
             first = first._replace(before=first.before or _start_of(self._worker_state))
             check = Check(CheckBatches(first), FinishedEpoch())
@@ -254,7 +259,7 @@ class IteratedReader(SamplerReader):
         self._check_batches = CheckBatches(first, check_batch)
 
     def _handle(self, request: Request) -> Reply:
-        """Pass `request` to the sampler's worker, and track which of the sampler's plain attributes that changes."""
+        """Pass `request` to the sampler's worker, and record which plain attributes the sampler changes meanwhile."""
         attributes = self._sampler.attributes
         if attributes is None:
             return self._worker.handle(request)
@@ -266,7 +271,10 @@ class IteratedReader(SamplerReader):
         return reply
 
     def _with_attributes(self, start: WorkerState, attributes: ChangedAttributes) -> WorkerState:
-        """If the sampler has changed more attributes, add their old values to `start`, its state before `iter()`."""
+        """Return `start`, the sampler's state before `iter()`, with the values that its changed attributes had then.
+
+        An attribute is tracked only once the sampler changes it, so `start` is updated whenever the tracked set grows.
+        """
         if attributes.tracked is self._saved_attributes:
             return start
         self._saved_attributes = attributes.tracked
@@ -276,9 +284,10 @@ class IteratedReader(SamplerReader):
         return start._replace(user_state=freeze(others | {"attributes": at_iter}))
 
     def _note_end(self, last: WorkerState) -> None:
-        """As the sampler ends, keep its state from the epoch's start, from which a resume pulls the first batch again.
+        """As the sampler ends, keep its state from the epoch's start, so that a resume can check the first batch.
 
-        `last` is its state before the step that ended it. Unless that has a snapshot from mid-epoch, it is the start.
+        `last` is its state before its final step. The start can be recovered from `last` only if the snapshot in that
+        is from before `iter()`, and not from mid-epoch.
         """
         attributes = self._sampler.attributes
         first = self._check_batches and self._check_batches.first
@@ -333,7 +342,10 @@ def without_users_indices(state: SamplerState) -> SamplerState:
 
 
 class _StatelessWrapper:
-    """Gives a sampler without `state_dict()` the state of a sampler inside it. That is valid only between epochs."""
+    """Lends a sampler without `state_dict()` the state methods of a sampler inside it.
+
+    The inner sampler's state describes the outer one only between epochs.
+    """
 
     def __init__(self, outer: Iterable[Any], inner: Any) -> None:
         self._outer = outer
@@ -353,12 +365,15 @@ def sampler_to_run(settings: Settings, sampler: Any) -> Any:
 
 
 def _start_of(state: WorkerState) -> WorkerState:
-    """Return the state before `iter()`, given a `state` that is replayed from there."""
+    """Return `state` wound back to the epoch's start. Its snapshot must be from before `iter(sampler)`."""
     return state._replace(steps=0, steps_to_replay=0, fingerprint=0, draws=None, present=None)
 
 
 def _is_as_saved(saved: WorkerState, now: WorkerState | None) -> bool:
-    """Whether pulling again has left the sampler as it was saved. The trainer may have changed it after those pulls."""
+    """Whether the sampler's state `now`, after its undelivered indices were pulled again, equals the `saved` one.
+
+    They can differ if the trainer had changed the sampler between its last pull and the save.
+    """
     if now is None or saved.ended or not saved.mid_epoch or saved.user_state is None:
         return saved.present is None
     return saved.user_state.matches(now.user_state)

@@ -29,9 +29,9 @@ TRAINER_SIGNALS = frozenset(int(getattr(signal, name)) for name in _NAMES if has
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")  # False on Windows
 _F_SETNOSIGPIPE = 73  # macOS's `fcntl` command
 
-# Two rarely used signals ask a worker for its stacks. Both are 0 on Windows, which has none to spare.
-# `_GENTLE` goes to a helper thread of ours, so it interrupts no system call of the dataset's.
-# `_DIRECT` goes to the dataset's thread, so a process woken from SIGSTOP answers before that thread moves on.
+# The trainer sends one of two rarely used signals to ask a worker for its stack traces. Both are 0 on Windows, which
+# has no spare signals. `_GENTLE` is handled by a helper thread, so it interrupts no system call of the dataset's.
+# `_DIRECT` is handled by the dataset's thread, so that a worker woken from SIGSTOP shows where it had been stopped.
 _GENTLE = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
 _DIRECT = signal.SIGRTMAX - 4 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGVTALRM", 0)
 _ANSWER_SECONDS = 1.0  # how long to wait for a worker to start writing its stacks
@@ -46,7 +46,7 @@ def ignore_trainer_signals() -> None:
     """Make this worker process ignore `TRAINER_SIGNALS`, and then unblock them."""
     signal.set_wakeup_fd(-1)  # A forked worker must not wake the trainer's event loop.
     for number in TRAINER_SIGNALS:
-        # A handler that does nothing, because programs that the dataset runs would inherit SIG_IGN.
+        # Use an empty handler and not SIG_IGN, which any program that the dataset launches would inherit.
         signal.signal(number, lambda number, frame: None)
     if _CAN_BLOCK:
         for number in TRAINER_SIGNALS:
@@ -100,10 +100,10 @@ def block_broken_pipe(pipe: Any) -> None:
 
 
 def write_stacks_on_request(pipe: Connection, start_our_threads: Callable[[], None]) -> None:
-    """Make this worker write its stacks to `pipe` whenever the trainer calls `read_stacks`.
+    """Make this worker write its stack traces to `pipe` whenever the trainer calls `read_stacks`.
 
-    `start_our_threads` is called here because a new thread inherits the signal mask. That is how `_GENTLE` is steered
-    to our helper threads, and `_DIRECT` to the thread that runs the dataset.
+    `start_our_threads` is called with `_DIRECT` blocked, and the helper threads that it starts inherit that. This
+    thread then blocks `_GENTLE`. So `_GENTLE` reaches only the helpers, and `_DIRECT` only the dataset's thread.
     """
     if not _GENTLE:
         start_our_threads()

@@ -37,16 +37,19 @@ HABIT_STREAK = 2  # Seeding before this many steps in a row is taken to happen b
 
 
 class SeedingDetector(NamedTuple):
-    """The evidence at one moment on whether the training script has seeded a global generator, and the conclusions."""
+    """Decides, from the global generators' states at one moment, which of them the training script has seeded."""
 
     now: States  # the global generators at this moment
     program: ProgramSide
     notes: SeedingNotes
-    at_last_batch: States  # for each generator that the script has changed since the last batch, its state then
+    at_last_batch: States  # each generator's state at the last batch, if the script has changed it since
     at_load: States | None  # the global generators at a load, if no batch has been made since
 
     def seeded_names(self, is_new_epoch: bool) -> Names:
-        """Return the global generators that count as seeded, and that the loader must therefore copy again."""
+        """Return the global generators that the script has seeded, whose states the loader must copy for its own draws.
+
+        Just after a load, only seeding that the saved run would also have done at this point is included.
+        """
         names: Iterable[str] = differing(self.now, self.program.last_seen)
         if self.at_load is not None:
             names = (
@@ -55,31 +58,38 @@ class SeedingDetector(NamedTuple):
         return frozenset(name for name in names if self._looks_seeded(name, is_new_epoch))
 
     def counts_new_seed(self, at_load: States, is_new_epoch: bool) -> bool:
-        """Whether torch's generator counts as seeded since the load, with a number that is new to the run."""
+        """Whether, since the load, the script has seeded torch with a number that the checkpoint does not record.
+
+        It is False if `seeded_names` puts that seeding down to the restarted script's start-up code.
+        """
         return self._has_new_seed(at_load) and "torch" in self.seeded_names(is_new_epoch)
 
     def seeded_by_start_up(self, names: Names) -> list[str]:
-        """Return those of `names` that the script's start-up has left in a seeded state.
+        """Return those generators in `names` that the restarted script's start-up code has left in a seeded state.
 
-        The caller moves them to unrelated states, so one that the script has restored from its own checkpoint must not
-        be among them.
+        The caller overwrites their states. So a generator that the script has restored from its own checkpoint must not
+        be returned, or the restored state would be lost.
         """
         notes = self.notes
-        # If torch's seed is neither the saved run's first nor its last, consider only generators that have changed
-        # since the load, or that the saved run used to seed.
+        # An unfamiliar torch seed (neither the saved run's first nor its last) may mean that the script has restored
+        # its generators. Then consider only those that have changed since the load, or that the saved run seeded.
         if torch.initial_seed() not in (notes.first_seed, notes.last_seed):
             names &= differing(self.now, self.at_load or {}).union(notes.seeded_before_epoch or (), notes.seeded_steps)
         habits = GLOBAL_NAMES if notes.seeded_before_epoch is None else notes.seeded_before_epoch
         return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_at_last_epoch(name))]
 
     def updated_guess(self, guess: Guess, counted: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
-        """Return `guess`, updated with which seeding has `counted` since the load and which was `ignored`."""
+        """Return `guess`, updated with how the loader has treated the script's seeding since the load.
+
+        `counted` names the generators whose seeding it followed, and `ignored` those whose seeding it put down to the
+        restarted script's start-up code.
+        """
         notes, at_load = self.notes, self.at_load
         assert at_load is not None
         states = {name: self.now[name] for name in ignored}
         if is_new_epoch and notes.seeded_before_epoch is None and not notes.seeded_steps:
-            # Saved after the first epoch, so it is unknown whether the script seeds before every epoch. Expect that the
-            # seeding since the load comes again before the next one.
+            # The saved run had only one epoch, so it is unknown whether the script seeds before every epoch. Assume
+            # that it does: expect the generators in `counted` to be seeded again before the following epoch.
             guess = guess._replace(before_epoch=counted.difference(notes.not_taken_over), was_at_first_end=True)
             return guess._replace(ignored=states, was_at_epoch=True)
         states = {name: states[name] for name in differing(states, at_load)}
@@ -89,37 +99,41 @@ class SeedingDetector(NamedTuple):
     # After a load, what the saved run would have seeded at this point:
 
     def _expected_before_step(self, at_load: States) -> Iterable[str]:
-        """Return the generators whose seeding may count after a load in mid-epoch.
+        """After a load in mid-epoch, return the generators that the saved run would have seeded before the next batch.
 
-        Those are the ones that the saved run seeded before every step. If torch has a seed that is new to the run, so
-        are the ones that it seeded before any step. Seeding that the checkpoint already records does not count twice.
+        Those are the ones that it seeded before every batch. If torch now has a seed that the checkpoint does not
+        record, the ones that it seeded before only some batches are included too. Generators that it had already seeded
+        for this batch when it saved (`not_taken_over`) are left out, so that the seeding is not applied twice.
         """
         is_new = self._has_new_seed(at_load)
         habits = {name for name, streak in self.notes.seeded_steps.items() if streak == HABIT_STREAK or is_new}
         return habits.difference(self.notes.not_taken_over, self._left_by_start_up(at_load, self.notes.last_seed))
 
     def _expected_before_epoch(self, at_load: States) -> Iterable[str]:
-        """Return the generators whose seeding may count after a load between epochs."""
+        """After a load between epochs, return the generators that the saved run may have seeded before the next one."""
         notes = self.notes
-        # Saved after the first epoch, so it is unknown whether the script seeds every epoch. Any seed but the run's
-        # first counts.
+        # The saved run had only one epoch, so it is unknown whether the script seeds before every epoch. Accept any
+        # seeding since the load, except with the run's first seed, which is probably the script's start-up code.
         if notes.seeded_before_epoch is None:
             return [name for name in differing(self.now, at_load) if self._is_not_first_seed(name, at_load[name])]
-        # If the run had already seeded for this epoch when it saved, more seeding counts only with another number.
+        # The generators in `not_taken_over` had already been seeded for the coming epoch at the save. Accept further
+        # seeding of those only if torch's seed now differs from the one that it had at the save.
         is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.last_seed
         habits = set(notes.seeded_before_epoch) - self._left_by_start_up(at_load, notes.epoch_seed)
         return [name for name in habits if is_another or name not in notes.not_taken_over]
 
     def _left_by_start_up(self, at_load: States, habits_seed: int | None) -> Names:
-        """Return the generators that have not moved since the load, if torch still has the script's start-up seed.
+        """Return the generators that only the restarted script's start-up code has seeded, and that should be ignored.
 
-        Return none if that seed is also `habits_seed`, the one that the saved run last used for an epoch or a step.
+        Those are the ones unchanged since the load, provided that torch's seed is one that the saved run started with.
+        Return none if that seed is also `habits_seed`, which the saved run last gave to an epoch or a batch, since the
+        seeding may then be meant for the data.
         """
         is_start_up = torch.initial_seed() in {self.notes.built_seed, self.notes.first_seed} - {habits_seed}
         return GLOBAL_NAMES - differing(self.now, at_load) if is_start_up else frozenset()
 
     def _is_not_first_seed(self, name: str, at_load: bytes) -> bool:
-        """Whether a generator that has changed since the load is in another state than the run's first seed gave it."""
+        """Whether a generator's change since the load is more than a repeat of the saved run's first seeding."""
         notes = self.notes
         if name != "torch":
             return zlib.crc32(self.now[name]) not in (
@@ -151,10 +165,11 @@ class SeedingDetector(NamedTuple):
         return self.notes.checksums_at_epoch.get(name) == zlib.crc32(self.now[name])
 
     def _has_retraced(self, name: str) -> bool:
-        """Whether the generator has reached its state of the last epoch's start by repeating draws, and not by seeding.
+        """Whether the generator is back in its state from the previous epoch's start through draws alone, not seeding.
 
-        Each restarted job draws the same numbers from its start-up seed, so that can happen. It has if the generator
-        also came from the same state as last time, and the script had not seeded it then.
+        That can happen because every restart of a job draws the same numbers from the same start-up seed. It is assumed
+        if the script did not seed the generator before the previous epoch, and the generator's state at the latest
+        batch equals its state at the last batch before that epoch.
         """
         notes = self.notes
         if notes.seeded_before_epoch is None or name in notes.seeded_before_epoch:
@@ -168,30 +183,33 @@ class Guess(NamedTuple):
     """What a resume has assumed about the training script's seeding. Later epochs and steps can show it to be wrong.
 
     Say a script calls `manual_seed(42)` at its start and before each epoch, and was saved after the first epoch. The
-    call after the load is `ignored` as the start-up. An epoch later the same call comes again, which shows that it
-    should have counted, and the loader warns.
+    loader takes the call after the load for start-up code, and ignores it. An epoch later the same call comes again.
+    That shows that the ignored call was meant to seed an epoch, and the loader warns.
     """
 
     # The generators that the script is expected to seed before its next epoch, and before its next step.
     before_epoch: Names = frozenset()
     before_step: Names = frozenset()
 
-    # The seeded states that were ignored as the script's start-up. If it seeds so again, ignoring them was a mistake.
+    # The generator states left by seeding that the loader ignored, taking it for the restarted script's start-up code.
+    # If later seeding leaves the same state, it was not start-up code, and ignoring it was a mistake.
     ignored: States = {}  # noqa: RUF012 - never changed in place
     was_at_epoch: bool = False  # The ignored seeding came before an epoch, and not before a step inside one.
     was_at_first_end: bool = False  # The ignored seeding came between the run's first epoch and its second.
-    was_new_seed: bool = False  # The ignored torch seed was new to the run, so any other seed is a repeat too.
+    # The ignored torch seed was not in the checkpoint. The script may then use a new number each time, so later seeding
+    # with any number shows that ignoring it was a mistake.
+    was_new_seed: bool = False
 
-    # The saved run's last torch seed, if this loader is zipped with another and the run seeds inside epochs. Calling
-    # `manual_seed` twice in a row with one number leaves no trace the second time. After a load it does leave one, so
-    # a resumed job may act on a call that the saved run would have missed.
+    # The saved run's last torch seed. Set only if that run seeded torch in mid-epoch and had a separate generator for
+    # shuffles, as a zipped loader does. The loader may be unable to detect a second `manual_seed` with the same number,
+    # yet does detect it after a load. So a resumed job may follow a call that the saved run would have missed.
     last_seed: int | None = None
 
     @classmethod
     def of(cls, notes: SeedingNotes) -> Guess:
-        """Return what a loaded state's `notes` lead us to expect.
+        """Return the seeding to expect after a load, judging by the saved run's seeding as recorded in `notes`.
 
-        Only torch's generator is considered, since seeding one of the others again often leaves no trace.
+        Only torch's generator is considered, since reseeding Python's or NumPy's often cannot be detected.
         """
         before_epoch = frozenset({"torch"}).intersection(notes.seeded_before_epoch or ())
         before_step = frozenset({"torch"} if notes.seeded_steps.get("torch") == HABIT_STREAK else ())
@@ -199,9 +217,10 @@ class Guess(NamedTuple):
         return cls(before_epoch, before_step, last_seed=notes.last_seed if is_set_apart else None)
 
     def repeated_by(self, seeded: States, is_new_epoch: bool) -> set[str]:
-        """Return the generators that the script has just seeded in a way that the resume had taken for its start-up.
+        """Return the generators whose latest seeding repeats one that the resume ignored as the script's start-up code.
 
-        `seeded` has the states that the script's seeding left before this epoch or step.
+        Start-up code runs only once, so a repeat means that the resume guessed wrong. `seeded` has the states that the
+        script's seeding left before this epoch or step.
         """
         is_same_place = is_new_epoch == self.was_at_epoch
         names = {name for name, state in seeded.items() if is_same_place and state == self.ignored.get(name)}

@@ -141,7 +141,7 @@ class Job:
     def __init__(self, reads: dict[int, Read]) -> None:
         self.reads = reads  # by the sample's offset in the batch
         self.is_dropped = self.has_begun_in_thread = False
-        self._has_grad = torch.is_grad_enabled()  # Grad mode is per thread, so the readers must copy it.
+        self._has_grad = torch.is_grad_enabled()  # Grad mode is per thread, so the reader threads must copy it.
         self._count = len(reads)
         self._ended: list[None] = []  # one entry for each read that has ended; unlike `+= 1`, appending needs no lock
 
@@ -168,9 +168,10 @@ _Reads = queue.SimpleQueue[tuple[Job, Read] | None]
 
 
 class Readers:
-    """Up to `most` threads that make reads in the order given. They are daemons, so a hung read blocks no exit.
+    """Up to `most` threads that run queued reads in order. They are daemons, so a hung read cannot block the exit.
 
-    A worker's very first read is made in its own thread, with a head start, so that a dataset can set itself up.
+    The worker makes its very first read itself, and these threads hold back briefly meanwhile, so that a dataset that
+    sets itself up on first use can do so undisturbed.
     """
 
     def __init__(self, most: int, context: WorkerContext) -> None:
@@ -200,7 +201,8 @@ class Readers:
             self._done_jobs.get()
 
     def _add_thread(self) -> None:
-        # The first read, in the worker's own thread, counts towards `most`. So the last thread waits until it ends.
+        # At most `most` reads may run at once, including the first one, which the worker makes in its own thread. So
+        # the last thread to be added waits until that read ends. The others wait for at most `_HEAD_START`.
         is_last = len(self._threads) == self._most - 1
         hold_back = functools.partial(self.first_has_ended.wait, None if is_last else _HEAD_START)
         thread = threading.Thread(
@@ -216,7 +218,10 @@ class Readers:
 def _serve(
     hold_back: Callable[[], object], reads: _Reads, done_jobs: queue.SimpleQueue[None], context: WorkerContext
 ) -> None:
-    """The loop of a reader thread. It must not refer to `Readers`, whose garbage collection ends the threads."""
+    """The loop of a reader thread.
+
+    It must hold no reference to its `Readers`, since the threads are ended only when that is garbage-collected.
+    """
     hold_back()
     running.context = context
     while (item := reads.get()) is not None:
@@ -228,7 +233,8 @@ def _serve(
 
 
 def _dismiss(threads: list[threading.Thread], reads: _Reads) -> None:
-    for _ in range(len(threads) + 1):  # One extra, since Ctrl-C may have kept a started thread out of the list.
+    # Each None ends one thread. Send one extra, in case Ctrl-C came between starting a thread and listing it.
+    for _ in range(len(threads) + 1):
         reads.put(None)
 
 
@@ -240,13 +246,14 @@ class GeneratorUseWatch:
 
     def __init__(self) -> None:
         self.has_seen_use = False
-        self.was_blind = False  # A profiler kept it from looking, which counts as a use.
+        self.was_blind = False  # True if a running profiler made watching impossible. A use is then assumed.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Inspect each Python function that this thread calls in the block.
+        """Set `has_seen_use` if this thread, inside the block, calls a function that may read a generator's state.
 
-        Some of NumPy's functions report no call to a profile hook, so the hook looks for names in the callers' code.
+        A profile hook looks for names such as `get_state` in the code of each Python function that is called. It cannot
+        wait for the call of `get_state` itself, since some of NumPy's functions do not trigger profile hooks.
         """
         if sys.getprofile() is not None:  # A profiler is running, and its hook could not be put back afterwards.
             self.has_seen_use = self.was_blind = True

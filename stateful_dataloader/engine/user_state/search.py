@@ -33,7 +33,7 @@ from .changes import MAX_WATCHED, ReferenceWatch, WalkWatch
 
 Predicate = Callable[[object], bool]
 
-_MAX_WATCHED_ITEMS = 16  # A dict with this many items is taken for data, and is not watched for growth.
+_MAX_WATCHED_ITEMS = 16  # A dict of this many items or more is taken for data, and is not watched for new keys.
 _MAX_FRUITLESS = 32  # how many repeated searches of a dataset may find nothing new before `poll` slows down
 _SLOW_POLL_INTERVAL = 64  # Once `poll` has slowed down, one poll in this many looks for new objects.
 _TRAINING_TYPES = (DataLoader, torch.optim.Optimizer)
@@ -67,8 +67,8 @@ class Search:
         """Create a search that finds nothing until `start` is called."""
         self.roots = roots
         self.findings = SearchResult()
-        self.is_blank = False  # The last walk found nothing, and met no object that it was told to stay out of.
-        self.met_outside = False  # The roots refer to an object that the search was told to stay out of.
+        self.is_blank = False  # The last walk found nothing, and `met_outside` is false.
+        self.met_outside = False  # The roots refer to one of the `outside` objects that were passed to `start`.
         self._outside: list[object] = []
         self._predicates: tuple[Predicate, Predicate] | None = None  # `is_foreign` and `starts_afresh`, once started
         self.ways: list[Found] = []  # each generator and part, and every object on the path to one
@@ -150,7 +150,7 @@ class Search:
 class InheritedSearch:
     """Passes a search that found nothing to a forked worker, which then need not repeat it.
 
-    It pickles as empty, since a spawned worker has other objects than the ones that the search watches.
+    Pickling drops the search, since a spawned worker gets copies of the objects, and must search those itself.
     """
 
     def __init__(self, search: Search | None = None) -> None:
@@ -212,7 +212,8 @@ class _Classifier:
         if (kind := _kind_of(found.value)) is not None:
             self.generators[_unique_name(f"{found.path}:{kind}", self.generators)] = found.value
             self.to_save.append(found)
-        # A module's variable or a `SystemRandom` may serve only to jitter retry delays, so neither gets a warning.
+        # Warn that this generator cannot be saved, unless it is a module-level variable or a `SystemRandom`. Those may
+        # have no effect on the data, as when they only randomize retry delays.
         elif not (found.is_global or type(found.value) is random.SystemRandom):
             self.gaps.append(f"{found.path} is a {type(found.value).__name__}, whose state cannot be saved")
 
@@ -271,16 +272,17 @@ def _unique_name(name: str, names: Mapping[str, Any]) -> str:
 
 
 def _class_has(value: object, name: str) -> bool:
-    """Whether the class of `value` has that method.
+    """Whether the class of `value` has a method called `name`.
 
-    This avoids `__getattr__`, which may make up anything. An object that a wrapper forwards to is found on its own.
+    The instance is not asked, since its `__getattr__` could answer for any name. If that forwards to a wrapped object,
+    nothing is missed, because the search visits the wrapped object too.
     """
     return callable(getattr(type(value), name, None))
 
 
 @cache_by_class
 def _takes_an_epoch(kind: type) -> bool:
-    """Whether the class has a `set_epoch` that can be called with one number. Any other belongs to another protocol."""
+    """Whether the class has a `set_epoch` that can be called with just an epoch number, as the loader would call it."""
     method = inspect.getattr_static(kind, "set_epoch", None)
     try:
         if inspect.isfunction(method):
@@ -298,9 +300,10 @@ def _manages_own_parts(value: Any) -> bool:
 
 
 def _training_objects_in(found: list[Found]) -> set[Found | None]:
-    """Return the loaders and optimizers in a walk, and the trainers that hold them. The script saves those itself.
+    """Return the loaders and optimizers in `found`, and the objects that hold them, which are taken for trainers.
 
-    A dataset that holds a loader is no trainer, unless that loader is the one whose objects are being searched.
+    The script saves these itself, so the search ignores their `state_dict()`. A holder that can be indexed or iterated
+    is taken for a dataset and left out, unless it holds the very loader whose dataset or sampler is being searched.
     """
     program: set[Found | None] = set()
     roots = {id(each.value) for each in found if each.parent is None}
@@ -313,7 +316,7 @@ def _training_objects_in(found: list[Found]) -> set[Found | None]:
                     continue
                 if _is_indexed_or_iterated(type(holder.value)) and not is_this_loader:
                     break
-                # Skip functions, partials and the like, which only lead to the trainer.
+                # A function, a partial or the like may refer to a trainer, but is not one itself.
                 if type(holder.value).__module__ not in ("builtins", "functools", "abc"):
                     program.add(holder)
     return program

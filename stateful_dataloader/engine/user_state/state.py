@@ -57,7 +57,8 @@ class WaitingLoad(NamedTuple):
 
     snapshot: Frozen
     shown: Frozen | None  # the snapshot that the object gave just after the load
-    embedded: frozenset[EmbeddedGenerator] = frozenset()  # where both snapshots contain global generators' states
+    # The places in `snapshot` and `shown` that hold a global generator's state, such as `torch.get_rng_state()`.
+    embedded: frozenset[EmbeddedGenerator] = frozenset()
     after_end: bool = False  # The snapshot is of an exhausted stream.
 
 
@@ -91,7 +92,7 @@ class UserState:
         self.parts = Parts(self.search, role)
         self.attributes = attributes  # set for a sampler that has no `state_dict()`
         self.first_uses: list[Any] = []  # the tasks during which the dataset created generators or stateful objects
-        self.made_at_first_use: set[str] = set()  # the paths of the objects that reading has created
+        self.made_at_first_use: set[str] = set()  # the paths of the objects that the dataset created lazily
         self.is_set_up = False  # Whether one sample has been loaded only to trigger the dataset's lazy set-up.
         self._adapter_types = adapters
         self.is_shared = is_shared
@@ -103,8 +104,8 @@ class UserState:
         user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting, attributes=attributes)
         user.was_iterated = self.was_iterated
         outside, taken = ([made.get(id(each), each) for each in group] for group in self._search_arguments[1:])
-        # Take `collate_fn` from `self.search`, and not from `_search_arguments`. Those are unset in a forked worker,
-        # which inherits the main process's search for generators instead of calling `search_in`.
+        # Take `collate_fn` from `self.search`, since `_search_arguments` can be empty in a forked worker. Such a worker
+        # may inherit the main process's `Search`, and then never calls `search_in`.
         collate_fn = self.search.roots.get("collate_fn")
         user.search_in(made.get(id(collate_fn), collate_fn), outside, taken)
         return user
@@ -172,7 +173,10 @@ class UserState:
             return None
 
     def try_capture_position(self) -> Frozen | None:
-        """Return the state that the object reports, even if that means nothing between epochs, or None on failure."""
+        """Return a snapshot of the object's current `state_dict()`, or None on failure.
+
+        Unlike `capture()`, it also reads a library's stream whose state is not saved between epochs.
+        """
         try:
             return self._read(None)
         except StateError:
@@ -181,8 +185,8 @@ class UserState:
     def capture_beside_iterator(self) -> Frozen | None:
         """Return a snapshot of only what the trainer may change in mid-epoch, or None.
 
-        That is the stateful inner objects which nothing iterates, such as a transform, and a sampler's plain
-        attributes.
+        It covers the inner objects that have a `state_dict()` and are not iterated, such as a transform, and a
+        sampler's plain attributes.
         """
         try:
             parts = self.parts.read(with_sources=False) if self.parts.found else None
@@ -193,9 +197,10 @@ class UserState:
             return None
 
     def waiting_load(self) -> WaitingLoad | None:
-        """Return the state that was loaded but not yet iterated from, if it contains global generators' states.
+        """Return the last load, if the object has not been iterated since and the snapshot holds a global generator.
 
-        Return None if it has none, or if the user has changed the object since the load.
+        An example is a `state_dict()` that includes `torch.get_rng_state()`. Return None if there is no such load, or
+        if the user has changed the object since.
         """
         waiting = self.waiting
         if waiting is None or not waiting.embedded:
@@ -219,10 +224,11 @@ class UserState:
     def settle(
         self, snapshot: Frozen | None, after_end: bool = False, present_generators: Collection[str] = ()
     ) -> None:
-        """Bring the object to a snapshot that was taken between epochs, unless it is in that state already.
+        """Load a snapshot that was taken between epochs into the object, unless it is in that state already.
 
-        `after_end` says that the snapshot is of an exhausted stream. `present_generators` names the global generators
-        that the load must not set back: if the snapshot embeds their states, those are replaced by the current ones.
+        `after_end` says that the snapshot is of an exhausted stream. `present_generators` names global generators that
+        the load must leave as they are. If the snapshot includes their states, as from `torch.get_rng_state()`, those
+        are first replaced by the current ones.
         """
         if snapshot is not None:
             self._settle(snapshot, after_end, present_generators)
@@ -230,7 +236,7 @@ class UserState:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Put the object's state back after the block, if that has changed it. Only for use between epochs."""
+        """Restore the object's state after the `with` block, if the block has changed it. Use only between epochs."""
         snapshot = self.try_capture()
         after_end = self.waiting is not None and self.waiting.after_end
         try:
@@ -241,10 +247,10 @@ class UserState:
                     self.settle(snapshot, after_end, GLOBAL_NAMES)
 
     def renew_waiting_load(self) -> None:
-        """Just before `iter()`, repeat a load not yet iterated from, with the current global generators in it.
+        """Load the last snapshot again, with any global generator states in it replaced by the current ones.
 
-        A dataset that applies its loaded state in `__iter__` would otherwise set the generators back to where they were
-        at the load.
+        Call this just before the first `iter()` after a load. A dataset that applies its loaded state only in
+        `__iter__` would otherwise set the global generators back to where they were at the load.
         """
         waiting = self.waiting_load()
         if waiting is not None:
@@ -258,8 +264,9 @@ class UserState:
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
     def write_epoch(self, epoch: int | None, part_epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on the object and on those inside it, wherever they are at another epoch."""
-        if self.is_shared:  # The trainer sets this object's epoch, and may already have set the next one.
+        """Call `set_epoch` on the object and on those inside it, skipping any that is already at the wanted epoch."""
+        # This is the trainer's own object, and the trainer may already have set it to the next epoch.
+        if self.is_shared:
             return
         if epoch is not None and has_epoch(self.target) and read_epoch(self.target) != epoch:
             self.target.set_epoch(epoch)
@@ -269,13 +276,16 @@ class UserState:
     # Iterating:
 
     def before_epoch(self) -> None:
-        """Prepare a library's stream for an epoch that starts from its beginning, and is not resumed."""
+        """Let the adapters for third-party streams prepare for a new epoch. Not for an epoch that is being resumed."""
         self.adapters.rescan()
         self.adapters.at_boundary()
         self.adapters.before_epoch()
 
     def note_first_use(self, paths: Iterable[str], tasks: list[Any]) -> None:
-        """Record that reading created the generators or stateful objects at `paths`. `tasks` replaces `first_uses`."""
+        """Record that the dataset created the generators or stateful objects at `paths` while it loaded samples.
+
+        `tasks` lists all the tasks so far that have created such objects. A resume repeats them to create those again.
+        """
         self.made_at_first_use.update(paths)
         self.first_uses = tasks
 
@@ -289,7 +299,7 @@ class UserState:
             self.attributes.begin()
 
     def note_moved(self) -> None:
-        """Forget the last loaded snapshot, because the object has been read from or is about to get another."""
+        """Forget the last loaded snapshot, because samples are being read or another snapshot is about to be loaded."""
         self.waiting = None
 
     def _read(self, iterator: Any, only_parts: bool = False) -> Frozen | None:
@@ -330,7 +340,7 @@ class UserState:
         self.adapters.write_epochs(states.get("epochs", {}))
         if self.attributes is not None:
             self.attributes.write(states.get("attributes", {}))
-        # Skip a dict of tensors whose `state_dict()` is its samples: a load would overwrite them.
+        # Skip a dict of tensors whose `state_dict()` returns its samples, since a load would overwrite them.
         if "object" in states and not _state_is_its_data(self.target):
             self._load(self.target, states["object"], f"the {self.role}")
 
