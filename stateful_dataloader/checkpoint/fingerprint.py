@@ -136,12 +136,12 @@ class _Reader:
 
 
 def _of_scalars(value: Any, checksum: int) -> int:
-    return zlib.crc32(marshal.dumps(value, 2), checksum)  # Later marshal versions depend on object identity.
+    return zlib.crc32(marshal.dumps(value, 2), checksum)  # After version 2, equal values can give other bytes.
 
 
 def _in_any_order(checksums: Iterable[int], checksum: int) -> int:
-    """Combine checksums regardless of their order, which for a set or a dict built from one differs by process."""
-    # CRCs are linear, so a plain sum could miss two values that have swapped keys. Squaring breaks that up.
+    """Combine checksums regardless of order, since the order of a set, or of a dict built from one, varies by run."""
+    # CRCs are linear, so a plain sum could be the same for {"a": 1, "b": 2} and {"a": 2, "b": 1}. So sum the squares.
     return chain(checksum, sum(part * part >> 16 for part in checksums) & LOW_HALF)
 
 
@@ -238,7 +238,8 @@ def of_memory(memory: memoryview, checksum: int) -> int:
 
 
 def _stride(size: int) -> int:
-    # An odd stride visits every byte of an element, not only the high ones that are mostly zero.
+    # An even stride could land on the same byte of every element, such as a byte of an int64 that is always zero. An
+    # odd one reaches each of an element's byte positions in turn.
     return size // _SAMPLED_BYTES * 2 + 1 if size > _SAMPLED_BYTES else 1
 
 

@@ -49,10 +49,11 @@ class WorkerState(NamedTuple):
     after_end: bool = False  # The snapshot was taken of an exhausted stream.
     converted: bool = False  # The snapshot is from torchdata's loader, which saves no generators with it.
     generators_at_iter: States = {}  # the generators just before `iter(dataset)`, if the snapshot is `mid_epoch`
-    # The previous epoch's last snapshot and the steps after it. A resume replays them before it loads a snapshot from
-    # between two epochs, which alone does not say whether the stream begins afresh or carries on.
+    # The previous epoch's last snapshot and the steps after it. Given a snapshot from between two epochs, some streams
+    # begin afresh and others carry on. So a resume first replays these steps, to end that epoch as the saved run did.
     previous_epoch_tail: WorkerState | None = None
-    # Only in a `previous_epoch_tail`: its epoch began in format 1 to 3, and is replayed as those releases read it.
+    # Set only in a `previous_epoch_tail` whose epoch began under checkpoint format 1 to 3. It is replayed by the rules
+    # of those formats: a `ShardedStream`'s `read` sees the real worker info, and a failed batch loses its samples.
     has_old_read_rules: bool = False
     # Earlier batches to replay, if the stream holds generators or stateful objects that its `state_dict()` leaves out.
     proof: Proof | None = None
@@ -65,8 +66,8 @@ class WorkerState(NamedTuple):
     steps_to_replay: int = 0
     fingerprint: int | None = 0  # the fingerprint of the batches to replay, or None if it is unknown
     tasks: Any = None  # `[indices, their offsets in the epoch's order]` for each step to replay, if map-style
-    # For each step to replay: the states before it of the generators that it drew from, if other code (such as the
-    # training loop) had changed them since the previous step.
+    # For each step to replay, the generator states to set before it. A generator is listed if the step drew from it,
+    # and other code (such as the training loop) had changed it since the previous step.
     draws: list[States] | None = None
     progress_mark: int = 0  # A ShardedStream iterator's exact progress. Unlike the snapshot, it is always up to date.
     # A snapshot from the time of the save, with the trainer's own changes to the dataset, which a replay would miss.
@@ -99,7 +100,7 @@ class WorkerState(NamedTuple):
 
 
 class Proof(NamedTuple):
-    """What a resume needs to work out how to restore generators that a stream holds but leaves out of its own state.
+    """What a resume needs for a stream that holds random generators but leaves them out of its `state_dict()`.
 
     A stream that draws for each item needs its generators as they were at the snapshot. A stream that shuffles in
     `__iter__` needs them as they were before `iter()`. The resume tries each way on the last batches before the
@@ -186,14 +187,14 @@ def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, fi
 def carry_over(state: WorkerState, has_old_read_rules: bool = False) -> WorkerState:
     """Return the state in which a persistent worker, or the one in the main process, enters the next epoch.
 
-    `has_old_read_rules` says that the epoch being left began in format 1 to 3, so that a replay of its end follows the
-    old rules (see `EpochConfig`).
+    `has_old_read_rules` says that the ending epoch began under checkpoint format 1 to 3. A replay of its last batches
+    must then read the stream as those formats did (see `EpochConfig`).
     """
     if not state.started or not (state.steps or state.mid_epoch):
         state = state._replace(started=False, ended=False, steps=0, progress_mark=0)
     else:
         # A resume must replay at least one batch of the old epoch, since an `__iter__` with `yield` does nothing until
-        # it is asked for an item. So if the last batch came with a snapshot, keep the snapshot before that one.
+        # it is asked for an item. If the latest snapshot has no step after it, keep the previous one (`replaced`).
         tail = state if state.steps_to_replay or state.replaced is None else state.replaced
         state = WorkerState(previous_epoch_tail=_as_tail(tail))
     if has_old_read_rules and state.previous_epoch_tail is not None:
@@ -224,8 +225,9 @@ def _apply_step(state: WorkerState, update: StateUpdate, task: list[Any] | None)
     snapshot = update.snapshot
     if snapshot is None:
         return _with_step_to_replay(state, update, task)
-    # Also keep the old snapshot with the steps up to this one, if a resume may have to replay them: to bring a stream
-    # to the end of its epoch (`keeps_tail`), or to learn how it uses generators that its state omits (`unsaved`).
+    # `stepped` is the old snapshot with the steps up to this one. A resume may have to replay them for two reasons:
+    # to end the stream's epoch as this run did (`keeps_tail`), or to try out ways of restoring generators that the
+    # stream's `state_dict()` omits (`unsaved`).
     needs_step = update.keeps_tail or snapshot.unsaved
     stepped = _with_step_to_replay(state, update, task) if needs_step else None
     if update.ended:
@@ -312,7 +314,8 @@ def _at_boundary(state: WorkerState, snapshot: Snapshot, tail: WorkerState | Non
         first_uses=snapshot.first_uses,
         user_state=_patched(state, snapshot),
         generators=snapshot.generators,
-        # `proof` only serves to restore generators, which this snapshot sets anyway once `tail` has been replayed.
+        # The tail needs no `proof`, which only serves to restore the stream's generators. After replaying the tail, a
+        # resume sets them from this snapshot anyway.
         previous_epoch_tail=tail and tail._replace(proof=None),
     )
 

@@ -155,7 +155,7 @@ def _of_class(kind: type) -> Iterator[Reference]:
                 function = function.__func__
             if type(function) is types.FunctionType:
                 function = _undecorated(function)
-                # What only `__init__` uses is not used while loading, unless it was stored in an attribute.
+                # Skip `__init__`, which does not run while samples load. What it stored is found as attributes.
                 if name != "__init__" and _is_searched_function(function):
                     yield from (part._replace(name=f"{name}/{part.name}") for part in _of_function(function))
             elif not name.startswith(("__", "_abc_")):
@@ -251,8 +251,9 @@ def is_searched_class(kind: type) -> bool:
 def _is_searched_function(function: types.FunctionType) -> bool:
     """Whether the globals that `function` reads are searched. If not, a class's method is skipped altogether.
 
-    A library's decorator copies `__module__` from the function that it wraps, while its `__globals__` stay the
-    library's. A generator among those globals is not the dataset's, so such a wrapper is judged by its file alone.
+    A wrapper made by a library's decorator has the wrapped function's `__module__`, but the library's `__globals__`. A
+    generator among those is not the dataset's. So if the two disagree, the globals are searched only if the function's
+    file is the user's own code.
     """
     module = function.__globals__
     return _has_searched_globals(

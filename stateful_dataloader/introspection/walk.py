@@ -213,7 +213,10 @@ def _is_of_interest(reference: Reference) -> bool:
 
 
 def _have_separate_state(first: object, last: object) -> bool:
-    """Whether `first` has state that is not the very same as that of `last`, so every item may have its own."""
+    """Whether `first` holds generators or stateful objects, and `last` does not hold exactly the same ones.
+
+    They are two items of one container. If they differ in this way, every item may have state of its own.
+    """
     if first is last:
         return False
     in_first = _state_in(first)
@@ -221,7 +224,10 @@ def _have_separate_state(first: object, last: object) -> bool:
 
 
 def _state_in(item: object) -> set[int]:
-    """Return the ids of the generators, and of objects with `load_state_dict` or `set_epoch`, near `item`."""
+    """Return the ids of the generators, and of objects with `load_state_dict` or `set_epoch`, in `item`.
+
+    Only the first few objects inside `item` are visited.
+    """
     found = Walk({"": item}, is_probe=True).found
     return {id(each.value) for each in found if _may_have_state(type(each.value)) and not _is_mapping(each.value)}
 

@@ -84,8 +84,8 @@ class ReadAhead(BuiltinNode[T]):
         self._in_sync = False
         self._started = False  # whether an item has been asked for since the node last started afresh
         self._has_had_workers = False
-        # `_keeps_order` overrides `in_order=False`. A mixture's items should never have to be read again, since its
-        # weights may change at a resume, so they are delivered in order and by default each gets a snapshot.
+        # After a `Mixture`, a resume should not read delivered items again, since the weights may have changed by then.
+        # So deliver in order (`_keeps_order` overrides `in_order=False`), and by default snapshot after every item.
         self._follows_mixture = self._keeps_order = bool(mixtures_in(source))
         if self._follows_mixture and self.snapshot_frequency == 1:
             self._interval = 1
@@ -147,7 +147,10 @@ class ReadAhead(BuiltinNode[T]):
         return Committed(source, taken_at, delivered, ahead)
 
     def _demand_order(self) -> None:
-        """Make every earlier node deliver in order, because this one resumes by reading items again by position."""
+        """Make every upstream node deliver in order.
+
+        A resume of this node reads its source again and skips delivered items by position, so the order must repeat.
+        """
         for node in graph_of(self.source):
             if isinstance(node, ReadAhead):
                 node._keep_order()
@@ -162,7 +165,8 @@ class ReadAhead(BuiltinNode[T]):
     def _on_global_draw(self) -> Callable[[], None]:
         """Return what a thread pool is to call if a global generator moves while its first item is made.
 
-        Only this node's first pool warns. A later one may start while the training loop runs and draws numbers itself.
+        The function warns only for this node's first pool. A later pool may start while the training loop is running,
+        and the loop's own draws would then cause a false warning.
         """
         if self._has_had_workers:
             return _ignore
@@ -235,7 +239,9 @@ class ReadAhead(BuiltinNode[T]):
 
     def _place(self, placement: Placement) -> None:
         super()._place(placement)
-        self._keeps_order = True  # The loader may resume by making the batches since its last snapshot again.
+        # The node now runs in a loader's dataset. The loader may resume by making the batches since its last snapshot
+        # again, so the items must come in the same order every time.
+        self._keeps_order = True
         self._dismiss_reader(finish=False)
 
 
@@ -266,7 +272,8 @@ class Reader:
             self.ended = True
             return Read(position, END)
         except DATA_ERRORS as error:
-            self._advance(snapshot=True)  # The error may not recur, so a resume must not read across it.
+            # Snapshot now, so that a resume starts after this position. If read again, it might not fail the same way.
+            self._advance(snapshot=True)
             return Read(position, None, error)
         self._advance()
         return Read(position, item)

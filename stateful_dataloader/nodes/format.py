@@ -30,7 +30,8 @@ State = dict[str, Any]
 Snapshot = Any  # an immutable value, a `Frozen`, a `Deferred`, or a dict, list or tuple of snapshots
 
 FORMAT = "stateful_dataloader.nodes"
-_HEADER_VERSION = 3  # the last version in which "root" is a top-level key, which is how `with_header` writes it
+# The format version that `with_header` writes. It puts "root" at the top level, which later versions do not.
+_HEADER_VERSION = 3
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 
 

@@ -55,11 +55,11 @@ class Held:
         self._generators.write({name: states[name] for name in states.keys() - missing})
 
     def drawn(self) -> set[str]:
-        """Return the names of the generators that have moved or been made since this object was."""
+        """Return the names of the generators that have changed state, or been created, since this `Held` was built."""
         return {name for name, state in self.read().items() if state != self._as_found.get(name)}
 
     def is_saved_by(self, save: Callable[[], object], name: str) -> bool:
-        """Whether what `save` returns depends on that generator, which is reseeded for a moment to find out."""
+        """Whether the result of `save()` depends on the generator `name`, which is briefly reseeded to find out."""
         before = save()
         with self._generators.kept():
             self._generators.seed([name], 0)

@@ -155,7 +155,7 @@ class ParallelMapper(ReadAhead[T]):
         return result
 
     def _fill(self) -> None:
-        """Read items and submit them as tasks, until the most are in flight or the source ends or raises."""
+        """Read items and submit them as tasks, until `_max_tasks` are in flight or the source ends or raises."""
         assert self._reader is not None
         while self._last is None and len(self._workers_in_order) < self._max_tasks:
             items = []
@@ -337,7 +337,9 @@ class Prefetcher(ReadAhead[T]):
             raise reply.failure.take()
         if not is_first:
             supervisor.submit(_READ_ONE)
-        elif self._is_threaded and self._must_keep_in_step():  # The first item has made a generator.
+        elif self._is_threaded and self._must_keep_in_step():
+            # Reading the first item created a random generator in the source, which the loader saves after each batch.
+            # Stop the thread, so that later items are read only on demand.
             self._stop_workers()
         else:
             for _ in range(self.prefetch_factor):
@@ -356,10 +358,10 @@ class Prefetcher(ReadAhead[T]):
         return supervisor
 
     def _must_keep_in_step(self) -> bool:
-        """Whether the loader that runs this pipeline reads or sets the source's generators between two batches.
+        """Whether reading ahead in a thread is unsafe, because a loader uses the source's generators between batches.
 
-        It does so for those that the source holds. `Partitioned` also swaps the global ones and the worker info, as it
-        runs several copies of the pipeline in turn.
+        A loader that runs this pipeline saves and sets any generators that the source holds. `Partitioned` also swaps
+        the global generators and the worker info, as it runs several copies of the pipeline in turn.
         """
         context = running.context
         if context is None or context.private is None:
@@ -402,7 +404,8 @@ class _ReadWorker:
 
     def handle(self, request: Request) -> Reply:
         if self._is_threaded:
-            running.read_ahead_for(self._context)  # Sources must see the loader's worker, if there is one.
+            # If the pipeline runs in a loader's worker, make this thread count as that worker for the source nodes.
+            running.read_ahead_for(self._context)
         try:
             return Reply(request.worker, self._read(), samples=1)
         except DATA_ERRORS as error:

@@ -171,7 +171,8 @@ class ShardIterator(Iterator[Any]):
     def _start_next(self) -> bool:
         """Begin the next shard, and return False if there is none.
 
-        Shards that other workers had begun before a resume on other hardware (`_inherited`) come before unread ones.
+        After a resume with another number of workers or ranks, `_inherited` has shards that the saved workers had
+        begun. They come before unread ones.
         """
         if self._inherited:
             entry: Any = self._inherited[0]  # a `Lag`, which has the key "share", or a `Bookmark`
@@ -189,9 +190,10 @@ class ShardIterator(Iterator[Any]):
         return True
 
     def _catch_up(self, lag: Lag) -> OpenShard | None:
-        """Continue the shard of a worker of the saved run that had yielded more samples after its last snapshot.
+        """Take over from a worker of the saved run, whose snapshot is from before its last delivered sample.
 
-        Those samples are replayed and dropped. That worker's buffer then joins ours, and its open shard is returned.
+        Its iterator is rebuilt from the snapshot, and the samples that it had yielded since are read and dropped. Its
+        buffered samples are then added to ours, and the shard that it had open is returned.
         """
         old = ShardIterator(self._shards, self._sharding, lambda: lag["share"], self._fit, self._hides_ranks)
         while old._given < lag["given"] and next(old, END) is not END:

@@ -42,7 +42,7 @@ class Bookmark(NamedTuple):
     loaded: LoadedCheckpoint | None  # set if a loaded checkpoint was waiting for its iterator
 
     def is_inside(self, epoch: int) -> bool:
-        """Whether it is a place in the middle of that epoch."""
+        """Whether the bookmark was made in the epoch numbered `epoch`, before that epoch finished."""
         state = self.checkpoint.state
         return state.config.epoch == epoch and not state.finished
 
@@ -73,18 +73,20 @@ def return_to(manager: EpochManager, bookmark: Bookmark, settings: Settings) -> 
     if not look.is_open:
         look.stop()
 
-    # The dataset and the sampler go back unless the script has changed them, or has read a whole epoch from them
-    # that was not a loaded one. In those cases they stay as they are, as under torch, and only their epochs go back.
+    # Restore the dataset and the sampler. In two cases, restore only their epoch numbers, and otherwise leave them as
+    # torch would: the script has changed them since the iterator last ran, or the iterator read a whole epoch that did
+    # not come from a loaded checkpoint.
     checkpoint = bookmark.checkpoint
     is_untouched = when_left is not None and when_left.snapshots == now.snapshots
     if is_untouched and (bookmark.loaded or not look.status.state.finished):
         restore_iterated_objects(manager.builder(settings), checkpoint, chosen_epochs)
     else:
         manager.objects.epochs.write(checkpoint.object_epochs | chosen_epochs)
-        if checkpoint.early_exit and not bookmark.loaded:  # Drop its snapshots, or the next epoch would load them.
+        # `early_exit` has snapshots of the dataset and the sampler. Drop them, or the next epoch would load them.
+        if checkpoint.early_exit and not bookmark.loaded:
             checkpoint = checkpoint._replace(early_exit=EarlyExit(is_over=True))
 
-    # So do the generators inside them, except any that the script has drawn from since the undone iterator last ran.
+    # Restore the generators that they hold, except any that the script has changed since the undone iterator last ran.
     rng = bookmark.rng.fork()
     held = bookmark.rng.parked or {}
     if bookmark.loaded and checkpoint.state.batches and settings.seed is None and (made := now.held.keys() - held):

@@ -60,10 +60,10 @@ class Peeking(NamedTuple):
     loader: Any
     controller: Controller
     settings: Settings
-    # Makes a throwaway copy of the loader, from copies of its dataset and samplers by the ids of their originals.
+    # Makes a throwaway copy of the loader. Its argument maps the `id` of the dataset and of each sampler to a copy.
     make_twin: Callable[[dict[int, Any]], Twin]
-    changes_batches: bool  # The loader's class has an iterator of its own, which can be run only on a copy.
-    after_batch: int | None  # If that iterator reads ahead, how many batches it has passed on to the loop.
+    changes_batches: bool  # A subclass overrides `__iter__` or `_get_iterator`, so `peek` must run on a copy.
+    after_batch: int | None  # If the subclass's iterator reads ahead, how many batches it has given to the loop.
 
 
 Read = Callable[[Peeking, Twin], Any]  # gets a batch from a throwaway copy of the loader
@@ -77,7 +77,8 @@ def peek(loader: Peeking) -> Any:
     with throwaway({}) as copies:
         failure = _copy_objects(loader, copies, with_handles=running is None) if must_copy else None
         if running is not None and (failure or not must_copy) and (delivery := running.peek()) is not None:
-            # Return a copy, since the loop will get the original. A tensor with autograd history cannot be copied.
+            # Return a copy, since the loop will get this batch too. If it cannot be copied, as with a tensor that has
+            # autograd history, return the batch itself.
             return call_or_default(delivery.batch, copy.deepcopy, delivery.batch)
         if failure is not None:
             raise StateError(_UNCOPYABLE.format(failure)) from failure
@@ -86,7 +87,8 @@ def peek(loader: Peeking) -> Any:
         batch = _from_twin(loader, copies, _first_batch)
     if loader.changes_batches and loader.after_batch is None and _iterator_keeps_things(loader):
         manager.warn(_KEEPS_THINGS.format(type(loader.loader).__name__))
-    # The loader's copy shares globals, closures and outside sources with the original. Warn if it changed any.
+    # The copy of the loader shares globals, closures and sources such as a queue with the original. Warn if peeking
+    # has created a generator or a stateful object there, or has used up a batch, so that a second peek differs.
     role = _role_without_state(loader)
     manager.objects.poll()
     if loader.settings.seed is None and (made := manager.objects.names() - names):
@@ -102,7 +104,8 @@ def stand_in_for(name: str, value: Any, iterate: Callable[[], Iterator[Any]], co
     A subclass may keep a running iterator in an attribute, and the copy must not take batches from the real one.
     """
     if isinstance(value, LoaderIterator):
-        return (batch for _ in range(1) for batch in iterate())  # It opens lazily, after the copy is loaded.
+        # A generator, so that `iterate()` is called only at the first `next()`, after the copy has loaded its state.
+        return (batch for _ in range(1) for batch in iterate())
     shared = _refusal(name) if isinstance(value, Iterator) and not isinstance(value, io.IOBase) else value
     return call_or_default(shared, _copy_whole, value, copies)
 
@@ -167,16 +170,18 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
     settings = loader.settings
     objects = loader.controller.manager.objects
     whole = settings.dataset, settings.collate_fn, settings.generator, *settings.samplers.values()
-    made = {id(loader.loader): loader.loader}  # A method of the loader may be its `collate_fn`.
-    made |= {id(each): each for each in GLOBAL_GENERATORS}  # An object may hold one, as in `random.uniform`.
+    # `made` is `deepcopy`'s memo, so an object that maps to itself is shared and not copied. Share the loader, which a
+    # `collate_fn` that is its method refers to, and the global generators, which `random.uniform` and the like hold.
+    made = {id(loader.loader): loader.loader}
+    made |= {id(each): each for each in GLOBAL_GENERATORS}
     made |= copies_of_handles(whole) if with_handles else {}
     is_changed = objects.dataset.has_state() or objects.epochs.dataset_has_set_epoch()
     try:
-        if settings.num_workers and not is_changed:  # Each worker copies the dataset anyway.
+        if settings.num_workers and not is_changed:  # Share the dataset and `collate_fn`: workers copy them anyway.
             copy_of(whole, whole[:2], made)
         elif settings.is_stream or is_changed:
             copy_of(whole, (), made)
-        else:  # Reading such a dataset changes only its generators or lazily made attributes, so share its samples.
+        else:  # Reading a stateless map-style dataset changes only generators or lazy attributes, so share its samples.
             light_copy_of(whole, settings.dataset, made)
     except Exception as error:
         with throwaway(made):
@@ -234,7 +239,8 @@ def _bring_to_next_batch(loader: Peeking, twin: Twin) -> None:
 
 
 def _first_batch(loader: Peeking, twin: Twin) -> Any:
-    for _ in range(1 + twin.controller.manager.resumes_in_mid_epoch):  # The rest of that epoch may be empty.
+    # After a load in mid-epoch, that epoch may have no batch left. A second `iter()` then starts the next epoch.
+    for _ in range(1 + twin.controller.manager.resumes_in_mid_epoch):
         if loader.controller.is_in_own_loop and twin.controller.manager.begins_unnamed_epoch:
             twin.controller.set_epoch(twin.controller.manager.epoch_number)
         for batch in twin.batches:

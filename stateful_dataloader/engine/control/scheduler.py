@@ -215,7 +215,7 @@ class Scheduler:
         self.close(keep_workers)
 
     def hand_over(self) -> WorkerGroup:
-        """Give the workers up to the next epoch once they have finished their tasks, as torch's persistent ones do."""
+        """Return the workers for the next epoch to reuse. As under torch, they first finish their prefetched tasks."""
         self._take_supervisor_back()
         self._workers.supervisor.await_start(self._timeout)
         if self._prefetcher is not None and self._policy.adds_sample_places and self._depth:
@@ -257,7 +257,10 @@ class Scheduler:
         return self._workers.supervisor.collect(self._awaited_worker(), self._timeout)
 
     def _forget_further_tasks(self, prefetcher: IndexPrefetcher) -> None:
-        """Undo the tasks that torch would not have prefetched, so that their draws do not reach the next epoch."""
+        """Undo any tasks that were prefetched beyond the `usual` number that torch keeps in flight.
+
+        Otherwise their random draws would advance the persistent workers' generators, and change the next epoch.
+        """
         supervisor = self._workers.supervisor
         for task in prefetcher.tasks[: prefetcher.usual]:
             supervisor.collect(task.worker, self._timeout)
@@ -283,8 +286,8 @@ class Scheduler:
         fingerprint, draws, has_passed_milestone = evidence
         number = reply.worker
         before = self._workers.states.before
-        # Under `max_workers`, record the batch as if the workers had taken turns, so that timing stays out of the
-        # state.
+        # Under `max_workers`, timing decides which worker makes a batch. Record it as if the workers had taken turns,
+        # so that the saved state does not depend on timing.
         if self._policy.is_dispatched:
             number, before = self._batches % self._count, _JUST_STARTED
         is_stream = self._prefetcher is None
@@ -316,7 +319,8 @@ class Scheduler:
         self._prefetcher.remove(task)
 
     def _turn_to_live_worker(self) -> None:
-        # After a merge of ranks that were not in step, some copies of the stream lag. They go first.
+        # Each worker runs one copy of a `Partitioned` stream. If the state was merged from ranks that had delivered
+        # unequal numbers of batches, some copies are behind. So the copy with the fewest batches goes next.
         if self._is_partitioned:
             self._turn = next_turn(self._workers.states.all)
             return

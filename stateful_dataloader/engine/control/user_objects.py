@@ -99,8 +99,8 @@ class UserObjects:
     def parts_alone(self, settings: Settings) -> Frozen | None:
         """Return a snapshot of a map-style dataset that has no `state_dict()` but holds objects that do, or else None.
 
-        Many such objects, like a vocabulary, never change. A worker whose saved snapshot equals this one has no state
-        of its own, so nothing is lost if a resume does without it.
+        Many such objects, like a vocabulary, never change. If a worker's saved snapshot equals this one, a new worker
+        starts in the same state anyway, so a resume can drop that snapshot.
         """
         is_in_parts = self.dataset.parts.found and not (settings.is_stream or self.dataset.has_own_state())
         return self.dataset.try_capture() if is_in_parts else None
@@ -113,7 +113,7 @@ class UserObjects:
 
 
 def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | None:
-    """Return what saves the plain attributes of the user's samplers without `state_dict()`, if there are any."""
+    """Return a tracker that saves the attributes of the user's samplers that lack `state_dict()`, or None."""
     if settings.is_stream or batching_of(settings).seekable or is_stateful(sampler):
         return None
     links = settings.samplers
@@ -126,5 +126,5 @@ def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | N
 
 @cache_by_class
 def _is_sampler(kind: type) -> bool:
-    """Whether it can be iterated, and is neither a container nor an iterator."""
+    """Whether `kind` looks like a sampler: iterable, but neither a container nor an iterator."""
     return hasattr(kind, "__iter__") and not (hasattr(kind, "__getitem__") or hasattr(kind, "__next__"))

@@ -51,7 +51,11 @@ class SamplerReader(ABC):
         """Whether the next pull may happen earlier than under torch without changing any order or draw."""
 
     def check_first_batch(self, is_left: bool = False) -> None:  # noqa: B027
-        """Report if a sampler that has ended, or whose epoch `is_left` early, no longer begins that epoch as it did."""
+        """Make the saved epoch's first batch of indices again, and warn or log if it differs from the saved one.
+
+        This is done only if the sampler will not go on with that epoch: it is exhausted, or the loop `is_left`, as
+        after a `break`. Any other sampler is checked as it resumes.
+        """
 
     def refreshed(self) -> SamplerState:
         """Return `state` with a new snapshot of the sampler, which the trainer may have changed since the last pull."""
@@ -92,7 +96,7 @@ class Batching:
             return self._put_back_indices(state, tasks)
         first = tasks[0].positions[0]
         count = sum(len(task.positions) for task in tasks)
-        # The tasks are the last ones pulled, with no gap, so it is enough to lower `pulled`.
+        # If these tasks and `state.undelivered` are the last positions pulled, with no gap, just lower `pulled`.
         if first + count + len(state.undelivered) == state.pulled:
             return state._replace(pulled=first, undelivered=())
         positions = [position for task in tasks for position in task.positions]

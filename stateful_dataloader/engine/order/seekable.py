@@ -44,8 +44,8 @@ class SeekableReader(SamplerReader):
         """Prepare to read from `state` on.
 
         `seed` is this epoch's seed under `seed=`. If the order differs from the saved one, `warn` is called, or
-        `StateError` is raised if there is no `warn`. `epoch` is the loader's number for the epoch, and a nonzero
-        `variant` gives another order to a further iterator with that number.
+        `StateError` is raised if there is no `warn`. `epoch` is the loader's number for the epoch. `variant` is nonzero
+        if `iter(loader)` is called again under the same number, and keeps that iterator from repeating the order.
         """
         assert batching.seekable is not None
         self.batching = batching
@@ -97,7 +97,7 @@ class SeekableReader(SamplerReader):
         """Work out this rank's share of the global order."""
         self._slice = self._order.slice_of(self.state.remaining, self.state.length)
         self._size = self._slice.size
-        # This rank reads the whole order, so its positions need no mapping.
+        # Whether this rank reads the whole order, so that its own positions are also positions in the global order.
         self._is_whole = self._slice == RankSlice(Remaining(), self._slice.length)
 
     def _advance(self, count: int) -> Sequence[int]:
@@ -111,7 +111,9 @@ class SeekableReader(SamplerReader):
             state = self._overrun()
             is_short = len(undelivered) + stop - start < count
             if is_short and self.batching.drop_last and count == self.batching.size:
-                return ()  # Leave them unconsumed, since a resume with a smaller batch size can still use them.
+                # `drop_last` drops this short batch. Leave its positions unconsumed, since a resume with a smaller
+                # batch size can still use them.
+                return ()
         self.state = new_record(SamplerState, (stop, undelivered[count:], *state[2:]))
         if self._counter is not None:
             self._counter._set_count(stop)
@@ -136,7 +138,8 @@ class SeekableReader(SamplerReader):
         """Build the epoch's order, and check it against the saved fingerprint if there is one."""
         take, generator = self._draw_order()
         found = _fingerprint(self._order, take)
-        # Once no batch is left, the user may have set the next epoch's weights, so another order is no error.
+        # A "sampled" order depends on the sampler's weights or indices. If the epoch has no batch left, the user may
+        # already have set those for the next epoch, so a mismatch is expected and the check is skipped.
         if self._order.kind != "sampled" or self._has_batch_left():
             self._check(found)
         self.state = self.state._replace(generator=generator, fingerprint=found)
@@ -209,7 +212,8 @@ class ShardedReader(SeekableReader):
     def _draw_order(self) -> tuple[Take, bytes | None]:
         order = self.batching.sampler._global_order(self._epoch)
         self._order = self._order._replace(length=order.length, kind="shuffled" if order.held is None else "sampled")
-        # Once no batch is left, keep the saved length: the user may have set the next epoch's weights.
+        # If the saved epoch has no batch left, keep its saved length. The user may already have set the next epoch's
+        # weights, and the length that those give could make the finished epoch seem unfinished.
         if not self.state.length or self._has_batch_left():
             self.state = self.state._replace(length=order.length)
             self._measure()

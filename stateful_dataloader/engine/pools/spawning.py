@@ -83,8 +83,9 @@ def _from_aside(number: int) -> object:
 class _TrialPickle:
     """Pickles a factory, and finds out whether other processes can load the same pickle.
 
-    While pickling, this object poses as the process being started. The pickle `is_reusable` unless a reducer asks that
-    process for something, or is one of those registered with `multiprocessing` for a single receiver.
+    Some objects, such as locks and pipes, are pickled for one particular process. To detect them, this object stands in
+    for `multiprocessing`'s handle of the process being started. `is_reusable` becomes False if the pickling uses that
+    handle, or calls one of the reducers that `multiprocessing` has for such objects.
     """
 
     def __init__(self, factory: HandlerFactory) -> None:

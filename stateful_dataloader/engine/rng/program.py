@@ -39,14 +39,15 @@ _STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDiction
 class ProgramSide:
     """One loader's record of the global generators as the training script uses them. All its iterators share it.
 
-    Only its methods write its fields, except that `DataGenerators` does so directly in the two methods that run for
-    every batch.
+    Only its own methods write its fields. The exception is `DataGenerators`, which writes them directly in the two of
+    its methods that run for every batch.
     """
 
     def __init__(self) -> None:
         self.generators = GlobalGenerators()
         self.thread = threading.get_ident()  # the thread that built the loader
-        # Only a loader that has run after this `clock` time can be zipped with this one. Others belong to earlier runs.
+        # Loaders that run side by side, as in `zip(a, b)`, are kept from drawing the same random numbers. Another
+        # loader counts as running beside this one only if it has run since this `clock` time.
         self.zipped_since = next(clock)
         self.built_seed = torch.initial_seed()  # torch's seed when the loader was built
         self.seed = self.built_seed  # torch's seed when the loader last checked it
@@ -73,7 +74,7 @@ class ProgramSide:
         self.stamp = self.generators.stamp()
 
     def note_changes(self, now: States, changed: Names) -> None:
-        """Record that the script itself has seeded or drawn from `changed`, and that all three are at `now`."""
+        """Record that the script has seeded or drawn from the generators `changed`. `now` has all global states."""
         for name in changed:
             self.changes[name] += 1
         self.note(now)
@@ -83,12 +84,15 @@ class ProgramSide:
         self.seed = torch.initial_seed()
 
     def note_load(self, now: States, saved_seed: int) -> None:
-        """Record the generators at a load. From here on, torch's seed is compared with the saved run's last one."""
+        """Record the states `now` of the global generators as a checkpoint is loaded.
+
+        From here on, seeding is detected by comparing torch's seed with `saved_seed`, its last value in the saved run.
+        """
         self.seed = saved_seed
         self.note(now)
 
     def ignore_earlier_loaders(self) -> None:
-        """Do not count a loader as zipped with this one because of anything that it has done so far."""
+        """Count another loader as running beside this one, as in `zip(a, b)`, only if it runs again from now on."""
         self.zipped_since = next(clock)
 
     def write(self, states: States) -> None:
@@ -98,7 +102,7 @@ class ProgramSide:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Put the global generators back after the block, in a way that is not taken for seeding."""
+        """Restore the global generators after the block, so that the loader does not mistake that for user seeding."""
         states = self.generators.read()
         try:
             yield
@@ -141,11 +145,11 @@ class ProgramSide:
         return {each.name: each.state for each in self.stand_ins if each.is_needed}
 
     def join_stand_ins(self, own: States) -> None:
-        """Share any other loader's `StandIn` (a saved global generator) that has the same state as our copy in `own`.
+        """Share each `StandIn` of another loader whose state equals ours in `own`, our copies of the global generators.
 
-        That happens if this loader had just copied the generator at the save, and the other was about to. In the saved
-        run, this loader's first draw would then move the real generator, so that the other got different numbers.
-        Sharing lets that draw move the `StandIn` in the same way.
+        A `StandIn` replaces a global generator from a load until the first batch. Say that, at the save, loader A had
+        just copied the generator and loader B was about to. A's first draw would then have moved the real generator, so
+        that B got different numbers. By sharing B's `StandIn`, A moves it in the same way after a resume.
         """
         missing = own.keys() - {each.name for each in self.stand_ins}
         others = () if self.is_copy else alive(_STAND_INS)
@@ -154,10 +158,11 @@ class ProgramSide:
         ]
 
     def dismiss_stand_ins(self, now: States, seeded: Names) -> None:
-        """Stop using a saved global generator (a `StandIn`) once the script has restored or `seeded` the real one.
+        """Stop using a `StandIn` (a saved global generator) once the script has restored or `seeded` the real one.
 
-        A restore, such as `torch.set_rng_state(saved)`, dismisses other loaders' stand-ins too. This loader is about to
-        move the real generator, after which they could no longer see that it was restored.
+        The real one counts as restored, as by `torch.set_rng_state(saved)`, if its state `now` is the saved state. Then
+        other loaders' stand-ins are dismissed too: this loader is about to move the real generator, so those loaders
+        would not notice the restore themselves.
         """
         for each in self.stand_ins if self.is_copy else alive(_STAND_INS):
             if now[each.name] == each.saved or (each.name in seeded and each in self.stand_ins):
@@ -190,8 +195,8 @@ class ProgramSide:
         A generator that the script itself has seeded or drawn from since then stays as it is.
         """
         now = self.generators.read()
-        # `changes` counts the script's seedings and draws only when the loader next looks. One that came just before
-        # the snapshot is thus counted after it. Allow for that, so that it is not taken for a change made since.
+        # `changes` counts a seeding or draw by the script only when the loader next reads the generators. So one made
+        # just before `moment` is missing from `moment.changes`. Add it, or it would pass for a change after `moment`.
         expected = moment.changes + Counter(differing(moment.states, moment.last_seen))
         untouched = [
             name for name in now if now[name] == self.last_seen.get(name) and self.changes[name] <= expected[name]
@@ -220,10 +225,10 @@ class ProgramSnapshot(NamedTuple):
 
 
 class StandIn:
-    """Plays one of the saved run's global generators, from a load until the first batch.
+    """Takes the place of one of the saved run's global generators, from a load until the first batch.
 
-    The saved loader was about to copy that generator. A load must not write to the real one, so the resumed loader
-    copies this instead.
+    A loader draws from its own copies of the global generators. If it was saved just before it made a copy, the resumed
+    loader needs the generator as it was then. A load must not write to the real one, so the loader copies this instead.
     """
 
     def __init__(self, name: str, saved: bytes) -> None:
@@ -237,10 +242,10 @@ class StandIn:
 
     @classmethod
     def of(cls, name: str, saved: bytes, state_dict: object) -> StandIn:
-        """Return a stand-in at the state `saved`, for a loader that is loading the dict `state_dict`.
+        """Return a stand-in for the global generator `name` at the state `saved`, for a loader that loads `state_dict`.
 
-        Loaders that were saved together share one, as they shared the real generator. Two loaders that load the very
-        same dict are two separate runs, and get one each. So does a load with no `state_dict`.
+        Loaders that were saved together share a stand-in, as they shared the real generator. Two loaders that load the
+        very same dict are two separate runs, so they do not share. Nor does a loader whose `state_dict` is None.
         """
         unused = [each for each in alive(_STAND_INS) if each.is_needed and each.state == each.saved == saved]
         others = (each for each in unused if all(one is not state_dict and one is not None for one in each.state_dicts))
@@ -252,7 +257,7 @@ class StandIn:
         self.state, self.mover = move(self.state), id(mover)
 
     def undo_moves(self, state: bytes, mover: ProgramSide) -> None:
-        """Go back to `state`, unless another loader than `mover`'s was the last to move this stand-in."""
+        """Go back to `state`, but only if the last change to this stand-in was made by `mover`."""
         if self.mover == id(mover):
             self.state = state
 

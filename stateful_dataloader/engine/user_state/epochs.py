@@ -41,10 +41,9 @@ class ObjectEpochs:
         self._noted: dict[str, int] = {}  # the epochs at the last `note`
 
     def bind(self, objects: dict[str, HasEpoch], outermost: set[str]) -> None:
-        """Set the `objects` to manage, outer ones first.
+        """Set the `objects` whose epochs are managed. Each must come before any that it holds.
 
-        `set_all` calls only those that are named in `outermost`, which may pass the epoch on to the objects inside
-        them.
+        `outermost` names those on which `set_all` calls `set_epoch`. It is up to them to pass the epoch on to the rest.
         """
         self._objects = objects
         self._outermost = outermost
@@ -57,7 +56,11 @@ class ObjectEpochs:
         return epochs
 
     def upcoming(self) -> dict[str, int]:
-        """Return the epochs that the objects will have once a resumed epoch is over, and `lift` has undone `impose`."""
+        """Return each object's epoch number as the script has chosen it.
+
+        While a resume finishes an interrupted epoch, `impose` keeps the objects at that epoch's numbers. For those
+        objects, this gives the number that they get back afterwards.
+        """
         epochs = self.read()
         for name, imposed in self._imposed.items():
             if epochs.get(name) == imposed.in_force:
@@ -82,14 +85,14 @@ class ObjectEpochs:
                 self._tell(name, epoch)
 
     def write(self, epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on each object that is at another epoch than `epochs` has for it."""
+        """Call `set_epoch(epochs[name])` on each object in `epochs`, unless it is at that epoch already."""
         for name, owner in self._objects.items() if epochs else ():
             shown = read_epoch(owner)
             if name in epochs and (self._told.get(name) if shown is None else shown) != epochs[name]:
                 self._tell(name, epochs[name])
 
     def repeat(self, epochs: dict[str, int]) -> None:
-        """Like `write`, but call the outermost objects even if they show that epoch already.
+        """Set the objects to `epochs`. Call an outermost object's `set_epoch` even if it has that epoch already.
 
         A new dataset may report epoch 0, and yet lack what `set_epoch(0)` did in the saved run.
         """
@@ -99,12 +102,18 @@ class ObjectEpochs:
         self.write(epochs)
 
     def untold_in_dataset(self) -> dict[str, int | None]:
-        """Return the epoch shown, if any, by each outermost object in the dataset that the loader has never called."""
+        """Return the epoch of each outermost dataset object whose `set_epoch` the loader has never called.
+
+        The epoch is None for an object that has no attribute to read it from. `collate_fn` counts as a dataset object.
+        """
         names = (name for name in self._outermost - self._told.keys() if name == "dataset" or is_workers_part(name))
         return {name: read_epoch(self._objects[name]) for name in names}
 
     def advance_own_sampler(self, epoch: int, last: dict[str, int]) -> None:
-        """Set `epoch` on a sampler that the loader has made, unless the user has changed its epoch since `last`."""
+        """Call `set_epoch(epoch)` on the sampler, if the loader made it (for `shuffle=True` with `seed=`).
+
+        `last` has the objects' numbers in the previous epoch. If the user has changed the sampler's since, it stays.
+        """
         sampler = self._objects.get("sampler")
         if sampler is not None and follows_loader(sampler) and read_epoch(sampler) == last.get("sampler"):
             sampler.set_epoch(epoch)
@@ -114,13 +123,16 @@ class ObjectEpochs:
         return {name: epoch for name, epoch in epochs.items() if follows_loader(self._objects.get(name))}
 
     def put_own_sampler_at(self, epochs: dict[str, int]) -> None:
-        """Set a sampler that the loader has made to its entry in `epochs`, and keep it there after a resumed epoch."""
+        """Set the sampler to its entry in `epochs`, if the loader made it (for `shuffle=True` with `seed=`).
+
+        Any number that `lift` was to give it back after a resumed epoch is forgotten.
+        """
         own = self.own_samplers_in(epochs)
         self._imposed = {name: imposed for name, imposed in self._imposed.items() if name not in own}
         self.write(own)
 
     def are_later_than(self, epochs: dict[str, int], number: int) -> bool:
-        """Whether the user has set any object to an epoch later than both its entry in `epochs` and `number`."""
+        """Whether the user has set any object's epoch above `number`, and also above its entry in `epochs`."""
         if not epochs:
             return False
         now = self.upcoming()
@@ -141,13 +153,16 @@ class ObjectEpochs:
             self.write(epochs)
 
     def impose(self, epochs: dict[str, int]) -> None:
-        """Set the objects to the `epochs` of an interrupted epoch, and remember their present ones for `lift`."""
+        """Set the objects to their saved `epochs`, to finish an interrupted epoch. `lift` sets them back afterwards."""
         wanted = self.upcoming()
         self._imposed = {name: _Imposed(epoch, wanted[name]) for name, epoch in epochs.items() if name in wanted}
         self.write(epochs)
 
     def lift(self, only: Collection[str] | None = None) -> None:
-        """Undo `impose`, for the objects in `only` or else for all. An epoch that the user has set since stays."""
+        """Give the objects back the epoch numbers that they had before `impose` set those of an interrupted epoch.
+
+        `only` limits this to some of the objects. One whose epoch the user has changed since `impose` keeps that epoch.
+        """
         self.write({name: epoch for name, epoch in self.upcoming().items() if only is None or name in only})
         self._imposed = {name: each for name, each in self._imposed.items() if only is not None and name not in only}
 

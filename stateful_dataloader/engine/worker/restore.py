@@ -150,7 +150,8 @@ class Replayer:
         with self._context.while_restoring(will_replay=True):
             self._restore_and_replay(check_batch.before)
             checksum = self._next_as(check_batch)
-        # The checksum skipped objects that it cannot read. This batch is only a check, so log that and do not warn.
+        # `_gap` is set if the checksum had to skip unreadable objects. This batch is only a check, so log that message,
+        # and put `_gap` back so that it does not become a warning.
         if self._gap != gap:
             logger.warning(self._gap)
         self._gap = gap
@@ -167,7 +168,10 @@ class Replayer:
         return self._replay(step).checksum
 
     def next_with(self, generators: States) -> tuple[int, States]:
-        """Make a batch with the main process's `generators` set. Return its checksum, and their states after it."""
+        """Set the main process's generators to `generators`, and make one batch.
+
+        Returns the batch's checksum, and the states of those generators afterwards.
+        """
         return self._replay(WorkerState(steps_to_replay=1, draws=[generators])).checksum, self._context.read_shared()
 
     def skip(self, batches: int) -> None:
@@ -212,7 +216,8 @@ class Replayer:
         user.note_moved()
         self._prepare_for_load(state)
         user.load_object(parts)
-        # A state converted from torchdata has no generators of ours. Keep any that `load_state_dict` has just set.
+        # A state converted from torchdata saves no generators beside the dataset's own state. So leave the generators
+        # as `load_state_dict` has just set them.
         if not state.converted:
             self._context.write(state.generators_at_iter)
         self._maker.iterate(state.steps - state.steps_to_replay)
@@ -243,7 +248,8 @@ class Replayer:
     def _problem(self, found: Replayed, state: WorkerState) -> str | None:
         """Return how the replay differs from the saved run, or None.
 
-        The saved stream had not ended, so a step in which this one ends does not count as made.
+        If the stream ended during the replay, its last step gave no batch. That step is not counted, so that the replay
+        is reported as too short.
         """
         return found._replace(made=found.made - self.has_ended).problem(state.fingerprint)
 
@@ -269,10 +275,10 @@ class Replayer:
         return start._replace(steps_to_replay=state.steps, fingerprint=None)
 
     def _preserving_shared(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
-        """Return a context that undoes the restore's effect on the main process's generators, where that is right.
+        """Return a context that puts the main process's generators back after restoring `state`.
 
-        The exception is a snapshot converted from torchdata, with nothing to replay. That snapshot is the only record
-        of the generators, so they stay as its load sets them.
+        It does nothing for a mid-epoch snapshot converted from torchdata that has nothing to replay. Only the dataset's
+        own state records the generators then, so whatever its `load_state_dict` sets them to must stay.
         """
         is_only_record = (
             state.converted and state.mid_epoch and not (state.steps_to_replay or state.previous_epoch_tail)
@@ -286,8 +292,9 @@ class Replayer:
                 self._maker.discard_first_batch()
             self._play_tail(state.previous_epoch_tail)
         self._prepare_for_load(state)
-        # A state converted from torchdata has no generators of ours, so any global ones inside the dataset's own state
-        # must be loaded. Not so under `seed=`, where the epoch's seeding sets them even if none were saved.
+        # If the dataset's state includes global generators, the load normally leaves those at their present states. But
+        # a state converted from torchdata has no other record of a worker's generators, so there it does set them. That
+        # is not needed under `seed=`, which seeds them for each epoch.
         is_only_record = state.converted and not self._config.seeded and self._config.num_workers > 0
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
 
@@ -300,7 +307,8 @@ class Replayer:
     def _prepare_for_load(self, state: WorkerState) -> None:
         """Set the saved epochs, and have the dataset create the lazily made objects that `state` has states for."""
         self._user.write_epoch(state.epoch, state.part_epochs)
-        # Creating those objects means loading samples, which advances a stateful dataset. Only a snapshot undoes that.
+        # Creating those objects loads samples, which advances a stateful dataset. So do it only if the dataset is
+        # stateless, or if a snapshot is about to be loaded, which undoes the advance.
         can_be_undone = state.user_state is not None or not self._user.has_state()
         if state.first_uses and can_be_undone:
             self._maker.repeat_first_uses(state.first_uses)
@@ -316,7 +324,10 @@ class Replayer:
         return bool(own - self._user.search.findings.generators.keys())
 
     def _catch_up_with_trainer(self, state: WorkerState) -> None:
-        """Apply `state.present`, a snapshot from the save itself: no replay repeats the training script's changes."""
+        """Apply the training script's own changes to the dataset or sampler, which a replay cannot repeat.
+
+        They are in `state.present`, a snapshot that was taken at the moment of the save.
+        """
         assert state.present is not None
         user = self._user
         states = state.present.thaw()
@@ -325,8 +336,9 @@ class Replayer:
         if states.keys() <= {"parts", "attributes"}:
             user.parts.settle(states.get("parts", {}), after_end=False)
         elif not state.present.matches(user.try_capture(self._maker.fetcher.iterator)):
-            # The stream's own state has changed, so it must be loaded directly. That is known to be exact only if
-            # `_restore_by_proof` has seen the stream resume from a snapshot and its generators.
+            # The script has changed the stream's own state, so load the snapshot. If `state_dict()` omits generators,
+            # that is known to be exact only if `_restore_by_proof` has already resumed the stream by loading a snapshot
+            # and setting those generators.
             if not self._resumes_from_saved_generators:
                 self._report_unsaved(state, "was changed by the trainer")
             later = with_snapshot(state, state.present, self._context.read_for_state())
@@ -378,7 +390,10 @@ class Replayer:
         )
 
     def _lead_matches(self, proof: Proof, lead: WorkerState) -> bool:
-        """Replay from the earlier state `lead`. Return whether the batches and generators come out as saved."""
+        """Restore `lead`, a state from a few steps before the snapshot, and replay those steps.
+
+        Returns whether the batches match the saved ones, and the generators then have the checksums in `proof`.
+        """
         if self.restore(lead) is not None:
             return False
         return checksums_of(self._context.read_private(), proof.generators) == proof.generators
@@ -394,7 +409,7 @@ def _names(proof: Proof) -> str:
 
 
 def _as_at_iter(state: WorkerState) -> WorkerState:
-    """Return `state` without the dataset's own generators at the snapshot, so that they stay as `iter()` left them."""
+    """Drop the dataset's own generators from the snapshot in `state`, so a restore leaves them as `iter()` did."""
 
     def without_private(states: States) -> States:
         return {name: generator for name, generator in states.items() if not is_private(name)}

@@ -106,7 +106,9 @@ class SelfCheck:
         self._was_changed = False
 
     def restore(self, state: WorkerState, check_batches: CheckBatches) -> str | None:
-        """Restore `state` as `Replayer.restore` does, and mend or warn if a delivered batch now differs.
+        """Restore `state`, and check that a delivered batch comes out the same when it is made again.
+
+        If it differs, warn. For a stream, first try to get there exactly by replaying the epoch.
 
         Returns a problem that must stop the resume, or None.
         """
@@ -118,7 +120,7 @@ class SelfCheck:
             # every batch anyway.
             return replayer.restore(state)
         if not self._config.is_stream:
-            # A replay compares its own batches, so no extra one is needed.
+            # If the restore replays batches, it compares those with the saved ones. So `last` need not be made again.
             is_same = state.needs_replay or self._passes(last, outlasts_batch=True)
             if replayer.restore(state) is not None or not is_same:
                 self._warn(last)
@@ -126,12 +128,12 @@ class SelfCheck:
         return self._restore_stream(state, first, last)
 
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
-        """Restore a stream by way of its last batch. If that batch differs, try replaying the epoch from its start."""
+        """Restore a stream by making its last delivered batch again. If that differs, try replaying the whole epoch."""
         replayer = self._replayer
-        # A failed attempt may leave a count or a buffer on a stateful stream, so each way is tried on a copy first. The
-        # exception is a stream whose `state_dict()` omits generators (`state.proof`). Its restore tries several ways
-        # itself, and needs generators that a closure creates on first use not to exist yet. A copy shares the closure,
-        # and would create them.
+        # A failed attempt may leave a counter or a buffer changed on a stateful stream, so try on a copy first.
+        # No copy is used if the stream's `state_dict()` omits generators (`state.proof`). That restore makes its own
+        # trials, which go wrong if a generator that a closure creates on first use exists already. A copy shares the
+        # closure, so running it would create that generator too early.
         may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
         with self._on_copy(may_keep_things) as copy:
             matches = copy is None or self._restore_and_compare(copy, state, last)
@@ -151,23 +153,24 @@ class SelfCheck:
     def between_epochs(self, check_batches: CheckBatches, finished: FinishedEpoch) -> None:
         """Check a state whose epoch has no batch left, by making one batch of that epoch again.
 
-        The worker is started for this alone.
+        The worker is started only for this check, and delivers no batches.
         """
         check_batch, last = check_batches
         assert check_batch is not None
-        # Changes by the training script are found by comparing with `_saved`. Leave it unset for a stream, whose state
-        # also changes by reaching its end.
+        # If the dataset's state after the batch differs from `_saved`, the training script is taken to have changed it.
+        # A stream's state also changes by reaching its end, so leave `_saved` unset for a stream.
         self._saved = None if self._config.is_stream else finished.saved
         with self._context.preserving_shared(), busy_is_progress():
             before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
             try:
-                # Put the generators back first. A state that includes them would otherwise seem to have changed.
+                # Put the generators back before `settle` compares the dataset's state with `before`. If that state
+                # includes generators, the check's draws would make it seem changed.
                 with self._context.preserving_shared(), self._context.preserving_own():
                     is_same = self._passes(check_batch, finished.carries_over, last.step if last else None)
             finally:
                 if before is not None:
-                    # Even a copy moves a position that is kept in a global or a closure, so restore the trainer's
-                    # dataset.
+                    # Restore the trainer's dataset even if the check ran on a copy, since a copy shares any read
+                    # position that is kept in a global or a closure.
                     self._user.settle(before, after_end=self._config.is_stream)
             if not is_same and finished.may_lack_set_epoch:
                 logger.warning(_MAY_LACK_SET_EPOCH)
@@ -183,9 +186,10 @@ class SelfCheck:
     def _passes(self, check_batch: CheckBatch, outlasts_batch: bool, epoch_length: int | None = None) -> bool:
         """Make `check_batch` again, and return False if it differs. Returns True if it cannot be tried.
 
-        A counter that `state_dict()` omits is still right at a worker's first batch, since a new dataset starts it
-        afresh too. It would spoil later batches if the dataset `outlasts_batch`, meaning that the same object goes on
-        to make them. So a first batch is then made twice on a copy, and the second attempt exposes the counter.
+        A worker's first batch is a weak check. Say that the dataset has a counter that `state_dict()` omits. It starts
+        afresh in a new dataset, so the first batch matches, though later ones would not. So if the same dataset object
+        goes on to make later batches (`outlasts_batch`), a first batch is made twice on a copy. The counter has moved
+        by the second attempt, which then differs.
         """
         if not self._can_make_again(check_batch):
             return True
@@ -202,8 +206,8 @@ class SelfCheck:
                 contents.note(longest=LONGEST_WATCHED)
             if not self._reproduces(replayer, check_batch):
                 return False
-            # Try a second time only for a first batch, on a copy. It would rightly differ if the first attempt created
-            # generators, or if the trainer has been changing the dataset.
+            # Make the batch a second time only if it is a first batch and this is a copy. Do not if the first attempt
+            # created generators, or the trainer has been changing the dataset: a difference would then be no fault.
             if (
                 copy is None
                 or not outlasts_batch
@@ -217,14 +221,14 @@ class SelfCheck:
             return replayer.reproduces(check_batch)
 
     def _can_start_again(self, replayer: Replayer, before: ContentsWatch, length: int | None) -> bool:
-        """Return whether a new `iter()` of a copied stream, which has given one batch, should give that batch again.
+        """Given a copy of a stream that has made its first batch, return whether a new `iter()` must repeat that batch.
 
-        The caller then tests that, to expose a count that the stream keeps from epoch to epoch and does not save. But a
-        sound stream may keep its position in an attribute, and reset that only at its end. So the answer is yes if:
+        If so, the caller tests it, to expose an unsaved counter such as a number of epochs. The test is unfair to a
+        correct stream that keeps its position in an attribute and rewinds only at its end. So return True only if:
 
-        - the saved epoch's `length` in batches is short, and the copy has been read to its end here; or
-        - the stream has no `state_dict()`, and the watch `before` shows that its first batch changed an attribute and
-          its second did not. That attribute is then no position, and changes once for each `iter()`.
+        - the copy has reached its end. It is read that far here if the epoch's `length` in batches is short; or
+        - the stream has no `state_dict()`, and its first batch changed an attribute but its second does not, as seen by
+          `before`. A position would change with every batch, so this attribute changes once for each `iter()`.
         """
         if not replayer.has_ended and (length or _SHORT_EPOCH) < _SHORT_EPOCH:
             replayer.skip(_SHORT_EPOCH)
@@ -289,7 +293,10 @@ class SelfCheck:
 
     @contextlib.contextmanager
     def _on_copy(self, is_wanted: bool) -> Iterator[Replayer | None]:
-        """Yield a replayer for a throwaway copy of the dataset, or None if none is wanted or can be made quickly."""
+        """Yield a replayer for a throwaway copy of the dataset.
+
+        Yields None if not `is_wanted`, or if the dataset cannot be copied quickly.
+        """
         with throwaway({}) as made:
             user = self._copy_of_user(made) if is_wanted else None
             if user is None:
@@ -297,7 +304,8 @@ class SelfCheck:
                 return
             replayer = self._replayer_for(self._config._replace(collate_fn=made[id(self._config.collate_fn)]), user)
             try:
-                with self._user.private.kept():  # The copy still shares any generator in a class or a module.
+                # The copy shares any generator in a class or a module with the real dataset, so put those back after.
+                with self._user.private.kept():
                     self._context.attach(user.private, self._warnings.add)
                     yield replayer
                     replayer.drop_iterator()
@@ -331,7 +339,11 @@ class SelfCheck:
             return None
 
     def _shared_with_copy(self) -> tuple[tuple[object, ...], Collection[object]]:
-        """Return the objects whose samples the throwaway copy shares, and the non-global generators that it shares."""
+        """Return what a throwaway copy shares with the original.
+
+        The first item has the objects whose samples are not copied. The second has the generators that are not copied,
+        apart from the global ones, which never are.
+        """
         return () if self._config.is_stream else (self._user.target, self._config.collate_fn), ()
 
     def _warn(self, check_batch: CheckBatch) -> None:
@@ -348,11 +360,11 @@ class SelfCheck:
 
 
 class SamplerCheck(SelfCheck):
-    """The check for a user's sampler, which is more careful than that for a stream.
+    """Restores a user's sampler and checks it, with more care than `SelfCheck` takes for a stream.
 
     A sampler may count the indices that it gives, so an extra batch could change it. It may also adapt to the training,
-    as by the loss, so a difference need not be a fault. The check therefore runs on copies. The real sampler makes a
-    batch again only if the copies show both that a plain load is wrong and that making batches again is right.
+    say to the loss, so a batch that differs need not be a fault. The check therefore runs on copies. The real sampler
+    makes batches again only if, on the copies, `load_state_dict` alone gave wrong indices and remaking gave right ones.
     """
 
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
@@ -382,14 +394,14 @@ class SamplerCheck(SelfCheck):
     def between_epochs(self, check_batches: CheckBatches, finished: FinishedEpoch) -> None:
         """Check a sampler whose epoch is over, by pulling that epoch's first batch of indices again.
 
-        Other indices are only logged, since the script may have changed the sampler on purpose. But nothing explains
-        two attempts that differ from each other, so that is warned of.
+        If the indices differ from the saved ones, that is only logged, since the script may have changed the sampler on
+        purpose. But if a second attempt also differs from the first, the sampler is not repeatable, so this warns.
         """
         first = check_batches.first
         assert first is not None
 
         def attempt() -> int | None:
-            # Even a copy changes what it shares with the real sampler, such as the items of a long dict.
+            # Restore the real sampler afterwards: the copy shares some objects with it, such as a long dict's items.
             context = self._context
             with self._user.kept(), self._on_copy(True) as copy, context.preserving_shared(), context.preserving_own():
                 return None if copy is None else copy.remake(first)
