@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 # Attributes that the mixins keep on a loader:
 CURRENT = "_loader_current_epoch"
-# The newest iterator's `_Tally`. The prefix is that of the loader's private attributes, which a copy leaves out.
+# The newest iterator's `_Tally`. Attributes with this prefix are left out when the loader is copied or pickled.
 _TALLY = "_StatefulDataLoader__tally"
 _TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every iterator that is under way
 _READS_AHEAD = (
@@ -64,8 +64,9 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
     - One with its own `state_dict()` hides ours. A warning says how to call ours.
     - One whose `__iter__` is a generator may read ahead. The state is then as of the last batch that it has yielded. If
       it also changes the batches, they cannot be counted, and a warning asks you to pass `after_batch`.
-    - One that keeps its workers by repeating its sampler for ever gets real epochs on persistent workers instead, so
-      its order changes. Its sampler then learns the epoch only through `set_epoch` or `epochs()`.
+    - One that keeps its workers alive by repeating its sampler for ever gets persistent workers instead, and its
+      sampler is started anew for each epoch. That changes the order, and the sampler learns the epoch's number only
+      through `set_epoch` or `epochs()`.
 
     Args:
         loader: An instance of torch's `DataLoader`, or of any subclass.
@@ -82,7 +83,7 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
     vars(made).update({"_iterator": None} | ({CURRENT: current} if repeats else {}))
     original = loader if isinstance(loader, StatefulDataLoader) else None
     if original is None:
-        show_argument(made, "shuffle", None)  # The sampler does any shuffling by now.
+        show_argument(made, "shuffle", None)  # torch does not keep `shuffle`: it has become the sampler.
     else:
         settings = original._loader_settings()
         arguments = {name: getattr(settings, name) for name in DEFAULTS} | arguments
@@ -140,7 +141,7 @@ def _new(kind: type, repeats: bool) -> StatefulDataLoader[Any]:
 
 @functools.cache
 def _stateful_class(kind: type, repeats: bool) -> type:
-    """Return the stateful class for loaders of this `kind`. `repeats` if they repeat their sampler for ever."""
+    """Return the stateful class for loaders of class `kind`. `repeats` says that they repeat their sampler for ever."""
     if issubclass(StatefulDataLoader, kind):
         return StatefulDataLoader
     if issubclass(kind, StatefulDataLoader) and (issubclass(kind, EpochByEpoch) or not repeats):
@@ -148,7 +149,7 @@ def _stateful_class(kind: type, repeats: bool) -> type:
     bases: tuple[type, ...] = (kind, StatefulDataLoader)
     if repeats:
         bases = (EpochByEpoch, kind, UnderRepeating)
-    elif is_torchdata_loader(kind):  # Ours goes first, since it replaces all that torchdata's adds.
+    elif is_torchdata_loader(kind):  # Our class goes first, so that its methods override torchdata's.
         bases = (StatefulDataLoader, kind)
     elif inspect.isgeneratorfunction(attribute(kind, "__iter__")):
         bases = (AboveGenerator, kind, UnderGenerator)
@@ -170,21 +171,24 @@ class _Tally:
     """
 
     def __init__(self) -> None:
-        self.passed_on: int | None = None  # the number of the last batch to come out, or None if it was changed inside
+        # The number of the batch that the library's `__iter__` last yielded. None if it yielded an object that we did
+        # not give it, such as a transformed batch.
+        self.passed_on: int | None = None
         self.has_warned = False
         self.iterator_id: IteratorId | None = None  # the iterator of ours that the generator reads
         self._inside: deque[tuple[Any, int]] = deque(maxlen=MAX_BATCHES_BACK)  # batches with their numbers
         self._lock = threading.Lock()
         self._thread = threading.get_ident()
         self._has_other_thread = False
-        self._lead = 0  # how many more batches have gone in than have come out
-        self._first_leads: list[int] = []  # that lead, as each of the first two came out
+        self._lead = 0  # the batches that the library's `__iter__` has taken from us, minus those that it has yielded
+        self._first_leads: list[int] = []  # `_lead` at its first yield and at its second
 
     @property
     def reads_ahead(self) -> bool:
         """Whether the library's `__iter__` prefetches: it stays ahead by a fixed count, or reads on another thread.
 
-        A growing lead does not count. One that joins 2 batches into 1 has that, yet holds nothing back.
+        The *lead* is batches taken minus batches yielded. A growing lead is not prefetching: an `__iter__` that joins
+        every 2 batches into 1 has leads of 1, 2, 3 and so on, yet holds no batch back.
         """
         leads = self._first_leads
         return self._has_other_thread or (len(leads) == 2 and leads[0] == leads[1] > 0)
@@ -268,8 +272,8 @@ class AboveGenerator:
 
 # Loaders that keep their workers by wrapping their sampler in one that repeats it for ever.
 #
-# They hold one iterator, and their `__iter__` takes an epoch's worth of batches from it. Here those become real
-# epochs on persistent workers.
+# Such a loader holds one endless iterator, and its `__iter__` takes an epoch's worth of batches from it. The classes
+# below give it a new, finite iterator for each epoch instead, and keep the workers through `persistent_workers`.
 
 
 def repeats_its_sampler(loader: DataLoader[Any]) -> bool:
@@ -285,7 +289,10 @@ class _EpochIsOver(Exception):
 
 
 class CurrentEpoch(Iterator[Any]):
-    """Replaces the library's endless iterator. It raises at the end of a resumed epoch, which comes early."""
+    """Replaces the endless iterator of a library's loader, and yields the batches of one `epoch`.
+
+    The library's loop asks for a whole epoch's batches. A resumed epoch has fewer, so `_EpochIsOver` ends that loop.
+    """
 
     epoch: Iterator[Any] | None = None
 
@@ -304,13 +311,16 @@ class CurrentEpoch(Iterator[Any]):
 
 
 class UnderRepeating(StatefulDataLoader[Any]):
-    """The `super()` of a class that repeats its sampler. It gives the engine the sampler inside the repeating one."""
+    """The `super()` of a library's loader class whose sampler is in a wrapper that repeats it for ever.
+
+    It has our loader iterate the sampler without that wrapper, so that each epoch ends.
+    """
 
     def __iter__(self) -> Any:
         return CurrentEpoch.of(self)
 
     def _get_iterator(self) -> Any:
-        """Stop the workers. Such classes call this to get new ones, which see a change to the dataset."""
+        """Stop the workers. A library calls this to get new workers, for example after it has changed the dataset."""
         StatefulDataLoader.close(self)
         return CurrentEpoch.of(self)
 
@@ -322,7 +332,10 @@ class UnderRepeating(StatefulDataLoader[Any]):
 
 
 class EpochByEpoch:
-    """Goes before a class that repeats its sampler in the MRO, and opens a real epoch for each call of `__iter__`."""
+    """Starts a new, finite iterator of ours for each `__iter__` of a library's loader that repeats its sampler.
+
+    It precedes the library's class in the MRO. The library's `__iter__` reads that iterator through `CurrentEpoch`.
+    """
 
     def __iter__(self: Any) -> Iterator[Any]:
         current = CurrentEpoch.of(self)
@@ -331,4 +344,5 @@ class EpochByEpoch:
             yield from super().__iter__()  # type: ignore[misc]
         except _EpochIsOver:
             return
-        next(epoch, None)  # The library's loop stops by counting batches, so ask once more to end our epoch.
+        # The library's loop stops after `len(self)` batches. Our epoch ends only once its iterator is exhausted.
+        next(epoch, None)

@@ -58,7 +58,8 @@ class StatefulDataLoader(DataLoader[T_co]):
             - "auto" uses the state of a dataset or sampler that has one. It replays any other, and checks the result.
             - "state" never replays an epoch from its start, and makes no batch again as a check. Use it for a source
               that can be read only once.
-            - "replay" ignores a stream's state, and replays it. That is unchecked if the checkpoint has snapshots.
+            - "replay" ignores a stream's state, and reads the epoch again from its start. If the checkpoint holds a
+              state of the stream, those batches are not compared with the saved run's.
             - "best_effort" is "auto", but data that differs gives a warning instead of an error, and a stream whose
               state leaves something out is not replayed.
         worker_method: Whether workers are processes ("multiprocessing") or threads ("thread").
@@ -194,10 +195,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         that plain `torch.load` would refuse, it warns once.
 
         Args:
-            after_batch: Gives the state after this many batches of the epoch instead, counted as `progress.batches`
-                is. Use it if a wrapper, such as a prefetcher, has read ahead of your model. It reaches 16 batches back,
-                for which the loader keeps 17 snapshots. Such a state lacks any change that you have made since then to
-                a sampler, or to a dataset without workers. If you made one in the present step, there is a warning.
+            after_batch: Gives the state after this many batches of the epoch instead, counted as `progress.batches` is.
+                Use it if a wrapper, such as a prefetcher, has read ahead of your model. It reaches 16 batches back, for
+                which the loader keeps 17 snapshots. If you have changed a sampler, or a dataset without workers, since
+                that batch, the state lacks the change. You get a warning if you made it after the latest batch.
 
         Raises:
             StateError: The dataset's state cannot be taken, or `after_batch` is out of reach.
@@ -225,8 +226,9 @@ class StatefulDataLoader(DataLoader[T_co]):
                 resumed during the load, to find out whether it has a batch left.
 
         Raises:
-            StateError: The state is damaged, or of a newer format, or of another dataset length or kind, split, order,
-                seed or rank. Nothing has changed then. A replay that differs raises later, at the first `next()`.
+            StateError: The state is damaged or of a newer format, or it was saved with another length or kind of
+                dataset, or another split, order, seed or rank. The loader is then unchanged. If replayed batches differ
+                from the saved run's, the error comes later, at the first `next()`.
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return
@@ -263,9 +265,10 @@ class StatefulDataLoader(DataLoader[T_co]):
                 ...
         ```
 
-        The first loop over the loader in each turn is the epoch. A further loop, as for an evaluation, does not count.
-        Nor does a loop before the first use of `epochs()`, as to compute a mean: `epochs()` starts from the load, the
-        last `set_epoch`, or 0. A load inside the loop rolls it back to the loaded epoch.
+        Each time the `for epoch` body runs, its first loop over the loader is the epoch. A further loop, as for an
+        evaluation, does not count as one. Nor does a loop before the first use of `epochs()`, as to compute a mean: the
+        numbers start from the loaded state's epoch, the last `set_epoch`, or 0. If the body calls `load_state_dict`,
+        they go on from the loaded epoch.
         """
         return loops.epochs(self.__handle(), check_integer("n", n))
 
@@ -280,12 +283,12 @@ class StatefulDataLoader(DataLoader[T_co]):
     def peek(self) -> Any:
         """Return the batch that the loop will get next. Nothing changes, not even the global random generators.
 
-        **In mid-epoch**, the batch is made early and kept for the loop. If you then seed, or change the attributes or
-        globals of a dataset without workers, it is made again. A change inside a model, shared memory or an array of
-        over 131,072 items is not noticed, and first shows in the batch after it.
+        **In mid-epoch**, the batch is made early and kept for the loop. It is made again if you then seed a generator,
+        or change the attributes or globals of a dataset without workers. A change inside a model, shared memory or an
+        array of over 131,072 items is not noticed, and so affects only the batches after the peeked one.
 
-        **Between epochs**, a copy of the loader is resumed, with workers of its own. The same happens in mid-epoch if
-        the sampler or a dataset without workers has state, or if a subclass has its own iterator.
+        **Between epochs**, the batch comes from a temporary copy of the loader, with workers of its own. A copy is also
+        used in mid-epoch if the sampler or a dataset without workers has state, or if a subclass has its own iterator.
 
         The copy has some limits. Between epochs, an object with state must allow `copy.deepcopy`, although locks and
         most files from `open()` are no obstacle. A stream that can be read only once cannot be peeked at. A subclass's
@@ -307,19 +310,21 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        vars(self)["epoch"] = epoch  # It becomes a plain attribute, as under torch. Use `set_epoch` to move on.
+        # Only store the value, as torch's loader would. It hides the property, and does not change the loader's epoch:
+        # `set_epoch` does that.
+        vars(self)["epoch"] = epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Set the number of the next epoch, and pass it on to the sampler, the dataset and the objects inside them.
 
-        It reaches the copies in persistent workers too. After a load, any batches that the saved epoch has left come
-        first, unless it was saved after a `break`.
+        It reaches the copies in persistent workers too. After `load_state_dict`, the next loop still gives the rest of
+        the saved epoch first, unless the state was saved after a `break`.
 
         If you call this at all, call it before every epoch. A `ShardedStream`, like a `DistributedSampler`, keeps its
         order until the next call.
 
-        The loader reads an object's number from `epoch`, `_epoch` or `current_epoch`. Unasked, it calls an object's
-        `set_epoch` only to restore or check a state.
+        The loader reads an object's epoch from its attribute `epoch`, `_epoch` or `current_epoch`. Apart from passing
+        on this call, it calls an object's `set_epoch` only to restore or check a state.
         """
         self.__controller.set_epoch(check_integer("epoch", epoch))
 
@@ -349,10 +354,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         vars(self)["last_indices"] = indices  # A subclass may use this name for something else.
 
     def skip(self, n_batches: int) -> None:
-        """Leave out the next batches of `loader.epoch`. That happens at the next `next()`; a state holds the request.
+        """Skip the next `n_batches` of `loader.epoch`, at the next `next()`. A state saved meanwhile holds the skip.
 
         A stream reads the skipped batches and discards them. A map-style dataset does not load them, unless they were
-        prefetched. Its later augmentations are the same as without the skip only if the loader has a `seed`.
+        prefetched. So the skip may change its later random augmentations, unless the loader has a `seed`.
 
         To skip in a new epoch after a `break`, call `set_epoch` first. A state that is saved before that epoch begins
         cannot hold the skip, and warns.
@@ -366,8 +371,8 @@ class StatefulDataLoader(DataLoader[T_co]):
     def close(self) -> None:
         """Stop the workers, as leaving a `with` block does. The state stays, and the loader can be iterated again.
 
-        A process that is still in a sample after 0.4 s is killed, which leaves its locks held and its files as they
-        are. A thread is left behind.
+        A worker process that is still loading a sample after 0.4 s is killed, so it releases no locks and finishes no
+        files. A worker thread cannot be killed, and is left running.
         """
         self.__manager.close()
 
@@ -398,7 +403,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __start_engine(self, is_copy: bool = False) -> None:
         self.__controller = Controller(self.__settings(), is_copy=is_copy)
         self.__manager = self.__controller.manager
-        self.__is_bypassed = False  # A subclass has returned one of torch's iterators, so no batch is counted.
+        self.__is_bypassed = False  # whether a subclass uses torch's own iterator, whose batches we cannot count
         self.__cycling = loops.OpenEpoch()
         self.__unloadable = UnloadableCheck()
 
@@ -434,7 +439,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __check(self, check: Callable[..., object], *arguments: Any) -> None:
         """Run `check` on arguments that were assigned as attributes after `__init__`.
 
-        A subclass may use the same names for something else, so for one the `ValueError` is only logged.
+        In a subclass a `ValueError` is only logged, since the subclass may use the same names for something else.
         """
         try:
             check(*arguments)
@@ -480,14 +485,18 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__controller.begin_loop(self.__settings())
 
     def _loader_keeping_generators(self) -> AbstractContextManager[None]:
-        """Return a context that puts the global generators back afterwards, without that counting as seeding."""
+        """Return a context that restores the global random generators on exit.
+
+        The loader could mistake a plain `set_rng_state` for the script seeding them, and change the data's draws.
+        """
         data = self.__manager.rng.data
         return nullcontext() if data is None else data.program.kept()
 
     def _loader_adopt(self, given: dict[str, Any], original: StatefulDataLoader[Any] | None) -> None:
-        """Take the place of `__init__`, on an object that has been given another loader's attributes.
+        """Do the work of `__init__` for `make_stateful`, which has copied another loader's attributes to this object.
 
-        If that loader is one of ours, it is the `original`, and passes on what a copy of it would keep.
+        `original` is that loader if it is a `StatefulDataLoader`. Its epoch number, and any state that it has loaded
+        but not yet used, are then taken over.
         """
         has_prefetch_factor = original is not None and original.__arguments.has_prefetch_factor
         self.__arguments = OwnArguments(self, given, has_prefetch_factor)
@@ -504,10 +513,16 @@ class StatefulDataLoader(DataLoader[T_co]):
         return settings
 
     def _loader_passed_on(self) -> int | None:
-        """Return the loop's count of batches if a subclass's iterator reads ahead. `make_stateful` overrides this."""
+        """Return how many of the epoch's batches a subclass's `__iter__` has yielded, or None if that is not tracked.
+
+        An `__iter__` that reads ahead has yielded fewer than it has fetched. `make_stateful` overrides this.
+        """
         return None
 
 
 def _is_partitioned(dataset: object) -> TypeGuard[Partitioned[Any]]:
-    """Whether it is a `Partitioned` whose copies the engine may run directly: one without an `__iter__` of its own."""
+    """Whether `dataset` is a `Partitioned` that does not override `__iter__`.
+
+    Only then may the loader bypass `__iter__`, and run each copy of the inner stream as a worker.
+    """
     return getattr(type(dataset), "__iter__", None) is Partitioned.__iter__

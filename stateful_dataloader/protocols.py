@@ -44,8 +44,8 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]:
         """Return everything that decides the next item, as picklable values. The loader copies them at once.
 
-        It may be called before `iter()`. Raising an error at that point, or returning None at any time, means that
-        there is no state.
+        It may be called before `iter()`. If it raises at that point, or returns None at any time, the loader takes that
+        to mean that there is nothing to save.
         """
 
     def load_state_dict(self, state_dict: dict[str, Any], /) -> None:
@@ -96,7 +96,7 @@ def _saves_tensors(function: Callable[..., object]) -> bool:
 
 
 def needs_arguments(method: object) -> bool:
-    """Whether a bound method cannot be called without arguments. A `state_dict` like that is not `Stateful`'s."""
+    """Whether a bound method cannot be called without arguments. The loader cannot use such a `state_dict`."""
     return inspect.ismethod(method) and _needs_more_than_self(method.__func__)
 
 
@@ -124,7 +124,7 @@ def has_epoch(value: object) -> TypeGuard[HasEpoch]:
 
 
 def read_epoch(value: object) -> int | None:
-    """Return the epoch that an object with `set_epoch` keeps in one of `EPOCH_ATTRIBUTES`, or None if it shows none."""
+    """Return the epoch of an object with `set_epoch`, or None if it has no integer in any of `EPOCH_ATTRIBUTES`."""
     if has_epoch(value):
         for name in EPOCH_ATTRIBUTES:
             epoch = attribute(value, name)
@@ -137,7 +137,10 @@ def read_epoch(value: object) -> int | None:
 
 
 def _declares(value: object, hook: Callable[..., object], describes: str | None = None) -> bool:
-    """Whether the class of `value` has `hook`, and no subclass has overridden the method that the hook `describes`.
+    """Whether the class of `value` has a method with the name of `hook`.
+
+    `describes` names a method that the hook makes a promise about, such as `__iter__`. If a subclass overrides that
+    method and not the hook, the promise may no longer hold, and the result is False.
 
     Only classes are looked at, so a wrapper that forwards attributes is not mistaken for the object that it wraps.
     """
@@ -153,10 +156,10 @@ def _declares(value: object, hook: Callable[..., object], describes: str | None 
 
 
 class FollowsLoader(Protocol):
-    """A sampler that the loader may have made itself, for `shuffle=True` with `seed=`, to use the loader's epoch.
+    """A sampler class that the loader itself instantiates for `shuffle=True` with `seed=`.
 
-    The user never calls `set_epoch` on such a sampler, so the loader does. Implemented by `PermutationSampler`. Used by
-    `engine.user_state` to advance its epoch, and by `engine.order` and the loader to recognise it.
+    The user never calls `set_epoch` on such an instance, so the loader does. Implemented by `PermutationSampler`. Used
+    by `engine.user_state` to advance its epoch, and by `engine.order` and the loader to recognise it.
     """
 
     def _follows_loader(self) -> bool:
@@ -231,7 +234,7 @@ class KeepsOrder(Protocol):
     """
 
     def _same_order_as(self) -> type:
-        """Return the class of torch's whose order this sampler has."""
+        """Return the torch sampler class that yields the same order as this sampler."""
 
 
 def order_of(sampler: Any) -> object:
@@ -255,7 +258,7 @@ class LoopsOverItems(Protocol):
     """
 
     def _loops_over_items(self) -> bool:
-        """Whether this instance's `__getitems__` is just such a loop."""
+        """Whether this instance's `__getitems__` only calls `__getitem__` for each index."""
 
 
 def loops_over_items(dataset: Any) -> bool:
@@ -266,8 +269,8 @@ def loops_over_items(dataset: Any) -> bool:
 class SplitsLoading(Protocol):
     """A dataset that reads each sample from another dataset and then applies functions to it, and can separate the two.
 
-    Under `threads_per_worker` the reads overlap, while the functions, which may draw random numbers, run in order.
-    Implemented by `View`. Called by `engine.worker`.
+    Under `threads_per_worker`, several reads run at once in threads, but the functions run one sample after another,
+    since they may draw random numbers. Implemented by `View`. Called by `engine.worker`.
     """
 
     def _source_of(self, index: Any) -> tuple[Any, int, Functions]:
@@ -302,7 +305,7 @@ def as_stream(dataset: Any, seed: int) -> Any:
 class KeepsParts(Protocol):
     """Marks a dataset that itself saves the states, and sets the epochs, of the objects inside it.
 
-    The loader must not do that a second time, so it takes only random generators from inside such a dataset.
+    The loader must not do that a second time, so of what is inside such a dataset it saves only the random generators.
     Implemented by `PipelineDataset`. Looked for by `engine.user_state`; the method is never called.
     """
 
@@ -335,9 +338,9 @@ class ChecksState(Protocol):
     """
 
     def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
-        """Raise `StateError` if the iterator's `state` does not fit, or else describe each change that is accepted.
+        """Raise `StateError` if the iterator cannot load `state`. Otherwise describe each difference that it accepts.
 
-        `is_replayed` says that the resume will make the batches since `state` again.
+        `is_replayed` says that the resume will make the batches since `state` again, which allows fewer differences.
         """
 
 
@@ -358,7 +361,7 @@ class Sharding(NamedTuple):
 
 
 class Reshardable(Protocol):
-    """A stream whose only state is its iterator's record of the shards that it has left, a `WorkerShards`.
+    """A stream whose only state is its iterator's record of the shards still to be read, a `WorkerShards`.
 
     The rest of an epoch can therefore be divided among other ranks or workers, and nothing carries over to the next
     epoch. Implemented by `ShardedStream`. Used through `sharding_of` by `checkpoint`, to check and reshard a state, and
@@ -366,7 +369,10 @@ class Reshardable(Protocol):
     """
 
     def _describe_shards(self, count: int = 0) -> Sharding:
-        """Return the stream's `Sharding`. With `count`, describe only the first `count` shards, as before an append."""
+        """Return the stream's `Sharding`, or with `count`, that of only its first `count` shards.
+
+        The latter is compared with a saved state's, to recognise a list of shards that has only been appended to.
+        """
 
 
 def sharding_of(dataset: Any, count: int = 0) -> Sharding | None:
@@ -384,10 +390,10 @@ def sharding_of(dataset: Any, count: int = 0) -> Sharding | None:
 
 
 class TakesBack(Protocol):
-    """An iterator that can go on after it has raised, and take back the samples of the unfinished batch.
+    """An iterator that can go on after it has raised in mid-batch, and be handed back that batch's earlier samples.
 
-    Those samples are then not lost. Implemented by the iterators of `ShardedStream` and `PipelineDataset`, and by
-    `TextLines`, `JsonLines` and `ParquetRows`. Called by `engine.worker`.
+    It yields them again, so they are not lost. Implemented by the iterators of `ShardedStream` and `PipelineDataset`,
+    and by `TextLines`, `JsonLines` and `ParquetRows`. Called by `engine.worker`.
     """
 
     def _take_back(self, samples: list[Any]) -> None:
@@ -405,10 +411,11 @@ class ReportsProgress(Protocol):
     """
 
     def _progress(self) -> tuple[int, int]:
-        """Return a counter, and a mark that packs the numbers of shards begun and samples yielded into one integer.
+        """Return `(counter, mark)`.
 
-        The counter changes when the iterator wants its `state_dict()` taken, as when a shard begins or ends. The mark
-        is its exact position, and is saved with every batch, also with those after which no `state_dict()` is taken.
+        `counter` changes whenever the worker should call the iterator's `state_dict()`, as when a shard begins or ends.
+        `mark` is the exact position: the numbers of shards begun and samples yielded, packed into one integer. It is
+        saved after every batch, even when `state_dict()` is not called.
         """
 
 

@@ -31,7 +31,8 @@ _THEN_EVERY = 64
 class CheckBatch(NamedTuple):
     """A delivered batch that a resume makes again: running `task` from `before` must give the same fingerprint."""
 
-    # The worker's state before the batch. None if a resume replays the batch anyway, or must not go back that far.
+    # The worker's state before the batch. None if a resume will not start from it, for example because it replays the
+    # batch anyway.
     before: WorkerState | None
     step: int  # the batch's number among those that its worker made in the epoch, counted from 1
     task: Any  # `[indices, their offsets in the epoch's order over all ranks]`, or None for an iterable dataset
@@ -47,21 +48,23 @@ class CheckBatches(NamedTuple):
 
 
 def next_check_batch(batch: int, workers: int) -> int:
-    """Return the first batch number from `batch` on to record for a resume to make again, for a map-style dataset.
+    """Return the number of the next batch to record, which is `batch` or later, for a map-style dataset.
 
-    A stream needs no such schedule, because each of its batches is recorded.
+    A resume makes a recorded batch again, as a check. A stream needs no such schedule: all its batches are recorded.
     """
     turn = batch // workers
     return batch if turn < _EVERY_BATCH_UNTIL or not turn % _THEN_EVERY else (turn + -turn % _THEN_EVERY) * workers
 
 
 def for_next_epoch(check_batches: tuple[CheckBatches, ...], workers_carry_over: bool) -> CheckBatches:
-    """Reduce the batches recorded for a resume to make again to what is useful once their epoch has no batch left.
+    """Choose the one recorded batch of a finished epoch that a resume will make again, to check that it is exact.
 
-    In the result, `first` is the one batch of worker 0 to make again, and `last` gives only the step of that worker's
-    latest recorded batch. The latest is the one to make again only if the dataset is map-style and outlives the
-    epoch. A new worker lacks whatever the old one had accumulated, so it can only be expected to repeat a first batch.
-    And getting back to the end of a stream may take a long replay.
+    The result's `first` is that batch, always one of worker 0's. Its `last` holds only the `step` of worker 0's latest
+    recorded batch.
+
+    The latest batch is chosen if the dataset is map-style and its worker outlives the epoch. Otherwise the epoch's
+    first is: a new worker lacks whatever the old one had accumulated, and reaching a stream's end may take a long
+    replay.
     """
     first, last = check_batches[0] if check_batches else CheckBatches()
     checked = last if workers_carry_over and last is not None and last.task is not None else first
@@ -87,8 +90,9 @@ def to_save(
 def to_save_in_mid_epoch(check_batches: CheckBatches, worker: WorkerState) -> CheckBatches:
     """Return what to save, in mid-epoch, of one worker's records of batches to make again at a resume.
 
-    A stream's latest record keeps the state before its batch only if a resume will go back there: the worker has made
-    no batch since, the stream has not ended, and no replay checks the resume anyway.
+    The state from before a stream's latest recorded batch is dropped if a resume will not make that batch again from
+    it. That is so if the resume replays batches, which checks it anyway, if the stream has ended, or if the worker has
+    made another batch since.
     """
     first, last = map(_trimmed, check_batches)
     if last is not None and last.task is None and (worker.needs_replay or worker.ended or last.step != worker.steps):
@@ -97,11 +101,15 @@ def to_save_in_mid_epoch(check_batches: CheckBatches, worker: WorkerState) -> Ch
 
 
 def to_save_for_sampler(check_batches: CheckBatches, worker: WorkerState) -> CheckBatches:
-    """Return what to save of a sampler's records. Once it has ended, a resume pulls only its first batch again."""
+    """Return what to save of a sampler's recorded batches of indices, which a resume draws again as a check.
+
+    Only the epoch's first batch is kept, unless the sampler has a snapshot from inside the epoch (`mid_epoch`).
+    """
     if worker.mid_epoch:
         return to_save_in_mid_epoch(check_batches, worker)
     first = _trimmed(check_batches.first)
-    # Until then, a sampler without a snapshot is replayed, and `worker` already has its state before that batch.
+    # A sampler that has not ended is replayed from the epoch's start. `worker` holds that starting state already, so
+    # `first` need not repeat it in `before`.
     return CheckBatches(first if worker.ended else first and first._replace(before=None))
 
 

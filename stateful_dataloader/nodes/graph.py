@@ -79,7 +79,7 @@ class NodeHooks:
     _RESET_IN_COPIES: ClassVar[dict[str, Any]] = {}
     _placement: Placement | None = None  # None unless the pipeline is running as a loader's dataset
     _is_in_dataset = False
-    _held: Held | None = None  # what the user's code that this node runs holds; set at each reset
+    _held: Held | None = None  # the random generators inside this node's user function or iterable; set at each reset
 
     def get_state(self) -> State:
         state: State = thaw(self._snapshot())
@@ -92,7 +92,10 @@ class NodeHooks:
         raise NotImplementedError
 
     def _hold(self, code: object) -> Held | None:
-        """Set `_held` for the user's function or iterable `code`, unless a loader saves the generators in it."""
+        """Set and return `_held`, which tracks the random generators inside the user's function or iterable `code`.
+
+        It is None if the pipeline is a loader's dataset, since the loader then saves those generators itself.
+        """
         if code is None or self._is_in_dataset:
             self._held = None
         elif self._held is None or self._held.code is not code:
@@ -125,18 +128,21 @@ class NodeHooks:
         return False
 
     def _tallies(self) -> Tallies | None:
-        """Return the counts taken from each `Mixture` source up to this node, or None to add up its sources' counts."""
+        """Return how much each source of a `Mixture` has given, as of the last item that this node delivered.
+
+        None, the default, tells the caller to add up the counts of this node's own sources instead.
+        """
         return None
 
     def _join_dataset(self) -> None:
-        """Note that this node is in a `PipelineDataset`, so pickling it for a worker may drop `_RESET_IN_COPIES`."""
+        """Note that this node is in a `PipelineDataset`. Its pickle then has the values in `_RESET_IN_COPIES`."""
         self._is_in_dataset = True
         self._held = None
 
     def _place(self, placement: Placement) -> None:
         """Tell the node its worker, rank, epoch and seed, as a loader's epoch begins.
 
-        The epoch's items must not depend on what the node did in the last one, which a new worker has not run.
+        The node must then give the same items whether or not it ran the previous epoch, since a new worker has not.
         """
         self._placement = placement
 
@@ -181,7 +187,7 @@ def graph_of(root: object) -> list[Any]:
 
 
 def held_in(root: object) -> list[Held]:
-    """Return what the users' code holds, for `root` and every node before it."""
+    """Return the `Held` of `root` and of every node before it: the random generators inside each one's user code."""
     return [node._held for node in graph_of(root) if isinstance(node, NodeHooks) and node._held]
 
 
@@ -215,10 +221,10 @@ def _has_builtin_state(node: object) -> bool:
 
 
 def _check_past_users_node(node: object, state: Any, is_replayed: bool) -> list[str]:
-    """Check the built-in nodes before a user's own node, as far as their states can be found.
+    """Check `state` against the built-in nodes upstream of a user-written `node`, as `check_state` does.
 
-    Only the user's node knows where it keeps its source's state. So the check goes on only if it has one source, and
-    its state holds exactly one state of that source's kind.
+    Only `node` knows where in `state` it keeps its source's state. So nothing is checked unless it has one source, and
+    `state` holds exactly one dict that is marked with that source's kind.
     """
     sources = sources_of(node)
     if len(sources) != 1:
@@ -251,8 +257,8 @@ def is_mixture(node: object) -> bool:
 def mixtures_in(root: object) -> list[Any]:
     """Return every `Mixture` in the pipeline that ends at `root`.
 
-    Of all nodes, only a `Mixture` may go on differently from a state than it first did, because its weights can change
-    at a resume. So whatever resumes by reading items again has to know of them.
+    Its weights can be changed at a resume, so it is the only node that may give other items from the same state. Code
+    that resumes by reading delivered items again has to allow for that.
     """
     return [node for node in graph_of(root) if is_mixture(node)]
 

@@ -67,7 +67,8 @@ class Loader(Generic[T]):
         self.restart_on_stop_iteration = restart_on_stop_iteration
         self._loaded: Snapshot = None  # what `load_state_dict` was given, until `iter()` resumes from it
         self._iterator: _LoaderIterator[T] | None = None
-        # Set if `state_dict()` came first and had to begin an epoch. The next `iter()` then goes on with that epoch.
+        # Set if `state_dict()` was called before any `iter()`, and so had to begin an epoch. The next `iter()` then
+        # goes on with that epoch, instead of beginning another.
         self._is_unclaimed = False
 
     def __iter__(self) -> _LoaderIterator[T]:
@@ -99,9 +100,9 @@ class Loader(Generic[T]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` resume from a state. `{}` is ignored.
 
-        Raises `StateError`, and changes nothing, if the state is from another pipeline or another rank. The exception
-        is a state that holds only a `StatefulDistributedSampler`'s position, which any rank can load. The data itself
-        is checked later, as it is read.
+        Raises `StateError`, and changes nothing, if the state is from another pipeline or another rank. Another rank's
+        state is accepted only if it holds nothing but a `StatefulDistributedSampler`'s position, which is the same on
+        every rank. The data itself is checked later, as it is read.
         """
         if isinstance(state_dict, Mapping) and not state_dict:
             return
@@ -149,7 +150,9 @@ class _LoaderIterator(Iterator[T]):
         self._first: _FirstRead | None = None
         # Looked up at an epoch's first `state_dict()` and no sooner, since the process group may be joined late.
         self._rank: Rank | None = None
-        self._contested: list[tuple[Held, str]] = []  # see `_contested_generators`; looked up with the rank
+        # Random generators that are shared between the source of a node that reads ahead and some other node. A save
+        # warns if one has been drawn from. Looked up together with `_rank`.
+        self._contested: list[tuple[Held, str]] = []
 
     def begin(self, state: State | None, restart_if_empty: bool) -> None:
         """Resume from `state`, or start a new epoch if it is None."""
@@ -164,13 +167,13 @@ class _LoaderIterator(Iterator[T]):
             self._in_flux = False
 
     def _read_first(self) -> bool:
-        """Return whether the loaded epoch has anything left. What is read to find out waits for the first `next()`."""
+        """Return whether the loaded epoch has anything left, by reading one item. `_first` keeps it for `next()`."""
         before = snapshot_of(self.root)
         try:
             self._first = _FirstRead(before, next(self.root), None)
         except StopIteration:
             return False
-        except StateError:  # The resume itself has failed, which is no item's error.
+        except StateError:  # The resume itself has failed, so raise now instead of at the first `next()`.
             raise
         except Exception as error:
             self._first = _FirstRead(before, None, error)
@@ -225,7 +228,11 @@ class _LoaderIterator(Iterator[T]):
 
 
 def _contested_generators(root: object) -> Iterator[tuple[Held, str]]:
-    """Yield each generator that is held both before a node that reads ahead and elsewhere, with its name there."""
+    """Yield each random generator that is held both upstream of a node that reads ahead and elsewhere in the pipeline.
+
+    Each comes as its upstream `Held` and its name there. Reading ahead changes the order in which the two places draw
+    from it, so a resume may not be exact.
+    """
     everywhere = held_in(root)
     for node in graph_of(root):
         if isinstance(node, ReadAhead) and node._lookahead:

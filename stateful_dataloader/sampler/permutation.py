@@ -31,8 +31,8 @@ _Words = NDArray[np.uint64]
 class PermutationSampler(CountingSampler, Sampler[int]):
     """A sampler that shuffles in constant memory and seeks in constant time.
 
-    The loader uses it for `shuffle=True` when it has a `seed`. Outside a loader, a loaded position applies only to the
-    epoch that was saved. Call `set_epoch` to begin the next.
+    The loader uses it for `shuffle=True` when it has a `seed`. If you use the sampler on its own, a position from
+    `load_state_dict` applies only to the epoch that it was saved in. Call `set_epoch` to begin the next epoch.
 
     Args:
         data_source: A dataset, or a length below 2**63.
@@ -120,7 +120,11 @@ class Permutation:
         return values
 
     def _walk(self, positions: _Words) -> list[int]:
-        """Encrypt each position, again and again until the result is below the length."""
+        """Map positions to their values in the permutation.
+
+        `_encrypt` permutes a range whose size is a power of two, so a result may be past the length. Such a result is
+        encrypted again until it is not (cycle walking), which keeps the mapping one-to-one.
+        """
         values = self._encrypt(positions)
         length = np.uint64(self._length)
         outside = np.flatnonzero(values >= length)
@@ -130,7 +134,7 @@ class Permutation:
         return list(values.tolist())
 
     def _encrypt(self, words: _Words) -> _Words:
-        """Apply the Feistel network. Its two halves differ by one bit if the number of bits is odd."""
+        """Permute the words with a Feistel network. For an odd number of bits, one half has one bit more."""
         bits = (self._length - 1).bit_length()
         low = bits // 2
         high = bits - bits // 2

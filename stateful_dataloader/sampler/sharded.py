@@ -53,9 +53,9 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
     **Generators.** Any that `sampler` holds must be seeded alike on every rank. Epoch 0 starts from the states that
     they had when the `ShardedSampler` was built, and later epochs reseed them from those states.
 
-    **Samplers with state.** If `sampler` counts its iterations or shuffles in place, you get a warning, and a resume
-    iterates its earlier epochs again. Its own `state_dict()` is not saved, and you get a `ResumeWarning` if the trainer
-    changes that state.
+    **Samplers with state.** If the order of `sampler` depends on its earlier iterations, as when it counts them or
+    shuffles in place, you get a warning, and a resume iterates it once for each earlier epoch. Its own `state_dict()`
+    is not saved, and you get a `ResumeWarning` if the trainer changes that state.
     """
 
     def __init__(
@@ -82,9 +82,10 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
         self._given_rank = None if rank is None else check_integer("rank", rank, least=0)
         self._pickled_ranks = ONLY_RANK
         self._orders = GlobalOrders(sampler, self.seed)
-        # Serves as the epoch until `set_epoch` is called: the loader's epoch, or without a loader a count of `iter()`s.
+        # Stands in for the epoch until `set_epoch` is called. It is the loader's epoch, or, if the sampler is used on
+        # its own, the number of earlier `iter()` calls.
         self._iteration = -1
-        self._is_resumed = False  # The present iteration goes on from `load_state_dict`, so it keeps `_iteration`.
+        self._is_resumed = False  # whether this iteration resumes a loaded state, and so keeps the loaded `_iteration`
         if rank is not None and num_replicas is not None:
             self._ranks()
 

@@ -73,7 +73,10 @@ class RankedDataset(IterableDataset[T_co]):
         return vars(self) | {"_pickled_ranks": self._ranks()}  # A spawned worker has no process group to ask.
 
     def _ranks(self) -> Rank:
-        """Return the rank to read for. Unless one was given, that is 0 of 1 where something outside splits the data."""
+        """Return the rank and the world size whose share this stream reads.
+
+        Unless the user gave them, they are 0 and 1 inside a wrapper that splits by rank itself, such as `Partitioned`.
+        """
         if self._given_ranks is None and is_shared_out():
             return ONLY_RANK
         # Looked up late, since a dataset is often built before the process group.
@@ -137,7 +140,10 @@ def refuse_split_by_rank(stream: object) -> None:
 
 
 def refuse_split_of_shard(stream: object) -> None:
-    """Raise `ValueError` if the stream that `read` has returned splits by rank a shard that no other rank opens."""
+    """Raise `ValueError` if `stream`, which a `ShardedStream`'s `read` function has returned, splits itself by rank.
+
+    No other rank opens this shard, so the other ranks' parts of it would be lost.
+    """
     has_other_ranks = launched_rank().world_size > 1
     where = "that `read` returns"
     if complaint := _split_by_attributes(stream, where) or (has_other_ranks and _split_by_library(stream, where)):
@@ -145,10 +151,11 @@ def refuse_split_of_shard(stream: object) -> None:
 
 
 def refuse_split_inside_iterator(iterator: object) -> None:
-    """Apply `refuse_split_of_shard` to any library's stream that the iterator from `read` loops over.
+    """Raise `ValueError` if `iterator` loops over another library's stream that splits itself by rank.
 
-    For example, `read` may be a generator with `yield from load_dataset(...)`. The stream then exists only in the
-    generator's frame, where the garbage collector can find it once the generator has begun.
+    `iterator` comes from a `ShardedStream`'s `read` function, which may be a generator with `yield from
+    load_dataset(...)`. The stream then exists only in the generator's frame, where the garbage collector can find it
+    once the generator has begun.
     """
     layer = [iterator]
     for _ in range(_MAX_WRAPPERS):
@@ -160,7 +167,7 @@ def refuse_split_inside_iterator(iterator: object) -> None:
 
 
 def _split_by_attributes(stream: object, where: str) -> str | None:
-    """Return a complaint if `stream`, or something that it wraps, has attributes that show one rank's share."""
+    """Return an error text if `stream`, or something that it wraps, reads one rank's share, going by its attributes."""
     for share, found, is_read in find_shares(stream, RANK_READERS, ()):
         if is_read and not only_seeds_by_rank(found.value):
             return (

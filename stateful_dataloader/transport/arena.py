@@ -48,7 +48,7 @@ MAX_FILES_IN_FLIGHT = 64  # the most descriptors of new slots that may be on the
 # memory) once their total size is over a *budget*, which is a little more than the need.
 _MAX_SLOTS = 1024
 _MIN_BUDGET_BYTES = 4 << 20  # the smallest budget
-_SLACK = 4 / 3  # the budget, as a multiple of the need
+_SLACK = 4 / 3  # the budget for all slots, as a multiple of the recent peak of bytes in use (the need)
 _NEED_WINDOW = 16  # the need is measured over windows of this many messages, and the last two windows count
 _STALE_MESSAGES = 64  # a slot that was not used for this many messages is freed, even within the budget
 
@@ -58,7 +58,7 @@ _KEPT_AFTER_MESSAGES = 3
 # Up to this many bytes of received buffers may be in use before the sender is told to give up long-held ones.
 _MAX_OVERDUE_BYTES = 4 << 20
 # Linux allows a process 65,530 mappings, and each slot takes two. Past these counts, the receiver copies buffers out.
-_MAX_LEASES = 512  # slots in use, for one mirror
+_MAX_LEASES = 512  # slots in use, of those received from one sender
 _MAX_SEGMENTS = 8192  # slots mapped, for the whole process
 
 Placed = tuple[int, int]  # where a buffer lies: the number of its slot, and the buffer's size in bytes
@@ -95,7 +95,8 @@ class Arena:
         self._away_bytes = 0
         self._need = 0
         self._earlier_need = 0  # `_need`, the peak of bytes in use, for the previous `_NEED_WINDOW` messages
-        # Linux counts all of a user's descriptors in flight against each sender's limit, so use a small share.
+        # Linux refuses to send a descriptor once all of the user's processes together have more in transit than the
+        # sender's limit on open files. So use only a small share of that limit.
         self._max_files = min(MAX_FILES_IN_FLIGHT, max(4, os.sysconf("SC_OPEN_MAX") // 128))
         self._files_in_flight = 0  # slots that are going to the receiver for the first time, until it has mapped them
         self._files_at_home = 0  # slots that have never been sent, each of which holds an open descriptor
@@ -136,14 +137,15 @@ class Arena:
             return self._copy(address, size, may_be_new)
 
     def place_body(self, data: bytes) -> Placed | None:
-        """Copy a long message's pickle into a slot. This may use one descriptor beyond the limit for `place`."""
+        """Copy a long message's pickle into a slot. This may go one over the limit on descriptors in transit."""
         with self._lock:
             return self._copy(np.frombuffer(data, np.uint8).ctypes.data, len(data), may_be_new=True)
 
     def copy_if_reachable(self, placed: Placed) -> Placed | bytes:
-        """Return what to send for a result of `place`: the same slot, or a copy if this process can still view it.
+        """Return what to send for a buffer that `place` has put in a slot: that slot, or a copy of the buffer.
 
-        A dataset that kept a view could change the batch after delivery. The copy is in another slot, or else is bytes.
+        It is copied if this process still has a view of the slot, since a dataset that kept the view could change the
+        batch after delivery. The copy is in another slot, or is `bytes` if no slot is available.
         """
         number, size = placed
         segment = self._away[number].segment
@@ -259,7 +261,8 @@ class Arena:
         """
         best = None
         limit = 2 * size
-        # Try the most recently used first: it is warm in the cache, and spare slots then go stale and are freed.
+        # Try the most recently used first. It is warm in the cache, and surplus slots then stay unused, and so get
+        # freed.
         for slot in reversed(self._home.values()):
             segment = slot.segment
             if size <= segment.size <= limit and not segment.is_reachable and (may_be_new or slot.file is None):
@@ -399,7 +402,7 @@ class Mirror:
         return returned, kept
 
     def keep_all(self) -> list[int]:
-        """Stop tracking every slot, and return their numbers. No message that uses a slot may be in transit."""
+        """Stop tracking every slot, and return their numbers. Call it only if no message with a slot is in transit."""
         self._loans.clear()
         self._lent_bytes = 0
         return [self._keep(slot) for slot in list(self._segments)]

@@ -41,7 +41,7 @@ _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class Channel:
-    """One end of the link. Messages arrive whole and in order.
+    """One end of a two-way link between two processes. Messages arrive whole and in order.
 
     It is not thread-safe, except that any thread may call `arena.allocate`.
     """
@@ -54,8 +54,8 @@ class Channel:
         self._inbox = bytearray()
         room_for_files = socket.CMSG_SPACE(4 * (MAX_FILES_IN_FLIGHT + 1))
         self._read_arguments = [(_READ_BYTES, room_for_files, int(socket.MSG_CMSG_CLOEXEC))]
-        # Results of `recvmsg` whose descriptors have no file object yet. C code appends them (see `read`), so Ctrl-C
-        # cannot come in between and leak a descriptor.
+        # Results of `recvmsg` whose descriptors have no file object yet. `read` appends them through `starmap`, with no
+        # Python code between receiving and storing, so Ctrl-C cannot come in between and leak a descriptor.
         self._received: list[Any] = []
         self._files: deque[io.FileIO] = deque()  # received descriptors, until their message is taken
         self._mapped = 0
@@ -91,7 +91,8 @@ class Channel:
     def send(self, parcel: Parcel, release: bool = False) -> None:
         """Queue a packed message, and write as much as the socket accepts. `flush` writes the rest.
 
-        With `release`, both ends then give up their shared memory. Pass it only when no message is on its way here.
+        With `release`, both ends then free the shared memory that they keep for reuse. Pass it only when no message is
+        on its way to this end, since such a message could refer to memory that has been unmapped.
         """
         label = parcel.label
         pickled = parcel.pickled
@@ -253,7 +254,7 @@ class _Manifest(NamedTuple):
     freed: list[int]  # slots of the sender's arena that the receiver should unmap
     returned: list[int]  # slots of the receiver's arena that it may use again
     kept: list[int]  # slots of the receiver's arena that it must forget, because they will never be returned
-    mapped: int  # how many of the receiver's descriptors have arrived since the last message to it
+    mapped: int  # how many descriptors this message's sender has got from its receiver since it last sent a message
 
 
 @dataclass(slots=True)

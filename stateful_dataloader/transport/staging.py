@@ -26,7 +26,8 @@ from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
 
-Streams = dict[torch.device, torch.cuda.Stream]  # the side stream for each device
+# for each device, the extra CUDA stream on which batches are copied to it
+Streams = dict[torch.device, torch.cuda.Stream]
 
 # Never searched or moved: sequences that hold no tensor, and things whose `to()` is not about devices, such as an array
 # with a physical unit.
@@ -65,16 +66,20 @@ class Stager:
         device: torch.device | str | int | None = None,
         streams: Streams | None = None,
     ) -> None:
-        """Pass the same `streams` to later stagers, because torch caches device memory separately for each stream."""
+        """Give each epoch's stager the same `streams` dict, so that they all copy on the same CUDA stream.
+
+        torch caches device memory separately for each stream, so a new stream could not reuse the old one's.
+        """
         self._pin = torch_private.pin_function(pin_memory, pin_memory_device)
-        # An empty tensor gives the device its index, or torch's own error if there is no such device.
+        # Making an empty tensor turns "cuda" into, say, "cuda:0", and raises torch's own error for a missing device.
         self._device = None if device is None else torch.empty(0, device=device).device
         self._stream = _side_stream(self._device, {} if streams is None else streams)
         self._device_index = _accelerator_index(self._device) if self._pin or self._stream else None
         self._thread: threading.Thread | None = None
         self.has_work = self._pin is not None or self._device is not None  # If not, callers can skip the stager.
         if self.has_work:
-            # torch fixes a thread's count at first use. Do that now, or it would pick up `stage_in_thread`'s 1.
+            # torch fixes each thread's number of intra-op threads at first use. Trigger that now for this thread, or it
+            # would inherit the `set_num_threads(1)` that `stage_in_thread` calls in another.
             torch.get_num_threads()
 
     def stage_in_thread(self, batch: Any) -> Staged:
@@ -141,10 +146,10 @@ class Stager:
 
 
 class _PinOnlyHostMemory(TorchFunctionMode):
-    """Makes `Tensor.pin_memory` accept two kinds of tensor that torch refuses: on a device, and expanded.
+    """Makes `Tensor.pin_memory` accept two kinds of tensor that torch refuses.
 
-    The first is returned as it is, and the second is made contiguous. Being a mode, this also applies inside a batch's
-    own `pin_memory()` method.
+    A tensor that is on a device is returned as it is, and one from `expand()` is made contiguous first. As a
+    `TorchFunctionMode`, this also catches the calls inside a custom batch's own `pin_memory()` method.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -70,7 +70,8 @@ class EpochManager:
         self.lock = threading.RLock()  # Saves take it. It is reentrant, since a signal handler may save.
         self._sizer = PoolSizer()
         self._streams: Streams = {}
-        self.early_starter: EpochStarter | None = None  # set after a load, once `iter()` has made the next draws
+        # Set if `iter()` after a load has already made a new epoch's random draws. The first `next()` then runs it.
+        self.early_starter: EpochStarter | None = None
         self._signature: Signature | None = None  # cached for the current epoch
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
         status = EpochStatus(Phase.IDLE, EpochState(config, finished=True))
@@ -102,12 +103,15 @@ class EpochManager:
 
     @property
     def is_passing_over(self) -> bool:
-        """Whether it is already known that the next loop skips the loaded epoch, and runs the one after it."""
+        """Whether the next loop is already known to skip the checkpoint's epoch, and to run the one after it.
+
+        For example, the state was saved after a `break`, and the script has since called `set_epoch(epoch + 1)`.
+        """
         return self.loaded is not None and self.loaded.is_passed_over(self.since_load)
 
     @property
     def is_left_by_zip(self) -> bool:
-        """Whether the current iterator was in a `zip` that ended on another input, and has not been read since."""
+        """Whether the current iterator was in a `zip` whose other input ran out, and has not been read since."""
         return self.passes.zip_end == (self.status.followed_id, self.current.status.fetches)
 
     @property
@@ -145,13 +149,14 @@ class EpochManager:
 
     @property
     def delivered(self) -> int:
-        """The `n` for which `state_dict(after_batch=n)` gives the present state. An ended epoch keeps its count."""
+        """The `n` for which `state_dict(after_batch=n)` gives the present state. An epoch's end does not reset it."""
         return batches_of(self.described_epoch.status)
 
     def described(self) -> tuple[Epoch, LoaderStatus]:
         """Return the `Epoch` that a save describes, and the loader's status to save with it.
 
-        That is the current one, unless its iterator was opened and dropped inside an older loop which can still go on.
+        That is normally the newest iterator's. But if that iterator was opened and dropped inside a loop that can still
+        go on, as by a `next(iter(loader))` in the training loop, it is the `Epoch` of that loop.
         """
         current = self.current
         status = self.status
@@ -179,7 +184,7 @@ class EpochManager:
             self.status = self.status.skipping(batches, self.current.status)
 
     def expect_read_ahead(self, batches: int) -> None:
-        """Note that a training framework drives the loader, and saves up to `batches` behind what it has fetched."""
+        """Note that a training framework may fetch up to `batches` batches beyond the one at which it saves."""
         self.read_ahead = batches
         self.current.expect_read_ahead(batches)
 
@@ -229,7 +234,8 @@ class EpochManager:
             loaded_exit = self.loaded_early_exit(self.is_left_by_zip)
             with epoch.rng.swapped_in(rng.generators, objects.has_state()):
                 state = epoch.present_state(status)
-                # A framework that reads ahead leaves epochs early on purpose, and keeps count of them itself.
+                # Record no `break` under a framework that reads ahead: it leaves epochs early on purpose, and counts
+                # epochs itself.
                 early_exit = None if self.read_ahead else early_exit_to_save(epoch, state, loader, loaded_exit, objects)
                 state = state_to_save(state, status.objects_are_current, settings, objects)
             epochs = objects.epochs.upcoming()
@@ -248,7 +254,7 @@ class EpochManager:
 
     def pin_checkpoint(self, settings: Settings) -> Checkpoint:
         """Have saves return the present checkpoint, because the dataset and the sampler are about to change."""
-        with self.lock:  # Otherwise a save in another thread could start reading them just before they do.
+        with self.lock:  # Wait for any save in another thread, which may be reading the dataset or sampler.
             checkpoint = self.capture(settings)
             self.status = self.status.pinning(checkpoint)
         return checkpoint
@@ -257,7 +263,11 @@ class EpochManager:
         self.status = self.status.pinning(None)
 
     def loaded_early_exit(self, is_left_now: bool) -> EarlyExit | None:
-        """Return how the loaded epoch was left early: by the saved run, or else by this one if `is_left_now`."""
+        """Return the record that a loop left the loaded epoch before its end, as with `break`, or None if none did.
+
+        A record in the checkpoint comes first. Otherwise one is made if `is_left_now`, which says that this run has
+        left the epoch without taking a batch from it.
+        """
         early_exit = self.loaded and self.loaded.early_exit
         if early_exit is None and is_left_now and self.is_loaded_in_mid_epoch:
             return early_exit_at(self.current, with_last_step(self.current.status.state), True, self.objects)
@@ -266,7 +276,10 @@ class EpochManager:
     # Moving the loader:
 
     def switch_to(self, epoch: Epoch, status: LoaderStatus, loaded: LoadedCheckpoint | None, loads: int = 0) -> None:
-        """Make `epoch` the current one, and count `loads` more loads. Ctrl-C cannot come between these assignments."""
+        """Make `epoch` the current one, and add `loads` to the count of loaded checkpoints.
+
+        The body makes no call, so Ctrl-C cannot come between the assignments and leave only some of them done.
+        """
         self.early_starter = self._signature = None
         self.loaded = loaded
         self.current = epoch
@@ -274,7 +287,10 @@ class EpochManager:
         self.load_count += loads
 
     def replace_loaded_epoch(self, epoch: Epoch) -> None:
-        """Go on from the same load with another `Epoch`: one that runs the loaded epoch, or one that is past it."""
+        """Make `epoch` the current one after a load, and keep `self.loaded`, the record of the loaded checkpoint.
+
+        `epoch` either resumes the checkpoint's epoch, or stands at its end so that the next one can start.
+        """
         self.current = epoch
 
     def set_status(self, status: LoaderStatus) -> None:
@@ -306,10 +322,10 @@ class EpochManager:
 
     @contextlib.contextmanager
     def turn_of(self, epoch: Epoch) -> Iterator[None]:
-        """Let `epoch`, which is not the current one, run in the block without changing the current one's draws.
+        """Let another iterator's `epoch` run in the block, without changing the current epoch's random numbers.
 
-        All iterators share `generator=` and the generators inside the dataset and the sampler, so `epoch`'s own states
-        are written into those for the block.
+        All iterators share `generator=` and the generators inside the dataset and the sampler. For the block, those
+        generators are set to the states that `epoch` left them in, and afterwards they are put back.
         """
         followed = self.current
         followed.note_positions()
@@ -336,7 +352,7 @@ class EpochManager:
 
     def make_loaded_epoch(self, checkpoint: Checkpoint, settings: Settings, rng: MainRng) -> Epoch:
         status = EpochStatus(Phase.LOADED, checkpoint.state, checkpoint.skip)
-        # Give the epoch the number of the next iterator, which is the one that will resume it.
+        # `number` identifies an iterator, and is not the epoch's number. The next iterator will resume this epoch.
         return self.make_epoch(status, self.builder(settings, rng), number=self.last_iterator_id.number + 1)
 
     def make_epoch(

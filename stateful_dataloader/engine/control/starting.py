@@ -31,14 +31,16 @@ _SKIP_DROPPED = (
 
 
 def begin_start(manager: EpochManager, settings: Settings, is_first_again: bool) -> tuple[Checkpoint, MainRng]:
-    """Take the checkpoint that saves return during an epoch's start, and return it with that epoch's generators.
+    """Take the checkpoint that `state_dict()` returns while a new epoch starts. Return it and the epoch's generators.
 
     Nothing has been drawn for the epoch yet. `is_first_again` says that the only iteration so far was a
-    `next(iter(loader))`, so the new epoch copies the script's global generators as a first epoch does.
+    `next(iter(loader))`. The new epoch then counts as the loader's first, and so starts its generators from the current
+    states of the script's global ones.
     """
     pinned = manager.pin_checkpoint(settings)
     previous = manager.current
-    # The old iterator may go on. Fork first, so that any new seeding reaches only the new epoch.
+    # `take_up_seeding` applies any seeding by the script, such as `torch.manual_seed`. If the old iterator can still be
+    # read, copy its generators first, so that the seeding reaches only the new epoch.
     if previous.is_open:
         rng = previous.rng.fork()
         rng.take_up_seeding(is_new_epoch=True)
@@ -53,7 +55,10 @@ def begin_start(manager: EpochManager, settings: Settings, is_first_again: bool)
 def make_starter(
     manager: EpochManager, settings: Settings, pinned: Checkpoint, rng: MainRng, is_first_again: bool
 ) -> EpochStarter:
-    """Stop saving the current iterator, and return the starter of the next epoch. Call it after `begin_start`."""
+    """Return the next epoch's `EpochStarter`, and have `state_dict()` stop describing the current iterator.
+
+    Call `begin_start` first, which returns `pinned` and `rng`.
+    """
     previous = manager.current
     manager.passes.step_aside(previous)
     if manager.status.next_variant and previous.has_taken_back:
@@ -64,14 +69,21 @@ def make_starter(
 
 
 def draw_ahead(manager: EpochManager, starter: EpochStarter) -> None:
-    """After a load, make the draws of torch's `iter()` now. The epoch itself starts at the first `next()`."""
+    """After a load, draw the seeds and the shuffle for a new epoch now, as torch's loader does in `iter()`.
+
+    The epoch itself starts only at the first `next()`, so the manager keeps `starter` until then.
+    """
     starter.draw_ahead(manager.current.status.state)
     manager.set_early_starter(starter)
     manager.unpin()
 
 
 def take_early_starter(manager: EpochManager, settings: Settings) -> EpochStarter | None:
-    """Return the starter that `draw_ahead` has kept, if any. Until it has run, saves return a fixed checkpoint."""
+    """Remove and return the `EpochStarter` that `iter()` after a load has left for the first `next()`, if any.
+
+    Starting the epoch changes the dataset and the sampler, so until that is done, `state_dict()` returns a checkpoint
+    that is taken here.
+    """
     starter = manager.early_starter
     if starter is not None:
         manager.pin_checkpoint(settings)
@@ -101,7 +113,9 @@ def _if_up_to_date(manager: EpochManager, workers: WorkerGroup, old: Settings, n
     """Return the persistent `workers`, or stop them if an argument has changed, so that new ones start."""
     if old.worker_options == new.worker_options:
         return workers
-    if new.is_stream or "replay" in (old.resume, new.resume):  # They may hold something that is in no state.
+    # Keep the old workers: their datasets may carry something from epoch to epoch that no saved state holds, and new
+    # workers would lose it.
+    if new.is_stream or "replay" in (old.resume, new.resume):
         manager.warn(Advice(_OLD_OPTIONS))
         return workers
     workers.close()
@@ -109,7 +123,10 @@ def _if_up_to_date(manager: EpochManager, workers: WorkerGroup, old: Settings, n
 
 
 def abandon_start(manager: EpochManager, previous: Epoch) -> None:
-    """After an epoch has failed to start, have saves describe `previous` again, unless it has been replaced."""
+    """After an epoch has failed to start, have `state_dict()` describe the `previous` epoch again.
+
+    This does nothing if the new epoch had already become the current one when the error came.
+    """
     if manager.current is not previous:
         return
     previous.stay_followed()

@@ -30,9 +30,10 @@ class DuplicateDraws:
         self._seen: set[tuple[str, bytes]] = set()
 
     def note(self, before: States, after: States, made_anew: bool) -> None:
-        """Take one worker's generators before and after its first step, and warn if another worker had the same.
+        """Take one worker's generator states around its first batch, and warn if another worker had the same states.
 
-        The states from before the step are compared, unless the step has `made_anew` or seeded a generator.
+        The states in `before` are compared. But if making the batch created or seeded a generator (`made_anew`), those
+        say nothing about what was drawn, so the states in `after` are compared.
         """
         moved = [name for name in after if is_private(name) and after[name] != before.get(name)]
         marks = {(name, after[name] if made_anew else before.get(name, after[name])) for name in moved}
@@ -49,7 +50,7 @@ class WorkerStates:
         self.all: list[WorkerState] = []
         # A stream's recent batches, which a replacement worker makes again to check that it has resumed exactly.
         self.check_batches: tuple[CheckBatches, ...] = ()
-        self.before = WorkerState()  # the state of the last worker to report, from before that step
+        self.before = WorkerState()  # the state that the latest reply's worker had before it made that batch
         self._epoch = EpochStart()
         self.warn = warn
         self._duplicates = duplicates
@@ -63,7 +64,10 @@ class WorkerStates:
         self.check_batches = check_batches
 
     def start_request(self, worker: int) -> Start:
-        """Return the request that starts a replacement. A worker that `max_workers` adds starts as worker 0 would."""
+        """Return the request that starts a new process or thread in the last known state of `worker`.
+
+        An extra worker under `max_workers` has no state of its own, and gets that of worker 0.
+        """
         check = Check(self.check_batches[worker]) if self.check_batches else None
         return Start(worker, self._epoch, self.all[worker if worker < len(self.all) else 0], check)
 
@@ -105,7 +109,7 @@ class WorkerGroup:
     def start(
         self, states: Sequence[WorkerState], epoch: EpochStart, warm: bool = False, checks: Sequence[Check] = ()
     ) -> None:
-        """Have each worker begin an epoch from its state. `warm` workers are at those states already."""
+        """Have each worker begin an epoch from its state. `warm` says that the workers are in those states already."""
         self.states.reset(states, epoch)
         for worker, state in enumerate(states):
             check = checks[worker] if worker < len(checks) else None

@@ -38,13 +38,14 @@ class RestartPolicy:
         self.deaths: Counter[int] = Counter()  # by worker; empty while all is well
         self._max_restarts = max_restarts
         self._on_restart = on_restart
-        self._fatal_tasks: dict[int, Task | None] = {}  # by process or thread: the task its first worker last died on
+        # For each process or thread: the task it last died on. If it runs several workers, this is a task of the first.
+        self._fatal_tasks: dict[int, Task | None] = {}
 
     def judge(self, death: ProcessDied, task: Task | None, work: str, is_optional: bool) -> RuntimeError | None:
         """Count a death on `task`. Return None if the process or thread should be restarted, or else the error.
 
-        `work` describes what it was loading. One that `is_optional`, being an extra under `max_workers` that has not
-        finished starting, is never restarted.
+        `work` describes what it was loading, for the message. `is_optional` marks an extra worker under `max_workers`
+        that had not finished starting. Such a worker is never restarted.
         """
         self._fatal_tasks[death.host] = task
         self.deaths.update(death.workers)
@@ -87,8 +88,8 @@ class StallWatch:
     def __init__(self, pool: Pool, stall_timeout: float | None) -> None:
         """Without a `stall_timeout`, a long silence is logged, but no process or thread is abandoned."""
         self.check_interval = min(_MAX_CHECK_INTERVAL, min(REPORT_AFTER, stall_timeout or REPORT_AFTER) / 4)
-        self.silent: dict[int, float] = {}  # seconds of silence so far, by host
-        self._importing: set[int] = set()  # silent hosts that had not finished starting at the last check
+        self.silent: dict[int, float] = {}  # seconds of silence so far, by host (a worker process or thread)
+        self._importing: set[int] = set()  # silent hosts that were still starting up at the last check
         self._pool = pool
         self._limit = stall_timeout
         self._heartbeat_at: dict[int, float] = {}  # when each host's last heartbeat was read, by `monotonic`
@@ -153,5 +154,5 @@ class StallWatch:
         return was_importing
 
     def _may_be_given_up(self, host: int, silence: float) -> bool:
-        """Whether `stall_timeout` applies yet. A new process gets `REPORT_AFTER` seconds for its slow imports."""
+        """Whether `stall_timeout` applies yet. A process that is still importing gets `REPORT_AFTER` seconds first."""
         return silence >= REPORT_AFTER or host not in self._importing

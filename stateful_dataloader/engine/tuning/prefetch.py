@@ -21,20 +21,23 @@ from ..settings import Settings
 # A `Partitioned` stream runs several copies in each process. Up to this many get `prefetch_factor` batches each. More
 # copies share that budget, so that memory does not grow with their number.
 _FULLY_PREFETCHED = 4
-QUICK_AFTER = 256  # every this many batches of an epoch, `in_flight_after` is asked whether batches are quick
-_QUICK_BYTES = 1 << 19  # the largest batch that is prefetched further for being quick
+QUICK_AFTER = 256  # batches between two checks of whether batches are quick enough for deeper prefetching
+_QUICK_BYTES = 1 << 19  # a quickly made batch leads to deeper prefetching only if it is at most this size
 _QUICK_DEPTH = 8  # tasks in flight for each worker, if batches are quick
 MAX_BYTES_AHEAD = 256 << 20  # the most that workers may run ahead of a slow one, beyond normal prefetching
 MAX_BATCHES_AHEAD = 32  # the most batches that each worker may run ahead, beyond normal prefetching
-_JITTER = 0.02  # seconds. A shorter wait never shows that a worker is slow.
-_STRAGGLER = 2  # a worker is slow once the wait for it is this many times another worker's time for a batch
-_MEASURED = 8  # how many thread workers' batches are measured in bytes each epoch; only pickled ones come with a size
+_JITTER = 0.02  # seconds. A shorter wait for a worker is noise, and never marks that worker as slow.
+# A worker counts as slow once the trainer has waited for it this many times as long as another took for a batch.
+_STRAGGLER = 2
+# A thread worker's batch is not pickled, so its size is unknown. This many such batches are measured in each epoch.
+_MEASURED = 8
 
 
 class PrefetchPolicy:
     """How many batches one epoch asks for ahead of the trainer.
 
-    Going beyond `depth` also depends on the sampler, which `IndexPrefetcher` takes into account.
+    `depth` is the usual number for each worker. `IndexPrefetcher` may ask for more if both this policy and the sampler
+    allow it.
     """
 
     def __init__(self, settings: Settings, workers: int, is_inline: bool, has_state: bool, is_dispatched: bool) -> None:
@@ -48,8 +51,8 @@ class PrefetchPolicy:
         self.keeps_check_batches = settings.checks_itself
         self.in_order = settings.in_order or is_inline
         self.is_dispatched = is_dispatched and not is_inline  # whether any worker may get any task
-        # Extra prefetching could change later batches in two cases: persistent workers finish their tasks after a
-        # `break`, and thread workers may share a stateful object.
+        # Prefetching more than `depth` could change later batches in two cases. Persistent workers finish their
+        # prefetched tasks after a `break`, which moves their state on. And thread workers may share a stateful object.
         leaves_trace = settings.persistent_workers or (has_state and settings.worker_method == "thread")
         self.may_deepen = (
             settings.may_prefetch_more and self.in_order and not is_inline and (self.is_dispatched or not leaves_trace)
@@ -59,16 +62,16 @@ class PrefetchPolicy:
         self._most_workers = max(workers, settings.max_workers or 0)
 
     def depth_for(self, batch_size: int) -> int:
-        """Return the tasks in flight that one worker needs to keep its threads busy while its replies travel."""
+        """Return how many tasks one worker needs in flight, so that its `threads_per_worker` threads never run idle."""
         if self.threads == 1:
             return self.depth
         batches = math.ceil(self.threads / max(1, batch_size))
         return max(self.depth, 2 * batches + 1) if self.depth else batches
 
     def in_flight_after(self, reply: Reply) -> int:
-        """Return how many tasks to keep in flight in all if `reply` was quick and small, and otherwise 0.
+        """Return how many tasks to keep in flight over all workers if `reply`'s batch was quick and small, or else 0.
 
-        With such batches, a worker spends more on going to sleep and waking up than on making one.
+        With only a few such tasks queued, a worker spends more time falling asleep and waking than making batches.
         """
         is_quick = reply.timing is None and 0 < reply.size <= _QUICK_BYTES
         return _QUICK_DEPTH * self.workers if is_quick and self._may_deepen_if_quick else 0
@@ -76,8 +79,9 @@ class PrefetchPolicy:
     def reach(self, batch_size: int, is_seekable: bool) -> int:
         """Return how many tasks to keep in flight over all workers.
 
-        The moments at which a user's own sampler is asked for indices must not depend on timing. So unless the loader
-        can compute the order itself (`is_seekable`), the number is for the largest pool that `max_workers` allows.
+        Under `max_workers` the pool grows with timing, which must not change when a user's sampler is asked for
+        indices. So the number is for the largest pool allowed, unless the loader computes the order without iterating
+        the sampler (`is_seekable`).
         """
         workers = self._most_workers if self.is_dispatched and not is_seekable else self.workers
         return workers * self.depth_for(batch_size)

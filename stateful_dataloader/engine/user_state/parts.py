@@ -46,7 +46,7 @@ class Parts:
         return self._search.findings.parts
 
     def has_source(self) -> bool:
-        """Whether any stateful inner object is iterated, as a stream is, so that its position depends on its reader."""
+        """Whether any inner object with a `state_dict()` is read by iterating it, as an inner stream or sampler is."""
         return any(map(_is_source, self.found.values()))
 
     def has_any_inside(self) -> bool:
@@ -66,7 +66,7 @@ class Parts:
             if with_sources or not _is_source(part):
                 try:
                     states[path] = part.state_dict()
-                except NotImplementedError:  # raised by a base class's placeholder, so this object has no state
+                except NotImplementedError:  # It only inherits an unimplemented `state_dict()`.
                     continue
                 except Exception as error:
                     raise StateError(f"the state_dict() of {path} raised {error!r}") from error
@@ -83,8 +83,8 @@ class Parts:
     def settle(self, states: dict[str, Any], after_end: bool) -> None:
         """Load states that were saved between epochs, into the inner objects that are not in those states already.
 
-        `after_end` says that the outer dataset had been read to its end. A plain load may then not be enough for an
-        inner stream, so that goes through `BoundaryRestore`.
+        `after_end` says that the outer dataset had been read to its end. After a plain load, an inner stream might then
+        resume the old epoch instead of starting the next, so it is restored through `BoundaryRestore`.
         """
         self._search.poll()
         others = {}
@@ -110,7 +110,10 @@ class Parts:
         return {path: epoch for path, epoch in shown.items() if epoch is not None}
 
     def write_epochs(self, epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on each inner object at another epoch. Outer ones go first, as they may pass it on."""
+        """Set each inner object to its epoch in `epochs`, unless it is there already.
+
+        Outer objects go first, since their `set_epoch` may pass the epoch on to the objects inside them.
+        """
         for path, part in self._search.findings.with_epoch.items():
             if path in epochs and read_epoch(part) != epochs[path]:
                 part.set_epoch(epochs[path])
@@ -120,8 +123,9 @@ class BoundaryRestore:
     """Brings an iterable to where an earlier epoch left it, given only its state at that moment.
 
     Say that the epoch was left after 3 items, and the state is `{"position": 3}`. One kind of iterable keeps its
-    position from epoch to epoch, so the next `iter()` must start at 3. Another starts every epoch at 0 unless a state
-    has just been loaded, so that load must be used up first. The only way to tell the two apart is to try them.
+    position from epoch to epoch, so the next `iter()` must start at 3. Another starts every epoch at 0, except in the
+    first `iter()` after a load, so one `iter()` must be made and discarded. The only way to tell the two apart is to
+    try them.
     """
 
     def __init__(self, iterable: Any, load: Callable[[], None], show: Callable[[], Any]) -> None:
@@ -131,9 +135,14 @@ class BoundaryRestore:
         self._show = show
 
     def settle(self, ended: bool) -> None:
-        """Restore the iterable. `ended` says that the state is known to be from an exhausted one."""
+        """Load the state, so that the next `iter()` begins where the saved run's next epoch would have begun.
+
+        `ended` says that the state is known to have been saved after the iterable's last item.
+        """
         if ended:
-            if self._step() is not END:  # It had rewound and keeps its position: undo taking this item.
+            # If there is an item, the iterable had rewound itself before the save, and keeps its position between
+            # `iter()` calls. Load again, or the next epoch would miss that item.
+            if self._step() is not END:
                 self._load()
         elif self._continues():
             self._load()
@@ -141,14 +150,19 @@ class BoundaryRestore:
             self._step()
 
     def is_at_end(self) -> bool:
-        """Load the state, and return whether no item is left. In that case the iterable needs no `settle`."""
+        """Load the state, and return whether no item is left.
+
+        If none is, this trial has finished the saved epoch, so the iterable is ready for the next without `settle`.
+        """
         return self._step() is END
 
     def _continues(self) -> bool:
         """Whether a new iterator goes on where the last one was left, instead of starting again."""
 
         def second_step(anew: bool) -> list[Any]:
-            if is_last:  # At the end both kinds start again, so compare them in the epoch after.
+            # From a state with no item left, every iterable starts again, which would tell us nothing. So finish that
+            # epoch, and run the test in the next.
+            if is_last:
                 self._step()
             else:
                 self._load()
@@ -187,7 +201,7 @@ def _is_indexed(kind: type) -> bool:
 def _is_in_state(part: Any, state: Any, keys_in_any_order: bool = False) -> bool:
     try:
         return is_equal(part.state_dict(), state, keys_in_any_order)
-    except Exception:  # An inner stream may have no state before its first `iter()`.
+    except Exception:  # An inner stream's `state_dict()` may raise before its first `iter()`.
         return False
 
 

@@ -14,7 +14,7 @@ class WorkerConfig(NamedTuple):
     """The settings that all of a loader's workers have in common. Under `spawn` they are pickled."""
 
     collate_fn: Callable[[Any], Any]
-    role: str = "dataset"  # "dataset" or "sampler": what the worker runs, as messages name it
+    role: str = "dataset"  # what the worker runs, "dataset" or "sampler"; also used in error messages
     is_stream: bool = False
     batched: bool = False  # `collate_fn` takes a list of samples, not one
     batch_size: int = 1  # for a stream only; a map-style dataset's tasks list their indices
@@ -41,7 +41,10 @@ class WorkerConfig(NamedTuple):
         return self.partitions.copies if self.partitions else self.num_workers
 
     def shown_id(self, number: int) -> int:
-        """Return the `id` that worker `number` sees in `get_worker_info()`. Partitions are numbered over all ranks."""
+        """Return the `id` that worker `number` sees in `get_worker_info()`.
+
+        Each copy of a `Partitioned` stream is one worker, and its `id` counts over the copies of all ranks.
+        """
         return copies_of(self.partitions.rank, self.partitions.copies)[number] if self.partitions else number
 
     @property

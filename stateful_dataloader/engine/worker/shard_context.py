@@ -48,9 +48,10 @@ class ShardContext:
     """Runs the calls that read one shard, so that they see worker 0 of 1."""
 
     def __init__(self, hides_ranks: bool, seed: int | None) -> None:
-        """`hides_ranks` is true if no other rank opens this shard, so that `read` must not split it by rank either.
+        """Prepare to run a `ShardedStream`'s `read` function, which the user supplies, on one shard.
 
-        `seed` replaces the worker's seed, for a shard that several workers must read alike.
+        `hides_ranks` says that no other rank opens this shard, so `read` must not split it by rank. `seed` replaces the
+        worker's seed, for a shard whose samples several workers must get in the same order.
         """
         self.hides_ranks = hides_ranks
         self.context: Any = None
@@ -68,8 +69,8 @@ class ShardContext:
         finally:
             current_sample.reset(token)
         if self._readers.has_refused:
-            # A thread that `read` started may have died of `_UNKNOWN_THREAD`, and so looked like an empty source. Raise
-            # that error here too.
+            # Another thread asked for `num_workers` and got an error (see `_Readers.refuse`). If `read` started that
+            # thread, its death could pass for the end of the shard. So raise the error here too.
             self._readers.repeat_refusal()
         return result
 
@@ -81,26 +82,27 @@ class ShardContext:
         return self._changes.get(name, real)
 
     def show_unknown_thread(self, name: str, real: Any) -> Any:
-        """Return the worker info's field `name` for a thread that the stream's `read` function may have started.
+        """Return the worker info's field `name` to a user's thread that asks for it while a shard is open.
 
-        Raises for `num_workers` above 1: `read`'s threads must see 1 and others the real count, and a wrong guess would
-        lose or repeat data.
+        If the `ShardedStream`'s `read` function started the thread, it must see `num_workers=1`, and otherwise the real
+        count. Python cannot tell which, and a wrong guess would lose or repeat data, so this raises if the two differ.
         """
         if name == "num_workers" and real > 1:
             self._readers.refuse()
         return real
 
     def info(self) -> WorkerInfo | None:
-        """Return what our own `get_worker_info()` gives inside `read`."""
+        """Return what this package's `get_worker_info()` gives inside a `ShardedStream`'s `read` function."""
         info = worker_info_of(self.context)
         if info is None or not self.answers_for(torch.utils.data.get_worker_info()):
             return info
         return dataclasses.replace(info, **{name: self.show(name, getattr(info, name)) for name in self._changes})
 
     def answers_for(self, torch_info: object) -> bool:
-        """Whether `torch_info` is that of the worker which has this shard open.
+        """Whether `torch_info` is the worker info of the worker that has this shard open.
 
-        If `read` starts a loader of its own, its forked workers inherit this object, but must see their real info.
+        If the user's `read` function starts a DataLoader of its own, that loader's forked workers inherit this object.
+        They must see their real ids, and not worker 0 of 1.
         """
         return torch_info is None or (type(torch_info) is InfoByAsker and _readers_of(torch_info) is self._readers)
 
@@ -117,7 +119,10 @@ class ShardContext:
 
 
 class UnguardedShardContext(ShardContext):
-    """Lets `read` see its real worker, to finish an epoch from an old checkpoint format as it began."""
+    """Lets a `ShardedStream`'s `read` function see the real worker info, instead of worker 0 of 1.
+
+    An epoch saved in checkpoint format 3 or earlier began that way, and must go on in the same way to resume exactly.
+    """
 
     def __init__(self) -> None:
         super().__init__(hides_ranks=False, seed=None)
@@ -203,8 +208,8 @@ def _readers_of(info: object) -> _Readers:
 def share_among_copies(contexts: Iterable[WorkerContext]) -> None:
     """Let the copies of a `Partitioned` stream in one process share one record of open shards.
 
-    The copies swap torch's worker info at every step, while a thread that `read` started may ask at any time. So it
-    must get the same answer whichever copy's info is in place.
+    Each copy installs its own worker info in torch while it makes a batch. But a thread started by one copy's `read`
+    function may call `get_worker_info()` during another copy's turn, and its shard must be found then too.
     """
     readers = _Readers()
     for context in contexts:
@@ -212,6 +217,6 @@ def share_among_copies(contexts: Iterable[WorkerContext]) -> None:
 
 
 def reads_one_ranks_shard() -> bool:
-    """Whether the caller is inside `read`, for a shard that no other rank will open."""
+    """Whether the caller is inside a `ShardedStream`'s `read` function, for a shard that no other rank will open."""
     reader = current_sample.get()
     return isinstance(reader, ShardContext) and reader.hides_ranks

@@ -99,8 +99,8 @@ class Worker(QueueAware):
     def rehearse(self, draws: Sequence[States], step: Callable[[], None]) -> None:
         """Call `step` once for each entry of `draws`, with the main process's generators set to that entry.
 
-        The generators are put back afterwards. A resume uses this to ask a sampler again for prefetched indices that
-        were not saved.
+        The generators are put back afterwards. A resume uses this when the checkpoint lacks the indices that had been
+        prefetched: `step` then draws them from the sampler again.
         """
 
         def steps(_: None) -> None:
@@ -113,10 +113,11 @@ class Worker(QueueAware):
         self._context.main.run(steps, None)
 
     def refreshed(self, state: WorkerState) -> WorkerState:
-        """Return `state` with a snapshot taken now, so that a resume has no steps to replay.
+        """Return `state` with a snapshot of the dataset taken now, so that a resume has no batches to replay.
 
-        Where that is not possible, the snapshot goes into `present`, from which a resume takes only what the trainer
-        has changed. Call this only on a worker that runs in the calling thread.
+        If the old snapshot has to stay, whatever can be captured now goes into `state.present`. A resume then replays,
+        and takes from `present` only the training script's own changes to the dataset. Call this only on a worker that
+        runs in the calling thread.
         """
         if not (state.started and state.steps):
             return state
@@ -124,7 +125,9 @@ class Worker(QueueAware):
         if snapshot is None:
             present = self._user.capture_beside_iterator() if self._config.resume != "replay" else None
             return state if present is None else state._replace(present=present)
-        if state.proof is not None:  # It replays up to the old snapshot to test generators, so that must stay.
+        # `proof` lists the batches just before the old snapshot, which a resume replays to find out how to restore
+        # generators that `state_dict()` leaves out. It fits no other snapshot, so keep the old one.
+        if state.proof is not None:
             return state._replace(present=None if snapshot == state.user_state else snapshot)
         return with_snapshot(state, snapshot, self._context.read_parked(), self._user.first_uses)
 
@@ -155,14 +158,15 @@ class Worker(QueueAware):
         fetching = maker.fetched_at - started
         collating = made - maker.fetched_at
         timing = None
-        # Under `threads_per_worker`, even a quick batch is reported, since its slow reads may have run earlier.
+        # Under `threads_per_worker`, send a quick batch's timing too: its samples may have been slow to read, in
+        # threads that started on them before this step.
         if made - started >= SLOW or (is_timed and maker.is_overlapping):
             timing = stopwatch.read(fetching, collating, fetcher.durations, maker.is_overlapping)
         elif is_timed:
             stopwatch.end_quick_step()
         self._has_more = not fetcher.ended
         if fetcher.iterator is not self._snapshotter.iterator:
-            # A stream that was restored at its end has called `iter()` again during this step.
+            # The stream was restored after its last item, so this step has called `iter()` on it again.
             self._snapshotter.follow(fetcher.iterator)
         was_faulty = failure is not None or bool(fetcher.skipped)
         update = self._snapshotter.after_step(FAILED if failure else batch, task, fetcher.ended, was_faulty)
@@ -215,16 +219,20 @@ class Worker(QueueAware):
         if is_new and config.num_workers and config.worker_init_fn is not None:
             config.worker_init_fn(self._id)
             self._user.search.run()
-        # Reading the worker's id in `worker_init_fn` must not turn `max_workers` off: by passing that argument, the
-        # user says that batches do not depend on it. For a copy of a `Partitioned` stream, the read is kept, as a sign
-        # that the copy has chosen its share.
+        # `asked` holds the worker-info fields that user code has read. Reading `id` normally marks batches as tied to
+        # their worker, which disables `max_workers`. Reads in `worker_init_fn` are exempt, since by passing
+        # `max_workers` the user says that any worker will do. A copy of a `Partitioned` stream keeps them, as evidence
+        # that it has chosen its share of the data.
         if is_new and not self._context.is_partition:
             self._context.asked.clear()
         self._is_initialised = True
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
-        """Bring the worker to `state`. If `check` is from between epochs, only make its batch again and compare."""
+        """Bring the worker to `state`.
+
+        If `check` belongs to a finished epoch, start nothing: only make its recorded batch again, and compare the two.
+        """
         check_batches = CheckBatches() if check is None else check.check_batches
         if check is not None and check.finished is not None:
             self._check.between_epochs(check_batches, check.finished)
@@ -244,8 +252,8 @@ class Worker(QueueAware):
         self._snapshotter.resume(iterator, state, replayer.shared_after_replay, is_due=has_changed_course)
         self._has_more = True
         restored, checksum = replayer.last_restore
-        # A converted or migrated state may have no fingerprint for its steps. Report the one that the replay found, so
-        # that the next resume is checked.
+        # A state from torchdata or from an older format may have no fingerprint (checksum) of the batches to replay.
+        # Report the one that this replay computed, so that the next resume can be checked against it.
         lacks_fingerprint = restored is state and state.fingerprint is None and state.steps_to_replay > 0
         return StateUpdate(fingerprint=checksum) if lacks_fingerprint else None
 
@@ -263,8 +271,9 @@ class Worker(QueueAware):
         if self._user.waiting:
             with self._context.preserving_own():
                 self._user.renew_waiting_load()
-        # The trainer has already called `set_epoch` on its own dataset, and a fresh copy inherits that. If the dataset
-        # does not show its epoch, `write_epoch` would call it again, and one that shuffles would shuffle twice.
+        # The trainer has already called `set_epoch` on its own dataset, and a fresh copy inherits that. `write_epoch`
+        # skips a dataset whose epoch attribute is right already. Without such an attribute it would call `set_epoch`
+        # again, and a dataset that shuffles there would shuffle twice.
         is_told = not has_past and (self._context.main is not None or not self._user.was_iterated)
         hides_epoch = read_epoch(self._user.target) is None
         self._user.write_epoch(None if is_told and hides_epoch else epoch.dataset_epoch, epoch.part_epochs)

@@ -28,7 +28,7 @@ from ..doubts import warn_if_maybe_sharded
 from .private import splits_model
 
 _ARGUMENTS = tuple(inspect.signature(StatefulDataLoader).parameters)
-_UNKNOWN = -1  # Accelerate's `remainder` when the padding cannot be told from the data
+_UNKNOWN = -1  # Accelerate's `remainder` when it is unknown how many of the last step's samples are not padding
 
 
 class Share(NamedTuple):
@@ -37,7 +37,9 @@ class Share(NamedTuple):
     loader: StatefulDataLoader[Any]
     yields_rounds: bool = False  # whether the loader yields a `Round` for each step, and not this process's batch
     dispatched: bool = False  # whether only the main process reads, and broadcasts each step's batches
-    remainder: int = 0  # the last step's real samples on all processes together, or 0 if it has no padding
+    # The samples in the epoch's last step, over all processes and without those repeated as padding. 0 if none is
+    # padding.
+    remainder: int = 0
     generator: torch.Generator | None = None  # the sampler's, to be synced between the processes before each epoch
 
 
@@ -120,7 +122,7 @@ def _share_stream(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> 
 
 
 def _warn_of_unlike_streams(loader: StatefulDataLoader[Any]) -> None:
-    """Warn if the processes' Hugging Face streams read different files, as after `.shard()`. This is a collective."""
+    """Warn if the processes' Hugging Face streams read different files, as after `.shard()`. All ranks must call it."""
     sources = HuggingFaceAdapter(loader.dataset).fingerprint_sources()
     if sources is not None and len(set(gather_object([sources]))) > 1:
         warnings.warn(
@@ -175,7 +177,7 @@ def _seedable(sampler: Any, seed: int | None) -> Any:
 
 
 def _remainder(batches: Any, batches_in_step: int) -> int:
-    """Return how many real samples the epoch's last step has, or 0 if that step is full."""
+    """Return how many samples the epoch's last step has before it is padded, or 0 if that step is full."""
     try:
         if batches.drop_last:
             return 0
