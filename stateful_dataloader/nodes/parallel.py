@@ -37,7 +37,7 @@ from ..engine.pools import (
     start_processes,
 )
 from ..engine.worker.context import WorkerContext, make_contexts, running
-from ..errors import DATA_ERRORS, check_integer, logger
+from ..errors import DATA_ERRORS, Advice, check_integer, logger
 from ..ranks import launched_rank
 from ..transport.staging import Stager
 from .ahead import Committed, Read, ReadAhead, Reader
@@ -47,6 +47,10 @@ from .graph import Placement, T
 from .held import Held
 
 _READ_ONE = Task(0)  # asks a `Prefetcher`'s worker for one more item
+_IN_STEP = (
+    "A Prefetcher in the loader's dataset does not read ahead: a node before it holds a random generator ({}), which "
+    "the loader saves after each batch. Give the loader workers instead, or put the Prefetcher before that node."
+)
 _HELD_DRAW = (
     "A random generator that map_fn holds has moved while workers ran it. Workers share or copy it, so its draws will "
     "not resume unless map_fn seeds it for each item: use stateful_dataloader.get_worker_info().generator."
@@ -366,7 +370,10 @@ class Prefetcher(ReadAhead[T]):
         context = running.context
         if context is None or context.private is None:
             return False
-        return context.is_partition or bool(Held(self.source).read())
+        if not context.is_partition and (generators := Held(self.source).found):
+            context.say(Advice(_IN_STEP.format(min(generators).removeprefix("code/").partition(":")[0])))
+            return True
+        return context.is_partition
 
 
 class PinMemory(Prefetcher[T]):

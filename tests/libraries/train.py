@@ -16,7 +16,12 @@ from stateful_dataloader import ResumeWarning
 from tests.support import seed_all
 
 EPOCHS = 3
-CUTS = {"inside the first epoch": (0, 2), "inside the second": (1, 1), "after the second": (1, None)}
+CUTS = {
+    "inside the first epoch": (0, 2),
+    "at the top of the second": (1, 0),
+    "inside the second": (1, 1),
+    "after the second": (1, None),
+}
 
 
 def train(program, save=None, kills_at=None):
@@ -26,6 +31,8 @@ def train(program, save=None, kills_at=None):
     digests = []
     with loader:
         for epoch in loader.epochs(EPOCHS):
+            if save:
+                save(epoch, 0, len(digests))
             for count, batch in enumerate(program.reader or loader, loader.progress.batches + 1):
                 digests.append(hashlib.sha1(program.values(batch).numpy().tobytes()).hexdigest())
                 if save:

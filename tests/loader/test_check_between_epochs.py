@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from stateful_dataloader import DataLoader, ResumeWarning
+from stateful_dataloader.ranks import Rank
 from tests.support import plain, resumed, seed_all, through_disk
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
@@ -115,6 +116,29 @@ def test_the_check_leaves_lists_that_the_sampler_shares_with_its_dataset_as_they
 
     state, _ = saved(loader := build(), "after")
     assert plain(resumed(build(), state)) == plain(loader)
+
+
+def test_a_sampler_that_can_reach_a_model_is_not_run():
+    model = torch.nn.BatchNorm1d(1)
+
+    def build():
+        return DataLoader(range(LENGTH), 4, sampler=Seeded(lambda: len(model(torch.ones(2, 1)))))
+
+    state, _ = saved(build(), "after")
+    build().load_state_dict(state)
+    assert model.num_batches_tracked == 2
+
+
+def test_among_several_ranks_a_sampler_is_run_once_whatever_it_gives(monkeypatch, caplog):
+    calls = []
+
+    def build():
+        return DataLoader(range(LENGTH), 4, sampler=Seeded(lambda: calls.append(0) or len(calls)))
+
+    state, _ = saved(build(), "after")
+    monkeypatch.setattr("stateful_dataloader.engine.worker.self_check.process_rank", lambda: Rank(0, 2))
+    build().load_state_dict(state)
+    assert len(calls) == 3 and DOUBT in caplog.text
 
 
 class Ordered:
@@ -253,3 +277,41 @@ def test_the_check_leaves_a_dataset_alone_whose_state_the_sampler_changes(caplog
     state, _ = saved(loader := build(), "after")
     assert plain(resumed(build(), state)) == plain(loader)
     assert DOUBT not in caplog.text
+
+
+class ShufflesItsWholeState(ShufflesItsOrder):
+    def __iter__(self):
+        return iter(self.order)
+
+    def state_dict(self):
+        return {"order": self.order, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("batches", [1, None])
+@pytest.mark.parametrize("role", ["dataset", "sampler"])
+def test_a_state_from_after_the_next_set_epoch_is_not_shuffled_again(role, batches):
+    def build():
+        return DataLoader(batch_size=4, **{"dataset": range(LENGTH), role: ShufflesItsWholeState()})
+
+    loader = build()
+    loader.set_epoch(0), list(itertools.islice(loader, batches)), loader.set_epoch(1)
+    again = resumed(build(), through_disk(loader.state_dict()))
+    again.set_epoch(1)
+    assert plain(again) == plain(loader)
+
+
+def test_a_set_epoch_that_the_script_had_called_itself_draws_from_the_scripts_generators():
+    class Draws(Ordered):
+        def set_epoch(self, epoch):
+            self.order = torch.randperm(LENGTH).tolist()
+
+    torch.manual_seed(1)
+    (loader := DataLoader(Draws(), 4)).dataset.set_epoch(0)
+    next(batches := iter(loader))
+    again = resumed(DataLoader(Draws(), 4), loader.state_dict())
+    torch.manual_seed(1)
+    again.set_epoch(0)
+    assert plain(again) == plain(batches)

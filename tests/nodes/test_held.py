@@ -215,6 +215,7 @@ def test_one_ranks_generators_are_refused_on_another():
         resumed(pipeline(1), cut(pipeline(0), 1)[1])
 
 
+@pytest.mark.filterwarnings("ignore:A Prefetcher in the loader's dataset")
 @pytest.mark.parametrize(("function", "workers"), [(Noise, 0), (LateNoise, 0), (Noise, 2)])
 def test_a_prefetcher_in_a_loaders_dataset_resumes(function, workers):
     def make():
@@ -238,3 +239,9 @@ def test_a_save_logs_once_that_a_mapper_draws_from_a_global_generator(function, 
         for _ in loader:
             loader.state_dict()
     assert caplog.text.count("which this state does not hold") == lines
+
+
+def test_a_prefetcher_that_cannot_read_ahead_says_so():
+    root = nodes.Prefetcher(nodes.Mapper(numbers(2), Noise()), 4)
+    with pytest.warns(UserWarning, match="does not read ahead.*map_fn/numpy"):
+        list(StatefulDataLoader(root, batch_size=None))

@@ -109,8 +109,18 @@ class LoadedCheckpoint(NamedTuple):
         return self.samples_left == 0 and self.gives_way(now)
 
     def had_set(self, epoch: int) -> bool:
-        """Whether the checkpoint resumes in `epoch`, and the saved run had already called `set_epoch(epoch)`."""
-        return self.checkpoint.epoch == epoch and self.checkpoint.rng.was_last_set(epoch)
+        """Whether the saved run had already called `set_epoch(epoch)`, for the epoch that was running or due next."""
+        checkpoint = self.checkpoint
+        is_next = checkpoint.early_exit is not None and epoch == checkpoint.next_epoch
+        return (is_next or epoch == checkpoint.epoch) and checkpoint.rng.was_last_set(epoch)
+
+    def lacks_set_epoch(self, epoch: int) -> bool:
+        """Whether it is from the middle of `epoch`, and has no record of a `loader.set_epoch` that drew for it.
+
+        If the objects' `set_epoch` drew random numbers for that epoch, they came from the script's own generators.
+        """
+        checkpoint = self.checkpoint
+        return not checkpoint.state.finished and epoch == checkpoint.epoch and not checkpoint.rng.has_set_epoch
 
     def skipped_since(self, current: EpochStatus) -> int:
         """Return how many batches `skip` has asked for since the load."""
@@ -275,7 +285,7 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     settings, objects, rng = builder.settings, builder.objects, builder.rng
     state = checkpoint.state
     config = state.config
-    if not settings.checks_itself:
+    if state.is_before_first_epoch or not settings.checks_itself:
         return
     if checkpoint.rng.before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
         logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
@@ -306,19 +316,11 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
 @contextlib.contextmanager
 def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
     """Set the dataset and the samplers to the epoch of `state` for the block, if they have moved on from it."""
-    epochs = objects.epochs
-
-    def write(wanted: dict[str, int]) -> None:
-        if not wanted.items() <= epochs.read().items():
-            with loaded_states_kept(state, objects):
-                epochs.write(wanted)
-
-    present = epochs.read()
-    try:
-        write(state.config.object_epochs)
+    saved = state.config.object_epochs
+    has_moved_on = not saved.items() <= objects.epochs.read().items()
+    with loaded_states_kept(state, objects) if has_moved_on else contextlib.nullcontext(), objects.epochs.kept():
+        objects.epochs.write(saved)
         yield
-    finally:
-        write(present)
 
 
 def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:

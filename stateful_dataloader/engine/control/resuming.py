@@ -115,7 +115,10 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
     loaded = manager.loaded if manager.is_loaded else None
     is_repeated = loaded is not None and loaded.had_set(epoch) and bool(manager.objects.epochs.read())
     with loaded_states_kept(manager.current.status.state, manager.objects) if is_repeated else contextlib.nullcontext():
-        manager.rng.run_set_epoch(manager.objects.epochs.set_all, epoch, manager.is_loaded)
+        if loaded is not None and loaded.lacks_set_epoch(epoch) and not is_repeated:
+            manager.objects.epochs.set_all(epoch)
+        else:
+            manager.rng.run_set_epoch(manager.objects.epochs.set_all, epoch, manager.is_loaded)
     manager.set_status(manager.status.named(epoch, current.status, manager.objects.epochs.upcoming()))
 
 

@@ -20,6 +20,7 @@ from ...checkpoint.records import Checkpoint, EarlyExit, EpochState, SamplerStat
 from ...checkpoint.validation import forbid_replay
 from ...checkpoint.worker_state import WorkerState, carry_over, trim
 from ...errors import StateError
+from ...protocols import read_epoch
 from ..order import batching_of, without_users_indices
 from ..settings import Settings
 from ..user_state.embedded_generators import find_embedded
@@ -222,4 +223,6 @@ def _as_it_stands(user: UserState, worker: WorkerState | None) -> WorkerState:
         return WorkerState(ended=True, user_state=snapshot, first_uses=user.first_uses or None)
     if snapshot is None:
         return worker
-    return worker._replace(user_state=snapshot)
+    # The script may have set the next epoch. A resume then does that too, and needs no load if that gives the snapshot.
+    epoch = read_epoch(user.target) if user.has_own_state() else worker.epoch
+    return worker._replace(user_state=snapshot, epoch=epoch)

@@ -18,6 +18,8 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+
 from ...checkpoint import values
 from ...checkpoint.check_batches import CheckBatch, CheckBatches
 from ...checkpoint.fingerprint import fingerprint
@@ -25,6 +27,7 @@ from ...checkpoint.frozen import freeze
 from ...checkpoint.generators import States
 from ...checkpoint.records import PullAgain, SamplerState
 from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
+from ...introspection.walk import Walk
 from ...protocols import is_stateful
 from ...ranks import Rank
 from ..messages import Check, EpochStart, FinishedEpoch, Reply, Request, Start, Task
@@ -96,9 +99,7 @@ class IteratedReader(SamplerReader):
         )
         # A sampler that refers to its dataset may draw from the dataset's generators.
         sampler.private.borrow(dataset.private if sampler.search.met_outside else None)
-        # Such a sampler may also read or change the dataset's state. No checkpoint has the dataset as it was at the
-        # epoch's first batch, so `check_first_batch` cannot pull that batch again, and skips its check.
-        self._follows_dataset = sampler.search.met_outside and dataset.has_state()
+        self._dataset = dataset
         self._worker = make_local_worker(config, sampler, rng)
 
     def start(self) -> None:
@@ -119,10 +120,21 @@ class IteratedReader(SamplerReader):
         first = self._check_batches and self._check_batches.first
         # Pull the epoch's first batch again and compare it with the saved one, but only if the sampler has ended or the
         # epoch was left early (`is_left`). A sampler that will continue its epoch is checked by `resume` instead.
-        if first is not None and (is_left or self._worker_state.ended) and not self._follows_dataset:
+        if first is not None and (is_left or self._worker_state.ended) and not self._follows_training():
             first = first._replace(before=first.before or _start_of(self._worker_state))
             check = Check(CheckBatches(first), FinishedEpoch())
             self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, check)))
+
+    def _follows_training(self) -> bool:
+        """Whether the sampler can reach a model, or a dataset with `state_dict()`.
+
+        No checkpoint has those as they were at the epoch's first batch, and iterating the sampler could change them.
+        """
+        sampler = self._sampler
+        if sampler.search.met_outside and self._dataset.has_state():
+            return True
+        found = Walk({"sampler": sampler.target}, outside=sampler.outside).found
+        return any(issubclass(type(each.value), torch.nn.Module) for each in found)
 
     def pull(self, worker: int) -> Task | None:
         size = self.batching.size

@@ -36,6 +36,7 @@ from ...checkpoint.fingerprint import chain
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
+from ...ranks import process_rank
 from ..failure import describe_indices
 from ..messages import FinishedEpoch
 from ..pools.heartbeat import busy_is_progress
@@ -409,7 +410,8 @@ class SamplerCheck(SelfCheck):
         found = attempt() if self._can_make_again(first) else None
         if found in (None, chain(0, first.fingerprint)):
             return
-        if attempt() == found:
+        # The sampler may wait for the other ranks, as in an `all_reduce`, so all must make equally many attempts.
+        if process_rank().world_size > 1 or attempt() == found:
             logger.warning(_SAMPLER_DIFFERS)
         else:
             self._warnings.add(_SAMPLER_VARIES.format(causes="; ".join(_CAUSES[:2])))
