@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from stateful_dataloader import DataLoader, ResumeWarning
-from stateful_dataloader.ranks import Rank
+from tests.distributed.support import on_ranks
 from tests.support import plain, resumed, seed_all, through_disk
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
@@ -129,16 +129,20 @@ def test_a_sampler_that_can_reach_a_model_is_not_run():
     assert model.num_batches_tracked == 2
 
 
-def test_among_several_ranks_a_sampler_is_run_once_whatever_it_gives(monkeypatch, caplog):
-    calls = []
+def test_a_sampler_that_waits_for_other_ranks_is_run_equally_often_on_all():
+    def on_each():
+        calls = []
 
-    def build():
-        return DataLoader(range(LENGTH), 4, sampler=Seeded(lambda: calls.append(0) or len(calls)))
+        def seed():
+            torch.distributed.barrier()
+            calls.append(0)
+            return len(calls) * torch.distributed.get_rank()  # Only rank 1's order changes.
 
-    state, _ = saved(build(), "after")
-    monkeypatch.setattr("stateful_dataloader.engine.worker.self_check.process_rank", lambda: Rank(0, 2))
-    build().load_state_dict(state)
-    assert len(calls) == 3 and DOUBT in caplog.text
+        state, _ = saved(DataLoader(range(LENGTH), 4, sampler=Seeded(seed)), "after")
+        DataLoader(range(LENGTH), 4, sampler=Seeded(seed)).load_state_dict(state)
+        return len(calls)
+
+    assert on_ranks(2, on_each) == [3, 3]
 
 
 class Ordered:

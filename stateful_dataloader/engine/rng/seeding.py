@@ -60,7 +60,7 @@ class SeedingDetector(NamedTuple):
     def counts_new_seed(self, at_load: States, is_new_epoch: bool) -> bool:
         """Whether, since the load, the script has seeded torch with a number that the checkpoint does not record.
 
-        It is False if `seeded_names` puts that seeding down to the restarted script's start-up code.
+        It is False if that seeding is taken for the restarted script's start-up code, and so is to change no batch.
         """
         return self._has_new_seed(at_load) and "torch" in self.seeded_names(is_new_epoch)
 
@@ -79,10 +79,11 @@ class SeedingDetector(NamedTuple):
         return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_at_last_epoch(name))]
 
     def updated_guess(self, guess: Guess, counted: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
-        """Return `guess`, updated with how the loader has treated the script's seeding since the load.
+        """Record which seeding since a load was applied to the data, so that a wrong choice can be reported later.
 
-        `counted` names the generators whose seeding it followed, and `ignored` those whose seeding it put down to the
-        restarted script's start-up code.
+        The loader had to guess whether each `manual_seed` was meant for the data or was the restarted script's start-up
+        code. The generators in `counted` were taken for the first, and copied for the data. Those in `ignored` were
+        taken for the second. The result is `guess` with that added; the script's later seeding is compared with it.
         """
         notes, at_load = self.notes, self.at_load
         assert at_load is not None
@@ -96,7 +97,7 @@ class SeedingDetector(NamedTuple):
         was_new_seed = "torch" in states and self._has_new_seed(at_load)
         return guess._replace(ignored=states, was_at_epoch=is_new_epoch, was_new_seed=was_new_seed)
 
-    # After a load, what the saved run would have seeded at this point:
+    # A resumed script must seed the data only where the saved run would have. These methods say where that is:
 
     def _expected_before_step(self, at_load: States) -> Iterable[str]:
         """After a load in mid-epoch, return the generators that the saved run would have seeded before the next batch.
@@ -110,14 +111,18 @@ class SeedingDetector(NamedTuple):
         return habits.difference(self.notes.not_taken_over, self._left_by_start_up(at_load, self.notes.last_seed))
 
     def _expected_before_epoch(self, at_load: States) -> Iterable[str]:
-        """After a load between epochs, return the generators that the saved run may have seeded before the next one."""
+        """After a load between epochs, return the generators whose seeding by the script should steer the next epoch.
+
+        Those are the ones that the saved run would have gone on to seed here, had it not been stopped. Seeding of any
+        other is taken for the restarted script's start-up code, and changes no batch.
+        """
         notes = self.notes
-        # The saved run had only one epoch, so it is unknown whether the script seeds before every epoch. Accept any
-        # seeding since the load, except with the run's first seed, which is probably the script's start-up code.
+        # The saved run had only one epoch, so it is unknown whether the script seeds before every epoch. Include every
+        # generator seeded since the load, except with the run's first seed, which is probably the start-up code's.
         if notes.seeded_before_epoch is None:
             return [name for name in differing(self.now, at_load) if self._is_not_first_seed(name, at_load[name])]
-        # The generators in `not_taken_over` had already been seeded for the coming epoch at the save. Accept further
-        # seeding of those only if torch's seed now differs from the one that it had at the save.
+        # The generators in `not_taken_over` had already been seeded for the coming epoch at the save. Include them
+        # only if torch now has another seed than it had then, or the same seeding would be applied twice.
         is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.last_seed
         habits = set(notes.seeded_before_epoch) - self._left_by_start_up(at_load, notes.epoch_seed)
         return [name for name in habits if is_another or name not in notes.not_taken_over]
