@@ -31,8 +31,8 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
     """Iterate over one epoch of `batches`, so that the loop ends on all ranks at the same step.
 
     A rank that has run out of batches gets None until every rank has run out, so no sample is lost. The cost is one
-    small `all_reduce` for each step. On the CPU that runs on a separate gloo group, so `dcp.async_save` can run
-    meanwhile.
+    small `all_reduce` for each step. If its tensor is on the CPU, it uses a gloo group of its own, so
+    `dcp.async_save` can run meanwhile.
 
     To checkpoint such a loop, save a merged state, from `gather_state` or `DistributedState`. Load it without
     `skip_finished_epoch`, or each rank would decide for itself whether the epoch is over.

@@ -49,7 +49,7 @@ class Held:
         return self._generators.read() if self.found else {}
 
     def write(self, states: States) -> None:
-        """Set the generators in `states`, and log any that does not exist."""
+        """Set the generators in `states`, and write a log line if one of them does not exist."""
         if missing := states.keys() - self.found.keys():
             logger.warning(_MISSING, min(missing), self.code)
         self._generators.write({name: states[name] for name in states.keys() - missing})

@@ -76,8 +76,8 @@ class OldCheckpoint(Field):
         checkpoint: Checkpoint = CHECKPOINT.read(fields, path, source._replace(old_keys=OLD_KEYS))
         state = checkpoint.state
         state = state._replace(config=state.config._replace(has_old_read_rules=True))
-        # Drop the fingerprint of the sampler's order if the run began in format 1, as `seeds_private=False` shows. Even
-        # in a state of format 2 or 3, it may be format 1's fingerprint saved again unchanged, which would not match.
+        # A run that began in format 1 (only those have `seeds_private=False`) may still hold a fingerprint of its order
+        # from format 1's hash function, even if it was saved again later. That would not match today's, so drop it.
         if state.sampler is not None and not checkpoint.rng.seeds_private:
             state = state._replace(sampler=state.sampler._replace(fingerprint=None))
         return checkpoint._replace(state=state, rng=_upgrade_rng(checkpoint.rng, seeds, next(iter(read_ahead), {})))
@@ -113,8 +113,9 @@ class OldCheckpoint(Field):
 def _upgrade_rng(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> RngState:
     """Convert an old state's global generators into the loader's own copies, from which the dataset now draws.
 
-    Later epochs keep their shuffles, which come from the separate generator state in `seeds`. If a framework had
-    fetched ahead, `read_ahead` has the generators' states from before the first undelivered batch.
+    Without `seed=`, those releases drew shuffles from a second torch generator, which the old state has in `seeds`.
+    That is carried over too, or later epochs would get other orders. If a framework had fetched batches ahead,
+    `read_ahead` has the generators' states from before the first one that it had not trained on.
     """
     generators = rng.generators | read_ahead
     if seeds is None:

@@ -115,8 +115,8 @@ def rivals(followed: Pass, others: Sequence[Pass]) -> list[Pass]:
 def described(followed: Pass, others: Sequence[Pass]) -> Pass:
     """Return the iterator whose position to save.
 
-    That is `followed`, the one saved so far, unless the script has dropped it. Then it is the newest older iterator
-    that can go on and has given enough batches to look like a training loop, if there is one.
+    That is `followed`, whose position was saved so far, unless the script has dropped it. Then take the iterators that
+    were opened before it, can go on, and have given enough batches to be a training loop, and return the newest.
     """
     if followed.is_held:
         return followed

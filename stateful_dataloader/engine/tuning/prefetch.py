@@ -79,9 +79,9 @@ class PrefetchPolicy:
     def reach(self, batch_size: int, is_seekable: bool) -> int:
         """Return how many tasks to keep in flight over all workers.
 
-        Under `max_workers` the pool grows with timing, which must not change when a user's sampler is asked for
-        indices. So the number is for the largest pool allowed, unless the loader computes the order without iterating
-        the sampler (`is_seekable`).
+        Under `max_workers` the pool's size depends on timing, but a user's sampler must be asked at the same steps in
+        every run. So the number is for the largest pool allowed, unless the loader computes the order without
+        iterating the sampler (`is_seekable`).
         """
         workers = self._most_workers if self.is_dispatched and not is_seekable else self.workers
         return workers * self.depth_for(batch_size)

@@ -81,7 +81,7 @@ def all_awaited(samples: Any, wait: Callable[[Any], Any] = awaited) -> Any:
 
 
 def runs_coroutines(collate_fn: Callable[[Any], Any], is_batched: bool) -> bool:
-    """Whether `collate_fn` awaits its samples itself, as it must under torch's loader.
+    """Whether `collate_fn` awaits an `async` dataset's samples itself, as it must under torch's loader.
 
     To find out, it is called with a coroutine that does nothing.
     """
