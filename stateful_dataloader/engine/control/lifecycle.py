@@ -125,8 +125,8 @@ class EpochStatus(NamedTuple):
     def objects_are_current(self) -> bool:
         """Whether this process's dataset and sampler match `state`, apart from any changes that the user has made.
 
-        They do not while a batch is being made or after it has failed, nor before a loaded, unfinished epoch has given
-        a batch.
+        It is False while a batch is being made, after an error in making one, and from a load in mid-epoch until the
+        next batch.
         """
         return self.rng_before is None and (self.state.finished or not self.awaits_iterator)
 

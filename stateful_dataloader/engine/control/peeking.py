@@ -170,8 +170,8 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
     settings = loader.settings
     objects = loader.controller.manager.objects
     whole = settings.dataset, settings.collate_fn, settings.generator, *settings.samplers.values()
-    # `made` is `deepcopy`'s memo, so an object that maps to itself is shared and not copied. Share the loader, which a
-    # `collate_fn` that is its method refers to, and the global generators, which `random.uniform` and the like hold.
+    # `made` is `deepcopy`'s memo, so an object that maps to itself is shared and not copied. Share the loader and the
+    # global generators, since bound methods such as `loader.collate` and `random.uniform` lead to them.
     made = {id(loader.loader): loader.loader}
     made |= {id(each): each for each in GLOBAL_GENERATORS}
     made |= copies_of_handles(whole) if with_handles else {}

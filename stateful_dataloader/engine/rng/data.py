@@ -460,7 +460,7 @@ class DataGenerators:
         self.own = self.own | {name: elsewhere(name, self.own[name], 1) for name in self.notes.drawn}
 
     def stop_taking_over(self) -> None:
-        """Keep the states that were copied from the script, even if the script draws again before the first batch."""
+        """Stop copying the script's generators. Otherwise its draws would reach `own` until the first batch."""
         self._to_take_over = _NONE
 
     def end_step(self, batches_before: int, state: EpochState) -> None:
@@ -538,7 +538,7 @@ class DataGenerators:
         """Keep the loaders in `zip(a, b)` from drawing the same random numbers.
 
         Both may have copied the same state from the script's generators. So each state that this loader has just copied
-        is replaced by an unrelated one, if another loader in mid-epoch is at it or near it.
+        is replaced by an unrelated one, if another loader in mid-epoch is at that state or only a few draws from it.
         """
         program = self.program
         others = alive(_RUNNING) if self._to_take_over else ()
@@ -564,7 +564,7 @@ class DataGenerators:
             self._at_last_batch = {}
         self._finish_load()
         # The script seeded between the last batch and the `next()` that ends the epoch, as a loop over `cycle()` can.
-        # Record that as seeding between steps, not before an epoch.
+        # Record that as seeding between steps, or a resume would expect the script to seed before every epoch.
         if self._seeded:
             streaks = {
                 name: self.notes.seeded_steps.get(name, 0)
@@ -589,8 +589,9 @@ class DataGenerators:
         if self.is_steady and real == self.program.last_seen and not self.notes.shared:
             return self.own, self.notes
         now = self._as_in_saved_run(real)
-        # No batch was made since the load, so any seeding since then is probably the script's start-up, and must not be
-        # saved as meant for the data. The exception is a `torch.manual_seed` with a number that is new to the run.
+        # A resume from the result would start its batches from any seeding that is recorded here. If no batch was made
+        # since a load, the script's seeding is probably just its start-up code, so leave it out. Record only a
+        # `torch.manual_seed` with a number that the run has not used before.
         if self._at_load is not None and len(self.own) == 3:
             own = self.own | {name: now[name] for name in self._to_take_over.intersection(self.notes.not_taken_over)}
             notes = self.notes_to_save()._replace(just_seeded=self._still_seeded(now, is_new_epoch))

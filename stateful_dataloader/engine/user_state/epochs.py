@@ -132,7 +132,7 @@ class ObjectEpochs:
         self.write(own)
 
     def are_later_than(self, epochs: dict[str, int], number: int) -> bool:
-        """Whether the user has set any object's epoch above `number`, and also above its entry in `epochs`."""
+        """Whether the user has moved any object past the epoch `number`, during which the objects had `epochs`."""
         if not epochs:
             return False
         now = self.upcoming()
