@@ -71,8 +71,9 @@ class SeedingDetector(NamedTuple):
         be returned, or the restored state would be lost.
         """
         notes = self.notes
-        # An unfamiliar torch seed (neither the saved run's first nor its last) may mean that the script has restored
-        # its generators. Then consider only those that have changed since the load, or that the saved run seeded.
+        # If torch's seed is neither the saved run's first nor its last, the script may have restored its generators
+        # before `loader.load_state_dict`. So leave out those that have not changed since that call. But keep any that
+        # the saved run seeded for its epochs or steps: left as it is, the same seeding again would go unnoticed.
         if torch.initial_seed() not in (notes.first_seed, notes.last_seed):
             names &= differing(self.now, self.at_load or {}).union(notes.seeded_before_epoch or (), notes.seeded_steps)
         habits = GLOBAL_NAMES if notes.seeded_before_epoch is None else notes.seeded_before_epoch

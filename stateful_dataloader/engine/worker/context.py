@@ -491,7 +491,11 @@ def get_worker_info() -> WorkerInfo | None:
 
 
 def worker_info_of(context: WorkerContext | None) -> WorkerInfo | None:
-    """Return the info of the worker itself, ignoring `current_sample`. Falls back on torch's, for torch's workers."""
+    """Return the id, seed and generator of the worker that runs in `context`, or else those of torch's own worker.
+
+    `get_worker_info()` may give other values, since a shard's `read` and a sample that loads in a reader thread each
+    see an info of their own. This function always gives the worker's.
+    """
     if context is not None and context.info is not None:
         return context.read_info()
     info = torch.utils.data.get_worker_info()
