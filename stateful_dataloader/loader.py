@@ -354,7 +354,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         vars(self)["last_indices"] = indices  # A subclass may use this name for something else.
 
     def skip(self, n_batches: int) -> None:
-        """Skip the next `n_batches` of `loader.epoch`, at the next `next()`. A state saved meanwhile holds the skip.
+        """Skip the next `n_batches` of `loader.epoch`, at the next `next()`. A state saved meanwhile skips them too.
 
         A stream reads the skipped batches and discards them. A map-style dataset does not load them, unless they were
         prefetched. So the skip may change its later random augmentations, unless the loader has a `seed`.

@@ -197,7 +197,10 @@ class DataGenerators:
                 self.advance_to(after, own)
 
     def swapped_in(self, states: States | None) -> contextlib.AbstractContextManager[None]:
-        """Like `run`, as a context manager that discards any draws. It swaps in `states`, or else `own`."""
+        """Return a context in which the global generators have `states`, or else this iterator's copies of them.
+
+        At its end the script's states are put back, and whatever the block has drawn is forgotten.
+        """
         return self.program.swapped_in(states or self.own)
 
     def advance_to(self, after: States, before: States) -> None:

@@ -193,7 +193,7 @@ class MainPrivateGenerators:
             generators.write(states)
 
     def load(self, states: States) -> None:
-        """Like `write`, but first drop any states that were waiting for their generators to be created."""
+        """Set the generators to `states`, and drop any earlier states that await generators not yet created."""
         for generators in self._sets:
             generators.forget_awaited()
         self.write(states)

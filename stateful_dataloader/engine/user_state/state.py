@@ -166,7 +166,7 @@ class UserState:
         return shown
 
     def try_capture(self, iterator: Any = None) -> Frozen | None:
-        """Like `capture`, but return None on failure. An object may have no state yet, as before its first `iter()`."""
+        """Return a snapshot, or None if `state_dict()` fails, as it may before the object's first `iter()`."""
         try:
             return self.capture(iterator)
         except StateError:

@@ -63,7 +63,7 @@ class MapFetcher(Fetcher):
         context: WorkerContext,
         collate_awaits: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`seed` is None without `seed=`. If `collate_awaits()`, coroutines are passed on without being awaited."""
+        """`seed` seeds each sample, if the loader has a seed. If `collate_awaits()`, coroutines are not awaited."""
         self._collate_awaits = collate_awaits
         self._context = context
         self._dataset = dataset

@@ -276,8 +276,9 @@ class Snapshotter:
     def _consult_adapters(self) -> None:
         """Fall back on replay, or warn, if an adapter knows that a library's stream cannot resume from its state.
 
-        Also set `_keeps_tail`: whether a checkpoint must keep this epoch's last steps for a resume to replay, because
-        the next epoch may go on from where they leave the stream.
+        Also set `_keeps_tail`: whether a checkpoint keeps what is needed to make this epoch's last batches again.
+        Loading a state from the epoch's end makes some streams start afresh and others carry on, so a resume repeats
+        those batches to leave the stream exactly as the epoch did.
         """
         config = self._config
         adapters = self._user.adapters
