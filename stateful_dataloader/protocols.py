@@ -163,7 +163,7 @@ class FollowsLoader(Protocol):
     """
 
     def _follows_loader(self) -> bool:
-        """Whether a loader made this instance."""
+        """Whether a loader made this sampler for itself, and so sets its epoch without being asked."""
 
 
 def follows_loader(sampler: Any) -> bool:
@@ -369,7 +369,7 @@ class Reshardable(Protocol):
     """
 
     def _describe_shards(self, count: int = 0) -> Sharding:
-        """Return the stream's `Sharding`, or with `count`, that of only its first `count` shards.
+        """Return how the stream is split and shuffled, or with `count`, how its first `count` shards would be.
 
         The latter is compared with a saved state's, to recognise a list of shards that has only been appended to.
         """
@@ -397,7 +397,7 @@ class TakesBack(Protocol):
     """
 
     def _take_back(self, samples: list[Any]) -> None:
-        """Yield `samples` again, before any others."""
+        """Yield `samples` again, before any others, because the batch that they were read for has failed."""
 
 
 def takes_back(iterator: object) -> TypeGuard[TakesBack]:
@@ -430,7 +430,7 @@ class KeepsTallies(Protocol):
     """
 
     def _tallies(self) -> dict[str, Any]:
-        """Return each source's counts, by the source's name."""
+        """Return how many items, tokens and epochs a `Mixture` has taken from each source, by the source's name."""
 
 
 def keeps_tallies(iterator: object) -> TypeGuard[KeepsTallies]:

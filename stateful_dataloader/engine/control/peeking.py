@@ -158,9 +158,10 @@ def _second_batch(loader: Peeking, twin: Twin, anew: bool) -> Any:
 
 
 def _copy_objects(loader: Peeking, copies: dict[int, Any], with_handles: bool = True) -> Exception | None:
-    """Copy the objects that making a batch would change into `copies`. If that fails, add the real ones and return why.
+    """Copy the objects that making a batch would change into `copies`. Return the error, if any.
 
-    `with_handles` allows a second, slower try, in which locks and open files are made anew.
+    After an error, `copies` has the originals in their place. `with_handles` allows a second, slower try, in which
+    locks and open files are made anew.
     """
     failure = _try_to_copy(loader, copies, with_handles=False)
     return _try_to_copy(loader, copies, with_handles=True) if failure and with_handles else failure

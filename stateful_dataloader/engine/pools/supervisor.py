@@ -186,7 +186,7 @@ class Supervisor:
         return not self._outstanding[worker]
 
     def newest_reply(self, worker: int) -> Reply | None:
-        """Return the worker's latest reply to a task that has arrived but is not collected, if there is one."""
+        """Return the worker's latest answer to a task, if that answer has arrived and is not yet collected."""
         arrived = self._arrived[worker]
         return arrived[-1] if len(arrived) > (worker in self._starting) else None
 

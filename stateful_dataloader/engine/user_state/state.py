@@ -140,7 +140,7 @@ class UserState:
         return self.has_own_state(iterator) or bool(self.parts.found or self.parts.awaited)
 
     def carries_over(self) -> bool:
-        """Whether anything in the object, other than a generator, passes from one epoch to the next."""
+        """Whether anything in the object, other than a random generator, passes from one epoch to the next."""
         return self.has_state() or bool(self.attributes and self.attributes.tracked)
 
     def has_own_state(self, iterator: object = None) -> bool:

@@ -253,7 +253,7 @@ class FitLoop:
 
 
 def _has_restart_stages(fit_loop: object) -> bool:
-    """Whether Lightning is 2.5 or later. On a resume in mid-epoch, those add 1 to the count of completed batches."""
+    """Whether Lightning is 2.5 or later, in which a resume in mid-epoch adds 1 to the count of completed batches."""
     return hasattr(fit_loop, "on_iteration_done")
 
 
