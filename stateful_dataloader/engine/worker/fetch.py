@@ -63,7 +63,11 @@ class MapFetcher(Fetcher):
         context: WorkerContext,
         collate_awaits: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`seed` seeds each sample, if the loader has a seed. If `collate_awaits()`, coroutines are not awaited."""
+        """`seed` seeds the generators for each sample, and is None if the loader has no seed.
+
+        An `async` dataset's samples are coroutines, which this class awaits. If `collate_awaits()` says that the user's
+        `collate_fn` does that itself, they are passed on to it as they are.
+        """
         self._collate_awaits = collate_awaits
         self._context = context
         self._dataset = dataset
