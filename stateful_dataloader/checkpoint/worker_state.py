@@ -128,7 +128,7 @@ class Snapshot(NamedTuple):
 
     user_state: Delta | None
     generators: States
-    epoch: int | None = None  # sent only between two epochs
+    epoch: int | None = None  # the epoch that the dataset is set to; sent only between two epochs
     part_epochs: dict[str, int] = {}  # sent only between two epochs
     unsaved: dict[str, int] | None = None  # checksums of the generators that the stream's own state leaves out
     first_uses: Any = None  # `WorkerState.first_uses`. In mid-epoch it is sent only when it has grown.

@@ -68,12 +68,12 @@ class ObjectEpochs:
         return epochs
 
     def note(self) -> dict[str, int]:
-        """Return the current epochs, and remember them as the baseline for `changed_by_user`."""
+        """Return the current epochs, and remember them, so that a later change can be put down to the script."""
         self._noted = self.read()
         return self._noted
 
     def changed_by_user(self) -> dict[str, int]:
-        """Return the epochs that have changed since `note`, except on a sampler that the loader has made for itself."""
+        """Return the epochs that the script has set directly on its own objects, since the loader last noted them."""
         changed = {name: epoch for name, epoch in self.read().items() if epoch != self._noted.get(name)}
         return {name: epoch for name, epoch in changed.items() if not follows_loader(self._objects.get(name))}
 
@@ -125,7 +125,8 @@ class ObjectEpochs:
     def put_own_sampler_at(self, epochs: dict[str, int]) -> None:
         """Set the sampler to its entry in `epochs`, if the loader made it (for `shuffle=True` with `seed=`).
 
-        Any number that `lift` was to give it back after a resumed epoch is forgotten.
+        It keeps that epoch for good. So if a resume had set it to an interrupted epoch only for a while, the epoch that
+        it was to get back afterwards is forgotten.
         """
         own = self.own_samplers_in(epochs)
         self._imposed = {name: imposed for name, imposed in self._imposed.items() if name not in own}
