@@ -123,7 +123,7 @@ class LoaderIterator(Iterator[Any]):
         self._open(self._settings)
 
     def _claim(self) -> Epoch:
-        """At the first `next()`, find any `zip` or `itertools.cycle` that reads this iterator, and get its `Epoch`."""
+        """At the first `next()`, get the `Epoch` to read. Note any `zip` around this iterator, which may end it."""
         is_resuming = self._opened is None and self._manager.resumes_in_mid_epoch
         if is_resuming and _read_together(itertools.cycle, self, self._collections):
             raise StateError(_CYCLED)

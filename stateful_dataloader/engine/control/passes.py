@@ -45,15 +45,16 @@ class Passes:
             self.stop()
 
     def described(self, followed: Epoch, generation: int) -> Epoch:
-        """Return the `Epoch` that `state_dict()` saves: `followed`, or an older loop's if the script has dropped that.
+        """Return the `Epoch` that `state_dict()` saves: as a rule `followed`, which the newest iterator reads.
 
-        Only iterators of this `generation` count, since the others are from before a load or a `close()`.
+        If that iterator has been garbage-collected while an older loop can still go on, it is the older loop's. Only
+        iterators of this `generation` count, since the others are from before a load or a `close()`.
         """
         others = self._others(followed, generation)
         return others.get(following.described(followed.facts, list(others)), followed)
 
     def rivals(self, followed: Epoch, generation: int) -> set[int]:
-        """Return the numbers of the older iterators that `state_dict()` would describe again if they went on."""
+        """Return the numbers of the older iterators whose position a save would hold if they gave more batches."""
         return {each.number for each in following.rivals(followed.facts, list(self._others(followed, generation)))}
 
     def has_open_one(self) -> bool:

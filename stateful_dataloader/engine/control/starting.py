@@ -92,7 +92,7 @@ def take_early_starter(manager: EpochManager, settings: Settings) -> EpochStarte
 
 
 def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) -> Epoch:
-    """Start the next epoch's workers, and make it the current one. If that raises, call `abandon_start`."""
+    """Start the next epoch, and make it the current one. If this raises, the caller must call `abandon_start`."""
     previous = manager.current
     number = manager.status.next_epoch
     skip = manager.status.skip_at_start(previous.status)

@@ -277,7 +277,7 @@ class MainRng:
 
     def load(self, state: RngState, state_dict: object) -> None:
         """Continue from `state`. `state_dict` is the dict that the user has loaded, or None for an internal load."""
-        # The saved run passed a separate `generator=`, but this run passes torch's global one in its place. So this
+        # The saved run may have passed a separate `generator=`, where this run passes torch's global one. Then this
         # iterator's copy of the global one must continue from that separate generator's saved state.
         if given := state.generators.get(self.given.global_name or ""):
             generators = state.generators | {"torch": given}

@@ -132,9 +132,9 @@ class SelfCheck:
         """Restore a stream by making its last delivered batch again. If that differs, try replaying the whole epoch."""
         replayer = self._replayer
         # A failed attempt may leave a counter or a buffer changed on a stateful stream, so try on a copy first.
-        # No copy is used if the stream's `state_dict()` omits generators (`state.proof`). That restore makes its own
-        # trials, which go wrong if a generator that a closure creates on first use exists already. A copy shares the
-        # closure, so running it would create that generator too early.
+        # The exception is a stream whose `state_dict()` omits its random generators (such a state has a `proof`). To
+        # restore it, the replayer watches for random generators that the stream makes at first use. One that is kept in
+        # a closure would already have been made by the copy, which shares the closure, and so would be missed.
         may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
         with self._on_copy(may_keep_things) as copy:
             matches = copy is None or self._restore_and_compare(copy, state, last)
