@@ -93,8 +93,8 @@ def opening(followed: Pass, scope: Scope) -> Opening:
 def overtakes(followed: Pass, older: Pass) -> bool:
     """Whether `state_dict()` can never go back to saving the position of the iterator `older`.
 
-    That is so once a newer iterator, such as `followed`, has run to its end or had `set_epoch` called for it. But not if
-    both were opened in the same turn of a `loader.epochs()` loop, since `older` may then be the training loop.
+    That is so once a newer iterator, such as `followed`, has run to its end or had `set_epoch` called for it. But not
+    if both were opened in the same turn of a `loader.epochs()` loop, since `older` may then be the training loop.
     """
     return older.is_overtaken or (followed.is_final and not _share_a_body(followed, older))
 

@@ -53,7 +53,7 @@ class SamplerReader(ABC):
     def check_first_batch(self, is_left: bool = False) -> None:  # noqa: B027
         """Make the saved epoch's first batch of indices again, and warn or log if it differs from the saved one.
 
-        This is done only if the sampler will not go on with that epoch: it is exhausted, or the loop `is_left`, as
+        This is done only if the sampler will not go on with that epoch: it is exhausted, or the loop has left it, as
         after a `break`. Any other sampler is checked as it resumes.
         """
 

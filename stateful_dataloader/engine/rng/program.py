@@ -33,7 +33,8 @@ from ...checkpoint.generators import GlobalGenerators, Names, States, differing
 T = TypeVar("T")
 
 clock = itertools.count()  # a logical time, to order the events of different loaders
-_STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()  # every loader's, by id
+# Every live `StandIn` in this process, keyed by its own `id()`, so that loaders saved together can share one.
+_STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
 
 
 class ProgramSide:

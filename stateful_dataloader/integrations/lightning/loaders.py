@@ -148,8 +148,8 @@ def sit_out(module: LightningModule, overrides: Overrides) -> None:
         return torch.stack([weight.reshape(-1)[:0].sum().real.float() for weight in weights]).sum()
 
     def stand_in() -> Any:
-        # `after_first_step` skips this check if the user defines `on_before_batch_transfer`, but that hook may have
-        # returned None all the same.
+        # This rank has no batch, so raise if the trainer's set-up cannot do without one. That is normally checked
+        # earlier, but not if the user has an `on_before_batch_transfer`, which might have supplied a batch instead.
         _check_can_sit_out(module.trainer, module)
         overrides.replace(module, "training_step", zero_loss)
         return _NO_BATCH
