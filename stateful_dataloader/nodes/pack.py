@@ -60,7 +60,7 @@ class Packer(OneSourceNode[dict[str, Any]]):
             sets its dtype. With `eos_id`, each maps to a pair of the padding and the value for that token:
             `{"labels": (-100, eos_id), "loss_mask": (False, True)}`.
         origin: The key of an item's name, or a function that returns its name. A row then has "origins", with the name
-            of each sequence in it: a tensor padded with -1 if the names are integers, or else text with one a line.
+            of each sequence in it: a tensor padded with -1 if the names are integers, or else text with one per line.
 
     Examples:
         >>> row = next(Packer(IterableWrapper([[7, 8], [9]]), length=4))

@@ -129,11 +129,12 @@ class SeedingDetector(NamedTuple):
         return [name for name in habits if is_another or name not in notes.not_taken_over]
 
     def _left_by_start_up(self, at_load: States, habits_seed: int | None) -> Names:
-        """Return the generators that only the restarted script's start-up code has seeded, and that should be ignored.
+        """Return the generators that only the restarted script's start-up has seeded, as with `manual_seed(42)`.
 
-        Those are the ones unchanged since the load, provided that torch's seed is one that the saved run started with.
-        Return none if that seed is also `habits_seed`, which the saved run last gave to an epoch or a batch, since the
-        seeding may then be meant for the data.
+        The loader copies any other seeded generator for its batches. Copying these would discard the checkpoint's
+        states. They are the ones unchanged since the load, if torch's seed is one that the saved run started with. But
+        if the saved run also seeded its last epoch or step with that number (`habits_seed`), none is returned, since it
+        would have seeded here too.
         """
         is_start_up = torch.initial_seed() in {self.notes.built_seed, self.notes.first_seed} - {habits_seed}
         return GLOBAL_NAMES - differing(self.now, at_load) if is_start_up else frozenset()
