@@ -200,15 +200,20 @@ class Cursor:
                 self._load_object(objects)
             self._write_generators(state)
         else:
-            self._write_generators(state)
+            has_own_state = bool(objects.keys() & {"object", "iterator"})
+            # A script that has restored the iterable's generators itself knows best how the iterable uses them.
+            is_scripts = has_own_state and self._drawn_before_load and self._held_are_at(self._drawn_before_load)
+            self._write_generators(state | {"held": {}} if is_scripts else state)
+            # Some iterables show a generator in their state only before a load, and others only after `iter()`.
+            left_out = self._left_out(self._drawn_before_load) if has_own_state and not is_scripts else []
             with _globals_at(state["global_draws"]), busy_is_progress():
                 self._load_object(objects)
                 self._iterate()
                 self._user.load_iterator(copy.deepcopy(objects), self._iterator)
-                if not objects.keys() & {"object", "iterator"}:
+                if not has_own_state:
                     self._replay(state, verify)
-                elif self._held:
-                    self._report_left_out(self._held)
+                if left_out := self._left_out(left_out):
+                    logger.warning(_LEFT_OUT, self._user.role, left_out[0])
             self._held_at_start = dict(state.get("held", self._held_at_start))
         self.steps = state["steps"]
         self.ended = state["ended"]
@@ -261,11 +266,13 @@ class Cursor:
         if self._held:
             self._held.write(state.get("held", {}))
 
-    def _report_left_out(self, held: Held) -> None:
-        """Log a warning if the iterable's `state_dict()` leaves out a generator that the saved pass had drawn from."""
+    def _held_are_at(self, states: States) -> bool:
+        return self._held is not None and states.items() <= self._held.read().items()
+
+    def _left_out(self, generators: Iterable[str]) -> list[str]:
+        """Return those of the named `generators` that the iterable's `state_dict()` does not depend on."""
         capture = functools.partial(self._user.try_capture, self._iterator)
-        if left_out := [name for name in self._drawn_before_load if not held.is_saved_by(capture, name)]:
-            logger.warning(_LEFT_OUT, self._user.role, left_out[0])
+        return [name for name in generators if self._held and not self._held.is_saved_by(capture, name)]
 
     def _replay(self, state: State, verify: bool) -> None:
         """Read and discard the saved number of items. Raises `StateError` if there are fewer, or they differ."""

@@ -319,3 +319,58 @@ def test_a_set_epoch_that_the_script_had_called_itself_draws_from_the_scripts_ge
     torch.manual_seed(1)
     again.set_epoch(0)
     assert plain(again) == plain(batches)
+
+
+class DrawsItsOrder(ShufflesItsOrder):
+    def set_epoch(self, epoch):
+        self.epoch, self.order = epoch, random.sample(range(LENGTH), LENGTH)
+
+
+def test_a_look_before_the_repeated_set_epoch_changes_nothing():
+    loader = DataLoader(DrawsItsOrder(), 6)
+    loader.set_epoch(0), list(loader), loader.set_epoch(1)
+    again = resumed(DataLoader(DrawsItsOrder(), 6), loader.state_dict())
+    next(iter(again))
+    again.set_epoch(1)
+    assert plain(again) == plain(loader)
+
+
+class Shifted(list):
+    def __init__(self, shift):
+        super().__init__(range(4))
+        self.shift = shift
+
+    def __getitem__(self, index):
+        return index + self.shift.by
+
+
+class Shift:
+    by = 0
+
+    def __init__(self):
+        self.calls, self.generator = [], random.Random(0)
+
+    def set_epoch(self, epoch):
+        self.calls.append(epoch)
+        self.by = self.generator.randrange(1000)
+
+
+def test_a_part_without_an_epoch_attribute_is_called_once_for_each_epoch():
+    loader = DataLoader(Shifted(Shift()), 2)
+    for _ in loader.epochs(2):
+        list(loader)
+    again = resumed(DataLoader(Shifted(Shift()), 2), loader.state_dict())
+    assert loader.dataset.shift.calls == [0, 1]
+    assert [plain(again) for _ in again.epochs(3)] == [plain(loader) for _ in loader.epochs(3)]
+
+
+def test_a_part_whose_state_is_its_epoch_is_no_cause_on_a_last_batch():
+    class Derived(OrderedWithState):
+        by = property(lambda self: self.order[0])
+
+    def run(state):
+        loader = resumed(DataLoader(Shifted(Derived()), 4, num_workers=1), state)
+        return [(batch.tolist(), loader.state_dict()) for _ in loader.epochs(3) for batch in loader]
+
+    _, (_, state), (third, _) = run({})
+    assert [batch for batch, _ in run(state)] == [third]

@@ -245,3 +245,17 @@ def test_a_prefetcher_that_cannot_read_ahead_says_so():
     root = nodes.Prefetcher(nodes.Mapper(numbers(2), Noise()), 4)
     with pytest.warns(UserWarning, match="does not read ahead.*map_fn/numpy"):
         list(StatefulDataLoader(root, batch_size=None))
+
+
+def test_a_generator_that_the_script_has_restored_stays_as_it_is(caplog):
+    class Jittered(Forgetful):
+        def __iter__(self):
+            self.position, self.loaded = self.loaded or 0, None
+            while True:
+                self.position += 1
+                yield self.draw()
+
+    take(batches := iter(loader := nodes.Loader(nodes.IterableWrapper(stream := Jittered()))), 2)
+    again = resumed(nodes.IterableWrapper(other := Jittered()), loader.state_dict())
+    other.rng.bit_generator.state = stream.rng.bit_generator.state
+    assert take(again, 2) == take(batches, 2) and not caplog.text

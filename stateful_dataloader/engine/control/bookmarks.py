@@ -78,7 +78,8 @@ def return_to(manager: EpochManager, bookmark: Bookmark, settings: Settings) -> 
     # not come from a loaded checkpoint.
     checkpoint = bookmark.checkpoint
     is_untouched = when_left is not None and when_left.snapshots == now.snapshots
-    if is_untouched and (bookmark.loaded or not look.status.state.finished):
+    restores = is_untouched and (bookmark.loaded is not None or not look.status.state.finished)
+    if restores:
         restore_iterated_objects(manager.builder(settings), checkpoint, chosen_epochs)
     else:
         manager.objects.epochs.write(checkpoint.object_epochs | chosen_epochs)
@@ -95,5 +96,6 @@ def return_to(manager: EpochManager, bookmark: Bookmark, settings: Settings) -> 
     rng.restore_program(bookmark.program)
 
     loaded = bookmark.loaded or LoadedCheckpoint.of(checkpoint._replace(skip=0), settings, knows_its_epoch=True)
+    loaded = loaded._replace(is_fresh=loaded.is_fresh and restores)
     epoch = manager.make_loaded_epoch(checkpoint, settings, rng)
     manager.switch_to(epoch, status.back_at(bookmark.status, was_loaded=bookmark.loaded is not None), loaded)

@@ -52,6 +52,8 @@ class LoadedCheckpoint(NamedTuple):
     # If the saved sampler's epoch is above the loaded epoch's number, that counts as asking for the next epoch.
     trusts_saved_set_epoch: bool
     awaits_check: bool = False  # A delivered batch has yet to be made again and compared.
+    # The user has loaded it, and the dataset and the sampler have been changed by no `next(iter(loader))` since.
+    is_fresh: bool = False
     is_empty: bool | None = None  # whether a trial fetch has found no batch left, or None if none was made
 
     @classmethod
@@ -112,7 +114,7 @@ class LoadedCheckpoint(NamedTuple):
         """Whether the saved run had already called `set_epoch(epoch)`, for the epoch that was running or due next."""
         checkpoint = self.checkpoint
         is_next = checkpoint.early_exit is not None and epoch == checkpoint.next_epoch
-        return (is_next or epoch == checkpoint.epoch) and checkpoint.rng.was_last_set(epoch)
+        return self.is_fresh and (is_next or epoch == checkpoint.epoch) and checkpoint.rng.was_last_set(epoch)
 
     def lacks_set_epoch(self, epoch: int) -> bool:
         """Whether it is from the middle of `epoch`, and has no record of a `loader.set_epoch` that drew for it.
@@ -120,7 +122,8 @@ class LoadedCheckpoint(NamedTuple):
         If the objects' `set_epoch` drew random numbers for that epoch, they came from the script's own generators.
         """
         checkpoint = self.checkpoint
-        return not checkpoint.state.finished and epoch == checkpoint.epoch and not checkpoint.rng.has_set_epoch
+        is_inside = self.is_fresh and not checkpoint.state.finished and epoch == checkpoint.epoch
+        return is_inside and not checkpoint.rng.has_set_epoch
 
     def skipped_since(self, current: EpochStatus) -> int:
         """Return how many batches `skip` has asked for since the load."""
@@ -326,8 +329,10 @@ def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
 def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:
     """Whether the saved run may have called the dataset's `set_epoch` in a way that the load has not repeated."""
     state = checkpoint.state
-    # The saved run's `set_epoch` drew random numbers. A mid-epoch load leaves it to the script to repeat that call.
-    if checkpoint.rng.before_set_epoch and not state.finished:
+    # A load inside an epoch leaves it to the script to repeat that call. The load's own call, if the epoch's number
+    # needs one, has other random numbers. And if a `state_dict()` restores the number, there is no call at all.
+    is_in_state = checkpoint.rng.has_set_epoch and objects.dataset.has_state()
+    if not state.finished and (checkpoint.rng.before_set_epoch or is_in_state):
         return objects.epochs.dataset_has_set_epoch()
     # The script may have called `dataset.set_epoch` directly. The loader notices that only if the dataset's epoch
     # attribute changes. So it misses the call if there is no such attribute, or if the epoch is 0, the usual default.

@@ -69,10 +69,11 @@ def load(
     chosen_epochs = manager.objects.epochs.changed_by_user() if is_unused else {}
     rng = manager.rng.fork()
     loaded = LoadedCheckpoint.of(checkpoint, settings, knows_its_epoch)
-    loaded = loaded._replace(awaits_check=state_dict is not None and not loaded.is_used_up)
+    is_users = state_dict is not None
+    loaded = loaded._replace(awaits_check=is_users and not loaded.is_used_up, is_fresh=is_users)
     epoch = manager.make_loaded_epoch(checkpoint, settings, rng)
     pinned_before = manager.status.pinned_checkpoint
-    verifies_now = state_dict is not None and not is_restored_late(checkpoint.state, epoch.builder)
+    verifies_now = is_users and not is_restored_late(checkpoint.state, epoch.builder)
     try:
         if pinned_before is None:
             manager.pin_checkpoint(settings)
@@ -82,17 +83,18 @@ def load(
         manager.stop_passes()
         if was_running:  # Stopping closes a suspended `__iter__`, whose `finally` may have rewound its dataset.
             restore_objects(checkpoint, chosen_epochs, manager.builder(settings))
-        if state_dict is not None and loaded.is_used_up:
+        if is_users and loaded.is_used_up:
             check_between_epochs(checkpoint, manager.builder(settings))
         rng.load(checkpoint.rng, state_dict)
         manager.objects.identity.take_up(checkpoint.identity)
         manager.objects.poll()
         status = manager.status.loaded(checkpoint, is_unused)
         manager.passes.overtake_all_but(epoch)
+        manager.switch_to(epoch, status, loaded, loads=1)
     except BaseException:
-        manager.set_status(manager.status.pinning(pinned_before))
+        if manager.current is not epoch:  # Ctrl-C may have come just after the switch.
+            manager.set_status(manager.status.pinning(pinned_before))
         raise
-    manager.switch_to(epoch, status, loaded, loads=1)
 
 
 def inherit(manager: EpochManager, settings: Settings, copied: CopiedState) -> None:

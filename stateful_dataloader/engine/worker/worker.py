@@ -276,7 +276,9 @@ class Worker(QueueAware):
         # again, and a dataset that shuffles there would shuffle twice.
         is_told = not has_past and (self._context.main is not None or not self._user.was_iterated)
         hides_epoch = read_epoch(self._user.target) is None
-        self._user.write_epoch(None if is_told and hides_epoch else epoch.dataset_epoch, epoch.part_epochs)
+        readable = self._user.parts.read_epochs() if is_told and epoch.part_epochs else epoch.part_epochs
+        part_epochs = {path: number for path, number in epoch.part_epochs.items() if path in readable}
+        self._user.write_epoch(None if is_told and hides_epoch else epoch.dataset_epoch, part_epochs)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()
