@@ -14,12 +14,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...checkpoint.check_batches import for_next_epoch
 from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators
 from ...checkpoint.records import Checkpoint, EarlyExit, EpochState, SamplerState
 from ...checkpoint.worker_state import StateUpdate, WorkerState, after_step, carry_over
-from ...errors import StateError, logger
-from ..messages import Check, FinishedEpoch
+from ...errors import StateError
 from ..order import batching_of
 from ..settings import Settings
 from .builder import EpochBuilder
@@ -278,63 +276,3 @@ def verify_identity(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     if builder.settings.resume != "best_effort":
         raise StateError(_REFUSAL.format(_OTHER_DATA.format(path)))
     builder.warn(f"This resume is not exact: {_OTHER_DATA.format(path)}.")
-
-
-def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
-    """Test that a checkpoint whose epoch has no batch left resumes exactly.
-
-    One batch of that epoch, and the sampler's first indices, are made again and compared with the saved run's.
-    """
-    settings, objects, rng = builder.settings, builder.objects, builder.rng
-    state = checkpoint.state
-    config = state.config
-    if state.is_before_first_epoch or not settings.checks_itself:
-        return
-    if checkpoint.rng.before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
-        logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
-        return
-    saved = state.workers[0].user_state if state.workers else None
-    finished = FinishedEpoch(config.workers_carry_over, saved, _may_lack_set_epoch(checkpoint, objects))
-    check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)
-    has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
-    # Without snapshots, a stateful stream could remake the epoch's first batch only by replaying the epoch before.
-    is_far_back = settings.is_stream and not settings.snapshot_every_n_steps and objects.dataset.has_state()
-    rng.seed_as_in(checkpoint.rng)
-    with rng.kept(), GlobalGenerators().kept(), _in_saved_epoch(state, objects):
-        try:
-            if reader := builder.make_reader(config, state.sampler):
-                reader.check_first_batch(is_left=state.finished or checkpoint.early_exit is not None)
-            if check_batches.first is None or has_other_batches or is_far_back:
-                return
-            with contextlib.closing(builder.make_workers(config)) as workers:
-                idle = [WorkerState(ended=True)] * max(1, config.num_workers)
-                workers.start(idle, builder.epoch_start(config), checks=[Check(check_batches, finished)])
-                workers.supervisor.await_start(settings.timeout or None)
-        except Warning:  # The script has turned warnings into errors.
-            raise
-        except Exception as error:  # If the error is real, the next epoch will meet it again and raise it.
-            logger.warning("This resume is not checked: making a batch again raised %r", error)
-
-
-@contextlib.contextmanager
-def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
-    """Set the dataset and the samplers to the epoch of `state` for the block, if they have moved on from it."""
-    saved = state.config.object_epochs
-    has_moved_on = not saved.items() <= objects.epochs.read().items()
-    with loaded_states_kept(state, objects) if has_moved_on else contextlib.nullcontext(), objects.epochs.kept():
-        objects.epochs.write(saved)
-        yield
-
-
-def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:
-    """Whether the saved run may have called the dataset's `set_epoch` in a way that the load has not repeated."""
-    state = checkpoint.state
-    # A load inside an epoch leaves it to the script to repeat that call. The load's own call, if the epoch's number
-    # needs one, has other random numbers. And if a `state_dict()` restores the number, there is no call at all.
-    is_in_state = checkpoint.rng.has_set_epoch and objects.dataset.has_state()
-    if not state.finished and (checkpoint.rng.before_set_epoch or is_in_state):
-        return objects.epochs.dataset_has_set_epoch()
-    # The script may have called `dataset.set_epoch` directly. The loader notices that only if the dataset's epoch
-    # attribute changes. So it misses the call if there is no such attribute, or if the epoch is 0, the usual default.
-    may_be_default = not (state.config.epoch or objects.dataset.starts_afresh())
-    return any(shown is None or (may_be_default and not shown) for shown in objects.epochs.untold_in_dataset().values())

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 from ...checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState
 from ..settings import Settings
+from .checking import check_between_epochs
 from .epoch import NO_ROLE, Epoch, IfEmpty, LoopRole
 from .lifecycle import LoaderStatus, Phase
 from .loading import (
     LoadedCheckpoint,
     after_break,
-    check_between_epochs,
     is_restored_late,
     loaded_states_kept,
     restore_iterated_objects,
