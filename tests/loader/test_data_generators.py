@@ -17,7 +17,7 @@ from stateful_dataloader.checkpoint import generator_memory
 from stateful_dataloader.checkpoint.generators import GlobalGenerators, elsewhere, is_freshly_seeded
 from tests import data
 from tests.loader.test_scripts import DATASETS, ORDERS, Poisson
-from tests.support import cut, epochs, global_states, plain, resumed, seed_all, take
+from tests.support import cut, epochs, global_states, output_of, plain, resumed, script, seed_all, take
 
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same")
 
@@ -355,3 +355,25 @@ def test_states_are_the_same_through_memory_and_through_the_public_methods(has_m
     assert generators.stamp() != stamp
     generators.write(states)
     assert gaussians() == expected
+
+
+def test_the_garbage_collector_may_drop_an_iterator_while_torch_has_locked_a_generator():
+    source = """
+        import gc, torch
+        from stateful_dataloader import DataLoader
+
+        gc.set_threshold(1, 10**9)
+        for keeps_loader in (True, False):
+            for generator in (torch.default_generator, torch.Generator()):
+                gc.disable()
+                loader = DataLoader(range(8), shuffle=True, generator=generator)
+                cycle = [iter(loader), None if keeps_loader else loader]
+                cycle.append(cycle)
+                next(cycle[0]), torch.rand(1)
+                kept = loader if keeps_loader else None
+                del cycle, loader
+                gc.enable()
+                generator.get_state()  # Up to Python 3.11, the collector starts in here, with the generator locked.
+        print("done")
+    """
+    assert output_of(script(source), timeout=60) == "done\n"

@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from ...errors import StateError
+from ..rng.collector import finalizing
 from ..rng.program import alive
 from ..settings import Settings
 from . import resuming
@@ -173,7 +174,8 @@ class LoaderIterator(Iterator[Any]):
 
 def _drop(controller: Controller, epoch: Epoch, pid: int) -> None:
     if os.getpid() == pid:  # A forked child must not stop its parent's workers.
-        controller.drop(epoch)
+        with finalizing():
+            controller.drop(epoch)
 
 
 # Finding the `zip` or `itertools.cycle` that reads an iterator:

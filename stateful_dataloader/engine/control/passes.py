@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 
 from ...checkpoint.generators import derive_seed
+from ..rng.collector import finalizing
 from . import following
 from .epoch import Epoch
 from .following import Pass
@@ -42,7 +43,8 @@ class Passes:
     def stop_unless_forked(self) -> None:
         """Stop every iterator's workers, except in a forked child, where the workers are its parent's."""
         if os.getpid() == self._pid:
-            self.stop()
+            with finalizing():
+                self.stop()
 
     def described(self, followed: Epoch, generation: int) -> Epoch:
         """Return the `Epoch` that `state_dict()` saves: as a rule `followed`, which the newest iterator reads.

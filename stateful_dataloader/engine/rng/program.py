@@ -29,6 +29,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ...checkpoint.generators import GlobalGenerators, Names, States, differing
+from .collector import may_hold_a_lock
 
 T = TypeVar("T")
 
@@ -115,9 +116,9 @@ class ProgramSide:
         """Put `states` into the global generators for the block, and then put the script's back.
 
         This does nothing if an iterator's states are already in them, or on any thread but the one that built the
-        loader.
+        loader, or inside the garbage collector, where reading torch's generator could hang.
         """
-        if self.is_swapped_out or not self.may_swap:
+        if self.is_swapped_out or not self.may_swap or may_hold_a_lock():
             yield
             return
         program_states = self.generators.read()
