@@ -19,7 +19,8 @@ _OUR_NAMES = (OURS, OTHER)
 
 
 def _batches(loader: Any) -> Iterator[Any]:
-    yield from loader
+    while True:  # Many rounds of a fast row outlast an epoch.
+        yield from loader
 
 
 def _everyone(work: type, workers: int = 2, peers: bool = True) -> Streams:

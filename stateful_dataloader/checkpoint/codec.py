@@ -39,6 +39,7 @@ VERSION = 4
 _RANK_PREFIX = "rank_"
 _PLACEHOLDER = "\0generators"
 _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
+_PLACEHOLDER_JSON = _to_json(_PLACEHOLDER)
 
 
 def encode(saved: Saved) -> dict[str, Any]:
@@ -93,16 +94,27 @@ def _checksum(data: Any) -> int:
     """Return the CRC-32 of `data` as JSON with sorted keys."""
     if type(data) is not dict or not data["generators"]:
         return zlib.crc32(_to_json(data).encode())
-    # The same result, faster. Most of the text is generators, which seldom change between two saves, so their JSON is
-    # cached and spliced in.
-    before, _, after = _to_json(data | {"generators": _PLACEHOLDER}).partition(_to_json(_PLACEHOLDER))
-    generators = _generators_as_json(tuple(data["generators"].items()))
-    return zlib.crc32(after.encode(), zlib.crc32(generators, zlib.crc32(before.encode())))
+    # The same result, faster. Most of the text is the states of generators, which seldom change between two saves. So
+    # they are left out of the JSON, and their cached text is spliced in.
+    large = [tuple(data["generators"].items())]
+    rest = data | {"generators": _PLACEHOLDER}
+    sampler = data.get("state", {}).get("sampler")  # Formats 1 to 3 have other keys.
+    if sampler and sampler["generator"]:
+        large.append(sampler["generator"])
+        rest["state"] = data["state"] | {"sampler": sampler | {"generator": _PLACEHOLDER}}
+    first, *others = _to_json(rest).split(_PLACEHOLDER_JSON)
+    if len(others) != len(large):  # Some text in the state happens to equal the placeholder.
+        return zlib.crc32(_to_json(data).encode())
+    checksum = zlib.crc32(first.encode())
+    for value, after in zip(large, others, strict=True):
+        checksum = zlib.crc32(after.encode(), zlib.crc32(_cached_json(value), checksum))
+    return checksum
 
 
-@functools.lru_cache(maxsize=4)
-def _generators_as_json(items: tuple[tuple[str, str], ...]) -> bytes:
-    return _to_json(dict(items)).encode()
+@functools.lru_cache(maxsize=8)
+def _cached_json(value: str | tuple[tuple[str, str], ...]) -> bytes:
+    """Return the JSON of a string, or of the dict that has these items."""
+    return _to_json(value if isinstance(value, str) else dict(value)).encode()
 
 
 # The outer keys of a state: "format", "version" and "rank_<n>"

@@ -384,14 +384,16 @@ class GlobalGenerators(GeneratorSet):
             return super().read(names)
         if self._memory is None or self._numpy_state._bit_generator is not self._bits:
             return super().read()
-        python, numpy, spare, torch_memory = self._memory
-        memory = python.raw, numpy.raw, spare.raw, torch_memory.raw, self._random.gauss_next
+        live = self._memory, self._random.gauss_next
         last, earlier = self._recent
-        if memory == last[0]:
+        if last[0] == live:  # A `bytearray` compares itself with the live memory, without a copy.
             return last[1]
-        found = earlier if memory == earlier[0] else (memory, self._read_each())
-        if found is not earlier and memory[:4] != (python.raw, numpy.raw, spare.raw, torch_memory.raw):
-            return found[1]  # Another thread drew during the read, so the result must not be cached.
+        found = earlier
+        if earlier[0] != live:
+            copied = tuple(map(bytearray, self._memory))
+            found = (copied, live[1]), self._read_each()
+            if copied != self._memory:
+                return found[1]  # Another thread drew during the read, so the result must not be cached.
         self._recent = found, last
         return found[1]
 
@@ -406,7 +408,7 @@ class GlobalGenerators(GeneratorSet):
         memory, states = self._recent[1]
         if states is wanted and self._memory is not None and self._numpy_state._bit_generator is self._bits:
             python, numpy, spare, _ = self._memory
-            python.raw, numpy.raw, spare.raw, _, self._random.gauss_next = memory
+            (python.raw, numpy.raw, spare.raw, _), self._random.gauss_next = memory
         else:
             self.write({name: wanted[name] for name in ("python", "numpy") if present[name] != wanted[name]})
         if present["torch"] != wanted["torch"]:

@@ -96,7 +96,7 @@ def _collate(is_sent: bool, samples: Sequence[Any]) -> Any:
     if kind is int:
         try:
             numbers = torch.frombuffer(bytearray(struct.pack(f"{len(samples)}q", *samples)), dtype=torch.int64)
-            return numbers if is_sent else numbers.clone()
+            return numbers if is_sent else torch.cat((numbers,))  # a copy, and quicker than `clone()`
         except (struct.error, TypeError):  # Some samples are not integers, or do not fit in 64 bits.
             pass
     return default_collate(samples)  # type: ignore[arg-type]

@@ -88,12 +88,15 @@ class MapFetcher(Fetcher):
         dataset = self._dataset
         cancellation = self._cancellation
         index = None
+        samples = []
         try:
-            samples = [
-                sample if type(sample := dataset[index := each]) is not CoroutineType else self._await(sample)
-                for each in task.indices
-                if not cancellation.requested
-            ]
+            for index in task.indices:
+                if cancellation.requested:
+                    break
+                sample = dataset[index]
+                if type(sample) is CoroutineType:
+                    sample = self._await(sample)
+                samples.append(sample)
         except DATA_ERRORS:
             self.where = f"while loading index {index!r}"
             raise
