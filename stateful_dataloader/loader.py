@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from . import torch_private
 from .arguments import OwnArguments, check_argument, check_before_iterating, check_seed, check_together, show_argument
-from .checkpoint.codec import decode, encode, unseal
+from .checkpoint.codec import decode, encode
 from .checkpoint.migrate import NOT_CHECKED
 from .checkpoint.records import Saved
 from .checkpoint.validation import changes_in_stream, describe_moved_state, validate, with_present_shards
@@ -210,8 +210,10 @@ class StatefulDataLoader(DataLoader[T_co]):
                 f"no checkpoint can be taken: {type(self).__name__}._get_iterator() returns one of torch's iterators, "
                 "whose batches are not counted. Return super()._get_iterator(), or a wrapper around it"
             )
-        state = encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)))
-        self.__unloadable.warn_of(unseal(state)[1]["user"])
+        user: dict[str, Any] = {}
+        state = encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)), user)
+        if user:
+            self.__unloadable.warn_of(user)
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, skip_finished_epoch: bool = False) -> None:

@@ -42,8 +42,9 @@ _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).
 _PLACEHOLDER_JSON = _to_json(_PLACEHOLDER)
 
 
-def encode(saved: Saved) -> dict[str, Any]:
-    user: dict[str, Any] = {}
+def encode(saved: Saved, user: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return the state. Pass an empty dict as `user` to get the values of datasets and samplers that it holds."""
+    user = {} if user is None else user
     if saved.merged:
         key = "ranks"
         data = Items(CHECKPOINT).write(saved.checkpoints, key, user)

@@ -334,16 +334,16 @@ class Record(Field):
             if isinstance(field, Field | SavedAs):
                 self._keys[name], self._fields[name] = field if isinstance(field, SavedAs) else (name, field)
 
-        # Some trainers save after every step. So `write` gets all the required attributes in one call, and then
-        # converts only those that are not JSON data already.
+        # Some trainers save after every step. So `write` gets the attributes in two calls, and then converts only
+        # those that are not JSON data already.
         entries = list(self._entries())
         always = [(key, name, field) for key, name, field in entries if not isinstance(field, IfAny)]
+        optional = [(key, name, field) for key, name, field in entries if isinstance(field, IfAny)]
         self._required_keys = [key for key, _, _ in always]
-        self._get_required = operator.attrgetter(*(name for _, name, _ in always))
+        self._get_required = _getter([name for _, name, _ in always])
         self._to_convert = [(key, field) for key, _, field in always if not field.is_plain]
-        self._optional = [
-            (key, operator.attrgetter(name), field) for key, name, field in entries if isinstance(field, IfAny)
-        ]
+        self._optional = [(key, field) for key, _, field in optional]
+        self._get_optional = _getter([name for _, name, _ in optional])
 
     def _entries(self, prefix: str = "") -> Iterator[tuple[str, str, Field]]:
         """Yield the key, the dotted attribute name and the type of each field in the saved dict."""
@@ -357,9 +357,10 @@ class Record(Field):
         for key, field in self._to_convert:
             if saved[key] is not None:
                 saved[key] = field.write(saved[key], f"{path}/{key}", user)
-        for key, get, field in self._optional:
-            if part := get(value):
-                saved[key] = field.write(part, f"{path}/{key}", user)
+        if self._optional and any(parts := self._get_optional(value)):
+            for (key, field), part in zip(self._optional, parts, strict=True):
+                if part:
+                    saved[key] = field.write(part, f"{path}/{key}", user)
         return saved
 
     def read(self, saved: Any, path: str, source: Source) -> Any:
@@ -384,6 +385,13 @@ class Record(Field):
         for name, record in self._flattened.items():
             attributes[name] = record._read_fields(saved, path, source, known)
         return self._kind(**attributes)
+
+
+def _getter(names: list[str]) -> Callable[[Any], Sequence[Any]]:
+    """Return a function that gets these attributes as a sequence. `attrgetter` does that only for two or more."""
+    if len(names) > 1:
+        return operator.attrgetter(*names)
+    return lambda value: [operator.attrgetter(name)(value) for name in names]
 
 
 def required(mapping: Mapping[str, Any], name: str, path: str) -> Any:
