@@ -37,7 +37,7 @@ FORMAT = "stateful_dataloader"
 VERSION = 4
 
 _RANK_PREFIX = "rank_"
-_PLACEHOLDER = "\0generators"
+_PLACEHOLDER = "\0large"
 _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
 _PLACEHOLDER_JSON = _to_json(_PLACEHOLDER)
 
@@ -51,7 +51,8 @@ def encode(saved: Saved, user: dict[str, Any] | None = None) -> dict[str, Any]:
     else:
         key = "loader"
         data = CHECKPOINT.write(saved.checkpoints[0], key, user)
-    return seal(FORMAT, {"checksum": _checksum(data), key: data, "user": user}, saved.merged)
+    checksum = _checksum(data) if saved.merged else _quick_checksum(data)
+    return seal(FORMAT, {"checksum": checksum, key: data, "user": user}, saved.merged)
 
 
 def decode(state: Any) -> Saved:
@@ -93,29 +94,38 @@ def _require_state(state: Any) -> None:
 
 def _checksum(data: Any) -> int:
     """Return the CRC-32 of `data` as JSON with sorted keys."""
-    if type(data) is not dict or not data["generators"]:
-        return zlib.crc32(_to_json(data).encode())
-    # The same result, faster. Most of the text is the states of generators, which seldom change between two saves. So
-    # they are left out of the JSON, and their cached text is spliced in.
-    large = [tuple(data["generators"].items())]
-    rest = data | {"generators": _PLACEHOLDER}
-    sampler = data.get("state", {}).get("sampler")  # Formats 1 to 3 have other keys.
-    if sampler and sampler["generator"]:
+    return zlib.crc32(_to_json(data).encode())
+
+
+def _quick_checksum(data: dict[str, Any]) -> int:
+    """Return `_checksum(data)` for one loader's state, faster.
+
+    Three fields make up most of the text, and seldom change between two saves. So a placeholder stands for each in the
+    JSON, and their cached text is spliced in.
+    """
+    state = data["state"]
+    large = [state["check_batches"]]  # the fields after "generators", in the order of their keys
+    rest = state | {"check_batches": _PLACEHOLDER}
+    if sampler := state["sampler"]:
         large.append(sampler["generator"])
-        rest["state"] = data["state"] | {"sampler": sampler | {"generator": _PLACEHOLDER}}
-    first, *others = _to_json(rest).split(_PLACEHOLDER_JSON)
+        rest["sampler"] = sampler | {"generator": _PLACEHOLDER}
+    first, second, *others = _to_json(data | {"generators": _PLACEHOLDER, "state": rest}).split(_PLACEHOLDER_JSON)
     if len(others) != len(large):  # Some text in the state happens to equal the placeholder.
-        return zlib.crc32(_to_json(data).encode())
-    checksum = zlib.crc32(first.encode())
+        return _checksum(data)
+    checksum = zlib.crc32(second.encode(), _checksum_with_generators(first, tuple(data["generators"].items())))
     for value, after in zip(large, others, strict=True):
         checksum = zlib.crc32(after.encode(), zlib.crc32(_cached_json(value), checksum))
     return checksum
 
 
-@functools.lru_cache(maxsize=8)
-def _cached_json(value: str | tuple[tuple[str, str], ...]) -> bytes:
-    """Return the JSON of a string, or of the dict that has these items."""
-    return _to_json(value if isinstance(value, str) else dict(value)).encode()
+@functools.lru_cache(maxsize=4)
+def _checksum_with_generators(before: str, generators: tuple[tuple[str, str], ...]) -> int:
+    return zlib.crc32((before + _to_json(dict(generators))).encode())
+
+
+@functools.lru_cache(maxsize=4)
+def _cached_json(text: str | None) -> bytes:
+    return _to_json(text).encode()
 
 
 # The outer keys of a state: "format", "version" and "rank_<n>"

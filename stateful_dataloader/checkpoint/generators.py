@@ -390,7 +390,7 @@ class GlobalGenerators(GeneratorSet):
             return last[1]
         found = earlier
         if earlier[0] != live:
-            copied = tuple(map(bytearray, self._memory))
+            copied: tuple[object, ...] = tuple(map(bytearray, self._memory))
             found = (copied, live[1]), self._read_each()
             if copied != self._memory:
                 return found[1]  # Another thread drew during the read, so the result must not be cached.

@@ -134,13 +134,13 @@ class OrNone(Field):
 
     def __init__(self, field: Field) -> None:
         self.is_plain = field.is_plain
-        self._field = field
+        self.inner = field
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
-        return None if value is None else self._field.write(value, path, user)
+        return None if value is None else self.inner.write(value, path, user)
 
     def read(self, saved: Any, path: str, source: Source) -> Any:
-        return None if saved is None else self._field.read(saved, path, source)
+        return None if saved is None else self.inner.read(saved, path, source)
 
 
 class Later(Field):
@@ -341,7 +341,9 @@ class Record(Field):
         optional = [(key, name, field) for key, name, field in entries if isinstance(field, IfAny)]
         self._required_keys = [key for key, _, _ in always]
         self._get_required = _getter([name for _, name, _ in always])
-        self._to_convert = [(key, field) for key, _, field in always if not field.is_plain]
+        self._to_convert = [
+            (key, field.inner if isinstance(field, OrNone) else field) for key, _, field in always if not field.is_plain
+        ]
         self._optional = [(key, field) for key, _, field in optional]
         self._get_optional = _getter([name for _, name, _ in optional])
 
@@ -355,8 +357,8 @@ class Record(Field):
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
         saved = dict(zip(self._required_keys, self._get_required(value), strict=True))
         for key, field in self._to_convert:
-            if saved[key] is not None:
-                saved[key] = field.write(saved[key], f"{path}/{key}", user)
+            if (part := saved[key]) is not None:
+                saved[key] = field.write(part, f"{path}/{key}", user)
         if self._optional and any(parts := self._get_optional(value)):
             for (key, field), part in zip(self._optional, parts, strict=True):
                 if part:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import zlib
 from typing import NamedTuple
 
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stateful_dataloader import StateError, StatefulDataLoader
-from stateful_dataloader.checkpoint.codec import VERSION
+from stateful_dataloader.checkpoint.codec import _PLACEHOLDER, VERSION, decode, encode
 from stateful_dataloader.checkpoint.migrate.old_keys import OLD_KEYS
 from stateful_dataloader.checkpoint.schema import COUNT, NEVER_SAVED, IfAny, Record, Source
 from tests.fixtures.write_states import CASES, FOLDER, SINCE, record
@@ -90,6 +91,17 @@ class Position(NamedTuple):
     shard: int = 0
     row: int = 0
     cache: object = None
+
+
+@pytest.mark.parametrize("name", ["dataset", _PLACEHOLDER])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_checksum_is_that_of_the_json_whatever_text_the_state_holds(name, shuffle):
+    loader = StatefulDataLoader(range(6), 2, shuffle=shuffle)
+    for _ in loader:
+        saved = decode(loader.state_dict())
+        checkpoint = saved.checkpoints[0]._replace(object_epochs={name: 1})
+        written = body(encode(saved._replace(checkpoints=(checkpoint,))))
+        assert written["checksum"] == zlib.crc32(json.dumps(written["loader"], sort_keys=True).encode())
 
 
 def test_a_format_must_list_exactly_the_attributes_of_its_record():
