@@ -7,6 +7,7 @@ nav:
   - Guides:
       - checkpointing.md
       - libraries.md
+      - torchdata.md
       - streams.md
       - pretraining.md
       - bottlenecks.md
