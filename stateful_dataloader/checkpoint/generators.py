@@ -22,13 +22,14 @@ import random
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from . import generator_memory
-from .generator_memory import KEY_BYTES, SPARE, WORDS, window
+from .generator_memory import KEY_BYTES, SPARE, WORDS, Window, window
 
 States = dict[str, bytes]  # generators' states, by name
 Names = frozenset[str]  # generators' names
@@ -104,9 +105,7 @@ class TorchGenerator:
         self.generator = generator
 
     def read(self) -> bytes:
-        state = self.generator.get_state()
-        # Read the bytes directly, to avoid the call through torch's dispatcher that `.numpy()` would make.
-        return ctypes.string_at(state.data_ptr(), state.nbytes)
+        return _bytes_of(self.generator.get_state())
 
     def write(self, state: bytes) -> None:
         self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -117,6 +116,11 @@ class TorchGenerator:
     def is_freshly_seeded(self) -> bool:
         """Whether the generator has given no number since it was seeded."""
         return self.read() == _fresh_state(self.generator.device, self.generator.initial_seed())
+
+
+def _bytes_of(state: torch.Tensor) -> bytes:
+    # Read the bytes directly, to avoid the call through torch's dispatcher that `.numpy()` would make.
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 @functools.lru_cache(maxsize=8)
@@ -352,6 +356,16 @@ def global_generators() -> dict[str, Generator]:
     return {"python": PythonGenerator(), "numpy": NumpyGenerator(), "torch": TorchGenerator(torch.default_generator)}
 
 
+@dataclass(slots=True)
+class _Reading:
+    """The global generators' states, with the memory that they were read from."""
+
+    states: States
+    memory: tuple[Any, ...] = (None,) * 4  # copies of the memory of torch, Python, NumPy and NumPy's spare Gaussian
+    gauss: float | None = None  # Python's spare Gaussian
+    tensor: Any = None  # torch's state, as `set_state` takes it
+
+
 class GlobalGenerators(GeneratorSet):
     """The three global generators, with fast paths for swapping their states around every batch."""
 
@@ -363,14 +377,12 @@ class GlobalGenerators(GeneratorSet):
         self._random, self._numpy_state = self._python._instance, self._numpy._instance
         self._bits = self._numpy._bits  # Keeps NumPy's bit generator alive while its memory is viewed.
         python, numpy, torch_memory = self._python.memory, self._numpy.memory, generator_memory.of_torch()
-        self._buffer = memoryview(bytearray(len(self._torch.read())))
-        self._tensor = torch.frombuffer(self._buffer, dtype=torch.uint8)  # Reused, since making a tensor is slow.
         self._memory = self._heads = None
-        # The last two results of `read`, newest first, each with its raw memory. Two, because the loader alternates
-        # between the training script's states and the separate states that it keeps for the sampler and dataset.
-        self._recent: tuple[tuple[Any, States], ...] = ((None, {}),) * 2
+        # The last two results of `read`, newest first. Two, because the loader alternates between the training script's
+        # states and the separate states that it keeps for the sampler and dataset.
+        self._recent = (_Reading({}),) * 2
         if python is not None and numpy is not None and torch_memory is not None:
-            self._memory = python, *numpy, torch_memory
+            self._memory = torch_memory, python, *numpy
             self._heads = [
                 window(ctypes.addressof(each), size) for each, size in ((python, 12), (numpy[0], 8), (torch_memory, 32))
             ]
@@ -384,36 +396,44 @@ class GlobalGenerators(GeneratorSet):
             return super().read(names)
         if self._memory is None or self._numpy_state._bit_generator is not self._bits:
             return super().read()
-        live = self._memory, self._random.gauss_next
         last, earlier = self._recent
-        if last[0] == live:  # A `bytearray` compares itself with the live memory, without a copy.
-            return last[1]
+        gauss = self._random.gauss_next
+        if last.memory == self._memory and last.gauss == gauss:  # This compares the live memory without copying it.
+            return last.states
         found = earlier
-        if earlier[0] != live:
-            copied: tuple[object, ...] = tuple(map(bytearray, self._memory))
-            found = (copied, live[1]), self._read_each()
-            if copied != self._memory:
-                return found[1]  # Another thread drew during the read, so the result must not be cached.
+        if earlier.memory != self._memory or earlier.gauss != gauss:
+            found = self._read_changes(last, self._memory, gauss)
+            if found.memory != self._memory:
+                return super().read()  # Another thread drew during the read, so the result must not be cached.
         self._recent = found, last
-        return found[1]
+        return found.states
 
-    def _read_each(self) -> States:
-        return {"python": self._python.read(), "numpy": self._numpy.read(), "torch": self._torch.read()}
+    def _read_changes(self, last: _Reading, live: tuple[Window, ...], gauss: float | None) -> _Reading:
+        """Read the generators that have changed since `last`, and share its objects for the others."""
+        torch_memory, python, numpy, spare = last.memory
+        states, tensor = last.states.copy(), last.tensor
+        if python != live[1] or gauss != last.gauss:
+            python, states["python"] = bytearray(live[1]), self._python.read()
+        if numpy != live[2] or spare != live[3]:
+            numpy, spare, states["numpy"] = bytearray(live[2]), bytearray(live[3]), self._numpy.read()
+        if torch_memory != live[0]:
+            torch_memory, tensor = bytearray(live[0]), torch.default_generator.get_state()
+            states["torch"] = _bytes_of(tensor)
+        return _Reading(states, (torch_memory, python, numpy, spare), gauss, tensor)
 
     def change(self, present: States, wanted: States) -> None:
-        """Move the generators from the states `present` to `wanted`, faster than `write` would.
-
-        It is not thread-safe, because it writes through one shared buffer.
-        """
-        memory, states = self._recent[1]
-        if states is wanted and self._memory is not None and self._numpy_state._bit_generator is self._bits:
-            python, numpy, spare, _ = self._memory
-            (python.raw, numpy.raw, spare.raw, _), self._random.gauss_next = memory
-        else:
-            self.write({name: wanted[name] for name in ("python", "numpy") if present[name] != wanted[name]})
+        """Move the generators from the states `present` to `wanted`. It is quickest if `read` has lately given both."""
+        reading = self._recent[1]
+        live = self._memory
+        if reading.states is not wanted or live is None or self._numpy_state._bit_generator is not self._bits:
+            self.write({name: wanted[name] for name in differing(wanted, present)})
+            return
+        if present["python"] != wanted["python"]:
+            live[1].raw, self._random.gauss_next = reading.memory[1], reading.gauss
+        if present["numpy"] != wanted["numpy"]:
+            live[2].raw, live[3].raw = reading.memory[2:]
         if present["torch"] != wanted["torch"]:
-            self._buffer[:] = wanted["torch"]
-            torch.default_generator.set_state(self._tensor)
+            torch.default_generator.set_state(reading.tensor)
 
     def stamp(self) -> object:
         """Return the first few bytes of each generator. While the result stays equal, no generator has been seeded.

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -76,35 +75,56 @@ def fast_collate(collate_fn: Callable[[Any], Any], is_sent: bool) -> Callable[[A
     functions = torch_private.collate_functions().values()
     is_stock = all(torch_private.is_stock_collate(each) or type(each) is _StackInto for each in functions)
     if collate_fn is default_collate and is_stock and torch.empty(0).is_cpu:
-        return functools.partial(_collate, is_sent)
+        return _FastCollate(is_sent).collate
     return collate_fn
 
 
-def _collate(is_sent: bool, samples: Sequence[Any]) -> Any:
-    """Collate tensors, ints, and plain dicts and tuples directly, and leave all else to `default_collate`."""
-    # Comparing exact types avoids the abstract-class checks that take half the time of a small batch.
-    kind = type(samples[0])
-    if kind is torch.Tensor:
+class _FastCollate:
+    """Collates tensors, ints, and plain dicts and tuples directly, and leaves all else to `default_collate`.
+
+    It reuses a buffer, so each worker needs its own.
+    """
+
+    def __init__(self, is_sent: bool) -> None:
+        self._is_sent = is_sent
+        self._count = 0  # how many ints the buffer holds
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        # Comparing exact types avoids the abstract-class checks that take half the time of a small batch.
         first = samples[0]
-        if get_worker_info() is None and first.layout is torch.strided and not first.is_nested:
-            return torch.stack(samples)  # type: ignore[arg-type]
-        return torch_private.collate_functions()[kind](samples)
-    if kind is dict:
-        return {key: _collate(is_sent, [sample[key] for sample in samples]) for key in samples[0]}
-    if kind is tuple and (columns := _columns(samples)) is not None:
-        return [_collate(is_sent, column) for column in columns]
-    if kind is int:
-        try:
-            numbers = torch.frombuffer(bytearray(struct.pack(f"{len(samples)}q", *samples)), dtype=torch.int64)
-            return numbers if is_sent else torch.cat((numbers,))  # a copy, and quicker than `clone()`
-        except (struct.error, TypeError):  # Some samples are not integers, or do not fit in 64 bits.
-            pass
-    return default_collate(samples)  # type: ignore[arg-type]
+        kind = type(first)
+        if kind is torch.Tensor:
+            if get_worker_info() is None and first.layout is torch.strided and not first.is_nested:
+                return torch.stack(samples)  # type: ignore[arg-type]
+            return torch_private.collate_functions()[kind](samples)
+        if kind is dict:
+            return {key: self.collate([sample[key] for sample in samples]) for key in first}
+        if kind is tuple:
+            try:
+                columns = list(zip(*samples, strict=True))
+            except (TypeError, ValueError):  # The samples' lengths differ, which `default_collate` reports.
+                pass
+            else:
+                for place, column in enumerate(columns):
+                    columns[place] = self.collate(column)
+                return columns
+        if kind is int:
+            if len(samples) != self._count:
+                self._make_buffer(len(samples))
+            try:
+                packed = self._pack(*samples)
+            except (struct.error, TypeError):  # Some samples are not integers, or do not fit in 64 bits.
+                pass
+            else:
+                if self._is_sent:
+                    return torch.frombuffer(bytearray(packed), dtype=torch.int64)
+                self._buffer[:] = packed
+                return torch.cat(self._numbers)  # a copy, and quicker than `clone()`
+        return default_collate(samples)  # type: ignore[arg-type]
 
-
-def _columns(samples: Sequence[Any]) -> list[Any] | None:
-    """Transpose the samples. Return None if their lengths differ, so that `default_collate` reports that."""
-    try:
-        return list(zip(*samples, strict=True))
-    except (TypeError, ValueError):
-        return None
+    def _make_buffer(self, count: int) -> None:
+        self._count = 0  # Ctrl-C may cut this short.
+        self._pack = struct.Struct(f"{count}q").pack
+        self._buffer = memoryview(bytearray(8 * count))
+        self._numbers = (torch.frombuffer(self._buffer, dtype=torch.int64),)
+        self._count = count

@@ -114,7 +114,7 @@ class SeekableReader(SamplerReader):
                 # `drop_last` drops this short batch. Leave its positions unconsumed, since a resume with a smaller
                 # batch size can still use them.
                 return ()
-        self.state = new_record(SamplerState, (stop, undelivered[count:], *state[2:]))
+        self.state = new_record(SamplerState, (stop, undelivered[count:]) + state[2:])  # noqa: RUF005 - quicker
         if self._counter is not None:
             self._counter._set_count(stop)
         if undelivered:

@@ -195,6 +195,8 @@ class DataGenerators:
                 raise
             if after != own:
                 self.advance_to(after, own)
+            elif own is self.own:
+                self.own = after  # The same states, as the objects that `read` returns. Those compare at once.
 
     def swapped_in(self, states: States | None) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the global generators have `states`, or else this iterator's copies of them.
