@@ -17,8 +17,8 @@ MUTANTS = [
     (
         "drop a delta",
         "engine/control/worker_group.py",
-        "if update is not None and reply.worker < len(self.all):",
-        "if update is not None and (self.all[reply.worker].steps != 2 or update.ended):",
+        "if (update := reply.update) is not None:",
+        "if (update := reply.update) is not None and (before.steps != 2 or update.ended):",
         "loader/test_properties.py -k any_cut",
     ),
     (

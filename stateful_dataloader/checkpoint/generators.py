@@ -417,7 +417,7 @@ class GlobalGenerators(GeneratorSet):
         if numpy != live[2] or spare != live[3]:
             numpy, spare, states["numpy"] = bytearray(live[2]), bytearray(live[3]), self._numpy.read()
         if torch_memory != live[0]:
-            torch_memory, tensor = bytearray(live[0]), torch.default_generator.get_state()
+            torch_memory, tensor = bytearray(live[0]), self._torch.generator.get_state()
             states["torch"] = _bytes_of(tensor)
         return _Reading(states, (torch_memory, python, numpy, spare), gauss, tensor)
 
@@ -433,7 +433,7 @@ class GlobalGenerators(GeneratorSet):
         if present["numpy"] != wanted["numpy"]:
             live[2].raw, live[3].raw = reading.memory[2:]
         if present["torch"] != wanted["torch"]:
-            torch.default_generator.set_state(reading.tensor)
+            self._torch.generator.set_state(reading.tensor)
 
     def stamp(self) -> object:
         """Return the first few bytes of each generator. While the result stays equal, no generator has been seeded.

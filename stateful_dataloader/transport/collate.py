@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, cat, stack, strided  # Looking these up in `torch` is slow, since it has a `__getattr__`.
 from torch.utils.data import default_collate, get_worker_info
 
 from .. import torch_private
@@ -93,9 +94,9 @@ class _FastCollate:
         # Comparing exact types avoids the abstract-class checks that take half the time of a small batch.
         first = samples[0]
         kind = type(first)
-        if kind is torch.Tensor:
-            if get_worker_info() is None and first.layout is torch.strided and not first.is_nested:
-                return torch.stack(samples)  # type: ignore[arg-type]
+        if kind is Tensor:
+            if get_worker_info() is None and first.layout is strided and not first.is_nested:
+                return stack(samples)  # type: ignore[arg-type]
             return torch_private.collate_functions()[kind](samples)
         if kind is dict:
             return {key: self.collate([sample[key] for sample in samples]) for key in first}
@@ -119,7 +120,7 @@ class _FastCollate:
                 if self._is_sent:
                     return torch.frombuffer(bytearray(packed), dtype=torch.int64)
                 self._buffer[:] = packed
-                return torch.cat(self._numbers)  # a copy, and quicker than `clone()`
+                return cat(self._numbers)  # a copy, and quicker than `clone()`
         return default_collate(samples)  # type: ignore[arg-type]
 
     def _make_buffer(self, count: int) -> None:

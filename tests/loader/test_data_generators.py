@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import DistributedSampler
 
@@ -355,6 +357,35 @@ def test_states_are_the_same_through_memory_and_through_the_public_methods(has_m
     assert generators.stamp() != stamp
     generators.write(states)
     assert gaussians() == expected
+
+
+DRAWS = {
+    "python": random.random,
+    "python's spare": lambda: random.gauss(0, 1),
+    "numpy": np.random.random,
+    "numpy's spare": np.random.randn,
+    "torch": lambda: torch.rand(()).item(),
+    "torch's spare": lambda: torch.randn(()).item(),
+}
+
+
+@given(st.lists(st.sampled_from(["swap", "swap", "read", *DRAWS]), max_size=40))
+def test_two_sides_that_swap_the_generators_each_draw_as_if_alone(steps):
+    generators = GlobalGenerators()
+    seed_all(0)
+    parked, side, drawn = generators.read(), 0, ([], [])
+    for step in steps:
+        if step == "swap":
+            present = generators.read()
+            generators.change(present, parked)
+            parked, side = present, 1 - side
+        elif step == "read":
+            assert generators.read() == generators.read(["python", "numpy", "torch"])
+        else:
+            drawn[side].append((step, DRAWS[step]()))
+    for numbers in drawn:
+        seed_all(0)
+        assert numbers == [(step, DRAWS[step]()) for step, _ in numbers]
 
 
 def test_the_garbage_collector_may_drop_an_iterator_while_torch_has_locked_a_generator():

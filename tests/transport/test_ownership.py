@@ -101,6 +101,15 @@ def test_a_batch_saves_as_an_ordinary_tensor():
     assert file.tell() < batch.nbytes + 3000
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_each_column_of_ints_keeps_its_values_as_batches_change_size(workers):
+    samples = [(number, {"negative": -number}) for number in range(9)]
+    sizes = [[0, 1], [2, 3], [4, 5, 6], [7], [8, 0]]
+    batches = list(StatefulDataLoader(samples, batch_sampler=sizes, num_workers=workers))
+    assert [numbers.tolist() for numbers, _ in batches] == sizes
+    assert [(-rest["negative"]).tolist() for _, rest in batches] == sizes
+
+
 def test_collating_in_several_threads_of_a_worker():
     def collate(samples):
         sys.setswitchinterval(1e-6)

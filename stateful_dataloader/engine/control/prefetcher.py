@@ -108,7 +108,10 @@ class IndexPrefetcher:
 
     def fill(self) -> None:
         """Pull tasks until enough are in flight. Without workers or threads, that is one."""
-        for _ in range(len(self.tasks), self.usual or 1):
+        if self.usual:
+            for _ in range(len(self.tasks), self.usual):
+                self._pull(self._home)
+        elif not self.tasks:
             self._pull(self._home)
         if self._reach != 0 or self.dispatcher is not None:
             self._reach_further()

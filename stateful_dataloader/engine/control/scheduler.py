@@ -164,11 +164,12 @@ class Scheduler:
                     task, reply = self._go_back_to_turns(prefetcher)
             except TimedOut as error:
                 return FetchError(error)
-            if reply.failure and reply.failure.is_outage:
+            failure = reply.failure
+            if failure and failure.is_outage:
                 # Storage was unreachable, and the error may have ended the stream's generator. Raise, so that the
                 # `Epoch` drops this scheduler and restarts the workers from the last delivered batch.
-                raise reply.failure.take()
-            if reply.evidence is not None and not reply.failure:
+                raise failure.take()
+            if reply.evidence is not None and not failure:
                 self._note_check_batch(task, reply, reply.evidence)
             self._count_reply(task, reply)
             if self._depth:
@@ -176,14 +177,14 @@ class Scheduler:
                     self._ask_stream(reply.worker)
                 else:
                     prefetcher.refill(task, reply, self._batches)
-            if reply.failure:
-                return FetchError(reply.failure.take())
+            if failure:
+                return FetchError(failure.take())
             if reply.skipped or self._failures:
                 self._count_skipped(task, reply)
                 task = task._replace(indices=_without_skipped(task, reply))
-            if reply.samples and self._stager and stage:
-                return self._staged(task, reply)
             if reply.samples:
+                if self._stager and stage:
+                    return self._staged(task, reply)
                 return new_record(Delivery, (reply.batch, task.indices, self.state()))
 
     def skip_tasks(self, batches: int) -> None:

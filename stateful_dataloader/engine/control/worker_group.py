@@ -80,15 +80,15 @@ class WorkerStates:
             self.warn(warning)
 
     def record_step(self, task: Task, reply: Reply) -> None:
-        update = reply.update
-        if reply.worker < len(self.all):
-            self.before = self.all[reply.worker]
-        if update is not None and reply.worker < len(self.all):
-            logged = None if task.indices is None else [task.indices, task.places]
-            before = self.before
-            self.all[reply.worker] = after_step(before, update, logged)
-            if self._duplicates is not None and update.snapshot is not None and not before.mid_epoch:
-                self._duplicates.note(before.generators, update.snapshot.generators, bool(update.snapshot.first_uses))
+        worker = reply.worker
+        if worker < len(self.all):
+            before = self.before = self.all[worker]
+            if (update := reply.update) is not None:
+                logged = None if task.indices is None else [task.indices, task.places]
+                self.all[worker] = after_step(before, update, logged)
+                snapshot = update.snapshot
+                if self._duplicates is not None and snapshot is not None and not before.mid_epoch:
+                    self._duplicates.note(before.generators, snapshot.generators, bool(snapshot.first_uses))
         for warning in reply.warnings:
             self.warn(warning)
 

@@ -68,6 +68,7 @@ class Supervisor:
         """
         self._threads = threads
         self._pool = pool
+        self._is_inline = pool.is_inline
         self._journal = journal
         self._outstanding: list[deque[Task]] = [deque() for _ in range(size)]  # each worker's tasks, oldest first
         # Each worker's uncollected replies, oldest first. For a worker in `_starting`, the first answers its `Start`.
@@ -97,16 +98,16 @@ class Supervisor:
     def collect(self, worker: int | None, timeout: float | None = None) -> tuple[Task, Reply]:
         """Wait for the reply to the worker's oldest outstanding task, and return both. Raises `TimedOut`."""
         # Fast path: an inline worker runs in this thread, so it cannot die, stall or reply before it is asked.
-        if self._pool.is_inline and not self._starting:
+        if self._is_inline and not self._starting:
             assert worker is not None
-            self._arrived[worker].append(self._pool.receive(worker, None))  # type: ignore[arg-type]
-            ready = worker
+            ready, reply = worker, self._pool.receive(worker, None)
+            assert reply is not None
         else:
             deadline = self._deadline(worker, timeout) if timeout else None
             while (ready := self._await_reply(worker, deadline, timeout)) in self._starting:
                 self._collect_start(ready)
+            reply = self._arrived[ready].popleft()
         task = self._outstanding[ready].popleft()
-        reply = self._arrived[ready].popleft()
         if self._journal is not None:
             self._journal.record_step(task, reply)
         if self._restarts.deaths:

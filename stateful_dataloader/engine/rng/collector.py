@@ -15,6 +15,8 @@ from collections.abc import Iterator
 
 
 class _Finalizer(threading.local):
+    """What is known of the finalizer, if any, that the current thread is running."""
+
     is_in_collector = False
 
 

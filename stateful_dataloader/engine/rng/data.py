@@ -181,7 +181,7 @@ class DataGenerators:
         own = self.own if len(self.own) == 3 else program_states | self.own
         try:
             program.is_swapped_out = True
-            if program_states != own:
+            if program_states is not own:
                 generators.change(program_states, own)
             return action(argument)
         finally:
@@ -193,10 +193,11 @@ class DataGenerators:
             except BaseException:  # Ctrl-C must not leave the loader's states in the script's generators.
                 generators.write(program_states)
                 raise
-            if after != own:
-                self.advance_to(after, own)
-            elif own is self.own:
-                self.own = after  # The same states, as the objects that `read` returns. Those compare at once.
+            if after is not own:
+                if after != own:
+                    self.advance_to(after, own)
+                elif own is self.own:
+                    self.own = after  # The same states, as the dict that `read` returns, so that `is` can compare them.
 
     def swapped_in(self, states: States | None) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the global generators have `states`, or else this iterator's copies of them.

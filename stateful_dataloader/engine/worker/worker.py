@@ -135,9 +135,8 @@ class Worker(QueueAware):
         """Make the batch for `task`. An error in the user's code goes into the reply as its `failure`."""
         if not self._has_more:
             return Reply(self._number)
-        maker = self._maker
-        self._snapshotter.before_step(task)
-        stopwatch = self._stopwatch
+        maker, snapshotter, stopwatch = self._maker, self._snapshotter, self._stopwatch
+        snapshotter.before_step(task)
         is_timed = stopwatch.timed_steps_left > 0
         if is_timed != maker.fetcher.is_timed:
             maker.fetcher.time_samples(is_timed)
@@ -164,18 +163,18 @@ class Worker(QueueAware):
             timing = stopwatch.read(fetching, collating, fetcher.durations, maker.is_overlapping)
         elif is_timed:
             stopwatch.end_quick_step()
-        self._has_more = not fetcher.ended
-        if fetcher.iterator is not self._snapshotter.iterator:
+        ended, skipped = fetcher.ended, fetcher.skipped
+        self._has_more = not ended
+        if fetcher.iterator is not snapshotter.iterator:
             # The stream was restored after its last item, so this step has called `iter()` on it again.
-            self._snapshotter.follow(fetcher.iterator)
-        was_faulty = failure is not None or bool(fetcher.skipped)
-        update = self._snapshotter.after_step(FAILED if failure else batch, task, fetcher.ended, was_faulty)
+            snapshotter.follow(fetcher.iterator)
+        was_faulty = failure is not None or bool(skipped)
+        update = snapshotter.after_step(FAILED if failure else batch, task, ended, was_faulty)
         sent = _bytes_in(update) if update else 0
         cost = (fetching, collating, perf_counter() - made, sent)
         if update is not None or (self._context.asked and self._context.asked & _IDENTITY):
             self._depends_on_worker = True
         warnings = self._warnings.take()
-        skipped = fetcher.skipped
         fields = (
             self._number,
             batch,
@@ -187,7 +186,7 @@ class Worker(QueueAware):
             warnings,
             timing,
             self._depends_on_worker,
-            self._snapshotter.evidence,
+            snapshotter.evidence,
             0,
         )
         return new_record(Reply, fields)  # quicker than `Reply(...)`, and this runs for every batch
