@@ -172,7 +172,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__start_engine()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_built = "_StatefulDataLoader__controller" in vars(self)
+        is_built = "_StatefulDataLoader__engine" in vars(self)
         if is_built and self.__arguments.is_adjustable(name):
             self.__check(check_argument, name, value)
         super().__setattr__(name, value)
@@ -403,11 +403,21 @@ class StatefulDataLoader(DataLoader[T_co]):
         resuming.inherit(self.__manager, self.__settings(), state["copied"])
 
     def __start_engine(self, is_copy: bool = False) -> None:
-        self.__controller = Controller(self.__settings(), is_copy=is_copy)
-        self.__manager = self.__controller.manager
+        self.__engine = Controller(self.__settings(), is_copy=is_copy)
         self.__is_bypassed = False  # whether a subclass uses torch's own iterator, whose batches we cannot count
         self.__cycling = loops.OpenEpoch()
         self.__unloadable = UnloadableCheck()
+
+    @property
+    def __controller(self) -> Controller:
+        controller = self.__engine
+        if controller.manager.passes.collected:
+            controller.drop_collected()
+        return controller
+
+    @property
+    def __manager(self) -> EpochManager:
+        return self.__controller.manager
 
     def __twin(self, copies: dict[int, Any]) -> peeking.Twin:
         """Return a throwaway loader of the same class for `peek()`. `copies` maps objects' ids to their copies."""

@@ -411,27 +411,29 @@ class GlobalGenerators(GeneratorSet):
     def _read_changes(self, last: _Reading, live: tuple[Window, ...], gauss: float | None) -> _Reading:
         """Read the generators that have changed since `last`, and share its objects for the others."""
         torch_memory, python, numpy, spare = last.memory
+        live_torch, live_python, live_numpy, live_spare = live
         states, tensor = last.states.copy(), last.tensor
-        if python != live[1] or gauss != last.gauss:
-            python, states["python"] = bytearray(live[1]), self._python.read()
-        if numpy != live[2] or spare != live[3]:
-            numpy, spare, states["numpy"] = bytearray(live[2]), bytearray(live[3]), self._numpy.read()
-        if torch_memory != live[0]:
-            torch_memory, tensor = bytearray(live[0]), self._torch.generator.get_state()
+        if python != live_python or gauss != last.gauss:
+            python, states["python"] = bytearray(live_python), self._python.read()
+        if numpy != live_numpy or spare != live_spare:
+            numpy, spare, states["numpy"] = bytearray(live_numpy), bytearray(live_spare), self._numpy.read()
+        if torch_memory != live_torch:
+            torch_memory, tensor = bytearray(live_torch), self._torch.generator.get_state()
             states["torch"] = _bytes_of(tensor)
         return _Reading(states, (torch_memory, python, numpy, spare), gauss, tensor)
 
     def change(self, present: States, wanted: States) -> None:
         """Move the generators from the states `present` to `wanted`. It is quickest if `read` has lately given both."""
         reading = self._recent[1]
-        live = self._memory
-        if reading.states is not wanted or live is None or self._numpy_state._bit_generator is not self._bits:
+        if reading.states is not wanted or not self._memory or self._numpy_state._bit_generator is not self._bits:
             self.write({name: wanted[name] for name in differing(wanted, present)})
             return
+        _, live_python, live_numpy, live_spare = self._memory
+        _, python, numpy, spare = reading.memory
         if present["python"] != wanted["python"]:
-            live[1].raw, self._random.gauss_next = reading.memory[1], reading.gauss
+            live_python.raw, self._random.gauss_next = python, reading.gauss
         if present["numpy"] != wanted["numpy"]:
-            live[2].raw, live[3].raw = reading.memory[2:]
+            live_numpy.raw, live_spare.raw = numpy, spare
         if present["torch"] != wanted["torch"]:
             self._torch.generator.set_state(reading.tensor)
 

@@ -201,11 +201,9 @@ class Cursor:
             self._write_generators(state)
         else:
             has_own_state = bool(objects.keys() & {"object", "iterator"})
-            # A script that has restored the iterable's generators itself knows best how the iterable uses them.
-            is_scripts = has_own_state and self._drawn_before_load and self._held_are_at(self._drawn_before_load)
-            self._write_generators(state | {"held": {}} if is_scripts else state)
+            self._write_generators(state)
             # Some iterables show a generator in their state only before a load, and others only after `iter()`.
-            left_out = self._left_out(self._drawn_before_load) if has_own_state and not is_scripts else []
+            left_out = self._left_out(self._drawn_before_load) if has_own_state else []
             with _globals_at(state["global_draws"]), busy_is_progress():
                 self._load_object(objects)
                 self._iterate()
@@ -265,9 +263,6 @@ class Cursor:
         self._generators.write(state["generators"])
         if self._held:
             self._held.write(state.get("held", {}))
-
-    def _held_are_at(self, states: States) -> bool:
-        return self._held is not None and states.items() <= self._held.read().items()
 
     def _left_out(self, generators: Iterable[str]) -> list[str]:
         """Return those of the named `generators` that the iterable's `state_dict()` does not depend on."""

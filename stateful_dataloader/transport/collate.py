@@ -126,6 +126,7 @@ class _FastCollate:
     def _make_buffer(self, count: int) -> None:
         self._count = 0  # Ctrl-C may cut this short.
         self._pack = struct.Struct(f"{count}q").pack
-        self._buffer = memoryview(bytearray(8 * count))
-        self._numbers = (torch.frombuffer(self._buffer, dtype=torch.int64),)
+        if not self._is_sent:
+            self._buffer = memoryview(bytearray(8 * count))
+            self._numbers = (torch.frombuffer(self._buffer, dtype=torch.int64),)
         self._count = count

@@ -4,13 +4,14 @@ import itertools
 import multiprocessing
 import os
 import random
+import signal
 
 import pytest
 import torch
 
 from stateful_dataloader import DataLoader, ResumeWarning
 from tests.distributed.support import on_ranks
-from tests.support import plain, resumed, seed_all, through_disk
+from tests.support import plain, resumed, seed_all, take, through_disk
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
 
@@ -335,6 +336,45 @@ def test_a_look_before_the_repeated_set_epoch_changes_nothing():
     assert plain(again) == plain(loader)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("calls", ["look", "set look", "look set", "set look set"])
+@pytest.mark.parametrize("batches", [0, 2])
+def test_a_look_after_the_load_never_has_a_saved_list_shuffled_again(workers, calls, batches):
+    loader = DataLoader(ShufflesItsOrder(), 2, num_workers=workers)
+    loader.set_epoch(0), list(loader), loader.set_epoch(1)
+    rest = iter(loader) if batches else loader
+    if batches:
+        take(rest, batches)
+    again = resumed(DataLoader(ShufflesItsOrder(), 2, num_workers=workers), loader.state_dict())
+    for call in calls.split():
+        next(iter(again)) if call == "look" else again.set_epoch(1)
+    assert plain(again) == plain(rest)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_look_before_the_next_epoch_is_named_has_it_shuffled_once(workers):
+    loader = DataLoader(ShufflesItsOrder(), 2, num_workers=workers)
+    loader.set_epoch(0), list(loader)
+    again = resumed(DataLoader(ShufflesItsOrder(), 2, num_workers=workers), loader.state_dict())
+    next(iter(again))
+    loader.set_epoch(1), again.set_epoch(1)
+    assert plain(again) == plain(loader)
+
+
+def test_a_look_at_start_up_leaves_the_look_in_each_epoch_to_count():
+    def run(state):
+        torch.manual_seed(0)
+        loader = resumed(DataLoader(range(LENGTH), 2, shuffle=True), state)
+        first = loader.epoch
+        next(iter(loader))
+        for epoch in range(first, 3):
+            loader.set_epoch(epoch), next(iter(loader))
+            yield plain(loader), loader.state_dict()
+
+    (_, state), *later = run({})
+    assert [batches for batches, _ in run(state)] == [batches for batches, _ in later]
+
+
 class Shifted(list):
     def __init__(self, shift):
         super().__init__(range(4))
@@ -362,6 +402,51 @@ def test_a_part_without_an_epoch_attribute_is_called_once_for_each_epoch():
     again = resumed(DataLoader(Shifted(Shift()), 2), loader.state_dict())
     assert loader.dataset.shift.calls == [0, 1]
     assert [plain(again) for _ in again.epochs(3)] == [plain(loader) for _ in loader.epochs(3)]
+
+
+class ByEpoch:
+    by = 0
+
+    def set_epoch(self, epoch):
+        self.by = 100 * epoch
+
+
+def rebuild_shift(worker):
+    torch.utils.data.get_worker_info().dataset.shift = ByEpoch()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_part_that_worker_init_fn_builds_anew_gets_its_epoch(persistent):
+    options = {"num_workers": 1, "worker_init_fn": rebuild_shift, "persistent_workers": persistent}
+    loader = DataLoader(Shifted(ByEpoch()), 4, **options)
+    loader.set_epoch(1)
+    assert [plain(loader)[0][0] for _ in loader.epochs(3)] == [100, 200]
+
+
+class ShowsItsProcess(ByEpoch):
+    def __init__(self):
+        self.part = ByEpoch()
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.by + self.part.by, os.getpid()
+
+
+class HoldsAPart(ShowsItsProcess):
+    set_epoch = None
+
+
+@pytest.mark.parametrize("kind", [ShowsItsProcess, HoldsAPart])
+def test_a_replaced_worker_finishes_its_epoch_though_the_next_is_set(kind):
+    loader = DataLoader(kind(), None, num_workers=1)
+    loader.set_epoch(1)
+    _, pid = next(batches := iter(loader))
+    loader.set_epoch(2)
+    os.kill(pid, signal.SIGKILL)
+    shifts, pids = zip(*batches, strict=True)
+    assert shifts == (100,) * 11 and pids[-1] != pid
 
 
 def test_a_part_whose_state_is_its_epoch_is_no_cause_on_a_last_batch():

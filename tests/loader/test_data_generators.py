@@ -1,6 +1,8 @@
 """The data has generators of its own, which give torch's numbers for as long as nothing else draws."""
 
 import contextlib
+import gc
+import os
 import queue
 import random
 import threading
@@ -18,8 +20,9 @@ from stateful_dataloader import DataLoader, ResumeWarning
 from stateful_dataloader.checkpoint import generator_memory
 from stateful_dataloader.checkpoint.generators import GlobalGenerators, elsewhere, is_freshly_seeded
 from tests import data
+from tests.engine.test_signals import is_gone
 from tests.loader.test_scripts import DATASETS, ORDERS, Poisson
-from tests.support import cut, epochs, global_states, output_of, plain, resumed, script, seed_all, take
+from tests.support import cut, epochs, eventually, global_states, output_of, plain, resumed, script, seed_all, take
 
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same")
 
@@ -390,21 +393,74 @@ def test_two_sides_that_swap_the_generators_each_draw_as_if_alone(steps):
 
 def test_the_garbage_collector_may_drop_an_iterator_while_torch_has_locked_a_generator():
     source = """
-        import gc, torch
+        import gc, itertools, torch
         from stateful_dataloader import DataLoader
 
+        class SavesTheGenerator(list):
+            def state_dict(self):
+                return {"rng": torch.get_rng_state()}
+
+            def load_state_dict(self, state):
+                pass
+
         gc.set_threshold(1, 10**9)
-        for keeps_loader in (True, False):
-            for generator in (torch.default_generator, torch.Generator()):
-                gc.disable()
-                loader = DataLoader(range(8), shuffle=True, generator=generator)
-                cycle = [iter(loader), None if keeps_loader else loader]
-                cycle.append(cycle)
-                next(cycle[0]), torch.rand(1)
-                kept = loader if keeps_loader else None
-                del cycle, loader
-                gc.enable()
-                generator.get_state()  # Up to Python 3.11, the collector starts in here, with the generator locked.
+        generators = torch.default_generator, torch.Generator()
+        for generator, kind, looks, keeps in itertools.product(generators, (list, SavesTheGenerator), (0, 1), (0, 1)):
+            gc.disable()
+            loader = DataLoader(kind(range(8)), shuffle=True, generator=generator)
+            cycle = [iter(loader), None if keeps else loader]
+            cycle.append(cycle)
+            next(cycle[0]), next(cycle[0]), torch.rand(1), looks and next(iter(loader))
+            kept = loader if keeps else None
+            del cycle, loader
+            gc.enable()
+            generator.get_state()  # Up to Python 3.11, the collector starts in here, with the generator locked.
+            assert kept is None or kept.progress.batches == 2
         print("done")
     """
     assert output_of(script(source), timeout=60) == "done\n"
+
+
+class CountsItsLoops(torch.utils.data.IterableDataset):
+    loops = 0
+
+    def __iter__(self):
+        try:
+            yield from range(10 * self.loops, 10 * self.loops + 3)
+        finally:
+            self.loops += 1
+            random.random()
+
+    def state_dict(self):
+        return {"loops": self.loops}
+
+    def load_state_dict(self, state):
+        self.loops = state["loops"]
+
+
+def test_a_look_that_the_garbage_collector_frees_is_undone_like_any_other():
+    loader = DataLoader(CountsItsLoops(), None)
+    list(loader)
+    again = resumed(DataLoader(CountsItsLoops(), None), loader.state_dict())
+    cycle = [iter(again)]
+    cycle.append(cycle)
+    next(cycle[0])
+    before = global_states()
+    del cycle
+    gc.collect()
+    again.state_dict()
+    assert global_states() == before
+    assert list(again) == [10, 11, 12]
+
+
+def test_workers_end_as_soon_as_the_garbage_collector_frees_their_iterator():
+    loader = DataLoader(
+        range(100), collate_fn=lambda samples: os.getpid(), num_workers=1, multiprocessing_context="fork"
+    )
+    cycle = [iter(loader)]
+    cycle.append(cycle)
+    worker = next(cycle[0])
+    del cycle
+    gc.collect()
+    assert eventually(lambda: is_gone(worker))
+    assert loader.progress.batches == 1

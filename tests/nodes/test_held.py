@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from stateful_dataloader import ResumeWarning, StateError, StatefulDataLoader, nodes
+from stateful_dataloader.errors import ShardUnavailable
 from stateful_dataloader.sampler import StatefulDistributedSampler
 from tests.nodes.parts import cut, numbers, resumed, take
 from tests.support import through_disk
@@ -247,15 +248,35 @@ def test_a_prefetcher_that_cannot_read_ahead_says_so():
         list(StatefulDataLoader(root, batch_size=None))
 
 
-def test_a_generator_that_the_script_has_restored_stays_as_it_is(caplog):
-    class Jittered(Forgetful):
-        def __iter__(self):
-            self.position, self.loaded = self.loaded or 0, None
-            while True:
-                self.position += 1
-                yield self.draw()
+class ShufflesAsItStarts:
+    def __init__(self, outage_at=None):
+        self.rng, self.position, self.loaded, self.outage_at = random.Random(0), 0, 0, outage_at
 
-    take(batches := iter(loader := nodes.Loader(nodes.IterableWrapper(stream := Jittered()))), 2)
-    again = resumed(nodes.IterableWrapper(other := Jittered()), loader.state_dict())
-    other.rng.bit_generator.state = stream.rng.bit_generator.state
-    assert take(again, 2) == take(batches, 2) and not caplog.text
+    def __iter__(self):
+        order = self.rng.sample(range(10), 10)
+        self.position, self.loaded = self.loaded, 0
+        while self.position < 10:
+            if self.position == self.outage_at:
+                self.outage_at = None
+                raise ShardUnavailable("down")
+            self.position += 1
+            yield order[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.loaded = state["position"]
+
+
+@pytest.mark.parametrize("has_outage", [False, True])
+def test_a_shuffle_is_repeated_on_the_object_that_has_made_it(has_outage):
+    loader = nodes.Loader(nodes.IterableWrapper(ShufflesAsItStarts(4 if has_outage else None)))
+    head = take(items := iter(loader), 4)
+    if has_outage:
+        with pytest.raises(ShardUnavailable):
+            next(items)
+    else:
+        loader.load_state_dict(loader.state_dict())
+        items = iter(loader)
+    assert head + list(items) == list(ShufflesAsItStarts())

@@ -96,6 +96,7 @@ def return_to(manager: EpochManager, bookmark: Bookmark, settings: Settings) -> 
     rng.restore_program(bookmark.program)
 
     loaded = bookmark.loaded or LoadedCheckpoint.of(checkpoint._replace(skip=0), settings, knows_its_epoch=True)
-    loaded = loaded._replace(is_fresh=loaded.is_fresh and restores)
+    if not restores and status.pending_set_epoch is not None:
+        loaded = loaded._replace(is_fresh=False)
     epoch = manager.make_loaded_epoch(checkpoint, settings, rng)
     manager.switch_to(epoch, status.back_at(bookmark.status, was_loaded=bookmark.loaded is not None), loaded)

@@ -157,7 +157,7 @@ class EpochBuilder:
         else:  # An epoch that began with `num_workers=0` must finish in this process, whose generators it draws from.
             local = make_local_worker(worker_config, self.objects.dataset, self.rng, self._maker_class())
             pool = InlinePool([local])
-        states = WorkerStates(self.warn, self._duplicates(config))
+        states = WorkerStates(self.warn, self._duplicates(config), self.objects.epochs.read)
         count = max(1, config.num_workers)
         settings = self.settings
         supervisor = Supervisor(

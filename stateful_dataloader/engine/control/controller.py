@@ -24,6 +24,7 @@ from typing import Any
 
 from ...checkpoint.records import Checkpoint
 from ...errors import StateError
+from ..rng.collector import may_hold_a_lock
 from ..rng.main import MainRng
 from ..settings import Settings
 from . import bookmarks, following, resuming, starting
@@ -124,6 +125,10 @@ class Controller:
             current = manager.current
         if is_later or current.given > 1 or current.status.state.finished:
             self.bookmark = None
+        elif current.is_dropped and self.next_opening() is Opening.AGAIN:
+            # The next `iter(loader)` would undo this `next(iter(loader))`, and then call `set_epoch` a second time,
+            # which may shuffle twice. So undo it now.
+            self._undo_look(current.settings)
         if is_later and self._looks_capped_again():
             manager.warn.log(_LEFT_AGAIN)
         resuming.set_epoch(manager, epoch)
@@ -338,7 +343,25 @@ class Controller:
         manager.passes.note_zip_end(iterator_id, manager.current)
 
     def drop(self, epoch: Epoch) -> None:
-        """Note that the iterator of `epoch` is gone. If `state_dict()` described `epoch`, it goes on doing so."""
+        """Note that the iterator of `epoch` is gone. If `state_dict()` described `epoch`, it goes on doing so.
+
+        That reads and sets generators, which could hang inside the garbage collector. There only the workers are
+        stopped, and the rest waits for `drop_collected`, as if the collector had run later.
+        """
+        if may_hold_a_lock():
+            self.manager.passes.collected.append(epoch)
+            epoch.close_workers(is_last_use=False)
+        else:
+            self._drop(epoch)
+
+    def drop_collected(self) -> None:
+        """Finish what `drop` has put off. The loader calls this whenever it is used."""
+        collected = self.manager.passes.collected
+        with self.manager.lock:
+            while collected:
+                self._drop(collected.pop(0))
+
+    def _drop(self, epoch: Epoch) -> None:
         if not epoch.is_followed and epoch is self.manager.described_epoch:
             self._follow(epoch)
         epoch.drop()
@@ -376,11 +399,7 @@ class Controller:
             self._cycles_iterator_id = manager.last_iterator_id
             self._expects_cycle = False
         if opening is Opening.AGAIN:
-            bookmark, free_looks = self.bookmark, self._free_looks
-            assert bookmark is not None
-            self._return_to(bookmark, settings)
-            # `_return_to` repeats the script's `set_epoch`, which may have cleared the bookmark.
-            self.bookmark, self._free_looks = bookmark, free_looks - 1
+            self._undo_look(settings)
             return
         if (current.given or current.status.state.finished) and not manager.is_loaded:
             self._free_looks, self._is_first_pass = 0, False
@@ -441,6 +460,14 @@ class Controller:
             # `epochs()`. The resumed script will repeat them, so they must be undone too.
             self._free_looks += state.config.variant
         self.bookmark = bookmarks.make_bookmark(self.manager, checkpoint, rng)
+
+    def _undo_look(self, settings: Settings) -> None:
+        """Undo one of the `next(iter(loader))` calls that do not count."""
+        bookmark, free_looks = self.bookmark, self._free_looks
+        assert bookmark is not None
+        self._return_to(bookmark, settings)
+        # `_return_to` repeats the script's `set_epoch`, which may have cleared the bookmark.
+        self.bookmark, self._free_looks = bookmark, free_looks - 1
 
     def _return_to(self, bookmark: Bookmark, settings: Settings) -> None:
         """Undo all iteration since the bookmark, and repeat any `set_epoch` and `skip` that the script called after."""

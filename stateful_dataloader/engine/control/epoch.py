@@ -29,7 +29,6 @@ from ...checkpoint.records import Checkpoint, EpochState
 from ...errors import logger
 from ...protocols import is_stateful
 from ..order import Batching, IteratedReader
-from ..rng.collector import may_hold_a_lock
 from ..user_state.changes import LONGEST_WATCHED, ContentsWatch
 from .builder import EpochBuilder
 from .following import Pass
@@ -327,7 +326,6 @@ class Epoch(Iterator[Any]):
         if self.rng.data is not None:
             self.rng.data.leave_epoch()
         should_note = self._may_be_undone and self.is_followed and not self.status.state.finished
-        should_note = should_note and not may_hold_a_lock()  # `read_shared` reads torch's generators.
         # After just one batch, `shared_when_left` is from that batch. If the script has changed the dataset or the
         # sampler since, do not update it. An undo of this iterator then sees a difference, and keeps the change.
         should_note = should_note and (self.given != 1 or self.shared_when_left == self.read_shared())
@@ -335,6 +333,15 @@ class Epoch(Iterator[Any]):
             self.stop()
         if should_note:
             self.shared_when_left = self.read_shared()
+
+    def close_workers(self, is_last_use: bool) -> None:
+        """Stop the workers without reading a generator or the user's objects, for use inside the garbage collector.
+
+        Unless `is_last_use`, `drop` is still to come, and needs persistent workers and a dataset in this process.
+        """
+        scheduler = self._scheduler
+        if scheduler and (is_last_use or (scheduler.config.num_workers and not self._keeps_workers(scheduler))):
+            scheduler.close()
 
     def skip(self, batches: int) -> None:
         self.status = self.status.skipping(batches)

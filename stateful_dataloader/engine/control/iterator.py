@@ -22,7 +22,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from ...errors import StateError
-from ..rng.collector import finalizing
 from ..rng.program import alive
 from ..settings import Settings
 from . import resuming
@@ -174,8 +173,7 @@ class LoaderIterator(Iterator[Any]):
 
 def _drop(controller: Controller, epoch: Epoch, pid: int) -> None:
     if os.getpid() == pid:  # A forked child must not stop its parent's workers.
-        with finalizing():
-            controller.drop(epoch)
+        controller.drop(epoch)
 
 
 # Finding the `zip` or `itertools.cycle` that reads an iterator:

@@ -50,7 +50,8 @@ class LoadedCheckpoint(NamedTuple):
     # If the saved sampler's epoch is above the loaded epoch's number, that counts as asking for the next epoch.
     trusts_saved_set_epoch: bool
     awaits_check: bool = False  # A delivered batch has yet to be made again and compared.
-    # The user has loaded it, and the dataset and the sampler have been changed by no `next(iter(loader))` since.
+    # Whether the dataset's and the sampler's states are still from the user's `load_state_dict`, so that repeating the
+    # saved run's `set_epoch` must not change them. A `set_epoch` after the first batch ends that.
     is_fresh: bool = False
     is_empty: bool | None = None  # whether a trial fetch has found no batch left, or None if none was made
 
@@ -217,7 +218,9 @@ def restore_objects(
 def restore_iterated_objects(builder: EpochBuilder, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
     """Restore only what iterating changes in this process: the sampler, and the dataset if there are no workers."""
     state = checkpoint.state._replace(config=checkpoint.state.config._replace(main_dataset_state=None))
-    restore_objects(checkpoint._replace(state=state), chosen, builder)
+    # The restore may call `set_epoch` on a dataset that only the workers have read, which must not change its state.
+    with loaded_states_kept(EpochState(checkpoint.state.config), builder.objects):
+        restore_objects(checkpoint._replace(state=state), chosen, builder)
 
 
 def _repeat_set_epoch(checkpoint: Checkpoint, builder: EpochBuilder) -> None:

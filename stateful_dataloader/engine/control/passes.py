@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 
 from ...checkpoint.generators import derive_seed
-from ..rng.collector import finalizing
+from ..rng.collector import may_hold_a_lock
 from . import following
 from .epoch import Epoch
 from .following import Pass
@@ -20,6 +20,7 @@ class Passes:
     def __init__(self) -> None:
         self._all: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._pid = os.getpid()
+        self.collected: list[Epoch] = []  # those whose iterator the garbage collector has found, and that await `drop`
         # `followed` is the iterator that `state_dict()` describes. For the last batch that another one gave, this
         # holds: that iterator's number, `followed`'s number, and `followed`'s fetch count at the time.
         self._last_other: tuple[int, int, int] | None = None
@@ -42,9 +43,13 @@ class Passes:
 
     def stop_unless_forked(self) -> None:
         """Stop every iterator's workers, except in a forked child, where the workers are its parent's."""
-        if os.getpid() == self._pid:
-            with finalizing():
-                self.stop()
+        if os.getpid() != self._pid:
+            return
+        if not may_hold_a_lock():
+            self.stop()
+            return
+        for epoch in self:
+            epoch.close_workers(is_last_use=True)
 
     def described(self, followed: Epoch, generation: int) -> Epoch:
         """Return the `Epoch` that `state_dict()` saves: as a rule `followed`, which the newest iterator reads.

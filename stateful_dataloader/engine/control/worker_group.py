@@ -46,7 +46,11 @@ class DuplicateDraws:
 class WorkerStates:
     """Each worker's state as of its last collected reply, which is where a replacement for it starts."""
 
-    def __init__(self, warn: Callable[[str], None], duplicates: DuplicateDraws | None = None) -> None:
+    def __init__(
+        self, warn: Callable[[str], None], duplicates: DuplicateDraws | None, read_epochs: Callable[[], dict[str, int]]
+    ) -> None:
+        """`read_epochs` gives the epochs that the trainer's dataset, and the objects inside it, are now set to."""
+        self._read_epochs = read_epochs
         self.all: list[WorkerState] = []
         # A stream's recent batches, which a replacement worker makes again to check that it has resumed exactly.
         self.check_batches: tuple[CheckBatches, ...] = ()
@@ -69,7 +73,15 @@ class WorkerStates:
         An extra worker under `max_workers` has no state of its own, and gets that of worker 0.
         """
         check = Check(self.check_batches[worker]) if self.check_batches else None
-        return Start(worker, self._epoch, self.all[worker if worker < len(self.all) else 0], check)
+        state = self.all[worker if worker < len(self.all) else 0]
+        # The new worker copies the trainer's dataset, on which the script may already have set the next epoch. The
+        # state has the right number only for objects with an epoch attribute, so add it for the others.
+        epoch, now = self._epoch, self._read_epochs()
+        if state.epoch is None and now.get("dataset") != epoch.dataset_epoch:
+            state = state._replace(epoch=epoch.dataset_epoch)
+        if moved := {path: number for path, number in epoch.part_epochs.items() if now.get(path) != number}:
+            state = state._replace(part_epochs=moved | state.part_epochs)
+        return Start(worker, epoch, state, check)
 
     def record_start(self, reply: Reply) -> None:
         if reply.failure:

@@ -29,7 +29,6 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ...checkpoint.generators import GlobalGenerators, Names, States, differing
-from .collector import may_hold_a_lock
 
 T = TypeVar("T")
 
@@ -116,9 +115,9 @@ class ProgramSide:
         """Put `states` into the global generators for the block, and then put the script's back.
 
         This does nothing if an iterator's states are already in them, or on any thread but the one that built the
-        loader, or inside the garbage collector, where reading torch's generator could hang.
+        loader.
         """
-        if self.is_swapped_out or not self.may_swap or may_hold_a_lock():
+        if self.is_swapped_out or not self.may_swap:
             yield
             return
         program_states = self.generators.read()

@@ -79,6 +79,7 @@ class Worker(QueueAware):
         # Whether another worker might make this one's batches differently. Once true, it stays true.
         self._depends_on_worker = False
         self._is_initialised = False
+        self._rebuilt: set[str] = set()  # the paths of objects with `set_epoch` that `worker_init_fn` has made
         self._has_more = False  # whether an epoch has started, and its data has not run out
         self._must_check_copies = False  # whether `_check_that_copies_differ` is due after the next batch
         if config.num_workers:
@@ -216,8 +217,11 @@ class Worker(QueueAware):
         if epoch.shared_seed is not None:
             self._user.adapters.apply_seed(epoch.shared_seed)
         if is_new and config.num_workers and config.worker_init_fn is not None:
+            before = self._user.search.findings.with_epoch
             config.worker_init_fn(self._id)
             self._user.search.run()
+            now = self._user.search.findings.with_epoch
+            self._rebuilt = {path for path in now if now[path] is not before.get(path)}
         # `asked` holds the worker-info fields that user code has read. Reading `id` normally marks batches as tied to
         # their worker, which disables `max_workers`. Reads in `worker_init_fn` are exempt, since by passing
         # `max_workers` the user says that any worker will do. A copy of a `Partitioned` stream keeps them, as evidence
@@ -270,14 +274,7 @@ class Worker(QueueAware):
         if self._user.waiting:
             with self._context.preserving_own():
                 self._user.renew_waiting_load()
-        # The trainer has already called `set_epoch` on its own dataset, and a fresh copy inherits that. `write_epoch`
-        # skips a dataset whose epoch attribute is right already. Without such an attribute it would call `set_epoch`
-        # again, and a dataset that shuffles there would shuffle twice.
-        is_told = not has_past and (self._context.main is not None or not self._user.was_iterated)
-        hides_epoch = read_epoch(self._user.target) is None
-        readable = self._user.parts.read_epochs() if is_told and epoch.part_epochs else epoch.part_epochs
-        part_epochs = {path: number for path, number in epoch.part_epochs.items() if path in readable}
-        self._user.write_epoch(None if is_told and hides_epoch else epoch.dataset_epoch, part_epochs)
+        self._pass_on_epoch(epoch, has_past)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()
@@ -285,6 +282,23 @@ class Worker(QueueAware):
         self._has_more = True
         self._must_check_copies = self._context.is_partition and self._config.shown_workers > 1
         return update
+
+    def _pass_on_epoch(self, epoch: EpochStart, has_past: bool) -> None:
+        """Call `set_epoch` on the dataset and the objects inside it, unless they have had that call already.
+
+        A second call would make a list that is shuffled there be shuffled twice. `write_epoch` leaves out an object
+        whose epoch attribute is right. This also leaves out one that has no such attribute, if it is the trainer's own
+        object or a new copy of that, since the trainer has called it.
+        """
+        user = self._user
+        dataset_epoch, part_epochs = epoch.dataset_epoch, epoch.part_epochs
+        if not has_past and (self._context.main is not None or not user.was_iterated):
+            if read_epoch(user.target) is None:
+                dataset_epoch = None
+            if part_epochs:
+                paths = user.parts.read_epochs().keys() | self._rebuilt
+                part_epochs = {path: number for path, number in part_epochs.items() if path in paths}
+        user.write_epoch(dataset_epoch, part_epochs)
 
     def _check_that_copies_differ(self) -> None:
         """Raise or warn if a copy of a `Partitioned` stream has made a batch without asking which copy it is.
