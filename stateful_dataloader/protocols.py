@@ -306,14 +306,15 @@ class KeepsParts(Protocol):
     """Marks a dataset that itself saves the states, and sets the epochs, of the objects inside it.
 
     The loader must not do that a second time, so of what is inside such a dataset it saves only the random generators.
-    Implemented by `PipelineDataset`. Looked for by `engine.user_state`; the method is never called.
+    Implemented by `PipelineDataset`. Looked for by `engine.user_state`.
     """
 
-    def _keeps_its_parts(self) -> None: ...
+    def _has_stateful_source(self) -> bool:
+        """Whether it reads an object that has a `state_dict()`, and so may go on from one epoch into the next."""
 
 
-def keeps_its_parts(dataset: object) -> bool:
-    return hasattr(type(dataset), KeepsParts._keeps_its_parts.__name__)
+def keeps_its_parts(dataset: object) -> TypeGuard[KeepsParts]:
+    return hasattr(type(dataset), KeepsParts._has_stateful_source.__name__)
 
 
 class SeedsByRank(Protocol):

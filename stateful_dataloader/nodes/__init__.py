@@ -11,8 +11,9 @@ These random draws resume exactly:
 - the draws of `Shuffler`, `MultiNodeWeightedSampler` and torch's samplers, within one release of torch;
 - draws from a generator that a node's function or a wrapped iterable holds, such as `self.rng`. The log says so
   if that may fail: a `ParallelMapper`'s workers draw from it, it is made only at first use, or the iterable's own
-  `state_dict()` leaves it out. A save warns if it is held both before and after a node that reads ahead. A load sets
-  every generator that the function can reach, so keep the trainer's out of it. A node of your own must save its own;
+  `state_dict()` leaves it out. In a loader's dataset, that last case is found only if the last batch read from the
+  iterable. A save warns if a generator is held both before and after a node that reads ahead. A load sets every
+  generator that the function can reach, so keep the trainer's out of it. A node of your own must save its own;
 - the draws of a `ParallelMapper`'s function: from the global generators with process workers, and from
   `get_worker_info().generator` with thread workers;
 - what a source without `state_dict()` draws from a global generator up to its first item, such as a shuffle at the top

@@ -22,6 +22,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+from ..checkpoint.generators import States
 from ..checkpoint.worker_state import Tallies
 from ..engine.messages import END
 from ..engine.pools import Pool, Supervisor
@@ -29,6 +30,7 @@ from ..errors import DATA_ERRORS, ResumeWarning, StateError, check_integer
 from .base import BaseNode, BuiltinNode, snapshot_of
 from .format import Snapshot, State, thaw
 from .graph import Placement, T, check_node, graph_of, keeping_saved_weights, keeps_saved_weights, mixtures_in
+from .held import Held
 from .tallies import tallies_in
 
 
@@ -43,6 +45,9 @@ class Committed(NamedTuple):
     delivered: int = 0  # every position before this one has been delivered
     ahead: tuple[int, ...] = ()  # later positions that have been delivered out of order
     ended: bool = False  # whether the end of the source has been delivered
+    # In a loader's dataset: the generators inside the source that have moved since its snapshot, as they were then. The
+    # loader saves and restores them as they are now, which is after the items that were read ahead.
+    generators: States = {}  # noqa: RUF012 - never changed in place
 
 
 class Read(NamedTuple):
@@ -132,7 +137,7 @@ class ReadAhead(BuiltinNode[T]):
 
     def _after(self, position: int) -> Committed:
         """Return `_committed` with `position` delivered, and the newest snapshot from before all undelivered items."""
-        source, taken_at, delivered, ahead, _ = self._committed
+        source, taken_at, delivered, ahead, *_ = self._committed
         if ahead or position != delivered:
             done = {position, *ahead}
             while delivered in done:
@@ -141,10 +146,14 @@ class ReadAhead(BuiltinNode[T]):
         else:
             delivered += 1
         assert self._reader is not None
-        snapshots = self._reader.snapshots
-        while snapshots and snapshots[0][0] <= delivered:
-            taken_at, source = snapshots.popleft()
-        return Committed(source, taken_at, delivered, ahead)
+        reader = self._reader
+        while reader.snapshots and reader.snapshots[0][0] <= delivered:
+            taken_at, source, reader.generators = reader.snapshots.popleft()
+        return Committed(source, taken_at, delivered, ahead, False, reader.moved_generators())
+
+    def _held_in_source(self) -> Held | None:
+        """Return the source's generators if this node has to save them, because the source's snapshot does not."""
+        return None
 
     def _demand_order(self) -> None:
         """Make every upstream node deliver in order.
@@ -180,7 +189,10 @@ class ReadAhead(BuiltinNode[T]):
             supervisor.close()
 
     def _save(self) -> dict[str, Snapshot]:
-        return self._committed._asdict() | {"started": self._started}
+        saved = self._committed._asdict() | {"started": self._started}
+        if not self._committed.generators:
+            del saved["generators"]
+        return saved
 
     def _replays(self, state: State) -> bool:
         return bool(state["taken_at"] < state["delivered"] or state["ahead"])
@@ -212,11 +224,14 @@ class ReadAhead(BuiltinNode[T]):
         source = snapshot_of(self.source) if self._lookahead else None
         if state:
             ahead = tuple(state["ahead"])
-            self._committed = Committed(source, state["taken_at"], state["delivered"], ahead, state["ended"])
+            generators = dict(state.get("generators", {}))
+            self._committed = Committed(
+                source, state["taken_at"], state["delivered"], ahead, state["ended"], generators
+            )
         else:
             self._committed = Committed(source)
         interval = self._interval if self._lookahead else 0
-        self._reader = Reader(self.source, self._committed, interval)
+        self._reader = Reader(self.source, self._committed, interval, self._held_in_source())
         self._started = bool(state and state["started"])
         self._in_sync = True
 
@@ -248,11 +263,15 @@ class ReadAhead(BuiltinNode[T]):
 class Reader:
     """Reads the items that `committed` does not list as delivered, and snapshots the source every `interval` items."""
 
-    def __init__(self, source: BaseNode[Any], committed: Committed, interval: int) -> None:
+    def __init__(self, source: BaseNode[Any], committed: Committed, interval: int, held: Held | None) -> None:
         self.position = committed.taken_at
         self.ended = committed.ended
-        # Pairs of a position and the source's snapshot there, until every item before that position is delivered.
-        self.snapshots: deque[tuple[int, Snapshot]] = deque()
+        # A position, with the source's snapshot and `held`'s states there, until every item before it is delivered.
+        self.snapshots: deque[tuple[int, Snapshot, States]] = deque()
+        self.generators: States = {}  # the states of `held` at the node's committed snapshot, from the first read on
+        self._held = held
+        # These are set only at the first read, since the loader sets the generators after it has loaded the pipeline.
+        self._to_rewind = committed.generators if held else None
         self.lock = threading.Lock()  # locked by a thread while it reads the source
         self.dismissed = False  # once set, a thread must leave the source alone
         self._source = source
@@ -292,6 +311,13 @@ class Reader:
         self.position += 1
         return item
 
+    def moved_generators(self) -> States:
+        """Return those of `generators` that have been drawn from since."""
+        if not (self.generators and self._held):
+            return {}
+        now = self._held.read()
+        return {name: state for name, state in self.generators.items() if state != now.get(name)}
+
     def dismiss(self, is_forked: bool) -> None:
         self.dismissed = True
         if is_forked:
@@ -299,6 +325,9 @@ class Reader:
 
     def skip_delivered(self) -> None:
         """Read and discard the items at this position that were delivered before the resume."""
+        if self._to_rewind is not None and self._held:
+            self._held.write(self._to_rewind)
+            self.generators, self._to_rewind = self._held.read(), None
         while self.position < self._delivered or self.position in self._ahead:
             if next(self._source, END) is END:
                 raise StateError(
@@ -310,7 +339,7 @@ class Reader:
     def _advance(self, snapshot: bool = False) -> None:
         self.position += 1
         if snapshot or (self._interval and not self.position % self._interval):
-            self.snapshots.append((self.position, snapshot_of(self._source)))
+            self.snapshots.append((self.position, snapshot_of(self._source), self._held.read() if self._held else {}))
 
 
 def _ignore() -> None:

@@ -66,6 +66,7 @@ class Cursor:
         watch_globals: bool,
         earlier: str | None,
         held: Held | None = None,
+        is_in_dataset: bool = False,
     ) -> None:
         """Prepare to iterate `iterable` once, without calling `iter()` yet.
 
@@ -74,6 +75,8 @@ class Cursor:
             watch_globals: Whether to note the global generators that `iter()` and the first `next()` draw from.
             earlier: How the previous iteration stopped: "ended" at its end, "left" before that, or None if none ran.
             held: The generators inside the iterable, or None if they are not to be saved here.
+            is_in_dataset: Whether a loader saves those generators too. They are then saved here only for a replay,
+                which needs them as they were when this pass began.
         """
         self.steps = 0  # items so far, and errors that the iterator survived
         self.ended = False
@@ -83,7 +86,8 @@ class Cursor:
         self._generators = generators
         self._watch_globals = watch_globals
         self._earlier = earlier
-        self._held = held
+        self.held = held
+        self._is_in_dataset = is_in_dataset
         self._held_at_start: States = {}  # the states of `held` just before `iter()`
         # From a loaded state: the generators in `held` that the saved run had drawn from since `iter()`, as it left
         # them.
@@ -102,6 +106,11 @@ class Cursor:
         # read, and until then their `state_dict()` returns the old state.
         self._loaded: Snapshot = None
         self._reopen_at: dict[str, Snapshot] | None = None  # after a storage outage, the position to reopen at
+
+    @property
+    def _held(self) -> Held | None:
+        """The generators inside the iterable, if this cursor is to save and restore them."""
+        return None if self._is_in_dataset and self._has_state else self.held
 
     def step(self) -> Any:
         """Return the next item, or raise `StopIteration` or the iterable's error."""
@@ -305,7 +314,16 @@ class Cursor:
             snapshot = self._user.try_capture()
             return snapshot and snapshot.thaw()
 
-        BoundaryRestore(self._user.target, functools.partial(self._load_object, objects), show).settle(ended)
+        # The restore reads trial items and compares them, so each trial must draw the same random numbers.
+        held = self.held or Held(self._user.target)
+        before = held.read()
+
+        def load() -> None:
+            held.write(before)
+            self._load_object(objects)
+
+        BoundaryRestore(self._user.target, load, show).settle(ended)
+        held.write(before)
 
 
 def _add_to_checksum(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -> int:

@@ -18,6 +18,7 @@ from ..checkpoint.shards import RETURNED, returned_in
 from ..checkpoint.worker_state import Tallies
 from ..engine.worker.context import get_worker_info, running
 from ..errors import check_integer
+from ..protocols import is_stateful
 from ..streams.ranked import RankedDataset
 from .format import State, root_in, with_header
 from .graph import (
@@ -85,11 +86,13 @@ class PipelineDataset(RankedDataset[T]):
     def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
         return check_state(self.root, root_in(state), is_replayed)
 
-    def _keeps_its_parts(self) -> None:
-        """A marker, never called: the loader must not save the objects inside this dataset or set their epochs.
+    def _has_stateful_source(self) -> bool:
+        """Whether a node wraps an iterable with a `state_dict()`.
 
-        The pipeline's nodes do both themselves.
+        Having this method also tells the loader not to save the objects inside this dataset or set their epochs. The
+        pipeline's nodes do both themselves.
         """
+        return any(is_stateful(getattr(node, "iterable", None)) for node in graph_of(self.root))
 
 
 def _seed_names(root: object) -> Iterator[tuple[Any, tuple[str | int, ...]]]:

@@ -5,7 +5,8 @@
     held.write(states)
 
 They are part of the node's snapshot, so behind a node that reads ahead they are saved as of the last delivered item.
-In a `StatefulDataLoader`'s dataset the nodes leave them out, since that loader saves them itself, also between epochs.
+In a `StatefulDataLoader`'s dataset, that loader saves their present states itself, also between epochs. A node then
+saves only an earlier state that it needs: from the start of a pass that it replays, or from before it read ahead.
 """
 
 from __future__ import annotations

@@ -40,7 +40,7 @@ from ..engine.worker.context import WorkerContext, make_contexts, running
 from ..errors import DATA_ERRORS, Advice, check_integer, logger
 from ..ranks import launched_rank
 from ..transport.staging import Stager
-from .ahead import Committed, Read, ReadAhead, Reader
+from .ahead import Read, ReadAhead, Reader
 from .base import BaseNode, PassClock, call_user_fn, snapshot_of
 from .format import Snapshot, State
 from .graph import Placement, T
@@ -222,6 +222,9 @@ class ParallelMapper(ReadAhead[T]):
             pool = start_processes(factory, workers, self._context)
         return self._start_workers(pool, workers, self.max_worker_restarts)
 
+    def _held_in_source(self) -> Held | None:
+        return Held(self.source) if self._is_in_dataset and self.num_workers else None
+
     def _function(self) -> object:
         return None if self.num_workers else self.map_fn
 
@@ -237,7 +240,13 @@ class ParallelMapper(ReadAhead[T]):
         while delivered in ahead:
             delivered += 1
         later = tuple(other for other in ahead if other > delivered)
-        return saved | Committed(snapshot_of(self.source), position, delivered, later)._asdict()
+        return saved | {
+            "source": snapshot_of(self.source),
+            "taken_at": position,
+            "delivered": delivered,
+            "ahead": later,
+            "ended": False,
+        }
 
     def _restore(self, state: State | None) -> None:
         super()._restore(state)

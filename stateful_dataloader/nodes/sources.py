@@ -30,6 +30,7 @@ from .base import BaseNode, BuiltinNode, PassClock
 from .cursor import Cursor
 from .format import Snapshot, State
 from .graph import Placement, T
+from .held import Held
 from .parallel import ParallelMapper
 
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -119,6 +120,7 @@ class IterableWrapper(BuiltinNode[T]):
                 "Resume with the ranks and workers that it was saved with"
             )
         earlier = self._cursor.leave() if self._cursor and not state else None
+        held = self._cursor.held if self._cursor else None
         self._cursor = None
         self._set_epoch(state)
         inner = _innermost(self.iterable)
@@ -135,14 +137,17 @@ class IterableWrapper(BuiltinNode[T]):
             seed = self._clock.pass_seed() if self._clock.passes else self._clock.seed
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
         own = GeneratorSet({}) if supplies_generator else _generators_of(inner)
-        held = self._hold(None if type(inner) in _PLAIN else self.iterable)
+        if type(inner) in _PLAIN or not self._is_in_dataset:
+            held = self._hold(None if type(inner) in _PLAIN else self.iterable)
+        elif held is None or held.code is not self.iterable:
+            held = Held(self.iterable)
         may_draw = type(inner) not in _PLAIN and type(inner) is not ShardedStream
         self._turn = Turn(*state["turn"]) if state and "turn" in state else self._next_turn
         if self._turn is not None:
             self._next_turn = self._turn._replace(number=self._turn.number + 1)
             if isinstance(iterable, ShardedStream) and sharding_of(iterable):
                 iterable = StreamInTurn(iterable, self._turn, self._clock.seed or 0)
-        self._cursor = Cursor(iterable, own, may_draw, earlier, held)
+        self._cursor = Cursor(iterable, own, may_draw, earlier, held, self._is_in_dataset)
         if state:
             self._cursor.restore(state, self.verify)
 

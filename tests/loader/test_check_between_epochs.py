@@ -423,6 +423,38 @@ def test_a_part_that_worker_init_fn_builds_anew_gets_its_epoch(persistent):
     assert [plain(loader)[0][0] for _ in loader.epochs(3)] == [100, 200]
 
 
+class ShufflesForEachEpoch(list):
+    def __init__(self, is_global):
+        super().__init__(range(12))
+        self.generator = None if is_global else random.Random(0)
+
+    def set_epoch(self, epoch):
+        self[:] = (self.generator or random).sample(range(12), 12)
+
+    def __getitem__(self, index):
+        (self.generator or random).sample(range(12), index)  # The workers' generators drift apart.
+        return super().__getitem__(index)
+
+
+@pytest.mark.filterwarnings("ignore:All workers draw the same")
+@pytest.mark.parametrize("is_global", [True, False])
+def test_persistent_workers_shuffle_in_set_epoch_as_the_trainer_does(is_global):
+    loader = DataLoader(dataset := ShufflesForEachEpoch(is_global), None, num_workers=2, persistent_workers=True)
+    for _ in loader.epochs(3):
+        assert list(loader) == list(dataset)
+
+
+def test_persistent_workers_shuffle_alike_if_set_epoch_is_called_directly():
+    class ShowsItsEpoch(ShufflesForEachEpoch):
+        def set_epoch(self, epoch):
+            super().set_epoch(epoch)
+            self.epoch = epoch
+
+    loader = DataLoader(dataset := ShowsItsEpoch(is_global=True), None, num_workers=2, persistent_workers=True)
+    orders = [dataset.set_epoch(epoch) or tuple(loader) for epoch in range(3)]
+    assert len(set(orders)) == 3 and all(sorted(order) == list(range(12)) for order in orders)
+
+
 class ShowsItsProcess(ByEpoch):
     def __init__(self):
         self.part = ByEpoch()

@@ -280,3 +280,64 @@ def test_a_shuffle_is_repeated_on_the_object_that_has_made_it(has_outage):
         loader.load_state_dict(loader.state_dict())
         items = iter(loader)
     assert head + list(items) == list(ShufflesAsItStarts())
+
+
+def tokens(item):
+    return [int(1000 * item[1])] * 5
+
+
+def noisy_numbers():
+    return nodes.Mapper(numbers(9), Noise())
+
+
+class Shuffles:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.rng.sample(range(3), 3))
+
+
+class GoesOn:
+    """Keeps its position from one pass to the next, and leaves its generator out of its state."""
+
+    def __init__(self):
+        self.rng, self.position = random.Random(0), 0
+
+    def __iter__(self):
+        while self.position < 5:
+            self.position += 1
+            yield self.position, self.rng.random()
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+IN_A_DATASET = {
+    "unbatched": lambda: nodes.Unbatcher(nodes.ParallelMapper(nodes.Batcher(noisy_numbers(), 2), list, 2)),
+    "packed": lambda: nodes.Packer(nodes.ParallelMapper(noisy_numbers(), tokens, 2), 8),
+    "rare snapshots": lambda: nodes.ParallelMapper(noisy_numbers(), list, 1, snapshot_frequency=3),
+    "twice ahead": lambda: nodes.ParallelMapper(nodes.ParallelMapper(noisy_numbers(), list, 1), list, 1),
+    "cycled": lambda: nodes.Header(nodes.Cycler(nodes.IterableWrapper(Shuffles())), 7),
+    "cut short": lambda: nodes.Header(nodes.IterableWrapper(GoesOn()), 3),
+}
+
+
+@pytest.mark.forks
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("name", IN_A_DATASET)
+def test_a_pipeline_in_a_loader_resumes_at_every_cut(name, options):
+    def steps(state):
+        loader = StatefulDataLoader(IN_A_DATASET[name](), None, collate_fn=str, **options)
+        loader.load_state_dict(state)
+        for _ in loader.epochs(2):
+            yield from ((item, loader.state_dict()) for item in loader)
+            yield None, loader.state_dict()
+
+    items, states = zip(*steps({}), strict=True)
+    for place, state in enumerate(states[: items.index(None) + 3], 1):
+        assert tuple(item for item, _ in steps(state)) == items[place:]

@@ -301,6 +301,7 @@ class EpochBuilder:
             shared_seed=config.shared_seed,
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
             part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
+            before_set_epoch=self.rng.before_set_epoch(config.object_epochs.values()),
             shard_count=config.shard_count,
             has_old_read_rules=config.has_old_read_rules,
         )

@@ -125,7 +125,7 @@ class Controller:
             current = manager.current
         if is_later or current.given > 1 or current.status.state.finished:
             self.bookmark = None
-        elif current.is_dropped and self.next_opening() is Opening.AGAIN:
+        elif current.is_dropped and not self._body and self.next_opening() is Opening.AGAIN:
             # The next `iter(loader)` would undo this `next(iter(loader))`, and then call `set_epoch` a second time,
             # which may shuffle twice. So undo it now.
             self._undo_look(current.settings)

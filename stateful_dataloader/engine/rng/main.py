@@ -21,7 +21,7 @@ They have the states of the iterator that `state_dict()` describes. Any other op
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -175,6 +175,11 @@ class MainRng:
         after = self._read_own() | self.private.read()
         moved = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
         self._last_set_epoch = True, epoch, moved
+
+    def before_set_epoch(self, epochs: Collection[int]) -> States:
+        """Return the generators that the last `set_epoch` drew from, as it found them, if it set one of `epochs`."""
+        _, epoch, before = self._last_set_epoch
+        return before if epoch in epochs else {}
 
     def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
         self.private.expect(None)

@@ -36,6 +36,7 @@ from ...checkpoint.fingerprint import chain
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
+from ...protocols import keeps_its_parts
 from ...ranks import process_rank
 from ..failure import describe_indices
 from ..messages import FinishedEpoch
@@ -69,6 +70,10 @@ _SAMPLER_DIFFERS = (
 _MAY_LACK_SET_EPOCH = (
     "This resume may not be exact: a batch of the finished epoch came out differently when it was made again. That is "
     "harmless if the dataset only lacked your script's call of set_epoch(). check_resume() tells."
+)
+_MAY_HAVE_GONE_ON = (
+    "This resume may not be exact: the finished epoch's first batch came out differently when it was made again. That "
+    "is harmless if a source of the pipeline keeps its position from epoch to epoch, as under a Header."
 )
 _SAMPLER_VARIES = (
     "This resume is not exact, by its own check: the sampler gives other indices each time from the same state. The "
@@ -173,7 +178,10 @@ class SelfCheck:
                     # Restore the trainer's dataset even if the check ran on a copy, since a copy shares any read
                     # position that is kept in a global or a closure.
                     self._user.settle(before, after_end=self._config.is_stream)
-            if not is_same and finished.may_lack_set_epoch:
+            target = self._user.target
+            if not is_same and finished.carries_over and keeps_its_parts(target) and target._has_stateful_source():
+                logger.warning(_MAY_HAVE_GONE_ON)
+            elif not is_same and finished.may_lack_set_epoch:
                 logger.warning(_MAY_LACK_SET_EPOCH)
             elif not is_same:
                 self._warn(check_batch)

@@ -11,8 +11,9 @@ from the updates in the replies, and can start any new worker from that.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 
 from ...checkpoint.check_batches import CheckBatches
@@ -298,7 +299,33 @@ class Worker(QueueAware):
             if part_epochs:
                 paths = user.parts.read_epochs().keys() | self._rebuilt
                 part_epochs = {path: number for path, number in part_epochs.items() if path in paths}
-        user.write_epoch(dataset_epoch, part_epochs)
+        if dataset_epoch is not None or part_epochs:
+            with self._drawing_as_the_trainer(epoch):
+                user.write_epoch(dataset_epoch, part_epochs)
+
+    @contextlib.contextmanager
+    def _drawing_as_the_trainer(self, epoch: EpochStart) -> Iterator[None]:
+        """Have a persistent worker's `set_epoch` draw the numbers that the trainer's call drew.
+
+        It may shuffle the samples. If each worker drew its own order, the epoch would repeat some and lose others. If
+        the trainer's numbers are not known, all workers still draw the same ones.
+        """
+        context, private = self._context, self._user.private
+        if context.main is not None or not context.global_names:
+            yield
+            return
+        lent = epoch.before_set_epoch
+        own = {name: state for name, state in private.read().items() if lent.get(name, state) != state}
+        with context.preserving_own():
+            context.seed_for("set_epoch", epoch.number)
+            context.ambient_generators().write(lent)
+            private.write({name: lent[name] for name in own})
+            yield
+        # A generator inside the dataset now stands as a new worker's would. Give it back its own state if no call drew
+        # from it, or if `worker_init_fn` may have seeded it to set the workers apart.
+        now = private.read()
+        may_be_seeded = self._config.worker_init_fn is not None
+        private.write({name: own[name] for name in own if may_be_seeded or now.get(name) == lent[name]})
 
     def _check_that_copies_differ(self) -> None:
         """Raise or warn if a copy of a `Partitioned` stream has made a batch without asking which copy it is.
