@@ -295,7 +295,7 @@ class Shuffles:
         self.rng = random.Random(0)
 
     def __iter__(self):
-        return iter(self.rng.sample(range(3), 3))
+        return iter(self.rng.sample(range(100), 3))
 
 
 class GoesOn:
