@@ -411,7 +411,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     @property
     def __controller(self) -> Controller:
         controller = self.__engine
-        if controller.manager.passes.collected:
+        if controller.collected:
             controller.drop_collected()
         return controller
 

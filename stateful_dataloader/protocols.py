@@ -310,7 +310,7 @@ class KeepsParts(Protocol):
     """
 
     def _has_stateful_source(self) -> bool:
-        """Whether it reads an object that has a `state_dict()`, and so may go on from one epoch into the next."""
+        """Whether it reads an object that has a `state_dict()`, whose position a resume carries into the next epoch."""
 
 
 def keeps_its_parts(dataset: object) -> TypeGuard[KeepsParts]:

@@ -22,7 +22,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from ..checkpoint.generators import States
+from ..checkpoint.generators import States, differing
 from ..checkpoint.worker_state import Tallies
 from ..engine.messages import END
 from ..engine.pools import Pool, Supervisor
@@ -270,6 +270,7 @@ class Reader:
         self.snapshots: deque[tuple[int, Snapshot, States]] = deque()
         self.generators: States = {}  # the states of `held` at the node's committed snapshot, from the first read on
         self._held = held
+        self._drawn = set(committed.generators)  # the generators in `held` that reading the source has drawn from
         # These are set only at the first read, since the loader sets the generators after it has loaded the pipeline.
         self._to_rewind = committed.generators if held else None
         self.lock = threading.Lock()  # locked by a thread while it reads the source
@@ -286,7 +287,7 @@ class Reader:
         if self.ended:
             return Read(position, END)
         try:
-            item = next(self._source)
+            item = self._next_noting_draws()
         except StopIteration:
             self.ended = True
             return Read(position, END)
@@ -311,12 +312,23 @@ class Reader:
         self.position += 1
         return item
 
+    def _next_noting_draws(self) -> Any:
+        """Read an item, and add to `_drawn`. A generator that only later nodes draw from must not be set back."""
+        held = self._held
+        if not held or held.found.keys() <= self._drawn:
+            return next(self._source)
+        before = held.read()
+        try:
+            return next(self._source)
+        finally:
+            self._drawn |= differing(held.read(), before)
+
     def moved_generators(self) -> States:
-        """Return those of `generators` that have been drawn from since."""
+        """Return those of `generators` that the source has drawn from since."""
         if not (self.generators and self._held):
             return {}
-        now = self._held.read()
-        return {name: state for name, state in self.generators.items() if state != now.get(name)}
+        moved = differing(self.generators, self._held.read()) & self._drawn
+        return {name: state for name, state in self.generators.items() if name in moved}
 
     def dismiss(self, is_forked: bool) -> None:
         self.dismissed = True
@@ -329,11 +341,13 @@ class Reader:
             self._held.write(self._to_rewind)
             self.generators, self._to_rewind = self._held.read(), None
         while self.position < self._delivered or self.position in self._ahead:
-            if next(self._source, END) is END:
+            try:
+                self._next_noting_draws()
+            except StopIteration:
                 raise StateError(
                     f"cannot resume: the source ended after {self.position} items, but more had been delivered. "
                     "The data or the pipeline has changed"
-                )
+                ) from None
             self._advance()
 
     def _advance(self, snapshot: bool = False) -> None:

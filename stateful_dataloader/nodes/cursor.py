@@ -323,7 +323,8 @@ class Cursor:
             self._load_object(objects)
 
         BoundaryRestore(self._user.target, load, show).settle(ended)
-        held.write(before)
+        if self._held is None:  # Otherwise the caller sets them, and an older state has them only inside `objects`.
+            held.write(before)
 
 
 def _add_to_checksum(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -> int:

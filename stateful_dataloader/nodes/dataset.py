@@ -87,12 +87,14 @@ class PipelineDataset(RankedDataset[T]):
         return check_state(self.root, root_in(state), is_replayed)
 
     def _has_stateful_source(self) -> bool:
-        """Whether a node wraps an iterable with a `state_dict()`.
+        """Whether a node wraps an iterable with a `state_dict()`, and none reads ahead of the batches.
 
         Having this method also tells the loader not to save the objects inside this dataset or set their epochs. The
         pipeline's nodes do both themselves.
         """
-        return any(is_stateful(getattr(node, "iterable", None)) for node in graph_of(self.root))
+        nodes = list(graph_of(self.root))
+        reads_ahead = any(getattr(node, "_lookahead", 0) for node in nodes)
+        return not reads_ahead and any(is_stateful(getattr(node, "iterable", None)) for node in nodes)
 
 
 def _seed_names(root: object) -> Iterator[tuple[Any, tuple[str | int, ...]]]:

@@ -455,6 +455,38 @@ def test_persistent_workers_shuffle_alike_if_set_epoch_is_called_directly():
     assert len(set(orders)) == 3 and all(sorted(order) == list(range(12)) for order in orders)
 
 
+class SplitsAShuffle(torch.utils.data.IterableDataset):
+    """Relies on `set_epoch` to seed all workers alike."""
+
+    epoch = 0
+
+    def __init__(self, is_global):
+        self.generator = None if is_global else random.Random(0)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        (self.generator or random).seed(epoch)
+
+    def __iter__(self):
+        generator, worker = self.generator or random, torch.utils.data.get_worker_info()
+        for item in generator.sample(range(9), 9)[worker.id :: 2]:
+            generator.random()
+            yield item
+
+
+def repeat_set_epoch(worker):
+    dataset = torch.utils.data.get_worker_info().dataset
+    dataset.set_epoch(dataset.epoch)
+
+
+@pytest.mark.parametrize("is_global", [True, False])
+def test_a_set_epoch_that_seeds_still_steers_persistent_workers(is_global):
+    options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": repeat_set_epoch}
+    loader = DataLoader(SplitsAShuffle(is_global), None, **options)
+    for epoch in loader.epochs(3):
+        assert list(loader) == random.Random(epoch).sample(range(9), 9)
+
+
 class ShowsItsProcess(ByEpoch):
     def __init__(self):
         self.part = ByEpoch()

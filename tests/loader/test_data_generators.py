@@ -6,6 +6,7 @@ import os
 import queue
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -464,3 +465,30 @@ def test_workers_end_as_soon_as_the_garbage_collector_frees_their_iterator():
     gc.collect()
     assert eventually(lambda: is_gone(worker))
     assert loader.progress.batches == 1
+
+
+def test_a_change_to_the_dataset_outlasts_an_iterator_that_was_collected_before_it():
+    loader = DataLoader(dataset := CountsItsLoops(), None)
+    cycle = [iter(loader)]
+    cycle.append(cycle)
+    next(cycle[0]), next(cycle[0])
+    del cycle
+    gc.collect()
+    dataset.loops = 5
+    assert [next(iter(loader)) >= 50 for _ in loader.epochs(1)] == [True]
+
+
+def test_a_collected_iterator_does_not_keep_its_loaders_owner_alive():
+    class Trainer:
+        def collate(self, samples):
+            return samples
+
+    trainer = Trainer()
+    trainer.loader = DataLoader(range(4), collate_fn=trainer.collate)
+    cycle = [iter(trainer.loader)]
+    cycle.append(cycle)
+    next(cycle[0])
+    reference = weakref.ref(trainer)
+    del cycle, trainer
+    gc.collect(), gc.collect()
+    assert reference() is None

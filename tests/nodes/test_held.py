@@ -341,3 +341,24 @@ def test_a_pipeline_in_a_loader_resumes_at_every_cut(name, options):
     items, states = zip(*steps({}), strict=True)
     for place, state in enumerate(states[: items.index(None) + 3], 1):
         assert tuple(item for item, _ in steps(state)) == items[place:]
+
+
+def test_a_generator_that_only_a_later_node_draws_from_is_not_set_back():
+    def build():
+        noise = Noise()
+        ahead = nodes.ParallelMapper(nodes.Mapper(numbers(9), functools.partial(ignoring, noise)), abs, 1)
+        return StatefulDataLoader(nodes.Mapper(ahead, noise), None, resume="state")
+
+    take(items := iter(loader := build()), 4)
+    again = build()
+    again.load_state_dict(loader.state_dict())
+    assert list(again) == list(items)
+
+
+def test_a_source_that_was_read_ahead_of_an_epochs_end_is_warned_of():
+    def build():
+        return StatefulDataLoader(nodes.Header(nodes.ParallelMapper(nodes.IterableWrapper(GoesOn()), list, 1), 1), None)
+
+    list(loader := build())
+    with pytest.warns(ResumeWarning, match="not exact"):
+        build().load_state_dict(loader.state_dict())

@@ -77,6 +77,7 @@ class Controller:
 
     def __init__(self, settings: Settings, next_epoch: int = 0, is_copy: bool = False) -> None:
         self.manager = EpochManager(settings, next_epoch, is_copy)
+        self.collected: list[Epoch] = []  # those whose iterator the garbage collector has freed; see `drop`
 
         # A checkpoint to go back to, in order to undo a `next(iter(loader))`. It is taken at the first `iter(loader)`
         # after the loader is built, loaded or set to a later epoch.
@@ -349,22 +350,21 @@ class Controller:
         stopped, and the rest waits for `drop_collected`, as if the collector had run later.
         """
         if may_hold_a_lock():
-            self.manager.passes.collected.append(epoch)
+            self.collected.append(epoch)
             epoch.close_workers(is_last_use=False)
         else:
-            self._drop(epoch)
+            self._drop(epoch, is_late=False)
 
     def drop_collected(self) -> None:
         """Finish what `drop` has put off. The loader calls this whenever it is used."""
-        collected = self.manager.passes.collected
         with self.manager.lock:
-            while collected:
-                self._drop(collected.pop(0))
+            while self.collected:
+                self._drop(self.collected.pop(0), is_late=True)
 
-    def _drop(self, epoch: Epoch) -> None:
+    def _drop(self, epoch: Epoch, is_late: bool) -> None:
         if not epoch.is_followed and epoch is self.manager.described_epoch:
             self._follow(epoch)
-        epoch.drop()
+        epoch.drop(is_late)
 
     # Applying the rules of `following.py`:
 

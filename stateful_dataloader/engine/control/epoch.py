@@ -320,12 +320,16 @@ class Epoch(Iterator[Any]):
         with self.rng.swapped_in(is_needed=bool(running)):
             return {user.role: user.try_capture_position() for user in running}
 
-    def drop(self) -> None:
-        """Note that its iterator is gone, and stop its workers unless they are persistent."""
+    def drop(self, is_late: bool) -> None:
+        """Note that its iterator is gone, and stop its workers unless they are persistent.
+
+        `is_late` says that the script has run on since the iterator was freed, and may have changed the dataset.
+        """
         self.is_dropped = True
         if self.rng.data is not None:
             self.rng.data.leave_epoch()
         should_note = self._may_be_undone and self.is_followed and not self.status.state.finished
+        should_note = should_note and not (is_late and self.given > 1)
         # After just one batch, `shared_when_left` is from that batch. If the script has changed the dataset or the
         # sampler since, do not update it. An undo of this iterator then sees a difference, and keeps the change.
         should_note = should_note and (self.given != 1 or self.shared_when_left == self.read_shared())

@@ -20,7 +20,6 @@ class Passes:
     def __init__(self) -> None:
         self._all: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._pid = os.getpid()
-        self.collected: list[Epoch] = []  # those whose iterator the garbage collector has found, and that await `drop`
         # `followed` is the iterator that `state_dict()` describes. For the last batch that another one gave, this
         # holds: that iterator's number, `followed`'s number, and `followed`'s fetch count at the time.
         self._last_other: tuple[int, int, int] | None = None

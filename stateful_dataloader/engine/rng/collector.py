@@ -12,11 +12,13 @@ import sys
 
 
 def may_hold_a_lock() -> bool:
-    """Whether the garbage collector is running this code, perhaps inside a call that has locked a generator."""
+    """Whether the garbage collector is running this code, perhaps inside a call that has locked a generator.
+
+    To find out, it asks for a collection of the youngest objects, which is quick, and does nothing while another is
+    under way. `gc.callbacks` could tell too, but would swallow a Ctrl-C.
+    """
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return False
-    # Collect the youngest objects, which is quick, and does nothing while another collection is under way.
-    # `gc.callbacks` could tell too, but would swallow a Ctrl-C.
     before = gc.get_stats()
     gc.collect(0)
     return gc.get_stats() == before

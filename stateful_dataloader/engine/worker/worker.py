@@ -13,12 +13,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from time import perf_counter
 
 from ...checkpoint.check_batches import CheckBatches
 from ...checkpoint.frozen import size_of
-from ...checkpoint.generators import States
+from ...checkpoint.generators import States, differing, is_freshly_seeded
 from ...checkpoint.records import new_record
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
@@ -80,6 +80,7 @@ class Worker(QueueAware):
         # Whether another worker might make this one's batches differently. Once true, it stays true.
         self._depends_on_worker = False
         self._is_initialised = False
+        self._set_apart: Collection[str] = ()  # the dataset's generators that `worker_init_fn` has seeded or made
         self._rebuilt: set[str] = set()  # the paths of objects with `set_epoch` that `worker_init_fn` has made
         self._has_more = False  # whether an epoch has started, and its data has not run out
         self._must_check_copies = False  # whether `_check_that_copies_differ` is due after the next batch
@@ -219,8 +220,10 @@ class Worker(QueueAware):
             self._user.adapters.apply_seed(epoch.shared_seed)
         if is_new and config.num_workers and config.worker_init_fn is not None:
             before = self._user.search.findings.with_epoch
+            states = self._user.private.read()
             config.worker_init_fn(self._id)
             self._user.search.run()
+            self._set_apart = differing(self._user.private.read(), states)
             now = self._user.search.findings.with_epoch
             self._rebuilt = {path for path in now if now[path] is not before.get(path)}
         # `asked` holds the worker-info fields that user code has read. Reading `id` normally marks batches as tied to
@@ -316,16 +319,22 @@ class Worker(QueueAware):
             return
         lent = epoch.before_set_epoch
         own = {name: state for name, state in private.read().items() if lent.get(name, state) != state}
-        with context.preserving_own():
+        generators = context.ambient_generators()
+        with generators.kept():
             context.seed_for("set_epoch", epoch.number)
-            context.ambient_generators().write(lent)
+            generators.write(lent)
             private.write({name: lent[name] for name in own})
+            before = generators.read()
             yield
+            after = generators.read()
+        # A call that ends by seeding a global generator means the samples to be drawn from that seed, so keep it.
+        generators.write(
+            {name: after[name] for name in differing(after, before) if is_freshly_seeded(name, after[name])}
+        )
         # A generator inside the dataset now stands as a new worker's would. Give it back its own state if no call drew
-        # from it, or if `worker_init_fn` may have seeded it to set the workers apart.
+        # from it, or if `worker_init_fn` has seeded it to set the workers apart.
         now = private.read()
-        may_be_seeded = self._config.worker_init_fn is not None
-        private.write({name: own[name] for name in own if may_be_seeded or now.get(name) == lent[name]})
+        private.write({name: own[name] for name in own if name in self._set_apart or now.get(name) == lent[name]})
 
     def _check_that_copies_differ(self) -> None:
         """Raise or warn if a copy of a `Partitioned` stream has made a batch without asking which copy it is.
