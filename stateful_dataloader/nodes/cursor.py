@@ -108,7 +108,7 @@ class Cursor:
         self._reopen_at: dict[str, Snapshot] | None = None  # after a storage outage, the position to reopen at
 
     @property
-    def _held(self) -> Held | None:
+    def _saved_here(self) -> Held | None:
         """The generators inside the iterable, if this cursor is to save and restore them."""
         return None if self._is_in_dataset and self._has_state else self.held
 
@@ -164,8 +164,8 @@ class Cursor:
                 self._settle(objects, ended=False)
             # The load set the generators to their states at `iter()`, and nothing has been read since. Advance them to
             # where the saved run had got to.
-            if self._held:
-                self._held.write(self._drawn_before_load)
+            if self._saved_here:
+                self._saved_here.write(self._drawn_before_load)
         stopped = self._earlier
         if self.ended:
             stopped = "ended"
@@ -190,7 +190,7 @@ class Cursor:
             "fingerprints": 2,  # the version of the checksum. States that lack this key are replayed unchecked.
             "failed": self._failed,
         }
-        if self._held and (now := self._held.read()):
+        if self._saved_here and (now := self._saved_here.read()):
             saved["held"] = self._held_at_start if inside else now
             now |= self._drawn_before_load if self._loaded else {}
             saved["drawn"] = {name: now[name] for name in now if inside and now[name] != self._held_at_start.get(name)}
@@ -247,7 +247,7 @@ class Cursor:
 
     def _iterate(self) -> Iterator[Any]:
         self._generators_at_start = self._generators.read()
-        self._held_at_start = self._held.read() if self._held else {}
+        self._held_at_start = self._saved_here.read() if self._saved_here else {}
         self._epochs = self._user.adapters.read_epochs()
         iterator: Iterator[Any] = iter(self._user.target)
         self._iterator = iterator
@@ -270,13 +270,13 @@ class Cursor:
 
     def _write_generators(self, state: State) -> None:
         self._generators.write(state["generators"])
-        if self._held:
-            self._held.write(state.get("held", {}))
+        if self._saved_here:
+            self._saved_here.write(state.get("held", {}))
 
     def _left_out(self, generators: Iterable[str]) -> list[str]:
         """Return those of the named `generators` that the iterable's `state_dict()` does not depend on."""
         capture = functools.partial(self._user.try_capture, self._iterator)
-        return [name for name in generators if self._held and not self._held.is_saved_by(capture, name)]
+        return [name for name in generators if self._saved_here and not self._saved_here.is_saved_by(capture, name)]
 
     def _replay(self, state: State, verify: bool) -> None:
         """Read and discard the saved number of items. Raises `StateError` if there are fewer, or they differ."""
@@ -323,7 +323,9 @@ class Cursor:
             self._load_object(objects)
 
         BoundaryRestore(self._user.target, load, show).settle(ended)
-        if self._held is None:  # Otherwise the caller sets them, and an older state has them only inside `objects`.
+        if (
+            self._saved_here is None
+        ):  # Otherwise the caller sets them, and an older state has them only inside `objects`.
             held.write(before)
 
 
