@@ -22,10 +22,10 @@ from .frozen import Frozen, freeze
 from .generators import States
 from .worker_state import WorkerState, trim
 
-# A fingerprint adds a fifth to the cost of a batch of small samples. So for a map-style dataset, only some batches are
-# recorded for a resume to make again and compare: each worker's first 16 in an epoch, and after that one in 64.
+# Recording a batch of small samples can cost as much as making it. So for a map-style dataset, only some batches are
+# recorded for a resume to make again: each worker's first 16 in an epoch, then one in 64, and from 1,024 on one in 256.
 _EVERY_BATCH_UNTIL = 16
-_THEN_EVERY = 64
+_EVERY_64TH_UNTIL = 1024
 
 
 class CheckBatch(NamedTuple):
@@ -53,7 +53,8 @@ def next_check_batch(batch: int, workers: int) -> int:
     A resume makes a recorded batch again, as a check. A stream needs no such schedule: all its batches are recorded.
     """
     turn = batch // workers
-    return batch if turn < _EVERY_BATCH_UNTIL or not turn % _THEN_EVERY else (turn + -turn % _THEN_EVERY) * workers
+    gap = 1 if turn < _EVERY_BATCH_UNTIL else 64 if turn < _EVERY_64TH_UNTIL else 256
+    return (turn + -turn % gap) * workers if turn % gap else batch
 
 
 def for_next_epoch(check_batches: tuple[CheckBatches, ...], workers_carry_over: bool) -> CheckBatches:

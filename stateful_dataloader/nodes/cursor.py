@@ -155,6 +155,11 @@ class Cursor:
         self.ended = len(items) < count
         return items
 
+    def unread_generators(self) -> list[object]:
+        """Return the iterable's generators, if its own state has been loaded in mid-pass and no item has tested it."""
+        is_unread = self._has_state and self._loaded is not None and self._iterator is not None
+        return list(self.held.found.values()) if is_unread and self.held else []
+
     def leave(self) -> str | None:
         """Stop this iteration, and return how it stopped, which is the `earlier` argument of the next `Cursor`."""
         if self._loaded is not None and self._iterator is not None:

@@ -87,14 +87,11 @@ class PipelineDataset(RankedDataset[T]):
         return check_state(self.root, root_in(state), is_replayed)
 
     def _has_stateful_source(self) -> bool:
-        """Whether a node wraps an iterable with a `state_dict()`, and none reads ahead of the batches.
+        return any(is_stateful(getattr(node, "iterable", None)) for node in graph_of(self.root))
 
-        Having this method also tells the loader not to save the objects inside this dataset or set their epochs. The
-        pipeline's nodes do both themselves.
-        """
-        nodes = list(graph_of(self.root))
-        reads_ahead = any(getattr(node, "_lookahead", 0) for node in nodes)
-        return not reads_ahead and any(is_stateful(getattr(node, "iterable", None)) for node in nodes)
+    def _unread_generators(self) -> list[object]:
+        nodes = (node for node in graph_of(self.root) if isinstance(node, NodeHooks))
+        return [generator for node in nodes for generator in node._unread_generators()]
 
 
 def _seed_names(root: object) -> Iterator[tuple[Any, tuple[str | int, ...]]]:
@@ -143,7 +140,13 @@ class _PipelineIterator(Iterator[T]):
         self._returned: deque[T] = deque()  # items of a batch that failed, which are yielded again first
 
     def __next__(self) -> T:
-        return self._returned.popleft() if self._returned else next(self._root())
+        try:
+            return self._returned.popleft() if self._returned else next(self._root())
+        except StopIteration:
+            for node in graph_of(self._dataset.root):
+                if isinstance(node, NodeHooks):
+                    node._end_pipeline()
+            raise
 
     def state_dict(self) -> State:
         return with_header(self._root().state_dict()) | ({RETURNED: list(self._returned)} if self._returned else {})

@@ -248,7 +248,8 @@ class EpochBuilder:
             runs_users_code = has_state or settings.is_stream or self.objects.epochs.dataset_has_set_epoch()
             if is_inline or (warm and runs_users_code):
                 workers.supervisor.await_start(settings.timeout or None)
-            elif settings.worker_init_fn is not None and not warm:  # `iter()` raises its errors, as torchdata's does.
+            elif settings.worker_init_fn is not None and not warm and settings.worker_method != "thread":
+                # `iter()` raises its errors, as torchdata's does. Threads must not start before the first `next()`.
                 with contextlib.suppress(TimedOut):  # A timeout is left for `next()` to raise.
                     workers.supervisor.await_start(settings.timeout or None)
         except BaseException:

@@ -11,6 +11,7 @@ epoch 3 is passed over, and the loop gives epoch 4. `LoadedCheckpoint` holds tho
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -194,9 +195,11 @@ def restore_objects(
                 _restore_between_epochs(state, builder)
             if repeats_set_epoch or not checkpoint.object_epochs.items() <= objects.epochs.read().items():
                 with loaded_states_kept(state, objects):
-                    if repeats_set_epoch:
-                        _repeat_set_epoch(checkpoint, builder)
-                    objects.epochs.write(checkpoint.object_epochs)
+                    if repeats_set_epoch:  # That rebuilds what the call had set up, such as a shuffled list.
+                        finished = functools.partial(objects.epochs.repeat, state.config.object_epochs)
+                        builder.rng.repeat_set_epoch(finished, state.config.epoch, checkpoint.rng)
+                    upcoming = functools.partial(objects.epochs.write, checkpoint.object_epochs)
+                    builder.rng.repeat_set_epoch(upcoming, checkpoint.epoch, checkpoint.rng)
             if verifies and checkpoint.identity.first:
                 verify_identity(checkpoint, builder)
             objects.epochs.write(chosen)
@@ -221,18 +224,6 @@ def restore_iterated_objects(builder: EpochBuilder, checkpoint: Checkpoint, chos
     # The restore may call `set_epoch` on a dataset that only the workers have read, which must not change its state.
     with loaded_states_kept(EpochState(checkpoint.state.config), builder.objects):
         restore_objects(checkpoint._replace(state=state), chosen, builder)
-
-
-def _repeat_set_epoch(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
-    """Call `set_epoch` for the finished epoch again, to rebuild what it set up, such as a shuffled list.
-
-    It draws the same random numbers as in the saved run.
-    """
-    rng = builder.rng
-    config = checkpoint.state.config
-    with rng.kept():
-        rng.write(checkpoint.rng.before_set_epoch if checkpoint.rng.was_last_set(config.epoch) else {})
-        rng.run(builder.objects.epochs.repeat, config.object_epochs)
 
 
 @contextlib.contextmanager

@@ -118,9 +118,9 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
     is_repeated = loaded is not None and loaded.had_set(epoch) and bool(manager.objects.epochs.read())
     with loaded_states_kept(manager.current.status.state, manager.objects) if is_repeated else contextlib.nullcontext():
         if loaded is not None and loaded.lacks_set_epoch(epoch) and not is_repeated:
-            manager.objects.epochs.set_all(epoch)
+            manager.objects.set_epoch(epoch)
         else:
-            manager.rng.run_set_epoch(manager.objects.epochs.set_all, epoch, manager.is_loaded)
+            manager.rng.run_set_epoch(manager.objects.set_epoch, epoch, manager.is_loaded)
     manager.set_status(manager.status.named(epoch, current.status, manager.objects.epochs.upcoming()))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from ...checkpoint.frozen import Frozen
 from ...introspection.probing import cache_by_class
 from ...introspection.walk import Walk
@@ -60,6 +62,12 @@ class UserObjects:
         self.dataset.search.refresh()
         self.sampler.search.refresh()
         self._bind_epochs()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass on the user's `loader.set_epoch(epoch)`."""
+        attributes = self.sampler.attributes
+        with attributes.setting_epoch() if attributes and self._roots_with_epoch else contextlib.nullcontext():
+            self.epochs.set_all(epoch)
 
     def has_state(self) -> bool:
         return self.dataset.has_state() or self.sampler.carries_over()

@@ -84,6 +84,9 @@ class ThreadPool(Pool):
     def close(self) -> None:
         self._stop()
 
+    def rest(self) -> None:
+        self._shared_at_start = []  # An epoch has ended, perhaps with no batch, and the caller may now draw itself.
+
     def launch(self, hosts: Sequence[int]) -> None:
         for host in hosts:
             workers = self.workers_of(host)

@@ -21,12 +21,21 @@ They have the states of the iterator that `state_dict()` describes. Any other op
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
 
-from ...checkpoint.generators import GLOBAL_NAMES, GeneratorSet, States, TorchGenerator, derive_seed, is_private
+from ...checkpoint.generators import (
+    GLOBAL_NAMES,
+    GeneratorSet,
+    States,
+    TorchGenerator,
+    WorkerGenerators,
+    derive_seed,
+    is_private,
+)
 from ...checkpoint.records import RngState, new_record
 from ...introspection.probing import attribute
 from ..settings import Settings
@@ -57,6 +66,7 @@ class MainRng:
         self.seeds_private = True
         # This iterator's states of the generators in users' objects, while another iterator is drawing from them.
         self.parked: States | None = None
+        self._seed = settings.seed
         self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
         self._loaded: States = {}  # the generators of the last loaded state
         # Whether `set_epoch` has been called, its last argument, and the states before that call of the generators that
@@ -170,11 +180,30 @@ class MainRng:
         _, last_epoch, before_last = self._last_set_epoch
         if is_loaded and epoch == last_epoch:
             self.write(before_last)
-        before = self._read_own() | self.private.read()
-        self.run(set_epoch, epoch)
-        after = self._read_own() | self.private.read()
-        moved = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
-        self._last_set_epoch = True, epoch, moved
+        self._last_set_epoch = True, epoch, self._call_set_epoch(functools.partial(set_epoch, epoch), epoch)
+
+    def repeat_set_epoch(self, call: Callable[[], None], epoch: int, saved: RngState) -> None:
+        """Make `call` draw what the `saved` run's `set_epoch(epoch)` drew, and then undo those draws."""
+        with self.kept():
+            self.write(saved.before_set_epoch if saved.was_last_set(epoch) else {})
+            self._call_set_epoch(call, epoch)
+
+    def _call_set_epoch(self, call: Callable[[], None], epoch: int) -> States:
+        """Make `call`, which sets `epoch` on users' objects. Return the generators that it drew from, as it found them.
+
+        Under `seed=`, the global generators are seeded for the call from that seed and the epoch, alike on all ranks.
+        """
+        with contextlib.ExitStack() as stack:
+            read_globals = self._read_own
+            if self._seed is not None:
+                generators = WorkerGenerators()
+                stack.enter_context(generators.kept())
+                generators.seed(derive_seed(self._seed, epoch, "set_epoch"))
+                read_globals = generators.read
+            before = read_globals() | self.private.read()
+            self.run(lambda _: call(), None)
+            after = read_globals() | self.private.read()
+        return {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
 
     def before_set_epoch(self, epochs: Collection[int]) -> States:
         """Return the generators that the last `set_epoch` drew from, as it found them, if it set one of `epochs`."""

@@ -6,7 +6,7 @@
         return iter(self.indices)
 
 Both changes carry over into the next epoch, so they are the sampler's state. They are saved as they stand between
-epochs, and a resume in mid-epoch replays the sampler from there.
+epochs, and a resume in mid-epoch replays the sampler from there. The same goes for a list that `set_epoch` shuffles.
 
 An attribute that the trainer assigns between two of the sampler's steps is left out, and is the trainer's to restore.
 There is no cheap way to tell who has changed a list in place, so a state from mid-epoch also has the list's current
@@ -183,6 +183,23 @@ class ChangedAttributes:
             if self._at_iter is not None:
                 self._track(self._reassigned())
                 self._at_last_step = self._read_values(self._samplers)
+
+    @contextlib.contextmanager
+    def setting_epoch(self) -> Iterator[None]:
+        """Wrap a call of `set_epoch`, and track the containers that it changes in place.
+
+        Those depend on all earlier calls. An attribute that it assigns is left out, as the call makes that anew.
+        """
+        held = {name: value for name, value in self._read_values().items() if name not in self.tracked}
+        before = {name: data for name, value in held.items() if (data := self._pickle(value))}
+        yield
+        current = self._read_values()
+        changed = [
+            name for name in before if current.get(name) is held[name] and self._pickle(held[name]) != before[name]
+        ]
+        for name in self._savable(changed):
+            self.tracked |= {name}
+            self._as_built.setdefault(name, before[name])
 
     def forget_failed_step(self, tracked_before: frozenset[str]) -> None:
         """Stop tracking the attributes that were changed only by a call of the sampler which raised.

@@ -32,6 +32,7 @@ from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States, is_private
 from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
 from ...errors import logger, replaying_errors
+from ...protocols import keeps_its_parts
 from ..messages import END, Task
 from ..pools.heartbeat import busy_is_progress
 from ..user_state.state import UserState
@@ -366,21 +367,38 @@ class Replayer:
             # That attempt created generators which did not exist before. They can be restored now, so try again.
             is_there = lead.mid_epoch and self._lead_matches(proof, lead)
         self._resumes_from_saved_generators = is_there
+        if is_there and self._has_untested_source(proof):
+            if not self._reaches_by_replay(proof):
+                self._lead_matches(proof, lead)
+            return
         if is_there or (lead.mid_epoch and self._lead_matches(proof, _as_at_iter(lead))):
             return
-        if proof.epoch_start is not None and self._config.resume != "state":
-            logger.warning(
-                "Replaying %d batches to resume, since state_dict() leaves out %s", lead.steps, _names(proof)
-            )
-            before = lead.steps - lead.steps_to_replay
+        if not self._reaches_by_replay(proof):
+            self._report_unsaved(state, "does not lead back to the same batches")
             self._maker.drop_iterator()
-            self._load_epoch_start(proof.epoch_start)
-            self._replay(proof.epoch_start._replace(steps_to_replay=before))
-            if not (self.has_ended or self._problem(self._replay(lead), lead)):
-                return
-        self._report_unsaved(state, "does not lead back to the same batches")
+            self._load_mid_epoch(state)
+
+    def _has_untested_source(self, proof: Proof) -> bool:
+        """Whether the last replay read nothing from a pipeline's source that leaves a generator out of its state.
+
+        Its batches may all have come from a buffer, or from a mixture's other sources. They then match even if that
+        source is about to shuffle into another order.
+        """
+        target = self._user.target
+        unread = set(map(id, target._unread_generators())) if keeps_its_parts(target) else set()
+        generators = self._user.search.findings.generators
+        return any(id(generators[name]) in unread for name in proof.generators.keys() & generators.keys())
+
+    def _reaches_by_replay(self, proof: Proof) -> bool:
+        """Replay the epoch up to the snapshot, if that is allowed. Return whether its last batches matched."""
+        lead = proof.lead
+        if proof.epoch_start is None or self._config.resume == "state":
+            return False
+        logger.warning("Replaying %d batches to resume, since state_dict() leaves out %s", lead.steps, _names(proof))
         self._maker.drop_iterator()
-        self._load_mid_epoch(state)
+        self._load_epoch_start(proof.epoch_start)
+        self._replay(proof.epoch_start._replace(steps_to_replay=lead.steps - lead.steps_to_replay))
+        return not (self.has_ended or self._problem(self._replay(lead), lead))
 
     def _report_unsaved(self, state: WorkerState, what: str) -> None:
         assert state.proof is not None

@@ -178,8 +178,10 @@ class SelfCheck:
                     # Restore the trainer's dataset even if the check ran on a copy, since a copy shares any read
                     # position that is kept in a global or a closure.
                     self._user.settle(before, after_end=self._config.is_stream)
-            target = self._user.target
-            if not is_same and finished.carries_over and keeps_its_parts(target) and target._has_stateful_source():
+            # Nothing records where a pipeline's sources stood as its first epoch began, and they have been moved since.
+            target, start = self._user.target, check_batch.before
+            is_first_epoch = finished.carries_over and not (start and start.previous_epoch_tail)
+            if not is_same and is_first_epoch and keeps_its_parts(target) and target._has_stateful_source():
                 logger.warning(_MAY_HAVE_GONE_ON)
             elif not is_same and finished.may_lack_set_epoch:
                 logger.warning(_MAY_LACK_SET_EPOCH)

@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from time import perf_counter
 
 from ...checkpoint.check_batches import CheckBatches
 from ...checkpoint.frozen import size_of
-from ...checkpoint.generators import States, differing, is_freshly_seeded
+from ...checkpoint.generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, differing, is_freshly_seeded
 from ...checkpoint.records import new_record
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
@@ -41,6 +42,8 @@ _NEVER_ASKED = (
 )
 # The fields of the worker info that can make a batch depend on its worker.
 _IDENTITY = frozenset({"id", "seed", "num_workers"})
+# Held by a thread worker while its `set_epoch` has the global generators.
+_THREADS_TAKE_TURNS = threading.Lock()
 
 
 class Worker(QueueAware):
@@ -302,9 +305,15 @@ class Worker(QueueAware):
             if part_epochs:
                 paths = user.parts.read_epochs().keys() | self._rebuilt
                 part_epochs = {path: number for path, number in part_epochs.items() if path in paths}
-        if dataset_epoch is not None or part_epochs:
-            with self._drawing_as_the_trainer(epoch):
-                user.write_epoch(dataset_epoch, part_epochs)
+        if (dataset_epoch is None and not part_epochs) or user.is_shared:
+            return
+        # A thread may use the global generators only while the trainer waits, as it does for a running worker. For a
+        # new one it may not be waiting, so take that risk only if the call is known to draw from them.
+        may_swap = self._context.global_names or (user.was_iterated and not has_past)
+        is_copy = self._context.main is None
+        should_swap = is_copy and (may_swap or not GLOBAL_NAMES.isdisjoint(epoch.before_set_epoch))
+        with self._drawing_as_the_trainer(epoch) if should_swap else contextlib.nullcontext():
+            user.write_epoch(dataset_epoch, part_epochs)
 
     @contextlib.contextmanager
     def _drawing_as_the_trainer(self, epoch: EpochStart) -> Iterator[None]:
@@ -314,23 +323,20 @@ class Worker(QueueAware):
         the trainer's numbers are not known, all workers still draw the same ones.
         """
         context, private = self._context, self._user.private
-        if context.main is not None or not context.global_names:
-            yield
-            return
         lent = epoch.before_set_epoch
         own = {name: state for name, state in private.read().items() if lent.get(name, state) != state}
-        generators = context.ambient_generators()
-        with generators.kept():
-            context.seed_for("set_epoch", epoch.number)
+        generators = WorkerGenerators()
+        is_thread = not context.global_names
+        with _THREADS_TAKE_TURNS if is_thread else contextlib.nullcontext(), generators.kept():
+            generators.seed(derive_seed(context.seed, "set_epoch", epoch.number))
             generators.write(lent)
             private.write({name: lent[name] for name in own})
             before = generators.read()
             yield
             after = generators.read()
         # A call that ends by seeding a global generator means the samples to be drawn from that seed, so keep it.
-        generators.write(
-            {name: after[name] for name in differing(after, before) if is_freshly_seeded(name, after[name])}
-        )
+        moved = differing(after, before) & context.global_names
+        generators.write({name: after[name] for name in moved if is_freshly_seeded(name, after[name])})
         # A generator inside the dataset now stands as a new worker's would. Give it back its own state if no call drew
         # from it, or if `worker_init_fn` has seeded it to set the workers apart.
         now = private.read()
