@@ -327,20 +327,24 @@ IN_A_DATASET = {
 }
 
 
-@pytest.mark.forks
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
-@pytest.mark.parametrize("name", IN_A_DATASET)
-def test_a_pipeline_in_a_loader_resumes_at_every_cut(name, options):
+def assert_dataset_resumes_everywhere(pipeline, **options):
     def steps(state):
-        loader = StatefulDataLoader(IN_A_DATASET[name](), None, collate_fn=str, **options)
+        loader = StatefulDataLoader(pipeline(), None, collate_fn=str, **options)
         loader.load_state_dict(state)
-        for _ in loader.epochs(2):
+        for _ in loader.epochs(3):
             yield from ((item, loader.state_dict()) for item in loader)
             yield None, loader.state_dict()
 
     items, states = zip(*steps({}), strict=True)
     for place, state in enumerate(states[: items.index(None) + 3], 1):
         assert tuple(item for item, _ in steps(state)) == items[place:]
+
+
+@pytest.mark.forks
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("name", IN_A_DATASET)
+def test_a_pipeline_in_a_loader_resumes_at_every_cut(name, options):
+    assert_dataset_resumes_everywhere(IN_A_DATASET[name], **options)
 
 
 def test_a_generator_that_only_a_later_node_draws_from_is_not_set_back():
@@ -355,10 +359,27 @@ def test_a_generator_that_only_a_later_node_draws_from_is_not_set_back():
     assert list(again) == list(items)
 
 
-def test_a_source_that_was_read_ahead_of_an_epochs_end_is_warned_of():
-    def build():
-        return StatefulDataLoader(nodes.Header(nodes.ParallelMapper(nodes.IterableWrapper(GoesOn()), list, 1), 1), None)
+@pytest.mark.forks
+@pytest.mark.parametrize("hidden_by", ["a buffer", "another source"])
+def test_a_source_that_the_last_batch_did_not_read_keeps_its_order(hidden_by):
+    def pipeline():
+        source = nodes.IterableWrapper(ShufflesOnce())
+        if hidden_by == "a buffer":
+            return nodes.Unbatcher(nodes.Batcher(source, 2, drop_last=False))
+        sources = {"shuffled": source, "plain": nodes.IterableWrapper(range(10, 13))}
+        return nodes.Header(nodes.Mixture(sources, dict.fromkeys(sources, 1)), 9)
 
-    list(loader := build())
-    with pytest.warns(ResumeWarning, match="not exact"):
-        build().load_state_dict(loader.state_dict())
+    assert_dataset_resumes_everywhere(pipeline, num_workers=1)
+
+
+@pytest.mark.parametrize("source", [GoesOn, ShufflesOnce])
+@pytest.mark.parametrize(
+    "ahead", [lambda node: nodes.ParallelMapper(node, list, 1), lambda node: nodes.Prefetcher(node, 2)]
+)
+@pytest.mark.filterwarnings("ignore:A Prefetcher")
+def test_an_epoch_that_a_header_cuts_short_leaves_its_source_in_one_place(source, ahead):
+    def pipeline():
+        batches = nodes.Batcher(nodes.IterableWrapper(source()), 2, drop_last=False)
+        return nodes.Header(nodes.Unbatcher(ahead(batches)), 2)
+
+    assert_dataset_resumes_everywhere(pipeline)

@@ -73,8 +73,8 @@ def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
 def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:
     """Whether the saved run may have called the dataset's `set_epoch` in a way that the load has not repeated."""
     state = checkpoint.state
-    # A load inside an epoch leaves it to the script to repeat that call. The load's own call, if the epoch's number
-    # needs one, has other random numbers. And if a `state_dict()` restores the number, there is no call at all.
+    # A load inside an epoch makes no call if the dataset has the epoch's number already, as from a `state_dict()` or
+    # from a call before the load, which drew other random numbers.
     is_in_state = checkpoint.rng.has_set_epoch and objects.dataset.has_state()
     if not state.finished and (checkpoint.rng.before_set_epoch or is_in_state):
         return objects.epochs.dataset_has_set_epoch()

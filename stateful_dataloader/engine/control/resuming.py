@@ -12,6 +12,7 @@ next epoch, and the script sees no empty loop. `LoadedCheckpoint` in `loading.py
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -197,6 +198,7 @@ def _way_to_give(manager: EpochManager, loaded: LoadedCheckpoint) -> IfEmpty:
 
 def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if_empty: IfEmpty) -> Epoch:
     manager.current.stop()  # Ctrl-C may have cut an earlier try short.
+    _make_up_for_set_epoch(manager)
     manager.rng.resume_epoch()
     epoch = manager.make_epoch(manager.current.status, manager.builder(settings), role)
     # `is_named` means that `set_epoch` was called for this epoch. Once the new iterator is marked so, `state_dict()`
@@ -206,6 +208,19 @@ def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if
     to_check = manager.loaded.checkpoint if manager.loaded is not None and manager.loaded.awaits_check else None
     epoch.resume(if_empty, to_check, is_named and not manager.passes.has_open_one())
     return epoch
+
+
+def _make_up_for_set_epoch(manager: EpochManager) -> None:
+    """Repeat the saved run's `set_epoch` for the interrupted epoch, if neither the load nor the script has.
+
+    A load leaves out an object that shows the right number already. But a new object shows 0 without having been set.
+    """
+    state = manager.current.status.state
+    epochs = manager.objects.epochs
+    saved = manager.loaded and manager.loaded.checkpoint.rng
+    if saved and saved.was_last_set(state.config.epoch) and (untold := epochs.untold(state.config.object_epochs)):
+        with loaded_states_kept(state, manager.objects):
+            manager.rng.repeat_set_epoch(functools.partial(epochs.repeat, untold), state.config.epoch, saved)
 
 
 def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:

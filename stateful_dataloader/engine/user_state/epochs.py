@@ -14,7 +14,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from ...protocols import HasEpoch, follows_loader, read_epoch
+from ...protocols import HasEpoch, follows_loader, is_stateful, read_epoch
 
 
 class _Imposed(NamedTuple):
@@ -100,6 +100,15 @@ class ObjectEpochs:
             if name in self._outermost and name in epochs:
                 self._tell(name, epochs[name])
         self.write(epochs)
+
+    def untold(self, epochs: dict[str, int]) -> dict[str, int]:
+        """Return those of `epochs` whose outermost object has had no call of `set_epoch`, and has no state either."""
+        names = self._outermost.intersection(epochs) - self._told.keys()
+        return {name: epochs[name] for name in names if not is_stateful(self._objects[name])}
+
+    def imitate(self, other: ObjectEpochs) -> None:
+        """Take over the record of the calls that `other` has made, since these objects are copies of its own."""
+        self._told = other._told.copy()
 
     def untold_in_dataset(self) -> dict[str, int | None]:
         """Return the epoch of each outermost dataset object whose `set_epoch` the loader has never called.
