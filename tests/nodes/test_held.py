@@ -372,7 +372,14 @@ def test_a_source_that_the_last_batch_did_not_read_keeps_its_order(hidden_by):
     assert_dataset_resumes_everywhere(pipeline, num_workers=1)
 
 
-@pytest.mark.parametrize("source", [GoesOn, ShufflesOnce])
+class Counts(GoesOn):
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position
+
+
+@pytest.mark.parametrize("source", [Counts, ShufflesOnce])
 @pytest.mark.parametrize(
     "ahead", [lambda node: nodes.ParallelMapper(node, list, 1), lambda node: nodes.Prefetcher(node, 2)]
 )
