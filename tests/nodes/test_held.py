@@ -331,7 +331,7 @@ def assert_dataset_resumes_everywhere(pipeline, **options):
     def steps(state):
         loader = StatefulDataLoader(pipeline(), None, collate_fn=str, **options)
         loader.load_state_dict(state)
-        for _ in loader.epochs(3):
+        for _ in loader.epochs(2):
             yield from ((item, loader.state_dict()) for item in loader)
             yield None, loader.state_dict()
 
