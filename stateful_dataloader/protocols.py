@@ -312,9 +312,6 @@ class KeepsParts(Protocol):
     def _has_stateful_source(self) -> bool:
         """Whether it reads an object that has a `state_dict()`, whose position a resume carries into the next epoch."""
 
-    def _unread_generators(self) -> list[object]:
-        """Return the generators inside those of its sources that have loaded a position and given no item since."""
-
 
 def keeps_its_parts(dataset: object) -> TypeGuard[KeepsParts]:
     return hasattr(type(dataset), KeepsParts._has_stateful_source.__name__)

@@ -26,15 +26,17 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..checkpoint.equality import is_equal
 from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.frozen import freeze
-from ..checkpoint.generators import GeneratorSet, States, global_generators
+from ..checkpoint.generators import GeneratorSet, States, differing, global_generators
 from ..checkpoint.migrate import checksum_in
 from ..compat import ADAPTERS
 from ..engine.messages import END
 from ..engine.pools.heartbeat import busy_is_progress
 from ..engine.user_state.parts import BoundaryRestore
 from ..engine.user_state.state import UserState
+from ..engine.worker.context import running
 from ..engine.worker.replay import replay
 from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, logger, replaying_errors
 from ..introspection.probing import is_spent_generator
@@ -106,6 +108,9 @@ class Cursor:
         # read, and until then their `state_dict()` returns the old state.
         self._loaded: Snapshot = None
         self._reopen_at: dict[str, Snapshot] | None = None  # after a storage outage, the position to reopen at
+        # In a loader's dataset, if the first item drew from a generator that the iterable's own state leaves out: the
+        # state from before that item. `_load_by_replay` starts from it.
+        self._start: State | None = None
 
     @property
     def _saved_here(self) -> Held | None:
@@ -155,11 +160,6 @@ class Cursor:
         self.ended = len(items) < count
         return items
 
-    def unread_generators(self) -> list[object]:
-        """Return the iterable's generators, if its own state has been loaded in mid-pass and no item has tested it."""
-        is_unread = self._has_state and self._loaded is not None and self._iterator is not None
-        return list(self.held.found.values()) if is_unread and self.held else []
-
     def leave(self) -> str | None:
         """Stop this iteration, and return how it stopped, which is the `earlier` argument of the next `Cursor`."""
         if self._loaded is not None and self._iterator is not None:
@@ -195,6 +195,8 @@ class Cursor:
             "fingerprints": 2,  # the version of the checksum. States that lack this key are replayed unchecked.
             "failed": self._failed,
         }
+        if inside and self._start is not None:
+            saved["start"] = self._start
         if self._saved_here and (now := self._saved_here.read()):
             saved["held"] = self._held_at_start if inside else now
             now |= self._drawn_before_load if self._loaded else {}
@@ -217,7 +219,7 @@ class Cursor:
             has_own_state = bool(objects.keys() & {"object", "iterator"})
             self._write_generators(state)
             # Some iterables show a generator in their state only before a load, and others only after `iter()`.
-            left_out = self._left_out(self._drawn_before_load) if has_own_state else []
+            left_out = self._left_out(self._drawn_before_load) if has_own_state and self._saved_here else []
             with _globals_at(state["global_draws"]), busy_is_progress():
                 self._load_object(objects)
                 self._iterate()
@@ -232,21 +234,55 @@ class Cursor:
         self._failed = tuple(state["failed"])
         self.global_draws = dict(state["global_draws"])
         self._loaded = freeze(objects) if objects else None
+        self._start = state["start"] | {"objects": freeze(state["start"]["objects"])} if "start" in state else None
 
     def _first_step(self) -> Any:
         """Return the very first item, or the first after a load, which the iterable may take long to find."""
-        self._loaded = None
         if self._iterator is None:
+            self._loaded = None
             return self._open()
         with busy_is_progress():
+            if self._start is not None and not (running.context and running.context.is_testing_load):
+                self._load_by_replay(thaw(self._start))
+            self._loaded = None
             return next(self._iterator)
+
+    def _load_by_replay(self, start: State) -> None:
+        """Reach the loaded position by reading the pass again, since a load alone may not be exact.
+
+        With its generator as it was at the save, an iterable that shuffles in `__iter__` gets another order. The loader
+        tests for that by making its last batch again, but that batch may have come from a buffer or another source.
+        """
+        assert self.held is not None
+        position, now = thaw(self.save()), self.held.read()
+        self._iterator = None
+        again = Cursor(self._user.target, self._generators, False, None, self.held, self._is_in_dataset)
+        try:
+            again.restore(start, verify=False)
+            self.held.write(start["held"])
+            with _globals_at(position["global_draws"]):
+                again._iterate()
+                again._replay(position, verify=False)
+        finally:
+            self.held.write(now)
+        if is_equal(thaw(again._capture(inside=True)), position["objects"]):
+            self._iterator = again._iterator
+            return
+        del again  # The script has changed the iterable since its pass began, and only the loaded state has that.
+        logger.warning(_LEFT_OUT, self._user.role, min(start["held"]))
+        self.restore(position, verify=False)
 
     def _open(self) -> Any:
         """Call `iter()` and return the first item, noting which global generators that drew from."""
         watched = GeneratorSet(global_generators() if self._watch_globals else {})
         before = watched.read()
+        held = self.held.read() if self.held and self._is_in_dataset else {}
+        start = self.save() if held else None
         self._user.before_epoch()
         item = next(self._iterate())
+        if self.held and start and self._has_state and (start["objects"] or not is_stateful(self._user.target)):
+            left_out = self._left_out(differing(held, self.held.read()))
+            self._start = start | {"held": {name: held[name] for name in left_out}} if left_out else None
         self.global_draws = {name: before[name] for name, state in watched.read().items() if state != before[name]}
         return item
 
@@ -281,7 +317,7 @@ class Cursor:
     def _left_out(self, generators: Iterable[str]) -> list[str]:
         """Return those of the named `generators` that the iterable's `state_dict()` does not depend on."""
         capture = functools.partial(self._user.try_capture, self._iterator)
-        return [name for name in generators if self._saved_here and not self._saved_here.is_saved_by(capture, name)]
+        return [name for name in generators if self.held and not self.held.is_saved_by(capture, name)]
 
     def _replay(self, state: State, verify: bool) -> None:
         """Read and discard the saved number of items. Raises `StateError` if there are fewer, or they differ."""
@@ -327,10 +363,9 @@ class Cursor:
             held.write(before)
             self._load_object(objects)
 
-        BoundaryRestore(self._user.target, load, show).settle(ended)
-        if (
-            self._saved_here is None
-        ):  # Otherwise the caller sets them, and an older state has them only inside `objects`.
+        BoundaryRestore(self._user.target, load, show, draws=bool(before)).settle(ended)
+        # If they are saved here, the caller sets them, or else they are inside `objects`.
+        if self._saved_here is None:
             held.write(before)
 
 

@@ -87,11 +87,11 @@ class PipelineDataset(RankedDataset[T]):
         return check_state(self.root, root_in(state), is_replayed)
 
     def _has_stateful_source(self) -> bool:
-        return any(is_stateful(getattr(node, "iterable", None)) for node in graph_of(self.root))
+        return _has_stateful_source(self.root)
 
-    def _unread_generators(self) -> list[object]:
-        nodes = (node for node in graph_of(self.root) if isinstance(node, NodeHooks))
-        return [generator for node in nodes for generator in node._unread_generators()]
+
+def _has_stateful_source(root: object) -> bool:
+    return any(is_stateful(getattr(node, "iterable", None)) for node in graph_of(root))
 
 
 def _seed_names(root: object) -> Iterator[tuple[Any, tuple[str | int, ...]]]:
@@ -144,7 +144,7 @@ class _PipelineIterator(Iterator[T]):
             return self._returned.popleft() if self._returned else next(self._root())
         except StopIteration:
             for node in graph_of(self._dataset.root):
-                if isinstance(node, NodeHooks):
+                if isinstance(node, NodeHooks) and _has_stateful_source(node):
                     node._end_pipeline()
             raise
 

@@ -123,12 +123,8 @@ class NodeHooks:
         """Pair each of this node's sources with its part of `state`."""
         return [(source, state["source"]) for source in sources_of(self)[:1] if "source" in state]
 
-    def _unread_generators(self) -> list[object]:
-        """Return the generators inside this node's iterable, if that has loaded a position and given no item since."""
-        return []
-
     def _end_pipeline(self) -> None:
-        """Note that the pipeline, as a loader's dataset, has ended. Behind a `Header`, this node may not have."""
+        """Note that a loader's epoch has ended, maybe at a later `Header`. Called only behind a source with state."""
 
     def _replays(self, state: State) -> bool:
         """Whether resuming from `state` makes this node read items from its source that it had already delivered."""

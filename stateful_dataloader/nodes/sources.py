@@ -110,9 +110,6 @@ class IterableWrapper(BuiltinNode[T]):
         sharding = sharding_of(self.iterable)
         self._next_turn = Turn(turn, sharding.shards if sharding else 0)
 
-    def _unread_generators(self) -> list[object]:
-        return self._cursor.unread_generators() if self._cursor else []
-
     def _has_new_share_each_pass(self) -> bool:
         return self._share[1] > 1 or sharding_of(self.iterable) is not None
 

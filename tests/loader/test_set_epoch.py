@@ -1,13 +1,15 @@
 """A `set_epoch` that decides the epoch's order, from its number, from a generator, or by shuffling in place."""
 
 import contextlib
+import copy
 import random
+import threading
 
 import pytest
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from stateful_dataloader import DataLoader, get_worker_info
-from tests.support import global_states, plain, resumed, seed_all, through_disk
+from tests.support import cut, global_states, plain, resumed, seed_all, through_disk
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
 
@@ -52,9 +54,11 @@ def build(target, **options):
     return DataLoader(target, 2, **options)
 
 
-def train(loader):
+def train(loader, sets_twice):
     """Yield each batch, and None at the top and the end of each epoch. The model draws at every step."""
-    for _ in loader.epochs(3):
+    for epoch in loader.epochs(3):
+        if sets_twice:
+            loader.set_epoch(epoch)
         yield None
         for batch in loader:
             random.random()
@@ -62,14 +66,16 @@ def train(loader):
         yield None
 
 
-def assert_resumes_everywhere(make, every=1):
+def assert_resumes_everywhere(make, every=1, sets_twice=False):
     seed_all(0)
     with contextlib.closing(make()) as loader:
-        steps, states = zip(*[(step, through_disk(loader.state_dict())) for step in train(loader)], strict=True)
-    for cut in range(1, len(steps), every):
+        steps, states = zip(
+            *[(step, through_disk(loader.state_dict())) for step in train(loader, sets_twice)], strict=True
+        )
+    for place in range(0, len(steps), every):
         seed_all(0)
-        with contextlib.closing(resumed(make(), states[cut])) as loader:
-            assert list(filter(None, train(loader))) == list(filter(None, steps[cut + 1 :])), cut
+        with contextlib.closing(resumed(make(), states[place])) as loader:
+            assert list(filter(None, train(loader, sets_twice))) == list(filter(None, steps[place + 1 :])), place
 
 
 @pytest.mark.parametrize("seed", [None, 1])
@@ -89,15 +95,90 @@ def test_both_resume_with_persistent_workers():
     assert_resumes_everywhere(lambda: build(Dataset("global"), seed=1, **PERSISTENT), every=3)
 
 
-def test_a_list_that_a_sampler_makes_anew_is_not_saved():
-    """It may be one rank's share, which another rank must not load."""
-    sampler = Sampler("number")
+@pytest.mark.parametrize("source", ["global", "own"])
+def test_a_script_may_set_each_epoch_twice(source):
+    assert_resumes_everywhere(lambda: build(Dataset(source)), sets_twice=True)
+
+
+@pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+def test_a_worker_that_had_ended_at_the_save_gets_the_next_epoch(method):
+    class ShowsNoEpoch(Stream):
+        def set_epoch(self, epoch):
+            super().set_epoch(epoch)
+            del self.epoch
+
+    def make():
+        stream = ShowsNoEpoch("global")
+        del stream.epoch
+        return DataLoader(stream, 3, worker_method=method, **PERSISTENT)
+
+    assert_resumes_everywhere(make)
+
+
+class Refills(Sampler):
+    def set_epoch(self, epoch):
+        self.order[:] = random.Random(epoch).sample(range(LENGTH), LENGTH // 2)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "is_saved"), [(Sampler("number"), False), (Refills(""), False), (Sampler("number", True), True)]
+)
+def test_a_samplers_list_is_saved_only_if_it_was_shuffled_in_place(sampler, is_saved):
+    """One that is made anew may be a rank's share, which another rank must not load."""
     loader = build(sampler)
     loader.set_epoch(1)
-    assert "sampler/order" not in repr(loader.state_dict())
-    sampler.in_place = True
+    assert ("sampler/order" in repr(loader.state_dict())) == is_saved
+
+
+def test_a_state_that_lacks_the_list_leaves_it_as_set_epoch_made_it():
+    """A release did not save the list."""
+    loader = build(Sampler("number"))
+    loader.set_epoch(1)
+    _, state = cut(loader, 1)
+    again = build(Sampler("number", in_place=True))
+    again.set_epoch(1)
+    assert plain(resumed(again, state)) == plain(loader)[1:]
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("source", ["global", "own"])
+@pytest.mark.parametrize("make", [Dataset, Sampler, Stream, lambda source: Sampler(source, in_place=True)])
+def test_the_next_epoch_may_be_set_after_loading_a_last_batch(make, source, seed):
+    seed_all(0)
+    loader = build(make(source), seed=seed)
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        for _ in loader:
+            state = through_disk(loader.state_dict())
     loader.set_epoch(2)
-    assert "sampler/order" in repr(loader.state_dict())
+    expected = plain(loader)
+    seed_all(0)
+    again = resumed(build(make(source), seed=seed), state)
+    random.random()  # Otherwise the loader would move the freshly seeded generator on.
+    again.set_epoch(2)
+    before = random.getstate()
+    assert plain(again) == expected
+    assert random.getstate() == before
+
+
+@pytest.mark.parametrize("kind", [Dataset, Stream])
+def test_the_next_epoch_may_be_set_before_the_save_without_a_call_for_the_first(kind):
+    plain(loader := build(kind("number")))
+    loader.set_epoch(1)
+    state = through_disk(loader.state_dict())
+    assert plain(resumed(build(kind("number")), state)) == plain(loader)
+
+
+def test_on_another_thread_the_models_generators_are_left_alone():
+    class Reports(Dataset):
+        def set_epoch(self, epoch):
+            self.found = global_states()
+
+    loader = build(Reports(""), seed=1)
+    thread = threading.Thread(target=loader.set_epoch, args=(1,))
+    thread.start()
+    thread.join()
+    assert loader.dataset.found == global_states()
 
 
 def test_under_seed_its_draws_depend_on_the_seed_and_the_epoch_alone():
@@ -126,6 +207,24 @@ def test_the_first_epoch_goes_on_without_another_call(kind, source):
     rest = plain(batches)
     assert again.peek().tolist() == rest[0]
     assert plain(again) == rest
+
+
+def test_that_call_does_not_undo_a_later_epoch_of_the_scripts():
+    def make():
+        return DataLoader(range(LENGTH), 2, sampler=DistributedSampler(range(LENGTH), 1, 0))
+
+    (loader := make()).set_epoch(0)
+    again = resumed(make(), cut(loader, 1)[1])
+    again.sampler.set_epoch(1)
+    loader.set_epoch(1)
+    assert [len(plain(again)), plain(again)] == [3, plain(loader)]
+
+
+def test_a_copy_of_the_loader_does_not_make_that_call_again():
+    (loader := build(Dataset("number", in_place=True))).set_epoch(0)
+    again = resumed(build(Dataset("number", in_place=True)), cut(loader, 1)[1])
+    again.set_epoch(0)
+    assert plain(copy.deepcopy(again)) == plain(loader)[1:]
 
 
 @pytest.mark.parametrize("through_loader", [True, False])

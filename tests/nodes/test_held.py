@@ -3,6 +3,7 @@
 import functools
 import pickle
 import random
+import threading
 import time
 
 import numpy as np
@@ -359,17 +360,66 @@ def test_a_generator_that_only_a_later_node_draws_from_is_not_set_back():
     assert list(again) == list(items)
 
 
+class ShufflesAndGoesOn(GoesOn):
+    def __iter__(self):
+        order = self.rng.sample(range(5), 5)
+        while self.position < 5:
+            self.position += 1
+            yield order[self.position - 1]
+        self.position = 0
+
+
 @pytest.mark.forks
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"resume": "state"}])
+@pytest.mark.parametrize("kind", [ShufflesOnce, ShufflesAndGoesOn])
 @pytest.mark.parametrize("hidden_by", ["a buffer", "another source"])
-def test_a_source_that_the_last_batch_did_not_read_keeps_its_order(hidden_by):
+def test_a_source_that_the_last_batch_did_not_read_keeps_its_order(hidden_by, kind, options):
     def pipeline():
-        source = nodes.IterableWrapper(ShufflesOnce())
+        source = nodes.IterableWrapper(kind())
         if hidden_by == "a buffer":
             return nodes.Unbatcher(nodes.Batcher(source, 2, drop_last=False))
         sources = {"shuffled": source, "plain": nodes.IterableWrapper(range(10, 13))}
         return nodes.Header(nodes.Mixture(sources, dict.fromkeys(sources, 1)), 9)
 
-    assert_dataset_resumes_everywhere(pipeline, num_workers=1)
+    assert_dataset_resumes_everywhere(pipeline, **options)
+
+
+def test_a_mixtures_resume_reads_again_only_the_source_that_its_last_batch_did_not_test():
+    class Noisy(GoesOn):
+        reads = 0
+
+        def __iter__(self):
+            while True:
+                self.position, self.reads = self.position + 1, self.reads + 1
+                yield self.position + self.rng.random()
+
+    def build(often, seldom):
+        sources = {"often": nodes.IterableWrapper(often), "seldom": nodes.IterableWrapper(seldom)}
+        return StatefulDataLoader(nodes.Mixture(sources, {"often": 49, "seldom": 1}), None)
+
+    batches = iter(loader := build(Noisy(), Noisy()))
+    take(batches, 500)
+    again = build(often := Noisy(), Noisy())
+    again.load_state_dict(through_disk(loader.state_dict()))
+    assert take(iter(again), 100) == take(batches, 100)
+    assert often.reads <= 101
+
+
+def test_a_source_without_state_is_not_read_on_at_an_epochs_end():
+    release = threading.Event()
+
+    class Live:
+        def __iter__(self):
+            yield from range(2)
+            release.wait()
+
+    try:
+        assert list(StatefulDataLoader(nodes.Header(nodes.Prefetcher(nodes.IterableWrapper(Live()), 8), 2), None)) == [
+            0,
+            1,
+        ]
+    finally:
+        release.set()
 
 
 class Counts(GoesOn):

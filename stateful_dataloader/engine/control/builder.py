@@ -246,9 +246,16 @@ class EpochBuilder:
             # As with torch's loader, user code that runs as an epoch starts, such as a stream's `__iter__`, must be
             # done when `iter()` returns. That holds without workers, and for persistent ones that already run (`warm`).
             runs_users_code = has_state or settings.is_stream or self.objects.epochs.dataset_has_set_epoch()
-            if is_inline or (warm and runs_users_code):
+            # Resumed threads borrow the global generators for `set_epoch`, so the trainer must not run meanwhile.
+            is_thread = settings.worker_method == "thread"
+            borrows = (
+                is_thread
+                and self.objects.epochs.dataset_has_set_epoch()
+                and state.workers != new_workers(len(state.workers))
+            )
+            if is_inline or borrows or (warm and runs_users_code):
                 workers.supervisor.await_start(settings.timeout or None)
-            elif settings.worker_init_fn is not None and not warm and settings.worker_method != "thread":
+            elif settings.worker_init_fn is not None and not warm and not is_thread:
                 # `iter()` raises its errors, as torchdata's does. Threads must not start before the first `next()`.
                 with contextlib.suppress(TimedOut):  # A timeout is left for `next()` to raise.
                     workers.supervisor.await_start(settings.timeout or None)

@@ -78,6 +78,9 @@ def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:
     is_in_state = checkpoint.rng.has_set_epoch and objects.dataset.has_state()
     if not state.finished and (checkpoint.rng.before_set_epoch or is_in_state):
         return objects.epochs.dataset_has_set_epoch()
+    # The dataset has been set to a later epoch, and no call can bring it back to one that it was never set to.
+    if not state.config.announce_epoch and checkpoint.object_epochs != state.config.object_epochs:
+        return objects.epochs.dataset_has_set_epoch()
     # The script may have called `dataset.set_epoch` directly. The loader notices that only if the dataset's epoch
     # attribute changes. So it misses the call if there is no such attribute, or if the epoch is 0, the usual default.
     may_be_default = not (state.config.epoch or objects.dataset.starts_afresh())

@@ -11,7 +11,6 @@ epoch 3 is passed over, and the loop gives epoch 4. `LoadedCheckpoint` holds tho
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -187,6 +186,8 @@ def restore_objects(
             objects.generators.expect(checkpoint.rng.generators)
             objects.dataset.adapters.write_shard_orders(checkpoint.shard_orders)
             objects.epochs.lift()
+            if checkpoint.rng.before_set_epoch:
+                objects.epochs.note_draws(checkpoint.rng.set_epoch_number, checkpoint.rng.before_set_epoch)
             repeats_set_epoch = verifies and state.finished and state.config.announce_epoch
             if state.finished and (objects.has_state() or not repeats_set_epoch):
                 objects.epochs.write(state.config.object_epochs)  # The epoch's last batches may be replayed below.
@@ -196,10 +197,9 @@ def restore_objects(
             if repeats_set_epoch or not checkpoint.object_epochs.items() <= objects.epochs.read().items():
                 with loaded_states_kept(state, objects):
                     if repeats_set_epoch:  # That rebuilds what the call had set up, such as a shuffled list.
-                        finished = functools.partial(objects.epochs.repeat, state.config.object_epochs)
-                        builder.rng.repeat_set_epoch(finished, state.config.epoch, checkpoint.rng)
-                    upcoming = functools.partial(objects.epochs.write, checkpoint.object_epochs)
-                    builder.rng.repeat_set_epoch(upcoming, checkpoint.epoch, checkpoint.rng)
+                        with objects.generators.kept():
+                            objects.epochs.write(state.config.object_epochs, even_if_set=True)
+                    objects.epochs.write(checkpoint.object_epochs)
             if verifies and checkpoint.identity.first:
                 verify_identity(checkpoint, builder)
             objects.epochs.write(chosen)

@@ -228,7 +228,7 @@ def _bring_to_next_batch(loader: Peeking, twin: Twin) -> None:
     elif manager.is_loaded and manager.is_passing_over and checkpoint.early_exit:
         checkpoint = checkpoint._replace(early_exit=checkpoint.early_exit._replace(is_over=True))
     twins = twin.controller.manager
-    twins.objects.epochs.imitate(manager.objects.epochs)
+    twins.objects.epochs.take_as_told(manager.objects.epochs.told)
     if twins.objects.sampler.attributes is not None and manager.objects.sampler.attributes is not None:
         twins.objects.sampler.attributes.imitate(manager.objects.sampler.attributes)
     twin.controller.load(twin.settings, checkpoint)

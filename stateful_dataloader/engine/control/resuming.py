@@ -12,7 +12,6 @@ next epoch, and the script sees no empty loop. `LoadedCheckpoint` in `loading.py
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -44,12 +43,14 @@ class CopiedState(NamedTuple):
     status: LoaderStatus
     loaded: LoadedCheckpoint | None = None
     checkpoint: Checkpoint | None = None  # the loaded checkpoint, updated by later `set_epoch` and `skip` calls
+    told: dict[str, int] = {}  # noqa: RUF012 - the epochs that the loader has set on the dataset and the samplers
 
 
 def copied_state(manager: EpochManager, settings: Settings) -> CopiedState:
     if not manager.is_loaded:
         return CopiedState(LoaderStatus(manager.status.next_epoch))
-    return CopiedState(manager.status.pinning(None), manager.loaded, manager.checkpoint(settings))
+    checkpoint = manager.checkpoint(settings)
+    return CopiedState(manager.status.pinning(None), manager.loaded, checkpoint, manager.objects.epochs.told)
 
 
 def load(
@@ -100,6 +101,7 @@ def load(
 
 def inherit(manager: EpochManager, settings: Settings, copied: CopiedState) -> None:
     """Adopt the `copied_state` of the loader that this one was copied or unpickled from."""
+    manager.objects.epochs.take_as_told(copied.told)
     if copied.checkpoint is not None:
         load(manager, settings, copied.checkpoint)
     manager.set_loaded(copied.loaded)
@@ -121,7 +123,9 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
         if loaded is not None and loaded.lacks_set_epoch(epoch) and not is_repeated:
             manager.objects.set_epoch(epoch)
         else:
-            manager.rng.run_set_epoch(manager.objects.set_epoch, epoch, manager.is_loaded)
+            is_saved_call = loaded is not None and loaded.checkpoint.rng.was_last_set(epoch)
+            drawn = manager.rng.run_set_epoch(manager.objects.set_epoch, epoch, is_saved_call)
+            manager.objects.epochs.note_draws(epoch, drawn)
     manager.set_status(manager.status.named(epoch, current.status, manager.objects.epochs.upcoming()))
 
 
@@ -216,11 +220,9 @@ def _make_up_for_set_epoch(manager: EpochManager) -> None:
     A load leaves out an object that shows the right number already. But a new object shows 0 without having been set.
     """
     state = manager.current.status.state
-    epochs = manager.objects.epochs
-    saved = manager.loaded and manager.loaded.checkpoint.rng
-    if saved and saved.was_last_set(state.config.epoch) and (untold := epochs.untold(state.config.object_epochs)):
+    if manager.loaded is not None and manager.loaded.checkpoint.rng.was_last_set(state.config.epoch):
         with loaded_states_kept(state, manager.objects):
-            manager.rng.repeat_set_epoch(functools.partial(epochs.repeat, untold), state.config.epoch, saved)
+            manager.objects.epochs.make_up_for(state.config.object_epochs)
 
 
 def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:

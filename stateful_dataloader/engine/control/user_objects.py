@@ -23,8 +23,8 @@ class UserObjects:
     sampler: UserState
 
     def __init__(self, settings: Settings, is_copy: bool = False) -> None:
-        self.epochs = ObjectEpochs()
         self.generators = MainPrivateGenerators(is_trial=is_copy)
+        self.epochs = ObjectEpochs(self.generators)
         self.dataset = UserState(settings.dataset, "dataset", settings.adapters)
         self.identity = (
             DataIdentity(None) if is_copy else DataIdentity(settings.dataset, settings.samplers.get("sampler"))
@@ -66,7 +66,11 @@ class UserObjects:
     def set_epoch(self, epoch: int) -> None:
         """Pass on the user's `loader.set_epoch(epoch)`."""
         attributes = self.sampler.attributes
-        with attributes.setting_epoch() if attributes and self._roots_with_epoch else contextlib.nullcontext():
+        with (
+            attributes.setting_epoch()
+            if attributes and self._roots_with_epoch.keys() - {"dataset"}
+            else contextlib.nullcontext()
+        ):
             self.epochs.set_all(epoch)
 
     def has_state(self) -> bool:

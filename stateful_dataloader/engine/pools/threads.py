@@ -25,6 +25,9 @@ SharedGenerators = tuple[Callable[[], States], Callable[[], None]]
 # Each reply or error, with the thread that it came from. The error that `close` adds comes from no thread.
 _Replies = queue.SimpleQueue[tuple["_Runner | None", Reply | BaseException]]
 
+# Held by a thread worker while it has borrowed the global generators, as it does for `set_epoch`.
+GLOBAL_GENERATORS_LOCK = threading.RLock()
+
 
 class ThreadPool(Pool):
     """Runs handlers on `count` threads, which end when the pool is closed or garbage collected.
@@ -73,8 +76,10 @@ class ThreadPool(Pool):
         if reply.samples and self._shared_at_start:
             at_start = self._shared_at_start
             self._shared_at_start = []
-            for (read, on_draw), states in zip(self._shared, at_start, strict=True):
-                if read() != states:
+            with GLOBAL_GENERATORS_LOCK:
+                now = [read() for read, _ in self._shared]
+            for (_, on_draw), before, after in zip(self._shared, at_start, now, strict=True):
+                if after != before:
                     on_draw()
         return reply
 

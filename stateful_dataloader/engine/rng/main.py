@@ -21,7 +21,7 @@ They have the states of the iterator that `state_dict()` describes. Any other op
 from __future__ import annotations
 
 import contextlib
-import functools
+import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -67,6 +67,7 @@ class MainRng:
         # This iterator's states of the generators in users' objects, while another iterator is drawing from them.
         self.parked: States | None = None
         self._seed = settings.seed
+        self._thread = threading.get_ident()  # the thread that built the loader
         self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
         self._loaded: States = {}  # the generators of the last loaded state
         # Whether `set_epoch` has been called, its last argument, and the states before that call of the generators that
@@ -171,39 +172,29 @@ class MainRng:
         if self.data is not None:
             self.data.take_up_seeding(is_new_epoch)
 
-    def run_set_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_loaded: bool) -> None:
-        """Call `set_epoch(epoch)` under this iterator's generators, and remember the old states of any it draws from.
+    def run_set_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_saved_call: bool) -> States:
+        """Call `set_epoch(epoch)` under this iterator's generators, and return the old states of any it draws from.
 
         A `set_epoch` may draw the epoch's order. If a resumed script repeats the saved run's last call, the generators
-        are first set back to those states, so that it draws the same order.
+        are first set back to those states, so that it draws the same order. Under `seed=`, the global ones are seeded
+        for the call instead, alike on all ranks, unless the model may be drawing from them on another thread.
         """
         _, last_epoch, before_last = self._last_set_epoch
-        if is_loaded and epoch == last_epoch:
+        if is_saved_call and epoch == last_epoch:
             self.write(before_last)
-        self._last_set_epoch = True, epoch, self._call_set_epoch(functools.partial(set_epoch, epoch), epoch)
-
-    def repeat_set_epoch(self, call: Callable[[], None], epoch: int, saved: RngState) -> None:
-        """Make `call` draw what the `saved` run's `set_epoch(epoch)` drew, and then undo those draws."""
-        with self.kept():
-            self.write(saved.before_set_epoch if saved.was_last_set(epoch) else {})
-            self._call_set_epoch(call, epoch)
-
-    def _call_set_epoch(self, call: Callable[[], None], epoch: int) -> States:
-        """Make `call`, which sets `epoch` on users' objects. Return the generators that it drew from, as it found them.
-
-        Under `seed=`, the global generators are seeded for the call from that seed and the epoch, alike on all ranks.
-        """
         with contextlib.ExitStack() as stack:
             read_globals = self._read_own
-            if self._seed is not None:
+            if self._seed is not None and threading.get_ident() == self._thread:
                 generators = WorkerGenerators()
                 stack.enter_context(generators.kept())
                 generators.seed(derive_seed(self._seed, epoch, "set_epoch"))
                 read_globals = generators.read
             before = read_globals() | self.private.read()
-            self.run(lambda _: call(), None)
+            self.run(set_epoch, epoch)
             after = read_globals() | self.private.read()
-        return {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
+        moved = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
+        self._last_set_epoch = True, epoch, moved
+        return moved
 
     def before_set_epoch(self, epochs: Collection[int]) -> States:
         """Return the generators that the last `set_epoch` drew from, as it found them, if it set one of `epochs`."""

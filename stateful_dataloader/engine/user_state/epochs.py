@@ -6,6 +6,9 @@ number that the training script has set for later. Say that the state is from ep
     sampler.set_epoch(4)              # the script, after the load
     epochs.impose({"sampler": 3})     # The sampler is at 3 for the rest of the epoch, and `upcoming()` still gives 4.
     epochs.lift()                     # The next epoch starts, and the sampler is at 4 again.
+
+So the loader repeats calls, and a `set_epoch` may draw its order. Each repeat gets the random numbers of the original
+call, and leaves the generators as it found them.
 """
 
 from __future__ import annotations
@@ -14,7 +17,11 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators, States
 from ...protocols import HasEpoch, follows_loader, is_stateful, read_epoch
+from .private_generators import MainPrivateGenerators
+
+_EPOCHS_OF_DRAWS = 2  # An interrupted epoch, and the one that the script has set for afterwards.
 
 
 class _Imposed(NamedTuple):
@@ -32,7 +39,10 @@ class ObjectEpochs:
     loader has made for itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, private: MainPrivateGenerators) -> None:
+        self._private = private
+        # For the latest few epochs: the generators that `loader.set_epoch` drew from, as that call found them.
+        self._draws: dict[int, States] = {}
         self._objects: dict[str, HasEpoch] = {}
         # the last epoch set on each object, for those that have no attribute to read it from
         self._told: dict[str, int] = {}
@@ -84,31 +94,47 @@ class ObjectEpochs:
             if name in self._outermost:
                 self._tell(name, epoch)
 
-    def write(self, epochs: dict[str, int]) -> None:
-        """Call `set_epoch(epochs[name])` on each object in `epochs`, unless it is at that epoch already."""
-        for name, owner in self._objects.items() if epochs else ():
-            shown = read_epoch(owner)
-            if name in epochs and (self._told.get(name) if shown is None else shown) != epochs[name]:
-                self._tell(name, epochs[name])
+    def note_draws(self, epoch: int, before: States) -> None:
+        """Record the generators that `loader.set_epoch(epoch)` drew from, in their states `before` the call."""
+        others = [item for item in self._draws.items() if item[0] != epoch]
+        self._draws = dict([*others[1 - _EPOCHS_OF_DRAWS :], (epoch, before)])
 
-    def repeat(self, epochs: dict[str, int]) -> None:
-        """Set the objects to `epochs`. Call an outermost object's `set_epoch` even if it has that epoch already.
+    def write(self, epochs: dict[str, int], even_if_set: bool = False) -> None:
+        """Call `set_epoch(epochs[name])` on each object in `epochs`, unless it is at that epoch already.
 
-        A new dataset may report epoch 0, and yet lack what `set_epoch(0)` did in the saved run.
+        With `even_if_set`, an outermost object is called anyway. A new dataset may report epoch 0, and yet lack what
+        `set_epoch(0)` did in the saved run.
         """
-        for name in self._objects:
-            if name in self._outermost and name in epochs:
+        with contextlib.ExitStack() as stack:
+            has_called = False
+            for name, owner in self._objects.items() if epochs else ():
+                shown = read_epoch(owner)
+                is_set = (self._told.get(name) if shown is None else shown) == epochs.get(name)
+                if name not in epochs or (is_set and not (even_if_set and name in self._outermost)):
+                    continue
+                if not has_called and (before := self._draws.get(epochs[name])):
+                    generators = GlobalGenerators()
+                    stack.enter_context(generators.kept(GLOBAL_NAMES.intersection(before)))
+                    stack.enter_context(self._private.kept())
+                    generators.write(before)
+                    self._private.write(before)
+                has_called = True
                 self._tell(name, epochs[name])
-        self.write(epochs)
 
-    def untold(self, epochs: dict[str, int]) -> dict[str, int]:
-        """Return those of `epochs` whose outermost object has had no call of `set_epoch`, and has no state either."""
-        names = self._outermost.intersection(epochs) - self._told.keys()
-        return {name: epochs[name] for name in names if not is_stateful(self._objects[name])}
+    def make_up_for(self, epochs: dict[str, int]) -> None:
+        """Call `set_epoch` on each object that shows its number in `epochs` without a call or a state to give it."""
+        shown = self.read()
+        names = (name for name in self._outermost - self._told.keys() if not is_stateful(self._objects[name]))
+        self.write({name: epochs[name] for name in names if name in epochs and shown.get(name) == epochs[name]}, True)
 
-    def imitate(self, other: ObjectEpochs) -> None:
-        """Take over the record of the calls that `other` has made, since these objects are copies of its own."""
-        self._told = other._told.copy()
+    @property
+    def told(self) -> dict[str, int]:
+        """The last epoch that the loader has set on each object."""
+        return self._told.copy()
+
+    def take_as_told(self, told: dict[str, int]) -> None:
+        """Adopt another loader's `told`, since these objects are its own or copies of them."""
+        self._told = told.copy()
 
     def untold_in_dataset(self) -> dict[str, int | None]:
         """Return the epoch of each outermost dataset object whose `set_epoch` the loader has never called.

@@ -128,8 +128,12 @@ class BoundaryRestore:
     try them.
     """
 
-    def __init__(self, iterable: Any, load: Callable[[], None], show: Callable[[], Any]) -> None:
-        """`load` loads the saved state into `iterable`, and `show` returns the state that it has."""
+    def __init__(self, iterable: Any, load: Callable[[], None], show: Callable[[], Any], draws: bool = False) -> None:
+        """`load` loads the saved state into `iterable`, and `show` returns the state that it has.
+
+        `draws` says that it holds generators. Each `iter()` may then give other items, so only states are compared.
+        """
+        self._draws = draws
         self._iterable = iterable
         self._load = load
         self._show = show
@@ -172,6 +176,7 @@ class BoundaryRestore:
                 del iterator  # lets a generator's `finally` run, as leaving a loop would
                 iterator = iter(self._iterable)
             item = next(iterator, END)
+            item = None if self._draws else item
             # Copy the item and the state, since iterating further may change them. Use a checksum if copying fails.
             return [call_or_default(fingerprint(part), copy.deepcopy, part) for part in (item, self._show())]
 

@@ -21,7 +21,7 @@ import itertools
 import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -186,9 +186,10 @@ class ChangedAttributes:
 
     @contextlib.contextmanager
     def setting_epoch(self) -> Iterator[None]:
-        """Wrap a call of `set_epoch`, and track the containers that it changes in place.
+        """Wrap a call of `set_epoch`, and track the containers that it shuffles in place.
 
-        Those depend on all earlier calls. An attribute that it assigns is left out, as the call makes that anew.
+        Their order depends on all earlier calls. One that it assigns, or fills with other items, is left out: a resume
+        makes that anew, and it may be this rank's share of the data.
         """
         held = {name: value for name, value in self._read_values().items() if name not in self.tracked}
         before = {name: data for name, value in held.items() if (data := self._pickle(value))}
@@ -198,8 +199,8 @@ class ChangedAttributes:
             name for name in before if current.get(name) is held[name] and self._pickle(held[name]) != before[name]
         ]
         for name in self._savable(changed):
-            self.tracked |= {name}
-            self._as_built.setdefault(name, before[name])
+            if Counter(_items_in(held[name])) == Counter(_items_in(pickle.loads(before[name]))):
+                self.tracked |= {name}  # Not in `_as_built`: if a state lacks it, `rewind` must not undo the call.
 
     def forget_failed_step(self, tracked_before: frozenset[str]) -> None:
         """Stop tracking the attributes that were changed only by a call of the sampler which raised.
@@ -300,6 +301,16 @@ def _dumps(value: object) -> bytes:
     pickler.fast = True  # Keep no memo of the objects seen, which would take most of the time.
     pickler.dump(value)
     return file.getvalue()
+
+
+def _items_in(value: Any) -> Iterable[Any]:
+    """Return the scalars inside plain data, at any depth."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return _items_in(value.tolist())
+    if not isinstance(value, _CONTAINERS):
+        return (value,)
+    parts = list(value.items()) if isinstance(value, dict) else value
+    return parts if set(map(type, parts)) <= {int, str} else itertools.chain.from_iterable(map(_items_in, parts))
 
 
 def _differing(pickles: Pickles, others: Pickles) -> set[str]:

@@ -125,6 +125,7 @@ class WorkerContext:
         # a batch that fails are lost.
         self.has_old_read_rules = False
         self.restoring: Restoring | None = None
+        self.is_testing_load = False  # True while a resume tries out a way to restore generators that a state omits.
         self.asked: set[str] = set()  # the worker info's fields that users' code has read, if `_records_reads`
         self._records_reads = is_partition or is_dispatched
         self.torch_info = info and self._recording(
@@ -186,6 +187,15 @@ class WorkerContext:
             self.restoring = outer
         if restoring.after_replay is not None:
             restoring.after_replay()
+
+    @contextlib.contextmanager
+    def testing_load(self) -> Iterator[None]:
+        outer = self.is_testing_load
+        try:
+            self.is_testing_load = True
+            yield
+        finally:
+            self.is_testing_load = outer
 
     @contextlib.contextmanager
     def reading_unguarded(self, has_old_read_rules: bool) -> Iterator[None]:

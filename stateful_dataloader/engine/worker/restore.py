@@ -356,49 +356,39 @@ class Replayer:
 
         1. Restore the generators as they were at the lead's snapshot. This suits a stream that draws for each item.
         2. Restore them only as they were at `iter()`. This suits a stream that shuffles once as it begins.
-        3. Replay the epoch from its start.
+        3. In a pipeline, have each source that leaves out a generator replay its own pass.
+        4. Replay the epoch from its start.
 
         If none works, the resume is not exact. Under `resume="best_effort"`, the snapshot is then loaded as it is.
         """
         lead = proof.lead
+        is_pipeline = keeps_its_parts(self._user.target)
+        if is_pipeline and lead.mid_epoch and self._context.main is not None:
+            # Without workers, the lead has only the generators that it drew from. The load has set the others.
+            lead = lead._replace(generators=self._context.read_private() | lead.generators)
         found = self._user.search.findings
         is_there = self._lead_matches(proof, lead)
         if not is_there and self._user.search.findings.generators.keys() - found.generators.keys():
             # That attempt created generators which did not exist before. They can be restored now, so try again.
             is_there = lead.mid_epoch and self._lead_matches(proof, lead)
         self._resumes_from_saved_generators = is_there
-        if is_there and self._has_untested_source(proof):
-            if not self._reaches_by_replay(proof):
-                self._lead_matches(proof, lead)
-            return
         if is_there or (lead.mid_epoch and self._lead_matches(proof, _as_at_iter(lead))):
             return
-        if not self._reaches_by_replay(proof):
-            self._report_unsaved(state, "does not lead back to the same batches")
+        if is_pipeline and lead.mid_epoch and self._lead_matches(proof, lead, tests_load=False):
+            return
+        if proof.epoch_start is not None and self._config.resume != "state":
+            logger.warning(
+                "Replaying %d batches to resume, since state_dict() leaves out %s", lead.steps, _names(proof)
+            )
+            before = lead.steps - lead.steps_to_replay
             self._maker.drop_iterator()
-            self._load_mid_epoch(state)
-
-    def _has_untested_source(self, proof: Proof) -> bool:
-        """Whether the last replay read nothing from a pipeline's source that leaves a generator out of its state.
-
-        Its batches may all have come from a buffer, or from a mixture's other sources. They then match even if that
-        source is about to shuffle into another order.
-        """
-        target = self._user.target
-        unread = set(map(id, target._unread_generators())) if keeps_its_parts(target) else set()
-        generators = self._user.search.findings.generators
-        return any(id(generators[name]) in unread for name in proof.generators.keys() & generators.keys())
-
-    def _reaches_by_replay(self, proof: Proof) -> bool:
-        """Replay the epoch up to the snapshot, if that is allowed. Return whether its last batches matched."""
-        lead = proof.lead
-        if proof.epoch_start is None or self._config.resume == "state":
-            return False
-        logger.warning("Replaying %d batches to resume, since state_dict() leaves out %s", lead.steps, _names(proof))
+            self._load_epoch_start(proof.epoch_start)
+            self._replay(proof.epoch_start._replace(steps_to_replay=before))
+            if not (self.has_ended or self._problem(self._replay(lead), lead)):
+                return
+        self._report_unsaved(state, "does not lead back to the same batches")
         self._maker.drop_iterator()
-        self._load_epoch_start(proof.epoch_start)
-        self._replay(proof.epoch_start._replace(steps_to_replay=lead.steps - lead.steps_to_replay))
-        return not (self.has_ended or self._problem(self._replay(lead), lead))
+        self._load_mid_epoch(state)
 
     def _report_unsaved(self, state: WorkerState, what: str) -> None:
         assert state.proof is not None
@@ -407,13 +397,14 @@ class Replayer:
             'Save all that decides its order in state_dict(), or pass resume="best_effort" to go on regardless',
         )
 
-    def _lead_matches(self, proof: Proof, lead: WorkerState) -> bool:
+    def _lead_matches(self, proof: Proof, lead: WorkerState, tests_load: bool = True) -> bool:
         """Restore `lead`, a state from a few steps before the snapshot, and replay those steps.
 
         Returns whether the batches match the saved ones, and the generators then have the checksums in `proof`.
         """
-        if self.restore(lead) is not None:
-            return False
+        with self._context.testing_load() if tests_load else contextlib.nullcontext():
+            if self.restore(lead) is not None:
+                return False
         return checksums_of(self._context.read_private(), proof.generators) == proof.generators
 
 

@@ -13,13 +13,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from time import perf_counter
 
 from ...checkpoint.check_batches import CheckBatches
 from ...checkpoint.frozen import size_of
-from ...checkpoint.generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, differing, is_freshly_seeded
+from ...checkpoint.generators import States, WorkerGenerators, derive_seed, differing, is_freshly_seeded
 from ...checkpoint.records import new_record
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
@@ -27,6 +26,7 @@ from ...protocols import read_epoch
 from ..failure import Failure
 from ..messages import Check, EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation, QueueAware, Queued
+from ..pools.threads import GLOBAL_GENERATORS_LOCK
 from ..user_state.state import UserState
 from .batch_maker import BatchMaker
 from .config import WorkerConfig
@@ -42,8 +42,6 @@ _NEVER_ASKED = (
 )
 # The fields of the worker info that can make a batch depend on its worker.
 _IDENTITY = frozenset({"id", "seed", "num_workers"})
-# Held by a thread worker while its `set_epoch` has the global generators.
-_THREADS_TAKE_TURNS = threading.Lock()
 
 
 class Worker(QueueAware):
@@ -82,7 +80,7 @@ class Worker(QueueAware):
         self._stopwatch = Stopwatch(shares_process=context.info is not None and not in_own_process)
         # Whether another worker might make this one's batches differently. Once true, it stays true.
         self._depends_on_worker = False
-        self._is_initialised = False
+        self._starts = 0  # how many epochs it has begun or resumed
         self._set_apart: Collection[str] = ()  # the dataset's generators that `worker_init_fn` has seeded or made
         self._rebuilt: set[str] = set()  # the paths of objects with `set_epoch` that `worker_init_fn` has made
         self._has_more = False  # whether an epoch has started, and its data has not run out
@@ -215,7 +213,7 @@ class Worker(QueueAware):
     def _initialise(self, epoch: EpochStart) -> None:
         """Seed, shard and call `worker_init_fn`, in the order of torch's workers. Most of it is done only once."""
         config = self._config
-        is_new = not self._is_initialised
+        is_new = not self._starts
         if is_new:
             self._context.seed_like_torch(config.base_seed, self._id)
             self._user.adapters.shard(self._id, config.shown_workers, config.rank)
@@ -235,7 +233,7 @@ class Worker(QueueAware):
         # that it has chosen its share of the data.
         if is_new and not self._context.is_partition:
             self._context.asked.clear()
-        self._is_initialised = True
+        self._starts += 1
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
@@ -271,17 +269,18 @@ class Worker(QueueAware):
         """Start an epoch from its beginning, after restoring whatever `state` carries over from earlier epochs."""
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
         has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
-        if has_past:
-            self._replayer.go_to_boundary(state)
-            self._seed_stream()
-        if state.ended:
-            return None
-        self._maker.make_generators()
-        self._user.before_epoch()
-        if self._user.waiting:
-            with self._context.preserving_own():
-                self._user.renew_waiting_load()
-        self._pass_on_epoch(epoch, has_past)
+        with self._turn_at_global_generators(epoch, has_past) as may_draw:
+            if has_past:
+                self._replayer.go_to_boundary(state)
+                self._seed_stream()
+            if state.ended:
+                return None
+            self._maker.make_generators()
+            self._user.before_epoch()
+            if self._user.waiting:
+                with self._context.preserving_own():
+                    self._user.renew_waiting_load()
+            self._pass_on_epoch(epoch, has_past, may_draw)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()
@@ -290,7 +289,24 @@ class Worker(QueueAware):
         self._must_check_copies = self._context.is_partition and self._config.shown_workers > 1
         return update
 
-    def _pass_on_epoch(self, epoch: EpochStart, has_past: bool) -> None:
+    @contextlib.contextmanager
+    def _turn_at_global_generators(self, epoch: EpochStart, has_past: bool) -> Iterator[bool]:
+        """Yield whether this worker may set the global generators in the block, to call `set_epoch` on its own copy.
+
+        A process may. A thread shares them with the trainer and the other threads, so it takes its turn and puts them
+        back. It does that only when the trainer waits for it: in a later epoch, or in one that is resumed.
+        """
+        if self._context.main is not None or self._user.is_shared:
+            yield False
+        elif self._context.global_names:
+            yield True
+        elif (has_past or self._starts > 1) and (epoch.dataset_epoch is not None or epoch.part_epochs):
+            with GLOBAL_GENERATORS_LOCK, WorkerGenerators().kept():
+                yield True
+        else:
+            yield False
+
+    def _pass_on_epoch(self, epoch: EpochStart, has_past: bool, may_draw: bool) -> None:
         """Call `set_epoch` on the dataset and the objects inside it, unless they have had that call already.
 
         A second call would make a list that is shuffled there be shuffled twice. `write_epoch` leaves out an object
@@ -299,21 +315,15 @@ class Worker(QueueAware):
         """
         user = self._user
         dataset_epoch, part_epochs = epoch.dataset_epoch, epoch.part_epochs
-        if not has_past and (self._context.main is not None or not user.was_iterated):
+        if not has_past and (self._context.main is not None or self._starts == 1):
             if read_epoch(user.target) is None:
                 dataset_epoch = None
             if part_epochs:
                 paths = user.parts.read_epochs().keys() | self._rebuilt
                 part_epochs = {path: number for path, number in part_epochs.items() if path in paths}
-        if (dataset_epoch is None and not part_epochs) or user.is_shared:
-            return
-        # A thread may use the global generators only while the trainer waits, as it does for a running worker. For a
-        # new one it may not be waiting, so take that risk only if the call is known to draw from them.
-        may_swap = self._context.global_names or (user.was_iterated and not has_past)
-        is_copy = self._context.main is None
-        should_swap = is_copy and (may_swap or not GLOBAL_NAMES.isdisjoint(epoch.before_set_epoch))
-        with self._drawing_as_the_trainer(epoch) if should_swap else contextlib.nullcontext():
-            user.write_epoch(dataset_epoch, part_epochs)
+        if dataset_epoch is not None or part_epochs:
+            with self._drawing_as_the_trainer(epoch) if may_draw else contextlib.nullcontext():
+                user.write_epoch(dataset_epoch, part_epochs)
 
     @contextlib.contextmanager
     def _drawing_as_the_trainer(self, epoch: EpochStart) -> Iterator[None]:
@@ -326,8 +336,7 @@ class Worker(QueueAware):
         lent = epoch.before_set_epoch
         own = {name: state for name, state in private.read().items() if lent.get(name, state) != state}
         generators = WorkerGenerators()
-        is_thread = not context.global_names
-        with _THREADS_TAKE_TURNS if is_thread else contextlib.nullcontext(), generators.kept():
+        with generators.kept():
             generators.seed(derive_seed(context.seed, "set_epoch", epoch.number))
             generators.write(lent)
             private.write({name: lent[name] for name in own})
@@ -335,7 +344,7 @@ class Worker(QueueAware):
             yield
             after = generators.read()
         # A call that ends by seeding a global generator means the samples to be drawn from that seed, so keep it.
-        moved = differing(after, before) & context.global_names
+        moved = differing(after, before)
         generators.write({name: after[name] for name in moved if is_freshly_seeded(name, after[name])})
         # A generator inside the dataset now stands as a new worker's would. Give it back its own state if no call drew
         # from it, or if `worker_init_fn` has seeded it to set the workers apart.
