@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 import threading
 
@@ -159,6 +160,20 @@ def test_the_next_epoch_may_be_set_after_loading_a_last_batch(make, source, seed
     before = random.getstate()
     assert plain(again) == expected
     assert random.getstate() == before
+
+
+def test_an_epoch_that_was_saved_at_its_cap_leaves_the_generators_as_they_were():
+    class Draws(Dataset):
+        def __getitem__(self, index):
+            return self.order[index] + random.random()
+
+    def capped(loader):
+        for _ in loader.epochs(2):
+            for batch in itertools.islice(loader, 2 - loader.progress.batches):
+                yield batch.tolist(), loader.state_dict()
+
+    batches, states = zip(*capped(build(Draws("global"))), strict=True)
+    assert tuple(batch for batch, _ in capped(resumed(build(Draws("global")), states[1]))) == batches[2:]
 
 
 @pytest.mark.parametrize("kind", [Dataset, Stream])

@@ -126,6 +126,10 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
             is_saved_call = loaded is not None and loaded.checkpoint.rng.was_last_set(epoch)
             drawn = manager.rng.run_set_epoch(manager.objects.set_epoch, epoch, is_saved_call)
             manager.objects.epochs.note_draws(epoch, drawn)
+            if loaded and is_saved_call and manager.is_loaded_in_mid_epoch and not is_later:
+                # The saved run has drawn more since that call, and the next epoch goes on from there.
+                saved = loaded.checkpoint.rng.generators
+                manager.rng.write({name: saved[name] for name in drawn.keys() & saved.keys()})
     manager.set_status(manager.status.named(epoch, current.status, manager.objects.epochs.upcoming()))
 
 
