@@ -253,24 +253,37 @@ class Cursor:
         With its generator as it was at the save, an iterable that shuffles in `__iter__` gets another order. The loader
         tests for that by making its last batch again, but that batch may have come from a buffer or another source.
         """
-        assert self.held is not None
-        position, now = thaw(self.save()), self.held.read()
+        saved = self.save()
         self._iterator = None
-        again = Cursor(self._user.target, self._generators, False, None, self.held, self._is_in_dataset)
         try:
-            again.restore(start, verify=False)
-            self.held.write(start["held"])
-            with _globals_at(position["global_draws"]):
-                again._iterate()
-                again._replay(position, verify=False)
+            self._iterator = self._replayed(start, thaw(saved))
+        except BaseException:
+            self._reopen_at = saved  # The iterable is somewhere in between, so the next step must start over.
+            raise
+        if self._iterator is None:
+            logger.warning(_LEFT_OUT, self._user.role, min(start["held"]))
+            self.restore(thaw(saved), verify=False)
+
+    def _replayed(self, start: State, position: State) -> Iterator[Any] | None:
+        """Return an iterator that has been read from `start` to `position`, and leave all generators as they were.
+
+        Returns None if it does not arrive there, as when the script has changed the iterable since its pass began.
+        """
+        assert self.held is not None
+        again = Cursor(self._user.target, self._generators, False, None, self.held, self._is_in_dataset)
+        held = self.held.read()
+        try:
+            with GeneratorSet(global_generators()).kept():
+                again.restore(start, verify=False)
+                self.held.write(start["held"])
+                with _globals_at(position["global_draws"]):
+                    again._iterate()
+                    again._replay(position, verify=False)
+        except StateError:
+            return None
         finally:
-            self.held.write(now)
-        if is_equal(thaw(again._capture(inside=True)), position["objects"]):
-            self._iterator = again._iterator
-            return
-        del again  # The script has changed the iterable since its pass began, and only the loaded state has that.
-        logger.warning(_LEFT_OUT, self._user.role, min(start["held"]))
-        self.restore(position, verify=False)
+            self.held.write(held)
+        return again._iterator if is_equal(thaw(again._capture(inside=True)), position["objects"]) else None
 
     def _open(self) -> Any:
         """Call `iter()` and return the first item, noting which global generators that drew from."""
@@ -363,7 +376,8 @@ class Cursor:
             held.write(before)
             self._load_object(objects)
 
-        BoundaryRestore(self._user.target, load, show, draws=bool(before)).settle(ended)
+        with GeneratorSet({} if running.reads_ahead else global_generators()).kept():
+            BoundaryRestore(self._user.target, load, show, draws=bool(before)).settle(ended)
         # If they are saved here, the caller sets them, or else they are inside `objects`.
         if self._saved_here is None:
             held.write(before)

@@ -1,6 +1,7 @@
 """Random generators that a pipeline's functions and iterables hold."""
 
 import functools
+import itertools
 import pickle
 import random
 import threading
@@ -440,3 +441,70 @@ def test_an_epoch_that_a_header_cuts_short_leaves_its_source_in_one_place(source
         return nodes.Header(nodes.Unbatcher(ahead(batches)), 2)
 
     assert_dataset_resumes_everywhere(pipeline)
+
+
+class Filters:
+    """Keeps a random `share` of its numbers, by a generator that its state omits, and adds global noise to some."""
+
+    def __init__(self):
+        self.rng, self.position, self.share, self.fails = random.Random(0), 0, 0.2, False
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.fails:
+            self.fails = False
+            raise OSError("a passing fault")
+        while self.position < 200:
+            self.position += 1
+            if self.rng.random() < self.share:
+                return self.position + (torch.rand(()).item() if self.position > 10 else 0)
+        raise StopIteration
+
+    def state_dict(self):
+        return {"position": self.position, "share": self.share}
+
+    def load_state_dict(self, state):
+        self.position, self.share = state["position"], state["share"]
+
+
+@pytest.mark.parametrize("event", [None, "the source fails once", "the script raises the share"])
+def test_reading_a_sources_pass_again_changes_no_later_item(event):
+    def build(source):
+        sources = {"filtered": nodes.IterableWrapper(source), "plain": nodes.IterableWrapper(range(-99, 0))}
+        return StatefulDataLoader(nodes.Mixture(sources, {"filtered": 1, "plain": 3}), None)
+
+    def next_filtered(batches):
+        return list(itertools.islice((item for item in batches if item > 0), 3))
+
+    batches = iter(loader := build(source := Filters()))
+    take(batches, 12)
+    source.share = 1 if event == "the script raises the share" else source.share
+    take(batches, 240 if source.share == 1 else 20)
+    while next(batches) < 0:
+        pass
+    next(batches)  # The last batch is thus the plain source's, and so is the next.
+    again = build(source := Filters())
+    again.load_state_dict(through_disk(loader.state_dict()))
+    rest = iter(again)
+    assert next(rest) == next(batches) < 0
+    if event == "the source fails once":
+        source.fails = True
+        with pytest.raises(OSError, match="a passing fault"):
+            take(rest, 4)
+    assert next_filtered(rest) == next_filtered(batches)
+
+
+def test_a_source_that_draws_from_a_global_generator_passes_the_check_between_epochs():
+    class Noisy(GoesOn):
+        def __iter__(self):
+            return ((item, random.random()) for item in super().__iter__())
+
+    def build():
+        sources = {"noisy": nodes.IterableWrapper(Noisy()), "plain": nodes.IterableWrapper(range(9))}
+        return StatefulDataLoader(nodes.Header(nodes.Mixture(sources, {"noisy": 1, "plain": 1}), 4), 2, collate_fn=str)
+
+    list(loader := build()), list(loader)
+    (again := build()).load_state_dict(through_disk(loader.state_dict()))
+    assert list(again) == list(loader)
