@@ -459,7 +459,7 @@ class Filters:
         while self.position < 200:
             self.position += 1
             if self.rng.random() < self.share:
-                return self.position + (torch.rand(()).item() if self.position > 10 else 0)
+                return self.position + (torch.rand(()).item() if self.position > 30 else 0)
         raise StopIteration
 
     def state_dict(self):
