@@ -28,7 +28,7 @@ from typing import Any
 
 from ..checkpoint.equality import is_equal
 from ..checkpoint.fingerprint import fingerprint
-from ..checkpoint.frozen import freeze
+from ..checkpoint.frozen import Frozen, freeze
 from ..checkpoint.generators import GeneratorSet, States, differing, global_generators
 from ..checkpoint.migrate import checksum_in
 from ..compat import ADAPTERS
@@ -293,7 +293,8 @@ class Cursor:
         start = self.save() if held else None
         self._user.before_epoch()
         item = next(self._iterate())
-        if self.held and start and self._has_state and (start["objects"] or not is_stateful(self._user.target)):
+        can_go_back = start and (isinstance(start["objects"], Frozen) or not is_stateful(self._user.target))
+        if self.held and start and can_go_back and self._has_state:
             left_out = self._left_out(differing(held, self.held.read()))
             self._start = start | {"held": {name: held[name] for name in left_out}} if left_out else None
         self.global_draws = {name: before[name] for name, state in watched.read().items() if state != before[name]}

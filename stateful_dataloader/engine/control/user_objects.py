@@ -66,11 +66,8 @@ class UserObjects:
     def set_epoch(self, epoch: int) -> None:
         """Pass on the user's `loader.set_epoch(epoch)`."""
         attributes = self.sampler.attributes
-        with (
-            attributes.setting_epoch()
-            if attributes and self._roots_with_epoch.keys() - {"dataset"}
-            else contextlib.nullcontext()
-        ):
+        reaches_sampler = self._roots_with_epoch.keys() - {"dataset"}
+        with attributes.setting_epoch() if attributes and reaches_sampler else contextlib.nullcontext():
             self.epochs.set_all(epoch)
 
     def has_state(self) -> bool:
