@@ -377,7 +377,10 @@ class Cursor:
             held.write(before)
             self._load_object(objects)
 
-        with GeneratorSet({} if running.reads_ahead else global_generators()).kept():
+        # A loader restores the global generators itself, so the trials must not move them. Without one, it is up to the
+        # iterable's `load_state_dict` to set them.
+        keeps_globals = self._is_in_dataset and not running.reads_ahead
+        with GeneratorSet(global_generators() if keeps_globals else {}).kept():
             BoundaryRestore(self._user.target, load, show, draws=bool(before)).settle(ended)
         # If they are saved here, the caller sets them, or else they are inside `objects`.
         if self._saved_here is None:

@@ -267,3 +267,14 @@ def test_the_scripts_draws_before_a_first_batch_are_not_blamed_on_thread_workers
         assert plain(loader) == []
         random.random()
         assert plain(loader) == whole
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_finished_epoch": True}])
+def test_asking_which_epoch_is_loaded_does_not_call_set_epoch(options):
+    (loader := build(Stream("number", in_place=True))).set_epoch(0)
+    for number, _ in enumerate(loader):
+        if number:
+            break
+    again = resumed(build(Stream("number", in_place=True)), through_disk(loader.state_dict()), **options)
+    again.set_epoch(again.epoch)
+    assert plain(again) == plain(loader)[2:]

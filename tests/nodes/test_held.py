@@ -508,3 +508,24 @@ def test_a_source_that_draws_from_a_global_generator_passes_the_check_between_ep
     list(loader := build()), list(loader)
     (again := build()).load_state_dict(through_disk(loader.state_dict()))
     assert list(again) == list(loader)
+
+
+def test_a_source_whose_state_holds_a_global_generator_restores_it_between_epochs():
+    class SavesGlobal:
+        def __iter__(self):
+            return (random.random() for _ in range(3))
+
+        def state_dict(self):
+            return {"random": random.getstate()}
+
+        def load_state_dict(self, state):
+            random.setstate(state["random"])
+
+    list(loader := nodes.Loader(nodes.IterableWrapper(SavesGlobal())))
+    state = through_disk(loader.state_dict())
+    list(loader)
+    again = nodes.Loader(nodes.IterableWrapper(SavesGlobal()))
+    again.load_state_dict(state)
+    first = list(again)
+    again.load_state_dict(state)
+    assert list(again) == first

@@ -165,6 +165,7 @@ def resume_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRol
     if_empty = IfEmpty.QUIET if is_quiet or manager.warn.is_silent else IfEmpty.EXPLAIN
     if manager.loaded.gives_way(manager.since_load):
         if_empty = _way_to_give(manager, manager.loaded)
+    _make_up_for_set_epoch(manager)
     manager.replace_loaded_epoch(_resumed_epoch(manager, settings, role, if_empty))
     return manager.current
 
@@ -206,7 +207,6 @@ def _way_to_give(manager: EpochManager, loaded: LoadedCheckpoint) -> IfEmpty:
 
 def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if_empty: IfEmpty) -> Epoch:
     manager.current.stop()  # Ctrl-C may have cut an earlier try short.
-    _make_up_for_set_epoch(manager)
     manager.rng.resume_epoch()
     epoch = manager.make_epoch(manager.current.status, manager.builder(settings), role)
     # `is_named` means that `set_epoch` was called for this epoch. Once the new iterator is marked so, `state_dict()`
