@@ -21,8 +21,6 @@ from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators, States
 from ...protocols import HasEpoch, follows_loader, is_stateful, read_epoch
 from .private_generators import MainPrivateGenerators
 
-_EPOCHS_OF_DRAWS = 2  # An interrupted epoch, and the one that the script has set for afterwards.
-
 
 class _Imposed(NamedTuple):
     """One object's two epoch numbers while a resume finishes an interrupted epoch."""
@@ -41,7 +39,8 @@ class ObjectEpochs:
 
     def __init__(self, private: MainPrivateGenerators) -> None:
         self._private = private
-        # For the latest few epochs: the generators that `loader.set_epoch` drew from, as that call found them.
+        # By epoch: the generators that `loader.set_epoch` drew from, as that call found them. The last two epochs are
+        # kept, since the script may set the next one before an interrupted one has been finished.
         self._draws: dict[int, States] = {}
         self._objects: dict[str, HasEpoch] = {}
         # the last epoch set on each object, for those that have no attribute to read it from
@@ -97,7 +96,7 @@ class ObjectEpochs:
     def note_draws(self, epoch: int, before: States) -> None:
         """Record the generators that `loader.set_epoch(epoch)` drew from, in their states `before` the call."""
         others = [item for item in self._draws.items() if item[0] != epoch]
-        self._draws = dict([*others[1 - _EPOCHS_OF_DRAWS :], (epoch, before)])
+        self._draws = dict([*others[-1:], (epoch, before)])
 
     def write(self, epochs: dict[str, int], even_if_set: bool = False) -> None:
         """Call `set_epoch(epochs[name])` on each object in `epochs`, unless it is at that epoch already.
@@ -122,10 +121,14 @@ class ObjectEpochs:
                 self._tell(name, epochs[name])
 
     def make_up_for(self, epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on each object that shows its number in `epochs` without a call or a state to give it."""
+        """Call `set_epoch` on each object that is at its number in `epochs` only by default, as a new one is at 0.
+
+        That leaves out an object that the loader has called, and one whose `load_state_dict` may have set the number.
+        """
         shown = self.read()
         names = (name for name in self._outermost - self._told.keys() if not is_stateful(self._objects[name]))
-        self.write({name: epochs[name] for name in names if name in epochs and shown.get(name) == epochs[name]}, True)
+        by_default = {name: epochs[name] for name in names if name in epochs and shown.get(name) == epochs[name]}
+        self.write(by_default, even_if_set=True)
 
     @property
     def told(self) -> dict[str, int]:

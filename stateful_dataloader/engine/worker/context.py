@@ -190,6 +190,7 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def testing_load(self) -> Iterator[None]:
+        """Tell a pipeline's sources that the block's batches are compared, so they need not replay to be safe."""
         outer = self.is_testing_load
         try:
             self.is_testing_load = True

@@ -401,6 +401,7 @@ class Replayer:
         """Restore `lead`, a state from a few steps before the snapshot, and replay those steps.
 
         Returns whether the batches match the saved ones, and the generators then have the checksums in `proof`.
+        Without `tests_load`, a pipeline's source that omits a generator replays its pass before it gives an item.
         """
         with self._context.testing_load() if tests_load else contextlib.nullcontext():
             if self.restore(lead) is not None:
