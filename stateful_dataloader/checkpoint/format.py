@@ -200,6 +200,7 @@ _RNG_STATE = Record(
     has_set_epoch=IfAny(FLAG),
     set_epoch_number=IfAny(INTEGER),
     before_set_epoch=IfAny(GENERATORS),
+    earlier_set_epoch=IfAny(Record(records.SetEpochCall, epoch=INTEGER, before=GENERATORS)),
 )
 
 _EARLY_EXIT = Record(

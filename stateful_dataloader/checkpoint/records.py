@@ -229,6 +229,13 @@ class SeedingNotes(NamedTuple):
         return initial_seed_of(self.just_seeded["torch"]) if "torch" in self.just_seeded else self.seed
 
 
+class SetEpochCall(NamedTuple):
+    """A call of `loader.set_epoch`."""
+
+    epoch: int
+    before: States  # the generators that it drew from, as they were before the call
+
+
 class RngState(NamedTuple):
     """All the random state of the main process that a resume needs."""
 
@@ -245,10 +252,18 @@ class RngState(NamedTuple):
     has_set_epoch: bool = False  # `loader.set_epoch` has been called, as `epochs()` and `cycle()` do.
     set_epoch_number: int = 0  # the argument of the last such call
     before_set_epoch: States = {}  # the generators that the last `set_epoch` drew from, as they were before the call
+    # If that call came after an epoch had begun: the drawing call that was in force for that epoch.
+    earlier_set_epoch: SetEpochCall | None = None
 
     def was_last_set(self, epoch: int) -> bool:
         """Whether the run's last call of `loader.set_epoch` was for this epoch."""
         return (self.has_set_epoch or bool(self.before_set_epoch)) and self.set_epoch_number == epoch
+
+    @property
+    def drawing_calls(self) -> list[SetEpochCall]:
+        """The recorded calls of `loader.set_epoch` that drew random numbers, oldest first."""
+        calls = self.earlier_set_epoch, SetEpochCall(self.set_epoch_number, self.before_set_epoch)
+        return [call for call in calls if call and call.before]
 
 
 class EarlyExit(NamedTuple):

@@ -27,8 +27,8 @@ from ..sampler import PermutationSampler, RandomSampler, ShardedSampler, TokenBu
 from ..streams import ShardedStream
 from ..views import View
 from .base import BaseNode, BuiltinNode, PassClock
-from .cursor import Cursor
-from .format import Snapshot, State
+from .cursor import NO_PASS, Cursor
+from .format import Snapshot, State, thaw
 from .graph import Placement, T
 from .held import Held
 from .parallel import ParallelMapper
@@ -102,6 +102,21 @@ class IterableWrapper(BuiltinNode[T]):
         objects = state["objects"] or {}
         return self.iterable._check_state(objects.get("iterator"), is_replayed) if checks_state(self.iterable) else []
 
+    def _read_source(self) -> State | None:
+        state: State = thaw(self._idle_cursor().save())
+        return state if state["objects"] else None
+
+    def _rewind(self, source: State | None) -> None:
+        if source is not None:
+            self._cursor = None  # This closes a suspended `__iter__`, whose `finally` must not undo the load.
+            self._cursor = self._idle_cursor()
+            self._cursor.restore(source, verify=False)
+
+    def _idle_cursor(self) -> Cursor:
+        """Return a cursor that stands between the last pass and the next, and covers only the iterable's own state."""
+        earlier = self._cursor.earlier_for_next if self._cursor else NO_PASS
+        return Cursor(self.iterable, GeneratorSet({}), False, earlier, is_in_dataset=True)
+
     def _deal_anew_from(self, turn: int) -> None:
         """Divide the source among the workers differently on each pass, numbering the passes from `turn`.
 
@@ -119,7 +134,7 @@ class IterableWrapper(BuiltinNode[T]):
                 f"the state is of share {state['share']} of the source, but this is {list(self._share)}. "
                 "Resume with the ranks and workers that it was saved with"
             )
-        earlier = self._cursor.leave() if self._cursor and not state else None
+        earlier = self._cursor.leave() if self._cursor and not state else NO_PASS
         held = self._cursor.held if self._cursor else None
         self._cursor = None
         self._set_epoch(state)

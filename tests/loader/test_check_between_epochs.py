@@ -11,6 +11,7 @@ import torch
 
 from stateful_dataloader import DataLoader, ResumeWarning
 from tests.distributed.support import on_ranks
+from tests.nodes.parts import Restarting
 from tests.support import plain, resumed, seed_all, take, through_disk
 
 pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")]
@@ -523,3 +524,74 @@ def test_a_part_whose_state_is_its_epoch_is_no_cause_on_a_last_batch():
 
     _, (_, state), (third, _) = run({})
     assert [batch for batch, _ in run(state)] == [third]
+
+
+class Weighted(torch.utils.data.WeightedRandomSampler):
+    def __init__(self, accumulates):
+        super().__init__([1.0] * LENGTH, LENGTH)
+        self.accumulates = accumulates
+
+    def set_epoch(self, epoch):
+        base = self.weights if self.accumulates else torch.ones(LENGTH, dtype=torch.double)
+        self.weights = base + 50 * (torch.arange(LENGTH) == epoch)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("batches", [1, 3, None], ids=["left", "last batch", "after"])
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_a_weighted_order_is_drawn_again_once_its_epoch_is_over(accumulates, batches, seed, caplog):
+    def build():
+        return DataLoader(range(LENGTH), 4, sampler=Weighted(accumulates), seed=seed)
+
+    loader = build()
+    for epoch in range(3):
+        loader.set_epoch(epoch), take(loader, batches)
+    again = resumed(build(), through_disk(loader.state_dict()))
+    loader.set_epoch(3), again.set_epoch(3)
+    assert (plain(again) == plain(loader)) != accumulates
+    assert caplog.text.count(DOUBT) == accumulates
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_a_state_from_just_after_a_set_epoch_that_draws_is_checked(options, caplog):
+    class Draws(Ordered):
+        offset = 0
+
+        def set_epoch(self, epoch):
+            self.epoch, self.order = epoch, [self.offset + each for each in random.sample(range(LENGTH), LENGTH)]
+
+    loader = DataLoader(Draws(), 4, **options)
+    loader.set_epoch(1), list(loader), loader.set_epoch(2)
+    state = through_disk(loader.state_dict())
+    again = resumed(DataLoader(Draws(), 4, **options), state)
+    assert plain(resumed(DataLoader(Draws(), 4, **options), again.state_dict())) == plain(again) == plain(loader)
+    assert "This resume" not in caplog.text
+    Draws.offset = 100
+    with pytest.warns(ResumeWarning, match="by its own check"):
+        DataLoader(Draws(), 4, **options).load_state_dict(state)
+
+
+def test_an_epoch_keeps_the_draws_of_its_set_epoch_though_the_next_is_set():
+    class Draws(Ordered):
+        def set_epoch(self, epoch):
+            self.epoch, self.order = epoch, random.sample(range(LENGTH), LENGTH)
+
+    loader = DataLoader(Draws(), 4, num_workers=1)
+    loader.set_epoch(1)
+    next(batches := iter(loader))
+    loader.set_epoch(2)
+    again = resumed(DataLoader(Draws(), 4, num_workers=1), through_disk(loader.state_dict()))
+    assert plain(again) + plain(again) == plain(batches) + plain(loader)
+
+
+@pytest.mark.parametrize("batches", [1, None])
+def test_a_stream_that_the_script_had_looked_into_is_no_cause_for_alarm(batches):
+    class Stream(Restarting, torch.utils.data.IterableDataset):
+        pass
+
+    next(iter(stream := Stream(6)))
+    loader = DataLoader(stream, 2)
+    take(running := iter(loader), batches)
+    state = loader.state_dict()
+    rest = plain(running) or plain(loader)
+    assert plain(resumed(DataLoader(Stream(6), 2), state)) == plain(resumed(loader, state)) == rest

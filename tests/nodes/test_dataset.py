@@ -157,3 +157,47 @@ def test_the_ranks_of_a_process_group_share_the_items_even_in_spawned_workers(tm
     zero, one = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert zero[0] == zero[1]
     assert sorted(zero[0] + one[0]) == list(range(30))
+
+
+class AppliesItsLoadLate(Rewinding):
+    loaded = None
+
+    def __iter__(self):
+        self.state, self.loaded = self.loaded or self.state, None
+        yield from super().__iter__()
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+@pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+@pytest.mark.parametrize("every", ["auto", None])
+@pytest.mark.parametrize("was_looked_into", [False, True])
+@pytest.mark.parametrize("source", [Restarting, Rewinding, AppliesItsLoadLate])
+def test_a_loader_goes_back_into_the_first_epoch_of_its_own_pipeline(source, was_looked_into, every, caplog):
+    def build():
+        sources = {name: nodes.IterableWrapper(source(7)) for name in "ab"}
+        root = nodes.Header(nodes.MultiNodeRoundRobinSampler(sources), 3)
+        loader = StatefulDataLoader(root, batch_size=None, snapshot_every_n_steps=every)
+        if was_looked_into:
+            next(iter(loader.dataset))
+        return loader
+
+    def run(loader):
+        yield None, loader.state_dict()
+        for _ in loader.epochs(3):
+            for item in loader:
+                yield item, loader.state_dict()
+            yield None, loader.state_dict()
+
+    def items(steps):
+        return [item for item, _ in steps if item is not None]
+
+    unbroken = list(run(loader := build()))
+    for place in range(5):
+        loader.load_state_dict(unbroken[place][1])
+        again = list(run(loader))
+        assert items(again) == items(unbroken[place + 1 :]), place
+        (fresh := build()).load_state_dict(again[1][1])  # Source "b" may not have applied its load by then.
+        assert items(run(fresh)) == items(again[2:]), place
+    assert "This resume" not in caplog.text

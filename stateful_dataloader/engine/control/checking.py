@@ -34,9 +34,6 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     config = state.config
     if state.is_before_first_epoch or not settings.checks_itself:
         return
-    if checkpoint.rng.before_set_epoch and checkpoint.rng.set_epoch_number != config.epoch:
-        logger.warning("This resume is not checked, because set_epoch() had already drawn for the next epoch.")
-        return
     saved = state.workers[0].user_state if state.workers else None
     finished = FinishedEpoch(config.workers_carry_over, saved, _may_lack_set_epoch(checkpoint, objects))
     check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)

@@ -186,8 +186,8 @@ def restore_objects(
             objects.generators.expect(checkpoint.rng.generators)
             objects.dataset.adapters.write_shard_orders(checkpoint.shard_orders)
             objects.epochs.lift()
-            if checkpoint.rng.before_set_epoch:
-                objects.epochs.note_draws(checkpoint.rng.set_epoch_number, checkpoint.rng.before_set_epoch)
+            for call in checkpoint.rng.drawing_calls:
+                objects.epochs.note_draws(*call)
             repeats_set_epoch = verifies and state.finished and state.config.announce_epoch
             if state.finished and (objects.has_state() or not repeats_set_epoch):
                 objects.epochs.write(state.config.object_epochs)  # The epoch's last batches may be replayed below.

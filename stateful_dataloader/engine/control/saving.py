@@ -20,7 +20,7 @@ from ...checkpoint.records import Checkpoint, EarlyExit, EpochState, SamplerStat
 from ...checkpoint.validation import forbid_replay
 from ...checkpoint.worker_state import WorkerState, carry_over, trim
 from ...errors import StateError
-from ...protocols import read_epoch
+from ...protocols import keeps_its_parts, read_epoch
 from ..order import batching_of, without_users_indices
 from ..settings import Settings
 from ..user_state.embedded_generators import find_embedded
@@ -198,7 +198,8 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
     config = state.config
     workers = state.workers
     sampler = None
-    if not settings.is_stream and batching_of(settings).seekable is None:
+    seekable = None if settings.is_stream else batching_of(settings).seekable
+    if not settings.is_stream and seekable is None:
         last = state.sampler or SamplerState()
         pull_size = last.pull_size if last.check_batches else None
         worker = _as_it_stands(objects.sampler, last.worker)
@@ -206,12 +207,17 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
     elif state.sampler and state.sampler.length:
         # Keep the order's length: merging the ranks' states needs it if other ranks are still in this epoch.
         sampler = SamplerState(length=state.sampler.length)
+    elif state.sampler and seekable and seekable.kind == "sampled":
+        # A resume draws this epoch's order again, to check the sampler's weights or indices.
+        sampler = SamplerState(generator=state.sampler.generator, fingerprint=state.sampler.fingerprint)
     if config.num_workers:
         config = config._replace(main_dataset_state=objects.main_dataset_state(settings))
         if not (config.persistent or any(worker.lacks_snapshot for worker in workers)):
             workers = tuple(WorkerState(ended=True, steps=worker.steps, tallies=worker.tallies) for worker in workers)
             workers = workers if any(worker.tallies for worker in workers) else ()
-    elif settings.resume != "replay" and (workers or settings.snapshot_every_n_steps):
+    elif settings.resume != "replay" and (
+        workers or settings.snapshot_every_n_steps or keeps_its_parts(settings.dataset)
+    ):
         workers = (_as_it_stands(objects.dataset, workers[0] if workers else None),)
     return EpochState(config, sampler, workers, finished=True, check_batches=state.check_batches)
 

@@ -18,10 +18,11 @@ from ...checkpoint.fingerprint import fingerprint, widened
 from ...checkpoint.generators import derive_seed, generator_at
 from ...checkpoint.records import Remaining, SamplerState, new_record
 from ...checkpoint.sharing import RankSlice
-from ...errors import StateError
+from ...errors import StateError, logger
 from ...protocols import counts_indices, follows_loader
 from ..messages import Task
 from ..rng.main import MainRng
+from ..worker.self_check import SAMPLER_DIFFERS
 from .batching import Batching, SamplerReader
 from .known_samplers import SeekableOrder, Take, shuffled
 
@@ -90,6 +91,15 @@ class SeekableReader(SamplerReader):
     def may_run_ahead(self) -> bool:
         return not self._order.overrun or self._positions_left() >= self.batching.size
 
+    def check_first_batch(self, is_left: bool = False) -> None:
+        # Any other kind of order follows from a seed and a length, which the load has compared.
+        saved = self.state.fingerprint
+        if self._order.kind != "sampled" or saved is None or (self._has_batch_left() and not is_left):
+            return
+        take, _ = self._draw_order()
+        if _fingerprint(self._order, take) != saved:
+            logger.warning(SAMPLER_DIFFERS)
+
     def _positions_left(self) -> int:
         return len(self.state.undelivered) + self._size - self.state.pulled
 
@@ -139,7 +149,7 @@ class SeekableReader(SamplerReader):
         take, generator = self._draw_order()
         found = _fingerprint(self._order, take)
         # A "sampled" order depends on the sampler's weights or indices. If the epoch has no batch left, the user may
-        # already have set those for the next epoch, so a mismatch is expected and the check is skipped.
+        # already have set those for the next epoch, so a mismatch is no error. `check_first_batch` logs it.
         if self._order.kind != "sampled" or self._has_batch_left():
             self._check(found)
         self.state = self.state._replace(generator=generator, fingerprint=found)

@@ -36,7 +36,7 @@ from ...checkpoint.generators import (
     derive_seed,
     is_private,
 )
-from ...checkpoint.records import RngState, new_record
+from ...checkpoint.records import RngState, SetEpochCall, new_record
 from ...introspection.probing import attribute
 from ..settings import Settings
 from ..user_state.private_generators import MainPrivateGenerators
@@ -73,6 +73,7 @@ class MainRng:
         # Whether `set_epoch` has been called, its last argument, and the states before that call of the generators that
         # it changed.
         self._last_set_epoch: tuple[bool, int, States] = False, 0, {}
+        self._epochs_call: SetEpochCall | None = None  # the last such call when the latest epoch began, if it drew
         self._before_resume: _BeforeResume | None = None
         self._last = RngState()  # the last result of `current_state`, which most batches can reuse
         self.bind(settings)
@@ -197,11 +198,13 @@ class MainRng:
         return moved
 
     def before_set_epoch(self, epochs: Collection[int]) -> States:
-        """Return the generators that the last `set_epoch` drew from, as it found them, if it set one of `epochs`."""
-        _, epoch, before = self._last_set_epoch
-        return before if epoch in epochs else {}
+        """Return the generators that the `set_epoch` for one of `epochs` drew from, as that call found them."""
+        calls = reversed(self._state({}, None).drawing_calls)
+        return next((call.before for call in calls if call.epoch in epochs), {})
 
     def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
+        _, epoch, before = self._last_set_epoch
+        self._epochs_call = SetEpochCall(epoch, before) if before else None
         self.private.expect(None)
         self.private.claim()
         if self.data is not None:
@@ -315,6 +318,7 @@ class MainRng:
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
         self._last_set_epoch = state.has_set_epoch, state.set_epoch_number, state.before_set_epoch
+        self._epochs_call = next(iter(state.drawing_calls), None)
         self._salt = state.salt
         self._before_resume = None
 
@@ -347,7 +351,9 @@ class MainRng:
         self.private.write(states)
 
     def _state(self, generators: States, notes: object) -> RngState:
-        return new_record(RngState, (generators, notes, self._salt, self.seeds_private, *self._last_set_epoch))
+        last, call = self._last_set_epoch, self._epochs_call
+        earlier = call if call and call.epoch != last[1] else None
+        return new_record(RngState, (generators, notes, self._salt, self.seeds_private, *last, earlier))
 
     def _states_for_resume(self) -> States:
         """Return the loaded generator states that must be written again before a loaded epoch goes on.

@@ -36,7 +36,6 @@ from ...checkpoint.fingerprint import chain
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
-from ...protocols import keeps_its_parts
 from ...ranks import process_rank
 from ..failure import describe_indices
 from ..messages import FinishedEpoch
@@ -62,7 +61,7 @@ _CAUSES = (
 )
 _IN_THREAD = "a thread that reads the loader, where the data shares the model's generators (pass seed=)"
 _FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
-_SAMPLER_DIFFERS = (
+SAMPLER_DIFFERS = (
     "This resume may not be exact: a batch of the sampler's indices came out differently when it was made again. That "
     "is harmless if you have changed the sampler on purpose, or it follows the training and your script has restored "
     "what it goes by. Otherwise give it a fixed seed, and a state_dict() with all that it carries over."
@@ -70,10 +69,6 @@ _SAMPLER_DIFFERS = (
 _MAY_LACK_SET_EPOCH = (
     "This resume may not be exact: a batch of the finished epoch came out differently when it was made again. That is "
     "harmless if the dataset only lacked your script's call of set_epoch(). check_resume() tells."
-)
-_MAY_HAVE_GONE_ON = (
-    "This resume may not be exact: the finished epoch's first batch came out differently when it was made again. That "
-    "is harmless if a source of the pipeline keeps its position from epoch to epoch, as under a Header."
 )
 _SAMPLER_VARIES = (
     "This resume is not exact, by its own check: the sampler gives other indices each time from the same state. The "
@@ -178,12 +173,7 @@ class SelfCheck:
                     # Restore the trainer's dataset even if the check ran on a copy, since a copy shares any read
                     # position that is kept in a global or a closure.
                     self._user.settle(before, after_end=self._config.is_stream)
-            # Nothing records where a pipeline's sources stood as its first epoch began, and they have been moved since.
-            target, start = self._user.target, check_batch.before
-            is_first_epoch = finished.carries_over and not (start and start.previous_epoch_tail)
-            if not is_same and is_first_epoch and keeps_its_parts(target) and target._has_stateful_source():
-                logger.warning(_MAY_HAVE_GONE_ON)
-            elif not is_same and finished.may_lack_set_epoch:
+            if not is_same and finished.may_lack_set_epoch:
                 logger.warning(_MAY_LACK_SET_EPOCH)
             elif not is_same:
                 self._warn(check_batch)
@@ -229,7 +219,7 @@ class SelfCheck:
                 return True
             if self._user.starts_afresh() or (contents and not self._can_start_again(replayer, contents, epoch_length)):
                 return True
-            return replayer.reproduces(check_batch)
+            return self._reproduces(replayer, check_batch)
 
     def _can_start_again(self, replayer: Replayer, before: ContentsWatch, length: int | None) -> bool:
         """Given a copy of a stream that has made its first batch, return whether a new `iter()` must repeat that batch.
@@ -257,6 +247,18 @@ class SelfCheck:
         """
         if replayer.reproduces(check_batch):
             return True
+        # A stream that the script had looked into began with a state such as {"position": 1}, and still started at 0.
+        # Loading that state has just made it start at 1, which holds for one `iter()` only. So iterate it once more.
+        before = check_batch.before
+        if (
+            self._config.is_stream
+            and before
+            and before.user_state
+            and not (before.mid_epoch or before.previous_epoch_tail)
+        ):
+            unloaded = check_batch._replace(before=before._replace(user_state=None))
+            if replayer.reproduces(unloaded):
+                return True
         if self._context.main is None:
             return False
         changed = with_outside_changes(check_batch, replayer.snapshot(), self._saved)
@@ -399,7 +401,7 @@ class SamplerCheck(SelfCheck):
             if can_replay and self._replays_epoch(replayer, state, first, last):
                 self._warnings.add(_LOSSY.format(state.steps, "sampler"))
                 return None
-            logger.warning(_SAMPLER_DIFFERS)
+            logger.warning(SAMPLER_DIFFERS)
         return replayer.restore(state)
 
     def between_epochs(self, check_batches: CheckBatches, finished: FinishedEpoch) -> None:
@@ -422,7 +424,7 @@ class SamplerCheck(SelfCheck):
             return
         # The sampler may wait for the other ranks, as in an `all_reduce`, so all must make equally many attempts.
         if process_rank().world_size > 1 or attempt() == found:
-            logger.warning(_SAMPLER_DIFFERS)
+            logger.warning(SAMPLER_DIFFERS)
         else:
             self._warnings.add(_SAMPLER_VARIES.format(causes="; ".join(_CAUSES[:2])))
 
