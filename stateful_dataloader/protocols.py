@@ -309,15 +309,12 @@ class KeepsParts(Protocol):
     Implemented by `PipelineDataset`. Looked for by `engine.user_state`.
     """
 
-    def _read_sources(self) -> dict[str, Any]:
-        """Return the states of the stateful iterables that it reads, by name. Called before it is first iterated."""
-
-    def _rewind_sources(self, states: dict[str, Any]) -> None:
-        """Stop reading, and put those iterables back in the `states` that `_read_sources` returned."""
+    def _has_stateful_source(self) -> bool:
+        """Whether it reads an object that has a `state_dict()`, whose position a resume carries into the next epoch."""
 
 
 def keeps_its_parts(dataset: object) -> TypeGuard[KeepsParts]:
-    return hasattr(type(dataset), KeepsParts._read_sources.__name__)
+    return hasattr(type(dataset), KeepsParts._has_stateful_source.__name__)
 
 
 class SeedsByRank(Protocol):

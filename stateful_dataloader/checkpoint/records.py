@@ -252,7 +252,7 @@ class RngState(NamedTuple):
     has_set_epoch: bool = False  # `loader.set_epoch` has been called, as `epochs()` and `cycle()` do.
     set_epoch_number: int = 0  # the argument of the last such call
     before_set_epoch: States = {}  # the generators that the last `set_epoch` drew from, as they were before the call
-    # If that call came after an epoch had begun: the drawing call that was in force for that epoch.
+    # If the script has set the next epoch already: its call for the saved epoch, if that drew random numbers.
     earlier_set_epoch: SetEpochCall | None = None
 
     def was_last_set(self, epoch: int) -> bool:

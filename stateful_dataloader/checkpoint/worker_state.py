@@ -85,6 +85,11 @@ class WorkerState(NamedTuple):
         return self.user_state is not None and self == WorkerState(user_state=self.user_state)
 
     @property
+    def has_no_past(self) -> bool:
+        """Whether the snapshot is from an epoch's start, with no earlier epoch to replay before it."""
+        return not (self.mid_epoch or self.previous_epoch_tail)
+
+    @property
     def lacks_snapshot(self) -> bool:
         """Whether taking a snapshot has failed, and there is no earlier one to fall back on."""
         return self.problem is not None and self.user_state is None

@@ -259,9 +259,6 @@ class ReadAhead(BuiltinNode[T]):
         self._keeps_order = True
         self._dismiss_reader(finish=False)
 
-    def _rewind(self, source: State | None) -> None:
-        self._dismiss_reader(finish=False)
-
     def _end_pipeline(self) -> None:
         self._dismiss_reader(finish=self._in_sync and self._started)
 

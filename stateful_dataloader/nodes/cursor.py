@@ -4,11 +4,11 @@ An iterable or iterator with `state_dict()` is given its state back. Any other i
 with a checksum to confirm that the items are the same. Either way, the generators that it holds are first set as they
 were before `iter()`, so that it repeats any shuffle.
 
-    cursor = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=NO_PASS)
+    cursor = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=None)
     cursor.step()  # "a"
     state = thaw(cursor.save())  # {"steps": 1, "checksum": ..., ...}
 
-    resumed = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=NO_PASS)
+    resumed = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=None)
     resumed.restore(state, verify=True)  # reads "a" again, and compares the checksums
     resumed.step()  # "b"
 
@@ -24,7 +24,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..checkpoint.equality import is_equal
 from ..checkpoint.fingerprint import fingerprint
@@ -35,7 +35,7 @@ from ..compat import ADAPTERS
 from ..engine.messages import END
 from ..engine.pools.heartbeat import busy_is_progress
 from ..engine.user_state.parts import BoundaryRestore
-from ..engine.user_state.state import UserState, WaitingLoad
+from ..engine.user_state.state import UserState
 from ..engine.worker.context import running
 from ..engine.worker.replay import replay
 from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, logger, replaying_errors
@@ -55,16 +55,6 @@ _LEFT_OUT = (
 )
 
 
-class EarlierPass(NamedTuple):
-    """How the last pass over an iterable left it."""
-
-    stopped: str | None = None  # "ended" at its end, "left" before that, or None if no pass has run
-    waiting: WaitingLoad | None = None  # a state that was loaded since, which it may apply only at the next `iter()`
-
-
-NO_PASS = EarlierPass()
-
-
 class Cursor:
     """A position, which can be saved and restored, in one pass over an iterable: from `iter()` to `StopIteration`.
 
@@ -76,7 +66,7 @@ class Cursor:
         iterable: Any,
         generators: GeneratorSet,
         watch_globals: bool,
-        earlier: EarlierPass,
+        earlier: str | None,
         held: Held | None = None,
         is_in_dataset: bool = False,
     ) -> None:
@@ -85,6 +75,7 @@ class Cursor:
         Args:
             generators: The generators that the iterable is known to draw from, such as a sampler's `generator`.
             watch_globals: Whether to note the global generators that `iter()` and the first `next()` draw from.
+            earlier: How the previous iteration stopped: "ended" at its end, "left" before that, or None if none ran.
             held: The generators inside the iterable, or None if they are not to be saved here.
             is_in_dataset: Whether a loader saves those generators too. They are then saved here only for a replay,
                 which needs them as they were when this pass began.
@@ -93,10 +84,10 @@ class Cursor:
         self.ended = False
         # The global generators that `iter()` and the first `next()` drew from, with their states from before that.
         self.global_draws: States = {}
-        self._user = UserState(iterable, type(iterable).__name__, ADAPTERS, earlier.waiting)
+        self._user = UserState(iterable, type(iterable).__name__, ADAPTERS)
         self._generators = generators
         self._watch_globals = watch_globals
-        self._earlier = earlier.stopped
+        self._earlier = earlier
         self.held = held
         self._is_in_dataset = is_in_dataset
         self._held_at_start: States = {}  # the states of `held` just before `iter()`
@@ -169,14 +160,8 @@ class Cursor:
         self.ended = len(items) < count
         return items
 
-    @property
-    def earlier_for_next(self) -> EarlierPass:
-        """The `earlier` argument of a `Cursor` that follows this one."""
-        stopped = "ended" if self.ended else self._earlier if self._iterator is None else "left"
-        return EarlierPass(stopped, self._user.waiting)
-
-    def leave(self) -> EarlierPass:
-        """Stop this iteration, and return `earlier_for_next`."""
+    def leave(self) -> str | None:
+        """Stop this iteration, and return how it stopped, which is the `earlier` argument of the next `Cursor`."""
         if self._loaded is not None and self._iterator is not None:
             objects = self._loaded.thaw()
             # A position that was loaded and never read from must not make the next iteration start in the middle.
@@ -186,9 +171,13 @@ class Cursor:
             # where the saved run had got to.
             if self._saved_here:
                 self._saved_here.write(self._drawn_before_load)
-        earlier = self.earlier_for_next
+        stopped = self._earlier
+        if self.ended:
+            stopped = "ended"
+        elif self._iterator is not None:
+            stopped = "left"
         self._iterator = None
-        return earlier
+        return stopped
 
     def save(self) -> dict[str, Snapshot]:
         """Return a snapshot of the position. In mid-iteration, generators are saved as they were before `iter()`."""
@@ -226,8 +215,6 @@ class Cursor:
             else:
                 self._load_object(objects)
             self._write_generators(state)
-            if "object" in objects:
-                self._user.note_loaded(freeze(objects))
         else:
             has_own_state = bool(objects.keys() & {"object", "iterator"})
             self._write_generators(state)
@@ -283,7 +270,7 @@ class Cursor:
         Returns None if it does not arrive there, as when the script has changed the iterable since its pass began.
         """
         assert self.held is not None
-        again = Cursor(self._user.target, self._generators, False, NO_PASS, self.held, self._is_in_dataset)
+        again = Cursor(self._user.target, self._generators, False, None, self.held, self._is_in_dataset)
         held = self.held.read()
         try:
             with GeneratorSet(global_generators()).kept():
@@ -317,7 +304,6 @@ class Cursor:
         self._generators_at_start = self._generators.read()
         self._held_at_start = self._saved_here.read() if self._saved_here else {}
         self._epochs = self._user.adapters.read_epochs()
-        self._user.note_moved()
         iterator: Iterator[Any] = iter(self._user.target)
         self._iterator = iterator
         self._has_state = self._trusts_state and self._user.has_state(iterator)

@@ -86,17 +86,8 @@ class PipelineDataset(RankedDataset[T]):
     def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
         return check_state(self.root, root_in(state), is_replayed)
 
-    def _read_sources(self) -> dict[str, Any]:
-        states = {name: node._read_source() for name, node in self._built_in_nodes()}
-        return {name: state for name, state in states.items() if state is not None}
-
-    def _rewind_sources(self, states: dict[str, Any]) -> None:
-        for name, node in self._built_in_nodes():  # the last first, so that no thread still reads a source
-            node._rewind(states.get(name))
-
-    def _built_in_nodes(self) -> list[tuple[str, NodeHooks]]:
-        named = _seed_names(self.root)
-        return [("/".join(map(str, name)), node) for node, name in named if isinstance(node, NodeHooks)]
+    def _has_stateful_source(self) -> bool:
+        return _has_stateful_source(self.root)
 
 
 def _has_stateful_source(root: object) -> bool:

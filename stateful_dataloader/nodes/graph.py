@@ -123,13 +123,6 @@ class NodeHooks:
         """Pair each of this node's sources with its part of `state`."""
         return [(source, state["source"]) for source in sources_of(self)[:1] if "source" in state]
 
-    def _read_source(self) -> State | None:
-        """Return the state of the user's iterable that this node reads, if that has one between passes."""
-        return None
-
-    def _rewind(self, source: State | None) -> None:
-        """Stop reading, since a loader is going back to before its first epoch. `source` is from `_read_source`."""
-
     def _end_pipeline(self) -> None:
         """Note that a loader's epoch has ended, maybe at a later `Header`. Called only behind a source with state."""
 

@@ -21,14 +21,15 @@ from ..checkpoint.generators import GeneratorSet, TorchGenerator
 from ..compat import ADAPTERS, RANK_READERS
 from ..engine.adapter import AllAdapters
 from ..errors import StateError
+from ..introspection.probing import attribute
 from ..protocols import checks_state, sharding_of
 from ..ranks import find_rank
 from ..sampler import PermutationSampler, RandomSampler, ShardedSampler, TokenBudgetSampler
 from ..streams import ShardedStream
 from ..views import View
 from .base import BaseNode, BuiltinNode, PassClock
-from .cursor import NO_PASS, Cursor
-from .format import Snapshot, State, thaw
+from .cursor import Cursor
+from .format import Snapshot, State
 from .graph import Placement, T
 from .held import Held
 from .parallel import ParallelMapper
@@ -61,6 +62,10 @@ class IterableWrapper(BuiltinNode[T]):
     def __init__(self, iterable: Iterable[T], *, sharded: bool | None = None, verify: bool = True) -> None:
         if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
             raise TypeError(f"{type(self).__name__} needs an iterable, got {type(iterable).__name__}")
+        if attribute(iterable, "restart_on_stop_iteration"):
+            # A `Loader` of another pipeline. Resumed at its last item, it must end and not begin its next epoch.
+            iterable = copy.copy(iterable)
+            vars(iterable)["restart_on_stop_iteration"] = False
         self.iterable = iterable
         self.sharded = sharded
         self.verify = verify
@@ -102,21 +107,6 @@ class IterableWrapper(BuiltinNode[T]):
         objects = state["objects"] or {}
         return self.iterable._check_state(objects.get("iterator"), is_replayed) if checks_state(self.iterable) else []
 
-    def _read_source(self) -> State | None:
-        state: State = thaw(self._idle_cursor().save())
-        return state if state["objects"] else None
-
-    def _rewind(self, source: State | None) -> None:
-        if source is not None:
-            self._cursor = None  # This closes a suspended `__iter__`, whose `finally` must not undo the load.
-            self._cursor = self._idle_cursor()
-            self._cursor.restore(source, verify=False)
-
-    def _idle_cursor(self) -> Cursor:
-        """Return a cursor that stands between the last pass and the next, and covers only the iterable's own state."""
-        earlier = self._cursor.earlier_for_next if self._cursor else NO_PASS
-        return Cursor(self.iterable, GeneratorSet({}), False, earlier, is_in_dataset=True)
-
     def _deal_anew_from(self, turn: int) -> None:
         """Divide the source among the workers differently on each pass, numbering the passes from `turn`.
 
@@ -134,7 +124,7 @@ class IterableWrapper(BuiltinNode[T]):
                 f"the state is of share {state['share']} of the source, but this is {list(self._share)}. "
                 "Resume with the ranks and workers that it was saved with"
             )
-        earlier = self._cursor.leave() if self._cursor and not state else NO_PASS
+        earlier = self._cursor.leave() if self._cursor and not state else None
         held = self._cursor.held if self._cursor else None
         self._cursor = None
         self._set_epoch(state)

@@ -571,6 +571,12 @@ def test_a_state_from_just_after_a_set_epoch_that_draws_is_checked(options, capl
         DataLoader(Draws(), 4, **options).load_state_dict(state)
 
 
+def test_a_drawing_set_epoch_that_the_script_called_itself_is_no_cause_for_alarm():
+    loader = DataLoader(DrawsItsOrder(), 4)
+    loader.dataset.set_epoch(1), list(loader), loader.set_epoch(2)
+    assert plain(resumed(DataLoader(DrawsItsOrder(), 4), loader.state_dict())) == plain(loader)
+
+
 def test_an_epoch_keeps_the_draws_of_its_set_epoch_though_the_next_is_set():
     class Draws(Ordered):
         def set_epoch(self, epoch):

@@ -159,45 +159,33 @@ def test_the_ranks_of_a_process_group_share_the_items_even_in_spawned_workers(tm
     assert sorted(zero[0] + one[0]) == list(range(30))
 
 
-class AppliesItsLoadLate(Rewinding):
-    loaded = None
-
-    def __iter__(self):
-        self.state, self.loaded = self.loaded or self.state, None
-        yield from super().__iter__()
-
-    def load_state_dict(self, state):
-        self.loaded = state
-
-
 @pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
-@pytest.mark.parametrize("every", ["auto", None])
-@pytest.mark.parametrize("was_looked_into", [False, True])
-@pytest.mark.parametrize("source", [Restarting, Rewinding, AppliesItsLoadLate])
-def test_a_loader_goes_back_into_the_first_epoch_of_its_own_pipeline(source, was_looked_into, every, caplog):
-    def build():
-        sources = {name: nodes.IterableWrapper(source(7)) for name in "ab"}
-        root = nodes.Header(nodes.MultiNodeRoundRobinSampler(sources), 3)
-        loader = StatefulDataLoader(root, batch_size=None, snapshot_every_n_steps=every)
-        if was_looked_into:
-            next(iter(loader.dataset))
-        return loader
+@pytest.mark.parametrize("source", [Restarting, Rewinding])
+def test_a_loader_goes_back_into_the_first_epoch_of_its_own_pipeline(source, caplog):
+    loader = StatefulDataLoader(nodes.Header(nodes.IterableWrapper(source(7)), 3), batch_size=None)
 
-    def run(loader):
-        yield None, loader.state_dict()
+    def run():
         for _ in loader.epochs(3):
             for item in loader:
                 yield item, loader.state_dict()
-            yield None, loader.state_dict()
 
-    def items(steps):
-        return [item for item, _ in steps if item is not None]
+    unread = loader.state_dict()
+    items, states = zip(*run(), strict=True)
+    for place in range(4):
+        loader.load_state_dict(states[place])
+        assert tuple(item for item, _ in run()) == items[place + 1 :]
+    caplog.clear()
+    loader.load_state_dict(unread)
+    assert "needs a newly built pipeline" in caplog.text
 
-    unbroken = list(run(loader := build()))
-    for place in range(5):
-        loader.load_state_dict(unbroken[place][1])
-        again = list(run(loader))
-        assert items(again) == items(unbroken[place + 1 :]), place
-        (fresh := build()).load_state_dict(again[1][1])  # Source "b" may not have applied its load by then.
-        assert items(run(fresh)) == items(again[2:]), place
-    assert "This resume" not in caplog.text
+
+@pytest.mark.parametrize("items", [1, 3, None])
+def test_another_pipelines_loader_resumes_as_a_source(items):
+    def build():
+        return StatefulDataLoader(nodes.IterableWrapper(nodes.Loader(numbers(3))), batch_size=None)
+
+    loader = build()
+    take(running := iter(loader), items)
+    (resumed := build()).load_state_dict(loader.state_dict())
+    rest = list(resumed) if items else []
+    assert (rest, list(resumed)) == (list(running), list(loader))

@@ -19,6 +19,7 @@ from ...checkpoint.records import Checkpoint, EpochState
 from ...checkpoint.worker_state import WorkerState
 from ...errors import logger
 from ..messages import Check, FinishedEpoch
+from ..worker.self_check import MAY_HAVE_GONE_ON, lacks_start_of_sources
 from .builder import EpochBuilder
 from .loading import loaded_states_kept
 from .user_objects import UserObjects
@@ -57,6 +58,12 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
             logger.warning("This resume is not checked: making a batch again raised %r", error)
 
 
+def log_if_sources_have_moved(state: EpochState, objects: UserObjects) -> None:
+    """Log it if `state` needs a pipeline as it was built, but this process has read the pipeline since."""
+    if objects.dataset.was_iterated and lacks_start_of_sources(objects.dataset, next(iter(state.workers), None)):
+        logger.warning(MAY_HAVE_GONE_ON)
+
+
 @contextlib.contextmanager
 def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
     """Set the dataset and the samplers to the epoch of `state` for the block, if they have moved on from it."""
@@ -75,8 +82,12 @@ def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:
     is_in_state = checkpoint.rng.has_set_epoch and objects.dataset.has_state()
     if not state.finished and (checkpoint.rng.before_set_epoch or is_in_state):
         return objects.epochs.dataset_has_set_epoch()
-    # The dataset has been set to a later epoch, and no call can bring it back to one that it was never set to.
+    # The saved run called `set_epoch` for a later epoch, but never for this one. No call can make it unset again.
     if not state.config.announce_epoch and checkpoint.object_epochs != state.config.object_epochs:
+        return objects.epochs.dataset_has_set_epoch()
+    # `loader.set_epoch` has drawn for the next epoch, and nothing records what a call for the saved one drew.
+    rng = checkpoint.rng
+    if rng.before_set_epoch and all(call.epoch != state.config.epoch for call in rng.drawing_calls):
         return objects.epochs.dataset_has_set_epoch()
     # The script may have called `dataset.set_epoch` directly. The loader notices that only if the dataset's epoch
     # attribute changes. So it misses the call if there is no such attribute, or if the epoch is 0, the usual default.

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from ...checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState
 from ..settings import Settings
-from .checking import check_between_epochs
+from .checking import check_between_epochs, log_if_sources_have_moved
 from .epoch import NO_ROLE, Epoch, IfEmpty, LoopRole
 from .lifecycle import LoaderStatus, Phase
 from .loading import (
@@ -80,6 +80,8 @@ def load(
         if pinned_before is None:
             manager.pin_checkpoint(settings)
         manager.warn.forget()
+        if is_users:
+            log_if_sources_have_moved(checkpoint.state, manager.objects)
         restore_objects(checkpoint, chosen_epochs, manager.builder(settings), verifies_now)
         was_running = any(each.is_running for each in manager.passes)
         manager.stop_passes()

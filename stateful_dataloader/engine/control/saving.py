@@ -20,7 +20,7 @@ from ...checkpoint.records import Checkpoint, EarlyExit, EpochState, SamplerStat
 from ...checkpoint.validation import forbid_replay
 from ...checkpoint.worker_state import WorkerState, carry_over, trim
 from ...errors import StateError
-from ...protocols import keeps_its_parts, read_epoch
+from ...protocols import read_epoch
 from ..order import batching_of, without_users_indices
 from ..settings import Settings
 from ..user_state.embedded_generators import find_embedded
@@ -215,9 +215,7 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
         if not (config.persistent or any(worker.lacks_snapshot for worker in workers)):
             workers = tuple(WorkerState(ended=True, steps=worker.steps, tallies=worker.tallies) for worker in workers)
             workers = workers if any(worker.tallies for worker in workers) else ()
-    elif settings.resume != "replay" and (
-        workers or settings.snapshot_every_n_steps or keeps_its_parts(settings.dataset)
-    ):
+    elif settings.resume != "replay" and (workers or settings.snapshot_every_n_steps):
         workers = (_as_it_stands(objects.dataset, workers[0] if workers else None),)
     return EpochState(config, sampler, workers, finished=True, check_batches=state.check_batches)
 

@@ -7,7 +7,7 @@ import contextlib
 from ...checkpoint.frozen import Frozen
 from ...introspection.probing import cache_by_class
 from ...introspection.walk import Walk
-from ...protocols import has_epoch, is_stateful, keeps_its_parts
+from ...protocols import has_epoch, is_stateful
 from ..order import batching_of, is_ours_or_torchs, needs_no_search, sampler_to_run
 from ..settings import Settings
 from ..user_state.epochs import ObjectEpochs
@@ -116,7 +116,7 @@ class UserObjects:
 
     def main_dataset_state(self, settings: Settings) -> Frozen | None:
         """Return a snapshot of the trainer's dataset, which every new worker is a copy of."""
-        if settings.resume == "replay" or not settings.snapshot_every_n_steps or keeps_its_parts(settings.dataset):
+        if settings.resume == "replay" or not settings.snapshot_every_n_steps:
             return None
         return self.dataset.try_capture() if self.dataset.has_state() or settings.is_stream else None
 

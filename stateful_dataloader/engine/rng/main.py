@@ -73,7 +73,7 @@ class MainRng:
         # Whether `set_epoch` has been called, its last argument, and the states before that call of the generators that
         # it changed.
         self._last_set_epoch: tuple[bool, int, States] = False, 0, {}
-        self._epochs_call: SetEpochCall | None = None  # the last such call when the latest epoch began, if it drew
+        self._earlier_set_epoch: SetEpochCall | None = None  # as in `RngState`
         self._before_resume: _BeforeResume | None = None
         self._last = RngState()  # the last result of `current_state`, which most batches can reuse
         self.bind(settings)
@@ -194,17 +194,21 @@ class MainRng:
             self.run(set_epoch, epoch)
             after = read_globals() | self.private.read()
         moved = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
+        if before_last and epoch != last_epoch and self._earlier_set_epoch is None:
+            self._earlier_set_epoch = SetEpochCall(last_epoch, before_last)
         self._last_set_epoch = True, epoch, moved
         return moved
 
     def before_set_epoch(self, epochs: Collection[int]) -> States:
         """Return the generators that the `set_epoch` for one of `epochs` drew from, as that call found them."""
-        calls = reversed(self._state({}, None).drawing_calls)
-        return next((call.before for call in calls if call.epoch in epochs), {})
+        _, epoch, before = self._last_set_epoch
+        if epoch in epochs:
+            return before
+        earlier = self._earlier_set_epoch
+        return earlier.before if earlier and earlier.epoch in epochs else {}
 
     def begin_epoch(self, is_first: bool, is_nested: bool) -> None:
-        _, epoch, before = self._last_set_epoch
-        self._epochs_call = SetEpochCall(epoch, before) if before else None
+        self._earlier_set_epoch = None
         self.private.expect(None)
         self.private.claim()
         if self.data is not None:
@@ -318,7 +322,7 @@ class MainRng:
         self.seeds_private = state.seeds_private
         self._loaded = state.generators
         self._last_set_epoch = state.has_set_epoch, state.set_epoch_number, state.before_set_epoch
-        self._epochs_call = next(iter(state.drawing_calls), None)
+        self._earlier_set_epoch = state.earlier_set_epoch
         self._salt = state.salt
         self._before_resume = None
 
@@ -351,9 +355,8 @@ class MainRng:
         self.private.write(states)
 
     def _state(self, generators: States, notes: object) -> RngState:
-        last, call = self._last_set_epoch, self._epochs_call
-        earlier = call if call and call.epoch != last[1] else None
-        return new_record(RngState, (generators, notes, self._salt, self.seeds_private, *last, earlier))
+        set_epochs = *self._last_set_epoch, self._earlier_set_epoch
+        return new_record(RngState, (generators, notes, self._salt, self.seeds_private, *set_epochs))
 
     def _states_for_resume(self) -> States:
         """Return the loaded generator states that must be written again before a loaded epoch goes on.

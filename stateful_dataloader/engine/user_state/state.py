@@ -1,13 +1,12 @@
 """Takes and restores the state of one user's dataset or sampler.
 
-A *snapshot* is a pickled dict with up to six entries:
+A *snapshot* is a pickled dict with up to five entries:
 
 | key          | value                                                                  |
 |--------------|------------------------------------------------------------------------|
 | "object"     | the object's own `state_dict()`                                        |
 | "iterator"   | the `state_dict()` of its iterator, in mid-epoch                       |
 | "parts"      | the states of the stateful objects inside it, by path                  |
-| "sources"    | the states of a pipeline's sources, before its first epoch             |
 | "epochs"     | epoch counters inside a library's stream, which the adapters read      |
 | "attributes" | the plain attributes that a sampler without `state_dict()` has changed |
 
@@ -37,7 +36,7 @@ from ...checkpoint.frozen import Frozen, freeze
 from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators
 from ...errors import StateError
 from ...introspection.probing import has_method
-from ...protocols import has_epoch, has_position, is_stateful, keeps_its_parts, read_epoch, sharding_of
+from ...protocols import has_epoch, has_position, is_stateful, read_epoch, sharding_of
 from ...transport.codec import find_unpicklable
 from ..adapter import AdapterTypes, AllAdapters
 from .embedded_generators import EmbeddedGenerator, find_live_embedded, with_current_generators
@@ -321,9 +320,6 @@ class UserState:
                 states["object"] = self.target.state_dict()
             if is_stateful(iterator):
                 states["iterator"] = iterator.state_dict()
-            # From then on, the iterator's state covers them, and a resume gets past an epoch's end by replaying it.
-            if not self.was_iterated and keeps_its_parts(self.target):
-                states["sources"] = self.target._read_sources() or None
         except Exception as error:
             raise StateError(f"the {self.role}'s state_dict() raised {error!r}") from error
         return states
@@ -344,8 +340,6 @@ class UserState:
         self.adapters.write_epochs(states.get("epochs", {}))
         if self.attributes is not None:
             self.attributes.write(states.get("attributes", {}))
-        if "sources" in states and keeps_its_parts(self.target):
-            self.target._rewind_sources(states["sources"])
         # Skip a dict of tensors whose `state_dict()` returns its samples, since a load would overwrite them.
         if "object" in states and not _state_is_its_data(self.target):
             self._load(self.target, states["object"], f"the {self.role}")

@@ -36,6 +36,7 @@ from ...checkpoint.fingerprint import chain
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, WorkerState
 from ...errors import logger
+from ...protocols import keeps_its_parts
 from ...ranks import process_rank
 from ..failure import describe_indices
 from ..messages import FinishedEpoch
@@ -70,6 +71,11 @@ _MAY_LACK_SET_EPOCH = (
     "This resume may not be exact: a batch of the finished epoch came out differently when it was made again. That is "
     "harmless if the dataset only lacked your script's call of set_epoch(). check_resume() tells."
 )
+MAY_HAVE_GONE_ON = (
+    "This resume may not be exact: the pipeline has been read, and nothing records where its sources stood as its "
+    "first epoch began. If one keeps its position from epoch to epoch, then a state from before the first batch needs "
+    "a newly built pipeline, and a later state cannot be checked."
+)
 _SAMPLER_VARIES = (
     "This resume is not exact, by its own check: the sampler gives other indices each time from the same state. The "
     "likely causes and their remedies are: {causes}."
@@ -79,6 +85,14 @@ _LOSSY = (
     "as a buffer, so its {0} batches of this epoch were made again. Every resume will cost as much as loading the "
     'epoch up to the save. Add what is missing to the state, or pass resume="best_effort" to go on without it.'
 )
+
+
+def lacks_start_of_sources(user: UserState, state: WorkerState | None) -> bool:
+    """Whether `state` needs a pipeline's stateful sources as they were built, which no state records.
+
+    They are not asked for a state before their first item, since many cannot load such a state again.
+    """
+    return (state is None or state.has_no_past) and keeps_its_parts(user.target) and user.target._has_stateful_source()
 
 
 class SelfCheck:
@@ -105,6 +119,7 @@ class SelfCheck:
         self._saved: Frozen | None = None  # the checkpoint's latest snapshot, taken after the batch to make again
         # Whether the training script changed the dataset's state between the snapshot before that batch and `_saved`.
         self._was_changed = False
+        self._was_read = False  # whether the dataset had been read, before the check went back to a recorded batch
 
     def restore(self, state: WorkerState, check_batches: CheckBatches) -> str | None:
         """Restore `state`, and check that a delivered batch comes out the same when it is made again.
@@ -116,6 +131,7 @@ class SelfCheck:
         first, last = check_batches
         replayer = self._replayer
         self._saved, self._was_changed = state.present or state.user_state, False
+        self._was_read = self._user.was_iterated
         if last is None or (self._config.is_stream and not state.mid_epoch):
             # No batch was recorded to make again, or the stream is replayed from its epoch's start, which compares
             # every batch anyway.
@@ -173,6 +189,7 @@ class SelfCheck:
                     # Restore the trainer's dataset even if the check ran on a copy, since a copy shares any read
                     # position that is kept in a global or a closure.
                     self._user.settle(before, after_end=self._config.is_stream)
+            self._was_read = finished.carries_over
             if not is_same and finished.may_lack_set_epoch:
                 logger.warning(_MAY_LACK_SET_EPOCH)
             elif not is_same:
@@ -247,15 +264,10 @@ class SelfCheck:
         """
         if replayer.reproduces(check_batch):
             return True
-        # A stream that the script had looked into began with a state such as {"position": 1}, and still started at 0.
-        # Loading that state has just made it start at 1, which holds for one `iter()` only. So iterate it once more.
+        # If the script read a sample before training, the epoch's first snapshot may say position 1 although `iter()`
+        # started at 0. Loading it has made this attempt start at 1, so try again without the load.
         before = check_batch.before
-        if (
-            self._config.is_stream
-            and before
-            and before.user_state
-            and not (before.mid_epoch or before.previous_epoch_tail)
-        ):
+        if self._config.is_stream and before and before.user_state and before.has_no_past:
             unloaded = check_batch._replace(before=before._replace(user_state=None))
             if replayer.reproduces(unloaded):
                 return True
@@ -363,6 +375,9 @@ class SelfCheck:
         """Tell the user that `check_batch` came out differently, with the likely causes."""
         if self._was_changed:
             logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
+            return
+        if self._was_read and lacks_start_of_sources(self._user, check_batch.before):
+            logger.warning(MAY_HAVE_GONE_ON)
             return
         which = describe_indices(check_batch.task[0]) if check_batch.task else f"batch {check_batch.step} of its stream"
         causes = [_FORGETS, *_CAUSES] if self._user.has_state() or self._config.is_stream else list(_CAUSES)

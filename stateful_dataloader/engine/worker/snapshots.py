@@ -27,15 +27,7 @@ from ...checkpoint.generators import States, is_private, without_spawner
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate, WorkerState
 from ...errors import StateError
 from ...introspection.probing import has_method
-from ...protocols import (
-    KeepsTallies,
-    ReportsProgress,
-    is_stateful,
-    keeps_its_parts,
-    keeps_tallies,
-    read_epoch,
-    reports_progress,
-)
+from ...protocols import KeepsTallies, ReportsProgress, is_stateful, keeps_tallies, read_epoch, reports_progress
 from ..messages import Evidence, Task
 from ..user_state.embedded_generators import find_embedded
 from ..user_state.state import UserState
@@ -107,9 +99,7 @@ class Snapshotter:
         The dataset's state is included even if periodic snapshots are turned off, unless `is_as_built` says that the
         dataset is unchanged since it was built. A resume then gets the same state from its own new dataset.
         """
-        is_wanted = self._uses_state and (
-            self._config.interval or not is_as_built or keeps_its_parts(self._user.target)
-        )
+        is_wanted = self._uses_state and (bool(self._config.interval) or not is_as_built)
         snapshot = self._user.try_capture() if is_wanted else None
         self._sent_state = b""
         generators = self._context.read_for_state()
