@@ -16,7 +16,6 @@ nav:
       - reference.md
       - loops.md
       - randomness.md
-      - resuming.md
       - workers.md
       - compatibility.md
   - troubleshooting.md

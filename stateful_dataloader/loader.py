@@ -66,13 +66,13 @@ class StatefulDataLoader(DataLoader[T_co]):
         max_worker_restarts: How many times a dead worker is replaced for one batch, before `next()` raises.
         on_error: With "skip", a map-style dataset's failing sample is logged and dropped. Its batch is shorter, or is
             left out if it is empty. The 100th failure in a row is still raised, and so is any in `collate_fn`.
-        device: Delivers batches on this device.
+        device: Delivers batches on this device. It moves the tensors in a batch, and calls an object's own `to()`.
         threads_per_worker: How many calls of a map-style dataset's `__getitem__` each worker keeps in flight, up to
             1,024. The dataset must be thread-safe, so give each thread its own file handle or connection.
         max_workers: Lets the pool grow to this many workers while that shortens the trainer's wait. It needs `seed`.
             An added worker sees this number as `num_workers`.
-        stall_timeout: Replaces a worker that has been silent for this many seconds, as a dead one is replaced. It has
-            no effect with `num_workers=0`.
+        stall_timeout: Replaces a worker that has been silent for this many seconds, as a dead one is replaced. A
+            thread cannot be killed, and is left running. It has no effect with `num_workers=0`.
 
     Examples:
         >>> loader = StatefulDataLoader(range(6), batch_size=2)
@@ -324,6 +324,9 @@ class StatefulDataLoader(DataLoader[T_co]):
 
         If you call this at all, call it before every epoch. A `ShardedStream`, like a `DistributedSampler`, keeps its
         order until the next call.
+
+        Under `seed=`, what the objects draw from the global generators follows from that seed and the epoch, alike on
+        all ranks, if you call this on the thread that made the loader.
 
         The loader reads an object's epoch from its attribute `epoch`, `_epoch` or `current_epoch`. Apart from passing
         on this call, it calls an object's `set_epoch` only to restore or check a state.

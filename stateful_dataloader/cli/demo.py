@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         default=Path(sysconfig.get_path("stdlib")),
-        help="a folder of text files, or one file (default: the standard library's source)",
+        help="a folder of text files, or one file; the first megabyte is read (default: the standard library)",
     )
 
 
