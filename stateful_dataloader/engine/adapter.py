@@ -7,13 +7,14 @@ needs. For example, a shuffled Hugging Face stream leaves its buffer out of its 
 resumes by *replay*: it reads the epoch again up to the checkpoint.
 
 To support a new library, follow the steps in `compat/__init__.py`. Nothing in the engine has to change, unless no hook
-fits. In that case, add a hook to `StateAdapter` with a default that changes nothing, forward it in `AllAdapters`, and
-call it on `UserState.adapters`.
+fits. In that case, add a hook to `StateAdapter` with a default that changes nothing, and call it on
+`UserState.adapters`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..checkpoint.records import ShardOrders
@@ -144,84 +145,19 @@ class StateAdapter:
 AdapterTypes = Sequence[type[StateAdapter]]
 
 
-class AllAdapters:
-    """Every library's adapter for one target, with the hooks of `StateAdapter`.
+class AllAdapters(StateAdapter):
+    """Every library's adapter for one target, behind the hooks of `StateAdapter`.
 
-    A command or an event goes to each adapter in turn. A question gets the first answer that is not the default.
+    A hook goes to each adapter in turn, until one gives a true or non-empty answer. So a question gets the first answer
+    that is not the default, and an event reaches them all. The two hooks below combine the answers instead.
     """
 
     def __init__(self, target: Any, kinds: AdapterTypes) -> None:
         self._adapters = [kind(target) for kind in kinds]
 
-    def starts_afresh(self) -> bool:
-        return any(adapter.starts_afresh() for adapter in self._adapters)
-
-    def state_is_stale(self) -> bool:
-        return any(adapter.state_is_stale() for adapter in self._adapters)
-
-    def why_replayed(self) -> str | None:
-        return _first(adapter.why_replayed() for adapter in self._adapters)
-
-    def why_release_is_distrusted(self) -> str | None:
-        return _first(adapter.why_release_is_distrusted() for adapter in self._adapters)
-
-    def why_unrepeatable(self) -> str | None:
-        return _first(adapter.why_unrepeatable() for adapter in self._adapters)
-
-    def replay_remedies(self) -> str | None:
-        return _first(adapter.replay_remedies() for adapter in self._adapters)
-
     def read_epochs(self) -> dict[str, int]:
         """Return all the adapters' counters together, since one target may hold streams of several libraries."""
         return {path: epoch for adapter in self._adapters for path, epoch in adapter.read_epochs().items()}
-
-    def write_epochs(self, epochs: dict[str, int]) -> None:
-        for adapter in self._adapters:
-            adapter.write_epochs(epochs)
-
-    def read_shard_orders(self) -> ShardOrders:
-        return next(filter(None, (adapter.read_shard_orders() for adapter in self._adapters)), ())
-
-    def write_shard_orders(self, orders: ShardOrders) -> None:
-        for adapter in self._adapters:
-            adapter.write_shard_orders(orders)
-
-    def splits_by_worker(self) -> bool:
-        return any(adapter.splits_by_worker() for adapter in self._adapters)
-
-    def why_split_by_rank(self) -> str | None:
-        return _first(adapter.why_split_by_rank() for adapter in self._adapters)
-
-    def rescan(self) -> None:
-        for adapter in self._adapters:
-            adapter.rescan()
-
-    def in_worker(self) -> None:
-        for adapter in self._adapters:
-            adapter.in_worker()
-
-    def at_boundary(self) -> None:
-        for adapter in self._adapters:
-            adapter.at_boundary()
-
-    def before_epoch(self) -> None:
-        for adapter in self._adapters:
-            adapter.before_epoch()
-
-    def after_load(self) -> None:
-        for adapter in self._adapters:
-            adapter.after_load()
-
-    def after_end(self) -> None:
-        for adapter in self._adapters:
-            adapter.after_end()
-
-    def is_sharded_by_loader(self) -> bool:
-        return any(adapter.is_sharded_by_loader() for adapter in self._adapters)
-
-    def shard(self, worker: int, num_workers: int, rank: Rank) -> None:
-        for adapter in self._adapters:
-            adapter.shard(worker, num_workers, rank)
 
     def agree_on_seed(self, seed: int) -> int:
         """Pass the seed through each adapter in turn."""
@@ -229,10 +165,20 @@ class AllAdapters:
             seed = adapter.agree_on_seed(seed)
         return seed
 
-    def apply_seed(self, seed: int) -> None:
+
+def _forwarding(default: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the method of `AllAdapters` for the hook whose default implementation is `default`."""
+    name = default.__name__
+
+    def hook(self: AllAdapters, *arguments: Any) -> Any:
         for adapter in self._adapters:
-            adapter.apply_seed(seed)
+            if answer := getattr(adapter, name)(*arguments):
+                return answer
+        return default(self, *arguments)
+
+    return hook
 
 
-def _first(answers: Iterable[str | None]) -> str | None:
-    return next(filter(None, answers), None)
+for _name, _default in vars(StateAdapter).items():
+    if inspect.isfunction(_default) and _name not in vars(AllAdapters):
+        setattr(AllAdapters, _name, _forwarding(_default))
