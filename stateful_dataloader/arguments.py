@@ -62,19 +62,6 @@ class OwnArguments:
         """Whether setting this attribute of the loader changes an argument."""
         return name in self._adjustable
 
-    def check_changes_together(self, loader: object) -> None:
-        """Raise `ValueError` if an argument of ours was changed after `__init__` and now conflicts with the others."""
-        if self.read(loader) == self._given:
-            return
-        settings = self.settings_of(loader)
-        try:
-            check_together(settings._replace(**self._given))
-        except ValueError:
-            # Our original values conflict too, so the cause is a change to one of torch's attributes, which is let
-            # pass. An example is `loader.num_workers = 0` on a loader that was built with `max_workers`.
-            return
-        check_together(settings)
-
     def read(self, loader: object) -> dict[str, Any]:
         """Return the arguments as the loader's attributes have them now."""
         arguments = dict(self._given)

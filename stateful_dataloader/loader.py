@@ -466,7 +466,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __settings_to_iterate(self) -> Settings:
         settings = self.__settings()
         check_before_iterating(settings)
-        self.__check(self.__arguments.check_changes_together, self)
+        self.__check(check_together, settings)
         if _is_partitioned(self.dataset):
             self.dataset._before_epoch(settings.pool_size)
         return settings

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader  # Imported now, since a script may later replace that name with our loader.
-from torch.utils.data._utils import collate, pin_memory, signal_handling, worker
+from torch.utils.data._utils import collate, pin_memory, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 TorchWorkerInfo = worker.WorkerInfo
@@ -109,12 +109,6 @@ def reduce_around_bare_tensor(tensor: torch.Tensor) -> Any:
 
 def _itself(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
-
-
-def report_fatal_signals() -> None:
-    """Have a worker print a line when it hits a segmentation fault or a bus error."""
-    handlers: Any = signal_handling
-    handlers._set_worker_signal_handlers()
 
 
 # torch's own function, not a wrapper, since it is called for every batch.

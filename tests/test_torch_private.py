@@ -7,7 +7,7 @@ import torch
 
 from stateful_dataloader import torch_private
 from tests.distributed.support import TIMEOUT, on_ranks
-from tests.support import ROOT, run, script
+from tests.support import ROOT
 
 
 def test_worker_info_is_what_torch_returns():
@@ -62,18 +62,6 @@ def test_the_profiler_flag():
     assert not torch_private.profiler_is_on()
     with torch.profiler.profile():
         assert torch_private.profiler_is_on()
-
-
-@pytest.mark.slow
-def test_fatal_signals_are_reported():
-    source = """
-        import resource, signal
-        from stateful_dataloader import torch_private
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        torch_private.report_fatal_signals()
-        signal.raise_signal(signal.SIGSEGV)
-    """
-    assert "segmentation fault" in run(script(source)).stderr
 
 
 def test_no_other_module_uses_a_private_torch_name():

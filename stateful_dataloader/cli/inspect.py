@@ -90,17 +90,9 @@ def _load(path: Path) -> Any:
                 f"{path} holds a {refused[1]}, which weights_only=True refuses. If you trust the file, "
                 "load it yourself and save the loader's state alone"
             ) from None
-        if "not in the zipfile format" in str(error) and _starts_as_pickle(path):
-            raise UsageError(
-                f"{path} is in torch's old file format, which this torch does not read with weights_only=True. "
-                "If you trust the file, load it yourself and save it again"
-            ) from None
-        raise UsageError(f"{path} is truncated, or was not written by torch.save ({type(error).__name__})") from None
-
-
-def _starts_as_pickle(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(1) == pickle.PROTO
+        raise UsageError(
+            f"{path} is truncated, is in torch's old file format, or was not written by torch.save ({type(error).__name__})"
+        ) from None
 
 
 def _find_states(root: Any) -> Iterator[tuple[str, Any]]:

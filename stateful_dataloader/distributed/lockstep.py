@@ -46,10 +46,10 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
     return InStep(batches, group, drop_rest)
 
 
-class InStep(Generator[T | None, None, None]):
-    """The generator that `in_step` returns. It keeps its arguments so that Lightning's adapter can redo the call.
+class InStep(Iterator[T | None]):
+    """The iterator that `in_step` returns. It keeps its arguments so that Lightning's adapter can redo the call.
 
-    A generator lasts for one epoch only, and Lightning iterates the same object in every epoch.
+    An iterator lasts for one epoch only, and Lightning iterates the same object in every epoch.
     """
 
     def __init__(self, batches: Iterable[T], group: Group, drop_rest: bool) -> None:
@@ -59,16 +59,10 @@ class InStep(Generator[T | None, None, None]):
         # Made at the first step, so that until then this object can be pickled, which a generator cannot.
         self._generator: Generator[T | None, None, None] | None = None
 
-    def send(self, value: None, /) -> T | None:
-        return self._steps().send(value)
-
-    def throw(self, *error: Any) -> T | None:
-        return self._steps().throw(*error)
-
-    def _steps(self) -> Generator[T | None, None, None]:
+    def __next__(self) -> T | None:
         if self._generator is None:
             self._generator = one_epoch(self.batches, self.group, self.drop_rest)
-        return self._generator
+        return next(self._generator)
 
 
 def one_epoch(

@@ -1,27 +1,23 @@
 """Guesses why a resumed run differs, for the last line of a `ResumeMismatch`.
 
 The guess compares samples. If the unbroken run went on with samples 4, 5, 6 and the resumed run with 3, 4, 5, the saved
-position lags by one. If no such pattern fits, a generator that no state covers is the next suspect.
+position lags by one.
 """
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from ..compat import ADAPTERS
-from ..engine.user_state.state import UserState
-from ..errors import StateError
-from ..introspection.references import GENERATOR_TYPES
-from ..introspection.walk import walk
-from ..loader import StatefulDataLoader
 from .batches import Batch
+
+_LEFT_OUT = "state_dict() leaves out something that changes while iterating, or load_state_dict() does not use it."
+_LOCAL_GENERATOR = "If a generator is a local variable of __iter__, make it an attribute, so that the loader saves it."
+_UNREPEATABLE = (
+    "Two unbroken runs differ too: something depends on the clock, an unseeded generator or a file listing, or "
+    "state_dict() has a side effect. Seed it, or put it in the state."
+)
 
 
 class Divergence(NamedTuple):
@@ -34,30 +30,17 @@ class Divergence(NamedTuple):
     reached_end: bool  # The unbroken run read this epoch to its end, and was not stopped by `max_batches`.
 
 
-def likely_cause(divergence: Divergence | None, fresh_loader: StatefulDataLoader[Any], repeatable: bool) -> str:
+def likely_cause(divergence: Divergence | None, repeatable: bool) -> str:
     """Return a sentence or two on what the state probably lacks, and how to mend that.
 
     Args:
         divergence: How the runs differ, or None if the resumed run raised an error.
-        fresh_loader: A newly built loader, which is searched for unsaved generators and cannot be used afterwards.
         repeatable: Whether two unbroken runs gave the same batches.
     """
-    causes = []
-    if divergence is not None:
-        cause = _wrong_position(divergence)
-        if cause:
-            return cause
-        causes.append(_wrong_content(divergence))
-    generators = ", ".join(_unsaved_generators(fresh_loader))
-    if generators:
-        causes.append(f"The private generator {generators} is in no state_dict(): save it, or make it an attribute.")
-    elif not repeatable:
-        causes.append(
-            "Two unbroken runs differ too: something depends on the clock, an unseeded generator or a file listing, "
-            "or state_dict() has a side effect. Seed it, or put it in the state."
-        )
-    fallback = "state_dict() leaves out something that changes while iterating, or load_state_dict() does not use it."
-    return " ".join(filter(None, causes)) or fallback
+    if divergence is not None and (cause := _wrong_position(divergence)):
+        return cause
+    content = divergence and _wrong_content(divergence)
+    return f"{content or _LEFT_OUT} {_LOCAL_GENERATOR if repeatable else _UNREPEATABLE}"
 
 
 def _samples(batches: Iterable[Batch]) -> list[tuple[int, ...]]:
@@ -117,57 +100,3 @@ def _shifted(samples: int) -> str:
             "and go on counting from a loaded position."
         )
     return f"{samples} sample(s) were skipped, so the saved position is ahead: the state leaves out what is read ahead."
-
-
-def _unsaved_generators(loader: StatefulDataLoader[Any]) -> Iterator[str]:
-    """Yield the names of generators that a running iterator holds, and that neither the loader nor a state saves.
-
-    This iterates over the dataset and the samplers and draws from their generators, so the loader cannot be used
-    afterwards.
-    """
-    saved = {id(loader.generator), id(getattr(loader.sampler, "generator", None))}
-    for role in ("dataset", "sampler", "batch_sampler"):
-        owner = getattr(loader, role)
-        user = UserState(owner, role, ADAPTERS)
-        iterator = None
-        if user.adapters.replay_remedies():
-            continue  # This library's stream resumes by reading the epoch again, which restores its generators.
-        if role != "dataset" or isinstance(owner, torch.utils.data.IterableDataset):
-            with contextlib.suppress(Exception):  # Some generators are made only once iteration has begun.
-                iterator = iter(owner)
-                next(iterator)
-        # The locals of `__iter__` matter only if there is a `state_dict()`. Without one, a resume reads the epoch
-        # again, which recreates them.
-        local_variables = {}
-        if inspect.isgenerator(iterator) and user.has_state(iterator):
-            local_variables = inspect.getgeneratorlocals(iterator)
-        saved.update(id(part) for _, part in walk(owner))  # The loader itself saves generators in attributes.
-        places = {f"iter({role})": iterator} | {
-            f"{name!r} in {role}.__iter__": value
-            for name, value in local_variables.items()
-            if isinstance(value, GENERATOR_TYPES)
-        }
-        for name, root in places.items():
-            for path, part in walk(root):
-                # A `BitGenerator` or a `SeedSequence` has no `random()` for `_is_in_state` to call.
-                if (
-                    isinstance(part, GENERATOR_TYPES)
-                    and not isinstance(part, np.random.BitGenerator | np.random.SeedSequence)
-                    and id(part) not in saved
-                ):
-                    saved.add(id(part))
-                    if not _is_in_state(part, user, iterator):
-                        yield name + path.replace("/", ".")
-
-
-def _is_in_state(generator: Any, user: UserState, iterator: Any) -> bool:
-    """Whether drawing a number from `generator` changes the `state_dict()` of the user's object or of its iterator."""
-    try:
-        before = user.capture(iterator)
-        if isinstance(generator, torch.Generator):
-            torch.rand((), generator=generator)
-        else:
-            generator.random()
-        return before is not None and not before.matches(user.capture(iterator))
-    except StateError:
-        return False

@@ -240,7 +240,7 @@ class _Check:
         return resumed
 
     def _mismatch(self, where: str, what: str, divergence: Divergence | None) -> ResumeMismatch:
-        cause = likely_cause(divergence, self._build(seed=0), self._is_repeatable)
+        cause = likely_cause(divergence, self._is_repeatable)
         return ResumeMismatch(f"Resume is not exact from a state saved {where}.\n{what}\nLikely cause: {cause}")
 
 

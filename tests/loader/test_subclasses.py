@@ -153,11 +153,11 @@ def test_on_a_subclass_a_wrong_value_is_logged_since_the_attribute_may_be_its_ow
     assert "Unless Direct uses that attribute for something else: resume must be one of" in caplog.text
 
 
-def test_a_change_is_not_refused_for_what_was_wrong_before_it():
-    loader = StatefulDataLoader({0: 5, 2: 7, "spare": 0}, 3, num_workers=1, seed=0, max_workers=2)
+def test_a_change_to_one_of_torchs_attributes_is_checked_against_ours():
+    loader = StatefulDataLoader(range(4), num_workers=1, seed=0, max_workers=2)
     loader.num_workers = 0
-    loader.on_error = "skip"
-    assert plain(loader) == [[5, 7]]
+    with pytest.raises(ValueError, match="max_workers"):
+        iter(loader)
 
 
 def test_a_change_reaches_persistent_workers_and_they_keep_their_states():

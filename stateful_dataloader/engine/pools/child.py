@@ -111,11 +111,11 @@ class Child:
         self._has_heartbeat = False
         return has_heartbeat
 
-    def stacks(self, may_wake: bool) -> str:
-        """Return the worker's stack traces as text. With `may_wake`, a process under SIGSTOP is woken to get them."""
+    def stacks(self) -> str:
+        """Return the worker's stack traces as text."""
         if not self.is_up():  # It has no handler for the stack signal yet, so the signal would kill it.
             return "It is still starting: importing modules, or loading the dataset."
-        return signals.read_stacks(self.pid, self._stacks, may_wake)
+        return signals.read_stacks(self.pid, self._stacks)
 
     def is_alive(self) -> bool:
         """Whether the process runs. If its fork server has died, only the status pipe can tell."""

@@ -23,7 +23,6 @@ from multiprocessing.reduction import DupFd
 from time import monotonic
 from typing import Any
 
-from ... import torch_private
 from ...transport.channel import Channel
 from ...transport.codec import Parcel
 from ...transport.collate import collate_into
@@ -177,7 +176,6 @@ class _LinuxLink:
         return _inherit, (DupFd(self._socket.fileno()),)
 
     def open(self, lifeline: Connection, cancellation: Cancellation) -> None:
-        torch_private.report_fatal_signals()
         _kill_when_closed(lifeline, os.getpid())
         if lifeline.poll(0):  # The trainer closed its end before `_kill_when_closed` could take effect.
             os._exit(1)

@@ -83,11 +83,8 @@ class Pool(ABC):
         """Abandon a stalled process or thread, and return the error to raise. `how` describes the stall in it."""
         raise NotImplementedError
 
-    def stack_of(self, host: int, may_disturb: bool) -> str:
-        """Return the Python stacks of the process or thread `host` as text, for the log.
-
-        Pass `may_disturb` only for a host that is about to be abandoned: it allows interrupting its system calls.
-        """
+    def stack_of(self, host: int) -> str:
+        """Return the Python stacks of the process or thread `host` as text, for the log."""
         raise NotImplementedError
 
     def is_up(self, host: int) -> bool:

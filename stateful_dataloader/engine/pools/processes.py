@@ -99,8 +99,8 @@ class ProcessPool(Pool, Generic[ProcessT]):
         process.end()
         return ProcessDied(host, process.workers, f"(pid {pid}) {how}", is_stalled=True)
 
-    def stack_of(self, host: int, may_disturb: bool) -> str:
-        return self._process_of(host).child.stacks(may_disturb)
+    def stack_of(self, host: int) -> str:
+        return self._process_of(host).child.stacks()
 
     def is_up(self, host: int) -> bool:
         return self._process_of(host).child.is_up()

@@ -116,7 +116,7 @@ class StallWatch:
         """
         host = self._pool.host_of(worker)
         advice = " Pass stall_timeout= to have such a worker replaced." if self._limit is None else ""
-        stack = self._pool.stack_of(host, may_disturb=stall is Stall.GIVE_UP)
+        stack = self._pool.stack_of(host)
         message = "DataLoader worker %d has been silent for %.1f seconds while loading %s.%s\n%s"
         logger.warning(message, worker, self.silent[host], work, advice, stack)
         if stall is Stall.GIVE_UP:

@@ -84,7 +84,8 @@ def serve(
     """
     gc.freeze()  # Garbage collection writes to each object that it visits, which would copy a forked worker's pages.
     cancellation = Cancellation()
-    signals.write_stacks_on_request(stacks, lambda: link.open(lifeline, cancellation))
+    link.open(lifeline, cancellation)
+    signals.write_stacks_on_request(stacks)
     _set_up_process()
     _open_until_exit.extend((link, lifeline, status, stacks))
     inbox = _Inbox(link)

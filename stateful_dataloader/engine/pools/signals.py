@@ -4,7 +4,7 @@ Signals meant for the whole job must not stop the workers. When Slurm sends SIGT
 handler saves a checkpoint, and the workers go on serving batches. So a worker starts with `TRAINER_SIGNALS` blocked
 (`child.py`), and unblocks them only once it ignores them.
 
-The trainer also uses signals to get the stacks of a worker that does not answer. `faulthandler` writes them from C, so
+The trainer also uses a signal to get the stacks of a worker that does not answer. `faulthandler` writes them from C, so
 this works even while the worker is in native code and holds the GIL.
 """
 
@@ -29,11 +29,8 @@ TRAINER_SIGNALS = frozenset(int(getattr(signal, name)) for name in _NAMES if has
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")  # False on Windows
 _F_SETNOSIGPIPE = 73  # macOS's `fcntl` command
 
-# The trainer sends one of two rarely used signals to ask a worker for its stack traces. Both are 0 on Windows, which
-# has no spare signals. `_GENTLE` is handled by a helper thread, so it interrupts no system call of the dataset's.
-# `_DIRECT` is handled by the dataset's thread, so that a worker woken from SIGSTOP shows where it had been stopped.
-_GENTLE = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
-_DIRECT = signal.SIGRTMAX - 4 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGVTALRM", 0)
+# A rarely used signal, which asks a worker for its stack traces. It is 0 on Windows, which has no spare signals.
+_STACKS = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else getattr(signal, "SIGINFO", 0)
 _ANSWER_SECONDS = 1.0  # how long to wait for a worker to start writing its stacks
 _PAUSE_SECONDS = 0.05  # a pause this long means that the worker has finished writing them
 _READ_BYTES = 1 << 16
@@ -99,39 +96,28 @@ def block_broken_pipe(pipe: Any) -> None:
         block([signal.SIGPIPE])
 
 
-def write_stacks_on_request(pipe: Connection, start_our_threads: Callable[[], None]) -> None:
+def write_stacks_on_request(pipe: Connection) -> None:
     """Make this worker write its stack traces to `pipe` whenever the trainer calls `read_stacks`.
 
-    `start_our_threads` is called with `_DIRECT` blocked, and the helper threads that it starts inherit that. This
-    thread then blocks `_GENTLE`. So `_GENTLE` reaches only the helpers, and `_DIRECT` only the dataset's thread.
+    Call it once the worker's helper threads run. This thread blocks the signal, so that one of those handles it and no
+    system call of the dataset's is interrupted.
     """
-    if not _GENTLE:
-        start_our_threads()
-        return
-    os.set_inheritable(pipe.fileno(), False)
-    for number in (_GENTLE, _DIRECT):
-        faulthandler.register(number, pipe.fileno(), all_threads=True)
-    call_masked(blocked() | {_DIRECT}, start_our_threads)
-    block([_GENTLE])
+    if _STACKS:
+        os.set_inheritable(pipe.fileno(), False)
+        faulthandler.register(_STACKS, pipe.fileno(), all_threads=True)
+        block([_STACKS])
 
 
-def read_stacks(pid: int, pipe: Connection, may_wake: bool) -> str:
-    """Ask a worker process for its stacks, and return them as text.
-
-    A process that was stopped by SIGSTOP can answer only if it is continued, which `may_wake` allows.
-    """
-    if not _GENTLE:
+def read_stacks(pid: int, pipe: Connection) -> str:
+    """Ask a worker process for its stacks, and return them as text."""
+    if not _STACKS:
         return NO_STACK
-    is_stopped = _is_stopped(pid)
-    if is_stopped and not may_wake:
+    if _is_stopped(pid):
         return _STOPPED
     with contextlib.suppress(ProcessLookupError):
         _read_text(pipe, 0.0)  # Discard a late answer to an earlier request.
-        os.kill(pid, _DIRECT if may_wake else _GENTLE)
-        if may_wake:
-            os.kill(pid, signal.SIGCONT)
-    stacks = _without_repeats(_read_text(pipe, _ANSWER_SECONDS)) or NO_STACK
-    return f"{_STOPPED}\n{stacks}" if is_stopped else stacks
+        os.kill(pid, _STACKS)
+    return _without_repeats(_read_text(pipe, _ANSWER_SECONDS)) or NO_STACK
 
 
 def _read_text(pipe: Connection, timeout: float) -> str:

@@ -111,7 +111,7 @@ class ThreadPool(Pool):
     def take_heartbeats(self) -> list[int]:
         return [host for host, runner in self._runners.items() if runner.take_heartbeat()]
 
-    def stack_of(self, host: int, may_disturb: bool) -> str:
+    def stack_of(self, host: int) -> str:
         name = self._runners[host].thread.name
         frames = sys._current_frames()
         # Include the worker's reader threads (`threads_per_worker`), whose names begin with its own thread's name.

@@ -57,9 +57,7 @@ def test_a_stalled_process_shows_its_stack_and_is_replaced(tmp_path, caplog, how
     found, restarts = batches(dataset, stall_timeout=1, **options)
     assert restarts >= 1
     assert found == batches(dataset, **options)[0]
-    # A reader thread moves on as soon as the process is woken, so its stack no longer shows the place.
-    moves_on = how is stopped and "threads_per_worker" in options
-    assert ("has been stopped" if moves_on else f"in {how.__name__}") in caplog.text
+    assert ("has been stopped" if how is stopped else f"in {how.__name__}") in caplog.text
     assert "has been silent for" in caplog.text
     assert "threads_per_worker" in options or "indices [4, 5]" in caplog.text
     assert not os.path.exists(f"/proc/{(tmp_path / 'mark').read_text()}")
