@@ -208,17 +208,11 @@ class ByName(Field):
         return {name: self._field.read(part, f"{path}/{name}", source) for name, part in saved.items()}
 
 
-class IfAny(Field):
+class IfAny(Later):
     """An optional field. A `Record` leaves it out if its value is falsy, so its default must be falsy too."""
 
     def __init__(self, field: Field) -> None:
-        self._field = field
-
-    def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
-        return self._field.write(value, path, user)
-
-    def read(self, saved: Any, path: str, source: Source) -> Any:
-        return self._field.read(saved, path, source)
+        super().__init__(lambda: field)
 
 
 class UserValue(Field):

@@ -22,7 +22,7 @@ from .records import Checkpoint, Destination, EpochState, Saved, Signature
 from .resharding import has_dataset_state, rebatch, reshard, warn_of_losses
 from .shards import shards_in
 from .sharing import RankSlice, repartition
-from .worker_state import WorkerState
+from .worker_state import to_replay
 
 # How error messages describe each `OrderKind`.
 _ORDERS = {
@@ -268,24 +268,7 @@ def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState
     config = state.config._replace(main_dataset_state=None)
     has_snapshot = any(each.before and each.before.user_state for pair in state.check_batches for each in pair if each)
     check_batches = () if has_snapshot else state.check_batches
-    return state._replace(config=config, workers=tuple(map(_to_replay, state.workers)), check_batches=check_batches)
-
-
-def _to_replay(worker: WorkerState) -> WorkerState:
-    """Return a worker's state with its snapshot dropped, and all its batches in this epoch to be made again."""
-    if not worker.mid_epoch:
-        return worker._replace(user_state=None, previous_epoch_tail=None, present=None)
-    return WorkerState(
-        started=True,
-        steps=worker.steps,
-        epoch=worker.epoch,
-        part_epochs=worker.part_epochs,
-        generators=worker.generators_at_iter,
-        steps_to_replay=worker.steps,
-        fingerprint=None,  # The saved fingerprint covers only the batches after the snapshot.
-        progress_mark=worker.progress_mark,
-        tallies=worker.tallies,
-    )
+    return state._replace(config=config, workers=tuple(map(to_replay, state.workers)), check_batches=check_batches)
 
 
 # Changes that are only reported

@@ -207,6 +207,23 @@ def carry_over(state: WorkerState, has_old_read_rules: bool = False) -> WorkerSt
     return state
 
 
+def to_replay(worker: WorkerState) -> WorkerState:
+    """Return a worker's state with its snapshot dropped, and all its batches in this epoch to be made again."""
+    if not worker.mid_epoch:
+        return worker._replace(user_state=None, previous_epoch_tail=None, present=None)
+    return WorkerState(
+        started=True,
+        steps=worker.steps,
+        epoch=worker.epoch,
+        part_epochs=worker.part_epochs,
+        generators=worker.generators_at_iter,
+        steps_to_replay=worker.steps,
+        fingerprint=None,  # The saved fingerprint covers only the batches after the snapshot.
+        progress_mark=worker.progress_mark,
+        tallies=worker.tallies,
+    )
+
+
 def trim(state: WorkerState) -> WorkerState:
     """Return `state` without what a resume does not need, such as entries that later states added to its lists."""
     tail = state.previous_epoch_tail

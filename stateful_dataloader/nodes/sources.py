@@ -158,7 +158,6 @@ class IterableWrapper(BuiltinNode[T]):
 
     def _set_epoch(self, state: State | None) -> None:
         """A hook that runs before an iteration begins or is restored. `SamplerWrapper` calls `set_epoch` in it."""
-        pass
 
     def _place(self, placement: Placement) -> None:
         """Decide which items this worker yields, given any split by worker or rank that the iterable makes itself."""

@@ -233,5 +233,4 @@ def _download(file: BinaryIO, copy: Path, source: str) -> None:
         os.replace(partial, copy)
         _receipt_of(copy).write_text(json.dumps([source, size]))
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            partial.unlink()
+        partial.unlink(missing_ok=True)

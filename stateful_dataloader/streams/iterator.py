@@ -164,7 +164,7 @@ class ShardIterator(Iterator[Any]):
         if sample is END:
             self._reading = None
             self._shard_changes += 1
-        elif self._assignment.readers_per_shard == 1 or self._assignment.keeps(reading.index, reading.taken):
+        elif self._assignment.keeps(reading.index, reading.taken):
             self._buffer.append(sample)
         return True
 

@@ -15,7 +15,6 @@ each rank `files[rank::world_size]`.
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import re
 from collections import defaultdict
@@ -183,16 +182,12 @@ class Partitioned(RankedDataset[T_co]):
     def _checked_ranks(self) -> Rank:
         ranks = self._ranks()
         if self.count % ranks.world_size:
+            divisors = [size for size in range(1, self.count + 1) if not self.count % size]
             raise ValueError(
                 f"Partitioned(count={self.count}) cannot run on {ranks.world_size} ranks, since each needs as many "
-                f"copies as the others. The world sizes that would work are {_divisors(self.count)}"
+                f"copies as the others. The world sizes that would work are {divisors}"
             )
         return ranks
-
-
-def _divisors(number: int) -> list[int]:
-    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if not number % divisor]
-    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def _itself(sample: Any) -> Any:

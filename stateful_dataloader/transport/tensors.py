@@ -40,11 +40,11 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
     if not tensor.is_cpu or tensor.is_nested:
         return tensor.__reduce_ex__(5)
     if tensor.requires_grad:
-        return _requiring_grad, (tensor.detach(),)
+        return torch.Tensor.requires_grad_, (tensor.detach(),)
     if tensor.is_quantized:
         return tensor.clone().__reduce_ex__(5)
     if tensor.is_mkldnn:
-        return _mkldnn, (tensor.to_dense(),)
+        return torch.Tensor.to_mkldnn, (tensor.to_dense(),)
     parts = sparse_parts(tensor)
     if parts:
         coalesced = tensor.is_sparse and tensor.is_coalesced()
@@ -60,7 +60,7 @@ def reduce_storage(storage: torch.UntypedStorage) -> Any:
 
     Such storages turn up when a library pickles its tensor subclass.
     """
-    return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage),)
+    return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage),)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -179,20 +179,8 @@ def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return tensor.untyped_storage()
-
-
 def _strided(flat: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     return flat.as_strided_(shape, strides)
-
-
-def _requiring_grad(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.requires_grad_()
-
-
-def _mkldnn(dense: torch.Tensor) -> torch.Tensor:
-    return dense.to_mkldnn()
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

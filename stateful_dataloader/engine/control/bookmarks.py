@@ -17,14 +17,9 @@ from ..rng.main import MainRng
 from ..rng.program import ProgramSnapshot
 from ..settings import Settings
 from .lifecycle import LoaderStatus
-from .loading import (
-    LoadedCheckpoint,
-    restore_iterated_objects,
-)
+from .loading import LoadedCheckpoint, restore_iterated_objects
 from .manager import EpochManager
-from .saving import (
-    early_exit_at,
-)
+from .saving import early_exit_at
 
 _MADE_BY_LOOK = (
     "This resume is not exact, because the batch that was looked at after the load made the generator {0}, which "

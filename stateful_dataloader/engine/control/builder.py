@@ -328,7 +328,6 @@ class EpochBuilder:
             seeded=seeded,
             seeds_private=self.rng.seeds_private,
             rank=rank,
-            keeps_check_batches=settings.checks_itself,
             interval=settings.snapshot_every_n_steps or None,
             resume=settings.resume,
             skip_errors=settings.on_error == "skip",

@@ -93,7 +93,6 @@ class IteratedReader(SamplerReader):
             collate_fn=_copy_batches if batching.yields_batches else list,
             seeded=epoch.seed is not None,
             resume="auto" if resume == "replay" else resume,
-            keeps_check_batches=resume != "state",
             carries_over=True,
             has_mid_epoch_state=not isinstance(sampler.target, _StatelessWrapper),
         )

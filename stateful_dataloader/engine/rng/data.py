@@ -199,13 +199,6 @@ class DataGenerators:
                 elif own is self.own:
                     self.own = after  # The same states, as the dict that `read` returns, so that `is` can compare them.
 
-    def swapped_in(self, states: States | None) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which the global generators have `states`, or else this iterator's copies of them.
-
-        At its end the script's states are put back, and whatever the block has drawn is forgotten.
-        """
-        return self.program.swapped_in(states or self.own)
-
     def advance_to(self, after: States, before: States) -> None:
         """Record that the sampler or the dataset has drawn from this iterator's generators, from `before` to `after`.
 

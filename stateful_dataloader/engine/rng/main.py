@@ -144,7 +144,8 @@ class MainRng:
         It is for user code that may read or set the generators without making a batch, such as a dataset's
         `state_dict()`.
         """
-        return self.data.swapped_in(states) if is_needed and self.data is not None else _NO_SWAP
+        data = self.data
+        return data.program.swapped_in(states or data.own) if is_needed and data is not None else _NO_SWAP
 
     def draw(self, make: Callable[[torch.Generator], T], given: torch.Generator | None) -> tuple[T, bytes]:
         """Make one of the draws of torch's loader, such as a shuffle, by calling `make(generator)`.

@@ -29,6 +29,7 @@ import torch
 
 from ...checkpoint import values
 from ...checkpoint.equality import is_equal
+from ...checkpoint.generators import differing
 from ...introspection.probing import attribute, attributes_of, call_or_default
 from ...introspection.references import is_searched_class
 from ...protocols import EPOCH_ATTRIBUTES, has_epoch, is_stateful
@@ -200,7 +201,8 @@ class ChangedAttributes:
         ]
         for name in self._savable(changed):
             if Counter(_items_in(held[name])) == Counter(_items_in(pickle.loads(before[name]))):
-                self.tracked |= {name}  # Not in `_as_built`: if a state lacks it, `rewind` must not undo the call.
+                # Do not record its order from before the call. `rewind` would restore that, and undo the shuffle.
+                self.tracked |= {name}
 
     def forget_failed_step(self, tracked_before: frozenset[str]) -> None:
         """Stop tracking the attributes that were changed only by a call of the sampler which raised.
@@ -217,7 +219,7 @@ class ChangedAttributes:
         if self._at_iter is None:
             return self.tracked
         set_by_trainer = self._set_by_trainer if self._is_in_step else self._set_by_trainer | self._reassigned()
-        return self.tracked | self._savable(_differing(self._read_pickles(), self._at_iter) - set_by_trainer)
+        return self.tracked | self._savable(differing(self._read_pickles(), self._at_iter) - set_by_trainer)
 
     def _track(self, names: Collection[str]) -> None:
         for name in self._savable(names):
@@ -311,10 +313,6 @@ def _items_in(value: Any) -> Iterable[Any]:
         return (value,)
     parts = list(value.items()) if isinstance(value, dict) else value
     return parts if set(map(type, parts)) <= {int, str} else itertools.chain.from_iterable(map(_items_in, parts))
-
-
-def _differing(pickles: Pickles, others: Pickles) -> set[str]:
-    return {name for name, data in pickles.items() if data != others.get(name)}
 
 
 def _filled(present: Any, value: Any) -> Any:

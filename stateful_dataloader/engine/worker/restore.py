@@ -30,7 +30,7 @@ from ...checkpoint.check_batches import CheckBatch
 from ...checkpoint.fingerprint import chain
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States, is_private
-from ...checkpoint.worker_state import Proof, WorkerState, with_snapshot
+from ...checkpoint.worker_state import Proof, WorkerState, to_replay, with_snapshot
 from ...errors import logger, replaying_errors
 from ...protocols import keeps_its_parts
 from ..messages import END, Task
@@ -40,7 +40,7 @@ from .batch_maker import NOBODY, BatchMaker
 from .config import WorkerConfig
 from .context import WorkerContext, WorkerWarnings
 from .replay import Replayed, replay
-from .snapshots import FAILED, checksums_of, fingerprint_step
+from .snapshots import FAILED, checksums_by_name, fingerprint_step
 
 
 class Replayer:
@@ -270,10 +270,7 @@ class Replayer:
             f"This resume is not checked: the checkpoint has only the stream's own state, and {reason}. "
             "The epoch is read again instead, which is exact if the data is as it was."
         )
-        start = WorkerState(
-            True, False, state.steps, state.epoch, state.part_epochs, generators=state.generators_at_iter
-        )
-        return start._replace(steps_to_replay=state.steps, fingerprint=None)
+        return to_replay(state)
 
     def _preserving_shared(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
         """Return a context that puts the main process's generators back after restoring `state`.
@@ -406,7 +403,7 @@ class Replayer:
         with self._context.testing_load() if tests_load else contextlib.nullcontext():
             if self.restore(lead) is not None:
                 return False
-        return checksums_of(self._context.read_private(), proof.generators) == proof.generators
+        return checksums_by_name(self._context.read_private(), proof.generators) == proof.generators
 
 
 def _fold(batch: Any, checksum: int, unread: set[str]) -> int:

@@ -197,7 +197,7 @@ class Snapshotter:
                 snapshot = Snapshot(None, self._context.read_own())
         if snapshot is not None:
             self._shared_in_replay = {}
-        is_check_batch |= self._config.is_stream and self._config.keeps_check_batches
+        is_check_batch |= self._config.is_stream and self._config.resume != "state"
         checksum = fingerprint_step(batch) if snapshot is None or snapshot.unsaved or is_check_batch else 0
         if is_check_batch and batch is not None and not was_faulty:
             self._note_evidence(checksum, draws, self._milestone != milestone and not is_first)
@@ -379,7 +379,7 @@ class UnsavedGenerators:
         # If the stream holds objects with their own `state_dict()`, add the dummy name `_PARTS`, so that the resume is
         # tested on earlier batches. An iterator that resumes by reading up to its position would advance those objects
         # again, after they have been restored.
-        return checksums_of(now, [*unsaved, _PARTS] if user.parts.has_any_inside() else unsaved)
+        return checksums_by_name(now, [*unsaved, _PARTS] if user.parts.has_any_inside() else unsaved)
 
     def _is_in_state(self, names: list[str], iterator: Any) -> bool:
         """Whether `state_dict()` covers any of these generators, tested by reseeding them for a moment."""
@@ -395,7 +395,7 @@ def fingerprint_step(batch: Any, unread: set[str] | None = None) -> int:
     return 1 if batch is FAILED else fingerprint(batch, 0, unread)
 
 
-def checksums_of(states: States, names: Iterable[str]) -> dict[str, int]:
+def checksums_by_name(states: States, names: Iterable[str]) -> dict[str, int]:
     return {name: zlib.crc32(without_spawner(states.get(name, b""))) for name in names}
 
 
