@@ -90,9 +90,8 @@ def _load(path: Path) -> Any:
                 f"{path} holds a {refused[1]}, which weights_only=True refuses. If you trust the file, "
                 "load it yourself and save the loader's state alone"
             ) from None
-        raise UsageError(
-            f"{path} is truncated, is in torch's old file format, or was not written by torch.save ({type(error).__name__})"
-        ) from None
+        why = "is truncated, is in torch's old file format, or was not written by torch.save"
+        raise UsageError(f"{path} {why} ({type(error).__name__})") from None
 
 
 def _find_states(root: Any) -> Iterator[tuple[str, Any]]:

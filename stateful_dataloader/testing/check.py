@@ -17,7 +17,7 @@ import torch
 from ..checkpoint.codec import decode, encode, is_state
 from ..checkpoint.generators import WorkerGenerators
 from ..checkpoint.records import Saved
-from ..errors import StateError, check_integer, logger
+from ..errors import check_integer, logger
 from ..loader import StatefulDataLoader
 from ..protocols import is_stateful
 from .batches import Batch, record
@@ -168,7 +168,7 @@ class _Check:
             for later, later_state in again.states.items():
                 self._resume(later, later_state, f"{later}, in a run that had itself resumed {cut}", save_at=())
             checked += 1 + len(again.states)
-        replay = max(map(_batches_replayed, unbroken.states.values()))
+        replay = max(_batches_replayed(_read(state)) for state in unbroken.states.values())
         return ResumeReport(checked, len(unbroken.batches), len(unbroken.ended) == self._epochs, replay)
 
     def _build(self, seed: int) -> Loader:
@@ -272,13 +272,11 @@ def _read(state: bytes) -> Any:
     return torch.load(io.BytesIO(state), weights_only=False)  # Our own bytes, which may hold users' classes.
 
 
-def _batches_replayed(state: bytes) -> int:
+def _batches_replayed(state: Any) -> int:
     """Return how many batches a resume from `state` makes again to find its position."""
-    try:
-        (checkpoint,) = decode(_read(state)).checkpoints
-    except StateError:
-        return 0  # A subclass of the loader has wrapped the state in one of its own.
-    return checkpoint.state.steps_to_replay
+    if is_state(state):
+        return decode(state).checkpoints[0].state.steps_to_replay
+    return sum(map(_batches_replayed, state.values())) if type(state) is dict else 0
 
 
 def _batches_of_epoch(run: _Run, epoch: int) -> list[Batch]:

@@ -178,7 +178,7 @@ def test_a_change_reaches_persistent_workers_and_they_keep_their_states():
         assert [first, *epochs(loader, 2)] == expected
 
 
-def test_a_streams_persistent_workers_go_on_as_they_were_and_say_so():
+def test_a_streams_persistent_workers_go_on_as_they_were_and_say_so(recwarn):
     class CountsItsEpochs(torch.utils.data.IterableDataset):
         epochs = 0
 
@@ -191,6 +191,9 @@ def test_a_streams_persistent_workers_go_on_as_they_were_and_say_so():
         loader.stall_timeout = 100
         with pytest.warns(UserWarning, match="persistent workers keep its old value"):
             assert plain(loader) == [[2]]
+        loader.num_workers, loader.stall_timeout = 2, 200  # New workers start, and they have the new value.
+        assert plain(loader) == [[1], [1]]
+    assert not [each for each in recwarn if "old value" in str(each.message)]
 
 
 def test_an_argument_that_is_changed_later_applies_from_the_next_epoch():

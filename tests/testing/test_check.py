@@ -93,6 +93,7 @@ def test_a_subclass_that_adds_to_the_state_is_checked_like_any_loader(loader_cla
     assert check_resume(lambda: loader_class(flawed.Sound(), 4), epochs=1, cuts=2).reached_end
     with pytest.raises(ResumeMismatch, match="5 samples were lost"):
         check_resume(lambda: loader_class(flawed.OmitsBuffer(), 4))
+    assert check_resume(lambda: loader_class(flawed.Sound(), 4, resume="replay"), epochs=1, cuts=2).longest_replay
 
 
 def test_an_error_in_the_resumed_run_is_reported_with_its_cut():

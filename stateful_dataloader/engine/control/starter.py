@@ -65,9 +65,6 @@ class EpochStarter:
     ) -> Scheduler:
         """Return the scheduler of epoch `number`. `last` is the previous epoch, and `kept` its persistent workers."""
         settings = self._settings
-        if kept is not None and last.config.num_workers != settings.num_workers:
-            kept.close()
-            kept = None
         self._objects.epochs.lift()
         is_new_sampler = self._objects.bind(settings)
         self._rng.bind(settings)

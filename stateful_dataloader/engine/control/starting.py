@@ -99,6 +99,9 @@ def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) ->
     if dropped := previous.status.skip - skip:
         logger.warning(_SKIP_DROPPED, dropped, previous.status.state.config.epoch)
     last, workers = previous.hand_over()
+    if workers and last.config.num_workers != starter.builder.settings.num_workers:
+        workers.close()
+        workers = None
     workers = workers and _if_up_to_date(manager, workers, previous.settings, starter.builder.settings)
     is_named = manager.status.pending_set_epoch is not None
     is_named_anywhere = is_named or manager.objects.epochs.are_later_than(last.config.object_epochs, -1)

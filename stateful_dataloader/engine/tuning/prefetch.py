@@ -33,6 +33,16 @@ _STRAGGLER = 2
 _MEASURED = 8
 
 
+def may_run_ahead(settings: Settings, has_state: bool, is_dispatched: bool) -> bool:
+    """Whether workers can go beyond the usual depth of prefetching without changing a later batch.
+
+    Persistent workers cannot: they finish their prefetched tasks after a `break`, which moves their state on. Nor can
+    thread workers that may share a stateful object. Neither matters if any worker may get any task (`is_dispatched`).
+    """
+    leaves_trace = settings.persistent_workers or (has_state and settings.worker_method == "thread")
+    return settings.in_order and (is_dispatched or not leaves_trace)
+
+
 class PrefetchPolicy:
     """How many batches one epoch asks for ahead of the trainer.
 
@@ -51,11 +61,8 @@ class PrefetchPolicy:
         self.keeps_check_batches = settings.checks_itself
         self.in_order = settings.in_order or is_inline
         self.is_dispatched = is_dispatched and not is_inline  # whether any worker may get any task
-        # Prefetching more than `depth` could change later batches in two cases. Persistent workers finish their
-        # prefetched tasks after a `break`, which moves their state on. And thread workers may share a stateful object.
-        leaves_trace = settings.persistent_workers or (has_state and settings.worker_method == "thread")
         self.may_deepen = (
-            settings.may_prefetch_more and self.in_order and not is_inline and (self.is_dispatched or not leaves_trace)
+            settings.may_prefetch_more and not is_inline and may_run_ahead(settings, has_state, is_dispatched)
         )
         self._may_deepen_if_quick = self.may_deepen and not (has_state or self.is_dispatched)
         self.workers = workers

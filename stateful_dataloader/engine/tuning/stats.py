@@ -22,6 +22,7 @@ import numpy as np
 from ..messages import Reply, Task, Timing
 from ..order import batching_of
 from ..settings import Settings
+from .prefetch import may_run_ahead
 from .sizing import usable_cores
 
 _RECENT_BATCHES = 1024  # how many batches the percentiles cover
@@ -91,11 +92,12 @@ def setup_of(settings: Settings, has_state: bool) -> Setup:
     """Return the part of `Setup` that the settings give. `Meter.read` adds what was seen at run time."""
     context = settings.multiprocessing_context or multiprocessing
     is_forked = (context.get_start_method(allow_none=True) or "fork") == "fork"
+    is_seekable = not settings.is_stream and batching_of(settings).seekable is not None
     return Setup(
         is_stream=settings.is_stream,
         has_state=has_state,
         is_seeded=settings.seed is not None,
-        may_run_ahead=not (settings.is_stream or settings.persistent_workers) and bool(batching_of(settings).seekable),
+        may_run_ahead=is_seekable and may_run_ahead(settings, has_state, bool(settings.max_workers) and not has_state),
         is_persistent=settings.persistent_workers,
         is_spawned=settings.pool_size > 0 and settings.worker_method != "thread" and not is_forked,
         prefetch_factor=None if settings.may_prefetch_more else settings.prefetch_factor,
@@ -372,7 +374,7 @@ def _for_fetch(stats: Stats, share: float) -> str:
 
 def _stragglers(stats: Stats) -> str:
     latency = stats.latency
-    slow = [sample for sample in stats.slowest[:_NAMED_SAMPLES] if sample.seconds > STRAGGLER * latency.p50]
+    slow = [sample for sample in stats.slowest[:_NAMED_SAMPLES] if _is_straggler(sample.seconds, latency.p50)]
     named = f"indices {', '.join(reprlib.repr(sample.index) for sample in slow)}; " if slow else ""
     return f"a few slow samples ({named}up to {1000 * latency.max:.0f} ms, against {1000 * latency.p50:.2g} as a rule)"
 

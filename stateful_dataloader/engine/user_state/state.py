@@ -102,10 +102,9 @@ class UserState:
         attributes = self.attributes and self.attributes.for_copy(made)
         user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting, attributes=attributes)
         user.was_iterated = self.was_iterated
-        [collate_fn], outside, taken = (
-            [made.get(id(each), each) for each in group] for group in self._search_arguments
-        )
-        user.search_in(collate_fn, outside, taken)
+        outside, taken = ([made.get(id(each), each) for each in group] for group in self._search_arguments[1:])
+        collate_fn = self.search.roots.get("collate_fn")
+        user.search_in(made.get(id(collate_fn), collate_fn), outside, taken)
         return user
 
     def search_in(

@@ -121,3 +121,8 @@ def test_a_collate_fn_that_waits_may_have_more_workers_than_there_are_cores():
 def test_workers_that_cannot_run_ahead_are_told_to_prefetch_more():
     dataset = Uneven(64, lambda index: two_slow_samples(index) or get_worker_info().id)
     assert "set prefetch_factor=16" in str(verdict(dataset, persistent_workers=True, num_workers=2))
+
+
+def test_workers_that_share_the_work_are_known_to_run_ahead_even_if_persistent():
+    loader = StatefulDataLoader(range(8), num_workers=2, persistent_workers=True, seed=0, max_workers=4)
+    assert loader.stats().setup.may_run_ahead
