@@ -17,10 +17,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from . import torch_private
 from .arguments import OwnArguments, check_argument, check_before_iterating, check_seed, check_together, show_argument
+from .checkpoint.changes import changes_in_stream, describe_moved_state, with_present_shards
 from .checkpoint.codec import decode, encode
 from .checkpoint.migrate import NOT_CHECKED
 from .checkpoint.records import Saved
-from .checkpoint.validation import changes_in_stream, describe_moved_state, validate, with_present_shards
+from .checkpoint.validation import validate
 from .checkpoint.values import UnloadableCheck
 from .compat.accelerate import ReplacementProbe
 from .compat.torchdata import convert_torchdata, is_torchdata_state

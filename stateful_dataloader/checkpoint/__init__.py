@@ -16,6 +16,7 @@ Saving and loading:
     values.py            users' own states, in a form that `torch.load(weights_only=True)` accepts
     migrate/             reads the formats of earlier releases
     validation.py        whether a state fits a loader, and which rank's checkpoint to take from it
+    changes.py           the changes to the data that a load accepts and reports, such as appended shards
     resharding.py        makes a checkpoint for another world size or batch size
     sharing.py           the arithmetic of splitting an order, or a `Partitioned` stream, among ranks
 

@@ -11,7 +11,8 @@ one shard's file. `Partitioned` makes a stream's batches the same on any number 
 #   shards.py        the list of shards, and which shard is read when
 #   iterator.py      one worker's way through its shards: the shuffle buffer, and all of the state
 #   open_shard.py    reading one shard, and finding the place in it again
-#   partitioned.py   Partitioned, and the check that all ranks have the same files
+#   partitioned.py   Partitioned
+#   file_check.py    its check that all ranks have the same files
 #   ranked.py        which rank a stream serves, and checks that no data is split by rank twice
 #
 # The file readers, from the top layer down:

@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..checkpoint.changes import changes_since
 from ..checkpoint.generators import draw_seed
 from ..checkpoint.shards import FOLLOW_LOADER, WorkerId, WorkerShards, cycle_shards, first_shards
-from ..checkpoint.validation import changes_since
 from ..engine.worker.context import get_worker_info, running
 from ..errors import StateError, check_integer, log_changes, warn_of_resume
 from ..protocols import Sharding

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from stateful_dataloader import ShardedStream, StatefulDataLoader, get_worker_info, nodes
-from stateful_dataloader.streams import Partitioned, TextLines, partitioned
+from stateful_dataloader.streams import Partitioned, TextLines, file_check
 from tests.distributed.support import on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.forks]
@@ -177,7 +177,7 @@ def test_a_stream_that_never_starts_does_not_hide_a_split():
 
 def test_streams_that_were_sent_to_the_ranks_may_start_in_any_order():
     def train():
-        partitioned._built.clear()  # as in a spawned process
+        file_check._built.clear()  # as in a spawned process
         return [outcome(stream) for stream in pickle.loads(sent)[:: 1 if dist.get_rank() else -1]]
 
     sent = pickle.dumps([Partitioned(ShardedStream(range, [rows] * 8), 4) for rows in (1, 2)])

@@ -21,7 +21,7 @@ from ...errors import logger
 from ..messages import Check, FinishedEpoch
 from ..worker.self_check import MAY_HAVE_GONE_ON, lacks_start_of_sources
 from .builder import EpochBuilder
-from .loading import loaded_states_kept
+from .restoring import loaded_states_kept
 from .user_objects import UserObjects
 
 

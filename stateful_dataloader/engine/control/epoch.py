@@ -24,24 +24,19 @@ import torch
 
 from ... import torch_private
 from ...checkpoint.frozen import Frozen
-from ...checkpoint.generators import GLOBAL_NAMES, States
+from ...checkpoint.generators import States
 from ...checkpoint.records import Checkpoint, EpochState
 from ...errors import logger
 from ...protocols import is_stateful
 from ..order import Batching, IteratedReader
-from ..user_state.changes import LONGEST_WATCHED, ContentsWatch
 from .builder import EpochBuilder
+from .early_batch import EarlyBatch
 from .following import Pass
 from .history import History, TrainerChanges
 from .lifecycle import EpochStatus, IteratorId, Phase
-from .loading import is_restored_late, verify_identity
+from .restoring import is_restored_late, verify_identity
 from .scheduler import Delivery, FetchError, Scheduler
 from .worker_group import WorkerGroup
-
-_PEEKED_TOO_EARLY = (
-    "peek() may have changed the data: it made a batch early, and the dataset was changed after that. That batch could "
-    "not be made a second time, so it lacks the change. Change the dataset before you call peek()."
-)
 
 
 class IfEmpty(enum.Enum):
@@ -69,15 +64,6 @@ class SharedState(NamedTuple):
 
     snapshots: tuple[Frozen | None, Frozen | None]  # of the dataset and of the sampler
     held: States  # the states of `generator=` and of the random generators inside the dataset and the sampler
-
-
-class _PeekedBatch(NamedTuple):
-    """The outcome of the next fetch, which `peek()` has made early, with the generators before and after it."""
-
-    outcome: Delivery | FetchError | None
-    before: States
-    after: States
-    can_be_remade: bool  # True if making it changed nothing but the generators, so it can be made again.
 
 
 class Epoch(Iterator[Any]):
@@ -128,9 +114,7 @@ class Epoch(Iterator[Any]):
 
         # For `peek()`:
         self.is_ahead = False  # `peek()` has made the next batch early, and `status` does not count it yet.
-        self._peeked: _PeekedBatch | None = None
-        # Without workers, this notices changes to the dataset after `peek()`.
-        self._contents: ContentsWatch | None = None
+        self._early = EarlyBatch(builder)
 
         self._to_check: Checkpoint | None = None  # the user's checkpoint, if the first fetch is to verify it
         self._if_empty = IfEmpty.EXPLAIN
@@ -226,16 +210,7 @@ class Epoch(Iterator[Any]):
         status = self.status
         if scheduler is None or status.skip or not (status.can_keep_scheduler and self.given and self.is_followed):
             return None
-        data = self.rng.data
-        shares_generators = (
-            self._runs_users_code and data is not None and (data.notes.shared or not data.program.may_swap)
-        )
-        if shares_generators or scheduler.has_lost_workers:
-            return None
-        reader = scheduler.reader
-        if self.rng.given.global_name and reader and not (reader.may_run_ahead() or reader.state.overrun):
-            # `generator=` is torch's global generator, and `RandomSampler` draws from it once more as it runs out.
-            # Peeking could make that draw happen earlier than it otherwise would.
+        if scheduler.has_lost_workers or not self._early.is_safe(scheduler, self._runs_users_code):
             return None
         with self.rng.kept():
             self.rng.take_up_seeding(is_new_epoch=False)
@@ -244,9 +219,9 @@ class Epoch(Iterator[Any]):
                 with self._lock:
                     self.status = status._replace(state=self.present_state(status))
                     self.is_ahead = True
-                self._peeked = self._make_early(scheduler, before)
-        peeked = self._peeked
-        if peeked is None or not self._still_holds(peeked, before):
+                self._early.make(scheduler, before)
+        peeked = self._early.look(before)
+        if peeked is None:
             return None
         if isinstance(peeked.outcome, FetchError):
             raise peeked.outcome.error
@@ -458,11 +433,9 @@ class Epoch(Iterator[Any]):
         scheduler = self._scheduler
         is_sound = before.can_keep_scheduler
         if self.is_ahead:
-            peeked = self._peeked
-            self._peeked = None
+            peeked = self._early.pop()
             self.is_ahead = False
-            if scheduler and is_sound and peeked and not before.skip and self._still_holds(peeked, self.rng.read()):
-                self._go_on_from(peeked)
+            if scheduler and is_sound and peeked and not before.skip and self._early.take(peeked):
                 return scheduler, peeked.outcome
             is_sound = False
         if scheduler is None or not is_sound or scheduler.has_lost_workers:
@@ -483,43 +456,11 @@ class Epoch(Iterator[Any]):
         if scheduler is not None:
             scheduler.close()
 
-    # After a peek:
-
-    def _make_early(self, scheduler: Scheduler, before: States) -> _PeekedBatch:
-        # Workers have their own copies of the dataset, so later changes to the trainer's cannot affect this batch.
-        if scheduler.config.num_workers:
-            return _PeekedBatch(scheduler.next(), before, self.rng.read(), can_be_remade=False)
-        contents = self._contents = self._contents or ContentsWatch(
-            self._objects.dataset.search.roots, enters_globals=True
-        )
-        contents.note(longest=LONGEST_WATCHED)
-        outcome = scheduler.next()
-        is_seekable = self._batching is not None and self._batching.seekable is not None
-        can_be_remade = is_seekable and not (contents.has_changed() or contents.has_iterator())
-        contents.note(longest=LONGEST_WATCHED)
-        return _PeekedBatch(outcome, before, self.rng.read(), can_be_remade)
-
-    def _still_holds(self, peeked: _PeekedBatch, now: States) -> bool:
-        """Whether a peeked batch is still the next one. The script may have seeded, or changed the dataset, since."""
-        if self._contents is not None and peeked.outcome is not None and self._contents.has_changed():
-            if peeked.can_be_remade:
-                return False
-            self.builder.warn.log(_PEEKED_TOO_EARLY)
-        return all(now.get(name) == state for name, state in peeked.before.items() if peeked.after.get(name) != state)
-
-    def _go_on_from(self, peeked: _PeekedBatch) -> None:
-        """Apply the random draws that making the peeked batch took, which `peek` had undone."""
-        drawn = {name: state for name, state in peeked.after.items() if peeked.before.get(name) != state}
-        data = self.rng.data
-        self.rng.write({name: state for name, state in drawn.items() if name not in GLOBAL_NAMES})
-        if data is not None:
-            data.advance_to(data.own | {name: drawn[name] for name in GLOBAL_NAMES.intersection(drawn)}, data.own)
-
     def _undo_peek(self) -> None:
         """Undo a peeked batch, so that the next epoch finds the workers, dataset and sampler as if it was not made."""
         if self.is_ahead and not self.status.state.finished:
             self._close_scheduler()
-            self._peeked = None
+            self._early.pop()
             self._adopt(self.builder.resume(self.committed_state(), 0))
             self.is_ahead = False
 

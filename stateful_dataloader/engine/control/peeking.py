@@ -1,6 +1,6 @@
 """`loader.peek()`: gets the next batch and changes nothing. There are two ways.
 
-In mid-epoch, the running iterator makes its next batch early and keeps it for the loop (`Epoch.peek`).
+In mid-epoch, the running iterator makes its next batch early and keeps it for the loop (`early_batch.py`).
 
 That would show in a dataset or a sampler with state, and between epochs there is no iterator to ask. There a *twin* is
 used: a throwaway loader of the same class, on copies of the objects. It loads this loader's checkpoint and gives one

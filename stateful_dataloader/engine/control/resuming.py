@@ -20,16 +20,10 @@ from ..settings import Settings
 from .checking import check_between_epochs, log_if_sources_have_moved
 from .epoch import NO_ROLE, Epoch, IfEmpty, LoopRole
 from .lifecycle import LoaderStatus, Phase
-from .loading import (
-    LoadedCheckpoint,
-    after_break,
-    is_restored_late,
-    loaded_states_kept,
-    restore_iterated_objects,
-    restore_objects,
-)
+from .loading import LoadedCheckpoint, after_break
 from .manager import EpochManager
 from .progress import Progress, progress_of
+from .restoring import is_restored_late, loaded_states_kept, restore_iterated_objects, restore_objects
 
 _NEVER_READ = (
     "This resume may not be exact: the loop ended before it asked this loader for a batch, so its stream or sampler "

@@ -27,9 +27,10 @@ from ..user_state.parts import ENDED_TWICE, REWIND
 from ..user_state.state import UserState
 from .awaiting import runs_coroutines
 from .config import WorkerConfig
-from .context import WorkerContext, WorkerWarnings
+from .context import WorkerContext
 from .fetch import MapFetcher, StreamFetcher
 from .first_use import FirstUse, Make
+from .reporting import WorkerWarnings
 
 # The `Task.worker` of a task that a resume runs again. No queued task has this value, so a worker with
 # `threads_per_worker` does not start loading the queued tasks while it runs this one.

@@ -1,4 +1,4 @@
-"""What users' code sees of the worker that runs it: the worker info, the random generators, and a way to warn.
+"""What users' code sees of the worker that runs it: the worker info and the random generators.
 
 A worker handles each request inside `WorkerContext.run`:
 
@@ -35,14 +35,12 @@ import torch
 
 from ... import torch_private
 from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators, States, WorkerGenerators, derive_seed
-from ...errors import StateError, warn_of_resume
+from ...errors import warn_of_resume
 from ...ranks import reading_for_all
 from ...transport.collate import collating_in_private_memory
 from ..pools import Where
 from ..rng.main import MainRng
 from ..user_state.private_generators import PrivateGenerators
-from ..user_state.state import UserState
-from .config import WorkerConfig
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -50,11 +48,6 @@ U = TypeVar("U")
 Seed = Callable[[str, int], None]
 
 _AS_IT_IS = contextlib.nullcontext()
-_REMEDIES = (
-    "Keep its data as it was, give it state_dict() and load_state_dict() that cover all that it depends on, "
-    '{}or pass resume="best_effort" to go on regardless'
-)
-_SEED = "pass seed=, since outside the loader's own thread the data shares the program's generators, "
 
 
 @dataclass(frozen=True)
@@ -559,33 +552,3 @@ class Sample:
         if self._generator is not None:
             workers.set_state(self._generator.get_state())
         self._generator = workers
-
-
-class WorkerWarnings:
-    """Holds a worker's warnings until its next reply, since only the main process can show them to the user."""
-
-    def __init__(self, config: WorkerConfig, user: UserState, context: WorkerContext) -> None:
-        self._is_best_effort = config.resume == "best_effort"
-        self._user = user
-        self._main = context.main
-        self._waiting: tuple[str, ...] = ()
-
-    def add(self, warning: str) -> None:
-        self._waiting += (warning,)
-
-    def mismatch(self, what: str, remedies: str | None = None) -> None:
-        """Raise `StateError` because the resume is not exact, or only warn under `resume="best_effort"`."""
-        if not self._is_best_effort:
-            remedies = remedies or self._user.adapters.replay_remedies() or _REMEDIES.format(self._seed_remedy())
-            raise StateError(f"cannot resume exactly: {what}. {remedies}")
-        self.add(f"This resume is not exact: {what}.")
-
-    def _seed_remedy(self) -> str:
-        """Return the part of the remedy that says whether `seed=` would help."""
-        data = self._main and self._main.data
-        return _SEED if data and not data.program.may_swap else "(seed= would not help) "
-
-    def take(self) -> tuple[str, ...]:
-        warnings = self._waiting
-        self._waiting = ()
-        return warnings

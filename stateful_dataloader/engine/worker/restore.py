@@ -38,8 +38,9 @@ from ..pools.heartbeat import busy_is_progress
 from ..user_state.state import UserState
 from .batch_maker import NOBODY, BatchMaker
 from .config import WorkerConfig
-from .context import WorkerContext, WorkerWarnings
+from .context import WorkerContext
 from .replay import Replayed, replay
+from .reporting import WorkerWarnings
 from .snapshots import FAILED, checksums_by_name, fingerprint_step
 
 

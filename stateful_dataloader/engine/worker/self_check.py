@@ -46,7 +46,8 @@ from ..user_state.copies import copies_of_handles, holds_samples, is_huge, is_qu
 from ..user_state.search import GLOBAL_GENERATORS
 from ..user_state.state import UserState
 from .config import WorkerConfig
-from .context import WorkerContext, WorkerWarnings
+from .context import WorkerContext
+from .reporting import WorkerWarnings
 from .restore import Replayer
 
 _SHORT_EPOCH = 32  # batches. Only an epoch shorter than this is read to its end for the sake of a check.

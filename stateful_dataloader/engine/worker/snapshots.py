@@ -32,7 +32,8 @@ from ..messages import Evidence, Task
 from ..user_state.embedded_generators import find_embedded
 from ..user_state.state import UserState
 from .config import WorkerConfig
-from .context import WorkerContext, WorkerWarnings
+from .context import WorkerContext
+from .reporting import WorkerWarnings
 
 FAILED = object()  # stands in for the batch of a step that raised
 

@@ -30,7 +30,8 @@ from ..pools.threads import GLOBAL_GENERATORS_LOCK
 from ..user_state.state import UserState
 from .batch_maker import BatchMaker
 from .config import WorkerConfig
-from .context import WorkerContext, WorkerWarnings
+from .context import WorkerContext
+from .reporting import WorkerWarnings
 from .restore import Replayer
 from .self_check import SamplerCheck, SelfCheck
 from .snapshots import FAILED, Snapshotter
