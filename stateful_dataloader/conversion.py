@@ -39,10 +39,9 @@ from .sampler import PermutationSampler
 
 T = TypeVar("T")
 
-# Attributes that the mixins keep on a loader:
-CURRENT = "_loader_current_epoch"
-# The newest iterator's `_Tally`. Attributes with this prefix are left out when the loader is copied or pickled.
-_TALLY = "_StatefulDataLoader__tally"
+# Attributes that the mixins keep on a loader. Copies and pickles leave out those named `_StatefulDataLoader__...`.
+CURRENT = "_loader_current_epoch"  # the loader's `CurrentEpoch`
+_TALLY = "_StatefulDataLoader__tally"  # the newest iterator's `_Tally`
 _TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every iterator that is under way
 _READS_AHEAD = (
     "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "

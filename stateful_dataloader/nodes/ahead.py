@@ -274,7 +274,8 @@ class Reader:
         self.generators: States = {}  # the states of `held` at the node's committed snapshot, from the first read on
         self._held = held
         self._drawn = set(committed.generators)  # the generators in `held` that reading the source has drawn from
-        # These are set only at the first read, since the loader sets the generators after it has loaded the pipeline.
+        # The saved states to put the source's generators back in. That waits for the first read, because the loader
+        # overwrites them after it has loaded the pipeline.
         self._to_rewind = committed.generators if held else None
         self.lock = threading.Lock()  # locked by a thread while it reads the source
         self.dismissed = False  # once set, a thread must leave the source alone

@@ -218,7 +218,8 @@ class Cursor:
         else:
             has_own_state = bool(objects.keys() & {"object", "iterator"})
             self._write_generators(state)
-            # Some iterables show a generator in their state only before a load, and others only after `iter()`.
+            # Find the generators that `state_dict()` leaves out. Ask before the load and again after `iter()`, since
+            # some iterables include one at only one of those times.
             left_out = self._left_out(self._drawn_before_load) if has_own_state and self._saved_here else []
             with _globals_at(state["global_draws"]), busy_is_progress():
                 self._load_object(objects)
@@ -293,6 +294,7 @@ class Cursor:
         start = self.save() if held else None
         self._user.before_epoch()
         item = next(self._iterate())
+        # The pass can be read again only if its starting state was saved, or the iterable itself has none.
         can_go_back = start and (isinstance(start["objects"], Frozen) or not is_stateful(self._user.target))
         if self.held and start and can_go_back and self._has_state:
             left_out = self._left_out(differing(held, self.held.read()))
@@ -382,7 +384,8 @@ class Cursor:
         keeps_globals = self._is_in_dataset and not running.reads_ahead
         with GeneratorSet(global_generators() if keeps_globals else {}).kept():
             BoundaryRestore(self._user.target, load, show, draws=bool(before)).settle(ended)
-        # If they are saved here, the caller sets them, or else they are inside `objects`.
+        # Undo the trials' draws from the iterable's generators. If this cursor saves those, the caller or the loaded
+        # state sets them instead.
         if self._saved_here is None:
             held.write(before)
 

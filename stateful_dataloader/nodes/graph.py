@@ -124,7 +124,10 @@ class NodeHooks:
         return [(source, state["source"]) for source in sources_of(self)[:1] if "source" in state]
 
     def _end_pipeline(self) -> None:
-        """Note that a loader's epoch has ended, maybe at a later `Header`. Called only behind a source with state."""
+        """Called when a loader's epoch ends, if a source before this node has `state_dict()`.
+
+        That source may not be exhausted, since a later `Header` can end the epoch.
+        """
 
     def _replays(self, state: State) -> bool:
         """Whether resuming from `state` makes this node read items from its source that it had already delivered."""

@@ -36,6 +36,7 @@ from .tallies import of_mixture, tallies_of
 Weights = Mapping[str, float]
 Stages = Sequence[tuple[float, Weights]] | Mapping[int, Weights]
 
+# The middle of two error messages. Each goes on to say what to keep.
 _REPLAYED = "its snapshot is some items old, and those have to be made again. Until the next checkpoint, keep"
 _STAGES_RESTART = (
     "An endless Mixture starts again from its first stage: its totals count from the start of each epoch, and a new "

@@ -142,6 +142,8 @@ class IterableWrapper(BuiltinNode[T]):
             seed = self._clock.pass_seed() if self._clock.passes else self._clock.seed
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
         own = GeneratorSet({}) if supplies_generator else _generators_of(inner)
+        # In a loader's dataset, the loader saves the iterable's generators. A replay still needs them as the pass
+        # began, so there the cursor gets a `Held` that the node does not save.
         if type(inner) in _PLAIN or not self._is_in_dataset:
             held = self._hold(None if type(inner) in _PLAIN else self.iterable)
         elif held is None or held.code is not self.iterable:

@@ -268,7 +268,7 @@ class Arena:
             if size <= segment.size <= limit and not segment.is_reachable and (may_be_new or slot.file is None):
                 best = slot
                 limit = segment.size - 1
-                if limit <= size * 9 // 8:  # Close enough: `_create` rounds a size up by as much.
+                if limit <= size * 9 // 8:  # Within an eighth. A new slot could be rounded up that much too.
                     break
         return best
 

@@ -244,7 +244,8 @@ class EpochBuilder:
             # As with torch's loader, user code that runs as an epoch starts, such as a stream's `__iter__`, must be
             # done when `iter()` returns. That holds without workers, and for persistent ones that already run (`warm`).
             runs_users_code = has_state or settings.is_stream or self.objects.epochs.dataset_has_set_epoch()
-            # Resumed threads borrow the global generators for `set_epoch`, so the trainer must not run meanwhile.
+            # A resumed thread worker sets the process's global generators while it repeats `set_epoch`. Wait for it, or
+            # the model would draw from them meanwhile.
             is_thread = settings.worker_method == "thread"
             borrows = (
                 is_thread
@@ -254,7 +255,8 @@ class EpochBuilder:
             if is_inline or borrows or (warm and runs_users_code):
                 workers.supervisor.await_start(settings.timeout or None)
             elif settings.worker_init_fn is not None and not warm and not is_thread:
-                # `iter()` raises its errors, as torchdata's does. Threads must not start before the first `next()`.
+                # Wait, so that an error in `worker_init_fn` comes from `iter()`, as in torchdata. Thread workers start
+                # only at the first `next()`, so they are not waited for.
                 with contextlib.suppress(TimedOut):  # A timeout is left for `next()` to raise.
                     workers.supervisor.await_start(settings.timeout or None)
         except BaseException:

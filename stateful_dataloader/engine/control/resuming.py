@@ -123,7 +123,8 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
             drawn = manager.rng.run_set_epoch(manager.objects.set_epoch, epoch, is_saved_call)
             manager.objects.epochs.note_draws(epoch, drawn)
             if loaded and is_saved_call and manager.is_loaded_in_mid_epoch and not is_later:
-                # The saved run has drawn more since that call, and the next epoch goes on from there.
+                # Repeating `set_epoch` has left the generators as they were just after that call. The saved run drew
+                # more afterwards, so put back their saved states.
                 saved = loaded.checkpoint.rng.generators
                 manager.rng.write({name: saved[name] for name in drawn.keys() & saved.keys()})
     manager.set_status(manager.status.named(epoch, current.status, manager.objects.epochs.upcoming()))
@@ -161,7 +162,7 @@ def resume_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRol
     if_empty = IfEmpty.QUIET if is_quiet or manager.warn.is_silent else IfEmpty.EXPLAIN
     if manager.loaded.gives_way(manager.since_load):
         if_empty = _way_to_give(manager, manager.loaded)
-    _make_up_for_set_epoch(manager)
+    _repeat_missing_set_epoch(manager)
     manager.replace_loaded_epoch(_resumed_epoch(manager, settings, role, if_empty))
     return manager.current
 
@@ -214,15 +215,16 @@ def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if
     return epoch
 
 
-def _make_up_for_set_epoch(manager: EpochManager) -> None:
+def _repeat_missing_set_epoch(manager: EpochManager) -> None:
     """Repeat the saved run's `set_epoch` for the interrupted epoch, if neither the load nor the script has.
 
-    A load leaves out an object that shows the right number already. But a new object shows 0 without having been set.
+    A load skips `set_epoch` on an object whose epoch attribute is already right. But a new object's attribute is 0
+    although `set_epoch(0)` never ran.
     """
     state = manager.current.status.state
     if manager.loaded is not None and manager.loaded.checkpoint.rng.was_last_set(state.config.epoch):
         with loaded_states_kept(state, manager.objects):
-            manager.objects.epochs.make_up_for(state.config.object_epochs)
+            manager.objects.epochs.tell_untold(state.config.object_epochs)
 
 
 def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:

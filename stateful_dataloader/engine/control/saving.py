@@ -227,6 +227,7 @@ def _as_it_stands(user: UserState, worker: WorkerState | None) -> WorkerState:
         return WorkerState(ended=True, user_state=snapshot, first_uses=user.first_uses or None)
     if snapshot is None:
         return worker
-    # The script may have set the next epoch. A resume then does that too, and needs no load if that gives the snapshot.
+    # Record the object's present epoch, since the script may already have called `set_epoch` for the next. A resume
+    # repeats that call, and skips `load_state_dict` if the object then equals the snapshot.
     epoch = read_epoch(user.target) if user.has_own_state() else worker.epoch
     return worker._replace(user_state=snapshot, epoch=epoch)

@@ -128,7 +128,8 @@ class _PipeLink:
             self._inbox.put(parcel)
 
         collate_into(None)
-        # Use `_thread`, because `tensors.memory_of` copies each tensor if `threading` counts more than one thread.
+        # Start these with `_thread`, so that `threading.active_count()` stays 1. Above 1, `tensors.memory_of` copies
+        # each tensor to be safe.
         _thread.start_new_thread(_exit_when_closed, (lifeline,))
         _thread.start_new_thread(_read_all, (self._requests, deliver))
 

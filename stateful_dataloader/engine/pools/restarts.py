@@ -38,7 +38,8 @@ class RestartPolicy:
         self.deaths: Counter[int] = Counter()  # by worker; empty while all is well
         self._max_restarts = max_restarts
         self._on_restart = on_restart
-        # For each process or thread: the task it last died on. If it runs several workers, this is a task of the first.
+        # The task that each process or thread last died on. If it runs several workers, this is the task of the one
+        # with the lowest number.
         self._fatal_tasks: dict[int, Task | None] = {}
 
     def judge(self, death: ProcessDied, task: Task | None, work: str, is_optional: bool) -> RuntimeError | None:

@@ -74,7 +74,8 @@ class Supervisor:
         # Each worker's uncollected replies, oldest first. For a worker in `_starting`, the first answers its `Start`.
         self._arrived: list[deque[Reply]] = [deque() for _ in range(size)]
         self._starting: set[int] = set()  # workers that were sent a `Start` whose reply is not yet collected
-        # A dead worker's uncollected replies. They return to `_arrived` behind the replacement's reply to its `Start`.
+        # Replies that a worker sent before it died. They are queued again once its replacement has answered `Start`, so
+        # that those batches are not made twice.
         self._set_aside: dict[int, list[Reply]] = {}
         self._abandoned: dict[int, RuntimeError] = {}  # dead workers that get no replacement, and the error to raise
         self._on_trial: set[int] = set()  # workers that `resize` added, until `has_started` confirms them

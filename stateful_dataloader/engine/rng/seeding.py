@@ -207,9 +207,9 @@ class Guess(NamedTuple):
     # with any number shows that ignoring it was a mistake.
     was_new_seed: bool = False
 
-    # The saved run's last torch seed. Set only if that run seeded torch in mid-epoch and had a separate generator for
-    # shuffles, as a zipped loader does. The loader may be unable to detect a second `manual_seed` with the same number,
-    # yet does detect it after a load. So a resumed job may follow a call that the saved run would have missed.
+    # The saved run's last torch seed, if it seeded in mid-epoch while zipped with another loader. A running loader can
+    # then miss a second `manual_seed` with the same number, which a resumed one notices. This lets that difference be
+    # reported.
     last_seed: int | None = None
 
     @classmethod

@@ -48,7 +48,9 @@ class Dispatcher:
         # The task for each entry of `_sent`. Its `worker` field is the worker whose turn it was, which may not be the
         # one that it was sent to.
         self._tasks: deque[Task] = deque()
-        self._window = 0  # tasks to keep in flight: the most that were sent while the trainer waited for a slow batch
+        # How many tasks to keep in flight. It rises during a wait for a slow batch, so that work is already queued when
+        # the next slow one comes.
+        self._window = 0
         if self._extra is not None:
             self._extra.begin_epoch()
 

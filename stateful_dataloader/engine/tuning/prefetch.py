@@ -29,7 +29,8 @@ MAX_BATCHES_AHEAD = 32  # the most batches that each worker may run ahead, beyon
 _JITTER = 0.02  # seconds. A shorter wait for a worker is noise, and never marks that worker as slow.
 # A worker counts as slow once the trainer has waited for it this many times as long as another took for a batch.
 _STRAGGLER = 2
-# A thread worker's batch is not pickled, so its size is unknown. This many such batches are measured in each epoch.
+# A thread worker's batch is not pickled, so its size is unknown. To apply `MAX_BYTES_AHEAD`, this many such batches are
+# measured in each epoch.
 _MEASURED = 8
 
 

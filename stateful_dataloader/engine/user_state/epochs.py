@@ -120,8 +120,8 @@ class ObjectEpochs:
                 has_called = True
                 self._tell(name, epochs[name])
 
-    def make_up_for(self, epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on each object that is at its number in `epochs` only by default, as a new one is at 0.
+    def tell_untold(self, epochs: dict[str, int]) -> None:
+        """Call `set_epoch` on objects that show their number in `epochs` but were never told it, as a new one shows 0.
 
         That leaves out an object that the loader has called, and one whose `load_state_dict` may have set the number.
         """
@@ -136,7 +136,7 @@ class ObjectEpochs:
         return self._told.copy()
 
     def take_as_told(self, told: dict[str, int]) -> None:
-        """Adopt another loader's `told`, since these objects are its own or copies of them."""
+        """Copy another loader's record of the epochs that it has set. This one has the same objects, or copies."""
         self._told = told.copy()
 
     def untold_in_dataset(self) -> dict[str, int | None]:

@@ -183,7 +183,10 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def testing_load(self) -> Iterator[None]:
-        """Tell a pipeline's sources that the block's batches are compared, so they need not replay to be safe."""
+        """Tell a pipeline's sources that the block's batches are compared with the saved ones.
+
+        A source may then load its snapshot instead of reading its pass again.
+        """
         outer = self.is_testing_load
         try:
             self.is_testing_load = True

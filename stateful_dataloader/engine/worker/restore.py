@@ -362,7 +362,8 @@ class Replayer:
         lead = proof.lead
         is_pipeline = keeps_its_parts(self._user.target)
         if is_pipeline and lead.mid_epoch and self._context.main is not None:
-            # Without workers, the lead has only the generators that it drew from. The load has set the others.
+            # Without workers, `lead` records only the generators that its steps drew from. Take the others as the
+            # loader's `load_state_dict` has restored them.
             lead = lead._replace(generators=self._context.read_private() | lead.generators)
         found = self._user.search.findings
         is_there = self._lead_matches(proof, lead)

@@ -310,9 +310,9 @@ class Worker(QueueAware):
     def _pass_on_epoch(self, epoch: EpochStart, has_past: bool, may_draw: bool) -> None:
         """Call `set_epoch` on the dataset and the objects inside it, unless they have had that call already.
 
-        A second call would make a list that is shuffled there be shuffled twice. `write_epoch` leaves out an object
-        whose epoch attribute is right. This also leaves out one that has no such attribute, if it is the trainer's own
-        object or a new copy of that, since the trainer has called it.
+        A second call would make a list that is shuffled there be shuffled twice. `write_epoch` skips an object whose
+        epoch attribute is already right. One without that attribute is skipped here, if the trainer has already called
+        it, or called the original that it was just copied from.
         """
         user = self._user
         dataset_epoch, part_epochs = epoch.dataset_epoch, epoch.part_epochs
@@ -347,8 +347,8 @@ class Worker(QueueAware):
         # A call that ends by seeding a global generator means the samples to be drawn from that seed, so keep it.
         moved = differing(after, before)
         generators.write({name: after[name] for name in moved if is_freshly_seeded(name, after[name])})
-        # A generator inside the dataset now stands as a new worker's would. Give it back its own state if no call drew
-        # from it, or if `worker_init_fn` has seeded it to set the workers apart.
+        # The dataset's generators now have the states that the trainer's had after `set_epoch`. Restore this worker's
+        # own state for any that `set_epoch` did not draw from, or that `worker_init_fn` seeded.
         now = private.read()
         private.write({name: own[name] for name in own if name in self._set_apart or now.get(name) == lent[name]})
 

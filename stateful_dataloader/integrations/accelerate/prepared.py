@@ -111,6 +111,7 @@ class PreparedLoader:
         loader: The `StatefulDataLoader` underneath, for `stats()` and `close()`.
         dataset: The dataset of the loader that you passed.
         batch_size: The batch size of the loader that you passed.
+        last_indices: The indices of the batch just delivered.
         end_of_dataloader: True during an epoch's last batch.
     """
 
