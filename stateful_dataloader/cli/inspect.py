@@ -90,8 +90,10 @@ def _load(path: Path) -> Any:
                 f"{path} holds a {refused[1]}, which weights_only=True refuses. If you trust the file, "
                 "load it yourself and save the loader's state alone"
             ) from None
-        why = "is truncated, is in torch's old file format, or was not written by torch.save"
-        raise UsageError(f"{path} {why} ({type(error).__name__})") from None
+        raise UsageError(
+            f"{path} is truncated, or was not written by torch.save ({type(error).__name__}). If you trust it and it "
+            "is in torch's old file format, load it yourself and save it again"
+        ) from None
 
 
 def _find_states(root: Any) -> Iterator[tuple[str, Any]]:

@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.forks]
 
 @pytest.fixture(autouse=True)
 def in_a_new_program(monkeypatch):
-    monkeypatch.setattr(partitioned, "_built", collections.defaultdict(list))
-    monkeypatch.setattr(partitioned, "_compared", set())
+    monkeypatch.setattr(file_check, "_built", collections.defaultdict(list))
+    monkeypatch.setattr(file_check, "_compared", set())
 
 
 class Files(IterableDataset):
