@@ -527,6 +527,24 @@ def test_one_that_set_epoch_draws_from(workers):
         assert [batch for batch, _ in run(steps[step][1])] == [batch for batch, _ in steps[step + 1 :]]
 
 
+def test_with_a_seed_one_extra_sample_is_loaded_in_the_whole_run():
+    class Notes:
+        def __init__(self):
+            self.rng, self.asked = random.Random(0), []
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            self.asked.append(index)
+            return self.rng.random()
+
+    loader = DataLoader(Notes(), seed=0)
+    for _ in range(3):
+        list(loader)
+    assert loader.dataset.asked == [0] + [0, 1] * 3
+
+
 def test_with_a_seed_a_table_that_is_drawn_at_first_use_is_the_same_in_all_workers():
     loader = DataLoader(Permuted(np.random.default_rng(42)), None, num_workers=2, seed=0)
     assert plain(loader) == np.random.default_rng(42).permutation(12).tolist()

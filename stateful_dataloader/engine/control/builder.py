@@ -32,6 +32,7 @@ from ..tuning.prefetch import PrefetchPolicy
 from ..tuning.sizing import PoolSizer
 from ..tuning.stats import Meter
 from ..user_state.changes import ContentsWatch
+from ..user_state.search import InheritedSearch
 from ..worker import Worker, WorkerConfig, WorkerFactory, make_local_worker
 from ..worker.batch_maker import BatchMaker
 from .scheduler import Scheduler
@@ -208,6 +209,7 @@ class EpochBuilder:
             dataset.waiting_load(),
             dataset.has_state(),
             copies_collate_fn,
+            InheritedSearch(dataset.search),
             self._maker_class(),
         )
         count = min(settings.pool_size, config.num_workers)

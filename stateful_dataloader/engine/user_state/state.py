@@ -93,6 +93,7 @@ class UserState:
         self.attributes = attributes  # set for a sampler that has no `state_dict()`
         self.first_uses: list[Any] = []  # the tasks during which the dataset created generators or stateful objects
         self.made_at_first_use: set[str] = set()  # the paths of the objects that the dataset created lazily
+        self.is_set_up = False  # Whether one sample has been loaded only to trigger the dataset's lazy set-up.
         self._adapter_types = adapters
         self.is_shared = is_shared
         self._search_arguments: tuple[list[object], ...] = ([], [], [])  # the last arguments of `search_in`
@@ -103,6 +104,7 @@ class UserState:
         user = UserState(made[id(self.target)], self.role, self._adapter_types, self.waiting, attributes=attributes)
         user.was_iterated = self.was_iterated
         outside, taken = ([made.get(id(each), each) for each in group] for group in self._search_arguments[1:])
+        # A forked worker may inherit its `Search` and never call `search_in`, so take `collate_fn` from the search.
         collate_fn = self.search.roots.get("collate_fn")
         user.search_in(made.get(id(collate_fn), collate_fn), outside, taken)
         return user
@@ -285,6 +287,9 @@ class UserState:
         """
         self.made_at_first_use.update(paths)
         self.first_uses = tasks
+
+    def note_set_up(self) -> None:
+        self.is_set_up = True
 
     def note_iterated(self) -> None:
         """Record that `iter()` is about to be called on the object."""

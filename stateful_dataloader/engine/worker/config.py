@@ -27,7 +27,6 @@ class WorkerConfig(NamedTuple):
     rank: Rank = ONLY_RANK
     interval: Interval = "auto"  # `snapshot_every_n_steps`, or None for no snapshots in mid-epoch
     resume: Resume = "auto"
-
     skip_errors: bool = False  # `on_error="skip"`
     carries_over: bool = False  # whether the worker outlives an epoch, so that the state it ends with matters
     has_mid_epoch_state: bool = True  # False if the object's `state_dict()` is valid only between epochs

@@ -17,6 +17,7 @@ from ..messages import Reply, Request
 from ..pools import Cancellation, Handler, Where
 from ..rng.main import MainRng
 from ..user_state.copies import copy_of
+from ..user_state.search import InheritedSearch
 from ..user_state.state import UserState, WaitingLoad
 from .batch_maker import BatchMaker
 from .config import WorkerConfig
@@ -52,6 +53,7 @@ class WorkerFactory(NamedTuple):
     waiting_load: WaitingLoad | None  # a state that was loaded into the dataset and not used yet; copies inherit it
     has_state: bool  # whether the dataset, or an object inside it, has a `state_dict()`
     copies_collate_fn: bool  # whether `collate_fn` holds state or generators, and so is copied with the dataset
+    search: InheritedSearch  # the main process's search of the dataset for generators, which a forked worker may reuse
     maker_class: type[BatchMaker]
 
     @property
@@ -86,7 +88,10 @@ class WorkerFactory(NamedTuple):
             context = contexts[config.shown_id(number)]
             is_shared = where is Where.THREAD and dataset is self.subject
             user = UserState(dataset, config.role, self.adapters, self.waiting_load, is_shared)
-            user.search_in(collate_fn, outside=shared)
+            if where is Where.PROCESS and user.target is self.subject and self.search.search is not None:
+                user.search.take_over(self.search.search)
+            else:
+                user.search_in(collate_fn, outside=shared)
             own_config = config._replace(collate_fn=collate_fn)
             worker = Worker(number, own_config, user, context, cancellation, where is Where.PROCESS, self.maker_class)
             if is_shared and self.has_state:

@@ -53,7 +53,6 @@ class FirstUse:
         self._user = user
         self._context = context
         self._seeds_private = seeds_private
-        self._is_set_up = False  # whether one sample has been loaded only to trigger the dataset's lazy set-up
         # `_is_careful` sends batches through the slower `_make_repeatably`, which can undo one. That is needed for the
         # first batch, and while a loaded state is waiting for the dataset to create its generator or object.
         self._is_first = self._is_careful = True
@@ -106,7 +105,7 @@ class FirstUse:
         tries_copy = self._is_first and self._in_own_process and not self._seeds_private
         generators = self._context.read_everything() if awaited or tries_copy else {}
         snapshot = user.try_capture() if (awaited or tries_copy or self._seeds_private) and user.has_state() else None
-        if self._seeds_private and search.findings.generators and not self._is_set_up:
+        if self._seeds_private and search.findings.generators and not user.is_set_up:
             self._set_up(task)
             user.load_object(snapshot.thaw() if snapshot else {})
         made = make(task)
@@ -146,7 +145,7 @@ class FirstUse:
         table would differ from worker to worker, since each begins with a different sample.
         """
         user = self._user
-        self._is_set_up = True
+        user.note_set_up()
         with user.private.kept(), contextlib.suppress(Exception):
             sample = user.target[task.indices[0]]
             if inspect.iscoroutine(sample):
