@@ -64,6 +64,11 @@ class InStep(Iterator[T | None]):
             self._generator = one_epoch(self.batches, self.group, self.drop_rest)
         return next(self._generator)
 
+    def close(self) -> None:
+        """Leave the epoch, and let go of the loader's iterator."""
+        if self._generator is not None:
+            self._generator.close()
+
 
 def one_epoch(
     batches: Iterable[T], group: Group, drop_rest: bool, before_dropping: Callable[[], object] | None = None

@@ -39,7 +39,7 @@ from ..engine.user_state.state import UserState
 from ..engine.worker.context import running
 from ..engine.worker.replay import replay
 from ..errors import DATA_ERRORS, ResumeWarning, ShardUnavailable, StateError, logger, replaying_errors
-from ..introspection.probing import is_spent_generator
+from ..introspection.probing import attribute, is_spent_generator
 from ..protocols import is_stateful, takes_back
 from .format import Snapshot, State, thaw, unsavable
 from .held import Held
@@ -223,7 +223,8 @@ class Cursor:
             left_out = self._left_out(self._drawn_before_load) if has_own_state and self._saved_here else []
             with _globals_at(state["global_draws"]), busy_is_progress():
                 self._load_object(objects)
-                self._iterate()
+                with _without_restart(self._user.target):
+                    self._iterate()
                 self._user.load_iterator(copy.deepcopy(objects), self._iterator)
                 if not has_own_state:
                     self._replay(state, verify)
@@ -382,12 +383,25 @@ class Cursor:
         # A loader restores the global generators itself, so the trials must not move them. Without one, it is up to the
         # iterable's `load_state_dict` to set them.
         keeps_globals = self._is_in_dataset and not running.reads_ahead
-        with GeneratorSet(global_generators() if keeps_globals else {}).kept():
+        with GeneratorSet(global_generators() if keeps_globals else {}).kept(), _without_restart(self._user.target):
             BoundaryRestore(self._user.target, load, show, draws=bool(before)).settle(ended)
         # Undo the trials' draws from the iterable's generators. If this cursor saves those, the caller or the loaded
         # state sets them instead.
         if self._saved_here is None:
             held.write(before)
+
+
+@contextlib.contextmanager
+def _without_restart(iterable: Any) -> Iterator[None]:
+    """Keep another pipeline's `Loader` that is resumed at its last item from beginning its next epoch in the block."""
+    restarts = attribute(iterable, "restart_on_stop_iteration") is True
+    if restarts:
+        iterable.restart_on_stop_iteration = False
+    try:
+        yield
+    finally:
+        if restarts:
+            iterable.restart_on_stop_iteration = True
 
 
 def _add_to_checksum(items: Iterable[Any], checksum: int, unread: set[str] | None = None) -> int:

@@ -21,7 +21,6 @@ from ..checkpoint.generators import GeneratorSet, TorchGenerator
 from ..compat import ADAPTERS, RANK_READERS
 from ..engine.adapter import AllAdapters
 from ..errors import StateError
-from ..introspection.probing import attribute
 from ..protocols import checks_state, sharding_of
 from ..ranks import find_rank
 from ..sampler import PermutationSampler, RandomSampler, ShardedSampler, TokenBudgetSampler
@@ -62,10 +61,6 @@ class IterableWrapper(BuiltinNode[T]):
     def __init__(self, iterable: Iterable[T], *, sharded: bool | None = None, verify: bool = True) -> None:
         if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
             raise TypeError(f"{type(self).__name__} needs an iterable, got {type(iterable).__name__}")
-        if attribute(iterable, "restart_on_stop_iteration"):
-            # A `Loader` of another pipeline. Resumed at its last item, it must end and not begin its next epoch.
-            iterable = copy.copy(iterable)
-            vars(iterable)["restart_on_stop_iteration"] = False
         self.iterable = iterable
         self.sharded = sharded
         self.verify = verify

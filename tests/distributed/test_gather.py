@@ -1,5 +1,6 @@
 """Gathering states, and keeping ranks in step."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -193,6 +194,9 @@ def test_uneven_ranks_stay_in_step_across_a_checkpoint():
         assert (restored.epoch, head + list(in_step(restored))) == (0, whole)
         with pytest.raises(StateError, match="different epochs, from 0 to 1"):
             next(in_step(resumed(streamed(), interrupted.state_dict())))
+        with contextlib.closing(in_step(streamed())) as closed:
+            next(closed)
+        assert list(closed) == []
         return whole, short
 
     (whole_0, short_0), (whole_1, short_1) = on_ranks(2, steps)

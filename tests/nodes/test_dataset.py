@@ -189,3 +189,25 @@ def test_another_pipelines_loader_resumes_as_a_source(items):
     (resumed := build()).load_state_dict(loader.state_dict())
     rest = list(resumed) if items else []
     assert (rest, list(resumed)) == (list(running), list(loader))
+
+
+def test_such_a_loader_can_still_be_saved_and_loaded_by_itself():
+    inner = nodes.Loader(numbers(6))
+    running = iter(nodes.Loader(nodes.IterableWrapper(inner)))
+    take(running, 2)
+    state = inner.state_dict()
+    assert list(running) == [2, 3, 4, 5]
+    outer = nodes.Loader(nodes.IterableWrapper(inner := nodes.Loader(numbers(6))))
+    inner.load_state_dict(state)
+    assert list(outer) == [2, 3, 4, 5]
+
+
+def test_such_a_loader_that_a_header_stopped_at_its_last_item_passes_over_no_epoch():
+    def build():
+        inner = nodes.Loader(nodes.SamplerWrapper(data.DistributedSampler(range(4), 1, 0)))
+        return nodes.Loader(nodes.Header(nodes.IterableWrapper(inner), 4))
+
+    list(loader := build())
+    (resumed := build()).load_state_dict(loader.state_dict())
+    assert [list(resumed), list(resumed)] == [list(loader), list(loader)]
+    assert resumed.root.source.iterable.restart_on_stop_iteration
