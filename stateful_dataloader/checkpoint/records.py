@@ -282,7 +282,7 @@ class Identity(NamedTuple):
     """Checksums of the lists that decide which sample an index means, such as file names, by their attribute paths."""
 
     first: dict[str, int] = {}  # the checksums when the run's first loader was built
-    changed: dict[str, int] = {}  # the checksums at the save, for the lists that had changed by then
+    changed: dict[str, int] = {}  # the checksums at the save, of the lists whose checksum is not the one in `first`
 
 
 class Checkpoint(NamedTuple):

@@ -8,15 +8,17 @@
     accelerate.py     warnings for a plain `accelerator.prepare(loader)`
     torchdata/        loading the checkpoints of torchdata's `StatefulDataLoader`
 
-A library needs an adapter only if its datasets do not resume exactly as they are. To add one:
+A library needs an adapter only if its streams do not resume exactly as they are. Generators in attributes, such as a
+`random.Random`, are saved without one. An adapter cannot give state to a map-style dataset: that takes a
+`state_dict()`, on a subclass if need be. To add an adapter:
 
 1. Write `compat/<library>.py`. For a library of streams, subclass `LibraryAdapter`, which finds the library's objects
    inside a user's dataset. Otherwise subclass `StateAdapter`. Do not import the library, which may not be installed.
 2. Override the hooks that the library needs. `engine/adapter.py` says what each is for, and when it is called.
 3. Add the class to `ADAPTERS` below. The loader, the nodes and the streams all take their adapters from there.
    If the library's streams split themselves by rank, also name it in `_SPLITTING_LIBRARIES` in `streams/ranked.py`.
-4. Write `tests/compat/test_<library>.py` with `assert_resumes`, as `test_litdata.py` does, and add the library to
-   `docs/libraries.md`.
+4. Write `tests/compat/test_<library>.py` with `assert_resumes` from `support.py` there, as `test_litdata.py` does, and
+   add the library to `docs/libraries.md`.
 
 For example, say that the streams of a library `acme` count their epochs in an attribute `passes`, and that their
 `state_dict()` leaves out a shuffle buffer:

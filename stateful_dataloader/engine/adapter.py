@@ -68,7 +68,10 @@ class StateAdapter:
     # What has to be saved beside that state:
 
     def read_epochs(self) -> dict[str, int]:
-        """Return the epoch counters inside the target that its state leaves out, keyed by their paths from it."""
+        """Return the epoch counters inside the target that its state leaves out, keyed by their paths from it.
+
+        A map-style dataset's are saved only if it has a `state_dict()`.
+        """
         return {}
 
     def write_epochs(self, epochs: dict[str, int]) -> None:

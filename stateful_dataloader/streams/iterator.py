@@ -126,7 +126,10 @@ class ShardIterator(Iterator[Any]):
         self._given -= len(samples)
 
     def _progress(self) -> tuple[int, int]:
-        """Return a count that changes when a snapshot is due, and this worker's exact progress as one number."""
+        """Return how often a shard has begun or ended, and the counts of shards and samples packed into one number.
+
+        The loader takes a snapshot whenever the first changes, and compares the second after a replay.
+        """
         return self._shard_changes, progress_mark(self._started, self._given)
 
     def _restore(self, share: WorkerShards) -> None:

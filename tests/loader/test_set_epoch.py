@@ -224,6 +224,28 @@ def test_the_first_epoch_goes_on_without_another_call(kind, source):
     assert plain(again) == rest
 
 
+@pytest.mark.parametrize("calls_again", [False, True])
+@pytest.mark.parametrize("is_stateful", [False, True])
+@pytest.mark.parametrize("source", ["number", "global", "own"])
+@pytest.mark.parametrize("kind", [Dataset, Sampler, Stream])
+def test_a_save_between_the_first_call_and_the_first_batch(kind, source, is_stateful, calls_again):
+    class Stateful(kind):
+        def state_dict(self):
+            return {"order": list(self.order)}
+
+        def load_state_dict(self, state):
+            self.order = list(state["order"])
+
+    def make():
+        return build((Stateful if is_stateful else kind)(source, in_place=True))
+
+    (loader := make()).set_epoch(0)
+    again = resumed(make(), through_disk(loader.state_dict()))
+    if calls_again:
+        again.set_epoch(0)
+    assert plain(again) == plain(loader)
+
+
 def test_that_call_does_not_undo_a_later_epoch_of_the_scripts():
     def make():
         return DataLoader(range(LENGTH), 2, sampler=DistributedSampler(range(LENGTH), 1, 0))

@@ -70,6 +70,18 @@ def test_a_flaw_in_workers():
         check_resume(loader_of(flawed.LocalGenerator, num_workers=2))
 
 
+def test_a_stream_with_a_local_seed_sequence():
+    class Spawns(flawed.Sound):
+        def __iter__(self):
+            seeds = np.random.SeedSequence(0)
+            generator = np.random.default_rng(seeds)
+            for sample in super().__iter__():
+                yield sample | {"noise": generator.random()}
+
+    with pytest.raises(ResumeMismatch, match=r"batch\['noise'\] differs"):
+        check_resume(loader_of(Spawns))
+
+
 class NestsState(DataLoader):
     def state_dict(self):
         return {"loader": super().state_dict(), "extra": 1}

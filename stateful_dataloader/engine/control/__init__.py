@@ -12,6 +12,28 @@ A call goes down this list, and never back up:
 | `builder.py`    | makes the sampler's reader, the workers and the scheduler of an epoch              |
 | `scheduler.py`  | asks the workers for batches ahead of time, and hands them out in order            |
 
-`loops.py` and `peeking.py` build `epochs()`, `cycle()` and `peek()` on top. `following.py` and `lifecycle.py` hold the
-rules, as pure functions. `bookmarks.py` undoes a `next(iter(loader))`. Each other file serves one in the table.
+The other files, by what they are for:
+
+Loops
+    following.py       the rules for which iterator the state follows, as pure functions
+    passes.py          the live iterators, as those rules see them
+    lifecycle.py       an epoch's phases and the loader's epoch numbers, as pure functions
+    bookmarks.py       undoes a `next(iter(loader))`
+    loops.py           `epochs()` and `cycle()`
+    peeking.py         `peek()`; `early_batch.py` keeps the batch that it made
+    progress.py        `loader.progress`
+An epoch at work
+    starter.py         a new epoch's configuration, and torch's random draws for it
+    user_objects.py    the dataset and the sampler in this process
+    prefetcher.py      pulls indices from the sampler ahead of the trainer
+    worker_group.py    the workers on their pool, with the latest state of each
+    staging_thread.py  pins or moves the next batch while the trainer computes
+Saving
+    saving.py          turns an epoch's committed state into the state to save
+    history.py         the last few states, for `state_dict(after_batch=n)`
+    signature.py       what a state and its loader must agree on
+Loading, which `resuming.py` drives
+    loaded.py          what a loaded checkpoint means for the next loop
+    restoring.py       gives the dataset and the sampler their states
+    checking.py        makes a batch again, if the loaded epoch has none left
 """

@@ -17,7 +17,7 @@ from ..rng.main import MainRng
 from ..rng.program import ProgramSnapshot
 from ..settings import Settings
 from .lifecycle import LoaderStatus
-from .loading import LoadedCheckpoint
+from .loaded import LoadedCheckpoint
 from .manager import EpochManager
 from .restoring import restore_iterated_objects
 from .saving import early_exit_at

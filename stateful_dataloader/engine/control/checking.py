@@ -19,7 +19,7 @@ from ...checkpoint.records import Checkpoint, EpochState
 from ...checkpoint.worker_state import WorkerState
 from ...errors import logger
 from ..messages import Check, FinishedEpoch
-from ..worker.self_check import MAY_HAVE_GONE_ON, lacks_start_of_sources
+from ..worker.self_check import lacks_start_of_sources
 from .builder import EpochBuilder
 from .restoring import loaded_states_kept
 from .user_objects import UserObjects
@@ -61,7 +61,10 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
 def log_if_sources_have_moved(state: EpochState, objects: UserObjects) -> None:
     """Log it if `state` needs a pipeline as it was built, but this process has read the pipeline since."""
     if objects.dataset.was_iterated and lacks_start_of_sources(objects.dataset, next(iter(state.workers), None)):
-        logger.warning(MAY_HAVE_GONE_ON)
+        logger.warning(
+            "This resume may not be exact: the pipeline has been read, and the state is from before its first batch. "
+            "If a source keeps its position from epoch to epoch, such a state needs a newly built pipeline."
+        )
 
 
 @contextlib.contextmanager

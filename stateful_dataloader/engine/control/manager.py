@@ -30,7 +30,7 @@ from .builder import EpochBuilder
 from .epoch import NO_ROLE, Epoch, LoopRole
 from .history import batches_of
 from .lifecycle import EpochStatus, IteratorId, LoaderStatus, Phase
-from .loading import LoadedCheckpoint, SinceLoad, with_last_step
+from .loaded import LoadedCheckpoint, SinceLoad, with_last_step
 from .passes import Passes
 from .saving import (
     checkpoint_in_the_past,

@@ -6,7 +6,7 @@
     resume_loaded_epoch(manager, settings, ...)     # The first `next()`: the workers go on from the checkpoint.
 
 A loaded epoch may have no batch left, or the script may set a later one. It is then *passed over*: it gives way to the
-next epoch, and the script sees no empty loop. `LoadedCheckpoint` in `loading.py` says when.
+next epoch, and the script sees no empty loop. `LoadedCheckpoint` in `loaded.py` says when.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..settings import Settings
 from .checking import check_between_epochs, log_if_sources_have_moved
 from .epoch import NO_ROLE, Epoch, IfEmpty, LoopRole
 from .lifecycle import LoaderStatus, Phase
-from .loading import LoadedCheckpoint, after_break
+from .loaded import LoadedCheckpoint, after_break
 from .manager import EpochManager
 from .progress import Progress, progress_of
 from .restoring import is_restored_late, loaded_states_kept, restore_iterated_objects, restore_objects
@@ -144,7 +144,10 @@ def settle_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRol
             _leave_loaded_epoch(manager, settings)
         else:
             pass_over_if_empty(manager, settings, role)
-    return manager.current.status.state.finished and manager.early_starter is None
+    is_due = manager.current.status.state.finished and manager.early_starter is None
+    if is_due:
+        _repeat_missing_set_epoch(manager)
+    return is_due
 
 
 def resume_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRole, is_quiet: bool) -> Epoch | None:
@@ -216,15 +219,17 @@ def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if
 
 
 def _repeat_missing_set_epoch(manager: EpochManager) -> None:
-    """Repeat the saved run's `set_epoch` for the interrupted epoch, if neither the load nor the script has.
+    """Repeat the saved run's `set_epoch` for the epoch that is to run now, if neither the load nor the script has.
 
     A load skips `set_epoch` on an object whose epoch attribute is already right. But a new object's attribute is 0
     although `set_epoch(0)` never ran.
     """
     state = manager.current.status.state
-    if manager.loaded is not None and manager.loaded.checkpoint.rng.was_last_set(state.config.epoch):
+    number = manager.status.next_epoch if state.finished else state.config.epoch
+    if manager.loaded is not None and manager.loaded.checkpoint.rng.was_last_set(number):
+        epochs = manager.loaded.checkpoint.object_epochs if state.finished else state.config.object_epochs
         with loaded_states_kept(state, manager.objects):
-            manager.objects.epochs.tell_untold(state.config.object_epochs)
+            manager.objects.epochs.tell_untold(epochs, even_if_stateful=state.finished)
 
 
 def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:

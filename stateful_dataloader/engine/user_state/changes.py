@@ -37,7 +37,8 @@ from .copies import FixedMemory
 
 MAX_WATCHED = 512  # how many of the objects inside a dataset are watched for changes, shallowest first
 MAX_ITEMS = 1024  # `ContentsWatch` does not look inside the items of a longer container.
-LONGEST_WATCHED = 1 << 17  # the longest list or array that is read where a check has to be quick
+# `peek()` and the check of a resume pass this to `ContentsWatch.note`, which then skips lists and arrays of more items.
+LONGEST_WATCHED = 1 << 17
 
 
 class ReferenceWatch:

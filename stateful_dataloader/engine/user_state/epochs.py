@@ -120,13 +120,14 @@ class ObjectEpochs:
                 has_called = True
                 self._tell(name, epochs[name])
 
-    def tell_untold(self, epochs: dict[str, int]) -> None:
+    def tell_untold(self, epochs: dict[str, int], even_if_stateful: bool) -> None:
         """Call `set_epoch` on objects that show their number in `epochs` but were never told it, as a new one shows 0.
 
-        That leaves out an object that the loader has called, and one whose `load_state_dict` may have set the number.
+        An object with `load_state_dict` is called only `even_if_stateful`, since its loaded state may hold the effect.
         """
         shown = self.read()
-        names = (name for name in self._outermost - self._told.keys() if not is_stateful(self._objects[name]))
+        untold = self._outermost - self._told.keys()
+        names = (name for name in untold if even_if_stateful or not is_stateful(self._objects[name]))
         by_default = {name: epochs[name] for name in names if name in epochs and shown.get(name) == epochs[name]}
         self.write(by_default, even_if_set=True)
 

@@ -66,16 +66,16 @@ _FORGETS = "a state_dict() that leaves out a buffer or an order (add it)"
 SAMPLER_DIFFERS = (
     "This resume may not be exact: a batch of the sampler's indices came out differently when it was made again. That "
     "is harmless if you have changed the sampler on purpose, or it follows the training and your script has restored "
-    "what it goes by. Otherwise give it a fixed seed, and a state_dict() with all that it carries over."
+    "what it goes by, such as weights. Otherwise give it a fixed seed, and a state_dict() with all that it keeps."
 )
 _MAY_LACK_SET_EPOCH = (
     "This resume may not be exact: a batch of the finished epoch came out differently when it was made again. That is "
     "harmless if the dataset only lacked your script's call of set_epoch(). check_resume() tells."
 )
-MAY_HAVE_GONE_ON = (
-    "This resume may not be exact: the pipeline has been read, and nothing records where its sources stood as its "
-    "first epoch began. If one keeps its position from epoch to epoch, then a state from before the first batch needs "
-    "a newly built pipeline, and a later state cannot be checked."
+_SOURCES_WENT_ON = (
+    "This resume may not be exact: a batch of the pipeline's first epoch came out differently when it was made again. "
+    "That is harmless if a source with state_dict() goes on from epoch to epoch, since no state records where it "
+    "began. check_resume() tells."
 )
 _SAMPLER_VARIES = (
     "This resume is not exact, by its own check: the sampler gives other indices each time from the same state. The "
@@ -378,7 +378,7 @@ class SelfCheck:
             logger.warning("This resume is not checked: the trainer was changing the dataset's state as it was saved.")
             return
         if self._was_read and lacks_start_of_sources(self._user, check_batch.before):
-            logger.warning(MAY_HAVE_GONE_ON)
+            logger.warning(_SOURCES_WENT_ON)
             return
         which = describe_indices(check_batch.task[0]) if check_batch.task else f"batch {check_batch.step} of its stream"
         causes = [_FORGETS, *_CAUSES] if self._user.has_state() or self._config.is_stream else list(_CAUSES)

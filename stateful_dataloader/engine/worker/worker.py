@@ -292,10 +292,11 @@ class Worker(QueueAware):
 
     @contextlib.contextmanager
     def _turn_at_global_generators(self, epoch: EpochStart, has_past: bool) -> Iterator[bool]:
-        """Yield whether this worker may set the global generators in the block, to call `set_epoch` on its own copy.
+        """Yield whether the block may set the global generators, so that `set_epoch` draws as it did in the trainer.
 
-        A process may. A thread shares them with the trainer and the other threads, so it takes its turn and puts them
-        back. It does that only when the trainer waits for it: in a later epoch, or in one that is resumed.
+        There is no need if the worker uses the trainer's own dataset, which has had that call. A worker process may.
+        A thread shares the generators with the trainer, so it holds a lock and puts them back afterwards. It does so
+        only while the trainer waits for it: in a later epoch, or in one that is resumed.
         """
         if self._context.main is not None or self._user.is_shared:
             yield False
