@@ -14,6 +14,7 @@ the sample at position 6: prefetched batches count as not delivered, and are mad
 
 A *part* is an object with `state_dict()` or `set_epoch()` inside a dataset or a sampler, such as a transform.
 A *private* generator is a random generator that a dataset or a sampler holds. Both are named by their attribute paths.
+A *fingerprint* is a checksum of data, such as a batch. To *reshard* is to divide a saved epoch among other ranks.
 No dict in a record is ever changed in place, so the shared `{}` defaults are safe.
 """
 
@@ -49,14 +50,15 @@ class Signature(NamedTuple):
     order: OrderKind = "none"
     order_length: int | None = None  # samples in an epoch over all ranks, or a ShardedStream's number of shards
     order_seed: int | None = None  # the seed of the sampler or of the ShardedStream
-    # The ranks split one global order (a distributed sampler or a ShardedStream), so the state can be resharded.
+    # True if the ranks split one global order (a distributed sampler or a ShardedStream). The state can then be loaded
+    # on another number of ranks.
     distributed: bool = False
     seed: int | None = None  # the loader's `seed=`
     rank: int = 0
     world_size: int = 1
     shards: int | None = None  # a checksum of a ShardedStream's shards
     buffer_size: int = 0  # the size of a ShardedStream's shuffle buffer
-    shard_names: int = 0  # a checksum of a ShardedStream's shards without their common root, or 0 if unknown
+    shard_names: int = 0  # like `shards`, but ignoring the directory that all their paths share; 0 if unknown
     partitions: int = 0  # how many copies a Partitioned stream has over all ranks, or 0 for other data
     unpadded: bool = False  # The sampler has `pad=False`, so some ranks may get one item fewer than others.
 
@@ -73,7 +75,7 @@ class Remaining(NamedTuple):
     """The part of an epoch's sample order that the ranks split: the offsets in `holes`, then all from `start` on.
 
     Normally that is the whole order. After a resume on another number of ranks, it is what the old ranks had not yet
-    delivered. Some of them may have been behind the others, and their undelivered offsets below `start` are the holes.
+    delivered. If some old ranks were behind the others, `holes` lists the offsets below `start` that they had left.
     """
 
     start: int = 0
@@ -89,7 +91,7 @@ class PullAgain(NamedTuple):
     worker: WorkerState  # the sampler's state before it yielded the first undelivered index
     pulled: int  # how many samples' indices had been taken from the sampler at that point
     draws: tuple[States, ...]  # the random generators' states before each request for indices from that point on
-    fingerprint: int  # the fingerprint of the undelivered indices
+    fingerprint: int  # a checksum of the undelivered indices, to verify that the sampler yields the same ones again
 
 
 class SamplerState(NamedTuple):
@@ -104,27 +106,29 @@ class SamplerState(NamedTuple):
 
     # For torch's samplers and ours, whose order the loader computes itself:
     generator: bytes | None = None  # the state of the torch generator that the order was drawn from
-    fingerprint: int | None = None  # the order's fingerprint, which shows whether a resume has rebuilt the same order
-    # torch's RandomSampler makes one more, unused, draw when it is read past its end. True once that draw is made.
+    fingerprint: int | None = None  # a checksum of the order, which shows whether a resume has rebuilt the same one
+    # torch's RandomSampler draws once more when it is read past its end. The result is unused, but the draw advances
+    # the generator. True once that draw is made.
     overrun: bool = False
     remaining: Remaining = Remaining()
     shuffled_directly: bool = False  # The shuffle came from `generator` itself, not from a seed drawn from it.
     length: int = 0  # the length of a ShardedSampler's global order, which is known only once the order is built
 
     # For any other sampler, which has to be iterated:
-    worker: WorkerState | None = None  # the sampler's last snapshot, and the steps that a resume replays after it
-    pull_size: int | None = None  # how many items one such step takes from the sampler
+    worker: WorkerState | None = None  # the sampler's last saved state, and how many steps a resume replays from there
+    pull_size: int | None = None  # how many items are taken from the sampler in one step
     undelivered_indices: Any = None  # what the sampler yielded at the `undelivered` positions
     pull_again: PullAgain | None = None  # saved instead of `undelivered_indices` if those are the user's own objects
     check_batches: CheckBatches | None = None  # earlier output of the sampler, which a resume makes again to compare
-    origin: Any = None  # The sampler's state before the undelivered indices. Not saved: `pull_again` is built from it.
+    # The sampler's state before it yielded the undelivered indices. It is not saved, but used to build `pull_again`.
+    origin: Any = None
 
 
 class EpochConfig(NamedTuple):
     """The settings that are fixed when an epoch starts."""
 
     epoch: int = -1
-    # A resume with a lower `num_workers` argument keeps this many workers, and runs several of them in one process.
+    # If a resume has a lower `num_workers` argument, it may keep this many workers, and run several in one process.
     num_workers: int = 0
     persistent: bool = False
     batch_size: int | None = None
@@ -134,15 +138,15 @@ class EpochConfig(NamedTuple):
     announce_epoch: bool = False  # Persistent workers must call `set_epoch` on their copies of the dataset.
     # The attribute paths of the objects inside the dataset on which persistent workers must call `set_epoch`.
     announced_parts: tuple[str, ...] = ()
-    main_dataset_state: Frozen | None = None  # a snapshot of the main process's dataset, which new workers copy
-    main_generators: States = {}  # the generators held by the main process's dataset when the epoch began
+    main_dataset_state: Frozen | None = None  # the state of the main process's dataset, which new workers copy
+    main_generators: States = {}  # the random generators held by the main process's dataset when the epoch began
     shard_count: int = 0  # how many shards a ShardedStream had when the epoch began, if more were appended since
     # Nonzero if `iter(loader)` was called again under the same epoch number. It is mixed into the seeds that come from
     # `seed=`, since the new iterator would otherwise repeat the previous one's batches.
     variant: int = 0
-    # True for an epoch that was resumed from a checkpoint of format version 1 to 3. The rest of it must behave as under
-    # those versions: in a ShardedStream's `read`, `get_worker_info()` gives the actual worker and not worker 0 of 1,
-    # and the samples of a batch that failed are lost.
+    # True for an epoch that was resumed from a checkpoint of format version 1 to 3. To give the saved run's batches,
+    # the epoch keeps two rules of those versions: in a ShardedStream's `read`, `get_worker_info()` gives the actual
+    # worker and not worker 0 of 1, and the samples of a batch that failed are lost.
     has_old_read_rules: bool = False
 
     @property
@@ -167,7 +171,8 @@ class EpochState(NamedTuple):
     samples: int = 0
     failures: int = 0  # how many samples in a row `on_error="skip"` has skipped
     finished: bool = False
-    # The `Task` of each batch that is prefetched but not delivered. A save puts its positions in `sampler.undelivered`.
+    # The request (`Task`) for each prefetched batch that is not delivered yet. A save marks their samples as
+    # undelivered in `sampler`, so that a resume makes those batches again.
     prefetched: tuple[Any, ...] = ()
     check_batches: tuple[CheckBatches, ...] = ()  # for each worker, the batches that a resume makes again as a check
 
@@ -191,7 +196,8 @@ class SeedingNotes(NamedTuple):
     effect. See `engine/rng/`.
     """
 
-    # `torch.initial_seed()` at several moments. A resumed script that repeats one of these may only be starting up.
+    # `torch.initial_seed()` at several moments. If a resumed script seeds with one of these numbers, it may just be
+    # running its start-up code again, which must not affect the batches.
     built_seed: int | None = None  # the seed when the run's loader was built
     first_seed: int | None = None  # the seed when the run's first epoch began
     epoch_seed: int | None = None  # the seed when the latest epoch began
@@ -201,7 +207,7 @@ class SeedingNotes(NamedTuple):
     # was seeded with the same number as in the saved run.
     checksums_at_first_epoch: dict[str, int] = {}
     checksums_at_epoch: dict[str, int] = {}  # checksums from when the latest epoch began
-    checksums_at_last_batch: dict[str, int] = {}  # checksums from the last batch before the latest epoch
+    checksums_at_last_batch: dict[str, int] = {}  # checksums from when the previous epoch's last batch was made
 
     # The generators that the script seeded before the latest epoch, or None if that epoch is the run's first.
     seeded_before_epoch: tuple[str, ...] | None = None
@@ -209,18 +215,19 @@ class SeedingNotes(NamedTuple):
     # by such seeding, capped at 2. At 2, a resume expects the script to seed before every batch.
     seeded_steps: dict[str, int] = {}
 
-    # The generators that the loader had yet to copy from the script at the save. The script's state of each is in
-    # `just_seeded`, or else is the same as the loader's copy.
+    # The global generators whose state the loader was still due to copy from the script at the save, as when the script
+    # had just seeded them. The state to copy is in `just_seeded`, or else equals the loader's saved copy.
     not_taken_over: tuple[str, ...] = ()
     just_seeded: States = {}  # the states of the generators that the script had seeded since the loader last ran
 
-    # The generators for which the sampler or the dataset has drawn from the loader's copy. The script's generator was
-    # then moved to an unrelated state, or the model would have drawn the same numbers as they did.
+    # The generators whose copy in the loader the sampler or the dataset has drawn from. The script's own generator was
+    # then moved to an unrelated state, so that the model would not draw the same numbers as the sampler or dataset.
     drawn: tuple[str, ...] = ()
-    # The generators that the sampler or dataset drew from directly, on a thread that cannot swap in the copies.
+    # The script's own generators that the sampler or the dataset drew from. That happens when the loader is iterated on
+    # another thread than the one that built it, where swapping in the copies would race with the model's draws.
     shared: tuple[str, ...] = ()
-    # A separate torch generator for shuffles and base seeds, for when they cannot come from the loader's copy,
-    # as when the model may be drawing from the same generator on another thread.
+    # The state of a separate torch generator for shuffles and workers' base seeds. It is set if the loader's copy of
+    # torch's generator cannot supply them, as when draws by the model on another thread may have affected that copy.
     order_generator: bytes | None = None
 
     @property
@@ -233,14 +240,14 @@ class SetEpochCall(NamedTuple):
     """A call of `loader.set_epoch`."""
 
     epoch: int
-    before: States  # the generators that it drew from, as they were before the call
+    before: States  # the random generators that the call drew from, in their states from before the call
 
 
 class RngState(NamedTuple):
     """All the random state of the main process that a resume needs."""
 
-    # By name: the loader's copies of the three global generators, those passed as `generator=`, and those that the
-    # dataset or a sampler holds as attributes.
+    # Generators' states by name: the loader's copies of the three global generators (Python's, NumPy's and torch's),
+    # those passed as `generator=`, and those that the dataset or a sampler holds as attributes.
     generators: States = {}
     data: SeedingNotes | None = None  # None under `seed=`, where the script's seeding does not affect the batches
     salt: int = 0  # Mixed into base seeds, so that ranks resumed from one state draw different augmentations.
@@ -252,7 +259,8 @@ class RngState(NamedTuple):
     has_set_epoch: bool = False  # `loader.set_epoch` has been called, as `epochs()` and `cycle()` do.
     set_epoch_number: int = 0  # the argument of the last such call
     before_set_epoch: States = {}  # the generators that the last `set_epoch` drew from, as they were before the call
-    # If the script has set the next epoch already: its call for the saved epoch, if that drew random numbers.
+    # If the script had already called `set_epoch` for the next epoch at the save, this is its earlier call, for the
+    # saved epoch. None if that call drew no random numbers.
     earlier_set_epoch: SetEpochCall | None = None
 
     def was_last_set(self, epoch: int) -> bool:
@@ -271,8 +279,8 @@ class EarlyExit(NamedTuple):
 
     # The script was done with this epoch, as when it had called `set_epoch` for a later one. A resume skips the rest.
     is_over: bool = False
-    # True in a merged or resharded state if the ranks may have unequal numbers of batches left. A rank that has none
-    # must then still resume in this epoch, or it would be an epoch ahead of the others.
+    # True if the state was merged from all ranks or re-divided among them, and they may have unequal numbers of batches
+    # left. A rank with none left must still resume in this epoch, or it would be an epoch ahead of the others.
     waits_for_ranks: bool = False
     dataset: WorkerState | None = None  # a stateful dataset as the next epoch would find it, if `num_workers=0`
     sampler: WorkerState | None = None  # a stateful sampler as the next epoch would find it
@@ -296,8 +304,8 @@ class Checkpoint(NamedTuple):
     rng: RngState = RngState()
     early_exit: EarlyExit | None = None  # set if the epoch is unfinished and the loop had left it
     identity: Identity = Identity()
-    # The order of the shards, if the dataset is another library's stream that shuffled them when it was built. If that
-    # shuffle had no seed, a restarted script gets another order.
+    # The order of the shards, if the dataset is another library's stream that shuffled them when it was built. It is
+    # saved because, if that shuffle had no seed, a restarted script builds the stream with another order.
     shard_orders: ShardOrders = ()
 
     @property
@@ -306,13 +314,13 @@ class Checkpoint(NamedTuple):
         return self.next_epoch if self.state.finished else self.state.config.epoch
 
     def on(self, ranks: Rank) -> Checkpoint:
-        """Return a copy that is labelled with another rank and world size. Nothing is resharded."""
+        """Return a copy that is labelled with another rank and world size. The data is not divided anew."""
         return self._replace(signature=self.signature.on(ranks))
 
     def without_check_batches(self) -> Checkpoint:
-        """Return a copy without the fingerprints of delivered batches, which a resume makes again to check itself.
+        """Return a copy without the checksums of delivered batches, which a resume compares to verify that it is exact.
 
-        They describe this rank's batches, so that check would fail on any other rank.
+        The checksums are of this rank's batches, so the comparison would fail on any other rank.
         """
         sampler = self.state.sampler and self.state.sampler._replace(check_batches=None)
         return self._replace(state=self.state._replace(sampler=sampler, check_batches=()))
@@ -330,15 +338,15 @@ class Saved(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """What validation and resharding know about the loader that is loading a state.
+    """The facts about the loader that is loading a state, for checking that state and fitting it to the ranks.
 
-    They are given these facts instead of the loader, so that a state which is refused leaves the loader unchanged.
+    The code that does so gets this record and not the loader, so that refusing a state leaves the loader unchanged.
     """
 
     signature: Signature
-    # The rank in the `rank` attribute of the loader's sampler or stream, or else the process's rank. If that
-    # object wraps a distributed sampler or stream, `signature.ranks` has the wrapped one's rank, which may differ. A
-    # checkpoint is looked up under both, since the loader that saved it may not have found the wrapped rank.
+    # The rank in the `rank` attribute of the loader's sampler or stream, or else the process's rank. It may differ from
+    # `signature.ranks`, which also looks inside a wrapper for a distributed sampler or stream. A checkpoint is looked
+    # up under both ranks, since the loader that saved it may not have looked inside the wrapper.
     outer_rank: Rank
     dataset: Any
     batch_size: int | None
@@ -351,8 +359,8 @@ class Destination(NamedTuple):
     global_generator: str | None
     seeds: tuple[int | None, int]  # `torch.initial_seed()` when the loader was built, and at the load
     globals_at: tuple[States, ...]  # the script's global generators when the loader was built, and at the load
-    # For a map-style dataset whose only state is in objects inside it, such as a vocabulary: a snapshot of those now.
-    # Saved state that equals it can be dropped in a resharding without a warning.
+    # If a map-style dataset has state only in objects inside it, such as a vocabulary, their present state. A load on
+    # another number of ranks may drop their saved state, and need not warn of that if it equals this.
     parts: Frozen | None
 
     @property

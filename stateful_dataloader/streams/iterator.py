@@ -4,12 +4,12 @@ All of a stream's state is here, so none of it outlives an epoch. Samples flow i
 
     unread positions -> the open shard -> the shuffle buffer -> the caller
 
-Say that a worker has the positions 0, 4 and 8, a buffer of 10, and shards of 100 samples. After it has yielded 150
-samples, its state says: position 8 is unread, 59 samples have been taken from the shard at position 4, and these 9
-samples are in the buffer.
+A *position* is a shard's place in the epoch's order of shards. Say that a worker has the positions 0, 4 and 8, a buffer
+of 10, and shards of 100 samples. After it has yielded 150 samples, its state says: position 8 is unread, 59 samples
+have been taken from the shard at position 4, and these 9 samples are in the buffer.
 
-After a resume on other hardware, a worker may also *inherit* shards that the saved workers had begun. It finishes those
-before it opens an unread one.
+After a resume with another number of workers or ranks, a worker may also *inherit* shards that the saved run's workers
+had begun. It finishes those before it opens an unread one.
 """
 
 from __future__ import annotations
@@ -35,7 +35,8 @@ from ..protocols import Sharding
 from .open_shard import OpenShard, new_bookmark, report_mismatch
 from .shards import Cycle, CycleAssignment, EpochAssignment, Shards
 
-# Knuth's 64-bit linear congruential generator picks from the buffer, since its whole state is one number.
+# Constants of Knuth's 64-bit linear congruential generator, which picks the next sample from the shuffle buffer. It is
+# used because its whole state is one integer, which is cheap to save.
 _MULTIPLIER = 6364136223846793005
 _INCREMENT = 1442695040888963407
 _MASK = (1 << 64) - 1
@@ -45,11 +46,12 @@ class ShardIterator(Iterator[Any]):
     """An iterator over one worker's shards. Its state is a `WorkerShards`, which explains the saved fields.
 
     Args:
-        share: Returns the state that this worker begins the epoch with.
-        fit: Checks a loaded state's `Sharding` (the shards' count and checksums, and the shuffle options), and returns
-            the one with which to finish that epoch.
-        hides_ranks: Whether `read` must see a single rank, because the data is divided among the ranks outside it.
-        cycle: If the stream is a source of a `Mixture`, which of the mixture's cycles through it this iterator reads.
+        share: Returns this worker's state at the start of the epoch, which lists the shards that it is to read.
+        fit: Takes the `Sharding` (shard count, checksums and shuffle options) of a loaded state. Raises if the stream
+            no longer matches it, and otherwise returns the `Sharding` with which to finish the saved epoch.
+        hides_ranks: True if the shards are already divided among the ranks. The user's `read(shard)` is then not
+            allowed to split a shard by rank again.
+        cycle: Set if the stream is a source of a `Mixture`, which reads it repeatedly. Says which repetition this is.
     """
 
     _buffer: list[Any]
@@ -69,15 +71,16 @@ class ShardIterator(Iterator[Any]):
         self._cycle = cycle
         self._shards = shards
         self._sharding = sharding
-        self._shard_changes = 0  # counts shards begun and ended; the loader takes a snapshot when it changes
+        self._shard_changes = 0  # how often a shard has begun or ended; the loader saves our state when this changes
         self._restore(share())
-        # `share` is called again at the first sample, because some trainers call `set_epoch` after `iter`.
+        # `share` is called again at the first `next()`, because some trainers call `set_epoch` after `iter()`, and the
+        # epoch decides which shards this worker reads.
         self._late_share: Callable[[], WorkerShards] | None = share
 
     def __next__(self) -> Any:
         if self._late_share is not None:
             self._restore(self._late_share())
-        if self._returned:  # the samples of a batch that failed
+        if self._returned:  # Samples that `_take_back` got from a failed batch come first.
             self._given += 1
             return self._returned.popleft()
         buffer = self._buffer
@@ -121,14 +124,15 @@ class ShardIterator(Iterator[Any]):
         self._restore(cast(WorkerShards, state_dict))
 
     def _take_back(self, samples: list[Any]) -> None:
-        """Take back the samples of a batch that failed, to yield them again before any others."""
+        """Take back the samples already yielded for a batch that then failed, to yield them again before any others."""
         self._returned.extendleft(reversed(samples))
         self._given -= len(samples)
 
     def _progress(self) -> tuple[int, int]:
-        """Return how often a shard has begun or ended, and the counts of shards and samples packed into one number.
+        """Return how often a shard has begun or ended, and one number that encodes shards begun and samples yielded.
 
-        The loader takes a snapshot whenever the first changes, and compares the second after a replay.
+        The loader saves this iterator's state whenever the first number changes. A resume reads forward from that
+        state, and compares the second number to verify that it has reached the same place.
         """
         return self._shard_changes, progress_mark(self._started, self._given)
 
@@ -151,7 +155,7 @@ class ShardIterator(Iterator[Any]):
         self._reading = self._reading_at(share["current"])
 
     def _reading_at(self, bookmark: Bookmark | None) -> OpenShard | None:
-        """Return the shard that `bookmark` points into, or None if there is no bookmark or no shard at its position."""
+        """Return a reader that continues a shard from `bookmark`, or None if there is no bookmark or no such shard."""
         index = None if bookmark is None else self._assignment.shard_at(bookmark["position"])
         if bookmark is None or index is None:
             return None
@@ -174,11 +178,12 @@ class ShardIterator(Iterator[Any]):
     def _start_next(self) -> bool:
         """Begin the next shard, and return False if there is none.
 
-        After a resume with another number of workers or ranks, `_inherited` has shards that the saved workers had
+        After a resume with another number of workers or ranks, `_inherited` has shards that the saved run's workers had
         begun. They come before unread ones.
         """
         if self._inherited:
-            entry: Any = self._inherited[0]  # a `Lag`, which has the key "share", or a `Bookmark`
+            # A `Bookmark` is a place in one shard. A `Lag` (it has the key "share") is a saved worker's whole state.
+            entry: Any = self._inherited[0]
             self._reading = self._catch_up(entry) if "share" in entry else self._reading_at(entry)
             self._inherited.popleft()
         elif self._unread:
@@ -193,10 +198,10 @@ class ShardIterator(Iterator[Any]):
         return True
 
     def _catch_up(self, lag: Lag) -> OpenShard | None:
-        """Take over from a worker of the saved run, whose snapshot is from before its last delivered sample.
+        """Take over the work of a saved run's worker that had yielded more samples since its state was last saved.
 
-        Its iterator is rebuilt from the snapshot, and the samples that it had yielded since are read and dropped. Its
-        buffered samples are then added to ours, and the shard that it had open is returned.
+        Rebuild that worker's iterator from the state, `lag["share"]`, and discard samples until it has yielded
+        `lag["given"]` in all. Then add its buffered samples to this iterator's, and return the shard that it has open.
         """
         old = ShardIterator(self._shards, self._sharding, lambda: lag["share"], self._fit, self._hides_ranks)
         while old._given < lag["given"] and next(old, END) is not END:
@@ -204,7 +209,8 @@ class ShardIterator(Iterator[Any]):
         if old._given < lag["given"] or old._inherited or old._unread:
             report_mismatch("the shards that a saved worker was reading have other lengths than they had")
         self._buffer += [*old._returned, *old._buffer]
-        # These two are empty, unless resume="best_effort" has let a mismatch through.
+        # `old` normally has no shards left to begin. It can have some if resume="best_effort" let the mismatch above
+        # pass.
         self._inherited += old._inherited
         self._unread += old._unread
         return old._reading

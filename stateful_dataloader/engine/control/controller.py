@@ -8,9 +8,9 @@ A training script may iterate its loader for more than training:
             ...
         accuracy(model, loader)          # a pass *aside*, which changes neither the state nor a later epoch
 
-Each `iter(loader)` begins a *pass*. `following.py` has the rules for what a new pass is; this file keeps the facts that
-they need, such as which body of `epochs()` is running. Nobody knows that a pass is a look until the next one is opened,
-so the controller keeps a `Bookmark` from before it, and undoes the look by going back there.
+Each `iter(loader)` begins a *pass*. The rules in `following.py` decide which epoch a new pass reads; this file keeps
+the facts that they need, such as which turn of `epochs()` is running. A pass is known to be a look only when the next
+pass begins. So the controller keeps a `Bookmark`, a checkpoint from before the pass, and undoes a look by loading it.
 """
 
 from __future__ import annotations
@@ -73,17 +73,20 @@ _POSITION_MOVED = (
 
 
 class Controller:
-    """Takes every call that can change which iterator `state_dict()` describes. Other calls go to its `manager`."""
+    """Handles the loader's calls that can change which iterator's position `state_dict()` saves.
+
+    The loader sends its other calls straight to `manager`.
+    """
 
     def __init__(self, settings: Settings, next_epoch: int = 0, is_copy: bool = False) -> None:
         self.manager = EpochManager(settings, next_epoch, is_copy)
-        self.collected: list[Epoch] = []  # those whose iterator the garbage collector has freed; see `drop`
+        self.collected: list[Epoch] = []  # epochs whose iterator was garbage-collected, awaiting `drop_collected`
 
         # A checkpoint to go back to, in order to undo a `next(iter(loader))`. It is taken at the first `iter(loader)`
         # after the loader is built, loaded or set to a later epoch.
         self.bookmark: Bookmark | None = None
         self._free_looks = 0  # how many more `next(iter(loader))` calls are undone by going back to the bookmark
-        self._is_first_pass = False  # The bookmark is from a new loader, which has been iterated only once since.
+        self._is_first_pass = False  # True if `bookmark` is from before a new loader's first and only iterator.
 
         # `epochs()` and `cycle()`:
         self._body_numbers = itertools.count(1)
@@ -91,11 +94,12 @@ class Controller:
         self._has_looped = False  # `epochs()` or `cycle()` has been used since the loader was built or loaded.
         self._cycles: weakref.WeakSet[Any] = weakref.WeakSet()  # the `cycle()` objects that the script still holds
         self._expects_cycle = False  # `loader.cycle()` is about to call `iter(loader)`.
-        self._cycles_iterator_id: IteratorId | None = None  # the last iterator that a cycle opened
+        self._cycles_iterator_id: IteratorId | None = None  # the last iterator that `cycle()` opened
 
         # For log lines about saves that may have described the wrong iterator:
         self._has_counted_look = False  # A `next(iter(loader))` has counted as an epoch, and not been undone.
-        # The numbers of older iterators that were still open when `state_dict()` last saved a newer one.
+        # The numbers of the older iterators that were still open when `state_dict()` last saved a newer one that the
+        # script had left early. If one of them turns out to be the training loop, that save was wrong.
         self._unsaved_passes: set[int] = set()
 
     @property
@@ -119,16 +123,17 @@ class Controller:
         is_later = epoch > current.status.state.config.epoch
         was_empty = current.facts.is_finished and not current.given and current.status.state.config.epoch == epoch
         if was_empty and not current.is_named and bookmark and bookmark.loaded and bookmark.is_inside(epoch):
-            # The state was saved after this epoch's last batch, so the first loop after the load must be empty. A stray
-            # `next(iter(loader))` has consumed that empty loop. Go back to the load, or the training loop would get a
-            # whole epoch in its place.
+            # The loaded state was saved after this epoch's last batch, so the first loop after the load must be empty.
+            # An earlier iterator, such as a `next(iter(loader))`, has used up that empty loop. Go back to the loaded
+            # state, or the training loop would get a whole epoch in its place.
             self._return_to(bookmark, current.settings)
             current = manager.current
         if is_later or current.given > 1 or current.status.state.finished:
             self.bookmark = None
         elif current.is_dropped and not self._body and self.next_opening() is Opening.AGAIN:
-            # The next `iter(loader)` would undo this `next(iter(loader))`, and then call `set_epoch` a second time,
-            # which may shuffle twice. So undo it now.
+            # The last iterator gave one batch and was dropped, as in `next(iter(loader))`. The next `iter(loader)`
+            # would undo that, and then repeat this `set_epoch`, which may shuffle twice. So undo it now, before
+            # `set_epoch`.
             self._undo_look(current.settings)
         if is_later and self._looks_capped_again():
             manager.warn.log(_LEFT_AGAIN)
@@ -147,7 +152,7 @@ class Controller:
         knows_its_epoch: bool = True,
         state_dict: object = None,
     ) -> None:
-        """Load a validated checkpoint, as `resuming.load` describes, and forget the loops from before it."""
+        """Load a validated checkpoint with `resuming.load`, and forget how the script iterated before the load."""
         manager = self.manager
         load_count = manager.load_count
         try:
@@ -179,7 +184,7 @@ class Controller:
     def _report_doubts(self, epoch: Epoch, checkpoint: Checkpoint) -> None:
         """Warn if `epoch`, which is being saved, may not belong to the training loop's iterator.
 
-        Where the save may yet be right, depending on what the script does next, only write a log line.
+        If only the script's later behaviour can show whether the save is wrong, write a log line instead of a warning.
         """
         manager = self.manager
         if following.is_in_doubt(manager.passes.last_to_step(manager.current), epoch.facts, self._body):
@@ -197,8 +202,8 @@ class Controller:
         """Whether the script seems to limit each epoch's length with `break`, as in `if step == 100: break`.
 
         A resume assumes that a `break` before the save was a preemption, and continues that epoch, which is wrong for
-        such a script. The sign is that the resumed loop was left again after one batch, or after as many as the saved
-        run had taken.
+        such a script. The sign is that the script left the resumed loop too, either after one batch or after as many
+        batches as the saved run had taken in that epoch.
         """
         manager = self.manager
         current = manager.current
@@ -209,10 +214,11 @@ class Controller:
     # What `epochs()` and `cycle()` call:
 
     def begin_loop(self, settings: Settings, before_cycle: IteratorId | None = None) -> None:
-        """Prepare for `epochs()` or `cycle()`. The first such call undoes earlier loops, like one computing a mean.
+        """Prepare for `epochs()` or `cycle()`. The first such call undoes the iteration since `bookmark` was made.
 
-        `before_cycle` is the last iterator opened before `cycle()` was called. If the latest epoch was run to its end
-        by that iterator or an older one, it is not undone, and the cycle starts with the epoch after it.
+        So a loop that computes the data's mean before training does not use up an epoch. There is one exception.
+        `before_cycle` is the last iterator opened before `cycle()` was called. If that iterator or an older one ran the
+        latest epoch to its end, the epoch is not undone, and the cycle starts with the next one.
         """
         manager = self.manager
         self._follow(manager.described_epoch)
@@ -230,7 +236,7 @@ class Controller:
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
-        """Wrap one turn of a `for ... in loader.epochs(n)` loop. Its epoch ends with it, even with batches left."""
+        """Wrap one turn of a `for ... in loader.epochs(n)` loop. The turn's end ends its epoch, even if unfinished."""
         manager = self.manager
         body = self._body = next(self._body_numbers)
         load_count = manager.load_count
@@ -243,7 +249,9 @@ class Controller:
             if manager.load_count == load_count:
                 resuming.leave_unread_load(manager)
         finally:
-            if self._body == body:  # An abandoned `epochs()` may be garbage-collected during a later one's body.
+            # The generator of an abandoned `epochs()` loop may be garbage-collected while a later loop is running. Its
+            # cleanup must not clear the later loop's number.
+            if self._body == body:
                 self._body = 0
             self._has_looped = True
         self.bookmark = None
@@ -311,10 +319,10 @@ class Controller:
         return self._start_epoch(settings) if resumed is None else resumed
 
     def step_of_other(self, epoch: Epoch) -> Iterator[Any]:
-        """Return an iterator over the next batch, if any, of an `epoch` that `state_dict()` does not describe.
+        """Return an iterator over the next batch, if any, of an `epoch` whose position `state_dict()` is not saving.
 
-        If an older iterator gives two batches in a row, or ends, it is taken for the training loop, and `state_dict()`
-        describes it again.
+        That happens when the script has opened a newer iterator inside its training loop, and then goes on with the
+        loop. If the older iterator gives two batches in a row, or ends, `state_dict()` may switch back to it.
         """
         manager = self.manager
         followed = manager.current
@@ -344,10 +352,11 @@ class Controller:
         manager.passes.note_zip_end(iterator_id, manager.current)
 
     def drop(self, epoch: Epoch) -> None:
-        """Note that the iterator of `epoch` is gone. If `state_dict()` described `epoch`, it goes on doing so.
+        """Note that the iterator of `epoch` was freed. If `state_dict()` was saving its position, that continues.
 
-        That reads and sets generators, which could hang inside the garbage collector. There only the workers are
-        stopped, and the rest waits for `drop_collected`, as if the collector had run later.
+        Dropping an epoch reads and sets random generators. Inside the garbage collector that could deadlock, since the
+        interrupted code may hold a generator's lock. So in that case only stop the workers, and leave the rest to
+        `drop_collected`.
         """
         if may_hold_a_lock():
             self.collected.append(epoch)
@@ -356,7 +365,7 @@ class Controller:
             self._drop(epoch, is_late=False)
 
     def drop_collected(self) -> None:
-        """Finish what `drop` has put off. The loader calls this whenever it is used."""
+        """Finish dropping the epochs whose iterators were garbage-collected. The loader calls this at each use."""
         with self.manager.lock:
             while self.collected:
                 self._drop(self.collected.pop(0), is_late=True)
@@ -386,11 +395,11 @@ class Controller:
         )
 
     def _role(self) -> LoopRole:
-        """For a new iterator, return the turn of `epochs()` that opens it, and whether its epoch may be undone."""
+        """For a new iterator, return the running turn of `epochs()` (or 0), and whether its epoch may be undone."""
         return LoopRole(self._body, self.bookmark is not None and (self._free_looks > 0 or not self._has_looped))
 
     def _close_last_pass(self, opening: Opening, scope: Scope, settings: Settings) -> None:
-        """Before a new iterator begins, undo the last one or let it count as an epoch, as `opening` says."""
+        """Before a new iterator begins, undo the previous one or let it count as an epoch, as `opening` says."""
         manager = self.manager
         current = manager.current
         is_look = current.facts.may_be_a_look and not (scope.is_driven or scope.names_later_epoch)
@@ -408,12 +417,13 @@ class Controller:
             variant = current.status.state.config.variant + (opening is Opening.ANOTHER_TRY)
             manager.set_status(manager.status.renumbered(current.status).varied(variant))
         elif current.has_taken_back and current.is_open and not is_named:
-            # The new iterator is opened inside a running loop, which has gone on after an earlier such iterator. They
-            # all start the same next epoch, so mix in the loop's batch count, or they would give the same batches.
+            # The script keeps opening extra iterators inside a running training loop, as for evaluations. Each starts
+            # the epoch after the loop's, so mix the loop's batch count into the seed, or all would give the same
+            # batches.
             manager.set_status(manager.status.varied(current.status.state.batches))
 
     def _follow(self, epoch: Epoch) -> None:
-        """Have `state_dict()` describe `epoch`, which an older iterator reads, unless it does already."""
+        """Make `epoch`, which an older iterator reads, the one whose position `state_dict()` saves."""
         if epoch is self.manager.current:
             return
         self.bookmark = None
@@ -423,9 +433,9 @@ class Controller:
             self.manager.warn.log(_WRONG_PASS)
 
     def _leave_with_zip(self) -> None:
-        """If a `zip` ended on another input, count our iterator's epoch as run, however few batches it gave.
+        """If `zip(other, loader)` has ended because `other` ran out, count this loader's epoch as run.
 
-        Otherwise a single batch would be mistaken for a `next(iter(loader))`, and be undone.
+        Otherwise a loop that got only one batch would be mistaken for a `next(iter(loader))`, and be undone.
         """
         if self.manager.is_left_by_zip:
             self.manager.passes.forget_zip_end()
@@ -442,7 +452,7 @@ class Controller:
             raise
 
     def _starter(self, settings: Settings, is_first_again: bool = False) -> EpochStarter:
-        """Return the `EpochStarter` for a new epoch. First set `bookmark`, so that starting it can be undone."""
+        """Return the `EpochStarter` for a new epoch. Set `bookmark` if it is None, so the start can be undone."""
         if (starter := starting.take_early_starter(self.manager, settings)) is not None:
             return starter
         pinned, rng = starting.begin_start(self.manager, settings, is_first_again)
@@ -462,7 +472,7 @@ class Controller:
         self.bookmark = bookmarks.make_bookmark(self.manager, checkpoint, rng)
 
     def _undo_look(self, settings: Settings) -> None:
-        """Undo one of the `next(iter(loader))` calls that do not count."""
+        """Undo a `next(iter(loader))` by going back to `bookmark`, so that the next iterator gives that batch again."""
         bookmark, free_looks = self.bookmark, self._free_looks
         assert bookmark is not None
         self._return_to(bookmark, settings)
@@ -470,7 +480,7 @@ class Controller:
         self.bookmark, self._free_looks = bookmark, free_looks - 1
 
     def _return_to(self, bookmark: Bookmark, settings: Settings) -> None:
-        """Undo all iteration since the bookmark, and repeat any `set_epoch` and `skip` that the script called after."""
+        """Undo all iteration since `bookmark` was made, then repeat the script's pending `set_epoch` and its `skip`."""
         manager = self.manager
         status = manager.status
         skip = manager.current.status.skip if manager.current.status.fetches else 0

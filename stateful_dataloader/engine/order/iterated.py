@@ -1,14 +1,15 @@
 """The reader for a sampler whose order the loader cannot compute, such as a user's own.
 
-A sampler is a stream of indices, so it is run by the same `Worker` as an iterable dataset, in the main process. That
-worker takes its snapshots, replays it and checks it.
+A sampler is a stream of indices, so it is run by the same `Worker` class as an iterable dataset, in the main process.
+That worker saves the sampler's state, restores it at a resume, and checks that the sampler then gives the same indices.
+To *pull* is to take indices from the sampler, and a *step* pulls up to one batch's worth.
 
 Prefetching keeps the sampler ahead of the trainer. If it has yielded 5 batches and the trainer has had 3, the
 checkpoint has the sampler as it is after 5, and the indices of batches 4 and 5. A resume hands those out first. They
 are not asked for again, so a sampler that adapts to training resumes exactly too.
 
-The exception is indices that are users' objects, which would make plain `torch.load` refuse the checkpoint. For those,
-the checkpoint has the sampler's state from before batch 4 as well, and a resume pulls them again.
+The exception is indices that are instances of the user's classes, which would make plain `torch.load` refuse the
+checkpoint. It then holds the sampler's state from before batch 4 in their place, and a resume pulls them again.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ _OTHER_INDICES = (
 
 
 class IteratedReader(SamplerReader):
-    """Iterates a sampler. Its state is the sampler's own, plus the indices that were pulled and not handed out."""
+    """Iterates a sampler. Its state is the sampler's own, plus the indices yielded but not yet put into a batch."""
 
     def __init__(
         self,
@@ -69,18 +70,19 @@ class IteratedReader(SamplerReader):
         self._worker_state = state.worker or WorkerState()
         self._check_batches = state.check_batches
         self._check = Check(state.check_batches) if resume != "state" and state.check_batches else None
-        self._pulled = state.pulled  # how many positions the sampler has yielded in this epoch
-        # The indices that were pulled and are not in a task yet, and their positions.
+        self._pulled = state.pulled  # how many samples' indices the sampler has yielded in this epoch
+        # The indices that the sampler has yielded and that are in no batch yet, and their offsets in the epoch's order.
         self._positions = list(state.undelivered)
         self._indices = list(state.undelivered_indices or ())
         # The sampler's state before it yielded `_indices[0]`. If the indices are objects that cannot be saved, a resume
-        # pulls them again from this state.
+        # has the sampler yield them again from this state.
         self._origin: _PullRecord | None = state.origin
         self._last_pull: _PullRecord | None = None
-        # The names of the sampler's attributes whose values from before `iter()` are already in `_worker_state`.
+        # The sampler's changed attributes whose values from before `iter(sampler)` are already saved in
+        # `_worker_state`.
         self._saved_attributes: frozenset[str] | None = None
-        # Whether to make a `_PullRecord` at each step. Turned off if the first indices are plain data that can be
-        # saved.
+        # Whether to record the sampler's state before each request for indices, so that a resume can repeat the
+        # request. Turned off if the first indices are plain data, since a checkpoint can hold those.
         self._records_pulls = True
         self._is_in_step = False
         pull_size = state.pull_size or batching.size
@@ -96,7 +98,7 @@ class IteratedReader(SamplerReader):
             carries_over=True,
             has_mid_epoch_state=not isinstance(sampler.target, _StatelessWrapper),
         )
-        # A sampler that refers to its dataset may draw from the dataset's generators.
+        # If the sampler holds a reference to the dataset, it may draw from the dataset's random generators too.
         sampler.private.borrow(dataset.private if sampler.search.met_outside else None)
         self._dataset = dataset
         self._worker = make_local_worker(config, sampler, rng)
@@ -112,22 +114,25 @@ class IteratedReader(SamplerReader):
         if self.state.pull_again is not None and self._pull_again(self.state.pull_again):
             return
         self._worker_state = state
-        # A sampler that had not started is restored as between epochs. Its `iter()` comes with the first pull.
+        # If the sampler had not begun the epoch, `ended=True` restores it without calling `iter(sampler)`. That call is
+        # made when the first indices are needed.
         self._start_worker(state if state.started else state._replace(ended=True), self._check)
 
     def check_first_batch(self, is_left: bool = False) -> None:
         first = self._check_batches and self._check_batches.first
-        # Pull the epoch's first batch again and compare it with the saved one, but only if the sampler has ended or the
-        # epoch was left early (`is_left`). A sampler that will continue its epoch is checked by `resume` instead.
+        # To verify a resume, have the sampler yield the epoch's first batch again, and compare it with the saved
+        # checksum. Do so only if the sampler has ended or the epoch was left early (`is_left`). A sampler that will
+        # continue its epoch is checked by `resume` instead.
         if first is not None and (is_left or self._worker_state.ended) and not self._follows_training():
             first = first._replace(before=first.before or _start_of(self._worker_state))
             check = Check(CheckBatches(first), FinishedEpoch())
             self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, check)))
 
     def _follows_training(self) -> bool:
-        """Whether the sampler can reach a model, or a dataset with `state_dict()`.
+        """Whether the sampler refers to a model, or to a dataset with state, so that its order may depend on training.
 
-        No checkpoint has those as they were at the epoch's first batch, and iterating the sampler could change them.
+        Such a sampler's first batch cannot be made again as a check. The checkpoint does not have the model or the
+        dataset as they were at that batch, and iterating the sampler could change them.
         """
         sampler = self._sampler
         if sampler.search.met_outside and self._dataset.has_state():
@@ -152,10 +157,11 @@ class IteratedReader(SamplerReader):
         return skipped, samples
 
     def may_run_ahead(self) -> bool:
-        """Whether the sampler has no state and can reach no generator that is in use.
+        """Whether indices may be taken earlier than torch would take them.
 
-        Otherwise pulling earlier than torch does would leave the sampler further on after a `break`, or change the
-        order of its random draws and the dataset's.
+        That is safe only if the sampler has no state and can reach no random generator that is in use. Otherwise it
+        would leave the sampler further on after a `break`, or change the order of the sampler's and the dataset's
+        draws.
         """
         return (
             not (self._rng.may_have_drawn or self._worker_state.user_state or self._sampler.has_state())
@@ -173,7 +179,10 @@ class IteratedReader(SamplerReader):
         return self.state._replace(worker=self._worker.refreshed(worker))
 
     def _pull_again(self, again: PullAgain) -> bool:
-        """Pull the undelivered indices again. Return whether that has also brought the sampler to its saved state."""
+        """Have the sampler yield again the prefetched indices that the checkpoint could not hold.
+
+        Return whether that has also brought the sampler to its saved state, so that it needs no further restoring.
+        """
         saved = self.state
         self._worker_state = again.worker
         self._pulled = again.pulled
@@ -191,7 +200,7 @@ class IteratedReader(SamplerReader):
         return saved.worker is not None and _is_as_saved(saved.worker, self.refreshed().worker)
 
     def _take_task(self, worker: int) -> Task:
-        """Remove one batch from the pulled indices, and return its task."""
+        """Remove one batch's indices from `_indices`, and return the task that asks `worker` to load that batch."""
         size = self.batching.size
         indices = self._indices[:size]
         positions = self._positions[:size]
@@ -212,7 +221,7 @@ class IteratedReader(SamplerReader):
         return self._positions[0] if self._positions else self._pulled
 
     def _publish(self) -> None:
-        """Replace `state` with the reader's present fields, in one assignment."""
+        """Copy the reader's progress into `state`, in one assignment, so that a save never sees it half updated."""
         self._is_in_step = False
         self.state = self.state._replace(
             pulled=self._pulled,
@@ -236,8 +245,8 @@ class IteratedReader(SamplerReader):
             self._start_worker(None)
         if self._records_pulls:
             self._record_pull()
-        # This stays set if the sampler raises, so that a checkpoint has the state from before the step, and a resume
-        # tries the step again.
+        # If the sampler raises, `_is_in_step` stays set. `refreshed` then returns the state from before this call, so a
+        # resume asks for these indices again.
         self._is_in_step = True
         reply = self._handle(_STEP)
         assert reply.update is not None
@@ -253,7 +262,8 @@ class IteratedReader(SamplerReader):
         indices = reply.batch or []
         self._indices += indices
         if self._records_pulls and self._last_pull is self._origin and indices and values.is_standard(indices):
-            # The indices are plain data, so stop paying to read the generators at each step.
+            # The indices are plain data that a checkpoint can hold, so they need never be yielded again. Stop recording
+            # the random generators before each step, which is slow.
             self._records_pulls = False
             self._origin = self._last_pull = None
         if self.batching.yields_batches and indices:
@@ -264,13 +274,13 @@ class IteratedReader(SamplerReader):
             self._pulled += len(indices)
 
     def _note_check_batch(self, before: WorkerState, checksum: int, draws: States) -> None:
-        """Record the sampler's first and latest batch of indices, which a resume can pull again and compare."""
+        """Keep checksums of the sampler's first and latest batch of indices, for a resume to verify itself against."""
         check_batch = CheckBatch(before, before.steps + 1, None, draws, checksum)
         first = (self._check_batches and self._check_batches.first) if before.steps else check_batch
         self._check_batches = CheckBatches(first, check_batch)
 
     def _handle(self, request: Request) -> Reply:
-        """Pass `request` to the sampler's worker, and record which plain attributes the sampler changes meanwhile."""
+        """Pass `request` to the sampler's worker, and note which attributes (like `self.calls`) the sampler changes."""
         attributes = self._sampler.attributes
         if attributes is None:
             return self._worker.handle(request)
@@ -282,9 +292,10 @@ class IteratedReader(SamplerReader):
         return reply
 
     def _with_attributes(self, start: WorkerState, attributes: ChangedAttributes) -> WorkerState:
-        """Return `start`, the sampler's state before `iter()`, with the values that its changed attributes had then.
+        """Return `start`, the sampler's state before `iter()`, plus its changed attributes' values from that time.
 
-        An attribute is tracked only once the sampler changes it, so `start` is updated whenever the tracked set grows.
+        An attribute is known to be state only once the sampler changes it, so `start` must be updated whenever
+        `attributes.tracked` gains a name.
         """
         if attributes.tracked is self._saved_attributes:
             return start
@@ -297,8 +308,8 @@ class IteratedReader(SamplerReader):
     def _note_end(self, last: WorkerState) -> None:
         """As the sampler ends, keep its state from the epoch's start, so that a resume can check the first batch.
 
-        `last` is its state before its final step. The start can be recovered from `last` only if the snapshot in that
-        is from before `iter()`, and not from mid-epoch.
+        `last` is the sampler's state before the request that found its end. The starting state can be recovered from
+        `last` only if `last` holds a snapshot from before `iter(sampler)`, and not one from mid-epoch.
         """
         attributes = self._sampler.attributes
         first = self._check_batches and self._check_batches.first
@@ -308,7 +319,7 @@ class IteratedReader(SamplerReader):
                 self._check_batches = CheckBatches(first._replace(before=start))
 
     def _record_pull(self) -> None:
-        """Record the sampler's state and the generators before a step, in case its indices have to be pulled again."""
+        """Record the sampler's state and the random generators, so that a resume can get the next indices again."""
         pull = _PullRecord(self._worker_state, self._pulled, self._rng.run(lambda _: self._worker.read_shared(), None))
         if self._last_pull is not None:
             self._last_pull.next = pull
@@ -324,9 +335,9 @@ class IteratedReader(SamplerReader):
 
 
 class _PullRecord:
-    """The sampler's state just before it yielded one batch of indices, from which that batch can be pulled again.
+    """The sampler's state just before it yielded one batch of indices, from which it can yield that batch again.
 
-    Records link forwards only, so one is freed as soon as its indices and all earlier ones have been delivered.
+    Each record links only to the next one, so a record is freed once its batch and all earlier ones are delivered.
     """
 
     __slots__ = ("draws", "next", "pulled", "worker")
@@ -339,7 +350,11 @@ class _PullRecord:
 
 
 def without_users_indices(state: SamplerState) -> SamplerState:
-    """Return `state` ready to save, with a `PullAgain` in place of undelivered indices that are users' objects."""
+    """Return `state` ready to save. Indices of the user's own classes would make `torch.load` refuse it.
+
+    So if the undelivered indices are such objects, replace them with a `PullAgain`, from which a resume gets them
+    again.
+    """
     first: _PullRecord | None = state.origin
     if first is None or values.is_standard(state.undelivered_indices):
         return state._replace(origin=None) if first else state
@@ -353,9 +368,10 @@ def without_users_indices(state: SamplerState) -> SamplerState:
 
 
 class _StatelessWrapper:
-    """Lends a sampler without `state_dict()` the state methods of a sampler inside it.
+    """Gives a sampler without `state_dict()` the `state_dict` and `load_state_dict` of a sampler that it wraps.
 
-    The inner sampler's state describes the outer one only between epochs.
+    That state is usable only between epochs. In mid-epoch the outer sampler may hold indices that it has taken from the
+    inner one and not yet yielded.
     """
 
     def __init__(self, outer: Iterable[Any], inner: Any) -> None:
@@ -376,14 +392,14 @@ def sampler_to_run(settings: Settings, sampler: Any) -> Any:
 
 
 def _start_of(state: WorkerState) -> WorkerState:
-    """Return `state` wound back to the epoch's start. Its snapshot must be from before `iter(sampler)`."""
+    """Return the sampler's `state` as at the epoch's start. It must hold a snapshot from before `iter(sampler)`."""
     return state._replace(steps=0, steps_to_replay=0, fingerprint=0, draws=None, present=None)
 
 
 def _is_as_saved(saved: WorkerState, now: WorkerState | None) -> bool:
-    """Whether the sampler's state `now`, after its undelivered indices were pulled again, equals the `saved` one.
+    """Whether the sampler's state `now`, after it has yielded the prefetched indices again, equals the `saved` one.
 
-    They can differ if the trainer had changed the sampler between its last pull and the save.
+    The two can differ if the training script changed the sampler after its last indices were taken and before the save.
     """
     if now is None or saved.ended or not saved.mid_epoch or saved.user_state is None:
         return saved.present is None

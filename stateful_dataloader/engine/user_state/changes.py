@@ -1,10 +1,11 @@
 """Cheap tests of whether users' objects have changed, from the quickest to the most thorough.
 
-- `ReferenceWatch` notices when one of a few given attributes or items is assigned. It tells a search, after every
-  batch, whether a generator or a stateful object may have been replaced or created.
-- `WalkWatch` notices that for every object which a walk has seen. A search asks it at rarer moments, as between epochs.
-- `ContentsWatch` also notices a change inside an array, such as `dataset.weights[3] = 0.5`. It tells whether a dataset
-  has been modified, as after `peek()` has made a batch early.
+- `ReferenceWatch` notices when one of a few given attributes or items is assigned. `search.py` asks it after every
+  batch whether a random generator, or an object with `state_dict()`, may have been replaced or created in a dataset.
+- `WalkWatch` notices assignments in every object that a `Walk` (a traversal of all that a dataset holds) has reached.
+  It is slower, so `search.py` asks it less often, such as between epochs.
+- `ContentsWatch` also notices a change inside an array, such as `dataset.weights[3] = 0.5`. It tells, for example,
+  whether a dataset has been modified since `peek()` made a batch early.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ from .copies import FixedMemory
 
 MAX_WATCHED = 512  # how many of the objects inside a dataset are watched for changes, shallowest first
 MAX_ITEMS = 1024  # `ContentsWatch` does not look inside the items of a longer container.
-# `peek()` and the check of a resume pass this to `ContentsWatch.note`, which then skips lists and arrays of more items.
+# To stay fast, `peek()` and the check that a resume is exact do not compare lists and arrays with more items than this.
 LONGEST_WATCHED = 1 << 17
 
 
@@ -72,10 +73,10 @@ class ReferenceWatch:
 
 
 class WalkWatch:
-    """Tells whether repeating a `Walk` through a user's objects could find anything new.
+    """Tells whether a user's objects may have changed since a `Walk` traversed them, so that it must be repeated.
 
-    If the walk found too many objects to watch, or found some inside a long container, the answer is always yes. No
-    reference to a long container is kept, since that is the user's data and may need to be freed.
+    If the walk found too many objects to watch, or found some inside a long container, the answer is always yes. Long
+    containers are not watched, because a reference to one would keep the user's data from being freed.
     """
 
     def __init__(self, walk: Walk) -> None:
@@ -99,17 +100,18 @@ class ContentsWatch:
     """Tells whether the attributes, items or array contents of some objects, or of those inside them, have changed."""
 
     def __init__(self, roots: Any, for_workers: bool = False, enters_globals: bool = False) -> None:
-        """Watch the objects in `roots`, from the first `note` on.
+        """Watch the objects in `roots`, a dict by name. Call `note` to record the contents to compare with.
 
-        Pass `for_workers` to learn whether the workers' copies of the objects are out of date. Epoch attributes are
-        then ignored, since workers are sent the epoch anyway, and so are read-only or memory-mapped arrays. Pass
-        `enters_globals` to look also inside classes, and inside the global variables that the objects' code uses. With
-        either option, assigning to such a global variable counts as a change.
+        Pass `for_workers` to learn whether the workers' copies of the objects are out of date. Attributes that hold the
+        epoch number are then ignored, since workers are sent the epoch anyway, and so are read-only or memory-mapped
+        arrays. Pass `enters_globals` to look also inside classes, and inside the global variables that the objects'
+        code uses. With either option, assigning to such a global variable counts as a change.
         """
         self._roots = roots
         self._for_workers = for_workers
         self._enters_globals = enters_globals
-        self._paths: ReferenceWatch | None = None  # watches the references that lead to `_owners`
+        # Notices if an object whose contents are compared has been replaced, so that `note` must find them all again.
+        self._paths: ReferenceWatch | None = None
 
     def note(self, longest: float = math.inf) -> None:
         """Record the present contents. Containers and arrays with more than `longest` items are not read."""
@@ -127,7 +129,7 @@ class ContentsWatch:
         return len(values) != len(self._values) or any(map(is_not, values, self._values)) or numbers != self._numbers
 
     def has_iterator(self) -> bool:
-        """Whether the last `note` met an iterator. If so, `has_changed` cannot see whether that has been advanced."""
+        """Whether the last `note` found an iterator in the objects. `has_changed` cannot see an iterator advance."""
         return any(issubclass(kind, Iterator) for kind in set(map(type, self._owners + self._values)))
 
     def _find_owners(self) -> None:
@@ -142,7 +144,7 @@ class ContentsWatch:
         self._paths = ReferenceWatch(found.reference for found in near)
 
     def _read(self) -> tuple[list[Any], list[object]]:
-        """Return the objects' values, to compare with `is`, and their lengths and array contents, for `==`."""
+        """Return what the objects hold, to compare with `is`, and their lengths and array contents, for `==`."""
         values: list[Any] = []
         for owner in self._owners:
             values += call_or_default([], self._values_in, owner)

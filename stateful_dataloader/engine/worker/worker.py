@@ -1,11 +1,11 @@
-"""One logical worker. The same class runs datasets in every kind of pool, and users' samplers in the main process.
+"""The `Worker`, which runs a dataset in a process, a thread or inline, and also a user's sampler in the main process.
 
 A worker answers each request with one `Reply`. It keeps no checkpoint itself: the main process builds a `WorkerState`
 from the updates in the replies, and can start any new worker from that.
 
     worker.handle(Start(0, epoch, None))     # begins the epoch; the update describes the dataset before iter()
     worker.handle(Task(0, [4, 9]))           # the batch of samples 4 and 9, and what making it changed
-    other.handle(Start(0, epoch, state))     # a new worker goes to `state`, which the two updates add up to
+    other.handle(Start(0, epoch, state))     # a new worker resumes from `state`, built from the two updates above
     other.handle(Task(0, [1, 7]))            # the batch that `worker` would have made next
 """
 
@@ -41,7 +41,8 @@ _NEVER_ASKED = (
     "the stream in Partitioned has not asked which worker it is. Have it yield only the share of "
     "get_worker_info().id among get_worker_info().num_workers"
 )
-# The fields of the worker info that can make a batch depend on its worker.
+# The fields of `get_worker_info()` that differ by worker or count the workers. A batch that uses them may depend on
+# which worker makes it.
 _IDENTITY = frozenset({"id", "seed", "num_workers"})
 
 
@@ -79,9 +80,9 @@ class Worker(QueueAware):
         check = SamplerCheck if config.role == "sampler" else SelfCheck
         self._check = check(config, user, context, warnings, self._replayer, replayer_for)
         self._stopwatch = Stopwatch(shares_process=context.info is not None and not in_own_process)
-        # Whether another worker might make this one's batches differently. Once true, it stays true.
+        # Whether another worker might make different batches from the same tasks. Once true, it stays true.
         self._depends_on_worker = False
-        self._starts = 0  # how many epochs it has begun or resumed
+        self._starts = 0  # how many epochs this worker has begun or resumed
         self._set_apart: Collection[str] = ()  # the dataset's generators that `worker_init_fn` has seeded or made
         self._rebuilt: set[str] = set()  # the paths of objects with `set_epoch` that `worker_init_fn` has made
         self._has_more = False  # whether an epoch has started, and its data has not run out
@@ -102,10 +103,10 @@ class Worker(QueueAware):
         return self._context.read_shared()
 
     def rehearse(self, draws: Sequence[States], step: Callable[[], None]) -> None:
-        """Call `step` once for each entry of `draws`, with the main process's generators set to that entry.
+        """Call `step` once for each entry of `draws`, with the main process's random generators set to that entry.
 
-        The generators are put back afterwards. A resume uses this when the checkpoint lacks the indices that had been
-        prefetched: `step` then draws them from the sampler again.
+        The generators are put back afterwards. A resume uses this when the checkpoint could not hold the prefetched
+        indices: `step` then takes them from the sampler again, and the sampler draws the same random numbers as before.
         """
 
         def steps(_: None) -> None:
@@ -118,11 +119,11 @@ class Worker(QueueAware):
         self._context.main.run(steps, None)
 
     def refreshed(self, state: WorkerState) -> WorkerState:
-        """Return `state` with a snapshot of the dataset taken now, so that a resume has no batches to replay.
+        """Return `state` with a snapshot of the dataset's state now, so that a resume has no batches to replay.
 
-        If the old snapshot has to stay, whatever can be captured now goes into `state.present`. A resume then replays,
-        and takes from `present` only the training script's own changes to the dataset. Call this only on a worker that
-        runs in the calling thread.
+        If a new snapshot cannot replace the old one, whatever can be captured now goes into `state.present`. A resume
+        then replays from the old snapshot, and uses `present` to add the training script's own changes to the dataset.
+        Call this only on a worker that runs in the calling thread.
         """
         if not (state.started and state.steps):
             return state
@@ -131,7 +132,8 @@ class Worker(QueueAware):
             present = self._user.capture_beside_iterator() if self._config.resume != "replay" else None
             return state if present is None else state._replace(present=present)
         # `proof` lists the batches just before the old snapshot, which a resume replays to find out how to restore
-        # generators that `state_dict()` leaves out. It fits no other snapshot, so keep the old one.
+        # random generators that `state_dict()` leaves out. Those batches lead only to the old snapshot, so keep that
+        # one.
         if state.proof is not None:
             return state._replace(present=None if snapshot == state.user_state else snapshot)
         return with_snapshot(state, snapshot, self._context.read_parked(), self._user.first_uses)
@@ -162,8 +164,8 @@ class Worker(QueueAware):
         fetching = maker.fetched_at - started
         collating = made - maker.fetched_at
         timing = None
-        # Under `threads_per_worker`, send a quick batch's timing too: its samples may have been slow to read, in
-        # threads that started on them before this step.
+        # Timings are normally sent only for slow batches. When samples are read concurrently (`threads_per_worker`),
+        # send a quick batch's too: its samples may have been slow to read, in threads that began before this call.
         if made - started >= SLOW or (is_timed and maker.is_overlapping):
             timing = stopwatch.read(fetching, collating, fetcher.durations, maker.is_overlapping)
         elif is_timed:
@@ -171,7 +173,8 @@ class Worker(QueueAware):
         ended, skipped = fetcher.ended, fetcher.skipped
         self._has_more = not ended
         if fetcher.iterator is not snapshotter.iterator:
-            # The stream was restored after its last item, so this step has called `iter()` on it again.
+            # The stream was restored to just after its last item, so making this batch called `iter()` on it again.
+            # Later snapshots must come from the new iterator.
             snapshotter.follow(fetcher.iterator)
         was_faulty = failure is not None or bool(skipped)
         update = snapshotter.after_step(FAILED if failure else batch, task, ended, was_faulty)
@@ -212,7 +215,7 @@ class Worker(QueueAware):
         return Reply(self._number, update=update, warnings=self._warnings.take())
 
     def _initialise(self, epoch: EpochStart) -> None:
-        """Seed, shard and call `worker_init_fn`, in the order of torch's workers. Most of it is done only once."""
+        """Seed, shard the dataset and call `worker_init_fn`, in torch's order. Later epochs only seed again."""
         config = self._config
         is_new = not self._starts
         if is_new:
@@ -228,19 +231,20 @@ class Worker(QueueAware):
             self._set_apart = differing(self._user.private.read(), states)
             now = self._user.search.findings.with_epoch
             self._rebuilt = {path for path in now if now[path] is not before.get(path)}
-        # `asked` holds the worker-info fields that user code has read. Reading `id` normally marks batches as tied to
-        # their worker, which disables `max_workers`. Reads in `worker_init_fn` are exempt, since by passing
-        # `max_workers` the user says that any worker will do. A copy of a `Partitioned` stream keeps them, as evidence
-        # that it has chosen its share of the data.
+        # `asked` holds the fields of `get_worker_info()` that user code has read. Reading `id` normally marks batches
+        # as tied to their worker, which disables `max_workers`. Forget reads made in `worker_init_fn`, since by passing
+        # `max_workers` the user says that any worker will do. For a `Partitioned` stream keep the reads: they show that
+        # this copy of the stream has picked its own share of the data.
         if is_new and not self._context.is_partition:
             self._context.asked.clear()
         self._starts += 1
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
-        """Bring the worker to `state`.
+        """Resume the epoch that `state` was saved in, or begin a new one if `state` is from between epochs.
 
-        If `check` belongs to a finished epoch, start nothing: only make its recorded batch again, and compare the two.
+        `check` asks to verify a resume by making an already delivered batch again and comparing checksums. If that
+        batch is from a finished epoch, do only that check, and start no epoch.
         """
         check_batches = CheckBatches() if check is None else check.check_batches
         if check is not None and check.finished is not None:
@@ -261,8 +265,8 @@ class Worker(QueueAware):
         self._snapshotter.resume(iterator, state, replayer.shared_after_replay, is_due=has_changed_course)
         self._has_more = True
         restored, checksum = replayer.last_restore
-        # A state from torchdata or from an older format may have no fingerprint (checksum) of the batches to replay.
-        # Report the one that this replay computed, so that the next resume can be checked against it.
+        # A state from torchdata or from an older format may lack the fingerprint (checksum) of the batches that a
+        # resume makes again. Report the one just computed, so that the next resume can be checked against it.
         lacks_fingerprint = restored is state and state.fingerprint is None and state.steps_to_replay > 0
         return StateUpdate(fingerprint=checksum) if lacks_fingerprint else None
 
@@ -292,11 +296,12 @@ class Worker(QueueAware):
 
     @contextlib.contextmanager
     def _turn_at_global_generators(self, epoch: EpochStart, has_past: bool) -> Iterator[bool]:
-        """Yield whether the block may set the global generators, so that `set_epoch` draws as it did in the trainer.
+        """Yield whether the caller may set the global generators, to give `set_epoch` the training script's numbers.
 
-        There is no need if the worker uses the trainer's own dataset, which has had that call. A worker process may.
-        A thread shares the generators with the trainer, so it holds a lock and puts them back afterwards. It does so
-        only while the trainer waits for it: in a later epoch, or in one that is resumed.
+        There is no need if the worker uses the script's own dataset object, on which `set_epoch` was already called. A
+        worker process may always set its generators. A worker thread shares them with the script, so it holds a lock
+        and restores them afterwards. It may set them only while the script is waiting for the worker, which is at the
+        start of a later epoch or of a resumed one.
         """
         if self._context.main is not None or self._user.is_shared:
             yield False
@@ -311,9 +316,9 @@ class Worker(QueueAware):
     def _pass_on_epoch(self, epoch: EpochStart, has_past: bool, may_draw: bool) -> None:
         """Call `set_epoch` on the dataset and the objects inside it, unless they have had that call already.
 
-        A second call would make a list that is shuffled there be shuffled twice. `write_epoch` skips an object whose
-        epoch attribute is already right. One without that attribute is skipped here, if the trainer has already called
-        it, or called the original that it was just copied from.
+        If `set_epoch` shuffles a list in place, a second call would shuffle it twice. `write_epoch` skips an object
+        whose epoch attribute already has the right number. An object with no such attribute is skipped here, if the
+        training script has called `set_epoch` on it, or on the original that this new worker has just copied.
         """
         user = self._user
         dataset_epoch, part_epochs = epoch.dataset_epoch, epoch.part_epochs
@@ -329,10 +334,10 @@ class Worker(QueueAware):
 
     @contextlib.contextmanager
     def _drawing_as_the_trainer(self, epoch: EpochStart) -> Iterator[None]:
-        """Have a persistent worker's `set_epoch` draw the numbers that the trainer's call drew.
+        """Have a worker's `set_epoch` draw the same random numbers as the call in the main process did.
 
-        It may shuffle the samples. If each worker drew its own order, the epoch would repeat some and lose others. If
-        the trainer's numbers are not known, all workers still draw the same ones.
+        `set_epoch` may shuffle the samples. If each worker drew its own order, the epoch would repeat some samples and
+        lose others. If the main process's numbers are not known, all workers use one seed, so they still agree.
         """
         context, private = self._context, self._user.private
         lent = epoch.before_set_epoch
@@ -345,18 +350,20 @@ class Worker(QueueAware):
             before = generators.read()
             yield
             after = generators.read()
-        # A call that ends by seeding a global generator means the samples to be drawn from that seed, so keep it.
+        # The global generators have just been restored. But if `set_epoch` ended by seeding one, as with
+        # `random.seed(epoch)`, the user wants the samples to draw from that seed, so apply it again.
         moved = differing(after, before)
         generators.write({name: after[name] for name in moved if is_freshly_seeded(name, after[name])})
-        # The dataset's generators now have the states that the trainer's had after `set_epoch`. Restore this worker's
-        # own state for any that `set_epoch` did not draw from, or that `worker_init_fn` seeded.
+        # The generators that the dataset holds now have the states that the main process's had after `set_epoch`.
+        # Restore this worker's own state for any that `set_epoch` did not draw from, or that `worker_init_fn` seeded.
         now = private.read()
         private.write({name: own[name] for name in own if name in self._set_apart or now.get(name) == lent[name]})
 
     def _check_that_copies_differ(self) -> None:
-        """Raise or warn if a copy of a `Partitioned` stream has made a batch without asking which copy it is.
+        """Raise or warn if a copy of a `Partitioned` stream has made a batch without using `get_worker_info()`.
 
-        Such a copy yields the same data as every other, unless `worker_init_fn` or random draws set it apart.
+        Such a copy does not know which share of the data is its own. It yields the same data as every other copy,
+        unless `worker_init_fn` or random draws make the copies differ.
         """
         context = self._context
         if not (context.was_asked or self._user.adapters.is_sharded_by_loader()):
@@ -376,7 +383,7 @@ class Worker(QueueAware):
 
 
 def _bytes_in(update: StateUpdate) -> int:
-    """Return the size of the snapshot in `update`, for `loader.stats()`."""
+    """Return the bytes of dataset state and generator states that `update` carries, for `loader.stats()`."""
     snapshot = update.snapshot
     if snapshot is None:
         return 0
