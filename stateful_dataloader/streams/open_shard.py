@@ -59,7 +59,7 @@ class OpenShard:
     Args:
         index: The shard's index in `shards`.
         bookmark: Where in the shard to go on: the count of samples read, and any state of the iterator from `read`.
-        hides_ranks: Whether `read` must see a single rank, because the data is divided among the ranks outside it.
+        hides_ranks: Whether the shards are already divided among the ranks, so `read` must not split one by rank.
         is_shared: Whether other workers read this shard too, and so must get its samples in the same order.
     """
 

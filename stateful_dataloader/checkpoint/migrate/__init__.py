@@ -48,8 +48,8 @@ _KEYS_INSIDE_WORKER = ("lead_in", "proof")
 class _Seeds(NamedTuple):
     """The "seeds" entry of an old state that was saved without `seed=`.
 
-    Those releases drew the shuffles and worker seeds of later epochs from a separate copy of torch's global generator,
-    while the dataset drew from the global generator itself.
+    The releases that wrote formats 1 to 3 drew later epochs' shuffles and worker seeds from a separate copy of torch's
+    global generator, while the dataset drew from the global generator itself.
     """
 
     copy: bytes  # the state of that separate copy
@@ -99,6 +99,7 @@ class OldCheckpoint(Field):
         return record if key in _KEYS_TOWARDS_WORKERS else self._upgrade_worker(record)
 
     def _upgrade_worker(self, worker: dict[str, Any]) -> dict[str, Any]:
+        """Upgrade one worker's saved state in place. Its keys are still the old ones, which `old_keys.py` lists."""
         # "converted" marks a snapshot that came from torchdata. Format 1 lacks the flag, so infer it: such a snapshot
         # has no fingerprint if it is from mid-epoch, and no generators if it is from an epoch's end.
         if self._version == 1:
@@ -111,11 +112,11 @@ class OldCheckpoint(Field):
 
 
 def _upgrade_rng(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> RngState:
-    """Convert an old state's global generators into the loader's own copies, from which the dataset now draws.
+    """Convert the global generators in a state of format 1 to 3 into the loader's own copies, which the dataset uses.
 
-    Without `seed=`, those releases drew shuffles from a second torch generator, which the old state has in `seeds`.
-    That is carried over too, or later epochs would get other orders. If a framework had fetched batches ahead,
-    `read_ahead` has the generators' states from before the first one that it had not trained on.
+    Without `seed=`, the releases that wrote those formats drew shuffles from a separate torch generator, `seeds.copy`.
+    Keep it too, or later epochs would get different orders. If a framework had prefetched batches, `read_ahead` has
+    the generators' states from before the first batch not yet trained on, and overrides those in `rng`.
     """
     generators = rng.generators | read_ahead
     if seeds is None:

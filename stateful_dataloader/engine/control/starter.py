@@ -47,7 +47,7 @@ class EpochStarter:
         if settings.seed is not None:
             return
         if batching and not batching.seekable and not batching.lazy:
-            return  # `iter(sampler)` would have to come first, and it may depend on an epoch that is yet to be set.
+            return  # torch calls `iter(sampler)` before these draws, and that may depend on an epoch yet to be set.
         count = int(self._wants_shared_seed)
         if not self._continues_workers(last):
             count += 1 + (self._wants_shared_seed and settings.num_workers > 0)

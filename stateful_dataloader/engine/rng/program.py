@@ -40,8 +40,8 @@ _STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDiction
 class ProgramSide:
     """One loader's record of the global generators as the training script uses them. All its iterators share it.
 
-    Only its own methods write its fields. The exception is `DataGenerators`, which writes them directly in the two of
-    its methods that run for every batch.
+    Only its own methods write its fields. The exception is `DataGenerators`, which writes them directly to save time,
+    in the two methods that it runs for every batch.
     """
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class ProgramSide:
         self.built_seed = torch.initial_seed()  # torch's seed when the loader was built
         self.seed = self.built_seed  # torch's seed when the loader last checked it
         self.at_build = self.generators.read()  # the generators when the loader was built
-        # The saved run's global generators, which the first batch after a load copies instead of the real ones.
+        # After a load: the saved run's global generators, which the loader copies instead of the real ones.
         self.stand_ins: list[StandIn] = []
         self.is_copy = False  # True in the temporary loader of `peek()`, which must not affect any other loader.
         self.last_seen: States = {}  # the global generators when the loader last read or wrote them
@@ -70,7 +70,7 @@ class ProgramSide:
         return threading.get_ident() == self.thread
 
     def note(self, states: States) -> None:
-        """Record `states` as seen, so that they are not taken for a change by the training script."""
+        """Record the global generators' present `states`, so that only a later change is put down to the script."""
         self.last_seen = self.last_seen | states
         self.stamp = self.generators.stamp()
 
@@ -103,7 +103,7 @@ class ProgramSide:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """Restore the global generators after the block, so that the loader does not mistake that for user seeding."""
+        """Restore the global generators after the block, and record that the loader did so and not the script."""
         states = self.generators.read()
         try:
             yield
@@ -219,10 +219,11 @@ class ProgramSnapshot(NamedTuple):
     """A snapshot of a `ProgramSide` and the global generators, for `ProgramSide.return_to`."""
 
     states: States  # the global generators themselves
-    last_seen: States
+    last_seen: States  # This field and the next two are copies of the `ProgramSide`'s.
     seed: int
     changes: Counter[str]
-    stand_ins: dict[StandIn, bytes]  # the state of each saved generator that the first batch after a load is to copy
+    # The state of each `StandIn`: a checkpoint's global generator, which replaces the real one until the first batch.
+    stand_ins: dict[StandIn, bytes]
 
 
 class StandIn:
@@ -235,10 +236,10 @@ class StandIn:
     def __init__(self, name: str, saved: bytes) -> None:
         self.name = name
         self.saved = saved  # the generator's state at the save
-        self.state = saved  # the state after what the loaders have done to it since the load
+        self.state = saved  # its present state: a loader that copies it also moves it on, as it would a real one
         self.is_needed = True  # False once the script restores the real generator, or seeds it as the saved run did.
-        self.state_dicts: list[object] = []  # the state dicts that its loaders have loaded
-        self.mover = 0  # the id of the `ProgramSide` that last moved it
+        self.state_dicts: list[object] = []  # what each loader that shares this stand-in has loaded
+        self.mover = 0  # the `id()` of the `ProgramSide` that last changed `state`
         _STAND_INS[id(self)] = self
 
     @classmethod

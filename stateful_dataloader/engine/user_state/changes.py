@@ -168,6 +168,8 @@ class ContentsWatch:
             return []
         slots = [read(owner, slot) for slot in slots_of(type(owner)).values()]
         holders = _live_contents_of(owner)
+        if issubclass(type(owner), dict):
+            holders.append(dict.keys(owner))
         attributes = own_attributes(owner) if self._for_workers and has_epoch(owner) else None
         if attributes is not None:  # `holders[0]` is the object's attributes.
             holders[0] = [value for name, value in dict.items(attributes) if not _is_epoch(name, value)]

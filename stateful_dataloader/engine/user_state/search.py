@@ -53,7 +53,7 @@ class SearchResult(NamedTuple):
     # The objects that have a `set_epoch`, outer ones first.
     with_epoch: dict[str, Any] = {}  # noqa: RUF012
     outermost: frozenset[str] = frozenset()  # the paths in `with_epoch` that are not inside an object with `set_epoch`
-    gaps: tuple[str, ...] = ()  # a message for each thing that is known not to be saved
+    gaps: tuple[str, ...] = ()  # a warning for each thing that cannot be saved, such as an unknown kind of generator
 
 
 class Search:
@@ -67,7 +67,7 @@ class Search:
         """Create a search that finds nothing until `start` is called."""
         self.roots = roots
         self.findings = SearchResult()
-        self.is_blank = False  # The last walk found nothing, and `met_outside` is false.
+        self.is_blank = False  # The last walk found nothing to save, and `met_outside` below is false.
         self.met_outside = False  # The roots refer to one of the `outside` objects that were passed to `start`.
         self._outside: list[object] = []
         self._predicates: tuple[Predicate, Predicate] | None = None  # `is_foreign` and `starts_afresh`, once started
@@ -97,7 +97,7 @@ class Search:
         self.run()
 
     def take_over(self, other: Search) -> None:
-        """Continue from the search `other` of the same objects, as a forked worker does."""
+        """Adopt the results of `other`, a search of the same objects. A forked worker adopts the trainer's."""
         vars(self).update(vars(other))
         self._outside = []
 
@@ -163,7 +163,11 @@ class InheritedSearch:
 
 
 def _classify(walk: Walk, is_foreign: Predicate, starts_afresh: Predicate) -> tuple[SearchResult, list[Found]]:
-    """Return the findings of `walk`, and the walk's entries for the generators and the stateful objects among them."""
+    """Pick out the generators, the stateful objects and those with `set_epoch`, from all that `walk` reached.
+
+    Also return the `Found` (path and parent) of each generator and stateful object that is to be saved. A stateful
+    object is not saved if another search saves it (`is_foreign`), or if it resets each epoch (`starts_afresh`).
+    """
     classifier = _Classifier(walk, is_foreign, starts_afresh)
     for found in walk.found:
         call_or_default(None, classifier.add, found)
@@ -177,7 +181,10 @@ def _classify(walk: Walk, is_foreign: Predicate, starts_afresh: Predicate) -> tu
 
 
 class _Classifier:
-    """Sorts the objects of a walk into findings. `add` must get each object after the one that holds it."""
+    """Sorts the objects of a walk into the fields of a `SearchResult`.
+
+    `add` must get each object after the one that holds it.
+    """
 
     def __init__(self, walk: Walk, is_foreign: Predicate, starts_afresh: Predicate) -> None:
         self.generators: dict[str, Any] = {}
