@@ -346,7 +346,7 @@ class Destination(NamedTuple):
     signature: Signature
     # The rank in the `rank` attribute of the loader's sampler or stream, or else the process's rank. It may differ from
     # `signature.ranks`, which also looks inside a wrapper for a distributed sampler or stream. A checkpoint is looked
-    # up under both ranks, since the loader that saved it may not have looked inside the wrapper.
+    # up under both ranks, since an older release may have saved it under this one.
     outer_rank: Rank
     dataset: Any
     batch_size: int | None

@@ -110,8 +110,9 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
 def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
     """Return the checkpoint that was saved for the loader's rank and world size, if there is one."""
     there = saved.checkpoints[0].signature
-    # Try `outer_rank` too: the rank that this loader would have if it did not look inside a wrapper for a distributed
-    # sampler. A loader that did not look there has saved its state under that rank.
+    # The two ranks can differ if the user's sampler or stream wraps a distributed one: `signature.ranks` is then the
+    # inner object's, and `outer_rank` the wrapper's or the process's. Try both, since a state from an older version of
+    # this package may be labelled with `outer_rank`.
     for rank, world_size in (loader.signature.ranks, loader.outer_rank):
         if there.world_size == world_size and (saved.merged or there.rank == rank):
             return saved.checkpoints[rank % len(saved.checkpoints)]
@@ -121,8 +122,8 @@ def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
 def _stands_for_all_ranks(checkpoint: Checkpoint, loader: Destination) -> bool:
     """Whether one rank's checkpoint shows where every other rank was.
 
-    That needs a distributed sampler, whose ranks advance together, and nothing that only this rank knows, such as gaps
-    in its order or a dataset's own state.
+    That needs a distributed sampler, whose ranks advance together, and nothing that only this rank knows, such as a
+    dataset's own state, or samples that are still undelivered although later ones have been delivered.
     """
     if not checkpoint.signature.distributed or checkpoint.signature.kind != "map-style":
         return False

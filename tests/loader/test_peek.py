@@ -123,6 +123,18 @@ def test_with_torchs_global_generator_given(workers):
     assert run(True) == run(False)
 
 
+def test_a_key_that_is_renamed_after_a_peek_reaches_the_next_batch():
+    class Named(data.Numbers):
+        def __getitem__(self, index):
+            return dict(self.columns)
+
+    (dataset := Named(4)).columns = {"old": 1}
+    batches = iter(loader := DataLoader(dataset, None))
+    next(batches), loader.peek()
+    dataset.columns["new"] = dataset.columns.pop("old")
+    assert next(batches) == {"new": 1}
+
+
 def test_the_loop_gets_the_batch_that_was_peeked_at_though_the_dataset_has_changed_since(caplog):
     class ReadsOn(data.Numbers):
         rows = itertools.count()

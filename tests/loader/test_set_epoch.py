@@ -246,6 +246,36 @@ def test_a_save_between_the_first_call_and_the_first_batch(kind, source, is_stat
     assert plain(again) == plain(loader)
 
 
+@pytest.mark.parametrize("kind", [Dataset, Stream])
+def test_the_first_call_reaches_persistent_workers_that_have_made_a_pass(kind):
+    with contextlib.closing(build(kind("number"), **PERSISTENT)) as loader:
+        plain(loader)
+        loader.set_epoch(0)
+        state = through_disk(loader.state_dict())
+        found = plain(loader)
+    assert found == plain(build(loader.dataset, num_workers=2))
+    with contextlib.closing(resumed(build(kind("number"), **PERSISTENT), state)) as again:
+        assert plain(again) == found
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("source", ["number", "global"])
+@pytest.mark.parametrize("kind", [Dataset, Sampler, Stream])
+def test_an_object_whose_state_is_only_its_epoch_gets_the_next_call_after_a_break(kind, source, workers):
+    class SavesNumber(kind):
+        def state_dict(self):
+            return {"epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            self.epoch = state["epoch"]
+
+    (loader := build(SavesNumber(source), num_workers=workers)).set_epoch(0)
+    next(iter(loader))
+    loader.set_epoch(1)
+    again = resumed(build(SavesNumber(source), num_workers=workers), through_disk(loader.state_dict()))
+    assert plain(again) == plain(loader)
+
+
 def test_that_call_does_not_undo_a_later_epoch_of_the_scripts():
     def make():
         return DataLoader(range(LENGTH), 2, sampler=DistributedSampler(range(LENGTH), 1, 0))

@@ -169,7 +169,14 @@ class EpochBuilder:
             stall_timeout=settings.stall_timeout,
             threads=settings.threads_per_worker,
         )
-        return WorkerGroup(pool, states, supervisor, local, self._extra_workers(pool, supervisor, states, config))
+        return WorkerGroup(
+            pool,
+            states,
+            supervisor,
+            local,
+            self._extra_workers(pool, supervisor, states, config),
+            self.objects.epochs.untold_in_dataset(),
+        )
 
     def _extra_workers(
         self, pool: Pool, supervisor: Supervisor, states: WorkerStates, config: EpochConfig

@@ -98,8 +98,8 @@ class Controller:
 
         # For log lines about saves that may have described the wrong iterator:
         self._has_counted_look = False  # A `next(iter(loader))` has counted as an epoch, and not been undone.
-        # The numbers of the older iterators that were still open when `state_dict()` last saved a newer one that the
-        # script had left early. If one of them turns out to be the training loop, that save was wrong.
+        # Filled when `state_dict()` saves the position of an iterator that the script has left early, as by `break`:
+        # the numbers of the older iterators still open. If one proves to be the training loop, that save was wrong.
         self._unsaved_passes: set[int] = set()
 
     @property
@@ -236,7 +236,7 @@ class Controller:
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
-        """Wrap one turn of a `for ... in loader.epochs(n)` loop. The turn's end ends its epoch, even if unfinished."""
+        """Wrap one run of the body of `for ... in loader.epochs(n)`. Its epoch ends with it, even if unfinished."""
         manager = self.manager
         body = self._body = next(self._body_numbers)
         load_count = manager.load_count
@@ -395,7 +395,11 @@ class Controller:
         )
 
     def _role(self) -> LoopRole:
-        """For a new iterator, return the running turn of `epochs()` (or 0), and whether its epoch may be undone."""
+        """Return two facts about a new iterator.
+
+        The first is which iteration of a `for ... in loader.epochs(n)` loop opens it, from 1, or 0 outside such a loop.
+        The second is whether the loader may later be rewound to before it, as it is after a `next(iter(loader))`.
+        """
         return LoopRole(self._body, self.bookmark is not None and (self._free_looks > 0 or not self._has_looped))
 
     def _close_last_pass(self, opening: Opening, scope: Scope, settings: Settings) -> None:
@@ -417,9 +421,9 @@ class Controller:
             variant = current.status.state.config.variant + (opening is Opening.ANOTHER_TRY)
             manager.set_status(manager.status.renumbered(current.status).varied(variant))
         elif current.has_taken_back and current.is_open and not is_named:
-            # The script keeps opening extra iterators inside a running training loop, as for evaluations. Each starts
-            # the epoch after the loop's, so mix the loop's batch count into the seed, or all would give the same
-            # batches.
+            # The script keeps opening extra iterators inside a running training loop, as for evaluations. If the loop
+            # is in epoch n, they all get epoch n + 1, and under `seed=` would all give the same batches. So mix the
+            # loop's batch count into their seeds.
             manager.set_status(manager.status.varied(current.status.state.batches))
 
     def _follow(self, epoch: Epoch) -> None:
@@ -466,8 +470,8 @@ class Controller:
         self._is_first_pass = state.is_before_first_epoch and not is_loaded
         self._free_looks = int(is_loaded or self._body > 0)
         if is_loaded and self._body and state.batches > 1 and not state.finished:
-            # `variant` counts the further `next(iter(loader))` calls that the saved run made in this turn of
-            # `epochs()`. The resumed script will repeat them, so they must be undone too.
+            # The saved run may have called `next(iter(loader))` several times in this iteration of its `epochs()` loop.
+            # `variant` counts the calls after the first. The resumed script will repeat them, so undo them too.
             self._free_looks += state.config.variant
         self.bookmark = bookmarks.make_bookmark(self.manager, checkpoint, rng)
 
@@ -480,7 +484,10 @@ class Controller:
         self.bookmark, self._free_looks = bookmark, free_looks - 1
 
     def _return_to(self, bookmark: Bookmark, settings: Settings) -> None:
-        """Undo all iteration since `bookmark` was made, then repeat the script's pending `set_epoch` and its `skip`."""
+        """Undo all iteration since `bookmark` was made, but keep the user's requests that have yet to take effect.
+
+        Those are a `set_epoch()` for an epoch that has not started, and a `skip()` made since the last `next()`.
+        """
         manager = self.manager
         status = manager.status
         skip = manager.current.status.skip if manager.current.status.fetches else 0

@@ -10,7 +10,7 @@ After a load, `iter()` only makes the random draws (`draw_ahead`), and the last 
 
 from __future__ import annotations
 
-from ...checkpoint.records import Checkpoint, RngState
+from ...checkpoint.records import Checkpoint, EpochState, RngState
 from ...errors import Advice, logger
 from ..rng.main import MainRng
 from ..settings import Settings
@@ -99,7 +99,8 @@ def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) ->
     if dropped := previous.status.skip - skip:
         logger.warning(_SKIP_DROPPED, dropped, previous.status.state.config.epoch)
     last, workers = previous.hand_over()
-    if workers and last.config.num_workers != starter.builder.settings.num_workers:
+    has_other_count = last.config.num_workers != starter.builder.settings.num_workers
+    if workers and (has_other_count or _would_miss_set_epoch(manager, workers, last)):
         workers.close()
         workers = None
     workers = workers and _if_up_to_date(manager, workers, previous.settings, starter.builder.settings)
@@ -110,6 +111,17 @@ def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) ->
     epoch.begin(scheduler, is_named_anywhere)
     manager.switch_to(epoch, manager.status.started(number), None)
     return epoch
+
+
+def _would_miss_set_epoch(manager: EpochManager, workers: WorkerGroup, last: EpochState) -> bool:
+    """Whether the `last` epoch's persistent `workers` must be replaced, to get the script's first `set_epoch`.
+
+    A worker skips the call if its dataset shows the number already. But a new dataset shows 0 without `set_epoch(0)`,
+    which the script may call only after a first pass, as to compute a mean.
+    """
+    return bool(
+        workers.default_epochs.items() & last.config.object_epochs.items() & manager.objects.epochs.told.items()
+    )
 
 
 def _if_up_to_date(manager: EpochManager, workers: WorkerGroup, old: Settings, new: Settings) -> WorkerGroup | None:

@@ -30,7 +30,9 @@ class WorkerConfig(NamedTuple):
     skip_errors: bool = False  # `on_error="skip"`
     carries_over: bool = False  # whether the worker outlives an epoch, so that the state it ends with matters
     has_mid_epoch_state: bool = True  # False if the object's `state_dict()` is valid only between epochs
-    partitions: Partitions | None = None  # set if the dataset is a `Partitioned`, whose copies are the workers
+    # Set if the dataset is a `Partitioned`, which runs a fixed number of copies of a stream, spread over the ranks.
+    # Each copy then counts as one worker, even if several share a process.
+    partitions: Partitions | None = None
     threads: int = 1  # `threads_per_worker`
     max_workers: int | None = None
 
