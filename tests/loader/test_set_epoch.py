@@ -258,16 +258,32 @@ def test_the_first_call_reaches_persistent_workers_that_have_made_a_pass(kind):
         assert plain(again) == found
 
 
+class OnlyNumber:
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("epoch", [0, 2])
+def test_a_dataset_whose_state_is_only_its_epoch_gets_the_call_in_mid_epoch(epoch, workers):
+    class SavesNumber(OnlyNumber, Dataset):
+        pass
+
+    (loader := build(SavesNumber("number"), num_workers=workers)).set_epoch(epoch)
+    next(batches := iter(loader))
+    again = resumed(build(SavesNumber("number"), num_workers=workers), through_disk(loader.state_dict()))
+    assert plain(again) == plain(batches)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("source", ["number", "global"])
 @pytest.mark.parametrize("kind", [Dataset, Sampler, Stream])
 def test_an_object_whose_state_is_only_its_epoch_gets_the_next_call_after_a_break(kind, source, workers):
-    class SavesNumber(kind):
-        def state_dict(self):
-            return {"epoch": self.epoch}
-
-        def load_state_dict(self, state):
-            self.epoch = state["epoch"]
+    class SavesNumber(OnlyNumber, kind):
+        pass
 
     (loader := build(SavesNumber(source), num_workers=workers)).set_epoch(0)
     next(iter(loader))

@@ -229,7 +229,7 @@ def _repeat_missing_set_epoch(manager: EpochManager) -> None:
     if manager.loaded is not None and manager.loaded.checkpoint.rng.was_last_set(number):
         epochs = manager.loaded.checkpoint.object_epochs if state.finished else state.config.object_epochs
         with loaded_states_kept(state, manager.objects):
-            manager.objects.epochs.tell_untold(epochs, even_if_stateful=state.finished)
+            manager.objects.epochs.tell_untold(epochs)
 
 
 def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators, States
-from ...protocols import HasEpoch, follows_loader, is_stateful, read_epoch
+from ...protocols import HasEpoch, follows_loader, read_epoch
 from .private_generators import MainPrivateGenerators
 
 
@@ -120,14 +120,13 @@ class ObjectEpochs:
                 has_called = True
                 self._tell(name, epochs[name])
 
-    def tell_untold(self, epochs: dict[str, int], even_if_stateful: bool) -> None:
-        """Call `set_epoch` on objects that show their number in `epochs` but were never told it, as a new one shows 0.
+    def tell_untold(self, epochs: dict[str, int]) -> None:
+        """Call `set_epoch` on objects that show their number in `epochs`, but that this loader has never called.
 
-        An object with `load_state_dict` is called only `even_if_stateful`, since its loaded state may hold the effect.
+        A new object shows 0 without the call, and a `load_state_dict` may set the number without building its order.
         """
         shown = self.read()
-        untold = self._outermost - self._told.keys()
-        names = (name for name in untold if even_if_stateful or not is_stateful(self._objects[name]))
+        names = self._outermost - self._told.keys()
         by_default = {name: epochs[name] for name in names if name in epochs and shown.get(name) == epochs[name]}
         self.write(by_default, even_if_set=True)
 
