@@ -152,6 +152,7 @@ _EPOCH_CONFIG = Record(
     object_epochs=_EPOCHS,
     announce_epoch=FLAG,
     announced_parts=IfAny(Items(TEXT)),
+    set_again=IfAny(Items(TEXT)),
     main_dataset_state=_SNAPSHOT,
     main_generators=IfAny(GENERATORS),
     shard_count=IfAny(COUNT),

@@ -138,6 +138,9 @@ class EpochConfig(NamedTuple):
     announce_epoch: bool = False  # Persistent workers must call `set_epoch` on their copies of the dataset.
     # The attribute paths of the objects inside the dataset on which persistent workers must call `set_epoch`.
     announced_parts: tuple[str, ...] = ()
+    # The objects that `loader.set_epoch` has given the same number as in the last epoch. Persistent workers must repeat
+    # that call although their copies show the number already, as a new dataset shows 0 before `set_epoch(0)`.
+    set_again: tuple[str, ...] = ()
     main_dataset_state: Frozen | None = None  # the state of the main process's dataset, which new workers copy
     main_generators: States = {}  # the random generators held by the main process's dataset when the epoch began
     shard_count: int = 0  # how many shards a ShardedStream had when the epoch began, if more were appended since

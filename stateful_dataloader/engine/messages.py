@@ -38,6 +38,7 @@ class EpochStart(NamedTuple):
     dataset_epoch: int | None = None  # if set, the epoch number to pass to `set_epoch` on the worker's dataset
     # The epochs to set on objects inside the dataset that have their own `set_epoch`, by name.
     part_epochs: dict[str, int] = {}  # noqa: RUF012
+    set_again: tuple[str, ...] = ()  # the objects that need the call even if they show their number already
     # The generators that the trainer's `set_epoch` for this epoch drew from, as they were before that call.
     before_set_epoch: States = {}  # noqa: RUF012
     shard_count: int = 0  # how many shards a `ShardedStream` had when the epoch began, if it has more now; else 0

@@ -258,6 +258,50 @@ def test_the_first_call_reaches_persistent_workers_that_have_made_a_pass(kind):
         assert plain(again) == found
 
 
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_call_with_the_same_number_rewinds_a_stream_in_persistent_workers(is_inside):
+    class Position:
+        epoch = value = 0
+
+        def set_epoch(self, epoch):
+            self.epoch, self.value = epoch, 0
+
+        def state_dict(self):
+            return {"value": self.value}
+
+        def load_state_dict(self, state):
+            self.value = state["value"]
+
+    class Reads(IterableDataset):
+        def __iter__(self):
+            position = getattr(self, "position", self)
+            while position.value < LENGTH:
+                position.value += 1
+                yield position.value
+
+    class Holds(Reads):
+        def __init__(self):
+            self.position = Position()
+
+        def state_dict(self):
+            return self.position.state_dict()
+
+        def load_state_dict(self, state):
+            self.position.load_state_dict(state)
+
+    class Is(Position, Reads):
+        pass
+
+    def make():
+        return contextlib.closing(build(Holds() if is_inside else Is(), **PERSISTENT))
+
+    with make() as loader, make() as again:
+        whole = plain(loader)
+        loader.set_epoch(0)
+        again.load_state_dict(through_disk(loader.state_dict()))
+        assert plain(loader) == plain(again) == whole
+
+
 class OnlyNumber:
     def state_dict(self):
         return {"epoch": self.epoch}
@@ -289,6 +333,35 @@ def test_an_object_whose_state_is_only_its_epoch_gets_the_next_call_after_a_brea
     next(iter(loader))
     loader.set_epoch(1)
     again = resumed(build(SavesNumber(source), num_workers=workers), through_disk(loader.state_dict()))
+    assert plain(again) == plain(loader)
+
+
+def test_a_sampler_that_begins_its_pass_as_it_loads_is_moved_on_after_a_break():
+    class Eager:
+        """Its load makes the next iterator at once, and only another epoch discards that."""
+
+        epoch, ready = 0, None
+
+        def set_epoch(self, epoch):
+            self.epoch, self.ready = epoch, self.ready if epoch == self.epoch else None
+
+        def __iter__(self):
+            ready, self.ready = self.ready, None
+            if ready is None:
+                self.rng = random.Random(self.epoch)
+            return ready or (self.rng.randrange(LENGTH) for _ in range(LENGTH))
+
+        def state_dict(self):
+            return {"epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            self.epoch, self.ready = state["epoch"], None
+            self.ready = iter(self)
+
+    (loader := DataLoader(range(LENGTH), 2, sampler=Eager())).set_epoch(0)
+    next(iter(loader))
+    loader.set_epoch(1)
+    again = resumed(DataLoader(range(LENGTH), 2, sampler=Eager()), through_disk(loader.state_dict()))
     assert plain(again) == plain(loader)
 
 

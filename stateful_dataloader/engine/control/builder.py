@@ -169,14 +169,7 @@ class EpochBuilder:
             stall_timeout=settings.stall_timeout,
             threads=settings.threads_per_worker,
         )
-        return WorkerGroup(
-            pool,
-            states,
-            supervisor,
-            local,
-            self._extra_workers(pool, supervisor, states, config),
-            self.objects.epochs.untold_in_dataset(),
-        )
+        return WorkerGroup(pool, states, supervisor, local, self._extra_workers(pool, supervisor, states, config))
 
     def _extra_workers(
         self, pool: Pool, supervisor: Supervisor, states: WorkerStates, config: EpochConfig
@@ -318,6 +311,7 @@ class EpochBuilder:
             shared_seed=config.shared_seed,
             dataset_epoch=config.object_epochs.get("dataset") if config.announce_epoch else None,
             part_epochs={name: epoch for name, epoch in config.object_epochs.items() if name in config.announced_parts},
+            set_again=config.set_again,
             before_set_epoch=self.rng.before_set_epoch(config.object_epochs.values()),
             shard_count=config.shard_count,
             has_old_read_rules=config.has_old_read_rules,

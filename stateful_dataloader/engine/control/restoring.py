@@ -52,16 +52,14 @@ def restore_objects(
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
             if state.finished:
                 _restore_between_epochs(state, builder)
-            # The objects that the script had already set to the next epoch. They need that call even if their loaded
-            # state shows its number, since the last call above was for the finished epoch.
-            finished = state.config.object_epochs if state.finished else {}
-            moved_on = {name: n for name, n in checkpoint.object_epochs.items() if n != finished.get(name, n)}
-            if repeats_set_epoch or moved_on or not checkpoint.object_epochs.items() <= objects.epochs.read().items():
+            # If the script had set the next epoch already, a loaded state may show its number without the rest of what
+            # that call did. So go from the finished epoch to the next, as the saved run did.
+            has_moved_on = state.finished and checkpoint.object_epochs != state.config.object_epochs
+            if repeats_set_epoch or has_moved_on or checkpoint.object_epochs.items() - objects.epochs.read().items():
                 with loaded_states_kept(state, objects):
-                    if repeats_set_epoch:  # That rebuilds what the call had set up, such as a shuffled list.
+                    if state.finished:  # That rebuilds what the call had set up, such as a shuffled list.
                         with objects.generators.kept():
-                            objects.epochs.write(state.config.object_epochs, even_if_set=True)
-                    objects.epochs.write(moved_on, even_if_set=True)
+                            objects.epochs.write(state.config.object_epochs, even_if_set=repeats_set_epoch)
                     objects.epochs.write(checkpoint.object_epochs)
             if verifies and checkpoint.identity.first:
                 verify_identity(checkpoint, builder)

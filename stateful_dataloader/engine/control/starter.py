@@ -110,6 +110,8 @@ class EpochStarter:
     def _config(self, number: int, was_named: bool, epochs: dict[str, int], last: EpochConfig) -> EpochConfig:
         settings = self._settings
         changed = [name for name in epochs if was_named or epochs[name] != last.object_epochs.get(name)]
+        is_repeatable = was_named and last.persistent and settings.persistent_workers
+        same = [name for name in epochs if is_repeatable and epochs[name] == last.object_epochs.get(name)]
         shared_seed = None
         if self._wants_shared_seed:
             shared_seed = self._objects.dataset.adapters.agree_on_seed(self._seed_for("pipe", number))
@@ -123,6 +125,7 @@ class EpochStarter:
             object_epochs=epochs,
             announce_epoch=was_named or epochs.get("dataset") != last.object_epochs.get("dataset"),
             announced_parts=tuple(filter(is_workers_part, changed)),
+            set_again=tuple(same),
             main_dataset_state=self._objects.main_dataset_state(settings) if settings.num_workers else None,
         )
 

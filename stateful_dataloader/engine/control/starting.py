@@ -10,7 +10,7 @@ After a load, `iter()` only makes the random draws (`draw_ahead`), and the last 
 
 from __future__ import annotations
 
-from ...checkpoint.records import Checkpoint, EpochState, RngState
+from ...checkpoint.records import Checkpoint, RngState
 from ...errors import Advice, logger
 from ..rng.main import MainRng
 from ..settings import Settings
@@ -99,29 +99,19 @@ def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) ->
     if dropped := previous.status.skip - skip:
         logger.warning(_SKIP_DROPPED, dropped, previous.status.state.config.epoch)
     last, workers = previous.hand_over()
-    has_other_count = last.config.num_workers != starter.builder.settings.num_workers
-    if workers and (has_other_count or _would_miss_set_epoch(manager, workers, last)):
+    if workers and last.config.num_workers != starter.builder.settings.num_workers:
         workers.close()
         workers = None
     workers = workers and _if_up_to_date(manager, workers, previous.settings, starter.builder.settings)
     is_named = manager.status.pending_set_epoch is not None
     is_named_anywhere = is_named or manager.objects.epochs.are_later_than(last.config.object_epochs, -1)
-    scheduler = starter.start_epoch(number, is_named, last, workers, skip)
+    loaded = manager.loaded if manager.is_loaded else None
+    was_named_before_save = loaded is not None and loaded.checkpoint.rng.was_last_set(number)
+    scheduler = starter.start_epoch(number, is_named or was_named_before_save, last, workers, skip)
     epoch = manager.make_epoch(EpochStatus(Phase.READY, scheduler.state(), skip), starter.builder, role)
     epoch.begin(scheduler, is_named_anywhere)
     manager.switch_to(epoch, manager.status.started(number), None)
     return epoch
-
-
-def _would_miss_set_epoch(manager: EpochManager, workers: WorkerGroup, last: EpochState) -> bool:
-    """Whether the `last` epoch's persistent `workers` must be replaced, to get the script's first `set_epoch`.
-
-    A worker skips the call if its dataset shows the number already. But a new dataset shows 0 without `set_epoch(0)`,
-    which the script may call only after a first pass, as to compute a mean.
-    """
-    return bool(
-        workers.default_epochs.items() & last.config.object_epochs.items() & manager.objects.epochs.told.items()
-    )
 
 
 def _if_up_to_date(manager: EpochManager, workers: WorkerGroup, old: Settings, new: Settings) -> WorkerGroup | None:

@@ -109,20 +109,9 @@ class WorkerGroup:
     """A pool with its supervisor and its workers' states. Persistent workers pass from epoch to epoch as one group."""
 
     def __init__(
-        self,
-        pool: Pool,
-        states: WorkerStates,
-        supervisor: Supervisor,
-        local: Worker | None,
-        extra: ExtraWorkers | None,
-        default_epochs: dict[str, int | None],
+        self, pool: Pool, states: WorkerStates, supervisor: Supervisor, local: Worker | None, extra: ExtraWorkers | None
     ) -> None:
-        """`local` is the one worker of `num_workers=0`. `extra` manages the workers that `max_workers` adds.
-
-        `default_epochs` has the epoch numbers that the dataset's objects showed when the workers copied them, for those
-        on which the loader had not called `set_epoch`.
-        """
-        self.default_epochs = default_epochs
+        """`local` is the one worker of `num_workers=0`. `extra` manages the workers that `max_workers` adds."""
         self.pool = pool
         self.states = states
         self.supervisor = supervisor

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch.utils.data import Sampler
@@ -109,13 +109,14 @@ class Parts:
         shown = {path: read_epoch(part) for path, part in self._search.findings.with_epoch.items()}
         return {path: epoch for path, epoch in shown.items() if epoch is not None}
 
-    def write_epochs(self, epochs: dict[str, int]) -> None:
-        """Set each inner object to its epoch in `epochs`, unless it is there already.
+    def write_epochs(self, epochs: dict[str, int], again: Collection[str]) -> None:
+        """Set each inner object to its epoch in `epochs`, unless it is there already and not named in `again`.
 
         Outer objects go first, since their `set_epoch` may pass the epoch on to the objects inside them.
         """
-        for path, part in self._search.findings.with_epoch.items():
-            if path in epochs and read_epoch(part) != epochs[path]:
+        findings = self._search.findings
+        for path, part in findings.with_epoch.items():
+            if path in epochs and (read_epoch(part) != epochs[path] or (path in again and path in findings.outermost)):
                 part.set_epoch(epochs[path])
 
 

@@ -262,15 +262,18 @@ class UserState:
         self.waiting = None  # so that the capture below asks the object, and does not return an earlier load
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
-    def write_epoch(self, epoch: int | None, part_epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on the object and on those inside it, skipping any that is already at the wanted epoch."""
+    def write_epoch(self, epoch: int | None, part_epochs: dict[str, int], again: Collection[str] = ()) -> None:
+        """Call `set_epoch` on the object and on those inside it.
+
+        One that shows the wanted epoch already is skipped, unless `again` has its name.
+        """
         # This is the trainer's own object, and the trainer may already have set it to the next epoch.
         if self.is_shared:
             return
-        if epoch is not None and has_epoch(self.target) and read_epoch(self.target) != epoch:
+        if epoch is not None and has_epoch(self.target) and (read_epoch(self.target) != epoch or self.role in again):
             self.target.set_epoch(epoch)
         if part_epochs:
-            self.parts.write_epochs(part_epochs)
+            self.parts.write_epochs(part_epochs, again)
 
     # Iterating:
 

@@ -330,7 +330,7 @@ class Worker(QueueAware):
                 part_epochs = {path: number for path, number in part_epochs.items() if path in paths}
         if dataset_epoch is not None or part_epochs:
             with self._drawing_as_the_trainer(epoch) if may_draw else contextlib.nullcontext():
-                user.write_epoch(dataset_epoch, part_epochs)
+                user.write_epoch(dataset_epoch, part_epochs, epoch.set_again)
 
     @contextlib.contextmanager
     def _drawing_as_the_trainer(self, epoch: EpochStart) -> Iterator[None]:
