@@ -270,7 +270,7 @@ def test_a_call_with_the_same_number_rewinds_a_stream_in_persistent_workers(is_i
             return {"value": self.value}
 
         def load_state_dict(self, state):
-            self.value = state["value"]
+            vars(self).update(state)
 
     class Reads(IterableDataset):
         def __iter__(self):
@@ -319,7 +319,10 @@ def test_a_dataset_whose_state_is_only_its_epoch_gets_the_call_in_mid_epoch(epoc
     (loader := build(SavesNumber("number"), num_workers=workers)).set_epoch(epoch)
     next(batches := iter(loader))
     again = resumed(build(SavesNumber("number"), num_workers=workers), through_disk(loader.state_dict()))
-    assert plain(again) == plain(batches)
+    state = loader.state_dict()
+    assert plain(again) == (rest := plain(batches))
+    loader.set_epoch(5)
+    assert plain(resumed(loader, state)) == rest
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -121,14 +121,13 @@ class ObjectEpochs:
                 self._tell(name, epochs[name])
 
     def tell_untold(self, epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on objects that show their number in `epochs`, but that this loader has never called.
+        """Call `set_epoch` on objects that show their number in `epochs`, though this loader has not set it.
 
         A new object shows 0 without the call, and a `load_state_dict` may set the number without building its order.
         """
         shown = self.read()
-        names = self._outermost - self._told.keys()
-        by_default = {name: epochs[name] for name in names if name in epochs and shown.get(name) == epochs[name]}
-        self.write(by_default, even_if_set=True)
+        names = (name for name in self._outermost & epochs.keys() if self._told.get(name) != epochs[name])
+        self.write({name: epochs[name] for name in names if shown.get(name) == epochs[name]}, even_if_set=True)
 
     @property
     def told(self) -> dict[str, int]:

@@ -317,8 +317,8 @@ class Worker(QueueAware):
         """Call `set_epoch` on the dataset and the objects inside it, unless they have had that call already.
 
         If `set_epoch` shuffles a list in place, a second call would shuffle it twice. `write_epoch` skips an object
-        whose epoch attribute already has the right number. An object with no such attribute is skipped here, if the
-        training script has called `set_epoch` on it, or on the original that this new worker has just copied.
+        whose epoch attribute already has the right number, unless it is in `set_again`. An object with no such
+        attribute is skipped here, if the script has called it, or the original that this new worker has just copied.
         """
         user = self._user
         dataset_epoch, part_epochs = epoch.dataset_epoch, epoch.part_epochs
