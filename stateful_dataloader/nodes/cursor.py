@@ -393,7 +393,10 @@ class Cursor:
 
 @contextlib.contextmanager
 def _without_restart(iterable: Any) -> Iterator[None]:
-    """Keep another pipeline's `Loader` that is resumed at its last item from beginning its next epoch in the block."""
+    """If `iterable` is another pipeline's `Loader`, turn off its `restart_on_stop_iteration` for the block.
+
+    Otherwise, restored at its last item, it would begin its next epoch instead of ending the saved one.
+    """
     restarts = attribute(iterable, "restart_on_stop_iteration") is True
     if restarts:
         iterable.restart_on_stop_iteration = False

@@ -225,7 +225,7 @@ def _repeat_missing_set_epoch(manager: EpochManager) -> None:
     although `set_epoch(0)` never ran.
     """
     state = manager.current.status.state
-    number = manager.status.next_epoch if state.finished else state.config.epoch
+    number = manager.status.epoch(manager.current.status)
     if manager.loaded is not None and manager.loaded.checkpoint.rng.was_last_set(number):
         epochs = manager.loaded.checkpoint.object_epochs if state.finished else state.config.object_epochs
         with loaded_states_kept(state, manager.objects):

@@ -105,6 +105,7 @@ def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) ->
     workers = workers and _if_up_to_date(manager, workers, previous.settings, starter.builder.settings)
     is_named = manager.status.pending_set_epoch is not None
     is_named_anywhere = is_named or manager.objects.epochs.are_later_than(last.config.object_epochs, -1)
+    # A checkpoint does not hold `pending_set_epoch`, but it does record the saved run's last call of `set_epoch`.
     loaded = manager.loaded if manager.is_loaded else None
     was_named_before_save = loaded is not None and loaded.checkpoint.rng.was_last_set(number)
     scheduler = starter.start_epoch(number, is_named or was_named_before_save, last, workers, skip)

@@ -36,9 +36,10 @@ from ..pools import Cancellation, Cancelled, Queued
 from ..user_state.state import UserState
 from ..worker.batch_maker import BatchMaker
 from ..worker.config import WorkerConfig
-from ..worker.context import Sample, Seed, WorkerContext
+from ..worker.context import Seed, WorkerContext
 from ..worker.fetch import MapFetcher
 from ..worker.first_use import Make
+from ..worker.sample import Sample
 from .reads import GeneratorUseWatch, Job, Load, Read, Readers, load_of, load_of_many
 
 _POLL_SECONDS = 0.005  # seconds between two checks for new tasks and for cancellation, while waiting for reads

@@ -32,8 +32,9 @@ from torch.utils.data import ConcatDataset
 
 from ...protocols import Functions, splits_loading
 from ..worker.awaiting import all_awaited, awaited
-from ..worker.context import Sample, WorkerContext, current_sample, running
+from ..worker.context import WorkerContext, current_sample, running
 from ..worker.fetch import is_plain_subset
+from ..worker.sample import Sample
 
 _HEAD_START = 0.2  # seconds after which other reads begin, even if a worker's first read has not ended
 _UNWATCHED = contextlib.nullcontext()

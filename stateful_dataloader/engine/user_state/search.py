@@ -150,7 +150,7 @@ class Search:
 class InheritedSearch:
     """Passes a search that found nothing to a forked worker, which then need not repeat it.
 
-    On a dataset of many Python objects, that halves the time that an epoch takes to start.
+    On a dataset of many Python objects, searching again would delay the start of every epoch.
 
     Pickling drops the search, since a spawned worker gets copies of the objects, and must search those itself.
     """

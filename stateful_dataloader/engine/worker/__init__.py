@@ -17,6 +17,7 @@ The same code runs in a worker process, in a thread, and in the main process, wh
 | `restore.py`       | brings a worker to a saved state                                                  |
 | `replay.py`        | the loop that repeats steps and compares them, also used by `streams` and `nodes` |
 | `self_check.py`    | checks a resume by making a delivered batch again                                 |
+| `sample.py`        | gives each sample its own generator, when several load at once                    |
 | `reporting.py`     | holds warnings for the next reply, and raises if a resume is not exact            |
 | `stopwatch.py`     | measures computing and waiting for `loader.stats()`                               |
 

@@ -28,7 +28,8 @@ from ..messages import Skipped, Task
 from ..pools import Cancellation, Cancelled
 from .awaiting import all_awaited, awaited, is_pending
 from .config import WorkerConfig
-from .context import Sample, WorkerContext, current_sample, running
+from .context import WorkerContext, current_sample, running
+from .sample import Sample
 
 
 class Fetcher:

@@ -132,8 +132,7 @@ class Worker(QueueAware):
             present = self._user.capture_beside_iterator() if self._config.resume != "replay" else None
             return state if present is None else state._replace(present=present)
         # `proof` lists the batches just before the old snapshot, which a resume replays to find out how to restore
-        # random generators that `state_dict()` leaves out. Those batches lead only to the old snapshot, so keep that
-        # one.
+        # random generators that `state_dict()` leaves out. Those batches lead only to the old snapshot, so keep it.
         if state.proof is not None:
             return state._replace(present=None if snapshot == state.user_state else snapshot)
         return with_snapshot(state, snapshot, self._context.read_parked(), self._user.first_uses)
@@ -318,7 +317,7 @@ class Worker(QueueAware):
 
         If `set_epoch` shuffles a list in place, a second call would shuffle it twice. `write_epoch` skips an object
         whose epoch attribute already has the right number, unless it is in `set_again`. An object with no such
-        attribute is skipped here, if the script has called it, or the original that this new worker has just copied.
+        attribute is skipped here if it is the script's own object or a new copy of it, since that has had the call.
         """
         user = self._user
         dataset_epoch, part_epochs = epoch.dataset_epoch, epoch.part_epochs
