@@ -63,7 +63,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         # One for each stream whose `state_dict()` still gives the previous epoch's position, until it is next read.
         self._stale_states: list[_ShownState] = []
         self._orders: ShardOrders | None = None  # caches `read_shard_orders`
-        # Each stream's state as of now. `at_boundary` takes a stream whose state is still the same as never read.
+        # Each stream's state as of now. If one is unchanged at `at_boundary`, that stream is assumed to be unread.
         self._initial_states = [_ShownState(stream) for stream in self._streams]
 
     @property
@@ -350,7 +350,7 @@ def _shard_fingerprints(shards: list[Any]) -> tuple[int, ...]:
 
 
 def _plain_shard(shard: Any) -> Any:
-    """Return a value that identifies `shard` without naming the cache's folder, which may differ between processes."""
+    """Return a value that identifies `shard` without the `datasets` cache path, which may differ by process."""
     if isinstance(shard, sys.modules["datasets"].Dataset):
         return len(shard), shard.with_format("arrow")[:1].to_pylist()
     if isinstance(shard, list | tuple) and len(shard) == 1:
@@ -363,7 +363,7 @@ def _plain_shard(shard: Any) -> Any:
 
 
 class _Fault(NamedTuple):
-    """A bug in the streams' own states, in every release from `first` to `last` inclusive."""
+    """A bug in how Hugging Face's `datasets` saves or resumes a stream, in releases `first` to `last` inclusive."""
 
     first: str
     last: str

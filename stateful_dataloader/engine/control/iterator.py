@@ -104,7 +104,7 @@ class LoaderIterator(Iterator[Any]):
         self._load_count = self._manager.load_count
         self._id, self._opened = self._controller.open(settings)
         self._collections = _count_collections()
-        # If a `zip(a, b)` of loaders reads this iterator: the iterators that the `zip` itself has made from them.
+        # If this iterator is read by a `zip(a, b)` of loaders: the iterators that `zip` got from `iter(a)`, `iter(b)`.
         self._zipped: list[weakref.ref[LoaderIterator]] = []
         # True if the script, and not a `zip`, made this iterator. The script may then read on after a `zip` has ended.
         self._is_the_programs = False
@@ -113,7 +113,7 @@ class LoaderIterator(Iterator[Any]):
             self._own(self._opened)
 
     def _go_on_from_load(self) -> None:
-        """Reopen this iterator if it was made before a load and has given no batch. Otherwise raise `RuntimeError`."""
+        """Reopen this iterator if it predates `load_state_dict()` and has given no batch. Otherwise raise."""
         has_begun = self._epoch is not None and self._epoch.given
         if has_begun or self._load_count == self._manager.load_count:
             raise RuntimeError(
@@ -151,9 +151,9 @@ class LoaderIterator(Iterator[Any]):
                 # in a run without the load, `iter()` would have begun it.
                 other._claim()
             other._controller.note_zip_end(other._id, is_over=True)
-        # A resumed `zip` may end after one batch or none. Tell its other loaders, or they could take their iterator for
-        # a `next(iter(loader))` and undo it. Their epochs are not marked as over, since an iterator that the `zip`
-        # reads through a wrapper, such as a progress bar, may still be read afterwards.
+        # A resumed `zip` may end after one batch or none. Tell its other loaders, or they could mistake so short a loop
+        # for a `next(iter(loader))`, and rewind to before it. Their epochs are not marked as over, since an iterator
+        # that the `zip` reads through a wrapper, such as a progress bar, may still be read afterwards.
         for other in self._of_other_loaders(_read_together(zip, self) if is_resumed and epoch.given <= 1 else ()):
             other._controller.note_zip_end(other._id, is_over=False)
         for other in self._of_other_loaders(alive(_OPEN) if epoch.given > 1 else ()):
@@ -164,7 +164,10 @@ class LoaderIterator(Iterator[Any]):
         return [each for each in found if type(each) is LoaderIterator and each._controller is not self._controller]
 
     def _own(self, epoch: Epoch) -> None:
-        """Have `epoch` dropped when this iterator is garbage-collected."""
+        """When this iterator is freed, have the controller stop `epoch`'s workers, unless they are persistent.
+
+        This cancels the finalizer for any epoch that the iterator read before.
+        """
         if self._on_drop:
             self._on_drop.detach()
         self._on_drop = weakref.finalize(self, _drop, self._controller, epoch, os.getpid())

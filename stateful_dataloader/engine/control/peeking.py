@@ -88,7 +88,7 @@ def peek(loader: Peeking) -> Any:
     if loader.changes_batches and loader.after_batch is None and _iterator_keeps_things(loader):
         manager.warn(_KEEPS_THINGS.format(type(loader.loader).__name__))
     # The copy of the loader shares globals, closures and sources such as a queue with the original. Warn if peeking
-    # has created a generator or a stateful object there, or has used up a batch, so that a second peek differs.
+    # has created a random generator or a stateful object there, or has used up a batch, so that a second peek differs.
     role = _role_without_state(loader)
     manager.objects.poll()
     if loader.settings.seed is None and (made := manager.objects.names() - names):
@@ -111,7 +111,7 @@ def stand_in_for(name: str, value: Any, iterate: Callable[[], Iterator[Any]], co
 
 
 def _copy_whole(value: Any, copies: dict[int, Any]) -> Any:
-    """Copy `value`, and add its parts to `copies`. If that raises, no half-made copy is left there."""
+    """Copy `value`, with `copies` as `deepcopy`'s memo. If that raises, remove the entries that it added."""
     count = len(copies)
     try:
         return light_copy_of(value, value, copies)
@@ -133,7 +133,7 @@ def _fingerprint_of(loader: Peeking, read: Read) -> int:
 
 
 def _iterator_keeps_things(loader: Peeking) -> bool:
-    """Whether a subclass's iterator carries something from batch to batch, which a new iterator would lack.
+    """Whether a loader subclass's iterator has state of its own, such as a count, which a new iterator would lack.
 
     To find out, one copy of the loader gives two batches from one iterator, and another copy opens a new iterator for
     its second batch.
@@ -158,10 +158,11 @@ def _second_batch(loader: Peeking, twin: Twin, anew: bool) -> Any:
 
 
 def _copy_objects(loader: Peeking, copies: dict[int, Any], with_handles: bool = True) -> Exception | None:
-    """Copy the objects that making a batch would change into `copies`. Return the error, if any.
+    """Copy the loader's dataset, samplers, `collate_fn` and `generator`, as far as making a batch could change them.
 
-    After an error, `copies` has the originals in their place. `with_handles` allows a second, slower try, in which
-    locks and open files are made anew.
+    This fills `copies`, which maps an original's `id()` to its copy. If copying raises and `with_handles` is true, a
+    slower second try gives the copies new locks and reopened files. If no try succeeds, each `id()` is mapped to the
+    original itself, and the exception is returned.
     """
     failure = _try_to_copy(loader, copies, with_handles=False)
     return _try_to_copy(loader, copies, with_handles=True) if failure and with_handles else failure
@@ -213,7 +214,8 @@ def _bring_to_next_batch(loader: Peeking, twin: Twin) -> None:
     rng = epoch.rng
     goes_on = manager.is_loaded or manager.running_epoch() is not None
     opening = Opening.NEXT if goes_on else controller.next_opening()
-    # The last iterator was a lone `next(iter(loader))`, which the next `iter()` will undo.
+    # If the last iterator was a lone `next(iter(loader))`, the next `iter()` will rewind to `bookmark`, the state from
+    # before that call. So start the copy there too.
     if opening is Opening.AGAIN and controller.bookmark is not None:
         checkpoint = controller.bookmark.checkpoint._replace(signature=checkpoint.signature)
         rng = controller.bookmark.rng

@@ -34,7 +34,9 @@ _SET_ASIDE = (torch.Tensor, torch.nn.Parameter, SharedFile)  # pickled separatel
 # or a pipe, they do not force a separate pickle for each worker.
 _HARMLESS = {types.MethodType, types.MethodDescriptorType, types.WrapperDescriptorType, functools.partial}
 
-_loaded_aside: list[object] = []  # in a worker, while `load_factory` runs: the tensors and `SharedFile`s
+# A factory's tensors and `SharedFile`s reach a worker in a separate pickle. `load_factory` keeps them here while it
+# loads the main pickle, which refers to them by their index in this list.
+_loaded_aside: list[object] = []
 
 
 class FactoryPickler:
