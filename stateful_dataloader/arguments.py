@@ -6,8 +6,8 @@ Each is also an attribute of the loader, and most can be changed between epochs:
     loader.resume = "repaly"      # raises `ValueError`, as the argument would
 
 A subclass that was written for torch's loader may use one of these names for something of its own, as in
-`self.resume = True`. So on a subclass a wrong value is only logged. The loader ignores the attribute if the subclass
-had it before our `__init__` ran, or if its value is none that the argument could have.
+`self.resume = True`. So on a subclass an invalid value is only logged, and the loader ignores it. The loader also
+ignores an attribute that the subclass had before our `__init__` ran, unless the user passes that argument.
 """
 
 from __future__ import annotations
@@ -83,7 +83,11 @@ class OwnArguments:
 
 
 def show_argument(loader: object, name: str, value: Any) -> bool:
-    """Make an argument an attribute of the loader, and return True. Return False if a subclass uses that name."""
+    """Make an argument an attribute of the loader and return True, unless a subclass uses that name for its own ends.
+
+    A subclass's method or read-only property is never overwritten. Its other attributes are overwritten only by a
+    `value` that is not the argument's default.
+    """
     on_class = getattr(type(loader), name, None)
     is_code = callable(on_class) or (isinstance(on_class, property) and on_class.fset is None)
     is_in_use = name in vars(loader) or hasattr(type(loader), name)

@@ -5,8 +5,8 @@ The new loader has the old one's attributes, and a class that derives from both 
     class Library(torch.utils.data.DataLoader): ...
     type(make_stateful(Library(dataset))).__mro__      # Library, StatefulDataLoader, torch's DataLoader
 
-So the library's methods come first, and their `super()` is ours. Two kinds of class need more, and get a mixin on each
-side of them: those whose `__iter__` is a generator that may read ahead, and those that repeat their sampler for ever.
+So the library's methods come first, and their `super()` is ours. Two kinds of class also get a mixin before and after
+them in the MRO: one whose `__iter__` is a generator that may read ahead, and one that repeats its sampler for ever.
 """
 
 from __future__ import annotations
@@ -122,7 +122,7 @@ def _is_plain_shuffle(loader: Any) -> bool:
 
 
 def _replace_sampler(loader: DataLoader[Any], sampler: Any) -> None:
-    """Put in another sampler. The batch samplers around it are copied, since the original loader has them too."""
+    """Replace the loader's sampler. Batch samplers around it are copied, since the unconverted loader shares them."""
     chain = list(samplers_in(loader.sampler if loader.batch_sampler is None else loader.batch_sampler).values())
     inner = sampler
     for link in chain[1:]:
@@ -166,7 +166,7 @@ def _stateful_class(kind: type, repeats: bool) -> type:
 class _Tally:
     """Matches the batches that a library's generator `__iter__` takes from us with those that it yields.
 
-    If it has taken 5 and yielded the third, `passed_on` is 3, and a checkpoint must be as of batch 3.
+    If it has taken 5 batches and has just yielded the third, `passed_on` is 3, and a checkpoint must be as of batch 3.
     """
 
     def __init__(self) -> None:
@@ -175,12 +175,12 @@ class _Tally:
         self.passed_on: int | None = None
         self.has_warned = False
         self.iterator_id: IteratorId | None = None  # the iterator of ours that the generator reads
-        self._inside: deque[tuple[Any, int]] = deque(maxlen=MAX_BATCHES_BACK)  # batches with their numbers
+        self._inside: deque[tuple[Any, int]] = deque(maxlen=MAX_BATCHES_BACK)  # (batch taken, its number)
         self._lock = threading.Lock()
         self._thread = threading.get_ident()
         self._has_other_thread = False
         self._lead = 0  # the batches that the library's `__iter__` has taken from us, minus those that it has yielded
-        self._first_leads: list[int] = []  # `_lead` at its first yield and at its second
+        self._first_leads: list[int] = []  # `_lead` at the first and the second yield of that `__iter__`
 
     @property
     def reads_ahead(self) -> bool:
@@ -227,7 +227,10 @@ class _Counted(Iterator[Any]):
 
 
 class UnderGenerator(StatefulDataLoader[Any]):
-    """The `super()` of a class with a generator `__iter__`. Its state is as of the last batch that was yielded."""
+    """Follows, in the MRO, a library's loader class whose `__iter__` is a generator and so may read ahead.
+
+    `state_dict()` is as of the last batch that the library has yielded, and not the last that it has taken from us.
+    """
 
     def __iter__(self) -> Any:
         tally = vars(self).get(_TALLY)
@@ -288,7 +291,7 @@ class _EpochIsOver(Exception):
 
 
 class CurrentEpoch(Iterator[Any]):
-    """Replaces the endless iterator of a library's loader, and yields the batches of one `epoch`.
+    """Replaces the endless iterator of a library's loader, and yields from `epoch`, our iterator over one epoch.
 
     The library's loop asks for a whole epoch's batches. A resumed epoch has fewer, so `_EpochIsOver` ends that loop.
     """
@@ -343,5 +346,6 @@ class EpochByEpoch:
             yield from super().__iter__()  # type: ignore[misc]
         except _EpochIsOver:
             return
-        # The library's loop stops after `len(self)` batches. Our epoch ends only once its iterator is exhausted.
+        # The library's loop stops after `len(self)` batches. Fetch once more, since our loader counts an epoch as
+        # finished only when its iterator has raised `StopIteration`.
         next(epoch, None)

@@ -13,14 +13,14 @@ from typing import Any
 
 logger = logging.getLogger("stateful_dataloader")
 
-# What to catch around the user's data code. `CancelledError` is no `Exception`, but a client library raises it when it
-# cancels a request of its own, and that is an error of one sample like any other.
+# What to catch around the user's data code. `CancelledError` is not a subclass of `Exception`, but an async client
+# raises it when it cancels one of its own requests, and that should fail one sample like any other error.
 DATA_ERRORS = (Exception, CancelledError)
 
-# The "user@" or "user:password@" after "://". A password may hold slashes, so a colon is taken to start one, unless it
-# starts a port, as in "host:80/a@b", or is the "::" of an fsspec chain.
+# Matches the "user@" or "user:password@" after "://". A password may hold slashes, so all from a colon to "@" counts as
+# a password, unless the colon starts a port, as in "host:80/a@b", or is the "::" between chained fsspec URLs.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/:?]*:(?!:|\d+(?:[/?]|$))[^@]*@(?:[^/?@]*@)*|[^/?]*@)")
-# From "?" or "&name=" to the next space, without the punctuation of the sentence around it.
+# Matches a URL's query: from "?" or "&name=" to the next space, without the punctuation of the sentence around it.
 _QUERY = re.compile(r"(?:\?|&(?=[^\s=]+=))\S*(?<![\])}>'\",:.])")
 _URL_IN_TEXT = re.compile(r"://\S+")
 _REST_OF_LINE = re.compile(r"://.*")
@@ -46,7 +46,7 @@ class UsageError(Exception):
 
 
 class NotAnInteger(TypeError, ValueError):
-    """An integer argument got something else. Callers may fairly catch either base class, so it has both."""
+    """An argument that must be an integer is not one. It can be caught as a `TypeError` or as a `ValueError`."""
 
 
 @contextlib.contextmanager
@@ -109,8 +109,8 @@ class Advice(str):
 class WarnOnce:
     """Gives one warning for each kind of problem, however many workers and batches run into it.
 
-    Call it with a message, whose kind is its text up to the first colon. A plain `str` becomes a `ResumeWarning`;
-    `SaveTimeMessage` and `Advice` mark messages that are treated otherwise. With `is_silent` nothing is issued,
+    Call it with a message, whose kind is its text up to the first colon. A plain `str` becomes a `ResumeWarning`, an
+    `Advice` becomes a `UserWarning`, and a `SaveTimeMessage` waits for `at_save()`. With `is_silent` nothing is issued,
     which suits the temporary copy of a loader that `peek()` makes.
     """
 
@@ -171,7 +171,7 @@ def without_secrets(path: str) -> str:
 def redact(text: str) -> str:
     """Return `text` with the credentials and the query of every URL in it removed."""
     text = _URL_IN_TEXT.sub(lambda url: _CREDENTIALS.sub("", url[0]), text)
-    # A URL may hold spaces and quotes, so its end is unknown. Remove all that looks like a query from there on.
+    # A URL may hold spaces and quotes, so its end is unknown. Remove all that looks like a query up to the line's end.
     return _REST_OF_LINE.sub(lambda rest: _QUERY.sub("", rest[0]), text)
 
 

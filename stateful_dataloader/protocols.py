@@ -124,7 +124,7 @@ def has_epoch(value: object) -> TypeGuard[HasEpoch]:
 
 
 def read_epoch(value: object) -> int | None:
-    """Return the epoch of an object with `set_epoch`, or None if it has no integer in any of `EPOCH_ATTRIBUTES`."""
+    """Return the epoch of `value`, or None unless it has `set_epoch` and an integer in one of `EPOCH_ATTRIBUTES`."""
     if has_epoch(value):
         for name in EPOCH_ATTRIBUTES:
             epoch = attribute(value, name)
@@ -207,7 +207,7 @@ def computes_order(sampler: object) -> TypeGuard[ComputesOrder]:
 
 
 class SharesOrder(Protocol):
-    """A sampler that gives its rank a slice of one order, and can build that whole order.
+    """A distributed sampler that can build the order of indices for all ranks, of which each rank reads a slice.
 
     The loader does the slicing itself, and so can divide the rest of an epoch among another number of ranks.
     Implemented by `ShardedSampler`. Called by `engine.order`.
@@ -305,12 +305,12 @@ def as_stream(dataset: Any, seed: int) -> Any:
 class KeepsParts(Protocol):
     """Marks a dataset that itself saves the states, and sets the epochs, of the objects inside it.
 
-    The loader must not do that a second time, so of what is inside such a dataset it saves only the random generators.
+    So as not to do either twice, the loader saves nothing from inside such a dataset except its random generators.
     Implemented by `PipelineDataset`. Looked for by `engine.user_state`.
     """
 
     def _has_stateful_source(self) -> bool:
-        """Whether it reads an object that has a `state_dict()`, whose position a resume carries into the next epoch."""
+        """Whether the pipeline reads from an object with a `state_dict()`, which may carry state between epochs."""
 
 
 def keeps_its_parts(dataset: object) -> TypeGuard[KeepsParts]:
@@ -339,9 +339,10 @@ class ChecksState(Protocol):
     """
 
     def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
-        """Raise `StateError` if the iterator cannot load `state`. Otherwise describe each difference that it accepts.
+        """Raise `StateError` if the iterator cannot load `state`. Otherwise describe each harmless change to the data.
 
-        `is_replayed` says that the resume will make the batches since `state` again, which allows fewer differences.
+        An example is appended shards. `is_replayed` says that the resume must make the batches that came after `state`
+        again, exactly as they were, so fewer changes are harmless.
         """
 
 
@@ -372,7 +373,7 @@ class Reshardable(Protocol):
     def _describe_shards(self, count: int = 0) -> Sharding:
         """Return how the stream is split and shuffled, or with `count`, how its first `count` shards would be.
 
-        The latter is compared with a saved state's, to recognise a list of shards that has only been appended to.
+        If the first `count` shards match a saved state's `Sharding`, the list has only been appended to since the save.
         """
 
 
@@ -393,8 +394,9 @@ def sharding_of(dataset: Any, count: int = 0) -> Sharding | None:
 class TakesBack(Protocol):
     """An iterator that can go on after it has raised in mid-batch, and be handed back that batch's earlier samples.
 
-    It yields them again, so they are not lost. Implemented by the iterators of `ShardedStream` and `PipelineDataset`,
-    and by `TextLines`, `JsonLines` and `ParquetRows`. Called by `engine.worker`.
+    If the third sample of a batch raises, the first two are handed back and yielded again, so they are not lost.
+    Implemented by the iterators of `ShardedStream` and `PipelineDataset`, and by `TextLines`, `JsonLines` and
+    `ParquetRows`. Called by `engine.worker`.
     """
 
     def _take_back(self, samples: list[Any]) -> None:

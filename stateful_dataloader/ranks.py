@@ -1,7 +1,7 @@
 """Finds out which rank this process is, and which rank's share of the data a stream or a sampler reads.
 
 The two can differ. Under tensor parallelism, process 3 of 4 may read share 1 of 2. And a dataset that nobody has split
-reads no share at all, which the loader must know before it splits that data or merges states.
+has no rank of its own, which the loader must know before it splits that data or merges states.
 
 A share is recognised by `rank` and `world_size` (or `num_replicas`) attributes, also inside wrappers. For example,
 `find_rank(BatchSampler(DistributedSampler(data, num_replicas=2, rank=1), 8, False))` is `Rank(1, 2)`.
@@ -87,7 +87,7 @@ class FoundShare(NamedTuple):
 
 
 def find_rank(source: object, readers: Sequence[RankReader] = (), outside: Iterable[object] = ()) -> Rank | None:
-    """Return the rank whose data `source`, or a stream or sampler that it wraps, reads. The outermost one wins.
+    """Return which rank's share of the data `source` reads, going by the outermost stream or sampler that has a rank.
 
     Returns None if the data is not split among several ranks. The arguments are those of `find_shares`.
     """
@@ -122,9 +122,9 @@ def _is_source(value: object) -> bool:
 def _may_wrap_data(step: Found) -> bool:
     """Whether `step`, an object on the path from a dataset to an inner stream or sampler, may pass on that one's data.
 
-    Streams, samplers, containers and functions may. Any other object could be a trainer or a data module, which also
-    holds unrelated data such as the validation set. So it counts only if it is an item of a container, like a record in
-    a list of sources, and that container is not a function's arguments or defaults.
+    True for streams, samplers, containers and functions. Any other object could be a trainer or a data module, which
+    also holds unrelated data such as the validation set. So it gets True only if it is an item of a container, like a
+    record in a list of sources, and that container is not a function's arguments or defaults.
     """
     value = step.value
     if step.parent is None or _is_source(value) or is_container(value) or issubclass(type(value), _CALLABLES):
@@ -132,7 +132,7 @@ def _may_wrap_data(step: Found) -> bool:
     return is_container(step.parent.value) and step.parent.reference.name not in ("args", "keywords", "__defaults__")
 
 
-# Streams that must not split by rank, because something around them does.
+# Telling streams not to split by rank, because their reader (such as the Accelerate integration) splits their data.
 
 
 @contextlib.contextmanager
@@ -157,7 +157,7 @@ def reads_for_all() -> bool:
 def may_read_for_all() -> bool:
     """Whether this may be a thread that was started inside `reading_for_all`.
 
-    A new thread does not inherit context variables, so `reads_for_all` is false in it wherever it was started. This is
-    therefore a guess: true on any thread but the main one, once `reading_for_all` has been used in this process.
+    That context tells streams not to split by rank, through a context variable, which a new thread does not inherit. So
+    this is a guess: true on any thread but the main one, once `reading_for_all` has been used in this process.
     """
     return _has_read_for_all.is_set() and threading.current_thread() is not threading.main_thread()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader  # Imported now, since a script may later replace that name with our loader.
+from torch.utils.data import DataLoader  # Bound at import: a script may later patch torch to use our loader.
 from torch.utils.data._utils import collate, pin_memory, worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -44,8 +44,8 @@ def pin(batch: Any, device: str | None = None) -> Any:
 def pin_function(pin_memory: bool, pin_memory_device: str) -> Callable[[Any], Any] | None:
     """Return a function that pins a batch as torch's loader would under these arguments, or None if it would not.
 
-    torch's rules differ from one release to the next, so this asks an empty torch loader, which also gives torch's
-    warnings.
+    torch's rules differ between releases, so this builds an empty torch loader and reads what its iterator decided.
+    Doing so also issues torch's own warnings about these arguments.
     """
     if not (pin_memory or pin_memory_device):
         return None

@@ -28,9 +28,9 @@ from ..loader import StatefulDataLoader
 EPOCHS = 2
 MAX_BYTES = 1_000_000  # the most text that the demo reads, from all files together
 _MAX_BYTES_OF_A_FILE = MAX_BYTES // 10  # a limit for each file of a folder, so that several files are read
-_MAX_FILES = 20_000  # the most to open, so that a huge folder with little text does not hold the demo up
+_MAX_FILES = 20_000  # the most files to open, so that a huge folder with little text does not hold the demo up
 _WINDOW = 16  # how many bytes the model sees to predict the next one
-_MIN_BATCHES = 4  # in an epoch
+_MIN_BATCHES = 4  # the fewest batches in an epoch
 _MAX_BATCHES = 120
 _MAX_BATCH_SIZE = 64
 _BAR_WIDTH = 30

@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             blocks.append("\n".join([where, *(f"  {line.label:14}{line.text}" for line in lines)]))
     if blocks:
-        print(redact("\n\n".join(blocks)))  # The keys of a dataset's state are shown, and may be signed URLs.
+        print(redact("\n\n".join(blocks)))  # Redact, since the keys of a dataset's state may be signed URLs.
     if problems:
         raise UsageError(redact(f"{path}: {'; '.join(problems)}"))
     return 0
@@ -276,9 +276,9 @@ def _generator_parts(shared_name: str, generators: States) -> Iterator[_Part]:
 
 
 def _user_parts(role: str, snapshot: Any) -> Iterator[_Part]:
-    """List what the `state_dict()` of the dataset or sampler, of its iterator and of objects inside it returned.
+    """Yield the sizes of the saved `state_dict()` of a dataset or sampler, of its iterator and of objects inside it.
 
-    The first two are listed key by key if they are dicts, so that a large entry can be found.
+    The first two are sized key by key if they are dicts, so that a large entry can be found.
     """
     for path, state in snapshot.get("parts", {}).items() if isinstance(snapshot, Mapping) else ():
         yield _Part(f"the state_dict() of {path}", len(dumps(state)))

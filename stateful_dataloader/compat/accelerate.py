@@ -1,7 +1,7 @@
 """Warnings for a plain `accelerator.prepare(loader)`, which Transformers' `Trainer` calls too.
 
-That call replaces the loader by one of Accelerate's, so our loader's state never moves, and it splits a stream that may
-be split already. Both are silent, so they are detected here. `integrations/` has the replacements that work.
+That call does two harmful things silently. It replaces our loader by one of Accelerate's, so our `state_dict()` never
+advances. And it splits a stream between the ranks even if it is split already. `integrations/` has the replacements.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class ReplacementProbe:
 
 
 def warn_if_shared_out_again(stream: object, share: Rank) -> None:
-    """Warn if `stream`, which reads only `share`, is being read by a loader of Accelerate's that splits it again."""
+    """Warn if `stream` reads only one rank's `share`, and the Accelerate loader that is iterating splits it again."""
     if share.world_size == 1 or not _is_running():
         return
     loader = sys.modules["accelerate.state"].GradientState().active_dataloader

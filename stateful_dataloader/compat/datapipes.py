@@ -39,5 +39,5 @@ class DataPipesAdapter(StateAdapter):
 
 @functools.lru_cache(maxsize=1)
 def _cpu_group(world: object) -> Any:
-    """Return a gloo group of all ranks. `world` is only the cache's key, so that a new default group gets a new one."""
+    """Return a gloo group of all ranks. `world` is only a cache key: a new default group needs a new gloo group."""
     return dist.new_group(backend="gloo")

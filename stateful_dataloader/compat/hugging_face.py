@@ -11,7 +11,7 @@ and the stream applies that whenever an iteration starts. The adapter works arou
 | in 2.21, a typed stream is empty on its second iteration   | rewinds the stream between epochs           |
 | a loaded state is applied to every later iteration         | makes it expire after one                   |
 | after a load, the old state is shown until iteration       | shows the loaded state                      |
-| the last epoch's state is shown until the stream restarts  | prevents snapshots until the state changes  |
+| the last epoch's state is shown until the stream restarts  | has the loader ignore it until it changes   |
 | `.shuffle()` orders the shards when it is called           | saves that order                            |
 | the epoch is in memory that all the workers share          | gives each worker its own                   |
 """
@@ -29,7 +29,7 @@ from ..protocols import is_stateful
 from ..ranks import Rank, shown_rank
 from .library import REPLAYED, LibraryAdapter
 
-# Every release of `datasets` in this range is tested. `_FAULTS` lists those whose states are wrong.
+# Every release of `datasets` in this range is tested. `_FAULTS` lists the releases that resume a stream wrongly.
 OLDEST = "2.21.0"
 NEWEST = "5.2.0"
 
@@ -63,7 +63,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         # One for each stream whose `state_dict()` still gives the previous epoch's position, until it is next read.
         self._stale_states: list[_ShownState] = []
         self._orders: ShardOrders | None = None  # caches `read_shard_orders`
-        # Each stream's state as of now. If one is unchanged at `at_boundary`, that stream is assumed to be unread.
+        # Each stream's state at construction. `at_boundary` assumes that a stream still in that state was never read.
         self._initial_states = [_ShownState(stream) for stream in self._streams]
 
     @property
@@ -83,8 +83,8 @@ class HuggingFaceAdapter(LibraryAdapter):
 
     def starts_afresh(self) -> bool:
         target = self._target
-        # The library's own stream carries nothing from one epoch to the next. A subclass that overrides `state_dict`
-        # may do so, and is therefore excluded.
+        # A Hugging Face stream carries no state from one epoch to the next. A user's subclass that overrides
+        # `state_dict` might, so it gets False.
         return _is_stream(target) and type(target).state_dict.__module__.startswith("datasets.")
 
     def state_is_stale(self) -> bool:
@@ -178,7 +178,10 @@ class HuggingFaceAdapter(LibraryAdapter):
     # Events:
 
     def in_worker(self) -> None:
-        """Give each stream a private epoch number. `datasets` shares it, so restoring one worker's would change all."""
+        """Give this worker's streams their own epoch numbers.
+
+        `datasets` keeps the epoch in shared memory, so restoring it in one worker would change it in all.
+        """
         self._worker_epochs = [_WorkerEpoch(stream) for stream in self._streams]
 
     def at_boundary(self) -> None:
@@ -200,7 +203,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         self._stale_states = []
         for stream in self._streams:
             loaded = stream._starting_state_dict
-            if type(loaded) is dict and loaded:  # Check the type first: a truth test would use up a `_OneShotState`.
+            if type(loaded) is dict and loaded:  # Check the type first, since a `_OneShotState` is truthy only once.
                 stream._state_dict = loaded
                 stream._starting_state_dict = _OneShotState(loaded)
                 stream._iter_pytorch = _WorkerStart(stream)
@@ -271,7 +274,7 @@ class _WorkerStart:
 
 
 class _ShownState:
-    """A record of a stream's `state_dict()` at one moment, for telling later whether the stream has moved."""
+    """A record of a stream's `state_dict()` at one moment, for telling later whether it has been iterated since."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
@@ -318,7 +321,7 @@ def _steps_of(step: Any) -> Iterator[Any]:
 
 
 def _rewind_typed_steps(stream: Any) -> None:
-    """Reset the stream's stages that apply `features`. In datasets 2.21 their position outlasts an iteration."""
+    """Reset the stages that apply `features`. In datasets 2.21 they keep their position, so a second epoch is empty."""
     for step in _steps_of(stream._ex_iterable):
         if type(step).__name__ == "TypedExamplesIterable":
             step._state_dict = None
@@ -337,7 +340,7 @@ def _mixes_tables_and_rows(step: Any) -> bool:
 def _shard_fingerprints(shards: list[Any]) -> tuple[int, ...]:
     """Return a fingerprint for each item, which is a shard or one source of a concatenation.
 
-    A source is known by the shards inside it, in whatever order they are.
+    A source's fingerprint is made from the shards inside it, and does not depend on their order.
     """
 
     def inside(step: Any) -> list[int]:
@@ -405,7 +408,7 @@ _FAULTS = (
 def _fault_of_release(version: str, steps: Sequence[Any]) -> str | None:
     """Return why the state of a stream with these `steps` cannot be trusted in this release, or None if it can.
 
-    Even a patch release can break these states, so no untested release is trusted.
+    `steps` are its stages, such as a `.map()`. Even a patch release can break states, so no untested one is trusted.
     """
     release = version_numbers(version)
     if not version_numbers(OLDEST) <= release <= version_numbers(NEWEST):

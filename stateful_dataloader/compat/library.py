@@ -38,8 +38,8 @@ class LibraryAdapter(StateAdapter):
     def read_epochs(self) -> dict[str, int]:
         if not self._objects:
             return {}
-        # If the outer dataset has an epoch, the loader saves that. The dataset is then trusted to pass it on to the
-        # objects inside it that have `set_epoch`, so their counters are left out.
+        # If the user's dataset has `set_epoch` and an epoch attribute, the loader saves that epoch. We assume that the
+        # dataset forwards `set_epoch` to inner objects that have the method, so their counters are left out here.
         target_has_epoch = read_epoch(self._target) is not None
         epochs = {}
         for path, part in self._objects.items():

@@ -82,7 +82,7 @@ class Collectives:
         self._device = collective_device(group, backends)
         if "cpu:gloo" in backends and group not in _private_groups:
             _private_groups[group] = torch_private.new_gloo_group_like(group)
-        # A group without gloo is used as it is. `async_save` refuses such a group, so it cannot interleave with us.
+        # Without a gloo backend, use the user's group itself. That is safe, since `async_save` refuses such a group.
         self._group = _private_groups.get(group, group)
 
     def reduce(self, numbers: list[int], operation: Any = dist.ReduceOp.SUM) -> list[int]:

@@ -47,9 +47,9 @@ def in_step(batches: Iterable[T], group: Group = None, *, drop_rest: bool = Fals
 
 
 class InStep(Iterator[T | None]):
-    """The iterator that `in_step` returns. It keeps its arguments so that Lightning's adapter can redo the call.
+    """The iterator that `in_step` returns. It lasts for one epoch.
 
-    An iterator lasts for one epoch only, and Lightning iterates the same object in every epoch.
+    Lightning iterates the same object in every epoch, so `ExactResume` builds a new iterator from these attributes.
     """
 
     def __init__(self, batches: Iterable[T], group: Group, drop_rest: bool) -> None:
@@ -76,7 +76,7 @@ def one_epoch(
     """Yield this rank's batches, and then None at each step until every rank has run out.
 
     With `drop_rest`, stop as soon as one rank runs out. On a rank that has batches left over, `before_dropping` is then
-    called before they are read and dropped, so that Lightning's adapter can save the loader as of the last step.
+    called before they are read and dropped, so that `ExactResume` can save the loader as of the last step.
     """
     world_size = data_parallel_rank(group).world_size
     if world_size == 1:

@@ -1,7 +1,7 @@
 """Merges the states of all ranks into one, which every rank can load.
 
-A merged state is the ranks' checkpoints in rank order, after a check that they come from one epoch of one job. No data
-is shared out here: `checkpoint.resharding` does that at the load, when the new world size is known.
+A merged state is the ranks' checkpoints in rank order, after a check that they come from one epoch of one job. The
+remaining data is divided among the ranks only at the load, by `checkpoint.resharding`, when the world size is known.
 
 Say rank 0 has finished epoch 3, and rank 1 is at batch 40 of it. From its own state, rank 0 would resume in epoch 4. In
 the merged state it stays in epoch 3 with no batch left, so both ranks begin epoch 4 together.
@@ -106,8 +106,8 @@ class DistributedState:
         state = wrapped[0]
         here = data_parallel_rank(self._group)
         if here != process_rank() and not _knows_its_rank(self._loader):
-            # The checkpoints are numbered by rank in the subgroup, but this loader would pick one by its global rank.
-            # So pick it here, and label it with the global rank.
+            # The merged state lists one checkpoint for each rank of the subgroup, but the loader would pick its own by
+            # the global rank. So pick it here by the subgroup rank, and relabel it with the global rank.
             saved = decode(state)
             if len(saved.checkpoints) != here.world_size:
                 raise StateError(
@@ -206,14 +206,14 @@ def _merge_checkpoints(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
         ranks = [_kept_in_epoch(checkpoint, running) for checkpoint in ranks]
     _check_alike([_epoch_facts(checkpoint) for checkpoint in ranks], _SAME_STEP_REMEDY)
     if len(ranks) > 1 and any(each.early_exit for each in ranks) and not _end_together(ranks, has_one_finished):
-        # The training loops were left early, as with `break`. A rank with no batch left would then resume in the next
-        # epoch, ahead of the others. `waits_for_ranks` keeps it in this one, where they may still have batches.
+        # The training loops were left early, as with `break`, and some ranks may have batches left while others have
+        # none. A rank with none would resume in the next epoch, ahead of the rest. `waits_for_ranks` prevents that.
         ranks = [
             each._replace(early_exit=each.early_exit and each.early_exit._replace(waits_for_ranks=True))
             for each in ranks
         ]
     if _differ_only_in_rank(ranks):
-        ranks = ranks[:1]  # One checkpoint stands for all, so the state does not grow with the world size.
+        ranks = ranks[:1]  # Save only rank 0's checkpoint, so that the state does not grow with the world size.
     return encode(Saved(tuple(ranks), merged=True))
 
 
@@ -230,7 +230,7 @@ def _check_one_for_each_rank(checkpoints: Sequence[Checkpoint]) -> None:
             f"there is more than one state for the ranks {reprlib.repr(repeated)} of {sizes[0]}. "
             "Pass one for each data-parallel rank"
         )
-    # The message lists at most six ranks and "...", so it is enough to find seven. The saved world size may be huge.
+    # A saved world size may be huge, so look for only seven missing ranks: `reprlib` shows six of them and "...".
     missing = [rank for rank in range(min(sizes[0], len(counts) + 7)) if rank not in counts]
     if missing:
         raise StateError(
@@ -260,7 +260,7 @@ def _data_facts(checkpoint: Checkpoint) -> dict[str, object]:
     if signature.partitions:
         facts["seed"] = signature.seed
     elif not signature.distributed:
-        return facts  # Such data cannot be resharded: each rank gets its own state back, so the data may differ.
+        return facts  # Data that is not split by rank may differ between ranks: each gets its own state back.
     return facts | {
         "dataset length": signature.length if signature.kind == "map-style" else None,
         "order": signature.order,
@@ -275,8 +275,8 @@ def _data_facts(checkpoint: Checkpoint) -> dict[str, object]:
 def _epoch_facts(checkpoint: Checkpoint) -> dict[str, object]:
     """Return the facts about the current epoch that all ranks must agree on. The batch count is not one of them.
 
-    "Last resharding" tells whether the ranks divided the same remainder of the epoch among them, as they have if all
-    began it together or all resumed from one state.
+    The keys are the names that an error message uses. "Last resharding" identifies the part of the epoch that was last
+    divided among the ranks. It is equal on all ranks if they began the epoch together, or resumed from one state.
     """
     state = checkpoint.state
     facts: dict[str, object] = {"epoch": checkpoint.epoch}
@@ -300,10 +300,10 @@ def _epoch_facts(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def _kept_in_epoch(checkpoint: Checkpoint, running: Checkpoint) -> Checkpoint:
-    """Return `checkpoint`, moved back into the epoch that the rank of `running` is still in, if it has finished that.
+    """If `checkpoint` has finished the epoch that `running` (another rank's) is still in, move it back into that epoch.
 
-    It then resumes in that epoch with no batch left. Otherwise its rank would resume one epoch ahead of the others, and
-    their collectives would not match.
+    The result resumes there with no batch left. Without this, its rank would resume one epoch ahead of the others, and
+    their collectives would not match. Any other `checkpoint` is returned as it is.
     """
     state = checkpoint.state
     signature = checkpoint.signature
@@ -337,7 +337,8 @@ def _end_together(ranks: Sequence[Checkpoint], has_one_finished: bool) -> bool:
     length = signature.order_length or max((sampler.length for sampler in samplers), default=0)
     if len(samplers) < len(ranks) or not length or any(each.early_exit is None for each in ranks):
         return False
-    # Without padding, the ranks' shares differ in size, so the only proof is that no rank has a sample left.
+    # Without padding, the ranks' shares differ in size and equal batch counts prove nothing. So every rank must be out
+    # of samples.
     if signature.unpadded:
         return not RankSlice(remaining_after(samplers, length), length).total
     return not has_one_finished and len({(each.state.batches, each.signature.order_length) for each in ranks}) == 1
@@ -352,5 +353,5 @@ def _differ_only_in_rank(ranks: Sequence[Checkpoint]) -> bool:
     first = ranks[0].without_check_batches()
     workers = [worker for rank in ranks for worker in rank.state.workers]
     if not first.signature.distributed or any(worker.tasks or worker.first_uses for worker in workers):
-        return False  # `tasks` and `first_uses` hold the user's indices, such as arrays, on which `==` may fail.
+        return False  # `tasks` and `first_uses` hold the user's indices, maybe arrays, so `==` below could raise.
     return all(rank.without_check_batches().on(Rank(0, len(ranks))) == first for rank in ranks)

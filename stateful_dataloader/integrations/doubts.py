@@ -15,7 +15,8 @@ from ..streams.ranked import RankedDataset
 def warn_if_maybe_sharded(loader: StatefulDataLoader[Any]) -> None:
     """Warn if the loader's stream or sampler has no rank, but holds an object that reads only one rank's share.
 
-    That object may be where the data comes from, or may be unrelated, so this cannot be an error.
+    The caller is about to split the data between the ranks. If the data comes from that object, it is split twice and
+    most is lost. But the object may be unrelated, such as a validation set, so this only warns.
     """
     for share, found, _ in doubtful_shares(loader._loader_settings()):
         is_another_loaders = any(isinstance(step.value, DataLoader) for step in found.ancestors())

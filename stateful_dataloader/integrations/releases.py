@@ -33,7 +33,8 @@ class Releases(NamedTuple):
     def check(self, adapter: str, names: Iterable[str]) -> None:
         """Raise if the installed release is older than `oldest`, or lacks any of the `names` that `adapter` uses.
 
-        Each name has the form `package.module:Class.method`. A release after `newest` passes if it has them all.
+        `adapter` names the integration in the message. Each of `names` has the form `package.module:Class.method`.
+        A release after `newest` is accepted if it has them all.
         """
         found = f"{adapter} supports {self.package} {self.oldest} to {self.newest}, and found {self.version}"
         remedy = f"Run: pip install '{self.package}>={self.oldest},<={self.newest}'"

@@ -64,7 +64,7 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
 
 
 def _children(value: Any) -> list[tuple[str, Any]]:
-    """Return the values inside `value`, each with its step in a path, such as "['label']". A leaf has none."""
+    """Return the values inside `value`, each with the text that accesses it, such as "['label']". [] for a leaf."""
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", part) for key, part in value.items()]
     if isinstance(value, tuple) and hasattr(value, "_fields"):

@@ -69,7 +69,7 @@ def _wrong_position(divergence: Divergence) -> str | None:
 
 
 def _wrong_content(divergence: Divergence) -> str | None:
-    """Explain a resumed epoch with only some fields wrong, with its samples reordered, or after a correct epoch."""
+    """Explain a difference in only some fields, only in the samples' order, or only in an epoch after the saved one."""
     epoch = set(_samples(divergence.before + divergence.expected))
     found = set(_samples(divergence.found))
     pairs = list(zip(divergence.expected, divergence.found, strict=False))

@@ -147,7 +147,7 @@ class _Check:
         self._is_repeatable = True  # whether two unbroken runs gave the same batches
 
     def run(self, cuts_per_epoch: int) -> ResumeReport:
-        # A first run shows how long the epochs are, so that the cuts can be spread over them.
+        # A first run shows how long the epochs are, so that the points to save at (the cuts) can be spread over them.
         trial = self._iterate(self._build(seed=0), _START, ())
         if not trial.batches:
             raise SetupError("the loader gave no batch, so there is nothing to check")
@@ -188,7 +188,7 @@ class _Check:
         return loader
 
     def _iterate(self, loader: Loader, start: Cut, save_at: Collection[Cut]) -> _Run:
-        """Run the epochs of `loader`, which stands at `start`. Record each batch, and the states at `save_at`."""
+        """Run `loader` from `start`, its present position. Record each batch, and a state at each of `save_at`."""
         run = _Run([], {}, set())
 
         def reach(cut: Cut) -> None:
@@ -216,7 +216,7 @@ class _Check:
     def _resume(self, cut: Cut, state: bytes, where: str, save_at: Collection[Cut]) -> _Run:
         """Resume a new loader from the `state` saved at `cut`, and raise `ResumeMismatch` if any batch differs.
 
-        `where` describes the cut in that error.
+        `where` describes the point of the save, for that error's message.
         """
         # Seed the global generators differently from the unbroken run, since a restarted script need not seed them.
         # The exception is a state from before the first batch, where the order still depends on the script's seed, 0.
@@ -254,10 +254,10 @@ def _choose_cuts(run: _Run, per_epoch: int) -> set[Cut]:
 
 
 def _without_check_batches(state: Any) -> Any:
-    """Return `state` without the fingerprints of delivered batches that a resume makes again to check itself.
+    """Return `state` without its checksums of delivered batches, which a resume verifies by making the batches again.
 
-    With them, the loader would notice a stream's incomplete state and recover by a replay, which would hide the very
-    flaw that `check_resume` looks for.
+    With those checksums, the loader would notice a stream's incomplete state and recover by reading the epoch again.
+    That would hide the very flaw that `check_resume` looks for.
     """
     # A subclass of the loader may add keys to the state, or nest it in a dict of its own.
     if is_state(state):

@@ -1,7 +1,7 @@
 """Turns a state that torchdata saved into one of our checkpoints, or raises with the reason why it cannot.
 
 torchdata saves less than we do: no epoch, no generators and nothing that identifies the data. Those are taken from the
-loader as it stands. Converting changes nothing, in the state or in the loader.
+loader that is loading the state. Converting changes nothing, in the state or in the loader.
 
 A torchdata state is a snapshot, and a count of the batches delivered since. For example, with
 `snapshot_every_n_steps=4`, a state from after batch 6 has the snapshot from after batch 4, and a count of 2. For a
@@ -203,14 +203,14 @@ def _tasks_since_snapshot(
 
 
 def _gives_saved_order(batching: Batching, state: SamplerState) -> bool:
-    """Whether the saved run's order can be computed from `state` alone, without the epoch or a new random draw."""
+    """Whether the saved run's order of indices follows from `state` alone, without the epoch or a new random draw."""
     if batching.seekable is None or has_epoch(batching.sampler):
         return False
     return state.generator is not None or not batching.seekable.draws
 
 
 def _map_style_worker(old: TorchdataState, worker: WorkerSnapshot, tasks: list[Any]) -> WorkerState:
-    """Return the state of a worker that restores its dataset's snapshot, and then loads `tasks` again."""
+    """Return the state of a worker that restores its dataset's snapshot, and reloads the batches listed in `tasks`."""
     state = _worker_in_mid_epoch(worker.parts, old.steps_of_each_worker, len(tasks), tasks or None)
     if not old.finished:
         return state
@@ -224,7 +224,7 @@ def _map_style_worker(old: TorchdataState, worker: WorkerSnapshot, tasks: list[A
 
 
 class _ConvertedSampler(NamedTuple):
-    """Our state for the sampler, and where in the epoch that state is."""
+    """The sampler's state in our format, and the point of the epoch that it describes."""
 
     state: SamplerState | None  # None if the epoch is over and there is nothing to restore
     batches: int = 0  # the batches delivered before the position that `state` describes
@@ -280,7 +280,8 @@ def _sampler_parts(batching: Batching, old: TorchdataState, has_batch_size: bool
 
 
 def _samples_before_snapshot(old: TorchdataState, batching: Batching) -> int:
-    # Before an epoch's first batch, and straight after a load, torchdata 0.10's own count of samples is out of date.
+    # Prefer the batch sampler's own count of samples. In torchdata 0.10 that count is out of date before an epoch's
+    # first batch and straight after a load, so in those cases multiply the batch count by the batch size.
     if old.batch_sampler and old.batch_sampler.samples and old.pulled:
         return old.batch_sampler.samples
     return old.pulled * batching.size
@@ -289,7 +290,7 @@ def _samples_before_snapshot(old: TorchdataState, batching: Batching) -> int:
 def _batches_before_snapshot(old: TorchdataState, batching: Batching, samples: int) -> int:
     """Return how many of this loader's batches the epoch's first `samples` samples make up.
 
-    Raise if they end in the middle of a batch, as they may if the batch size has changed. A short last batch is fine.
+    Raise if those samples end in mid-batch, as they may if the batch size has changed. A short last batch is fine.
     """
     batches, rest = divmod(samples, batching.size)
     if rest and batches + 1 != old.pulled and not old.finished:
@@ -364,7 +365,8 @@ def _check_can_shuffle(sampler: object, length: int) -> None:
 def _generators_after_shuffle(old: TorchdataState, settings: Settings, rng: MainRng) -> States:
     """Return the states for the generators that the user gave the loader and its sampler.
 
-    The sampler's generator is set to just after the saved shuffle was drawn, or the next epoch could repeat that order.
+    torchdata saves the sampler's generator as it was before the epoch's shuffle. The result has it as it was after that
+    shuffle, or else the next epoch could repeat the same order.
     """
     given = rng.given.objects | ({rng.given.global_name: torch.default_generator} if rng.given.global_name else {})
     generators = rng.given.read()
@@ -386,7 +388,8 @@ def _generators_after_shuffle(old: TorchdataState, settings: Settings, rng: Main
 def _worker_in_mid_epoch(parts: Parts, steps: int, steps_to_replay: int = 0, tasks: Any = None) -> WorkerState:
     """Return the state of a worker whose snapshot was taken after `steps` batches.
 
-    torchdata saves no checksums of batches, so a resume cannot check those that it makes again after the snapshot.
+    A resume loads the snapshot, and makes the next `steps_to_replay` batches again (from the indices in `tasks`, if
+    map-style). It cannot verify them, since torchdata saves no checksums of batches.
     """
     return WorkerState(
         started=True,
@@ -401,7 +404,7 @@ def _worker_in_mid_epoch(parts: Parts, steps: int, steps_to_replay: int = 0, tas
 
 
 def _worker_at_end(parts: Parts) -> WorkerState:
-    """Return the state of a worker whose snapshot was taken once it was exhausted.
+    """Return the state of a worker whose snapshot was taken after its stream or sampler was exhausted.
 
     The iterator's state is kept as `previous_epoch_tail`, which a resume loads first. The iterator has no items left,
     but its `load_state_dict` may restore something in the dataset or sampler that the next epoch uses.

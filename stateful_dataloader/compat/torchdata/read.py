@@ -44,7 +44,7 @@ class TorchdataState(NamedTuple):
     since_snapshot: int  # batches delivered after the snapshot
     pulled: int  # batches taken from the sampler before the snapshot
     sampler: Parts  # the states of the outermost sampler, which is the batch sampler if there is one
-    batch_sampler: BatchSamplerState | None  # `sampler` taken apart, if it is torchdata's `BatchSampler`
+    batch_sampler: BatchSamplerState | None  # parsed from `sampler` if that is torchdata's `BatchSampler`, or None
     turn: int  # the worker that delivers the first batch after the snapshot
     base_seed: int
     shared_seed: int | None  # the seed that all ranks give a DataPipe
@@ -120,7 +120,7 @@ def _batch_sampler_state(sampler: Parts) -> BatchSamplerState | None:
 
 
 def _parts(of_object: Any, of_iterator: Any) -> Parts:
-    """Return copies of the two states, with their tensors on the CPU even if `map_location` has moved them."""
+    """Copy the states of a dataset or sampler and of its iterator, moving tensors to the CPU and leaving out a None."""
     parts = {"object": of_object, "iterator": of_iterator}
     return {name: values.unpack(values.pack(part)) for name, part in parts.items() if part is not None}
 

@@ -95,10 +95,10 @@ class Position(NamedTuple):
     batches: int = 0  # how many batches the loop has received in this epoch
     in_epoch: bool = False  # whether the loop over `epoch` has begun and not ended; still true on its last batch
     ahead: bool = False  # whether the next batch has been read already, which shows that the epoch has one
-    # The loader's state at this position, or None if it has not been taken because `loader.state_dict` can still give
-    # it.
+    # The loader's state at this position. Usually None: it is taken only for a save, or before the loader moves so far
+    # that `loader.state_dict(after_batch=after_batch)` could not return it.
     state: dict[str, Any] | None = None
-    after_batch: int | None = None  # the argument for which `loader.state_dict` gives this position's state
+    after_batch: int | None = None  # passed to `loader.state_dict`; None if the loader has not read past this position
 
 
 class PreparedLoader:
@@ -129,8 +129,8 @@ class PreparedLoader:
         self._share = share_of(accelerator, loader)
         self._reads_data = accelerator.is_main_process or not self._share.dispatched
         self._position = Position()
-        # The position at the start of `Trainer`'s current optimizer step. While set, it is saved instead of
-        # `_position`.
+        # Under `StatefulTrainer`, the position at the start of the current optimizer step. While this is set,
+        # checkpoints hold it instead of `_position`, so that a resume repeats the unfinished step.
         self._pinned: Position | None = None
         self._resuming = False  # true from a load until the next iteration starts
         self._length_override: int | None = None
@@ -216,8 +216,8 @@ class PreparedLoader:
             iterator = self._iterate_loader()
         first = self._next_round(iterator)
         if self._pinned is not None and first is not None:
-            # A checkpoint inside this optimizer step must resume at batch 0 of the epoch that has now started. The
-            # state taken above would not do, since it lacks the random draws made in starting the epoch.
+            # `_pinned` is what a checkpoint holds during `Trainer`'s current optimizer step. Move it to batch 0 of the
+            # epoch that has just started: the state taken above lacks the random draws made in starting the epoch.
             self._pinned = Position(self.epoch, in_epoch=True, ahead=True, after_batch=0)
         return iterator, first
 
@@ -240,7 +240,10 @@ class PreparedLoader:
         return reading_for_all() if self._share.yields_rounds else contextlib.nullcontext()
 
     def _next_round(self, iterator: Iterator[Any]) -> Round | None:
-        """Return the next step's batches, or None at the epoch's end. A collective if process 0 sends them out."""
+        """Return the next step's batches, or None at the epoch's end.
+
+        If process 0 reads for all, it broadcasts the batches here, so every process must call this together.
+        """
         found: Round | None
         try:
             with self._reading():
@@ -254,7 +257,7 @@ class PreparedLoader:
         return found
 
     def _with_state(self, position: Position) -> Position:
-        """Return `position` with the loader's state filled in. A process that reads no data has no state."""
+        """Return `position` with the loader's state filled in, unless this process is sent its batches by process 0."""
         if position.state is not None or not self._reads_data:
             return position
         return position._replace(state=self.loader.state_dict(after_batch=position.after_batch))
@@ -264,7 +267,8 @@ class PreparedLoader:
     def _pin(self) -> None:
         """Until `_unpin`, make checkpoints hold the present position, however many batches are taken meanwhile.
 
-        `Trainer` takes all the batches of an optimizer step before it trains on the first.
+        Transformers' `Trainer` takes all the batches of an optimizer step before it trains on the first. A checkpoint
+        from inside that step must not count them as done.
         """
         self._pinned = self._position
 
@@ -292,8 +296,8 @@ class PreparedLoader:
         if (position.state is not None) != self._reads_data:
             raise StateError(f"{_file_of(stem, own)} was saved with another dispatch_batches; set it as it was")
         self.loader.load_state_dict(position.state or {})
-        # If `position.ahead`, `_start` will read one batch ahead and so move the loader past the loaded state. Keep
-        # that state for the next save. Otherwise `loader.state_dict()` can still return it.
+        # If the epoch has another batch (`ahead`), the next iteration reads ahead and moves the loader past the loaded
+        # state, so keep that state for a save. If not, the loader stays put and `loader.state_dict()` can return it.
         self._position = position if position.ahead else position._replace(state=None)
         self._resuming = True
 

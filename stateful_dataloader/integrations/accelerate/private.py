@@ -32,8 +32,8 @@ def check_release(adapter: str) -> None:
 def active_loader(accelerator: Accelerator, loader: object) -> Iterator[None]:
     """Register `loader` with Accelerate as the one that is being iterated.
 
-    Accelerate syncs the gradients when `loader.end_of_dataloader` is true, and `gather_for_metrics` then cuts the step
-    to `loader.remainder` samples.
+    Accelerate reads two of its attributes. While `end_of_dataloader` is true, it syncs the gradients, and
+    `gather_for_metrics` keeps only the first `remainder` samples, which drops the padding.
     """
     accelerator.gradient_state._add_dataloader(loader)
     try:

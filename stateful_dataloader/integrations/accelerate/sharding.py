@@ -37,8 +37,8 @@ class Share(NamedTuple):
     loader: StatefulDataLoader[Any]
     yields_rounds: bool = False  # whether the loader yields a `Round` for each step, and not this process's batch
     dispatched: bool = False  # whether only the main process reads, and broadcasts each step's batches
-    # The samples in the epoch's last step, over all processes and without those repeated as padding. 0 if none is
-    # padding.
+    # How many real samples the epoch's last step has over all processes, before it is padded by repeating some.
+    # 0 if that step needs no padding, and `_UNKNOWN` if this cannot be worked out.
     remainder: int = 0
     generator: torch.Generator | None = None  # the sampler's, to be synced between the processes before each epoch
 
@@ -135,7 +135,8 @@ def _warn_of_unlike_streams(loader: StatefulDataLoader[Any]) -> None:
 def _share_indices(accelerator: Accelerator, loader: StatefulDataLoader[Any]) -> Share:
     """Split a map-style loader's batches between the processes, as `accelerator.prepare` does."""
     processes = accelerator.num_processes
-    # A copy, since its `sampler` may be replaced below. With `batch_size=None`, `sampler=` may be a batch sampler.
+    # Copy the batch sampler, since its inner `sampler` may be replaced below. With `batch_size=None`, the user may have
+    # passed the batch sampler as `sampler=`.
     batches: Any = copy.copy(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
     sampler = getattr(batches, "sampler", None)
     reseeds = accelerator.use_seedable_sampler and isinstance(sampler, RandomSampler)

@@ -82,12 +82,12 @@ class ExactResume(private.Callback):
         self._loaders: list[StatefulDataLoader[Any]] = []
         self._step: Step | None = None  # None until this epoch's first fetch
         self._bookmark: Bookmark | None = None  # the latest point that this rank can resume from
-        self._loaded: list[Bookmark] = []  # each rank's bookmark, from the load until training starts
-        self._resumed: Bookmark | None = None  # a loaded bookmark from mid-epoch, until the next fetch
+        self._loaded: list[Bookmark] = []  # each rank's saved point to resume from, until training starts
+        self._resumed: Bookmark | None = None  # after a resume in mid-epoch, the loaded point; None after a fetch
         self._training_generators: States = {}  # the global generators at the end of the last training batch
-        self._must_check_step = False  # whether `after_first_step` is still due in this epoch
-        self._fit_overrides = Overrides()  # undone when `fit` ends
-        self._step_overrides = Overrides()  # undone when the step ends
+        self._must_check_step = False  # whether to call `after_first_step` (for `in_step`) after the next batch
+        self._fit_overrides = Overrides()  # methods of Lightning's that we replace until `fit` ends
+        self._step_overrides = Overrides()  # methods of the module that we replace for one step without a batch
 
     # Lightning's hooks:
 
@@ -265,18 +265,18 @@ class ExactResume(private.Callback):
         """Bring the loaders and the loop to `bookmark`. Return the bookmark to save until training moves on."""
         counts = bookmark.counts
         loop.set_loaders_epoch(counts.loaders_epoch)
-        # Restore the global generators now, although that is done again below or at the first fetch. If they changed
-        # only after `discard_batch()`, the loader could mistake that for the training script calling `manual_seed`.
+        # The global generators are restored again below or at the first fetch. Restore them before any batch is read
+        # too: if they first changed after `discard_batch()`, the loader could take that for a `manual_seed` call.
         _GENERATORS.write(bookmark.generators)
         try:
             self._load_states(bookmark.states)
-            if world_size_changed:  # Keep this rank's own states, in place of the merged ones.
+            if world_size_changed:  # The loaded states hold all old ranks. Later saves need only this rank's share.
                 bookmark = bookmark._replace(states=[loader.state_dict() for loader in self._loaders])
             if bookmark.discard:
                 loop.discard_batch()
         except StateError as error:
-            # Ignore the error between two epochs if Lightning is about to call `train_dataloader()` again, since the
-            # loaders that it will replace may rightly be for other data than the checkpoint's.
+            # Raise, unless this is between two epochs and Lightning is about to call `train_dataloader()` again. The
+            # present loaders are then thrown away, and may rightly be for other data than the checkpoint's.
             if counts.batches or not loop.will_reload or len(bookmark.states) != len(self._loaders):
                 raise StateError(f"{error}. {_NEW_DATA}") from error
         if counts.batches:
@@ -349,8 +349,8 @@ class Bookmark(NamedTuple):
 def _place_of(loader: StatefulDataLoader[Any], loop: FitLoop, step: Step) -> Place:
     """Return the point that `loader` should resume from, once the model has learnt from `step`.
 
-    That is one fetch before the present if Lightning has read ahead, or is leaving the epoch before the loader has
-    reached its end. In both cases a resume makes that fetch again.
+    Usually that is the loader's present position. It is one batch earlier if Lightning has read ahead, or is leaving
+    the epoch before the loader has raised `StopIteration`. In those two cases a resume fetches that batch again.
     """
     if loop.is_exhausted:
         return Place(loader, None)

@@ -50,7 +50,7 @@ def prepare_loader(loader: Any, share_out: Callable[[Any], Any], before_dropping
 def _would_be_shared_twice(loader: object) -> bool:
     """Whether the loader reads one rank's share, which Lightning would split again by wrapping its sampler.
 
-    A `DistributedSampler` inside a batch sampler is safe, because Lightning replaces it and does not wrap it.
+    False for a `DistributedSampler` inside a batch sampler, because Lightning replaces that one instead of wrapping it.
     """
     if not isinstance(loader, StatefulDataLoader):
         return False
@@ -148,8 +148,8 @@ def sit_out(module: LightningModule, overrides: Overrides) -> None:
         return torch.stack([weight.reshape(-1)[:0].sum().real.float() for weight in weights]).sum()
 
     def stand_in() -> Any:
-        # This rank has no batch, so raise if the trainer's set-up cannot do without one. That is normally checked
-        # earlier, but not if the user has an `on_before_batch_transfer`, which might have supplied a batch instead.
+        # Raise if this rank cannot do without its `training_step`. `after_first_step` normally checks that on all
+        # ranks, but not if the user has an `on_before_batch_transfer`, which might have replaced the None by a batch.
         _check_can_sit_out(module.trainer, module)
         overrides.replace(module, "training_step", zero_loss)
         return _NO_BATCH
@@ -160,8 +160,8 @@ def sit_out(module: LightningModule, overrides: Overrides) -> None:
 def after_first_step(trainer: Trainer, module: LightningModule) -> None:
     """Prepare for a rank running out of batches. Every rank must call this after an epoch's or a resume's first step.
 
-    Only after a step is it known which metrics `training_step` logs. As a rule no rank has run out by then, so an
-    unsupported setup raises on all ranks together. If the check came later, one rank would raise and the others hang.
+    A rank without a batch skips `training_step`, so this raises if that has collectives, such as synced metrics. Those
+    are known only after a step. Raising when a rank runs out would be too late: the other ranks would hang.
     """
     if not any(_defines_hook(owner) for owner in (module, getattr(trainer, "datamodule", None))):
         _check_can_sit_out(trainer, module)
@@ -187,7 +187,7 @@ def _join_epoch_metrics(trainer: Trainer, module: LightningModule) -> None:
 def _check_can_sit_out(trainer: Trainer, module: LightningModule) -> None:
     """Raise unless a rank that has run out of batches can replace its `training_step` by a zero loss.
 
-    That rank would join DDP's reduction of gradients but no other collective, so any other one in a step would hang.
+    Such a rank joins DDP's reduction of gradients and nothing else, so any other collective in a step would hang.
     """
     synced = [logged["name"] for logged in logged_by_step(trainer) if logged["on_step"] and logged["sync_dist"]]
     obstacles = [f"logs {name!r} with sync_dist=True" for name in synced]

@@ -108,7 +108,7 @@ class Overrides:
     def fill_missing_batch(self, module: LightningModule, stand_in: Callable[[], Any]) -> None:
         """Replace a batch that is still None after `on_before_batch_transfer` by `stand_in()`.
 
-        Lightning would otherwise skip the training step for that batch.
+        Lightning skips the training step for a batch of None, which would leave other ranks waiting for gradients.
         """
         original = module._apply_batch_transfer_handler
 
@@ -177,7 +177,7 @@ class FitLoop:
 
     @property
     def is_exhausted(self) -> bool:
-        """Whether the loader has raised `StopIteration`. One with a length never does, as Lightning stops by count."""
+        """Whether the loader has raised `StopIteration`. Lightning never reads a loader with a length that far."""
         return self.reads_ahead and self._fetcher.done
 
     @property
@@ -222,7 +222,7 @@ class FitLoop:
         return counts._replace(epoch=counts.epoch + 1, batches=0, logger_step=counts.logger_step - self._declined)
 
     def set_loaders_epoch(self, epoch: int) -> None:
-        """Restore the epoch in which the loaders were built, so that they are reloaded on the same schedule."""
+        """Restore the epoch in which the loaders were built, from which `reload_dataloaders_every_n_epochs` counts."""
         self._fit._last_train_dl_reload_epoch = epoch
 
     def end_restart(self, counts: Counts) -> None:
@@ -247,7 +247,7 @@ class FitLoop:
         """Set the batches that are done in this epoch, and start iterating the loaders from their loaded states."""
         progress = self._epoch.batch_progress.current
         progress.ready = progress.started = progress.processed = batches
-        # One short from Lightning 2.5 on, which itself adds 1 to `completed` when it resumes in mid-epoch.
+        # From 2.5, Lightning adds 1 to `completed` when it resumes in mid-epoch, so subtract 1 on those releases.
         progress.completed = batches - _has_restart_stages(self._fit)
         iter(self._fetcher)
 
@@ -260,8 +260,8 @@ def _has_restart_stages(fit_loop: object) -> bool:
 def rewrite_progress(trainer: Trainer, checkpoint: dict[str, Any], counts: Counts) -> None:
     """Set the counters in `checkpoint` to `counts`, in place, before Lightning reads them.
 
-    It then looks as if it was saved before an epoch, or at the end of a batch in mid-epoch. Lightning miscounts after
-    a restart from anywhere else, such as an epoch's last batch.
+    The checkpoint then looks as if it was saved before an epoch, or at the end of a batch in mid-epoch. Lightning
+    miscounts after a restart from anywhere else, such as an epoch's last batch.
     """
     loop = checkpoint["loops"]["fit_loop"]
     mid_epoch = int(counts.batches > 0)
@@ -285,7 +285,7 @@ def rewrite_progress(trainer: Trainer, checkpoint: dict[str, Any], counts: Count
     validated = validation["total"]["completed"]
     validation["total"] = tracker(validated, validated, validated)
     validation["current"] = tracker(0, 0, 0)
-    # Lightning saves the loaders' states too, but only rank 0's, and perhaps a batch ahead of the training.
+    # Drop the loaders' states that Lightning itself saved: they are only rank 0's, and may be a batch too far on.
     loop["state_dict"].pop("combined_loader", None)
 
 

@@ -2,8 +2,8 @@
 
 | from | `Trainer`'s loop                                                                  |
 |------|-----------------------------------------------------------------------------------|
-| 4.46 | steps every so many batches, counted across epochs; cannot load its own RNG file  |
-| 4.47 | counts within the epoch, and also steps on the batch that `len(loader)` names     |
+| 4.46 | accumulates gradients across the end of an epoch; cannot load its own RNG file    |
+| 4.47 | accumulates within an epoch, and also steps the optimizer on batch `len(loader)`  |
 | 4.52 | builds all its loaders in `_get_dataloader`                                       |
 | 5.3  | takes `len(loader)` once, and passes it to `_run_epoch`                           |
 """
@@ -59,7 +59,7 @@ def has_run_epoch() -> bool:
 
 
 def steps_across_epochs() -> bool:
-    """Whether `Trainer` counts the batches of an accumulation across epochs, so that a step can span two of them."""
+    """Whether `Trainer` accumulates gradients across an epoch's end, so an optimizer step can span two epochs."""
     return TRANSFORMERS.is_before("4.47")
 
 
@@ -78,7 +78,7 @@ def worker_init_fn(args: TrainingArguments) -> Callable[[int], None]:
 
 
 def is_batch_sampler(sampler: object) -> bool:
-    """Whether the sampler that `Trainer` chose yields whole batches. Old releases of Transformers have no such one."""
+    """Whether the sampler that `Trainer` chose yields whole batches. Always False on old Transformers releases."""
     return isinstance(sampler, getattr(transformers.trainer_pt_utils, "BatchRebalanceSampler", ()))
 
 
@@ -134,7 +134,7 @@ class HookedTrainer(Trainer):
         raise NotImplementedError
 
     def _epoch_to_resume(self, steps_per_epoch: int) -> int:
-        """Return the epoch in which to go on. By this call, `self.state` has been loaded from the checkpoint."""
+        """Return the epoch in which training resumes. `self.state` has already been loaded from the checkpoint."""
         raise NotImplementedError
 
     def _shortened_epoch(self) -> int | None:
@@ -142,7 +142,8 @@ class HookedTrainer(Trainer):
         raise NotImplementedError
 
     def get_train_dataloader(self) -> Any:
-        # Before 4.52, `Trainer` builds its loader right here, so the call has to be sent to `_get_dataloader`.
+        # From Transformers 4.52, the inherited method calls `_get_dataloader`, which we override. Older releases build
+        # torch's loader directly, so for them call it ourselves, unless another base class overrides this method.
         inherited = super().get_train_dataloader
         is_trainers = getattr(inherited, "__func__", None) is Trainer.get_train_dataloader
         if hasattr(Trainer, "_get_dataloader") or not is_trainers or self.train_dataset is None:
@@ -178,15 +179,16 @@ class HookedTrainer(Trainer):
         self._on_save(output_dir)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        # The saved RNG file holds a NumPy array. Transformers 4.46 does not allow `torch.load` to unpickle one, so we
-        # do.
+        # The saved RNG file holds a NumPy array, which `torch.load` refuses unless its types are on the safe list.
+        # Transformers 4.46 does not put them there.
         array = np.zeros(1, np.uint32)
         needed: set[Any] = {array.__reduce__()[0], np.ndarray, np.dtype, type(array.dtype)}
         with torch.serialization.safe_globals(list(needed - set(torch.serialization.get_safe_globals()))):
             super()._load_rng_state(checkpoint)
 
     def _load_callback_state(self) -> None:
-        # `Trainer` calls this after it has loaded `self.state`, and just before it divides the step to find the epoch.
+        # `Trainer` calls this just before it divides the loaded `global_step` to find the epoch and the batches to
+        # skip. `ResumedStep` overrides that division, to give the loader's saved epoch and nothing to skip.
         super()._load_callback_state()
         if not self.args.ignore_data_skip:
             step = self.state.global_step = ResumedStep(self.state.global_step)

@@ -68,7 +68,7 @@ class StatefulTrainer(private.HookedTrainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = resume_from_checkpoint
-        if checkpoint is True:  # Find the latest one here, so that the weights and the data come from the same folder.
+        if checkpoint is True:  # True means the latest. Find it once, so weights and loader load from the same folder.
             checkpoint = get_last_checkpoint(self.args.output_dir) or True  # type: ignore[no-untyped-call]
         run = self.__run = Run(self.args, checkpoint)
         last = AfterOthers(run)
@@ -129,20 +129,21 @@ class Run(TrainerCallback):
     """The bookkeeping for one call of `Trainer.train`: it saves and loads the loader, and counts its batches.
 
     `Trainer` runs the rest of a resumed epoch as if it were a whole, shorter epoch. This callback runs before all
-    others, and corrects `state.epoch` and the loader's length, so that they see the values of an unbroken run.
+    others, and corrects `state.epoch` and the loader's length, so that the others see an unbroken run's values.
     """
 
     _prepared: PreparedLoader  # the training loader, from `on_train_begin` on
 
     def __init__(self, args: Arguments, checkpoint: Any) -> None:
-        self.shortened_to: int | None = None  # during a resumed epoch of known length, the batches that it had left
+        self.shortened_to: int | None = None  # in a resumed epoch of known length, the batches left at the resume
         self._args = args
         self._checkpoint = checkpoint
         self._resumes_data = False  # whether to load the loader's state from `_checkpoint`
         self._length: int | None = None  # batches in a whole epoch, if the loader has a length
         self._done = 0  # batches of this epoch that the model has seen
         self._unstepped = 0  # batches, of any epoch, whose gradients are waiting for the optimizer
-        # Batches that a checkpoint would count as done, although their gradients still wait for the optimizer.
+        # How many of an epoch's last batches have gradients that `Trainer` keeps for the next epoch's first step. Until
+        # that step ends, a checkpoint would count those batches as done, but would not hold their gradients.
         self._lost_if_saved = 0
         self._epoch = 0
         self._is_miscounted = False  # whether `Trainer` computes `state.epoch` wrongly in this epoch
@@ -155,8 +156,8 @@ class Run(TrainerCallback):
         args = self._args
         checkpoint = self._checkpoint
         if global_step >= (args.max_steps if args.max_steps > 0 else args.num_train_epochs * steps_per_epoch):
-            # Training is over, so return an epoch past the last. If `Trainer` entered any epoch, it would train one
-            # more step before it noticed.
+            # The checkpoint is from the end of training, so return an epoch past the last. `Trainer` compares its step
+            # count with the limit only after a step, so in any real epoch it would train one step too many.
             return sys.maxsize
         if not any(Path(checkpoint).glob(f"{_FILE_STEM}_*")):
             raise StateError(
@@ -169,7 +170,7 @@ class Run(TrainerCallback):
     def begin_step(self) -> int:
         """Return how many batches this optimizer step has, and make a checkpoint inside it resume at its first batch.
 
-        `Trainer`'s own number is not used, since before 4.52 it can leave out an epoch's last few batches.
+        `Trainer`'s own count is not used, since before 4.52 it can leave out an epoch's last few batches.
         """
         self._prepared._pin()
         self._lost_if_saved = self._unstepped
@@ -192,13 +193,14 @@ class Run(TrainerCallback):
         self._log_filter.logger.removeFilter(self._log_filter)
 
     def override_length(self) -> None:
-        """Before Transformers 5.3, make `len(loader)` the number of batches that `Trainer` should plan for next.
+        """Before Transformers 5.3, make `len(loader)` the batch count of the coming epoch, which a resume shortens.
 
         Those releases read the length just before they call `on_epoch_begin`, where the true length is restored.
         """
         if self._length is None or private.has_run_epoch():
             return
-        # In 4.46 a step can span two epochs, so plan one more step, to finish the one that the previous epoch began.
+        # In 4.46 an optimizer step can span two epochs. Add one step's batches to the length, so that `Trainer` also
+        # has room to finish a step that the previous epoch began.
         if private.steps_across_epochs():
             self._prepared._override_length(self._length + self._args.gradient_accumulation_steps)
         else:
@@ -206,7 +208,7 @@ class Run(TrainerCallback):
 
     def on_train_begin(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         # After a load, `global_step` is a `ResumedStep`: an int whose `//` and `%` steer `Trainer` to the saved epoch.
-        # That is done now, so make it a plain int again.
+        # `Trainer` has chosen its epoch by this point, so make it a plain int again.
         state.global_step = int(state.global_step)
         prepared = private.training_loader(state, kwargs["train_dataloader"])
         if not isinstance(prepared, PreparedLoader):
@@ -223,7 +225,7 @@ class Run(TrainerCallback):
                 f"an epoch has {self._length} batches and a step {accumulation}, which transformers 4.46 counts "
                 "wrongly; lower gradient_accumulation_steps, or use a later release"
             )
-        prepared.loader._loader_expect_read_ahead(accumulation + 1)  # a step's batches, and the one read ahead
+        prepared.loader._loader_expect_read_ahead(accumulation + 1)  # `PreparedLoader` reads 1 past a step's batches
         if self._resumes_data:
             self._resume()
 
@@ -280,7 +282,8 @@ class Run(TrainerCallback):
     def _batches_left(self, length: int) -> int:
         """Return how many batches the loaded epoch has left, where a whole epoch has `length`.
 
-        A map-style loader is asked, since the saved count is wrong if the batch size or the world size has changed.
+        For a stream that is `length` minus the saved batch count. For a map-style dataset it comes from the loader's
+        progress, since the saved count is wrong if the batch size or the world size has changed.
         """
         prepared = self._prepared
         progress = prepared.loader._loader_progress()
@@ -290,7 +293,7 @@ class Run(TrainerCallback):
 
 
 class AfterOthers(TrainerCallback):
-    """The last callback. It overrides the loader's length only after the other callbacks have seen the true one."""
+    """Calls `Run.override_length` as the last callback, so that all others see the loader's true length."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
