@@ -9,19 +9,20 @@ Items that a node has buffered are part of its state, so shuffle before decoding
 These random draws resume exactly:
 
 - the draws of `Shuffler`, `MultiNodeWeightedSampler` and torch's samplers, within one release of torch;
-- draws from a generator that a node's function or a wrapped iterable holds, such as `self.rng`. The log says so
-  if that may fail: a `ParallelMapper`'s workers draw from it, it is made only at first use, or the iterable's own
-  `state_dict()` leaves it out. In a loader's dataset, that last case is found only if the last batch read from the
-  iterable. A save warns if a generator is held both before and after a node that reads ahead. A load sets every
-  generator that the function can reach, so keep the trainer's out of it. A node of your own must save its own;
+- draws from a generator that a node's function or a wrapped iterable holds, such as `self.rng`. Three cases may not be
+  exact, and are logged: a `ParallelMapper`'s workers draw from the generator, it is made only at first use, or the
+  iterable's own `state_dict()` leaves it out. In a loader's dataset, the third case is found only if the last batch
+  read from the iterable. A save warns if a generator is held both before and after a node that reads ahead. A load sets
+  every generator that the function can reach, so keep the trainer's generators out of its reach. A node of your own
+  must save its generators itself;
 - the draws of a `ParallelMapper`'s function: from the global generators with process workers, and from
   `get_worker_info().generator` with thread workers;
 - what a source without `state_dict()` draws from a global generator up to its first item, such as a shuffle at the top
   of `__iter__`, but only for the interrupted epoch;
 - every draw in a `StatefulDataLoader`'s worker process, if no later node reads ahead.
 
-No other draw from a global generator resumes, because the training loop draws from those generators too. A save logs it
-if a `Mapper`'s first item drew from one.
+No other draw from a global generator resumes, because the training loop draws from those generators too. A save logs a
+warning if a `Mapper`'s function drew from one for its first item.
 
 Anything else that a function keeps, such as a count, is saved only if the pipeline is a loader's dataset and the
 function has a `state_dict()`.
@@ -49,7 +50,7 @@ Examples:
 #   tallies.py   how much a pipeline has taken from each source of its mixtures
 #   graph.py     walking a pipeline, and the hooks that a walk calls on built-in nodes
 #   held.py      the generators that a user's function or iterable holds
-#   format.py    snapshots, states, and the saved form of a state
+#   format.py    a node's state, cheap snapshots of it, and the form in which it is saved
 
 from ..protocols import Stateful
 from .base import BaseNode

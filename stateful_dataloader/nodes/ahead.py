@@ -1,7 +1,7 @@
 """How a node that reads ahead saves only what it has delivered. `Prefetcher` and `ParallelMapper` are built on this.
 
 A `Reader` runs ahead in the source and takes snapshots of it. The node's state is a `Committed` value that trails the
-reader. It changes only when an item is delivered, and in one assignment, so it is right at any moment.
+reader. That value is replaced in one assignment, and only when an item is delivered, so it is right at any moment.
 
 Suppose that snapshots come every 4 items, and 9 items have been read and 6 delivered. The committed state is then
 `Committed(source=<snapshot after 4 items>, taken_at=4, delivered=6)`. A resume restores that snapshot, reads and
@@ -45,8 +45,8 @@ class Committed(NamedTuple):
     delivered: int = 0  # every position before this one has been delivered
     ahead: tuple[int, ...] = ()  # later positions that have been delivered out of order
     ended: bool = False  # whether the end of the source has been delivered
-    # In a loader's dataset: the generators inside the source that have moved since its snapshot, as they were then. The
-    # loader saves and restores them as they are now, which is after the items that were read ahead.
+    # Only in a loader's dataset: for each random generator that the source has drawn from since the `source` snapshot,
+    # its state at that snapshot. The loader itself saves only the present states, which are past the items read ahead.
     generators: States = {}  # noqa: RUF012 - never changed in place
 
 
@@ -89,7 +89,7 @@ class ReadAhead(BuiltinNode[T]):
         self._in_sync = False
         self._started = False  # whether an item has been asked for since the node last started afresh
         self._has_had_workers = False
-        # After a `Mixture`, a resume should not read delivered items again, since the weights may have changed by then.
+        # If a `Mixture` is upstream, a resume should not read delivered items again, as its weights may have changed.
         # So deliver in order (`_keeps_order` overrides `in_order=False`), and by default snapshot after every item.
         self._follows_mixture = self._keeps_order = bool(mixtures_in(source))
         if self._follows_mixture and self.snapshot_frequency == 1:
@@ -136,7 +136,10 @@ class ReadAhead(BuiltinNode[T]):
         return self._supervisor is not None and self._supervisor.is_inherited
 
     def _after(self, position: int) -> Committed:
-        """Return `_committed` with `position` delivered, and the newest snapshot from before all undelivered items."""
+        """Return what `_committed` becomes once the item at `position` is delivered.
+
+        The result holds the newest snapshot of the source that was taken before every item still undelivered.
+        """
         source, taken_at, delivered, ahead, *_ = self._committed
         if ahead or position != delivered:
             done = {position, *ahead}
@@ -152,7 +155,7 @@ class ReadAhead(BuiltinNode[T]):
         return Committed(source, taken_at, delivered, ahead, False, reader.moved_generators())
 
     def _held_in_source(self) -> Held | None:
-        """Return the source's generators if this node has to save them, because the source's snapshot does not."""
+        """Return the source's random generators if its snapshot leaves them out and this node has to save them."""
         return None
 
     def _demand_order(self) -> None:
@@ -172,7 +175,7 @@ class ReadAhead(BuiltinNode[T]):
         return self._supervisor
 
     def _on_global_draw(self) -> Callable[[], None]:
-        """Return what a thread pool is to call if a global generator moves while its first item is made.
+        """Return the function that a thread pool calls if a global generator is drawn from during its first item.
 
         The function warns only for this node's first pool. A later pool may start while the training loop is running,
         and the loop's own draws would then cause a false warning.
@@ -202,7 +205,7 @@ class ReadAhead(BuiltinNode[T]):
         return tallies_in(self._committed.source) if self._lookahead and self._reader else None
 
     def _restore(self, state: State | None) -> None:
-        """Go to `state`, taking care of a `Mixture` before this node whose weights have changed.
+        """Go to `state`, allowing for an upstream `Mixture` whose weights have changed since the save.
 
         If delivered items have to be read again, that is done under the saved weights. The source is then restored a
         second time, to the position that it has reached, which applies the new weights.
@@ -269,13 +272,14 @@ class Reader:
     def __init__(self, source: BaseNode[Any], committed: Committed, interval: int, held: Held | None) -> None:
         self.position = committed.taken_at
         self.ended = committed.ended
-        # A position, with the source's snapshot and `held`'s states there, until every item before it is delivered.
+        # Oldest first: (a position, the source's snapshot there, the states there of the random generators in `held`).
+        # The node takes each one off as its own state, once it has delivered every item before that position.
         self.snapshots: deque[tuple[int, Snapshot, States]] = deque()
-        self.generators: States = {}  # the states of `held` at the node's committed snapshot, from the first read on
+        self.generators: States = {}  # `held`'s states at the snapshot that the node saves; set at the first read
         self._held = held
         self._drawn = set(committed.generators)  # the generators in `held` that reading the source has drawn from
-        # The saved states to put the source's generators back in. That waits for the first read, because the loader
-        # overwrites them after it has loaded the pipeline.
+        # The states that the source's generators had at the loaded snapshot. They are written back at the first read
+        # and no sooner, because the loader overwrites those generators after it has loaded the pipeline.
         self._to_rewind = committed.generators if held else None
         self.lock = threading.Lock()  # locked by a thread while it reads the source
         self.dismissed = False  # once set, a thread must leave the source alone
@@ -317,7 +321,10 @@ class Reader:
         return item
 
     def _next_noting_draws(self) -> Any:
-        """Read an item, and add to `_drawn`. A generator that only later nodes draw from must not be set back."""
+        """Read an item from the source, and add the names of the random generators that it drew from to `_drawn`.
+
+        A resume rewinds only those. A generator that the source holds but only later nodes use must not be rewound.
+        """
         held = self._held
         if not held or held.found.keys() <= self._drawn:
             return next(self._source)
@@ -328,7 +335,7 @@ class Reader:
             self._drawn |= differing(held.read(), before)
 
     def moved_generators(self) -> States:
-        """Return those of `generators` that the source has drawn from since."""
+        """Return the states, at the snapshot that the node saves, of the generators its source has drawn from since."""
         if not (self.generators and self._held):
             return {}
         moved = differing(self.generators, self._held.read()) & self._drawn
@@ -340,7 +347,7 @@ class Reader:
             self.lock = threading.Lock()  # The thread that may hold the old lock does not exist in this process.
 
     def skip_delivered(self) -> None:
-        """Read and discard the items at this position that were delivered before the resume."""
+        """After a resume, read and discard items until the next one is one that the saved run had not delivered."""
         if self._to_rewind is not None and self._held:
             self._held.write(self._to_rewind)
             self.generators, self._to_rewind = self._held.read(), None

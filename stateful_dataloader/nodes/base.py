@@ -79,7 +79,7 @@ class BaseNode(Iterator[T]):
         raise NotImplementedError(f"{type(self).__name__} must define get_state()")
 
     def shutdown(self) -> None:
-        """Stop the threads and processes of this node and of every node before it."""
+        """Stop the threads and processes of this node and of every node upstream of it."""
         for source in sources_of(self):
             shut_down(source)
 
@@ -123,7 +123,7 @@ class BuiltinNode(NodeHooks, BaseNode[T]):
         return snapshot
 
     def _function(self) -> object:
-        """Return the user's function that `next` calls, if any. The generators in it are saved with the node."""
+        """Return the user's function that `next` calls, if any. Its random generators are saved with the node."""
         return None
 
     def _restore(self, state: State | None) -> None:
@@ -166,7 +166,7 @@ class PassClock:
         self.started = True
 
     def place(self, placement: Placement, shared: bool = False) -> None:
-        """Reset the count of passes, and derive a new seed from `placement`, which stands for the loader's epoch.
+        """Begin a loader's epoch: zero the count of passes, and derive a new seed from that epoch's `placement.seed`.
 
         Each worker and rank gets a different seed, unless `shared`.
         """
@@ -178,7 +178,7 @@ class PassClock:
         return {"seed": self.seed, "passes": self.passes, "started": self.started}
 
     def restore(self, state: State | None, needs_seed: bool = True) -> None:
-        """Load the "clock" entry of a node's `state`. With None, as in a plain `reset()`, begin the next pass.
+        """Load the "clock" entry of a node's `state`. With None, as in `reset()`, begin the next pass over the data.
 
         If there is no seed yet and the node `needs_seed`, one is drawn from torch's global generator.
         """
@@ -202,7 +202,7 @@ class PassClock:
 
 
 def snapshot_of(node: Any) -> Snapshot:
-    """Return a snapshot of any node. Where a user wrote `get_state`, that is a pickled copy of the state."""
+    """Return an unchanging record of a node's state, for `thaw`. If a user wrote `get_state`, the state is pickled."""
     if type(node).get_state is NodeHooks.get_state:
         return node._snapshot()
     try:

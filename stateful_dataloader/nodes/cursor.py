@@ -1,8 +1,8 @@
 """A position in a user's iterable, and how it is found again.
 
 An iterable or iterator with `state_dict()` is given its state back. Any other is *replayed*: read again from its start,
-with a checksum to confirm that the items are the same. Either way, the generators that it holds are first set as they
-were before `iter()`, so that it repeats any shuffle.
+with a checksum to confirm that the items are the same. Either way, the iterable's random generators are first set as
+they were before `iter()`, so that it repeats any shuffle.
 
     cursor = Cursor("abc", GeneratorSet({}), watch_globals=False, earlier=None)
     cursor.step()  # "a"
@@ -77,8 +77,8 @@ class Cursor:
             watch_globals: Whether to note the global generators that `iter()` and the first `next()` draw from.
             earlier: How the previous iteration stopped: "ended" at its end, "left" before that, or None if none ran.
             held: The generators inside the iterable, or None if they are not to be saved here.
-            is_in_dataset: Whether a loader saves those generators too. They are then saved here only for a replay,
-                which needs them as they were when this pass began.
+            is_in_dataset: Whether the pipeline is a loader's dataset. That loader saves the generators in `held`, so
+                they are saved here only for a replay, which needs them as they were just before `iter()`.
         """
         self.steps = 0  # items so far, and errors that the iterator survived
         self.ended = False
@@ -91,8 +91,7 @@ class Cursor:
         self.held = held
         self._is_in_dataset = is_in_dataset
         self._held_at_start: States = {}  # the states of `held` just before `iter()`
-        # From a loaded state: the generators in `held` that the saved run had drawn from since `iter()`, as it left
-        # them.
+        # After a load: the states, at the save, of the generators in `held` that the saved run drew from since `iter()`
         self._drawn_before_load: States = {}
         self._iterator: Iterator[Any] | None = None
         self._generators_at_start: States = {}  # as they were just before `iter()`, where a replay starts
@@ -104,17 +103,17 @@ class Cursor:
         self._checksum = 0
         # The numbers of the `next()` calls that raised. A replay repeats those calls and ignores their errors.
         self._failed: tuple[int, ...] = ()
-        # The loaded state, which `save` returns until the next read. Many iterables apply a load only when they are
-        # read, and until then their `state_dict()` returns the old state.
+        # The iterable's own state as it was loaded, which `save` uses until the next read. Many iterables apply a load
+        # only when they are read, and until then their `state_dict()` returns the old state.
         self._loaded: Snapshot = None
         self._reopen_at: dict[str, Snapshot] | None = None  # after a storage outage, the position to reopen at
-        # In a loader's dataset, if the first item drew from a generator that the iterable's own state leaves out: the
-        # state from before that item. `_load_by_replay` starts from it.
+        # The cursor's state from before the first item, where `_load_by_replay` starts. Kept only in a loader's
+        # dataset, and only if that item drew from a random generator that the iterable's `state_dict()` leaves out.
         self._start: State | None = None
 
     @property
     def _saved_here(self) -> Held | None:
-        """The generators inside the iterable, if this cursor is to save and restore them."""
+        """The random generators inside the iterable, or None if this cursor is not the one to save and restore them."""
         return None if self._is_in_dataset and self._has_state else self.held
 
     def step(self) -> Any:
@@ -167,8 +166,8 @@ class Cursor:
             # A position that was loaded and never read from must not make the next iteration start in the middle.
             if "object" in objects:
                 self._settle(objects, ended=False)
-            # The load set the generators to their states at `iter()`, and nothing has been read since. Advance them to
-            # where the saved run had got to.
+            # The load set the iterable's random generators as they were before `iter()`, and nothing has been read
+            # since. Advance them to where the saved run had got to, which is where the next iteration should start.
             if self._saved_here:
                 self._saved_here.write(self._drawn_before_load)
         stopped = self._earlier
@@ -219,7 +218,7 @@ class Cursor:
             has_own_state = bool(objects.keys() & {"object", "iterator"})
             self._write_generators(state)
             # Find the generators that `state_dict()` leaves out. Ask before the load and again after `iter()`, since
-            # some iterables include one at only one of those times.
+            # some iterables put a generator in their state at only one of those times.
             left_out = self._left_out(self._drawn_before_load) if has_own_state and self._saved_here else []
             with _globals_at(state["global_draws"]), busy_is_progress():
                 self._load_object(objects)
@@ -250,10 +249,11 @@ class Cursor:
             return next(self._iterator)
 
     def _load_by_replay(self, start: State) -> None:
-        """Reach the loaded position by reading the pass again, since a load alone may not be exact.
+        """Reach the loaded position by reading the iterable again from `start`, its state before the first item.
 
-        With its generator as it was at the save, an iterable that shuffles in `__iter__` gets another order. The loader
-        tests for that by making its last batch again, but that batch may have come from a buffer or another source.
+        This is for an iterable whose `state_dict()` leaves out a random generator. If it shuffles in `__iter__`, a
+        plain load gives another order, because the generator has moved on since. The loader tests for that by making
+        its last batch again, but that batch may have come from a buffer or another source.
         """
         saved = self.save()
         self._iterator = None
@@ -269,7 +269,7 @@ class Cursor:
     def _replayed(self, start: State, position: State) -> Iterator[Any] | None:
         """Return an iterator that has been read from `start` to `position`, and leave all generators as they were.
 
-        Returns None if it does not arrive there, as when the script has changed the iterable since its pass began.
+        Returns None if that does not reproduce the state at `position`, as when the script changed the iterable midway.
         """
         assert self.held is not None
         again = Cursor(self._user.target, self._generators, False, None, self.held, self._is_in_dataset)
@@ -295,7 +295,7 @@ class Cursor:
         start = self.save() if held else None
         self._user.before_epoch()
         item = next(self._iterate())
-        # The pass can be read again only if its starting state was saved, or the iterable itself has none.
+        # A resume can redo this iteration only if the iterable's starting state was captured, or it has no state.
         can_go_back = start and (isinstance(start["objects"], Frozen) or not is_stateful(self._user.target))
         if self.held and start and can_go_back and self._has_state:
             left_out = self._left_out(differing(held, self.held.read()))
@@ -362,17 +362,18 @@ class Cursor:
             warnings.warn(gap, ResumeWarning, stacklevel=2)
 
     def _settle(self, objects: State, ended: bool) -> None:
-        """Load `objects`, the iterable's state where an earlier pass stopped, so that `iter()` begins the next pass.
+        """Load `objects`, the iterable's state where an earlier iteration stopped, so that `iter()` begins a new one.
 
-        After only a `load_state_dict`, the next `iter()` might continue the earlier pass instead. `ended` says whether
-        that pass had run to its end.
+        After only a `load_state_dict`, the next `iter()` might continue the earlier iteration instead. `ended` says
+        whether that iteration had run to its end.
         """
 
         def show() -> Any:
             snapshot = self._user.try_capture()
             return snapshot and snapshot.thaw()
 
-        # The restore reads trial items and compares them, so each trial must draw the same random numbers.
+        # `BoundaryRestore` loads the state and reads trial items, possibly several times, and compares the results.
+        # So each load also resets the iterable's random generators, to make every trial draw the same numbers.
         held = self.held or Held(self._user.target)
         before = held.read()
 
@@ -380,13 +381,14 @@ class Cursor:
             held.write(before)
             self._load_object(objects)
 
-        # A loader restores the global generators itself, so the trials must not move them. Without one, it is up to the
-        # iterable's `load_state_dict` to set them.
+        # A loader restores the global generators itself, so in its dataset the trials must not move them. Without a
+        # loader, the iterable's `load_state_dict` may set them. A prefetching thread must never put them back, since
+        # the thread that owns them goes on drawing.
         keeps_globals = self._is_in_dataset and not running.reads_ahead
         with GeneratorSet(global_generators() if keeps_globals else {}).kept(), _without_restart(self._user.target):
             BoundaryRestore(self._user.target, load, show, draws=bool(before)).settle(ended)
-        # Undo the trials' draws from the iterable's generators. If this cursor saves those, the caller or the loaded
-        # state sets them instead.
+        # Undo the trials' draws from the iterable's generators. There is no need if this cursor saves those generators,
+        # because the caller then sets them from the loaded state.
         if self._saved_here is None:
             held.write(before)
 
@@ -395,7 +397,7 @@ class Cursor:
 def _without_restart(iterable: Any) -> Iterator[None]:
     """If `iterable` is another pipeline's `Loader`, turn off its `restart_on_stop_iteration` for the block.
 
-    Otherwise, restored at its last item, it would begin its next epoch instead of ending the saved one.
+    With that left on, a `Loader` restored after its last item would begin its next epoch, not end the saved one.
     """
     restarts = attribute(iterable, "restart_on_stop_iteration") is True
     if restarts:

@@ -135,7 +135,7 @@ class _PipelineIterator(Iterator[T]):
 
     def __init__(self, dataset: PipelineDataset[T]) -> None:
         self._dataset = dataset
-        self._pass = dataset._passes  # the count of `iter(dataset)` calls now, to detect later that there was another
+        self._pass = dataset._passes  # how many `iter(dataset)` calls there have been, to detect a newer iterator
         self._has_begun = False
         self._returned: deque[T] = deque()  # items of a batch that failed, which are yielded again first
 
@@ -185,7 +185,7 @@ class _MixturePipelineIterator(_PipelineIterator[T]):
 
     def _take_up_new_weights(self, kept_saved_weights: bool) -> None:
         # This runs once a resume has replayed the batches since its snapshot. If each `Mixture` kept its saved weights
-        # for that replay, switch to the weights it was built with. Any ordinary load does so, so reload the state.
+        # for that replay, reload the present state: an ordinary load switches it to the weights it was built with.
         if kept_saved_weights:
             root = self._root()
             root.reset(root.state_dict())

@@ -146,8 +146,8 @@ class Shuffler(OneSourceNode[T]):
 class _Buffer:
     """A shuffle buffer whose snapshots cost the same on average at any size.
 
-    Snapshots share one tuple of the cells and one journal of the changes since then. The journal is only appended to,
-    so a snapshot need only note its length, and rebuilds the buffer only if it is ever turned into a state.
+    Snapshots share one earlier copy of the buffer, and one journal of the additions and removals since that copy. The
+    journal only grows, so a snapshot just notes its length, and rebuilds the buffer only if it is turned into a state.
     """
 
     def __init__(self, items: list[Any]) -> None:
@@ -162,7 +162,7 @@ class _Buffer:
     def remove(self, slot: int) -> Any:
         cell = self.cells[slot]
         _, item = cell.content
-        if cell.snapshots_before < self._snapshots:  # Some snapshot includes this item.
+        if cell.snapshots_before < self._snapshots:  # A snapshot holds this item, which the consumer may modify.
             cell.keep_copy()
         self._change(slot)
         return item

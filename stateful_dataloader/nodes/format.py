@@ -2,7 +2,7 @@
 
 A *state* is the dict that a node's `reset` takes. It holds the states of the node's sources.
 
-A *snapshot* stands for a state, but is cheap to take and never changes afterwards. A node that reads ahead takes one
+A *snapshot* records a state, but is cheap to take and never changes afterwards. A node that reads ahead takes one
 for every item and uses almost none of them, so the costly work waits until `thaw` turns one into a state:
 
     pending = [1, 2]

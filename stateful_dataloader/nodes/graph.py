@@ -8,8 +8,8 @@ through each node's attributes, which works for users' own nodes too:
     sources_of(root)  # [source]
     graph_of(root)  # [root, source]
 
-This file knows nodes only as `Node` and `NodeHooks`. So do `tallies.py` and `dataset.py`, which is what lets
-`BaseNode` import `PipelineDataset` to wrap itself in one.
+This file, `tallies.py` and `dataset.py` use `Node` and `NodeHooks`, and never import `BaseNode`. That lets `base.py`
+import `PipelineDataset` without an import cycle.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Node(Protocol[T]):
 
 @dataclass(frozen=True)
 class Placement:
-    """Which copy of a pipeline a node is in. In a loader's dataset, there is one for each worker of each rank."""
+    """Which copy of a pipeline a node is in. As a loader's dataset, it has a copy in each worker of each rank."""
 
     rank: int
     world_size: int
@@ -67,9 +67,9 @@ class Placement:
 
 
 class NodeHooks:
-    """What a walk over a pipeline can ask of a built-in node. `BuiltinNode` joins this to `BaseNode`.
+    """The methods of a built-in node that functions such as `check_state` call as they visit a pipeline's nodes.
 
-    A user's own node has none of these hooks, so each walk has a fallback for it.
+    `BuiltinNode` joins this to `BaseNode`. A user's own node has none of these hooks, so each caller has a fallback.
     """
 
     # Saved under "node" in the state, and part of the node's seed in a loader's dataset, so it must never change.
@@ -124,9 +124,10 @@ class NodeHooks:
         return [(source, state["source"]) for source in sources_of(self)[:1] if "source" in state]
 
     def _end_pipeline(self) -> None:
-        """Called when a loader's epoch ends, if a source before this node has `state_dict()`.
+        """Called when a loader's epoch ends, if this node or one upstream wraps an iterable that has `state_dict()`.
 
-        That source may not be exhausted, since a later `Header` can end the epoch.
+        That iterable may not be exhausted, since a later `Header` can end the epoch. A node that reads ahead then reads
+        on to a fixed limit, so that the iterable's state does not depend on how far the workers happened to get.
         """
 
     def _replays(self, state: State) -> bool:
@@ -148,7 +149,7 @@ class NodeHooks:
     def _place(self, placement: Placement) -> None:
         """Tell the node its worker, rank, epoch and seed, as a loader's epoch begins.
 
-        The node must then give the same items whether or not it ran the previous epoch, since a new worker has not.
+        The node must then give the same items whether or not it ran the previous epoch, as a new worker will not have.
         """
         self._placement = placement
 
@@ -210,7 +211,7 @@ def check_state(node: Any, state: Any, is_replayed: bool = False) -> list[str]:
     """Check a state against the pipeline that ends at `node`, without reading any data or changing any node.
 
     Raises `StateError` if the state does not fit. Otherwise returns a description of each change that is allowed, such
-    as new weights. `is_replayed` says that items after `state` will be made again, which allows fewer changes.
+    as new weights. `is_replayed` says that the resume will make delivered items again, which allows fewer changes.
     """
     if not _has_builtin_state(node):
         return _check_past_users_node(node, state, is_replayed)
@@ -263,8 +264,8 @@ def is_mixture(node: object) -> bool:
 def mixtures_in(root: object) -> list[Any]:
     """Return every `Mixture` in the pipeline that ends at `root`.
 
-    Its weights can be changed at a resume, so it is the only node that may give other items from the same state. Code
-    that resumes by reading delivered items again has to allow for that.
+    A `Mixture`'s weights can change at a resume, so it is the only node that may give other items from the same state.
+    Code that resumes by reading delivered items again has to allow for that.
     """
     return [node for node in graph_of(root) if is_mixture(node)]
 

@@ -4,9 +4,9 @@
     states = held.read()  # {"code/rng:Random": b"..."}
     held.write(states)
 
-They are part of the node's snapshot, so behind a node that reads ahead they are saved as of the last delivered item.
-In a `StatefulDataLoader`'s dataset, that loader saves their present states itself, also between epochs. A node then
-saves only an earlier state that it needs: from the start of a pass that it replays, or from before it read ahead.
+They are part of the node's snapshot, so even if a later node reads ahead, they are saved as of the last delivered item.
+In a `StatefulDataLoader`'s dataset, that loader saves their present states itself, also between epochs. A node there
+saves only the earlier states that it needs: from the start of an iteration to be replayed, or before it read ahead.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _MISSING = (
 
 
 class Held:
-    """Reads and sets the generators inside `code`, and keeps up as they are created and replaced."""
+    """Reads and sets the random generators inside `code`, a user's function or iterable, even those it makes later."""
 
     def __init__(self, code: object) -> None:
         self.code = code
@@ -36,13 +36,13 @@ class Held:
         self._as_found = self._generators.read()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Held, (self.code,)  # A copy must search its own objects.
+        return Held, (self.code,)  # A copy must find the generators anew, in its own copy of `code`.
 
     @property
     def found(self) -> dict[str, Any]:
         """The generators themselves, by name."""
         search = self._search
-        if search.watch.has_changed():  # quicker than `poll` alone, and this runs for every item read ahead
+        if search.watch.has_changed():  # quicker than calling `poll` outright; this runs for every item read ahead
             search.poll()
         return search.findings.generators
 

@@ -131,13 +131,13 @@ class Loader(Generic[T]):
 class _FirstRead(NamedTuple):
     """The first item or error after a load, which has been read but not yet delivered."""
 
-    before: Snapshot  # the pipeline just before the read, which is what a checkpoint has to save meanwhile
+    before: Snapshot  # the pipeline just before the read, which a checkpoint saves until the item is delivered
     item: Any
     error: Exception | None
 
 
 class _LoaderIterator(Iterator[T]):
-    """A `Loader`'s only iterator, which every epoch reuses. It refuses to save nodes halfway through an item."""
+    """A `Loader`'s only iterator, which every epoch reuses. It refuses to save while the nodes are making an item."""
 
     def __init__(self, root: BaseNode[T]) -> None:
         self.root = root
@@ -148,7 +148,7 @@ class _LoaderIterator(Iterator[T]):
         # Whether the last node reads ahead. Such a node's state is right even in the middle of `next()`.
         self._has_committed_state = False
         self._first: _FirstRead | None = None
-        # Looked up at an epoch's first `state_dict()` and no sooner, since the process group may be joined late.
+        # The rank is looked up only at an epoch's first `state_dict()`, since the process group may be joined late.
         self._rank: Rank | None = None
         # Random generators that are shared between the source of a node that reads ahead and some other node. A save
         # warns if one has been drawn from. Looked up together with `_rank`.
@@ -183,7 +183,8 @@ class _LoaderIterator(Iterator[T]):
         with self._lock:
             if self._first is not None:
                 return self._deliver_first()
-            # If an earlier Ctrl-C left `_in_flux` set, an item may have been lost, so it stays set for this epoch.
+            # `_in_flux` makes `state_dict()` refuse while the nodes are making an item. If an earlier Ctrl-C left it
+            # set, an item may have been lost, so it stays set for this epoch.
             was_in_flux = self._in_flux
             self._in_flux = True
             try:
@@ -230,8 +231,8 @@ class _LoaderIterator(Iterator[T]):
 def _contested_generators(root: object) -> Iterator[tuple[Held, str]]:
     """Yield each random generator that is held both upstream of a node that reads ahead and elsewhere in the pipeline.
 
-    Each comes as its upstream `Held` and its name there. Reading ahead changes the order in which the two places draw
-    from it, so a resume may not be exact.
+    Each comes as (the `Held` of the upstream node, the generator's name in it). Reading ahead changes the order in
+    which the two places draw from the generator, so a resume may not be exact.
     """
     everywhere = held_in(root)
     for node in graph_of(root):
@@ -258,7 +259,7 @@ def check_rank(root: object, state: Any, saved: Rank) -> None:
 
 
 def _is_the_same_on_all_ranks(root: object, state: Any) -> bool:
-    """Whether ranks that have taken the same number of steps are sure to have the same state.
+    """Whether ranks that have delivered the same number of items are sure to have the same state.
 
     That needs sources whose state is only a count, nodes that read equally many items on every rank (a `Filter` does
     not), no buffered items, and no saved generators.
@@ -268,7 +269,7 @@ def _is_the_same_on_all_ranks(root: object, state: Any) -> bool:
             if not (isinstance(node.iterable, DistributedSampler) and counts_indices(node.iterable)):
                 return False
         elif isinstance(node, MultiNodeWeightedSampler):
-            if node.world_size > 1 and len(node.source_nodes) > 1:  # Each rank draws its own sources.
+            if node.world_size > 1 and len(node.source_nodes) > 1:  # Each rank picks sources in its own order.
                 return False
         elif not isinstance(node, _KEEP_PACE):
             return False

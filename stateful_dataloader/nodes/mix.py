@@ -63,7 +63,7 @@ def tagged(name: str, item: Any) -> dict[str, Any]:
 class _Mixer(BuiltinNode[T]):
     """The base of the weighted and round-robin mixers, which differ in how `_choose` picks each item's source."""
 
-    _exhausted: tuple[str, ...]  # the sources that have ended since the reset, once each, even if they started again
+    _exhausted: tuple[str, ...]  # the sources that have ended since the last reset, even if they have started again
 
     def __init__(self, source_nodes: Mapping[str, BaseNode[Any]], stop_criteria: str, tag_output: bool) -> None:
         check_stop_criteria(stop_criteria)
@@ -189,7 +189,10 @@ class MultiNodeWeightedSampler(_Mixer[T]):
         return self._choices[self._offset - 1]
 
     def _draw(self, generator: torch.Generator, offset: int) -> None:
-        """Draw the next block of choices, and go to `offset` in it. A resume draws it again from `_drawn_from`."""
+        """Draw the sources of the next `_DRAWS_AT_ONCE` items, and count the first `offset` of those as used.
+
+        The generator's state from before the draw is kept in `_drawn_from`, so that a resume can repeat the draw.
+        """
         self._generator = generator
         self._drawn_from = TorchGenerator(generator).read()
         self._offset = offset

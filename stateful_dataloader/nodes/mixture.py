@@ -1,13 +1,13 @@
 """`Mixture`, which holds its sources to exact shares and can be changed at a resume.
 
-Each source has an account of what it has given. Its next item is due when its share of the total reaches the middle of
-that item, and the source that is due first goes next. With shares of 3/4 for "a" and 1/4 for "b":
+Each source has an *account*: counts of what it has given. After n items, its next is due when the mixture's total
+reaches (n + 0.5) / share, and the source that is due first goes next. With shares of 3/4 for "a" and 1/4 for "b":
 
     a's items are due at 0.5 / 0.75 = 0.67, 2, 3.33, 4.67, ...
     b's items are due at 0.5 / 0.25 = 2, 6, ...
 
 So the order is a, a, b, a, a, a, b, a, with ties going to the first name. The accounts are all that a resume needs to
-go on, which is why sources and weights can change there. The weights are kept as a *plan*: a tuple of stages.
+go on, so sources and weights can change at a resume. The weights are kept as a *plan*: a tuple of stages.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from .tallies import of_mixture, tallies_of
 Weights = Mapping[str, float]
 Stages = Sequence[tuple[float, Weights]] | Mapping[int, Weights]
 
-# The middle of two error messages. Each goes on to say what to keep.
+# The shared middle of two error messages in `_check_own_state`. Each goes on to say what the user must keep.
 _REPLAYED = "its snapshot is some items old, and those have to be made again. Until the next checkpoint, keep"
 _STAGES_RESTART = (
     "An endless Mixture starts again from its first stage: its totals count from the start of each epoch, and a new "
@@ -71,7 +71,7 @@ class Mixture(BuiltinNode[T]):
     positions. The state remembers a dropped source's position, and its items that later nodes had buffered still come.
     The nodes around the mixture must stay the same. The rest depends on how often the loader takes a snapshot:
 
-    - While the pipeline's state is under 2 MiB, there is one after every batch, and changes apply at once.
+    - While the pipeline's state is under 2 MiB, there is a snapshot after every batch, and changes apply at once.
     - With rarer snapshots, a resume first makes the batches since the last one again, under the old weights. It then
       refuses to drop a source: give that source the weight 0 instead.
     - With no snapshots, or with `resume="replay"`, nothing can change, and a replay cannot cycle into appended shards.
@@ -89,9 +89,9 @@ class Mixture(BuiltinNode[T]):
         sources: Nodes or iterables, by name. A resume matches them to their saved positions by these names.
         weights: A number from 0 up for each source, by name. To change them during training, pass stages, as in
             `[(0, weights), (total, later_weights), ...]`. A stage begins once all ranks and workers together have
-            taken `total` items, and a source that it leaves out has the weight 0. New weights do not make up for the
-            past. Totals start again in each epoch, so train by steps within one epoch, without Lightning's
-            `limit_train_batches`.
+            taken `total` items, and a source that it leaves out has the weight 0. New weights apply to later items,
+            whatever came before. Totals start again in each epoch, so train by steps within one epoch, without
+            Lightning's `limit_train_batches`.
         size_fn: Returns an item's number of tokens, as `len` does. Weights and totals then count tokens instead of
             items. One copy's count can be off by half of its longest item, which for items of up to 2,048 tokens is
             under 0.1% after a million tokens.
@@ -106,7 +106,7 @@ class Mixture(BuiltinNode[T]):
 
     _kind = "mixture"
     _RESET_IN_COPIES = {"_peeked": {}, "_saved": {}}  # noqa: RUF012
-    _shares: dict[str, float]  # the current stage's shares, or empty if the next item is to look them up
+    _shares: dict[str, float]  # each source's fraction in the current stage of the weights; may be empty until `next()`
     _given_up: tuple[str, ...]  # sources that turned out to be empty, which are left out until a reset or resume
     _next_change: float  # the `_total` at which the next stage begins
     _total: int  # the items that the mixture has yielded in this worker, or their tokens if there is a `size_fn`
@@ -132,16 +132,16 @@ class Mixture(BuiltinNode[T]):
         self.size_fn = size_fn
         self.stop_criteria = check_stop_criteria(stop_criteria)
         self.tag_output = tag_output
-        # `_plan` has the weights in force. They are this mixture's own, except while a resume makes items again under
-        # the saved weights.
+        # `_plan` has the weights in force, as stages. They are those of the `weights` argument (`_own_plan`), except
+        # while a resume makes delivered items again under the saved weights.
         self._own_plan = self._plan = plan_of(weights, self.sources)
         self._sources_with_mixtures = [name for name, source in self.sources.items() if mixtures_in(source)]
         self._clock = PassClock(0)
         self._accounts: dict[str, _Account] = {}  # by name, including sources that were dropped at a resume
-        self._peeked: dict[str, tuple[Any, int]] = {}  # items or ENDs that have been read ahead, with their sizes
+        self._peeked: dict[str, tuple[Any, int]] = {}  # by source: its next item (or END) and size, if read early
         # Snapshots by source: cached until that source is next read, or kept for a source dropped at a resume.
         self._saved: dict[str, Snapshot] = {}
-        self.has_changed = False  # whether it may go on differently from the run whose state it last loaded
+        self.has_changed = False  # whether the mixture may go on differently from the run whose state it last loaded
 
     def next(self) -> Any:
         self._clock.start()
@@ -160,13 +160,14 @@ class Mixture(BuiltinNode[T]):
     def _follow_plan(self) -> None:
         """Switch to the shares of the stage that this worker's `_total` of items or tokens has reached.
 
-        Stages count over all workers and ranks: with 4 in all, a stage at 1,000 begins when this one has yielded 250.
+        A stage's start counts the output of all workers on all ranks. With 4 workers in all, a stage at 1,000 begins
+        when this worker has yielded 250.
         """
         starts = [math.ceil(stage.start / self._readers) for stage in self._plan]
         reached = sum(start <= self._total for start in starts)
         self._next_change = starts[reached] if reached < len(starts) else math.inf
         shares = self._plan[reached - 1].shares
-        if shares != self._shares:  # New shares apply from here on, and do not make up for the past.
+        if shares != self._shares:  # Count from 0 again, so that no source catches up on the earlier stages.
             self._shares = shares
             self._accounts = {name: account._replace(served=0) for name, account in self._accounts.items()}
 
@@ -216,10 +217,10 @@ class Mixture(BuiltinNode[T]):
         self._total += size
 
     def _end_epoch(self, name: str) -> None:
-        """Count a finished pass over a source and start it again. Raises `ValueError` if it keeps giving nothing."""
+        """Count a source's finished epoch, and restart it if `stop_criteria` says so. Raises if it stays empty."""
         account = self._accounts[name]
-        # A small source that is divided among the workers differently in each epoch may give this one nothing for a
-        # while. After `allowed` epochs this worker has had every share, so only then is the source known to be empty.
+        # A small source that is divided among the workers differently in each epoch may give this worker nothing for a
+        # while. After `allowed` epochs the worker has had every share, so only then is the source known to be empty.
         allowed = 2 * self._readers if self._readers > 1 and _is_dealt_anew(self.sources[name]) else 1
         if account.empty_epochs > allowed:
             self._given_up += (name,)
@@ -311,18 +312,19 @@ class Mixture(BuiltinNode[T]):
     def _first_turn(self) -> int:
         """Return how many times the mixture has started before, counting the loader's earlier epochs.
 
-        Sources are divided among the workers by this number, so that a worker gets a different part at each start.
+        Sources are divided among the workers by this number, so that a worker gets other items at each start.
         """
         return self._clock.passes + (self._placement.epoch if self._placement else 0)
 
     def _find_copies(self) -> None:
-        """Work out how many workers run this mixture on all ranks, and this worker's offsets for `_due_at`."""
+        """Work out how many workers run this mixture on all ranks, and this worker's offset for each source."""
         placement = self._placement
         if placement is None:
             reader, self._readers = find_rank(self, RANK_READERS) or ONLY_RANK
         else:
             reader, self._readers = placement.index, placement.count
-        # Each worker has its own offsets, or else all would yield a rare source's item at the same training step.
+        # An offset, from 0 to 1, shifts when a source's items are due (see `_due_at`). Each worker has its own, or else
+        # all would yield a rare source's item at the same training step.
         self._offsets = {name: (0.5 + reader * derive_seed(name) / 2**63) % 1 for name in self.sources}
 
     def _check_own_state(self, state: State, is_replayed: bool) -> list[str]:

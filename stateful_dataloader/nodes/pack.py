@@ -29,7 +29,7 @@ Fill = float | tuple[float, float]  # a field's padding value, alone or with its
 
 # A gap of up to this fraction of a row is accepted. Filling it would use up a short sequence that later rows need more.
 _SLACK = 0.008
-_PATIENCE = 31  # how many rows may leave out the oldest sequence because it fits badly
+_PATIENCE = 31  # how many rows in succession may leave out the oldest waiting sequence because it fits badly
 _OWN_KEYS = ("segment_ids", "positions", "origins")
 _LENGTH = operator.attrgetter("length")
 _MAPPINGS = (dict, Mapping)  # `dict` comes first because `isinstance` is quicker for it.
@@ -97,7 +97,7 @@ class Packer(OneSourceNode[dict[str, Any]]):
         self._lay_out()
 
     def next(self) -> dict[str, Any]:
-        if (self.length, self.pad_id, self.eos_id) != self._laid_out_for:  # changed since, as in a length warm-up
+        if (self.length, self.pad_id, self.eos_id) != self._laid_out_for:  # reassigned, as in a length warm-up
             self._lay_out()
         waiting = self._waiting
         total = sum(map(_LENGTH, waiting))
@@ -153,7 +153,7 @@ class Packer(OneSourceNode[dict[str, Any]]):
         return segments
 
     def _cut(self, index: int, length: int) -> Segment:
-        """Return the first `length` tokens of the waiting sequence at `index`, whose rest goes on waiting."""
+        """Cut the first `length` tokens off the waiting sequence at `index`, and return them. The rest stays there."""
         head, self._waiting[index] = self._waiting[index].cut(length)
         return head
 
@@ -199,7 +199,7 @@ class Packer(OneSourceNode[dict[str, Any]]):
 
 
 def _pack_segments(segments: Sequence[Segment]) -> State:
-    """Return the sequences as a state. Each column is joined into one array, so that frequent saves are cheap."""
+    """Return the sequences as a state. Their tokens, and each field, are joined into one array to make saves cheap."""
     columns = [np.concatenate(parts) for parts in zip(*(segment.columns for segment in segments), strict=True)]
     return {
         "columns": list(map(_narrowed, columns)),
@@ -285,7 +285,7 @@ class Segment(NamedTuple):
 
 
 class Column(NamedTuple):
-    """The tokens, or a field with one value for each token. Its padding sets its dtype, so every row has the same."""
+    """The tokens, or a field with one value for each token. The padding value sets its dtype in every row."""
 
     key: str
     padding: NDArray[Any]  # a whole row of the padding value
@@ -293,7 +293,7 @@ class Column(NamedTuple):
     kinds: str  # the values of NumPy's `dtype.kind` that an item may have in this column
 
     def read(self, values: Any) -> NDArray[Any]:
-        """Check one item's values, and return a copy in the column's dtype with the ending added."""
+        """Check one item's values, and return a copy in the column's dtype, plus the value for any `eos_id`."""
         array = np.asarray(values)
         if array.ndim != 1 or (array.dtype.kind not in self.kinds and array.size):
             raise TypeError(

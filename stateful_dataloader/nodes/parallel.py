@@ -69,7 +69,8 @@ class ParallelMapper(ReadAhead[T]):
             `in_order=False` or a `snapshot_frequency` other than 1.
         method: "thread" or "process". Processes need items and results that can be pickled.
         multiprocessing_context: "fork", "spawn" or "forkserver".
-        max_concurrent: How many tasks may be read and not yet delivered. The default is two for each worker.
+        max_concurrent: How many tasks may be read and not yet delivered. A task is one item, or `prebatch` items. The
+            default is two for each worker.
         snapshot_frequency: The source's state is copied once in this many tasks, or never if it is 0. A resume reads
             the items since the last copy again.
         prebatch: How many items go to a worker as one task. More than one pays when items are cheap to map.
@@ -79,7 +80,7 @@ class ParallelMapper(ReadAhead[T]):
         max_worker_restarts: How many times a dead process is replaced for any one task.
     """
 
-    _workers_in_order: deque[int]  # the worker of each task in flight, oldest first
+    _workers_in_order: deque[int]  # for each task (a group of items) sent and not collected, its worker; oldest first
     _results: deque[Read]  # the undelivered results of the task that was collected last
     _last: Read | None  # the source's end or error, held back until every item before it has been delivered
     _has_warned = False
@@ -159,7 +160,7 @@ class ParallelMapper(ReadAhead[T]):
         return result
 
     def _fill(self) -> None:
-        """Read items and submit them as tasks, until `_max_tasks` are in flight or the source ends or raises."""
+        """Send items to the workers in groups (tasks), until `_max_tasks` are in flight or the source ends or fails."""
         assert self._reader is not None
         while self._last is None and len(self._workers_in_order) < self._max_tasks:
             items = []
@@ -187,7 +188,7 @@ class ParallelMapper(ReadAhead[T]):
             ) from error
 
     def _collect(self) -> None:
-        """Wait for the oldest task, or for any task if order does not matter, and queue its results."""
+        """Wait for the oldest group of items sent to a worker, or any if order is free, and queue the results."""
         assert self._supervisor is not None
         awaited = self._workers_in_order[0] if self.in_order or self._keeps_order else None
         task, reply = self._supervisor.collect(awaited)
@@ -207,7 +208,7 @@ class ParallelMapper(ReadAhead[T]):
 
     def _start_pool(self) -> Supervisor:
         workers = self.num_workers
-        rank = 0 if self._placement else launched_rank().rank  # In a dataset, the seed differs by rank already.
+        rank = 0 if self._placement else launched_rank().rank  # A loader seeds each rank differently already.
         seed = self._clock.pass_seed(rank)
         factory = MapWorkers(self.map_fn, workers, seed)
         pool: Pool
@@ -278,7 +279,7 @@ class Compose:
 
 
 class MapWorkers(NamedTuple):
-    """Makes a `ParallelMapper`'s workers. They keep no state, so a replacement needs only the tasks again."""
+    """Makes a `ParallelMapper`'s workers. They keep no state, so a dead one's items are just sent to a new one."""
 
     subject: Callable[[Any], Any]  # the `map_fn`; worker pools call the user's object `subject`
     size: int  # the number of workers
@@ -292,9 +293,10 @@ class MapWorkers(NamedTuple):
 
 
 class _MapWorker:
-    """Maps the items of each task, which come in the task's `indices`.
+    """Applies `map_fn` to the items of each `Task`. Its `indices` hold the items, and its `places` their positions.
 
-    Each item is seeded from its position, whichever worker gets it, and an error costs only that item.
+    The generators are seeded from each item's position in the source, whichever worker gets it. An error costs only
+    that item.
     """
 
     def __init__(self, map_fn: Callable[[Any], Any], context: WorkerContext, cancellation: Cancellation) -> None:
@@ -328,7 +330,7 @@ class Prefetcher(ReadAhead[T]):
     since the last copy again.
 
     In a `StatefulDataLoader`'s dataset, it does not read ahead if the nodes before it hold a random generator. That
-    loader saves the generator after each batch, so it must stand still then. Give the loader workers instead.
+    loader saves the generator after each batch, so no thread may be drawing from it. Give the loader workers instead.
     """
 
     _kind = "prefetcher"
@@ -361,7 +363,7 @@ class Prefetcher(ReadAhead[T]):
         return read
 
     def _start_reading(self) -> Supervisor:
-        """Start the worker, and ask it for the first item alone."""
+        """Start the worker, and ask it for only one item. `_fetch` asks for more once that one has come."""
         assert self._reader is not None
         self._is_threaded = not self._must_keep_in_step()
         worker = _ReadWorker(self._reader, self._finish, self._is_threaded)
@@ -403,13 +405,16 @@ def _pinned(stager: Stager, item: Any) -> Any:
 
 
 class _ReadWorker:
-    """A `Prefetcher`'s only worker, and its own factory. It answers each request with the reader's next item."""
+    """A `Prefetcher`'s only worker, which answers each request with the reader's next item.
+
+    A pool gets its workers from a factory, so this class also has a factory's `size`, `subject` and `make`.
+    """
 
     size = 1
     subject = None
 
     def __init__(self, reader: Reader, finish: Callable[[Any], Any] | None, is_threaded: bool) -> None:
-        # A weak reference, so that dropping the pipeline stops the source's workers without waiting for the collector.
+        # A weak reference, so that dropping the pipeline stops the source's workers without a garbage collection.
         self._reader = weakref.ref(reader)
         self._finish = finish
         self._context = running.context
@@ -428,7 +433,7 @@ class _ReadWorker:
             return Reply(request.worker, failure=Failure(error, "while reading ahead", request.worker))
 
     def _read(self) -> Read | None:
-        """Return the next item, error or end, or None if the node has dropped or dismissed this reader."""
+        """Return the next item, error or end, or None if the `Prefetcher` is gone or has stopped using this reader."""
         reader = self._reader()
         if reader is None:
             return None

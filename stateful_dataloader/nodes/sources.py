@@ -1,6 +1,6 @@
 """The nodes that a pipeline starts from: wrappers around an iterable, a sampler or a map-style dataset.
 
-A wrapper makes a `Cursor` for each pass, which saves and restores the position. The wrapper itself decides the
+A wrapper makes a `Cursor` for each iteration, which saves and restores the position. The wrapper itself decides the
 iterable's seed and epoch, and which of the items this copy of the pipeline yields. For example, in the second of three
 copies, `IterableWrapper(range(7))` reads all seven items and yields 1 and 4.
 """
@@ -75,7 +75,7 @@ class IterableWrapper(BuiltinNode[T]):
         index, count = self._share
         item: T = cursor.step()
         if count > 1:
-            # If the items do not divide evenly, some workers get one fewer. Rotate who does, from pass to pass.
+            # If the items do not divide evenly, some workers get one fewer. In a `Mixture`, rotate who does each cycle.
             if self._turn is not None:
                 index = (index + self._turn.number) % count
             if cursor.global_draws and not self._clock.passes:
@@ -103,7 +103,7 @@ class IterableWrapper(BuiltinNode[T]):
         return self.iterable._check_state(objects.get("iterator"), is_replayed) if checks_state(self.iterable) else []
 
     def _deal_anew_from(self, turn: int) -> None:
-        """Divide the source among the workers differently on each pass, numbering the passes from `turn`.
+        """Divide the source among the workers differently each time that it starts, numbering those cycles from `turn`.
 
         A `Mixture` calls this on its sources when it is reset.
         """
@@ -137,8 +137,8 @@ class IterableWrapper(BuiltinNode[T]):
             seed = self._clock.pass_seed() if self._clock.passes else self._clock.seed
             iterable = _with_generator(iterable, torch.Generator().manual_seed(seed or 0))
         own = GeneratorSet({}) if supplies_generator else _generators_of(inner)
-        # In a loader's dataset, the loader saves the iterable's generators. A replay still needs them as the pass
-        # began, so there the cursor gets a `Held` that the node does not save.
+        # `held` tracks the random generators inside the iterable. In a loader's dataset the loader saves them, so
+        # `_hold` would return None. But a replay needs them as they were before `iter()`, so the cursor still gets one.
         if type(inner) in _PLAIN or not self._is_in_dataset:
             held = self._hold(None if type(inner) in _PLAIN else self.iterable)
         elif held is None or held.code is not self.iterable:

@@ -1,6 +1,6 @@
 """How much a pipeline's mixtures have taken from each source, read from the live pipeline or from a state.
 
-One copy of a pipeline has `Tallies`: a dict from each source's name to its items, tokens and finished epochs.
+`Tallies` are one worker's counts: a dict from each source's name to its items, tokens and finished epochs.
 """
 
 from __future__ import annotations

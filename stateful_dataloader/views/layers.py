@@ -31,7 +31,7 @@ MAX_DEPTH = 100  # layers in one view; far fewer than would exhaust the stack wh
 
 
 class Layer(ABC):
-    """One step of a view. Its length and the meaning of its positions never change, so views can share it."""
+    """One operation of a view, such as a slice. Its length and its order never change, so views can share it."""
 
     gets_many: bool  # whether a dataset under this layer has a `__getitems__` that does more than loop over its items
 
@@ -156,7 +156,7 @@ class Reordered(Layer):
 
     @abstractmethod
     def locate(self, position: int) -> int:
-        """Return the position in the layer under this one that `position` stands for."""
+        """Return where the item at `position` is in the layer under this one."""
 
     def locate_many(self, positions: list[int]) -> list[int]:
         return [self.locate(position) for position in positions]
@@ -212,7 +212,7 @@ class Shuffled(Reordered):
 
 
 class Drawn(Reordered):
-    """A random sample of `under`, with replacement. Each position is hashed to an item, so it always gives that one."""
+    """A random sample of `under`, with replacement. A hash of each position picks its item, always the same."""
 
     def __init__(self, under: Layer, length: int, seed: int) -> None:
         super().__init__(under, length)
