@@ -20,8 +20,8 @@ T = TypeVar("T")
 def raise_unless_it_recurs(error: Exception, action: Callable[..., object], *arguments: Any) -> None:
     """Call `action` again after it has raised `error`. Return if it fails again, and raise `error` if it succeeds.
 
-    An error of the user's object comes every time, and the caller may handle it. One that does not come again is taken
-    to be from a signal handler, such as a preemption handler, and must reach the training script.
+    An error that the user's object raises comes on every call, and the caller may ignore it. One that does not recur is
+    taken to be from a signal handler that ran during the call, as on preemption, and must reach the training script.
     """
     try:
         action(*arguments)
@@ -40,7 +40,7 @@ def attribute(owner: object, name: str, default: Any = None) -> Any:
 
 
 def call_or_default(default: T, action: Callable[..., T], *arguments: Any) -> T:
-    """Return `action(*arguments)`, or `default` if it raises. A failed action is run again, so it must allow that."""
+    """Return `action(*arguments)`, or `default` if it raises. After an error, `action` is called once more."""
     try:
         return action(*arguments)
     except Exception as error:

@@ -1,6 +1,6 @@
 """Lists what one object holds, one level down, without running the object's properties or iteration.
 
-`references_of` knows where each kind of object keeps things, and `walk.py` applies it again and again:
+`references_of` knows where each kind of object keeps things, and `walk.py` applies it recursively:
 
     an instance          its attributes and slots                 "rng"
     a function           its closure, defaults and globals        "rng", "__defaults__", "RNG", "utils.RNG"
@@ -65,12 +65,14 @@ _OUR_PACKAGE = __name__.partition(".")[0]
 # Instances of classes from these modules are the loader's own machinery, so the search does not look inside them.
 # Moving a class into or out of them changes the paths in checkpoints.
 _OPAQUE_MODULES = tuple(f"{_OUR_PACKAGE}.{name}" for name in ("engine", "checkpoint", "nodes.cursor", "nodes.ahead"))
-# The exception: a dataset may hold the iterator from another loader's `cycle()`, which leads to that loader's data.
+# The one exception to `_OPAQUE_MODULES`. A dataset may hold the iterator from another loader's `cycle()`, which is
+# defined in `loops` and leads to that loader's dataset.
 _LOOPS_MODULE = f"{_OUR_PACKAGE}.engine.control.loops"
 # These packages' class attributes and global variables are not searched, though instances of their classes may be.
 _PACKAGES_WITHOUT_STATE = frozenset({*sys.stdlib_module_names, "torch", "numpy", _OUR_PACKAGE})
 
-# The hooks, parameters and buffers that every `nn.Module` has. Its submodules are searched, as they may be transforms.
+# The attributes that every `nn.Module` has, such as its hooks and parameters, which are not searched. `_modules` is
+# searched, since submodules may be transforms.
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_modules"}
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -199,14 +201,14 @@ def _of_cache(cached: Any) -> list[Reference]:
 
 
 def _read_only(**parts: Any) -> list[Reference]:
-    """Return a `Reference` for each argument that is not None. Without a `holder`, it is not watched for changes."""
+    """Return a `Reference` for each argument that is not None. They have no `holder`, so a replacement goes unseen."""
     return [Reference(name, part, None, name) for name, part in parts.items() if part is not None]
 
 
 def own_attributes(value: object) -> dict[str, Any] | None:
     """Return the object's `__dict__` itself, not a copy, or None if it has none.
 
-    The class is asked first, so that a `__getattr__` is not run on an object that has only slots.
+    `__dictoffset__` is tested first: asking an object that has only slots for `__dict__` would run its `__getattr__`.
     """
     attributes = attribute(value, "__dict__") if type(value).__dictoffset__ or _is_thread_local(value) else None
     return attributes if issubclass(type(attributes), dict) else None
@@ -244,16 +246,18 @@ def is_inert(kind: type) -> bool:
 
 @cache_by_class
 def is_searched_class(kind: type) -> bool:
-    """Whether the class's own attributes and methods are searched. Those of Python, torch, NumPy and ours are not."""
+    """Whether to search the class itself for state: yes, unless it is Python's, torch's, NumPy's or this package's."""
     return str(kind.__module__).partition(".")[0] not in _PACKAGES_WITHOUT_STATE
 
 
 def _is_searched_function(function: types.FunctionType) -> bool:
-    """Whether the globals that `function` reads are searched. If not, a class's method is skipped altogether.
+    """Whether to look for random generators and state in the globals that `function` reads.
+
+    If not, and `function` is a method, its closure and defaults are skipped too.
 
     A wrapper made by a library's decorator has the wrapped function's `__module__`, but the library's `__globals__`. A
-    generator among those is not the dataset's. So if the two disagree, the globals are searched only if the function's
-    file is the user's own code.
+    generator among those is not the dataset's. So if `__module__` and `__globals__` disagree, the globals are searched
+    only if the function's file is the user's own code.
     """
     module = function.__globals__
     return _has_searched_globals(

@@ -1,6 +1,6 @@
 """Searches everything that a dataset, a sampler or a `collate_fn` holds, except for the samples.
 
-The loader uses it to find random generators, objects with `state_dict` or `set_epoch`, and samplers that show a rank.
+The loader uses it to find random generators, objects with `state_dict` or `set_epoch`, and samplers that have a rank.
 The search is breadth-first, and gives each object the path by which it was first reached:
 
     >>> import random
@@ -49,12 +49,12 @@ from .references import GENERATOR_TYPES, Reference, base_of, is_container, is_in
 
 MAX_DEPTH = 24  # the most references between a root, such as the dataset, and an object that is found
 MAX_OBJECTS = 50_000  # the most objects in one walk
-MAX_ITEMS = 10_000  # the most items of one container, or attributes of one object, that are entered
-_FEW_ITEMS = 16  # A container of up to this many items is entered whole, whatever it holds.
-_SCANNED_ITEMS = 256  # Of a longer container, this many items and the last decide which items are entered.
+MAX_ITEMS = 10_000  # the most items of one container, or attributes of one object, that are searched
+_FEW_ITEMS = 16  # In a container of up to this many items, every item is searched.
+_SCANNED_ITEMS = 256  # Of a longer container, this many items and the last decide which items are searched.
 _PROBE_OBJECTS = 64  # the most objects visited to tell whether one item of a long container has any state
 
-# Objects of these types are reported, but not looked into.
+# Objects of these types are listed in `Walk.found`, but not looked into.
 _NOT_ENTERED = (*GENERATOR_TYPES, torch.optim.Optimizer)
 _NOTHING: list[Reference] = []
 
@@ -87,17 +87,17 @@ class Found:
 
 
 class Walk:
-    """One search, which runs in the constructor.
+    """A breadth-first search through everything that the `roots` hold. It runs in the constructor.
 
     Args:
         roots: The objects to search, each under the name that its paths begin with.
         outside: Objects that are neither reported nor entered, such as the dataset when a sampler is searched.
-        is_probe: Visit only a few objects, to tell whether one item of a long container has any state.
+        is_probe: Visit only a few objects. This is for a quick test of whether one item of a long container has state.
 
     Attributes:
         found: Each object once, root by root, and after the object that holds it. The order is the same in every
             process.
-        vacancies: The attributes and items that hold None, where a generator may yet be made at first use.
+        vacancies: The attributes and items that hold None, where the user's code may later put a random generator.
         cut_at: The path of the first container with more than `MAX_ITEMS` stateful items, of which the rest were
             missed.
         met_outside: Whether a root leads to one of the `outside` objects.
@@ -150,7 +150,7 @@ class Walk:
         return True
 
     def _children(self, found: Found) -> list[Reference]:
-        """Return what to visit inside an object, in order: its items, its other references, and its class."""
+        """Return what to visit inside an object, in order: its items, its attributes and the like, and its class."""
         value = found.value
         kind = type(value)
         if kind in (dict, list, tuple):  # the common case, which has no attributes to look at
@@ -205,7 +205,7 @@ class Walk:
 
 
 def _is_of_interest(reference: Reference) -> bool:
-    """Whether a reference leads to an object worth entering, or to a None that a generator may replace later."""
+    """Whether the referenced value is worth searching, or is a None that a random generator may replace later."""
     return reference.value is None or not call_or_default(True, is_inert, type(reference.value))
 
 
@@ -238,13 +238,13 @@ def _may_have_state(kind: type) -> bool:
 
 
 def _is_mapping(value: object) -> bool:
-    """Whether `value` has `keys`. A dict of tensors may have `load_state_dict` too, but it is only a sample."""
+    """Whether `value` is dict-like. A `TensorDict`, say, has `load_state_dict`, but is a sample and not state."""
     return hasattr(type(value), "keys")
 
 
 @cache_by_class
 def _is_dataset_or_transform(kind: type) -> bool:
-    """Whether `kind` is a dataset, a sampler or something callable, and not the record of a sample."""
+    """Whether `kind` is a dataset, a sampler or something callable, and not a class that holds one sample's data."""
     if issubclass(kind, Dataset | Sampler | torch.nn.Module):
         return True
     if is_inert(kind) or issubclass(kind, Mapping | Sequence) or hasattr(kind, "keys"):
@@ -257,7 +257,7 @@ def _is_dataset_or_transform(kind: type) -> bool:
 
 
 def is_long(value: object) -> bool:
-    """Whether `value` is a container of which a walk may enter only some items."""
+    """Whether `value` is a container so long that `Walk` may search only some of its items."""
     return is_container(value) and _size(value) > _FEW_ITEMS
 
 
@@ -293,6 +293,6 @@ def _last_item(container: Any) -> Reference:
 
 
 def _name_of(key: object, place: int) -> str:
-    """Return a key's name in a path: its text, or "#" and its position if its text might hold a memory address."""
+    """Return how to write `key` in a path: `str(key)`, or "#" and its position if that might show a memory address."""
     is_plain = isinstance(key, str | int | float | enum.Enum | None)
     return str(key) if is_plain else f"#{place}"

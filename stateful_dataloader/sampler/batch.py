@@ -20,7 +20,7 @@ from .counting import read_count
 class BatchSampler(torch.utils.data.BatchSampler):
     """torch's `BatchSampler`, with an iterator that has `state_dict` and `load_state_dict`.
 
-    The state includes those of the inner sampler and its iterator. If neither has one, a load iterates the sampler
+    The state includes those of the inner sampler and its iterator. If neither has any, a load iterates the sampler
     again and skips ahead. You need this class only if your own code asks for that state, since the loader resumes
     torch's batch sampler as it is.
 

@@ -20,7 +20,7 @@ class CountingSampler:
 
     epoch: int
     yielded: int = 0
-    next_yielded: int | None = None  # a loaded position, until the next iteration takes it
+    next_yielded: int | None = None  # the position from `load_state_dict`, until the next iteration starts from it
     _loaded_epoch: int | None = None  # the epoch that `next_yielded` belongs to
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class CountingSampler:
         return self.yielded
 
     def _set_count(self, yielded: int) -> None:
-        """Take the count from a loader, which computes the order itself and so does not iterate the sampler."""
+        """Set the count of yielded indices. A loader calls this, since it computes the order without iterating."""
         self.yielded = yielded
 
     def _count(self, indices_from: Callable[[int], Iterable[T]]) -> Iterator[T]:

@@ -1,6 +1,6 @@
 """Gets the same order from a user's sampler on every rank, and again after a resume, for `ShardedSampler`.
 
-It does that by seeding every generator that the sampler may use while it is iterated.
+It does that by seeding every random generator that the sampler may use while it is iterated.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ class GlobalOrders:
         return GlobalOrder(len(order), lambda places: [_copied(order[place]) for place in places], order)
 
     def _listed_order(self, epoch: int) -> list[Any]:
-        """Return the epoch's order as a list. At first, iterate a user's sampler twice to see if its order repeats."""
+        """Return the epoch's order as a list. The first call iterates a user's sampler twice, to see if it repeats."""
         if self._has_memory is None:
             first = self._iterate(0)
             self._has_memory = not is_equal(first, self._iterate(0))

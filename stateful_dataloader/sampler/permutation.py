@@ -44,7 +44,7 @@ class PermutationSampler(CountingSampler, Sampler[int]):
         True
     """
 
-    _is_loaders_own = False  # A loader made this sampler for `shuffle=True`, and so moves it from epoch to epoch.
+    _is_loaders_own = False  # True if a loader made this sampler for `shuffle=True`, and so sets its epoch itself.
 
     def __init__(self, data_source: Sized | int, seed: int = 0) -> None:
         if isinstance(data_source, int) and not 0 <= data_source <= sys.maxsize:
@@ -96,7 +96,8 @@ class Permutation:
     def take(self, positions: Sequence[int]) -> list[int]:
         """Return the values at `positions`, each of which must be below the length.
 
-        For a `range` within one block, the whole block is computed and cached, which makes reading in order fast.
+        If `positions` is a `range` within one block of `_BLOCK` positions, the whole block is computed and cached,
+        which makes reading in order fast.
         """
         if isinstance(positions, range) and positions.step == 1 and positions:
             first, offset = divmod(positions.start, _BLOCK)
@@ -111,7 +112,7 @@ class Permutation:
         held, values = self._block
         if held != number:
             positions = np.arange(min(_BLOCK, self._length - number * _BLOCK), dtype=np.uint64)
-            # A Feistel network over a few bits is far from uniform, so a short range is sorted by hash instead.
+            # The cipher that `_walk` uses shuffles a short range unevenly, so such a range is sorted by a hash instead.
             if self._length <= _BLOCK:
                 values = np.argsort(_mix(_mix(positions + self._keys[0]) ^ self._keys[1])).tolist()
             else:
@@ -134,7 +135,10 @@ class Permutation:
         return list(values.tolist())
 
     def _encrypt(self, words: _Words) -> _Words:
-        """Permute the words with a Feistel network. For an odd number of bits, one half has one bit more."""
+        """Map the numbers one-to-one, within the bits that the length needs, by a Feistel network (a simple cipher).
+
+        Each round splits a number's bits in two halves. For an odd number of bits, one half has one bit more.
+        """
         bits = (self._length - 1).bit_length()
         low = bits // 2
         high = bits - bits // 2

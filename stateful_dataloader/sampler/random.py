@@ -73,7 +73,7 @@ class _RandomIterator(Iterator[int]):
         self._start(yielded)
 
     def _start(self, position: int) -> None:
-        """Begin drawing from the generator as it stands, and skip the first `position` indices."""
+        """Begin drawing from the generator's present state, and skip the first `position` indices."""
         self._first_state = self._sampler.generator.get_state()
         self.yielded = position
         drawn = self._draw()

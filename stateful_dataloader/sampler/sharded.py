@@ -50,8 +50,8 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
     `sampler`, such as new weights, applies from the next epoch. A sampler without a length may yield up to 16,777,216
     items. The orders of a `SequentialSampler` and a `PermutationSampler` are computed, and take no memory.
 
-    **Generators.** Any that `sampler` holds must be seeded alike on every rank. Epoch 0 starts from the states that
-    they had when the `ShardedSampler` was built, and later epochs reseed them from those states.
+    **Generators.** Random generators in `sampler` must be seeded alike on every rank. Epoch 0 starts from the states
+    that they had when the `ShardedSampler` was built, and later epochs reseed them from those states.
 
     **Samplers with state.** If the order of `sampler` depends on its earlier iterations, as when it counts them or
     shuffles in place, you get a warning, and a resume iterates it once for each earlier epoch. Its own `state_dict()`
@@ -157,7 +157,7 @@ class ShardedSampler(CountingSampler, Sampler[T_co]):
         return RankSlice(Remaining(), length, *self._ranks(), is_padded=self.pad)
 
     def _ranks(self) -> Rank:
-        # Looked up late, since a sampler is often built before the process group.
+        # Looked up at each use, since a sampler is often built before the process group.
         rank, world_size = group_rank() or self._pickled_ranks
         if self._given_rank is None and self._given_size not in (None, 1, world_size):
             raise ValueError(f"num_replicas is {self._given_size} and the world size {world_size}, so pass rank too")

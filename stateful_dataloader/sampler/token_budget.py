@@ -1,7 +1,7 @@
 """`TokenBudgetSampler`, which makes batches of samples with similar lengths.
 
 The samples are sorted into *buckets* whose lengths are within 4% of each other, the longest first. That sequence is cut
-into batches once, at places that are right for any order within the buckets. Each epoch shuffles the samples within
+into batches once, at places that fit the budget in any order within buckets. Each epoch shuffles the samples within
 their buckets, and then the batches, so the number of batches never changes.
 
 For the lengths [3, 8, 3, 8, 8] and 16 tokens, the sequence is 8, 8, 8, 3, 3, and the cuts give [8, 8], [8] and [3, 3].
@@ -140,6 +140,6 @@ def _batch_bounds(lengths: _Integers, buckets: _Integers, max_tokens: int) -> li
         width = int(longest[start])
         fitting = shortest[start : start + max_tokens // max(1, width)]
         padded = width * np.arange(1, len(fitting) + 1)
-        is_dense = padded - fitting.cumsum() < _MOST_PADDING * padded  # True up to some count, and False from there
+        is_dense = padded - fitting.cumsum() < _MOST_PADDING * padded  # for 1, 2, ... samples: is the padding small?
         bounds.append(start + (int(is_dense.sum()) if width else len(fitting)))
     return bounds

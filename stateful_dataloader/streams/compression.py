@@ -13,7 +13,7 @@ from .connections import SeekableReader
 
 _ENDINGS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _CHUNK = 1 << 16
-_LONGEST_WINDOW = 31  # The base-2 logarithm of the largest zstd window, which `zstd --long=31` writes.
+_LONGEST_WINDOW = 31  # Accept zstd windows of up to 2**31 bytes, as `zstd --long=31` writes.
 
 
 def compression_of(name: str) -> str | None:

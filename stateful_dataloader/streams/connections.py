@@ -1,7 +1,7 @@
 """The lowest layer of a reader's file: raw bytes from a disk or a server, with retries.
 
 A *connection* (`LocalFile`, `RemoteFile` or `HttpFile`) is one opening of the file, and reads bytes at any position. It
-raises whatever its file system does, and is then thrown away. `RetryingFile` makes a new one, and goes on.
+passes on its file system's errors. After one, `RetryingFile` throws the connection away, makes a new one, and goes on.
 
 Say that a server drops the connection at byte 8,000,000. `RetryingFile` waits, connects again, and asks for the same
 bytes, so the layers above notice only the wait. If the file was replaced meanwhile, that would splice two versions. So
@@ -35,7 +35,7 @@ _LOCAL_BLOCK = 1 << 16  # bytes that are fetched at once
 _REMOTE_BLOCK = 1 << 23
 _SKIPPED_AT_ONCE = 1 << 20  # bytes that are dropped at once, to move forward without range requests
 _PROBED_BYTES = 8  # how much is read from the end of a file, to see whether range requests work
-_RECHECKED_BYTES = 4096  # how much of the last read is compared again after a write to a local file
+_RECHECKED_BYTES = 4096  # When a local file is modified, this much of the last read is checked to be unchanged.
 _STATUSES_WITH_FILE = (200, 203, 206)  # HTTP statuses whose body is the file, or part of it
 # The keys of fsspec's `info()` that change when a file is replaced. Each file system has some of them.
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "modify")
@@ -103,7 +103,7 @@ class RetryingFile(SeekableReader):
         super().close()
 
     def has_random_access(self) -> bool:
-        """Whether the file's end can be read without all that comes before, as Parquet files and archives need.
+        """Whether the file's end can be read without downloading the rest, as Parquet files and archives need.
 
         A server may ignore range requests without saying so in advance, so this tries one.
         """
@@ -124,9 +124,9 @@ class RetryingFile(SeekableReader):
         self._block = b""
         self._block_start = position
         while (block := self._with_retries(lambda connection: self._read(connection, position, count))) is None:
-            pass  # The server has turned out to have no range requests. The next connection does without them.
+            pass  # None means that the server ignored the range request. Retry, reading from the file's start.
         self._block = block
-        report_progress()  # A download, or reading up to an archive's member, may take minutes without a sample.
+        report_progress()  # Restart the `stall_timeout` clock, since a download may take minutes without a sample.
 
     def _read(self, connection: Connection, position: int, count: int) -> bytes | None:
         """Try once to read up to `count` bytes. Return None if the server turns out to have no range requests."""
@@ -186,21 +186,21 @@ class RetryingFile(SeekableReader):
 
 
 class Version:
-    """What all of one reader's connections have seen of a file, by which they notice that it has been replaced."""
+    """What has been seen of one file so far. It outlives a connection, so a new one can notice a replaced file."""
 
     def __init__(self) -> None:
         self.facts: dict[str, Any] = {}  # what identifies the version, such as the size and the ETag
         self.was_read = False  # whether any byte has been read
-        self.last_read = (0, b"")  # the position and the bytes of the end of the last read
+        self.last_read = (0, b"")  # the last few bytes that were read, as (position, bytes)
 
     def confirm(self, facts: Mapping[str, Any]) -> None:
-        """Raise `FileChanged` if a fact differs from what was seen before, and remember new ones. None is ignored."""
+        """Raise `FileChanged` if a fact, such as the size, has changed. Remember new facts, and ignore None values."""
         for name, value in facts.items():
             if value is not None and self.facts.setdefault(name, value) != value:
                 raise FileChanged(f"it was replaced while it was being read (its {name} has changed)")
 
     def update(self, facts: Mapping[str, Any]) -> None:
-        """Remember these facts, replacing any that differ. None is ignored."""
+        """Remember these facts about the file, such as its size, replacing older values. None values are ignored."""
         self.facts |= {name: value for name, value in facts.items() if value is not None}
 
     def note_read(self, position: int, data: bytes) -> None:
@@ -217,7 +217,7 @@ class LocalFile:
     def __init__(self, path: str, version: Version) -> None:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         self._version = version
-        self._stamp: tuple[int, int] | None = None  # the size and the time of change at the last check
+        self._stamp: tuple[int, int] | None = None  # the file's size and mtime at the last `_check_for_writes`
 
     @property
     def size(self) -> int:
@@ -267,7 +267,7 @@ class RemoteFile:
             self._confirm_version()
         self._file = self._system.open(self._path, "rb", cache_type="none")
         if protocol in _SENDS_IF_MATCH:
-            self._confirm(self._file.details)  # This is the version that s3fs will name in If-Match.
+            self._confirm(self._file.details)  # s3fs ties its reads to this version, so it must be the one seen before.
         self.size: int | None = version.facts.get("size")
 
     def read_at(self, position: int, count: int) -> bytes:
@@ -394,13 +394,13 @@ def _whole_size(response: Any) -> Any:
     if total := re.search(r"/(\d+)$", response.headers.get("Content-Range", "")):
         return int(total[1])
     asked = re.fullmatch(r"bytes=(\d+)-(\d+)", response.request_info.headers.get("Range", ""))
-    # A server may send just the range that was asked for, and still say 200.
+    # A server may send just the range that was asked for with status 200, so its length may not be the file's size.
     is_part = response.status != 200 or (asked and response.content_length == int(asked[2]) - int(asked[1]) + 1)
     return None if is_part else response.content_length
 
 
 def _http_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the user's options for fsspec's HTTP file system, with those that the readers need.
+    """Return the user's options for fsspec's HTTP file system, plus the ones that our file readers rely on.
 
     URLs are sent exactly as written, or their signatures would break. The server is asked not to compress, so that
     offsets count the file's own bytes.
@@ -427,12 +427,12 @@ def _timeout() -> Any:
 
 @functools.cache
 def _escaping_request() -> type:
-    """Return aiohttp's request class with `_encoded` applied. It is made on demand, since aiohttp is optional."""
+    """Return an aiohttp request class that escapes its URL. It is defined on demand, since aiohttp is optional."""
     import aiohttp
     import yarl
 
     class EscapingRequest(aiohttp.ClientRequest):
-        """A request that escapes its URL. Unlike escaping the path beforehand, this covers redirects too."""
+        """Escaping here, and not before the URL is given to fsspec, also covers the URLs of redirects."""
 
         def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
             super().__init__(method, yarl.URL(_encoded(str(url)), encoded=True), **options)

@@ -9,7 +9,7 @@ Each library keeps the HTTP status in a different place:
 
 | library      | the HTTP status is in                                                                |
 |--------------|--------------------------------------------------------------------------------------|
-| fsspec, HTTP | `status`, often of the cause of a `FileNotFoundError` that stands for any failure    |
+| fsspec, HTTP | `status`, often of the cause of a `FileNotFoundError`, raised for any failure        |
 | s3fs         | the `response` dict of the cause, which is botocore's error                          |
 | gcsfs        | `code`; but a 403 is a plain `OSError` that begins with "Forbidden"                  |
 | Hugging Face | `response.status_code`                                                               |
@@ -37,7 +37,7 @@ _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCred
 
 
 class UnreadableShard(OSError):
-    """A reader has given up on its file. It raises this once, and then ends."""
+    """A file reader, such as `JsonLines`, has given up on its file. It raises this once, and yields no more rows."""
 
 
 class MissingShard(UnreadableShard, FileNotFoundError):
@@ -78,7 +78,7 @@ class Fault(NamedTuple):
     retry_after: float = 0.0  # seconds that the server has asked for
 
     def to_error(self, name: str, where: str) -> OSError:
-        """Return the error for the user. `name` is the path without secrets, and `where` is such as " after line 7"."""
+        """Return the exception to raise. `name` is the path without secrets; `where` is text like " after line 7"."""
         if self.is_transient:
             return ShardUnavailable(f"{name} cannot be reached{where}: {self.text}. Reading on tries again from there")
         if self.error_number is not None:
@@ -88,7 +88,7 @@ class Fault(NamedTuple):
 
 
 def fault_of(error: Exception, url: str, options: Mapping[str, Any]) -> Fault:
-    """Describe a file system's error without any secret from the `url` and `options` that it was given."""
+    """Describe a file system's error, without showing any credentials from the file's `url` or storage `options`."""
     causes = list(_causes_of(error))
     if changed := next((cause for cause in causes if isinstance(cause, FileChanged)), None):
         return Fault(str(changed))
@@ -142,7 +142,7 @@ def _is_transient(status: int) -> bool:
 
 
 def _describe_status(error: BaseException, status: int) -> str:
-    if status == 412:  # The If-Match header that s3fs sends with each read has failed.
+    if status == 412:  # s3fs sends the file's ETag with each read, and 412 means that it no longer matches.
         return "it was replaced while it was being read"
     response = getattr(error, "response", None)
     code = str(response.get("Error", {}).get("Code")) if isinstance(response, Mapping) else ""  # such as ExpiredToken
@@ -158,7 +158,7 @@ def _retry_after(error: BaseException) -> float:
         headers = getattr(error if response is None else response, "headers", None)
     value = str((headers or {}).get("retry-after", "")).strip()
     seconds = 0.0
-    with contextlib.suppress(ValueError, OverflowError):  # It is a count of seconds or a date.
+    with contextlib.suppress(ValueError, OverflowError):  # The header holds either seconds or a date.
         seconds = int(value) if value.isdigit() else email.utils.parsedate_to_datetime(value).timestamp() - time.time()
     return min(max(seconds, 0.0), LONGEST_RETRY_AFTER)
 

@@ -1,6 +1,6 @@
 """Checks that every rank has given `Partitioned` the same files.
 
-`Partitioned` deals its copies out to the ranks. If a script also gives each rank `files[rank::world_size]`, the data is
+`Partitioned` splits the data among the ranks. If a script also gives each rank `files[rank::world_size]`, the data is
 split twice and most of it is never read. So each rank takes a checksum of its stream's files, and they are compared.
 """
 
@@ -23,7 +23,8 @@ from .sharded import ShardedStream
 from .shards import unsigned
 
 _FIRST_BYTES = 4096  # how much of a list's first file is compared between ranks
-# A `partial`'s arguments and a function's defaults. These tuples are not lists of files, though their items may be.
+# The attributes that hold a `partial`'s arguments and a function's defaults. Such a tuple does not count as a list of
+# files, though one of its items may.
 _ARGUMENT_TUPLES = ("args", "__defaults__")
 
 # The checksums of the files of the streams built in this process, in order and without repeats. There is one list for
@@ -39,10 +40,10 @@ class FileCheck:
 
     A collective would hang a rank that iterates alone, so the ranks use the process group's store, and none waits. All
     ranks must build the same streams in the same order. The first rank to start its n-th stream writes a checksum of
-    the files under the key n. Any rank whose own n-th stream has another checksum raises when it starts that.
+    the files under the key n. Any rank whose own n-th stream has another checksum raises as that stream starts.
 
-    Streams are numbered separately for each class and number of copies. Building one again with the same files does not
-    take a new number.
+    Streams are numbered separately for each class and number of copies. A stream that is built again with the same
+    files keeps its number.
     """
 
     def __init__(self, stream: Any, copies: int) -> None:
@@ -79,7 +80,7 @@ class FileCheck:
 
 
 def _compare(key: str, rank: int, checksum: int) -> None:
-    """Note `checksum` under `key` if no rank has yet, and raise if one has noted another."""
+    """Put `checksum` under `key` in the process group's store. Raise if a rank has already put a different one."""
     # torchrun keeps its store when it restarts a job, and the files may have changed by then. So each restart has its
     # own keys, which keeps it from being compared with checksums from before.
     store = torch_private.store_under(f"stateful_dataloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
@@ -119,7 +120,7 @@ def _values_in(found: Found) -> list[Any]:
 
 
 def _lists_files(value: Any) -> bool:
-    """Whether `value` is a collection in which every item or key is a path, or a record that has a path."""
+    """Whether `value` is a collection in which every item or key is a path, or a dict, list or tuple with one."""
     is_array = hasattr(type(value), "__array__") and getattr(value, "ndim", 0) == 1
     is_plain = type(value) in (list, tuple, set, frozenset, dict)
     return (is_array or is_plain) and len(value) > 0 and all(map(_path_in, value))

@@ -5,8 +5,8 @@ A path may be one of fsspec's chains of URLs, whose links are opened from the ri
 
     RetryingFile (the download) -> the local copy -> the member of the archive -> decompression -> the reader
 
-Retrying is the lowest layer, so no other has to start again after a dropped connection. That is why caches and archives
-are unpacked here, and not left to fsspec.
+Retrying is the lowest layer, so no layer above it has to start again after a dropped connection. That is why caches and
+archives are handled here, and not left to fsspec.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ _NAMING_OPTIONS = ("cache_storage", "cache_storage_mode")  # the options that de
 class ShardFile:
     """One reader's file, which may be opened and closed many times.
 
-    Every opening must find the same version of the file, until `forget_version` is called.
+    If the file is replaced between two openings, reading raises, unless `forget_version` was called in between.
     """
 
     def __init__(self, path: str, retries: int, storage_options: Options | None) -> None:
@@ -52,7 +52,7 @@ class ShardFile:
         self._path = path
         self._retries = retries
         self._options = storage_options or {}
-        self._versions: dict[str, Version] = {}  # by URL
+        self._versions: dict[str, Version] = {}  # by URL: what has been seen of each file, such as its size and ETag
         self._open: list[Any] = []  # the open file objects, each before any that wraps it, such as a decompressor
 
     def open(self, compression: str | None) -> BinaryIO:
@@ -76,7 +76,8 @@ class ShardFile:
     def close_after(self, error: BaseException, where: str) -> BaseException:
         """Close the file after `error`, and return the exception to raise in its place, which may be `error` itself.
 
-        If that is an `UnreadableShard`, the reader must end. `where` goes into the message, as in " after line 7".
+        If the result is an `UnreadableShard`, the caller must give up on the file. `where` goes into the message, as in
+        " after line 7".
         """
         # A decompressor or an archive reader may have hidden a failed read behind its own error, like "not a zip file".
         fault = next((file.fault for file in self._open if isinstance(file, RetryingFile) and file.fault), None)
@@ -110,7 +111,7 @@ class ShardFile:
         raw = self._retrying(url, options, reads_ahead)
         if not random_access or raw.has_random_access():
             return self._track(io.BufferedReader(raw, io.DEFAULT_BUFFER_SIZE if reads_ahead else 1))
-        # The server cannot send parts, so each seek backwards would download the file again. Download it once.
+        # The server has no range requests, so each seek backwards would download the file again. Download it once.
         copy: Any = self._track(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(raw, copy)
         copy.seek(0)
@@ -124,7 +125,7 @@ class ShardFile:
         return self._track(RetryingFile(url, options, self._retries, version, reads_ahead))
 
     def _copy_of(self, kind: str, url: str, options: Options) -> str:
-        """Return the path of the cache's copy of `url`, downloading it if need be."""
+        """Return the path of a local copy of `url`, downloading it if need be. `kind` is a name like "simplecache"."""
         own, inner = _split_options(kind, url, options)
         return str(
             _local_copy(kind, url, own, lambda: self._open_url(url, inner), lambda: self._version_of(url, inner))
@@ -165,9 +166,9 @@ def _is_chain(url: str) -> bool:
 
 
 def _split_options(protocol: str, inner_url: str, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Split a chain's options into those of its leftmost link, and those of the links in `inner_url`.
+    """Split the options of a chained URL, `protocol::inner_url`, into those for `protocol` and those for the rest.
 
-    As in fsspec, a key that names no protocol belongs to the leftmost link. So for `simplecache::s3://bucket/a`,
+    As in fsspec, a key that names no protocol goes to the leftmost one. So for `simplecache::s3://bucket/a`,
     `{"cache_storage": "c", "s3": {"anon": True}}` splits into `{"cache_storage": "c"}` and `{"s3": {"anon": True}}`.
     """
     protocols = set(re.findall(r"(\w+)(?=://|::)", inner_url))

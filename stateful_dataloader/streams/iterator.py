@@ -80,7 +80,7 @@ class ShardIterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self._late_share is not None:
             self._restore(self._late_share())
-        if self._returned:  # Samples that `_take_back` got from a failed batch come first.
+        if self._returned:  # Samples that were yielded for a batch that then failed are yielded again first.
             self._given += 1
             return self._returned.popleft()
         buffer = self._buffer
@@ -155,7 +155,7 @@ class ShardIterator(Iterator[Any]):
         self._reading = self._reading_at(share["current"])
 
     def _reading_at(self, bookmark: Bookmark | None) -> OpenShard | None:
-        """Return a reader that continues a shard from `bookmark`, or None if there is no bookmark or no such shard."""
+        """Return the shard that continues from the saved place `bookmark`, or None if there is no place or shard."""
         index = None if bookmark is None else self._assignment.shard_at(bookmark["position"])
         if bookmark is None or index is None:
             return None
@@ -163,7 +163,7 @@ class ShardIterator(Iterator[Any]):
         return OpenShard(self._shards, index, bookmark, self._hides_ranks, is_shared)
 
     def _advance(self) -> bool:
-        """Take one step towards a fuller buffer: read a sample, or end or begin a shard. Return False at the end."""
+        """Read one sample into the shuffle buffer, or else end or begin a shard. Return False if no shard is left."""
         reading = self._reading
         if reading is None:
             return self._start_next()
@@ -182,7 +182,8 @@ class ShardIterator(Iterator[Any]):
         begun. They come before unread ones.
         """
         if self._inherited:
-            # A `Bookmark` is a place in one shard. A `Lag` (it has the key "share") is a saved worker's whole state.
+            # An entry is either a `Bookmark`, a place in one shard, or a `Lag` (with the key "share"): the whole state
+            # of a worker that had read on since it was saved, and so must first be replayed.
             entry: Any = self._inherited[0]
             self._reading = self._catch_up(entry) if "share" in entry else self._reading_at(entry)
             self._inherited.popleft()

@@ -32,7 +32,7 @@ _STATE_KEYS = ("offset", "line", "last_length", "last_checksum")
 _DECODE_IT = "Decompress or convert the file, or pass compression="
 _LINE_ENDS = (b"\n", b"\r")
 _SEEK_STEP = 1 << 20  # bytes between two reports of progress, while a resume seeks
-_RECOGNISED_BYTES = 4096  # how much of the end of an overlong line is kept, to recognise the file by
+_RECOGNISED_BYTES = 4096  # how much of the end of an overlong line a resume compares, to notice a changed file
 
 
 class _Lines(Iterator[T]):
@@ -61,7 +61,7 @@ class _Lines(Iterator[T]):
         self._is_in_long_line = False  # The offset is inside an overlong line, whose rest is still to be skipped.
         self._offset = 0  # in bytes, after decompression
         self._line = 0  # lines read so far, blank ones included
-        self._last = b""  # the line that ends at the offset, by which a resume recognises the file
+        self._last = b""  # the line that ends at the offset; a resume compares its checksum to notice a changed file
         # The length and checksum of that line, from a loaded state. They stand in for `_last` until a line is read.
         self._loaded_last: tuple[int, int] | None = None
 
@@ -100,7 +100,7 @@ class _Lines(Iterator[T]):
         self._loaded_last = length, checksum
         if not self._is_given_up:
             try:
-                self._open()  # This checks the file. It stays open, since seeking in a compressed file is slow.
+                self._open()  # Raises if the file has changed. It is left open, since seeking again could be slow.
             except BaseException as error:
                 self._fail(error)
 
@@ -154,7 +154,7 @@ class _Lines(Iterator[T]):
         length, checksum = self._describe_last()
         file = self._source.open(self._compression)
         for step in range(_SEEK_STEP, self._offset - length, _SEEK_STEP):
-            file.seek(step)  # In a compressed file, seeking takes as long as reading.
+            file.seek(step)  # Seeking in a compressed file is slow, so report progress to `stall_timeout` on the way.
             report_progress()
         file.seek(self._offset - length)
         last = file.read(min(length, MAX_LINE_BYTES))
@@ -167,7 +167,7 @@ class _Lines(Iterator[T]):
         return self._file
 
     def _fail(self, error: BaseException) -> NoReturn:
-        """Close the file after a failed read, and raise an error that is safe to show."""
+        """Close the file after a failed read, and raise an error whose message holds no credentials."""
         failure = self._source.close_after(error, f" after line {self._line}" if self._line else "")
         self._file = None
         self._is_given_up = isinstance(failure, UnreadableShard)

@@ -8,7 +8,7 @@ Counting finds the same place only if `read` draws the same random numbers, as i
     def read(path):
         return (row for row in rows_of(path) if random.random() < 0.5)
 
-Other code draws from `random` between two samples, and will not do so during the replay. So each shard has generator
+Other code may draw from `random` between two samples, but does not in such a replay. So each shard has generator
 states of its own, seeded from the bookmark, which are swapped into the global generators while `read` runs. That costs
 time at every sample, so after the first sample it is done only for the generators that `read` has used by then.
 
@@ -70,7 +70,7 @@ class OpenShard:
         self.index = index
         self._bookmark = bookmark.copy()
         self.taken = bookmark["taken"]  # samples read so far
-        # This shard's own states of the generators that `read` draws from, which are swapped in while it runs.
+        # This shard's own states of the random generators that `read` uses. They are swapped in while `read` runs.
         self._own_states = bookmark["generators"]
         self._checksum = bookmark.get("checksum")  # of the samples read so far, or None if they cannot be checked
         self._samples: Any = None  # the iterator from `read`, once it is open
@@ -88,8 +88,8 @@ class OpenShard:
 
     def _next(self) -> Any:
         if self._samples is None and (self.taken or self._bookmark["reader"] is not None):
-            # Getting back to the saved sample can be slow, and must not look like a hang. The block covers the next
-            # sample too, since a `Stateful` iterator may put off its skipping until then.
+            # Getting back to the saved sample can be slow, and must not trigger `stall_timeout`. The block covers the
+            # next sample too, since a `Stateful` iterator may put off its skipping until then.
             with busy_is_progress():
                 self._find_place()
                 return self._next()
@@ -137,7 +137,7 @@ class OpenShard:
         return iter(samples)
 
     def _find_place(self) -> None:
-        """Open the shard again, and get back to the next sample, by loading the reader's state or skipping `taken`."""
+        """Reopen the shard at its next sample, by loading its iterator's state or skipping the samples already read."""
         try:
             with _private_generators_at(self._bookmark.get("private", {})):
                 self._with_shard_seed(self._reopen)
@@ -146,7 +146,7 @@ class OpenShard:
             raise
 
     def _with_shard_seed(self, action: Callable[[States], Any]) -> Any:
-        """Seed the worker's generators for this shard, call `action` with their states, and then put them back."""
+        """Seed the worker's random generators for this shard, call `action(seeded_states)`, and undo the seeding."""
         # Look the generators up again: `__init__` may have run in another thread, which uses different ones.
         self._generators = _worker_generators()
         generators = self._generators
@@ -188,7 +188,7 @@ class OpenShard:
         return sample
 
     def _begin(self, seeded: States) -> Any:
-        """Open the shard and return its first sample. Note in the bookmark what a resume will need to repeat that."""
+        """Open the shard and return its first sample. Record the generator states and checksum that a resume needs."""
         if (private := _private_generators()) is not None:
             self._bookmark["private"] = private.read()
         self._samples = self._open()
@@ -200,7 +200,7 @@ class OpenShard:
         if self._one_reader.hides_ranks:
             refuse_split_inside_iterator(self._samples)
         if sample is not END and not is_stateful(self._samples):
-            self._bookmark["first"] = widened(fingerprint(sample), 1)  # the form that `is_first_sample` expects
+            self._bookmark["first"] = widened(fingerprint(sample), 1)  # A resume compares it, in `is_first_sample`.
         return sample
 
     def _reopen(self, seeded: States) -> None:
@@ -215,7 +215,7 @@ class OpenShard:
         self._has_state = is_stateful(samples)
 
     def _skip(self, samples: Any, seeded: States) -> None:
-        """Read and drop the `taken` samples, and check that they are the same as the first time."""
+        """Read and drop the `self.taken` samples that were read before, and check that they come out the same."""
         shard = self._shards.describe(self.index)
         if self._bookmark["reader"] is not None:
             report_mismatch(f"the state has a position for the reader of {shard}, which has no load_state_dict() now")
@@ -245,7 +245,7 @@ class OpenShard:
 
 
 def new_bookmark(position: int, seed: int) -> Bookmark:
-    """Return the bookmark for the start of a shard."""
+    """Return the saved place for a shard that has not been begun. `position` is its place in the order of shards."""
     bookmark = Bookmark(
         position=position,
         seed=seed,
@@ -258,8 +258,8 @@ def new_bookmark(position: int, seed: int) -> Bookmark:
         is_whole=True,
     )
     if running.context is not None and running.context.has_old_read_rules:
-        # This epoch began under checkpoint format 3 or earlier, whose bookmarks had no `is_whole`. Leave it out, so
-        # that a replay arrives at exactly the state that was saved.
+        # This epoch was resumed from checkpoint format 3 or earlier, whose bookmarks have no `is_whole`. Leave the key
+        # out, so that making the saved batches again leads to exactly the state that was saved.
         del bookmark["is_whole"]  # type: ignore[misc]
     return bookmark
 
@@ -298,9 +298,9 @@ def _private_generators_at(states: States) -> Iterator[None]:
 
 
 def _worker_generators() -> WorkerGenerators:
-    """Return the generators that `read` draws from: the global ones, or a thread worker's own."""
-    # A read-ahead thread must not seed or swap generators that another thread is drawing from. So it gets a throwaway
-    # generator that nothing else uses.
+    """Return the random generators that the user's `read` draws from: the global ones, or a thread worker's own."""
+    # A `Prefetcher`'s thread must not seed or swap generators that another thread is drawing from. So it gets a
+    # throwaway generator that nothing else uses.
     if running.reads_ahead:
         return WorkerGenerators(torch.Generator())
     context = running.context

@@ -69,8 +69,8 @@ class ParquetRows(Iterator[dict[str, Any]]):
         self.columns = None if columns is None else list(columns)
         self._source = ShardFile(self.path, check_integer("retries", retries, least=0), storage_options)
         self._group = 0
-        self._row = 0  # rows of that group that have been yielded
-        self._layout = 0  # a checksum of the groups' sizes, by which a resume recognises the file; 0 until it is opened
+        self._row = 0  # how many rows of the row group `_group` have been yielded
+        self._layout = 0  # a checksum of the row groups' sizes, to notice a changed file at a resume; 0 until opened
         self._is_over = False  # The file has ended, or has been given up after an error.
         self._file: Any = None  # pyarrow's `ParquetFile`, while it is open
         self._chunks: ChunkReader | None = None
@@ -167,7 +167,7 @@ class ParquetRows(Iterator[dict[str, Any]]):
         return [number for number, of_leaf in enumerate(names) if not wanted.isdisjoint(of_leaf)]
 
     def _advance(self) -> None:
-        """Take one step: decode some more rows, move to the next row group, or find that the file has ended."""
+        """Decode some more rows into `_rows`, or else move to the next row group, or note that the file has ended."""
         if self._file is None:
             self._open()
         if self._group >= self._file.num_row_groups:
@@ -217,8 +217,8 @@ class ChunkReader(SeekableReader):
         self._size = file.seek(0, io.SEEK_END)
         self.metadata = self._read_footer()
         self._leaves: list[int] = []
-        self._planned = range(0)  # the row groups that `_spans` are for
-        self._spans: list[range] = []  # ranges of bytes, in order
+        self._planned = range(0)  # the row groups that `_spans` cover
+        self._spans: list[range] = []  # sorted ranges of bytes, each of which is fetched in one request
         self._fetched: dict[range, bytes] = {}
 
     def select(self, leaves: list[int]) -> None:
@@ -264,7 +264,7 @@ class ChunkReader(SeekableReader):
         return self._file.read(max(0, stop - start))
 
     def _read_footer(self) -> Any:
-        """Return the file's metadata. pyarrow would fetch the last 64 KB for that, which can exceed a small column."""
+        """Fetch exactly the footer and return its metadata. pyarrow would fetch 64 KB, which can dwarf a column."""
         import pyarrow.parquet
 
         end = self._fetch(max(0, self._size - 8), self._size)  # the footer's length, and the magic bytes
@@ -281,7 +281,10 @@ def _bytes_of(chunk: Any) -> range:
 
 
 def _joined(chunks: list[range]) -> list[range]:
-    """Join sorted chunks that lie close together into spans. Large ones are left for pyarrow to read piece by piece."""
+    """Merge the sorted byte ranges of column chunks that lie close together, so that one request can fetch them.
+
+    Large chunks are left out, for pyarrow to read piece by piece.
+    """
     spans: list[range] = []
     for chunk in (chunk for chunk in chunks if len(chunk) <= _FETCHED_AT_ONCE):
         is_near = spans and (chunk.start - spans[-1].stop) * _GAP_RATIO <= len(chunk)

@@ -1,7 +1,7 @@
 """`Partitioned`, which makes a stream's batches independent of the numbers of ranks and workers.
 
-It runs a fixed number of copies of the stream. Each copy is one of the engine's logical workers, and knows nothing of
-ranks, so other hardware only regroups them. With `count=4`:
+It runs a fixed number of copies of the stream. Each copy sees itself as one worker, and knows nothing of ranks. So a
+change in the number of ranks or processes changes only where each copy runs. With `count=4`:
 
     1 rank:  rank 0 runs the copies 0, 1, 2 and 3
     2 ranks: rank 0 runs the copies 0 and 2, and rank 1 runs 1 and 3
@@ -73,7 +73,7 @@ class Partitioned(RankedDataset[T_co]):
     - It raises `ValueError` if the stream has `rank` and `world_size` attributes, or if the ranks of a process group
       have different shards or lists of paths.
     - It warns if the stream's code asks for the rank.
-    - It cannot see any other split, nor that each rank picks a different one of several streams that all have built.
+    - It cannot see any other split. One example is when every rank builds several streams and picks one by its rank.
 
     **How the copies run:**
 
@@ -124,14 +124,14 @@ class Partitioned(RankedDataset[T_co]):
         return LoaderIterator(Controller(settings, self._epoch), None, lambda _: settings)
 
     def _settings_for(self, settings: Settings) -> Settings:
-        """Return the loader's settings as the engine needs them: the inner stream, and a worker for each copy."""
+        """Return `settings` changed to load the inner stream, with one worker for each copy of it on this rank."""
         ranks = self._checked_ranks()
         return settings._replace(
             dataset=self.stream,
             num_workers=self.count // ranks.world_size,
             seed=self.seed,
             in_order=True,
-            # Otherwise what a copy of the stream keeps from one epoch to the next would depend on `num_workers`.
+            # With persistent workers, what a copy of the stream keeps between epochs would depend on `num_workers`.
             persistent_workers=False,
             reported_length=None,
             partitions=Partitions(self.count, ranks, settings.num_workers),

@@ -1,10 +1,10 @@
 """Which rank a stream serves, and checks that its data is not split by rank twice.
 
-A second split loses data in silence. If a `ShardedStream` gives rank 0 of 2 half of the shards, and a library inside
+A second split silently loses data. If a `ShardedStream` gives rank 0 of 2 half of the shards, and a library inside
 `read` keeps only rank 0's half of each, then the two ranks together never read half of the data.
 
-`RankedDataset` is the base of our streams, and refuses a second split around itself. The functions after it look for a
-second split inside a `Partitioned` or a `ShardedStream`'s `read`.
+`RankedDataset` is the base of our streams, and raises if a wrapper splits its share again. The functions after it look
+for a second split inside a `Partitioned` or a `ShardedStream`'s `read`.
 """
 
 from __future__ import annotations
@@ -40,12 +40,13 @@ T_co = TypeVar("T_co", covariant=True)
 
 # Code that names both words of one of these pairs probably splits its data by rank.
 _RANK_LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
-# The code of these packages is not searched for those words.
+# The code of these packages is not searched for the words in `_RANK_LOOKUPS`.
 _KNOWN_PACKAGES = ("torch", "datasets", "webdataset", __name__.partition(".")[0])
 _SPLITTING_LIBRARIES = ("datasets", "litdata", "webdataset")
-# What may lie between an iterator and the stream that it loops over. `map` keeps its iterators in a tuple.
+# The types to look through to get from an iterator to the stream that it loops over. A generator keeps its variables
+# in a frame, and `map` keeps its iterators in a tuple.
 _LEADS_TO_STREAMS = (IterableDataset, Iterator, FrameType, tuple)
-_MAX_WRAPPERS = 8  # how deep to look inside an iterator
+_MAX_WRAPPERS = 8  # how many references deep to look inside an iterator for a stream
 _MAX_PARTS = 64  # how many objects to look into at each depth
 _REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the ranks"
 
@@ -53,7 +54,7 @@ _REMEDY = "Let it split by worker alone: Partitioned deals the copies out to the
 class RankedDataset(IterableDataset[T_co]):
     """An iterable dataset with a `rank` and a `world_size`.
 
-    They are the ones that it was given, or else those of the main process's process group, also inside a worker.
+    Unless the user passes them, they come from the main process's `torch.distributed` group, even inside a worker.
     """
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
@@ -79,7 +80,7 @@ class RankedDataset(IterableDataset[T_co]):
         """
         if self._given_ranks is None and is_shared_out():
             return ONLY_RANK
-        # Looked up late, since a dataset is often built before the process group.
+        # Looked up at each use, since a dataset is often built before the process group.
         return self._given_ranks or group_rank() or self._pickled_ranks
 
     def _check_share(self) -> None:
@@ -178,13 +179,13 @@ def _split_by_attributes(stream: object, where: str) -> str | None:
 
 
 def _split_by_library(stream: object, where: str) -> str | None:
-    """Return a complaint if a library's adapter knows that `stream` splits itself by rank."""
+    """Return an error text if `stream` is another library's, such as webdataset's, and splits itself by rank."""
     reason = AllAdapters(stream, ADAPTERS).why_split_by_rank()
     return reason and f"the stream {where} splits itself by rank: {reason}"
 
 
 def warn_of_rank_lookups(stream: object) -> None:
-    """Warn if the user's code in `stream` looks up the rank and the world size. It may only want to log them."""
+    """Warn if the user's code in `stream` looks up the rank and world size. That is no error: it may just log them."""
     for _, part in walk(stream):
         words = set().union(*(_words_in(function.__code__) for function in _users_functions(part)))
         if lookup := next((lookup for lookup in _RANK_LOOKUPS if lookup <= words), None):

@@ -7,8 +7,8 @@ no shuffling, and 2 ranks of 2 workers each:
     rank 0, worker 0: shards 0, 4        rank 1, worker 0: shards 1, 5
     rank 0, worker 1: shards 2, 6        rank 1, worker 1: shards 3, 7
 
-An iterator's state says what it has left to read. So to resume on other hardware, the loader pools what every worker
-has left and divides it again (`checkpoint/shards.py`).
+An iterator's state says what it has left to read. So to resume with another number of ranks or workers, the loader
+pools what every worker has left and divides it again (`checkpoint/shards.py`).
 """
 
 from __future__ import annotations
@@ -79,21 +79,22 @@ class ShardedStream(RankedDataset[T_co]):
       source of a `Mixture`. Inside anything else, a shuffled stream with several workers or ranks warns, since some of
       them may not have begun the epoch.
     - You may move the directory that all the paths or URLs share, unless the state is of format 1 or 2. So another
-      corpus with the same file names is accepted too, until the check of an open shard fails.
-    - You may sign URLs again. Their passwords and queries are compared only if nothing else tells two shards apart.
+      corpus with the same file names is accepted too, unless a partly read shard is found to differ.
+    - You may renew signed URLs. Their passwords and queries are compared only if nothing else tells two shards apart.
     - You may change the values that a dict gives to every call, such as an access token. They are never compared.
 
     **Random numbers.** `read` may draw from the global generators, or in a thread worker from
-    `get_worker_info().generator`. A generator that it has used by its first sample is kept separately for that shard.
-    So the shard gets the same numbers on any worker, at some cost for each sample. A generator that it first uses later
-    must not decide which samples come, and a resume can then check only the shard's first sample.
+    `get_worker_info().generator`. Each shard keeps its own state of any generator that `read` has used by the shard's
+    first sample. So the shard gets the same numbers on any worker, at some cost for each sample. If `read` first uses a
+    generator later than that, the draws must not decide which samples come, and a resume can check only the shard's
+    first sample.
 
     **Workers and ranks.** A shard belongs to one worker already, so `read` must not split it again:
 
     - Inside `read`, `get_worker_info()` says worker 0 of 1, so a library that splits by worker gives the whole shard.
-    - Threads that `read` starts see the same. But if the stream is inside a wrapper or a pipeline, a thread could
-      belong to another stream. There, one that asks for `num_workers` raises `RuntimeError`, unless it runs in
-      `contextvars.copy_context()`.
+    - Threads that `read` starts see worker 0 of 1 too. But if the stream is inside a wrapper or a pipeline, a thread
+      could belong to another stream. There, a thread that asks for `num_workers` gets a `RuntimeError`, unless it runs
+      in `contextvars.copy_context()`.
     - `read` must not split by rank. That raises `ValueError` for a library's stream, and for any returned stream with
       `rank` and `world_size` attributes.
 
@@ -102,7 +103,7 @@ class ShardedStream(RankedDataset[T_co]):
     `TextLines` or `ParquetRows` loses no samples.
     """
 
-    _has_logged_changes = False  # so that an accepted change of the shards is logged only once
+    _has_logged_changes = False  # If the shards have changed since a loaded state was saved, that is logged only once.
 
     def __init__(
         self,
@@ -154,12 +155,12 @@ class ShardedStream(RankedDataset[T_co]):
         return ShardIterator(self._shards, sharding, assigned, fit, self._hides_ranks())
 
     def _iterate_cycle(self, turn: int, first_count: int, seed: int) -> Iterator[T_co]:
-        """Return this worker's iterator for one of the cycles that a `Mixture` makes through the stream.
+        """Return this worker's iterator for one cycle through the stream, which a `Mixture` reads again and again.
 
         Args:
             turn: The number of the cycle, which decides the shards that this worker gets.
             first_count: How many shards the stream had when the mixture began.
-            seed: Seeds the shards' generators. It must be the same for every worker of every rank.
+            seed: Seeds the random draws that `read` makes. It must be the same for every worker of every rank.
         """
         worker = self._worker(seed)
         reader = worker.worker * worker.world_size + worker.rank
@@ -170,9 +171,10 @@ class ShardedStream(RankedDataset[T_co]):
         return ShardIterator(self._shards, self._sharding, assigned, self._fit, self._hides_ranks(), cycle)
 
     def _fit(self, saved: Sharding) -> Sharding:
-        """Check a saved description of the shards against this stream, and return the one to finish that epoch with.
+        """Check a saved description of the shards, and return this stream's, without any shards appended since.
 
-        Accepted changes are logged here, since the loader does not check a stream that is inside a user's dataset.
+        Allowed changes, such as a moved directory, are logged here, since the loader's `load_state_dict` does not check
+        a stream that is inside a user's dataset.
         """
         changes = self._changes_since(saved)
         if changes and not self._has_logged_changes:
@@ -181,7 +183,7 @@ class ShardedStream(RankedDataset[T_co]):
         return self._describe_shards(saved.shards)
 
     def _check_state(self, state: Any, is_replayed: bool) -> list[str]:
-        """Check a saved iterator state at a load, and return the accepted changes, which the caller logs."""
+        """Raise if a saved iterator state does not fit the shards. Return any allowed changes for the caller to log."""
         if not (isinstance(state, dict) and "sharding" in state):
             return []
         changes = self._changes_since(Sharding(*state["sharding"]))
@@ -231,6 +233,6 @@ class ShardedStream(RankedDataset[T_co]):
 
 
 def _seed_without_loader() -> int:
-    """Return the seed for the shards' generators, when no `StatefulDataLoader` supplies one."""
-    # A thread that reads ahead must not draw from the global generator, which the training loop is using.
+    """Return the seed for the random draws that a shard's `read` makes, when no `StatefulDataLoader` supplies one."""
+    # A `Prefetcher`'s thread must not draw from the global generator, which the training loop is using.
     return 0 if running.reads_ahead else draw_seed(torch.default_generator)

@@ -1,8 +1,8 @@
 """A `ShardedStream`'s list of shards, and the arithmetic that says which shard is read when.
 
-`Shards` holds the user's `shards` argument. It calls `read`, and has the checksums by which a resume recognises it.
+`Shards` holds the user's `shards` argument. It calls `read`, and has the checksums that a resume compares.
 
-An iterator's state does not list shards, but ranges of *positions*, which stay small however the shards are shuffled.
+An iterator's state does not list shards, but ranges of *positions* in the shuffled order, which take little space.
 An assignment turns a position into the index of a shard: `EpochAssignment` in an ordinary epoch, and `CycleAssignment`
 under a `Mixture`. If an epoch's order is [2, 0, 3, 1], a worker with the positions 1 and 3 reads the shards 0 and 1.
 """
@@ -26,13 +26,13 @@ from ..protocols import Sharding
 from ..sampler.permutation import Permutation
 
 # When a `Mixture`'s source has fewer shards than there are workers on all ranks, several workers read each shard. This
-# caps how many do, unless there are too few shards to keep to it. Sharing is wasteful, since each of those workers
-# parses every sample, and only one keeps it.
+# is the most workers that share one shard, unless there are too few shards even for that. Sharing is wasteful, since
+# each of those workers parses every sample, and only one keeps it.
 _READERS_PER_SHARD = 16
 
 
 class Shards:
-    """The `read` and `shards` arguments of a `ShardedStream`, checked. The shards are numbered from 0.
+    """Validates and holds the `read` and `shards` arguments of a `ShardedStream`. The shards are numbered from 0.
 
     The user's lists are copied, so that changing them later cannot make `count` or `checksums` wrong.
     """
@@ -42,8 +42,8 @@ class Shards:
             raise TypeError(f"read must be a function that takes a shard, got {type(read).__name__}")
         self._read = read
         self._arguments: list[Any] | None = None  # the shards, if they were given as a sequence
-        self._split: dict[str, list[Any]] = {}  # a dict's lists, which have an item for each shard
-        self._shared: dict[str, Any] = {}  # a dict's other values, which go to every call
+        self._split: dict[str, list[Any]] = {}  # if `shards` is a dict: its lists, which have an item for each shard
+        self._shared: dict[str, Any] = {}  # that dict's other values, which go to every call of `read`
         if isinstance(shards, Mapping):
             if not all(isinstance(key, str) for key in shards):
                 raise TypeError(f"the keys of shards are read's argument names, so strings, got {list(shards)}")
@@ -79,14 +79,14 @@ class Shards:
         """Return two checksums of the first `count` shards.
 
         The first covers them exactly as they are. The second leaves out their common directory and the passwords and
-        queries of URLs, so it still matches after the corpus has been moved or signed again.
+        queries of URLs, so it still matches after the corpus has been moved or its signed URLs renewed.
         """
         if count not in self._checksums:
             self._checksums[count] = self._checksums_of(count)
         return self._checksums[count]
 
     def _checksums_of(self, count: int) -> tuple[int, int]:
-        """Compute the result of `checksums`.
+        """Return two checksums of the first `count` shards: an exact one, and one that ignores moves and signatures.
 
         Arguments that are the same for every shard, such as a root folder or a token, are left out, so they may change.
         """
@@ -118,7 +118,7 @@ class Shards:
 
 
 def _checksum_of_names(column: list[Any], checksum: int) -> int:
-    """Add a column to `checksum`, leaving out the paths' common directory and the URLs' signatures."""
+    """Add a list of shards to `checksum`, leaving out the paths' common directory and the URLs' signatures."""
     column = unsigned(column)
     paths = [os.fspath(shard) for shard in column if isinstance(shard, str | os.PathLike)]
     if len(paths) < len(column) or not all(isinstance(path, str) for path in paths):
@@ -185,7 +185,7 @@ class EpochAssignment:
         return self._order.take([position])[0] if self._sharding.shuffle else position
 
     def seed_at(self, position: int, seed: int) -> int:
-        """Return the seed for the generators of the shard at `position`."""
+        """Return the seed for the random draws made while reading the shard at `position`."""
         return derive_seed(seed, self._sharding.seed, self._epoch, position)
 
     def keeps(self, shard: int, row: int) -> bool:
@@ -195,7 +195,7 @@ class EpochAssignment:
 class Cycle(NamedTuple):
     """One pass of a `Mixture` through a stream, as one reader sees it. A reader is one worker of one rank."""
 
-    turn: int  # the number of the pass
+    turn: int  # the number of this pass through the stream
     reader: int  # this reader's number, counted over all ranks
     readers: int  # the number of readers on all ranks together
     first_count: int  # how many shards the stream had when the mixture began
@@ -204,9 +204,10 @@ class Cycle(NamedTuple):
 class CycleAssignment:
     """One reader's shards in one pass of a `Mixture`, which goes through a stream again and again.
 
-    The shards are cut into blocks, and each reader takes one shard from each block. A position counts this reader's
-    blocks. The readers move on by one in each pass, so that none is left with a short shard for ever. With 8 shards, 4
-    readers and no shuffling, reader 1 takes the shards 1 and 5 in pass 0, and 2 and 6 in pass 1.
+    A reader is one worker of one rank. The shards are cut into blocks, and each reader takes one shard from each block.
+    Position n is the n-th block that this reader visits. In each pass a reader takes the next shard of each block, so
+    that none is left with a short shard for ever. With 8 shards, 4 readers and no shuffling, reader 1 takes the shards
+    1 and 5 in pass 0, and 2 and 6 in pass 1.
 
     With fewer shards than readers, the blocks are narrower. A group of readers then opens the same shards, and each of
     them keeps every n-th sample.
@@ -228,24 +229,25 @@ class CycleAssignment:
         self._order = Permutation(self.blocks, sharding.seed, epoch, turn, reader, "blocks")
 
     def shard_at(self, position: int) -> int | None:
-        """Return the index of the shard at `position`, or None if the last block is too short to have one for us."""
+        """Return the index of this reader's shard at `position`, or None if that would be past the last shard."""
         block = position
         column = self._column
         if self._sharding.shuffle:
             [block] = self._order.take([position])
-            # Shift the columns by a random offset. It stays the same for `readers` passes, during which each reader
-            # moves on by one column per pass, so every reader still gets every shard of the block.
+            # `column` picks this reader's shard within the block, and grows by one in each pass through the stream. The
+            # random offset changes only every `readers` passes, so every reader still gets every shard of the block.
             column += derive_seed(self._sharding.seed, self._cycle.turn // self._cycle.readers, block)
         shard = block * self._width + column % self._width
         return shard if shard < self._sharding.shards else None
 
     def seed_at(self, position: int, seed: int) -> int:
-        """Return the seed for the generators of the shard at `position`.
+        """Return the seed for the random draws made while reading the shard at `position`.
 
-        It is the same for all readers of that shard. Otherwise a `read` that shuffles would give each another order.
+        All workers that read that shard get this seed. Without that, a `read` that shuffles would give each of them
+        a different order, and they could not divide its samples between them.
         """
         return derive_seed(seed, self._sharding.seed, self._cycle.turn, str(self.shard_at(position)))
 
     def keeps(self, shard: int, row: int) -> bool:
-        """Whether this reader keeps sample number `row` of `shard`. Of all who read that shard, just one does."""
+        """Whether this worker keeps sample number `row` of `shard`. If several read the shard, exactly one does."""
         return (shard + row) % self.readers_per_shard == self._place_in_group

@@ -1,7 +1,8 @@
 """The interface for reading a sampler, and the rule that turns its indices into batches.
 
-A `SamplerReader` hands out one `Task` for each batch. Tasks are *pulled* ahead of the trainer, for prefetching, so a
-checkpoint has to put back the ones that were not delivered. With `batch_size=4` and a seekable order:
+A `SamplerReader` hands out one `Task` (a worker's list of indices to load) for each batch. Tasks are *pulled* ahead of
+the trainer, for prefetching, so a checkpoint has to put back the ones that were not delivered. With `batch_size=4` and
+one of torch's samplers:
 
     tasks = [reader.pull(0) for _ in range(3)]          # positions 0 to 11, so `reader.state.pulled` is 12
     reader.batching.put_back(reader.state, tasks[1:])   # Only one batch was delivered, so this has `pulled` at 4.
@@ -25,7 +26,7 @@ from .known_samplers import SeekableOrder, seekable_order
 
 
 class SamplerReader(ABC):
-    """Turns one epoch of a sampler into tasks. `state` describes it after the last pull that succeeded."""
+    """Reads one epoch of a sampler, a batch of indices at a time. `state` is as of the last `pull` that succeeded."""
 
     batching: Batching
     state: SamplerState
@@ -40,7 +41,7 @@ class SamplerReader(ABC):
 
     @abstractmethod
     def pull(self, worker: int) -> Task | None:
-        """Return the next batch's task, addressed to `worker`, or None at the end of the epoch."""
+        """Return the `Task` that asks `worker` to load the next batch's indices, or None at the end of the epoch."""
 
     @abstractmethod
     def skip(self, batches: int) -> tuple[int, int]:
@@ -48,17 +49,17 @@ class SamplerReader(ABC):
 
     @abstractmethod
     def may_run_ahead(self) -> bool:
-        """Whether the next pull may happen earlier than under torch without changing any order or draw."""
+        """Whether the next indices can be taken earlier than under torch, without changing any order or random draw."""
 
     def check_first_batch(self, is_left: bool = False) -> None:  # noqa: B027
         """Make the saved epoch's first batch of indices again, and warn or log if it differs from the saved one.
 
-        This is done only if the sampler will not go on with that epoch: it is exhausted, or the loop has left it, as
-        after a `break`. Any other sampler is checked as it resumes.
+        This is done only if the sampler will not go on with that epoch: it is exhausted, or the loop has left the
+        epoch (`is_left`), as after a `break`. A sampler that does go on is checked as it resumes.
         """
 
     def refreshed(self) -> SamplerState:
-        """Return `state` with a new snapshot of the sampler, which the trainer may have changed since the last pull."""
+        """Return `state` with the sampler's own state read again, as the trainer may have changed it since `pull`."""
         return self.state
 
 
@@ -82,12 +83,12 @@ class Batching:
     def task(
         self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
     ) -> Task:
-        """Return the task for one batch. This runs for every batch, so it uses the faster `new_record`."""
+        """Return the request for `worker` to load one batch. `new_record` is a faster way to call `Task(...)`."""
         return new_record(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin, False))
 
     @property
     def counts_batches(self) -> bool:
-        """Whether a position stands for a whole batch, and not for one sample."""
+        """Whether positions in the sampler's state count whole batches, and not single samples."""
         return self.yields_batches and self.seekable is not None
 
     def put_back(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
@@ -96,14 +97,15 @@ class Batching:
             return self._put_back_indices(state, tasks)
         first = tasks[0].positions[0]
         count = sum(len(task.positions) for task in tasks)
-        # If these tasks and `state.undelivered` are the last positions pulled, with no gap, just lower `pulled`.
+        # `pulled` counts the indices taken from the order. If the undelivered ones are exactly the last of those,
+        # lowering the count is enough, and they need not be listed.
         if first + count + len(state.undelivered) == state.pulled:
             return state._replace(pulled=first, undelivered=())
         positions = [position for task in tasks for position in task.positions]
         return state._replace(undelivered=(*positions, *state.undelivered))
 
     def _put_back_indices(self, state: SamplerState, tasks: Sequence[Task]) -> SamplerState:
-        """Do `put_back` for an iterated sampler. That cannot seek, so the state keeps the indices themselves."""
+        """Mark `tasks` as undelivered for a sampler that cannot seek, by keeping their indices in the state."""
         positions: list[int] = []
         indices: list[Any] = []
         for task in tasks:

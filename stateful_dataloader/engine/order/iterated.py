@@ -9,7 +9,7 @@ checkpoint has the sampler as it is after 5, and the indices of batches 4 and 5.
 are not asked for again, so a sampler that adapts to training resumes exactly too.
 
 The exception is indices that are instances of the user's classes, which would make plain `torch.load` refuse the
-checkpoint. It then holds the sampler's state from before batch 4 in their place, and a resume pulls them again.
+checkpoint. In their place it holds the sampler's state from before batch 4, and a resume pulls them again.
 """
 
 from __future__ import annotations
@@ -78,8 +78,8 @@ class IteratedReader(SamplerReader):
         # has the sampler yield them again from this state.
         self._origin: _PullRecord | None = state.origin
         self._last_pull: _PullRecord | None = None
-        # The sampler's changed attributes whose values from before `iter(sampler)` are already saved in
-        # `_worker_state`.
+        # Attributes that the sampler changes as it runs, like `self.calls`, are saved as its state. These are the ones
+        # whose values from before `iter(sampler)` are already in `_worker_state`.
         self._saved_attributes: frozenset[str] | None = None
         # Whether to record the sampler's state before each request for indices, so that a resume can repeat the
         # request. Turned off if the first indices are plain data, since a checkpoint can hold those.
@@ -159,9 +159,9 @@ class IteratedReader(SamplerReader):
     def may_run_ahead(self) -> bool:
         """Whether indices may be taken earlier than torch would take them.
 
-        That is safe only if the sampler has no state and can reach no random generator that is in use. Otherwise it
-        would leave the sampler further on after a `break`, or change the order of the sampler's and the dataset's
-        draws.
+        That is safe only if the sampler has no state and can reach no random generator that is in use. A sampler with
+        state would be left further on after a `break`, and one that draws would do so in another order relative to
+        the dataset's draws.
         """
         return (
             not (self._rng.may_have_drawn or self._worker_state.user_state or self._sampler.has_state())
@@ -292,7 +292,7 @@ class IteratedReader(SamplerReader):
         return reply
 
     def _with_attributes(self, start: WorkerState, attributes: ChangedAttributes) -> WorkerState:
-        """Return `start`, the sampler's state before `iter()`, plus its changed attributes' values from that time.
+        """Add to `start`, the sampler's state before `iter()`, the values that its changing attributes had then.
 
         An attribute is known to be state only once the sampler changes it, so `start` must be updated whenever
         `attributes.tracked` gains a name.
@@ -350,10 +350,9 @@ class _PullRecord:
 
 
 def without_users_indices(state: SamplerState) -> SamplerState:
-    """Return `state` ready to save. Indices of the user's own classes would make `torch.load` refuse it.
+    """Return `state` without any prefetched indices that are objects of the user's classes, which `torch.load` refuses.
 
-    So if the undelivered indices are such objects, replace them with a `PullAgain`, from which a resume gets them
-    again.
+    A `PullAgain` takes their place: the sampler's earlier state, from which a resume has it yield them again.
     """
     first: _PullRecord | None = state.origin
     if first is None or values.is_standard(state.undelivered_indices):
@@ -392,7 +391,7 @@ def sampler_to_run(settings: Settings, sampler: Any) -> Any:
 
 
 def _start_of(state: WorkerState) -> WorkerState:
-    """Return the sampler's `state` as at the epoch's start. It must hold a snapshot from before `iter(sampler)`."""
+    """Return the sampler's `state` rewound to the epoch's start. Its snapshot must be from before `iter(sampler)`."""
     return state._replace(steps=0, steps_to_replay=0, fingerprint=0, draws=None, present=None)
 
 

@@ -1,6 +1,6 @@
-"""Recognises the samplers whose order the loader can compute itself, and so can enter at any position.
+"""Recognises the samplers whose order the loader can compute itself, and so can resume at any position.
 
-One of torch's samplers is recognised by its `__iter__`, so a subclass is too unless it overrides that. This package's
+One of torch's samplers is recognised by its `__iter__`, and so is a subclass that keeps that method. This package's
 samplers declare their order through the hooks in `protocols.py`.
 
     order = seekable_order(RandomSampler(range(100)))
@@ -33,8 +33,9 @@ Take = Callable[[Sequence[int]], list[Any]]
 class SeekableOrder(NamedTuple):
     """A description of a sampler's order, from which any part of an epoch can be computed."""
 
+    # "sampled" is drawn from weights or a list of indices, and "sharded" is a `ShardedSampler`'s order.
     kind: Literal["sequential", "shuffled", "sampled", "sharded"]
-    length: int  # The length over all ranks. It is 0 for a "sharded" order, which its reader measures itself.
+    length: int  # The length over all ranks. For a `ShardedSampler` it is 0 until an epoch's order is built.
     # Builds one epoch's order, with the draws that the sampler's own `__iter__` would make. Its argument is the
     # generator to draw from if `draws` is set, and otherwise the epoch.
     build: Callable[[Any], Take]
@@ -43,19 +44,19 @@ class SeekableOrder(NamedTuple):
     # When it is exhausted, torch's `RandomSampler` draws one more permutation and uses none of it. This makes that
     # draw, so that the generator ends the epoch in the same state as under torch.
     overrun: Callable[[torch.Generator], object] | None = None
-    distributed: bool = False  # The ranks share the order out, as the fields below describe.
+    distributed: bool = False  # Whether the order is divided among ranks, as the fields below describe.
     rank: int = 0
     world_size: int = 1
     drop_last: bool = False
     is_padded: bool = True
 
     def slice_of(self, remaining: Remaining, length: int = 0) -> RankSlice:
-        """Return this rank's share of the `remaining` order. A nonzero `length` overrides the order's own."""
+        """Return this rank's share of the `remaining` part of the order. A nonzero `length` overrides `self.length`."""
         return RankSlice(remaining, length or self.length, self.rank, self.world_size, self.drop_last, self.is_padded)
 
 
 def seekable_order(sampler: Any) -> SeekableOrder | None:
-    """Return the order of `sampler`, or None if the sampler has to be iterated."""
+    """Describe how to compute the order of `sampler`, or return None if only iterating the sampler can give it."""
     if is_stateful(sampler) and not counts_indices(sampler):
         return None
     if computes_order(sampler):
@@ -73,7 +74,7 @@ def is_ours_or_torchs(sampler: object) -> bool:
 
 
 def needs_no_search(sampler: object) -> bool:
-    """Whether the sampler is ours or torch's and wraps no other, so that it need not be searched for user state."""
+    """Whether the sampler is ours or torch's and wraps no other, so that it holds no user's object with state."""
     return is_ours_or_torchs(sampler) and not hasattr(sampler, "sampler")
 
 
@@ -136,7 +137,7 @@ def _random(sampler: Any) -> SeekableOrder | None:
         build = functools.partial(_from_drawn_seed, sampler, length if is_one_shuffle else None)
         return SeekableOrder("shuffled", count, build, draws=True)
     if not is_one_shuffle:
-        return None  # It draws throughout the epoch, from a generator that other code may use in between.
+        return None  # The sampler draws throughout the epoch, from a generator that other code may use in between.
     shuffle = functools.partial(shuffled, length)
     return SeekableOrder("shuffled", count, shuffle, draws=True, overrun=shuffle if count == length else None)
 

@@ -30,7 +30,7 @@ _FIRST_INDICES = 32  # how many indices the fingerprint of a seeded order covers
 
 
 class SeekableReader(SamplerReader):
-    """Reads a `SeekableOrder`. The order is built at the first pull, which is when torch's sampler would draw it."""
+    """Reads a sampler by computing its order. That is done at the first `pull`, when torch's sampler would draw it."""
 
     def __init__(
         self,
@@ -92,7 +92,8 @@ class SeekableReader(SamplerReader):
         return not self._order.overrun or self._positions_left() >= self.batching.size
 
     def check_first_batch(self, is_left: bool = False) -> None:
-        # Any other kind of order follows from a seed and a length, which the load has compared.
+        # Only a "sampled" order, drawn from weights or a list of indices, is checked here. Any other follows from a
+        # seed and a length, which `load_state_dict` has already compared.
         saved = self.state.fingerprint
         if self._order.kind != "sampled" or saved is None or (self._has_batch_left() and not is_left):
             return
@@ -104,14 +105,17 @@ class SeekableReader(SamplerReader):
         return len(self.state.undelivered) + self._size - self.state.pulled
 
     def _measure(self) -> None:
-        """Work out this rank's share of the global order."""
+        """Work out which part of the epoch's order over all ranks belongs to this rank."""
         self._slice = self._order.slice_of(self.state.remaining, self.state.length)
         self._size = self._slice.size
         # Whether this rank reads the whole order, so that its own positions are also positions in the global order.
         self._is_whole = self._slice == RankSlice(Remaining(), self._slice.length)
 
     def _advance(self, count: int) -> Sequence[int]:
-        """Consume and return up to `count` positions: first those that are listed as undelivered, then new ones."""
+        """Consume and return up to `count` positions in this rank's order.
+
+        Positions that were prefetched but not delivered before a save or an interruption come first, then new ones.
+        """
         state = self.state
         undelivered = state.undelivered
         start = state.pulled
@@ -124,7 +128,7 @@ class SeekableReader(SamplerReader):
                 # `drop_last` drops this short batch. Leave its positions unconsumed, since a resume with a smaller
                 # batch size can still use them.
                 return ()
-        self.state = new_record(SamplerState, (stop, undelivered[count:]) + state[2:])  # noqa: RUF005 - quicker
+        self.state = new_record(SamplerState, (stop, undelivered[count:]) + state[2:])  # noqa: RUF005 - + is faster
         if self._counter is not None:
             self._counter._set_count(stop)
         if undelivered:
@@ -132,7 +136,7 @@ class SeekableReader(SamplerReader):
         return range(start, stop)
 
     def _overrun(self) -> SamplerState:
-        """Make, once, the draw that torch's sampler makes when it is read past its end. Return the new state."""
+        """Make the unused draw that torch's `RandomSampler` makes as it ends, if not done yet. Return the new state."""
         if self._order.overrun and not self.state.overrun:
             if (given := self._given_generator()) is not None:
                 self._rng.draw(self._order.overrun, given)
@@ -168,7 +172,8 @@ class SeekableReader(SamplerReader):
             epoch = getattr(self.batching.sampler, "epoch", 0)
             is_varied = self._variant and follows_loader(self.batching.sampler)
             return order.build(derive_seed(epoch, self._variant) if is_varied else epoch), saved
-        if saved is not None and self.state.shuffled_directly:  # as in a state converted from torchdata
+        # In a state converted from torchdata, the shuffle came straight from the generator, and not from a drawn seed.
+        if saved is not None and self.state.shuffled_directly:
             return shuffled(order.length, generator_at(saved)), saved
         if saved is not None:
             return order.build(generator_at(saved, given.device if given else "cpu")), saved
@@ -193,10 +198,11 @@ class SeekableReader(SamplerReader):
 class ShardedReader(SeekableReader):
     """Reads a `ShardedSampler`, whose length and batch sizes are known only once its order is built.
 
-    A position is one of the sampler's items, which is a whole batch if it is a batch sampler.
+    Positions in the state count the sampler's items, so they count whole batches if it wraps a batch sampler.
     """
 
-    # For each batch in the order over all ranks, how many samples precede it. `seed=` seeds each sample by that.
+    # For each batch in the order over all ranks, how many samples precede it. Under `seed=`, this gives each sample
+    # its number in the epoch, from which its random draws are seeded.
     _first_samples: list[int] | None = None
 
     def start(self) -> None:
@@ -235,8 +241,8 @@ class ShardedReader(SeekableReader):
 def _fingerprint(order: SeekableOrder, take: Take) -> int:
     """Return a checksum of the order.
 
-    The low half covers the first few indices, which is enough for an order that follows from a seed. Weights or a list
-    of indices can differ anywhere, so for a "sampled" order the high half covers all of it.
+    The low 32 bits cover the first few indices, which is enough for an order that follows from a seed. A "sampled"
+    order, drawn from weights or a list of indices, can differ anywhere, so its high 32 bits cover every index.
     """
     first = fingerprint(take(range(min(order.length, _FIRST_INDICES))))
     if order.kind != "sampled":
