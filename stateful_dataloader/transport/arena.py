@@ -8,7 +8,7 @@ The sender's `Arena` owns the slots, and the receiver's `Mirror` maps them. A ba
 4. The training loop drops the tensor. `Mirror.settle` sees that, and the next message back returns the slot.
 
 The invariant is that **a slot is written, or its pages are discarded, only while nothing else can read it.** Every view
-of a slot holds the slot's `Lease` (see `memory.py`), so the end of the lease tells that no view is left.
+of a slot holds the slot's `Lease` (see `memory.py`), so once the lease is garbage collected, no view is left.
 
 | A slot is | Who can reach it                | Until                                                       |
 |-----------|---------------------------------|-------------------------------------------------------------|
@@ -52,17 +52,17 @@ _SLACK = 4 / 3  # the budget for all slots, as a multiple of the recent peak of 
 _NEED_WINDOW = 16  # the need is measured over windows of this many messages, and the last two windows count
 _STALE_MESSAGES = 64  # a slot that was not used for this many messages is freed, even within the budget
 
-# A buffer that is still in use this many messages later is being kept by the user. A training loop holds two batches at
-# most, or three behind a wrapper that reads ahead.
+# If a received buffer is still in use this many messages later, assume that the user has stored its batch. A training
+# loop holds two batches at most, or three behind a wrapper that reads ahead.
 _KEPT_AFTER_MESSAGES = 3
-# Up to this many bytes of received buffers may be in use before the sender is told to give up long-held ones.
+# Once more bytes than this of received buffers are in use, the sender is told to forget those that the user has stored.
 _MAX_OVERDUE_BYTES = 4 << 20
 # Linux allows a process 65,530 mappings, and each slot takes two. Past these counts, the receiver copies buffers out.
 _MAX_LEASES = 512  # slots in use, of those received from one sender
 _MAX_SEGMENTS = 8192  # slots mapped, for the whole process
 
 Placed = tuple[int, int]  # where a buffer lies: the number of its slot, and the buffer's size in bytes
-_Loan = tuple[int, int, int]  # a received buffer in use: its slot, the number of its message, and its size
+_Loan = tuple[int, int, int]  # a received buffer in use: (slot number, number of the message that brought it, size)
 
 
 @dataclass(slots=True, eq=False)
@@ -71,7 +71,7 @@ class _Slot:
 
     number: int
     segment: Segment
-    file: io.FileIO | None  # open until `announce` passes it on; None once the receiver has been sent the slot
+    file: io.FileIO | None  # the memory's file, until `announce` takes it to be sent to the receiver; then None
     used: int = 0  # the size of the buffer in it, in bytes
     last_message: int = 0  # the arena's count of messages when the slot was last allocated or taken back
 
@@ -105,7 +105,7 @@ class Arena:
         return not self._total_bytes
 
     def allocate(self, size: int) -> memoryview | None:
-        """Return `size` bytes that can later be sent without a copy. Return None if no slot is available."""
+        """Return `size` bytes of shared memory, which can later be sent without a copy, or None if none can be had."""
         # Never wait for the lock: a finalizer or a signal handler may call this while this thread holds it.
         if self._closed or not self._lock.acquire(blocking=False):
             return None
@@ -122,7 +122,7 @@ class Arena:
             self._lock.release()
 
     def place(self, buffer: memoryview) -> Placed | None:
-        """Put a writable buffer in a slot for sending, and return where it lies, or None if no slot is available.
+        """Put a writable buffer in a slot of shared memory, and return (slot number, size), or None if none is free.
 
         The buffer is copied, unless it came from `allocate`.
         """
@@ -137,7 +137,7 @@ class Arena:
             return self._copy(address, size, may_be_new)
 
     def place_body(self, data: bytes) -> Placed | None:
-        """Copy a long message's pickle into a slot. This may go one over the limit on descriptors in transit."""
+        """Like `place`, for a long message's pickle. It may use a new slot even if many descriptors are in transit."""
         with self._lock:
             return self._copy(np.frombuffer(data, np.uint8).ctypes.data, len(data), may_be_new=True)
 
@@ -177,7 +177,7 @@ class Arena:
         self._files_in_flight -= files
 
     def take_back(self, numbers: Iterable[int]) -> None:
-        """Make slots that were handed over for sending available again, once the receiver has no use for them."""
+        """Make these slots available again, because the receiver has returned them or they were not sent."""
         with self._lock:
             for number in numbers:
                 slot = self._away.pop(number, None)
@@ -217,7 +217,7 @@ class Arena:
             self._free_unused(since=self._messages + 1)
 
     def free_all(self) -> None:
-        """Free the unused slots, and give up those that the receiver has, which then owns their contents."""
+        """Free the unused slots, and forget those that the receiver has. Its tensors over those stay valid."""
         self.free_idle()
         with self._lock:
             self._freed += self._away
@@ -261,14 +261,13 @@ class Arena:
         """
         best = None
         limit = 2 * size
-        # Try the most recently used first. It is warm in the cache, and surplus slots then stay unused, and so get
-        # freed.
+        # Try the most recently used first: it is warm in the cache, and surplus slots stay unused until they are freed.
         for slot in reversed(self._home.values()):
             segment = slot.segment
             if size <= segment.size <= limit and not segment.is_reachable and (may_be_new or slot.file is None):
                 best = slot
                 limit = segment.size - 1
-                if limit <= size * 9 // 8:  # Within an eighth. A new slot could be rounded up that much too.
+                if limit <= size * 9 // 8:  # Close enough: a new slot could also be an eighth too large.
                     break
         return best
 
@@ -296,7 +295,10 @@ class Arena:
         return slot
 
     def _trim(self, coming: int) -> None:
-        """Free idle slots, least recently used first, until `coming` more bytes fit in the budget."""
+        """Free idle slots, least recently used first, until `coming` more bytes fit in the budget.
+
+        The budget is a little more than the most bytes that were recently in use at once.
+        """
         if self._total_bytes + coming <= self._budget():
             return
         lent = sum(slot.used for slot in self._home.values() if slot.segment.is_lent)
@@ -337,15 +339,15 @@ class Arena:
 class Mirror:
     """The receiver's side of an `Arena`: it maps the sender's slots, and tracks which of them are still in use.
 
-    A slot (a block of shared memory) is *returned* to the sender once no tensor or array views it, which the death of
-    its `Lease` shows. If the process forked meanwhile, or the user holds on to the batch, the slot is *kept* instead:
-    the sender forgets it, and its memory is freed with its last view.
+    A slot (a block of shared memory) is *returned* to the sender once no tensor or array views it, which shows by its
+    `Lease` being garbage collected. If the process forked meanwhile, or the user holds on to the batch, the slot is
+    *kept* instead: the sender forgets it, and its memory is freed with its last view.
     """
 
     def __init__(self) -> None:
         self._segments: dict[int, Segment] = {}  # the mapped slots, by number
         self._loans: dict[weakref.ref[Lease], _Loan] = {}  # the received buffers that are in use, oldest first
-        # The keys in `_loans` of buffers whose last tensor or array has been dropped, for `settle` to give back.
+        # The keys in `_loans` of buffers that no tensor or array views any more. `settle` returns them to the sender.
         self._ended: deque[weakref.ref[Lease]] = deque()
         # Blocks of shared memory that the sender will not get back, as when the user stores a batch in a list. Each
         # stays mapped until its tensors are dropped, so it still counts towards `_MAX_LEASES`.
@@ -360,14 +362,14 @@ class Mirror:
         self._segments[slot] = Segment(file, size, private_after_fork=True)
 
     def unmap(self, slot: int) -> None:
-        """Drop a slot that the sender has given up. Any tensor that views the slot stays valid."""
+        """Drop a slot that the sender has freed or forgotten. Any tensor that views the slot stays valid."""
         self._segments.pop(slot, None)
 
     def begin_message(self) -> None:
         self._messages += 1
 
     def borrow(self, slot: int, size: int) -> memoryview | bytearray:
-        """Return a view of a received buffer, or a copy of it if too many slots are in use already."""
+        """Return a view of a received buffer, or a copy if so many are in use that memory mappings could run out."""
         segment = self._segments[slot]
         memory = segment.lend(size, self._ended.append)
         assert segment.lease is not None

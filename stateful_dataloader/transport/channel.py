@@ -32,7 +32,8 @@ from . import codec
 from .arena import MAX_FILES_IN_FLIGHT, MIN_SHARED_BYTES, Arena, Mirror, Placed
 from .codec import Parcel
 
-# The sizes of a message's `_Manifest`, label and body (label plus pickle). The last is 0 for a body in shared memory.
+# Three sizes: of a message's `_Manifest`, of its label (the sender's own fields, apart from the user's objects), and of
+# its body (label plus pickle). The last is 0 if the body travels in shared memory.
 _HEADER = struct.Struct("<QQQ")
 _READ_BYTES = 1 << 16
 # Plain ints, because the enum members cost a microsecond at each use.
@@ -54,10 +55,10 @@ class Channel:
         self._inbox = bytearray()
         room_for_files = socket.CMSG_SPACE(4 * (MAX_FILES_IN_FLIGHT + 1))
         self._read_arguments = [(_READ_BYTES, room_for_files, int(socket.MSG_CMSG_CLOEXEC))]
-        # Results of `recvmsg` whose descriptors have no file object yet. `read` appends them through `starmap`, with no
-        # Python code between receiving and storing, so Ctrl-C cannot come in between and leak a descriptor.
+        # Results of `recvmsg` whose descriptors are not yet wrapped in file objects. `read` appends them through
+        # `starmap`, so no Python code runs between receiving and storing, where Ctrl-C could leak a descriptor.
         self._received: list[Any] = []
-        self._files: deque[io.FileIO] = deque()  # received descriptors, until their message is taken
+        self._files: deque[io.FileIO] = deque()  # received shared-memory files, until `take` maps them
         self._mapped = 0
 
     def fileno(self) -> int:
@@ -117,7 +118,7 @@ class Channel:
         self.flush()
 
     def flush(self) -> None:
-        """Write as much of the outbox as the socket takes."""
+        """Write as much of the queued messages as the socket accepts."""
         while self.outbox:
             frame = self.outbox[0]
             try:
@@ -126,7 +127,7 @@ class Channel:
             except BlockingIOError:
                 return
             except ConnectionError:
-                sent = len(frame.data)  # The peer is gone, and `read` will say so.
+                sent = len(frame.data)  # The peer is gone, so drop the message. `read` will raise `EOFError`.
                 frame.close_files()
             except OSError:
                 if not frame.files:
@@ -146,7 +147,7 @@ class Channel:
         return sent
 
     def _inline_files(self, frame: _Frame) -> None:
-        """Rewrite a frame so that it carries the contents of its shared-memory files, and not their descriptors.
+        """Rewrite an unsent message to carry the contents of its shared-memory files, and not their descriptors.
 
         This is for when the kernel refuses the descriptors, as it does once a user has too many in flight.
         """
@@ -200,7 +201,7 @@ class Channel:
         start = _HEADER.size + manifest_size
         end = start + body_size
         message = memoryview(self._inbox)
-        self._inbox = self._inbox[end:]  # The rest is usually empty, so copying it is cheaper than copying the message.
+        self._inbox = self._inbox[end:]  # Copy what follows the message, which is usually empty, and not the message.
         self._mirror.begin_message()
         buffers = self._apply(marshal.loads(message[_HEADER.size : start])) if manifest_size else []
         body = message[start:end]
@@ -209,7 +210,7 @@ class Channel:
         return Parcel(body[:label_size], body[label_size:], buffers)
 
     def _apply(self, manifest: tuple[Any, ...]) -> list[Any]:
-        """Do the bookkeeping that a received manifest asks for, and return the message's buffers."""
+        """Map, unmap and reclaim shared memory as a received `_Manifest` says, and return the message's buffers."""
         new, places, freed, returned, kept, mapped = manifest
         for slot, size in new:
             with self._files[0] as file:
@@ -251,10 +252,10 @@ class _Manifest(NamedTuple):
 
     new: list[tuple[int, int]]  # (number, size) of each slot (block of shared memory) whose descriptor comes along
     buffers: list[Any]  # each large buffer, as (slot, size) or as the bytes themselves
-    freed: list[int]  # slots of the sender's arena that the receiver should unmap
-    returned: list[int]  # slots of the receiver's arena that it may use again
-    kept: list[int]  # slots of the receiver's arena that it must forget, because they will never be returned
-    mapped: int  # how many descriptors this message's sender has got from its receiver since it last sent a message
+    freed: list[int]  # slots that the sender created and has freed, which the receiver should unmap
+    returned: list[int]  # slots that the receiver created and sent earlier, and may now use again
+    kept: list[int]  # slots that the receiver created and must forget, because they will never be returned
+    mapped: int  # acknowledges this many of the receiver's descriptors, so that it may send more
 
 
 @dataclass(slots=True)
@@ -262,7 +263,7 @@ class _Frame:
     """An encoded message in the outbox. Only its `Channel` changes this record."""
 
     data: memoryview  # the bytes that are still to be written
-    files: Sequence[io.FileIO]  # descriptors to send with the first byte; empty once that has gone
+    files: Sequence[io.FileIO]  # shared-memory files to send along with the first byte; empty once sent
 
     def close_files(self) -> None:
         for file in self.files:

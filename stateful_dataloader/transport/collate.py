@@ -57,7 +57,8 @@ class _StackInto:
     def __call__(self, tensors: Any, *, collate_fn_map: Any = None) -> Any:
         first = tensors[0]
         if first.is_nested or first.layout is not torch.strided:
-            return self._stock(tensors, collate_fn_map=collate_fn_map)  # It raises torch's own error.
+            # Nested and sparse tensors cannot be collated, so let torch raise its usual error.
+            return self._stock(tensors, collate_fn_map=collate_fn_map)
         if type(first) is not torch.Tensor or not first.is_cpu or first.requires_grad or first.is_quantized:
             return torch.stack(tensors)
         size = len(tensors) * first.nbytes
@@ -71,7 +72,7 @@ class _StackInto:
 def fast_collate(collate_fn: Callable[[Any], Any], is_sent: bool) -> Callable[[Any], Any]:
     """Return a faster equivalent of `collate_fn` if it is an unmodified `default_collate`, or else `collate_fn`.
 
-    Pass `is_sent` if the batch goes to another process. It is rebuilt there, so its tensors need not own their memory.
+    Pass `is_sent` if the batch goes to another process. It is rebuilt there, so its tensors may be mere views of bytes.
     """
     functions = torch_private.collate_functions().values()
     is_stock = all(torch_private.is_stock_collate(each) or type(each) is _StackInto for each in functions)
@@ -124,7 +125,7 @@ class _FastCollate:
         return default_collate(samples)  # type: ignore[arg-type]
 
     def _make_buffer(self, count: int) -> None:
-        self._count = 0  # Ctrl-C may cut this short.
+        self._count = 0  # If Ctrl-C interrupts this method, the next batch makes the buffer again.
         self._pack = struct.Struct(f"{count}q").pack
         if not self._is_sent:
             self._buffer = memoryview(bytearray(8 * count))

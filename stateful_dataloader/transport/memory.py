@@ -46,8 +46,8 @@ class Segment:
         # MAP_POPULATE maps every page in one call, which is far cheaper than a fault for each.
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         self._owner, self.address = _map(file, size, mmap.PROT_READ | mmap.PROT_WRITE, flags)
-        # A second mapping for `make_private`, which uses addresses but no memory. It has to be made now, because the
-        # descriptor will be closed by the time of a fork.
+        # A second, copy-on-write mapping, which `make_private` swaps in at a fork. It uses addresses but no memory. It
+        # has to be made here, because the file will be closed by the time of a fork.
         self._private = _map(file, size, _PROT_NONE, mmap.MAP_PRIVATE) if private_after_fork else None
         self.lease: weakref.ref[Lease] | None = None
         self._forks_when_lent = 0
@@ -55,7 +55,7 @@ class Segment:
         Segment.mapped.add(weakref.ref(self, Segment.mapped.discard))
 
     def lend(self, size: int, on_end: Callable[[weakref.ref[Lease]], Any] | None = None) -> memoryview:
-        """Return a view of the first `size` bytes, which holds a new `Lease` that tracks whether they are in use.
+        """Return a view of the first `size` bytes, and track with a new `Lease` whether they are still in use.
 
         `on_end` is called with `self.lease` once nothing in this process views the bytes any more.
         """
@@ -66,9 +66,9 @@ class Segment:
         return memoryview(lease).cast("B")[:size]
 
     def forget_lease(self) -> None:
-        """Forget the last `lend`, whose views are gone, so that a later fork does not make `is_reachable` true.
+        """Forget that the memory was lent, so that a later fork does not count as giving a child a view of it.
 
-        Call this only while `is_reachable` is false.
+        Call this only once all views are gone, so that `is_reachable` is false.
         """
         self.lease = None
 
@@ -108,8 +108,8 @@ class Segment:
         self._is_private = True
         owner, address = private
         if _libc().mprotect(address, self.size, mmap.PROT_READ | mmap.PROT_WRITE) == 0:
-            # Moving the mapping vacates `owner`'s addresses. Leak `owner`, so that it never unmaps whatever is put
-            # there later.
+            # `mremap` moves the mapping away from `owner`'s addresses, which other memory may take later. Leak `owner`,
+            # since it would unmap those addresses when garbage collected.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
             _libc().mremap(address, self.size, self.size, _MREMAP_MAYMOVE_AND_FIXED, self.address)
 
@@ -126,7 +126,7 @@ class Lease(ctypes.Array[ctypes.c_char]):
     segment: Segment
 
 
-@functools.cache  # Slot sizes are rounded, so there are few of these types.
+@functools.cache  # `Arena` rounds the sizes of its segments, so this cache stays small.
 def _lease_type(size: int) -> type[Lease]:
     return type("Lease", (Lease,), {"_length_": size})
 
@@ -173,7 +173,8 @@ def _map(file: io.FileIO, size: int, protection: int, flags: int) -> tuple[mmap.
 @functools.cache
 def _watch_forks() -> None:
     """Register the fork handlers. The cache makes sure that this happens once."""
-    # Count both before and after a fork, in case another thread calls `Segment.lend` while the fork is under way.
+    # A segment compares the count of forks with that at its `lend`, to tell whether a child may view it. Count both
+    # before and after a fork, in case another thread calls `lend` while the fork is under way.
     count = functools.partial(_forks.append, None)
     os.register_at_fork(before=count, after_in_parent=count)
     os.register_at_fork(before=_make_lent_segments_private)

@@ -30,7 +30,7 @@ class SharedFile:
         self._own(file)
         with open(file.fileno(), "wb", _BUFFER_BYTES, closefd=False) as writer:
             writer.writelines(chunks)
-        # Map every page here too: a page that only one worker had mapped would count as that worker's own memory.
+        # Map every page in this process. If only one worker had mapped a page, it would count as that worker's memory.
         if sys.platform == "linux":
             self._map(flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=mmap.PROT_READ)
         else:

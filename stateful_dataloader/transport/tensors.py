@@ -90,10 +90,10 @@ def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
     """Return a tensor over `memory`, which stays alive for as long as any view or export of the tensor can reach it."""
     tensor = torch.frombuffer(memory, dtype=_DTYPES.get(dtype, dtype))
     # torch drops its own reference to `memory` when `share_memory_()` moves the storage, although an earlier `.numpy()`
-    # still views it. So the storage's Python object holds one too.
+    # still views it. So the storage's Python object holds a reference too.
     tensor.untyped_storage().wrapped = memory  # type: ignore[attr-defined]
-    # A DLPack export holds the tensor and not its storage, which `set_` and `.data =` replace. So the tensor holds a
-    # reference as well.
+    # A DLPack export keeps only the tensor alive, and `set_` or `.data =` would drop the tensor's storage from under
+    # the export. So the tensor itself holds a reference as well.
     attributes = _Attributes()
     attributes.memory = memory
     attributes.address = tensor.data_ptr()
@@ -104,14 +104,14 @@ def wrap(memory: Any, dtype: torch.dtype | str, *shape: int) -> torch.Tensor:
 
 
 class _Attributes(dict[str, Any]):
-    """A `__dict__` for a tensor that also holds the tensor's memory, in slots that copies and pickles leave out."""
+    """A tensor's `__dict__` that also keeps its memory alive, through `__slots__` that copies and pickles leave out."""
 
     __slots__ = ("address", "memory")
     address: int
     memory: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter(self.items())  # `torch.load` accepts an OrderedDict.
+        return OrderedDict, (), None, None, iter(self.items())  # `torch.load` would refuse our own class.
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
@@ -146,7 +146,7 @@ class _Window(ctypes.Array[ctypes.c_char]):
 
 
 def _read_at_once(tensor: torch.Tensor, *steps: Callable[[Any], Any]) -> Any:
-    """Pass a `_Window` on the tensor's memory through `steps`, which must be C code, and return the result.
+    """Pass a view of the tensor's bytes through each function in `steps`, which must be C code, and return the result.
 
     No Python code runs between taking the address and reading from it, so no other thread can run either. Otherwise, if
     the tensor was put on a `multiprocessing` queue, the queue's thread could move its storage to shared memory in
@@ -173,7 +173,7 @@ def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Return a copy without gaps or overlaps between its elements. A layout such as channels-last is kept."""
     address = tensor.data_ptr()
     copy = torch.empty_like(tensor).copy_(tensor)
-    # Another thread moved the storage to shared memory during the copy, so copy again. It cannot be moved twice.
+    # If another thread moved the storage to shared memory during the copy, copy again. It cannot be moved twice.
     if tensor.data_ptr() != address:
         copy.copy_(tensor)
     return copy

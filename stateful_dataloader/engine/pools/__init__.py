@@ -73,6 +73,6 @@ def start_processes(factory: HandlerFactory, count: int, context: Any) -> Pool:
         raise ValueError(f'{_TRANSPORT_VARIABLE} must be "auto" or "portable", got {transport!r}')
     if transport == "portable" or sys.platform != "linux":
         return PortablePool(factory, count, context)
-    from .linux import LinuxPool  # It imports modules that other systems lack.
+    from .linux import LinuxPool  # Imported here, because it needs modules that only Linux has.
 
     return LinuxPool(factory, count, context)

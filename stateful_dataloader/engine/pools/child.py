@@ -41,10 +41,10 @@ class Child:
         self._context = context
         self._method = context.get_start_method()
         self._process: Any = None
-        # The id of the thread that is in `process.start()`, or None. After any fork, a handler in the child compares
-        # this with its own thread's id, to tell whether it is this worker or was forked by another thread meanwhile.
+        # The id of the thread that is in `process.start()`, or None. A forked child compares this with its own thread's
+        # id. If they match, the child is this worker, and must keep its ends of the pipes open.
         self.starting_thread: int | None = None
-        self.stage: Stage | None = None  # the last stage that the worker reported
+        self.stage: Stage | None = None  # what the worker last reported, such as WORKING; None while it is starting
         self._has_heartbeat = False  # whether the worker has reported progress since the last `take_heartbeat`
         self.lifeline_reader, self._lifeline = multiprocessing.Pipe(duplex=False)
         self._status, self._status_sender = multiprocessing.Pipe(duplex=False)
@@ -55,9 +55,9 @@ class Child:
         return int(self._process.pid)
 
     def start(self, link: serve.Link, factory: FactoryPickler, workers: range) -> Pickles | None:
-        """Start the process. Return the pickled factory if the caller must send that as the first message.
+        """Start the process, and return the pickled `factory`, which the caller must send as the first message.
 
-        A forked worker inherits the factory, and then this returns None.
+        Return None if the worker has got the factory already, as a forked one does by inheriting it.
         """
         for pause in _RETRY_PAUSES if self._method == "forkserver" else ():
             # A signal to the whole job kills the fork server, and starting a process then fails. `multiprocessing`
@@ -73,8 +73,8 @@ class Child:
         held = frozenset() if self._method == "forkserver" else signals.TRAINER_SIGNALS
         mask = signals.blocked()
         deferred = DeferredFactory(factory, mask, held)
-        # `deferred` works only with `multiprocessing`'s own pickling. Under fork nothing is pickled, and another
-        # library's context, such as loky's, has its own pickler, so those get the plain factory.
+        # `deferred` keeps the pickled dataset out of the process's arguments, to be sent later. It works only with
+        # `multiprocessing`'s own pickler, so pass the plain factory under fork or another library's context (loky).
         factory_argument = deferred if self._method in ("spawn", "forkserver") else factory.factory
         arguments = (link, self.lifeline_reader, self._status_sender, self._stacks_sender, factory_argument, workers)
         process = self._context.Process(target=serve.serve, args=arguments, daemon=True)
@@ -82,7 +82,7 @@ class Child:
             # The worker runs `calls` before it imports the main module. Garbage collection would take a fifth of the
             # import time, so it is off until `serve` has loaded the dataset.
             calls = [Call(gc.disable)]
-            if self._method == "forkserver":  # No block is inherited from the server, so the worker sets its own.
+            if self._method == "forkserver":  # The worker inherits no blocked signals, so it blocks them itself.
                 calls.append(Call(signal.pthread_sigmask, (signal.SIG_BLOCK, signals.TRAINER_SIGNALS)))
             process.name = with_calls(process.name, *calls)
 
@@ -118,7 +118,7 @@ class Child:
         return signals.read_stacks(self.pid, self._stacks)
 
     def is_alive(self) -> bool:
-        """Whether the process runs. If its fork server has died, only the status pipe can tell."""
+        """Whether the process runs. If its fork server has died, its exit code is wrong, so ask the status pipe."""
         if self._process is None:
             return False
         if not self._has_lost_server():
@@ -138,7 +138,7 @@ class Child:
             if not self._read_status():
                 self._process.join(max(0.0, deadline - monotonic()))
                 return
-            if self.stage is stage:  # The message was only a progress report, which earns no more time.
+            if self.stage is stage:  # The message was only a heartbeat, which does not extend the deadline.
                 continue
             if self.stage is Stage.FINISHING_THREADS and not wait_for_threads:
                 return
@@ -157,18 +157,18 @@ class Child:
             process.kill()
 
     def end(self) -> str:
-        """Kill the process if it still runs, and close its pipes. Return how it ended, as "exited with code 1"."""
+        """Kill the process if it still runs, and close its pipes. Return how it ended: "exited with code 1", say."""
         how = self._describe_end()
         self.close_descriptors()
         self.kill()
         if self._process is not None:
             self._process.join(GRACE_SECONDS)
-        # Drop the process without `close()`, which would break a thread that is in `active_children()`.
+        # Do not call `Process.close()`: that would make `multiprocessing.active_children()` raise in another thread.
         self._process = None
         return how
 
     def close_descriptors(self, keep_worker_ends: bool = False) -> None:
-        """Close this process's copies of the pipes. A newly forked worker keeps the ends that it needs."""
+        """Close this process's copies of the pipes. A newly forked worker passes `keep_worker_ends` to keep its own."""
         self.starting_thread = None
         self._lifeline.close()
         self._status.close()

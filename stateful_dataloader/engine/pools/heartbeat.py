@@ -28,8 +28,8 @@ class _Heartbeat:
     def __init__(self, send: Callable[[], None]) -> None:
         self._send = send
         self._sent_at = monotonic()
-        # Workers can be nested: a `Prefetcher`'s thread reads for the worker that started it, so its progress is that
-        # worker's progress too.
+        # The heartbeat of the worker that started this one, if any. A `Prefetcher` node inside a worker runs a thread
+        # worker of its own, whose progress must count for the outer worker too.
         self._outer = _heartbeat.get()
 
     def beat(self) -> None:
@@ -44,7 +44,7 @@ _heartbeat: ContextVar[_Heartbeat | None] = ContextVar("heartbeat", default=None
 
 
 def send_heartbeats_through(send: Callable[[], None]) -> None:
-    """Make `report_progress` call `send`, in this thread and in threads that copy its context."""
+    """Make `report_progress` call `send`, in this thread and in threads that copy its context variables."""
     _heartbeat.set(_Heartbeat(send))
 
 
@@ -58,8 +58,8 @@ def report_progress() -> None:
 def busy_is_progress() -> Iterator[None]:
     """Report progress for as long as this thread keeps using CPU inside the block.
 
-    Use it around user code that skips to a loaded position. A read that hangs uses no CPU, so it still counts as a
-    stall. This does nothing outside a worker, or on a system without per-thread CPU clocks.
+    Use it around user code that skips to a checkpoint's position. A read that hangs uses no CPU, so it still counts as
+    a stall. This does nothing outside a worker, or on a system without per-thread CPU clocks.
     """
     heartbeat = _heartbeat.get()
     if heartbeat is None or not hasattr(time, "pthread_getcpuclockid"):

@@ -58,7 +58,7 @@ class _LinuxProcess(WorkerProcess):
 
     def start(self, factory: FactoryPickler) -> None:
         pickled = self.child.start(_LinuxLink(self._worker_end), factory, self.workers)
-        # Make the worker die with the trainer. The worker sets that up too, but only after its imports, which are slow.
+        # Have the kernel kill the worker if the trainer dies. The worker asks too, but only after its slow imports.
         _kill_when_closed(self.child.lifeline_reader, self.child.pid)
         self.child.lifeline_reader.close()
         self._worker_end.close()
@@ -86,9 +86,9 @@ class _LinuxProcess(WorkerProcess):
 class LinuxPool(ProcessPool[_LinuxProcess]):
     """A pool of processes that each have a `Channel` to the trainer.
 
-    A message stays in its channel until it is asked for. If a batch is still alive several messages later, the channel
-    assumes that the user has stored it, and stops reusing its shared memory. Taking messages early would make every
-    batch look stored.
+    A reply stays in its channel until the trainer asks for it. The reason: if a batch is still alive several messages
+    after it was taken, the channel assumes that the user has stored it, and stops reusing its shared memory. Taking
+    replies early would make every batch look stored.
     """
 
     def __init__(self, factory: HandlerFactory, count: int, context: Any) -> None:
@@ -136,7 +136,7 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
 
     def _poll(self, only: _LinuxProcess | None, seconds: float) -> list[_LinuxProcess]:
         """Wait up to `seconds` for data from `only`, or from any process, and return the processes that can be read."""
-        if only is not None:  # A poller of its own keeps the cost of a batch independent of the pool's size.
+        if only is not None:  # Use the process's own poller, so that a larger pool does not slow each batch.
             return [only] if only.poller.poll(1000 * seconds) else []
         processes = {process.channel.fileno(): process for process in list(self._processes.values())}
         poller = select.poll()
@@ -165,7 +165,7 @@ class LinuxPool(ProcessPool[_LinuxProcess]):
 
 
 class _LinuxLink:
-    """The worker's end of its channel. Until `open`, it is only a socket, which can be passed to a new process."""
+    """The worker's end of its channel. Until `open` is called, it is only a socket, so it can be pickled."""
 
     _channel: Channel
 
@@ -194,13 +194,13 @@ class _LinuxLink:
         channel = self._channel
         while True:
             while not channel.has_message():
-                # Wait in `poll`. A blocking read would be woken needlessly each time the trainer reads from the socket.
+                # Wait in `poll`, since Linux would wake a blocking read each time the trainer reads one of our replies.
                 if self._poller.poll(1000 * _IDLE_SECONDS):
                     channel.read()
                 else:
                     channel.arena.free_idle()
             parcel = channel.take()
-            if parcel.label or parcel.pickled:  # An empty message only releases shared memory (`LinuxPool.rest`).
+            if parcel.label or parcel.pickled:  # An empty message is no request, but says to free shared memory.
                 return parcel
             channel.arena.free_idle()
 
@@ -228,7 +228,7 @@ def _inherit(descriptor: Any) -> _LinuxLink:
 
 
 def _kill_when_closed(lifeline: Connection, pid: int) -> None:
-    """Have the kernel send SIGKILL to `pid` when the trainer's end of the pipe `lifeline` closes, as at its death.
+    """Have the kernel send SIGKILL to `pid` when the trainer closes its end of the pipe `lifeline`, or dies.
 
     This needs no code to run in the worker, so it works even while a sample holds the GIL.
     """
@@ -251,7 +251,7 @@ def _tune_process() -> None:
         # SCHED_BATCH keeps the same share of the CPU, but a worker woken by a task does not preempt the trainer.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    # By default glibc returns each batch's memory to the kernel, and faults every page in again for the next.
+    # By default glibc returns a freed batch's memory to the kernel, so the next batch must fault every page in again.
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

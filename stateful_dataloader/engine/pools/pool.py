@@ -32,10 +32,10 @@ Queued = Callable[[], list[Request]]  # returns the requests that wait behind th
 class Pool(ABC):
     """Runs workers on hosts (processes or threads). Each worker answers its requests in the order they were sent.
 
-    Only pools that can add or lose a host implement `launch`, `retire`, `give_up` and `stack_of`.
+    Only the pools of processes and of threads implement `launch`, `retire`, `give_up` and `stack_of`.
     """
 
-    # Whether requests are handled only when their reply is asked for, so that prefetching gains nothing.
+    # Whether workers run in the caller's thread, inside `receive`. Prefetching gains nothing with such a pool.
     is_inline = False
 
     def __init__(self, size: int, count: int) -> None:
@@ -80,7 +80,7 @@ class Pool(ABC):
         raise NotImplementedError
 
     def give_up(self, host: int, how: str) -> ProcessDied:
-        """Abandon a stalled process or thread, and return the error to raise. `how` describes the stall in it."""
+        """Abandon a stalled process or thread, and return the error to raise, with `how` in its message."""
         raise NotImplementedError
 
     def stack_of(self, host: int) -> str:
@@ -159,7 +159,7 @@ class HandlerFactory(Protocol):
     def subject(self) -> object:
         """The object that the handlers work on, such as the dataset.
 
-        A new pool of processes first waits for stopped processes that are still working on the same object.
+        A new pool of processes first waits for any closed pool's workers that are still loading from the same object.
         """
 
     def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
@@ -179,17 +179,17 @@ class QueueAware(ABC):
 
     @abstractmethod
     def set_queue(self, queued: Queued) -> None:
-        """Take a function that lists the waiting requests of all the workers in this process or thread."""
+        """Store `queued`, a function that lists the waiting requests of all the workers in this process or thread."""
 
 
 def show_queue(handler: Handler, queued: Queued) -> None:
-    """Let the handler see the requests that wait in its process or thread, if it can start work on them early."""
+    """Give the handler a function that lists the waiting requests, if it can start work on them early."""
     if isinstance(handler, QueueAware):
         handler.set_queue(queued)
 
 
 class Cancellation:
-    """A flag that is set when the pool closes. A handler checks it between samples, and then raises `Cancelled`."""
+    """A flag that is set when the pool closes. A handler checks it between samples, and raises `Cancelled` if set."""
 
     __slots__ = ("requested",)
 

@@ -1,6 +1,6 @@
 """The pool of processes for systems other than Linux: pickles over `multiprocessing` pipes, with no shared memory.
 
-These pipes can only block, so helper threads use them. The trainer has a writer and a reader for each worker, and each
+These pipes always block, so helper threads use them. The trainer has a writer and a reader for each worker, and each
 worker has a reader. No lock is shared between processes, so a killed worker cannot block the others.
 
     trainer's writer thread  -> requests pipe ->  worker's reader thread
@@ -34,7 +34,7 @@ _MIN_OUT_OF_BAND_BYTES = 1 << 16  # smaller buffers are copied into the pickle
 
 
 class _PipeProcess(WorkerProcess):
-    """A worker process and the trainer's ends of its two pipes. After `start`, a thread uses and closes each end."""
+    """A worker process and the trainer's ends of its two pipes. Each end has a thread that uses and closes it."""
 
     def __init__(self, host: int, workers: range, context: Any, arrivals: queue.SimpleQueue[Any]) -> None:
         super().__init__(host, workers, context)
@@ -113,7 +113,7 @@ class PortablePool(ProcessPool[_PipeProcess]):
 
 
 class _PipeLink:
-    """The worker's ends of its two pipes. A thread reads requests, so it sees the pipe close even in mid-task."""
+    """The worker's ends of its two pipes. A thread reads requests, to notice a stop even in the middle of a batch."""
 
     def __init__(self, requests: Connection, replies: Connection) -> None:
         self._requests = requests
@@ -128,8 +128,8 @@ class _PipeLink:
             self._inbox.put(parcel)
 
         collate_into(None)
-        # Start these with `_thread`, so that `threading.active_count()` stays 1. Above 1, `tensors.memory_of` copies
-        # each tensor to be safe.
+        # Start the helper threads with `_thread`, which `threading.active_count()` does not count. With a count above
+        # 1, `tensors.memory_of` copies each tensor that is sent, in case another thread moves its storage.
         _thread.start_new_thread(_exit_when_closed, (lifeline,))
         _thread.start_new_thread(_read_all, (self._requests, deliver))
 
@@ -169,7 +169,7 @@ class _PipeLink:
 
 
 def _write(pipe: Connection, parcel: Parcel) -> None:
-    """Write the label and the sizes of the parts, and then each part in chunks."""
+    """Write a message: its label and the sizes of its pickle and buffers, and then their bytes in chunks."""
     parts = [parcel.pickled, *parcel.buffers]
     pipe.send((parcel.label, list(map(len, parts))))
     for part in parts:
@@ -192,7 +192,7 @@ def _write_all(pipe: Connection, outbox: queue.SimpleQueue[Parcel | None]) -> No
     with pipe, contextlib.suppress(OSError):  # The worker has died, which the reading thread reports.
         while (parcel := outbox.get()) is not None:
             _write(pipe, parcel)
-            del parcel  # Do not hold its memory while waiting for the next.
+            del parcel  # Do not hold this message's memory while waiting for the next one.
 
 
 def _read_all(pipe: Connection, deliver: Callable[[Parcel | None], None]) -> None:

@@ -53,12 +53,13 @@ class ProcessPool(Pool, Generic[ProcessT]):
         super().__init__(factory.size, count)
         self._factory = FactoryPickler(factory)
         self._context = context or multiprocessing.get_context()
-        # Keyed by host number. A process is added before it starts, so that `close` finds it after Ctrl-C in mid-start.
+        # Keyed by the process's number in the pool. Each is added before it starts, so that `close` finds it even if
+        # Ctrl-C interrupts the start.
         self._processes: dict[int, ProcessT] = {}
         self._is_closed = False
         self._transport_seconds: defaultdict[int, float] = defaultdict(float)
-        # Unlike `weakref.finalize`, `Finalize` does nothing in a forked child. At exit it also stops the workers before
-        # `multiprocessing` tries to. That would hang: it sends SIGTERM, which our workers ignore, and waits for them.
+        # Unlike `weakref.finalize`, `Finalize` does nothing in a forked child. At exit it also runs before
+        # `multiprocessing`'s own clean-up, which would send our workers SIGTERM, which they ignore, and wait for ever.
         self._stop = multiprocessing.util.Finalize(self, _stop, (self._processes, id(factory.subject)), exitpriority=10)
         try:
             self.launch(range(count))
@@ -156,8 +157,8 @@ class ProcessPool(Pool, Generic[ProcessT]):
         if parcel is None:
             raise self._reap(process)
         reply, seconds, is_readable = join_reply(parcel, process.unanswered.popleft())
-        # Some objects, such as CUDA tensors, can be unpickled only while their sender lives. Then the real fault is the
-        # death, and a restart can make the batch again.
+        # Some objects, such as CUDA tensors, can be unpickled only while their sender lives. So if unpickling failed
+        # and the sender is dead, report the death, and a restarted worker can make the batch again.
         if not (is_readable or process.child.is_alive()):
             raise self._reap(process)
         self._transport_seconds[reply.worker] += seconds
@@ -165,7 +166,7 @@ class ProcessPool(Pool, Generic[ProcessT]):
 
     def _reap(self, process: ProcessT) -> ProcessDied:
         """Clean up after a process that has died, and return the error that says how it ended."""
-        # This raises if the process has gone because a signal handler or another thread closed the pool.
+        # Raise `RuntimeError` instead if the process ended because a signal handler or another thread closed the pool.
         self._process_of(process.host)
         pid = process.child.pid
         process.child.await_exit(monotonic() + GRACE_SECONDS)
@@ -205,8 +206,8 @@ class WorkerProcess(ABC):
 
     def end(self) -> str:
         """Kill the process if it still runs, and return how it ended."""
-        # Do this first. A child forked by another thread closes the descriptors of every process in `live`, and must
-        # not find this one's half closed.
+        # Leave the set `live` before closing any pipe. If another thread forks meanwhile, its child closes the pipes of
+        # every process in that set, and must not find this one's half closed.
         WorkerProcess.live.discard(self)
         self.hang_up()
         return self.child.end()
@@ -215,8 +216,8 @@ class WorkerProcess(ABC):
 def _stop(processes: dict[int, WorkerProcess], subject_id: int) -> None:
     """Tell all processes to stop, and wait a moment for them to exit.
 
-    Those that need longer are left to finish in the background. One that is still starting has no work to finish, and
-    is killed.
+    A process that needs longer is left to finish in the background. One that is still starting has no work to finish,
+    and is killed. `subject_id` is the `id` of their dataset.
     """
     stopping = [processes.pop(host) for host in list(processes)]
     lingering: list[WorkerProcess] = []
@@ -258,9 +259,9 @@ def _linger(workers: Sequence[WorkerProcess], busy_with: int | None = None) -> N
 
 
 def await_busy_workers(subject: object, kill: bool = False) -> None:
-    """Wait for the stopped processes that are still loading a sample from `subject`, or `kill` them at once."""
+    """Wait for workers that were told to stop but are still loading from the dataset `subject`, or `kill` them."""
     for reaper in list(_reapers):
-        # A forked child inherits `_reapers` but not the threads, so there `is_alive()` rules out the parent's workers.
+        # A reaper is a thread that waits for such workers. In a forked child, the parent's reapers are not alive.
         if reaper.busy_with == id(subject) and reaper.is_alive():
             if kill:
                 for worker in reaper.workers:
@@ -272,7 +273,7 @@ class _Reaper(threading.Thread):
     """A thread that waits for stopped workers to exit, and kills those that have not after `LINGER_SECONDS` seconds."""
 
     def __init__(self, workers: Sequence[WorkerProcess], busy_with: int | None) -> None:
-        # A daemon thread is enough: it keeps running while `multiprocessing` waits for its children at exit.
+        # Even as a daemon, this thread can kill stuck workers at exit: it runs while `multiprocessing` waits for them.
         super().__init__(name="stateful_dataloader-reaper", daemon=True)
         self.workers = workers
         self.busy_with = busy_with

@@ -38,15 +38,15 @@ class RestartPolicy:
         self.deaths: Counter[int] = Counter()  # by worker; empty while all is well
         self._max_restarts = max_restarts
         self._on_restart = on_restart
-        # The task that each process or thread last died on. If it runs several workers, this is the task of the one
-        # with the lowest number.
+        # The task (request for a batch) that each process or thread was working on when it last died. If it runs
+        # several workers, this is the task of the one with the lowest number.
         self._fatal_tasks: dict[int, Task | None] = {}
 
     def judge(self, death: ProcessDied, task: Task | None, work: str, is_optional: bool) -> RuntimeError | None:
-        """Count a death on `task`. Return None if the process or thread should be restarted, or else the error.
+        """Count a process or thread's death during `task`. Return None to restart it, or else the error to raise.
 
-        `work` describes what it was loading, for the message. `is_optional` marks an extra worker under `max_workers`
-        that had not finished starting. Such a worker is never restarted.
+        `work` describes its batch for the message, such as "indices [4, 5]". `is_optional` marks an extra worker under
+        `max_workers` that had not finished starting. Such a worker is never restarted.
         """
         self._fatal_tasks[death.host] = task
         self.deaths.update(death.workers)
@@ -90,7 +90,7 @@ class StallWatch:
         """Without a `stall_timeout`, a long silence is logged, but no process or thread is abandoned."""
         self.check_interval = min(_MAX_CHECK_INTERVAL, min(REPORT_AFTER, stall_timeout or REPORT_AFTER) / 4)
         self.silent: dict[int, float] = {}  # seconds of silence so far, by host (a worker process or thread)
-        self._importing: set[int] = set()  # silent hosts that were still starting up at the last check
+        self._importing: set[int] = set()  # silent processes that were still importing modules when last asked
         self._pool = pool
         self._limit = stall_timeout
         self._heartbeat_at: dict[int, float] = {}  # when each host's last heartbeat was read, by `monotonic`
@@ -98,10 +98,11 @@ class StallWatch:
     def add_silence(self, host: int, seconds: float, batches: int) -> Stall | None:
         """Count `seconds` more of waiting for a process or thread, and return what to do about it, if anything.
 
-        The host may have to load `batches` batches before it can answer, so the limits are multiplied by that.
+        `host` is its number. It may have to load `batches` batches before it can answer, so the time limits are
+        multiplied by that.
         """
         before = self.silent.get(host, 0.0)
-        # A wait far longer than the interval means that the whole job was suspended, which is not the host's fault.
+        # Cap `seconds`: a wait far over `check_interval` means that the whole job was suspended, not this worker stuck.
         silence = self.silent[host] = before + min(seconds, 2 * self.check_interval)
         if silence >= self.check_interval and (host in self._read_heartbeats() or self._has_just_come_up(host)):
             self.silent[host] = 0.0
@@ -113,7 +114,7 @@ class StallWatch:
     def handle(self, stall: Stall, worker: int, work: str) -> None:
         """Log the stack of the worker's process or thread. For `Stall.GIVE_UP`, abandon it and raise `ProcessDied`.
 
-        `work` describes what it is loading.
+        `work` describes the batch being loaded for the message, such as "indices [4, 5]".
         """
         host = self._pool.host_of(worker)
         advice = " Pass stall_timeout= to have such a worker replaced." if self._limit is None else ""
@@ -144,7 +145,7 @@ class StallWatch:
         return hosts
 
     def _has_just_come_up(self, host: int) -> bool:
-        """Whether the process has finished its imports since the last check. `stall_timeout` counts from then."""
+        """Whether the process has finished its imports since the last call. `stall_timeout` starts at that point."""
         if self._limit is None:
             return False
         if not self._pool.is_up(host):

@@ -1,7 +1,7 @@
 """The main function of a worker process, in both the Linux pool and the portable pool.
 
 `serve` makes the handlers, and then answers one request after another until the trainer hangs up. It reports its stages
-on the status pipe, so that the trainer knows whether it is worth waiting for. A spawned worker goes through:
+on the status pipe, so that a trainer that stops it knows whether to wait. A spawned worker goes through:
 
     receive the factory, make the handlers    reports WORKING
     receive a request, send its reply, ...    until the trainer hangs up
@@ -40,7 +40,7 @@ _open_until_exit: list[object] = []  # keeps the pipes open after `serve` return
 class Stage(enum.Enum):
     """How far a worker process has got in its life, as it reports on its status pipe."""
 
-    WORKING = b"working"  # The handlers are made, and requests are being answered.
+    WORKING = b"working"  # Start-up is over, and requests are being answered.
     LEAVING = b"leaving"  # The main loop has ended, and no other thread holds up the exit.
     FINISHING_THREADS = b"finishing threads"  # The main loop has ended, but non-daemon threads still run.
     EXITING = b"exiting"  # Only the interpreter's own clean-up is left, which takes a spawned process a while.
@@ -77,12 +77,12 @@ def serve(
     factory: HandlerFactory | None,
     numbers: range,
 ) -> None:
-    """Run the workers in `numbers` in this process. If `factory` is None, it comes as the first message.
+    """Run the workers in `numbers` in this process. If `factory` is None, the trainer sends it as the first message.
 
-    The process dies when `lifeline` closes. It reports each `Stage` on `status`, and writes its Python stacks to
-    `stacks` when the trainer asks.
+    The process dies when the pipe `lifeline` closes. It reports each `Stage` of its life on the pipe `status`, and
+    writes its Python stacks to `stacks` when the trainer asks.
     """
-    gc.freeze()  # Garbage collection writes to each object that it visits, which would copy a forked worker's pages.
+    gc.freeze()  # Collecting inherited objects would write to them, and so copy pages shared with the trainer.
     cancellation = Cancellation()
     link.open(lifeline, cancellation)
     signals.write_stacks_on_request(stacks)
@@ -122,7 +122,7 @@ def _close_in_children(link: Link, status: Connection) -> None:
 def _make_handlers(
     link: Link, inbox: _Inbox, factory: HandlerFactory | None, numbers: range, cancellation: Cancellation
 ) -> Callable[[Request], Reply]:
-    """Make the handlers, and return a function that answers any request.
+    """Make a handler (the object that loads batches) for each worker, and return a function that answers any request.
 
     If making them fails, that function answers every request with the error, so that the trainer can raise it.
     """
@@ -145,7 +145,7 @@ def _make_handlers(
 def _load(message: Parcel) -> HandlerFactory:
     """Unpickle the factory, and then enable the garbage collector.
 
-    The collector has been off since the process began, because it would scan the growing dataset again and again.
+    `Child.start` turned the collector off, because it would scan the dataset again and again during unpickling.
     """
     try:
         return load_factory(message.open())
@@ -161,8 +161,8 @@ def _answer_requests(link: Link, inbox: _Inbox, handle: Callable[[Request], Repl
         reply = request if isinstance(request, Reply) else handle(request)
         started = perf_counter()
         parcel = _pack(link, reply, send_seconds, getattr(request, "indices", None))
-        # Drop our references first, to save a copy: `send` copies a batch that anything else still refers to, in case
-        # the user's code changes it later.
+        # Drop our references to the batch, to save a copy: `send` copies a batch that is still referred to, in case the
+        # user's code changes it later.
         del request, reply
         link.send(parcel)
         del parcel
@@ -181,9 +181,10 @@ def _pack(link: Link, reply: Reply, send_seconds: float, indices: Any) -> Parcel
 
 
 class _Inbox:
-    """Requests that were read from the link early, so that a handler could look ahead. They are answered first.
+    """Requests that were received ahead of their turn, so that a worker could start their reads early.
 
-    An entry of `buffered` is a `Reply` if the request could not be unpickled: it is the failure to send back.
+    They are answered before any further request is received. For a request that could not be unpickled, `buffered`
+    holds the failed `Reply` to send back.
     """
 
     def __init__(self, link: Link) -> None:

@@ -40,7 +40,7 @@ _STOPPED = "It has been stopped by a signal or a debugger."
 
 
 def ignore_trainer_signals() -> None:
-    """Make this worker process ignore `TRAINER_SIGNALS`, and then unblock them."""
+    """Make this worker process ignore the signals that a whole job gets, such as SIGTERM, and then unblock them."""
     signal.set_wakeup_fd(-1)  # A forked worker must not wake the trainer's event loop.
     for number in TRAINER_SIGNALS:
         # Use an empty handler and not SIG_IGN, which any program that the dataset launches would inherit.
@@ -86,7 +86,7 @@ def call_masked(mask: Iterable[int], action: Callable[[], T]) -> T:
 
 
 def block_broken_pipe(pipe: Any) -> None:
-    """Make this thread's writes to a dead peer raise, even if the script has reset SIGPIPE to be fatal."""
+    """Make this thread's writes to `pipe` raise once its reader is dead, even if the script made SIGPIPE fatal."""
     if sys.platform == "darwin":  # macOS sends SIGPIPE to any thread, so blocking it in this one is not enough.
         import fcntl
 
@@ -99,8 +99,8 @@ def block_broken_pipe(pipe: Any) -> None:
 def write_stacks_on_request(pipe: Connection) -> None:
     """Make this worker write its stack traces to `pipe` whenever the trainer calls `read_stacks`.
 
-    Call it once the worker's helper threads run. This thread blocks the signal, so that one of those handles it and no
-    system call of the dataset's is interrupted.
+    The trainer asks with a signal. This thread blocks it, so that it interrupts no system call of the dataset's. A
+    helper thread must handle it instead, so call this only after those have started.
     """
     if _STACKS:
         os.set_inheritable(pipe.fileno(), False)
@@ -128,7 +128,7 @@ def _read_text(pipe: Connection, timeout: float) -> str:
 
 
 def _without_repeats(text: str) -> str:
-    """Shorten `faulthandler`'s output: show identical stacks once, and leave out our one-frame helper thread."""
+    """Shorten `faulthandler`'s output: show identical stacks once, and omit our helper thread's one-frame stack."""
     threads = [thread.strip().partition("\n") for thread in text.split("\n\n")]
     by_frames = {frames: title for title, _, frames in threads if "\n" in frames}
     return "\n".join(f"{title}\n{frames}" for frames, title in by_frames.items()) or text.strip()

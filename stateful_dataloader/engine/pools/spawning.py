@@ -30,8 +30,8 @@ from .pool import HandlerFactory
 Pickles = tuple[Any, Any]  # a factory in two pickles: its tensors and `SharedFile`s, and all the rest
 
 _SET_ASIDE = (torch.Tensor, torch.nn.Parameter, SharedFile)  # pickled separately for each process
-# `multiprocessing` has its own reducers for these types, but any process can load what they produce. So unlike a lock
-# or a pipe, they do not force a separate pickle for each worker.
+# `multiprocessing` pickles these types in its own way, as it does locks and pipes. But any process can load their
+# pickles, so they do not force a separate pickle of the dataset for each worker.
 _HARMLESS = {types.MethodType, types.MethodDescriptorType, types.WrapperDescriptorType, functools.partial}
 
 # A factory's tensors and `SharedFile`s reach a worker in a separate pickle. `load_factory` keeps them here while it
@@ -40,7 +40,7 @@ _loaded_aside: list[object] = []
 
 
 class FactoryPickler:
-    """Pickles a factory once for all the processes that start together.
+    """Pickles a `HandlerFactory`, which holds the dataset, once for all the processes that start together.
 
     The pickle of a tensor or a `SharedFile` hands a file descriptor to one particular process. So these objects are set
     aside, and pickled separately for each process. If the factory holds anything else of that kind, such as a lock, the
@@ -49,7 +49,8 @@ class FactoryPickler:
 
     def __init__(self, factory: HandlerFactory) -> None:
         self.factory = factory
-        # The factory's pickle without the objects in `_aside`. None until it is made, or if it suits only one process.
+        # The factory's pickle without the objects in `_aside`. None until it is made, or if only one process can load
+        # it, as when the dataset holds a lock.
         self._rest: memoryview | None = None
         self._aside: list[object] = []  # its tensors and `SharedFile`s, which must be pickled anew for each process
 
@@ -64,7 +65,7 @@ class FactoryPickler:
         return bytes(ForkingPickler.dumps(self._aside)), pickle.PickleBuffer(rest)
 
     def forget(self) -> None:
-        """Drop the cached pickle, so that later processes get the factory as it is then."""
+        """Drop the cached pickle, so that a process that starts later gets a fresh pickle of the dataset."""
         self._rest = None
         self._aside = []
 
@@ -129,7 +130,7 @@ class DeferredFactory:
     """
 
     def __init__(self, factory: FactoryPickler, mask: Iterable[int], held: Iterable[int]) -> None:
-        """`mask` is the thread's usual signal mask. `held` are further signals, blocked while the process starts."""
+        """`mask` is the signals that this thread always blocks. `held` are blocked only while the process starts."""
         self._factory = factory
         self._mask = mask
         self._held = held
@@ -151,7 +152,7 @@ class DeferredFactory:
 
 
 def with_calls(name: str, *calls: Call) -> str:
-    """Return a process name that makes `calls` in the new process when it is unpickled there.
+    """Return a process name whose unpickling runs `calls`, as a way to run code early in a spawned process.
 
     The name is unpickled before the process spends seconds on importing the main module. The pickle mentions nothing of
     this package, so the calls run before torch is imported, provided that they are standard library functions.
@@ -172,7 +173,7 @@ class Call(NamedTuple):
 
 
 class _NameWithCalls(str):
-    """A string whose pickle makes `calls`, and then gives a plain string."""
+    """A string whose unpickling runs `calls`, and then gives a plain string."""
 
     calls: tuple[Call, ...] = ()
 

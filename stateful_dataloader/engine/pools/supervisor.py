@@ -1,8 +1,9 @@
-"""Gets every request on a pool its reply, even if a process dies on the way.
+"""Makes sure that every request to a pool gets its reply, even if a worker process dies meanwhile.
 
-A task is *outstanding* from `submit` until `collect` returns it. Its reply may *arrive* earlier, and then waits here.
-Only collected replies reach the `Journal`, which keeps each worker's state. So a new process that starts from the
-journal, and is sent the outstanding tasks again, gives the replies that the dead one would have given.
+A task (a request for one batch) is *outstanding* from `submit` until `collect` returns it. Its reply may *arrive*
+earlier, and then waits here. Only collected replies reach the `Journal`, which keeps each worker's state. So a new
+process that starts from the journal, and is sent the outstanding tasks again, gives the replies that the dead one would
+have given.
 
     supervisor = Supervisor(pool, size=1, max_restarts=1)
     supervisor.submit(Task(0, [0, 1]))
@@ -27,7 +28,8 @@ from ..messages import Reply, Start, Task
 from .pool import Pool, ProcessDied
 from .restarts import RestartPolicy, StallWatch
 
-_SHORT_WAIT = 0.002  # seconds for which `waiting` listens only to the awaited worker, since that is cheaper
+# Seconds that `Supervisor.waiting` listens to one worker, which is cheaper, before listening to all.
+_SHORT_WAIT = 0.002
 
 
 class TimedOut(RuntimeError):
@@ -35,10 +37,10 @@ class TimedOut(RuntimeError):
 
 
 class Journal(Protocol):
-    """Follows the state of each worker through its collected replies, so that a replacement can start from there."""
+    """Tracks each worker's state from its collected replies, so that a restarted worker can go on from that state."""
 
     def start_request(self, worker: int) -> Start:
-        """Return the `Start` that puts a replacement for `worker` in the state after its last collected reply."""
+        """Return the request that brings a restarted `worker` to its state after its last collected reply."""
 
     def record_start(self, reply: Reply) -> None:
         """Record the reply to a `Start`, and raise its failure if it has one."""
@@ -49,7 +51,7 @@ class Journal(Protocol):
 class Supervisor:
     """Matches a pool's replies with the requests that were sent, and sends requests again after a restart.
 
-    Where `worker` may be None, that means whichever worker is first. Only one thread may use a supervisor at a time.
+    `worker=None` in a call means whichever worker replies first. Only one thread may use a supervisor at a time.
     """
 
     def __init__(
@@ -71,14 +73,15 @@ class Supervisor:
         self._is_inline = pool.is_inline
         self._journal = journal
         self._outstanding: list[deque[Task]] = [deque() for _ in range(size)]  # each worker's tasks, oldest first
-        # Each worker's uncollected replies, oldest first. For a worker in `_starting`, the first answers its `Start`.
+        # Each worker's replies that `collect` has not yet returned, oldest first. For a worker in `_starting`, the
+        # first is the reply to its `Start` (the request to begin an epoch), and not a batch.
         self._arrived: list[deque[Reply]] = [deque() for _ in range(size)]
         self._starting: set[int] = set()  # workers that were sent a `Start` whose reply is not yet collected
         # Replies that a worker sent before it died. They are queued again once its replacement has answered `Start`, so
         # that those batches are not made twice.
         self._set_aside: dict[int, list[Reply]] = {}
         self._abandoned: dict[int, RuntimeError] = {}  # dead workers that get no replacement, and the error to raise
-        self._on_trial: set[int] = set()  # workers that `resize` added, until `has_started` confirms them
+        self._on_trial: set[int] = set()  # workers added under `max_workers` that have not yet finished starting
         self._restarts = RestartPolicy(max_restarts, on_restart)
         self._stalls = StallWatch(pool, stall_timeout)
         self._pid = os.getpid()
@@ -86,7 +89,7 @@ class Supervisor:
     # Sending and collecting:
 
     def start(self, request: Start) -> None:
-        """Tell a worker to begin or resume an epoch. The reply goes only to the `Journal`, never to `collect`."""
+        """Tell a worker to begin or resume an epoch. Its reply goes to the `Journal`; `collect` never returns it."""
         self._starting.add(request.worker)
         self._pool.send(request)
 
@@ -97,7 +100,7 @@ class Supervisor:
             self._pool.send(task)
 
     def collect(self, worker: int | None, timeout: float | None = None) -> tuple[Task, Reply]:
-        """Wait for the reply to the worker's oldest outstanding task, and return both. Raises `TimedOut`."""
+        """Wait for the reply to the worker's oldest uncollected task, and return both. May raise `TimedOut`."""
         # Fast path: an inline worker runs in this thread, so it cannot die, stall or reply before it is asked.
         if self._is_inline and not self._starting:
             assert worker is not None
@@ -122,7 +125,7 @@ class Supervisor:
                 self.collect(worker, timeout)
 
     def await_start(self, timeout: float | None) -> None:
-        """Wait until every worker has answered its `Start`, except the new ones that `resize` added."""
+        """Wait until every worker has begun its epoch, except those that `max_workers` is still adding."""
         for worker in range(len(self._outstanding)):
             if worker in self._starting and worker not in self._on_trial:
                 self._await_reply(worker, self._deadline(worker, timeout), timeout)
@@ -142,9 +145,10 @@ class Supervisor:
             self._collect_start(ready)
 
     def peek(self, worker: int | None, timeout: float) -> Reply | None:
-        """Return the worker's next reply without collecting it, or None if it has not come after one wait.
+        """Return the worker's next reply but leave it for `collect`. Wait at most `timeout` seconds for one message.
 
-        This restarts nothing, so a helper thread may call it. It raises `ProcessDied`, to be passed to `recover`.
+        Return None if that brings no reply from `worker`. This restarts no process, so a helper thread may call it. If
+        a worker has died, it raises `ProcessDied`, which the trainer's thread must pass to `recover`.
         """
         if self._ready(worker) is None and (reply := self._pool.receive(worker, timeout)) is not None:
             self._add_reply(reply)
@@ -178,7 +182,7 @@ class Supervisor:
         return loads.index(min(loads))
 
     def unanswered(self, worker: int) -> int:
-        """Return how many of the worker's outstanding tasks have no reply here yet."""
+        """Return how many of the tasks submitted to the worker have had no reply yet."""
         arrived = len(self._arrived[worker])
         answered = arrived - (worker in self._starting) if arrived else len(self._set_aside.get(worker, ()))
         return len(self._outstanding[worker]) - answered
@@ -211,7 +215,7 @@ class Supervisor:
         self._pool.launch(added)
 
     def has_started(self, worker: int) -> bool:
-        """Whether the reply to the worker's `Start` has arrived. Raises if it failed to start. This never waits."""
+        """Whether the worker has begun its epoch. Raises if it failed to start. This never waits."""
         if worker in self._abandoned:
             raise self._abandoned[worker]
         if worker in self._starting and self._arrived[worker]:
@@ -252,7 +256,7 @@ class Supervisor:
                 self._pool.send(task)
 
     def _abandon(self, worker: int, error: RuntimeError) -> None:
-        """Leave a dead worker unreplaced. Its arrived replies can be collected, and waiting for more raises `error`."""
+        """Do not restart a dead worker. The replies that it sent can be collected; waiting for more raises `error`."""
         self._pool.retire([worker])
         if worker in self._starting and self._arrived[worker]:
             self._collect_start(worker)
@@ -263,7 +267,7 @@ class Supervisor:
     def _set_replies_aside(self, worker: int) -> None:
         """Keep a dead worker's uncollected replies, so that its replacement need not make them again.
 
-        Nothing is kept for a worker with state: its replacement has to take the same steps to reach the same state.
+        Nothing is kept for a worker with state: its replacement must make those batches again to reach the same state.
         """
         replies = list(itertools.islice(self._arrived[worker], worker in self._starting, None))
         if any(reply.depends_on_worker for reply in replies):
@@ -291,7 +295,8 @@ class Supervisor:
     ) -> Iterator[float]:
         """Receive replies until `worker` has one, and deal with deaths, stalls and the timeout meanwhile.
 
-        With `from_all`, listen to every worker after a short wait, and yield the seconds waited after each round.
+        With `from_all`, listen to every worker after a short wait. Yield the total seconds waited each time another
+        worker replies or a poll of the pool times out.
         """
         source = worker
         waited = 0.0
@@ -362,7 +367,7 @@ class Supervisor:
     def _batches_due(self, workers: Sequence[int]) -> int:
         """Return how many batches' worth of time to allow these workers for their next reply.
 
-        That is usually 1. With several threads, a worker loads all its unanswered tasks at once, so the first may
+        That is usually 1. Under `threads_per_worker`, a worker loads all its unanswered tasks at once, so the first may
         finish no sooner than the last. It is then allowed the number of those tasks divided by the number of threads.
         """
         rounds = max(map(self.unanswered, workers)) // self._threads if self._threads > 1 else 0

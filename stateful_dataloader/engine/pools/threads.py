@@ -20,12 +20,13 @@ from .heartbeat import send_heartbeats_through
 from .pool import GRACE_SECONDS, Cancellation, Cancelled, Handler, HandlerFactory, Pool, ProcessDied, Where, show_queue
 from .signals import NO_STACK
 
-# Generators that all threads share: a function that reads their states, and one to call if a handler drew from them.
+# Random generators that all threads share: a function that reads their states, and one to call if a worker drew.
 SharedGenerators = tuple[Callable[[], States], Callable[[], None]]
 # Each reply or error, with the thread that it came from. The error that `close` adds comes from no thread.
 _Replies = queue.SimpleQueue[tuple["_Runner | None", Reply | BaseException]]
 
-# Held by a thread worker while it has borrowed the global generators, as it does for `set_epoch`.
+# A thread worker holds this while it changes the global random generators and then restores them, as around the
+# dataset's `set_epoch`. Other threads must not compare the generators' states meanwhile.
 GLOBAL_GENERATORS_LOCK = threading.RLock()
 
 
@@ -56,7 +57,7 @@ class ThreadPool(Pool):
         }
         self._has_started = False
         self._shared = [(WorkerGenerators().read, on_global_draw), *others]
-        self._shared_at_start: list[States] = []  # the states of `_shared`; emptied once they are compared
+        self._shared_at_start: list[States] = []  # the generators' states at the start; emptied after the first batch
         self._stop = weakref.finalize(self, _stop, self._runners, self._replies, self._cancellation)
 
     def send(self, request: Request) -> None:
@@ -90,7 +91,7 @@ class ThreadPool(Pool):
         self._stop()
 
     def rest(self) -> None:
-        self._shared_at_start = []  # An epoch has ended, perhaps with no batch, and the caller may now draw itself.
+        self._shared_at_start = []  # Stop watching the generators: after an epoch, the caller may draw from them.
 
     def launch(self, hosts: Sequence[int]) -> None:
         for host in hosts:
@@ -133,7 +134,7 @@ class _Runner:
         self.is_given_up = False
         self._heartbeat = threading.Event()
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        self._queued: deque[Request] = deque()  # a copy of `_requests` that handlers can look into
+        self._queued: deque[Request] = deque()  # the same requests as `_requests`, in a form that can be listed
         for handler in handlers.values():
             show_queue(handler, functools.partial(list, self._queued))
         self.thread = threading.Thread(
@@ -148,7 +149,7 @@ class _Runner:
         self._requests.put(request)
 
     def dismiss(self) -> None:
-        """Tell the thread to end when it reaches this point in its queue."""
+        """Tell the thread to end after the requests that are already queued."""
         self._requests.put(None)
 
     def give_up(self) -> None:

@@ -32,7 +32,7 @@ _CHANGED = (
 class Dispatcher:
     """Gives each task to the worker with the fewest unanswered tasks, and collects the replies.
 
-    Tasks are sent in order and each worker answers in order, so a reply is always for its worker's oldest task.
+    A task is a request for one batch. Each worker answers in order, so a reply is always for its worker's oldest task.
     """
 
     def __init__(
@@ -45,8 +45,8 @@ class Dispatcher:
         self._run_ahead = run_ahead
         self._unsent: deque[Task] = deque()
         self._sent: deque[int] = deque()  # the worker of each task that is sent and not collected, oldest first
-        # The task for each entry of `_sent`. Its `worker` field is the worker whose turn it was, which may not be the
-        # one that it was sent to.
+        # The tasks themselves, in the same order as `_sent`. A task's `worker` field names the worker that round-robin
+        # would have chosen, which may not be the one that it was sent to.
         self._tasks: deque[Task] = deque()
         # How many tasks to keep in flight. It rises during a wait for a slow batch, so that work is already queued when
         # the next slow one comes.
@@ -75,8 +75,8 @@ class Dispatcher:
         place = self._sent.index(reply.worker)
         task = self._tasks[place]
         del self._sent[place], self._tasks[place]
-        # Only slow batches have a `timing`. After one, receive all waiting replies, so that `dispatch` knows how busy
-        # each worker is. For quick batches it is faster to skip this and give tasks to the workers in turn.
+        # If the batch was slow to make (only those have a `timing`), receive all waiting replies, so that `dispatch`
+        # knows how busy each worker is. For quick batches it is faster to skip this and use the workers in turn.
         if reply.timing is not None and self._in_order:
             self._supervisor.receive_ready()
         if self._extra is not None and not reply.depends_on_worker:
@@ -86,7 +86,7 @@ class Dispatcher:
     def dispatch(self, window: int = 0) -> bool:
         """Send waiting tasks to the workers that have room, and return whether there is room for another task.
 
-        `window` is the number of tasks to keep in flight, if that is more than usual.
+        Pass `window` to keep more tasks in flight than the usual `depth` for each worker.
         """
         supervisor = self._supervisor
         usable = supervisor.size if self._extra is None else self._extra.usable
@@ -116,7 +116,7 @@ class Dispatcher:
 class ExtraWorkers:
     """Starts and retires the workers beyond `num_workers`, as the `PoolSizer` decides.
 
-    They hold no state, so no checkpoint knows of them.
+    These workers hold no state, so checkpoints leave them out.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class ExtraWorkers:
         self._warn = warn
         self._cores = usable_cores()
         self._usage = Usage()
-        # How many more batches to ignore, because they do not reflect the pool's present size.
+        # How many more batches to leave out of the timings, because they include start-up or predate the last resize.
         self._batches_to_ignore = self._least
         self._last: float | None = None  # when a batch was last collected in this epoch
 
@@ -147,7 +147,7 @@ class ExtraWorkers:
         self._last = None
 
     def count(self, reply: Reply, asked_at: float, in_flight: int) -> None:
-        """Account for a collected batch, and resize the pool if needed. `in_flight` counts the tasks still out."""
+        """Record a batch's timings, and resize the pool if needed. `in_flight` counts the uncollected batches."""
         now = perf_counter()
         last = self._last or asked_at
         self._last = now
@@ -169,7 +169,7 @@ class ExtraWorkers:
     def _limit_to_memory(self) -> None:
         """Limit the pool so that new workers take at most half of the free memory.
 
-        If less is free than one worker uses, one is retired.
+        If less memory is free than one worker uses, shrink the pool by one worker.
         """
         size = self._sizer.size
         free = free_memory() if size > self._least else None
@@ -182,7 +182,7 @@ class ExtraWorkers:
             self._sizer.hold_at(most)
 
     def _resize(self, in_flight: int) -> None:
-        """Move the pool towards the sizer's size without waiting: use workers once started, and stop them once idle."""
+        """Grow or shrink the pool without blocking: use new workers once started, and stop spare ones once idle."""
         supervisor = self._supervisor
         before = self.usable
         try:

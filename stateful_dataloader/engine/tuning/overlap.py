@@ -1,7 +1,7 @@
 """`threads_per_worker`: keeps several reads of a map-style dataset in flight, without changing their batches.
 
-Random draws are the danger. Overlapped reads would draw in an order of chance, and nothing says which thread has moved
-a generator. So a batch is given out only if no generator has moved during its reads:
+Random draws are the danger. Concurrent reads would draw in an unpredictable order, and we cannot tell which thread
+drew. So a batch is given out only if no random generator has moved (changed its state) during its reads:
 
     note every generator's state               RngGuard
     read samples 4, 9, 1 and 7 in threads      reads.py
@@ -85,10 +85,10 @@ class OverlappingBatchMaker(BatchMaker):
 
 
 class OverlappedFetcher(MapFetcher):
-    """A `MapFetcher` that gets its samples from an `Overlap`.
+    """A `MapFetcher` whose samples are read concurrently, by the threads of an `Overlap`.
 
-    It seeds the worker's generators only for code in the worker's own thread, while no read is in flight. At any other
-    time, `RngGuard` would mistake the seeding for a random draw by a read.
+    It seeds the worker's random generators only for code in the worker's own thread, while no read is in flight.
+    Seeding at any other time would change their states, which `RngGuard` would mistake for a draw by a read.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class OverlappedFetcher(MapFetcher):
         return read.value
 
     def _load_all(self, task: Task, indices: Any) -> Any:
-        if indices is not task.indices:  # a second call with only the good indices, under `on_error="skip"`
+        if indices is not task.indices:  # `on_error="skip"` is retrying the batch without its failed samples.
             return self._load_alone(task, indices, 0, whole_batch=True)
         read = self._overlap.load(task, 0, whole_batch=True)
         self._seconds = [read.seconds / len(indices) for _ in indices]
@@ -141,7 +141,7 @@ class OverlappedFetcher(MapFetcher):
 
 
 class Pace(enum.Enum):
-    """How a worker's concurrent dataset reads are scheduled. A worker only ever moves down this list.
+    """How a worker's concurrent dataset reads are scheduled. A worker may change to a slower pace, but never back.
 
     `CONTINUOUS` keeps reading while batches are collated. `IN_WAVES` lets all reads end before any other user code
     runs, since that code may draw random numbers. `ONE_AT_A_TIME` uses no reader threads.
@@ -153,17 +153,18 @@ class Pace(enum.Enum):
 
 
 def _first_pace(config: WorkerConfig, context: WorkerContext) -> Pace:
-    # This worker shares the global generators with the trainer or another worker, which may draw from them
-    # between two batches. No read may be in flight then, or it would be blamed for the draw.
+    # A worker that shares its process with the trainer or another worker shares the global random generators too. The
+    # others may draw between two batches, so all reads must have ended by then, or one would be blamed for the draw.
     if context.is_borrowed or context.main:
         return Pace.IN_WAVES
     return Pace.CONTINUOUS if any(config.collate_fn is known for known in _NEVER_RANDOM) else Pace.IN_WAVES
 
 
 class Overlap:
-    """Starts one worker's reads ahead of their turn, and makes sure that they have not drawn random numbers.
+    """Runs one worker's dataset reads early and in threads, and verifies that they have drawn no random numbers.
 
-    Where a method takes `whole_batch`, that means that the task is a single read, by `__getitems__`.
+    A *task* asks for one batch, and its *job* is the reads for that batch. Where a method takes `whole_batch`, that
+    means that the batch is a single read, by `__getitems__`.
     """
 
     def __init__(
@@ -184,11 +185,12 @@ class Overlap:
         self._context = context
         self._cancellation = cancellation
         self._readers = Readers(config.threads, context)
-        self._jobs: deque[tuple[Task, Job]] = deque()  # the current task, and then those that are being read ahead
-        # The generators' states before the pending reads began, to tell afterwards whether those drew random numbers.
+        self._jobs: deque[tuple[Task, Job]] = deque()  # the reads of the current batch, then those of later ones
+        # The random generators' states from before the pending reads began, to tell afterwards whether a read drew.
         self._guard: RngGuard | None = None
         self._watch = GeneratorUseWatch()
-        # The dataset classes of which `_watch` has checked one read. That is slow, so it is done once for each class.
+        # `_watch` detects a read that uses a generator without changing its state, as `torch.initial_seed()` does. It
+        # is slow, so only one read of each dataset class is watched. These classes have had theirs.
         self._watched: set[type | None] = set()
 
     def make(self, make: Make, task: Task) -> tuple[Any, int]:
@@ -211,8 +213,8 @@ class Overlap:
     def load(self, task: Task, offset: int, whole_batch: bool) -> Read:
         """Return the finished read of the sample at `offset`, or of the whole batch. Raises what the dataset raised."""
         read = None
-        # At its first read, a dataset may set itself up with draws from its own generators, as by shuffling a list.
-        # Restoring the generators would not undo that, so the read is made while no other is running.
+        # A dataset that holds random generators may use them to set itself up at its first read, as by shuffling a
+        # list. Restoring the generators would not undo that, so such a dataset's first read is not overlapped.
         if self.pace is not Pace.ONE_AT_A_TIME and (self._first_read_is_over or self._user.private.is_empty):
             read = self._overlapped(task, offset, whole_batch)
         if read is None:
@@ -237,7 +239,7 @@ class Overlap:
         return read.finish()
 
     def read_of(self, load: Load, task: Task, offset: int, whole_batch: bool) -> Read:
-        """Return a `Read` for `load`, with the sample's own generator. The read is not started."""
+        """Return a `Read` for `load`, without starting it. Each read gets a random generator of its own."""
         place = task.places[offset] if task.places else None
         sample = Sample(self._context, self._seed, "batch" if whole_batch else "sample", place)
         is_watched = load.kind not in self._watched and self.pace is not Pace.ONE_AT_A_TIME
@@ -245,7 +247,7 @@ class Overlap:
         return Read(load, sample, self._watch if is_watched else None)
 
     def drop(self, waits: bool = True) -> None:
-        """Discard all that was read ahead. If `waits`, wait for the reads in flight to end."""
+        """Discard every sample that was read ahead. If `waits`, also wait for the reads in flight to end."""
         jobs = [job for _, job in self._jobs]
         self._jobs.clear()
         for job in jobs:
@@ -275,8 +277,8 @@ class Overlap:
             self.drop()
             self._stop_overlapping(_HAS_STATE)
         elif not self._user.private.is_empty:
-            # Under `seed=`, the dataset's generators are seeded and restored around each batch. If reads ran meanwhile,
-            # that would be mistaken for a random draw by one of them.
+            # The dataset holds random generators, which `seed=` seeds and restores around each batch. If reads ran
+            # meanwhile, that change would be mistaken for a draw by one of them.
             self._slow_down()
         if self._readers.pid != os.getpid():  # A forked child has none of the threads.
             self._readers = Readers(self._config.threads, self._context)
@@ -287,7 +289,7 @@ class Overlap:
         Return None if some read has drawn random numbers. The caller must then repeat this one in its own thread.
         """
         if not (self._jobs and self._jobs[0][0] is task):
-            # The task was not read ahead, or is being made a second time.
+            # This batch's reads have not been started: it was not read ahead, or is being made a second time.
             self._begin(task, offset, whole_batch, self._jobs.appendleft)
         job = self._jobs[0][1]
         guard = self._guard
@@ -297,17 +299,18 @@ class Overlap:
             self.drop()
             self._stop_overlapping(_DRAWS)
             if is_first and not any(each.has_begun_in_thread for each in jobs):
-                # No other read had begun, so this one got the same random numbers as it would without threads. Its
-                # result can be kept.
+                # The draw came from the worker's first read, and no other had begun. So that read got the same random
+                # numbers as it would without threads, and its result can be kept.
                 return job.reads.pop(offset)
             guard.restore()
             return None
         return job.reads.pop(offset)
 
     def _wait_and_verify(self, job: Job, guard: RngGuard, offset: int, whole_batch: bool) -> bool:
-        """Wait for `job`, or under `IN_WAVES` for all jobs, and return False if a read has used a random generator.
+        """Wait for one batch's reads (`job`), and return False if any read has used a random generator.
 
-        Under `CONTINUOUS`, the generators' states are compared only after the whole batch, by `_finish_task`.
+        Under `Pace.IN_WAVES`, also wait for the reads of later batches. Under `Pace.CONTINUOUS`, the generators' states
+        are compared only after the whole batch is made, by `_finish_task`.
         """
         if not self._first_read_is_over:
             self._begin_queued(whole_batch)
@@ -329,7 +332,7 @@ class Overlap:
         return True
 
     def _await(self, job: Job, whole_batch: bool) -> None:
-        """Wait until `job` is done, or under `IN_WAVES` until all jobs are. Start tasks that arrive meanwhile."""
+        """Wait for `job`'s reads, or under `IN_WAVES` for all reads. Start those of batches requested meanwhile."""
         while True:
             self._begin_queued(whole_batch)
             jobs = [job] if self.pace is Pace.CONTINUOUS else [each for _, each in self._jobs]
@@ -340,7 +343,7 @@ class Overlap:
             self._readers.wait(_POLL_SECONDS)
 
     def _begin_queued(self, whole_batch: bool) -> None:
-        """Start the reads of this worker's queued tasks that have no job yet."""
+        """Start the reads for each batch that is queued for this worker and has not been started yet."""
         head = self._jobs[0][0]
         own = (request for request in self._queued() if request.worker == head.worker)
         # Stop at a `Start` request, since the tasks behind it belong to the next epoch.
@@ -350,11 +353,11 @@ class Overlap:
             self._begin(task, 0, whole_batch, self._jobs.append)
 
     def _begin(self, task: Task, first: int, whole_batch: bool, add: Callable[[tuple[Task, Job]], None]) -> None:
-        """Start a job for the samples of `task` from offset `first` on. `add` puts it at one end of `_jobs`."""
+        """Start reading the samples of `task` from offset `first` on. `add` is `_jobs.append` or `_jobs.appendleft`."""
         offsets: Sequence[int] = [0] if whole_batch else range(first, len(task.indices))
         job = Job({offset: self._plan(task, offset, whole_batch) for offset in offsets})
-        # If `__getitems__` fails under `on_error="skip"`, the fetcher retries each index in this thread, and seeds the
-        # generators for each. No read may be in flight then.
+        # No read may be in flight while this thread uses the random generators. It does so for `View.map` functions,
+        # and when it retries each index alone after `__getitems__` has failed under `on_error="skip"`.
         searches_alone = whole_batch and self._config.skip_errors
         if searches_alone or any(read.load.functions for read in job.reads.values()):
             self._slow_down()
@@ -370,14 +373,14 @@ class Overlap:
         dataset = self._user.target
         try:
             load = load_of_many(dataset, task.indices) if whole_batch else load_of(dataset, task.indices[offset])
-        except Exception as error:  # An error such as an index out of range is put off until the sample's turn.
+        except Exception as error:  # Such as an index out of range. Raise it only when this sample is asked for.
             load = Load(functools.partial(_raise, error))
         return self.read_of(load, task, offset, whole_batch)
 
     def _finish_task(self, task: Task) -> bool:
-        """Remove the task's job and return True. But if a read has drawn random numbers, undo that and return False.
+        """Forget a finished batch's reads and return True. If a read drew random numbers, undo that and return False.
 
-        Under `IN_WAVES` there is nothing left to check, since the reads were verified before any other code ran.
+        Under `Pace.IN_WAVES` there is nothing left to check: `_wait_and_verify` has compared the generators' states.
         """
         guard = self._guard
         if guard is not None and not guard.is_unchanged():
@@ -396,7 +399,10 @@ class Overlap:
 
 
 class RngGuard:
-    """The state of every generator that the worker can reach, taken while no read was in flight."""
+    """Records the state of every random generator that the worker can reach, to detect and undo draws by reads.
+
+    Create it while no read is in flight.
+    """
 
     def __init__(self, user: UserState, context: WorkerContext) -> None:
         self._user = user
@@ -407,7 +413,7 @@ class RngGuard:
         self._findings = user.search.findings
 
     def is_unchanged(self) -> bool:
-        """Whether no generator has moved, and the dataset has created no generator or stateful object."""
+        """Whether no generator's state has changed, and the dataset has created no generator or stateful object."""
         return self._ambient.read() == self._states and not self._has_created_objects() and self._private_is_unchanged()
 
     def restore(self) -> None:

@@ -1,7 +1,7 @@
 """Decides how many batches to ask for before the trainer wants them. `control/prefetcher.py` does the asking.
 
-The default is torch's: with four workers, two batches each, so eight tasks are in flight. Where no batch or state can
-change by it, more are asked for in three cases:
+The default is torch's: with four workers, two batches each, so eight tasks are in flight. More are asked for in three
+cases, provided that this changes no batch and no state:
 
 - `threads_per_worker` needs more reads than two batches have (`depth_for`).
 - Batches are so quick that workers would keep going to sleep (`in_flight_after`).
@@ -18,14 +18,14 @@ from ..messages import Reply
 from ..pools import Supervisor
 from ..settings import Settings
 
-# A `Partitioned` stream runs several copies in each process. Up to this many get `prefetch_factor` batches each. More
-# copies share that budget, so that memory does not grow with their number.
+# A `Partitioned` stream runs several copies of itself in each process. Up to this many per process prefetch
+# `prefetch_factor` batches each. More copies share the same total, so that memory does not grow with their number.
 _FULLY_PREFETCHED = 4
 QUICK_AFTER = 256  # batches between two checks of whether batches are quick enough for deeper prefetching
 _QUICK_BYTES = 1 << 19  # a quickly made batch leads to deeper prefetching only if it is at most this size
 _QUICK_DEPTH = 8  # tasks in flight for each worker, if batches are quick
-MAX_BYTES_AHEAD = 256 << 20  # the most that workers may run ahead of a slow one, beyond normal prefetching
-MAX_BATCHES_AHEAD = 32  # the most batches that each worker may run ahead, beyond normal prefetching
+MAX_BYTES_AHEAD = 256 << 20  # the most bytes of extra batches that other workers may make while one is slow
+MAX_BATCHES_AHEAD = 32  # the most extra batches that each other worker may make while one is slow
 _JITTER = 0.02  # seconds. A shorter wait for a worker is noise, and never marks that worker as slow.
 # A worker counts as slow once the trainer has waited for it this many times as long as another took for a batch.
 _STRAGGLER = 2
@@ -37,8 +37,9 @@ _MEASURED = 8
 def may_run_ahead(settings: Settings, has_state: bool, is_dispatched: bool) -> bool:
     """Whether workers can go beyond the usual depth of prefetching without changing a later batch.
 
-    Persistent workers cannot: they finish their prefetched tasks after a `break`, which moves their state on. Nor can
-    thread workers that may share a stateful object. Neither matters if any worker may get any task (`is_dispatched`).
+    After a `break`, extra prefetched batches would have advanced any state that outlives the epoch: that of persistent
+    workers, or of a stateful object that thread workers share. `is_dispatched` means that any worker may make any batch
+    (`max_workers`), so that no batch depends on such state.
     """
     leaves_trace = settings.persistent_workers or (has_state and settings.worker_method == "thread")
     return settings.in_order and (is_dispatched or not leaves_trace)
@@ -61,7 +62,7 @@ class PrefetchPolicy:
         self.adds_sample_places = settings.threads_per_worker > 1 and settings.seed is None
         self.keeps_check_batches = settings.checks_itself
         self.in_order = settings.in_order or is_inline
-        self.is_dispatched = is_dispatched and not is_inline  # whether any worker may get any task
+        self.is_dispatched = is_dispatched and not is_inline  # whether any worker may make any batch (`max_workers`)
         self.may_deepen = (
             settings.may_prefetch_more and not is_inline and may_run_ahead(settings, has_state, is_dispatched)
         )
@@ -79,24 +80,24 @@ class PrefetchPolicy:
     def in_flight_after(self, reply: Reply) -> int:
         """Return how many tasks to keep in flight over all workers if `reply`'s batch was quick and small, or else 0.
 
-        With only a few such tasks queued, a worker spends more time falling asleep and waking than making batches.
+        With only a few such batches queued, a worker spends more time falling asleep and waking than making batches.
         """
         is_quick = reply.timing is None and 0 < reply.size <= _QUICK_BYTES
         return _QUICK_DEPTH * self.workers if is_quick and self._may_deepen_if_quick else 0
 
     def reach(self, batch_size: int, is_seekable: bool) -> int:
-        """Return how many tasks to keep in flight over all workers.
+        """Return how many batches to have requested ahead of the trainer, over all workers.
 
-        Under `max_workers` the pool's size depends on timing, but a user's sampler must be asked at the same steps in
-        every run. So the number is for the largest pool allowed, unless the loader computes the order without
-        iterating the sampler (`is_seekable`).
+        Under `max_workers` the pool's size depends on timing, but a user's sampler must be read equally far ahead in
+        every run, since it may adapt to training. So the number is for the largest pool allowed, unless the loader
+        computes the order without iterating the sampler (`is_seekable`).
         """
         workers = self._most_workers if self.is_dispatched and not is_seekable else self.workers
         return workers * self.depth_for(batch_size)
 
 
 def is_straggling(supervisor: Supervisor, waited: float) -> bool:
-    """Whether the trainer has `waited` much longer than the other workers took for their latest batches."""
+    """Whether the trainer has `waited` much longer than the quickest other worker took for its latest batch."""
     replies = filter(None, map(supervisor.newest_reply, range(supervisor.size)))
     seconds = min((reply.cost[0] + reply.cost[1] for reply in replies), default=math.inf)
     return waited > max(_JITTER, _STRAGGLER * seconds)
@@ -110,10 +111,10 @@ class RunAhead:
         self._unmeasured = _MEASURED
 
     def batches(self, supervisor: Supervisor) -> int:
-        """Return the number of extra batches allowed over all workers. It is 0 until a reply has shown their size."""
+        """Return the number of extra batches allowed over all workers. It is 0 until a batch's size is known."""
         for reply in filter(None, map(supervisor.newest_reply, range(supervisor.size))):
             size = reply.size
-            if not size and self._unmeasured:  # A thread's reply has no size, and measuring is slow.
+            if not size and self._unmeasured:  # A thread worker reports no size. Measuring is slow, so do only a few.
                 self._unmeasured -= 1
                 size = call_or_default(MAX_BYTES_AHEAD, size_of_batch, reply.batch)
             self._largest = max(self._largest, size + reply.cost[3], 1)

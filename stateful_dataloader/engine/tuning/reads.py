@@ -38,7 +38,8 @@ from ..worker.sample import Sample
 
 _HEAD_START = 0.2  # seconds after which other reads begin, even if a worker's first read has not ended
 _UNWATCHED = contextlib.nullcontext()
-# A function whose code has a name from each of these two sets is taken to read a global generator's seed or state.
+# A function that mentions a name from each set, as in `torch.initial_seed()`, is assumed to read a global random
+# generator's seed or state.
 _GENERATOR_READERS = frozenset({"initial_seed", "get_rng_state", "fork_rng", "get_state", "getstate"})
 _GENERATOR_OWNERS = frozenset({"random", "torch", "default_generator"})
 
@@ -104,14 +105,14 @@ class Read:
             with self._watched():
                 self.value = self.load.read()
             self.value = all_awaited(self.value, self._awaited) if self.load.is_batch else self._awaited(self.value)
-        except BaseException as error:  # `finish` raises it, when the sample's turn comes.
+        except BaseException as error:  # `finish` raises it in the worker's own thread, in the samples' order.
             self.error = error
         finally:
             self.seconds = perf_counter() - started
             current_sample.reset(token)
 
     def finish(self) -> Read:
-        """Raise the read's error, or apply the load's functions to its value. Called in the worker's own thread."""
+        """Raise the read's error, or apply any `View.map` functions to its value. Runs in the worker's own thread."""
         if self.error is not None:
             self.raise_error()
         token = current_sample.set(self.sample)
@@ -202,8 +203,8 @@ class Readers:
             self._done_jobs.get()
 
     def _add_thread(self) -> None:
-        # At most `most` reads may run at once, including the first one, which the worker makes in its own thread. So
-        # the last thread to be added waits until that read ends. The others wait for at most `_HEAD_START`.
+        # New threads wait up to `_HEAD_START` seconds for the very first read, which the worker makes itself. The last
+        # thread waits without a limit, or there could be one more read at once than `threads_per_worker`.
         is_last = len(self._threads) == self._most - 1
         hold_back = functools.partial(self.first_has_ended.wait, None if is_last else _HEAD_START)
         thread = threading.Thread(
@@ -221,7 +222,7 @@ def _serve(
 ) -> None:
     """The loop of a reader thread.
 
-    It must hold no reference to its `Readers`, since the threads are ended only when that is garbage-collected.
+    It must hold no reference to its `Readers`, since the threads end only when that object is garbage-collected.
     """
     hold_back()
     running.context = context
@@ -240,14 +241,14 @@ def _dismiss(threads: list[threading.Thread], reads: _Reads) -> None:
 
 
 class GeneratorUseWatch:
-    """Detects code that depends on a global generator without moving it, which comparing states cannot show.
+    """Detects code that uses a global random generator but leaves its state unchanged, so that no comparison shows it.
 
     Such code reads the generator's seed, as `torch.initial_seed()` does, or draws and then puts the state back.
     """
 
     def __init__(self) -> None:
         self.has_seen_use = False
-        self.was_blind = False  # True if a running profiler made watching impossible. A use is then assumed.
+        self.was_blind = False  # True if a running profiler prevented watching, so that a use was only assumed.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

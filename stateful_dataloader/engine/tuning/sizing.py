@@ -22,14 +22,14 @@ from ..messages import Reply
 _WINDOW = 0.25  # the fewest seconds of measurements for one decision
 _NOTICEABLE_WAIT = 0.05  # the pool grows only if the trainer waits for this share of its time
 _BUSY = 0.6  # the pool grows only if its workers are busy for at least this share of the time
-# If at least this share of a batch's time is CPU time, the pool is limited to one worker for each core. The remaining
-# time may be only delays from other jobs on the machine, and not I/O during which extra workers could run.
+# If at least this share of a batch's time is CPU time, the pool is limited to one worker for each core. The rest of the
+# time may look like I/O, which extra workers could overlap, yet be only delays caused by other jobs.
 _MOSTLY_COMPUTING = 0.6
 _MAX_GROWTH = 4  # the largest factor by which one decision grows the pool
 _SPARE = 1.3  # the pool aims for this many times the number of workers that would just keep up with the trainer
 _SURPLUS = 0.75  # the pool shrinks only if the trainer needs at most this share of its workers
 _SURPLUS_SECONDS = 2.0  # how long a smaller pool must have been enough before the pool shrinks
-_FIRST_PAUSE = 10.0  # seconds before growth that did not help is tried again; it doubles each time
+_FIRST_PAUSE = 10.0  # seconds to wait before growing again if more workers did not help; it doubles each time
 _LONGEST_PAUSE = 600.0
 _ROOT = Path("/")
 
@@ -66,14 +66,14 @@ class PoolSizer:
     def __init__(self) -> None:
         self.size = 0
         self._bounds = (0, 0)
-        self._ceiling = 0  # the largest size allowed, which is lowered for a while by `hold_at`
+        self._ceiling = 0  # the largest size allowed; lowered for a while if more workers did not start or help
         self._pause = _FIRST_PAUSE
         self._pause_left = 0.0
         self._before_growth: tuple[int, float] | None = None  # the size, and seconds per batch, before the last growth
-        self._surplus: list[tuple[int, float]] = []  # recent smaller sizes that would have kept up, and for how long
+        self._surplus: list[tuple[int, float]] = []  # (size, seconds) for recent spells when a smaller pool was enough
 
     def bound(self, least: int, most: int) -> None:
-        """Set the limits of `size`, and start again from `least` if they have changed."""
+        """Set the least and most workers allowed. If these limits have changed, reset `size` to `least`."""
         if (least, most) != self._bounds:
             self._bounds = least, most
             self._ceiling = most
@@ -85,7 +85,7 @@ class PoolSizer:
         return usage.elapsed >= _WINDOW and usage.batches >= self.size
 
     def decide(self, usage: Usage, cores: float, are_threads: bool = False) -> None:
-        """Update `size` from what was measured at the present size."""
+        """Update `size`, the wanted number of workers, from the timings that were taken at the present size."""
         least, most = self._bounds
         self._pause_left -= usage.elapsed
         if self._pause_left <= 0:
@@ -181,7 +181,7 @@ def free_memory(root: Path = _ROOT) -> int | None:
 
 
 def private_memory(pids: Sequence[int]) -> int:
-    """Return the most bytes that any of these processes has written and shares with no other."""
+    """Return the largest private memory, in bytes, among these processes: pages that only one has written to."""
     sizes = (sum(_numbers_after(Path(f"/proc/{pid}/smaps_rollup"), "Private_Dirty:")) for pid in pids)
     return 1024 * max(sizes, default=0)
 

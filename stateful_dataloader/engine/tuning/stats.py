@@ -31,11 +31,11 @@ _LEAST_STRAGGLER = 0.01  # seconds. A quicker sample is never a straggler: the O
 STRAGGLER = 10  # a straggler is a sample that takes over this many times the median
 
 _BOTTLENECK_SHARE = 0.1  # the loader is the bottleneck if the trainer waits for this share of its time
-# "The verdict" is the one-line diagnosis that `print(loader.stats())` gives.
+# The constants below tune the *verdict*: the one-line diagnosis that `print(loader.stats())` gives.
 _STRAGGLER_SHARE = 0.3  # the verdict blames unusually slow samples if they take this share of the fetch time
 _MOST = 0.5  # the verdict names a cause as the main one if it takes over this share of the time
 _NAMED_SAMPLES = 3  # how many slow samples the verdict names
-_MANY_THREADS = 256  # from this `threads_per_worker` on, no more threads are advised
+_MANY_THREADS = 256  # the verdict advises no more threads once `threads_per_worker` is this high
 _BUSY_THREADS = 0.3  # reader threads count as busy if they read for this share of the fetch time
 
 
@@ -48,7 +48,7 @@ class WorkerStats:
     collate: float = 0.0
     snapshot: float = 0.0
     transport: float = 0.0
-    delta_bytes: int = 0  # the bytes of state that its replies carried
+    delta_bytes: int = 0  # the bytes of checkpoint state that it sent along with its batches
     waiting: float = 0.0  # the part of `fetch` in which it was blocked, as on a disk or a network
     collate_waiting: float = 0.0  # the part of `collate` in which it was blocked
 
@@ -181,8 +181,7 @@ class Meter:
         self._restarts = 0
         self._skipped_samples = 0
         self._workers: defaultdict[int, WorkerStats] = defaultdict(WorkerStats)
-        # For each recent batch: its fetch time, its number of samples, and their own times as float32 if they were
-        # timed.
+        # For each recent batch: its fetch time, its number of samples, and each sample's time as float32, if measured.
         self._recent: deque[tuple[float, int, bytes]] = deque(maxlen=_RECENT_BATCHES)
         self._slowest: list[SlowSample] = []
         self._last_cost = (0.0, 0.0, 0.0, 0)  # the latest batch's fetch, collate and snapshot seconds, and state bytes
@@ -195,8 +194,8 @@ class Meter:
     def count_delivery(self, asked_at: float, last_delivery: float | None) -> float:
         """Count a batch that the trainer asked for at `asked_at`, and return the time now.
 
-        `last_delivery` is the previous call's result, or None for an epoch's first batch. The wait for a first batch,
-        beyond the time to make it, counts as start-up.
+        `last_delivery` is the previous call's result, or None for an epoch's first batch. Any wait for that first batch
+        beyond the time to make it counts as start-up.
         """
         now = perf_counter()
         self._batches += 1
@@ -262,7 +261,7 @@ class Meter:
         )
 
     def _count_timing(self, task: Task, reply: Reply, timing: Timing) -> None:
-        """Count the samples of a batch that was slow enough to have a `Timing`."""
+        """Record the samples' times for a batch that was slow enough for its worker to time it in detail."""
         self._is_overlapping = timing.was_overlapped
         self._keeps_turns = reply.depends_on_worker
         self._setting_up = 0.0
