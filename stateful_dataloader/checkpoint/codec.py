@@ -18,8 +18,8 @@ after it, and each process has a key of its own. Any process can load any state,
 
 from __future__ import annotations
 
-import functools
 import json
+import pickle
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -37,9 +37,8 @@ FORMAT = "stateful_dataloader"
 VERSION = 4
 
 _RANK_PREFIX = "rank_"
-_PLACEHOLDER = "\0large"
+_NEVER_SEEN = object(), b"", -1, -1
 _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).encode
-_PLACEHOLDER_JSON = _to_json(_PLACEHOLDER)
 
 
 def encode(saved: Saved, user: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -51,7 +50,7 @@ def encode(saved: Saved, user: dict[str, Any] | None = None) -> dict[str, Any]:
     else:
         key = "loader"
         data = CHECKPOINT.write(saved.checkpoints[0], key, user)
-    checksum = _checksum(data) if saved.merged else _quick_checksum(data)
+    checksum = _checksum(data) if saved.merged else _checksum_of_loader(data)
     return seal(FORMAT, {"checksum": checksum, key: data, "user": user}, saved.merged)
 
 
@@ -97,35 +96,40 @@ def _checksum(data: Any) -> int:
     return zlib.crc32(_to_json(data).encode())
 
 
-def _quick_checksum(data: dict[str, Any]) -> int:
-    """Return `_checksum(data)` for one loader's state, faster.
+class _RepeatedChecksum:
+    """Gives `_checksum(data)` for one dict after another, and encodes only the fields that differ from the last dict's.
 
-    Three fields make up most of the text, and seldom change between two saves. So a placeholder stands for each in the
-    JSON, and their cached text is spliced in.
+    Some trainers save after every step, and between two such saves little but a few counts has changed. A field that is
+    named in `inner` is a dict that is itself compared field by field.
     """
-    state = data["state"]
-    large = [state["check_batches"]]  # the fields after "generators", in the order of their keys
-    rest = state | {"check_batches": _PLACEHOLDER}
-    if sampler := state["sampler"]:
-        large.append(sampler["generator"])
-        rest["sampler"] = sampler | {"generator": _PLACEHOLDER}
-    first, second, *others = _to_json(data | {"generators": _PLACEHOLDER, "state": rest}).split(_PLACEHOLDER_JSON)
-    if len(others) != len(large):  # Some text in the state happens to equal the placeholder.
-        return _checksum(data)
-    checksum = zlib.crc32(second.encode(), _checksum_with_generators(first, tuple(data["generators"].items())))
-    for value, after in zip(large, others, strict=True):
-        checksum = zlib.crc32(after.encode(), zlib.crc32(_cached_json(value), checksum))
-    return checksum
+
+    def __init__(self, **inner: _RepeatedChecksum) -> None:
+        self._inner = inner
+        # For each key: a copy of its last value, the field as JSON, and the running checksum before and after that.
+        self._last: dict[str, tuple[object, bytes, int, int]] = {}
+
+    def __call__(self, data: dict[str, Any], checksum: int = 0) -> int:
+        opening = "{"
+        for key in sorted(data):
+            value = data[key]
+            if type(value) is int:
+                checksum = zlib.crc32(f'{opening}"{key}": {value}'.encode(), checksum)
+            elif key in self._inner and value:
+                checksum = self._inner[key](value, zlib.crc32(f'{opening}"{key}": '.encode(), checksum))
+            else:
+                last, text, before, after = self._last.get(opening + key, _NEVER_SEEN)
+                if value != last:
+                    last = pickle.loads(pickle.dumps(value))  # A copy, since the user may change the saved state.
+                    text, before = f'{opening}"{key}": {_to_json(value)}'.encode(), -1
+                if before != checksum:
+                    after = zlib.crc32(text, checksum)
+                    self._last[opening + key] = last, text, checksum, after
+                checksum = after
+            opening = ", "
+        return zlib.crc32(b"}", checksum)
 
 
-@functools.lru_cache(maxsize=4)
-def _checksum_with_generators(before: str, generators: tuple[tuple[str, str], ...]) -> int:
-    return zlib.crc32((before + _to_json(dict(generators))).encode())
-
-
-@functools.lru_cache(maxsize=4)
-def _cached_json(text: str | None) -> bytes:
-    return _to_json(text).encode()
+_checksum_of_loader = _RepeatedChecksum(state=_RepeatedChecksum(sampler=_RepeatedChecksum()))
 
 
 # The outer keys of a state: "format", "version" and "rank_<n>"

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stateful_dataloader import StateError, StatefulDataLoader
-from stateful_dataloader.checkpoint.codec import _PLACEHOLDER, VERSION, decode, encode
+from stateful_dataloader.checkpoint.codec import VERSION, decode, encode
 from stateful_dataloader.checkpoint.migrate.old_keys import OLD_KEYS
 from stateful_dataloader.checkpoint.schema import COUNT, NEVER_SAVED, IfAny, Record, Source
 from tests.fixtures.write_states import CASES, FOLDER, SINCE, record
@@ -93,7 +93,7 @@ class Position(NamedTuple):
     cache: object = None
 
 
-@pytest.mark.parametrize("name", ["dataset", _PLACEHOLDER])
+@pytest.mark.parametrize("name", ["dataset", '\0"é'])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_checksum_is_that_of_the_json_whatever_text_the_state_holds(name, shuffle):
     loader = StatefulDataLoader(range(6), 2, shuffle=shuffle)
@@ -102,6 +102,15 @@ def test_the_checksum_is_that_of_the_json_whatever_text_the_state_holds(name, sh
         checkpoint = saved.checkpoints[0]._replace(object_epochs={name: 1})
         written = body(encode(saved._replace(checkpoints=(checkpoint,))))
         assert written["checksum"] == zlib.crc32(json.dumps(written["loader"], sort_keys=True).encode())
+
+
+def test_changing_a_saved_state_does_not_spoil_the_next_one():
+    loader = StatefulDataLoader(range(6), 2)
+    changed = body(loader.state_dict())["loader"]
+    changed["signature"]["length"] = changed["signature"]["order_length"] = 8
+    longer = StatefulDataLoader(range(8), 2)
+    longer.load_state_dict(longer.state_dict())
+    assert len(list(longer)) == 4
 
 
 def test_a_format_must_list_exactly_the_attributes_of_its_record():
