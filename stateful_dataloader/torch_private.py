@@ -60,6 +60,24 @@ def pin_function(pin_memory: bool, pin_memory_device: str) -> Callable[[Any], An
     return None
 
 
+def is_lost_by_fork(device: torch.device) -> bool:
+    """Whether this process cannot use `device`, because it was forked from one that had started that kind of device."""
+    return bool(getattr(torch.get_device_module(device), "_is_in_bad_fork", bool)())
+
+
+def can_start_cuda() -> bool:
+    """Whether this process may be able to use CUDA. This does not ask the driver, which is slow."""
+    return torch.backends.cuda.is_built() and not is_lost_by_fork(torch.device("cuda"))
+
+
+def seed_when_cuda_starts(seed: Callable[[], None]) -> None:
+    """Have torch call `seed` as it starts CUDA, in place of any earlier `torch.cuda.manual_seed`.
+
+    That public function does the same, but formats the whole call stack, which is too slow to do for each sample.
+    """
+    torch.cuda._lazy_seed_tracker.queue_seed(seed, [])
+
+
 def reported_length(loader: DataLoader[Any]) -> int | None:
     """Return the length that an `IterableDataset` gave when `len(loader)` was last called, if it ever was."""
     return loader._IterableDataset_len_called

@@ -1,6 +1,6 @@
 """Converts users' values to and from a form that `torch.load(weights_only=True)` accepts.
 
-JSON data and tensors stay as they are. Other standard types become a dict that is tagged with `__type__`:
+JSON data and CPU tensors stay as they are. Other standard types become a dict that is tagged with `__type__`:
 
     pack({"step": 3, "seen": {7}})  # {"step": 3, "seen": {"__type__": "set", "parts": [7]}}
 
@@ -200,7 +200,7 @@ def _unpack(value: Any, walk: _Walk) -> Any:
     if type(value) is dict:
         return dict(zip(value, walk.each(list(value.values())), strict=True))
     if type(value) is torch.Tensor:
-        # `map_location` moves every tensor, but datasets and generators need theirs on the CPU.
+        # It was saved from the CPU, but `torch.load(map_location=...)` may have moved it.
         return value.to("cpu", copy=True)
     return copy.deepcopy(value)
 
@@ -304,6 +304,12 @@ def _join_random_state(state: dict[str, Any]) -> np.random.RandomState:
     return generator
 
 
+def _join_on_device(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Put a tensor back on the GPU that it was saved from. It stays on the CPU if this machine lacks that GPU."""
+    device = torch.device(name)
+    return tensor.to(device) if (device.index or 0) < torch.get_device_module(device).device_count() else tensor
+
+
 def _fields(*names: str) -> Callable[[Any], list[Any]]:
     return lambda value: [getattr(value, name) for name in names]
 
@@ -357,6 +363,7 @@ _RULES = {
         lambda value: [str(value.device), value.get_state()],
         lambda device, state: torch.Generator(device).set_state(state.cpu()),
     ),
+    "tensor on a device": _Rule(torch.Tensor, lambda value: [str(value.device), value.detach().cpu()], _join_on_device),
     # Types that a Parquet or JSON row can hold. "int" is only for integers that are too long for `torch.load`.
     "int": _Rule(int, lambda value: [hex(value)], lambda text: int(text, 16)),
     "Decimal": _Rule(decimal.Decimal, lambda value: [str(value)], decimal.Decimal),
@@ -382,6 +389,8 @@ _TAGS = {rule.kind: tag for tag, rule in _RULES.items()} | {np.memmap: "numpy.nd
 def _tag_of(value: Any) -> str | None:
     """Return the key in `_RULES` for `value`, or None if no rule covers it."""
     kind = type(value)
+    if kind is torch.Tensor:
+        return None if value.is_cpu or value.is_meta else "tensor on a device"
     if kind is defaultdict and value.default_factory not in _FACTORIES.values():
         return None
     if tag := _TAGS.get(np.generic if isinstance(value, np.generic) else kind):

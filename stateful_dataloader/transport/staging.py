@@ -1,7 +1,7 @@
 """Pins batches and copies them to a device, in two steps, so that the first step can run ahead in a thread.
 
     stager = Stager(pin_memory=True, device="cuda")
-    staged = stager.stage(batch)  # in any thread: pins the batch, and starts its copies on a side stream
+    staged = stager.stage_in_thread(batch)  # pins the batch, and starts its copies on a side stream
     batch = stager.deliver(staged)  # in the trainer: makes its stream wait for those copies
 
 Pinned blocks come from torch's caching host allocator, which reuses a block only once it is dropped and the copies that
@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import operator
 import threading
@@ -40,7 +41,7 @@ class Staged:
 
     batch: Any
     copied: Sequence[torch.Tensor] = ()  # the device tensors that are being filled on the side stream
-    done: torch.cuda.Event | None = None  # recorded on the side stream, after those copies
+    done: torch.cuda.Event | None = None  # marks the end of those copies, unless they had ended when `stage` returned
     is_complete: bool = True  # False if `deliver` still has to move some parts
     pin_error: Exception | None = None  # what pinning raised; then there is no batch
 
@@ -90,55 +91,61 @@ class Stager:
             if self._device_index is not None:
                 torch.accelerator.set_device_index(self._device_index)  # A new thread starts on device 0.
             self._thread = threading.current_thread()
-        return self.stage(batch)
+        return self.stage(batch, non_blocking=self._stream is not None)
 
-    def stage(self, batch: Any) -> Staged:
-        """Pin the batch and start its copies. Any thread may call this."""
+    def stage(self, batch: Any, non_blocking: bool = False) -> Staged:
+        """Pin the batch and copy it to the device. Any thread may call this.
+
+        With `non_blocking`, the copies have only begun on return, so nothing may write to the batch any more. It is
+        not used without workers, where the dataset may refill one pinned buffer for every batch.
+        """
         copied: list[torch.Tensor] = []
         unmoved: list[Any] = []
 
         def move(part: Any) -> Any:
             if type(part) is torch.Tensor and part.is_cpu and part.layout is torch.strided and not part.is_nested:
-                source = part.pin_memory() if self._stream else part
-                copied.append(source.to(self._device, non_blocking=self._stream is not None))
+                source = _without_overlap(part).pin_memory() if non_blocking else part
+                copied.append(source.to(self._device, non_blocking=non_blocking))
                 return copied[-1]
             unmoved.append(part)
-            if self._stream and not self._pin:
-                return torch_private.pin(part)
+            if non_blocking and not self._pin:
+                with _PinOnlyHostMemory():
+                    return torch_private.pin(part)
             return part
 
         # Entering the stream also makes its device current, so pinning initialises that device and not another.
-        on_side_stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
-        with on_side_stream, _PinOnlyHostMemory():
-            try:
-                if self._pin is not None:
-                    batch = self._pin(batch)
-            except Exception as error:
-                return Staged(None, pin_error=error)
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            if self._pin is not None:
+                try:
+                    with _PinOnlyHostMemory():
+                        batch = self._pin(batch)
+                except Exception as error:
+                    return Staged(None, pin_error=error)
             if self._device is not None:
                 batch = _map_movable(move, batch)
-        done = self._stream.record_event() if self._stream else None
+        done = self._stream.record_event() if self._stream and non_blocking else None
         return Staged(batch, copied, done, is_complete=not unmoved)
 
     def deliver(self, staged: Staged) -> Any:
         """Return the batch, ready to use on the calling thread's stream. Raises the error from pinning, if any."""
         if staged.pin_error is not None:
             raise staged.take_error()
-        if staged.done is not None:
+        if self._stream is not None:
             consumer = torch.cuda.current_stream(self._device)
-            consumer.wait_event(staged.done)
+            if staged.done is not None:
+                consumer.wait_event(staged.done)
             for tensor in staged.copied:
                 tensor.record_stream(consumer)  # Otherwise the side stream could reuse memory that is still being read.
         if staged.is_complete:
             return staged.batch
-        return _map_movable(self._move_now, staged.batch)
+        return _map_movable(functools.partial(self._move_now, non_blocking=staged.done is not None), staged.batch)
 
-    def _move_now(self, part: Any) -> Any:
+    def _move_now(self, part: Any, non_blocking: bool) -> Any:
         """Move one part of a batch to the device with its own `to()`, on the current stream."""
         if not isinstance(part, torch.Tensor):
             with contextlib.suppress(TypeError):
                 part = copy.copy(part)  # It may be the dataset's own object, and many `to()` methods work in place.
-        if self._stream is not None and (isinstance(part, torch.Tensor) or _takes_non_blocking(part.to)):
+        if non_blocking and (isinstance(part, torch.Tensor) or _takes_non_blocking(part.to)):
             moved = part.to(self._device, non_blocking=True)
         else:
             moved = part.to(self._device)

@@ -248,3 +248,7 @@ def test_fingerprints_tell_batches_apart_and_agree_between_processes():
     here = [fingerprint(batch) for batch in eval(batches, {"types": types, "torch": torch, "np": np})]
     assert len(set(here)) == len(here)
     assert output_of(script(f"{source}print([fingerprint(batch) for batch in {batches}])")).strip() == str(here)
+
+
+def test_a_tensor_from_a_gpu_that_this_machine_lacks_is_loaded_on_the_cpu():
+    assert values.unpack({"__type__": "tensor on a device", "parts": ["cuda:99", torch.ones(2)]}).is_cpu

@@ -1,4 +1,4 @@
-"""Pinning, and moving batches to a device."""
+"""Pinning, and moving batches to a device, as far as that can be tested without a GPU. See `tests/cuda`."""
 
 import collections
 import dataclasses
@@ -14,8 +14,6 @@ from stateful_dataloader import StatefulDataLoader, torch_private
 from tests import data
 from tests.engine.test_faults import die, sabotaged
 from tests.support import cut, epochs, eventually, output_of, plain, resumed, script, seed_all
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def identity(value):
@@ -185,36 +183,15 @@ def test_a_program_can_end_while_a_batch_is_being_pinned(method):
     assert output_of(script(source)) == "0\n"
 
 
-@needs_cuda
-def test_a_loader_copies_on_one_stream_in_every_epoch():
-    loader = StatefulDataLoader(torch.ones(64, 100_000), 8, num_workers=2, device="cuda")
-    for _ in range(40):
-        assert sum(int(batch.sum()) for batch in loader) == 6_400_000
-    assert len({segment["stream"] for segment in torch.cuda.memory_snapshot()}) <= 4
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_the_staging_thread_uses_the_requested_device():
-    class Asking:
-        def pin_memory(self):
-            return torch.cuda.current_device()
-
-    loader = StatefulDataLoader(
-        [Asking()], None, num_workers=1, worker_method="thread", pin_memory=True, device="cuda:1"
-    )
-    assert list(loader) == [1]
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_an_expanded_tensor_is_filled_out_before_it_is_pinned(device, pinning):
+def test_an_expanded_tensor_is_filled_out_before_it_is_pinned(pinning):
     class PinsByCopying(TorchFunctionMode):
         """Pins as torch does, by copying with the same strides, but into ordinary memory."""
 
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func is torch.Tensor.pin_memory and device == "cpu":
+            if func is torch.Tensor.pin_memory:
                 return torch.empty_strided(args[0].shape, args[0].stride()).copy_(args[0])
             return func(*args, **kwargs or {})
 
     with PinsByCopying():
-        [batch] = StatefulDataLoader([torch.arange(2.0).expand(3, 2)], None, pin_memory=device == "cpu", device=device)
+        [batch] = StatefulDataLoader([torch.arange(2.0).expand(3, 2)], None, pin_memory=True)
     assert batch.tolist() == [[0, 1]] * 3

@@ -49,11 +49,15 @@ class EarlyBatch:
         reader = scheduler.reader
         return not (self._rng.given.global_name and reader) or reader.may_run_ahead() or reader.state.overrun
 
+    def read_generators(self) -> States:
+        """Return the states of all the generators that making a batch may draw from."""
+        return self._rng.read() | self._rng.cuda.read()
+
     def make(self, scheduler: Scheduler, before: States) -> None:
         """Fetch the next batch. `before` has the generators' present states."""
         # Workers have their own copies of the dataset, so later changes to the trainer's cannot affect this batch.
         if scheduler.config.num_workers:
-            self._peeked = Peeked(scheduler.next(), before, self._rng.read(), can_be_remade=False)
+            self._peeked = Peeked(scheduler.next(), before, self.read_generators(), can_be_remade=False)
             return
         roots = self._builder.objects.dataset.search.roots
         contents = self._contents = self._contents or ContentsWatch(roots, enters_globals=True)
@@ -62,7 +66,7 @@ class EarlyBatch:
         is_seekable = scheduler.reader is not None and scheduler.reader.batching.seekable is not None
         can_be_remade = is_seekable and not (contents.has_changed() or contents.has_iterator())
         contents.note(longest=LONGEST_WATCHED)
-        self._peeked = Peeked(outcome, before, self._rng.read(), can_be_remade)
+        self._peeked = Peeked(outcome, before, self.read_generators(), can_be_remade)
 
     def look(self, now: States) -> Peeked | None:
         """Return the kept batch, or None if there is none or it is no longer the next one."""
@@ -75,11 +79,12 @@ class EarlyBatch:
 
     def take(self, peeked: Peeked) -> bool:
         """If `peeked` is still the next batch, apply the random draws that making it took, and return True."""
-        if not self._holds(peeked, self._rng.read()):
+        if not self._holds(peeked, self.read_generators()):
             return False
         drawn = {name: state for name, state in peeked.after.items() if peeked.before.get(name) != state}
         data = self._rng.data
         self._rng.write({name: state for name, state in drawn.items() if name not in GLOBAL_NAMES})
+        self._rng.cuda.write(drawn)
         if data is not None:
             data.advance_to(data.own | {name: drawn[name] for name in GLOBAL_NAMES.intersection(drawn)}, data.own)
         return True

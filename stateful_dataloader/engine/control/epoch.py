@@ -214,7 +214,7 @@ class Epoch(Iterator[Any]):
             return None
         with self.rng.kept():
             self.rng.take_up_seeding(is_new_epoch=False)
-            before = self.rng.read()
+            before = self._early.read_generators()
             if not self.is_ahead:
                 with self._lock:
                     self.status = status._replace(state=self.present_state(status))

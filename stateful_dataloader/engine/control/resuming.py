@@ -183,7 +183,7 @@ def pass_over_if_empty(
     if_empty = _way_to_give(manager, manager.loaded) if only_tries and manager.loaded else IfEmpty.GIVE_WAY
     trial = _resumed_epoch(manager, settings, role, if_empty)
     try:
-        with contextlib.suppress(Exception):  # The real fetch will raise it again.
+        with manager.rng.cuda.kept(), contextlib.suppress(Exception):  # The real fetch will raise it again.
             next(trial)
         if trial.gave_way and not only_tries:
             manager.replace_loaded_epoch(trial)

@@ -166,8 +166,11 @@ def _from_drawn_seed(sampler: Any, shuffle_length: int | None, generator: torch.
     return take
 
 
-def _drawn_whole(sampler: Any) -> SeekableOrder:
+def _drawn_whole(sampler: Any) -> SeekableOrder | None:
     """Describe a `SubsetRandomSampler` or a `WeightedRandomSampler`, which draw their whole order at once."""
+    weights = getattr(sampler, "weights", None)
+    if sampler.generator is None and isinstance(weights, torch.Tensor) and not weights.is_cpu:
+        return None  # It draws from the GPU's global generator, of which the loader has no copy.
 
     def build(generator: torch.Generator) -> Take:
         order = list(_with_generator(sampler, generator))

@@ -40,6 +40,7 @@ from ...checkpoint.records import RngState, SetEpochCall, new_record
 from ...introspection.probing import attribute
 from ..settings import Settings
 from ..user_state.private_generators import MainPrivateGenerators
+from .cuda import TrainersCudaGenerator
 from .data import DataGenerators
 from .program import ProgramSide, ProgramSnapshot
 
@@ -59,6 +60,7 @@ class MainRng:
     def __init__(self, settings: Settings, private: MainPrivateGenerators) -> None:
         self.private = private
         self.given = GivenGenerators()
+        self.cuda = TrainersCudaGenerator()  # The model shares it, so it is no part of `read`, `write` or `saved`.
         # This iterator's copies of the global generators. None under `seed=`, where draws derive from that seed.
         self.data = DataGenerators(ProgramSide()) if settings.seed is None else None
         # Whether `seed=` also seeds the generators inside the dataset. False if the run was resumed from a checkpoint
@@ -285,6 +287,7 @@ class MainRng:
         """Undo the block's draws afterwards: from the global generators, our copies of them, and users' generators."""
         held = self.read_held()
         with contextlib.ExitStack() as undo:
+            undo.enter_context(self.cuda.kept())
             undo.callback(self._write_held, held)
             undo.callback(self.private.load, held)
             if self.data is not None:

@@ -25,6 +25,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ... import torch_private
 from ...introspection.probing import cache_by_class, call_or_default
 from ...introspection.references import GENERATOR_TYPES, is_container, own_attributes
 from ...introspection.walk import MAX_ITEMS, Found, Walk
@@ -216,7 +217,7 @@ class _Classifier:
             self._add_state(found)
 
     def _add_generator(self, found: Found) -> None:
-        if _is_global_generator(found.value):
+        if _is_global_generator(found.value) or _is_out_of_reach(found.value):
             return
         if (kind := _kind_of(found.value)) is not None:
             self.generators[_unique_name(f"{found.path}:{kind}", self.generators)] = found.value
@@ -255,6 +256,11 @@ def _is_global_generator(generator: Any) -> bool:
     return is_numpys or any(generator is each for each in GLOBAL_GENERATORS)
 
 
+def _is_out_of_reach(generator: Any) -> bool:
+    """Whether this is a GPU's generator in a forked worker, where it can be neither read nor drawn from."""
+    return isinstance(generator, torch.Generator) and torch_private.is_lost_by_fork(generator.device)
+
+
 def _kind_of(generator: Any) -> str | None:
     """Return the suffix of a generator's saved name, or None if its state cannot be saved.
 
@@ -263,8 +269,7 @@ def _kind_of(generator: Any) -> str | None:
     if isinstance(generator, random.Random):
         return "Random" if type(generator).getstate is random.Random.getstate else None
     if isinstance(generator, torch.Generator):
-        is_out_of_reach = generator.device.type != "cpu" and torch.utils.data.get_worker_info() is not None
-        return None if is_out_of_reach else f"torch.{generator.device.type}"
+        return f"torch.{generator.device.type}"
     if isinstance(generator, np.random.RandomState):
         return "RandomState"
     return type(getattr(generator, "bit_generator", generator)).__name__

@@ -39,6 +39,7 @@ from ...errors import warn_of_resume
 from ...ranks import reading_for_all
 from ...transport.collate import collating_in_private_memory
 from ..pools import Where
+from ..rng.cuda import ProcessGenerators, WorkersCudaGenerator
 from ..rng.main import MainRng
 from ..user_state.private_generators import PrivateGenerators
 
@@ -129,7 +130,8 @@ class WorkerContext:
         self._ambient = own
         # The generators to save, or None. If `own` wraps the global generators, they are read through
         # `GlobalGenerators`, which is faster when none has been drawn from since the last read.
-        self._kept = (GlobalGenerators() if own.is_global else own) if own and self.keeps_own else None
+        is_three_globals = own is not None and own.members.keys() == GLOBAL_NAMES
+        self._kept = (GlobalGenerators() if is_three_globals else own) if self.keeps_own else None
         self.last_read: States = {}  # the last result of `read_own`, which is called after every batch
         self._pinned: States | None = None  # if set by `pin_own`, `read_own` returns this and not the live states
         self._as_seeded: States = {}  # the own generators as the last seeding left them
@@ -312,13 +314,13 @@ class WorkerContext:
     def read_shared(self) -> States:
         """Return the states of the generators that the script or sampler may draw from between two batches.
 
-        Those are the `generator=` arguments, the generators inside the dataset, and, unless the loader has `seed=`, the
-        global ones. A worker that runs on a copy of the dataset shares none of them, and gets `{}`.
+        Those are the `generator=` arguments, the generators inside the dataset, the GPU's, and, unless the loader has
+        `seed=`, the three global ones. A worker that runs on a copy of the dataset shares none of them, and gets `{}`.
         """
         main = self.main
         if main is None:
             return {}
-        held = main.given.read() | self.read_private()
+        held = main.given.read() | self.read_private() | main.cuda.read()
         return held if main.data is None else main.data.program.generators.read() | held
 
     def read_everything(self) -> States:
@@ -335,6 +337,7 @@ class WorkerContext:
         """Restore the main process's generators and the dataset's, as far as `states` has them."""
         if self.main is not None:
             self.main.given.write(states)
+            self.main.cuda.write(states)
             if self.main.data is not None:
                 self.main.data.program.generators.write(states)
         if self.private is not None:
@@ -354,6 +357,7 @@ class WorkerContext:
         data = self.main.data
         with (
             self.main.given.kept(),
+            self.main.cuda.kept(),
             data.program.generators.kept() if data else _AS_IT_IS,
             self.private.kept(only_known=True),
         ):
@@ -423,9 +427,13 @@ def make_contexts(
     In a worker process, this also seeds the accelerators and sets torch's worker info, as torch's own workers do.
     """
     is_borrowed = where is Where.INLINE or (where is Where.PROCESS and len(datasets) > 1)
+    first = min(datasets)
+    has_cuda = where is Where.PROCESS and torch_private.can_start_cuda()
+    cuda = WorkersCudaGenerator(base_seed + first) if has_cuda else None
     contexts = {}
     for number, dataset in datasets.items():
-        own = WorkerGenerators(torch.Generator() if where is Where.THREAD else None)
+        thread_generator = torch.Generator() if where is Where.THREAD else None
+        own = WorkerGenerators(thread_generator) if cuda is None else ProcessGenerators(cuda)
         info = WorkerInfo(number, num_workers, base_seed + number, dataset, own.torch)
         contexts[number] = WorkerContext(
             own,
@@ -436,7 +444,6 @@ def make_contexts(
             is_dispatched=is_dispatched,
         )
     if where is Where.PROCESS:
-        first = min(datasets)
         _seed_accelerators(base_seed + first)  # The CPU's generator is seeded later, by each worker.
         torch_private.set_worker_info(contexts[first].torch_info)
     return contexts

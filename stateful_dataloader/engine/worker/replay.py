@@ -75,5 +75,5 @@ class Replayed(NamedTuple):
             return None
         return (
             f"This resume is not fully checked: {describe_unread(self.unread)} in the {self.what} that were replayed. "
-            "If it has no pickle, give it one with __reduce__ or __getstate__."
+            "Give such an object a pickle, with __reduce__ or __getstate__. Leave moving batches to a GPU to device=."
         )

@@ -117,7 +117,8 @@ class Replayer:
         if self._config.seeded:
             self._user.private.write(state.generators if self._context.main is None else {})
         elif state.generators:
-            self._context.write(state.generators)
+            with self._context.main.cuda.kept() if self._context.main else contextlib.nullcontext():
+                self._context.write(state.generators)
 
     # For `SelfCheck`:
 

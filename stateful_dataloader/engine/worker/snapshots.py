@@ -17,18 +17,19 @@ the bytes that changed.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ...checkpoint import values
 from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.frozen import Delta, Frozen, diff
-from ...checkpoint.generators import States, is_private, without_spawner
+from ...checkpoint.generators import States, differing, is_private, without_spawner
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate, WorkerState
-from ...errors import StateError
+from ...errors import Advice, StateError
 from ...introspection.probing import has_method
 from ...protocols import KeepsTallies, ReportsProgress, is_stateful, keeps_tallies, read_epoch, reports_progress
 from ..messages import Evidence, Task
+from ..rng.cuda import CUDA
 from ..user_state.embedded_generators import find_embedded
 from ..user_state.state import UserState
 from .config import WorkerConfig
@@ -43,6 +44,11 @@ _AUTO_BYTES_PER_STEP = 16 * 1024
 # resume can drop one of the mixture's sources only if no batch must be replayed.
 _AUTO_BYTES_PER_MIXED_STEP = 2 << 20
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
+_DRAWS_ON_GPU = (
+    "The {} draws from the GPU's global generator: the model shares that, so the loader's state does not hold it. To "
+    "resume exactly, save torch.cuda.get_rng_state() beside the state and restore it before the first batch, or draw "
+    "from a torch.Generator('cuda') that the data holds."
+)
 # `UnsavedGenerators.find` lists this like a generator's name if the stream holds objects with their own `state_dict()`.
 # That makes a resume test itself on earlier batches, as it does for a generator that the stream's state leaves out.
 _PARTS = "its stateful parts"
@@ -111,6 +117,7 @@ class Snapshotter:
         """Start on a new epoch's iterator, and return the first update. `snapshot` is from `before_iter`."""
         self.follow(iterator)
         self._shared_in_replay = self._context.read_shared()
+        self._note_drawn(differing(self._shared_in_replay, snapshot.generators) & {CUDA})
         return StateUpdate(snapshot, keeps_tail=self._keeps_tail)
 
     def resume(self, iterator: Any, state: WorkerState, shared_after_replay: States, is_due: bool) -> None:
@@ -247,8 +254,13 @@ class Snapshotter:
         self._shared_in_replay = self._shared_in_replay | {
             name: now[name] for name in now if now[name] != before.get(name)
         }
-        self._drawn.update(drawn)
+        self._note_drawn(drawn)
         return draws or None
+
+    def _note_drawn(self, names: Collection[str]) -> None:
+        if CUDA in names and CUDA not in self._drawn:
+            self._warnings.add(Advice(_DRAWS_ON_GPU.format(self._config.role)))
+        self._drawn.update(names)
 
     def _between_epochs(self, snapshot: Frozen | None, generators: States) -> Snapshot:
         user = self._user
