@@ -202,6 +202,14 @@ class ComputesOrder(Protocol):
         """Return a function that maps positions in `epoch` to the dataset indices at those positions."""
 
 
+def is_ours_or_torchs(sampler: object) -> bool:
+    """Whether the sampler's class is one of this package's or torch's, and not a user's subclass of one.
+
+    Such a sampler always gives the same order under the same seeds and epoch.
+    """
+    return str(type(sampler).__module__).startswith(("torch.utils.data.", f"{__package__}.sampler."))
+
+
 def computes_order(sampler: object) -> TypeGuard[ComputesOrder]:
     return _declares(sampler, ComputesOrder._order_in, describes="__iter__")
 

@@ -127,20 +127,12 @@ class HuggingFaceAdapter(LibraryAdapter):
 
         `.shard()` records no rank on a stream, but it removes some of those files, so the ranks' fingerprints differ.
         """
-        sources = self._sources()
+        sources = [vars(step).get("kwargs") for step in self._steps()]
         return fingerprint(sources) if sources else None
 
     def list_shards(self) -> list[list[Any]]:
         """Return each list of shards that the streams read, as values that can be compared between processes."""
-        arguments = [value for source in self._sources() for value in (source or {}).values()]
-        return [list(map(_plain_shard, value)) for value in arguments if isinstance(value, list)]
-
-    def _sources(self) -> list[Any]:
-        """Return the `kwargs` of each stage of the streams, such as a file reader, or None for a stage without any.
-
-        Every list among the values of such a dict is a list of shards.
-        """
-        return [vars(step).get("kwargs") for step in self._steps()]
+        return [list(map(_plain_shard, shards)) for step in self._steps() for shards in _shard_lists(step)]
 
     def read_shard_orders(self) -> ShardOrders:
         if self._orders is None:
@@ -171,7 +163,7 @@ class HuggingFaceAdapter(LibraryAdapter):
         for step in self._steps():
             if type(step).__name__ == _CONCATENATION:
                 yield [step.ex_iterables]
-            lists = [value for value in (vars(step).get("kwargs") or {}).values() if isinstance(value, list)]
+            lists = _shard_lists(step)
             for length in sorted(set(map(len, lists))):
                 yield list({id(each): each for each in lists if len(each) == length}.values())
 
@@ -337,6 +329,11 @@ def _mixes_tables_and_rows(step: Any) -> bool:
     return is_concatenation and len({source.iter_arrow is None for source in step.ex_iterables}) > 1
 
 
+def _shard_lists(step: Any) -> list[list[Any]]:
+    """Return the lists of shards that one stage of a stream reads. They are the lists among its `kwargs`."""
+    return [value for value in (vars(step).get("kwargs") or {}).values() if isinstance(value, list)]
+
+
 def _shard_fingerprints(shards: list[Any]) -> tuple[int, ...]:
     """Return a fingerprint for each item, which is a shard or one source of a concatenation.
 
@@ -344,8 +341,8 @@ def _shard_fingerprints(shards: list[Any]) -> tuple[int, ...]:
     """
 
     def inside(step: Any) -> list[int]:
-        values = [value for each in _steps_of(step) for value in (vars(each).get("kwargs") or {}).values()]
-        return sorted(shard for value in values if isinstance(value, list) for shard in _shard_fingerprints(value))
+        lists = [shards for each in _steps_of(step) for shards in _shard_lists(each)]
+        return sorted(shard for shards in lists for shard in _shard_fingerprints(shards))
 
     return tuple(
         fingerprint(inside(each) if hasattr(each, "shard_data_sources") else _plain_shard(each)) for each in shards

@@ -60,14 +60,16 @@ class InStep(Iterator[T | None]):
         self._generator: Generator[T | None, None, None] | None = None
 
     def __next__(self) -> T | None:
-        if self._generator is None:
-            self._generator = one_epoch(self.batches, self.group, self.drop_rest)
-        return next(self._generator)
+        return next(self._steps())
 
     def close(self) -> None:
         """Leave the epoch, and let go of the loader's iterator."""
-        if self._generator is not None:
-            self._generator.close()
+        self._steps().close()
+
+    def _steps(self) -> Generator[T | None, None, None]:
+        if self._generator is None:
+            self._generator = one_epoch(self.batches, self.group, self.drop_rest)
+        return self._generator
 
 
 def one_epoch(

@@ -48,6 +48,7 @@ def gather_state(loader: StatefulDataLoader[Any], group: Group = None) -> dict[s
         StateError: If a rank's state cannot be taken, or the states cannot be merged. Every process raises it, so that
             none is left waiting.
     """
+    _check_loader(loader)
     rank, size = data_parallel_rank(group)
     rank_by_group_order = not _knows_its_rank(loader)
     if size == 1:
@@ -156,7 +157,6 @@ def _knows_its_rank(loader: StatefulDataLoader[Any]) -> bool:
     If not, the loader labels its states with the global rank of its process, and only a process group can tell its
     data-parallel rank.
     """
-    _check_loader(loader)
     return data_rank(loader._loader_settings()) is not None
 
 

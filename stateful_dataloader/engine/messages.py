@@ -41,6 +41,7 @@ class EpochStart(NamedTuple):
     set_again: tuple[str, ...] = ()  # the objects that need the call even if they show their number already
     # The generators that the trainer's `set_epoch` for this epoch drew from, as they were before that call.
     before_set_epoch: States = {}  # noqa: RUF012
+    trainer_waits: bool = False  # The script's thread runs none of its own code until the workers have started.
     shard_count: int = 0  # how many shards a `ShardedStream` had when the epoch began, if it has more now; else 0
     # The epoch was resumed from checkpoint format 1 to 3, and keeps the behaviour of those formats until it ends: in a
     # `ShardedStream`'s `read`, `get_worker_info()` gives the real worker and not worker 0 of 1, and a batch that fails

@@ -140,6 +140,7 @@ class Shuffler(OneSourceNode[T]):
         self._buffer = _Buffer(copy.deepcopy(state["buffer"]) if state else [])
 
     def _place(self, placement: Placement) -> None:
+        super()._place(placement)
         self._clock.place(placement)
 
 

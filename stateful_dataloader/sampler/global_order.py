@@ -23,13 +23,11 @@ from ..errors import ResumeWarning
 from ..introspection.probing import attribute, call_or_default
 from ..introspection.references import GENERATOR_TYPES
 from ..introspection.walk import Walk
-from ..protocols import EPOCH_ATTRIBUTES, computes_order, is_stateful, order_of
+from ..protocols import EPOCH_ATTRIBUTES, computes_order, is_ours_or_torchs, is_stateful, order_of
 
 _MAX_UNSIZED = 1 << 24  # A sampler without a length that yields more than this is taken to be endless.
 _MAX_WRAPPERS = 8  # how far to follow `sampler.sampler`
 _NOT_SEEDED = random.SystemRandom, np.random.SeedSequence
-# The samplers in these modules always give the same order under the same seeds and epoch.
-_KNOWN_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
 
 _HAS_MEMORY = (
     "{name} gives another order each time, even under the same seeds. That is fine if it counts its iterations or "
@@ -65,7 +63,7 @@ class GlobalOrders:
         self._sampler = sampler
         self._seed = seed
         self._name = type(sampler).__name__
-        self._is_known = all(type(link).__module__.startswith(_KNOWN_MODULES) for link in sampler_chain(sampler))
+        self._is_known = all(map(is_ours_or_torchs, sampler_chain(sampler)))
         # Whether the order differs between iterations under the same seeds. None until that has been tested.
         self._has_memory: bool | None = False if self._is_known else None
         self._latest: tuple[int, list[Any]] = (0, [])  # if `_has_memory`: the last epoch iterated, and its order

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from .connections import SeekableReader
+from .connections import SeekableFile
 
 _ENDINGS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _CHUNK = 1 << 16
@@ -54,7 +54,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 }
 
 
-class _JoinedStreams(SeekableReader):
+class _JoinedStreams(SeekableFile):
     """Decompresses a file of several compressed streams, as pbzip2 and `cat` make. Zero bytes may lie between them.
 
     `BZ2File` and `LZMAFile` are not used, since they stop without an error at a later stream that is damaged or padded.

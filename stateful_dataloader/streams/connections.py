@@ -42,7 +42,7 @@ _VERSION_KEYS = ("size", "ETag", "etag", "generation", "blob_id", "xet_hash", "m
 _SENDS_IF_MATCH = ("s3", "s3a")  # With every read, s3fs has the server check the file's version.
 
 
-class SeekableReader(io.RawIOBase):
+class SeekableFile(io.RawIOBase):
     """The base of the readers' raw files. A subclass adds `seek` and a way to read, which both move `_position`."""
 
     _position = 0
@@ -57,7 +57,7 @@ class SeekableReader(io.RawIOBase):
         return self._position
 
 
-class RetryingFile(SeekableReader):
+class RetryingFile(SeekableFile):
     """A raw file that, after a transient error, connects again and goes on at the same byte.
 
     It connects when it is first used. Once a read has failed for good, it raises `OSError`, and `fault` says why.

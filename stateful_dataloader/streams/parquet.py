@@ -21,7 +21,7 @@ from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.shards import RETURNED, returned_in
 from ..engine.pools.heartbeat import report_progress
 from ..errors import StateError, check_integer
-from .connections import SeekableReader
+from .connections import SeekableFile
 from .faults import UnreadableShard
 from .files import RETRIES, ShardFile
 
@@ -204,7 +204,7 @@ def _batches_from(file: Any, group: int, row: int, columns: list[str] | None) ->
         row = max(0, row - len(batch))
 
 
-class ChunkReader(SeekableReader):
+class ChunkReader(SeekableFile):
     """A wrapper of the Parquet file that fetches neighbouring small chunks in one request.
 
     pyarrow reads each chunk separately, which for a remote file would be one request each. So this is told in advance

@@ -196,7 +196,8 @@ def test_uneven_ranks_stay_in_step_across_a_checkpoint():
             next(in_step(resumed(streamed(), interrupted.state_dict())))
         with contextlib.closing(in_step(streamed())) as closed:
             next(closed)
-        assert list(closed) == []
+        (unread := in_step(streamed())).close()
+        assert list(closed) == list(unread) == []
         return whole, short
 
     (whole_0, short_0), (whole_1, short_1) = on_ranks(2, steps)

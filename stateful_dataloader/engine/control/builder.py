@@ -20,9 +20,10 @@ from ...checkpoint.resharding import has_dataset_state
 from ...checkpoint.worker_state import WorkerState
 from ...errors import Advice, WarnOnce, logger
 from ...introspection.probing import has_method
+from ...protocols import is_ours_or_torchs
 from ...transport.staging import Stager, Streams
 from ..messages import Check, EpochStart
-from ..order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of, is_ours_or_torchs
+from ..order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of
 from ..pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, TimedOut, Where, start_processes
 from ..rng.main import MainRng
 from ..settings import Settings
@@ -232,7 +233,8 @@ class EpochBuilder:
         """Start `workers` at `state`, and return a scheduler that has begun to prefetch. On an error, close them."""
         settings = self.settings
         try:
-            epoch = self.epoch_start(state.config)
+            waits = self._must_await_start(state, workers, warm)
+            epoch = self.epoch_start(state.config)._replace(trainer_waits=waits)
             stager = Stager(settings.pin_memory, settings.pin_memory_device, settings.device, self.streams)
             remake = functools.partial(self.make_workers, state.config)
             has_state = self.objects.dataset.has_state()
@@ -243,20 +245,9 @@ class EpochBuilder:
             workers.start(state.workers, epoch, warm, checks)
             if not (skip and reader):  # Prefetching would load samples that are to be skipped.
                 scheduler.prefetch()
-            # As with torch's loader, user code that runs as an epoch starts, such as a stream's `__iter__`, must be
-            # done when `iter()` returns. That holds without workers, and for persistent ones that already run (`warm`).
-            runs_users_code = has_state or settings.is_stream or self.objects.epochs.dataset_has_set_epoch()
-            # A resumed thread worker sets the process's global generators while it repeats `set_epoch`. Wait for it, or
-            # the model would draw from them meanwhile.
-            is_thread = settings.worker_method == "thread"
-            borrows = (
-                is_thread
-                and self.objects.epochs.dataset_has_set_epoch()
-                and state.workers != new_workers(len(state.workers))
-            )
-            if is_inline or borrows or (warm and runs_users_code):
+            if waits:
                 workers.supervisor.await_start(settings.timeout or None)
-            elif settings.worker_init_fn is not None and not warm and not is_thread:
+            elif settings.worker_init_fn is not None and not warm and settings.worker_method != "thread":
                 # Wait, so that an error in `worker_init_fn` comes from `iter()`, as in torchdata. Thread workers start
                 # only at the first `next()`, so they are not waited for.
                 with contextlib.suppress(TimedOut):  # A timeout is left for `next()` to raise.
@@ -265,6 +256,19 @@ class EpochBuilder:
             workers.close()
             raise
         return scheduler
+
+    def _must_await_start(self, state: EpochState, workers: WorkerGroup, warm: bool) -> bool:
+        """Whether `iter()` must wait until `workers` have started at `state`. `warm` workers ran the last epoch too."""
+        has_set_epoch = self.objects.epochs.dataset_has_set_epoch()
+        # As with torch's loader, user code that runs as an epoch starts, such as a stream's `__iter__`, must be done
+        # when `iter()` returns. That holds without workers, and for persistent ones that already run.
+        runs_users_code = self.objects.dataset.has_state() or self.settings.is_stream or has_set_epoch
+        if workers.pool.is_inline or (warm and runs_users_code):
+            return True
+        # A resumed thread worker sets the process's global generators while it repeats `set_epoch`, so the model must
+        # not draw from them meanwhile.
+        is_resumed = state.workers != new_workers(len(state.workers))
+        return self.settings.worker_method == "thread" and has_set_epoch and is_resumed
 
     def _on_present_workers(self, state: EpochState) -> EpochState:
         """Return `state` converted to the loader's present `num_workers`, if it was saved with another number.

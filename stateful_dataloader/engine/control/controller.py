@@ -286,7 +286,7 @@ class Controller:
             epoch = starting.start_aside(manager, settings, iterator_id, self._role())
         else:
             self._close_last_pass(opening, scope, settings)
-            manager.set_status(manager.status.following(iterator_id))
+            manager.follow_newest()
             if manager.is_loaded:
                 if self.bookmark is None:
                     self._set_bookmark(manager.capture(settings), manager.rng)
@@ -306,7 +306,7 @@ class Controller:
         manager = self.manager
         if opened is not None:
             if opened is manager.current:
-                manager.set_status(manager.status.at_first_fetch(opened.status))
+                manager.note_first_fetch()
             return opened
         if iterator_id != manager.status.followed_id:
             manager.warn(_NOT_THE_NEWEST)
@@ -418,13 +418,13 @@ class Controller:
             self._free_looks, self._is_first_pass = 0, False
         is_named = manager.status.pending_set_epoch or scope.names_later_epoch
         if opening is not Opening.NEXT:
-            variant = current.status.state.config.variant + (opening is Opening.ANOTHER_TRY)
-            manager.set_status(manager.status.renumbered(current.status).varied(variant))
+            manager.reuse_epoch_number()
+            manager.vary_next_epoch(current.status.state.config.variant + (opening is Opening.ANOTHER_TRY))
         elif current.has_taken_back and current.is_open and not is_named:
             # The script keeps opening extra iterators inside a running training loop, as for evaluations. If the loop
             # is in epoch n, they all get epoch n + 1, and under `seed=` would all give the same batches. So mix the
             # loop's batch count into their seeds.
-            manager.set_status(manager.status.varied(current.status.state.batches))
+            manager.vary_next_epoch(current.status.state.batches)
 
     def _follow(self, epoch: Epoch) -> None:
         """Make `epoch`, which an older iterator reads, the one whose position `state_dict()` saves."""
@@ -457,7 +457,7 @@ class Controller:
 
     def _starter(self, settings: Settings, is_first_again: bool = False) -> EpochStarter:
         """Return the `EpochStarter` for a new epoch. Set `bookmark` if it is None, so the start can be undone."""
-        if (starter := starting.take_early_starter(self.manager, settings)) is not None:
+        if (starter := self.manager.take_early_starter(settings)) is not None:
             return starter
         pinned, rng = starting.begin_start(self.manager, settings, is_first_again)
         if self.bookmark is None:

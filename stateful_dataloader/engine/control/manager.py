@@ -289,20 +289,67 @@ class EpochManager:
         """
         self.current = epoch
 
-    def set_status(self, status: LoaderStatus) -> None:
+    def inherit(self, status: LoaderStatus, loaded: LoadedCheckpoint | None) -> None:
+        """Take the epoch numbers and the unused load of the loader that this one is a copy of."""
+        self.loaded = loaded
         self.status = status
 
-    def set_loaded(self, loaded: LoadedCheckpoint | None) -> None:
-        self.loaded = loaded
+    def note_set_epoch(self, epoch: int) -> None:
+        self.status = self.status.named(epoch, self.current.status, self.objects.epochs.upcoming())
 
-    def set_early_starter(self, starter: EpochStarter | None) -> None:
+    def note_first_fetch(self) -> None:
+        self.status = self.status.at_first_fetch(self.current.status)
+
+    def note_failed_start(self) -> None:
+        self.status = self.status.start_failed(self.current.status)
+
+    def reuse_epoch_number(self) -> None:
+        """Give the next epoch the current one's number, as after a `next(iter(loader))`."""
+        self.status = self.status.renumbered(self.current.status)
+
+    def vary_next_epoch(self, variant: int) -> None:
+        """Mix `variant` into the next epoch's seeds, so that it differs from an earlier pass with the same number."""
+        self.status = self.status.varied(variant)
+
+    def note_loaded_epoch_left(self, early_exit: EarlyExit) -> None:
+        """Record that a loop has ended without reading the loaded epoch, as if the saved run had left it there."""
+        assert self.loaded is not None
+        self.loaded = self.loaded._replace(checkpoint=self.loaded.checkpoint._replace(early_exit=early_exit))
+
+    def note_trial(self, is_empty: bool) -> None:
+        """Record whether a trial fetch has found that the loaded epoch has no batch left."""
+        assert self.loaded is not None
+        self.loaded = self.loaded._replace(is_empty=is_empty)
+
+    def keep_early_starter(self, starter: EpochStarter) -> None:
+        """Keep `starter`, which has made a new epoch's draws in `iter()` after a load, for the first `next()`."""
         self.early_starter = starter
+        self.unpin()
+
+    def take_early_starter(self, settings: Settings) -> EpochStarter | None:
+        """Remove and return the `EpochStarter` that `keep_early_starter` has kept, if any.
+
+        Starting the epoch changes the dataset and the sampler, so until that is done, `state_dict()` returns a
+        checkpoint that is taken here.
+        """
+        starter = self.early_starter
+        if starter is not None:
+            self.pin_checkpoint(settings)
+            self.drop_early_starter()
+        return starter
+
+    def drop_early_starter(self) -> None:
+        self.early_starter = None
 
     def new_iterator_id(self) -> IteratorId:
         self.last_iterator_id = self.next_iterator_id
         return self.last_iterator_id
 
     # Several iterators at once:
+
+    def follow_newest(self) -> None:
+        """Have `state_dict()` describe the iterator that is being opened."""
+        self.status = self.status.following(self.last_iterator_id)
 
     def follow(self, epoch: Epoch) -> None:
         """Make an older iterator's `epoch` the current one again. Epochs that newer iterators began no longer count."""

@@ -239,7 +239,7 @@ def _bring_to_next_batch(loader: Peeking, twin: Twin) -> None:
     if checkpoint.early_exit and not goes_on:
         twin.controller.skip(status.skip_at_start(epoch.status))
     variant = epoch.status.state.config.variant + 1 if opening is Opening.ANOTHER_TRY else 0
-    twins.set_status(twins.status.varied(variant))
+    twins.vary_next_epoch(variant)
 
 
 def _first_batch(loader: Peeking, twin: Twin) -> Any:

@@ -90,8 +90,8 @@ def load(
         manager.passes.overtake_all_but(epoch)
         manager.switch_to(epoch, status, loaded, loads=1)
     except BaseException:
-        if manager.current is not epoch:  # Ctrl-C may have come just after the switch.
-            manager.set_status(manager.status.pinning(pinned_before))
+        if manager.current is not epoch and pinned_before is None:  # Ctrl-C may have come just after the switch.
+            manager.unpin()
         raise
 
 
@@ -100,8 +100,7 @@ def inherit(manager: EpochManager, settings: Settings, copied: CopiedState) -> N
     manager.objects.epochs.take_as_told(copied.told)
     if copied.checkpoint is not None:
         load(manager, settings, copied.checkpoint)
-    manager.set_loaded(copied.loaded)
-    manager.set_status(copied.status)
+    manager.inherit(copied.status, copied.loaded)
 
 
 def set_epoch(manager: EpochManager, epoch: int) -> None:
@@ -127,7 +126,7 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
                 # more afterwards, so put back their saved states.
                 saved = loaded.checkpoint.rng.generators
                 manager.rng.write({name: saved[name] for name in drawn.keys() & saved.keys()})
-    manager.set_status(manager.status.named(epoch, current.status, manager.objects.epochs.upcoming()))
+    manager.note_set_epoch(epoch)
 
 
 # Going on from a load:
@@ -161,7 +160,7 @@ def resume_loaded_epoch(manager: EpochManager, settings: Settings, role: LoopRol
         _leave_loaded_epoch(manager, settings)
     if manager.current.status.state.finished:
         return None
-    manager.set_status(manager.status.at_first_fetch(manager.current.status))
+    manager.note_first_fetch()
     if_empty = IfEmpty.QUIET if is_quiet or manager.warn.is_silent else IfEmpty.EXPLAIN
     if manager.loaded.gives_way(manager.since_load):
         if_empty = _way_to_give(manager, manager.loaded)
@@ -267,7 +266,7 @@ def _return_to_pinned(manager: EpochManager, settings: Settings) -> None:
     for epoch in manager.passes:
         if epoch.is_followed:
             epoch.stop()
-    manager.set_early_starter(None)
+    manager.drop_early_starter()
     manager.rng.undo_resume()
     manager.objects.epochs.lift()
     if pinned.state.finished:
@@ -318,7 +317,7 @@ def leave_unread_load(manager: EpochManager) -> None:
     loaded, early_exit = manager.loaded, manager.loaded_early_exit(is_left_now=True)
     if loaded is None or early_exit is None or early_exit is loaded.early_exit:
         return
-    manager.set_loaded(loaded._replace(checkpoint=loaded.checkpoint._replace(early_exit=early_exit)))
+    manager.note_loaded_epoch_left(early_exit)
     dataset = manager.objects.dataset
     has_position = manager.current.settings.is_stream and dataset.has_own_state() and not dataset.starts_afresh()
     tail = early_exit.dataset and early_exit.dataset.previous_epoch_tail
@@ -343,14 +342,15 @@ def shown_epoch(manager: EpochManager, read_settings: Callable[[], Settings]) ->
     is_untouched = manager.status.pinned_checkpoint is None and not manager.current.status.fetches
     if not (loaded.samples_left is None and is_untouched and loaded.gives_way(manager.since_load)):
         return manager.epoch_number
-    if loaded.is_empty is None:
+    is_empty = loaded.is_empty
+    if is_empty is None:
         settings = read_settings()
         can_undo_trial = settings.resume != "state" and bool(
             settings.snapshot_every_n_steps or not manager.objects.has_state()
         )
-        loaded = loaded._replace(is_empty=can_undo_trial and pass_over_if_empty(manager, settings, only_tries=True))
-        manager.set_loaded(loaded)
-    return manager.status.next_epoch if loaded.is_empty else manager.epoch_number
+        is_empty = can_undo_trial and pass_over_if_empty(manager, settings, only_tries=True)
+        manager.note_trial(is_empty)
+    return manager.status.next_epoch if is_empty else manager.epoch_number
 
 
 def progress(manager: EpochManager, settings: Settings) -> Progress:

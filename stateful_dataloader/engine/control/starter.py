@@ -69,7 +69,7 @@ class EpochStarter:
         is_new_sampler = self._objects.bind(settings)
         self._rng.bind(settings)
         self._objects.epochs.advance_own_sampler(number, last.config.object_epochs)
-        config = self._config(number, was_named, self._objects.epochs.note(), last.config)
+        config = self._config(number, was_named, self._objects.epochs.note(), last)
         sampler = self._sampler_state
         if last.sampler and last.sampler.worker and not is_new_sampler:
             sampler = sampler._replace(worker=carry_over(last.sampler.worker))
@@ -80,7 +80,7 @@ class EpochStarter:
 
         It starts workers of its own, and takes its epoch number from `like`.
         """
-        config = self._config(like.epoch, False, self._objects.epochs.read(), like)
+        config = self._config(like.epoch, False, self._objects.epochs.read(), EpochState(like))
         return self._begin(config, SamplerState(), EpochState(like), None, 0)
 
     def _begin(
@@ -107,11 +107,13 @@ class EpochStarter:
             self._rng.data.stop_taking_over()
         return scheduler
 
-    def _config(self, number: int, was_named: bool, epochs: dict[str, int], last: EpochConfig) -> EpochConfig:
+    def _config(self, number: int, was_named: bool, epochs: dict[str, int], last: EpochState) -> EpochConfig:
         settings = self._settings
-        changed = [name for name in epochs if was_named or epochs[name] != last.object_epochs.get(name)]
-        is_repeatable = was_named and last.persistent and settings.persistent_workers
-        same = [name for name in epochs if is_repeatable and epochs[name] == last.object_epochs.get(name)]
+        before = last.config.object_epochs
+        changed = [name for name in epochs if was_named or epochs[name] != before.get(name)]
+        # Persistent workers' copies have missed the script's `set_epoch`, even if its number is the same as last time.
+        is_missed = was_named and self._continues_workers(last)
+        same = [name for name in epochs if is_missed and epochs[name] == before.get(name)]
         shared_seed = None
         if self._wants_shared_seed:
             shared_seed = self._objects.dataset.adapters.agree_on_seed(self._seed_for("pipe", number))
@@ -123,7 +125,7 @@ class EpochStarter:
             batch_size=settings.batch_size if settings.is_stream else batching_of(settings).size,
             shared_seed=shared_seed,
             object_epochs=epochs,
-            announce_epoch=was_named or epochs.get("dataset") != last.object_epochs.get("dataset"),
+            announce_epoch=was_named or epochs.get("dataset") != before.get("dataset"),
             announced_parts=tuple(filter(is_workers_part, changed)),
             set_again=tuple(same),
             main_dataset_state=self._objects.main_dataset_state(settings) if settings.num_workers else None,

@@ -74,21 +74,7 @@ def draw_ahead(manager: EpochManager, starter: EpochStarter) -> None:
     The epoch itself starts only at the first `next()`, so the manager keeps `starter` until then.
     """
     starter.draw_ahead(manager.current.status.state)
-    manager.set_early_starter(starter)
-    manager.unpin()
-
-
-def take_early_starter(manager: EpochManager, settings: Settings) -> EpochStarter | None:
-    """Remove and return the `EpochStarter` that `iter()` after a load has left for the first `next()`, if any.
-
-    Starting the epoch changes the dataset and the sampler, so until that is done, `state_dict()` returns a checkpoint
-    that is taken here.
-    """
-    starter = manager.early_starter
-    if starter is not None:
-        manager.pin_checkpoint(settings)
-        manager.set_early_starter(None)
-    return starter
+    manager.keep_early_starter(starter)
 
 
 def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) -> Epoch:
@@ -136,7 +122,7 @@ def abandon_start(manager: EpochManager, previous: Epoch) -> None:
     if manager.current is not previous:
         return
     previous.stay_followed()
-    manager.set_status(manager.status.start_failed(previous.status))
+    manager.note_failed_start()
     if manager.status.pinned_checkpoint is not None:
         manager.objects.epochs.note()
 

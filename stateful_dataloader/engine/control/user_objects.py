@@ -7,8 +7,8 @@ import contextlib
 from ...checkpoint.frozen import Frozen
 from ...introspection.probing import cache_by_class
 from ...introspection.walk import Walk
-from ...protocols import has_epoch, is_stateful
-from ..order import batching_of, is_ours_or_torchs, needs_no_search, sampler_to_run
+from ...protocols import has_epoch, is_ours_or_torchs, is_stateful
+from ..order import batching_of, needs_no_search, sampler_to_run
 from ..settings import Settings
 from ..user_state.epochs import ObjectEpochs
 from ..user_state.identity import DataIdentity

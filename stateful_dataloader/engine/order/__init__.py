@@ -14,7 +14,7 @@ which all ranks share out. On rank 1 of 2, positions 0, 1 and 2 are places 1, 3 
 
 from .batching import Batching, SamplerReader, batching_of
 from .iterated import IteratedReader, sampler_to_run, without_users_indices
-from .known_samplers import is_ours_or_torchs, needs_no_search
+from .known_samplers import needs_no_search
 from .seekable import SeekableReader, ShardedReader
 
 __all__ = [
@@ -24,7 +24,6 @@ __all__ = [
     "SeekableReader",
     "ShardedReader",
     "batching_of",
-    "is_ours_or_torchs",
     "needs_no_search",
     "sampler_to_run",
     "without_users_indices",

@@ -22,9 +22,7 @@ from torch.utils import data
 from ...checkpoint.generators import draw_seed
 from ...checkpoint.records import Remaining
 from ...checkpoint.sharing import RankSlice
-from ...protocols import computes_order, counts_indices, is_stateful, order_of, shares_order
-
-_KNOWN_MODULES = ("torch.utils.data.", f"{__name__.partition('.')[0]}.sampler.")
+from ...protocols import computes_order, counts_indices, is_ours_or_torchs, is_stateful, order_of, shares_order
 
 # Returns the indices at the given offsets in an epoch's order over all ranks.
 Take = Callable[[Sequence[int]], list[Any]]
@@ -66,11 +64,6 @@ def seekable_order(sampler: Any) -> SeekableOrder | None:
         return order._replace(distributed=True, rank=sampler.rank, world_size=sampler.num_replicas)
     describe = _TORCH_SAMPLERS.get(order_of(sampler))
     return describe(sampler) if describe else None
-
-
-def is_ours_or_torchs(sampler: object) -> bool:
-    """Whether the sampler's class is one of this package's or torch's, and not a user's subclass of one."""
-    return str(type(sampler).__module__).startswith(_KNOWN_MODULES)
 
 
 def needs_no_search(sampler: object) -> bool:

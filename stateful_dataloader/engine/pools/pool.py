@@ -25,6 +25,7 @@ from ..messages import Reply, Request
 
 GRACE_SECONDS = 0.4  # how long a closing pool waits for its workers to finish their current sample
 LINGER_SECONDS = 5.0  # how long a stopped process may go on in the background before it is killed, as in torch
+WAS_CLOSED = "the loader was closed while a batch was awaited"
 
 Queued = Callable[[], list[Request]]  # returns the requests that wait behind the one being handled
 

@@ -26,7 +26,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from ...transport.codec import Parcel
 from ..messages import Reply, Request, join_reply, split_request
 from .child import Child
-from .pool import GRACE_SECONDS, LINGER_SECONDS, HandlerFactory, Pool, ProcessDied
+from .pool import GRACE_SECONDS, LINGER_SECONDS, WAS_CLOSED, HandlerFactory, Pool, ProcessDied
 from .serve import Stage
 from .spawning import FactoryPickler
 
@@ -149,7 +149,7 @@ class ProcessPool(Pool, Generic[ProcessT]):
         """Return the process that runs `worker`. Raises `RuntimeError` if the pool has been closed."""
         process = None if self._is_closed or worker is None else self._processes.get(self.host_of(worker))
         if process is None:
-            raise RuntimeError("the loader was closed while a batch was awaited")
+            raise RuntimeError(WAS_CLOSED)
         return process
 
     def _to_reply(self, process: ProcessT, parcel: Parcel | None) -> Reply:

@@ -17,7 +17,18 @@ from ...checkpoint.generators import States, WorkerGenerators
 from ..failure import Failure
 from ..messages import Reply, Request, Start
 from .heartbeat import send_heartbeats_through
-from .pool import GRACE_SECONDS, Cancellation, Cancelled, Handler, HandlerFactory, Pool, ProcessDied, Where, show_queue
+from .pool import (
+    GRACE_SECONDS,
+    WAS_CLOSED,
+    Cancellation,
+    Cancelled,
+    Handler,
+    HandlerFactory,
+    Pool,
+    ProcessDied,
+    Where,
+    show_queue,
+)
 from .signals import NO_STACK
 
 # Random generators that all threads share: a function that reads their states, and one to call if a worker drew.
@@ -178,7 +189,7 @@ class _Runner:
 def _stop(runners: dict[int, _Runner], replies: _Replies, cancellation: Cancellation) -> None:
     """Cancel the handlers, wake any caller that waits in `receive`, and give the threads a moment to end."""
     cancellation.request()
-    replies.put((None, RuntimeError("the loader was closed while a batch was awaited")))
+    replies.put((None, RuntimeError(WAS_CLOSED)))
     stopping = list(runners.values())
     for runner in stopping:
         runner.dismiss()

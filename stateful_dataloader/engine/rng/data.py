@@ -55,7 +55,7 @@ from ...checkpoint.generators import (
     is_freshly_seeded,
 )
 from ...checkpoint.records import EpochState, SeedingNotes
-from ...errors import logger, warn_of_resume
+from .guesses import GuessCheck, report
 from .program import ProgramSide, alive, clock
 from .seeding import HABIT_STREAK, Guess, SeedingDetector
 
@@ -63,22 +63,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _NONE: Names = frozenset()
-_NO_GUESS = Guess()
-_DRAWN_SINCE_LOAD = (
-    "This state was saved before the loader's first batch, or just after seeding, and the program or another loader "
-    "has drawn random numbers since the load. If the saved run drew there too, the batches now differ from its own. "
-    "Save after a batch, and before you seed."
-)
-_TAKEN_FOR_START_UP = (
-    "This resume was probably not exact. Its state is from the end of the first epoch, where the run's first seed is "
-    "taken for the script's start-up, and the program has since seeded an epoch with it. Give each epoch a number of "
-    "its own, or pass seed= to the loader."
-)
-_NO_HABIT = (
-    "This resume may not have been exact. The program seeds before some epochs or steps and not others, or with one "
-    "number again and again, so the loader cannot tell where the saved run would have. Do the start-up's seeding "
-    "before the load, put any that is not meant for the data inside torch.random.fork_rng(), or pass seed=."
-)
 
 # The `DataGenerators` of every iterator in this process that is in mid-epoch, by id. Two loaders that are here at
 # the same time may be running side by side, as in `zip(a, b)`.
@@ -110,18 +94,12 @@ class DataGenerators:
         self._drawn_by_program = _NONE  # the generators that the script has used between this epoch's batches
 
         # Only a resumed loader uses the fields below.
-        self._guess = _NO_GUESS  # which generators the resume expects the script to seed before each epoch or batch
-        self._is_first_after_load = False  # true from a load until its first batch is made
-        self._wrong_guesses: dict[str, str] = {}  # the message to report, for each generator that `_guess` got wrong
-        self._drawn_since_load = _NONE  # the generators that the sampler or dataset has begun to use since the load
+        self._check = GuessCheck()  # what the resume expects the script to seed, and whether it has done so
         # The script's generators at the load. It is None again once the loader has begun an epoch or made a batch.
         self._at_load: States | None = None
         # Whether the first batch after a load fills `own` from the script's generator states as the checkpoint has them
         # (each kept in a `StandIn`), and not from this process's real generators.
         self._uses_stand_ins = False
-        # The generators that the script has drawn from since the load, while their `StandIn` is still at the saved
-        # state. The stand-in lacks those draws, so the resume may be inexact, which `_report_wrong_guesses` logs.
-        self._stale_stand_ins = _NONE
         # The copies to write into the real global generators if the first batch is made on another thread than the one
         # that built the loader, since the copies cannot be swapped in there.
         self._to_share: tuple[str, ...] = ()
@@ -209,8 +187,8 @@ class DataGenerators:
         if len(self.notes.drawn) < 3 and (first := differing(after, before).difference(self.notes.drawn)):
             self.notes = self.notes._replace(drawn=_sorted_union(self.notes.drawn, first))
             self._to_take_over -= first
-            self._drawn_since_load |= first
-            self.is_steady &= not self._wrong_guesses
+            self._check = self._check._replace(drawn=self._check.drawn | first)
+            self.is_steady &= not self._check.wrong
             self._move_program_away(first)
             for name in first:
                 self.program.move_stand_in(name, functools.partial(elsewhere, name))
@@ -319,7 +297,7 @@ class DataGenerators:
         A checkpoint taken just after `torch.manual_seed(1)` holds the seeded state that the loader was about to copy. A
         load must not write to the real generator, so an object called a `StandIn` keeps that state. If the resumed
         script has restored the real generator, or has seeded it (`seeded`), the stand-in is dropped. If the script has
-        only drawn from it, the stand-in lacks those draws, so the name goes into `_stale_stand_ins` for a warning.
+        only drawn from it, the stand-in lacks those draws, which `guesses.py` reports.
 
         Returns the generators that the saved run had seeded between its last batch and the save, for the caller to
         treat as seeded now.
@@ -328,9 +306,8 @@ class DataGenerators:
         program.join_stand_ins(self.own)
         program.dismiss_stand_ins(now, seeded)
         unmoved = {each.name for each in program.stand_ins if each.state == each.saved}
-        self._stale_stand_ins |= {
-            name for name in differing(now, at_load) & unmoved if not is_freshly_seeded(name, now[name])
-        }
+        stale = {name for name in differing(now, at_load) & unmoved if not is_freshly_seeded(name, now[name])}
+        self._check = self._check._replace(stale=self._check.stale | stale)
         still_seeded = frozenset(self._still_seeded(self._as_in_saved_run(now), is_new_epoch))
         self.notes = self.notes._replace(just_seeded={})
         return still_seeded
@@ -395,7 +372,8 @@ class DataGenerators:
         notes = self.notes
         detector = self._detector(now)
         names = detector.seeded_by_start_up(differing(now, self.own).difference(self._seeded))
-        self._guess = detector.updated_guess(self._guess, frozenset(self._seeded), names, is_new_epoch)
+        guess = detector.updated_guess(self._check.guess, frozenset(self._seeded), names, is_new_epoch)
+        self._check = self._check._replace(guess=guess)
         # Mix in the loaded states, or every restart of a job would move from `manual_seed(42)` to the same state.
         salt = derive_seed(*checksums_of(self.own).values())
         self._move_program_away(names, salt)
@@ -424,10 +402,7 @@ class DataGenerators:
             name: last_seen[name]
             for name in _sorted_union(self._seeded, self._at_last_batch, self.notes.not_taken_over)
         }
-        guess = self._guess = _NO_GUESS if is_nested else self._guess
-        self._note_wrong_guess(
-            guess.repeated_by(self._seeded, True), _TAKEN_FOR_START_UP if guess.was_at_first_end else _NO_HABIT
-        )
+        self._check = self._check.at_epoch(self._seeded, is_nested)
         self._finish_load(is_new_epoch=True)
         self.notes = self.notes._replace(
             epoch_seed=self.notes.seed,
@@ -468,11 +443,9 @@ class DataGenerators:
         `batches_before` counts the epoch's earlier batches, and `state` is the epoch's state after this one.
         """
         self._finish_load()
-        if self._guess is not _NO_GUESS:
-            self._test_guess(batches_before, self._is_first_after_load)
-        self._is_first_after_load = False
-        if self._stale_stand_ins or self._wrong_guesses:
-            self._report_wrong_guesses(state)
+        self._check = self._check.after_batch(self._seeded, batches_before, self.notes.seeded_before_epoch or ())
+        if self._check.has_doubts:
+            self._report_doubts(state)
         self._diverge_from_zipped_loaders()
         notes = self.notes
         # Record when the script seeds. Seeding before an epoch's first batch counts as seeding before the epoch.
@@ -497,41 +470,15 @@ class DataGenerators:
         self._uses_stand_ins = False
         self.is_steady = not any(self.notes.seeded_steps.values())
 
-    def _note_wrong_guess(self, names: Iterable[str], message: str = _NO_HABIT) -> None:
-        self._wrong_guesses = dict.fromkeys(names, message) | self._wrong_guesses
-
-    def _test_guess(self, batches_before: int, is_first_after_load: bool) -> None:
-        """Check the resume's guess of which generators the script seeds before each epoch or batch, and note misses.
-
-        A match at the first batch after a load proves little, since the script's start-up may have seeded there. So the
-        guess is tested once more, at the next batch of the same kind: the first of an epoch, or one inside an epoch.
-        """
-        guess = self._guess
-        if batches_before:
-            self._note_wrong_guess(guess.before_step.difference(self._seeded) | guess.repeated_by(self._seeded, False))
-            self._guess = guess if is_first_after_load else guess._replace(before_step=_NONE)
-        else:
-            self._note_wrong_guess(guess.before_epoch.difference(self._seeded, self.notes.seeded_before_epoch or ()))
-            self._guess = guess if is_first_after_load else guess._replace(before_epoch=_NONE)
-
-    def _report_wrong_guesses(self, state: EpochState) -> None:
-        """Report any generator whose seeding the resume may have misjudged, but only once the batches depend on it.
-
-        A case that is probably inexact gets a `ResumeWarning`. One that may be harmless is only logged.
-        """
+    def _report_doubts(self, state: EpochState) -> None:
+        """Tell the user if the resume may have misjudged the seeding of a generator that the batches depend on."""
         uses_torch = state.config.num_workers or (state.sampler and state.sampler.generator)
-        used = self._drawn_since_load.union(self.notes.drawn, ["torch"] if uses_torch else [])
-        messages = [self._wrong_guesses[name] for name in sorted(used.intersection(self._wrong_guesses))]
-        if self._stale_stand_ins.intersection(used, self.program.stand_in_states()):
-            messages.append(_DRAWN_SINCE_LOAD)
-        self._stale_stand_ins = _NONE
-        if not messages or self.program.is_copy:
-            return
-        self._guess, self._wrong_guesses = _NO_GUESS, {}
-        if _TAKEN_FOR_START_UP in messages:
-            warn_of_resume(_TAKEN_FOR_START_UP)
-        else:
-            logger.warning(messages[0])
+        used = (*self.notes.drawn, "torch") if uses_torch else self.notes.drawn
+        problem = self._check.problem(used, self.program.stand_in_states())
+        self._check = self._check._replace(stale=_NONE)
+        if problem is not None and not self.program.is_copy:
+            self._check = GuessCheck()
+            report(problem)
 
     def _diverge_from_zipped_loaders(self) -> None:
         """Keep the loaders in `zip(a, b)` from drawing the same random numbers.
@@ -625,9 +572,9 @@ class DataGenerators:
         self.notes = notes or SeedingNotes()
         pending = self.own.keys() & self.notes.not_taken_over
         self._to_take_over = frozenset(pending - self.notes.just_seeded.keys())
-        self._drawn_by_program = self._stale_stand_ins = self._drawn_since_load = _NONE
+        self._drawn_by_program = _NONE
         self._seeded, self._at_last_batch = {}, {}
-        self._guess, self._wrong_guesses, self._is_first_after_load = Guess.of(self.notes), {}, True
+        self._check = GuessCheck(Guess.of(self.notes), is_first_batch=True)
         self._to_share = _sorted_union(self.notes.shared, self.notes.drawn)
         self._at_load = None
         self._uses_stand_ins = bool(pending)

@@ -32,7 +32,6 @@ from ...checkpoint.generators import (
     GeneratorSet,
     States,
     TorchGenerator,
-    WorkerGenerators,
     derive_seed,
     is_private,
 )
@@ -40,6 +39,7 @@ from ...checkpoint.records import RngState, SetEpochCall, new_record
 from ...introspection.probing import attribute
 from ..settings import Settings
 from ..user_state.private_generators import MainPrivateGenerators
+from ..user_state.set_epoch_draws import borrowed_globals
 from .cuda import TrainersCudaGenerator
 from .data import DataGenerators
 from .program import ProgramSide, ProgramSnapshot
@@ -189,10 +189,8 @@ class MainRng:
         with contextlib.ExitStack() as stack:
             read_globals = self._read_own
             if self._seed is not None and threading.get_ident() == self._thread:
-                generators = WorkerGenerators()
-                stack.enter_context(generators.kept())
-                generators.seed(derive_seed(self._seed, epoch, "set_epoch"))
-                read_globals = generators.read
+                seed = derive_seed(self._seed, epoch, "set_epoch")
+                read_globals = stack.enter_context(borrowed_globals({}, seed)).read
             before = read_globals() | self.private.read()
             self.run(set_epoch, epoch)
             after = read_globals() | self.private.read()

@@ -11,6 +11,7 @@ A *private generator* is a random generator that one of them holds. Both are sav
 - `embedded_generators.py`: handles a `state_dict()` that includes the global generators' states.
 - `sampler_attributes.py`: saves the plain attributes that a sampler without `state_dict()` changes.
 - `epochs.py`: calls `set_epoch` on the objects in the main process.
+- `set_epoch_draws.py`: gives a repeated `set_epoch` the random numbers of the original call.
 - `identity.py`: checks that an index means the same sample after a resume.
 - `changes.py`: cheap tests of whether an object has changed.
 - `copies.py`: copies a dataset without copying its samples.

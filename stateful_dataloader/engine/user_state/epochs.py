@@ -7,8 +7,7 @@ number that the training script has set for later. Say that the state is from ep
     epochs.impose({"sampler": 3})     # The sampler is at 3 for the rest of the epoch, and `upcoming()` still gives 4.
     epochs.lift()                     # The next epoch starts, and the sampler is at 4 again.
 
-So the loader repeats calls, and a `set_epoch` may draw its order. Each repeat gets the random numbers of the original
-call, and leaves the generators as it found them.
+So the loader repeats calls. `set_epoch_draws.py` gives each repeat the random numbers of the original call.
 """
 
 from __future__ import annotations
@@ -17,9 +16,10 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators, States
+from ...checkpoint.generators import States
 from ...protocols import HasEpoch, follows_loader, read_epoch
 from .private_generators import MainPrivateGenerators
+from .set_epoch_draws import as_recorded
 
 
 class _Imposed(NamedTuple):
@@ -112,11 +112,7 @@ class ObjectEpochs:
                 if name not in epochs or (is_set and not (even_if_set and name in self._outermost)):
                     continue
                 if not has_called and (before := self._draws.get(epochs[name])):
-                    generators = GlobalGenerators()
-                    stack.enter_context(generators.kept(GLOBAL_NAMES.intersection(before)))
-                    stack.enter_context(self._private.kept())
-                    generators.write(before)
-                    self._private.write(before)
+                    stack.enter_context(as_recorded(before, self._private))
                 has_called = True
                 self._tell(name, epochs[name])
 

@@ -18,7 +18,7 @@ from time import perf_counter
 
 from ...checkpoint.check_batches import CheckBatches
 from ...checkpoint.frozen import size_of
-from ...checkpoint.generators import States, WorkerGenerators, derive_seed, differing, is_freshly_seeded
+from ...checkpoint.generators import States, WorkerGenerators, derive_seed, differing
 from ...checkpoint.records import new_record
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
@@ -27,6 +27,7 @@ from ..failure import Failure
 from ..messages import Check, EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation, QueueAware, Queued
 from ..pools.threads import GLOBAL_GENERATORS_LOCK
+from ..user_state.set_epoch_draws import as_in_the_trainer
 from ..user_state.state import UserState
 from .batch_maker import BatchMaker
 from .config import WorkerConfig
@@ -273,7 +274,7 @@ class Worker(QueueAware):
         """Start an epoch from its beginning, after restoring whatever `state` carries over from earlier epochs."""
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
         has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
-        with self._turn_at_global_generators(epoch, has_past) as may_draw:
+        with self._turn_at_global_generators(epoch) as may_draw:
             if has_past:
                 self._replayer.go_to_boundary(state)
                 self._seed_stream()
@@ -294,19 +295,18 @@ class Worker(QueueAware):
         return update
 
     @contextlib.contextmanager
-    def _turn_at_global_generators(self, epoch: EpochStart, has_past: bool) -> Iterator[bool]:
+    def _turn_at_global_generators(self, epoch: EpochStart) -> Iterator[bool]:
         """Yield whether the caller may set the global generators, to give `set_epoch` the training script's numbers.
 
         There is no need if the worker uses the script's own dataset object, on which `set_epoch` was already called. A
         worker process may always set its generators. A worker thread shares them with the script, so it holds a lock
-        and restores them afterwards. It may set them only while the script is waiting for the worker, which is at the
-        start of a later epoch or of a resumed one.
+        and restores them afterwards. It may set them only while the script is waiting for it to start.
         """
         if self._context.main is not None or self._user.is_shared:
             yield False
         elif self._context.global_names:
             yield True
-        elif (has_past or self._starts > 1) and (epoch.dataset_epoch is not None or epoch.part_epochs):
+        elif epoch.trainer_waits and (epoch.dataset_epoch is not None or epoch.part_epochs):
             with GLOBAL_GENERATORS_LOCK, WorkerGenerators().kept():
                 yield True
         else:
@@ -328,35 +328,10 @@ class Worker(QueueAware):
                 paths = user.parts.read_epochs().keys() | self._rebuilt
                 part_epochs = {path: number for path, number in part_epochs.items() if path in paths}
         if dataset_epoch is not None or part_epochs:
-            with self._drawing_as_the_trainer(epoch) if may_draw else contextlib.nullcontext():
+            seed = derive_seed(self._context.seed, "set_epoch", epoch.number)
+            drawing = as_in_the_trainer(epoch.before_set_epoch, seed, user.private, self._set_apart)
+            with drawing if may_draw else contextlib.nullcontext():
                 user.write_epoch(dataset_epoch, part_epochs, epoch.set_again)
-
-    @contextlib.contextmanager
-    def _drawing_as_the_trainer(self, epoch: EpochStart) -> Iterator[None]:
-        """Have a worker's `set_epoch` draw the same random numbers as the call in the main process did.
-
-        `set_epoch` may shuffle the samples. If each worker drew its own order, the epoch would repeat some samples and
-        lose others. If the main process's numbers are not known, all workers use one seed, so they still agree.
-        """
-        context, private = self._context, self._user.private
-        lent = epoch.before_set_epoch
-        own = {name: state for name, state in private.read().items() if lent.get(name, state) != state}
-        generators = WorkerGenerators()
-        with generators.kept():
-            generators.seed(derive_seed(context.seed, "set_epoch", epoch.number))
-            generators.write(lent)
-            private.write({name: lent[name] for name in own})
-            before = generators.read()
-            yield
-            after = generators.read()
-        # The global generators have just been restored. But if `set_epoch` ended by seeding one, as with
-        # `random.seed(epoch)`, the user wants the samples to draw from that seed, so apply it again.
-        moved = differing(after, before)
-        generators.write({name: after[name] for name in moved if is_freshly_seeded(name, after[name])})
-        # The generators that the dataset holds now have the states that the main process's had after `set_epoch`.
-        # Restore this worker's own state for any that `set_epoch` did not draw from, or that `worker_init_fn` seeded.
-        now = private.read()
-        private.write({name: own[name] for name in own if name in self._set_apart or now.get(name) == lent[name]})
 
     def _check_that_copies_differ(self) -> None:
         """Raise or warn if a copy of a `Partitioned` stream has made a batch without using `get_worker_info()`.
