@@ -50,7 +50,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     Args:
         snapshot_every_n_steps: How many batches a worker makes between two calls of the dataset's `state_dict()`. A
-            resume loads the batches since the last call again. "auto" is 1, plus 1 for each 16 KB of state, and at
+            resume reloads the batches made since the last call. "auto" is 1, plus 1 for each 16 KB of state, and at
             most 128. With 0 or None, a resume replays the epoch from its start.
         seed: Makes each sample of a map-style dataset, with its augmentations, depend only on this seed, the epoch and
             the sample's position. The shuffle is then not torch's, and the global random generators are left alone.
@@ -71,7 +71,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         threads_per_worker: How many calls of a map-style dataset's `__getitem__` each worker keeps in flight, up to
             1,024. The dataset must be thread-safe, so give each thread its own file handle or connection.
         max_workers: Lets the pool grow to this many workers while that shortens the trainer's wait. It needs `seed`.
-            An added worker sees this number as `num_workers`.
+            In an added worker, `get_worker_info().num_workers` is `max_workers`.
         stall_timeout: Replaces a worker that has been silent for this many seconds, as a dead one is replaced. A
             thread cannot be killed, and is left running. It has no effect with `num_workers=0`.
 
@@ -96,7 +96,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     threads_per_worker: int
     max_workers: int | None
     stall_timeout: float | None
-    _is_accelerate_prepared = ReplacementProbe()
+    _is_accelerate_prepared = ReplacementProbe()  # `accelerator.prepare()` reads this, which triggers a warning.
 
     def __init__(
         self,
@@ -186,7 +186,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return iterator
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
-        """Make the iterator. This is torch's name for that, which its subclasses call or override."""
+        """Make the iterator. It has the name of torch's private method, since subclasses call or override that."""
         return LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
 
     def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
@@ -198,8 +198,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         Args:
             after_batch: Gives the state after this many batches of the epoch instead, counted as `progress.batches` is.
                 Use it if a wrapper, such as a prefetcher, has read ahead of your model. It reaches 16 batches back, for
-                which the loader keeps 17 snapshots. If you have changed a sampler, or a dataset without workers, since
-                that batch, the state lacks the change. You get a warning if you made it after the latest batch.
+                which the loader keeps 17 snapshots. The state lacks any change that you have made since that batch to a
+                sampler, or to a dataset without workers. You get a warning if the change came after the latest batch.
 
         Raises:
             StateError: The dataset's state cannot be taken, or `after_batch` is out of reach.
@@ -248,7 +248,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         saved, changes = with_present_shards(saved, destination)
         checkpoint = validate(saved, destination)
         changes += changes_in_stream(checkpoint.state, destination)
-        if changes:  # Earlier batches cannot be expected to come out the same.
+        if changes:  # The data has changed, so do not check the resume by making earlier batches again.
             checkpoint = checkpoint.without_check_batches()
         if warning := describe_moved_state(checkpoint, manager.objects.names()):
             warnings.warn(warning, ResumeWarning, stacklevel=2)
@@ -268,10 +268,10 @@ class StatefulDataLoader(DataLoader[T_co]):
                 ...
         ```
 
-        Each time the `for epoch` body runs, its first loop over the loader is the epoch. A further loop, as for an
-        evaluation, does not count as one. Nor does a loop before the first use of `epochs()`, as to compute a mean: the
-        numbers start from the loaded state's epoch, the last `set_epoch`, or 0. If the body calls `load_state_dict`,
-        they go on from the loaded epoch.
+        In each run of the `for epoch` body, the first loop over the loader is the epoch. A further loop, as for an
+        evaluation, does not count as an epoch. Nor does a loop before the first use of `epochs()`, as to compute a
+        mean. The numbers start from the loaded state's epoch, the last `set_epoch`, or 0. If the body calls
+        `load_state_dict`, they go on from the loaded epoch.
         """
         return loops.epochs(self.__handle(), check_integer("n", n))
 
@@ -396,7 +396,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         (close if callable(close) else StatefulDataLoader.close)(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no workers. It keeps the epoch's number, and a state that was loaded but not yet used."""
+        """Pickle or copy the loader without its workers. The epoch number and any loaded but unused state are kept."""
         copied = resuming.copied_state(self.__manager, self.__settings())
         return {"attributes": self.__attributes(), "arguments": self.__arguments, "copied": copied}
 
@@ -441,9 +441,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         return attributes
 
     def __handle(self) -> loops.Handle:
-        # `epochs()` and `cycle()` must call a subclass's override of `set_epoch`. Look on the class and fall back to
-        # ours, since a subclass written for torch's loader, which has no such method, may store a value under that
-        # name.
+        # `epochs()` and `cycle()` must call a subclass's override of `set_epoch`. But torch's loader has no such
+        # method, so a subclass may store a plain value under that name. Look on the class, and fall back to ours.
         set_epoch = type(self).set_epoch
         own = types.MethodType(set_epoch if callable(set_epoch) else StatefulDataLoader.set_epoch, self)
         return loops.Handle(self, own, self.__controller, self.__settings)
@@ -472,8 +471,8 @@ class StatefulDataLoader(DataLoader[T_co]):
             self.dataset._before_epoch(settings.pool_size)
         return settings
 
-    # For `make_stateful` and the framework integrations. A subclass may have taken a public name such as `progress` for
-    # something else, so these have a prefix of their own.
+    # The methods below are for `make_stateful` and the framework integrations. They use these in place of public names
+    # such as `progress`, which a subclass may have taken for something else.
 
     def _loader_settings(self) -> Settings:
         return self.__settings()
@@ -503,7 +502,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _loader_keeping_generators(self) -> AbstractContextManager[None]:
         """Return a context that restores the global random generators on exit.
 
-        The loader could mistake a plain `set_rng_state` for the script seeding them, and change the data's draws.
+        Use it in place of `set_rng_state`, which the loader could mistake for seeding and so change later batches.
         """
         data = self.__manager.rng.data
         return nullcontext() if data is None else data.program.kept()

@@ -8,7 +8,7 @@ rest of the script, such as the model's dropout. The *global generators* are tho
 - `data.py`: the data's own states of the global generators, which are swapped in around the data's code. Start here.
 - `program.py`: what the loader remembers about the program's states of the global generators.
 - `seeding.py`: the rules that tell whether the program has seeded a generator, or has only drawn from it.
-- `guesses.py`: tells the user when those rules have misjudged a resumed script.
+- `guesses.py`: tells the user when a resumed script's seeding has been misjudged.
 - `cuda.py`: the GPU's global generator, here and in worker processes.
 - `collector.py`: when a finalizer must leave torch's generators alone.
 

@@ -1,8 +1,8 @@
 """Tells a finalizer whether it may use torch's generators.
 
-`Generator.get_state()` makes its result while it holds the generator's lock. Up to Python 3.11, making any object can
-start the garbage collector, which may find a forgotten iterator of a loader. If stopping that used the same generator,
-it would wait for the lock for ever. Later Pythons collect only between such calls.
+`Generator.get_state()` allocates its result while it holds the generator's lock. Up to Python 3.11, any allocation can
+start the garbage collector, which may finalize a loader's abandoned iterator. If the finalizer used the same generator,
+it would wait for the lock for ever. Later Pythons never collect in the middle of such a call.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import sys
 def may_hold_a_lock() -> bool:
     """Whether the garbage collector is running this code, perhaps inside a call that has locked a generator.
 
-    To find out, it asks for a collection of the youngest objects, which is quick, and does nothing while another is
-    under way. `gc.callbacks` could tell too, but would swallow a Ctrl-C.
+    It requests a quick collection of the youngest objects. Python ignores that request during another collection, so
+    unchanged statistics mean that one is running. `gc.callbacks` could show this too, but would swallow a Ctrl-C.
     """
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return False

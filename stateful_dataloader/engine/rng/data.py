@@ -17,16 +17,16 @@ to copy the program's current state into the data's:
     next(batches)            # The program has seeded, so the data takes over torch's generator again.
 
 The loader calls `take_up_seeding` and `begin_epoch` in `iter()`. Each `next()` calls `take_up_seeding_at_step`, `run`
-and, unless `is_steady`, `end_step`. Four cases need more than the example shows:
+and, unless `is_steady`, `end_step`. There are four special cases:
 
 - torch's loader draws a worker seed and a shuffle for each epoch. `draw` takes them from the data's state, and advances
   the program's generator by the same draws, so that the program sees the numbers that it would under torch.
-- In `zip(a, b)`, both loaders can take over the same state, and would make the same augmentations. So the second one
-  moves its state away as it makes its first batch.
+- In `zip(a, b)`, both loaders can take over the same state, and would make the same augmentations. So after its first
+  batch, the second loader moves its copy to an unrelated state.
 - Only the thread that built the loader may swap, since the model may be drawing on that thread at any time. On a
   prefetcher's thread, the data's code uses the program's generators, as under torch.
-- A resumed script seeds again as it starts up, which must not change the data. `seeding.py` tells that from seeding
-  that is meant for the data, and `program.py` covers states that were saved just before a takeover.
+- A resumed script seeds again as it starts up, which must not change the data. `seeding.py` distinguishes that from
+  seeding that is meant for the data. `program.py` handles a checkpoint that was saved just before a takeover.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ U = TypeVar("U")
 
 _NONE: Names = frozenset()
 
-# The `DataGenerators` of every iterator in this process that is in mid-epoch, by id. Two loaders that are here at
+# The `DataGenerators` of every iterator in this process that is in mid-epoch, by id. Two loaders that are listed at
 # the same time may be running side by side, as in `zip(a, b)`.
 _RUNNING: weakref.WeakValueDictionary[int, DataGenerators] = weakref.WeakValueDictionary()
 
@@ -81,12 +81,12 @@ class DataGenerators:
         self.program = program
         self.own: States = {}  # this iterator's copy of each global generator's state
         self.notes = SeedingNotes()  # when and how the script has seeded, which is saved with `own`
-        # Whether the loader may skip `end_step` after a batch. Until the script seeds, it has nothing to record.
+        # True while `end_step` may be skipped after a batch, because there is no seeding by the script to record.
         self.is_steady = False
         self.ran_at = 0  # when `end_step` last ran, on the counter `clock` that all loaders share
-        # The generators to copy into `own` again whenever the script changes them, even by a mere draw. That lasts
-        # until the next batch is made, or the sampler or dataset draws from them. It imitates torch's loader without
-        # workers, where a draw by the script between `iter()` and `next()` changes the first batch.
+        # The generators to copy into `own` again whenever the script changes them, even by a mere draw. One is dropped
+        # from this set at the next batch, or once the sampler or dataset draws from it. This imitates torch's loader
+        # without workers, where a draw by the script between `iter()` and `next()` changes the first batch.
         self._to_take_over = GLOBAL_NAMES
         self._seeded: States = {}  # the states that the script's seeding has left since the last batch
         # For each generator that the script has seeded or drawn from since the last batch, its state at that batch.
@@ -97,18 +97,18 @@ class DataGenerators:
         self._check = GuessCheck()  # what the resume expects the script to seed, and whether it has done so
         # The script's generators at the load. It is None again once the loader has begun an epoch or made a batch.
         self._at_load: States | None = None
-        # Whether the first batch after a load fills `own` from the script's generator states as the checkpoint has them
-        # (each kept in a `StandIn`), and not from this process's real generators.
+        # True from a load until its first batch, if the saved loader was about to copy the script's generators. `own`
+        # is then filled from their checkpointed states (each kept in a `StandIn`), and not from the real generators.
         self._uses_stand_ins = False
-        # The copies to write into the real global generators if the first batch is made on another thread than the one
-        # that built the loader, since the copies cannot be swapped in there.
+        # The names of the loaded states in `own` to write into the real global generators, if the first batch is made
+        # on a thread that did not build the loader. Such a thread cannot swap `own` in and out.
         self._to_share: tuple[str, ...] = ()
 
     @property
     def shared_with_program(self) -> Names:
-        """The generators that the script draws from between batches, if the dataset has to draw from the same ones.
+        """The real global generators that the script draws from between batches, and that the dataset must use too.
 
-        It has to on any thread but the one that built the loader, since `own` cannot be swapped in there.
+        This is empty on the thread that built the loader. Only there can the dataset be given the copies in `own`.
         """
         return _NONE if self.program.may_swap else self._drawn_by_program
 
@@ -175,7 +175,7 @@ class DataGenerators:
                 if after != own:
                     self.advance_to(after, own)
                 elif own is self.own:
-                    self.own = after  # The same states, as the dict that `read` returns, so that `is` can compare them.
+                    self.own = after  # Equal contents, but `read` caches this dict, so the next `is` test can succeed.
 
     def advance_to(self, after: States, before: States) -> None:
         """Record that the sampler or the dataset has drawn from this iterator's generators, from `before` to `after`.
@@ -202,8 +202,8 @@ class DataGenerators:
         if self._to_share:
             program.write({name: self.own[name] for name in self._to_share})
             self._to_share = ()
-        # The model may draw from torch's generator during this call, and its draws would end up in `own`. So that they
-        # do not change later epochs' shuffles, give the shuffles a separate generator.
+        # The model may draw from torch's generator during this call, and those draws would end up in `own`. Give the
+        # shuffles a separate generator, so that the model cannot change later epochs' orders.
         if self.notes.order_generator is None:
             self.notes = self.notes._replace(order_generator=self.own.get("torch"))
         self.is_steady = False
@@ -222,9 +222,9 @@ class DataGenerators:
     def draw(self, make: Callable[[torch.Generator], T]) -> tuple[T, bytes]:
         """Make one of the draws that torch's loader makes, such as a shuffle, by calling `make(generator)`.
 
-        The result comes from this iterator's copy of torch's generator, or from `notes.order_generator` if there is
-        one. The real global generator is advanced by the same call, as under torch. Returns the result, and the
-        generator state that gives it again.
+        The result comes from this iterator's copy of torch's generator, or from `notes.order_generator`, a separate
+        one for shuffles, if that is set. The real global generator is advanced by the same call, as under torch.
+        Returns the result, and the generator state from which `make` would give the same result again.
         """
         program_generator = TorchGenerator(torch.default_generator)
         order = self.notes.order_generator
@@ -246,7 +246,7 @@ class DataGenerators:
     # The training script's seeding:
 
     def take_up_seeding_at_step(self) -> None:
-        """Before a batch, copy any generator that the script has seeded. A faster `take_up_seeding`.
+        """Before a batch, copy each generator that the script has seeded into `own`. A faster `take_up_seeding`.
 
         This runs for every batch, so it updates the fields of `program` itself, without calling `note_changes`.
         """
@@ -340,7 +340,8 @@ class DataGenerators:
     def _after_takeover(self, now: States, seeded: Names) -> tuple[States, SeedingNotes]:
         """Return what `own` and `notes` would be after copying from `now`, the states of the script's generators.
 
-        It copies the `seeded` generators, those of `_to_take_over` that differ from `own`, and any that `own` lacks.
+        Copied are the `seeded` generators, any that `own` lacks, and any that differs from `own` while even a draw by
+        the script must be copied, as before an epoch's first batch (`_to_take_over`).
         """
         taken = seeded | (self._to_take_over & differing(now, self.own)) | (GLOBAL_NAMES - self.own.keys())
         if not taken:
@@ -360,7 +361,7 @@ class DataGenerators:
         self.program.write({name: elsewhere(name, now[name], salt) for name in names})
 
     def _finish_load(self, is_new_epoch: bool = False) -> None:
-        """End the special treatment of seeding that begins at a load. Do nothing if it has already ended.
+        """End the period after a load in which seeding may be taken for start-up code. Do nothing if it has ended.
 
         A resumed script's start-up may call `manual_seed(42)`, which the loader ignores. The real generators that were
         seeded in that way are now moved to unrelated states. If they stayed where they are, the same `manual_seed(42)`
@@ -378,7 +379,7 @@ class DataGenerators:
         salt = derive_seed(*checksums_of(self.own).values())
         self._move_program_away(names, salt)
         # `not_taken_over` names the generators that the saved loader had yet to copy from the script. If an epoch had
-        # begun by then, that is because the script had just seeded them. Record that seeding, as the saved run would.
+        # begun by then, assume that the script had just seeded them, and record that seeding as the saved run would.
         if notes.epoch_seed is not None:
             self._seeded = self._seeded | {
                 name: now[name] for name in self._to_take_over.intersection(notes.not_taken_over)
@@ -395,8 +396,8 @@ class DataGenerators:
         `is_nested` says that the previous iterator is still open, and may go on.
         """
         # A generator that is in the same state at the start of two epochs is taken to have been seeded, so note the
-        # states now. Leave out those that the script has not changed: they stand where the loader left them, as they
-        # also will after any restore, so a match would be no sign of seeding.
+        # states now. Leave out any that the script has not changed since the last batch. It is where the loader left
+        # it, and would be there again after any restore, so a match would be no sign of seeding.
         last_seen = self._as_in_saved_run(self.program.last_seen)
         found = {
             name: last_seen[name]
@@ -414,15 +415,16 @@ class DataGenerators:
         )
         self._drawn_by_program = _NONE
         self._seeded, self._at_last_batch = {}, {}
-        # A loader that ran only in earlier epochs must not count as zipped with this one. A resumed run may never have
-        # started it, and would then draw other numbers than this run.
+        # Loaders that run side by side, as in `zip(a, b)`, are made to draw different numbers. One that ran only in
+        # earlier epochs must not count: a resumed run may never start it, and would then differ from this run.
         if not is_first:
             self.program.ignore_earlier_loaders()
 
     def take_over_again(self) -> None:
-        """Make the coming epoch copy the script's generators as a first epoch does, except those already drawn from.
+        """Make the coming epoch copy the script's global generators into `own` afresh, as a run's first epoch does.
 
-        This is for a loader whose only use so far was `next(iter(loader))`, to look at one batch before training.
+        This is for a loader whose only use so far was `next(iter(loader))`, to look at one batch before training. A
+        copy that the sampler or the dataset has already drawn from is kept.
         """
         self._to_take_over = GLOBAL_NAMES.difference(self.notes.drawn)
 
@@ -434,7 +436,7 @@ class DataGenerators:
         self.own = self.own | {name: elsewhere(name, self.own[name], 1) for name in self.notes.drawn}
 
     def stop_taking_over(self) -> None:
-        """Stop copying the script's generators. Otherwise its draws would reach `own` until the first batch."""
+        """Stop the script's draws between `iter()` and the first batch from reaching `own`. Seeding still counts."""
         self._to_take_over = _NONE
 
     def end_step(self, batches_before: int, state: EpochState) -> None:
@@ -498,10 +500,10 @@ class DataGenerators:
         _RUNNING[id(self)] = self
 
     def leave_epoch(self) -> None:
-        """Remove this iterator from those that others may be zipped with, as its epoch has ended or it was dropped."""
+        """Stop counting this iterator as running beside others, as in `zip(a, b)`. It has ended or was dropped."""
         if _RUNNING.pop(id(self), None):
-            # Resumed loaders may share the checkpoint's generator states (`StandIn`s), which this one's draws have
-            # moved. Put them back, since a loader that begins after this point is not zipped with this one.
+            # Loaders that were saved together share the checkpoint's global generator states (`StandIn`s), which this
+            # iterator's draws have advanced. Reset them, since a loader that begins later does not run beside this one.
             self.program.reset_stand_ins()
 
     def end_epoch(self) -> None:
@@ -509,8 +511,8 @@ class DataGenerators:
         if self._at_load is not None:  # The loaded epoch had no batch left.
             self._at_last_batch = {}
         self._finish_load()
-        # The script seeded between the last batch and the `next()` that ends the epoch, as a loop over `cycle()` can.
-        # Record that as seeding between steps, or a resume would expect the script to seed before every epoch.
+        # If the script seeded between the last batch and the `next()` that ends the epoch, as a loop over `cycle()`
+        # can, record it as seeding between batches. Otherwise a resume would expect seeding before every epoch.
         if self._seeded:
             streaks = {
                 name: self.notes.seeded_steps.get(name, 0)
@@ -529,14 +531,14 @@ class DataGenerators:
         If the script has seeded since the last batch, the result records that, so that a resume goes on from the seeded
         state too. `is_new_epoch` says that the next batch will begin an epoch.
         """
-        if self.program.is_swapped_out:  # Called during a fetch, when the script's states cannot be read.
+        if self.program.is_swapped_out:  # In mid-fetch, the global generators hold `own` and not the script's states.
             return self.own, self.notes_to_save()
         real = self.program.generators.read()
         if self.is_steady and real == self.program.last_seen and not self.notes.shared:
             return self.own, self.notes
         now = self._as_in_saved_run(real)
-        # A resume from the result would start its batches from any seeding that is recorded here. If no batch was made
-        # since a load, the script's seeding is probably just its start-up code, so leave it out. Record only a
+        # This branch is for a save between a load and its first batch. Seeding since the load is probably just the
+        # script's start-up code, and a resume would apply it if it were saved. So leave it out, unless it is a
         # `torch.manual_seed` with a number that the run has not used before.
         if self._at_load is not None and len(self.own) == 3:
             own = self.own | {name: now[name] for name in self._to_take_over.intersection(self.notes.not_taken_over)}

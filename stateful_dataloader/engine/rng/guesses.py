@@ -1,10 +1,10 @@
 """Tells the user when a resume has misjudged the training script's seeding.
 
-After a load, `seeding.py` must guess whether a `torch.manual_seed` is the script's start-up or is meant for the data.
-What the script does next can show that the guess was wrong:
+After a load, `seeding.py` must guess whether a `torch.manual_seed` is the restarted script's start-up code, or is
+meant to change the batches. What the script does next can show that the guess was wrong:
 
-    loader.load_state_dict(state)      # The saved run had seeded before each of its epochs, so that is expected.
-    for batch in loader: ...           # This run did not, and may now differ from the unbroken one. That is logged.
+    loader.load_state_dict(state)      # The saved run seeded before each epoch, so the loader expects that again.
+    for batch in loader: ...           # This run did not seed, so its batches may differ. A warning is logged.
 
 Nothing here changes a batch.
 """
@@ -37,14 +37,17 @@ _NO_HABIT = (
 
 
 class GuessCheck(NamedTuple):
-    """A resume's `guess`, and the evidence against it so far. Each method returns an updated copy."""
+    """Tests what a resume assumed about the script's seeding (`guess`) against what the script then does.
+
+    It is immutable: `at_epoch` and `after_batch` return an updated copy.
+    """
 
     guess: Guess = Guess()
     is_first_batch: bool = False  # true from a load until its first batch is made
     wrong: dict[str, str] = {}  # noqa: RUF012 - the message to give, for each generator that `guess` got wrong
     drawn: Names = _NONE  # the generators that the sampler or the dataset has begun to draw from since the load
-    # The generators that the script has drawn from since the load, while the data is to start from their saved states
-    # (see `StandIn`). Those states lack the script's draws.
+    # The generators that the script drew from between the load and the first batch, if the loader was to start from
+    # their checkpointed states (see `StandIn`). Those states lack the script's draws, so the batches may differ.
     stale: Names = _NONE
 
     @property
@@ -54,7 +57,7 @@ class GuessCheck(NamedTuple):
     def at_epoch(self, seeded: States, is_nested: bool) -> GuessCheck:
         """Test the guess as an epoch begins. `seeded` has the states that the script's seeding has just left.
 
-        An epoch that begins while an older iterator is still open (`is_nested`) is no test, and ends the guessing.
+        An epoch that begins while an older iterator is still open (`is_nested`) discards the guess untested.
         """
         guess = Guess() if is_nested else self.guess
         message = _TAKEN_FOR_START_UP if guess.was_at_first_end else _NO_HABIT
@@ -63,7 +66,7 @@ class GuessCheck(NamedTuple):
     def after_batch(self, seeded: States, batches_before: int, seeded_before_epoch: Iterable[str]) -> GuessCheck:
         """Test the guess after a batch, before which the script had seeded the generators in `seeded`.
 
-        A match at the first batch after a load proves little, since the script's start-up may have seeded there. So the
+        Seeding before the first batch after a load proves little, since it may be the script's start-up code. So the
         guess is tested once more, at the next batch of the same kind: the first of an epoch, or one inside an epoch.
         """
         guess = self.guess
@@ -76,9 +79,10 @@ class GuessCheck(NamedTuple):
         return self._with(guess if self.is_first_batch else tested, missed)._replace(is_first_batch=False)
 
     def problem(self, used: Iterable[str], stand_ins: Iterable[str]) -> str | None:
-        """Return what to tell the user, or None if no generator in doubt is among those that the batches have `used`.
+        """Return a warning about a misjudged generator, or None if the batches depend on no such generator.
 
-        `stand_ins` names the generators for which the data has started from the saved states.
+        `used` names the generators that the batches depend on. `stand_ins` names those that the loader copied from the
+        checkpoint in place of the script's real generators.
         """
         used = self.drawn.union(used)
         messages = [self.wrong[name] for name in sorted(used.intersection(self.wrong))]

@@ -9,13 +9,13 @@ There are three kinds of generator:
 | private | found inside the dataset or the sampler         | `MainPrivateGenerators`                       |
 
 Given and private generators are *held*: they are objects that the user holds, so all iterators of a loader share them.
-They have the states of the iterator that `state_dict()` describes. Any other open iterator keeps its states `parked`:
+They have the states of the iterator that `state_dict()` describes. Any other open iterator stores its own in `parked`:
 
     outer = iter(loader)
     next(outer)
-    inner = iter(loader)   # `inner` gets a fork of `outer`'s `MainRng`, and `outer` parks its states.
+    inner = iter(loader)   # `inner` gets a copy of `outer`'s `MainRng`, and `outer` stores its states in `parked`.
     next(inner)            # This advances the held generators.
-    next(outer)            # `outer`'s states are written in for this batch, so `inner` has not changed it.
+    next(outer)            # `outer`'s states are written back for this batch, so `inner`'s draws do not affect it.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class MainRng:
     def __init__(self, settings: Settings, private: MainPrivateGenerators) -> None:
         self.private = private
         self.given = GivenGenerators()
-        self.cuda = TrainersCudaGenerator()  # The model shares it, so it is no part of `read`, `write` or `saved`.
+        self.cuda = TrainersCudaGenerator()  # The GPU's generator is the model's too, so it is not saved or restored.
         # This iterator's copies of the global generators. None under `seed=`, where draws derive from that seed.
         self.data = DataGenerators(ProgramSide()) if settings.seed is None else None
         # Whether `seed=` also seeds the generators inside the dataset. False if the run was resumed from a checkpoint
@@ -71,11 +71,12 @@ class MainRng:
         self._seed = settings.seed
         self._thread = threading.get_ident()  # the thread that built the loader
         self._salt = 0  # mixed into the workers' seeds on a rank that has loaded another rank's state
-        self._loaded: States = {}  # the generators of the last loaded state
-        # Whether `set_epoch` has been called, its last argument, and the states before that call of the generators that
-        # it changed.
+        self._loaded: States = {}  # the generators' states in the last loaded checkpoint
+        # The last `set_epoch` call: whether there was one, its epoch, and the earlier states of the generators that it
+        # drew from. With those, a repeat of the call can draw the same numbers.
         self._last_set_epoch: tuple[bool, int, States] = False, 0, {}
-        self._earlier_set_epoch: SetEpochCall | None = None  # as in `RngState`
+        # The `set_epoch` call for the current epoch, if it drew numbers and the script has already set the next epoch.
+        self._earlier_set_epoch: SetEpochCall | None = None
         self._before_resume: _BeforeResume | None = None
         self._last = RngState()  # the last result of `current_state`, which most batches can reuse
         self.bind(settings)
@@ -97,7 +98,7 @@ class MainRng:
         return forked
 
     def set_apart(self, salt: int) -> None:
-        """Reseed all generators, so that an extra pass over the loader does not repeat an epoch's draws.
+        """Reseed all generators, so that an extra loop over the loader does not repeat an epoch's draws.
 
         This also reseeds the generators in users' objects, which all iterators share. So any other open iterator must
         first save its states with `park`.
@@ -153,7 +154,7 @@ class MainRng:
         """Make one of the draws of torch's loader, such as a shuffle, by calling `make(generator)`.
 
         The generator is `given`, the user's `generator=`, or else this iterator's copy of torch's global one. Returns
-        the result, and the generator state that gives it again.
+        the result, and the generator state from which `make` would give the same result again.
         """
         if self.data is not None and (given is None or given is torch.default_generator):
             return self.data.draw(make)
@@ -162,12 +163,12 @@ class MainRng:
         return make(given), before
 
     def salted(self, seed: int) -> int:
-        """Return the workers' base `seed`, changed if this rank has loaded another rank's state."""
+        """Return the workers' base `seed`, altered if this rank loaded another's state, so that the two draw apart."""
         return derive_seed(seed, self._salt) if self._salt else seed
 
     @property
     def may_have_drawn(self) -> bool:
-        """Whether the sampler and the dataset may share a generator: there is a `generator=`, or a global is in use."""
+        """Whether the sampler and the dataset may share a generator: a `generator=`, or a global one already in use."""
         return bool(self.given.objects or (self.data and (self.data.notes.drawn or self.data.notes.shared)))
 
     # Epochs:
@@ -179,9 +180,10 @@ class MainRng:
     def run_set_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_saved_call: bool) -> States:
         """Call `set_epoch(epoch)` under this iterator's generators, and return the old states of any it draws from.
 
-        A `set_epoch` may draw the epoch's order. If a resumed script repeats the saved run's last call, the generators
-        are first set back to those states, so that it draws the same order. Under `seed=`, the global ones are seeded
-        for the call instead, alike on all ranks, unless the model may be drawing from them on another thread.
+        A `set_epoch` may draw the epoch's order. If a resumed script repeats the saved run's last call
+        (`is_saved_call`), the generators are first set to their states before that call, to draw the same order.
+        Under `seed=`, the global generators are seeded for the call, alike on all ranks. That is skipped on a thread
+        that did not build the loader, since the model may be drawing from them at the same time.
         """
         _, last_epoch, before_last = self._last_set_epoch
         if is_saved_call and epoch == last_epoch:
@@ -201,7 +203,7 @@ class MainRng:
         return moved
 
     def before_set_epoch(self, epochs: Collection[int]) -> States:
-        """Return the generators that the `set_epoch` for one of `epochs` drew from, as that call found them."""
+        """Return the states, from before the call, of the generators that `set_epoch` drew from for one of `epochs`."""
         _, epoch, before = self._last_set_epoch
         if epoch in epochs:
             return before
@@ -250,9 +252,9 @@ class MainRng:
     # Fetches:
 
     def before_fetch(self) -> RngState:
-        """Return the state that a checkpoint gets while the coming batch is being fetched.
+        """Return the generators' state before the next batch, which is what a save during the fetch will record.
 
-        First, if the script has seeded a global generator, this iterator's copy of it takes over the seeded state.
+        If the script has seeded a global generator, the seeded state is first written to this iterator's copy of it.
         """
         if self.data is not None:
             self.data.take_up_seeding_at_step()
@@ -364,9 +366,9 @@ class MainRng:
         """Return the loaded generator states that must be written again before a loaded epoch goes on.
 
         Since the load, the script or its `set_epoch` may have seeded generators as for an epoch's start, although this
-        epoch is half done. But generators that other code shares must not be rewound. So this leaves out one inside the
-        dataset or sampler if another loader has used it since the load, and a `generator=` unless it has just been
-        seeded.
+        epoch is half done. But generators that other code shares must not be rewound. So two kinds are left out: a
+        generator inside the dataset or sampler that another loader has used since the load, and a `generator=` that
+        has not just been seeded.
         """
         names = set(filter(is_private, self._loaded)) - self.private.claimed_by_others()
         names.update(GLOBAL_NAMES, self.given.freshly_seeded())

@@ -1,18 +1,18 @@
 """What one loader remembers about the three global generators as the training script, *the program*, uses them.
 
-`ProgramSide` records where the loader last saw those generators, so that it can tell when the program has moved them.
+`ProgramSide` records the states in which the loader last saw those generators, to notice when the program changes them.
 `data.py` has the separate copies that the sampler and the dataset, *the data*, draw from.
 
-A `StandIn` covers a state that was saved just before a *takeover*, when the data was about to copy the program's
-generator. A load must not write to the program's generators. So the stand-in plays the saved run's generator until the
-first batch, and the takeover goes as it would have:
+A checkpoint may be saved just before a *takeover*: when the loader copies the program's generator for the data. The
+resumed loader still has to make that copy, but a load must not write to the program's generators. So a `StandIn` holds
+the saved run's generator until the first batch, and the loader copies that instead:
 
     torch.manual_seed(1)
-    saved = a.state_dict(), b.state_dict()   # Neither has taken torch's generator over, so both save the same state.
+    saved = a.state_dict(), b.state_dict()   # Neither has copied torch's generator yet, so both save the same state.
     # In a new process:
     a.load_state_dict(saved[0])
     b.load_state_dict(saved[1])              # The two loaders share one stand-in.
-    next(zip(a, b))                          # `a` takes it over and moves it, so `b` gets other numbers.
+    next(zip(a, b))                          # `a` copies the stand-in and advances it, so `b` gets other numbers.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class ProgramSide:
         return threading.get_ident() == self.thread
 
     def note(self, states: States) -> None:
-        """Record the global generators' present `states`, so that only a later change is put down to the script."""
+        """Record the global generators' present `states`, so that only a later change counts as the script's."""
         self.last_seen = self.last_seen | states
         self.stamp = self.generators.stamp()
 
@@ -134,7 +134,7 @@ class ProgramSide:
                 raise
 
     def imitate(self, other: ProgramSide) -> None:
-        """Copy `other` for the temporary loader of `peek()`. Each `StandIn` is copied, so `other`'s do not change."""
+        """Copy `other` for the temporary loader of `peek()`, whose draws must not change any of `other`'s fields."""
         vars(self).update(vars(other), changes=Counter(), stand_ins=list(map(copy.copy, other.stand_ins)), is_copy=True)
 
     # Stand-ins, which hold the saved run's global generators from a load until the first batch:
@@ -146,7 +146,7 @@ class ProgramSide:
         return {each.name: each.state for each in self.stand_ins if each.is_needed}
 
     def join_stand_ins(self, own: States) -> None:
-        """Share each `StandIn` of another loader whose state equals ours in `own`, our copies of the global generators.
+        """Share any other loader's `StandIn` that is in the same state as our copy of that generator in `own`.
 
         A `StandIn` replaces a global generator from a load until the first batch. Say that, at the save, loader A had
         just copied the generator and loader B was about to. A's first draw would then have moved the real generator, so
@@ -181,7 +181,7 @@ class ProgramSide:
     # Undoing what the loader has done:
 
     def restore_on_exit(self, stack: contextlib.ExitStack) -> None:
-        """Make `stack` restore the global generators, these fields and the states of `self.stand_ins` as it closes."""
+        """Make `stack` restore the global generators, our fields and the states of `self.stand_ins` as it closes."""
         stack.callback(vars(self).update, vars(self) | {"changes": self.changes.copy()})
         stack.callback(self._undo_stand_in_moves, self.moment())
         stack.enter_context(self.generators.kept())
@@ -236,9 +236,9 @@ class StandIn:
     def __init__(self, name: str, saved: bytes) -> None:
         self.name = name
         self.saved = saved  # the generator's state at the save
-        self.state = saved  # its present state: a loader that copies it also moves it on, as it would a real one
+        self.state = saved  # its present state, which loaders advance just as they would the real generator
         self.is_needed = True  # False once the script restores the real generator, or seeds it as the saved run did.
-        self.state_dicts: list[object] = []  # what each loader that shares this stand-in has loaded
+        self.state_dicts: list[object] = []  # the dict passed to `load_state_dict` by each loader that shares this
         self.mover = 0  # the `id()` of the `ProgramSide` that last changed `state`
         _STAND_INS[id(self)] = self
 
@@ -247,7 +247,7 @@ class StandIn:
         """Return a stand-in for the global generator `name` at the state `saved`, for a loader that loads `state_dict`.
 
         Loaders that were saved together share a stand-in, as they shared the real generator. Two loaders that load the
-        very same dict are two separate runs, so they do not share. Nor does a loader whose `state_dict` is None.
+        very same dict are two separate runs, so they do not share. Nor does an internal load (`state_dict` is None).
         """
         unused = [each for each in alive(_STAND_INS) if each.is_needed and each.state == each.saved == saved]
         others = (each for each in unused if all(one is not state_dict and one is not None for one in each.state_dicts))

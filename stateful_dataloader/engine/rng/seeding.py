@@ -1,7 +1,7 @@
 """Tells whether the script has seeded a global generator, or has only drawn from it. Nothing here changes a generator.
 
-Seeding must steer the batches, as it does under torch, and drawing must not. In a running loader, a generator that has
-changed counts as seeded if it shows any of three signs:
+The script's seeding must change the batches, as it does under torch, but its draws must not. In a running loader, a
+generator that has changed counts as seeded if it shows any of three signs:
 
 | the generator                              | as after                                          |
 |--------------------------------------------|---------------------------------------------------|
@@ -12,13 +12,14 @@ changed counts as seeded if it shows any of three signs:
 Between a load and its first batch the signs are not enough, because a restarted script runs its start-up again:
 
     loader.load_state_dict(state)          # saved after epoch 2
-    torch.manual_seed(42)                  # The start-up. The unbroken run did not seed here, so it must not count.
+    torch.manual_seed(42)                  # Start-up code. An uninterrupted run would not seed here: ignore it.
     for epoch in loader.epochs(9):
-        torch.manual_seed(100 + epoch)     # The unbroken run did this before every epoch, so it must count.
+        torch.manual_seed(100 + epoch)     # The saved run did this before every epoch: apply it.
         for batch in loader: ...
 
-So there, seeding must also fit the saved run's *habit*: whether it seeded before its last epoch, or before its last
-steps. `SeedingNotes` records the habit in the checkpoint. The outcome is a `Guess`, which later epochs and steps test.
+So after a load, seeding counts only if it also fits the saved run's *habit*: whether that run seeded before its last
+epoch, or before its last batches. `SeedingNotes` records the habit in the checkpoint. What the loader concludes is a
+`Guess`, which `guesses.py` compares with the script's later seeding.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from ...checkpoint.generators import GLOBAL_NAMES, Names, States, differing, ini
 from ...checkpoint.records import SeedingNotes
 from .program import ProgramSide
 
-HABIT_STREAK = 2  # Seeding before this many steps in a row is taken to happen before every step.
+HABIT_STREAK = 2  # A script that seeds before this many batches in a row is assumed to seed before every batch.
 
 
 class SeedingDetector(NamedTuple):
@@ -65,26 +66,26 @@ class SeedingDetector(NamedTuple):
         return self._has_new_seed(at_load) and "torch" in self.seeded_names(is_new_epoch)
 
     def seeded_by_start_up(self, names: Names) -> list[str]:
-        """Return those generators in `names` that the restarted script's start-up code has left in a seeded state.
+        """Return the generators in `names` that the restarted script's start-up code has left in a seeded state.
 
         The caller overwrites their states. So a generator that the script has restored from its own checkpoint must not
         be returned, or the restored state would be lost.
         """
         notes = self.notes
         # If torch's seed is neither the saved run's first nor its last, the script may have restored its generators
-        # before `loader.load_state_dict`. So leave out those that have not changed since that call. But keep any that
-        # the saved run seeded for its epochs or steps: left as it is, the same seeding again would go unnoticed.
+        # before `loader.load_state_dict`, so leave out those unchanged since that call. Keep any that the saved run
+        # seeded for its epochs or batches: unless the caller overwrites it, the same seeding again would go unnoticed.
         if torch.initial_seed() not in (notes.first_seed, notes.last_seed):
             names &= differing(self.now, self.at_load or {}).union(notes.seeded_before_epoch or (), notes.seeded_steps)
         habits = GLOBAL_NAMES if notes.seeded_before_epoch is None else notes.seeded_before_epoch
         return [name for name in names if self._is_fresh(name) or (name in habits and self._is_as_at_last_epoch(name))]
 
     def updated_guess(self, guess: Guess, counted: Names, ignored: list[str], is_new_epoch: bool) -> Guess:
-        """Record which seeding since a load was applied to the data, so that a wrong choice can be reported later.
+        """Return `guess` with a record of which seeding since the load was applied, so that a mistake can be reported.
 
-        The loader had to guess whether each `manual_seed` was meant for the data or was the restarted script's start-up
-        code. The generators in `counted` were taken for the first, and copied for the data. Those in `ignored` were
-        taken for the second. The result is `guess` with that added; the script's later seeding is compared with it.
+        The loader had to guess whether each `manual_seed` was meant to change the batches, or was the restarted
+        script's start-up code. It applied the seeding of the generators in `counted`, and took that of the generators
+        in `ignored` for start-up code. The script's later seeding is compared with the result.
         """
         notes, at_load = self.notes, self.at_load
         assert at_load is not None
@@ -98,14 +99,14 @@ class SeedingDetector(NamedTuple):
         was_new_seed = "torch" in states and self._has_new_seed(at_load)
         return guess._replace(ignored=states, was_at_epoch=is_new_epoch, was_new_seed=was_new_seed)
 
-    # A resumed script must seed the data only where the saved run would have. These methods say where that is:
+    # After a load, seeding may change the batches only where the saved run would have seeded. These methods say where:
 
     def _expected_before_step(self, at_load: States) -> Iterable[str]:
         """After a load in mid-epoch, return the generators that the saved run would have seeded before the next batch.
 
-        Those are the ones that it seeded before every batch. If torch now has a seed that the checkpoint does not
-        record, the ones that it seeded before only some batches are included too. Generators that it had already seeded
-        for this batch when it saved (`not_taken_over`) are left out, so that the seeding is not applied twice.
+        They are the ones that the saved run seeded before every batch, or even before some batches if torch's seed is
+        one that the checkpoint does not record. Generators that had already been seeded for this batch at the save
+        (`not_taken_over`) are left out, so that the seeding is not applied twice.
         """
         is_new = self._has_new_seed(at_load)
         habits = {name for name, streak in self.notes.seeded_steps.items() if streak == HABIT_STREAK or is_new}
@@ -123,7 +124,7 @@ class SeedingDetector(NamedTuple):
         if notes.seeded_before_epoch is None:
             return [name for name in differing(self.now, at_load) if self._is_not_first_seed(name, at_load[name])]
         # The generators in `not_taken_over` had already been seeded for the coming epoch at the save. Include them
-        # only if torch now has another seed than it had then, or the same seeding would be applied twice.
+        # only if torch's seed has changed since the save. Otherwise the same seeding would be applied twice.
         is_another = self._has_new_seed(at_load) or torch.initial_seed() == notes.epoch_seed != notes.last_seed
         habits = set(notes.seeded_before_epoch) - self._left_by_start_up(at_load, notes.epoch_seed)
         return [name for name in habits if is_another or name not in notes.not_taken_over]
@@ -131,10 +132,10 @@ class SeedingDetector(NamedTuple):
     def _left_by_start_up(self, at_load: States, habits_seed: int | None) -> Names:
         """Return the generators that only the restarted script's start-up has seeded, as with `manual_seed(42)`.
 
-        The loader copies any other seeded generator for its batches. Copying these would discard the checkpoint's
-        states. They are the ones unchanged since the load, if torch's seed is one that the saved run started with. But
-        if the saved run also seeded its last epoch or step with that number (`habits_seed`), none is returned, since it
-        would have seeded here too.
+        The loader must not copy these for its batches, which would discard the checkpoint's states. They are the
+        generators unchanged since the load, if torch's seed is one that the saved run started with. The exception is
+        when that seed is also `habits_seed`, which the saved run used for its last epoch or batch. The saved run would
+        have seeded with it here too, so the result is empty.
         """
         is_start_up = torch.initial_seed() in {self.notes.built_seed, self.notes.first_seed} - {habits_seed}
         return GLOBAL_NAMES - differing(self.now, at_load) if is_start_up else frozenset()
@@ -156,7 +157,7 @@ class SeedingDetector(NamedTuple):
         known = notes.built_seed, notes.first_seed, notes.epoch_seed, notes.last_seed
         return torch.initial_seed() not in (*known, initial_seed_of(at_load["torch"]))
 
-    # The three signs of seeding:
+    # The signs of seeding: a new torch seed, no draw since seeding, or the same state as at the last epoch's start.
 
     def _looks_seeded(self, name: str, is_new_epoch: bool) -> bool:
         if name == "torch" and torch.initial_seed() not in (self.program.seed, self.notes.last_seed):
@@ -174,8 +175,8 @@ class SeedingDetector(NamedTuple):
     def _has_retraced(self, name: str) -> bool:
         """Whether the generator is back in its state from the previous epoch's start through draws alone, not seeding.
 
-        That can happen because every restart of a job draws the same numbers from the same start-up seed. It is assumed
-        if the script did not seed the generator before the previous epoch, and the generator's state at the latest
+        That can happen because every restart of a job draws the same numbers from the same start-up seed. The answer is
+        yes if the script did not seed the generator before the previous epoch, and the generator's state at the latest
         batch equals its state at the last batch before that epoch.
         """
         notes = self.notes
@@ -207,9 +208,9 @@ class Guess(NamedTuple):
     # with any number shows that ignoring it was a mistake.
     was_new_seed: bool = False
 
-    # The saved run's last torch seed, if it seeded in mid-epoch while zipped with another loader. A running loader can
-    # then miss a second `manual_seed` with the same number, which a resumed one notices. This lets that difference be
-    # reported.
+    # The saved run's last torch seed, if that run seeded in mid-epoch while zipped with another loader. If the script
+    # seeds with this number again, an uninterrupted run may miss the call while a resumed run applies it. Their batches
+    # could then differ, so such a repeat is reported.
     last_seed: int | None = None
 
     @classmethod

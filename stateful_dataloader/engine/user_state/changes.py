@@ -1,9 +1,9 @@
 """Cheap tests of whether users' objects have changed, from the quickest to the most thorough.
 
-- `ReferenceWatch` notices when one of a few given attributes or items is assigned. `search.py` asks it after every
-  batch whether a random generator, or an object with `state_dict()`, may have been replaced or created in a dataset.
+- `ReferenceWatch` notices when one of a few given attributes or items is assigned. `search.py` uses it after every
+  batch, to learn whether a dataset may have replaced or created a generator or an object with `state_dict()`.
 - `WalkWatch` notices assignments in every object that a `Walk` (a traversal of all that a dataset holds) has reached.
-  It is slower, so `search.py` asks it less often, such as between epochs.
+  It is slower, so `search.py` uses it less often, such as between epochs.
 - `ContentsWatch` also notices a change inside an array, such as `dataset.weights[3] = 0.5`. It tells, for example,
   whether a dataset has been modified since `peek()` made a batch early.
 """
@@ -73,7 +73,7 @@ class ReferenceWatch:
 
 
 class WalkWatch:
-    """Tells whether a user's objects may have changed since a `Walk` traversed them, so that it must be repeated.
+    """Tells whether a user's objects may have changed since a `Walk` visited them, so that a new walk is needed.
 
     If the walk found too many objects to watch, or found some inside a long container, the answer is always yes. Long
     containers are not watched, because a reference to one would keep the user's data from being freed.
@@ -110,7 +110,7 @@ class ContentsWatch:
         self._roots = roots
         self._for_workers = for_workers
         self._enters_globals = enters_globals
-        # Notices if an object whose contents are compared has been replaced, so that `note` must find them all again.
+        # Notices if one of the compared objects has been replaced by another. `note` must then walk the roots again.
         self._paths: ReferenceWatch | None = None
 
     def note(self, longest: float = math.inf) -> None:

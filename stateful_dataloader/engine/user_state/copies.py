@@ -1,8 +1,8 @@
 """Deep copies of a dataset that share its large, unchanging data, as forked processes would.
 
-`copy_of` is for a worker that needs its own dataset inside one process. It shares read-only arrays, Arrow's tables and
-arrays, and whatever is mapped from a file. A private mapping, as from `torch.load(mmap=True)`, may be written to. So
-each copy maps that file again, and shares only the pages that it does not write.
+`copy_of` is for a worker that needs its own dataset but has no process of its own. The copy shares read-only arrays,
+Arrow's tables and arrays, and data mapped from a file. A copy-on-write mapping, as from `torch.load(mmap=True)`, may be
+written to. So each copy maps that file again, and shares only the pages that it does not write.
 
 `light_copy_of` is for a short trial, such as making one batch again. It shares the samples too:
 
@@ -43,8 +43,7 @@ from ...transport.tensors import is_plain
 T = TypeVar("T")
 Predicate = Callable[[Any], bool]
 
-# Objects that are not searched: `deepcopy` does not enter them either, and they lead to nearly every object in the
-# process.
+# Types that `_find_objects` does not look inside. Nor does `deepcopy`, and they lead to nearly every object there is.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
@@ -92,9 +91,9 @@ def _is_numeric_array(value: Any) -> bool:
 
 
 def _copies_of_views(arrays: list[Any], memo: dict[int, Any]) -> Iterator[tuple[int, Any]]:
-    """Yield memo entries that make arrays which share memory share it in the copy too.
+    """Yield entries for `deepcopy`'s memo, so that NumPy arrays which share memory also share it in the copy.
 
-    `deepcopy` does that for tensors, but gives each NumPy view memory of its own.
+    `deepcopy` keeps such sharing for tensors, but gives each NumPy view memory of its own.
     """
     bases = Counter(id(_base_of(array)) for array in arrays)
     for array in arrays:
@@ -122,7 +121,7 @@ def light_copy_of(
     """Return a deep copy of `whole` that shares the objects inside `dataset` for which `is_shared` is true.
 
     A list or a one-dimensional array may be shuffled in place, so it is copied even if `is_shared`. A list's items are
-    still shared. `made` is as for `copy_of`.
+    still shared. `made` is `deepcopy`'s memo, which maps the ids of originals to their copies.
     """
     made = {} if made is None else made
     found = _find_objects(lambda part: id(part) in made or is_shared(part) or _is_plain_list(part), dataset)
@@ -149,7 +148,7 @@ def is_quick_to_copy(whole: object, is_shared: Predicate) -> bool:
 
 
 def copies_of_handles(whole: object) -> dict[int, Any]:
-    """Return memo entries for what `deepcopy` refuses: a new lock for each lock, and a new handle for each open file.
+    """Return a `deepcopy` memo that replaces each lock and open file in `whole`, which cannot be copied, by a new one.
 
     Only regular files that are open for reading can be opened again.
     """
@@ -175,8 +174,8 @@ def _copy_of_handle(handle: Any) -> Any:
         return None
     position = handle.tell()
     with open(handle.name, "rb") as file:
-        # A text handle's `newline=` argument cannot be read back, so it cannot be passed on. It changes what is read
-        # only if the file has carriage returns, so give up on such a file.
+        # Give up if the name leads to another file. Also give up on text with carriage returns: how those are read
+        # depends on the handle's `newline=` argument, which cannot be read back.
         if not os.path.sameopenfile(file.fileno(), handle.fileno()) or (
             handle.mode == "r" and b"\r" in file.read(_HEAD_BYTES)
         ):
@@ -189,7 +188,7 @@ def _copy_of_handle(handle: Any) -> Any:
 
 @contextlib.contextmanager
 def throwaway(made: dict[int, Any]) -> Iterator[dict[int, Any]]:
-    """Yield the memo `made` for copies that are used once, and dispose of them after the block.
+    """Yield `made`, a `deepcopy` memo for copies that are used once, and dispose of the copies after the block.
 
     Files that were opened again are closed. The copies' `__del__` never runs, since it may remove files that the
     originals need.
@@ -213,7 +212,7 @@ def _without_finalizer(kind: type) -> type:
 
 
 class FixedMemory:
-    """Tells which values are read-only or mapped from a file. Use a new one each time, since it caches the mappings."""
+    """Tells which values are read-only or mapped from a file. It caches the process's mappings, so do not keep it."""
 
     def __init__(self) -> None:
         arrow = sys.modules.get("pyarrow")
@@ -265,7 +264,7 @@ class FixedMemory:
 
     @functools.cached_property
     def _mappings(self) -> list[_Mapping]:
-        """This process's file mappings, sorted by address. Only by its address can a tensor be found to be mapped."""
+        """This process's file mappings, sorted by address. A tensor's address is the only sign that it is mapped."""
         lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
         mappings = []
         for addresses, access, offset, _, _, *path in (line.split(maxsplit=5) for line in lines):

@@ -5,7 +5,7 @@
 
 That "rng" entry is right only for the process and the moment that it was taken in. If the main process's state were
 loaded into a worker, it would overwrite the worker's own seeding. So the loader finds such entries, and replaces them
-with the current states before a load of that kind.
+with the current states before any load that must leave the global generators alone.
 """
 
 from __future__ import annotations
@@ -73,8 +73,8 @@ def find_embedded(snapshot: Frozen | None) -> frozenset[EmbeddedGenerator]:
 def find_live_embedded(present: Frozen | None, capture: Callable[[], Frozen | None]) -> frozenset[EmbeddedGenerator]:
     """Return the entries of the snapshot `present` that `state_dict()` reads from a global generator at each call.
 
-    A generator state that the dataset stored earlier, as in `__iter__`, is its own state and must be restored. To tell
-    the two apart, this briefly moves the generators and calls `capture` for another snapshot.
+    A generator state that the dataset stored earlier, as in `__iter__`, is left out, since a load must restore it. To
+    tell the two apart, this draws from the generators, calls `capture` for another snapshot, and undoes the draws.
     """
     embedded = find_embedded(present)
     if not embedded:

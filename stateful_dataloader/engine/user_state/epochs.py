@@ -39,8 +39,8 @@ class ObjectEpochs:
 
     def __init__(self, private: MainPrivateGenerators) -> None:
         self._private = private
-        # By epoch: the generators that `loader.set_epoch` drew from, as that call found them. The last two epochs are
-        # kept, since the script may set the next one before an interrupted one has been finished.
+        # By epoch: the earlier states of the generators that `loader.set_epoch` drew from, so that a repeat draws the
+        # same. Two epochs are kept, since the script may set the next one before an interrupted one has been finished.
         self._draws: dict[int, States] = {}
         self._objects: dict[str, HasEpoch] = {}
         # the last epoch set on each object, for those that have no attribute to read it from
@@ -50,7 +50,7 @@ class ObjectEpochs:
         self._noted: dict[str, int] = {}  # the epochs at the last `note`
 
     def bind(self, objects: dict[str, HasEpoch], outermost: set[str]) -> None:
-        """Set the `objects` whose epochs are managed. Each must come before any that it holds.
+        """Set the `objects` whose epochs are managed. An outer object must come before those inside it.
 
         `outermost` names those on which `set_all` calls `set_epoch`. It is up to them to pass the epoch on to the rest.
         """
@@ -77,7 +77,7 @@ class ObjectEpochs:
         return epochs
 
     def note(self) -> dict[str, int]:
-        """Return the current epochs, and remember them, so that a later change can be put down to the script."""
+        """Return the current epochs, and remember them, so that `changed_by_user` can report later changes."""
         self._noted = self.read()
         return self._noted
 
@@ -87,7 +87,7 @@ class ObjectEpochs:
         return {name: epoch for name, epoch in changed.items() if not follows_loader(self._objects.get(name))}
 
     def set_all(self, epoch: int) -> None:
-        """Pass on the user's `loader.set_epoch(epoch)`."""
+        """Pass the user's `loader.set_epoch(epoch)` on to each object that is not inside another with `set_epoch`."""
         self._imposed = {}
         for name in self._objects:
             if name in self._outermost:
@@ -101,8 +101,8 @@ class ObjectEpochs:
     def write(self, epochs: dict[str, int], even_if_set: bool = False) -> None:
         """Call `set_epoch(epochs[name])` on each object in `epochs`, unless it is at that epoch already.
 
-        With `even_if_set`, an outermost object is called anyway. A new dataset may report epoch 0, and yet lack what
-        `set_epoch(0)` did in the saved run.
+        With `even_if_set`, such an object is called anyway, unless it is inside another with `set_epoch`. A new dataset
+        may report epoch 0, and yet lack what `set_epoch(0)` did in the saved run.
         """
         with contextlib.ExitStack() as stack:
             has_called = False
@@ -117,9 +117,10 @@ class ObjectEpochs:
                 self._tell(name, epochs[name])
 
     def tell_untold(self, epochs: dict[str, int]) -> None:
-        """Call `set_epoch` on objects that show their number in `epochs`, though this loader has not set it.
+        """Call `set_epoch` on objects that already report their number in `epochs`, but never got it from this loader.
 
-        A new object shows 0 without the call, and a `load_state_dict` may set the number without building its order.
+        The attribute alone does not prove that `set_epoch` has done its work, such as shuffling. A new object reports 0
+        without any call, and a `load_state_dict` may restore only the number.
         """
         shown = self.read()
         names = (name for name in self._outermost & epochs.keys() if self._told.get(name) != epochs[name])
@@ -131,13 +132,14 @@ class ObjectEpochs:
         return self._told.copy()
 
     def take_as_told(self, told: dict[str, int]) -> None:
-        """Copy another loader's record of the epochs that it has set. This one has the same objects, or copies."""
+        """Adopt the record of `set_epoch` calls made by the loader that this one is a copy of."""
         self._told = told.copy()
 
     def untold_in_dataset(self) -> dict[str, int | None]:
-        """Return the epoch of each outermost dataset object whose `set_epoch` the loader has never called.
+        """Return the epoch of each object on the dataset's side that has yet to get a `loader.set_epoch` call.
 
-        The epoch is None for an object that has no attribute to read it from. `collate_fn` counts as a dataset object.
+        That covers the dataset, `collate_fn` and objects inside them, except any inside another with `set_epoch`. The
+        epoch is None for an object that has no attribute to read it from.
         """
         names = (name for name in self._outermost - self._told.keys() if name == "dataset" or is_workers_part(name))
         return {name: read_epoch(self._objects[name]) for name in names}
@@ -145,7 +147,7 @@ class ObjectEpochs:
     def advance_own_sampler(self, epoch: int, last: dict[str, int]) -> None:
         """Call `set_epoch(epoch)` on the sampler, if the loader made it (for `shuffle=True` with `seed=`).
 
-        `last` has the objects' numbers in the previous epoch. If the user has changed the sampler's since, it stays.
+        `last` has the objects' numbers in the previous epoch. A sampler whose number has changed since is left alone.
         """
         sampler = self._objects.get("sampler")
         if sampler is not None and follows_loader(sampler) and read_epoch(sampler) == last.get("sampler"):
@@ -158,8 +160,7 @@ class ObjectEpochs:
     def put_own_sampler_at(self, epochs: dict[str, int]) -> None:
         """Set the sampler to its entry in `epochs`, if the loader made it (for `shuffle=True` with `seed=`).
 
-        It keeps that epoch for good. So if a resume had set it to an interrupted epoch only for a while, the epoch that
-        it was to get back afterwards is forgotten.
+        The change is permanent: it cancels any number that the sampler was to get back after a resumed epoch.
         """
         own = self.own_samplers_in(epochs)
         self._imposed = {name: imposed for name, imposed in self._imposed.items() if name not in own}

@@ -1,8 +1,8 @@
 """Checks that an index means the same sample after a resume, by checksums of a dataset's lists of indices or names.
 
-A state holds indices. After an unseeded `random_split`, or an `os.listdir` in another order, they mean other samples,
-though the dataset's length is the same. For `Subset(ImageFolder(root), indices)`, the checksums cover "dataset/indices"
-and the paths in "dataset/dataset/samples". No sample is loaded.
+A checkpoint holds indices. After an unseeded `random_split`, or an `os.listdir` in another order, they mean other
+samples, though the dataset's length is the same. For `Subset(ImageFolder(root), indices)`, the checksums cover
+"dataset/indices" and the paths in "dataset/dataset/samples". No sample is loaded.
 
 A dataset may also change such a list as it runs, to cache a sample or to resample for an epoch. So a state has each
 checksum both from when the run's first loader was built and from the save, and a resume needs only one of the two to
@@ -84,14 +84,14 @@ class DataIdentity:
 
 
 def checksums_in(dataset: object, sampler: object = None) -> Checksums:
-    """Return the checksum of each list that says which sample an index is.
+    """Return the checksum of each list that maps indices to samples, such as a `Subset`'s indices or a list of files.
 
     A key is the list's attribute path and its length, as in "dataset/indices:1000". If a list of files does not have
     one entry for each sample, the key has the checksum of its sorted names in place of the length. Only checksums with
     equal keys are ever compared.
     """
     checksums: Checksums = {}
-    # A stream has no indices, and may shuffle its list in place.
+    # A stream is not read by index, and may shuffle its list of files in place.
     if isinstance(dataset, torch.utils.data.IterableDataset):
         return checksums
     for path, owner in _datasets_in("dataset", dataset, set(), MAX_DEPTH):

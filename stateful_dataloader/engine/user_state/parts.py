@@ -1,12 +1,12 @@
 """Saves and restores the stateful *parts* of a dataset or sampler: objects inside it with their own `state_dict()`.
 
-    class Tokenized(IterableDataset):      # If it had a `state_dict()`, that would have to cover all that is inside.
+    class Tokenized(IterableDataset):      # It has no `state_dict()` of its own, so the loader saves its parts.
         def __init__(self):
             self.lines = StatefulLines()   # saved as "dataset/lines"
             self.masker = Masker()         # saved as "dataset/masker"
 
-A part that is iterated, such as `lines`, is called a *source*. Between epochs, loading its state is not always enough
-to restore it, and `BoundaryRestore` does the rest.
+A part that is iterated, such as `lines`, is called a *source*. Loading a state that was saved between epochs may make a
+source continue the old epoch. `BoundaryRestore` makes it begin the next one as the saved run would have.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ class Parts:
                 self.found[path].load_state_dict(state)
 
     def settle(self, states: dict[str, Any], after_end: bool) -> None:
-        """Load states that were saved between epochs, into the inner objects that are not in those states already.
+        """Load `states` from between epochs into the inner objects. Skip any object that has its state already.
 
         `after_end` says that the outer dataset had been read to its end. After a plain load, an inner stream might then
         resume the old epoch instead of starting the next, so it is restored through `BoundaryRestore`.
@@ -110,9 +110,10 @@ class Parts:
         return {path: epoch for path, epoch in shown.items() if epoch is not None}
 
     def write_epochs(self, epochs: dict[str, int], again: Collection[str]) -> None:
-        """Set each inner object to its epoch in `epochs`, unless it is there already and not named in `again`.
+        """Call `set_epoch(epochs[path])` on each inner object that is not at that epoch already.
 
-        Outer objects go first, since their `set_epoch` may pass the epoch on to the objects inside them.
+        One that `again` names is called anyway, unless it is inside another with `set_epoch`. Outer objects go first,
+        since their `set_epoch` may pass the epoch on to the objects inside them.
         """
         findings = self._search.findings
         for path, part in findings.with_epoch.items():
@@ -121,7 +122,7 @@ class Parts:
 
 
 class BoundaryRestore:
-    """Brings an iterable to where an earlier epoch left it, given only its state at that moment.
+    """Restores an iterable from a state saved between epochs, so that its next `iter()` behaves as in the saved run.
 
     Say that the epoch was left after 3 items, and the state is `{"position": 3}`. One kind of iterable keeps its
     position from epoch to epoch, so the next `iter()` must start at 3. Another starts every epoch at 0, except in the
@@ -132,7 +133,8 @@ class BoundaryRestore:
     def __init__(self, iterable: Any, load: Callable[[], None], show: Callable[[], Any], draws: bool = False) -> None:
         """`load` loads the saved state into `iterable`, and `show` returns the state that it has.
 
-        `draws` says that it holds generators. Each `iter()` may then give other items, so only states are compared.
+        `draws` says that it holds random generators. Each `iter()` may then give other items, so trial iterations are
+        compared by their states only.
         """
         self._draws = draws
         self._iterable = iterable
@@ -157,7 +159,7 @@ class BoundaryRestore:
     def is_at_end(self) -> bool:
         """Load the state, and return whether no item is left.
 
-        If none is, this trial has finished the saved epoch, so the iterable is ready for the next without `settle`.
+        Finding no item also ends the saved epoch, so the iterable is then ready for the next one without `settle`.
         """
         return self._step() is END
 

@@ -5,7 +5,7 @@ A generator's name is its path, a colon and its kind. With `self.rng = random.Ra
     states = private.read()   # {"dataset/rng:Random": b"..."}
     private.write(states)
 
-If the dataset only creates `self.rng` in its first `__getitem__`, `write` keeps the state until the search finds it.
+If the dataset only creates `self.rng` in its first `__getitem__`, `write` keeps the state until the generator exists.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ _LOADED: weakref.WeakSet[MainPrivateGenerators] = weakref.WeakSet()  # one for e
 
 
 class PrivateGenerators:
-    """The random generators that one dataset or sampler holds, as its `search` has found them, by name."""
+    """Reads, writes and seeds the random generators inside one dataset or sampler, which `search` finds."""
 
     def __init__(self, search: Search) -> None:
         self.awaited: States = {}  # loaded states of generators that the dataset has not created yet
-        # While a checkpoint is being loaded: the names of the generators that it has no state for. They are not saved,
-        # and if the resume replays batches, its draws from them are not undone.
+        # While a checkpoint is being loaded: the names of the generators that it has no state for. They are left out of
+        # saves, and are not rewound after a resume has replayed batches.
         self._unknown: Collection[str] = ()
         self.search = search
         self._found: dict[str, Any] = {}  # the search's generators when `_members` was last updated
@@ -55,7 +55,7 @@ class PrivateGenerators:
         return {name: member.read() for name, member in self._borrowed.items()}
 
     def expect(self, names: Collection[str] | None) -> None:
-        """Record the `names` of the generators in a state that is being loaded, or None if there is no such state."""
+        """Record which generators a checkpoint being loaded has states for, for `only_known`. None clears that."""
         self._unknown = () if names is None else self.read_own().keys() - set(names)
 
     def only_known(self, states: States) -> States:
@@ -158,7 +158,7 @@ class MainPrivateGenerators:
         return states
 
     def expect(self, names: Collection[str] | None) -> None:
-        """Record the `names` of the generators in a state that is being loaded, or None once its epoch has begun."""
+        """Record the `names` of the generators in a state that is being loaded, or None once an epoch has begun."""
         for generators in self._sets:
             generators.expect(names)
 

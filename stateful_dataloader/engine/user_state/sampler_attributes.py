@@ -5,10 +5,10 @@
         random.shuffle(self.indices)     # a list that is shuffled in place
         return iter(self.indices)
 
-Both changes carry over into the next epoch, so they are the sampler's state. They are saved as they stand between
-epochs, and a resume in mid-epoch replays the sampler from there. The same goes for a list that `set_epoch` shuffles.
+Both changes carry over into the next epoch, so they are the sampler's state. Their values between epochs are saved,
+and a resume in mid-epoch replays the sampler from those values. A list that `set_epoch` shuffles is saved likewise.
 
-An attribute that the trainer assigns between two of the sampler's steps is left out, and is the trainer's to restore.
+An attribute that the training script assigns between two calls of the sampler is left for the script to restore.
 There is no cheap way to tell who has changed a list in place, so a state from mid-epoch also has the list's current
 contents.
 """
@@ -48,8 +48,8 @@ Pickles = dict[str, bytes]
 class ChangedAttributes:
     """Finds, saves and restores the attributes that iteration changes in a loader's samplers.
 
-    An attribute's name is its owner's name and its own, as in "sampler/calls". A change is found by comparing pickles
-    with those from `iter()`, or by seeing an attribute be assigned during a *step*, which is one `iter()` or `next()`
+    An attribute is named by its owner and its key, as in "sampler/calls". A change is found by comparing pickles with
+    those taken at `iter()`, or by seeing an attribute be assigned during a *step*, which is one `iter()` or `next()`
     call on the sampler.
     """
 
@@ -63,7 +63,7 @@ class ChangedAttributes:
         self._set_by_trainer: set[str] = set()  # the attributes that the trainer has assigned in this iteration
         self._at_last_step: dict[str, Any] = {}  # the attributes when a call of the sampler last began or ended
         self._is_in_step = False
-        self._has_iterated = False  # Whether at least one iteration is over.
+        self._has_iterated = False  # Whether at least one iteration over the sampler has ended.
         self._running_iterators = {
             name: value for name, value in self._read_values().items() if type(value) in _RUNNING_ITERATORS
         }
@@ -86,13 +86,13 @@ class ChangedAttributes:
         return {name: current[name] for name in sorted(names) if self._pickle(current.get(name, _ABSENT))}
 
     def read_at_iter(self) -> dict[str, Any]:
-        """Return the values that the `tracked` attributes had when this iteration began."""
+        """Return the attributes that iteration is known to change, with their values from when this iteration began."""
         return {
             name: pickle.loads(data) for name, data in sorted((self._at_iter or {}).items()) if name in self.tracked
         }
 
     def read_changed_containers(self) -> dict[str, Any]:
-        """Return the `tracked` containers whose contents have changed since `iter()`, for a state in mid-epoch."""
+        """Return the `tracked` lists, dicts and arrays that have changed since `iter()`, for a save in mid-epoch."""
         current = self._read_values() if self.tracked else {}
         containers = {
             name: current[name]
@@ -131,7 +131,7 @@ class ChangedAttributes:
                 setattr(owner, key, filled)
 
     def rewind(self) -> None:
-        """Before a load, set the `tracked` attributes back to the values that they had before iteration changed them.
+        """Before a load, undo every change that iteration has made to the samplers' attributes.
 
         A state leaves out any attribute that had not changed yet at the save, so the load alone would not reset it.
         """
@@ -155,13 +155,13 @@ class ChangedAttributes:
         self._set_by_trainer = set()
 
     def end(self) -> None:
-        """Finish any iteration that is under way, and track the attributes that it has changed."""
+        """Treat any running iteration as over, and add the attributes that it changed to those that are saved."""
         with self.ending():
             pass
 
     @contextlib.contextmanager
     def ending(self) -> Iterator[None]:
-        """Finish any running iteration, and add the attributes that it changed to `tracked`.
+        """Treat any running iteration as over, and add the attributes that it changed to those that are saved.
 
         Their values from `iter()` are kept until the block ends, so that `read_at_iter` can return them inside it.
         """
@@ -172,7 +172,7 @@ class ChangedAttributes:
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Wrap one call of the sampler. Assignments inside the block are the sampler's, and others the trainer's."""
+        """Wrap one `iter()` or `next()` on the sampler, to tell its own assignments from the training script's."""
         if self._at_iter is not None:
             self._set_by_trainer |= self._reassigned()
         self._at_last_step = self._read_values(self._samplers)
@@ -187,10 +187,10 @@ class ChangedAttributes:
 
     @contextlib.contextmanager
     def setting_epoch(self) -> Iterator[None]:
-        """Wrap a call of `set_epoch`, and track the containers that it shuffles in place.
+        """Wrap a call of `set_epoch`, so that any container which it shuffles in place is saved from then on.
 
-        Their order depends on all earlier calls. One that it assigns, or fills with other items, is left out: a resume
-        makes that anew, and it may be this rank's share of the data.
+        Its order depends on all earlier calls, so a resume cannot rebuild it. A container that `set_epoch` assigns,
+        or fills with other items, is left out: a resume rebuilds that one, and it may be this rank's share of the data.
         """
         held = {name: value for name, value in self._read_values().items() if name not in self.tracked}
         before = {name: data for name, value in held.items() if (data := self._pickle(value))}
@@ -201,7 +201,7 @@ class ChangedAttributes:
         ]
         for name in self._savable(changed):
             if Counter(_items_in(held[name])) == Counter(_items_in(pickle.loads(before[name]))):
-                # Do not record its order from before the call. `rewind` would restore that, and undo the shuffle.
+                # `_track` would record the old order too, and restoring that before a load would undo the shuffle.
                 self.tracked |= {name}
 
     def forget_failed_step(self, tracked_before: frozenset[str]) -> None:
@@ -228,7 +228,7 @@ class ChangedAttributes:
                 self._as_built.setdefault(name, self._at_iter[name])
 
     def _savable(self, names: Collection[str]) -> set[str]:
-        """Return those of `names` that are not tracked yet, and whose values plain `torch.load` would accept."""
+        """Return the attributes in `names` that are not yet in `tracked`, and that plain `torch.load` accepts."""
         new = set(names) - self.tracked
         current = self._read_values() if new else {}
         plain = (name for name in new if self._pickle(current.get(name, _ABSENT)))
@@ -272,7 +272,7 @@ class ChangedAttributes:
 
 
 def _iterators_in(name: str, sampler: object) -> Iterator[tuple[str, Any]]:
-    """Yield the iterators of the user's own classes that `sampler` holds, such as an endless one for each label.
+    """Yield the user-defined iterator objects that `sampler` holds, such as an endless one for each class label.
 
     Their attributes are saved like the sampler's own.
     """

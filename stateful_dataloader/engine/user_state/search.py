@@ -34,7 +34,7 @@ from .changes import MAX_WATCHED, ReferenceWatch, WalkWatch
 
 Predicate = Callable[[object], bool]
 
-_MAX_WATCHED_ITEMS = 16  # A dict of this many items or more is taken for data, and is not watched for new keys.
+_MAX_WATCHED_ITEMS = 16  # A dict of this many items or more is assumed to hold samples, so new keys are ignored.
 _MAX_FRUITLESS = 32  # how many repeated searches of a dataset may find nothing new before `poll` slows down
 _SLOW_POLL_INTERVAL = 64  # Once `poll` has slowed down, one poll in this many looks for new objects.
 _TRAINING_TYPES = (DataLoader, torch.optim.Optimizer)
@@ -43,7 +43,7 @@ GLOBAL_GENERATORS = (*(function.__self__ for function in _GLOBAL_FUNCTIONS), tor
 
 
 class SearchResult(NamedTuple):
-    """What a search has found, by path.
+    """The generators and other objects found inside a dataset or sampler, by path, such as "dataset/mixup".
 
     The result and each dict in it are replaced only when their contents change, so `is` tells whether anything has.
     """
@@ -68,10 +68,10 @@ class Search:
         """Create a search that finds nothing until `start` is called."""
         self.roots = roots
         self.findings = SearchResult()
-        self.is_blank = False  # The last walk found nothing to save, and `met_outside` below is false.
+        self.is_blank = False  # The last walk found nothing to save, and met none of the `outside` objects.
         self.met_outside = False  # The roots refer to one of the `outside` objects that were passed to `start`.
         self._outside: list[object] = []
-        self._predicates: tuple[Predicate, Predicate] | None = None  # `is_foreign` and `starts_afresh`, once started
+        self._predicates: tuple[Predicate, Predicate] | None = None  # the last two arguments of `start`
         self.ways: list[Found] = []  # each generator and part, and every object on the path to one
         self._findings_watch = ReferenceWatch(())  # sees only a generator or a part being replaced
         self.watch = ReferenceWatch(())  # sees a generator or a part being replaced, or a new one being created
@@ -98,12 +98,12 @@ class Search:
         self.run()
 
     def take_over(self, other: Search) -> None:
-        """Adopt the results of `other`, a search of the same objects. A forked worker adopts the trainer's."""
+        """Adopt the results of `other`, a search of the same objects, so that a forked worker need not repeat it."""
         vars(self).update(vars(other))
         self._outside = []
 
     def run(self) -> None:
-        """Walk the roots, update `findings`, and set up the checks for later changes."""
+        """Visit every object reachable from the roots, update `findings`, and start watching for later changes."""
         if self._predicates is None:
             return
         walk = Walk(self.roots, self._outside)
@@ -124,15 +124,15 @@ class Search:
             self.findings = found
 
     def refresh(self) -> None:
-        """Search again, unless nothing that the last walk saw has changed. This is more thorough than `poll`."""
+        """Search again if any object that was visited last time may have changed. More thorough than `poll`."""
         if self._walk_watch is None or self._walk_watch.may_have_changed() or self.watch.has_changed():
             self.run()
 
     def poll(self) -> None:
         """Search again if a generator or a stateful object was replaced, or a new one may have been created.
 
-        This is cheap enough for every batch. But a dataset that fills a cache would cause a useless walk each time. So
-        after `_MAX_FRUITLESS` of those, only one poll in `_SLOW_POLL_INTERVAL` looks for new objects.
+        This is cheap enough for every batch. But a dataset that fills a cache would cause a useless search each time.
+        So after `_MAX_FRUITLESS` useless searches, only one call in `_SLOW_POLL_INTERVAL` looks for new objects.
         """
         if self._fruitless <= _MAX_FRUITLESS or self._is_full_poll_due():
             if not self.watch.has_changed():
@@ -149,7 +149,7 @@ class Search:
 
 
 class InheritedSearch:
-    """Passes a search that found nothing to a forked worker, which then need not repeat it.
+    """Spares a forked worker the search for generators and stateful objects, if the main process found none.
 
     On a dataset of many Python objects, searching again would delay the start of every epoch.
 
@@ -314,10 +314,10 @@ def _manages_own_parts(value: Any) -> bool:
 
 
 def _training_objects_in(found: list[Found]) -> set[Found | None]:
-    """Return the loaders and optimizers in `found`, and the objects that hold them, which are taken for trainers.
+    """Return the loaders and optimizers in `found`, and the objects that hold them, such as a `Trainer`.
 
-    The script saves these itself, so the search ignores their `state_dict()`. A holder that can be indexed or iterated
-    is taken for a dataset and left out, unless it holds the very loader whose dataset or sampler is being searched.
+    The script saves these itself, so their `state_dict()` is ignored. A holder that can be indexed or iterated is
+    assumed to be a dataset and is not returned, unless it holds the loader whose dataset or sampler is being searched.
     """
     program: set[Found | None] = set()
     roots = {id(each.value) for each in found if each.parent is None}

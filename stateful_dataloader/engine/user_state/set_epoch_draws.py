@@ -30,7 +30,7 @@ def borrowed_globals(recorded: States, seed: int | None = None) -> Iterator[Work
 
 @contextlib.contextmanager
 def as_recorded(recorded: States, private: MainPrivateGenerators) -> Iterator[None]:
-    """Have a repeated `set_epoch` in the trainer's process draw from the `recorded` states, and move no generator."""
+    """Let a repeated `set_epoch` in the main process draw from the `recorded` states, then undo all of its draws."""
     with borrowed_globals(recorded), private.kept():
         private.write(recorded)
         yield
@@ -40,12 +40,15 @@ def as_recorded(recorded: States, private: MainPrivateGenerators) -> Iterator[No
 def as_in_the_trainer(
     recorded: States, seed: int, private: PrivateGenerators, set_apart: Collection[str]
 ) -> Iterator[None]:
-    """Have a worker's `set_epoch` draw from the `recorded` states, and leave the generators as a new worker has them.
+    """Make a worker's `set_epoch` draw the same numbers as the call in the main process did.
+
+    Afterwards the generators are as in a new worker that was started after that call.
 
     Args:
-        seed: For a global generator that has no recorded state. It is the same in all workers, so they still agree.
+        recorded: The states, from before the main process's call, of the generators that it drew from.
+        seed: Seeds each global generator that has no recorded state. It is the same in all workers, so they agree.
         private: The generators that the worker's dataset holds.
-        set_apart: The names of those that `worker_init_fn` has seeded or made.
+        set_apart: The names of the generators in `private` that `worker_init_fn` has seeded or created.
     """
     own = {name: state for name, state in private.read().items() if recorded.get(name, state) != state}
     with borrowed_globals(recorded, seed) as generators:

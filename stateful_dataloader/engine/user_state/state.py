@@ -7,7 +7,7 @@ A *snapshot* is a pickled dict with up to five entries:
 | "object"     | the object's own `state_dict()`                                        |
 | "iterator"   | the `state_dict()` of its iterator, in mid-epoch                       |
 | "parts"      | the states of the stateful objects inside it, by path                  |
-| "epochs"     | epoch counters inside a library's stream, which the adapters read      |
+| "epochs"     | the epoch counters that a third-party stream leaves out of its state   |
 | "attributes" | the plain attributes that a sampler without `state_dict()` has changed |
 
 A worker saves and resumes a stream in mid-epoch like this:
@@ -56,7 +56,7 @@ class WaitingLoad(NamedTuple):
     """
 
     snapshot: Frozen
-    shown: Frozen | None  # the snapshot that the object gave just after the load
+    shown: Frozen | None  # a snapshot taken just after the load, to detect whether the object has changed since
     # The places in `snapshot` and `shown` that hold a global generator's state, such as `torch.get_rng_state()`.
     embedded: frozenset[EmbeddedGenerator] = frozenset()
     after_end: bool = False  # The snapshot is of an exhausted stream.
@@ -91,7 +91,9 @@ class UserState:
         self.private = PrivateGenerators(self.search)
         self.parts = Parts(self.search, role)
         self.attributes = attributes  # set for a sampler that has no `state_dict()`
-        self.first_uses: list[Any] = []  # the tasks during which the dataset created generators or stateful objects
+        # The indices of the batches in which the dataset created generators or stateful objects. A resume loads those
+        # batches again, to create the objects.
+        self.first_uses: list[Any] = []
         self.made_at_first_use: set[str] = set()  # the paths of the objects that the dataset created lazily
         self.is_set_up = False  # Whether one sample has been loaded only to trigger the dataset's lazy set-up.
         self._adapter_types = adapters
@@ -131,7 +133,7 @@ class UserState:
 
     @property
     def outside(self) -> tuple[object, ...]:
-        """The objects that the search does not enter, such as a sampler's dataset."""
+        """The objects that are skipped when looking inside this one for state, such as a sampler's dataset."""
         return tuple(self._search_arguments[1])
 
     def has_state(self, iterator: object = None) -> bool:
@@ -174,7 +176,7 @@ class UserState:
     def try_capture_position(self) -> Frozen | None:
         """Return a snapshot of the object's current `state_dict()`, or None on failure.
 
-        Unlike `capture()`, it also reads a library's stream whose state is not saved between epochs.
+        Unlike `capture()`, it also reads a third-party stream that starts every epoch afresh, which `capture()` skips.
         """
         try:
             return self._read(None)
@@ -196,10 +198,9 @@ class UserState:
             return None
 
     def waiting_load(self) -> WaitingLoad | None:
-        """Return the last load, if the object has not been iterated since and the snapshot holds a global generator.
+        """Return the last loaded snapshot, if it includes a global generator's state, such as `torch.get_rng_state()`.
 
-        An example is a `state_dict()` that includes `torch.get_rng_state()`. Return None if there is no such load, or
-        if the user has changed the object since.
+        Return None if it includes none, or if the object has been iterated or changed since that load.
         """
         waiting = self.waiting
         if waiting is None or not waiting.embedded:
@@ -211,7 +212,7 @@ class UserState:
     # Restoring:
 
     def load_object(self, states: Thawed) -> None:
-        """Load all of a thawed snapshot but the iterator's state. Call this before `iter()`."""
+        """Load all of an unpickled snapshot but the iterator's state. Call this before `iter()`."""
         self._load_own(states)
         if "parts" in states or self.parts.awaited:
             self.parts.load(states.get("parts", {}))
@@ -265,9 +266,9 @@ class UserState:
     def write_epoch(self, epoch: int | None, part_epochs: dict[str, int], again: Collection[str] = ()) -> None:
         """Call `set_epoch` on the object and on those inside it.
 
-        One that shows the wanted epoch already is skipped, unless `again` has its name.
+        An object that already reports the wanted epoch is skipped, unless `again` has its name.
         """
-        # This is the trainer's own object, and the trainer may already have set it to the next epoch.
+        # A thread worker may use the script's own object, which the script may already have set to the next epoch.
         if self.is_shared:
             return
         if epoch is not None and has_epoch(self.target) and (read_epoch(self.target) != epoch or self.role in again):
@@ -286,7 +287,7 @@ class UserState:
     def note_first_use(self, paths: Iterable[str], tasks: list[Any]) -> None:
         """Record that the dataset created the generators or stateful objects at `paths` while it loaded samples.
 
-        `tasks` lists all the tasks so far that have created such objects. A resume repeats them to create those again.
+        `tasks` has the indices of every batch so far that created such objects. A resume loads those batches again.
         """
         self.made_at_first_use.update(paths)
         self.first_uses = tasks
