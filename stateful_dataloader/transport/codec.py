@@ -94,7 +94,7 @@ def find_unpicklable(value: object, path: str, depth: int = 32) -> str:
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles CPU tensors and NumPy arrays by value, so that they load without a living sender."""
+    """Pickles CPU tensors and NumPy arrays by value, so that they load even after the sending process has died."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -140,8 +140,7 @@ class _ProcessPickler(_Pickler):
             return _own_copy, self._registry()[torch.Tensor](tensor)
         if _can_pickle([part for part in tensor.__dict__.values() if not isinstance(part, torch.Tensor)]):
             return reduce_tensor(tensor)
-        # An attribute of the tensor cannot be pickled. torch's loader drops attributes and does not fail, so do the
-        # same.
+        # One of the tensor's attributes cannot be pickled. Drop them all instead of failing, as torch's loader does.
         return methodcaller("requires_grad_", tensor.requires_grad), (tensor.detach(),)
 
 
@@ -154,7 +153,7 @@ def _can_pickle(value: object) -> bool:
 
 
 def _own_copy(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...]) -> torch.Tensor:
-    """Rebuild a CUDA tensor and copy it, since torch's is a view of the sender's memory and dies with the sender."""
+    """Rebuild a CUDA tensor and copy it: torch rebuilds a view of the sender's memory, which dies with the sender."""
     shared = rebuild(*arguments)
     return shared.detach().clone().requires_grad_(shared.requires_grad)
 

@@ -8,7 +8,7 @@ The same code runs in a worker process, in a thread, and in the main process, wh
 | `config.py`        | the settings that a worker keeps for its whole life                               |
 | `factory.py`       | makes workers, and gives each the copy of the dataset that it needs               |
 | `context.py`       | the worker info and the random generators that users' code sees                   |
-| `shard_context.py` | shows a `ShardedStream`'s `read` a single worker                                  |
+| `shard_context.py` | makes a `ShardedStream`'s `read` function see only one worker                     |
 | `batch_maker.py`   | turns a task into a batch                                                         |
 | `fetch.py`         | loads the samples of one batch                                                    |
 | `awaiting.py`      | runs the coroutines that an `async` dataset returns                               |
@@ -23,11 +23,12 @@ The same code runs in a worker process, in a thread, and in the main process, wh
 
 Terms used throughout:
 
-- A *stream* is an `IterableDataset`, or a user's sampler. A *step* makes one batch.
+- A *stream* is an `IterableDataset`, or a user's sampler. A *task* asks for one batch, and a *step* makes it.
 - A *snapshot* holds what the user's `state_dict()` methods returned, and the generators' states, at one moment.
 - A *replay* makes the batches since a snapshot again, and discards them. A *fingerprint* is a checksum of batches.
 - A *part* is an object with its own `state_dict()` inside the dataset or `collate_fn`, such as a transform.
 - A *private* generator is one that a user's object holds, as opposed to the global `random`, NumPy and torch ones.
+- An *adapter* holds what the loader knows about another library's datasets, such as Hugging Face's.
 - A task's *places* are its samples' positions in the epoch's global order. Each sample's seed derives from its place.
 """
 

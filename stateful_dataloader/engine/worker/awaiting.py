@@ -17,15 +17,15 @@ from types import CoroutineType
 from typing import Any
 
 _THREAD_NAME = "stateful_dataloader-loop"
-# Each process's event loop, by process id. A forked child needs its own, since no thread runs its parent's there.
+# Each process's event loop, by process id. A forked child needs its own, since a fork does not copy the loop's thread.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def awaited(value: Any, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> Any:
-    """Return `value`, with a coroutine or a tuple's or dict's coroutine fields awaited inside `around()`."""
+    """Await `value` inside `around()` if it is a coroutine, or a tuple or dict that holds some. Return the result."""
     if type(value) is not CoroutineType and is_pending(value):
         value = _with_results(value)
-    # Blocking the loop's own thread would deadlock. The caller there is a user's coroutine, which can await the value.
+    # On the event loop's own thread, blocking would deadlock. The caller there is a coroutine, which can await `value`.
     if type(value) is not CoroutineType or threading.current_thread().name == _THREAD_NAME:
         return value
     loop = _loops.get(os.getpid()) or _start_loop()
@@ -109,7 +109,7 @@ async def _outcome_of(
     try:
         with around():
             value = await _result_of(value)
-    except BaseException as error:  # This includes `SystemExit`, which would end the loop's thread.
+    except BaseException as error:  # Catch `SystemExit` too, or it would end the event loop's thread.
         return None, [error]
     return value, []
 

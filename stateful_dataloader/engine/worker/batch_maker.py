@@ -1,4 +1,4 @@
-"""Turns a task into a batch. A step and its replay go through the same code, so they give the same batch.
+"""Turns a `Task`, a request for one batch, into that batch. A resume that makes a batch again uses the same code.
 
     maker.iterate()                                 # once for each epoch; for a stream, this calls iter(dataset)
     batch, samples = maker.make(Task(0, [4, 9]))    # collate_fn([dataset[4], dataset[9]]), and 2
@@ -32,8 +32,8 @@ from .fetch import MapFetcher, StreamFetcher
 from .first_use import FirstUse, Make
 from .reporting import WorkerWarnings
 
-# The `Task.worker` of a task that a resume runs again. No queued task has this value, so a worker with
-# `threads_per_worker` does not start loading the queued tasks while it runs this one.
+# A dummy `Task.worker`, for a batch that a resume makes again. Under `threads_per_worker`, a worker reads ahead the
+# queued tasks with the same `worker` as the current task. No queued task has this value, so nothing is read ahead.
 NOBODY = -1
 _CANCELLED = "a read was cancelled: it raised asyncio.CancelledError"
 
@@ -56,7 +56,7 @@ class BatchMaker:
         in_own_process: bool,
     ) -> None:
         self.fetched_at = 0.0  # the `perf_counter()` at which the last fetch ended and collating began
-        self._queued: Queued = list  # returns the requests that wait behind the current one
+        self._queued: Queued = list  # returns the requests that are queued for the worker, after the current one
         self._config = config
         self._user = user
         self._context = context
@@ -65,11 +65,11 @@ class BatchMaker:
         self._in_own_process = in_own_process
         self._collate = config.collate_fn
         self._collate_awaits = functools.cache(functools.partial(_collate_awaits, config, context))
-        self._collating: str | None = None  # describes the batch, if `collate_fn` has just raised
+        self._collating: str | None = None  # "while collating ..." if `collate_fn` has just raised, or else None
         self._seeds_private = config.seeds_each_sample and config.seeds_private
         self._seeds = _SampleSeeds(context)
         self._first_use = FirstUse(user, context, self._seeds_private, in_own_process)
-        # Whether a stream has made its first batch, after which it is searched for new generators.
+        # Whether a stream has made its first batch. That batch is followed by a full search for new random generators.
         self._has_made = False
 
     @property
@@ -86,7 +86,7 @@ class BatchMaker:
         self._queued = queued
 
     def stop_reading(self) -> None:
-        """Drop any samples that were loaded ahead, before the worker starts again."""
+        """Discard any samples that were read ahead. Only the subclass for `threads_per_worker` has any."""
 
     def iterate(self, steps: int = 0) -> None:
         """Make a new fetcher, which for a stream calls `iter()`. `steps` counts the epoch's earlier batches."""
@@ -109,7 +109,7 @@ class BatchMaker:
         return make
 
     def drop_iterator(self) -> None:
-        """Release the stream's iterator. A Python generator then runs its `finally`, as when a loop is left."""
+        """Release the stream's iterator, so that an `__iter__` that uses `yield` runs its `finally` blocks."""
         vars(self).pop("fetcher", None)
 
     def make(self, task: Task) -> tuple[Any, int]:
@@ -119,9 +119,9 @@ class BatchMaker:
             return self._first_use.make(self._guarded(make), task)
         user = self._user
         if user.private.awaited:
-            # The checkpoint has states for generators that the stream has not created yet. To apply them, we would have
-            # to make a batch so that they exist, set their states, and make the same batch again. A stream cannot go
-            # back like that, so drop the states and let those generators start afresh.
+            # The checkpoint has states for random generators that the stream has not created yet. Applying them would
+            # take one batch to create the generators, and then that same batch again. A stream cannot go back like
+            # that, so drop the states and let those generators start afresh.
             user.private.forget_awaited()
         made = self._make(task)
         if self._has_made:
@@ -134,7 +134,7 @@ class BatchMaker:
     def repeat_first_uses(self, tasks: list[Any]) -> None:
         """Load `tasks` again, so that a map-style dataset lazily creates the objects that a checkpoint has states for.
 
-        The batches and their draws are discarded. See `first_use.py`.
+        The batches are discarded, and their random draws are undone. See `first_use.py`.
         """
         user = self._user
         generators = self._context.read_everything()
@@ -150,7 +150,7 @@ class BatchMaker:
         self._context.write(generators)
 
     def make_generators(self) -> None:
-        """Before `iter()`, have a stream create the lazily made generators that a checkpoint has states for.
+        """Before `iter()`, create the random generators that a checkpoint has states for but the stream makes lazily.
 
         This reads and discards a batch. So it is done only for a stream whose next `iter()` starts from the beginning,
         since any other would lose that batch.
@@ -179,7 +179,7 @@ class BatchMaker:
     def _make_seeded(self, task: Task) -> tuple[Any, int]:
         """Make a batch under `seed=`, seeding the dataset's own generators for each sample too.
 
-        They are put back afterwards, since `set_epoch` or a sampler may draw from them as well.
+        Those generators get their old states back afterwards, since `set_epoch` or a sampler may draw from them too.
         """
         private = self._user.private
         if private.is_empty:
@@ -193,7 +193,7 @@ class BatchMaker:
         self._collating = None
         try:
             samples, count = self._fetch_after_load(task) if self._user.waiting else self.fetcher.fetch(task)
-        except CancelledError as error:  # It is not an `Exception`, so it would end the worker.
+        except CancelledError as error:  # `CancelledError` is not an `Exception`, so it would kill the worker.
             raise RuntimeError(_CANCELLED) from error
         finally:
             self.fetched_at = perf_counter()
@@ -224,9 +224,8 @@ class BatchMaker:
             fetched = self.fetcher.fetch(task)
         if not (may_be_spent and isinstance(self.fetcher, StreamFetcher) and self.fetcher.was_empty):
             return fetched
-        # The fetch was empty: the stream was still at the end of the saved epoch, and has now run its end-of-epoch code
-        # a second time. If that changed its state, say by incrementing an epoch counter, it no longer matches the saved
-        # run.
+        # The fetch was empty: the stream was still at the end of the saved epoch, and has just run its end-of-epoch
+        # code a second time. If that changed its state, say by incrementing an epoch counter, the resume is not exact.
         if before is not None and not before.matches(user.try_capture()):
             remedies = (
                 f'{REWIND}, or save with snapshot_every_n_steps="auto". '
@@ -257,8 +256,7 @@ class _SampleSeeds:
 def _collate_awaits(config: WorkerConfig, context: WorkerContext) -> bool:
     """Whether `collate_fn` awaits its samples itself. This is asked once, when a sample first is a coroutine.
 
-    Finding out takes a call of `collate_fn`. So that the call changes no counter and no generator, it is made on a
-    copy, and its random draws are undone.
+    Finding out takes a call of `collate_fn`. To leave no trace, a copy is called, and its random draws are undone.
     """
     generators = context.read_everything()
     try:

@@ -28,8 +28,8 @@ class WorkerConfig(NamedTuple):
     interval: Interval = "auto"  # `snapshot_every_n_steps`, or None for no snapshots in mid-epoch
     resume: Resume = "auto"
     skip_errors: bool = False  # `on_error="skip"`
-    carries_over: bool = False  # whether the worker outlives an epoch, so that the state it ends with matters
-    has_mid_epoch_state: bool = True  # False if the object's `state_dict()` is valid only between epochs
+    carries_over: bool = False  # whether the next epoch reuses this worker's dataset, as with `persistent_workers`
+    has_mid_epoch_state: bool = True  # False if the user's `state_dict()` is valid only between epochs
     # Set if the dataset is a `Partitioned`, which runs a fixed number of copies of a stream, spread over the ranks.
     # Each copy then counts as one worker, even if several share a process.
     partitions: Partitions | None = None

@@ -13,12 +13,12 @@ generators those are depends on where the worker runs:
 | beside others in a process, or inline in the trainer  | the global ones, borrowed                            |
 | in a thread                                           | one `torch.Generator`, `get_worker_info().generator` |
 | with `num_workers=0` and `seed=`                      | the global ones, borrowed                            |
-| with `num_workers=0` and no `seed=`                   | the loader's own states, which `MainRng` swaps in    |
+| with `num_workers=0` and no `seed=`                   | the global ones, with states that `MainRng` swaps in |
 
 To *borrow* them is to write the worker's states in for each call, and put the previous ones back afterwards.
 
-The methods call a generator *own* if only this worker draws from it, and *shared* if other code in the main process can
-too. The generators that the dataset holds are shared if it is the user's own object, and own if it is a copy.
+In method names, a generator is *own* if only this worker draws from it, and *shared* if other code in the main process
+can too. Generators inside the dataset are *private*: own if the dataset is a copy, and shared if it is the original.
 """
 
 from __future__ import annotations
@@ -66,9 +66,9 @@ class WorkerInfo:
 class Restoring:
     """Tells a stream's `load_state_dict` that its worker is resuming an epoch from a checkpoint.
 
-    The resume may replay some batches, which must come out as they did in the saved run. So a stream that has been
-    changed, such as a mixture with new weights, must keep its old behaviour until the replay is over. It sets
-    `after_replay` to a function that makes the change.
+    The resume may make some earlier batches again, which must come out as they did in the saved run. So a stream that
+    has been changed, such as a mixture with new weights, must keep its old behaviour until that replay is over. The
+    stream sets `after_replay` to a function that switches to the new behaviour.
     """
 
     will_replay: bool  # whether batches will be made again after the load, which must come out as they first did
@@ -102,8 +102,7 @@ class WorkerContext:
         self.main = main
         self.private: PrivateGenerators | None = None  # the generators that the dataset holds, set by `attach`
         self.say: Callable[[str], None] = warn_of_resume  # gives the user a warning
-        # Whether checkpoints include the worker's own generators. There is no need if they are reseeded for each
-        # sample.
+        # Whether checkpoints include the generators in `own`. They need not, if those are reseeded for each sample.
         self.keeps_own = own is not None and not seeds_each_sample
         # Whether the worker shares the global generators with other code in its process. If so, `run` swaps this
         # worker's states into them for each call, and back out afterwards.
@@ -111,16 +110,15 @@ class WorkerContext:
         self.epoch = 0  # the loader's epoch number
         self.seed = 0  # the epoch's seed: the same on all ranks under `seed=`, and otherwise this rank's base seed
         self.best_effort = False
-        # If shards were appended to a `ShardedStream` during this epoch, how many it had when the epoch began.
-        # Otherwise 0.
+        # How many shards a `ShardedStream` had when the epoch began, if more have been appended since. Otherwise 0.
         self.shard_count = 0
-        # Whether this epoch was resumed from checkpoint format 1 to 3, and so must be read as it was then: inside a
-        # `ShardedStream`'s `read`, `get_worker_info()` gives the real worker and not worker 0 of 1, and the samples of
-        # a batch that fails are lost.
+        # Whether this epoch was resumed from checkpoint format 1 to 3, and so keeps the behaviour of those formats:
+        # inside a `ShardedStream`'s `read`, `get_worker_info()` gives the real worker and not worker 0 of 1, and the
+        # samples of a batch that fails are lost.
         self.has_old_read_rules = False
         self.restoring: Restoring | None = None
-        self.is_testing_load = False  # True while a resume tries out a way to restore generators that a state omits.
-        self.asked: set[str] = set()  # the worker info's fields that users' code has read, if `_records_reads`
+        self.is_testing_load = False  # True inside a `testing_load` block
+        self.asked: set[str] = set()  # the worker info fields that users' code has read; see `_records_reads`
         self._records_reads = is_partition or is_dispatched
         self.torch_info = info and self._recording(
             torch_private.make_worker_info(info.id, info.num_workers, info.seed, info.dataset)
@@ -128,17 +126,17 @@ class WorkerContext:
         self._shown_info = self._recording(info) if is_dispatched else info
         self._own = own
         self._ambient = own
-        # The generators to save, or None. If `own` wraps the global generators, they are read through
+        # The generators that checkpoints include, or None. If `own` wraps the global generators, they are read through
         # `GlobalGenerators`, which is faster when none has been drawn from since the last read.
         is_three_globals = own is not None and own.members.keys() == GLOBAL_NAMES
         self._kept = (GlobalGenerators() if is_three_globals else own) if self.keeps_own else None
         self.last_read: States = {}  # the last result of `read_own`, which is called after every batch
         self._pinned: States | None = None  # if set by `pin_own`, `read_own` returns this and not the live states
-        self._as_seeded: States = {}  # the own generators as the last seeding left them
-        self._moved: set[str] = set()  # the names of the own generators that have been drawn from since that seeding
+        self._as_seeded: States = {}  # the states of the generators in `own` just after they were last seeded
+        self._moved: set[str] = set()  # the names of the generators in `own` that were drawn from since that seeding
         self._parked: States = {}  # if `is_borrowed`: this worker's states of the global generators, between calls
         self._parked_private: States = {}  # likewise, its states of the generators that its dataset holds
-        # `private`, or None if the dataset is the user's own object and not a copy.
+        # The same as `self.private` if the worker has its own copy of the dataset, and otherwise None.
         self._own_private: PrivateGenerators | None = None
 
     def attach(self, private: PrivateGenerators, say: Callable[[str], None]) -> None:
@@ -185,9 +183,10 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def testing_load(self) -> Iterator[None]:
-        """Tell a pipeline's sources that the block's batches are compared with the saved ones.
+        """Mark the block as a trial resume, whose batches the caller will compare with the saved run's.
 
-        A source may then load its snapshot instead of reading its pass again.
+        In a `nodes` pipeline, a source whose `state_dict()` omits a random generator normally resumes by reading its
+        data again from the start. In a trial it just loads its state, which is quicker and may prove to be enough.
         """
         outer = self.is_testing_load
         try:
@@ -198,10 +197,10 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def reading_unguarded(self, has_old_read_rules: bool) -> Iterator[None]:
-        """If `has_old_read_rules`, read in the block as under checkpoint formats 1 to 3, to replay an epoch from one.
+        """If `has_old_read_rules`, make streams behave in the block as they did under checkpoint formats 1 to 3.
 
-        Inside a `ShardedStream`'s `read`, `get_worker_info()` then gives the real worker and not worker 0 of 1. And the
-        samples of a batch that fails are lost instead of being yielded again.
+        This is for replaying an epoch that began in such a format. Inside a `ShardedStream`'s `read`,
+        `get_worker_info()` gives the real worker and not worker 0 of 1, and the samples of a failed batch are lost.
         """
         own = self.has_old_read_rules
         try:
@@ -231,12 +230,12 @@ class WorkerContext:
     def was_asked(self) -> bool:
         """Whether users' code has asked which worker this is.
 
-        A call of our `get_worker_info()` always counts. Use of torch's is noticed only if `_records_reads` is set.
+        This package's `get_worker_info()` always counts. torch's counts only for `Partitioned` or under `max_workers`.
         """
         return self.info_was_read or not self.asked.isdisjoint(("id", "seed", "dataset"))
 
     def has_drawn(self) -> bool:
-        """Whether the worker's own generators have moved since they were seeded."""
+        """Whether the worker's random generators have been drawn from since they were seeded."""
         return self._own is not None and self._own.read() != self._as_seeded
 
     # Seeding:
@@ -247,7 +246,7 @@ class WorkerContext:
             self.mark_seeded()
 
     def seed_for(self, purpose: str, place: int) -> int:
-        """Seed the worker's own generators from the epoch's seed, `purpose` and `place`, and return the seed used."""
+        """Seed the worker's generators from the epoch's seed, a label (`purpose`) and a position. Return the seed."""
         assert self._own is not None
         seed = derive_seed(self.seed, purpose, place)
         self._own.seed(seed)
@@ -278,8 +277,8 @@ class WorkerContext:
     def pin_own(self, is_pinned: bool) -> None:
         """If `is_pinned`, make `read_own` keep returning the current states. Otherwise let it read live states again.
 
-        This is for while other threads load samples of later batches. If those draw from the worker's generators, the
-        draws will be undone, so they must not get into a checkpoint.
+        This is used while `threads_per_worker` reads ahead for later batches. Any draws that those reads make from the
+        worker's generators will be undone, and so must not get into a checkpoint.
         """
         self._pinned = None
         if is_pinned:
@@ -324,11 +323,11 @@ class WorkerContext:
         return held if main.data is None else main.data.program.generators.read() | held
 
     def read_everything(self) -> States:
-        """Return every generator's state, including those that have not moved since seeding."""
+        """Return every generator's state. Unlike `read_for_state`, include those not drawn from since seeding."""
         return (self._own.read() if self._own else {}) | self.read_for_state()
 
     def write(self, states: States) -> None:
-        """Restore `states`. A generator of the worker's that they leave out goes back to how it was seeded."""
+        """Restore `states`. Any of the worker's generators that is not in `states` is reset to how it was seeded."""
         if self._own is not None:
             self._own.write(self._as_seeded | states)
         self.write_shared(states)
@@ -349,7 +348,7 @@ class WorkerContext:
 
     @contextlib.contextmanager
     def preserving_shared(self) -> Iterator[None]:
-        """Undo whatever the block does to the main process's generators, so that a replay leaves no trace there."""
+        """Undo whatever the block does to the main process's generators, as when a resume makes old batches again."""
         if self.main is None:
             yield
             return
@@ -422,7 +421,7 @@ def make_contexts(
     is_partition: bool = False,
     is_dispatched: bool = False,
 ) -> dict[int, WorkerContext]:
-    """Return a context for each of the workers that run in one place. `datasets` is keyed by worker id.
+    """Return a context for each of the workers that share one process or thread. `datasets` is keyed by worker id.
 
     In a worker process, this also seeds the accelerators and sets torch's worker info, as torch's own workers do.
     """
@@ -450,8 +449,8 @@ def make_contexts(
 
 
 def _seed_accelerators(seed: int) -> None:
-    # torch formats the whole call stack for each kind of device that it seeds, which can take a tenth of a short epoch.
-    # A traceback limit of 0 makes that cheap.
+    # `torch.manual_seed` formats the whole call stack for each kind of device, which can take a tenth of a short epoch.
+    # Setting `sys.tracebacklimit` to 0 makes that cheap.
     limit = getattr(sys, "tracebacklimit", None)
     sys.tracebacklimit = 0
     try:
@@ -466,8 +465,8 @@ class _Running(threading.local):
     """The worker, if any, for which the current thread runs users' code."""
 
     context: WorkerContext | None = None
-    # Whether this is the prefetching thread of a `nodes` pipeline. It must leave the generators alone, because the
-    # thread that owns them goes on drawing.
+    # Whether this is the prefetching thread of a `nodes` pipeline. It must not read or set the worker's generators,
+    # because the worker's own thread may be drawing from them at the same time.
     reads_ahead = False
 
     def read_ahead_for(self, context: WorkerContext | None) -> None:
@@ -498,7 +497,7 @@ def get_worker_info() -> WorkerInfo | None:
     """
     context = running.context
     sample = current_sample.get()
-    # A different context means that the sample is running a loader of its own, whose worker is the one to describe.
+    # If the contexts differ, the code that loads `sample` is running a nested loader. Describe that loader's worker.
     if sample is not None and context in (None, sample.context):
         return sample.info()
     return worker_info_of(context)

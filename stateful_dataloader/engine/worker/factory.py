@@ -1,7 +1,7 @@
 """Makes workers for each place where they can run: a process, a thread, or the trainer's own thread.
 
-A process has its own dataset, from the fork or a pickle. Threads, and several workers in one process, need deep copies
-if reading changes the dataset. Deciding who gets a copy is most of this file.
+A worker process has its own dataset, from the fork or a pickle. Threads, and several workers in one process, need deep
+copies if reading changes the dataset. Most of this file decides who gets a copy.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class WorkerFactory(NamedTuple):
     waiting_load: WaitingLoad | None  # a state that was loaded into the dataset and not used yet; copies inherit it
     has_state: bool  # whether the dataset, or an object inside it, has a `state_dict()`
     copies_collate_fn: bool  # whether `collate_fn` holds state or generators, and so is copied with the dataset
-    search: InheritedSearch  # the main process's search of the dataset for generators, which a forked worker may reuse
+    search: InheritedSearch  # the generators and stateful objects already found in the dataset; a fork can reuse it
     maker_class: type[BatchMaker]
 
     @property
@@ -63,8 +63,8 @@ class WorkerFactory(NamedTuple):
     def make(self, numbers: range, where: Where, cancellation: Cancellation) -> list[Handler]:
         """Return the workers with these `numbers`, which all run in the calling process or thread."""
         config = self.config
-        # This is an extra worker, started under `max_workers`. Raise the `num_workers` that `get_worker_info()` reports
-        # to it, so that its id is below that number.
+        # A worker numbered `num_workers` or higher is an extra one, started under `max_workers`. Its
+        # `get_worker_info()` reports `max_workers` as the number of workers, so that `id < num_workers` still holds.
         if numbers[0] >= config.num_workers:
             config = config._replace(num_workers=config.max_workers or 0)
         objects = {number: self._objects_for(where, is_first=number == numbers[0]) for number in numbers}
@@ -104,7 +104,7 @@ class WorkerFactory(NamedTuple):
     def _objects_for(self, where: Where, is_first: bool) -> tuple[Any, Any]:
         """Return one worker's dataset and `collate_fn`, copied if the worker cannot share them.
 
-        A worker process already has a copy of both, which the first worker in that process uses.
+        A worker process already has a copy of both. Its first worker uses that, and any others get further copies.
         """
         if self.config.partitions and (where is Where.INLINE or not is_first):
             return self._copies("a partitioned stream runs several times in one process")
@@ -132,7 +132,7 @@ class WorkerFactory(NamedTuple):
     def _generators_of_the_trainer(self) -> list[object]:
         """Return the generators that the trainer's own dataset and `collate_fn` hold.
 
-        Thread workers leave these out of their states: all threads draw from them at once, so none can restore them.
+        Thread workers do not save these generators: all the threads draw from them at once, so none could restore them.
         """
         user = UserState(self.subject, self.config.role, self.adapters)
         user.search_in(self.config.collate_fn)

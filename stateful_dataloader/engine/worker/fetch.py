@@ -49,7 +49,7 @@ class Fetcher:
         return ()
 
     def seed_collation(self, task: Task) -> None:
-        """Under `seed=`, seed the generators for `collate_fn`. A stream's are not seeded between batches."""
+        """Under `seed=`, seed the generators for `collate_fn`. Streams skip this: they are seeded once per epoch."""
 
 
 class MapFetcher(Fetcher):
@@ -85,7 +85,7 @@ class MapFetcher(Fetcher):
         if self._seed is not None or self._skip_errors or self.is_timed:
             samples = self._fetch_each(self._load, task)
             return samples, len(samples)
-        # `_fetch_each`, inlined for speed when there is nothing to seed, skip or time: it dominates a small batch.
+        # With nothing to seed, skip or time, use an inlined `_fetch_each`: its overhead would dominate a small batch.
         dataset = self._dataset
         cancellation = self._cancellation
         index = None
@@ -188,7 +188,7 @@ class StreamFetcher(Fetcher):
     def __init__(
         self, iterator: Iterator[Any], size: int, drop_last: bool, cancellation: Cancellation, steps: int = 0
     ) -> None:
-        """`steps` is how many batches the epoch gave before `iterator` began. It numbers the item in error messages."""
+        """`steps` counts the epoch's batches before `iterator` began, so that an error can give the item's number."""
         self.iterator = iterator
         self.was_empty = False  # whether the last fetch found no item at all
         self._size = size
@@ -207,11 +207,11 @@ class StreamFetcher(Fetcher):
                     raise Cancelled
         except DATA_ERRORS as error:
             self.where = f"while loading item {(self._steps - 1) * self._size + len(samples)} of its stream"
-            # A generator that has raised yields nothing more. Record that, since the dataset's saved state will not.
+            # A Python generator that has raised yields nothing more. Record that, since `state_dict()` will not.
             self.ended = is_spent_generator(self.iterator)
             # This package's streams take back the samples of the failed batch and yield them again, so that none is
-            # lost. An epoch resumed from a checkpoint of format 1 to 3 must go on as that run would have, which dropped
-            # them, except after an unreachable file.
+            # lost. Checkpoint formats 1 to 3 dropped those samples, unless the error was an unreachable file. An epoch
+            # resumed from such a checkpoint (`has_old_read_rules`) does the same, to stay exact.
             if takes_back(self.iterator):
                 loses_batch = running.context is not None and running.context.has_old_read_rules
                 self.iterator._take_back([] if loses_batch and not isinstance(error, ShardUnavailable) else samples)
@@ -240,8 +240,8 @@ class _Unwrapped:
 def gets_many(dataset: Any) -> bool:
     """Whether to load batches with the dataset's `__getitems__`.
 
-    Not if that only loops over single items, as a `Subset` of a plain dataset does. The loader then runs the loop
-    itself, so that it can seed each sample, skip a failing one, and read several in threads.
+    False if `__getitems__` only loops over single items, as in a `Subset` of a plain dataset. The loader then runs the
+    loop itself, so that it can seed each sample, skip a failing one, and read several in threads.
     """
     while is_plain_subset(dataset):
         dataset = dataset.dataset

@@ -4,13 +4,13 @@
         if self.rng is None:
             self.rng = np.random.default_rng()
 
-Such a generator cannot be restored or seeded before it exists. So a worker's state lists the tasks that created any, as
-`first_uses`, and a resume loads those again before it restores the rest. Under `seed=`, a batch that creates one is
-made a second time at once, with the new generator seeded.
+Such a generator cannot be restored or seeded before it exists. So a worker's state lists, as `first_uses`, the indices
+of the batches that created any, and a resume loads those again before it restores the rest. Under `seed=`, a batch that
+creates a generator is made a second time at once, with the new generator seeded.
 
-The generator above also takes its seed from the system. It would start elsewhere in every new worker, so no later epoch
-could resume. To detect that, a worker makes the batch again on copies of the dataset as it was before the batch. If the
-copies' generators differ from each other, the real one is seeded from the worker's seed.
+The generator above also takes its seed from the system. It would give other numbers in every new worker, so no later
+epoch could resume. To detect that, a worker makes the batch again on copies of the dataset as it was before the batch.
+If the copies' generators differ from each other, the real one is seeded from the worker's seed.
 """
 
 from __future__ import annotations
@@ -35,8 +35,8 @@ from .fetch import gets_many
 
 # The most batches that a checkpoint lists, for one worker, as having created a generator or a stateful object.
 MAX_FIRST_USES = 64
-# A dummy entry in the set of paths of the generators that a batch has created. It says that the first batch changed an
-# object that already held a generator, as by setting `self.is_seeded = True`, so a resume must repeat that batch too.
+# A dummy path, listed among the generators that a batch has created. It says that the first batch changed an object
+# that already held a generator, as by setting `self.is_seeded = True`, so a resume must repeat that batch too.
 _SET_UP = "set up"
 
 Make = Callable[[Task], tuple[Any, int]]
@@ -45,7 +45,8 @@ Make = Callable[[Task], tuple[Any, int]]
 class FirstUse:
     """Makes one worker's batches, and notices when a batch has created a generator or a stateful object.
 
-    The dataset is searched in full after the first batch. After later ones, a cheap test says whether to search again.
+    After the first batch, the whole dataset is searched for such objects. That is slow, so after later batches it is
+    searched again only if a cheap test sees a change.
     """
 
     def __init__(self, user: UserState, context: WorkerContext, seeds_private: bool, in_own_process: bool) -> None:
@@ -53,8 +54,8 @@ class FirstUse:
         self._user = user
         self._context = context
         self._seeds_private = seeds_private
-        # `_is_careful` sends batches through the slower `_make_repeatably`, which can undo one. That is needed for the
-        # first batch, and while a loaded state is waiting for the dataset to create its generator or object.
+        # While `_is_careful`, batches go through the slower `_make_repeatably`, which can undo a batch. That is needed
+        # for the first batch, and while a checkpoint has a state for an object that the dataset has yet to create.
         self._is_first = self._is_careful = True
         # A record of the dataset after the first batch, or after the latest one that created a generator. From it,
         # `_find_unrepeatable` builds copies to test whether a new generator is seeded from the system or the clock.
@@ -86,14 +87,14 @@ class FirstUse:
         return made
 
     def begin(self) -> None:
-        """Make the next batch undoable, since it may create a generator whose state has just been loaded."""
+        """Make the next batch undoable: if it creates a generator that has a loaded state, it must be made again."""
         self._is_careful = True
 
     def _make_repeatably(self, make: Make, task: Task) -> tuple[Any, int]:
         """Make a batch after saving all that is needed to undo it, and make it again if it has created a generator.
 
-        This is for the worker's first batch, and for any batch while a loaded state waits for a generator or a stateful
-        object to be created. The second attempt runs with that state, or a seed, applied.
+        This is for the worker's first batch, and for any batch while a checkpoint has a state for a generator or object
+        that the dataset has yet to create (`awaited`). The second attempt runs with that state, or a seed, applied.
         """
         user = self._user
         search = user.search
@@ -116,9 +117,8 @@ class FirstUse:
         if self._is_first and not self._seeds_private and search.findings.generators and before.changed_owners():
             names.add(_SET_UP)
         self._is_first = False
-        # Keep sending batches through this slow method only while a loaded state waits for its object to be created.
-        # `awaited` is from before this batch, so if the batch has ended the wait, the next call clears the flag. After
-        # another load, `begin` sets it again.
+        # Keep using this slow method only while some object is `awaited`. That set is from before this batch, so if the
+        # batch created the last such object, the next call clears the flag. After another load, `begin` sets it.
         self._is_careful = bool(awaited)
         is_new = self._record_first_use(task, names)
         unrepeatable = self._find_unrepeatable(names - awaited, before, task, generators) if tries_copy else []
@@ -131,7 +131,7 @@ class FirstUse:
         return self._make_again(make, task, generators, unrepeatable)
 
     def _make_again(self, make: Make, task: Task, generators: States, unrepeatable: list[str]) -> tuple[Any, int]:
-        """Make the batch again from `generators`, after seeding the `unrepeatable` ones from the worker's seed."""
+        """Restore the states in `generators`, reseed those named in `unrepeatable`, and make the batch again."""
         self._context.write(generators)
         if unrepeatable:
             assert self._context.info is not None
@@ -152,9 +152,10 @@ class FirstUse:
                 sample.close()
 
     def _find_unrepeatable(self, names: set[str], before: _ObjectsBefore, task: Task, generators: States) -> list[str]:
-        """Return the generators in `names` that end in another state each time `task` is made from the same start.
+        """Return the generators in `names` whose state after `task`'s batch differs each time that it is made again.
 
-        They must have been seeded from something outside the loader's control, such as the system or the clock.
+        Each attempt runs on a copy of the dataset as it was `before`, from the states in `generators`. So a generator
+        that still differs must have been seeded from outside the loader's control, as by the system or the clock.
         """
         found = sorted(names & self._user.search.findings.generators.keys())
         if not found:
@@ -207,7 +208,7 @@ class FirstUse:
         """Record that loading `task` made the dataset create the generators or stateful objects at the paths `names`.
 
         A resume loads the tasks in `first_uses` again, so that those objects exist to be restored. Returns whether any
-        path is new: a `self.rng` that every sample replaces is recorded only the first time.
+        path is new: if every sample assigns a new `self.rng`, that is recorded only the first time.
         """
         user = self._user
         if names <= user.made_at_first_use:
@@ -223,7 +224,7 @@ class FirstUse:
 class _ObjectsBefore:
     """A shallow record of the attributes and items of the dataset's objects, taken before a batch.
 
-    It allows a copy of the dataset as it was then to be built afterwards, in the rare case that one is needed.
+    From it, a copy of the dataset as it was before the batch can be built later, in the rare case that one is needed.
     """
 
     def __init__(self, user: UserState) -> None:

@@ -1,14 +1,14 @@
-"""Repeats the steps since a snapshot, and checks that they give the same data as the first time.
+"""Makes the batches or items since the last saved state again, and checks that they are the same as the first time.
 
 Workers, users' samplers, a stream's open shard and a pipeline's source all find their position this way. Each restores
-its last snapshot, or starts from the beginning if it has none, and then calls `replay`:
+its last saved state, or starts from the beginning if it has none, and then calls `replay`:
 
     items = iter(source)
     found = replay(lambda step: next(items, END), saved["steps"], "items of the source")
     if problem := found.problem(saved["checksum"]):
         raise StateError(problem)
 
-The original run added the same steps to its checksum as it made them, so the checksums agree if the data does.
+The original run computed `saved["checksum"]` over the same items, so the two checksums agree if the data does.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def replay(make: Callable[[int], Any], steps: int, what: str, fold: Fold = finge
 
 
 class Replayed(NamedTuple):
-    """The result of a replay."""
+    """The result of `replay`, which makes batches or items again to reach a saved position. Each is one *step*."""
 
     what: str
     wanted: int  # the steps that were asked for
@@ -59,7 +59,7 @@ class Replayed(NamedTuple):
     unread: set[str]  # the kinds of object in the data that the checksum could not cover
 
     def problem(self, saved: int | None) -> str | None:
-        """Return how the replay differs from the original run, or None. With no `saved`, only counts are compared."""
+        """Return how the replay differs from the first run, or None. `saved` is that run's checksum, if known."""
         if self.made < self.wanted:
             return f"replaying {self.wanted} {self.what}, it ended after {self.made}"
         if saved not in (None, self.checksum):

@@ -34,7 +34,7 @@ class WorkerWarnings:
         self.add(f"This resume is not exact: {what}.")
 
     def _seed_remedy(self) -> str:
-        """Return the part of the remedy that says whether `seed=` would help."""
+        """Return the words for the error message that say whether passing `seed=` would help."""
         data = self._main and self._main.data
         return _SEED if data and not data.program.may_swap else "(seed= would not help) "
 

@@ -1,6 +1,7 @@
 """Brings a worker to a saved state: loads its snapshot, and replays the batches that came after it.
 
-Take a stream that was saved after 10 batches, with its last snapshot after batch 8:
+A *snapshot* is the dataset's `state_dict()` with the random generators' states. To *replay* a batch is to make it again
+and discard it. Take a stream that was saved after 10 batches, with its last snapshot after batch 8:
 
     dataset.load_state_dict(...)     # from the snapshot
     iterator = iter(dataset)         # with the generators as they were at the epoch's own iter()
@@ -13,9 +14,9 @@ Three cases need more:
   its end. So the previous epoch's last steps, `previous_epoch_tail`, are replayed first. That brings any stream to the
   boundary the way it first got there.
 - **The stream's `state_dict()` leaves out a generator that it holds.** The state then has a `Proof`: an earlier state,
-  whose replay must end at this snapshot. Ways of restoring are tried until one does.
-- **The trainer changed the dataset after the snapshot**, which it can without workers. No replay repeats that, so the
-  state also has `present`, a snapshot from the moment of the save, which is applied last.
+  and the batches from there to this snapshot. Ways of restoring the generator are tried until those batches match.
+- **The training script changed the dataset after the snapshot**, as it can with `num_workers=0`. No replay repeats
+  that, so the state also has `present`, a snapshot from the moment of the save, which is applied last.
 
 `self_check.py` builds on this, to catch a snapshot that is itself incomplete.
 """
@@ -47,7 +48,8 @@ from .snapshots import FAILED, checksums_by_name, fingerprint_step
 class Replayer:
     """Restores one dataset or sampler. `go_into_epoch` and `go_to_boundary` are the entry points.
 
-    After either, the worker stands where the state says, or the mismatch has been raised or warned of.
+    Each loads a snapshot (the saved `state_dict()` and random generators), and makes any later batches again. If the
+    result differs from the saved run, it raises, or only warns under `resume="best_effort"`.
     """
 
     def __init__(
@@ -62,10 +64,10 @@ class Replayer:
         self.has_created_objects = False  # whether the last `reproduces` created generators or stateful objects
         # The state that `restore` last restored, and the checksum of the batches that it made again.
         self.last_restore = WorkerState(), 0
-        # For a stream whose `state_dict()` leaves out its generators: whether a trial replay has shown that loading a
-        # snapshot and setting those generators as they were then gives the saved batches.
+        # For a stream whose `state_dict()` leaves out its random generators: whether `_restore_by_proof` has found that
+        # it resumes exactly by loading a snapshot and setting those generators to their states at that snapshot.
         self._resumes_from_saved_generators = False
-        self._gap: str | None = None  # a warning, if a replay's fingerprint could not cover all of the data
+        self._gap: str | None = None  # a warning, if replayed batches held objects that the checksum cannot read
 
     def go_into_epoch(self, state: WorkerState, restore: Callable[[WorkerState], str | None]) -> bool:
         """Bring the worker to `state`, which is from inside an epoch, and raise or warn if that is not exact.
@@ -98,7 +100,7 @@ class Replayer:
         return restoring.after_replay is not None
 
     def restore(self, state: WorkerState) -> str | None:
-        """Load the snapshot and replay the steps since. Return how those differ from the saved run, or None."""
+        """Load the snapshot in `state` and make the later batches again. Return a message if they differ, or None."""
         self.drop_iterator()
         found = self._restore_and_replay(state)
         self.last_restore = state, found.checksum
@@ -134,7 +136,7 @@ class Replayer:
     def cannot_go_back(self, state: WorkerState) -> bool:
         """Whether `state` needs the dataset as it was built, but the dataset has been read from since.
 
-        That happens with snapshots turned off, when nothing records how the epoch began.
+        That happens under `snapshot_every_n_steps=None`, where no `state_dict()` records how the epoch began.
         """
         if state.mid_epoch or state.user_state or self._config.interval or self._config.resume == "replay":
             return False
@@ -153,8 +155,8 @@ class Replayer:
         with self._context.while_restoring(will_replay=True):
             self._restore_and_replay(check_batch.before)
             checksum = self._next_as(check_batch)
-        # `_gap` is set if the checksum had to skip unreadable objects. This batch is only a check, so log that message,
-        # and put `_gap` back so that it does not become a warning.
+        # `_gap` is a warning that the checksum had to skip unreadable objects. This batch is made only to verify the
+        # resume, so just log any new message, and put `_gap` back so that no warning is issued.
         if self._gap != gap:
             logger.warning(self._gap)
         self._gap = gap
@@ -191,7 +193,7 @@ class Replayer:
     def drop_iterator(self) -> None:
         self._maker.drop_iterator()
 
-    # The steps of a restore:
+    # The stages of a restore:
 
     def _restore_and_replay(self, state: WorkerState) -> Replayed:
         if state.proof is not None:
@@ -219,8 +221,8 @@ class Replayer:
         user.note_moved()
         self._prepare_for_load(state)
         user.load_object(parts)
-        # A state converted from torchdata saves no generators beside the dataset's own state. So leave the generators
-        # as `load_state_dict` has just set them.
+        # A checkpoint converted from torchdata has no generator states, apart from any in the dataset's `state_dict()`.
+        # For such a checkpoint, leave the generators as `load_state_dict` has just set them.
         if not state.converted:
             self._context.write(state.generators_at_iter)
         self._maker.iterate(state.steps - state.steps_to_replay)
@@ -257,10 +259,10 @@ class Replayer:
         return found._replace(made=found.made - self.has_ended).problem(state.fingerprint)
 
     def _replay_if_distrusted(self, state: WorkerState, reason: str) -> WorkerState:
-        """Return the state to restore, given that an adapter distrusts the stream's snapshot for `reason`.
+        """Return the state to restore when the stream's own saved state may resume wrongly, for `reason`.
 
-        The snapshot was taken under another release, of the stream's library or of this package. Where it is safe, the
-        result replays the whole epoch instead. Either way, the user is warned.
+        The installed release of the stream's library is untested or has a known bug, and another release saved the
+        state. Where it is safe, the result replays the whole epoch instead. Either way, the user is warned.
         """
         main = self._context.main
         has_drawn = main is not None and main.data is not None and bool(main.data.notes.drawn or main.data.notes.shared)
@@ -277,8 +279,8 @@ class Replayer:
     def _preserving_shared(self, state: WorkerState) -> contextlib.AbstractContextManager[None]:
         """Return a context that puts the main process's generators back after restoring `state`.
 
-        It does nothing for a mid-epoch snapshot converted from torchdata that has nothing to replay. Only the dataset's
-        own state records the generators then, so whatever its `load_state_dict` sets them to must stay.
+        The exception is a mid-epoch checkpoint from torchdata with no batches to replay. Its only record of the
+        generators is in the dataset's own state, so whatever `load_state_dict` sets them to must stay.
         """
         is_only_record = (
             state.converted and state.mid_epoch and not (state.steps_to_replay or state.previous_epoch_tail)
@@ -292,9 +294,9 @@ class Replayer:
                 self._maker.discard_first_batch()
             self._play_tail(state.previous_epoch_tail)
         self._prepare_for_load(state)
-        # If the dataset's state includes global generators, the load normally leaves those at their present states. But
-        # a state converted from torchdata has no other record of a worker's generators, so there it does set them. That
-        # is not needed under `seed=`, which seeds them for each epoch.
+        # A dataset's `state_dict()` may include global generators, such as `torch.get_rng_state()`. `settle` normally
+        # keeps the load from changing those. But a checkpoint from torchdata has no other record of a worker's
+        # generators, so there the load must set them, unless `seed=` seeds them for each epoch anyway.
         is_only_record = state.converted and not self._config.seeded and self._config.num_workers > 0
         self._user.settle(state.user_state, state.after_end, () if is_only_record else self._context.global_names)
 
@@ -305,7 +307,7 @@ class Replayer:
             self._maker.drop_iterator()
 
     def _prepare_for_load(self, state: WorkerState) -> None:
-        """Set the saved epochs, and have the dataset create the lazily made objects that `state` has states for."""
+        """Call `set_epoch` as in the saved run, and have the dataset create the lazy objects that `state` covers."""
         self._user.write_epoch(state.epoch, state.part_epochs)
         # Creating those objects loads samples, which advances a stateful dataset. So do it only if the dataset is
         # stateless, or if a snapshot is about to be loaded, which undoes the advance.
@@ -318,7 +320,7 @@ class Replayer:
             self._maker.discard_first_batch()
 
     def _lacks_generators(self, state: WorkerState) -> bool:
-        """Whether `state` has one of the dataset's generators, such as `self.rng`, that does not exist yet."""
+        """Whether `state` has saved a random generator, such as `self.rng`, that the dataset has not created yet."""
         saved = state.generators | state.generators_at_iter | (state.draws[0] if state.draws else {})
         own = {name for name in saved | self._user.private.awaited if self._user.private.is_own(name)}
         return bool(own - self._user.search.findings.generators.keys())
@@ -336,9 +338,8 @@ class Replayer:
         if states.keys() <= {"parts", "attributes"}:
             user.parts.settle(states.get("parts", {}), after_end=False)
         elif not state.present.matches(user.try_capture(self._maker.fetcher.iterator)):
-            # The script has changed the stream's own state, so load the snapshot. If `state_dict()` omits generators,
-            # that is known to be exact only if `_restore_by_proof` has already resumed the stream by loading a snapshot
-            # and setting those generators.
+            # The script has changed the stream's own state, so load `state.present`. If `state_dict()` omits random
+            # generators, report the resume as inexact, unless `_restore_by_proof` has found that a load is enough.
             if not self._resumes_from_saved_generators:
                 self._report_unsaved(state, "was changed by the trainer")
             later = with_snapshot(state, state.present, self._context.read_for_state())
@@ -348,14 +349,15 @@ class Replayer:
     # For a stream whose `state_dict()` leaves out generators:
 
     def _restore_by_proof(self, state: WorkerState, proof: Proof) -> None:
-        """Bring a stream to its snapshot, though its `state_dict()` leaves out generators that it holds.
+        """Bring a stream to the snapshot in `state`, though its `state_dict()` leaves out random generators.
 
-        These ways are tried, quickest first. Each ends by replaying `proof.lead`, the last steps before the snapshot,
-        and is accepted only if those give the saved batches.
+        The loader has saved those generators itself, but does not know how the stream uses them. `proof.lead` is an
+        earlier snapshot with the batches from there to `state`. These ways are tried, quickest first, until those
+        batches come out as they did in the saved run:
 
-        1. Restore the generators as they were at the lead's snapshot. This suits a stream that draws for each item.
+        1. Restore the generators as they were at that earlier snapshot. This suits a stream that draws for each item.
         2. Restore them only as they were at `iter()`. This suits a stream that shuffles once as it begins.
-        3. In a pipeline, have each source that leaves out a generator replay its own pass.
+        3. In a `nodes` pipeline, have each source that leaves out a generator read its data again from the start.
         4. Replay the epoch from its start.
 
         If none works, the resume is not exact. Under `resume="best_effort"`, the snapshot is then loaded as it is.
@@ -363,8 +365,8 @@ class Replayer:
         lead = proof.lead
         is_pipeline = keeps_its_parts(self._user.target)
         if is_pipeline and lead.mid_epoch and self._context.main is not None:
-            # Without workers, `lead` records only the generators that its steps drew from. Take the others as the
-            # loader's `load_state_dict` has restored them.
+            # Without workers, `lead` records only the generators that its batches drew from. For the others, use the
+            # current states, which the loader's `load_state_dict` has already restored.
             lead = lead._replace(generators=self._context.read_private() | lead.generators)
         found = self._user.search.findings
         is_there = self._lead_matches(proof, lead)
@@ -398,10 +400,10 @@ class Replayer:
         )
 
     def _lead_matches(self, proof: Proof, lead: WorkerState, tests_load: bool = True) -> bool:
-        """Restore `lead`, a state from a few steps before the snapshot, and replay those steps.
+        """Restore `lead`, a state from a few batches before the checkpoint's snapshot, and make those batches again.
 
-        Returns whether the batches match the saved ones, and the generators then have the checksums in `proof`.
-        Without `tests_load`, a pipeline's source that omits a generator replays its pass before it gives an item.
+        Returns whether the batches match the saved ones, and the generators end with the checksums in `proof`. If not
+        `tests_load`, a `nodes` source whose state omits a generator resumes by reading its data from the start.
         """
         with self._context.testing_load() if tests_load else contextlib.nullcontext():
             if self.restore(lead) is not None:
@@ -414,7 +416,7 @@ def _fold(batch: Any, checksum: int, unread: set[str]) -> int:
 
 
 def _names(proof: Proof) -> str:
-    """Return the paths of the unsaved generators, for a message."""
+    """Return the paths of the generators that the stream's `state_dict()` leaves out, for a message."""
     return ", ".join(name.partition(":")[0] for name in proof.generators)
 
 

@@ -42,8 +42,8 @@ class Sample:
     def switch_to_worker_generators(self) -> None:
         """Under `seed=`, seed the worker's generators for this sample, and use them for the rest of its loading.
 
-        Call this only when no other sample is loading. If this sample already has a torch generator of its own, the
-        worker's takes over that state, so that the sequence of numbers continues.
+        Call this only when no other sample is loading. If this sample has already drawn from a generator of its own,
+        that state is copied into the worker's torch generator, so that the sequence of numbers continues.
         """
         if self._seed is None or self._place is None:
             return

@@ -1,4 +1,4 @@
-"""Checks a resume, by making a batch that was already delivered a second time and comparing its fingerprint.
+"""Checks a resume, by making an already delivered batch a second time and comparing its fingerprint (a checksum).
 
 A state can load without error and still be incomplete. Take a stream that shuffles through a buffer, and whose
 `state_dict()` returns only its position in the file. Restored after batch 50, it silently loses the buffered samples.
@@ -12,14 +12,14 @@ The resume is then exact, and a warning says that it was slow. A `state_dict()` 
 
 | the worker has            | it makes again            | and if that differs                                    |
 |---------------------------|---------------------------|--------------------------------------------------------|
-| a map-style dataset       | its last check batch      | it warns, and goes on from the state                   |
+| a map-style dataset       | its last recorded batch   | it warns, and goes on from the state                   |
 | a stream with state       | its last batch            | it replays the epoch if batch 1 matches, or else warns |
 | a sampler with state      | its last batch, on a copy | it replays the epoch if that works on a copy, or logs  |
 | a dataset, no batch left  | one of the finished epoch | it warns                                               |
 | a sampler, no batch left  | that epoch's first batch  | it logs, or warns if a second attempt differs again    |
 
-A check batch that differs is never an error, since floats can differ between machines, and the user may have changed
-the dataset on purpose.
+A batch that differs is never an error, since floats can differ between machines, and the user may have changed the
+dataset on purpose.
 
 The check must not itself change the data. Making a batch can leave things on a dataset that no load clears, such as a
 count or a buffer. So the batch is made on a copy of the dataset wherever one can be had.
@@ -50,7 +50,7 @@ from .context import WorkerContext
 from .reporting import WorkerWarnings
 from .restore import Replayer
 
-_SHORT_EPOCH = 32  # batches. Only an epoch shorter than this is read to its end for the sake of a check.
+_SHORT_EPOCH = 32  # Checking a resume reads a stream to its end only if its epoch has fewer batches than this.
 _DIFFERS = (
     "This resume is not exact, by its own check: a batch that had been delivered ({which}) came out differently when "
     "it was made again. That is harmless if you have changed the dataset on purpose since. Otherwise the likely causes "
@@ -89,9 +89,9 @@ _LOSSY = (
 
 
 def lacks_start_of_sources(user: UserState, state: WorkerState | None) -> bool:
-    """Whether `state` needs a pipeline's stateful sources as they were built, which no state records.
+    """Whether `state` is from the very start of a `nodes` pipeline with stateful sources, and so lacks their states.
 
-    They are not asked for a state before their first item, since many cannot load such a state again.
+    A source's `state_dict()` is not called before its first item, since many sources cannot load such a state.
     """
     return (state is None or state.has_no_past) and keeps_its_parts(user.target) and user.target._has_stateful_source()
 
@@ -117,10 +117,10 @@ class SelfCheck:
         self._warnings = warnings
         self._replayer = replayer
         self._replayer_for = replayer_for
-        self._saved: Frozen | None = None  # the checkpoint's latest snapshot, taken after the batch to make again
-        # Whether the training script changed the dataset's state between the snapshot before that batch and `_saved`.
+        self._saved: Frozen | None = None  # the dataset's state in the checkpoint, from after the recorded batch
+        # Whether the training script changed the dataset's state after the snapshot that precedes the recorded batch.
         self._was_changed = False
-        self._was_read = False  # whether the dataset had been read, before the check went back to a recorded batch
+        self._was_read = False  # whether this dataset object had already been iterated when the resume began
 
     def restore(self, state: WorkerState, check_batches: CheckBatches) -> str | None:
         """Restore `state`, and check that a delivered batch comes out the same when it is made again.
@@ -148,10 +148,10 @@ class SelfCheck:
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
         """Restore a stream by making its last delivered batch again. If that differs, try replaying the whole epoch."""
         replayer = self._replayer
-        # A failed attempt may leave a counter or a buffer changed on a stateful stream, so try on a copy first.
-        # The exception is a stream whose `state_dict()` omits its random generators (such a state has a `proof`). To
-        # restore it, the replayer watches for random generators that the stream makes at first use. One that is kept in
-        # a closure would already have been made by the copy, which shares the closure, and so would be missed.
+        # A failed attempt may leave a counter or a buffer changed on a stateful stream, so try on a copy first. The
+        # exception is a stream whose `state_dict()` omits its random generators (`state.proof` is set). Restoring it
+        # depends on seeing which generators it creates as it is read. A copy shares closures with the real stream, so
+        # it could create such a generator first, and the real restore would miss that.
         may_keep_things = self._user.has_state() and not self._user.starts_afresh() and state.proof is None
         with self._on_copy(may_keep_things) as copy:
             matches = copy is None or self._restore_and_compare(copy, state, last)
@@ -165,7 +165,7 @@ class SelfCheck:
                 return None
         self._warn(last)
         problem = replayer.restore(state)
-        # Different data has been warned of above. Only a stream that ends too early is an error.
+        # Batches that differ get only the warning above. A stream that ends before the saved position is an error.
         return problem if replayer.has_ended else None
 
     def between_epochs(self, check_batches: CheckBatches, finished: FinishedEpoch) -> None:
@@ -175,14 +175,14 @@ class SelfCheck:
         """
         check_batch, last = check_batches
         assert check_batch is not None
-        # If the dataset's state after the batch differs from `_saved`, the training script is taken to have changed it.
-        # A stream's state also changes by reaching its end, so leave `_saved` unset for a stream.
+        # `_reproduces` blames the training script for differences between `_saved` and the dataset's state after the
+        # batch. But a stream's state also changes when it reaches its end, so a stream gets no `_saved`.
         self._saved = None if self._config.is_stream else finished.saved
         with self._context.preserving_shared(), busy_is_progress():
             before = self._user.try_capture() if self._context.main is not None and self._user.has_state() else None
             try:
-                # Put the generators back before `settle` compares the dataset's state with `before`. If that state
-                # includes generators, the check's draws would make it seem changed.
+                # Undo the batch's random draws before `settle`, below, compares the dataset's state with `before`. If
+                # that state includes generators, the draws would make it seem changed.
                 with self._context.preserving_shared(), self._context.preserving_own():
                     is_same = self._passes(check_batch, finished.carries_over, last.step if last else None)
             finally:
@@ -216,7 +216,7 @@ class SelfCheck:
         with self._on_copy(True) as copy:
             is_trainers = self._context.main is not None
             if copy is None and is_trainers and (is_stream or (self._user.has_state() and epoch_length is not None)):
-                # With no copy, the check would move the trainer's own dataset, perhaps beyond what a load can undo.
+                # With no copy, making the batch would advance the user's own dataset, and a load might not undo that.
                 logger.warning("This resume is not checked, because the dataset cannot be copied.")
                 return True
             replayer = copy or self._replayer
@@ -225,8 +225,8 @@ class SelfCheck:
                 contents.note(longest=LONGEST_WATCHED)
             if not self._reproduces(replayer, check_batch):
                 return False
-            # Make the batch a second time only if it is a first batch and this is a copy. Do not if the first attempt
-            # created generators, or the trainer has been changing the dataset: a difference would then be no fault.
+            # Make the batch a second time only for a worker's first batch, on a copy. Skip that if the first attempt
+            # created generators, or the script has been changing the dataset: a correct dataset could differ then.
             if (
                 copy is None
                 or not outlasts_batch
@@ -242,12 +242,12 @@ class SelfCheck:
     def _can_start_again(self, replayer: Replayer, before: ContentsWatch, length: int | None) -> bool:
         """Given a copy of a stream that has made its first batch, return whether a new `iter()` must repeat that batch.
 
-        If so, the caller tests it, to expose an unsaved counter such as a number of epochs. The test is unfair to a
-        correct stream that keeps its position in an attribute and rewinds only at its end. So return True only if:
+        If so, the caller makes the batch again, to expose an unsaved counter such as a number of epochs. But a correct
+        stream may keep its position in an attribute and rewind only at its end. So return True only if:
 
         - the copy has reached its end. It is read that far here if the epoch's `length` in batches is short; or
-        - the stream has no `state_dict()`, and its first batch changed an attribute but its second does not, as seen by
-          `before`. A position would change with every batch, so this attribute changes once for each `iter()`.
+        - the stream has no `state_dict()`, and its first batch changed an attribute but its second does not (`before`
+          watches the attributes). A position would change with every batch, so `iter()` must change this attribute.
         """
         if not replayer.has_ended and (length or _SHORT_EPOCH) < _SHORT_EPOCH:
             replayer.skip(_SHORT_EPOCH)
@@ -260,13 +260,13 @@ class SelfCheck:
     def _reproduces(self, replayer: Replayer, check_batch: CheckBatch) -> bool:
         """Whether `check_batch` comes out the same, allowing for changes that the trainer made to the dataset.
 
-        Without workers, the trainer may have changed the dataset's state between the batch's snapshot and the batch. So
-        after a mismatch, the batch is tried once more with those changes put in.
+        Without workers, the script may have changed the dataset's state, say a curriculum's level, after the state in
+        `check_batch.before` was taken. So after a mismatch, the batch is tried once more with those changes put in.
         """
         if replayer.reproduces(check_batch):
             return True
-        # If the script read a sample before training, the epoch's first snapshot may say position 1 although `iter()`
-        # started at 0. Loading it has made this attempt start at 1, so try again without the load.
+        # If the script read a sample before training, the state saved at the epoch's start may say position 1, although
+        # `iter()` then started at 0. Loading that state made the attempt above start at 1, so try without loading it.
         before = check_batch.before
         if self._config.is_stream and before and before.user_state and before.has_no_past:
             unloaded = check_batch._replace(before=before._replace(user_state=None))
@@ -288,7 +288,8 @@ class SelfCheck:
     def _restore_and_compare(self, replayer: Replayer, state: WorkerState, last: CheckBatch) -> bool:
         """Bring a stream to `state`, and return whether the batches that were made on the way match the saved ones.
 
-        Those are the steps since the snapshot. If there are none, it goes back one batch and makes `last` again.
+        Normally those are the batches since the snapshot in `state`. If there are none, the stream goes back one batch
+        and makes `last`, its last delivered batch, again.
         """
         if not state.needs_replay and self._can_make_again(last):
             if not self._reproduces(replayer, last):
@@ -367,8 +368,8 @@ class SelfCheck:
     def _shared_with_copy(self) -> tuple[tuple[object, ...], Collection[object]]:
         """Return what a throwaway copy shares with the original.
 
-        The first item has the objects whose samples are not copied. The second has the generators that are not copied,
-        apart from the global ones, which never are.
+        That is a pair: the objects that are copied without their samples, and the generators that are not copied. The
+        global generators are never copied, and are not listed.
         """
         return () if self._config.is_stream else (self._user.target, self._config.collate_fn), ()
 
@@ -392,8 +393,8 @@ class SamplerCheck(SelfCheck):
     """Restores a user's sampler and checks it, with more care than `SelfCheck` takes for a stream.
 
     A sampler may count the indices that it gives, so an extra batch could change it. It may also adapt to the training,
-    say to the loss, so a batch that differs need not be a fault. The check therefore runs on copies. The real sampler
-    makes batches again only if, on the copies, `load_state_dict` alone gave wrong indices and remaking gave right ones.
+    say to the loss, so a batch that differs need not be a fault. So batches are made again on copies. The real sampler
+    repeats batches only if the copies show that this gives the right indices and a plain load does not.
     """
 
     def _restore_stream(self, state: WorkerState, first: CheckBatch | None, last: CheckBatch) -> str | None:
@@ -438,7 +439,8 @@ class SamplerCheck(SelfCheck):
         found = attempt() if self._can_make_again(first) else None
         if found in (None, chain(0, first.fingerprint)):
             return
-        # The sampler may wait for the other ranks, as in an `all_reduce`, so all must make equally many attempts.
+        # With several ranks, make no second attempt. The sampler may wait for the other ranks, as in an `all_reduce`,
+        # and would hang if only some ranks tried again.
         if process_rank().world_size > 1 or attempt() == found:
             logger.warning(SAMPLER_DIFFERS)
         else:

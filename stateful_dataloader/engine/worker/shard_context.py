@@ -7,8 +7,8 @@ would split a shard which belongs to one worker already, and the rest of the sha
     reader.run(lambda: torch.utils.data.get_worker_info().num_workers)    # 1
     torch.utils.data.get_worker_info().num_workers                        # 4
 
-torch has one worker info for the whole process, where other threads may be reading other streams. So it cannot be
-swapped for each call. It is replaced once, by an `InfoByAsker`, whose answer depends on who asks:
+torch keeps one worker info for the whole process, and other threads may be reading other streams. So the info cannot be
+swapped around each call. It is replaced once, by an `InfoByAsker`, whose answer depends on who asks:
 
 | who asks, while a shard is open                           | is told                                              |
 |-----------------------------------------------------------|------------------------------------------------------|
@@ -69,8 +69,8 @@ class ShardContext:
         finally:
             current_sample.reset(token)
         if self._readers.has_refused:
-            # Another thread asked for `num_workers` and got an error (see `_Readers.refuse`). If `read` started that
-            # thread, its death could pass for the end of the shard. So raise the error here too.
+            # Another thread asked for `num_workers` and got an error (see `_Readers.refuse`). If it was fetching data
+            # for `action`, its death could be mistaken for the end of the shard. So raise the error here too.
             self._readers.repeat_refusal()
         return result
 
@@ -78,7 +78,7 @@ class ShardContext:
         self._readers.discard(self)
 
     def show(self, name: str, real: Any) -> Any:
-        """Return the value that `read` sees for the worker info's field `name`, given its `real` value."""
+        """Return the worker info's field `name` as a `ShardedStream`'s `read` sees it, given its `real` value."""
         return self._changes.get(name, real)
 
     def show_unknown_thread(self, name: str, real: Any) -> Any:
@@ -121,7 +121,7 @@ class ShardContext:
 class UnguardedShardContext(ShardContext):
     """Lets a `ShardedStream`'s `read` function see the real worker info, instead of worker 0 of 1.
 
-    An epoch saved in checkpoint format 3 or earlier began that way, and must go on in the same way to resume exactly.
+    Checkpoint formats 1 to 3 showed `read` the real worker, so an epoch resumed from one must do so too, to be exact.
     """
 
     def __init__(self) -> None:

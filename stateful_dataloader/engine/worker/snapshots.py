@@ -1,6 +1,7 @@
-"""Describes each step of a worker to the main process, as a `StateUpdate`.
+"""Describes each step of a worker (the making of one batch) to the main process, as a `StateUpdate`.
 
-An update has either a snapshot, or the batch's fingerprint, which tells a resume to replay that step and compare. With
+An update has either a *snapshot* of the dataset's state and generators, or the batch's *fingerprint*, a checksum. A
+resume loads the last snapshot, makes the later batches again (a *replay*), and compares their fingerprints. With
 `snapshot_every_n_steps=3`, a stream with a `state_dict()` reports:
 
     step      1          2             3             4          5
@@ -8,10 +9,10 @@ An update has either a snapshot, or the batch's fingerprint, which tells a resum
 
 A checkpoint after step 3 holds the snapshot of step 1 and two steps to replay. A stream without state reports only
 fingerprints, and is replayed from the start of the epoch. A map-style dataset without state reports only the generators
-that have moved.
+that were drawn from.
 
-A snapshot is cut down to what the main process does not have yet: the generators that moved and, from another process,
-the bytes that changed.
+A snapshot is cut down to what the main process does not have yet: the generators that changed and, from a worker
+process, only the changed bytes of the pickled state.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ from .reporting import WorkerWarnings
 
 FAILED = object()  # stands in for the batch of a step that raised
 
-# Under `snapshot_every_n_steps="auto"`, every this many bytes of state put snapshots one more step apart.
+# Under `snapshot_every_n_steps="auto"`, the gap between snapshots grows by one batch for each 16 KB of state.
 _AUTO_BYTES_PER_STEP = 16 * 1024
 # Replaces `_AUTO_BYTES_PER_STEP` for a `Mixture`. It is far higher, so that nearly every batch gets a snapshot: a
 # resume can drop one of the mixture's sources only if no batch must be replayed.
@@ -49,15 +50,15 @@ _DRAWS_ON_GPU = (
     "resume exactly, save torch.cuda.get_rng_state() beside the state and restore it before the first batch, or draw "
     "from a torch.Generator('cuda') that the data holds."
 )
-# `UnsavedGenerators.find` lists this like a generator's name if the stream holds objects with their own `state_dict()`.
-# That makes a resume test itself on earlier batches, as it does for a generator that the stream's state leaves out.
+# A dummy name that `UnsavedGenerators.find` lists if the stream holds objects with their own `state_dict()`. Any name
+# in that list makes a resume verify itself by making the batches before the snapshot again.
 _PARTS = "its stateful parts"
 
 
 class Snapshotter:
     """Makes one worker's `StateUpdate`s. Applied in order, they give the worker's state after each step.
 
-    It remembers what it has sent, so every update must reach the main process.
+    An update leaves out what earlier ones have sent, so every update must reach the main process.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class Snapshotter:
         self._sent_state = b""
         self._sent_generators: States = {}
         self._sent_first_uses: list[Any] = []
-        # The list of tasks that created a generator or a stateful object, as it was when the current step began.
+        # The list of batches that created a generator or a stateful object, as it was before the current batch.
         self._first_uses_before = user.first_uses
         # The iterator, if it reports progress as a `ShardedStream`'s does.
         self._reporter: ReportsProgress | None = None
@@ -96,12 +97,13 @@ class Snapshotter:
         self._mixer: KeepsTallies | None = None  # the iterator, if it is a mixture's
         self._parts = user.parts.found
         self._unsaved = UnsavedGenerators(user)
-        self._before_step: States = {}  # the main process's generators before this step, if it may be made again
+        self._before_step: States = {}  # the main process's generators before this batch, if a resume may remake it
         self._drawn: set[str] = set()  # the names of the main process's generators that any step has drawn from
-        self._shared_in_replay: States = {}  # the main process's generators as a replay up to here would leave them
+        # The main process's generators as a resume would leave them, after making the batches up to here again.
+        self._shared_in_replay: States = {}
 
     def before_iter(self, is_as_built: bool) -> Snapshot:
-        """Return the snapshot from which the epoch starts, taken just before `iter()`.
+        """Return the dataset's state and the generators' states at the epoch's start, just before `iter()`.
 
         The dataset's state is included even if periodic snapshots are turned off, unless `is_as_built` says that the
         dataset is unchanged since it was built. A resume then gets the same state from its own new dataset.
@@ -146,12 +148,12 @@ class Snapshotter:
         self._sent_generators = {}
 
     def capture_now(self) -> Frozen | None:
-        """Return the dataset's state, or None if it cannot be used. Called between steps, outside `context.run`."""
+        """Return the dataset's state, or None if a resume cannot use it. Call between batches, not in `context.run`."""
         snapshot = self._user.try_capture(self.iterator) if self._takes_snapshots else None
         data = self._context.main and self._context.main.data
         if not (data and data.program.is_swapped_out) and find_embedded(snapshot):
-            # `state_dict()` has saved the global generators. Between batches those have the training script's states,
-            # and not the ones that the dataset draws from.
+            # The state includes a global generator, such as `torch.get_rng_state()`. Between batches, the global
+            # generators hold the training script's states and not the dataset's, so the wrong one was captured.
             return None
         return snapshot
 
@@ -172,7 +174,8 @@ class Snapshotter:
         if self._user.search.findings.parts is not self._parts:
             self._classify_state()
         self.evidence = None
-        # A batch that created a generator or a stateful object would not do so again, so it cannot check a resume.
+        # A resume verifies itself by making a "check batch" again. A batch that created a generator or a stateful
+        # object cannot serve as one, since it would not create that object a second time.
         is_check_batch = task.is_check_batch and self._user.first_uses is self._first_uses_before
         if not (self._is_stateful or self._config.is_stream):
             if is_check_batch and not was_faulty:
@@ -184,7 +187,8 @@ class Snapshotter:
         is_first = not self._has_stepped
         self._has_stepped = True
         if is_first and self._is_stateful:
-            # A generator function opens its inner streams only at its first item, so the adapters must look again.
+            # An `__iter__` that uses `yield` opens its inner streams only at its first item. So look again for streams
+            # of other libraries, such as Hugging Face's, which need special handling.
             self._user.adapters.rescan()
             self._consult_adapters()
         self._due_in -= 1
@@ -287,7 +291,7 @@ class Snapshotter:
         return mark
 
     def _consult_adapters(self) -> None:
-        """Fall back on replay, or warn, if an adapter knows that a library's stream cannot resume from its state.
+        """If the dataset uses a library's stream that cannot resume from its state, resume by replay instead, or warn.
 
         Also set `_keeps_tail`: whether a checkpoint keeps what is needed to make this epoch's last batches again.
         Loading a state from the epoch's end makes some streams start afresh and others carry on, so a resume repeats
@@ -320,7 +324,7 @@ class Snapshotter:
         return Snapshot(delta, self._moved_generators(), unsaved=unsaved, first_uses=self._new_first_uses())
 
     def _at_end(self) -> Snapshot:
-        """Take the snapshot of an exhausted stream. It is empty unless the worker lives on into the next epoch."""
+        """Take the snapshot of an exhausted stream. It is empty unless the next epoch reuses this worker's dataset."""
         self._user.adapters.after_end()
         if not self._config.carries_over:
             return Snapshot(None, {})
@@ -332,7 +336,7 @@ class Snapshotter:
             return self._config.interval
         if self._config.resume == "state":
             return 1
-        # This goes by the state's size and never by the clock, so that equal runs give equal states.
+        # A larger state is saved less often. Going by size and not by time keeps equal runs' checkpoints equal.
         allowed = _AUTO_BYTES_PER_STEP if self._mixer is None else _AUTO_BYTES_PER_MIXED_STEP
         return min(MAX_AUTO_INTERVAL, 1 + len(self._sent_state) // allowed)
 
@@ -373,7 +377,7 @@ class UnsavedGenerators:
         self.begin(state.generators_at_iter if state.mid_epoch else state.generators)
 
     def find(self, iterator: Any, drawn: set[str], finds_its_place: bool) -> dict[str, int]:
-        """Return the checksums of the unsaved generators, by name.
+        """Return the checksums, by name, of the generators that the stream drew from but `state_dict()` leaves out.
 
         An iterator that `finds_its_place`, as a `ShardedStream`'s does, restores its generators itself. For a sampler,
         the dataset's generators are included only if the sampler has `drawn` from them.
@@ -395,7 +399,7 @@ class UnsavedGenerators:
         return checksums_by_name(now, [*unsaved, _PARTS] if user.parts.has_any_inside() else unsaved)
 
     def _is_in_state(self, names: list[str], iterator: Any) -> bool:
-        """Whether `state_dict()` covers any of these generators, tested by reseeding them for a moment."""
+        """Whether `state_dict()` covers any of these generators. It does if reseeding them for a moment changes it."""
         user = self._user
         before = user.try_capture(iterator)
         with user.private.kept():
@@ -404,7 +408,7 @@ class UnsavedGenerators:
 
 
 def fingerprint_step(batch: Any, unread: set[str] | None = None) -> int:
-    """Return the fingerprint of a step's batch. All steps that raised have the same one."""
+    """Return a batch's checksum. `FAILED`, which stands in for a batch that raised, always gives 1."""
     return 1 if batch is FAILED else fingerprint(batch, 0, unread)
 
 

@@ -1,4 +1,4 @@
-"""Splits a step's time into computing and waiting, for `loader.stats()` and for sizing the pool.
+"""Splits the time of a step (making one batch) into computing and waiting, for `loader.stats()` and pool sizing.
 
 A step of 10 ms that used 2 ms of CPU, and stood 3 ms in the queue for a core, has waited 5 ms for something else, such
 as a disk. Only that kind of waiting is helped by more threads, or by more workers than there are cores.
@@ -17,14 +17,14 @@ _VERY_SLOW = 0.01  # seconds. After a fetch this slow, the next `_TIMED_STEPS` b
 _TIMED_STEPS = 64  # how many steps are timed in detail at the start, and after a very slow fetch
 _ONE_IN = 16  # at other times, one in this many of the steps that are slower than `SLOW` is timed in detail
 _SLOW_SAMPLE = 20e-6  # seconds. Samples' own times are reported only if their average is above this.
-_NEGLIGIBLE_SHARE = 0.1  # a step that spends less than this share off the CPU counts as never having left it
+_NEGLIGIBLE_SHARE = 0.1  # if a step is off the CPU for less than this share of its time, queueing is ignored
 
 
 class Stopwatch:
     """Splits the time of each of a worker's steps (one batch) into computing, and waiting such as for a disk.
 
-    Queueing for a core counts as neither. Reading the CPU clocks would slow quick steps down, so a step is timed in
-    that detail only while `timed_steps_left` is above 0. Slow steps raise that count.
+    Queueing for a core counts as neither. Reading the CPU clocks would slow quick steps down, so they are read only
+    while `timed_steps_left` is above 0. Such a step is called *timed*. Slow steps raise that count.
     """
 
     def __init__(self, shares_process: bool) -> None:
@@ -45,14 +45,14 @@ class Stopwatch:
         self._cpu = self._cpu_clock()
 
     def end_quick_step(self) -> None:
-        """End a timed step that turned out too quick to report."""
+        """Call this instead of `read` if a batch for which `start` was called turns out too quick to report."""
         self._was_off_core = False
         self.timed_steps_left -= 1
 
     def read(self, fetch: float, collate: float, durations: Callable[[], Sequence[float]], overlaps: bool) -> Timing:
-        """Return the `Timing` of a slow step that has just ended.
+        """Return the `Timing` of a slow batch that has just been made, in `fetch` plus `collate` seconds.
 
-        If `start` was not called for it, its time is split into computing and waiting as the last measured step's was.
+        If `start` was not called for this batch, its time is split in the same proportions as the last measured one's.
         """
         seconds = fetch + collate
         each = b""

@@ -104,7 +104,7 @@ class Worker(QueueAware):
         return self._context.read_shared()
 
     def rehearse(self, draws: Sequence[States], step: Callable[[], None]) -> None:
-        """Call `step` once for each entry of `draws`, with the main process's random generators set to that entry.
+        """Call `step` once for each item of `draws`, with the main process's random generators set to those states.
 
         The generators are put back afterwards. A resume uses this when the checkpoint could not hold the prefetched
         indices: `step` then takes them from the sampler again, and the sampler draws the same random numbers as before.
@@ -120,7 +120,7 @@ class Worker(QueueAware):
         self._context.main.run(steps, None)
 
     def refreshed(self, state: WorkerState) -> WorkerState:
-        """Return `state` with a snapshot of the dataset's state now, so that a resume has no batches to replay.
+        """Return `state` with a fresh snapshot of the dataset's `state_dict()`, so a resume makes no batch again.
 
         If a new snapshot cannot replace the old one, whatever can be captured now goes into `state.present`. A resume
         then replays from the old snapshot, and uses `present` to add the training script's own changes to the dataset.
@@ -132,8 +132,8 @@ class Worker(QueueAware):
         if snapshot is None:
             present = self._user.capture_beside_iterator() if self._config.resume != "replay" else None
             return state if present is None else state._replace(present=present)
-        # `proof` lists the batches just before the old snapshot, which a resume replays to find out how to restore
-        # random generators that `state_dict()` leaves out. Those batches lead only to the old snapshot, so keep it.
+        # `state.proof` is set if the stream's `state_dict()` leaves out random generators. It holds the batches just
+        # before the old snapshot, on which a resume tests how to restore them. So the old snapshot must stay.
         if state.proof is not None:
             return state._replace(present=None if snapshot == state.user_state else snapshot)
         return with_snapshot(state, snapshot, self._context.read_parked(), self._user.first_uses)
@@ -173,8 +173,8 @@ class Worker(QueueAware):
         ended, skipped = fetcher.ended, fetcher.skipped
         self._has_more = not ended
         if fetcher.iterator is not snapshotter.iterator:
-            # The stream was restored to just after its last item, so making this batch called `iter()` on it again.
-            # Later snapshots must come from the new iterator.
+            # The iterator has changed: a stream that was restored to just after its last item needed a second `iter()`
+            # to give this batch. Later snapshots must come from the new iterator.
             snapshotter.follow(fetcher.iterator)
         was_faulty = failure is not None or bool(skipped)
         update = snapshotter.after_step(FAILED if failure else batch, task, ended, was_faulty)
@@ -215,7 +215,7 @@ class Worker(QueueAware):
         return Reply(self._number, update=update, warnings=self._warnings.take())
 
     def _initialise(self, epoch: EpochStart) -> None:
-        """Seed, shard the dataset and call `worker_init_fn`, in torch's order. Later epochs only seed again."""
+        """Seed, shard the dataset and call `worker_init_fn`, in torch's order. A reused worker only reseeds."""
         config = self._config
         is_new = not self._starts
         if is_new:
@@ -296,11 +296,11 @@ class Worker(QueueAware):
 
     @contextlib.contextmanager
     def _turn_at_global_generators(self, epoch: EpochStart) -> Iterator[bool]:
-        """Yield whether the caller may set the global generators, to give `set_epoch` the training script's numbers.
+        """Yield whether the caller may set the global generators, so that `set_epoch` draws as it did in the script.
 
         There is no need if the worker uses the script's own dataset object, on which `set_epoch` was already called. A
-        worker process may always set its generators. A worker thread shares them with the script, so it holds a lock
-        and restores them afterwards. It may set them only while the script is waiting for it to start.
+        worker process may always set the generators. A worker thread shares them with the script, so it may set them
+        only while the script is waiting for it to start. It then holds a lock, and restores them afterwards.
         """
         if self._context.main is not None or self._user.is_shared:
             yield False
@@ -347,7 +347,7 @@ class Worker(QueueAware):
         self._must_check_copies = False
 
     def _seed_stream(self) -> None:
-        """Under `seed=`, seed a stream's global generators from the epoch, the rank and the worker alone."""
+        """Under `seed=`, seed the generators of a stream's worker from the epoch's seed, the rank and the worker id."""
         if self._config.seeded and self._config.is_stream:
             self._context.seed_for(f"rank {self._config.rank.rank}", self._id)
             self._context.mark_seeded()
