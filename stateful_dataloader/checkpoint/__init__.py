@@ -1,11 +1,12 @@
 """What a checkpoint contains, how it is saved, and how it is checked when it is loaded. Nothing here runs a loader.
 
 `state_dict()` builds a `Checkpoint` and encodes it. `load_state_dict()` decodes the state and validates it against the
-loader, which reshards it if the number of ranks has changed. Start with `records.py` and `worker_state.py`.
+loader. If the number of ranks has changed, the rest of the epoch is divided among the new ranks (*resharded*).
+Start with `records.py` and `worker_state.py`.
 
 The contents:
     records.py           `Checkpoint`, and the immutable records inside it
-    worker_state.py      one worker's snapshot and the steps since, and how each step updates them
+    worker_state.py      one worker's last saved dataset state and the batches since, and how each batch updates them
     check_batches.py     delivered batches that a resume makes again, to check that it is exact
     shards.py            what a worker has left of a `ShardedStream`'s epoch
 

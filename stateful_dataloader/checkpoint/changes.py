@@ -18,8 +18,8 @@ from .records import Checkpoint, Destination, EpochState, Saved, Signature
 def changes_in_stream(state: EpochState, loader: Destination) -> list[str]:
     """Return descriptions of how the stream has changed since the save, or `[]` if it has no `_check_state`.
 
-    All workers have the same stream, so only one worker's saved state is checked. If any worker has batches to replay,
-    one of those is chosen.
+    All workers have the same stream, so only one worker's saved state is checked. A worker with batches to make again
+    is preferred, since fewer changes are allowed for it. `_check_state` raises if a change is not allowed.
     """
     running = [worker for worker in state.workers if worker.mid_epoch and worker.user_state]
     if not (running and checks_state(loader.dataset)):
@@ -41,7 +41,8 @@ def describe_moved_state(checkpoint: Checkpoint, names: set[str]) -> str | None:
     snapshots += [state.sampler.worker.user_state] if state.sampler and state.sampler.worker else []
     generators = set(filter(is_private, checkpoint.rng.generators))
     parts = set()
-    # Unpickling a large state is slow, so skip it if `names` has only generators and no stateful objects.
+    # The saved paths of stateful objects are inside the pickled states. Unpickling a large state is slow, so skip it
+    # if `names` has only generators.
     if not all(map(is_private, names)):
         parts = {name for snapshot in snapshots if snapshot for name in snapshot.thaw().get("parts", ())}
     for saved, found in (generators, set(filter(is_private, names))), (parts, {*filterfalse(is_private, names)}):
@@ -53,7 +54,7 @@ def describe_moved_state(checkpoint: Checkpoint, names: set[str]) -> str | None:
     return None
 
 
-# A `ShardedStream` may differ from the saved one in two ways: shards were appended, or their root has moved.
+# A `ShardedStream` may differ from the saved one in two ways: shards were appended, or their folder has moved.
 
 
 def with_present_shards(saved: Saved, loader: Destination) -> tuple[Saved, list[str]]:

@@ -1,7 +1,7 @@
 """Check batches: delivered batches that are recorded, so that a resume can make them again and compare.
 
 A resume is exact only if the state holds everything that the batches depend on. A counter in a `collate_fn`, a buffer
-that `state_dict()` forgets, or a file that has changed is in no state, but shows when a batch is made a second time:
+that `state_dict()` forgets, or a changed file is not in the state, but shows when a batch is made a second time:
 
     batch 7 is delivered    the loader records its indices, its fingerprint, and the worker's state before it
     save, then load
@@ -29,7 +29,7 @@ _EVERY_64TH_UNTIL = 1024
 
 
 class CheckBatch(NamedTuple):
-    """A delivered batch that a resume makes again: running `task` from `before` must give the same fingerprint."""
+    """A delivered batch that a resume makes again from the state `before`, to check that it comes out the same."""
 
     # The worker's state before the batch. None if a resume will not start from it, for example because it replays the
     # batch anyway.
@@ -91,9 +91,9 @@ def to_save(
 def to_save_in_mid_epoch(check_batches: CheckBatches, worker: WorkerState) -> CheckBatches:
     """Return what to save, in mid-epoch, of one worker's records of batches to make again at a resume.
 
-    The state from before a stream's latest recorded batch is dropped if a resume will not make that batch again from
-    it. That is so if the resume replays batches, which checks it anyway, if the stream has ended, or if the worker has
-    made another batch since.
+    For a stream, the worker's state from before the latest recorded batch (`last.before`) is saved only if a resume
+    will use it. It will not if it replays the batches since the last snapshot, since that is a check in itself. Nor
+    will it if the stream has ended, or if the worker has made another batch since `last`.
     """
     first, last = map(_trimmed, check_batches)
     if last is not None and last.task is None and (worker.needs_replay or worker.ended or last.step != worker.steps):
@@ -126,11 +126,12 @@ def _trimmed(check_batch: CheckBatch | None) -> CheckBatch | None:
 
 
 def with_outside_changes(check_batch: CheckBatch, remade: Frozen | None, saved: Frozen | None) -> CheckBatch | None:
-    """Return `check_batch` with the trainer's changes to the dataset put into its snapshot, or None if there are none.
+    """Return `check_batch` with the trainer's changes to the dataset put into `before`, or None if there are none.
 
-    With `num_workers=0`, the trainer can change the dataset between a check batch's snapshot and the batch itself, for
-    example by raising a curriculum's level. Such a change shows as an entry that is unchanged in `remade`, the snapshot
-    after making the batch again, but differs in `saved`, the snapshot in the checkpoint.
+    `check_batch` is a delivered batch that a resume makes again, from an earlier `state_dict()` of the dataset.
+    With `num_workers=0`, the trainer may have changed the dataset between that state and the batch, as by raising a
+    curriculum's level. Such a value is unchanged in `remade`, the state after making the batch again, but differs in
+    `saved`, the state in the checkpoint.
     """
     before = check_batch.before
     if before is None or before.user_state is None or remade is None or saved is None:

@@ -4,16 +4,16 @@
         "format": "stateful_dataloader",
         "version": 4,
         "rank_0": ({
-            "checksum": 2893514190,  # of the next entry
+            "checksum": 2893514190,  # of the value under "loader"
             "loader": {...},  # JSON data, as `format.py` describes. A merged state has a list under "ranks" instead.
             "user": {"loader/state/workers/0/user_state": ...},  # what datasets and samplers returned
         },),
     }
 
 The three outer keys are the *envelope*, which a pipeline of nodes uses too, and the dict in the tuple is the *body*.
-The envelope is shaped for `torch.distributed.checkpoint`. That loads into the keys of a fresh loader's state, keeps one
-process's value for each key, and treats a tuple as a single value. So the keys are the same before the first batch and
-after it, and each process has a key of its own. Any process can load any state, whichever rank its key names.
+The envelope is shaped for `torch.distributed.checkpoint`, which loads only the keys that a fresh loader's state has,
+and keeps one process's value for each key. It does not look inside a tuple, so the keys that it sees never change, and
+"rank_<n>" gives each process a key of its own. `decode` accepts any rank's key in any process.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _to_json = json.JSONEncoder(sort_keys=True, default=dict, check_circular=False).
 
 
 def encode(saved: Saved, user: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Return the state. Pass an empty dict as `user` to get the values of datasets and samplers that it holds."""
+    """Return `saved` as a state dict. If `user` is given, it is filled with the states of datasets and samplers."""
     user = {} if user is None else user
     if saved.merged:
         key = "ranks"
@@ -97,10 +97,10 @@ def _checksum(data: Any) -> int:
 
 
 class _RepeatedChecksum:
-    """Gives `_checksum(data)` for one dict after another, and encodes only the fields that differ from the last dict's.
+    """Computes `_checksum(data)`, but reuses the JSON of each field that is unchanged since the previous call.
 
-    Some trainers save after every step, and between two such saves little but a few counts has changed. A field that is
-    named in `inner` is a dict that is itself compared field by field.
+    Some trainers save after every step, and between two such saves only a few counts change. `inner` names the fields
+    that are dicts to be cached field by field in the same way.
     """
 
     def __init__(self, **inner: _RepeatedChecksum) -> None:

@@ -1,7 +1,7 @@
-"""Exact equality of users' values. It must be strict, because a load is skipped if an object already has that state.
+"""Exact equality of users' values. It must be strict: `load_state_dict` is skipped if an object's state is equal.
 
-`==` will not do: it ignores a dict's order, takes 1 for True, and says nothing useful about arrays or most objects. Nor
-will comparing pickles, which can differ in the order of a set and in which equal parts are the same object.
+`==` is not enough: it ignores a dict's order, takes 1 for True, and is useless for arrays and most objects. Comparing
+pickles is too strict: those of equal values can differ in a set's order, or in whether two parts are one object.
 """
 
 from __future__ import annotations

@@ -5,9 +5,9 @@ A resume compares fingerprints to see whether a replay has given the same data a
     fingerprint({"x": torch.ones(2), "y": 1}) == fingerprint({"y": 1, "x": torch.ones(2)})
     fingerprint([1, 2]) != fingerprint([2, 1])
 
-An object counts as what its pickle would hold, so a batch has the same fingerprint in a worker and in the main process.
-A replay that goes wrong gives other samples, not one other byte, so large values are only sampled. Saved states hold
-these numbers, so the results must never change.
+An object is read as pickle would save it, so a batch has the same fingerprint in a worker and in the main process.
+Large values are only sampled, because a replay that goes wrong changes whole samples, not single bytes. Saved states
+hold these numbers, so the results must never change.
 """
 
 from __future__ import annotations
@@ -136,17 +136,17 @@ class _Reader:
 
 
 def _of_scalars(value: Any, checksum: int) -> int:
-    return zlib.crc32(marshal.dumps(value, 2), checksum)  # After version 2, equal values can give other bytes.
+    return zlib.crc32(marshal.dumps(value, 2), checksum)  # Later marshal versions can give equal values unequal bytes.
 
 
 def _in_any_order(checksums: Iterable[int], checksum: int) -> int:
     """Combine checksums regardless of order, since the order of a set, or of a dict built from one, varies by run."""
-    # CRCs are linear, so a plain sum could be the same for {"a": 1, "b": 2} and {"a": 2, "b": 1}. So sum the squares.
+    # CRCs are linear, so a plain sum could be equal for {"a": 1, "b": 2} and {"a": 2, "b": 1}. Squaring avoids that.
     return chain(checksum, sum(part * part >> 16 for part in checksums) & LOW_HALF)
 
 
 def _parts_of(value: Any) -> Sequence[Any]:
-    """Return the simpler values that stand for an object in its fingerprint."""
+    """Return the simpler values to fingerprint in place of `value`."""
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
     if isinstance(value, list | tuple | deque):
@@ -194,7 +194,7 @@ def _of_pickle(value: Any) -> Sequence[Any]:
         return [reduced]
     arguments = reduced[1]
     state, items, pairs = (*reduced[2:], None, None, None)[:3]
-    own = [part for part in arguments if part is not type(value)]  # A class may be renamed between runs.
+    own = [part for part in arguments if part is not type(value)]  # Omit the class, which may get renamed.
     return [own, state, list(items or ()), dict(pairs or ())]
 
 
@@ -207,7 +207,7 @@ def chain(checksum: int, part: int) -> int:
 
 
 def widened(low: int, high: int) -> int:
-    """Pack two 32-bit checksums into one number. The high half is never 0, which tells it from a single checksum."""
+    """Pack two 32-bit checksums into one number. The high half is never 0, so it cannot equal a 32-bit one."""
     return (high or 1) << 32 | low
 
 

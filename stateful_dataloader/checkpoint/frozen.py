@@ -1,6 +1,6 @@
 """A user's state held as a pickle, so that nothing can change it, and the difference between two such pickles.
 
-A worker sends only the difference from its previous snapshot:
+A worker sends the main process only what has changed in its dataset's state:
 
     old = freeze(dataset.state_dict())
     new = freeze(dataset.state_dict())  # one batch later
@@ -28,7 +28,7 @@ Delta = tuple[bytes | tuple[int, int], ...]
 _MIN_MATCH = 48  # the fewest equal bytes that are worth copying from the old pickle
 _MIN_BYTES = 512  # A pickle that is smaller than this is sent whole.
 _MAX_PIECES = 4096
-_TRIAL_PIECES = 64  # After this many pieces, `diff` gives up as soon as it is saving too little.
+_TRIAL_PIECES = 64  # Past this many pieces, `diff` stops searching if too few bytes have matched.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Frozen:
         return pickle.loads(self.data)
 
     def matches(self, other: Frozen | None) -> bool:
-        """Whether the two values are equal. Equal values can pickle differently, as when one shares a sub-object."""
+        """Whether the two values are equal. Their pickles may still differ, as in the order of a set."""
         return other is not None and (self == other or is_equal(self.thaw(), other.thaw()))
 
 

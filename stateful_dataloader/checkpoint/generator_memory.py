@@ -2,7 +2,8 @@
 
 The public `getstate` and `setstate` methods take about 100 microseconds in all, which is too slow for every batch.
 Copying the memory takes about one. The memory layouts are private, so each is tested on a scratch generator when this
-module is imported. If a test fails, the matching `of_` function returns None, and its callers use the public methods.
+module is imported. If a test fails, `of_python`, `of_numpy` or `of_torch` returns None, and callers fall back on
+`getstate` and `setstate`.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ def of_python(generator: random.Random) -> Window | None:
 
 
 def of_numpy(generator: np.random.RandomState, bits: Any) -> tuple[Window, Window] | None:
-    """Return views of the Mersenne Twister in `bits` and of `generator`'s spare Gaussian, or None if unavailable."""
+    """Return views of the Mersenne Twister in `bits` and of `generator`'s cached Gaussian, or None if unavailable."""
     if _NUMPY_SPARE is None or type(bits) is not np.random.MT19937:
         return None
     return window(bits.ctypes.state_address, KEY_BYTES + 4), window(id(generator) + _NUMPY_SPARE, SPARE.size)
@@ -92,7 +93,7 @@ def _find_torch_seed() -> int | None:
         return None
     memory = window(_address_of(scratch) + offset, _TORCH_BYTES)
     seen = {memory.raw}
-    # Every draw must show in the window, including each second one, which only uses up a spare Gaussian.
+    # Check that every draw changes `memory`. Gaussians are made in pairs, so each second draw only clears a cached one.
     for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):
         torch.empty((), dtype=dtype, device="cpu").normal_(generator=scratch)
         seen.add(memory.raw)

@@ -7,7 +7,7 @@ One small wrapper class for each kind of generator (Python's, NumPy's, torch's) 
     generator.write(state)  # back to where it was
 
 A `GeneratorSet` does the same for several generators by name. The three global ones are named "python", "numpy" and
-"torch". Checkpoints hold these bytes, and batches depend on the derived seeds, so neither may change.
+"torch". Checkpoints hold these bytes, and batches depend on `derive_seed`, so neither may change between releases.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ _WORD = struct.Struct("<I")
 # is cached for the next draw (the "spare"), and that value.
 _NUMPY_TAIL = struct.Struct("<i?d")
 _SPARE_AS_SAVED = struct.Struct("<?d")  # the last two fields of `_NUMPY_TAIL`
-_MAX_CHILDREN = 1 << 31  # half of what a `SeedSequence` can count, which leaves room for more `spawn()` calls
+_MAX_CHILDREN = 1 << 31  # half the most children that a `SeedSequence` can count, leaving room for more `spawn()`s
 _TORCH_HEAD = 24  # bytes at the start of torch's state, which hold the seed and the position
 _SEEDED_BY_ARRAY = 0x80000000  # a Mersenne Twister's first word after seeding from an array, as `random.seed` does
 
@@ -131,8 +131,8 @@ def _fresh_state(device: torch.device | str, seed: int) -> bytes:
 class PythonGenerator:
     """Wraps a `random.Random`, by default the one behind the `random` module.
 
-    A state is the Mersenne Twister's words, then its position, then the spare value that `gauss()` keeps, if there is
-    one.
+    A state is the Mersenne Twister's 624 words, then its position in them, then the value that `gauss()` has cached for
+    its next call, if there is one.
     """
 
     def __init__(self, instance: random.Random | None = None) -> None:
@@ -214,7 +214,8 @@ class NumpyGenerator:
     def seed(self, seed: int) -> None:
         bits = self._instance._bit_generator
         if type(bits) is np.random.MT19937:
-            # Use the high bits. torch seeds the same algorithm from the low 32, so those would repeat torch's numbers.
+            # Use the seed's high bits. torch's generator is a Mersenne Twister too, and is seeded from the low 32 bits,
+            # so with those NumPy would give the same numbers as torch.
             self._instance.seed(seed >> 31)
         else:
             self._instance.set_state(type(bits)(seed).state | {"has_gauss": 0, "gauss": 0.0})
@@ -241,7 +242,7 @@ class Spawner:
 
     def write(self, state: bytes) -> None:
         if state != self.read():
-            self._sequence.__init__(**json.loads(state))  # A SeedSequence's attributes are read-only.
+            self._sequence.__init__(**json.loads(state))  # Its attributes are read-only, so initialise it again.
 
     def seed(self, seed: int) -> None:
         """Make `spawn()` depend on `seed`, by setting the count of children that the sequence has spawned.
@@ -254,7 +255,7 @@ class Spawner:
 class BitsGenerator:
     """Wraps a NumPy bit generator, which holds all the state of a `np.random.Generator`.
 
-    A state is one line of JSON. If the bit generator has a `SeedSequence`, a second line holds that `Spawner`'s state.
+    A state is one line of JSON. If the bit generator has a `SeedSequence`, a second line holds the sequence's state.
     """
 
     def __init__(self, bits: Any) -> None:
@@ -328,7 +329,8 @@ class GeneratorSet:
 class WorkerGenerators(GeneratorSet):
     """The generators that a worker draws from: by default the three global ones.
 
-    A worker thread cannot have globals of its own, so it has only the torch generator `own`.
+    A worker that runs in a thread shares the global generators with other threads, so it gets only `own`, a separate
+    torch generator.
     """
 
     def __init__(self, own: torch.Generator | None = None) -> None:
@@ -348,7 +350,8 @@ class WorkerGenerators(GeneratorSet):
         self.torch.manual_seed(seed)
         if self.is_global:
             random.seed(seed)
-            # Use the high bits. torch seeds the same algorithm from the low 32, so those would repeat torch's numbers.
+            # Use the seed's high bits. torch's generator is a Mersenne Twister too, and is seeded from the low 32 bits,
+            # so with those NumPy would give the same numbers as torch.
             np.random.seed(seed >> 31)
 
 
@@ -358,11 +361,11 @@ def global_generators() -> dict[str, Generator]:
 
 @dataclass(slots=True)
 class _Reading:
-    """The global generators' states, with the memory that they were read from."""
+    """The global generators' states, with a copy of their raw memory, which shows cheaply whether they have changed."""
 
     states: States
-    memory: tuple[Any, ...] = (None,) * 4  # copies of the memory of torch, Python, NumPy and NumPy's spare Gaussian
-    gauss: float | None = None  # Python's spare Gaussian
+    memory: tuple[Any, ...] = (None,) * 4  # copies of the memory of torch, Python, NumPy and NumPy's cached Gaussian
+    gauss: float | None = None  # the value that `random.gauss()` has cached for its next call
     tensor: Any = None  # torch's state, as `set_state` takes it
 
 
@@ -409,7 +412,7 @@ class GlobalGenerators(GeneratorSet):
         return found.states
 
     def _read_changes(self, last: _Reading, live: tuple[Window, ...], gauss: float | None) -> _Reading:
-        """Read the generators that have changed since `last`, and share its objects for the others."""
+        """Read the generators that have changed since `last`, and reuse the states in `last` for the others."""
         torch_memory, python, numpy, spare = last.memory
         live_torch, live_python, live_numpy, live_spare = live
         states, tensor = last.states.copy(), last.tensor
@@ -423,7 +426,10 @@ class GlobalGenerators(GeneratorSet):
         return _Reading(states, (torch_memory, python, numpy, spare), gauss, tensor)
 
     def change(self, present: States, wanted: States) -> None:
-        """Move the generators from the states `present` to `wanted`. It is quickest if `read` has lately given both."""
+        """Set the generators, which are in the states `present`, to `wanted`.
+
+        If `wanted` is the older of the two results that `read` has cached, this is a fast copy of raw memory.
+        """
         reading = self._recent[1]
         if reading.states is not wanted or not self._memory or self._numpy_state._bit_generator is not self._bits:
             self.write({name: wanted[name] for name in differing(wanted, present)})
@@ -438,9 +444,9 @@ class GlobalGenerators(GeneratorSet):
             self._torch.generator.set_state(reading.tensor)
 
     def stamp(self) -> object:
-        """Return the first few bytes of each generator. While the result stays equal, no generator has been seeded.
+        """Return the first few bytes of each generator. If two results are equal, none was seeded in between.
 
-        If the memory cannot be read directly, no two results are equal.
+        If the generators' memory cannot be read directly, return a new object, which equals no other result.
         """
         if self._heads is None:
             return object()
@@ -471,7 +477,8 @@ def is_freshly_seeded(name: str, state: bytes) -> bool:
     if name == "torch":
         return state == _fresh_state("cpu", initial_seed_of(state))
     first, second = struct.unpack_from("<II", state)
-    # `np.random.seed(n)` computes the second word from the first by this formula.
+    # `np.random.seed(n)` computes the Mersenne Twister's second word from its first by this formula. Any draw replaces
+    # both words.
     if name == "numpy" and second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:
         return True
     return bool(first == _SEEDED_BY_ARRAY)
@@ -489,7 +496,7 @@ def checksums_of(states: States) -> dict[str, int]:
 def is_close(name: str, state: bytes, other: bytes) -> bool:
     """Whether two states of the global generator `name` have the same 624 Mersenne Twister words.
 
-    They are then at most 624 outputs apart, so the one that is behind soon repeats the other's numbers.
+    Such states are at most 624 outputs apart, so the one that is behind soon repeats the other's numbers.
     """
     words = slice(_TORCH_HEAD, _TORCH_HEAD + KEY_BYTES) if name == "torch" else slice(KEY_BYTES)
     return state[words] == other[words]

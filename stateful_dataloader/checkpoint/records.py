@@ -47,7 +47,7 @@ class Signature(NamedTuple):
 
     kind: DatasetKind = "iterable"
     length: int | None = None  # `len(dataset)`, if the dataset has one
-    order: OrderKind = "none"
+    order: OrderKind = "none"  # how the samples are ordered; "none" for an iterable dataset, except a ShardedStream
     order_length: int | None = None  # samples in an epoch over all ranks, or a ShardedStream's number of shards
     order_seed: int | None = None  # the seed of the sampler or of the ShardedStream
     # True if the ranks split one global order (a distributed sampler or a ShardedStream). The state can then be loaded
@@ -75,7 +75,7 @@ class Remaining(NamedTuple):
     """The part of an epoch's sample order that the ranks split: the offsets in `holes`, then all from `start` on.
 
     Normally that is the whole order. After a resume on another number of ranks, it is what the old ranks had not yet
-    delivered. If some old ranks were behind the others, `holes` lists the offsets below `start` that they had left.
+    delivered. If some old ranks were behind the others, `holes` lists their undelivered offsets below `start`.
     """
 
     start: int = 0
@@ -108,15 +108,16 @@ class SamplerState(NamedTuple):
     generator: bytes | None = None  # the state of the torch generator that the order was drawn from
     fingerprint: int | None = None  # a checksum of the order, which shows whether a resume has rebuilt the same one
     # torch's RandomSampler draws once more when it is read past its end. The result is unused, but the draw advances
-    # the generator. True once that draw is made.
+    # the generator, so the loader makes it too. True once the loader has done so.
     overrun: bool = False
-    remaining: Remaining = Remaining()
-    shuffled_directly: bool = False  # The shuffle came from `generator` itself, not from a seed drawn from it.
+    remaining: Remaining = Remaining()  # the part of a distributed sampler's global order that the ranks split
+    # True in a state converted from torchdata, which shuffles with `generator` itself, not with a seed drawn from it.
+    shuffled_directly: bool = False
     length: int = 0  # the length of a ShardedSampler's global order, which is known only once the order is built
 
     # For any other sampler, which has to be iterated:
-    worker: WorkerState | None = None  # the sampler's last saved state, and how many steps a resume replays from there
-    pull_size: int | None = None  # how many items are taken from the sampler in one step
+    worker: WorkerState | None = None  # the sampler's last saved state, and the number of reads to repeat from there
+    pull_size: int | None = None  # how many items are taken from the sampler in one read
     undelivered_indices: Any = None  # what the sampler yielded at the `undelivered` positions
     pull_again: PullAgain | None = None  # saved instead of `undelivered_indices` if those are the user's own objects
     check_batches: CheckBatches | None = None  # earlier output of the sampler, which a resume makes again to compare
@@ -128,22 +129,23 @@ class EpochConfig(NamedTuple):
     """The settings that are fixed when an epoch starts."""
 
     epoch: int = -1
-    # If a resume has a lower `num_workers` argument, it may keep this many workers, and run several in one process.
+    # How many workers the epoch has. A resume with a lower `num_workers` may keep them all, several in one process.
     num_workers: int = 0
     persistent: bool = False
     batch_size: int | None = None
     base_seed: int = 0  # as in torch, where each worker is seeded with `base_seed + id`
-    shared_seed: int | None = None  # a seed that is the same on all ranks, for a dataset that needs one
+    shared_seed: int | None = None  # a seed that is the same on all ranks, which a torch DataPipe needs to shuffle
     object_epochs: dict[str, int] = {}  # the epoch set on the dataset, each sampler and each object inside them
     announce_epoch: bool = False  # Persistent workers must call `set_epoch` on their copies of the dataset.
     # The attribute paths of the objects inside the dataset on which persistent workers must call `set_epoch`.
     announced_parts: tuple[str, ...] = ()
-    # The objects that `loader.set_epoch` has given the same number as in the last epoch. Persistent workers must repeat
-    # that call although their copies show the number already, as a new dataset shows 0 before `set_epoch(0)`.
+    # The objects that `loader.set_epoch` has given the same number as in the last epoch. A persistent worker usually
+    # skips `set_epoch` on an object that has the number already, but must call it on these. For example, a new dataset
+    # has `epoch == 0` before `set_epoch(0)` has done its work.
     set_again: tuple[str, ...] = ()
     main_dataset_state: Frozen | None = None  # the state of the main process's dataset, which new workers copy
     main_generators: States = {}  # the random generators held by the main process's dataset when the epoch began
-    shard_count: int = 0  # how many shards a ShardedStream had when the epoch began, if more were appended since
+    shard_count: int = 0  # how many shards a ShardedStream had at the epoch's start, if it has more by now; else 0
     # Nonzero if `iter(loader)` was called again under the same epoch number. It is mixed into the seeds that come from
     # `seed=`, since the new iterator would otherwise repeat the previous one's batches.
     variant: int = 0
@@ -193,8 +195,9 @@ class SeedingNotes(NamedTuple):
     """When and how the training script has seeded the global generators: "python", "numpy" and "torch".
 
     Without `seed=`, the sampler and the dataset draw from the loader's copy of each global generator, so that batches
-    do not depend on what the model draws. When the script seeds a generator, the loader copies its state again. After a
-    load, the loader uses these notes to distinguish two kinds of seeding. A `manual_seed(0)` at the top of the
+    do not depend on what the model draws. When the script seeds a generator, the loader copies the new state.
+
+    After a load, these notes let the loader tell two kinds of seeding apart. A `manual_seed(0)` at the top of the
     restarted script must be ignored, but a `manual_seed(epoch)` that the saved run would also have made must take
     effect. See `engine/rng/`.
     """
@@ -218,19 +221,19 @@ class SeedingNotes(NamedTuple):
     # by such seeding, capped at 2. At 2, a resume expects the script to seed before every batch.
     seeded_steps: dict[str, int] = {}
 
-    # The global generators whose state the loader was still due to copy from the script at the save, as when the script
-    # had just seeded them. The state to copy is in `just_seeded`, or else equals the loader's saved copy.
+    # The global generators whose state the loader had yet to copy from the script at the save, as when the script had
+    # just seeded them. The state to copy is in `just_seeded`, or failing that in `RngState.generators`.
     not_taken_over: tuple[str, ...] = ()
     just_seeded: States = {}  # the states of the generators that the script had seeded since the loader last ran
 
-    # The generators whose copy in the loader the sampler or the dataset has drawn from. The script's own generator was
-    # then moved to an unrelated state, so that the model would not draw the same numbers as the sampler or dataset.
+    # The generators that the sampler or the dataset has drawn from, through the loader's copies. The script's own
+    # generators of these names have been moved to unrelated states, so that the model does not draw the same numbers.
     drawn: tuple[str, ...] = ()
-    # The script's own generators that the sampler or the dataset drew from. That happens when the loader is iterated on
-    # another thread than the one that built it, where swapping in the copies would race with the model's draws.
+    # The script's own generators that the sampler or the dataset drew from, instead of the loader's copies. That
+    # happens on a thread that did not build the loader, where swapping in the copies would race with the model's draws.
     shared: tuple[str, ...] = ()
-    # The state of a separate torch generator for shuffles and workers' base seeds. It is set if the loader's copy of
-    # torch's generator cannot supply them, as when draws by the model on another thread may have affected that copy.
+    # The state of a separate torch generator for shuffles and workers' base seeds. They usually come from the loader's
+    # copy of torch's generator. This is set if they cannot, as when the model may have moved that copy from a thread.
     order_generator: bytes | None = None
 
     @property
@@ -278,15 +281,15 @@ class RngState(NamedTuple):
 
 
 class EarlyExit(NamedTuple):
-    """Records that the training loop had left an epoch before its end, as with `break`."""
+    """Records that the training loop had left an epoch before its end, as with `break`, when the state was saved."""
 
     # The script was done with this epoch, as when it had called `set_epoch` for a later one. A resume skips the rest.
     is_over: bool = False
     # True if the state was merged from all ranks or re-divided among them, and they may have unequal numbers of batches
     # left. A rank with none left must still resume in this epoch, or it would be an epoch ahead of the others.
     waits_for_ranks: bool = False
-    dataset: WorkerState | None = None  # a stateful dataset as the next epoch would find it, if `num_workers=0`
-    sampler: WorkerState | None = None  # a stateful sampler as the next epoch would find it
+    dataset: WorkerState | None = None  # a stateful dataset's state to start the next epoch from, if `num_workers=0`
+    sampler: WorkerState | None = None  # a stateful sampler's state to start the next epoch from
 
 
 class Identity(NamedTuple):
@@ -302,7 +305,7 @@ class Checkpoint(NamedTuple):
     signature: Signature
     state: EpochState
     next_epoch: int
-    skip: int = 0  # batches that `skip()` has asked to pass over, and that have not been passed over yet
+    skip: int = 0  # how many batches are still to be skipped because of a call of `skip()`
     object_epochs: dict[str, int] = {}  # the next epoch's number for the dataset, each sampler and objects inside them
     rng: RngState = RngState()
     early_exit: EarlyExit | None = None  # set if the epoch is unfinished and the loop had left it
@@ -343,13 +346,13 @@ class Saved(NamedTuple):
 class Destination(NamedTuple):
     """The facts about the loader that is loading a state, for checking that state and fitting it to the ranks.
 
-    The code that does so gets this record and not the loader, so that refusing a state leaves the loader unchanged.
+    `validate` gets this record instead of the loader, so that refusing a state leaves the loader unchanged.
     """
 
     signature: Signature
-    # The rank in the `rank` attribute of the loader's sampler or stream, or else the process's rank. It may differ from
-    # `signature.ranks`, which also looks inside a wrapper for a distributed sampler or stream. A checkpoint is looked
-    # up under both ranks, since an older release may have saved it under this one.
+    # The `rank` attribute of the loader's sampler or stream, or else the process's rank. If that sampler or stream
+    # wraps a distributed one, `signature.ranks` is the inner one's and may differ. A checkpoint is looked up under
+    # both, since a state from an older release may be labelled with `outer_rank`.
     outer_rank: Rank
     dataset: Any
     batch_size: int | None
@@ -362,8 +365,8 @@ class Destination(NamedTuple):
     global_generator: str | None
     seeds: tuple[int | None, int]  # `torch.initial_seed()` when the loader was built, and at the load
     globals_at: tuple[States, ...]  # the script's global generators when the loader was built, and at the load
-    # If a map-style dataset has state only in objects inside it, such as a vocabulary, their present state. A load on
-    # another number of ranks may drop their saved state, and need not warn of that if it equals this.
+    # The present state of the objects inside a map-style dataset, such as a vocabulary, if the dataset has no other
+    # state. A load on another number of ranks drops their saved state, and warns only if it differs from this.
     parts: Frozen | None
 
     @property

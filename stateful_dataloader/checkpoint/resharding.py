@@ -1,4 +1,4 @@
-"""Makes a checkpoint for a rank that has none of its own, out of what the saved ranks had left of their epoch.
+"""Divides the rest of a saved epoch among another number of ranks, and makes the checkpoint for one of them.
 
 Say a job was saved on 2 ranks and resumes on 3. Every new rank loads the same merged state and calls `reshard`, which
 computes the same remainder on each and takes that rank's third, with no communication. The remainder is a part of the
@@ -51,9 +51,9 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
 def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     """Return a `ShardedStream`'s checkpoint, adapted to `loader`'s batch size.
 
-    A worker is saved as a snapshot and a number of batches to make again after it. At another batch size, that number
-    would cover other samples. So the rank's unread shards and undelivered samples are pooled and split among new
-    workers, as when the world size changes.
+    A worker is saved as its iterator's last `state_dict()` and a number of batches to make again from there. At another
+    batch size, that number would cover other samples. So the rank's unread shards and undelivered samples are pooled
+    and split among new workers, as when the world size changes.
     """
     state = checkpoint.state
     if all(worker.ended for worker in state.workers):
@@ -87,8 +87,8 @@ def warn_of_losses(checkpoints: Sequence[Checkpoint], loader: Destination) -> No
 def has_dataset_state(state: EpochState, parts: Frozen | None) -> bool:
     """Whether any saved worker holds dataset state that would be lost if a new worker took its place.
 
-    `parts` is a snapshot of the stateful objects inside the loading loader's dataset, which new workers start from.
-    A saved snapshot that equals it loses nothing. That is common: many such objects, like a vocabulary, never change.
+    `parts` is the present state of the objects inside the dataset, such as a vocabulary, which new workers start from.
+    Nothing is lost if a worker's saved state equals it, which is common, since many such objects never change.
     """
     return any(not worker.user_state.matches(parts) if worker.user_state else worker.tasks for worker in state.workers)
 
@@ -120,7 +120,11 @@ def _reshard_rng(rng: RngState, salt: int) -> RngState:
 
 
 def _reshard_early_exit(saved: EarlyExit, state: EpochState, loader: Destination) -> EarlyExit:
-    """Drop the old rank's dataset and sampler states, and note whether one new rank may run out before another."""
+    """Adapt the record of a `break` out of the epoch to the new ranks.
+
+    The old rank's dataset and sampler states are dropped. If the new ranks may have unequal numbers of batches left,
+    `waits_for_ranks` is set, so that a rank with none left does not get an epoch ahead of the others.
+    """
     here = loader.signature
     rest = state.sampler and RankSlice(state.sampler.remaining, here.order_length or state.sampler.length).total
     may_end_apart = loader.is_stream or bool(here.unpadded and rest)
@@ -128,7 +132,7 @@ def _reshard_early_exit(saved: EarlyExit, state: EpochState, loader: Destination
 
 
 def _reshard_order(ranks: Sequence[SamplerState], here: Signature) -> SamplerState:
-    # A rank that had yet to compute the epoch's order has no fingerprint or length of it, so prefer one that had.
+    # Take the order's checksum and length from a rank that had computed the order. Other ranks do not know them.
     built = max(ranks, key=lambda rank: (rank.fingerprint is not None, bool(rank.length and rank.pulled)))
     remaining = remaining_after(ranks, here.order_length or built.length)
     return SamplerState(fingerprint=built.fingerprint, remaining=remaining, length=built.length)
@@ -157,7 +161,7 @@ def _work_left(ranks: dict[int, Checkpoint], running: EpochState, loader: Destin
     work = Unassigned([], [], [])
     resharding = 0
     for rank, checkpoint in ranks.items():
-        # A rank that is between epochs has yet to begin this epoch, so all its shards are unread.
+        # A rank whose state is `finished` is still before the epoch `running`, so all its shards are unread.
         workers = (WorkerState(),) if checkpoint.state.finished else checkpoint.state.workers
         seed = _workers_seed(checkpoint.state, loader)
         for number, worker in enumerate(workers):
@@ -211,7 +215,7 @@ def _workers_seed(state: EpochState, loader: Destination) -> int:
 
 
 def _seeded(seed: int) -> States:
-    """Return the states that seeding with `seed` gives the global generators, and leave those unchanged."""
+    """Return the states that the global generators would have after seeding with `seed`, without changing them."""
     generators = WorkerGenerators()
     with generators.kept():
         generators.seed(seed)

@@ -45,7 +45,7 @@ class Field:
     is_plain = False  # Whether values are JSON data already, so that a container may skip `write`.
 
     def write(self, value: Any, path: str, user: dict[str, Any]) -> Any:
-        """Return `value` as JSON data. Anything in it that came from a dataset or sampler goes into `user`, by path."""
+        """Return `value` as JSON data. Any dataset's or sampler's state in it goes into `user`, keyed by its path."""
         return value
 
     def read(self, saved: Any, path: str, source: Source) -> Any:
@@ -216,7 +216,10 @@ class IfAny(Later):
 
 
 class UserValue(Field):
-    """A value that a dataset or a sampler returned. With `frozen=True` it is read back as a `Frozen`."""
+    """A value that a dataset or a sampler returned. It is saved in `user[path]`, and the field holds its checksum.
+
+    With `frozen=True` it is read back as a `Frozen`, an immutable pickle.
+    """
 
     def __init__(self, frozen: bool) -> None:
         self._frozen = frozen
@@ -243,7 +246,7 @@ class UserValue(Field):
 
 
 class TaskField(Field):
-    """A batch's `[indices, their offsets in the epoch's order]`: lists if all are integers, else a `UserValue`."""
+    """A batch's `[indices, their offsets in the epoch's order]`. Indices other than ints make it a `UserValue`."""
 
     _plain = Items(OrNone(Items(INTEGER, list)), list)
     _user_value = UserValue(frozen=False)
@@ -265,7 +268,7 @@ class TaskField(Field):
 class AsText(Field):
     """A field that is saved as one string of JSON.
 
-    This is for speed. While a field holds the very same object as at the last save, the last string is used again.
+    This is for speed. If the value is the very same object as at the previous save, that save's string is reused.
     """
 
     def __init__(self, field: Field) -> None:
@@ -328,8 +331,8 @@ class Record(Field):
             if isinstance(field, Field | SavedAs):
                 self._keys[name], self._fields[name] = field if isinstance(field, SavedAs) else (name, field)
 
-        # Some trainers save after every step. So `write` gets the attributes in two calls, and then converts only
-        # those that are not JSON data already.
+        # Precompute what `write` needs, since some trainers save after every step: one getter for all required
+        # attributes, one for all optional ones, and a list of the fields that are not JSON data already.
         entries = list(self._entries())
         always = [(key, name, field) for key, name, field in entries if not isinstance(field, IfAny)]
         optional = [(key, name, field) for key, name, field in entries if isinstance(field, IfAny)]

@@ -22,20 +22,23 @@ from .worker_state import WorkerState
 MAX_SHARDS = 1 << 23
 FOLLOW_LOADER = -1  # A stream or a sampler whose epoch is this value uses the loader's epoch.
 RETURNED = "returned"  # An optional key in `WorkerShards`: the samples of a batch that failed, which are yielded next.
-_MARK_BASE = 1 << 40  # more samples than one worker yields in an epoch
+_MARK_BASE = 1 << 40  # for `progress_mark`: more than the number of samples that one worker yields in an epoch
 
 
 class WorkerShards(TypedDict):
-    """The state of one worker's iterator. It reads `current`, then `inherited`, then `unread`, all through `buffer`."""
+    """The state of one worker's `ShardedStream` iterator.
+
+    The iterator reads `current`, then `inherited`, then `unread`, and shuffles their samples in `buffer`.
+    """
 
     sharding: list[int]  # the fields of the stream's `Sharding`
     epoch: int
     seed: int  # the seed from which each shard's seed is derived
     # Identifies the latest resharding (a new split of this epoch's remaining work), and is 0 before any. All of a job's
-    # workers have the same number. In a `Mixture`'s source it counts the times through that source instead.
+    # workers have the same number. If the stream is a `Mixture`'s source, this counts the stream's restarts instead.
     deal: int
     redealt: bool  # The work was resharded, so this rank's workers are not those that the epoch began with.
-    started: int  # how many entries have been taken from `inherited` and `unread`
+    started: int  # how many items of `inherited` and shards of `unread` have been begun
     given: int  # how many samples have been yielded
     random: int  # the state of the generator that picks samples from `buffer`
     current: Bookmark | None  # the open shard
@@ -47,24 +50,24 @@ class WorkerShards(TypedDict):
 class Bookmark(TypedDict):
     """How far one shard has been read. States from earlier releases may lack any of the last three keys."""
 
-    position: int
-    seed: int  # seeds this shard's own random states, which replace the worker's global ones while it is read
+    position: int  # the shard's index in the epoch's order of shards
+    seed: int  # seeds this shard's own random states, which replace the worker's while the shard is read
     taken: int  # how many samples have been read from the shard
     reader: Any  # the `state_dict()` of the iterator that the user's `read(shard)` returned, if it has one
-    generators: States  # the shard's generators that the reader draws from, if the reader has a state
-    first: int | None  # a fingerprint of the shard's first sample, if the reader has no state
+    generators: States  # this shard's states of the random generators that `read` draws from, if `reader` is set
+    first: int | None  # a checksum of the shard's first sample, which a resume compares, if `reader` is None
     private: States  # the generators that the dataset holds, as they were when the shard was opened
-    checksum: int | None  # a fingerprint of all the samples read so far, if the reader has no state
+    checksum: int | None  # a checksum of all the samples read so far, which a resume compares, if `reader` is None
     # Whether `get_worker_info()` reports worker 0 of 1 inside the user's `read(shard)`, so that a `read` which splits
     # its data by worker still yields the whole shard.
     is_whole: bool
 
 
 class Lag(TypedDict):
-    """The remaining work of a saved worker that had delivered more samples since its last snapshot.
+    """The remaining work of a saved worker that had delivered more samples since its iterator's last `state_dict()`.
 
-    `share` is the state from that snapshot. The worker that takes over this work starts there, discards samples until
-    the count of yielded samples reaches `given`, and goes on from that point.
+    `share` is that `state_dict()`. The worker that inherits this work starts from it, discards samples until the count
+    of yielded samples reaches `given`, and goes on from that point.
     """
 
     share: WorkerShards
@@ -84,7 +87,7 @@ class WorkerId(NamedTuple):
 class Unassigned(NamedTuple):
     """Work that has yet to be given to a worker."""
 
-    begun: list[Bookmark | Lag]
+    begun: list[Bookmark | Lag]  # shards that have been partly read
     unread: list[range]  # unopened shards' positions in the epoch's order
     samples: list[Any]  # samples that were read into a buffer but not yielded
 
@@ -102,9 +105,9 @@ def first_shards(sharding: Sharding, epoch: int, worker: WorkerId) -> WorkerShar
 
 
 def cycle_shards(sharding: Sharding, epoch: int, worker: WorkerId, turn: int, positions: range) -> WorkerShards:
-    """Return a worker's starting state for pass number `turn` through a stream that is a source of a `Mixture`.
+    """Return a worker's starting state for a stream that a `Mixture` reads again each time that it runs out.
 
-    `positions` index this worker's own sequence of shards for that pass.
+    `turn` counts those restarts. `positions` index this worker's own sequence of shards for this time through.
     """
     return _assign(sharding, epoch, worker, Unassigned([], [positions], []), resharding=turn, is_resharded=False)
 
@@ -118,7 +121,7 @@ def resharded_shards(
 
 
 def shards_in(state: WorkerState) -> WorkerShards | None:
-    """Return the iterator's state in a worker's last snapshot, or None if it has no snapshot inside this epoch."""
+    """Return the last `state_dict()` of a worker's `ShardedStream` iterator, or None if there is none this epoch."""
     if not (state.mid_epoch and state.user_state):
         return None
     shards: WorkerShards = state.user_state.thaw()["iterator"]
@@ -138,9 +141,9 @@ def state_with(shards: WorkerShards) -> WorkerState:
 def put_back(work: Unassigned, shards: WorkerShards, mark: int) -> None:
     """Add to `work` all that one saved worker had yet to yield.
 
-    `shards` is the worker's last snapshot, and `mark` is its `progress_mark` at its last delivered batch. If it
-    delivered samples after the snapshot, only a replay can tell how far it got in the shards that it was reading. So
-    the snapshot and the shards opened since then are added as one `Lag`, which another worker will replay.
+    `shards` is its iterator's last `state_dict()`. `mark` packs its counts of shards started and samples yielded, as of
+    its last delivered batch. If it delivered samples after `shards` was taken, only reading them again shows where it
+    stopped. So `shards` and the shards opened since are added as one `Lag`, for a single new worker to read again.
     """
     started, given = divmod(mark, _MARK_BASE)
     inherited = shards["inherited"]

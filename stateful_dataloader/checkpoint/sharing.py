@@ -8,8 +8,8 @@ rank's share of it. With 10 samples on 2 ranks:
     remaining_after(...)    Remaining(start=6, holes=(5,)), which stands for the places 5, 6, 7, 8, 9
     RankSlice, on 3 ranks   rank 0 gets the places 5 and 8
 
-A `Partitioned` stream is simpler. Each of its copies is a logical worker whose state knows nothing of ranks, so
-`repartition` only has to regroup those states.
+A `Partitioned` stream is simpler. It runs a fixed number of copies of a dataset, each in a worker of its own. A copy's
+state does not depend on its rank, so `repartition` only has to hand those states to the new ranks.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class RankSlice(NamedTuple):
         return [self.place_of(position * step + self.rank) % self.length for position in positions]
 
     def place_of(self, offset: int) -> int:
-        """Return where the `offset`-th remaining sample, counted over all ranks, stands in the epoch's whole order."""
+        """Return the index in the epoch's whole order of the `offset`-th remaining sample, counted over all ranks."""
         holes = self.remaining.holes
         if offset < len(holes):
             return holes[offset]
@@ -91,7 +91,7 @@ def copies_of(rank: Rank, count: int) -> range:
 
 
 def next_turn(workers: Sequence[WorkerState]) -> int:
-    """Return the worker that delivers next: the first with the fewest batches. One that has ended ranks last."""
+    """Return the worker that delivers next: the first with the fewest batches, preferring any that has not ended."""
     places = [(worker.ended, worker.steps) for worker in workers]
     return places.index(min(places))
 
@@ -106,7 +106,8 @@ def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
     for copy in copies:
         old_number, old_rank = divmod(copy, len(ranks))
         old = ranks[old_rank].state
-        # A rank that is between epochs while others are inside one has yet to begin that epoch.
+        # If this copy's old rank was between epochs while others were in mid-epoch, it had yet to begin their epoch.
+        # The copy starts from scratch in that case.
         is_alike = old.workers and old.finished == first.state.finished
         workers.append(old.workers[old_number] if is_alike else WorkerState(ended=first.state.finished))
         check_batches.append(

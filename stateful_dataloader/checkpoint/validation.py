@@ -3,7 +3,7 @@
 Nothing here changes the loader, so a `StateError` leaves it as it was. For a loader on rank 1 of 2, `validate` takes:
 
     rank 1's state, or a merged state of 2 ranks    its checkpoint for rank 1
-    a merged state of 4 ranks                       a resharded checkpoint, if the data can be split again
+    a merged state of 4 ranks                       a checkpoint with its half of what is left, if the data can be split
     rank 0's state alone                            a checkpoint made from it, if it shows where every rank was
 
 In this file `there` is the saved loader's signature, and `here` that of the loader that is loading.
@@ -79,8 +79,8 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
     own = _own_checkpoint(saved, loader)
     if own is not None:
         _check_signature(own.signature, here)
-        # The merged state has one checkpoint for all ranks. The batches that it records, which a resume makes again to
-        # check itself, are rank 0's. They would not match this rank's, so drop them.
+        # A merged state may hold one checkpoint for all ranks. Its checksums of delivered batches, which a resume
+        # compares, are rank 0's. They would not match another rank's batches, so drop them.
         if len(saved.checkpoints) == 1 and saved.merged and here.rank:
             own = own.without_check_batches()
         if here.distributed and _has_other_batch_size(own.state, loader):
@@ -122,8 +122,8 @@ def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
 def _stands_for_all_ranks(checkpoint: Checkpoint, loader: Destination) -> bool:
     """Whether one rank's checkpoint shows where every other rank was.
 
-    That needs a distributed sampler, whose ranks advance together, and nothing that only this rank knows, such as a
-    dataset's own state, or samples that are still undelivered although later ones have been delivered.
+    It does if the sampler is distributed, so that all ranks advance together, and it holds nothing particular to its
+    rank: no state of the dataset, and no samples that are undelivered although later ones have been delivered.
     """
     if not checkpoint.signature.distributed or checkpoint.signature.kind != "map-style":
         return False
@@ -163,9 +163,9 @@ def _was_seeded_alike(checkpoint: Checkpoint, loader: Destination) -> bool:
 def _adapt_to_this_rank(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     """Return another rank's checkpoint for use on this rank, given that both seeded torch with the same number.
 
-    The saved state of torch's generator is kept. Those of `random` and NumPy are replaced with states that depend on
-    this rank, so that the ranks do not draw the same numbers. But either of the two is kept as well if both ranks
-    started it from the same state, or if the saved script seeded it before the epoch.
+    The saved state of torch's generator is kept. So is that of `random` or NumPy if both ranks started it from the same
+    state, or if the saved script seeded it before the epoch. Otherwise it is replaced with a state that depends on this
+    rank, so that the ranks do not draw the same numbers.
     """
     rng = checkpoint.rng
     assert rng.data is not None
@@ -257,7 +257,7 @@ def forbid_replay(state: EpochState) -> None:
 
 
 def _without_dataset_state(state: EpochState, loader: Destination) -> EpochState:
-    """Return `state` without the stream's snapshots, so that a resume replays the epoch from its start."""
+    """Return `state` without the stream's `state_dict()`s, so that a resume replays the epoch from its start."""
     if loader.signature.distributed and any(shards["redealt"] for shards in map(shards_in, state.workers) if shards):
         raise StateError(
             'resume="replay" would read this rank\'s shards from the start of the epoch, but they have been dealt '

@@ -5,7 +5,7 @@ JSON data and CPU tensors stay as they are. Other standard types become a dict t
     pack({"step": 3, "seen": {7}})  # {"step": 3, "seen": {"__type__": "set", "parts": [7]}}
 
 To support another type, add a rule to `_RULES`. Instances of users' own classes stay as objects, because turning them
-into bytes would mean unpickling bytes from a state when it is loaded. `UnloadableCheck` warns about those.
+into bytes would mean unpickling bytes from a state when it is loaded. `UnloadableCheck` warns of such objects.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ def _foreign_parts(packed: Any) -> list[Any]:
 class UnloadableCheck:
     """Warns if a state holds objects that plain `torch.load` will refuse.
 
-    It warns once for each class, at the first save that holds one, while the user still has time to change that.
+    It warns once for each class, at the first save that holds an instance, so the user learns of it before any resume.
     """
 
     def __init__(self) -> None:
@@ -125,7 +125,8 @@ def _survives_torch_load(value: object) -> bool:
 def _has_huge_int(scalars: list[Any], kinds: set[type]) -> bool:
     """Whether an integer in `scalars` overflows a float. `kinds` is the set of the scalars' types.
 
-    Every integer that is too long for `torch.load` does, and one `sum` is quicker than checking each one's length.
+    This is a quick test for integers that are too long for `torch.load`: each of those overflows a float, and one `sum`
+    is faster than checking every length.
     """
     try:
         sum(scalars if len(kinds) == 1 else filter(int.__instancecheck__, scalars), 0.0)
@@ -137,7 +138,7 @@ def _has_huge_int(scalars: list[Any], kinds: set[type]) -> bool:
 class _Walk:
     """Applies `visit` to a value. `visit` calls the walk again for the values inside it.
 
-    Each container is visited once, so shared parts stay shared and cost nothing the second time.
+    Each object is visited once. If the value holds the same object twice, both places get the same result.
     """
 
     def __init__(self, visit: Callable[[Any, _Walk], Any]) -> None:
@@ -200,7 +201,7 @@ def _unpack(value: Any, walk: _Walk) -> Any:
     if type(value) is dict:
         return dict(zip(value, walk.each(list(value.values())), strict=True))
     if type(value) is torch.Tensor:
-        # It was saved from the CPU, but `torch.load(map_location=...)` may have moved it.
+        # `pack` leaves only CPU tensors untagged, but `torch.load(map_location=...)` may have moved this one.
         return value.to("cpu", copy=True)
     return copy.deepcopy(value)
 
@@ -287,7 +288,7 @@ def _join_bits(state: dict[str, Any]) -> Any:
 
 
 def _join_numpy_generator(state: dict[str, Any], seeding: dict[str, Any] | None) -> np.random.Generator:
-    # The seed sequence decides what `spawn` gives next.
+    # Rebuild the `SeedSequence` from `seeding` too, since it decides which children `Generator.spawn()` makes next.
     bits = type(_join_bits(state))(seeding and np.random.SeedSequence(**seeding))
     bits.state = state
     return np.random.Generator(bits)
@@ -316,7 +317,7 @@ def _fields(*names: str) -> Callable[[Any], list[Any]]:
 
 def _join_pytz(maker: str, *arguments: Any) -> Any:
     pytz = importlib.import_module("pytz")
-    # Only the functions that pytz's own pickles call are allowed.
+    # `maker` comes from the saved state, so allow only the functions that pytz's own pickles call.
     return {"_p": pytz._p, "_UTC": pytz._UTC, "FixedOffset": pytz.FixedOffset}[maker](*arguments)
 
 

@@ -31,9 +31,10 @@ MAX_TAILS = 8  # how deeply `previous_epoch_tail` may nest, as it does when epoc
 
 
 class WorkerState(NamedTuple):
-    """Where one worker stands. To get a new worker there, restore the snapshot and make `steps_to_replay` batches.
+    """How far one worker has got: its last snapshot, and the steps that it has made since.
 
-    The snapshot is the dataset's last `state_dict()` with the worker's generators. A step is an attempt at one batch.
+    The *snapshot* is the dataset's last `state_dict()` with the worker's random generators. A *step* is an attempt at
+    one batch. A resume restores the snapshot, and then *replays* (makes again) `steps_to_replay` steps.
     """
 
     started: bool = False  # The worker has begun this epoch.
@@ -55,7 +56,8 @@ class WorkerState(NamedTuple):
     # Set only in a `previous_epoch_tail` whose epoch began under checkpoint format 1 to 3. It is replayed by the rules
     # of those formats: a `ShardedStream`'s `read` sees the real worker info, and a failed batch loses its samples.
     has_old_read_rules: bool = False
-    # Earlier batches to replay, if the stream holds generators or stateful objects that its `state_dict()` leaves out.
+    # Set if the stream holds generators or stateful objects that its `state_dict()` leaves out. It has the steps just
+    # before the snapshot, which a resume replays to find out how to restore those.
     proof: Proof | None = None
     # The earlier steps, listed as in `tasks`, in which the dataset created a generator or a stateful object. A resume
     # repeats those steps first, so that the objects exist when their states are loaded.
@@ -70,18 +72,19 @@ class WorkerState(NamedTuple):
     # and other code (such as the training loop) had changed it since the previous step.
     draws: list[States] | None = None
     progress_mark: int = 0  # A ShardedStream iterator's exact progress. Unlike the snapshot, it is always up to date.
-    # A snapshot from the time of the save, with the trainer's own changes to the dataset, which a replay would miss.
+    # The dataset's state at the save, if it could not replace the snapshot. It has any changes that the training script
+    # made to the dataset, which a replay would miss.
     present: Frozen | None = None
     tallies: Tallies = {}  # A mixture's counts for each source. Unlike the snapshot, they are always up to date.
 
     # Never saved:
-    replaced: WorkerState | None = None  # the snapshot before the last, with its steps, for `previous_epoch_tail`
+    replaced: WorkerState | None = None  # the previous snapshot and its steps, which may become `previous_epoch_tail`
     epoch_start: WorkerState | None = None  # the state when the epoch began, kept for `Proof.epoch_start`
     problem: str | None = None  # why the last attempt at a snapshot failed
 
     @property
     def is_main_copy(self) -> bool:
-        """Whether this holds only a snapshot of the main process's dataset, which the worker's was copied from."""
+        """Whether this holds only a state of the main process's dataset, and nothing from the worker's copy of it."""
         return self.user_state is not None and self == WorkerState(user_state=self.user_state)
 
     @property
@@ -107,9 +110,9 @@ class WorkerState(NamedTuple):
 class Proof(NamedTuple):
     """What a resume needs for a stream that holds random generators but leaves them out of its `state_dict()`.
 
-    A stream that draws for each item needs its generators as they were at the snapshot. A stream that shuffles in
-    `__iter__` needs them as they were before `iter()`. The resume tries each way on the last batches before the
-    snapshot, and keeps the way that reproduces them.
+    A stream that draws for each item needs its generators as they were at its last `state_dict()` (the snapshot). One
+    that shuffles in `__iter__` needs them as they were before `iter()`. The resume makes the last batches before the
+    snapshot again in each of these two ways, and keeps the way that reproduces them.
     """
 
     lead: WorkerState  # an earlier state, whose steps to replay end at the snapshot
@@ -129,14 +132,15 @@ Tallies = dict[str, Tally]
 
 
 class Snapshot(NamedTuple):
-    """A snapshot as a worker sends it: only what differs from the worker's previous snapshot."""
+    """A dataset's `state_dict()` and random generators as a worker sends them: only what changed since it last did."""
 
     user_state: Delta | None
     generators: States
     epoch: int | None = None  # the epoch that the dataset is set to; sent only between two epochs
     part_epochs: dict[str, int] = {}  # sent only between two epochs
     unsaved: dict[str, int] | None = None  # checksums of the generators that the stream's own state leaves out
-    first_uses: Any = None  # `WorkerState.first_uses`. In mid-epoch it is sent only when it has grown.
+    # The batches in which the dataset created a generator or a stateful object. In mid-epoch, sent only if one is new.
+    first_uses: Any = None
 
 
 class StateUpdate(NamedTuple):
@@ -144,12 +148,12 @@ class StateUpdate(NamedTuple):
 
     snapshot: Snapshot | None = None
     fingerprint: int = 0  # the batch's checksum, if a resume may have to make the batch again
-    draws: States | None = None  # this step's entry for `WorkerState.draws`
+    draws: States | None = None  # the generator states that a resume must set before it makes this batch again
     ended: bool = False
     keeps_tail: bool = False  # The stream's state outlives an epoch, so keep its last batches for a resume to replay.
-    progress_mark: int = 0
+    progress_mark: int = 0  # a ShardedStream's counts of shards started and samples yielded, packed into one number
     problem: str | None = None  # why a snapshot that was due could not be taken
-    tallies: Tallies | None = None
+    tallies: Tallies | None = None  # a mixture's counts for each source
 
 
 def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
@@ -166,7 +170,7 @@ def after_start(state: WorkerState, update: StateUpdate) -> WorkerState:
 
 
 def after_step(state: WorkerState, update: StateUpdate, task: list[Any] | None = None) -> WorkerState:
-    """Return a worker's state after one more batch. `task` is its entry for `tasks`, or None for a stream."""
+    """Return a worker's state after one more batch. `task` is `[indices, their offsets]`, or None for a stream."""
     state = _apply_step(state, update, task)
     return state._replace(tallies=update.tallies) if update.tallies else state
 
@@ -198,8 +202,9 @@ def carry_over(state: WorkerState, has_old_read_rules: bool = False) -> WorkerSt
     if not state.started or not (state.steps or state.mid_epoch):
         state = state._replace(started=False, ended=False, steps=0, progress_mark=0)
     else:
-        # A resume must replay at least one batch of the old epoch, since an `__iter__` with `yield` does nothing until
-        # it is asked for an item. If the latest snapshot has no step after it, keep the previous one (`replaced`).
+        # Keep the old epoch's last snapshot and later batches, which a resume replays to leave that epoch as this run
+        # did. At least one batch is needed, since an `__iter__` with `yield` does nothing until the first `next()`.
+        # So if no batch followed the latest snapshot, keep the previous snapshot (`replaced`).
         tail = state if state.steps_to_replay or state.replaced is None else state.replaced
         state = WorkerState(previous_epoch_tail=_as_tail(tail))
     if has_old_read_rules and state.previous_epoch_tail is not None:
@@ -225,7 +230,10 @@ def to_replay(worker: WorkerState) -> WorkerState:
 
 
 def trim(state: WorkerState) -> WorkerState:
-    """Return `state` without what a resume does not need, such as entries that later states added to its lists."""
+    """Return `state` without what a resume does not need, for saving.
+
+    Later states share the lists `tasks` and `draws` and append to them, so both are cut to `steps_to_replay` items.
+    """
     tail = state.previous_epoch_tail
     proof = state.proof
     if not (tail or proof or state.tasks or state.draws or state.replaced):
@@ -280,7 +288,7 @@ def _apply_step(state: WorkerState, update: StateUpdate, task: list[Any] | None)
 
 
 def _epoch_start(state: WorkerState) -> WorkerState | None:
-    """Return the worker's state when the epoch began. A loaded state has that only inside `state.proof`."""
+    """Return the worker's state when the epoch began. `epoch_start` is not saved, so after a load look in `proof`."""
     if not state.mid_epoch:
         return state._replace(steps=0, steps_to_replay=0, tasks=None, present=None)
     if state.epoch_start is not None or state.proof is None:
@@ -309,7 +317,7 @@ def _with_step_to_replay(state: WorkerState, update: StateUpdate, task: list[Any
 
 
 def _logged(log: list[Any] | None, position: int, entry: Any) -> list[Any] | None:
-    """Return `log` with `entry` as its last item, at `position`. The list is extended in place where possible."""
+    """Return the per-batch list `log` with `entry` as its last item, at `position`. It may be changed in place."""
     if entry is None:
         return log
     if log is None or not position:
@@ -321,7 +329,7 @@ def _logged(log: list[Any] | None, position: int, entry: Any) -> list[Any] | Non
 
 
 def _patched(state: WorkerState, snapshot: Snapshot) -> Frozen | None:
-    """Return the user's state in `snapshot`, by applying its delta to the previous one in `state`."""
+    """Return the dataset's whole pickled state. `snapshot` holds only the bytes that differ from the one in `state`."""
     if snapshot.user_state is None:
         return None
     previous = state.user_state.data if state.user_state else b""
@@ -336,8 +344,8 @@ def _at_boundary(state: WorkerState, snapshot: Snapshot, tail: WorkerState | Non
         first_uses=snapshot.first_uses,
         user_state=_patched(state, snapshot),
         generators=snapshot.generators,
-        # The tail needs no `proof`, which only serves to restore the stream's generators. After replaying the tail, a
-        # resume sets them from this snapshot anyway.
+        # `tail` is the previous epoch's last batches, which a resume replays. Drop its `proof`, which only serves to
+        # restore the stream's generators: after that replay, a resume sets them from `snapshot` anyway.
         previous_epoch_tail=tail and tail._replace(proof=None),
     )
 
@@ -345,8 +353,8 @@ def _at_boundary(state: WorkerState, snapshot: Snapshot, tail: WorkerState | Non
 def _at_end(state: WorkerState, update: StateUpdate, stepped: WorkerState | None) -> WorkerState:
     """Return the state of a worker whose stream has just ended.
 
-    `stepped` is its last snapshot with the steps from there to the end. It is kept for a resume to replay, unless that
-    would take too long.
+    `stepped` is the worker's last snapshot with the batches from there to the end. It is kept so that a resume can end
+    the stream the same way, unless that would mean making more than `MAX_AUTO_INTERVAL` batches again.
     """
     assert update.snapshot is not None
     tail = None
@@ -363,7 +371,10 @@ def _at_end(state: WorkerState, update: StateUpdate, stepped: WorkerState | None
 
 
 def _as_tail(state: WorkerState) -> WorkerState:
-    """Prepare `state` to be replayed as the end of the previous epoch. Past `MAX_TAILS` epochs, drop earlier ones."""
+    """Return `state` as a `previous_epoch_tail`: the last batches of an epoch, for a resume to make again.
+
+    `state` may have a `previous_epoch_tail` of its own, which is dropped if the chain would exceed `MAX_TAILS` epochs.
+    """
     depth = 1
     earlier = state.previous_epoch_tail
     while earlier:

@@ -1,15 +1,15 @@
 """Reads states of formats 1 to 3, which earlier releases wrote, into today's records.
 
 `OldCheckpoint` does the conversion, `old_keys.py` lists the keys of those formats, and `fingerprint_1.py` keeps the
-fingerprint function of format 1. Apart from their keys, old states differ in these ways:
+fingerprint (checksum) function of format 1. Apart from their keys, old states differ in these ways:
 
-| format | the old state or run                                          | after the migration                         |
-|--------|---------------------------------------------------------------|---------------------------------------------|
-| 1 to 3 | has the training script's global generators                   | they become the loader's copies of them     |
-| 2, 3   | has fingerprints of undelivered batches, and no check batches | they are dropped; no batch is made again    |
-| 1 to 3 | showed `read` its real worker; lost a failed batch's samples  | `has_old_read_rules` keeps that one epoch   |
-| 1      | has fingerprints from another function                        | they are dropped, so a replay is unchecked  |
-| 1      | did not seed a dataset's generators under `seed=`             | `seeds_private=False` keeps that for good   |
+- They hold the training script's global generators. These become the loader's own copies, which the dataset draws from.
+- They record no delivered batch for a resume to make again as a check. Formats 2 and 3 hold fingerprints of undelivered
+  batches instead, which are dropped.
+- In their runs, a `ShardedStream`'s `read` saw the real worker info, and a failed batch lost its samples.
+  `has_old_read_rules` keeps both rules until the interrupted epoch ends.
+- Format 1's fingerprints come from another function. They are dropped, so replayed batches are not checked.
+- In format 1, `seed=` did not seed a dataset's own generators. `seeds_private=False` keeps it so for the whole run.
 
 The state of a `ShardedStream`'s iterator, or of a node, may lie anywhere inside a user's own state, out of reach of
 `OldCheckpoint`. So streams and nodes call the functions at the end of this file as they load their own states.
@@ -101,11 +101,12 @@ class OldCheckpoint(Field):
     def _upgrade_worker(self, worker: dict[str, Any]) -> dict[str, Any]:
         """Upgrade one worker's saved state in place. Its keys are still the old ones, which `old_keys.py` lists."""
         # "converted" marks a snapshot that came from torchdata. Format 1 lacks the flag, so infer it: such a snapshot
-        # has no fingerprint if it is from mid-epoch, and no generators if it is from an epoch's end.
+        # has no fingerprint if it is from mid-epoch ("inside"), and no generators if it is from an epoch's end.
         if self._version == 1:
             is_at_end = worker.get("after_end") is True and worker.get("generators") == {}
             worker["converted"] = worker.get("fingerprint") is None if worker.get("inside") is True else is_at_end
-        # Drop the fingerprint if format 1's hash function went into it, since a replay with today's would not match.
+        # "fingerprint" covers the batches since the snapshot, which "since" counts. Drop it if any of them was hashed
+        # with format 1's function, because a replay with today's function would not match.
         if worker.pop("steps_of_format_1", worker.get("since") if self._version == 1 else 0):
             worker["fingerprint"] = None
         return worker
@@ -159,7 +160,8 @@ def is_first_sample(saved: int, sample: Any) -> bool:
 def checksum_in(cursor: Mapping[str, Any]) -> int | None:
     """Return the saved checksum of the items that a pipeline's source has yielded, to check its replay against.
 
-    A state of format 1 has no "fingerprints" key, and its checksum cannot be compared. Then log that, and return None.
+    A `cursor` of format 1, known by its lack of a "fingerprints" key, used another hash function. For that, log that
+    the resume is not fully checked, and return None.
     """
     if "fingerprints" not in cursor:
         logger.warning(NOT_CHECKED)

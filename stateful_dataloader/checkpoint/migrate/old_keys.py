@@ -1,11 +1,10 @@
 """The keys under which formats 1 to 3 saved each record: on the left today's attribute, on the right its old key.
 
-The old keys never change, because old states store users' values under paths made of them, and their checksums cover
-them. An attribute that is not listed did not exist in those formats, and gets its default. So a new field needs no line
-here.
+Never change an old key: old states' checksums cover the keys, and users' values are stored under paths made of them.
+An attribute that is not listed did not exist in those formats, and gets its default. So a new field needs no line here.
 """
 
-# The attributes are keywords and not strings, so that renaming one across the package leaves its old key alone.
+# `dict(name="key")` is used and not `{"name": "key"}`, so that a tool which renames an attribute skips the quoted key.
 # ruff: noqa: C408
 
 from __future__ import annotations
